@@ -1,0 +1,1 @@
+"""Starts, places and supervises the processes. The only package that imports Ray."""

@@ -1,0 +1,1 @@
+"""KV chunks in a store: keys, format, connectors and the ledger."""

@@ -1,0 +1,27 @@
+"""The interface of an attention backend."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from llm_engine.models.base import Batch, KVPool
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Attention(Protocol):
+    """Built as `Backend(config, heads, cores)`, where `heads` counts the query heads. It owns the KV pool."""
+
+    @property
+    def kv(self) -> KVPool: ...
+
+    def begin(self, batch: Batch) -> None:
+        """Work out what all the layers of a step share."""
+
+    def attend(self, layer: int, q: "Tensor", k: "Tensor", v: "Tensor", scale: float, cap: float | None) -> "Tensor":
+        """Write `k` and `v` into the pool, then attend causally within the layer's window.
+
+        `q` and the result are [tokens, heads, head_dim]; `k` and `v` are [tokens, kv_heads, head_dim].
+        `cap` soft-caps the scaled scores.
+        """
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Which blocks of the KV pool hold what. Bookkeeping only: no tensors, no I/O."""

@@ -1,0 +1,1 @@
+"""The tuned CPU path: kernels compiled for the host."""

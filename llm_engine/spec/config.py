@@ -1,0 +1,79 @@
+"""What the user asks of an engine, and what that resolves to for one checkpoint on one machine."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from llm_engine.spec.layout import DType, KVLayout
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Backend = Literal["cpu", "reference", "flash"]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """None means: choose from the model and the machine."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    attention_backend: Backend | None = None
+    max_model_len: int | None = None
+    token_budget: int | None = None
+    max_num_seqs: int | None = None
+    num_blocks: int | None = None
+    gpu_memory_utilization: float = 0.9
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True)
+class Rotary:
+    inverse_frequencies: tuple[float, ...]  # [head_dim / 2], float32 values
+    scale: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """Our one decoder, as a checkpoint configures it. The KV layout holds the rest of its shape."""
+
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    norm_eps: float
+    attention_scale: float
+    rotaries: tuple[Rotary, ...]
+    layer_rotaries: tuple[int, ...]  # for each layer: an index into `rotaries`
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    norm_offset: float = 0.0  # added to every norm's weight
+    qk_norm: bool = False  # each query and key head is normed before the rotation
+    sandwich_norms: bool = False  # the outputs of attention and MLP are normed too
+    embedding_scale: float = 1.0
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    tied_embeddings: bool = False
+    weight_prefix: str = "model."  # what stands before "layers.0" in the checkpoint's names
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Resolved once, then sent as JSON to the router and to every worker and its replacements."""
+
+    model: str  # as the user named it
+    folder: str  # the checkpoint's files
+    weights_id: str  # names the content of the weights
+    weight_dtype: DType  # as the weights are held in memory
+    decoder: DecoderSpec | None  # None: the model runs through Transformers
+    layout: KVLayout  # its dtype is the engine's
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    device: Literal["cpu", "cuda"]
+    backend: Backend
+    arithmetic: str  # the backend's instructions and kernel version
+    fingerprint: str  # equal fingerprints give equal KV for equal tokens
+    max_model_len: int  # prompt and output together; always fits the pool
+    token_budget: int
+    max_num_seqs: int
+    num_blocks: int  # usable blocks; the pool has the null block besides
+    prefix_cache: bool = True
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # by the field names of `Sampling`
+    notes: tuple[str, ...] = ()  # what the user should be told at start

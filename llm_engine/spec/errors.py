@@ -1,0 +1,34 @@
+"""The errors that users see. Each says what happened and what to do."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_request",
+    "context_length_exceeded",
+    "request_too_large",
+    "model_not_found",
+    "invalid_api_key",
+    "permission_denied",
+    "overloaded",
+    "queue_timeout",
+    "shutting_down",
+    "deadline_exceeded",
+    "client_too_slow",
+    "cancelled",
+    "non_finite_logits",
+    "grammar_failed",
+    "request_kills_workers",
+    "internal_error",
+]
+
+
+class RequestError(Exception):
+    """Refuses or ends one request. Each front maps `code` to a status of its own protocol."""
+
+    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.param = code, message, param
+
+
+class StartError(Exception):
+    """Something cannot start as configured. The message is one line: the cause and the remedy."""

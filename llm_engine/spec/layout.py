@@ -1,0 +1,126 @@
+"""The shape of a model's KV: its layer groups, its blocks in the pool and its chunks in the store."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+DType = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+CHUNK_TOKENS = 64
+NULL_BLOCK = 0
+
+
+class Roi(NamedTuple):
+    """A region of interest: the KV of one layer group for the tokens from `start` up to `end`."""
+
+    group: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers of one attention type that share a block table."""
+
+    layers: tuple[int, ...]
+    window: int | None  # None for full attention
+
+    def first_needed_token(self, computed: int) -> int:
+        """Where the KV starts that the token after the first `computed` needs.
+
+        That token sees itself and the window - 1 before it. Rounding down to the chunk grid means
+        that a worker can always publish the window that it holds.
+        """
+        if self.window is None:
+            return 0
+        return max(0, computed - self.window + 1) // CHUNK_TOKENS * CHUNK_TOKENS
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    layer_windows: tuple[int | None, ...]  # for each layer: its sliding window, or None for full attention
+    kv_heads: int
+    head_dim: int
+    dtype: DType
+    block_size: int = 16
+
+    @cached_property
+    def groups(self) -> tuple[LayerGroup, ...]:
+        """Full-attention groups come first. The last group of a type may be short of `group_size` layers."""
+        groups = []
+        for window in sorted(set(self.layer_windows), key=lambda window: window or 0):
+            layers = tuple(layer for layer, own in enumerate(self.layer_windows) if own == window)
+            for first in range(0, len(layers), self.group_size):
+                groups.append(LayerGroup(layers[first : first + self.group_size], window))
+        return tuple(groups)
+
+    @cached_property
+    def group_size(self) -> int:
+        """Layers in one block of the pool."""
+        return min(self.layer_windows.count(window) for window in set(self.layer_windows))
+
+    @cached_property
+    def layer_places(self) -> dict[int, tuple[int, int]]:
+        """For each layer: its group, and its place within that group's blocks."""
+        return {layer: (g, place) for g, group in enumerate(self.groups) for place, layer in enumerate(group.layers)}
+
+    @property
+    def padded_layers(self) -> int:
+        return len(self.groups) * self.group_size - len(self.layer_windows)
+
+    @property
+    def head_bytes(self) -> int:
+        """K and V of one token, in one head of one layer."""
+        return 2 * self.head_dim * DTYPE_BYTES[self.dtype]
+
+    @property
+    def token_bytes(self) -> int:
+        return len(self.layer_windows) * self.kv_heads * self.head_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return self.group_size * self.kv_heads * self.block_size * self.head_bytes
+
+    def roi_bytes(self, roi: Roi, heads: int) -> int:
+        return len(self.groups[roi.group].layers) * heads * (roi.end - roi.start) * self.head_bytes
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def needed_blocks(self, group: int, computed: int) -> range:
+        """The places in a block table that must be filled for a sequence to go on from `computed` tokens."""
+        return range(self.groups[group].first_needed_token(computed) // self.block_size, self.blocks_for(computed))
+
+    def needed_rois(self, computed: int) -> list[Roi]:
+        """The chunks from which a sequence can go on after `computed` tokens, earliest first."""
+        rois = [
+            Roi(g, start, min(start + CHUNK_TOKENS, computed))
+            for g, group in enumerate(self.groups)
+            for start in range(group.first_needed_token(computed), computed, CHUNK_TOKENS)
+        ]
+        return sorted(rois, key=lambda roi: roi.start)
+
+    def whole_rois(self, start: int, end: int) -> list[Roi]:
+        """Every group's whole chunks that end after `start` and by `end`, earliest first."""
+        starts = range(start // CHUNK_TOKENS * CHUNK_TOKENS, end - CHUNK_TOKENS + 1, CHUNK_TOKENS)
+        return [Roi(g, first, first + CHUNK_TOKENS) for first in starts for g in range(len(self.groups))]
+
+    def peak_blocks(self, tokens: int) -> int:
+        """The most blocks that a sequence of up to `tokens` tokens holds while it computes one token."""
+        whole, grain = self.blocks_for(tokens), max(CHUNK_TOKENS, self.block_size)
+        return sum(
+            whole if group.window is None else min(whole, self.blocks_for(group.window + grain - 1))
+            for group in self.groups
+        )
+
+    def step_blocks(self, tokens: int, token_budget: int) -> int:
+        """What window groups hold beyond `peak_blocks` during a long step. A pool needs this only once."""
+        spare = len(self.groups) * self.blocks_for(tokens) - self.peak_blocks(tokens)
+        return min(spare, sum(group.window is not None for group in self.groups) * self.blocks_for(token_budget))
+
+    def max_tokens(self, num_blocks: int, token_budget: int, at_most: int) -> int:
+        """The longest sequence that a pool of `num_blocks` usable blocks can serve."""
+        return bisect_right(
+            range(1, at_most + 1), num_blocks, key=lambda n: self.peak_blocks(n) + self.step_blocks(n, token_budget)
+        )

@@ -1,0 +1,39 @@
+"""How tokens are drawn and when a sequence ends, with every default already filled in."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+
+class Token(NamedTuple):
+    """A token. Its log-probabilities are the model's own, before temperature, penalties or a grammar."""
+
+    id: int
+    logprob: float | None = None  # None unless asked for
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob) of the likeliest tokens, best first
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    seed: int = 0  # from 0 to 2**64 - 1
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt and the output
+    presence_penalty: float = 0.0  # counts the output
+    frequency_penalty: float = 0.0  # counts the output
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # holds the model's end tokens, unless the request ignores them
+    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    prompt_logprobs: int | None = None
+    grammar: str | None = None  # in llguidance's format
+
+    def finish_reason(self, token_id: int, generated: int) -> FinishReason | None:
+        """Whether the sequence ends with `token_id`, the last of `generated` output tokens."""
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if generated >= self.max_tokens else None

@@ -1,0 +1,1 @@
+"""The fronts, and the life of a request."""

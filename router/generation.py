@@ -1,0 +1,117 @@
+"""What a front hands to the dispatcher, and the stream that it gets back."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import FinishReason, Sampling, Token
+
+MAX_UNREAD_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt, tokenised and valid: it and `sampling.max_tokens` fit the model's length."""
+
+    id: str  # made by the router, never by the client
+    token_ids: list[int]
+    sampling: Sampling
+    n: int = 1
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
+    label: str | None = None  # the client's X-Request-Id, for the log
+
+
+@dataclass(frozen=True)
+class RouteEvent:
+    kind: Literal["migration", "preemption", "recompute"]
+    worker: str
+    cause: str
+
+
+@dataclass
+class Route:
+    """Where one sample ran and what that cost. Users see these fields by name."""
+
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    disaggregated: bool = False
+    reason: str = ""  # why the prompt was prefilled where it was
+    cached_tokens: int = 0
+    transferred_tokens: int = 0
+    transferred_bytes: int = 0
+    recomputed_tokens: int = 0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    handoff_ms: float = 0.0
+    events: list[RouteEvent] = field(default_factory=list)
+
+
+class Output(NamedTuple):
+    sample: int
+    token: Token | None  # None only when max_tokens is 0
+    finish_reason: FinishReason | None  # set on a sample's last output, when its route is final
+
+
+class Generation:
+    """The outputs of a job's samples, as they come. Iterating raises RequestError if the job fails.
+
+    Use it in a `with` block: leaving cancels whatever is unfinished.
+    """
+
+    def __init__(self, job: Job, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
+        self.job = job
+        self.routes = [Route() for _ in range(job.n)]
+        self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
+        self._on_stop, self._on_close = on_stop, on_close
+        self._open = set(range(job.n))
+        self._unread: deque[Output] = deque()
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        while self._open:
+            if self._unread:
+                output = self._unread.popleft()
+                if output.finish_reason:
+                    self._open.remove(output.sample)
+                return output
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        raise StopAsyncIteration
+
+    def stop(self, sample: int) -> None:
+        """End one sample as a success, because its text met a stop string. No more of it is yielded."""
+        self._open.discard(sample)
+        self._unread = deque(output for output in self._unread if output.sample != sample)
+        self._on_stop(sample)
+
+    def close(self) -> None:
+        self._on_close()
+
+    @property
+    def backed_up(self) -> bool:
+        return len(self._unread) >= MAX_UNREAD_TOKENS
+
+    def push(self, output: Output) -> None:
+        self._unread.append(output)
+        self._changed.set()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._changed.set()

@@ -1,0 +1,1 @@
+"""The stream between the router and one worker, and what travels on it."""
