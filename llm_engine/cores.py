@@ -1,0 +1,62 @@
+"""How the workers of one host divide its cores: the busy ones share them, and an idle one lends its own."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import psutil
+
+BOARD_SLOTS = 256
+"""The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks."""
+
+
+class CoreShare:
+    """One worker's claim on the cores. Without a board, it has all of its `threads` at all times."""
+
+    def __init__(self, threads: int | None = None, board: Path | None = None, slot: int = 0) -> None:
+        if not 0 <= slot < BOARD_SLOTS:
+            raise ValueError(f"one host can run at most {BOARD_SLOTS} workers")
+        self.threads = threads or usable_cores()
+        self.slot = slot
+        self.flags = mmap.mmap(-1, BOARD_SLOTS) if board is None else _map_board(board)
+        self.set_busy(False)
+
+    def set_busy(self, busy: bool) -> None:
+        self.flags[self.slot] = busy
+
+    @staticmethod
+    def create_board(path: Path) -> None:
+        path.write_bytes(bytes(BOARD_SLOTS))
+
+    @staticmethod
+    def clear(board: Path, slot: int) -> None:
+        """Mark a worker idle on its behalf, as when it has died."""
+        with _map_board(board) as flags:
+            flags[slot] = 0
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may run on, within its control group's quota."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    # Two hardware threads of one core share its vector units, so the second adds only waiting.
+    return min(allowed, psutil.cpu_count(logical=False) or logical, quota_cores() or logical)
+
+
+def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+    """The tightest CPU quota of this process's control groups, rounded up; None if there is none."""
+    limits = [_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")]  # version 1
+    own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
+    limits += [_words(root / group / "cpu.max") for group in (own, *own.parents)]
+    quotas = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
+    return math.ceil(min(quotas)) if quotas else None
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []
+
+
+def _map_board(path: Path) -> mmap.mmap:
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), BOARD_SLOTS)

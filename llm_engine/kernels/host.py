@@ -1,0 +1,65 @@
+"""The instruction sets that the kernels are written for, and the choice among them for this host."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import DType
+
+KERNEL_VERSION = 1
+"""Raise this whenever a change to the kernels changes any bit of a result: it is part of every KV key."""
+
+
+@dataclass(frozen=True)
+class Instructions:
+    name: str
+    features: tuple[str, ...]  # what the processor must have, by LLVM's names
+    lanes: int  # float32 values in a vector register
+    tile_rows: int  # a product's tile of sums is this many rows
+    tile_vectors: int  # by this many vectors, which together nearly fill the registers
+    dot: bool = False  # products take bfloat16 pairs; otherwise they widen to float32
+
+    @property
+    def arithmetic(self) -> str:
+        return f"cpu/{self.name}/{KERNEL_VERSION}"
+
+    @property
+    def panel(self) -> int:
+        """Outputs in a tile."""
+        return self.lanes * self.tile_vectors
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+VARIANTS = (  # fastest first
+    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), lanes=16, tile_rows=6, tile_vectors=4, dot=True),
+    Instructions("avx512", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
+    Instructions("avx2", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
+    Instructions("neon", ("neon",), lanes=4, tile_rows=5, tile_vectors=4),
+    Instructions("generic", (), lanes=4, tile_rows=4, tile_vectors=2),
+)
+
+
+@cache
+def host_features() -> frozenset[str]:
+    if platform.machine() in ("arm64", "aarch64"):
+        return frozenset({"neon"})
+    import llvmlite.binding as llvm  # the router imports this module but never compiles
+
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16") -> str:
+    """Names the fastest instructions that this host has for an engine of `dtype`."""
+    all_bfloat16 = dtype == weight_dtype == "bfloat16"
+    usable = (each for each in VARIANTS if host_features() >= set(each.features) and (all_bfloat16 or not each.dot))
+    return next(usable).arithmetic
+
+
+def instructions_for(arithmetic: str) -> Instructions:
+    """The variant that a config names. Every host of a cluster must run the same one."""
+    for variant in VARIANTS:
+        if variant.arithmetic == arithmetic and host_features() >= set(variant.features):
+            return variant
+    raise StartError(f"this host cannot run the kernels {arithmetic}; use one processor type and version throughout")
