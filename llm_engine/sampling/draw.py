@@ -1,0 +1,55 @@
+"""From one row of scores to one token: temperature, top-k, top-p, min-p, and the seeded draw."""
+
+import struct
+from hashlib import blake2b
+
+import numpy as np
+
+from llm_engine.sampling.selection import Floats, Indexes, largest, nucleus
+from llm_engine.spec.sampling import Sampling
+
+_RUN = 256  # weights that are summed together in the draw's first pass
+
+
+def uniform(seed: int, sample_index: int, position: int) -> float:
+    """The random number in [0, 1) of one output token. It needs no state, so any worker can go on from anywhere."""
+    digest = blake2b(struct.pack("<3Q", seed, sample_index, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floats]:
+    """The ids that may be drawn (None: all) and their weights, of which the largest is 1."""
+    ids = None
+    if 0 < sampling.top_k < len(scores):
+        ids = largest(scores, sampling.top_k)
+        scores = scores[ids]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = scores - scores.max()
+        weights /= min(max(sampling.temperature, 1e-30), 1e30)  # beyond these, float32 would make 0/0 or inf/inf
+        np.exp(weights, out=weights)
+    if sampling.top_p < 1:
+        ids, weights = _keep(ids, weights, nucleus(weights, sampling.top_p))
+    if sampling.min_p > 0:
+        ids, weights = _keep(ids, weights, np.flatnonzero(weights >= sampling.min_p))
+    return ids, weights
+
+
+def draw(scores: Floats, sampling: Sampling, point: float) -> int:
+    """The token at `point` of the cumulative distribution, in id order."""
+    ids, weights = candidates(scores, sampling)
+    # A running sum over the vocabulary is slow, so find the run first and then the token within it.
+    run, point = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), point)
+    place = run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], point)[0]
+    return place if ids is None else int(ids[place])
+
+
+def _keep(ids: Indexes | None, weights: Floats, places: Indexes) -> tuple[Indexes, Floats]:
+    return places if ids is None else ids[places], weights[places]
+
+
+def _locate(weights: Floats, point: float) -> tuple[int, float]:
+    """Which weight covers the fraction `point` of the total, and how far into it that is. Never a weight of 0."""
+    ends = np.cumsum(weights, dtype=np.float64)
+    target = min(point * ends[-1], np.nextafter(ends[-1], 0))
+    place = int(np.searchsorted(ends, target, side="right"))
+    return place, float((target - (ends[place - 1] if place else 0.0)) / weights[place])

@@ -1,0 +1,40 @@
+"""Log-probabilities of the model's own logits."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from llm_engine.sampling.selection import Floats, largest
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
+
+LEAST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON cannot hold. OpenAI's API uses the same number."""
+
+
+def score(logits: Floats, target_ids: Sequence[int], top: int) -> list[Token] | RequestError:
+    """For each row of `logits` [rows, vocab], its target's logprob and the `top` likeliest tokens."""
+    if not np.isfinite(logits.max(axis=1)).all():
+        return non_finite_error()
+    return [scored_token(row, int(target), top) for row, target in zip(logits, target_ids, strict=True)]
+
+
+def scored_token(logits: Floats, token_id: int, top: int) -> Token:
+    """`logits` is one row, with a finite maximum."""
+    with np.errstate(over="ignore", under="ignore"):
+        shifted = logits - logits.max()
+        log_total = math.log(np.exp(shifted).sum())
+
+    def logprob(index: int) -> float:
+        return max(float(shifted[index]) - log_total, LEAST_LOGPROB)
+
+    likeliest = sorted(largest(logits, top).tolist(), key=lambda index: -logits[index]) if top else []
+    return Token(token_id, logprob(token_id), tuple((index, logprob(index)) for index in likeliest))
+
+
+def non_finite_error() -> RequestError:
+    return RequestError(
+        "non_finite_logits",
+        "the model's logits hold NaN or infinity; check the checkpoint, or start with --dtype float32",
+    )

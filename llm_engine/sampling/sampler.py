@@ -1,0 +1,110 @@
+"""Chooses each sequence's next token.
+
+The order is: logit bias, penalties, grammar, min_tokens, then what `draw` does. Rows are handled one by
+one, and a state holds only what follows from the tokens so far, so neither the batch nor a move to
+another worker can change a token.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm_engine.sampling.draw import draw, uniform
+from llm_engine.sampling.logprobs import non_finite_error, scored_token
+from llm_engine.sampling.penalties import MAX_SCORE, Penalties
+from llm_engine.sampling.selection import Floats, Indexes
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Sampling, Token
+from llm_engine.text.matcher import GrammarCompiler, Matcher
+
+
+@dataclass(slots=True)
+class SamplerState:
+    sampling: Sampling
+    sample_index: int
+    generated: int
+    bias: tuple[Indexes, Floats] | None = None
+    penalties: Penalties | None = None
+    matcher: Matcher | None = None
+    error: RequestError | None = None  # why the state could not be built; the first `sample` reports it
+
+
+class Sampler:
+    def __init__(self, config: EngineConfig) -> None:
+        self._vocab_size = config.vocab_size
+        self._grammars = GrammarCompiler(config)
+
+    def prepare(self, sampling: Sampling) -> None:
+        """Does the slow part of `start`, on any thread. Raises RequestError if the grammar does not compile."""
+        if sampling.grammar is not None:
+            self._grammars.compile(sampling.grammar)
+
+    def start(self, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> SamplerState:
+        """The state after `token_ids`: the prompt and the output so far."""
+        state = SamplerState(sampling, sample_index, len(token_ids) - prompt_len)
+        if sampling.logit_bias:
+            ids, biases = zip(*sampling.logit_bias, strict=True)
+            state.bias = np.array(ids), np.clip(biases, -MAX_SCORE, MAX_SCORE).astype(np.float32)
+        if Penalties.wanted(sampling):
+            state.penalties = Penalties(sampling, self._vocab_size, token_ids, prompt_len)
+        if sampling.grammar is not None:
+            try:
+                state.matcher = self._grammars.compile(sampling.grammar).after(token_ids[prompt_len:])
+            except RequestError as error:
+                state.error = error
+        return state
+
+    def sample(self, logits: Floats, states: Sequence[SamplerState]) -> list[Token | RequestError]:
+        """One result for each row of `logits` [rows, vocab], which stay unchanged. Advances each state."""
+        results: list[Token | RequestError] = []
+        for row, state in zip(logits, states, strict=True):
+            try:
+                results.append(state.error or _next_token(row, state))
+            except RequestError as error:
+                results.append(error)
+        return results
+
+
+def _next_token(logits: Floats, state: SamplerState) -> Token:
+    sampling = state.sampling
+    best = int(logits.argmax())  # a NaN counts as the largest
+    if not math.isfinite(logits[best]):
+        raise non_finite_error()
+
+    scores = adjusted_scores(logits, state)
+    if sampling.temperature > 0:
+        token_id = draw(scores, sampling, uniform(sampling.seed, state.sample_index, state.generated))
+    else:
+        token_id = best if scores is logits else int(scores.argmax())
+
+    state.generated += 1
+    if state.penalties:
+        state.penalties.advance(token_id)
+    if state.matcher:
+        state.matcher.advance(token_id)
+    return Token(token_id) if sampling.logprobs is None else scored_token(logits, token_id, sampling.logprobs)
+
+
+def adjusted_scores(logits: Floats, state: SamplerState) -> Floats:
+    """`logits` itself if nothing applies. Otherwise a copy in which barred tokens, and never all, are -inf."""
+    too_short = state.generated < state.sampling.min_tokens
+    if not (state.bias or state.penalties or state.matcher or too_short):
+        return logits
+    scores = logits.clip(-MAX_SCORE, MAX_SCORE)
+    if state.bias:
+        ids, biases = state.bias
+        scores[ids] += biases
+    if state.penalties:
+        state.penalties.apply(scores)
+    if state.matcher:
+        scores = np.where(state.matcher.allowed(), scores, -np.inf)
+    if too_short:
+        stops = list(state.sampling.stop_token_ids)
+        held = scores[stops]
+        scores[stops] = -np.inf
+        if scores.max() == -np.inf:  # only stopping is left
+            scores[stops] = held
+    return scores
