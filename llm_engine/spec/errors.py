@@ -19,6 +19,7 @@ ErrorCode = Literal[
     "grammar_failed",
     "request_kills_workers",
     "internal_error",
+    "unavailable",  # raised by clients, when the cluster cannot be reached
 ]
 
 

@@ -1,0 +1,94 @@
+from clusterctl_api.v1 import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("status_json",)
+    STATUS_JSON_FIELD_NUMBER: _ClassVar[int]
+    status_json: str
+    def __init__(self, status_json: _Optional[str] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetCacheStatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetCacheStatsResponse(_message.Message):
+    __slots__ = ("prompt_tokens", "hit_tokens", "hit_rate", "worker_hit_tokens", "stores")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORES_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    hit_tokens: int
+    hit_rate: float
+    worker_hit_tokens: int
+    stores: _containers.RepeatedCompositeFieldContainer[StoreStats]
+    def __init__(self, prompt_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., worker_hit_tokens: _Optional[int] = ..., stores: _Optional[_Iterable[_Union[StoreStats, _Mapping]]] = ...) -> None: ...
+
+class StoreStats(_message.Message):
+    __slots__ = ("kind", "state", "capacity_bytes", "leased_bytes", "cached_bytes", "pinned_bytes", "hit_tokens", "hit_rate")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    state: str
+    capacity_bytes: int
+    leased_bytes: int
+    cached_bytes: int
+    pinned_bytes: int
+    hit_tokens: int
+    hit_rate: float
+    def __init__(self, kind: _Optional[str] = ..., state: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ...) -> None: ...
+
+class CachePrefixRequest(_message.Message):
+    __slots__ = ("text", "token_ids", "chat", "cache_salt")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    token_ids: _inference_pb2.TokenIds
+    chat: _inference_pb2.Chat
+    cache_salt: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[_inference_pb2.TokenIds, _Mapping]] = ..., chat: _Optional[_Union[_inference_pb2.Chat, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class CachePrefixResponse(_message.Message):
+    __slots__ = ("prefix_tokens", "covered_tokens")
+    PREFIX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COVERED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prefix_tokens: int
+    covered_tokens: int
+    def __init__(self, prefix_tokens: _Optional[int] = ..., covered_tokens: _Optional[int] = ...) -> None: ...
+
+class ClearCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClearCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
