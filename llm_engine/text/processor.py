@@ -1,0 +1,178 @@
+"""A request in, token ids and sampling out. The router and the offline engine both validate here, and only here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.text import limits, params, reasoning
+from llm_engine.text.grammar import build_grammar
+from llm_engine.text.messages import (
+    Message,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    shaped,
+    template_message,
+    template_tool,
+)
+from llm_engine.text.reader import Prepared, SampleReader
+from llm_engine.text.request import Chat, Prompt, Request, StructuredOutputs
+from llm_engine.text.template import ChatTemplate
+from llm_engine.text.tokenizer import Tokenizer, prepare_tokenizer
+from llm_engine.text.tool_calls import ToolPlan
+from llm_engine.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format, forced_call_grammar
+
+
+class _Rendered(NamedTuple):
+    text: str
+    template: ChatTemplate
+    tools: list[Tool]
+
+
+class TextProcessor:
+    """Safe to share between threads. Whatever is wrong with a request raises RequestError."""
+
+    def __init__(self, config: EngineConfig, chat_template: str | None = None, tool_call_parser: str = "auto") -> None:
+        if tool_call_parser not in ("auto", *TOOL_FORMATS):
+            choices = ", ".join(("auto", *TOOL_FORMATS))
+            raise StartError(f"there is no tool call parser {tool_call_parser!r}; choose one of {choices}")
+        resolved = prepare_tokenizer(config)
+        sources = resolved.chat_templates if chat_template is None else {"default": chat_template}
+        self.tokenizer = Tokenizer(resolved.json)
+        self._config = config
+        self._tool_format = TOOL_FORMATS.get(tool_call_parser)
+        self._max_prompt_chars = config.max_model_len * resolved.longest_token_chars
+        self._templates = {name: ChatTemplate(source, resolved.special_tokens) for name, source in sources.items()}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in self._templates
+
+    def prepare(self, request: Request) -> Prepared:
+        """Its grammar is within the size limits, but has not been compiled."""
+        n = params.integer(request.params.n, "n", 1, limits.MAX_SAMPLES)
+        params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
+        limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
+        limits.check_unicode(request.cache_salt, "cache_salt")
+        stops = params.stop_strings(request.params)
+        grammar = _grammar(request.params.structured_outputs)
+        prompt, tools, opened, markers = request.prompt, None, None, list[str]()
+        if isinstance(prompt, Chat):
+            rendered = self._render(prompt)
+            token_ids = self._fitting_ids(rendered.text, bool(request.add_special_tokens), "messages")
+            tools, grammar = self._plan_tools(prompt, rendered, grammar)
+            markers += tools.format.markers if tools else ()
+            # A grammar rules the output from its first token, which leaves no room for reasoning.
+            if grammar is None and reasoning.CLOSE in rendered.template.source:
+                opened = rendered.text.rstrip().endswith(reasoning.OPEN)
+                markers += (reasoning.OPEN, reasoning.CLOSE)
+        else:
+            token_ids = self._fitting_ids(prompt, request.add_special_tokens is not False, "prompt")
+        sampling = params.resolve_sampling(request.params, self._config, len(token_ids), grammar)
+        hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
+        if markers:
+            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
+        return Prepared(request, token_ids, sampling, n, stops, hidden_ids, opened, tools)
+
+    def reader(self, prepared: Prepared, index: int) -> SampleReader:
+        """For one sample, whose deltas will carry `index`."""
+        return SampleReader(self.tokenizer, prepared, index)
+
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        """The ids that a request with this prompt would run, whether or not they fit the model."""
+        if isinstance(prompt, Chat):
+            return self._encode(self._render(prompt).text, bool(add_special_tokens), "messages")
+        return self._encode(prompt, add_special_tokens is not False, "prompt")
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
+
+    def _fitting_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+        limit = self._config.max_model_len
+        unit, most = ("characters", self._max_prompt_chars) if isinstance(prompt, str) else ("tokens", limit)
+        if len(prompt) > most:
+            message = (
+                f"prompt has {len(prompt):,} {unit} but the limit is {limit:,} tokens; "
+                "shorten it or raise --max-model-len"
+            )
+            raise RequestError("context_length_exceeded", message, param)
+        token_ids = self._encode(prompt, add_special_tokens, param)
+        if not token_ids:
+            raise RequestError("invalid_request", "the prompt is empty; send at least one token", param)
+        return token_ids
+
+    def _encode(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+        if not isinstance(prompt, str):
+            return params.token_ids(prompt, self._config, param)
+        limits.check_unicode(prompt, param)
+        token_ids = self.tokenizer.encode(prompt, add_special_tokens)
+        if (highest := max(token_ids, default=0)) >= self._config.vocab_size:
+            token = self.tokenizer.token_text(highest)
+            raise RequestError("invalid_request", f"the model has no embedding for the token {token!r}", param)
+        return token_ids
+
+    def _render(self, chat: Chat) -> _Rendered:
+        if not self.has_chat_template:
+            message = (
+                f"{self._config.model} has no chat template; send a plain prompt, or give one with --chat-template"
+            )
+            raise RequestError("invalid_request", message, "messages")
+        limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
+        limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
+        messages = shaped(chat.messages, list[Message], "messages")
+        tools = shaped(chat.tools, list[Tool], "tools")
+        if not messages:
+            raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
+        uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
+        template = (uses_tools and self._templates.get("tool_use")) or self._templates["default"]
+        if uses_tools and not template.reads("tools"):
+            message = (
+                "this model's chat template has no tools; leave them out, or give one that has with --chat-template"
+            )
+            raise RequestError("invalid_request", message, "tools" if tools else "messages")
+        plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
+        return _Rendered(template.render(chat, plain, [template_tool(tool) for tool in tools]), template, tools)
+
+    def _plan_tools(self, chat: Chat, rendered: _Rendered, grammar: str | None) -> tuple[ToolPlan | None, str | None]:
+        """How to find calls in the answer, and the grammar that the answer then has."""
+        choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice") or "auto"
+        functions = [tool.function for tool in rendered.tools]
+        names = frozenset(function.name for function in functions)
+        if len(names) < len(functions):
+            raise RequestError("invalid_request", "two tools have the same name", "tools")
+        if choice == "none" or (choice == "auto" and not functions):
+            return None, grammar
+        if grammar is not None:
+            message = "a structured output leaves no room for tool calls; leave it out, or set tool_choice to none"
+            raise RequestError("invalid_request", message, "tool_choice")
+        if choice == "auto":
+            tool_format = self._tool_format or detect_tool_format(rendered.template.source)
+            if tool_format is None:
+                message = "this model's way of calling tools is unknown; set --tool-call-parser, or require a call"
+                raise RequestError("invalid_request", message, "tool_choice")
+            return ToolPlan(tool_format, names, chat.parallel_tool_calls), None
+        if isinstance(choice, NamedToolChoice):
+            functions = [function for function in functions if function.name == choice.function.name]
+        if not functions:
+            raise RequestError("invalid_request", "tool_choice asks for a tool that is not in tools", "tool_choice")
+        several = choice == "required" and chat.parallel_tool_calls
+        return ToolPlan(FORCED_FORMAT, names, several), build_grammar("lark", forced_call_grammar(functions, several))
+
+
+def _grammar(wanted: StructuredOutputs | None) -> str | None:
+    if wanted is None:
+        return None
+    kinds: dict[str, object] = {
+        "json_schema": wanted.json,
+        "json_object": wanted.json_object or None,
+        "regex": wanted.regex,
+        "choice": wanted.choice,
+        "lark": wanted.grammar,
+    }
+    given = [(kind, value) for kind, value in kinds.items() if value is not None]
+    if len(given) != 1:
+        message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar"
+        raise RequestError("invalid_request", message, "structured_outputs")
+    limits.check_depth(wanted.json, "structured_outputs")
+    return build_grammar(*given[0])  # type: ignore[arg-type]

@@ -1,0 +1,125 @@
+"""A checkpoint's tokenizer. Transformers decides what it is, once; after that it loads without Transformers or torch."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import tokenizers
+import xxhash
+
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.folders import cache_folder
+
+FORMAT_VERSION = 1
+SOURCE_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "additional_chat_templates/*.jinja")
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_CHAR = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+
+
+class ResolvedTokenizer(msgspec.Struct, frozen=True):
+    json: str  # in the format of the `tokenizers` library
+    special_tokens: dict[str, str]  # by the names that templates use, such as bos_token
+    chat_templates: dict[str, str]  # "default", and for some checkpoints "tool_use"
+    longest_token_chars: int
+
+
+def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
+    """Imports Transformers only if the cache folder has not seen these tokenizer files."""
+    folder = Path(config.folder)
+    digest = xxhash.xxh3_128(version("transformers").encode())
+    for source in sorted(path for pattern in SOURCE_FILES for path in folder.glob(pattern)):
+        digest.update(source.name.encode() + xxhash.xxh3_128_digest(source.read_bytes()))
+    path = cache_folder() / "tokenizers" / f"{digest.hexdigest()}.v{FORMAT_VERSION}.msgpack"
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=ResolvedTokenizer)
+    except (FileNotFoundError, msgspec.DecodeError):
+        resolved = _resolve(config)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(msgspec.msgpack.encode(resolved))
+    os.replace(draft.name, path)
+    return resolved
+
+
+def tokenizer_json(config: EngineConfig) -> str:
+    return prepare_tokenizer(config).json
+
+
+def _resolve(config: EngineConfig) -> ResolvedTokenizer:
+    from transformers import AutoTokenizer
+
+    remedy = "use a checkpoint that has a tokenizer.json"
+    try:
+        loaded = AutoTokenizer.from_pretrained(config.folder, local_files_only=True, trust_remote_code=False)
+        backend = loaded.backend_tokenizer
+    except Exception as error:  # Transformers raises many types, and the `tokenizers` library a bare Exception
+        cause = " ".join(str(error).split())[:200]
+        raise StartError(f"cannot load the tokenizer of {config.model} ({cause}); {remedy}") from error
+    # Given no tokenizer files, Transformers builds one of special tokens alone.
+    if not backend.get_vocab().keys() - set(loaded.all_special_tokens):
+        raise StartError(f"{config.model} has no tokenizer files; {remedy}")
+    backend.no_truncation()
+    backend.no_padding()
+    templates = loaded.chat_template or {}
+    return ResolvedTokenizer(
+        json=backend.to_str(),
+        special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
+        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        longest_token_chars=max(map(len, backend.get_vocab())),
+    )
+
+
+class Tokenizer:
+    """Safe to share between threads. Ids that the model has but the tokenizer lacks have no text."""
+
+    def __init__(self, json: str) -> None:
+        self._backend = tokenizers.Tokenizer.from_str(json)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_chars = len(self.decode(self._anchor))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call releases the GIL, and its fast form computes no offsets.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has already begun. It may be a part of a character."""
+        found = self._bytes.get(token_id)
+        if found is None:
+            found = self._bytes[token_id] = self._spell(token_id)
+        return found
+
+    def token_text(self, token_id: int) -> str:
+        """A name for the token in a list of logprobs. Parts of characters are written as OpenAI writes them."""
+        spelled = self.token_bytes(token_id)
+        try:
+            return spelled.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+    def _spell(self, token_id: int) -> bytes:
+        # Some decoders drop the space that opens a text, so another token goes first.
+        text = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)[self._anchor_chars :]
+        if "\ufffd" in text:
+            entry = self._backend.id_to_token(token_id)
+            if fallback := FALLBACK_BYTE.fullmatch(entry):
+                return bytes.fromhex(fallback[1])
+            if all(char in _BYTE_OF_CHAR for char in entry):
+                return bytes(_BYTE_OF_CHAR[char] for char in entry)
+        return text.encode()

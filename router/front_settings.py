@@ -1,0 +1,17 @@
+"""What the fronts are told at start."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class FrontSettings:
+    host: str = "127.0.0.1"
+    http_port: int = 8000  # 0 picks a free port
+    grpc_port: int = 50051
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # none: inference needs no key
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)  # none: every admin call is refused
+    tls_cert: str | None = None  # paths of PEM files
+    tls_key: str | None = None
+    served_model_names: tuple[str, ...] = ()  # none: the model's own name
+    chat_template: str | None = None  # the template itself, not its path
+    tool_call_parser: str = "auto"

@@ -1,0 +1,48 @@
+"""Both fronts over one request path, started and stopped together."""
+
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from llm_engine.spec.config import EngineConfig
+from router.access import Access
+from router.admin import Admin
+from router.front_settings import FrontSettings
+from router.grpc.server import GrpcFront
+from router.http.server import HttpFront
+from router.inference import Inference
+
+if TYPE_CHECKING:
+    from router.dispatch.dispatcher import Dispatcher
+
+__all__ = ["FrontSettings", "Fronts"]
+
+
+class Fronts:
+    """Lives on the dispatcher's event loop. The constructor and `start` raise StartError."""
+
+    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: "Dispatcher", admin: Admin) -> None:
+        self.http_port = self.grpc_port = 0
+        self._inference = Inference(config, settings, dispatcher)
+        access = Access(settings.api_keys, settings.admin_keys)
+        self._http = HttpFront(self._inference, dispatcher, access, settings)
+        self._grpc = GrpcFront(self._inference, dispatcher, admin, access, settings)
+        self._started = AsyncExitStack()
+
+    async def start(self) -> None:
+        async with AsyncExitStack() as started:
+            started.callback(self._inference.close)
+            self.http_port = await self._http.start()
+            started.push_async_callback(self._http.close)
+            self.grpc_port = await self._grpc.start()
+            started.push_async_callback(self._grpc.close)
+            self._grpc.set_serving(True)
+            self._started = started.pop_all()
+
+    def fail_readiness(self) -> None:
+        """Tells load balancers to send no more. What still arrives is served."""
+        self._http.set_serving(False)
+        self._grpc.set_serving(False)
+
+    async def close(self) -> None:
+        """Ends the streams that are still open. To let them finish, wait for the dispatcher to be idle first."""
+        await self._started.aclose()
