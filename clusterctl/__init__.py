@@ -1,1 +1,42 @@
-"""Disaggregated prefill/decode serving for Hugging Face models."""
+"""The public Python API: the names below. Every other module is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clusterctl.async_client import AsyncClient as AsyncClient
+    from clusterctl.client import Client as Client
+    from clusterctl.errors import UsageError as UsageError
+    from clusterctl.llm import LLM as LLM
+    from clusterctl.local_cluster import Cluster as Cluster
+    from clusterctl.replies import Delta as Delta
+    from clusterctl.replies import Reply as Reply
+    from clusterctl.sampling_params import SamplingParams as SamplingParams
+    from llm_engine.spec.errors import RequestError as RequestError
+    from llm_engine.spec.errors import StartError as StartError
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "AsyncClient": "clusterctl.async_client",
+    "Client": "clusterctl.client",
+    "Cluster": "clusterctl.local_cluster",
+    "Delta": "clusterctl.replies",
+    "LLM": "clusterctl.llm",
+    "Reply": "clusterctl.replies",
+    "RequestError": "llm_engine.spec.errors",
+    "SamplingParams": "clusterctl.sampling_params",
+    "StartError": "llm_engine.spec.errors",
+    "UsageError": "clusterctl.errors",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'clusterctl' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,6 +9,9 @@ if __name__ == "__main__" and sys.path[0] == os.getcwd():
 
 import typer
 
+from clusterctl.commands.cache import cache
+from clusterctl.commands.chat import chat
+from clusterctl.commands.generate import generate
 from clusterctl.errors import UsageError
 from llm_engine.spec.errors import RequestError, StartError
 
@@ -18,6 +21,11 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def clusterctl() -> None:
     """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
+
+
+app.command()(generate)
+app.command()(chat)
+app.add_typer(cache, name="cache")
 
 
 def main() -> None:

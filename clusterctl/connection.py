@@ -2,13 +2,14 @@
 
 import ipaddress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import grpc
 from clusterctl_api.v1 import trailers
 
 from clusterctl.errors import UsageError
+from clusterctl.state import locate
 from llm_engine.spec.errors import ErrorCode, RequestError
 
 # For failures that gRPC itself reports, which carry no code of ours.
@@ -32,6 +33,12 @@ class Connection:
             ("grpc.max_reconnect_backoff_ms", 1000),  # a router that died is back within seconds
             ("grpc.enable_http_proxy", int(not _is_local(_host(address)))),
         ]
+
+    @classmethod
+    def find(cls, name: str, address: str | None, key: str | None, tls_cert: str | Path | None) -> Self:
+        """Looks for a cluster as the commands do. A key or certificate that is given wins over the one found."""
+        endpoint = locate(name, address)
+        return cls(endpoint.grpc, key or endpoint.admin_key, tls_cert or endpoint.tls_cert)
 
     def open(self) -> grpc.Channel:
         if self._credentials:

@@ -1,0 +1,45 @@
+"""What `generate` and `chat` share: the sampling flags, and printing an answer as it streams."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from clusterctl.replies import Delta
+
+
+def _flag(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling (the defaults are the checkpoint's)")
+
+
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+MaxTokens = Annotated[int | None, _flag("End the answer after this many tokens.")]
+Temperature = Annotated[float | None, _flag("0 is greedy.")]
+TopK = Annotated[int | None, _flag("Draw from this many of the likeliest tokens.")]
+TopP = Annotated[float | None, _flag("Draw from the likeliest tokens that add up to this probability.")]
+MinP = Annotated[float | None, _flag("Leave out tokens below this share of the best one's probability.")]
+RepetitionPenalty = Annotated[float | None, _flag("Above 1, makes tokens that have occurred less likely.")]
+Seed = Annotated[int | None, _flag("The same seed gives the same answer.")]
+Stop = Annotated[list[str] | None, _flag("End the answer before this text. May be repeated.")]
+CacheSalt = Annotated[str, typer.Option(help="Requests share cached prefixes only if their salts are equal.")]
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def echo(deltas: Iterable["Delta"]) -> Iterator["Delta"]:
+    """Prints each delta on its way through. Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    line_is_open = False
+    try:
+        for delta in deltas:
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            print(delta.text, end="", flush=True)
+            if delta.text:
+                line_is_open = not delta.text.endswith("\n")
+            yield delta
+    finally:
+        if line_is_open:
+            print(flush=True)

@@ -1,0 +1,170 @@
+"""`clusterctl cache`: the cluster's prefix cache."""
+
+import json
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clusterctl.commands.answers import CacheSalt
+from clusterctl.commands.options import Address, Name
+from clusterctl.commands.prompt_file import read_prompt
+from clusterctl.errors import UsageError
+from clusterctl.state import DEFAULT_NAME, locate
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.layout import CHUNK_TOKENS
+
+if TYPE_CHECKING:
+    from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
+
+    from clusterctl.admin_client import PrefixAction
+
+cache = typer.Typer(no_args_is_help=True, help="Inspect and control the cluster's prefix cache.")
+
+
+class Form(StrEnum):
+    """How later requests will send the prompt. A chat template puts other tokens before it in each."""
+
+    TEXT = "text"
+    SYSTEM = "system"
+    USER = "user"
+    CHAT = "chat"
+
+
+_DEFAULT_FORMS = [Form.TEXT, Form.SYSTEM, Form.USER]
+_LABELS = {
+    Form.TEXT: "as the start of a completion",
+    Form.SYSTEM: "as a system prompt",
+    Form.USER: "as the start of a first user message",
+    Form.CHAT: "as the start of a chat",
+}
+
+File = Annotated[str, typer.Argument(help="A UTF-8 file that holds the prompt, or - for standard input.")]
+Forms = Annotated[
+    list[Form] | None,
+    typer.Option(
+        "--as",
+        help="How requests will send it: as a completion's text, a system prompt or a first user message "
+        "(by default all three), or as a chat, for a JSON file with `messages` and perhaps `tools`.",
+    ),
+]
+
+
+@cache.command()
+def stats(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Show what each tier holds, and how often it hits."""
+    from rich.console import Console
+    from rich.table import Table
+
+    from clusterctl.admin_client import AdminClient
+
+    with AdminClient(locate(name, address)) as admin:
+        found = admin.cache_stats()
+    if as_json:
+        print(json.dumps(_fields(found) | {"stores": [_fields(store) for store in found.stores]}, indent=2))
+        return
+    print(
+        f"{found.hit_tokens:,} of {found.prompt_tokens:,} prompt tokens were cached ({found.hit_rate:.1%}), "
+        f"{found.worker_hit_tokens:,} of them in a worker's own pool."
+    )
+    table = Table("store", "state", "capacity", "cached", "pinned", "leased", "hit tokens", "hit rate", box=None)
+    for store in found.stores:
+        sizes = (store.capacity_bytes, store.cached_bytes, store.pinned_bytes, store.leased_bytes)
+        hits = (f"{store.hit_tokens:,}", f"{store.hit_rate:.1%}")
+        table.add_row(store.kind, store.state, *(f"{size / 2**20:,.1f} MiB" for size in sizes), *hits)
+    Console(markup=False).print(table)
+
+
+@cache.command()
+def warm(
+    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+) -> None:
+    """Compute a prompt now, so that requests that start with it hit."""
+    _apply("warm", file, forms, cache_salt, name, address)
+
+
+@cache.command()
+def pin(
+    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+) -> None:
+    """Warm a prompt, and keep it from eviction."""
+    _apply("pin", file, forms, cache_salt, name, address)
+
+
+@cache.command()
+def unpin(
+    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+) -> None:
+    """Let a pinned prompt be evicted again."""
+    _apply("unpin", file, forms, cache_salt, name, address)
+
+
+@cache.command()
+def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
+    """Forget every cached prefix, in the workers and in each tier."""
+    from clusterctl.admin_client import AdminClient
+
+    with AdminClient(locate(name, address)) as admin:
+        admin.clear_cache()
+    print("cleared the cache")
+
+
+def _apply(
+    action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, name: str, address: str | None
+) -> None:
+    from clusterctl.admin_client import AdminClient
+
+    text, endpoint = read_prompt(file), locate(name, address)
+    past = {"warm": "warmed", "pin": "pinned", "unpin": "unpinned"}[action]
+    covered = longest = 0
+    with AdminClient(endpoint) as admin:
+        for form in dict.fromkeys(forms or _DEFAULT_FORMS):
+            try:
+                done = admin.cache_prefix(action, _request(form, text, salt, file))
+            except RequestError as error:
+                # Some models have no template, and some templates no system role.
+                if forms or error.param != "messages" or form is Form.TEXT:
+                    raise
+                print(f"not {past} {_LABELS[form]}: {error}")
+                continue
+            print(f"{past} {done.covered_tokens:,} of {done.prefix_tokens:,} tokens {_LABELS[form]}")
+            covered, longest = covered + done.covered_tokens, max(longest, done.prefix_tokens)
+    if longest < CHUNK_TOKENS and not covered:
+        raise UsageError(
+            f"nothing was {past}: the store keeps whole chunks of {CHUNK_TOKENS} tokens; use a longer prompt"
+        )
+    if not covered:
+        raise UsageError(f"nothing was {past}; see `clusterctl cache stats`, and check --as and --cache-salt")
+
+
+def _request(form: Form, text: str, salt: str, file: str) -> "CachePrefixRequest":
+    from clusterctl import wire
+    from clusterctl.sampling_params import SamplingParams
+
+    if form is Form.TEXT:
+        return wire.prefix_request(text, SamplingParams(cache_salt=salt))
+    if form is not Form.CHAT:
+        return wire.prefix_request([{"role": form.value, "content": text}], SamplingParams(cache_salt=salt))
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--as chat needs JSON, and {file} is not: {error}") from error
+    body = body if isinstance(body, dict) else {"messages": body}
+    if not isinstance(body.get("messages"), list):
+        raise UsageError(f'{file} has no list of messages; write {{"messages": [{{"role": ..., "content": ...}}]}}')
+    params = SamplingParams(
+        tools=body.get("tools"),
+        tool_choice=body.get("tool_choice"),
+        chat_template_kwargs=body.get("chat_template_kwargs"),
+        cache_salt=salt or body.get("cache_salt") or "",
+    )
+    return wire.prefix_request(body["messages"], params)
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    """Protobuf's own JSON would turn 64-bit counts into strings."""
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

@@ -1,0 +1,87 @@
+"""`clusterctl chat`: a conversation in the terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from clusterctl.commands import answers
+from clusterctl.commands.options import Address, Name
+from clusterctl.errors import UsageError
+from clusterctl.state import DEFAULT_NAME
+from llm_engine.spec.errors import RequestError
+
+HELP = "/reset starts over, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
+
+
+def chat(
+    system: answers.System = None,
+    max_tokens: answers.MaxTokens = None,
+    temperature: answers.Temperature = None,
+    top_k: answers.TopK = None,
+    top_p: answers.TopP = None,
+    min_p: answers.MinP = None,
+    repetition_penalty: answers.RepetitionPenalty = None,
+    seed: answers.Seed = None,
+    stop: answers.Stop = None,
+    cache_salt: answers.CacheSalt = "",
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Talk with the model, a line for each turn."""
+    from clusterctl.client import Client
+    from clusterctl.sampling_params import SamplingParams
+
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        cache_salt=cache_salt,
+    )
+    with Client(address, name=name) as client:
+        model = client.model()
+        if not model.has_chat_template:
+            raise UsageError(f"{model.name} has no chat template; use `generate`, or `up --chat-template FILE`")
+        if sys.stdin.isatty():
+            print(f"Chatting with {model.name}. {HELP}")
+        messages = answers.opening(system)
+        for line in _lines():
+            if line == "/reset":
+                messages = answers.opening(system)
+                continue
+            turn, answer = {"role": "user", "content": line}, ""
+            try:
+                # An answer that was stopped stays in the conversation as far as the user has seen it.
+                with suppress(KeyboardInterrupt), closing(client.stream_chat([*messages, turn], params)) as deltas:
+                    for delta in answers.echo(deltas):
+                        answer += delta.text
+            except RequestError as error:
+                if not sys.stdin.isatty():
+                    raise
+                remedy = " (/reset starts over)" if error.code == "context_length_exceeded" else ""
+                print(f"error: {error}{remedy}", file=sys.stderr)
+                continue
+            messages += [turn, {"role": "assistant", "content": answer}]
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing and a history)
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            if interactive:
+                print()
+            return
+        except UnicodeDecodeError as error:
+            raise UsageError(f"the input is not {error.encoding} text; convert it, or change the locale") from error
+        if line == "/exit":
+            return
+        if line:
+            yield line

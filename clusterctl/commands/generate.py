@@ -1,0 +1,70 @@
+"""`clusterctl generate`: one prompt, one streamed answer."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from clusterctl.commands import answers
+from clusterctl.commands.options import Address, Name
+from clusterctl.commands.prompt_file import read_prompt
+from clusterctl.errors import UsageError
+from clusterctl.state import DEFAULT_NAME
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    system: answers.System = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply, with its route, as JSON.")] = False,
+    max_tokens: answers.MaxTokens = None,
+    temperature: answers.Temperature = None,
+    top_k: answers.TopK = None,
+    top_p: answers.TopP = None,
+    min_p: answers.MinP = None,
+    repetition_penalty: answers.RepetitionPenalty = None,
+    seed: answers.Seed = None,
+    stop: answers.Stop = None,
+    logprobs: Annotated[int | None, typer.Option(help="With --json: logprobs, with this many alternatives.")] = None,
+    cache_salt: answers.CacheSalt = "",
+    timeout: Annotated[float | None, typer.Option(min=0, max=1e6, help="Give up after this many seconds.")] = None,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Stream the answer to a prompt. It is sent as a chat turn if the model has a chat template."""
+    from clusterctl.client import Client
+    from clusterctl.replies import join_deltas
+    from clusterctl.sampling_params import SamplingParams
+
+    if logprobs is not None and not as_json:
+        raise UsageError("logprobs are printed only as JSON; add --json")
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        logprobs=logprobs,
+        cache_salt=cache_salt,
+    )
+    with Client(address, name=name, timeout_s=timeout) as client:
+        text = read_prompt(prompt) if prompt == "-" else prompt
+        if not text:
+            raise UsageError("the prompt is empty; give some text")
+        if not raw and client.model().has_chat_template:
+            deltas = client.stream_chat([*answers.opening(system), {"role": "user", "content": text}], params)
+        elif system is None:
+            deltas = client.stream(text, params)
+        else:
+            raise UsageError("--system needs a chat template, and this prompt is sent as raw text; leave it out")
+        reply = join_deltas(deltas if as_json else answers.echo(deltas))
+    if as_json:
+        fields = ("request_id", "text", "reasoning", "token_ids", "logprobs", "finish_reason", "usage", "route")
+        print(json.dumps({field: getattr(reply, field) for field in fields}, default=asdict, indent=2))
+    elif reply.finish_reason == "length" and max_tokens is None:
+        print("the answer was cut off at the model's length", file=sys.stderr)

@@ -1,0 +1,131 @@
+"""What a Python caller gets back: deltas as they stream, or the reply that they add up to."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Logprobs are the model's own, before temperature, penalties or a grammar."""
+
+    token_id: int
+    text: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: list["TokenLogprob"] = field(default_factory=list)  # the likeliest tokens at this place, best first
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call or, in a delta, a piece of one: the first piece of each `index` has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class RouteEvent:
+    kind: str  # "migration", "preemption" or "recompute"
+    worker: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where one sample ran in a cluster, and what that cost."""
+
+    prefill_worker: str | None
+    decode_worker: str | None
+    disaggregated: bool
+    reason: str
+    cached_tokens: int
+    transferred_tokens: int
+    transferred_bytes: int
+    recomputed_tokens: int
+    queue_ms: float
+    prefill_ms: float
+    handoff_ms: float
+    events: list[RouteEvent]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int  # counted once, whatever n is
+    completion_tokens: int  # of all samples together
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step adds to the sample `index`."""
+
+    index: int
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    prompt_logprobs: list[TokenLogprob]  # in a stream's first delta
+    finish_reason: str | None  # in a sample's last delta, with its route
+    route: Route | None
+    usage: Usage | None  # in a stream's last delta
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    finish_reason: str  # "stop", "length" or "tool_calls"
+    route: Route | None  # None from `LLM`, which has no cluster
+
+
+@dataclass(frozen=True)
+class Reply(Sample):
+    """The answer to one prompt. The fields that it has as a `Sample` are those of `samples[0]`."""
+
+    samples: list[Sample] = field(repr=False)
+    prompt_logprobs: list[TokenLogprob]
+    usage: Usage
+    request_id: str  # as in the cluster's logs; empty from `LLM`
+
+
+def join_deltas(stream: Iterable[Delta]) -> Reply:
+    deltas = list(stream)
+    by_sample = defaultdict(list)
+    for delta in deltas:
+        by_sample[delta.index].append(delta)
+    samples = [_join_sample(by_sample[index]) for index in sorted(by_sample)]
+    first, last = deltas[0], deltas[-1]
+    assert last.usage, "a stream that ends without an error ends with its usage"
+    return Reply(
+        **vars(samples[0]),
+        samples=samples,
+        prompt_logprobs=first.prompt_logprobs,
+        usage=last.usage,
+        request_id=first.request_id,
+    )
+
+
+def _join_sample(deltas: list[Delta]) -> Sample:
+    pieces = defaultdict(list)
+    for delta in deltas:
+        for piece in delta.tool_calls:
+            pieces[piece.index].append(piece)
+    return Sample(
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[
+            ToolCall(index, call[0].id, call[0].name, "".join(piece.arguments for piece in call))
+            for index, call in pieces.items()
+        ],
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+        finish_reason=deltas[-1].finish_reason or "",
+        route=deltas[-1].route,
+    )
