@@ -18,7 +18,7 @@ CHANGE_TIMEOUT_S = 3600.0
 
 class AdminClient:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._connection = Connection(endpoint.grpc, endpoint.admin_key, endpoint.tls_cert)
+        self._connection = Connection(endpoint)
         self._channel = self._connection.open()
         self._stub = AdminStub(self._channel)
 

@@ -1,6 +1,7 @@
 """How every client opens a gRPC channel to a cluster, and what it makes of a failed call."""
 
 import ipaddress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -9,7 +10,7 @@ import grpc
 from clusterctl_api.v1 import trailers
 
 from clusterctl.errors import UsageError
-from clusterctl.state import locate
+from clusterctl.state import Endpoint, locate
 from llm_engine.spec.errors import ErrorCode, RequestError
 
 # For failures that gRPC itself reports, which carry no code of ours.
@@ -21,24 +22,31 @@ _TRANSPORT_CODES: dict[grpc.StatusCode, ErrorCode] = {
 
 
 class Connection:
-    def __init__(self, address: str, key: str | None = None, tls_cert: str | Path | None = None) -> None:
-        key = (key or "").strip()
+    def __init__(self, endpoint: Endpoint) -> None:
+        key = (endpoint.admin_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UsageError("the key holds characters that no key has; keys are printable ASCII")
-        self.address = address
+        self.address = endpoint.grpc
         self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
-        self._credentials = grpc.ssl_channel_credentials(_read_pem(tls_cert)) if tls_cert else None
+        is_local = _is_local(_host(endpoint.grpc)) or endpoint.http is not None  # only a local one has a known URL
         self._options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs come in one message
             ("grpc.max_reconnect_backoff_ms", 1000),  # a router that died is back within seconds
-            ("grpc.enable_http_proxy", int(not _is_local(_host(address)))),
+            ("grpc.enable_http_proxy", int(not is_local)),
         ]
+        self._credentials = None
+        if endpoint.tls_cert:
+            pem, names = _read_certificate(endpoint.tls_cert)
+            self._credentials = grpc.ssl_channel_credentials(pem)
+            # A server's certificate holds the name that others know it by, and seldom its address on this machine.
+            if is_local and names:
+                self._options.append(("grpc.ssl_target_name_override", names[0].replace("*", "any")))
 
     @classmethod
     def find(cls, name: str, address: str | None, key: str | None, tls_cert: str | Path | None) -> Self:
         """Looks for a cluster as the commands do. A key or certificate that is given wins over the one found."""
-        endpoint = locate(name, address)
-        return cls(endpoint.grpc, key or endpoint.admin_key, tls_cert or endpoint.tls_cert)
+        found = locate(name, address)
+        return cls(replace(found, admin_key=key or found.admin_key, tls_cert=str(tls_cert or found.tls_cert or "")))
 
     def open(self) -> grpc.Channel:
         if self._credentials:
@@ -82,8 +90,21 @@ def _is_local(host: str) -> bool:
     return ip.is_loopback or ip.is_unspecified
 
 
-def _read_pem(path: str | Path) -> bytes:
+def _read_certificate(path: str) -> tuple[bytes, list[str]]:
+    """A PEM file, and the hosts that its first certificate is for. An authority's is for none."""
+    from cryptography import x509
+
     try:
-        return Path(path).read_bytes()
+        pem = Path(path).read_bytes()
+        extensions = x509.load_pem_x509_certificate(pem).extensions
     except OSError as error:
         raise UsageError(f"cannot read the certificate {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UsageError(f"{path} holds no certificate; give a PEM file with BEGIN CERTIFICATE in it") from error
+    return pem, [
+        str(name.value)
+        for extension in extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for name in extension.value
+        if isinstance(name, x509.DNSName)
+    ]

@@ -44,8 +44,9 @@ Forms = Annotated[
     list[Form] | None,
     typer.Option(
         "--as",
-        help="How requests will send it: as a completion's text, a system prompt or a first user message "
-        "(by default all three), or as a chat, for a JSON file with `messages` and perhaps `tools`.",
+        metavar="FORM",
+        help="How requests will send it: text (a completion), system (a system prompt) or user (a first user "
+        "message); by default all three. Or chat, for a JSON file with `messages` and perhaps `tools`.",
     ),
 ]
 
