@@ -1,1 +1,9 @@
-"""KV chunks in a store: keys, format, connectors and the ledger."""
+"""KV chunks in a store: keys, format, connectors and the ledger.
+
+The names here are public: they are all that a connector needs. Every submodule is internal.
+"""
+
+from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored, StoreError
+from kv_store.spec import StoreSpec
+
+__all__ = ["Connector", "Consume", "Failure", "Fill", "Item", "StoreError", "StoreSpec", "Stored"]

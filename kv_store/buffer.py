@@ -1,0 +1,75 @@
+"""Moves chunks into and out of one store. Whatever goes wrong comes back as a failure of a chunk."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from kv_store import chunk_format
+from kv_store.connector import Connector, Failure, Item, StoreError
+from kv_store.keys import Chunk
+
+__all__ = ["Failure", "KVBuffer"]
+
+logger = logging.getLogger(__name__)
+
+PAUSE_S = 0.5
+
+
+class KVBuffer:
+    """Thread-safe. The callbacks run on the calling thread, and must not keep their views."""
+
+    def __init__(self, connector: Connector, ttl_s: float) -> None:
+        self._connector, self._ttl_s = connector, ttl_s
+        self._outage: tuple[float, Failure] | None = None  # until when calls fail at once, and why
+
+    def insert(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, memoryview], bool]) -> list[Failure | None]:
+        """Stores the payloads that `fill` writes. It may not be asked for a chunk that the store has."""
+
+        def fill_value(index: int, value: memoryview) -> bool:
+            try:
+                if not fill(chunks[index], chunk_format.payload_of(value)):
+                    return False
+            except Exception:
+                logger.exception("could not read a chunk's KV")
+                return False
+            chunk_format.write_header(chunks[index].key, value)
+            return True
+
+        return self._call(chunks, lambda items: self._connector.put(items, fill_value, self._ttl_s))
+
+    def drop_select(
+        self, chunks: Sequence[Chunk], consume: Callable[[Chunk, memoryview], None]
+    ) -> list[Failure | None]:
+        """Shows each sound payload to `consume`. Only the result says whether what it saw may be used.
+
+        The chunks are dropped by the ledger, once their leases end.
+        """
+        verdicts: list[Failure | None] = [Failure("missing", "the store returned nothing")] * len(chunks)
+
+        def consume_value(index: int, value: memoryview) -> None:
+            verdicts[index] = chunk_format.check(chunks[index].key, value)
+            try:
+                if verdicts[index] is None:
+                    consume(chunks[index], chunk_format.payload_of(value))
+            except Exception as error:
+                logger.exception("could not load a chunk's KV")
+                verdicts[index] = Failure("unreadable", f"could not load the chunk: {error}")
+
+        failures = self._call(chunks, lambda items: self._connector.get(items, consume_value, self._ttl_s))
+        return [failure or verdict for failure, verdict in zip(failures, verdicts, strict=True)]
+
+    def _call(
+        self, chunks: Sequence[Chunk], call: Callable[[list[Item]], list[Failure | None]]
+    ) -> list[Failure | None]:
+        # Chunks that queued up behind a timeout must not each wait out another.
+        if self._outage and time.monotonic() < self._outage[0]:
+            return [self._outage[1]] * len(chunks)
+        try:
+            return call([Item(chunk.key, chunk_format.stored_bytes(chunk.payload_bytes)) for chunk in chunks])
+        except StoreError as error:
+            failure = Failure("unavailable", str(error))
+        except Exception as error:
+            logger.exception("the %s connector failed", self._connector.spec.kind)
+            failure = Failure("unavailable", f"the connector raised {type(error).__name__}")
+        self._outage = (time.monotonic() + PAUSE_S, failure)
+        return [failure] * len(chunks)

@@ -1,0 +1,1 @@
+"""The built-in connectors, and the parts that they share."""

@@ -1,0 +1,110 @@
+"""file:///folder: one file for each value.
+
+A disk can hang, so its calls run under `Patience`. `fill` and `consume` stay on the caller's thread,
+where they cannot run after the call has given up.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote, urlsplit
+
+from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
+from kv_store.connectors.batching import MISSING, UNREADABLE, Scratch, by_count, by_size, wrong_size
+from kv_store.connectors.folder import Folder
+from kv_store.connectors.patience import Patience
+from kv_store.connectors.pool import unavailable
+from kv_store.spec import StoreSpec
+
+T = TypeVar("T")
+
+_BATCH_BYTES = 2 << 20  # stays in the processor's cache between the read, the check and the copy
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class FileConnector(Connector):
+    def __init__(self, spec: StoreSpec) -> None:
+        super().__init__(spec)
+        spec.options()
+        url = urlsplit(spec.url)
+        if url.netloc not in ("", "localhost") or not url.path.startswith("/"):
+            raise ValueError("a folder needs its absolute path, after three slashes: file:///path/to/folder")
+        self._root = Path(unquote(url.path), f"{spec.namespace}.v1")
+        self._folder = Folder(self._root, spec.capacity_bytes, spec.ttl_s)
+        self._patience, self._scratch = Patience(spec.timeout_s), Scratch()
+
+    def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
+        failures: list[Failure | None] = [UNREADABLE] * len(items)
+
+        def write(values: dict[int, memoryview]) -> Iterator[None]:
+            for index, value in values.items():
+                if len(value) > self.spec.capacity_bytes:
+                    failures[index] = Failure("refused", f"store full: its size is {self.spec.capacity_bytes:,} bytes")
+                    continue
+                try:
+                    yield from self._folder.write(items[index].key, value, time.time() + ttl_s)
+                    failures[index] = None
+                except OSError as error:
+                    if error.errno not in _NO_ROOM:
+                        raise
+                    failures[index] = Failure("refused", f"disk full: {error.strerror} in {self._root}")
+
+        for batch in by_size(items, _BATCH_BYTES):
+            self._run(write({index: view for index, view in self._scratch.views(batch).items() if fill(index, view)}))
+        return failures
+
+    def get(self, items: Sequence[Item], consume: Consume, ttl_s: float) -> list[Failure | None]:
+        failures: list[Failure | None] = []
+        expires_at = time.time() + ttl_s
+        for batch in by_size(items, _BATCH_BYTES):
+            views = self._scratch.views(batch)
+            failures += self._run(self._read(items[i], view, expires_at - i * 1e-6) for i, view in views.items())
+            for index, view in views.items():
+                if failures[index] is None:
+                    consume(index, view)
+        return failures
+
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> None:
+        expires_at = time.time() + ttl_s
+        self._run(self._folder.renew(key, expires_at - place * 1e-6) for place, key in enumerate(keys))
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._run(map(self._folder.delete, by_count(keys)))
+
+    def scan(self) -> list[Stored]:
+        return [chunk for chunks in self._run(self._folder.count()) for chunk in chunks]
+
+    def ping(self) -> None:
+        self._run(map(self._folder.delete, [[]]))  # takes the lock, and writes
+
+    def close(self) -> None:
+        self._scratch = Scratch()
+
+    def _read(self, item: Item, view: memoryview, expires_at: float) -> Failure | None:
+        try:
+            with open(self._folder.path(item.key), "rb") as file:
+                status = os.fstat(file.fileno())
+                if self._folder.is_expired(status.st_mtime):
+                    return MISSING
+                if status.st_size != item.size_bytes or file.readinto(view) != item.size_bytes:
+                    return wrong_size(status.st_size, item)
+        except FileNotFoundError:
+            return MISSING
+        except OSError as error:
+            return Failure("damaged", f"the chunk's file cannot be read: {error.strerror}")
+        self._folder.renew(item.key, expires_at)
+        return None
+
+    def _run(self, steps: Iterable[T]) -> list[T]:
+        def in_folder() -> Iterator[T]:
+            self._folder.prepare()
+            yield from steps
+
+        try:
+            return self._patience.collect(in_folder())
+        except OSError as error:
+            self._scratch = Scratch()  # a stuck thread may yet use the old one
+            raise unavailable(self.spec, error) from error

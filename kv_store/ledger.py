@@ -1,0 +1,202 @@
+"""Who needs which chunk of one store, and what may go. It orders every delete, and does no I/O."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kv_store.connector import Stored
+
+
+class Claim(NamedTuple):
+    key: bytes
+    size_bytes: int
+    keep: bool  # whether the chunk is worth caching after its last lease
+
+
+@dataclass(slots=True)
+class _Entry:
+    size_bytes: int
+    keep: bool = False
+    stored: bool = False
+    leases: int = 0
+    pinned: bool = False
+
+    @property
+    def held(self) -> bool:
+        return self.leases > 0 or self.pinned
+
+
+@dataclass(slots=True)
+class _Lease:
+    expires_at: float
+    claimed: dict[bytes, None] = field(default_factory=dict)  # every key so far, heads first
+    held: set[bytes] = field(default_factory=set)
+
+
+class Ledger:
+    """A chunk is held (leased or pinned, with its room reserved), cached (stored and evictable), or unknown."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.leased_bytes = 0
+        self.pinned_bytes = 0  # a chunk can be both leased and pinned
+        self.cached_bytes = 0  # neither
+        self._held_bytes = 0
+        self._held: dict[bytes, _Entry] = {}
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # key -> size; the next to go is first
+        self._leases: dict[Hashable, _Lease] = {}
+        self._doomed: dict[bytes, bool] = {}  # key -> whether its bytes are bad, so that no lease may save it
+
+    def has(self, key: bytes) -> bool:
+        entry = self._held.get(key)
+        return entry.stored if entry else key in self._cached
+
+    def lease(self, owner: Hashable, claims: Sequence[Claim], expires_at: float) -> bool:
+        """Holds all the chunks, heads first, or none. An owner may call again, to add chunks or time."""
+        if not self._fits(claims):
+            return False
+        lease = self._leases.setdefault(owner, _Lease(expires_at))
+        lease.expires_at = max(lease.expires_at, expires_at)
+        for claim in claims:
+            entry = self._hold(claim)
+            if claim.key not in lease.held:
+                lease.held.add(claim.key)
+                lease.claimed[claim.key] = None
+                self.leased_bytes += 0 if entry.leases else entry.size_bytes
+                entry.leases += 1
+        self._evict()
+        return True
+
+    def release(self, owner: Hashable, keys: Iterable[bytes] | None = None) -> None:
+        lease = self._leases.get(owner)
+        if lease is None:
+            return
+        for key in reversed(list(lease.claimed if keys is None else keys)):
+            if key in lease.held:
+                lease.held.remove(key)
+                entry = self._held[key]
+                entry.leases -= 1
+                self.leased_bytes -= 0 if entry.leases else entry.size_bytes
+                self._settle(key)
+        if not lease.held:
+            del self._leases[owner]
+            # Heads are loaded, and so released, first. But a tail is useless without them.
+            for key in reversed(lease.claimed):
+                if key in self._cached:
+                    self._cached.move_to_end(key)
+
+    def expire(self, now: float) -> None:
+        for owner in [owner for owner, lease in self._leases.items() if lease.expires_at <= now]:
+            self.release(owner)
+
+    def confirm(self, claim: Claim) -> None:
+        """A put landed, perhaps after its lease ended."""
+        if self._doomed.get(claim.key):
+            return  # the put may have left the bad bytes in place, and their delete is still to come
+        if entry := self._held.get(claim.key):
+            entry.stored = True
+        elif claim.key not in self._cached:
+            if claim.keep and self._fits([claim]):
+                self._doomed.pop(claim.key, None)
+                self._cache(claim.key, claim.size_bytes)
+                self._evict()
+            else:
+                self._doomed[claim.key] = False
+
+    def forget(self, key: bytes) -> None:
+        """The chunk is missing or damaged. Its leases and its pin stay, so that it can be put again."""
+        if entry := self._held.get(key):
+            entry.stored = False
+        self.cached_bytes -= self._cached.pop(key, 0)
+        self._doomed[key] = True
+
+    def pin(self, claims: Sequence[Claim]) -> bool:
+        """Holds all the chunks until `unpin`, or none. Half of the store is always left to hand-offs."""
+        new = {key: size for key, size, _ in claims if not (key in self._held and self._held[key].pinned)}
+        if self.pinned_bytes + sum(new.values()) > self.capacity_bytes // 2 or not self._fits(claims):
+            return False
+        for claim in claims:
+            entry = self._hold(claim)
+            self.pinned_bytes += 0 if entry.pinned else entry.size_bytes
+            entry.pinned = True
+        self._evict()
+        return True
+
+    def unpin(self, keys: Iterable[bytes]) -> None:
+        for key in reversed(list(keys)):
+            entry = self._held.get(key)
+            if entry and entry.pinned:
+                entry.pinned = False
+                self.pinned_bytes -= entry.size_bytes
+                self._settle(key)
+
+    def adopt(self, stored: Sequence[Stored]) -> None:
+        """Believes a scan over what was known to be stored. Chunks that were known count as used last."""
+        found = {
+            chunk.key: chunk.size_bytes
+            for chunk in sorted(stored, key=lambda chunk: chunk.last_use)
+            if chunk.key not in self._doomed
+        }
+        for key, entry in self._held.items():
+            entry.stored = found.pop(key, None) is not None
+        known, self._cached, self.cached_bytes = self._cached, OrderedDict(found), sum(found.values())
+        for key in known:
+            if key in found:
+                self._cached.move_to_end(key)
+        self._evict()
+
+    def clear(self) -> None:
+        """Drops the cache and the pins. A leased chunk goes when its leases end."""
+        for entry in self._held.values():
+            entry.keep = False
+        self.unpin(self._held)
+        self._doomed.update(dict.fromkeys(self._cached, False))
+        self._cached.clear()
+        self.cached_bytes = 0
+
+    def take_doomed(self) -> list[bytes]:
+        """The keys that the caller must now delete."""
+        doomed, self._doomed = self._doomed, {}
+        return list(doomed)
+
+    def _fits(self, claims: Sequence[Claim]) -> bool:
+        new = {key: size for key, size, _ in claims if key not in self._held}
+        return self._held_bytes + sum(new.values()) <= self.capacity_bytes
+
+    def _hold(self, claim: Claim) -> _Entry:
+        key, size_bytes, keep = claim
+        if key not in self._held:
+            if self._cached.get(key, size_bytes) != size_bytes:
+                self.forget(key)  # a scan adopted something else under this key
+            cached = self._cached.pop(key, None) is not None
+            self.cached_bytes -= size_bytes if cached else 0
+            self._held[key] = _Entry(size_bytes, keep=cached, stored=cached)
+            self._held_bytes += size_bytes
+            if self._doomed.get(key) is False:
+                del self._doomed[key]
+        entry = self._held[key]
+        entry.keep |= keep
+        return entry
+
+    def _settle(self, key: bytes) -> None:
+        entry = self._held[key]
+        if entry.held:
+            return
+        del self._held[key]
+        self._held_bytes -= entry.size_bytes
+        if entry.keep and entry.stored:
+            self._cache(key, entry.size_bytes)
+        else:
+            # Even if never confirmed: the writer may have died between its put and its report.
+            self._doomed.setdefault(key, False)
+
+    def _cache(self, key: bytes, size_bytes: int) -> None:
+        self._cached[key] = size_bytes
+        self.cached_bytes += size_bytes
+
+    def _evict(self) -> None:
+        while self._held_bytes + self.cached_bytes > self.capacity_bytes:
+            key, size_bytes = self._cached.popitem(last=False)
+            self.cached_bytes -= size_bytes
+            self._doomed[key] = False
