@@ -1,0 +1,91 @@
+"""The paged KV pool as a torch tensor, and its way to and from host memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_engine.models.base import Ints
+from llm_engine.spec.config import EngineConfig
+
+
+class TorchPool:
+    def __init__(self, config: EngineConfig) -> None:
+        self._layout = layout = config.layout
+        self.device = torch.device(config.device)
+        on_gpu = self.device.type == "cuda"
+        # flash-attn loads whole tiles, so it must not find a NaN. On a CPU, untouched pages cost no memory.
+        allocate = torch.zeros if on_gpu else torch.empty
+        self._blocks = allocate(
+            (layout.group_size, 2, config.num_blocks + 1, layout.block_size, layout.kv_heads, layout.head_dim),
+            dtype=getattr(torch, layout.dtype),
+            device=self.device,
+        )
+        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, head_dim]
+        self._stream = torch.cuda.Stream() if on_gpu else None
+        if on_gpu:
+            torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
+
+    def layer_blocks(self, place: int) -> Tensor:
+        """[2 (K, V), blocks, block_size, kv_heads, head_dim], for the layer at `place` within its group."""
+        return self._blocks[place]
+
+    def store(self, place: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        self._slots[place, 0, slots] = k
+        self._slots[place, 1, slots] = v
+
+    def gather(self, place: int, slots: Tensor) -> Tensor:
+        """[2 (K, V), tokens, kv_heads, head_dim]"""
+        return self._slots[place].index_select(1, slots)
+
+    def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        region = self._region(group, heads)
+        staged = self._staging(region, len(slots))
+        with self._transfer():
+            values = region[:, :, :, self._to_device(slots)]
+            staged.copy_(values, non_blocking=True)
+            finite = bool(values.isfinite().all())
+        np.frombuffer(out, np.uint8)[:] = _bytes_of(staged)
+        return finite
+
+    def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        region = self._region(group, heads)
+        staged = self._staging(region, len(slots))
+        _bytes_of(staged)[:] = np.frombuffer(data, np.uint8)
+        kept = np.flatnonzero(slots >= 0)
+        with self._transfer():
+            values = staged.to(self.device, non_blocking=True)
+            region[:, :, :, self._to_device(slots[kept])] = values[:, :, :, self._to_device(kept)]
+
+    def copy_block(self, source: int, target: int) -> None:
+        with self._transfer():
+            self._blocks[:, :, target] = self._blocks[:, :, source]
+
+    def _region(self, group: int, heads: range) -> Tensor:
+        """A view in the order of a chunk: [layers, 2, heads, slots, head_dim]."""
+        layers = len(self._layout.groups[group].layers)
+        return self._slots[:layers, :, :, heads.start : heads.stop].transpose(2, 3)
+
+    def _staging(self, region: Tensor, tokens: int) -> Tensor:
+        # Pinned, so that the GPU copies by itself. Torch keeps freed pinned memory for the next call.
+        shape = (*region.shape[:3], tokens, region.shape[4])
+        return torch.empty(shape, dtype=region.dtype, pin_memory=self._stream is not None)
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        """On a GPU, work beside the running step rather than behind it. The work is complete on leaving."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def _to_device(self, indexes: np.ndarray) -> Tensor:
+        return torch.from_numpy(indexes.astype(np.int64)).to(self.device)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.view(torch.uint8).numpy().reshape(-1)

@@ -1,0 +1,17 @@
+"""The attention backends, by name."""
+
+from pkgutil import resolve_name
+
+from llm_engine.attention.base import Attention
+from llm_engine.cores import CoreShare
+from llm_engine.spec.config import Backend, EngineConfig
+
+_BACKENDS: dict[Backend, str] = {
+    "reference": "llm_engine.attention.reference:ReferenceAttention",
+    "cpu": "llm_engine.attention.cpu:CpuAttention",
+    "flash": "llm_engine.attention.flash:FlashAttention",
+}
+
+
+def open_attention(config: EngineConfig, heads: int, cores: CoreShare) -> Attention:
+    return resolve_name(_BACKENDS[config.backend])(config, heads, cores)

@@ -1,0 +1,143 @@
+"""The model families that our own decoder runs, and how a config of each becomes a `DecoderSpec`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+
+from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.facts import AttentionShape
+from llm_engine.models.weights import Weights
+from llm_engine.spec.config import DecoderSpec, Rotary
+from llm_engine.spec.errors import StartError
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a family departs from Llama, beyond what its config says."""
+
+    qk_norm: bool = False
+    gemma: bool = False  # norms that add one and also follow each block, and scaled embeddings
+    window_on_every_layer: bool = False
+    unless: tuple[str, ...] = ()  # settings that send a model to the fallback when they are on
+
+
+_BIDIRECTIONAL = "use_bidirectional_attention"
+FAMILIES = {  # by model_type
+    "llama": Family(),
+    "mistral": Family(window_on_every_layer=True),
+    "ministral": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(qk_norm=True),
+    "gemma2": Family(gemma=True, unless=(_BIDIRECTIONAL,)),
+    "gemma3_text": Family(gemma=True, qk_norm=True, unless=(_BIDIRECTIONAL, "attn_logit_softcapping")),
+    "gemma3": Family(
+        gemma=True, qk_norm=True, unless=(_BIDIRECTIONAL, "attn_logit_softcapping", "final_logit_softcapping")
+    ),
+}
+_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_FIXED_ROTARIES = {"default", "linear", "llama3", "yarn"}  # the others change with a sequence's length
+
+
+class NotTuned(Exception):
+    """Our decoder cannot run this model. The message names what it lacks."""
+
+
+def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
+    family = FAMILIES.get(whole_config.model_type)
+    if family is None:
+        raise NotTuned(f"the family {whole_config.model_type}")
+    config = whole_config.get_text_config()
+    activation = config.hidden_activation if family.gemma else config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise NotTuned(f"the activation {activation}")
+    for setting in family.unless:
+        if getattr(config, setting, None):
+            raise NotTuned(f"the setting {setting}")
+    layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    if others := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise NotTuned(f"layers of the type {min(others)}")
+
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(config, trust_remote_code=False)
+    attentions = [layer.self_attn for layer in skeleton.layers]
+    head_dim = attentions[0].head_dim
+    layer_rotaries = _rotaries(skeleton, layer_types, head_dim)
+    rotaries = tuple(dict.fromkeys(layer_rotaries))
+    prefix = _checked_prefix(checkpoint, skeleton)
+    spec = DecoderSpec(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        norm_eps=config.rms_norm_eps,
+        attention_scale=attentions[0].scaling,
+        rotaries=rotaries,
+        layer_rotaries=tuple(map(rotaries.index, layer_rotaries)),
+        activation=_ACTIVATIONS[activation],
+        norm_offset=float(family.gemma),
+        qk_norm=family.qk_norm,
+        sandwich_norms=family.gemma,
+        embedding_scale=config.hidden_size**0.5 if family.gemma else 1.0,
+        attention_softcap=config.attn_logit_softcapping if family.gemma else None,
+        logit_softcap=config.final_logit_softcapping if family.gemma else None,
+        tied_embeddings=_is_tied(checkpoint, prefix, whole_config.tie_word_embeddings),
+        weight_prefix=prefix,
+    )
+    windows = tuple(
+        config.sliding_window if family.window_on_every_layer else getattr(attention, "sliding_window", None)
+        for attention in attentions
+    )
+    return spec, AttentionShape(windows, spec.heads, config.num_key_value_heads, head_dim)
+
+
+def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], head_dim: int) -> list[Rotary]:
+    """Each layer's rotation, exactly as Transformers computes it."""
+    embedding = type(skeleton.rotary_emb)(skeleton.config)
+    by_type = isinstance(embedding.rope_type, dict)
+    rotaries = []
+    for layer_type in layer_types:
+        rope_type = embedding.rope_type[layer_type] if by_type else embedding.rope_type
+        prefix = f"{layer_type}_" if by_type else ""
+        frequencies = getattr(embedding, f"{prefix}inv_freq").tolist()
+        if rope_type not in _FIXED_ROTARIES:
+            raise NotTuned(f"{rope_type} rotary scaling")
+        if 2 * len(frequencies) != head_dim:
+            raise NotTuned("a rotation of only part of each head")
+        rotaries.append(Rotary(tuple(frequencies), float(getattr(embedding, f"{prefix}attention_scaling"))))
+    return rotaries
+
+
+def _checked_prefix(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> str:
+    """What stands before the decoder's names in the checkpoint, which must hold just what the config describes."""
+    anchor = "embed_tokens.weight"
+    prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
+    expected = {prefix + name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+    heads = {name: expected[prefix + anchor] for name in checkpoint.tensors if name.endswith("lm_head.weight")}
+    for name, shape in (expected | heads).items():
+        if name not in checkpoint.tensors:
+            raise StartError(f"{checkpoint.name} is incomplete: it has no tensor {name}; download it again")
+        if (found := checkpoint.tensors[name].shape) != shape:
+            raise StartError(
+                f"{checkpoint.name} has {name} of the shape {list(found)}, but its config.json describes "
+                f"{list(shape)}; use the config that belongs to these weights"
+            )
+    for name in checkpoint.tensors:
+        # Our decoder adds every bias that it finds, whereas Transformers goes by the config.
+        if name.startswith(f"{prefix}layers.") and name.endswith(".bias") and name not in expected:
+            raise NotTuned(f"the tensor {name}, which the config does not call for")
+    return prefix
+
+
+def _is_tied(checkpoint: Checkpoint, prefix: str, tied_in_config: bool) -> bool:
+    weights = Weights(checkpoint.folder, prefix)
+    if "lm_head.weight" in weights:
+        return tied_in_config and torch.equal(weights["lm_head.weight"], weights["embed_tokens.weight"])
+    if not tied_in_config:
+        raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
+    return True

@@ -1,0 +1,73 @@
+"""The memory and the GPUs that this host can give to workers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from llm_engine.spec.errors import StartError
+
+_GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second under WSL
+_GPU_QUERY_TIMEOUT_S = 180
+_GPU_QUERY = """
+import json, torch
+from torch import cuda
+print(json.dumps([
+    [cuda.get_device_name(n), cuda.get_device_capability(n)[0], *cuda.mem_get_info(n)]
+    for n in range(cuda.device_count() if cuda.is_available() else 0)
+]))
+"""
+
+
+class Gpu(NamedTuple):
+    name: str
+    generation: int  # the major compute capability: 8 for Ampere
+    free_bytes: int
+    total_bytes: int
+
+
+def has_gpu_driver() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(path.exists() for path in _GPU_DEVICES)
+
+
+def find_gpus() -> list[Gpu]:
+    """The GPUs that torch can use. Another process asks, since asking holds memory on each GPU until it exits."""
+    if not has_gpu_driver():
+        return []
+    command = [sys.executable, "-P", "-c", _GPU_QUERY]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_GPU_QUERY_TIMEOUT_S)
+    except subprocess.SubprocessError as error:
+        raise StartError("torch cannot query the GPUs; check nvidia-smi, or pass --device cpu") from error
+    return [Gpu(*fields) for fields in json.loads(answer.stdout.splitlines()[-1])]
+
+
+def free_memory_bytes() -> int:
+    """What new processes can take without swapping or passing a container's limit."""
+    return min([psutil.virtual_memory().available, *control_group_headroom()])
+
+
+def control_group_headroom(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> list[int]:
+    """The bytes left under each memory limit that applies to this process."""
+    own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
+    groups = [(root / group, "memory.max", "memory.current", "") for group in (own, *own.parents)]
+    groups.append((root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))  # version 1
+    headroom = []
+    for folder, limit_file, usage_file, prefix in groups:
+        limit, usage, words = (_words(folder / name) for name in (limit_file, usage_file, "memory.stat"))
+        if limit and usage and limit[0].isdigit():
+            # Usage counts cached files, which give way.
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            cached = sum(int(stat.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
+            headroom.append(max(0, int(limit[0]) - int(usage[0]) + cached))
+    return headroom
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []

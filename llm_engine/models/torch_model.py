@@ -1,0 +1,57 @@
+"""What the models that run on torch share."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_engine.attention.base import Attention
+from llm_engine.attention.registry import open_attention
+from llm_engine.cores import CoreShare
+from llm_engine.models.base import Batch, KVPool, Logits
+from llm_engine.spec.config import EngineConfig
+
+
+class TorchModel(ABC):
+    def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
+        self.progress = 0
+        self._device = torch.device(config.device)
+        self._cores = cores
+        self._attention: Attention = open_attention(config, heads, cores)
+
+    @property
+    def kv(self) -> KVPool:
+        return self._attention.kv
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> Logits:
+        self._take_core_share()
+        self._attention.begin(batch)
+        token_ids, positions, rows = (
+            torch.from_numpy(array.astype(np.int64)).to(self._device)
+            for array in (batch.token_ids, batch.positions, batch.logit_rows)
+        )
+        logits = self._logits(token_ids, positions, rows).float().cpu()
+        if self._device.type == "cuda":
+            # The KV is read next on another stream, and copying no logits waits for nothing.
+            torch.cuda.current_stream().synchronize()
+        return logits.numpy()
+
+    def close(self) -> None:
+        self._attention.close()
+
+    @abstractmethod
+    def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+        """[rows, vocab_size], calling `_attend` once for each layer."""
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        self.progress += 1
+        self._take_core_share()
+        return self._attention.attend(layer, q, k, v, scale, cap)
+
+    def _take_core_share(self) -> None:
+        busy_workers = max(1, self._cores.flags[:].count(1))
+        threads = max(1, self._cores.threads // busy_workers)
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
