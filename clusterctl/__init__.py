@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from clusterctl.local_cluster import Cluster as Cluster
     from clusterctl.replies import Delta as Delta
     from clusterctl.replies import Reply as Reply
-    from clusterctl.sampling_params import SamplingParams as SamplingParams
     from llm_engine.spec.errors import RequestError as RequestError
     from llm_engine.spec.errors import StartError as StartError
+    from llm_engine.text.request import SamplingParams as SamplingParams
+    from llm_engine.text.request import StructuredOutputs as StructuredOutputs
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
@@ -24,8 +25,9 @@ _HOMES = {
     "LLM": "clusterctl.llm",
     "Reply": "clusterctl.replies",
     "RequestError": "llm_engine.spec.errors",
-    "SamplingParams": "clusterctl.sampling_params",
+    "SamplingParams": "llm_engine.text.request",
     "StartError": "llm_engine.spec.errors",
+    "StructuredOutputs": "llm_engine.text.request",
     "UsageError": "clusterctl.errors",
 }
 __all__ = list(_HOMES)

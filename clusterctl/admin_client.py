@@ -8,8 +8,10 @@ import grpc
 from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminStub
 
+from clusterctl import wire
 from clusterctl.connection import Connection
 from clusterctl.state import Endpoint
+from llm_engine.text.request import Request
 
 PrefixAction = Literal["warm", "pin", "unpin"]
 READ_TIMEOUT_S = 20.0
@@ -40,9 +42,9 @@ class AdminClient:
     def cache_stats(self) -> pb.GetCacheStatsResponse:
         return self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S)
 
-    def cache_prefix(self, action: PrefixAction, request: pb.CachePrefixRequest) -> pb.CachePrefixResponse:
+    def cache_prefix(self, action: PrefixAction, request: Request) -> pb.CachePrefixResponse:
         methods = {"warm": self._stub.WarmCache, "pin": self._stub.PinCache, "unpin": self._stub.UnpinCache}
-        return self._call(methods[action], request, CHANGE_TIMEOUT_S)
+        return self._call(methods[action], wire.prefix_request(request), CHANGE_TIMEOUT_S)
 
     def clear_cache(self) -> None:
         self._call(self._stub.ClearCache, pb.ClearCacheRequest(), CHANGE_TIMEOUT_S)

@@ -11,9 +11,10 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
 from clusterctl import wire
 from clusterctl.connection import Connection
-from clusterctl.replies import Delta, Reply, join_deltas
-from clusterctl.sampling_params import Messages, Prompt, SamplingParams
+from clusterctl.replies import Delta, ModelInfo, Reply, join_deltas
+from clusterctl.requests import Messages, Prompt, chat_request, prompt_request
 from clusterctl.state import DEFAULT_NAME
+from llm_engine.text.request import SamplingParams
 
 
 class AsyncClient:
@@ -50,25 +51,25 @@ class AsyncClient:
         """Cancels the requests that are still running."""
         await self._channel.close()
 
-    async def generate(self, prompt: Prompt, params: SamplingParams | None = None, **overrides: Any) -> Reply:
-        """Continues text or token ids, with no chat template. Keywords override the fields of `params`."""
-        return join_deltas([delta async for delta in self.stream(prompt, params, **overrides)])
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Continues text or token ids, with no chat template."""
+        return join_deltas([delta async for delta in self.stream(prompt, params, **options)])
 
-    async def chat(self, messages: Messages, params: SamplingParams | None = None, **overrides: Any) -> Reply:
+    async def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
         """Answers a conversation, through the model's chat template."""
-        return join_deltas([delta async for delta in self.stream_chat(messages, params, **overrides)])
+        return join_deltas([delta async for delta in self.stream_chat(messages, params, **options)])
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, **overrides: Any
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> AsyncGenerator[Delta, None]:
         """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
-        return self._stream(wire.prompt_request(prompt, params, overrides))
+        return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
 
     def stream_chat(
-        self, messages: Messages, params: SamplingParams | None = None, **overrides: Any
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
     ) -> AsyncGenerator[Delta, None]:
         """`chat`, a token at a time."""
-        return self._stream(wire.chat_request(messages, params, overrides))
+        return self._stream(wire.generate_request(chat_request(messages, params, options)))
 
     async def tokenize(self, prompt: str | Messages) -> list[int]:
         """The token ids that `generate` would run for text, or `chat` for messages."""
@@ -77,7 +78,7 @@ class AsyncClient:
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return (await self._call(self._stub.Detokenize, wire.detokenize_request(token_ids))).text
 
-    async def model(self) -> wire.ModelInfo:
+    async def model(self) -> ModelInfo:
         return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:

@@ -10,9 +10,10 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
 from clusterctl import wire
 from clusterctl.connection import Connection
-from clusterctl.replies import Delta, Reply, join_deltas
-from clusterctl.sampling_params import Messages, Prompt, SamplingParams
+from clusterctl.replies import Delta, ModelInfo, Reply, join_deltas
+from clusterctl.requests import Messages, Prompt, chat_request, prompt_request
 from clusterctl.state import DEFAULT_NAME
+from llm_engine.text.request import SamplingParams
 
 
 class Client:
@@ -49,25 +50,33 @@ class Client:
         """Cancels the requests that are still running."""
         self._channel.close()
 
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **overrides: Any) -> Reply:
-        """Continues text or token ids, with no chat template. Keywords override the fields of `params`."""
-        return join_deltas(self.stream(prompt, params, **overrides))
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Continues text or token ids, with no chat template.
 
-    def chat(self, messages: Messages, params: SamplingParams | None = None, **overrides: Any) -> Reply:
-        """Answers a conversation, through the model's chat template."""
-        return join_deltas(self.stream_chat(messages, params, **overrides))
+        `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority and
+        add_special_tokens.
+        """
+        return join_deltas(self.stream(prompt, params, **options))
+
+    def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Answers a conversation, through the model's chat template.
+
+        `options` are those of `generate`, and tools, tool_choice, parallel_tool_calls, chat_template_kwargs,
+        add_generation_prompt and continue_final_message, all as in the HTTP API.
+        """
+        return join_deltas(self.stream_chat(messages, params, **options))
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, **overrides: Any
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> Generator[Delta, None, None]:
         """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
-        return self._stream(wire.prompt_request(prompt, params, overrides))
+        return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
 
     def stream_chat(
-        self, messages: Messages, params: SamplingParams | None = None, **overrides: Any
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
     ) -> Generator[Delta, None, None]:
         """`chat`, a token at a time."""
-        return self._stream(wire.chat_request(messages, params, overrides))
+        return self._stream(wire.generate_request(chat_request(messages, params, options)))
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """The token ids that `generate` would run for text, or `chat` for messages."""
@@ -76,7 +85,7 @@ class Client:
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._call(self._stub.Detokenize, wire.detokenize_request(token_ids)).text
 
-    def model(self) -> wire.ModelInfo:
+    def model(self) -> ModelInfo:
         return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:

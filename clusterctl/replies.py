@@ -69,6 +69,7 @@ class Delta:
     logprobs: list[TokenLogprob]
     prompt_logprobs: list[TokenLogprob]  # in a stream's first delta
     finish_reason: str | None  # in a sample's last delta, with its route
+    stop_reason: str | int | None
     route: Route | None
     usage: Usage | None  # in a stream's last delta
     request_id: str
@@ -82,6 +83,7 @@ class Sample:
     token_ids: list[int]
     logprobs: list[TokenLogprob]
     finish_reason: str  # "stop", "length" or "tool_calls"
+    stop_reason: str | int | None  # the request's stop string or stop token, if one ended the sample
     route: Route | None  # None from `LLM`, which has no cluster
 
 
@@ -93,6 +95,16 @@ class Reply(Sample):
     prompt_logprobs: list[TokenLogprob]
     usage: Usage
     request_id: str  # as in the cluster's logs; empty from `LLM`
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    max_model_len: int
+    vocab_size: int
+    dtype: str
+    eos_token_ids: list[int]
+    has_chat_template: bool
 
 
 def join_deltas(stream: Iterable[Delta]) -> Reply:
@@ -127,5 +139,6 @@ def _join_sample(deltas: list[Delta]) -> Sample:
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
         finish_reason=deltas[-1].finish_reason or "",
+        stop_reason=deltas[-1].stop_reason,
         route=deltas[-1].route,
     )

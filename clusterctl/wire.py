@@ -1,140 +1,128 @@
-"""Between the Python API's records and the gRPC messages, for both clients."""
+"""Between the Python API's records and the gRPC messages."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 
-from clusterctl.replies import Delta, Route, RouteEvent, TokenLogprob, ToolCall, Usage
-from clusterctl.sampling_params import Messages, Prompt, SamplingParams, merge_params
+from clusterctl.replies import Delta, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
+from clusterctl.requests import Messages
 from llm_engine.spec.errors import RequestError
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    max_model_len: int
-    vocab_size: int
-    dtype: str
-    eos_token_ids: list[int]
-    has_chat_template: bool
+from llm_engine.text.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, shaped
+from llm_engine.text.request import Chat, Prompt, Request, StructuredOutputs
 
 
 @contextmanager
-def _well_formed(what: str) -> Iterator[None]:
+def _well_formed(param: str) -> Iterator[None]:
     """Protobuf checks types and ranges as a message is built. What it refuses is a bad request like any other."""
     try:
         yield
-    except KeyError as error:
-        raise RequestError("invalid_request", f"{what}: the key {error} is missing", what) from None
-    except (AttributeError, TypeError, ValueError) as error:
-        raise RequestError("invalid_request", f"{what} has a wrong type or value: {error}", what) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError("invalid_request", f"{param} has a wrong type or value: {error}", param) from None
 
 
-def prompt_request(prompt: Prompt, params: SamplingParams | None, overrides: Mapping[str, Any]) -> pb.GenerateRequest:
-    request = _request(merge_params(params, overrides, chat=False))
-    with _well_formed("prompt"):
-        if isinstance(prompt, str):
-            request.text = prompt
-        else:
-            request.token_ids.CopyFrom(pb.TokenIds(ids=prompt))
-    return request
-
-
-def chat_request(messages: Messages, params: SamplingParams | None, overrides: Mapping[str, Any]) -> pb.GenerateRequest:
-    params = merge_params(params, overrides, chat=True)
-    request = _request(params)
-    request.chat.CopyFrom(_chat(messages, params))
-    return request
-
-
-def tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
-    with _well_formed("prompt"):
-        if isinstance(prompt, str):
-            return pb.TokenizeRequest(text=prompt)
-        return pb.TokenizeRequest(chat=_chat(prompt, SamplingParams()))
-
-
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    with _well_formed("token_ids"):
-        return pb.DetokenizeRequest(token_ids=token_ids)
-
-
-def prefix_request(prefix: str | Messages, params: SamplingParams) -> CachePrefixRequest:
-    with _well_formed("cache_salt"):
-        request = CachePrefixRequest(cache_salt=params.cache_salt)
-    if isinstance(prefix, str):
-        request.text = prefix
-    else:
-        request.chat.CopyFrom(_chat(prefix, params))
-    return request
-
-
-def _request(params: SamplingParams) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
-    for name, value in vars(params).items():
-        with _well_formed(name):
-            if value is None:
-                continue
-            if name in ("cache_salt", "priority"):
-                setattr(request, name, value)
-            elif name in pb.Sampling.DESCRIPTOR.fields_by_name:
-                request.sampling.MergeFrom(pb.Sampling(**{name: value}))
-            elif name == "json_schema":
-                request.sampling.structured_output.json_schema = json.dumps(value)
-            elif name == "choice":
-                request.sampling.structured_output.choice.CopyFrom(pb.StructuredOutput.Choice(options=value))
-            elif name in pb.StructuredOutput.DESCRIPTOR.fields_by_name and value is not False:
-                setattr(request.sampling.structured_output, name, value)
-    return request
-
-
-def _chat(messages: Messages, params: SamplingParams) -> pb.Chat:
-    if isinstance(messages, str | Mapping):
-        raise RequestError("invalid_request", 'messages must be a list: [{"role": "user", "content": ...}]', "messages")
-    with _well_formed("messages"):
-        result = pb.Chat(messages=map(_message, messages))
-    with _well_formed("tools"):
-        result.tools.extend(_tool(tool["function"]) for tool in params.tools or ())
-    with _well_formed("tool_choice"):
-        if isinstance(params.tool_choice, str):
-            result.tool_choice = params.tool_choice
-        elif params.tool_choice is not None:
-            result.tool_name = params.tool_choice["function"]["name"]
-    with _well_formed("parallel_tool_calls"):
-        if params.parallel_tool_calls is not None:
-            result.parallel_tool_calls = params.parallel_tool_calls
-    with _well_formed("chat_template_kwargs"):
-        if params.chat_template_kwargs:
-            result.template_kwargs_json = json.dumps(params.chat_template_kwargs)
-    return result
-
-
-def _message(message: Mapping[str, Any]) -> pb.Message:
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
-    calls = [
-        pb.ToolCall(id=call.get("id"), name=call["function"]["name"], arguments_json=call["function"]["arguments"])
-        for call in message.get("tool_calls") or ()
-    ]
-    return pb.Message(
-        role=message["role"],
-        content=content,
-        name=message.get("name"),
-        reasoning=message.get("reasoning") or message.get("reasoning_content"),
-        tool_calls=calls,
-        tool_call_id=message.get("tool_call_id"),
+def generate_request(request: Request) -> pb.GenerateRequest:
+    sampling = vars(request.params) | {"structured_outputs": _structured_outputs(request.params.structured_outputs)}
+    if isinstance(request.params.stop, str):
+        sampling["stop"] = [request.params.stop]
+    return _build(
+        pb.GenerateRequest,
+        **_prompt(request.prompt),
+        sampling=_build(pb.Sampling, **sampling),
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        add_special_tokens=request.add_special_tokens,
     )
 
 
-def _tool(function: Mapping[str, Any]) -> pb.Tool:
-    parameters = json.dumps(function["parameters"]) if function.get("parameters") is not None else None
-    return pb.Tool(name=function["name"], description=function.get("description"), parameters_json=parameters)
+def prefix_request(request: Request) -> CachePrefixRequest:
+    return _build(CachePrefixRequest, **_prompt(request.prompt), cache_salt=request.cache_salt)
+
+
+def tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
+    return _build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)))
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    return _build(pb.DetokenizeRequest, token_ids=token_ids)
+
+
+def _build(kind: type[Any], **values: Any) -> Any:
+    """Sets one field at a time, so that an error can name its field."""
+    message = kind()
+    for name, value in values.items():
+        with _well_formed(name):
+            message.MergeFrom(kind(**{name: value}))
+    return message
+
+
+def _prompt(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    with _well_formed("messages" if isinstance(prompt, Chat) else "prompt"):
+        return {"chat": _chat(prompt)} if isinstance(prompt, Chat) else {"token_ids": pb.TokenIds(ids=prompt)}
+
+
+def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutputs | None:
+    if wanted is None:
+        return None
+    with _well_formed("structured_outputs"):
+        kinds: dict[str, Any] = {
+            "json_schema": _json_text(wanted.json),
+            "json_object": wanted.json_object or None,
+            "regex": wanted.regex,
+            "choice": None if wanted.choice is None else {"options": shaped(wanted.choice, list[str], "choice")},
+            "grammar": wanted.grammar,
+        }
+        if sum(value is not None for value in kinds.values()) != 1:
+            raise ValueError("set exactly one of its fields")
+        return pb.StructuredOutputs(**kinds)
+
+
+def _chat(chat: Chat) -> pb.Chat:
+    choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice")
+    return pb.Chat(
+        messages=[_message(message) for message in shaped(chat.messages, list[Message], "messages")],
+        tools=[_tool(tool) for tool in shaped(chat.tools, list[Tool], "tools")],
+        tool_choice=choice if isinstance(choice, str) else None,
+        tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        template_kwargs_json=_json_text(chat.template_kwargs or None),
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+    )
+
+
+def _message(message: Message) -> pb.Message:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise ValueError(f"a {message.role} message needs content")
+    return pb.Message(
+        role=message.role,
+        content=PART_SEPARATOR.join(part.text for part in content) if isinstance(content, list) else content,
+        name=message.name,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=[
+            pb.ToolCall(id=call.id, name=call.function.name, arguments_json=_json_text(call.function.arguments))
+            for call in message.tool_calls or ()
+        ],
+        tool_call_id=message.tool_call_id,
+    )
+
+
+def _tool(tool: Tool) -> pb.Tool:
+    function = tool.function
+    return pb.Tool(
+        name=function.name, description=function.description, parameters_json=_json_text(function.parameters)
+    )
+
+
+def _json_text(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
 
 
 def read_delta(response: pb.GenerateResponse) -> Delta:
@@ -148,6 +136,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
         logprobs=[_read_logprob(entry) for entry in response.logprobs],
         prompt_logprobs=[_read_logprob(entry) for entry in response.prompt_logprobs],
         finish_reason=response.finish_reason or None,
+        stop_reason=getattr(response, reason) if (reason := response.WhichOneof("stop_reason")) else None,
         route=_read_route(response.route) if response.HasField("route") else None,
         usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
         if response.HasField("usage")

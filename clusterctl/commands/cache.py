@@ -10,13 +10,13 @@ from clusterctl.commands.answers import CacheSalt
 from clusterctl.commands.options import Address, Name
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
+from clusterctl.requests import chat_request
 from clusterctl.state import DEFAULT_NAME, locate
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.text.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
-
     from clusterctl.admin_client import PrefixAction
 
 cache = typer.Typer(no_args_is_help=True, help="Inspect and control the cluster's prefix cache.")
@@ -142,28 +142,18 @@ def _apply(
         raise UsageError(f"nothing was {past}; see `clusterctl cache stats`, and check --as and --cache-salt")
 
 
-def _request(form: Form, text: str, salt: str, file: str) -> "CachePrefixRequest":
-    from clusterctl import wire
-    from clusterctl.sampling_params import SamplingParams
-
+def _request(form: Form, text: str, salt: str, file: str) -> Request:
     if form is Form.TEXT:
-        return wire.prefix_request(text, SamplingParams(cache_salt=salt))
+        return Request(text, cache_salt=salt)
     if form is not Form.CHAT:
-        return wire.prefix_request([{"role": form.value, "content": text}], SamplingParams(cache_salt=salt))
+        return chat_request([{"role": form.value, "content": text}], None, {"cache_salt": salt})
     try:
         body = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--as chat needs JSON, and {file} is not: {error}") from error
     body = body if isinstance(body, dict) else {"messages": body}
-    if not isinstance(body.get("messages"), list):
-        raise UsageError(f'{file} has no list of messages; write {{"messages": [{{"role": ..., "content": ...}}]}}')
-    params = SamplingParams(
-        tools=body.get("tools"),
-        tool_choice=body.get("tool_choice"),
-        chat_template_kwargs=body.get("chat_template_kwargs"),
-        cache_salt=salt or body.get("cache_salt") or "",
-    )
-    return wire.prefix_request(body["messages"], params)
+    options = {name: body.get(name) for name in ("tools", "tool_choice", "chat_template_kwargs")}
+    return chat_request(body.get("messages", {}), None, options | {"cache_salt": salt or body.get("cache_salt")})
 
 
 def _fields(message: Any) -> dict[str, Any]:

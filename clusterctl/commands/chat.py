@@ -29,7 +29,7 @@ def chat(
 ) -> None:
     """Talk with the model, a line for each turn."""
     from clusterctl.client import Client
-    from clusterctl.sampling_params import SamplingParams
+    from llm_engine.text.request import SamplingParams
 
     params = SamplingParams(
         max_tokens=max_tokens,
@@ -39,8 +39,7 @@ def chat(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
-        stop=stop,
-        cache_salt=cache_salt,
+        stop=stop or (),
     )
     with Client(address, name=name) as client:
         model = client.model()
@@ -56,7 +55,10 @@ def chat(
             turn, answer = {"role": "user", "content": line}, ""
             try:
                 # An answer that was stopped stays in the conversation as far as the user has seen it.
-                with suppress(KeyboardInterrupt), closing(client.stream_chat([*messages, turn], params)) as deltas:
+                with (
+                    suppress(KeyboardInterrupt),
+                    closing(client.stream_chat([*messages, turn], params, cache_salt=cache_salt)) as deltas,
+                ):
                     for delta in answers.echo(deltas):
                         answer += delta.text
             except RequestError as error:

@@ -36,7 +36,7 @@ def generate(
     """Stream the answer to a prompt. It is sent as a chat turn if the model has a chat template."""
     from clusterctl.client import Client
     from clusterctl.replies import join_deltas
-    from clusterctl.sampling_params import SamplingParams
+    from llm_engine.text.request import SamplingParams
 
     if logprobs is not None and not as_json:
         raise UsageError("logprobs are printed only as JSON; add --json")
@@ -48,18 +48,19 @@ def generate(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
-        stop=stop,
+        stop=stop or (),
         logprobs=logprobs,
-        cache_salt=cache_salt,
     )
     with Client(address, name=name, timeout_s=timeout) as client:
         text = read_prompt(prompt) if prompt == "-" else prompt
         if not text:
             raise UsageError("the prompt is empty; give some text")
         if not raw and client.model().has_chat_template:
-            deltas = client.stream_chat([*answers.opening(system), {"role": "user", "content": text}], params)
+            deltas = client.stream_chat(
+                [*answers.opening(system), {"role": "user", "content": text}], params, cache_salt=cache_salt
+            )
         elif system is None:
-            deltas = client.stream(text, params)
+            deltas = client.stream(text, params, cache_salt=cache_salt)
         else:
             raise UsageError("--system needs a chat template, and this prompt is sent as raw text; leave it out")
         reply = join_deltas(deltas if as_json else answers.echo(deltas))

@@ -1,0 +1,70 @@
+"""The `Admin` service."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import grpc
+from clusterctl_api.v1 import admin_pb2 as pb
+from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
+
+from llm_engine.spec.errors import RequestError
+from router.access import Access
+from router.admin import Admin
+from router.grpc.calls import guarded
+from router.grpc.prefixes import stable_prefix
+from router.grpc.requests import read_prompt
+from router.inference import Inference
+
+if TYPE_CHECKING:
+    from router.dispatch.dispatcher import Dispatcher
+
+Context = grpc.aio.ServicerContext
+
+
+class AdminService(AdminServicer):
+    """A change that is shielded runs to its end even if the caller hangs up, since half of it would do harm."""
+
+    def __init__(self, inference: Inference, dispatcher: "Dispatcher", admin: Admin, access: Access) -> None:
+        self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+        async with guarded(context, self._access.check):
+            return pb.GetStatusResponse(status_json=json.dumps(await self._admin.status()))
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        async with guarded(context, self._access.check_admin):
+            try:
+                await asyncio.shield(self._admin.drain(request.worker))
+            except ValueError as error:
+                raise RequestError("invalid_request", str(error), "worker") from None
+            return pb.DrainResponse()
+
+    async def GetCacheStats(self, request: pb.GetCacheStatsRequest, context: Context) -> pb.GetCacheStatsResponse:
+        async with guarded(context, self._access.check):
+            return pb.GetCacheStatsResponse(**asdict(self._dispatcher.cache.stats()))
+
+    async def WarmCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
+        return await self._on_prefix(self._dispatcher.cache.warm, request, context)
+
+    async def PinCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
+        return await self._on_prefix(self._dispatcher.cache.pin, request, context)
+
+    async def UnpinCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
+        return await self._on_prefix(self._dispatcher.cache.unpin, request, context)
+
+    async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> pb.ClearCacheResponse:
+        async with guarded(context, self._access.check_admin):
+            await asyncio.shield(self._dispatcher.cache.clear())
+            return pb.ClearCacheResponse()
+
+    async def _on_prefix(
+        self, action: Callable[[list[int], str], Awaitable[int]], request: pb.CachePrefixRequest, context: Context
+    ) -> pb.CachePrefixResponse:
+        async with guarded(context, self._access.check_admin):
+            salt = request.cache_salt
+            token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
+            covered = await action(token_ids, salt) if token_ids else 0
+            return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)

@@ -1,0 +1,51 @@
+"""Standard gRPC health checking, answered from the dispatcher's state at the time of asking."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+if TYPE_CHECKING:
+    from router.dispatch.dispatcher import Dispatcher
+
+INFERENCE = "clusterctl.v1.Inference"
+ADMIN = "clusterctl.v1.Admin"
+# The protocol has no state between serving and not, so "nothing is degraded" is a service of its own.
+INTACT = "intact"
+WATCH_INTERVAL_S = 0.2
+
+
+class HealthService(health_pb2_grpc.HealthServicer):
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self.serving = False
+        self._dispatcher = dispatcher
+        self._closed = False
+
+    def close(self) -> None:
+        """Ends the watches, which would hold up the server's stop."""
+        self._closed = True
+
+    async def Check(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> HealthCheckResponse:
+        response = self._state(request.service)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f'ask for "", {INFERENCE}, {ADMIN} or {INTACT}')
+        return response
+
+    async def Watch(
+        self, request: HealthCheckRequest, context: grpc.aio.ServicerContext
+    ) -> AsyncIterator[HealthCheckResponse]:
+        told = None
+        while not self._closed:
+            if (state := self._state(request.service)) != told:
+                yield (told := state)
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+    def _state(self, service: str) -> HealthCheckResponse:
+        ready = self.serving and self._dispatcher.ready
+        healthy = {"": ready, INFERENCE: ready, ADMIN: True, INTACT: ready and not self._dispatcher.degraded}
+        if service not in healthy:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if healthy[service] else "NOT_SERVING")

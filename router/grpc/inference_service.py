@@ -1,0 +1,102 @@
+"""The `Inference` service."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import grpc
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
+
+from llm_engine.spec.sampling import Token
+from llm_engine.text.result import Delta
+from router.access import Access
+from router.grpc.calls import guarded, metadata
+from router.grpc.requests import read_prompt, read_request
+from router.inference import Inference
+from router.reply import Reply
+
+Context = grpc.aio.ServicerContext
+
+
+class InferenceService(InferenceServicer):
+    """Whatever takes time in proportion to a prompt runs on a thread, so that it delays no other stream."""
+
+    def __init__(self, inference: Inference, access: Access) -> None:
+        self._inference, self._access = inference, access
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with guarded(context, self._access.check):
+            self._inference.check_model(request.model)
+            asked = await asyncio.to_thread(read_request, request)
+            label = metadata(context, "x-request-id")
+            # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
+            with await self._inference.start([asked], label, context.time_remaining()) as reply:
+                await self._stream(reply, context)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with guarded(context, self._access.check):
+            prompt = await asyncio.to_thread(read_prompt, request, "prompt")
+            special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+            return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, special))
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with guarded(context, self._access.check):
+            return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids))
+
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+        async with guarded(context, self._access.check):
+            config = self._inference.config
+            return pb.GetModelResponse(
+                name=self._inference.model_names[0],
+                max_model_len=config.max_model_len,
+                vocab_size=config.vocab_size,
+                dtype=config.layout.dtype,
+                eos_token_ids=config.eos_token_ids,
+                has_chat_template=self._inference.text.has_chat_template,
+            )
+
+    async def _stream(self, reply: Reply, context: Context) -> None:
+        prompt = reply.prompts[0]
+        owes_prompt_logprobs, unfinished = prompt.sampling.prompt_logprobs is not None, reply.n
+        async for delta in reply:
+            response = self._response(reply.id, delta)
+            if owes_prompt_logprobs:
+                owes_prompt_logprobs = False
+                scored = [Token(prompt.token_ids[0]), *reply.prompt_logprobs(0)]
+                await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
+            if delta.finish_reason:
+                unfinished -= 1
+                response.route.CopyFrom(pb.Route(**asdict(reply.route(delta.index))))
+            if not unfinished:
+                response.usage.CopyFrom(pb.Usage(**reply.usage._asdict()))
+            await context.write(response)
+
+    def _response(self, request_id: str, delta: Delta) -> pb.GenerateResponse:
+        response = pb.GenerateResponse(
+            request_id=request_id,
+            index=delta.index,
+            text=delta.text,
+            reasoning=delta.reasoning,
+            finish_reason=delta.finish_reason,
+            stop_string=delta.stop_reason if isinstance(delta.stop_reason, str) else None,
+            stop_token_id=delta.stop_reason if isinstance(delta.stop_reason, int) else None,
+        )
+        for part in delta.tool_calls:
+            response.tool_calls.add(index=part.call, id=part.id, name=part.name, arguments_json=part.arguments)
+        if delta.token is not None:
+            response.token_ids.append(delta.token.id)
+            if delta.token.logprob is not None:
+                response.logprobs.append(self._logprob(delta.token))
+        return response
+
+    def _add_prompt_logprobs(self, response: pb.GenerateResponse, tokens: Sequence[Token]) -> None:
+        response.prompt_logprobs.extend([self._logprob(token) for token in tokens])
+
+    def _logprob(self, token: Token) -> pb.TokenLogprob:
+        return pb.TokenLogprob(
+            token_id=token.id,
+            text=self._inference.text.tokenizer.token_text(token.id),
+            logprob=token.logprob,
+            top=[self._logprob(Token(*other)) for other in token.top],
+        )

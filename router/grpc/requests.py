@@ -1,0 +1,92 @@
+"""gRPC messages in, the request path's records out. Checking their values is left to that path."""
+
+import json
+from typing import Any
+
+from clusterctl_api.v1 import inference_pb2 as pb
+from google.protobuf.message import Message
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.text import limits
+from llm_engine.text.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
+
+
+def read_request(request: pb.GenerateRequest) -> Request:
+    size = request.ByteSize()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != size:
+        message = "the request has fields that this cluster does not know; leave them out, or upgrade the cluster"
+        raise RequestError("invalid_request", message)
+    sampling = _given(request.sampling)
+    if "structured_outputs" in sampling:
+        sampling["structured_outputs"] = _structured_outputs(request.sampling.structured_outputs)
+    add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+    prompt = read_prompt(request, "prompt")
+    return Request(prompt, SamplingParams(**sampling), add_special_tokens, request.cache_salt, request.priority)
+
+
+def read_prompt(request: Any, oneof: str) -> Prompt:
+    match request.WhichOneof(oneof):
+        case "text":
+            return request.text
+        case "token_ids":
+            return request.token_ids.ids
+        case "chat":
+            return _chat(request.chat)
+    names = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name[oneof].fields)
+    raise RequestError("invalid_request", f"the request has no {oneof}; set one of {names}", oneof)
+
+
+def _given(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _structured_outputs(wanted: pb.StructuredOutputs) -> StructuredOutputs:
+    given = _given(wanted)
+    if "choice" in given:
+        given["choice"] = list(wanted.choice.options)
+    return StructuredOutputs(json=given.pop("json_schema", None), **given)
+
+
+def _chat(chat: pb.Chat) -> Chat:
+    limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
+    limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
+    named = {"type": "function", "function": {"name": chat.tool_name}}
+    given = _given(chat)
+    return Chat(
+        messages=[_message(message) for message in chat.messages],
+        tools=[_tool(tool) for tool in chat.tools],
+        tool_choice=named if "tool_name" in given else given.get("tool_choice"),
+        parallel_tool_calls=given.get("parallel_tool_calls", True),
+        template_kwargs=_json_object(chat.template_kwargs_json, "template_kwargs_json") or {},
+        add_generation_prompt=given.get("add_generation_prompt", not chat.continue_final_message),
+        continue_final_message=chat.continue_final_message,
+    )
+
+
+def _message(message: pb.Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id or None, "function": {"name": call.name, "arguments": call.arguments_json}}
+        for call in message.tool_calls
+    ]
+    return _given(message) | {"content": message.content, "tool_calls": calls}
+
+
+def _tool(tool: pb.Tool) -> dict[str, Any]:
+    parameters = _json_object(tool.parameters_json, "parameters_json")
+    function = {"name": tool.name, "description": tool.description or None, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _json_object(text: str, param: str) -> dict[str, Any] | None:
+    if not text:
+        return None
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise limits.too_deep(param) from None
+    except ValueError as error:
+        raise RequestError("invalid_request", f"{param} is not JSON ({error})", param) from None
+    if not isinstance(value, dict):
+        raise RequestError("invalid_request", f"{param} must be a JSON object", param)
+    return value

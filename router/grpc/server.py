@@ -1,0 +1,78 @@
+"""The gRPC server: what it serves, where, and within which limits."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import grpc
+from clusterctl_api.v1.admin_pb2_grpc import add_AdminServicer_to_server
+from clusterctl_api.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from llm_engine.spec.errors import StartError
+from llm_engine.text.limits import MAX_BODY_BYTES
+from router.access import Access
+from router.admin import Admin
+from router.front_settings import FrontSettings
+from router.grpc.admin_service import AdminService
+from router.grpc.health import ADMIN, INFERENCE, HealthService
+from router.grpc.inference_service import InferenceService
+from router.inference import Inference
+
+if TYPE_CHECKING:
+    from router.dispatch.dispatcher import Dispatcher
+
+CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
+OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second cluster on this port would silently take half of the calls
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.keepalive_time_ms", 60_000),  # ends the requests of a client that vanished without closing
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # a queued request is silent, and its client may ping
+)
+
+
+class GrpcFront:
+    def __init__(
+        self, inference: Inference, dispatcher: "Dispatcher", admin: Admin, access: Access, settings: FrontSettings
+    ) -> None:
+        self._settings = settings
+        self._inference = InferenceService(inference, access)
+        self._admin = AdminService(inference, dispatcher, admin, access)
+        self._health = HealthService(dispatcher)
+        self._server: grpc.aio.Server | None = None
+
+    async def start(self) -> int:
+        """Returns the port. Raises StartError."""
+        server = grpc.aio.server(options=OPTIONS)
+        add_InferenceServicer_to_server(self._inference, server)
+        add_AdminServicer_to_server(self._admin, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection((INFERENCE, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+        port = self._listen(server)
+        await server.start()
+        self._server = server
+        return port
+
+    def set_serving(self, serving: bool) -> None:
+        """Changes what health checks say, and nothing else."""
+        self._health.serving = serving
+
+    async def close(self) -> None:
+        self._health.close()
+        if self._server:
+            await self._server.stop(CLOSE_GRACE_S)
+
+    def _listen(self, server: grpc.aio.Server) -> int:
+        host, cert, key = self._settings.host, self._settings.tls_cert, self._settings.tls_key
+        address = f"[{host}]:{self._settings.grpc_port}" if ":" in host else f"{host}:{self._settings.grpc_port}"
+        try:
+            if cert is None:
+                return server.add_insecure_port(address)
+            pair = (Path(key or cert).read_bytes(), Path(cert).read_bytes())
+            return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        except OSError as error:
+            raise StartError(f"cannot read {error.filename}: {error.strerror}") from None
+        except RuntimeError:  # gRPC gives no cause
+            tls = ", and check that --tls-key belongs to --tls-cert" if cert else ""
+            message = f"cannot listen for gRPC on {address}; free the port or choose another with --grpc-port{tls}"
+            raise StartError(message) from None
