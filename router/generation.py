@@ -4,10 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import FinishReason, Sampling, Token
+from llm_engine.spec.sampling import Output, Sampling, Token
 
 MAX_UNREAD_TOKENS = 32_768
 
@@ -51,16 +51,10 @@ class Route:
     events: list[RouteEvent] = field(default_factory=list)
 
 
-class Output(NamedTuple):
-    sample: int
-    token: Token | None  # None only when max_tokens is 0
-    finish_reason: FinishReason | None  # set on a sample's last output, when its route is final
-
-
 class Generation:
     """The outputs of a job's samples, as they come. Iterating raises RequestError if the job fails.
 
-    Use it in a `with` block: leaving cancels whatever is unfinished.
+    A sample's route is final with its last output. Use it in a `with` block: leaving cancels whatever is unfinished.
     """
 
     def __init__(self, job: Job, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:

@@ -15,6 +15,16 @@ class TokenChain:
         self._token_ids = token_ids
         self._links = [sha256(b"clusterctl chain 1:" + salt.encode()).digest()]
 
+    @property
+    def length(self) -> int:
+        return len(self._token_ids)
+
+    def fork(self, token_ids: Sequence[int]) -> "TokenChain":
+        """The chain of a sequence that goes on from this one's tokens."""
+        fork = TokenChain(token_ids)
+        fork._links = self._links.copy()
+        return fork
+
     def digest(self, end: int) -> bytes:
         """Names the salt and the first `end` tokens."""
         links, rest = divmod(end, LINK_TOKENS)

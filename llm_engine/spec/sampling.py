@@ -14,6 +14,12 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob) of the likeliest tokens, best first
 
 
+class Output(NamedTuple):
+    sample: int
+    token: Token | None  # None only when max_tokens is 0
+    finish_reason: FinishReason | None  # set on a sample's last output
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
@@ -37,3 +43,9 @@ class Sampling:
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if generated >= self.max_tokens else None
+
+    def first_outputs(self, tokens: list[Token], n: int) -> list[Output]:
+        """What a prefill's tokens mean for each of `n` samples."""
+        if not self.max_tokens:
+            return [Output(sample, None, "length") for sample in range(n)]
+        return [Output(sample, token, self.finish_reason(token.id, 1)) for sample, token in enumerate(tokens)]

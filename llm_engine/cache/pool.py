@@ -1,0 +1,88 @@
+"""The blocks of one KV pool: their reference counts, the prefix index, and eviction."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from llm_engine.spec.layout import NULL_BLOCK
+
+BlockKey = tuple[bytes, int]  # the chain's digest at the block's end, and its group
+
+
+class BlockPool:
+    """A block is held (by references), evictable (indexed, with none) or blank. Null blocks are ignored."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.size = num_blocks
+        self._references = [0] * (num_blocks + 1)
+        self._blank = list(range(num_blocks, NULL_BLOCK, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blocks: dict[BlockKey, int] = {}
+        self._keys: dict[int, BlockKey] = {}
+        self._changes: dict[BlockKey, bool] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.free
+
+    def is_held(self, block: int) -> bool:
+        return self._references[block] > 0
+
+    def find(self, key: BlockKey) -> int:
+        """The block with this content, or the null block."""
+        return self._blocks.get(key, NULL_BLOCK)
+
+    def allocate(self) -> int:
+        """Blank blocks go first, so that churn evicts no prefix while there is another choice."""
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            self._unindex(block)
+        self._references[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in filter(None, blocks):
+            self._evictable.pop(block, None)
+            self._references[block] += 1
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Of the blocks that this frees, the first given is the first evicted."""
+        for block in filter(None, blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                if block in self._keys:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def index(self, block: int, key: BlockKey) -> None:
+        """Offer a full block for reuse. Of two blocks with one content, the first stays."""
+        if key not in self._blocks:
+            self._blocks[key], self._keys[block] = block, key
+            self._note(key, indexed=True)
+
+    def clear_index(self) -> None:
+        for block in list(self._keys):
+            self._unindex(block)
+        self._blank.extend(self._evictable)
+        self._evictable.clear()
+
+    def take_changes(self) -> dict[BlockKey, bool]:
+        """The keys that entered (True) or left (False) the index since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _unindex(self, block: int) -> None:
+        key = self._keys.pop(block)
+        del self._blocks[key]
+        self._note(key, indexed=False)
+
+    def _note(self, key: BlockKey, indexed: bool) -> None:
+        # Opposite changes cancel, which bounds the record even if nobody takes it.
+        if self._changes.pop(key, None) is None:
+            self._changes[key] = indexed

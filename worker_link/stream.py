@@ -1,0 +1,79 @@
+"""Frames of messages over TCP. The router dials, and each side proves that it knows the launch's secret."""
+
+import asyncio
+import hmac
+import secrets
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from worker_link.messages import ToRouter, ToWorker
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+HANDSHAKE_TIMEOUT_S = 30
+NONCE_BYTES = 32
+
+
+class Link(Protocol[In, Out]):
+    async def receive(self) -> list[In]:
+        """The next frame. Raises ConnectionError once the link is gone."""
+
+    def send(self, messages: list[Out]) -> None:
+        """Never waits and never raises: a broken link shows in `receive`."""
+
+    def close(self) -> None: ...
+
+
+class StreamLink(Generic[In, Out]):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder = msgspec.msgpack.Decoder(list[incoming])
+
+    async def receive(self) -> list[In]:
+        try:
+            size = int.from_bytes(await self._reader.readexactly(4))
+            return self._decoder.decode(await self._reader.readexactly(size))
+        except (EOFError, OSError) as error:
+            raise ConnectionError("its link closed") from error
+
+    def send(self, messages: list[Out]) -> None:
+        if not self._writer.is_closing():
+            frame = msgspec.msgpack.encode(messages)
+            self._writer.write(len(frame).to_bytes(4) + frame)
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
+    reader, writer = await asyncio.open_connection(host, port)
+    await _shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
+    return StreamLink(reader, writer, ToRouter)
+
+
+async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> Link[ToWorker, ToRouter]:
+    await _shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
+    return StreamLink(reader, writer, ToWorker)
+
+
+async def _shake_hands(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str, own_side: bytes, other_side: bytes
+) -> None:
+    def proof(side: bytes, nonce: bytes) -> bytes:
+        return hmac.digest(secret.encode(), side + nonce, "sha256")
+
+    nonce = secrets.token_bytes(NONCE_BYTES)
+    expected, proven = proof(other_side, nonce), False
+    try:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+            writer.write(nonce)
+            writer.write(proof(own_side, await reader.readexactly(NONCE_BYTES)))
+            proven = hmac.compare_digest(await reader.readexactly(len(expected)), expected)
+    except (EOFError, OSError) as error:
+        raise ConnectionError(f"the {other_side.decode()} did not answer") from error
+    finally:
+        if not proven:
+            writer.transport.abort()
+    if not proven:
+        raise ConnectionError(f"the {other_side.decode()} does not know this cluster's secret")
