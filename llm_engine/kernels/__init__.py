@@ -1,1 +1,1 @@
-"""The tuned CPU path: kernels compiled for the host."""
+"""The tuned CPU path. A kernel here is a Python function that, when called, emits the code that it describes."""

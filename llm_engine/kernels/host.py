@@ -3,6 +3,7 @@
 import platform
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType
@@ -11,13 +12,20 @@ KERNEL_VERSION = 1
 """Raise this whenever a change to the kernels changes any bit of a result: it is part of every KV key."""
 
 
+class TileShape(NamedTuple):
+    """The sums that a product keeps in registers, which they nearly fill."""
+
+    rows: int
+    vectors: int
+
+
 @dataclass(frozen=True)
 class Instructions:
     name: str
     features: tuple[str, ...]  # what the processor must have, by LLVM's names
     lanes: int  # float32 values in a vector register
-    tile_rows: int  # a product's tile of sums is this many rows
-    tile_vectors: int  # by this many vectors, which together nearly fill the registers
+    linear_tile: TileShape
+    attention_tile: TileShape
     dot: bool = False  # products take bfloat16 pairs; otherwise they widen to float32
 
     @property
@@ -26,18 +34,28 @@ class Instructions:
 
     @property
     def panel(self) -> int:
-        """Outputs in a tile."""
-        return self.lanes * self.tile_vectors
+        """Outputs in a tile of a linear layer."""
+        return self.lanes * self.linear_tile.vectors
+
+    @property
+    def pair(self) -> int:
+        """How many terms of a sum one instruction takes, and so how many lie side by side in memory."""
+        return 2 if self.dot else 1
+
+    @property
+    def operand_dtype(self) -> DType:
+        """The type in which activations enter a product."""
+        return "bfloat16" if self.dot else "float32"
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 VARIANTS = (  # fastest first
-    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), lanes=16, tile_rows=6, tile_vectors=4, dot=True),
-    Instructions("avx512", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
-    Instructions("avx2", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
-    Instructions("neon", ("neon",), lanes=4, tile_rows=5, tile_vectors=4),
-    Instructions("generic", (), lanes=4, tile_rows=4, tile_vectors=2),
+    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
+    Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(6, 4)),
+    Instructions("avx2", _AVX2, 8, TileShape(6, 2), TileShape(6, 2)),
+    Instructions("neon", ("neon",), 4, TileShape(5, 4), TileShape(5, 4)),
+    Instructions("generic", (), 4, TileShape(4, 2), TileShape(4, 2)),
 )
 
 

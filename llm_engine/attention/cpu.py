@@ -1,0 +1,43 @@
+"""The tuned path's attention kernels and pool, for models whose other layers run in torch."""
+
+import numpy as np
+import torch
+
+from llm_engine.cores import CoreShare
+from llm_engine.kernels.host import instructions_for
+from llm_engine.kernels.memory import zeros
+from llm_engine.kernels.step import Step
+from llm_engine.kernels.threads import Program, Team
+from llm_engine.models.base import Batch
+from llm_engine.spec.config import EngineConfig
+
+
+class CpuAttention:
+    """An `Attention`."""
+
+    def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
+        isa, layout = instructions_for(config.arithmetic), config.layout
+        self._step = Step(isa, config, heads)
+        self.kv = self._step.kv
+        self._qkv = zeros(np.float32, config.token_budget, (heads + 2 * layout.kv_heads) * layout.head_dim)
+        self._out = zeros(np.float32, config.token_budget, heads * layout.head_dim)
+        self._programs: dict[tuple[int, float, float | None], Program] = {}
+        self._team = Team(isa, cores)
+
+    def begin(self, batch: Batch) -> None:
+        self._step.load(batch)
+        self._step.plan()
+
+    def attend(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, cap: float | None
+    ) -> torch.Tensor:
+        step, key, tokens = self._step, (layer, scale, cap), len(q)
+        if key not in self._programs:
+            calls = [step.store(layer, self._qkv), step.attend(layer, step.every, self._out, scale, cap)]
+            self._programs[key] = Program(calls)
+        torch.from_numpy(self._qkv[:tokens]).copy_(torch.cat([q, k, v], dim=1).flatten(1))
+        self._team.run(self._programs[key])
+        return torch.from_numpy(self._out[:tokens]).view(q.shape).to(q.dtype, copy=True)
+
+    def close(self) -> None:
+        self._team.close()

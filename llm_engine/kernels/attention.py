@@ -1,0 +1,230 @@
+"""Causal attention over the paged KV, in place, with a running softmax.
+
+The keys are taken in segments on a fixed grid of absolute positions, and a key that a query may not see adds an
+exact zero. So a query's result has the same bits whichever other queries share its task.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from llm_engine.kernels.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.kernels.codegen.flow import Variable, cases, declare_tasks, loop, spans, when
+from llm_engine.kernels.codegen.values import (
+    I32,
+    Index,
+    Value,
+    ceil_div,
+    constant,
+    lane_numbers,
+    maximum,
+    minimum,
+    select,
+)
+from llm_engine.kernels.functions import LOG2_E, exp2, multiply_add, reduce, tanh
+from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.pages import BLOCK, KEYS, VALUES, Page
+from llm_engine.kernels.tile import Tile, row_tiles
+
+SEGMENT = 256
+FIRST_ROW, TOKENS, OUT_ROW, ITEM_WORDS = range(4)
+"""An item is a few consecutive tokens of one sequence. A task is one item for one KV head."""
+
+
+def item_tokens(group: int) -> int:
+    return max(1, 48 // group)
+
+
+class Reach(NamedTuple):
+    """The keys that a task reads: positions from `begin` up to `end` of one head, found through one table."""
+
+    head: Value
+    sequence: Value
+    begin: Value
+    end: Value
+
+
+def attend(
+    isa: Instructions,
+    task: Value,
+    item_count: Array,
+    items: Array,
+    positions: Array,
+    sequences: Array,
+    tables: Array,
+    queries: Array,
+    pages: Array,
+    out: Array,
+    dim: int,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+) -> None:
+    count, kv_heads, group = item_count.load(), pages.shape[1], queries.shape[2]
+    declare_tasks(task, count * kv_heads)
+
+    def first_seen(position: Value) -> Value:
+        return constant(0) if window is None else maximum(0, position - window + 1)
+
+    def reach_of(task: Value) -> Reach:
+        row, tokens = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS))
+        position = positions[row].load()
+        return Reach(task // count, sequences[row].load(), first_seen(position), position + tokens)
+
+    reach, next_reach = reach_of(task), reach_of(minimum(task + 1, count * kv_heads - 1))
+    first_row, tokens, out_row = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
+    own_queries = replace(queries[reach.head, first_row], shape=(0, queries.shape[3]))  # a row for each token and head
+    segment = _Segment(isa, pages, tables, queries.dtype)
+    softmax = _Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
+
+    with loop(reach.begin // SEGMENT * SEGMENT, reach.end, SEGMENT) as start:
+        more = start + SEGMENT < reach.end
+        following = zip(reach._replace(begin=start + SEGMENT), next_reach, strict=True)
+        segment.open(
+            reach._replace(begin=maximum(start, reach.begin), end=minimum(start + SEGMENT, reach.end)),
+            Reach(*(select(more, here, there) for here, there in following)),
+        )
+        with row_tiles(tokens * group, isa.attention_tile.rows) as (_, first, height):
+            segment.score(own_queries.rows_from(first), height)
+            with loop(0, height) as row:
+                position = reach.end - tokens + (first + row) // group
+                softmax.weigh(first + row, segment, row, first_seen(position), position + 1)
+            segment.add_values(softmax.sums.rows_from(first), height)
+
+    with loop(0, tokens) as token, loop(0, group) as member:
+        softmax.finish(token * group + member, out[out_row + token, (reach.head * group + member) * dim], dim)
+
+
+class _Segment:
+    """The pages of up to SEGMENT positions, and the two products of one tile of rows with them."""
+
+    def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
+        self._isa, self._pages, self._tables = isa, pages, tables
+        self._dim = pages.shape[3] // BLOCK
+        self.stride = max(BLOCK, isa.attention_tile.vectors * isa.lanes)  # keys in one tile of scores
+        self.scores = scratch(np.float32, isa.attention_tile.rows, SEGMENT)
+        self.weights = scratch(operand, isa.attention_tile.rows, SEGMENT)
+        self._key_pages, self._value_pages, self._next_pages = (scratch(np.int64, SEGMENT // BLOCK) for _ in range(3))
+        self._edges = scratch(pages.dtype, 2, *pages.shape[2:])
+
+    def open(self, reach: Reach, following: Reach) -> None:
+        self.origin = reach.begin // BLOCK * BLOCK  # the position of the first score
+        self._blocks = ceil_div(reach.end - self.origin, BLOCK)
+        self.width = ceil_div(reach.end - self.origin, self.stride) * self.stride
+        with loop(0, self.width // BLOCK) as index:
+            address = self._find(reach, index)
+            self._key_pages[index].store(address)
+            self._value_pages[index].store(address)
+            self._next_pages[index].store(self._find(following, index))
+        with when(reach.begin % BLOCK > 0):
+            self._clean(reach, constant(0), self._edges[0])
+        with when(reach.end % BLOCK > 0):
+            self._clean(reach, self._blocks - 1, self._edges[1])
+
+    def _find(self, reach: Reach, index: Value) -> Value:
+        """Table entries past the end may be stale, so the last page stands in for them."""
+        place = minimum(reach.begin // BLOCK + index, (reach.end - 1) // BLOCK)
+        return self._pages[self._tables[reach.sequence, place].load(), reach.head].address
+
+    def _page(self, addresses: Array, index: Index) -> Array:
+        return self._pages[0, 0].at_address(addresses[index].load())
+
+    def _clean(self, reach: Reach, index: Value, copy: Array) -> None:
+        """Use a copy of a page's values with zeros outside the reach: a weight of zero would not silence a NaN."""
+        isa, page = self._isa, Page(self._isa, self._page(self._key_pages, index))
+        lanes = isa.lanes * isa.pair
+        with loop(0, BLOCK, isa.pair) as token:
+            position = lane_numbers(lanes) % isa.pair + (self.origin + index * BLOCK + token).convert("trunc", I32)
+            inside = _between(position, reach.begin, reach.end)
+            with loop(0, self._dim, isa.lanes) as dim:
+                Page(isa, copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
+        self._value_pages[index].store(copy.address)
+
+    def score(self, queries: Array, height: Value) -> None:
+        """Meanwhile, the same pages' values are fetched."""
+        isa, (most, vectors) = self._isa, self._isa.attention_tile
+        for rows in cases(height, range(1, most + 1)):
+            with loop(0, self.width, vectors * isa.lanes) as start:
+                tokens = [start + v * isa.lanes for v in range(vectors)]
+                pages = [self._page(self._key_pages, token // BLOCK) for token in tokens]
+                tile = Tile(isa, rows, vectors)
+                with loop(0, self._dim, isa.pair) as dim:
+                    keys = [Page(isa, page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
+                    for key in keys[:: self._vectors_per_line]:
+                        key[VALUES * BLOCK * self._dim].prefetch()
+                    tile.step(queries, dim, keys)
+                tile.store(self.scores.rows_from(0, start))
+
+    def add_values(self, sums: Array, height: Value) -> None:
+        """Meanwhile, the keys that this thread will most likely score next are fetched."""
+        isa, (most, vectors) = self._isa, self._isa.attention_tile
+        for rows in cases(height, range(1, most + 1)):
+            for start, width in spans(self._dim, vectors * isa.lanes):
+                tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
+                with loop(0, self._blocks) as index:
+                    page, coming = Page(isa, self._page(self._value_pages, index)), self._page(self._next_pages, index)
+                    with loop(0, BLOCK, isa.pair) as token:
+                        dims = [start + at for at in range(0, width, isa.lanes)]
+                        for dim in dims[:: self._vectors_per_line]:
+                            coming[KEYS, token * self._dim + dim * isa.pair].prefetch()
+                        tile.step(self.weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
+                tile.store(sums.rows_from(0, start))
+
+    @property
+    def _vectors_per_line(self) -> int:
+        return min(LINE_BYTES // self._pages.dtype.itemsize, BLOCK) // self._isa.lanes
+
+
+class _Softmax:
+    """For each row: the highest score so far, and relative to it the total weight and the weighted values."""
+
+    def __init__(self, isa: Instructions, most: int, rows: Value, dim: int, scale: float, cap: float | None) -> None:
+        self._isa, self._scale, self._cap = isa, scale, cap
+        self._peaks, self._totals = scratch(np.float32, most), scratch(np.float32, most, isa.lanes)
+        self.sums = scratch(np.float32, most, dim)
+        with loop(0, rows) as row:
+            self._peaks[row].store(-1e30)  # finite, since a row may see none of its task's first segment
+            self._totals[row].store(constant(0.0, isa.lanes))
+            self.sums[row].store(constant(0.0, dim))
+
+    def weigh(self, row: Value, segment: _Segment, tile_row: Value, begin: Value, end: Value) -> None:
+        """Turn a row of scores into weights. The row sees the positions from `begin` up to `end`."""
+        lanes, scores, weights = self._isa.lanes, segment.scores[tile_row], segment.weights[tile_row]
+        if self._cap:
+            with loop(0, segment.width, lanes) as at:
+                scores[at].store(tanh(scores[at].load(lanes) * (self._scale / self._cap)))
+        begin, end = begin - segment.origin, end - segment.origin
+        for low, high in ((0, minimum(begin, segment.width)), (maximum(0, end) // lanes * lanes, segment.width)):
+            with loop(low, high, lanes) as at:
+                seen = _between(lane_numbers(lanes) + at.convert("trunc", I32), begin, end)
+                scores[at].store(select(seen, scores[at].load(lanes), -math.inf))
+
+        old_peak = self._peaks[row].load()
+        peaks = Variable(old_peak.spread(segment.stride))
+        with loop(0, segment.width, segment.stride) as at:
+            peaks.set(maximum(peaks.get(), scores[at].load(segment.stride)))
+        peak = reduce(maximum, peaks.get())
+        self._peaks[row].store(peak)
+
+        to_exponent = (self._cap or self._scale) * LOG2_E
+        fade = exp2((old_peak - peak) * to_exponent)
+        with loop(0, self.sums.shape[1], lanes) as at:
+            self.sums[row, at].store(self.sums[row, at].load(lanes) * fade)
+        total = Variable(self._totals[row].load(lanes) * fade)
+        with loop(0, segment.width, segment.stride) as start:
+            for at in range(0, segment.stride, lanes):
+                weight = exp2((scores[start + at].load(lanes) - peak) * to_exponent, coarse=self._isa.dot)
+                weights[start + at].store(weight)
+                total.set(total.get() + weight)
+        self._totals[row].store(total.get())
+
+    def finish(self, row: Value, out: Array, dim: int) -> None:
+        factor = 1.0 / reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
+        for start, width in spans(dim, self._isa.lanes):
+            out[start].store(self.sums[row, start].load(width) * factor)
+
+
+def _between(positions: Value, begin: Value, end: Value) -> Value:
+    return (positions >= begin.convert("trunc", I32)) & (positions < end.convert("trunc", I32))

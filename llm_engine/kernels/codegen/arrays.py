@@ -1,0 +1,116 @@
+"""Memory, as the generated code sees it: NumPy arrays whose type and strides are fixed at compile time."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from llvmlite import ir
+
+from llm_engine.kernels.codegen.flow import stack_slot
+from llm_engine.kernels.codegen.values import (
+    BF16,
+    EMITTER,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Index,
+    Number,
+    Value,
+    builder,
+    call,
+    constant,
+    select,
+    vector_of,
+)
+
+LINE_BYTES = 64
+# NumPy has no bfloat16, so throughout the kernels uint16 stands for it.
+NUMPY_TYPES = {"float32": np.dtype("float32"), "float16": np.dtype("float16"), "bfloat16": np.dtype("uint16")}
+
+
+@dataclass(frozen=True)
+class Array:
+    """Indexing only moves the pointer, dropping a dimension for each index but the last dimension's."""
+
+    pointer: ir.Value
+    dtype: np.dtype
+    shape: tuple[int, ...] = (0,)  # the first is unknown, so that one kernel serves every length
+    strides: tuple[int, ...] = (1,)  # in elements
+
+    def __getitem__(self, key: "Index | tuple[Index, ...]") -> "Array":
+        indexes = key if isinstance(key, tuple) else (key,)
+        offset = sum(index * stride for index, stride in zip(indexes, self.strides[: len(indexes)], strict=True))
+        dropped = min(len(indexes), len(self.shape) - 1)
+        moved = self.skip_bytes(offset * self.dtype.itemsize)
+        return replace(moved, shape=self.shape[dropped:], strides=self.strides[dropped:])
+
+    def rows_from(self, row: Index, column: Index = 0) -> "Array":
+        """Like NumPy's `[row:, column:]`."""
+        return self.skip_bytes((row * self.strides[0] + column) * self.dtype.itemsize)
+
+    def skip_bytes(self, count: Index) -> "Array":
+        return replace(self, pointer=builder().gep(self.pointer, [constant(count).raw], source_etype=I8))
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.pointer, I64))
+
+    def at_address(self, address: Value) -> "Array":
+        """An array like this one, elsewhere."""
+        return replace(self, pointer=builder().inttoptr(address.raw, POINTER))
+
+    def load(self, lanes: int = 1) -> Value:
+        """Floats of every type load as float32, and integers as 64 bits."""
+        bits = self.load_bits(lanes)
+        if self.dtype == np.float32:
+            return bits.convert("bitcast", F32)
+        if self.dtype == np.float16:
+            return bits.convert("bitcast", F16).convert("fpext", F32)
+        if self.dtype == np.uint16:
+            return (bits.convert("zext", I32) << 16).convert("bitcast", F32)
+        return bits.convert("sext", I64)
+
+    def store(self, value: Number) -> None:
+        self.store_bits(self.encode(constant(value)))
+
+    def encode(self, value: Value) -> Value:
+        """The bits of `value` in this array's type, rounded to nearest even."""
+        if self.dtype == np.float32:
+            return value.convert("bitcast", I32)
+        if self.dtype == np.float16:
+            return value.convert("fptrunc", F16).convert("bitcast", I16)
+        if self.dtype == np.uint16:
+            return _round_to_bfloat16(value)
+        return value.convert("trunc", ir.IntType(8 * self.dtype.itemsize))
+
+    def load_bits(self, lanes: int = 1) -> Value:
+        kind = vector_of(ir.IntType(8 * self.dtype.itemsize), lanes)
+        return Value(builder().load(self.pointer, typ=kind, align=1))
+
+    def store_bits(self, bits: Value) -> None:
+        builder().store(bits.raw, self.pointer, align=1)
+
+    def prefetch(self) -> None:
+        """Start to fetch this cache line. Any address is safe."""
+        read, keep, data = (Value(I32(flag)) for flag in (0, 3, 1))
+        call("llvm.prefetch.p0", VOID, Value(self.pointer), read, keep, data)
+
+
+def scratch(dtype: np.dtype | type, *shape: int) -> Array:
+    """An uninitialised array on the running thread's stack."""
+    slot = stack_slot(I8, math.prod(shape) * np.dtype(dtype).itemsize)
+    slot.align, slot.type = LINE_BYTES, POINTER
+    return Array(slot, np.dtype(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+def _round_to_bfloat16(value: Value) -> Value:
+    if EMITTER.get().isa.dot:
+        return value.convert("fptrunc", BF16).convert("bitcast", I16)
+    bits = value.convert("bitcast", I32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return select(value.equals(value), rounded, 0x7FC0).convert("trunc", I16)  # the carry could undo a NaN

@@ -1,0 +1,43 @@
+"""The residual stream: each block's output is added to it here, on the way to the next block's norm."""
+
+from llm_engine.kernels.codegen.arrays import Array
+from llm_engine.kernels.codegen.flow import declare_tasks, loop, spans
+from llm_engine.kernels.codegen.values import Value, ceil_div, minimum
+from llm_engine.kernels.functions import inverse_rms
+from llm_engine.kernels.host import Instructions
+
+TASK_ROWS = 8
+
+
+def add_norm(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    picks: Array | None,
+    residual: Array,
+    delta: Array | None,
+    delta_weight: Array | None,
+    weight: Array,
+    out: Array,
+    size: int,
+    eps: float,
+) -> None:
+    """`residual += delta`, normed first if it has a weight; then `out = norm(residual)`.
+
+    With `picks`, row i of `delta` and `out` belongs to row `picks[i]` of the residual.
+    """
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+        stream = residual[row if picks is None else picks[row].load()]
+        if delta is not None:
+            if delta_weight is not None:
+                normalise(isa, delta[row], delta_weight, delta[row], size, eps)
+            for start, width in spans(size, isa.lanes):
+                stream[start].store(stream[start].load(width) + delta[row, start].load(width))
+        normalise(isa, stream, weight, out[row], size, eps)
+
+
+def normalise(isa: Instructions, row: Array, weight: Array, out: Array, size: int, eps: float) -> None:
+    factor = inverse_rms(row, size, eps)
+    for start, width in spans(size, isa.lanes):
+        out[start].store(row[start].load(width) * factor * weight[start].load(width))

@@ -1,0 +1,144 @@
+"""The KV pool. A page is the keys, then the values, of one head of one layer for one block of tokens.
+
+Both lie as the right-hand side of their product wants them: the keys as [dim / pair, token, pair], and the values
+as [token / pair, dim, pair]. The head's size is padded to whole vectors with zeros that are never written.
+"""
+
+import numpy as np
+from llvmlite import ir
+
+from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, Array
+from llm_engine.kernels.codegen.flow import Variable, finish, loop, spans, when
+from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.codegen.values import (
+    I16,
+    I32,
+    I64,
+    VOID,
+    Index,
+    Value,
+    call,
+    constant,
+    lane_numbers,
+    maximum,
+    type_suffix,
+    vector,
+)
+from llm_engine.kernels.functions import reduce
+from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.memory import round_up, zeros
+from llm_engine.models.base import Ints
+from llm_engine.spec.layout import KVLayout
+
+BLOCK = 16
+KEYS, VALUES = 0, 1
+
+
+class Page:
+    """Addresses within a page, [2, BLOCK * padded head size]. Its loads and stores move bits unchanged."""
+
+    def __init__(self, isa: Instructions, page: Array) -> None:
+        self._page, self._pair, self._dim = page, isa.pair, page.shape[1] // BLOCK
+
+    def key(self, token: Index, dim: Index) -> Array:
+        """`dim` is the first of a pair."""
+        return self._page[KEYS, dim * BLOCK + token * self._pair]
+
+    def value(self, token: Index, dim: Index) -> Array:
+        """`token` is the first of a pair."""
+        return self._page[VALUES, token * self._dim + dim * self._pair]
+
+    def load_key(self, token: Value, dim: Index, width: int) -> Value:
+        word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
+        pairs = [self.key(token, dim + at).load_bits(self._pair) for at in range(0, width, self._pair)]
+        words = vector([pair.reinterpret(word, 1) for pair in pairs])
+        return words.reinterpret(pairs[0].element, len(pairs) * self._pair).shuffle(list(range(width)))
+
+    def store_key(self, token: Value, dim: Index, bits: Value) -> None:
+        count = round_up(bits.lanes, self._pair)
+        word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
+        words = bits.shuffle(list(range(count))).reinterpret(word, count // self._pair)
+        for lane in range(words.lanes):
+            self.key(token, dim + lane * self._pair).store_bits(words.lane(lane))
+
+    def load_value(self, token: Value, dim: Index, width: int) -> Value:
+        if self._pair == 1:
+            return self.value(token, dim).load_bits(width)
+        pairs = self.value(token & -2, dim).load_bits(2 * width).reinterpret(I32, width)
+        return (pairs >> (token % 2 * 16).convert("trunc", I32)).convert("trunc", I16)
+
+    def store_value(self, token: Value, dim: Index, bits: Value) -> None:
+        if self._pair == 1:
+            self.value(token, dim).store_bits(bits)
+            return
+        # Another thread may be writing the pair's other token, so its half must not be touched.
+        doubled = bits.shuffle([lane // 2 for lane in range(2 * bits.lanes)])
+        own = (lane_numbers(doubled.lanes) % 2).equals((token % 2).convert("trunc", I32))
+        target = Value(self.value(token & -2, dim).pointer)
+        call(f"llvm.masked.store.{type_suffix(doubled)}.p0", VOID, doubled, target, Value(I32(2)), own)
+
+
+class PagedKV:
+    """A `KVPool`. Its memory is committed only as blocks come into use."""
+
+    def __init__(self, isa: Instructions, layout: KVLayout, num_blocks: int) -> None:
+        if layout.block_size != BLOCK:
+            raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {layout.block_size}")
+        self._isa, self._layout = isa, layout
+        self.padded_dim = round_up(layout.head_dim, isa.lanes)
+        count = layout.group_size * layout.kv_heads
+        # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
+        spaced = zeros(NUMPY_TYPES[layout.dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * self.padded_dim)
+        self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
+        # Compile both now, and not in the middle of a hand-off.
+        self.read(0, np.empty(0, np.int32), range(0), memoryview(bytearray()))
+        self.write(0, np.empty(0, np.int32), range(0), memoryview(b""))
+
+    def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        return bool(self._transfer(group, slots, heads, out, reading=True))
+
+    def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        self._transfer(group, slots, heads, data, reading=False)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.pages[target] = self.pages[source]
+
+    def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
+        layers, dim = len(self._layout.groups[group].layers), self._layout.head_dim
+        flat = np.frombuffer(buffer, self.pages.dtype)
+        if len(flat) != layers * 2 * len(heads) * len(slots) * dim:
+            raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
+        sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
+        slots = np.array(slots, np.int32)
+        return Call(
+            transfer, self._isa, sizes=sizes, slots=slots, pages=self.pages, flat=flat, dim=dim, reading=reading
+        )()
+
+
+def transfer(
+    isa: Instructions, _task: Value, sizes: Array, slots: Array, pages: Array, flat: Array, dim: int, reading: bool
+) -> None:
+    """Copy between the pool and `flat`, [layers, 2, heads, tokens, dim]. Returns whether all it read was finite."""
+    layers, first_head, heads, tokens = (sizes[place].load() for place in range(4))
+    infinity = flat.encode(constant(np.inf))
+    largest = Variable((infinity & 0).spread(isa.lanes))  # as integers, the magnitudes that are not finite come last
+    token_bytes = pages.strides[2] * pages.dtype.itemsize // BLOCK
+    with loop(0, layers) as layer, loop(0, heads) as head, loop(0, tokens) as token:
+        slot = slots[token].load()
+        with when(slot >= 0):
+            place, offset = pages[slot // BLOCK, layer, first_head + head], slot % BLOCK
+            for line in range(0, token_bytes, LINE_BYTES):  # a share of the page that this block gives next
+                place.skip_bytes((BLOCK + offset) * token_bytes + line).prefetch()
+            page = Page(isa, place)
+            key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * dim] for kind in (0, 1))
+            for start, width in spans(dim, isa.lanes):
+                if reading:
+                    for row, load in ((key, page.load_key), (value, page.load_value)):
+                        bits = load(offset, start, width)
+                        row[start].store_bits(bits)
+                        magnitudes = (bits << 1 >> 1).shuffle([min(lane, width) for lane in range(isa.lanes)])
+                        largest.set(maximum(largest.get(), magnitudes))
+                else:
+                    page.store_key(offset, start, key[start].load_bits(width))
+                    page.store_value(offset, start, value[start].load_bits(width))
+    finish((reduce(maximum, largest.get()) < infinity).convert("zext", I64))

@@ -1,0 +1,69 @@
+"""From the output of the QKV projection to attention's inputs: head norms, the rotation, and the KV write."""
+
+import numpy as np
+
+from llm_engine.kernels.codegen.arrays import Array, scratch
+from llm_engine.kernels.codegen.flow import declare_tasks, loop, spans
+from llm_engine.kernels.codegen.values import F32, F64, Value, ceil_div, intrinsic, minimum
+from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.norm import TASK_ROWS, normalise
+from llm_engine.kernels.pages import BLOCK, Page
+
+
+def find_angles(
+    _isa: Instructions, task: Value, rows: Array, positions: Array, frequencies: Array, scale: float, out: Array
+) -> None:
+    """Fill `out`, [tokens, 2 (cos, sin), head_dim / 2], once a step for all the layers."""
+    declare_tasks(task, rows.load())
+    position = positions[task].load().convert("sitofp", F32)
+    with loop(0, out.shape[2]) as index:
+        # The angle is rounded to float32, as it was when the model was trained.
+        angle = (position * frequencies[index].load()).convert("fpext", F64)
+        for place, name in enumerate(("cos", "sin")):
+            out[task, place, index].store(intrinsic(name, angle).convert("fptrunc", F32) * scale)
+
+
+def rotate_and_store(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    positions: Array,
+    sequences: Array,
+    tables: Array,
+    qkv: Array,
+    angles: Array | None,
+    query_norm: Array | None,
+    key_norm: Array | None,
+    queries: Array,
+    pages: Array,
+    dim: int,
+    eps: float,
+) -> None:
+    """Write `queries`, [tokens, query heads of a KV head, dim] for each KV head, and the tokens' K and V."""
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    kv_heads, group = pages.shape[1], queries.shape[2]
+    turned = scratch(np.float32, dim)
+
+    def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
+        if norm is not None:
+            normalise(isa, head, norm, head, dim, eps)
+        if angles is None:
+            for start, width in spans(dim, isa.lanes):
+                out[start].store(head[start].load(width))
+            return
+        for start, width in spans(dim // 2, isa.lanes):
+            cos, sin = angles[row, 0, start].load(width), angles[row, 1, start].load(width)
+            low, high = head[start].load(width), head[start + dim // 2].load(width)
+            out[start].store(low * cos - high * sin)
+            out[start + dim // 2].store(high * cos + low * sin)
+
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
+        position = positions[row].load()
+        page = Page(isa, pages[tables[sequences[row].load(), position // BLOCK].load(), head])
+        key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
+        prepare(key, key_norm, row, turned)
+        for start, width in spans(dim, isa.lanes):
+            page.store_key(position % BLOCK, start, pages.encode(turned[start].load(width)))
+            page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
+        with loop(0, group) as member:
+            prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])

@@ -1,0 +1,142 @@
+"""A step's batch, in arrays that stay in place, and the attention kernels bound to them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm_engine.kernels.attention import FIRST_ROW, ITEM_WORDS, OUT_ROW, TOKENS, attend, item_tokens
+from llm_engine.kernels.codegen.arrays import NUMPY_TYPES, Array
+from llm_engine.kernels.codegen.flow import Variable, declare_tasks, loop
+from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.codegen.values import Index, Value, minimum
+from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.memory import zeros
+from llm_engine.kernels.pages import BLOCK, PagedKV
+from llm_engine.kernels.rotary import rotate_and_store
+from llm_engine.models.base import Batch
+from llm_engine.spec.config import EngineConfig
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
+
+    count: np.ndarray
+    picks: np.ndarray | None  # which of the step's tokens they are; None for all
+    item_count: np.ndarray
+    items: np.ndarray  # attention's work list for them
+
+
+class Step:
+    def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
+        self._isa, self._layout = isa, config.layout
+        layout, budget = config.layout, config.token_budget
+        self.kv = PagedKV(isa, layout, config.num_blocks)
+        self._counts = counts = zeros(np.int32, 4)
+        self.token_ids, self.positions, self._sequences, self._logit_rows = zeros(np.int32, 4, budget)
+        self._starts = zeros(np.int32, config.max_num_seqs + 1)
+        self._tables = zeros(np.int32, config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
+        items, wanted_items = zeros(np.int32, 2, budget, ITEM_WORDS)
+        self.every = Rows(counts[0:], None, counts[3:], items)
+        self.wanted = Rows(counts[1:], self._logit_rows, counts[1:], wanted_items)
+        group = heads // layout.kv_heads
+        self._queries = zeros(NUMPY_TYPES[isa.operand_dtype], layout.kv_heads, budget, group, self.kv.padded_dim)
+        self.plan = Call(
+            plan,
+            isa,
+            counts=counts,
+            starts=self._starts,
+            logit_rows=self._logit_rows,
+            sequences=self._sequences,
+            items=items,
+            wanted_items=wanted_items,
+            most=item_tokens(group),
+        )
+
+    def load(self, batch: Batch) -> None:
+        """Copy the batch in. `plan` must run before any other kernel."""
+        tokens, wanted, sequences = len(batch.token_ids), len(batch.logit_rows), len(batch.table_rows)
+        self._counts[:3] = tokens, wanted, sequences
+        self.token_ids[:tokens] = batch.token_ids
+        self.positions[:tokens] = batch.positions
+        self._logit_rows[:wanted] = batch.logit_rows
+        self._starts[: sequences + 1] = batch.query_starts
+        blocks = max(batch.positions.tolist(), default=0) // BLOCK + 1
+        self._tables[:sequences, :, :blocks] = batch.block_tables[batch.table_rows, :, :blocks]
+
+    def store(
+        self,
+        layer: int,
+        qkv: np.ndarray,
+        angles: np.ndarray | None = None,
+        query_norm: np.ndarray | None = None,
+        key_norm: np.ndarray | None = None,
+        eps: float = 0.0,
+    ) -> Call:
+        """The kernel that takes a layer's queries, keys and values from `qkv`, for every token."""
+        return Call(
+            rotate_and_store,
+            self._isa,
+            rows=self.every.count,
+            qkv=qkv,
+            angles=angles,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            eps=eps,
+            **self._shared(layer),
+        )
+
+    def attend(self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None) -> Call:
+        return Call(
+            attend,
+            self._isa,
+            item_count=rows.item_count,
+            items=rows.items,
+            out=out,
+            window=self._layout.layer_windows[layer],
+            scale=float(scale),
+            cap=cap and float(cap),
+            **self._shared(layer),
+        )
+
+    def _shared(self, layer: int) -> dict[str, object]:
+        group, place = self._layout.layer_places[layer]
+        return {
+            "positions": self.positions,
+            "sequences": self._sequences,
+            "tables": self._tables[:, group],
+            "queries": self._queries,
+            "pages": self.kv.pages[:, place],
+            "dim": self._layout.head_dim,
+        }
+
+
+def plan(
+    _isa: Instructions,
+    task: Value,
+    counts: Array,
+    starts: Array,
+    logit_rows: Array,
+    sequences: Array,
+    items: Array,
+    wanted_items: Array,
+    most: int,
+) -> None:
+    """Find each token's sequence, and make attention's two work lists."""
+
+    def add(item: Array, first_row: Value, tokens: Index, out_row: Value) -> None:
+        for word, value in ((FIRST_ROW, first_row), (TOKENS, tokens), (OUT_ROW, out_row)):
+            item[word].store(value)
+
+    declare_tasks(task, 1)
+    listed = Variable(0)
+    with loop(0, counts[2].load()) as sequence:
+        start, end = starts[sequence].load(), starts[sequence + 1].load()
+        with loop(start, end) as row:
+            sequences[row].store(sequence)
+        with loop(start, end, most) as row:
+            add(items[listed.get()], row, minimum(most, end - row), row)
+            listed.set(listed.get() + 1)
+    counts[3].store(listed.get())
+    with loop(0, counts[1].load()) as index:
+        add(wanted_items[index], logit_rows[index].load(), 1, index)
