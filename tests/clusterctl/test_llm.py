@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from clusterctl import LLM, RequestError, SamplingParams, StartError, StructuredOutputs, UsageError
+from tests.support import reference
+from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+PROMPTS = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in (1, 16, 17, 300)]
+QUESTION = [{"role": "user", "content": "why is the sky blue"}]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(tiny_checkpoint(), dtype="float32", num_blocks=256) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tiny_checkpoint())
+
+
+def test_a_batch_gives_the_tokens_of_transformers_in_order(llm):
+    replies = llm.generate(PROMPTS, GREEDY)
+    assert [reply.token_ids for reply in replies] == [reference.greedy(tiny_checkpoint(), ids, 12) for ids in PROMPTS]
+    assert [reply.usage.prompt_tokens for reply in replies] == [1, 16, 17, 300]
+    assert {(reply.finish_reason, reply.route) for reply in replies} == {("length", None)}
+
+
+def test_a_chat_is_templated_as_transformers_does_it(llm, tokenizer):
+    ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    expected = reference.greedy(tiny_checkpoint(), ids, 12)
+    (reply,) = llm.chat(QUESTION, GREEDY)
+    assert (reply.token_ids, reply.text) == (expected, tokenizer.decode(expected))
+    assert [each.token_ids for each in llm.chat([QUESTION, QUESTION], GREEDY)] == [expected, expected]
+
+
+def test_prompt_and_output_logprobs_are_those_of_transformers(llm):
+    (reply,) = llm.generate(PROMPTS[2], GREEDY, logprobs=2, prompt_logprobs=0)
+    ids = PROMPTS[2] + reply.token_ids
+    expected = reference.logprobs(tiny_checkpoint(), ids)[np.arange(len(ids) - 1), ids[1:]]
+    first, *entries = reply.prompt_logprobs + reply.logprobs
+    assert first.logprob is None
+    assert [entry.logprob for entry in entries] == pytest.approx(expected, abs=1e-3)
+    assert {len(entry.top) for entry in reply.logprobs} == {2}
+
+
+def test_one_prompt_may_be_text_ids_or_an_array(llm, tokenizer):
+    ids = tokenizer.encode("hello world")
+    replies = [llm.generate(prompt, GREEDY) for prompt in ("hello world", ids, np.array(ids), np.array([ids]))]
+    assert [[reply.token_ids for reply in batch] for batch in replies] == [[replies[0][0].token_ids]] * 4
+    assert llm.generate([]) == []
+
+
+def test_each_prompt_may_have_its_own_params(llm):
+    params = [SamplingParams(max_tokens=0), SamplingParams(max_tokens=3, n=2, ignore_eos=True)]
+    none, two = llm.generate(["a", "b"], params)
+    assert (none.token_ids, [len(sample.token_ids) for sample in two.samples]) == ([], [3, 3])
+    assert two.usage.completion_tokens == 6
+    with pytest.raises(RequestError, match="3 prompts and 2 SamplingParams"):
+        llm.generate(["a", "b", "c"], params)
+
+
+def test_a_stop_string_ends_its_own_prompt_only(llm):
+    plain, other = llm.generate(PROMPTS[1:3], GREEDY)
+    stop = plain.text[3:9]
+    stopped, beside = llm.generate(PROMPTS[1:3], [SamplingParams(temperature=0, stop=stop), GREEDY])
+    assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (plain.text.partition(stop)[0], "stop", stop)
+    assert beside.token_ids == other.token_ids
+
+
+def test_structured_output_is_enforced(llm):
+    (reply,) = llm.generate("hello", n=4, seed=1, structured_outputs=StructuredOutputs(regex=r"\d{3}"))
+    assert [(sample.text.isdigit(), len(sample.text)) for sample in reply.samples] == [(True, 3)] * 4
+
+
+def test_a_bad_prompt_is_named_and_harms_no_later_batch(llm):
+    with pytest.raises(RequestError, match=r"prompt 1: .*token id") as refusal:
+        llm.generate([[5], [VOCAB_SIZE]], GREEDY)
+    assert refusal.value.code == "invalid_request"
+    with pytest.raises(RequestError, match="messages must be a list"):
+        llm.chat("hello")
+    assert llm.generate(PROMPTS[0], GREEDY)[0].token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[0], 12)
+
+
+def test_progress_goes_to_standard_error_unless_turned_off(llm, capsys):
+    llm.generate(PROMPTS, GREEDY)
+    shown = capsys.readouterr()
+    assert (shown.out, "4/4 samples, 48 tokens" in shown.err) == ("", True)
+    llm.generate(PROMPTS, GREEDY, progress=False)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_bad_option_and_a_closed_model_say_so():
+    with pytest.raises(StartError, match="must be one of"):
+        LLM(tiny_checkpoint(), dtype="int4")
+    llm = LLM(tiny_checkpoint(), dtype="float32", num_blocks=16)
+    llm.close()
+    llm.close()
+    with pytest.raises(UsageError, match="closed"):
+        llm.generate("hello")
