@@ -11,7 +11,12 @@ import typer
 
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
+from clusterctl.commands.down import down
+from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
+from clusterctl.commands.logs import logs
+from clusterctl.commands.status import status
+from clusterctl.commands.up import up
 from clusterctl.errors import UsageError
 from llm_engine.spec.errors import RequestError, StartError
 
@@ -23,8 +28,13 @@ def clusterctl() -> None:
     """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
 
 
+app.command()(up)
+app.command()(status)
 app.command()(generate)
 app.command()(chat)
+app.command()(logs)
+app.command()(drain)
+app.command()(down)
 app.add_typer(cache, name="cache")
 
 

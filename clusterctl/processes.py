@@ -1,27 +1,55 @@
-"""Names processes in a way that survives the reuse of their pids."""
+"""Names and ends processes in ways that survive the reuse of their pids."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 import psutil
+
+POLL_S = 0.02
+KILL_TIMEOUT_S = 20.0
 
 
 @dataclass(frozen=True)
 class ProcessId:
     pid: int
     started_s: float  # since boot, which unlike the time of day never jumps
+    command: str  # tells it from a process that has the same pid and start after a reboot
 
     @classmethod
-    def of(cls, process: psutil.Process) -> "ProcessId":
-        return cls(process.pid, process.create_time() - psutil.boot_time())
+    def of(cls, process: psutil.Process) -> Self:
+        return cls(process.pid, round(process.create_time() - psutil.boot_time(), 2), " ".join(process.cmdline()))
 
     def find(self) -> psutil.Process | None:
         """The process, unless it has ended or another one has its pid now."""
-        try:
+        with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            same = abs(ProcessId.of(process).started_s - self.started_s) < 0.005
-            return process if same and process.status() != psutil.STATUS_ZOMBIE else None
-        except psutil.Error:
-            return None
+            if ProcessId.of(process) == self:
+                return process
+        return None
 
-    def alive(self) -> bool:
-        return self.find() is not None
+
+def has_ended(process: psutil.Process) -> bool:
+    """Its first thread can be a zombie while the others still hold its files and memory."""
+    try:
+        return not process.is_running() or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_for_end(process: psutil.Process, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not has_ended(process) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    return has_ended(process)
+
+
+def kill_descendants(root: psutil.Process) -> None:
+    """Goes on until none is left, since one may start another while it is being killed."""
+    deadline = time.monotonic() + KILL_TIMEOUT_S
+    while time.monotonic() < deadline and (alive := [p for p in root.children(recursive=True) if not has_ended(p)]):
+        for process in alive:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(POLL_S)

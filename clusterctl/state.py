@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shlex
+import shutil
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -33,7 +36,7 @@ class Serving:
     grpc: str
     http: str
     dashboard: str
-    tls_cert: str | None = None
+    tls_cert: str | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class StateFolder:
         self.logs = self.path / "logs"
         self.lock_file = self.path / "lock"
         self.admin_key_file = self.path / "admin.key"
+        self.dashboard_token_file = self.path / "dashboard.token"
         self._state_file = self.path / "state.json"
 
     def read(self) -> State | None:
@@ -75,9 +79,33 @@ class StateFolder:
         draft.write_text(json.dumps({"version": STATE_VERSION, **asdict(state)}, indent=2))
         draft.replace(self._state_file)
 
-    def forget(self) -> None:
-        self._state_file.unlink(missing_ok=True)
-        self.admin_key_file.unlink(missing_ok=True)
+    def forget(self, run_folder: str | Path) -> None:
+        """Removes the files that mean nothing once the cluster's processes have ended."""
+        shutil.rmtree(run_folder, ignore_errors=True)
+        for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
+            path.unlink(missing_ok=True)
+
+    def endpoint(self) -> Endpoint:
+        state = self.read()
+        if state is None or not state.keeper.find():
+            raise UsageError(f"no cluster named {self.name!r} is running; start one with `{self.command('up')}`")
+        if state.serving is None:
+            raise UsageError(f"cluster {self.name!r} is still starting; try again when `up` says that it serves")
+        return Endpoint(state.serving.grpc, state.serving.http, self.admin_key_file.read_text(), state.serving.tls_cert)
+
+    def command(self, verb: str) -> str:
+        """What the user types to apply a command to this cluster."""
+        return f"{_program()} {verb}" + ("" if self.name == DEFAULT_NAME else f" --name {self.name}")
+
+
+def _program() -> str:
+    """Ours may not be on PATH, as after scripts/up, and Kubernetes has a command of the same name."""
+    script = Path(sys.executable).with_name("clusterctl")
+    if not script.exists():
+        return shlex.join([sys.executable, "-m", "clusterctl"])
+    if (found := shutil.which("clusterctl")) and script.samefile(found):
+        return "clusterctl"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if Path.cwd() in script.parent.parents else script))
 
 
 def locate(name: str = DEFAULT_NAME, address: str | None = None) -> Endpoint:
@@ -85,11 +113,4 @@ def locate(name: str = DEFAULT_NAME, address: str | None = None) -> Endpoint:
     if address := address or os.environ.get("CLUSTERCTL_ADDRESS"):
         key = os.environ.get("CLUSTERCTL_ADMIN_KEY") or os.environ.get("CLUSTERCTL_API_KEY")
         return Endpoint(address, None, key or None, os.environ.get("CLUSTERCTL_TLS_CERT") or None)
-    folder = StateFolder(name)
-    state = folder.read()
-    if state is None or not state.keeper.alive():
-        flag = "" if name == DEFAULT_NAME else f" --name {name}"
-        raise UsageError(f"no cluster named {name!r} is running; start one with `clusterctl up{flag}`")
-    if state.serving is None:
-        raise UsageError(f"cluster {name!r} is still starting; try again when `clusterctl up` says that it is ready")
-    return Endpoint(state.serving.grpc, state.serving.http, folder.admin_key_file.read_text(), state.serving.tls_cert)
+    return StateFolder(name).endpoint()

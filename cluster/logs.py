@@ -1,0 +1,46 @@
+"""Each process writes its own log file, in one format that `clusterctl logs` can merge by time."""
+
+import faulthandler
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+FILE_BYTES = 32 << 20
+REQUEST_LOGGER = "clusterctl.requests"
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class LineFormatter(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        if record.name == REQUEST_LOGGER:
+            return json.dumps({"time": time, "source": self._source} | json.loads(record.getMessage()))
+        lines = [f"{time} {self._source} {record.levelname} {record.getMessage()}"]
+        if record.exc_info:
+            lines += ["  " + line for line in self.formatException(record.exc_info).splitlines()]
+        # Whatever a message quotes can neither forge a line nor steer a terminal.
+        return "\n".join(CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
+
+
+def start_logging(folder: Path, source: str, also_to_stderr: bool = False) -> None:
+    """Log to `source`.log. The Ray dashboard shows what an actor writes to stderr."""
+    handlers: list[logging.Handler] = [
+        RotatingFileHandler(folder / f"{source}.log", maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
+    ]
+    if also_to_stderr:
+        handlers.append(logging.StreamHandler(sys.stderr))
+    for handler in handlers:
+        handler.setFormatter(LineFormatter(source))
+    logging.basicConfig(level=logging.INFO, handlers=handlers, force=True)
+    logging.captureWarnings(True)
+    for chatty in ("httpx", "httpx2", "uvicorn"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    faulthandler.enable((folder / f"{source}.log").open("a"))

@@ -1,0 +1,60 @@
+"""Claims the cluster's ports before anything slow starts."""
+
+import errno
+import socket
+import sys
+from ipaddress import ip_address
+
+from llm_engine.spec.errors import StartError
+
+
+class PortClaims:
+    """Holds each port bound but not listening.
+
+    Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's
+    many connections can take it, neither during the start nor while the router is being replaced.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[str, socket.socket]] = {}
+
+    def claim(self, host: str, port: int, flag: str) -> int:
+        if port in self._held:
+            raise StartError(f"{self._held[port][0]} and {flag} are both {port}; change one")
+        family, address = _resolve(host)[0]
+        holder = socket.socket(family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((address, port))
+        except OSError as error:
+            holder.close()
+            if error.errno == errno.EADDRINUSE:
+                raise StartError(f"port {port} is in use; choose another with {flag} (0 picks a free one)") from error
+            raise StartError(
+                f"cannot listen on {join(host, port)}: {error.strerror}; check --host and {flag}"
+            ) from error
+        port = holder.getsockname()[1]
+        self._held[port] = flag, holder
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+
+def is_loopback(host: str) -> bool:
+    return all(ip_address(address).is_loopback for _, address in _resolve(host))
+
+
+def reachable_address(host: str, port: int) -> str:
+    """How a client on this machine reaches a server that listens on `host`."""
+    return join({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
+    try:
+        return [(family, str(at[0])) for family, *_, at in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"--host {host!r} is no address or known name; give one of this machine's") from error

@@ -1,0 +1,75 @@
+"""The Ray that a cluster starts for itself."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import ray
+
+from cluster.environment import is_confined
+from llm_engine.spec.errors import StartError
+
+OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; no tensor passes through it
+VITAL = ("gcs_server", "raylet")
+HOUSEKEEPING_NICENESS = 19
+
+
+class RayHead:
+    def __init__(self, folder: Path, dashboard_port: int) -> None:
+        self._folder, self._dashboard_port = folder, dashboard_port
+        self._vital: dict[str, psutil.Process] = {}
+
+    async def start(self) -> None:
+        # Ray's processes die with the thread that made them; those of the loop's executor last as long as the loop.
+        await asyncio.to_thread(self._start)
+
+    async def lost(self) -> str:
+        """Waits for the end of a process that Ray cannot go on without, and names it."""
+        while True:
+            for name, process in self._vital.items():
+                if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                    return name
+            await asyncio.sleep(1)
+
+    def _start(self) -> None:
+        if not is_confined():
+            raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+        try:
+            ray.init(
+                address="local",
+                namespace="clusterctl",
+                resources={"TPU": 0},  # finding one would make Ray ask the cloud's metadata address about it
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=True,
+                dashboard_host="127.0.0.1",
+                dashboard_port=self._dashboard_port,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(self._folder),
+            )
+        except Exception as error:
+            raise StartError(f"Ray did not start: {error}") from error
+        ray_files = os.path.dirname(ray.__file__) + os.sep
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                housekeeping = child.children(recursive=True)
+                if child.name() in VITAL:
+                    # The raylet keeps its priority, for the actors inherit it.
+                    self._vital[child.name()] = child
+                elif any(word.startswith(ray_files) for word in child.cmdline()):
+                    housekeeping.append(child)
+                else:
+                    continue
+                for process in housekeeping:
+                    _lower_priority(process)
+
+
+def _lower_priority(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        # Linux keeps a priority for each thread.
+        for task in [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]:
+            with suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, task, HOUSEKEEPING_NICENESS)

@@ -1,0 +1,100 @@
+"""The router's process. It imports neither Ray nor torch, and ends with its link to the supervisor."""
+
+import asyncio
+import gc
+import logging
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import uvloop
+from router.dispatch.dispatcher import Dispatcher
+
+from cluster.logs import start_logging
+from cluster.peer import CallError, Peer
+from cluster.router_service import RouterSetup
+from cluster.status import merge_status
+from router.server import Fronts
+from router.settings import Role
+
+logger = logging.getLogger("router")
+FLUSH_S = 0.1
+
+
+class SupervisedRouter:
+    """Answers the supervisor's calls."""
+
+    async def run(self) -> None:
+        calls = (self.start, self.attach, self.detach, self.drain, self.shut_down, self.ping)
+        self._supervisor = await Peer.parent({call.__name__: call for call in calls})
+        await self._supervisor.gone()
+        os._exit(0)
+
+    async def start(self, plain_setup: object, workers: dict[str, tuple[Role, str, int]]) -> None:
+        setup = msgspec.convert(plain_setup, RouterSetup)
+        start_logging(Path(setup.log_folder), "router")
+        logger.info("starting in process %d", os.getpid())
+        self._dispatcher = Dispatcher(setup.config, setup.dispatch, setup.stores, setup.secret, self._lost)
+        await self._dispatcher.start()
+        self._fronts = Fronts(
+            setup.config, setup.front, self._dispatcher, ClusterAdmin(self._supervisor, self._dispatcher)
+        )
+        await asyncio.gather(*(self._reattach(worker_id, *place) for worker_id, place in workers.items()))
+        await self._fronts.start()
+        gc.freeze()  # what the imports made lives for ever, and no collection should pause the streams to visit it
+
+    async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
+        await self._dispatcher.attach(worker_id, role, host, port)
+
+    async def detach(self, worker_id: str, cause: str) -> None:
+        self._dispatcher.detach(worker_id, cause)
+
+    async def drain(self, worker_id: str) -> None:
+        await self._dispatcher.drain(worker_id)
+
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        self._fronts.fail_readiness()
+        await asyncio.sleep(delay_s)
+        self._dispatcher.stop_admitting()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._dispatcher.idle(), grace_s)
+        await self._dispatcher.close()
+        await asyncio.sleep(FLUSH_S)
+        await self._fronts.close()
+
+    async def ping(self) -> None:
+        pass
+
+    async def _reattach(self, worker_id: str, role: Role, host: str, port: int) -> None:
+        try:
+            await self.attach(worker_id, role, host, port)
+        except Exception as error:
+            self._lost(worker_id, f"the new router cannot reach it: {error!r}")
+
+    def _lost(self, worker_id: str, cause: str) -> None:
+        self._supervisor.tell("lost", worker_id, cause)
+
+
+class ClusterAdmin:
+    """The `router.admin.Admin` of a real cluster."""
+
+    def __init__(self, supervisor: Peer, dispatcher: Dispatcher) -> None:
+        self._supervisor, self._dispatcher = supervisor, dispatcher
+
+    async def status(self) -> dict[str, Any]:
+        processes = await self._supervisor.call("describe")
+        dispatcher = self._dispatcher
+        return merge_status(processes, asdict(dispatcher.status()) | {"degraded": dispatcher.degraded})
+
+    async def drain(self, worker_id: str) -> None:
+        try:
+            await self._supervisor.call("drain", worker_id)
+        except CallError as error:
+            raise ValueError(str(error)) from None
+
+
+if __name__ == "__main__":
+    uvloop.run(SupervisedRouter().run())

@@ -1,0 +1,96 @@
+"""The supervisor's side of the router: starts its process, and tells each new one about the workers."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cluster.peer import CallError, Handlers, Peer, PeerGoneError
+from cluster.service import Service, first_of
+from kv_store.spec import StoreSpec
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+from router.front_settings import FrontSettings
+from router.settings import DispatchSettings, Role
+
+PING_EVERY_S = 2.0
+SILENCE_S = 30.0
+
+
+@dataclass(frozen=True)
+class RouterSetup:
+    config: EngineConfig
+    dispatch: DispatchSettings
+    front: FrontSettings
+    stores: tuple[StoreSpec, ...]
+    secret: str = field(repr=False)
+    log_folder: str
+
+
+class RouterService(Service):
+    def __init__(self, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
+        super().__init__("the router", start_timeout_s)
+        self._setup, self._handlers = setup, handlers
+        self._attached: dict[str, tuple[Role, str, int]] = {}
+        self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
+        self._started = asyncio.Event()
+
+    def describe(self) -> dict[str, object]:
+        return {"pid": self._process.pid, "restarts": self.restarts, "last_error": self.last_error}
+
+    async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
+        while True:
+            await self._started.wait()
+            async with self._changing:
+                try:
+                    await self._peer.call("attach", worker_id, role, host, port)
+                except PeerGoneError:
+                    self._started.clear()
+                else:
+                    self._attached[worker_id] = role, host, port
+                    return
+
+    async def detach(self, worker_id: str, cause: str) -> None:
+        async with self._changing:
+            if self._attached.pop(worker_id, None):
+                await self._peer.call("detach", worker_id, cause)
+
+    async def drain(self, worker_id: str) -> None:
+        await self._peer.call("drain", worker_id)
+
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        with suppress(PeerGoneError):
+            await self._peer.call("shut_down", delay_s, grace_s)
+
+    async def _start(self) -> None:
+        async with self._changing:
+            self._peer, self._process = await Peer.spawn("cluster.router_process", self._handlers)
+            try:
+                await self._peer.call("start", self._setup, self._attached)
+            except CallError as error:
+                raise StartError(str(error)) from error
+            except PeerGoneError as error:
+                raise StartError(f"the router ended at start, with status {await self._process.wait()}") from error
+            self._started.set()
+
+    async def _ended(self) -> str:
+        return await first_of(self._exited(), self._silent())
+
+    async def _exited(self) -> str:
+        status = await self._process.wait()
+        return f"its process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+
+    async def _silent(self) -> str:
+        while True:
+            await asyncio.sleep(PING_EVERY_S)
+            try:
+                with suppress(PeerGoneError):
+                    await asyncio.wait_for(self._peer.call("ping"), SILENCE_S)
+            except TimeoutError:
+                return f"it did not answer for {SILENCE_S:g} s"
+
+    async def _clear_away(self) -> None:
+        self._started.clear()
+        self._peer.close()
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        await self._process.wait()

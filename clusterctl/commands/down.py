@@ -1,0 +1,26 @@
+"""`clusterctl down`."""
+
+from contextlib import suppress
+
+import psutil
+
+from clusterctl.commands.options import Name
+from clusterctl.processes import kill_descendants, wait_for_end
+from clusterctl.state import DEFAULT_NAME, StateFolder
+
+
+def down(name: Name = DEFAULT_NAME) -> None:
+    """Let streams finish, then stop everything that `up` started."""
+    folder = StateFolder(name)
+    state = folder.read()
+    keeper = state.keeper.find() if state else None
+    if state and keeper:
+        with suppress(psutil.NoSuchProcess):
+            keeper.terminate()
+            if not wait_for_end(keeper, state.stop_timeout_s + 15):
+                kill_descendants(keeper)
+                keeper.kill()
+    # A keeper that was killed leaves its files behind. They may also be a newer cluster's by now.
+    if state and (left := folder.read()) and left.keeper == state.keeper:
+        folder.forget(state.run_folder)
+    print(f"Cluster {name!r} has stopped." if keeper else f"No cluster named {name!r} is running.")

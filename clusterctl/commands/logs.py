@@ -1,0 +1,37 @@
+"""`clusterctl logs`."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from clusterctl.commands.options import Name
+from clusterctl.errors import UsageError
+from clusterctl.log_reader import LogReader
+from clusterctl.state import DEFAULT_NAME, StateFolder
+
+FOLLOW_EVERY_S = 0.25
+
+
+def logs(
+    worker: Annotated[
+        str | None, typer.Argument(help="A worker's id, router or supervisor. Default: all of them, merged by time.")
+    ] = None,
+    request: Annotated[str | None, typer.Option(metavar="ID", help="Only the lines about one request.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new lines, until Ctrl-C.")] = False,
+    name: Name = DEFAULT_NAME,
+) -> None:
+    """Print the logs, also those of dead workers and of a cluster that has stopped."""
+    folder = StateFolder(name)
+    reader = LogReader(folder.logs, worker, request)
+    if not (sources := reader.sources()):
+        raise UsageError(f"cluster {name!r} has no logs in {folder.logs}; start it with `{folder.command('up')}`")
+    if worker and worker not in sources:
+        raise UsageError(f"there is no log of {worker!r}; choose from {', '.join(sources)}")
+    while True:
+        sys.stdout.buffer.writelines(reader.new_records())
+        sys.stdout.buffer.flush()
+        if not follow:
+            return
+        time.sleep(FOLLOW_EVERY_S)

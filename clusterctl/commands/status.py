@@ -1,0 +1,85 @@
+"""`clusterctl status`."""
+
+import json
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clusterctl.commands.options import Address, Name
+from clusterctl.state import DEFAULT_NAME, locate
+from llm_engine.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+WATCH_EVERY_S = 1.0
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, one object a line.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")] = False,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Show the pools, queues, memory, stores and counters."""
+    from rich.console import Console
+
+    from clusterctl.admin_client import AdminClient
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    with AdminClient(locate(name, address)) as admin:
+        first = admin.status()
+        if as_json:
+            print(json.dumps(first, indent=None if watch else 2), flush=True)
+        else:
+            console.print(render(first))
+        while watch:
+            time.sleep(WATCH_EVERY_S)
+            try:
+                latest = admin.status()
+            except RequestError as error:  # the router may be on its way back
+                typer.echo(error.message, err=True)
+                continue
+            if as_json:
+                print(json.dumps(latest), flush=True)
+            else:
+                with console:
+                    console.clear()
+                    console.print(render(latest))
+
+
+def render(status: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+
+    workers = Table("Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "PID", box=None, pad_edge=False)
+    for worker in status["workers"]:
+        workers.add_row(
+            worker["id"],
+            worker["state"],
+            str(worker["running"]),
+            str(worker["waiting"]),
+            f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
+            str(worker["restarts"]),
+            " ".join(map(str, worker["pids"])),
+        )
+    stores = Table("Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", box=None, pad_edge=False)
+    for store in status["stores"]:
+        sizes = (f"{store[f'{part}_bytes'] / 2**20:,.0f} MiB" for part in ("leased", "cached", "pinned", "capacity"))
+        stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}")
+    parts = [(worker["id"], worker) for worker in status["workers"]]
+    parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
+    counters = {"queued": status["queued"], **status["counters"]}
+    return Group(
+        f"{status['model']}: {status['state']}",
+        *(f"  {cause}" for cause in status["degraded"]),
+        "  ".join(f"{kind} {address}" for kind, address in status["endpoints"].items()),
+        "",
+        workers,
+        "",
+        stores,
+        "",
+        ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counters.items()),
+        *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
+    )

@@ -1,0 +1,122 @@
+"""Turns flags, a config file and the environment into one checked order for the cluster's processes."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec.structs import fields
+
+from clusterctl.errors import UsageError
+from clusterctl.order import SECRET_VARIABLES, Order, Secrets
+from clusterctl.up_options import UpOptions
+
+CONFIG_VERSION = "1"
+FILE_BYTES = 1 << 20
+FIELDS = {field.name: field for field in fields(UpOptions)}
+SWITCHES = {name for name, field in FIELDS.items() if isinstance(field.default, bool)}
+FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "tls_key")
+
+
+def make_order(flags: Mapping[str, Any], config_file: str | Path | None = None) -> Order:
+    """`flags` are by field name, and win over the file."""
+    values = _read_config(Path(config_file).expanduser().absolute()) if config_file else {}
+    for name, value in flags.items():
+        name = _known(name, "")
+        values[name] = _checked(name, value, Path.cwd(), "--" + name.replace("_", "-"))
+    options = UpOptions(**values)
+    if bool(options.tls_cert) != bool(options.tls_key):
+        raise UsageError("--tls-cert and --tls-key go together; give both")
+    if options.disaggregate == "always" and not options.prefill:
+        raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
+    return Order(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    # Nodes, because loading would lose a repeated key, and make the number 1e10 of a revision.
+    try:
+        root = yaml.compose(_read_text(path), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UsageError(f"{path} is not valid YAML: it holds control characters or is nested too deeply") from None
+    if root is None or _is_null(root):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} must hold one `flag: value` a line, such as `decode: 2`")
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        place = f"{path}, line {key.start_mark.line + 1}: "
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{place}a key must be the name of a flag")
+        name = key.value.replace("-", "_")
+        if name == "version":
+            if node.value != CONFIG_VERSION:
+                raise UsageError(f"{place}this clusterctl reads version {CONFIG_VERSION} of the config file only")
+            continue
+        negated = name.startswith("no_") and name[3:] in SWITCHES
+        name = name[3:] if negated else _known(name, place)
+        if name in values:
+            raise UsageError(f"{place}{key.value} is set twice; keep one")
+        if not _is_null(node):
+            value = _checked(name, _plain(node, name), path.parent, place + key.value)
+            values[name] = not value if negated else value
+    return values
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _plain(node: yaml.Node, name: str) -> object:
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
+    if not isinstance(node, yaml.ScalarNode):
+        return {}
+    return yaml.SafeLoader.bool_values.get(node.value.lower(), node.value) if name in SWITCHES else node.value
+
+
+def _known(name: str, place: str) -> str:
+    if name in FIELDS:
+        return name
+    close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
+    remedy = f"did you mean {close[0]}?" if close else "`clusterctl up --help` lists them"
+    raise UsageError(f"{place}there is no option {name!r}; {remedy}")
+
+
+def _checked(name: str, value: object, folder: Path, label: str) -> Any:
+    """The value in its field's type, with a path made absolute: the cluster runs in another folder."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(FIELDS[name].default, tuple) and isinstance(value, str):
+        value = [value]
+    try:
+        checked = msgspec.convert(value, FIELDS[name].type, strict=False)
+        msgspec.json.encode(checked)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        shown = "" if name == "store" else f" cannot be {value!r}"  # a store's URL may hold a password
+        raise UsageError(f"{label}{shown}: {error}; see `clusterctl up --help`") from None
+    if checked and name in (*FILE_OPTIONS, "model"):
+        path = os.path.abspath(folder / os.path.expanduser(checked))
+        if name != "model" and (os.path.isdir(path) or not os.access(path, os.R_OK)):
+            raise UsageError(f"{label}: there is no readable file {path}")
+        if name != "model" or os.path.exists(path) or checked.startswith((".", "~")):
+            return path
+    return checked
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > FILE_BYTES:
+        raise UsageError(f"{path} is larger than 1 MiB; is it the right file?")
+    return text

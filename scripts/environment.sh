@@ -1,0 +1,31 @@
+# Sourced by the other scripts: makes or refreshes .venv, and sets $root and $venv.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+find_python() {
+    # Vineyard has wheels up to 3.12, so those come first.
+    for candidate in ${PYTHON:-python3.12 python3.11 python3 python3.13}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "error: clusterctl needs Python 3.11 or newer; install one, or name it in \$PYTHON" >&2
+    return 1
+}
+
+# The folder counts too: a virtual environment holds absolute paths, and breaks when it is moved.
+wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
+
+if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+    python=$(find_python)
+    echo "Making $venv" >&2
+    "$python" -m venv --clear "$venv"
+fi
+if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    echo "Installing into $venv; the first time takes some minutes" >&2
+    (cd "$root" && "$venv/bin/python" -m pip install --constraint constraints.txt --editable '.[dev]') >&2
+    echo "$wanted" >"$venv/installed"
+fi
+export PATH=$PATH:$root/.tools/bin
