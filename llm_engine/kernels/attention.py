@@ -23,7 +23,7 @@ from llm_engine.kernels.codegen.values import (
     minimum,
     select,
 )
-from llm_engine.kernels.functions import LOG2_E, exp2, multiply_add, reduce, tanh
+from llm_engine.kernels.functions import LOG2_E, exp2, reduce, tanh
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.pages import BLOCK, KEYS, VALUES, Page
 from llm_engine.kernels.tile import Tile, row_tiles
@@ -90,7 +90,7 @@ def attend(
             segment.score(own_queries.rows_from(first), height)
             with loop(0, height) as row:
                 position = reach.end - tokens + (first + row) // group
-                softmax.weigh(first + row, segment, row, first_seen(position), position + 1)
+                softmax.weigh(first + row, segment, row, first_seen(position), minimum(position + 1, start + SEGMENT))
             segment.add_values(softmax.sums.rows_from(first), height)
 
     with loop(0, tokens) as token, loop(0, group) as member:
