@@ -24,7 +24,7 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 
 
 def build_grammar(kind: GrammarKind, value: Any) -> str:
-    """`value` is a schema, a regex, a list of strings or a Lark grammar. `json_object` takes none."""
+    """`value` is a schema or its text, a regex, a list of strings or a Lark grammar. `json_object` ignores it."""
     if kind == "json_object":
         kind, value = "json_schema", {"type": "object"}
     _check_text(kind, value)
@@ -62,6 +62,11 @@ def _check_text(kind: GrammarKind, value: Any) -> None:
 
 
 def _with_options(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, str):
+        try:
+            schema = msgspec.json.decode(schema)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise RequestError("invalid_request", f"the schema is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError("invalid_request", "a JSON schema must be an object")
     return schema | {"x-guidance": _JSON_OPTIONS}
