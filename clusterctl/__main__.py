@@ -9,6 +9,7 @@ if __name__ == "__main__" and sys.path[0] == os.getcwd():
 
 import typer
 
+from clusterctl.commands.bench import bench
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
 from clusterctl.commands.down import down
@@ -32,6 +33,7 @@ app.command()(up)
 app.command()(status)
 app.command()(generate)
 app.command()(chat)
+app.command()(bench)
 app.command()(logs)
 app.command()(drain)
 app.command()(down)

@@ -1,0 +1,1 @@
+"""`clusterctl bench`: load for any OpenAI-compatible server, and what it shows."""

@@ -1,0 +1,105 @@
+"""Puts one server under load: a single run, or as many as the search for goodput needs."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from rich.progress import Progress
+
+from clusterctl.bench import search
+from clusterctl.bench.client import ClientOptions, LoadClient, Reply, Server, connect, printable
+from clusterctl.bench.results import Load, Objectives, Result, Run
+from clusterctl.bench.statistics import summarize
+from clusterctl.bench.workloads import Part, Request, schedule, typical
+from clusterctl.errors import UsageError
+
+_WARM_UP = Request((Part("warm-up", 16),), output_tokens=4, arrival=0)
+_WARM_UP_REQUESTS = 4  # at once, so that several workers get one
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: Sequence[Request]
+    load: Load | None  # None: search if there are objectives, else the rate of `own_rate`
+    objectives: Objectives | None
+    seed: int
+    client: ClientOptions
+
+
+async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> Result:
+    """Raises UsageError if the server fails before the first run."""
+    runs: list[Run] = []
+    salt = f"{plan.seed}/{name}"
+    async with connect(server, plan.client) as client:
+        await asyncio.gather(*(_must_serve(client, _WARM_UP, f"{salt}/{n}") for n in range(_WARM_UP_REQUESTS)))
+
+        async def run_at(load: Load) -> Run:
+            # New text for each run, or it would hit what the one before left in the cache.
+            runs.append(await _run(client, plan, load, f"{salt}/run {len(runs)}", progress))
+            return runs[-1]
+
+        if plan.load or not plan.objectives:
+            await run_at(plan.load or Load(await own_rate(client, plan.requests, salt)))
+            return Result(name, printable(client.model), runs)
+        met_shares: dict[float, float] = {}
+        first_rate = await own_rate(client, plan.requests, salt)
+        while rate := search.next_rate(met_shares, first_rate):
+            met_shares[rate] = (await run_at(Load(rate))).met_share or 0.0
+        return Result(name, printable(client.model), runs, search.goodput(met_shares))
+
+
+async def own_rate(client: LoadClient, requests: Sequence[Request], salt: str) -> float:
+    """The rate at which the server would finish typical requests if it took them one at a time."""
+    reply = await _must_serve(client, typical(requests), salt)
+    return 1 / (reply.ended_s - reply.sent_s)
+
+
+async def _must_serve(client: LoadClient, request: Request, salt: str) -> Reply:
+    reply = await client.send(request, salt)
+    if reply.error is not None:
+        raise UsageError(
+            f"a trial request failed ({reply.error}); check --url, --model and the lengths, "
+            "and for a server without vLLM's extensions try --prompt-form chat --no-ignore-eos"
+        )
+    return reply
+
+
+async def _run(client: LoadClient, plan: Plan, load: Load, salt: str, progress: Progress) -> Run:
+    bar, failed = progress.add_task(str(load), total=len(plan.requests), failed=0), 0
+
+    def count(reply: Reply) -> None:
+        nonlocal failed
+        failed += reply.error is not None
+        progress.update(bar, advance=1, failed=failed)
+
+    try:
+        replies = await send_all(client, plan.requests, load, salt, count)
+    finally:
+        progress.remove_task(bar)
+    run = summarize(load, plan.requests, replies, plan.objectives)
+    met = "" if run.met_share is None else f", {run.met_share:.0%} met the objectives"
+    progress.console.print(f"{load}: {run.requests} requests in {run.duration_s:.1f} s, {run.failed} failed{met}")
+    return run
+
+
+async def send_all(
+    client: LoadClient, requests: Sequence[Request], load: Load, salt: str, on_reply: Callable[[Reply], None]
+) -> list[Reply]:
+    """Starts the requests in order: each at its time, or when a seat is free."""
+    seats = asyncio.Semaphore(load.concurrency or len(requests))
+    offsets_s = schedule(requests, load.rate) if load.rate else [0.0] * len(requests)
+
+    async def send(request: Request, due_s: float) -> Reply:
+        reply = await client.send(request, salt)
+        seats.release()
+        on_reply(reply)
+        return replace(reply, late_s=max(0.0, reply.sent_s - due_s)) if load.rate else reply
+
+    start_s, tasks = perf_counter(), []
+    async with asyncio.TaskGroup() as group:
+        for request, offset_s in zip(requests, offsets_s, strict=True):
+            await asyncio.sleep(start_s + offset_s - perf_counter())
+            await seats.acquire()
+            tasks.append(group.create_task(send(request, start_s + offset_s)))
+    return [task.result() for task in tasks]

@@ -1,0 +1,131 @@
+"""A report in words and tables, the same for the terminal and the HTML page."""
+
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+from clusterctl.bench.results import Goodput, Objectives, Report, Result, Run
+
+_SHOWN_CAUSES = 5
+_LATE_MS = 100
+_STEADY_RUN = 5  # in first-token objectives: arrivals over less time are a burst, not a rate
+
+
+class Table(NamedTuple):
+    head: list[str]
+    rows: list[list[str]]
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[str]
+    tables: list[Table]
+
+
+def overview(report: Report) -> Section:
+    """For a comparison, it has a row for each cluster."""
+    lines = []
+    if objectives := report.objectives:
+        limits = (("first token", objectives.ttft_ms), ("slowest tenth of a request's gaps", objectives.tpot_ms))
+        lines.append("Objectives: " + "; ".join(f"{what} in {limit:,g} ms" for what, limit in limits if limit) + ".")
+    title = f"{report.workload} on {report.results[0].model}"
+    if len(report.results) == 1:
+        return Section(title, lines, [])
+    if report.recommendation:
+        lines += [f"Recommended: clusterctl up {report.recommendation.flags}", report.recommendation.reason]
+    else:
+        lines.append("No cluster served the workload well enough to recommend; ease the objectives or the load.")
+    searched = report.results[0].goodput is not None
+    rows = []
+    for result in report.results:
+        cells = _run_cells(result.shown) if result.runs else ["-"] * len(_RUN_HEAD)
+        rows.append([result.name, *([_goodput(result.goodput)] if searched else []), *cells])
+    return Section(title, lines, [Table(["Flags", *(["Goodput, requests/s"] if searched else []), *_RUN_HEAD], rows)])
+
+
+def details(result: Result, objectives: Objectives | None) -> Section:
+    if result.error:
+        return Section(result.name, [f"Not measured: {result.error}"], [])
+    run, lines, tables = result.shown, [], []
+    if found := result.goodput:
+        lines.append(f"Goodput: {_goodput(found)} requests/s.")
+        if found.rate and objectives and run.records[-1].sent_s * 1e3 < _STEADY_RUN * (objectives.ttft_ms or 0):
+            lines.append("That run was too short for a queue to build up, so this may be too high; raise --requests.")
+        runs = sorted(result.runs, key=lambda run: run.load.rate or 0)
+        tables.append(Table(["Load", *_RUN_HEAD], [[str(run.load), *_run_cells(run)] for run in runs]))
+    times = {
+        "First token": run.ttft_ms,
+        "Time per token": run.token_ms,
+        "Slowest tenth of gaps": run.slow_gap_ms,
+        "Every gap": run.gap_ms,
+        "Whole request": run.latency_ms,
+    }
+    rows = [[name, *map(_number, vars(spread).values())] for name, spread in times.items() if spread]
+    tables.append(Table([f"ms, {run.load}", "Mean", "p50", "p90", "p99", "Max"], rows))
+    return Section(result.name, lines + _run_lines(run), tables)
+
+
+def show(report: Report, console: Console) -> None:
+    sections = [details(result, report.objectives) for result in report.results]
+    for section in [overview(report), *sections] if len(sections) == 1 else [*sections, overview(report)]:
+        console.print()
+        console.print(section.title, style="bold")
+        for line in section.lines:
+            console.print(line, soft_wrap=True)
+        for head, rows in section.tables:
+            table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+            for index, name in enumerate(head):
+                table.add_column(name, justify="right" if index else "left", overflow="fold")
+            for row in rows:
+                table.add_row(*row)
+            console.line()
+            console.print(table)
+
+
+_RUN_HEAD = ["Met", "Failed", "Tokens/s", "First token p90, ms", "Slow gaps p90, ms"]
+
+
+def _run_cells(run: Run) -> list[str]:
+    met = "-" if run.met_share is None else f"{run.met_share:.0%}"
+    times = [_number(spread.p90) if spread else "-" for spread in (run.ttft_ms, run.slow_gap_ms)]
+    return [met, str(run.failed), _number(run.output_tokens_per_s), *times]
+
+
+def _run_lines(run: Run) -> list[str]:
+    lines = [
+        f"{run.requests:,} requests, {run.load}, took {run.duration_s:,.1f} s: {run.failed:,} failed, "
+        f"{_number(run.requests_per_s)} requests/s, {_number(run.output_tokens_per_s)} output tokens/s."
+    ]
+    if run.met_share is not None:
+        lines.append(f"{run.met_share:.0%} of them met the objectives.")
+    if run.cached_tokens is None and run.ceiling_tokens:
+        lines.append(f"The server does not report cache hits. The ceiling is {run.ceiling_tokens:,} prompt tokens.")
+    elif run.cached_tokens is not None and run.ceiling_tokens:
+        lines.append(
+            f"Cache hits: {run.cached_tokens:,} of {run.prompt_tokens:,} prompt tokens "
+            f"({run.cached_tokens / run.prompt_tokens:.1%}). The ceiling is {run.ceiling_tokens:,}, "
+            f"so {run.cached_tokens / run.ceiling_tokens:.1%} of it was reached."
+        )
+    causes = list(run.failures.items())
+    lines += [f"{count:,} failed with: {cause}" for cause, count in causes[:_SHOWN_CAUSES]]
+    if others := sum(count for _, count in causes[_SHOWN_CAUSES:]):
+        lines.append(f"{others:,} failed with other causes, which the JSON report lists.")
+    if run.short:
+        lines.append(f"{run.short:,} replies ended early, so the server did less work than was asked.")
+    if run.late_ms > _LATE_MS:
+        lines.append(f"The client sent requests up to {run.late_ms:,.0f} ms late; give it a core of its own.")
+    return lines
+
+
+def _goodput(found: Goodput | None) -> str:
+    if found is None:
+        return "-"
+    if found.missed_rate is None:
+        return f"at least {found.rate:.3g}"
+    return f"{found.rate:.3g}" if found.rate else f"under {found.missed_rate:.3g}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -1,0 +1,37 @@
+"""Finds the server to measure: the one at a URL, or a cluster of ours."""
+
+import os
+from urllib.parse import urlsplit
+
+from clusterctl.bench.client import Server
+from clusterctl.errors import UsageError
+from clusterctl.state import locate
+
+KEY_VARIABLE = "CLUSTERCTL_BENCH_KEY"  # its own, so that a cluster's keys never go to another server
+
+
+def server_at(url: str, model: str | None) -> Server:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username is not None or parts.query or parts.fragment:
+        raise UsageError(f"--url must look like http://127.0.0.1:8000; a key goes in ${KEY_VARIABLE}")
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"${KEY_VARIABLE} must be one key, in printable ASCII")
+    return Server(parts.geturl().rstrip("/").removesuffix("/v1"), model, key, os.environ.get("CLUSTERCTL_TLS_CERT"))
+
+
+def cluster_server(name: str, address: str | None, model: str | None) -> Server:
+    endpoint = locate(name, address)
+    url = endpoint.http
+    if url is None:
+        from clusterctl.admin_client import AdminClient
+
+        with AdminClient(endpoint) as admin:
+            own = urlsplit(admin.status()["endpoints"]["http"])
+        # The cluster knows the address that it listens on, which need not be the one that reaches it.
+        url = f"{own.scheme}://{endpoint.grpc.rpartition(':')[0]}:{own.port}"
+    return Server(url, model, endpoint.admin_key, os.environ.get("CLUSTERCTL_TLS_CERT"))

@@ -1,0 +1,117 @@
+"""`clusterctl bench`: load, trace replay and comparison."""
+
+import math
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from clusterctl.bench.workloads import Workload, synthetic
+from clusterctl.commands.options import Address, Name
+from clusterctl.errors import UsageError
+from clusterctl.state import DEFAULT_NAME
+
+DEFAULT_REQUESTS = 60
+DEFAULT_CONCURRENCY = 8
+DEFAULT_BLOCK_TOKENS = 64
+DEFAULT_WORKERS = 2
+_MOST = 1_000_000
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value >= 1e-3):
+        raise typer.BadParameter("must be a number of at least 0.001")
+    return value
+
+
+def _option(panel: str, metavar: str | None, description: str, *names: str, **checks: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel=panel, **checks)
+
+
+def _count(panel: str, description: str, least: int = 1, most: int = _MOST) -> Any:
+    return _option(panel, "N", description, min=least, max=most)
+
+
+def _amount(panel: str, metavar: str, description: str) -> Any:
+    return _option(panel, metavar, description, callback=_positive)
+
+
+def bench(
+    url: Annotated[
+        str | None, _option("Server", "<url>", "Any OpenAI-compatible server. Default: the cluster.")
+    ] = None,
+    model: Annotated[str | None, _option("Server", "NAME", "Default: the first that the server lists.")] = None,
+    prompt_form: Annotated[
+        Literal["ids", "text", "chat"], _option("Server", None, "Token ids, words, or words in a chat turn.")
+    ] = "ids",
+    ignore_eos: Annotated[bool, _option("Server", None, "Ask for replies of an exact length.")] = True,
+    timeout: Annotated[float, _amount("Server", "SECONDS", "A request that takes longer has failed.")] = 600,
+    workload: Annotated[Workload | None, _option("Workload", None, "Default: chat.")] = None,
+    requests: Annotated[int | None, _count("Workload", "In each run. Default: 60, or the whole trace.")] = None,
+    input_tokens: Annotated[int | None, _count("Workload", "In place of the workload's prompt length.")] = None,
+    output_tokens: Annotated[int | None, _count("Workload", "In place of the workload's reply length.")] = None,
+    trace: Annotated[Path | None, _option("Workload", "FILE", "Replay a trace in Mooncake's format.")] = None,
+    block_tokens: Annotated[int | None, _count("Workload", "For each 512 in the trace. Default: 64.", most=512)] = None,
+    seed: Annotated[int | None, _option("Workload", "N", "Of the prompts' text. Default: new.", min=0)] = None,
+    rate: Annotated[float | None, _amount("Load", "PER_SECOND", "Poisson arrivals, or a trace's at this mean.")] = None,
+    concurrency: Annotated[int | None, _count("Load", "Keep this many requests running. Default: 8.")] = None,
+    ttft_slo: Annotated[float | None, _amount("Load", "MS", "Objective for the first token.")] = None,
+    tpot_slo: Annotated[float | None, _amount("Load", "MS", "Objective for a request's slowest tenth of gaps.")] = None,
+    compare: Annotated[
+        bool, _option("Comparison", None, "Start a cluster of each layout in turn.", "--compare")
+    ] = False,
+    workers: Annotated[int | None, _count("Comparison", "To split between the pools. Default: 2.", 2, 128)] = None,
+    token_budget: Annotated[
+        list[int] | None, _count("Comparison", "One to try in colocated mode; repeat it. Default: 32, 128, 512.")
+    ] = None,
+    config: Annotated[Path | None, _option("Comparison", "FILE", "The other options of `up`, in YAML.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="Write PATH.json and PATH.html.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the JSON report in place of the tables.")] = False,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Measure a server under load. With an objective and no --rate or --concurrency, search for its goodput."""
+    from clusterctl.bench.client import ClientOptions
+    from clusterctl.bench.compare import TOKEN_BUDGETS, layouts
+    from clusterctl.bench.measure import Plan
+    from clusterctl.bench.results import Load, Objectives
+    from clusterctl.bench.session import Session
+    from clusterctl.bench.target import cluster_server, server_at
+    from clusterctl.bench.trace import read_trace
+
+    other_cluster = name != DEFAULT_NAME
+    _refuse(rate, "with --rate", concurrency=concurrency)
+    _refuse(trace, "with --trace", workload=workload, input_tokens=input_tokens, output_tokens=output_tokens)
+    _refuse(not trace, "without --trace", block_tokens=block_tokens)
+    _refuse(url, "with --url", name=other_cluster, address=address)
+    _refuse(compare, "with --compare, which starts its own clusters", url=url, name=other_cluster, address=address)
+    _refuse(not compare, "without --compare", workers=workers, token_budget=token_budget, config=config)
+    _refuse(workload == "mixed", "with mixed lengths", input_tokens=input_tokens, output_tokens=output_tokens)
+
+    if trace:
+        work = read_trace(trace, block_tokens or DEFAULT_BLOCK_TOKENS, requests)
+    else:
+        work = synthetic(workload or "chat", requests or DEFAULT_REQUESTS, input_tokens, output_tokens)
+    objectives = Objectives(ttft_slo, tpot_slo) if ttft_slo or tpot_slo else None
+    load = Load(rate, concurrency) if rate or concurrency else None
+    # A trace is replayed at the server's own pace, but clusters that are compared must all get the same load.
+    if not (load or objectives) and (compare or not trace):
+        load = Load(concurrency=DEFAULT_CONCURRENCY)
+    seed = secrets.randbits(32) if seed is None else seed
+    plan = Plan(work, load, objectives, seed, ClientOptions(prompt_form, ignore_eos, timeout))
+
+    session = Session(trace.name if trace else workload or "chat", plan, out)
+    if compare:
+        session.compare(layouts(workers or DEFAULT_WORKERS, token_budget or TOKEN_BUDGETS), model, config)
+    else:
+        session.measure(cluster_server(name, address, model) if url is None else server_at(url, model))
+    session.show(as_json)
+    if all(run.failed == run.requests for result in session.report.results for run in result.runs):
+        raise UsageError("every request failed; the report gives the causes")
+
+
+def _refuse(condition: object, situation: str, **flags: object) -> None:
+    for flag, value in flags.items():
+        if condition and value:
+            raise UsageError(f"--{flag.replace('_', '-')} cannot be used {situation}; leave it out")

@@ -1,0 +1,154 @@
+import json
+import re
+from html.parser import HTMLParser
+from itertools import count
+
+import pytest
+from typer.testing import CliRunner
+
+from clusterctl.__main__ import app
+from clusterctl.errors import UsageError
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.scripted_server import scripted_server, whole_answer
+
+SMALL = ("--requests", 10, "--input-tokens", 32, "--output-tokens", 4)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs the command. Gives what it printed, the JSON report and the HTML report."""
+
+    def run(*arguments):
+        command = ["bench", "--out", tmp_path / "report", *arguments]
+        result = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout, json.loads((tmp_path / "report.json").read_text()), (tmp_path / "report.html").read_text()
+
+    return run
+
+
+def only_run(report):
+    ((run,),) = (result["runs"] for result in report["results"])
+    return run
+
+
+def tags(page):
+    parser, found = HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: found.append(tag)
+    parser.feed(page)
+    return found
+
+
+@pytest.mark.parametrize("form", ["ids", "text", "chat"])
+def test_a_cluster_is_measured_in_each_prompt_form(bench, tiny_cluster, form):
+    printed, report, _ = bench("--name", tiny_cluster.name, "--prompt-form", form, "--rate", 50, "--json", *SMALL)
+    run = only_run(report)
+    assert json.loads(printed) == report and report["version"] == 1
+    assert [(record["output_tokens"], record["error"]) for record in run["records"]] == [(4, None)] * 10
+    assert 0 < run["ttft_ms"]["p50"] <= run["ttft_ms"]["max"] < run["latency_ms"]["max"]
+    if form == "ids":
+        assert (run["prompt_tokens"], run["cached_tokens"]) == (320, 0)
+
+
+def test_a_replayed_trace_hits_its_ceiling_each_time(bench, tiny_cluster, tmp_path, monkeypatch):
+    prompts = [[0, 1, 2], [0, 1, 3], [4, 5], [0, 1, 2, 6], [4, 7]]
+    lines = [json.dumps({"timestamp": 7 * at, "output_length": 20, "hash_ids": ids}) for at, ids in enumerate(prompts)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(lines))
+    monkeypatch.setenv("CLUSTERCTL_ADMIN_KEY", tiny_cluster.endpoint.admin_key)
+    for target in (("--url", tiny_cluster.http_url + "/v1/"), ("--address", tiny_cluster.grpc_address)):
+        printed, report, _ = bench(*target, "--trace", tmp_path / "trace.jsonl", "--concurrency", 1)
+        assert [record["cached_tokens"] for record in only_run(report)["records"]] == [0, 128, 0, 192, 64]
+        assert "The ceiling is 384, so 100.0% of it was reached" in printed
+
+
+def test_prompts_that_are_too_long_are_failures_with_the_cluster_s_cause(bench, tiny_cluster, tmp_path):
+    with pytest.raises(UsageError, match="every request failed"):
+        bench("--name", tiny_cluster.name, "--requests", 3, "--input-tokens", 50_000)
+    ((cause, times),) = only_run(json.loads((tmp_path / "report.json").read_text()))["failures"].items()
+    assert re.match("HTTP 400: .*50,?000", cause) and times == 3
+
+
+def test_a_comparison_starts_each_cluster_and_recommends_one(bench, tmp_path, monkeypatch):
+    from clusterctl.bench import compare
+
+    chosen = compare.layouts(2, [32])[1:3]
+    monkeypatch.setattr(compare, "layouts", lambda *_: chosen)  # each start takes several seconds
+    monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path / "home"))
+    (tmp_path / "up.yaml").write_text("dtype: float32\nserved-model-name: tiny\n")
+    printed, report, page = bench("--compare", "--model", tiny_checkpoint(), "--config", tmp_path / "up.yaml", *SMALL)
+    results = report["results"]
+    assert [(result["name"], result["model"], result["runs"][0]["failed"]) for result in results] == [
+        (layout.flags, "tiny", 0) for layout in chosen
+    ]
+    fastest = max(results, key=lambda result: result["runs"][0]["output_tokens_per_s"])["name"]
+    assert f"Recommended: clusterctl up {fastest}" in printed and f"Recommended: clusterctl up {fastest}" in page
+
+
+def test_the_search_finds_where_a_server_starts_to_refuse(bench):
+    calls = count()
+
+    def script(body):  # five trial requests, then two good runs
+        return whole_answer(body) if next(calls) < 5 + 2 * 10 else (429, "busy")
+
+    with scripted_server(script) as (url, received):
+        printed, report, page = bench("--url", url, "--ttft-slo", 60_000, "--tpot-slo", 60_000, *SMALL)
+    (result,) = report["results"]
+    assert [run["met_share"] for run in result["runs"]] == [1, 1, 0, 0, 0, 0]
+    assert result["goodput"]["rate"] == result["runs"][1]["load"]["rate"]
+    assert len({tuple(body["prompt"][:16]) for _, _, body in received}) == len(received)
+    assert "too short for a queue to build up" in printed and tags(page).count("svg") == 5
+
+
+def test_a_trace_with_no_load_given_goes_at_the_server_s_own_pace(bench, tmp_path):
+    (tmp_path / "trace.jsonl").write_text(
+        "".join(f'{{"timestamp": {hour * 3_600_000}, "output_length": 1, "hash_ids": [1]}}\n' for hour in range(3))
+    )
+    with scripted_server() as (url, _):
+        printed, report, _ = bench("--url", url, "--trace", tmp_path / "trace.jsonl", "--block-tokens", 16)
+    run = only_run(report)
+    assert (run["requests"], run["failed"], run["cached_tokens"], run["ceiling_tokens"]) == (3, 0, None, 32)
+    assert "does not report cache hits" in printed
+
+
+def test_a_server_s_words_stay_text_and_the_page_needs_nothing_else(bench):
+    calls, words = count(), "<script>alert(1)</script> [/bold] :smile:"
+
+    def script(body):
+        return (500, words) if next(calls) in (6, 7) else whole_answer(body)
+
+    with scripted_server(script, model="<img src=x>\x1b[2J") as (url, _):
+        printed, _, page = bench("--url", url, *SMALL)
+    assert f"2 failed with: HTTP 500: {words}" in printed and "\x1b[2J" not in printed
+    assert "&lt;script&gt;alert(1)" in page
+    assert not {"script", "img", "link", "a"} & set(tags(page))
+
+
+def test_only_the_key_meant_for_a_url_goes_to_it_and_no_report_holds_it(bench, monkeypatch):
+    monkeypatch.setenv("CLUSTERCTL_API_KEY", "for-the-cluster")
+    with scripted_server() as (url, received):
+        bench("--url", url, *SMALL)
+        assert {headers["Authorization"] for _, headers, _ in received} == {None}
+        monkeypatch.setenv("CLUSTERCTL_BENCH_KEY", "for-the-url\n")
+        outputs = bench("--url", url, *SMALL)
+    assert received[-1][1]["Authorization"] == "Bearer for-the-url"
+    assert "for-the-url" not in str(outputs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--url URL --rate 1 --concurrency 2", "--concurrency cannot be used with --rate"),
+        ("--url URL --compare", "--url cannot be used with --compare"),
+        ("--url URL --workers 3", "--workers cannot be used without --compare"),
+        ("--url URL --trace missing.jsonl", "cannot read the trace"),
+        ("--url URL --out missing/report", "cannot write reports"),
+        ("--url URL/elsewhere", "cannot read .*/elsewhere/v1/models .HTTP 404"),
+        ("--url URL?key=1", "--url must look like"),
+        ("--url URL", "a trial request failed .HTTP 401: who are you"),
+        ("--name never-started", "no cluster named"),
+        ("--compare --config missing.yaml", "cannot read"),
+    ],
+)
+def test_a_mistake_is_one_line_with_its_cause(bench, arguments, cause):
+    with scripted_server(lambda body: (401, "who are you")) as (url, _), pytest.raises(UsageError, match=cause):
+        bench(*arguments.replace("URL", url).split())

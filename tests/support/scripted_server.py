@@ -1,0 +1,55 @@
+"""An OpenAI-compatible server that behaves as a test tells it to, which a real one cannot be made to."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def token(text="x", finish_reason=None):
+    return {"choices": [{"text": text, "finish_reason": finish_reason}]}
+
+
+def whole_answer(body):
+    count = body["max_tokens"]
+    usage = {"prompt_tokens": len(body.get("prompt", "")), "completion_tokens": count}
+    return [*[token()] * (count - 1), token(finish_reason="length"), {"choices": [], "usage": usage}]
+
+
+@contextmanager
+def scripted_server(script=whole_answer, model="scripted"):
+    """Yields the URL and the list of (path, headers, body) received.
+
+    `script(body)` returns (status, text), or the events to stream: each a dict, or bytes to send as they are.
+    """
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer((200, json.dumps({"data": [{"id": model}]})) if self.path == "/v1/models" else (404, ""))
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            received.append((self.path, self.headers, body))
+            with suppress(ConnectionError):
+                self.answer(script(body))
+
+        def answer(self, answer):
+            status, events = (answer[0], [answer[1].encode()]) if isinstance(answer, tuple) else (200, answer)
+            self.send_response(status)
+            self.end_headers()
+            for event in events:
+                self.wfile.write(event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode())
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", received
+        finally:
+            server.shutdown()
