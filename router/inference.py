@@ -58,7 +58,7 @@ class Inference:
         self._dispatcher = dispatcher
         self._grammars = GrammarChecker(config)
         self._prompt_lane = _Lane("tokenizing", threads=4, max_waiting=1024)
-        self._grammar_lane = _Lane("grammar checks", threads=2, max_waiting=256)
+        self._grammar_lane = _Lane("grammar checks", threads=1, max_waiting=256)
         self._tokenize_lane = _Lane("the tokenizer", threads=1, max_waiting=256)
 
     def check_model(self, name: str | None) -> None:
@@ -99,6 +99,7 @@ class Inference:
     def close(self) -> None:
         for lane in (self._prompt_lane, self._grammar_lane, self._tokenize_lane):
             lane.close()
+        self._grammars.close()
 
     async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
         if not requests:
@@ -109,6 +110,9 @@ class Inference:
         # Before any work is spent on a request that would be refused anyway.
         self._dispatcher.check_room(requests[0].priority)
         prompts = await self._prompt_lane.run(lambda: [self.text.prepare(request) for request in requests])
+        if (alternatives := prompts[0].sampling.prompt_logprobs) is not None:
+            scores = sum(len(prompt.token_ids) for prompt in prompts) * n * (alternatives + 1)
+            limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
         for grammar in {prompt.sampling.grammar for prompt in prompts if prompt.sampling.grammar}:
             await self._grammar_lane.run(partial(self._grammars.check, grammar))
         return prompts

@@ -24,7 +24,7 @@ class Reply:
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].n
         self._generations = generations
-        self._readers = [text.reader(prompts[index // self.n], index) for index in range(len(prompts) * self.n)]
+        self._readers = [text.reader(self.prompt(index), index) for index in range(len(prompts) * self.n)]
         self._unfinished = len(self._readers)
         self._completion_tokens = 0
         self._merged: asyncio.Queue[Delta | Exception] = asyncio.Queue(MERGED_DELTAS)
@@ -61,6 +61,9 @@ class Reply:
             merger.cancel()
         for generation in self._generations:
             generation.close()
+
+    def prompt(self, index: int) -> Prepared:
+        return self.prompts[index // self.n]
 
     def route(self, index: int) -> Route:
         """Final once the choice has finished."""

@@ -11,7 +11,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_depth, too_deep
 
 PART_SEPARATOR = "\n"
-ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$", max_length=128)]
+ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=128)]
 
 
 class TextPart(Struct):

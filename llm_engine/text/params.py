@@ -38,6 +38,10 @@ def resolve_sampling(params: SamplingParams, config: EngineConfig, prompt_tokens
     top_k = int(given("top_k", 0)) if params.top_k is None else integer(params.top_k, "top_k", -1, 2**63 - 1)
     max_tokens = _max_tokens(params, config, prompt_tokens)
     min_tokens = integer(params.min_tokens, "min_tokens", 0, max_tokens)
+    if grammar is not None and (params.ignore_eos or min_tokens):
+        param = "ignore_eos" if params.ignore_eos else "min_tokens"
+        message = f"{param} cannot be used with a structured output, which ends when it is complete"
+        raise RequestError("invalid_request", message, param)
     limits.check_count(len(params.stop_token_ids), limits.MAX_STOP_TOKENS, "ids", "stop_token_ids")
     stop_token_ids = token_ids(params.stop_token_ids, config, "stop_token_ids")
     return Sampling(
@@ -78,7 +82,7 @@ def integer(value: Any, param: str, lowest: int, highest: int, subject: str | No
 
 
 def real(value: Any, param: str, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not lowest <= float(value) <= highest:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < lowest or not value <= highest:
         message = f"{param} must be a number from {lowest} to {highest}, not {value!r:.40}"
         raise RequestError("invalid_request", message, param)
     return float(value)

@@ -7,21 +7,14 @@ from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.text import limits, params, reasoning
 from llm_engine.text.grammar import build_grammar
-from llm_engine.text.messages import (
-    Message,
-    NamedToolChoice,
-    Tool,
-    ToolChoice,
-    shaped,
-    template_message,
-    template_tool,
-)
+from llm_engine.text.messages import Message, Tool, shaped, template_message, template_tool
 from llm_engine.text.reader import Prepared, SampleReader
-from llm_engine.text.request import Chat, Prompt, Request, StructuredOutputs
+from llm_engine.text.request import Chat, Prompt, Request
+from llm_engine.text.structure import chosen_structure
 from llm_engine.text.template import ChatTemplate
 from llm_engine.text.tokenizer import Tokenizer, prepare_tokenizer
-from llm_engine.text.tool_calls import ToolPlan
-from llm_engine.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format, forced_call_grammar
+from llm_engine.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.text.tool_plan import plan_tools
 
 
 class _Rendered(NamedTuple):
@@ -56,15 +49,20 @@ class TextProcessor:
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
         limits.check_unicode(request.cache_salt, "cache_salt")
         stops = params.stop_strings(request.params)
-        grammar = _grammar(request.params.structured_outputs)
+        structure = chosen_structure(request.params.structured_outputs)
+        grammar = build_grammar(*structure) if structure else None
         prompt, tools, opened, markers = request.prompt, None, None, list[str]()
         if isinstance(prompt, Chat):
             rendered = self._render(prompt)
             token_ids = self._fitting_ids(rendered.text, bool(request.add_special_tokens), "messages")
-            tools, grammar = self._plan_tools(prompt, rendered, grammar)
-            markers += tools.format.markers if tools else ()
-            # A grammar rules the output from its first token, which leaves no room for reasoning.
-            if grammar is None and reasoning.CLOSE in rendered.template.source:
+            tool_format = self._tool_format or detect_tool_format(rendered.template.source)
+            tools = plan_tools(prompt, rendered.tools, tool_format, structure, self.tokenizer)
+            if tools:
+                grammar = tools.grammar
+                markers += tools.format.markers
+            # Output that is ruled from its first token has no room for reasoning.
+            ruled = structure is not None or (tools is not None and tools.format is FORCED_FORMAT)
+            if not ruled and reasoning.CLOSE in rendered.template.source:
                 opened = rendered.text.rstrip().endswith(reasoning.OPEN)
                 markers += (reasoning.OPEN, reasoning.CLOSE)
         else:
@@ -133,46 +131,3 @@ class TextProcessor:
             raise RequestError("invalid_request", message, "tools" if tools else "messages")
         plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
         return _Rendered(template.render(chat, plain, [template_tool(tool) for tool in tools]), template, tools)
-
-    def _plan_tools(self, chat: Chat, rendered: _Rendered, grammar: str | None) -> tuple[ToolPlan | None, str | None]:
-        """How to find calls in the answer, and the grammar that the answer then has."""
-        choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice") or "auto"
-        functions = [tool.function for tool in rendered.tools]
-        names = frozenset(function.name for function in functions)
-        if len(names) < len(functions):
-            raise RequestError("invalid_request", "two tools have the same name", "tools")
-        if choice == "none" or (choice == "auto" and not functions):
-            return None, grammar
-        if grammar is not None:
-            message = "a structured output leaves no room for tool calls; leave it out, or set tool_choice to none"
-            raise RequestError("invalid_request", message, "tool_choice")
-        if choice == "auto":
-            tool_format = self._tool_format or detect_tool_format(rendered.template.source)
-            if tool_format is None:
-                message = "this model's way of calling tools is unknown; set --tool-call-parser, or require a call"
-                raise RequestError("invalid_request", message, "tool_choice")
-            return ToolPlan(tool_format, names, chat.parallel_tool_calls), None
-        if isinstance(choice, NamedToolChoice):
-            functions = [function for function in functions if function.name == choice.function.name]
-        if not functions:
-            raise RequestError("invalid_request", "tool_choice asks for a tool that is not in tools", "tool_choice")
-        several = choice == "required" and chat.parallel_tool_calls
-        return ToolPlan(FORCED_FORMAT, names, several), build_grammar("lark", forced_call_grammar(functions, several))
-
-
-def _grammar(wanted: StructuredOutputs | None) -> str | None:
-    if wanted is None:
-        return None
-    kinds: dict[str, object] = {
-        "json_schema": wanted.json,
-        "json_object": wanted.json_object or None,
-        "regex": wanted.regex,
-        "choice": wanted.choice,
-        "lark": wanted.grammar,
-    }
-    given = [(kind, value) for kind, value in kinds.items() if value is not None]
-    if len(given) != 1:
-        message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar"
-        raise RequestError("invalid_request", message, "structured_outputs")
-    limits.check_depth(wanted.json, "structured_outputs")
-    return build_grammar(*given[0])  # type: ignore[arg-type]

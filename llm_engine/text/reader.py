@@ -9,7 +9,8 @@ from llm_engine.text.request import Request
 from llm_engine.text.result import Delta
 from llm_engine.text.stops import StringScanner
 from llm_engine.text.tokenizer import Tokenizer
-from llm_engine.text.tool_calls import ToolCallSplitter, ToolPlan
+from llm_engine.text.tool_calls import ToolCallSplitter
+from llm_engine.text.tool_plan import ToolPlan
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

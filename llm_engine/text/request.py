@@ -53,6 +53,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    reasoning_effort: str | None = None  # for a template that reads it
 
 
 Prompt = str | Sequence[int] | Chat

@@ -27,6 +27,10 @@ class Delta:
     finish_reason: Finish | None = None
     stop_reason: str | int | None = None  # the request's stop string or stop token that ended the choice
 
+    @property
+    def tokens(self) -> tuple[Token, ...]:
+        return () if self.token is None else (self.token,)
+
 
 @dataclass
 class ToolCall:
@@ -51,8 +55,7 @@ class Choice:
             if part.id is not None and part.name is not None:
                 self.tool_calls.append(ToolCall(part.id, part.name, ""))
             self.tool_calls[part.call].arguments += part.arguments
-        if delta.token is not None:
-            self.tokens.append(delta.token)
+        self.tokens += delta.tokens
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
 
 

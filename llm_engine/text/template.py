@@ -83,6 +83,9 @@ class ChatTemplate:
                 raise RequestError(
                     "invalid_request", f"chat_template_kwargs may not set {name}", "chat_template_kwargs"
                 )
+        if chat.reasoning_effort is not None and not self.reads("reasoning_effort"):
+            message = "reasoning_effort is not supported by this model's chat template; leave it out"
+            raise RequestError("invalid_request", message, "reasoning_effort")
         if not chat.continue_final_message:
             return self._render(chat, messages, tools)
         param = "continue_final_message"
@@ -97,6 +100,8 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         variables = {"documents": None, **self._special_tokens, **chat.template_kwargs}
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = chat.reasoning_effort
         variables.update(messages=messages, tools=tools or None, add_generation_prompt=chat.add_generation_prompt)
         try:
             return self._template.render(variables)

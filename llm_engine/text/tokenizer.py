@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer. Transformers decides what it is, once; after that it loads without Transformers or torch."""
+"""A checkpoint's tokenizer. Transformers decides what it is, once; after that it loads without torch."""
 
 import os
 import re

@@ -3,21 +3,14 @@
 import json
 import secrets
 import string
-from dataclasses import dataclass
 
 from llm_engine.text.result import ToolCallDelta
 from llm_engine.text.stops import StringScanner
-from llm_engine.text.tool_formats import ToolFormat
+from llm_engine.text.tool_plan import ToolPlan
 
 ARGUMENT_KEYS = ("arguments", "parameters")
+CALL_KEYS = (*ARGUMENT_KEYS, "name", "id", "type")
 BETWEEN_CALLS = " \t\r\n[],;"
-
-
-@dataclass(frozen=True)
-class ToolPlan:
-    format: ToolFormat
-    names: frozenset[str]
-    several: bool  # whether calls after the first are reported
 
 
 class _CallObject:
@@ -26,7 +19,7 @@ class _CallObject:
     def __init__(self) -> None:
         self.name: str | None = None
         self.arguments = ""  # read, and not yet taken
-        self.has_arguments = self.closed = False
+        self.has_arguments = self.has_other_keys = self.closed = False
         self._depth = 0
         self._in_string = self._escaped = False
         self._key: str | None = None  # whose value is being read
@@ -35,6 +28,7 @@ class _CallObject:
     def read(self, char: str) -> None:
         if self._depth == 1 and not self._in_string and char in ":,}":
             self._key = self._decoded() if char == ":" else None
+            self.has_other_keys |= char == ":" and self._key not in CALL_KEYS
             self._string, self.closed = "", char == "}"
             return
         if self._key in ARGUMENT_KEYS and (self._depth > 1 or self._in_string or not char.isspace()):
@@ -117,7 +111,7 @@ class ToolCallSplitter:
                 self._deltas.append(ToolCallDelta(self.calls, "", _call_id(), call.name))
                 self.calls += 1
                 self._announced, self._held = True, ""
-            elif call.closed or call.name is not None:
+            elif call.closed or call.has_other_keys or call.name is not None:
                 self._release()
         elif call.closed:
             if not call.has_arguments:

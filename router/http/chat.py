@@ -1,0 +1,74 @@
+"""A reply as an OpenAI chat completion."""
+
+from collections.abc import Sequence
+
+from msgspec import UNSET
+
+from llm_engine.text.result import Choice, Delta, ToolCallDelta
+from router.http.answers import AnswerWriter, finite
+from router.http.requests import ChatRequest
+from router.http.responses import (
+    AssistantMessage,
+    ChatAnswer,
+    ChatChoice,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatLogprobs,
+    FunctionCall,
+    TokenLogprob,
+    ToolCall,
+    TopLogprob,
+)
+
+
+class ChatWriter(AnswerWriter[ChatRequest]):
+    id_prefix = "chatcmpl-"
+
+    def _whole(self, choices: Sequence[Choice]) -> ChatCompletion:
+        answer = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=[])
+        for index, choice in enumerate(choices):
+            calls = [
+                ToolCall(FunctionCall(call.name, call.arguments), call.id, "function") for call in choice.tool_calls
+            ]
+            content = choice.text or (None if calls else "")
+            message = AssistantMessage("assistant", content, choice.reasoning or None, None, calls or UNSET)
+            answer.choices.append(ChatChoice(index=index, message=message, logprobs=self._logprobs(choice)))
+            self._complete(answer.choices[-1], choice)
+        self._describe_prompt(answer)
+        return answer
+
+    def _event(self, delta: Delta | None, first: bool) -> ChatCompletionChunk:
+        answer = ChatCompletionChunk(id=self._id, created=self._created, model=self._model, choices=[])
+        if delta is None:
+            return answer
+        message = AssistantMessage("assistant" if first else UNSET, delta.text, delta.reasoning or UNSET)
+        if delta.tool_calls:
+            message.tool_calls = [_call_delta(part) for part in delta.tool_calls]
+        if not delta.text and (delta.tool_calls or delta.reasoning):
+            message.content = UNSET
+        answer.choices.append(ChatChunkChoice(index=delta.index, delta=message, logprobs=self._logprobs(delta)))
+        self._complete(answer.choices[0], delta)
+        if not self._begun:
+            self._describe_prompt(answer)
+        return answer
+
+    def _describe_prompt(self, answer: ChatAnswer) -> None:
+        answer.prompt_logprobs, answer.prompt_token_ids = self._prompt_logprobs(0), self._prompt_token_ids(0)
+
+    def _logprobs(self, part: Choice | Delta) -> ChatLogprobs | None:
+        if not self._body.logprobs:
+            return None
+        content = []
+        for token in part.tokens:
+            top = [TopLogprob(*self._described(token_id, logprob)) for token_id, logprob in token.top]
+            content.append(TokenLogprob(*self._described(token.id, token.logprob), top))
+        return ChatLogprobs(content)
+
+    def _described(self, token_id: int, logprob: float | None) -> tuple[str, float, list[int]]:
+        return self._tokenizer.token_text(token_id), finite(logprob), list(self._tokenizer.token_bytes(token_id))
+
+
+def _call_delta(part: ToolCallDelta) -> ToolCall:
+    function = FunctionCall(part.name or UNSET, part.arguments)
+    return ToolCall(function, part.id or UNSET, "function" if part.id else UNSET, part.call)

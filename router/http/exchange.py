@@ -1,0 +1,84 @@
+"""One HTTP request and its response: the limits on reading, the hang-up, and the two ways to answer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.text.limits import MAX_BODY_BYTES, MAX_LABEL_CHARS
+from router.http.errors import HEADERS, describe
+
+BODY_TIMEOUT_S = 60.0
+DONE = b"data: [DONE]\n\n"
+STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_encode = msgspec.json.Encoder().encode
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request = Request(scope, receive)
+        self.label = self.request.headers.get("x-request-id", "")[:MAX_LABEL_CHARS] or None
+        self.headers = {"x-request-id": self.label} if self.label else {}  # of the response, whatever it will be
+        self._send = send
+        self._streaming = False
+
+    async def read_body(self) -> bytes:
+        declared, body = int(self.request.headers.get("content-length", 0)), bytearray()
+        _check_size(declared)
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                async for piece in self.request.stream():
+                    body += piece
+                    _check_size(len(body))
+        except TimeoutError:
+            raise RequestError("client_too_slow", f"the body did not arrive within {BODY_TIMEOUT_S:.0f} s") from None
+        except ClientDisconnect:
+            raise RequestError("cancelled", "the client hung up") from None
+        return bytes(body)
+
+    async def until_hang_up(self, answer: Callable[[], Awaitable[None]]) -> None:
+        """Cancels `answer`, wherever it waits, if the client goes away. The body must have been read."""
+        answering = asyncio.ensure_future(answer())
+        # Once the body is read, the only message left is the one that says the exchange is over.
+        listening = asyncio.ensure_future(self.request.receive())
+        try:
+            await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            listening.cancel()
+
+    async def respond(self, body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        response = Response(_encode(body), status, {**self.headers, **(headers or {})}, "application/json")
+        await response(self.request.scope, self.request.receive, self._send)
+
+    async def send_event(self, event: object) -> None:
+        """The status goes out with the first event, so a failure before it can still be a status of its own."""
+        if not self._streaming:
+            self._streaming = True
+            headers = [
+                (name.encode(), text.encode("latin-1")) for name, text in (STREAM_HEADERS | self.headers).items()
+            ]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+
+    async def end_stream(self) -> None:
+        await self._send({"type": "http.response.body", "body": DONE})
+
+    async def fail(self, error: Exception) -> None:
+        status, body = describe(error)
+        if self._streaming:
+            await self.send_event(body)
+            await self.end_stream()
+        else:
+            await self.respond(body, status, HEADERS.get(status))
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise RequestError("request_too_large", f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; send less")

@@ -1,0 +1,126 @@
+"""Uvicorn, as one task of the router's event loop."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from typing import TYPE_CHECKING
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from llm_engine.spec.errors import StartError
+from router.access import Access
+from router.front_settings import FrontSettings
+from router.http.app import build_app
+from router.http.handlers import Handlers
+from router.inference import Inference
+
+if TYPE_CHECKING:
+    from router.dispatch.dispatcher import Dispatcher
+
+MAX_HEAD_BYTES = 64 * 1024
+STALLED_WRITE_S = 120
+KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, so that they are the ones to close it
+CLOSE_GRACE_S = 1
+
+
+class _Protocol(HttpToolsProtocol):
+    """httptools would gather a request's headers without end."""
+
+    _head_bytes: int | None = 0  # None while a body is being read
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            room = MAX_HEAD_BYTES - self._head_bytes
+            self._head_bytes += min(len(data), room)
+            super().data_received(data[:room])
+            data = data[room:]
+            if self._head_bytes == MAX_HEAD_BYTES:
+                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES:,} bytes.")
+        if data and not self.transport.is_closing():
+            super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        """The process's signals belong to whoever runs the fronts."""
+        return contextlib.nullcontext()
+
+
+class HttpFront:
+    def __init__(self, inference: Inference, dispatcher: "Dispatcher", access: Access, settings: FrontSettings) -> None:
+        self._settings = settings
+        self._handlers = Handlers(inference, dispatcher)
+        config = uvicorn.Config(
+            build_app(self._handlers, inference, access),
+            interface="asgi3",
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+        )
+        config.load()
+        config.ssl = tls_context(settings.tls_cert, settings.tls_key)
+        self._server = _Server(config)
+        self._serving: asyncio.Task[None] | None = None
+
+    async def start(self) -> int:
+        """Returns the port, on which connections are already taken."""
+        listener = _listen(self._settings.host, self._settings.http_port)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        return listener.getsockname()[1]
+
+    def set_serving(self, serving: bool) -> None:
+        self._handlers.serving = serving
+
+    async def close(self) -> None:
+        self._server.should_exit = True
+        if self._serving:
+            await asyncio.wait([self._serving], timeout=CLOSE_GRACE_S)
+            # To its handler this is a hang-up, which cancels the request.
+            for connection in list(self._server.server_state.connections):
+                connection.transport.abort()
+            await self._serving
+
+
+def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        raise StartError("TLS needs both --tls-cert and --tls-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")  # with no password given, OpenSSL would prompt for one
+    except OSError as error:
+        raise StartError(
+            f"cannot use the certificate {cert} with the key {key} ({error.strerror}); "
+            "give PEM files that belong together, the key without a password"
+        ) from None
+    return context
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except OSError as error:
+        raise StartError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --http-port") from None
+    # Connections inherit both. asyncio's own loop would leave Nagle's delay on for this kind of socket.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_WRITE_S * 1000)
+    return listener
