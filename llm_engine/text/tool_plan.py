@@ -86,14 +86,11 @@ def _free_answer_rules(form: ToolFormat, tokenizer: Tokenizer, several: bool) ->
         return "(" + " | ".join([json.dumps(marker), *as_token(marker)]) + ")"
 
     assert form.opener
-    more = "*" if several else "{0}"
+    call = f'"\\n"? call "\\n"? {written(form.closer)}' if form.closer else "call"
+    between = f'"\\n"? {written(form.opener)}' if form.closer else '", "' if form.listed else '"; "'
+    calls = f"{call} ({between} {call})*" if several else call
     if form.listed:
-        calls = f'" "? "[" call (", " call){more} "]"'
-    elif form.closer:
-        one = f'"\\n"? call "\\n"? {written(form.closer)}'
-        calls = f'{one} ("\\n"? {written(form.opener)} {one}){more}'
-    else:
-        calls = f'call ("; " call){more}'
+        calls = f'" "? "[" {calls} "]"'
     # Text cannot hold a marker that is a token of its own. One that is spelled out ends it, being lazy.
     opened = " | ".join(["spelled", *(f"TEXT {token}" for token in as_token(form.opener))])
     thought = " | ".join(as_token(reasoning.OPEN) + as_token(reasoning.CLOSE))
