@@ -2,18 +2,12 @@
 
 from math import prod
 
-import torch
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
 from llm_engine.models.checkpoint import Checkpoint, TensorHeader
 from llm_engine.models.facts import ModelFacts
+from llm_engine.models.fallback import load_config
 from llm_engine.models.families import NotTuned, read_decoder
 from llm_engine.models.machine import free_memory_bytes
 from llm_engine.models.probe import probe_attention
@@ -22,7 +16,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DTYPE_BYTES, DType
 
 _DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_STATEFUL_LAYERS = {"mamba", "linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
+_STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _UNSTATED_CONTEXT_TOKENS = 2048
 
 
@@ -39,7 +33,7 @@ def describe(checkpoint: Checkpoint) -> ModelFacts:
 
 
 def _describe(checkpoint: Checkpoint) -> ModelFacts:
-    config = _load_config(checkpoint)
+    config = _checked_config(checkpoint)
     text = config.get_text_config()
     try:
         (decoder, attention), reason = read_decoder(checkpoint, config), None
@@ -61,7 +55,7 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes)
 
 
-def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     name, model_type = checkpoint.name, checkpoint.settings.get("model_type")
     if model_type not in CONFIG_MAPPING:
         if "auto_map" in checkpoint.settings:
@@ -70,23 +64,16 @@ def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             f"{name} has the model_type {model_type!r}, which Transformers {transformers_version} does not know; "
             "check config.json or upgrade Transformers"
         )
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config = load_config(checkpoint.folder)
     if getattr(config, "is_encoder_decoder", False):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StartError(f"{name} ({model_type}) is not a causal language model; use a decoder-only model")
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     layer_types = set(getattr(config.get_text_config(), "layer_types", None) or ())
     if layer_types & _STATEFUL_LAYERS:
         raise StartError(
             f"{name} ({model_type}) has state-space or recurrent layers, whose state a KV cache cannot hold; "
             "use a model with attention only"
-        )
-    if not skeleton.is_backend_compatible():
-        raise StartError(
-            f"{name} ({model_type}) computes its own attention (as for ALiBi), so that paged attention cannot be "
-            "plugged in; use another model"
         )
     return config
 

@@ -1,12 +1,17 @@
 """What only Transformers can tell about a checkpoint. It is asked once, since importing it takes seconds."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from hashlib import sha256
 from importlib.metadata import version
+from pathlib import Path
 
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.memo import remembered
 from llm_engine.spec.config import DecoderSpec
 from llm_engine.spec.layout import DType
+
+_READERS = ("describe.py", "families.py", "probe.py")  # a change to one makes remembered facts stale
 
 
 @dataclass(frozen=True)
@@ -35,5 +40,17 @@ def model_facts(checkpoint: Checkpoint) -> ModelFacts:
 
         return describe(checkpoint)
 
-    key = [checkpoint.weights_id, checkpoint.settings, version("transformers")]
+    readers = sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _READERS)).hexdigest()
+    key = [checkpoint.weights_id, checkpoint.settings, version("transformers"), readers]
     return remembered("models", key, ModelFacts, compute)
+
+
+def fingerprint(checkpoint: Checkpoint, facts: ModelFacts, dtype: DType, weight_dtype: DType, arithmetic: str) -> str:
+    """Covers all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
+    if facts.decoder is not None:
+        model: object = asdict(facts.decoder)
+    else:
+        settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("_")}
+        model = [settings, version("transformers"), version("torch")]
+    parts = [checkpoint.weights_id, model, asdict(facts.attention), dtype, weight_dtype, arithmetic]
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

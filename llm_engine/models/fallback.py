@@ -1,22 +1,36 @@
 """Any other decoder-only model: Transformers' own code, with our paged attention plugged in."""
 
+import json
 from collections.abc import Callable
+from contextvars import ContextVar
 from inspect import signature
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import logging
 
 from llm_engine.cores import CoreShare
+from llm_engine.models.checkpoint import read_json
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType
 
-_NAME = "clusterctl"
+Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+"""Takes q, k and v as [tokens, heads, head_dim], the mask, and the other arguments that the model gave."""
+
+_attend: ContextVar[Attend] = ContextVar("attend")  # not an argument, since some models do not pass those on
 
 
 class TransformersModel(TorchModel):
@@ -24,33 +38,44 @@ class TransformersModel(TorchModel):
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         super().__init__(config, heads, cores)
-        AttentionInterface.register(_NAME, _paged_attention)
-        model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, _NAME)
+        model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, "clusterctl")
         self._model = model.to(self._device)
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         layers = count()  # by order of call, since some models run one module several times
-        inputs = {
-            "input_ids": token_ids[None],
-            "position_ids": positions[None],
-            "use_cache": False,
-            "attend_next_layer": lambda *arguments: self._attend(next(layers), *arguments),
-        }
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: None, options: dict[str, Any]) -> Tensor:
+            scale = options.get("scaling") or q.shape[-1] ** -0.5
+            return self._attend(next(layers), q, k, v, scale, options.get("softcap"))
+
         if self._selects_rows:
-            return self._model(**inputs, logits_to_keep=rows).logits[0]
-        return self._model(**inputs).logits[0, rows]
+            return run_with_attention(self._model, attend, token_ids, positions, logits_to_keep=rows)
+        return run_with_attention(self._model, attend, token_ids, positions)[rows]
 
 
-def load_transformers_model(name: str, folder: Path, dtype: DType, attention: str) -> PreTrainedModel:
-    verbosity = logging.get_verbosity()
+def run_with_attention(model: Any, attend: Attend, token_ids: Tensor, positions: Tensor, **more: Tensor) -> Tensor:
+    """The logits of a model from `load_transformers_model`, with `attend` in place of its attention."""
+    previous = _attend.set(attend)
+    try:
+        return model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, **more).logits[0]
+    finally:
+        _attend.reset(previous)
+
+
+def load_transformers_model(name: str, folder: Path, dtype: DType, implementation: str) -> PreTrainedModel:
+    """Transformers builds no attention mask unless a mask function is registered as `implementation`."""
+    AttentionInterface.register(implementation, _plugged_attention)
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its report on the weights is a page long; ours follows
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=load_config(folder),
+            generation_config=GenerationConfig(),
             dtype=dtype,
-            attn_implementation=attention,
+            attn_implementation=implementation,
             use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
@@ -58,6 +83,8 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, attention: st
         )
     finally:
         logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
     # Transformers would fill these with random numbers and carry on.
     if report["missing_keys"]:
         raise StartError(f"{name} is incomplete: it has no tensor {min(report['missing_keys'])}; download it again")
@@ -70,17 +97,20 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, attention: st
     return model.eval()
 
 
-def _paged_attention(
+def load_config(folder: Path) -> PreTrainedConfig:
+    # Users edit this file, and Transformers cannot read the byte order mark that some editors add.
+    with TemporaryDirectory() as clean:
+        Path(clean, "config.json").write_text(json.dumps(read_json(folder / "config.json")))
+        return AutoConfig.from_pretrained(clean, trust_remote_code=False)
+
+
+def _plugged_attention(
     module: Any,
     query: Tensor,  # [1, heads, tokens, head_dim]
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
-    *,
-    attend_next_layer: Callable[..., Tensor],
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **unused: object,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (part[0].transpose(0, 1).to(value.dtype).contiguous() for part in (query, key, value))
-    return attend_next_layer(q, k, v, q.shape[-1] ** -0.5 if scaling is None else scaling, softcap)[None], None
+    return _attend.get()(q, k, v, attention_mask, options)[None], None

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from llm_engine.cores import CoreShare
 from llm_engine.models.base import Model
-from llm_engine.models.checkpoint import open_checkpoint
-from llm_engine.models.facts import model_facts
+from llm_engine.models.checkpoint import Checkpoint, open_checkpoint
+from llm_engine.models.facts import fingerprint, model_facts
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
@@ -37,9 +37,21 @@ def load_model(config: EngineConfig, cores: CoreShare) -> Model:
             return TorchDecoder(config, config.decoder, cores)
         from llm_engine.models.fallback import TransformersModel
 
-        return TransformersModel(config, model_facts(checkpoint).attention.heads, cores)
+        return TransformersModel(config, _fallback_heads(config, checkpoint), cores)
     except torch.OutOfMemoryError as error:
         raise StartError(
             f"{config.model} and its KV pool do not fit in the GPU's free memory; "
             "free the GPU, or lower --gpu-memory-utilization or --num-blocks"
         ) from error
+
+
+def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    facts = model_facts(checkpoint)
+    if (
+        fingerprint(checkpoint, facts, config.layout.dtype, config.weight_dtype, config.arithmetic)
+        != config.fingerprint
+    ):
+        raise StartError(
+            "the model's config.json, Transformers or torch has changed since the start; restart the cluster"
+        )
+    return facts.attention.heads

@@ -13,7 +13,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
 
 T = TypeVar("T")
-_VERSION = 1  # raise it whenever a remembered record, or the way to compute one, changes
+_VERSION = 1  # of the files' format
 
 
 def remembered(topic: str, key: object, kind: type[T], compute: Callable[[], T]) -> T:

@@ -1,16 +1,12 @@
 """Resolves what the user asked for into one config, which every worker and its replacements then obey."""
 
-import json
 from collections.abc import Callable
-from dataclasses import asdict
-from hashlib import sha256
-from importlib.metadata import version
 from typing import get_args
 
 from llm_engine.models import machine
-from llm_engine.models.checkpoint import Checkpoint, open_checkpoint
-from llm_engine.models.compute import Compute, choose_compute
-from llm_engine.models.facts import ModelFacts, model_facts
+from llm_engine.models.checkpoint import open_checkpoint
+from llm_engine.models.compute import choose_compute
+from llm_engine.models.facts import ModelFacts, fingerprint, model_facts
 from llm_engine.models.generation import end_token_ids, sampling_defaults
 from llm_engine.models.sizing import Demand, cpu_room, gpu_room, pool_blocks, sequence_limit
 from llm_engine.models.source import fetch_checkpoint
@@ -69,7 +65,7 @@ def plan_engine(
         device=compute.device,
         backend=compute.backend,
         arithmetic=compute.arithmetic,
-        fingerprint=_fingerprint(checkpoint, facts, compute),
+        fingerprint=fingerprint(checkpoint, facts, compute.dtype, compute.weight_dtype, compute.arithmetic),
         max_model_len=max_model_len,
         token_budget=token_budget,
         max_num_seqs=demand.max_num_seqs,
@@ -96,18 +92,6 @@ def _check_options(options: EngineOptions) -> None:
             raise StartError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _fingerprint(checkpoint: Checkpoint, facts: ModelFacts, compute: Compute) -> str:
-    """Covers all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
-    if facts.decoder is not None:
-        model: object = asdict(facts.decoder)
-    else:
-        settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("_")}
-        model = [settings, version("transformers"), version("torch")]
-    numbers = [compute.dtype, compute.weight_dtype, compute.arithmetic]
-    parts = [checkpoint.weights_id, model, asdict(facts.attention), numbers]
-    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
 def _notes(
     options: EngineOptions, facts: ModelFacts, demand: Demand, max_model_len: int, gpus: list[machine.Gpu]
 ) -> list[str]:
@@ -120,8 +104,8 @@ def _notes(
     if layout.padded_layers:
         waste = layout.padded_layers / (layout.padded_layers + len(layout.layer_windows))
         notes.append(
-            f"The layers do not divide evenly into groups of {layout.group_size}: {layout.padded_layers} of padding "
-            f"leave {waste:.0%} of the groups' layers unused in the KV pool."
+            f"The layers do not divide evenly into groups of {layout.group_size}, so the KV cache is padded with "
+            f"{layout.padded_layers} more, which wastes {waste:.0%} of it."
         )
     if max_model_len < demand.sequence_tokens:
         notes.append(

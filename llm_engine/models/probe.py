@@ -4,15 +4,16 @@ A config does not tell this reliably: each model reads its own settings in its o
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionMaskInterface
 
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.facts import AttentionShape
-from llm_engine.models.fallback import load_transformers_model
+from llm_engine.models.fallback import load_transformers_model, run_with_attention
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType
 
@@ -26,7 +27,6 @@ class _Unsupported(Exception):
 
 
 def probe_attention(checkpoint: Checkpoint, dtype: DType) -> AttentionShape:
-    AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
     model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
     try:
@@ -47,14 +47,15 @@ def _probe(model: Any) -> AttentionShape:
     def run(order: Tensor) -> tuple[Tensor, list[AttentionShape]]:
         layers: list[AttentionShape] = []
         token_ids = (order + 1) * (config.vocab_size // (2 * _TOKENS))
-        output = model(input_ids=token_ids[None], position_ids=order[None], use_cache=False, probed_layers=layers)
-        return output.logits[0].float(), layers
+        return run_with_attention(model, partial(_attend, layers), token_ids, order).float(), layers
 
     order = torch.arange(_TOKENS)
     logits, layers = run(order)
     shapes = {(layer.heads, layer.kv_heads, layer.head_dim) for layer in layers}
-    if len(shapes) != 1:
-        raise _Unsupported("has layers that differ in their heads" if shapes else "computes its own attention")
+    if not shapes:
+        raise _Unsupported("has no attention or a kind of its own, such as ALiBi")
+    if len(shapes) > 1:
+        raise _Unsupported("has layers that differ in their heads")
     # A step packs many sequences into one row. That is right only if tokens meet nowhere but in attention and
     # take their place from `position_ids`; and then, as `_attend` mixes none, their order makes no difference.
     shuffled = order.roll(_TOKENS // 2 - 1)
@@ -77,27 +78,19 @@ def _mask(
 
 
 def _attend(
-    module: Any,
-    query: Tensor,  # [1, heads, tokens, head_dim]
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    probed_layers: list[AttentionShape] | None = None,
-    **options: object,
-) -> tuple[Tensor, None]:
-    if probed_layers is None:
-        raise _Unsupported("does not pass arguments on to its attention")
-    if not hasattr(attention_mask, "window"):
-        raise _Unsupported("builds its own attention mask")
+    layers: list[AttentionShape], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor:
+    """Checks one layer's call and adds its shape to `layers`."""
+    if not hasattr(mask, "window"):
+        raise _Unsupported("builds its own attention mask, as for ALiBi")
     if options.get("s_aux") is not None:
         raise _Unsupported("uses attention sinks")
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
             raise _Unsupported(f"passes {name} to its attention")
-    if key.shape != value.shape or key.shape[2:] != query.shape[2:]:
-        raise _Unsupported("has keys and values of different sizes (latent attention)")
-    _, heads, _, head_dim = query.shape
-    probed_layers.append(AttentionShape((getattr(attention_mask, "window", None),), heads, key.shape[1], head_dim))
+    tokens, heads, head_dim = q.shape
+    if k.shape != v.shape or k.shape[::2] != (tokens, head_dim):
+        raise _Unsupported("has keys and values of different sizes, as in latent attention")
+    layers.append(AttentionShape((mask.window,), heads, k.shape[1], head_dim))
     # Any function of one token's own query, key and value will do.
-    mixed = query.tanh() + (key.tanh() + value).repeat_interleave(heads // key.shape[1], dim=1)
-    return mixed.transpose(1, 2).contiguous(), None
+    return q.tanh() + (k.tanh() + v).repeat_interleave(heads // k.shape[1], dim=1)

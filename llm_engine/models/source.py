@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llm_engine.models.checkpoint import check_supported, read_json
+from llm_engine.models.machine import free_memory_bytes, has_gpu_driver
+from llm_engine.models.sizing import check_weights_fit
 from llm_engine.models.weights import weight_files
 from llm_engine.spec.errors import StartError
 
@@ -53,7 +55,7 @@ def _download(model: str, revision: str | None, progress: Callable[[str], None])
     progress(f"Downloading {model}")
     try:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-        check_supported(model, read_json(folder / "config.json"))  # before gigabytes are spent on it
+        _check_before_weights(model, folder)
         names = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(model, revision=folder.name, allow_patterns=names)  # a snapshot is named for its commit
     except StartError:
@@ -61,6 +63,16 @@ def _download(model: str, revision: str | None, progress: Callable[[str], None])
     except Exception as error:  # the hub's client lets the errors of its transports through
         raise StartError(_explain(error, model, revision)) from error
     return folder
+
+
+def _check_before_weights(model: str, folder: Path) -> None:
+    """Refuse what plainly cannot run before gigabytes are spent on it."""
+    settings, index = read_json(folder / "config.json"), folder / "model.safetensors.index.json"
+    check_supported(model, settings)
+    if index.exists() and not has_gpu_driver():
+        stored_bytes = int(read_json(index).get("metadata", {}).get("total_size", 0))
+        can_halve = "float32" in (settings.get("dtype"), settings.get("torch_dtype"))
+        check_weights_fit(model, stored_bytes // 2 if can_halve else stored_bytes, free_memory_bytes())
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:

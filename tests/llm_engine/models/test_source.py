@@ -1,0 +1,128 @@
+"""Downloads, against a small hub on loopback. The hub's client reads its settings at import, hence the processes."""
+
+import json
+import os
+import subprocess
+import sys
+from hashlib import sha1, sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+from llm_engine.models.checkpoint import open_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
+
+COMMIT = "1234567890" * 4
+FETCH = """
+import sys
+from llm_engine.models.checkpoint import open_checkpoint
+from llm_engine.models.source import fetch_checkpoint
+from llm_engine.spec.errors import StartError
+for argument in sys.argv[1:]:
+    model, _, revision = argument.partition("@")
+    try:
+        checkpoint = open_checkpoint(model, fetch_checkpoint(model, revision or None, lambda message: None))
+        print(checkpoint.folder.name, checkpoint.weights_id)
+    except StartError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")[2:]
+        name, action, revision, *rest = [*parts, "", "", ""]
+        files = self.server.models.get(name)
+        if files is None:
+            self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif revision not in ("", "main", COMMIT):
+            self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        elif action == "tree":
+            entries = [
+                {"type": "file", "path": path, "size": len(data), "oid": sha1(data).hexdigest()}
+                for path, data in files.items()
+            ]
+            self.answer(200, json.dumps(entries).encode())
+        elif action != "resolve":
+            siblings = [{"rfilename": path} for path in files]
+            self.answer(200, json.dumps({"id": f"test/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name == "gated":
+            self.answer(401, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            data = files[rest[0]]
+            self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": sha256(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny_checkpoint(max_shard_size="100KB").iterdir()}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests = []
+        server.models = {
+            "tiny": files | {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"again", "own.py": b"code"},
+            "gated": files,
+            "huge": files | {"model.safetensors.index.json": json.dumps({"metadata": {"total_size": 2**50}}).encode()},
+            "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
+            "quantised": files | {"config.json": b'{"quantization_config": {"quant_method": "gptq"}}'},
+        }
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+        }
+        environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+        server.fetch = lambda *models, **more: subprocess.check_output(
+            [sys.executable, "-c", FETCH, *models], env=environment | more, text=True
+        ).splitlines()
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path):
+    found = f"{COMMIT} {open_checkpoint('', tiny_checkpoint(max_shard_size='100KB')).weights_id}"
+    assert hub.fetch("test/tiny") == [found]
+    assert not [path for path in hub.requests if path.endswith((".bin", ".py", "consolidated.safetensors"))]
+
+    hub.requests.clear()
+    assert hub.fetch("test/tiny", f"test/tiny@{COMMIT}") == [found, found]
+    assert not hub.requests
+
+    max(tmp_path.glob("hub/*/snapshots/*/*.safetensors")).resolve().unlink()  # as if interrupted
+    assert hub.fetch("test/tiny") == [found]
+
+
+def test_each_failure_has_its_own_line(hub):
+    expected = {
+        "test/gated": "is gated",
+        "test/absent": "neither a folder nor a hub model",
+        "test/tiny@v9": "no revision 'v9'",
+        "test/pickled": "no safetensors",
+        "test/quantised": "quantised (gptq)",
+        "test/huge": "does not fit in memory",
+        "not a/hub/id": "such as owner/name",
+    }
+    for line, words in zip(hub.fetch(*expected), expected.values(), strict=True):
+        assert words in line
+    assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
+
+
+def test_offline_a_model_that_is_not_cached_is_refused(hub):
+    (line,) = hub.fetch("test/tiny", HF_HUB_OFFLINE="1")
+    assert line.startswith("cannot download test/tiny")
