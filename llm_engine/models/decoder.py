@@ -1,5 +1,6 @@
 """Our one decoder in plain torch: what runs on a GPU, and on a CPU with the `reference` backend."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from llm_engine.models.torch_model import TorchModel
 from llm_engine.models.weights import Weights
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 
-_ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class TorchDecoder(TorchModel):

@@ -35,8 +35,8 @@ def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> tuple[int, ...]:
     """Those of the generation config, or else of the model's config; and the tokenizer's own."""
     settings, folder = checkpoint.settings, checkpoint.folder
     sources = (_optional_json(folder / "generation_config.json"), settings, settings.get("text_config") or {})
-    stated = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
-    ids = stated if isinstance(stated, list) else [stated]
+    stated: object = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+    ids: list[Any] = stated if isinstance(stated, list) else [stated]
     if any(type(token_id) is not int for token_id in ids):
         raise StartError(f"{checkpoint.name} has the eos_token_id {stated!r}; make it a token id or a list of them")
     return tuple(each for each in dict.fromkeys([*ids, *_tokenizer_end_ids(folder)]) if 0 <= each < vocab_size)
