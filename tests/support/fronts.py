@@ -1,0 +1,97 @@
+"""The real fronts over a dispatcher that a test scripts, for answers and failures that no model gives on demand."""
+
+import asyncio
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+import uvloop
+
+from llm_engine.spec.sampling import Token
+from router.generation import Generation, Output
+from router.server import Fronts, FrontSettings
+
+
+class ScriptedDispatcher:
+    """Each sample gets the tokens of `script`, up to its end. A RequestError in it fails the job there."""
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.ready, self.degraded = True, []
+        self.script, self.refusal, self.room = [], None, 1000
+        self.jobs, self.open, self.stopped = [], {}, []
+
+    def check_room(self, priority=0):
+        if len(self.open) >= self.room:
+            raise self.refusal
+
+    def submit(self, job):
+        self.check_room()
+        generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
+        self.jobs.append(job)
+        self.open[job.id] = generation
+        for count, step in enumerate(self.script, 1):
+            if isinstance(step, Exception):
+                generation.fail(step)
+                break
+            token = step if isinstance(step, Token) else Token(step)
+            finish_reason = job.sampling.finish_reason(token.id, count)
+            for sample in range(job.n):
+                generation.push(Output(sample, token, finish_reason))
+            if finish_reason:
+                break
+        return generation
+
+
+@dataclass
+class Served:
+    fronts: Fronts
+    dispatcher: ScriptedDispatcher
+    loop: asyncio.AbstractEventLoop
+    url: str
+    http: httpx.Client
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
+
+
+@contextmanager
+def scripted_fronts(config, **settings):
+    loop, dispatcher = uvloop.new_event_loop(), ScriptedDispatcher()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    async def start():
+        fronts = Fronts(config, FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings), dispatcher, None)
+        await fronts.start()
+        return fronts
+
+    try:
+        fronts = asyncio.run_coroutine_threadsafe(start(), loop).result(60)
+        url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{fronts.http_port}"
+        with http_client(url) as http:
+            served = Served(fronts, dispatcher, loop, url, http)
+            try:
+                yield served
+            finally:
+                served.run(fronts.close())
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def http_client(url, **options):
+    return httpx.Client(base_url=url, timeout=120, trust_env=False, **options)
+
+
+def events(response):
+    """The JSON events of a whole stream, which must end as OpenAI's do."""
+    assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
+    *data, done, nothing = response.text.split("\n\n")
+    assert (done, nothing) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in data]
