@@ -13,16 +13,11 @@ def worker_resources(device: str) -> dict[str, float]:
     return {"CPU": CPUS_PER_WORKER, "GPU": 1 if device == "cuda" else 0}
 
 
-def check_room(workers: int, device: str, free: Mapping[str, float]) -> list[str]:
-    """Refuses workers that Ray would keep waiting for ever. Returns what the user should be told of the rest."""
+def check_room(workers: int, device: str, free: Mapping[str, float]) -> None:
+    """Refuses workers that Ray would keep waiting for ever."""
     for resource, each in worker_resources(device).items():
         needed, have = round(workers * each, 4), free.get(resource, 0)
         if needed > have:
             raise StartError(
                 f"{workers} workers need {needed:g} {resource}s and Ray has {have:g} free; lower --prefill or --decode"
             )
-    idle = free.get("GPU", 0) - workers * worker_resources(device)["GPU"]
-    if not idle:
-        return []
-    remedy = "raise --prefill or --decode" if device == "cuda" else "use --device cuda, with a CUDA build of torch"
-    return [f"{idle:g} of {free['GPU']:g} GPUs stay idle; {remedy}"]

@@ -86,8 +86,7 @@ class Supervisor:
         self._progress("Starting Ray and the router")
         await ray_started
         places = [(f"{role}-{index}", role) for role, count in self._settings.pools.items() for index in range(count)]
-        for note in check_room(len(places), setup.config.device, ray.cluster_resources()):
-            self._note(note)
+        check_room(len(places), setup.config.device, ray.cluster_resources())
         for slot, (name, role) in enumerate(places):
             self._workers[name] = Worker(name, role, slot, setup, self._router, self._settings.start_timeout_s)
         self._progress("Loading the model in " + ", ".join(self._workers))

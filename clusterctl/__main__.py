@@ -42,7 +42,13 @@ app.add_typer(cache, name="cache")
 
 def main() -> None:
     try:
-        app(prog_name="clusterctl")
+        sys.exit(app(prog_name="clusterctl", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(1)
+    except typer.TyperException as error:  # Typer would draw a box, under a line of usage
+        if message := " ".join(error.format_message().split()):
+            typer.echo(f"error: {message} (see --help)", err=True)
+        sys.exit(error.exit_code)
     except (UsageError, StartError, RequestError) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
 

@@ -12,7 +12,7 @@ from msgspec.structs import fields
 
 from clusterctl.errors import UsageError
 from clusterctl.order import SECRET_VARIABLES, Order, Secrets
-from clusterctl.up_options import UpOptions
+from clusterctl.up_options import UpOptions, choices
 
 CONFIG_VERSION = "1"
 FILE_BYTES = 1 << 20
@@ -99,7 +99,9 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
         msgspec.json.encode(checked)
     except (msgspec.ValidationError, UnicodeError) as error:
         shown = "" if name == "store" else f" cannot be {value!r}"  # a store's URL may hold a password
-        raise UsageError(f"{label}{shown}: {error}; see `clusterctl up --help`") from None
+        words = choices(FIELDS[name].type)
+        remedy = f"choose from {', '.join(words)}" if words else str(error).replace(" | null", "").lower()
+        raise UsageError(f"{label}{shown}: {remedy}") from None
     if checked and name in (*FILE_OPTIONS, "model"):
         path = os.path.abspath(folder / os.path.expanduser(checked))
         if name != "model" and (os.path.isdir(path) or not os.access(path, os.R_OK)):

@@ -1,6 +1,6 @@
 """Everything that `up` can be told. The flags, the config file's keys and `Cluster`'s arguments all come from here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args, get_origin
 
 from msgspec import Meta, Struct
 
@@ -10,6 +10,13 @@ from llm_engine.spec.config import DEFAULT_MODEL, Backend
 
 def flag(panel: str, metavar: str | None, description: str) -> Meta:
     return Meta(description=description, extra={"panel": panel, "metavar": metavar})
+
+
+def choices(annotation: object) -> tuple[str, ...]:
+    """The words that a field allows, if it lists them."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(word for part in get_args(annotation) for word in choices(part))
 
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]

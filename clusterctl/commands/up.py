@@ -5,14 +5,14 @@ import json
 import shlex
 import signal
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from msgspec.structs import FieldInfo, fields
 
 from clusterctl.order import Order
 from clusterctl.state import Serving, StateFolder
-from clusterctl.up_options import UpOptions
+from clusterctl.up_options import UpOptions, choices
 
 
 def up(
@@ -95,7 +95,6 @@ Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
 def _parameter(field: FieldInfo) -> inspect.Parameter:
     """A flag that is None unless it was given, so that the config file shows through. `make_order` checks it."""
     kind, *_, meta = get_args(field.type)
-    literal = next((part for part in (kind, *get_args(kind)) if get_origin(part) is Literal), None)
     name = "--" + field.name.replace("_", "-")
     repeats = get_origin(kind) is tuple
     typed: Any = list[str] if repeats else bool if kind is bool else str
@@ -103,7 +102,7 @@ def _parameter(field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if field.default is True else name,
         help=meta.description + ("" if shown is None or kind is bool else f" Default: {shown}."),
-        metavar="|".join(get_args(literal)) if literal else meta.extra["metavar"],
+        metavar="|".join(choices(kind)) or meta.extra["metavar"],
         rich_help_panel=meta.extra["panel"],
         show_default=False,
     )

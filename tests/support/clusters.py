@@ -1,14 +1,21 @@
 """Real clusters for tests, started only as a user would start them."""
 
+import json
 import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from clusterctl import Cluster
+from clusterctl.processes import has_ended
 
 FREE_PORTS = {"grpc_port": 0, "http_port": 0, "dashboard_port": 0}
+FREE_PORT_FLAGS = ("--grpc-port=0", "--http-port=0", "--dashboard-port=0")
 COMMAND = (sys.executable, "-m", "clusterctl")
 
 
@@ -47,3 +54,86 @@ def wait_until(condition, timeout_s=120):
         assert time.monotonic() < deadline, f"not within {timeout_s} s"
         time.sleep(0.1)
     return value
+
+
+class Foreground:
+    """`clusterctl up` as a child process, and everything that it started."""
+
+    def __init__(self, home, *flags, env=None):
+        self.env = {"CLUSTERCTL_HOME": str(home)}
+        self.folder = home / "default"
+        self._output = home / "output"
+        self._shared_memory = set(os.listdir("/dev/shm"))
+        self._seen, self._run_folder = set(), None
+        with self._output.open("w") as output:
+            self.launcher = subprocess.Popen(
+                [*COMMAND, "up", *FREE_PORT_FLAGS, *map(str, flags)],
+                env=os.environ | self.env | (env or {}),
+                stdout=output,
+                stderr=output,
+                process_group=0,  # as a shell would, so that a test can send Ctrl-C to the whole job
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.launcher.kill()
+        self.launcher.wait()
+        wait_until(lambda: not (self.folder / "state.json").exists())
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def cli(self, *arguments, **options):
+        return run_cli(*arguments, env=self.env | options.pop("env", {}), **options)
+
+    def wait_for(self, condition):
+        def check():
+            assert self.launcher.poll() is None, self.output
+            return condition()
+
+        return wait_until(check)
+
+    def wait_for_output(self, text):
+        self.wait_for(lambda: text in self.output)
+
+    def processes(self):
+        """The launcher's descendants. They are remembered for `assert_nothing_left`."""
+        found = []
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            found = psutil.Process(self.launcher.pid).children(recursive=True)
+            self._run_folder = Path(json.loads((self.folder / "state.json").read_text())["run_folder"])
+        self._seen.update(found)
+        return found
+
+    def find(self, part_of_command):
+        return next((process for process in self.processes() if part_of_command in command_of(process)[:200]), None)
+
+    def wait_for_exit(self):
+        def exited():
+            self.processes()
+            return self.launcher.poll() is not None
+
+        wait_until(exited)
+        return self.launcher.returncode
+
+    def assert_nothing_left(self):
+        wait_until(lambda: all(map(has_ended, self._seen)), timeout_s=30)
+        assert not working_in(self.folder)
+        assert not (self._run_folder and self._run_folder.exists())
+        assert {path.name for path in self.folder.iterdir()} <= {"lock", "logs", "logs.previous", "pins.json"}
+        wait_until(lambda: set(os.listdir("/dev/shm")) <= self._shared_memory, timeout_s=30)
+
+
+def command_of(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+def working_in(folder):
+    """Finds a cluster's processes whoever their parent is: they all start in its state folder."""
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]

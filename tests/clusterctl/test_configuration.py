@@ -1,0 +1,120 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from msgspec.structs import fields
+
+from clusterctl import Cluster, UsageError
+from clusterctl.configuration import make_order
+from clusterctl.up_options import UpOptions
+from llm_engine.spec.config import EngineOptions
+from router.settings import DispatchSettings
+from tests.support.clusters import run_cli
+
+CLEAN = "version: 1\ndecode: 2\nrevision: 1e10\nstore: [vineyard, 'file:///kv']\nno-prefix-cache: true\n"
+
+
+def options_of(tmp_path, content, **flags):
+    path = tmp_path / "cluster.yaml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return make_order(flags, path).options
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "---\n# my cluster\n\n" + CLEAN.replace("\n", "  \n\n") + "threads:\n...\n",
+        "decode: '2'\nrevision: '1e10'\nstore:\n  - vineyard\n  - file:///kv\nprefix_cache: No",
+        '{"decode": 2, "revision": "1e10", "store": ["vineyard", "file:///kv"], "prefix-cache": false}',
+    ],
+)
+def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    expected = UpOptions(decode=2, revision="1e10", store=("vineyard", "file:///kv"), prefix_cache=False)
+    assert options_of(tmp_path, content) == expected
+
+
+def test_flags_win_over_the_file_even_when_they_say_the_default(tmp_path):
+    options = options_of(tmp_path, CLEAN, decode="1", prefix_cache=True, store=["auto"])
+    assert options == UpOptions(revision="1e10")
+
+
+def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
+    for folder in ("model", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere" / "keys").touch()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    options = options_of(tmp_path, "model: model", api_key_file=Path("keys"))
+    assert (options.model, options.api_key_file) == (str(tmp_path / "model"), str(tmp_path / "elsewhere" / "keys"))
+    assert make_order({"model": "someone/model"}).options.model == "someone/model"
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("prefill: 1\ndecoed: 2", "line 2: there is no option 'decoed'; did you mean decode?"),
+        ("decode: 1\ndecode: 2", "line 2: decode is set twice"),
+        ("prefix-cache: true\nno_prefix_cache: true", "set twice"),
+        ("decode: 0", "decode cannot be '0'"),
+        ("decode: {n: 2}", "decode cannot be"),
+        ("request-timeout: nan", "request-timeout cannot be"),
+        ("dtype: fp8", "choose from auto, float32, bfloat16, float16"),
+        ("version: 2", "version 1"),
+        ("decode=2", "one `flag: value` a line"),
+        ("model: a\n\tdecode: 2", "line 2: not valid YAML"),
+        ("store: &a [*a]", "store"),
+        ("[" * 100_000, "nested too deeply"),
+        ("#" * 2_000_000, "larger than 1 MiB"),
+        ("decode: 2".encode("utf-16"), "save it as UTF-8"),
+        ("tls-key: missing.pem", "there is no readable file"),
+        ("tls-key: cluster.yaml", "go together"),
+        ("prefill: 0\ndisaggregate: always", "needs a prefill worker"),
+    ],
+    ids=lambda value: ascii(value[:24]),
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, content, said):
+    with pytest.raises(UsageError, match=re.escape(said)):
+        options_of(tmp_path, content)
+
+
+def test_cluster_checks_its_arguments_before_it_starts():
+    with pytest.raises(UsageError, match="did you mean decode"):
+        Cluster(decoders=2)
+    with pytest.raises(UsageError, match="not running"):
+        Cluster().status()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["up", "--decode", "many"], "--decode cannot be 'many'"),
+        (["up", "--decoed", "2"], "--decode"),
+        (["up", "--name", "../other"], "cannot name a cluster"),
+        (["status"], "no cluster named 'default' is running"),
+        (["logs"], "has no logs"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_one_line(arguments, said):
+    done = run_cli(*arguments, check=False)
+    assert done.returncode != 0 and not done.stdout
+    assert done.stderr.count("\n") == 1 and said in done.stderr
+
+
+def test_the_flags_default_to_what_the_engine_and_the_router_do():
+    options = UpOptions()
+    for field in [*dataclasses.fields(EngineOptions), *dataclasses.fields(DispatchSettings)]:
+        if field.name not in ("kv_shards", "pins_file"):
+            assert getattr(options, field.name.removesuffix("_s")) == field.default
+
+
+def test_the_manual_has_every_flag_with_its_default():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    for field in fields(UpOptions):
+        flag = ("--no-" if field.default is True else "--") + field.name.replace("_", "-")
+        row = re.search(rf"^\| `{flag}[ `].*", manual, re.MULTILINE)
+        assert row, flag
+        if field.default not in (None, ()) and not isinstance(field.default, bool):
+            default = field.default[0] if isinstance(field.default, tuple) else field.default
+            assert f"| `{default}` |" in row[0]
