@@ -75,10 +75,10 @@ class Store:
             while True:
                 try:
                     return connector.ping()
-                except StoreError:
+                except StoreError as error:
                     if self._keeper and not self.alive():
                         raise StoreError(f"its server ended at once: {self._keeper.last_words()}") from None
-                    if time.monotonic() >= deadline:
+                    if time.monotonic() >= deadline or not isinstance(error.__cause__, OSError):
                         raise
                 time.sleep(0.02)
 

@@ -31,7 +31,9 @@ def parse_size(text: str) -> int:
         size_bytes = int(TypeAdapter(ByteSize).validate_python(text))
     except (ValidationError, OverflowError):
         size_bytes = 0
-    if not 0 < size_bytes <= _MAX_SIZE_BYTES or not re.fullmatch(r"\s*[0-9.]+ ?([kmgt]i?)?b?\s*", text, re.IGNORECASE):
+    if not 0 < size_bytes <= _MAX_SIZE_BYTES or not re.fullmatch(
+        r"\s*[0-9]+(\.[0-9]+)? ?([kmgt]i?)?b?\s*", text, re.IGNORECASE
+    ):
         raise ValueError(f"{text!r} is not a size; write one such as 4GiB or 500MB")
     return size_bytes
 

@@ -45,12 +45,12 @@ class Folder:
         try:
             with open(temp, "wb") as file:
                 file.write(value)
-            os.utime(temp, (expires_at - self._ttl_s,) * 2)
             while not self._commit(temp, key, len(value)):
                 yield from self._find_oldest()
         except BaseException:
             temp.unlink(missing_ok=True)
             raise
+        self.renew(key, expires_at)
         yield
 
     def delete(self, keys: Sequence[bytes]) -> None:

@@ -30,6 +30,8 @@ class ValkeyConnector(Connector):
         url = self._url = urlsplit(spec.url)
         self._secure = url.scheme in ("valkeys", "rediss")
         self._ca_file = spec.options(*(["ca"] if self._secure else [])).get("ca")
+        if self._ca_file is not None and not self._ca_file.startswith("/"):
+            raise ValueError("ca needs the absolute path of a PEM file")
         self._port = url.port or 6379
         if not (re.fullmatch(r"/?[0-9]*", url.path) if url.hostname else url.path.startswith("/") and not self._secure):
             raise ValueError(f"write {url.scheme}://HOST:PORT, with /NUMBER after it to choose a database")
@@ -115,8 +117,10 @@ class ValkeyConnector(Connector):
         server = RespConnection(self._open_socket())
         try:
             self._greet(server)
-        except BaseException:
+        except BaseException as error:
             server.close()
+            if isinstance(error, ConnectionError) and self._url.hostname and not self._secure:
+                raise StoreError(f"{self.spec.url} hung up at once; if it expects TLS, write valkeys://") from error
             raise
         return server
 
@@ -124,9 +128,9 @@ class ValkeyConnector(Connector):
         if self.spec.password:
             user = [unquote(self._url.username)] if self._url.username else []
             server.send([("AUTH", *user, self.spec.password)])
-            # The reply is not shown: some errors quote the command's arguments.
-            if isinstance(server.read(), Refusal):
-                raise StoreError(f"{self.spec.url} refused the password; correct it, or give none if it needs none")
+            if isinstance(reply := server.read(), Refusal):
+                reason = reply.message.partition(", with args")[0]  # "unknown command" goes on to quote them
+                raise StoreError(f"{self.spec.url} refused the password: {reason!r}")
         server.send([("HELLO", 2)])
         reply = server.read()
         if isinstance(reply, Refusal) and reply.message.startswith("NOAUTH"):

@@ -7,12 +7,14 @@ import mmap
 import os
 import socket
 import struct
+import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
+import numpy as np
 
 from kv_store.connectors.pool import connect_unix
 
@@ -23,8 +25,24 @@ OUT_OF_MEMORY = 41
 _PROTOCOL_VERSION = "0.24.2"
 _LENGTH = struct.Struct("=Q")
 
+_WARM_DELAY_S = 0.02  # by then a hand-off has been read
+
+
+class _SharedMemory(mmap.mmap):
+    warm_bytes = 0  # how far this process has seen to it that the pages exist
+
+    def warm(self, start: int, end: int) -> None:
+        start = max(start, self.warm_bytes)
+        if start < end:
+            self.warm_bytes = end
+            pages = np.frombuffer(self, np.uint8)[start : end : mmap.PAGESIZE]
+            timer = threading.Timer(_WARM_DELAY_S, pages.sum)  # a read makes the page, without the GIL
+            timer.daemon = True
+            timer.start()
+
+
 # By device and inode. Connections share a mapping, and so its page faults; it goes with the last of them.
-_mappings: WeakValueDictionary[tuple[int, int], mmap.mmap] = WeakValueDictionary()
+_mappings: WeakValueDictionary[tuple[int, int], _SharedMemory] = WeakValueDictionary()
 
 
 def request(name: str, **fields: object) -> Message:
@@ -36,7 +54,7 @@ class VineyardConnection:
         self.sock = connect_unix(path, timeout_s)
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
-        self._memory: dict[int, mmap.mmap] = {}  # by the server's number for the descriptor
+        self._memory: dict[int, _SharedMemory] = {}  # by the server's number for the descriptor
         try:
             self.call([request("register", version=_PROTOCOL_VERSION, store_type="Normal", session_id=0)])
         except BaseException:
@@ -57,6 +75,14 @@ class VineyardConnection:
     def view(self, blob: Message) -> memoryview:
         start = blob["data_offset"]
         return memoryview(self._memory[blob["store_fd"]])[start : start + blob["data_size"]]
+
+    def warm_after(self, blob: Message, size_bytes: int) -> None:
+        """Has the memory after `blob` made in the background. While the store fills, the next blobs land there.
+
+        Making a page costs many times the copy into it, and the last put of a hand-off is waited for.
+        """
+        end = blob["data_offset"] + blob["data_size"]
+        self._memory[blob["store_fd"]].warm(end, end + size_bytes)
 
     def close(self) -> None:
         self.sock.close()
@@ -85,12 +111,12 @@ class VineyardConnection:
         del self._received[:count]
         return data_read
 
-    def _map_next(self) -> mmap.mmap:
+    def _map_next(self) -> _SharedMemory:
         if not self._descriptors:
             raise ConnectionError("the server's shared memory did not arrive; is this process out of descriptors?")
         descriptor = self._descriptors.popleft()
         try:
             status = os.fstat(descriptor)
-            return _mappings.setdefault((status.st_dev, status.st_ino), mmap.mmap(descriptor, status.st_size))
+            return _mappings.setdefault((status.st_dev, status.st_ino), _SharedMemory(descriptor, status.st_size))
         finally:
             os.close(descriptor)

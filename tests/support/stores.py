@@ -20,10 +20,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import valkey
 
 from cluster.store_processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
 from cluster.store_servers import Store
 from kv_store import Item, StoreSpec
+from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 
 KINDS = ("vineyard", "valkey", "file")
@@ -113,3 +115,12 @@ def running_store(kind, capacity_bytes=64 << 20, settings=(), **spec_fields):
         yield store
     finally:
         store.stop()
+
+
+def valkey_client(store):
+    return valkey.Valkey(unix_socket_path=store.spec.url.removeprefix("valkey://"), password=store.spec.password)
+
+
+def vineyard_used_bytes(store):
+    with closing(VineyardConnection(store.spec.url.removeprefix("vineyard://"), 30)) as server:
+        return server.call([request("instance_status")])[0]["meta"]["memory_usage"]

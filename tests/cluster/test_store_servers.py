@@ -1,0 +1,203 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+import psutil
+import pytest
+
+from cluster.store_servers import plan_stores
+from kv_store import StoreSpec
+from kv_store.urls import parse_size
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import KVLayout
+from tests.support.clusters import wait_until
+from tests.support.stores import free_port, require
+
+CONFIG = SimpleNamespace(layout=KVLayout((None,) * 2, kv_heads=2, head_dim=16, dtype="float32"), max_model_len=2048)
+LAUNCHER = """
+import sys
+from pathlib import Path
+from types import SimpleNamespace as Stub
+from cluster.store_servers import plan_stores
+config = Stub(layout=Stub(token_bytes=512), max_model_len=2048)
+(store,) = plan_stores([sys.argv[1]], None, config, Path(sys.argv[2]), None)
+store.start()
+print(store.spec.url, flush=True)
+input()
+"""
+
+
+def plan(*stores, size_bytes=None, folder=Path("/tmp/unused"), password=None):
+    return plan_stores(stores, size_bytes, CONFIG, folder, password)
+
+
+def place(url):
+    return Path(unquote(urlsplit(url).path))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("kind", ["vineyard", "valkey"])
+@pytest.mark.parametrize("folder_name", ["a b'%41\"", "long" * 30])
+def test_an_owned_server_is_private_restarts_and_leaves_nothing(kind, folder_name, tmp_path_factory):
+    require(kind)
+    (store,) = plan(kind, folder=tmp_path_factory.getbasetemp() / folder_name)
+    socket = place(store.spec.url)
+    try:
+        store.start()
+        first = psutil.Process(store.pid)
+        assert first.net_connections("inet") == []
+        assert socket.parent.stat().st_mode & 0o777 == 0o700
+        if kind == "valkey":
+            assert (
+                store.spec.password not in f"{first.cmdline()} {first.environ()} {(socket.parent / 'log').read_text()}"
+            )
+        first.kill()
+        wait_until(lambda: not store.alive())
+        store.start()
+        second = psutil.Process(store.pid)
+        second.suspend()
+        assert store.alive()
+    finally:
+        store.stop()
+    assert not second.is_running()
+    assert not socket.parent.exists()
+
+
+@pytest.mark.parametrize("kind", ["vineyard", "valkey"])
+def test_a_killed_launcher_takes_its_server_along(kind, tmp_path):
+    require(kind)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", LAUNCHER, kind, tmp_path], **pipes) as launcher:
+        socket = place(launcher.stdout.readline().strip())
+        children = psutil.Process(launcher.pid).children(recursive=True)
+        assert socket.exists()
+        assert all(os.getpgid(child.pid) != os.getpgid(launcher.pid) for child in children)  # Ctrl-C spares them
+        launcher.kill()
+    wait_until(lambda: all(map(has_ended, children)))
+    assert len(children) == 2
+    assert not socket.parent.exists()
+
+
+def test_auto_is_vineyard_or_else_a_private_folder(tmp_path, monkeypatch):
+    require("vineyard")
+    assert plan("auto")[0].spec.kind == "vineyard"
+    for module in ("store_servers", "store_processes"):
+        monkeypatch.setattr(f"cluster.{module}.find_vineyardd", lambda: None)
+    with pytest.raises(StartError, match="Vineyard is not installed"):
+        plan("vineyard")
+    (store,) = plan("auto", folder=tmp_path)
+    store.start()
+    assert (store.spec.kind, store.spec.owned, store.pid, store.alive()) == ("file", True, None, True)
+    assert list(tmp_path.iterdir()) == [place(store.spec.url)]
+    store.stop()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_users_folder_is_made_and_kept(tmp_path):
+    (store,) = plan(f"file://{tmp_path}/new/cache")
+    store.start()
+    store.stop()
+    assert not store.spec.owned
+    assert (tmp_path / "new/cache/clusterctl.v1/usage").exists()
+
+
+def test_a_missing_or_broken_valkey_server_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(StartError, match="not on PATH; install it"):
+        plan("valkey")
+    (tmp_path / "valkey-server").write_text("#!/bin/sh\necho libssl is missing\n")
+    (tmp_path / "valkey-server").chmod(0o755)
+    with pytest.raises(StartError, match="ended at once: libssl is missing"):
+        plan("valkey", folder=tmp_path / "run")[0].start()
+    assert list((tmp_path / "run").iterdir()) == []
+
+
+def test_a_store_that_does_not_answer_fails_the_start_with_its_cause():
+    port = free_port()
+    with pytest.raises(StartError, match=f"valkey://127.0.0.1:{port}: Connection refused"):
+        plan(f"valkey://:hunter2@127.0.0.1:{port}")[0].start()
+
+
+def test_each_tier_has_its_own_options_and_password():
+    first, second, third = plan(
+        "auto?size=8MiB&namespace=a",
+        "valkeys://me:p%40ss%2F@127.0.0.1:7000/2?ca=/etc/my%20ca.pem&ttl=60&timeout=0.5",
+        "redis://[::1]",
+        size_bytes=5_000_000,
+        password="shared",
+    )
+    assert (first.spec.capacity_bytes, first.spec.namespace, first.spec.password) == (8 << 20, "a", None)
+    url = "valkeys://me@127.0.0.1:7000/2?ca=/etc/my+ca.pem"
+    assert second.spec == StoreSpec(url, 5_000_000, password="p@ss/", ttl_s=60, timeout_s=0.5)
+    assert (third.spec.kind, third.spec.password) == ("valkey", "shared")
+    assert msgspec.json.decode(msgspec.json.encode(second.spec), type=StoreSpec) == second.spec
+
+
+def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
+    require("vineyard")
+    monkeypatch.setattr("cluster.store_servers.free_memory_bytes", lambda: 1 << 30)
+    assert plan("vineyard")[0].spec.capacity_bytes == 65_536 * CONFIG.layout.token_bytes
+    monkeypatch.setattr("cluster.store_servers.free_memory_bytes", lambda: 40 << 20)
+    assert plan("vineyard")[0].spec.capacity_bytes == 10 << 20
+    with pytest.raises(StartError, match="41 MiB, but 40 MiB is free"):
+        plan("vineyard?size=41MiB")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "must be auto, vineyard, valkey or a URL"),
+        ("/var/cache", "file:///folder"),
+        ("localhost:6379", "or a URL"),
+        ("user:hunter2@localhost", "or a URL"),
+        ("memcached://:hunter2@localhost", "no connector takes memcached://"),
+        ("file://cache", "three slashes"),
+        ("file:///a#b", "%23"),
+        ("file:///a?sise=1GB", "no option 'sise'"),
+        ("vineyard://localhost:9600", "its socket on this host"),
+        ("auto?sise=1GB", "no option 'sise'"),
+        ("auto?size=1GB&size=2GB", "given twice"),
+        ("auto?size=lots", "not a size"),
+        ("auto?size=1KB", "cannot hold one chunk"),
+        ("auto?namespace=../up", "a namespace is"),
+        ("auto?namespace=a*", "a namespace is"),
+        ("auto?ttl=nan", "number of seconds"),
+        ("auto?timeout=0", "number of seconds"),
+        ("valkey://", "HOST:PORT"),
+        ("valkey://localhost/cache", "HOST:PORT"),
+        ("valkey://localhost:99999", "host or port"),
+        ("valkey://:hunter2/x@localhost", "%-encoding"),
+        ("valkey://:12/hunter2@localhost", "%2F"),
+        ("valkey://:12?hunter2@localhost", "%3F"),
+        ("valkey://hunter2@localhost", "a user but no password"),
+        ("valkey://localhost?password=hunter2", "no option 'password'"),
+        ("valkey://localhost?ca=/ca.pem", "no option 'ca'"),
+        ("valkeys://localhost?ca=ca.pem", "absolute path"),
+    ],
+)
+def test_a_mistake_is_named_without_the_password(text, cause):
+    with pytest.raises(StartError, match=cause) as caught:
+        plan(text)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_repeated_tier_is_refused():
+    with pytest.raises(StartError, match="number 2: it repeats an earlier tier"):
+        plan("file:///tmp/unused", "file:///tmp/unused/?size=1GB")
+
+
+def test_sizes():
+    assert list(map(parse_size, ["1048576", "4GiB", "1.5 gb", "500M"])) == [1 << 20, 4 << 30, 15 * 10**8, 5 * 10**8]
+    for text in ("0", "-1", "1e99", "4Gbit", "4GiB or so", "9" * 400, "1.2.3"):
+        with pytest.raises(ValueError, match="not a size"):
+            parse_size(text)
