@@ -36,12 +36,16 @@ def make_order(flags: Mapping[str, Any], config_file: str | Path | None = None) 
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    if not text.strip():
+        raise UsageError(f"{path} is empty; write one `flag: value` a line, or leave out --config")
     # Nodes, because loading would lose a repeated key, and make the number 1e10 of a revision.
     try:
-        root = yaml.compose(_read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        hint = " (the file has no-break spaces; make them plain ones)" if "\xa0" in text else ""
+        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(f"{path} is not valid YAML: it holds control characters or is nested too deeply") from None
     if root is None or _is_null(root):

@@ -33,6 +33,7 @@ from router.front_settings import FrontSettings
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")
+_exiting = threading.Lock()  # so that one thread cannot exit while another is still clearing up
 LONGEST_EVENT = 600  # characters: a pipe takes 4,096 bytes whole or not at all
 
 
@@ -44,6 +45,8 @@ class Events:
         os.set_blocking(self._pipe, False)
 
     def send(self, event: Event) -> None:
+        if _exiting.locked():
+            return  # parts fail now only because they are being killed
         logger.log(logging.ERROR if event.kind == "failed" else logging.INFO, "%s: %s", event.kind, event.text)
         with suppress(BrokenPipeError, BlockingIOError):  # the launcher has detached, or is suspended
             line = msgspec.json.encode(Event(event.kind, event.text[:LONGEST_EVENT]))
@@ -128,6 +131,7 @@ async def supervise(order: Order, folder: StateFolder, state: State, events: Eve
 def _follow_keeper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
     while os.read(sys.stdin.fileno(), 1024):
         stop()
+    _exiting.acquire()
     kill_descendants(psutil.Process())
     folder.forget(state.run_folder)
     os._exit(1)
@@ -150,6 +154,7 @@ def main() -> None:
         logger.exception("the supervisor failed")
         events.send(Event("failed", f"the supervisor failed with {error!r}; see `{folder.command('logs')}`"))
     # The keeper ends every process at once, which is quicker and surer than waiting for Ray's threads.
+    _exiting.acquire()
     os._exit(status)
 
 

@@ -61,6 +61,8 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
         ("decode: {n: 2}", "decode cannot be"),
         ("request-timeout: nan", "request-timeout cannot be"),
         ("dtype: fp8", "choose from auto, float32, bfloat16, float16"),
+        ("", "is empty"),
+        ("decode:\xa02\nprefill: 1", "no-break spaces"),
         ("version: 2", "version 1"),
         ("decode=2", "one `flag: value` a line"),
         ("model: a\n\tdecode: 2", "line 2: not valid YAML"),
