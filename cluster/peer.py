@@ -49,7 +49,7 @@ class Peer:
         """Run `module`, which calls `Peer.parent` for its end of the link."""
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", module, stdin=theirs)
+            process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", module, stdin=theirs.fileno())
         return await cls.over(ours, handlers), process
 
     @classmethod

@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 import uvloop
-from router.dispatch.dispatcher import Dispatcher
 
 from cluster.logs import start_logging
 from cluster.peer import CallError, Peer
 from cluster.router_service import RouterSetup
 from cluster.status import merge_status
+from router.dispatch.dispatcher import Dispatcher
 from router.server import Fronts
 from router.settings import Role
 
@@ -28,7 +28,7 @@ class SupervisedRouter:
     """Answers the supervisor's calls."""
 
     async def run(self) -> None:
-        calls = (self.start, self.attach, self.detach, self.drain, self.shut_down, self.ping)
+        calls = (self.start, self.listen, self.attach, self.detach, self.drain, self.shut_down, self.ping)
         self._supervisor = await Peer.parent({call.__name__: call for call in calls})
         await self._supervisor.gone()
         os._exit(0)
@@ -43,6 +43,8 @@ class SupervisedRouter:
             setup.config, setup.front, self._dispatcher, ClusterAdmin(self._supervisor, self._dispatcher)
         )
         await asyncio.gather(*(self._reattach(worker_id, *place) for worker_id, place in workers.items()))
+
+    async def listen(self) -> None:
         await self._fronts.start()
         gc.freeze()  # what the imports made lives for ever, and no collection should pause the streams to visit it
 

@@ -37,6 +37,10 @@ class RouterService(Service):
     def describe(self) -> dict[str, object]:
         return {"pid": self._process.pid, "restarts": self.restarts, "last_error": self.last_error}
 
+    async def listen(self) -> None:
+        """Opens the ports. The first router waits for this, so that /ready never tells of half a cluster."""
+        await self._start_step("listen")
+
     async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
         while True:
             await self._started.wait()
@@ -64,13 +68,18 @@ class RouterService(Service):
     async def _start(self) -> None:
         async with self._changing:
             self._peer, self._process = await Peer.spawn("cluster.router_process", self._handlers)
-            try:
-                await self._peer.call("start", self._setup, self._attached)
-            except CallError as error:
-                raise StartError(str(error)) from error
-            except PeerGoneError as error:
-                raise StartError(f"the router ended at start, with status {await self._process.wait()}") from error
+            await self._start_step("start", self._setup, self._attached)
+            if self.restarts:
+                await self.listen()
             self._started.set()
+
+    async def _start_step(self, method: str, *arguments: object) -> None:
+        try:
+            await self._peer.call(method, *arguments)
+        except CallError as error:
+            raise StartError(str(error)) from error
+        except PeerGoneError as error:
+            raise StartError(f"the router could not start: {await self._exited()}; see its log") from error
 
     async def _ended(self) -> str:
         return await first_of(self._exited(), self._silent())

@@ -13,5 +13,8 @@ def merge_status(processes: dict[str, Any], work: dict[str, Any]) -> dict[str, A
         # Only a worker that both of them hold to be ready is.
         state = seen["state"] if worker["state"] == "ready" else worker["state"]
         workers.append(worker | NO_WORK | seen | {"state": state})
-    stores = [tier | server for tier, server in zip(work["stores"], processes["stores"], strict=True)]
+    stores = [
+        tier | server | {"last_error": tier["last_error"] or server["last_error"]}
+        for tier, server in zip(work["stores"], processes["stores"], strict=True)
+    ]
     return processes | work | {"workers": workers, "stores": stores}

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import ray
 
 from cluster.actors import WorkerSetup
+from cluster.peer import Handlers
 from cluster.placement import check_room
 from cluster.planner import resolve_model
 from cluster.ports import reachable_address
@@ -31,7 +32,7 @@ class Supervisor:
         self._ray = RayHead(settings.run_folder, settings.dashboard_port)
         self._secret = secrets.token_hex(32)  # of the links between router and workers
         self._workers: dict[str, Worker] = {}
-        self._state = "starting"
+        self._state = "serving"
         front = settings.front
         self.endpoints = {
             "grpc": reachable_address(front.host, front.grpc_port),
@@ -52,13 +53,13 @@ class Supervisor:
         setup = RouterSetup(
             self._config, settings.dispatch, settings.front, specs, self._secret, str(settings.log_folder)
         )
-        handlers = {"describe": self._describe, "drain": self._drain, "lost": self._lost}
+        handlers: Handlers = {"describe": self._describe, "drain": self._drain, "lost": self._lost}
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
         worker_setup = WorkerSetup(self._config, specs, self._secret, settings.threads, board, settings.log_folder)
         await asyncio.gather(self._router.start(), self._start_workers(ray_started, worker_setup))
-        self._state = "serving"
+        await self._router.listen()
         return self._config
 
     async def serve(self, stop: Awaitable[object]) -> None:
@@ -103,7 +104,7 @@ class Supervisor:
         await stop
         self._state = "stopping"
         delay_s, grace_s = self._settings.shutdown_delay_s, self._settings.shutdown_grace_s
-        self._note(f"Stopping; running requests have {delay_s + grace_s:g} s to finish")
+        self._note(f"Stopping; any running requests have up to {delay_s + grace_s:g} s to finish")
         await self._router.shut_down(delay_s, grace_s)
 
     async def _ray_lost(self) -> NoReturn:

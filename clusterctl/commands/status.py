@@ -50,6 +50,7 @@ def status(
 
 
 def render(status: dict[str, Any]) -> "RenderableType":
+    from rich.columns import Columns
     from rich.console import Group
     from rich.table import Table
 
@@ -74,12 +75,12 @@ def render(status: dict[str, Any]) -> "RenderableType":
     return Group(
         f"{status['model']}: {status['state']}",
         *(f"  {cause}" for cause in status["degraded"]),
-        "  ".join(f"{kind} {address}" for kind, address in status["endpoints"].items()),
+        *(f"{kind:<10} {address}" for kind, address in status["endpoints"].items()),
         "",
         workers,
         "",
         stores,
         "",
-        ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counters.items()),
+        Columns([f"{name.replace('_', ' ')}: {count:,}" for name, count in counters.items()], padding=(0, 3)),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
