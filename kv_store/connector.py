@@ -60,8 +60,8 @@ class Connector(ABC):
         """
 
     @abstractmethod
-    def touch(self, keys: Sequence[bytes], ttl_s: float) -> None:
-        """Lets the keys that exist live for `ttl_s` from now. Earlier keys count as used later."""
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
+        """Says which keys exist, and lets them live for `ttl_s` from now. Earlier keys count as used later."""
 
     @abstractmethod
     def delete(self, keys: Sequence[bytes]) -> None:

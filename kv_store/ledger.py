@@ -146,6 +146,10 @@ class Ledger:
                 self._cached.move_to_end(key)
         self._evict()
 
+    def shed(self, size_bytes: int) -> None:
+        """Dooms this much of the oldest cache, or all of it, for a store that is fuller than it should be."""
+        self._shrink_cache(max(0, self.cached_bytes - size_bytes))
+
     def clear(self) -> None:
         """Drops the cache and the pins. A leased chunk goes when its leases end."""
         for entry in self._held.values():
@@ -196,7 +200,10 @@ class Ledger:
         self.cached_bytes += size_bytes
 
     def _evict(self) -> None:
-        while self._held_bytes + self.cached_bytes > self.capacity_bytes:
+        self._shrink_cache(self.capacity_bytes - self._held_bytes)
+
+    def _shrink_cache(self, most_bytes: int) -> None:
+        while self.cached_bytes > most_bytes:
             key, size_bytes = self._cached.popitem(last=False)
             self.cached_bytes -= size_bytes
             self._doomed[key] = False

@@ -67,9 +67,9 @@ class FileConnector(Connector):
                     consume(index, view)
         return failures
 
-    def touch(self, keys: Sequence[bytes], ttl_s: float) -> None:
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
         expires_at = time.time() + ttl_s
-        self._run(self._folder.renew(key, expires_at - place * 1e-6) for place, key in enumerate(keys))
+        return self._run(self._folder.touch(key, expires_at - place * 1e-6) for place, key in enumerate(keys))
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._run(map(self._folder.delete, by_count(keys)))

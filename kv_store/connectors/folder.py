@@ -39,6 +39,14 @@ class Folder:
         with suppress(FileNotFoundError):
             os.utime(self.path(key), (expires_at - self._ttl_s,) * 2)
 
+    def touch(self, key: bytes, expires_at: float) -> bool:
+        """Renews the file if it is live."""
+        with suppress(FileNotFoundError):
+            if not self.is_expired(os.stat(self.path(key)).st_mtime):
+                self.renew(key, expires_at)
+                return True
+        return False
+
     def write(self, key: bytes, value: memoryview, expires_at: float) -> Iterator[None]:
         """Makes room if need be. Yields whenever it has made progress."""
         temp = self._temp / secrets.token_hex(8)

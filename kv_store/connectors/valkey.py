@@ -68,10 +68,12 @@ class ValkeyConnector(Connector):
                     failures.append(_get_failure(reply, items[index]))
         return failures
 
-    def touch(self, keys: Sequence[bytes], ttl_s: float) -> None:
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
+        replies = []
         with self._pool.borrow() as server:
             for batch in by_count(keys[::-1]):
-                server.call([("PEXPIRE", self._name(key), _milliseconds(ttl_s)) for key in batch])
+                replies += server.call([("PEXPIRE", self._name(key), _milliseconds(ttl_s)) for key in batch])
+        return [reply == 1 for reply in reversed(replies)]
 
     def delete(self, keys: Sequence[bytes]) -> None:
         with self._pool.borrow() as server:

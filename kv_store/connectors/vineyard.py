@@ -74,11 +74,15 @@ class VineyardConnector(Connector):
                 catalog.renew(_renewed(records, ttl_s))
         return failures
 
-    def touch(self, keys: Sequence[bytes], ttl_s: float) -> None:
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
+        present: set[bytes] = set()
         with self._borrow() as (_, catalog):
             for batch in by_count(keys[::-1]):
                 found = catalog.find(batch)
-                catalog.renew(_renewed(_live(found[key] for key in batch if key in found), ttl_s))
+                records = _live(found[key] for key in batch if key in found)
+                catalog.renew(_renewed(records, ttl_s))
+                present.update(record.key for record in records)
+        return [key in present for key in keys]
 
     def delete(self, keys: Sequence[bytes]) -> None:
         with self._borrow() as (_, catalog):

@@ -52,7 +52,7 @@ def test_each_key_has_its_own_result_in_a_long_call(connector, buffer):
     chunks = make_chunks(range(1200), 100)
     assert put(buffer, chunks[::2]) == [None] * 600
     assert get(buffer, chunks) == [None, "missing"] * 600
-    connector.touch(keys(chunks), TTL_S)
+    assert connector.touch(keys(chunks), TTL_S) == [True, False] * 600
     assert {(key, size) for key, size, _ in connector.scan()} == {(c.key, stored_bytes(100)) for c in chunks[::2]}
     connector.delete(keys(chunks))
     assert connector.scan() == []
@@ -164,6 +164,7 @@ def test_any_use_sets_when_a_chunk_expires(connector, buffer):
     connector.touch([by_touch.key, renewed.key], 300)
     connector.touch([by_touch.key], 0.01)
     time.sleep(0.05)
+    assert connector.touch(keys(chunks), TTL_S) == [False] * 3 + [True]
     assert get(buffer, chunks) == ["missing"] * 3 + [None]
     assert keys(connector.scan()) == [renewed.key]
 

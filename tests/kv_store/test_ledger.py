@@ -162,6 +162,12 @@ class LedgerAndStore(RuleBasedStateMachine):
         self.store = keys
         self.ledger.adopt([Stored(key, SIZES[key], 0.0) for key in sorted(keys)])
 
+    @rule(size_bytes=st.integers(0, 30))
+    def shed(self, size_bytes):
+        before = self.ledger.cached_bytes
+        self.ledger.shed(size_bytes)
+        assert min(size_bytes, before) <= before - self.ledger.cached_bytes < size_bytes + max(SIZES.values())
+
     @rule()
     def clear(self):
         self.ledger.clear()
