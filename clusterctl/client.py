@@ -62,7 +62,7 @@ class Client:
         """Answers a conversation, through the model's chat template.
 
         `options` are those of `generate`, and tools, tool_choice, parallel_tool_calls, chat_template_kwargs,
-        add_generation_prompt and continue_final_message, all as in the HTTP API.
+        reasoning_effort, add_generation_prompt and continue_final_message, all as in the HTTP API.
         """
         return join_deltas(self.stream_chat(messages, params, **options))
 

@@ -14,7 +14,14 @@ Messages = Sequence[Mapping[str, Any]]
 """A conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
 
 REQUEST_OPTIONS = ("cache_salt", "priority", "add_special_tokens")
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "add_generation_prompt", "continue_final_message")
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+)
 
 
 def prompt_request(prompt: Prompt, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
@@ -37,6 +44,8 @@ def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict
     params = replace(params or SamplingParams(), **options)
     if isinstance(params.structured_outputs, Mapping):
         params = replace(params, structured_outputs=StructuredOutputs(**params.structured_outputs))
+    if not isinstance(params.structured_outputs, StructuredOutputs | None):
+        raise RequestError("invalid_request", "structured_outputs must be a StructuredOutputs", "structured_outputs")
     return Request(prompt, params, **own)
 
 

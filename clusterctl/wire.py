@@ -12,6 +12,7 @@ from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 from clusterctl.replies import Delta, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
 from clusterctl.requests import Messages
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.limits import check_unicode
 from llm_engine.text.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, shaped
 from llm_engine.text.request import Chat, Prompt, Request, StructuredOutputs
 
@@ -62,6 +63,7 @@ def _build(kind: type[Any], **values: Any) -> Any:
 
 def _prompt(prompt: Prompt) -> dict[str, Any]:
     if isinstance(prompt, str):
+        check_unicode(prompt, "prompt")
         return {"text": prompt}
     with _well_formed("messages" if isinstance(prompt, Chat) else "prompt"):
         return {"chat": _chat(prompt)} if isinstance(prompt, Chat) else {"token_ids": pb.TokenIds(ids=prompt)}
@@ -94,6 +96,7 @@ def _chat(chat: Chat) -> pb.Chat:
         template_kwargs_json=_json_text(chat.template_kwargs or None),
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
+        reasoning_effort=chat.reasoning_effort,
     )
 
 

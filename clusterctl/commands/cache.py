@@ -152,7 +152,7 @@ def _request(form: Form, text: str, salt: str, file: str) -> Request:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--as chat needs JSON, and {file} is not: {error}") from error
     body = body if isinstance(body, dict) else {"messages": body}
-    options = {name: body.get(name) for name in ("tools", "tool_choice", "chat_template_kwargs")}
+    options = {name: body.get(name) for name in ("tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")}
     return chat_request(body.get("messages", {}), None, options | {"cache_salt": salt or body.get("cache_salt")})
 
 

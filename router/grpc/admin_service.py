@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-import grpc
 from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
+from grpc.aio import ServicerContext
 
 from llm_engine.spec.errors import RequestError
 from router.access import Access
@@ -21,8 +21,6 @@ from router.inference import Inference
 if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
 
-Context = grpc.aio.ServicerContext
-
 
 class AdminService(AdminServicer):
     """A change that is shielded runs to its end even if the caller hangs up, since half of it would do harm."""
@@ -30,11 +28,11 @@ class AdminService(AdminServicer):
     def __init__(self, inference: Inference, dispatcher: "Dispatcher", admin: Admin, access: Access) -> None:
         self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+    async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
         async with guarded(context, self._access.check):
             return pb.GetStatusResponse(status_json=json.dumps(await self._admin.status()))
 
-    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+    async def Drain(self, request: pb.DrainRequest, context: ServicerContext) -> pb.DrainResponse:
         async with guarded(context, self._access.check_admin):
             try:
                 await asyncio.shield(self._admin.drain(request.worker))
@@ -42,29 +40,33 @@ class AdminService(AdminServicer):
                 raise RequestError("invalid_request", str(error), "worker") from None
             return pb.DrainResponse()
 
-    async def GetCacheStats(self, request: pb.GetCacheStatsRequest, context: Context) -> pb.GetCacheStatsResponse:
+    async def GetCacheStats(
+        self, request: pb.GetCacheStatsRequest, context: ServicerContext
+    ) -> pb.GetCacheStatsResponse:
         async with guarded(context, self._access.check):
             return pb.GetCacheStatsResponse(**asdict(self._dispatcher.cache.stats()))
 
-    async def WarmCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
-        return await self._on_prefix(self._dispatcher.cache.warm, request, context)
+    async def WarmCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
+        async with guarded(context, self._access.check_admin):
+            return await self._on_prefix(self._dispatcher.cache.warm, request)
 
-    async def PinCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
-        return await self._on_prefix(self._dispatcher.cache.pin, request, context)
+    async def PinCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
+        async with guarded(context, self._access.check_admin):
+            return await self._on_prefix(self._dispatcher.cache.pin, request)
 
-    async def UnpinCache(self, request: pb.CachePrefixRequest, context: Context) -> pb.CachePrefixResponse:
-        return await self._on_prefix(self._dispatcher.cache.unpin, request, context)
+    async def UnpinCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
+        async with guarded(context, self._access.check_admin):
+            return await self._on_prefix(self._dispatcher.cache.unpin, request)
 
-    async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> pb.ClearCacheResponse:
+    async def ClearCache(self, request: pb.ClearCacheRequest, context: ServicerContext) -> pb.ClearCacheResponse:
         async with guarded(context, self._access.check_admin):
             await asyncio.shield(self._dispatcher.cache.clear())
             return pb.ClearCacheResponse()
 
     async def _on_prefix(
-        self, action: Callable[[list[int], str], Awaitable[int]], request: pb.CachePrefixRequest, context: Context
+        self, action: Callable[[list[int], str], Awaitable[int]], request: pb.CachePrefixRequest
     ) -> pb.CachePrefixResponse:
-        async with guarded(context, self._access.check_admin):
-            salt = request.cache_salt
-            token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-            covered = await action(token_ids, salt) if token_ids else 0
-            return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
+        salt = request.cache_salt
+        token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
+        covered = await action(token_ids, salt) if token_ids else 0
+        return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict
 
-import grpc
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
+from grpc.aio import ServicerContext
 
 from llm_engine.spec.sampling import Token
 from llm_engine.text.result import Delta
@@ -16,8 +16,6 @@ from router.grpc.requests import read_prompt, read_request
 from router.inference import Inference
 from router.reply import Reply
 
-Context = grpc.aio.ServicerContext
-
 
 class InferenceService(InferenceServicer):
     """Whatever takes time in proportion to a prompt runs on a thread, so that it delays no other stream."""
@@ -25,7 +23,7 @@ class InferenceService(InferenceServicer):
     def __init__(self, inference: Inference, access: Access) -> None:
         self._inference, self._access = inference, access
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with guarded(context, self._access.check):
             self._inference.check_model(request.model)
             asked = await asyncio.to_thread(read_request, request)
@@ -34,17 +32,17 @@ class InferenceService(InferenceServicer):
             with await self._inference.start([asked], label, context.time_remaining()) as reply:
                 await self._stream(reply, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         async with guarded(context, self._access.check):
             prompt = await asyncio.to_thread(read_prompt, request, "prompt")
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
             return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, special))
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
         async with guarded(context, self._access.check):
             return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids))
 
-    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+    async def GetModel(self, request: pb.GetModelRequest, context: ServicerContext) -> pb.GetModelResponse:
         async with guarded(context, self._access.check):
             config = self._inference.config
             return pb.GetModelResponse(
@@ -56,7 +54,7 @@ class InferenceService(InferenceServicer):
                 has_chat_template=self._inference.text.has_chat_template,
             )
 
-    async def _stream(self, reply: Reply, context: Context) -> None:
+    async def _stream(self, reply: Reply, context: ServicerContext) -> None:
         prompt = reply.prompts[0]
         owes_prompt_logprobs, unfinished = prompt.sampling.prompt_logprobs is not None, reply.n
         async for delta in reply:

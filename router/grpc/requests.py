@@ -61,6 +61,7 @@ def _chat(chat: pb.Chat) -> Chat:
         template_kwargs=_json_object(chat.template_kwargs_json, "template_kwargs_json") or {},
         add_generation_prompt=given.get("add_generation_prompt", not chat.continue_final_message),
         continue_final_message=chat.continue_final_message,
+        reasoning_effort=given.get("reasoning_effort"),
     )
 
 
