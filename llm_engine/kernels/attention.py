@@ -86,12 +86,14 @@ def attend(
             reach._replace(begin=maximum(start, reach.begin), end=minimum(start + SEGMENT, reach.end)),
             Reach(*(select(more, here, there) for here, there in following)),
         )
-        with row_tiles(tokens * group, isa.attention_tile.rows) as (_, first, height):
-            segment.score(own_queries.rows_from(first), height)
+        with row_tiles(tokens * group, isa.attention_tile.rows) as (index, first, height):
+            segment.score(own_queries.rows_from(first), height, fetch=index.equals(0))
             with loop(0, height) as row:
                 position = reach.end - tokens + (first + row) // group
-                softmax.weigh(first + row, segment, row, first_seen(position), minimum(position + 1, start + SEGMENT))
-            segment.add_values(softmax.sums.rows_from(first), height)
+                softmax.rebase(first + row, segment, row, first_seen(position), minimum(position + 1, start + SEGMENT))
+            with loop(0, height) as row:
+                softmax.weigh(first + row, segment, row)
+            segment.add_values(softmax.sums.rows_from(first), height, fetch=index.equals(0))
 
     with loop(0, tokens) as token, loop(0, group) as member:
         softmax.finish(token * group + member, out[out_row + token, (reach.head * group + member) * dim], dim)
@@ -142,8 +144,8 @@ class _Segment:
                 Page(isa, copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
         self._value_pages[index].store(copy.address)
 
-    def score(self, queries: Array, height: Value) -> None:
-        """Meanwhile, the same pages' values are fetched."""
+    def score(self, queries: Array, height: Value, fetch: Value) -> None:
+        """With `fetch`, the same pages' values are brought from memory meanwhile."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             with loop(0, self.width, vectors * isa.lanes) as start:
@@ -152,13 +154,14 @@ class _Segment:
                 tile = Tile(isa, rows, vectors)
                 with loop(0, self._dim, isa.pair) as dim:
                     keys = [Page(isa, page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
-                    for key in keys[:: self._vectors_per_line]:
-                        key[VALUES * BLOCK * self._dim].prefetch()
+                    with when(fetch):
+                        for key in keys[:: self._vectors_per_line]:
+                            key[VALUES * BLOCK * self._dim].prefetch()
                     tile.step(queries, dim, keys)
                 tile.store(self.scores.rows_from(0, start))
 
-    def add_values(self, sums: Array, height: Value) -> None:
-        """Meanwhile, the keys that this thread will most likely score next are fetched."""
+    def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
+        """With `fetch`, the keys that this thread will most likely score next are brought meanwhile."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             for start, width in spans(self._dim, vectors * isa.lanes):
@@ -167,8 +170,9 @@ class _Segment:
                     page, coming = Page(isa, self._page(self._value_pages, index)), self._page(self._next_pages, index)
                     with loop(0, BLOCK, isa.pair) as token:
                         dims = [start + at for at in range(0, width, isa.lanes)]
-                        for dim in dims[:: self._vectors_per_line]:
-                            coming[KEYS, token * self._dim + dim * isa.pair].prefetch()
+                        with when(fetch):
+                            for dim in dims[:: self._vectors_per_line]:
+                                coming[KEYS, token * self._dim + dim * isa.pair].prefetch()
                         tile.step(self.weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
                 tile.store(sums.rows_from(0, start))
 
@@ -182,6 +186,7 @@ class _Softmax:
 
     def __init__(self, isa: Instructions, most: int, rows: Value, dim: int, scale: float, cap: float | None) -> None:
         self._isa, self._scale, self._cap = isa, scale, cap
+        self._to_exponent = (cap or scale) * LOG2_E
         self._peaks, self._totals = scratch(np.float32, most), scratch(np.float32, most, isa.lanes)
         self.sums = scratch(np.float32, most, dim)
         with loop(0, rows) as row:
@@ -189,9 +194,9 @@ class _Softmax:
             self._totals[row].store(constant(0.0, isa.lanes))
             self.sums[row].store(constant(0.0, dim))
 
-    def weigh(self, row: Value, segment: _Segment, tile_row: Value, begin: Value, end: Value) -> None:
-        """Turn a row of scores into weights. The row sees the positions from `begin` up to `end`."""
-        lanes, scores, weights = self._isa.lanes, segment.scores[tile_row], segment.weights[tile_row]
+    def rebase(self, row: Value, segment: _Segment, tile_row: Value, begin: Value, end: Value) -> None:
+        """Hide the scores outside the positions from `begin` up to `end`, and take the highest of the rest."""
+        lanes, scores = self._isa.lanes, segment.scores[tile_row]
         if self._cap:
             with loop(0, segment.width, lanes) as at:
                 scores[at].store(tanh(scores[at].load(lanes) * (self._scale / self._cap)))
@@ -208,14 +213,17 @@ class _Softmax:
         peak = reduce(maximum, peaks.get())
         self._peaks[row].store(peak)
 
-        to_exponent = (self._cap or self._scale) * LOG2_E
-        fade = exp2((old_peak - peak) * to_exponent)
-        with loop(0, self.sums.shape[1], lanes) as at:
-            self.sums[row, at].store(self.sums[row, at].load(lanes) * fade)
-        total = Variable(self._totals[row].load(lanes) * fade)
+        fade = exp2((old_peak - peak) * self._to_exponent)
+        for running in (self.sums[row], self._totals[row]):
+            for at in range(0, running.shape[0], lanes):
+                running[at].store(running[at].load(lanes) * fade)
+
+    def weigh(self, row: Value, segment: _Segment, tile_row: Value) -> None:
+        lanes, scores, weights = self._isa.lanes, segment.scores[tile_row], segment.weights[tile_row]
+        peak, total = self._peaks[row].load(), Variable(self._totals[row].load(lanes))
         with loop(0, segment.width, segment.stride) as start:
             for at in range(0, segment.stride, lanes):
-                weight = exp2((scores[start + at].load(lanes) - peak) * to_exponent, coarse=self._isa.dot)
+                weight = exp2((scores[start + at].load(lanes) - peak) * self._to_exponent, coarse=self._isa.dot)
                 weights[start + at].store(weight)
                 total.set(total.get() + weight)
         self._totals[row].store(total.get())

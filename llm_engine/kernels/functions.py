@@ -19,7 +19,7 @@ from llm_engine.kernels.codegen.values import (
 )
 
 LOG2_E = math.log2(math.e)
-# Polynomials for 2 ** x on [-0.5, 0.5], highest power first. Relative errors: 1e-7, and 1e-4 for bfloat16 results.
+# Polynomials for 2 ** x on [-0.5, 0.5], highest power first. Relative errors: 1e-7; and 1e-4, for bfloat16 results.
 _EXP2_FINE = (0.00132647273, 0.00967151305, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 _EXP2_COARSE = (0.0550089308, 0.242210984, 0.69328293, 1.0)
 

@@ -11,7 +11,7 @@ from llm_engine.kernels.tile import Tile, even_part, row_tiles
 
 BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
-STREAM_AHEAD_BYTES = 4096
+STREAM_AHEAD_BYTES = 6 << 10
 
 
 def linear(

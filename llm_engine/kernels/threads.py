@@ -96,7 +96,6 @@ def lead(isa: Instructions, program_address: Value, state: Array, members: Array
             _write(state[SHARE], share)
             _rouse(state, members, share)
 
-    follow_board()
     cursor = Variable(program_address)
     with Repeat() as phases:
         phase = state.at_address(cursor.get())
@@ -105,6 +104,7 @@ def lead(isa: Instructions, program_address: Value, state: Array, members: Array
         with when(tasks.equals(1)):
             _run_task(phase, 0)
         with when(tasks > 1):
+            follow_board()
             state[PHASE].store(phase.address)
             _write(state[UNFINISHED], tasks)
             takers = minimum(_read(state[SHARE]), tasks)

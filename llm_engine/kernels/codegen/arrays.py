@@ -7,13 +7,10 @@ import numpy as np
 from llvmlite import ir
 
 from llm_engine.kernels.codegen.flow import stack_slot
+from llm_engine.kernels.codegen.narrow import from_bfloat16, from_float16, to_bfloat16, to_float16
 from llm_engine.kernels.codegen.values import (
-    BF16,
-    EMITTER,
-    F16,
     F32,
     I8,
-    I16,
     I32,
     I64,
     POINTER,
@@ -24,7 +21,6 @@ from llm_engine.kernels.codegen.values import (
     builder,
     call,
     constant,
-    select,
     vector_of,
 )
 
@@ -70,9 +66,9 @@ class Array:
         if self.dtype == np.float32:
             return bits.convert("bitcast", F32)
         if self.dtype == np.float16:
-            return bits.convert("bitcast", F16).convert("fpext", F32)
+            return from_float16(bits)
         if self.dtype == np.uint16:
-            return (bits.convert("zext", I32) << 16).convert("bitcast", F32)
+            return from_bfloat16(bits)
         return bits.convert("sext", I64)
 
     def store(self, value: Number) -> None:
@@ -83,9 +79,9 @@ class Array:
         if self.dtype == np.float32:
             return value.convert("bitcast", I32)
         if self.dtype == np.float16:
-            return value.convert("fptrunc", F16).convert("bitcast", I16)
+            return to_float16(value)
         if self.dtype == np.uint16:
-            return _round_to_bfloat16(value)
+            return to_bfloat16(value)
         return value.convert("trunc", ir.IntType(8 * self.dtype.itemsize))
 
     def load_bits(self, lanes: int = 1) -> Value:
@@ -106,11 +102,3 @@ def scratch(dtype: np.dtype | type, *shape: int) -> Array:
     slot = stack_slot(I8, math.prod(shape) * np.dtype(dtype).itemsize)
     slot.align, slot.type = LINE_BYTES, POINTER
     return Array(slot, np.dtype(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-
-
-def _round_to_bfloat16(value: Value) -> Value:
-    if EMITTER.get().isa.dot:
-        return value.convert("fptrunc", BF16).convert("bitcast", I16)
-    bits = value.convert("bitcast", I32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return select(value.equals(value), rounded, 0x7FC0).convert("trunc", I16)  # the carry could undo a NaN

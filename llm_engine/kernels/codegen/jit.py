@@ -27,6 +27,8 @@ Kernel = Callable[..., None]
 SIGNATURE = ir.FunctionType(I64, [POINTER, I64])
 _NativeFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
 _LOCK = threading.Lock()
+# Taken at import, so that it names the code that is running even if the package is upgraded later.
+_SOURCE_DIGEST = sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
 
 
 class ArrayType(NamedTuple):
@@ -99,18 +101,12 @@ def _emit(special: Specialisation, symbol: str) -> ir.Module:
 @cache
 def _load(special: Specialisation) -> int:
     triple, name = llvm.get_process_triple(), special.kernel.__name__
-    identity = (_source_digest(), llvmlite.__version__, triple, special.isa, special.arguments)
+    identity = (_SOURCE_DIGEST, llvmlite.__version__, triple, special.isa, special.arguments)
     symbol = f"{name}_{sha256(repr(identity).encode()).hexdigest()[:32]}"
     path = cached_file(f"kernels/{symbol}.o", lambda file: file.write(compile_object(special, symbol, triple)))
     _linker().add_object_file(str(path))
     _linker().finalize_object()
     return _linker().get_function_address(symbol)
-
-
-@cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 @cache
