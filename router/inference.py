@@ -108,7 +108,7 @@ class Inference:
         n = params.integer(requests[0].params.n, "n", 1, limits.MAX_SAMPLES)
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
-        self._dispatcher.check_room(requests[0].priority)
+        self._dispatcher.check_room()
         prompts = await self._prompt_lane.run(lambda: [self.text.prepare(request) for request in requests])
         if (alternatives := prompts[0].sampling.prompt_logprobs) is not None:
             scores = sum(len(prompt.token_ids) for prompt in prompts) * n * (alternatives + 1)

@@ -1,7 +1,7 @@
 """What the router and a worker say to each other.
 
-A *lane* is one request's stay on one worker. The router opens it, and always releases it. A worker
-ignores messages for a lane that it does not have, and the router does the same.
+A *lane* is one request's stay on one worker. The router opens it, and always releases it. What a
+worker says of a lane after that is ignored.
 """
 
 from typing import NamedTuple
@@ -98,14 +98,16 @@ class ClearCache(Message, frozen=True):
 
 
 class Reserved(LaneMessage, frozen=True):
+    granted: bool  # else it waits for blocks when the lane is ready to run
     lacks: list[Roi]
 
 
 class Loaded(LaneMessage, frozen=True):
     """The lane has all the KV that it is going to get from the store."""
 
-    tokens: int
+    tokens: dict[int, int]  # by tier
     moved: list[Moved]
+    seconds: float  # spent on loading
 
 
 class Started(LaneMessage, frozen=True):
@@ -155,6 +157,7 @@ class Report(Message, frozen=True):
     running: int
     waiting: int
     blocks_held: int
+    stalled_s: float  # how long the current step has gone without progress
     cached: list[int]  # short digests of the first group's blocks that entered the prefix index
     evicted: list[int]
 

@@ -77,6 +77,10 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
+    def retell_index(self) -> None:
+        """Make the next changes the whole index, for a listener that knows none of it."""
+        self._changes = dict.fromkeys(self._blocks, True)
+
     def _unindex(self, block: int) -> None:
         key = self._keys.pop(block)
         del self._blocks[key]

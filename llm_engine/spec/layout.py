@@ -25,16 +25,17 @@ class LayerGroup:
 
     layers: tuple[int, ...]
     window: int | None  # None for full attention
+    grain: int = CHUNK_TOKENS  # a whole number of chunks, and of blocks
 
     def first_needed_token(self, computed: int) -> int:
         """Where the KV starts that the token after the first `computed` needs.
 
-        That token sees itself and the window - 1 before it. Rounding down to the chunk grid means
-        that a worker can always publish the window that it holds.
+        That token sees itself and the window - 1 before it. Rounding down to the grain means
+        that a worker holds whole chunks, and so can always publish its window.
         """
         if self.window is None:
             return 0
-        return max(0, computed - self.window + 1) // CHUNK_TOKENS * CHUNK_TOKENS
+        return max(0, computed - self.window + 1) // self.grain * self.grain
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class KVLayout:
         for window in sorted(set(self.layer_windows), key=lambda window: window or 0):
             layers = tuple(layer for layer, own in enumerate(self.layer_windows) if own == window)
             for first in range(0, len(layers), self.group_size):
-                groups.append(LayerGroup(layers[first : first + self.group_size], window))
+                groups.append(
+                    LayerGroup(layers[first : first + self.group_size], window, max(CHUNK_TOKENS, self.block_size))
+                )
         return tuple(groups)
 
     @cached_property
@@ -108,9 +111,9 @@ class KVLayout:
 
     def peak_blocks(self, tokens: int) -> int:
         """The most blocks that a sequence of up to `tokens` tokens holds while it computes one token."""
-        whole, grain = self.blocks_for(tokens), max(CHUNK_TOKENS, self.block_size)
+        whole = self.blocks_for(tokens)
         return sum(
-            whole if group.window is None else min(whole, self.blocks_for(group.window + grain - 1))
+            whole if group.window is None else min(whole, self.blocks_for(group.window + group.grain - 1))
             for group in self.groups
         )
 

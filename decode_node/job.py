@@ -1,0 +1,25 @@
+"""Resumes samples from their tokens so far and streams the rest. KV that did not arrive is recomputed."""
+
+from llm_engine.sequence import Hold
+from llm_engine.spec.sampling import Output
+from llm_engine.step import Outcome
+from node_runtime.lane import Job, Lane
+from worker_link.messages import Resume
+
+
+class DecodeJob(Job):
+    starts_with = Resume
+
+    def __init__(self, lane: Lane, message: Resume) -> None:
+        super().__init__(lane, message)
+        self._samples = message.samples
+
+    def start(self, hold: Hold | None) -> None:
+        """The samples share `hold`, so one copy of the prompt's KV serves them all."""
+        for sample, token_id in self._samples:
+            if sample not in self.lane.stopped:
+                self.lane.add(self.lane.origin.resume(sample, token_id, hold), self)
+        self.lane.log(f"decoding {len(self._samples)} sample(s) after {len(self.lane.origin.token_ids)} tokens")
+
+    def on_tokens(self, outcome: Outcome) -> Output:
+        return Output(outcome.sequence.samples[0], outcome.tokens[0], outcome.finish_reason)

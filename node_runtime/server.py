@@ -1,0 +1,77 @@
+"""A worker that a router can dial: the model, the stores and a node, on an event loop of their own."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from kv_store.buffer import KVBuffer
+from kv_store.factory import open_connector
+from kv_store.spec import StoreSpec
+from llm_engine.cores import CoreShare
+from llm_engine.models.loader import load_model
+from llm_engine.runner import Runner
+from llm_engine.spec.config import EngineConfig
+from node_runtime.lane import Job
+from node_runtime.node import Node
+from worker_link.stream import accept
+
+logger = logging.getLogger("clusterctl.worker")
+
+
+class WorkerServer:
+    def __init__(
+        self,
+        worker_id: str,
+        config: EngineConfig,
+        stores: Sequence[StoreSpec],
+        cores: CoreShare,
+        secret: str,
+        jobs: Sequence[type[Job]],
+    ) -> None:
+        self.id, self._secret = worker_id, secret
+        self.model = load_model(config, cores)
+        self._connectors = [open_connector(spec) for spec in stores]
+        buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
+        self.node = Node(config, Runner(config, self.model), buffers, cores, jobs)
+        self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
+        self._closing = asyncio.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, host: str) -> int:
+        """Listen on a free port, and return it."""
+        listener = socket.create_server((host, 0))
+        self._thread = threading.Thread(target=self._run, args=(listener,), name=self.id, daemon=True)
+        self._thread.start()
+        return listener.getsockname()[1]
+
+    def close(self) -> None:
+        if self._thread and self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+        for connector in self._connectors:
+            connector.close()
+        self.model.close()
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._serve(listener))
+        except Exception:
+            # After a failed step nothing in the pool can be trusted. The requests move, and the worker is replaced.
+            logger.exception("%s failed", self.id)
+            os._exit(1)
+
+    async def _serve(self, listener: socket.socket) -> None:
+        async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with suppress(ConnectionError, asyncio.CancelledError):
+                await self.node.serve(await accept(reader, writer, self._secret))
+
+        async with await asyncio.start_server(on_connection, sock=listener), asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(self.node.run())
+            await self._closing.wait()
+            running.cancel()

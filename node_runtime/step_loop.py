@@ -1,0 +1,133 @@
+"""Steps the model while there is work. The scheduler stays on the event loop; only the model runs beside it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from llm_engine.cores import CoreShare
+from llm_engine.runner import Runner
+from llm_engine.scheduler import Scheduler
+from llm_engine.sequence import Hold, Sequence
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.sampling import Output
+from llm_engine.step import Outcome, Step
+from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
+
+
+class Owner(Protocol):
+    """The job that a sequence belongs to."""
+
+    @property
+    def lane_id(self) -> int: ...
+
+    def on_computed(self, sequence: Sequence) -> None:
+        """A step has computed more of a prompt."""
+
+    def on_tokens(self, outcome: Outcome) -> Output | None:
+        """Returns what goes into the step's message."""
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        cores: CoreShare,
+        send: Callable[[ToRouter], None],
+        flush: Callable[[], None],
+    ) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self._cores, self._send, self._flush = cores, send, flush
+        self._owners: dict[Sequence, Owner] = {}
+        self._model_thread = ThreadPoolExecutor(1, "step")
+        self._changed = asyncio.Event()
+        self._reserving = asyncio.Lock()
+        self._progress: tuple[int, float] | None = None  # during a step: the model's count, and when it was seen
+
+    def add(self, sequence: Sequence, owner: Owner) -> None:
+        self._owners[sequence] = owner
+        self.scheduler.add(sequence)
+        self.wake()
+
+    def remove(self, sequence: Sequence) -> None:
+        if self._owners.pop(sequence, None):
+            self.scheduler.remove(sequence)
+            self.wake()
+
+    def suspend(self, sequence: Sequence) -> Hold | None:
+        return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
+
+    def drop(self, hold: Hold) -> None:
+        self.scheduler.drop(hold)
+        self.wake()
+
+    def try_reserve(self, chain: TokenChain, length: int) -> Hold | None:
+        """Reserve ahead of need, unless a lane that is ready to run waits for blocks."""
+        return None if self._reserving.locked() else self.scheduler.reserve(chain, length, imminent=False)
+
+    async def reserve(self, chain: TokenChain, length: int) -> Hold:
+        """Wait in line for blocks, holding none."""
+        async with self._reserving:
+            while not (hold := self.scheduler.reserve(chain, length, imminent=True)):
+                await self._changed.wait()
+            return hold
+
+    def wake(self) -> None:
+        """Call whenever there may be new work, or free blocks."""
+        self._changed.set()
+        self._changed.clear()
+
+    def stalled_s(self) -> float:
+        if self._progress is None:
+            return 0.0
+        now, count = asyncio.get_running_loop().time(), self.runner.model.progress
+        if count != self._progress[0]:
+            self._progress = count, now
+        return now - self._progress[1]
+
+    async def run(self) -> None:
+        try:
+            while True:
+                # A suspect of earlier crashes takes turns with the batch of all the others.
+                suspect = next((s for s in self.scheduler.running + self.scheduler.waiting if s.alone), None)
+                worked = suspect is not None and await self._step(suspect)
+                if not await self._step(None) and not worked:
+                    self._cores.set_busy(False)
+                    await self._changed.wait()
+        finally:
+            self._cores.set_busy(False)
+            self._model_thread.shutdown()
+
+    async def _step(self, alone: Sequence | None) -> bool:
+        loop, step = asyncio.get_running_loop(), self.scheduler.schedule(alone)
+        self._announce(step)
+        if step.sequences:
+            if alone:
+                self._send(SteppingAlone(self._owners[alone].lane_id))
+                self._flush()
+            self._cores.set_busy(True)
+            self._progress = self.runner.model.progress, (start := loop.time())
+            results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
+            self._progress = None
+            outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
+            tokens = sum(work.end - work.start for work in step.plan.work)
+            self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
+        self.wake()
+        return bool(step.sequences or step.preempted)
+
+    def _announce(self, step: Step) -> None:
+        for sequence in step.preempted:
+            self._send(Preempted(self._owners[sequence].lane_id, sequence.samples))
+        for sequence, found, recomputed in step.started:
+            self._send(Started(self._owners[sequence].lane_id, sequence.samples, found, recomputed))
+
+    def _deliver(self, outcomes: list[Outcome]) -> list[tuple[int, Output]]:
+        outputs = []
+        for outcome in outcomes:
+            owner = self._owners.pop(outcome.sequence) if outcome.ended else self._owners[outcome.sequence]
+            if outcome.error:
+                self._send(Failed(owner.lane_id, outcome.error.code, outcome.error.message))
+            elif output := owner.on_tokens(outcome):
+                outputs.append((owner.lane_id, output))
+        return outputs

@@ -1,0 +1,85 @@
+"""The bounded queue in which requests wait, holding nothing, until there is room for them."""
+
+import asyncio
+import math
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from llm_engine.spec.errors import RequestError
+from router.settings import DispatchSettings
+
+T = TypeVar("T")
+PRIORITY_STEP_S = 5.0
+PRIORITY_RANGE_S = 30.0
+
+
+def queue_order(arrival_s: float, priority: int) -> float:
+    """Priority shifts a request's arrival, by a bounded time. So a request that has waited long enough goes first."""
+    return arrival_s + PRIORITY_RANGE_S * math.tanh(math.asinh(priority) * PRIORITY_STEP_S / PRIORITY_RANGE_S)
+
+
+@dataclass(eq=False)
+class _Waiter:
+    order: float
+    attempt: Callable[[], object]
+    placed: asyncio.Future[object]
+
+
+class Admission:
+    def __init__(self, settings: DispatchSettings) -> None:
+        self._settings = settings
+        self._waiters: list[_Waiter] = []
+        self._interval_s = 0.0  # the mean time between admissions while requests wait
+        self._moved_at = 0.0
+        self._retry_due = False
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    def check_room(self) -> None:
+        """Refuse at once a request that would find the queue full, or would time out in it."""
+        waiting = len(self._waiters)
+        if waiting >= max(1, self._settings.max_queued) or waiting * self._interval_s > self._settings.queue_timeout_s:
+            raise self._overloaded()
+
+    async def turn(self, order: float, attempt: Callable[[], T | None], admitted_before: bool) -> T:
+        """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs."""
+        order = -math.inf if admitted_before else order
+        if (not self._waiters or order < self._waiters[0].order) and (placed := attempt()):
+            return placed
+        if len(self._waiters) >= self._settings.max_queued and not admitted_before:
+            raise self._overloaded()
+        loop = asyncio.get_running_loop()
+        if not self._waiters:
+            self._moved_at = loop.time()
+        waiter = _Waiter(order, attempt, loop.create_future())
+        insort(self._waiters, waiter, key=lambda waiter: waiter.order)
+        try:
+            await asyncio.wait([waiter.placed], timeout=self._settings.queue_timeout_s)
+        finally:
+            if not waiter.placed.done():
+                self._waiters.remove(waiter)
+                self.retry()
+        if not waiter.placed.done():
+            limit = self._settings.queue_timeout_s
+            raise RequestError("queue_timeout", f"no worker had room within {limit:g} s; retry later, or add workers")
+        return waiter.placed.result()  # type: ignore[return-value]
+
+    def retry(self) -> None:
+        """Call whenever room may have appeared."""
+        if self._waiters and not self._retry_due:
+            self._retry_due = True
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    def _admit(self) -> None:
+        self._retry_due = False
+        while self._waiters and (placed := self._waiters[0].attempt()):
+            self._waiters.pop(0).placed.set_result(placed)
+            now = asyncio.get_running_loop().time()
+            self._interval_s += 0.02 * (now - self._moved_at - self._interval_s)
+            self._moved_at = now
+
+    def _overloaded(self) -> RequestError:
+        return RequestError("overloaded", f"the cluster is full and {len(self._waiters)} requests wait; retry later")

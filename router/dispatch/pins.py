@@ -1,0 +1,39 @@
+"""The file in which pinned prompts outlive the router."""
+
+from pathlib import Path
+
+import msgspec
+
+from llm_engine.spec.errors import StartError
+
+FORMAT_VERSION = 1
+
+
+class Pin(msgspec.Struct, frozen=True):
+    weights_id: str  # token ids mean nothing to another model
+    cache_salt: str
+    token_ids: tuple[int, ...]
+
+
+class PinFile(msgspec.Struct, frozen=True):
+    version: int
+    pins: list[Pin]
+
+
+def read_pins(path: Path) -> list[Pin]:
+    if not path.exists():
+        return []
+    try:
+        content = msgspec.json.decode(path.read_bytes(), type=PinFile)
+    except msgspec.DecodeError as error:
+        raise StartError(f"{path} is damaged ({error}); delete it to start without pins") from None
+    if content.version > FORMAT_VERSION:
+        raise StartError(f"{path} was written by a newer clusterctl; upgrade, or delete it to start without pins")
+    return content.pins
+
+
+def write_pins(path: Path, pins: list[Pin]) -> None:
+    draft = path.with_suffix(".new")
+    draft.touch(mode=0o600)
+    draft.write_bytes(msgspec.json.encode(PinFile(FORMAT_VERSION, pins)))
+    draft.replace(path)

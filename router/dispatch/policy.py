@@ -1,0 +1,146 @@
+"""Chooses the workers for a request. No I/O, so it can be tested and replayed without a cluster."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from router.settings import DispatchSettings, Role
+
+QUIET_STEPS = 2.0
+"""A prompt does not disturb running streams if it costs no more than this many of their steps."""
+TYPICAL_OUTPUT_TOKENS = 64
+"""For how many tokens a new stream is expected to share its worker's steps."""
+SMOOTHING = 0.2
+
+
+@dataclass
+class Rates:
+    """Measured while serving. The first guesses only have to be in proportion."""
+
+    token_s: float = 5e-4  # computing one more token in a step
+    step_s: float = 1e-2  # a step that only decodes
+    load_token_s: float = 1e-5  # loading one token's KV from the store
+
+    def observe_step(self, tokens: int, sequences: int, seconds: float) -> None:
+        if tokens == sequences:
+            self.step_s += SMOOTHING * (seconds - self.step_s)
+        elif tokens >= sequences + 32:  # in a shorter step, reading the weights hides the tokens' cost
+            self.token_s += SMOOTHING * (seconds / tokens - self.token_s)
+
+    def observe_load(self, tokens: int, seconds: float) -> None:
+        self.load_token_s += SMOOTHING * (seconds / tokens - self.load_token_s)
+
+
+@dataclass(eq=False)
+class Load:
+    """What the router has given one worker."""
+
+    role: Role
+    bit: int  # its mark in the prefix index
+    free_seats: int
+    free_blocks: int
+    requests: int = 0
+    streams: int = 0  # samples that decode here, or soon will
+    queued_tokens: int = 0  # prompt tokens that it has yet to compute
+    last_turn: int = 0  # when it was last chosen
+    rates: Rates = field(default_factory=Rates)
+
+
+class Demand(NamedTuple):
+    tokens: int
+    seats: int  # 0 if the first token ends the request
+    blocks: int
+    cached: dict[int, int]  # tokens, by worker's bit
+    stored: int  # tokens that the store has
+    obstacle: str | None = None  # why its KV cannot be handed over
+
+
+W = TypeVar("W", bound=Load)
+
+
+@dataclass(frozen=True)
+class Placement(Generic[W]):
+    prefill: W
+    decode: W
+    reason: str
+
+
+class Policy:
+    def __init__(self, settings: DispatchSettings, token_budget: int, block_size: int) -> None:
+        self._settings, self._token_budget, self._block_size = settings, token_budget, block_size
+
+    def place(self, workers: Sequence[W], demand: Demand) -> Placement[W] | None:
+        """None if the request must wait for room."""
+        prefills = [worker for worker in workers if worker.role == "prefill"]
+        decodes = [worker for worker in workers if worker.role == "decode"]
+        if self._settings.disaggregate == "never":
+            return self._together(workers, demand, "disaggregation is off")
+        if not prefills or not decodes:
+            return self._together(workers, demand, f"the {'decode' if prefills else 'prefill'} pool is empty")
+        if demand.obstacle:
+            return self._together(decodes, demand, demand.obstacle)
+
+        with_room = [worker for worker in decodes if self._has_room(worker, demand)]
+        reason = "disaggregation is always on"
+        if self._settings.disaggregate == "auto":
+            if quiet := [worker for worker in with_room if self._undisturbed(worker, demand)]:
+                return self._together(quiet, demand, "its uncached part disturbs no running stream")
+            reason = "its uncached part is too long to compute on a decode worker"
+        if not with_room:
+            return None
+        # A prefill worker holds a prompt's blocks only while it computes it, so it always has room in turn.
+        prefill = self._best(prefills, lambda worker: self._first_token_s(worker, demand))
+        return Placement(prefill, self._best(with_room, lambda worker: self._decode_s(worker, demand)), reason)
+
+    def rehouse(self, workers: Sequence[W], demand: Demand) -> W | None:
+        """A worker for a stream that has lost its own. It was admitted once, so it does not wait for room."""
+        pool = [w for w in workers if w.role == "decode" or self._settings.disaggregate == "never"] or workers
+        candidates = [worker for worker in pool if self._has_room(worker, demand)] or pool
+        return self._best(candidates, lambda worker: self._whole_s(worker, demand)) if candidates else None
+
+    def uncached_tokens(self, worker: Load, demand: Demand) -> int:
+        return max(1, demand.tokens - max(demand.cached.get(worker.bit, 0), demand.stored))
+
+    def new_blocks(self, worker: Load, demand: Demand) -> int:
+        return demand.blocks - demand.cached.get(worker.bit, 0) // self._block_size
+
+    def _together(self, workers: Sequence[W], demand: Demand, reason: str) -> Placement[W] | None:
+        if not (with_room := [worker for worker in workers if self._has_room(worker, demand)]):
+            return None
+        worker = self._best(with_room, lambda worker: self._whole_s(worker, demand))
+        return Placement(worker, worker, reason)
+
+    def _best(self, workers: Sequence[W], expected_s: Callable[[W], float]) -> W:
+        match self._settings.routing:
+            case "round-robin":
+                return min(workers, key=lambda worker: worker.last_turn)
+            case "least-loaded":
+                return min(workers, key=lambda worker: (worker.queued_tokens + worker.streams, worker.last_turn))
+        return min(workers, key=lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_turn))
+
+    def _has_room(self, worker: Load, demand: Demand) -> bool:
+        fits = demand.seats <= worker.free_seats and self.new_blocks(worker, demand) <= worker.free_blocks
+        return fits or not worker.requests
+
+    def _undisturbed(self, worker: Load, demand: Demand) -> bool:
+        tokens = worker.queued_tokens + self.uncached_tokens(worker, demand)
+        if not worker.streams:
+            return tokens <= self._token_budget  # a longer one would hold up the streams that come next
+        return tokens * worker.rates.token_s <= QUIET_STEPS * worker.rates.step_s
+
+    def _first_token_s(self, worker: Load, demand: Demand) -> float:
+        loaded = max(0, demand.stored - demand.cached.get(worker.bit, 0))
+        computed = worker.queued_tokens + self.uncached_tokens(worker, demand)
+        return computed * worker.rates.token_s + loaded * worker.rates.load_token_s
+
+    def _decode_s(self, worker: Load, demand: Demand) -> float:
+        loaded = demand.tokens - demand.cached.get(worker.bit, 0)
+        return (
+            loaded * worker.rates.load_token_s + self._crowding_s(worker) + worker.queued_tokens * worker.rates.token_s
+        )
+
+    def _whole_s(self, worker: Load, demand: Demand) -> float:
+        return self._first_token_s(worker, demand) + self._crowding_s(worker)
+
+    def _crowding_s(self, worker: Load) -> float:
+        return TYPICAL_OUTPUT_TOKENS * worker.streams * worker.rates.token_s

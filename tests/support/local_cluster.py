@@ -1,0 +1,170 @@
+"""Real workers, a real dispatcher and real stores in the test's own process, without Ray or the fronts.
+
+with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks=64) as cluster:
+    reply = cluster.generate([5, 6, 7], max_tokens=8)   # .token_ids, .route, .samples, .routes, .finish_reasons
+    stream = cluster.submit([5, 6, 7], max_tokens=500); stream.wait_for(10); cluster.kill("decode-0"); stream.result()
+    cluster.call(cluster.dispatcher.drain("decode-1"))  # any coroutine, on the dispatcher's loop
+    cluster.wait_until_at_rest()
+
+Keywords are fields of EngineOptions or DispatchSettings. `stores` holds kinds to start, or StoreSpecs.
+"""
+
+import asyncio
+import itertools
+import random
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import fields
+
+from decode_node.job import DecodeJob
+from llm_engine.cores import CoreShare
+from llm_engine.models.loader import prepare_model
+from llm_engine.models.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.sampling import Sampling
+from node_runtime.server import WorkerServer
+from prefill_node.job import PrefillJob
+from router.dispatch.dispatcher import Dispatcher
+from router.generation import Job
+from router.settings import DispatchSettings
+from tests.support.stores import running_store
+
+SECRET = "a secret for tests"
+PATIENCE_S = 200
+_ids = itertools.count()
+
+
+def random_prompt(length, seed=0, vocab_size=384):
+    return random.Random(f"{length} {seed}").choices(range(3, vocab_size), k=length)
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+class Stream:
+    """A request under way, and then its answer."""
+
+    def __init__(self, cluster, job):
+        self.tokens = [[] for _ in range(job.n)]
+        self.finish_reasons = [None] * job.n
+        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.dispatcher, job), cluster.loop)
+
+    @property
+    def samples(self):
+        return [[token.id for token in tokens] for tokens in self.tokens]
+
+    @property
+    def token_ids(self):
+        return self.samples[0]
+
+    @property
+    def route(self):
+        return self.routes[0]
+
+    def wait_for(self, count):
+        wait_until(lambda: len(self.tokens[0]) >= count or self._future.done())
+        return self
+
+    def cancel(self):
+        self._future.cancel()
+
+    def result(self):
+        self._future.result(PATIENCE_S)
+        return self
+
+    async def _read(self, dispatcher, job):
+        with dispatcher.submit(job) as generation:
+            self.routes = generation.routes
+            async for sample, token, finish_reason in generation:
+                self.tokens[sample] += [token] if token else []
+                self.finish_reasons[sample] = finish_reason
+            self.prompt_logprobs = generation.prompt_logprobs
+
+
+class LocalCluster:
+    def __init__(self, model, prefill=1, decode=1, stores=("vineyard",), threads=1, **options):
+        engine_fields = {field.name for field in fields(EngineOptions)}
+        engine = {"num_blocks": 1024} | {name: value for name, value in options.items() if name in engine_fields}
+        dispatch = {name: value for name, value in options.items() if name not in engine_fields}
+        self.config = plan_engine(EngineOptions(str(model), **engine), workers=prefill + decode)
+        self.settings = DispatchSettings(**{"disaggregate": "always", "worker_timeout_s": 120} | dispatch)
+        self.workers, self.lost, self.stores = {}, [], []  # `stores`: those that were started here
+        self._names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
+        self._wanted_stores, self._threads = stores, threads
+
+    def __enter__(self):
+        prepare_model(self.config)
+        with ExitStack() as stack:
+            self.specs = []
+            for store in self._wanted_stores:
+                if isinstance(store, str):
+                    self.stores.append(stack.enter_context(running_store(store, 256 << 20, owned=True)))
+                self.specs.append(self.stores[-1].spec if isinstance(store, str) else store)
+            self.loop = asyncio.new_event_loop()
+            thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+            thread.start()
+            stack.callback(self.loop.close)
+            stack.callback(thread.join)
+            stack.callback(self.loop.call_soon_threadsafe, self.loop.stop)
+            stack.callback(lambda: [self.kill(name) for name in list(self.workers)])
+            self.dispatcher = Dispatcher(self.config, self.settings, self.specs, SECRET, lambda *a: self.lost.append(a))
+            self.call(self.dispatcher.start())
+            stack.callback(lambda: self.call(self.dispatcher.close()))
+            for name in self._names:
+                self.start_worker(name)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(PATIENCE_S)
+
+    def start_worker(self, name):
+        worker = WorkerServer(name, self.config, self.specs, CoreShare(self._threads), SECRET, (PrefillJob, DecodeJob))
+        self.workers[name] = worker
+        self.call(self.dispatcher.attach(name, name.split("-")[0], "127.0.0.1", worker.start("127.0.0.1")))
+
+    def kill(self, name):
+        """To the router this is a death: the link closes, and the worker's KV is gone."""
+        self.workers.pop(name).close()
+
+    def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, **sampling):
+        sampling = Sampling(max_tokens, **sampling)
+        return Stream(self, Job(f"test-{next(_ids)}", list(token_ids), sampling, n, cache_salt, priority, timeout_s))
+
+    def generate(self, token_ids, max_tokens=8, **options):
+        return self.submit(token_ids, max_tokens, **options).result()
+
+    def status(self):
+        async def read():
+            return self.dispatcher.status()
+
+        return self.call(read())
+
+    def wait_until_at_rest(self):
+        """No request, block or lease is held."""
+        self.call(self.dispatcher.idle())
+
+        def at_rest():
+            status = self.status()
+            pools = [worker.node.scheduler.allocator.pool for worker in self.workers.values()]
+            reported = [w.blocks_held + w.running + w.waiting for w in status.workers]
+            return not any([*reported, *(pool.held for pool in pools), *(s.leased_bytes for s in status.stores)])
+
+        wait_until(at_rest)
+
+    def forget_on_workers(self):
+        """Replace every worker, so that only the stores have KV."""
+        self.wait_until_at_rest()
+        for name in list(self.workers):
+            self.kill(name)
+            wait_until(lambda name=name: name not in self.dispatcher.fleet.workers)
+            self.start_worker(name)
