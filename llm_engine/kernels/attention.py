@@ -215,8 +215,8 @@ class _Softmax:
 
         fade = exp2((old_peak - peak) * self._to_exponent)
         for running in (self.sums[row], self._totals[row]):
-            for at in range(0, running.shape[0], lanes):
-                running[at].store(running[at].load(lanes) * fade)
+            for start in range(0, running.shape[0], lanes):
+                running[start].store(running[start].load(lanes) * fade)
 
     def weigh(self, row: Value, segment: _Segment, tile_row: Value) -> None:
         lanes, scores, weights = self._isa.lanes, segment.scores[tile_row], segment.weights[tile_row]

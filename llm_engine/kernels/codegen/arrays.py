@@ -26,7 +26,7 @@ from llm_engine.kernels.codegen.values import (
 
 LINE_BYTES = 64
 # NumPy has no bfloat16, so throughout the kernels uint16 stands for it.
-NUMPY_TYPES = {"float32": np.dtype("float32"), "float16": np.dtype("float16"), "bfloat16": np.dtype("uint16")}
+NUMPY_TYPES: dict[str, type] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 
 @dataclass(frozen=True)
