@@ -116,8 +116,7 @@ class Tokenizer:
     def _spell(self, token_id: int) -> bytes:
         # Some decoders drop the space that opens a text, so another token goes first.
         text = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)[self._anchor_chars :]
-        if "\ufffd" in text:
-            entry = self._backend.id_to_token(token_id)
+        if "\ufffd" in text and (entry := self._backend.id_to_token(token_id)):
             if fallback := FALLBACK_BYTE.fullmatch(entry):
                 return bytes.fromhex(fallback[1])
             if all(char in _BYTE_OF_CHAR for char in entry):

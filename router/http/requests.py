@@ -97,7 +97,8 @@ class GenerateBody(Body, kw_only=True):
     def _requests(self, prompts: list[Prompt], **own: Any) -> list[Request]:
         """`own` holds the sampling fields that this route spells in its own way."""
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS}
-        params = SamplingParams(**given | {"structured_outputs": self._structured_outputs()} | own)
+        given.update(own, structured_outputs=self._structured_outputs())
+        params = SamplingParams(**given)
         return [Request(prompt, params, self.add_special_tokens, self.cache_salt, self.priority) for prompt in prompts]
 
     def _structured_outputs(self) -> StructuredOutputs | None:

@@ -1,4 +1,4 @@
-"""The real fronts over a dispatcher that a test scripts, for answers and failures that no model gives on demand."""
+"""The real fronts in the test's process: over a real dispatcher, or over a script for what no model does on demand."""
 
 import asyncio
 import json
@@ -50,35 +50,38 @@ class ScriptedDispatcher:
 @dataclass
 class Served:
     fronts: Fronts
-    dispatcher: ScriptedDispatcher
+    dispatcher: object
     loop: asyncio.AbstractEventLoop
     url: str
     http: httpx.Client
 
-    def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
-
 
 @contextmanager
-def scripted_fronts(config, **settings):
-    loop, dispatcher = uvloop.new_event_loop(), ScriptedDispatcher()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
+def running_fronts(config, dispatcher, loop, **settings):
+    """`loop` is the dispatcher's, and runs on another thread. Keywords are fields of FrontSettings."""
 
     async def start():
         fronts = Fronts(config, FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings), dispatcher, None)
         await fronts.start()
         return fronts
 
+    fronts = asyncio.run_coroutine_threadsafe(start(), loop).result(120)
+    url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{fronts.http_port}"
     try:
-        fronts = asyncio.run_coroutine_threadsafe(start(), loop).result(60)
-        url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{fronts.http_port}"
         with http_client(url) as http:
-            served = Served(fronts, dispatcher, loop, url, http)
-            try:
-                yield served
-            finally:
-                served.run(fronts.close())
+            yield Served(fronts, dispatcher, loop, url, http)
+    finally:
+        asyncio.run_coroutine_threadsafe(fronts.close(), loop).result(120)
+
+
+@contextmanager
+def scripted_fronts(config, **settings):
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        with running_fronts(config, ScriptedDispatcher(), loop, **settings) as served:
+            yield served
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

@@ -1,0 +1,77 @@
+"""Schemathesis on the cluster's own OpenAPI document, with a stream running beside it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis.specs.openapi import checks
+
+from router.http.operations import OPERATIONS
+from tests.support.fronts import events, http_client
+
+CHECKS = [
+    schemathesis.checks.not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+VALID = {
+    "/v1/completions": {"prompt": "hello"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hello"}]},
+    "/tokenize": {"messages": [{"role": "user", "content": "hello"}]},
+    "/detokenize": {"tokens": [5]},
+}
+bounded = settings(
+    max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+)
+
+
+def bodies(path, body):
+    """One bad field among thirty would hide the rest, so each is also tried alone in a valid request."""
+    if not isinstance(body, dict):
+        return [body]
+    tried = [body, *(VALID[path] | {name: value} for name, value in body.items())]
+    return [{"max_tokens": 2} | each for each in tried] if path.startswith("/v1") else tried
+
+
+def streamed_ids(http):
+    body = {"prompt": "hello", "temperature": 1, "seed": 5, "max_tokens": 100, "ignore_eos": True}
+    streamed = events(http.post("/v1/completions", json=body | {"stream": True, "return_token_ids": True}))
+    return [event["choices"][0]["token_ids"] for event in streamed]
+
+
+def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_cluster):
+    schema = schemathesis.openapi.from_url(f"{tiny_cluster.http_url}/openapi.json")
+    schema.validate()
+    expected, done, succeeded = streamed_ids(tiny), threading.Event(), set()
+
+    def stream_beside():
+        with http_client(tiny_cluster.http_url) as http:
+            while True:
+                assert streamed_ids(http) == expected
+                if done.wait(0.5):
+                    return
+
+    def try_operation(operation, mode):
+        @bounded
+        @given(operation.as_strategy(generation_mode=mode))
+        def run(case):
+            for body in bodies(operation.path, case.body):
+                case.body = body
+                if case.call_and_validate(checks=CHECKS, timeout=120).status_code == 200:
+                    succeeded.add(operation.path)
+
+        run()
+
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(stream_beside)
+        try:
+            for found in schema.get_all_operations():
+                try_operation(found.ok(), schemathesis.GenerationMode.POSITIVE)
+                if found.ok().path in VALID:
+                    try_operation(found.ok(), schemathesis.GenerationMode.NEGATIVE)
+        finally:
+            done.set()
+        beside.result()
+    assert succeeded >= {operation.path for operation in OPERATIONS if operation.handler not in ("model", "openapi")}

@@ -1,0 +1,76 @@
+"""Real workers under settings that the shared clusters do not have."""
+
+import json
+from contextlib import ExitStack
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
+from tests.support.doc_examples import run_examples
+from tests.support.fronts import running_fronts
+from tests.support.local_cluster import LocalCluster, wait_until
+from tests.support.text_models import HERMES_TEMPLATE
+
+
+class GetWeather(pydantic.BaseModel):
+    """The weather in a city."""
+
+    city: Literal["Oslo", "Paris"]
+
+
+@pytest.fixture(scope="module")
+def with_tools():
+    with (
+        LocalCluster(SMOLLM2, num_blocks=128) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, chat_template=HERMES_TEMPLATE) as served,
+    ):
+        yield served
+
+
+def test_the_examples_of_the_docs_run(with_tools, tmp_path):
+    output = run_examples("docs/http.md", tmp_path, replace={"http://127.0.0.1:8000": with_tools.url})
+    for expected in ('"text_completion"', "data: [DONE]", "city='Paris'", 'get_weather {"city"'):
+        assert expected in output
+
+
+def test_a_tool_round_trip(with_tools):
+    request = {"model": SMOLLM2, "tools": [openai.pydantic_function_tool(GetWeather)], "temperature": 0}
+    talk = [{"role": "user", "content": "What is the weather in Paris?"}]
+    named = {"type": "function", "function": {"name": "GetWeather"}}
+    with openai.OpenAI(base_url=f"{with_tools.url}/v1", api_key="none", max_retries=0) as client:
+        with client.chat.completions.stream(messages=talk, tool_choice=named, **request) as stream:
+            (asked,) = stream.get_final_completion().choices
+        (call,) = asked.message.tool_calls
+        assert (asked.finish_reason, call.function.parsed_arguments) == ("tool_calls", GetWeather(city="Paris"))
+
+        talk += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}]
+        answer = client.chat.completions.create(
+            messages=talk, max_completion_tokens=8, extra_body={"return_token_ids": True}, **request
+        )
+    prompt = with_tools.http.post("/detokenize", json={"tokens": answer.prompt_token_ids}).json()["prompt"]
+    assert json.dumps({"name": "GetWeather", "arguments": {"city": "Paris"}}) in prompt
+    assert "<|im_start|>tool\nSunny, 21 degrees" in prompt
+    assert answer.choices[0].message.content
+
+
+def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_hang_up():
+    body = {"prompt": "hello", "n": 8, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with (
+        LocalCluster(tiny_checkpoint(), max_num_seqs=8, max_queued=0) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
+    ):
+        with ExitStack() as streams:
+
+            def refusal():
+                response = streams.enter_context(served.http.stream("POST", "/v1/completions", json=body))
+                return response.status_code != 200 and response
+
+            refused = wait_until(refusal)
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert json.loads(refused.read())["error"]["code"] == "overloaded"
+            assert served.http.get("/ready").status_code == 200
+        cluster.wait_until_at_rest()
+        assert served.http.post("/v1/completions", json={"prompt": "hello"}).status_code == 200
