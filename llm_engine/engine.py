@@ -1,6 +1,6 @@
 """An engine in the caller's own process, for offline batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 from llm_engine.cores import CoreShare
@@ -38,7 +38,7 @@ class Engine:
         self._scheduler = Scheduler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
 
-    def generate(self, prompts: Iterable[Prompt]) -> Iterator[Produced]:
+    def generate(self, prompts: Iterable[Prompt]) -> Generator[Produced, None, None]:
         """Yield every token of every sample. One batch at a time; raises RequestError if any prompt fails."""
         batch = list(prompts)
         origins = [

@@ -1,0 +1,2 @@
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="300", help="the simulation's seeds: a count, or FIRST:END")

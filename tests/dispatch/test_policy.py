@@ -1,0 +1,94 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llm_engine.spec.chain import TokenChain, short_digest
+from router.dispatch.admission import PRIORITY_RANGE_S, queue_order
+from router.dispatch.policy import Demand, Load, Policy, Rates
+from router.dispatch.prefix_index import PrefixIndex
+from router.settings import DispatchSettings
+
+
+def workers(*roles):
+    return [Load(role, 1 << i, free_seats=8, free_blocks=1000) for i, role in enumerate(roles)]
+
+
+def place(fleet, tokens=1000, cached=None, stored=0, obstacle=None, **settings):
+    demand = Demand(tokens, 1, tokens // 16 + 1, cached or {}, stored, obstacle)
+    placement = Policy(DispatchSettings(**settings), 256, 16).place(fleet, demand)
+    return placement and (fleet.index(placement.prefill), fleet.index(placement.decode))
+
+
+def test_a_cached_prefix_draws_a_request_until_the_queue_outweighs_it():
+    fleet = workers("prefill", "prefill", "decode")
+    fleet[1].queued_tokens = 500
+    assert place(fleet, cached={fleet[1].bit: 600}) == (1, 2)
+    assert place(fleet, cached={fleet[1].bit: 400}) == (0, 2)
+    assert place(fleet, cached={fleet[1].bit: 600}, routing="least-loaded") == (0, 2)
+
+
+def test_a_worker_that_was_measured_faster_is_preferred():
+    fleet = workers("prefill", "prefill", "decode")
+    fleet[1].rates.observe_step(tokens=256, sequences=1, seconds=0.01)
+    assert place(fleet) == (1, 2)
+
+
+def test_round_robin_ignores_load():
+    fleet = workers("prefill", "prefill", "decode")
+    fleet[0].last_turn, fleet[1].queued_tokens = 1, 10_000
+    assert place(fleet, routing="round-robin") == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("streams", "request_", "pair"),
+    [
+        (4, {"tokens": 30}, (1, 1)),
+        (4, {"tokens": 128}, (0, 1)),
+        (4, {"tokens": 1560, "stored": 1536}, (1, 1)),
+        (4, {"tokens": 1560, "cached": {2: 1536}}, (1, 1)),
+        (0, {"tokens": 128}, (1, 1)),
+        (0, {"tokens": 1536}, (0, 1)),
+        (4, {"tokens": 1536, "obstacle": "the store is down"}, (1, 1)),
+    ],
+)
+def test_auto_prefills_on_the_decode_worker_only_what_disturbs_no_stream(streams, request_, pair):
+    fleet = workers("prefill", "decode")
+    fleet[1].streams, fleet[1].rates = streams, Rates(token_s=5e-4, step_s=0.01)
+    assert place(fleet, **request_) == pair
+
+
+def test_no_prefill_is_spent_while_decode_has_no_room():
+    fleet = workers("prefill", "decode")
+    fleet[1].requests, fleet[1].free_blocks = 1, 10
+    assert place(fleet) is None
+    assert place(fleet, tokens=100, disaggregate="always") == (0, 1)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_one_pool_does_both_jobs_while_the_other_is_empty(role):
+    assert place(workers(role), disaggregate="always") == (0, 0)
+
+
+@given(st.integers(-(2**31), 2**31), st.integers(-(2**31), 2**31))
+@settings(derandomize=True)
+def test_priority_orders_requests_but_starves_none(low, high):
+    low, high = sorted((low, high))
+    assert queue_order(0, low) <= queue_order(0, high) < queue_order(2 * PRIORITY_RANGE_S + 0.01, low)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_index_matches_a_brute_force_search_and_keeps_nothing_evicted(seed):
+    chance, index = random.Random(seed), PrefixIndex(16)
+    chain = TokenChain(list(range(160)))
+    digests = [short_digest(chain.digest(end)) for end in range(16, 161, 16)]
+    held = {1 << i: {digest for digest in digests if chance.random() < 0.85} for i in range(70)}
+    for bit, own in held.items():
+        index.update(bit, digests, [])
+        index.update(bit, [], set(digests) - own)
+    runs = {bit: 16 * next((i for i, d in enumerate(digests) if d not in own), 10) for bit, own in held.items()}
+    assert index.match(chain, 170) == {bit: run for bit, run in runs.items() if run}
+    for bit in held:
+        index.forget(bit)
+    assert len(index) == 0

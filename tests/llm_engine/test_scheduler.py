@@ -1,0 +1,214 @@
+"""The scheduler and the hybrid allocator, driven by a fake model whose tokens expose any misuse of a block."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from llm_engine.cache.allocator import Allocator
+from llm_engine.runner import Runner
+from llm_engine.scheduler import Scheduler
+from llm_engine.sequence import Origin
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.sampling import Sampling
+from tests.support.fake_model import FakeModel, expected, fake_config
+
+DOCUMENTS = [[(i * i + d) % 31 for i in range(400)] for d in range(2)]
+
+
+def origin_of(prompt, max_tokens=4, order=0.0, salt=""):
+    return Origin(prompt, TokenChain(prompt, salt), len(prompt), Sampling(max_tokens, temperature=1.0), order)
+
+
+class Bench:
+    """Steps a scheduler in two halves, so that other calls can come between them."""
+
+    def __init__(self, **options):
+        self.config = fake_config(**options)
+        self.scheduler, self.runner = Scheduler(self.config), Runner(self.config, FakeModel(self.config))
+        self.live, self.step, self.answered = {}, None, 0
+
+    def add(self, origin, n=1):
+        sequence = origin.prefill(n, keep=True)
+        self.live[sequence] = origin
+        self.scheduler.add(sequence)
+        return sequence
+
+    def begin(self):
+        self.step = self.scheduler.schedule()
+        assert sum(work.end - work.start for work in self.step.plan.work) <= self.config.token_budget
+        return self.step
+
+    def finish(self):
+        step, self.step = self.step, None
+        for outcome in self.scheduler.update(step, self.runner.execute(step.plan), lambda _: None):
+            sequence, origin = outcome.sequence, self.live[outcome.sequence]
+            if outcome.ended:
+                del self.live[sequence]
+            if sequence.is_prefill:
+                for sample, token in enumerate(outcome.tokens):
+                    self.live[resumed := origin.resume(sample, token.id, sequence.hold)] = origin
+                    self.scheduler.add(resumed)
+            elif outcome.ended:
+                wanted = expected(self.config, origin.token_ids, origin.sampling, sequence.samples[0])
+                assert sequence.token_ids[origin.prompt_len :] == wanted
+                self.answered += 1
+
+    def run(self):
+        steps = []
+        while self.live:
+            steps.append(self.begin())
+            assert self.step.sequences or self.step.preempted, "what was admitted cannot finish"
+            self.finish()
+        return steps
+
+
+class Machine(RuleBasedStateMachine):
+    bench = None
+
+    @initialize(
+        windows=st.sampled_from([(None,), (8,), (None, 8), (None, None, 70, 70, 70), (2, 33, None)]),
+        blocks=st.integers(8, 30),
+        budget=st.sampled_from([5, 48, 128]),
+    )
+    def start(self, windows, blocks, budget):
+        self.bench = Bench(windows=windows, num_blocks=blocks * len(windows), token_budget=budget, max_num_seqs=4)
+        self.scheduler, self.allocator = self.bench.scheduler, self.bench.scheduler.allocator
+        self.holds = []
+
+    @rule(document=st.integers(0, 1), length=st.integers(1, 400), output=st.integers(2, 70), n=st.integers(1, 3))
+    def add(self, document, length, output, n):
+        length = min(length, self.bench.config.max_model_len - 2)
+        self.bench.add(
+            origin_of(DOCUMENTS[document][:length], min(output, self.bench.config.max_model_len - length)), n
+        )
+
+    @rule(halves=st.integers(1, 25))
+    def step(self, halves):
+        for _ in range(halves):
+            self.bench.finish() if self.bench.step else self.bench.begin()
+
+    @precondition(lambda self: self.bench.live)
+    @rule(choice=st.integers(0, 100))
+    def abort(self, choice):
+        sequence = list(self.bench.live)[choice % len(self.bench.live)]
+        del self.bench.live[sequence]
+        self.scheduler.remove(sequence)
+
+    @rule(length=st.integers(1, 100), imminent=st.booleans())
+    def reserve_and_scribble(self, length, imminent):
+        """As a load does: it may write the reserved blocks at any moment, also during a step."""
+        if hold := self.scheduler.reserve(TokenChain([30] * length), length, imminent):
+            hold.imminent = False
+            self.holds.append(hold)
+            size = self.bench.config.layout.block_size
+            for group, place in hold.tables.unfilled:
+                block = hold.tables.blocks[group][place]
+                assert not self.bench.step or block not in self.bench.step.pinned
+                self.bench.runner.model.values[block * size : (block + 1) * size] = -7
+
+    @rule(document=st.integers(0, 1), at_most=st.integers(0, 400))
+    def every_hit_equals_a_brute_force_search(self, document, at_most):
+        chain, layout = TokenChain(DOCUMENTS[document]), self.bench.config.layout
+
+        def usable(length):
+            return all(
+                self.allocator.pool.find((chain.digest(token // 16 * 16 + 16), g))
+                for g, group in enumerate(layout.groups)
+                for token in range(group.first_needed_token(length), length)
+            )
+
+        assert self.allocator.longest_hit(chain, at_most) == max(filter(usable, range(0, at_most + 1, 16)))
+
+    @invariant()
+    def every_reference_has_an_owner(self):
+        owners = [s.tables for s in self.scheduler.running] + [hold.tables for hold in self.scheduler._holds]
+        counts = Counter(block for tables in owners for table in tables.blocks for block in table if block)
+        counts.update(self.bench.step.pinned if self.bench.step else [])
+        assert counts == {block: count for block, count in enumerate(self.allocator.pool._references) if count}
+        assert self.allocator.pool.held == len(counts)
+
+    def teardown(self):
+        if self.bench:
+            if self.bench.step:
+                self.bench.finish()
+            self.bench.run()
+            for hold in self.holds:
+                self.scheduler.drop(hold)
+            assert self.allocator.pool.held == 0
+
+
+TestAnyOrderOfCalls = Machine.TestCase
+TestAnyOrderOfCalls.settings = settings(
+    max_examples=100, stateful_step_count=25, deadline=None, derandomize=True, phases=[Phase.generate]
+)
+
+
+def test_a_long_prompt_is_cut_to_the_budget_and_running_streams_go_first():
+    bench = Bench(token_budget=32)
+    bench.add(origin_of([1, 2, 3], max_tokens=9))
+    bench.begin(), bench.finish()
+    bench.add(origin_of(DOCUMENTS[0][:70], order=-1))
+    counts = [[work.end - work.start for work in step.plan.work] for step in bench.run()]
+    assert counts[:4] == [[32], [32], [6, 1], [1, 1]]
+
+    bench.add(origin_of([1, 2, 3], max_tokens=9))
+    for _ in range(2):
+        bench.begin(), bench.finish()
+    bench.add(origin_of(DOCUMENTS[1][:70], order=-1))
+    counts = [sorted(work.end - work.start for work in step.plan.work) for step in bench.run()]
+    assert counts[:3] == [[1, 31], [1, 31], [1, 8]]
+
+
+def test_memory_pressure_preempts_the_newest_sequence():
+    bench = Bench(num_blocks=6, prefix_cache=False)
+    for order in range(2):
+        bench.add(origin_of([order] * 30, max_tokens=40, order=order))
+    assert {sequence.order for step in bench.run() for sequence in step.preempted} == {1}
+    assert bench.answered == 2
+
+
+@pytest.mark.parametrize(("length", "salt", "found"), [(64, "", 48), (65, "", 64), (65, "other", 0)])
+def test_a_hit_stops_short_of_the_last_token_and_respects_the_salt(length, salt, found):
+    bench = Bench()
+    bench.add(origin_of(DOCUMENTS[0][:80]))
+    bench.run()
+    bench.add(origin_of(DOCUMENTS[0][:length], salt=salt))
+    assert bench.run()[0].started[0].found_tokens == found
+
+
+def test_samples_share_their_prompts_blocks():
+    bench = Bench(num_blocks=11, token_budget=128, prefix_cache=False)
+    bench.add(origin_of(DOCUMENTS[0][:100]), n=4)
+    steps = bench.run()
+    assert [len(step.sequences) for step in steps] == [1, 4, 4, 4]
+    assert sum(start.recomputed_tokens for step in steps for start in step.started) == 0
+
+
+def test_blank_blocks_go_first_and_then_tails_before_heads():
+    allocator, chain = Allocator(fake_config().layout, 6, prefix_cache=True), TokenChain(DOCUMENTS[0])
+    tables = allocator.take(chain, 0)
+    allocator.grow(tables, 64)
+    allocator.advance(tables, 64)
+    allocator.release(tables)
+    hits = [allocator.pool.allocate() and allocator.longest_hit(chain, 64) for _ in range(6)]
+    assert hits == [64, 64, 48, 32, 16, 0]
+
+
+def test_uneven_layer_counts_are_padded():
+    layout = KVLayout((8, 8, None, 8, 8, None, 8), 2, 4, "bfloat16")
+    assert [group.layers for group in layout.groups] == [(2, 5), (0, 1), (3, 4), (6,)]
+    assert layout.padded_layers == 1
+
+
+def test_a_hybrid_pool_takes_over_four_and_a_half_times_the_long_requests():
+    def reservations(windows):
+        layout = KVLayout(windows, 3, 64, "bfloat16")
+        scheduler = Scheduler(fake_config(windows, num_blocks=(2 << 30) // layout.block_bytes))
+        return sum(bool(scheduler.reserve(TokenChain([i] * 4096), 4096, imminent=False)) for i in range(150))
+
+    hybrid, full = reservations((128, 128, 128, 128, 128, None) * 5), reservations((None,) * 30)
+    assert hybrid >= 4.5 * full > 0

@@ -1,0 +1,142 @@
+"""A clock, threads, links and a store that exist only on one event loop, so that a seed decides everything."""
+
+import asyncio
+import selectors
+from collections import deque
+
+import msgspec
+
+from kv_store import Connector, Failure, Stored, StoreError
+from worker_link.messages import ToRouter, ToWorker
+
+
+class _NoWaiting(selectors.SelectSelector):
+    def select(self, timeout=None):
+        assert timeout is not None, "nothing is left that could ever happen"
+        self.loop.now += timeout
+        self.loop.on_turn()
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Time jumps to the next timer. `on_turn` runs between any two turns, and so at every await point."""
+
+    def __init__(self, random):
+        selector = _NoWaiting()
+        super().__init__(selector)
+        selector.loop, self.now, self.random, self.on_turn = self, 0.0, random, lambda: None
+        self._busy_until = {}
+
+    def time(self):
+        return self.now
+
+    def delay_s(self, usual_s):
+        return self.random.expovariate(1 / usual_s) * (30 if self.random.random() < 0.01 else 1)
+
+    def run_in_executor(self, executor, function, *arguments):
+        """The call happens at some moment before its future is done, in the executor's order."""
+        future = self.create_future()
+        start = max(self.now, self._busy_until.get(executor, 0)) + self.delay_s(0.005)
+        end = self._busy_until[executor] = start + self.delay_s(0.002)
+
+        def run():
+            try:
+                settle, outcome = future.set_result, function(*arguments)
+            except Exception as error:
+                settle, outcome = future.set_exception, error
+            self.call_at(end, lambda: future.done() or settle(outcome))
+
+        self.call_at(start, run)
+        return future
+
+
+class VirtualLink:
+    """One end of a link. Frames keep their order, take time, and go through the real encoding."""
+
+    def __init__(self, incoming):
+        self._decoder = msgspec.msgpack.Decoder(list[incoming])
+        self._frames, self._on_the_way, self._arrived = deque(), deque(), asyncio.Event()
+        self.closed = self.frozen = False
+
+    @classmethod
+    def pair(cls):
+        at_router, at_worker = cls(ToRouter), cls(ToWorker)
+        at_router.other, at_worker.other = at_worker, at_router
+        return at_router, at_worker
+
+    async def receive(self):
+        while not self.closed and (self.frozen or not self._frames):
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self.closed or (frame := self._frames.popleft()) is None:
+            raise ConnectionError("its link closed")
+        return self._decoder.decode(frame)
+
+    def send(self, messages):
+        if not self.closed:
+            self._post(msgspec.msgpack.encode(messages))
+
+    def close(self):
+        self._post(None)
+        self.closed = True
+        self._arrived.set()
+
+    def freeze(self, frozen):
+        self.frozen = frozen
+        self._arrived.set()
+
+    def _post(self, frame):
+        loop = asyncio.get_running_loop()
+        self._on_the_way.append(frame)
+        loop.call_later(loop.delay_s(0.0005), self._deliver)
+
+    def _deliver(self):
+        self.other._frames.append(self._on_the_way.popleft())
+        self.other._arrived.set()
+
+
+class VirtualStore(Connector):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.values, self.down, self.full = {}, False, False
+
+    def put(self, items, fill, ttl_s):
+        self.ping()
+        return [self._put(index, item, fill) for index, item in enumerate(items)]
+
+    def _put(self, index, item, fill):
+        if self.full:
+            return Failure("refused", "the store is full")
+        if item.key not in self.values:
+            value = bytearray(item.size_bytes)
+            if not fill(index, memoryview(value)):
+                return Failure("unreadable", "not finite")
+            self.values[item.key] = value
+        return None
+
+    def get(self, items, consume, ttl_s):
+        self.ping()
+        for index, item in enumerate(items):
+            if item.key in self.values:
+                consume(index, memoryview(self.values[item.key]))
+        return [None if item.key in self.values else Failure("missing", "no such key") for item in items]
+
+    def touch(self, keys, ttl_s):
+        self.ping()
+        return [key in self.values for key in keys]
+
+    def delete(self, keys):
+        self.ping()
+        for key in keys:
+            self.values.pop(key, None)
+
+    def scan(self):
+        self.ping()
+        return [Stored(key, len(value), 0.0) for key, value in self.values.items()]
+
+    def ping(self):
+        if self.down:
+            raise StoreError("the store is down")
+
+    def close(self):
+        pass

@@ -1,0 +1,236 @@
+"""The real dispatcher, nodes, scheduler and sampler, on a fake model, in a world that a seed makes up."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from decode_node.job import DecodeJob
+from kv_store import StoreSpec
+from kv_store.buffer import KVBuffer
+from llm_engine.cores import CoreShare
+from llm_engine.runner import Runner
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Sampling
+from node_runtime.node import Node
+from prefill_node.job import PrefillJob
+from router.dispatch.dispatcher import Dispatcher
+from router.generation import Job
+from router.settings import DispatchSettings
+from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
+from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
+
+WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
+POISON = (7, 7, 7, 7, 7, 7, 7, 7)
+
+
+class Crash(Exception):
+    pass
+
+
+class CrashingRunner(Runner):
+    def execute(self, plan):
+        results = super().execute(plan)
+        if any(tuple(self._rows[work.row].token_ids[: len(POISON)]) == POISON for work in plan.work):
+            raise Crash
+        return results
+
+
+class World:
+    def __init__(self, seed, faults=True, roomy=False):
+        self.random = chance = random.Random(seed)
+        block_size = chance.choice([16, 16, 16, 256])
+        windows = chance.choice(WINDOWS)
+        self.config = fake_config(
+            windows,
+            num_blocks=len(windows) * (1024 if roomy else chance.choice([16, 24, 48, 200]) * 16 // block_size + 1),
+            token_budget=chance.choice([7, 32, 100]),
+            max_num_seqs=chance.choice([2, 4, 16]),
+            block_size=block_size,
+            prefix_cache=chance.random() < 0.85,
+        )
+        self.settings = DispatchSettings(
+            disaggregate=chance.choice(["always", "always", "auto", "never"]),
+            routing=chance.choice(["cache-aware", "least-loaded", "round-robin"]),
+            store_cache=chance.random() < 0.8,
+            worker_timeout_s=2,
+            request_timeout_s=600,
+            queue_timeout_s=500,
+            kv_shards=chance.choice([1, 1, 2]),
+        )
+        sizes = [10**8] if roomy else [10**4, 5 * 10**4, 10**6]
+        specs = [
+            StoreSpec(f"fake://{i}", chance.choice(sizes), owned=chance.random() < 0.6)
+            for i in range(chance.choice([1, 1, 2]))
+        ]
+        self.stores = {spec: VirtualStore(spec) for spec in specs}
+        self.names = [f"{role}-{i}" for role in ("prefill", "decode") for i in range(chance.choice([1, 1, 2]))]
+        self.fault_rate = chance.choice([0.0005, 0.002, 0.006]) if faults else 0
+        self.workers, self.clients, self.chores, self.problems = {}, [], [], []
+        self.endings = Counter()
+        self.documents = [chance.choices(range(VOCAB_SIZE), k=400) for _ in range(2)]
+
+    def run(self, story):
+        loop = VirtualLoop(self.random)
+        loop.set_exception_handler(lambda _, context: self.problems.append(context.get("exception", context)))
+        with (
+            patch("kv_store.buffer.time", SimpleNamespace(monotonic=loop.time)),
+            asyncio.Runner(loop_factory=lambda: loop) as runner,
+        ):
+            runner.run(self._run(story))
+        return self
+
+    async def _run(self, story):
+        self.loop = asyncio.get_running_loop()
+        self.dispatcher = Dispatcher(self.config, self.settings, list(self.stores), "", self._on_lost, self.stores.get)
+        await self.dispatcher.start()
+        for name in self.names:
+            self._start_worker(name)
+        await story(self)
+        await self.check_at_rest()
+        await self.dispatcher.close()
+
+    async def traffic(self):
+        """A dozen mixed requests, under faults that stop after a while so that everything can end."""
+        faults_left = 8
+
+        def on_turn():
+            nonlocal faults_left
+            if faults_left and self.random.random() < self.fault_rate:
+                faults_left -= 1
+                self.loop.call_soon(self.random.choice(self._faults()))
+
+        self.loop.on_turn = on_turn
+        for number in range(12):
+            self.clients.append(asyncio.create_task(self.client(self._job(number))))
+            await asyncio.sleep(self.random.choice([0, 0, 0.01, 0.3]))
+        await asyncio.wait(self.clients)
+        faults_left = 0
+        for client in self.clients:
+            if client.cancelled():
+                self.endings["cancelled"] += 1
+            else:
+                self.endings[client.result()] += 1
+
+    async def client(self, job):
+        """Checks every token that it gets, and returns how the request ended."""
+        wanted = [expected(self.config, job.token_ids, job.sampling, sample) for sample in range(job.n)]
+        stop_at = [self.random.choice([None, None, None, 1, 5]) for _ in wanted]
+        got, ended = [[] for _ in wanted], set()
+        try:
+            with self.dispatcher.submit(job) as generation:
+                async for sample, token, finish_reason in generation:
+                    assert sample not in ended, "a sample went on after its end"
+                    got[sample] += [token.id] if token else []
+                    assert got[sample] == wanted[sample][: len(got[sample])], f"{job.id} has a wrong token"
+                    assert (finish_reason is not None) == (got[sample] == wanted[sample])
+                    if len(got[sample]) == stop_at[sample]:
+                        generation.stop(sample)
+                    if finish_reason or len(got[sample]) == stop_at[sample]:
+                        ended.add(sample)
+        except RequestError as error:
+            return error.code if job.timeout_s is None or error.code != "deadline_exceeded" else "own deadline"
+        assert len(ended) == job.n
+        if job.sampling.prompt_logprobs is not None:
+            assert [token.id for token in generation.prompt_logprobs] == job.token_ids[1:]
+        return "answered"
+
+    async def check_at_rest(self):
+        await self.dispatcher.idle()
+        await asyncio.sleep(15)
+        assert not self.problems, self.problems
+        assert sorted(self.dispatcher.fleet.workers) == sorted(self.names)
+        for worker in self.workers.values():
+            scheduler = worker.node.scheduler
+            assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
+        for load in self.dispatcher.fleet.workers.values():
+            assert (load.requests, load.streams, load.queued_tokens) == (0, 0, 0)
+            assert (load.free_seats, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
+        for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
+            assert (status.state, status.leased_bytes) == ("ready", 0)
+            if not self.fault_rate:
+                assert sum(map(len, store.values.values())) == status.cached_bytes <= status.capacity_bytes
+
+    def _job(self, number):
+        chance, limit = self.random, self.config.max_model_len
+        length = min(chance.choice([1, 15, 16, 17, 64, 65, 128, chance.randint(1, 300)]), limit - 1)
+        shared = chance.choice([0, length, chance.randint(0, length)])
+        prompt = chance.choice(self.documents)[:shared] + chance.choices(range(VOCAB_SIZE), k=length - shared)
+        sampling = Sampling(
+            max_tokens=min(chance.choice([0, 1, 2, 10, 40, 90]), limit - length),
+            seed=number,
+            temperature=chance.choice([0.0, 1.0]),
+            frequency_penalty=chance.choice([0.0, 0.0, 0.3]),
+            stop_token_ids=chance.choice([(), (), (3,)]),
+            prompt_logprobs=0 if chance.random() < 0.1 else None,
+        )
+        timeout_s = chance.random() if chance.random() < 0.05 else None
+        return Job(f"job-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s)
+
+    def _start_worker(self, name):
+        if old := self.workers.get(name):
+            old.running.cancel()
+        buffers = [KVBuffer(store, 60) for store in self.stores.values()]
+        runner = CrashingRunner(self.config, FakeModel(self.config))
+        node, ends = Node(self.config, runner, buffers, CoreShare(1), (PrefillJob, DecodeJob)), VirtualLink.pair()
+
+        async def live():
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(node.run())
+                    tasks.create_task(node.serve(ends[1]))
+            except* Crash:
+                pass
+            except* Exception as group:
+                self.problems.append(group.exceptions)
+
+        running = asyncio.create_task(live())
+        running.add_done_callback(lambda _: ends[1].close())
+        self.workers[name] = SimpleNamespace(node=node, ends=ends, running=running)
+        self.dispatcher.fleet.add(name, name.split("-")[0], ends[0])
+
+    def _on_lost(self, name, cause):
+        if "could not be handled" in cause:
+            self.problems.append(cause)
+        self.loop.call_later(self.random.choice([0.01, 1]), self._start_worker, name)
+
+    def _faults(self):
+        chance = self.random
+        name, store = chance.choice(self.names), chance.choice(list(self.stores.values()))
+        worker = self.workers[name]
+
+        def for_a_while(switch):
+            switch(True)
+            self.loop.call_later(chance.choice([0.02, 0.5, 4]), switch, False)
+
+        def damage():
+            for key in chance.sample(list(store.values), len(store.values) // 3):
+                store.values[key][-1] ^= 1
+
+        def lose():
+            for key in chance.sample(list(store.values), chance.randint(0, len(store.values))):
+                del store.values[key]
+
+        return [
+            worker.running.cancel,
+            lambda: for_a_while(lambda frozen: [end.freeze(frozen) for end in worker.ends]),
+            lambda: self.chores.append(asyncio.create_task(self.drain(name))),
+            lambda: for_a_while(lambda down: setattr(store, "down", down)),
+            lambda: for_a_while(lambda full: setattr(store, "full", full)),
+            damage,
+            lose,
+            lambda: self.chores.append(asyncio.create_task(self._clear())),
+            lambda: self.clients and chance.choice(self.clients).cancel(),
+        ]
+
+    async def drain(self, name):
+        if (worker := self.dispatcher.fleet.workers.get(name)) and not worker.draining:
+            await self.dispatcher.drain(name)
+            if worker.lost == "it was drained":
+                self._start_worker(name)
+
+    async def _clear(self):
+        with suppress(RequestError):
+            await self.dispatcher.cache.clear()

@@ -1,0 +1,109 @@
+"""A model whose answer depends on every KV value that a token should see, and on nothing else.
+
+Each slot holds a hash of its token's whole prefix. So a block that is stale, shared by two writers
+or read after its release changes the tokens, and `expected` gives them without any paging.
+"""
+
+import numpy as np
+
+from llm_engine.sampling.sampler import Sampler
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.layout import KVLayout
+
+VOCAB_SIZE = 32
+MODULUS = 2**31 - 1
+_LOGITS = np.random.default_rng(0).normal(size=(4099, VOCAB_SIZE)).astype(np.float32)
+
+
+def fake_config(windows=(None,), num_blocks=64, token_budget=64, max_num_seqs=8, block_size=16, prefix_cache=True):
+    layout = KVLayout(tuple(windows), kv_heads=2, head_dim=1, dtype="float32", block_size=block_size)
+    return EngineConfig(
+        model="fake",
+        folder="",
+        weights_id="fake",
+        weight_dtype="float32",
+        decoder=None,
+        layout=layout,
+        vocab_size=VOCAB_SIZE,
+        eos_token_ids=(),
+        device="cpu",
+        backend="reference",
+        arithmetic="fake",
+        fingerprint="fake",
+        max_model_len=layout.max_tokens(num_blocks, token_budget, 700),
+        token_budget=token_budget,
+        max_num_seqs=max_num_seqs,
+        num_blocks=num_blocks,
+        prefix_cache=prefix_cache,
+    )
+
+
+def _next_value(previous, token_id):
+    return (previous * 48271 + token_id + 1) % MODULUS
+
+
+def _seen_from(position, group):
+    return 0 if group.window is None else max(0, position - group.window + 1)
+
+
+def expected(config, prompt, sampling, sample=0):
+    """The tokens of one sample."""
+    sampler, values, output = Sampler(config), [[g] for g in range(len(config.layout.groups))], []
+    state, pending = sampler.start(sampling, sample, list(prompt), len(prompt)), prompt
+    while len(output) < sampling.max_tokens:
+        total = 0
+        for group, own in zip(config.layout.groups, values, strict=True):
+            for token_id in pending:
+                own.append(_next_value(own[-1], token_id))
+            total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
+        [token] = sampler.sample(_LOGITS[[total % len(_LOGITS)]], [state])
+        output += (pending := [token.id])
+        if sampling.finish_reason(token.id, len(output)):
+            break
+    return output
+
+
+class FakeModel:
+    progress = 0
+
+    def __init__(self, config):
+        self.layout, self.kv = config.layout, self
+        self.values = np.full(((config.num_blocks + 1) * self.layout.block_size, self.layout.kv_heads), -1, np.int64)
+
+    def forward(self, batch):
+        size, totals, written = self.layout.block_size, [], set()
+        for row, first, last in zip(batch.table_rows, batch.query_starts, batch.query_starts[1:], strict=False):
+            start, end = int(batch.positions[first]), int(batch.positions[last - 1]) + 1
+            wanted = [start + index - first for index in batch.logit_rows if first <= index < last]
+            own_totals, positions = [0] * len(wanted), np.arange(end)
+            for g, group in enumerate(self.layout.groups):
+                slots = batch.block_tables[row, g][positions // size] * size + positions % size
+                assert slots[_seen_from(start, group) :].min() >= size, "the null block is in use"
+                blocks = set((slots[start:] // size).tolist())
+                assert not blocks & written, "a block has two writers"
+                written |= blocks
+                values = [int(self.values[slots[start - 1], 0]) if start else g]
+                for token_id in batch.token_ids[first:last].tolist():
+                    values.append(_next_value(values[-1], token_id))
+                self.values[slots[start:]] = np.array(values[1:])[:, None]
+                for index, position in enumerate(wanted):
+                    own_totals[index] += int(self.values[slots[_seen_from(position, group) : position + 1]].sum())
+            totals += own_totals
+        return _LOGITS[[total % len(_LOGITS) for total in totals]]
+
+    def read(self, group, slots, heads, out):
+        self._view(out, slots, heads)[:] = self.values[slots, heads.start : heads.stop]
+        return True
+
+    def write(self, group, slots, heads, data):
+        self.values[slots[slots >= 0], heads.start : heads.stop] = self._view(data, slots, heads)[0, slots >= 0]
+
+    def copy_block(self, source, target):
+        blocks = self.values.reshape(-1, self.layout.block_size, self.layout.kv_heads)
+        blocks[target] = blocks[source]
+
+    def close(self):
+        pass
+
+    def _view(self, buffer, slots, heads):
+        return np.frombuffer(buffer, np.int64).reshape(-1, len(slots), len(heads))
