@@ -13,6 +13,8 @@ RAY_SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
+    "RAY_ROTATION_MAX_BYTES": str(32 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray would run our workers below its own housekeeping

@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from llm_engine.spec.errors import StartError
+
 logger = logging.getLogger(__name__)
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 MESSAGE_BYTES = 64 << 20
@@ -20,7 +22,7 @@ class PeerGoneError(Exception):
 
 
 class CallError(Exception):
-    """The handler at the other end raised; the message is its own."""
+    """A call failed. A handler raises it to refuse one, with a line for the user."""
 
 
 class Message(msgspec.Struct):
@@ -106,8 +108,10 @@ class Peer:
     async def _answer(self, call_id: int | None, method: str, arguments: list[Any]) -> None:
         try:
             reply = Message(call_id, value=await self._handlers[method](*arguments))
+        except (CallError, StartError) as error:
+            reply = Message(call_id, error=str(error))
         except Exception as error:
-            logger.warning("%s failed", method, exc_info=True)
-            reply = Message(call_id, error=str(error) or type(error).__name__)
+            logger.exception("%s failed", method)
+            reply = Message(call_id, error=f"{type(error).__name__}: {error}")
         if call_id is not None:
             self._send(reply)

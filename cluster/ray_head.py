@@ -14,7 +14,7 @@ from llm_engine.spec.errors import StartError
 
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; no tensor passes through it
 VITAL = ("gcs_server", "raylet")
-HOUSEKEEPING_NICENESS = 19
+HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet the dashboard answers under load
 
 
 class RayHead:
@@ -22,9 +22,12 @@ class RayHead:
         self._folder, self._dashboard_port = folder, dashboard_port
         self._vital: dict[str, psutil.Process] = {}
 
-    async def start(self) -> None:
+    async def start(self, timeout_s: float) -> None:
         # Ray's processes die with the thread that made them; those of the loop's executor last as long as the loop.
-        await asyncio.to_thread(self._start)
+        try:
+            await asyncio.wait_for(asyncio.to_thread(self._start), timeout_s)
+        except TimeoutError:
+            raise StartError(f"Ray did not start within {timeout_s:g} s; raise --start-timeout") from None
 
     async def lost(self) -> str:
         """Waits for the end of a process that Ray cannot go on without, and names it."""

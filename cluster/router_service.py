@@ -33,6 +33,7 @@ class RouterService(Service):
         self._attached: dict[str, tuple[Role, str, int]] = {}
         self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
         self._started = asyncio.Event()
+        self._listening = False
 
     def describe(self) -> dict[str, object]:
         return {"pid": self._process.pid, "restarts": self.restarts, "last_error": self.last_error}
@@ -40,6 +41,7 @@ class RouterService(Service):
     async def listen(self) -> None:
         """Opens the ports. The first router waits for this, so that /ready never tells of half a cluster."""
         await self._start_step("listen")
+        self._listening = True
 
     async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
         while True:
@@ -48,6 +50,8 @@ class RouterService(Service):
                 try:
                     await self._peer.call("attach", worker_id, role, host, port)
                 except PeerGoneError:
+                    if not self._listening:  # nothing replaces a router before the cluster has started
+                        raise await self._start_failure() from None
                     self._started.clear()
                 else:
                     self._attached[worker_id] = role, host, port
@@ -62,14 +66,15 @@ class RouterService(Service):
         await self._peer.call("drain", worker_id)
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
-        with suppress(PeerGoneError):
-            await self._peer.call("shut_down", delay_s, grace_s)
+        if self._started.is_set():
+            with suppress(PeerGoneError):
+                await self._peer.call("shut_down", delay_s, grace_s)
 
     async def _start(self) -> None:
         async with self._changing:
             self._peer, self._process = await Peer.spawn("cluster.router_process", self._handlers)
             await self._start_step("start", self._setup, self._attached)
-            if self.restarts:
+            if self._listening:
                 await self.listen()
             self._started.set()
 
@@ -79,7 +84,10 @@ class RouterService(Service):
         except CallError as error:
             raise StartError(str(error)) from error
         except PeerGoneError as error:
-            raise StartError(f"the router could not start: {await self._exited()}; see its log") from error
+            raise await self._start_failure() from error
+
+    async def _start_failure(self) -> StartError:
+        return StartError(f"the router could not start: {await self._exited()}; the logs may say why")
 
     async def _ended(self) -> str:
         return await first_of(self._exited(), self._silent())

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import ray
 
 from cluster.actors import WorkerSetup
-from cluster.peer import Handlers
+from cluster.peer import CallError, Handlers
 from cluster.placement import check_room
 from cluster.planner import resolve_model
 from cluster.ports import reachable_address
@@ -29,7 +29,8 @@ class Supervisor:
 
     def __init__(self, settings: ClusterSettings, progress: Callable[[str], None], note: Callable[[str], None]) -> None:
         self._settings, self._progress, self._note = settings, progress, note
-        self._ray = RayHead(settings.run_folder, settings.dashboard_port)
+        # Ray opens its folder to everyone, so it gets one inside our private one.
+        self._ray = RayHead(settings.run_folder / "ray", settings.dashboard_port)
         self._secret = secrets.token_hex(32)  # of the links between router and workers
         self._workers: dict[str, Worker] = {}
         self._state = "serving"
@@ -44,7 +45,7 @@ class Supervisor:
         """Returns once every part serves; raises StartError."""
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
-        ray_started = asyncio.create_task(self._ray.start())
+        ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
         self._config = await resolve_model(settings.engine, sum(settings.pools.values()), self._progress)
         for note in self._config.notes:
             self._note(note)
@@ -122,7 +123,7 @@ class Supervisor:
 
     async def _drain(self, worker_id: str) -> None:
         if worker_id not in self._workers:
-            raise ValueError(f"there is no worker {worker_id!r}; choose from {', '.join(self._workers)}")
+            raise CallError(f"there is no worker {worker_id!r}; choose from {', '.join(self._workers)}")
         await self._workers[worker_id].drain()
 
     async def _lost(self, worker_id: str, cause: str) -> None:

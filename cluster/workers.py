@@ -54,7 +54,7 @@ class Worker(Service):
 
     async def drain(self) -> None:
         if self.state != "ready":
-            raise ValueError(f"{self.name} is {self.state}; only a ready worker can be drained")
+            raise CallError(f"{self.name} is {self.state}; only a ready worker can be drained")
         self.state, dismissed = "draining", self._dismissed
         try:
             await self._router.drain(self.name)
@@ -71,7 +71,7 @@ class Worker(Service):
         self._actor = actor_class.remote(self.name)
         try:
             host, pid = await self._placed(resources)
-            self._host, self._process = host, psutil.Process(pid)
+            self._host, self._process = host, psutil.Process(pid)  # our own Ray has only this host
             port = await self._actor.load.remote(self._setup, self._slot, host)
             await self._router.attach(self.name, self.role, host, port)
         except RayTaskError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 import yaml
-from msgspec.structs import fields
+from msgspec.structs import fields, replace
 
 from clusterctl.errors import UsageError
 from clusterctl.order import SECRET_VARIABLES, Order, Secrets
@@ -23,16 +23,25 @@ FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "
 
 def make_order(flags: Mapping[str, Any], config_file: str | Path | None = None) -> Order:
     """`flags` are by field name, and win over the file."""
-    values = _read_config(Path(config_file).expanduser().absolute()) if config_file else {}
+    path = Path(config_file).expanduser().absolute() if config_file else None
+    values = _read_config(path) if path else {}
     for name, value in flags.items():
         name = _known(name, "")
         values[name] = _checked(name, value, Path.cwd(), "--" + name.replace("_", "-"))
-    options = UpOptions(**values)
+    options = _with_model_found(UpOptions(**values), path.parent if path and "model" not in flags else Path.cwd())
     if bool(options.tls_cert) != bool(options.tls_key):
         raise UsageError("--tls-cert and --tls-key go together; give both")
     if options.disaggregate == "always" and not options.prefill:
         raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
     return Order(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
+
+
+def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:
+    """A model's folder is made absolute, and is still served under the name that the user wrote."""
+    path = os.path.abspath(folder / os.path.expanduser(options.model))
+    if path == options.model or not (os.path.exists(path) or options.model.startswith((".", "~"))):
+        return options
+    return replace(options, model=path, served_model_name=options.served_model_name or (options.model, path))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -106,12 +115,10 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
         words = choices(FIELDS[name].type)
         remedy = f"choose from {', '.join(words)}" if words else str(error).replace(" | null", "").lower()
         raise UsageError(f"{label}{shown}: {remedy}") from None
-    if checked and name in (*FILE_OPTIONS, "model"):
-        path = os.path.abspath(folder / os.path.expanduser(checked))
-        if name != "model" and (os.path.isdir(path) or not os.access(path, os.R_OK)):
-            raise UsageError(f"{label}: there is no readable file {path}")
-        if name != "model" or os.path.exists(path) or checked.startswith((".", "~")):
-            return path
+    if checked and name in FILE_OPTIONS:
+        checked = os.path.abspath(folder / os.path.expanduser(checked))
+        if not (os.path.isfile(checked) and os.access(checked, os.R_OK)):
+            raise UsageError(f"{label}: there is no readable file {checked}")
     return checked
 
 

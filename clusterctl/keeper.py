@@ -28,12 +28,11 @@ from clusterctl.state import State, StateFolder
 DETACH = b"detach\n"
 PR_SET_CHILD_SUBREAPER = 36
 STOP_MARGIN_S = 15.0
-# Ray's sockets lie some 70 bytes below the run folder, and the path of a socket holds about 100.
-LONGEST_TEMP_FOLDER = 12
+# Ray's sockets lie some 75 bytes below the run folder, and the path of a socket holds about 100.
+LONGEST_TEMP_FOLDER = 10
 
 
 def keep(folder: StateFolder) -> int:
-    os.umask(0o077)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
     signals, wakeup = os.pipe()
@@ -62,7 +61,7 @@ def keep(folder: StateFolder) -> int:
                 pass
         if status:
             with suppress(OSError):
-                shutil.copytree(run_folder / "session_latest" / "logs", folder.logs / "ray")
+                shutil.copytree(run_folder / "ray" / "session_latest" / "logs", folder.logs / "ray")
         folder.forget(run_folder)
     return status
 

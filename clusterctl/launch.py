@@ -27,7 +27,8 @@ class Launch:
         self.folder = folder = StateFolder(order.options.name)
         self._stopping = self._detached = False
         try:
-            folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.path.chmod(0o700)
             with folder.lock_file.open("w") as lock:
                 self._take_over(lock)
                 with (folder.logs / "stderr.log").open("ab") as stderr:
@@ -107,7 +108,9 @@ class Launch:
         if folder.logs.exists():
             shutil.rmtree(previous := folder.logs.with_name("logs.previous"), ignore_errors=True)
             folder.logs.rename(previous)
-        folder.logs.mkdir(mode=0o700)
+        folder.logs.mkdir()
+        for secret_file in (folder.admin_key_file, folder.dashboard_token_file):
+            secret_file.touch(mode=0o600)
 
 
 def _environment() -> dict[str, str]:

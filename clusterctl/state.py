@@ -82,8 +82,9 @@ class StateFolder:
     def forget(self, run_folder: str | Path) -> None:
         """Removes the files that mean nothing once the cluster's processes have ended."""
         shutil.rmtree(run_folder, ignore_errors=True)
-        for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
-            path.unlink(missing_ok=True)
+        if (state := self.read()) and state.run_folder == str(run_folder):  # else they are a newer cluster's
+            for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
+                path.unlink(missing_ok=True)
 
     def endpoint(self) -> Endpoint:
         state = self.read()

@@ -42,12 +42,12 @@ class Events:
         # What libraries and children print must not come between the events.
         self._pipe = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        os.set_blocking(self._pipe, False)
 
     def send(self, event: Event) -> None:
         if _exiting.locked():
             return  # parts fail now only because they are being killed
         logger.log(logging.ERROR if event.kind == "failed" else logging.INFO, "%s: %s", event.kind, event.text)
+        os.set_blocking(self._pipe, event.kind == "ready")  # the one event that the launcher cannot do without
         with suppress(BrokenPipeError, BlockingIOError):  # the launcher has detached, or is suspended
             line = msgspec.json.encode(Event(event.kind, event.text[:LONGEST_EVENT]))
             os.write(self._pipe, line + b"\n")

@@ -20,7 +20,6 @@ def down(name: Name = DEFAULT_NAME) -> None:
             if not wait_for_end(keeper, state.stop_timeout_s + 15):
                 kill_descendants(keeper)
                 keeper.kill()
-    # A keeper that was killed leaves its files behind. They may also be a newer cluster's by now.
-    if state and (left := folder.read()) and left.keeper == state.keeper:
-        folder.forget(state.run_folder)
+    if state:
+        folder.forget(state.run_folder)  # a keeper that was killed leaves its files behind
     print(f"Cluster {name!r} has stopped." if keeper else f"No cluster named {name!r} is running.")

@@ -4,15 +4,20 @@ import inspect
 import json
 import shlex
 import signal
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 from msgspec.structs import FieldInfo, fields
 
-from clusterctl.order import Order
+from clusterctl.order import Event, Order
 from clusterctl.state import Serving, StateFolder
 from clusterctl.up_options import UpOptions, choices
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def up(
@@ -26,15 +31,12 @@ def up(
 ) -> None:
     """Start a cluster."""
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     from clusterctl.configuration import make_order
     from clusterctl.launch import Launch
 
     order = make_order({name: value for name, value in flags.items() if value not in (None, [])}, config)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     interrupts: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -44,33 +46,39 @@ def up(
         else:
             launch.abort()
 
-    ready = False
     with Launch(order) as launch:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
-        step = spinner.add_task("Starting")
-        if console.is_terminal:
-            spinner.start()
-        try:
-            for event in launch.events():
-                if event.kind == "ready":
-                    if ready := not interrupts:
-                        if console.is_terminal:
-                            spinner.stop()
-                        print(_welcome(order, launch.serving(), launch.folder, event.text, detach), flush=True)
-                        if detach:
-                            launch.detach()
-                            return
-                elif event.kind == "progress" and spinner.live.is_started:
-                    spinner.update(step, description=event.text)
-                else:
-                    console.print(event.text)
-        finally:
-            if spinner.live.is_started:
-                spinner.stop()
+        events = launch.events()
+        model = _show_start(events, console)
+        if ready := model is not None and not interrupts:
+            print(_welcome(order, launch.serving(), launch.folder, str(model), detach), flush=True)
+            if detach:
+                launch.detach()
+                return
+        for event in events:
+            console.print(event.text)
     console.print("Stopped.")
     if not ready:
         raise typer.Exit(128 + interrupts[0] if interrupts else 1)
+
+
+def _show_start(events: Iterator[Event], console: "Console") -> str | None:
+    """Returns the name of the model once it is served, or None if the cluster was stopped before that."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    spinner = Progress(*columns, console=console, transient=True)
+    step = spinner.add_task("Starting")
+    with spinner if console.is_interactive else nullcontext():
+        for event in events:
+            if event.kind == "ready":
+                return event.text
+            if event.kind == "progress" and console.is_interactive:
+                spinner.update(step, description=event.text)
+            else:
+                console.print(event.text)
+    return None
 
 
 def _welcome(order: Order, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:

@@ -48,6 +48,7 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "elsewhere")
     options = options_of(tmp_path, "model: model", api_key_file=Path("keys"))
     assert (options.model, options.api_key_file) == (str(tmp_path / "model"), str(tmp_path / "elsewhere" / "keys"))
+    assert options.served_model_name == ("model", options.model)
     assert make_order({"model": "someone/model"}).options.model == "someone/model"
 
 

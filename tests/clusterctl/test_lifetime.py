@@ -1,0 +1,121 @@
+"""However a cluster ends, or fails to start, it leaves nothing behind."""
+
+import json
+import os
+import signal
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import Foreground
+
+
+def refusal(home, *flags, env=None):
+    """The last line of an `up` that must fail."""
+    with Foreground(home, *flags, env=env) as up:
+        assert up.wait_for_exit() == 1
+        up.assert_nothing_left()
+        assert "Traceback" not in up.output
+        assert up.output.splitlines()[-1].startswith("error: ")
+        return up.output.splitlines()[-1]
+
+
+def test_a_busy_port_is_named_before_anything_slow_starts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is in use; choose another with --http-port" in refusal(tmp_path, "--http-port", port)
+    assert "Starting Ray" not in (tmp_path / "output").read_text()
+
+
+def test_listening_beyond_loopback_needs_a_key_or_saying_so(tmp_path):
+    # The size is checked next, so none of these gets as far as a socket.
+    flags = "--host", "0.0.0.0", "--store-size", "much"
+    assert "--allow-no-key" in refusal(tmp_path, *flags)
+    assert "--store-size" in refusal(tmp_path, *flags, "--allow-no-key")
+    assert "--store-size" in refusal(tmp_path, *flags, env={"CLUSTERCTL_API_KEY": "key"})
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+def test_a_gated_model_says_how_to_get_in(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        line = refusal(tmp_path, "--model", "someone/gated", env=env)
+        hub.shutdown()
+    assert "someone/gated" in line and "HF_TOKEN" in line
+
+
+def test_too_little_memory_is_refused_with_the_sizes(tmp_path):
+    line = refusal(tmp_path, "--model", tiny_checkpoint(), "--num-blocks", 2**31)
+    assert "GiB" in line and "--num-blocks" in line
+
+
+def test_a_store_that_does_not_answer_fails_the_start_without_showing_its_password(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"valkey://:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+        line = refusal(tmp_path, "--model", tiny_checkpoint(), "--store", url)
+    assert "valkey" in line and "refused" in line
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("number", "once_there_is"),
+    [(signal.SIGINT, "raylet"), (signal.SIGTERM, "gcs_server"), (signal.SIGKILL, "gcs_server")],
+)
+def test_a_signal_during_loading_ends_everything(tmp_path, number, once_there_is):
+    with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
+        up.wait_for(lambda: up.find(once_there_is))
+        os.killpg(up.launcher.pid, number)
+        assert up.wait_for_exit() == (-number if number == signal.SIGKILL else 128 + number)
+        up.assert_nothing_left()
+        assert "Traceback" not in up.output
+
+
+@pytest.mark.parametrize("victim", ["clusterctl.keeper", "clusterctl.supervise"])
+def test_the_keeper_and_the_supervisor_each_clear_up_after_the_other(tmp_path, victim):
+    with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
+        up.wait_for(lambda: up.find("gcs_server"))
+        up.find(victim).kill()
+        assert up.wait_for_exit() == 1
+        up.assert_nothing_left()
+        assert "ended unexpectedly" in up.output
+
+
+def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
+    with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
+        up.wait_for_output("Serving")
+        endpoints = json.loads(up.cli("status", "--json").stdout)["endpoints"]
+        assert "is running already" in up.cli("up", check=False).stderr
+        assert up.find("raylet") and up.find("DecodeWorker") and up.find("cluster.router_process")
+        up.launcher.kill()
+        up.assert_nothing_left()
+
+    # On the same ports, and with more workers than Ray has CPUs.
+    ports = [f"--{kind}-port={address.rsplit(':')[-1]}" for kind, address in endpoints.items()]
+    two_cpus = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
+    with Foreground(tmp_path, "--model", tiny_checkpoint(), "--decode", 2, *ports, env=two_cpus) as up:
+        up.wait_for_output("Serving")
+        status = json.loads(up.cli("status", "--json").stdout)
+        assert status["endpoints"] == endpoints
+        assert [worker["state"] for worker in status["workers"]] == ["ready"] * 3
+        assert json.loads(up.cli("generate", "hello", "--max-tokens", 4, "--json").stdout)["token_ids"]
+
+        # Nothing can replace Ray's head, so its loss ends the cluster, with Ray's logs kept.
+        up.find("gcs_server").kill()
+        assert up.wait_for_exit() == 1
+        up.assert_nothing_left()
+        assert "error: Ray's gcs_server ended" in up.output
+        assert (up.folder / "logs" / "ray" / "raylet.out").exists()
