@@ -139,6 +139,6 @@ def _open_blobs(server: VineyardConnection, records: Sequence[Record]) -> dict[b
     if not records:
         return {}
     numbered = {str(place): record.blob_id for place, record in enumerate(records)}
-    (reply,) = server.call([request("get_buffers", num=len(records), unsafe=False, **numbered)])
+    (reply,) = server.call([request("get_buffers", num=len(records), unsafe=True, **numbered)])
     keys = {record.blob_id: record.key for record in records}
     return {keys[blob["object_id"]]: blob for blob in reply["payloads"]}

@@ -8,6 +8,9 @@ that it is given, unless that id exists: a put-if-absent. So there are three kin
 - A *renewal* has a second such id, and overrules the record's expiry. It is replaced, never changed.
 - A *draft* holds blobs while they are filled, or objects while they are created, and names its writer.
   Deleting it frees what nothing else holds, whether the writer does so or, after its death, a sweep.
+
+A record is what makes a blob visible, so blobs are never sealed. Sealed ones enter the server's table of
+candidates for spilling, which can grow to a gigabyte for 50,000 of them.
 """
 
 import os
@@ -61,10 +64,8 @@ class Catalog:
             self._keyed("Record", key, nbytes=size_bytes, expires=expires_at, blob=_blob(blob_id))
             for key, blob_id, size_bytes, expires_at in records
         ]
-        seals = [request("seal", object_id=record.blob_id) for record in records]
-        *_, created = self._server.call([*seals, self._draft(objects)])
-        releases = [request("release", object_id=record.blob_id) for record in records]
-        self._server.call([_delete([created["id"]], deep=False), _delete([draft_id]), *releases], NOT_FOUND)
+        (created,) = self._server.call([self._draft(objects)])
+        self._server.call([_delete([created["id"]], deep=False), _delete([draft_id])], NOT_FOUND)
 
     def renew(self, records: Sequence[Record]) -> None:
         """Gives each stored record the expiry that it has here."""
@@ -84,7 +85,7 @@ class Catalog:
                 self._server.call([_delete([_id_of(draft)])], NOT_FOUND)
 
     def _list(self, pattern: str) -> Sequence[Message]:
-        (reply,) = self._server.call([request("list_data", pattern=self._prefix + pattern, regex=False, limit=1 << 40)])
+        reply = self._server.call_slow(request("list_data", pattern=self._prefix + pattern, regex=False, limit=1 << 40))
         return list((reply["content"] or {}).values())
 
     def _ids(self, keys: Sequence[bytes]) -> Sequence[int]:

@@ -25,6 +25,7 @@ OUT_OF_MEMORY = 41
 _PROTOCOL_VERSION = "0.24.2"
 _LENGTH = struct.Struct("=Q")
 
+_SLOW_FACTOR = 10
 _WARM_DELAY_S = 0.02  # by then a hand-off has been read
 
 
@@ -52,6 +53,7 @@ def request(name: str, **fields: object) -> Message:
 class VineyardConnection:
     def __init__(self, path: str, timeout_s: float) -> None:
         self.sock = connect_unix(path, timeout_s)
+        self._timeout_s = timeout_s
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
         self._memory: dict[int, _SharedMemory] = {}  # by the server's number for the descriptor
@@ -71,6 +73,14 @@ class VineyardConnection:
             if reply.get("code") and reply["code"] != tolerate:
                 raise ValueError(f"vineyardd answered {reply.get('message')!r}")
         return replies
+
+    def call_slow(self, slow_request: Message) -> Message:
+        """For a request that walks the whole store in silence. A server that has just answered gets longer."""
+        self.call([request("instance_status")])
+        self.sock.settimeout(self._timeout_s * _SLOW_FACTOR)
+        (reply,) = self.call([slow_request])
+        self.sock.settimeout(self._timeout_s)
+        return reply
 
     def view(self, blob: Message) -> memoryview:
         start = blob["data_offset"]
