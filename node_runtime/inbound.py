@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
+from kv_store.keys import Chunk, chunk_key
 from llm_engine.cache.allocator import Place
 from llm_engine.sequence import Hold
 from llm_engine.spec.chain import TokenChain
@@ -17,14 +18,15 @@ RESERVATION_S = 60.0
 
 
 class Inbound:
-    def __init__(self, steps: StepLoop, mover: Mover, chain: TokenChain, length: int) -> None:
+    def __init__(self, steps: StepLoop, mover: Mover, chain: TokenChain, length: int, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
         self.moved: list[Moved] = []
         self.seconds = 0.0  # during which some load was under way
         self._busy_until = 0.0
         self._clock = asyncio.get_running_loop().time
         self._steps, self._mover, self._chain, self._length = steps, mover, chain, length
         self._layout = steps.scheduler.allocator.layout
-        self._offered: list[Transfer] = []
+        self._offered: dict[bytes, Transfer] = {}
         self._loads: list[asyncio.Future[Any]] = []
         self._arrived: Counter[Place] = Counter()  # tokens times heads
         self._tokens: list[Counter[int]] = [Counter() for _ in self._layout.groups]  # by group, then tier
@@ -44,8 +46,10 @@ class Inbound:
         return [roi for roi in needed if not tables or not tables.unfilled.isdisjoint(self._places(roi))]
 
     def offer(self, transfers: list[Transfer]) -> None:
-        self._offered += transfers
-        self._load(transfers)
+        """Takes only chunks whose keys its own tokens give, so that no mistake elsewhere can load foreign KV."""
+        new = {t.chunk.key: t for t in transfers if t.chunk.key not in self._offered and self._is_own(t.chunk)}
+        self._offered |= new
+        self._load(list(new.values()))
 
     async def complete(self) -> Hold | None:
         """Load whatever was offered. Returns the hold if it is whole; a part is left to the prefix cache."""
@@ -53,7 +57,7 @@ class Inbound:
         if self._offered and not self._hold.tables:
             self._hold = await self._steps.reserve(self._chain, self._length)
             self._arrived.clear()
-            self._load(self._offered)
+            self._load(list(self._offered.values()))
         self._hold.imminent = True
         if self._loads:
             await asyncio.wait(self._loads)
@@ -64,6 +68,12 @@ class Inbound:
     def close(self) -> None:
         self._expiry.cancel()
         self._steps.drop(self._hold)
+
+    def _is_own(self, chunk: Chunk) -> bool:
+        key, roi, heads, _ = chunk
+        return roi.end <= self._chain.length and key == chunk_key(
+            self._fingerprint, self._chain.digest(roi.end), roi, heads
+        )
 
     def _places(self, roi: Roi) -> list[Place]:
         return [(roi.group, i) for i in range(roi.start // self._layout.block_size, self._layout.blocks_for(roi.end))]

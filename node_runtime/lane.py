@@ -40,7 +40,10 @@ class Job(ABC):
 
 
 class Lane:
-    def __init__(self, opened: m.Open, steps: StepLoop, mover: Mover, send: Callable[[m.ToRouter], None]) -> None:
+    def __init__(
+        self, opened: m.Open, steps: StepLoop, mover: Mover, send: Callable[[m.ToRouter], None], fingerprint: str
+    ) -> None:
+        self._fingerprint = fingerprint
         self.id, self.request_id, self.send = opened.lane, opened.request_id, send
         chain = TokenChain(opened.token_ids, opened.cache_salt)
         self.origin = Origin(opened.token_ids, chain, opened.prompt_len, opened.sampling, opened.order, opened.alone)
@@ -55,7 +58,7 @@ class Lane:
     def handle(self, message: m.LaneMessage) -> None:
         match message:
             case m.Reserve():
-                self._inbound = Inbound(self._steps, self._mover, self.origin.chain, message.length)
+                self._inbound = Inbound(self._steps, self._mover, self.origin.chain, message.length, self._fingerprint)
                 self.send(m.Reserved(self.id, self._inbound.granted, self._inbound.lacks()))
             case m.Load() if self._inbound:
                 self._inbound.offer(message.transfers)

@@ -31,6 +31,7 @@ class Node:
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(self.scheduler, runner, cores, self._send, self._flush)
         self._mover = Mover(buffers, self._steps)
+        self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
         self._lanes: dict[int, Lane] = {}
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
@@ -70,7 +71,7 @@ class Node:
         if isinstance(message, m.ClearCache):
             self._pool.clear_index()
         elif isinstance(message, m.Open):
-            self._lanes[message.lane] = Lane(message, self._steps, self._mover, self._send)
+            self._lanes[message.lane] = Lane(message, self._steps, self._mover, self._send, self._fingerprint)
         elif isinstance(message, m.Release):
             self._lanes.pop(message.lane).close()
         elif job := self._jobs.get(type(message)):

@@ -1,7 +1,7 @@
 """Where the fronts hand in jobs, and the supervisor hands in workers. All of it runs on one event loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kv_store.connector import Connector
@@ -18,6 +18,7 @@ from router.dispatch.policy import Policy
 from router.dispatch.status import Counters, Status, StoreStatus, WorkerStatus
 from router.dispatch.tier import Tier
 from router.dispatch.trip import Trip
+from router.dispatch.worker import Worker
 from router.generation import Generation, Job
 from router.settings import DispatchSettings, Role
 from worker_link.stream import dial
@@ -95,22 +96,36 @@ class Dispatcher:
         while self._trips:
             await next(iter(self._trips)).ended.wait()
 
-    async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
-        self.fleet.add(worker_id, role, await dial(host, port, self._secret))
+    async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
+        """`unreachable` holds the indexes of the stores that this worker's host cannot use."""
+        self.fleet.add(worker_id, role, await dial(host, port, self._secret), unreachable)
 
     def detach(self, worker_id: str, cause: str) -> None:
         self.fleet.remove(worker_id, cause)
 
     async def drain(self, worker_id: str) -> None:
         """Move a worker's streams away, and detach it. With nowhere to go, they finish where they are."""
-        if not (worker := self.fleet.workers.get(worker_id)):
-            raise ValueError(f"no worker {worker_id!r} is serving; choose from {', '.join(sorted(self.fleet.workers))}")
+        worker = self._serving(worker_id)
         worker.draining = True
-        worker.wake_legs()
+        worker.send_streams_away()
         if worker.legs:
             await worker.emptied.wait()
         if not worker.lost:
             self.fleet.remove(worker_id, "it was drained")
+
+    def retire(self, worker_id: str) -> None:
+        """The worker is gone for good, so its absence is no fault."""
+        self.fleet.remove(worker_id, "it was retired")
+        self.fleet.absent.discard(worker_id)
+
+    def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
+        """Put a worker in the other pool, under a name that says so. Prompts would disturb its streams, so they move."""
+        worker = self._serving(worker_id)
+        worker.id, worker.role = new_id, role
+        self.fleet.workers[new_id] = self.fleet.workers.pop(worker_id)
+        if role == "prefill" and any(other.role == "decode" for other in self.fleet.ready):
+            worker.send_streams_away()
+        self._context.admission.retry()
 
     def status(self) -> Status:
         context = self._context
@@ -120,6 +135,11 @@ class Dispatcher:
             replace(context.counters),
             len(context.admission),
         )
+
+    def _serving(self, worker_id: str) -> Worker:
+        if worker_id not in self.fleet.workers:
+            raise ValueError(f"no worker {worker_id!r} is serving; choose from {', '.join(sorted(self.fleet.workers))}")
+        return self.fleet.workers[worker_id]
 
     def _launch(self, job: Job) -> Trip:
         self.check_room()

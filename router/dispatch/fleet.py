@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from llm_engine.spec.config import EngineConfig
@@ -39,11 +39,14 @@ class Fleet:
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.draining]
 
-    def add(self, worker_id: str, role: Role, link: Link[m.ToRouter, m.ToWorker]) -> None:
+    def add(
+        self, worker_id: str, role: Role, link: Link[m.ToRouter, m.ToWorker], unreachable: Iterable[int] = ()
+    ) -> None:
         self.remove(worker_id, "it was replaced")
         taken = {worker.bit for worker in self.workers.values()}
         bit = next(1 << i for i in count() if 1 << i not in taken)
         worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
+        worker.unreachable = frozenset(unreachable)
         self.absent.discard(worker_id)
         self._readers[worker] = asyncio.create_task(self._read(worker))
         for other in self.workers.values():

@@ -46,13 +46,18 @@ class Flight:
         if trip.ended.is_set():
             return None
         seats = job.n if job.sampling.max_tokens > 1 else 0
-        demand = self._demand(trip.names, shipment, seats, shipment.obstacle() if seats else None)
+        demand = self._demand(trip.names, shipment, seats)
         if job.sampling.prompt_logprobs is not None:
             demand = demand._replace(cached={}, stored=0)  # every position's logits must be computed
-        if not (placement := policy.place(self._context.fleet.ready, demand)):
+        placement = policy.place(self._context.fleet.ready, demand)
+        if placement and seats and placement.prefill is not placement.decode:
+            obstacle = shipment.obstacle(placement.prefill, placement.decode)
+            if obstacle:
+                placement = policy.place(self._context.fleet.ready, demand._replace(obstacle=obstacle))
+        if not placement:
             return None
         hands_over = seats > 0 and placement.prefill is not placement.decode
-        if hands_over and not shipment.lease_handoff():
+        if hands_over and not shipment.lease_handoff(placement.prefill, placement.decode):
             return None
         prefill = trip.open_leg(placement.prefill, trip.samples, job.token_ids)
         prefill.charge(tokens=policy.uncached_tokens(placement.prefill, demand))
@@ -64,11 +69,12 @@ class Flight:
     async def _prefill(self, pair: Pair, shipment: Shipment) -> None:
         prefill, decode = pair
         job = self._job
-        if self._context.caching and job.sampling.prompt_logprobs is None and (stored := shipment.stored_length()):
+        takes_hits = self._context.caching and job.sampling.prompt_logprobs is None
+        if takes_hits and (stored := shipment.stored_length(prefill.worker)):
             prefill.send(m.Reserve, min(stored, shipment.length - 1))  # the last token's logits are needed
-            prefill.send(m.Load, shipment.fetch(stored))
+            prefill.send(m.Load, shipment.fetch(prefill.worker, stored))
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, shipment)
-        publish = prefill.expect(missing + shipment.cache_fills(0, besides=missing))
+        publish = prefill.expect(missing + shipment.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
         prefill.send(m.Prefill, job.n, decode is prefill and job.sampling.max_tokens > 1, publish)
         await prefill.until(lambda: prefill.prefilled)
@@ -84,7 +90,7 @@ class Flight:
         with suppress(LegEnded):  # the chunks will serve whichever worker takes its place
             await target.until(lambda: target.lacks is not None)
         everything = self._context.config.layout.needed_rois(shipment.length)
-        present, missing = shipment.split(everything if target.lacks is None else target.lacks)
+        present, missing = shipment.split(target.worker, everything if target.lacks is None else target.lacks)
         target.send(m.Load, present)
         source.recipient = target
         return missing
@@ -92,7 +98,7 @@ class Flight:
     async def _await_chunks(self, source: Leg) -> None:
         """Wait until the recipient has been told of every chunk that it is going to get."""
         try:
-            await source.until(lambda: not any(source.unpublished.values()))
+            await source.until(lambda: not any(transfer.urgent for transfer in source.unpublished))
         except LegEnded:
             if source.recipient:
                 source.recipient.trouble = f"{source.worker.id} was lost before it had published the KV"
@@ -120,7 +126,7 @@ class Flight:
                 leg.send(m.Resume, [(sample.index, sample.token_ids[-1]) for sample in unfinished()])
                 for sample in samples:
                     sample.leg = leg
-            await leg.until(lambda: not unfinished() or (leg.worker.draining and self._context.fleet.ready))
+            await leg.until(lambda: not unfinished() or (leg.asked_to_leave and self._context.fleet.ready))
             if unfinished():
                 leg.send(m.Suspend)
                 await leg.until(lambda: leg.suspended)
@@ -139,7 +145,7 @@ class Flight:
         shipment = trip.shipment(names, len(sample.token_ids) - 1)
 
         def place() -> Leg | None:
-            demand = self._demand(names, shipment, seats=1, obstacle=None)
+            demand = self._demand(names, shipment, seats=1)
             worker = self._context.policy.rehouse(self._context.fleet.ready, demand)
             if not worker or trip.ended.is_set():
                 return None
@@ -149,15 +155,15 @@ class Flight:
 
         target = await self._context.admission.turn(trip.order, place, admitted_before=True)
         trip.journal.moved([sample.index], source.worker, target.worker)
-        if not source.worker.lost and shipment.lease_handoff():
+        if not source.worker.lost and shipment.lease_handoff(source.worker, target.worker):
             missing = await self._prepare_handoff(source, target, shipment)
             source.send(m.Publish, sample.index, source.expect(missing))
             await self._await_chunks(source)
         else:
             target.trouble = f"{source.worker.id} could not hand over its KV"
-            stored = shipment.stored_length(ends=(shipment.length, len(self._job.token_ids)))
+            stored = shipment.stored_length(target.worker, ends=(shipment.length, len(self._job.token_ids)))
             target.send(m.Reserve, stored)
-            target.send(m.Load, shipment.fetch(stored))
+            target.send(m.Load, shipment.fetch(target.worker, stored))
         trip.spawn(self._release_once_loaded(shipment, target))
         return target
 
@@ -166,8 +172,8 @@ class Flight:
             await leg.until(lambda: leg.loaded)
         self._trip.release(shipment)
 
-    def _demand(self, names: ChunkNames, shipment: Shipment, seats: int, obstacle: str | None) -> Demand:
+    def _demand(self, names: ChunkNames, shipment: Shipment, seats: int) -> Demand:
         context, length = self._context, shipment.length
         blocks = context.config.layout.peak_blocks(length + 1)
         stored = shipment.stored_length() if context.caching else 0
-        return Demand(length, seats, blocks, context.fleet.index.match(names.chain, length), stored, obstacle)
+        return Demand(length, seats, blocks, context.fleet.index.match(names.chain, length), stored)

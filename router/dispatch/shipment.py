@@ -8,6 +8,7 @@ from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import CHUNK_TOKENS, Roi
 from router.dispatch.tier import Tier
+from router.dispatch.worker import Worker
 from worker_link.messages import Transfer
 
 
@@ -42,14 +43,14 @@ class Shipment:
         self._expires_at = expires_at
         self._handoff_tier: Tier | None = None
 
-    def obstacle(self) -> str | None:
-        """Why no tier can carry the hand-off, however long it waits."""
-        obstacles = [self._obstacle_in(tier) for tier in self._tiers]
+    def obstacle(self, *workers: Worker) -> str | None:
+        """Why no tier can carry a hand-off between the workers, however long it waits."""
+        obstacles = [self._obstacle_in(tier) for tier in self._reached_by(*workers)] or ["the pair shares no store"]
         return obstacles[0] if all(obstacles) else None
 
-    def lease_handoff(self) -> bool:
-        """Take room for all that another worker needs to go on, in the fastest tier that can ever have it."""
-        tier = next((tier for tier in self._tiers if not self._obstacle_in(tier)), None)
+    def lease_handoff(self, source: Worker, target: Worker) -> bool:
+        """Take room for all that `target` needs to go on, in the fastest tier that can ever have it."""
+        tier = next((tier for tier in self._reached_by(source, target) if not self._obstacle_in(tier)), None)
         self._handoff_tier = tier
         return tier is not None and self._lease(tier, self._needed())
 
@@ -60,35 +61,35 @@ class Shipment:
             if chunks and tier.caching and not tier.spec.owned and not tier.fault:
                 await tier.look_up(chunks)
 
-    def stored_length(self, ends: Iterable[int] = ()) -> int:
+    def stored_length(self, *workers: Worker, ends: Iterable[int] = ()) -> int:
         """The longest prefix that a worker could go on from: one of `ends`, or else one on the chunk grid."""
-        length = self.length // CHUNK_TOKENS * CHUNK_TOKENS
-        while (gap := self._first_gap(length)) is not None:
+        tiers, length = self._reached_by(*workers), self.length // CHUNK_TOKENS * CHUNK_TOKENS
+        while (gap := self._first_gap(tiers, length)) is not None:
             length = gap  # every length in between needs that chunk too
-        return max([length, *(end for end in ends if self._first_gap(end) is None)])
+        return max([length, *(end for end in ends if self._first_gap(tiers, end) is None)])
 
-    def fetch(self, length: int) -> list[Transfer]:
+    def fetch(self, worker: Worker, length: int) -> list[Transfer]:
         """Lease the chunks of a stored prefix, for a worker to load."""
-        return self.split(self._layout.needed_rois(length))[0]
+        return self.split(worker, self._layout.needed_rois(length))[0]
 
-    def split(self, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
+    def split(self, worker: Worker, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
         """Of the chunks that a worker lacks: those that it can load now, and those to be published for it."""
-        present, missing = [], []
+        present, missing, tiers = [], [], self._reached_by(worker)
         for chunk in self._names.of(rois):
-            if tier := self._find(chunk):
+            if tier := _find(tiers, chunk):
                 present.append(Transfer(tier.index, chunk))
                 self._lease(tier, [chunk])
             elif self._handoff_tier:
                 missing.append(Transfer(self._handoff_tier.index, chunk))
         return present, missing
 
-    def cache_fills(self, start: int, besides: Iterable[Transfer] = ()) -> list[Transfer]:
+    def cache_fills(self, worker: Worker, start: int, besides: Iterable[Transfer] = ()) -> list[Transfer]:
         """The whole chunks after `start` that each tier lacks, as far as it has room.
 
         Earlier chunks are leased too, so that they count as used more recently than the tail.
         """
         chunks, fills = self._names.of(self._layout.whole_rois(0, self.length)), []
-        for tier in self._tiers:
+        for tier in self._reached_by(worker):
             if tier.caching and not tier.fault:
                 taken = {transfer.chunk.key for transfer in besides if transfer.tier == tier.index} | tier.deleting
                 for chunk in chunks:
@@ -124,9 +125,13 @@ class Shipment:
         tier.tidy_soon()
         return tier.ledger.lease(self, [tier.claim(chunk) for chunk in chunks], self._expires_at)
 
-    def _find(self, chunk: Chunk) -> Tier | None:
-        return next((tier for tier in self._tiers if not tier.fault and tier.ledger.has(chunk.key)), None)
+    def _reached_by(self, *workers: Worker) -> list[Tier]:
+        return [tier for tier in self._tiers if not any(tier.index in worker.unreachable for worker in workers)]
 
-    def _first_gap(self, length: int) -> int | None:
-        rois = self._layout.needed_rois(length)
-        return next((roi.start for roi in rois if not all(map(self._find, self._names.of([roi])))), None)
+    def _first_gap(self, tiers: list[Tier], length: int) -> int | None:
+        chunks = (chunk for roi in self._layout.needed_rois(length) for chunk in self._names.of([roi]))
+        return next((chunk.roi.start for chunk in chunks if not _find(tiers, chunk)), None)
+
+
+def _find(tiers: list[Tier], chunk: Chunk) -> Tier | None:
+    return next((tier for tier in tiers if not tier.fault and tier.ledger.has(chunk.key)), None)

@@ -151,13 +151,13 @@ class Trip:
         computed = len(sample.token_ids) - 1
         if computed % CHUNK_TOKENS == 0 and self.context.caching and not leg.closed:
             shipment = self.shipment(self.names_of(sample), computed)
-            if fills := shipment.cache_fills(start=computed - CHUNK_TOKENS):
+            if fills := shipment.cache_fills(leg.worker, start=computed - CHUNK_TOKENS):
                 leg.send(m.Publish, sample.index, leg.expect(fills))
             self.spawn(self._release_once_published(shipment, leg, fills))
 
     async def _release_once_published(self, shipment: Shipment, leg: Leg, fills: list[m.Transfer]) -> None:
         with suppress(LegEnded):
-            await leg.until(lambda: all((tier, chunk) not in leg.unpublished for tier, chunk, _ in fills))
+            await leg.until(lambda: leg.unpublished.isdisjoint(fills))
         self.release(shipment)
 
     def _finish(self, sample: Sample, reason: FinishReason) -> None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from itertools import count
 
-from kv_store.keys import Chunk
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import Roi
 from llm_engine.spec.sampling import Output
@@ -28,6 +27,7 @@ class Worker(Load):
         self.id, self.link = worker_id, link
         self.legs: dict[int, Leg] = {}
         self.report = m.Report(0, 0, 0, 0.0, [], [])
+        self.unreachable: frozenset[int] = frozenset()  # tiers that belong to other hosts
         self.draining = False
         self.lost: str | None = None  # the cause
         self.stepping_alone: int | None = None  # a lane
@@ -48,6 +48,11 @@ class Worker(Load):
         for leg in self.legs.values():
             leg.wake()
 
+    def send_streams_away(self) -> None:
+        for leg in self.legs.values():
+            leg.asked_to_leave = True
+            leg.wake()
+
     def _flush(self) -> None:
         frame, self._outbox = self._outbox, []
         self.link.send(frame)
@@ -66,11 +71,12 @@ class Leg:
         self.worker, self.lane, self.on_output = worker, next(_lanes), on_output
         self.lacks: list[Roi] | None = None
         self.loaded = self.suspended = self.closed = False
+        self.asked_to_leave = False  # its streams should move, once they have somewhere to go
         self.working = False  # it has been asked to compute
         self.prefilled: m.Prefilled | None = None
         self.recipient: Leg | None = None  # is told of each urgent chunk that this leg publishes
         self.trouble: str | None = None  # why KV that it should have had may be missing
-        self.unpublished: dict[tuple[int, Chunk], bool] = {}  # (tier, chunk) -> urgent
+        self.unpublished: set[m.Transfer] = set()
         self._on_message, self._on_close = on_message, on_close
         self._seats = self._blocks = self._tokens = 0
         self._changed = asyncio.Event()
@@ -98,7 +104,7 @@ class Leg:
 
     def expect(self, transfers: list[m.Transfer]) -> list[m.Transfer]:
         """Note that the worker is being asked to publish these."""
-        self.unpublished.update({(tier, chunk): urgent for tier, chunk, urgent in transfers})
+        self.unpublished.update(transfers)
         return transfers
 
     def handle(self, message: m.LaneMessage) -> None:
@@ -150,8 +156,7 @@ class Leg:
         self._on_close()
 
     def _on_published(self, moved: list[m.Moved]) -> None:
-        for transfer, _ in moved:
-            self.unpublished.pop((transfer.tier, transfer.chunk), None)
+        self.unpublished.difference_update(move.transfer for move in moved)
         if self.recipient and (urgent := [move for move in moved if move.transfer.urgent]):
             self.recipient.send(m.Load, [transfer for transfer, failure in urgent if not failure])
             self.recipient.trouble = _first_failure(urgent) or self.recipient.trouble

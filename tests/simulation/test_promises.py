@@ -31,7 +31,7 @@ def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):
             await world.drain(name)
         await traffic
 
-    for seed in seeds[::4]:
+    for seed in seeds[::3]:
         counters = run(seed, story, faults=False, roomy=True).dispatcher.status().counters
         assert (counters.recomputed_tokens, counters.preemptions) == (0, 0), f"seed {seed}"
 

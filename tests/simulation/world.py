@@ -67,6 +67,8 @@ class World:
         ]
         self.stores = {spec: VirtualStore(spec) for spec in specs}
         self.names = [f"{role}-{i}" for role in ("prefill", "decode") for i in range(chance.choice([1, 1, 2]))]
+        # With two tiers, the first may be one that only some hosts have.
+        self.unreachable = {name: [0] * (len(specs) > 1 and chance.random() < 0.3) for name in self.names}
         self.fault_rate = chance.choice([0.0005, 0.002, 0.006]) if faults else 0
         self.workers, self.clients, self.chores, self.problems = {}, [], [], []
         self.endings = Counter()
@@ -189,7 +191,7 @@ class World:
         running = asyncio.create_task(live())
         running.add_done_callback(lambda _: ends[1].close())
         self.workers[name] = SimpleNamespace(node=node, ends=ends, running=running)
-        self.dispatcher.fleet.add(name, name.split("-")[0], ends[0])
+        self.dispatcher.fleet.add(name, name.split("-")[0], ends[0], self.unreachable[name])
 
     def _on_lost(self, name, cause):
         if "could not be handled" in cause:
@@ -219,6 +221,10 @@ class World:
             lambda: self.chores.append(asyncio.create_task(self.drain(name))),
             lambda: for_a_while(lambda down: setattr(store, "down", down)),
             lambda: for_a_while(lambda full: setattr(store, "full", full)),
+            lambda: (
+                name in self.dispatcher.fleet.workers
+                and self.dispatcher.reassign(name, name, chance.choice(["prefill", "decode"]))
+            ),
             damage,
             lose,
             lambda: self.chores.append(asyncio.create_task(self._clear())),
