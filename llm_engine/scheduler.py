@@ -1,7 +1,8 @@
 """One token budget for every step. Holds no tensors and does no I/O.
 
 A step closes the gap between the tokens that a sequence has and those that it has computed: for
-running sequences first, then for waiting ones. Any method may be called while a step executes.
+running sequences first, then for waiting ones. But for `suspend`, any method may be called
+while a step executes.
 """
 
 from bisect import insort
@@ -43,7 +44,7 @@ class Scheduler:
             self._leave_hold(sequence)
 
     def suspend(self, sequence: Sequence) -> Hold:
-        """End a sequence, and keep the KV that it has."""
+        """End a sequence between two steps, and keep the KV that it has."""
         if sequence.tables:
             return self._add_hold(self._vacate(sequence), imminent=True)
         # A waiting sequence has only what it was to start from.

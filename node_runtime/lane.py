@@ -69,7 +69,7 @@ class Lane:
                 if sequence := self._sequence_of(message.sample):
                     self._steps.remove(sequence)
             case m.Suspend():
-                self._suspend()
+                self._steps.between_steps(self._suspend)
 
     def begin(self, job: Job) -> None:
         self._starting = asyncio.create_task(self._start(job))

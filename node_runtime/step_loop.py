@@ -42,6 +42,7 @@ class StepLoop:
         self._owners: dict[Sequence, Owner] = {}
         self._model_thread = ThreadPoolExecutor(1, "step")
         self._changed = asyncio.Event()
+        self._after_step: list[Callable[[], None]] = []
         self._reserving = asyncio.Lock()
         self._progress: tuple[int, float] | None = None  # during a step: the model's count, and when it was seen
 
@@ -57,6 +58,13 @@ class StepLoop:
 
     def suspend(self, sequence: Sequence) -> Hold | None:
         return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
+
+    def between_steps(self, callback: Callable[[], None]) -> None:
+        """Call back as soon as no step is under way. Until then, a new sequence's tables may be ahead of its KV."""
+        if self._progress is None:
+            callback()
+        else:
+            self._after_step.append(callback)
 
     def drop(self, hold: Hold) -> None:
         self.scheduler.drop(hold)
@@ -113,6 +121,8 @@ class StepLoop:
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
             tokens = sum(work.end - work.start for work in step.plan.work)
             self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
+            while self._after_step:
+                self._after_step.pop()()
         self.wake()
         return bool(step.sequences or step.preempted)
 

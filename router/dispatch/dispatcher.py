@@ -119,7 +119,7 @@ class Dispatcher:
         self.fleet.absent.discard(worker_id)
 
     def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
-        """Put a worker in the other pool, under a name that says so. Prompts would disturb its streams, so they move."""
+        """Put a worker in the other pool, under a name that says so. Its streams move if prompts will come."""
         worker = self._serving(worker_id)
         worker.id, worker.role = new_id, role
         self.fleet.workers[new_id] = self.fleet.workers.pop(worker_id)

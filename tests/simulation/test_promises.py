@@ -47,6 +47,21 @@ def test_a_request_that_kills_workers_is_ended_and_its_batch_mates_survive(seeds
         assert run(seed, story).endings == {"answered": 4, "request_kills_workers": 1}, f"seed {seed}"
 
 
+def test_a_drain_just_after_the_first_tokens_publishes_no_block_before_it_is_copied():
+    async def story(world):
+        job = Job("samples", [1] * 65, Sampling(max_tokens=5, temperature=1.0), n=3)
+        client = asyncio.create_task(world.client(job))
+        while not client.done():
+            await asyncio.sleep(0.0005)
+            for name, worker in list(world.workers.items()):
+                if len(worker.node.scheduler.running) > 1:
+                    await world.drain(name)
+        assert client.result() == "answered"
+
+    for seed in range(10):
+        run(seed, story, faults=False, roomy=True)
+
+
 def test_a_seed_decides_everything():
     first, second = (run(5, World.traffic) for _ in range(2))
     assert first.loop.time() == second.loop.time()
