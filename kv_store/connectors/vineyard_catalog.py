@@ -106,7 +106,7 @@ class Catalog:
 
 def _records(objects: Iterable[Message]) -> dict[bytes, Record]:
     objects = list(objects)
-    renewed = {found["of"]: found["expires"] for found in objects if "of" in found}
+    renewed: dict[int, float] = {found["of"]: found["expires"] for found in objects if "of" in found}
     records = [
         Record(bytes.fromhex(found["key"]), blob_id, found["nbytes"], renewed.get(blob_id, found["expires"]))
         for found in objects
