@@ -4,9 +4,9 @@ import asyncio
 import json
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,6 +26,21 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 request_log = logging.getLogger("clusterctl.requests")
+
+
+@contextmanager
+def logging_refusal(label: str | None) -> Iterator[None]:
+    """Writes the log line of a request that ends before the dispatcher, which writes all others, has it."""
+    try:
+        yield
+    except RequestError as error:
+        # The message may quote the prompt, so only the code is logged.
+        request_log.info("%s", json.dumps({"id": _new_id(), "label": label, "error": error.code}))
+        raise
+
+
+def _new_id() -> str:
+    return secrets.token_hex(12)
 
 
 class _Lane:
@@ -71,15 +86,10 @@ class Inference:
         self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
     ) -> Reply:
         """Admits all of `requests`, which share one n, or none. `label` is the client's own id, for the log."""
-        request_id = secrets.token_hex(12)
+        request_id = _new_id()
         label = label and label[: limits.MAX_LABEL_CHARS]
-        try:
+        with logging_refusal(label), ExitStack() as admitted:
             prompts = await self._prepare(requests)
-        except RequestError as error:
-            # The message may quote the prompt, so only the code is logged.
-            request_log.info(json.dumps({"id": request_id, "label": label, "error": error.code}))
-            raise
-        with ExitStack() as admitted:
             generations = []
             for place, prompt in enumerate(prompts):
                 job_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"

@@ -4,6 +4,8 @@ from llm_engine.spec.errors import RequestError
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_JSON_DEPTH = 64
+MAX_JSON_PARTS = 2**18  # brackets and keys, each of which becomes an object while the event loop waits
+MAX_CONVERTED_TOKENS = 2**18  # to tokenize or detokenize, unless the model's length is greater
 MAX_PROMPTS = 128
 MAX_SAMPLES = 128
 MAX_CHOICES = 512  # prompts times samples

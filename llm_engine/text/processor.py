@@ -35,7 +35,7 @@ class TextProcessor:
         self.tokenizer = Tokenizer(resolved.json)
         self._config = config
         self._tool_format = TOOL_FORMATS.get(tool_call_parser)
-        self._max_prompt_chars = config.max_model_len * resolved.longest_token_chars
+        self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
         self._templates = {name: ChatTemplate(source, resolved.special_tokens) for name, source in sources.items()}
 
     @property
@@ -54,7 +54,7 @@ class TextProcessor:
         prompt, tools, opened, markers = request.prompt, None, None, list[str]()
         if isinstance(prompt, Chat):
             rendered = self._render(prompt)
-            token_ids = self._fitting_ids(rendered.text, bool(request.add_special_tokens), "messages")
+            token_ids = self._runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
             tool_format = self._tool_format or detect_tool_format(rendered.template.source)
             tools = plan_tools(prompt, rendered.tools, tool_format, structure, self.tokenizer)
             if tools:
@@ -66,7 +66,7 @@ class TextProcessor:
                 opened = rendered.text.rstrip().endswith(reasoning.OPEN)
                 markers += (reasoning.OPEN, reasoning.CLOSE)
         else:
-            token_ids = self._fitting_ids(prompt, request.add_special_tokens is not False, "prompt")
+            token_ids = self._runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
         sampling = params.resolve_sampling(request.params, self._config, len(token_ids), grammar)
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
         if markers:
@@ -80,30 +80,37 @@ class TextProcessor:
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         """The ids that a request with this prompt would run, whether or not they fit the model."""
         if isinstance(prompt, Chat):
-            return self._encode(self._render(prompt).text, bool(add_special_tokens), "messages")
-        return self._encode(prompt, add_special_tokens is not False, "prompt")
+            prompt, add_special_tokens = self._render(prompt).text, bool(add_special_tokens)
+        token_ids = self._encode(prompt, add_special_tokens is not False, self._most_converted, "prompt")
+        if token_ids is None:
+            message = f"prompt has more tokens than the limit of {self._most_converted:,}; send it in parts"
+            raise RequestError("invalid_request", message, "prompt")
+        return token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        limits.check_count(len(token_ids), self._most_converted, "ids", "tokens")
         return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
 
-    def _fitting_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+    def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
         limit = self._config.max_model_len
-        unit, most = ("characters", self._max_prompt_chars) if isinstance(prompt, str) else ("tokens", limit)
-        if len(prompt) > most:
-            message = (
-                f"prompt has {len(prompt):,} {unit} but the limit is {limit:,} tokens; "
-                "shorten it or raise --max-model-len"
-            )
+        token_ids = self._encode(prompt, add_special_tokens, limit, param)
+        if token_ids is None:
+            size = f"{len(prompt):,} {'characters' if isinstance(prompt, str) else 'tokens'}"
+            message = f"prompt has {size} but the limit is {limit:,} tokens; shorten it or raise --max-model-len"
             raise RequestError("context_length_exceeded", message, param)
-        token_ids = self._encode(prompt, add_special_tokens, param)
         if not token_ids:
             raise RequestError("invalid_request", "the prompt is empty; send at least one token", param)
         return token_ids
 
-    def _encode(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+    def _encode(
+        self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
+    ) -> list[int] | None:
+        """None for a prompt that is seen to be over `limit` before the work is done."""
         if not isinstance(prompt, str):
-            return params.token_ids(prompt, self._config, param)
+            return None if len(prompt) > limit else params.token_ids(prompt, self._config, param)
         limits.check_unicode(prompt, param)
+        if self.tokenizer.surely_exceeds(prompt, limit):
+            return None
         token_ids = self.tokenizer.encode(prompt, add_special_tokens)
         if (highest := max(token_ids, default=0)) >= self._config.vocab_size:
             token = self.tokenizer.token_text(highest)

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,8 @@ from llm_engine.spec.folders import cache_folder
 
 FORMAT_VERSION = 1
 SOURCE_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "additional_chat_templates/*.jinja")
+SLICE_CHARS = 2**16
+CUT_TOKENS = 256  # more than cutting a text in two can add to its tokens
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
@@ -28,7 +31,6 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True):
     json: str  # in the format of the `tokenizers` library
     special_tokens: dict[str, str]  # by the names that templates use, such as bos_token
     chat_templates: dict[str, str]  # "default", and for some checkpoints "tool_use"
-    longest_token_chars: int
 
 
 def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
@@ -73,7 +75,6 @@ def _resolve(config: EngineConfig) -> ResolvedTokenizer:
         json=backend.to_str(),
         special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
-        longest_token_chars=max(map(len, backend.get_vocab())),
     )
 
 
@@ -91,6 +92,14 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, and its fast form computes no offsets.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Counts a slice at a time and gives up early, since encoding takes hundreds of bytes for each token."""
+        if len(text) <= SLICE_CHARS:
+            return False
+        starts = range(0, len(text), SLICE_CHARS)
+        counts = (len(self.encode(text[start : start + SLICE_CHARS], False)) - CUT_TOKENS for start in starts)
+        return any(total > limit for total in accumulate(counts))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]

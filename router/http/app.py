@@ -12,7 +12,7 @@ from router.http.exchange import Exchange
 from router.http.handlers import Handlers
 from router.http.operations import OPERATIONS, Operation
 from router.http.requests import parse_body
-from router.inference import Inference
+from router.inference import Inference, logging_refusal
 
 
 def build_app(handlers: Handlers, inference: Inference, access: Access) -> ASGIApp:
@@ -44,8 +44,9 @@ class _Endpoint:
         if operation.body is None:
             await self._handler(exchange)
             return
-        body = parse_body(await exchange.read_body(), operation.body)
-        self._inference.check_model(body.model)
+        with logging_refusal(exchange.label):
+            body = parse_body(await exchange.read_body(), operation.body)
+            self._inference.check_model(body.model)
         await exchange.until_hang_up(partial(self._handler, exchange, body))
 
 

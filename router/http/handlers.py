@@ -12,7 +12,7 @@ from router.http.completions import CompletionWriter
 from router.http.exchange import Exchange
 from router.http.openapi import openapi_document
 from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from router.inference import Inference
+from router.inference import Inference, logging_refusal
 
 if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
@@ -66,7 +66,8 @@ class Handlers:
     async def _generate(
         self, exchange: Exchange, body: ChatRequest | CompletionRequest, writer_type: Callable[..., AnswerWriter[Any]]
     ) -> None:
-        requests = body.requests()
+        with logging_refusal(exchange.label):
+            requests = body.requests()
         with await self._inference.start(requests, exchange.label) as reply:
             exchange.headers.setdefault("x-request-id", reply.id)
             writer = writer_type(body, reply, self._tokenizer, body.model or self._inference.model_names[0])

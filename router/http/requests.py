@@ -24,6 +24,9 @@ class Body(Struct, forbid_unknown_fields=True, kw_only=True):
 
 def parse_body(body: bytes, shape: type[B]) -> B:
     """A field that is null counts as left out, even one that is not supported."""
+    if sum(map(body.count, (b"[", b"{", b'":'))) > limits.MAX_JSON_PARTS:
+        message = f"the body has more than {limits.MAX_JSON_PARTS:,} brackets and keys; send less"
+        raise RequestError("request_too_large", message)
     try:
         given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
         present = {name: value for name, value in given.items() if memoryview(value) != b"null"}

@@ -20,15 +20,29 @@ if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
 
 MAX_HEAD_BYTES = 64 * 1024
+HEAD_TIMEOUT_S = 60.0
 STALLED_WRITE_S = 120
 KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, so that they are the ones to close it
 CLOSE_GRACE_S = 1
 
 
 class _Protocol(HttpToolsProtocol):
-    """httptools would gather a request's headers without end."""
+    """httptools would gather a request's headers without end, and uvicorn would wait for them for ever."""
 
     _head_bytes: int | None = 0  # None while a body is being read
+    _head_deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._expect_head(False)
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._expect_head(True)
+        super().on_message_begin()
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -43,11 +57,17 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
+        self._expect_head(False)
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def _expect_head(self, expected: bool) -> None:
+        if self._head_deadline:
+            self._head_deadline.cancel()
+        self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort) if expected else None
 
 
 class _Server(uvicorn.Server):

@@ -49,9 +49,9 @@ def smollm2_config():
     return plan_engine(EngineOptions(SMOLLM2, num_blocks=1024))
 
 
-def sentencepiece_config(folder, chat_template=None, markers=()):
+def sentencepiece_config(folder, chat_template=None, markers=(), plain_markers=()):
     """A Llama 2 kind of tokenizer: it adds a BOS and a first space, and spells what it lacks in bytes."""
-    from tokenizers import Tokenizer, decoders, models, normalizers, processors
+    from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
     letters = "\N{LOWER ONE EIGHTH BLOCK}abcdefghijklmnopqrstuvwxyz\N{LATIN SMALL LETTER E WITH ACUTE}"
     merges = [(letters[0], letter) for letter in letters[1:]]
@@ -63,6 +63,7 @@ def sentencepiece_config(folder, chat_template=None, markers=()):
     )
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens([*tokens[:3], *markers])
+    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in plain_markers])
     folder = Path(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}

@@ -54,9 +54,21 @@ def test_prompt_and_answer_must_fit_together(text, prompt_tokens, max_tokens, fi
         assert refusal.value.code == "context_length_exceeded"
 
 
-def test_a_text_too_long_for_any_tokens_is_refused_by_its_characters(text):
-    with pytest.raises(RequestError, match="1,000,000 characters"):
-        sampling(text, "ab" * 500_000)
+def test_a_huge_text_is_refused_after_little_of_it_is_encoded(text, monkeypatch):
+    encode, sizes = text.tokenizer.encode, []
+    monkeypatch.setattr(
+        text.tokenizer, "encode", lambda part, special: sizes.append(len(part)) or encode(part, special)
+    )
+    with pytest.raises(RequestError, match="8,000,000 characters"):
+        sampling(text, "a1" * 4_000_000)
+    with pytest.raises(RequestError, match="262,144"):
+        text.tokenize("a1" * 4_000_000)
+    assert sum(sizes) < 500_000
+
+
+def test_counting_in_slices_never_refuses_a_text_that_fits(text):
+    long = "Ünïcode words, and numbers like 12345.\n" * 4000
+    assert not text.tokenizer.surely_exceeds(long, len(text.tokenize(long)))
 
 
 @pytest.mark.parametrize(

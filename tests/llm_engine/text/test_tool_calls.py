@@ -1,5 +1,7 @@
 import json
+import random
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -96,9 +98,9 @@ def test_only_the_first_call_is_reported_without_parallel_calls():
     assert split("hermes", written("hermes", [TIME, OSLO]), several=False) == ("", [("get_time", "{}")])
 
 
-@pytest.fixture(scope="module", params=[MARKERS, []], ids=["marker-tokens", "spelled-markers"])
+@pytest.fixture(scope="module", params=[(MARKERS, []), ([], MARKERS), ([], [])], ids=["special", "added", "spelled"])
 def model(request, tmp_path_factory):
-    config = sentencepiece_config(tmp_path_factory.mktemp("tools"), HERMES_TEMPLATE, request.param)
+    config = sentencepiece_config(tmp_path_factory.mktemp("tools"), HERMES_TEMPLATE, *request.param)
     return config, GrammarCompiler(config)
 
 
@@ -144,6 +146,24 @@ def test_a_strict_tool_leaves_text_free_but_holds_calls_to_its_schema(model, fam
     single = Request(Chat(ASK, [STRICT_WEATHER, CLOCK], parallel_tool_calls=False))
     assert allows(model, single, written(family, [OSLO]), family)
     assert not allows(model, single, written(family, [OSLO, TIME]), family)
+
+
+@pytest.mark.parametrize("family", TOOL_FORMATS)
+def test_whatever_a_model_writes_after_its_opener_is_a_valid_strict_call(model, family):
+    config, compiler = model
+    text, request = TextProcessor(config, tool_call_parser=family), Request(Chat(ASK, [STRICT_WEATHER]))
+    grammar, chance = compiler.compile(text.prepare(request).sampling.grammar), random.Random(0)
+    for _ in range(5):
+        output = tokens(text, "Hm. " + TOOL_FORMATS[family].opener)
+        matcher = grammar.after(output[:-1])
+        assert matcher.allowed()[output[-1]]
+        while output[-1] != 2:
+            matcher.advance(output[-1])
+            output.append(int(chance.choice(matcher.allowed().nonzero()[0])))
+        choice, _ = read_tokens(text, request, output)
+        assert (choice.text, choice.finish_reason) == ("Hm.", "tool_calls")
+        for call in choice.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), WEATHER["function"]["parameters"])
 
 
 def test_a_forced_call_allows_only_what_was_asked_for(model):

@@ -122,7 +122,7 @@ def test_only_a_repeat_with_the_same_salt_reports_cached_tokens(tiny):
 
 def test_a_stream_holds_no_part_of_a_stop_string_but_delivers_a_near_match(tiny, tokenizer):
     # Whole words only, so that each token has a text of its own.
-    words = {token_id: 100 for token_id in range(300, VOCAB_SIZE)}
+    words = dict.fromkeys(range(300, VOCAB_SIZE), 100)
     request = {"prompt": prompt_of("stop"), "logit_bias": words, "frequency_penalty": 2, "max_tokens": 8}
     pieces = [tokenizer.decode([token_id]) for token_id in joined([complete(tiny, **request)])[1]]
     request["stop"] = "".join(pieces[1:4])

@@ -12,7 +12,7 @@ import pytest
 from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.text import limits
 from llm_engine.text.tokenizer import Tokenizer
-from router.http import exchange
+from router.http import exchange, server
 from tests.support.clusters import wait_until
 from tests.support.fronts import events, scripted_fronts
 from tests.support.text_models import smollm2_config
@@ -129,11 +129,17 @@ def test_a_request_id_is_echoed_and_becomes_the_label(scripted, caplog):
     assert (first.label, second.label, third.label) == ("mine", "mine", None)
     assert first.id != second.id
     assert (response.headers["x-request-id"], third.cache_salt, third.priority) == (third.id, "tenant", -3)
+
+
+@pytest.mark.parametrize(
+    "body", [{"prompt": "secret " * 9000}, {"n": "secret"}, {"suffix": "secret"}, {"model": "secret"}]
+)
+def test_a_refusal_is_one_log_line_without_the_clients_text(scripted, caplog, body):
     with caplog.at_level(logging.INFO, "clusterctl.requests"):
-        refused = complete(scripted, {"X-Request-Id": 'a"}\tb'}, prompt="secret " * 9000)
+        refused = complete(scripted, {"X-Request-Id": 'a"}\tb'}, **body)
     assert refused.headers["x-request-id"] == 'a"}\tb'
     (line,) = [json.loads(record.message) for record in caplog.records if record.name == "clusterctl.requests"]
-    assert (line["label"], line["error"]) == ('a"}\tb', "context_length_exceeded")
+    assert (line["label"], line["error"]) == ('a"}\tb', refused.json()["error"]["code"])
     assert "secret" not in caplog.text
 
 
@@ -215,6 +221,19 @@ def test_a_body_that_never_comes_times_out(scripted, monkeypatch):
     with connect(scripted) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{")
         assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /live HTTP/1.1\r\nhost"])
+def test_a_connection_whose_headers_never_come_is_closed(scripted, monkeypatch, sent):
+    monkeypatch.setattr(server, "HEAD_TIMEOUT_S", 0.05)
+    with connect(scripted) as connection, suppress(ConnectionError):
+        connection.sendall(sent)
+        assert connection.recv(1) == b""
+
+
+def test_a_body_of_countless_parts_is_refused_unparsed(scripted):
+    response = complete(scripted, metadata={"parts": [[]] * limits.MAX_JSON_PARTS})
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
 def test_headers_over_the_limit_are_refused(scripted):

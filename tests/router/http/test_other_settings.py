@@ -1,7 +1,6 @@
 """Real workers under settings that the shared clusters do not have."""
 
 import json
-from contextlib import ExitStack
 from typing import Literal
 
 import openai
@@ -11,7 +10,7 @@ import pytest
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.doc_examples import run_examples
 from tests.support.fronts import running_fronts
-from tests.support.local_cluster import LocalCluster, wait_until
+from tests.support.local_cluster import LocalCluster
 from tests.support.text_models import HERMES_TEMPLATE
 
 
@@ -32,7 +31,7 @@ def with_tools():
 
 def test_the_examples_of_the_docs_run(with_tools, tmp_path):
     output = run_examples("docs/http.md", tmp_path, replace={"http://127.0.0.1:8000": with_tools.url})
-    for expected in ('"text_completion"', "data: [DONE]", "city='Paris'", 'get_weather {"city"'):
+    for expected in ('"text_completion"', "data: [DONE]", "in_europe=", 'get_weather {"city"'):
         assert expected in output
 
 
@@ -62,15 +61,10 @@ def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_ha
         LocalCluster(tiny_checkpoint(), max_num_seqs=8, max_queued=0) as cluster,
         running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
     ):
-        with ExitStack() as streams:
-
-            def refusal():
-                response = streams.enter_context(served.http.stream("POST", "/v1/completions", json=body))
-                return response.status_code != 200 and response
-
-            refused = wait_until(refusal)
-            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-            assert json.loads(refused.read())["error"]["code"] == "overloaded"
+        with served.http.stream("POST", "/v1/completions", json=body) as running:
+            refused = served.http.post("/v1/completions", json=body)
+            assert (running.status_code, refused.status_code, refused.headers["retry-after"]) == (200, 429, "1")
+            assert refused.json()["error"]["code"] == "overloaded"
             assert served.http.get("/ready").status_code == 200
         cluster.wait_until_at_rest()
         assert served.http.post("/v1/completions", json={"prompt": "hello"}).status_code == 200
