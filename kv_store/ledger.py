@@ -104,6 +104,11 @@ class Ledger:
             else:
                 self._doomed[claim.key] = False
 
+    def disown(self, key: bytes) -> None:
+        """A put landed that nobody waits for. A delete may have overtaken it, so it cannot count as stored."""
+        if key not in self._held and key not in self._cached:
+            self._doomed.setdefault(key, False)
+
     def forget(self, key: bytes) -> None:
         """The chunk is missing or damaged. Its leases and its pin stay, so that it can be put again."""
         if entry := self._held.get(key):

@@ -68,8 +68,8 @@ class Lane:
                 self.stopped.add(message.sample)
                 if sequence := self._sequence_of(message.sample):
                     self._steps.remove(sequence)
-            case m.Suspend():
-                self._steps.between_steps(self._suspend)
+            case m.Suspend() if self._starting:
+                self._starting.add_done_callback(lambda _: self._steps.between_steps(self._suspend))
 
     def begin(self, job: Job) -> None:
         self._starting = asyncio.create_task(self._start(job))
@@ -109,8 +109,6 @@ class Lane:
             self.send(m.Failed(self.id, "internal_error", "a worker could not start the request; see its log"))
 
     def _suspend(self) -> None:
-        if self._starting:
-            self._starting.cancel()
         for sequence in self._sequences:
             if hold := self._steps.suspend(sequence):
                 self._suspended[sequence] = hold

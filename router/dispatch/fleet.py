@@ -105,7 +105,7 @@ class Fleet:
         else:
             if isinstance(message, m.Published):
                 for transfer, failure in message.moved:
-                    self._tiers[transfer.tier].on_put(transfer.chunk, failure)
+                    self._tiers[transfer.tier].on_put(transfer.chunk, failure, awaited=message.lane in worker.legs)
             elif isinstance(message, m.Loaded):
                 for transfer, failure in message.moved:
                     self._tiers[transfer.tier].on_get(transfer.chunk, failure)

@@ -40,9 +40,11 @@ class Tier:
         whole = chunk.roi.end - chunk.roi.start == CHUNK_TOKENS
         return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=self.caching and whole)
 
-    def on_put(self, chunk: Chunk, failure: Failure | None) -> None:
-        if not failure:
+    def on_put(self, chunk: Chunk, failure: Failure | None, awaited: bool) -> None:
+        if not failure and awaited:
             self.ledger.confirm(self.claim(chunk))
+        elif not failure:
+            self.ledger.disown(chunk.key)
         elif failure.kind == "refused":
             # The store is smaller than the ledger believes, or others have filled it.
             if not self.fault:
