@@ -4,17 +4,17 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from kv_store.buffer import Failure, KVBuffer
-from kv_store.keys import Chunk
 from llm_engine.cache.allocator import Tables
 from llm_engine.models.base import Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
+from node_runtime.gang.leader import GangModel
+from node_runtime.porter import Porter, Traffic
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Moved, Transfer
 
@@ -32,10 +32,10 @@ class Copy(NamedTuple):
 
 class Mover:
     def __init__(self, buffers: Sequence[KVBuffer], steps: StepLoop) -> None:
-        self._buffers, self._steps = buffers, steps
-        self._allocator, self._kv = steps.scheduler.allocator, steps.runner.model.kv
+        self._steps, self._allocator, model = steps, steps.scheduler.allocator, steps.runner.model
+        self._porter = model if isinstance(model, GangModel) else Porter(buffers, model.kv)
         # A thread for each tier and kind of traffic, so that a slow disk delays no hand-off.
-        self._threads: dict[tuple[int, str], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "kv"))
+        self._threads: dict[tuple[int, Traffic], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "kv"))
 
     def publish(
         self, transfers: list[Transfer], chain: TokenChain, tables: Tables | None, done: Callable[[list[Moved]], None]
@@ -49,16 +49,16 @@ class Mover:
                 gone.append(Moved(transfer, GONE))
         if gone:
             done(gone)
-        for batch in _batches(copies):
-            kind = "publish" if batch[0].transfer.urgent else "fill"
-            self._start(batch, kind, self._insert, lambda batch, failures: done(_moved(batch, failures)))
+        for batch in _batches(copies, self._allocator.layout.kv_heads):
+            traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
+            self._start(batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
 
     def load(
         self, copies: list[Copy], done: Callable[[list[Copy], list[Moved]], None]
     ) -> list[asyncio.Future[list[Failure | None]]]:
         return [
-            self._start(batch, "load", self._select, lambda batch, failures: done(batch, _moved(batch, failures)))
-            for batch in _batches(copies)
+            self._start(batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
+            for batch in _batches(copies, self._allocator.layout.kv_heads)
         ]
 
     def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
@@ -76,8 +76,7 @@ class Mover:
     def _start(
         self,
         batch: list[Copy],
-        kind: str,
-        call: Callable[[KVBuffer, dict[Chunk, Ints]], list[Failure | None]],
+        traffic: Traffic,
         done: Callable[[list[Copy], list[Failure | None]], None],
     ) -> asyncio.Future[list[Failure | None]]:
         """The future is never cancelled: its pins must last as long as its thread touches the blocks."""
@@ -90,28 +89,24 @@ class Mover:
             self._allocator.pool.release(reversed(blocks))
             self._steps.wake()
 
-        work = partial(call, self._buffers[tier], {copy.transfer.chunk: copy.slots for copy in batch})
-        future = asyncio.get_running_loop().run_in_executor(self._threads[tier, kind], work)
+        thread, slots = self._threads[tier, traffic], {copy.transfer.chunk: copy.slots for copy in batch}
+        future = asyncio.get_running_loop().run_in_executor(thread, self._porter.carry, tier, traffic, slots)
         future.add_done_callback(finish)
         return future
-
-    def _insert(self, buffer: KVBuffer, slots: dict[Chunk, Ints]) -> list[Failure | None]:
-        return buffer.insert(list(slots), lambda c, out: self._kv.read(c.roi.group, slots[c], range(*c.heads), out))
-
-    def _select(self, buffer: KVBuffer, slots: dict[Chunk, Ints]) -> list[Failure | None]:
-        return buffer.drop_select(list(slots), lambda c, kv: self._kv.write(c.roi.group, slots[c], range(*c.heads), kv))
 
 
 def _moved(batch: list[Copy], failures: list[Failure | None]) -> list[Moved]:
     return [Moved(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
 
 
-def _batches(copies: list[Copy]) -> Iterator[list[Copy]]:
-    """Urgent batches come first. Each is for one tier."""
+def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:
+    """Urgent batches come first. Each is for one tier, and is long enough to give every rank some work."""
     queues: dict[tuple[bool, int], list[Copy]] = defaultdict(list)
     for copy in copies:
         queues[not copy.transfer.urgent, copy.transfer.tier].append(copy)
     for _, queue in sorted(queues.items(), key=lambda item: item[0]):
-        count = max(1, BATCH_BYTES // queue[0].transfer.chunk.payload_bytes)
+        chunk = queue[0].transfer.chunk
+        shards = kv_heads // len(range(*chunk.heads))
+        count = max(1, BATCH_BYTES // (chunk.payload_bytes * shards)) * shards
         for first in range(0, len(queue), count):
             yield queue[first : first + count]

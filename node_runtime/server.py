@@ -7,6 +7,8 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
@@ -15,6 +17,8 @@ from llm_engine.cores import CoreShare
 from llm_engine.models.loader import load_model
 from llm_engine.runner import Runner
 from llm_engine.spec.config import EngineConfig
+from node_runtime.gang.followers import Followers
+from node_runtime.gang.leader import GangModel
 from node_runtime.lane import Job
 from node_runtime.node import Node
 from worker_link.stream import accept
@@ -31,15 +35,27 @@ class WorkerServer:
         cores: CoreShare,
         secret: str,
         jobs: Sequence[type[Job]],
+        degree: int = 1,
     ) -> None:
+        """With a `degree` above 1 this is rank 0, which must `lead` the others before it starts."""
         self.id, self._secret = worker_id, secret
-        self.model = load_model(config, cores)
         self._connectors = [open_connector(spec) for spec in stores]
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
+        self.model = load_model(config, cores) if degree == 1 else GangModel(config, degree, cores, buffers)
         self.node = Node(config, Runner(config, self.model), buffers, cores, jobs)
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None
+
+    def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
+        """Form the gang with the followers that listen on `ports`, by rank. Losing one then ends this process."""
+        assert isinstance(self.model, GangModel)
+        self.model.form(Followers(ports, self._secret, silence_s, self._abandon), folder)
+
+    def _abandon(self, cause: str) -> NoReturn:
+        # A step may be waiting for that rank in a call that nothing can interrupt.
+        logger.error("%s failed: %s", self.id, cause)
+        os._exit(1)
 
     def start(self, host: str) -> int:
         """Listen on a free port, and return it."""

@@ -34,7 +34,8 @@ def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -
     layers = len(config.layout.layer_windows)
     shaping = (spec.weight_prefix, spec.norm_offset, spec.qk_norm, spec.sandwich_norms, spec.tied_embeddings, layers)
     identity = (config.weights_id, config.weight_dtype, isa.panel, isa.pair, shaping)
-    name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}.v{FORMAT_VERSION}"
+    shard = f"-{config.shard.rank}of{config.shard.degree}" if config.shard.degree > 1 else ""
+    name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}{shard}.v{FORMAT_VERSION}"
     return _map(cached_file(name, lambda file: _write(file, _Packer(isa, config, spec).arrays())))
 
 
@@ -63,7 +64,7 @@ def _map(path: Path) -> dict[str, np.ndarray]:
 class _Packer:
     def __init__(self, isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> None:
         self._isa, self._config, self._spec = isa, config, spec
-        self._weights = Weights(Path(config.folder), spec.weight_prefix)
+        self._weights = Weights(Path(config.folder), spec.weight_prefix, config)
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         """In the order of their use, so that fetching past the end of one begins on the next."""
@@ -81,7 +82,8 @@ class _Packer:
             for name, sources in _PRODUCTS.items():
                 yield from self._product(f"{layer}.{name}", [f"layers.{layer}.{source}" for source in sources])
         yield "norm", self._read("norm.weight", "float32") + spec.norm_offset
-        yield from self._product("head", ["embed_tokens" if spec.tied_embeddings else "lm_head"])
+        if spec.tied_embeddings or self._config.shard.rank == 0:
+            yield from self._product("head", ["embed_tokens" if spec.tied_embeddings else "lm_head"])
         if not spec.tied_embeddings:
             yield from self._product("embedding", ["embed_tokens"])
 

@@ -1,13 +1,16 @@
 """What the runner and the KV transfers need of a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Logits = NDArray[np.float32]
+AllReduce = Callable[[Any], None]
+"""Replaces a float32 array or tensor by its sum over the ranks of a worker, once all of them have called it."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from llm_engine.kernels.packing import packed_weights
 from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows, Step
 from llm_engine.kernels.threads import Program, Team
-from llm_engine.models.base import Batch, Logits
+from llm_engine.models.base import AllReduce, Batch, Logits
 from llm_engine.spec.config import EngineConfig
 
 
@@ -25,9 +25,9 @@ def prepare(config: EngineConfig) -> None:
 
 
 class CompiledDecoder:
-    """A `Model`."""
+    """A `Model`. As one rank of several, it runs the list in segments, and sums over the ranks between them."""
 
-    def __init__(self, config: EngineConfig, cores: CoreShare) -> None:
+    def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
         if config.decoder is None:
             raise ValueError(f"{config.model} is not a model that the tuned path can run")
         self._config, self._spec = config, config.decoder
@@ -47,7 +47,16 @@ class CompiledDecoder:
         self._gated = buffer(operand, spec.intermediate_size, isa.panel // 2)
         self._angles = zeros(np.float32, len(spec.rotaries), config.token_budget, 2, layout.head_dim // 2)
         self._logits = zeros(np.float32, config.token_budget, round_up(config.vocab_size, isa.panel))
-        self.program = Program(list(self._kernels()))
+        self._all_reduce = all_reduce
+        self._segments: list[tuple[Program, Rows]] = []
+        calls: list[Call] = []
+        for each in self._kernels():
+            if not isinstance(each, Rows):
+                calls.append(each)
+            elif all_reduce:
+                self._segments.append((Program(calls), each))
+                calls = []
+        self.program = Program(calls)
         self._team = Team(isa, cores)
 
     @property
@@ -56,13 +65,19 @@ class CompiledDecoder:
 
     def forward(self, batch: Batch) -> Logits:
         self._step.load(batch)
+        if self._all_reduce:
+            for segment, rows in self._segments:
+                self._team.run(segment)
+                # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
+                self._all_reduce(self._delta[: max(1, rows.count[0])])
         self._team.run(self.program)
         return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
 
     def close(self) -> None:
         self._team.close()
 
-    def _kernels(self) -> Iterator[Call]:
+    def _kernels(self) -> Iterator[Call | Rows]:
+        """`Rows` stand wherever those rows of the delta hold only this rank's part of a sum."""
         spec, step, weights = self._spec, self._step, self._weights
         yield from self._inputs()
         layers = len(self._config.layout.layer_windows)
@@ -75,9 +90,13 @@ class CompiledDecoder:
             rows = step.every if layer < layers - 1 else step.wanted
             yield step.attend(layer, rows, self._attended, spec.attention_scale, spec.attention_softcap)
             yield self._linear(rows, f"{layer}.o", self._attended, self._delta)
+            yield rows
             yield self._norm(rows, f"{layer}.mlp_norm", f"{layer}.attention_out_norm")
             yield self._linear(rows, f"{layer}.gate_up", self._normed, self._gated, activation=spec.activation)
             yield self._linear(rows, f"{layer}.down", self._gated, self._delta)
+            yield rows
+        if self._config.shard.rank:
+            return  # only rank 0 samples
         yield self._norm(step.wanted, "norm", f"{layers - 1}.mlp_out_norm")
         yield self._linear(step.wanted, "head", self._normed, self._logits, cap=spec.logit_softcap)
 

@@ -58,7 +58,7 @@ def _device(options: EngineOptions, gpus: int, workers: int, notes: list[str]) -
     ):
         notes.append("CUDA support is experimental.")
         if gpus > workers:
-            notes.append(f"{gpus - workers} of {gpus} GPUs stay idle; raise --prefill or --decode to use them.")
+            notes.append(f"{gpus - workers} of {gpus} GPUs stay idle; raise --prefill, --decode or --tp to use them.")
         return "cuda"
     if 0 < gpus < workers:
         notes.append(f"Running on the CPU and leaving {gpus} GPU(s) idle: each of the {workers} workers needs its own.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.cores import CoreShare
+from llm_engine.models.base import AllReduce
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.models.weights import Weights
 from llm_engine.spec.config import DecoderSpec, EngineConfig
@@ -20,14 +21,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class TorchDecoder(TorchModel):
-    def __init__(self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare) -> None:
+    def __init__(
+        self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare, all_reduce: AllReduce | None = None
+    ) -> None:
         super().__init__(config, spec.heads, cores)
         self._spec, self._head_dim = spec, config.layout.head_dim
+        self._all_reduce, self._samples = all_reduce, config.shard.rank == 0
         self._dtype = getattr(torch, config.weight_dtype)
-        self._weights = Weights(Path(config.folder), spec.weight_prefix)
+        self._weights = Weights(Path(config.folder), spec.weight_prefix, config)
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
         self._embedding = self._matrix("embed_tokens")
-        self._head = self._embedding if spec.tied_embeddings else self._matrix("lm_head")
+        self._head = self._embedding if spec.tied_embeddings or not self._samples else self._matrix("lm_head")
         self._final_norm = self._norm_weight("norm")
         self._layers = [self._load_layer(f"layers.{layer}.") for layer in range(len(spec.layer_rotaries))]
 
@@ -39,6 +43,8 @@ class TorchDecoder(TorchModel):
         for index, layer in enumerate(self._layers):
             hidden += self._attention_block(index, layer, hidden, *turns[spec.layer_rotaries[index]])
             hidden += self._mlp_block(layer, hidden)
+        if not self._samples:
+            return hidden[:0]
         logits = functional.linear(self._norm(hidden[rows], self._final_norm).to(self._dtype), self._head).float()
         return logits if spec.logit_softcap is None else (logits / spec.logit_softcap).tanh() * spec.logit_softcap
 
@@ -52,14 +58,19 @@ class TorchDecoder(TorchModel):
             q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
         q, k, v = (part.to(self._dtype) for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
         mixed = self._attend(index, q, k, v, spec.attention_scale, spec.attention_softcap)
-        output = _project(mixed.flatten(1), layer, "o")
+        output = self._summed(_project(mixed.flatten(1), layer, "o"))
         return self._norm(output, layer["attention_out"]) if spec.sandwich_norms else output
 
     def _mlp_block(self, layer: dict[str, Tensor], hidden: Tensor) -> Tensor:
         x = self._norm(hidden, layer["mlp_in"]).to(self._dtype)
         gated = _ACTIVATIONS[self._spec.activation](_project(x, layer, "gate")) * _project(x, layer, "up")
-        output = _project(gated.to(self._dtype), layer, "down")
+        output = self._summed(_project(gated.to(self._dtype), layer, "down"))
         return self._norm(output, layer["mlp_out"]) if self._spec.sandwich_norms else output
+
+    def _summed(self, output: Tensor) -> Tensor:
+        if self._all_reduce:
+            self._all_reduce(output := output.float())
+        return output
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, self._spec.norm_eps)

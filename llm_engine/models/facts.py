@@ -45,7 +45,14 @@ def model_facts(checkpoint: Checkpoint) -> ModelFacts:
     return remembered("models", key, ModelFacts, compute)
 
 
-def fingerprint(checkpoint: Checkpoint, facts: ModelFacts, dtype: DType, weight_dtype: DType, arithmetic: str) -> str:
+def fingerprint(
+    checkpoint: Checkpoint,
+    facts: ModelFacts,
+    dtype: DType,
+    weight_dtype: DType,
+    arithmetic: str,
+    degrees: tuple[int, int] = (1, 1),
+) -> str:
     """Covers all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
     if facts.decoder is not None:
         model: object = asdict(facts.decoder)
@@ -53,4 +60,6 @@ def fingerprint(checkpoint: Checkpoint, facts: ModelFacts, dtype: DType, weight_
         settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("_")}
         model = [settings, version("transformers"), version("torch")]
     parts = [checkpoint.weights_id, model, asdict(facts.attention), dtype, weight_dtype, arithmetic]
+    if degrees != (1, 1):
+        parts.append(degrees)  # a sum over ranks rounds differently
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

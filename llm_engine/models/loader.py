@@ -1,13 +1,18 @@
 """Builds the model that a config calls for, and imports only that one."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llm_engine.cores import CoreShare
-from llm_engine.models.base import Model
+from llm_engine.models.base import AllReduce, Model
 from llm_engine.models.checkpoint import Checkpoint, open_checkpoint
 from llm_engine.models.facts import fingerprint, model_facts
+from llm_engine.models.sharding import shard_config
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
+
+if TYPE_CHECKING:
+    from llm_engine.models.collective import Collective
 
 
 def prepare_model(config: EngineConfig) -> None:
@@ -15,10 +20,20 @@ def prepare_model(config: EngineConfig) -> None:
     if config.backend == "cpu" and config.decoder is not None:
         from llm_engine.models.compiled import prepare
 
-        prepare(config)
+        for degree in {config.prefill_tp, config.decode_tp}:
+            for rank in range(degree):
+                prepare(shard_config(config, rank, degree))
 
 
-def load_model(config: EngineConfig, cores: CoreShare) -> Model:
+def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:
+    """One rank's model, which can step once its collective has been joined."""
+    from llm_engine.models.collective import Collective
+
+    collective = Collective(config)
+    return load_model(config, cores, collective.all_reduce), collective
+
+
+def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> Model:
     # A replacement worker may start days later, and other weights must not publish KV under the same keys.
     checkpoint = open_checkpoint(config.model, Path(config.folder))
     if checkpoint.weights_id != config.weights_id:
@@ -26,7 +41,7 @@ def load_model(config: EngineConfig, cores: CoreShare) -> Model:
     if config.backend == "cpu" and config.decoder is not None:
         from llm_engine.models.compiled import CompiledDecoder
 
-        return CompiledDecoder(config, cores)
+        return CompiledDecoder(config, cores, all_reduce)
 
     import torch
 
@@ -34,7 +49,7 @@ def load_model(config: EngineConfig, cores: CoreShare) -> Model:
 
     try:
         if config.decoder is not None:
-            return TorchDecoder(config, config.decoder, cores)
+            return TorchDecoder(config, config.decoder, cores, all_reduce)
         from llm_engine.models.fallback import TransformersModel
 
         return TransformersModel(config, _fallback_heads(config, checkpoint), cores)

@@ -8,6 +8,7 @@ from llm_engine.models.checkpoint import open_checkpoint
 from llm_engine.models.compute import choose_compute
 from llm_engine.models.facts import ModelFacts, fingerprint, model_facts
 from llm_engine.models.generation import end_token_ids, sampling_defaults
+from llm_engine.models.sharding import check_degree, rank_layout, rank_parameters
 from llm_engine.models.sizing import Demand, cpu_room, gpu_room, pool_blocks, sequence_limit
 from llm_engine.models.source import fetch_checkpoint
 from llm_engine.spec.config import Backend, EngineConfig, EngineOptions
@@ -21,8 +22,11 @@ _MAX_NUM_SEQS = 256
 def plan_engine(
     options: EngineOptions, workers: int = 1, progress: Callable[[str], None] = lambda message: None
 ) -> EngineConfig:
-    """Download and check the model, and size it for `workers` workers on this host. Raises `StartError`."""
+    """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`."""
     _check_options(options)
+    degrees = options.prefill_tp, options.decode_tp
+    if max(degrees) > workers:
+        raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
     folder = fetch_checkpoint(options.model, options.revision, progress)
     progress(f"Reading {options.model}")
     checkpoint = open_checkpoint(options.model, folder)
@@ -32,16 +36,20 @@ def plan_engine(
             f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "
             f"{options.model} can take; lower it"
         )
+    for degree in degrees:
+        check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     compute = choose_compute(options, facts, gpus, workers)
     shape = facts.attention
     layout = KVLayout(shape.layer_windows, shape.kv_heads, shape.head_dim, compute.dtype, compute.block_size)
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
+    rank_bytes = {n: rank_parameters(facts, n) * DTYPE_BYTES[compute.weight_dtype] for n in degrees}
+    maps_weights = compute.backend == "cpu" and facts.decoder is not None
     demand = Demand(
         model=options.model,
-        layout=layout,
-        weight_bytes=facts.parameters * DTYPE_BYTES[compute.weight_dtype],
-        shares_weights=compute.backend == "cpu" and facts.decoder is not None,
+        layout=rank_layout(layout, min(degrees)),
+        weight_bytes=rank_bytes[min(degrees)],
+        shared_weight_bytes=sum(n * each for n, each in rank_bytes.items()) if maps_weights else None,
         vocab_size=facts.vocab_size,
         sequence_tokens=options.max_model_len or facts.context_tokens,
         token_budget=token_budget,
@@ -65,7 +73,7 @@ def plan_engine(
         device=compute.device,
         backend=compute.backend,
         arithmetic=compute.arithmetic,
-        fingerprint=fingerprint(checkpoint, facts, compute.dtype, compute.weight_dtype, compute.arithmetic),
+        fingerprint=fingerprint(checkpoint, facts, compute.dtype, compute.weight_dtype, compute.arithmetic, degrees),
         max_model_len=max_model_len,
         token_budget=token_budget,
         max_num_seqs=demand.max_num_seqs,
@@ -73,12 +81,14 @@ def plan_engine(
         prefix_cache=options.prefix_cache,
         sampling_defaults=sampling_defaults(checkpoint),
         notes=(*facts.notes, *compute.notes, *_notes(options, facts, demand, max_model_len, gpus)),
+        prefill_tp=options.prefill_tp,
+        decode_tp=options.decode_tp,
     )
 
 
 def _check_options(options: EngineOptions) -> None:
-    for name, least in (("max_model_len", 2), ("token_budget", 1), ("max_num_seqs", 1), ("num_blocks", 1)):
-        value = getattr(options, name)
+    for name in ("max_model_len", "token_budget", "max_num_seqs", "num_blocks", "prefill_tp", "decode_tp"):
+        value, least = getattr(options, name), 2 if name == "max_model_len" else 1
         if value is not None and (type(value) is not int or value < least):
             raise StartError(f"--{name.replace('_', '-')} must be a whole number of at least {least}, not {value!r}")
     if not 0 < options.gpu_memory_utilization <= 1:

@@ -16,12 +16,12 @@ _GPU_PROCESS_BYTES = 2 * GIB  # activations, attention scores and the libraries'
 
 @dataclass(frozen=True)
 class Demand:
-    """What one worker asks of memory."""
+    """What one worker asks of memory. Where workers have ranks, each rank counts as one, of the largest size."""
 
     model: str
     layout: KVLayout
     weight_bytes: int
-    shares_weights: bool  # the workers of a host map one copy
+    shared_weight_bytes: int | None  # of all the workers of a host together, if they map the same files
     vocab_size: int
     sequence_tokens: int
     token_budget: int
@@ -41,7 +41,7 @@ class Room:
 
 
 def cpu_room(demand: Demand, workers: int, free_bytes: int) -> Room:
-    weights = demand.weight_bytes * (1 if demand.shares_weights else workers)
+    weights = demand.shared_weight_bytes or demand.weight_bytes * workers
     overhead = workers * _CPU_PROCESS_BYTES
     check_weights_fit(demand.model, weights, free_bytes, overhead)
     each = (free_bytes - weights - overhead) // workers

@@ -1,5 +1,6 @@
 """What the user asks of an engine, and what that resolves to for one checkpoint on one machine."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +25,8 @@ class EngineOptions:
     num_blocks: int | None = None
     gpu_memory_utilization: float = 0.9
     prefix_cache: bool = True
+    prefill_tp: int = 1
+    decode_tp: int = 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,17 @@ class DecoderSpec:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """Where one rank's heads and MLP columns begin in the whole model. Its config says how many it has."""
+
+    rank: int = 0
+    degree: int = 1
+    first_head: int = 0
+    first_kv_head: int = 0
+    first_column: int = 0
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """Resolved once, then sent as JSON to the router and to every worker and its replacements."""
 
@@ -77,3 +91,11 @@ class EngineConfig:
     prefix_cache: bool = True
     sampling_defaults: dict[str, float] = field(default_factory=dict)  # by the field names of `Sampling`
     notes: tuple[str, ...] = ()  # what the user should be told at start
+    prefill_tp: int = 1  # the ranks of each prefill worker
+    decode_tp: int = 1
+    shard: Shard = Shard()  # the whole model, but in the config that a rank derives for itself
+
+    @property
+    def kv_shards(self) -> int:
+        """Into how many chunks the store splits the KV heads, so that each rank of either pool has whole ones."""
+        return math.lcm(*(min(degree, self.layout.kv_heads) for degree in (self.prefill_tp, self.decode_tp)))

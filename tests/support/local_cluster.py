@@ -7,6 +7,7 @@ with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks
     cluster.wait_until_at_rest()
 
 Keywords are fields of EngineOptions or DispatchSettings. `stores` holds kinds to start, or StoreSpecs.
+With `prefill_tp` or `decode_tp`, the other ranks of a worker are threads too.
 """
 
 import asyncio
@@ -21,8 +22,10 @@ from decode_node.job import DecodeJob
 from llm_engine.cores import CoreShare
 from llm_engine.models.loader import prepare_model
 from llm_engine.models.plan import plan_engine
+from llm_engine.models.sharding import shard_config
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.sampling import Sampling
+from node_runtime.gang.follower import Follower
 from node_runtime.server import WorkerServer
 from prefill_node.job import PrefillJob
 from router.dispatch.dispatcher import Dispatcher
@@ -92,8 +95,11 @@ class LocalCluster:
         engine_fields = {field.name for field in fields(EngineOptions)}
         engine = {"num_blocks": 1024} | {name: value for name, value in options.items() if name in engine_fields}
         dispatch = {name: value for name, value in options.items() if name not in engine_fields}
-        self.config = plan_engine(EngineOptions(str(model), **engine), workers=prefill + decode)
-        self.settings = DispatchSettings(**{"disaggregate": "always", "worker_timeout_s": 120} | dispatch)
+        planned = EngineOptions(str(model), **engine)
+        self.config = plan_engine(planned, workers=prefill * planned.prefill_tp + decode * planned.decode_tp)
+        defaults = {"disaggregate": "always", "worker_timeout_s": 120, "kv_shards": self.config.kv_shards}
+        self.settings = DispatchSettings(**defaults | dispatch)
+        self.followers = {}  # by worker: its ranks from 1 on
         self.workers, self.lost, self.stores = {}, [], []  # `stores`: those that were started here
         self._names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
         self._wanted_stores, self._threads = stores, threads
@@ -128,13 +134,23 @@ class LocalCluster:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(PATIENCE_S)
 
     def start_worker(self, name):
-        worker = WorkerServer(name, self.config, self.specs, CoreShare(self._threads), SECRET, (PrefillJob, DecodeJob))
+        config, jobs = self.config, (PrefillJob, DecodeJob)
+        degree = config.prefill_tp if name.startswith("prefill") else config.decode_tp
+        worker = WorkerServer(name, config, self.specs, CoreShare(self._threads), SECRET, jobs, degree)
         self.workers[name] = worker
+        self.followers[name] = [
+            Follower(shard_config(config, rank, degree), self.specs, CoreShare(self._threads), SECRET)
+            for rank in range(1, degree)
+        ]
+        if degree > 1:
+            worker.lead([follower.start() for follower in self.followers[name]], PATIENCE_S)
         self.call(self.dispatcher.attach(name, name.split("-")[0], "127.0.0.1", worker.start("127.0.0.1")))
 
     def kill(self, name):
         """To the router this is a death: the link closes, and the worker's KV is gone."""
         self.workers.pop(name).close()
+        for follower in self.followers.pop(name, ()):
+            follower.close()
 
     def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, **sampling):
         sampling = Sampling(max_tokens, **sampling)

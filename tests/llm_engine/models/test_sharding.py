@@ -1,0 +1,70 @@
+"""Which degrees a model allows, and what a rank holds."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+from llm_engine.models import machine
+from llm_engine.models.checkpoint import open_checkpoint
+from llm_engine.models.facts import model_facts
+from llm_engine.models.plan import plan_engine
+from llm_engine.models.sharding import held_kv_heads, possible_degrees, rank_parameters, shard_config
+from llm_engine.models.weights import Weights
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.errors import StartError
+from tests.support.checkpoints import tiny_checkpoint
+
+
+def plan(prefill_tp, decode_tp, family="llama", **options):
+    options = EngineOptions(str(tiny_checkpoint(family)), prefill_tp=prefill_tp, decode_tp=decode_tp, **options)
+    return plan_engine(options, workers=prefill_tp + decode_tp)
+
+
+def test_possible_degrees():
+    assert possible_degrees(heads=9, kv_heads=3) == [1, 3, 9]
+    assert possible_degrees(heads=12, kv_heads=4) == [1, 2, 4, 12]
+
+
+@pytest.mark.parametrize("degrees", [(3, 1), (1, 8)])
+def test_an_impossible_degree_is_refused_with_the_possible_ones(degrees):
+    with pytest.raises(StartError, match=rf"degree of {max(degrees)} cannot split .* choose from 1, 2, 4$"):
+        plan(*degrees)
+
+
+def test_the_fallback_and_a_lone_process_refuse_ranks():
+    with pytest.raises(StartError, match=r"runs through Transformers.*the only possible degree is 1"):
+        plan(2, 2, "gpt2")
+    with pytest.raises(StartError, match="needs a process for each rank"):
+        plan_engine(EngineOptions(str(tiny_checkpoint()), decode_tp=2))
+
+
+def test_each_pair_of_degrees_has_its_own_keys():
+    assert len({plan(*degrees).fingerprint for degrees in [(1, 1), (2, 1), (1, 2), (2, 2)]}) == 4
+
+
+def test_the_store_is_split_so_that_every_rank_has_whole_chunks():
+    config = plan(1, 1)
+    config = replace(config, layout=replace(config.layout, kv_heads=6))
+    pairs = [(1, 1), (2, 1), (2, 3), (12, 1)]
+    assert [replace(config, prefill_tp=p, decode_tp=d).kv_shards for p, d in pairs] == [1, 2, 6, 6]
+
+
+def test_a_rank_reads_only_its_shard():
+    config = plan(4, 4)
+    folder, ranks = Path(config.folder), [shard_config(config, rank, 4) for rank in range(4)]
+    assert [list(held_kv_heads(rank)) for rank in ranks] == [[0], [0], [1], [1]]
+    weights = Weights(folder, "model.", ranks[3])
+    names = safe_open(folder / "model.safetensors", "pt").keys()
+    matrices = [tensor for name in names if (tensor := weights[name.removeprefix("model.")]).ndim == 2]
+    facts = model_facts(open_checkpoint(config.model, folder))
+    assert sum(matrix.numel() for matrix in matrices) == pytest.approx(rank_parameters(facts, 4), rel=0.01)
+    assert rank_parameters(facts, 4) < 0.7 * facts.parameters
+
+
+def test_each_rank_takes_a_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)] * 3)
+    assert plan(2, 1, device="cuda").device == "cuda"
+    with pytest.raises(StartError, match=r"\(4\), but torch finds 3"):
+        plan(2, 2, device="cuda")
