@@ -95,11 +95,11 @@ def _run_cells(run: Run) -> list[str]:
 
 def _run_lines(run: Run) -> list[str]:
     lines = [
-        f"{run.requests:,} requests, {run.load}, took {run.duration_s:,.1f} s: {run.failed:,} failed, "
-        f"{_number(run.requests_per_s)} requests/s, {_number(run.output_tokens_per_s)} output tokens/s."
+        f"{run.requests:,} requests ({run.load}) took {run.duration_s:,.1f} s, and {run.failed:,} failed.",
+        f"Throughput: {_number(run.requests_per_s)} requests/s, {_number(run.output_tokens_per_s)} output tokens/s.",
     ]
     if run.met_share is not None:
-        lines.append(f"{run.met_share:.0%} of them met the objectives.")
+        lines.append(f"{run.met_share:.0%} of requests met the objectives.")
     if run.cached_tokens is None and run.ceiling_tokens:
         lines.append(f"The server does not report cache hits. The ceiling is {run.ceiling_tokens:,} prompt tokens.")
     elif run.cached_tokens is not None and run.ceiling_tokens:

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from clusterctl.__main__ import app
+from clusterctl.bench import compare
 from clusterctl.errors import UsageError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.scripted_server import scripted_server, whole_answer
@@ -27,6 +28,11 @@ def bench(tmp_path):
     return run
 
 
+@pytest.fixture
+def default_cluster(tiny_cluster, monkeypatch):
+    monkeypatch.setenv("CLUSTERCTL_HOME", str(tiny_cluster.home))
+
+
 def only_run(report):
     ((run,),) = (result["runs"] for result in report["results"])
     return run
@@ -40,8 +46,8 @@ def tags(page):
 
 
 @pytest.mark.parametrize("form", ["ids", "text", "chat"])
-def test_a_cluster_is_measured_in_each_prompt_form(bench, tiny_cluster, form):
-    printed, report, _ = bench("--name", tiny_cluster.name, "--prompt-form", form, "--rate", 50, "--json", *SMALL)
+def test_a_cluster_is_measured_in_each_prompt_form(bench, default_cluster, form):
+    printed, report, _ = bench("--prompt-form", form, "--rate", 50, "--json", *SMALL)
     run = only_run(report)
     assert json.loads(printed) == report and report["version"] == 1
     assert [(record["output_tokens"], record["error"]) for record in run["records"]] == [(4, None)] * 10
@@ -61,27 +67,24 @@ def test_a_replayed_trace_hits_its_ceiling_each_time(bench, tiny_cluster, tmp_pa
         assert "The ceiling is 384, so 100.0% of it was reached" in printed
 
 
-def test_prompts_that_are_too_long_are_failures_with_the_cluster_s_cause(bench, tiny_cluster, tmp_path):
+def test_prompts_that_are_too_long_are_failures_with_the_cluster_s_cause(bench, default_cluster, tmp_path):
     with pytest.raises(UsageError, match="every request failed"):
-        bench("--name", tiny_cluster.name, "--requests", 3, "--input-tokens", 50_000)
+        bench("--requests", 3, "--input-tokens", 50_000)
     ((cause, times),) = only_run(json.loads((tmp_path / "report.json").read_text()))["failures"].items()
     assert re.match("HTTP 400: .*50,?000", cause) and times == 3
 
 
-def test_a_comparison_starts_each_cluster_and_recommends_one(bench, tmp_path, monkeypatch):
-    from clusterctl.bench import compare
-
-    chosen = compare.layouts(2, [32])[1:3]
-    monkeypatch.setattr(compare, "layouts", lambda *_: chosen)  # each start takes several seconds
+def test_a_comparison_measures_the_clusters_that_start_and_reports_those_that_do_not(bench, tmp_path, monkeypatch):
+    good, bad = compare.Layout("never", 0, 1, 32), compare.Layout("always", 0, 2)
+    monkeypatch.setattr(compare, "layouts", lambda *_: [good, bad])  # each start takes several seconds
     monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path / "home"))
-    (tmp_path / "up.yaml").write_text("dtype: float32\nserved-model-name: tiny\n")
+    (tmp_path / "up.yaml").write_text("dtype: float32\nserved-model-name: tiny\nworker-timeout: 60\n")
     printed, report, page = bench("--compare", "--model", tiny_checkpoint(), "--config", tmp_path / "up.yaml", *SMALL)
-    results = report["results"]
-    assert [(result["name"], result["model"], result["runs"][0]["failed"]) for result in results] == [
-        (layout.flags, "tiny", 0) for layout in chosen
-    ]
-    fastest = max(results, key=lambda result: result["runs"][0]["output_tokens_per_s"])["name"]
-    assert f"Recommended: clusterctl up {fastest}" in printed and f"Recommended: clusterctl up {fastest}" in page
+    measured, failed = report["results"]
+    assert (measured["name"], measured["model"], measured["runs"][0]["failed"]) == (good.flags, "tiny", 0)
+    assert "needs a prefill worker" in failed["error"]
+    for text in (printed, page):
+        assert f"Recommended: clusterctl up {good.flags}" in text and "Not measured" in text
 
 
 def test_the_search_finds_where_a_server_starts_to_refuse(bench):
