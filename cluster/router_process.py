@@ -17,6 +17,7 @@ from cluster.peer import CallError, Peer
 from cluster.router_service import RouterSetup
 from cluster.status import merge_status
 from router.dispatch.dispatcher import Dispatcher
+from router.metrics import Metrics
 from router.server import Fronts
 from router.settings import Role
 
@@ -29,7 +30,7 @@ class SupervisedRouter:
 
     async def run(self) -> None:
         calls = (self.start, self.listen, self.attach, self.detach, self.drain, self.shut_down, self.ping)
-        self._supervisor = await Peer.parent({call.__name__: call for call in calls})
+        self._supervisor = await Peer.parent({call.__name__: call for call in (*calls, self.metrics)})
         await self._supervisor.gone()
         os._exit(0)
 
@@ -39,6 +40,7 @@ class SupervisedRouter:
         logger.info("starting in process %d", os.getpid())
         self._dispatcher = Dispatcher(setup.config, setup.dispatch, setup.stores, setup.secret, self._lost)
         await self._dispatcher.start()
+        self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.model)[0])
         self._fronts = Fronts(
             setup.config, setup.front, self._dispatcher, ClusterAdmin(self._supervisor, self._dispatcher)
         )
@@ -66,6 +68,10 @@ class SupervisedRouter:
         await self._dispatcher.close()
         await asyncio.sleep(FLUSH_S)
         await self._fronts.close()
+
+    async def metrics(self) -> list[tuple[str, str, dict[str, str], float]]:
+        families = self._metrics.collect()
+        return [(s.name, family.documentation, s.labels, s.value) for family in families for s in family.samples]
 
     async def ping(self) -> None:
         pass

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from cluster.peer import CallError, Handlers, Peer, PeerGoneError
 from cluster.service import Service, first_of
@@ -64,6 +65,13 @@ class RouterService(Service):
 
     async def drain(self, worker_id: str) -> None:
         await self._peer.call("drain", worker_id)
+
+    async def metrics(self) -> list[Any]:
+        """Empty while the router is being replaced."""
+        with suppress(PeerGoneError):
+            if self._started.is_set():
+                return await self._peer.call("metrics")
+        return []
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         if self._started.is_set():

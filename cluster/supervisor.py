@@ -13,6 +13,7 @@ from cluster.placement import check_room
 from cluster.planner import resolve_model
 from cluster.ports import reachable_address
 from cluster.ray_head import RayHead
+from cluster.ray_metrics import export_url, mirror_metrics
 from cluster.router_service import RouterService, RouterSetup
 from cluster.service import Service, first_of
 from cluster.settings import ClusterSettings
@@ -60,13 +61,15 @@ class Supervisor:
         CoreShare.create_board(board)
         worker_setup = WorkerSetup(self._config, specs, self._secret, settings.threads, board, settings.log_folder)
         await asyncio.gather(self._router.start(), self._start_workers(ray_started, worker_setup))
+        self._ray_metrics = await asyncio.to_thread(export_url)
         await self._router.listen()
         return self._config
 
     async def serve(self, stop: Awaitable[object]) -> None:
         """Returns after an orderly stop. Parts that die meanwhile still come back, for the streams that are left."""
         services: list[Service] = [self._router, *self._stores, *self._workers.values()]
-        await first_of(self._stop_after(stop), self._ray_lost(), *(part.keep_running(self._note) for part in services))
+        chores = self._ray_lost(), mirror_metrics(self._router.metrics)
+        await first_of(self._stop_after(stop), *chores, *(part.keep_running(self._note) for part in services))
 
     async def _start_stores(self) -> None:
         settings = self._settings
@@ -115,7 +118,7 @@ class Supervisor:
         return {
             "model": self._config.model,
             "state": self._state,
-            "endpoints": self.endpoints,
+            "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "router": self._router.describe(),
             "workers": [worker.describe() for worker in self._workers.values()],
             "stores": [store.describe() for store in self._stores],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 WATCH_EVERY_S = 1.0
+TIMES = ("first_token_p90_s", "token_gap_mean_s")
 
 
 def status(
@@ -22,7 +23,7 @@ def status(
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
-    """Show the pools, queues, memory, stores and counters."""
+    """Show the pools, the bottleneck, queues, memory, stores and counters."""
     from rich.console import Console
 
     from clusterctl.admin_client import AdminClient
@@ -75,7 +76,9 @@ def render(status: dict[str, Any]) -> "RenderableType":
     return Group(
         f"{status['model']}: {status['state']}",
         *(f"  {cause}" for cause in status["degraded"]),
-        *(f"{kind:<10} {address}" for kind, address in status["endpoints"].items()),
+        *(f"{kind:<12} {address}" for kind, address in status["endpoints"].items()),
+        "",
+        *_recent(status["recent"], status["bottleneck"]),
         "",
         workers,
         "",
@@ -84,3 +87,20 @@ def render(status: dict[str, Any]) -> "RenderableType":
         Columns([f"{name.replace('_', ' ')}: {count:,}" for name, count in counters.items()], padding=(0, 3)),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
+
+
+def _recent(recent: dict[str, Any], bottleneck: dict[str, Any]) -> list["RenderableType"]:
+    from rich.table import Table
+
+    pools = Table("Pool", "Workers", "Busy", "Load", "Full", "Backlog", box=None, pad_edge=False)
+    for role in ("prefill", "decode"):
+        pool = recent[role]
+        shares = (f"{pool[share]:.0%}" for share in ("busy", "load", "full"))
+        pools.add_row(role, str(pool["workers"]), *shares, f"{pool['backlog_s']:.1f} s")
+    first, gap = (f"{s * 1e3:,.0f} ms" if (s := recent[key]) is not None else "-" for key in TIMES)
+    return [
+        f"Bottleneck: {bottleneck['part'] or 'none'}; {bottleneck['reason']}",
+        f"Last 10 s: first token (p90) {first}, token gap (mean) {gap}",
+        "",
+        pools,
+    ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from llm_engine.spec.config import EngineConfig
 from router.dispatch.admission import Admission
 from router.dispatch.fleet import Fleet
+from router.dispatch.meters import Meters
 from router.dispatch.policy import Policy
 from router.dispatch.status import Counters
 from router.dispatch.tier import Tier
@@ -20,6 +21,7 @@ class Context:
     admission: Admission
     policy: Policy
     counters: Counters
+    meters: Meters
 
     @property
     def caching(self) -> bool:

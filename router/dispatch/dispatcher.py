@@ -15,6 +15,7 @@ from router.dispatch.context import Context
 from router.dispatch.fleet import Fleet
 from router.dispatch.flight import Flight
 from router.dispatch.policy import Policy
+from router.dispatch.recent import TICK_S, Recent, Window, find_bottleneck
 from router.dispatch.status import Counters, Status, StoreStatus, WorkerStatus
 from router.dispatch.tier import Tier
 from router.dispatch.trip import Trip
@@ -39,7 +40,9 @@ class Dispatcher:
         tiers = [Tier(index, connect(spec), caching, admission.retry) for index, spec in enumerate(stores)]
         self.fleet = Fleet(config, tiers, settings.worker_timeout_s, on_lost, admission.retry)
         policy = Policy(settings, config.token_budget, config.layout.block_size)
-        self._context = Context(config, settings, self.fleet, tiers, admission, policy, Counters())
+        self.meters = self.fleet.meters
+        self._context = Context(config, settings, self.fleet, tiers, admission, policy, Counters(), self.meters)
+        self._window = Window(self.meters, config.max_num_seqs, config.num_blocks)
         self.cache = CacheControl(self._context, self._launch)
         self._secret = secret
         self._admitting = True
@@ -60,7 +63,7 @@ class Dispatcher:
         tiers = self._context.tiers
         self.cache.restore_pins()  # first, so that adopting a full store does not evict them
         await asyncio.gather(*(tier.check() for tier in tiers))
-        chores = [self.fleet.watch(), self.cache.maintain(), *(tier.maintain() for tier in tiers)]
+        chores = [self.fleet.watch(), self._keep_time(), self.cache.maintain(), *(tier.maintain() for tier in tiers)]
         self._chores = [asyncio.create_task(chore) for chore in chores]
 
     async def close(self) -> None:
@@ -128,13 +131,25 @@ class Dispatcher:
         self._context.admission.retry()
 
     def status(self) -> Status:
-        context = self._context
+        context, recent = self._context, self.recent()
         return Status(
             [WorkerStatus.of(worker, context.config.num_blocks) for worker in self.fleet.workers.values()],
             [StoreStatus.of(tier, context.counters.prompt_tokens) for tier in context.tiers],
             replace(context.counters),
             len(context.admission),
+            recent,
+            find_bottleneck(recent),
         )
+
+    def recent(self) -> Recent:
+        ledgers = [tier.ledger for tier in self._context.tiers]
+        leased = max((ledger.leased_bytes / ledger.capacity_bytes for ledger in ledgers), default=0.0)
+        return self._window.read(self.fleet.ready, len(self._context.admission), leased)
+
+    async def _keep_time(self) -> None:
+        while True:
+            self._window.tick(asyncio.get_running_loop().time())
+            await asyncio.sleep(TICK_S)
 
     def _serving(self, worker_id: str) -> Worker:
         if worker_id not in self.fleet.workers:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from llm_engine.spec.config import EngineConfig
+from router.dispatch.meters import Meters
 from router.dispatch.prefix_index import PrefixIndex
 from router.dispatch.tier import Tier
 from router.dispatch.worker import Worker
@@ -31,6 +32,7 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
         self.index = PrefixIndex(config.layout.block_size)
+        self.meters = Meters()
         self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
         self._on_lost, self._on_change = on_lost, on_change
         self._readers: dict[Worker, asyncio.Task[None]] = {}
@@ -95,6 +97,7 @@ class Fleet:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
             worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
+            self.meters.stepped(worker.role, message.seconds)
             for lane, output in message.outputs:
                 if leg := worker.legs.get(lane):
                     leg.on_output(leg, output)

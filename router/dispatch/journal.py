@@ -21,9 +21,12 @@ class Journal:
     def __init__(self, generation: Generation, context: Context) -> None:
         self._job, self._routes = generation.job, generation.routes
         self._counters, self._tiers = context.counters, context.tiers
+        self._meters = context.meters
         self._clock = asyncio.get_running_loop().time
         self._arrived_at = self._placed_at = self._clock()
         self._first_token_at: float | None = None
+        self._emitted = [0] * self._job.n
+        self._emitted_at = [0.0] * self._job.n
         self._hits_counted = False
         self._fetched: dict[int, int] = {}
         self._handoff: Leg | None = None
@@ -32,11 +35,20 @@ class Journal:
     def placed(self, placement: Placement[Worker], handoff: Leg | None) -> None:
         if self._routes[0].prefill_worker is None:
             self._placed_at = self._clock()
+            self._meters.queue.add(self._placed_at - self._arrived_at)
         self._handoff = handoff
         for route in self._routes:
             route.prefill_worker, route.decode_worker = placement.prefill.id, placement.decode.id
             route.disaggregated, route.reason = placement.prefill is not placement.decode, placement.reason
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
+
+    def emitted(self, sample: int) -> None:
+        now = self._clock()
+        if self._emitted[sample]:
+            self._meters.token_gap.add(now - self._emitted_at[sample])
+        self._emitted[sample] += 1
+        self._emitted_at[sample] = now
+        self._counters.generated_tokens += 1
 
     def moved(self, samples: Iterable[int], away_from: Worker, to: Worker | None = None) -> None:
         for sample in samples:
@@ -62,26 +74,29 @@ class Journal:
                     self._event(sample, RouteEvent("preemption", leg.worker.id, "its KV pool was full"))
             case m.Prefilled():
                 self._first_token_at = self._clock()
+                self._meters.first_token.add(self._first_token_at - self._arrived_at)
+                self._meters.prefill.add(self._first_token_at - self._placed_at)
                 for route in self._routes:
                     route.prefill_ms = _ms(self._first_token_at - self._placed_at)
 
-    def close(self, outcomes: list[str | None], output_tokens: int, error: RequestError | None) -> None:
+    def close(self, outcomes: list[str | None], error: RequestError | None) -> None:
         if self._written:
             return
         self._written = True
-        self._counters.generated_tokens += output_tokens
         if error and error.code == "cancelled":
             self._counters.cancelled += 1
         elif error and error.code in ("overloaded", "queue_timeout"):
             self._counters.refused += 1
         elif error:
             self._counters.failed += 1
+        else:
+            self._count_success(outcomes)
         line = {
             "id": self._job.id,
             "label": self._job.label,
             "error": error and error.code,
             "prompt_tokens": len(self._job.token_ids),
-            "completion_tokens": output_tokens,
+            "completion_tokens": sum(self._emitted),
             "total_ms": _ms(self._clock() - self._arrived_at),
             "choices": [
                 {"finish_reason": outcome, "route": asdict(route)}
@@ -89,6 +104,13 @@ class Journal:
             ],
         }
         request_log.info("%s", json.dumps(line))
+
+    def _count_success(self, outcomes: list[str | None]) -> None:
+        self._meters.whole.add(self._clock() - self._arrived_at)
+        self._meters.finish_reasons.update(filter(None, outcomes))
+        for tokens, last_at in zip(self._emitted, self._emitted_at, strict=True):
+            if tokens > 1 and self._first_token_at is not None:
+                self._meters.per_output_token.add((last_at - self._first_token_at) / (tokens - 1))
 
     def _count_hits(self, found_tokens: int) -> None:
         self._hits_counted = True
@@ -106,11 +128,14 @@ class Journal:
         size = sum(transfer.chunk.payload_bytes for transfer, failure in message.moved if not failure)
         self._counters.transferred_tokens += tokens
         self._counters.transferred_bytes += size
+        handoff_s = None
+        if leg is self._handoff and self._first_token_at is not None:
+            self._meters.handoff.add(handoff_s := self._clock() - self._first_token_at)
         for route in (self._routes[sample] for sample in samples):
             route.transferred_tokens += tokens
             route.transferred_bytes += size
-            if leg is self._handoff and self._first_token_at is not None:
-                route.handoff_ms = _ms(self._clock() - self._first_token_at)
+            if handoff_s is not None:
+                route.handoff_ms = _ms(handoff_s)
 
     def _recomputed(self, leg: Leg, samples: Iterable[int], tokens: int) -> None:
         if tokens:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from router.dispatch.recent import Bottleneck, Recent
 from router.dispatch.tier import Tier
 from router.dispatch.worker import Worker
 
@@ -75,6 +76,8 @@ class Status:
     stores: list[StoreStatus]
     counters: Counters
     queued: int
+    recent: Recent
+    bottleneck: Bottleneck
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class Trip:
             sample.token_ids = self.job.token_ids.copy()
         if output.token:
             sample.token_ids.append(output.token.id)
+            self.journal.emitted(output.sample)
         self.generation.push(output)
         if output.finish_reason:
             self._finish(sample, output.finish_reason)
@@ -179,5 +180,4 @@ class Trip:
             self.end(RequestError("cancelled", "the request was cancelled"))
 
     def _write_journal(self, error: RequestError | None) -> None:
-        tokens = sum(max(0, len(sample.token_ids) - len(self.job.token_ids)) for sample in self.samples)
-        self.journal.close([sample.finish_reason for sample in self.samples], tokens, error)
+        self.journal.close([sample.finish_reason for sample in self.samples], error)

@@ -57,6 +57,9 @@ class Exchange:
         response = Response(_encode(body), status, {**self.headers, **(headers or {})}, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
 
+    async def respond_text(self, body: bytes, content_type: str) -> None:
+        await Response(body, 200, self.headers, content_type)(self.request.scope, self.request.receive, self._send)
+
     async def send_event(self, event: object) -> None:
         """The status goes out with the first event, so a failure before it can still be a status of its own."""
         if not self._streaming:

@@ -13,6 +13,7 @@ from router.http.exchange import Exchange
 from router.http.openapi import openapi_document
 from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from router.inference import Inference, logging_refusal
+from router.metrics import CONTENT_TYPE, Metrics
 
 if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
@@ -46,6 +47,9 @@ class Handlers:
 
     async def detokenize(self, exchange: Exchange, body: DetokenizeRequest) -> None:
         await exchange.respond(responses.Detokenized(await self._inference.detokenize(body.tokens)))
+
+    async def metrics(self, exchange: Exchange) -> None:
+        await exchange.respond_text(Metrics(self._dispatcher, self._inference.model_names[0]).text(), CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:
         await exchange.respond(responses.Liveness())

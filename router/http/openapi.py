@@ -38,7 +38,7 @@ def _allow_nulls(body: Json) -> None:
 
 def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
     def content(shape: Any) -> Json:
-        return {"application/json": {"schema": schemas[shape]}}
+        return {"text/plain" if shape is str else "application/json": {"schema": schemas[shape]}}
 
     success = content(operation.response)
     responses = {"200": {"description": "The answer", "content": success}}

@@ -42,6 +42,7 @@ OPERATIONS = (
     Operation("/v1/models/{model:path}", "model", "Describe the model", responses.Model),
     Operation("/tokenize", "tokenize", "Turn text or messages into ids", responses.Tokenized, requests.TokenizeRequest),
     Operation("/detokenize", "detokenize", "Turn ids into text", responses.Detokenized, requests.DetokenizeRequest),
+    Operation("/metrics", "metrics", "Metrics for Prometheus", str),
     Operation("/live", "live", "Whether the router runs", responses.Liveness, needs_key=False),
     Operation("/ready", "ready", "Whether requests can be served", responses.Readiness, needs_key=False),
     Operation("/health", "ready", "The same as /ready", responses.Readiness, needs_key=False),

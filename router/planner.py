@@ -1,0 +1,122 @@
+"""Sizes the two pools for the latency objectives. No I/O: the time and the measurements are passed in."""
+
+from collections import deque
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from router.dispatch.recent import WINDOW_S, Recent, find_bottleneck
+from router.settings import Role
+
+GROW_AFTER_S = WINDOW_S
+"""A pool grows once it has been short for this long, by when the measurements are all of the present sizes."""
+SHRINK_AFTER_S = 120.0
+AIM = 0.8
+"""The share of a limit to plan for, which leaves room for bursts."""
+DEAD_BAND = 1.1
+"""How much better off than the other a pool must remain when it gives up a worker, so that none moves back."""
+REMOVAL_BAND = 1.5
+"""Wider, since starting a worker again takes far longer than moving one."""
+LARGEST_CHANGE = 0.25
+CATCH_UP_S = 30.0
+OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
+
+
+@dataclass(frozen=True)
+class Objectives:
+    ttft_s: float | None  # for nine requests in ten
+    tpot_s: float | None  # for the mean gap between tokens
+    min_workers: int  # of both pools together
+    max_workers: int
+
+
+class Plan(NamedTuple):
+    pools: dict[Role, int]
+    reason: str
+
+
+class Planner:
+    def __init__(self, objectives: Objectives) -> None:
+        self._objectives = objectives
+        self._pools: dict[Role, int] = {}
+        self._since_s = 0.0
+        self._needs: deque[tuple[float, dict[Role, float]]] = deque()  # since the pools last changed
+
+    def decide(self, now_s: float, recent: Recent) -> Plan | None:
+        """Call every second or two, but not while a worker is missing. None leaves the pools as they are."""
+        pools: dict[Role, int] = {"prefill": recent.prefill.workers, "decode": recent.decode.workers}
+        if pools != self._pools:
+            self._pools, self._since_s = pools, now_s
+            self._needs.clear()
+        self._needs.append((now_s, workers_needed(recent, self._objectives)))
+        while self._needs[0][0] < now_s - SHRINK_AFTER_S:
+            self._needs.popleft()
+        plan = self._grow(now_s) if now_s - self._since_s >= GROW_AFTER_S else None
+        if not plan and now_s - self._since_s >= SHRINK_AFTER_S:
+            plan = self._shrink()
+        if plan:
+            self._pools = {}  # whether or not it is carried out, the next plan rests on new measurements
+        return plan
+
+    def _grow(self, now_s: float) -> Plan | None:
+        """Takes workers that the other pool can spare, then new ones, then evens out a shortage of both."""
+        pools, lately = self._pools.copy(), [needs for at_s, needs in self._needs if at_s >= now_s - GROW_AFTER_S]
+        least = {role: min(needs[role] for needs in lately) for role in pools}
+        short = max(pools, key=lambda role: least[role] / max(1, pools[role]))
+        donor = OTHER[short]
+        donor_need = max(needs[donor] for needs in lately) * DEAD_BAND
+        for _ in range(self._largest_change()):
+            if least[short] <= pools[short]:
+                break
+            strain = donor_need / (pools[donor] - 1) if pools[donor] > 1 else inf
+            if strain <= 1:
+                pools[donor] -= 1
+            elif sum(pools.values()) >= self._objectives.max_workers:
+                if strain > least[short] / (pools[short] + 1):
+                    break
+                pools[donor] -= 1
+            pools[short] += 1
+        if pools == self._pools:
+            return None
+        return Plan(
+            pools, f"the {short} pool has had work for {least[short]:.1f} workers, and has {self._pools[short]}"
+        )
+
+    def _shrink(self) -> Plan | None:
+        pools = self._pools.copy()
+        keep = {role: max(1.0, REMOVAL_BAND * max(needs[role] for _, needs in self._needs)) for role in pools}
+        for _ in range(min(self._largest_change(), sum(pools.values()) - self._objectives.min_workers)):
+            role = max(pools, key=lambda role: pools[role] - keep[role])
+            if pools[role] - 1 >= keep[role]:
+                pools[role] -= 1
+        return None if pools == self._pools else Plan(pools, f"workers have been spare for {SHRINK_AFTER_S:g} s")
+
+    def _largest_change(self) -> int:
+        return max(1, int(LARGEST_CHANGE * sum(self._pools.values())))
+
+
+def workers_needed(recent: Recent, objectives: Objectives) -> dict[Role, float]:
+    return {"prefill": _prefill_need(recent, objectives), "decode": _decode_need(recent, objectives)}
+
+
+def _prefill_need(recent: Recent, objectives: Objectives) -> float:
+    pool, limit_s = recent.prefill, objectives.ttft_s or inf
+    late = (recent.first_token_p90_s or 0) > limit_s
+    if not pool.workers:
+        return 1.0 if late else 0.0
+    need = pool.workers * (pool.busy / AIM + max(0.0, pool.backlog_s - AIM * limit_s) / CATCH_UP_S)
+    # In a pool that is mostly idle, a late first token is a long prompt or a full decode pool: more would not help.
+    return max(need, pool.workers + 0.5) if late and pool.busy > 0.5 else need
+
+
+def _decode_need(recent: Recent, objectives: Objectives) -> float:
+    pool, aim_s = recent.decode, AIM * (objectives.tpot_s or inf)
+    # A step takes its fixed cost / (1 - load), so this is the load at which steps take `aim_s`. The floor is
+    # for an objective that not even one stream meets, which would otherwise ask for workers without end.
+    most_load = max(0.25, 1 - (recent.fastest_step_s or 0) / aim_s)
+    need = pool.workers * pool.load / most_load
+    if pool.load > most_load:  # near 1 the load no longer tells how much is missing, but the gaps do
+        need = max(need, pool.workers * min(2.0, (recent.token_gap_mean_s or 0) / aim_s))
+    if find_bottleneck(recent).part in ("prefill", "store"):
+        return need  # its seats are held for prompts that are stuck elsewhere
+    return max(need, pool.workers * pool.full / AIM, pool.workers + 0.5 if recent.queued else 0)
