@@ -113,6 +113,7 @@ class Flight:
                 prefill.close()
                 await decode.until(lambda: decode.loaded)
             self._trip.release(shipment)
+        await shipment.look_up()
 
     async def _decode(self, leg: Leg, samples: list[Sample]) -> None:
         """Stream samples from one worker until they finish, or must go on elsewhere."""

@@ -55,7 +55,10 @@ class Shipment:
         return tier is not None and self._lease(tier, self._needed())
 
     async def look_up(self) -> None:
-        """Learn what other clusters have added to, or taken from, the tiers that they share."""
+        """Learn what other clusters have added to, or taken from, the tiers that they share.
+
+        This renews heads last, so after puts it also tells the store which chunks to evict first.
+        """
         chunks = self._names.of(self._layout.whole_rois(0, self.length))
         for tier in self._tiers:
             if chunks and tier.caching and not tier.spec.owned and not tier.fault:

@@ -160,6 +160,7 @@ class Trip:
         with suppress(LegEnded):
             await leg.until(lambda: leg.unpublished.isdisjoint(fills))
         self.release(shipment)
+        await shipment.look_up()
 
     def _finish(self, sample: Sample, reason: FinishReason) -> None:
         sample.finish_reason = reason
