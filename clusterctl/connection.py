@@ -12,12 +12,13 @@ from clusterctl_api.v1 import trailers
 from clusterctl.errors import UsageError
 from clusterctl.state import Endpoint, locate
 from llm_engine.spec.errors import ErrorCode, RequestError
+from llm_engine.text.limits import MAX_BODY_BYTES
 
 # For failures that gRPC itself reports, which carry no code of ours.
-_TRANSPORT_CODES: dict[grpc.StatusCode, ErrorCode] = {
-    grpc.StatusCode.CANCELLED: "cancelled",
-    grpc.StatusCode.DEADLINE_EXCEEDED: "deadline_exceeded",
-    grpc.StatusCode.RESOURCE_EXHAUSTED: "request_too_large",
+_TRANSPORT_FAILURES: dict[grpc.StatusCode, tuple[ErrorCode, str]] = {
+    grpc.StatusCode.CANCELLED: ("cancelled", "was cancelled"),
+    grpc.StatusCode.DEADLINE_EXCEEDED: ("deadline_exceeded", "did not finish in time; allow a longer timeout"),
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ("request_too_large", f"is over {MAX_BODY_BYTES:,} bytes; shorten it"),
 }
 
 
@@ -63,8 +64,8 @@ class Connection:
         trailing = {name: value for name, value in failure.trailing_metadata() or ()}  # noqa: C416 (no mapping)
         if code := trailing.get(trailers.ERROR_CODE):
             return RequestError(code, failure.details(), trailing.get(trailers.ERROR_PARAM))
-        if code := _TRANSPORT_CODES.get(failure.code()):
-            return RequestError(code, f"the call to {self.address} ended: {failure.details()}")
+        if known := _TRANSPORT_FAILURES.get(failure.code()):
+            return RequestError(known[0], f"the request to {self.address} {known[1]}")
         return RequestError(
             "unavailable",
             f"no answer from a cluster at {self.address} ({failure.details()}); check that it runs, that this is "

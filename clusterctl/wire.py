@@ -22,6 +22,8 @@ def _well_formed(param: str) -> Iterator[None]:
     """Protobuf checks types and ranges as a message is built. What it refuses is a bad request like any other."""
     try:
         yield
+    except UnicodeEncodeError:
+        raise RequestError("invalid_request", f"{param} is not valid Unicode; check its encoding", param) from None
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError("invalid_request", f"{param} has a wrong type or value: {error}", param) from None
 

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from io import TextIOWrapper
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -32,6 +33,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 def echo(deltas: Iterable["Delta"]) -> Iterator["Delta"]:
     """Prints each delta on its way through. Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes what a terminal may not show
     line_is_open = False
     try:
         for delta in deltas:

@@ -72,11 +72,11 @@ def stats(
         f"{found.hit_tokens:,} of {found.prompt_tokens:,} prompt tokens were cached ({found.hit_rate:.1%}), "
         f"{found.worker_hit_tokens:,} of them in a worker's own pool."
     )
-    table = Table("store", "state", "capacity", "cached", "pinned", "leased", "hit tokens", "hit rate", box=None)
+    table = Table("store", "state", "capacity", "cached", "pinned", "leased", "hits", "rate", box=None)
     for store in found.stores:
         sizes = (store.capacity_bytes, store.cached_bytes, store.pinned_bytes, store.leased_bytes)
         hits = (f"{store.hit_tokens:,}", f"{store.hit_rate:.1%}")
-        table.add_row(store.kind, store.state, *(f"{size / 2**20:,.1f} MiB" for size in sizes), *hits)
+        table.add_row(store.kind, store.state, *(f"{size / 2**20:,.0f} MiB" for size in sizes), *hits)
     Console(markup=False).print(table)
 
 
@@ -106,7 +106,7 @@ def unpin(
 
 @cache.command()
 def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
-    """Forget every cached prefix, in the workers and in each tier."""
+    """Forget every cached prefix, in the workers and in each tier, and every pin."""
     from clusterctl.admin_client import AdminClient
 
     with AdminClient(locate(name, address)) as admin:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from io import TextIOWrapper
+from typing import cast
 
 from clusterctl.commands import answers
 from clusterctl.commands.options import Address, Name
@@ -74,6 +76,8 @@ def _lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing and a history)
+    else:
+        cast(TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig")
     while True:
         try:
             line = input("> " if interactive else "").strip()
@@ -82,7 +86,7 @@ def _lines() -> Iterator[str]:
                 print()
             return
         except UnicodeDecodeError as error:
-            raise UsageError(f"the input is not {error.encoding} text; convert it, or change the locale") from error
+            raise UsageError(f"the input is not {error.encoding.upper()} text; convert it") from error
         if line == "/exit":
             return
         if line:

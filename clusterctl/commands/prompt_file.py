@@ -1,7 +1,5 @@
 """Reads a prompt that a user has saved or piped."""
 
-import sys
-
 from clusterctl.errors import UsageError
 
 MAX_PROMPT_CHARACTERS = 4 * 2**20
@@ -11,7 +9,7 @@ def read_prompt(path: str) -> str:
     """The UTF-8 text of a file, or of standard input for "-", with no byte order mark and with LF line ends."""
     source = "standard input" if path == "-" else path
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
             text = file.read(MAX_PROMPT_CHARACTERS + 1)
     except OSError as error:
         raise UsageError(f"cannot read {source}: {error.strerror}") from error

@@ -11,6 +11,7 @@ from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
 from grpc.aio import ServicerContext
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.layout import CHUNK_TOKENS
 from router.access import Access
 from router.admin import Admin
 from router.grpc.calls import guarded
@@ -68,5 +69,5 @@ class AdminService(AdminServicer):
     ) -> pb.CachePrefixResponse:
         salt = request.cache_salt
         token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-        covered = await action(token_ids, salt) if token_ids else 0
+        covered = await action(token_ids, salt) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)

@@ -1,5 +1,6 @@
 """What every call goes through: the check of its key, and the status that it ends with if it fails."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -49,9 +50,10 @@ async def guarded(context: grpc.aio.ServicerContext, check_key: Callable[[str | 
         yield
     except RequestError as error:
         await _abort(context, error)
+    except grpc.aio.InternalError:
+        # A write to a client that has gone fails just before gRPC would cancel the task. It is the same ending.
+        raise asyncio.CancelledError from None
     except Exception:
-        if context.done():  # a write to a client that has gone
-            return
         log.exception("a gRPC call failed")
         await _abort(context, RequestError("internal_error", "the router failed; see `clusterctl logs router`"))
 

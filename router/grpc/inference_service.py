@@ -9,11 +9,12 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
 from grpc.aio import ServicerContext
 
 from llm_engine.spec.sampling import Token
+from llm_engine.text.limits import MAX_LABEL_CHARS
 from llm_engine.text.result import Delta
 from router.access import Access
 from router.grpc.calls import guarded, metadata
 from router.grpc.requests import read_prompt, read_request
-from router.inference import Inference
+from router.inference import Inference, logging_refusal
 from router.reply import Reply
 
 
@@ -25,9 +26,11 @@ class InferenceService(InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with guarded(context, self._access.check):
-            self._inference.check_model(request.model)
-            asked = await asyncio.to_thread(read_request, request)
             label = metadata(context, "x-request-id")
+            label = label and label[:MAX_LABEL_CHARS]
+            with logging_refusal(label):
+                self._inference.check_model(request.model)
+                asked = await asyncio.to_thread(read_request, request)
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
             with await self._inference.start([asked], label, context.time_remaining()) as reply:
                 await self._stream(reply, context)

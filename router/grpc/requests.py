@@ -51,6 +51,7 @@ def _structured_outputs(wanted: pb.StructuredOutputs) -> StructuredOutputs:
 def _chat(chat: pb.Chat) -> Chat:
     limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
     limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
+    _check_parts(chat)
     named = {"type": "function", "function": {"name": chat.tool_name}}
     given = _given(chat)
     return Chat(
@@ -63,6 +64,18 @@ def _chat(chat: pb.Chat) -> Chat:
         continue_final_message=chat.continue_final_message,
         reasoning_effort=given.get("reasoning_effort"),
     )
+
+
+def _check_parts(chat: pb.Chat) -> None:
+    """Counts what would become Python objects, because making millions of them holds up every thread."""
+    parts = sum(len(message.tool_calls) for message in chat.messages)
+    if parts <= limits.MAX_JSON_PARTS:
+        texts = [chat.template_kwargs_json, *(tool.parameters_json for tool in chat.tools)]
+        texts += (call.arguments_json for message in chat.messages for call in message.tool_calls)
+        parts += sum(map("".join(texts).count, ("[", "{", '":')))
+    if parts > limits.MAX_JSON_PARTS:
+        message = f"the chat has more than {limits.MAX_JSON_PARTS:,} tool calls, brackets and keys; send less"
+        raise RequestError("request_too_large", message, "chat")
 
 
 def _message(message: pb.Message) -> dict[str, Any]:

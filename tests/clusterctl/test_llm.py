@@ -86,6 +86,16 @@ def test_a_bad_prompt_is_named_and_harms_no_later_batch(llm):
     assert llm.generate(PROMPTS[0], GREEDY)[0].token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[0], 12)
 
 
+def test_an_interrupted_batch_leaves_the_model_usable(llm, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("rich.progress.Progress.update", interrupt)
+        llm.generate(PROMPTS, n=2, max_tokens=1000)
+    assert llm.generate(PROMPTS[3], GREEDY)[0].token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[3], 12)
+
+
 def test_progress_goes_to_standard_error_unless_turned_off(llm, capsys):
     llm.generate(PROMPTS, GREEDY)
     shown = capsys.readouterr()

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from clusterctl_api.v1 import inference_pb2 as clusterctl__api_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xa9\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\"\x95\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse2\xc6\x04\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xbd\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\x12\x12\n\nlast_error\x18\t \x01(\t\"\x95\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse2\xc6\x04\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,15 +45,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETCACHESTATSRESPONSE']._serialized_start=219
   _globals['_GETCACHESTATSRESPONSE']._serialized_end=373
   _globals['_STORESTATS']._serialized_start=376
-  _globals['_STORESTATS']._serialized_end=545
-  _globals['_CACHEPREFIXREQUEST']._serialized_start=548
-  _globals['_CACHEPREFIXREQUEST']._serialized_end=697
-  _globals['_CACHEPREFIXRESPONSE']._serialized_start=699
-  _globals['_CACHEPREFIXRESPONSE']._serialized_end=767
-  _globals['_CLEARCACHEREQUEST']._serialized_start=769
-  _globals['_CLEARCACHEREQUEST']._serialized_end=788
-  _globals['_CLEARCACHERESPONSE']._serialized_start=790
-  _globals['_CLEARCACHERESPONSE']._serialized_end=810
-  _globals['_ADMIN']._serialized_start=813
-  _globals['_ADMIN']._serialized_end=1395
+  _globals['_STORESTATS']._serialized_end=565
+  _globals['_CACHEPREFIXREQUEST']._serialized_start=568
+  _globals['_CACHEPREFIXREQUEST']._serialized_end=717
+  _globals['_CACHEPREFIXRESPONSE']._serialized_start=719
+  _globals['_CACHEPREFIXRESPONSE']._serialized_end=787
+  _globals['_CLEARCACHEREQUEST']._serialized_start=789
+  _globals['_CLEARCACHEREQUEST']._serialized_end=808
+  _globals['_CLEARCACHERESPONSE']._serialized_start=810
+  _globals['_CLEARCACHERESPONSE']._serialized_end=830
+  _globals['_ADMIN']._serialized_start=833
+  _globals['_ADMIN']._serialized_end=1415
 # @@protoc_insertion_point(module_scope)

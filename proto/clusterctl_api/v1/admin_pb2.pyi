@@ -46,7 +46,7 @@ class GetCacheStatsResponse(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., worker_hit_tokens: _Optional[int] = ..., stores: _Optional[_Iterable[_Union[StoreStats, _Mapping]]] = ...) -> None: ...
 
 class StoreStats(_message.Message):
-    __slots__ = ("kind", "state", "capacity_bytes", "leased_bytes", "cached_bytes", "pinned_bytes", "hit_tokens", "hit_rate")
+    __slots__ = ("kind", "state", "capacity_bytes", "leased_bytes", "cached_bytes", "pinned_bytes", "hit_tokens", "hit_rate", "last_error")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class StoreStats(_message.Message):
     PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
     kind: str
     state: str
     capacity_bytes: int
@@ -63,7 +64,8 @@ class StoreStats(_message.Message):
     pinned_bytes: int
     hit_tokens: int
     hit_rate: float
-    def __init__(self, kind: _Optional[str] = ..., state: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ...) -> None: ...
+    last_error: str
+    def __init__(self, kind: _Optional[str] = ..., state: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., last_error: _Optional[str] = ...) -> None: ...
 
 class CachePrefixRequest(_message.Message):
     __slots__ = ("text", "token_ids", "chat", "cache_salt")

@@ -117,7 +117,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ClearCache(self, request, context):
-        """Forgets every cached prefix, in the workers and in each tier of the store.
+        """Forgets every cached prefix, in the workers and in each tier of the store, and every pin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

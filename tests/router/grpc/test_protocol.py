@@ -161,6 +161,7 @@ def chat_with(**settings):
         (chat_with(template_kwargs_json="[]"), "invalid_request", "template_kwargs_json"),
         (chat_with(tools=[{"name": "a", "parameters_json": "{"}]), "invalid_request", "parameters_json"),
         (chat_with(tools=[{"name": "a", "parameters_json": "[" * 10**5}]), "invalid_request", "parameters_json"),
+        (chat_with(template_kwargs_json="[]" * 2**19), "request_too_large", "chat"),
         (chat_with(tool_name="absent"), "invalid_request", "tool_choice"),
     ],
 )
@@ -168,6 +169,15 @@ def test_a_bad_request_is_refused_by_name_before_any_worker_sees_it(served, chan
     status, trailing = failure(lambda: list(InferenceStub(channel).Generate(pb.GenerateRequest(**message))))
     assert (status, trailing) == (STATUS_CODES[code], {trailers.ERROR_CODE: code, trailers.ERROR_PARAM: param})
     assert not served.dispatcher.jobs
+
+
+def test_a_refusal_is_logged_once_and_without_the_prompt(channel, caplog):
+    caplog.set_level("INFO", "clusterctl.requests")
+    stub, label = InferenceStub(channel), [("x-request-id", "mine")]
+    failure(lambda: list(stub.Generate(pb.GenerateRequest(text="secret", model="other"), metadata=label)))
+    failure(lambda: list(stub.Generate(pb.GenerateRequest(text="secret", sampling={"n": 0}), metadata=label)))
+    lines = [(line["label"], line["error"]) for line in map(json.loads, caplog.messages)]
+    assert (lines, "secret" in caplog.text) == ([("mine", "model_not_found"), ("mine", "invalid_request")], False)
 
 
 def test_a_field_of_a_later_version_is_refused_and_not_ignored(channel):
@@ -199,6 +209,17 @@ def test_a_failure_in_mid_stream_comes_after_the_tokens_before_it(served, client
         received.extend(delta.token_ids for delta in client.stream("a"))
     assert (received, raised.value.code) == ([[100], [101]], code)
     wait_until(lambda: not served.dispatcher.open)
+
+
+def test_a_client_that_hangs_up_in_mid_write_is_no_error(served, client, caplog):
+    served.dispatcher.script = [100] * 500
+    for _ in range(20):
+        stream = client.stream("a", n=8)
+        next(stream)
+        stream.close()
+        wait_until(lambda: not served.dispatcher.open)
+    client.model()
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_health_follows_the_dispatcher_and_shows_degradation(served, channel):
