@@ -4,7 +4,7 @@ from tests.support.fronts import http_client, scripted_fronts
 from tests.support.text_models import HERMES_TEMPLATE, smollm2_config
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _scripted_fronts():
     names = ("org/first", "second")
     with scripted_fronts(smollm2_config(), chat_template=HERMES_TEMPLATE, served_model_names=names) as served:
