@@ -12,6 +12,7 @@ from cluster.logs import start_logging
 from kv_store.spec import StoreSpec
 from llm_engine.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
+from router.settings import Role
 
 logger = logging.getLogger(__name__)
 
@@ -26,39 +27,61 @@ class WorkerSetup:
     threads: int | None
     core_board: Path
     log_folder: Path
+    silence_s: float  # after which a rank is given up on
+
+    def degree(self, role: Role) -> int:
+        return self.config.prefill_tp if role == "prefill" else self.config.decode_tp
 
 
 class WorkerActor:
-    def __init__(self, worker_id: str) -> None:
-        self._id = worker_id
+    """One rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
+
+    def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
+        self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
 
     def __repr__(self) -> str:
-        return self._id
+        return self._title
 
     def whereabouts(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
 
-    def load(self, setup: WorkerSetup, slot: int, host: str) -> int:
-        """Loads the model and returns the port for the router to connect to."""
+    def load(self, setup: WorkerSetup, slot: int) -> None:
         from decode_node.job import DecodeJob
+        from llm_engine.models.sharding import shard_config
+        from node_runtime.gang.follower import Follower
         from node_runtime.server import WorkerServer
         from prefill_node.job import PrefillJob
 
-        start_logging(setup.log_folder, self._id, also_to_stderr=True)
-        logger.info("loading %s in process %d", setup.config.model, os.getpid())
+        self._setup, config, rank, degree = setup, setup.config, self._rank, self._degree
+        start_logging(setup.log_folder, f"{self._id}-rank-{rank}" if rank else self._id, also_to_stderr=True)
+        logger.info("loading %s in process %d", config.model, os.getpid())
         try:
             cores = CoreShare(setup.threads, setup.core_board, slot)
-            self._server = WorkerServer(
-                self._id, setup.config, setup.stores, cores, setup.secret, jobs=(PrefillJob, DecodeJob)
-            )
-            return self._server.start(host)
+            if rank:
+                self._follower = Follower(shard_config(config, rank, degree), setup.stores, cores, setup.secret)
+            else:
+                jobs = (PrefillJob, DecodeJob)
+                self._server = WorkerServer(self._id, config, setup.stores, cores, setup.secret, jobs, degree)
         except Exception:
             logger.exception("cannot start")
             raise
 
+    def follow(self) -> int:
+        """Returns the port for rank 0 to connect to."""
+        return self._follower.start()
+
+    def lead(self, host: str, follower_ports: list[int]) -> int:
+        """Returns the port for the router to connect to."""
+        if follower_ports:
+            self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
+        return self._server.start(host)
+
     def serve(self) -> None:
-        """Never returns, so the caller hears of the actor's death the moment that Ray does."""
-        threading.Event().wait()
+        """Lasts as long as the rank does, so the caller hears of the actor's death the moment that Ray does."""
+        if self._rank:
+            self._follower.wait()
+        else:
+            threading.Event().wait()
 
 
 # The dashboard and `ps` show an actor's class.

@@ -1,4 +1,4 @@
-"""What each worker asks of Ray."""
+"""What each worker, or each rank of one, asks of Ray."""
 
 from collections.abc import Mapping
 
@@ -13,11 +13,12 @@ def worker_resources(device: str) -> dict[str, float]:
     return {"CPU": CPUS_PER_WORKER, "GPU": 1 if device == "cuda" else 0}
 
 
-def check_room(workers: int, device: str, free: Mapping[str, float]) -> None:
+def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
     """Refuses workers that Ray would keep waiting for ever."""
     for resource, each in worker_resources(device).items():
-        needed, have = round(workers * each, 4), free.get(resource, 0)
+        needed, have = round(ranks * each, 4), free.get(resource, 0)
         if needed > have:
             raise StartError(
-                f"{workers} workers need {needed:g} {resource}s and Ray has {have:g} free; lower --prefill or --decode"
+                f"{ranks} worker processes need {needed:g} {resource}s and Ray has {have:g} free; "
+                "lower --prefill, --decode or --tp"
             )

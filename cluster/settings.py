@@ -24,3 +24,8 @@ class ClusterSettings:
     shutdown_grace_s: float
     run_folder: Path
     log_folder: Path
+
+    @property
+    def ranks(self) -> int:
+        """Of all the workers together. Each is a process."""
+        return self.pools["prefill"] * self.engine.prefill_tp + self.pools["decode"] * self.engine.decode_tp

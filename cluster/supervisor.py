@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import ray
@@ -47,19 +48,20 @@ class Supervisor:
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
-        self._config = await resolve_model(settings.engine, sum(settings.pools.values()), self._progress)
+        self._config = await resolve_model(settings.engine, settings.ranks, self._progress)
         for note in self._config.notes:
             self._note(note)
         await self._start_stores()
         specs = tuple(service.store.spec for service in self._stores)
-        setup = RouterSetup(
-            self._config, settings.dispatch, settings.front, specs, self._secret, str(settings.log_folder)
-        )
+        dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
+        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, str(settings.log_folder))
         handlers: Handlers = {"describe": self._describe, "drain": self._drain, "lost": self._lost}
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
-        worker_setup = WorkerSetup(self._config, specs, self._secret, settings.threads, board, settings.log_folder)
+        worker_setup = WorkerSetup(
+            self._config, specs, self._secret, settings.threads, board, settings.log_folder, dispatch.worker_timeout_s
+        )
         await asyncio.gather(self._router.start(), self._start_workers(ray_started, worker_setup))
         self._ray_metrics = await asyncio.to_thread(export_url)
         await self._router.listen()
@@ -91,9 +93,11 @@ class Supervisor:
         self._progress("Starting Ray and the router")
         await ray_started
         places = [(f"{role}-{index}", role) for role, count in self._settings.pools.items() for index in range(count)]
-        check_room(len(places), setup.config.device, ray.cluster_resources())
-        for slot, (name, role) in enumerate(places):
+        check_room(self._settings.ranks, setup.config.device, ray.cluster_resources())
+        slot = 0
+        for name, role in places:
             self._workers[name] = Worker(name, role, slot, setup, self._router, self._settings.start_timeout_s)
+            slot += setup.degree(role)
         self._progress("Loading the model in " + ", ".join(self._workers))
         await asyncio.gather(*(worker.start() for worker in self._workers.values()))
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes

@@ -1,25 +1,16 @@
-"""One place in a pool, and the actors that fill it one after another."""
+"""One place in a pool, and the gangs of actors that fill it one after another."""
 
 import asyncio
 from contextlib import suppress
 from typing import Any, Literal
 
-import psutil
-import ray
-from ray.exceptions import RayError, RayTaskError
-
-from cluster.actors import DecodeWorker, PrefillWorker, WorkerSetup
+from cluster.actors import WorkerSetup
+from cluster.gang import Gang
 from cluster.peer import CallError, PeerGoneError
-from cluster.placement import worker_resources
 from cluster.router_service import RouterService
 from cluster.service import Service, first_of
-from llm_engine.cores import CoreShare
 from llm_engine.spec.errors import StartError
 from router.settings import Role
-
-ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWorker}
-PLACEMENT_TIMEOUT_S = 120.0
-EXIT_TIMEOUT_S = 30.0
 
 
 class Worker(Service):
@@ -30,9 +21,7 @@ class Worker(Service):
         self.role = role
         self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
         self._slot, self._setup, self._router = slot, setup, router
-        self._actor: Any = None
-        self._host: str | None = None
-        self._process: psutil.Process | None = None
+        self._gang: Gang | None = None
         self._dismissed: asyncio.Future[str | None] = asyncio.Future()
 
     def describe(self) -> dict[str, Any]:
@@ -40,14 +29,14 @@ class Worker(Service):
             "id": self.name,
             "role": self.role,
             "state": self.state,
-            "host": self._host,
-            "pids": [self._process.pid] if self._process else [],
+            "host": self._gang.host if self._gang else None,
+            "pids": self._gang.pids if self._gang else [],
             "restarts": self.restarts,
             "last_error": self.last_error,
         }
 
     def dismiss(self, cause: str | None) -> None:
-        """Have the actor killed and replaced."""
+        """Have the actors killed and replaced."""
         if not self._dismissed.done():
             self.state = "restarting"
             self._dismissed.set_result(cause)
@@ -64,51 +53,21 @@ class Worker(Service):
 
     async def _start(self) -> None:
         self._dismissed = asyncio.Future()
-        resources = worker_resources(self._setup.config.device)
-        # The name of a dead actor is not free at once.
-        name = f"{self.name} (restart {self.restarts})" if self.restarts else self.name
-        actor_class = ACTOR_CLASSES[self.role].options(name=name, num_cpus=resources["CPU"], num_gpus=resources["GPU"])
-        self._actor = actor_class.remote(self.name)
+        self._gang = Gang(self.name, self.role, self._slot, self._setup, self.restarts)
+        host, port = await self._gang.start()
         try:
-            host, pid = await self._placed(resources)
-            self._host, self._process = host, psutil.Process(pid)  # our own Ray has only this host
-            port = await self._actor.load.remote(self._setup, self._slot, host)
             await self._router.attach(self.name, self.role, host, port)
-        except RayTaskError as error:
-            raise StartError(f"{self.name} cannot start: {error.cause}") from error
-        except (RayError, psutil.NoSuchProcess) as error:
-            raise StartError(f"{self.name} died while it loaded the model; is there enough memory?") from error
         except CallError as error:
             raise StartError(f"the router cannot reach {self.name}: {error}") from error
         self.state = "ready"
 
-    async def _placed(self, resources: dict[str, float]) -> tuple[str, int]:
-        try:
-            return await asyncio.wait_for(self._actor.whereabouts.remote(), PLACEMENT_TIMEOUT_S)
-        except TimeoutError:
-            free = ray.available_resources()
-            sums = ", ".join(f"{need:g} {name} ({free.get(name, 0):g} free)" for name, need in resources.items())
-            raise StartError(f"Ray did not place {self.name} in {PLACEMENT_TIMEOUT_S:g} s; it needs {sums}") from None
-
     async def _ended(self) -> str | None:
-        return await first_of(self._dismissed, self._died())
-
-    async def _died(self) -> str:
-        with suppress(RayError):
-            await self._actor.serve.remote()
-        return "its process ended"
+        assert self._gang
+        return await first_of(self._dismissed, self._gang.ended())
 
     async def _clear_away(self) -> None:
         self.state = "restarting"
-        ray.kill(self._actor)
-        if process := self._process:
-            # Ray first asks an actor to exit, which one that is stopped or stuck cannot do.
-            with suppress(psutil.NoSuchProcess, TimeoutError):
-                process.kill()
-                async with asyncio.timeout(EXIT_TIMEOUT_S):
-                    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                        await asyncio.sleep(0.02)
-        self._process = None
-        CoreShare.clear(self._setup.core_board, self._slot)
+        if self._gang:
+            await self._gang.clear_away()
         with suppress(PeerGoneError):
             await self._router.detach(self.name, self.last_error or "replaced")

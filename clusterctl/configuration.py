@@ -24,16 +24,26 @@ FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "
 def make_order(flags: Mapping[str, Any], config_file: str | Path | None = None) -> Order:
     """`flags` are by field name, and win over the file."""
     path = Path(config_file).expanduser().absolute() if config_file else None
-    values = _read_config(path) if path else {}
+    given = {}
     for name, value in flags.items():
         name = _known(name, "")
-        values[name] = _checked(name, value, Path.cwd(), "--" + name.replace("_", "-"))
+        given[name] = _checked(name, value, Path.cwd(), "--" + name.replace("_", "-"))
+    values = _with_degrees(_read_config(path) if path else {}) | _with_degrees(given)
+    if values.get("prefill") == 0:
+        values.setdefault("prefill_tp", values.get("decode_tp", 1))  # an empty pool must not shape the KV or the memory
     options = _with_model_found(UpOptions(**values), path.parent if path and "model" not in flags else Path.cwd())
     if bool(options.tls_cert) != bool(options.tls_key):
         raise UsageError("--tls-cert and --tls-key go together; give both")
     if options.disaggregate == "always" and not options.prefill:
         raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
+    if not options.prefill and options.prefill_tp != options.decode_tp:
+        raise UsageError("with --prefill 0 there is only one degree of tensor parallelism; give just --tp")
     return Order(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
+
+
+def _with_degrees(values: dict[str, Any]) -> dict[str, Any]:
+    """`tp` stands for the degree of each pool that is not given one beside it."""
+    return ({"prefill_tp": values["tp"], "decode_tp": values["tp"]} if "tp" in values else {}) | values
 
 
 def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:

@@ -20,6 +20,7 @@ def choices(annotation: object) -> tuple[str, ...]:
 
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
+Degree = Annotated[int, Meta(ge=1, le=128)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
 Timeout = Annotated[float, Meta(gt=0, le=1e7)]
@@ -31,7 +32,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
 
     model: Annotated[Text, flag("Model", "ID|FOLDER", "A model on the Hugging Face hub, or a folder.")] = DEFAULT_MODEL
     revision: Annotated[Text | None, flag("Model", "REV", "A branch, tag or commit of a model on the hub.")] = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Model", None, "With cuda, each worker has a GPU.")] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Model", None, "With cuda, each rank has a GPU.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], flag("Model", None, "Of the arithmetic and the KV.")
     ] = "auto"
@@ -46,6 +47,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
 
     prefill: Annotated[int, Meta(ge=0, le=128), flag("Workers", "N", "Prefill workers.")] = 1
     decode: Annotated[int, Meta(ge=1, le=128), flag("Workers", "N", "Decode workers.")] = 1
+    tp: Annotated[Degree, flag("Workers", "N", "Tensor parallelism: the ranks that each worker is split into.")] = 1
+    prefill_tp: Annotated[Degree, flag("Workers", "N", "In place of --tp, for prefill workers.")] = 1
+    decode_tp: Annotated[Degree, flag("Workers", "N", "In place of --tp, for decode workers.")] = 1
     disaggregate: Annotated[
         Literal["auto", "always", "never"], flag("Workers", None, "Which prompts go to the prefill pool.")
     ] = "auto"

@@ -32,9 +32,12 @@ class Followers:
             self._loop.call_soon_threadsafe(link.send, [message])
 
     def carry(self, rank: int, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> Future[list[Failure | None]]:
-        message = Carry(next(self._serials), tier, traffic, [(chunk, own.tobytes()) for chunk, own in slots.items()])
-        answer = self._awaited[message.serial] = Future()
-        self._loop.call_soon_threadsafe(self._links[rank].send, [message])
+        serial = next(self._serials)
+        frame: list[ToFollower] = [
+            Carry(serial, tier, traffic, [(chunk, own.tobytes()) for chunk, own in slots.items()])
+        ]
+        answer = self._awaited[serial] = Future()
+        self._loop.call_soon_threadsafe(self._links[rank].send, frame)
         return answer
 
     def close(self) -> None:

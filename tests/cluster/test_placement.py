@@ -10,14 +10,14 @@ from llm_engine.spec.errors import StartError
 
 def test_many_workers_fit_on_two_cpus_and_too_many_are_refused_with_the_sums():
     check_room(200, "cpu", {"CPU": 2})
-    with pytest.raises(StartError, match=r"201 workers need 2\.01 CPUs and Ray has 2 free"):
+    with pytest.raises(StartError, match=r"201 worker processes need 2\.01 CPUs and Ray has 2 free"):
         check_room(201, "cpu", {"CPU": 2})
 
 
 def test_each_cuda_worker_has_a_gpu():
     assert worker_resources("cuda")["GPU"] == 1
     check_room(2, "cuda", {"CPU": 8, "GPU": 2})
-    with pytest.raises(StartError, match="2 workers need 2 GPUs and Ray has 1 free"):
+    with pytest.raises(StartError, match="2 worker processes need 2 GPUs and Ray has 1 free"):
         check_room(2, "cuda", {"CPU": 8, "GPU": 1})
 
 
