@@ -1,0 +1,57 @@
+"""How long a stream with 500 tokens of context pauses when its decode worker is killed, and when it is drained."""
+
+import json
+import random
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import psutil
+
+from clusterctl import Cluster
+from clusterctl.admin_client import AdminClient
+
+RUNS = 3
+
+
+def longest_gap_ms(cluster: Cluster, fault: Callable[[Cluster, dict[str, Any]], None]) -> float:
+    while cluster.status()["degraded"]:
+        time.sleep(0.5)
+    time.sleep(1)
+    prompt, arrivals = random.choices(range(1000, 30000), k=480), []
+
+    def strike() -> None:
+        fault(cluster, next(worker for worker in cluster.status()["workers"] if worker["running"]))
+
+    striker = threading.Thread(target=strike)
+    with cluster.client() as client:
+        for delta in client.stream(prompt, max_tokens=200, temperature=0, ignore_eos=True):
+            arrivals.append(time.perf_counter())
+            route = delta.route
+            if len(arrivals) == 20:
+                striker.start()
+    striker.join()
+    assert route and route.events[0].kind == "migration"
+    return max(b - a for a, b in pairwise(arrivals)) * 1e3
+
+
+def kill(_: Cluster, worker: dict[str, Any]) -> None:
+    psutil.Process(worker["pids"][0]).kill()
+
+
+def drain(cluster: Cluster, worker: dict[str, Any]) -> None:
+    with AdminClient(cluster.endpoint) as admin:
+        admin.drain(worker["id"])
+
+
+def main() -> None:
+    with Cluster(name="pauses", decode=2, disaggregate="always", grpc_port=0, http_port=0, dashboard_port=0) as cluster:
+        gaps = {fault.__name__: [longest_gap_ms(cluster, fault) for _ in range(RUNS)] for fault in (drain, kill)}
+    print(json.dumps({f"{name}_pause_ms": round(statistics.median(runs), 1) for name, runs in gaps.items()}))
+
+
+if __name__ == "__main__":
+    main()

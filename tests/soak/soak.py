@@ -1,0 +1,171 @@
+"""Mixed requests on a real cluster, while workers and the store are killed, stopped, drained and damaged.
+
+    python -m tests.soak.soak --store valkey --requests 2000 --faults 30
+
+Every request that is not cancelled or refused must have the tokens of an undisturbed run.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+from collections import Counter
+from contextlib import aclosing, suppress
+from itertools import cycle
+from pathlib import Path
+
+import psutil
+
+from clusterctl import AsyncClient, RequestError, SamplingParams, StructuredOutputs
+from kv_store import StoreError
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import TestCluster, wait_until
+from tests.support.stores import running_store
+
+CONCURRENCY = 8
+STORE_BYTES = 16 << 20
+FAULTS = ("kill decode", "drain", "damage", "kill prefill", "kill store", "stop")
+
+
+def mixed_requests(chance, count):
+    documents = [chance.choices(range(3, 380), k=900) for _ in range(4)]
+    for seed in range(count):
+        prompt = chance.choice(documents)[: chance.choice([0, 64, 300, 900])]
+        prompt += chance.choices(range(3, 380), k=chance.randint(1, 100))
+        options = chance.choice(
+            [
+                {"temperature": 0, "ignore_eos": True},
+                {"temperature": 1, "ignore_eos": True, "frequency_penalty": 0.2, "logprobs": 2},
+                {"temperature": 1, "n": 3},
+                {"temperature": 1, "structured_outputs": StructuredOutputs(regex="([a-z]{3}[0-9] ){200}")},
+            ]
+        )
+        yield prompt, SamplingParams(max_tokens=chance.choice([1, 20, 150, 400]), seed=seed, **options)
+
+
+class Soak:
+    def __init__(self, cluster, store, seed, requests, faults):
+        self.cluster, self.store, self.chance = cluster, store, random.Random(seed)
+        self.requests, self.faults = requests, faults
+        self.kinds = list(mixed_requests(self.chance, min(200, max(12, requests // 4))))
+        self.tally, self.memory_mib = Counter(), []
+
+    async def run(self):
+        endpoint = self.cluster.endpoint
+        async with AsyncClient(endpoint.grpc, api_key=endpoint.admin_key) as self.client:
+            self.undisturbed = [await self.ask(prompt, params, "undisturbed") for prompt, params in self.kinds]
+            async with asyncio.TaskGroup() as tasks:
+                self.harm = tasks.create_task(asyncio.to_thread(self.do_harm))
+                for _ in range(CONCURRENCY):
+                    tasks.create_task(self.keep_asking())
+
+    async def ask(self, prompt, params, salt, hang_up_after=None):
+        samples, count = [[] for _ in range(params.n or 1)], 0
+        async with aclosing(self.client.stream(prompt, params, cache_salt=salt)) as stream:
+            async for delta in stream:
+                samples[delta.index].append((delta.token_ids, delta.logprobs, delta.finish_reason))
+                if (count := count + 1) == hang_up_after:
+                    break
+        return samples
+
+    async def keep_asking(self):
+        while self.tally["requests"] < self.requests or not self.harm.done():
+            self.tally["requests"] += 1
+            kind, salt = self.chance.randrange(len(self.kinds)), str(self.tally["requests"] // 50)
+            if self.tally["requests"] % 10 == 0:
+                self.tally["cancelled"] += 1
+                with suppress(TimeoutError):
+                    asking = self.ask(*self.kinds[kind], salt, hang_up_after=self.chance.randint(1, 20))
+                    await asyncio.wait_for(asking, self.chance.choice([0.002, 60]))
+                continue
+            try:
+                answer = await self.ask(*self.kinds[kind], salt)
+            except RequestError as error:
+                self.tally["refused" if error.code == "overloaded" else f"failed: {error.code}"] += 1
+            else:
+                self.tally["same" if answer == self.undisturbed[kind] else "failed: other tokens"] += 1
+
+    def do_harm(self):
+        chance = random.Random(self.chance.random())
+        for _, fault in zip(range(self.faults), cycle(FAULTS)):
+            # Each fault finds the cluster whole, and serving again.
+            wait_until(self.is_whole)
+            served = self.tally["same"]
+            wait_until(lambda served=served: self.tally["same"] >= served + CONCURRENCY)
+            self.note_memory()
+            workers = self.cluster.status()["workers"]
+            victim = chance.choice([w for w in workers if w["role"] in fault] or workers)
+            if fault == "drain":
+                self.cluster.cli("drain", victim["id"])
+            elif fault == "damage":
+                self.damage()
+            elif fault == "kill store":
+                self.store.kill()
+                self.store.start()
+            else:
+                process = psutil.Process(victim["pids"][0])
+                process.suspend() if fault == "stop" else process.kill()
+                wait_until(lambda process=process: not process.is_running())
+            self.tally[f"fault: {fault}"] += 1
+
+    def damage(self):
+        for stored in sorted(self.store.scan(), key=lambda stored: stored.last_use)[-30:]:
+            with suppress(ValueError, AssertionError, StoreError):  # it may be evicted meanwhile
+                self.store.damage(stored.key)
+                self.tally["chunks damaged"] += 1
+
+    def is_whole(self):
+        status = self.cluster.status()
+        return not status["degraded"] and all(worker["state"] == "ready" for worker in status["workers"])
+
+    def is_at_rest(self):
+        status = self.cluster.status()
+        held = [worker[count] for worker in status["workers"] for count in ("blocks_held", "running", "waiting")]
+        return not any([*held, status["queued"], status["stores"][0]["leased_bytes"]])
+
+    def note_memory(self):
+        """Of the processes that last: a worker's memory goes with it."""
+        router = psutil.Process(self.cluster.status()["router"]["pid"])
+        self.memory_mib.append([process.memory_info().rss >> 20 for process in (router, router.parent())])
+
+
+def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5):
+    with running_store(store_kind, STORE_BYTES) as store:
+        flags = {"model": tiny_checkpoint(family, "bfloat16"), "decode": 2, "disaggregate": "always", "num_blocks": 600}
+        url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
+        with TestCluster(home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, **flags) as cluster:
+            run = Soak(cluster, store, seed, requests, faults)
+            asyncio.run(run.run())
+            wait_until(run.is_whole)
+            wait_until(run.is_at_rest)
+            run.note_memory()
+            middle, last = run.memory_mib[len(run.memory_mib) // 2], run.memory_mib[-1]
+            return {
+                "tally": dict(sorted(run.tally.items())),
+                "counters": cluster.status()["counters"],
+                "router_and_supervisor_mib": {"first": run.memory_mib[0], "halfway": middle, "last": last},
+                "growth_mib": sum(last) - sum(middle),
+            }
+
+
+def problems(report):
+    found = [f"{count} {name}" for name, count in report["tally"].items() if name.startswith("failed")]
+    return found + [f"memory grew by {report['growth_mib']} MiB in the second half"] * (report["growth_mib"] > 20)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--store", choices=["vineyard", "valkey"], default="vineyard")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        report = soak(Path(home), arguments.store, arguments.requests, arguments.faults, arguments.seed)
+    print(json.dumps(report, indent=2))
+    raise SystemExit("; ".join(problems(report)) or None)
+
+
+if __name__ == "__main__":
+    main()
