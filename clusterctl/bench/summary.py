@@ -42,7 +42,7 @@ def overview(report: Report) -> Section:
     for result in report.results:
         cells = _run_cells(result.shown) if result.runs else ["-"] * len(_RUN_HEAD)
         rows.append([result.name, *([_goodput(result.goodput)] if searched else []), *cells])
-    return Section(title, lines, [Table(["Flags", *(["Goodput, requests/s"] if searched else []), *_RUN_HEAD], rows)])
+    return Section(title, lines, [Table(["Flags", *(["Goodput, req/s"] if searched else []), *_RUN_HEAD], rows)])
 
 
 def details(result: Result, objectives: Objectives | None) -> Section:
@@ -76,8 +76,9 @@ def show(report: Report, console: Console) -> None:
             console.print(line, soft_wrap=True)
         for head, rows in section.tables:
             table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-            for index, name in enumerate(head):
-                table.add_column(name, justify="right" if index else "left", overflow="fold")
+            table.add_column(head[0], overflow="fold")
+            for name in head[1:]:  # narrow, so that a cluster's flags fit beside them
+                table.add_column(name, justify="right", overflow="fold", max_width=8)
             for row in rows:
                 table.add_row(*row)
             console.line()
