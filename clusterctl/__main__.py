@@ -12,6 +12,7 @@ import typer
 from clusterctl.commands.bench import bench
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
+from clusterctl.commands.doctor import doctor
 from clusterctl.commands.down import down
 from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
@@ -35,6 +36,7 @@ app.command()(generate)
 app.command()(chat)
 app.command()(bench)
 app.command()(logs)
+app.command()(doctor)
 app.command()(drain)
 app.command()(down)
 app.add_typer(cache, name="cache")
