@@ -2,14 +2,15 @@
 
 from collections import deque
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
-from router.dispatch.recent import WINDOW_S, Recent, find_bottleneck
+from router.dispatch.recent import SATURATED, WINDOW_S, Recent, find_bottleneck
 from router.settings import Role
 
-GROW_AFTER_S = WINDOW_S
-"""A pool grows once it has been short for this long, by when the measurements are all of the present sizes."""
+SETTLE_S = WINDOW_S + 2
+"""After a change, until the measurements are all of the new sizes."""
+SHORT_FOR_S = 5.0
 SHRINK_AFTER_S = 120.0
 AIM = 0.8
 """The share of a limit to plan for, which leaves room for bursts."""
@@ -18,7 +19,10 @@ DEAD_BAND = 1.1
 REMOVAL_BAND = 1.5
 """Wider, since starting a worker again takes far longer than moving one."""
 LARGEST_CHANGE = 0.25
+"""The share of the workers that one plan adds or removes. It moves up to half of a pool."""
 CATCH_UP_S = 30.0
+SMALL_LOAD = 0.25
+"""Below this decode load, more workers would hardly shorten a step, even if the objective is missed."""
 OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
 
@@ -51,7 +55,7 @@ class Planner:
         self._needs.append((now_s, workers_needed(recent, self._objectives)))
         while self._needs[0][0] < now_s - SHRINK_AFTER_S:
             self._needs.popleft()
-        plan = self._grow(now_s) if now_s - self._since_s >= GROW_AFTER_S else None
+        plan = self._grow(now_s) if now_s - self._since_s >= SETTLE_S else None
         if not plan and now_s - self._since_s >= SHRINK_AFTER_S:
             plan = self._shrink()
         if plan:
@@ -59,28 +63,26 @@ class Planner:
         return plan
 
     def _grow(self, now_s: float) -> Plan | None:
-        """Takes workers that the other pool can spare, then new ones, then evens out a shortage of both."""
-        pools, lately = self._pools.copy(), [needs for at_s, needs in self._needs if at_s >= now_s - GROW_AFTER_S]
-        least = {role: min(needs[role] for needs in lately) for role in pools}
+        lately = [needs for at_s, needs in self._needs if at_s >= now_s - SHORT_FOR_S]
+        pools, least = self._pools.copy(), {role: min(needs[role] for needs in lately) for role in OTHER}
         short = max(pools, key=lambda role: least[role] / max(1, pools[role]))
-        donor = OTHER[short]
-        donor_need = max(needs[donor] for needs in lately) * DEAD_BAND
-        for _ in range(self._largest_change()):
-            if least[short] <= pools[short]:
-                break
-            strain = donor_need / (pools[donor] - 1) if pools[donor] > 1 else inf
-            if strain <= 1:
-                pools[donor] -= 1
-            elif sum(pools.values()) >= self._objectives.max_workers:
-                if strain > least[short] / (pools[short] + 1):
-                    break
-                pools[donor] -= 1
-            pools[short] += 1
-        if pools == self._pools:
+        need, donor = least[short], OTHER[short]
+        if need <= pools[short]:
             return None
-        return Plan(
-            pools, f"the {short} pool has had work for {least[short]:.1f} workers, and has {self._pools[short]}"
-        )
+        donor_need = DEAD_BAND * max(needs[donor] for needs in lately)
+        room = self._objectives.max_workers - sum(pools.values())
+        # A saturated pool hides how much it lacks. Moves are cheap, so they go on until the two have like headroom.
+        # The donor is left short only if no worker can be added, and even then with enough for its work.
+        while 2 * (pools[donor] - 1) >= max(1, self._pools[donor] - 1):
+            strain = donor_need / (pools[donor] - 1)
+            still_short = need > pools[short]
+            if strain > min(1 if room > 0 else 1 / AIM, max(float(still_short), need / (pools[short] + 1))):
+                break
+            pools[donor] -= 1
+            pools[short] += 1
+        pools[short] += max(0, min(room, self._largest_change(), ceil(need) - pools[short]))
+        reason = f"the {short} pool has work for {need:.1f} workers, and had {self._pools[short]}"
+        return None if pools == self._pools else Plan(pools, reason)
 
     def _shrink(self) -> Plan | None:
         pools = self._pools.copy()
@@ -111,12 +113,13 @@ def _prefill_need(recent: Recent, objectives: Objectives) -> float:
 
 def _decode_need(recent: Recent, objectives: Objectives) -> float:
     pool, aim_s = recent.decode, AIM * (objectives.tpot_s or inf)
-    # A step takes its fixed cost / (1 - load), so this is the load at which steps take `aim_s`. The floor is
-    # for an objective that not even one stream meets, which would otherwise ask for workers without end.
-    most_load = max(0.25, 1 - (recent.fastest_step_s or 0) / aim_s)
+    # A step takes its fixed cost / (1 - load), so this is the load at which steps take `aim_s`.
+    most_load = max(SMALL_LOAD, 1 - (recent.fastest_step_s or 0) / aim_s)
     need = pool.workers * pool.load / most_load
-    if pool.load > most_load:  # near 1 the load no longer tells how much is missing, but the gaps do
+    if pool.load > SATURATED:  # near 1 the load no longer tells how much is missing, but the gaps do
         need = max(need, pool.workers * min(2.0, (recent.token_gap_mean_s or 0) / aim_s))
+    if pool.load > SMALL_LOAD and (recent.token_gap_mean_s or 0) > (objectives.tpot_s or inf):
+        need = max(need, pool.workers + 0.5)
     if find_bottleneck(recent).part in ("prefill", "store"):
         return need  # its seats are held for prompts that are stuck elsewhere
     return max(need, pool.workers * pool.full / AIM, pool.workers + 0.5 if recent.queued else 0)

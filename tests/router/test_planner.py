@@ -1,0 +1,119 @@
+"""The planner and the bottleneck, on made-up measurements and in a closed loop."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.planner_simulation import Costs, Simulation, make_load
+from router.dispatch.meters import Durations, Meters
+from router.dispatch.policy import Load
+from router.dispatch.recent import PoolLoad, Recent, Window, find_bottleneck
+from router.planner import SETTLE_S, SHRINK_AFTER_S, Objectives, Planner
+
+STEP_S = 0.01
+
+
+def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
+    """What steady work, in whole workers, looks like on pools of these sizes."""
+    prefill, decode = pools
+    busy, load = min(1, prefill_work / max(1, prefill)), min(0.98, decode_work / decode)
+    at_prefill, at_decode = PoolLoad(prefill, busy, 0.95 * busy, 0, 0), PoolLoad(decode, 1, load, 0.1, 0)
+    return replace(Recent(0.5, STEP_S / (1 - load), STEP_S, 0, 0, at_prefill, at_decode), **fields)
+
+
+def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05):
+    """Carries out every plan. Returns the sizes after each, by time."""
+    planner, changes = Planner(Objectives(2.0, tpot_s, least, most)), {}
+    for now_s in range(seconds):
+        if plan := planner.decide(now_s, measure(pools, now_s)):
+            pools = changes[now_s] = plan.pools["prefill"], plan.pools["decode"]
+    return changes
+
+
+def test_a_spare_worker_is_moved_before_one_is_added():
+    assert follow((1, 2), lambda pools, _: measured(pools, 1.3, 0.2), 600) == {SETTLE_S: (2, 1)}
+    assert follow((2, 1), lambda pools, _: measured(pools, 0.2, 1.1), 600) == {SETTLE_S: (1, 2)}
+
+
+def test_workers_are_added_up_to_the_bound():
+    assert list(follow((1, 1), lambda pools, _: measured(pools, 9, 0.5), 600, most=4).values()) == [(2, 1), (3, 1)]
+
+
+def test_idle_workers_go_late_and_only_down_to_the_bound():
+    changes = follow((3, 3), lambda pools, _: measured(pools), 1000, least=3)
+    assert min(changes) == SHRINK_AFTER_S and [sum(pools) for pools in changes.values()] == [5, 4, 3]
+
+
+def test_short_bursts_change_nothing():
+    assert not follow((2, 2), lambda pools, now_s: measured(pools, 2 * (now_s % 30 < 4), 1), 600)
+
+
+def test_an_objective_that_no_worker_could_meet_adds_none():
+    assert not follow((1, 1), lambda pools, _: measured(pools, 0.2, 0.1, first_token_p90_s=9), 600, tpot_s=STEP_S / 2)
+
+
+def test_late_first_tokens_grow_a_pool_that_is_often_busy_and_start_one_that_is_empty():
+    assert follow((1, 1), lambda pools, _: measured(pools, 0.6, first_token_p90_s=9), 60) == {SETTLE_S: (2, 1)}
+    assert follow((0, 1), lambda pools, _: measured(pools, first_token_p90_s=9), 60) == {SETTLE_S: (1, 1)}
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.integers(1, 20), st.integers(1, 20), st.floats(0, 30), st.floats(0, 30), st.integers(0, 10))
+def test_under_steady_work_the_pools_come_to_rest_within_the_bounds(prefill, decode, prefill_work, decode_work, slack):
+    least, most = prefill + decode - slack, prefill + decode + slack
+    changes = follow((prefill, decode), lambda pools, _: measured(pools, prefill_work, decode_work), 1500, least, most)
+    assert all(least <= sum(pools) <= most and min(pools) >= 1 for pools in changes.values())
+    assert len({(prefill, decode), *changes.values()}) == len(changes) + 1, "it came back to sizes that it had left"
+
+
+def test_the_planner_beats_every_fixed_split_when_the_load_shifts():
+    costs = Costs(decode_1_s=0.06, decode_32_s=0.24, prefill_s=10, copy_s=0.07)
+    arrivals = make_load(costs, workers=64, seconds=400, share=0.7, seed=0)
+    best_fixed = max(Simulation(costs, 64, prefill, planned=False).run(arrivals) for prefill in range(8, 64, 8))
+    assert Simulation(costs, 64, 32, planned=True).run(arrivals) > best_fixed
+
+
+FULL = PoolLoad(1, 1, 0.1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("recent", "part"),
+    [
+        (measured((1, 1)), None),
+        (measured((1, 1), 0.5, 0.5), None),
+        (measured((1, 1), 1, 0.5), "prefill"),
+        (measured((1, 1), 1, decode=FULL, queued=5), "prefill"),
+        (measured((1, 1), 0.2, 0.9), "decode"),
+        (measured((1, 1), 0.2, decode=FULL, queued=5), "decode"),
+        (measured((1, 1), 0.2, queued=5, store_leased=0.9), "store"),
+        (measured((1, 1), prefill=PoolLoad(1, 1, 0.05, 0, 0)), None),  # it decodes one stream
+    ],
+)
+def test_the_bottleneck(recent, part):
+    assert find_bottleneck(recent).part == part
+
+
+def test_the_window_holds_only_the_last_seconds():
+    meters, workers = Meters(), [Load("prefill", 1, 4, 100), Load("decode", 2, 1, 50), Load("decode", 4, 4, 100)]
+    window = Window(meters, seats=4, blocks=100)
+    assert window.read(workers, 0, 0).token_gap_mean_s is None
+    for second in range(40):
+        late = second >= 20
+        meters.stepped("decode", 0.5 if late else 0.1)
+        meters.token_gap.add(0.5 if late else 0.1)
+        if not late:
+            meters.first_token.add(3)
+            meters.stepped("prefill", 1)
+        window.tick(second)
+    recent = window.read(workers, 0, 0)
+    assert (recent.first_token_p90_s, recent.token_gap_mean_s) == (None, pytest.approx(0.5))
+    assert (recent.prefill.busy, recent.decode) == (0, PoolLoad(2, busy=0.25, load=0.2, full=0.375, backlog_s=0))
+
+
+def test_a_quantile_of_even_times_is_exact():
+    durations = Durations()
+    for ms in range(1, 1001):
+        durations.add(ms / 1000)
+    assert durations.quantile_s(0.9) == pytest.approx(0.9)
