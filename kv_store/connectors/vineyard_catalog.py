@@ -108,7 +108,7 @@ def _records(objects: Iterable[Message]) -> dict[bytes, Record]:
     objects = list(objects)
     renewed: dict[int, float] = {found["of"]: found["expires"] for found in objects if "of" in found}
     records = [
-        Record(bytes.fromhex(found["key"]), blob_id, found["nbytes"], renewed.get(blob_id, found["expires"]))
+        Record(bytes.fromhex(found["key"]), blob_id, found["nbytes"], renewed.get(blob_id) or found["expires"])
         for found in objects
         if "blob" in found and (blob_id := _id_of(found["blob"]))
     ]
