@@ -13,6 +13,10 @@ RAY_SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
+    # Slow is not dead, on a busy machine. --start-timeout bounds the whole start.
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
+    "RAY_worker_register_timeout_seconds": "300",
     "RAY_ROTATION_MAX_BYTES": str(32 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     "RAY_enable_worker_prestart": "0",

@@ -12,6 +12,8 @@ import ray
 from cluster.environment import is_confined
 from llm_engine.spec.errors import StartError
 
+logger = logging.getLogger(__name__)
+START_ATTEMPTS = 3  # Ray gives its raylet a fixed 30 s, which a busy machine can miss
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; no tensor passes through it
 VITAL = ("gcs_server", "raylet")
 HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet the dashboard answers under load
@@ -40,39 +42,52 @@ class RayHead:
     def _start(self) -> None:
         if not is_confined():
             raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
-        try:
-            ray.init(
-                address="local",
-                namespace="clusterctl",
-                resources={"TPU": 0},  # finding one would make Ray ask the cloud's metadata address about it
-                object_store_memory=OBJECT_STORE_BYTES,
-                include_dashboard=True,
-                dashboard_host="127.0.0.1",
-                dashboard_port=self._dashboard_port,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _temp_dir=str(self._folder),
-            )
-        except Exception as error:
-            raise StartError(f"Ray did not start: {error}") from error
-        ray_files = os.path.dirname(ray.__file__) + os.sep
-        for child in psutil.Process().children():
+        for attempt in range(1, START_ATTEMPTS + 1):
+            try:
+                self._init()
+                break
+            except Exception as error:
+                if attempt == START_ATTEMPTS:
+                    raise StartError(f"Ray did not start: {error}") from error
+                logger.warning("Ray did not start; trying again", exc_info=True)
+                ray.shutdown()
+                for process in _ray_processes():
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        for process in _ray_processes():
             with suppress(psutil.Error):
-                housekeeping = child.children(recursive=True)
-                if child.name() in VITAL:
-                    # The raylet keeps its priority, for the actors inherit it.
-                    self._vital[child.name()] = child
-                elif any(word.startswith(ray_files) for word in child.cmdline()):
-                    housekeeping.append(child)
+                if process.name() in VITAL:  # the raylet keeps its priority, for the actors inherit it
+                    self._vital[process.name()] = process
                 else:
-                    continue
-                for process in housekeeping:
                     _lower_priority(process)
+
+    def _init(self) -> None:
+        ray.init(
+            address="local",
+            namespace="clusterctl",
+            resources={"TPU": 0},  # finding one would make Ray ask the cloud's metadata address about it
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=True,
+            dashboard_host="127.0.0.1",
+            dashboard_port=self._dashboard_port,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(self._folder),
+        )
+
+
+def _ray_processes() -> list[psutil.Process]:
+    """Our children that run Ray's files, and all below them."""
+    ray_files, found = os.path.dirname(ray.__file__) + os.sep, []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(word.startswith(ray_files) for word in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
 
 
 def _lower_priority(process: psutil.Process) -> None:
-    with suppress(psutil.Error):
-        # Linux keeps a priority for each thread.
-        for task in [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]:
-            with suppress(ProcessLookupError):
-                os.setpriority(os.PRIO_PROCESS, task, HOUSEKEEPING_NICENESS)
+    # Linux keeps a priority for each thread.
+    for task in [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]:
+        with suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, task, HOUSEKEEPING_NICENESS)

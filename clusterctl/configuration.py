@@ -113,8 +113,8 @@ def _known(name: str, place: str) -> str:
 
 def _checked(name: str, value: object, folder: Path, label: str) -> Any:
     """The value in its field's type, with a path made absolute: the cluster runs in another folder."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
+    if isinstance(value, os.PathLike) or (name == "store_size" and isinstance(value, int)):
+        value = str(value)
     if isinstance(FIELDS[name].default, tuple) and isinstance(value, str):
         value = [value]
     try:

@@ -86,7 +86,7 @@ def test_cluster_checks_its_arguments_before_it_starts():
     with pytest.raises(UsageError, match="did you mean decode"):
         Cluster(decoders=2)
     with pytest.raises(UsageError, match="not running"):
-        Cluster().status()
+        Cluster(store_size=1 << 24).status()
 
 
 @pytest.mark.parametrize(

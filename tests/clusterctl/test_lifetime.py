@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import Foreground
+from tests.support.clusters import Foreground, command_of
 
 
 def refusal(home, *flags, env=None):
@@ -96,7 +96,10 @@ def test_the_keeper_and_the_supervisor_each_clear_up_after_the_other(tmp_path, v
 
 def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
     with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
+        up.wait_for(lambda: up.find("dashboard.py")).kill()  # which fails Ray's first attempt to start
         up.wait_for_output("Serving")
+        assert "trying again" in up.cli("logs", "supervisor").stdout
+        assert sum(command_of(process).split(" ")[0].endswith("gcs_server") for process in up.processes()) == 1
         endpoints = json.loads(up.cli("status", "--json").stdout)["endpoints"]
         assert "is running already" in up.cli("up", check=False).stderr
         assert up.find("raylet") and up.find("DecodeWorker") and up.find("cluster.router_process")
@@ -104,12 +107,12 @@ def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
         up.assert_nothing_left()
 
     # On the same ports, and with more workers than Ray has CPUs.
-    ports = [f"--{kind}-port={address.rsplit(':')[-1]}" for kind, address in endpoints.items()]
+    ports = [f"--{kind}-port={endpoints[kind].rsplit(':')[-1]}" for kind in ("grpc", "http", "dashboard")]
     two_cpus = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
     with Foreground(tmp_path, "--model", tiny_checkpoint(), "--decode", 2, *ports, env=two_cpus) as up:
         up.wait_for_output("Serving")
         status = json.loads(up.cli("status", "--json").stdout)
-        assert status["endpoints"] == endpoints
+        assert all(status["endpoints"][kind] == endpoints[kind] for kind in ("grpc", "http", "dashboard"))
         assert [worker["state"] for worker in status["workers"]] == ["ready"] * 3
         assert json.loads(up.cli("generate", "hello", "--max-tokens", 4, "--json").stdout)["token_ids"]
 

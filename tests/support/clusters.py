@@ -94,7 +94,7 @@ class Foreground:
             assert self.launcher.poll() is None, self.output
             return condition()
 
-        return wait_until(check)
+        return wait_until(check, timeout_s=280)
 
     def wait_for_output(self, text):
         self.wait_for(lambda: text in self.output)
