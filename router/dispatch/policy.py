@@ -83,7 +83,9 @@ class Policy:
         with_room = [worker for worker in decodes if self._has_room(worker, demand)]
         reason = "disaggregation is always on"
         if self._settings.disaggregate == "auto":
-            if quiet := [worker for worker in with_room if self._undisturbed(worker, demand)]:
+            # By its own slow steps, a crowded worker would look the hardest to disturb, and grow more crowded.
+            step_s = min(worker.rates.step_s for worker in decodes)
+            if quiet := [worker for worker in with_room if self._undisturbed(worker, demand, step_s)]:
                 return self._together(quiet, demand, "its uncached part disturbs no running stream")
             reason = "its uncached part is too long to compute on a decode worker"
         if not with_room:
@@ -122,11 +124,11 @@ class Policy:
         fits = demand.seats <= worker.free_seats and self.new_blocks(worker, demand) <= worker.free_blocks
         return fits or not worker.requests
 
-    def _undisturbed(self, worker: Load, demand: Demand) -> bool:
+    def _undisturbed(self, worker: Load, demand: Demand, step_s: float) -> bool:
         tokens = worker.queued_tokens + self.uncached_tokens(worker, demand)
         if not worker.streams:
             return tokens <= self._token_budget  # a longer one would hold up the streams that come next
-        return tokens * worker.rates.token_s <= QUIET_STEPS * worker.rates.step_s
+        return tokens * worker.rates.token_s <= QUIET_STEPS * step_s
 
     def _first_token_s(self, worker: Load, demand: Demand) -> float:
         loaded = max(0, demand.stored - demand.cached.get(worker.bit, 0))

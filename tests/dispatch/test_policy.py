@@ -59,6 +59,13 @@ def test_auto_prefills_on_the_decode_worker_only_what_disturbs_no_stream(streams
     assert place(fleet, **request_) == pair
 
 
+def test_slow_steps_do_not_make_a_crowded_worker_look_undisturbed():
+    fleet = workers("prefill", "decode", "decode")
+    fleet[1].streams, fleet[1].rates = 7, Rates(token_s=5e-4, step_s=0.1)
+    fleet[2].streams, fleet[2].rates = 1, Rates(token_s=5e-4, step_s=0.01)
+    assert place(fleet, tokens=128) == (0, 2)
+
+
 def test_no_prefill_is_spent_while_decode_has_no_room():
     fleet = workers("prefill", "decode")
     fleet[1].requests, fleet[1].free_blocks = 1, 10
