@@ -35,7 +35,7 @@ class Inbound:
 
     @property
     def tokens_by_tier(self) -> dict[int, int]:
-        return dict(max(self._tokens, key=Counter.total))
+        return dict(max(self._tokens, key=lambda by_tier: by_tier.total()))
 
     @property
     def granted(self) -> bool:

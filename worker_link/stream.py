@@ -48,16 +48,16 @@ class StreamLink(Generic[In, Out]):
 
 async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
     reader, writer = await asyncio.open_connection(host, port)
-    await _shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
+    await shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
     return StreamLink(reader, writer, ToRouter)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> Link[ToWorker, ToRouter]:
-    await _shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
+    await shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
     return StreamLink(reader, writer, ToWorker)
 
 
-async def _shake_hands(
+async def shake_hands(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str, own_side: bytes, other_side: bytes
 ) -> None:
     def proof(side: bytes, nonce: bytes) -> bytes:

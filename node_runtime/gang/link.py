@@ -9,7 +9,7 @@ from kv_store.buffer import Failure
 from kv_store.keys import Chunk
 from llm_engine.models.base import Batch, Ints
 from node_runtime.porter import Traffic
-from worker_link.stream import Link, StreamLink, _shake_hands
+from worker_link.stream import Link, StreamLink, shake_hands
 
 LOOPBACK = "127.0.0.1"
 
@@ -77,10 +77,10 @@ def ints(data: bytes) -> Ints:
 
 async def dial(port: int, secret: str) -> LeaderLink:
     reader, writer = await asyncio.open_connection(LOOPBACK, port)
-    await _shake_hands(reader, writer, secret, own_side=b"leader", other_side=b"follower")
+    await shake_hands(reader, writer, secret, own_side=b"leader", other_side=b"follower")
     return StreamLink(reader, writer, Carried)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> FollowerLink:
-    await _shake_hands(reader, writer, secret, own_side=b"follower", other_side=b"leader")
+    await shake_hands(reader, writer, secret, own_side=b"follower", other_side=b"leader")
     return StreamLink(reader, writer, ToFollower)
