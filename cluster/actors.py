@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ray
 
+from cluster.host_chores import Pid
 from cluster.logs import start_logging
 from kv_store.spec import StoreSpec
 from llm_engine.cores import CoreShare
@@ -42,8 +43,8 @@ class WorkerActor:
     def __repr__(self) -> str:
         return self._title
 
-    def whereabouts(self) -> tuple[str, int]:
-        return ray.util.get_node_ip_address(), os.getpid()
+    def pid(self) -> Pid:
+        return Pid.own()
 
     def load(self, setup: WorkerSetup, slot: int) -> None:
         from decode_node.job import DecodeJob
@@ -53,7 +54,7 @@ class WorkerActor:
         from prefill_node.job import PrefillJob
 
         self._setup, config, rank, degree = setup, setup.config, self._rank, self._degree
-        start_logging(setup.log_folder, f"{self._id}-rank-{rank}" if rank else self._id, also_to_stderr=True)
+        self._start_logging()
         logger.info("loading %s in process %d", config.model, os.getpid())
         try:
             cores = CoreShare(setup.threads, setup.core_board, slot)
@@ -76,12 +77,25 @@ class WorkerActor:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
         return self._server.start(host)
 
+    def become(self, worker_id: str) -> None:
+        """After a change of role. Ray keeps an actor's name, class and repr for life, but shows its log."""
+        old_id, self._id = self._id, worker_id
+        logger.info("becoming %s", worker_id)
+        self._start_logging()
+        logger.info("was %s, in process %d", old_id, os.getpid())
+        if not self._rank:
+            self._server.id = worker_id
+
     def serve(self) -> None:
         """Lasts as long as the rank does, so the caller hears of the actor's death the moment that Ray does."""
         if self._rank:
             self._follower.wait()
         else:
             threading.Event().wait()
+
+    def _start_logging(self) -> None:
+        source = f"{self._id}-rank-{self._rank}" if self._rank else self._id
+        start_logging(self._setup.log_folder, source, also_to_stderr=True)
 
 
 # The dashboard and `ps` show an actor's class.

@@ -12,7 +12,6 @@ RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
-    "RAY_AUTH_MODE": "token",
     # Slow is not dead, on a busy machine. --start-timeout bounds the whole start.
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
@@ -27,17 +26,23 @@ RAY_SETTINGS = {
 CLOUD_CONFIG = "ray_bootstrap_config.yaml"
 
 
-def confine(home: Path, token_file: Path) -> None:
-    """Give this process and those it starts a home of their own, with the user's caches still in reach."""
+def confine(home: Path, token_file: Path | None) -> None:
+    """Give this process and those it starts a home of their own, with the user's caches still in reach.
+
+    `token_file` gets the token of a new Ray. Without it, the user's own token stays, for a Ray that is joined.
+    """
     hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     home.mkdir()
     # Without this file Ray asks the clouds' metadata addresses where it runs, even with usage statistics off.
     (home / CLOUD_CONFIG).write_text("{}\n")
-    token_file.write_text(secrets.token_hex(32))
-    os.environ.pop("RAY_AUTH_TOKEN", None)
+    if token_file:
+        token_file.write_text(secrets.token_hex(32))
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token_file))
+    elif (users_token := Path.home() / ".ray" / "auth_token").is_file():
+        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(users_token))
     os.environ.update(
         RAY_SETTINGS,
-        RAY_AUTH_TOKEN_PATH=str(token_file),
         HF_HOME=os.path.expanduser(hub_home),
         CLUSTERCTL_CACHE=str(cache_folder()),
         PYTHONUSERBASE=site.getuserbase(),

@@ -4,101 +4,122 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.actors import DecodeWorker, PrefillWorker, WorkerSetup
-from cluster.placement import worker_resources
+from cluster.actors import DecodeWorker, PrefillWorker
+from cluster.host_chores import Pid
+from cluster.hosts import Host, Hosts
+from cluster.placement import Placement, worker_resources
 from cluster.service import first_of
-from llm_engine.cores import CoreShare
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 
 ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWorker}
-PLACEMENT_TIMEOUT_S = 120.0
-EXIT_TIMEOUT_S = 30.0
+POLL_S = 0.05
 
 
 class Gang:
-    def __init__(self, name: str, role: Role, first_slot: int, setup: WorkerSetup, restarts: int) -> None:
-        """Asks Ray for the actors. Each rank has a slot of the core board, from `first_slot` on."""
-        self.host: str | None = None
-        self._name, self._setup, degree = name, setup, setup.degree(role)
-        self._slots = range(first_slot, first_slot + degree)
-        self._processes: list[psutil.Process] = []
-        resources = worker_resources(setup.config.device)
-        self._bundle = {resource: each for resource, each in resources.items() if each}
-        self._group = placement_group([self._bundle] * degree, "STRICT_PACK")
-        self._actors = []
-        for rank in range(degree):
-            title = f"{name} rank {rank}" if degree > 1 else name
-            actor_class = ACTOR_CLASSES[role].options(
-                name=f"{title} (restart {restarts})" if restarts else title,  # a dead actor's is not free at once
-                num_cpus=resources["CPU"],
-                num_gpus=resources["GPU"],
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
-            )
-            self._actors.append(actor_class.remote(name, title, rank, degree))
+    def __init__(self, name: str, role: Role, life: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
+        """`life` counts earlier gangs of this name. `sized`: the host of `up` is known to have memory for it."""
+        self.host: Host | None = None
+        self.node_id: str | None = None
+        self._name, self._role, self._life, self._sized = name, role, life, sized
+        self._hosts, self._placement, self._degree = hosts, placement, hosts.setup.degree(role)
+        self._resources = worker_resources(hosts.setup.config.device) | placement.resources
+        self._group: PlacementGroup | None = None
+        self._actors: list[Any] = []
+        self._slots: list[int] = []  # of the host's core board
+        self._pids: list[Pid] = []
 
     @property
     def pids(self) -> list[int]:
         """By rank."""
-        return [process.pid for process in self._processes]
+        return [pid.number for pid in self._pids]
 
-    async def start(self) -> tuple[str, int]:
+    async def start(self) -> tuple[Host, int]:
         """Returns the host and the port for the router to connect to; raises StartError."""
+        self.node_id = await self._place()
+        self.host = host = await self._hosts.of(self.node_id)
+        if not (self._sized and host is self._hosts.own):
+            await host.check_room([self._degree])
+        self._slots = host.take_slots(self._degree)
+        self._actors = [self._create_actor(rank) for rank in range(self._degree)]
         try:
-            places = await self._placed()
-            self.host = host = places[0][0]
-            self._processes = [psutil.Process(pid) for _, pid in places]  # our own Ray has only this host
+            self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
             ranks = zip(self._actors, self._slots, strict=True)
-            await asyncio.gather(*(actor.load.remote(self._setup, slot) for actor, slot in ranks))
+            await asyncio.gather(*(actor.load.remote(host.setup, slot) for actor, slot in ranks))
             leader, *followers = self._actors
             ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
-            return host, await leader.lead.remote(host, list(ports))
+            return host, await leader.lead.remote(host.address, list(ports))
         except RayTaskError as error:
-            raise StartError(f"{self._name} cannot start: {error.cause}") from error
-        except (RayError, psutil.NoSuchProcess) as error:
+            raise StartError(f"{self._name} cannot start on {host.address}: {error.cause}") from error
+        except RayError as error:
             raise StartError(f"{self._name} died while it loaded the model; is there enough memory?") from error
+
+    def rename(self, name: str) -> None:
+        """Does not wait: only the logs depend on it."""
+        self._name = name
+        for actor in self._actors:
+            actor.become.options(name=f"become {name}").remote(name)
 
     async def ended(self) -> str:
         """Waits for the first rank to end."""
         return await first_of(*map(self._rank_ended, range(len(self._actors))))
 
     async def clear_away(self) -> None:
-        """Ends whatever is left of it, however far its start came."""
+        """Ends whatever is left of it, however far its start, or an earlier call, came."""
         for actor in self._actors:
             ray.kill(actor)
-        await asyncio.gather(*map(_kill, self._processes))
-        self._processes = []
-        await asyncio.to_thread(remove_placement_group, self._group)
-        for slot in self._slots:
-            CoreShare.clear(self._setup.core_board, slot)
+        slots, self._slots = self._slots, []
+        if self.host and slots:
+            await self.host.release(slots, self._pids)
+        if self._group:
+            await asyncio.to_thread(remove_placement_group, self._group)
+        self._actors, self._pids, self._group, self.host, self.node_id = [], [], None, None, None
 
-    async def _placed(self) -> list[tuple[str, int]]:
+    async def _place(self) -> str:
+        """Returns the id of the node. While the group waits, Ray's autoscaler sees it as demand."""
+        bundle = {resource: each for resource, each in self._resources.items() if each}
+        labels, degree, timeout_s = self._placement.labels, self._degree, self._placement.timeout_s
+        selector = self._hosts.selector() | labels
         try:
-            async with asyncio.timeout(PLACEMENT_TIMEOUT_S):
-                return await asyncio.gather(*(actor.whereabouts.remote() for actor in self._actors))
-        except TimeoutError:
-            free, ranks = ray.available_resources(), len(self._actors)
-            sums = ", ".join(f"{ranks * n:g} {name} ({free.get(name, 0):g} free)" for name, n in self._bundle.items())
-            raise StartError(
-                f"Ray did not place {self._name} in {PLACEMENT_TIMEOUT_S:g} s; it needs {sums} on one host"
-            ) from None
+            self._group = group = placement_group(
+                [bundle] * degree, "STRICT_PACK", bundle_label_selector=[selector] * degree
+            )
+        except ValueError as error:
+            raise StartError(f"Ray refuses the resources or labels of {self._name}: {error}") from error
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while (table := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
+                    await asyncio.sleep(POLL_S)
+                return table["bundles_to_node_id"][0]
+        free = await asyncio.to_thread(ray.available_resources)
+        sums = ", ".join(f"{degree * each:g} {name} ({free.get(name, 0):g} free)" for name, each in bundle.items())
+        tied = "".join(f", labelled {key}={value}" for key, value in labels.items())
+        raise StartError(
+            f"Ray did not place {self._name} within the --placement-timeout of {timeout_s:g} s: it needs {sums} on "
+            f"one node{tied}" + (", other than those drained" if self._hosts.emptied else "")
+        )
+
+    def _create_actor(self, rank: int) -> Any:
+        assert self._group
+        title = f"{self._name} rank {rank}" if self._degree > 1 else self._name
+        return (
+            ACTOR_CLASSES[self._role]
+            .options(
+                name=f"{title} (restart {self._life})" if self._life else title,  # a dead actor's is not free at once
+                num_cpus=self._resources["CPU"],
+                num_gpus=self._resources["GPU"],
+                max_concurrency=2,  # `serve` never returns
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
+            )
+            .remote(self._name, title, rank, self._degree)
+        )
 
     async def _rank_ended(self, rank: int) -> str:
         with suppress(RayError):
             await self._actors[rank].serve.remote()
         return "its process ended" if len(self._actors) == 1 else f"its rank {rank} ended"
-
-
-async def _kill(process: psutil.Process) -> None:
-    # Ray first asks an actor to exit, which one that is stopped or stuck cannot do.
-    with suppress(psutil.NoSuchProcess, TimeoutError):
-        process.kill()
-        async with asyncio.timeout(EXIT_TIMEOUT_S):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                await asyncio.sleep(0.02)

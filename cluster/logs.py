@@ -30,6 +30,14 @@ class LineFormatter(logging.Formatter):
         return "\n".join(CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
+def append_log(path: Path, text: bytes) -> None:
+    """Adds what a process on another host has logged, within the same limit as our own files."""
+    if path.exists() and path.stat().st_size > FILE_BYTES:
+        path.replace(path.with_suffix(".log.1"))
+    with path.open("ab") as file:
+        file.write(text)
+
+
 def start_logging(folder: Path, source: str, also_to_stderr: bool = False) -> None:
     """Log to `source`.log. The Ray dashboard shows what an actor writes to stderr."""
     handlers: list[logging.Handler] = [

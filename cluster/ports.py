@@ -53,6 +53,11 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
     try:
         return [(family, str(at[0])) for family, *_, at in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)]

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import ray
+from ray._private import parameter
 
 from cluster.environment import is_confined
 from llm_engine.spec.errors import StartError
@@ -22,6 +24,7 @@ HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet 
 class RayHead:
     def __init__(self, folder: Path, dashboard_port: int) -> None:
         self._folder, self._dashboard_port = folder, dashboard_port
+        self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
         self._vital: dict[str, psutil.Process] = {}
 
     async def start(self, timeout_s: float) -> None:
@@ -42,6 +45,8 @@ class RayHead:
     def _start(self) -> None:
         if not is_confined():
             raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+        # ray.init has no argument for its agent's port. With the fixed one, a second Ray's dashboard shows no logs.
+        parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)
         for attempt in range(1, START_ATTEMPTS + 1):
             try:
                 self._init()

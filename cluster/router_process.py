@@ -17,6 +17,7 @@ from cluster.peer import CallError, Peer
 from cluster.router_service import RouterSetup
 from cluster.status import merge_status
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.recent import Recent
 from router.metrics import Metrics
 from router.server import Fronts
 from router.settings import Role
@@ -29,12 +30,13 @@ class SupervisedRouter:
     """Answers the supervisor's calls."""
 
     async def run(self) -> None:
-        calls = (self.start, self.listen, self.attach, self.detach, self.drain, self.shut_down, self.ping)
-        self._supervisor = await Peer.parent({call.__name__: call for call in (*calls, self.metrics)})
+        own = (self.start, self.listen, self.shut_down, self.ping, self.metrics, self.recent)
+        of_workers = (self.attach, self.detach, self.drain, self.reassign, self.retire)
+        self._supervisor = await Peer.parent({call.__name__: call for call in (*own, *of_workers)})
         await self._supervisor.gone()
         os._exit(0)
 
-    async def start(self, plain_setup: object, workers: dict[str, tuple[Role, str, int]]) -> None:
+    async def start(self, plain_setup: object, workers: dict[str, list[Any]]) -> None:
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router")
         logger.info("starting in process %d", os.getpid())
@@ -50,14 +52,28 @@ class SupervisedRouter:
         await self._fronts.start()
         gc.freeze()  # what the imports made lives for ever, and no collection should pause the streams to visit it
 
-    async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
-        await self._dispatcher.attach(worker_id, role, host, port)
+    async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: list[int]) -> None:
+        await self._dispatcher.attach(worker_id, role, host, port, unreachable)
 
     async def detach(self, worker_id: str, cause: str) -> None:
         self._dispatcher.detach(worker_id, cause)
 
     async def drain(self, worker_id: str) -> None:
         await self._dispatcher.drain(worker_id)
+
+    async def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
+        try:
+            self._dispatcher.reassign(worker_id, new_id, role)
+        except ValueError:
+            raise CallError(f"{worker_id} was lost just as it was to change role; try again") from None
+
+    async def retire(self, worker_id: str) -> None:
+        with suppress(ValueError):  # it was not serving
+            await self._dispatcher.drain(worker_id)
+        self._dispatcher.retire(worker_id)
+
+    async def recent(self) -> Recent:
+        return self._dispatcher.recent()
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         self._fronts.fail_readiness()
@@ -76,9 +92,9 @@ class SupervisedRouter:
     async def ping(self) -> None:
         pass
 
-    async def _reattach(self, worker_id: str, role: Role, host: str, port: int) -> None:
+    async def _reattach(self, worker_id: str, *attachment: Any) -> None:
         try:
-            await self.attach(worker_id, role, host, port)
+            await self.attach(worker_id, *attachment)
         except Exception as error:
             self._lost(worker_id, f"the new router cannot reach it: {error!r}")
 
@@ -98,8 +114,17 @@ class ClusterAdmin:
         return merge_status(processes, asdict(dispatcher.status()) | {"degraded": dispatcher.degraded})
 
     async def drain(self, worker_id: str) -> None:
+        await self._change("drain", worker_id)
+
+    async def drain_node(self, node: str) -> list[str]:
+        return await self._change("drain_node", node)
+
+    async def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
+        return await self._change("scale", prefill, decode)
+
+    async def _change(self, method: str, *arguments: object) -> Any:
         try:
-            await self._supervisor.call("drain", worker_id)
+            return await self._supervisor.call(method, *arguments)
         except CallError as error:
             raise ValueError(str(error)) from None
 

@@ -3,13 +3,16 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from cluster.peer import CallError, Handlers, Peer, PeerGoneError
 from cluster.service import Service, first_of
 from kv_store.spec import StoreSpec
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
+from router.dispatch.recent import Recent
 from router.front_settings import FrontSettings
 from router.settings import DispatchSettings, Role
 
@@ -27,11 +30,18 @@ class RouterSetup:
     log_folder: str
 
 
+class Attachment(NamedTuple):
+    role: Role
+    host: str
+    port: int
+    unreachable: tuple[int, ...]  # the stores that its host cannot use
+
+
 class RouterService(Service):
     def __init__(self, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
         super().__init__("the router", start_timeout_s)
         self._setup, self._handlers = setup, handlers
-        self._attached: dict[str, tuple[Role, str, int]] = {}
+        self._attached: dict[str, Attachment] = {}
         self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
         self._started = asyncio.Event()
         self._listening = False
@@ -44,18 +54,18 @@ class RouterService(Service):
         await self._start_step("listen")
         self._listening = True
 
-    async def attach(self, worker_id: str, role: Role, host: str, port: int) -> None:
+    async def attach(self, worker_id: str, attachment: Attachment) -> None:
         while True:
             await self._started.wait()
             async with self._changing:
                 try:
-                    await self._peer.call("attach", worker_id, role, host, port)
+                    await self._peer.call("attach", worker_id, *attachment)
                 except PeerGoneError:
                     if not self._listening:  # nothing replaces a router before the cluster has started
                         raise await self._start_failure() from None
                     self._started.clear()
                 else:
-                    self._attached[worker_id] = role, host, port
+                    self._attached[worker_id] = attachment
                     return
 
     async def detach(self, worker_id: str, cause: str) -> None:
@@ -65,6 +75,27 @@ class RouterService(Service):
 
     async def drain(self, worker_id: str) -> None:
         await self._peer.call("drain", worker_id)
+
+    async def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
+        async with self._changing:
+            with suppress(PeerGoneError):  # the next router is told of it as it is now
+                await self._peer.call("reassign", worker_id, new_id, role)
+            if attachment := self._attached.pop(worker_id, None):
+                self._attached[new_id] = attachment._replace(role=role)
+
+    async def retire(self, worker_id: str) -> None:
+        """Returns once it is empty, and the router no longer misses it."""
+        async with self._changing:
+            self._attached.pop(worker_id, None)
+        with suppress(PeerGoneError):  # its streams ended with the router
+            await self._peer.call("retire", worker_id)
+
+    async def recent(self) -> Recent | None:
+        """None while the router is being replaced."""
+        with suppress(PeerGoneError):
+            if self._started.is_set():
+                return msgspec.convert(await self._peer.call("recent"), Recent)
+        return None
 
     async def metrics(self) -> list[Any]:
         """Empty while the router is being replaced."""

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cluster.placement import Placement
 from llm_engine.spec.config import EngineOptions
 from router.front_settings import FrontSettings
+from router.planner import Objectives
 from router.settings import DispatchSettings, Role
 
 
@@ -14,7 +16,10 @@ class ClusterSettings:
     dispatch: DispatchSettings
     front: FrontSettings  # with the ports already chosen
     dashboard_port: int
-    pools: dict[Role, int]
+    ray_address: str | None  # of a Ray to join; else we start one
+    pools: dict[Role, int]  # at the start
+    placements: dict[Role, Placement]
+    objectives: Objectives | None  # with them, the planner sizes the pools
     threads: int | None
     stores: tuple[str, ...] = field(repr=False)  # names or URLs, which may hold a password
     store_size_bytes: int | None
@@ -29,3 +34,17 @@ class ClusterSettings:
     def ranks(self) -> int:
         """Of all the workers together. Each is a process."""
         return self.pools["prefill"] * self.engine.prefill_tp + self.pools["decode"] * self.engine.decode_tp
+
+    @property
+    def most_ranks(self) -> int:
+        """What memory is planned for: the planner's largest pools too."""
+        if not self.objectives:
+            return self.ranks
+        least, most = sorted((self.engine.prefill_tp, self.engine.decode_tp))
+        return max(self.ranks, least + (self.objectives.max_workers - 1) * most)
+
+    @property
+    def interchangeable(self) -> bool:
+        """Whether a worker of one pool would do, as it is and where it is, for the other."""
+        same_degree = self.engine.prefill_tp == self.engine.decode_tp
+        return same_degree and self.placements["prefill"] == self.placements["decode"]

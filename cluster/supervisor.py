@@ -1,16 +1,18 @@
 """Starts the parts of a cluster side by side, keeps them running, and stops them in order."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import ray
-
 from cluster.actors import WorkerSetup
+from cluster.autoscaling import Autoscaler
+from cluster.crew import Crew
+from cluster.hosts import Hosts, live_nodes
+from cluster.joined_ray import JoinedRay
 from cluster.peer import CallError, Handlers
-from cluster.placement import check_room
 from cluster.planner import resolve_model
 from cluster.ports import reachable_address
 from cluster.ray_head import RayHead
@@ -24,6 +26,8 @@ from cluster.workers import Worker
 from llm_engine.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
+from router.dispatch.recent import Recent
+from router.settings import Role
 
 
 class Supervisor:
@@ -32,15 +36,14 @@ class Supervisor:
     def __init__(self, settings: ClusterSettings, progress: Callable[[str], None], note: Callable[[str], None]) -> None:
         self._settings, self._progress, self._note = settings, progress, note
         # Ray opens its folder to everyone, so it gets one inside our private one.
-        self._ray = RayHead(settings.run_folder / "ray", settings.dashboard_port)
+        own_ray = RayHead(settings.run_folder / "ray", settings.dashboard_port)
+        self._ray = JoinedRay(settings.ray_address) if settings.ray_address else own_ray
         self._secret = secrets.token_hex(32)  # of the links between router and workers
-        self._workers: dict[str, Worker] = {}
         self._state = "serving"
         front = settings.front
         self.endpoints = {
             "grpc": reachable_address(front.host, front.grpc_port),
             "http": ("https://" if front.tls_cert else "http://") + reachable_address(front.host, front.http_port),
-            "dashboard": f"http://127.0.0.1:{settings.dashboard_port}",
         }
 
     async def start(self) -> EngineConfig:
@@ -48,14 +51,20 @@ class Supervisor:
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
-        self._config = await resolve_model(settings.engine, settings.ranks, self._progress)
+        self._config = await resolve_model(settings.engine, await self._ranks_of_a_host(ray_started), self._progress)
         for note in self._config.notes:
             self._note(note)
         await self._start_stores()
         specs = tuple(service.store.spec for service in self._stores)
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
         setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, str(settings.log_folder))
-        handlers: Handlers = {"describe": self._describe, "drain": self._drain, "lost": self._lost}
+        handlers: Handlers = {
+            "describe": self._describe,
+            "lost": self._lost,
+            "drain": self._drain,
+            "drain_node": self._drain_node,
+            "scale": self._scale,
+        }
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
@@ -64,14 +73,28 @@ class Supervisor:
         )
         await asyncio.gather(self._router.start(), self._start_workers(ray_started, worker_setup))
         self._ray_metrics = await asyncio.to_thread(export_url)
+        self.endpoints["dashboard"] = self._ray.dashboard_url
         await self._router.listen()
         return self._config
 
     async def serve(self, stop: Awaitable[object]) -> None:
         """Returns after an orderly stop. Parts that die meanwhile still come back, for the streams that are left."""
-        services: list[Service] = [self._router, *self._stores, *self._workers.values()]
-        chores = self._ray_lost(), mirror_metrics(self._router.metrics)
+        services: list[Service] = [self._router, *self._stores]
+        chores = [self._ray_lost(), mirror_metrics(self._router.metrics), self._crew.watch()]
+        if objectives := self._settings.objectives:
+            chores.append(Autoscaler(objectives, self._crew, self._recent, self._note).run())
         await first_of(self._stop_after(stop), *chores, *(part.keep_running(self._note) for part in services))
+
+    async def _ranks_of_a_host(self, ray_started: Awaitable[None]) -> int:
+        """Every worker has the same pool, which is sized for this host's share of them."""
+        settings = self._settings
+        if not settings.ray_address:
+            return settings.most_ranks
+        await ray_started
+        nodes = (await asyncio.to_thread(live_nodes)).values()
+        on_gpus = settings.engine.device != "cpu" and any(node["Resources"].get("GPU") for node in nodes)
+        share = 1 if on_gpus else math.ceil(settings.most_ranks / len(nodes))  # no two ranks share a GPU
+        return max(share, settings.engine.prefill_tp, settings.engine.decode_tp)
 
     async def _start_stores(self) -> None:
         settings = self._settings
@@ -92,14 +115,8 @@ class Supervisor:
     async def _start_workers(self, ray_started: Awaitable[None], setup: WorkerSetup) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        places = [(f"{role}-{index}", role) for role, count in self._settings.pools.items() for index in range(count)]
-        check_room(self._settings.ranks, setup.config.device, ray.cluster_resources())
-        slot = 0
-        for name, role in places:
-            self._workers[name] = Worker(name, role, slot, setup, self._router, self._settings.start_timeout_s)
-            slot += setup.degree(role)
-        self._progress("Loading the model in " + ", ".join(self._workers))
-        await asyncio.gather(*(worker.start() for worker in self._workers.values()))
+        self._crew = Crew(self._settings, Hosts(setup), self._router, self._note)
+        await self._crew.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
         self._note(
             f"Each worker's pool: {self._capacity(pool_bytes)}; a request may have {setup.config.max_model_len:,}"
@@ -124,14 +141,31 @@ class Supervisor:
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "router": self._router.describe(),
-            "workers": [worker.describe() for worker in self._workers.values()],
+            "workers": [worker.describe() for worker in sorted(self._crew.workers, key=_in_pool_order)],
             "stores": [store.describe() for store in self._stores],
         }
 
+    async def _recent(self) -> Recent | None:
+        return await self._router.recent() if self._state == "serving" else None
+
     async def _drain(self, worker_id: str) -> None:
-        if worker_id not in self._workers:
-            raise CallError(f"there is no worker {worker_id!r}; choose from {', '.join(self._workers)}")
-        await self._workers[worker_id].drain()
+        if not (worker := self._crew.find(worker_id)):
+            names = ", ".join(worker.name for worker in self._crew.workers)
+            raise CallError(f"there is no worker {worker_id!r}; choose from {names}")
+        await worker.drain()
+
+    async def _drain_node(self, node: str) -> list[str]:
+        return await self._crew.drain_node(node)
+
+    async def _scale(self, prefill: int | None, decode: int | None) -> dict[Role, int]:
+        if self._state != "serving":
+            raise CallError("the cluster is stopping")
+        return await self._crew.scale(prefill, decode)
 
     async def _lost(self, worker_id: str, cause: str) -> None:
-        self._workers[worker_id].dismiss(cause)
+        if worker := self._crew.find(worker_id):
+            worker.dismiss(cause)
+
+
+def _in_pool_order(worker: Worker) -> tuple[bool, int, str]:
+    return worker.role != "prefill", len(worker.name), worker.name

@@ -17,6 +17,7 @@ from clusterctl.commands.down import down
 from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
 from clusterctl.commands.logs import logs
+from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
 from clusterctl.commands.up import up
 from clusterctl.errors import UsageError
@@ -37,6 +38,7 @@ app.command()(chat)
 app.command()(bench)
 app.command()(logs)
 app.command()(doctor)
+app.command()(scale)
 app.command()(drain)
 app.command()(down)
 app.add_typer(cache, name="cache")

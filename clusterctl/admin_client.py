@@ -11,6 +11,7 @@ from clusterctl_api.v1.admin_pb2_grpc import AdminStub
 from clusterctl import wire
 from clusterctl.connection import Connection
 from clusterctl.state import Endpoint
+from llm_engine.spec.errors import RequestError
 from llm_engine.text.request import Request
 
 PrefixAction = Literal["warm", "pin", "unpin"]
@@ -38,6 +39,17 @@ class AdminClient:
 
     def drain(self, worker_id: str) -> None:
         self._call(self._stub.Drain, pb.DrainRequest(worker=worker_id), CHANGE_TIMEOUT_S)
+
+    def drain_node(self, node: str) -> list[str]:
+        return list(self._call(self._stub.DrainNode, pb.DrainNodeRequest(node=node), CHANGE_TIMEOUT_S).workers)
+
+    def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
+        try:
+            request = pb.ScaleRequest(prefill=prefill, decode=decode)
+        except (TypeError, ValueError):
+            raise RequestError("invalid_request", "a pool's size must be a whole number, up to 128") from None
+        pools = self._call(self._stub.Scale, request, CHANGE_TIMEOUT_S)
+        return {"prefill": pools.prefill, "decode": pools.decode}
 
     def cache_stats(self) -> pb.GetCacheStatsResponse:
         return self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S)

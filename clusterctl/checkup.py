@@ -107,6 +107,8 @@ class Checkup:
             (options.host, options.http_port, "--http-port"),
             ("127.0.0.1", options.dashboard_port, "--dashboard-port"),
         ):
+            if options.ray_address and flag == "--dashboard-port":
+                continue  # a Ray that is joined has its own
             if port in own:
                 yield Finding("ok", f"{flag} {port} is in use by this cluster, which is running")
                 continue

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,29 @@ def make_order(flags: Mapping[str, Any], config_file: str | Path | None = None) 
         raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
     if not options.prefill and options.prefill_tp != options.decode_tp:
         raise UsageError("with --prefill 0 there is only one degree of tensor parallelism; give just --tp")
+    _check_planner(options)
+    _check_nodes(options)
     return Order(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
+
+
+def _check_planner(options: UpOptions) -> None:
+    if not (options.ttft_slo or options.tpot_slo):
+        if options.min_workers or options.max_workers:
+            raise UsageError("--min-workers and --max-workers bound the planner; give --ttft-slo or --tpot-slo too")
+    elif options.disaggregate == "never":
+        raise UsageError("--ttft-slo and --tpot-slo size two pools, and --disaggregate never has one; leave it out")
+    size = options.prefill + options.decode
+    if not (options.min_workers or size) <= size <= (options.max_workers or size):
+        raise UsageError(f"--prefill and --decode come to {size}, which is not from --min-workers to --max-workers")
+
+
+def _check_nodes(options: UpOptions) -> None:
+    if options.ray_address:
+        found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", options.ray_address, re.ASCII)
+        if not found or not 0 < int(found[1]) < 65536:
+            raise UsageError(f"--ray-address cannot be {options.ray_address!r}; give the head's, such as 10.0.0.1:6379")
+    elif options.prefill_resource or options.decode_resource or options.prefill_label or options.decode_label:
+        raise UsageError("resources and labels choose among the nodes of a Ray that is joined; give --ray-address")
 
 
 def _with_degrees(values: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from clusterctl.order import SECRET_VARIABLES, Event, Order
 from clusterctl.state import Serving, StateFolder
 from llm_engine.spec.errors import StartError
 
-FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")
+FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "RAY_AUTH_TOKEN_PATH")
 
 
 class Launch:

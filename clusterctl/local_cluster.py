@@ -81,6 +81,13 @@ class Cluster:
         with AdminClient(self._running()) as admin:
             return admin.status()
 
+    def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
+        """Returns once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
+        from clusterctl.admin_client import AdminClient
+
+        with AdminClient(self._running()) as admin:
+            admin.scale(prefill, decode)
+
     def _running(self) -> Endpoint:
         if not self._scope:
             raise UsageError("this Cluster is not running; use it in a `with` block, or call start()")

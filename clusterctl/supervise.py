@@ -19,6 +19,7 @@ import psutil
 
 from cluster.environment import confine
 from cluster.logs import start_logging
+from cluster.placement import Placement
 from cluster.ports import PortClaims, is_loopback
 from cluster.settings import ClusterSettings
 from clusterctl.order import Event, Order
@@ -30,6 +31,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.text.template import read_chat_template
 from router.access import checked_key, read_keys
 from router.front_settings import FrontSettings
+from router.planner import Objectives
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")
@@ -65,6 +67,10 @@ def make_settings(order: Order, folder: StateFolder, run_folder: Path, ports: Po
         store_size_bytes = parse_size(options.store_size) if options.store_size else None
     except ValueError as error:
         raise StartError(f"--store-size: {error}") from None
+    size, wait_s = options.prefill + options.decode, options.placement_timeout
+    objectives = Objectives(
+        options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size
+    )
     return ClusterSettings(
         engine=msgspec.convert(options, EngineOptions, from_attributes=True),
         dispatch=DispatchSettings(
@@ -89,8 +95,16 @@ def make_settings(order: Order, folder: StateFolder, run_folder: Path, ports: Po
             chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
             tool_call_parser=options.tool_call_parser,
         ),
-        dashboard_port=ports.claim("127.0.0.1", options.dashboard_port, "--dashboard-port"),
+        dashboard_port=0
+        if options.ray_address
+        else ports.claim("127.0.0.1", options.dashboard_port, "--dashboard-port"),
+        ray_address=options.ray_address,
         pools={"prefill": options.prefill, "decode": options.decode},
+        placements={
+            "prefill": Placement.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
+            "decode": Placement.parse("decode", options.decode_resource, options.decode_label, wait_s),
+        },
+        objectives=objectives if options.ttft_slo or options.tpot_slo else None,
         threads=options.threads,
         stores=options.store,
         store_size_bytes=store_size_bytes,
@@ -114,7 +128,7 @@ async def supervise(order: Order, folder: StateFolder, state: State, events: Eve
     threading.Thread(target=_follow_keeper, args=watch, daemon=True).start()
     ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
     settings = make_settings(order, folder, run_folder, ports, admin_key)
-    confine(run_folder / "home", folder.dashboard_token_file)
+    confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
 
     from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
 

@@ -21,6 +21,7 @@ def choices(annotation: object) -> tuple[str, ...]:
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Degree = Annotated[int, Meta(ge=1, le=128)]
+Workers = Annotated[int, Meta(ge=1, le=256)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
 Timeout = Annotated[float, Meta(gt=0, le=1e7)]
@@ -67,6 +68,32 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         float, Meta(gt=0, le=1), flag("Workers", "SHARE", "The share of its GPU's memory that a worker takes.")
     ] = 0.9
     prefix_cache: Annotated[bool, flag("Workers", None, "Reuse the KV of earlier prompts.")] = True
+
+    ttft_slo: Annotated[
+        Timeout | None, flag("Planner", "SECONDS", "Resize the pools so that 9 first tokens in 10 take less.")
+    ] = None
+    tpot_slo: Annotated[
+        Timeout | None, flag("Planner", "SECONDS", "Resize the pools so that the mean token gap is less.")
+    ] = None
+    min_workers: Annotated[Workers | None, flag("Planner", "N", "Of both pools. Default: as at the start.")] = None
+    max_workers: Annotated[Workers | None, flag("Planner", "N", "Of both pools. Default: as at the start.")] = None
+
+    ray_address: Annotated[
+        Text | None, flag("Many nodes", "HOST:PORT", "Join the Ray with this head, of which this host is a node.")
+    ] = None
+    prefill_resource: Annotated[
+        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "A Ray resource that each prefill rank takes.")
+    ] = ()
+    decode_resource: Annotated[
+        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "A Ray resource that each decode rank takes.")
+    ] = ()
+    prefill_label: Annotated[
+        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "A label that the nodes of prefill workers have.")
+    ] = ()
+    decode_label: Annotated[
+        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "A label that the nodes of decode workers have.")
+    ] = ()
+    placement_timeout: Annotated[Timeout, flag("Many nodes", "SECONDS", "For Ray to find a worker a node.")] = 120
 
     store: Annotated[
         tuple[Text, ...],

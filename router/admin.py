@@ -9,3 +9,9 @@ class Admin(Protocol):
 
     async def drain(self, worker_id: str) -> None:
         """Empty a worker and have it replaced. Raises ValueError, with a line for the user, if that cannot be."""
+
+    async def drain_node(self, node: str) -> list[str]:
+        """Empty a node for good, and name the workers that it had. Raises ValueError likewise."""
+
+    async def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
+        """Resize the pools, and return the size of each. None keeps a size. Raises ValueError likewise."""

@@ -5,17 +5,27 @@ from typing import Annotated
 import typer
 
 from clusterctl.commands.options import Address, Name
+from clusterctl.errors import UsageError
 from clusterctl.state import DEFAULT_NAME, locate
 
 
 def drain(
-    worker: Annotated[str, typer.Argument(help="Its id in `clusterctl status`, such as decode-0.")],
+    worker: Annotated[str | None, typer.Argument(help="Its id in `clusterctl status`, such as decode-0.")] = None,
+    node: Annotated[
+        str | None, typer.Option(metavar="HOST|ID", help="Instead, every worker of a Ray node, which gets no more.")
+    ] = None,
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
     """Move a worker's requests to the others, with their KV, and replace it."""
     from clusterctl.admin_client import AdminClient
 
+    if (worker is None) == (node is None):
+        raise UsageError("name either a worker or a --node")
     with AdminClient(locate(name, address)) as admin:
-        admin.drain(worker)
-    print(f"{worker} is drained, and its replacement is starting.")
+        if node is not None:
+            workers = admin.drain_node(node)
+            print(f"{node} is empty." + (f" Starting elsewhere: {', '.join(workers)}." if workers else ""))
+        elif worker is not None:
+            admin.drain(worker)
+            print(f"{worker} is drained, and its replacement is starting.")

@@ -55,7 +55,9 @@ def render(status: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
 
-    workers = Table("Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "PID", box=None, pad_edge=False)
+    workers = Table(
+        "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID", box=None, pad_edge=False
+    )
     for worker in status["workers"]:
         workers.add_row(
             worker["id"],
@@ -64,6 +66,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
             str(worker["waiting"]),
             f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
             str(worker["restarts"]),
+            worker["host"] or "",
             " ".join(map(str, worker["pids"])),
         )
     stores = Table("Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", box=None, pad_edge=False)

@@ -87,11 +87,12 @@ def _welcome(order: Order, serving: Serving, folder: StateFolder, model: str, de
     key = (
         ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if order.secrets.api_key or order.options.api_key_file else ""
     )
+    token = "" if order.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
     return f"""
 Serving {model}
   gRPC       {serving.grpc}
   HTTP       {serving.http}/v1
-  Dashboard  {serving.dashboard} (its token is in {folder.dashboard_token_file})
+  Dashboard  {serving.dashboard or "none"}{token}
 
 Try:
   {folder.command("generate")} "{question}"

@@ -10,7 +10,7 @@ MIB, GIB = 2**20, 2**30
 _CPU_POOL_SHARE = 0.5  # of the memory that weights leave; the rest is for the store, Ray and the user
 _CPU_POOL_CAP_BYTES = 2 * GIB  # a CPU decodes too slowly to make use of more,
 _CPU_POOL_CAP_SEQUENCES = 4  # unless this many sequences of full length need it
-_CPU_PROCESS_BYTES = 300 * MIB
+CPU_PROCESS_BYTES = 300 * MIB
 _GPU_PROCESS_BYTES = 2 * GIB  # activations, attention scores and the libraries' workspaces
 
 
@@ -42,7 +42,7 @@ class Room:
 
 def cpu_room(demand: Demand, workers: int, free_bytes: int) -> Room:
     weights = demand.shared_weight_bytes or demand.weight_bytes * workers
-    overhead = workers * _CPU_PROCESS_BYTES
+    overhead = workers * CPU_PROCESS_BYTES
     check_weights_fit(demand.model, weights, free_bytes, overhead)
     each = (free_bytes - weights - overhead) // workers
     cap = max(_CPU_POOL_CAP_BYTES, demand.blocks_for_sequences(_CPU_POOL_CAP_SEQUENCES) * demand.layout.block_bytes)

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
@@ -22,6 +22,8 @@ from router.inference import Inference
 if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
 
+T = TypeVar("T")
+
 
 class AdminService(AdminServicer):
     """A change that is shielded runs to its end even if the caller hangs up, since half of it would do harm."""
@@ -35,11 +37,18 @@ class AdminService(AdminServicer):
 
     async def Drain(self, request: pb.DrainRequest, context: ServicerContext) -> pb.DrainResponse:
         async with guarded(context, self._access.check_admin):
-            try:
-                await asyncio.shield(self._admin.drain(request.worker))
-            except ValueError as error:
-                raise RequestError("invalid_request", str(error), "worker") from None
+            await _change(self._admin.drain(request.worker), "worker")
             return pb.DrainResponse()
+
+    async def DrainNode(self, request: pb.DrainNodeRequest, context: ServicerContext) -> pb.DrainNodeResponse:
+        async with guarded(context, self._access.check_admin):
+            return pb.DrainNodeResponse(workers=await _change(self._admin.drain_node(request.node), "node"))
+
+    async def Scale(self, request: pb.ScaleRequest, context: ServicerContext) -> pb.ScaleResponse:
+        async with guarded(context, self._access.check_admin):
+            prefill = request.prefill if request.HasField("prefill") else None
+            decode = request.decode if request.HasField("decode") else None
+            return pb.ScaleResponse(**await _change(self._admin.scale(prefill, decode)))
 
     async def GetCacheStats(
         self, request: pb.GetCacheStatsRequest, context: ServicerContext
@@ -71,3 +80,10 @@ class AdminService(AdminServicer):
         token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
         covered = await action(token_ids, salt) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
+
+
+async def _change(change: Awaitable[T], field: str | None = None) -> T:
+    try:
+        return await asyncio.shield(change)
+    except ValueError as error:
+        raise RequestError("invalid_request", str(error), field) from None

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from clusterctl_api.v1 import inference_pb2 as clusterctl__api_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xbd\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\x12\x12\n\nlast_error\x18\t \x01(\t\"\x95\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse2\xc6\x04\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\" \n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"$\n\x11\x44rainNodeResponse\x12\x0f\n\x07workers\x18\x01 \x03(\t\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"0\n\rScaleResponse\x12\x0f\n\x07prefill\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xbd\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\x12\x12\n\nlast_error\x18\t \x01(\t\"\x95\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse2\xda\x05\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12N\n\tDrainNode\x12\x1f.clusterctl.v1.DrainNodeRequest\x1a .clusterctl.v1.DrainNodeResponse\x12\x42\n\x05Scale\x12\x1b.clusterctl.v1.ScaleRequest\x1a\x1c.clusterctl.v1.ScaleResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,20 +40,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINREQUEST']._serialized_end=175
   _globals['_DRAINRESPONSE']._serialized_start=177
   _globals['_DRAINRESPONSE']._serialized_end=192
-  _globals['_GETCACHESTATSREQUEST']._serialized_start=194
-  _globals['_GETCACHESTATSREQUEST']._serialized_end=216
-  _globals['_GETCACHESTATSRESPONSE']._serialized_start=219
-  _globals['_GETCACHESTATSRESPONSE']._serialized_end=373
-  _globals['_STORESTATS']._serialized_start=376
-  _globals['_STORESTATS']._serialized_end=565
-  _globals['_CACHEPREFIXREQUEST']._serialized_start=568
-  _globals['_CACHEPREFIXREQUEST']._serialized_end=717
-  _globals['_CACHEPREFIXRESPONSE']._serialized_start=719
-  _globals['_CACHEPREFIXRESPONSE']._serialized_end=787
-  _globals['_CLEARCACHEREQUEST']._serialized_start=789
-  _globals['_CLEARCACHEREQUEST']._serialized_end=808
-  _globals['_CLEARCACHERESPONSE']._serialized_start=810
-  _globals['_CLEARCACHERESPONSE']._serialized_end=830
-  _globals['_ADMIN']._serialized_start=833
-  _globals['_ADMIN']._serialized_end=1415
+  _globals['_DRAINNODEREQUEST']._serialized_start=194
+  _globals['_DRAINNODEREQUEST']._serialized_end=226
+  _globals['_DRAINNODERESPONSE']._serialized_start=228
+  _globals['_DRAINNODERESPONSE']._serialized_end=264
+  _globals['_SCALEREQUEST']._serialized_start=266
+  _globals['_SCALEREQUEST']._serialized_end=346
+  _globals['_SCALERESPONSE']._serialized_start=348
+  _globals['_SCALERESPONSE']._serialized_end=396
+  _globals['_GETCACHESTATSREQUEST']._serialized_start=398
+  _globals['_GETCACHESTATSREQUEST']._serialized_end=420
+  _globals['_GETCACHESTATSRESPONSE']._serialized_start=423
+  _globals['_GETCACHESTATSRESPONSE']._serialized_end=577
+  _globals['_STORESTATS']._serialized_start=580
+  _globals['_STORESTATS']._serialized_end=769
+  _globals['_CACHEPREFIXREQUEST']._serialized_start=772
+  _globals['_CACHEPREFIXREQUEST']._serialized_end=921
+  _globals['_CACHEPREFIXRESPONSE']._serialized_start=923
+  _globals['_CACHEPREFIXRESPONSE']._serialized_end=991
+  _globals['_CLEARCACHEREQUEST']._serialized_start=993
+  _globals['_CLEARCACHEREQUEST']._serialized_end=1012
+  _globals['_CLEARCACHERESPONSE']._serialized_start=1014
+  _globals['_CLEARCACHERESPONSE']._serialized_end=1034
+  _globals['_ADMIN']._serialized_start=1037
+  _globals['_ADMIN']._serialized_end=1767
 # @@protoc_insertion_point(module_scope)

@@ -45,6 +45,16 @@ class AdminStub:
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/clusterctl.v1.Admin/DrainNode',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeResponse.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/clusterctl.v1.Admin/Scale',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
+                _registered_method=True)
         self.GetCacheStats = channel.unary_unary(
                 '/clusterctl.v1.Admin/GetCacheStats',
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.GetCacheStatsRequest.SerializeToString,
@@ -84,6 +94,20 @@ class AdminServicer:
 
     def Drain(self, request, context):
         """Moves a worker's requests to others, with their KV, and replaces it. Returns once it is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Drains every worker of a Ray node, and places no more there. Returns once it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Changes the sizes of the pools. Returns once they have them; growth that fails changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -135,6 +159,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ScaleResponse.SerializeToString,
             ),
             'GetCacheStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCacheStats,
@@ -217,6 +251,60 @@ class Admin:
             '/clusterctl.v1.Admin/Drain',
             clusterctl__api_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/DrainNode',
+            clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.DrainNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/Scale',
+            clusterctl__api_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ScaleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,45 @@
+"""Which sizes the pools may have, and the steps from one pair of sizes to another. No I/O."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from llm_engine.spec.errors import StartError
+from router.planner import OTHER, Objectives
+from router.settings import Role
+
+LARGEST_POOL = 128
+
+
+class Steps(NamedTuple):
+    """A role for each worker concerned."""
+
+    add: list[Role]
+    move_to: list[Role]
+    remove: list[Role]
+
+
+def check_sizes(pools: Mapping[Role, int], disaggregate: str, objectives: Objectives | None) -> None:
+    for role, size in pools.items():
+        least = 1 if role == "decode" else 0
+        if not least <= size <= LARGEST_POOL:
+            raise StartError(f"--{role} must be from {least} to {LARGEST_POOL}, not {size}")
+    if disaggregate == "always" and not pools["prefill"]:
+        raise StartError("--disaggregate always needs a prefill worker; raise --prefill")
+    if objectives and not objectives.min_workers <= sum(pools.values()) <= objectives.max_workers:
+        raise StartError(
+            f"--prefill and --decode come to {sum(pools.values())} workers, but --min-workers is "
+            f"{objectives.min_workers} and --max-workers is {objectives.max_workers}"
+        )
+
+
+def plan_resize(now: Mapping[Role, int], wanted: Mapping[Role, int], movable: Mapping[Role, int]) -> Steps:
+    """`movable` counts the workers of each pool that could change role."""
+    steps, lacks = Steps([], [], []), {role: wanted[role] - now[role] for role in now}
+    for role, donor in OTHER.items():
+        moves = max(0, min(lacks[role], -lacks[donor], movable[donor]))
+        steps.move_to.extend([role] * moves)
+        lacks[role] -= moves
+        lacks[donor] += moves
+    for role, lack in lacks.items():
+        (steps.add if lack > 0 else steps.remove).extend([role] * abs(lack))
+    return steps

@@ -1,0 +1,25 @@
+"""`clusterctl scale`."""
+
+from typing import Annotated
+
+import typer
+
+from clusterctl.commands.options import Address, Name
+from clusterctl.errors import UsageError
+from clusterctl.state import DEFAULT_NAME, locate
+
+
+def scale(
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers. Default: as now.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers. Default: as now.")] = None,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Change the sizes of the pools, while they serve."""
+    from clusterctl.admin_client import AdminClient
+
+    if prefill is None and decode is None:
+        raise UsageError("give --prefill, --decode or both")
+    with AdminClient(locate(name, address)) as admin:
+        pools = admin.scale(prefill, decode)
+    print(f"The pools have {pools['prefill']} prefill and {pools['decode']} decode workers.")

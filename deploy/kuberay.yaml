@@ -1,0 +1,100 @@
+# clusterctl on KubeRay: `up` runs in the head's pod, and the workers in pods that Ray's autoscaler adds.
+# It needs the KubeRay operator, the image of deploy/Dockerfile, a Valkey at valkey:6379, and this secret:
+#   kubectl create secret generic clusterctl \
+#     --from-literal=api-key=... --from-literal=ray-token=... --from-literal=store-password=...
+#
+# BARELY CHECKED: this has never been applied to a Kubernetes cluster, nor compared with KubeRay's schema.
+# A test checks only that it is YAML, and that `clusterctl up` accepts the config file in it.
+
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: clusterctl
+data:
+  up.yaml: |
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    ray-address: 127.0.0.1:6379
+    prefill-resource: worker=1
+    decode-resource: worker=1
+    placement-timeout: 540  # for a new pod to be scheduled, and to pull the image
+    start-timeout: 1200
+    num-blocks: 2048  # or the pools would be sized from the memory of the head's pod
+    store: valkey://valkey:6379?size=4GiB
+    host: 0.0.0.0
+    shutdown-delay: 10
+    ttft-slo: 2
+    tpot-slo: 0.1
+    max-workers: 4
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: clusterctl
+spec:
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    env:
+      - &auth-mode {name: RAY_AUTH_MODE, value: token}
+      - &auth-token {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: clusterctl, key: ray-token}}}
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"
+      resources: '"{\"TPU\": 0}"'
+    template:
+      metadata:
+        labels:
+          app: clusterctl
+      spec:
+        terminationGracePeriodSeconds: 60
+        containers:
+          - name: ray-head
+            image: clusterctl
+            env:
+              - *auth-mode
+              - *auth-token
+              - {name: CLUSTERCTL_API_KEY, valueFrom: {secretKeyRef: {name: clusterctl, key: api-key}}}
+              - {name: CLUSTERCTL_STORE_PASSWORD, valueFrom: {secretKeyRef: {name: clusterctl, key: store-password}}}
+            lifecycle:
+              postStart:
+                exec:
+                  # In the background, since the autoscaler's container waits for this hook; and again if it ends.
+                  command:
+                    - sh
+                    - -c
+                    - (until clusterctl up --config /etc/clusterctl/up.yaml; do sleep 5; done) >/tmp/up.log 2>&1 &
+              preStop:
+                exec:
+                  command: [clusterctl, down]
+            resources:
+              limits: {cpu: "2", memory: 12Gi}
+            volumeMounts:
+              - {name: config, mountPath: /etc/clusterctl}
+        volumes:
+          - {name: config, configMap: {name: clusterctl}}
+  workerGroupSpecs:
+    - groupName: workers
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 4
+      rayStartParams:
+        resources: '"{\"worker\": 1, \"TPU\": 0}"'
+      template:
+        spec:
+          containers:
+            - name: ray-worker
+              image: clusterctl
+              env: [*auth-mode, *auth-token]
+              resources:
+                limits: {cpu: "4", memory: 8Gi}
+---
+# The pod is ready as soon as Ray is, so a balancer in front of this must check /ready itself.
+apiVersion: v1
+kind: Service
+metadata:
+  name: clusterctl
+spec:
+  selector:
+    app: clusterctl
+  ports:
+    - {name: http, port: 8000}
+    - {name: grpc, port: 50051}

@@ -1,0 +1,86 @@
+import asyncio
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cluster.autoscaling import Autoscaler
+from cluster.resizing import check_sizes, plan_resize
+from clusterctl.configuration import make_order
+from clusterctl.errors import UsageError
+from llm_engine.spec.errors import StartError
+from router.dispatch.recent import PoolLoad, Recent
+from router.planner import Objectives
+
+POOLS = st.fixed_dictionaries({"prefill": st.integers(0, 5), "decode": st.integers(1, 5)})
+
+
+@settings(derandomize=True, deadline=None)
+@given(POOLS, POOLS, st.booleans())
+def test_the_steps_reach_the_sizes_and_start_no_worker_that_a_move_could_spare(now, wanted, interchangeable):
+    steps = plan_resize(now, wanted, now if interchangeable else dict.fromkeys(now, 0))
+    pools = Counter(now)
+    pools.update(steps.add + steps.move_to)
+    pools.subtract(steps.remove + [{"prefill": "decode", "decode": "prefill"}[role] for role in steps.move_to])
+    assert dict(pools) == wanted
+    assert not (steps.add and steps.remove) if interchangeable else not steps.move_to
+
+
+def test_scaling_by_hand_keeps_to_the_planners_bounds():
+    objectives = Objectives(1.0, None, 2, 4)
+    check_sizes({"prefill": 1, "decode": 3}, "auto", objectives)
+    for decode in (1, 5):
+        with pytest.raises(StartError, match="--min-workers is 2 and --max-workers is 4"):
+            check_sizes({"prefill": 0, "decode": decode}, "auto", objectives)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"max_workers": 4}, "give --ttft-slo or --tpot-slo too"),
+        ({"ttft_slo": 1, "min_workers": 3}, "come to 2"),
+        ({"tpot_slo": 1, "max_workers": 1}, "come to 2"),
+        ({"ttft_slo": 1, "disaggregate": "never"}, "size two pools"),
+        ({"decode_label": "side=far"}, "give --ray-address"),
+        *(({"ray_address": text}, "give the head's") for text in ("auto", "local", "ray://head:10001", "head:99999")),
+    ],
+)
+def test_flags_that_contradict_each_other_are_refused(flags, cause):
+    with pytest.raises(UsageError, match=cause):
+        make_order(flags)
+
+
+def test_the_kuberay_example_holds_a_config_that_up_accepts(tmp_path):
+    config, rays, _ = yaml.safe_load_all((Path(__file__).parents[2] / "deploy" / "kuberay.yaml").read_text())
+    (tmp_path / "up.yaml").write_text(config["data"]["up.yaml"])
+    options = make_order({}, tmp_path / "up.yaml").options
+    assert options.max_workers == rays["spec"]["workerGroupSpecs"][0]["maxReplicas"]
+
+
+def test_a_plan_waits_for_a_steady_cluster_and_one_that_fails_is_only_noted():
+    swamped = Recent(9.0, 0.01, 0.01, 0, 0.0, PoolLoad(1, 1.0, 1.0, 0.5, 9.0), PoolLoad(1, 0.1, 0.1, 0.1, 0.0))
+    asked, notes = [], []
+
+    async def measure():
+        return swamped
+
+    async def scale(*sizes):
+        asked.append(sizes)
+        raise StartError("there is no memory")
+
+    async def run(seconds):
+        for now_s in seconds:
+            await scaler.step(now_s)
+
+    crew = SimpleNamespace(steady=False, scale=scale)
+    scaler = Autoscaler(Objectives(1.0, None, 2, 3), crew, measure, notes.append)
+    asyncio.run(run(range(60)))
+    assert asked == []
+    crew.steady = True
+    asyncio.run(run(range(60, 80)))
+    assert asked == [(2, 1)]
+    assert "there is no memory" in notes[-1]

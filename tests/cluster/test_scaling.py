@@ -1,0 +1,83 @@
+"""Resizing the pools of a real cluster while it serves."""
+
+import psutil
+import pytest
+
+from clusterctl.processes import has_ended
+from llm_engine.spec.errors import RequestError
+from tests.support import reference
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import TestCluster, wait_until
+from tests.support.load import steady_load
+
+PROMPTS = [list(range(start, start + 100)) for start in (10, 50, 90)]
+TOKENS = 60
+
+
+@pytest.fixture(scope="module")
+def pools(tmp_path_factory):
+    flags = {"model": tiny_checkpoint(), "dtype": "float32", "disaggregate": "always", "routing": "round-robin"}
+    with TestCluster(tmp_path_factory.mktemp("pools"), **flags) as cluster:
+        yield cluster
+
+
+def pids(cluster):
+    status = cluster.status()
+    assert status["degraded"] == []
+    for worker in status["workers"]:
+        assert (worker["state"], worker["role"]) == ("ready", worker["id"].split("-")[0])
+    return {worker["id"]: worker["pids"][0] for worker in status["workers"]}
+
+
+def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
+    expected = [reference.greedy(tiny_checkpoint(), prompt, TOKENS) for prompt in PROMPTS]
+
+    def ask(number):
+        which = number % len(PROMPTS)
+        options = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "cache_salt": str(number)}
+        reply = client.generate(PROMPTS[which], **options)
+        assert reply.token_ids == expected[which]
+        return reply.route
+
+    first = pids(pools)
+    with pools.client() as client, steady_load(ask) as load:
+        assert "2 prefill and 2 decode" in pools.cli("scale", "--prefill", 2, "--decode", 2).stdout
+        grown = pids(pools)
+        assert list(grown) == ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+        added = [psutil.Process(grown[name]) for name in ("prefill-1", "decode-1")]
+        load.wait_for(lambda route: route.prefill_worker == "prefill-1")
+        load.wait_for(lambda route: route.decode_worker == "decode-1")
+
+        pools.scale(prefill=3, decode=1)
+        assert pids(pools) == first | {"prefill-1": grown["prefill-1"], "prefill-2": grown["decode-1"]}
+        load.wait_for(lambda route: route.prefill_worker == "prefill-2")
+        wait_until(lambda: "prefill-2 INFO was decode-1" in pools.cli("logs", "prefill-2", check=False).stdout)
+        pools.scale(prefill=2, decode=2)
+        assert pids(pools) == grown
+        load.wait_for(lambda route: route.decode_worker == "decode-1")
+
+        pools.scale(prefill=1, decode=1)
+        assert pids(pools) == first
+        assert all(map(has_ended, added))
+        pools.scale(decode=2)  # under a name that has been used before
+        load.wait_for(lambda route: route.decode_worker == "decode-1")
+        pools.scale(decode=1)
+        load.wait_for(lambda route: route.decode_worker == "decode-0", 4)
+    assert pools.status()["counters"]["recomputed_tokens"] == 0
+
+
+def test_sizes_that_cannot_be_are_refused_and_harm_nothing(pools):
+    before = pids(pools)
+    refusals = [
+        ({"decode": 0}, "--decode must be from 1 to 128"),
+        ({"prefill": 0}, "always needs a prefill worker"),
+        ({"decode": 2**40}, "whole number"),
+    ]
+    if psutil.virtual_memory().total < 64 << 30:
+        refusals.append(({"prefill": 128, "decode": 128}, "MiB of memory, and 127.0.0.1 has"))
+    for sizes, cause in refusals:
+        with pytest.raises(RequestError, match=cause):
+            pools.scale(**sizes)
+    assert "give --prefill, --decode or both" in pools.cli("scale", check=False).stderr
+    assert "the only node" in pools.cli("drain", "--node", "127.0.0.1", check=False).stderr
+    assert pids(pools) == before
