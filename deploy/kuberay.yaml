@@ -57,7 +57,7 @@ spec:
             lifecycle:
               postStart:
                 exec:
-                  # In the background, since the autoscaler's container waits for this hook; and again if it ends.
+                  # In the background, since the autoscaler's container waits for this hook; and again if it fails.
                   command:
                     - sh
                     - -c

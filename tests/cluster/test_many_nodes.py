@@ -1,0 +1,113 @@
+"""A cluster on a Ray of two hosts. The tests run in order, and the last one ends that Ray."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support import reference
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import COMMAND, wait_until
+from tests.support.hosts import two_hosts
+from tests.support.stores import require
+
+PROMPT = list(range(10, 110))
+# Runs on the host of `up`. `ip` is started beforehand, so that the cut comes long before the stream could end.
+CUT_IN_MID_STREAM = f"""
+import json, subprocess
+from dataclasses import asdict
+from clusterctl import Client
+from clusterctl.replies import join_deltas
+
+long = dict(max_tokens=1900, temperature=1.0, seed=7, ignore_eos=True)
+with Client() as client, subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE) as ip:
+    short = client.generate({PROMPT}, max_tokens=8, temperature=0, ignore_eos=True)
+    undisturbed = client.generate({PROMPT}, **long)
+    stream = client.stream({PROMPT}, **long)
+    first = [next(stream), next(stream)]
+    ip.communicate(b"link set cable down\\n")
+    cut = join_deltas([*first, *stream])
+print(json.dumps([[reply.token_ids, asdict(reply.route)] for reply in (short, undisturbed, cut)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    require("valkey")
+    with two_hosts() as (near, far):
+        server = ("valkey-server", "--bind", near.address, "--port", 7000, "--protected-mode", "no", "--save", "")
+        near.wait_for_output(near.spawn("valkey.log", *server), "valkey.log", "Ready to accept")
+        seat = '--resources={"seat": 1, "TPU": 0}'
+        near.start_ray("--head", "--labels=side=near", seat, "--include-dashboard=false", f"--temp-dir={near.folder}")
+        far.start_ray(f"--address={near.address}:6379", "--labels=side=far", seat)
+        yield near, far
+
+
+def up(near, *flags):
+    model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always")
+    return ("up", f"--ray-address={near.address}:6379", *model, "--prefill-label=side=near", *flags)
+
+
+def tiers(near):
+    return "--store=auto", f"--store=valkey://{near.address}:7000?timeout=20"
+
+
+def workers(near):
+    return json.loads(near.cli("status", "--json").stdout)["workers"]
+
+
+def wait_for_no_actors(hosts):
+    wait_until(
+        lambda: not any(host.processes(f"ray::{role}Worker") for host in hosts for role in ("Prefill", "Decode"))
+    )
+
+
+def test_a_layout_whose_workers_share_no_store_is_refused(hosts):
+    near, far = hosts
+    refused = near.cli(*up(near, "--detach", "--decode-label=side=far"), check=False)
+    assert refused.returncode == 1
+    assert f"a worker on {far.address} would share no store" in refused.stderr
+    wait_for_no_actors(hosts)
+
+
+def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_running(hosts):
+    near, far = hosts
+    limits = "--worker-timeout=60", "--placement-timeout=8"
+    near.cli(*up(near, "--detach", *tiers(near), "--decode=2", "--decode-resource=seat=1", *limits))
+    places = {worker["host"]: worker["id"] for worker in workers(near) if worker["role"] == "decode"}
+    assert places.keys() == {near.address, far.address}
+    wait_until(lambda: f"{places[far.address]} INFO loading" in near.cli("logs").stdout)
+
+    assert far.processes("ray::DecodeWorker")
+    assert places[far.address] in near.cli("drain", "--node", far.address).stdout
+    wait_until(lambda: not far.processes("ray::DecodeWorker"))
+    near.cli("scale", "--decode", 1)  # which gives up the replacement that has nowhere to go
+    assert "it needs 0.01 CPU" in near.cli("scale", "--decode", 2, check=False).stderr
+    assert [(worker["host"], worker["state"]) for worker in workers(near)] == [(near.address, "ready")] * 2
+    route = json.loads(near.cli("generate", "hello", "--max-tokens=4", "--temperature=0", "--json").stdout)["route"]
+    assert route["transferred_tokens"] > 0
+
+    near.cli("down")
+    wait_for_no_actors(hosts)
+    assert near.processes("gcs_server")
+    assert far.processes("raylet")
+
+
+def test_kv_crosses_hosts_a_stream_outlives_its_host_and_losing_the_head_ends_up(hosts):
+    near, far = hosts
+    launcher = near.spawn("up.log", *COMMAND, *up(near, *tiers(near), "--decode-label=side=far"))
+    near.wait_for_output(launcher, "up.log", "Serving")
+    assert [worker["host"] for worker in workers(near)] == [near.address, far.address]
+
+    short, undisturbed, cut = json.loads(near.run(sys.executable, "-c", CUT_IN_MID_STREAM).stdout)
+    tokens, route = short
+    assert tokens == reference.greedy(tiny_checkpoint(), PROMPT, 8)
+    assert (route["decode_worker"], route["transferred_tokens"], route["recomputed_tokens"]) == ("decode-0", 100, 0)
+    assert cut[0] == undisturbed[0]
+    assert "migration" in [event["kind"] for event in cut[1]["events"]]
+
+    (head,) = near.processes("gcs_server")
+    head.kill()
+    wait_until(lambda: launcher.poll() is not None)
+    assert launcher.returncode == 1
+    assert "error: Ray's" in (near.folder / "up.log").read_text()
