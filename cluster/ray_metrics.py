@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import ray
 from ray.util.metrics import Gauge
 
+from cluster.peer import CallError
 from cluster.ports import join
 
 MIRROR_EVERY_S = 5.0
@@ -24,8 +26,9 @@ async def mirror_metrics(read: Callable[[], Awaitable[list[Sample]]]) -> NoRetur
     """Every series is a gauge, buckets too: Ray's histograms would have to be told of each token."""
     gauges: dict[str, Gauge] = {}
     while True:
-        for name, meaning, labels, value in await read():
-            if name not in gauges:
-                gauges[name] = Gauge(name.replace(":", "_"), meaning, tuple(labels))
-            gauges[name].set(value, labels)
+        with suppress(CallError):  # the router has logged it, and it is no reason to end the cluster
+            for name, meaning, labels, value in await read():
+                if name not in gauges:
+                    gauges[name] = Gauge(name.replace(":", "_"), meaning, tuple(labels))
+                gauges[name].set(value, labels)
         await asyncio.sleep(MIRROR_EVERY_S)

@@ -49,9 +49,7 @@ class Checkup:
     def __init__(self, order: Order, scratch: Path) -> None:
         self._order, self._options, self._scratch = order, order.options, scratch
         self._engine = msgspec.convert(order.options, EngineOptions, from_attributes=True)
-        self._processes = (
-            order.options.prefill * self._engine.prefill_tp + order.options.decode * self._engine.decode_tp
-        )
+        self._ranks = max(self._engine.prefill_tp, self._engine.decode_tp)  # to plan memory for: one worker, at least
         self._config: EngineConfig | None = None
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
@@ -96,7 +94,12 @@ class Checkup:
 
     def options(self) -> Iterator[Finding]:
         any_ports = replace(self._order, options=replace(self._options, grpc_port=0, http_port=0, dashboard_port=0))
-        front = make_settings(any_ports, StateFolder(self._options.name), self._scratch, PortClaims(), "").front
+        settings = make_settings(any_ports, StateFolder(self._options.name), self._scratch, PortClaims(), "")
+        if settings.ray_address:
+            yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
+        else:
+            self._ranks = settings.most_ranks
+        front = settings.front
         tls = tls_context(front.tls_cert, front.tls_key)
         yield Finding("ok", f"on {front.host}, with {len(front.api_keys) or 'no'} API keys, {'' if tls else 'no '}TLS")
 
@@ -105,7 +108,7 @@ class Checkup:
         for host, port, flag in (
             (options.host, options.grpc_port, "--grpc-port"),
             (options.host, options.http_port, "--http-port"),
-            ("127.0.0.1", options.dashboard_port, "--dashboard-port"),
+            *([] if options.ray_address else [("127.0.0.1", options.dashboard_port, "--dashboard-port")]),
         ):
             if options.ray_address and flag == "--dashboard-port":
                 continue  # a Ray that is joined has its own
@@ -119,7 +122,7 @@ class Checkup:
                 yield Finding("fail", str(error))
 
     def model(self) -> Iterator[Finding]:
-        self._config = config = plan_engine(self._engine, self._processes, lambda line: print(line, file=sys.stderr))
+        self._config = config = plan_engine(self._engine, self._ranks, lambda line: print(line, file=sys.stderr))
         how = f"{config.layout.dtype} on {config.device}, {config.backend} backend"
         yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
         yield from (Finding("warn", note) for note in config.notes)
