@@ -5,7 +5,7 @@ import sys
 
 # `python -m` puts the working folder first on the path, where a user's router.py would shadow ours.
 if __name__ == "__main__" and sys.path[0] == os.getcwd():
-    sys.path.append(sys.path.pop(0))
+    del sys.path[0]
 
 import typer
 
