@@ -1,6 +1,6 @@
 """The dispatcher's measurements as Prometheus metrics, under vLLM's names where the meaning is the same."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from router.dispatch.dispatcher import Dispatcher
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
-Series = Iterable[tuple[dict[str, str], float]]
+Series = Iterable[tuple[Mapping[str, str], float]]
 
 
 class Metrics:
@@ -110,5 +110,5 @@ class Metrics:
 
     def _filled(self, family: Metric, name: str, series: Series) -> Metric:
         for labels, value in series:
-            family.add_sample(name, self._model | labels, float(value))
+            family.add_sample(name, {**self._model, **labels}, float(value))
         return family
