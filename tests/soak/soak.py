@@ -134,7 +134,9 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
     with running_store(store_kind, STORE_BYTES) as store:
         flags = {"model": tiny_checkpoint(family, "bfloat16"), "decode": 2, "disaggregate": "always", "num_blocks": 600}
         url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
-        with TestCluster(home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, **flags) as cluster:
+        with TestCluster(
+            home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, **flags
+        ) as cluster:
             run = Soak(cluster, store, seed, requests, faults)
             asyncio.run(run.run())
             wait_until(run.is_whole)
