@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Annotated
 
 # `python -m` puts the working folder first on the path, where a user's router.py would shadow ours.
 if __name__ == "__main__" and sys.path[0] == os.getcwd():
@@ -26,8 +27,30 @@ from llm_engine.spec.errors import RequestError, StartError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+VLLM_FLAGS = {
+    "--tensor-parallel-size": "--tp",
+    "--max-num-batched-tokens": "--token-budget",
+    "--num-gpu-blocks-override": "--num-blocks",
+    "--no-enable-prefix-caching": "--no-prefix-cache",
+    "--port": "--http-port",
+    "--api-key": "--api-key-file",
+    "--ssl-certfile": "--tls-cert",
+    "--ssl-keyfile": "--tls-key",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"clusterctl {version('clusterctl')}")
+        raise typer.Exit
+
+
 @app.callback()
-def clusterctl() -> None:
+def clusterctl(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
     """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
 
 
@@ -50,7 +73,11 @@ def main() -> None:
     except typer.Abort:
         sys.exit(1)
     except typer.TyperException as error:  # Typer would draw a box, under a line of usage
-        if message := " ".join(error.format_message().split()):
+        if (flag := getattr(error, "option_name", None)) in VLLM_FLAGS:
+            typer.echo(f"error: there is no {flag} here; `up` has {VLLM_FLAGS[flag]} (see --help)", err=True)
+        elif sys.argv[1:2] == ["serve"]:
+            typer.echo("error: there is no `serve`; use `clusterctl up --model MODEL`", err=True)
+        elif message := " ".join(error.format_message().split()):
             typer.echo(f"error: {message} (see --help)", err=True)
         sys.exit(error.exit_code)
     except (UsageError, StartError, RequestError) as error:

@@ -15,9 +15,7 @@ TIME = re.compile(rb'(?:\{"time": ")?(\d{4}-\d\d-\d\dT[\d:.]+Z)')
 class LogReader:
     def __init__(self, folder: Path, source: str | None = None, request: str | None = None) -> None:
         self._folder, self._source = folder, source
-        # An id counts only where it is whole: "r-1" is not in "r-12".
-        wanted = request and re.escape(json.dumps(request)[1:-1]).encode()
-        self._request = re.compile(rb"(?<![A-Za-z0-9])%b(?![A-Za-z0-9])" % wanted) if wanted else None
+        self._request = request and re.sub(r"^(chat)?cmpl-(?=[0-9a-f]{24}$)", "", request)  # as a response has it
         self._files: dict[int, BinaryIO] = {}  # by inode, which a file keeps when it is rotated
 
     def sources(self) -> list[str]:
@@ -32,11 +30,21 @@ class LogReader:
                     if (inode := path.stat().st_ino) not in self._files:
                         self._files[inode] = path.open("rb")
                     present.add(inode)
-        for _, record in heapq.merge(*map(_records, self._files.values()), key=lambda timed: timed[0]):
-            if not self._request or self._request.search(record):
-                yield record
+        merged = heapq.merge(*map(_records, self._files.values()), key=lambda timed: timed[0])
+        records = (record for _, record in merged)
+        yield from _about(self._request, list(records)) if self._request else records
         for inode in self._files.keys() - present:
             self._files.pop(inode).close()
+
+
+def _about(request: str, records: list[bytes]) -> Iterator[bytes]:
+    """`request` may be the client's own label, which only the router's line holds, beside the id."""
+    wanted = re.escape(json.dumps(request)[1:-1]).encode()
+    labelled = re.compile(rb'"id": "([\w-]+)", "label": "%b"' % wanted)
+    ids = {found[1] for record in records if (found := labelled.search(record))}
+    # An id counts only where it is whole: "r-1" is not in "r-12".
+    pattern = re.compile(rb"(?<![A-Za-z0-9])(%b)(?![A-Za-z0-9])" % b"|".join([wanted, *ids]))
+    return filter(pattern.search, records)
 
 
 def _records(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:

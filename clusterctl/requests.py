@@ -25,8 +25,8 @@ CHAT_OPTIONS = (
 
 
 def prompt_request(prompt: Prompt, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
-    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
-        raise RequestError("invalid_request", "a prompt is text or a list of token ids", "prompt")
+    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__") or _holds_texts(prompt):
+        raise RequestError("invalid_request", "a prompt is one text or one list of token ids", "prompt")
     return _request(prompt, params, _given(options))
 
 
@@ -37,6 +37,10 @@ def chat_request(messages: Messages, params: SamplingParams | None, options: Map
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
     template_kwargs = options.pop("chat_template_kwargs", {})
     return _request(Chat(messages, template_kwargs=template_kwargs, **_take(options, CHAT_OPTIONS)), params, options)
+
+
+def _holds_texts(prompt: Prompt) -> bool:
+    return not isinstance(prompt, str) and any(isinstance(item, str) for item in prompt)
 
 
 def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict[str, Any]) -> Request:

@@ -89,7 +89,13 @@ class StateFolder:
     def endpoint(self) -> Endpoint:
         state = self.read()
         if state is None or not state.keeper.find():
-            raise UsageError(f"no cluster named {self.name!r} is running; start one with `{self.command('up')}`")
+            names = sorted(
+                path.parent.name for path in self.path.parent.glob("*/state.json") if path.parent != self.path
+            )
+            others = f", or choose {' or '.join(names)} with --name" if names else ""
+            raise UsageError(
+                f"no cluster named {self.name!r} is running; start one with `{self.command('up')}`{others}"
+            )
         if state.serving is None:
             raise UsageError(f"cluster {self.name!r} is still starting; try again when `up` says that it serves")
         return Endpoint(state.serving.grpc, state.serving.http, self.admin_key_file.read_text(), state.serving.tls_cert)

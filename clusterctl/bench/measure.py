@@ -59,8 +59,8 @@ async def _must_serve(client: LoadClient, request: Request, salt: str) -> Reply:
     reply = await client.send(request, salt)
     if reply.error is not None:
         raise UsageError(
-            f"a trial request failed ({reply.error}); check --url, --model and the lengths, "
-            "and for a server without vLLM's extensions try --prompt-form chat --no-ignore-eos"
+            f"a trial request failed ({reply.error}); check --url, --model, the lengths and --prompt-form, "
+            "and for a server without vLLM's extensions add --no-ignore-eos"
         )
     return reply
 

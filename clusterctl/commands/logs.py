@@ -30,7 +30,10 @@ def logs(
     if worker and worker not in sources:
         raise UsageError(f"there is no log of {worker!r}; choose from {', '.join(sources)}")
     while True:
-        sys.stdout.buffer.writelines(reader.new_records())
+        records = list(reader.new_records())
+        if request and not records and not follow:
+            raise UsageError(f"no log line is about the request {request!r}; give its id or its X-Request-Id")
+        sys.stdout.buffer.writelines(records)
         sys.stdout.buffer.flush()
         if not follow:
             return

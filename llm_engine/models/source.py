@@ -1,5 +1,6 @@
 """Finds a checkpoint's files: in a folder, in the hub's cache, or by downloading them."""
 
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -88,5 +89,5 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
                 return f"{model} is neither a folder nor a hub model; check the name, or set HF_TOKEN if it is private"
             case errors.HFValidationError():
                 return f"{model!r} is neither a folder nor a hub id such as owner/name; check --model"
-    detail = " ".join(str(error.__cause__ or error).split())[:200]
-    return f"cannot download {model} ({detail}); check the network, the disk and HF_HUB_OFFLINE, or give a folder"
+    detail = textwrap.shorten(str(error.__cause__ or error), 200, placeholder=" ...")
+    return f"cannot download {model} ({detail}); check its name, the network, the disk and HF_HUB_OFFLINE"

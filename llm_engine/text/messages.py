@@ -80,7 +80,8 @@ def misshapen(error: msgspec.ValidationError, root: str = "") -> RequestError:
     path = root + place.rpartition("`$")[2].rstrip("`")
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         path += f".{field[2]}"
-        problem = "this parameter is not supported; leave it out" if "unknown" in field[1] else "this is required"
+        remedy = "use structured_outputs" if field[2].startswith("guided_") else "check its spelling, or leave it out"
+        problem = f"this parameter is not supported; {remedy}" if "unknown" in field[1] else "this is required"
     param = path.lstrip(".")[:200]
     return RequestError("invalid_request", f"{param or 'the request'}: {problem[:200]}", param or None)
 

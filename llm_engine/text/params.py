@@ -95,7 +95,7 @@ def _max_tokens(params: SamplingParams, config: EngineConfig, prompt_tokens: int
     if room < 0 or (room == 0 and asked != 0):
         message = (
             f"prompt has {prompt_tokens:,} tokens but the limit is {limit:,}, the answer included; "
-            "shorten it or raise --max-model-len"
+            "shorten it, or raise --max-model-len if the model allows"
         )
         raise RequestError("context_length_exceeded", message, "prompt")
     if asked is None:
@@ -103,7 +103,7 @@ def _max_tokens(params: SamplingParams, config: EngineConfig, prompt_tokens: int
     if asked > room:
         message = (
             f"prompt has {prompt_tokens:,} tokens and max_tokens is {asked:,}, but the limit for both is {limit:,}; "
-            f"lower max_tokens to {room:,} or raise --max-model-len"
+            f"lower max_tokens to {room:,}, or raise --max-model-len if the model allows"
         )
         raise RequestError("context_length_exceeded", message, "max_tokens")
     return asked

@@ -96,7 +96,8 @@ class TextProcessor:
         token_ids = self._encode(prompt, add_special_tokens, limit, param)
         if token_ids is None:
             size = f"{len(prompt):,} {'characters' if isinstance(prompt, str) else 'tokens'}"
-            message = f"prompt has {size} but the limit is {limit:,} tokens; shorten it or raise --max-model-len"
+            remedy = "shorten it, or raise --max-model-len if the model allows"
+            message = f"prompt has {size} but the limit is {limit:,} tokens; {remedy}"
             raise RequestError("context_length_exceeded", message, param)
         if not token_ids:
             raise RequestError("invalid_request", "the prompt is empty; send at least one token", param)

@@ -51,5 +51,7 @@ class _Endpoint:
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    _, error = describe(RequestError("invalid_request", "there is no such route; /openapi.json lists them"))
+    _, error = describe(
+        RequestError("invalid_request", "there is no such route; OpenAI's begin with /v1, and /openapi.json lists all")
+    )
     await Exchange(scope, receive, send).respond(error, 404)

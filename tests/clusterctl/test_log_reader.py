@@ -26,8 +26,13 @@ def test_files_are_merged_by_time_and_a_request_is_picked_by_its_whole_id(tmp_pa
     assert first == "1970-01-01T00:00:01.000Z prefill-0 INFO prefilled r-1\n"
     assert "resumed r-1\n" in second
     assert json.loads(third) == {"time": "1970-01-01T00:00:03.000Z", "source": "router", "id": "r-1", "label": 'é "x"'}
-    assert read(LogReader(tmp_path, request='é "x"')) == [third]
+    assert read(LogReader(tmp_path, request='é "x"')) == [first, second, third]
     assert len(read(LogReader(tmp_path, source="decode-0"))) == 2
+
+
+def test_a_request_is_found_by_the_id_of_its_response(tmp_path):
+    write(tmp_path, "decode-0", 1, f"resumed {'ab' * 12}")
+    assert len(read(LogReader(tmp_path, request=f"chatcmpl-{'ab' * 12}"))) == 1
 
 
 def test_quoted_text_cannot_forge_a_line_or_steer_the_terminal(tmp_path):

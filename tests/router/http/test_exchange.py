@@ -147,6 +147,7 @@ def test_a_refusal_is_one_log_line_without_the_clients_text(scripted, caplog, bo
     ("body", "param", "message"),
     [
         ({"prompt": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens", "not supported"),
+        ({"prompt": "a", "guided_choice": ["b"]}, "guided_choice", "use structured_outputs"),
         ({"prompt": "a", "best_of": 3}, "best_of", "not supported"),
         ({"prompt": "a", "suffix": "z"}, "suffix", "not supported"),
         ({"prompt": "a", "use_beam_search": True}, "use_beam_search", ""),
