@@ -9,7 +9,8 @@ from typing import NoReturn
 import ray
 
 from cluster.gang import Gang
-from cluster.hosts import Hosts, live_nodes
+from cluster.hosts import Hosts
+from cluster.joined_ray import live_nodes
 from cluster.peer import CallError
 from cluster.placement import check_room
 from cluster.resizing import check_sizes, plan_resize

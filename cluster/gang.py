@@ -84,7 +84,7 @@ class Gang:
         """Returns the id of the node. While the group waits, Ray's autoscaler sees it as demand."""
         bundle = {resource: each for resource, each in self._resources.items() if each}
         labels, degree, timeout_s = self._placement.labels, self._degree, self._placement.timeout_s
-        selector = self._hosts.selector() | labels
+        selector = await self._hosts.selector() | labels
         try:
             self._group = group = placement_group(
                 [bundle] * degree, "STRICT_PACK", bundle_label_selector=[selector] * degree

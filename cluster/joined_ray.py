@@ -4,6 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
+from pathlib import Path
+from typing import Any
 
 import ray
 
@@ -56,6 +58,15 @@ class JoinedRay:
         own_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == own_id)
         self._vital["node on this host"] = node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def session_folder(node: dict[str, Any]) -> Path:
+    """Ray's own files on that node, which the host's owner already clears away."""
+    return Path(node["RayletSocketName"]).parents[1]
 
 
 async def _answers(host: str, port: int) -> bool:

@@ -16,6 +16,10 @@ from cluster.logs import start_logging
 from cluster.peer import CallError, Peer
 from cluster.router_service import RouterSetup
 from cluster.status import merge_status
+from cluster.store_proxy import StoreProxy
+from kv_store.connector import Connector
+from kv_store.factory import open_connector
+from kv_store.spec import StoreSpec
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.recent import Recent
 from router.metrics import Metrics
@@ -40,7 +44,12 @@ class SupervisedRouter:
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router")
         logger.info("starting in process %d", os.getpid())
-        self._dispatcher = Dispatcher(setup.config, setup.dispatch, setup.stores, setup.secret, self._lost)
+
+        def connect(spec: StoreSpec) -> Connector:
+            index = setup.stores.index(spec)
+            return StoreProxy(spec, index, self._supervisor) if index in setup.proxied else open_connector(spec)
+
+        self._dispatcher = Dispatcher(setup.config, setup.dispatch, setup.stores, setup.secret, self._lost, connect)
         await self._dispatcher.start()
         self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.model)[0])
         self._fronts = Fronts(

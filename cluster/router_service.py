@@ -28,6 +28,7 @@ class RouterSetup:
     stores: tuple[StoreSpec, ...]
     secret: str = field(repr=False)
     log_folder: str
+    proxied: tuple[int, ...]  # the stores on other hosts, which it reaches through the supervisor
 
 
 class Attachment(NamedTuple):

@@ -105,6 +105,13 @@ def plan_stores(
     return planned
 
 
+def socket_in(folder: Path) -> Path:
+    """Or in a new folder, if that path would be too long for a Unix socket."""
+    if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:
+        folder = Path("/tmp", f"clusterctl-{secrets.token_hex(8)}")  # $TMPDIR can be too long as well
+    return folder / "socket"
+
+
 def _plan_owned(choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int) -> Store:
     if choice.target == "auto" and find_vineyardd() is None:
         size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
@@ -113,15 +120,13 @@ def _plan_owned(choice: StoreChoice, config: EngineConfig, folder: Path, memory_
     size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE)
     if size_bytes > memory_bytes:
         raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
-    if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:
-        folder = Path("/tmp", f"clusterctl-{secrets.token_hex(8)}")  # $TMPDIR can be too long as well
-    socket = folder / "socket"
+    socket = socket_in(folder)
     if choice.target == "valkey":
         spec = replace(_spec(choice, f"valkey://{quote(str(socket))}", size_bytes), owned=True)
         spec = replace(spec, password=secrets.token_hex(32))
-        return Store(spec, folder, valkey_launch(spec, socket))
+        return Store(spec, socket.parent, valkey_launch(spec, socket))
     spec = replace(_spec(choice, f"vineyard://{quote(str(socket))}", size_bytes), owned=True)
-    return Store(spec, folder, vineyard_launch(spec, socket))
+    return Store(spec, socket.parent, vineyard_launch(spec, socket))
 
 
 def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None) -> Store:

@@ -11,7 +11,7 @@ POLL_S = 0.5
 class StoreService(Service):
     def __init__(self, store: Store, start_timeout_s: float) -> None:
         super().__init__(f"the {store.spec.kind} store", start_timeout_s)
-        self.store = store
+        self.store, self.spec = store, store.spec
 
     def describe(self) -> dict[str, object]:
         return {"pid": self.store.pid, "restarts": self.restarts, "last_error": self.last_error}

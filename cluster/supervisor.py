@@ -6,12 +6,14 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from cluster.actors import WorkerSetup
 from cluster.autoscaling import Autoscaler
 from cluster.crew import Crew
-from cluster.hosts import Hosts, live_nodes
-from cluster.joined_ray import JoinedRay
+from cluster.host_stores import HostStore, other_hosts
+from cluster.hosts import Hosts
+from cluster.joined_ray import JoinedRay, live_nodes
 from cluster.peer import CallError, Handlers
 from cluster.planner import resolve_model
 from cluster.ports import reachable_address
@@ -55,15 +57,17 @@ class Supervisor:
         for note in self._config.notes:
             self._note(note)
         await self._start_stores()
-        specs = tuple(service.store.spec for service in self._stores)
+        specs = tuple(tier.spec for tier in self._tiers)
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
-        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, str(settings.log_folder))
+        logs, proxied = str(settings.log_folder), tuple(self._host_stores)
+        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, logs, proxied)
         handlers: Handlers = {
             "describe": self._describe,
             "lost": self._lost,
             "drain": self._drain,
             "drain_node": self._drain_node,
             "scale": self._scale,
+            "store": self._call_store,
         }
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         board = settings.run_folder / "cores"
@@ -111,11 +115,20 @@ class Supervisor:
         await asyncio.gather(*(service.start() for service in self._stores))
         for store in stores:
             self._note(f"Store {store.spec.kind}: {self._capacity(store.spec.capacity_bytes)}")
+        # Router and workers know a tier by its index, so the hosts that can have one are fixed here.
+        nodes = await asyncio.to_thread(other_hosts) if settings.ray_address else []
+        self._tiers: list[StoreService | HostStore] = []
+        for service in self._stores:
+            self._tiers.append(service)
+            if service.spec.owned and service.spec.kind == "vineyard":
+                self._tiers += [HostStore(service.spec, node, self._note, settings.start_timeout_s) for node in nodes]
+        self._host_stores = {index: tier for index, tier in enumerate(self._tiers) if isinstance(tier, HostStore)}
 
     async def _start_workers(self, ray_started: Awaitable[None], setup: WorkerSetup) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        self._crew = Crew(self._settings, Hosts(setup), self._router, self._note)
+        self._hosts = Hosts(setup, self._host_stores)
+        self._crew = Crew(self._settings, self._hosts, self._router, self._note)
         await self._crew.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
         self._note(
@@ -142,8 +155,14 @@ class Supervisor:
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "router": self._router.describe(),
             "workers": [worker.describe() for worker in sorted(self._crew.workers, key=_in_pool_order)],
-            "stores": [store.describe() for store in self._stores],
+            "stores": [
+                {"host": urlsplit(tier.spec.url).hostname or self._hosts.own.address} | tier.describe()
+                for tier in self._tiers
+            ],
         }
+
+    async def _call_store(self, index: int, method: str, arguments: list[Any], timeout_s: float) -> object:
+        return await self._host_stores[index].call(method, arguments, timeout_s)
 
     async def _recent(self) -> Recent | None:
         return await self._router.recent() if self._state == "serving" else None

@@ -69,10 +69,11 @@ def render(status: dict[str, Any]) -> "RenderableType":
             worker["host"] or "",
             " ".join(map(str, worker["pids"])),
         )
-    stores = Table("Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", box=None, pad_edge=False)
+    columns = "Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", "Host"
+    stores = Table(*columns, box=None, pad_edge=False)
     for store in status["stores"]:
         sizes = (f"{store[f'{part}_bytes'] / 2**20:,.0f} MiB" for part in ("leased", "cached", "pinned", "capacity"))
-        stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}")
+        stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}", store["host"])
     parts = [(worker["id"], worker) for worker in status["workers"]]
     parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
     counters = {"queued": status["queued"], **status["counters"]}

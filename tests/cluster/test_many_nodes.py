@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from cluster.store_processes import find_vineyardd
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, wait_until
@@ -37,15 +38,16 @@ def hosts():
     with two_hosts() as (near, far):
         server = ("valkey-server", "--bind", near.address, "--port", 7000, "--protected-mode", "no", "--save", "")
         near.wait_for_output(near.spawn("valkey.log", *server), "valkey.log", "Ready to accept")
+        near.env["RAY_health_check_failure_threshold"] = "2"  # or Ray takes a minute to give a silent node up
         seat = '--resources={"seat": 1, "TPU": 0}'
         near.start_ray("--head", "--labels=side=near", seat, "--include-dashboard=false", f"--temp-dir={near.folder}")
         far.start_ray(f"--address={near.address}:6379", "--labels=side=far", seat)
         yield near, far
 
 
-def up(near, *flags):
+def up(near, *flags, prefill="near"):
     model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always")
-    return ("up", f"--ray-address={near.address}:6379", *model, "--prefill-label=side=near", *flags)
+    return ("up", f"--ray-address={near.address}:6379", *model, f"--prefill-label=side={prefill}", *flags)
 
 
 def tiers(near):
@@ -54,6 +56,15 @@ def tiers(near):
 
 def workers(near):
     return json.loads(near.cli("status", "--json").stdout)["workers"]
+
+
+def store_on(host, near):
+    stores = json.loads(near.cli("status", "--json").stdout)["stores"]
+    return next(store for store in stores if (store["kind"], store["host"]) == ("vineyard", host.address))
+
+
+def hand_over(near, prompt):
+    return json.loads(near.cli("generate", prompt, "--max-tokens=4", "--temperature=0", "--json").stdout)["route"]
 
 
 def wait_for_no_actors(hosts):
@@ -70,6 +81,34 @@ def test_a_layout_whose_workers_share_no_store_is_refused(hosts):
     wait_for_no_actors(hosts)
 
 
+def test_a_pair_on_another_host_hands_over_through_a_vineyard_of_its_own(hosts):
+    near, far = hosts
+    require("vineyard")
+    flags = "--detach", "--store=vineyard?timeout=20", "--decode-label=side=far", "--worker-timeout=60"
+    near.cli(*up(near, *flags, prefill="far"))
+    assert [worker["host"] for worker in workers(near)] == [far.address] * 2
+
+    def check_hand_over(word):
+        route = hand_over(near, f"{word} " * 100)
+        assert route["transferred_tokens"] >= 100
+        assert route["recomputed_tokens"] == 0
+        assert store_on(far, near)["cached_bytes"] > 0
+
+    check_hand_over("hello")
+    assert store_on(near, near)["cached_bytes"] == 0
+    near.cli("cache", "clear")
+    assert store_on(far, near)["cached_bytes"] == 0
+
+    (server,) = far.processes("vineyardd")
+    server.kill()
+    wait_until(lambda: (store := store_on(far, near))["restarts"] and store["pid"] and store["state"] == "ready")
+    check_hand_over("again")
+
+    near.cli("down")
+    wait_for_no_actors(hosts)
+    wait_until(lambda: not far.processes("vineyardd"))
+
+
 def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_running(hosts):
     near, far = hosts
     limits = "--worker-timeout=60", "--placement-timeout=8"
@@ -79,13 +118,14 @@ def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_
     wait_until(lambda: f"{places[far.address]} INFO loading" in near.cli("logs").stdout)
 
     assert far.processes("ray::DecodeWorker")
+    assert bool(far.processes("vineyardd")) == bool(find_vineyardd())
     assert places[far.address] in near.cli("drain", "--node", far.address).stdout
     wait_until(lambda: not far.processes("ray::DecodeWorker"))
     near.cli("scale", "--decode", 1)  # which gives up the replacement that has nowhere to go
     assert "it needs 0.01 CPU" in near.cli("scale", "--decode", 2, check=False).stderr
     assert [(worker["host"], worker["state"]) for worker in workers(near)] == [(near.address, "ready")] * 2
-    route = json.loads(near.cli("generate", "hello", "--max-tokens=4", "--temperature=0", "--json").stdout)["route"]
-    assert route["transferred_tokens"] > 0
+    assert hand_over(near, "hello")["transferred_tokens"] > 0
+    wait_until(lambda: not far.processes("vineyardd"))
 
     near.cli("down")
     wait_for_no_actors(hosts)
@@ -105,6 +145,12 @@ def test_kv_crosses_hosts_a_stream_outlives_its_host_and_losing_the_head_ends_up
     assert (route["decode_worker"], route["transferred_tokens"], route["recomputed_tokens"]) == ("decode-0", 100, 0)
     assert cut[0] == undisturbed[0]
     assert "migration" in [event["kind"] for event in cut[1]["events"]]
+
+    def degraded():
+        return json.loads(near.cli("status", "--json").stdout)["degraded"]
+
+    wait_until(lambda: degraded() == ["decode-0 is being replaced"], 300)  # the lost host's store is no fault
+    near.cli("cache", "clear")
 
     (head,) = near.processes("gcs_server")
     head.kill()
