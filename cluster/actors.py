@@ -1,5 +1,6 @@
 """The Ray actors. Ray starts, places and shows them; requests reach them by the router's own links."""
 
+import gc
 import logging
 import os
 import threading
@@ -75,6 +76,8 @@ class WorkerActor:
         """Returns the port for the router to connect to."""
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
+        self._server.ready_memory()
+        gc.freeze()  # what the imports made lives for ever, and no collection should hold up a step to visit it
         return self._server.start(host)
 
     def become(self, worker_id: str) -> None:

@@ -22,6 +22,10 @@ class CoreShare:
         self.flags = mmap.mmap(-1, BOARD_SLOTS) if board is None else _map_board(board)
         self.set_busy(False)
 
+    @property
+    def any_busy(self) -> bool:
+        return self.flags.find(b"\x01", 0) >= 0
+
     def set_busy(self, busy: bool) -> None:
         self.flags[self.slot] = busy
 

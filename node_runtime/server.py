@@ -21,6 +21,7 @@ from node_runtime.gang.followers import Followers
 from node_runtime.gang.leader import GangModel
 from node_runtime.lane import Job
 from node_runtime.node import Node
+from node_runtime.readying import ready_memory
 from worker_link.stream import accept
 
 logger = logging.getLogger("clusterctl.worker")
@@ -38,7 +39,7 @@ class WorkerServer:
         degree: int = 1,
     ) -> None:
         """With a `degree` above 1 this is rank 0, which must `lead` the others before it starts."""
-        self.id, self._secret = worker_id, secret
+        self.id, self._secret, self._cores = worker_id, secret, cores
         self._connectors = [open_connector(spec) for spec in stores]
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
         self.model = load_model(config, cores) if degree == 1 else GangModel(config, degree, cores, buffers)
@@ -46,6 +47,9 @@ class WorkerServer:
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None
+
+    def ready_memory(self) -> None:
+        ready_memory([self.model.kv, *(each for each in self._connectors if each.spec.owned)], self._cores)
 
     def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
         """Form the gang with the followers that listen on `ports`, by rank. Losing one then ends this process."""

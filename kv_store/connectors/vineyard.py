@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
+
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import MISSING, UNREADABLE, by_count, by_size, wrong_size
 from kv_store.connectors.pool import Pool
@@ -108,6 +110,11 @@ class VineyardConnector(Connector):
     def _borrow(self) -> Iterator[tuple[VineyardConnection, Catalog]]:
         with self._pool.borrow() as server:
             yield server, Catalog(server, self.spec.namespace)
+
+    def memory(self) -> np.ndarray:
+        """The part that chunks will come to fill."""
+        with self._borrow() as (server, _):
+            return server.memory()[: self.spec.capacity_bytes * 9 // 8]
 
     def _allocate(self, server: VineyardConnection, catalog: Catalog, items: dict[int, Item]) -> dict[int, Message]:
         """Blobs for as many items as fit."""

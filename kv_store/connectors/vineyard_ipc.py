@@ -86,6 +86,12 @@ class VineyardConnection:
         start = blob["data_offset"]
         return memoryview(self._memory[blob["store_fd"]])[start : start + blob["data_size"]]
 
+    def memory(self) -> np.ndarray:
+        """All of the server's shared memory, which it hands out only with a blob."""
+        (reply,) = self.call([request("create_buffer", size=1)])
+        self.call([request("drop_buffer", id=reply["created"]["object_id"])])
+        return np.frombuffer(self._memory[reply["created"]["store_fd"]], np.uint8)
+
     def warm_after(self, blob: Message, size_bytes: int) -> None:
         """Has the memory after `blob` made in the background. While the store fills, the next blobs land there.
 

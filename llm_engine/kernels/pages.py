@@ -79,7 +79,7 @@ class Page:
 
 
 class PagedKV:
-    """A `KVPool`. Its memory is committed only as blocks come into use."""
+    """A `KVPool`. Its memory is committed when it is first touched."""
 
     def __init__(self, isa: Instructions, layout: KVLayout, num_blocks: int) -> None:
         if layout.block_size != BLOCK:
@@ -89,10 +89,14 @@ class PagedKV:
         count = layout.group_size * layout.kv_heads
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
         spaced = zeros(NUMPY_TYPES[layout.dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * self.padded_dim)
+        self._memory = spaced
         self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
         # Compile both now, and not in the middle of a hand-off.
         self.read(0, np.empty(0, np.int32), range(0), memoryview(bytearray()))
         self.write(0, np.empty(0, np.int32), range(0), memoryview(b""))
+
+    def memory(self) -> np.ndarray:
+        return self._memory
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
         return bool(self._transfer(group, slots, heads, out, reading=True))
