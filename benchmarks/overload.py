@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import statistics
@@ -66,6 +67,7 @@ async def measure(url: str, seconds: float) -> dict[str, float]:
         "flooded_per_s": flooded,
         "refused": len(flood.refusals_ms),
         "refusal_median_ms": statistics.median(flood.refusals_ms),
+        "refusal_p99_ms": statistics.quantiles(flood.refusals_ms, n=100)[-1],
         "refusal_longest_ms": max(flood.refusals_ms),
     }
     return {name: round(value, 1) for name, value in figures.items()}
@@ -73,8 +75,9 @@ async def measure(url: str, seconds: float) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=45, help="of each of the two loads")
+    parser.add_argument("--seconds", type=float, default=54, help="of each of the two loads")
     seconds = parser.parse_args().seconds
+    gc.disable()  # the client's own pauses would count as the cluster's
     with Cluster(name="overload", grpc_port=0, http_port=0, dashboard_port=0) as cluster:
         print(json.dumps(asyncio.run(measure(cluster.http_url, seconds))))
 
