@@ -13,6 +13,7 @@ __all__ = ["Failure", "KVBuffer"]
 logger = logging.getLogger(__name__)
 
 PAUSE_S = 0.5
+"""After a store has failed it, a buffer fails at once for this long. The router must stay away for as long."""
 
 
 class KVBuffer:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from kv_store.buffer import PAUSE_S
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import Connector, Failure, StoreError
 from kv_store.keys import Chunk
@@ -31,7 +32,7 @@ class Tier:
         self._threads = ThreadPoolExecutor(4, "store")
         self._deleter = asyncio.Lock()
         self._untidy = asyncio.Event()
-        self._closed_until = 0.0
+        self._open_until = 0.0
         self._ledger_stale = True
         self._adopted = False
         self._slow_pings = 0
@@ -49,14 +50,14 @@ class Tier:
             # The store is smaller than the ledger believes, or others have filled it.
             if not self.fault:
                 self.ledger.shed(max(self.ledger.cached_bytes // 4, stored_bytes(chunk.payload_bytes)))
-            self._trip(failure.detail, REFUSAL_PAUSE_S)
+            self._trip(failure.detail, REFUSAL_PAUSE_S, intact=True)
         elif failure.kind == "unavailable":
-            self._trip(failure.detail)
+            self._trip(failure.detail, PAUSE_S)
         self.tidy_soon()
 
     def on_get(self, chunk: Chunk, failure: Failure | None) -> None:
         if failure and failure.kind == "unavailable":
-            self._trip(failure.detail)
+            self._trip(failure.detail, PAUSE_S)
         elif failure:
             self.ledger.forget(chunk.key)
             self._ledger_stale |= self.spec.owned and failure.kind == "missing"  # it may have restarted unnoticed
@@ -103,7 +104,7 @@ class Tier:
             self._slow_pings = self._slow_pings + 1 if loop.time() - start > self.spec.timeout_s / 4 else 0
             if self._slow_pings >= SLOW_PINGS:
                 self._trip(f"a ping takes {loop.time() - start:.1f} s")
-            elif loop.time() >= self._closed_until:
+            elif loop.time() >= self._open_until:
                 await self._recover()
         self.tidy_soon()
 
@@ -158,9 +159,10 @@ class Tier:
             self._trip(str(error))
             raise
 
-    def _trip(self, cause: str, pause_s: float = 0.0) -> None:
+    def _trip(self, cause: str, pause_s: float = 0.0, intact: bool = False) -> None:
+        """Open the breaker for at least `pause_s`. A store that is `intact` still has what the ledger lists."""
         if not self.fault:
             logger.warning("the %s store is not used for now, and requests recompute: %s", self.spec.kind, cause)
-        self.fault, self._ledger_stale = cause, self._ledger_stale or not pause_s
-        self._closed_until = asyncio.get_running_loop().time() + pause_s
+        self.fault, self._ledger_stale = cause, self._ledger_stale or not intact
+        self._open_until = max(self._open_until, asyncio.get_running_loop().time() + pause_s)
         self._on_change()

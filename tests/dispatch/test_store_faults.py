@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from kv_store.connector import StoreError
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from llm_engine.spec.chain import TokenChain
@@ -154,3 +155,17 @@ def test_a_chunk_larger_than_valkey_takes_is_recomputed_and_the_log_names_the_li
     with cluster_and_store("valkey", 64 << 20, ["proto-max-bulk-len 1mb"], model=deep) as (cluster, _):
         assert ask(cluster, new_prompt(70)).route.recomputed_tokens > 0
         wait_until(lambda: "proto-max-bulk-len" in caplog.text)
+
+
+def test_the_breaker_stays_open_until_the_worker_that_saw_the_fault_tries_again(monkeypatch):
+    def fail(*_):
+        raise StoreError("gone for a moment")
+
+    monkeypatch.setattr("router.dispatch.tier.CHECK_INTERVAL_S", 0.01)
+    with cluster_and_store("file") as (cluster, _):
+        prompt = new_prompt(150)
+        with monkeypatch.context() as patch:
+            patch.setattr(FileConnector, "put", fail)
+            assert cluster.generate(new_prompt(150), 4).route.recomputed_tokens == 150
+        wait_for_state(cluster, "ready")
+        assert ask(cluster, prompt).route.transferred_tokens == 150
