@@ -104,7 +104,7 @@ class _Segment:
 
     def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
         self._isa, self._pages, self._tables = isa, pages, tables
-        self._dim = pages.shape[3] // BLOCK
+        self._dim, self._pair = pages.shape[3] // BLOCK, pages.pair
         self.stride = max(BLOCK, isa.attention_tile.vectors * isa.lanes)  # keys in one tile of scores
         self.scores = scratch(np.float32, isa.attention_tile.rows, SEGMENT)
         self.weights = scratch(operand, isa.attention_tile.rows, SEGMENT)
@@ -135,13 +135,13 @@ class _Segment:
 
     def _clean(self, reach: Reach, index: Value, copy: Array) -> None:
         """Use a copy of a page's values with zeros outside the reach: a weight of zero would not silence a NaN."""
-        isa, page = self._isa, Page(self._isa, self._page(self._key_pages, index))
-        lanes = isa.lanes * isa.pair
-        with loop(0, BLOCK, isa.pair) as token:
-            position = lane_numbers(lanes) % isa.pair + (self.origin + index * BLOCK + token).convert("trunc", I32)
+        isa, page = self._isa, Page(self._page(self._key_pages, index))
+        lanes = isa.lanes * self._pair
+        with loop(0, BLOCK, self._pair) as token:
+            position = lane_numbers(lanes) % self._pair + (self.origin + index * BLOCK + token).convert("trunc", I32)
             inside = _between(position, reach.begin, reach.end)
             with loop(0, self._dim, isa.lanes) as dim:
-                Page(isa, copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
+                Page(copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
         self._value_pages[index].store(copy.address)
 
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
@@ -152,8 +152,8 @@ class _Segment:
                 tokens = [start + v * isa.lanes for v in range(vectors)]
                 pages = [self._page(self._key_pages, token // BLOCK) for token in tokens]
                 tile = Tile(isa, rows, vectors)
-                with loop(0, self._dim, isa.pair) as dim:
-                    keys = [Page(isa, page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
+                with loop(0, self._dim, self._pair) as dim:
+                    keys = [Page(page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
                     with when(fetch):
                         for key in keys[:: self._vectors_per_line]:
                             key[VALUES * BLOCK * self._dim].prefetch()
@@ -167,12 +167,12 @@ class _Segment:
             for start, width in spans(self._dim, vectors * isa.lanes):
                 tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
                 with loop(0, self._blocks) as index:
-                    page, coming = Page(isa, self._page(self._value_pages, index)), self._page(self._next_pages, index)
-                    with loop(0, BLOCK, isa.pair) as token:
+                    page, coming = Page(self._page(self._value_pages, index)), self._page(self._next_pages, index)
+                    with loop(0, BLOCK, self._pair) as token:
                         dims = [start + at for at in range(0, width, isa.lanes)]
                         with when(fetch):
                             for dim in dims[:: self._vectors_per_line]:
-                                coming[KEYS, token * self._dim + dim * isa.pair].prefetch()
+                                coming[KEYS, token * self._dim + dim * self._pair].prefetch()
                         tile.step(self.weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
                 tile.store(sums.rows_from(0, start))
 

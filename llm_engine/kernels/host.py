@@ -38,11 +38,6 @@ class Instructions:
         return self.lanes * self.linear_tile.vectors
 
     @property
-    def pair(self) -> int:
-        """How many terms of a sum one instruction takes, and so how many lie side by side in memory."""
-        return 2 if self.dot else 1
-
-    @property
     def operand_dtype(self) -> DType:
         """The type in which activations enter a product."""
         return "bfloat16" if self.dot else "float32"
@@ -52,8 +47,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 VARIANTS = (  # fastest first
     Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
-    Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(6, 4)),
-    Instructions("avx2", _AVX2, 8, TileShape(6, 2), TileShape(6, 2)),
+    Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(12, 2)),
+    Instructions("avx2", _AVX2, 8, TileShape(5, 2), TileShape(5, 2)),
     Instructions("neon", ("neon",), 4, TileShape(5, 4), TileShape(5, 4)),
     Instructions("generic", (), 4, TileShape(4, 2), TileShape(4, 2)),
 )

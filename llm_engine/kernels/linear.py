@@ -28,7 +28,7 @@ def linear(
     """A task is one panel for one block of rows. With an `activation`, half a panel is gate and half is up."""
     most, vectors = isa.linear_tile
     steps, row_count = panels.shape[1], rows.load()
-    blocks = ceil_div(row_count, max(8 * most, BLOCK_BYTES // (steps * isa.pair * source.dtype.itemsize)))
+    blocks = ceil_div(row_count, max(8 * most, BLOCK_BYTES // (steps * panels.pair * source.dtype.itemsize)))
     outputs = isa.panel // 2 if activation else isa.panel
     panel_count = out.shape[1] // outputs
     declare_tasks(task, blocks * panel_count)
@@ -51,7 +51,7 @@ def linear(
             with loop(0, steps) as step:
                 for line in range(lines):
                     ahead.skip_bytes(((index * steps + step) * lines + line) * pace).prefetch()
-                tile.step(left, step * isa.pair, [panels[panel, step, v * isa.lanes] for v in range(vectors)])
+                tile.step(left, step * panels.pair, [panels[panel, step, v * isa.lanes] for v in range(vectors)])
             tile.store(sums)
         with loop(0, height) as row:
             results = [sums[row, start].load(isa.lanes) for start in range(0, isa.panel, isa.lanes)]
@@ -72,4 +72,6 @@ def embed(
     declare_tasks(task, rows.load())
     token = token_ids[task].load()
     with loop(0, panels.shape[1]) as step:
-        out[task, step * isa.pair].store(panels[token // isa.panel, step, token % isa.panel].load(isa.pair) * scale)
+        out[task, step * panels.pair].store(
+            panels[token // isa.panel, step, token % isa.panel].load(panels.pair) * scale
+        )

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES
+from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.kernels.disk import cached_file
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import HUGE_PAGE_BYTES, prefer_huge_pages, round_up
@@ -33,7 +33,7 @@ def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -
     """Read-only arrays by name. Only a first call, which packs them, needs torch."""
     layers = len(config.layout.layer_windows)
     shaping = (spec.weight_prefix, spec.norm_offset, spec.qk_norm, spec.sandwich_norms, spec.tied_embeddings, layers)
-    identity = (config.weights_id, config.weight_dtype, isa.panel, isa.pair, shaping)
+    identity = (config.weights_id, config.weight_dtype, isa.panel, pair_of(NUMPY_TYPES[config.weight_dtype]), shaping)
     shard = f"-{config.shard.rank}of{config.shard.degree}" if config.shard.degree > 1 else ""
     name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}{shard}.v{FORMAT_VERSION}"
     return _map(cached_file(name, lambda file: _write(file, _Packer(isa, config, spec).arrays())))
@@ -96,9 +96,10 @@ class _Packer:
                 for source, part in zip(sources, parts, strict=True)
             ]
             yield f"{name}.bias", self._in_panels([bias[:, None] for bias in biases], gated).reshape(-1)
-        panels = _pad(self._in_panels(parts, gated), 2, isa.pair)
-        pairs = panels.view(f"u{isa.pair * panels.itemsize}").transpose(0, 2, 1)  # moved as one word, for speed
-        yield name, np.ascontiguousarray(pairs).view(panels.dtype).reshape(len(panels), -1, isa.panel, isa.pair)
+        pair = pair_of(parts[0].dtype)
+        panels = _pad(self._in_panels(parts, gated), 2, pair)
+        pairs = panels.view(f"u{pair * panels.itemsize}").transpose(0, 2, 1)  # moved as one word, for speed
+        yield name, np.ascontiguousarray(pairs).view(panels.dtype).reshape(len(panels), -1, isa.panel, pair)
 
     def _in_panels(self, parts: list[np.ndarray], gated: bool) -> np.ndarray:
         """[panels, outputs of a panel, depth]. Gated parts take half of each panel; others follow one another."""

@@ -37,8 +37,8 @@ KEYS, VALUES = 0, 1
 class Page:
     """Addresses within a page, [2, BLOCK * padded head size]. Its loads and stores move bits unchanged."""
 
-    def __init__(self, isa: Instructions, page: Array) -> None:
-        self._page, self._pair, self._dim = page, isa.pair, page.shape[1] // BLOCK
+    def __init__(self, page: Array) -> None:
+        self._page, self._pair, self._dim = page, page.pair, page.shape[1] // BLOCK
 
     def key(self, token: Index, dim: Index) -> Array:
         """`dim` is the first of a pair."""
@@ -133,7 +133,7 @@ def transfer(
             place, offset = pages[slot // BLOCK, layer, first_head + head], slot % BLOCK
             for line in range(0, token_bytes, LINE_BYTES):  # a share of the page that this block gives next
                 place.skip_bytes((BLOCK + offset) * token_bytes + line).prefetch()
-            page = Page(isa, place)
+            page = Page(place)
             key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * dim] for kind in (0, 1))
             for start, width in spans(dim, isa.lanes):
                 if reading:

@@ -59,7 +59,7 @@ def rotate_and_store(
 
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
         position = positions[row].load()
-        page = Page(isa, pages[tables[sequences[row].load(), position // BLOCK].load(), head])
+        page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
         prepare(key, key_norm, row, turned)
         for start, width in spans(dim, isa.lanes):

@@ -28,14 +28,15 @@ class Tile:
         ]
 
     def step(self, left: Array, depth: Index, right: Sequence[Array]) -> None:
-        """Add `left[row, depth] * right[v]` to each sum; with dot products, the next depth's term too."""
+        """Add `left[row, depth] * right[v]` to each sum; where `right` holds pairs, the next depth's term too."""
         lanes = self._isa.lanes
         if not self._isa.dot:
-            columns = [each.load(lanes) for each in right]
-            for row, sums in enumerate(self._sums):
-                spread = left[row, depth].load().spread(lanes)
-                for total, column in zip(sums, columns, strict=True):
-                    total.set(multiply_add(spread, column, total.get()))
+            for term in range(right[0].pair):
+                columns = [each.load_term(lanes, term) for each in right]
+                for row, sums in enumerate(self._sums):
+                    spread = left[row, depth + term].load().spread(lanes)
+                    for total, column in zip(sums, columns, strict=True):
+                        total.set(multiply_add(spread, column, total.get()))
             return
         columns = [each.load_bits(2 * lanes).convert("bitcast", BF16) for each in right]
         for row, sums in enumerate(self._sums):

@@ -29,6 +29,11 @@ LINE_BYTES = 64
 NUMPY_TYPES: dict[str, type] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 
+def pair_of(dtype: np.dtype | type) -> int:
+    """How many terms of a sum lie side by side, in one 32-bit lane, on the right-hand side of a product."""
+    return 2 if dtype == np.uint16 else 1
+
+
 @dataclass(frozen=True)
 class Array:
     """Indexing only moves the pointer, dropping a dimension for each index but the last dimension's."""
@@ -53,6 +58,10 @@ class Array:
         return replace(self, pointer=builder().gep(self.pointer, [constant(count).raw], source_etype=I8))
 
     @property
+    def pair(self) -> int:
+        return pair_of(self.dtype)
+
+    @property
     def address(self) -> Value:
         return Value(builder().ptrtoint(self.pointer, I64))
 
@@ -70,6 +79,13 @@ class Array:
         if self.dtype == np.uint16:
             return from_bfloat16(bits)
         return bits.convert("sext", I64)
+
+    def load_term(self, lanes: int, term: int) -> Value:
+        """One term of each of `lanes` pairs, as float32. From a pair, that takes one instruction instead of two."""
+        if self.pair == 1:
+            return self.load(lanes)
+        words = self.load_bits(2 * lanes).reinterpret(I32, lanes)
+        return (words & 0xFFFF0000 if term else words << 16).convert("bitcast", F32)
 
     def store(self, value: Number) -> None:
         self.store_bits(self.encode(constant(value)))

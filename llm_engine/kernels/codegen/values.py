@@ -140,10 +140,12 @@ def constant(number: Number, lanes: int = 1) -> Value:
 
 
 def vector(scalars: list[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
     raw = ir.VectorType(scalars[0].element, len(scalars))(None)
     for lane, scalar in enumerate(scalars):
         raw = builder().insert_element(raw, scalar.raw, I32(lane))
-    return Value(raw).shuffle(list(range(len(scalars))))
+    return Value(raw)
 
 
 def lane_numbers(lanes: int) -> Value:

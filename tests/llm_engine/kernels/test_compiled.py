@@ -38,6 +38,7 @@ AWKWARD = {
     "attention_bias": True,
 }
 RUNNABLE = [isa for isa in host.VARIANTS if host.host_features() >= set(isa.features)]
+SETUPS = [(isa, dtype) for isa in RUNNABLE for dtype in ("bfloat16", "float32") if dtype == "bfloat16" or not isa.dot]
 NEON = next(isa for isa in host.VARIANTS if isa.name == "neon")
 
 
@@ -48,8 +49,7 @@ def plan(folder, **options):
     return config
 
 
-def awkward_config(isa):
-    dtype = "bfloat16" if isa.dot else "float32"
+def awkward_config(isa, dtype):
     return replace(plan(tiny_checkpoint(dtype="bfloat16", **AWKWARD), dtype=dtype), arithmetic=isa.arithmetic)
 
 
@@ -94,21 +94,21 @@ def test_float16_costs_no_more_than_it_costs_transformers():
     assert_matches_transformers(plan(tiny_checkpoint("qwen2", "float16")))
 
 
-@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize(("isa", "dtype"), SETUPS, ids=lambda each: getattr(each, "name", each))
 class TestEachInstructionSet:
-    def test_awkward_sizes_match_transformers(self, isa):
-        assert_matches_transformers(awkward_config(isa))
+    def test_awkward_sizes_match_transformers(self, isa, dtype):
+        assert_matches_transformers(awkward_config(isa, dtype))
 
-    def test_no_bit_depends_on_chunks_batches_or_threads(self, isa):
-        config = awkward_config(isa)
+    def test_no_bit_depends_on_chunks_batches_or_threads(self, isa, dtype):
+        config = awkward_config(isa, dtype)
         alone = np.concatenate([run(config, [sequence], chunk=len(sequence)) for sequence in SEQUENCES])
         assert np.isfinite(alone).all()
         for chunk, threads in ((1, 2), (7, 3), (16, 1), (129, 5)):
             assert (run(config, chunk=chunk, threads=threads) == alone).all()
 
     @pytest.mark.parametrize("computed", [1, 64, 101, 287])
-    def test_no_bit_changes_in_a_hand_off(self, isa, computed):
-        config, sequences = awkward_config(isa), SEQUENCES[-1:] * 2
+    def test_no_bit_changes_in_a_hand_off(self, isa, dtype, computed):
+        config, sequences = awkward_config(isa, dtype), SEQUENCES[-1:] * 2
         layout, tables, heads = config.layout, Tables(config, 2, 320), range(config.layout.kv_heads)
         with open_model(config) as sender, open_model(config) as receiver:
             whole = sender.forward(tables.batch({0: range(computed + 20)}, sequences))
@@ -141,7 +141,7 @@ def test_a_buffer_of_the_wrong_size_is_refused():
 def test_the_neon_tiles_are_right_and_compile_for_arm(monkeypatch):
     portable = replace(NEON, features=())
     monkeypatch.setattr(host, "VARIANTS", (portable,))
-    config = awkward_config(portable)
+    config = awkward_config(portable, "bfloat16")
     assert_matches_transformers(config)
     with open_model(config) as model:
         kernels = {call.specialisation.kernel: call.specialisation for call in model.program.calls}
