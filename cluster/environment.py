@@ -18,6 +18,7 @@ RAY_SETTINGS = {
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_ROTATION_MAX_BYTES": str(32 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
+    "METRICS_RECORD_INTERVAL_S": "60",  # how often the dashboard weighs its own processes, which stalls a step
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray would run our workers below its own housekeeping

@@ -46,7 +46,8 @@ class RayHead:
         if not is_confined():
             raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
         # ray.init has no argument for its agent's port. With the fixed one, a second Ray's dashboard shows no logs.
-        parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+        # Nor has it one for the log monitor, which polls ten times a second for a driver that takes no logs.
+        parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0, include_log_monitor=False)
         for attempt in range(1, START_ATTEMPTS + 1):
             try:
                 self._init()
