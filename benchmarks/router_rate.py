@@ -8,7 +8,6 @@ protocol but compute nothing, and so always have tokens waiting. Nothing is hand
 
 import argparse
 import asyncio
-import gc
 import json
 import multiprocessing
 import time
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection
 
 import uvloop
 
+from cluster.collector import calm_collector
 from llm_engine.models.plan import plan_engine
 from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.sampling import Output, Token
@@ -98,7 +98,7 @@ async def measure(arguments: argparse.Namespace, pipe: Connection) -> None:
         await dispatcher.attach(f"decode-{index}", "decode", HOST, link_port)
     fronts = Fronts(config, FrontSettings(HOST, 0, 0), dispatcher, admin=None)  # type: ignore[arg-type]
     await fronts.start()
-    gc.freeze()
+    calm_collector()
 
     start_s, start_cpu_s = time.perf_counter(), time.process_time()
     pipe.send(fronts.http_port)

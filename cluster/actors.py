@@ -1,6 +1,5 @@
 """The Ray actors. Ray starts, places and shows them; requests reach them by the router's own links."""
 
-import gc
 import logging
 import os
 import threading
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import ray
 
+from cluster.collector import calm_collector
 from cluster.host_chores import Pid
 from cluster.logs import start_logging
 from kv_store.spec import StoreSpec
@@ -77,7 +77,7 @@ class WorkerActor:
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
         self._server.ready_memory()
-        gc.freeze()  # what the imports made lives for ever, and no collection should hold up a step to visit it
+        calm_collector()
         return self._server.start(host)
 
     def become(self, worker_id: str) -> None:

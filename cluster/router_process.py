@@ -1,7 +1,6 @@
 """The router's process. It imports neither Ray nor torch, and ends with its link to the supervisor."""
 
 import asyncio
-import gc
 import logging
 import os
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 import uvloop
 
+from cluster.collector import calm_collector
 from cluster.logs import start_logging
 from cluster.peer import CallError, Peer
 from cluster.router_service import RouterSetup
@@ -59,7 +59,7 @@ class SupervisedRouter:
 
     async def listen(self) -> None:
         await self._fronts.start()
-        gc.freeze()  # what the imports made lives for ever, and no collection should pause the streams to visit it
+        calm_collector()
 
     async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: list[int]) -> None:
         await self._dispatcher.attach(worker_id, role, host, port, unreachable)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from llm_engine.spec.errors import RequestError
+from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.sampling import Output, Sampling, Token
 
 MAX_UNREAD_TOKENS = 32_768
@@ -64,7 +64,7 @@ class Generation:
         self._on_stop, self._on_close = on_stop, on_close
         self._open = set(range(job.n))
         self._unread: deque[Output] = deque()
-        self._error: RequestError | None = None
+        self._error: tuple[ErrorCode, str, str | None] | None = None  # not the exception, whose frames hold this
         self._changed = asyncio.Event()
 
     def __enter__(self) -> Self:
@@ -84,7 +84,7 @@ class Generation:
                     self._open.remove(output.sample)
                 return output
             if self._error:
-                raise self._error
+                raise RequestError(*self._error)
             self._changed.clear()
             await self._changed.wait()
         raise StopAsyncIteration
@@ -97,6 +97,8 @@ class Generation:
 
     def close(self) -> None:
         self._on_close()
+        # Without these cycles, the request is freed at once and not by the garbage collector.
+        self._on_stop, self._on_close = lambda _: None, lambda: None
 
     @property
     def backed_up(self) -> bool:
@@ -107,5 +109,5 @@ class Generation:
         self._changed.set()
 
     def fail(self, error: RequestError) -> None:
-        self._error = error
+        self._error = error.code, error.message, error.param
         self._changed.set()

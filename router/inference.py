@@ -82,6 +82,10 @@ class Inference:
             message = f"the model {name!r:.200} is not served here; ask for {self.model_names[0]!r}"
             raise RequestError("model_not_found", message, "model")
 
+    def check_room(self) -> None:
+        """Lets a front refuse a request without reading it."""
+        self._dispatcher.check_room()
+
     async def start(
         self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
     ) -> Reply:

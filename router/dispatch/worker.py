@@ -154,6 +154,8 @@ class Leg:
             self.worker.emptied.set()
         self.wake()
         self._on_close()
+        # Without these cycles, the request is freed at once and not by the garbage collector.
+        self._on_message, self.on_output = lambda *_: None, lambda *_: None
 
     def _on_published(self, moved: list[m.Moved]) -> None:
         self.unpublished.difference_update(move.transfer for move in moved)

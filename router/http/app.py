@@ -45,6 +45,8 @@ class _Endpoint:
             await self._handler(exchange)
             return
         with logging_refusal(exchange.label):
+            if operation.generates:
+                self._inference.check_room()
             body = parse_body(await exchange.read_body(), operation.body)
             self._inference.check_model(body.model)
         await exchange.until_hang_up(partial(self._handler, exchange, body))

@@ -52,6 +52,7 @@ class Exchange:
         finally:
             answering.cancel()
             listening.cancel()
+            del answering  # its error's traceback holds this frame
 
     async def respond(self, body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
         response = Response(_encode(body), status, {**self.headers, **(headers or {})}, "application/json")

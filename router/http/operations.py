@@ -20,6 +20,10 @@ class Operation:
     def method(self) -> str:
         return "POST" if self.body else "GET"
 
+    @property
+    def generates(self) -> bool:
+        return self.event is not None
+
 
 OPERATIONS = (
     Operation(

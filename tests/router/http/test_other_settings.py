@@ -1,5 +1,6 @@
 """Real workers under settings that the shared clusters do not have."""
 
+import gc
 import json
 from typing import Literal
 
@@ -7,10 +8,12 @@ import openai
 import pydantic
 import pytest
 
+from router.dispatch.trip import Trip
+from router.http.exchange import Exchange
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.doc_examples import run_examples
 from tests.support.fronts import running_fronts
-from tests.support.local_cluster import LocalCluster
+from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 from tests.support.text_models import HERMES_TEMPLATE
 
 
@@ -68,3 +71,27 @@ def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_ha
             assert served.http.get("/ready").status_code == 200
         cluster.wait_until_at_rest()
         assert served.http.post("/v1/completions", json={"prompt": "hello"}).status_code == 200
+
+
+def test_requests_that_are_answered_cancelled_or_refused_leave_nothing_for_the_garbage_collector():
+    def left():
+        return [each for each in gc.get_objects() if type(each) in (Trip, Exchange)]
+
+    body = {"prompt": random_prompt(60), "ignore_eos": True}
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    try:
+        with (
+            LocalCluster(tiny_checkpoint(), max_num_seqs=1, max_queued=0) as cluster,
+            running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        ):
+            assert served.http.post("/v1/completions", json=body | {"max_tokens": 8}).status_code == 200
+            cluster.wait_until_at_rest()
+            with served.http.stream("POST", "/v1/completions", json=body | {"max_tokens": 1900, "stream": True}):
+                assert served.http.post("/v1/completions", json=body).status_code == 429
+                assert left()
+            wait_until(lambda: not left())
+    finally:
+        gc.enable()
+        gc.unfreeze()
