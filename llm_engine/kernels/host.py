@@ -63,6 +63,15 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
+def memory_streams() -> int:
+    """How many pages of weights a thread should fetch side by side. It changes no result.
+
+    An Intel core's prefetcher runs only a little way ahead in each page, so one page at a time leaves memory idle.
+    """
+    features = host_features()
+    return 8 if "avx2" in features and "sse4a" not in features else 1  # only AMD has SSE4a
+
+
 def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16") -> str:
     """Names the fastest instructions that this host has for an engine of `dtype`."""
     all_bfloat16 = dtype == weight_dtype == "bfloat16"

@@ -7,7 +7,7 @@ import numpy as np
 from llm_engine.cores import CoreShare
 from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
 from llm_engine.kernels.codegen.jit import Call
-from llm_engine.kernels.host import instructions_for
+from llm_engine.kernels.host import instructions_for, memory_streams
 from llm_engine.kernels.linear import embed, linear
 from llm_engine.kernels.memory import matrix, round_up, zeros
 from llm_engine.kernels.norm import add_norm
@@ -141,4 +141,5 @@ class CompiledDecoder:
 
     def _linear(self, rows: Rows, name: str, source: np.ndarray, out: np.ndarray, **ending: object) -> Call:
         panels, bias = self._weights[name], self._weights.get(f"{name}.bias")
-        return Call(linear, self._isa, rows=rows.count, source=source, panels=panels, bias=bias, out=out, **ending)
+        arrays = {"rows": rows.count, "source": source, "panels": panels, "bias": bias, "out": out}
+        return Call(linear, self._isa, **arrays, streams=memory_streams(), **ending)
