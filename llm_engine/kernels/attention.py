@@ -25,7 +25,7 @@ from llm_engine.kernels.codegen.values import (
 )
 from llm_engine.kernels.functions import LOG2_E, exp2, reduce, tanh
 from llm_engine.kernels.host import Instructions
-from llm_engine.kernels.pages import BLOCK, KEYS, VALUES, Page
+from llm_engine.kernels.pages import BLOCK, Page
 from llm_engine.kernels.tile import Tile, row_tiles
 
 SEGMENT = 256
@@ -120,6 +120,7 @@ class _Segment:
             self._key_pages[index].store(address)
             self._value_pages[index].store(address)
             self._next_pages[index].store(self._find(following, index))
+        self._fetch_page, self._fetch_offset = Variable(0), Variable(0)
         with when(reach.begin % BLOCK > 0):
             self._clean(reach, constant(0), self._edges[0])
         with when(reach.end % BLOCK > 0):
@@ -145,7 +146,6 @@ class _Segment:
         self._value_pages[index].store(copy.address)
 
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
-        """With `fetch`, the same pages' values are brought from memory meanwhile."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             with loop(0, self.width, vectors * isa.lanes) as start:
@@ -155,30 +155,36 @@ class _Segment:
                 with loop(0, self._dim, self._pair) as dim:
                     keys = [Page(page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
                     with when(fetch):
-                        for key in keys[:: self._vectors_per_line]:
-                            key[VALUES * BLOCK * self._dim].prefetch()
+                        self._fetch(vectors)
                     tile.step(queries, dim, keys)
                 tile.store(self.scores.rows_from(0, start))
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
-        """With `fetch`, the keys that this thread will most likely score next are brought meanwhile."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             for start, width in spans(self._dim, vectors * isa.lanes):
                 tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
                 with loop(0, self._blocks) as index:
-                    page, coming = Page(self._page(self._value_pages, index)), self._page(self._next_pages, index)
+                    page = Page(self._page(self._value_pages, index))
                     with loop(0, BLOCK, self._pair) as token:
                         dims = [start + at for at in range(0, width, isa.lanes)]
                         with when(fetch):
-                            for dim in dims[:: self._vectors_per_line]:
-                                coming[KEYS, token * self._dim + dim * self._pair].prefetch()
+                            self._fetch(len(dims))
                         tile.step(self.weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
                 tile.store(sums.rows_from(0, start))
 
-    @property
-    def _vectors_per_line(self) -> int:
-        return min(LINE_BYTES // self._pages.dtype.itemsize, BLOCK) // self._isa.lanes
+    def _fetch(self, vectors: int) -> None:
+        """Bring as much of the following segment from memory as one step reads of this one.
+
+        The pages take turns, because several streams come faster than one.
+        """
+        size_bytes = vectors * self._isa.lanes * self._pair * self._pages.dtype.itemsize
+        page, offset = self._fetch_page.get(), self._fetch_offset.get()
+        for line in range(0, size_bytes, LINE_BYTES):
+            self._page(self._next_pages, page).skip_bytes(offset + line).prefetch()
+        last = page + 1 >= self._blocks
+        self._fetch_page.set(select(last, 0, page + 1))
+        self._fetch_offset.set(select(last, offset + size_bytes, offset))
 
 
 class _Softmax:
