@@ -1,10 +1,14 @@
 """The clusters that the tests share. A test must leave them as it found them: serving, and at rest."""
 
 import os
+import signal
 
 import pytest
 
 from tests.support.clusters import TestCluster
+
+# A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
