@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import httpx
 import uvloop
 
+from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from router.generation import Generation, Output
 from router.server import Fronts, FrontSettings
@@ -35,8 +36,11 @@ class ScriptedDispatcher:
         self.jobs.append(job)
         self.open[job.id] = generation
         for count, step in enumerate(self.script, 1):
-            if isinstance(step, Exception):
+            if isinstance(step, RequestError):
                 generation.fail(step)
+                break
+            if isinstance(step, Output):  # as it stands, however wrong
+                generation.push(step)
                 break
             token = step if isinstance(step, Token) else Token(step)
             finish_reason = job.sampling.finish_reason(token.id, count)

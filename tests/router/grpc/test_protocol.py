@@ -21,6 +21,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from clusterctl import Client, RequestError, SamplingParams, UsageError
 from clusterctl.replies import Route
 from llm_engine.spec.errors import ErrorCode, StartError
+from llm_engine.spec.sampling import Output, Token
 from llm_engine.text.limits import MAX_BODY_BYTES
 from router import generation
 from router.grpc.calls import STATUS_CODES
@@ -200,7 +201,8 @@ def test_overload_says_when_to_retry(served, channel):
 
 
 @pytest.mark.parametrize(
-    ("error", "code"), [(RequestError("non_finite_logits", "NaN"), "non_finite_logits"), (KeyError(), "internal_error")]
+    ("error", "code"),
+    [(RequestError("non_finite_logits", "NaN"), "non_finite_logits"), (Output(99, Token(102), None), "internal_error")],
 )
 def test_a_failure_in_mid_stream_comes_after_the_tokens_before_it(served, client, error, code):
     served.dispatcher.script = [100, 101, error]
