@@ -5,7 +5,7 @@ Run it as `python -m benchmarks.hybrid`.
 
 import json
 
-from llm_engine.scheduler import Scheduler
+from llm_engine.core.scheduler import Scheduler
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import DEFAULT_MODEL
 from tests.support.checkpoints import hybrid_checkpoint

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from clusterctl import Cluster
-from clusterctl.admin_client import AdminClient
+from clusterctl.sdk.admin_client import AdminClient
 
 RUNS = 3
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from router.dispatch.meters import BOUNDS_S, Meters
-from router.dispatch.policy import Demand, Load, Policy
-from router.dispatch.recent import TICK_S, Window
 from router.planner import Objectives, Planner
+from router.routing.policy import Demand, Load, Policy
 from router.settings import DispatchSettings, Role
+from router.stats.meters import BOUNDS_S, Meters
+from router.stats.recent import TICK_S, Window
 
 TOKEN_BUDGET, SEATS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
 MEASURED_PROMPT = 1560

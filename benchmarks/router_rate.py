@@ -15,12 +15,12 @@ from multiprocessing.connection import Connection
 
 import uvloop
 
-from cluster.collector import calm_collector
-from llm_engine.models.plan import plan_engine
+from cluster.process.garbage_collection import calm_collector
+from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.sampling import Output, Token
-from llm_engine.text.tokenizer import prepare_tokenizer
-from router.dispatch.dispatcher import Dispatcher
+from router.requests.dispatcher import Dispatcher
 from router.server import Fronts, FrontSettings
 from router.settings import DispatchSettings
 from worker_link import messages as m

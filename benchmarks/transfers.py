@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from clusterctl import Cluster
-from clusterctl.admin_client import AdminClient
+from clusterctl.sdk.admin_client import AdminClient
 
 RUNS = 5
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cluster.placement import Placement
+from cluster.runtime.placement import Placement
 from llm_engine.spec.config import EngineOptions
 from router.front_settings import FrontSettings
 from router.planner import Objectives

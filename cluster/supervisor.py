@@ -8,28 +8,28 @@ from dataclasses import replace
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from cluster.actors import WorkerSetup
-from cluster.autoscaling import Autoscaler
-from cluster.crew import Crew
-from cluster.host_stores import HostStore, other_hosts
-from cluster.hosts import Hosts
-from cluster.joined_ray import JoinedRay, live_nodes
-from cluster.peer import CallError, Handlers
-from cluster.planner import resolve_model
-from cluster.ports import reachable_address
-from cluster.ray_head import RayHead
-from cluster.ray_metrics import export_url, mirror_metrics
-from cluster.router_service import RouterService, RouterSetup
-from cluster.service import Service, first_of
+from cluster.hosts.registry import Hosts
+from cluster.hosts.stores import HostStore, other_hosts
+from cluster.model_setup import resolve_model
+from cluster.process.peer import CallError, Handlers
+from cluster.process.ports import reachable_address
+from cluster.process.service import Service, first_of
+from cluster.router_host.service import RouterService, RouterSetup
+from cluster.runtime.actors import WorkerSetup
+from cluster.runtime.joined_ray import JoinedRay, live_nodes
+from cluster.runtime.ray_head import RayHead
+from cluster.runtime.ray_metrics import export_url, mirror_metrics
 from cluster.settings import ClusterSettings
-from cluster.store_servers import plan_stores
-from cluster.stores import StoreService
-from cluster.workers import Worker
-from llm_engine.cores import CoreShare
+from cluster.stores.servers import plan_stores
+from cluster.stores.service import StoreService
+from cluster.workers.autoscaling import Autoscaler
+from cluster.workers.pools import WorkerPools
+from cluster.workers.worker import Worker
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
-from router.dispatch.recent import Recent
 from router.settings import Role
+from router.stats.recent import Recent
 
 
 class Supervisor:
@@ -84,9 +84,9 @@ class Supervisor:
     async def serve(self, stop: Awaitable[object]) -> None:
         """Returns after an orderly stop. Parts that die meanwhile still come back, for the streams that are left."""
         services: list[Service] = [self._router, *self._stores]
-        chores = [self._ray_lost(), mirror_metrics(self._router.metrics), self._crew.watch()]
+        chores = [self._ray_lost(), mirror_metrics(self._router.metrics), self._pools.watch()]
         if objectives := self._settings.objectives:
-            chores.append(Autoscaler(objectives, self._crew, self._recent, self._note).run())
+            chores.append(Autoscaler(objectives, self._pools, self._recent, self._note).run())
         await first_of(self._stop_after(stop), *chores, *(part.keep_running(self._note) for part in services))
 
     async def _ranks_of_a_host(self, ray_started: Awaitable[None]) -> int:
@@ -128,8 +128,8 @@ class Supervisor:
         self._progress("Starting Ray and the router")
         await ray_started
         self._hosts = Hosts(setup, self._host_stores)
-        self._crew = Crew(self._settings, self._hosts, self._router, self._note)
-        await self._crew.start(self._progress)
+        self._pools = WorkerPools(self._settings, self._hosts, self._router, self._note)
+        await self._pools.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
         self._note(
             f"Each worker's pool: {self._capacity(pool_bytes)}; a request may have {setup.config.max_model_len:,}"
@@ -154,7 +154,7 @@ class Supervisor:
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "router": self._router.describe(),
-            "workers": [worker.describe() for worker in sorted(self._crew.workers, key=_in_pool_order)],
+            "workers": [worker.describe() for worker in sorted(self._pools.workers, key=_in_pool_order)],
             "stores": [
                 {"host": urlsplit(tier.spec.url).hostname or self._hosts.own.address} | tier.describe()
                 for tier in self._tiers
@@ -168,21 +168,21 @@ class Supervisor:
         return await self._router.recent() if self._state == "serving" else None
 
     async def _drain(self, worker_id: str) -> None:
-        if not (worker := self._crew.find(worker_id)):
-            names = ", ".join(worker.name for worker in self._crew.workers)
+        if not (worker := self._pools.find(worker_id)):
+            names = ", ".join(worker.name for worker in self._pools.workers)
             raise CallError(f"there is no worker {worker_id!r}; choose from {names}")
         await worker.drain()
 
     async def _drain_node(self, node: str) -> list[str]:
-        return await self._crew.drain_node(node)
+        return await self._pools.drain_node(node)
 
     async def _scale(self, prefill: int | None, decode: int | None) -> dict[Role, int]:
         if self._state != "serving":
             raise CallError("the cluster is stopping")
-        return await self._crew.scale(prefill, decode)
+        return await self._pools.scale(prefill, decode)
 
     async def _lost(self, worker_id: str, cause: str) -> None:
-        if worker := self._crew.find(worker_id):
+        if worker := self._pools.find(worker_id):
             worker.dismiss(cause)
 
 

@@ -4,30 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from clusterctl.async_client import AsyncClient as AsyncClient
-    from clusterctl.client import Client as Client
     from clusterctl.errors import UsageError as UsageError
-    from clusterctl.llm import LLM as LLM
-    from clusterctl.local_cluster import Cluster as Cluster
-    from clusterctl.replies import Delta as Delta
-    from clusterctl.replies import Reply as Reply
+    from clusterctl.sdk.async_client import AsyncClient as AsyncClient
+    from clusterctl.sdk.client import Client as Client
+    from clusterctl.sdk.llm import LLM as LLM
+    from clusterctl.sdk.local_cluster import Cluster as Cluster
+    from clusterctl.sdk.replies import Delta as Delta
+    from clusterctl.sdk.replies import Reply as Reply
+    from llm_engine.frontend.request import SamplingParams as SamplingParams
+    from llm_engine.frontend.request import StructuredOutputs as StructuredOutputs
     from llm_engine.spec.errors import RequestError as RequestError
     from llm_engine.spec.errors import StartError as StartError
-    from llm_engine.text.request import SamplingParams as SamplingParams
-    from llm_engine.text.request import StructuredOutputs as StructuredOutputs
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    "AsyncClient": "clusterctl.async_client",
-    "Client": "clusterctl.client",
-    "Cluster": "clusterctl.local_cluster",
-    "Delta": "clusterctl.replies",
-    "LLM": "clusterctl.llm",
-    "Reply": "clusterctl.replies",
+    "AsyncClient": "clusterctl.sdk.async_client",
+    "Client": "clusterctl.sdk.client",
+    "Cluster": "clusterctl.sdk.local_cluster",
+    "Delta": "clusterctl.sdk.replies",
+    "LLM": "clusterctl.sdk.llm",
+    "Reply": "clusterctl.sdk.replies",
     "RequestError": "llm_engine.spec.errors",
-    "SamplingParams": "llm_engine.text.request",
+    "SamplingParams": "llm_engine.frontend.request",
     "StartError": "llm_engine.spec.errors",
-    "StructuredOutputs": "llm_engine.text.request",
+    "StructuredOutputs": "llm_engine.frontend.request",
     "UsageError": "clusterctl.errors",
 }
 __all__ = list(_HOMES)

@@ -1,16 +1,16 @@
 """Resumes samples from their tokens so far and streams the rest. KV that did not arrive is recomputed."""
 
-from llm_engine.sequence import Hold
+from llm_engine.core.sequence import Hold
+from llm_engine.core.step import Outcome
 from llm_engine.spec.sampling import Output
-from llm_engine.step import Outcome
-from node_runtime.lane import Job, Lane
+from node_runtime.worker_request import Job, WorkerRequest
 from worker_link.messages import Resume
 
 
 class DecodeJob(Job):
     starts_with = Resume
 
-    def __init__(self, lane: Lane, message: Resume) -> None:
+    def __init__(self, lane: WorkerRequest, message: Resume) -> None:
         super().__init__(lane, message)
         self._samples = message.samples
 

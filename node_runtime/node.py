@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Sequence
 
 from kv_store.buffer import KVBuffer
-from llm_engine.cores import CoreShare
-from llm_engine.runner import Runner
-from llm_engine.scheduler import Scheduler
+from llm_engine.core.runner import Runner
+from llm_engine.core.scheduler import Scheduler
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.config import EngineConfig
-from node_runtime.lane import Job, Lane
-from node_runtime.mover import Mover
+from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
+from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 from worker_link.stream import Link
 
@@ -30,10 +30,10 @@ class Node:
         self.scheduler = Scheduler(config)
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(self.scheduler, runner, cores, self._send, self._flush)
-        self._mover = Mover(buffers, self._steps)
+        self._kv_transfer = KVTransferManager(buffers, self._steps)
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, WorkerRequest] = {}
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
         self._outbox: list[m.ToRouter] = []
         self._flush_due = False
@@ -48,7 +48,7 @@ class Node:
                     self._flush()
         finally:
             self._drop_link()
-            self._mover.close()
+            self._kv_transfer.close()
 
     async def serve(self, link: Link[m.ToWorker, m.ToRouter]) -> None:
         """Serve one router. Its requests end with its link, or when another router takes its place."""
@@ -71,7 +71,9 @@ class Node:
         if isinstance(message, m.ClearCache):
             self._pool.clear_index()
         elif isinstance(message, m.Open):
-            self._lanes[message.lane] = Lane(message, self._steps, self._mover, self._send, self._fingerprint)
+            self._lanes[message.lane] = WorkerRequest(
+                message, self._steps, self._kv_transfer, self._send, self._fingerprint
+            )
         elif isinstance(message, m.Release):
             self._lanes.pop(message.lane).close()
         elif job := self._jobs.get(type(message)):

@@ -13,15 +13,15 @@ from typing import NoReturn
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
-from llm_engine.cores import CoreShare
-from llm_engine.models.loader import load_model
-from llm_engine.runner import Runner
+from llm_engine.core.loader import load_model
+from llm_engine.core.runner import Runner
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
-from node_runtime.gang.followers import Followers
-from node_runtime.gang.leader import GangModel
-from node_runtime.lane import Job
 from node_runtime.node import Node
-from node_runtime.readying import ready_memory
+from node_runtime.prefault import prefault
+from node_runtime.tp.followers import Followers
+from node_runtime.tp.leader import TPModel
+from node_runtime.worker_request import Job
 from worker_link.stream import accept
 
 logger = logging.getLogger("clusterctl.worker")
@@ -42,18 +42,18 @@ class WorkerServer:
         self.id, self._secret, self._cores = worker_id, secret, cores
         self._connectors = [open_connector(spec) for spec in stores]
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
-        self.model = load_model(config, cores) if degree == 1 else GangModel(config, degree, cores, buffers)
+        self.model = load_model(config, cores) if degree == 1 else TPModel(config, degree, cores, buffers)
         self.node = Node(config, Runner(config, self.model), buffers, cores, jobs)
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None
 
-    def ready_memory(self) -> None:
-        ready_memory([self.model.kv, *(each for each in self._connectors if each.spec.owned)], self._cores)
+    def prefault(self) -> None:
+        prefault([self.model.kv, *(each for each in self._connectors if each.spec.owned)], self._cores)
 
     def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
         """Form the gang with the followers that listen on `ports`, by rank. Losing one then ends this process."""
-        assert isinstance(self.model, GangModel)
+        assert isinstance(self.model, TPModel)
         self.model.form(Followers(ports, self._secret, silence_s, self._abandon), folder)
 
     def _abandon(self, cause: str) -> NoReturn:

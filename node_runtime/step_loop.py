@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from llm_engine.cores import CoreShare
-from llm_engine.runner import Runner
-from llm_engine.scheduler import Scheduler
-from llm_engine.sequence import Hold, Sequence
+from llm_engine.core.runner import Runner
+from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.sequence import Hold, Sequence
+from llm_engine.core.step import Outcome, Step
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.sampling import Output
-from llm_engine.step import Outcome, Step
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
 

@@ -2,16 +2,16 @@
 
 from bisect import bisect_right
 
-from llm_engine.sequence import Hold, Sequence
-from llm_engine.step import Outcome
-from node_runtime.lane import Job, Lane
+from llm_engine.core.sequence import Hold, Sequence
+from llm_engine.core.step import Outcome
+from node_runtime.worker_request import Job, WorkerRequest
 from worker_link.messages import Prefill, Prefilled
 
 
 class PrefillJob(Job):
     starts_with = Prefill
 
-    def __init__(self, lane: Lane, message: Prefill) -> None:
+    def __init__(self, lane: WorkerRequest, message: Prefill) -> None:
         super().__init__(lane, message)
         self._message = message
         self._unpublished = sorted(message.publish, key=lambda transfer: transfer.chunk.roi.end)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import ceil, inf
 from typing import NamedTuple
 
-from router.dispatch.recent import SATURATED, WINDOW_S, Recent, find_bottleneck
 from router.settings import Role
+from router.stats.recent import SATURATED, WINDOW_S, Recent, find_bottleneck
 
 SETTLE_S = WINDOW_S + 2
 """After a change, until the measurements are all of the new sizes."""

@@ -9,10 +9,10 @@ from router.admin import Admin
 from router.front_settings import FrontSettings
 from router.grpc.server import GrpcFront
 from router.http.server import HttpFront
-from router.inference import Inference
+from router.requests.inference import Inference
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 __all__ = ["FrontSettings", "Fronts"]
 

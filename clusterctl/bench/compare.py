@@ -14,7 +14,7 @@ from clusterctl.bench.measure import Plan, measure
 from clusterctl.bench.results import Recommendation, Result
 from clusterctl.bench.search import PRECISION
 from clusterctl.errors import UsageError
-from clusterctl.local_cluster import Cluster
+from clusterctl.sdk.local_cluster import Cluster
 from llm_engine.spec.errors import StartError
 
 TOKEN_BUDGETS = (32, 128, 512)

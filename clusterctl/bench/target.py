@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from clusterctl.bench.client import Server
 from clusterctl.errors import UsageError
-from clusterctl.state import locate
+from clusterctl.launch.state import locate
 
 KEY_VARIABLE = "CLUSTERCTL_BENCH_KEY"  # its own, so that a cluster's keys never go to another server
 
@@ -28,7 +28,7 @@ def cluster_server(name: str, address: str | None, model: str | None) -> Server:
     endpoint = locate(name, address)
     url = endpoint.http
     if url is None:
-        from clusterctl.admin_client import AdminClient
+        from clusterctl.sdk.admin_client import AdminClient
 
         with AdminClient(endpoint) as admin:
             own = urlsplit(admin.status()["endpoints"]["http"])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 if TYPE_CHECKING:
-    from clusterctl.replies import Delta
+    from clusterctl.sdk.replies import Delta
 
 
 def _flag(text: str) -> Any:

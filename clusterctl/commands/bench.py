@@ -10,7 +10,7 @@ import typer
 from clusterctl.bench.workloads import Workload, synthetic
 from clusterctl.commands.options import Address, Name
 from clusterctl.errors import UsageError
-from clusterctl.state import DEFAULT_NAME
+from clusterctl.launch.state import DEFAULT_NAME
 
 DEFAULT_REQUESTS = 60
 DEFAULT_CONCURRENCY = 8

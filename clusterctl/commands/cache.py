@@ -10,14 +10,14 @@ from clusterctl.commands.answers import CacheSalt
 from clusterctl.commands.options import Address, Name
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
-from clusterctl.requests import chat_request
-from clusterctl.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.sdk.requests import chat_request
+from llm_engine.frontend.request import Request
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
-from llm_engine.text.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl.admin_client import PrefixAction
+    from clusterctl.sdk.admin_client import PrefixAction
 
 cache = typer.Typer(no_args_is_help=True, help="Inspect and control the cluster's prefix cache.")
 
@@ -61,7 +61,7 @@ def stats(
     from rich.console import Console
     from rich.table import Table
 
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     with AdminClient(locate(name, address)) as admin:
         found = admin.cache_stats()
@@ -107,7 +107,7 @@ def unpin(
 @cache.command()
 def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """Forget every cached prefix, in the workers and in each tier, and every pin."""
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     with AdminClient(locate(name, address)) as admin:
         admin.clear_cache()
@@ -117,7 +117,7 @@ def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
 def _apply(
     action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, name: str, address: str | None
 ) -> None:
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     text, endpoint = read_prompt(file), locate(name, address)
     past = {"warm": "warmed", "pin": "pinned", "unpin": "unpinned"}[action]

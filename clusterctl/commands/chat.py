@@ -9,7 +9,7 @@ from typing import cast
 from clusterctl.commands import answers
 from clusterctl.commands.options import Address, Name
 from clusterctl.errors import UsageError
-from clusterctl.state import DEFAULT_NAME
+from clusterctl.launch.state import DEFAULT_NAME
 from llm_engine.spec.errors import RequestError
 
 HELP = "/reset starts over, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
@@ -30,8 +30,8 @@ def chat(
     address: Address = None,
 ) -> None:
     """Talk with the model, a line for each turn."""
-    from clusterctl.client import Client
-    from llm_engine.text.request import SamplingParams
+    from clusterctl.sdk.client import Client
+    from llm_engine.frontend.request import SamplingParams
 
     params = SamplingParams(
         max_tokens=max_tokens,

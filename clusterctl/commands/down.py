@@ -5,8 +5,8 @@ from contextlib import suppress
 import psutil
 
 from clusterctl.commands.options import Name
-from clusterctl.processes import kill_descendants, wait_for_end
-from clusterctl.state import DEFAULT_NAME, StateFolder
+from clusterctl.launch.processes import kill_descendants, wait_for_end
+from clusterctl.launch.state import DEFAULT_NAME, StateFolder
 
 
 def down(name: Name = DEFAULT_NAME) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from clusterctl.commands.options import Address, Name
 from clusterctl.errors import UsageError
-from clusterctl.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME, locate
 
 
 def drain(
@@ -18,7 +18,7 @@ def drain(
     address: Address = None,
 ) -> None:
     """Move a worker's requests to the others, with their KV, and replace it."""
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     if (worker is None) == (node is None):
         raise UsageError("name either a worker or a --node")

@@ -11,7 +11,7 @@ from clusterctl.commands import answers
 from clusterctl.commands.options import Address, Name
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
-from clusterctl.state import DEFAULT_NAME
+from clusterctl.launch.state import DEFAULT_NAME
 
 
 def generate(
@@ -34,9 +34,9 @@ def generate(
     address: Address = None,
 ) -> None:
     """Stream the answer to a prompt. It is sent as a chat turn if the model has a chat template."""
-    from clusterctl.client import Client
-    from clusterctl.replies import join_deltas
-    from llm_engine.text.request import SamplingParams
+    from clusterctl.sdk.client import Client
+    from clusterctl.sdk.replies import join_deltas
+    from llm_engine.frontend.request import SamplingParams
 
     if logprobs is not None and not as_json:
         raise UsageError("logprobs are printed only as JSON; add --json")

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from clusterctl.commands.log_reader import LogReader
 from clusterctl.commands.options import Name
 from clusterctl.errors import UsageError
-from clusterctl.log_reader import LogReader
-from clusterctl.state import DEFAULT_NAME, StateFolder
+from clusterctl.launch.state import DEFAULT_NAME, StateFolder
 
 FOLLOW_EVERY_S = 0.25
 

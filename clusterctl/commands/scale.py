@@ -6,7 +6,7 @@ import typer
 
 from clusterctl.commands.options import Address, Name
 from clusterctl.errors import UsageError
-from clusterctl.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME, locate
 
 
 def scale(
@@ -16,7 +16,7 @@ def scale(
     address: Address = None,
 ) -> None:
     """Change the sizes of the pools, while they serve."""
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     if prefill is None and decode is None:
         raise UsageError("give --prefill, --decode or both")

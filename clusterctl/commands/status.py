@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clusterctl.commands.options import Address, Name
-from clusterctl.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME, locate
 from llm_engine.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def status(
     """Show the pools, the bottleneck, queues, memory, stores and counters."""
     from rich.console import Console
 
-    from clusterctl.admin_client import AdminClient
+    from clusterctl.sdk.admin_client import AdminClient
 
     console = Console(markup=False, highlight=False, emoji=False)
     with AdminClient(locate(name, address)) as admin:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 import typer
 from msgspec.structs import FieldInfo, fields
 
-from clusterctl.order import Event, Order
-from clusterctl.state import Serving, StateFolder
-from clusterctl.up_options import UpOptions, choices
+from clusterctl.launch.options import UpOptions, choices
+from clusterctl.launch.spec import Event, LaunchSpec
+from clusterctl.launch.state import Serving, StateFolder
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,10 +32,10 @@ def up(
     """Start a cluster."""
     from rich.console import Console
 
-    from clusterctl.configuration import make_order
-    from clusterctl.launch import Launch
+    from clusterctl.launch.config import make_launch_spec
+    from clusterctl.launch.launcher import Launch
 
-    order = make_order({name: value for name, value in flags.items() if value not in (None, [])}, config)
+    order = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     interrupts: list[int] = []
 
@@ -81,7 +81,7 @@ def _show_start(events: Iterator[Event], console: "Console") -> str | None:
     return None
 
 
-def _welcome(order: Order, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:
+def _welcome(order: LaunchSpec, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:
     question = "Why is the sky blue?"
     body = json.dumps({"model": model, "prompt": question, "max_tokens": 32})
     key = (

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from llm_engine.cores import CoreShare
 from llm_engine.kernels.host import instructions_for
 from llm_engine.kernels.memory import zeros
 from llm_engine.kernels.step import Step
 from llm_engine.kernels.threads import Program, Team
 from llm_engine.models.base import Batch
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 
 

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from llm_engine.attention.base import Attention
-from llm_engine.cores import CoreShare
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import Backend, EngineConfig
 
 _BACKENDS: dict[Backend, str] = {

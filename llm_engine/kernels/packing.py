@@ -12,11 +12,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from llm_engine.checkpoint.weights import Weights
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.kernels.disk import cached_file
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import HUGE_PAGE_BYTES, prefer_huge_pages, round_up
-from llm_engine.models.weights import Weights
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.layout import DType
 

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from llm_engine.cores import BOARD_SLOTS, CoreShare
 from llm_engine.kernels.codegen.arrays import Array
 from llm_engine.kernels.codegen.flow import Repeat, Variable, loop, when
 from llm_engine.kernels.codegen.jit import SIGNATURE, Call
@@ -36,6 +35,7 @@ from llm_engine.kernels.codegen.values import (
 )
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import zeros
+from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
 
 SPINS = 4000
 """How often a waiting thread looks before it sleeps: some 100 microseconds, about what a sleep costs."""

@@ -20,9 +20,9 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from llm_engine.cores import CoreShare
-from llm_engine.models.checkpoint import read_json
+from llm_engine.checkpoint.files import read_json
 from llm_engine.models.torch_model import TorchModel
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType

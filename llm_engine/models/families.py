@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
-from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.facts import AttentionShape
-from llm_engine.models.weights import Weights
+from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.checkpoint.weights import Weights
+from llm_engine.planning.facts import AttentionShape
 from llm_engine.spec.config import DecoderSpec, Rotary
 from llm_engine.spec.errors import StartError
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from llm_engine.attention.base import Attention
 from llm_engine.attention.registry import open_attention
-from llm_engine.cores import CoreShare
 from llm_engine.models.base import Batch, KVPool, Logits
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 
 

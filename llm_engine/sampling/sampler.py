@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from llm_engine.frontend.matcher import GrammarCompiler, Matcher
 from llm_engine.sampling.draw import draw, uniform
 from llm_engine.sampling.logprobs import non_finite_error, scored_token
 from llm_engine.sampling.penalties import MAX_SCORE, Penalties
@@ -18,7 +19,6 @@ from llm_engine.sampling.selection import Floats, Indexes
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token
-from llm_engine.text.matcher import GrammarCompiler, Matcher
 
 
 @dataclass(slots=True)

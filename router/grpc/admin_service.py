@@ -17,10 +17,10 @@ from router.admin import Admin
 from router.grpc.calls import guarded
 from router.grpc.prefixes import stable_prefix
 from router.grpc.requests import read_prompt
-from router.inference import Inference
+from router.requests.inference import Inference
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 T = TypeVar("T")
 

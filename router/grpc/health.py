@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 INFERENCE = "clusterctl.v1.Inference"
 ADMIN = "clusterctl.v1.Admin"

@@ -8,14 +8,14 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
 from grpc.aio import ServicerContext
 
+from llm_engine.frontend.limits import MAX_LABEL_CHARS
+from llm_engine.frontend.result import Delta
 from llm_engine.spec.sampling import Token
-from llm_engine.text.limits import MAX_LABEL_CHARS
-from llm_engine.text.result import Delta
 from router.access import Access
 from router.grpc.calls import guarded, metadata
 from router.grpc.requests import read_prompt, read_request
-from router.inference import Inference, logging_refusal
-from router.reply import Reply
+from router.requests.inference import Inference, logging_refusal
+from router.requests.reply import Reply
 
 
 class InferenceService(InferenceServicer):

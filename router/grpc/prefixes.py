@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import takewhile
 
-from llm_engine.text.processor import TextProcessor
-from llm_engine.text.request import Chat, Prompt, Request, SamplingParams
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams
 
 # What follows a text can change its last tokens: a line end joins a full stop, a letter joins a word.
 ENDINGS = ("\n\na", " b", "c")

@@ -6,9 +6,9 @@ from typing import Any
 from clusterctl_api.v1 import inference_pb2 as pb
 from google.protobuf.message import Message
 
+from llm_engine.frontend import limits
+from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
-from llm_engine.text import limits
-from llm_engine.text.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
 
 
 def read_request(request: pb.GenerateRequest) -> Request:

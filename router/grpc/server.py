@@ -9,18 +9,18 @@ from clusterctl_api.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import StartError
-from llm_engine.text.limits import MAX_BODY_BYTES
 from router.access import Access
 from router.admin import Admin
 from router.front_settings import FrontSettings
 from router.grpc.admin_service import AdminService
 from router.grpc.health import ADMIN, INFERENCE, HealthService
 from router.grpc.inference_service import InferenceService
-from router.inference import Inference
+from router.requests.inference import Inference
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
 OPTIONS = (

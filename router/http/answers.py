@@ -7,12 +7,12 @@ from typing import Generic, TypeVar
 
 from msgspec import UNSET, UnsetType
 
+from llm_engine.frontend.result import Choice, Delta
+from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.spec.sampling import Token
-from llm_engine.text.result import Choice, Delta
-from llm_engine.text.tokenizer import Tokenizer
 from router.http import responses
 from router.http.requests import GenerateBody, StreamOptions
-from router.reply import Reply
+from router.requests.reply import Reply
 
 G = TypeVar("G", bound=GenerateBody)
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI writes this

@@ -12,7 +12,7 @@ from router.http.exchange import Exchange
 from router.http.handlers import Handlers
 from router.http.operations import OPERATIONS, Operation
 from router.http.requests import parse_body
-from router.inference import Inference, logging_refusal
+from router.requests.inference import Inference, logging_refusal
 
 
 def build_app(handlers: Handlers, inference: Inference, access: Access) -> ASGIApp:

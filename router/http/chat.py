@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import UNSET
 
-from llm_engine.text.result import Choice, Delta, ToolCallDelta
+from llm_engine.frontend.result import Choice, Delta, ToolCallDelta
 from router.http.answers import AnswerWriter, finite
 from router.http.requests import ChatRequest
 from router.http.responses import (

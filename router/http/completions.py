@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 
+from llm_engine.frontend.result import Choice, Delta
 from llm_engine.spec.sampling import Token
-from llm_engine.text.result import Choice, Delta
 from router.http.answers import AnswerWriter, finite
 from router.http.requests import CompletionRequest
 from router.http.responses import Completion, CompletionChoice, CompletionLogprobs

@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llm_engine.frontend.limits import MAX_BODY_BYTES, MAX_LABEL_CHARS
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.limits import MAX_BODY_BYTES, MAX_LABEL_CHARS
 from router.http.errors import HEADERS, describe
 
 BODY_TIMEOUT_S = 60.0

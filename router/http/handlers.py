@@ -12,11 +12,11 @@ from router.http.completions import CompletionWriter
 from router.http.exchange import Exchange
 from router.http.openapi import openapi_document
 from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from router.inference import Inference, logging_refusal
-from router.metrics import CONTENT_TYPE, Metrics
+from router.requests.inference import Inference, logging_refusal
+from router.stats.metrics import CONTENT_TYPE, Metrics
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 
 class Handlers:

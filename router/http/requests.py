@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta, Struct
 
+from llm_engine.frontend import limits
+from llm_engine.frontend.messages import Message, Tool, ToolChoice, misshapen
+from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
-from llm_engine.text import limits
-from llm_engine.text.messages import Message, Tool, ToolChoice, misshapen
-from llm_engine.text.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
 
 B = TypeVar("B", bound="Body")
 Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from llm_engine.frontend.result import Finish
 from llm_engine.spec.errors import ErrorCode
-from llm_engine.text.result import Finish
-from router.generation import Route
+from router.requests.generation import Route
 
 
 class PromptTokensDetails(Struct):

@@ -14,10 +14,10 @@ from router.access import Access
 from router.front_settings import FrontSettings
 from router.http.app import build_app
 from router.http.handlers import Handlers
-from router.inference import Inference
+from router.requests.inference import Inference
 
 if TYPE_CHECKING:
-    from router.dispatch.dispatcher import Dispatcher
+    from router.requests.dispatcher import Dispatcher
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 60.0

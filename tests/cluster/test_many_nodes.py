@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cluster.store_processes import find_vineyardd
+from cluster.stores.processes import find_vineyardd
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, wait_until
@@ -18,7 +18,7 @@ CUT_IN_MID_STREAM = f"""
 import json, subprocess
 from dataclasses import asdict
 from clusterctl import Client
-from clusterctl.replies import join_deltas
+from clusterctl.sdk.replies import join_deltas
 
 long = dict(max_tokens=1900, temperature=1.0, seed=7, ignore_eos=True)
 with Client() as client, subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE) as ip:

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from cluster.placement import check_room, worker_resources
-from cluster.ports import PortClaims, is_loopback, reachable_address
+from cluster.process.ports import PortClaims, is_loopback, reachable_address
+from cluster.runtime.placement import check_room, worker_resources
 from llm_engine.spec.errors import StartError
 
 

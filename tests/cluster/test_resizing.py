@@ -8,13 +8,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.autoscaling import Autoscaler
-from cluster.resizing import check_sizes, plan_resize
-from clusterctl.configuration import make_order
+from cluster.workers.autoscaling import Autoscaler
+from cluster.workers.resizing import check_sizes, plan_resize
 from clusterctl.errors import UsageError
+from clusterctl.launch.config import make_launch_spec
 from llm_engine.spec.errors import StartError
-from router.dispatch.recent import PoolLoad, Recent
 from router.planner import Objectives
+from router.stats.recent import PoolLoad, Recent
 
 POOLS = st.fixed_dictionaries({"prefill": st.integers(0, 5), "decode": st.integers(1, 5)})
 
@@ -51,13 +51,13 @@ def test_scaling_by_hand_keeps_to_the_planners_bounds():
 )
 def test_flags_that_contradict_each_other_are_refused(flags, cause):
     with pytest.raises(UsageError, match=cause):
-        make_order(flags)
+        make_launch_spec(flags)
 
 
 def test_the_kuberay_example_holds_a_config_that_up_accepts(tmp_path):
     config, rays, _ = yaml.safe_load_all((Path(__file__).parents[2] / "deploy" / "kuberay.yaml").read_text())
     (tmp_path / "up.yaml").write_text(config["data"]["up.yaml"])
-    options = make_order({}, tmp_path / "up.yaml").options
+    options = make_launch_spec({}, tmp_path / "up.yaml").options
     assert options.max_workers == rays["spec"]["workerGroupSpecs"][0]["maxReplicas"]
 
 
@@ -76,11 +76,11 @@ def test_a_plan_waits_for_a_steady_cluster_and_one_that_fails_is_only_noted():
         for now_s in seconds:
             await scaler.step(now_s)
 
-    crew = SimpleNamespace(steady=False, scale=scale)
-    scaler = Autoscaler(Objectives(1.0, None, 2, 3), crew, measure, notes.append)
+    pools = SimpleNamespace(steady=False, scale=scale)
+    scaler = Autoscaler(Objectives(1.0, None, 2, 3), pools, measure, notes.append)
     asyncio.run(run(range(60)))
     assert asked == []
-    crew.steady = True
+    pools.steady = True
     asyncio.run(run(range(60, 80)))
     assert asked == [(2, 1)]
     assert "there is no memory" in notes[-1]

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from clusterctl.processes import has_ended
+from clusterctl.launch.processes import has_ended
 from llm_engine.spec.errors import RequestError
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint

@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
-from cluster import backoff
-from cluster.peer import CallError, Peer, PeerGoneError
-from cluster.service import Service, first_of
+from cluster.process import backoff
+from cluster.process.peer import CallError, Peer, PeerGoneError
+from cluster.process.service import Service, first_of
 from llm_engine.spec.errors import StartError
 
 

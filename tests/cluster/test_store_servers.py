@@ -9,7 +9,7 @@ import msgspec
 import psutil
 import pytest
 
-from cluster.store_servers import plan_stores
+from cluster.stores.servers import plan_stores
 from kv_store import StoreSpec
 from kv_store.urls import parse_size
 from llm_engine.spec.errors import StartError
@@ -22,7 +22,7 @@ LAUNCHER = """
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Stub
-from cluster.store_servers import plan_stores
+from cluster.stores.servers import plan_stores
 config = Stub(layout=Stub(token_bytes=512), max_model_len=2048)
 (store,) = plan_stores([sys.argv[1]], None, config, Path(sys.argv[2]), None)
 store.start()
@@ -145,9 +145,9 @@ def test_each_tier_has_its_own_options_and_password():
 
 def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
     require("vineyard")
-    monkeypatch.setattr("cluster.store_servers.free_memory_bytes", lambda: 1 << 30)
+    monkeypatch.setattr("cluster.stores.servers.free_memory_bytes", lambda: 1 << 30)
     assert plan("vineyard")[0].spec.capacity_bytes == 65_536 * CONFIG.layout.token_bytes
-    monkeypatch.setattr("cluster.store_servers.free_memory_bytes", lambda: 40 << 20)
+    monkeypatch.setattr("cluster.stores.servers.free_memory_bytes", lambda: 40 << 20)
     assert plan("vineyard")[0].spec.capacity_bytes == 10 << 20
     with pytest.raises(StartError, match="41 MiB, but 40 MiB is free"):
         plan("vineyard?size=41MiB")

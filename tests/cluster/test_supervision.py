@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from clusterctl import Client, RequestError
-from clusterctl.admin_client import AdminClient
-from clusterctl.processes import has_ended
-from clusterctl.state import StateFolder
+from clusterctl.launch.processes import has_ended
+from clusterctl.launch.state import StateFolder
+from clusterctl.sdk.admin_client import AdminClient
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import Foreground, command_of, wait_until
@@ -110,7 +110,12 @@ def test_up_and_status_describe_the_cluster(up):
 
 
 def test_only_rays_housekeeping_runs_at_low_priority_and_nothing_has_loaded_torch(up):
-    ours = [up.process("prefill-0"), up.process("decode-0"), up.find("router_process"), up.find("clusterctl.supervise")]
+    ours = [
+        up.process("prefill-0"),
+        up.process("decode-0"),
+        up.find("router_process"),
+        up.find("clusterctl.launch.supervise"),
+    ]
     assert {process.nice() for process in ours} == {psutil.Process().nice()}
     assert up.find("dashboard.py").nice() == up.find("ray::DashboardAgent").nice() == 10
     assert not up.find("ray::IDLE")
@@ -143,7 +148,7 @@ def test_keys_open_what_they_should_and_show_nowhere(up):
     run_folder = Path(json.loads((up.folder / "state.json").read_text())["run_folder"])
     files = [up.folder / "state.json", *up.folder.glob("logs/*"), *run_folder.glob("ray/session_latest/logs/*.*")]
     shown = [up.output, json.dumps(up.admin.status()), *(path.read_text(errors="replace") for path in files)]
-    shown += [*map(command_of, up.processes()), str(up.find("clusterctl.supervise").environ())]
+    shown += [*map(command_of, up.processes()), str(up.find("clusterctl.launch.supervise").environ())]
     token = (up.folder / "dashboard.token").read_text()
     for secret in (API_KEY, SECOND_API_KEY, ADMIN_KEY, up.endpoint.admin_key, token, "private question"):
         assert not [text for text in shown if secret in text]

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import fields
 
 from clusterctl import Cluster, UsageError
-from clusterctl.configuration import make_order
-from clusterctl.up_options import UpOptions
+from clusterctl.launch.config import make_launch_spec
+from clusterctl.launch.options import UpOptions
 from llm_engine.spec.config import EngineOptions
 from router.settings import DispatchSettings
 from tests.support.clusters import run_cli
@@ -18,7 +18,7 @@ CLEAN = "version: 1\ndecode: 2\nrevision: 1e10\nstore: [vineyard, 'file:///kv']\
 def options_of(tmp_path, content, **flags):
     path = tmp_path / "cluster.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return make_order(flags, path).options
+    return make_launch_spec(flags, path).options
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
     options = options_of(tmp_path, "model: model", api_key_file=Path("keys"))
     assert (options.model, options.api_key_file) == (str(tmp_path / "model"), str(tmp_path / "elsewhere" / "keys"))
     assert options.served_model_name == ("model", options.model)
-    assert make_order({"model": "someone/model"}).options.model == "someone/model"
+    assert make_launch_spec({"model": "someone/model"}).options.model == "someone/model"
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_a_signal_during_loading_ends_everything(tmp_path, number, once_there_is
         assert "Traceback" not in up.output
 
 
-@pytest.mark.parametrize("victim", ["clusterctl.keeper", "clusterctl.supervise"])
+@pytest.mark.parametrize("victim", ["clusterctl.launch.reaper", "clusterctl.launch.supervise"])
 def test_the_keeper_and_the_supervisor_each_clear_up_after_the_other(tmp_path, victim):
     with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
         up.wait_for(lambda: up.find("gcs_server"))
@@ -102,7 +102,7 @@ def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
         assert sum(command_of(process).split(" ")[0].endswith("gcs_server") for process in up.processes()) == 1
         endpoints = json.loads(up.cli("status", "--json").stdout)["endpoints"]
         assert "is running already" in up.cli("up", check=False).stderr
-        assert up.find("raylet") and up.find("DecodeWorker") and up.find("cluster.router_process")
+        assert up.find("raylet") and up.find("DecodeWorker") and up.find("cluster.router_host.router_process")
         up.launcher.kill()
         up.assert_nothing_left()
 

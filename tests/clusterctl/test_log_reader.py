@@ -2,8 +2,8 @@ import json
 import logging
 import sys
 
-from cluster.logs import REQUEST_LOGGER, LineFormatter
-from clusterctl.log_reader import LogReader
+from cluster.process.logs import REQUEST_LOGGER, LineFormatter
+from clusterctl.commands.log_reader import LogReader
 
 
 def write(folder, source, time_s, message, logger="engine", exc_info=None):

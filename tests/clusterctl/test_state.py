@@ -8,8 +8,8 @@ import pytest
 
 from clusterctl import UsageError
 from clusterctl.commands.down import down
-from clusterctl.processes import ProcessId
-from clusterctl.state import Serving, State, StateFolder, locate
+from clusterctl.launch.processes import ProcessId
+from clusterctl.launch.state import Serving, State, StateFolder, locate
 
 
 @pytest.fixture
@@ -62,5 +62,5 @@ def test_the_commands_and_cluster_import_nothing_slow_or_shadowable():
     imported = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "clusterctl.launch" in imported
+    assert "clusterctl.launch.launcher" in imported
     assert not {"router", "cluster", "ray", "torch", "numpy", "grpc", "pydantic"} & set(imported)

@@ -161,7 +161,7 @@ def test_the_breaker_stays_open_until_the_worker_that_saw_the_fault_tries_again(
     def fail(*_):
         raise StoreError("gone for a moment")
 
-    monkeypatch.setattr("router.dispatch.tier.CHECK_INTERVAL_S", 0.01)
+    monkeypatch.setattr("router.kv.tier.CHECK_INTERVAL_S", 0.01)
     with cluster_and_store("file") as (cluster, _):
         prompt = new_prompt(150)
         with monkeypatch.context() as patch:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from llm_engine.cores import BOARD_SLOTS, CoreShare, quota_cores
+from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare, quota_cores
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, files, cores):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_default_threads_follow_the_affinity():
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-    report = "from llm_engine.cores import CoreShare; print(CoreShare().threads)"
+    report = "from llm_engine.parallel.cores import CoreShare; print(CoreShare().threads)"
     assert subprocess.check_output([sys.executable, "-c", f"{pin}; {report}"], text=True) == "1\n"
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from llm_engine.cache.allocator import Allocator
-from llm_engine.runner import Runner
-from llm_engine.scheduler import Scheduler
-from llm_engine.sequence import Origin
+from llm_engine.core.runner import Runner
+from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.sequence import Origin
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.sampling import Sampling

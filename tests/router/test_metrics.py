@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
-from router.generation import Job
+from router.requests.generation import Job
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import wait_until
 from tests.support.fronts import http_client, running_fronts

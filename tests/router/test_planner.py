@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
-from router.dispatch.meters import Durations, Meters
-from router.dispatch.policy import Load
-from router.dispatch.recent import PoolLoad, Recent, Window, find_bottleneck
 from router.planner import SETTLE_S, SHRINK_AFTER_S, Objectives, Planner
+from router.routing.policy import Load
+from router.stats.meters import Durations, Meters
+from router.stats.recent import PoolLoad, Recent, Window, find_bottleneck
 
 STEP_S = 0.01
 

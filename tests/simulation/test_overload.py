@@ -7,7 +7,7 @@ import pytest
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
-from router.generation import Job
+from router.requests.generation import Job
 from tests.simulation.world import World
 from tests.support.fake_model import fake_config
 
@@ -70,7 +70,7 @@ def test_every_wait_has_a_deadline():
 
 
 def test_a_client_that_never_reads_costs_bounded_memory_and_delays_nobody(monkeypatch):
-    monkeypatch.setattr("router.generation.MAX_UNREAD_TOKENS", 50)
+    monkeypatch.setattr("router.requests.generation.MAX_UNREAD_TOKENS", 50)
 
     async def story(world):
         unread = world.dispatcher.submit(job("asleep", 600))

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from llm_engine.spec.sampling import Sampling
-from router.generation import Job
+from router.requests.generation import Job
 from tests.simulation.world import POISON, World
 
 

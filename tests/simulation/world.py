@@ -10,14 +10,14 @@ from unittest.mock import patch
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
 from kv_store.buffer import KVBuffer
-from llm_engine.cores import CoreShare
-from llm_engine.runner import Runner
+from llm_engine.core.runner import Runner
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
-from router.dispatch.dispatcher import Dispatcher
-from router.generation import Job
+from router.requests.dispatcher import Dispatcher
+from router.requests.generation import Job
 from router.settings import DispatchSettings
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
@@ -143,11 +143,11 @@ class World:
         await self.dispatcher.idle()
         await asyncio.sleep(15)
         assert not self.problems, self.problems
-        assert sorted(self.dispatcher.fleet.workers) == sorted(self.names)
+        assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
-        for load in self.dispatcher.fleet.workers.values():
+        for load in self.dispatcher.registry.workers.values():
             assert (load.requests, load.streams, load.queued_tokens) == (0, 0, 0)
             assert (load.free_seats, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
         for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
@@ -191,7 +191,7 @@ class World:
         running = asyncio.create_task(live())
         running.add_done_callback(lambda _: ends[1].close())
         self.workers[name] = SimpleNamespace(node=node, ends=ends, running=running)
-        self.dispatcher.fleet.add(name, name.split("-")[0], ends[0], self.unreachable[name])
+        self.dispatcher.registry.add(name, name.split("-")[0], ends[0], self.unreachable[name])
 
     def _on_lost(self, name, cause):
         if "could not be handled" in cause:
@@ -222,7 +222,7 @@ class World:
             lambda: for_a_while(lambda down: setattr(store, "down", down)),
             lambda: for_a_while(lambda full: setattr(store, "full", full)),
             lambda: (
-                name in self.dispatcher.fleet.workers
+                name in self.dispatcher.registry.workers
                 and self.dispatcher.reassign(name, name, chance.choice(["prefill", "decode"]))
             ),
             damage,
@@ -232,7 +232,7 @@ class World:
         ]
 
     async def drain(self, name):
-        if (worker := self.dispatcher.fleet.workers.get(name)) and not worker.draining:
+        if (worker := self.dispatcher.registry.workers.get(name)) and not worker.draining:
             await self.dispatcher.drain(name)
             if worker.lost == "it was drained":
                 self._start_worker(name)

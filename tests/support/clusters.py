@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 
 from clusterctl import Cluster
-from clusterctl.processes import has_ended
+from clusterctl.launch.processes import has_ended
 
 FREE_PORTS = {"grpc_port": 0, "http_port": 0, "dashboard_port": 0}
 FREE_PORT_FLAGS = ("--grpc-port=0", "--http-port=0", "--dashboard-port=0")

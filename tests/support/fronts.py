@@ -11,7 +11,7 @@ import uvloop
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
-from router.generation import Generation, Output
+from router.requests.generation import Generation, Output
 from router.server import Fronts, FrontSettings
 
 

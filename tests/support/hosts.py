@@ -19,7 +19,7 @@ APART = ("--net", "--pid", "--fork", "--kill-child", "--mount-proc")
 INIT = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
 RAY_START = """
 import os, pathlib, sys
-from cluster.environment import confine
+from cluster.runtime.environment import confine
 confine(pathlib.Path(sys.argv[1]), None)
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
 os.execv(sys.executable, [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *sys.argv[2:]])

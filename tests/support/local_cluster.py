@@ -19,17 +19,17 @@ from contextlib import ExitStack
 from dataclasses import fields
 
 from decode_node.job import DecodeJob
-from llm_engine.cores import CoreShare
-from llm_engine.models.loader import prepare_model
-from llm_engine.models.plan import plan_engine
-from llm_engine.models.sharding import shard_config
+from llm_engine.core.loader import prepare_model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.sampling import Sampling
-from node_runtime.gang.follower import Follower
 from node_runtime.server import WorkerServer
+from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
-from router.dispatch.dispatcher import Dispatcher
-from router.generation import Job
+from router.requests.dispatcher import Dispatcher
+from router.requests.generation import Job
 from router.settings import DispatchSettings
 from tests.support.stores import running_store
 
@@ -182,5 +182,5 @@ class LocalCluster:
         self.wait_until_at_rest()
         for name in list(self.workers):
             self.kill(name)
-            wait_until(lambda name=name: name not in self.dispatcher.fleet.workers)
+            wait_until(lambda name=name: name not in self.dispatcher.registry.workers)
             self.start_worker(name)

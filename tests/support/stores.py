@@ -22,8 +22,8 @@ import psutil
 import pytest
 import valkey
 
-from cluster.store_processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
-from cluster.store_servers import Store
+from cluster.stores.processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
+from cluster.stores.servers import Store
 from kv_store import Item, StoreSpec
 from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector

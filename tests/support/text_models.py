@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from llm_engine.models.plan import plan_engine
+from llm_engine.frontend.result import Choice
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.sampling import Token
-from llm_engine.text.result import Choice
 from tests.support.checkpoints import SMOLLM2
 
 # ChatML with tools and, unless `enable_thinking` is false, reasoning.

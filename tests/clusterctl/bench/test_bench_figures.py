@@ -11,7 +11,7 @@ from clusterctl.bench.results import Goodput, Load, Objectives, Result, Spread
 from clusterctl.bench.search import goodput, next_rate
 from clusterctl.bench.statistics import meets, record_of, spread, summarize
 from clusterctl.bench.workloads import synthetic
-from clusterctl.configuration import make_order
+from clusterctl.launch.config import make_launch_spec
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 FAILED = Reply(100, 50, [100.001, 100.002], ended_s=100.5, error="HTTP 429: busy")
@@ -84,7 +84,7 @@ def test_every_split_and_colocated_budget_is_tried_and_is_valid_for_up():
         *[(mode, prefill, 3 - prefill) for mode in ("always", "auto") for prefill in (1, 2)],
         *[("never", 0, decode, budget) for decode in (1, 3) for budget in (32, 512)],
     ]
-    assert [make_order(layout.options).options.decode for layout in tried] == [layout.decode for layout in tried]
+    assert [make_launch_spec(layout.options).options.decode for layout in tried] == [layout.decode for layout in tried]
     assert tried[-1].flags == "--disaggregate never --prefill 0 --decode 1 --token-budget 512"
 
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from llm_engine.attention.registry import open_attention
-from llm_engine.cores import CoreShare
 from llm_engine.kernels.host import host_arithmetic
-from llm_engine.models.plan import plan_engine
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.layout import KVLayout, Roi
 from tests.support.checkpoints import tiny_checkpoint

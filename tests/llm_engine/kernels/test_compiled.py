@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llm_engine.cores import CoreShare
 from llm_engine.kernels import host
 from llm_engine.kernels.codegen.jit import compile_object
-from llm_engine.models.compiled import CompiledDecoder, prepare
-from llm_engine.models.plan import plan_engine
+from llm_engine.models.compiled_decoder import CompiledDecoder, prepare
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support import reference
@@ -160,9 +160,9 @@ def test_a_prepared_model_loads_without_torch_the_checkpoint_or_the_compiler():
     prepare(config)
     script = """if True:
         import pickle, sys
-        from llm_engine.cores import CoreShare
+        from llm_engine.parallel.cores import CoreShare
         from llm_engine.kernels.codegen import jit
-        from llm_engine.models.compiled import CompiledDecoder
+        from llm_engine.models.compiled_decoder import CompiledDecoder
         del jit.compile_object
         model = CompiledDecoder(pickle.load(sys.stdin.buffer), CoreShare(3))  # left open: the exit must not hang
         print("torch" in sys.modules)

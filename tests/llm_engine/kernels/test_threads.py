@@ -7,12 +7,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from llm_engine.cores import CoreShare
 from llm_engine.kernels.codegen.flow import declare_tasks, loop
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.codegen.values import I32, I64, Value, call
 from llm_engine.kernels.host import host_arithmetic, instructions_for
 from llm_engine.kernels.threads import Program, Team
+from llm_engine.parallel.cores import CoreShare
 
 ISA = instructions_for(host_arithmetic("float32"))
 

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llm_engine.cores import CoreShare
-from llm_engine.models import compute, machine
-from llm_engine.models.loader import load_model
-from llm_engine.models.machine import Gpu, control_group_headroom
-from llm_engine.models.plan import plan_engine
-from llm_engine.models.sizing import GIB, MIB
+from llm_engine.core.loader import load_model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning import compute, machine
+from llm_engine.planning.machine import Gpu, control_group_headroom
+from llm_engine.planning.plan import plan_engine
+from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import EOS_ID, SMOLLM2, tiny_checkpoint
@@ -53,7 +53,7 @@ def test_the_default_model_gets_the_tuned_path_and_a_capped_pool():
 def test_a_warm_plan_imports_neither_torch_nor_transformers():
     expected = plan(SMOLLM2).fingerprint
     script = (
-        "import sys; from llm_engine.models.plan import *; import llm_engine.models.loader;"
+        "import sys; from llm_engine.planning.plan import *; import llm_engine.models.loader;"
         "print(plan_engine(EngineOptions(device='cpu')).fingerprint, {'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [expected, "set()"]

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Model
 
-from llm_engine.models.plan import plan_engine
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from llm_engine.models import machine
-from llm_engine.models.checkpoint import open_checkpoint
-from llm_engine.models.facts import model_facts
-from llm_engine.models.plan import plan_engine
-from llm_engine.models.sharding import held_kv_heads, possible_degrees, rank_parameters, shard_config
-from llm_engine.models.weights import Weights
+from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.weights import Weights
+from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, rank_parameters, shard_config
+from llm_engine.planning import machine
+from llm_engine.planning.facts import model_facts
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint

@@ -10,14 +10,14 @@ from threading import Thread
 
 import pytest
 
-from llm_engine.models.checkpoint import open_checkpoint
+from llm_engine.checkpoint.files import open_checkpoint
 from tests.support.checkpoints import tiny_checkpoint
 
 COMMIT = "1234567890" * 4
 FETCH = """
 import sys
-from llm_engine.models.checkpoint import open_checkpoint
-from llm_engine.models.source import fetch_checkpoint
+from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.source import fetch_checkpoint
 from llm_engine.spec.errors import StartError
 for argument in sys.argv[1:]:
     model, _, revision = argument.partition("@")

@@ -19,12 +19,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from clusterctl import Client, RequestError, SamplingParams, UsageError
-from clusterctl.replies import Route
+from clusterctl.sdk.replies import Route
+from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import ErrorCode, StartError
 from llm_engine.spec.sampling import Output, Token
-from llm_engine.text.limits import MAX_BODY_BYTES
-from router import generation
 from router.grpc.calls import STATUS_CODES
+from router.requests import generation
 from tests.support.clusters import wait_until
 from tests.support.fronts import scripted_fronts
 from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, smollm2_config

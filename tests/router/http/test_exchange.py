@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import pytest
 
+from llm_engine.frontend import limits
+from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.spec.errors import RequestError, StartError
-from llm_engine.text import limits
-from llm_engine.text.tokenizer import Tokenizer
 from router.http import exchange, server
 from tests.support.clusters import wait_until
 from tests.support.fronts import events, scripted_fronts

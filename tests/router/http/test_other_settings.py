@@ -8,8 +8,8 @@ import openai
 import pydantic
 import pytest
 
-from router.dispatch.trip import Trip
 from router.http.exchange import Exchange
+from router.requests.state import RequestState
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.doc_examples import run_examples
 from tests.support.fronts import running_fronts
@@ -75,7 +75,7 @@ def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_ha
 
 def test_requests_that_are_answered_cancelled_or_refused_leave_nothing_for_the_garbage_collector():
     def left():
-        return [each for each in gc.get_objects() if type(each) in (Trip, Exchange)]
+        return [each for each in gc.get_objects() if type(each) in (RequestState, Exchange)]
 
     body = {"prompt": random_prompt(60), "ignore_eos": True}
     gc.collect()

@@ -1,0 +1,192 @@
+"""The hosts that workers are placed on: what each must be given first, and what it has room for."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.hosts.stores import HostStore
+from cluster.hosts.tasks import LogPosition, Pid, clear_after, prepare_host, read_logs
+from cluster.process.logs import append_log
+from cluster.runtime.actors import WorkerSetup
+from cluster.runtime.joined_ray import live_nodes, session_folder
+from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
+from llm_engine.parallel.cores import BOARD_SLOTS
+from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.spec.errors import StartError
+
+T = TypeVar("T")
+NODE_LABEL = "ray.io/node-id"
+LOGS_EVERY_S = 1.0
+CLEAR_TIMEOUT_S = 5.0  # the host may be gone, which Ray takes much longer to notice
+
+_chore = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
+_heavy_chore = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(  # its process ends, and takes its memory with it
+    lambda function, *arguments: function(*arguments)
+)
+
+
+class Host:
+    """The host of `up`, whose files and processes the supervisor can reach by itself."""
+
+    def __init__(self, address: str, setup: WorkerSetup, budget_bytes: int, unreachable: Collection[int]) -> None:
+        self.address, self.setup = address, setup
+        self.unreachable = tuple(sorted(unreachable))  # the stores that its workers cannot use
+        self._config = setup.config  # with the model's folder on the host of `up`, where it is measured
+        self._budget_bytes = budget_bytes  # what was free for workers before the first came
+        self._slots: dict[int, int] = {}  # of the core board, with the bytes that the rank in each may come to use
+
+    async def check_room(self, degrees: Sequence[int]) -> None:
+        """Raises StartError unless workers of these degrees fit in memory."""
+        if self.setup.config.device == "cpu":  # else each rank has a GPU to itself
+            free_bytes = await self._run(free_memory_bytes)
+            # A pool takes its memory only as it fills, so not all that is free now can be promised.
+            free_bytes = min(free_bytes, self._budget_bytes - sum(self._slots.values()))
+            needed_bytes = sum(degree * rank_bytes(self._config, degree) for degree in degrees)
+            check_memory(self.address, needed_bytes, free_bytes)
+
+    def take_slots(self, degree: int) -> list[int]:
+        slots = [slot for slot in range(BOARD_SLOTS) if slot not in self._slots][:degree]
+        if len(slots) < degree:
+            raise StartError(f"{self.address} can run at most {BOARD_SLOTS} worker processes")
+        self._slots.update(dict.fromkeys(slots, rank_bytes(self._config, degree)))
+        return slots
+
+    async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
+        try:
+            await self._run(clear_after, pids, self.setup.core_board, slots)
+        finally:
+            for slot in slots:
+                del self._slots[slot]
+
+    async def _run(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.to_thread(function, *arguments)
+
+
+class OtherHost(Host):
+    """It has its own copy of the model, core board and log files."""
+
+    def __init__(self, node: dict[str, Any], setup: WorkerSetup, own_stores: Collection[int]) -> None:
+        folder = session_folder(node) / f"clusterctl-{secrets.token_hex(4)}"
+        setup_there = replace(setup, core_board=folder / "cores", log_folder=folder)
+        super().__init__(node["NodeManagerAddress"], setup_there, 0, set(bound_stores(setup.stores)) - set(own_stores))
+        self._node_id, self._copies = node["NodeID"], setup.log_folder
+        self._store_bytes = sum(setup.stores[index].capacity_bytes for index in own_stores)
+
+    async def prepare(self) -> None:
+        config = await self._run(prepare_host, self.setup.config, self.setup.core_board, task=_heavy_chore)
+        self.setup = replace(self.setup, config=config)
+        self._budget_bytes = await self._run(free_memory_bytes) - self._store_bytes
+
+    async def copy_logs(self) -> None:
+        """Into the log folder of `up`, for as long as the host lives."""
+        positions: dict[str, LogPosition] = {}
+        while await asyncio.to_thread(lambda: self._node_id in live_nodes()):
+            with suppress(StartError):
+                while True:
+                    for name, (position, text) in (
+                        await self._run(read_logs, self.setup.log_folder, positions)
+                    ).items():
+                        append_log(self._copies / name, text)
+                        positions[name] = position
+                    await asyncio.sleep(LOGS_EVERY_S)
+            await asyncio.sleep(LOGS_EVERY_S)
+
+    async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
+        with suppress(StartError, TimeoutError):
+            await asyncio.wait_for(super().release(slots, pids), CLEAR_TIMEOUT_S)
+
+    async def _run(self, function: Callable[..., T], *arguments: object, task: Any = _chore) -> T:
+        here = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
+        try:
+            return await task.options(name=function.__name__, scheduling_strategy=here).remote(function, *arguments)
+        except RayTaskError as error:
+            raise StartError(f"the host {self.address} cannot be used: {error.cause}") from error
+        except RayError as error:
+            raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
+
+
+class Home(NamedTuple):
+    address: str
+    node_id: str
+
+
+class Hosts:
+    def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore]) -> None:
+        """`stores`: those of other hosts, by their index among the tiers."""
+        self.setup, self._stores = setup, stores
+        self.emptied: set[str] = set()  # the ids of drained nodes, which get no more workers
+        self._own_node = ray.get_runtime_context().get_node_id()
+        here = [spec for index, spec in enumerate(setup.stores) if index not in stores]
+        in_memory = sum(spec.capacity_bytes for spec in here if spec.owned and spec.kind != "file")
+        self.own = Host(ray.util.get_node_ip_address(), setup, free_memory_bytes() - in_memory, stores.keys())
+        self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
+        self._copying: set[asyncio.Task[None]] = set()
+        # If no store serves every host, all workers must share one: the home, which the first of them chooses.
+        self._need_home = len(bound_stores(setup.stores)) == len(setup.stores)
+        self._home: Home | None = None
+        self._only_home = False
+
+    def keep_to_the_stores(self) -> None:
+        """From now on, place no worker where it would only be refused."""
+        self._only_home = self._need_home
+
+    def usable(self, node_ids: Collection[str]) -> bool:
+        """Whether any of them may still be given workers."""
+        return self._home.node_id in node_ids if self._home else not self.emptied.issuperset(node_ids)
+
+    async def selector(self) -> dict[str, str]:
+        """The labels that a node must have, whatever the role."""
+        if not self._only_home:
+            return {NODE_LABEL: f"!in({','.join(sorted(self.emptied))})"} if self.emptied else {}
+        nodes = await asyncio.to_thread(live_nodes)
+        if self._home and self._home.node_id in nodes:
+            return {NODE_LABEL: self._home.node_id}
+        self._home = None
+        homes = {node_id for node_id, node in nodes.items() if self._stores_on(node["NodeManagerAddress"])}
+        return {NODE_LABEL: f"in({','.join(sorted(homes - self.emptied | {self._own_node}))})"}
+
+    async def of(self, node_id: str) -> Host:
+        """Prepares it, once for all its workers. Raises StartError."""
+        node = (await asyncio.to_thread(live_nodes)).get(node_id)
+        if node is None or node_id in self.emptied:
+            raise StartError("the node that Ray chose has been lost or drained")
+        address = node["NodeManagerAddress"]
+        if self._need_home:
+            self._settle(Home(address, self._own_node if address == self.own.address else node_id))
+        if address == self.own.address:
+            return self.own
+        stores = self._stores_on(address)
+        task = self._others.get(node_id)
+        if task is None or (task.done() and task.exception()):
+            task = self._others[node_id] = asyncio.create_task(self._prepare(OtherHost(node, self.setup, stores)))
+        host = await asyncio.shield(task)
+        for index in stores:
+            await self._stores[index].open(self.emptied)
+        return host
+
+    def _stores_on(self, address: str) -> list[int]:
+        return [index for index, store in self._stores.items() if store.address == address]
+
+    def _settle(self, place: Home) -> None:
+        """Raises StartError unless a worker there would share a store with all the others."""
+        if place.address == self.own.address or self._stores_on(place.address):
+            self._home = self._home or place
+        if not self._home or self._home.address != place.address:
+            stranger = self._home if self._home and place.address == self.own.address else place
+            raise StartError(
+                f"a worker on {stranger.address} would share no store with the others, since no --store serves more "
+                "than one host; add --store valkey://HOST:PORT"
+            )
+
+    async def _prepare(self, host: OtherHost) -> Host:
+        await host.prepare()
+        self._copying.add(task := asyncio.create_task(host.copy_logs()))
+        task.add_done_callback(self._copying.discard)
+        return host

@@ -1,0 +1,144 @@
+"""Vineyard is shared memory, so each host other than that of `up` gets a server of its own, as one more tier."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.process.peer import CallError
+from cluster.process.service import Service, first_of
+from cluster.runtime.joined_ray import live_nodes, session_folder
+from cluster.stores.processes import vineyard_launch
+from cluster.stores.servers import Store, socket_in
+from cluster.stores.service import POLL_S
+from kv_store.factory import open_connector
+from kv_store.spec import StoreSpec
+from llm_engine.spec.errors import StartError
+
+
+class VineyardActor:
+    """Owns the server, which goes when this process does, and makes the router's calls to it."""
+
+    def start(self, spec: StoreSpec, socket: Path) -> int | None:
+        self._store = Store(spec, socket.parent, vineyard_launch(spec, socket))
+        self._connector = open_connector(spec)
+        self._store.start()
+        return self._store.pid
+
+    def serve(self) -> None:
+        """Lasts as long as the server does."""
+        while self._store.alive():
+            time.sleep(POLL_S)
+        self._store.stop()
+
+    def call(self, method: str, arguments: list[Any]) -> object:
+        if arguments:
+            arguments[0] = msgspec.convert(arguments[0], list[bytes])  # the keys came as JSON
+        return getattr(self._connector, method)(*arguments)
+
+
+_Actor: Any = ray.remote(num_cpus=0, max_concurrency=8)(VineyardActor)  # room for `serve` and the router's threads
+
+
+class HostStore(Service):
+    """It runs from its host's first worker until the host is lost or drained. At other times it is unused."""
+
+    def __init__(
+        self, like: StoreSpec, node: dict[str, Any], note: Callable[[str], None], start_timeout_s: float
+    ) -> None:
+        self.address: str = node["NodeManagerAddress"]
+        super().__init__(f"the vineyard store on {self.address}", start_timeout_s)
+        self._socket = socket_in(session_folder(node) / f"store-{secrets.token_hex(4)}")
+        self.spec = replace(like, url=f"vineyard://{quote(str(self._socket))}")
+        self._note = note
+        self._emptied: Collection[str] = ()
+        self._opening = asyncio.Lock()
+        self._keeper: asyncio.Task[None] | None = None
+        self._actor: Any = None
+        self._pid: int | None = None
+        self._loss_untold = False
+
+    def describe(self) -> dict[str, Any]:
+        server = {"host": self.address, "pid": self._pid, "restarts": self.restarts, "last_error": self.last_error}
+        return server if self._keeper else server | {"state": "unused"}
+
+    async def open(self, emptied: Collection[str]) -> None:
+        """Starts it, unless it is in use. `emptied` holds the drained nodes, now and later. Raises StartError."""
+        async with self._opening:
+            if not self._keeper:
+                self._emptied = emptied
+                try:
+                    await self.start()
+                except BaseException:
+                    await self._clear_away()
+                    raise
+                self._keeper = asyncio.create_task(self._keep())
+
+    async def call(self, method: str, arguments: list[Any], timeout_s: float) -> object:
+        """For the router's `StoreProxy`. None if it is unused. Raises CallError."""
+        untold, self._loss_untold = self._loss_untold, False  # one failure makes the router list it anew
+        if untold or (self._keeper and not self._pid):
+            raise CallError(f"its server on {self.address} has ended")
+        if not self._keeper:
+            return None
+        try:
+            return await asyncio.wait_for(self._actor.call.remote(method, arguments), timeout_s)
+        except RayTaskError as error:
+            raise CallError(f"on {self.address}: {error.cause}") from None
+        except (RayError, TimeoutError):
+            raise CallError(f"its host {self.address} did not answer") from None
+
+    async def _keep(self) -> None:
+        try:
+            await first_of(self.keep_running(self._note), self._host_gone())
+        finally:
+            self._keeper = None
+        await self._clear_away()
+
+    async def _host_gone(self) -> None:
+        while await self._node_id():
+            await asyncio.sleep(2 * POLL_S)
+
+    async def _node_id(self) -> str | None:
+        nodes = await asyncio.to_thread(live_nodes)
+        here = (node_id for node_id, node in nodes.items() if node["NodeManagerAddress"] == self.address)
+        return next((node_id for node_id in here if node_id not in self._emptied), None)
+
+    async def _start(self) -> None:
+        if not (node_id := await self._node_id()):
+            raise StartError(f"{self.address} has been lost or drained")
+        self._actor = _Actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote()
+        try:
+            self._pid = await self._actor.start.remote(self.spec, self._socket)
+        except RayTaskError as error:
+            raise StartError(f"the host {self.address} cannot be used: {error.cause}") from error
+        except RayError as error:
+            raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
+
+    async def _ended(self) -> str:
+        try:
+            await self._actor.serve.remote()
+        except RayError:
+            return "its actor or its host was lost"
+        return "its process ended"
+
+    async def _clear_away(self) -> None:
+        if self._actor:
+            ray.kill(self._actor)
+        self._loss_untold |= self._pid is not None
+        self._actor = self._pid = None
+
+
+def other_hosts() -> list[dict[str, Any]]:
+    """One live node of each."""
+    nodes = {node["NodeManagerAddress"]: node for node in live_nodes().values()}
+    return [nodes[address] for address in sorted(nodes.keys() - {ray.util.get_node_ip_address()})]

@@ -1,0 +1,52 @@
+"""Resolves the model and fills the disk caches, in a process of its own that takes Transformers' memory with it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from cluster.process.peer import CallError, Peer, PeerGoneError
+from llm_engine.spec.config import EngineConfig, EngineOptions
+from llm_engine.spec.errors import StartError
+
+
+async def resolve_model(options: EngineOptions, workers: int, progress: Callable[[str], None]) -> EngineConfig:
+    async def show(line: str) -> None:
+        progress(line)
+
+    peer, process = await Peer.spawn("cluster.model_setup", {"progress": show})
+    try:
+        return msgspec.convert(await peer.call("resolve", options, workers), EngineConfig)
+    except CallError as error:
+        raise StartError(str(error)) from error
+    except PeerGoneError as error:
+        status = await process.wait()
+        raise StartError(f"reading {options.model} crashed with status {status}; is there enough memory?") from error
+    finally:
+        peer.close()
+
+
+async def _serve() -> None:
+    loop = asyncio.get_running_loop()
+
+    def progress(line: str) -> None:
+        loop.call_soon_threadsafe(peer.tell, "progress", line)
+
+    def resolve(options: dict[str, Any], workers: int) -> EngineConfig:
+        from llm_engine.core.loader import prepare_model
+        from llm_engine.frontend.tokenizer import prepare_tokenizer
+        from llm_engine.planning.plan import plan_engine
+
+        config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress)
+        progress("Preparing weights and kernels")
+        prepare_model(config)
+        prepare_tokenizer(config)
+        return config
+
+    peer = await Peer.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})
+    await peer.gone()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve())

@@ -1,0 +1,76 @@
+"""The one way in which workers, the router and stores are kept running."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, TypeVar
+
+from cluster.process.backoff import Backoff
+from llm_engine.spec.errors import StartError
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Service(ABC):
+    def __init__(self, name: str, start_timeout_s: float) -> None:
+        self.name = name
+        self.restarts = 0
+        self.last_error: str | None = None
+        self._start_timeout_s = start_timeout_s
+
+    @abstractmethod
+    async def _start(self) -> None:
+        """Returns once it serves; raises StartError."""
+
+    @abstractmethod
+    async def _ended(self) -> str | None:
+        """Waits until it must be replaced, and says why. None: that was asked for."""
+
+    @abstractmethod
+    async def _clear_away(self) -> None:
+        """Ends whatever is left of it, however far its start came."""
+
+    async def start(self) -> None:
+        try:
+            await asyncio.wait_for(self._start(), self._start_timeout_s)
+        except TimeoutError:
+            raise StartError(
+                f"{self.name} did not start within {self._start_timeout_s:g} s; raise --start-timeout"
+            ) from None
+        logger.info("%s is ready", self.name)
+
+    async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
+        """After a first `start`, replaces it whenever it ends."""
+        backoff = Backoff()
+        while True:
+            started = time.monotonic()
+            cause = await self._ended()
+            served_s = time.monotonic() - started
+            while True:
+                delay_s = 0.0
+                if cause is not None:
+                    self.last_error, delay_s = cause, backoff.delay_s(served_s)
+                    report(f"{self.name}: {cause}; restarting " + (f"in {delay_s:g} s" if delay_s else "now"))
+                await self._clear_away()
+                await asyncio.sleep(delay_s)
+                self.restarts += 1
+                try:
+                    await self.start()
+                    break
+                except StartError as error:
+                    cause, served_s = str(error), 0.0
+            report(f"{self.name} is back")
+
+
+async def first_of(*waits: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()

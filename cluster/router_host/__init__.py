@@ -1,0 +1,1 @@
+"""These modules run the router in a process of its own."""

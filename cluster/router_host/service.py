@@ -1,0 +1,153 @@
+"""The supervisor's side of the router: starts its process, and tells each new one about the workers."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cluster.process.peer import CallError, Handlers, Peer, PeerGoneError
+from cluster.process.service import Service, first_of
+from kv_store.spec import StoreSpec
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+from router.front_settings import FrontSettings
+from router.settings import DispatchSettings, Role
+from router.stats.recent import Recent
+
+PING_EVERY_S = 2.0
+SILENCE_S = 30.0
+
+
+@dataclass(frozen=True)
+class RouterSetup:
+    config: EngineConfig
+    dispatch: DispatchSettings
+    front: FrontSettings
+    stores: tuple[StoreSpec, ...]
+    secret: str = field(repr=False)
+    log_folder: str
+    proxied: tuple[int, ...]  # the stores on other hosts, which it reaches through the supervisor
+
+
+class Attachment(NamedTuple):
+    role: Role
+    host: str
+    port: int
+    unreachable: tuple[int, ...]  # the stores that its host cannot use
+
+
+class RouterService(Service):
+    def __init__(self, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
+        super().__init__("the router", start_timeout_s)
+        self._setup, self._handlers = setup, handlers
+        self._attached: dict[str, Attachment] = {}
+        self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
+        self._started = asyncio.Event()
+        self._listening = False
+
+    def describe(self) -> dict[str, object]:
+        return {"pid": self._process.pid, "restarts": self.restarts, "last_error": self.last_error}
+
+    async def listen(self) -> None:
+        """Opens the ports. The first router waits for this, so that /ready never tells of half a cluster."""
+        await self._start_step("listen")
+        self._listening = True
+
+    async def attach(self, worker_id: str, attachment: Attachment) -> None:
+        while True:
+            await self._started.wait()
+            async with self._changing:
+                try:
+                    await self._peer.call("attach", worker_id, *attachment)
+                except PeerGoneError:
+                    if not self._listening:  # nothing replaces a router before the cluster has started
+                        raise await self._start_failure() from None
+                    self._started.clear()
+                else:
+                    self._attached[worker_id] = attachment
+                    return
+
+    async def detach(self, worker_id: str, cause: str) -> None:
+        async with self._changing:
+            if self._attached.pop(worker_id, None):
+                await self._peer.call("detach", worker_id, cause)
+
+    async def drain(self, worker_id: str) -> None:
+        await self._peer.call("drain", worker_id)
+
+    async def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
+        async with self._changing:
+            with suppress(PeerGoneError):  # the next router is told of it as it is now
+                await self._peer.call("reassign", worker_id, new_id, role)
+            if attachment := self._attached.pop(worker_id, None):
+                self._attached[new_id] = attachment._replace(role=role)
+
+    async def retire(self, worker_id: str) -> None:
+        """Returns once it is empty, and the router no longer misses it."""
+        async with self._changing:
+            self._attached.pop(worker_id, None)
+        with suppress(PeerGoneError):  # its streams ended with the router
+            await self._peer.call("retire", worker_id)
+
+    async def recent(self) -> Recent | None:
+        """None while the router is being replaced."""
+        with suppress(PeerGoneError):
+            if self._started.is_set():
+                return msgspec.convert(await self._peer.call("recent"), Recent)
+        return None
+
+    async def metrics(self) -> list[Any]:
+        """Empty while the router is being replaced."""
+        with suppress(PeerGoneError):
+            if self._started.is_set():
+                return await self._peer.call("metrics")
+        return []
+
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        if self._started.is_set():
+            with suppress(PeerGoneError):
+                await self._peer.call("shut_down", delay_s, grace_s)
+
+    async def _start(self) -> None:
+        async with self._changing:
+            self._peer, self._process = await Peer.spawn("cluster.router_host.router_process", self._handlers)
+            await self._start_step("start", self._setup, self._attached)
+            if self._listening:
+                await self.listen()
+            self._started.set()
+
+    async def _start_step(self, method: str, *arguments: object) -> None:
+        try:
+            await self._peer.call(method, *arguments)
+        except CallError as error:
+            raise StartError(str(error)) from error
+        except PeerGoneError as error:
+            raise await self._start_failure() from error
+
+    async def _start_failure(self) -> StartError:
+        return StartError(f"the router could not start: {await self._exited()}; the logs may say why")
+
+    async def _ended(self) -> str:
+        return await first_of(self._exited(), self._silent())
+
+    async def _exited(self) -> str:
+        status = await self._process.wait()
+        return f"its process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+
+    async def _silent(self) -> str:
+        while True:
+            await asyncio.sleep(PING_EVERY_S)
+            try:
+                with suppress(PeerGoneError):
+                    await asyncio.wait_for(self._peer.call("ping"), SILENCE_S)
+            except TimeoutError:
+                return f"it did not answer for {SILENCE_S:g} s"
+
+    async def _clear_away(self) -> None:
+        self._started.clear()
+        self._peer.close()
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        await self._process.wait()

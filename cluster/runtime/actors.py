@@ -1,0 +1,112 @@
+"""The Ray actors. Ray starts, places and shows them; requests reach them by the router's own links."""
+
+import logging
+import os
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ray
+
+from cluster.hosts.tasks import Pid
+from cluster.process.garbage_collection import calm_collector
+from cluster.process.logs import start_logging
+from kv_store.spec import StoreSpec
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.config import EngineConfig
+from router.settings import Role
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What every worker of a cluster, and every replacement, starts from."""
+
+    config: EngineConfig
+    stores: tuple[StoreSpec, ...]
+    secret: str = field(repr=False)
+    threads: int | None
+    core_board: Path
+    log_folder: Path
+    silence_s: float  # after which a rank is given up on
+
+    def degree(self, role: Role) -> int:
+        return self.config.prefill_tp if role == "prefill" else self.config.decode_tp
+
+
+class WorkerActor:
+    """One rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
+
+    def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
+        self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
+
+    def __repr__(self) -> str:
+        return self._title
+
+    def pid(self) -> Pid:
+        return Pid.own()
+
+    def load(self, setup: WorkerSetup, slot: int) -> None:
+        from decode_node.job import DecodeJob
+        from llm_engine.parallel.sharding import shard_config
+        from node_runtime.server import WorkerServer
+        from node_runtime.tp.follower import Follower
+        from prefill_node.job import PrefillJob
+
+        self._setup, config, rank, degree = setup, setup.config, self._rank, self._degree
+        self._start_logging()
+        logger.info("loading %s in process %d", config.model, os.getpid())
+        try:
+            cores = CoreShare(setup.threads, setup.core_board, slot)
+            if rank:
+                self._follower = Follower(shard_config(config, rank, degree), setup.stores, cores, setup.secret)
+            else:
+                jobs = (PrefillJob, DecodeJob)
+                self._server = WorkerServer(self._id, config, setup.stores, cores, setup.secret, jobs, degree)
+        except Exception:
+            logger.exception("cannot start")
+            raise
+
+    def follow(self) -> int:
+        """Returns the port for rank 0 to connect to."""
+        return self._follower.start()
+
+    def lead(self, host: str, follower_ports: list[int]) -> int:
+        """Returns the port for the router to connect to."""
+        if follower_ports:
+            self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
+        self._server.prefault()
+        calm_collector()
+        return self._server.start(host)
+
+    def become(self, worker_id: str) -> None:
+        """After a change of role. Ray keeps an actor's name, class and repr for life, but shows its log."""
+        old_id, self._id = self._id, worker_id
+        logger.info("becoming %s", worker_id)
+        self._start_logging()
+        logger.info("was %s, in process %d", old_id, os.getpid())
+        if not self._rank:
+            self._server.id = worker_id
+
+    def serve(self) -> None:
+        """Lasts as long as the rank does, so the caller hears of the actor's death the moment that Ray does."""
+        if self._rank:
+            self._follower.wait()
+        else:
+            threading.Event().wait()
+
+    def _start_logging(self) -> None:
+        source = f"{self._id}-rank-{self._rank}" if self._rank else self._id
+        start_logging(self._setup.log_folder, source, also_to_stderr=True)
+
+
+# The dashboard and `ps` show an actor's class.
+@ray.remote
+class PrefillWorker(WorkerActor):
+    pass
+
+
+@ray.remote
+class DecodeWorker(WorkerActor):
+    pass

@@ -1,0 +1,78 @@
+"""A Ray that someone else runs. It removes our actors and placement groups when this process ends, however it ends."""
+
+import asyncio
+import logging
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from cluster.process.ports import split
+from cluster.runtime.environment import is_confined
+from llm_engine.spec.errors import StartError
+
+SILENCE_S = 15.0
+PROBE_TIMEOUT_S = 5.0
+
+
+class JoinedRay:
+    def __init__(self, address: str) -> None:
+        self.dashboard_url = ""  # if that Ray has one
+        self._address = address
+        self._vital = {f"head at {address}": split(address)}
+
+    async def start(self, timeout_s: float) -> None:
+        if not await _answers(*split(self._address)):  # Ray itself would go on trying for minutes
+            raise StartError(f"nothing answers at --ray-address {self._address}; give the address of Ray's head")
+        try:
+            await asyncio.wait_for(asyncio.to_thread(self._join), timeout_s)
+        except TimeoutError:
+            raise StartError(f"Ray at {self._address} did not let us join within {timeout_s:g} s") from None
+
+    async def lost(self) -> str:
+        """Waits until a part that we cannot go on without has stopped answering, and names it."""
+        heard = dict.fromkeys(self._vital, time.monotonic())
+        while True:
+            for name, place in self._vital.items():
+                if await _answers(*place):
+                    heard[name] = time.monotonic()
+                elif time.monotonic() - heard[name] > SILENCE_S:
+                    return name
+            await asyncio.sleep(1)
+
+    def _join(self) -> None:
+        if not is_confined():
+            raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+        try:
+            # A namespace of our own, since other clusters on this Ray give their actors the same names.
+            namespace = f"clusterctl-{secrets.token_hex(4)}"
+            context = ray.init(self._address, namespace=namespace, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise StartError(
+                f"cannot join Ray at {self._address}; this host must be one of its nodes, with the same versions of "
+                f"Python and Ray, and the same $RAY_AUTH_MODE and token: {error}"
+            ) from error
+        self.dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else ""
+        own_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == own_id)
+        self._vital["node on this host"] = node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def session_folder(node: dict[str, Any]) -> Path:
+    """Ray's own files on that node, which the host's owner already clears away."""
+    return Path(node["RayletSocketName"]).parents[1]
+
+
+async def _answers(host: str, port: int) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), PROBE_TIMEOUT_S)
+    except (OSError, UnicodeError):  # a timeout too
+        return False
+    writer.close()
+    return True

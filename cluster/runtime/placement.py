@@ -1,0 +1,98 @@
+"""What each worker, or each rank of one, asks of Ray and of its host."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from cluster.process.ports import is_loopback
+from kv_store.spec import StoreSpec
+from llm_engine.checkpoint.weights import weight_files
+from llm_engine.parallel.sharding import rank_layout
+from llm_engine.planning.sizing import CPU_PROCESS_BYTES
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+
+# Workers on one host share its cores among themselves, by who is busy. So Ray need not ration them,
+# and a host can run more workers than it has cores.
+CPUS_PER_WORKER = 0.01
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the workers of one role may run."""
+
+    resources: dict[str, float]  # of Ray, for each rank, over those of `worker_resources`
+    labels: dict[str, str]  # a selector of Ray's nodes
+    timeout_s: float
+
+    @classmethod
+    def parse(cls, role: str, resources: Sequence[str], labels: Sequence[str], timeout_s: float) -> "Placement":
+        amounts = {}
+        for name, text in _pairs(resources, f"--{role}-resource", "NAME=AMOUNT").items():
+            try:
+                amounts[name] = float(text)
+            except ValueError:
+                amounts[name] = math.nan
+            if not CPUS_PER_WORKER <= amounts[name] < math.inf or name == "GPU":
+                remedy = "each rank has one with --device cuda" if name == "GPU" else "give an amount of 0.01 or more"
+                raise StartError(f"--{role}-resource {name} cannot be {text!r}; {remedy}")
+        return cls(amounts, _pairs(labels, f"--{role}-label", "KEY=VALUE"), timeout_s)
+
+
+def _pairs(texts: Sequence[str], flag: str, form: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        key, _, value = (part.strip() for part in text.partition("="))
+        if not (key and value):
+            raise StartError(f"{flag} cannot be {text!r}; write {form}")
+        if key in pairs:
+            raise StartError(f"{flag} names {key} twice; keep one")
+        pairs[key] = value
+    return pairs
+
+
+def worker_resources(device: str) -> dict[str, float]:
+    return {"CPU": CPUS_PER_WORKER, "GPU": 1 if device == "cuda" else 0}
+
+
+def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
+    """Refuses workers that Ray would keep waiting for ever."""
+    for resource, each in worker_resources(device).items():
+        needed, have = round(ranks * each, 4), free.get(resource, 0)
+        if needed > have:
+            raise StartError(
+                f"{ranks} worker processes need {needed:g} {resource}s and Ray has {have:g} free; "
+                "lower --prefill, --decode or --tp"
+            )
+
+
+def rank_bytes(config: EngineConfig, degree: int) -> int:
+    """The memory of one more rank on a CPU host, once its pool is full."""
+    size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
+    if config.backend == "cpu" and config.decoder is not None:
+        return size_bytes  # the ranks of a host map the same weights
+    return (
+        size_bytes + sum(path.stat().st_size for path in weight_files(Path(config.folder)) if path.exists()) // degree
+    )
+
+
+def check_memory(host: str, needed_bytes: int, free_bytes: int) -> None:
+    if needed_bytes > free_bytes:
+        raise StartError(
+            f"the new workers need {needed_bytes / 2**20:,.0f} MiB of memory, and {host} has "
+            f"{max(0, free_bytes) / 2**20:,.0f} MiB to spare; ask for fewer, or start with a lower --num-blocks"
+        )
+
+
+def bound_stores(stores: Sequence[StoreSpec]) -> tuple[int, ...]:
+    """The indexes of those that only the host of `up` can reach: a folder, a Unix socket or loopback."""
+    return tuple(index for index, spec in enumerate(stores) if _is_bound(urlsplit(spec.url).hostname))
+
+
+def _is_bound(host: str | None) -> bool:
+    try:
+        return not host or host in ("0.0.0.0", "::") or is_loopback(host)
+    except StartError:
+        return False  # a name that does not resolve just now is not this host's

@@ -1,0 +1,99 @@
+"""The Ray that a cluster starts for itself."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import parameter
+
+from cluster.runtime.environment import is_confined
+from llm_engine.spec.errors import StartError
+
+logger = logging.getLogger(__name__)
+START_ATTEMPTS = 3  # Ray gives its raylet a fixed 30 s, which a busy machine can miss
+OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; no tensor passes through it
+VITAL = ("gcs_server", "raylet")
+HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet the dashboard answers under load
+
+
+class RayHead:
+    def __init__(self, folder: Path, dashboard_port: int) -> None:
+        self._folder, self._dashboard_port = folder, dashboard_port
+        self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
+        self._vital: dict[str, psutil.Process] = {}
+
+    async def start(self, timeout_s: float) -> None:
+        # Ray's processes die with the thread that made them; those of the loop's executor last as long as the loop.
+        try:
+            await asyncio.wait_for(asyncio.to_thread(self._start), timeout_s)
+        except TimeoutError:
+            raise StartError(f"Ray did not start within {timeout_s:g} s; raise --start-timeout") from None
+
+    async def lost(self) -> str:
+        """Waits for the end of a process that Ray cannot go on without, and names it."""
+        while True:
+            for name, process in self._vital.items():
+                if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                    return name
+            await asyncio.sleep(1)
+
+    def _start(self) -> None:
+        if not is_confined():
+            raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+        # ray.init has no argument for its agent's port. With the fixed one, a second Ray's dashboard shows no logs.
+        # Nor has it one for the log monitor, which polls ten times a second for a driver that takes no logs.
+        parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0, include_log_monitor=False)
+        for attempt in range(1, START_ATTEMPTS + 1):
+            try:
+                self._init()
+                break
+            except Exception as error:
+                if attempt == START_ATTEMPTS:
+                    raise StartError(f"Ray did not start: {error}") from error
+                logger.warning("Ray did not start; trying again", exc_info=True)
+                ray.shutdown()
+                for process in _ray_processes():
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        for process in _ray_processes():
+            with suppress(psutil.Error):
+                if process.name() in VITAL:  # the raylet keeps its priority, for the actors inherit it
+                    self._vital[process.name()] = process
+                else:
+                    _lower_priority(process)
+
+    def _init(self) -> None:
+        ray.init(
+            address="local",
+            namespace="clusterctl",
+            resources={"TPU": 0},  # finding one would make Ray ask the cloud's metadata address about it
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=True,
+            dashboard_host="127.0.0.1",
+            dashboard_port=self._dashboard_port,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(self._folder),
+        )
+
+
+def _ray_processes() -> list[psutil.Process]:
+    """Our children that run Ray's files, and all below them."""
+    ray_files, found = os.path.dirname(ray.__file__) + os.sep, []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(word.startswith(ray_files) for word in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _lower_priority(process: psutil.Process) -> None:
+    # Linux keeps a priority for each thread.
+    for task in [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]:
+        with suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, task, HOUSEKEEPING_NICENESS)

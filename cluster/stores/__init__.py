@@ -1,0 +1,1 @@
+"""These modules start and supervise the store servers that a cluster owns."""

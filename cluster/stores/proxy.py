@@ -1,0 +1,55 @@
+"""How the router's ledger reaches a store on another host: through the supervisor, and from there through Ray."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from cluster.process.peer import CallError, Peer, PeerGoneError
+from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored, StoreError
+from kv_store.spec import StoreSpec
+
+SCAN_TIMEOUTS = 10  # vineyardd lists its objects in silence
+KEYS_PER_TIMEOUT = 1000  # no progress shows from here, so a long call gets longer
+
+
+class StoreProxy(Connector):
+    """Made on the event loop, and called off it. A store that is unused answers None, and passes for empty."""
+
+    def __init__(self, spec: StoreSpec, index: int, supervisor: Peer) -> None:
+        super().__init__(spec)
+        self._index, self._supervisor, self._loop = index, supervisor, asyncio.get_running_loop()
+
+    def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
+        raise StoreError("only the workers on its host can write to it")
+
+    def get(self, items: Sequence[Item], consume: Consume, ttl_s: float) -> list[Failure | None]:
+        raise StoreError("only the workers on its host can read from it")
+
+    def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
+        return self._call("touch", [keys, ttl_s], 1 + len(keys) // KEYS_PER_TIMEOUT) or [False] * len(keys)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._call("delete", [keys], 1 + len(keys) // KEYS_PER_TIMEOUT)
+
+    def scan(self) -> list[Stored]:
+        return msgspec.convert(self._call("scan", [], SCAN_TIMEOUTS) or [], list[Stored])
+
+    def ping(self) -> None:
+        self._call("ping", [], 1)
+
+    def close(self) -> None:
+        """The link is the router's, and the connection the actor's."""
+
+    def _call(self, method: str, arguments: list[object], timeouts: int) -> Any:
+        timeout_s = timeouts * self.spec.timeout_s
+        call = self._supervisor.call("store", self._index, method, arguments, timeout_s)
+        reply = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return reply.result(timeout_s)
+        except CallError as error:
+            raise StoreError(str(error)) from None
+        except (TimeoutError, PeerGoneError):
+            reply.cancel()
+            raise StoreError(f"its host did not answer within {timeout_s:g} s") from None

@@ -1,0 +1,167 @@
+"""Turns `--store` into tiers, and starts and stops those that the cluster owns."""
+
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from cluster.stores.processes import Launch, Reaper, find_vineyardd, valkey_launch, vineyard_launch
+from kv_store.chunk_format import stored_bytes
+from kv_store.connector import StoreError
+from kv_store.factory import open_connector
+from kv_store.spec import StoreSpec
+from kv_store.urls import BARE_NAMES, StoreChoice, parse_store
+from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import CHUNK_TOKENS
+
+_START_TIMEOUT_S = 30.0
+_MAX_SOCKET_PATH_BYTES = 100
+_DEFAULT_TOKENS = 65_536
+_DEFAULT_SEQUENCES = 4  # of full length, if that is more
+_DISK_FACTOR = 8
+_FREE_SHARE = 4  # a default takes at most a quarter of what is free
+
+
+class Store:
+    """One tier. It has a `folder` if it is ours, and a `launch` if it also has a server."""
+
+    def __init__(self, spec: StoreSpec, folder: Path | None = None, launch: Launch | None = None) -> None:
+        self.spec, self._folder, self._launch = spec, folder, launch
+        self._keeper: Reaper | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def pid(self) -> int | None:
+        keeper = self._keeper
+        return keeper.server.pid if keeper and keeper.server else None
+
+    def alive(self) -> bool:
+        """False if our server has ended. Whether a store answers is for the router to find out."""
+        keeper = self._keeper
+        return self._launch is None or bool(keeper and keeper.server and keeper.server.poll() is None)
+
+    def start(self) -> None:
+        """Returns once the store answers. If it is ours, it starts anew, and empty."""
+        with self._lock:
+            self.stop()
+            try:
+                if self._folder:
+                    self._keeper = Reaper(self._folder)
+                    if self._launch:
+                        self._keeper.launch(self._launch)
+                self._wait_for_answer()
+            except (OSError, StoreError) as error:
+                self.stop()
+                remedy = "" if self.spec.owned else " (check --store)"
+                raise StartError(f"the {self.spec.kind} store cannot be used: {error}{remedy}") from error
+
+    def stop(self) -> None:
+        with self._lock:
+            keeper, self._keeper = self._keeper, None
+            if keeper:
+                keeper.close()
+
+    def _wait_for_answer(self) -> None:
+        deadline = time.monotonic() + (_START_TIMEOUT_S if self._launch else 0)
+        with closing(open_connector(self.spec)) as connector:
+            while True:
+                try:
+                    return connector.ping()
+                except StoreError as error:
+                    if self._keeper and not self.alive():
+                        raise StoreError(f"its server ended at once: {self._keeper.last_words()}") from None
+                    if time.monotonic() >= deadline or not isinstance(error.__cause__, OSError):
+                        raise
+                time.sleep(0.02)
+
+
+def plan_stores(
+    stores: Sequence[str], size_bytes: int | None, config: EngineConfig, run_folder: Path, password: str | None
+) -> list[Store]:
+    """Starts nothing. `size_bytes` and `password` are for the tiers that do not name their own."""
+    planned: list[Store] = []
+    memory_bytes = free_memory_bytes()
+    for number, text in enumerate(stores, 1):
+        try:
+            choice = parse_store(text)
+            choice = replace(choice, size_bytes=choice.size_bytes or size_bytes)
+            if choice.target in BARE_NAMES:
+                store = _plan_owned(choice, config, run_folder.absolute() / f"store-{number}", memory_bytes)
+                memory_bytes -= 0 if store.spec.kind == "file" else store.spec.capacity_bytes
+            else:
+                store = _plan_given(choice, config, password)
+            _check(store.spec, config, [other.spec for other in planned])
+        except ValueError as error:
+            raise StartError(f"--store{f' number {number}' if len(stores) > 1 else ''}: {error}") from None
+        planned.append(store)
+    return planned
+
+
+def socket_in(folder: Path) -> Path:
+    """Or in a new folder, if that path would be too long for a Unix socket."""
+    if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:
+        folder = Path("/tmp", f"clusterctl-{secrets.token_hex(8)}")  # $TMPDIR can be too long as well
+    return folder / "socket"
+
+
+def _plan_owned(choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int) -> Store:
+    if choice.target == "auto" and find_vineyardd() is None:
+        size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
+        return Store(replace(_spec(choice, folder.as_uri(), size_bytes), owned=True), folder)
+
+    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE)
+    if size_bytes > memory_bytes:
+        raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
+    socket = socket_in(folder)
+    if choice.target == "valkey":
+        spec = replace(_spec(choice, f"valkey://{quote(str(socket))}", size_bytes), owned=True)
+        spec = replace(spec, password=secrets.token_hex(32))
+        return Store(spec, socket.parent, valkey_launch(spec, socket))
+    spec = replace(_spec(choice, f"vineyard://{quote(str(socket))}", size_bytes), owned=True)
+    return Store(spec, socket.parent, vineyard_launch(spec, socket))
+
+
+def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None) -> Store:
+    url, size_bytes = urlsplit(choice.target), _wanted_bytes(config)
+    if url.username and not (choice.password or password):
+        raise ValueError("it names a user but no password; write :PASSWORD@HOST, or set $CLUSTERCTL_STORE_PASSWORD")
+    if url.scheme == "file":
+        size_bytes = min(size_bytes * _DISK_FACTOR, _free_disk_bytes(Path(unquote(url.path))) // _FREE_SHARE)
+    spec = _spec(choice, choice.target, choice.size_bytes or size_bytes)
+    return Store(replace(spec, password=choice.password or password))
+
+
+def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
+    return StoreSpec(url, size_bytes, choice.namespace, ttl_s=choice.ttl_s, timeout_s=choice.timeout_s)
+
+
+def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -> None:
+    open_connector(spec).close()
+    if any((other.url.rstrip("/"), other.namespace) == (spec.url.rstrip("/"), spec.namespace) for other in others):
+        raise ValueError("it repeats an earlier tier; leave it out, or give it another ?namespace=")
+    least_bytes = stored_bytes(CHUNK_TOKENS * config.layout.token_bytes)
+    if spec.capacity_bytes < least_bytes:
+        raise ValueError(
+            f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
+            "raise --store-size"
+        )
+
+
+def _wanted_bytes(config: EngineConfig) -> int:
+    return max(_DEFAULT_TOKENS, _DEFAULT_SEQUENCES * config.max_model_len) * config.layout.token_bytes
+
+
+def _free_disk_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:,.0f} MiB"

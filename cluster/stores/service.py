@@ -1,0 +1,30 @@
+"""Keeps the store servers that the cluster owns running."""
+
+import asyncio
+
+from cluster.process.service import Service
+from cluster.stores.servers import Store
+
+POLL_S = 0.5
+
+
+class StoreService(Service):
+    def __init__(self, store: Store, start_timeout_s: float) -> None:
+        super().__init__(f"the {store.spec.kind} store", start_timeout_s)
+        self.store, self.spec = store, store.spec
+
+    def describe(self) -> dict[str, object]:
+        return {"pid": self.store.pid, "restarts": self.restarts, "last_error": self.last_error}
+
+    async def _start(self) -> None:
+        await asyncio.to_thread(self.store.start)
+
+    async def _ended(self) -> str:
+        if self.store.pid is None:
+            await asyncio.Event().wait()  # The router finds out by itself when another's server is back.
+        while self.store.alive():
+            await asyncio.sleep(POLL_S)
+        return "its process ended"
+
+    async def _clear_away(self) -> None:
+        await asyncio.to_thread(self.store.stop)

@@ -1,0 +1,44 @@
+"""Feeds the planner with the router's measurements, and carries out its plans."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from cluster.process.peer import CallError
+from llm_engine.spec.errors import StartError
+from router.planner import Objectives, Planner
+from router.stats.recent import Recent
+
+if TYPE_CHECKING:
+    from cluster.workers.pools import WorkerPools
+
+DECIDE_EVERY_S = 1.0
+
+
+class Autoscaler:
+    def __init__(
+        self,
+        objectives: Objectives,
+        pools: "WorkerPools",
+        measure: Callable[[], Awaitable[Recent | None]],
+        note: Callable[[str], None],
+    ) -> None:
+        self._planner, self._pools, self._measure, self._note = Planner(objectives), pools, measure, note
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(DECIDE_EVERY_S)
+            await self.step(time.monotonic())
+
+    async def step(self, now_s: float) -> None:
+        recent = await self._measure()
+        if recent is None or not self._pools.steady:  # a pool that lacks a worker for a moment would mislead it
+            return
+        if plan := self._planner.decide(now_s, recent):
+            prefill, decode = plan.pools["prefill"], plan.pools["decode"]
+            self._note(f"The planner wants {prefill} prefill and {decode} decode workers: {plan.reason}")
+            try:
+                await self._pools.scale(prefill, decode)
+            except (StartError, CallError) as error:
+                self._note(f"The planner's change failed: {error}")

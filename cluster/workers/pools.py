@@ -1,0 +1,162 @@
+"""The workers of both pools: starts them, keeps them running, and changes how many there are."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import NoReturn
+
+import ray
+
+from cluster.hosts.registry import Hosts
+from cluster.process.peer import CallError
+from cluster.router_host.service import RouterService
+from cluster.runtime.joined_ray import live_nodes
+from cluster.runtime.placement import check_room
+from cluster.settings import ClusterSettings
+from cluster.workers.resizing import check_sizes, plan_resize
+from cluster.workers.tp_group import TPGroup
+from cluster.workers.worker import Worker
+from llm_engine.spec.errors import StartError
+from router.settings import Role
+
+POLL_S = 0.2
+
+
+class WorkerPools:
+    def __init__(
+        self, settings: ClusterSettings, hosts: Hosts, router: RouterService, note: Callable[[str], None]
+    ) -> None:
+        self.workers: list[Worker] = []
+        self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
+        self._keepers: dict[Worker, asyncio.Task[NoReturn]] = {}
+        self._lives: Counter[str] = Counter()  # of each name
+        self._changing = asyncio.Lock()
+        self._fault: asyncio.Future[BaseException] = asyncio.Future()
+
+    @property
+    def pools(self) -> dict[Role, int]:
+        return {role: len(self._pool(role)) for role in self._settings.pools}
+
+    @property
+    def steady(self) -> bool:
+        return not self._changing.locked() and all(worker.state == "ready" for worker in self.workers)
+
+    def find(self, name: str) -> Worker | None:
+        return next((worker for worker in self.workers if worker.name == name), None)
+
+    async def start(self, progress: Callable[[str], None]) -> None:
+        if not self._settings.ray_address:  # another's Ray may grow to meet the demand
+            check_room(self._settings.ranks, self._hosts.setup.config.device, ray.cluster_resources())
+        for role, size in self._settings.pools.items():
+            for _ in range(size):
+                self._enlist(role, planned=True)
+        progress("Loading the model in " + ", ".join(worker.name for worker in self.workers))
+        await asyncio.gather(*(worker.start() for worker in self.workers))
+        self._hosts.keep_to_the_stores()
+        for worker in self.workers:
+            self._keep(worker)
+
+    async def watch(self) -> NoReturn:
+        """Raises what keeps a worker from being replaced, should that ever happen."""
+        raise await self._fault
+
+    async def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[Role, int]:
+        """Returns once the pools have these sizes. Growth comes first, so that its failure changes nothing."""
+        async with self._changing:
+            now, settings = self.pools, self._settings
+            wanted: dict[Role, int] = {
+                "prefill": now["prefill"] if prefill is None else prefill,
+                "decode": now["decode"] if decode is None else decode,
+            }
+            check_sizes(wanted, settings.dispatch.disaggregate, settings.objectives)
+            ready = {role: sum(worker.state == "ready" for worker in self._pool(role)) for role in now}
+            steps = plan_resize(now, wanted, ready if settings.interchangeable else dict.fromkeys(now, 0))
+            await self._grow(steps.add)
+            for role in steps.move_to:
+                donors = [worker for worker in self.workers if worker.role != role and worker.state == "ready"]
+                if not donors:
+                    raise CallError(f"no worker is ready to become a {role} worker; try again")
+                old_name = donors[-1].name
+                await donors[-1].change_role(self._free_name(role), role)
+                self._note(f"{old_name} is now {donors[-1].name}")
+            # Those that serve nothing go first, and then the newest.
+            spare = {role: sorted(self._pool(role), key=lambda worker: worker.state != "ready") for role in now}
+            await asyncio.gather(*[self._retire(spare[role].pop()) for role in steps.remove])
+            if wanted != now:
+                self._note(f"The pools have {wanted['prefill']} prefill and {wanted['decode']} decode workers")
+            return self.pools
+
+    async def drain_node(self, node: str) -> list[str]:
+        """Empties the node with this address or id, for good. Returns the workers that it had."""
+        async with self._changing:
+            nodes = await asyncio.to_thread(live_nodes)
+            chosen = {node_id for node_id, each in nodes.items() if node in (node_id, each["NodeManagerAddress"])}
+            if not chosen:
+                addresses = sorted({each["NodeManagerAddress"] for each in nodes.values()})
+                raise CallError(f"Ray has no live node {node!r}; choose from {', '.join(addresses)}")
+            if not self._hosts.usable(nodes.keys() - chosen):
+                raise CallError(f"{node} is the only node that workers can run on; add one, or use `clusterctl down`")
+            self._hosts.emptied |= chosen
+            drained: set[str] = set()
+            while there := [worker for worker in self.workers if worker.node_id in chosen]:
+                drained.update(worker.name for worker in there)
+                # All at once, so that no stream moves to a neighbour that is about to go too.
+                await asyncio.gather(*(worker.drain() for worker in there if worker.state == "ready"))
+                await asyncio.sleep(POLL_S)
+            return sorted(drained)
+
+    async def _grow(self, roles: list[Role]) -> None:
+        """All of them or none."""
+        setup = self._hosts.setup
+        if roles and not self._settings.ray_address:
+            degrees = [setup.degree(role) for role in roles]
+            ranks = sum(degrees) + sum(setup.degree(worker.role) for worker in self.workers)
+            await self._hosts.own.check_room(degrees)
+            check_room(ranks, setup.config.device, ray.cluster_resources())
+        recruits = [self._enlist(role, planned=False) for role in roles]
+        try:
+            async with asyncio.TaskGroup() as starts:
+                for worker in recruits:
+                    starts.create_task(self._start_and_keep(worker))
+        except ExceptionGroup as failures:
+            await asyncio.gather(*map(self._retire, recruits))
+            raise StartError(f"{failures.exceptions[0]}; the pools are as they were") from failures
+
+    async def _start_and_keep(self, worker: Worker) -> None:
+        await worker.start()
+        self._keep(worker)
+
+    def _enlist(self, role: Role, planned: bool) -> Worker:
+        """`planned`: the start has sized the pools of this host for it."""
+        settings = self._settings
+
+        def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
+            self._lives[name] += 1
+            placement, sized = settings.placements[role], planned or replacement
+            return TPGroup(name, role, self._lives[name] - 1, self._hosts, placement, sized)
+
+        self.workers.append(Worker(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s))
+        return self.workers[-1]
+
+    def _keep(self, worker: Worker) -> None:
+        def ended(task: asyncio.Task[NoReturn]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._fault.done():
+                self._fault.set_result(error)
+
+        self._keepers[worker] = asyncio.create_task(worker.keep_running(self._note))
+        self._keepers[worker].add_done_callback(ended)
+
+    async def _retire(self, worker: Worker) -> None:
+        if keeper := self._keepers.pop(worker, None):
+            keeper.cancel()
+            await asyncio.wait([keeper])
+        await worker.retire()
+        self.workers.remove(worker)
+
+    def _pool(self, role: Role) -> list[Worker]:
+        return [worker for worker in self.workers if worker.role == role]
+
+    def _free_name(self, role: Role) -> str:
+        names: Iterator[str] = (f"{role}-{index}" for index in count())
+        return next(name for name in names if not self.find(name))

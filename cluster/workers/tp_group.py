@@ -1,0 +1,125 @@
+"""One life of a worker: an actor for each rank, in one placement group. They start together and end together."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from cluster.hosts.registry import Host, Hosts
+from cluster.hosts.tasks import Pid
+from cluster.process.service import first_of
+from cluster.runtime.actors import DecodeWorker, PrefillWorker
+from cluster.runtime.placement import Placement, worker_resources
+from llm_engine.spec.errors import StartError
+from router.settings import Role
+
+ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWorker}
+POLL_S = 0.05
+
+
+class TPGroup:
+    def __init__(self, name: str, role: Role, life: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
+        """`life` counts earlier gangs of this name. `sized`: the host of `up` is known to have memory for it."""
+        self.host: Host | None = None
+        self.node_id: str | None = None
+        self._name, self._role, self._life, self._sized = name, role, life, sized
+        self._hosts, self._placement, self._degree = hosts, placement, hosts.setup.degree(role)
+        self._resources = worker_resources(hosts.setup.config.device) | placement.resources
+        self._group: PlacementGroup | None = None
+        self._actors: list[Any] = []
+        self._slots: list[int] = []  # of the host's core board
+        self._pids: list[Pid] = []
+
+    @property
+    def pids(self) -> list[int]:
+        """By rank."""
+        return [pid.number for pid in self._pids]
+
+    async def start(self) -> tuple[Host, int]:
+        """Returns the host and the port for the router to connect to; raises StartError."""
+        self.node_id = await self._place()
+        self.host = host = await self._hosts.of(self.node_id)
+        if not (self._sized and host is self._hosts.own):
+            await host.check_room([self._degree])
+        self._slots = host.take_slots(self._degree)
+        self._actors = [self._create_actor(rank) for rank in range(self._degree)]
+        try:
+            self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
+            ranks = zip(self._actors, self._slots, strict=True)
+            await asyncio.gather(*(actor.load.remote(host.setup, slot) for actor, slot in ranks))
+            leader, *followers = self._actors
+            ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
+            return host, await leader.lead.remote(host.address, list(ports))
+        except RayTaskError as error:
+            raise StartError(f"{self._name} cannot start on {host.address}: {error.cause}") from error
+        except RayError as error:
+            raise StartError(f"{self._name} died while it loaded the model; is there enough memory?") from error
+
+    def rename(self, name: str) -> None:
+        """Does not wait: only the logs depend on it."""
+        self._name = name
+        for actor in self._actors:
+            actor.become.options(name=f"become {name}").remote(name)
+
+    async def ended(self) -> str:
+        """Waits for the first rank to end."""
+        return await first_of(*map(self._rank_ended, range(len(self._actors))))
+
+    async def clear_away(self) -> None:
+        """Ends whatever is left of it, however far its start, or an earlier call, came."""
+        for actor in self._actors:
+            ray.kill(actor)
+        slots, self._slots = self._slots, []
+        if self.host and slots:
+            await self.host.release(slots, self._pids)
+        if self._group:
+            await asyncio.to_thread(remove_placement_group, self._group)
+        self._actors, self._pids, self._group, self.host, self.node_id = [], [], None, None, None
+
+    async def _place(self) -> str:
+        """Returns the id of the node. While the group waits, Ray's autoscaler sees it as demand."""
+        bundle = {resource: each for resource, each in self._resources.items() if each}
+        labels, degree, timeout_s = self._placement.labels, self._degree, self._placement.timeout_s
+        selector = await self._hosts.selector() | labels
+        try:
+            self._group = group = placement_group(
+                [bundle] * degree, "STRICT_PACK", bundle_label_selector=[selector] * degree
+            )
+        except ValueError as error:
+            raise StartError(f"Ray refuses the resources or labels of {self._name}: {error}") from error
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while (table := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
+                    await asyncio.sleep(POLL_S)
+                return table["bundles_to_node_id"][0]
+        free = await asyncio.to_thread(ray.available_resources)
+        sums = ", ".join(f"{degree * each:g} {name} ({free.get(name, 0):g} free)" for name, each in bundle.items())
+        tied = "".join(f", labelled {key}={value}" for key, value in labels.items())
+        raise StartError(
+            f"Ray did not place {self._name} within the --placement-timeout of {timeout_s:g} s: it needs {sums} on "
+            f"one node{tied}" + (", other than those drained" if self._hosts.emptied else "")
+        )
+
+    def _create_actor(self, rank: int) -> Any:
+        assert self._group
+        title = f"{self._name} rank {rank}" if self._degree > 1 else self._name
+        return (
+            ACTOR_CLASSES[self._role]
+            .options(
+                name=f"{title} (restart {self._life})" if self._life else title,  # a dead actor's is not free at once
+                num_cpus=self._resources["CPU"],
+                num_gpus=self._resources["GPU"],
+                max_concurrency=2,  # `serve` never returns
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
+            )
+            .remote(self._name, title, rank, self._degree)
+        )
+
+    async def _rank_ended(self, rank: int) -> str:
+        with suppress(RayError):
+            await self._actors[rank].serve.remote()
+        return "its process ended" if len(self._actors) == 1 else f"its rank {rank} ended"

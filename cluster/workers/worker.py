@@ -1,0 +1,97 @@
+"""One place in a pool, and the gangs of actors that fill it one after another."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+from cluster.process.peer import CallError, PeerGoneError
+from cluster.process.service import Service, first_of
+from cluster.router_host.service import Attachment, RouterService
+from cluster.workers.tp_group import TPGroup
+from llm_engine.spec.errors import StartError
+from router.settings import Role
+
+
+class Worker(Service):
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        new_tp_group: Callable[[str, Role, bool], TPGroup],
+        router: RouterService,
+        start_timeout_s: float,
+    ) -> None:
+        """`new_gang` is told the name, the role, and whether the gang replaces an earlier one."""
+        super().__init__(name, start_timeout_s)
+        self.role = role
+        self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
+        self._new_tp_group, self._router = new_tp_group, router
+        self._tp_group: TPGroup | None = None
+        self._dismissed: asyncio.Future[str | None] = asyncio.Future()
+
+    @property
+    def node_id(self) -> str | None:
+        return self._tp_group.node_id if self._tp_group else None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.name,
+            "role": self.role,
+            "state": self.state,
+            "host": self._tp_group.host.address if self._tp_group and self._tp_group.host else None,
+            "pids": self._tp_group.pids if self._tp_group else [],
+            "restarts": self.restarts,
+            "last_error": self.last_error,
+        }
+
+    def dismiss(self, cause: str | None) -> None:
+        """Have the actors killed and replaced."""
+        if not self._dismissed.done():
+            self.state = "restarting"
+            self._dismissed.set_result(cause)
+
+    async def drain(self) -> None:
+        if self.state != "ready":
+            raise CallError(f"{self.name} is {self.state}; only a ready worker can be drained")
+        self.state, dismissed = "draining", self._dismissed
+        try:
+            await self._router.drain(self.name)
+        finally:
+            if not dismissed.done():  # else it died meanwhile, and its replacement must be left alone
+                self.dismiss(None)
+
+    async def change_role(self, name: str, role: Role) -> None:
+        """Every worker can do both jobs, so the processes and what they hold stay as they are."""
+        assert self._tp_group
+        await self._router.reassign(self.name, name, role)
+        self.name, self.role = name, role
+        self._tp_group.rename(name)
+
+    async def retire(self) -> None:
+        """Drains it, and ends it for good. Nothing may be keeping it running."""
+        self.state = "draining"
+        await self._router.retire(self.name)
+        if self._tp_group:
+            await self._tp_group.clear_away()
+
+    async def _start(self) -> None:
+        self._dismissed = asyncio.Future()
+        self._tp_group = self._new_tp_group(self.name, self.role, self.restarts > 0)
+        host, port = await self._tp_group.start()
+        try:
+            await self._router.attach(self.name, Attachment(self.role, host.address, port, host.unreachable))
+        except CallError as error:
+            raise StartError(f"the router cannot reach {self.name}: {error}") from error
+        self.state = "ready"
+
+    async def _ended(self) -> str | None:
+        assert self._tp_group
+        return await first_of(self._dismissed, self._tp_group.ended())
+
+    async def _clear_away(self) -> None:
+        self.state = "restarting"
+        if self._tp_group:
+            await self._tp_group.clear_away()
+        with suppress(PeerGoneError):
+            await self._router.detach(self.name, self.last_error or "replaced")

@@ -1,0 +1,197 @@
+"""The process behind `clusterctl doctor`. It takes the steps of `up` but for Ray, and goes on past those that fail."""
+
+import os
+import platform
+import secrets
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from cluster.process.ports import PortClaims
+from cluster.stores.servers import Store, plan_stores
+from clusterctl.errors import UsageError
+from clusterctl.launch.spec import LaunchSpec
+from clusterctl.launch.state import StateFolder
+from clusterctl.launch.supervise import make_settings
+from kv_store.connector import Failure, Item, StoreError
+from kv_store.factory import open_connector
+from kv_store.urls import parse_size
+from llm_engine.kernels.host import host_arithmetic
+from llm_engine.parallel.cores import usable_cores
+from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineConfig, EngineOptions
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.folders import cache_folder
+from router.http.server import tls_context
+
+LOW_DISK_BYTES = 2 << 30
+PROBE_BYTES, PROBE_TTL_S = 64, 60
+
+
+class Finding(NamedTuple):
+    """Any but `ok` ends with its remedy. Only a `fail` keeps `up` from starting."""
+
+    level: Literal["ok", "warn", "fail"]
+    text: str
+
+
+class Doctor:
+    def __init__(self, order: LaunchSpec, scratch: Path) -> None:
+        self._order, self._options, self._scratch = order, order.options, scratch
+        self._engine = msgspec.convert(order.options, EngineOptions, from_attributes=True)
+        self._ranks = max(self._engine.prefill_tp, self._engine.decode_tp)  # to plan memory for: one worker, at least
+        self._config: EngineConfig | None = None
+
+    def findings(self) -> Iterator[tuple[str, Finding]]:
+        checks: tuple[Callable[[], Iterator[Finding]], ...]
+        checks = self.command, self.machine, self.folders, self.options, self.ports, self.model, self.memory, self.store
+        for check in checks:
+            try:
+                yield from ((check.__name__, finding) for finding in check())
+            except (StartError, UsageError) as error:
+                yield check.__name__, Finding("fail", str(error))
+
+    def command(self) -> Iterator[Finding]:
+        ours, found = Path(sys.executable).with_name("clusterctl"), shutil.which("clusterctl")
+        module = shlex.join([sys.executable, "-m", "clusterctl"])
+        remedy = f"put {ours.parent} first on PATH, or run `{module}`" if ours.exists() else f"run `{module}`"
+        if not found:
+            yield Finding("warn", f"clusterctl is not on PATH; {remedy}")
+        elif ours.exists() and ours.samefile(found):
+            yield Finding("ok", f"{found} is first on PATH")
+        else:
+            yield Finding("warn", f"another clusterctl, {found}, is first on PATH (Kubernetes has one too); {remedy}")
+
+    def machine(self) -> Iterator[Finding]:
+        cores, kernels = usable_cores(), host_arithmetic("bfloat16").split("/")[1]
+        system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+        yield Finding("ok", f"{system}, {cores} cores, {kernels} kernels")
+        if kernels == "generic":
+            yield Finding("warn", "this processor has neither AVX2 nor NEON, so it is slow; use a newer one or a GPU")
+        if (load := os.getloadavg()[0]) > (os.cpu_count() or cores):
+            yield Finding("warn", f"the load average is {load:.1f}, so tokens will come slowly; stop other programs")
+
+    def folders(self) -> Iterator[Finding]:
+        state = StateFolder(self._options.name).path
+        for folder, variable in ((state, "$CLUSTERCTL_HOME"), (cache_folder(), "$CLUSTERCTL_CACHE")):
+            nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+            if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+                yield Finding("fail", f"{folder} cannot be written; set {variable} to a folder that can")
+            elif (free := shutil.disk_usage(nearest).free) < LOW_DISK_BYTES:
+                yield Finding("warn", f"{folder} has only {_size(free)} free; make room, or set {variable}")
+            else:
+                yield Finding("ok", f"{folder} has {_size(free)} free")
+
+    def options(self) -> Iterator[Finding]:
+        any_ports = replace(self._order, options=replace(self._options, grpc_port=0, http_port=0, dashboard_port=0))
+        settings = make_settings(any_ports, StateFolder(self._options.name), self._scratch, PortClaims(), "")
+        if settings.ray_address:
+            yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
+        else:
+            self._ranks = settings.most_ranks
+        front = settings.front
+        tls = tls_context(front.tls_cert, front.tls_key)
+        yield Finding("ok", f"on {front.host}, with {len(front.api_keys) or 'no'} API keys, {'' if tls else 'no '}TLS")
+
+    def ports(self) -> Iterator[Finding]:
+        options, claims, own = self._options, PortClaims(), self._ports_of_running_cluster()
+        for host, port, flag in (
+            (options.host, options.grpc_port, "--grpc-port"),
+            (options.host, options.http_port, "--http-port"),
+            *([] if options.ray_address else [("127.0.0.1", options.dashboard_port, "--dashboard-port")]),
+        ):
+            if options.ray_address and flag == "--dashboard-port":
+                continue  # a Ray that is joined has its own
+            if port in own:
+                yield Finding("ok", f"{flag} {port} is in use by this cluster, which is running")
+                continue
+            try:
+                claims.claim(host, port, flag)
+                yield Finding("ok", f"{flag} {port} is free" if port else f"{flag} takes any free port")
+            except StartError as error:
+                yield Finding("fail", str(error))
+
+    def model(self) -> Iterator[Finding]:
+        self._config = config = plan_engine(self._engine, self._ranks, lambda line: print(line, file=sys.stderr))
+        how = f"{config.layout.dtype} on {config.device}, {config.backend} backend"
+        yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
+        yield from (Finding("warn", note) for note in config.notes)
+
+    def memory(self) -> Iterator[Finding]:
+        """A model or a pool that does not fit has been refused by `model`."""
+        text = f"{_size(free_memory_bytes())} is free"
+        if config := self._config:
+            text += f"; each worker's KV pool takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
+        yield Finding("ok", text)
+
+    def store(self) -> Iterator[Finding]:
+        if not self._config:
+            yield Finding("warn", "not checked, since its size depends on the model; mend that first")
+            return
+        options, size_bytes = self._options, None
+        with suppress(ValueError):  # `options` has reported it
+            size_bytes = parse_size(options.store_size) if options.store_size else None
+        password = self._order.secrets.store_password
+        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password):
+            try:
+                store.start()
+                yield _try_writing(store)
+            except StartError as error:
+                yield Finding("fail", str(error))
+            finally:
+                store.stop()
+
+    def _ports_of_running_cluster(self) -> set[int | None]:
+        state = StateFolder(self._options.name).read()
+        if not (state and state.serving and state.keeper.find()):
+            return set()
+        return {urlsplit(url).port for url in (f"//{state.serving.grpc}", state.serving.http, state.serving.dashboard)}
+
+
+def _try_writing(store: Store) -> Finding:
+    """A read-only replica or a full disk still answers a ping."""
+    spec, item = store.spec, Item(secrets.token_bytes(32), PROBE_BYTES)
+    with closing(open_connector(spec)) as connector:
+        try:
+            [failure] = connector.put([item], _fill_with_zeros, PROBE_TTL_S)
+            failure = failure or connector.get([item], lambda _, value: None, PROBE_TTL_S)[0]
+            connector.delete([item.key])
+        except StoreError as error:
+            failure = Failure("unavailable", str(error))
+    if failure:
+        return Finding("warn", f"{spec.kind} answers, but keeps no value ({failure.detail}); mend it or change --store")
+    return Finding("ok", f"{spec.kind} takes and returns a value; it may hold {_size(spec.capacity_bytes)}")
+
+
+def _fill_with_zeros(_: int, value: memoryview) -> bool:
+    value[:] = bytes(len(value))
+    return True
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.0f} MiB"
+
+
+def main() -> None:
+    order, failures = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec), 0
+    with tempfile.TemporaryDirectory(prefix="clusterctl-") as scratch:
+        for check, (level, text) in Doctor(order, Path(scratch)).findings():
+            print(f"{level:<5} {check:<8} {' '.join(text.split())}", flush=True)
+            failures += level == "fail"
+    print(f"{failures} to mend before `up` can start." if failures else "Ready for `up`.")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        main()

@@ -1,0 +1,122 @@
+"""Starts a cluster's keeper and follows its events, for `up` and `Cluster`. Imports none of the cluster itself."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Self, cast
+
+import msgspec
+
+from clusterctl.errors import UsageError
+from clusterctl.launch.reaper import DETACH
+from clusterctl.launch.spec import SECRET_VARIABLES, Event, LaunchSpec
+from clusterctl.launch.state import Serving, StateFolder
+from llm_engine.spec.errors import StartError
+
+FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "RAY_AUTH_TOKEN_PATH")
+
+
+class Launch:
+    """A cluster that ends at once when this scope, or this process, does; unless it was detached."""
+
+    def __init__(self, order: LaunchSpec) -> None:
+        self.folder = folder = StateFolder(order.options.name)
+        self._stopping = self._detached = False
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.path.chmod(0o700)
+            with folder.lock_file.open("w") as lock:
+                self._take_over(lock)
+                with (folder.logs / "stderr.log").open("ab") as stderr:
+                    self._keeper = subprocess.Popen(
+                        [sys.executable, "-P", "-m", "clusterctl.launch.reaper", folder.name],
+                        cwd=folder.path,
+                        env=_environment(),
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=stderr,
+                        pass_fds=[lock.fileno()],  # so the keeper holds the lock for as long as it lives
+                        start_new_session=True,
+                    )
+        except OSError as error:
+            raise UsageError(f"cannot use {folder.path}: {error.strerror}; set $CLUSTERCTL_HOME") from error
+        self._orders, self._events = cast(IO[bytes], self._keeper.stdin), cast(IO[bytes], self._keeper.stdout)
+        self._send(msgspec.json.encode(order) + b"\n")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+        if not self._detached:
+            self._keeper.wait()
+        self._events.close()
+
+    def events(self) -> Iterator[Event]:
+        """Ends when the cluster has; raises StartError if it failed."""
+        failure = None
+        for line in self._events:
+            event = msgspec.json.decode(line, type=Event)
+            if event.kind == "failed":
+                failure = event.text
+            else:
+                yield event
+        if self._keeper.wait() and not self._stopping:
+            raise StartError(failure or f"the cluster ended unexpectedly; see `{self.folder.command('logs')}`")
+
+    def serving(self) -> Serving:
+        """After the `ready` event."""
+        state = self.folder.read()
+        if not state or not state.serving:
+            raise StartError(f"the cluster ended as soon as it was ready; see `{self.folder.command('logs')}`")
+        return state.serving
+
+    def detach(self) -> None:
+        self._send(DETACH)
+        self._detached = True
+
+    def stop(self) -> None:
+        """Begins an orderly stop."""
+        self._stopping = True
+        self._keeper.terminate()
+
+    def abort(self) -> None:
+        with suppress(BrokenPipeError):
+            self._orders.close()
+
+    def _send(self, line: bytes) -> None:
+        with suppress(BrokenPipeError):
+            self._orders.write(line)
+            self._orders.flush()
+
+    def _take_over(self, lock: IO[str]) -> None:
+        folder = self.folder
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"cluster {folder.name!r} is running already; stop it with `{folder.command('down')}`, "
+                "or give this one another --name"
+            ) from None
+        with suppress(UsageError):
+            if stale := folder.read():
+                folder.forget(stale.run_folder)
+        if folder.logs.exists():
+            shutil.rmtree(previous := folder.logs.with_name("logs.previous"), ignore_errors=True)
+            folder.logs.rename(previous)
+        folder.logs.mkdir()
+        for secret_file in (folder.admin_key_file, folder.dashboard_token_file):
+            secret_file.touch(mode=0o600)
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+    for name in FOLDER_VARIABLES:
+        if environment.get(name):
+            environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
+    environment["PATH"] = os.pathsep.join(map(os.path.abspath, os.get_exec_path()))
+    return environment

@@ -1,0 +1,101 @@
+"""The root of a cluster's processes. However the launcher or the supervisor ends, it leaves nothing behind.
+
+It does nothing else, so that it is small enough never to be the one that fails. Its stdin comes from the launcher:
+the order, and then either "detach" or, when the launcher dies, the end of the file. Its stdout carries the
+supervisor's events, and closes when all is cleared away.
+"""
+
+import ctypes
+import fcntl
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from clusterctl.launch.processes import ProcessId, kill_descendants
+from clusterctl.launch.spec import LaunchSpec
+from clusterctl.launch.state import State, StateFolder
+
+DETACH = b"detach\n"
+PR_SET_CHILD_SUBREAPER = 36
+STOP_MARGIN_S = 15.0
+# Ray's sockets lie some 75 bytes below the run folder, and the path of a socket holds about 100.
+LONGEST_TEMP_FOLDER = 10
+
+
+def keep(folder: StateFolder) -> int:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)
+
+    line = sys.stdin.buffer.readline()
+    options = msgspec.json.decode(line, type=LaunchSpec).options
+    stop_timeout_s = options.shutdown_delay + options.shutdown_grace + STOP_MARGIN_S
+    short = len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER
+    run_folder = Path(tempfile.mkdtemp(prefix="clusterctl-", dir=None if short else "/tmp"))
+    status = 1
+    try:
+        fcntl.flock(os.open(run_folder, os.O_RDONLY), fcntl.LOCK_SH)  # systemd's cleaner of /tmp spares a locked folder
+        folder.write(State(ProcessId.of(psutil.Process()), str(run_folder), stop_timeout_s))
+        command = [sys.executable, "-P", "-m", "clusterctl.launch.supervise", *sys.argv[1:]]
+        supervisor = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        _send(supervisor, line)
+        status = _watch(supervisor, signals, folder, stop_timeout_s)
+    finally:
+        kill_descendants(psutil.Process())
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if status:
+            with suppress(OSError):
+                shutil.copytree(run_folder / "ray" / "session_latest" / "logs", folder.logs / "ray")
+        folder.forget(run_folder)
+    return status
+
+
+def _watch(supervisor: subprocess.Popen[bytes], signals: int, folder: StateFolder, stop_timeout_s: float) -> int:
+    """Returns when the cluster must go: 0 if that was asked for."""
+    selector = selectors.DefaultSelector()
+    selector.register(signals, selectors.EVENT_READ)
+    selector.register(sys.stdin.fileno(), selectors.EVENT_READ)
+    deadline = None
+    while ready := selector.select(None if deadline is None else deadline - time.monotonic()):
+        for key, _ in ready:
+            received = os.read(key.fd, 1024)
+            if key.fd != signals:
+                if received != DETACH:
+                    return 0
+                selector.unregister(key.fd)
+            elif set(received) != {signal.SIGCHLD} and deadline is None:
+                if not (state := folder.read()) or not state.serving:
+                    return 0
+                _send(supervisor, b"stop\n")
+                deadline = time.monotonic() + stop_timeout_s
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == supervisor.pid:
+                    return int(ended[1] != 0)
+    return 0
+
+
+def _send(supervisor: subprocess.Popen[bytes], line: bytes) -> None:
+    assert supervisor.stdin
+    with suppress(BrokenPipeError):
+        supervisor.stdin.write(line)
+
+
+if __name__ == "__main__":
+    sys.exit(keep(StateFolder(sys.argv[1], Path.cwd())))

@@ -1,0 +1,30 @@
+"""What passes between the launcher and the cluster that it starts: JSON lines on pipes, which no one else can read."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from clusterctl.launch.options import UpOptions
+
+SECRET_VARIABLES = ("CLUSTERCTL_API_KEY", "CLUSTERCTL_ADMIN_KEY", "CLUSTERCTL_STORE_PASSWORD")
+
+
+class Secrets(Struct, frozen=True):
+    """The values of SECRET_VARIABLES, which the cluster's processes do not inherit."""
+
+    api_key: str | None
+    admin_key: str | None
+    store_password: str | None
+
+    def __repr__(self) -> str:
+        return "Secrets(...)"
+
+
+class LaunchSpec(Struct, frozen=True):
+    options: UpOptions
+    secrets: Secrets
+
+
+class Event(Struct, frozen=True):
+    kind: Literal["progress", "note", "ready", "failed"]
+    text: str = ""

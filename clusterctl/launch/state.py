@@ -1,0 +1,123 @@
+"""Where each named cluster keeps its files, and how a command finds the cluster from them."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from clusterctl.errors import UsageError
+from clusterctl.launch.processes import ProcessId
+
+STATE_VERSION = 1
+DEFAULT_NAME = "default"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    grpc: str  # HOST:PORT
+    http: str | None = None  # a URL; unknown for a cluster that was named by its address
+    admin_key: str | None = None  # also opens every call that an API key opens
+    tls_cert: str | None = None  # the PEM file to trust; None means no TLS
+
+    def __repr__(self) -> str:
+        return f"Endpoint(grpc={self.grpc!r}, http={self.http!r}, tls_cert={self.tls_cert!r})"
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What a cluster publishes once it is ready."""
+
+    grpc: str
+    http: str
+    dashboard: str
+    tls_cert: str | None
+
+
+@dataclass(frozen=True)
+class State:
+    keeper: ProcessId
+    run_folder: str  # sockets and other files that end with the cluster
+    stop_timeout_s: float  # the longest that an orderly stop takes
+    serving: Serving | None = None
+
+
+class StateFolder:
+    """The files of one named cluster. Only their owner may read them."""
+
+    def __init__(self, name: str, path: Path | None = None) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+            raise UsageError(f"{name!r} cannot name a cluster; use up to 64 letters, digits, '.', '_' and '-'")
+        home = Path(os.environ.get("CLUSTERCTL_HOME") or user_state_path("clusterctl"))
+        self.name = name
+        self.path = path or home.expanduser().absolute() / name
+        self.logs = self.path / "logs"
+        self.lock_file = self.path / "lock"
+        self.admin_key_file = self.path / "admin.key"
+        self.dashboard_token_file = self.path / "dashboard.token"
+        self._state_file = self.path / "state.json"
+
+    def read(self) -> State | None:
+        try:
+            fields = json.loads(self._state_file.read_text())
+            if fields["version"] != STATE_VERSION:
+                raise UsageError(f"cluster {self.name!r} was started by another version of clusterctl; use that one")
+            serving = fields["serving"] and Serving(**fields["serving"])
+            return State(ProcessId(**fields["keeper"]), fields["run_folder"], fields["stop_timeout_s"], serving)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"cannot read {self._state_file} ({error}); delete it if no cluster runs") from error
+
+    def write(self, state: State) -> None:
+        draft = self._state_file.with_suffix(".tmp")
+        draft.write_text(json.dumps({"version": STATE_VERSION, **asdict(state)}, indent=2))
+        draft.replace(self._state_file)
+
+    def forget(self, run_folder: str | Path) -> None:
+        """Removes the files that mean nothing once the cluster's processes have ended."""
+        shutil.rmtree(run_folder, ignore_errors=True)
+        if (state := self.read()) and state.run_folder == str(run_folder):  # else they are a newer cluster's
+            for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
+                path.unlink(missing_ok=True)
+
+    def endpoint(self) -> Endpoint:
+        state = self.read()
+        if state is None or not state.keeper.find():
+            names = sorted(
+                path.parent.name for path in self.path.parent.glob("*/state.json") if path.parent != self.path
+            )
+            others = f", or choose {' or '.join(names)} with --name" if names else ""
+            raise UsageError(
+                f"no cluster named {self.name!r} is running; start one with `{self.command('up')}`{others}"
+            )
+        if state.serving is None:
+            raise UsageError(f"cluster {self.name!r} is still starting; try again when `up` says that it serves")
+        return Endpoint(state.serving.grpc, state.serving.http, self.admin_key_file.read_text(), state.serving.tls_cert)
+
+    def command(self, verb: str) -> str:
+        """What the user types to apply a command to this cluster."""
+        return f"{_program()} {verb}" + ("" if self.name == DEFAULT_NAME else f" --name {self.name}")
+
+
+def _program() -> str:
+    """Ours may not be on PATH, as after scripts/up, and Kubernetes has a command of the same name."""
+    script = Path(sys.executable).with_name("clusterctl")
+    if not script.exists():
+        return shlex.join([sys.executable, "-m", "clusterctl"])
+    if (found := shutil.which("clusterctl")) and script.samefile(found):
+        return "clusterctl"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if Path.cwd() in script.parent.parents else script))
+
+
+def locate(name: str = DEFAULT_NAME, address: str | None = None) -> Endpoint:
+    """Finds the cluster at `address` (or $CLUSTERCTL_ADDRESS), else this user's cluster called `name`."""
+    if address := address or os.environ.get("CLUSTERCTL_ADDRESS"):
+        key = os.environ.get("CLUSTERCTL_ADMIN_KEY") or os.environ.get("CLUSTERCTL_API_KEY")
+        return Endpoint(address, None, key or None, os.environ.get("CLUSTERCTL_TLS_CERT") or None)
+    return StateFolder(name).endpoint()

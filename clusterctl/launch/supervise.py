@@ -1,0 +1,178 @@
+"""The supervisor's process: carries out the order that the keeper passes on.
+
+Its stdin brings the order, then "stop", and ends if the keeper is killed. Events go out on its stdout.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from cluster.process.logs import start_logging
+from cluster.process.ports import PortClaims, is_loopback
+from cluster.runtime.environment import confine
+from cluster.runtime.placement import Placement
+from cluster.settings import ClusterSettings
+from clusterctl.launch.processes import kill_descendants
+from clusterctl.launch.spec import Event, LaunchSpec
+from clusterctl.launch.state import Serving, State, StateFolder
+from kv_store.urls import parse_size
+from llm_engine.frontend.template import read_chat_template
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.errors import StartError
+from router.access import checked_key, read_keys
+from router.front_settings import FrontSettings
+from router.planner import Objectives
+from router.settings import DispatchSettings
+
+logger = logging.getLogger("supervisor")
+_exiting = threading.Lock()  # so that one thread cannot exit while another is still clearing up
+LONGEST_EVENT = 600  # characters: a pipe takes 4,096 bytes whole or not at all
+
+
+class Events:
+    def __init__(self) -> None:
+        # What libraries and children print must not come between the events.
+        self._pipe = os.dup(sys.stdout.fileno())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def send(self, event: Event) -> None:
+        if _exiting.locked():
+            return  # parts fail now only because they are being killed
+        logger.log(logging.ERROR if event.kind == "failed" else logging.INFO, "%s: %s", event.kind, event.text)
+        os.set_blocking(self._pipe, event.kind == "ready")  # the one event that the launcher cannot do without
+        with suppress(BrokenPipeError, BlockingIOError):  # the launcher has detached, or is suspended
+            line = msgspec.json.encode(Event(event.kind, event.text[:LONGEST_EVENT]))
+            os.write(self._pipe, line + b"\n")
+
+
+def make_settings(
+    order: LaunchSpec, folder: StateFolder, run_folder: Path, ports: PortClaims, key: str
+) -> ClusterSettings:
+    options = order.options
+    api_keys = _keys(options.api_key_file, order.secrets.api_key, "$CLUSTERCTL_API_KEY")
+    if not (is_loopback(options.host) or api_keys or options.allow_no_key):
+        raise StartError(
+            f"--host {options.host} lets other machines in; give --api-key-file or $CLUSTERCTL_API_KEY, "
+            "or say --allow-no-key"
+        )
+    try:
+        store_size_bytes = parse_size(options.store_size) if options.store_size else None
+    except ValueError as error:
+        raise StartError(f"--store-size: {error}") from None
+    size, wait_s = options.prefill + options.decode, options.placement_timeout
+    objectives = Objectives(
+        options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size
+    )
+    return ClusterSettings(
+        engine=msgspec.convert(options, EngineOptions, from_attributes=True),
+        dispatch=DispatchSettings(
+            disaggregate=options.disaggregate,
+            routing=options.routing,
+            store_cache=options.store_cache,
+            request_timeout_s=options.request_timeout,
+            queue_timeout_s=options.queue_timeout,
+            max_queued=options.max_queued,
+            worker_timeout_s=options.worker_timeout,
+            pins_file=str(folder.path / "pins.json"),
+        ),
+        front=FrontSettings(
+            host=options.host,
+            grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
+            http_port=ports.claim(options.host, options.http_port, "--http-port"),
+            api_keys=api_keys,
+            admin_keys=(key, *_keys(options.admin_key_file, order.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
+            tls_cert=options.tls_cert,
+            tls_key=options.tls_key,
+            served_model_names=options.served_model_name,
+            chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
+            tool_call_parser=options.tool_call_parser,
+        ),
+        dashboard_port=0
+        if options.ray_address
+        else ports.claim("127.0.0.1", options.dashboard_port, "--dashboard-port"),
+        ray_address=options.ray_address,
+        pools={"prefill": options.prefill, "decode": options.decode},
+        placements={
+            "prefill": Placement.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
+            "decode": Placement.parse("decode", options.decode_resource, options.decode_label, wait_s),
+        },
+        objectives=objectives if options.ttft_slo or options.tpot_slo else None,
+        threads=options.threads,
+        stores=options.store,
+        store_size_bytes=store_size_bytes,
+        store_password=order.secrets.store_password,
+        start_timeout_s=options.start_timeout,
+        shutdown_delay_s=options.shutdown_delay,
+        shutdown_grace_s=options.shutdown_grace,
+        run_folder=run_folder,
+        log_folder=folder.logs,
+    )
+
+
+def _keys(file: str | None, from_environment: str | None, variable: str) -> tuple[str, ...]:
+    keys = read_keys(Path(file)) if file else ()
+    return (*keys, checked_key(from_environment.strip(), variable)) if from_environment else keys
+
+
+async def supervise(order: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    watch = folder, state, lambda: loop.call_soon_threadsafe(stop.set)
+    threading.Thread(target=_follow_keeper, args=watch, daemon=True).start()
+    ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
+    settings = make_settings(order, folder, run_folder, ports, admin_key)
+    confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
+
+    from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
+
+    supervisor = Supervisor(
+        settings, lambda text: events.send(Event("progress", text)), lambda text: events.send(Event("note", text))
+    )
+    config = await supervisor.start()
+    folder.admin_key_file.write_text(admin_key)
+    folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.front.tls_cert)))
+    events.send(Event("ready", (*settings.front.served_model_names, config.model)[0]))
+    await supervisor.serve(stop.wait())
+
+
+def _follow_keeper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        stop()
+    _exiting.acquire()
+    kill_descendants(psutil.Process())
+    folder.forget(state.run_folder)
+    os._exit(1)
+
+
+def main() -> None:
+    folder, events, status = StateFolder(sys.argv[1], Path.cwd()), Events(), 1
+    start_logging(folder.logs, "supervisor")
+    try:
+        # Unbuffered, so that a "stop" is left for the thread that waits for it.
+        with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+            order = msgspec.json.decode(stdin.readline(), type=LaunchSpec)
+        state = folder.read()
+        assert state
+        asyncio.new_event_loop().run_until_complete(supervise(order, folder, state, events))
+        status = 0
+    except StartError as error:
+        events.send(Event("failed", str(error)))
+    except Exception as error:
+        logger.exception("the supervisor failed")
+        events.send(Event("failed", f"the supervisor failed with {error!r}; see `{folder.command('logs')}`"))
+    # The keeper ends every process at once, which is quicker and surer than waiting for Ray's threads.
+    _exiting.acquire()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

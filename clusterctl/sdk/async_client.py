@@ -1,0 +1,98 @@
+"""The asyncio client of a running cluster."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
+
+from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.sdk import wire
+from clusterctl.sdk.connection import Connection
+from clusterctl.sdk.replies import Delta, ModelInfo, Reply, join_deltas
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
+from llm_engine.frontend.request import SamplingParams
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments and methods. Cancelling a task cancels its request."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        name: str = DEFAULT_NAME,
+        api_key: str | None = None,
+        tls_cert: str | Path | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        self._connection = Connection.find(name, address, api_key, tls_cert)
+        self._call_options = {"timeout": timeout_s, "metadata": self._connection.metadata}
+
+    # A channel belongs to the loop that opens it, and callers often make their client before their loop runs.
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return self._connection.open_async()
+
+    @cached_property
+    def _stub(self) -> InferenceStub:
+        return InferenceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels the requests that are still running."""
+        await self._channel.close()
+
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Continues text or token ids, with no chat template."""
+        return join_deltas([delta async for delta in self.stream(prompt, params, **options)])
+
+    async def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Answers a conversation, through the model's chat template."""
+        return join_deltas([delta async for delta in self.stream_chat(messages, params, **options)])
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
+    ) -> AsyncGenerator[Delta, None]:
+        """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
+        return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
+
+    def stream_chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> AsyncGenerator[Delta, None]:
+        """`chat`, a token at a time."""
+        return self._stream(wire.generate_request(chat_request(messages, params, options)))
+
+    async def tokenize(self, prompt: str | Messages) -> list[int]:
+        """The token ids that `generate` would run for text, or `chat` for messages."""
+        return list((await self._call(self._stub.Tokenize, wire.tokenize_request(prompt))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return (await self._call(self._stub.Detokenize, wire.detokenize_request(token_ids))).text
+
+    async def model(self) -> ModelInfo:
+        return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
+
+    async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:
+        call = self._stub.Generate(request, **self._call_options)
+        try:
+            async for response in call:
+                yield wire.read_delta(response)
+        except grpc.RpcError as failure:
+            raise self._connection.explain(failure) from None
+        finally:
+            call.cancel()
+
+    async def _call(self, method: Callable[..., Any], request: object) -> Any:
+        try:
+            return await method(request, **self._call_options)
+        except grpc.RpcError as failure:
+            raise self._connection.explain(failure) from None

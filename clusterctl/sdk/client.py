@@ -1,0 +1,104 @@
+"""The blocking Python client of a running cluster."""
+
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
+
+from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.sdk import wire
+from clusterctl.sdk.connection import Connection
+from clusterctl.sdk.replies import Delta, ModelInfo, Reply, join_deltas
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
+from llm_engine.frontend.request import SamplingParams
+
+
+class Client:
+    """Talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
+
+    Args:
+        address: HOST:PORT of the gRPC front. By default $CLUSTERCTL_ADDRESS, else this user's cluster `name`.
+        api_key: By default the local cluster's own key or, with an address, the one in the environment.
+        tls_cert: A PEM file to trust, which turns TLS on.
+        timeout_s: The deadline of each call. By default only the cluster's own applies.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        name: str = DEFAULT_NAME,
+        api_key: str | None = None,
+        tls_cert: str | Path | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        self._connection = Connection.find(name, address, api_key, tls_cert)
+        self._channel = self._connection.open()
+        self._stub = InferenceStub(self._channel)
+        self._call_options = {"timeout": timeout_s, "metadata": self._connection.metadata}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the requests that are still running."""
+        self._channel.close()
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Continues text or token ids, with no chat template.
+
+        `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority and
+        add_special_tokens.
+        """
+        return join_deltas(self.stream(prompt, params, **options))
+
+    def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
+        """Answers a conversation, through the model's chat template.
+
+        `options` are those of `generate`, and tools, tool_choice, parallel_tool_calls, chat_template_kwargs,
+        reasoning_effort, add_generation_prompt and continue_final_message, all as in the HTTP API.
+        """
+        return join_deltas(self.stream_chat(messages, params, **options))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
+    ) -> Generator[Delta, None, None]:
+        """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
+        return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
+
+    def stream_chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> Generator[Delta, None, None]:
+        """`chat`, a token at a time."""
+        return self._stream(wire.generate_request(chat_request(messages, params, options)))
+
+    def tokenize(self, prompt: str | Messages) -> list[int]:
+        """The token ids that `generate` would run for text, or `chat` for messages."""
+        return list(self._call(self._stub.Tokenize, wire.tokenize_request(prompt)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._call(self._stub.Detokenize, wire.detokenize_request(token_ids)).text
+
+    def model(self) -> ModelInfo:
+        return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
+
+    def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:
+        call = self._stub.Generate(request, **self._call_options)
+        try:
+            yield from map(wire.read_delta, call)
+        except grpc.RpcError as failure:
+            raise self._connection.explain(failure) from None
+        finally:
+            call.cancel()
+
+    def _call(self, method: Callable[..., Any], request: object) -> Any:
+        try:
+            return method(request, **self._call_options)
+        except grpc.RpcError as failure:
+            raise self._connection.explain(failure) from None

@@ -1,0 +1,181 @@
+"""Offline batches: the engine in the caller's own process, with no Ray and no store."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from clusterctl.errors import UsageError
+from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, ToolCall, Usage
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
+from llm_engine.core import engine
+from llm_engine.core.loader import prepare_model
+from llm_engine.frontend.grammar import GrammarChecker
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.reader import Prepared
+from llm_engine.frontend.request import Request, SamplingParams
+from llm_engine.frontend.result import Choice
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
+
+log = logging.getLogger(__name__)
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads a model into this process. It gives the tokens that a cluster with the same settings gives.
+
+    Args:
+        model: A hub id or a folder.
+        chat_template: Jinja text to use in place of the checkpoint's template.
+        tool_call_parser: As `up --tool-call-parser`.
+        **engine_options: revision, device, dtype, max_model_len, token_budget, max_num_seqs, num_blocks and
+            gpu_memory_utilization, as the flags of `up`; and prefix_cache.
+
+    Raises:
+        StartError: The model cannot be loaded as asked.
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str] = DEFAULT_MODEL,
+        *,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        **engine_options: Any,
+    ) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False)
+        config = plan_engine(EngineOptions(fspath(model), **engine_options))
+        for note in config.notes:
+            log.warning(note)
+        self._text = TextProcessor(config, chat_template, tool_call_parser)
+        self._grammars = GrammarChecker(config)
+        prepare_model(config)
+        self._engine: engine.Engine | None = engine.Engine(config)
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model and its KV pool."""
+        with self._lock:
+            if self._engine:
+                self._engine.close()
+                self._engine = None
+            self._grammars.close()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True, **options: Any
+    ) -> list[Reply]:
+        """Continues one prompt or many, with no chat template, and gives a reply for each, in order.
+
+        `params` is one for all the prompts, or one for each. `options` are those of `Client.generate`.
+        An invalid prompt raises RequestError before any is run.
+        """
+        one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        return self._run(prompt_request, [prompts] if one else prompts, params, options, progress)
+
+    def chat(
+        self, messages: Messages | Sequence[Messages], params: Params = None, *, progress: bool = True, **options: Any
+    ) -> list[Reply]:
+        """Answers one conversation or many, like `generate`. `options` are those of `Client.chat`."""
+        many = isinstance(messages, Sequence) and all(isinstance(item, list | tuple) for item in messages)
+        return self._run(chat_request, messages if many and messages != "" else [messages], params, options, progress)
+
+    def _run(
+        self,
+        make_request: Callable[..., Request],
+        prompts: Sequence[Any],
+        params: Params,
+        options: Mapping[str, Any],
+        progress: bool,
+    ) -> list[Reply]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            message = f"there are {len(prompts)} prompts and {len(each)} SamplingParams; give one, or one for each"
+            raise RequestError("invalid_request", message)
+        with self._lock:
+            if self._engine is None:
+                raise UsageError("this LLM is closed; make a new one")
+            answers = []
+            for place, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+                try:
+                    answers.append(_Answer(self._text, self._text.prepare(make_request(prompt, own, options))))
+                except RequestError as error:
+                    raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
+            for grammar in filter(None, {answer.prompt.sampling.grammar for answer in answers}):
+                self._grammars.check(grammar)
+            self._fill(self._engine, answers, progress)
+        return [answer.reply() for answer in answers]
+
+    def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool) -> None:
+        columns = (BarColumn(), MofNCompleteColumn(), "samples, {task.fields[tokens]:,} tokens", TimeElapsedColumn())
+        with Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=sum(answer.prompt.n for answer in answers), tokens=0)
+            with closing(running.generate([answer.prompt for answer in answers])) as outputs:
+                for count, output in enumerate(outputs, 1):
+                    finished = answers[output.prompt].add(output)
+                    if finished and not output.finish_reason:
+                        running.stop(output.prompt, output.sample)
+                    bar.update(task, advance=finished, tokens=count)
+
+
+class _Answer:
+    """Gathers the samples of one prompt."""
+
+    def __init__(self, text: TextProcessor, prepared: Prepared) -> None:
+        self.prompt = engine.Prompt(prepared.token_ids, prepared.sampling, prepared.n, prepared.request.cache_salt)
+        self._token_text = text.tokenizer.token_text
+        self._readers = [text.reader(prepared, index) for index in range(prepared.n)]
+        self._choices = [Choice() for _ in self._readers]
+        self._first: engine.Produced | None = None
+
+    def add(self, output: engine.Produced) -> bool:
+        """Whether its sample has now finished."""
+        self._first = self._first or output
+        delta = self._readers[output.sample].read(output.token, output.finish_reason)
+        self._choices[output.sample].add(delta)
+        return delta.finish_reason is not None
+
+    def reply(self) -> Reply:
+        assert self._first, "every sample has an output"
+        samples = [self._sample(choice) for choice in self._choices]
+        scored = []
+        if self.prompt.sampling.prompt_logprobs is not None:
+            scored = [Token(self.prompt.token_ids[0]), *self._first.prompt_logprobs]
+        completion_tokens = sum(len(sample.token_ids) for sample in samples)
+        return Reply(
+            **vars(samples[0]),
+            samples=samples,
+            prompt_logprobs=[self._logprob(token) for token in scored],
+            usage=Usage(len(self.prompt.token_ids), completion_tokens, self._first.cached_tokens),
+            request_id="",
+        )
+
+    def _sample(self, choice: Choice) -> Sample:
+        return Sample(
+            text=choice.text,
+            reasoning=choice.reasoning,
+            tool_calls=[ToolCall(i, call.id, call.name, call.arguments) for i, call in enumerate(choice.tool_calls)],
+            token_ids=[token.id for token in choice.tokens],
+            logprobs=[self._logprob(token) for token in choice.tokens if token.logprob is not None],
+            finish_reason=choice.finish_reason or "",
+            stop_reason=choice.stop_reason,
+            route=None,
+        )
+
+    def _logprob(self, token: Token) -> TokenLogprob:
+        top = [self._logprob(Token(*other)) for other in token.top]
+        return TokenLogprob(token.id, self._token_text(token.id), token.logprob, top)

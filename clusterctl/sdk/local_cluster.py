@@ -1,0 +1,102 @@
+"""`clusterctl up` as a context manager."""
+
+import logging
+import os
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from clusterctl.errors import UsageError
+from clusterctl.launch.config import make_launch_spec
+from clusterctl.launch.launcher import Launch
+from clusterctl.launch.state import Endpoint
+from llm_engine.spec.errors import StartError
+
+if TYPE_CHECKING:
+    from clusterctl.sdk.client import Client
+
+logger = logging.getLogger("clusterctl")
+
+
+class Cluster:
+    """A cluster that serves while the `with` block runs, and never outlives this process.
+
+    The keyword arguments are the flags of `clusterctl up`, with underscores: `Cluster(decode=2, http_port=0)`.
+    A wrong one raises UsageError, and a failed start StartError. Progress goes to the logger "clusterctl".
+    """
+
+    grpc_address: str
+    http_url: str
+    dashboard_url: str
+    endpoint: Endpoint
+
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, config: str | Path | None = None, **flags: object
+    ) -> None:
+        self._order = make_launch_spec(flags if model is None else {"model": model, **flags}, config)
+        self._scope: ExitStack | None = None
+        self.name = self._order.options.name
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        """Returns once the cluster serves."""
+        with ExitStack() as scope:
+            launch = scope.enter_context(Launch(self._order))
+            for event in launch.events():
+                if event.kind == "ready":
+                    break
+                logger.info("%s", event.text)
+            serving = launch.serving()
+            self.grpc_address, self.http_url, self.dashboard_url = serving.grpc, serving.http, serving.dashboard
+            self.endpoint = launch.folder.endpoint()
+            follower = threading.Thread(target=_follow, args=(launch,), name="clusterctl events", daemon=True)
+            follower.start()
+            scope.callback(follower.join)
+            scope.callback(launch.stop)
+            self._scope = scope.pop_all()
+        return self
+
+    def stop(self) -> None:
+        """Lets streams finish, as `clusterctl down` does, and returns when no process is left."""
+        if scope := self._scope:
+            self._scope = None
+            scope.close()
+
+    def client(self) -> "Client":
+        from clusterctl.sdk.client import Client
+
+        endpoint = self._running()
+        return Client(endpoint.grpc, api_key=endpoint.admin_key, tls_cert=endpoint.tls_cert)
+
+    def status(self) -> dict[str, Any]:
+        """What `clusterctl status --json` prints."""
+        from clusterctl.sdk.admin_client import AdminClient
+
+        with AdminClient(self._running()) as admin:
+            return admin.status()
+
+    def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
+        """Returns once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
+        from clusterctl.sdk.admin_client import AdminClient
+
+        with AdminClient(self._running()) as admin:
+            admin.scale(prefill, decode)
+
+    def _running(self) -> Endpoint:
+        if not self._scope:
+            raise UsageError("this Cluster is not running; use it in a `with` block, or call start()")
+        return self.endpoint
+
+
+def _follow(launch: Launch) -> None:
+    try:
+        for event in launch.events():
+            logger.info("%s", event.text)
+    except StartError as error:
+        logger.error("%s", error)

@@ -1,0 +1,62 @@
+"""From the arguments of a `generate` or `chat` call to a request, for the clients and `LLM` alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
+from llm_engine.spec.errors import RequestError
+
+Prompt = str | Sequence[int]
+"""Text, which is continued as it stands, or token ids."""
+
+Messages = Sequence[Mapping[str, Any]]
+"""A conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
+
+REQUEST_OPTIONS = ("cache_salt", "priority", "add_special_tokens")
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+)
+
+
+def prompt_request(prompt: Prompt, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
+    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__") or _holds_texts(prompt):
+        raise RequestError("invalid_request", "a prompt is one text or one list of token ids", "prompt")
+    return _request(prompt, params, _given(options))
+
+
+def chat_request(messages: Messages, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        raise RequestError("invalid_request", 'messages must be a list: [{"role": "user", "content": ...}]', "messages")
+    options = _given(options)
+    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    template_kwargs = options.pop("chat_template_kwargs", {})
+    return _request(Chat(messages, template_kwargs=template_kwargs, **_take(options, CHAT_OPTIONS)), params, options)
+
+
+def _holds_texts(prompt: Prompt) -> bool:
+    return not isinstance(prompt, str) and any(isinstance(item, str) for item in prompt)
+
+
+def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict[str, Any]) -> Request:
+    own = _take(options, REQUEST_OPTIONS)
+    params = replace(params or SamplingParams(), **options)
+    if isinstance(params.structured_outputs, Mapping):
+        params = replace(params, structured_outputs=StructuredOutputs(**params.structured_outputs))
+    if not isinstance(params.structured_outputs, StructuredOutputs | None):
+        raise RequestError("invalid_request", "structured_outputs must be a StructuredOutputs", "structured_outputs")
+    return Request(prompt, params, **own)
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A keyword that is None counts as left out, as a null does over HTTP."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _take(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}

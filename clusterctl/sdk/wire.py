@@ -1,0 +1,170 @@
+"""Between the Python API's records and the gRPC messages."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
+
+from clusterctl.sdk.replies import Delta, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
+from clusterctl.sdk.requests import Messages
+from llm_engine.frontend.limits import check_unicode
+from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, shaped
+from llm_engine.frontend.request import Chat, Prompt, Request, StructuredOutputs
+from llm_engine.spec.errors import RequestError
+
+
+@contextmanager
+def _well_formed(param: str) -> Iterator[None]:
+    """Protobuf checks types and ranges as a message is built. What it refuses is a bad request like any other."""
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise RequestError("invalid_request", f"{param} is not valid Unicode; check its encoding", param) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError("invalid_request", f"{param} has a wrong type or value: {error}", param) from None
+
+
+def generate_request(request: Request) -> pb.GenerateRequest:
+    sampling = vars(request.params) | {"structured_outputs": _structured_outputs(request.params.structured_outputs)}
+    if isinstance(request.params.stop, str):
+        sampling["stop"] = [request.params.stop]
+    return _build(
+        pb.GenerateRequest,
+        **_prompt(request.prompt),
+        sampling=_build(pb.Sampling, **sampling),
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        add_special_tokens=request.add_special_tokens,
+    )
+
+
+def prefix_request(request: Request) -> CachePrefixRequest:
+    return _build(CachePrefixRequest, **_prompt(request.prompt), cache_salt=request.cache_salt)
+
+
+def tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
+    return _build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)))
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    return _build(pb.DetokenizeRequest, token_ids=token_ids)
+
+
+def _build(kind: type[Any], **values: Any) -> Any:
+    """Sets one field at a time, so that an error can name its field."""
+    message = kind()
+    for name, value in values.items():
+        with _well_formed(name):
+            message.MergeFrom(kind(**{name: value}))
+    return message
+
+
+def _prompt(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        check_unicode(prompt, "prompt")
+        return {"text": prompt}
+    with _well_formed("messages" if isinstance(prompt, Chat) else "prompt"):
+        return {"chat": _chat(prompt)} if isinstance(prompt, Chat) else {"token_ids": pb.TokenIds(ids=prompt)}
+
+
+def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutputs | None:
+    if wanted is None:
+        return None
+    with _well_formed("structured_outputs"):
+        kinds: dict[str, Any] = {
+            "json_schema": _json_text(wanted.json),
+            "json_object": wanted.json_object or None,
+            "regex": wanted.regex,
+            "choice": None if wanted.choice is None else {"options": shaped(wanted.choice, list[str], "choice")},
+            "grammar": wanted.grammar,
+        }
+        if sum(value is not None for value in kinds.values()) != 1:
+            raise ValueError("set exactly one of its fields")
+        return pb.StructuredOutputs(**kinds)
+
+
+def _chat(chat: Chat) -> pb.Chat:
+    choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice")
+    return pb.Chat(
+        messages=[_message(message) for message in shaped(chat.messages, list[Message], "messages")],
+        tools=[_tool(tool) for tool in shaped(chat.tools, list[Tool], "tools")],
+        tool_choice=choice if isinstance(choice, str) else None,
+        tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        template_kwargs_json=_json_text(chat.template_kwargs or None),
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        reasoning_effort=chat.reasoning_effort,
+    )
+
+
+def _message(message: Message) -> pb.Message:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise ValueError(f"a {message.role} message needs content")
+    return pb.Message(
+        role=message.role,
+        content=PART_SEPARATOR.join(part.text for part in content) if isinstance(content, list) else content,
+        name=message.name,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=[
+            pb.ToolCall(id=call.id, name=call.function.name, arguments_json=_json_text(call.function.arguments))
+            for call in message.tool_calls or ()
+        ],
+        tool_call_id=message.tool_call_id,
+    )
+
+
+def _tool(tool: Tool) -> pb.Tool:
+    function = tool.function
+    return pb.Tool(
+        name=function.name, description=function.description, parameters_json=_json_text(function.parameters)
+    )
+
+
+def _json_text(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def read_delta(response: pb.GenerateResponse) -> Delta:
+    usage = response.usage
+    return Delta(
+        index=response.index,
+        text=response.text,
+        reasoning=response.reasoning,
+        tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments_json) for call in response.tool_calls],
+        token_ids=list(response.token_ids),
+        logprobs=[_read_logprob(entry) for entry in response.logprobs],
+        prompt_logprobs=[_read_logprob(entry) for entry in response.prompt_logprobs],
+        finish_reason=response.finish_reason or None,
+        stop_reason=getattr(response, reason) if (reason := response.WhichOneof("stop_reason")) else None,
+        route=_read_route(response.route) if response.HasField("route") else None,
+        usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+        if response.HasField("usage")
+        else None,
+        request_id=response.request_id,
+    )
+
+
+def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
+    logprob = entry.logprob if entry.HasField("logprob") else None
+    return TokenLogprob(entry.token_id, entry.text, logprob, [_read_logprob(other) for other in entry.top])
+
+
+def _read_route(route: pb.Route) -> Route:
+    values = {field.name: getattr(route, field.name) for field in fields(Route)}
+    values["prefill_worker"] = route.prefill_worker or None
+    values["decode_worker"] = route.decode_worker or None
+    values["events"] = [RouteEvent(event.kind, event.worker, event.cause) for event in route.events]
+    return Route(**values)
+
+
+def read_model(model: pb.GetModelResponse) -> ModelInfo:
+    eos_token_ids = list(model.eos_token_ids)
+    return ModelInfo(
+        model.name, model.max_model_len, model.vocab_size, model.dtype, eos_token_ids, model.has_chat_template
+    )

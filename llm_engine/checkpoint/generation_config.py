@@ -1,0 +1,58 @@
+"""The end tokens and the sampling defaults that a checkpoint recommends."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from llm_engine.checkpoint.files import Checkpoint, read_json
+from llm_engine.spec.errors import StartError
+
+_RANGES = {  # both ends included
+    "temperature": (0, 1e6),
+    "top_k": (0, math.inf),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, 1e6),
+}
+
+
+def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
+    """Only what the checkpoint states: an absent `do_sample` does not mean greedy, as it does in Transformers."""
+    stated = _optional_json(checkpoint.folder / "generation_config.json")
+    defaults = {name: stated[name] for name in _RANGES if stated.get(name) is not None}
+    if defaults.get("top_k") == -1:  # vLLM's way to turn it off
+        defaults["top_k"] = 0
+    for name, value in defaults.items():
+        lowest, highest = _RANGES[name]
+        if type(value) not in ((int,) if name == "top_k" else (int, float)) or not lowest <= value <= highest:
+            raise StartError(f"generation_config.json of {checkpoint.name} has the {name} {value!r}; correct it")
+    if stated.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> tuple[int, ...]:
+    """Those of the generation config, or else of the model's config; and the tokenizer's own."""
+    settings, folder = checkpoint.settings, checkpoint.folder
+    sources = (_optional_json(folder / "generation_config.json"), settings, settings.get("text_config") or {})
+    stated: object = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+    ids: list[Any] = stated if isinstance(stated, list) else [stated]
+    if any(type(token_id) is not int for token_id in ids):
+        raise StartError(f"{checkpoint.name} has the eos_token_id {stated!r}; make it a token id or a list of them")
+    return tuple(each for each in dict.fromkeys([*ids, *_tokenizer_end_ids(folder)]) if 0 <= each < vocab_size)
+
+
+def _tokenizer_end_ids(folder: Path) -> list[int]:
+    # Chat fine-tunes often change the end token in the tokenizer alone.
+    settings = _optional_json(folder / "tokenizer_config.json")
+    token = settings.get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    if text is None:
+        return []
+    added = [each | {"id": key} for key, each in settings.get("added_tokens_decoder", {}).items()]
+    added = added or _optional_json(folder / "tokenizer.json").get("added_tokens", [])
+    return [int(each["id"]) for each in added if each["content"] == text]
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -1,0 +1,1 @@
+"""The core of the engine schedules sequences and runs each step on a model."""

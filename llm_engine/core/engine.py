@@ -1,0 +1,102 @@
+"""An engine in the caller's own process, for offline batches."""
+
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
+
+from llm_engine.core.loader import load_model
+from llm_engine.core.runner import Runner
+from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.sequence import Origin, Sequence
+from llm_engine.core.step import Outcome
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.sampling import FinishReason, Output, Sampling, Token
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    sampling: Sampling
+    n: int = 1
+    cache_salt: str = ""
+
+
+class Produced(NamedTuple):
+    prompt: int
+    sample: int
+    token: Token | None  # None only when max_tokens is 0
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    prompt_logprobs: list[Token]
+
+
+class Engine:
+    """Takes the same two stages as a cluster: a prefill draws the first tokens, and each sample resumes."""
+
+    def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
+        self._runner = Runner(config, load_model(config, cores or CoreShare()))
+        self._scheduler = Scheduler(config)
+        self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
+
+    def generate(self, prompts: Iterable[Prompt]) -> Generator[Produced, None, None]:
+        """Yield every token of every sample. One batch at a time; raises RequestError if any prompt fails."""
+        batch = list(prompts)
+        origins = [
+            Origin(p.token_ids, TokenChain(p.token_ids, p.cache_salt), len(p.token_ids), p.sampling, order=index)
+            for index, p in enumerate(batch)
+        ]
+        prefills = [origin.prefill(p.n, keep=True) for origin, p in zip(origins, batch, strict=True)]
+        cached: dict[int, int] = {}
+        try:
+            for index, prefill in enumerate(prefills):
+                self._runner.prepare(prefill.sampling)
+                self._add(prefill, index)
+            while self._prompts:
+                step = self._scheduler.schedule()
+                for start in step.started:
+                    cached.setdefault(self._prompts[start.sequence], start.found_tokens)
+                results = self._runner.execute(step.plan) if step.sequences else []
+                produced = []
+                for outcome in self._scheduler.update(step, results, on_computed=lambda _: None):
+                    index = self._prompts[outcome.sequence]
+                    for sample, token, reason in self._apply(outcome, origins[index], batch[index].n):
+                        produced.append(
+                            Produced(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
+                        )
+                yield from produced
+        finally:
+            for sequence in self._prompts:
+                self._scheduler.remove(sequence)
+            for prefill in prefills:
+                if prefill.hold:
+                    self._scheduler.drop(prefill.hold)
+            self._prompts.clear()
+
+    def stop(self, prompt: int, sample: int) -> None:
+        """End one sample of the batch that is being generated."""
+        for sequence, index in list(self._prompts.items()):
+            if index == prompt and sequence.samples == (sample,):
+                self._scheduler.remove(sequence)
+                del self._prompts[sequence]
+
+    def close(self) -> None:
+        self._runner.model.close()
+
+    def _add(self, sequence: Sequence, index: int) -> None:
+        self._prompts[sequence] = index
+        self._scheduler.add(sequence)
+
+    def _apply(self, outcome: Outcome, origin: Origin, n: int) -> list[Output]:
+        if outcome.error:
+            raise outcome.error
+        sequence = outcome.sequence
+        index = self._prompts.pop(sequence) if outcome.ended else self._prompts[sequence]
+        if not sequence.is_prefill:
+            return [Output(sequence.samples[0], outcome.tokens[0], outcome.finish_reason)]
+        firsts = origin.sampling.first_outputs(outcome.tokens, n)
+        for sample, token, reason in firsts:
+            if token and not reason:
+                self._add(origin.resume(sample, token.id, sequence.hold), index)
+        if sequence.hold and not sequence.hold.waiters:
+            self._scheduler.drop(sequence.hold)
+        return firsts

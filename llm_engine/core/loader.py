@@ -1,0 +1,72 @@
+"""Builds the model that a config calls for, and imports only that one."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.models.base import AllReduce, Model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.facts import fingerprint, model_facts
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+
+if TYPE_CHECKING:
+    from llm_engine.parallel.collective import Collective
+
+
+def prepare_model(config: EngineConfig) -> None:
+    """Do once, into the disk cache, the slow work that each worker of this host would otherwise repeat."""
+    if config.backend == "cpu" and config.decoder is not None:
+        from llm_engine.models.compiled_decoder import prepare
+
+        for degree in {config.prefill_tp, config.decode_tp}:
+            for rank in range(degree):
+                prepare(shard_config(config, rank, degree))
+
+
+def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:
+    """One rank's model, which can step once its collective has been joined."""
+    from llm_engine.parallel.collective import Collective
+
+    collective = Collective(config)
+    return load_model(config, cores, collective.all_reduce), collective
+
+
+def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> Model:
+    # A replacement worker may start days later, and other weights must not publish KV under the same keys.
+    checkpoint = open_checkpoint(config.model, Path(config.folder))
+    if checkpoint.weights_id != config.weights_id:
+        raise StartError(f"the weights in {config.folder} have changed since the start; restart the cluster")
+    if config.backend == "cpu" and config.decoder is not None:
+        from llm_engine.models.compiled_decoder import CompiledDecoder
+
+        return CompiledDecoder(config, cores, all_reduce)
+
+    import torch
+
+    from llm_engine.models.torch_decoder import TorchDecoder
+
+    try:
+        if config.decoder is not None:
+            return TorchDecoder(config, config.decoder, cores, all_reduce)
+        from llm_engine.models.fallback import TransformersModel
+
+        return TransformersModel(config, _fallback_heads(config, checkpoint), cores)
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            f"{config.model} and its KV pool do not fit in the GPU's free memory; "
+            "free the GPU, or lower --gpu-memory-utilization or --num-blocks"
+        ) from error
+
+
+def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    facts = model_facts(checkpoint)
+    if (
+        fingerprint(checkpoint, facts, config.layout.dtype, config.weight_dtype, config.arithmetic)
+        != config.fingerprint
+    ):
+        raise StartError(
+            "the model's config.json, Transformers or torch has changed since the start; restart the cluster"
+        )
+    return facts.attention.heads

@@ -1,0 +1,79 @@
+"""The records of one step: from the scheduler to the runner, and back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llm_engine.core.sequence import Sequence
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import FinishReason, Sampling, Token
+
+
+class Admission(NamedTuple):
+    """A sequence takes a row of the runner, replacing whatever was there."""
+
+    row: int
+    token_ids: list[int]
+    prompt_len: int
+    sampling: Sampling
+    samples: tuple[int, ...]
+
+
+class NewBlocks(NamedTuple):
+    row: int
+    group: int
+    first_place: int
+    blocks: list[int]
+
+
+class Work(NamedTuple):
+    """Compute a row's tokens from `start` up to `end`, with logits from `logits_from` on."""
+
+    row: int
+    start: int
+    end: int
+    logits_from: int
+
+
+@dataclass
+class StepPlan:
+    """Only what changed: the runner remembers the rest."""
+
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
+    work: list[Work] = field(default_factory=list)
+
+
+class Drawn(NamedTuple):
+    """The runner's answer to one `Work`."""
+
+    tokens: list[Token]  # one for each sample, once the row has no more tokens to compute
+    prompt_logprobs: list[Token]
+    error: RequestError | None = None
+
+
+class Start(NamedTuple):
+    sequence: Sequence
+    found_tokens: int  # what it did not have to compute
+    recomputed_tokens: int
+
+
+@dataclass
+class Step:
+    """A plan, with what the scheduler decided on the way."""
+
+    plan: StepPlan = field(default_factory=StepPlan)
+    sequences: list[Sequence] = field(default_factory=list)  # one for each of `plan.work`
+    started: list[Start] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+    pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
+
+
+class Outcome(NamedTuple):
+    """What a step did for one sequence."""
+
+    sequence: Sequence
+    tokens: list[Token]
+    ended: bool
+    finish_reason: FinishReason | None = None  # None for a prefill: each of its tokens has its own
+    error: RequestError | None = None

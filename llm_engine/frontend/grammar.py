@@ -1,0 +1,126 @@
+"""Turns what a request asks for into a grammar in llguidance's format, and checks it before a worker sees it."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from functools import lru_cache
+from typing import Any, Literal
+
+import msgspec
+
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+
+GrammarKind = Literal["json_object", "json_schema", "regex", "choice", "lark"]
+
+MAX_GRAMMAR_BYTES = 128 * 1024
+_REMEMBERED_VERDICTS = 256
+
+# These replace any options in the schema, which could otherwise ask for keywords to be ignored.
+# With free whitespace, a small model pads its answer until it runs out of tokens.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def build_grammar(kind: GrammarKind, value: Any) -> str:
+    """`value` is a schema or its text, a regex, a list of strings or a Lark grammar. `json_object` ignores it."""
+    if kind == "json_object":
+        kind, value = "json_schema", {"type": "object"}
+    _check_text(kind, value)
+    if kind == "json_schema":
+        return _encode({"json_schema": _with_options(value)})
+    if kind == "choice":
+        if not (isinstance(value, list | tuple) and value and all(isinstance(choice, str) for choice in value)):
+            raise RequestError("invalid_request", "choice must be a list of one or more strings")
+        # One terminal and not a rule for each, since the parser allows only so many alternatives.
+        return _encode({"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_encode_json, value))})
+    if not isinstance(value, str):
+        raise RequestError("invalid_request", f"{kind} must be a string")
+    if kind == "regex":
+        from llguidance import regex_to_lark
+
+        value = f"start: /{regex_to_lark(value, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
+    return _encode({"lark_grammar": value})
+
+
+def json_rule(schema: Any) -> str:
+    """The body of a Lark rule that matches JSON of `schema`, held to it as strictly as a `json_schema` grammar."""
+    _check_text("json_schema", schema)
+    return "%json " + _encode_json(_with_options(schema))
+
+
+def _check_text(kind: GrammarKind, value: Any) -> None:
+    try:
+        size_bytes = len(_encode_json(value).encode())
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError("invalid_request", f"the {kind} cannot be written as JSON: {error}") from None
+    if size_bytes > MAX_GRAMMAR_BYTES:
+        raise RequestError(
+            "invalid_request", f"the {kind} has {size_bytes:,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}; shorten it"
+        )
+
+
+def _with_options(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, str):
+        try:
+            schema = msgspec.json.decode(schema)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise RequestError("invalid_request", f"the schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError("invalid_request", "a JSON schema must be an object")
+    return schema | {"x-guidance": _JSON_OPTIONS}
+
+
+def _encode(grammar: dict[str, Any]) -> str:
+    return _encode_json({"grammars": [grammar]})
+
+
+def _encode_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
+class GrammarChecker:
+    """Tries grammars in another process: llguidance cannot be interrupted, and a deep grammar overflows its stack.
+
+    That process starts with the first check, and ends with `close` or with this process.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._verdict = lru_cache(_REMEMBERED_VERDICTS)(self._ask)
+
+    def check(self, grammar: str) -> None:
+        """Blocks. Raises RequestError if the grammar is invalid, cannot be enforced or is too slow."""
+        if problem := self._verdict(grammar):
+            raise RequestError("invalid_request", problem)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+    def _ask(self, grammar: str) -> str:
+        with self._lock:
+            lines = [msgspec.json.encode(grammar)]
+            if self._process is None or self._process.poll() is not None:
+                self._stop()
+                command = [sys.executable, "-P", "-m", "llm_engine.frontend.grammar_trial"]
+                self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                lines.insert(0, msgspec.json.encode(self._config))
+            assert self._process.stdin and self._process.stdout
+            try:
+                self._process.stdin.write(b"\n".join(lines) + b"\n")
+                self._process.stdin.flush()
+                return msgspec.json.decode(self._process.stdout.readline(), type=str)
+            except (OSError, msgspec.DecodeError):
+                self._stop()
+                raise RequestError("internal_error", "the grammar checker stopped; send the request again") from None
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            with contextlib.suppress(OSError):
+                self._process.communicate()
+            self._process = None

@@ -1,0 +1,74 @@
+"""Tokens in, deltas out: the text of one sample, cut at its stop string and split into reasoning, answer and calls."""
+
+import codecs
+from dataclasses import dataclass
+
+from llm_engine.frontend.reasoning import ReasoningSplitter
+from llm_engine.frontend.request import Request
+from llm_engine.frontend.result import Delta
+from llm_engine.frontend.stops import StringScanner
+from llm_engine.frontend.tokenizer import Tokenizer
+from llm_engine.frontend.tool_calls import ToolCallSplitter
+from llm_engine.frontend.tool_plan import ToolPlan
+from llm_engine.spec.sampling import FinishReason, Sampling, Token
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A valid request: what the engine needs to run it, and what a reader needs to turn its tokens into text."""
+
+    request: Request
+    token_ids: list[int]
+    sampling: Sampling
+    n: int
+    stops: tuple[str, ...]
+    hidden_ids: frozenset[int]  # tokens that add no text
+    reasoning_opened: bool | None  # whether the prompt ends within reasoning; None: expect no reasoning
+    tools: ToolPlan | None
+
+
+class SampleReader:
+    def __init__(self, tokenizer: Tokenizer, prepared: Prepared, index: int) -> None:
+        self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
+        self._params = prepared.request.params
+        self._utf8 = Utf8Decoder("replace")
+        self._stops = StringScanner(prepared.stops) if prepared.stops else None
+        self._reasoning = None if prepared.reasoning_opened is None else ReasoningSplitter(prepared.reasoning_opened)
+        self._tools = ToolCallSplitter(prepared.tools) if prepared.tools else None
+        self._tokens_read = 0
+
+    def read(self, token: Token | None, finish_reason: FinishReason | None) -> Delta:
+        """If the delta has a finish reason and the token had none, a stop string matched: stop the sample."""
+        delta = Delta(self._index, token, finish_reason=finish_reason)
+        spelled = b""
+        if token is not None:
+            self._tokens_read += 1
+            is_stop_token = finish_reason == "stop" and token.id in self._prepared.sampling.stop_token_ids
+            if is_stop_token and token.id in self._params.stop_token_ids:
+                delta.stop_reason = token.id
+            if token.id not in self._prepared.hidden_ids and (
+                not is_stop_token or self._params.include_stop_str_in_output
+            ):
+                spelled = self._tokenizer.token_bytes(token.id)
+        delta.text = self._utf8.decode(spelled, finish_reason is not None)
+        if self._stops and self._tokens_read > self._prepared.sampling.min_tokens:
+            self._cut_at_stop(self._stops, delta)
+        last = delta.finish_reason is not None
+        if self._reasoning:
+            delta.reasoning, delta.text = self._reasoning.split(delta.text, last)
+        if self._tools:
+            delta.text, delta.tool_calls = self._tools.split(delta.text, last)
+            if delta.finish_reason == "stop" and self._tools.calls:
+                delta.finish_reason = "tool_calls"
+        return delta
+
+    def _cut_at_stop(self, stops: StringScanner, delta: Delta) -> None:
+        delta.text, stop, _ = stops.scan(delta.text)
+        if stop:
+            delta.finish_reason, delta.stop_reason = "stop", stop
+            if self._params.include_stop_str_in_output:
+                delta.text += stop
+        elif delta.finish_reason:
+            delta.text += stops.flush()

@@ -1,0 +1,103 @@
+"""Reads a checkpoint with Transformers, and decides: our decoder, the fallback, or a refusal."""
+
+from math import prod
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import __version__ as transformers_version
+
+from llm_engine.checkpoint.files import Checkpoint, TensorHeader
+from llm_engine.models.fallback import load_config
+from llm_engine.models.families import NotTuned, read_decoder
+from llm_engine.planning.facts import ModelFacts
+from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.planning.probe import probe_attention
+from llm_engine.planning.sizing import check_weights_fit
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import DTYPE_BYTES, DType
+
+_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
+_UNSTATED_CONTEXT_TOKENS = 2048
+
+
+def describe(checkpoint: Checkpoint) -> ModelFacts:
+    try:
+        return _describe(checkpoint)
+    except StartError:
+        raise
+    except Exception as error:  # Transformers rejects a config with errors of many types
+        detail = " ".join(str(error).split())[:300]
+        raise StartError(
+            f"Transformers cannot run {checkpoint.name} ({type(error).__name__}: {detail}); check its config.json"
+        ) from error
+
+
+def _describe(checkpoint: Checkpoint) -> ModelFacts:
+    config = _checked_config(checkpoint)
+    text = config.get_text_config()
+    try:
+        (decoder, attention), reason = read_decoder(checkpoint, config), None
+    except NotTuned as error:
+        decoder, attention, reason = None, None, str(error)
+    prefix = decoder.weight_prefix if decoder else ""
+    tied = decoder is not None and decoder.tied_embeddings
+    tensors = {
+        name: header
+        for name, header in checkpoint.tensors.items()
+        if (not tied if name.endswith("lm_head.weight") else name.startswith(prefix))
+    }
+    dtype = _stored_dtype(checkpoint.name, tensors)
+    parameters = sum(prod(header.shape) for header in tensors.values())
+    if attention is None:
+        check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
+        attention = probe_attention(checkpoint, dtype)
+    context_tokens, notes = _context(text)
+    return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes)
+
+
+def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    name, model_type = checkpoint.name, checkpoint.settings.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        if "auto_map" in checkpoint.settings:
+            raise StartError(f"{name} needs remote code, which is never run; use a model that Transformers includes")
+        raise StartError(
+            f"{name} has the model_type {model_type!r}, which Transformers {transformers_version} does not know; "
+            "check config.json or upgrade Transformers"
+        )
+    config = load_config(checkpoint.folder)
+    if getattr(config, "is_encoder_decoder", False):
+        raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise StartError(f"{name} ({model_type}) is not a causal language model; use a decoder-only model")
+    layer_types = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if layer_types & _STATEFUL_LAYERS:
+        raise StartError(
+            f"{name} ({model_type}) has state-space or recurrent layers, whose state a KV cache cannot hold; "
+            "use a model with attention only"
+        )
+    return config
+
+
+def _stored_dtype(model: str, tensors: dict[str, TensorHeader]) -> DType:
+    # Vectors stay in float32, and old checkpoints hold their causal masks as tensors of four dimensions.
+    kinds = {header.dtype for header in tensors.values() if len(header.shape) in (2, 3)} - {"I64", "BOOL"}
+    if unknown := kinds - _DTYPES.keys():
+        raise StartError(
+            f"{model} is quantised or has weights of the type {min(unknown)}; use its 16- or 32-bit checkpoint"
+        )
+    return _DTYPES[kinds.pop()] if len(kinds) == 1 else "float32"
+
+
+def _context(config: PreTrainedConfig) -> tuple[int, tuple[str, ...]]:
+    """The longest sequence that the model can take, and what the user should know about it."""
+    stated = getattr(config, "max_position_embeddings", None)
+    if not stated:
+        return _UNSTATED_CONTEXT_TOKENS, (f"The model states no context; {_UNSTATED_CONTEXT_TOKENS:,} is assumed.",)
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") or stated
+    if rope.get("rope_type") == "yarn":
+        return max(stated, int(original * (rope.get("factor") or 1))), ()
+    if rope.get("rope_type") == "longrope" and original < stated:
+        note = f"The context is {original:,} tokens: past that, LongRoPE changes the keys that are already cached."
+        return original, (note,)
+    return stated, ()

@@ -1,0 +1,128 @@
+"""Resolves what the user asked for into one config, which every worker and its replacements then obey."""
+
+from collections.abc import Callable
+from typing import get_args
+
+from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
+from llm_engine.checkpoint.source import fetch_checkpoint
+from llm_engine.parallel.sharding import check_degree, rank_layout, rank_parameters
+from llm_engine.planning import machine
+from llm_engine.planning.compute import choose_compute
+from llm_engine.planning.facts import ModelFacts, fingerprint, model_facts
+from llm_engine.planning.sizing import Demand, cpu_room, gpu_room, pool_blocks, sequence_limit
+from llm_engine.spec.config import Backend, EngineConfig, EngineOptions
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import DTYPE_BYTES, KVLayout
+
+_TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
+_MAX_NUM_SEQS = 256
+
+
+def plan_engine(
+    options: EngineOptions, workers: int = 1, progress: Callable[[str], None] = lambda message: None
+) -> EngineConfig:
+    """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`."""
+    _check_options(options)
+    degrees = options.prefill_tp, options.decode_tp
+    if max(degrees) > workers:
+        raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
+    folder = fetch_checkpoint(options.model, options.revision, progress)
+    progress(f"Reading {options.model}")
+    checkpoint = open_checkpoint(options.model, folder)
+    facts = model_facts(checkpoint)
+    if options.max_model_len and options.max_model_len > facts.context_tokens:
+        raise StartError(
+            f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "
+            f"{options.model} can take; lower it"
+        )
+    for degree in degrees:
+        check_degree(options.model, facts, degree)
+    gpus = [] if options.device == "cpu" else machine.find_gpus()
+    compute = choose_compute(options, facts, gpus, workers)
+    shape = facts.attention
+    layout = KVLayout(shape.layer_windows, shape.kv_heads, shape.head_dim, compute.dtype, compute.block_size)
+    token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
+    rank_bytes = {n: rank_parameters(facts, n) * DTYPE_BYTES[compute.weight_dtype] for n in degrees}
+    maps_weights = compute.backend == "cpu" and facts.decoder is not None
+    demand = Demand(
+        model=options.model,
+        layout=rank_layout(layout, min(degrees)),
+        weight_bytes=rank_bytes[min(degrees)],
+        shared_weight_bytes=sum(n * each for n, each in rank_bytes.items()) if maps_weights else None,
+        vocab_size=facts.vocab_size,
+        sequence_tokens=options.max_model_len or facts.context_tokens,
+        token_budget=token_budget,
+        max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
+    )
+    if compute.device == "cuda":
+        room = gpu_room(demand, gpus, options.gpu_memory_utilization)
+    else:
+        room = cpu_room(demand, workers, machine.free_memory_bytes())
+    num_blocks = pool_blocks(demand, room, options.num_blocks)
+    max_model_len = sequence_limit(demand, num_blocks, explicit=options.max_model_len is not None)
+    return EngineConfig(
+        model=options.model,
+        folder=str(folder),
+        weights_id=checkpoint.weights_id,
+        weight_dtype=compute.weight_dtype,
+        decoder=facts.decoder,
+        layout=layout,
+        vocab_size=facts.vocab_size,
+        eos_token_ids=end_token_ids(checkpoint, facts.vocab_size),
+        device=compute.device,
+        backend=compute.backend,
+        arithmetic=compute.arithmetic,
+        fingerprint=fingerprint(checkpoint, facts, compute.dtype, compute.weight_dtype, compute.arithmetic, degrees),
+        max_model_len=max_model_len,
+        token_budget=token_budget,
+        max_num_seqs=demand.max_num_seqs,
+        num_blocks=num_blocks,
+        prefix_cache=options.prefix_cache,
+        sampling_defaults=sampling_defaults(checkpoint),
+        notes=(*facts.notes, *compute.notes, *_notes(options, facts, demand, max_model_len, gpus)),
+        prefill_tp=options.prefill_tp,
+        decode_tp=options.decode_tp,
+    )
+
+
+def _check_options(options: EngineOptions) -> None:
+    for name in ("max_model_len", "token_budget", "max_num_seqs", "num_blocks", "prefill_tp", "decode_tp"):
+        value, least = getattr(options, name), 2 if name == "max_model_len" else 1
+        if value is not None and (type(value) is not int or value < least):
+            raise StartError(f"--{name.replace('_', '-')} must be a whole number of at least {least}, not {value!r}")
+    if not 0 < options.gpu_memory_utilization <= 1:
+        raise StartError(f"--gpu-memory-utilization must be above 0 and at most 1: {options.gpu_memory_utilization}")
+    for name, value, choices in (
+        ("--device", options.device, ("auto", "cpu", "cuda")),
+        ("--dtype", options.dtype, ("auto", *DTYPE_BYTES)),
+        ("the attention backend", options.attention_backend or "cpu", get_args(Backend)),
+    ):
+        if value not in choices:
+            raise StartError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _notes(
+    options: EngineOptions, facts: ModelFacts, demand: Demand, max_model_len: int, gpus: list[machine.Gpu]
+) -> list[str]:
+    notes, layout = [], demand.layout
+    if facts.decoder is None:
+        notes.append(
+            f"The tuned decoder does not cover {facts.fallback_reason}, so this model takes the slower path through "
+            "Transformers, where answers on different routes agree only within rounding."
+        )
+    if layout.padded_layers:
+        waste = layout.padded_layers / (layout.padded_layers + len(layout.layer_windows))
+        notes.append(
+            f"The layers do not divide evenly into groups of {layout.group_size}, so the KV cache is padded with "
+            f"{layout.padded_layers} more, which wastes {waste:.0%} of it."
+        )
+    if max_model_len < demand.sequence_tokens:
+        notes.append(
+            f"Sequences are limited to {max_model_len:,} tokens, not the model's {demand.sequence_tokens:,}, "
+            "since the KV pool holds no more; free memory or raise --num-blocks."
+        )
+    if not gpus and machine.has_gpu_driver():
+        cause = "--device cpu was given" if options.device == "cpu" else "torch cannot use them; install a CUDA build"
+        notes.append(f"This machine's GPUs stay idle: {cause}.")
+    return notes

@@ -1,0 +1,96 @@
+"""Runs a Transformers model on a few tokens, to learn its attention and to check that ours can stand in for it.
+
+A config does not tell this reliably: each model reads its own settings in its own way.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionMaskInterface
+
+from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.models.fallback import load_transformers_model, run_with_attention
+from llm_engine.planning.facts import AttentionShape
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.layout import DType
+
+_NAME = "clusterctl_probe"
+_TOKENS = 8
+_TOLERANCE = 0.02  # of the logits' norm; above the rounding of 16 bits
+
+
+class _Unsupported(Exception):
+    """Completes the sentence "The model ..."."""
+
+
+def probe_attention(checkpoint: Checkpoint, dtype: DType) -> AttentionShape:
+    AttentionMaskInterface.register(_NAME, _mask)
+    model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
+    try:
+        return _probe(model)
+    except _Unsupported as error:
+        raise StartError(
+            f"{checkpoint.name} ({model.config.model_type}) {error}, which paged attention cannot reproduce; "
+            "use another model"
+        ) from error
+
+
+@torch.inference_mode()
+def _probe(model: Any) -> AttentionShape:
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _Unsupported(f"has layers of the type {min(others)}")
+
+    def run(order: Tensor) -> tuple[Tensor, list[AttentionShape]]:
+        layers: list[AttentionShape] = []
+        token_ids = (order + 1) * (config.vocab_size // (2 * _TOKENS))
+        return run_with_attention(model, partial(_attend, layers), token_ids, order).float(), layers
+
+    order = torch.arange(_TOKENS)
+    logits, layers = run(order)
+    shapes = {(layer.heads, layer.kv_heads, layer.head_dim) for layer in layers}
+    if not shapes:
+        raise _Unsupported("has no attention or a kind of its own, such as ALiBi")
+    if len(shapes) > 1:
+        raise _Unsupported("has layers that differ in their heads")
+    # A step packs many sequences into one row. That is right only if tokens meet nowhere but in attention and
+    # take their place from `position_ids`; and then, as `_attend` mixes none, their order makes no difference.
+    shuffled = order.roll(_TOKENS // 2 - 1)
+    difference = (run(shuffled)[0] - logits[shuffled]).norm(dim=-1) / logits[shuffled].norm(dim=-1)
+    if difference.median() > _TOLERANCE:
+        raise _Unsupported("mixes or places its tokens outside attention")
+    return AttentionShape(tuple(layer.layer_windows[0] for layer in layers), *shapes.pop())
+
+
+def _mask(
+    q_length: int, mask_function: Callable[..., Tensor], local_size: int | None = None, **unused: object
+) -> Tensor:
+    """Stands in for the mask, and carries its window to `_attend`."""
+    first, second = torch.tensor(0), torch.tensor(1)
+    if mask_function(first, first, first, second):
+        raise _Unsupported("attends in both directions")
+    mask = torch.zeros(1, 1, q_length, q_length)
+    mask.window = local_size  # lost if the model derives another mask from this one
+    return mask
+
+
+def _attend(
+    layers: list[AttentionShape], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor:
+    """Checks one layer's call and adds its shape to `layers`."""
+    if not hasattr(mask, "window"):
+        raise _Unsupported("builds its own attention mask, as for ALiBi")
+    if options.get("s_aux") is not None:
+        raise _Unsupported("uses attention sinks")
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
+            raise _Unsupported(f"passes {name} to its attention")
+    tokens, heads, head_dim = q.shape
+    if k.shape != v.shape or k.shape[::2] != (tokens, head_dim):
+        raise _Unsupported("has keys and values of different sizes, as in latent attention")
+    layers.append(AttentionShape((mask.window,), heads, k.shape[1], head_dim))
+    # Any function of one token's own query, key and value will do.
+    return q.tanh() + (k.tanh() + v).repeat_interleave(heads // k.shape[1], dim=1)

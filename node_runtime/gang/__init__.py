@@ -1,1 +1,0 @@
-"""A worker of several ranks. Rank 0 leads: it alone schedules, samples and talks to the router."""

@@ -1,0 +1,26 @@
+"""Carries chunks between one process's KV pool and the stores."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from kv_store.buffer import Failure, KVBuffer
+from kv_store.keys import Chunk
+from llm_engine.models.base import Ints, KVPool
+
+Traffic = Literal["load", "publish", "fill"]  # a fill is a publish that no request waits for
+
+
+class KVCopier:
+    def __init__(self, buffers: Sequence[KVBuffer], kv: KVPool, first_head: int = 0) -> None:
+        """`first_head` is the number, in the whole model, of the pool's first KV head."""
+        self._buffers, self._kv, self._first_head = buffers, kv, first_head
+
+    def carry(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
+        """Blocks until each chunk has moved or failed."""
+        buffer, kv, chunks = self._buffers[tier], self._kv, list(slots)
+        if traffic == "load":
+            return buffer.drop_select(chunks, lambda c, data: kv.write(c.roi.group, slots[c], self._heads(c), data))
+        return buffer.insert(chunks, lambda c, out: kv.read(c.roi.group, slots[c], self._heads(c), out))
+
+    def _heads(self, chunk: Chunk) -> range:
+        return range(chunk.heads[0] - self._first_head, chunk.heads[1] - self._first_head)

@@ -1,0 +1,112 @@
+"""Copies KV between the pool and the stores, off the step's thread. Blocks are pinned while a copy lasts."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from kv_store.buffer import Failure, KVBuffer
+from llm_engine.cache.allocator import Tables
+from llm_engine.models.base import Ints
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.layout import NULL_BLOCK
+from node_runtime.kv_transfer.copier import KVCopier, Traffic
+from node_runtime.step_loop import StepLoop
+from node_runtime.tp.leader import TPModel
+from worker_link.messages import Moved, Transfer
+
+BATCH_BYTES = 1 << 20
+"""Small chunks share a call to the store. Large ones go singly, so that the reader can start on the first."""
+
+GONE = Failure("unreadable", "the worker no longer held that KV")
+
+
+class Copy(NamedTuple):
+    transfer: Transfer
+    blocks: list[int]  # those that the chunk's tokens fall in; a null block is skipped
+    slots: Ints
+
+
+class KVTransferManager:
+    def __init__(self, buffers: Sequence[KVBuffer], steps: StepLoop) -> None:
+        self._steps, self._allocator, model = steps, steps.scheduler.allocator, steps.runner.model
+        self._copier = model if isinstance(model, TPModel) else KVCopier(buffers, model.kv)
+        # A thread for each tier and kind of traffic, so that a slow disk delays no hand-off.
+        self._threads: dict[tuple[int, Traffic], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "kv"))
+
+    def publish(
+        self, transfers: list[Transfer], chain: TokenChain, tables: Tables | None, done: Callable[[list[Moved]], None]
+    ) -> None:
+        """`done` hears of every transfer exactly once."""
+        copies, gone = [], []
+        for transfer in transfers:
+            if blocks := self._allocator.locate(chain, tables, transfer.chunk.roi):
+                copies.append(self.plan_copy(transfer, blocks, transfer.chunk.roi.end))
+            else:
+                gone.append(Moved(transfer, GONE))
+        if gone:
+            done(gone)
+        for batch in _batches(copies, self._allocator.layout.kv_heads):
+            traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
+            self._start(batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
+
+    def load(
+        self, copies: list[Copy], done: Callable[[list[Copy], list[Moved]], None]
+    ) -> list[asyncio.Future[list[Failure | None]]]:
+        return [
+            self._start(batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
+            for batch in _batches(copies, self._allocator.layout.kv_heads)
+        ]
+
+    def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
+        """Tokens from `end` on, and those of null blocks, take no part."""
+        size, roi = self._allocator.layout.block_size, transfer.chunk.roi
+        positions = np.arange(roi.start, roi.end, dtype=np.int32)
+        homes = np.array(blocks, np.int32)[positions // size - roi.start // size]
+        slots = np.where((homes != NULL_BLOCK) & (positions < end), homes * size + positions % size, np.int32(-1))
+        return Copy(transfer, blocks, slots)
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    def _start(
+        self,
+        batch: list[Copy],
+        traffic: Traffic,
+        done: Callable[[list[Copy], list[Failure | None]], None],
+    ) -> asyncio.Future[list[Failure | None]]:
+        """The future is never cancelled: its pins must last as long as its thread touches the blocks."""
+        tier, blocks = batch[0].transfer.tier, [block for copy in batch for block in copy.blocks]
+        self._allocator.pool.hold(blocks)
+
+        def finish(future: asyncio.Future[list[Failure | None]]) -> None:
+            if not future.cancelled():
+                done(batch, future.result())
+            self._allocator.pool.release(reversed(blocks))
+            self._steps.wake()
+
+        thread, slots = self._threads[tier, traffic], {copy.transfer.chunk: copy.slots for copy in batch}
+        future = asyncio.get_running_loop().run_in_executor(thread, self._copier.carry, tier, traffic, slots)
+        future.add_done_callback(finish)
+        return future
+
+
+def _moved(batch: list[Copy], failures: list[Failure | None]) -> list[Moved]:
+    return [Moved(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
+
+
+def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:
+    """Urgent batches come first. Each is for one tier, and is long enough to give every rank some work."""
+    queues: dict[tuple[bool, int], list[Copy]] = defaultdict(list)
+    for copy in copies:
+        queues[not copy.transfer.urgent, copy.transfer.tier].append(copy)
+    for _, queue in sorted(queues.items(), key=lambda item: item[0]):
+        chunk = queue[0].transfer.chunk
+        shards = kv_heads // len(range(*chunk.heads))
+        count = max(1, BATCH_BYTES // (chunk.payload_bytes * shards)) * shards
+        for first in range(0, len(queue), count):
+            yield queue[first : first + count]

@@ -1,0 +1,112 @@
+"""KV on its way into a worker: a reservation, and the loads that fill it as chunks land in the store."""
+
+import asyncio
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from kv_store.keys import Chunk, chunk_key
+from llm_engine.cache.allocator import Place
+from llm_engine.core.sequence import Hold
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.layout import NULL_BLOCK, Roi
+from node_runtime.kv_transfer.manager import Copy, KVTransferManager
+from node_runtime.step_loop import StepLoop
+from worker_link.messages import Moved, Transfer
+
+RESERVATION_S = 60.0
+
+
+class KVReceiver:
+    def __init__(
+        self, steps: StepLoop, kv_transfer: KVTransferManager, chain: TokenChain, length: int, fingerprint: str
+    ) -> None:
+        self._fingerprint = fingerprint
+        self.moved: list[Moved] = []
+        self.seconds = 0.0  # during which some load was under way
+        self._busy_until = 0.0
+        self._clock = asyncio.get_running_loop().time
+        self._steps, self._kv_transfer, self._chain, self._length = steps, kv_transfer, chain, length
+        self._layout = steps.scheduler.allocator.layout
+        self._offered: dict[bytes, Transfer] = {}
+        self._loads: list[asyncio.Future[Any]] = []
+        self._arrived: Counter[Place] = Counter()  # tokens times heads
+        self._tokens: list[Counter[int]] = [Counter() for _ in self._layout.groups]  # by group, then tier
+        self._hold = steps.try_reserve(chain, length) or Hold(None)
+        self._expiry = asyncio.get_running_loop().call_later(RESERVATION_S, self.close)
+
+    @property
+    def tokens_by_tier(self) -> dict[int, int]:
+        return dict(max(self._tokens, key=lambda by_tier: by_tier.total()))
+
+    @property
+    def granted(self) -> bool:
+        return self._hold.tables is not None
+
+    def lacks(self) -> list[Roi]:
+        tables, needed = self._hold.tables, self._layout.needed_rois(self._length)
+        return [roi for roi in needed if not tables or not tables.unfilled.isdisjoint(self._places(roi))]
+
+    def offer(self, transfers: list[Transfer]) -> None:
+        """Takes only chunks whose keys its own tokens give, so that no mistake elsewhere can load foreign KV."""
+        new = {t.chunk.key: t for t in transfers if t.chunk.key not in self._offered and self._is_own(t.chunk)}
+        self._offered |= new
+        self._load(list(new.values()))
+
+    async def complete(self) -> Hold | None:
+        """Load whatever was offered. Returns the hold if it is whole; a part is left to the prefix cache."""
+        self._expiry.cancel()
+        if self._offered and not self._hold.tables:
+            self._hold = await self._steps.reserve(self._chain, self._length)
+            self._arrived.clear()
+            self._load(list(self._offered.values()))
+        self._hold.imminent = True
+        if self._loads:
+            await asyncio.wait(self._loads)
+        if self._hold.tables and self._hold.tables.unfilled:
+            self.close()
+        return self._hold if self._hold.tables else None
+
+    def close(self) -> None:
+        self._expiry.cancel()
+        self._steps.drop(self._hold)
+
+    def _is_own(self, chunk: Chunk) -> bool:
+        key, roi, heads, _ = chunk
+        return roi.end <= self._chain.length and key == chunk_key(
+            self._fingerprint, self._chain.digest(roi.end), roi, heads
+        )
+
+    def _places(self, roi: Roi) -> list[Place]:
+        return [(roi.group, i) for i in range(roi.start // self._layout.block_size, self._layout.blocks_for(roi.end))]
+
+    def _load(self, transfers: list[Transfer]) -> None:
+        if not (tables := self._hold.tables):
+            return
+        copies = []
+        for transfer in transfers:
+            # Blocks that came from the prefix cache are shared, and must not be written.
+            places = self._places(transfer.chunk.roi)
+            blocks = [tables.blocks[g][i] if (g, i) in tables.unfilled else NULL_BLOCK for g, i in places]
+            if any(blocks):
+                copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
+        self._loads += self._kv_transfer.load(copies, partial(self._on_loaded, self._hold, self._clock()))
+
+    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], moved: list[Moved]) -> None:
+        self.moved += moved
+        self.seconds += self._clock() - max(asked_at, self._busy_until)
+        self._busy_until = self._clock()
+        if not hold.tables:
+            return  # it yielded meanwhile
+        size, filled = self._layout.block_size, set()
+        for copy, (transfer, failure) in zip(copies, moved, strict=True):
+            roi, heads = transfer.chunk.roi, range(*transfer.chunk.heads)
+            for (g, i), block in zip(self._places(roi), copy.blocks, strict=True):
+                if block and not failure:
+                    block_end = min((i + 1) * size, self._length)
+                    tokens = min(block_end, roi.end) - max(i * size, roi.start)
+                    self._arrived[g, i] += tokens * len(heads)
+                    self._tokens[g][transfer.tier] += tokens if heads.start == 0 else 0
+                    if self._arrived[g, i] == (block_end - i * size) * self._layout.kv_heads:
+                        filled.add((g, i))
+        self._steps.scheduler.allocator.fill(hold.tables, filled)

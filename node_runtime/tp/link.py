@@ -1,0 +1,86 @@
+"""What the leader and a follower say to each other. They share a host, and prove that they know the secret."""
+
+import asyncio
+
+import numpy as np
+from msgspec import Struct
+
+from kv_store.buffer import Failure
+from kv_store.keys import Chunk
+from llm_engine.models.base import Batch, Ints
+from node_runtime.kv_transfer.copier import Traffic
+from worker_link.stream import Link, StreamLink, shake_hands
+
+LOOPBACK = "127.0.0.1"
+
+
+class Message(Struct, tag=True, frozen=True, array_like=True):
+    pass
+
+
+class Join(Message, frozen=True):
+    rendezvous: str
+
+
+class CopyBlock(Message, frozen=True):
+    source: int
+    target: int
+
+
+class Forward(Message, frozen=True):
+    """A `Batch`, with only the part of the block tables that it uses."""
+
+    token_ids: bytes
+    positions: bytes
+    query_starts: bytes
+    table_rows: bytes
+    tables: bytes
+    logit_rows: bytes
+
+    @classmethod
+    def of(cls, batch: Batch, block_size: int) -> "Forward":
+        tables = batch.block_tables[batch.table_rows, :, : batch.positions.max() // block_size + 1]
+        arrays = batch.token_ids, batch.positions, batch.query_starts, batch.table_rows, tables, batch.logit_rows
+        return cls(*(array.tobytes() for array in arrays))
+
+    def batch(self, block_tables: Ints) -> Batch:
+        """Brings the follower's own `block_tables` up to date."""
+        rows = ints(self.table_rows)
+        tables = ints(self.tables).reshape(len(rows), block_tables.shape[1], -1)
+        block_tables[rows, :, : tables.shape[2]] = tables
+        tokens = ints(self.token_ids), ints(self.positions), ints(self.query_starts)
+        return Batch(*tokens, rows, block_tables, ints(self.logit_rows))
+
+
+class Carry(Message, frozen=True):
+    """Move these chunks, each to or from its slots. Answered by `Carried`."""
+
+    serial: int
+    tier: int
+    traffic: Traffic
+    slots: list[tuple[Chunk, bytes]]
+
+
+class Carried(Message, frozen=True):
+    serial: int
+    failures: list[Failure | None]
+
+
+ToFollower = Join | CopyBlock | Forward | Carry
+LeaderLink = Link[Carried, ToFollower]  # an empty frame from the follower is its heartbeat
+FollowerLink = Link[ToFollower, Carried]
+
+
+def ints(data: bytes) -> Ints:
+    return np.frombuffer(data, np.int32).copy()  # torch takes only writable arrays
+
+
+async def dial(port: int, secret: str) -> LeaderLink:
+    reader, writer = await asyncio.open_connection(LOOPBACK, port)
+    await shake_hands(reader, writer, secret, own_side=b"leader", other_side=b"follower")
+    return StreamLink(reader, writer, Carried)
+
+
+async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> FollowerLink:
+    await shake_hands(reader, writer, secret, own_side=b"follower", other_side=b"leader")
+    return StreamLink(reader, writer, ToFollower)

@@ -1,0 +1,148 @@
+"""The operator's hand on the cluster's prefix cache."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from kv_store.connector import StoreError
+from kv_store.keys import Chunk
+from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.spec.sampling import Sampling
+from router.kv.pins import Pin, read_pins, write_pins
+from router.kv.tier import Tier
+from router.kv.transfer_plan import ChunkNames, KVTransferPlan
+from router.requests.context import Context
+from router.requests.generation import Job
+from router.requests.state import RequestState
+from router.stats.status import CacheStats, StoreStatus
+from worker_link.messages import ClearCache
+
+logger = logging.getLogger("clusterctl.router")
+PIN_CHECK_INTERVAL_S = 5.0
+
+
+class CacheControl:
+    def __init__(self, context: Context, launch: Callable[[Job], RequestState]) -> None:
+        self._context, self._launch = context, launch
+        self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
+        self._saved = read_pins(self._path) if self._path else []
+        self._pinned: dict[Pin, ChunkNames] = {}
+
+    def stats(self) -> CacheStats:
+        counters = self._context.counters
+        stores = [StoreStatus.of(tier, counters.prompt_tokens) for tier in self._context.tiers]
+        hits, rate = counters.cached_tokens, counters.cached_tokens / max(1, counters.prompt_tokens)
+        return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
+
+    async def warm(self, token_ids: list[int], salt: str) -> int:
+        """Compute a prompt into the stores. Returns how many of its tokens they then hold."""
+        self._require_cache()
+        state = self._launch(Job(f"warm-{secrets.token_hex(8)}", token_ids, Sampling(max_tokens=0), cache_salt=salt))
+        with state.generation:
+            async for _ in state.generation:
+                pass
+        await state.ended.wait()
+        return self._transfer_plan(state.names).stored_length()
+
+    async def pin(self, token_ids: list[int], salt: str) -> int:
+        self._require_cache()
+        pin = self._pin_of(token_ids, salt)
+        if not pin.token_ids:
+            raise RequestError(
+                "invalid_request", f"only whole chunks of {CHUNK_TOKENS} tokens can be pinned; use a longer prompt"
+            )
+        if not self._hold(pin):
+            raise RequestError(
+                "invalid_request",
+                "pins may fill half of a store, and this one would pass that; unpin others or raise --store-size",
+            )
+        if pin not in self._saved:
+            self._save([*self._saved, pin])
+        return await self.warm(list(pin.token_ids), salt)
+
+    async def unpin(self, token_ids: list[int], salt: str) -> int:
+        """Returns how many tokens the pin covered: 0 if there was none."""
+        pin = self._pin_of(token_ids, salt)
+        if pin not in self._saved:
+            return 0
+        self._save([other for other in self._saved if other != pin])
+        if names := self._pinned.pop(pin, None):
+            shared = {chunk.key for other in self._pinned.values() for chunk in _chunks(other)}
+            for tier in self._context.tiers:
+                tier.ledger.unpin([chunk.key for chunk in _chunks(names) if chunk.key not in shared])
+            self._context.admission.retry()
+        return len(pin.token_ids)
+
+    async def clear(self) -> None:
+        """Empty every worker's prefix cache and every tier, pins too."""
+        self._pinned.clear()
+        self._save([])
+        for worker in self._context.registry.workers.values():
+            worker.send(ClearCache())
+        results = await asyncio.gather(*(tier.wipe() for tier in self._context.tiers), return_exceptions=True)
+        for tier, result in zip(self._context.tiers, results, strict=True):
+            if isinstance(result, StoreError):
+                raise RequestError("internal_error", f"the {tier.spec.kind} store was not cleared: {result}")
+            if result:
+                raise result
+
+    def restore_pins(self) -> None:
+        config = self._context.config
+        for pin in self._saved if self._context.caching else []:
+            if pin.weights_id == config.weights_id and (
+                len(pin.token_ids) > config.max_model_len or not self._hold(pin)
+            ):
+                logger.warning("a pinned prompt of %d tokens no longer fits, and is not in force", len(pin.token_ids))
+
+    async def maintain(self) -> None:
+        """Renew what is pinned, and compute it again if the stores have lost it."""
+        while True:
+            await asyncio.sleep(PIN_CHECK_INTERVAL_S)
+            for pin, names in list(self._pinned.items()):
+                transfer_plan = self._transfer_plan(names)
+                await transfer_plan.look_up()
+                usable = self._context.registry.ready and not all(tier.fault for tier in self._context.tiers)
+                if usable and pin in self._pinned and transfer_plan.stored_length() < transfer_plan.length:
+                    try:
+                        await self.warm(list(pin.token_ids), pin.cache_salt)
+                    except RequestError as error:
+                        logger.warning("a pinned prompt could not be computed again: %s", error.message)
+
+    def _hold(self, pin: Pin) -> bool:
+        """Pin in every tier that has room."""
+        context = self._context
+        names = ChunkNames(context.config, context.settings.kv_shards, TokenChain(pin.token_ids, pin.cache_salt))
+
+        def pin_in(tier: Tier) -> bool:
+            tier.tidy_soon()
+            return tier.ledger.pin([tier.claim(chunk) for chunk in _chunks(names)])
+
+        if sum(map(pin_in, context.tiers)):
+            self._pinned[pin] = names
+        return pin in self._pinned
+
+    def _pin_of(self, token_ids: list[int], salt: str) -> Pin:
+        whole = len(token_ids) // CHUNK_TOKENS * CHUNK_TOKENS
+        return Pin(self._context.config.weights_id, salt, tuple(token_ids[:whole]))
+
+    def _transfer_plan(self, names: ChunkNames) -> KVTransferPlan:
+        return KVTransferPlan(self._context.tiers, names, names.chain.length, expires_at=0)
+
+    def _save(self, pins: list[Pin]) -> None:
+        self._saved = pins
+        if self._path:
+            write_pins(self._path, pins)
+
+    def _require_cache(self) -> None:
+        if not self._context.caching:
+            raise RequestError(
+                "invalid_request", "the store is not a cache here; start without --no-store-cache and --no-prefix-cache"
+            )
+
+
+def _chunks(names: ChunkNames) -> list[Chunk]:
+    return names.of(names.layout.whole_rois(0, names.chain.length))

@@ -1,0 +1,29 @@
+"""The parts of the dispatcher that every request works with."""
+
+from dataclasses import dataclass
+
+from llm_engine.spec.config import EngineConfig
+from router.kv.tier import Tier
+from router.requests.admission import Admission
+from router.routing.policy import Policy
+from router.routing.registry import WorkerRegistry
+from router.settings import DispatchSettings
+from router.stats.meters import Meters
+from router.stats.status import Counters
+
+
+@dataclass(frozen=True)
+class Context:
+    config: EngineConfig
+    settings: DispatchSettings
+    registry: WorkerRegistry
+    tiers: list[Tier]
+    admission: Admission
+    policy: Policy
+    counters: Counters
+    meters: Meters
+
+    @property
+    def caching(self) -> bool:
+        """Whether the stores keep chunks after their hand-off."""
+        return any(tier.caching for tier in self.tiers)

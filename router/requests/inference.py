@@ -1,0 +1,132 @@
+"""The one request path under both fronts: validate, tokenise, submit, and give the answer back as text."""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from llm_engine.frontend import limits, params
+from llm_engine.frontend.grammar import GrammarChecker
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.reader import Prepared
+from llm_engine.frontend.request import Prompt, Request
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from router.front_settings import FrontSettings
+from router.requests.generation import Job
+from router.requests.reply import Reply
+
+if TYPE_CHECKING:
+    from router.requests.dispatcher import Dispatcher
+
+T = TypeVar("T")
+request_log = logging.getLogger("clusterctl.requests")
+
+
+@contextmanager
+def logging_refusal(label: str | None) -> Iterator[None]:
+    """Writes the log line of a request that ends before the dispatcher, which writes all others, has it."""
+    try:
+        yield
+    except RequestError as error:
+        # The message may quote the prompt, so only the code is logged.
+        request_log.info("%s", json.dumps({"id": _new_id(), "label": label, "error": error.code}))
+        raise
+
+
+def _new_id() -> str:
+    return secrets.token_hex(12)
+
+
+class _Lane:
+    """Threads for one kind of blocking work, behind a bounded queue, so that one kind cannot hold up another."""
+
+    def __init__(self, work: str, threads: int, max_waiting: int) -> None:
+        self._work, self._room = work, max_waiting
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=work)
+
+    async def run(self, call: Callable[[], T]) -> T:
+        if not self._room:
+            raise RequestError("overloaded", f"too many requests are waiting for {self._work}; retry later")
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+        finally:
+            self._room += 1
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class Inference:
+    """Call it on the router's event loop. Every refusal is a RequestError."""
+
+    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: "Dispatcher") -> None:
+        self.config = config
+        self.model_names = settings.served_model_names or (config.model,)
+        self.text = TextProcessor(config, settings.chat_template, settings.tool_call_parser)
+        self._dispatcher = dispatcher
+        self._grammars = GrammarChecker(config)
+        self._prompt_lane = _Lane("tokenizing", threads=4, max_waiting=1024)
+        self._grammar_lane = _Lane("grammar checks", threads=1, max_waiting=256)
+        self._tokenize_lane = _Lane("the tokenizer", threads=1, max_waiting=256)
+
+    def check_model(self, name: str | None) -> None:
+        """A request need not name a model."""
+        if name and name not in self.model_names:
+            message = f"the model {name!r:.200} is not served here; ask for {self.model_names[0]!r}"
+            raise RequestError("model_not_found", message, "model")
+
+    def check_room(self) -> None:
+        """Lets a front refuse a request without reading it."""
+        self._dispatcher.check_room()
+
+    async def start(
+        self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
+    ) -> Reply:
+        """Admits all of `requests`, which share one n, or none. `label` is the client's own id, for the log."""
+        request_id = _new_id()
+        label = label and label[: limits.MAX_LABEL_CHARS]
+        with logging_refusal(label), ExitStack() as admitted:
+            prompts = await self._prepare(requests)
+            generations = []
+            for place, prompt in enumerate(prompts):
+                job_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"
+                salt, priority = prompt.request.cache_salt, prompt.request.priority
+                job = Job(job_id, prompt.token_ids, prompt.sampling, prompt.n, salt, priority, timeout_s, label)
+                generations.append(admitted.enter_context(self._dispatcher.submit(job)))
+            reply = Reply(request_id, self.text, prompts, generations)
+            admitted.pop_all()
+        return reply
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        return await self._tokenize_lane.run(lambda: self.text.tokenize(prompt, add_special_tokens))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return await self._tokenize_lane.run(lambda: self.text.detokenize(token_ids))
+
+    def close(self) -> None:
+        for lane in (self._prompt_lane, self._grammar_lane, self._tokenize_lane):
+            lane.close()
+        self._grammars.close()
+
+    async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
+        if not requests:
+            raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
+        limits.check_count(len(requests), limits.MAX_PROMPTS, "prompts", "prompt")
+        n = params.integer(requests[0].params.n, "n", 1, limits.MAX_SAMPLES)
+        limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
+        # Before any work is spent on a request that would be refused anyway.
+        self._dispatcher.check_room()
+        prompts = await self._prompt_lane.run(lambda: [self.text.prepare(request) for request in requests])
+        if (alternatives := prompts[0].sampling.prompt_logprobs) is not None:
+            scores = sum(len(prompt.token_ids) for prompt in prompts) * n * (alternatives + 1)
+            limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
+        for grammar in {prompt.sampling.grammar for prompt in prompts if prompt.sampling.grammar}:
+            await self._grammar_lane.run(partial(self._grammars.check, grammar))
+        return prompts

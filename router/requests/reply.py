@@ -1,0 +1,99 @@
+"""The answer to one request, as text: the deltas of all its prompts and samples in the order that they come."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self
+
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.reader import Prepared
+from llm_engine.frontend.result import Choice, Delta, Usage
+from llm_engine.spec.sampling import Token
+from router.requests.generation import Generation, Route
+
+MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the dispatcher sees a slow reader
+
+
+class Reply:
+    """Iterating raises RequestError if any prompt fails. Use it in a `with` block: leaving cancels what is unfinished.
+
+    A choice's index is prompt * n + sample.
+    """
+
+    def __init__(
+        self, request_id: str, text: TextProcessor, prompts: Sequence[Prepared], generations: Sequence[Generation]
+    ) -> None:
+        self.id, self.prompts, self.n = request_id, prompts, prompts[0].n
+        self._generations = generations
+        self._readers = [text.reader(self.prompt(index), index) for index in range(len(prompts) * self.n)]
+        self._unfinished = len(self._readers)
+        self._completion_tokens = 0
+        self._merged: asyncio.Queue[Delta | Exception] = asyncio.Queue(MERGED_DELTAS)
+        self._mergers = [asyncio.create_task(self._merge(p)) for p in range(len(prompts))] if len(prompts) > 1 else []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        delta = await (self._merged.get() if self._mergers else self._read(0))
+        if isinstance(delta, Exception):
+            raise delta
+        self._completion_tokens += delta.token is not None
+        self._unfinished -= delta.finish_reason is not None
+        return delta
+
+    async def choices(self) -> list[Choice]:
+        """Reads the whole reply."""
+        choices = [Choice() for _ in self._readers]
+        async for delta in self:
+            choices[delta.index].add(delta)
+        return choices
+
+    def close(self) -> None:
+        for merger in self._mergers:
+            merger.cancel()
+        for generation in self._generations:
+            generation.close()
+
+    def prompt(self, index: int) -> Prepared:
+        return self.prompts[index // self.n]
+
+    def route(self, index: int) -> Route:
+        """Final once the choice has finished."""
+        return self._generations[index // self.n].routes[index % self.n]
+
+    def prompt_logprobs(self, index: int) -> list[Token]:
+        """Of every token but the first of that choice's prompt. Whole once the choice has had a delta."""
+        return self._generations[index // self.n].prompt_logprobs
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in self.prompts),
+            completion_tokens=self._completion_tokens,
+            cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
+        )
+
+    async def _read(self, prompt: int) -> Delta:
+        generation = self._generations[prompt]
+        sample, token, finish_reason = await anext(generation)
+        delta = self._readers[prompt * self.n + sample].read(token, finish_reason)
+        if delta.finish_reason and not finish_reason:
+            generation.stop(sample)
+        return delta
+
+    async def _merge(self, prompt: int) -> None:
+        try:
+            while True:
+                await self._merged.put(await self._read(prompt))
+        except StopAsyncIteration:
+            pass
+        except Exception as error:  # the reader raises it
+            await self._merged.put(error)

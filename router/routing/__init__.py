@@ -1,0 +1,1 @@
+"""These modules know the workers, and choose those that serve a request."""

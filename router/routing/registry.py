@@ -1,0 +1,118 @@
+"""The workers that the router has links to: it reads what they say, and notices when one is lost."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+
+from llm_engine.spec.config import EngineConfig
+from router.kv.tier import Tier
+from router.routing.prefix_index import PrefixIndex
+from router.routing.worker import Worker
+from router.settings import Role
+from router.stats.meters import Meters
+from worker_link import messages as m
+from worker_link.stream import Link
+
+logger = logging.getLogger("clusterctl.router")
+WATCH_INTERVAL_S = 0.25
+STALL_TIMEOUTS = 6
+"""A worker that still talks is given this many worker timeouts to get through one layer of a step."""
+
+
+class WorkerRegistry:
+    def __init__(
+        self,
+        config: EngineConfig,
+        tiers: Sequence[Tier],
+        timeout_s: float,
+        on_lost: Callable[[str, str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
+        self.index = PrefixIndex(config.layout.block_size)
+        self.meters = Meters()
+        self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
+        self._on_lost, self._on_change = on_lost, on_change
+        self._readers: dict[Worker, asyncio.Task[None]] = {}
+
+    @property
+    def ready(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if not worker.draining]
+
+    def add(
+        self, worker_id: str, role: Role, link: Link[m.ToRouter, m.ToWorker], unreachable: Iterable[int] = ()
+    ) -> None:
+        self.remove(worker_id, "it was replaced")
+        taken = {worker.bit for worker in self.workers.values()}
+        bit = next(1 << i for i in count() if 1 << i not in taken)
+        worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
+        worker.unreachable = frozenset(unreachable)
+        self.absent.discard(worker_id)
+        self._readers[worker] = asyncio.create_task(self._read(worker))
+        for other in self.workers.values():
+            other.wake_remotes()  # those of a draining worker may now have somewhere to go
+        self._on_change()
+
+    def remove(self, worker_id: str, cause: str) -> None:
+        """With its link closed, a worker that wakes again can write into no stream."""
+        if worker := self.workers.pop(worker_id, None):
+            worker.lost = cause
+            worker.link.close()
+            worker.wake_remotes()
+            worker.emptied.set()
+            self._readers.pop(worker).cancel()
+            self.index.forget(worker.bit)
+            self.absent.add(worker_id)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            for worker in list(self.workers.values()):
+                # Counted in ticks, so that a pause of the router itself is not held against the workers.
+                worker.silent_s += WATCH_INTERVAL_S
+                if worker.silent_s > self._timeout_s:
+                    self._lose(worker, f"it was silent for {self._timeout_s:g} s")
+                elif worker.report.stalled_s > STALL_TIMEOUTS * self._timeout_s:
+                    self._lose(worker, f"its step made no progress for {worker.report.stalled_s:.0f} s")
+
+    def _lose(self, worker: Worker, cause: str) -> None:
+        logger.warning("%s is lost: %s", worker.id, cause)
+        self.remove(worker.id, cause)
+        self._on_lost(worker.id, cause)
+
+    async def _read(self, worker: Worker) -> None:
+        try:
+            while True:
+                for message in await worker.link.receive():
+                    self._handle(worker, message)
+        except ConnectionError as error:
+            self._lose(worker, str(error))
+        except Exception:
+            logger.exception("a message from %s could not be handled", worker.id)
+            self._lose(worker, "a message from it could not be handled")
+
+    def _handle(self, worker: Worker, message: m.ToRouter) -> None:
+        if isinstance(message, m.Stepped):
+            worker.stepping_alone = None
+            worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
+            self.meters.stepped(worker.role, message.seconds)
+            for lane, output in message.outputs:
+                if remote := worker.remotes.get(lane):
+                    remote.on_output(remote, output)
+        elif isinstance(message, m.Report):
+            worker.on_report(message)
+            self.index.update(worker.bit, message.cached, message.evicted)
+            self._on_change()
+        else:
+            if isinstance(message, m.Published):
+                for transfer, failure in message.moved:
+                    self._tiers[transfer.tier].on_put(transfer.chunk, failure, awaited=message.lane in worker.remotes)
+            elif isinstance(message, m.Loaded):
+                for transfer, failure in message.moved:
+                    self._tiers[transfer.tier].on_get(transfer.chunk, failure)
+                if message.seconds and (tokens := sum(message.tokens.values())):
+                    worker.rates.observe_load(tokens, message.seconds)
+            if remote := worker.remotes.get(message.lane):
+                remote.handle(message)

@@ -1,0 +1,1 @@
+"""These modules measure the router, for `status`, the metrics and the autoscaler."""

@@ -1,0 +1,89 @@
+"""What the dispatcher tells of itself. Users see these fields by name."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from router.kv.tier import Tier
+from router.routing.worker import Worker
+from router.stats.recent import Bottleneck, Recent
+
+
+@dataclass
+class Counters:
+    """Since the router started."""
+
+    requests: int = 0
+    refused: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    transferred_tokens: int = 0
+    transferred_bytes: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    migrations: int = 0
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: str
+    role: str
+    state: str
+    running: int
+    waiting: int
+    blocks_held: int
+    blocks_total: int
+
+    @classmethod
+    def of(cls, worker: Worker, blocks_total: int) -> Self:
+        report, state = worker.report, "draining" if worker.draining else "ready"
+        return cls(worker.id, worker.role, state, report.running, report.waiting, report.blocks_held, blocks_total)
+
+
+@dataclass(frozen=True)
+class StoreStatus:
+    kind: str
+    state: str
+    last_error: str | None
+    capacity_bytes: int
+    leased_bytes: int
+    cached_bytes: int
+    pinned_bytes: int
+    hit_tokens: int
+    hit_rate: float  # of all prompt tokens
+
+    @classmethod
+    def of(cls, tier: Tier, prompt_tokens: int) -> Self:
+        ledger = tier.ledger
+        return cls(
+            tier.spec.kind,
+            "degraded" if tier.fault else "ready",
+            tier.fault,
+            ledger.capacity_bytes,
+            ledger.leased_bytes,
+            ledger.cached_bytes,
+            ledger.pinned_bytes,
+            tier.hit_tokens,
+            tier.hit_tokens / max(1, prompt_tokens),
+        )
+
+
+@dataclass(frozen=True)
+class Status:
+    workers: list[WorkerStatus]
+    stores: list[StoreStatus]
+    counters: Counters
+    queued: int
+    recent: Recent
+    bottleneck: Bottleneck
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    prompt_tokens: int
+    hit_tokens: int
+    hit_rate: float
+    worker_hit_tokens: int
+    stores: list[StoreStatus]

@@ -1,0 +1,246 @@
+import json
+import re
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from llm_engine.frontend import matcher
+from llm_engine.frontend.grammar import MAX_GRAMMAR_BYTES, GrammarChecker, build_grammar, json_rule
+from llm_engine.frontend.tokenizer import tokenizer_json
+from llm_engine.planning.plan import plan_engine
+from llm_engine.sampling.sampler import Sampler
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Sampling
+from tests.support.checkpoints import SMOLLM2, VOCAB_SIZE, tiny_checkpoint
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+NODE = {"anyOf": [{"type": "null"}, record(value={"type": "boolean"}, next={"$ref": "#/$defs/node"})]}
+SCHEMAS = [
+    record(name={"type": "string", "maxLength": 12}, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    record(color={"enum": ["red", "grün", "青", 'a"b', None, 3]}),
+    record(code={"type": "string", "pattern": r"^[A-Z]{2}-\d{3}$"}),
+    record(day={"type": "string", "format": "date"}, id={"type": "string", "format": "uuid"}),
+    record(inner=record(flag={"type": "boolean"}, nothing={"type": "null"}), kind={"const": "x/y"}),
+    {"type": "array", "items": {"type": "integer", "multipleOf": 3, "minimum": -50, "maximum": 50}, "minItems": 2},
+    {"type": "array", "prefixItems": [{"type": "boolean"}, {"type": "string"}], "items": False, "minItems": 2},
+    {"type": "number", "exclusiveMinimum": 0.5, "maximum": 7.25},
+    {"$defs": {"node": NODE}, "$ref": "#/$defs/node"},
+    {"oneOf": [record(kind={"const": "cat"}, lives={"type": "integer"}), record(kind={"const": "dog"})]},
+    {"allOf": [{"type": "string", "minLength": 2}, {"maxLength": 4}]},
+    {"type": "object", "properties": {"a": {"type": "null"}}, "additionalProperties": {"type": "boolean"}},
+]
+
+
+class Model:
+    """Random logits, in which the tokens that close a value are likely."""
+
+    def __init__(self, config):
+        self.config, self.sampler = config, Sampler(config)
+        self.tokenizer = Tokenizer.from_str(tokenizer_json(config))
+        self.logits = np.random.default_rng(0).standard_normal((1, config.vocab_size)).astype(np.float32)
+        closers = [self.tokenizer.token_to_id(text) for text in '"}],'] + list(config.eos_token_ids)
+        self.logits[0, closers] += np.log(config.vocab_size) - 2
+
+    def generate(self, grammar, seed=0, rebuild=False, **values):
+        """The text, or None if it was cut short."""
+        values = {"temperature": 1.0, "stop_token_ids": self.config.eos_token_ids} | values
+        sampling, ids = Sampling(200, seed, grammar=grammar, **values), [40, 41]
+        self.sampler.prepare(sampling)
+        while len(ids) < sampling.max_tokens:
+            if rebuild or len(ids) == 2:
+                state = self.sampler.start(sampling, 0, ids, 2)
+            (token,) = self.sampler.sample(self.logits, [state])
+            if isinstance(token, RequestError):
+                raise token
+            if token.id in sampling.stop_token_ids:
+                self.last_id = token.id
+                return self.tokenizer.decode(ids[2:], skip_special_tokens=False)
+            assert token.id < self.tokenizer.get_vocab_size()
+            ids.append(token.id)
+        return None
+
+
+@pytest.fixture(scope="module")
+def config():
+    """Has two end tokens, and ids that its tokenizer lacks."""
+    planned = plan_engine(EngineOptions(model=str(tiny_checkpoint()), dtype="float32"))
+    return replace(planned, vocab_size=VOCAB_SIZE + 77, eos_token_ids=(2, 0))
+
+
+@pytest.fixture(scope="module")
+def model(config):
+    return Model(config)
+
+
+@pytest.fixture(scope="module")
+def real_model():
+    return Model(plan_engine(EngineOptions(model=SMOLLM2)))
+
+
+@pytest.fixture(scope="module")
+def checker(config):
+    checker = GrammarChecker(config)
+    yield checker
+    checker.close()
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_every_finished_sample_fits_its_schema(real_model, checker, schema):
+    grammar = build_grammar("json_schema", schema)
+    checker.check(grammar)
+    texts = [text for seed in range(18) if (text := real_model.generate(grammar, seed)) is not None]
+    assert len(texts) >= 17
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+    assert len(set(texts)) > 1
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_a_state_rebuilt_at_every_token_gives_the_same_text(real_model, schema):
+    grammar = build_grammar("json_schema", schema)
+    assert real_model.generate(grammar, rebuild=True) == real_model.generate(grammar) is not None
+
+
+def test_json_object_gives_an_object(model):
+    texts = [model.generate(build_grammar("json_object", None), seed) for seed in range(10)]
+    assert {type(json.loads(text)) for text in texts if text} == {dict}
+
+
+def test_a_model_that_loves_whitespace_still_finishes(model):
+    blanks = tuple((model.tokenizer.encode(blank).ids[0], 100.0) for blank in " \n\t")
+    schema = record(a={"const": 1}, b={"const": [1, 2]}) | {"x-guidance": {"whitespace_flexible": True}}
+    assert model.generate(build_grammar("json_schema", schema), logit_bias=blanks) == '{"a": 1, "b": [1, 2]}'
+
+
+@pytest.mark.parametrize("regex", [r"\d{3}-\w{2}", r"^(yes|no)$", r"a/b\n\\[\d/]", "é+\n", r"(?i)ab\s", ""])
+def test_text_matches_its_regex(model, regex):
+    for seed in range(8):
+        assert re.fullmatch(regex, model.generate(build_grammar("regex", regex), seed))
+
+
+def test_every_choice_and_nothing_else_is_given(model):
+    choices = ["yes", "yes please", 'a "b"\n\\', "🙂", ".*", "", "<|im_end|>"]
+    model = Model(model.config)
+    model.logits[:] = 0
+    assert {model.generate(build_grammar("choice", choices), seed) for seed in range(150)} == set(choices)
+
+
+def test_thousands_of_choices_work(model):
+    choices = [f"item {number}" for number in range(5000)]
+    assert model.generate(build_grammar("choice", choices)) in choices
+
+
+def test_a_lark_grammar_can_hold_a_schema(model):
+    text = model.generate(build_grammar("lark", f'start: "call " body\nbody: {json_rule(SCHEMAS[2])}'))
+    jsonschema.validate(json.loads(text.removeprefix("call ")), SCHEMAS[2])
+
+
+@pytest.mark.parametrize("end_token", [0, 2])
+def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one(model, end_token):
+    grammar = build_grammar("regex", "abc")
+    assert model.generate(grammar, temperature=0.0, logit_bias=((end_token, 100.0),), min_tokens=9) == "abc"
+    assert model.last_id == end_token
+
+
+def test_a_grammar_failure_is_reported_for_its_own_row(model):
+    plain, digits = Sampling(9), Sampling(9, grammar=build_grammar("regex", r"\d+"))
+    states = [
+        model.sampler.start(replace(plain, grammar=build_grammar("regex", "(")), 0, [40], 1),
+        model.sampler.start(digits, 0, [40, model.tokenizer.token_to_id("x")], 1),
+        model.sampler.start(plain, 0, [40], 1),
+    ]
+    invalid, departed, token = model.sampler.sample(model.logits.repeat(3, axis=0), states)
+    assert (invalid.code, departed.code, token.id) == ("invalid_request", "grammar_failed", model.logits.argmax())
+
+
+def test_a_grammar_that_overspends_its_time_ends_its_request(model, monkeypatch):
+    monkeypatch.setattr(matcher, "MASK_BURST_S", 0.0)
+    with pytest.raises(RequestError, match="too long for each token"):
+        model.generate(build_grammar("regex", "abc"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
+        ("json_schema", record(a={"not": {"type": "null"}, "x-guidance": {"lenient": True}}), '"not"'),
+        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ("json_schema", {"type": "string", "format": "colour"}, "colour"),
+        ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ("json_schema", {"$ref": "#"}, "no token can continue"),
+        ("json_schema", {"const": float("nan")}, "JSON"),
+        ("json_schema", [], "must be an object"),
+        ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("json_schema", "{type: null}", "not JSON"),
+        pytest.param("json_schema", "[" * 100_000, "not JSON", id="deep text"),
+        ("json_schema", {"description": "x" * MAX_GRAMMAR_BYTES}, "the limit is 131,072"),
+        ("regex", "(?=a)", "look-around"),
+        ("regex", "\ud800", "surrogate"),
+        ("regex", 7, "must be a string"),
+        ("choice", [], "one or more"),
+        ("choice", ["a", 1], "strings"),
+        ("lark", "start: missing", "missing"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_with_its_cause(checker, kind, value, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        checker.check(build_grammar(kind, value))
+    assert refusal.value.code == "invalid_request"
+
+
+def test_a_reference_to_another_document_is_refused_and_not_fetched(checker, tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "null"}')
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for url in (f"http://127.0.0.1:{server.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
+            with pytest.raises(RequestError, match=r"schema\.json"):
+                checker.check(build_grammar("json_schema", {"$ref": url}))
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_grammar_that_overflows_the_stack_or_the_time_is_refused_and_the_next_is_checked(checker):
+    links = {str(link): {"items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(1500)}
+    deep = {"$ref": "#/$defs/0", "$defs": links | {"1500": {"type": "null"}}}
+    for grammar in (build_grammar("json_schema", deep), build_grammar("regex", "a?" * 30_000)):
+        with pytest.raises(RequestError, match="simplify it"):
+            checker.check(grammar)
+    checker.check(build_grammar("regex", "after"))
+
+
+def test_the_checker_replaces_its_process_and_leaves_none(config):
+    def new_children():
+        return [child for child in psutil.Process().children() if child not in before]
+
+    before, checker = psutil.Process().children(), GrammarChecker(config)
+    checker.check(build_grammar("regex", "a"))
+    (process,) = new_children()
+    process.kill()
+    process.wait(30)
+    checker.check(build_grammar("regex", "b"))
+    checker.close()
+    assert new_children() == []
+
+
+def test_a_model_without_an_end_token_refuses_grammars(config):
+    with pytest.raises(RequestError, match="no end token"):
+        Sampler(replace(config, eos_token_ids=())).prepare(Sampling(1, grammar=build_grammar("regex", "a")))
+
+
+def test_llguidance_is_not_imported_until_a_grammar_is_used():
+    imports = "import sys, llm_engine.sampling.sampler, llm_engine.frontend.grammar; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", imports], text=True).split()
+    assert not {"llguidance", "torch"} & set(modules)
