@@ -1,4 +1,4 @@
-"""The public Python API: the names below. Every other module is internal."""
+"""The names below are the public Python API. `clusterctl.replies` repeats some; every other module is internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -10,34 +10,48 @@ if TYPE_CHECKING:
     from clusterctl.sdk.llm import LLM as LLM
     from clusterctl.sdk.local_cluster import Cluster as Cluster
     from clusterctl.sdk.replies import Delta as Delta
+    from clusterctl.sdk.replies import ModelInfo as ModelInfo
     from clusterctl.sdk.replies import Reply as Reply
+    from clusterctl.sdk.replies import Route as Route
+    from clusterctl.sdk.replies import RouteEvent as RouteEvent
+    from clusterctl.sdk.replies import Sample as Sample
+    from clusterctl.sdk.replies import TokenLogprob as TokenLogprob
+    from clusterctl.sdk.replies import ToolCall as ToolCall
+    from clusterctl.sdk.replies import Usage as Usage
     from llm_engine.frontend.request import SamplingParams as SamplingParams
     from llm_engine.frontend.request import StructuredOutputs as StructuredOutputs
     from llm_engine.spec.errors import RequestError as RequestError
     from llm_engine.spec.errors import StartError as StartError
 
 # Imported on first use, so that the command line starts at once.
-_HOMES = {
+_MODULES = {
     "AsyncClient": "clusterctl.sdk.async_client",
     "Client": "clusterctl.sdk.client",
     "Cluster": "clusterctl.sdk.local_cluster",
     "Delta": "clusterctl.sdk.replies",
     "LLM": "clusterctl.sdk.llm",
+    "ModelInfo": "clusterctl.sdk.replies",
     "Reply": "clusterctl.sdk.replies",
     "RequestError": "llm_engine.spec.errors",
+    "Route": "clusterctl.sdk.replies",
+    "RouteEvent": "clusterctl.sdk.replies",
+    "Sample": "clusterctl.sdk.replies",
     "SamplingParams": "llm_engine.frontend.request",
     "StartError": "llm_engine.spec.errors",
     "StructuredOutputs": "llm_engine.frontend.request",
+    "TokenLogprob": "clusterctl.sdk.replies",
+    "ToolCall": "clusterctl.sdk.replies",
+    "Usage": "clusterctl.sdk.replies",
     "UsageError": "clusterctl.errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'clusterctl' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
