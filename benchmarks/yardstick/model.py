@@ -1,0 +1,58 @@
+"""Find the checkpoint that is measured, and read its sizes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from huggingface_hub import hf_hub_download
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model is a dense checkpoint of Llama's shape."""
+
+    name: str
+    folder: Path
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+
+    @classmethod
+    def fetch(cls, model: str) -> Self:
+        """Open a folder, or download a model whose weights are one file from the hub."""
+        folder = Path(model)
+        if not folder.is_dir():
+            for file in FILES:
+                folder = Path(hf_hub_download(model, file)).parent
+        config = json.loads((folder / "config.json").read_text())
+        heads = config["num_attention_heads"]
+        return cls(
+            name=Path(model).resolve().name,
+            folder=folder.resolve(),
+            layers=config["num_hidden_layers"],
+            hidden_size=config["hidden_size"],
+            intermediate_size=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            vocab_size=config["vocab_size"],
+        )
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_dim
+
+    @property
+    def layer_shapes(self) -> list[tuple[int, int]]:
+        """Return [out, in] of the qkv, output, gate-and-up and down matrices of every layer."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
+        return [(qkv, hidden), (hidden, self.heads * self.head_dim), (2 * inner, hidden), (hidden, inner)] * self.layers

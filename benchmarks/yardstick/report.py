@@ -1,0 +1,99 @@
+"""Print saved results as a Markdown table of medians."""
+
+import argparse
+import os
+import platform
+import re
+import statistics
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from benchmarks.yardstick import Figures
+
+LIMIT = "limit"
+# Each figure has its row's label and its number of decimals.
+ROWS = {
+    "single.token_ms": ("ms per token", 1),
+    "single.first_token_ms": ("TTFT, ms", 0),
+    "batch.output_tokens_per_s": ("output tokens/s", 1),
+    "prefix.cold_first_token_ms": ("cold TTFT, ms", 0),
+    "prefix.warm_first_token_ms": ("warm TTFT, ms", 1),
+    "stall.quiet_gap_ms": ("usual ITL, ms", 1),
+    "stall.freeze_ms": ("worst ITL during a long prompt, ms", 1),
+    "stall.long_first_token_ms": ("TTFT of the long prompt, ms", 0),
+    "mixed.met_percent": ("requests that meet both objectives, %", 0),
+    "divergence.kl": ("KL divergence from float32", 4),
+    "divergence.logprob_error": ("mean logprob error", 4),
+    "divergence.top1_percent": ("same top token, %", 1),
+    "memory.weights_mb": ("weights, MB", 0),
+    "memory.read_gb_per_s": ("read rate, GB/s", 1),
+}
+
+
+class Run(msgspec.Struct):
+    """A run is one server's turn in one round. If it fails, it keeps the figures that it had by then."""
+
+    server: str
+    round: int
+    figures: Figures = {}
+    seconds: float = 0
+    error: str | None = None
+
+
+class Results(msgspec.Struct):
+    model: str
+    host: str
+    command: str
+    runs: list[Run] = []
+
+    def median(self, server: str, figure: str) -> float | None:
+        values = [run.figures[figure] for run in self.runs if run.server == server and figure in run.figures]
+        return statistics.median(values) if values else None
+
+    def save(self, file: Path) -> None:
+        partial = file.with_name(f"{file.name}.partial")
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
+        partial.replace(file)
+
+
+def load(file: Path) -> Results:
+    return msgspec.json.decode(file.read_bytes(), type=Results)
+
+
+def markdown(results: Results) -> str:
+    servers = list(dict.fromkeys(run.server for run in results.runs))
+    rows = [["Workload", "Figure", *servers], ["---"] * (2 + len(servers))]
+    for figure, (label, decimals) in ROWS.items():
+        medians = [results.median(server, figure) for server in servers]
+        if any(median is not None for median in medians):
+            rows.append([figure.split(".")[0], label, *("" if m is None else f"{m:,.{decimals}f}" for m in medians)])
+    rows.append(["", "runs", *(str(sum(r.server == s and not r.error for r in results.runs)) for s in servers)])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    failures = [f"{run.server} failed in round {run.round}: {run.error}" for run in results.runs if run.error]
+    return "\n\n".join([f"These are medians for {results.model} on {results.host}.", table, *failures])
+
+
+def instruction_sets() -> list[str]:
+    """Return those of the processor's features that decide the speed of matrix products."""
+    features = _cpu_info("flags|Features").split()
+    known = ["avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16"]
+    return [name for name in known if name in features]
+
+
+def describe_host() -> str:
+    cores, memory_gib = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    processor = _cpu_info("model name") or platform.machine()
+    return f"{cores} cores of {processor} ({', '.join(instruction_sets())}) with {memory_gib:.0f} GiB of memory"
+
+
+def _cpu_info(key: str) -> str:
+    found = re.search(rf"^(?:{key})\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.yardstick.report", description=__doc__)
+    parser.add_argument("file", type=Path)
+    print(markdown(load(parser.parse_args().file)))
