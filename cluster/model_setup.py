@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from cluster.process.peer import CallError, Peer, PeerGoneError
+from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 
@@ -15,23 +15,23 @@ async def resolve_model(options: EngineOptions, workers: int, progress: Callable
     async def show(line: str) -> None:
         progress(line)
 
-    peer, process = await Peer.spawn("cluster.model_setup", {"progress": show})
+    channel, process = await RpcChannel.spawn("cluster.model_setup", {"progress": show})
     try:
-        return msgspec.convert(await peer.call("resolve", options, workers), EngineConfig)
+        return msgspec.convert(await channel.call("resolve", options, workers), EngineConfig)
     except CallError as error:
         raise StartError(str(error)) from error
-    except PeerGoneError as error:
+    except ChannelClosedError as error:
         status = await process.wait()
         raise StartError(f"reading {options.model} crashed with status {status}; is there enough memory?") from error
     finally:
-        peer.close()
+        channel.close()
 
 
 async def _serve() -> None:
     loop = asyncio.get_running_loop()
 
     def progress(line: str) -> None:
-        loop.call_soon_threadsafe(peer.tell, "progress", line)
+        loop.call_soon_threadsafe(channel.tell, "progress", line)
 
     def resolve(options: dict[str, Any], workers: int) -> EngineConfig:
         from llm_engine.core.loader import prepare_model
@@ -44,8 +44,8 @@ async def _serve() -> None:
         prepare_tokenizer(config)
         return config
 
-    peer = await Peer.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})
-    await peer.gone()
+    channel = await RpcChannel.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})
+    await channel.closed()
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from cluster.hosts.registry import Hosts
 from cluster.hosts.stores import HostStore, other_hosts
 from cluster.model_setup import resolve_model
-from cluster.process.peer import CallError, Handlers
 from cluster.process.ports import reachable_address
+from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
 from cluster.router_host.service import RouterService, RouterSetup
 from cluster.runtime.actors import WorkerSetup
@@ -183,7 +183,7 @@ class Supervisor:
 
     async def _lost(self, worker_id: str, cause: str) -> None:
         if worker := self._pools.find(worker_id):
-            worker.dismiss(cause)
+            worker.replace(cause)
 
 
 def _in_pool_order(worker: Worker) -> tuple[bool, int, str]:

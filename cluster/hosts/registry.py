@@ -12,8 +12,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.hosts.stores import HostStore
-from cluster.hosts.tasks import LogPosition, Pid, clear_after, prepare_host, read_logs
+from cluster.hosts.tasks import LogPosition, kill_ranks, prepare_host, read_logs
 from cluster.process.logs import append_log
+from cluster.process.pids import Pid
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
@@ -26,8 +27,9 @@ NODE_LABEL = "ray.io/node-id"
 LOGS_EVERY_S = 1.0
 CLEAR_TIMEOUT_S = 5.0  # the host may be gone, which Ray takes much longer to notice
 
-_chore = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
-_heavy_chore = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(  # its process ends, and takes its memory with it
+_task = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
+# This one's process ends after the call, and takes its memory with it.
+_task_in_new_process = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(
     lambda function, *arguments: function(*arguments)
 )
 
@@ -60,7 +62,7 @@ class Host:
 
     async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
         try:
-            await self._run(clear_after, pids, self.setup.core_board, slots)
+            await self._run(kill_ranks, pids, self.setup.core_board, slots)
         finally:
             for slot in slots:
                 del self._slots[slot]
@@ -80,7 +82,7 @@ class OtherHost(Host):
         self._store_bytes = sum(setup.stores[index].capacity_bytes for index in own_stores)
 
     async def prepare(self) -> None:
-        config = await self._run(prepare_host, self.setup.config, self.setup.core_board, task=_heavy_chore)
+        config = await self._run(prepare_host, self.setup.config, self.setup.core_board, task=_task_in_new_process)
         self.setup = replace(self.setup, config=config)
         self._budget_bytes = await self._run(free_memory_bytes) - self._store_bytes
 
@@ -102,7 +104,7 @@ class OtherHost(Host):
         with suppress(StartError, TimeoutError):
             await asyncio.wait_for(super().release(slots, pids), CLEAR_TIMEOUT_S)
 
-    async def _run(self, function: Callable[..., T], *arguments: object, task: Any = _chore) -> T:
+    async def _run(self, function: Callable[..., T], *arguments: object, task: Any = _task) -> T:
         here = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
         try:
             return await task.options(name=function.__name__, scheduling_strategy=here).remote(function, *arguments)
@@ -112,7 +114,7 @@ class OtherHost(Host):
             raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
 
 
-class Home(NamedTuple):
+class StoreHost(NamedTuple):
     address: str
     node_id: str
 
@@ -121,7 +123,7 @@ class Hosts:
     def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore]) -> None:
         """`stores`: those of other hosts, by their index among the tiers."""
         self.setup, self._stores = setup, stores
-        self.emptied: set[str] = set()  # the ids of drained nodes, which get no more workers
+        self.drained: set[str] = set()  # the ids of drained nodes, which get no more workers
         self._own_node = ray.get_runtime_context().get_node_id()
         here = [spec for index, spec in enumerate(setup.stores) if index not in stores]
         in_memory = sum(spec.capacity_bytes for spec in here if spec.owned and spec.kind != "file")
@@ -129,37 +131,37 @@ class Hosts:
         self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
         self._copying: set[asyncio.Task[None]] = set()
         # If no store serves every host, all workers must share one: the home, which the first of them chooses.
-        self._need_home = len(bound_stores(setup.stores)) == len(setup.stores)
-        self._home: Home | None = None
-        self._only_home = False
+        self._needs_one_host = len(bound_stores(setup.stores)) == len(setup.stores)
+        self._store_host: StoreHost | None = None
+        self._only_store_host = False
 
-    def keep_to_the_stores(self) -> None:
+    def restrict_to_store_hosts(self) -> None:
         """From now on, place no worker where it would only be refused."""
-        self._only_home = self._need_home
+        self._only_store_host = self._needs_one_host
 
     def usable(self, node_ids: Collection[str]) -> bool:
         """Whether any of them may still be given workers."""
-        return self._home.node_id in node_ids if self._home else not self.emptied.issuperset(node_ids)
+        return self._store_host.node_id in node_ids if self._store_host else not self.drained.issuperset(node_ids)
 
     async def selector(self) -> dict[str, str]:
         """The labels that a node must have, whatever the role."""
-        if not self._only_home:
-            return {NODE_LABEL: f"!in({','.join(sorted(self.emptied))})"} if self.emptied else {}
+        if not self._only_store_host:
+            return {NODE_LABEL: f"!in({','.join(sorted(self.drained))})"} if self.drained else {}
         nodes = await asyncio.to_thread(live_nodes)
-        if self._home and self._home.node_id in nodes:
-            return {NODE_LABEL: self._home.node_id}
-        self._home = None
-        homes = {node_id for node_id, node in nodes.items() if self._stores_on(node["NodeManagerAddress"])}
-        return {NODE_LABEL: f"in({','.join(sorted(homes - self.emptied | {self._own_node}))})"}
+        if self._store_host and self._store_host.node_id in nodes:
+            return {NODE_LABEL: self._store_host.node_id}
+        self._store_host = None
+        with_store = {node_id for node_id, node in nodes.items() if self._stores_on(node["NodeManagerAddress"])}
+        return {NODE_LABEL: f"in({','.join(sorted(with_store - self.drained | {self._own_node}))})"}
 
     async def of(self, node_id: str) -> Host:
         """Prepares it, once for all its workers. Raises StartError."""
         node = (await asyncio.to_thread(live_nodes)).get(node_id)
-        if node is None or node_id in self.emptied:
+        if node is None or node_id in self.drained:
             raise StartError("the node that Ray chose has been lost or drained")
         address = node["NodeManagerAddress"]
-        if self._need_home:
-            self._settle(Home(address, self._own_node if address == self.own.address else node_id))
+        if self._needs_one_host:
+            self._choose_store_host(StoreHost(address, self._own_node if address == self.own.address else node_id))
         if address == self.own.address:
             return self.own
         stores = self._stores_on(address)
@@ -168,20 +170,20 @@ class Hosts:
             task = self._others[node_id] = asyncio.create_task(self._prepare(OtherHost(node, self.setup, stores)))
         host = await asyncio.shield(task)
         for index in stores:
-            await self._stores[index].open(self.emptied)
+            await self._stores[index].open(self.drained)
         return host
 
     def _stores_on(self, address: str) -> list[int]:
         return [index for index, store in self._stores.items() if store.address == address]
 
-    def _settle(self, place: Home) -> None:
+    def _choose_store_host(self, place: StoreHost) -> None:
         """Raises StartError unless a worker there would share a store with all the others."""
         if place.address == self.own.address or self._stores_on(place.address):
-            self._home = self._home or place
-        if not self._home or self._home.address != place.address:
-            stranger = self._home if self._home and place.address == self.own.address else place
+            self._store_host = self._store_host or place
+        if not self._store_host or self._store_host.address != place.address:
+            outsider = self._store_host if self._store_host and place.address == self.own.address else place
             raise StartError(
-                f"a worker on {stranger.address} would share no store with the others, since no --store serves more "
+                f"a worker on {outsider.address} would share no store with the others, since no --store serves more "
                 "than one host; add --store valkey://HOST:PORT"
             )
 

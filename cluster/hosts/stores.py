@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.process.peer import CallError
+from cluster.process.rpc import CallError
 from cluster.process.service import Service, first_of
 from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.stores.processes import vineyard_launch
@@ -60,35 +60,35 @@ class HostStore(Service):
         self._socket = socket_in(session_folder(node) / f"store-{secrets.token_hex(4)}")
         self.spec = replace(like, url=f"vineyard://{quote(str(self._socket))}")
         self._note = note
-        self._emptied: Collection[str] = ()
+        self._drained: Collection[str] = ()
         self._opening = asyncio.Lock()
-        self._keeper: asyncio.Task[None] | None = None
+        self._restart_loop: asyncio.Task[None] | None = None
         self._actor: Any = None
         self._pid: int | None = None
-        self._loss_untold = False
+        self._loss_unreported = False
 
     def describe(self) -> dict[str, Any]:
         server = {"host": self.address, "pid": self._pid, "restarts": self.restarts, "last_error": self.last_error}
-        return server if self._keeper else server | {"state": "unused"}
+        return server if self._restart_loop else server | {"state": "unused"}
 
-    async def open(self, emptied: Collection[str]) -> None:
-        """Starts it, unless it is in use. `emptied` holds the drained nodes, now and later. Raises StartError."""
+    async def open(self, drained: Collection[str]) -> None:
+        """Starts it, unless it is in use. `drained` holds the drained nodes, now and later. Raises StartError."""
         async with self._opening:
-            if not self._keeper:
-                self._emptied = emptied
+            if not self._restart_loop:
+                self._drained = drained
                 try:
                     await self.start()
                 except BaseException:
-                    await self._clear_away()
+                    await self._clean_up()
                     raise
-                self._keeper = asyncio.create_task(self._keep())
+                self._restart_loop = asyncio.create_task(self._keep())
 
     async def call(self, method: str, arguments: list[Any], timeout_s: float) -> object:
         """For the router's `StoreProxy`. None if it is unused. Raises CallError."""
-        untold, self._loss_untold = self._loss_untold, False  # one failure makes the router list it anew
-        if untold or (self._keeper and not self._pid):
+        unreported, self._loss_unreported = self._loss_unreported, False  # one failure makes the router list it anew
+        if unreported or (self._restart_loop and not self._pid):
             raise CallError(f"its server on {self.address} has ended")
-        if not self._keeper:
+        if not self._restart_loop:
             return None
         try:
             return await asyncio.wait_for(self._actor.call.remote(method, arguments), timeout_s)
@@ -101,8 +101,8 @@ class HostStore(Service):
         try:
             await first_of(self.keep_running(self._note), self._host_gone())
         finally:
-            self._keeper = None
-        await self._clear_away()
+            self._restart_loop = None
+        await self._clean_up()
 
     async def _host_gone(self) -> None:
         while await self._node_id():
@@ -111,7 +111,7 @@ class HostStore(Service):
     async def _node_id(self) -> str | None:
         nodes = await asyncio.to_thread(live_nodes)
         here = (node_id for node_id, node in nodes.items() if node["NodeManagerAddress"] == self.address)
-        return next((node_id for node_id in here if node_id not in self._emptied), None)
+        return next((node_id for node_id in here if node_id not in self._drained), None)
 
     async def _start(self) -> None:
         if not (node_id := await self._node_id()):
@@ -131,10 +131,10 @@ class HostStore(Service):
             return "its actor or its host was lost"
         return "its process ended"
 
-    async def _clear_away(self) -> None:
+    async def _clean_up(self) -> None:
         if self._actor:
             ray.kill(self._actor)
-        self._loss_untold |= self._pid is not None
+        self._loss_unreported |= self._pid is not None
         self._actor = self._pid = None
 
 

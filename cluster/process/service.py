@@ -30,7 +30,7 @@ class Service(ABC):
         """Waits until it must be replaced, and says why. None: that was asked for."""
 
     @abstractmethod
-    async def _clear_away(self) -> None:
+    async def _clean_up(self) -> None:
         """Ends whatever is left of it, however far its start came."""
 
     async def start(self) -> None:
@@ -54,7 +54,7 @@ class Service(ABC):
                 if cause is not None:
                     self.last_error, delay_s = cause, backoff.delay_s(served_s)
                     report(f"{self.name}: {cause}; restarting " + (f"in {delay_s:g} s" if delay_s else "now"))
-                await self._clear_away()
+                await self._clean_up()
                 await asyncio.sleep(delay_s)
                 self.restarts += 1
                 try:

@@ -13,7 +13,7 @@ import uvloop
 
 from cluster.process.garbage_collection import calm_collector
 from cluster.process.logs import start_logging
-from cluster.process.peer import CallError, Peer
+from cluster.process.rpc import CallError, RpcChannel
 from cluster.router_host.service import RouterSetup
 from cluster.router_host.status import merge_status
 from cluster.stores.proxy import StoreProxy
@@ -36,8 +36,8 @@ class SupervisedRouter:
     async def run(self) -> None:
         own = (self.start, self.listen, self.shut_down, self.ping, self.metrics, self.recent)
         of_workers = (self.attach, self.detach, self.drain, self.reassign, self.retire)
-        self._supervisor = await Peer.parent({call.__name__: call for call in (*own, *of_workers)})
-        await self._supervisor.gone()
+        self._supervisor = await RpcChannel.parent({call.__name__: call for call in (*own, *of_workers)})
+        await self._supervisor.closed()
         os._exit(0)
 
     async def start(self, plain_setup: object, workers: dict[str, list[Any]]) -> None:
@@ -114,7 +114,7 @@ class SupervisedRouter:
 class ClusterAdmin:
     """The `router.admin.Admin` of a real cluster."""
 
-    def __init__(self, supervisor: Peer, dispatcher: Dispatcher) -> None:
+    def __init__(self, supervisor: RpcChannel, dispatcher: Dispatcher) -> None:
         self._supervisor, self._dispatcher = supervisor, dispatcher
 
     async def status(self) -> dict[str, Any]:

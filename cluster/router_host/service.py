@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cluster.process.peer import CallError, Handlers, Peer, PeerGoneError
+from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import Service, first_of
 from kv_store.spec import StoreSpec
 from llm_engine.spec.config import EngineConfig
@@ -60,8 +60,8 @@ class RouterService(Service):
             await self._started.wait()
             async with self._changing:
                 try:
-                    await self._peer.call("attach", worker_id, *attachment)
-                except PeerGoneError:
+                    await self._channel.call("attach", worker_id, *attachment)
+                except ChannelClosedError:
                     if not self._listening:  # nothing replaces a router before the cluster has started
                         raise await self._start_failure() from None
                     self._started.clear()
@@ -72,15 +72,15 @@ class RouterService(Service):
     async def detach(self, worker_id: str, cause: str) -> None:
         async with self._changing:
             if self._attached.pop(worker_id, None):
-                await self._peer.call("detach", worker_id, cause)
+                await self._channel.call("detach", worker_id, cause)
 
     async def drain(self, worker_id: str) -> None:
-        await self._peer.call("drain", worker_id)
+        await self._channel.call("drain", worker_id)
 
     async def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
         async with self._changing:
-            with suppress(PeerGoneError):  # the next router is told of it as it is now
-                await self._peer.call("reassign", worker_id, new_id, role)
+            with suppress(ChannelClosedError):  # the next router is told of it as it is now
+                await self._channel.call("reassign", worker_id, new_id, role)
             if attachment := self._attached.pop(worker_id, None):
                 self._attached[new_id] = attachment._replace(role=role)
 
@@ -88,31 +88,31 @@ class RouterService(Service):
         """Returns once it is empty, and the router no longer misses it."""
         async with self._changing:
             self._attached.pop(worker_id, None)
-        with suppress(PeerGoneError):  # its streams ended with the router
-            await self._peer.call("retire", worker_id)
+        with suppress(ChannelClosedError):  # its streams ended with the router
+            await self._channel.call("retire", worker_id)
 
     async def recent(self) -> Recent | None:
         """None while the router is being replaced."""
-        with suppress(PeerGoneError):
+        with suppress(ChannelClosedError):
             if self._started.is_set():
-                return msgspec.convert(await self._peer.call("recent"), Recent)
+                return msgspec.convert(await self._channel.call("recent"), Recent)
         return None
 
     async def metrics(self) -> list[Any]:
         """Empty while the router is being replaced."""
-        with suppress(PeerGoneError):
+        with suppress(ChannelClosedError):
             if self._started.is_set():
-                return await self._peer.call("metrics")
+                return await self._channel.call("metrics")
         return []
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         if self._started.is_set():
-            with suppress(PeerGoneError):
-                await self._peer.call("shut_down", delay_s, grace_s)
+            with suppress(ChannelClosedError):
+                await self._channel.call("shut_down", delay_s, grace_s)
 
     async def _start(self) -> None:
         async with self._changing:
-            self._peer, self._process = await Peer.spawn("cluster.router_host.router_process", self._handlers)
+            self._channel, self._process = await RpcChannel.spawn("cluster.router_host.router_process", self._handlers)
             await self._start_step("start", self._setup, self._attached)
             if self._listening:
                 await self.listen()
@@ -120,10 +120,10 @@ class RouterService(Service):
 
     async def _start_step(self, method: str, *arguments: object) -> None:
         try:
-            await self._peer.call(method, *arguments)
+            await self._channel.call(method, *arguments)
         except CallError as error:
             raise StartError(str(error)) from error
-        except PeerGoneError as error:
+        except ChannelClosedError as error:
             raise await self._start_failure() from error
 
     async def _start_failure(self) -> StartError:
@@ -140,14 +140,14 @@ class RouterService(Service):
         while True:
             await asyncio.sleep(PING_EVERY_S)
             try:
-                with suppress(PeerGoneError):
-                    await asyncio.wait_for(self._peer.call("ping"), SILENCE_S)
+                with suppress(ChannelClosedError):
+                    await asyncio.wait_for(self._channel.call("ping"), SILENCE_S)
             except TimeoutError:
                 return f"it did not answer for {SILENCE_S:g} s"
 
-    async def _clear_away(self) -> None:
+    async def _clean_up(self) -> None:
         self._started.clear()
-        self._peer.close()
+        self._channel.close()
         with suppress(ProcessLookupError):
             self._process.kill()
         await self._process.wait()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import ray
 
-from cluster.hosts.tasks import Pid
 from cluster.process.garbage_collection import calm_collector
 from cluster.process.logs import start_logging
+from cluster.process.pids import Pid
 from kv_store.spec import StoreSpec
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig

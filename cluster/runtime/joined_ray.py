@@ -44,7 +44,7 @@ class JoinedRay:
 
     def _join(self) -> None:
         if not is_confined():
-            raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+            raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")
         try:
             # A namespace of our own, since other clusters on this Ray give their actors the same names.
             namespace = f"clusterctl-{secrets.token_hex(4)}"

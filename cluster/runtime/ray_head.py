@@ -44,7 +44,7 @@ class RayHead:
 
     def _start(self) -> None:
         if not is_confined():
-            raise RuntimeError("Ray would contact other hosts: call cluster.environment.confine before importing it")
+            raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")
         # ray.init has no argument for its agent's port. With the fixed one, a second Ray's dashboard shows no logs.
         # Nor has it one for the log monitor, which polls ten times a second for a driver that takes no logs.
         parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0, include_log_monitor=False)

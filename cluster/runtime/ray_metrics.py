@@ -8,8 +8,8 @@ from typing import NoReturn
 import ray
 from ray.util.metrics import Gauge
 
-from cluster.process.peer import CallError
 from cluster.process.ports import join
+from cluster.process.rpc import CallError
 
 MIRROR_EVERY_S = 5.0
 Sample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value

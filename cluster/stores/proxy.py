@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from cluster.process.peer import CallError, Peer, PeerGoneError
+from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored, StoreError
 from kv_store.spec import StoreSpec
 
@@ -17,7 +17,7 @@ KEYS_PER_TIMEOUT = 1000  # no progress shows from here, so a long call gets long
 class StoreProxy(Connector):
     """Made on the event loop, and called off it. A store that is unused answers None, and passes for empty."""
 
-    def __init__(self, spec: StoreSpec, index: int, supervisor: Peer) -> None:
+    def __init__(self, spec: StoreSpec, index: int, supervisor: RpcChannel) -> None:
         super().__init__(spec)
         self._index, self._supervisor, self._loop = index, supervisor, asyncio.get_running_loop()
 
@@ -50,6 +50,6 @@ class StoreProxy(Connector):
             return reply.result(timeout_s)
         except CallError as error:
             raise StoreError(str(error)) from None
-        except (TimeoutError, PeerGoneError):
+        except (TimeoutError, ChannelClosedError):
             reply.cancel()
             raise StoreError(f"its host did not answer within {timeout_s:g} s") from None

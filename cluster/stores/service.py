@@ -26,5 +26,5 @@ class StoreService(Service):
             await asyncio.sleep(POLL_S)
         return "its process ended"
 
-    async def _clear_away(self) -> None:
+    async def _clean_up(self) -> None:
         await asyncio.to_thread(self.store.stop)

@@ -3,15 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from cluster.process.peer import CallError
+from cluster.process.rpc import CallError
+from cluster.workers.pools import WorkerPools
 from llm_engine.spec.errors import StartError
 from router.planner import Objectives, Planner
 from router.stats.recent import Recent
-
-if TYPE_CHECKING:
-    from cluster.workers.pools import WorkerPools
 
 DECIDE_EVERY_S = 1.0
 
@@ -20,7 +18,7 @@ class Autoscaler:
     def __init__(
         self,
         objectives: Objectives,
-        pools: "WorkerPools",
+        pools: WorkerPools,
         measure: Callable[[], Awaitable[Recent | None]],
         note: Callable[[str], None],
     ) -> None:

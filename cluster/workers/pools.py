@@ -9,7 +9,7 @@ from typing import NoReturn
 import ray
 
 from cluster.hosts.registry import Hosts
-from cluster.process.peer import CallError
+from cluster.process.rpc import CallError
 from cluster.router_host.service import RouterService
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.placement import check_room
@@ -29,8 +29,8 @@ class WorkerPools:
     ) -> None:
         self.workers: list[Worker] = []
         self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
-        self._keepers: dict[Worker, asyncio.Task[NoReturn]] = {}
-        self._lives: Counter[str] = Counter()  # of each name
+        self._restart_loops: dict[Worker, asyncio.Task[NoReturn]] = {}
+        self._generations: Counter[str] = Counter()  # of each name
         self._changing = asyncio.Lock()
         self._fault: asyncio.Future[BaseException] = asyncio.Future()
 
@@ -50,10 +50,10 @@ class WorkerPools:
             check_room(self._settings.ranks, self._hosts.setup.config.device, ray.cluster_resources())
         for role, size in self._settings.pools.items():
             for _ in range(size):
-                self._enlist(role, planned=True)
+                self._add_worker(role, planned=True)
         progress("Loading the model in " + ", ".join(worker.name for worker in self.workers))
         await asyncio.gather(*(worker.start() for worker in self.workers))
-        self._hosts.keep_to_the_stores()
+        self._hosts.restrict_to_store_hosts()
         for worker in self.workers:
             self._keep(worker)
 
@@ -97,7 +97,7 @@ class WorkerPools:
                 raise CallError(f"Ray has no live node {node!r}; choose from {', '.join(addresses)}")
             if not self._hosts.usable(nodes.keys() - chosen):
                 raise CallError(f"{node} is the only node that workers can run on; add one, or use `clusterctl down`")
-            self._hosts.emptied |= chosen
+            self._hosts.drained |= chosen
             drained: set[str] = set()
             while there := [worker for worker in self.workers if worker.node_id in chosen]:
                 drained.update(worker.name for worker in there)
@@ -114,27 +114,27 @@ class WorkerPools:
             ranks = sum(degrees) + sum(setup.degree(worker.role) for worker in self.workers)
             await self._hosts.own.check_room(degrees)
             check_room(ranks, setup.config.device, ray.cluster_resources())
-        recruits = [self._enlist(role, planned=False) for role in roles]
+        added = [self._add_worker(role, planned=False) for role in roles]
         try:
             async with asyncio.TaskGroup() as starts:
-                for worker in recruits:
+                for worker in added:
                     starts.create_task(self._start_and_keep(worker))
         except ExceptionGroup as failures:
-            await asyncio.gather(*map(self._retire, recruits))
+            await asyncio.gather(*map(self._retire, added))
             raise StartError(f"{failures.exceptions[0]}; the pools are as they were") from failures
 
     async def _start_and_keep(self, worker: Worker) -> None:
         await worker.start()
         self._keep(worker)
 
-    def _enlist(self, role: Role, planned: bool) -> Worker:
+    def _add_worker(self, role: Role, planned: bool) -> Worker:
         """`planned`: the start has sized the pools of this host for it."""
         settings = self._settings
 
         def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
-            self._lives[name] += 1
+            self._generations[name] += 1
             placement, sized = settings.placements[role], planned or replacement
-            return TPGroup(name, role, self._lives[name] - 1, self._hosts, placement, sized)
+            return TPGroup(name, role, self._generations[name] - 1, self._hosts, placement, sized)
 
         self.workers.append(Worker(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s))
         return self.workers[-1]
@@ -144,13 +144,13 @@ class WorkerPools:
             if not task.cancelled() and (error := task.exception()) and not self._fault.done():
                 self._fault.set_result(error)
 
-        self._keepers[worker] = asyncio.create_task(worker.keep_running(self._note))
-        self._keepers[worker].add_done_callback(ended)
+        self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
+        self._restart_loops[worker].add_done_callback(ended)
 
     async def _retire(self, worker: Worker) -> None:
-        if keeper := self._keepers.pop(worker, None):
-            keeper.cancel()
-            await asyncio.wait([keeper])
+        if restart_loop := self._restart_loops.pop(worker, None):
+            restart_loop.cancel()
+            await asyncio.wait([restart_loop])
         await worker.retire()
         self.workers.remove(worker)
 

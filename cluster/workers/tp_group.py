@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.hosts.registry import Host, Hosts
-from cluster.hosts.tasks import Pid
+from cluster.process.pids import Pid
 from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
 from cluster.runtime.placement import Placement, worker_resources
@@ -22,11 +22,11 @@ POLL_S = 0.05
 
 
 class TPGroup:
-    def __init__(self, name: str, role: Role, life: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
-        """`life` counts earlier gangs of this name. `sized`: the host of `up` is known to have memory for it."""
+    def __init__(self, name: str, role: Role, generation: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
+        """`life` counts earlier TP groups of this name. `sized`: the host of `up` is known to have memory for it."""
         self.host: Host | None = None
         self.node_id: str | None = None
-        self._name, self._role, self._life, self._sized = name, role, life, sized
+        self._name, self._role, self._generation, self._sized = name, role, generation, sized
         self._hosts, self._placement, self._degree = hosts, placement, hosts.setup.degree(role)
         self._resources = worker_resources(hosts.setup.config.device) | placement.resources
         self._group: PlacementGroup | None = None
@@ -69,7 +69,7 @@ class TPGroup:
         """Waits for the first rank to end."""
         return await first_of(*map(self._rank_ended, range(len(self._actors))))
 
-    async def clear_away(self) -> None:
+    async def clean_up(self) -> None:
         """Ends whatever is left of it, however far its start, or an earlier call, came."""
         for actor in self._actors:
             ray.kill(actor)
@@ -101,7 +101,7 @@ class TPGroup:
         tied = "".join(f", labelled {key}={value}" for key, value in labels.items())
         raise StartError(
             f"Ray did not place {self._name} within the --placement-timeout of {timeout_s:g} s: it needs {sums} on "
-            f"one node{tied}" + (", other than those drained" if self._hosts.emptied else "")
+            f"one node{tied}" + (", other than those drained" if self._hosts.drained else "")
         )
 
     def _create_actor(self, rank: int) -> Any:
@@ -110,7 +110,9 @@ class TPGroup:
         return (
             ACTOR_CLASSES[self._role]
             .options(
-                name=f"{title} (restart {self._life})" if self._life else title,  # a dead actor's is not free at once
+                name=f"{title} (restart {self._generation})"
+                if self._generation
+                else title,  # a dead actor's is not free at once
                 num_cpus=self._resources["CPU"],
                 num_gpus=self._resources["GPU"],
                 max_concurrency=2,  # `serve` never returns

@@ -1,11 +1,11 @@
-"""One place in a pool, and the gangs of actors that fill it one after another."""
+"""One place in a pool, and the TP groups of actors that fill it one after another."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
-from cluster.process.peer import CallError, PeerGoneError
+from cluster.process.rpc import CallError, ChannelClosedError
 from cluster.process.service import Service, first_of
 from cluster.router_host.service import Attachment, RouterService
 from cluster.workers.tp_group import TPGroup
@@ -22,13 +22,13 @@ class Worker(Service):
         router: RouterService,
         start_timeout_s: float,
     ) -> None:
-        """`new_gang` is told the name, the role, and whether the gang replaces an earlier one."""
+        """`new_tp_group` is told the name, the role, and whether the TP group replaces an earlier one."""
         super().__init__(name, start_timeout_s)
         self.role = role
         self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
         self._new_tp_group, self._router = new_tp_group, router
         self._tp_group: TPGroup | None = None
-        self._dismissed: asyncio.Future[str | None] = asyncio.Future()
+        self._replace_asked: asyncio.Future[str | None] = asyncio.Future()
 
     @property
     def node_id(self) -> str | None:
@@ -45,21 +45,21 @@ class Worker(Service):
             "last_error": self.last_error,
         }
 
-    def dismiss(self, cause: str | None) -> None:
+    def replace(self, cause: str | None) -> None:
         """Have the actors killed and replaced."""
-        if not self._dismissed.done():
+        if not self._replace_asked.done():
             self.state = "restarting"
-            self._dismissed.set_result(cause)
+            self._replace_asked.set_result(cause)
 
     async def drain(self) -> None:
         if self.state != "ready":
             raise CallError(f"{self.name} is {self.state}; only a ready worker can be drained")
-        self.state, dismissed = "draining", self._dismissed
+        self.state, replace_asked = "draining", self._replace_asked
         try:
             await self._router.drain(self.name)
         finally:
-            if not dismissed.done():  # else it died meanwhile, and its replacement must be left alone
-                self.dismiss(None)
+            if not replace_asked.done():  # else it died meanwhile, and its replacement must be left alone
+                self.replace(None)
 
     async def change_role(self, name: str, role: Role) -> None:
         """Every worker can do both jobs, so the processes and what they hold stay as they are."""
@@ -73,10 +73,10 @@ class Worker(Service):
         self.state = "draining"
         await self._router.retire(self.name)
         if self._tp_group:
-            await self._tp_group.clear_away()
+            await self._tp_group.clean_up()
 
     async def _start(self) -> None:
-        self._dismissed = asyncio.Future()
+        self._replace_asked = asyncio.Future()
         self._tp_group = self._new_tp_group(self.name, self.role, self.restarts > 0)
         host, port = await self._tp_group.start()
         try:
@@ -87,11 +87,11 @@ class Worker(Service):
 
     async def _ended(self) -> str | None:
         assert self._tp_group
-        return await first_of(self._dismissed, self._tp_group.ended())
+        return await first_of(self._replace_asked, self._tp_group.ended())
 
-    async def _clear_away(self) -> None:
+    async def _clean_up(self) -> None:
         self.state = "restarting"
         if self._tp_group:
-            await self._tp_group.clear_away()
-        with suppress(PeerGoneError):
+            await self._tp_group.clean_up()
+        with suppress(ChannelClosedError):
             await self._router.detach(self.name, self.last_error or "replaced")

@@ -16,9 +16,9 @@ def doctor(config: Path | None = None, **flags: Any) -> None:
     """Check that `up` can start with the same flags, and say what to do if not. It downloads the model as `up` does."""
     from clusterctl.launch.config import make_launch_spec
 
-    order = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
+    spec = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
     # In a process of its own, where a user's router.py or cluster.py cannot shadow ours.
-    checked = subprocess.run([sys.executable, "-P", "-m", "clusterctl.launch.doctor"], input=msgspec.json.encode(order))
+    checked = subprocess.run([sys.executable, "-P", "-m", "clusterctl.launch.doctor"], input=msgspec.json.encode(spec))
     if checked.returncode < 0:
         typer.echo(f"error: the checks ended with signal {-checked.returncode}; is there enough memory?", err=True)
     raise typer.Exit(1 if checked.returncode else 0)

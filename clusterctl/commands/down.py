@@ -13,13 +13,13 @@ def down(name: Name = DEFAULT_NAME) -> None:
     """Let streams finish, then stop everything that `up` started."""
     folder = StateFolder(name)
     state = folder.read()
-    keeper = state.keeper.find() if state else None
-    if state and keeper:
+    reaper = state.reaper.find() if state else None
+    if state and reaper:
         with suppress(psutil.NoSuchProcess):
-            keeper.terminate()
-            if not wait_for_end(keeper, state.stop_timeout_s + 15):
-                kill_descendants(keeper)
-                keeper.kill()
+            reaper.terminate()
+            if not wait_for_end(reaper, state.stop_timeout_s + 15):
+                kill_descendants(reaper)
+                reaper.kill()
     if state:
-        folder.forget(state.run_folder)  # a keeper that was killed leaves its files behind
-    print(f"Cluster {name!r} has stopped." if keeper else f"No cluster named {name!r} is running.")
+        folder.forget(state.run_folder)  # a reaper that was killed leaves its files behind
+    print(f"Cluster {name!r} has stopped." if reaper else f"No cluster named {name!r} is running.")

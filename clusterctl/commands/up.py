@@ -35,7 +35,7 @@ def up(
     from clusterctl.launch.config import make_launch_spec
     from clusterctl.launch.launcher import Launch
 
-    order = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
+    spec = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     interrupts: list[int] = []
 
@@ -46,13 +46,13 @@ def up(
         else:
             launch.abort()
 
-    with Launch(order) as launch:
+    with Launch(spec) as launch:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
         events = launch.events()
         model = _show_start(events, console)
         if ready := model is not None and not interrupts:
-            print(_welcome(order, launch.serving(), launch.folder, str(model), detach), flush=True)
+            print(_welcome(spec, launch.serving(), launch.folder, str(model), detach), flush=True)
             if detach:
                 launch.detach()
                 return
@@ -81,13 +81,11 @@ def _show_start(events: Iterator[Event], console: "Console") -> str | None:
     return None
 
 
-def _welcome(order: LaunchSpec, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:
+def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:
     question = "Why is the sky blue?"
     body = json.dumps({"model": model, "prompt": question, "max_tokens": 32})
-    key = (
-        ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if order.secrets.api_key or order.options.api_key_file else ""
-    )
-    token = "" if order.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
+    key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if spec.secrets.api_key or spec.options.api_key_file else ""
+    token = "" if spec.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
     return f"""
 Serving {model}
   gRPC       {serving.grpc}
@@ -102,7 +100,7 @@ Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
 
 
 def _parameter(field: FieldInfo) -> inspect.Parameter:
-    """A flag that is None unless it was given, so that the config file shows through. `make_order` checks it."""
+    """A flag that is None unless it was given, so that the config file shows through. `make_launch_spec` checks it."""
     kind, *_, meta = get_args(field.type)
     name = "--" + field.name.replace("_", "-")
     repeats = get_origin(kind) is tuple

@@ -46,9 +46,9 @@ class Finding(NamedTuple):
 
 
 class Doctor:
-    def __init__(self, order: LaunchSpec, scratch: Path) -> None:
-        self._order, self._options, self._scratch = order, order.options, scratch
-        self._engine = msgspec.convert(order.options, EngineOptions, from_attributes=True)
+    def __init__(self, spec: LaunchSpec, scratch: Path) -> None:
+        self._spec, self._options, self._scratch = spec, spec.options, scratch
+        self._engine = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
         self._ranks = max(self._engine.prefill_tp, self._engine.decode_tp)  # to plan memory for: one worker, at least
         self._config: EngineConfig | None = None
 
@@ -93,7 +93,7 @@ class Doctor:
                 yield Finding("ok", f"{folder} has {_size(free)} free")
 
     def options(self) -> Iterator[Finding]:
-        any_ports = replace(self._order, options=replace(self._options, grpc_port=0, http_port=0, dashboard_port=0))
+        any_ports = replace(self._spec, options=replace(self._options, grpc_port=0, http_port=0, dashboard_port=0))
         settings = make_settings(any_ports, StateFolder(self._options.name), self._scratch, PortClaims(), "")
         if settings.ray_address:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
@@ -141,7 +141,7 @@ class Doctor:
         options, size_bytes = self._options, None
         with suppress(ValueError):  # `options` has reported it
             size_bytes = parse_size(options.store_size) if options.store_size else None
-        password = self._order.secrets.store_password
+        password = self._spec.secrets.store_password
         for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password):
             try:
                 store.start()
@@ -153,7 +153,7 @@ class Doctor:
 
     def _ports_of_running_cluster(self) -> set[int | None]:
         state = StateFolder(self._options.name).read()
-        if not (state and state.serving and state.keeper.find()):
+        if not (state and state.serving and state.reaper.find()):
             return set()
         return {urlsplit(url).port for url in (f"//{state.serving.grpc}", state.serving.http, state.serving.dashboard)}
 
@@ -183,9 +183,9 @@ def _size(size_bytes: int) -> str:
 
 
 def main() -> None:
-    order, failures = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec), 0
+    spec, failures = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec), 0
     with tempfile.TemporaryDirectory(prefix="clusterctl-") as scratch:
-        for check, (level, text) in Doctor(order, Path(scratch)).findings():
+        for check, (level, text) in Doctor(spec, Path(scratch)).findings():
             print(f"{level:<5} {check:<8} {' '.join(text.split())}", flush=True)
             failures += level == "fail"
     print(f"{failures} to mend before `up` can start." if failures else "Ready for `up`.")

@@ -1,4 +1,4 @@
-"""Starts a cluster's keeper and follows its events, for `up` and `Cluster`. Imports none of the cluster itself."""
+"""Starts a cluster's reaper and follows its events, for `up` and `Cluster`. Imports none of the cluster itself."""
 
 import fcntl
 import os
@@ -23,8 +23,8 @@ FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PAT
 class Launch:
     """A cluster that ends at once when this scope, or this process, does; unless it was detached."""
 
-    def __init__(self, order: LaunchSpec) -> None:
-        self.folder = folder = StateFolder(order.options.name)
+    def __init__(self, spec: LaunchSpec) -> None:
+        self.folder = folder = StateFolder(spec.options.name)
         self._stopping = self._detached = False
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -32,20 +32,20 @@ class Launch:
             with folder.lock_file.open("w") as lock:
                 self._take_over(lock)
                 with (folder.logs / "stderr.log").open("ab") as stderr:
-                    self._keeper = subprocess.Popen(
+                    self._reaper = subprocess.Popen(
                         [sys.executable, "-P", "-m", "clusterctl.launch.reaper", folder.name],
                         cwd=folder.path,
                         env=_environment(),
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=stderr,
-                        pass_fds=[lock.fileno()],  # so the keeper holds the lock for as long as it lives
+                        pass_fds=[lock.fileno()],  # so the reaper holds the lock for as long as it lives
                         start_new_session=True,
                     )
         except OSError as error:
             raise UsageError(f"cannot use {folder.path}: {error.strerror}; set $CLUSTERCTL_HOME") from error
-        self._orders, self._events = cast(IO[bytes], self._keeper.stdin), cast(IO[bytes], self._keeper.stdout)
-        self._send(msgspec.json.encode(order) + b"\n")
+        self._commands, self._events = cast(IO[bytes], self._reaper.stdin), cast(IO[bytes], self._reaper.stdout)
+        self._send(msgspec.json.encode(spec) + b"\n")
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +53,7 @@ class Launch:
     def __exit__(self, *_: object) -> None:
         self.abort()
         if not self._detached:
-            self._keeper.wait()
+            self._reaper.wait()
         self._events.close()
 
     def events(self) -> Iterator[Event]:
@@ -65,7 +65,7 @@ class Launch:
                 failure = event.text
             else:
                 yield event
-        if self._keeper.wait() and not self._stopping:
+        if self._reaper.wait() and not self._stopping:
             raise StartError(failure or f"the cluster ended unexpectedly; see `{self.folder.command('logs')}`")
 
     def serving(self) -> Serving:
@@ -82,16 +82,16 @@ class Launch:
     def stop(self) -> None:
         """Begins an orderly stop."""
         self._stopping = True
-        self._keeper.terminate()
+        self._reaper.terminate()
 
     def abort(self) -> None:
         with suppress(BrokenPipeError):
-            self._orders.close()
+            self._commands.close()
 
     def _send(self, line: bytes) -> None:
         with suppress(BrokenPipeError):
-            self._orders.write(line)
-            self._orders.flush()
+            self._commands.write(line)
+            self._commands.flush()
 
     def _take_over(self, lock: IO[str]) -> None:
         folder = self.folder

@@ -1,7 +1,7 @@
 """The root of a cluster's processes. However the launcher or the supervisor ends, it leaves nothing behind.
 
 It does nothing else, so that it is small enough never to be the one that fails. Its stdin comes from the launcher:
-the order, and then either "detach" or, when the launcher dies, the end of the file. Its stdout carries the
+the spec, and then either "detach" or, when the launcher dies, the end of the file. Its stdout carries the
 supervisor's events, and closes when all is cleared away.
 """
 
@@ -32,7 +32,7 @@ STOP_MARGIN_S = 15.0
 LONGEST_TEMP_FOLDER = 10
 
 
-def keep(folder: StateFolder) -> int:
+def run_reaper(folder: StateFolder) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
     signals, wakeup = os.pipe()
@@ -98,4 +98,4 @@ def _send(supervisor: subprocess.Popen[bytes], line: bytes) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(StateFolder(sys.argv[1], Path.cwd())))
+    sys.exit(run_reaper(StateFolder(sys.argv[1], Path.cwd())))

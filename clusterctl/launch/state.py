@@ -15,6 +15,7 @@ from clusterctl.errors import UsageError
 from clusterctl.launch.processes import ProcessId
 
 STATE_VERSION = 1
+REAPER_KEY = "keeper"  # what version 1 of state.json calls the reaper
 DEFAULT_NAME = "default"
 
 
@@ -41,7 +42,7 @@ class Serving:
 
 @dataclass(frozen=True)
 class State:
-    keeper: ProcessId
+    reaper: ProcessId  # stored under REAPER_KEY
     run_folder: str  # sockets and other files that end with the cluster
     stop_timeout_s: float  # the longest that an orderly stop takes
     serving: Serving | None = None
@@ -68,7 +69,7 @@ class StateFolder:
             if fields["version"] != STATE_VERSION:
                 raise UsageError(f"cluster {self.name!r} was started by another version of clusterctl; use that one")
             serving = fields["serving"] and Serving(**fields["serving"])
-            return State(ProcessId(**fields["keeper"]), fields["run_folder"], fields["stop_timeout_s"], serving)
+            return State(ProcessId(**fields[REAPER_KEY]), fields["run_folder"], fields["stop_timeout_s"], serving)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -76,7 +77,8 @@ class StateFolder:
 
     def write(self, state: State) -> None:
         draft = self._state_file.with_suffix(".tmp")
-        draft.write_text(json.dumps({"version": STATE_VERSION, **asdict(state)}, indent=2))
+        fields = asdict(state)
+        draft.write_text(json.dumps({"version": STATE_VERSION, REAPER_KEY: fields.pop("reaper"), **fields}, indent=2))
         draft.replace(self._state_file)
 
     def forget(self, run_folder: str | Path) -> None:
@@ -88,7 +90,7 @@ class StateFolder:
 
     def endpoint(self) -> Endpoint:
         state = self.read()
-        if state is None or not state.keeper.find():
+        if state is None or not state.reaper.find():
             names = sorted(
                 path.parent.name for path in self.path.parent.glob("*/state.json") if path.parent != self.path
             )

@@ -1,6 +1,6 @@
-"""The supervisor's process: carries out the order that the keeper passes on.
+"""The supervisor's process: carries out the order that the reaper passes on.
 
-Its stdin brings the order, then "stop", and ends if the keeper is killed. Events go out on its stdout.
+Its stdin brings the spec, then "stop", and ends if the reaper is killed. Events go out on its stdout.
 """
 
 import asyncio
@@ -56,10 +56,10 @@ class Events:
 
 
 def make_settings(
-    order: LaunchSpec, folder: StateFolder, run_folder: Path, ports: PortClaims, key: str
+    spec: LaunchSpec, folder: StateFolder, run_folder: Path, ports: PortClaims, key: str
 ) -> ClusterSettings:
-    options = order.options
-    api_keys = _keys(options.api_key_file, order.secrets.api_key, "$CLUSTERCTL_API_KEY")
+    options = spec.options
+    api_keys = _keys(options.api_key_file, spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
     if not (is_loopback(options.host) or api_keys or options.allow_no_key):
         raise StartError(
             f"--host {options.host} lets other machines in; give --api-key-file or $CLUSTERCTL_API_KEY, "
@@ -90,7 +90,7 @@ def make_settings(
             grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
             http_port=ports.claim(options.host, options.http_port, "--http-port"),
             api_keys=api_keys,
-            admin_keys=(key, *_keys(options.admin_key_file, order.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
+            admin_keys=(key, *_keys(options.admin_key_file, spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
             served_model_names=options.served_model_name,
@@ -110,7 +110,7 @@ def make_settings(
         threads=options.threads,
         stores=options.store,
         store_size_bytes=store_size_bytes,
-        store_password=order.secrets.store_password,
+        store_password=spec.secrets.store_password,
         start_timeout_s=options.start_timeout,
         shutdown_delay_s=options.shutdown_delay,
         shutdown_grace_s=options.shutdown_grace,
@@ -124,12 +124,12 @@ def _keys(file: str | None, from_environment: str | None, variable: str) -> tupl
     return (*keys, checked_key(from_environment.strip(), variable)) if from_environment else keys
 
 
-async def supervise(order: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:
+async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     watch = folder, state, lambda: loop.call_soon_threadsafe(stop.set)
-    threading.Thread(target=_follow_keeper, args=watch, daemon=True).start()
+    threading.Thread(target=_follow_reaper, args=watch, daemon=True).start()
     ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
-    settings = make_settings(order, folder, run_folder, ports, admin_key)
+    settings = make_settings(spec, folder, run_folder, ports, admin_key)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
 
     from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
@@ -144,7 +144,7 @@ async def supervise(order: LaunchSpec, folder: StateFolder, state: State, events
     await supervisor.serve(stop.wait())
 
 
-def _follow_keeper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
+def _follow_reaper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
     while os.read(sys.stdin.fileno(), 1024):
         stop()
     _exiting.acquire()
@@ -159,17 +159,17 @@ def main() -> None:
     try:
         # Unbuffered, so that a "stop" is left for the thread that waits for it.
         with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
-            order = msgspec.json.decode(stdin.readline(), type=LaunchSpec)
+            spec = msgspec.json.decode(stdin.readline(), type=LaunchSpec)
         state = folder.read()
         assert state
-        asyncio.new_event_loop().run_until_complete(supervise(order, folder, state, events))
+        asyncio.new_event_loop().run_until_complete(supervise(spec, folder, state, events))
         status = 0
     except StartError as error:
         events.send(Event("failed", str(error)))
     except Exception as error:
         logger.exception("the supervisor failed")
         events.send(Event("failed", f"the supervisor failed with {error!r}; see `{folder.command('logs')}`"))
-    # The keeper ends every process at once, which is quicker and surer than waiting for Ray's threads.
+    # The reaper ends every process at once, which is quicker and surer than waiting for Ray's threads.
     _exiting.acquire()
     os._exit(status)
 

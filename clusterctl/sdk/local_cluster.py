@@ -34,9 +34,9 @@ class Cluster:
     def __init__(
         self, model: str | os.PathLike[str] | None = None, *, config: str | Path | None = None, **flags: object
     ) -> None:
-        self._order = make_launch_spec(flags if model is None else {"model": model, **flags}, config)
+        self._spec = make_launch_spec(flags if model is None else {"model": model, **flags}, config)
         self._scope: ExitStack | None = None
-        self.name = self._order.options.name
+        self.name = self._spec.options.name
 
     def __enter__(self) -> Self:
         return self.start()
@@ -47,7 +47,7 @@ class Cluster:
     def start(self) -> Self:
         """Returns once the cluster serves."""
         with ExitStack() as scope:
-            launch = scope.enter_context(Launch(self._order))
+            launch = scope.enter_context(Launch(self._spec))
             for event in launch.events():
                 if event.kind == "ready":
                     break

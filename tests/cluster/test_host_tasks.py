@@ -35,8 +35,8 @@ def test_logs_are_read_once_each_across_a_rotation(tmp_path):
     log, positions, copy = tmp_path / "decode-0.log", {}, bytearray()
 
     def catch_up():
-        while news := read_logs(tmp_path, positions):
-            positions[log.name], text = news[log.name]
+        while added := read_logs(tmp_path, positions):
+            positions[log.name], text = added[log.name]
             copy.extend(text)
 
     log.write_text("one\n")

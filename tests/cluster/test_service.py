@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from cluster.process import backoff
-from cluster.process.peer import CallError, Peer, PeerGoneError
+from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from cluster.process.service import Service, first_of
 from llm_engine.spec.errors import StartError
 
@@ -44,7 +44,7 @@ class Scripted(Service):
         self.finished.set()
         return await asyncio.Event().wait()
 
-    async def _clear_away(self):
+    async def _clean_up(self):
         self.cleared += 1
 
 
@@ -63,21 +63,21 @@ def test_a_part_is_started_again_until_it_serves_and_a_drain_is_no_error(monkeyp
     assert (part.restarts, part.cleared, part.last_error) == (4, 4, late)
 
 
-def test_every_call_ends_with_its_result_its_error_or_the_peers_end():
+def test_every_call_ends_with_its_result_its_error_or_the_channels_end():
     async def divide(a, b):
         return a / b
 
     async def scenario():
         ours, theirs = socket.socketpair()
-        caller = await Peer.over(ours, {})
-        callee = await Peer.over(theirs, {"divide": divide, "hang": asyncio.Event().wait})
+        caller = await RpcChannel.over(ours, {})
+        callee = await RpcChannel.over(theirs, {"divide": divide, "hang": asyncio.Event().wait})
         hanging = asyncio.create_task(caller.call("hang"))
         assert await asyncio.gather(caller.call("divide", 6, 3), caller.call("divide", 1, 4)) == [2, 0.25]
         with pytest.raises(CallError, match="by zero"):
             await caller.call("divide", 1, 0)
         callee.close()
         for call in (hanging, caller.call("divide", 1, 1)):
-            with pytest.raises(PeerGoneError):
+            with pytest.raises(ChannelClosedError):
                 await call
 
     asyncio.run(scenario())

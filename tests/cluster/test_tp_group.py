@@ -21,7 +21,7 @@ LONG = {"max_tokens": 120, "temperature": 1.0, "seed": 7, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def tp_groups(tmp_path_factory):
     flags = {"model": tiny_checkpoint(), "dtype": "float32", "disaggregate": "always", "tp": 2}
-    with TestCluster(tmp_path_factory.mktemp("gangs"), **flags) as cluster:
+    with TestCluster(tmp_path_factory.mktemp("tp-groups"), **flags) as cluster:
         yield cluster
 
 
@@ -64,7 +64,7 @@ def test_each_rank_is_an_actor_in_its_workers_placement_group(tp_groups):
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
-def test_one_dead_rank_restarts_the_gang_and_its_stream_moves(tp_groups):
+def test_one_dead_rank_restarts_the_tp_group_and_its_stream_moves(tp_groups):
     ranks = [psutil.Process(pid) for pid in worker(tp_groups, "decode-0")["pids"]]
     with tp_groups.client() as client:
         undisturbed = client.generate(PROMPT, **LONG).token_ids

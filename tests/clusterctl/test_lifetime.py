@@ -85,7 +85,7 @@ def test_a_signal_during_loading_ends_everything(tmp_path, number, once_there_is
 
 
 @pytest.mark.parametrize("victim", ["clusterctl.launch.reaper", "clusterctl.launch.supervise"])
-def test_the_keeper_and_the_supervisor_each_clear_up_after_the_other(tmp_path, victim):
+def test_the_reaper_and_the_supervisor_each_clear_up_after_the_other(tmp_path, victim):
     with Foreground(tmp_path, "--model", tiny_checkpoint()) as up:
         up.wait_for(lambda: up.find("gcs_server"))
         up.find(victim).kill()

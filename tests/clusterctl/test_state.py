@@ -28,11 +28,11 @@ def bystander():
         yield process
 
 
-@pytest.mark.parametrize("difference", [{"started_s": 0.5}, {"command": "python -m clusterctl.keeper default"}])
-def test_down_spares_a_process_that_has_the_keepers_pid_now(folder, bystander, tmp_path, difference):
+@pytest.mark.parametrize("difference", [{"started_s": 0.5}, {"command": "python -m clusterctl.launch.reaper default"}])
+def test_down_spares_a_process_that_has_the_reapers_pid_now(folder, bystander, tmp_path, difference):
     (tmp_path / "run").mkdir()
-    keeper = replace(ProcessId.of(psutil.Process(bystander.pid)), **difference)
-    folder.write(State(keeper, str(tmp_path / "run"), 1))
+    reaper = replace(ProcessId.of(psutil.Process(bystander.pid)), **difference)
+    folder.write(State(reaper, str(tmp_path / "run"), 1))
     down()
     assert bystander.poll() is None
     assert folder.read() is None and not (tmp_path / "run").exists()

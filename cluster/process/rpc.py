@@ -17,7 +17,7 @@ Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 MESSAGE_BYTES = 64 << 20
 
 
-class PeerGoneError(Exception):
+class ChannelClosedError(Exception):
     """The process at the other end has ended."""
 
 
@@ -32,7 +32,7 @@ class Message(msgspec.Struct):
     error: str | None = None
 
 
-class Peer:
+class RpcChannel:
     """Handlers start in the order of their calls, and run concurrently. Records arrive as plain JSON values."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handlers: Handlers) -> None:
@@ -43,24 +43,24 @@ class Peer:
         self._reading = asyncio.create_task(self._read(reader))
 
     @classmethod
-    async def over(cls, link: socket.socket, handlers: Handlers) -> "Peer":
+    async def over(cls, link: socket.socket, handlers: Handlers) -> "RpcChannel":
         return cls(*await asyncio.open_unix_connection(sock=link, limit=MESSAGE_BYTES), handlers)
 
     @classmethod
-    async def spawn(cls, module: str, handlers: Handlers) -> tuple["Peer", asyncio.subprocess.Process]:
-        """Run `module`, which calls `Peer.parent` for its end of the link."""
+    async def spawn(cls, module: str, handlers: Handlers) -> tuple["RpcChannel", asyncio.subprocess.Process]:
+        """Run `module`, which calls `RpcChannel.parent` for its end of the link."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", module, stdin=theirs.fileno())
         return await cls.over(ours, handlers), process
 
     @classmethod
-    async def parent(cls, handlers: Handlers) -> "Peer":
+    async def parent(cls, handlers: Handlers) -> "RpcChannel":
         return await cls.over(socket.fromfd(sys.stdin.fileno(), socket.AF_UNIX, socket.SOCK_STREAM), handlers)
 
     async def call(self, method: str, *arguments: object) -> Any:
         if self._reading.done():
-            raise PeerGoneError
+            raise ChannelClosedError
         call_id = next(self._ids)
         self._replies[call_id] = asyncio.get_running_loop().create_future()
         try:
@@ -72,7 +72,7 @@ class Peer:
     def tell(self, method: str, *arguments: object) -> None:
         self._send(Message(None, method, arguments))
 
-    async def gone(self) -> None:
+    async def closed(self) -> None:
         await asyncio.wait([self._reading])
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class Peer:
             self.close()
             for reply in self._replies.values():
                 if not reply.done():
-                    reply.set_exception(PeerGoneError())
+                    reply.set_exception(ChannelClosedError())
 
     def _receive(self, message: Message) -> None:
         if message.method is not None:

@@ -1,0 +1,43 @@
+"""Identify and kill processes in a way that is safe against the reuse of their pids."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+EXIT_TIMEOUT_S = 30.0
+CLOCK_SLACK_S = 2.0  # the time of the boot is known only to a second
+
+
+class Pid(NamedTuple):
+    """A process is known by its number and its start time, which tells it from a later one with that number."""
+
+    number: int
+    started: float
+
+    @classmethod
+    def own(cls) -> "Pid":
+        return cls(os.getpid(), _started(psutil.Process()))
+
+
+def kill_and_wait(pids: Sequence[Pid]) -> None:
+    """Kill these processes of this host, and wait until they have given back their memory."""
+    deadline = time.monotonic() + EXIT_TIMEOUT_S
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid.number)
+            if abs(_started(process) - pid.started) < CLOCK_SLACK_S:
+                process.kill()
+                while _holds_memory(process) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+
+
+def _started(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # since boot, which unlike the time of day never jumps
