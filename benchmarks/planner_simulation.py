@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from router.planner import Objectives, Planner
+from router.autoscaling import AutoscalingPolicy, Objectives
 from router.routing.policy import Demand, Load, Policy
 from router.settings import DispatchSettings, Role
 from router.stats.meters import BOUNDS_S, Meters
@@ -90,7 +90,7 @@ class Simulation:
         self._costs, self._objectives = costs, costs.objectives(workers)
         self._settings = DispatchSettings()
         self._policy = Policy(self._settings, TOKEN_BUDGET, BLOCK_SIZE)
-        self._planner = Planner(self._objectives) if planned else None
+        self._planner = AutoscalingPolicy(self._objectives) if planned else None
         self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i) for i in range(workers)]
         self._meters = Meters()
         self._window = Window(self._meters, SEATS, BLOCKS)

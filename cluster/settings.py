@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cluster.runtime.placement import Placement
 from llm_engine.spec.config import EngineOptions
+from router.autoscaling import Objectives
 from router.front_settings import FrontSettings
-from router.planner import Objectives
 from router.settings import DispatchSettings, Role
 
 

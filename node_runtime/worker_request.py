@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from llm_engine.cache.allocator import Tables
-from llm_engine.core.sequence import Hold, Origin, Sequence
+from llm_engine.core.sequence import Hold, Sequence, SequenceGroup
 from llm_engine.core.step import Outcome
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
@@ -49,9 +49,8 @@ class WorkerRequest:
         fingerprint: str,
     ) -> None:
         self._fingerprint = fingerprint
-        self.id, self.request_id, self.send = opened.lane, opened.request_id, send
-        chain = TokenChain(opened.token_ids, opened.cache_salt)
-        self.origin = Origin(opened.token_ids, chain, opened.prompt_len, opened.sampling, opened.order, opened.alone)
+        self.id, self.request_id, self.send = opened.lane, opened.request.id, send
+        self.origin = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
         self.kept: Hold | None = None  # the KV of the origin's tokens
         self.stopped: set[int] = set()
         self._steps, self._kv_transfer = steps, kv_transfer
@@ -103,8 +102,10 @@ class WorkerRequest:
 
     async def _start(self, job: Job) -> None:
         try:
-            if self.origin.sampling.grammar:
-                await asyncio.get_running_loop().run_in_executor(None, self._steps.runner.prepare, self.origin.sampling)
+            if self.origin.request.sampling.grammar:
+                await asyncio.get_running_loop().run_in_executor(
+                    None, self._steps.runner.prepare, self.origin.request.sampling
+                )
             if receiver := self._receiver:
                 self.kept, self._receiver = await receiver.complete(), None
                 self.send(m.Loaded(self.id, receiver.tokens_by_tier, receiver.moved, receiver.seconds))

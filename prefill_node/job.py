@@ -17,7 +17,7 @@ class PrefillJob(Job):
         self._unpublished = sorted(message.publish, key=lambda transfer: transfer.chunk.roi.end)
 
     def start(self, hold: Hold | None) -> None:
-        self.lane.add(self.lane.origin.prefill(self._message.n, self._message.keep, hold), self)
+        self.lane.add(self.lane.origin.prefill(self._message.keep, hold), self)
 
     def on_computed(self, sequence: Sequence) -> None:
         """Chunks leave as soon as they are whole, while the next step computes."""

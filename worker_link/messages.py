@@ -12,7 +12,8 @@ from kv_store.buffer import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.layout import Roi
-from llm_engine.spec.sampling import Output, Sampling, Token
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Output, Token
 
 
 class Transfer(NamedTuple):
@@ -38,13 +39,10 @@ class LaneMessage(Message, frozen=True):
 
 
 class Open(LaneMessage, frozen=True):
-    request_id: str
-    token_ids: list[int]  # the prompt, and any output but its last token
-    prompt_len: int
-    cache_salt: str
-    sampling: Sampling
+    request: EngineRequest
+    output_token_ids: list[int]  # of a sample that moves here: all but its last token
     order: float
-    alone: bool
+    isolated_until: int
 
 
 class Reserve(LaneMessage, frozen=True):
@@ -62,7 +60,6 @@ class Load(LaneMessage, frozen=True):
 class Prefill(LaneMessage, frozen=True):
     """Compute the prompt, publishing on the way. Answered by `Prefilled`, and by `Published` for every transfer."""
 
-    n: int
     keep: bool  # the samples will resume on this lane
     publish: list[Transfer]  # earliest first
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 from cluster.process.rpc import CallError
 from cluster.workers.pools import WorkerPools
 from llm_engine.spec.errors import StartError
-from router.planner import Objectives, Planner
+from router.autoscaling import AutoscalingPolicy, Objectives
 from router.stats.recent import Recent
 
 DECIDE_EVERY_S = 1.0
@@ -22,7 +22,7 @@ class Autoscaler:
         measure: Callable[[], Awaitable[Recent | None]],
         note: Callable[[str], None],
     ) -> None:
-        self._planner, self._pools, self._measure, self._note = Planner(objectives), pools, measure, note
+        self._planner, self._pools, self._measure, self._note = AutoscalingPolicy(objectives), pools, measure, note
 
     async def run(self) -> NoReturn:
         while True:

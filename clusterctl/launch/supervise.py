@@ -30,8 +30,8 @@ from llm_engine.frontend.template import read_chat_template
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from router.access import checked_key, read_keys
+from router.autoscaling import Objectives
 from router.front_settings import FrontSettings
-from router.planner import Objectives
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")

@@ -115,7 +115,7 @@ class LLM:
                     answers.append(_Answer(self._text, self._text.prepare(make_request(prompt, own, options))))
                 except RequestError as error:
                     raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
-            for grammar in filter(None, {answer.prompt.sampling.grammar for answer in answers}):
+            for grammar in filter(None, {answer.request.sampling.grammar for answer in answers}):
                 self._grammars.check(grammar)
             self._fill(self._engine, answers, progress)
         return [answer.reply() for answer in answers]
@@ -123,8 +123,8 @@ class LLM:
     def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), "samples, {task.fields[tokens]:,} tokens", TimeElapsedColumn())
         with Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar:
-            task = bar.add_task("", total=sum(answer.prompt.n for answer in answers), tokens=0)
-            with closing(running.generate([answer.prompt for answer in answers])) as outputs:
+            task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
+            with closing(running.generate([answer.request for answer in answers])) as outputs:
                 for count, output in enumerate(outputs, 1):
                     finished = answers[output.prompt].add(output)
                     if finished and not output.finish_reason:
@@ -136,9 +136,9 @@ class _Answer:
     """Gathers the samples of one prompt."""
 
     def __init__(self, text: TextProcessor, prepared: Prepared) -> None:
-        self.prompt = engine.Prompt(prepared.token_ids, prepared.sampling, prepared.n, prepared.request.cache_salt)
+        self.request = prepared.engine_request
         self._token_text = text.tokenizer.token_text
-        self._readers = [text.reader(prepared, index) for index in range(prepared.n)]
+        self._readers = [text.reader(prepared, index) for index in range(self.request.n)]
         self._choices = [Choice() for _ in self._readers]
         self._first: engine.Produced | None = None
 
@@ -153,14 +153,14 @@ class _Answer:
         assert self._first, "every sample has an output"
         samples = [self._sample(choice) for choice in self._choices]
         scored = []
-        if self.prompt.sampling.prompt_logprobs is not None:
-            scored = [Token(self.prompt.token_ids[0]), *self._first.prompt_logprobs]
+        if self.request.sampling.prompt_logprobs is not None:
+            scored = [Token(self.request.prompt_token_ids[0]), *self._first.prompt_logprobs]
         completion_tokens = sum(len(sample.token_ids) for sample in samples)
         return Reply(
             **vars(samples[0]),
             samples=samples,
             prompt_logprobs=[self._logprob(token) for token in scored],
-            usage=Usage(len(self.prompt.token_ids), completion_tokens, self._first.cached_tokens),
+            usage=Usage(len(self.request.prompt_token_ids), completion_tokens, self._first.cached_tokens),
             request_id="",
         )
 

@@ -6,19 +6,12 @@ from typing import NamedTuple
 from llm_engine.core.loader import load_model
 from llm_engine.core.runner import Runner
 from llm_engine.core.scheduler import Scheduler
-from llm_engine.core.sequence import Origin, Sequence
+from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import Outcome
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.sampling import FinishReason, Output, Sampling, Token
-
-
-class Prompt(NamedTuple):
-    token_ids: list[int]
-    sampling: Sampling
-    n: int = 1
-    cache_salt: str = ""
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import FinishReason, Output, Token
 
 
 class Produced(NamedTuple):
@@ -38,14 +31,10 @@ class Engine:
         self._scheduler = Scheduler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
 
-    def generate(self, prompts: Iterable[Prompt]) -> Generator[Produced, None, None]:
+    def generate(self, requests: Iterable[EngineRequest]) -> Generator[Produced, None, None]:
         """Yield every token of every sample. One batch at a time; raises RequestError if any prompt fails."""
-        batch = list(prompts)
-        origins = [
-            Origin(p.token_ids, TokenChain(p.token_ids, p.cache_salt), len(p.token_ids), p.sampling, order=index)
-            for index, p in enumerate(batch)
-        ]
-        prefills = [origin.prefill(p.n, keep=True) for origin, p in zip(origins, batch, strict=True)]
+        groups = [SequenceGroup(request, order=index) for index, request in enumerate(requests)]
+        prefills = [group.prefill(keep=True) for group in groups]
         cached: dict[int, int] = {}
         try:
             for index, prefill in enumerate(prefills):
@@ -59,7 +48,7 @@ class Engine:
                 produced = []
                 for outcome in self._scheduler.update(step, results, on_computed=lambda _: None):
                     index = self._prompts[outcome.sequence]
-                    for sample, token, reason in self._apply(outcome, origins[index], batch[index].n):
+                    for sample, token, reason in self._apply(outcome, groups[index]):
                         produced.append(
                             Produced(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
                         )
@@ -86,17 +75,17 @@ class Engine:
         self._prompts[sequence] = index
         self._scheduler.add(sequence)
 
-    def _apply(self, outcome: Outcome, origin: Origin, n: int) -> list[Output]:
+    def _apply(self, outcome: Outcome, group: SequenceGroup) -> list[Output]:
         if outcome.error:
             raise outcome.error
         sequence = outcome.sequence
         index = self._prompts.pop(sequence) if outcome.ended else self._prompts[sequence]
         if not sequence.is_prefill:
             return [Output(sequence.samples[0], outcome.tokens[0], outcome.finish_reason)]
-        firsts = origin.sampling.first_outputs(outcome.tokens, n)
+        firsts = group.request.sampling.first_outputs(outcome.tokens, group.request.n)
         for sample, token, reason in firsts:
             if token and not reason:
-                self._add(origin.resume(sample, token.id, sequence.hold), index)
+                self._add(group.resume(sample, token.id, sequence.hold), index)
         if sequence.hold and not sequence.hold.waiters:
             self._scheduler.drop(sequence.hold)
         return firsts

@@ -1,15 +1,17 @@
-"""What the scheduler works on: sequences, and KV that is set aside for sequences to come."""
+"""The scheduler works on these records: sequences, and KV that is set aside for sequences to come."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from llm_engine.cache.allocator import Tables
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, Token
 
 
 @dataclass(eq=False)
 class Hold:
-    """KV that no running sequence owns: a reservation, or what a sequence left for its successors."""
+    """A hold is KV that no running sequence owns: a reservation, or what a sequence left for its successors."""
 
     tables: Tables | None  # None once it is used up, or has yielded to running sequences
     imminent: bool = False  # its sequences are about to be added, so it yields only to running ones
@@ -18,18 +20,19 @@ class Hold:
 
 @dataclass(eq=False)
 class Sequence:
+    """A sequence is one row of the batch: either a request's prefill, or the decoding of one of its samples."""
+
+    request: EngineRequest
     token_ids: list[int]  # the prompt, then the output
     chain: TokenChain  # over `token_ids`
-    prompt_len: int
-    sampling: Sampling
     samples: tuple[int, ...]  # the indexes to draw for; a prefill draws all its first tokens from one row
     order: float = 0.0  # lower is admitted sooner and preempted later
+    isolated_until: int = 0  # it shares no step until it has this many tokens
     keep: bool = False  # a prefill whose KV is left in `hold`
-    alone: bool = False  # shares no step, so that a crash can be pinned on it
     hold: Hold | None = None  # where it starts from, if that beats the prefix cache
     computed_before: int = 0  # tokens that were computed once already, here or elsewhere
     prompt_logprobs: list[Token] = field(default_factory=list)
-    # While it runs:
+    # These two are set while it runs.
     tables: Tables | None = None
     row: int = -1
     is_prefill: bool = field(init=False)  # a prefill ends with its first tokens
@@ -38,42 +41,52 @@ class Sequence:
         self.is_prefill = len(self.token_ids) == self.prompt_len
 
     @property
+    def prompt_len(self) -> int:
+        return len(self.request.prompt_token_ids)
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.request.sampling
+
+    @property
+    def alone(self) -> bool:
+        """Tell whether it must have its steps to itself, so that a crash can be blamed on it."""
+        return len(self.token_ids) < self.isolated_until
+
+    @property
     def first_unscored(self) -> int:
-        """The first position whose logits are still needed."""
+        """Return the first position whose logits are still needed."""
         if self.is_prefill and self.sampling.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The tokens that sequences start from: a prompt, or a prompt and some output."""
+class SequenceGroup:
+    """A group makes the sequences of one request. They start from its prompt, and from any output made elsewhere."""
 
-    token_ids: list[int]
-    chain: TokenChain
-    prompt_len: int
-    sampling: Sampling
-    order: float = 0.0
-    alone: bool = False
+    def __init__(
+        self, request: EngineRequest, output_token_ids: Iterable[int] = (), order: float = 0.0, isolated_until: int = 0
+    ) -> None:
+        self.request, self.token_ids = request, [*request.prompt_token_ids, *output_token_ids]
+        self.chain = TokenChain(self.token_ids, request.cache_salt)
+        self._order, self._isolated_until = order, isolated_until
 
-    def prefill(self, n: int, keep: bool, hold: Hold | None = None) -> Sequence:
-        """The sequence that computes the prompt and draws the first token of `n` samples."""
-        samples = tuple(range(n if self.sampling.max_tokens else 0))
-        return Sequence(
-            self.token_ids, self.chain, self.prompt_len, self.sampling, samples, self.order, keep, self.alone, hold
-        )
+    def prefill(self, keep: bool, hold: Hold | None = None) -> Sequence:
+        """Make the sequence that computes the prompt and draws the first token of every sample."""
+        request = self.request
+        samples = tuple(range(request.n if request.sampling.max_tokens else 0))
+        return Sequence(request, self.token_ids, self.chain, samples, self._order, self._isolated_until, keep, hold)
 
     def resume(self, sample: int, token_id: int, hold: Hold | None) -> Sequence:
-        """The sequence that goes on after `token_id`. All KV before that token was computed somewhere."""
+        """Make the sequence that goes on after `token_id`. All KV before that token was computed somewhere."""
         token_ids = [*self.token_ids, token_id]
         return Sequence(
+            self.request,
             token_ids,
             self.chain.fork(token_ids),
-            self.prompt_len,
-            self.sampling,
             (sample,),
-            self.order,
-            alone=self.alone,
+            self._order,
+            self._isolated_until,
             hold=hold,
             computed_before=len(self.token_ids),
         )

@@ -15,6 +15,7 @@ from llm_engine.frontend.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect
 from llm_engine.frontend.tool_plan import plan_tools
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.spec.request import EngineRequest
 
 
 class _Rendered(NamedTuple):
@@ -71,7 +72,8 @@ class TextProcessor:
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
         if markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
-        return Prepared(request, token_ids, sampling, n, stops, hidden_ids, opened, tools)
+        engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
+        return Prepared(request, engine_request, stops, hidden_ids, opened, tools)
 
     def reader(self, prepared: Prepared, index: int) -> SampleReader:
         """For one sample, whose deltas will carry `index`."""

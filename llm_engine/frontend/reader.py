@@ -10,7 +10,8 @@ from llm_engine.frontend.stops import StringScanner
 from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.frontend.tool_calls import ToolCallSplitter
 from llm_engine.frontend.tool_plan import ToolPlan
-from llm_engine.spec.sampling import FinishReason, Sampling, Token
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import FinishReason, Token
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -20,9 +21,7 @@ class Prepared:
     """A valid request: what the engine needs to run it, and what a reader needs to turn its tokens into text."""
 
     request: Request
-    token_ids: list[int]
-    sampling: Sampling
-    n: int
+    engine_request: EngineRequest
     stops: tuple[str, ...]
     hidden_ids: frozenset[int]  # tokens that add no text
     reasoning_opened: bool | None  # whether the prompt ends within reasoning; None: expect no reasoning
@@ -32,7 +31,7 @@ class Prepared:
 class SampleReader:
     def __init__(self, tokenizer: Tokenizer, prepared: Prepared, index: int) -> None:
         self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
-        self._params = prepared.request.params
+        self._params, self._sampling = prepared.request.params, prepared.engine_request.sampling
         self._utf8 = Utf8Decoder("replace")
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
         self._reasoning = None if prepared.reasoning_opened is None else ReasoningSplitter(prepared.reasoning_opened)
@@ -45,7 +44,7 @@ class SampleReader:
         spelled = b""
         if token is not None:
             self._tokens_read += 1
-            is_stop_token = finish_reason == "stop" and token.id in self._prepared.sampling.stop_token_ids
+            is_stop_token = finish_reason == "stop" and token.id in self._sampling.stop_token_ids
             if is_stop_token and token.id in self._params.stop_token_ids:
                 delta.stop_reason = token.id
             if token.id not in self._prepared.hidden_ids and (
@@ -53,7 +52,7 @@ class SampleReader:
             ):
                 spelled = self._tokenizer.token_bytes(token.id)
         delta.text = self._utf8.decode(spelled, finish_reason is not None)
-        if self._stops and self._tokens_read > self._prepared.sampling.min_tokens:
+        if self._stops and self._tokens_read > self._sampling.min_tokens:
             self._cut_at_stop(self._stops, delta)
         last = delta.finish_reason is not None
         if self._reasoning:

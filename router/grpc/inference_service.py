@@ -59,12 +59,12 @@ class InferenceService(InferenceServicer):
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
         prompt = reply.prompts[0]
-        owes_prompt_logprobs, unfinished = prompt.sampling.prompt_logprobs is not None, reply.n
+        owes_prompt_logprobs, unfinished = prompt.engine_request.sampling.prompt_logprobs is not None, reply.n
         async for delta in reply:
             response = self._response(reply.id, delta)
             if owes_prompt_logprobs:
                 owes_prompt_logprobs = False
-                scored = [Token(prompt.token_ids[0]), *reply.prompt_logprobs(0)]
+                scored = [Token(prompt.engine_request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
                 await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
             if delta.finish_reason:
                 unfinished -= 1

@@ -13,7 +13,10 @@ ENDINGS = ("\n\na", " b", "c")
 def stable_prefix(text: TextProcessor, start: Prompt, cache_salt: str) -> list[int]:
     """The tokens that every prompt which begins with `start` begins with, whether or not its trailing space is kept."""
     scoring = SamplingParams(max_tokens=0)
-    prompts = [text.prepare(Request(whole, scoring, cache_salt=cache_salt)).token_ids for whole in _ways_on(start)]
+    prompts = [
+        text.prepare(Request(whole, scoring, cache_salt=cache_salt)).engine_request.prompt_token_ids
+        for whole in _ways_on(start)
+    ]
     return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))]
 
 

@@ -73,7 +73,7 @@ class AnswerWriter(ABC, Generic[G]):
             written.route = self._reply.route(written.index)
 
     def _prompt_token_ids(self, index: int) -> list[int] | UnsetType:
-        return self._reply.prompt(index).token_ids if self._body.return_token_ids else UNSET
+        return self._reply.prompt(index).engine_request.prompt_token_ids if self._body.return_token_ids else UNSET
 
     def _prompt_logprobs(self, index: int) -> responses.PromptLogprobs | UnsetType:
         """In vLLM's shape."""

@@ -50,13 +50,13 @@ class CompletionWriter(AnswerWriter[CompletionRequest]):
     def _echo(self, written: CompletionChoice) -> None:
         prompt = self._reply.prompt(written.index)
         given = prompt.request.prompt
-        text = given if isinstance(given, str) else self._tokenizer.decode(prompt.token_ids)
+        text = given if isinstance(given, str) else self._tokenizer.decode(prompt.engine_request.prompt_token_ids)
         written.text = text + written.text
         if written.logprobs is None:
             return
         # Counted from the end, because a tokenizer may put a BOS or a space before the text.
-        starts = [0, *accumulate(map(self._chars, prompt.token_ids))]
-        tokens = [Token(prompt.token_ids[0]), *self._reply.prompt_logprobs(written.index)]
+        starts = [0, *accumulate(map(self._chars, prompt.engine_request.prompt_token_ids))]
+        tokens = [Token(prompt.engine_request.prompt_token_ids[0]), *self._reply.prompt_logprobs(written.index)]
         for token, start in zip(tokens, starts, strict=False):
             self._score(written.logprobs, token, max(0, len(text) - starts[-1] + start))
         written.logprobs.token_logprobs[0] = written.logprobs.top_logprobs[0] = None

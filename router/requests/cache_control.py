@@ -11,12 +11,12 @@ from kv_store.keys import Chunk
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.kv.pins import Pin, read_pins, write_pins
 from router.kv.tier import Tier
 from router.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.requests.context import Context
-from router.requests.generation import Job
 from router.requests.state import RequestState
 from router.stats.status import CacheStats, StoreStatus
 from worker_link.messages import ClearCache
@@ -26,7 +26,7 @@ PIN_CHECK_INTERVAL_S = 5.0
 
 
 class CacheControl:
-    def __init__(self, context: Context, launch: Callable[[Job], RequestState]) -> None:
+    def __init__(self, context: Context, launch: Callable[[EngineRequest], RequestState]) -> None:
         self._context, self._launch = context, launch
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
         self._saved = read_pins(self._path) if self._path else []
@@ -41,7 +41,9 @@ class CacheControl:
     async def warm(self, token_ids: list[int], salt: str) -> int:
         """Compute a prompt into the stores. Returns how many of its tokens they then hold."""
         self._require_cache()
-        state = self._launch(Job(f"warm-{secrets.token_hex(8)}", token_ids, Sampling(max_tokens=0), cache_salt=salt))
+        state = self._launch(
+            EngineRequest(f"warm-{secrets.token_hex(8)}", token_ids, Sampling(max_tokens=0), cache_salt=salt)
+        )
         with state.generation:
             async for _ in state.generation:
                 pass

@@ -9,11 +9,12 @@ from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 from router.kv.tier import Tier
 from router.requests.admission import Admission
 from router.requests.cache_control import CacheControl
 from router.requests.context import Context
-from router.requests.generation import Generation, Job
+from router.requests.generation import Generation
 from router.requests.lifecycle import RequestLifecycle
 from router.requests.state import RequestState
 from router.routing.policy import Policy
@@ -89,7 +90,7 @@ class Dispatcher:
             self._context.counters.refused += 1
             raise
 
-    def submit(self, job: Job) -> Generation:
+    def submit(self, job: EngineRequest) -> Generation:
         return self._launch(job).generation
 
     def stop_admitting(self) -> None:
@@ -158,7 +159,7 @@ class Dispatcher:
             )
         return self.registry.workers[worker_id]
 
-    def _launch(self, job: Job) -> RequestState:
+    def _launch(self, job: EngineRequest) -> RequestState:
         self.check_room()
         self._context.counters.requests += 1
         state = RequestState(job, self._context, self._states.discard)

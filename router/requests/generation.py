@@ -7,23 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from llm_engine.spec.errors import ErrorCode, RequestError
-from llm_engine.spec.sampling import Output, Sampling, Token
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Output, Token
 
 MAX_UNREAD_TOKENS = 32_768
-
-
-@dataclass(frozen=True)
-class Job:
-    """One prompt, tokenised and valid: it and `sampling.max_tokens` fit the model's length."""
-
-    id: str  # made by the router, never by the client
-    token_ids: list[int]
-    sampling: Sampling
-    n: int = 1
-    cache_salt: str = ""
-    priority: int = 0  # lower goes first
-    timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
-    label: str | None = None  # the client's X-Request-Id, for the log
 
 
 @dataclass(frozen=True)
@@ -57,7 +44,7 @@ class Generation:
     A sample's route is final with its last output. Use it in a `with` block: leaving cancels whatever is unfinished.
     """
 
-    def __init__(self, job: Job, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
+    def __init__(self, job: EngineRequest, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
         self.job = job
         self.routes = [Route() for _ in range(job.n)]
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output

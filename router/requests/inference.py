@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,7 +19,6 @@ from llm_engine.frontend.request import Prompt, Request
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
-from router.requests.generation import Job
 from router.requests.reply import Reply
 
 if TYPE_CHECKING:
@@ -96,10 +96,9 @@ class Inference:
             prompts = await self._prepare(requests)
             generations = []
             for place, prompt in enumerate(prompts):
-                job_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"
-                salt, priority = prompt.request.cache_salt, prompt.request.priority
-                job = Job(job_id, prompt.token_ids, prompt.sampling, prompt.n, salt, priority, timeout_s, label)
-                generations.append(admitted.enter_context(self._dispatcher.submit(job)))
+                own_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"
+                request = replace(prompt.engine_request, id=own_id, timeout_s=timeout_s, label=label)
+                generations.append(admitted.enter_context(self._dispatcher.submit(request)))
             reply = Reply(request_id, self.text, prompts, generations)
             admitted.pop_all()
         return reply
@@ -124,9 +123,9 @@ class Inference:
         # Before any work is spent on a request that would be refused anyway.
         self._dispatcher.check_room()
         prompts = await self._prompt_lane.run(lambda: [self.text.prepare(request) for request in requests])
-        if (alternatives := prompts[0].sampling.prompt_logprobs) is not None:
-            scores = sum(len(prompt.token_ids) for prompt in prompts) * n * (alternatives + 1)
+        if (alternatives := prompts[0].engine_request.sampling.prompt_logprobs) is not None:
+            scores = sum(len(prompt.engine_request.prompt_token_ids) for prompt in prompts) * n * (alternatives + 1)
             limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
-        for grammar in {prompt.sampling.grammar for prompt in prompts if prompt.sampling.grammar}:
+        for grammar in filter(None, {prompt.engine_request.sampling.grammar for prompt in prompts}):
             await self._grammar_lane.run(partial(self._grammars.check, grammar))
         return prompts

@@ -23,7 +23,7 @@ class RequestLifecycle:
     async def run(self) -> None:
         state, retrying = self._state, False
         while True:
-            transfer_plan = state.transfer_plan(state.names, len(self._job.token_ids))
+            transfer_plan = state.transfer_plan(state.names, len(self._job.prompt_token_ids))
             await transfer_plan.look_up()
             pair = await self._context.admission.turn(state.order, partial(self._place, transfer_plan), retrying)
             try:
@@ -59,9 +59,9 @@ class RequestLifecycle:
         hands_over = seats > 0 and placement.prefill is not placement.decode
         if hands_over and not transfer_plan.lease_handoff(placement.prefill, placement.decode):
             return None
-        prefill = state.open_remote(placement.prefill, state.samples, job.token_ids)
+        prefill = state.open_remote(placement.prefill, state.samples, job.prompt_token_ids)
         prefill.charge(tokens=policy.uncached_tokens(placement.prefill, demand))
-        decode = state.open_remote(placement.decode, state.samples, job.token_ids) if hands_over else prefill
+        decode = state.open_remote(placement.decode, state.samples, job.prompt_token_ids) if hands_over else prefill
         decode.charge(seats, policy.new_blocks(decode.worker, demand))
         state.recorder.placed(placement, decode if hands_over else None)
         return Pair(prefill, decode)
@@ -76,7 +76,7 @@ class RequestLifecycle:
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, transfer_plan)
         publish = prefill.expect(missing + transfer_plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
-        prefill.send(m.Prefill, job.n, decode is prefill and job.sampling.max_tokens > 1, publish)
+        prefill.send(m.Prefill, decode is prefill and job.sampling.max_tokens > 1, publish)
         await prefill.until(lambda: prefill.prefilled)
         assert prefill.prefilled
         self._state.generation.prompt_logprobs = prefill.prefilled.prompt_logprobs
@@ -164,7 +164,9 @@ class RequestLifecycle:
             await self._await_chunks(source)
         else:
             target.trouble = f"{source.worker.id} could not hand over its KV"
-            stored = transfer_plan.stored_length(target.worker, ends=(transfer_plan.length, len(self._job.token_ids)))
+            stored = transfer_plan.stored_length(
+                target.worker, ends=(transfer_plan.length, len(self._job.prompt_token_ids))
+            )
             target.send(m.Reserve, stored)
             target.send(m.Load, transfer_plan.fetch(target.worker, stored))
         state.spawn(self._release_once_loaded(transfer_plan, target))

@@ -95,7 +95,7 @@ class RequestRecorder:
             "id": self._job.id,
             "label": self._job.label,
             "error": error and error.code,
-            "prompt_tokens": len(self._job.token_ids),
+            "prompt_tokens": len(self._job.prompt_token_ids),
             "completion_tokens": sum(self._emitted),
             "total_ms": _ms(self._clock() - self._arrived_at),
             "choices": [
@@ -114,7 +114,7 @@ class RequestRecorder:
 
     def _count_hits(self, found_tokens: int) -> None:
         self._hits_counted = True
-        self._counters.prompt_tokens += len(self._job.token_ids)
+        self._counters.prompt_tokens += len(self._job.prompt_token_ids)
         self._counters.cached_tokens += found_tokens
         for route in self._routes:
             route.cached_tokens = found_tokens

@@ -22,7 +22,7 @@ class Reply:
     def __init__(
         self, request_id: str, text: TextProcessor, prompts: Sequence[Prepared], generations: Sequence[Generation]
     ) -> None:
-        self.id, self.prompts, self.n = request_id, prompts, prompts[0].n
+        self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
         self._generations = generations
         self._readers = [text.reader(self.prompt(index), index) for index in range(len(prompts) * self.n)]
         self._unfinished = len(self._readers)
@@ -76,7 +76,7 @@ class Reply:
     @property
     def usage(self) -> Usage:
         return Usage(
-            prompt_tokens=sum(len(prompt.token_ids) for prompt in self.prompts),
+            prompt_tokens=sum(len(prompt.engine_request.prompt_token_ids) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
             cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
         )

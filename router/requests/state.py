@@ -10,11 +10,12 @@ from typing import Any
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
 from router.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.requests.admission import queue_order
 from router.requests.context import Context
-from router.requests.generation import Generation, Job
+from router.requests.generation import Generation
 from router.requests.recorder import RequestRecorder
 from router.routing.worker import RemoteRequest, RemoteRequestEnded, Worker
 from worker_link import messages as m
@@ -37,12 +38,14 @@ class Sample:
 class RequestState:
     """Whichever way a request goes, `end` frees all that it holds, once."""
 
-    def __init__(self, job: Job, context: Context, on_end: Callable[["RequestState"], None]) -> None:
+    def __init__(self, job: EngineRequest, context: Context, on_end: Callable[["RequestState"], None]) -> None:
         self.job, self.context, self._on_end = job, context, on_end
         self.generation = Generation(job, self._stop, self._cancel)
         self.recorder = RequestRecorder(self.generation, context)
         self.samples = [Sample(index) for index in range(job.n)]
-        self.names = ChunkNames(context.config, context.settings.kv_shards, TokenChain(job.token_ids, job.cache_salt))
+        self.names = ChunkNames(
+            context.config, context.settings.kv_shards, TokenChain(job.prompt_token_ids, job.cache_salt)
+        )
         self.ended = asyncio.Event()
         loop = asyncio.get_running_loop()
         timeout_s = min(context.settings.request_timeout_s, job.timeout_s or context.settings.request_timeout_s)
@@ -72,7 +75,7 @@ class RequestState:
             worker, partial(self._on_message, indexes), self._on_output, self.context.admission.retry
         )
         job, alone = self.job, len(self._deaths) >= DEATHS_TO_SUSPECT
-        remote.send(m.Open, job.id, token_ids, len(job.token_ids), job.cache_salt, job.sampling, self.order, alone)
+        remote.send(m.Open, job, token_ids[len(job.prompt_token_ids) :], self.order, alone * 2**31)
         self._remotes.append(remote)
         return remote
 
@@ -90,7 +93,7 @@ class RequestState:
         """The one way out for tokens, the first as much as any other."""
         sample = self.samples[output.sample]
         if not sample.token_ids:
-            sample.token_ids = self.job.token_ids.copy()
+            sample.token_ids = self.job.prompt_token_ids.copy()
         if output.token:
             sample.token_ids.append(output.token.id)
             self.recorder.emitted(output.sample)

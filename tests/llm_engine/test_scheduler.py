@@ -10,17 +10,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from llm_engine.cache.allocator import Allocator
 from llm_engine.core.runner import Runner
 from llm_engine.core.scheduler import Scheduler
-from llm_engine.core.sequence import Origin
+from llm_engine.core.sequence import SequenceGroup
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from tests.support.fake_model import FakeModel, expected, fake_config
 
 DOCUMENTS = [[(i * i + d) % 31 for i in range(400)] for d in range(2)]
 
 
-def origin_of(prompt, max_tokens=4, order=0.0, salt=""):
-    return Origin(prompt, TokenChain(prompt, salt), len(prompt), Sampling(max_tokens, temperature=1.0), order)
+def origin_of(prompt, max_tokens=4, order=0.0, salt="", n=1):
+    return SequenceGroup(EngineRequest("", prompt, Sampling(max_tokens, temperature=1.0), n, salt), order=order)
 
 
 class Bench:
@@ -31,8 +32,8 @@ class Bench:
         self.scheduler, self.runner = Scheduler(self.config), Runner(self.config, FakeModel(self.config))
         self.live, self.step, self.answered = {}, None, 0
 
-    def add(self, origin, n=1):
-        sequence = origin.prefill(n, keep=True)
+    def add(self, origin):
+        sequence = origin.prefill(keep=True)
         self.live[sequence] = origin
         self.scheduler.add(sequence)
         return sequence
@@ -53,8 +54,8 @@ class Bench:
                     self.live[resumed := origin.resume(sample, token.id, sequence.hold)] = origin
                     self.scheduler.add(resumed)
             elif outcome.ended:
-                wanted = expected(self.config, origin.token_ids, origin.sampling, sequence.samples[0])
-                assert sequence.token_ids[origin.prompt_len :] == wanted
+                wanted = expected(self.config, origin.token_ids, sequence.sampling, sequence.samples[0])
+                assert sequence.token_ids[sequence.prompt_len :] == wanted
                 self.answered += 1
 
     def run(self):
@@ -83,7 +84,7 @@ class Machine(RuleBasedStateMachine):
     def add(self, document, length, output, n):
         length = min(length, self.bench.config.max_model_len - 2)
         self.bench.add(
-            origin_of(DOCUMENTS[document][:length], min(output, self.bench.config.max_model_len - length)), n
+            origin_of(DOCUMENTS[document][:length], min(output, self.bench.config.max_model_len - length), n=n)
         )
 
     @rule(halves=st.integers(1, 25))
@@ -182,7 +183,7 @@ def test_a_hit_stops_short_of_the_last_token_and_respects_the_salt(length, salt,
 
 def test_samples_share_their_prompts_blocks():
     bench = Bench(num_blocks=11, token_budget=128, prefix_cache=False)
-    bench.add(origin_of(DOCUMENTS[0][:100]), n=4)
+    bench.add(origin_of(DOCUMENTS[0][:100], n=4))
     steps = bench.run()
     assert [len(step.sequences) for step in steps] == [1, 4, 4, 4]
     assert sum(start.recomputed_tokens for step in steps for start in step.started) == 0

@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 from kv_store.buffer import Failure
-from llm_engine.core.engine import Engine, Prompt
+from llm_engine.core.engine import Engine
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.tp import link
 from node_runtime.tp.follower import Follower
@@ -42,7 +43,7 @@ def one_rank_tokens(model, prompts, sampling, n=1):
     """By prompt, then by sample."""
     engine = Engine(plan_engine(EngineOptions(str(model), num_blocks=1024, **OPTIONS)), CoreShare(1))
     tokens = [[[] for _ in range(n)] for _ in prompts]
-    for produced in engine.generate([Prompt(prompt, sampling, n) for prompt in prompts]):
+    for produced in engine.generate([EngineRequest("", prompt, sampling, n) for prompt in prompts]):
         tokens[produced.prompt][produced.sample].append(produced.token)
     engine.close()
     return tokens

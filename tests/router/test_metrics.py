@@ -11,8 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.requests.generation import Job
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import wait_until
 from tests.support.fronts import http_client, running_fronts
@@ -192,4 +192,4 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
 
 
 def job(name):
-    return Job(name, [5, 6, 7], Sampling(200))
+    return EngineRequest(name, [5, 6, 7], Sampling(200))

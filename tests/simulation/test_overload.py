@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.requests.generation import Job
 from tests.simulation.world import World
 from tests.support.fake_model import fake_config
 
@@ -20,7 +20,7 @@ def one_seat(story, **settings):
 
 
 def job(name, max_tokens=20, **options):
-    return Job(name, [1, 2, 3], Sampling(max_tokens), **options)
+    return EngineRequest(name, [1, 2, 3], Sampling(max_tokens), **options)
 
 
 def test_a_full_queue_refuses_at_once_and_before_any_prefill():

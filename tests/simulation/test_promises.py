@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter
 
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.requests.generation import Job
 from tests.simulation.world import POISON, World
 
 
@@ -39,8 +39,8 @@ def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):
 def test_a_request_that_kills_workers_is_ended_and_its_batch_mates_survive(seeds):
     async def story(world):
         world.fault_rate = 1e-9  # workers die with their puts unreported
-        mates = [Job(f"mate-{i}", [i] * 20, Sampling(max_tokens=30)) for i in range(4)]
-        jobs = [*mates[:2], Job("poison", list(POISON), Sampling(max_tokens=30)), *mates[2:]]
+        mates = [EngineRequest(f"mate-{i}", [i] * 20, Sampling(max_tokens=30)) for i in range(4)]
+        jobs = [*mates[:2], EngineRequest("poison", list(POISON), Sampling(max_tokens=30)), *mates[2:]]
         world.endings = Counter(await asyncio.gather(*map(world.client, jobs)))
 
     for seed in seeds[::10]:
@@ -49,7 +49,7 @@ def test_a_request_that_kills_workers_is_ended_and_its_batch_mates_survive(seeds
 
 def test_a_drain_just_after_the_first_tokens_publishes_no_block_before_it_is_copied():
     async def story(world):
-        job = Job("samples", [1] * 65, Sampling(max_tokens=5, temperature=1.0), n=3)
+        job = EngineRequest("samples", [1] * 65, Sampling(max_tokens=5, temperature=1.0), n=3)
         client = asyncio.create_task(world.client(job))
         while not client.done():
             await asyncio.sleep(0.0005)

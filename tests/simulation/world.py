@@ -13,11 +13,11 @@ from kv_store.buffer import KVBuffer
 from llm_engine.core.runner import Runner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
-from router.requests.generation import Job
 from router.settings import DispatchSettings
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
@@ -118,7 +118,7 @@ class World:
 
     async def client(self, job):
         """Checks every token that it gets, and returns how the request ended."""
-        wanted = [expected(self.config, job.token_ids, job.sampling, sample) for sample in range(job.n)]
+        wanted = [expected(self.config, job.prompt_token_ids, job.sampling, sample) for sample in range(job.n)]
         stop_at = [self.random.choice([None, None, None, 1, 5]) for _ in wanted]
         got, ended = [[] for _ in wanted], set()
         try:
@@ -136,7 +136,7 @@ class World:
             return error.code if job.timeout_s is None or error.code != "deadline_exceeded" else "own deadline"
         assert len(ended) == job.n
         if job.sampling.prompt_logprobs is not None:
-            assert [token.id for token in generation.prompt_logprobs] == job.token_ids[1:]
+            assert [token.id for token in generation.prompt_logprobs] == job.prompt_token_ids[1:]
         return "answered"
 
     async def check_at_rest(self):
@@ -169,7 +169,9 @@ class World:
             prompt_logprobs=0 if chance.random() < 0.1 else None,
         )
         timeout_s = chance.random() if chance.random() < 0.05 else None
-        return Job(f"job-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s)
+        return EngineRequest(
+            f"job-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s
+        )
 
     def _start_worker(self, name):
         if old := self.workers.get(name):

@@ -24,12 +24,12 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.server import WorkerServer
 from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
-from router.requests.generation import Job
 from router.settings import DispatchSettings
 from tests.support.stores import running_store
 
@@ -154,7 +154,9 @@ class LocalCluster:
 
     def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, **sampling):
         sampling = Sampling(max_tokens, **sampling)
-        return Stream(self, Job(f"test-{next(_ids)}", list(token_ids), sampling, n, cache_salt, priority, timeout_s))
+        return Stream(
+            self, EngineRequest(f"test-{next(_ids)}", list(token_ids), sampling, n, cache_salt, priority, timeout_s)
+        )
 
     def generate(self, token_ids, max_tokens=8, **options):
         return self.submit(token_ids, max_tokens, **options).result()

@@ -77,7 +77,7 @@ def read_tokens(text, request, token_ids):
     prepared = text.prepare(request)
     reader, choice, deltas = text.reader(prepared, 0), Choice(), []
     for count, token_id in enumerate(token_ids, 1):
-        finish_reason = prepared.sampling.finish_reason(token_id, count)
+        finish_reason = prepared.engine_request.sampling.finish_reason(token_id, count)
         deltas.append(reader.read(Token(token_id), finish_reason or ("length" if count == len(token_ids) else None)))
         choice.add(deltas[-1])
         if choice.finish_reason:

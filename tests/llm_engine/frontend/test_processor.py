@@ -19,7 +19,7 @@ def text():
 
 
 def sampling(text, prompt=(5, 6, 7), **params):
-    return text.prepare(Request(prompt, SamplingParams(**params))).sampling
+    return text.prepare(Request(prompt, SamplingParams(**params))).engine_request.sampling
 
 
 def test_defaults_come_from_the_checkpoint_and_a_zero_is_not_a_missing_value(text):
@@ -37,7 +37,8 @@ def test_a_request_without_a_seed_gets_one_of_its_own(text):
 
 def test_numpy_values_become_plain_ones(text):
     prepared = text.prepare(Request(np.array([5, 6]), SamplingParams(top_p=np.float32(0.5), seed=np.int64(3))))
-    values = [*prepared.token_ids, prepared.sampling.seed, prepared.sampling.top_p]
+    request = prepared.engine_request
+    values = [*request.prompt_token_ids, request.sampling.seed, request.sampling.top_p]
     assert list(map(type, values)) == [int, int, int, float]
 
 

@@ -38,15 +38,15 @@ def test_chat_ids_equal_those_of_transformers(template, tmp_path):
             options = {"add_generation_prompt": opening, "continue_final_message": continuing}
             expected = theirs.apply_chat_template(messages, mood="calm", **options).input_ids
             chat = Chat(messages, template_kwargs={"mood": "calm"}, **options)
-            assert ours.prepare(Request(chat)).token_ids == expected
+            assert ours.prepare(Request(chat)).engine_request.prompt_token_ids == expected
 
 
 def test_bos_is_written_once_for_a_chat_and_a_text_and_never_for_token_ids(tmp_path):
     text = TextProcessor(sentencepiece_config(tmp_path, BUSY_TEMPLATE))
-    assert text.prepare(Request(Chat(TALK))).token_ids.count(1) == 1
-    assert text.prepare(Request("hello")).token_ids.count(1) == 1
-    assert text.prepare(Request("")).token_ids == [1]
-    assert text.prepare(Request([40, 41])).token_ids == [40, 41]
+    assert text.prepare(Request(Chat(TALK))).engine_request.prompt_token_ids.count(1) == 1
+    assert text.prepare(Request("hello")).engine_request.prompt_token_ids.count(1) == 1
+    assert text.prepare(Request("")).engine_request.prompt_token_ids == [1]
+    assert text.prepare(Request([40, 41])).engine_request.prompt_token_ids == [40, 41]
 
 
 def test_tools_and_past_calls_reach_the_template_as_transformers_passes_them(tmp_path):

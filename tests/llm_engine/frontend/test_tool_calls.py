@@ -116,7 +116,7 @@ def tokens(text, output):
 def allows(model, request, output, family="auto"):
     config, compiler = model
     text = TextProcessor(config, tool_call_parser=family)
-    matcher = compiler.compile(text.prepare(request).sampling.grammar)
+    matcher = compiler.compile(text.prepare(request).engine_request.sampling.grammar)
     try:
         return matcher.after(tokens(text, output)).allowed()[2]
     except RequestError:
@@ -152,7 +152,7 @@ def test_a_strict_tool_leaves_text_free_but_holds_calls_to_its_schema(model, fam
 def test_whatever_a_model_writes_after_its_opener_is_a_valid_strict_call(model, family):
     config, compiler = model
     text, request = TextProcessor(config, tool_call_parser=family), Request(Chat(ASK, [STRICT_WEATHER]))
-    grammar, chance = compiler.compile(text.prepare(request).sampling.grammar), random.Random(0)
+    grammar, chance = compiler.compile(text.prepare(request).engine_request.sampling.grammar), random.Random(0)
     for _ in range(5):
         output = tokens(text, "Hm. " + TOOL_FORMATS[family].opener)
         matcher = grammar.after(output[:-1])

@@ -115,7 +115,7 @@ def test_tokenize_gives_the_ids_that_a_chat_would_run(scripted):
     chat = {"messages": HELLO, "tools": [CLOCK], "chat_template_kwargs": {"enable_thinking": False}}
     scripted.http.post("/v1/chat/completions", json=chat).raise_for_status()
     tokenized = scripted.http.post("/tokenize", json=chat | {"return_token_strs": True}).json()
-    assert tokenized["tokens"] == scripted.dispatcher.jobs[0].token_ids
+    assert tokenized["tokens"] == scripted.dispatcher.jobs[0].prompt_token_ids
     text = scripted.http.post("/detokenize", json={"tokens": tokenized["tokens"]}).json()["prompt"]
     assert text == "".join(tokenized["token_strs"])
     assert text.endswith("<|im_start|>assistant\n<think></think>")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
-from router.planner import SETTLE_S, SHRINK_AFTER_S, Objectives, Planner
+from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
 from router.routing.policy import Load
 from router.stats.meters import Durations, Meters
 from router.stats.recent import PoolLoad, Recent, Window, find_bottleneck
@@ -25,7 +25,7 @@ def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
 
 def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05):
     """Carries out every plan. Returns the sizes after each, by time."""
-    planner, changes = Planner(Objectives(2.0, tpot_s, least, most)), {}
+    planner, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most)), {}
     for now_s in range(seconds):
         if plan := planner.decide(now_s, measure(pools, now_s)):
             pools = changes[now_s] = plan.pools["prefill"], plan.pools["decode"]

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     reason: str
 
 
-class Planner:
+class AutoscalingPolicy:
     def __init__(self, objectives: Objectives) -> None:
         self._objectives = objectives
         self._pools: dict[Role, int] = {}

@@ -1,0 +1,19 @@
+"""This is the one record of a request. The frontend builds it, and it reaches the scheduler unchanged."""
+
+from dataclasses import dataclass
+
+from llm_engine.spec.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    """A request is one tokenized and valid prompt: it and `sampling.max_tokens` fit the model's length."""
+
+    id: str  # made by the router, never by the client; empty in an offline batch
+    prompt_token_ids: list[int]
+    sampling: Sampling
+    n: int = 1  # the number of samples
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
+    label: str | None = None  # the client's X-Request-Id, for the log
