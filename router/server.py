@@ -1,7 +1,6 @@
 """Both fronts over one request path, started and stopped together."""
 
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 from llm_engine.spec.config import EngineConfig
 from router.access import Access
@@ -9,10 +8,8 @@ from router.admin import Admin
 from router.front_settings import FrontSettings
 from router.grpc.server import GrpcFront
 from router.http.server import HttpFront
+from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
-
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
 
 __all__ = ["FrontSettings", "Fronts"]
 
@@ -20,7 +17,7 @@ __all__ = ["FrontSettings", "Fronts"]
 class Fronts:
     """Lives on the dispatcher's event loop. The constructor and `start` raise StartError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: "Dispatcher", admin: Admin) -> None:
+    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher, admin: Admin) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, dispatcher)
         access = Access(settings.api_keys, settings.admin_keys)

@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from clusterctl.errors import UsageError
-from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, ToolCall, Usage
+from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
 from llm_engine.core import engine
 from llm_engine.core.loader import prepare_model
+from llm_engine.frontend.detokenizer import Prepared
 from llm_engine.frontend.grammar import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.reader import Prepared
 from llm_engine.frontend.request import Request, SamplingParams
-from llm_engine.frontend.result import Choice
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.errors import RequestError
@@ -138,14 +138,14 @@ class _Answer:
     def __init__(self, text: TextProcessor, prepared: Prepared) -> None:
         self.request = prepared.engine_request
         self._token_text = text.tokenizer.token_text
-        self._readers = [text.reader(prepared, index) for index in range(self.request.n)]
-        self._choices = [Choice() for _ in self._readers]
+        self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
+        self._choices = [CompletionOutput(index) for index in range(self.request.n)]
         self._first: engine.Produced | None = None
 
     def add(self, output: engine.Produced) -> bool:
         """Whether its sample has now finished."""
         self._first = self._first or output
-        delta = self._readers[output.sample].read(output.token, output.finish_reason)
+        delta = self._detokenizers[output.sample].decode(output.token, output.finish_reason)
         self._choices[output.sample].add(delta)
         return delta.finish_reason is not None
 
@@ -164,11 +164,11 @@ class _Answer:
             request_id="",
         )
 
-    def _sample(self, choice: Choice) -> Sample:
+    def _sample(self, choice: CompletionOutput) -> Sample:
         return Sample(
             text=choice.text,
             reasoning=choice.reasoning,
-            tool_calls=[ToolCall(i, call.id, call.name, call.arguments) for i, call in enumerate(choice.tool_calls)],
+            tool_calls=choice.tool_calls,
             token_ids=[token.id for token in choice.tokens],
             logprobs=[self._logprob(token) for token in choice.tokens if token.logprob is not None],
             finish_reason=choice.finish_reason or "",

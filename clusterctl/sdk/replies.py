@@ -4,6 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from llm_engine.frontend.result import ToolCall as ToolCall
+from llm_engine.frontend.result import Usage as Usage
+from llm_engine.frontend.result import join_tool_calls
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -13,16 +17,6 @@ class TokenLogprob:
     text: str
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list["TokenLogprob"] = field(default_factory=list)  # the likeliest tokens at this place, best first
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call or, in a delta, a piece of one: the first piece of each `index` has the id and the name."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -48,13 +42,6 @@ class Route:
     prefill_ms: float
     handoff_ms: float
     events: list[RouteEvent]
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int  # counted once, whatever n is
-    completion_tokens: int  # of all samples together
-    cached_tokens: int
 
 
 @dataclass(frozen=True)
@@ -125,17 +112,10 @@ def join_deltas(stream: Iterable[Delta]) -> Reply:
 
 
 def _join_sample(deltas: list[Delta]) -> Sample:
-    pieces = defaultdict(list)
-    for delta in deltas:
-        for piece in delta.tool_calls:
-            pieces[piece.index].append(piece)
     return Sample(
         text="".join(delta.text for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=[
-            ToolCall(index, call[0].id, call[0].name, "".join(piece.arguments for piece in call))
-            for index, call in pieces.items()
-        ],
+        tool_calls=join_tool_calls(piece for delta in deltas for piece in delta.tool_calls),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
         finish_reason=deltas[-1].finish_reason or "",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from numbers import Integral
 from typing import Any
 
 from clusterctl_api.v1 import inference_pb2 as pb
@@ -32,6 +33,9 @@ def generate_request(request: Request) -> pb.GenerateRequest:
     sampling = vars(request.params) | {"structured_outputs": _structured_outputs(request.params.structured_outputs)}
     if isinstance(request.params.stop, str):
         sampling["stop"] = [request.params.stop]
+    # The proto's seed is signed, and the router takes a seed modulo 2**64. Only -1 has another meaning.
+    if isinstance(request.params.seed, Integral) and 2**63 <= int(request.params.seed) < 2**64 - 1:
+        sampling["seed"] = int(request.params.seed) - 2**64
     return _build(
         pb.GenerateRequest,
         **_prompt(request.prompt),
@@ -122,7 +126,10 @@ def _message(message: Message) -> pb.Message:
 def _tool(tool: Tool) -> pb.Tool:
     function = tool.function
     return pb.Tool(
-        name=function.name, description=function.description, parameters_json=_json_text(function.parameters)
+        name=function.name,
+        description=function.description,
+        parameters_json=_json_text(function.parameters),
+        strict=function.strict,
     )
 
 

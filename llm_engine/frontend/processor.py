@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llm_engine.frontend import limits, params, reasoning
+from llm_engine.frontend.detokenizer import Detokenizer, Prepared
 from llm_engine.frontend.grammar import build_grammar
 from llm_engine.frontend.messages import Message, Tool, shaped, template_message, template_tool
-from llm_engine.frontend.reader import Prepared, SampleReader
 from llm_engine.frontend.request import Chat, Prompt, Request
 from llm_engine.frontend.structure import chosen_structure
 from llm_engine.frontend.template import ChatTemplate
@@ -45,7 +45,7 @@ class TextProcessor:
 
     def prepare(self, request: Request) -> Prepared:
         """Its grammar is within the size limits, but has not been compiled."""
-        n = params.integer(request.params.n, "n", 1, limits.MAX_SAMPLES)
+        n = params.sample_count(request.params, self._config)
         params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
         limits.check_unicode(request.cache_salt, "cache_salt")
@@ -75,9 +75,9 @@ class TextProcessor:
         engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
         return Prepared(request, engine_request, stops, hidden_ids, opened, tools)
 
-    def reader(self, prepared: Prepared, index: int) -> SampleReader:
+    def detokenizer(self, prepared: Prepared, index: int) -> Detokenizer:
         """For one sample, whose deltas will carry `index`."""
-        return SampleReader(self.tokenizer, prepared, index)
+        return Detokenizer(self.tokenizer, prepared, index)
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         """The ids that a request with this prompt would run, whether or not they fit the model."""

@@ -5,7 +5,7 @@ from llm_engine.frontend.stops import StringScanner
 OPEN, CLOSE = "<think>", "</think>"
 
 
-class ReasoningSplitter:
+class ReasoningParser:
     """Reasoning comes first or not at all. The white space after each of its markers is dropped."""
 
     def __init__(self, opened: bool) -> None:
@@ -13,7 +13,7 @@ class ReasoningSplitter:
         self._thinking = self._trim = opened
         self._close = StringScanner([CLOSE])
 
-    def split(self, text: str, last: bool) -> tuple[str, str]:
+    def parse(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that `text` adds."""
         if self._start is not None:
             text, self._start = self._start + text, None

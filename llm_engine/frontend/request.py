@@ -2,7 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+
+from llm_engine.frontend.limits import MAX_LOGPROBS, MAX_SAMPLES
+
+INT64_MAX = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Range:
+    """A numeric parameter must lie from `lowest` to `highest`, both included."""
+
+    lowest: int | float
+    highest: int | float = INT64_MAX
+    default: int | float | None = None  # This applies if neither the request nor the checkpoint has a value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,28 +31,54 @@ class StructuredOutputs:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to draw an answer and when to end it. None takes the checkpoint's generation config, if it has a value."""
+    """These parameters say how an answer is sampled and when it ends.
 
-    n: int = 1
-    max_tokens: int | None = None  # None: up to the model's length
-    min_tokens: int = 0
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None  # 0 and -1 keep every token
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    A parameter that is None takes the value in the checkpoint's generation config, or else its `Range`'s default.
+    """
+
+    # This is a parameter's only declaration: the HTTP bodies, the OpenAPI document, the gRPC conversions and the
+    # validation all follow from it. A field of the same name in `Sampling` carries the value to the sampler.
+    n: Annotated[int, Range(1, MAX_SAMPLES)] = 1
+    max_tokens: Annotated[int | None, Range(0)] = None  # None allows as many as fit the model's length.
+    min_tokens: Annotated[int, Range(0)] = 0
+    temperature: Annotated[float | None, Range(0, 100, default=1.0)] = None  # 0 is greedy.
+    top_k: Annotated[int | None, Range(-1, default=0)] = None  # 0 and -1 keep every token.
+    top_p: Annotated[float | None, Range(0, 1, default=1.0)] = None
+    min_p: Annotated[float | None, Range(0, 1, default=0.0)] = None
+    repetition_penalty: Annotated[float | None, Range(0.01, 100, default=1.0)] = None
+    presence_penalty: Annotated[float | None, Range(-2, 2, default=0.0)] = None
+    frequency_penalty: Annotated[float | None, Range(-2, 2, default=0.0)] = None
     logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None  # None and -1 draw one
+    seed: Annotated[int | None, Range(-(2**63), 2**64 - 1)] = None  # None and -1 draw a random seed.
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
-    prompt_logprobs: int | None = None
+    # These two give the logprob of each token, with this many alternatives.
+    logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
+    prompt_logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
     structured_outputs: StructuredOutputs | None = None
+
+
+class Parameter(NamedTuple):
+    """A parameter holds what one field of `SamplingParams` declares."""
+
+    name: str
+    type: Any  # The type leaves out None. It is int or float if the parameter has a range.
+    default: Any
+    range: Range | None
+
+
+def _parameter(name: str, hint: Any) -> Parameter:
+    default = getattr(SamplingParams, name)
+    hint, bounds = get_args(hint) if hasattr(hint, "__metadata__") else (hint, None)
+    return Parameter(name, get_args(hint)[0] if default is None else hint, default, bounds)
+
+
+PARAMETERS = {
+    name: _parameter(name, hint) for name, hint in get_type_hints(SamplingParams, include_extras=True).items()
+}
 
 
 @dataclass(frozen=True)

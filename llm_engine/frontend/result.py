@@ -1,65 +1,62 @@
-"""An answer as the fronts see it: a delta for each token, and the choice that they add up to."""
+"""These records hold an answer as text. The fronts and `LLM` write their own formats from them."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from llm_engine.spec.sampling import Token
 
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-class ToolCallDelta(NamedTuple):
-    call: int  # counts the calls of one choice
-    arguments: str  # the next piece of their JSON text
-    id: str | None = None  # set, like the name, in a call's first delta only
-    name: str | None = None
+@dataclass(frozen=True)
+class ToolCall:
+    """This is a tool call or, in a delta, a piece of one. Only the first piece of a call has its id and its name."""
+
+    index: int  # The index counts the calls of one sample.
+    id: str
+    name: str
+    arguments: str  # The arguments are JSON text.
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Usage counts the tokens of one request."""
+
+    prompt_tokens: int  # Each prompt counts once, whatever n is.
+    completion_tokens: int  # This counts all samples together.
+    cached_tokens: int
 
 
 @dataclass(slots=True)
-class Delta:
-    """What one token adds to one choice. Its text may be empty, or may hold what earlier tokens kept back."""
+class CompletionOutput:
+    """This is the output of one choice: either all of it, or the delta that one token adds.
 
-    index: int  # of the choice: prompt * n + sample
-    token: Token | None  # None only when max_tokens is 0
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: tuple[ToolCallDelta, ...] = ()
-    finish_reason: Finish | None = None
-    stop_reason: str | int | None = None  # the request's stop string or stop token that ended the choice
+    A delta's text may be empty, or may hold what earlier tokens kept back.
+    """
 
-    @property
-    def tokens(self) -> tuple[Token, ...]:
-        return () if self.token is None else (self.token,)
-
-
-@dataclass
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON text
-
-
-@dataclass
-class Choice:
+    index: int  # The index of a choice is prompt * n + sample.
+    tokens: list[Token] = field(default_factory=list)  # A delta has one token, or none if max_tokens is 0.
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)
     finish_reason: Finish | None = None
-    stop_reason: str | int | None = None
+    stop_reason: str | int | None = None  # This is the request's stop string or stop token that ended the choice.
 
-    def add(self, delta: Delta) -> None:
+    def add(self, delta: "CompletionOutput") -> None:
+        """Append the next delta of this choice."""
+        self.tokens += delta.tokens
         self.text += delta.text
         self.reasoning += delta.reasoning
-        for part in delta.tool_calls:
-            if part.id is not None and part.name is not None:
-                self.tool_calls.append(ToolCall(part.id, part.name, ""))
-            self.tool_calls[part.call].arguments += part.arguments
-        self.tokens += delta.tokens
+        if delta.tool_calls:
+            self.tool_calls = join_tool_calls([*self.tool_calls, *delta.tool_calls])
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int  # each prompt counts once, whatever n is
-    completion_tokens: int
-    cached_tokens: int
+def join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Join the pieces that have the same index into whole calls."""
+    calls: dict[int, ToolCall] = {}
+    for piece in pieces:
+        call = calls.get(piece.index)
+        calls[piece.index] = replace(call, arguments=call.arguments + piece.arguments) if call else piece
+    return list(calls.values())

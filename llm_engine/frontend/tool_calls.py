@@ -4,7 +4,7 @@ import json
 import secrets
 import string
 
-from llm_engine.frontend.result import ToolCallDelta
+from llm_engine.frontend.result import ToolCall
 from llm_engine.frontend.stops import StringScanner
 from llm_engine.frontend.tool_plan import ToolPlan
 
@@ -54,7 +54,7 @@ class _CallObject:
             return None
 
 
-class ToolCallSplitter:
+class ToolCallParser:
     """What only looked like a call, or names no tool of the request, is given back as text."""
 
     def __init__(self, plan: ToolPlan) -> None:
@@ -66,9 +66,9 @@ class ToolCallSplitter:
         self._announced = False  # whether the current object is known to be a call
         self._held = ""  # text that is dropped if a call follows
         self._text = ""
-        self._deltas: list[ToolCallDelta] = []
+        self._deltas: list[ToolCall] = []
 
-    def split(self, text: str, last: bool) -> tuple[str, tuple[ToolCallDelta, ...]]:
+    def parse(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         """The plain text and the parts of calls that `text` adds."""
         for char in text:
             if self._object:
@@ -86,7 +86,7 @@ class ToolCallSplitter:
             if not self.calls or self._object:
                 self._release()
         text, deltas, self._text, self._deltas = self._text, self._deltas, "", []
-        return text, tuple(delta for delta in deltas if self._plan.several or delta.call == 0)
+        return text, [delta for delta in deltas if self._plan.several or delta.index == 0]
 
     def _read_outside(self, char: str) -> None:
         before, marker, _ = self._markers.scan(char)
@@ -107,8 +107,8 @@ class ToolCallSplitter:
         call.read(char)
         if not self._announced:
             self._held += char
-            if call.name in self._plan.names:
-                self._deltas.append(ToolCallDelta(self.calls, "", _call_id(), call.name))
+            if call.name and call.name in self._plan.names:
+                self._deltas.append(ToolCall(self.calls, _call_id(), call.name, ""))
                 self.calls += 1
                 self._announced, self._held = True, ""
             elif call.closed or call.has_other_keys or call.name is not None:
@@ -121,7 +121,7 @@ class ToolCallSplitter:
 
     def _send_arguments(self, call: _CallObject) -> None:
         if self._announced and call.arguments:
-            self._deltas.append(ToolCallDelta(self.calls - 1, call.arguments))
+            self._deltas.append(ToolCall(self.calls - 1, "", "", call.arguments))
             call.arguments = ""
 
     def _release(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
@@ -17,10 +17,8 @@ from router.admin import Admin
 from router.grpc.calls import guarded
 from router.grpc.prefixes import stable_prefix
 from router.grpc.requests import read_prompt
+from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
-
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
 
 T = TypeVar("T")
 
@@ -28,7 +26,7 @@ T = TypeVar("T")
 class AdminService(AdminServicer):
     """A change that is shielded runs to its end even if the caller hangs up, since half of it would do harm."""
 
-    def __init__(self, inference: Inference, dispatcher: "Dispatcher", admin: Admin, access: Access) -> None:
+    def __init__(self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access) -> None:
         self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:

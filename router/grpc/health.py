@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
+from router.requests.dispatcher import Dispatcher
 
 INFERENCE = "clusterctl.v1.Inference"
 ADMIN = "clusterctl.v1.Admin"
@@ -19,7 +17,7 @@ WATCH_INTERVAL_S = 0.2
 
 
 class HealthService(health_pb2_grpc.HealthServicer):
-    def __init__(self, dispatcher: "Dispatcher") -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self.serving = False
         self._dispatcher = dispatcher
         self._closed = False

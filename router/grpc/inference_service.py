@@ -9,7 +9,7 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
 from grpc.aio import ServicerContext
 
 from llm_engine.frontend.limits import MAX_LABEL_CHARS
-from llm_engine.frontend.result import Delta
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
 from router.access import Access
 from router.grpc.calls import guarded, metadata
@@ -70,10 +70,10 @@ class InferenceService(InferenceServicer):
                 unfinished -= 1
                 response.route.CopyFrom(pb.Route(**asdict(reply.route(delta.index))))
             if not unfinished:
-                response.usage.CopyFrom(pb.Usage(**reply.usage._asdict()))
+                response.usage.CopyFrom(pb.Usage(**asdict(reply.usage)))
             await context.write(response)
 
-    def _response(self, request_id: str, delta: Delta) -> pb.GenerateResponse:
+    def _response(self, request_id: str, delta: CompletionOutput) -> pb.GenerateResponse:
         response = pb.GenerateResponse(
             request_id=request_id,
             index=delta.index,
@@ -84,11 +84,11 @@ class InferenceService(InferenceServicer):
             stop_token_id=delta.stop_reason if isinstance(delta.stop_reason, int) else None,
         )
         for part in delta.tool_calls:
-            response.tool_calls.add(index=part.call, id=part.id, name=part.name, arguments_json=part.arguments)
-        if delta.token is not None:
-            response.token_ids.append(delta.token.id)
-            if delta.token.logprob is not None:
-                response.logprobs.append(self._logprob(delta.token))
+            response.tool_calls.add(index=part.index, id=part.id, name=part.name, arguments_json=part.arguments)
+        for token in delta.tokens:
+            response.token_ids.append(token.id)
+            if token.logprob is not None:
+                response.logprobs.append(self._logprob(token))
         return response
 
     def _add_prompt_logprobs(self, response: pb.GenerateResponse, tokens: Sequence[Token]) -> None:

@@ -88,7 +88,12 @@ def _message(message: pb.Message) -> dict[str, Any]:
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
     parameters = _json_object(tool.parameters_json, "parameters_json")
-    function = {"name": tool.name, "description": tool.description or None, "parameters": parameters}
+    function = {
+        "name": tool.name,
+        "description": tool.description or None,
+        "parameters": parameters,
+        "strict": tool.strict,
+    }
     return {"type": "function", "function": function}
 
 

@@ -1,7 +1,6 @@
 """The gRPC server: what it serves, where, and within which limits."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import grpc
 from clusterctl_api.v1.admin_pb2_grpc import add_AdminServicer_to_server
@@ -15,12 +14,11 @@ from router.access import Access
 from router.admin import Admin
 from router.front_settings import FrontSettings
 from router.grpc.admin_service import AdminService
+from router.grpc.calls import MalformedMessages
 from router.grpc.health import ADMIN, INFERENCE, HealthService
 from router.grpc.inference_service import InferenceService
+from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
-
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
 OPTIONS = (
@@ -33,7 +31,7 @@ OPTIONS = (
 
 class GrpcFront:
     def __init__(
-        self, inference: Inference, dispatcher: "Dispatcher", admin: Admin, access: Access, settings: FrontSettings
+        self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access, settings: FrontSettings
     ) -> None:
         self._settings = settings
         self._inference = InferenceService(inference, access)
@@ -43,7 +41,7 @@ class GrpcFront:
 
     async def start(self) -> int:
         """Returns the port. Raises StartError."""
-        server = grpc.aio.server(options=OPTIONS)
+        server = grpc.aio.server(interceptors=[MalformedMessages()], options=OPTIONS)
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

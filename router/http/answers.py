@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import UNSET, UnsetType
 
-from llm_engine.frontend.result import Choice, Delta
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.spec.sampling import Token
 from router.http import responses
@@ -32,18 +32,18 @@ class AnswerWriter(ABC, Generic[G]):
         self._begun: set[int] = set()
 
     @abstractmethod
-    def _whole(self, choices: Sequence[Choice]) -> responses.Answer: ...
+    def _whole(self, choices: Sequence[CompletionOutput]) -> responses.Answer: ...
 
     @abstractmethod
-    def _event(self, delta: Delta | None, first: bool) -> responses.Answer:
+    def _event(self, delta: CompletionOutput | None, first: bool) -> responses.Answer:
         """With no delta, an event without choices. `first` marks the first event of a choice."""
 
-    def whole(self, choices: Sequence[Choice]) -> responses.Answer:
+    def whole(self, choices: Sequence[CompletionOutput]) -> responses.Answer:
         answer = self._whole(choices)
         answer.usage = self._usage()
         return answer
 
-    def event(self, delta: Delta) -> responses.Answer:
+    def event(self, delta: CompletionOutput) -> responses.Answer:
         answer = self._event(delta, delta.index not in self._begun)
         self._begun.add(delta.index)
         if self._options.include_usage:
@@ -61,10 +61,11 @@ class AnswerWriter(ABC, Generic[G]):
         return answer
 
     def _usage(self) -> responses.Usage:
-        prompt, completion, cached = self._reply.usage
+        usage = self._reply.usage
+        prompt, completion, cached = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
         return responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached))
 
-    def _complete(self, written: responses.Choice, part: Choice | Delta) -> None:
+    def _complete(self, written: responses.Choice, part: CompletionOutput) -> None:
         """Fills in the fields that every kind of choice has."""
         if self._body.return_token_ids:
             written.token_ids = [token.id for token in part.tokens]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import UNSET
 
-from llm_engine.frontend.result import Choice, Delta, ToolCallDelta
+from llm_engine.frontend import result
+from llm_engine.frontend.result import CompletionOutput
 from router.http.answers import AnswerWriter, finite
 from router.http.requests import ChatRequest
 from router.http.responses import (
@@ -25,7 +26,7 @@ from router.http.responses import (
 class ChatWriter(AnswerWriter[ChatRequest]):
     id_prefix = "chatcmpl-"
 
-    def _whole(self, choices: Sequence[Choice]) -> ChatCompletion:
+    def _whole(self, choices: Sequence[CompletionOutput]) -> ChatCompletion:
         answer = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=[])
         for index, choice in enumerate(choices):
             calls = [
@@ -38,7 +39,7 @@ class ChatWriter(AnswerWriter[ChatRequest]):
         self._describe_prompt(answer)
         return answer
 
-    def _event(self, delta: Delta | None, first: bool) -> ChatCompletionChunk:
+    def _event(self, delta: CompletionOutput | None, first: bool) -> ChatCompletionChunk:
         answer = ChatCompletionChunk(id=self._id, created=self._created, model=self._model, choices=[])
         if delta is None:
             return answer
@@ -56,7 +57,7 @@ class ChatWriter(AnswerWriter[ChatRequest]):
     def _describe_prompt(self, answer: ChatAnswer) -> None:
         answer.prompt_logprobs, answer.prompt_token_ids = self._prompt_logprobs(0), self._prompt_token_ids(0)
 
-    def _logprobs(self, part: Choice | Delta) -> ChatLogprobs | None:
+    def _logprobs(self, part: CompletionOutput) -> ChatLogprobs | None:
         if not self._body.logprobs:
             return None
         content = []
@@ -69,6 +70,6 @@ class ChatWriter(AnswerWriter[ChatRequest]):
         return self._tokenizer.token_text(token_id), finite(logprob), list(self._tokenizer.token_bytes(token_id))
 
 
-def _call_delta(part: ToolCallDelta) -> ToolCall:
+def _call_delta(part: result.ToolCall) -> ToolCall:
     function = FunctionCall(part.name or UNSET, part.arguments)
-    return ToolCall(function, part.id or UNSET, "function" if part.id else UNSET, part.call)
+    return ToolCall(function, part.id or UNSET, "function" if part.id else UNSET, part.index)

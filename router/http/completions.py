@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from llm_engine.frontend.result import Choice, Delta
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
 from router.http.answers import AnswerWriter, finite
 from router.http.requests import CompletionRequest
@@ -16,11 +16,11 @@ CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 class CompletionWriter(AnswerWriter[CompletionRequest]):
     id_prefix = "cmpl-"
 
-    def _whole(self, choices: Sequence[Choice]) -> Completion:
+    def _whole(self, choices: Sequence[CompletionOutput]) -> Completion:
         written = [self._choice(index, choice, True) for index, choice in enumerate(choices)]
         return Completion(id=self._id, created=self._created, model=self._model, choices=written)
 
-    def _event(self, delta: Delta | None, first: bool) -> Completion:
+    def _event(self, delta: CompletionOutput | None, first: bool) -> Completion:
         written = [self._choice(delta.index, delta, first)] if delta else []
         return Completion(id=self._id, created=self._created, model=self._model, choices=written)
 
@@ -29,7 +29,7 @@ class CompletionWriter(AnswerWriter[CompletionRequest]):
         """For each choice: where in its text the next token begins."""
         return {}
 
-    def _choice(self, index: int, part: Choice | Delta, first: bool) -> CompletionChoice:
+    def _choice(self, index: int, part: CompletionOutput, first: bool) -> CompletionChoice:
         written = CompletionChoice(index=index, text=part.text)
         if self._body.logprobs is not None:
             written.logprobs = CompletionLogprobs([], [], [], [])

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from router.http import responses
 from router.http.answers import AnswerWriter
@@ -12,15 +12,13 @@ from router.http.completions import CompletionWriter
 from router.http.exchange import Exchange
 from router.http.openapi import openapi_document
 from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference, logging_refusal
 from router.stats.metrics import CONTENT_TYPE, Metrics
 
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
-
 
 class Handlers:
-    def __init__(self, inference: Inference, dispatcher: "Dispatcher") -> None:
+    def __init__(self, inference: Inference, dispatcher: Dispatcher) -> None:
         self.serving = True
         self._inference, self._dispatcher = inference, dispatcher
         self._tokenizer = inference.text.tokenizer

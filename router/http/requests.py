@@ -1,7 +1,7 @@
 """The bodies that clients send, and what each asks for in terms that no front owns."""
 
 import codecs
-from dataclasses import fields
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
@@ -9,13 +9,10 @@ from msgspec import Meta, Struct
 
 from llm_engine.frontend import limits
 from llm_engine.frontend.messages import Message, Tool, ToolChoice, misshapen
-from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
+from llm_engine.frontend.request import PARAMETERS, Chat, Parameter, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
 B = TypeVar("B", bound="Body")
-Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
-TokenCount = Annotated[int, Meta(ge=0)]
-SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 
 
 class Body(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -65,28 +62,36 @@ class Structure(Struct, forbid_unknown_fields=True):
     grammar: str | None = None
 
 
-class GenerateBody(Body, kw_only=True):
-    n: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)] = 1
-    max_tokens: TokenCount | None = None
-    min_tokens: TokenCount = 0
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
-    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+def _json_type(parameter: Parameter) -> Any:
+    """Return the type of a sampling parameter in a body, with its range for the parser and the OpenAPI document."""
+    if parameter.type is StructuredOutputs:
+        return Structure
+    if parameter.range is None:
+        return parameter.type
+    # JSON cannot state a larger bound exactly, so those are left to the text processor.
+    bounds = {"ge": parameter.range.lowest, "le": parameter.range.highest}
+    stated: dict[str, Any] = {name: bound for name, bound in bounds.items() if abs(bound) < 2**53}
+    return Annotated[parameter.type, Meta(**stated)]
+
+
+SamplingBody: Any = msgspec.defstruct(
+    "SamplingBody",
+    [
+        (name, _json_type(parameter) | None if parameter.default is None else _json_type(parameter), parameter.default)
+        for name, parameter in PARAMETERS.items()
+    ],
+    bases=(Body,),
+    kw_only=True,
+)
+"""This body has a field for each field of `SamplingParams`."""
+
+Alternatives: Any = _json_type(PARAMETERS["logprobs"])
+TokenCount: Any = _json_type(PARAMETERS["max_tokens"])
+
+
+class GenerateBody(SamplingBody, kw_only=True):
     add_special_tokens: bool | None = None
-    prompt_logprobs: Alternatives | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: Structure | None = None
     cache_salt: str = ""
     priority: int = 0
     stream: bool = False
@@ -99,7 +104,7 @@ class GenerateBody(Body, kw_only=True):
 
     def _requests(self, prompts: list[Prompt], **own: Any) -> list[Request]:
         """`own` holds the sampling fields that this route spells in its own way."""
-        given = {name: getattr(self, name) for name in SAMPLING_FIELDS}
+        given = {name: getattr(self, name) for name in PARAMETERS}
         given.update(own, structured_outputs=self._structured_outputs())
         params = SamplingParams(**given)
         return [Request(prompt, params, self.add_special_tokens, self.cache_salt, self.priority) for prompt in prompts]
@@ -123,7 +128,6 @@ class GenerateBody(Body, kw_only=True):
 class CompletionRequest(GenerateBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     max_tokens: TokenCount = 16
-    logprobs: Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
     suffix: str = ""
@@ -147,10 +151,10 @@ class CompletionRequest(GenerateBody, kw_only=True):
 
 class ChatRequest(GenerateBody, kw_only=True):
     messages: list[Message]
-    tools: list[Tool] = []
+    tools: Sequence[Tool] = ()
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
@@ -158,7 +162,7 @@ class ChatRequest(GenerateBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     # These do not change the answer.
-    modalities: list[Literal["text"]] = []
+    modalities: Sequence[Literal["text"]] = ()
     prediction: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     prompt_cache_options: dict[str, Any] | None = None

@@ -4,20 +4,19 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from typing import TYPE_CHECKING
 
+import msgspec
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from llm_engine.spec.errors import StartError
+from llm_engine.spec.errors import RequestError, StartError
 from router.access import Access
 from router.front_settings import FrontSettings
 from router.http.app import build_app
+from router.http.errors import describe
 from router.http.handlers import Handlers
+from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
-
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 60.0
@@ -51,7 +50,7 @@ class _Protocol(HttpToolsProtocol):
             super().data_received(data[:room])
             data = data[room:]
             if self._head_bytes == MAX_HEAD_BYTES:
-                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES:,} bytes.")
+                self._refuse(f"the URL and headers are over the limit of {MAX_HEAD_BYTES:,} bytes; send less")
         if data and not self.transport.is_closing():
             super().data_received(data)
 
@@ -63,6 +62,18 @@ class _Protocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        """Refuse bytes that the parser cannot read. Uvicorn would answer in plain text."""
+        self._refuse("the request is not valid HTTP/1.1; check the client, and that it uses this port's protocol")
+
+    def _refuse(self, message: str) -> None:
+        """Answer with the error body that every route uses, and close the connection."""
+        if not self.transport.is_closing():
+            body = msgspec.json.encode(describe(RequestError("invalid_request", message))[1])
+            head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
+            self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+            self.transport.close()
 
     def _expect_head(self, expected: bool) -> None:
         if self._head_deadline:
@@ -77,7 +88,7 @@ class _Server(uvicorn.Server):
 
 
 class HttpFront:
-    def __init__(self, inference: Inference, dispatcher: "Dispatcher", access: Access, settings: FrontSettings) -> None:
+    def __init__(self, inference: Inference, dispatcher: Dispatcher, access: Access, settings: FrontSettings) -> None:
         self._settings = settings
         self._handlers = Handlers(inference, dispatcher)
         config = uvicorn.Config(

@@ -9,20 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from llm_engine.frontend import limits, params
+from llm_engine.frontend.detokenizer import Prepared
 from llm_engine.frontend.grammar import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.reader import Prepared
 from llm_engine.frontend.request import Prompt, Request
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
+from router.requests.dispatcher import Dispatcher
 from router.requests.reply import Reply
-
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
 
 T = TypeVar("T")
 request_log = logging.getLogger("clusterctl.requests")
@@ -43,7 +41,7 @@ def _new_id() -> str:
     return secrets.token_hex(12)
 
 
-class _Lane:
+class _BoundedExecutor:
     """Threads for one kind of blocking work, behind a bounded queue, so that one kind cannot hold up another."""
 
     def __init__(self, work: str, threads: int, max_waiting: int) -> None:
@@ -66,15 +64,15 @@ class _Lane:
 class Inference:
     """Call it on the router's event loop. Every refusal is a RequestError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: "Dispatcher") -> None:
+    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher) -> None:
         self.config = config
         self.model_names = settings.served_model_names or (config.model,)
         self.text = TextProcessor(config, settings.chat_template, settings.tool_call_parser)
         self._dispatcher = dispatcher
         self._grammars = GrammarChecker(config)
-        self._prompt_lane = _Lane("tokenizing", threads=4, max_waiting=1024)
-        self._grammar_lane = _Lane("grammar checks", threads=1, max_waiting=256)
-        self._tokenize_lane = _Lane("the tokenizer", threads=1, max_waiting=256)
+        self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
+        self._grammar_executor = _BoundedExecutor("grammar checks", threads=1, max_waiting=256)
+        self._tokenize_executor = _BoundedExecutor("the tokenizer", threads=1, max_waiting=256)
 
     def check_model(self, name: str | None) -> None:
         """A request need not name a model."""
@@ -104,28 +102,28 @@ class Inference:
         return reply
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return await self._tokenize_lane.run(lambda: self.text.tokenize(prompt, add_special_tokens))
+        return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await self._tokenize_lane.run(lambda: self.text.detokenize(token_ids))
+        return await self._tokenize_executor.run(lambda: self.text.detokenize(token_ids))
 
     def close(self) -> None:
-        for lane in (self._prompt_lane, self._grammar_lane, self._tokenize_lane):
-            lane.close()
+        for executor in (self._prompt_executor, self._grammar_executor, self._tokenize_executor):
+            executor.close()
         self._grammars.close()
 
     async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
         if not requests:
             raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
         limits.check_count(len(requests), limits.MAX_PROMPTS, "prompts", "prompt")
-        n = params.integer(requests[0].params.n, "n", 1, limits.MAX_SAMPLES)
+        n = params.sample_count(requests[0].params, self.config)
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
         self._dispatcher.check_room()
-        prompts = await self._prompt_lane.run(lambda: [self.text.prepare(request) for request in requests])
+        prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
         if (alternatives := prompts[0].engine_request.sampling.prompt_logprobs) is not None:
             scores = sum(len(prompt.engine_request.prompt_token_ids) for prompt in prompts) * n * (alternatives + 1)
             limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
         for grammar in filter(None, {prompt.engine_request.sampling.grammar for prompt in prompts}):
-            await self._grammar_lane.run(partial(self._grammars.check, grammar))
+            await self._grammar_executor.run(partial(self._grammars.check, grammar))
         return prompts

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Self
 
+from llm_engine.frontend.detokenizer import Prepared
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.reader import Prepared
-from llm_engine.frontend.result import Choice, Delta, Usage
+from llm_engine.frontend.result import CompletionOutput, Usage
 from llm_engine.spec.sampling import Token
 from router.requests.generation import Generation, Route
 
@@ -24,10 +24,10 @@ class Reply:
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
         self._generations = generations
-        self._readers = [text.reader(self.prompt(index), index) for index in range(len(prompts) * self.n)]
-        self._unfinished = len(self._readers)
+        self._detokenizers = [text.detokenizer(self.prompt(index), index) for index in range(len(prompts) * self.n)]
+        self._unfinished = len(self._detokenizers)
         self._completion_tokens = 0
-        self._merged: asyncio.Queue[Delta | Exception] = asyncio.Queue(MERGED_DELTAS)
+        self._merged: asyncio.Queue[CompletionOutput | Exception] = asyncio.Queue(MERGED_DELTAS)
         self._mergers = [asyncio.create_task(self._merge(p)) for p in range(len(prompts))] if len(prompts) > 1 else []
 
     def __enter__(self) -> Self:
@@ -39,19 +39,19 @@ class Reply:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Delta:
+    async def __anext__(self) -> CompletionOutput:
         if not self._unfinished:
             raise StopAsyncIteration
         delta = await (self._merged.get() if self._mergers else self._read(0))
         if isinstance(delta, Exception):
             raise delta
-        self._completion_tokens += delta.token is not None
+        self._completion_tokens += len(delta.tokens)
         self._unfinished -= delta.finish_reason is not None
         return delta
 
-    async def choices(self) -> list[Choice]:
+    async def choices(self) -> list[CompletionOutput]:
         """Reads the whole reply."""
-        choices = [Choice() for _ in self._readers]
+        choices = [CompletionOutput(index) for index in range(len(self._detokenizers))]
         async for delta in self:
             choices[delta.index].add(delta)
         return choices
@@ -81,10 +81,10 @@ class Reply:
             cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
         )
 
-    async def _read(self, prompt: int) -> Delta:
+    async def _read(self, prompt: int) -> CompletionOutput:
         generation = self._generations[prompt]
         sample, token, finish_reason = await anext(generation)
-        delta = self._readers[prompt * self.n + sample].read(token, finish_reason)
+        delta = self._detokenizers[prompt * self.n + sample].decode(token, finish_reason)
         if delta.finish_reason and not finish_reason:
             generation.stop(sample)
         return delta

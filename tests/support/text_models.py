@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from llm_engine.frontend.result import Choice
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.sampling import Token
@@ -75,10 +75,12 @@ def sentencepiece_config(folder, chat_template=None, markers=(), plain_markers=(
 def read_tokens(text, request, token_ids):
     """The choice and the deltas that `request` gives if the model writes `token_ids`, up to their end or a stop."""
     prepared = text.prepare(request)
-    reader, choice, deltas = text.reader(prepared, 0), Choice(), []
+    detokenizer, choice, deltas = text.detokenizer(prepared, 0), CompletionOutput(0), []
     for count, token_id in enumerate(token_ids, 1):
         finish_reason = prepared.engine_request.sampling.finish_reason(token_id, count)
-        deltas.append(reader.read(Token(token_id), finish_reason or ("length" if count == len(token_ids) else None)))
+        deltas.append(
+            detokenizer.decode(Token(token_id), finish_reason or ("length" if count == len(token_ids) else None))
+        )
         choice.add(deltas[-1])
         if choice.finish_reason:
             break

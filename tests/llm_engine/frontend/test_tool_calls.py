@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from llm_engine.frontend.matcher import GrammarCompiler
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
-from llm_engine.frontend.result import Choice, Delta
-from llm_engine.frontend.tool_calls import ToolCallSplitter
+from llm_engine.frontend.result import CompletionOutput
+from llm_engine.frontend.tool_calls import ToolCallParser
 from llm_engine.frontend.tool_formats import FORCED_FORMAT, TOOL_FORMATS
 from llm_engine.frontend.tool_plan import ToolPlan
 from llm_engine.spec.errors import RequestError
@@ -46,11 +46,11 @@ def written(family, calls, **options):
 
 
 def split(family, text, size=1, several=True):
-    splitter = ToolCallSplitter(ToolPlan(FORMATS[family], frozenset({"get_weather", "get_time"}), several))
-    choice = Choice()
+    parser = ToolCallParser(ToolPlan(FORMATS[family], frozenset({"get_weather", "get_time"}), several))
+    choice = CompletionOutput(0)
     for start in range(0, len(text), size):
-        plain, calls = splitter.split(text[start : start + size], start + size >= len(text))
-        choice.add(Delta(0, None, plain, tool_calls=calls))
+        plain, calls = parser.parse(text[start : start + size], start + size >= len(text))
+        choice.add(CompletionOutput(0, [], plain, tool_calls=calls))
     return choice.text, [(call.name, call.arguments) for call in choice.tool_calls]
 
 

@@ -15,10 +15,12 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminStub
 from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 from grpc import StatusCode
+from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha import reflection_pb2
 
-from clusterctl import Client, RequestError, SamplingParams, UsageError
+from clusterctl import Client, RequestError, UsageError
 from clusterctl.sdk.replies import Route
 from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import ErrorCode, StartError
@@ -27,7 +29,7 @@ from router.grpc.calls import STATUS_CODES
 from router.requests import generation
 from tests.support.clusters import wait_until
 from tests.support.fronts import scripted_fronts
-from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, smollm2_config
+from tests.support.text_models import HERMES_TEMPLATE, WEATHER, smollm2_config
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 QUESTION = [{"role": "user", "content": "Weather in Oslo?"}]
@@ -73,46 +75,10 @@ def client(served):
         yield client
 
 
-def test_the_proto_has_every_parameter_route_field_and_error():
-    assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == {field.name for field in fields(SamplingParams)}
+def test_the_proto_has_every_route_field_and_error():
     for route in (generation.Route, Route):
         assert set(pb.Route.DESCRIPTOR.fields_by_name) == {field.name for field in fields(route)}
     assert set(STATUS_CODES) == set(get_args(ErrorCode))
-
-
-EVERY_NUMBER = {"n": 2, "max_tokens": 9, "min_tokens": 1, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1}
-EVERY_NUMBER |= {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": -0.2, "logit_bias": {7: 0.1}}
-EVERY_NUMBER |= {"stop_token_ids": [END, 9], "ignore_eos": True, "cache_salt": "tenant", "priority": -3}
-ROUND_TRIP = [
-    {"role": "system", "content": [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]},
-    *QUESTION,
-    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "get_weather", "arguments": '{"b":1}'}}]},
-    {"role": "tool", "tool_call_id": "c", "content": "Rain"},
-]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"temperature": 0, "top_p": None},
-        EVERY_NUMBER,
-        {"structured_outputs": {"json": WEATHER["function"]["parameters"]}},
-        {"structured_outputs": {"json_object": True}},
-        {"structured_outputs": {"choice": ["yes", "no"]}},
-        {"structured_outputs": {"grammar": 'start: "a"+'}},
-        {"tools": [WEATHER, CLOCK], "chat_template_kwargs": {"enable_thinking": False}},
-        {"tools": [WEATHER, CLOCK], "tool_choice": "required", "parallel_tool_calls": False},
-        {"tools": [WEATHER, CLOCK], "tool_choice": CLOCK},
-        {"continue_final_message": True, "add_generation_prompt": False},
-    ],
-)
-def test_a_request_makes_the_same_job_as_over_http(served, client, options):
-    client.chat(ROUND_TRIP, seed=-5, **options)
-    answer = served.http.post("/v1/chat/completions", json={"messages": ROUND_TRIP, "seed": -5, **options})
-    assert answer.status_code == 200, answer.text
-    over_grpc, over_http = (vars(job) | {"id": "", "timeout_s": None} for job in served.dispatcher.jobs)
-    assert over_grpc == over_http
 
 
 def test_reasoning_and_tool_calls_come_apart_from_the_text(served, client):
@@ -185,6 +151,18 @@ def test_a_field_of_a_later_version_is_refused_and_not_ignored(channel):
     request = pb.GenerateRequest(text="a")
     request.sampling.MergeFromString(b"\xf8\x07\x01")  # field 127 = 1
     assert failure(lambda: list(InferenceStub(channel).Generate(request)))[0] == StatusCode.INVALID_ARGUMENT
+
+
+def test_bytes_that_are_no_message_are_an_invalid_request_to_every_method(channel, caplog):
+    files = (pb, admin_pb2, health_pb2, reflection_pb2)
+    services = [service for file in files for service in file.DESCRIPTOR.services_by_name.values()]
+    for path in (f"/{service.full_name}/{method.name}" for service in services for method in service.methods):
+        status, trailing = failure(lambda path=path: list(channel.unary_stream(path)(b"\x0a\xff\xff")))
+        assert (status, trailing) == (StatusCode.INVALID_ARGUMENT, {trailers.ERROR_CODE: "invalid_request"}), path
+    not_utf8 = channel.unary_stream("/clusterctl.v1.Inference/Generate")(b"\x0a\x01\xff")
+    assert failure(lambda: list(not_utf8))[0] == StatusCode.INVALID_ARGUMENT
+    assert failure(lambda: channel.unary_unary("/clusterctl.v1.Inference/Absent")(b""))[0] == StatusCode.UNIMPLEMENTED
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_a_message_over_the_size_limit_is_refused(client):

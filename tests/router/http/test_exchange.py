@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.client import HTTPResponse
 
 import pytest
 
@@ -237,12 +238,29 @@ def test_a_body_of_countless_parts_is_refused_unparsed(scripted):
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
-def test_headers_over_the_limit_are_refused(scripted):
+def test_the_limit_on_headers_starts_again_with_each_request(scripted):
     for _ in range(3):
         assert scripted.http.get("/live", headers={"padding": "x" * 60_000}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (b"GET /live HTTP/1.1\r\npadding: ".ljust(64 * 1024, b"x"), "over the limit of 65,536 bytes"),
+        (b"GET /live?".ljust(64 * 1024, b"x"), "over the limit of 65,536 bytes"),
+        (b"hello\r\n\r\n", "not valid HTTP"),
+        (b"POST /tokenize HTTP/1.1\r\ncontent-length: many\r\n\r\n", "not valid HTTP"),
+    ],
+    ids=["long header", "long URL", "no request line", "bad length"],
+)
+def test_a_head_that_cannot_be_read_gets_the_error_body(scripted, sent, cause):
     with connect(scripted) as connection:
-        connection.sendall(b"GET /live HTTP/1.1\r\npadding: ".ljust(64 * 1024, b"x"))
-        assert connection.recv(12) == b"HTTP/1.1 400"
+        connection.sendall(sent)
+        response = HTTPResponse(connection)
+        response.begin()
+        error = json.load(response)["error"]
+    assert (response.status, response.headers["content-type"]) == (400, "application/json")
+    assert (error["code"], cause in error["message"]) == ("invalid_request", True)
 
 
 def test_a_wrong_route_method_or_model_has_an_error_body(scripted):

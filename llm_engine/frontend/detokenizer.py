@@ -3,12 +3,12 @@
 import codecs
 from dataclasses import dataclass
 
-from llm_engine.frontend.reasoning import ReasoningSplitter
+from llm_engine.frontend.reasoning import ReasoningParser
 from llm_engine.frontend.request import Request
-from llm_engine.frontend.result import Delta
+from llm_engine.frontend.result import CompletionOutput
 from llm_engine.frontend.stops import StringScanner
 from llm_engine.frontend.tokenizer import Tokenizer
-from llm_engine.frontend.tool_calls import ToolCallSplitter
+from llm_engine.frontend.tool_calls import ToolCallParser
 from llm_engine.frontend.tool_plan import ToolPlan
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Token
@@ -28,19 +28,19 @@ class Prepared:
     tools: ToolPlan | None
 
 
-class SampleReader:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prepared: Prepared, index: int) -> None:
         self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
         self._params, self._sampling = prepared.request.params, prepared.engine_request.sampling
         self._utf8 = Utf8Decoder("replace")
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
-        self._reasoning = None if prepared.reasoning_opened is None else ReasoningSplitter(prepared.reasoning_opened)
-        self._tools = ToolCallSplitter(prepared.tools) if prepared.tools else None
+        self._reasoning = None if prepared.reasoning_opened is None else ReasoningParser(prepared.reasoning_opened)
+        self._tools = ToolCallParser(prepared.tools) if prepared.tools else None
         self._tokens_read = 0
 
-    def read(self, token: Token | None, finish_reason: FinishReason | None) -> Delta:
+    def decode(self, token: Token | None, finish_reason: FinishReason | None) -> CompletionOutput:
         """If the delta has a finish reason and the token had none, a stop string matched: stop the sample."""
-        delta = Delta(self._index, token, finish_reason=finish_reason)
+        delta = CompletionOutput(self._index, [] if token is None else [token], finish_reason=finish_reason)
         spelled = b""
         if token is not None:
             self._tokens_read += 1
@@ -56,14 +56,14 @@ class SampleReader:
             self._cut_at_stop(self._stops, delta)
         last = delta.finish_reason is not None
         if self._reasoning:
-            delta.reasoning, delta.text = self._reasoning.split(delta.text, last)
+            delta.reasoning, delta.text = self._reasoning.parse(delta.text, last)
         if self._tools:
-            delta.text, delta.tool_calls = self._tools.split(delta.text, last)
+            delta.text, delta.tool_calls = self._tools.parse(delta.text, last)
             if delta.finish_reason == "stop" and self._tools.calls:
                 delta.finish_reason = "tool_calls"
         return delta
 
-    def _cut_at_stop(self, stops: StringScanner, delta: Delta) -> None:
+    def _cut_at_stop(self, stops: StringScanner, delta: CompletionOutput) -> None:
         delta.text, stop, _ = stops.scan(delta.text)
         if stop:
             delta.finish_reason, delta.stop_reason = "stop", stop
