@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def write_reference(checkpoint: Path, target: Path) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for topic in TOPICS:
         ids = tokenizer(topics[topic][:6000]).input_ids[:512]
         with torch.no_grad():

@@ -53,7 +53,7 @@ def _add_weights(out: gguf.GGUFWriter, model: Model) -> None:
         if name.split(".")[-2] in ("q_proj", "k_proj"):
             # llama.cpp rotates neighbouring pairs, where Transformers rotates the two halves of a head.
             weight = weight.view(-1, 2, model.head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-        name = names.get_name(name, try_suffixes=(".weight",))
+        name = names[name.removesuffix(".weight")] + ".weight"
         if weight.dim() == 1:
             out.add_tensor(name, weight.float().numpy())
         else:
