@@ -1,0 +1,103 @@
+"""Everything that the release tests take from internal modules. When those move, only this file follows them."""
+
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
+from typing import get_args
+from unittest import mock
+
+import msgspec
+import numpy as np
+
+from clusterctl.__main__ import app
+from clusterctl.bench.page import render_page
+from clusterctl.bench.results import Report
+from clusterctl.launch.config import make_launch_spec
+from clusterctl.launch.state import StateFolder
+from llm_engine.core.loader import load_model
+from llm_engine.kernels import host
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.errors import ErrorCode, RequestError
+from router.grpc.calls import STATUS_CODES
+from router.http.errors import describe
+from tests.support.fronts import running_fronts
+from tests.support.local_cluster import LocalCluster
+from tests.support.stepping import Tables
+
+COMMAND_LINE = app
+INSTRUCTION_SETS = {isa.name: isa for isa in host.VARIANTS}
+
+
+def host_features():
+    return host.host_features()
+
+
+def kernel_version():
+    return host.KERNEL_VERSION
+
+
+@contextmanager
+def only_instruction_set(name, version=None, **changes):
+    """Makes the engines of this process use one instruction set, with `changes` to its fields."""
+    isa = replace(INSTRUCTION_SETS[name], **changes)
+    with mock.patch.multiple(host, VARIANTS=(isa,), KERNEL_VERSION=version or host.KERNEL_VERSION):
+        yield
+
+
+def run_model(folder, dtype, token_ids):
+    """Returns the KV fingerprint, the bytes of every position's logits, and the bytes of the KV as it is stored."""
+    count = len(token_ids)
+    config = plan_engine(EngineOptions(str(folder), device="cpu", dtype=dtype, num_blocks=128, token_budget=count))
+    layout, tables, heads = config.layout, Tables(config, 1, count), range(config.layout.kv_heads)
+    with closing(load_model(config, CoreShare(1))) as model:
+        # A long step and a step of one token take different paths through the kernels.
+        spans = range(count - 1), range(count - 1, count)
+        logits = np.concatenate([model.forward(tables.batch({0: span}, [token_ids])).copy() for span in spans])
+        assert np.isfinite(logits).all()
+        kv = b""
+        for roi in layout.needed_rois(count):
+            data = memoryview(bytearray(layout.roi_bytes(roi, len(heads))))
+            assert model.kv.read(roi.group, tables.slots(0, roi.group, range(roi.start, roi.end)), heads, data)
+            kv += data
+    return config.fingerprint, logits.tobytes(), kv
+
+
+@contextmanager
+def serving(folder, store, tp=1, pins_file=None):
+    """Runs workers, router and both fronts in this process. Yields an HTTP client, the gRPC address, and a function
+    that returns the router's part of `status --json` once the cluster is at rest."""
+    options = {"device": "cpu", "num_blocks": 128, "prefill_tp": tp, "decode_tp": tp, "pins_file": pins_file}
+    with (
+        LocalCluster(folder, stores=[store], **options) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
+    ):
+
+        def status():
+            cluster.wait_until_at_rest()
+            return asdict(cluster.status())
+
+        yield served.http, f"127.0.0.1:{served.fronts.grpc_port}", status
+
+
+def error_codes():
+    """Returns the HTTP status, OpenAI's error type and the gRPC status of each error code."""
+    answers = {code: describe(RequestError(code, "")) for code in get_args(ErrorCode)}
+    return {code: (status, body.error.type, STATUS_CODES[code].name) for code, (status, body) in answers.items()}
+
+
+def up_options(config_file=None):
+    """Returns the value that each key of the config file has for `up`."""
+    return msgspec.json.decode(msgspec.json.encode(make_launch_spec({}, config_file).options))
+
+
+def rewrite_state(name):
+    """Reads a cluster's state.json and writes it again."""
+    folder = StateFolder(name)
+    folder.write(folder.read())
+
+
+def reread_bench_report(text):
+    """Reads a JSON report, and returns it as it would be written, as JSON and as HTML."""
+    report = msgspec.json.decode(text, type=Report)
+    return msgspec.json.encode(report), render_page(report)

@@ -1,0 +1,177 @@
+"""Records the stored formats and the public surface of the installed clusterctl.
+
+python -m tests.release.record            # writes tests/release/COMMIT/, and adds the goldens that are missing
+python -m tests.release.record --goldens  # only adds the goldens, as after KERNEL_VERSION was raised
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+import clusterctl
+from tests.release import goldens, internals, recordings, surface
+from tests.release.checkpoints import write_checkpoint
+from tests.support.clusters import TestCluster
+from tests.support.stores import running_store, valkey_client
+
+# Every key has a value here that is not its default.
+CONFIG = """\
+version: 1
+name: recorded
+model: organisation/model
+revision: 1e10
+device: cpu
+dtype: float16
+attention-backend: reference
+served-model-name: [first, second]
+chat-template: config.yaml
+tool-call-parser: hermes
+prefill: 2
+decode: 3
+tp: 2
+prefill-tp: 4
+decode_tp: 8
+disaggregate: always
+routing: round-robin
+threads: 5
+max-model-len: 4096
+token-budget: 96
+max-num-seqs: 24
+num-blocks: 700
+gpu-memory-utilization: 0.75
+no-prefix-cache: true
+ttft-slo: 1.5
+tpot-slo: 0.05
+min-workers: 4
+max-workers: 9
+ray-address: head.example:6379
+prefill-resource: fast=1
+decode-resource: [large=0.5]
+prefill-label: [zone=a]
+decode-label: [zone=b, rack=7]
+placement-timeout: 45
+store:
+  - vineyard
+  - file:///var/kv?size=8GiB
+store-size: 2GiB
+store-cache: false
+request-timeout: 900
+queue-timeout: 15
+max-queued: 32
+worker-timeout: 20
+start-timeout: 300
+shutdown-delay: 2
+shutdown-grace: 12
+host: localhost
+grpc-port: 50052
+http-port: 8001
+dashboard-port: 8266
+api-key-file: config.yaml
+admin-key-file: config.yaml
+allow-no-key: yes
+tls-cert: config.yaml
+tls-key: config.yaml
+"""
+
+
+def record_goldens(scratch):
+    known = goldens.recorded() if goldens.FILE.exists() else {}
+    for name, model, dtype in goldens.CASES:
+        if (key := goldens.key(name, model, dtype)) not in known:
+            known[key] = goldens.compute(name, model, dtype, scratch, emulated=name in goldens.EMULATED)
+    write_json(goldens.FILE, known)
+
+
+def record_config(out):
+    (out / "config.yaml").write_text(CONFIG)
+    values, defaults = internals.up_options(out / "config.yaml"), internals.up_options()
+    if unset := [key for key in values if values[key] == defaults[key]]:
+        sys.exit(f"error: CONFIG in {__file__} must set {', '.join(unset)}")
+    assert len(yaml.safe_load(CONFIG)) == len(values) + 1
+    write_json(out / "config-values.json", json.loads(json.dumps(values).replace(str(out), "FOLDER")))
+
+
+def record_kv_and_surface(out, scratch):
+    answers = {}
+    for case in recordings.KV_CASES:
+        store = scratch / f"store-{case}"
+        with recordings.serving(case, scratch, recordings.folder_store(store)) as (http, _, status):
+            answers[case] = recordings.complete(http)["choices"][0]["token_ids"]
+            at_rest = status()
+            if case == "qwen3":
+                for part, lines in surface.describe(http, at_rest).items():
+                    write_lines(out / "surface" / f"{part}.txt", lines)
+        shutil.copytree(store, out / "kv" / case)
+    with running_store("valkey") as store, valkey_client(store) as client:
+        with recordings.serving("qwen3", scratch, store.spec) as (http, _, status):
+            recordings.complete(http)
+            status()
+        # A value is named by the file of the folder store that has the same bytes.
+        files = {path.read_bytes(): str(path.relative_to(out)) for path in (out / "kv").rglob("*.kv")}
+        valkey = {key.hex(): files[client.get(key)] for key in client.keys()}  # noqa: SIM118 (not a dict)
+    write_json(out / "kv.json", {"kernel_version": internals.kernel_version(), "answers": answers, "valkey": valkey})
+
+
+def record_running_cluster(out, scratch):
+    (scratch / "prompt.txt").write_text("A pinned prompt must fill one chunk of sixty-four tokens at least.")
+    options = {"model": write_checkpoint("qwen3", scratch), "served_model_name": "qwen3", "disaggregate": "always"}
+    with TestCluster(scratch / "home", **options) as cluster:
+        cluster.cli("cache", "pin", scratch / "prompt.txt", "--as", "text", "--cache-salt", "tenant")
+        load = ("--requests=3", "--input-tokens=20", "--output-tokens=4", "--concurrency=1", "--prompt-form=text")
+        cluster.cli("bench", *load, "--ttft-slo=60000", "--tpot-slo=60000", "--out", scratch / "bench")
+        for name, command in (("status", ["status"]), ("cache-stats", ["cache", "stats"])):
+            printed = json.loads(cluster.cli(*command, "--json").stdout)
+            write_lines(out / f"{name}-fields.txt", sorted(set(surface.json_fields(printed))))
+        shutil.copyfile(scratch / "bench.json", out / "bench.json")
+        shutil.copyfile(cluster.home / "default" / "pins.json", out / "pins.json")
+        state = (cluster.home / "default" / "state.json").read_text()
+    for path, stand_in in ((sys.executable, "python"), (json.loads(state)["run_folder"], "RUN_FOLDER"), (scratch, "")):
+        state = state.replace(str(path), stand_in)
+    (out / "state.json").write_text(state)
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines))
+
+
+def released_commit():
+    def git(*arguments):
+        return subprocess.check_output(["git", *arguments], cwd=Path(clusterctl.__file__).parent, text=True).strip()
+
+    if git("status", "--porcelain", "--untracked-files=no"):
+        sys.exit("error: the checkout has changes; a recording must come from a commit")
+    return git("rev-parse", "--short=7", "HEAD")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--goldens", action="store_true", help="Only add the goldens that are missing.")
+    only_goldens = parser.parse_args().goldens
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        if not only_goldens:
+            folder, out = recordings.HERE / released_commit(), scratch / "recording"
+            if folder.exists():
+                sys.exit(f"error: {folder} exists, and a recording never changes")
+            out.mkdir()
+            record_config(out)
+            record_kv_and_surface(out, scratch)
+            record_running_cluster(out, scratch)
+            (out / "SHA256SUMS").write_text(recordings.checksums(out))
+            shutil.copytree(out, folder)
+        record_goldens(scratch)
+
+
+if __name__ == "__main__":
+    main()
