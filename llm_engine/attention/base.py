@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from llm_engine.models.base import Batch, KVPool
+from llm_engine.spec.batch import Batch, KVPool
 
 if TYPE_CHECKING:
     from torch import Tensor

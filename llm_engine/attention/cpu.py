@@ -7,8 +7,8 @@ from llm_engine.kernels.host import instructions_for
 from llm_engine.kernels.memory import zeros
 from llm_engine.kernels.step import Step
 from llm_engine.kernels.threads import Program, Team
-from llm_engine.models.base import Batch
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from llm_engine.attention.paging import contexts, new_slots
 from llm_engine.attention.pool import TorchPool
-from llm_engine.models.base import Batch
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import NULL_BLOCK

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.models.base import Batch, Ints
+from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.layout import KVLayout
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.models.base import Ints
+from llm_engine.spec.batch import Ints
 from llm_engine.spec.config import EngineConfig
 
 

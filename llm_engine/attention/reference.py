@@ -8,8 +8,8 @@ from torch import Tensor
 
 from llm_engine.attention.paging import Context, contexts, new_slots
 from llm_engine.attention.pool import TorchPool
-from llm_engine.models.base import Batch
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 
 _MAX_SCORES = 2**25  # held at once, so that a long prompt's attention takes bounded memory

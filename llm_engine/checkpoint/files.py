@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from llm_engine.checkpoint.memo import remembered
 from llm_engine.checkpoint.weights import weight_files
+from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
 
 
@@ -88,10 +88,8 @@ def _headers(path: Path) -> dict[str, TensorHeader]:
 
 
 def _content_hash(path: Path) -> str:
-    """The file's SHA-256, so that a folder and the hub agree on the name of the same weights."""
+    """Return the file's SHA-256, so that a folder and the hub agree on the name of the same weights."""
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # the hub's cache names each large file for it
 
     def compute() -> str:
         with path.open("rb") as file:
@@ -99,4 +97,8 @@ def _content_hash(path: Path) -> str:
 
     # The time of change catches a copy that keeps the size and the time of modification.
     stat = path.stat()
-    return remembered("hashes", [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], str, compute)
+    digest = cached_value("hashes", [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], str, compute)
+    # The hub's cache names each large file for its SHA-256.
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name) and digest != path.name:
+        raise StartError(f"{path} in the hub's cache is damaged; delete it, and the next start downloads it again")
+    return digest

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from llm_engine.checkpoint.files import check_supported, read_json
 from llm_engine.checkpoint.weights import weight_files
-from llm_engine.planning.machine import free_memory_bytes, has_gpu_driver
-from llm_engine.planning.sizing import check_weights_fit
 from llm_engine.spec.errors import StartError
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
@@ -25,8 +23,16 @@ _SMALL_FILES = [
 ]
 
 
-def fetch_checkpoint(model: str, revision: str | None, progress: Callable[[str], None]) -> Path:
-    """The folder of `model`. The hub is asked only if the cache lacks something."""
+def fetch_checkpoint(
+    model: str,
+    revision: str | None,
+    progress: Callable[[str], None],
+    check_size: Callable[[int], None] = lambda size_bytes: None,
+) -> Path:
+    """Return the folder of `model`. The hub is asked only if the cache lacks something.
+
+    Before weights are downloaded, `check_size` is told the least memory that they can take, and may refuse them.
+    """
     folder = Path(model).expanduser()
     if model and folder.is_dir():
         if revision is not None:
@@ -36,7 +42,7 @@ def fetch_checkpoint(model: str, revision: str | None, progress: Callable[[str],
         raise StartError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
     if model.startswith(("/", ".", "~")):
         raise StartError(f"there is no folder {model}; give a checkpoint's folder or a hub id")
-    return _cached(model, revision) or _download(model, revision, progress)
+    return _cached(model, revision) or _download(model, revision, progress, check_size)
 
 
 def _cached(model: str, revision: str | None) -> Path | None:
@@ -50,13 +56,15 @@ def _cached(model: str, revision: str | None) -> Path | None:
     return folder if complete and any((folder / name).exists() for name in _VOCABULARIES) else None
 
 
-def _download(model: str, revision: str | None, progress: Callable[[str], None]) -> Path:
+def _download(
+    model: str, revision: str | None, progress: Callable[[str], None], check_size: Callable[[int], None]
+) -> Path:
     from huggingface_hub import snapshot_download
 
     progress(f"Downloading {model}")
     try:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-        _check_before_weights(model, folder)
+        _check_before_weights(model, folder, check_size)
         names = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(model, revision=folder.name, allow_patterns=names)  # a snapshot is named for its commit
     except StartError:
@@ -66,14 +74,14 @@ def _download(model: str, revision: str | None, progress: Callable[[str], None])
     return folder
 
 
-def _check_before_weights(model: str, folder: Path) -> None:
+def _check_before_weights(model: str, folder: Path, check_size: Callable[[int], None]) -> None:
     """Refuse what plainly cannot run before gigabytes are spent on it."""
     settings, index = read_json(folder / "config.json"), folder / "model.safetensors.index.json"
     check_supported(model, settings)
-    if index.exists() and not has_gpu_driver():
+    if index.exists():
         stored_bytes = int(read_json(index).get("metadata", {}).get("total_size", 0))
         can_halve = "float32" in (settings.get("dtype"), settings.get("torch_dtype"))
-        check_weights_fit(model, stored_bytes // 2 if can_halve else stored_bytes, free_memory_bytes())
+        check_size(stored_bytes // 2 if can_halve else stored_bytes)
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:

@@ -1,13 +1,14 @@
 """Executes step plans on a model, and keeps the persistent batch between them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from llm_engine.core.step import Drawn, StepPlan, Work
-from llm_engine.models.base import Batch, Logits, Model
-from llm_engine.sampling.logprobs import score
-from llm_engine.sampling.sampler import Sampler, SamplerState
+from llm_engine.models.base import Model
+from llm_engine.sampling.sampler import Draw, LogitTask, Sampler, SamplerState, Score
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token
@@ -44,13 +45,12 @@ class Runner:
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
-        logits = self.model.forward(self._batch(plan.work))
-        results, first = [], 0
+        tasks, first_row = [], 0
         for work in plan.work:
-            count = max(0, work.end - work.logits_from)
-            results.append(self._draw(work, logits[first : first + count]))
-            first += count
-        return results
+            tasks.append(self._tasks(work, first_row))
+            first_row += max(0, work.end - work.logits_from)
+        results = iter(self.model.step(self._batch(plan.work), [task for own in tasks for task in own]))
+        return [self._collect(work, own, results) for work, own in zip(plan.work, tasks, strict=True)]
 
     def _batch(self, works: list[Work]) -> Batch:
         token_ids: list[int] = []
@@ -71,21 +71,24 @@ class Runner:
             logit_rows=np.array(logit_rows, np.int32),
         )
 
-    def _draw(self, work: Work, logits: Logits) -> Drawn:
-        """Logits of known tokens score the prompt; those of the last token draw the next."""
+    def _tasks(self, work: Work, first_row: int) -> list[LogitTask]:
+        """The logits of known tokens score the prompt, and those of the last token draw the next for each sample."""
         row = self._rows[work.row]
-        scores: list[Token] = []
-        if targets := row.token_ids[work.logits_from + 1 : work.end + 1]:
-            scored = score(logits[: len(targets)], targets, row.sampling.prompt_logprobs or 0)
-            if isinstance(scored, RequestError):
-                return Drawn([], [], scored)
-            scores = scored
-        tokens = []
+        targets, top = row.token_ids[work.logits_from + 1 : work.end + 1], row.sampling.prompt_logprobs or 0
+        tasks: list[LogitTask] = [Score(first_row + index, target, top) for index, target in enumerate(targets)]
         if work.end == len(row.token_ids):
-            for state in row.states:
-                [token] = self._sampler.sample(logits[-1:], [state])
-                if isinstance(token, RequestError):
-                    return Drawn([], [], token)
-                tokens.append(token)
-            row.token_ids += [token.id for token in tokens[:1]]
-        return Drawn(tokens, scores)
+            tasks += [Draw(first_row + len(targets), state) for state in row.states]
+        return tasks
+
+    def _collect(self, work: Work, tasks: list[LogitTask], results: Iterator[Token | RequestError]) -> Drawn:
+        """Take this work's share of the step's results."""
+        drawn, error = Drawn([], []), None
+        for task, result in zip(tasks, results, strict=False):
+            if isinstance(result, RequestError):
+                error = error or result
+            else:
+                (drawn.tokens if isinstance(task, Draw) else drawn.prompt_logprobs).append(result)
+        if error:
+            return Drawn([], [], error)
+        self._rows[work.row].token_ids += [token.id for token in drawn.tokens[:1]]
+        return drawn

@@ -1,8 +1,6 @@
 """A checkpoint's tokenizer. Transformers decides what it is, once; after that it loads without torch."""
 
-import os
 import re
-import tempfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import accumulate
@@ -12,9 +10,9 @@ import msgspec
 import tokenizers
 import xxhash
 
+from llm_engine.disk_cache import cached_value
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.folders import cache_folder
 
 FORMAT_VERSION = 1
 SOURCE_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "additional_chat_templates/*.jinja")
@@ -39,16 +37,7 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
     digest = xxhash.xxh3_128(version("transformers").encode())
     for source in sorted(path for pattern in SOURCE_FILES for path in folder.glob(pattern)):
         digest.update(source.name.encode() + xxhash.xxh3_128_digest(source.read_bytes()))
-    path = cache_folder() / "tokenizers" / f"{digest.hexdigest()}.v{FORMAT_VERSION}.msgpack"
-    try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=ResolvedTokenizer)
-    except (FileNotFoundError, msgspec.DecodeError):
-        resolved = _resolve(config)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(msgspec.msgpack.encode(resolved))
-    os.replace(draft.name, path)
-    return resolved
+    return cached_value("tokenizers", [FORMAT_VERSION, digest.hexdigest()], ResolvedTokenizer, lambda: _resolve(config))
 
 
 def tokenizer_json(config: EngineConfig) -> str:

@@ -15,17 +15,13 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def prefer_huge_pages(mapping: mmap.mmap) -> None:
-    with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-
-
 def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
     """Page-aligned, and taking no memory until it is touched."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     grain = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES // 4 else mmap.PAGESIZE
     mapping = mmap.mmap(-1, round_up(size_bytes, grain), flags=mmap.MAP_PRIVATE)
-    prefer_huge_pages(mapping)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
+        mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(shape, dtype, mapping)
 
 

@@ -27,7 +27,7 @@ from llm_engine.kernels.codegen.values import (
 from llm_engine.kernels.functions import reduce
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import round_up, zeros
-from llm_engine.models.base import Ints
+from llm_engine.spec.batch import Ints
 from llm_engine.spec.layout import KVLayout
 
 BLOCK = 16

@@ -13,7 +13,7 @@ from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import zeros
 from llm_engine.kernels.pages import BLOCK, PagedKV
 from llm_engine.kernels.rotary import rotate_and_store
-from llm_engine.models.base import Batch
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 
 

@@ -41,7 +41,7 @@ SPINS = 4000
 """How often a waiting thread looks before it sleeps: some 100 microseconds, about what a sleep costs."""
 
 # Places in the team's state, in 64-bit words. Those that change at different times have cache lines apart.
-SERIAL, PHASE, SHARE, CLOSED, THREADS, SLOT, UNFINISHED, PROGRESS, STATE_WORDS = 0, 1, 2, 3, 4, 5, 16, 32, 48
+SERIAL, PHASE, SHARE, CLOSED, THREADS, SLOT, CORES, UNFINISHED, PROGRESS, STATE_WORDS = 0, 1, 2, 3, 4, 5, 6, 16, 32, 48
 # Places in each thread's own state. A run is its first task, and in the upper half the task after its last.
 RUN, ASLEEP, MUTEX, CONDITION, MEMBER_WORDS = 0, 16, 24, 32, 48
 
@@ -60,7 +60,7 @@ class Team:
 
     def __init__(self, isa: Instructions, cores: CoreShare) -> None:
         self._state, members = zeros(np.int64, STATE_WORDS), zeros(np.int64, cores.threads, MEMBER_WORDS)
-        self._state[THREADS], self._state[SLOT] = cores.threads, cores.slot
+        self._state[[THREADS, SLOT, CORES]] = cores.threads, cores.slot, cores.host_cores
         libc = ctypes.CDLL(None)
         for member in members:
             libc.pthread_mutex_init(ctypes.c_void_p(member[MUTEX:].ctypes.data), None)
@@ -140,7 +140,7 @@ def dismiss(_isa: Instructions, _task: Value, state: Array, members: Array) -> N
 
 
 def _share_of_cores(state: Array, board: Array) -> Value:
-    """An equal part for each busy worker, this one included. What is left over goes to the lowest slots."""
+    """Each busy worker gets an equal part, up to its threads. What is left over goes to the lowest slots."""
     flags = Value(builder().load(board.pointer, typ=ir.VectorType(ir.IntType(8), BOARD_SLOTS)))
     slots, own = lane_numbers(BOARD_SLOTS).convert("trunc", I16), state[SLOT].load().convert("trunc", I16)
     before, after = (
@@ -148,7 +148,7 @@ def _share_of_cores(state: Array, board: Array) -> Value:
         for side in (slots < own, slots > own)
     )
     busy = before + 1 + after
-    return maximum(1, (state[THREADS].load() + after) // busy)
+    return maximum(1, minimum(state[THREADS].load(), (state[CORES].load() + after) // busy))
 
 
 def _work(state: Array, members: Array, thread: Value, between_tasks: Callable[[], None]) -> None:

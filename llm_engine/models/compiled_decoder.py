@@ -1,6 +1,6 @@
-"""Our decoder on the tuned CPU path: a list of kernels, run by one native call for each step."""
+"""On the tuned CPU path, the decoder is a list of compiled kernels, which one native call runs at each step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,9 +14,15 @@ from llm_engine.kernels.packing import packed_weights
 from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows, Step
 from llm_engine.kernels.threads import Program, Team
-from llm_engine.models.base import AllReduce, Batch, Logits
+from llm_engine.models.base import AllReduce
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.sampling.sampler import LogitTask, sample
+from llm_engine.sampling.selection import Floats
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, Sublayer, decoder_of
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
 
 
 def prepare(config: EngineConfig) -> None:
@@ -25,28 +31,24 @@ def prepare(config: EngineConfig) -> None:
 
 
 class CompiledDecoder:
-    """A `Model`. As one rank of several, it runs the list in segments, and sums over the ranks between them."""
+    """This is a `Model`. As one rank of several, it runs the list in segments, and sums over the ranks between them."""
 
     def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
-        if config.decoder is None:
-            raise ValueError(f"{config.model} is not a model that the tuned path can run")
-        self._config, self._spec = config, config.decoder
+        assert config.decoder is not None, "this model runs through Transformers"
+        self._config, self._spec, self._decoder = config, config.decoder, decoder_of(config)
         self._isa = isa = instructions_for(config.arithmetic)
         self._weights = packed_weights(isa, config, self._spec)
         self._step = Step(isa, config, self._spec.heads)
         self.kv = self._step.kv
 
-        def buffer(dtype: np.dtype | type, width: int, multiple: int = isa.panel) -> np.ndarray:
-            return matrix(dtype, config.token_budget, round_up(width, multiple))
-
-        spec, layout, operand = self._spec, config.layout, NUMPY_TYPES[isa.operand_dtype]
-        self._residual, self._delta = buffer(np.float32, spec.hidden_size), buffer(np.float32, spec.hidden_size)
-        self._normed = buffer(operand, spec.hidden_size)
-        self._qkv = buffer(np.float32, (spec.heads + 2 * layout.kv_heads) * layout.head_dim)
-        self._attended = buffer(operand, spec.heads * layout.head_dim)
-        self._gated = buffer(operand, spec.intermediate_size, isa.panel // 2)
-        self._angles = zeros(np.float32, len(spec.rotaries), config.token_budget, 2, layout.head_dim // 2)
+        self._operand = NUMPY_TYPES[isa.operand_dtype]
+        self._buffers: dict[tuple[str, int], np.ndarray] = {}
+        hidden = round_up(self._spec.hidden_size, isa.panel)
+        self._residual, self._delta = (self._buffer(name, np.float32, hidden) for name in ("residual", "delta"))
+        self._normed = self._buffer("normed", self._operand, hidden)
+        self._angles = zeros(np.float32, len(self._spec.rotaries), config.token_budget, 2, config.layout.head_dim // 2)
         self._logits = zeros(np.float32, config.token_budget, round_up(config.vocab_size, isa.panel))
+
         self._all_reduce = all_reduce
         self._segments: list[tuple[Program, Rows]] = []
         calls: list[Call] = []
@@ -63,7 +65,11 @@ class CompiledDecoder:
     def progress(self) -> int:
         return self._team.progress
 
-    def forward(self, batch: Batch) -> Logits:
+    def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
+        return sample(self.forward(batch), tasks)
+
+    def forward(self, batch: Batch) -> Floats:
+        """Write the batch's KV, and return its logits, [rows, vocab_size], which last until the next step."""
         self._step.load(batch)
         if self._all_reduce:
             for segment, rows in self._segments:
@@ -77,28 +83,25 @@ class CompiledDecoder:
         self._team.close()
 
     def _kernels(self) -> Iterator[Call | Rows]:
-        """`Rows` stand wherever those rows of the delta hold only this rank's part of a sum."""
-        spec, step, weights = self._spec, self._step, self._weights
+        """Yield the kernels in order, and `Rows` wherever those rows of the delta are one rank's part of a sum."""
+        decoder, step = self._decoder, self._step
         yield from self._inputs()
-        layers = len(self._config.layout.layer_windows)
-        for layer in range(layers):
-            yield self._norm(step.every, f"{layer}.attention_norm", f"{layer - 1}.mlp_out_norm" if layer else None)
-            yield self._linear(step.every, f"{layer}.qkv", self._normed, self._qkv)
-            head_norms = weights.get(f"{layer}.query_norm"), weights.get(f"{layer}.key_norm")
-            yield step.store(layer, self._qkv, self._angles[spec.layer_rotaries[layer]], *head_norms, spec.norm_eps)
+        previous = None
+        for layer in decoder.layers:
             # Once the last layer's KV is written, a token matters only if its logits are wanted.
-            rows = step.every if layer < layers - 1 else step.wanted
-            yield step.attend(layer, rows, self._attended, spec.attention_scale, spec.attention_softcap)
-            yield self._linear(rows, f"{layer}.o", self._attended, self._delta)
-            yield rows
-            yield self._norm(rows, f"{layer}.mlp_norm", f"{layer}.attention_out_norm")
-            yield self._linear(rows, f"{layer}.gate_up", self._normed, self._gated, activation=spec.activation)
-            yield self._linear(rows, f"{layer}.down", self._gated, self._delta)
-            yield rows
-        if self._config.shard.rank:
-            return  # only rank 0 samples
-        yield self._norm(step.wanted, "norm", f"{layers - 1}.mlp_out_norm")
-        yield self._linear(step.wanted, "head", self._normed, self._logits, cap=spec.logit_softcap)
+            rows = step.wanted if layer is decoder.layers[-1] else step.every
+            for sublayer, input_rows in ((layer.mixer, step.every), (layer.feed_forward, rows)):
+                yield self._add_and_norm(input_rows, previous, sublayer.input_norm)
+                match sublayer.operation:
+                    case Attention():
+                        yield from self._attention(sublayer.operation, rows)
+                    case DenseMLP():
+                        yield from self._mlp(sublayer.operation, rows)
+                yield rows
+                previous = sublayer
+        if decoder.head:
+            yield self._add_and_norm(step.wanted, previous, decoder.norm)
+            yield self._linear(step.wanted, decoder.head, self._normed, self._logits, self._spec.logit_softcap)
 
     def _inputs(self) -> Iterator[Call]:
         spec, step = self._spec, self._step
@@ -108,7 +111,7 @@ class CompiledDecoder:
             self._isa,
             rows=step.every.count,
             token_ids=step.token_ids,
-            panels=self._weights["head" if spec.tied_embeddings else "embedding"],
+            panels=self._weights[self._decoder.embedding.name],
             scale=spec.embedding_scale,
             out=self._residual,
         )
@@ -123,23 +126,47 @@ class CompiledDecoder:
                 out=angles,
             )
 
-    def _norm(self, rows: Rows, name: str, delta_norm: str | None) -> Call:
-        """`delta_norm` is None where no block came before; else it names a weight that only some families have."""
+    def _attention(self, attention: Attention, rows: Rows) -> Iterator[Call]:
+        step, panel = self._step, self._isa.panel
+        qkv = self._buffer("qkv", np.float32, round_up(attention.qkv.outputs, panel))
+        attended = self._buffer("attended", self._operand, round_up(attention.out.inputs, panel))
+        head_norms = self._norm_weight(attention.query_norm), self._norm_weight(attention.key_norm)
+        yield self._linear(step.every, attention.qkv, self._normed, qkv)
+        yield step.store(attention.layer, qkv, self._angles[attention.rotary], *head_norms, self._spec.norm_eps)
+        yield step.attend(attention.layer, rows, attended, attention.scale, attention.softcap)
+        yield self._linear(rows, attention.out, attended, self._delta)
+
+    def _mlp(self, mlp: DenseMLP, rows: Rows) -> Iterator[Call]:
+        gated = self._buffer("gated", self._operand, round_up(mlp.gate_up.outputs, self._isa.panel // 2))
+        yield self._linear(rows, mlp.gate_up, self._normed, gated)
+        yield self._linear(rows, mlp.out, gated, self._delta)
+
+    def _add_and_norm(self, rows: Rows, previous: Sublayer | None, norm: Norm) -> Call:
+        """Return the kernel that adds the previous sublayer's result to the residual stream, and norms the sum."""
         return Call(
             add_norm,
             self._isa,
             rows=rows.count,
             picks=rows.picks,
             residual=self._residual,
-            delta=self._delta if delta_norm else None,
-            delta_weight=self._weights.get(delta_norm) if delta_norm else None,
-            weight=self._weights[name],
+            delta=self._delta if previous else None,
+            delta_weight=self._norm_weight(previous.output_norm) if previous else None,
+            weight=self._norm_weight(norm),
             out=self._normed,
-            size=self._spec.hidden_size,
+            size=norm.size,
             eps=self._spec.norm_eps,
         )
 
-    def _linear(self, rows: Rows, name: str, source: np.ndarray, out: np.ndarray, **ending: object) -> Call:
-        panels, bias = self._weights[name], self._weights.get(f"{name}.bias")
+    def _linear(self, rows: Rows, layer: Linear, source: np.ndarray, out: np.ndarray, cap: float | None = None) -> Call:
+        panels, bias = self._weights[layer.name], self._weights.get(f"{layer.name}.bias")
         arrays = {"rows": rows.count, "source": source, "panels": panels, "bias": bias, "out": out}
-        return Call(linear, self._isa, **arrays, streams=memory_streams(), **ending)
+        return Call(linear, self._isa, **arrays, streams=memory_streams(), activation=layer.activation, cap=cap)
+
+    def _norm_weight(self, norm: Norm | None) -> np.ndarray | None:
+        return self._weights[norm.name] if norm else None
+
+    def _buffer(self, purpose: str, dtype: np.dtype | type, width: int) -> np.ndarray:
+        """Return [token budget, width]. Layers share their buffers, which so stay in the processor's cache."""
+        if (purpose, width) not in self._buffers:
+            self._buffers[purpose, width] = matrix(dtype, self._config.token_budget, width)
+        return self._buffers[purpose, width]

@@ -23,6 +23,7 @@ from transformers.utils import logging
 from llm_engine.checkpoint.files import read_json
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType
@@ -41,6 +42,8 @@ class TransformersModel(TorchModel):
         model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, "clusterctl")
         self._model = model.to(self._device)
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
+        self.forward(Batch.warm_up(len(config.layout.groups)))  # compiles attention now, and not for the first request
+        self.progress = 0
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         layers = count()  # by order of call, since some models run one module several times

@@ -1,16 +1,16 @@
 """The model families that our own decoder runs, and how a config of each becomes a `DecoderSpec`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.weights import Weights
-from llm_engine.planning.facts import AttentionShape
-from llm_engine.spec.config import DecoderSpec, Rotary
+from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
+from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import AttentionShape
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ FAMILIES = {  # by model_type
         gemma=True, qk_norm=True, unless=(_BIDIRECTIONAL, "attn_logit_softcapping", "final_logit_softcapping")
     ),
 }
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -70,7 +70,9 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     head_dim = attentions[0].head_dim
     layer_rotaries = _rotaries(skeleton, layer_types, head_dim)
     rotaries = tuple(dict.fromkeys(layer_rotaries))
-    prefix = _checked_prefix(checkpoint, skeleton)
+    anchor = "embed_tokens.weight"
+    prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
+    has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
     spec = DecoderSpec(
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
@@ -86,14 +88,21 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
         embedding_scale=config.hidden_size**0.5 if family.gemma else 1.0,
         attention_softcap=config.attn_logit_softcapping if family.gemma else None,
         logit_softcap=config.final_logit_softcapping if family.gemma else None,
-        tied_embeddings=_is_tied(checkpoint, prefix, whole_config.tie_word_embeddings),
+        tied_embeddings=not has_head,
         weight_prefix=prefix,
     )
     windows = tuple(
         config.sliding_window if family.window_on_every_layer else getattr(attention, "sliding_window", None)
         for attention in attentions
     )
-    return spec, AttentionShape(windows, spec.heads, config.num_key_value_heads, head_dim)
+    shape = AttentionShape(windows, spec.heads, config.num_key_value_heads, head_dim)
+    decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
+    _check_tensors(checkpoint, prefix, decoder, skeleton)
+    if not has_head and not whole_config.tie_word_embeddings:
+        raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
+    if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
+        spec = replace(spec, tied_embeddings=True)
+    return spec, shape
 
 
 def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], head_dim: int) -> list[Rotary]:
@@ -113,13 +122,13 @@ def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], head_dim: int) 
     return rotaries
 
 
-def _checked_prefix(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> str:
-    """What stands before the decoder's names in the checkpoint, which must hold just what the config describes."""
-    anchor = "embed_tokens.weight"
-    prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
-    expected = {prefix + name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
-    heads = {name: expected[prefix + anchor] for name in checkpoint.tensors if name.endswith("lm_head.weight")}
-    for name, shape in (expected | heads).items():
+def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skeleton: PreTrainedModel) -> None:
+    """Raise unless the checkpoint holds the decoder's weights, and just those biases that the config calls for."""
+    expected = {f"{prefix}{name}.weight": shape for name, shape in decoder.shapes().items()}
+    expected |= {prefix + name: tuple(p.shape) for name, p in skeleton.named_parameters() if name.endswith(".bias")}
+    head = expected.pop(f"{prefix}lm_head.weight", ())
+    expected |= {name: head for name in checkpoint.tensors if name.endswith("lm_head.weight")}
+    for name, shape in expected.items():
         if name not in checkpoint.tensors:
             raise StartError(f"{checkpoint.name} is incomplete: it has no tensor {name}; download it again")
         if (found := checkpoint.tensors[name].shape) != shape:
@@ -131,13 +140,9 @@ def _checked_prefix(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> str:
         # Our decoder adds every bias that it finds, whereas Transformers goes by the config.
         if name.startswith(f"{prefix}layers.") and name.endswith(".bias") and name not in expected:
             raise NotTuned(f"the tensor {name}, which the config does not call for")
-    return prefix
 
 
-def _is_tied(checkpoint: Checkpoint, prefix: str, tied_in_config: bool) -> bool:
+def _head_repeats_embedding(checkpoint: Checkpoint, prefix: str, decoder: Decoder) -> bool:
+    assert decoder.head
     weights = Weights(checkpoint.folder, prefix)
-    if "lm_head.weight" in weights:
-        return tied_in_config and torch.equal(weights["lm_head.weight"], weights["embed_tokens.weight"])
-    if not tied_in_config:
-        raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
-    return True
+    return torch.equal(weights.matrix(decoder.head.parts[0]), weights.matrix(decoder.embedding.parts[0]))

@@ -1,4 +1,4 @@
-"""Our one decoder in plain torch: what runs on a GPU, and on a CPU with the `reference` backend."""
+"""The decoder in plain torch runs on a GPU, and on a CPU with the `reference` attention backend."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,98 +12,79 @@ from llm_engine.checkpoint.weights import Weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import DecoderSpec, EngineConfig
+from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
+from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, decoder_of
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
 
 class TorchDecoder(TorchModel):
+    """It keeps the residual stream and the norms in float32, and multiplies in the weights' type."""
+
     def __init__(
         self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare, all_reduce: AllReduce | None = None
     ) -> None:
         super().__init__(config, spec.heads, cores)
-        self._spec, self._head_dim = spec, config.layout.head_dim
-        self._all_reduce, self._samples = all_reduce, config.shard.rank == 0
-        self._dtype = getattr(torch, config.weight_dtype)
-        self._weights = Weights(Path(config.folder), spec.weight_prefix, config)
+        self._spec, self._decoder, self._head_dim = spec, decoder_of(config), config.layout.head_dim
+        self._all_reduce, self._dtype = all_reduce, getattr(torch, config.weight_dtype)
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
-        self._embedding = self._matrix("embed_tokens")
-        self._head = self._embedding if spec.tied_embeddings or not self._samples else self._matrix("lm_head")
-        self._final_norm = self._norm_weight("norm")
-        self._layers = [self._load_layer(f"layers.{layer}.") for layer in range(len(spec.layer_rotaries))]
+        self._weights: dict[str, Tensor] = {}
+        self._biases: dict[str, Tensor] = {}
+        checkpoint = Weights(Path(config.folder), spec.weight_prefix)
+        for each in self._decoder.weights():
+            if isinstance(each, Norm):
+                self._weights[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
+                continue
+            for part in each.parts:
+                self._weights[part.name] = checkpoint.matrix(part).to(self._device, self._dtype)
+                if (bias := checkpoint.bias(part)) is not None:
+                    self._biases[part.name] = bias.to(self._device)
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-        spec = self._spec
+        spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
-        hidden = self._embedding[token_ids].float() * spec.embedding_scale  # [tokens, hidden_size], kept in float32
-        for index, layer in enumerate(self._layers):
-            hidden += self._attention_block(index, layer, hidden, *turns[spec.layer_rotaries[index]])
-            hidden += self._mlp_block(layer, hidden)
-        if not self._samples:
+        hidden = self._weights[decoder.embedding.name][token_ids].float() * spec.embedding_scale  # [tokens, hidden]
+        for sublayer in decoder.sublayers:
+            x = self._norm(hidden, sublayer.input_norm)
+            match operation := sublayer.operation:
+                case Attention():
+                    delta = self._self_attention(operation, x, *turns[operation.rotary])
+                case DenseMLP():
+                    [delta] = self._linear(operation.out, *self._linear(operation.gate_up, x))
+            if self._all_reduce:
+                self._all_reduce(delta := delta.float())
+            hidden += self._norm(delta, sublayer.output_norm)
+        if not decoder.head:
             return hidden[:0]
-        logits = functional.linear(self._norm(hidden[rows], self._final_norm).to(self._dtype), self._head).float()
+        logits = self._linear(decoder.head, self._norm(hidden[rows], decoder.norm))[0].float()
         return logits if spec.logit_softcap is None else (logits / spec.logit_softcap).tanh() * spec.logit_softcap
 
-    def _attention_block(
-        self, index: int, layer: dict[str, Tensor], hidden: Tensor, cos: Tensor, sin: Tensor
-    ) -> Tensor:
-        spec = self._spec
-        x = self._norm(hidden, layer["attention_in"]).to(self._dtype)
-        q, k, v = (_project(x, layer, name).unflatten(-1, (-1, self._head_dim)) for name in "qkv")
-        if spec.qk_norm:
-            q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
+    def _self_attention(self, attention: Attention, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(-1, (-1, self._head_dim)) for part in self._linear(attention.qkv, x))
+        q, k = self._norm(q, attention.query_norm), self._norm(k, attention.key_norm)
         q, k, v = (part.to(self._dtype) for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-        mixed = self._attend(index, q, k, v, spec.attention_scale, spec.attention_softcap)
-        output = self._summed(_project(mixed.flatten(1), layer, "o"))
-        return self._norm(output, layer["attention_out"]) if spec.sandwich_norms else output
+        mixed = self._attend(attention.layer, q, k, v, attention.scale, attention.softcap)
+        return self._linear(attention.out, mixed.flatten(1))[0]
 
-    def _mlp_block(self, layer: dict[str, Tensor], hidden: Tensor) -> Tensor:
-        x = self._norm(hidden, layer["mlp_in"]).to(self._dtype)
-        gated = _ACTIVATIONS[self._spec.activation](_project(x, layer, "gate")) * _project(x, layer, "up")
-        output = self._summed(_project(gated.to(self._dtype), layer, "down"))
-        return self._norm(output, layer["mlp_out"]) if self._spec.sandwich_norms else output
+    def _linear(self, linear: Linear, x: Tensor) -> list[Tensor]:
+        """Return the product with each part, or with an activation, the one gated product."""
+        x, products = x.to(self._dtype), []
+        for part in linear.parts:
+            product, bias = functional.linear(x, self._weights[part.name]), self._biases.get(part.name)
+            products.append(product if bias is None else product + bias)
+        return [_ACTIVATIONS[linear.activation](products[0]) * products[1]] if linear.activation else products
 
-    def _summed(self, output: Tensor) -> Tensor:
-        if self._all_reduce:
-            self._all_reduce(output := output.float())
-        return output
-
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x.float(), weight.shape, weight, self._spec.norm_eps)
-
-    def _load_layer(self, prefix: str) -> dict[str, Tensor]:
-        norms = {"attention_in": "input_layernorm", "mlp_in": "post_attention_layernorm"}
-        if self._spec.sandwich_norms:
-            norms |= {"attention_out": "post_attention_layernorm"}
-            norms |= {"mlp_in": "pre_feedforward_layernorm", "mlp_out": "post_feedforward_layernorm"}
-        if self._spec.qk_norm:
-            norms |= {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
-        layer = {role: self._norm_weight(prefix + name) for role, name in norms.items()}
-        for block, roles in (("self_attn", ("q", "k", "v", "o")), ("mlp", ("gate", "up", "down"))):
-            for role in roles:
-                name = f"{prefix}{block}.{role}_proj"
-                layer[role] = self._matrix(name)
-                if f"{name}.bias" in self._weights:
-                    layer[f"{role}_bias"] = self._weights[f"{name}.bias"].to(self._device, torch.float32)
-        return layer
-
-    def _matrix(self, name: str) -> Tensor:
-        return self._weights[f"{name}.weight"].to(self._device, self._dtype)
-
-    def _norm_weight(self, name: str) -> Tensor:
-        return self._weights[f"{name}.weight"].to(self._device, torch.float32) + self._spec.norm_offset
-
-
-def _project(x: Tensor, layer: dict[str, Tensor], role: str) -> Tensor:
-    product, bias = functional.linear(x, layer[role]), layer.get(f"{role}_bias")
-    return product if bias is None else product + bias
+    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return x
+        return functional.rms_norm(x.float(), (norm.size,), self._weights[norm.name], self._spec.norm_eps)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [tokens, heads, head_dim]; `cos` and `sin` are [tokens, 1, head_dim / 2]."""
+    """Rotate `x`, [tokens, heads, head_dim], by `cos` and `sin`, [tokens, 1, head_dim / 2]."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)

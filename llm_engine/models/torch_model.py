@@ -1,6 +1,7 @@
 """What the models that run on torch share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,9 +9,13 @@ from torch import Tensor
 
 from llm_engine.attention.base import Attention
 from llm_engine.attention.registry import open_attention
-from llm_engine.models.base import Batch, KVPool, Logits
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.sampling.sampler import LogitTask, sample
+from llm_engine.sampling.selection import Floats
+from llm_engine.spec.batch import Batch, KVPool
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
 
 
 class TorchModel(ABC):
@@ -24,8 +29,12 @@ class TorchModel(ABC):
     def kv(self) -> KVPool:
         return self._attention.kv
 
+    def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
+        return sample(self.forward(batch), tasks)
+
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> Logits:
+    def forward(self, batch: Batch) -> Floats:
+        """Write the batch's KV, and return its logits, [rows, vocab_size]."""
         self._take_core_share()
         self._attention.begin(batch)
         token_ids, positions, rows = (
@@ -51,7 +60,5 @@ class TorchModel(ABC):
         return self._attention.attend(layer, q, k, v, scale, cap)
 
     def _take_core_share(self) -> None:
-        busy_workers = max(1, self._cores.flags[:].count(1))
-        threads = max(1, self._cores.threads // busy_workers)
-        if threads != torch.get_num_threads():
+        if (threads := self._cores.share()) != torch.get_num_threads():
             torch.set_num_threads(threads)

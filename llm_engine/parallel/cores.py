@@ -12,12 +12,18 @@ BOARD_SLOTS = 256
 
 
 class CoreShare:
-    """One worker's claim on the cores. Without a board, it has all of its `threads` at all times."""
+    """A worker uses the lesser of its `threads` and its equal share of the host's cores among the busy workers.
 
-    def __init__(self, threads: int | None = None, board: Path | None = None, slot: int = 0) -> None:
+    Without a board it knows of no other worker, and has all of its `threads` at all times.
+    """
+
+    def __init__(
+        self, threads: int | None = None, board: Path | None = None, slot: int = 0, host_cores: int | None = None
+    ) -> None:
         if not 0 <= slot < BOARD_SLOTS:
             raise ValueError(f"one host can run at most {BOARD_SLOTS} workers")
-        self.threads = threads or usable_cores()
+        self.host_cores = host_cores or (None if board else threads) or usable_cores()
+        self.threads = min(threads or self.host_cores, self.host_cores)
         self.slot = slot
         self.flags = mmap.mmap(-1, BOARD_SLOTS) if board is None else _map_board(board)
         self.set_busy(False)
@@ -25,6 +31,11 @@ class CoreShare:
     @property
     def any_busy(self) -> bool:
         return self.flags.find(b"\x01", 0) >= 0
+
+    def share(self) -> int:
+        """Return the threads to use now. The kernels work this out for themselves, in the same way."""
+        before, after = self.flags[: self.slot].count(1), self.flags[self.slot + 1 :].count(1)
+        return max(1, min(self.threads, (self.host_cores + after) // (before + 1 + after)))
 
     def set_busy(self, busy: bool) -> None:
         self.flags[self.slot] = busy

@@ -1,10 +1,12 @@
-"""How our decoder is split among the ranks of a worker: by attention heads, and by the MLP's columns."""
+"""Tensor parallelism splits the decoder among a worker's ranks: by attention heads, and by the MLP's columns."""
 
 from dataclasses import replace
+from math import prod
 
-from llm_engine.planning.facts import ModelFacts
-from llm_engine.spec.config import EngineConfig, Shard
+from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
+from llm_engine.spec.decoder import describe_decoder
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import KVLayout
 
 
@@ -14,6 +16,7 @@ def possible_degrees(heads: int, kv_heads: int) -> list[int]:
 
 
 def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
+    """Raise `StartError` unless the model can be split among `degree` ranks."""
     heads, kv_heads = facts.attention.heads, facts.attention.kv_heads
     if facts.decoder is None and degree > 1:
         raise StartError(
@@ -28,34 +31,36 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
 
 
 def rank_parameters(facts: ModelFacts, degree: int) -> int:
-    """At most how many weights one rank holds. Embeddings are not split, nor is a KV head."""
+    """Count the weights of rank 0, which holds the most, since it alone has the output layer."""
     if facts.decoder is None or degree == 1:
         return facts.parameters
-    spec, shape = facts.decoder, facts.attention
-    embeddings = facts.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
-    kv = 2 * len(shape.layer_windows) * shape.kv_heads * shape.head_dim * spec.hidden_size
-    return embeddings + kv // min(degree, shape.kv_heads) + (facts.parameters - embeddings - kv) // degree
+    spec, layout, shard = _split(facts.decoder, facts.attention.layout(facts.stored_dtype), 0, degree)
+    return sum(map(prod, describe_decoder(spec, layout, facts.vocab_size, shard).shapes().values()))
 
 
 def rank_layout(layout: KVLayout, degree: int) -> KVLayout:
+    """Return the layout of one rank's pool."""
     return replace(layout, kv_heads=max(1, layout.kv_heads // degree))
 
 
 def shard_config(config: EngineConfig, rank: int, degree: int) -> EngineConfig:
-    """One rank's part of the model, described as a narrower model."""
+    """Describe one rank's part of the model as a narrower model."""
     if degree == 1:
         return config
-    spec, layout = config.decoder, config.layout
-    assert spec is not None
-    first_column, end_column = (spec.intermediate_size * each // degree for each in (rank, rank + 1))
-    return replace(
-        config,
-        decoder=replace(spec, heads=spec.heads // degree, intermediate_size=end_column - first_column),
-        layout=rank_layout(layout, degree),
-        shard=Shard(rank, degree, spec.heads * rank // degree, layout.kv_heads * rank // degree, first_column),
-    )
+    assert config.decoder is not None
+    spec, layout, shard = _split(config.decoder, config.layout, rank, degree)
+    return replace(config, decoder=spec, layout=layout, shard=shard)
 
 
 def held_kv_heads(config: EngineConfig) -> range:
-    """The KV heads of a rank's config, by their numbers in the whole model."""
+    """Return the KV heads of a rank's config, by their numbers in the whole model."""
     return range(config.shard.first_kv_head, config.shard.first_kv_head + config.layout.kv_heads)
+
+
+def _split(spec: DecoderSpec, layout: KVLayout, rank: int, degree: int) -> tuple[DecoderSpec, KVLayout, Shard]:
+    first_column, end_column = (spec.intermediate_size * each // degree for each in (rank, rank + 1))
+    return (
+        replace(spec, heads=spec.heads // degree, intermediate_size=end_column - first_column),
+        rank_layout(layout, degree),
+        Shard(rank, degree, spec.heads * rank // degree, layout.kv_heads * rank // degree, first_column),
+    )

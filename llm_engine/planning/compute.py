@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from typing import Literal
 
 from llm_engine.kernels.host import host_arithmetic
-from llm_engine.planning.facts import ModelFacts
 from llm_engine.planning.machine import Gpu
 from llm_engine.spec.config import Backend, EngineOptions
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV

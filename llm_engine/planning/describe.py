@@ -8,11 +8,11 @@ from transformers import __version__ as transformers_version
 from llm_engine.checkpoint.files import Checkpoint, TensorHeader
 from llm_engine.models.fallback import load_config
 from llm_engine.models.families import NotTuned, read_decoder
-from llm_engine.planning.facts import ModelFacts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention
 from llm_engine.planning.sizing import check_weights_fit
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, DType
 
 _DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}

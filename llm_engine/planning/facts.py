@@ -1,37 +1,22 @@
 """What only Transformers can tell about a checkpoint. It is asked once, since importing it takes seconds."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.checkpoint.memo import remembered
-from llm_engine.spec.config import DecoderSpec
+from llm_engine.disk_cache import cached_value
+from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DType
 
-_READERS = ("describe.py", "../models/families.py", "probe.py")  # a change to one makes remembered facts stale
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    layer_windows: tuple[int | None, ...]
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    decoder: DecoderSpec | None
-    fallback_reason: str | None  # why there is no `decoder`
-    attention: AttentionShape
-    vocab_size: int
-    context_tokens: int
-    parameters: int
-    stored_dtype: DType  # holds every matrix of the checkpoint exactly
-    notes: tuple[str, ...]
+_READERS = (
+    "describe.py",
+    "../models/families.py",
+    "probe.py",
+    "../spec/decoder.py",
+)  # a change to one makes remembered facts stale
 
 
 def model_facts(checkpoint: Checkpoint) -> ModelFacts:
@@ -42,7 +27,7 @@ def model_facts(checkpoint: Checkpoint) -> ModelFacts:
 
     readers = sha256(b"".join((Path(__file__).parent / name).read_bytes() for name in _READERS)).hexdigest()
     key = [checkpoint.weights_id, checkpoint.settings, version("transformers"), readers]
-    return remembered("models", key, ModelFacts, compute)
+    return cached_value("models", key, ModelFacts, compute)
 
 
 def fingerprint(

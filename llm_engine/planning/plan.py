@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import get_args
 
-from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
 from llm_engine.checkpoint.source import fetch_checkpoint
 from llm_engine.parallel.sharding import check_degree, rank_layout, rank_parameters
 from llm_engine.planning import machine
 from llm_engine.planning.compute import choose_compute
-from llm_engine.planning.facts import ModelFacts, fingerprint, model_facts
-from llm_engine.planning.sizing import Demand, cpu_room, gpu_room, pool_blocks, sequence_limit
+from llm_engine.planning.facts import fingerprint, model_facts
+from llm_engine.planning.sizing import Demand, check_weights_fit, cpu_room, gpu_room, pool_blocks, sequence_limit
 from llm_engine.spec.config import Backend, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import DTYPE_BYTES, KVLayout
+from llm_engine.spec.facts import ModelFacts
+from llm_engine.spec.layout import DTYPE_BYTES
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 _MAX_NUM_SEQS = 256
@@ -27,9 +28,7 @@ def plan_engine(
     degrees = options.prefill_tp, options.decode_tp
     if max(degrees) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
-    folder = fetch_checkpoint(options.model, options.revision, progress)
-    progress(f"Reading {options.model}")
-    checkpoint = open_checkpoint(options.model, folder)
+    checkpoint = find_checkpoint(options.model, options.revision, progress)
     facts = model_facts(checkpoint)
     if options.max_model_len and options.max_model_len > facts.context_tokens:
         raise StartError(
@@ -40,8 +39,7 @@ def plan_engine(
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     compute = choose_compute(options, facts, gpus, workers)
-    shape = facts.attention
-    layout = KVLayout(shape.layer_windows, shape.kv_heads, shape.head_dim, compute.dtype, compute.block_size)
+    layout = facts.attention.layout(compute.dtype, compute.block_size)
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
     rank_bytes = {n: rank_parameters(facts, n) * DTYPE_BYTES[compute.weight_dtype] for n in degrees}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
@@ -63,7 +61,7 @@ def plan_engine(
     max_model_len = sequence_limit(demand, num_blocks, explicit=options.max_model_len is not None)
     return EngineConfig(
         model=options.model,
-        folder=str(folder),
+        folder=str(checkpoint.folder),
         weights_id=checkpoint.weights_id,
         weight_dtype=compute.weight_dtype,
         decoder=facts.decoder,
@@ -84,6 +82,18 @@ def plan_engine(
         prefill_tp=options.prefill_tp,
         decode_tp=options.decode_tp,
     )
+
+
+def find_checkpoint(model: str, revision: str | None, progress: Callable[[str], None]) -> Checkpoint:
+    """Open the model's files, and download them first unless they plainly cannot fit in memory."""
+
+    def check_size(weight_bytes: int) -> None:
+        if not machine.has_gpu_driver():
+            check_weights_fit(model, weight_bytes, machine.free_memory_bytes())
+
+    folder = fetch_checkpoint(model, revision, progress, check_size)
+    progress(f"Reading {model}")
+    return open_checkpoint(model, folder)
 
 
 def _check_options(options: EngineOptions) -> None:

@@ -13,8 +13,8 @@ from transformers import AttentionMaskInterface
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.models.fallback import load_transformers_model, run_with_attention
-from llm_engine.planning.facts import AttentionShape
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import AttentionShape
 from llm_engine.spec.layout import DType
 
 _NAME = "clusterctl_probe"

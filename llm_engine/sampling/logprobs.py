@@ -1,7 +1,6 @@
 """Log-probabilities of the model's own logits."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,13 +10,6 @@ from llm_engine.spec.sampling import Token
 
 LEAST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold. OpenAI's API uses the same number."""
-
-
-def score(logits: Floats, target_ids: Sequence[int], top: int) -> list[Token] | RequestError:
-    """For each row of `logits` [rows, vocab], its target's logprob and the `top` likeliest tokens."""
-    if not np.isfinite(logits.max(axis=1)).all():
-        return non_finite_error()
-    return [scored_token(row, int(target), top) for row, target in zip(logits, target_ids, strict=True)]
 
 
 def scored_token(logits: Floats, token_id: int, top: int) -> Token:

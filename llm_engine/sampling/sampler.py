@@ -8,6 +8,7 @@ another worker can change a token.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,15 +58,39 @@ class Sampler:
                 state.error = error
         return state
 
-    def sample(self, logits: Floats, states: Sequence[SamplerState]) -> list[Token | RequestError]:
-        """One result for each row of `logits` [rows, vocab], which stay unchanged. Advances each state."""
-        results: list[Token | RequestError] = []
-        for row, state in zip(logits, states, strict=True):
-            try:
-                results.append(state.error or _next_token(row, state))
-            except RequestError as error:
-                results.append(error)
-        return results
+
+class Draw(NamedTuple):
+    """This task draws a sample's next token from one row of a step's logits, and advances its state."""
+
+    row: int
+    state: SamplerState
+
+
+class Score(NamedTuple):
+    """This task finds the logprob of a known token in one row of a step's logits, and the `top` likeliest tokens."""
+
+    row: int
+    token_id: int
+    top: int
+
+
+LogitTask = Draw | Score
+
+
+def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
+    """Answer each task on the host, from `logits` [rows, vocab], which stay unchanged."""
+    results: list[Token | RequestError] = []
+    for task in tasks:
+        try:
+            if isinstance(task, Draw):
+                results.append(task.state.error or _next_token(logits[task.row], task.state))
+            elif math.isfinite(logits[task.row].max()):
+                results.append(scored_token(logits[task.row], task.token_id, task.top))
+            else:
+                raise non_finite_error()
+        except RequestError as error:
+            results.append(error)
+    return results
 
 
 def _next_token(logits: Floats, state: SamplerState) -> Token:

@@ -7,6 +7,7 @@ from typing import Literal
 from llm_engine.spec.layout import DType, KVLayout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Activation = Literal["silu", "gelu_tanh"]
 Backend = Literal["cpu", "reference", "flash"]
 
 
@@ -46,7 +47,7 @@ class DecoderSpec:
     attention_scale: float
     rotaries: tuple[Rotary, ...]
     layer_rotaries: tuple[int, ...]  # for each layer: an index into `rotaries`
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     norm_offset: float = 0.0  # added to every norm's weight
     qk_norm: bool = False  # each query and key head is normed before the rotation
     sandwich_norms: bool = False  # the outputs of attention and MLP are normed too

@@ -5,7 +5,7 @@ from typing import Literal
 
 from kv_store.buffer import Failure, KVBuffer
 from kv_store.keys import Chunk
-from llm_engine.models.base import Ints, KVPool
+from llm_engine.spec.batch import Ints, KVPool
 
 Traffic = Literal["load", "publish", "fill"]  # a fill is a publish that no request waits for
 

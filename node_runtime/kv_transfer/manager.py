@@ -10,7 +10,7 @@ import numpy as np
 
 from kv_store.buffer import Failure, KVBuffer
 from llm_engine.cache.allocator import Tables
-from llm_engine.models.base import Ints
+from llm_engine.spec.batch import Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
 from node_runtime.kv_transfer.copier import KVCopier, Traffic

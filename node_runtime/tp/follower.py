@@ -125,7 +125,7 @@ class Follower:
     def _forward(self, message: Forward) -> None:
         self._cores.set_busy(True)
         try:
-            self._model.forward(message.batch(self._block_tables))
+            self._model.step(message.batch(self._block_tables), [])
         finally:
             self._cores.set_busy(False)
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from kv_store.buffer import Failure
 from kv_store.keys import Chunk
-from llm_engine.models.base import Ints
+from llm_engine.spec.batch import Ints
 from node_runtime.kv_transfer.copier import Traffic
 from node_runtime.tp.link import Carry, LeaderLink, ToFollower, dial
 

@@ -11,10 +11,13 @@ from tempfile import TemporaryDirectory
 from kv_store.buffer import Failure, KVBuffer
 from kv_store.keys import Chunk
 from llm_engine.core.loader import load_shard
-from llm_engine.models.base import Batch, Ints, KVPool, Logits
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import held_kv_heads, shard_config
+from llm_engine.sampling.sampler import LogitTask
+from llm_engine.spec.batch import Batch, Ints, KVPool
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
 from node_runtime.kv_transfer.copier import KVCopier, Traffic
 from node_runtime.tp.followers import Followers
 from node_runtime.tp.link import CopyBlock, Forward, Join
@@ -50,9 +53,9 @@ class TPModel:
         followers.tell(Join(rendezvous))
         self._collective.join(rendezvous)
 
-    def forward(self, batch: Batch) -> Logits:
+    def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         self.followers.tell(Forward.of(batch, self._block_size))
-        return self._own.forward(batch)
+        return self._own.step(batch, tasks)
 
     def carry(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
         """Each rank moves its own chunks. A chunk has loaded only if every rank that holds its heads has it."""

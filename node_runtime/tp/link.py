@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kv_store.buffer import Failure
 from kv_store.keys import Chunk
-from llm_engine.models.base import Batch, Ints
+from llm_engine.spec.batch import Batch, Ints
 from node_runtime.kv_transfer.copier import Traffic
 from worker_link.stream import Link, StreamLink, shake_hands
 

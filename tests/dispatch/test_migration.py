@@ -103,14 +103,14 @@ def test_a_hung_step_is_noticed_but_a_slow_one_is_not_taken_for_it(monkeypatch):
         class Slow:
             kv, progress = model.kv, 0
 
-            def forward(self, batch):
+            def step(self, batch, tasks):
                 for _ in range(20 if batch.positions[0] == 0 else 0):
                     self.progress += 1
                     release.wait(0.1)
                 if batch.positions[0] > len(PROMPT):
                     hung.set()
                     release.wait(60)
-                return model.forward(batch)
+                return model.step(batch, tasks)
 
         cluster.workers["decode-0"].node._steps.runner.model = Slow()
         try:

@@ -6,7 +6,8 @@ or read after its release changes the tokens, and `expected` gives them without 
 
 import numpy as np
 
-from llm_engine.sampling.sampler import Sampler
+from llm_engine.sampling.sampler import Draw, Sampler
+from llm_engine.sampling.sampler import sample as sample_on_host
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import KVLayout
 
@@ -56,7 +57,7 @@ def expected(config, prompt, sampling, sample=0):
             for token_id in pending:
                 own.append(_next_value(own[-1], token_id))
             total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
-        [token] = sampler.sample(_LOGITS[[total % len(_LOGITS)]], [state])
+        [token] = sample_on_host(_LOGITS, [Draw(total % len(_LOGITS), state)])
         output += (pending := [token.id])
         if sampling.finish_reason(token.id, len(output)):
             break
@@ -69,6 +70,9 @@ class FakeModel:
     def __init__(self, config):
         self.layout, self.kv = config.layout, self
         self.values = np.full(((config.num_blocks + 1) * self.layout.block_size, self.layout.kv_heads), -1, np.int64)
+
+    def step(self, batch, tasks):
+        return sample_on_host(self.forward(batch), tasks)
 
     def forward(self, batch):
         size, totals, written = self.layout.block_size, [], set()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_engine.models.base import Batch
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.layout import NULL_BLOCK
 
 

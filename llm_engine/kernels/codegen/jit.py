@@ -17,10 +17,10 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from llm_engine.disk_cache import cached_bytes
 from llm_engine.kernels.codegen.arrays import Array
 from llm_engine.kernels.codegen.flow import finish
 from llm_engine.kernels.codegen.values import EMITTER, I64, POINTER, Emitter, Value
-from llm_engine.kernels.disk import cached_file
 from llm_engine.kernels.host import Instructions
 
 Kernel = Callable[..., None]
@@ -38,7 +38,9 @@ class ArrayType(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray) -> "ArrayType":
-        return cls(array.dtype.str, (0, *array.shape[1:]), tuple(step // array.itemsize for step in array.strides))
+        strides = tuple(step // array.itemsize for step in array.strides)
+        # NumPy gives an empty vector the stride 0, which must not make a kernel of its own.
+        return cls(array.dtype.str, (0, *array.shape[1:]), (1,) if array.shape == (0,) else strides)
 
 
 class Specialisation(NamedTuple):
@@ -103,8 +105,8 @@ def _load(special: Specialisation) -> int:
     triple, name = llvm.get_process_triple(), special.kernel.__name__
     identity = (_SOURCE_DIGEST, llvmlite.__version__, triple, special.isa, special.arguments)
     symbol = f"{name}_{sha256(repr(identity).encode()).hexdigest()[:32]}"
-    path = cached_file(f"kernels/{symbol}.o", lambda file: file.write(compile_object(special, symbol, triple)))
-    _linker().add_object_file(str(path))
+    code = cached_bytes(f"kernels/{symbol}", lambda: [compile_object(special, symbol, triple)])
+    _linker().add_object_file(llvm.ObjectFileRef.from_data(bytes(code)))
     _linker().finalize_object()
     return _linker().get_function_address(symbol)
 

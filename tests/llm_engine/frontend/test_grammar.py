@@ -15,7 +15,7 @@ from llm_engine.frontend import matcher
 from llm_engine.frontend.grammar import MAX_GRAMMAR_BYTES, GrammarChecker, build_grammar, json_rule
 from llm_engine.frontend.tokenizer import tokenizer_json
 from llm_engine.planning.plan import plan_engine
-from llm_engine.sampling.sampler import Sampler
+from llm_engine.sampling.sampler import Draw, Sampler, sample
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
@@ -61,7 +61,7 @@ class Model:
         while len(ids) < sampling.max_tokens:
             if rebuild or len(ids) == 2:
                 state = self.sampler.start(sampling, 0, ids, 2)
-            (token,) = self.sampler.sample(self.logits, [state])
+            (token,) = sample(self.logits, [Draw(0, state)])
             if isinstance(token, RequestError):
                 raise token
             if token.id in sampling.stop_token_ids:
@@ -161,7 +161,7 @@ def test_a_grammar_failure_is_reported_for_its_own_row(model):
         model.sampler.start(digits, 0, [40, model.tokenizer.token_to_id("x")], 1),
         model.sampler.start(plain, 0, [40], 1),
     ]
-    invalid, departed, token = model.sampler.sample(model.logits.repeat(3, axis=0), states)
+    invalid, departed, token = sample(model.logits, [Draw(0, state) for state in states])
     assert (invalid.code, departed.code, token.id) == ("invalid_request", "grammar_failed", model.logits.argmax())
 
 

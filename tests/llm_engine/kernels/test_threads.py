@@ -49,7 +49,7 @@ def signing():
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_each_task_runs_once_and_in_its_turn_while_the_share_keeps_changing(threads, board):
     counts = np.random.default_rng(0).integers(0, 17, 200)
-    cores, other = CoreShare(threads, board, 0), CoreShare(threads, board, 1)
+    cores, other = CoreShare(threads, board, 0, host_cores=threads), CoreShare(threads, board, 1)
     totals, expected = np.zeros((2, len(counts) + 1, 16), np.int64)
     calls = [
         Call(add_previous, ISA, count=counts[at:], previous=totals[at : at + 1], totals=totals[at + 1 :])
@@ -74,19 +74,26 @@ def test_each_task_runs_once_and_in_its_turn_while_the_share_keeps_changing(thre
     assert (totals == expected).all()
 
 
-@pytest.mark.parametrize(("busy_slots", "share"), [([], 5), ([9], 5), ([9, 255], 3), ([0], 2), (range(20), 1)])
-def test_busy_workers_divide_the_threads(board, busy_slots, share):
-    cores = CoreShare(5, board, 9)
+@pytest.mark.parametrize(
+    ("host_cores", "busy_slots", "share"),
+    [
+        *((5, slots, share) for slots, share in [([], 5), ([9], 5), ([9, 255], 3), ([0], 2), (range(20), 1)]),
+        *((32, range(9, 9 + busy), share) for busy, share in [(1, 5), (2, 5), (4, 5), (8, 4)]),
+        (2, [], 2),
+    ],
+)
+def test_a_worker_has_the_lesser_of_its_threads_and_its_share_of_the_host(board, host_cores, busy_slots, share):
+    cores = CoreShare(5, board, 9, host_cores)
     for slot in busy_slots:
         cores.flags[slot] = 1
     kernel, signatures = signing()
     with closing(Team(ISA, cores)) as team:
         team.run(Program([kernel]))
-    assert len(set(signatures)) == share
+    assert len(set(signatures)) == cores.share() == share
 
 
 def test_a_core_is_lent_and_taken_back_within_one_step(board):
-    cores = CoreShare(2, board, 0)
+    cores = CoreShare(2, board, 0, host_cores=2)
     others_flag = np.frombuffer(cores.flags, np.uint8)[1:]
     (before, first), (during, second), (after, third) = signing(), signing(), signing()
     wake, rest = (Call(set_flag, ISA, flag=others_flag, busy=busy) for busy in (1, 0))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from llm_engine.kernels.codegen import jit
 from tests.support import reference
 from tests.support.checkpoints import FAMILIES, TUNED_FAMILIES, WINDOW, hybrid_checkpoint, tiny_checkpoint
 from tests.support.flash_double import install_flash_double
@@ -79,6 +80,16 @@ def test_trained_models_match_transformers_on_real_text(model):
     with LocalCluster(model or hybrid_checkpoint(), device="cpu", dtype="float32", num_blocks=128) as cluster:
         token_ids = Tokenizer.from_file(f"{cluster.config.folder}/tokenizer.json").encode(TEXT).ids
         check_float32(cluster, [token_ids[:9], token_ids[: 70 if model else 195]], 1e-3)
+
+
+@pytest.mark.parametrize("family", ["ministral", "gpt2"])
+def test_no_request_compiles_a_kernel(family):
+    jit._load.cache_clear()
+    with LocalCluster(tiny_checkpoint(family), device="cpu", token_budget=BUDGET) as cluster:
+        loaded = jit._load.cache_info().misses
+        handed_over(cluster, prompts_around_the_window())
+        cluster.generate(random_prompt(70), max_tokens=70, n=2)
+        assert jit._load.cache_info().misses == loaded
 
 
 def test_the_torch_pool_hands_over_too():

@@ -53,7 +53,7 @@ def test_the_default_model_gets_the_tuned_path_and_a_capped_pool():
 def test_a_warm_plan_imports_neither_torch_nor_transformers():
     expected = plan(SMOLLM2).fingerprint
     script = (
-        "import sys; from llm_engine.planning.plan import *; import llm_engine.models.loader;"
+        "import sys; from llm_engine.planning.plan import *; import llm_engine.core.loader;"
         "print(plan_engine(EngineOptions(device='cpu')).fingerprint, {'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [expected, "set()"]

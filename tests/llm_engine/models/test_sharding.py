@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from safetensors import safe_open
 
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.weights import Weights
@@ -13,6 +12,7 @@ from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -55,11 +55,10 @@ def test_a_rank_reads_only_its_shard():
     config = plan(4, 4)
     folder, ranks = Path(config.folder), [shard_config(config, rank, 4) for rank in range(4)]
     assert [list(held_kv_heads(rank)) for rank in ranks] == [[0], [0], [1], [1]]
-    weights = Weights(folder, "model.", ranks[3])
-    names = safe_open(folder / "model.safetensors", "pt").keys()
-    matrices = [tensor for name in names if (tensor := weights[name.removeprefix("model.")]).ndim == 2]
+    weights, linears = Weights(folder, "model."), [w for w in decoder_of(ranks[0]).weights() if isinstance(w, Linear)]
+    held = sum(weights.matrix(part).numel() for linear in linears for part in linear.parts)
     facts = model_facts(open_checkpoint(config.model, folder))
-    assert sum(matrix.numel() for matrix in matrices) == pytest.approx(rank_parameters(facts, 4), rel=0.01)
+    assert held == pytest.approx(rank_parameters(facts, 4), rel=0.01)
     assert rank_parameters(facts, 4) < 0.7 * facts.parameters
 
 

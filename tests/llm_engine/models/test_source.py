@@ -17,12 +17,12 @@ COMMIT = "1234567890" * 4
 FETCH = """
 import sys
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.source import fetch_checkpoint
+from llm_engine.planning.plan import find_checkpoint
 from llm_engine.spec.errors import StartError
 for argument in sys.argv[1:]:
     model, _, revision = argument.partition("@")
     try:
-        checkpoint = open_checkpoint(model, fetch_checkpoint(model, revision or None, lambda message: None))
+        checkpoint = find_checkpoint(model, revision or None, lambda message: None)
         print(checkpoint.folder.name, checkpoint.weights_id)
     except StartError as error:
         print(error)

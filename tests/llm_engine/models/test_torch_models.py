@@ -95,7 +95,7 @@ def test_only_the_rows_asked_for_get_logits(family, rows):
 def test_torch_divides_the_cores_with_the_other_busy_workers(tmp_path):
     config, board = plan(tiny_checkpoint()), tmp_path / "board"
     CoreShare.create_board(board)
-    own, other = CoreShare(2, board, 0), CoreShare(2, board, 1)
+    own, other = CoreShare(2, board, 0, host_cores=2), CoreShare(2, board, 1)
     own.set_busy(True)
     with closing(load_model(config, own)) as model:
         for busy, threads in ((True, 1), (False, 2)):

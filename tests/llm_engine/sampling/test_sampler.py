@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as reference
 
+from llm_engine.sampling import sampler
 from llm_engine.sampling.draw import candidates, draw, uniform
-from llm_engine.sampling.logprobs import LEAST_LOGPROB, score
+from llm_engine.sampling.logprobs import LEAST_LOGPROB
 from llm_engine.sampling.sampler import Sampler, adjusted_scores
 from llm_engine.sampling.selection import largest, nucleus
 from llm_engine.spec.sampling import Sampling, Token
@@ -42,13 +43,21 @@ def random_logits(rows=1, seed=0, spread=3.0):
     return (np.random.default_rng(seed).standard_normal((rows, VOCAB)) * spread).astype(np.float32)
 
 
+def draw_rows(logits, states):
+    return sampler.sample(logits, [sampler.Draw(row, state) for row, state in enumerate(states)])
+
+
+def score(logits, token_ids, top):
+    return sampler.sample(logits, [sampler.Score(row, token_id, top) for row, token_id in enumerate(token_ids)])
+
+
 def start(sampling, output=(), sample_index=0):
     return SAMPLER.start(sampling, sample_index, [*PROMPT, *output], len(PROMPT))
 
 
 def run(sampling, logits, sample_index=0):
     state = start(sampling, sample_index=sample_index)
-    return [SAMPLER.sample(row[None], [state])[0] for row in logits]
+    return [draw_rows(row[None], [state])[0] for row in logits]
 
 
 def probabilities(logits, state):
@@ -135,7 +144,7 @@ def test_each_seed_and_sample_has_its_own_repeatable_tokens():
 def test_a_row_does_not_depend_on_its_batch_and_is_left_unchanged():
     logits = random_logits(4)
     samplings = [EVERYTHING, Sampling(1), Sampling(1, temperature=1.0, top_p=0.5), replace(EVERYTHING, temperature=0)]
-    together = SAMPLER.sample(logits, [start(sampling) for sampling in samplings])
+    together = draw_rows(logits, [start(sampling) for sampling in samplings])
     assert np.array_equal(logits, random_logits(4))
     assert together == [run(sampling, [row])[0] for sampling, row in zip(samplings, logits, strict=True)]
     assert together[1] == Token(logits[1].argmax())
@@ -145,7 +154,7 @@ def test_a_rebuilt_state_goes_on_like_an_advanced_one():
     logits = random_logits(spread=6.0).repeat(40, axis=0)  # so that tokens repeat, and the penalties matter
     tokens = run(EVERYTHING, logits)
     ids = [token.id for token in tokens]
-    assert [SAMPLER.sample(logits[:1], [start(EVERYTHING, ids[:done])])[0] for done in range(40)] == tokens
+    assert [draw_rows(logits[:1], [start(EVERYTHING, ids[:done])])[0] for done in range(40)] == tokens
     assert len(set(ids)) < len(ids) - 5
 
 
@@ -159,10 +168,10 @@ def test_a_stop_token_waits_for_min_tokens(temperature):
 @pytest.mark.parametrize(("place", "value"), [(0, np.nan), (VOCAB - 1, np.nan), (9, np.inf), (slice(None), -np.inf)])
 def test_non_finite_logits_fail_their_own_row_only(sampling, place, value):
     logits = random_logits(3)
-    healthy = SAMPLER.sample(logits, [start(sampling) for _ in logits])
+    healthy = draw_rows(logits, [start(sampling) for _ in logits])
     logits[1, place] = value
-    results = SAMPLER.sample(logits, [start(sampling) for _ in logits])
-    assert results[1].code == score(logits, [0, 0, 0], 1).code == "non_finite_logits"
+    results = draw_rows(logits, [start(sampling) for _ in logits])
+    assert results[1].code == score(logits, [0, 0, 0], 1)[1].code == "non_finite_logits"
     assert results[::2] == healthy[::2]
 
 

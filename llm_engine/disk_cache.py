@@ -1,0 +1,98 @@
+"""The disk cache holds what is costly to make: packed weights, compiled kernels, tokenizers and model facts.
+
+Each file ends with a checksum of its name and content. A file that fails it is made again, before anything uses it.
+"""
+
+import fcntl
+import json
+import logging
+import mmap
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.folders import cache_folder
+
+T = TypeVar("T")
+Pieces = Iterable[bytes | memoryview]
+
+FORMAT_VERSION = 2
+CHECKSUM_BYTES = 16
+
+logger = logging.getLogger("clusterctl.cache")
+
+
+def cached_bytes(name: str, make: Callable[[], Pieces]) -> memoryview:
+    """Map the cache's file `name`, read-only. If it is missing or damaged, one process makes it while others wait."""
+    path = cache_folder() / f"{name}.v{FORMAT_VERSION}"
+    try:
+        content = _map_if_intact(path)
+        return _create(path, make) if content is None else content
+    except OSError as error:
+        raise StartError(f"cannot write {path}: {error}; make room, or set CLUSTERCTL_CACHE elsewhere") from error
+
+
+def cached_value(topic: str, key: object, kind: type[T], compute: Callable[[], T]) -> T:
+    """Return what `compute` gave before for `key`, which must be JSON and cover all that the result depends on."""
+    name = sha256(json.dumps([key, repr(msgspec.inspect.type_info(kind))], sort_keys=True).encode()).hexdigest()
+    return msgspec.msgpack.decode(
+        cached_bytes(f"{topic}/{name}", lambda: [msgspec.msgpack.encode(compute())]), type=kind
+    )
+
+
+def _map_if_intact(path: Path) -> memoryview | None:
+    """Reading the whole file also takes its page faults now, and not during the first request."""
+    try:
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except (FileNotFoundError, ValueError):  # an empty file cannot be mapped
+        return None
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    content, checksum = memoryview(mapping)[:-CHECKSUM_BYTES], xxhash.xxh3_128(path.name.encode())
+    checksum.update(content)
+    return content if checksum.digest() == mapping[-CHECKSUM_BYTES:] else None
+
+
+def _create(path: Path, make: Callable[[], Pieces]) -> memoryview:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The name is fixed so that what a killed process left behind is reused, and does not pile up.
+    partial = path.with_suffix(".partial")
+    while True:
+        with partial.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not _is_open_as(partial, file.fileno()):
+                continue  # the process before us has finished or failed with this file
+            try:
+                if (content := _map_if_intact(path)) is not None:
+                    return content
+                if path.exists():
+                    logger.warning("%s is damaged, so it is made again", path)
+                file.truncate(0)
+                checksum = xxhash.xxh3_128(path.name.encode())
+                for piece in make():
+                    file.write(piece)
+                    checksum.update(piece)
+                file.write(checksum.digest())
+                file.flush()
+                partial.replace(path)
+            finally:
+                if _is_open_as(partial, file.fileno()):
+                    partial.unlink()
+        if (content := _map_if_intact(path)) is None:
+            raise OSError("it does not read back as it was written")
+        return content
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,46 @@
+"""A model takes a `Batch` at each step, and keeps the KV that it computes in a `KVPool`."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch holds the new tokens of several sequences, one sequence after another."""
+
+    token_ids: Ints  # [tokens], at most the token budget
+    positions: Ints  # [tokens], consecutive within a sequence
+    query_starts: Ints  # [sequences + 1]: where each sequence's tokens begin
+    table_rows: Ints  # [sequences]: each sequence's row of `block_tables`
+    # [max_num_seqs, groups, blocks of the longest sequence]; the same array at every step.
+    # An entry outside a sequence's window or beyond its end may be stale, and must not be used.
+    block_tables: Ints
+    logit_rows: Ints  # [rows]: the tokens whose logits are wanted, ascending; none to all of them
+
+    @classmethod
+    def warm_up(cls, groups: int) -> "Batch":
+        """Return a batch of one token whose KV goes to the null block, so that running it harms no sequence."""
+        zero = np.zeros(1, np.int32)
+        return cls(zero, zero, np.arange(2, dtype=np.int32), zero, np.zeros((1, groups, 1), np.int32), zero)
+
+
+class KVPool(Protocol):
+    """A pool holds the paged KV of one model. A token's slot is its block * block_size + its offset in the block.
+
+    `read` and `write` run on other threads during a step, on slots that the step does not write. Their
+    bytes are [layers of the group, 2 (K, V), heads, tokens, head_dim], in the layout's dtype.
+    """
+
+    def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        """Copy the slots into `out`, and say whether every value is finite."""
+
+    def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        """Fill the slots from `data`, which may be read-only. A token whose slot is -1 is skipped."""
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Copy all the KV of one block into another."""

@@ -1,0 +1,33 @@
+"""These records hold what the planner learns about a checkpoint, before it knows the machine or the options."""
+
+from dataclasses import dataclass
+
+from llm_engine.spec.config import DecoderSpec
+from llm_engine.spec.layout import DType, KVLayout
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """This is the shape of a model's attention. Its fields are hashed into every KV key, so their names must stay."""
+
+    layer_windows: tuple[int | None, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    def layout(self, dtype: DType, block_size: int = 16) -> KVLayout:
+        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """The facts say whether our own decoder can run a model, and how large the model is."""
+
+    decoder: DecoderSpec | None
+    fallback_reason: str | None  # why there is no `decoder`
+    attention: AttentionShape
+    vocab_size: int
+    context_tokens: int
+    parameters: int
+    stored_dtype: DType  # holds every matrix of the checkpoint exactly
+    notes: tuple[str, ...]
