@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType, KVLayout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,6 +96,8 @@ class EngineConfig:
     prefill_tp: int = 1  # the ranks of each prefill worker
     decode_tp: int = 1
     shard: Shard = Shard()  # the whole model, but in the config that a rank derives for itself
+    # The format of each whole matrix that is quantised, by its name in the `Decoder`. Others are in `weight_dtype`.
+    weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
 
     @property
     def kv_shards(self) -> int:

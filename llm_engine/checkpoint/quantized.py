@@ -1,0 +1,84 @@
+"""Every reader of quantised weights gives its values in this one form, without rounding them again."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+
+import numpy as np
+
+from llm_engine.spec.formats import GROUP, IQ4_LEVELS, WeightFormat
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """The arrays hold the terms of the `WeightFormat`'s formula, unpacked. Those that the format lacks are None."""
+
+    format: WeightFormat
+    codes: np.ndarray  # uint8 [outputs, inputs]
+    scales: np.ndarray  # float32 [outputs, blocks], with values that the format's `scale_dtype` holds exactly
+    offsets: np.ndarray | None = None  # like the scales
+    scale_multipliers: np.ndarray | None = None  # int8 [outputs, sub-blocks]
+    offset_multipliers: np.ndarray | None = None  # uint8 [outputs, sub-blocks]
+    order: np.ndarray | None = None  # int32 [inputs]: column j of the codes multiplies input order[j]
+
+    def dequantize(self) -> np.ndarray:
+        """Return the weights as float32 [outputs, inputs]."""
+        inputs = self.codes.shape[1]
+        block = self.format.block_inputs(inputs)
+
+        def per_input(values: np.ndarray, multipliers: np.ndarray | None) -> np.ndarray:
+            spread = np.repeat(values, block, axis=1)[:, :inputs]
+            if multipliers is None:
+                return spread
+            return spread * np.repeat(multipliers, self.format.sub_block or block, axis=1)[:, :inputs]
+
+        weights = levels_of(self.format)[self.codes] * per_input(self.scales, self.scale_multipliers)
+        if self.offsets is not None:
+            weights += per_input(self.offsets, self.offset_multipliers)
+        return weights if self.order is None else weights[:, np.argsort(self.order)]
+
+    def cut(self, outputs: range, inputs: range) -> "QuantizedMatrix":
+        """Return one rank's part. `cut_format` must allow these inputs."""
+        whole, rows = self.codes.shape[1], slice(outputs.start, outputs.stop)
+        own = cut_format(self.format, inputs, whole)
+        assert own, "these inputs begin inside a group"
+
+        def take(values: np.ndarray | None, span: int | None, own_span: int | None) -> np.ndarray | None:
+            if values is None:
+                return None
+            starts = np.arange(inputs.start, inputs.stop, own_span or own.block_inputs(len(inputs)))
+            return values[rows][:, starts // (span or self.format.block_inputs(whole))]
+
+        scales, offsets = (take(each, None, None) for each in (self.scales, self.offsets))
+        assert scales is not None
+        multipliers = self.scale_multipliers, self.offset_multipliers
+        return QuantizedMatrix(
+            own,
+            self.codes[rows, inputs.start : inputs.stop],
+            scales,
+            offsets,
+            *(take(each, self.format.sub_block, own.sub_block) for each in multipliers),
+            order=self.order,
+        )
+
+
+def cut_format(stored: WeightFormat, inputs: range, whole: int) -> WeightFormat | None:
+    """Return the format of these of a matrix's `whole` inputs, or None if they cannot be cut out.
+
+    A cut that begins inside a block has shorter blocks, which repeat the scale.
+    """
+    if len(inputs) == whole or (stored.block is None and not stored.permuted):
+        return stored
+    if stored.permuted or inputs.start % GROUP:
+        return None
+    return replace(stored, block=gcd(stored.block or 0, inputs.start))
+
+
+def levels_of(weight_format: WeightFormat) -> np.ndarray:
+    """Return the level of each code, as float32."""
+    codes = np.arange(2**weight_format.bits)
+    if weight_format.levels == "iq4":
+        return np.array(IQ4_LEVELS, np.float32)
+    if weight_format.levels == "fp8":
+        # With its exponent moved down one bit, an e4m3 number is a float16 that is 256 times too small.
+        return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).astype(np.uint16).view(np.float16).astype(np.float32) * 256
+    return (codes - weight_format.zero).astype(np.float32)

@@ -1,0 +1,51 @@
+"""A few parameters describe every quantised weight format. Readers produce them, and kernels are generated for them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from llm_engine.spec.layout import DTYPE_BYTES, DType
+
+GROUP = 32
+"""Activations are quantised in groups of this many inputs, and weights are packed in the same groups."""
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A weight is `scale * level + offset`, where the level follows from its code of `bits` bits.
+
+    Along a row, each `block` of inputs has a floating-point scale, and perhaps an offset. Each `sub_block` may
+    multiply them by small integers of its own, as llama.cpp's K formats do. A zero point is such a multiplier of an
+    offset that is minus the scale.
+    """
+
+    bits: int  # 2, 3, 4, 5, 6 or 8
+    block: int | None  # a multiple of GROUP; None for the whole row
+    zero: int = 0  # a linear level is the code minus this
+    levels: Literal["linear", "iq4", "fp8"] = "linear"  # iq4 looks up IQ4_LEVELS; fp8 reads the code as e4m3
+    scale_dtype: DType = "float16"  # of the scales and the offsets
+    offsets: bool = False
+    sub_block: int | None = None  # 16 or 32; None for the whole block
+    scale_multipliers: bool = False  # signed bytes
+    offset_multipliers: bool = False  # unsigned bytes
+    nibble_multipliers: bool = False  # both multipliers are from 0 to 15, and so share a byte
+    permuted: bool = False  # the columns lie in an order of their own, as with GPTQ's `desc_act`
+
+    def block_inputs(self, inputs: int) -> int:
+        """Return the length of a block in a row of `inputs` weights. The row's last block may be shorter."""
+        return self.block or -(-inputs // GROUP) * GROUP
+
+    @property
+    def block_header_bytes(self) -> int:
+        return DTYPE_BYTES[self.scale_dtype] * (1 + self.offsets)
+
+    @property
+    def multiplier_bytes(self) -> int:
+        return 1 if self.nibble_multipliers else self.scale_multipliers + self.offset_multipliers
+
+    def row_bytes(self, inputs: int) -> int:
+        """Return what one output's weights take in memory. A row is padded to whole groups."""
+        padded, block = -(-inputs // GROUP) * GROUP, self.block_inputs(inputs)
+        blocks, sub_blocks = -(-padded // block), -(-padded // (self.sub_block or block))
+        return padded * self.bits // 8 + blocks * self.block_header_bytes + sub_blocks * self.multiplier_bytes
