@@ -1,4 +1,4 @@
-"""Who may call: the keys of both fronts."""
+"""This module checks the API keys and the admin keys of both fronts."""
 
 import hmac
 from collections.abc import Sequence
@@ -9,25 +9,26 @@ from llm_engine.spec.errors import RequestError, StartError
 
 
 class Access:
-    """Each check takes the value of the `authorization` header, and raises RequestError."""
+    """This class holds the keys. Each check takes the value of the `authorization` header, and raises RequestError."""
 
     def __init__(self, api_keys: Sequence[str], admin_keys: Sequence[str]) -> None:
         self._api = [_digest(key) for key in api_keys]
         self._admin = [_digest(key) for key in admin_keys]
 
     def check(self, authorization: str | None) -> None:
-        """An admin key is an API key too. A cluster without API keys is open."""
+        """Require an API key or an admin key. A cluster without API keys is open."""
         if self._api and not _matches(authorization, self._api + self._admin):
             raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
     def check_admin(self, authorization: str | None) -> None:
+        """Require an admin key, even if the cluster has no API keys."""
         if not _matches(authorization, self._admin):
             self.check(authorization)
             raise RequestError("permission_denied", "this call needs the admin key; set $CLUSTERCTL_ADMIN_KEY")
 
 
 def read_keys(path: Path) -> tuple[str, ...]:
-    """A key a line. Blank lines and lines that begin with # are skipped. No error quotes a key."""
+    """Read a file of one key a line, skipping blank lines and lines that begin with #. No error quotes a key."""
     try:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except OSError as error:
@@ -45,7 +46,7 @@ def read_keys(path: Path) -> tuple[str, ...]:
 
 
 def checked_key(key: str, source: str) -> str:
-    """Refuses a key that a client could not put in a header."""
+    """Return the key, or refuse it if a client could not put it in a header."""
     if not key or not all("!" <= char <= "~" for char in key):
         raise StartError(f"{source} is not a key: a key is printable ASCII without spaces")
     return key
@@ -57,6 +58,7 @@ def _digest(key: str) -> bytes:
 
 
 def _matches(authorization: str | None, digests: Sequence[bytes]) -> bool:
+    """Tell whether the header holds one of the keys. The time that this takes does not depend on which."""
     scheme, _, key = (authorization or "").strip().partition(" ")
     offered = _digest(key.strip())
     return sum(hmac.compare_digest(offered, digest) for digest in digests) > 0 and scheme.lower() == "bearer"

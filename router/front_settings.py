@@ -1,10 +1,12 @@
-"""What the fronts are told at start."""
+"""These are the settings of the HTTP and gRPC fronts."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class FrontSettings:
+    """The settings say where the fronts listen, who may call them, and how they render chats."""
+
     host: str = "127.0.0.1"
     http_port: int = 8000  # 0 picks a free port
     grpc_port: int = 50051

@@ -1,4 +1,4 @@
-"""Both fronts over one request path, started and stopped together."""
+"""This module starts and stops the HTTP and gRPC fronts together, over one request path."""
 
 from contextlib import AsyncExitStack
 
@@ -15,7 +15,7 @@ __all__ = ["FrontSettings", "Fronts"]
 
 
 class Fronts:
-    """Lives on the dispatcher's event loop. The constructor and `start` raise StartError."""
+    """The fronts live on the dispatcher's event loop. The constructor and `start` raise StartError."""
 
     def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher, admin: Admin) -> None:
         self.http_port = self.grpc_port = 0
@@ -26,6 +26,7 @@ class Fronts:
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
+        """Listen on both ports, or on neither if one fails."""
         async with AsyncExitStack() as started:
             started.callback(self._inference.close)
             self.http_port = await self._http.start()
@@ -36,10 +37,10 @@ class Fronts:
             self._started = started.pop_all()
 
     def fail_readiness(self) -> None:
-        """Tells load balancers to send no more. What still arrives is served."""
+        """Tell load balancers to send no more. What still arrives is served."""
         self._http.set_serving(False)
         self._grpc.set_serving(False)
 
     async def close(self) -> None:
-        """Ends the streams that are still open. To let them finish, wait for the dispatcher to be idle first."""
+        """End the streams that are still open. To let them finish, wait for the dispatcher to be idle first."""
         await self._started.aclose()

@@ -1,4 +1,4 @@
-"""Offline batches: the engine in the caller's own process, with no Ray and no store."""
+"""`LLM` runs offline batches on an engine in the caller's own process, with no Ray and no store."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
 from llm_engine.core import engine
 from llm_engine.core.loader import prepare_model
-from llm_engine.frontend.detokenizer import Prepared
+from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.grammar import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Request, SamplingParams
@@ -31,7 +31,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a model into this process. It gives the tokens that a cluster with the same settings gives.
+    """An `LLM` loads a model into this process. It gives the tokens that a cluster with the same settings gives.
 
     Args:
         model: A hub id or a folder.
@@ -69,7 +69,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the model and its KV pool."""
+        """Free the model and its KV pool."""
         with self._lock:
             if self._engine:
                 self._engine.close()
@@ -79,7 +79,7 @@ class LLM:
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True, **options: Any
     ) -> list[Reply]:
-        """Continues one prompt or many, with no chat template, and gives a reply for each, in order.
+        """Continue one prompt or many, with no chat template, and give a reply for each, in order.
 
         `params` is one for all the prompts, or one for each. `options` are those of `Client.generate`.
         An invalid prompt raises RequestError before any is run.
@@ -90,7 +90,7 @@ class LLM:
     def chat(
         self, messages: Messages | Sequence[Messages], params: Params = None, *, progress: bool = True, **options: Any
     ) -> list[Reply]:
-        """Answers one conversation or many, like `generate`. `options` are those of `Client.chat`."""
+        """Answer one conversation or many, like `generate`. `options` are those of `Client.chat`."""
         many = isinstance(messages, Sequence) and all(isinstance(item, list | tuple) for item in messages)
         return self._run(chat_request, messages if many and messages != "" else [messages], params, options, progress)
 
@@ -102,6 +102,7 @@ class LLM:
         options: Mapping[str, Any],
         progress: bool,
     ) -> list[Reply]:
+        """Validate every prompt, and then run them as one batch."""
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             message = f"there are {len(prompts)} prompts and {len(each)} SamplingParams; give one, or one for each"
@@ -121,6 +122,7 @@ class LLM:
         return [answer.reply() for answer in answers]
 
     def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool) -> None:
+        """Run the batch, and hand each token to its answer."""
         columns = (BarColumn(), MofNCompleteColumn(), "samples, {task.fields[tokens]:,} tokens", TimeElapsedColumn())
         with Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar:
             task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
@@ -133,9 +135,9 @@ class LLM:
 
 
 class _Answer:
-    """Gathers the samples of one prompt."""
+    """An answer gathers the samples of one prompt."""
 
-    def __init__(self, text: TextProcessor, prepared: Prepared) -> None:
+    def __init__(self, text: TextProcessor, prepared: ProcessedRequest) -> None:
         self.request = prepared.engine_request
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
@@ -143,7 +145,7 @@ class _Answer:
         self._first: engine.Produced | None = None
 
     def add(self, output: engine.Produced) -> bool:
-        """Whether its sample has now finished."""
+        """Take a token, and tell whether its sample has finished."""
         self._first = self._first or output
         delta = self._detokenizers[output.sample].decode(output.token, output.finish_reason)
         self._choices[output.sample].add(delta)

@@ -1,4 +1,4 @@
-"""From the arguments of a `generate` or `chat` call to a request, for the clients and `LLM` alike."""
+"""This module turns the arguments of a `generate` or `chat` call into a request, for the clients and `LLM` alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +8,10 @@ from llm_engine.frontend.request import Chat, Request, SamplingParams, Structure
 from llm_engine.spec.errors import RequestError
 
 Prompt = str | Sequence[int]
-"""Text, which is continued as it stands, or token ids."""
+"""A prompt is text, which is continued as it stands, or token ids."""
 
 Messages = Sequence[Mapping[str, Any]]
-"""A conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
+"""Messages are a conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
 
 REQUEST_OPTIONS = ("cache_salt", "priority", "add_special_tokens")
 CHAT_OPTIONS = (
@@ -25,12 +25,14 @@ CHAT_OPTIONS = (
 
 
 def prompt_request(prompt: Prompt, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
+    """Return the request of a `generate` call."""
     if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__") or _holds_texts(prompt):
         raise RequestError("invalid_request", "a prompt is one text or one list of token ids", "prompt")
     return _request(prompt, params, _given(options))
 
 
 def chat_request(messages: Messages, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
+    """Return the request of a `chat` call."""
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise RequestError("invalid_request", 'messages must be a list: [{"role": "user", "content": ...}]', "messages")
     options = _given(options)
@@ -44,6 +46,7 @@ def _holds_texts(prompt: Prompt) -> bool:
 
 
 def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict[str, Any]) -> Request:
+    """Return a request whose sampling parameters are `params`, overridden by the rest of `options`."""
     own = _take(options, REQUEST_OPTIONS)
     params = replace(params or SamplingParams(), **options)
     if isinstance(params.structured_outputs, Mapping):
@@ -54,9 +57,10 @@ def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A keyword that is None counts as left out, as a null does over HTTP."""
+    """Drop the keywords that are None. They count as left out, as a null does over HTTP."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def _take(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Remove the named options, and return them."""
     return {name: options.pop(name) for name in names if name in options}

@@ -1,4 +1,4 @@
-"""Between the Python API's records and the gRPC messages."""
+"""This module translates between the Python API's records and the gRPC messages."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,14 @@ from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 from clusterctl.sdk.replies import Delta, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
 from clusterctl.sdk.requests import Messages
 from llm_engine.frontend.limits import check_unicode
-from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, shaped
+from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, convert
 from llm_engine.frontend.request import Chat, Prompt, Request, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
 
 @contextmanager
 def _well_formed(param: str) -> Iterator[None]:
-    """Protobuf checks types and ranges as a message is built. What it refuses is a bad request like any other."""
+    """Turn what protobuf refuses as a message is built, a wrong type or range, into a bad request."""
     try:
         yield
     except UnicodeEncodeError:
@@ -30,6 +30,7 @@ def _well_formed(param: str) -> Iterator[None]:
 
 
 def generate_request(request: Request) -> pb.GenerateRequest:
+    """Encode a request. Each field of `SamplingParams` goes to the proto field of the same name."""
     sampling = vars(request.params) | {"structured_outputs": _structured_outputs(request.params.structured_outputs)}
     if isinstance(request.params.stop, str):
         sampling["stop"] = [request.params.stop]
@@ -59,7 +60,7 @@ def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
 
 
 def _build(kind: type[Any], **values: Any) -> Any:
-    """Sets one field at a time, so that an error can name its field."""
+    """Make a message one field at a time, so that an error can name its field."""
     message = kind()
     for name, value in values.items():
         with _well_formed(name):
@@ -68,6 +69,7 @@ def _build(kind: type[Any], **values: Any) -> Any:
 
 
 def _prompt(prompt: Prompt) -> dict[str, Any]:
+    """Return the field of a request's `oneof` that holds this kind of prompt."""
     if isinstance(prompt, str):
         check_unicode(prompt, "prompt")
         return {"text": prompt}
@@ -83,7 +85,7 @@ def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutput
             "json_schema": _json_text(wanted.json),
             "json_object": wanted.json_object or None,
             "regex": wanted.regex,
-            "choice": None if wanted.choice is None else {"options": shaped(wanted.choice, list[str], "choice")},
+            "choice": None if wanted.choice is None else {"options": convert(wanted.choice, list[str], "choice")},
             "grammar": wanted.grammar,
         }
         if sum(value is not None for value in kinds.values()) != 1:
@@ -92,10 +94,10 @@ def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutput
 
 
 def _chat(chat: Chat) -> pb.Chat:
-    choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice")
+    choice = convert(chat.tool_choice, ToolChoice | None, "tool_choice")
     return pb.Chat(
-        messages=[_message(message) for message in shaped(chat.messages, list[Message], "messages")],
-        tools=[_tool(tool) for tool in shaped(chat.tools, list[Tool], "tools")],
+        messages=[_message(message) for message in convert(chat.messages, list[Message], "messages")],
+        tools=[_tool(tool) for tool in convert(chat.tools, list[Tool], "tools")],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,
         parallel_tool_calls=chat.parallel_tool_calls,

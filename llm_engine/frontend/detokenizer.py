@@ -1,4 +1,4 @@
-"""Tokens in, deltas out: the text of one sample, cut at its stop string and split into reasoning, answer and calls."""
+"""The detokenizer turns a sample's tokens into text, cuts it at a stop string, and parses reasoning and tool calls."""
 
 import codecs
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A valid request: what the engine needs to run it, and what a reader needs to turn its tokens into text."""
+class ProcessedRequest:
+    """This is a valid request: what the engine needs to run it, and what a detokenizer needs to read its tokens."""
 
     request: Request
     engine_request: EngineRequest
@@ -29,7 +29,9 @@ class Prepared:
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prepared: Prepared, index: int) -> None:
+    """A detokenizer decodes one sample incrementally, and gives one delta for each token."""
+
+    def __init__(self, tokenizer: Tokenizer, prepared: ProcessedRequest, index: int) -> None:
         self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
         self._params, self._sampling = prepared.request.params, prepared.engine_request.sampling
         self._utf8 = Utf8Decoder("replace")
@@ -39,7 +41,11 @@ class Detokenizer:
         self._tokens_read = 0
 
     def decode(self, token: Token | None, finish_reason: FinishReason | None) -> CompletionOutput:
-        """If the delta has a finish reason and the token had none, a stop string matched: stop the sample."""
+        """Return the delta that a token adds.
+
+        If the delta has a finish reason and the token had none, a stop string matched, and the caller must stop the
+        sample.
+        """
         delta = CompletionOutput(self._index, [] if token is None else [token], finish_reason=finish_reason)
         spelled = b""
         if token is not None:

@@ -1,4 +1,4 @@
-"""Turns what a request asks for into a grammar in llguidance's format, and checks it before a worker sees it."""
+"""This module writes a schema, a regex, a choice or a Lark grammar in llguidance's format."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 
 
 def build_grammar(kind: GrammarKind, value: Any) -> str:
-    """`value` is a schema or its text, a regex, a list of strings or a Lark grammar. `json_object` ignores it."""
+    """Return a grammar. `value` is a schema or its text, a regex, a list of strings or a Lark grammar."""
     if kind == "json_object":
         kind, value = "json_schema", {"type": "object"}
     _check_text(kind, value)
@@ -45,7 +45,7 @@ def build_grammar(kind: GrammarKind, value: Any) -> str:
 
 
 def json_rule(schema: Any) -> str:
-    """The body of a Lark rule that matches JSON of `schema`, held to it as strictly as a `json_schema` grammar."""
+    """Return the body of a Lark rule that holds JSON to `schema` as strictly as a `json_schema` grammar does."""
     _check_text("json_schema", schema)
     return "%json " + _encode_json(_with_options(schema))
 
@@ -62,6 +62,7 @@ def _check_text(kind: GrammarKind, value: Any) -> None:
 
 
 def _with_options(schema: Any) -> dict[str, Any]:
+    """Return the schema as a dict, with our options for white space in place of its own."""
     if isinstance(schema, str):
         try:
             schema = msgspec.json.decode(schema)

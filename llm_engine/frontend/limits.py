@@ -1,4 +1,4 @@
-"""What one request may hold, on any front. docs/http.md lists these."""
+"""These limits bound what one request may hold, on any front. docs/http.md lists them."""
 
 from llm_engine.spec.errors import RequestError
 
@@ -22,12 +22,13 @@ MAX_PRIORITY = 2**31 - 1
 
 
 def check_count(count: int, limit: int, what: str, param: str) -> None:
+    """Refuse the parameter `param` if it has more than `limit` of `what`."""
     if count > limit:
         raise RequestError("invalid_request", f"{param} has {count:,} {what} but the limit is {limit:,}", param)
 
 
 def check_depth(value: object, param: str) -> None:
-    """Refuses free-form JSON that is nested deeply enough to trouble whatever walks it next."""
+    """Refuse free-form JSON that is nested deeply enough to trouble whatever walks it next."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
@@ -43,6 +44,7 @@ def too_deep(param: str | None) -> RequestError:
 
 
 def check_unicode(text: str, param: str) -> None:
+    """Refuse text that cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""OpenAI's chat messages and tools: their shapes, and the plain values that a chat template expects of them."""
+"""This module defines OpenAI's chat messages and tools, and turns them into the values that a chat template expects."""
 
 import json
 import re
@@ -15,23 +15,29 @@ ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=1
 
 
 class TextPart(Struct):
+    """This is one part of a message's content. Only text is supported."""
+
     type: Literal["text"]
     text: str
 
 
 class CalledFunction(Struct):
+    """This names the function of an earlier tool call, with its arguments as JSON text or as an object."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastToolCall(Struct):
+    """This is a tool call that the assistant made in an earlier turn."""
+
     function: CalledFunction
     id: str | None = None
     type: Literal["function"] | None = None
 
 
 class Message(Struct):
-    """Other fields are let through, since clients send back whole the messages that they were given."""
+    """This is one turn of a conversation. Unknown fields are ignored, since clients send back whole messages."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
@@ -43,6 +49,8 @@ class Message(Struct):
 
 
 class Function(Struct, forbid_unknown_fields=True):
+    """This describes a function that the model may call. With `strict`, a grammar enforces its parameters."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -50,15 +58,21 @@ class Function(Struct, forbid_unknown_fields=True):
 
 
 class Tool(Struct):
+    """This offers the model one function."""
+
     type: Literal["function"]
     function: Function
 
 
 class FunctionName(Struct):
+    """This names one of the request's functions."""
+
     name: str
 
 
 class NamedToolChoice(Struct):
+    """This tool choice makes the model call the named function."""
+
     type: Literal["function"]
     function: FunctionName
 
@@ -66,16 +80,16 @@ class NamedToolChoice(Struct):
 ToolChoice = Literal["none", "auto", "required"] | NamedToolChoice
 
 
-def shaped(value: object, shape: Any, param: str) -> Any:
-    """`value` as the records of `shape`, whether it came as those or as plain JSON."""
+def convert(value: object, shape: Any, param: str) -> Any:
+    """Return `value` as the records of `shape`, whether it came as those or as plain JSON. Raise RequestError."""
     try:
         return msgspec.convert(value, shape, from_attributes=True)
     except msgspec.ValidationError as error:
-        raise misshapen(error, param) from None
+        raise validation_error(error, param) from None
 
 
-def misshapen(error: msgspec.ValidationError, root: str = "") -> RequestError:
-    """Names the field at fault, which msgspec gives only within its message."""
+def validation_error(error: msgspec.ValidationError, root: str = "") -> RequestError:
+    """Return a refusal that names the field at fault, which msgspec gives only within its message."""
     problem, _, place = str(error).partition(" - at ")
     path = root + place.rpartition("`$")[2].rstrip("`")
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
@@ -87,6 +101,7 @@ def misshapen(error: msgspec.ValidationError, root: str = "") -> RequestError:
 
 
 def template_message(message: Message, param: str) -> dict[str, Any]:
+    """Return a message as the dict that chat templates read. `param` names it in an error."""
     content = message.content
     if isinstance(content, list):
         content = PART_SEPARATOR.join(part.text for part in content)
@@ -106,6 +121,7 @@ def template_message(message: Message, param: str) -> dict[str, Any]:
 
 
 def template_tool(tool: Tool) -> dict[str, Any]:
+    """Return a tool as the dict that chat templates read."""
     function = tool.function
     check_depth(function.parameters, "tools")
     fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
@@ -128,5 +144,5 @@ def _template_call(call: PastToolCall, param: str) -> dict[str, Any]:
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    """Templates test whether a key is there, and would print a None."""
+    """Drop the fields that are None, because templates test whether a key is there and would print a None."""
     return {name: value for name, value in fields.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Checks a user's sampling parameters and fills in their defaults, so that none can raise inside a step."""
+"""This module checks a user's sampling parameters and fills in their defaults, so that none can raise in a step."""
 
 import secrets
 from collections.abc import Sequence
@@ -63,6 +63,7 @@ def _value(parameter: Parameter, params: SamplingParams, config: EngineConfig) -
 
 
 def stop_strings(params: SamplingParams) -> tuple[str, ...]:
+    """Return the request's stop strings, checked."""
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
     limits.check_count(len(stops), limits.MAX_STOP_STRINGS, "strings", "stop")
     for stop in stops:
@@ -73,12 +74,14 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
 
 
 def token_ids(ids: Sequence[int], config: EngineConfig, param: str) -> list[int]:
+    """Return `ids` as plain integers, or refuse them if one is outside the vocabulary."""
     if all(type(token_id) is int and 0 <= token_id < config.vocab_size for token_id in ids):
         return list(ids)
     return [integer(token_id, param, 0, config.vocab_size - 1, f"each token id in {param}") for token_id in ids]
 
 
 def integer(value: Any, param: str, lowest: float, highest: float, subject: str | None = None) -> int:
+    """Return `value` as a plain integer, or refuse it if it is none or is out of range."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
         message = f"{subject or param} must be an integer from {lowest} to {highest}, not {value!r:.40}"
         raise RequestError("invalid_request", message, param)
@@ -86,6 +89,7 @@ def integer(value: Any, param: str, lowest: float, highest: float, subject: str 
 
 
 def real(value: Any, param: str, lowest: float, highest: float) -> float:
+    """Return `value` as a plain float, or refuse it if it is no number or is out of range."""
     if isinstance(value, bool) or not isinstance(value, Real) or value < lowest or not value <= highest:
         message = f"{param} must be a number from {lowest} to {highest}, not {value!r:.40}"
         raise RequestError("invalid_request", message, param)
@@ -93,6 +97,7 @@ def real(value: Any, param: str, lowest: float, highest: float) -> float:
 
 
 def _max_tokens(asked: int | None, config: EngineConfig, prompt_tokens: int) -> int:
+    """Return the answer's length limit, or refuse a prompt and an answer that do not fit the model together."""
     limit = config.max_model_len
     room = limit - prompt_tokens
     if room < 0 or (room == 0 and asked != 0):
@@ -113,6 +118,7 @@ def _max_tokens(asked: int | None, config: EngineConfig, prompt_tokens: int) -> 
 
 
 def _stop_token_ids(params: SamplingParams, config: EngineConfig) -> tuple[int, ...]:
+    """Return the request's stop tokens, with the model's end tokens unless it ignores them."""
     limits.check_count(len(params.stop_token_ids), limits.MAX_STOP_TOKENS, "ids", "stop_token_ids")
     own = token_ids(params.stop_token_ids, config, "stop_token_ids")
     return tuple(sorted({*own, *(() if params.ignore_eos else config.eos_token_ids)}))

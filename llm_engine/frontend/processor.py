@@ -1,12 +1,12 @@
-"""A request in, token ids and sampling out. The router and the offline engine both validate here, and only here."""
+"""The text processor turns a user's request into an engine request. The router and `LLM` validate here alone."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from llm_engine.frontend import limits, params, reasoning
-from llm_engine.frontend.detokenizer import Detokenizer, Prepared
+from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.frontend.grammar import build_grammar
-from llm_engine.frontend.messages import Message, Tool, shaped, template_message, template_tool
+from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
 from llm_engine.frontend.request import Chat, Prompt, Request
 from llm_engine.frontend.structure import chosen_structure
 from llm_engine.frontend.template import ChatTemplate
@@ -19,13 +19,15 @@ from llm_engine.spec.request import EngineRequest
 
 
 class _Rendered(NamedTuple):
+    """This is a chat as the template wrote it, with the template and the tools that were used."""
+
     text: str
     template: ChatTemplate
     tools: list[Tool]
 
 
 class TextProcessor:
-    """Safe to share between threads. Whatever is wrong with a request raises RequestError."""
+    """The processor validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
 
     def __init__(self, config: EngineConfig, chat_template: str | None = None, tool_call_parser: str = "auto") -> None:
         if tool_call_parser not in ("auto", *TOOL_FORMATS):
@@ -43,8 +45,8 @@ class TextProcessor:
     def has_chat_template(self) -> bool:
         return "default" in self._templates
 
-    def prepare(self, request: Request) -> Prepared:
-        """Its grammar is within the size limits, but has not been compiled."""
+    def prepare(self, request: Request) -> ProcessedRequest:
+        """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
         n = params.sample_count(request.params, self._config)
         params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
@@ -73,14 +75,14 @@ class TextProcessor:
         if markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
         engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
-        return Prepared(request, engine_request, stops, hidden_ids, opened, tools)
+        return ProcessedRequest(request, engine_request, stops, hidden_ids, opened, tools)
 
-    def detokenizer(self, prepared: Prepared, index: int) -> Detokenizer:
-        """For one sample, whose deltas will carry `index`."""
+    def detokenizer(self, prepared: ProcessedRequest, index: int) -> Detokenizer:
+        """Return a detokenizer for one sample, whose deltas will carry `index`."""
         return Detokenizer(self.tokenizer, prepared, index)
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        """The ids that a request with this prompt would run, whether or not they fit the model."""
+        """Return the ids that a request with this prompt would run, whether or not they fit the model."""
         if isinstance(prompt, Chat):
             prompt, add_special_tokens = self._render(prompt).text, bool(add_special_tokens)
         token_ids = self._encode(prompt, add_special_tokens is not False, self._most_converted, "prompt")
@@ -94,6 +96,7 @@ class TextProcessor:
         return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
 
     def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+        """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
         limit = self._config.max_model_len
         token_ids = self._encode(prompt, add_special_tokens, limit, param)
         if token_ids is None:
@@ -108,7 +111,7 @@ class TextProcessor:
     def _encode(
         self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
     ) -> list[int] | None:
-        """None for a prompt that is seen to be over `limit` before the work is done."""
+        """Return a prompt's ids, or None if it is seen to be over `limit` before the work is done."""
         if not isinstance(prompt, str):
             return None if len(prompt) > limit else params.token_ids(prompt, self._config, param)
         limits.check_unicode(prompt, param)
@@ -121,6 +124,7 @@ class TextProcessor:
         return token_ids
 
     def _render(self, chat: Chat) -> _Rendered:
+        """Validate a chat, and apply the chat template that suits it."""
         if not self.has_chat_template:
             message = (
                 f"{self._config.model} has no chat template; send a plain prompt, or give one with --chat-template"
@@ -128,8 +132,8 @@ class TextProcessor:
             raise RequestError("invalid_request", message, "messages")
         limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
         limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
-        messages = shaped(chat.messages, list[Message], "messages")
-        tools = shaped(chat.tools, list[Tool], "tools")
+        messages = convert(chat.messages, list[Message], "messages")
+        tools = convert(chat.tools, list[Tool], "tools")
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)

@@ -1,4 +1,4 @@
-"""Takes a thinking model's reasoning apart from its answer."""
+"""The reasoning parser separates a thinking model's reasoning from its answer, as the text streams."""
 
 from llm_engine.frontend.stops import StringScanner
 
@@ -6,7 +6,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 class ReasoningParser:
-    """Reasoning comes first or not at all. The white space after each of its markers is dropped."""
+    """This parser expects reasoning first or not at all. It drops the white space after each marker."""
 
     def __init__(self, opened: bool) -> None:
         self._start: str | None = None if opened else ""  # the text so far, while it may yet be the opening marker
@@ -14,7 +14,7 @@ class ReasoningParser:
         self._close = StringScanner([CLOSE])
 
     def parse(self, text: str, last: bool) -> tuple[str, str]:
-        """The reasoning and the answer that `text` adds."""
+        """Return the reasoning and the answer that `text` adds. `last` marks the end of the sample."""
         if self._start is not None:
             text, self._start = self._start + text, None
             start = text.lstrip()

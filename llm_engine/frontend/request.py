@@ -1,4 +1,4 @@
-"""A request as a user states it, whichever front it came through."""
+"""These records hold a request as a user states it. Every front translates its own format into them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Range:
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputs:
-    """What the output must match. Set exactly one field."""
+    """This says what the output must match. Set exactly one field."""
 
     json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
     json_object: bool = False
@@ -83,7 +83,10 @@ PARAMETERS = {
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages, tools and the tool choice have OpenAI's shapes: plain JSON, or the records of `messages.py`."""
+    """A chat is a conversation that the model's chat template turns into a prompt.
+
+    Messages, tools and the tool choice have OpenAI's shapes: plain JSON, or the records of `messages.py`.
+    """
 
     messages: Sequence[Any]
     tools: Sequence[Any] = ()
@@ -100,6 +103,8 @@ Prompt = str | Sequence[int] | Chat
 
 @dataclass(frozen=True)
 class Request:
+    """A request asks for `params.n` answers to one prompt. It has not been validated."""
+
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)
     add_special_tokens: bool | None = None  # None: for text, but not for a chat, whose template writes its own

@@ -1,17 +1,22 @@
-"""Finds strings in a text that arrives in pieces."""
+"""The scanner finds stop strings and markers in a text that arrives in pieces."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class Scan(NamedTuple):
+    """A scan divides the text so far around its first match, if it has one."""
+
     before: str  # text that is now known to be no part of a match
     match: str | None = None
     after: str = ""
 
 
 class StringScanner:
-    """Keeps back what may yet become a match. The first string to be completed wins, however the text is cut."""
+    """A scanner keeps back what may yet become a match.
+
+    The first string to be completed wins, however the text is cut.
+    """
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings
@@ -19,6 +24,7 @@ class StringScanner:
         self._held = ""
 
     def scan(self, piece: str) -> Scan:
+        """Take the next piece of the text."""
         if not self._held and self._openings.isdisjoint(piece):
             return Scan(piece)
         text, self._held = self._held + piece, ""
@@ -33,5 +39,6 @@ class StringScanner:
         return Scan(text)
 
     def flush(self) -> str:
+        """Return what was kept back, because the text has ended."""
         held, self._held = self._held, ""
         return held

@@ -1,4 +1,4 @@
-"""Which kind of structured output a request asks for."""
+"""This module finds which kind of structured output a request asks for."""
 
 import json
 from typing import Any, NamedTuple
@@ -12,11 +12,14 @@ PARAM = "structured_outputs"
 
 
 class Structure(NamedTuple):
+    """A structure is one kind of structured output, with its schema, regex, choices or grammar."""
+
     kind: GrammarKind
     value: Any
 
 
 def chosen_structure(wanted: StructuredOutputs | None) -> Structure | None:
+    """Return the one structure that `wanted` sets, or refuse it if it sets none or several."""
     if wanted is None:
         return None
     structures = (

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as Transformers renders them."""
+"""This module renders chat templates exactly as Transformers does, without importing it."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ END_MARK = "END_OF_THE_FINAL_MESSAGE"
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+    """The tag `{% generation %}` marks the assistant's text for training, and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -35,7 +35,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Write JSON as it stands. Jinja's own filter would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
@@ -47,7 +47,7 @@ _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=lambd
 
 
 def read_chat_template(path: Path) -> str:
-    """The text of a user's template file, checked."""
+    """Return the text of a user's template file, or raise StartError if it is no chat template."""
     try:
         source = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -60,6 +60,8 @@ def read_chat_template(path: Path) -> str:
 
 
 class ChatTemplate:
+    """This is one compiled Jinja chat template, which runs in a sandbox."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self._special_tokens = source, special_tokens
         try:
@@ -73,10 +75,11 @@ class ChatTemplate:
             ) from None
 
     def reads(self, variable: str) -> bool:
+        """Tell whether the template mentions a variable, such as `tools`."""
         return variable in self._variables
 
     def render(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
-        """`messages` and `tools` are those of `chat`, as templates expect them."""
+        """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
         check_depth(chat.template_kwargs, "chat_template_kwargs")
         for name in OWN_VARIABLES:
             if name in chat.template_kwargs:

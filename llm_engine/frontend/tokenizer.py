@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer. Transformers decides what it is, once; after that it loads without torch."""
+"""This module loads a checkpoint's tokenizer. Transformers resolves it once, and after that it loads from a cache."""
 
 import re
 from collections.abc import Sequence
@@ -26,13 +26,15 @@ _BYTE_OF_CHAR = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE el
 
 
 class ResolvedTokenizer(msgspec.Struct, frozen=True):
+    """This is all that the cache keeps of a tokenizer."""
+
     json: str  # in the format of the `tokenizers` library
     special_tokens: dict[str, str]  # by the names that templates use, such as bos_token
     chat_templates: dict[str, str]  # "default", and for some checkpoints "tool_use"
 
 
 def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
-    """Imports Transformers only if the cache folder has not seen these tokenizer files."""
+    """Return the resolved tokenizer. Transformers is imported only if the cache has not seen these files."""
     folder = Path(config.folder)
     digest = xxhash.xxh3_128(version("transformers").encode())
     for source in sorted(path for pattern in SOURCE_FILES for path in folder.glob(pattern)):
@@ -68,7 +70,7 @@ def _resolve(config: EngineConfig) -> ResolvedTokenizer:
 
 
 class Tokenizer:
-    """Safe to share between threads. Ids that the model has but the tokenizer lacks have no text."""
+    """The tokenizer is thread-safe. It gives no text for ids that the model has and it lacks."""
 
     def __init__(self, json: str) -> None:
         self._backend = tokenizers.Tokenizer.from_str(json)
@@ -83,7 +85,10 @@ class Tokenizer:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
-        """Counts a slice at a time and gives up early, since encoding takes hundreds of bytes for each token."""
+        """Tell whether a long text has more than `limit` tokens.
+
+        It counts a slice at a time and gives up early, since encoding takes hundreds of bytes for each token.
+        """
         if len(text) <= SLICE_CHARS:
             return False
         starts = range(0, len(text), SLICE_CHARS)
@@ -97,14 +102,14 @@ class Tokenizer:
         return self._backend.token_to_id(token)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text that has already begun. It may be a part of a character."""
+        """Return what the token adds to a text that has already begun. That may be a part of a character."""
         found = self._bytes.get(token_id)
         if found is None:
             found = self._bytes[token_id] = self._spell(token_id)
         return found
 
     def token_text(self, token_id: int) -> str:
-        """A name for the token in a list of logprobs. Parts of characters are written as OpenAI writes them."""
+        """Return the token's name for a list of logprobs. A part of a character is written as OpenAI writes it."""
         spelled = self.token_bytes(token_id)
         try:
             return spelled.decode()

@@ -1,4 +1,4 @@
-"""Takes tool calls out of an answer as it is written."""
+"""The tool call parser takes tool calls out of an answer as it streams."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ BETWEEN_CALLS = " \t\r\n[],;"
 
 
 class _CallObject:
-    """Follows one JSON object a character at a time, far enough to tell its name from its arguments."""
+    """This follows one JSON object a character at a time, far enough to tell its name from its arguments."""
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -55,7 +55,7 @@ class _CallObject:
 
 
 class ToolCallParser:
-    """What only looked like a call, or names no tool of the request, is given back as text."""
+    """This parser reads one sample. It gives back as text whatever only looked like a call, or names no known tool."""
 
     def __init__(self, plan: ToolPlan) -> None:
         self.calls = 0
@@ -69,7 +69,7 @@ class ToolCallParser:
         self._deltas: list[ToolCall] = []
 
     def parse(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
-        """The plain text and the parts of calls that `text` adds."""
+        """Return the plain text and the pieces of calls that `text` adds. `last` marks the end of the sample."""
         for char in text:
             if self._object:
                 self._read_object(self._object, char)
@@ -125,6 +125,7 @@ class ToolCallParser:
             call.arguments = ""
 
     def _release(self) -> None:
+        """Give back what was held as plain text, because it proved to be no call."""
         self._text += self._held
         self._held, self._object, self._expecting, self._announced = "", None, False, False
 

@@ -1,4 +1,4 @@
-"""How each model family writes a tool call."""
+"""This table says how each model family writes a tool call."""
 
 from dataclasses import dataclass
 
@@ -28,4 +28,5 @@ FORCED_FORMAT = ToolFormat("", None, bare=True)  # a grammar needs no markers, a
 
 
 def detect_tool_format(template: str) -> ToolFormat | None:
+    """Return the format that a chat template teaches, or None if it is none of ours."""
     return next((form for form in TOOL_FORMATS.values() if form.template_sign in template), None)

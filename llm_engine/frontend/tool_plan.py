@@ -1,4 +1,4 @@
-"""What a request's tools and tool choice mean for its answer: where calls are looked for, and what enforces them."""
+"""This module decides, from a request's tools and tool choice, how calls are parsed and what grammar enforces them."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llm_engine.frontend import reasoning
 from llm_engine.frontend.grammar import build_grammar, json_rule
-from llm_engine.frontend.messages import Function, NamedToolChoice, Tool, ToolChoice, shaped
+from llm_engine.frontend.messages import Function, NamedToolChoice, Tool, ToolChoice, convert
 from llm_engine.frontend.request import Chat
 from llm_engine.frontend.structure import Structure
 from llm_engine.frontend.tokenizer import Tokenizer
@@ -20,6 +20,8 @@ ANY_TEXT = "(?s:.*)"
 
 @dataclass(frozen=True)
 class ToolPlan:
+    """A plan tells the tool call parser what to look for, and holds the grammar if there is one."""
+
     format: ToolFormat
     names: frozenset[str]
     several: bool  # whether calls after the first are reported
@@ -29,8 +31,8 @@ class ToolPlan:
 def plan_tools(
     chat: Chat, tools: Sequence[Tool], form: ToolFormat | None, structure: Structure | None, tokenizer: Tokenizer
 ) -> ToolPlan | None:
-    """None if the answer can hold no call. `form` is the model's own format, if it is known."""
-    choice = shaped(chat.tool_choice, ToolChoice | None, "tool_choice") or "auto"
+    """Return the plan, or None if the answer can hold no call. `form` is the model's own format, if it is known."""
+    choice = convert(chat.tool_choice, ToolChoice | None, "tool_choice") or "auto"
     functions = [tool.function for tool in tools]
     names = frozenset(function.name for function in functions)
     if len(names) < len(functions):
@@ -66,7 +68,7 @@ def _bad_choice(message: str) -> RequestError:
 
 
 def _call_rules(functions: Sequence[Function], form: ToolFormat) -> list[str]:
-    """Defines `call`. Each schema stays a document of its own, so that its `$ref`s keep their meaning."""
+    """Return Lark rules for `call`. Each schema stays a document of its own, so its `$ref`s keep their meaning."""
     rules = ["call: " + " | ".join(f"call_{place}" for place in range(len(functions)))]
     for place, function in enumerate(functions):
         head = f'{{"name": "{function.name}", "{form.arguments_key}": '
@@ -76,7 +78,7 @@ def _call_rules(functions: Sequence[Function], form: ToolFormat) -> list[str]:
 
 
 def _free_answer_rules(form: ToolFormat, tokenizer: Tokenizer, several: bool) -> list[str]:
-    """Any text, and then, if the model begins a call in its own way, only valid calls."""
+    """Return Lark rules that allow any text and then, once the model begins a call, only valid calls."""
 
     def as_token(marker: str) -> list[str]:
         token_id = tokenizer.token_id(marker)

@@ -1,4 +1,4 @@
-"""How tokens are drawn and when a sequence ends, with every default already filled in."""
+"""These records say how the engine samples tokens and when a sequence ends, and hold the tokens that it gives."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,7 +7,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Token(NamedTuple):
-    """A token. Its log-probabilities are the model's own, before temperature, penalties or a grammar."""
+    """This is one token. Its logprobs are the model's own, before temperature, penalties or a grammar."""
 
     id: int
     logprob: float | None = None  # None unless asked for
@@ -15,6 +15,8 @@ class Token(NamedTuple):
 
 
 class Output(NamedTuple):
+    """An output is one step of one sample, as the engine reports it."""
+
     sample: int
     token: Token | None  # None only when max_tokens is 0
     finish_reason: FinishReason | None  # set on a sample's last output
@@ -22,6 +24,11 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
+    """These are a request's sampling parameters as the engine takes them: valid, and with every default filled in.
+
+    The frontend fills each field from the field of the same name in `SamplingParams`.
+    """
+
     max_tokens: int
     seed: int = 0  # from 0 to 2**64 - 1
     temperature: float = 0.0  # 0 is greedy
@@ -39,13 +46,13 @@ class Sampling:
     grammar: str | None = None  # in llguidance's format
 
     def finish_reason(self, token_id: int, generated: int) -> FinishReason | None:
-        """Whether the sequence ends with `token_id`, the last of `generated` output tokens."""
+        """Return why the sequence ends with `token_id`, the last of `generated` output tokens, or None."""
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if generated >= self.max_tokens else None
 
     def first_outputs(self, tokens: list[Token], n: int) -> list[Output]:
-        """What a prefill's tokens mean for each of `n` samples."""
+        """Return the first output of each of `n` samples, given the tokens that a prefill drew."""
         if not self.max_tokens:
             return [Output(sample, None, "length") for sample in range(n)]
         return [Output(sample, token, self.finish_reason(token.id, 1)) for sample, token in enumerate(tokens)]

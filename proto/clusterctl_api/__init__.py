@@ -1,1 +1,1 @@
-"""The gRPC interface of clusterctl: its `.proto` files and the stubs generated from them."""
+"""This package holds the gRPC interface of clusterctl, and its generated stubs."""

@@ -1,1 +1,1 @@
-"""The gRPC front: the services of `clusterctl.v1`, health and reflection."""
+"""The gRPC front serves `clusterctl.v1`, health checks and reflection."""

@@ -1,4 +1,4 @@
-"""The `Admin` service."""
+"""The `Admin` service reports the cluster's status, resizes its pools, and controls its prefix cache."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class AdminService(AdminServicer):
-    """A change that is shielded runs to its end even if the caller hangs up, since half of it would do harm."""
+    """This class implements `Admin`. A change runs to its end even if the caller hangs up, since half would do harm."""
 
     def __init__(self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access) -> None:
         self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
@@ -74,6 +74,7 @@ class AdminService(AdminServicer):
     async def _on_prefix(
         self, action: Callable[[list[int], str], Awaitable[int]], request: pb.CachePrefixRequest
     ) -> pb.CachePrefixResponse:
+        """Apply a cache action to a prefix's tokens, unless they are fewer than one chunk."""
         salt = request.cache_salt
         token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
         covered = await action(token_ids, salt) if len(token_ids) >= CHUNK_TOKENS else 0
@@ -81,6 +82,7 @@ class AdminService(AdminServicer):
 
 
 async def _change(change: Awaitable[T], field: str | None = None) -> T:
+    """Await a change, shielded from cancellation. Its ValueError becomes a refusal of `field`."""
     try:
         return await asyncio.shield(change)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""What every call goes through: the check of its key, and the status that it ends with if it fails."""
+"""Every gRPC call goes through this module, which checks its key and gives it a status if it fails."""
 
 import asyncio
 import inspect
@@ -43,11 +43,13 @@ MAX_MESSAGE_BYTES = 1500
 
 
 def metadata(context: grpc.aio.ServicerContext, name: str) -> str | None:
+    """Return the value of one entry of the call's metadata, or None."""
     return next((value for key, value in context.invocation_metadata() or () if key == name), None)
 
 
 @asynccontextmanager
 async def guarded(context: grpc.aio.ServicerContext, check_key: Callable[[str | None], None]) -> AsyncIterator[None]:
+    """Check the call's key, and turn whatever the block raises into a status with our trailers."""
     try:
         check_key(metadata(context, "authorization"))
         yield

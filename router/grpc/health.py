@@ -1,4 +1,4 @@
-"""Standard gRPC health checking, answered from the dispatcher's state at the time of asking."""
+"""This module answers standard gRPC health checks from the dispatcher's state at the time of asking."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,13 +17,15 @@ WATCH_INTERVAL_S = 0.2
 
 
 class HealthService(health_pb2_grpc.HealthServicer):
+    """This class implements `grpc.health.v1.Health`."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.serving = False
         self._dispatcher = dispatcher
         self._closed = False
 
     def close(self) -> None:
-        """Ends the watches, which would hold up the server's stop."""
+        """End the watches, which would hold up the server's stop."""
         self._closed = True
 
     async def Check(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> HealthCheckResponse:

@@ -1,4 +1,4 @@
-"""The `Inference` service."""
+"""The `Inference` service generates, tokenizes and detokenizes over gRPC."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from router.requests.reply import Reply
 
 
 class InferenceService(InferenceServicer):
-    """Whatever takes time in proportion to a prompt runs on a thread, so that it delays no other stream."""
+    """This class implements `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
 
     def __init__(self, inference: Inference, access: Access) -> None:
         self._inference, self._access = inference, access
@@ -58,6 +58,7 @@ class InferenceService(InferenceServicer):
             )
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
+        """Write a message for each delta. The first has the prompt's logprobs, and the last has the usage."""
         prompt = reply.prompts[0]
         owes_prompt_logprobs, unfinished = prompt.engine_request.sampling.prompt_logprobs is not None, reply.n
         async for delta in reply:

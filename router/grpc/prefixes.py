@@ -1,4 +1,4 @@
-"""Which tokens to warm or pin for the start of prompts that are yet to come."""
+"""This module finds which tokens to warm or pin for the start of prompts that are yet to come."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -11,16 +11,17 @@ ENDINGS = ("\n\na", " b", "c")
 
 
 def stable_prefix(text: TextProcessor, start: Prompt, cache_salt: str) -> list[int]:
-    """The tokens that every prompt which begins with `start` begins with, whether or not its trailing space is kept."""
+    """Return the tokens that all prompts which begin with `start` share, with or without its trailing space."""
     scoring = SamplingParams(max_tokens=0)
     prompts = [
         text.prepare(Request(whole, scoring, cache_salt=cache_salt)).engine_request.prompt_token_ids
-        for whole in _ways_on(start)
+        for whole in _continuations(start)
     ]
     return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))]
 
 
-def _ways_on(start: Prompt) -> list[Prompt]:
+def _continuations(start: Prompt) -> list[Prompt]:
+    """Return prompts that go on from `start` in different ways."""
     if isinstance(start, str):
         return [start.rstrip() + ending for ending in ENDINGS]
     if not isinstance(start, Chat) or not start.messages:

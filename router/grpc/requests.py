@@ -1,4 +1,4 @@
-"""gRPC messages in, the request path's records out. Checking their values is left to that path."""
+"""This module translates gRPC messages into the request path's records. That path checks their values."""
 
 import json
 from typing import Any
@@ -12,6 +12,7 @@ from llm_engine.spec.errors import RequestError
 
 
 def read_request(request: pb.GenerateRequest) -> Request:
+    """Translate a request, or refuse it if it has fields that this version does not know."""
     size = request.ByteSize()
     request.DiscardUnknownFields()
     if request.ByteSize() != size:
@@ -26,6 +27,7 @@ def read_request(request: pb.GenerateRequest) -> Request:
 
 
 def read_prompt(request: Any, oneof: str) -> Prompt:
+    """Return the text, the token ids or the chat that the request's `oneof` holds."""
     match request.WhichOneof(oneof):
         case "text":
             return request.text
@@ -38,6 +40,7 @@ def read_prompt(request: Any, oneof: str) -> Prompt:
 
 
 def _given(message: Message) -> dict[str, Any]:
+    """Return the fields that the client set, by name."""
     return {field.name: value for field, value in message.ListFields()}
 
 
@@ -67,7 +70,7 @@ def _chat(chat: pb.Chat) -> Chat:
 
 
 def _check_parts(chat: pb.Chat) -> None:
-    """Counts what would become Python objects, because making millions of them holds up every thread."""
+    """Refuse a chat with too many parts, because making millions of Python objects holds up every thread."""
     parts = sum(len(message.tool_calls) for message in chat.messages)
     if parts <= limits.MAX_JSON_PARTS:
         texts = [chat.template_kwargs_json, *(tool.parameters_json for tool in chat.tools)]

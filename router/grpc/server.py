@@ -1,4 +1,4 @@
-"""The gRPC server: what it serves, where, and within which limits."""
+"""The gRPC front runs a `grpc.aio` server on the router's event loop."""
 
 from pathlib import Path
 
@@ -30,6 +30,8 @@ OPTIONS = (
 
 
 class GrpcFront:
+    """The gRPC front owns the server and its services."""
+
     def __init__(
         self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access, settings: FrontSettings
     ) -> None:
@@ -40,7 +42,7 @@ class GrpcFront:
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:
-        """Returns the port. Raises StartError."""
+        """Listen, and return the port. Raise StartError if it cannot be had."""
         server = grpc.aio.server(interceptors=[MalformedMessages()], options=OPTIONS)
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
@@ -52,7 +54,7 @@ class GrpcFront:
         return port
 
     def set_serving(self, serving: bool) -> None:
-        """Changes what health checks say, and nothing else."""
+        """Change what health checks say, and nothing else."""
         self._health.serving = serving
 
     async def close(self) -> None:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front."""
+"""The HTTP front serves the OpenAI-compatible API. `operations` lists its routes."""

@@ -1,4 +1,4 @@
-"""What completions and chats have in common when a reply is written out, whole or as events."""
+"""This module holds what completions and chats share when a reply is written out, whole or as events."""
 
 import time
 from abc import ABC, abstractmethod
@@ -19,10 +19,13 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI writes this
 
 
 def finite(logprob: float | None) -> float:
+    """Return a logprob that JSON can hold."""
     return LOWEST_LOGPROB if logprob is None else max(LOWEST_LOGPROB, logprob)
 
 
 class AnswerWriter(ABC, Generic[G]):
+    """A writer turns one reply into the bodies of one OpenAI route. A subclass gives the route's own shapes."""
+
     id_prefix: str
 
     def __init__(self, body: G, reply: Reply, tokenizer: Tokenizer, model: str) -> None:
@@ -36,14 +39,16 @@ class AnswerWriter(ABC, Generic[G]):
 
     @abstractmethod
     def _event(self, delta: CompletionOutput | None, first: bool) -> responses.Answer:
-        """With no delta, an event without choices. `first` marks the first event of a choice."""
+        """Return a delta's event, or with no delta one without choices. `first` marks a choice's first event."""
 
     def whole(self, choices: Sequence[CompletionOutput]) -> responses.Answer:
+        """Return the body of an answer that is not streamed."""
         answer = self._whole(choices)
         answer.usage = self._usage()
         return answer
 
     def event(self, delta: CompletionOutput) -> responses.Answer:
+        """Return the server-sent event for one delta."""
         answer = self._event(delta, delta.index not in self._begun)
         self._begun.add(delta.index)
         if self._options.include_usage:
@@ -54,6 +59,7 @@ class AnswerWriter(ABC, Generic[G]):
         return index in self._begun
 
     def usage_event(self) -> responses.Answer | None:
+        """Return the stream's last event, if the client asked for usage."""
         if not self._options.include_usage:
             return None
         answer = self._event(None, False)
@@ -66,7 +72,7 @@ class AnswerWriter(ABC, Generic[G]):
         return responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached))
 
     def _complete(self, written: responses.Choice, part: CompletionOutput) -> None:
-        """Fills in the fields that every kind of choice has."""
+        """Fill in the fields that every kind of choice has."""
         if self._body.return_token_ids:
             written.token_ids = [token.id for token in part.tokens]
         if part.finish_reason:
@@ -77,7 +83,7 @@ class AnswerWriter(ABC, Generic[G]):
         return self._reply.prompt(index).engine_request.prompt_token_ids if self._body.return_token_ids else UNSET
 
     def _prompt_logprobs(self, index: int) -> responses.PromptLogprobs | UnsetType:
-        """In vLLM's shape."""
+        """Return the prompt's logprobs in vLLM's shape, if the client asked for them."""
         if self._body.prompt_logprobs is None:
             return UNSET
         return [None, *map(self._ranked, self._reply.prompt_logprobs(index))]

@@ -1,4 +1,4 @@
-"""The ASGI application: what happens to every request before its handler, and to whatever the handler raises."""
+"""The ASGI application routes each request, checks its key, parses its body, and reports its errors."""
 
 from functools import partial
 
@@ -21,6 +21,8 @@ def build_app(handlers: Handlers, inference: Inference, access: Access) -> ASGIA
 
 
 class _Endpoint:
+    """An endpoint is the ASGI application of one route."""
+
     def __init__(self, operation: Operation, handlers: Handlers, inference: Inference, access: Access) -> None:
         self._operation, self._inference, self._access = operation, inference, access
         self._handler = getattr(handlers, operation.handler)

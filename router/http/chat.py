@@ -1,4 +1,4 @@
-"""A reply as an OpenAI chat completion."""
+"""This module writes a reply as an OpenAI chat completion."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,8 @@ from router.http.responses import (
 
 
 class ChatWriter(AnswerWriter[ChatRequest]):
+    """This writer serves /v1/chat/completions."""
+
     id_prefix = "chatcmpl-"
 
     def _whole(self, choices: Sequence[CompletionOutput]) -> ChatCompletion:

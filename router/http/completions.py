@@ -1,4 +1,4 @@
-"""A reply as an OpenAI completion."""
+"""This module writes a reply as an OpenAI completion."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,6 +14,8 @@ CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionWriter(AnswerWriter[CompletionRequest]):
+    """This writer serves /v1/completions."""
+
     id_prefix = "cmpl-"
 
     def _whole(self, choices: Sequence[CompletionOutput]) -> Completion:
@@ -26,7 +28,7 @@ class CompletionWriter(AnswerWriter[CompletionRequest]):
 
     @cached_property
     def _offsets(self) -> dict[int, int]:
-        """For each choice: where in its text the next token begins."""
+        """This maps each choice to the place in its text where the next token begins."""
         return {}
 
     def _choice(self, index: int, part: CompletionOutput, first: bool) -> CompletionChoice:
@@ -48,6 +50,7 @@ class CompletionWriter(AnswerWriter[CompletionRequest]):
         return written
 
     def _echo(self, written: CompletionChoice) -> None:
+        """Put the prompt before the choice's text, and its logprobs before the others."""
         prompt = self._reply.prompt(written.index)
         given = prompt.request.prompt
         text = given if isinstance(given, str) else self._tokenizer.decode(prompt.engine_request.prompt_token_ids)
@@ -73,5 +76,5 @@ class CompletionWriter(AnswerWriter[CompletionRequest]):
         logprobs.text_offset.append(offset)
 
     def _chars(self, token_id: int) -> int:
-        """How many characters begin in the token."""
+        """Count the characters that begin in the token."""
         return len(self._tokenizer.token_bytes(token_id).translate(None, CONTINUATION_BYTES))

@@ -1,4 +1,4 @@
-"""Errors as OpenAI's clients expect them."""
+"""This module writes errors as OpenAI's clients expect them."""
 
 import logging
 
@@ -27,7 +27,7 @@ HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: 
 
 
 def describe(error: Exception) -> tuple[int, ErrorBody]:
-    """The status and body for any exception. One that is not a RequestError is a bug, and is logged."""
+    """Return the status and the body for any exception. One that is not a RequestError is a bug, and is logged."""
     if not isinstance(error, RequestError):
         log.error("a request failed in the HTTP front", exc_info=error)
         error = RequestError("internal_error", "the router failed on this request; see `clusterctl logs`")

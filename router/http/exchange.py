@@ -1,4 +1,4 @@
-"""One HTTP request and its response: the limits on reading, the hang-up, and the two ways to answer."""
+"""An exchange is one HTTP request and its response."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -19,6 +19,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Exchange:
+    """An exchange reads a body within the limits, notices a hang-up, and answers with JSON or server-sent events."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request = Request(scope, receive)
         self.label = self.request.headers.get("x-request-id", "")[:MAX_LABEL_CHARS] or None
@@ -41,7 +43,7 @@ class Exchange:
         return bytes(body)
 
     async def until_hang_up(self, answer: Callable[[], Awaitable[None]]) -> None:
-        """Cancels `answer`, wherever it waits, if the client goes away. The body must have been read."""
+        """Run `answer`, and cancel it wherever it waits if the client goes away. The body must have been read."""
         answering = asyncio.ensure_future(answer())
         # Once the body is read, the only message left is the one that says the exchange is over.
         listening = asyncio.ensure_future(self.request.receive())
@@ -62,7 +64,7 @@ class Exchange:
         await Response(body, 200, self.headers, content_type)(self.request.scope, self.request.receive, self._send)
 
     async def send_event(self, event: object) -> None:
-        """The status goes out with the first event, so a failure before it can still be a status of its own."""
+        """Send one event. The status goes out with the first, so a failure before it can have a status of its own."""
         if not self._streaming:
             self._streaming = True
             headers = [
@@ -75,6 +77,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": DONE})
 
     async def fail(self, error: Exception) -> None:
+        """Answer with the error's status or, if the stream has begun, with a last event."""
         status, body = describe(error)
         if self._streaming:
             await self.send_event(body)

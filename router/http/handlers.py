@@ -1,4 +1,4 @@
-"""What each route does."""
+"""The handlers do the work of each HTTP route."""
 
 import asyncio
 import time
@@ -18,6 +18,8 @@ from router.stats.metrics import CONTENT_TYPE, Metrics
 
 
 class Handlers:
+    """This class has one method for each route. It is called once the key has been checked and the body parsed."""
+
     def __init__(self, inference: Inference, dispatcher: Dispatcher) -> None:
         self.serving = True
         self._inference, self._dispatcher = inference, dispatcher
@@ -68,6 +70,7 @@ class Handlers:
     async def _generate(
         self, exchange: Exchange, body: ChatRequest | CompletionRequest, writer_type: Callable[..., AnswerWriter[Any]]
     ) -> None:
+        """Submit a body's requests, and write the reply whole or as a stream."""
         with logging_refusal(exchange.label):
             requests = body.requests()
         with await self._inference.start(requests, exchange.label) as reply:

@@ -1,4 +1,4 @@
-"""The OpenAPI document, made from the records that the routes really parse and send."""
+"""This module makes the OpenAPI document from the records that the routes really parse and send."""
 
 from functools import cache
 from importlib.metadata import version
@@ -29,7 +29,7 @@ def openapi_document() -> Json:
 
 
 def _allow_nulls(body: Json) -> None:
-    """`parse_body` drops nulls before the record sees them."""
+    """Let every optional field be null, because `parse_body` drops nulls before the record sees them."""
     null = {"type": "null"}
     for name, schema in body["properties"].items():
         if name not in body["required"] and null not in schema.get("anyOf", ()):
@@ -37,6 +37,8 @@ def _allow_nulls(body: Json) -> None:
 
 
 def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
+    """Return the OpenAPI operation object of one route."""
+
     def content(shape: Any) -> Json:
         return {"text/plain" if shape is str else "application/json": {"schema": schemas[shape]}}
 

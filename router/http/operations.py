@@ -1,4 +1,4 @@
-"""The table of routes, from which both the application and its OpenAPI document are made."""
+"""This is the table of routes, from which both the application and its OpenAPI document are made."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ from router.http import requests, responses
 
 @dataclass(frozen=True)
 class Operation:
+    """An operation describes one route. It takes POST if it has a body, and otherwise GET."""
+
     path: str
     handler: str  # a method of `Handlers`
     summary: str

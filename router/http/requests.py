@@ -1,14 +1,14 @@
-"""The bodies that clients send, and what each asks for in terms that no front owns."""
+"""This module defines the bodies that clients send, and translates them into the request path's `Request` records."""
 
 import codecs
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
 from llm_engine.frontend import limits
-from llm_engine.frontend.messages import Message, Tool, ToolChoice, misshapen
+from llm_engine.frontend.messages import Message, Tool, ToolChoice, validation_error
 from llm_engine.frontend.request import PARAMETERS, Chat, Parameter, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
@@ -16,11 +16,13 @@ B = TypeVar("B", bound="Body")
 
 
 class Body(Struct, forbid_unknown_fields=True, kw_only=True):
+    """Every body refuses unknown fields, and may name the model."""
+
     model: str | None = None
 
 
 def parse_body(body: bytes, shape: type[B]) -> B:
-    """A field that is null counts as left out, even one that is not supported."""
+    """Parse JSON into a body, or raise RequestError. A null counts as left out, even in an unsupported field."""
     if sum(map(body.count, (b"[", b"{", b'":'))) > limits.MAX_JSON_PARTS:
         message = f"the body has more than {limits.MAX_JSON_PARTS:,} brackets and keys; send less"
         raise RequestError("request_too_large", message)
@@ -29,7 +31,7 @@ def parse_body(body: bytes, shape: type[B]) -> B:
         present = {name: value for name, value in given.items() if memoryview(value) != b"null"}
         return msgspec.json.decode(msgspec.json.encode(present), type=shape)
     except msgspec.ValidationError as error:
-        raise misshapen(error) from None
+        raise validation_error(error) from None
     except RecursionError:
         raise limits.too_deep(None) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -38,11 +40,15 @@ def parse_body(body: bytes, shape: type[B]) -> B:
 
 
 class StreamOptions(Struct):
+    """These options add token usage to a stream."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class JsonSchema(Struct, forbid_unknown_fields=True):
+    """This holds the JSON schema that the answer must fit."""
+
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
@@ -50,11 +56,15 @@ class JsonSchema(Struct, forbid_unknown_fields=True):
 
 
 class ResponseFormat(Struct, forbid_unknown_fields=True):
+    """This asks for plain text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
 class Structure(Struct, forbid_unknown_fields=True):
+    """This asks for a structured output. Set exactly one field."""
+
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -74,22 +84,27 @@ def _json_type(parameter: Parameter) -> Any:
     return Annotated[parameter.type, Meta(**stated)]
 
 
-SamplingBody: Any = msgspec.defstruct(
-    "SamplingBody",
-    [
-        (name, _json_type(parameter) | None if parameter.default is None else _json_type(parameter), parameter.default)
-        for name, parameter in PARAMETERS.items()
-    ],
-    bases=(Body,),
-    kw_only=True,
-)
-"""This body has a field for each field of `SamplingParams`."""
+def _sampling_field(parameter: Parameter) -> tuple[str, Any, Any]:
+    json_type = _json_type(parameter)
+    return parameter.name, json_type | None if parameter.default is None else json_type, parameter.default
+
+
+# This body has a field for each field of `SamplingParams`.
+if TYPE_CHECKING:
+
+    class SamplingBody(Body):
+        def __getattr__(self, name: str) -> Any: ...
+else:
+    _fields = [_sampling_field(parameter) for parameter in PARAMETERS.values()]
+    SamplingBody = msgspec.defstruct("SamplingBody", _fields, bases=(Body,), kw_only=True)
 
 Alternatives: Any = _json_type(PARAMETERS["logprobs"])
 TokenCount: Any = _json_type(PARAMETERS["max_tokens"])
 
 
 class GenerateBody(SamplingBody, kw_only=True):
+    """Completions and chats share these fields, beside the sampling parameters."""
+
     add_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
     cache_salt: str = ""
@@ -103,13 +118,14 @@ class GenerateBody(SamplingBody, kw_only=True):
     use_beam_search: Literal[False] = False
 
     def _requests(self, prompts: list[Prompt], **own: Any) -> list[Request]:
-        """`own` holds the sampling fields that this route spells in its own way."""
+        """Return a request for each prompt. `own` holds the parameters that this route spells in its own way."""
         given = {name: getattr(self, name) for name in PARAMETERS}
         given.update(own, structured_outputs=self._structured_outputs())
         params = SamplingParams(**given)
         return [Request(prompt, params, self.add_special_tokens, self.cache_salt, self.priority) for prompt in prompts]
 
     def _structured_outputs(self) -> StructuredOutputs | None:
+        """Return what `response_format` or `structured_outputs` asks for."""
         form, structure = self.response_format, self.structured_outputs
         if form is None or form.type == "text":
             return StructuredOutputs(**msgspec.structs.asdict(structure)) if structure else None
@@ -126,6 +142,8 @@ class GenerateBody(SamplingBody, kw_only=True):
 
 
 class CompletionRequest(GenerateBody, kw_only=True):
+    """This asks the model to continue one or more prompts, each a text or a list of token ids."""
+
     prompt: str | list[int | str | list[int]]
     max_tokens: TokenCount = 16
     echo: bool = False
@@ -150,6 +168,8 @@ class CompletionRequest(GenerateBody, kw_only=True):
 
 
 class ChatRequest(GenerateBody, kw_only=True):
+    """This asks the model to answer a conversation."""
+
     messages: list[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice | None = None
@@ -189,6 +209,8 @@ class ChatRequest(GenerateBody, kw_only=True):
 
 
 class TokenizeRequest(Body, kw_only=True):
+    """This asks for the token ids of a prompt or of a conversation."""
+
     prompt: str | None = None
     messages: list[Message] | None = None
     tools: list[Tool] = []
@@ -199,6 +221,7 @@ class TokenizeRequest(Body, kw_only=True):
     return_token_strs: bool = False
 
     def subject(self) -> str | Chat:
+        """Return the text or the chat to tokenize."""
         if self.messages is None and self.prompt is not None:
             return self.prompt
         if self.messages is None or self.prompt is not None:
@@ -213,4 +236,6 @@ class TokenizeRequest(Body, kw_only=True):
 
 
 class DetokenizeRequest(Body, kw_only=True):
+    """This asks for the text of token ids."""
+
     tokens: list[int]

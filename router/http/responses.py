@@ -1,4 +1,4 @@
-"""The bodies that clients get. A field that is UNSET is left out."""
+"""This module defines the bodies that clients receive. A field that is UNSET is left out."""
 
 from typing import Literal
 
@@ -10,10 +10,14 @@ from router.requests.generation import Route
 
 
 class PromptTokensDetails(Struct):
+    """This counts the prompt tokens that came from the prefix cache."""
+
     cached_tokens: int
 
 
 class Usage(Struct):
+    """This counts the tokens of the request. Each prompt counts once, whatever n is."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -21,6 +25,8 @@ class Usage(Struct):
 
 
 class RankedLogprob(Struct):
+    """This scores one token at one position of the prompt."""
+
     logprob: float
     rank: int | None  # null for a token that is not among the likeliest asked for
     decoded_token: str
@@ -30,6 +36,8 @@ PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
 class Choice(Struct, kw_only=True):
+    """Every kind of choice has these fields."""
+
     index: int
     finish_reason: Finish | None = None
     stop_reason: str | int | UnsetType | None = UNSET
@@ -38,6 +46,8 @@ class Choice(Struct, kw_only=True):
 
 
 class Answer(Struct, kw_only=True):
+    """Every answer and every event has these fields."""
+
     id: str
     created: int
     model: str
@@ -45,6 +55,8 @@ class Answer(Struct, kw_only=True):
 
 
 class CompletionLogprobs(Struct):
+    """Each of these lists has one entry for each token of the choice."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -52,6 +64,8 @@ class CompletionLogprobs(Struct):
 
 
 class CompletionChoice(Choice, kw_only=True):
+    """This is one sample of one prompt or, in a stream, what one token adds to it."""
+
     text: str
     logprobs: CompletionLogprobs | None = None
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
@@ -59,32 +73,42 @@ class CompletionChoice(Choice, kw_only=True):
 
 
 class Completion(Answer, kw_only=True):
+    """This is a whole completion, or one event of its stream."""
+
     object: Literal["text_completion"] = "text_completion"
     choices: list[CompletionChoice]
 
 
 class TopLogprob(Struct):
+    """This scores one of the likeliest tokens at a position."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class TokenLogprob(TopLogprob):
+    """This scores a token of the answer, and lists its alternatives."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
+    """This holds the logprobs of a chat choice's tokens."""
+
     content: list[TokenLogprob]
     refusal: None = None
 
 
 class FunctionCall(Struct):
+    """This names the function that the model calls, with its arguments as JSON text."""
+
     name: str | UnsetType
     arguments: str
 
 
 class ToolCall(Struct):
-    """In a stream, only the first delta of a call has its id, type and name."""
+    """This is a tool call. In a stream, only its first delta has the id, the type and the name."""
 
     function: FunctionCall
     id: str | UnsetType = UNSET
@@ -93,6 +117,8 @@ class ToolCall(Struct):
 
 
 class AssistantMessage(Struct):
+    """This is the model's message or, in a stream, what one token adds to it."""
+
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     reasoning: str | UnsetType | None = UNSET
@@ -101,31 +127,43 @@ class AssistantMessage(Struct):
 
 
 class ChatChoice(Choice, kw_only=True):
+    """This is one whole answer to the conversation."""
+
     message: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
 class ChatChunkChoice(Choice, kw_only=True):
+    """This is what one token adds to one answer."""
+
     delta: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
 class ChatAnswer(Answer, kw_only=True):
+    """A chat describes its prompt once, beside the choices."""
+
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class ChatCompletion(ChatAnswer, kw_only=True):
+    """This is a whole chat completion."""
+
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[ChatChoice]
 
 
 class ChatCompletionChunk(ChatAnswer, kw_only=True):
+    """This is one event of a streamed chat completion."""
+
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
     choices: list[ChatChunkChoice]
 
 
 class Model(Struct):
+    """This describes the model under one of its served names."""
+
     id: str
     created: int
     max_model_len: int
@@ -134,11 +172,15 @@ class Model(Struct):
 
 
 class ModelList(Struct):
+    """This lists the served names of the model."""
+
     data: list[Model]
     object: Literal["list"] = "list"
 
 
 class Tokenized(Struct):
+    """This holds the token ids of a prompt."""
+
     count: int
     max_model_len: int
     tokens: list[int]
@@ -146,19 +188,27 @@ class Tokenized(Struct):
 
 
 class Detokenized(Struct):
+    """This holds the text of token ids."""
+
     prompt: str
 
 
 class Liveness(Struct):
+    """This says that the router runs."""
+
     status: Literal["live"] = "live"
 
 
 class Readiness(Struct):
+    """This says whether requests can be served, and lists what is degraded."""
+
     status: Literal["ready", "degraded", "not_ready"]
     degraded: list[str]
 
 
 class ErrorDetail(Struct):
+    """This describes an error. `code` is stable, and `param` names the field at fault."""
+
     message: str
     type: str
     param: str | None
@@ -166,4 +216,6 @@ class ErrorDetail(Struct):
 
 
 class ErrorBody(Struct):
+    """Every error has this body."""
+
     error: ErrorDetail

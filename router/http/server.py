@@ -1,4 +1,4 @@
-"""Uvicorn, as one task of the router's event loop."""
+"""The HTTP front runs Uvicorn as one task of the router's event loop."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ CLOSE_GRACE_S = 1
 
 
 class _Protocol(HttpToolsProtocol):
-    """httptools would gather a request's headers without end, and uvicorn would wait for them for ever."""
+    """This protocol limits the size of a request's headers and the wait for them, which Uvicorn does not."""
 
     _head_bytes: int | None = 0  # None while a body is being read
     _head_deadline: asyncio.TimerHandle | None = None
@@ -76,18 +76,23 @@ class _Protocol(HttpToolsProtocol):
             self.transport.close()
 
     def _expect_head(self, expected: bool) -> None:
+        """Start or cancel the deadline for a request's headers."""
         if self._head_deadline:
             self._head_deadline.cancel()
         self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort) if expected else None
 
 
 class _Server(uvicorn.Server):
+    """This is a Uvicorn server that installs no signal handlers."""
+
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
-        """The process's signals belong to whoever runs the fronts."""
+        """Leave the process's signals to whoever runs the fronts."""
         return contextlib.nullcontext()
 
 
 class HttpFront:
+    """The HTTP front owns the listening socket and the server on it."""
+
     def __init__(self, inference: Inference, dispatcher: Dispatcher, access: Access, settings: FrontSettings) -> None:
         self._settings = settings
         self._handlers = Handlers(inference, dispatcher)
@@ -110,15 +115,17 @@ class HttpFront:
         self._serving: asyncio.Task[None] | None = None
 
     async def start(self) -> int:
-        """Returns the port, on which connections are already taken."""
+        """Listen, and return the port. Raise StartError if it cannot be had."""
         listener = _listen(self._settings.host, self._settings.http_port)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return listener.getsockname()[1]
 
     def set_serving(self, serving: bool) -> None:
+        """Change what /ready says, and nothing else."""
         self._handlers.serving = serving
 
     async def close(self) -> None:
+        """Stop listening, and end the connections that are still open after a short grace."""
         self._server.should_exit = True
         if self._serving:
             await asyncio.wait([self._serving], timeout=CLOSE_GRACE_S)
@@ -129,6 +136,7 @@ class HttpFront:
 
 
 def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
+    """Return the server's TLS context, or None without TLS. Raise StartError if the files cannot be used."""
     if cert is None and key is None:
         return None
     if cert is None or key is None:

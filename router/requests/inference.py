@@ -1,4 +1,7 @@
-"""The one request path under both fronts: validate, tokenise, submit, and give the answer back as text."""
+"""This is the one request path under every front: it validates, tokenizes and submits a request, and returns a reply.
+
+A front only translates: its own format into `Request` records, and the deltas of the `Reply` back.
+"""
 
 import asyncio
 import json
@@ -12,7 +15,7 @@ from functools import partial
 from typing import TypeVar
 
 from llm_engine.frontend import limits, params
-from llm_engine.frontend.detokenizer import Prepared
+from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.grammar import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Prompt, Request
@@ -28,7 +31,7 @@ request_log = logging.getLogger("clusterctl.requests")
 
 @contextmanager
 def logging_refusal(label: str | None) -> Iterator[None]:
-    """Writes the log line of a request that ends before the dispatcher, which writes all others, has it."""
+    """Write the log line of a request that is refused before it reaches the dispatcher, which logs all others."""
     try:
         yield
     except RequestError as error:
@@ -42,7 +45,7 @@ def _new_id() -> str:
 
 
 class _BoundedExecutor:
-    """Threads for one kind of blocking work, behind a bounded queue, so that one kind cannot hold up another."""
+    """This is a thread pool with a bounded queue. Each kind of blocking work has one, so none holds up another."""
 
     def __init__(self, work: str, threads: int, max_waiting: int) -> None:
         self._work, self._room = work, max_waiting
@@ -62,7 +65,7 @@ class _BoundedExecutor:
 
 
 class Inference:
-    """Call it on the router's event loop. Every refusal is a RequestError."""
+    """The fronts call this class on the router's event loop. Every refusal is a RequestError."""
 
     def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher) -> None:
         self.config = config
@@ -75,19 +78,19 @@ class Inference:
         self._tokenize_executor = _BoundedExecutor("the tokenizer", threads=1, max_waiting=256)
 
     def check_model(self, name: str | None) -> None:
-        """A request need not name a model."""
+        """Refuse a model name that is not served. A request need not name a model."""
         if name and name not in self.model_names:
             message = f"the model {name!r:.200} is not served here; ask for {self.model_names[0]!r}"
             raise RequestError("model_not_found", message, "model")
 
     def check_room(self) -> None:
-        """Lets a front refuse a request without reading it."""
+        """Refuse if the queue is full, so that a front need not read a request in vain."""
         self._dispatcher.check_room()
 
     async def start(
         self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
     ) -> Reply:
-        """Admits all of `requests`, which share one n, or none. `label` is the client's own id, for the log."""
+        """Admit all of `requests`, which share one n, or none. `label` is the client's own id, for the log."""
         request_id = _new_id()
         label = label and label[: limits.MAX_LABEL_CHARS]
         with logging_refusal(label), ExitStack() as admitted:
@@ -112,7 +115,8 @@ class Inference:
             executor.close()
         self._grammars.close()
 
-    async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
+    async def _prepare(self, requests: Sequence[Request]) -> list[ProcessedRequest]:
+        """Validate and tokenize the requests off the event loop, and check their grammars."""
         if not requests:
             raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
         limits.check_count(len(requests), limits.MAX_PROMPTS, "prompts", "prompt")

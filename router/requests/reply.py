@@ -1,10 +1,10 @@
-"""The answer to one request, as text: the deltas of all its prompts and samples in the order that they come."""
+"""A reply streams the answer to one request as text: the deltas of all its choices, in the order that they come."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Self
 
-from llm_engine.frontend.detokenizer import Prepared
+from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.result import CompletionOutput, Usage
 from llm_engine.spec.sampling import Token
@@ -14,13 +14,17 @@ MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the d
 
 
 class Reply:
-    """Iterating raises RequestError if any prompt fails. Use it in a `with` block: leaving cancels what is unfinished.
+    """Iterate over a reply for its deltas. That raises RequestError if any prompt fails.
 
-    A choice's index is prompt * n + sample.
+    Use it in a `with` block, since leaving cancels what is unfinished. A choice's index is prompt * n + sample.
     """
 
     def __init__(
-        self, request_id: str, text: TextProcessor, prompts: Sequence[Prepared], generations: Sequence[Generation]
+        self,
+        request_id: str,
+        text: TextProcessor,
+        prompts: Sequence[ProcessedRequest],
+        generations: Sequence[Generation],
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
         self._generations = generations
@@ -50,7 +54,7 @@ class Reply:
         return delta
 
     async def choices(self) -> list[CompletionOutput]:
-        """Reads the whole reply."""
+        """Read the whole reply, and return each choice's output."""
         choices = [CompletionOutput(index) for index in range(len(self._detokenizers))]
         async for delta in self:
             choices[delta.index].add(delta)
@@ -62,15 +66,16 @@ class Reply:
         for generation in self._generations:
             generation.close()
 
-    def prompt(self, index: int) -> Prepared:
+    def prompt(self, index: int) -> ProcessedRequest:
+        """Return the request that the choice `index` answers."""
         return self.prompts[index // self.n]
 
     def route(self, index: int) -> Route:
-        """Final once the choice has finished."""
+        """Return where a choice ran. That is final once the choice has finished."""
         return self._generations[index // self.n].routes[index % self.n]
 
     def prompt_logprobs(self, index: int) -> list[Token]:
-        """Of every token but the first of that choice's prompt. Whole once the choice has had a delta."""
+        """Return the logprobs of a choice's prompt from its second token on, once the choice has had a delta."""
         return self._generations[index // self.n].prompt_logprobs
 
     @property
@@ -82,6 +87,7 @@ class Reply:
         )
 
     async def _read(self, prompt: int) -> CompletionOutput:
+        """Detokenize a prompt's next token, and stop its sample if a stop string has matched."""
         generation = self._generations[prompt]
         sample, token, finish_reason = await anext(generation)
         delta = self._detokenizers[prompt * self.n + sample].decode(token, finish_reason)
@@ -90,6 +96,7 @@ class Reply:
         return delta
 
     async def _merge(self, prompt: int) -> None:
+        """Forward one prompt's deltas, or its error, to the queue that all the prompts share."""
         try:
             while True:
                 await self._merged.put(await self._read(prompt))

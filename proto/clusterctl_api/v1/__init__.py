@@ -1,1 +1,1 @@
-"""Package `clusterctl.v1`. Run scripts/generate-stubs after changing a `.proto` file."""
+"""This is version 1 of the gRPC interface, the protobuf package `clusterctl.v1`."""

@@ -1,4 +1,4 @@
-"""The names of the trailing metadata that a failed call carries."""
+"""These are the names of the trailing metadata that a failed call carries."""
 
 ERROR_CODE = "clusterctl-error-code"
 ERROR_PARAM = "clusterctl-error-param"
