@@ -26,10 +26,13 @@ from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
 from cluster.workers.worker import Worker
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from router.stats.recent import Recent
+
+DISK_CHECK_EVERY_S = 5.0
 
 
 class Supervisor:
@@ -42,6 +45,8 @@ class Supervisor:
         self._ray = JoinedRay(settings.ray_address) if settings.ray_address else own_ray
         self._secret = secrets.token_hex(32)  # of the links between router and workers
         self._state = "serving"
+        self._background = BackgroundTasks()
+        self._disk_fault: str | None = None
         front = settings.front
         self.endpoints = {
             "grpc": reachable_address(front.host, front.grpc_port),
@@ -81,13 +86,26 @@ class Supervisor:
         await self._router.listen()
         return self._config
 
-    async def serve(self, stop: Awaitable[object]) -> None:
-        """Returns after an orderly stop. Parts that die meanwhile still come back, for the streams that are left."""
-        services: list[Service] = [self._router, *self._stores]
-        chores = [self._ray_lost(), mirror_metrics(self._router.metrics), self._pools.watch()]
+    async def serve(self, stop: Awaitable[object], full_disk: Callable[[], str | None]) -> None:
+        """Return after an orderly stop, or raise StartError if Ray is lost.
+
+        Parts that die during the stop still come back, for the streams that are left. `full_disk` returns a message
+        while the disk of the logs is full.
+        """
+        self._background.start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics))
+        self._background.start("watch the state disk", lambda: self._watch_disk(full_disk))
         if objectives := self._settings.objectives:
-            chores.append(Autoscaler(objectives, self._pools, self._recent, self._note).run())
-        await first_of(self._stop_after(stop), *chores, *(part.keep_running(self._note) for part in services))
+            self._background.start("autoscale", Autoscaler(objectives, self._pools, self._recent, self._note).run)
+        services: list[Service] = [self._router, *self._stores]
+        await first_of(self._stop_after(stop), self._ray_lost(), *(part.keep_running(self._note) for part in services))
+
+    async def _watch_disk(self, full_disk: Callable[[], str | None]) -> NoReturn:
+        while True:
+            fault = await asyncio.to_thread(full_disk)
+            if fault and not self._disk_fault:
+                self._note(f"Logs and pins cannot be written: {fault}")
+            self._disk_fault = fault
+            await asyncio.sleep(DISK_CHECK_EVERY_S)
 
     async def _ranks_of_a_host(self, ray_started: Awaitable[None]) -> int:
         """Every worker has the same pool, which is sized for this host's share of them."""
@@ -121,13 +139,16 @@ class Supervisor:
         for service in self._stores:
             self._tiers.append(service)
             if service.spec.owned and service.spec.kind == "vineyard":
-                self._tiers += [HostStore(service.spec, node, self._note, settings.start_timeout_s) for node in nodes]
+                self._tiers += [
+                    HostStore(service.spec, node, self._note, self._background, settings.start_timeout_s)
+                    for node in nodes
+                ]
         self._host_stores = {index: tier for index, tier in enumerate(self._tiers) if isinstance(tier, HostStore)}
 
     async def _start_workers(self, ray_started: Awaitable[None], setup: WorkerSetup) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        self._hosts = Hosts(setup, self._host_stores)
+        self._hosts = Hosts(setup, self._host_stores, self._background)
         self._pools = WorkerPools(self._settings, self._hosts, self._router, self._note)
         await self._pools.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
@@ -153,6 +174,8 @@ class Supervisor:
             "model": self._config.model,
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
+            "degraded": [self._disk_fault] if self._disk_fault else [],
+            "supervisor": {"task_failures": dict(self._background.failures)},
             "router": self._router.describe(),
             "workers": [worker.describe() for worker in sorted(self._pools.workers, key=_in_pool_order)],
             "stores": [

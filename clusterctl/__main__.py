@@ -18,25 +18,15 @@ from clusterctl.commands.down import down
 from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
 from clusterctl.commands.logs import logs
+from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
 from clusterctl.commands.up import up
 from clusterctl.errors import UsageError
 from llm_engine.spec.errors import RequestError, StartError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-VLLM_FLAGS = {
-    "--tensor-parallel-size": "--tp",
-    "--max-num-batched-tokens": "--token-budget",
-    "--num-gpu-blocks-override": "--num-blocks",
-    "--no-enable-prefix-caching": "--no-prefix-cache",
-    "--port": "--http-port",
-    "--api-key": "--api-key-file",
-    "--ssl-certfile": "--tls-cert",
-    "--ssl-keyfile": "--tls-key",
-}
+# Rich's tables would cut long flag names in a narrow terminal, so the help is plain text.
+app = typer.Typer(cls=Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _show_version(asked: bool) -> None:
@@ -54,16 +44,8 @@ def clusterctl(
     """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
 
 
-app.command()(up)
-app.command()(status)
-app.command()(generate)
-app.command()(chat)
-app.command()(bench)
-app.command()(logs)
-app.command()(doctor)
-app.command()(scale)
-app.command()(drain)
-app.command()(down)
+for command in (up, status, generate, chat, bench, logs, doctor, scale, drain, down):
+    app.command(cls=Command)(command)
 app.add_typer(cache, name="cache")
 
 
@@ -72,10 +54,8 @@ def main() -> None:
         sys.exit(app(prog_name="clusterctl", standalone_mode=False))
     except typer.Abort:
         sys.exit(1)
-    except typer.TyperException as error:  # Typer would draw a box, under a line of usage
-        if (flag := getattr(error, "option_name", None)) in VLLM_FLAGS:
-            typer.echo(f"error: there is no {flag} here; `up` has {VLLM_FLAGS[flag]} (see --help)", err=True)
-        elif sys.argv[1:2] == ["serve"]:
+    except typer.TyperException as error:  # Typer would print the usage too
+        if sys.argv[1:2] == ["serve"]:
             typer.echo("error: there is no `serve`; use `clusterctl up --model MODEL`", err=True)
         elif message := " ".join(error.format_message().split()):
             typer.echo(f"error: {message} (see --help)", err=True)

@@ -16,14 +16,14 @@ data:
     ray-address: 127.0.0.1:6379
     prefill-resource: worker=1
     decode-resource: worker=1
-    placement-timeout: 540  # for a new pod to be scheduled, and to pull the image
-    start-timeout: 1200
-    num-blocks: 2048  # or the pools would be sized from the memory of the head's pod
+    placement-timeout: 9m  # for a new pod to be scheduled, and to pull the image
+    start-timeout: 20m
+    num-blocks: 2048  # or the KV caches would be sized from the memory of the head's pod
     store: valkey://valkey:6379?size=4GiB
     host: 0.0.0.0
-    shutdown-delay: 10
-    ttft-slo: 2
-    tpot-slo: 0.1
+    shutdown-delay: 10s
+    ttft-slo: 2s
+    tpot-slo: 100ms
     max-workers: 4
 ---
 apiVersion: ray.io/v1

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from kv_store.spec import DEFAULT_NAMESPACE, DEFAULT_TIMEOUT_S, DEFAULT_TTL_S
+from llm_engine.spec.durations import parse_duration
 
 BARE_NAMES = ("auto", "vineyard", "valkey")
 _MAX_SIZE_BYTES = 1 << 50
@@ -77,9 +78,9 @@ def parse_store(text: str) -> StoreChoice:
 
 def _seconds(name: str, value: str | float, most: int) -> float:
     try:
-        seconds = float(value)
+        seconds = parse_duration(value)
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= most:
-        raise ValueError(f"{name} is a number of seconds, above 0 and at most {most:,}")
+        raise ValueError(f"{name} is a number of seconds or a time such as 5m, above 0 and at most {most:,} s")
     return seconds

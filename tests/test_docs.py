@@ -9,7 +9,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_readmes_examples_run(cluster, tmp_path):
     output = run_examples("README.md", tmp_path, replace={"http://127.0.0.1:8000": cluster.http_url}, env=cluster.env)
-    assert "decode-0" in output
+    assert "\nscripts/up --disaggregate always " in PAGES[0].read_text()  # as the fixture's cluster is started
+    assert re.search(r"Route: prefill-0 -> decode-0; the KV of [1-9]\d* tokens .* and 0 were recomputed", output)
     assert '"object":"chat.completion"' in output
 
 

@@ -20,6 +20,7 @@ from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
 from llm_engine.parallel.cores import BOARD_SLOTS
 from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class OtherHost(Host):
         setup_there = replace(setup, core_board=folder / "cores", log_folder=folder)
         super().__init__(node["NodeManagerAddress"], setup_there, 0, set(bound_stores(setup.stores)) - set(own_stores))
         self._node_id, self._copies = node["NodeID"], setup.log_folder
+        self._log_positions: dict[str, LogPosition] = {}
         self._store_bytes = sum(setup.stores[index].capacity_bytes for index in own_stores)
 
     async def prepare(self) -> None:
@@ -88,7 +90,7 @@ class OtherHost(Host):
 
     async def copy_logs(self) -> None:
         """Into the log folder of `up`, for as long as the host lives."""
-        positions: dict[str, LogPosition] = {}
+        positions = self._log_positions
         while await asyncio.to_thread(lambda: self._node_id in live_nodes()):
             with suppress(StartError):
                 while True:
@@ -120,16 +122,15 @@ class StoreHost(NamedTuple):
 
 
 class Hosts:
-    def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore]) -> None:
+    def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
         """`stores`: those of other hosts, by their index among the tiers."""
-        self.setup, self._stores = setup, stores
+        self.setup, self._stores, self._background = setup, stores, background
         self.drained: set[str] = set()  # the ids of drained nodes, which get no more workers
         self._own_node = ray.get_runtime_context().get_node_id()
         here = [spec for index, spec in enumerate(setup.stores) if index not in stores]
         in_memory = sum(spec.capacity_bytes for spec in here if spec.owned and spec.kind != "file")
         self.own = Host(ray.util.get_node_ip_address(), setup, free_memory_bytes() - in_memory, stores.keys())
         self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
-        self._copying: set[asyncio.Task[None]] = set()
         # If no store serves every host, all workers must share one: the home, which the first of them chooses.
         self._needs_one_host = len(bound_stores(setup.stores)) == len(setup.stores)
         self._store_host: StoreHost | None = None
@@ -189,6 +190,5 @@ class Hosts:
 
     async def _prepare(self, host: OtherHost) -> Host:
         await host.prepare()
-        self._copying.add(task := asyncio.create_task(host.copy_logs()))
-        task.add_done_callback(self._copying.discard)
+        self._background.start(f"copy the logs of {host.address}", host.copy_logs)
         return host

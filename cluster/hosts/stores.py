@@ -22,6 +22,7 @@ from cluster.stores.servers import Store, socket_in
 from cluster.stores.service import POLL_S
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
 
 
@@ -53,13 +54,18 @@ class HostStore(Service):
     """It runs from its host's first worker until the host is lost or drained. At other times it is unused."""
 
     def __init__(
-        self, like: StoreSpec, node: dict[str, Any], note: Callable[[str], None], start_timeout_s: float
+        self,
+        like: StoreSpec,
+        node: dict[str, Any],
+        note: Callable[[str], None],
+        background: BackgroundTasks,
+        start_timeout_s: float,
     ) -> None:
         self.address: str = node["NodeManagerAddress"]
         super().__init__(f"the vineyard store on {self.address}", start_timeout_s)
         self._socket = socket_in(session_folder(node) / f"store-{secrets.token_hex(4)}")
         self.spec = replace(like, url=f"vineyard://{quote(str(self._socket))}")
-        self._note = note
+        self._note, self._background = note, background
         self._drained: Collection[str] = ()
         self._opening = asyncio.Lock()
         self._restart_loop: asyncio.Task[None] | None = None
@@ -81,7 +87,7 @@ class HostStore(Service):
                 except BaseException:
                     await self._clean_up()
                     raise
-                self._restart_loop = asyncio.create_task(self._keep())
+                self._restart_loop = self._background.start(f"watch {self.name}", self._keep)
 
     async def call(self, method: str, arguments: list[Any], timeout_s: float) -> object:
         """For the router's `StoreProxy`. None if it is unused. Raises CallError."""
@@ -98,11 +104,9 @@ class HostStore(Service):
             raise CallError(f"its host {self.address} did not answer") from None
 
     async def _keep(self) -> None:
-        try:
-            await first_of(self.keep_running(self._note), self._host_gone())
-        finally:
-            self._restart_loop = None
+        await first_of(self.keep_running(self._note), self._host_gone())
         await self._clean_up()
+        self._restart_loop = None
 
     async def _host_gone(self) -> None:
         while await self._node_id():

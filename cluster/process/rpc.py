@@ -88,6 +88,8 @@ class RpcChannel:
                 self._receive(msgspec.json.decode(await reader.readuntil(b"\n"), type=Message))
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
+        except Exception:
+            logger.exception("closing the channel, whose last message cannot be read")
         finally:
             self.close()
             for reply in self._replies.values():
@@ -107,7 +109,8 @@ class RpcChannel:
 
     async def _answer(self, call_id: int | None, method: str, arguments: list[Any]) -> None:
         try:
-            reply = Message(call_id, value=await self._handlers[method](*arguments))
+            value = await self._handlers[method](*arguments)
+            reply = Message(call_id, value=msgspec.Raw(msgspec.json.encode(value)))  # here, where a failure is answered
         except (CallError, StartError) as error:
             reply = Message(call_id, error=str(error))
         except Exception as error:

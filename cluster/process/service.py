@@ -43,26 +43,44 @@ class Service(ABC):
         logger.info("%s is ready", self.name)
 
     async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
-        """After a first `start`, replaces it whenever it ends."""
+        """After a first `start`, replace the service whenever it ends. No failure, foreseen or not, ends this loop."""
         backoff = Backoff()
         while True:
             started = time.monotonic()
-            cause = await self._ended()
+            try:
+                cause = await self._ended()
+            except Exception as error:
+                cause = self._cause(error)
             served_s = time.monotonic() - started
             while True:
                 delay_s = 0.0
                 if cause is not None:
                     self.last_error, delay_s = cause, backoff.delay_s(served_s)
                     report(f"{self.name}: {cause}; restarting " + (f"in {delay_s:g} s" if delay_s else "now"))
-                await self._clean_up()
-                await asyncio.sleep(delay_s)
-                self.restarts += 1
-                try:
-                    await self.start()
+                cause, served_s = await self._restart(delay_s), 0.0
+                if cause is None:
                     break
-                except StartError as error:
-                    cause, served_s = str(error), 0.0
             report(f"{self.name} is back")
+
+    async def _restart(self, delay_s: float) -> str | None:
+        """Try once, and return the cause if that fails. The delay passes in either case."""
+        cause = await self._attempt(self._clean_up)
+        await asyncio.sleep(delay_s)
+        self.restarts += 1
+        return cause or await self._attempt(self.start)
+
+    async def _attempt(self, step: Callable[[], Awaitable[None]]) -> str | None:
+        try:
+            await step()
+        except Exception as error:
+            return self._cause(error)
+        return None
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, StartError):
+            return str(error) or "it did not start"
+        logger.error("supervising %s failed", self.name, exc_info=error)
+        return f"{type(error).__name__}: {error}"
 
 
 async def first_of(*waits: Awaitable[T]) -> T:

@@ -13,6 +13,7 @@ import uvloop
 
 from cluster.process.garbage_collection import calm_collector
 from cluster.process.logs import start_logging
+from cluster.process.open_files import watch_open_files
 from cluster.process.rpc import CallError, RpcChannel
 from cluster.router_host.service import RouterSetup
 from cluster.router_host.status import merge_status
@@ -43,6 +44,7 @@ class SupervisedRouter:
     async def start(self, plain_setup: object, workers: dict[str, list[Any]]) -> None:
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router")
+        watch_open_files()
         logger.info("starting in process %d", os.getpid())
 
         def connect(spec: StoreSpec) -> Connector:

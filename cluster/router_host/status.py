@@ -17,4 +17,5 @@ def merge_status(processes: dict[str, Any], work: dict[str, Any]) -> dict[str, A
         tier | server | {"last_error": tier["last_error"] or server["last_error"]}
         for tier, server in zip(work["stores"], processes["stores"], strict=True)
     ]
-    return processes | work | {"workers": workers, "stores": stores}
+    degraded = [*work["degraded"], *processes["degraded"]]
+    return processes | work | {"workers": workers, "stores": stores, "degraded": degraded}

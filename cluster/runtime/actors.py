@@ -10,6 +10,7 @@ import ray
 
 from cluster.process.garbage_collection import calm_collector
 from cluster.process.logs import start_logging
+from cluster.process.open_files import watch_open_files
 from cluster.process.pids import Pid
 from kv_store.spec import StoreSpec
 from llm_engine.parallel.cores import CoreShare
@@ -56,6 +57,7 @@ class WorkerActor:
 
         self._setup, config, rank, degree = setup, setup.config, self._rank, self._degree
         self._start_logging()
+        watch_open_files()
         logger.info("loading %s in process %d", config.model, os.getpid())
         try:
             cores = CoreShare(setup.threads, setup.core_board, slot)

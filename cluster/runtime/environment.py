@@ -24,6 +24,7 @@ RAY_SETTINGS = {
     "RAY_worker_niceness": "0",  # Ray would run our workers below its own housekeeping
     "RAY_memory_monitor_refresh_ms": "0",  # the pools are sized at start, so killing a worker would gain nothing
 }
+METRICS_PORTS = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")  # Ray would take 44217 and 44227
 CLOUD_CONFIG = "ray_bootstrap_config.yaml"
 
 
@@ -49,6 +50,8 @@ def confine(home: Path, token_file: Path | None) -> None:
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(home),
     )
+    for variable in METRICS_PORTS:
+        os.environ.setdefault(variable, "0")
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # or Ray sets it to the actor's share of CPUs
 
 

@@ -1,6 +1,7 @@
 """A Ray that someone else runs. It removes our actors and placement groups when this process ends, however it ends."""
 
 import asyncio
+import errno
 import logging
 import secrets
 import time
@@ -72,7 +73,7 @@ def session_folder(node: dict[str, Any]) -> Path:
 async def _answers(host: str, port: int) -> bool:
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), PROBE_TIMEOUT_S)
-    except (OSError, UnicodeError):  # a timeout too
-        return False
+    except (OSError, UnicodeError) as error:  # a timeout too
+        return getattr(error, "errno", None) == errno.EMFILE  # our own lack of open files is not Ray's silence
     writer.close()
     return True

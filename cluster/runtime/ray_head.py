@@ -38,8 +38,13 @@ class RayHead:
         """Waits for the end of a process that Ray cannot go on without, and names it."""
         while True:
             for name, process in self._vital.items():
-                if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                try:
+                    if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                        return name
+                except psutil.NoSuchProcess:
                     return name
+                except OSError:  # with no open file to spare we cannot look, which is no sign of its end
+                    continue
             await asyncio.sleep(1)
 
     def _start(self) -> None:

@@ -35,8 +35,8 @@ class Autoscaler:
             return
         if plan := self._planner.decide(now_s, recent):
             prefill, decode = plan.pools["prefill"], plan.pools["decode"]
-            self._note(f"The planner wants {prefill} prefill and {decode} decode workers: {plan.reason}")
+            self._note(f"Autoscaling wants {prefill} prefill and {decode} decode workers: {plan.reason}")
             try:
                 await self._pools.scale(prefill, decode)
             except (StartError, CallError) as error:
-                self._note(f"The planner's change failed: {error}")
+                self._note(f"Autoscaling failed: {error}")

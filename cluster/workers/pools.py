@@ -32,7 +32,6 @@ class WorkerPools:
         self._restart_loops: dict[Worker, asyncio.Task[NoReturn]] = {}
         self._generations: Counter[str] = Counter()  # of each name
         self._changing = asyncio.Lock()
-        self._fault: asyncio.Future[BaseException] = asyncio.Future()
 
     @property
     def pools(self) -> dict[Role, int]:
@@ -56,10 +55,6 @@ class WorkerPools:
         self._hosts.restrict_to_store_hosts()
         for worker in self.workers:
             self._keep(worker)
-
-    async def watch(self) -> NoReturn:
-        """Raises what keeps a worker from being replaced, should that ever happen."""
-        raise await self._fault
 
     async def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[Role, int]:
         """Returns once the pools have these sizes. Growth comes first, so that its failure changes nothing."""
@@ -140,12 +135,7 @@ class WorkerPools:
         return self.workers[-1]
 
     def _keep(self, worker: Worker) -> None:
-        def ended(task: asyncio.Task[NoReturn]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._fault.done():
-                self._fault.set_result(error)
-
         self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
-        self._restart_loops[worker].add_done_callback(ended)
 
     async def _retire(self, worker: Worker) -> None:
         if restart_loop := self._restart_loops.pop(worker, None):

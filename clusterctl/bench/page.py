@@ -110,8 +110,8 @@ def _timelines(run: Run, color: str, objectives: Objectives) -> list[_Figure]:
 def _timings(objectives: Objectives) -> list[tuple[str, str, float | None]]:
     """Each plotted time: its caption, its field in a record and its objective."""
     return [
-        ("First token", "ttft_ms", objectives.ttft_ms),
-        ("Slowest tenth of gaps", "slow_gap_ms", objectives.tpot_ms),
+        ("Time to first token (TTFT)", "ttft_ms", objectives.ttft_ms),
+        ("Inter-token latency (ITL), slowest tenth", "slow_gap_ms", objectives.tpot_ms),
     ]
 
 

@@ -10,7 +10,7 @@ from clusterctl.bench.results import Goodput, Objectives, Report, Result, Run
 
 _SHOWN_CAUSES = 5
 _LATE_MS = 100
-_STEADY_RUN = 5  # in first-token objectives: arrivals over less time are a burst, not a rate
+_STEADY_RUN = 5  # in TTFT objectives: arrivals over less time are a burst, not a rate
 
 
 class Table(NamedTuple):
@@ -28,8 +28,10 @@ def overview(report: Report) -> Section:
     """For a comparison, it has a row for each cluster."""
     lines = []
     if objectives := report.objectives:
-        limits = (("first token", objectives.ttft_ms), ("slowest tenth of a request's gaps", objectives.tpot_ms))
-        lines.append("Objectives: " + "; ".join(f"{what} in {limit:,g} ms" for what, limit in limits if limit) + ".")
+        limits = (("TTFT", objectives.ttft_ms), ("slowest tenth of a request's ITL", objectives.tpot_ms))
+        lines.append(
+            "Objectives: " + "; ".join(f"{what} within {limit:,g} ms" for what, limit in limits if limit) + "."
+        )
     title = f"{report.workload} on {report.results[0].model}"
     if len(report.results) == 1:
         return Section(title, lines, [])
@@ -56,11 +58,11 @@ def details(result: Result, objectives: Objectives | None) -> Section:
         runs = sorted(result.runs, key=lambda run: run.load.rate or 0)
         tables.append(Table(["Load", *_RUN_HEAD], [[str(run.load), *_run_cells(run)] for run in runs]))
     times = {
-        "First token": run.ttft_ms,
-        "Time per token": run.token_ms,
-        "Slowest tenth of gaps": run.slow_gap_ms,
-        "Every gap": run.gap_ms,
-        "Whole request": run.latency_ms,
+        "TTFT": run.ttft_ms,
+        "TPOT": run.token_ms,
+        "ITL, slowest tenth": run.slow_gap_ms,
+        "ITL": run.gap_ms,
+        "End-to-end latency": run.latency_ms,
     }
     rows = [[name, *map(_number, vars(spread).values())] for name, spread in times.items() if spread]
     tables.append(Table([f"ms, {run.load}", "Mean", "p50", "p90", "p99", "Max"], rows))
@@ -85,7 +87,7 @@ def show(report: Report, console: Console) -> None:
             console.print(table)
 
 
-_RUN_HEAD = ["Met", "Failed", "Tokens/s", "First token p90, ms", "Slow gaps p90, ms"]
+_RUN_HEAD = ["Met", "Failed", "Tokens/s", "TTFT p90, ms", "Slow ITL p90, ms"]
 
 
 def _run_cells(run: Run) -> list[str]:

@@ -11,20 +11,22 @@ if TYPE_CHECKING:
     from clusterctl.sdk.replies import Delta
 
 
-def _flag(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling (the defaults are the checkpoint's)")
+def _flag(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel="Sampling (the defaults are the model's)")
 
 
-System = Annotated[str | None, typer.Option(help="A system prompt.")]
-MaxTokens = Annotated[int | None, _flag("End the answer after this many tokens.")]
-Temperature = Annotated[float | None, _flag("0 is greedy.")]
-TopK = Annotated[int | None, _flag("Draw from this many of the likeliest tokens.")]
-TopP = Annotated[float | None, _flag("Draw from the likeliest tokens that add up to this probability.")]
-MinP = Annotated[float | None, _flag("Leave out tokens below this share of the best one's probability.")]
-RepetitionPenalty = Annotated[float | None, _flag("Above 1, makes tokens that have occurred less likely.")]
-Seed = Annotated[int | None, _flag("The same seed gives the same answer.")]
-Stop = Annotated[list[str] | None, _flag("End the answer before this text. May be repeated.")]
-CacheSalt = Annotated[str, typer.Option(help="Requests share cached prefixes only if their salts are equal.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="Send this system prompt first.")]
+MaxTokens = Annotated[int | None, _flag("N", "End the answer after N tokens.")]
+Temperature = Annotated[float | None, _flag("T", "Sample at this temperature; 0 is greedy.")]
+TopK = Annotated[int | None, _flag("K", "Sample from the K likeliest tokens.")]
+TopP = Annotated[float | None, _flag("P", "Sample from the likeliest tokens that add up to this probability.")]
+MinP = Annotated[float | None, _flag("P", "Leave out tokens below this share of the best one's probability.")]
+RepetitionPenalty = Annotated[float | None, _flag("X", "Set it above 1 to make tokens that have occurred less likely.")]
+Seed = Annotated[int | None, _flag("N", "Seed the sampling. The same seed gives the same answer.")]
+Stop = Annotated[list[str] | None, _flag("TEXT", "End the answer before this text. Repeat it for several.")]
+CacheSalt = Annotated[
+    str, typer.Option(metavar="TEXT", help="Share cached prefixes only with requests that have this salt.")
+]
 
 
 def opening(system: str | None) -> list[dict[str, str]]:

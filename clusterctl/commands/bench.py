@@ -3,14 +3,16 @@
 import math
 import secrets
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 from clusterctl.bench.workloads import Workload, synthetic
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.launch.times import TimeRule
+from llm_engine.spec.durations import Unit
 
 DEFAULT_REQUESTS = 60
 DEFAULT_CONCURRENCY = 8
@@ -33,39 +35,77 @@ def _count(panel: str, description: str, least: int = 1, most: int = _MOST) -> A
     return _option(panel, "N", description, min=least, max=most)
 
 
-def _amount(panel: str, metavar: str, description: str) -> Any:
-    return _option(panel, metavar, description, callback=_positive)
+def _time(panel: str, flag: str, description: str, unit: Unit, **usual: Any) -> Any:
+    return time_option(flag, description, TimeRule(unit, most=1e12, **usual), panel)
 
 
 def bench(
     url: Annotated[
-        str | None, _option("Server", "<url>", "Any OpenAI-compatible server. Default: the cluster.")
+        str | None, _option("Server", "URL", "Measure this OpenAI-compatible server in place of the cluster.", "--url")
     ] = None,
-    model: Annotated[str | None, _option("Server", "NAME", "Default: the first that the server lists.")] = None,
+    model: Annotated[
+        str | None, _option("Server", "NAME", "Ask for this model, and not the first that the server lists.")
+    ] = None,
     prompt_form: Annotated[
-        Literal["ids", "text", "chat"], _option("Server", None, "Token ids, words, or words in a chat turn.")
+        Literal["ids", "text", "chat"],
+        _option("Server", "ids|text|chat", "Send token ids, words, or words in a chat turn."),
     ] = "ids",
     ignore_eos: Annotated[bool, _option("Server", None, "Ask for replies of an exact length.")] = True,
-    timeout: Annotated[float, _amount("Server", "SECONDS", "A request that takes longer has failed.")] = 600,
-    workload: Annotated[Workload | None, _option("Workload", None, "Default: chat.")] = None,
-    requests: Annotated[int | None, _count("Workload", "In each run. Default: 60, or the whole trace.")] = None,
-    input_tokens: Annotated[int | None, _count("Workload", "In place of the workload's prompt length.")] = None,
-    output_tokens: Annotated[int | None, _count("Workload", "In place of the workload's reply length.")] = None,
-    trace: Annotated[Path | None, _option("Workload", "FILE", "Replay a trace in Mooncake's format.")] = None,
-    block_tokens: Annotated[int | None, _count("Workload", "For each 512 in the trace. Default: 64.", most=512)] = None,
-    seed: Annotated[int | None, _option("Workload", "N", "Of the prompts' text. Default: new.", min=0)] = None,
-    rate: Annotated[float | None, _amount("Load", "PER_SECOND", "Poisson arrivals, or a trace's at this mean.")] = None,
-    concurrency: Annotated[int | None, _count("Load", "Keep this many requests running. Default: 8.")] = None,
-    ttft_slo: Annotated[float | None, _amount("Load", "MS", "Objective for the first token.")] = None,
-    tpot_slo: Annotated[float | None, _amount("Load", "MS", "Objective for a request's slowest tenth of gaps.")] = None,
-    compare: Annotated[
-        bool, _option("Comparison", None, "Start a cluster of each layout in turn.", "--compare")
-    ] = False,
-    workers: Annotated[int | None, _count("Comparison", "To split between the pools. Default: 2.", 2, 128)] = None,
-    token_budget: Annotated[
-        list[int] | None, _count("Comparison", "One to try in colocated mode; repeat it. Default: 32, 128, 512.")
+    timeout: Annotated[
+        float, _time("Server", "--timeout", "Count a request that takes longer as failed.", "s", usual_to=21_600)
+    ] = 600,
+    workload: Annotated[
+        Workload | None, _option("Workload", "|".join(get_args(Workload)), "Send this workload. The default is chat.")
     ] = None,
-    config: Annotated[Path | None, _option("Comparison", "FILE", "The other options of `up`, in YAML.")] = None,
+    requests: Annotated[
+        int | None, _count("Workload", "Send N requests in each run. The default is 60, or the whole trace.")
+    ] = None,
+    input_tokens: Annotated[int | None, _count("Workload", "Override the workload's prompt length.")] = None,
+    output_tokens: Annotated[int | None, _count("Workload", "Override the workload's reply length.")] = None,
+    trace: Annotated[Path | None, _option("Workload", "FILE", "Replay a trace in Mooncake's format.")] = None,
+    block_tokens: Annotated[
+        int | None, _count("Workload", "Send N tokens for each 512 in the trace. The default is 64.", most=512)
+    ] = None,
+    seed: Annotated[
+        int | None, _option("Workload", "N", "Seed the prompts' text. The default is a new seed.", min=0)
+    ] = None,
+    rate: Annotated[
+        float | None,
+        _option(
+            "Load",
+            "R",
+            "Send R requests a second on average, as Poisson arrivals or as the trace's.",
+            callback=_positive,
+        ),
+    ] = None,
+    concurrency: Annotated[int | None, _count("Load", "Keep N requests running. The default is 8.")] = None,
+    ttft_slo: Annotated[
+        float | None,
+        _time("Load", "--ttft-slo", "Set the objective for the time to first token (TTFT).", "ms", usual_from=31),
+    ] = None,
+    tpot_slo: Annotated[
+        float | None,
+        _time(
+            "Load",
+            "--tpot-slo",
+            "Set the objective for the slowest tenth of a request's inter-token latencies (ITL).",
+            "ms",
+            usual_from=1.01,
+        ),
+    ] = None,
+    compare: Annotated[
+        bool, _option("Comparison", None, "Start a cluster of each layout in turn, and recommend one.", "--compare")
+    ] = False,
+    workers: Annotated[
+        int | None, _count("Comparison", "Split N workers between the pools. The default is 2.", 2, 128)
+    ] = None,
+    token_budget: Annotated[
+        list[int] | None,
+        _count("Comparison", "Try this budget in colocated mode. Repeat it; the default is 32, 128 and 512."),
+    ] = None,
+    config: Annotated[
+        Path | None, _option("Comparison", "FILE", "Read the clusters' other options from this config file.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="Write PATH.json and PATH.html.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON report in place of the tables.")] = False,
     name: Name = DEFAULT_NAME,

@@ -8,6 +8,7 @@ import typer
 
 from clusterctl.commands.answers import CacheSalt
 from clusterctl.commands.options import Address, Name
+from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME, locate
@@ -19,7 +20,7 @@ from llm_engine.spec.layout import CHUNK_TOKENS
 if TYPE_CHECKING:
     from clusterctl.sdk.admin_client import PrefixAction
 
-cache = typer.Typer(no_args_is_help=True, help="Inspect and control the cluster's prefix cache.")
+cache = typer.Typer(cls=Group, help="Inspect and control the cluster's prefix cache.")
 
 
 class Form(StrEnum):
@@ -39,19 +40,21 @@ _LABELS = {
     Form.CHAT: "as the start of a chat",
 }
 
-File = Annotated[str, typer.Argument(help="A UTF-8 file that holds the prompt, or - for standard input.")]
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="Read the prompt from this UTF-8 file, or from standard input if it is -.")
+]
 Forms = Annotated[
     list[Form] | None,
     typer.Option(
         "--as",
         metavar="FORM",
-        help="How requests will send it: text (a completion), system (a system prompt) or user (a first user "
-        "message); by default all three. Or chat, for a JSON file with `messages` and perhaps `tools`.",
+        help="Say how requests will send the prompt: as text (a completion), system (a system prompt) or user (a "
+        "first user message). The default is all three. Use chat for a JSON file with `messages` and perhaps `tools`.",
     ),
 ]
 
 
-@cache.command()
+@cache.command(cls=Command)
 def stats(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     name: Name = DEFAULT_NAME,
@@ -80,7 +83,7 @@ def stats(
     Console(markup=False).print(table)
 
 
-@cache.command()
+@cache.command(cls=Command)
 def warm(
     file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
 ) -> None:
@@ -88,7 +91,7 @@ def warm(
     _apply("warm", file, forms, cache_salt, name, address)
 
 
-@cache.command()
+@cache.command(cls=Command)
 def pin(
     file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
 ) -> None:
@@ -96,7 +99,7 @@ def pin(
     _apply("pin", file, forms, cache_salt, name, address)
 
 
-@cache.command()
+@cache.command(cls=Command)
 def unpin(
     file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
 ) -> None:
@@ -104,7 +107,7 @@ def unpin(
     _apply("unpin", file, forms, cache_salt, name, address)
 
 
-@cache.command()
+@cache.command(cls=Command)
 def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """Forget every cached prefix, in the workers and in each tier, and every pin."""
     from clusterctl.sdk.admin_client import AdminClient

@@ -10,9 +10,12 @@ from clusterctl.launch.state import DEFAULT_NAME, locate
 
 
 def drain(
-    worker: Annotated[str | None, typer.Argument(help="Its id in `clusterctl status`, such as decode-0.")] = None,
+    worker: Annotated[
+        str | None, typer.Argument(metavar="WORKER", help="Drain the worker with this id, such as decode-0.")
+    ] = None,
     node: Annotated[
-        str | None, typer.Option(metavar="HOST|ID", help="Instead, every worker of a Ray node, which gets no more.")
+        str | None,
+        typer.Option(metavar="HOST|ID", help="Drain every worker of this Ray node, and place no more on it."),
     ] = None,
     name: Name = DEFAULT_NAME,
     address: Address = None,

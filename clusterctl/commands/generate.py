@@ -3,22 +3,31 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from clusterctl.commands import answers
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.launch.times import TimeRule
+
+if TYPE_CHECKING:
+    from clusterctl.sdk.replies import Route
+
+_TIMEOUT = TimeRule(usual_to=21_600, allows_zero=True, most=1e6)
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Send this prompt, or standard input if it is -.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     system: answers.System = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply, with its route, as JSON.")] = False,
+    show_route: Annotated[
+        bool, typer.Option("--route", help="After the answer, print which workers served it.")
+    ] = False,
     max_tokens: answers.MaxTokens = None,
     temperature: answers.Temperature = None,
     top_k: answers.TopK = None,
@@ -27,9 +36,11 @@ def generate(
     repetition_penalty: answers.RepetitionPenalty = None,
     seed: answers.Seed = None,
     stop: answers.Stop = None,
-    logprobs: Annotated[int | None, typer.Option(help="With --json: logprobs, with this many alternatives.")] = None,
+    logprobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Add logprobs to the JSON, each with N alternatives.")
+    ] = None,
     cache_salt: answers.CacheSalt = "",
-    timeout: Annotated[float | None, typer.Option(min=0, max=1e6, help="Give up after this many seconds.")] = None,
+    timeout: Annotated[float | None, time_option("--timeout", "Give up after this long.", _TIMEOUT)] = None,
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
@@ -67,5 +78,19 @@ def generate(
     if as_json:
         fields = ("request_id", "text", "reasoning", "token_ids", "logprobs", "finish_reason", "usage", "route")
         print(json.dumps({field: getattr(reply, field) for field in fields}, default=asdict, indent=2))
-    elif reply.finish_reason == "length" and max_tokens is None:
+        return
+    if show_route and reply.route:
+        print(f"\n{describe_route(reply.route)}")
+    if reply.finish_reason == "length" and max_tokens is None:
         print("the answer was cut off at the model's length", file=sys.stderr)
+
+
+def describe_route(route: "Route") -> str:
+    """Say in one line which workers served a request, and how much KV went between them."""
+    if not route.disaggregated:
+        return f"Route: {route.decode_worker or route.prefill_worker} alone, since {route.reason}"
+    return (
+        f"Route: {route.prefill_worker} -> {route.decode_worker}; the KV of {route.transferred_tokens:,} tokens "
+        f"({route.transferred_bytes / 2**20:,.1f} MiB) was transferred, {route.cached_tokens:,} tokens were cached, "
+        f"and {route.recomputed_tokens:,} were recomputed"
+    )

@@ -16,13 +16,13 @@ FOLLOW_EVERY_S = 0.25
 
 def logs(
     worker: Annotated[
-        str | None, typer.Argument(help="A worker's id, router or supervisor. Default: all of them, merged by time.")
+        str | None, typer.Argument(metavar="SOURCE", help="Print only this log: a worker's id, router or supervisor.")
     ] = None,
-    request: Annotated[str | None, typer.Option(metavar="ID", help="Only the lines about one request.")] = None,
+    request: Annotated[str | None, typer.Option(metavar="ID", help="Print only the lines about this request.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new lines, until Ctrl-C.")] = False,
     name: Name = DEFAULT_NAME,
 ) -> None:
-    """Print the logs, also those of dead workers and of a cluster that has stopped."""
+    """Print the logs, merged by time. Those of dead workers and of a cluster that has stopped are kept."""
     folder = StateFolder(name)
     reader = LogReader(folder.logs, worker, request)
     if not (sources := reader.sources()):

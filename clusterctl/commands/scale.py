@@ -10,8 +10,8 @@ from clusterctl.launch.state import DEFAULT_NAME, locate
 
 
 def scale(
-    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers. Default: as now.")] = None,
-    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers. Default: as now.")] = None,
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Resize the prefill pool to N workers.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Resize the decode pool to N workers.")] = None,
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:

@@ -77,6 +77,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
     parts = [(worker["id"], worker) for worker in status["workers"]]
     parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
     counters = {"queued": status["queued"], **status["counters"]}
+    failures = status.get("supervisor", {}).get("task_failures", {})  # an older cluster has no such field
     return Group(
         f"{status['model']}: {status['state']}",
         *(f"  {cause}" for cause in status["degraded"]),
@@ -89,6 +90,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
         stores,
         "",
         Columns([f"{name.replace('_', ' ')}: {count:,}" for name, count in counters.items()], padding=(0, 3)),
+        *(f"The supervisor's task {task!r} has failed {count:,} times." for task, count in failures.items()),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
 
@@ -104,7 +106,7 @@ def _recent(recent: dict[str, Any], bottleneck: dict[str, Any]) -> list["Rendera
     first, gap = (f"{s * 1e3:,.0f} ms" if (s := recent[key]) is not None else "-" for key in TIMES)
     return [
         f"Bottleneck: {bottleneck['part'] or 'none'}; {bottleneck['reason']}",
-        f"Last 10 s: first token (p90) {first}, token gap (mean) {gap}",
+        f"Last 10 s: TTFT (p90) {first}, ITL (mean) {gap}",
         "",
         pools,
     ]

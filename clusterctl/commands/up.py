@@ -22,14 +22,17 @@ if TYPE_CHECKING:
 
 def up(
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="YAML with the flags' names as keys. Flags win.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Read options from this YAML file, whose keys are the flags' names. Flags win."
+        ),
     ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Exit once the cluster serves, and leave it running.")
     ] = False,
     **flags: Any,
 ) -> None:
-    """Start a cluster."""
+    """Start a cluster. A TIME may have a unit, as in 500ms, 2s or 5m; a bare number is seconds."""
     from rich.console import Console
 
     from clusterctl.launch.config import make_launch_spec
@@ -93,7 +96,7 @@ Serving {model}
   Dashboard  {serving.dashboard or "none"}{token}
 
 Try:
-  {folder.command("generate")} "{question}"
+  {folder.command("generate")} "{question}" --route
   curl {serving.http}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}
 
 Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
@@ -108,7 +111,7 @@ def _parameter(field: FieldInfo) -> inspect.Parameter:
     shown = (" ".join(field.default) or None) if repeats else field.default
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if field.default is True else name,
-        help=meta.description + ("" if shown is None or kind is bool else f" Default: {shown}."),
+        help=meta.description + ("" if shown is None or kind is bool else f"  [default: {shown}]"),
         metavar="|".join(choices(kind)) or meta.extra["metavar"],
         rich_help_panel=meta.extra["panel"],
         show_default=False,

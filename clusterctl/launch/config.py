@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import yaml
@@ -13,12 +13,14 @@ from msgspec.structs import fields, replace
 
 from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
+from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
 
 CONFIG_VERSION = "1"
 FILE_BYTES = 1 << 20
 FIELDS = {field.name: field for field in fields(UpOptions)}
 SWITCHES = {name for name, field in FIELDS.items() if isinstance(field.default, bool)}
+TIMES = {name: rule for name, field in FIELDS.items() if (rule := get_args(field.type)[-1].extra.get("time"))}
 FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "tls_key")
 
 
@@ -39,15 +41,15 @@ def make_launch_spec(flags: Mapping[str, Any], config_file: str | Path | None = 
         raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
     if not options.prefill and options.prefill_tp != options.decode_tp:
         raise UsageError("with --prefill 0 there is only one degree of tensor parallelism; give just --tp")
-    _check_planner(options)
+    _check_autoscaling(options)
     _check_nodes(options)
     return LaunchSpec(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
 
 
-def _check_planner(options: UpOptions) -> None:
+def _check_autoscaling(options: UpOptions) -> None:
     if not (options.ttft_slo or options.tpot_slo):
         if options.min_workers or options.max_workers:
-            raise UsageError("--min-workers and --max-workers bound the planner; give --ttft-slo or --tpot-slo too")
+            raise UsageError("--min-workers and --max-workers bound autoscaling; give --ttft-slo or --tpot-slo too")
     elif options.disaggregate == "never":
         raise UsageError("--ttft-slo and --tpot-slo size two pools, and --disaggregate never has one; leave it out")
     size = options.prefill + options.decode
@@ -85,9 +87,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (the file has no-break spaces; make them plain ones)" if "\xa0" in text else ""
-        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
+        raise UsageError(_yaml_mistake(path, text, error)) from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(f"{path} is not valid YAML: it holds control characters or is nested too deeply") from None
     if root is None or _is_null(root):
@@ -114,6 +114,16 @@ def _read_config(path: Path) -> dict[str, Any]:
     return values
 
 
+def _yaml_mistake(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    """Name the line, and the invisible character if one is the cause."""
+    mark = error.problem_mark
+    place = f"{path}, line {mark.line + 1}" if mark else path
+    if mark and text[mark.index : mark.index + 1] == "\t":
+        return f"{place}: YAML does not allow the tab in column {mark.column + 1}; replace it with spaces"
+    hint = " (the file has no-break spaces; make them plain ones)" if "\xa0" in text else ""
+    return f"{place}: not valid YAML: {error.problem}{hint}"
+
+
 def _is_null(node: yaml.Node) -> bool:
     return node.tag.endswith(":null")
 
@@ -129,13 +139,23 @@ def _plain(node: yaml.Node, name: str) -> object:
 def _known(name: str, place: str) -> str:
     if name in FIELDS:
         return name
-    close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
-    remedy = f"did you mean {close[0]}?" if close else "`clusterctl up --help` lists them"
+    if ours := our_flag(name, UP):
+        key = ours.removeprefix("--").replace("-", "_")
+        remedy = f"its counterpart here is {f'{key[3:]}, set to false' if key.startswith('no_') else key}"
+    elif close := difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=0.7):
+        remedy = f"did you mean {close[0]}?"
+    else:
+        remedy = "`clusterctl up --help` lists them"
     raise UsageError(f"{place}there is no option {name!r}; {remedy}")
 
 
 def _checked(name: str, value: object, folder: Path, label: str) -> Any:
     """The value in its field's type, with a path made absolute: the cluster runs in another folder."""
+    if name in TIMES and not (value is None and FIELDS[name].default is None):
+        try:
+            return TIMES[name].read(value, label)
+        except ValueError as error:
+            raise UsageError(f"{label} cannot be {value!r}: {error}") from None
     if isinstance(value, os.PathLike) or (name == "store_size" and isinstance(value, int)):
         value = str(value)
     if isinstance(FIELDS[name].default, tuple) and isinstance(value, str):

@@ -66,7 +66,9 @@ class Launch:
             else:
                 yield event
         if self._reaper.wait() and not self._stopping:
-            raise StartError(failure or f"the cluster ended unexpectedly; see `{self.folder.command('logs')}`")
+            # On a full disk any part may be the first to fail, and none can log why.
+            causes = "; ".join(filter(None, (failure, self.folder.full_disk())))
+            raise StartError(causes or f"the cluster ended unexpectedly; see `{self.folder.command('logs')}`")
 
     def serving(self) -> Serving:
         """After the `ready` event."""
@@ -108,6 +110,8 @@ class Launch:
         if folder.logs.exists():
             shutil.rmtree(previous := folder.logs.with_name("logs.previous"), ignore_errors=True)
             folder.logs.rename(previous)
+        if cause := folder.full_disk():
+            raise UsageError(cause)
         folder.logs.mkdir()
         for secret_file in (folder.admin_key_file, folder.dashboard_token_file):
             secret_file.touch(mode=0o600)

@@ -5,11 +5,19 @@ from typing import Annotated, Literal, get_args, get_origin
 from msgspec import Meta, Struct
 
 from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.launch.times import TimeRule
 from llm_engine.spec.config import DEFAULT_MODEL, Backend
 
 
 def flag(panel: str, metavar: str | None, description: str) -> Meta:
+    """Describe a field for `--help`, where `panel` is the heading that it stands under."""
     return Meta(description=description, extra={"panel": panel, "metavar": metavar})
+
+
+def time_flag(panel: str, description: str, usual_to: float, allows_zero: bool = False) -> Meta:
+    """Describe a field that holds seconds. A bare number above `usual_to` is likely to be meant as milliseconds."""
+    rule = TimeRule(usual_to=usual_to, allows_zero=allows_zero)
+    return Meta(description=description, extra={"panel": panel, "metavar": "TIME", "time": rule})
 
 
 def choices(annotation: object) -> tuple[str, ...]:
@@ -24,99 +32,142 @@ Degree = Annotated[int, Meta(ge=1, le=128)]
 Workers = Annotated[int, Meta(ge=1, le=256)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
-Timeout = Annotated[float, Meta(gt=0, le=1e7)]
-Delay = Annotated[float, Meta(ge=0, le=1e7)]
 
 
 class UpOptions(Struct, frozen=True, kw_only=True):
-    name: Annotated[Text, flag("Options", "NAME", "Lets several clusters share a machine.")] = DEFAULT_NAME
+    """Each field is a flag of `up`, a key of the config file and an argument of `Cluster`. Times are in seconds."""
 
-    model: Annotated[Text, flag("Model", "ID|FOLDER", "A model on the Hugging Face hub, or a folder.")] = DEFAULT_MODEL
-    revision: Annotated[Text | None, flag("Model", "REV", "A branch, tag or commit of a model on the hub.")] = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Model", None, "With cuda, each rank has a GPU.")] = "auto"
+    name: Annotated[Text, flag("Options", "NAME", "Name the cluster, so that several can share a machine.")] = (
+        DEFAULT_NAME
+    )
+
+    model: Annotated[Text, flag("Model", "ID|FOLDER", "Serve this Hugging Face hub model or folder.")] = DEFAULT_MODEL
+    revision: Annotated[Text | None, flag("Model", "REV", "Use this branch, tag or commit of a hub model.")] = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], flag("Model", None, "Run on this device. With cuda, each rank has a GPU.")
+    ] = "auto"
     dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"], flag("Model", None, "Of the arithmetic and the KV.")
+        Literal["auto", "float32", "bfloat16", "float16"],
+        flag("Model", None, "Use this data type for arithmetic and for the KV cache."),
     ] = "auto"
-    attention_backend: Annotated[Backend | None, flag("Model", None, "Default: the fastest for the device.")] = None
+    attention_backend: Annotated[
+        Backend | None, flag("Model", None, "Use this backend in place of the device's fastest.")
+    ] = None
     served_model_name: Annotated[
-        tuple[Text, ...], flag("Model", "NAME", "The model's name in the APIs. Repeat it for several.")
+        tuple[Text, ...], flag("Model", "NAME", "Give the model this name in the APIs. Repeat it for several.")
     ] = ()
-    chat_template: Annotated[Text | None, flag("Model", "FILE", "A Jinja template in place of the model's.")] = None
+    chat_template: Annotated[Text | None, flag("Model", "FILE", "Use this Jinja template in place of the model's.")] = (
+        None
+    )
     tool_call_parser: Annotated[
-        Text, flag("Model", "NAME", "How the model writes tool calls: auto, hermes, mistral or llama3_json.")
+        Text, flag("Model", "NAME", "Parse tool calls in this format: auto, hermes, mistral or llama3_json.")
     ] = "auto"
 
-    prefill: Annotated[int, Meta(ge=0, le=128), flag("Workers", "N", "Prefill workers.")] = 1
-    decode: Annotated[int, Meta(ge=1, le=128), flag("Workers", "N", "Decode workers.")] = 1
-    tp: Annotated[Degree, flag("Workers", "N", "Tensor parallelism: the ranks that each worker is split into.")] = 1
-    prefill_tp: Annotated[Degree, flag("Workers", "N", "In place of --tp, for prefill workers.")] = 1
-    decode_tp: Annotated[Degree, flag("Workers", "N", "In place of --tp, for decode workers.")] = 1
+    prefill: Annotated[int, Meta(ge=0, le=128), flag("Workers", "N", "Start this many prefill workers.")] = 1
+    decode: Annotated[int, Meta(ge=1, le=128), flag("Workers", "N", "Start this many decode workers.")] = 1
+    tp: Annotated[Degree, flag("Workers", "N", "Split each worker into N ranks, by tensor parallelism.")] = 1
+    prefill_tp: Annotated[Degree, flag("Workers", "N", "Override --tp for prefill workers.")] = 1
+    decode_tp: Annotated[Degree, flag("Workers", "N", "Override --tp for decode workers.")] = 1
     disaggregate: Annotated[
-        Literal["auto", "always", "never"], flag("Workers", None, "Which prompts go to the prefill pool.")
+        Literal["auto", "always", "never"],
+        flag("Workers", None, "Choose when a prompt goes to a prefill worker. With auto, a short one does not."),
     ] = "auto"
     routing: Annotated[
-        Literal["cache-aware", "least-loaded", "round-robin"], flag("Workers", None, "How workers are chosen.")
+        Literal["cache-aware", "least-loaded", "round-robin"],
+        flag("Workers", None, "Choose each request's workers by this policy."),
     ] = "cache-aware"
     threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, flag("Workers", "N", "The most cores that one worker uses.")
+        Annotated[int, Meta(ge=1, le=1024)] | None, flag("Workers", "N", "Let each worker use at most N cores.")
     ] = None
-    max_model_len: Annotated[Count | None, flag("Workers", "TOKENS", "Prompt and output together.")] = None
-    token_budget: Annotated[Count | None, flag("Workers", "TOKENS", "The most that one step computes.")] = None
-    max_num_seqs: Annotated[Count | None, flag("Workers", "N", "Sequences that one worker runs at once.")] = None
-    num_blocks: Annotated[Count | None, flag("Workers", "N", "KV blocks in each worker's pool.")] = None
+    max_model_len: Annotated[
+        Count | None, flag("Workers", "TOKENS", "Limit the length of a prompt and its output together.")
+    ] = None
+    token_budget: Annotated[
+        Count | None,
+        flag("Workers", "TOKENS", "Compute at most this many tokens in a step. Longer prompts are chunked."),
+    ] = None
+    max_num_seqs: Annotated[Count | None, flag("Workers", "N", "Batch at most N sequences on each worker.")] = None
+    num_blocks: Annotated[Count | None, flag("Workers", "N", "Give each worker's KV cache N blocks.")] = None
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), flag("Workers", "SHARE", "The share of its GPU's memory that a worker takes.")
+        float, Meta(gt=0, le=1), flag("Workers", "SHARE", "Let each worker take this share of its GPU's memory.")
     ] = 0.9
-    prefix_cache: Annotated[bool, flag("Workers", None, "Reuse the KV of earlier prompts.")] = True
+    prefix_cache: Annotated[bool, flag("Workers", None, "Turn prefix caching on or off. It is on by default.")] = True
 
     ttft_slo: Annotated[
-        Timeout | None, flag("Planner", "SECONDS", "Resize the pools so that 9 first tokens in 10 take less.")
+        float | None,
+        time_flag("Autoscaling", "Resize the pools to keep the p90 time to first token (TTFT) below this.", 99),
     ] = None
     tpot_slo: Annotated[
-        Timeout | None, flag("Planner", "SECONDS", "Resize the pools so that the mean token gap is less.")
+        float | None,
+        time_flag("Autoscaling", "Resize the pools to keep the mean inter-token latency (ITL) below this.", 4),
     ] = None
-    min_workers: Annotated[Workers | None, flag("Planner", "N", "Of both pools. Default: as at the start.")] = None
-    max_workers: Annotated[Workers | None, flag("Planner", "N", "Of both pools. Default: as at the start.")] = None
+    min_workers: Annotated[
+        Workers | None,
+        flag("Autoscaling", "N", "Keep at least N workers in all. The default is the number at the start."),
+    ] = None
+    max_workers: Annotated[
+        Workers | None,
+        flag("Autoscaling", "N", "Keep at most N workers in all. The default is the number at the start."),
+    ] = None
 
     ray_address: Annotated[
-        Text | None, flag("Many nodes", "HOST:PORT", "Join the Ray with this head, of which this host is a node.")
+        Text | None,
+        flag("Many nodes", "HOST:PORT", "Join the Ray cluster with this head. This host must be one of its nodes."),
     ] = None
     prefill_resource: Annotated[
-        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "A Ray resource that each prefill rank takes.")
+        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "Make each prefill rank take this Ray resource.")
     ] = ()
     decode_resource: Annotated[
-        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "A Ray resource that each decode rank takes.")
+        tuple[Text, ...], flag("Many nodes", "NAME=AMOUNT", "Make each decode rank take this Ray resource.")
     ] = ()
     prefill_label: Annotated[
-        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "A label that the nodes of prefill workers have.")
+        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "Place prefill workers on nodes with this label.")
     ] = ()
     decode_label: Annotated[
-        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "A label that the nodes of decode workers have.")
+        tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "Place decode workers on nodes with this label.")
     ] = ()
-    placement_timeout: Annotated[Timeout, flag("Many nodes", "SECONDS", "For Ray to find a worker a node.")] = 120
+    placement_timeout: Annotated[float, time_flag("Many nodes", "Give Ray this long to place a worker.", 7200)] = 120
 
     store: Annotated[
         tuple[Text, ...],
         Meta(min_length=1),
-        flag("Store", "NAME|URL", "auto, vineyard, valkey or a URL. Repeat it for tiers, fastest first."),
+        flag("Store", "NAME|URL", "Keep KV in auto, vineyard, valkey or a URL. Repeat it for tiers, fastest first."),
     ] = ("auto",)
-    store_size: Annotated[Text | None, flag("Store", "SIZE", "Of each tier, such as 4GiB.")] = None
-    store_cache: Annotated[bool, flag("Store", None, "Keep KV in the store after its hand-off.")] = True
+    store_size: Annotated[Text | None, flag("Store", "SIZE", "Give each tier this size, such as 4GiB.")] = None
+    store_cache: Annotated[
+        bool, flag("Store", None, "Keep KV in the store after its hand-off, as by default, or delete it.")
+    ] = True
 
-    request_timeout: Annotated[Timeout, flag("Limits", "SECONDS", "The longest life of a request.")] = 3600
-    queue_timeout: Annotated[Timeout, flag("Limits", "SECONDS", "The longest wait for room on a worker.")] = 120
-    max_queued: Annotated[int, Meta(ge=0), flag("Limits", "N", "Requests that may wait; more are refused.")] = 256
-    worker_timeout: Annotated[Timeout, flag("Limits", "SECONDS", "A worker silent for this long is replaced.")] = 10
-    start_timeout: Annotated[Timeout, flag("Limits", "SECONDS", "For each process to start, downloads aside.")] = 600
-    shutdown_delay: Annotated[Delay, flag("Limits", "SECONDS", "On a stop, fail /ready but admit this long.")] = 0
-    shutdown_grace: Annotated[Delay, flag("Limits", "SECONDS", "Then give streams this long to finish.")] = 30
+    request_timeout: Annotated[float, time_flag("Limits", "End a request that takes longer than this.", 21_600)] = 3600
+    queue_timeout: Annotated[float, time_flag("Limits", "End a request that waits this long for a worker.", 3600)] = 120
+    max_queued: Annotated[int, Meta(ge=0), flag("Limits", "N", "Let N requests wait, and refuse more.")] = 256
+    worker_timeout: Annotated[float, time_flag("Limits", "Replace a worker that is silent for this long.", 900)] = 10
+    start_timeout: Annotated[
+        float, time_flag("Limits", "Give each process this long to start, downloads aside.", 7200)
+    ] = 600
+    shutdown_delay: Annotated[
+        float, time_flag("Limits", "On a stop, fail /ready but admit requests for this long.", 900, allows_zero=True)
+    ] = 0
+    shutdown_grace: Annotated[
+        float, time_flag("Limits", "After that delay, give requests this long to finish.", 3600, allows_zero=True)
+    ] = 30
 
-    host: Annotated[Text, flag("Network", "ADDRESS", "Where gRPC and HTTP listen.")] = "127.0.0.1"
-    grpc_port: Annotated[Port, flag("Network", "PORT", "0 picks a free port.")] = 50051
-    http_port: Annotated[Port, flag("Network", "PORT", "0 picks a free port.")] = 8000
-    dashboard_port: Annotated[Port, flag("Network", "PORT", "Ray's dashboard, on loopback. 0 picks one.")] = 8265
-    api_key_file: Annotated[Text | None, flag("Network", "FILE", "Keys for requests, one a line.")] = None
-    admin_key_file: Annotated[Text | None, flag("Network", "FILE", "Keys that may change the cluster.")] = None
+    host: Annotated[Text, flag("Network", "ADDRESS", "Listen for gRPC and HTTP on this address.")] = "127.0.0.1"
+    grpc_port: Annotated[Port, flag("Network", "PORT", "Serve gRPC on this port; 0 picks a free one.")] = 50051
+    http_port: Annotated[Port, flag("Network", "PORT", "Serve HTTP on this port; 0 picks a free one.")] = 8000
+    dashboard_port: Annotated[
+        Port, flag("Network", "PORT", "Serve Ray's dashboard on this loopback port; 0 picks a free one.")
+    ] = 8265
+    api_key_file: Annotated[
+        Text | None, flag("Network", "FILE", "Require one of this file's API keys, one a line.")
+    ] = None
+    admin_key_file: Annotated[
+        Text | None, flag("Network", "FILE", "Let this file's keys see and change the cluster.")
+    ] = None
     allow_no_key: Annotated[bool, flag("Network", None, "Listen beyond loopback without an API key.")] = False
-    tls_cert: Annotated[Text | None, flag("Network", "FILE", "A PEM certificate chain for both fronts.")] = None
-    tls_key: Annotated[Text | None, flag("Network", "FILE", "Its PEM private key.")] = None
+    tls_cert: Annotated[
+        Text | None, flag("Network", "FILE", "Serve gRPC and HTTP over TLS, with this PEM certificate chain.")
+    ] = None
+    tls_key: Annotated[
+        Text | None, flag("Network", "FILE", "Read the certificate's PEM private key from this file.")
+    ] = None

@@ -22,7 +22,7 @@ import msgspec
 import psutil
 
 from clusterctl.launch.processes import ProcessId, kill_descendants
-from clusterctl.launch.spec import LaunchSpec
+from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import State, StateFolder
 
 DETACH = b"detach\n"
@@ -98,4 +98,8 @@ def _send(supervisor: subprocess.Popen[bytes], line: bytes) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_reaper(StateFolder(sys.argv[1], Path.cwd())))
+    try:
+        sys.exit(run_reaper(StateFolder(sys.argv[1], Path.cwd())))
+    except OSError as error:  # such as a full /tmp, or no more open files
+        sys.stdout.buffer.write(msgspec.json.encode(Event("failed", f"the cluster cannot run: {error}")) + b"\n")
+        raise

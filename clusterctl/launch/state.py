@@ -1,11 +1,13 @@
 """Where each named cluster keeps its files, and how a command finds the cluster from them."""
 
+import errno
 import json
 import os
 import re
 import shlex
 import shutil
 import sys
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from clusterctl.launch.processes import ProcessId
 STATE_VERSION = 1
 REAPER_KEY = "keeper"  # what version 1 of state.json calls the reaper
 DEFAULT_NAME = "default"
+PROBE_BYTES = 256 << 10  # more than the files that a cluster removes as it ends
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,16 @@ class StateFolder:
         if (state := self.read()) and state.run_folder == str(run_folder):  # else they are a newer cluster's
             for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
                 path.unlink(missing_ok=True)
+
+    def full_disk(self) -> str | None:
+        """Try a write, and return the cause and the remedy if the folder's disk, or the user's quota, is full."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as probe:
+                probe.write(bytes(PROBE_BYTES))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return f"the disk of {self.path} is full ({error.strerror}); make room, or set $CLUSTERCTL_HOME"
+        return None
 
     def endpoint(self) -> Endpoint:
         state = self.read()

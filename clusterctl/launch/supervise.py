@@ -18,6 +18,7 @@ import msgspec
 import psutil
 
 from cluster.process.logs import start_logging
+from cluster.process.open_files import watch_open_files
 from cluster.process.ports import PortClaims, is_loopback
 from cluster.runtime.environment import confine
 from cluster.runtime.placement import Placement
@@ -141,21 +142,24 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     folder.admin_key_file.write_text(admin_key)
     folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.front.tls_cert)))
     events.send(Event("ready", (*settings.front.served_model_names, config.model)[0]))
-    await supervisor.serve(stop.wait())
+    await supervisor.serve(stop.wait(), folder.full_disk)
 
 
 def _follow_reaper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
     while os.read(sys.stdin.fileno(), 1024):
         stop()
     _exiting.acquire()
-    kill_descendants(psutil.Process())
-    folder.forget(state.run_folder)
-    os._exit(1)
+    try:
+        kill_descendants(psutil.Process())
+        folder.forget(state.run_folder)
+    finally:
+        os._exit(1)
 
 
 def main() -> None:
     folder, events, status = StateFolder(sys.argv[1], Path.cwd()), Events(), 1
     start_logging(folder.logs, "supervisor")
+    watch_open_files()
     try:
         # Unbuffered, so that a "stop" is left for the thread that waits for it.
         with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
@@ -168,7 +172,11 @@ def main() -> None:
         events.send(Event("failed", str(error)))
     except Exception as error:
         logger.exception("the supervisor failed")
-        events.send(Event("failed", f"the supervisor failed with {error!r}; see `{folder.command('logs')}`"))
+        events.send(
+            Event(
+                "failed", f"the supervisor failed with {type(error).__name__}: {error}; see `{folder.command('logs')}`"
+            )
+        )
     # The reaper ends every process at once, which is quicker and surer than waiting for Ray's threads.
     _exiting.acquire()
     os._exit(status)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_engine.spec.errors import StartError
+from llm_engine.spec.errors import RequestError, StartError
 
 FORMAT_VERSION = 1
 
@@ -34,6 +34,9 @@ def read_pins(path: Path) -> list[Pin]:
 
 def write_pins(path: Path, pins: list[Pin]) -> None:
     draft = path.with_suffix(".new")
-    draft.touch(mode=0o600)
-    draft.write_bytes(msgspec.json.encode(PinFile(FORMAT_VERSION, pins)))
-    draft.replace(path)
+    try:
+        draft.touch(mode=0o600)
+        draft.write_bytes(msgspec.json.encode(PinFile(FORMAT_VERSION, pins)))
+        draft.replace(path)
+    except OSError as error:
+        raise RequestError("internal_error", f"cannot write {path}: {error.strerror}; no pin was changed") from None

@@ -63,7 +63,11 @@ class CacheControl:
                 "pins may fill half of a store, and this one would pass that; unpin others or raise --store-size",
             )
         if pin not in self._saved:
-            self._save([*self._saved, pin])
+            try:
+                self._save([*self._saved, pin])
+            except RequestError:
+                self._release(pin)
+                raise
         return await self.warm(list(pin.token_ids), salt)
 
     async def unpin(self, token_ids: list[int], salt: str) -> int:
@@ -72,17 +76,20 @@ class CacheControl:
         if pin not in self._saved:
             return 0
         self._save([other for other in self._saved if other != pin])
+        self._release(pin)
+        return len(pin.token_ids)
+
+    def _release(self, pin: Pin) -> None:
         if names := self._pinned.pop(pin, None):
             shared = {chunk.key for other in self._pinned.values() for chunk in _chunks(other)}
             for tier in self._context.tiers:
                 tier.ledger.unpin([chunk.key for chunk in _chunks(names) if chunk.key not in shared])
             self._context.admission.retry()
-        return len(pin.token_ids)
 
     async def clear(self) -> None:
         """Empty every worker's prefix cache and every tier, pins too."""
-        self._pinned.clear()
         self._save([])
+        self._pinned.clear()
         for worker in self._context.registry.workers.values():
             worker.send(ClearCache())
         results = await asyncio.gather(*(tier.wipe() for tier in self._context.tiers), return_exceptions=True)
@@ -135,9 +142,9 @@ class CacheControl:
         return KVTransferPlan(self._context.tiers, names, names.chain.length, expires_at=0)
 
     def _save(self, pins: list[Pin]) -> None:
-        self._saved = pins
         if self._path:
             write_pins(self._path, pins)
+        self._saved = pins
 
     def _require_cache(self) -> None:
         if not self._context.caching:

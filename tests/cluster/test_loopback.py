@@ -45,6 +45,8 @@ def test_a_cluster_stays_on_loopback(tmp_path):
     listeners = [line.split()[4].rsplit(":", 1) for line in (tmp_path / "listeners").read_text().splitlines()]
     assert {"50051", "8000", "8265"} <= {port for _, port in listeners}
     assert all(is_loopback(host) for host, _ in listeners)
+    binds = re.findall(r"bind\(.*htons\((\d+)\)", (tmp_path / "trace").read_text())
+    assert "8265" in binds and not {"44217", "44227"} & set(binds)  # Ray's own choice for its metrics
     calls = [line for line in (tmp_path / "trace").read_text().splitlines() if "sa_family=AF_INET" in line]
     places = [re.search(r'htons\((\d+)\).*?"([\da-f.:]+)"', line).groups() for line in calls]
     assert any("connect(" in line and "htons(50051)" in line for line in calls)

@@ -1,5 +1,7 @@
 import asyncio
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -63,6 +65,50 @@ def test_a_part_is_started_again_until_it_serves_and_a_drain_is_no_error(monkeyp
     assert (part.restarts, part.cleared, part.last_error) == (4, 4, late)
 
 
+def test_a_failure_that_nobody_foresaw_is_logged_and_counted_and_the_part_comes_back(monkeypatch, caplog):
+    def failing_once(step):
+        errors = [RuntimeError(step.__name__)]
+
+        async def run():
+            if errors:
+                raise errors.pop()
+            return await step()
+
+        return run
+
+    monkeypatch.setattr(backoff, "FIRST_DELAY_S", 0.001)
+    part, said = Scripted(["serves"], []), []
+    part._ended, part._clean_up, part._start = map(failing_once, (part._ended, part._clean_up, part._start))
+    asyncio.run(first_of(part.keep_running(said.append), part.finished.wait()))
+    assert [line.split(";")[0] for line in said] == [
+        *(f"part: RuntimeError: {step}" for step in ("_ended", "_clean_up", "_start")),
+        "part is back",
+    ]
+    assert (part.restarts, caplog.text.count("Traceback")) == (3, 3)
+
+
+OUT_OF_FILES = """
+import logging, os, resource, threading
+from cluster.process.open_files import watch_open_files
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, 64))
+logged = threading.Event()
+logging.root.addHandler(handler := logging.Handler())
+handler.emit = lambda record: (print(record.getMessage()), logged.set())
+watch_open_files()
+try:
+    while True:
+        os.dup(1)
+except OSError:
+    logged.wait(60)
+"""
+
+
+def test_a_process_gets_its_hard_limit_of_open_files_and_logs_when_they_run_out():
+    said = subprocess.run([sys.executable, "-c", OUT_OF_FILES], capture_output=True, text=True, check=True).stdout
+    assert "of its 64 open files in use" in said and "ulimit -n" in said
+
+
 def test_every_call_ends_with_its_result_its_error_or_the_channels_end():
     async def divide(a, b):
         return a / b
@@ -70,11 +116,15 @@ def test_every_call_ends_with_its_result_its_error_or_the_channels_end():
     async def scenario():
         ours, theirs = socket.socketpair()
         caller = await RpcChannel.over(ours, {})
-        callee = await RpcChannel.over(theirs, {"divide": divide, "hang": asyncio.Event().wait})
+        callee = await RpcChannel.over(
+            theirs, {"divide": divide, "hang": asyncio.Event().wait, "unsendable": lambda: asyncio.sleep(0, object())}
+        )
         hanging = asyncio.create_task(caller.call("hang"))
         assert await asyncio.gather(caller.call("divide", 6, 3), caller.call("divide", 1, 4)) == [2, 0.25]
         with pytest.raises(CallError, match="by zero"):
             await caller.call("divide", 1, 0)
+        with pytest.raises(CallError, match="unsupported"):
+            await caller.call("unsendable")
         callee.close()
         for call in (hanging, caller.call("divide", 1, 1)):
             with pytest.raises(ChannelClosedError):

@@ -131,7 +131,7 @@ def test_a_store_that_does_not_answer_fails_the_start_with_its_cause():
 def test_each_tier_has_its_own_options_and_password():
     first, second, third = plan(
         "auto?size=8MiB&namespace=a",
-        "valkeys://me:p%40ss%2F@127.0.0.1:7000/2?ca=/etc/my%20ca.pem&ttl=60&timeout=0.5",
+        "valkeys://me:p%40ss%2F@127.0.0.1:7000/2?ca=/etc/my%20ca.pem&ttl=1m&timeout=0.5",
         "redis://[::1]",
         size_bytes=5_000_000,
         password="shared",

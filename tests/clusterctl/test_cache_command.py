@@ -95,3 +95,13 @@ def test_a_file_that_holds_no_prompt_is_refused_with_the_cause(tmp_path, content
         (tmp_path / "prompt").write_bytes(content)
     with pytest.raises(UsageError, match=said):
         read_prompt(str(tmp_path / "prompt"))
+
+
+def test_a_pin_that_cannot_be_saved_names_the_file_and_holds_nothing(tiny_cluster, rules):
+    (obstacle := tiny_cluster.home / "default" / "pins.new").mkdir()
+    try:
+        said = tiny_cluster.cli("cache", "pin", rules, "--as", "text", check=False).stderr
+    finally:
+        obstacle.rmdir()
+    assert "pins.json: Is a directory; no pin was changed" in said
+    assert tiny_cluster.status()["stores"][0]["pinned_bytes"] == 0

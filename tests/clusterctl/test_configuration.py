@@ -1,12 +1,13 @@
 import dataclasses
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from msgspec.structs import fields
 
 from clusterctl import Cluster, UsageError
-from clusterctl.launch.config import make_launch_spec
+from clusterctl.launch.config import TIMES, make_launch_spec
 from clusterctl.launch.options import UpOptions
 from llm_engine.spec.config import EngineOptions
 from router.settings import DispatchSettings
@@ -66,7 +67,18 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
         ("decode:\xa02\nprefill: 1", "no-break spaces"),
         ("version: 2", "version 1"),
         ("decode=2", "one `flag: value` a line"),
-        ("model: a\n\tdecode: 2", "line 2: not valid YAML"),
+        ("model: a\n\tdecode: 2", "line 2: YAML does not allow the tab in column 1; replace it with spaces"),
+        ("model: é\ndecode:\t2", "line 2: YAML does not allow the tab in column 8"),
+        ("model: [a", "not valid YAML"),
+        ("tensor-parallel-size: 2", "its counterpart here is tp"),
+        ("ctx_size: 2", "its counterpart here is max_model_len"),
+        ("disable-radix-cache: true", "prefix_cache, set to false"),
+        ("trust-remote-code: true", "`clusterctl up --help` lists them"),
+        ("request-timeout: 5 parsecs", "write a time such as 500ms"),
+        ("request-timeout: 1,5s", "write a time such as 500ms"),
+        ("request-timeout: -5s", "write a time such as 500ms"),
+        ("request-timeout: [5]", "write a time such as 500ms"),
+        ("request-timeout: 0ms", "above 0"),
         ("store: &a [*a]", "store"),
         ("[" * 100_000, "nested too deeply"),
         ("#" * 2_000_000, "larger than 1 MiB"),
@@ -80,6 +92,25 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
 def test_a_mistake_in_the_file_is_named(tmp_path, content, said):
     with pytest.raises(UsageError, match=re.escape(said)):
         options_of(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("3", 3), ("1e-1", 0.1), ("100ms", 0.1), ("2 s", 2), ("5m", 300), ("1h30min", 5400), (".5H", 1800)],
+)
+def test_every_time_takes_a_unit_as_a_key_and_as_an_argument(tmp_path, text, seconds, caplog):
+    assert set(TIMES) == {field.name for field in fields(UpOptions) if re.search("timeout|slo|shutdown", field.name)}
+    for name in TIMES:
+        assert getattr(options_of(tmp_path, f"{name}: {text}"), name) == seconds
+        for value in (text, timedelta(seconds=seconds)):
+            assert getattr(make_launch_spec({name: value}).options, name) == seconds
+    assert not caplog.messages
+
+
+def test_a_bare_number_that_looks_like_milliseconds_is_still_seconds_and_warns(caplog):
+    assert make_launch_spec({"ttft_slo": 2000, "tpot_slo": None, "shutdown_grace": 0}).options.ttft_slo == 2000
+    (warning,) = caplog.messages
+    assert "--ttft-slo is 2,000 seconds, since it has no unit; write 2000ms" in warning
 
 
 def test_cluster_checks_its_arguments_before_it_starts():

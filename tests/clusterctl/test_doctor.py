@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import FREE_PORT_FLAGS, run_cli
+from tests.support.clusters import FREE_PORT_FLAGS, run_cli, with_free_ports
 
 
 def findings(done, level):
@@ -38,7 +38,7 @@ def test_every_fault_is_found_in_one_run_with_its_remedy(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         done = run_cli(
-            *("doctor", "--model", tiny_checkpoint(), *FREE_PORT_FLAGS, "--http-port", busy.getsockname()[1]),
+            *("doctor", "--model", tiny_checkpoint(), *with_free_ports("--http-port", busy.getsockname()[1])),
             *("--store", f"valkey://:hunter2@127.0.0.1:{deaf.getsockname()[1]}", "--api-key-file", tmp_path / "keys"),
             env={"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"},
             check=False,

@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 
-from clusterctl import RequestError
+from clusterctl import RequestError, Route
+from clusterctl.commands.generate import describe_route
 from tests.support.clusters import COMMAND, run_cli, wait_until
 from tests.support.fronts import scripted_fronts
 from tests.support.text_models import sentencepiece_config
@@ -40,6 +41,11 @@ def test_generate_json_has_the_tokens_and_the_route(tiny_cluster, answer):
     assert [entry["token_id"] for entry in reply["logprobs"]] == reply["token_ids"]
     assert (reply["route"]["decode_worker"], reply["route"]["events"]) == ("decode-0", [])
     assert isinstance(reply["route"]["transferred_bytes"], int)
+
+
+def test_generate_says_why_a_request_stayed_on_one_worker():
+    route = Route("decode-0", "decode-0", False, "disaggregation is off", 0, 0, 0, 0, 0.0, 0.0, 0.0, [])
+    assert describe_route(route) == "Route: decode-0 alone, since disaggregation is off"
 
 
 def test_generate_continues_raw_text_from_standard_input_at_an_address(tiny_cluster, answer):

@@ -4,13 +4,14 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import Foreground, command_of
+from tests.support.clusters import COMMAND, FREE_PORT_FLAGS, Foreground, command_of
 
 
 def refusal(home, *flags, env=None):
@@ -36,6 +37,17 @@ def test_listening_beyond_loopback_needs_a_key_or_saying_so(tmp_path):
     assert "--allow-no-key" in refusal(tmp_path, *flags)
     assert "--store-size" in refusal(tmp_path, *flags, "--allow-no-key")
     assert "--store-size" in refusal(tmp_path, *flags, env={"CLUSTERCTL_API_KEY": "key"})
+
+
+def test_a_full_state_disk_is_named(tmp_path):
+    namespace = "unshare", "--map-root-user", "--mount"
+    if subprocess.run([*namespace, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("this machine does not allow mount namespaces")
+    script = 'mount -t tmpfs -o size=64k none "$CLUSTERCTL_HOME"; cat /dev/zero > "$CLUSTERCTL_HOME/full"; exec "$@"'
+    command = [*namespace, "sh", "-c", script, "sh", *COMMAND, "up", *FREE_PORT_FLAGS]
+    done = subprocess.run(command, env=os.environ | {"CLUSTERCTL_HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"error: the disk of {tmp_path}/default is full (No space left on device); make room" in done.stderr
 
 
 class GatedHub(BaseHTTPRequestHandler):

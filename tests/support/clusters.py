@@ -38,6 +38,12 @@ class TestCluster(Cluster):
         return run_cli(*arguments, env=self.env | options.pop("env", {}), **options)
 
 
+def with_free_ports(*flags):
+    """Adds a flag for each port that `flags` does not set, since `up` refuses two values for one."""
+    given = {str(flag).partition("=")[0] for flag in flags}
+    return [*(flag for flag in FREE_PORT_FLAGS if flag.partition("=")[0] not in given), *map(str, flags)]
+
+
 def run_cli(*arguments, env=None, check=True, **options):
     """Runs `clusterctl`, with `env` added to the environment. Other options are those of subprocess.run."""
     done = subprocess.run(
@@ -67,7 +73,7 @@ class Foreground:
         self._seen, self._run_folder = set(), None
         with self._output.open("w") as output:
             self.launcher = subprocess.Popen(
-                [*COMMAND, "up", *FREE_PORT_FLAGS, *map(str, flags)],
+                [*COMMAND, "up", *with_free_ports(*flags)],
                 env=os.environ | self.env | (env or {}),
                 stdout=output,
                 stderr=output,
