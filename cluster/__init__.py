@@ -1,1 +1,1 @@
-"""Starts, places and supervises the processes. The only package that imports Ray."""
+"""This package starts, places and supervises a cluster's processes. It is the only one that imports Ray."""

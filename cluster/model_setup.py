@@ -1,4 +1,7 @@
-"""Resolves the model and fills the disk caches, in a process of its own that takes Transformers' memory with it."""
+"""Download the model, size its engine and fill the disk caches.
+
+This runs in a process of its own, so that the memory of Transformers is given back when it is done.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +15,8 @@ from llm_engine.spec.errors import StartError
 
 
 async def resolve_model(options: EngineOptions, workers: int, progress: Callable[[str], None]) -> EngineConfig:
+    """Run the setup process, and return the config that all workers share. `workers` must fit in this host."""
+
     async def show(line: str) -> None:
         progress(line)
 
@@ -28,6 +33,7 @@ async def resolve_model(options: EngineOptions, workers: int, progress: Callable
 
 
 async def _serve() -> None:
+    """Answer the supervisor's one call, in the setup process."""
     loop = asyncio.get_running_loop()
 
     def progress(line: str) -> None:

@@ -1,4 +1,4 @@
-"""What the supervisor is told at start."""
+"""The supervisor is given these settings at its start."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,8 @@ from router.settings import DispatchSettings, Role
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    """This record holds the checked options of `up`, grouped by the part of the cluster that uses them."""
+
     engine: EngineOptions
     dispatch: DispatchSettings
     front: FrontSettings  # with the ports already chosen
@@ -19,7 +21,7 @@ class ClusterSettings:
     ray_address: str | None  # of a Ray to join; else we start one
     pools: dict[Role, int]  # at the start
     placements: dict[Role, Placement]
-    objectives: Objectives | None  # with them, the planner sizes the pools
+    objectives: Objectives | None  # with them, autoscaling sizes the pools
     threads: int | None
     stores: tuple[str, ...] = field(repr=False)  # names or URLs, which may hold a password
     store_size_bytes: int | None
@@ -32,12 +34,12 @@ class ClusterSettings:
 
     @property
     def ranks(self) -> int:
-        """Of all the workers together. Each is a process."""
+        """Count the ranks of all the workers at the start. Each is a process."""
         return self.pools["prefill"] * self.engine.prefill_tp + self.pools["decode"] * self.engine.decode_tp
 
     @property
     def most_ranks(self) -> int:
-        """What memory is planned for: the planner's largest pools too."""
+        """Count the ranks that memory is planned for, which covers the largest pools of autoscaling."""
         if not self.objectives:
             return self.ranks
         least, most = sorted((self.engine.prefill_tp, self.engine.decode_tp))
@@ -45,6 +47,6 @@ class ClusterSettings:
 
     @property
     def interchangeable(self) -> bool:
-        """Whether a worker of one pool would do, as it is and where it is, for the other."""
+        """Tell whether a worker of one pool would do, as it is and where it is, for the other."""
         same_degree = self.engine.prefill_tp == self.engine.decode_tp
         return same_degree and self.placements["prefill"] == self.placements["decode"]

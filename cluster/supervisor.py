@@ -1,4 +1,4 @@
-"""Starts the parts of a cluster side by side, keeps them running, and stops them in order."""
+"""Start the parts of a cluster side by side, keep them running, and stop them in order."""
 
 import asyncio
 import math
@@ -36,7 +36,10 @@ DISK_CHECK_EVERY_S = 5.0
 
 
 class Supervisor:
-    """It ends no process at the end: whoever runs it kills all its descendants, however it ended."""
+    """The supervisor owns Ray, the stores, the router and the workers, and answers the router's admin calls.
+
+    It ends no process at the end: whoever runs it kills all its descendants, however it ended.
+    """
 
     def __init__(self, settings: ClusterSettings, progress: Callable[[str], None], note: Callable[[str], None]) -> None:
         self._settings, self._progress, self._note = settings, progress, note
@@ -54,7 +57,7 @@ class Supervisor:
         }
 
     async def start(self) -> EngineConfig:
-        """Returns once every part serves; raises StartError."""
+        """Return the engine's config once every part serves, or raise StartError."""
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
@@ -108,7 +111,7 @@ class Supervisor:
             await asyncio.sleep(DISK_CHECK_EVERY_S)
 
     async def _ranks_of_a_host(self, ray_started: Awaitable[None]) -> int:
-        """Every worker has the same pool, which is sized for this host's share of them."""
+        """Count the ranks that share this host's memory. Every worker's KV cache is sized for that."""
         settings = self._settings
         if not settings.ray_address:
             return settings.most_ranks
@@ -153,7 +156,7 @@ class Supervisor:
         await self._pools.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
         self._note(
-            f"Each worker's pool: {self._capacity(pool_bytes)}; a request may have {setup.config.max_model_len:,}"
+            f"Each worker's KV cache: {self._capacity(pool_bytes)}; a request may have {setup.config.max_model_len:,}"
         )
 
     def _capacity(self, size_bytes: int) -> str:

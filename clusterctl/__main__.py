@@ -1,4 +1,4 @@
-"""The `clusterctl` command."""
+"""This module is the `clusterctl` command. It lists the subcommands, and turns their errors into one line."""
 
 import os
 import sys
@@ -50,6 +50,7 @@ app.add_typer(cache, name="cache")
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     try:
         sys.exit(app(prog_name="clusterctl", standalone_mode=False))
     except typer.Abort:

@@ -1,4 +1,4 @@
-"""The error that the command line shows as one line, with no traceback."""
+"""The command line shows this error as one line, with no traceback."""
 
 
 class UsageError(Exception):

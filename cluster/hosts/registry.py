@@ -1,4 +1,4 @@
-"""The hosts that workers are placed on: what each must be given first, and what it has room for."""
+"""Track the hosts that workers run on: prepare each for its first worker, and account for its memory."""
 
 import asyncio
 import secrets
@@ -36,7 +36,7 @@ _task_in_new_process = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(
 
 
 class Host:
-    """The host of `up`, whose files and processes the supervisor can reach by itself."""
+    """This class stands for the host of `up`, whose files and processes the supervisor can reach by itself."""
 
     def __init__(self, address: str, setup: WorkerSetup, budget_bytes: int, unreachable: Collection[int]) -> None:
         self.address, self.setup = address, setup
@@ -46,15 +46,16 @@ class Host:
         self._slots: dict[int, int] = {}  # of the core board, with the bytes that the rank in each may come to use
 
     async def check_room(self, degrees: Sequence[int]) -> None:
-        """Raises StartError unless workers of these degrees fit in memory."""
+        """Raise StartError unless workers of these tensor-parallel degrees fit in memory."""
         if self.setup.config.device == "cpu":  # else each rank has a GPU to itself
             free_bytes = await self._run(free_memory_bytes)
-            # A pool takes its memory only as it fills, so not all that is free now can be promised.
+            # A KV cache takes its memory only as it fills, so not all that is free now can be promised.
             free_bytes = min(free_bytes, self._budget_bytes - sum(self._slots.values()))
             needed_bytes = sum(degree * rank_bytes(self._config, degree) for degree in degrees)
             check_memory(self.address, needed_bytes, free_bytes)
 
     def take_slots(self, degree: int) -> list[int]:
+        """Reserve a slot for each rank on the core board, through which a host's workers share its cores."""
         slots = [slot for slot in range(BOARD_SLOTS) if slot not in self._slots][:degree]
         if len(slots) < degree:
             raise StartError(f"{self.address} can run at most {BOARD_SLOTS} worker processes")
@@ -62,6 +63,7 @@ class Host:
         return slots
 
     async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
+        """Kill a worker's ranks, and free their slots."""
         try:
             await self._run(kill_ranks, pids, self.setup.core_board, slots)
         finally:
@@ -73,7 +75,7 @@ class Host:
 
 
 class OtherHost(Host):
-    """It has its own copy of the model, core board and log files."""
+    """Any other host has its own model files, core board and logs, and is reached through Ray tasks."""
 
     def __init__(self, node: dict[str, Any], setup: WorkerSetup, own_stores: Collection[int]) -> None:
         folder = session_folder(node) / f"clusterctl-{secrets.token_hex(4)}"
@@ -84,12 +86,13 @@ class OtherHost(Host):
         self._store_bytes = sum(setup.stores[index].capacity_bytes for index in own_stores)
 
     async def prepare(self) -> None:
+        """Fetch the model there, fill its disk caches, and measure its free memory."""
         config = await self._run(prepare_host, self.setup.config, self.setup.core_board, task=_task_in_new_process)
         self.setup = replace(self.setup, config=config)
         self._budget_bytes = await self._run(free_memory_bytes) - self._store_bytes
 
     async def copy_logs(self) -> None:
-        """Into the log folder of `up`, for as long as the host lives."""
+        """Copy its workers' logs into the log folder of `up`, for as long as the host lives."""
         positions = self._log_positions
         while await asyncio.to_thread(lambda: self._node_id in live_nodes()):
             with suppress(StartError):
@@ -117,13 +120,17 @@ class OtherHost(Host):
 
 
 class StoreHost(NamedTuple):
+    """All workers must run on this host, since no store serves more than one."""
+
     address: str
     node_id: str
 
 
 class Hosts:
+    """This registry says on which Ray nodes a worker may be placed, and gives the prepared `Host` of a node."""
+
     def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
-        """`stores`: those of other hosts, by their index among the tiers."""
+        """`stores` holds the stores of other hosts, by their index among the tiers."""
         self.setup, self._stores, self._background = setup, stores, background
         self.drained: set[str] = set()  # the ids of drained nodes, which get no more workers
         self._own_node = ray.get_runtime_context().get_node_id()
@@ -131,21 +138,21 @@ class Hosts:
         in_memory = sum(spec.capacity_bytes for spec in here if spec.owned and spec.kind != "file")
         self.own = Host(ray.util.get_node_ip_address(), setup, free_memory_bytes() - in_memory, stores.keys())
         self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
-        # If no store serves every host, all workers must share one: the home, which the first of them chooses.
+        # If no store serves every host, all workers must share one, which the first of them chooses.
         self._needs_one_host = len(bound_stores(setup.stores)) == len(setup.stores)
         self._store_host: StoreHost | None = None
         self._only_store_host = False
 
     def restrict_to_store_hosts(self) -> None:
-        """From now on, place no worker where it would only be refused."""
+        """From now on, place no worker where it would be refused for lack of a shared store."""
         self._only_store_host = self._needs_one_host
 
     def usable(self, node_ids: Collection[str]) -> bool:
-        """Whether any of them may still be given workers."""
+        """Return whether any of these nodes may still be given workers."""
         return self._store_host.node_id in node_ids if self._store_host else not self.drained.issuperset(node_ids)
 
     async def selector(self) -> dict[str, str]:
-        """The labels that a node must have, whatever the role."""
+        """Return the labels that a worker's node must have, whatever the worker's role."""
         if not self._only_store_host:
             return {NODE_LABEL: f"!in({','.join(sorted(self.drained))})"} if self.drained else {}
         nodes = await asyncio.to_thread(live_nodes)
@@ -156,7 +163,7 @@ class Hosts:
         return {NODE_LABEL: f"in({','.join(sorted(with_store - self.drained | {self._own_node}))})"}
 
     async def of(self, node_id: str) -> Host:
-        """Prepares it, once for all its workers. Raises StartError."""
+        """Return the node's host, which is prepared once for all its workers. Raise StartError if it is unusable."""
         node = (await asyncio.to_thread(live_nodes)).get(node_id)
         if node is None or node_id in self.drained:
             raise StartError("the node that Ray chose has been lost or drained")
@@ -178,7 +185,7 @@ class Hosts:
         return [index for index, store in self._stores.items() if store.address == address]
 
     def _choose_store_host(self, place: StoreHost) -> None:
-        """Raises StartError unless a worker there would share a store with all the others."""
+        """Raise StartError unless a worker there would share a store with all the others."""
         if place.address == self.own.address or self._stores_on(place.address):
             self._store_host = self._store_host or place
         if not self._store_host or self._store_host.address != place.address:

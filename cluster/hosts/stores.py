@@ -27,7 +27,7 @@ from llm_engine.spec.errors import StartError
 
 
 class VineyardActor:
-    """Owns the server, which goes when this process does, and makes the router's calls to it."""
+    """This actor owns a host's Vineyard server, which ends with it, and makes the router's calls to it."""
 
     def start(self, spec: StoreSpec, socket: Path) -> int | None:
         self._store = Store(spec, socket.parent, vineyard_launch(spec, socket))
@@ -36,7 +36,7 @@ class VineyardActor:
         return self._store.pid
 
     def serve(self) -> None:
-        """Lasts as long as the server does."""
+        """Block for as long as the server runs."""
         while self._store.alive():
             time.sleep(POLL_S)
         self._store.stop()
@@ -51,7 +51,7 @@ _Actor: Any = ray.remote(num_cpus=0, max_concurrency=8)(VineyardActor)  # room f
 
 
 class HostStore(Service):
-    """It runs from its host's first worker until the host is lost or drained. At other times it is unused."""
+    """Another host's Vineyard runs from that host's first worker until the host is lost or drained."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class HostStore(Service):
         return server if self._restart_loop else server | {"state": "unused"}
 
     async def open(self, drained: Collection[str]) -> None:
-        """Starts it, unless it is in use. `drained` holds the drained nodes, now and later. Raises StartError."""
+        """Start the server unless it runs, or raise StartError. `drained` holds the drained nodes, now and later."""
         async with self._opening:
             if not self._restart_loop:
                 self._drained = drained
@@ -90,7 +90,7 @@ class HostStore(Service):
                 self._restart_loop = self._background.start(f"watch {self.name}", self._keep)
 
     async def call(self, method: str, arguments: list[Any], timeout_s: float) -> object:
-        """For the router's `StoreProxy`. None if it is unused. Raises CallError."""
+        """Make a call for the router's `StoreProxy`. Return None if the store is unused, or raise CallError."""
         unreported, self._loss_unreported = self._loss_unreported, False  # one failure makes the router list it anew
         if unreported or (self._restart_loop and not self._pid):
             raise CallError(f"its server on {self.address} has ended")
@@ -104,6 +104,7 @@ class HostStore(Service):
             raise CallError(f"its host {self.address} did not answer") from None
 
     async def _keep(self) -> None:
+        """Keep the server running until its host is gone."""
         await first_of(self.keep_running(self._note), self._host_gone())
         await self._clean_up()
         self._restart_loop = None
@@ -143,6 +144,6 @@ class HostStore(Service):
 
 
 def other_hosts() -> list[dict[str, Any]]:
-    """One live node of each."""
+    """Return one live Ray node of each host but this one."""
     nodes = {node["NodeManagerAddress"]: node for node in live_nodes().values()}
     return [nodes[address] for address in sorted(nodes.keys() - {ray.util.get_node_ip_address()})]

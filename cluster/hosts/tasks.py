@@ -1,4 +1,4 @@
-"""What must be done on a worker's own host. On other hosts than that of `up`, each runs as a Ray task."""
+"""These functions run on a worker's own host: in a thread on the host of `up`, and as Ray tasks elsewhere."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,14 @@ LOG_BATCH_BYTES = 4 << 20
 
 
 class LogPosition(NamedTuple):
+    """A log file has been copied up to this point. The inode shows when the file has been rotated."""
+
     inode: int
     offset: int
 
 
 def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
-    """Gets the model and fills the disk caches. Returns the config with the folder that the model has here."""
+    """Fetch the model and fill the disk caches. Return the config with the folder that the model has here."""
     from llm_engine.checkpoint.files import open_checkpoint
     from llm_engine.checkpoint.source import fetch_checkpoint
     from llm_engine.core.loader import prepare_model
@@ -46,7 +48,7 @@ def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
 
 
 def kill_ranks(pids: Sequence[Pid], board: Path, slots: Sequence[int]) -> None:
-    """Kills the ranks of a worker, and hands their cores back."""
+    """Kill the ranks of a worker, and hand their cores back."""
     # Ray first asks an actor to exit, which one that is stopped or stuck cannot do.
     kill_and_wait(pids)
     for slot in slots:
@@ -54,7 +56,7 @@ def kill_ranks(pids: Sequence[Pid], board: Path, slots: Sequence[int]) -> None:
 
 
 def read_logs(folder: Path, positions: Mapping[str, LogPosition]) -> dict[str, tuple[LogPosition, bytes]]:
-    """What each log file has gained since its position, and the position after that."""
+    """Return what each log file has gained since its position, with the position after that."""
     added = {}
     for path in folder.glob("*.log"):
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""How long a process that has died waits to be started again."""
+"""Decide how long a process that has died waits to be started again."""
 
 FIRST_DELAY_S = 1.0
 LONGEST_DELAY_S = 30.0
@@ -6,13 +6,13 @@ STABLE_AFTER_S = 30.0
 
 
 class Backoff:
-    """One death is answered at once. Each further one in quick succession doubles the wait."""
+    """The first restart comes at once. Each further one in quick succession doubles the wait."""
 
     def __init__(self) -> None:
         self._delay_s = 0.0
 
     def delay_s(self, served_s: float) -> float:
-        """The wait after a life in which the process served for `served_s` (0 if it did not start)."""
+        """Return the wait after a run in which the process served for `served_s`, which is 0 if it did not start."""
         delay_s = 0.0 if served_s >= STABLE_AFTER_S else self._delay_s
         self._delay_s = min(LONGEST_DELAY_S, max(FIRST_DELAY_S, 2 * delay_s))
         return delay_s

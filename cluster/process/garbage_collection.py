@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from pausing the streams."""
+"""Keep Python's garbage collector from pausing the streams."""
 
 import gc
 

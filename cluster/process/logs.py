@@ -15,6 +15,8 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class LineFormatter(logging.Formatter):
+    """A record becomes one line with its time and source; a request's record becomes one JSON object."""
+
     def __init__(self, source: str) -> None:
         super().__init__()
         self._source = source
@@ -31,7 +33,7 @@ class LineFormatter(logging.Formatter):
 
 
 def append_log(path: Path, text: bytes) -> None:
-    """Adds what a process on another host has logged, within the same limit as our own files."""
+    """Append what a process on another host has logged, within the same size limit as our own files."""
     if path.exists() and path.stat().st_size > FILE_BYTES:
         path.replace(path.with_suffix(".log.1"))
     with path.open("ab") as file:

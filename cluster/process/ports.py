@@ -1,4 +1,4 @@
-"""Claims the cluster's ports before anything slow starts."""
+"""Claim the cluster's ports before anything slow starts, and read and write network addresses."""
 
 import errno
 import socket
@@ -9,16 +9,17 @@ from llm_engine.spec.errors import StartError
 
 
 class PortClaims:
-    """Holds each port bound but not listening.
+    """This class holds each port bound but not listening.
 
-    Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's
-    many connections can take it, neither during the start nor while the router is being replaced.
+    Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's many
+    connections can take it, neither during the start nor while the router is being replaced.
     """
 
     def __init__(self) -> None:
         self._held: dict[int, tuple[str, socket.socket]] = {}
 
     def claim(self, host: str, port: int, flag: str) -> int:
+        """Hold the port, or any free one for 0, and return its number. An error names `flag`."""
         if port in self._held:
             raise StartError(f"{self._held[port][0]} and {flag} are both {port}; change one")
         family, address = _resolve(host)[0]
@@ -45,7 +46,7 @@ def is_loopback(host: str) -> bool:
 
 
 def reachable_address(host: str, port: int) -> str:
-    """How a client on this machine reaches a server that listens on `host`."""
+    """Return the address at which a client on this machine reaches a server that listens on `host`."""
     return join({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 

@@ -1,4 +1,4 @@
-"""Calls in both directions between the supervisor and a process that it started, over a socket pair."""
+"""The supervisor and a process that it started call each other through this RPC, in JSON lines on a socket pair."""
 
 import asyncio
 import itertools
@@ -26,6 +26,8 @@ class CallError(Exception):
 
 
 class Message(msgspec.Struct):
+    """One line on the socket holds a call or its reply."""
+
     id: int | None  # None asks for no reply
     method: str | None = None  # None marks a reply
     value: Any = None  # a call's arguments, or a reply's result
@@ -33,7 +35,10 @@ class Message(msgspec.Struct):
 
 
 class RpcChannel:
-    """Handlers start in the order of their calls, and run concurrently. Records arrive as plain JSON values."""
+    """This class is one end of the socket. Both ends can make calls, and both answer them with their handlers.
+
+    Handlers start in the order of their calls, and run concurrently. Records arrive as plain JSON values.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handlers: Handlers) -> None:
         self._writer, self._handlers = writer, handlers
@@ -48,7 +53,7 @@ class RpcChannel:
 
     @classmethod
     async def spawn(cls, module: str, handlers: Handlers) -> tuple["RpcChannel", asyncio.subprocess.Process]:
-        """Run `module`, which calls `RpcChannel.parent` for its end of the link."""
+        """Run `module` in a new process, which calls `RpcChannel.parent` for its end."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", module, stdin=theirs.fileno())
@@ -56,9 +61,11 @@ class RpcChannel:
 
     @classmethod
     async def parent(cls, handlers: Handlers) -> "RpcChannel":
+        """Open the channel to the process that spawned this one."""
         return await cls.over(socket.fromfd(sys.stdin.fileno(), socket.AF_UNIX, socket.SOCK_STREAM), handlers)
 
     async def call(self, method: str, *arguments: object) -> Any:
+        """Return the handler's result. Raise CallError if it fails, and ChannelClosedError if its process ends."""
         if self._reading.done():
             raise ChannelClosedError
         call_id = next(self._ids)
@@ -70,9 +77,11 @@ class RpcChannel:
             del self._replies[call_id]
 
     def tell(self, method: str, *arguments: object) -> None:
+        """Make a call, and wait for no reply."""
         self._send(Message(None, method, arguments))
 
     async def closed(self) -> None:
+        """Wait until the channel has closed."""
         await asyncio.wait([self._reading])
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The one way in which workers, the router and stores are kept running."""
+"""Workers, the router and stores are all started and kept running by the `Service` class here."""
 
 import asyncio
 import logging
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Service(ABC):
+    """A service is a part of the cluster that is started within a deadline, and replaced whenever it ends."""
+
     def __init__(self, name: str, start_timeout_s: float) -> None:
         self.name = name
         self.restarts = 0
@@ -23,15 +25,15 @@ class Service(ABC):
 
     @abstractmethod
     async def _start(self) -> None:
-        """Returns once it serves; raises StartError."""
+        """Return once the service serves, or raise StartError."""
 
     @abstractmethod
     async def _ended(self) -> str | None:
-        """Waits until it must be replaced, and says why. None: that was asked for."""
+        """Wait until the service must be replaced, and return why. Return None if that was asked for."""
 
     @abstractmethod
     async def _clean_up(self) -> None:
-        """Ends whatever is left of it, however far its start came."""
+        """End whatever is left of the service, however far its start came."""
 
     async def start(self) -> None:
         try:
@@ -84,7 +86,7 @@ class Service(ABC):
 
 
 async def first_of(*waits: Awaitable[T]) -> T:
-    """The outcome of whichever ends first. The others are cancelled."""
+    """Return or raise the outcome of whichever ends first, and cancel the others."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

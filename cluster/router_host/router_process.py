@@ -1,4 +1,4 @@
-"""The router's process. It imports neither Ray nor torch, and ends with its link to the supervisor."""
+"""This module is the router's process. It imports neither Ray nor torch, and ends when the supervisor does."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ FLUSH_S = 0.1
 
 
 class SupervisedRouter:
-    """Answers the supervisor's calls."""
+    """This class runs the router, and its public methods answer the supervisor's calls."""
 
     async def run(self) -> None:
         own = (self.start, self.listen, self.shut_down, self.ping, self.metrics, self.recent)
@@ -42,6 +42,7 @@ class SupervisedRouter:
         os._exit(0)
 
     async def start(self, plain_setup: object, workers: dict[str, list[Any]]) -> None:
+        """Build the router, and connect it to the workers that an earlier router had."""
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router")
         watch_open_files()
@@ -87,6 +88,7 @@ class SupervisedRouter:
         return self._dispatcher.recent()
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        """Fail readiness, admit requests for `delay_s` more, and give them `grace_s` to finish."""
         self._fronts.fail_readiness()
         await asyncio.sleep(delay_s)
         self._dispatcher.stop_admitting()
@@ -101,7 +103,7 @@ class SupervisedRouter:
         return [(s.name, family.documentation, s.labels, s.value) for family in families for s in family.samples]
 
     async def ping(self) -> None:
-        pass
+        """Answer, to show that the event loop turns."""
 
     async def _reattach(self, worker_id: str, *attachment: Any) -> None:
         try:
@@ -114,7 +116,7 @@ class SupervisedRouter:
 
 
 class ClusterAdmin:
-    """The `router.admin.Admin` of a real cluster."""
+    """This class carries out the admin API's calls in a real cluster, by passing them to the supervisor."""
 
     def __init__(self, supervisor: RpcChannel, dispatcher: Dispatcher) -> None:
         self._supervisor, self._dispatcher = supervisor, dispatcher

@@ -1,4 +1,4 @@
-"""The supervisor's side of the router: starts its process, and tells each new one about the workers."""
+"""The supervisor starts the router's process through this module, and tells each new router about the workers."""
 
 import asyncio
 from contextlib import suppress
@@ -22,6 +22,8 @@ SILENCE_S = 30.0
 
 @dataclass(frozen=True)
 class RouterSetup:
+    """The router, and each of its replacements, starts from this record."""
+
     config: EngineConfig
     dispatch: DispatchSettings
     front: FrontSettings
@@ -32,6 +34,8 @@ class RouterSetup:
 
 
 class Attachment(NamedTuple):
+    """The router needs these facts to connect to a worker."""
+
     role: Role
     host: str
     port: int
@@ -39,6 +43,8 @@ class Attachment(NamedTuple):
 
 
 class RouterService(Service):
+    """This service keeps the router's process running, and remembers which workers it must know."""
+
     def __init__(self, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
         super().__init__("the router", start_timeout_s)
         self._setup, self._handlers = setup, handlers
@@ -51,11 +57,12 @@ class RouterService(Service):
         return {"pid": self._process.pid, "restarts": self.restarts, "last_error": self.last_error}
 
     async def listen(self) -> None:
-        """Opens the ports. The first router waits for this, so that /ready never tells of half a cluster."""
+        """Open the ports. The first router waits for this, so that /ready never tells of half a cluster."""
         await self._start_step("listen")
         self._listening = True
 
     async def attach(self, worker_id: str, attachment: Attachment) -> None:
+        """Connect the router to a worker. If the router is being replaced, wait for the next one."""
         while True:
             await self._started.wait()
             async with self._changing:
@@ -85,21 +92,21 @@ class RouterService(Service):
                 self._attached[new_id] = attachment._replace(role=role)
 
     async def retire(self, worker_id: str) -> None:
-        """Returns once it is empty, and the router no longer misses it."""
+        """Return once the worker is empty, and the router no longer misses it."""
         async with self._changing:
             self._attached.pop(worker_id, None)
         with suppress(ChannelClosedError):  # its streams ended with the router
             await self._channel.call("retire", worker_id)
 
     async def recent(self) -> Recent | None:
-        """None while the router is being replaced."""
+        """Return the router's latest measurements, or None while it is being replaced."""
         with suppress(ChannelClosedError):
             if self._started.is_set():
                 return msgspec.convert(await self._channel.call("recent"), Recent)
         return None
 
     async def metrics(self) -> list[Any]:
-        """Empty while the router is being replaced."""
+        """Return the router's metric samples, or none while it is being replaced."""
         with suppress(ChannelClosedError):
             if self._started.is_set():
                 return await self._channel.call("metrics")

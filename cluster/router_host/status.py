@@ -1,4 +1,4 @@
-"""Joins what the supervisor knows of the processes with what the router knows of their work."""
+"""Join what the supervisor knows of the processes with what the router knows of their work."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ NO_WORK = {"running": 0, "waiting": 0, "blocks_held": 0, "blocks_total": 0}
 
 
 def merge_status(processes: dict[str, Any], work: dict[str, Any]) -> dict[str, Any]:
+    """Return what `clusterctl status --json` prints."""
     attached = {worker["id"]: worker for worker in work["workers"]}
     workers = []
     for worker in processes["workers"]:

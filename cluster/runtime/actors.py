@@ -1,4 +1,4 @@
-"""The Ray actors. Ray starts, places and shows them; requests reach them by the router's own links."""
+"""Each rank of a worker is a Ray actor. Ray starts, places and shows it; requests come by the router's own links."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What every worker of a cluster, and every replacement, starts from."""
+    """Every worker of a cluster, and every replacement, starts from this record."""
 
     config: EngineConfig
     stores: tuple[StoreSpec, ...]
@@ -33,11 +33,12 @@ class WorkerSetup:
     silence_s: float  # after which a rank is given up on
 
     def degree(self, role: Role) -> int:
+        """Return the degree of tensor parallelism of this role's workers."""
         return self.config.prefill_tp if role == "prefill" else self.config.decode_tp
 
 
 class WorkerActor:
-    """One rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
+    """This actor is one rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
 
     def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
         self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
@@ -49,6 +50,7 @@ class WorkerActor:
         return Pid.own()
 
     def load(self, setup: WorkerSetup, slot: int) -> None:
+        """Load this rank's shard of the model. `slot` is its place on the host's core board."""
         from decode_node.job import DecodeJob
         from llm_engine.parallel.sharding import shard_config
         from node_runtime.server import WorkerServer
@@ -71,11 +73,11 @@ class WorkerActor:
             raise
 
     def follow(self) -> int:
-        """Returns the port for rank 0 to connect to."""
+        """Start to take steps from rank 0, and return the port that it must connect to."""
         return self._follower.start()
 
     def lead(self, host: str, follower_ports: list[int]) -> int:
-        """Returns the port for the router to connect to."""
+        """Connect to the other ranks, start to serve, and return the port that the router must connect to."""
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
         self._server.prefault()
@@ -83,7 +85,7 @@ class WorkerActor:
         return self._server.start(host)
 
     def become(self, worker_id: str) -> None:
-        """After a change of role. Ray keeps an actor's name, class and repr for life, but shows its log."""
+        """Take a new id after a change of role. Ray keeps an actor's name and class for life, but shows its log."""
         old_id, self._id = self._id, worker_id
         logger.info("becoming %s", worker_id)
         self._start_logging()
@@ -92,7 +94,7 @@ class WorkerActor:
             self._server.id = worker_id
 
     def serve(self) -> None:
-        """Lasts as long as the rank does, so the caller hears of the actor's death the moment that Ray does."""
+        """Block while the rank runs, so that the caller hears of the actor's death the moment that Ray does."""
         if self._rank:
             self._follower.wait()
         else:
@@ -106,9 +108,9 @@ class WorkerActor:
 # The dashboard and `ps` show an actor's class.
 @ray.remote
 class PrefillWorker(WorkerActor):
-    pass
+    """A worker that starts in the prefill pool has this class."""
 
 
 @ray.remote
 class DecodeWorker(WorkerActor):
-    pass
+    """A worker that starts in the decode pool has this class."""

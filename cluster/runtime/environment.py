@@ -1,4 +1,4 @@
-"""The environment that keeps Ray on this machine, quiet and small. Ray reads much of it when it is imported."""
+"""Set the environment that keeps Ray on this machine, quiet and small. Ray reads much of it when it is imported."""
 
 import os
 import secrets
@@ -56,4 +56,5 @@ def confine(home: Path, token_file: Path | None) -> None:
 
 
 def is_confined() -> bool:
+    """Return whether `confine` has run, without which Ray must not be started or joined."""
     return (Path.home() / CLOUD_CONFIG).is_file() and RAY_SETTINGS.items() <= os.environ.items()

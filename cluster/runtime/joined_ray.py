@@ -1,4 +1,4 @@
-"""A Ray that someone else runs. It removes our actors and placement groups when this process ends, however it ends."""
+"""Join a Ray cluster that the user runs. It removes our actors when this process ends, however it ends."""
 
 import asyncio
 import errno
@@ -19,6 +19,8 @@ PROBE_TIMEOUT_S = 5.0
 
 
 class JoinedRay:
+    """This class joins the Ray at `--ray-address`, and watches that it goes on answering."""
+
     def __init__(self, address: str) -> None:
         self.dashboard_url = ""  # if that Ray has one
         self._address = address
@@ -33,7 +35,7 @@ class JoinedRay:
             raise StartError(f"Ray at {self._address} did not let us join within {timeout_s:g} s") from None
 
     async def lost(self) -> str:
-        """Waits until a part that we cannot go on without has stopped answering, and names it."""
+        """Wait until a part that we cannot go on without has stopped answering, and return its name."""
         heard = dict.fromkeys(self._vital, time.monotonic())
         while True:
             for name, place in self._vital.items():
@@ -66,7 +68,7 @@ def live_nodes() -> dict[str, dict[str, Any]]:
 
 
 def session_folder(node: dict[str, Any]) -> Path:
-    """Ray's own files on that node, which the host's owner already clears away."""
+    """Return the folder of Ray's own files on that node, which the host's owner already cleans up."""
     return Path(node["RayletSocketName"]).parents[1]
 
 

@@ -1,4 +1,4 @@
-"""What each worker, or each rank of one, asks of Ray and of its host."""
+"""Work out what each worker, or each rank of one, asks of Ray and of its host."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ CPUS_PER_WORKER = 0.01
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the workers of one role may run."""
+    """This record says where the workers of one role may run."""
 
     resources: dict[str, float]  # of Ray, for each rank, over those of `worker_resources`
     labels: dict[str, str]  # a selector of Ray's nodes
@@ -29,6 +29,7 @@ class Placement:
 
     @classmethod
     def parse(cls, role: str, resources: Sequence[str], labels: Sequence[str], timeout_s: float) -> "Placement":
+        """Read the values of the role's resource and label flags, or raise StartError."""
         amounts = {}
         for name, text in _pairs(resources, f"--{role}-resource", "NAME=AMOUNT").items():
             try:
@@ -54,11 +55,12 @@ def _pairs(texts: Sequence[str], flag: str, form: str) -> dict[str, str]:
 
 
 def worker_resources(device: str) -> dict[str, float]:
+    """Return the Ray resources that one rank takes by default."""
     return {"CPU": CPUS_PER_WORKER, "GPU": 1 if device == "cuda" else 0}
 
 
 def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
-    """Refuses workers that Ray would keep waiting for ever."""
+    """Refuse workers that Ray would keep waiting for ever."""
     for resource, each in worker_resources(device).items():
         needed, have = round(ranks * each, 4), free.get(resource, 0)
         if needed > have:
@@ -69,7 +71,7 @@ def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
 
 
 def rank_bytes(config: EngineConfig, degree: int) -> int:
-    """The memory of one more rank on a CPU host, once its pool is full."""
+    """Return the memory that one more rank takes on a CPU host, once its KV cache is full."""
     size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
     if config.backend == "cpu" and config.decoder is not None:
         return size_bytes  # the ranks of a host map the same weights
@@ -87,7 +89,7 @@ def check_memory(host: str, needed_bytes: int, free_bytes: int) -> None:
 
 
 def bound_stores(stores: Sequence[StoreSpec]) -> tuple[int, ...]:
-    """The indexes of those that only the host of `up` can reach: a folder, a Unix socket or loopback."""
+    """Return the indexes of the stores that only the host of `up` can reach: a folder, a Unix socket or loopback."""
     return tuple(index for index, spec in enumerate(stores) if _is_bound(urlsplit(spec.url).hostname))
 
 

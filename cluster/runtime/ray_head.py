@@ -1,4 +1,4 @@
-"""The Ray that a cluster starts for itself."""
+"""Start the private Ray that a cluster runs on, unless it joins one."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet 
 
 
 class RayHead:
+    """This class starts a Ray head on loopback, and watches its vital processes."""
+
     def __init__(self, folder: Path, dashboard_port: int) -> None:
         self._folder, self._dashboard_port = folder, dashboard_port
         self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
@@ -35,7 +37,7 @@ class RayHead:
             raise StartError(f"Ray did not start within {timeout_s:g} s; raise --start-timeout") from None
 
     async def lost(self) -> str:
-        """Waits for the end of a process that Ray cannot go on without, and names it."""
+        """Wait for the end of a process that Ray cannot go on without, and return its name."""
         while True:
             for name, process in self._vital.items():
                 try:
@@ -88,7 +90,7 @@ class RayHead:
 
 
 def _ray_processes() -> list[psutil.Process]:
-    """Our children that run Ray's files, and all below them."""
+    """Return our children that run Ray's files, and all their descendants."""
     ray_files, found = os.path.dirname(ray.__file__) + os.sep, []
     for child in psutil.Process().children():
         with suppress(psutil.Error):

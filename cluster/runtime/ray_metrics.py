@@ -1,4 +1,4 @@
-"""Repeats the router's metrics in Ray's own export. The router is no Ray process, so the supervisor does it."""
+"""Repeat the router's metrics in Ray's own export. The router is no Ray process, so the supervisor does it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,14 +16,14 @@ Sample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value
 
 
 def export_url() -> str:
-    """Of the Ray agent on this host, to which this process reports."""
+    """Return the metrics URL of the Ray agent on this host, to which this process reports."""
     own_id = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == own_id)
     return f"http://{join(node['NodeManagerAddress'], node['MetricsExportPort'])}/metrics"
 
 
 async def mirror_metrics(read: Callable[[], Awaitable[list[Sample]]]) -> NoReturn:
-    """Every series is a gauge, buckets too: Ray's histograms would have to be told of each token."""
+    """Copy every series as a gauge, buckets too: Ray's histograms would have to be told of each token."""
     gauges: dict[str, Gauge] = {}
     while True:
         with suppress(CallError):  # the router has logged it, and it is no reason to end the cluster

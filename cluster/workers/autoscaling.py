@@ -1,4 +1,4 @@
-"""Feeds the planner with the router's measurements, and carries out its plans."""
+"""Feed the router's measurements to the autoscaling policy, and resize the pools as it decides."""
 
 import asyncio
 import time
@@ -15,6 +15,8 @@ DECIDE_EVERY_S = 1.0
 
 
 class Autoscaler:
+    """This class runs autoscaling in the supervisor, with one decision a second."""
+
     def __init__(
         self,
         objectives: Objectives,
@@ -30,6 +32,7 @@ class Autoscaler:
             await self.step(time.monotonic())
 
     async def step(self, now_s: float) -> None:
+        """Measure once, and carry out the policy's plan if it has one."""
         recent = await self._measure()
         if recent is None or not self._pools.steady:  # a pool that lacks a worker for a moment would mislead it
             return

@@ -1,4 +1,4 @@
-"""The workers of both pools: starts them, keeps them running, and changes how many there are."""
+"""Start the workers of the prefill and decode pools, keep them running, and change how many there are."""
 
 import asyncio
 from collections import Counter
@@ -24,6 +24,8 @@ POLL_S = 0.2
 
 
 class WorkerPools:
+    """This class owns all the workers. Changes to the pools run one at a time."""
+
     def __init__(
         self, settings: ClusterSettings, hosts: Hosts, router: RouterService, note: Callable[[str], None]
     ) -> None:
@@ -39,6 +41,7 @@ class WorkerPools:
 
     @property
     def steady(self) -> bool:
+        """Tell whether every worker is ready, and no change is under way."""
         return not self._changing.locked() and all(worker.state == "ready" for worker in self.workers)
 
     def find(self, name: str) -> Worker | None:
@@ -57,7 +60,7 @@ class WorkerPools:
             self._keep(worker)
 
     async def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[Role, int]:
-        """Returns once the pools have these sizes. Growth comes first, so that its failure changes nothing."""
+        """Return once the pools have these sizes. Growth comes first, so that its failure changes nothing."""
         async with self._changing:
             now, settings = self.pools, self._settings
             wanted: dict[Role, int] = {
@@ -83,7 +86,7 @@ class WorkerPools:
             return self.pools
 
     async def drain_node(self, node: str) -> list[str]:
-        """Empties the node with this address or id, for good. Returns the workers that it had."""
+        """Empty the node with this address or id, for good. Return the workers that it had."""
         async with self._changing:
             nodes = await asyncio.to_thread(live_nodes)
             chosen = {node_id for node_id, each in nodes.items() if node in (node_id, each["NodeManagerAddress"])}
@@ -102,7 +105,7 @@ class WorkerPools:
             return sorted(drained)
 
     async def _grow(self, roles: list[Role]) -> None:
-        """All of them or none."""
+        """Start a worker for each of these roles. If one fails, withdraw them all."""
         setup = self._hosts.setup
         if roles and not self._settings.ray_address:
             degrees = [setup.degree(role) for role in roles]
@@ -123,7 +126,7 @@ class WorkerPools:
         self._keep(worker)
 
     def _add_worker(self, role: Role, planned: bool) -> Worker:
-        """`planned`: the start has sized the pools of this host for it."""
+        """Add a worker that has yet to start. `planned` says that this host's memory was planned with it."""
         settings = self._settings
 
         def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:

@@ -1,4 +1,4 @@
-"""Which sizes the pools may have, and the steps from one pair of sizes to another. No I/O."""
+"""Check the sizes that the pools may have, and plan the steps from one pair of sizes to another, with no I/O."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +11,7 @@ LARGEST_POOL = 128
 
 
 class Steps(NamedTuple):
-    """A role for each worker concerned."""
+    """Each list has the role of every worker that is to be added, to be moved to that role, or to be removed."""
 
     add: list[Role]
     move_to: list[Role]
@@ -19,6 +19,7 @@ class Steps(NamedTuple):
 
 
 def check_sizes(pools: Mapping[Role, int], disaggregate: str, objectives: Objectives | None) -> None:
+    """Raise StartError unless the pools may have these sizes."""
     for role, size in pools.items():
         least = 1 if role == "decode" else 0
         if not least <= size <= LARGEST_POOL:
@@ -33,7 +34,7 @@ def check_sizes(pools: Mapping[Role, int], disaggregate: str, objectives: Object
 
 
 def plan_resize(now: Mapping[Role, int], wanted: Mapping[Role, int], movable: Mapping[Role, int]) -> Steps:
-    """`movable` counts the workers of each pool that could change role."""
+    """Plan a resize that moves workers where it can. `movable` counts those of each pool that could change role."""
     steps, lacks = Steps([], [], []), {role: wanted[role] - now[role] for role in now}
     for role, donor in OTHER.items():
         moves = max(0, min(lacks[role], -lacks[donor], movable[donor]))

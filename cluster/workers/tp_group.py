@@ -1,4 +1,4 @@
-"""One life of a worker: an actor for each rank, in one placement group. They start together and end together."""
+"""Run the tensor-parallel ranks of one worker: an actor for each, all in one Ray placement group."""
 
 import asyncio
 from contextlib import suppress
@@ -22,8 +22,10 @@ POLL_S = 0.05
 
 
 class TPGroup:
+    """The ranks of a group start together and end together. A restarted worker gets a new group."""
+
     def __init__(self, name: str, role: Role, generation: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
-        """`life` counts earlier TP groups of this name. `sized`: the host of `up` is known to have memory for it."""
+        """`generation` counts earlier groups of this name. `sized` says that the host of `up` has memory for it."""
         self.host: Host | None = None
         self.node_id: str | None = None
         self._name, self._role, self._generation, self._sized = name, role, generation, sized
@@ -36,11 +38,11 @@ class TPGroup:
 
     @property
     def pids(self) -> list[int]:
-        """By rank."""
+        """List the process ids, by rank."""
         return [pid.number for pid in self._pids]
 
     async def start(self) -> tuple[Host, int]:
-        """Returns the host and the port for the router to connect to; raises StartError."""
+        """Place and load the ranks, or raise StartError. Return the host and port for the router to connect to."""
         self.node_id = await self._place()
         self.host = host = await self._hosts.of(self.node_id)
         if not (self._sized and host is self._hosts.own):
@@ -60,17 +62,17 @@ class TPGroup:
             raise StartError(f"{self._name} died while it loaded the model; is there enough memory?") from error
 
     def rename(self, name: str) -> None:
-        """Does not wait: only the logs depend on it."""
+        """Tell the ranks their worker's new name. Do not wait, since only the logs depend on it."""
         self._name = name
         for actor in self._actors:
             actor.become.options(name=f"become {name}").remote(name)
 
     async def ended(self) -> str:
-        """Waits for the first rank to end."""
+        """Wait for the first rank to end, and say which it was."""
         return await first_of(*map(self._rank_ended, range(len(self._actors))))
 
     async def clean_up(self) -> None:
-        """Ends whatever is left of it, however far its start, or an earlier call, came."""
+        """End whatever is left of the group, however far its start, or an earlier call, came."""
         for actor in self._actors:
             ray.kill(actor)
         slots, self._slots = self._slots, []
@@ -81,7 +83,7 @@ class TPGroup:
         self._actors, self._pids, self._group, self.host, self.node_id = [], [], None, None, None
 
     async def _place(self) -> str:
-        """Returns the id of the node. While the group waits, Ray's autoscaler sees it as demand."""
+        """Reserve a node, and return its id. While the group waits, Ray's autoscaler sees it as demand."""
         bundle = {resource: each for resource, each in self._resources.items() if each}
         labels, degree, timeout_s = self._placement.labels, self._degree, self._placement.timeout_s
         selector = await self._hosts.selector() | labels

@@ -1,4 +1,4 @@
-"""One place in a pool, and the TP groups of actors that fill it one after another."""
+"""The supervisor keeps one named worker of a pool running through this module."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from router.settings import Role
 
 
 class Worker(Service):
+    """A worker keeps its name, such as decode-0, while the groups of actors that run it are replaced."""
+
     def __init__(
         self,
         name: str,
@@ -22,7 +24,7 @@ class Worker(Service):
         router: RouterService,
         start_timeout_s: float,
     ) -> None:
-        """`new_tp_group` is told the name, the role, and whether the TP group replaces an earlier one."""
+        """`new_tp_group` is told the name, the role, and whether the group replaces an earlier one."""
         super().__init__(name, start_timeout_s)
         self.role = role
         self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
@@ -52,6 +54,7 @@ class Worker(Service):
             self._replace_asked.set_result(cause)
 
     async def drain(self) -> None:
+        """Move the worker's requests to the others, and then have it replaced."""
         if self.state != "ready":
             raise CallError(f"{self.name} is {self.state}; only a ready worker can be drained")
         self.state, replace_asked = "draining", self._replace_asked
@@ -62,14 +65,14 @@ class Worker(Service):
                 self.replace(None)
 
     async def change_role(self, name: str, role: Role) -> None:
-        """Every worker can do both jobs, so the processes and what they hold stay as they are."""
+        """Move the worker to the other pool. It can do both jobs, so its processes and their KV stay."""
         assert self._tp_group
         await self._router.reassign(self.name, name, role)
         self.name, self.role = name, role
         self._tp_group.rename(name)
 
     async def retire(self) -> None:
-        """Drains it, and ends it for good. Nothing may be keeping it running."""
+        """Drain the worker, and end it for good. Its `keep_running` must have been cancelled."""
         self.state = "draining"
         await self._router.retire(self.name)
         if self._tp_group:

@@ -1,1 +1,1 @@
-"""`clusterctl bench`: load for any OpenAI-compatible server, and what it shows."""
+"""These modules put any OpenAI-compatible server under load for `clusterctl bench`, and report how it did."""

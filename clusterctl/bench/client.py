@@ -1,6 +1,6 @@
-"""Streams one request from an OpenAI-compatible server and notes when its tokens came.
+"""Stream one request from an OpenAI-compatible server, and note when its tokens came.
 
-It often shares cores with the server, so a token costs one clock reading and one typed JSON decode.
+The client often shares cores with the server, so a token costs one clock reading and one typed JSON decode.
 """
 
 import ssl
@@ -26,6 +26,8 @@ _MAX_ERROR_BYTES = 4096
 
 @dataclass(frozen=True)
 class Server:
+    """This record says how to reach the server that is measured."""
+
     url: str  # what stands before /v1
     model: str | None = None  # None: the first that it lists
     api_key: str | None = field(default=None, repr=False)
@@ -34,6 +36,8 @@ class Server:
 
 @dataclass(frozen=True)
 class ClientOptions:
+    """These options say how each request is sent."""
+
     prompt_form: PromptForm = "ids"
     ignore_eos: bool = True
     timeout_s: float = 600.0
@@ -41,7 +45,10 @@ class ClientOptions:
 
 @dataclass
 class Reply:
-    """Times are `perf_counter` readings. The counts are the server's own, where it gives them."""
+    """This record notes how one request went.
+
+    Times are `perf_counter` readings, and counts are the server's if it has any.
+    """
 
     sent_s: float
     prompt_tokens: int
@@ -76,6 +83,8 @@ class _Usage(msgspec.Struct):
 
 
 class _Event(msgspec.Struct):
+    """A server-sent event is decoded into this struct and those above, which hold only the fields that we use."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -85,16 +94,18 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class _Failure(Exception):
-    pass
+    """The server's answer was an error, or was not whole."""
 
 
 class LoadClient:
+    """This client sends a workload's requests to one server."""
+
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str, options: ClientOptions) -> None:
         self._http, self._options, self.model = http, options, model
         self._url = url + ("/v1/chat/completions" if options.prompt_form == "chat" else "/v1/completions")
 
     async def send(self, request: Request, salt: str) -> Reply:
-        """A failure is not raised: it is the reply's `error`."""
+        """Send a request and read its stream. A failure is not raised: it is the reply's `error`."""
         body = msgspec.json.encode(self._body(request, salt))
         reply = Reply(perf_counter(), request.prompt_tokens)
         try:
@@ -127,6 +138,7 @@ _FAILURES = (_Failure, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OS
 
 @asynccontextmanager
 async def connect(server: Server, options: ClientOptions) -> AsyncIterator[LoadClient]:
+    """Open a client of the server, and ask it for its model if none is named."""
     headers = {"Content-Type": "application/json"}
     if server.api_key:
         headers["Authorization"] = f"Bearer {server.api_key}"
@@ -163,6 +175,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
+    """Fill in the reply's token times and counts from the response's events."""
     times_s, usage, finished_s = reply.token_times_s, _Usage(), None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
@@ -197,5 +210,5 @@ def _cause(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """A server's words as one short line that is safe for a terminal."""
+    """Return a server's words as one short line that is safe for a terminal."""
     return " ".join("".join(char if char.isprintable() else " " for char in text[:240]).split())

@@ -1,4 +1,4 @@
-"""Runs one workload on each way of using the same cores, and says which to choose."""
+"""Run one workload on each disaggregated and colocated layout of the same cores, and say which to choose."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ _COLOCATED = "--disaggregate never"
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout holds the options of `up` in which the compared clusters differ."""
+
     disaggregate: Literal["auto", "always", "never"]
     prefill: int
     decode: int
@@ -38,10 +40,10 @@ class Layout:
 
 
 def layouts(workers: int, token_budgets: Sequence[int]) -> list[Layout]:
-    """Every split, and the colocated rivals.
+    """List every split of the workers into prefill and decode, and the colocated rivals.
 
-    A colocated worker's token budget trades its streams' smoothness for its prompts' speed, so each is tried.
-    So is a single worker, which has all the cores and one batch.
+    A colocated worker's token budget trades its inter-token latency (ITL) for its time to first token (TTFT), so each
+    budget is tried. So is a single worker, which has all the cores and one batch.
     """
     modes: tuple[Literal["auto", "always"], ...] = ("auto", "always")
     split = [Layout(mode, prefill, workers - prefill) for prefill in range(1, workers) for mode in modes]
@@ -51,7 +53,10 @@ def layouts(workers: int, token_budgets: Sequence[int]) -> list[Layout]:
 def compare(
     candidates: Sequence[Layout], model: str | None, config: Path | None, plan: Plan, progress: Progress
 ) -> Iterator[Result]:
-    """One cluster at a time. If the first fails, the options are wrong and that is raised; later ones are results."""
+    """Measure one cluster at a time.
+
+    A failure of the first means wrong options, and is raised; later ones are results.
+    """
     private: dict[str, Any] = {"name": f"bench-{os.getpid()}", "host": "127.0.0.1", "tls_cert": None, "tls_key": None}
     private |= {"grpc_port": 0, "http_port": 0, "dashboard_port": 0, "shutdown_delay": 0, "shutdown_grace": 0}
     for index, layout in enumerate(candidates):
@@ -68,6 +73,8 @@ def compare(
 
 
 class _Merit(NamedTuple):
+    """Results are ranked by this record, which also says why in words."""
+
     rank: tuple[float, ...]  # higher is better; its last figure is the one that `text` ends with
     text: str
 
@@ -86,7 +93,7 @@ def _merit(result: Result) -> _Merit:
 
 
 def recommend(results: Sequence[Result]) -> Recommendation | None:
-    """The best, beside the best of the other kind. None if no cluster served any request well enough."""
+    """Name the best layout, beside the best of the other kind. Return None if none served any request well enough."""
     ranked = sorted((result for result in results if result.runs), key=lambda result: _merit(result).rank, reverse=True)
     if not ranked or not (merit := _merit(ranked[0])).rank[0]:
         return None

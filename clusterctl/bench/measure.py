@@ -1,4 +1,4 @@
-"""Puts one server under load: a single run, or as many as the search for goodput needs."""
+"""Put one server under load, for a single run or for as many as the search for goodput needs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ _WARM_UP_REQUESTS = 4  # at once, so that several workers get one
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan says what to send, at which load, and against which objectives."""
+
     requests: Sequence[Request]
     load: Load | None  # None: search if there are objectives, else the rate of `own_rate`
     objectives: Objectives | None
@@ -28,7 +30,7 @@ class Plan:
 
 
 async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> Result:
-    """Raises UsageError if the server fails before the first run."""
+    """Warm the server up and carry out the plan. Raise UsageError if it fails before the first run."""
     runs: list[Run] = []
     salt = f"{plan.seed}/{name}"
     async with connect(server, plan.client) as client:
@@ -50,7 +52,7 @@ async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> 
 
 
 async def own_rate(client: LoadClient, requests: Sequence[Request], salt: str) -> float:
-    """The rate at which the server would finish typical requests if it took them one at a time."""
+    """Return the rate at which the server would finish typical requests if it took them one at a time."""
     reply = await _must_serve(client, typical(requests), salt)
     return 1 / (reply.ended_s - reply.sent_s)
 
@@ -86,13 +88,13 @@ async def _run(client: LoadClient, plan: Plan, load: Load, salt: str, progress: 
 async def send_all(
     client: LoadClient, requests: Sequence[Request], load: Load, salt: str, on_reply: Callable[[Reply], None]
 ) -> list[Reply]:
-    """Starts the requests in order: each at its time, or when a seat is free."""
-    seats = asyncio.Semaphore(load.concurrency or len(requests))
+    """Start the requests in order: each at its time, or when the concurrency allows."""
+    slots = asyncio.Semaphore(load.concurrency or len(requests))
     offsets_s = schedule(requests, load.rate) if load.rate else [0.0] * len(requests)
 
     async def send(request: Request, due_s: float) -> Reply:
         reply = await client.send(request, salt)
-        seats.release()
+        slots.release()
         on_reply(reply)
         return replace(reply, late_s=max(0.0, reply.sent_s - due_s)) if load.rate else reply
 
@@ -100,6 +102,6 @@ async def send_all(
     async with asyncio.TaskGroup() as group:
         for request, offset_s in zip(requests, offsets_s, strict=True):
             await asyncio.sleep(start_s + offset_s - perf_counter())
-            await seats.acquire()
+            await slots.acquire()
             tasks.append(group.create_task(send(request, start_s + offset_s)))
     return [task.result() for task in tasks]

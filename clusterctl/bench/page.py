@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""Render the HTML report, which is one file with no script and nothing to fetch."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -81,7 +81,7 @@ def render_page(report: Report) -> str:
 
 
 def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: Objectives) -> list[_Figure]:
-    """The plots that have a line for each result."""
+    """Draw the plots that have a line for each result."""
     figures, searched = [], any(result.goodput for result, _ in colored)
     for caption, figure, limit_ms in _timings(objectives):
         series = [Series(_cumulative(result.shown, figure), color, "line") for result, color in colored]
@@ -98,6 +98,7 @@ def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: Objective
 
 
 def _timelines(run: Run, color: str, objectives: Objectives) -> list[_Figure]:
+    """Draw each request's times against the moment at which it was sent."""
     figures = []
     failed = Series([(record.sent_s, 0) for record in run.records if record.error], _FAILED_COLOR, "dots")
     for caption, figure, limit_ms in _timings(objectives):
@@ -108,7 +109,7 @@ def _timelines(run: Run, color: str, objectives: Objectives) -> list[_Figure]:
 
 
 def _timings(objectives: Objectives) -> list[tuple[str, str, float | None]]:
-    """Each plotted time: its caption, its field in a record and its objective."""
+    """List each plotted time: its caption, its field in a record and its objective."""
     return [
         ("Time to first token (TTFT)", "ttft_ms", objectives.ttft_ms),
         ("Inter-token latency (ITL), slowest tenth", "slow_gap_ms", objectives.tpot_ms),
@@ -116,7 +117,7 @@ def _timings(objectives: Objectives) -> list[tuple[str, str, float | None]]:
 
 
 def _cumulative(run: Run, figure: str) -> list[tuple[float, float]]:
-    """A staircase that stops short of 100% by the requests that failed."""
+    """Return the points of a cumulative distribution, which stops short of 100% by the requests that failed."""
     times_ms = sorted(ms for record in run.records if (ms := getattr(record, figure)) is not None)
     total = len(times_ms) + run.failed
     return [(ms, 100 * (rank + step) / total) for rank, ms in enumerate(times_ms) for step in (0, 1)]

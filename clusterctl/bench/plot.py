@@ -1,4 +1,4 @@
-"""Line and dot plots as inline SVG."""
+"""Draw line and dot plots as inline SVG."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,16 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 496, 12, 254
 
 
 class Series(NamedTuple):
+    """A series is one set of points, and how they are drawn."""
+
     points: Sequence[tuple[float, float]]
     color: str
     style: Literal["line", "dots", "both"]
 
 
 class Axis(NamedTuple):
+    """This record describes one axis of a plot."""
+
     label: str
     log: bool = False
     top: float | None = None  # of a linear axis; None fits the values
@@ -25,6 +29,8 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class _Scale:
+    """A scale maps a value to its position along an axis."""
+
     ticks: list[float]
     log: bool
     start: float
@@ -37,7 +43,7 @@ class _Scale:
 
 
 def ticks(axis: Axis, values: Sequence[float]) -> list[float]:
-    """A few round numbers that span the values and the objective."""
+    """Choose a few round numbers that span the values and the objective."""
     positive = [value for value in (*values, axis.objective) if value] or [1.0]
     low, high = min(positive), axis.top or max(positive)
     if not axis.log:

@@ -1,4 +1,4 @@
-"""What a benchmark found. These records, by their field names, are the JSON report."""
+"""These records hold what a benchmark found. By their field names, they are the JSON report."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class Objectives:
-    """None holds for any request that succeeds."""
+    """These are the latency objectives (SLOs). One that is None is met by any request that succeeds."""
 
     ttft_ms: float | None
     tpot_ms: float | None  # for a request's `slow_gap_ms`
@@ -15,7 +15,7 @@ class Objectives:
 
 @dataclass(frozen=True)
 class Load:
-    """One of the two is set."""
+    """A load has either a rate or a concurrency."""
 
     rate: float | None = None  # requests a second, whatever the server does
     concurrency: int | None = None
@@ -26,7 +26,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Record:
-    """One request. A failed one has an `error` and no times but `sent_s`; one of a single token has no gaps."""
+    """A record measures one request. A failed one has an `error` and no times but `sent_s`."""
 
     sent_s: float  # from the start of the run
     prompt_tokens: int
@@ -41,6 +41,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Spread:
+    """A spread summarises the distribution of one time."""
+
     mean: float
     p50: float
     p90: float
@@ -50,7 +52,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Run:
-    """The workload, sent once at one load."""
+    """A run is the workload, sent once at one load."""
 
     load: Load
     duration_s: float
@@ -75,13 +77,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Goodput:
+    """The highest rate at which 90% of requests meet the objectives lies between these two rates."""
+
     rate: float  # the highest that met the objectives; 0 if none did
     missed_rate: float | None  # the lowest that did not; None if all did
 
 
 @dataclass(frozen=True)
 class Result:
-    """One server, or one of the clusters that are compared."""
+    """A result holds the runs of one server, or of one of the clusters that are compared."""
 
     name: str  # its URL, or its flags for `up`
     model: str | None = None
@@ -91,19 +95,23 @@ class Result:
 
     @property
     def shown(self) -> Run:
-        """The run that stands for it: its only one, the one at its goodput, or else the lightest."""
+        """Choose the run that stands for the result: its only one, the one at its goodput, or else the lightest."""
         rate = self.goodput.rate if self.goodput else 0.0
         return min(self.runs, key=lambda run: abs((run.load.rate or 0.0) - rate))
 
 
 @dataclass(frozen=True)
 class Recommendation:
+    """A comparison ends by recommending these flags for `up`."""
+
     flags: str
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """A report is the top level of the JSON file."""
+
     version: int = REPORT_VERSION
     started: str  # ISO 8601
     workload: str  # its name, or its trace's

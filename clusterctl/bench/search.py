@@ -1,4 +1,4 @@
-"""The search for goodput: the highest rate at which enough requests meet the objectives."""
+"""Search for the goodput, which is the highest rate at which enough requests meet the objectives."""
 
 import math
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ MAX_HALVINGS = 3  # each doubles the time that a run takes
 
 
 def goodput(met_shares: Mapping[float, float]) -> Goodput:
-    """What the rates tried so far show. A rate that met above one that missed was luck, and does not count."""
+    """Return what the rates tried so far show. A rate that met above one that missed was luck, and does not count."""
     missed = min((rate for rate, share in met_shares.items() if share < GOOD_SHARE), default=None)
     return Goodput(max((rate for rate in met_shares if missed is None or rate < missed), default=0.0), missed)
 
 
 def next_rate(met_shares: Mapping[float, float], first_rate: float) -> float | None:
-    """Doubles or halves until the goodput lies between two rates, then bisects. None when the search is over."""
+    """Double or halve until the goodput lies between two rates, then bisect. Return None when the search is over."""
     if not met_shares:
         return first_rate
     found = goodput(met_shares)

@@ -1,4 +1,4 @@
-"""One use of `clusterctl bench`: measures, shows progress and keeps the reports on disk up to date."""
+"""Carry out one `clusterctl bench` command, from the first request to the reports."""
 
 import asyncio
 import os
@@ -20,6 +20,8 @@ from clusterctl.errors import UsageError
 
 
 class Session:
+    """A session measures, shows its progress, and keeps the reports on disk up to date."""
+
     def __init__(self, workload: str, plan: Plan, out: Path | None) -> None:
         now = datetime.now().astimezone()
         out = out or Path()
@@ -53,7 +55,7 @@ class Session:
         self._save(replace(self.report, results=[result]))
 
     def compare(self, layouts: list[Layout], model: str | None, config: Path | None) -> None:
-        """Saves after each cluster, so that an interrupted comparison keeps what it has."""
+        """Measure each layout. Save after each, so that an interrupted comparison keeps what it has."""
         with self._progress:
             for result in compare(layouts, model, config, self._plan, self._progress):
                 results = [*self.report.results, result]

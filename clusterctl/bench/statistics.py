@@ -1,4 +1,4 @@
-"""From the replies of a run to its figures."""
+"""Compute a run's figures from its replies: TTFT, inter-token latency (ITL), throughput and cache hits."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -44,6 +44,7 @@ def summarize(load: Load, requests: Sequence[Request], replies: Sequence[Reply],
 
 
 def record_of(reply: Reply, start_s: float) -> Record:
+    """Compute one request's times from the moments at which its tokens came."""
     if reply.error is not None:
         return Record(reply.sent_s - start_s, reply.prompt_tokens, error=reply.error)
     gaps_ms = sorted(_gaps_ms(reply))
@@ -67,7 +68,7 @@ def meets(record: Record, objectives: Objectives) -> bool:
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
-    """Percentiles by nearest rank, so each is a value that was seen."""
+    """Summarise the values that are known. Percentiles are by nearest rank, so each is a value that was seen."""
     known = np.fromiter((value for value in values if value is not None), dtype=float)
     if not len(known):
         return None

@@ -1,4 +1,4 @@
-"""A report in words and tables, the same for the terminal and the HTML page."""
+"""Put a report into words and tables, which are the same for the terminal and the HTML page."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,22 @@ _STEADY_RUN = 5  # in TTFT objectives: arrivals over less time are a burst, not 
 
 
 class Table(NamedTuple):
+    """A table's cells are already formatted as text."""
+
     head: list[str]
     rows: list[list[str]]
 
 
 class Section(NamedTuple):
+    """A section is one titled part of the report."""
+
     title: str
     lines: list[str]
     tables: list[Table]
 
 
 def overview(report: Report) -> Section:
-    """For a comparison, it has a row for each cluster."""
+    """Make the report's opening section. For a comparison, it has a row for each cluster."""
     lines = []
     if objectives := report.objectives:
         limits = (("TTFT", objectives.ttft_ms), ("slowest tenth of a request's ITL", objectives.tpot_ms))
@@ -48,6 +52,7 @@ def overview(report: Report) -> Section:
 
 
 def details(result: Result, objectives: Objectives | None) -> Section:
+    """Make the section about one server."""
     if result.error:
         return Section(result.name, [f"Not measured: {result.error}"], [])
     run, lines, tables = result.shown, [], []

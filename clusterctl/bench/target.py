@@ -1,4 +1,4 @@
-"""Finds the server to measure: the one at a URL, or a cluster of ours."""
+"""Find the server to measure: the one at a URL, or a cluster of ours."""
 
 import os
 from urllib.parse import urlsplit

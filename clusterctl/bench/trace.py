@@ -1,4 +1,4 @@
-"""Reads a Mooncake trace: JSON lines in which each of `hash_ids` stands for 512 prompt tokens."""
+"""Read a Mooncake trace, which is JSON lines in which each of `hash_ids` stands for 512 prompt tokens."""
 
 import math
 from itertools import islice
@@ -14,13 +14,15 @@ TRACE_BLOCK_TOKENS = 512
 
 
 class _Line(msgspec.Struct):
+    """A line of the trace must have these fields."""
+
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e20)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=10**9)]
     hash_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
 
 
 def read_trace(path: Path, block_tokens: int, count: int | None = None) -> list[Request]:
-    """The first `count` requests, by arrival. An id becomes `block_tokens` tokens, and outputs shrink alike."""
+    """Return the first `count` requests, by arrival. An id becomes `block_tokens` tokens, and outputs shrink alike."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = ((number, text) for number, text in enumerate(file, 1) if text.strip())

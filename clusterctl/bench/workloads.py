@@ -1,4 +1,4 @@
-"""What is sent and when. A workload's lengths and arrival pattern are the same in every run; only its text differs."""
+"""Define what is sent and when. A workload's lengths and arrivals are the same in every run; only its text differs."""
 
 import random
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ QUESTION_TOKENS = 24
 
 
 class Part(NamedTuple):
-    """A run of prompt tokens. Parts of one name have the same tokens."""
+    """A part is a run of prompt tokens. Parts of one name have the same tokens."""
 
     name: str
     tokens: int
@@ -22,6 +22,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """A request of a workload has lengths and an arrival, but no text until it is sent."""
+
     parts: tuple[Part, ...]
     output_tokens: int
     arrival: float  # in any unit: `schedule` stretches the arrivals to a rate
@@ -31,11 +33,13 @@ class Request:
         return sum(part.tokens for part in self.parts)
 
     def symbols(self, salt: str) -> bytes:
-        """A pseudo-random byte for each prompt token. Under another salt, nothing that a server cached matches."""
+        """Return a pseudo-random byte for each prompt token. Under another salt, nothing that is cached matches."""
         return b"".join(shake_128(f"{salt}/{part.name}".encode()).digest(part.tokens) for part in self.parts)
 
 
 class Shape(NamedTuple):
+    """A shape gives the lengths of one kind of request."""
+
     input_tokens: int
     output_tokens: int
     shared: bool = False  # the input is one of a few documents, and a new question follows it
@@ -53,7 +57,7 @@ _SHAPES: dict[Workload, tuple[Shape, ...]] = {
 def synthetic(
     workload: Workload, count: int, input_tokens: int | None = None, output_tokens: int | None = None
 ) -> list[Request]:
-    """`count` requests with Poisson arrivals."""
+    """Make `count` requests with Poisson arrivals."""
     pattern, kinds = random.Random(0), _SHAPES[workload]
     shapes = pattern.sample([kinds[index % len(kinds)] for index in range(count)], count)
     arrivals = list(accumulate(pattern.expovariate(1) for _ in shapes))
@@ -69,14 +73,14 @@ def synthetic(
 
 
 def schedule(requests: Sequence[Request], rate: float) -> list[float]:
-    """Seconds from the start to each request, so that the mean gap is 1 / `rate`."""
+    """Return the seconds from the start to each request, so that the mean gap is 1 / `rate`."""
     first, span = requests[0].arrival, requests[-1].arrival - requests[0].arrival
     stretch = (len(requests) - 1) / rate / span if span else 0.0
     return [(request.arrival - first) * stretch for request in requests]
 
 
 def ceiling_tokens(requests: Sequence[Request]) -> int:
-    """The prompt tokens that a cache which never forgot would hit, with the requests one after another."""
+    """Count the prompt tokens that a cache which never forgot would hit, with the requests one after another."""
     prefixes: dict[tuple[int, Part], int] = {}  # (the prefix before, a part) -> the prefix that they make
     hits = 0
     for request in requests:
@@ -88,7 +92,7 @@ def ceiling_tokens(requests: Sequence[Request]) -> int:
 
 
 def typical(requests: Sequence[Request]) -> Request:
-    """A request of the mean lengths."""
+    """Make a request of the mean lengths."""
     prompt_tokens = sum(request.prompt_tokens for request in requests) // len(requests)
     output_tokens = sum(request.output_tokens for request in requests) // len(requests)
     return replace(requests[0], parts=(Part("typical", prompt_tokens),), output_tokens=output_tokens)

@@ -1,1 +1,1 @@
-"""One module for each command. Each imports what is slow to import only when it runs."""
+"""Each command has a module here, which imports what is slow to import only when the command runs."""

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: the sampling flags, and printing an answer as it streams."""
+"""`generate` and `chat` share these sampling flags, and this way of printing an answer as it streams."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -30,11 +30,12 @@ CacheSalt = Annotated[
 
 
 def opening(system: str | None) -> list[dict[str, str]]:
+    """Return the messages that a conversation starts with."""
     return [] if system is None else [{"role": "system", "content": system}]
 
 
 def echo(deltas: Iterable["Delta"]) -> Iterator["Delta"]:
-    """Prints each delta on its way through. Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    """Print each delta on its way through. Reasoning goes to standard error, so that a pipe gets the answer alone."""
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes what a terminal may not show
     line_is_open = False
     try:

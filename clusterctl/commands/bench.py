@@ -1,4 +1,4 @@
-"""`clusterctl bench`: load, trace replay and comparison."""
+"""`clusterctl bench` checks its flags here, and hands the measuring to `clusterctl.bench`."""
 
 import math
 import secrets
@@ -152,6 +152,7 @@ def bench(
 
 
 def _refuse(condition: object, situation: str, **flags: object) -> None:
+    """If the condition holds, raise UsageError for the first of these flags that was given."""
     for flag, value in flags.items():
         if condition and value:
             raise UsageError(f"--{flag.replace('_', '-')} cannot be used {situation}; leave it out")

@@ -1,4 +1,4 @@
-"""`clusterctl cache`: the cluster's prefix cache."""
+"""`clusterctl cache` shows, warms, pins and clears the cluster's prefix cache."""
 
 import json
 from enum import StrEnum
@@ -24,7 +24,7 @@ cache = typer.Typer(cls=Group, help="Inspect and control the cluster's prefix ca
 
 
 class Form(StrEnum):
-    """How later requests will send the prompt. A chat template puts other tokens before it in each."""
+    """Later requests send the prompt in one of these forms. A chat template puts other tokens before it in each."""
 
     TEXT = "text"
     SYSTEM = "system"
@@ -120,6 +120,7 @@ def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
 def _apply(
     action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, name: str, address: str | None
 ) -> None:
+    """Warm, pin or unpin a file's prompt in each form, and print how many tokens that covered."""
     from clusterctl.sdk.admin_client import AdminClient
 
     text, endpoint = read_prompt(file), locate(name, address)
@@ -160,5 +161,5 @@ def _request(form: Form, text: str, salt: str, file: str) -> Request:
 
 
 def _fields(message: Any) -> dict[str, Any]:
-    """Protobuf's own JSON would turn 64-bit counts into strings."""
+    """Return a message's fields as a dict. Protobuf's own JSON would turn 64-bit counts into strings."""
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

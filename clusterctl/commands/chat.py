@@ -1,4 +1,4 @@
-"""`clusterctl chat`: a conversation in the terminal."""
+"""`clusterctl chat` holds a conversation with the model in the terminal."""
 
 import sys
 from collections.abc import Iterator
@@ -73,6 +73,7 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    """Yield each line of the user's that is not blank, until /exit or the end of the input."""
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing and a history)

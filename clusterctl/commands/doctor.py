@@ -1,4 +1,4 @@
-"""`clusterctl doctor`."""
+"""`clusterctl doctor` takes the flags of `up`, and runs the checks of `clusterctl.launch.doctor` on them."""
 
 import inspect
 import subprocess

@@ -1,4 +1,4 @@
-"""`clusterctl down`."""
+"""`clusterctl down` stops a cluster by a signal to its reaper."""
 
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""`clusterctl drain`."""
+"""`clusterctl drain` moves the requests off one worker, or off all those of a Ray node."""
 
 from typing import Annotated
 

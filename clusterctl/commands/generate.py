@@ -1,4 +1,4 @@
-"""`clusterctl generate`: one prompt, one streamed answer."""
+"""`clusterctl generate` sends one prompt, and streams its answer."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Merges the processes' log files by time, and keeps up with them as they grow and are rotated."""
+"""Merge the processes' log files by time, and keep up with them as they grow and are rotated."""
 
 import heapq
 import json
@@ -13,6 +13,8 @@ TIME = re.compile(rb'(?:\{"time": ")?(\d{4}-\d\d-\d\dT[\d:.]+Z)')
 
 
 class LogReader:
+    """This class reads a log folder, or only what one source wrote or what concerns one request."""
+
     def __init__(self, folder: Path, source: str | None = None, request: str | None = None) -> None:
         self._folder, self._source = folder, source
         self._request = request and re.sub(r"^(chat)?cmpl-(?=[0-9a-f]{24}$)", "", request)  # as a response has it
@@ -22,7 +24,7 @@ class LogReader:
         return sorted(path.stem for path in self._folder.glob("*.log"))
 
     def new_records(self) -> Iterator[bytes]:
-        """What was written since the last call. A record is a line, with the traceback under it."""
+        """Yield what was written since the last call. A record is a line, with the traceback under it."""
         present = set()
         for path in sorted(self._folder.glob("*.log*"), reverse=True):
             if self._source in (None, path.name.split(".")[0]):
@@ -38,7 +40,7 @@ class LogReader:
 
 
 def _about(request: str, records: list[bytes]) -> Iterator[bytes]:
-    """`request` may be the client's own label, which only the router's line holds, beside the id."""
+    """Keep a request's records. `request` may be the client's own label, which only the router's line holds."""
     wanted = re.escape(json.dumps(request)[1:-1]).encode()
     labelled = re.compile(rb'"id": "([\w-]+)", "label": "%b"' % wanted)
     ids = {found[1] for record in records if (found := labelled.search(record))}
@@ -48,6 +50,7 @@ def _about(request: str, records: list[bytes]) -> Iterator[bytes]:
 
 
 def _records(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+    """Yield each whole record that the file has gained, with its time."""
     time, lines = b"~", list[bytes]()  # a file without times sorts last
     while line := file.readline():
         if not line.endswith(b"\n"):

@@ -1,4 +1,4 @@
-"""`clusterctl logs`."""
+"""`clusterctl logs` prints the log files in a cluster's state folder."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Reads a prompt that a user has saved or piped."""
+"""Read a prompt that a user has saved or piped."""
 
 from clusterctl.errors import UsageError
 
@@ -6,7 +6,7 @@ MAX_PROMPT_CHARACTERS = 4 * 2**20
 
 
 def read_prompt(path: str) -> str:
-    """The UTF-8 text of a file, or of standard input for "-", with no byte order mark and with LF line ends."""
+    """Return the UTF-8 text of a file, or of standard input for "-", with no byte order mark and LF line ends."""
     source = "standard input" if path == "-" else path
     try:
         with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:

@@ -1,4 +1,4 @@
-"""`clusterctl scale`."""
+"""`clusterctl scale` resizes the prefill and decode pools of a running cluster."""
 
 from typing import Annotated
 

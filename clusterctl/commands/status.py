@@ -1,4 +1,4 @@
-"""`clusterctl status`."""
+"""`clusterctl status` prints a cluster's state, as tables or as JSON."""
 
 import json
 import time
@@ -51,6 +51,7 @@ def status(
 
 
 def render(status: dict[str, Any]) -> "RenderableType":
+    """Lay out the admin API's status for a terminal."""
     from rich.columns import Columns
     from rich.console import Group
     from rich.table import Table

@@ -1,4 +1,4 @@
-"""`clusterctl up`."""
+"""`clusterctl up` launches a cluster and shows its progress. Its flags are made from the fields of `UpOptions`."""
 
 import inspect
 import json
@@ -67,7 +67,7 @@ def up(
 
 
 def _show_start(events: Iterator[Event], console: "Console") -> str | None:
-    """Returns the name of the model once it is served, or None if the cluster was stopped before that."""
+    """Show the progress. Return the model's name once it is served, or None if the cluster was stopped first."""
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
@@ -103,7 +103,7 @@ Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
 
 
 def _parameter(field: FieldInfo) -> inspect.Parameter:
-    """A flag that is None unless it was given, so that the config file shows through. `make_launch_spec` checks it."""
+    """Make a flag that is None unless given, so that the config file shows through. `make_launch_spec` checks it."""
     kind, *_, meta = get_args(field.type)
     name = "--" + field.name.replace("_", "-")
     repeats = get_origin(kind) is tuple

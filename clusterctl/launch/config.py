@@ -1,4 +1,4 @@
-"""Turns flags, a config file and the environment into one checked order for the cluster's processes."""
+"""Turn flags, a config file and the environment into one checked launch spec for the cluster's processes."""
 
 import difflib
 import os
@@ -25,7 +25,7 @@ FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "
 
 
 def make_launch_spec(flags: Mapping[str, Any], config_file: str | Path | None = None) -> LaunchSpec:
-    """`flags` are by field name, and win over the file."""
+    """Check and merge the options, or raise UsageError. `flags` are by field name, and win over the file."""
     path = Path(config_file).expanduser().absolute() if config_file else None
     given = {}
     for name, value in flags.items():
@@ -72,7 +72,7 @@ def _with_degrees(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:
-    """A model's folder is made absolute, and is still served under the name that the user wrote."""
+    """Make a model's folder absolute. The model is still served under the name that the user wrote."""
     path = os.path.abspath(folder / os.path.expanduser(options.model))
     if path == options.model or not (os.path.exists(path) or options.model.startswith((".", "~"))):
         return options
@@ -80,6 +80,7 @@ def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    """Return the file's checked values by field name. A key without a value counts as left out."""
     text = _read_text(path)
     if not text.strip():
         raise UsageError(f"{path} is empty; write one `flag: value` a line, or leave out --config")
@@ -129,6 +130,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _plain(node: yaml.Node, name: str) -> object:
+    """Return a node as text or a list of texts. Anything nested becomes {}, which no field accepts."""
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
     if not isinstance(node, yaml.ScalarNode):
@@ -137,6 +139,7 @@ def _plain(node: yaml.Node, name: str) -> object:
 
 
 def _known(name: str, place: str) -> str:
+    """Return the name if it is a field's, or raise UsageError with the field that may be meant."""
     if name in FIELDS:
         return name
     if ours := our_flag(name, UP):
@@ -150,7 +153,7 @@ def _known(name: str, place: str) -> str:
 
 
 def _checked(name: str, value: object, folder: Path, label: str) -> Any:
-    """The value in its field's type, with a path made absolute: the cluster runs in another folder."""
+    """Return the value in its field's type. A path is made absolute, since the cluster runs in another folder."""
     if name in TIMES and not (value is None and FIELDS[name].default is None):
         try:
             return TIMES[name].read(value, label)

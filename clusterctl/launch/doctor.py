@@ -1,4 +1,4 @@
-"""The process behind `clusterctl doctor`. It takes the steps of `up` but for Ray, and goes on past those that fail."""
+"""This module is the process behind `clusterctl doctor`. It takes the steps of `up` but for starting Ray."""
 
 import os
 import platform
@@ -39,13 +39,15 @@ PROBE_BYTES, PROBE_TTL_S = 64, 60
 
 
 class Finding(NamedTuple):
-    """Any but `ok` ends with its remedy. Only a `fail` keeps `up` from starting."""
+    """Any finding but `ok` ends with its remedy. Only a `fail` keeps `up` from starting."""
 
     level: Literal["ok", "warn", "fail"]
     text: str
 
 
 class Doctor:
+    """Each public method after `findings` is one check, whose name is printed beside what it finds."""
+
     def __init__(self, spec: LaunchSpec, scratch: Path) -> None:
         self._spec, self._options, self._scratch = spec, spec.options, scratch
         self._engine = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
@@ -53,6 +55,7 @@ class Doctor:
         self._config: EngineConfig | None = None
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
+        """Run every check, also after one has failed, and yield each finding with its check's name."""
         checks: tuple[Callable[[], Iterator[Finding]], ...]
         checks = self.command, self.machine, self.folders, self.options, self.ports, self.model, self.memory, self.store
         for check in checks:
@@ -128,10 +131,10 @@ class Doctor:
         yield from (Finding("warn", note) for note in config.notes)
 
     def memory(self) -> Iterator[Finding]:
-        """A model or a pool that does not fit has been refused by `model`."""
+        """Report the memory. A model or a KV cache that does not fit has been refused by `model`."""
         text = f"{_size(free_memory_bytes())} is free"
         if config := self._config:
-            text += f"; each worker's KV pool takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
+            text += f"; each worker's KV cache takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
         yield Finding("ok", text)
 
     def store(self) -> Iterator[Finding]:
@@ -159,7 +162,7 @@ class Doctor:
 
 
 def _try_writing(store: Store) -> Finding:
-    """A read-only replica or a full disk still answers a ping."""
+    """Write, read and delete a value, since a read-only replica or a full disk still answers a ping."""
     spec, item = store.spec, Item(secrets.token_bytes(32), PROBE_BYTES)
     with closing(open_connector(spec)) as connector:
         try:

@@ -1,4 +1,4 @@
-"""Starts a cluster's reaper and follows its events, for `up` and `Cluster`. Imports none of the cluster itself."""
+"""Start a cluster's reaper and follow its events, for `up` and `Cluster`. Nothing of `cluster` is imported here."""
 
 import fcntl
 import os
@@ -21,7 +21,7 @@ FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PAT
 
 
 class Launch:
-    """A cluster that ends at once when this scope, or this process, does; unless it was detached."""
+    """A launched cluster ends at once when this scope or this process does, unless it was detached."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         self.folder = folder = StateFolder(spec.options.name)
@@ -57,7 +57,7 @@ class Launch:
         self._events.close()
 
     def events(self) -> Iterator[Event]:
-        """Ends when the cluster has; raises StartError if it failed."""
+        """Yield the cluster's events until it has ended. Raise StartError if it failed."""
         failure = None
         for line in self._events:
             event = msgspec.json.decode(line, type=Event)
@@ -71,22 +71,24 @@ class Launch:
             raise StartError(causes or f"the cluster ended unexpectedly; see `{self.folder.command('logs')}`")
 
     def serving(self) -> Serving:
-        """After the `ready` event."""
+        """Return the cluster's endpoints. Call it after the `ready` event."""
         state = self.folder.read()
         if not state or not state.serving:
             raise StartError(f"the cluster ended as soon as it was ready; see `{self.folder.command('logs')}`")
         return state.serving
 
     def detach(self) -> None:
+        """Let the cluster outlive this process."""
         self._send(DETACH)
         self._detached = True
 
     def stop(self) -> None:
-        """Begins an orderly stop."""
+        """Begin an orderly stop."""
         self._stopping = True
         self._reaper.terminate()
 
     def abort(self) -> None:
+        """Have every process killed at once, unless the cluster was detached."""
         with suppress(BrokenPipeError):
             self._commands.close()
 
@@ -96,6 +98,7 @@ class Launch:
             self._commands.flush()
 
     def _take_over(self, lock: IO[str]) -> None:
+        """Lock the state folder, remove what a killed cluster left, and set the last run's logs aside."""
         folder = self.folder
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -118,6 +121,7 @@ class Launch:
 
 
 def _environment() -> dict[str, str]:
+    """Return the cluster's environment: no secrets, and absolute paths, since it runs in another folder."""
     environment = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
     for name in FOLDER_VARIABLES:
         if environment.get(name):

@@ -1,4 +1,4 @@
-"""Everything that `up` can be told. The flags, the config file's keys and `Cluster`'s arguments all come from here."""
+"""Define every option of `up` once. The flags, the config file's keys and `Cluster`'s arguments all come from here."""
 
 from typing import Annotated, Literal, get_args, get_origin
 
@@ -21,7 +21,7 @@ def time_flag(panel: str, description: str, usual_to: float, allows_zero: bool =
 
 
 def choices(annotation: object) -> tuple[str, ...]:
-    """The words that a field allows, if it lists them."""
+    """Return the words that a field allows, if it lists them."""
     if get_origin(annotation) is Literal:
         return get_args(annotation)
     return tuple(word for part in get_args(annotation) for word in choices(part))

@@ -1,4 +1,4 @@
-"""Names and ends processes in ways that survive the reuse of their pids."""
+"""Identify and end processes in ways that are safe against the reuse of their pids."""
 
 import time
 from contextlib import suppress
@@ -13,6 +13,8 @@ KILL_TIMEOUT_S = 20.0
 
 @dataclass(frozen=True)
 class ProcessId:
+    """This record identifies one process for good, so it can be stored in a file."""
+
     pid: int
     started_s: float  # since boot, which unlike the time of day never jumps
     command: str  # tells it from a process that has the same pid and start after a reboot
@@ -22,7 +24,7 @@ class ProcessId:
         return cls(process.pid, round(process.create_time() - psutil.boot_time(), 2), " ".join(process.cmdline()))
 
     def find(self) -> psutil.Process | None:
-        """The process, unless it has ended or another one has its pid now."""
+        """Return the process, unless it has ended or another one has its pid now."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if ProcessId.of(process) == self:
@@ -31,7 +33,7 @@ class ProcessId:
 
 
 def has_ended(process: psutil.Process) -> bool:
-    """Its first thread can be a zombie while the others still hold its files and memory."""
+    """Tell whether a process is gone. Its first thread can be a zombie while others still hold its memory."""
     try:
         return not process.is_running() or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
     except psutil.NoSuchProcess:
@@ -46,7 +48,7 @@ def wait_for_end(process: psutil.Process, timeout_s: float) -> bool:
 
 
 def kill_descendants(root: psutil.Process) -> None:
-    """Goes on until none is left, since one may start another while it is being killed."""
+    """Kill until none is left, since one may start another while it is being killed."""
     deadline = time.monotonic() + KILL_TIMEOUT_S
     while time.monotonic() < deadline and (alive := [p for p in root.children(recursive=True) if not has_ended(p)]):
         for process in alive:

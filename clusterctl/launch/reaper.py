@@ -1,8 +1,8 @@
-"""The root of a cluster's processes. However the launcher or the supervisor ends, it leaves nothing behind.
+"""The reaper is the root of a cluster's processes, and kills them all however the launcher or the supervisor ends.
 
-It does nothing else, so that it is small enough never to be the one that fails. Its stdin comes from the launcher:
-the spec, and then either "detach" or, when the launcher dies, the end of the file. Its stdout carries the
-supervisor's events, and closes when all is cleared away.
+It does nothing else, so that it is small enough never to be the one that fails. Its stdin comes from the launcher: the
+launch spec, and then either "detach" or, when the launcher dies, the end of the file. Its stdout carries the
+supervisor's events, and closes when all is cleaned up.
 """
 
 import ctypes
@@ -33,6 +33,7 @@ LONGEST_TEMP_FOLDER = 10
 
 
 def run_reaper(folder: StateFolder) -> int:
+    """Run the supervisor, clean up after it, and return the exit status."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
     signals, wakeup = os.pipe()
@@ -67,7 +68,7 @@ def run_reaper(folder: StateFolder) -> int:
 
 
 def _watch(supervisor: subprocess.Popen[bytes], signals: int, folder: StateFolder, stop_timeout_s: float) -> int:
-    """Returns when the cluster must go: 0 if that was asked for."""
+    """Wait until the cluster must end. Return 0 if that was asked for."""
     selector = selectors.DefaultSelector()
     selector.register(signals, selectors.EVENT_READ)
     selector.register(sys.stdin.fileno(), selectors.EVENT_READ)

@@ -1,4 +1,4 @@
-"""Where each named cluster keeps its files, and how a command finds the cluster from them."""
+"""Keep each named cluster's files in its state folder, and find a running cluster from them."""
 
 import errno
 import json
@@ -24,6 +24,8 @@ PROBE_BYTES = 256 << 10  # more than the files that a cluster removes as it ends
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A client needs these facts to reach a cluster."""
+
     grpc: str  # HOST:PORT
     http: str | None = None  # a URL; unknown for a cluster that was named by its address
     admin_key: str | None = None  # also opens every call that an API key opens
@@ -35,7 +37,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Serving:
-    """What a cluster publishes once it is ready."""
+    """A cluster publishes these addresses once it is ready."""
 
     grpc: str
     http: str
@@ -45,6 +47,8 @@ class Serving:
 
 @dataclass(frozen=True)
 class State:
+    """This record is the content of state.json, which exists while the cluster runs."""
+
     reaper: ProcessId  # stored under REAPER_KEY
     run_folder: str  # sockets and other files that end with the cluster
     stop_timeout_s: float  # the longest that an orderly stop takes
@@ -52,7 +56,7 @@ class State:
 
 
 class StateFolder:
-    """The files of one named cluster. Only their owner may read them."""
+    """This class names the files of one cluster. Only their owner may read them."""
 
     def __init__(self, name: str, path: Path | None = None) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
@@ -85,7 +89,7 @@ class StateFolder:
         draft.replace(self._state_file)
 
     def forget(self, run_folder: str | Path) -> None:
-        """Removes the files that mean nothing once the cluster's processes have ended."""
+        """Remove the files that mean nothing once the cluster's processes have ended."""
         shutil.rmtree(run_folder, ignore_errors=True)
         if (state := self.read()) and state.run_folder == str(run_folder):  # else they are a newer cluster's
             for path in (self.admin_key_file, self.dashboard_token_file, self._state_file):
@@ -102,6 +106,7 @@ class StateFolder:
         return None
 
     def endpoint(self) -> Endpoint:
+        """Return how to reach the cluster, or raise UsageError if it does not serve."""
         state = self.read()
         if state is None or not state.reaper.find():
             names = sorted(
@@ -116,12 +121,12 @@ class StateFolder:
         return Endpoint(state.serving.grpc, state.serving.http, self.admin_key_file.read_text(), state.serving.tls_cert)
 
     def command(self, verb: str) -> str:
-        """What the user types to apply a command to this cluster."""
+        """Return what the user types to apply a command to this cluster."""
         return f"{_program()} {verb}" + ("" if self.name == DEFAULT_NAME else f" --name {self.name}")
 
 
 def _program() -> str:
-    """Ours may not be on PATH, as after scripts/up, and Kubernetes has a command of the same name."""
+    """Return how to run us. We may not be on PATH, as after scripts/up, and Kubernetes has a clusterctl too."""
     script = Path(sys.executable).with_name("clusterctl")
     if not script.exists():
         return shlex.join([sys.executable, "-m", "clusterctl"])
@@ -131,7 +136,7 @@ def _program() -> str:
 
 
 def locate(name: str = DEFAULT_NAME, address: str | None = None) -> Endpoint:
-    """Finds the cluster at `address` (or $CLUSTERCTL_ADDRESS), else this user's cluster called `name`."""
+    """Find the cluster at `address` (or $CLUSTERCTL_ADDRESS), else this user's cluster called `name`."""
     if address := address or os.environ.get("CLUSTERCTL_ADDRESS"):
         key = os.environ.get("CLUSTERCTL_ADMIN_KEY") or os.environ.get("CLUSTERCTL_API_KEY")
         return Endpoint(address, None, key or None, os.environ.get("CLUSTERCTL_TLS_CERT") or None)

@@ -1,6 +1,6 @@
-"""The supervisor's process: carries out the order that the reaper passes on.
+"""This module is the supervisor's process, which runs the cluster that a launch spec describes.
 
-Its stdin brings the spec, then "stop", and ends if the reaper is killed. Events go out on its stdout.
+Its stdin brings the launch spec, then "stop", and ends if the reaper is killed. Events go out on its stdout.
 """
 
 import asyncio
@@ -41,6 +41,8 @@ LONGEST_EVENT = 600  # characters: a pipe takes 4,096 bytes whole or not at all
 
 
 class Events:
+    """This class takes over stdout, and sends events to the launcher on it."""
+
     def __init__(self) -> None:
         # What libraries and children print must not come between the events.
         self._pipe = os.dup(sys.stdout.fileno())
@@ -59,6 +61,7 @@ class Events:
 def make_settings(
     spec: LaunchSpec, folder: StateFolder, run_folder: Path, ports: PortClaims, key: str
 ) -> ClusterSettings:
+    """Read the files that the options name, claim the ports, and return the settings. `key` is this run's admin key."""
     options = spec.options
     api_keys = _keys(options.api_key_file, spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
     if not (is_loopback(options.host) or api_keys or options.allow_no_key):
@@ -126,6 +129,7 @@ def _keys(file: str | None, from_environment: str | None, variable: str) -> tupl
 
 
 async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:
+    """Start the cluster, publish its endpoints, and serve until it is stopped."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     watch = folder, state, lambda: loop.call_soon_threadsafe(stop.set)
     threading.Thread(target=_follow_reaper, args=watch, daemon=True).start()
@@ -146,6 +150,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
 
 
 def _follow_reaper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
+    """Pass on the reaper's "stop". If the reaper is killed, clean up in its place."""
     while os.read(sys.stdin.fileno(), 1024):
         stop()
     _exiting.acquire()

@@ -1,4 +1,4 @@
-"""The commands' client of the `Admin` service. Every method raises RequestError if its call fails."""
+"""The commands and `Cluster` call the gRPC `Admin` service through this module."""
 
 import json
 from collections.abc import Callable
@@ -20,6 +20,8 @@ CHANGE_TIMEOUT_S = 3600.0
 
 
 class AdminClient:
+    """This client shows and changes a cluster. Every method raises RequestError if its call fails."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._connection = Connection(endpoint)
         self._channel = self._connection.open()

@@ -1,4 +1,4 @@
-"""The asyncio client of a running cluster."""
+"""This module holds the asyncio client of a running cluster."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import cached_property
@@ -18,7 +18,7 @@ from llm_engine.frontend.request import SamplingParams
 
 
 class AsyncClient:
-    """`Client` for asyncio, with the same arguments and methods. Cancelling a task cancels its request."""
+    """This is `Client` for asyncio, with the same arguments and methods. Cancelling a task cancels its request."""
 
     def __init__(
         self,
@@ -48,37 +48,39 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Cancels the requests that are still running."""
+        """Cancel the requests that are still running, and close the connection."""
         await self._channel.close()
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
-        """Continues text or token ids, with no chat template."""
+        """Continue text or token ids, with no chat template."""
         return join_deltas([delta async for delta in self.stream(prompt, params, **options)])
 
     async def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
-        """Answers a conversation, through the model's chat template."""
+        """Answer a conversation, through the model's chat template."""
         return join_deltas([delta async for delta in self.stream_chat(messages, params, **options)])
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> AsyncGenerator[Delta, None]:
-        """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
+        """Stream the answer of `generate`. Closing or dropping the generator cancels the request."""
         return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
 
     def stream_chat(
         self, messages: Messages, params: SamplingParams | None = None, **options: Any
     ) -> AsyncGenerator[Delta, None]:
-        """`chat`, a token at a time."""
+        """Stream the answer of `chat`, a token at a time."""
         return self._stream(wire.generate_request(chat_request(messages, params, options)))
 
     async def tokenize(self, prompt: str | Messages) -> list[int]:
-        """The token ids that `generate` would run for text, or `chat` for messages."""
+        """Return the token ids that `generate` would run for text, or `chat` for messages."""
         return list((await self._call(self._stub.Tokenize, wire.tokenize_request(prompt))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Return the text of these token ids."""
         return (await self._call(self._stub.Detokenize, wire.detokenize_request(token_ids))).text
 
     async def model(self) -> ModelInfo:
+        """Return the name and the limits of the model that is served."""
         return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:

@@ -1,4 +1,4 @@
-"""The blocking Python client of a running cluster."""
+"""This module holds the blocking Python client of a running cluster."""
 
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -17,13 +17,13 @@ from llm_engine.frontend.request import SamplingParams
 
 
 class Client:
-    """Talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
+    """A client talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
 
     Args:
-        address: HOST:PORT of the gRPC front. By default $CLUSTERCTL_ADDRESS, else this user's cluster `name`.
-        api_key: By default the local cluster's own key or, with an address, the one in the environment.
-        tls_cert: A PEM file to trust, which turns TLS on.
-        timeout_s: The deadline of each call. By default only the cluster's own applies.
+        address: Connect to this HOST:PORT. The default is $CLUSTERCTL_ADDRESS, else this user's cluster `name`.
+        api_key: Send this key. The default is the local cluster's or, with an address, the one in the environment.
+        tls_cert: Use TLS, and trust this PEM file.
+        timeout_s: Give each call this deadline. By default only the cluster's own applies.
     """
 
     def __init__(
@@ -47,11 +47,11 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Cancels the requests that are still running."""
+        """Cancel the requests that are still running, and close the connection."""
         self._channel.close()
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
-        """Continues text or token ids, with no chat template.
+        """Continue text or token ids, with no chat template.
 
         `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority and
         add_special_tokens.
@@ -59,7 +59,7 @@ class Client:
         return join_deltas(self.stream(prompt, params, **options))
 
     def chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Reply:
-        """Answers a conversation, through the model's chat template.
+        """Answer a conversation, through the model's chat template.
 
         `options` are those of `generate`, and tools, tool_choice, parallel_tool_calls, chat_template_kwargs,
         reasoning_effort, add_generation_prompt and continue_final_message, all as in the HTTP API.
@@ -69,23 +69,25 @@ class Client:
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> Generator[Delta, None, None]:
-        """`generate`, a token at a time. Closing or dropping the generator cancels the request."""
+        """Stream the answer of `generate`. Closing or dropping the generator cancels the request."""
         return self._stream(wire.generate_request(prompt_request(prompt, params, options)))
 
     def stream_chat(
         self, messages: Messages, params: SamplingParams | None = None, **options: Any
     ) -> Generator[Delta, None, None]:
-        """`chat`, a token at a time."""
+        """Stream the answer of `chat`, a token at a time."""
         return self._stream(wire.generate_request(chat_request(messages, params, options)))
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
-        """The token ids that `generate` would run for text, or `chat` for messages."""
+        """Return the token ids that `generate` would run for text, or `chat` for messages."""
         return list(self._call(self._stub.Tokenize, wire.tokenize_request(prompt)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Return the text of these token ids."""
         return self._call(self._stub.Detokenize, wire.detokenize_request(token_ids)).text
 
     def model(self) -> ModelInfo:
+        """Return the name and the limits of the model that is served."""
         return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:

@@ -1,4 +1,4 @@
-"""How every client opens a gRPC channel to a cluster, and what it makes of a failed call."""
+"""Every client opens its gRPC channel to a cluster here, and has a failed call explained here."""
 
 import ipaddress
 from dataclasses import replace
@@ -23,6 +23,8 @@ _TRANSPORT_FAILURES: dict[grpc.StatusCode, tuple[ErrorCode, str]] = {
 
 
 class Connection:
+    """A connection holds the address, key and TLS settings from which channels to one cluster are opened."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         key = (endpoint.admin_key or "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -45,7 +47,7 @@ class Connection:
 
     @classmethod
     def find(cls, name: str, address: str | None, key: str | None, tls_cert: str | Path | None) -> Self:
-        """Looks for a cluster as the commands do. A key or certificate that is given wins over the one found."""
+        """Look for a cluster as the commands do. A key or certificate that is given wins over the one found."""
         found = locate(name, address)
         return cls(replace(found, admin_key=key or found.admin_key, tls_cert=str(tls_cert or found.tls_cert or "")))
 
@@ -60,7 +62,7 @@ class Connection:
         return grpc.aio.insecure_channel(f"dns:///{self.address}", self._options)
 
     def explain(self, failure: Any) -> RequestError:
-        """`failure` is the `grpc.RpcError` of a call on one of this connection's channels."""
+        """Turn the `grpc.RpcError` of a call on one of this connection's channels into our own error."""
         trailing = {name: value for name, value in failure.trailing_metadata() or ()}  # noqa: C416 (no mapping)
         if code := trailing.get(trailers.ERROR_CODE):
             return RequestError(code, failure.details(), trailing.get(trailers.ERROR_PARAM))
@@ -92,7 +94,7 @@ def _is_local(host: str) -> bool:
 
 
 def _read_certificate(path: str) -> tuple[bytes, list[str]]:
-    """A PEM file, and the hosts that its first certificate is for. An authority's is for none."""
+    """Return a PEM file, and the hosts that its first certificate is for. An authority's is for none."""
     from cryptography import x509
 
     try:

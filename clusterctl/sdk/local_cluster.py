@@ -1,4 +1,4 @@
-"""`clusterctl up` as a context manager."""
+"""`Cluster` starts and stops a cluster from Python, as `clusterctl up` and `clusterctl down` do."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ logger = logging.getLogger("clusterctl")
 
 
 class Cluster:
-    """A cluster that serves while the `with` block runs, and never outlives this process.
+    """The cluster serves while the `with` block runs, and never outlives this process.
 
     The keyword arguments are the flags of `clusterctl up`, with underscores: `Cluster(decode=2, http_port=0)`.
     A wrong one raises UsageError, and a failed start StartError. Progress goes to the logger "clusterctl".
@@ -45,7 +45,7 @@ class Cluster:
         self.stop()
 
     def start(self) -> Self:
-        """Returns once the cluster serves."""
+        """Start the cluster, and return once it serves."""
         with ExitStack() as scope:
             launch = scope.enter_context(Launch(self._spec))
             for event in launch.events():
@@ -63,26 +63,27 @@ class Cluster:
         return self
 
     def stop(self) -> None:
-        """Lets streams finish, as `clusterctl down` does, and returns when no process is left."""
+        """Let streams finish, as `clusterctl down` does, and return when no process is left."""
         if scope := self._scope:
             self._scope = None
             scope.close()
 
     def client(self) -> "Client":
+        """Return a new client of this cluster, with its key and certificate."""
         from clusterctl.sdk.client import Client
 
         endpoint = self._running()
         return Client(endpoint.grpc, api_key=endpoint.admin_key, tls_cert=endpoint.tls_cert)
 
     def status(self) -> dict[str, Any]:
-        """What `clusterctl status --json` prints."""
+        """Return what `clusterctl status --json` prints."""
         from clusterctl.sdk.admin_client import AdminClient
 
         with AdminClient(self._running()) as admin:
             return admin.status()
 
     def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
-        """Returns once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
+        """Return once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
         from clusterctl.sdk.admin_client import AdminClient
 
         with AdminClient(self._running()) as admin:
@@ -95,6 +96,7 @@ class Cluster:
 
 
 def _follow(launch: Launch) -> None:
+    """Log the cluster's events until it ends."""
     try:
         for event in launch.events():
             logger.info("%s", event.text)

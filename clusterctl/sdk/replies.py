@@ -1,4 +1,4 @@
-"""What a Python caller gets back: deltas as they stream, or the reply that they add up to."""
+"""A Python caller gets these records back: deltas as they stream, or the reply that they add up to."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from llm_engine.frontend.result import join_tool_calls
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Logprobs are the model's own, before temperature, penalties or a grammar."""
+    """A token's logprob is the model's own, before temperature, penalties or a grammar."""
 
     token_id: int
     text: str
@@ -21,6 +21,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class RouteEvent:
+    """Something interrupted a sample on this worker, and the sample went on."""
+
     kind: str  # "migration", "preemption" or "recompute"
     worker: str
     cause: str
@@ -28,7 +30,7 @@ class RouteEvent:
 
 @dataclass(frozen=True)
 class Route:
-    """Where one sample ran in a cluster, and what that cost."""
+    """A route says where one sample ran in a cluster, and what that cost."""
 
     prefill_worker: str | None
     decode_worker: str | None
@@ -46,7 +48,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Delta:
-    """What one step adds to the sample `index`."""
+    """A delta holds what one step adds to the sample `index`."""
 
     index: int
     text: str
@@ -64,6 +66,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Sample:
+    """A sample is one of the `n` answers to a prompt."""
+
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -76,7 +80,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Reply(Sample):
-    """The answer to one prompt. The fields that it has as a `Sample` are those of `samples[0]`."""
+    """A reply is the whole answer to one prompt. The fields that it has as a `Sample` are those of `samples[0]`."""
 
     samples: list[Sample] = field(repr=False)
     prompt_logprobs: list[TokenLogprob]
@@ -86,6 +90,8 @@ class Reply(Sample):
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """This record describes the model that a cluster serves."""
+
     name: str
     max_model_len: int
     vocab_size: int
@@ -95,6 +101,7 @@ class ModelInfo:
 
 
 def join_deltas(stream: Iterable[Delta]) -> Reply:
+    """Add up the deltas of a whole stream to its reply."""
     deltas = list(stream)
     by_sample = defaultdict(list)
     for delta in deltas:

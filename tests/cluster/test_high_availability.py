@@ -1,4 +1,4 @@
-"""Two clusters that share a store, behind the HAProxy configuration that is shipped."""
+"""Two clusters share a store, behind the HAProxy configuration that is shipped."""
 
 import os
 import shutil

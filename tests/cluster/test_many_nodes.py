@@ -1,4 +1,4 @@
-"""A cluster on a Ray of two hosts. The tests run in order, and the last one ends that Ray."""
+"""A cluster runs on a Ray of two hosts. The tests run in order, and the last one ends that Ray."""
 
 import json
 import sys

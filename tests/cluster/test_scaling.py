@@ -1,4 +1,4 @@
-"""Resizing the pools of a real cluster while it serves."""
+"""The pools of a real cluster are resized while it serves."""
 
 import psutil
 import pytest

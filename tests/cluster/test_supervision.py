@@ -1,4 +1,4 @@
-"""One locked-down cluster, whose every part is harmed in turn. The last test stops it."""
+"""Every part of one locked-down cluster is harmed in turn. The last test stops it."""
 
 import json
 import shutil
@@ -63,7 +63,7 @@ class Harmed(Foreground):
         return reply
 
     def stream_through(self, harm):
-        """The tokens and the route of a long stream, during which `harm` is done."""
+        """Return the tokens and the route of a long stream, during which `harm` is done."""
         with closing(self.client.stream(PROMPT, **LONG)) as stream:
             deltas = list(islice(stream, 20))
             harm()

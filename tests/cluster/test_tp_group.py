@@ -1,4 +1,4 @@
-"""Workers of several ranks, on a real Ray."""
+"""Workers of several tensor-parallel ranks run on a real Ray."""
 
 from contextlib import closing
 from itertools import islice

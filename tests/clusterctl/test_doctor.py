@@ -8,7 +8,7 @@ from tests.support.clusters import FREE_PORT_FLAGS, run_cli, with_free_ports
 
 
 def findings(done, level):
-    """By check."""
+    """Return the findings of one level, by check."""
     assert "Traceback" not in done.stderr
     found = {}
     for line in done.stdout.splitlines():

@@ -1,4 +1,4 @@
-"""`generate` and `chat`, run as a user runs them."""
+"""These tests run `generate` and `chat` as a user does."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The package as users get it: built, installed elsewhere, and run from a folder of their own."""
+"""The package works as users get it: built, installed elsewhere, and run from a folder of their own."""
 
 import json
 import os

@@ -15,7 +15,7 @@ from tests.support.clusters import COMMAND, FREE_PORT_FLAGS, Foreground, command
 
 
 def refusal(home, *flags, env=None):
-    """The last line of an `up` that must fail."""
+    """Return the last line of an `up` that must fail."""
     with Foreground(home, *flags, env=env) as up:
         assert up.wait_for_exit() == 1
         up.assert_nothing_left()
