@@ -2,6 +2,7 @@
 
 import os
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 # `python -m` puts the working folder first on the path, where a user's router.py would shadow ours.
@@ -51,6 +52,8 @@ app.add_typer(cache, name="cache")
 
 def main() -> None:
     """Run the command line, and exit with its status."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # answers, names and paths hold what a locale may not encode
     try:
         sys.exit(app(prog_name="clusterctl", standalone_mode=False))
     except typer.Abort:

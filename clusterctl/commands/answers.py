@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from io import TextIOWrapper
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -36,7 +35,6 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 def echo(deltas: Iterable["Delta"]) -> Iterator["Delta"]:
     """Print each delta on its way through. Reasoning goes to standard error, so that a pipe gets the answer alone."""
-    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes what a terminal may not show
     line_is_open = False
     try:
         for delta in deltas:

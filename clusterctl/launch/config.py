@@ -116,11 +116,13 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _yaml_mistake(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
-    """Name the line, and the invisible character if one is the cause."""
+    """Name the line, and in plain words the tab, fence or no-break space that is often the cause."""
     mark = error.problem_mark
     place = f"{path}, line {mark.line + 1}" if mark else path
     if mark and text[mark.index : mark.index + 1] == "\t":
         return f"{place}: YAML does not allow the tab in column {mark.column + 1}; replace it with spaces"
+    if mark and text.startswith("```", mark.index):
+        return f"{place}: ``` is Markdown's code fence, and no part of YAML; remove that line"
     hint = " (the file has no-break spaces; make them plain ones)" if "\xa0" in text else ""
     return f"{place}: not valid YAML: {error.problem}{hint}"
 

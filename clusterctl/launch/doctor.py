@@ -9,8 +9,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -186,6 +187,7 @@ def _size(size_bytes: int) -> str:
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # for names that the locale cannot encode
     spec, failures = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec), 0
     with tempfile.TemporaryDirectory(prefix="clusterctl-") as scratch:
         for check, (level, text) in Doctor(spec, Path(scratch)).findings():

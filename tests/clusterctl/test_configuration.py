@@ -69,6 +69,7 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
         ("decode=2", "one `flag: value` a line"),
         ("model: a\n\tdecode: 2", "line 2: YAML does not allow the tab in column 1; replace it with spaces"),
         ("model: é\ndecode:\t2", "line 2: YAML does not allow the tab in column 8"),
+        ("```yaml\ndecode: 2\n```", "line 1: ``` is Markdown's code fence"),
         ("model: [a", "not valid YAML"),
         ("tensor-parallel-size: 2", "its counterpart here is tp"),
         ("ctx_size: 2", "its counterpart here is max_model_len"),
