@@ -96,7 +96,7 @@ def _running(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else output,
             stderr=output,
-            start_new_session=True,
+            process_group=0,
         )
     with process:
         try:
