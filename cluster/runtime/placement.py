@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
-from llm_engine.checkpoint.weights import weight_files
+from llm_engine.checkpoint.files import weight_files
 from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES
 from llm_engine.spec.config import EngineConfig

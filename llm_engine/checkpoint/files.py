@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from llm_engine.checkpoint.weights import weight_files
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import WeightFormat
 
 
 class TensorHeader(NamedTuple):
     dtype: str  # as safetensors names it: "BF16"
     shape: tuple[int, ...]
+    format: WeightFormat | None = None  # how it is quantised, if it is
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,19 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     tensors = {tensor: header for path in files for tensor, header in _headers(path).items()}
     weights_id = sha256(" ".join(map(_content_hash, files)).encode()).hexdigest()
     return Checkpoint(name, folder, settings, tensors, weights_id)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """List the files that hold the weights, whether or not they exist."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def decoder_name(tensor: str, prefix: str) -> str:
+    """Return the name by which a `Decoder` knows the weight that a checkpoint calls `tensor`."""
+    return "lm_head" if tensor.endswith("lm_head.weight") else tensor.removeprefix(prefix).removesuffix(".weight")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
-from llm_engine.checkpoint.files import check_supported, read_json
-from llm_engine.checkpoint.weights import weight_files
+from llm_engine.checkpoint.files import check_supported, read_json, weight_files
 from llm_engine.spec.errors import StartError
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]

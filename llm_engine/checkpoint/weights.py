@@ -1,52 +1,31 @@
-"""This module reads a decoder's tensors from a checkpoint's safetensors files, sharded or not."""
+"""Every kind of checkpoint gives its weights through the one interface of this module."""
 
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from safetensors import safe_open
-
+from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
+from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.decoder import Matrix, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """List the files that hold the weights, whether or not they exist."""
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-
-
-class Weights:
-    """It reads the tensors that a `Decoder` names, and of each matrix only the part that one rank holds."""
-
-    def __init__(self, folder: Path, prefix: str) -> None:
-        files = [safe_open(path, framework="pt") for path in weight_files(folder)]
-        self._places = {
-            "lm_head.weight" if name.endswith("lm_head.weight") else name.removeprefix(prefix): (file, name)
-            for file in files
-            for name in file.keys()  # noqa: SIM118 (not a dict)
-        }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
+class Weights(Protocol):
+    """A reader gives the tensors that a `Decoder` names, and of each matrix only the part that one rank holds."""
 
     def norm(self, norm: Norm) -> "Tensor":
-        """Return the norm's weight in float32, as the checkpoint has it."""
-        return self._read(f"{norm.name}.weight", range(norm.size)).float()
+        """Return the norm's weight in float32, without the spec's `norm_offset`."""
 
-    def matrix(self, matrix: Matrix) -> "Tensor":
-        """Return [outputs, inputs] in the checkpoint's own type."""
-        return self._read(f"{matrix.name}.weight", matrix.outputs, matrix.inputs)
+    def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
+        """Return [outputs, inputs] with the checkpoint's own values. It is quantised if `weight_formats` names it."""
 
     def bias(self, matrix: Matrix) -> "Tensor | None":
         """Return [outputs] in float32, or None if this rank adds no bias."""
-        name = f"{matrix.name}.bias"
-        return self._read(name, matrix.outputs).float() if matrix.adds_bias and name in self else None
 
-    def _read(self, name: str, *ranges: range) -> "Tensor":
-        file, full_name = self._places[name]
-        return file.get_slice(full_name)[tuple(slice(each.start, each.stop) for each in ranges)].contiguous()
+
+def open_weights(config: EngineConfig) -> Weights:
+    """Open the weights of a model that our own decoder runs."""
+    assert config.decoder is not None, "this model runs through Transformers"
+    return SafetensorsWeights(Path(config.folder), config.decoder.weight_prefix)

@@ -6,12 +6,11 @@ The file holds the arrays, each on a cache line; then their index, as JSON; then
 import json
 from collections.abc import Iterator
 from hashlib import sha256
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llm_engine.checkpoint.weights import Weights
+from llm_engine.checkpoint.weights import open_weights
 from llm_engine.disk_cache import cached_bytes
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.kernels.host import Instructions
@@ -52,7 +51,7 @@ def _serialise(arrays: Iterator[tuple[str, np.ndarray]]) -> Iterator[bytes]:
 
 def _pack(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> Iterator[tuple[str, np.ndarray]]:
     """The arrays come in the order of their use, so that prefetching past the end of one begins on the next."""
-    weights = Weights(Path(config.folder), spec.weight_prefix)
+    weights = open_weights(config)
     for each in decoder_of(config).weights():
         if isinstance(each, Norm):
             yield each.name, weights.norm(each).numpy() + spec.norm_offset

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.checkpoint.weights import Weights
+from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
 from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
 from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
@@ -144,5 +144,5 @@ def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skelet
 
 def _head_repeats_embedding(checkpoint: Checkpoint, prefix: str, decoder: Decoder) -> bool:
     assert decoder.head
-    weights = Weights(checkpoint.folder, prefix)
+    weights = SafetensorsWeights(checkpoint.folder, prefix)
     return torch.equal(weights.matrix(decoder.head.parts[0]), weights.matrix(decoder.embedding.parts[0]))

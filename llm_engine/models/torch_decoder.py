@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm_engine.checkpoint.weights import Weights
+from llm_engine.checkpoint.weights import open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
@@ -33,7 +32,7 @@ class TorchDecoder(TorchModel):
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
         self._weights: dict[str, Tensor] = {}
         self._biases: dict[str, Tensor] = {}
-        checkpoint = Weights(Path(config.folder), spec.weight_prefix)
+        checkpoint = open_weights(config)
         for each in self._decoder.weights():
             if isinstance(each, Norm):
                 self._weights[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset

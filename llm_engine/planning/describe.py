@@ -5,7 +5,7 @@ from math import prod
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
-from llm_engine.checkpoint.files import Checkpoint, TensorHeader
+from llm_engine.checkpoint.files import Checkpoint, TensorHeader, decoder_name
 from llm_engine.models.fallback import load_config
 from llm_engine.models.families import NotTuned, read_decoder
 from llm_engine.planning.machine import free_memory_bytes
@@ -52,7 +52,8 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
         attention = probe_attention(checkpoint, dtype)
     context_tokens, notes = _context(text)
-    return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes)
+    formats = {decoder_name(name, prefix): header.format for name, header in tensors.items() if header.format}
+    return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes, formats)
 
 
 def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:

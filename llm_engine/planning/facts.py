@@ -47,4 +47,6 @@ def fingerprint(
     parts = [checkpoint.weights_id, model, asdict(facts.attention), dtype, weight_dtype, arithmetic]
     if degrees != (1, 1):
         parts.append(degrees)  # a sum over ranks rounds differently
+    if facts.weight_formats:
+        parts.append({name: asdict(each) for name, each in facts.weight_formats.items()})
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

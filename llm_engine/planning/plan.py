@@ -81,6 +81,7 @@ def plan_engine(
         notes=(*facts.notes, *compute.notes, *_notes(options, facts, demand, max_model_len, gpus)),
         prefill_tp=options.prefill_tp,
         decode_tp=options.decode_tp,
+        weight_formats=facts.weight_formats,
     )
 
 

@@ -1,8 +1,9 @@
 """These records hold what the planner learns about a checkpoint, before it knows the machine or the options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llm_engine.spec.config import DecoderSpec
+from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType, KVLayout
 
 
@@ -29,5 +30,6 @@ class ModelFacts:
     vocab_size: int
     context_tokens: int
     parameters: int
-    stored_dtype: DType  # holds every matrix of the checkpoint exactly
+    stored_dtype: DType  # holds exactly every matrix of the checkpoint that is not quantised
     notes: tuple[str, ...]
+    weight_formats: dict[str, WeightFormat] = field(default_factory=dict)  # as in `EngineConfig`

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.weights import Weights
+from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
 from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, rank_parameters, shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
@@ -55,7 +55,10 @@ def test_a_rank_reads_only_its_shard():
     config = plan(4, 4)
     folder, ranks = Path(config.folder), [shard_config(config, rank, 4) for rank in range(4)]
     assert [list(held_kv_heads(rank)) for rank in ranks] == [[0], [0], [1], [1]]
-    weights, linears = Weights(folder, "model."), [w for w in decoder_of(ranks[0]).weights() if isinstance(w, Linear)]
+    weights, linears = (
+        SafetensorsWeights(folder, "model."),
+        [w for w in decoder_of(ranks[0]).weights() if isinstance(w, Linear)],
+    )
     held = sum(weights.matrix(part).numel() for linear in linears for part in linear.parts)
     facts = model_facts(open_checkpoint(config.model, folder))
     assert held == pytest.approx(rank_parameters(facts, 4), rel=0.01)
