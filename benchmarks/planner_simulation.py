@@ -22,7 +22,7 @@ from router.settings import DispatchSettings, Role
 from router.stats.meters import BOUNDS_S, Meters
 from router.stats.recent import TICK_S, Window
 
-TOKEN_BUDGET, SEATS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
+TOKEN_BUDGET, SLOTS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
 MEASURED_PROMPT = 1560
 PHASES = (1536, 32), (128, 512)  # the mean tokens of prompt and output
 ROLE_CHANGE_S = 2.0
@@ -65,7 +65,7 @@ class Request:
 
 class Worker(Load):
     def __init__(self, role: Role, bit: int) -> None:
-        super().__init__(role, bit, SEATS, BLOCKS)
+        super().__init__(role, bit, SLOTS, BLOCKS)
         self.prompts: deque[Request] = deque()
         self.joining: list[Request] = []
         self.batch: list[tuple[int, int, Request]] = []  # a heap, by the step that ends each
@@ -93,7 +93,7 @@ class Simulation:
         self._planner = AutoscalingPolicy(self._objectives) if planned else None
         self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i) for i in range(workers)]
         self._meters = Meters()
-        self._window = Window(self._meters, SEATS, BLOCKS)
+        self._window = Window(self._meters, SLOTS, BLOCKS)
         self._queue: deque[Request] = deque()
         self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
         self._now_s, self._serial = 0.0, count(1)
@@ -121,18 +121,18 @@ class Simulation:
         while self._queue and (placement := self._policy.place(self._workers, self._queue[0].demand)):
             request, prefill = self._queue.popleft(), placement.prefill
             request.uncomputed, request.owed = request.prompt, request.output - 1
-            self._seat(request, placement.decode)
+            self._assign(request, placement.decode)
             prefill.last_turn = next(self._serial)
             prefill.queued_tokens += request.prompt
             prefill.prompts.append(request)
             self._step(prefill)
 
-    def _seat(self, request: Request, home: Worker | None) -> None:
+    def _assign(self, request: Request, home: Worker | None) -> None:
         for worker, change in ((request.home, -1), (home, 1)):
             if worker:
                 worker.requests += change
                 worker.streams += change
-                worker.free_seats -= change
+                worker.free_slots -= change
                 worker.free_blocks -= change * request.demand.blocks
                 worker.last_turn = next(self._serial)
         request.home = home
@@ -153,18 +153,18 @@ class Simulation:
             heapq.heappush(worker.batch, (worker.steps + request.owed, next(self._serial), request))
         worker.joining.clear()
         if worker.role == "prefill":
-            self._send_streams_away(worker)
+            self._migrate_streams(worker)
         rows = len(worker.batch)
         tokens = min(worker.queued_tokens, TOKEN_BUDGET - rows)
         if rows or tokens:
             worker.stepping, seconds = True, self._costs.step_s(rows, tokens)
             self._after(seconds, self._stepped, worker, rows, tokens, seconds)
 
-    def _send_streams_away(self, worker: Worker) -> None:
+    def _migrate_streams(self, worker: Worker) -> None:
         while worker.batch:
             last_step, _, request = worker.batch.pop()
             request.owed = last_step - worker.steps
-            self._seat(request, self._policy.rehouse(self._workers, request.demand))
+            self._assign(request, self._policy.place_migration(self._workers, request.demand))
             self._hand_over(request)
 
     def _stepped(self, worker: Worker, rows: int, tokens: int, seconds: float) -> None:
@@ -197,7 +197,7 @@ class Simulation:
         ttft_s = request.first_token_s - request.arrived_s
         tpot_s = (self._now_s - request.first_token_s) / (request.output - 1)
         self.met += ttft_s <= (self._objectives.ttft_s or inf) and tpot_s <= (self._objectives.tpot_s or inf)
-        self._seat(request, None)
+        self._assign(request, None)
         self._admit()
 
     def _tick(self) -> None:

@@ -43,9 +43,15 @@ async def fake_worker(reader: asyncio.StreamReader, writer: asyncio.StreamWriter
         while True:
             for message in await link.receive():
                 if isinstance(message, m.Prefill):
-                    link.send([m.Started(message.lane, (0,), 0, 0), m.Prefilled(message.lane, [token(0)], []), REPORT])
+                    link.send(
+                        [
+                            m.Started(message.remote_id, (0,), 0, 0),
+                            m.Prefilled(message.remote_id, [token(0)], []),
+                            REPORT,
+                        ]
+                    )
                 elif isinstance(message, m.Resume):
-                    owed[message.lane] = OUTPUT_TOKENS - 1
+                    owed[message.remote_id] = OUTPUT_TOKENS - 1
     except ConnectionError:
         stepping.cancel()
 
@@ -53,11 +59,13 @@ async def fake_worker(reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 async def step(link: Link[m.ToWorker, m.ToRouter], owed: dict[int, int]) -> None:
     while True:
         await asyncio.sleep(STEP_S)
-        outputs = [(lane, Output(0, token(left), None if left > 1 else "length")) for lane, left in owed.items()]
-        for lane in list(owed):
-            owed[lane] -= 1
-            if not owed[lane]:
-                del owed[lane]
+        outputs = [
+            (remote_id, Output(0, token(left), None if left > 1 else "length")) for remote_id, left in owed.items()
+        ]
+        for remote_id in list(owed):
+            owed[remote_id] -= 1
+            if not owed[remote_id]:
+                del owed[remote_id]
         if outputs:
             link.send([m.Stepped(outputs, len(outputs), len(outputs), STEP_S), REPORT])
 

@@ -1,1 +1,1 @@
-"""The decode job."""
+"""This package holds the decode job, which resumes samples and streams their tokens."""

@@ -1,25 +1,73 @@
-"""Resumes samples from their tokens so far and streams the rest. KV that did not arrive is recomputed."""
+"""The decode job resumes samples from their tokens so far, and streams the rest.
 
-from llm_engine.core.sequence import Hold
+A hand-off, a colocated request and a migration all begin with this one resume; KV that did not arrive is recomputed.
+The job also stops a sample, publishes a sample's KV, and suspends the samples so that they can migrate.
+"""
+
+from llm_engine.core.sequence import Hold, Sequence
 from llm_engine.core.step import Outcome
 from llm_engine.spec.sampling import Output
 from node_runtime.worker_request import Job, WorkerRequest
-from worker_link.messages import Resume
+from worker_link import messages as m
 
 
-class DecodeJob(Job):
-    starts_with = Resume
+class DecodeJob(Job[m.Resume]):
+    """This job runs one sequence for each sample."""
 
-    def __init__(self, lane: WorkerRequest, message: Resume) -> None:
-        super().__init__(lane, message)
-        self._samples = message.samples
+    starts_with = m.Resume
 
-    def start(self, hold: Hold | None) -> None:
-        """The samples share `hold`, so one copy of the prompt's KV serves them all."""
-        for sample, token_id in self._samples:
-            if sample not in self.lane.stopped:
-                self.lane.add(self.lane.origin.resume(sample, token_id, hold), self)
-        self.lane.log(f"decoding {len(self._samples)} sample(s) after {len(self.lane.origin.token_ids)} tokens")
+    def __init__(self, request: WorkerRequest, message: m.Resume) -> None:
+        super().__init__(request, message)
+        self._sequences: dict[int, Sequence] = {}  # by sample
+        self._stopped: set[int] = set()
+        self._suspended: dict[int, Hold] = {}  # the KV of each sample that waits to migrate
+
+    def start(self) -> None:
+        """Resume the samples. They share the request's KV, so one copy of the prompt serves them all."""
+        request = self.request
+        for sample, token_id in self.message.samples:
+            if sample not in self._stopped:
+                self._sequences[sample] = request.group.resume(sample, token_id, request.kv)
+                request.steps.add(self._sequences[sample], self)
+        request.log(f"decoding {len(self.message.samples)} sample(s) after {len(request.group.token_ids)} tokens")
+
+    def handle(self, message: m.RequestMessage) -> None:
+        match message:
+            case m.Stop():
+                self._stop(message.sample)
+            case m.Publish():
+                self._publish(message.sample, message.transfers)
+            case m.Suspend():
+                self.request.once_started(lambda: self.request.steps.between_steps(self._suspend))
+            case _:
+                super().handle(message)
 
     def on_tokens(self, outcome: Outcome) -> Output:
         return Output(outcome.sequence.samples[0], outcome.tokens[0], outcome.finish_reason)
+
+    def close(self) -> None:
+        for sequence in self._sequences.values():
+            self.request.steps.remove(sequence)
+        for hold in self._suspended.values():
+            self.request.steps.drop(hold)
+
+    def _stop(self, sample: int) -> None:
+        """End one sample, or keep it from starting if its KV is still being loaded."""
+        self._stopped.add(sample)
+        if sequence := self._sequences.get(sample):
+            self.request.steps.remove(sequence)
+
+    def _suspend(self) -> None:
+        """Take the samples out of the batch, and keep their KV until the router releases the request."""
+        for sample, sequence in self._sequences.items():
+            if hold := self.request.steps.suspend(sequence):
+                self._suspended[sample] = hold
+        self.request.send(m.Suspended(self.remote_id))
+
+    def _publish(self, sample: int, transfers: list[m.Transfer]) -> None:
+        """Publish chunks of a running sample for the prefix cache, or of a suspended one for its next worker."""
+        request = self.request
+        if sequence := self._sequences.get(sample):
+            request.publish(transfers, sequence.chain, self._suspended.get(sample, sequence).tables)
+        else:  # it never started, so there is only the KV that it would have started from
+            request.publish(transfers, request.group.chain, request.kv.tables if request.kv else None)

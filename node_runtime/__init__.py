@@ -1,1 +1,1 @@
-"""What both roles of a worker share: the step loop, the link, and moving KV."""
+"""This package holds what prefill and decode share on a worker: the link, the step loop and KV transfer."""

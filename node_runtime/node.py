@@ -1,14 +1,14 @@
-"""A worker, less its socket: it takes the router's messages to their lanes, and batches the answers."""
+"""A node is a worker without its socket. It takes the router's messages to their requests, and batches the answers."""
 
 import asyncio
 from collections.abc import Sequence
 
-from kv_store.buffer import KVBuffer
 from llm_engine.core.runner import Runner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.config import EngineConfig
+from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
 from node_runtime.worker_request import Job, WorkerRequest
@@ -16,36 +16,43 @@ from worker_link import messages as m
 from worker_link.stream import Link
 
 HEARTBEAT_S = 0.25
+MAX_ERROR_CHARS = 200
 
 
 class Node:
+    """This class joins the scheduler, the step loop and the KV transfers of one worker to a router's link."""
+
     def __init__(
         self,
         config: EngineConfig,
         runner: Runner,
-        buffers: Sequence[KVBuffer],
+        copier: Copier,
         cores: CoreShare,
         jobs: Sequence[type[Job]],
     ) -> None:
+        """`jobs` are the classes of the prefill job and the decode job."""
         self.scheduler = Scheduler(config)
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(self.scheduler, runner, cores, self._send, self._flush)
-        self._kv_transfer = KVTransferManager(buffers, self._steps)
+        self._kv_transfer = KVTransferManager(copier, self._steps)
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
-        self._lanes: dict[int, WorkerRequest] = {}
+        self._requests: dict[int, WorkerRequest] = {}
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
         self._outbox: list[m.ToRouter] = []
         self._flush_due = False
 
     async def run(self) -> None:
-        """Ends only by cancellation, or with the error of a step."""
+        """Step and send heartbeats until cancelled. Any failure is reported, and must end the worker's process."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._steps.run())
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
                     self._flush()
+        except ExceptionGroup as group:
+            self.report_crash(_describe("a step", group.exceptions[0]))
+            raise
         finally:
             self._drop_link()
             self._kv_transfer.close()
@@ -63,32 +70,43 @@ class Node:
                 self._flush_soon()
         except ConnectionError:
             pass
+        except Exception as error:
+            if self._link is link:
+                self.report_crash(_describe("handling a message", error))
+            raise
         finally:
             if self._link is link:
                 self._drop_link()
+
+    def report_crash(self, cause: str) -> None:
+        """Tell the router why this worker cannot go on. The router then has it replaced."""
+        if self._link:
+            frame, self._outbox = self._outbox, []
+            self._link.send([*frame, m.Crashed(cause)])
 
     def _handle(self, message: m.ToWorker) -> None:
         if isinstance(message, m.ClearCache):
             self._pool.clear_index()
         elif isinstance(message, m.Open):
-            self._lanes[message.lane] = WorkerRequest(
+            self._requests[message.remote_id] = WorkerRequest(
                 message, self._steps, self._kv_transfer, self._send, self._fingerprint
             )
         elif isinstance(message, m.Release):
-            self._lanes.pop(message.lane).close()
+            self._requests.pop(message.remote_id).close()
         elif job := self._jobs.get(type(message)):
-            lane = self._lanes[message.lane]
-            lane.begin(job(lane, message))
+            request = self._requests[message.remote_id]
+            request.begin(job(request, message))
         else:
-            self._lanes[message.lane].handle(message)
+            self._requests[message.remote_id].handle(message)
 
     def _drop_link(self) -> None:
+        """Close the link, and end the requests that came by it."""
         if self._link:
             self._link.close()
         self._link = None
         self._outbox.clear()
-        while self._lanes:
-            self._lanes.popitem()[1].close()
+        while self._requests:
+            self._requests.popitem()[1].close()
 
     def _send(self, message: m.ToRouter) -> None:
         self._outbox.append(message)
@@ -101,6 +119,7 @@ class Node:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
+        """Send the waiting messages as one frame, which ends with a report of the load and the prefix cache."""
         frame, self._outbox, self._flush_due = self._outbox, [], False
         if self._link:
             changes = [
@@ -115,3 +134,11 @@ class Node:
                 evicted=[digest for digest, entered in changes if not entered],
             )
             self._link.send([*frame, report])
+
+
+def _describe(work: str, error: Exception) -> str:
+    """Put an error in one line, for `status` and for the routes of the requests that must migrate."""
+    kind, line = type(error).__name__, str(error).partition("\n")[0][:MAX_ERROR_CHARS]
+    # On a GPU, torch raises its own OutOfMemoryError, and this package does not import torch.
+    verdict = "ran out of memory" if isinstance(error, MemoryError) or kind == "OutOfMemoryError" else "failed"
+    return f"{work} {verdict} ({kind}: {line})" if line else f"{work} {verdict} ({kind})"

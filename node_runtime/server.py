@@ -1,4 +1,4 @@
-"""A worker that a router can dial: the model, the stores and a node, on an event loop of their own."""
+"""The worker server loads the model, opens the stores, and runs a node that the router can dial."""
 
 import asyncio
 import logging
@@ -17,6 +17,7 @@ from llm_engine.core.loader import load_model
 from llm_engine.core.runner import Runner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
+from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from node_runtime.prefault import prefault
 from node_runtime.tp.followers import Followers
@@ -25,9 +26,12 @@ from node_runtime.worker_request import Job
 from worker_link.stream import accept
 
 logger = logging.getLogger("clusterctl.worker")
+REPORT_TIMEOUT_S = 1.0
 
 
 class WorkerServer:
+    """This class runs the node on an event loop and a thread of its own. A failure there ends the process."""
+
     def __init__(
         self,
         worker_id: str,
@@ -43,22 +47,30 @@ class WorkerServer:
         self._connectors = [open_connector(spec) for spec in stores]
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
         self.model = load_model(config, cores) if degree == 1 else TPModel(config, degree, cores, buffers)
-        self.node = Node(config, Runner(config, self.model), buffers, cores, jobs)
+        copier = self.model if isinstance(self.model, TPModel) else KVCopier(buffers, self.model.kv)
+        self.node = Node(config, Runner(config, self.model), copier, cores, jobs)
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None
 
     def prefault(self) -> None:
+        """Have the system provide the memory of the KV pool, and of the stores that the cluster owns."""
         prefault([self.model.kv, *(each for each in self._connectors if each.spec.owned)], self._cores)
 
     def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
-        """Form the gang with the followers that listen on `ports`, by rank. Losing one then ends this process."""
+        """Form the TP group with the followers on `ports`, by rank. Losing one then ends this process."""
         assert isinstance(self.model, TPModel)
         self.model.form(Followers(ports, self._secret, silence_s, self._abandon), folder)
 
     def _abandon(self, cause: str) -> NoReturn:
+        """End this process because another rank is lost, and tell the router first."""
         # A step may be waiting for that rank in a call that nothing can interrupt.
         logger.error("%s failed: %s", self.id, cause)
+        reported = threading.Event()
+        with suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self.node.report_crash, cause)
+            self._loop.call_soon_threadsafe(reported.set)
+            reported.wait(REPORT_TIMEOUT_S)
         os._exit(1)
 
     def start(self, host: str) -> int:

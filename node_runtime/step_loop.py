@@ -1,4 +1,4 @@
-"""Steps the model while there is work. The scheduler stays on the event loop; only the model runs beside it."""
+"""The step loop runs continuous batching. The scheduler stays on the event loop; only the model runs beside it."""
 
 import asyncio
 from collections.abc import Callable
@@ -16,19 +16,21 @@ from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAl
 
 
 class Owner(Protocol):
-    """The job that a sequence belongs to."""
+    """An owner is the job that a sequence belongs to."""
 
     @property
-    def lane_id(self) -> int: ...
+    def remote_id(self) -> int: ...
 
     def on_computed(self, sequence: Sequence) -> None:
-        """A step has computed more of a prompt."""
+        """React to a step that has computed more of a prompt."""
 
     def on_tokens(self, outcome: Outcome) -> Output | None:
-        """Returns what goes into the step's message."""
+        """Take the tokens that a step has drawn, and return what goes into the step's own message."""
 
 
 class StepLoop:
+    """This class steps the model while there is work, and gives each sequence's tokens to its owner."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -57,6 +59,7 @@ class StepLoop:
             self.wake()
 
     def suspend(self, sequence: Sequence) -> Hold | None:
+        """Take a sequence out between two steps, and return its KV. Return None if it has ended."""
         return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
 
     def between_steps(self, callback: Callable[[], None]) -> None:
@@ -67,11 +70,12 @@ class StepLoop:
             self._after_step.append(callback)
 
     def drop(self, hold: Hold) -> None:
+        """Free KV that was set aside."""
         self.scheduler.drop(hold)
         self.wake()
 
     def try_reserve(self, chain: TokenChain, length: int) -> Hold | None:
-        """Reserve ahead of need, unless a lane that is ready to run waits for blocks."""
+        """Reserve ahead of need, unless a request that is ready to run waits for blocks."""
         return None if self._reserving.locked() else self.scheduler.reserve(chain, length, imminent=False)
 
     async def reserve(self, chain: TokenChain, length: int) -> Hold:
@@ -82,11 +86,12 @@ class StepLoop:
             return hold
 
     def wake(self) -> None:
-        """Call whenever there may be new work, or free blocks."""
+        """Wake whoever waits. Call this whenever there may be new work, or free blocks."""
         self._changed.set()
         self._changed.clear()
 
     def stalled_s(self) -> float:
+        """Return for how long the current step has finished no layer."""
         if self._progress is None:
             return 0.0
         now, count = asyncio.get_running_loop().time(), self.runner.model.progress
@@ -95,12 +100,16 @@ class StepLoop:
         return now - self._progress[1]
 
     async def run(self) -> None:
+        """Step until cancelled. An error of a step ends the loop, since the KV pool can no longer be trusted."""
         try:
             while True:
-                # A suspect of earlier crashes takes turns with the batch of all the others.
-                suspect = next((s for s in self.scheduler.running + self.scheduler.waiting if s.alone), None)
-                worked = suspect is not None and await self._step(suspect)
-                if not await self._step(None) and not worked:
+                # Suspects of earlier crashes take turns with each other, and with the batch of all the others.
+                suspects = [s for s in self.scheduler.running + self.scheduler.waiting if s.alone]
+                worked = not suspects and await self._step(None)
+                for suspect in suspects:
+                    worked |= await self._step(suspect)
+                    worked |= await self._step(None)
+                if not worked:
                     self._cores.set_busy(False)
                     await self._changed.wait()
         finally:
@@ -108,11 +117,12 @@ class StepLoop:
             self._model_thread.shutdown()
 
     async def _step(self, alone: Sequence | None) -> bool:
+        """Run one step, of the shared batch or of the sequence `alone`, and tell whether there was work."""
         loop, step = asyncio.get_running_loop(), self.scheduler.schedule(alone)
         self._announce(step)
         if step.sequences:
             if alone:
-                self._send(SteppingAlone(self._owners[alone].lane_id))
+                self._send(SteppingAlone(self._owners[alone].remote_id))
                 self._flush()
             self._cores.set_busy(True)
             self._progress = self.runner.model.progress, (start := loop.time())
@@ -121,23 +131,27 @@ class StepLoop:
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
             tokens = sum(work.end - work.start for work in step.plan.work)
             self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
+            if alone:
+                self._flush()  # else a crash in the next step could be blamed on this one
             while self._after_step:
                 self._after_step.pop()()
         self.wake()
         return bool(step.sequences or step.preempted)
 
     def _announce(self, step: Step) -> None:
+        """Tell the router which sequences the step preempts and starts."""
         for sequence in step.preempted:
-            self._send(Preempted(self._owners[sequence].lane_id, sequence.samples))
+            self._send(Preempted(self._owners[sequence].remote_id, sequence.samples))
         for sequence, found, recomputed in step.started:
-            self._send(Started(self._owners[sequence].lane_id, sequence.samples, found, recomputed))
+            self._send(Started(self._owners[sequence].remote_id, sequence.samples, found, recomputed))
 
     def _deliver(self, outcomes: list[Outcome]) -> list[tuple[int, Output]]:
+        """Pass each outcome to its owner, and gather the outputs for the step's message."""
         outputs = []
         for outcome in outcomes:
             owner = self._owners.pop(outcome.sequence) if outcome.ended else self._owners[outcome.sequence]
             if outcome.error:
-                self._send(Failed(owner.lane_id, outcome.error.code, outcome.error.message))
+                self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
             elif output := owner.on_tokens(outcome):
-                outputs.append((owner.lane_id, output))
+                outputs.append((owner.remote_id, output))
         return outputs

@@ -1,10 +1,10 @@
-"""One request's stay on a worker. It owns all that the request holds here, and `close` frees it."""
+"""A worker keeps one `WorkerRequest` for each open request, and runs a prefill job or a decode job on it."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 from llm_engine.cache.allocator import Tables
 from llm_engine.core.sequence import Hold, Sequence, SequenceGroup
@@ -18,28 +18,40 @@ from node_runtime.step_loop import StepLoop
 from worker_link import messages as m
 
 logger = logging.getLogger("clusterctl.worker")
+Start = TypeVar("Start", bound=m.RequestMessage)
 
 
-class Job(ABC):
-    """What a role does on a lane. Every worker can do every job."""
+class Job(ABC, Generic[Start]):
+    """A job is the prefill or the decoding of one request. It owns its sequences. Every worker can do both jobs."""
 
-    starts_with: ClassVar[type[m.LaneMessage]]
+    starts_with: ClassVar[type[m.RequestMessage]]  # the class of the message that asks for this job
 
-    def __init__(self, lane: "WorkerRequest", message: Any) -> None:
-        self.lane, self.lane_id = lane, lane.id
-
-    @abstractmethod
-    def start(self, hold: Hold | None) -> None:
-        """Add the job's sequences. `hold` is the KV that the lane has."""
-
-    def on_computed(self, sequence: Sequence) -> None:  # noqa: B027 (optional)
-        pass
+    def __init__(self, request: "WorkerRequest", message: Start) -> None:
+        self.request, self.message, self.remote_id = request, message, request.remote_id
 
     @abstractmethod
-    def on_tokens(self, outcome: Outcome) -> Output | None: ...
+    def start(self) -> None:
+        """Add the job's sequences to the step loop. By now `request.kv` has all that could be loaded."""
+
+    def handle(self, message: m.RequestMessage) -> None:
+        """Act on a message that concerns this job. It may come before `start`."""
+        raise TypeError(f"{type(self).__name__} takes no {type(message).__name__}")
+
+    def on_computed(self, sequence: Sequence) -> None:
+        """React to a step that has computed more of a prompt."""
+
+    @abstractmethod
+    def on_tokens(self, outcome: Outcome) -> Output | None:
+        """Take the tokens that a step has drawn, and return what goes into the step's own message."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Remove the job's sequences, and free the KV that it has set aside."""
 
 
 class WorkerRequest:
+    """This class owns all that a request holds on this worker, and `close` frees it."""
+
     def __init__(
         self,
         opened: m.Open,
@@ -48,84 +60,65 @@ class WorkerRequest:
         send: Callable[[m.ToRouter], None],
         fingerprint: str,
     ) -> None:
-        self._fingerprint = fingerprint
-        self.id, self.request_id, self.send = opened.lane, opened.request.id, send
-        self.origin = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
-        self.kept: Hold | None = None  # the KV of the origin's tokens
-        self.stopped: set[int] = set()
-        self._steps, self._kv_transfer = steps, kv_transfer
+        self.remote_id, self.steps, self.send = opened.remote_id, steps, send
+        self.group = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
+        self.kv: Hold | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
+        self._kv_transfer, self._fingerprint = kv_transfer, fingerprint
         self._receiver: KVReceiver | None = None
-        self._sequences: list[Sequence] = []
-        self._suspended: dict[Sequence, Hold] = {}
+        self._job: Job | None = None
         self._starting: asyncio.Task[None] | None = None
 
-    def handle(self, message: m.LaneMessage) -> None:
+    def handle(self, message: m.RequestMessage) -> None:
+        """Reserve or load KV, which either job may start from. Pass any other message to the current job."""
         match message:
             case m.Reserve():
-                self._receiver = KVReceiver(
-                    self._steps, self._kv_transfer, self.origin.chain, message.length, self._fingerprint
-                )
-                self.send(m.Reserved(self.id, self._receiver.granted, self._receiver.lacks()))
-            case m.Load() if self._receiver:
-                self._receiver.offer(message.transfers)
-            case m.Publish():
-                self.publish(message.transfers, *self._kv_of(message.sample))
-            case m.Stop():
-                self.stopped.add(message.sample)
-                if sequence := self._sequence_of(message.sample):
-                    self._steps.remove(sequence)
-            case m.Suspend() if self._starting:
-                self._starting.add_done_callback(lambda _: self._steps.between_steps(self._suspend))
+                chain = self.group.chain
+                self._receiver = KVReceiver(self.steps, self._kv_transfer, chain, message.length, self._fingerprint)
+                self.send(m.Reserved(self.remote_id, self._receiver.granted, self._receiver.lacks()))
+            case m.Load():
+                if self._receiver:
+                    self._receiver.offer(message.transfers)
+            case _:
+                assert self._job, "the router sends it only after the message that starts the job"
+                self._job.handle(message)
 
     def begin(self, job: Job) -> None:
-        self._starting = asyncio.create_task(self._start(job))
+        """Start a job once its grammar is compiled and its KV is loaded. Any earlier job has ended by now."""
+        self._job, self._starting = job, asyncio.create_task(self._start(job))
 
-    def add(self, sequence: Sequence, job: Job) -> None:
-        self._sequences.append(sequence)
-        self._steps.add(sequence, job)
+    def once_started(self, callback: Callable[[], None]) -> None:
+        """Call back when the current job has started, or has failed to."""
+        assert self._starting
+        self._starting.add_done_callback(lambda _: callback())
 
     def publish(self, transfers: list[m.Transfer], chain: TokenChain, tables: Tables | None) -> None:
-        self._kv_transfer.publish(transfers, chain, tables, lambda moved: self.send(m.Published(self.id, moved)))
+        """Copy chunks to the stores in the background, and tell the router how each has ended."""
+        self._kv_transfer.publish(transfers, chain, tables, lambda ended: self.send(m.Published(self.remote_id, ended)))
 
     def log(self, what: str) -> None:
-        logger.info("request %s: %s", self.request_id, what)
+        logger.info("request %s: %s", self.group.request.id, what)
 
     def close(self) -> None:
         if self._starting:
             self._starting.cancel()
-        for sequence in self._sequences:
-            self._steps.remove(sequence)
-        for hold in filter(None, [self.kept, *self._suspended.values()]):
-            self._steps.drop(hold)
+        if self._job:
+            self._job.close()
+        if self.kv:
+            self.steps.drop(self.kv)
         if self._receiver:
             self._receiver.close()
 
     async def _start(self, job: Job) -> None:
+        request = self.group.request
         try:
-            if self.origin.request.sampling.grammar:
-                await asyncio.get_running_loop().run_in_executor(
-                    None, self._steps.runner.prepare, self.origin.request.sampling
-                )
+            if request.sampling.grammar:
+                await asyncio.get_running_loop().run_in_executor(None, self.steps.runner.prepare, request.sampling)
             if receiver := self._receiver:
-                self.kept, self._receiver = await receiver.complete(), None
-                self.send(m.Loaded(self.id, receiver.tokens_by_tier, receiver.moved, receiver.seconds))
-            job.start(self.kept)
+                self.kv, self._receiver = await receiver.complete(), None
+                self.send(m.Loaded(self.remote_id, receiver.tokens_by_tier, receiver.results, receiver.seconds))
+            job.start()
         except RequestError as error:
-            self.send(m.Failed(self.id, error.code, error.message))
+            self.send(m.Failed(self.remote_id, error.code, error.message))
         except Exception:
-            logger.exception("request %s could not start", self.request_id)
-            self.send(m.Failed(self.id, "internal_error", "a worker could not start the request; see its log"))
-
-    def _suspend(self) -> None:
-        for sequence in self._sequences:
-            if hold := self._steps.suspend(sequence):
-                self._suspended[sequence] = hold
-        self.send(m.Suspended(self.id))
-
-    def _sequence_of(self, sample: int) -> Sequence | None:
-        return next((s for s in self._sequences if not s.is_prefill and s.samples == (sample,)), None)
-
-    def _kv_of(self, sample: int) -> tuple[TokenChain, Tables | None]:
-        if sequence := self._sequence_of(sample):
-            return sequence.chain, self._suspended.get(sequence, sequence).tables
-        return self.origin.chain, self.kept.tables if self.kept else None
+            logger.exception("request %s could not start", request.id)
+            self.send(m.Failed(self.remote_id, "internal_error", "a worker could not start the request; see its log"))

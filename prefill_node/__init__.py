@@ -1,1 +1,1 @@
-"""The prefill job."""
+"""This package holds the prefill job, which computes a prompt and publishes its KV."""

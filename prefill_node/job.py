@@ -1,32 +1,49 @@
-"""Computes a prompt from whatever prefix is cached, publishes it on the way, and draws the first tokens."""
+"""The prefill job computes a prompt from whatever prefix is cached, and draws the first token of every sample.
+
+It publishes each KV chunk as soon as that is whole, so the transfer to the decode worker overlaps with the next step.
+If the request decodes on this same worker, the job leaves the prompt's KV in place for the decode job.
+"""
 
 from bisect import bisect_right
 
-from llm_engine.core.sequence import Hold, Sequence
+from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import Outcome
 from node_runtime.worker_request import Job, WorkerRequest
-from worker_link.messages import Prefill, Prefilled
+from worker_link import messages as m
 
 
-class PrefillJob(Job):
-    starts_with = Prefill
+class PrefillJob(Job[m.Prefill]):
+    """This job runs one sequence, which all the request's samples share."""
 
-    def __init__(self, lane: WorkerRequest, message: Prefill) -> None:
-        super().__init__(lane, message)
-        self._message = message
-        self._unpublished = sorted(message.publish, key=lambda transfer: transfer.chunk.roi.end)
+    starts_with = m.Prefill
 
-    def start(self, hold: Hold | None) -> None:
-        self.lane.add(self.lane.origin.prefill(self._message.keep, hold), self)
+    def __init__(self, request: WorkerRequest, message: m.Prefill) -> None:
+        super().__init__(request, message)
+        self._sequence: Sequence | None = None
+        self._unpublished = sorted(message.publish, key=_end_of)
+
+    def start(self) -> None:
+        self._sequence = self.request.group.prefill(self.message.keep, self.request.kv)
+        self.request.steps.add(self._sequence, self)
 
     def on_computed(self, sequence: Sequence) -> None:
-        """Chunks leave as soon as they are whole, while the next step computes."""
+        """Publish the chunks that this step has completed, before a sliding window releases their blocks."""
         assert sequence.tables
-        count = bisect_right(self._unpublished, sequence.tables.computed, key=lambda transfer: transfer.chunk.roi.end)
-        self.lane.publish(self._unpublished[:count], sequence.chain, sequence.tables)
-        del self._unpublished[:count]
+        whole = bisect_right(self._unpublished, sequence.tables.computed, key=_end_of)
+        self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
+        del self._unpublished[:whole]
 
     def on_tokens(self, outcome: Outcome) -> None:
-        self.lane.kept = outcome.sequence.hold
-        self.lane.send(Prefilled(self.lane_id, outcome.tokens, outcome.sequence.prompt_logprobs))
-        self.lane.log(f"prefilled {outcome.sequence.prompt_len} tokens")
+        """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
+        sequence = outcome.sequence
+        self.request.kv = sequence.hold
+        self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs))
+        self.request.log(f"prefilled {sequence.prompt_len} tokens")
+
+    def close(self) -> None:
+        if self._sequence:
+            self.request.steps.remove(self._sequence)
+
+
+def _end_of(transfer: m.Transfer) -> int:
+    return transfer.chunk.roi.end

@@ -1,4 +1,4 @@
-"""Sizes the two pools for the latency objectives. No I/O: the time and the measurements are passed in."""
+"""The autoscaling policy sizes the two pools for the latency objectives. It does no I/O, and has no clock."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from router.settings import Role
 from router.stats.recent import SATURATED, WINDOW_S, Recent, find_bottleneck
 
 SETTLE_S = WINDOW_S + 2
-"""After a change, until the measurements are all of the new sizes."""
+"""This long after a change, the measurements are all of the new sizes."""
 SHORT_FOR_S = 5.0
 SHRINK_AFTER_S = 120.0
 AIM = 0.8
-"""The share of a limit to plan for, which leaves room for bursts."""
+"""Plans aim at this share of a limit, which leaves room for bursts."""
 DEAD_BAND = 1.1
-"""How much better off than the other a pool must remain when it gives up a worker, so that none moves back."""
+"""A pool that gives up a worker must remain this much better off than the other, so that none moves back."""
 REMOVAL_BAND = 1.5
-"""Wider, since starting a worker again takes far longer than moving one."""
+"""The band for removing a worker is wider, since starting a worker again takes far longer than moving one."""
 LARGEST_CHANGE = 0.25
-"""The share of the workers that one plan adds or removes. It moves up to half of a pool."""
+"""One plan adds or removes at most this share of the workers. It moves up to half of a pool."""
 CATCH_UP_S = 30.0
 SMALL_LOAD = 0.25
 """Below this decode load, more workers would hardly shorten a step, even if the objective is missed."""
@@ -28,6 +28,8 @@ OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
 @dataclass(frozen=True)
 class Objectives:
+    """The objectives are the TTFT and inter-token latency to meet, and the bounds on the number of workers."""
+
     ttft_s: float | None  # for nine requests in ten
     tpot_s: float | None  # for the mean gap between tokens
     min_workers: int  # of both pools together
@@ -35,11 +37,15 @@ class Objectives:
 
 
 class Plan(NamedTuple):
+    """A plan gives the size that each pool should have, and the reason that users see."""
+
     pools: dict[Role, int]
     reason: str
 
 
 class AutoscalingPolicy:
+    """This class grows a pool that has been short for seconds, and shrinks one that has been spare for minutes."""
+
     def __init__(self, objectives: Objectives) -> None:
         self._objectives = objectives
         self._pools: dict[Role, int] = {}
@@ -47,7 +53,7 @@ class AutoscalingPolicy:
         self._needs: deque[tuple[float, dict[Role, float]]] = deque()  # since the pools last changed
 
     def decide(self, now_s: float, recent: Recent) -> Plan | None:
-        """Call every second or two, but not while a worker is missing. None leaves the pools as they are."""
+        """Return a plan, or None to change nothing. Call this every second or two, unless a worker is missing."""
         pools: dict[Role, int] = {"prefill": recent.prefill.workers, "decode": recent.decode.workers}
         if pools != self._pools:
             self._pools, self._since_s = pools, now_s
@@ -63,6 +69,7 @@ class AutoscalingPolicy:
         return plan
 
     def _grow(self, now_s: float) -> Plan | None:
+        """Move workers to the pool that is short, and add what is still missing."""
         lately = [needs for at_s, needs in self._needs if at_s >= now_s - SHORT_FOR_S]
         pools, least = self._pools.copy(), {role: min(needs[role] for needs in lately) for role in OTHER}
         short = max(pools, key=lambda role: least[role] / max(1, pools[role]))
@@ -85,6 +92,7 @@ class AutoscalingPolicy:
         return None if pools == self._pools else Plan(pools, reason)
 
     def _shrink(self) -> Plan | None:
+        """Remove the workers that a pool has not needed for SHRINK_AFTER_S."""
         pools = self._pools.copy()
         keep = {role: max(1.0, REMOVAL_BAND * max(needs[role] for _, needs in self._needs)) for role in pools}
         for _ in range(min(self._largest_change(), sum(pools.values()) - self._objectives.min_workers)):
@@ -98,6 +106,7 @@ class AutoscalingPolicy:
 
 
 def workers_needed(recent: Recent, objectives: Objectives) -> dict[Role, float]:
+    """Estimate how many workers each pool needs for the recent load."""
     return {"prefill": _prefill_need(recent, objectives), "decode": _decode_need(recent, objectives)}
 
 
@@ -121,5 +130,5 @@ def _decode_need(recent: Recent, objectives: Objectives) -> float:
     if pool.load > SMALL_LOAD and (recent.token_gap_mean_s or 0) > (objectives.tpot_s or inf):
         need = max(need, pool.workers + 0.5)
     if find_bottleneck(recent).part in ("prefill", "store"):
-        return need  # its seats are held for prompts that are stuck elsewhere
+        return need  # its batch slots are held for prompts that are stuck elsewhere
     return max(need, pool.workers * pool.full / AIM, pool.workers + 0.5 if recent.queued else 0)

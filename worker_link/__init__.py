@@ -1,1 +1,1 @@
-"""The stream between the router and one worker, and what travels on it."""
+"""This package holds the link between the router and one worker, and the messages that travel on it."""

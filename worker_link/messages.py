@@ -1,7 +1,7 @@
-"""What the router and a worker say to each other.
+"""The router and a worker exchange these messages.
 
-A *lane* is one request's stay on one worker. The router opens it, and always releases it. What a
-worker says of a lane after that is ignored.
+The router opens a request on a worker under a `remote_id`, and always releases it. A request that moves, or is handed
+off, has another such id on each worker. What a worker says of a released request is ignored.
 """
 
 from typing import NamedTuple
@@ -17,139 +17,163 @@ from llm_engine.spec.sampling import Output, Token
 
 
 class Transfer(NamedTuple):
+    """A transfer is one KV chunk that is to be published to a store, or loaded from it."""
+
     tier: int  # an index into the cluster's stores
     chunk: Chunk
     urgent: bool = True  # a request waits for it; else it only fills the cache
 
 
-class Moved(NamedTuple):
+class TransferResult(NamedTuple):
+    """A result tells how one transfer ended."""
+
     transfer: Transfer
     failure: Failure | None
 
 
 class Message(Struct, tag=True, frozen=True, array_like=True):
-    pass
+    """Every message is encoded as an array that begins with the name of its class."""
 
 
-class LaneMessage(Message, frozen=True):
-    lane: int
+class RequestMessage(Message, frozen=True):
+    """A message of this kind concerns one request on the worker."""
+
+    remote_id: int
 
 
-# From the router.
+# The router sends these.
 
 
-class Open(LaneMessage, frozen=True):
+class Open(RequestMessage, frozen=True):
+    """Make the request known to the worker. Nothing is computed or reserved yet."""
+
     request: EngineRequest
     output_token_ids: list[int]  # of a sample that moves here: all but its last token
-    order: float
-    isolated_until: int
+    order: float  # lower is admitted sooner and preempted later
+    isolated_until: int  # its sequences share no step until they have this many tokens
 
 
-class Reserve(LaneMessage, frozen=True):
-    """Set aside blocks for the KV of the first `length` tokens. Answered by `Reserved`."""
+class Reserve(RequestMessage, frozen=True):
+    """Set aside blocks for the KV of the first `length` tokens. The worker answers with `Reserved`."""
 
     length: int
 
 
-class Load(LaneMessage, frozen=True):
-    """These chunks of the reservation are in the store now."""
+class Load(RequestMessage, frozen=True):
+    """Load these chunks of the reservation, which are in the store now."""
 
     transfers: list[Transfer]
 
 
-class Prefill(LaneMessage, frozen=True):
-    """Compute the prompt, publishing on the way. Answered by `Prefilled`, and by `Published` for every transfer."""
+class Prefill(RequestMessage, frozen=True):
+    """Compute the prompt, and publish on the way. The worker answers with `Prefilled`, and with `Published`."""
 
-    keep: bool  # the samples will resume on this lane
-    publish: list[Transfer]  # earliest first
+    keep: bool  # the samples will resume on this worker
+    publish: list[Transfer]
 
 
-class Resume(LaneMessage, frozen=True):
-    """Go on from the lane's tokens, with one more for each sample."""
+class Resume(RequestMessage, frozen=True):
+    """Decode from the request's tokens, with one more for each sample."""
 
     samples: list[tuple[int, int]]  # (sample, token id)
 
 
-class Publish(LaneMessage, frozen=True):
+class Publish(RequestMessage, frozen=True):
+    """Publish these chunks of a resumed sample. The worker answers with `Published`."""
+
     sample: int
     transfers: list[Transfer]
 
 
-class Suspend(LaneMessage, frozen=True):
-    """Stop every sample, and keep its KV for `Publish`. Answered by `Suspended`."""
+class Suspend(RequestMessage, frozen=True):
+    """Stop every resumed sample, and keep its KV for `Publish`. The worker answers with `Suspended`."""
 
 
-class Stop(LaneMessage, frozen=True):
+class Stop(RequestMessage, frozen=True):
+    """End one resumed sample, because its text has met a stop string."""
+
     sample: int
 
 
-class Release(LaneMessage, frozen=True):
-    pass
+class Release(RequestMessage, frozen=True):
+    """End the request on this worker, and free all that it holds."""
 
 
 class ClearCache(Message, frozen=True):
-    pass
+    """Empty the worker's prefix cache."""
 
 
-# From the worker.
+# The worker sends these.
 
 
-class Reserved(LaneMessage, frozen=True):
-    granted: bool  # else it waits for blocks when the lane is ready to run
+class Reserved(RequestMessage, frozen=True):
+    """The worker tells which parts of the reserved KV its own prefix cache lacks."""
+
+    granted: bool  # else it waits for blocks when the request is ready to run
     lacks: list[Roi]
 
 
-class Loaded(LaneMessage, frozen=True):
-    """The lane has all the KV that it is going to get from the store."""
+class Loaded(RequestMessage, frozen=True):
+    """The request has all the KV that it is going to get from the store."""
 
     tokens: dict[int, int]  # by tier
-    moved: list[Moved]
+    results: list[TransferResult]
     seconds: float  # spent on loading
 
 
-class Started(LaneMessage, frozen=True):
+class Started(RequestMessage, frozen=True):
+    """A sequence has joined the batch."""
+
     samples: tuple[int, ...]
     found_tokens: int
     recomputed_tokens: int
 
 
-class Preempted(LaneMessage, frozen=True):
+class Preempted(RequestMessage, frozen=True):
+    """A sequence has given up its KV blocks, and waits to start again."""
+
     samples: tuple[int, ...]
 
 
-class Prefilled(LaneMessage, frozen=True):
+class Prefilled(RequestMessage, frozen=True):
+    """The prompt is computed, and each sample has its first token."""
+
     tokens: list[Token]
     prompt_logprobs: list[Token]
 
 
-class Published(LaneMessage, frozen=True):
-    """Comes even after the lane's release: the ledger must learn of every chunk that landed."""
+class Published(RequestMessage, frozen=True):
+    """These publishes have ended. This comes even after a release, since the ledger must learn of every chunk."""
 
-    moved: list[Moved]
-
-
-class Suspended(LaneMessage, frozen=True):
-    pass
+    results: list[TransferResult]
 
 
-class Failed(LaneMessage, frozen=True):
+class Suspended(RequestMessage, frozen=True):
+    """The request's samples make no more tokens here."""
+
+
+class Failed(RequestMessage, frozen=True):
+    """The request cannot go on, and ends with this error."""
+
     code: ErrorCode
     message: str
 
 
-class SteppingAlone(LaneMessage, frozen=True):
-    """Until the next `Stepped`, this lane is the only thing that the model computes."""
+class SteppingAlone(RequestMessage, frozen=True):
+    """Until the next `Stepped`, this request is the only thing that the model computes."""
 
 
 class Stepped(Message, frozen=True):
-    outputs: list[tuple[int, Output]]  # (lane, output)
+    """A step has ended, and has decoded these tokens."""
+
+    outputs: list[tuple[int, Output]]  # (remote id, output)
     tokens: int
     sequences: int
     seconds: float
 
 
 class Report(Message, frozen=True):
-    """Ends every frame, and by itself is the heartbeat."""
+    """The worker's load ends every frame, and by itself is the heartbeat."""
 
     running: int
     waiting: int
@@ -157,6 +181,12 @@ class Report(Message, frozen=True):
     stalled_s: float  # how long the current step has gone without progress
     cached: list[int]  # short digests of the first group's blocks that entered the prefix index
     evicted: list[int]
+
+
+class Crashed(Message, frozen=True):
+    """The worker cannot go on, and says why before it closes the link."""
+
+    cause: str
 
 
 ToWorker = Open | Reserve | Load | Prefill | Resume | Publish | Suspend | Stop | Release | ClearCache
@@ -172,4 +202,5 @@ ToRouter = (
     | SteppingAlone
     | Stepped
     | Report
+    | Crashed
 )

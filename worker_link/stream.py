@@ -1,4 +1,4 @@
-"""Frames of messages over TCP. The router dials, and each side proves that it knows the launch's secret."""
+"""A link sends frames of messages over TCP. The router dials, and each side proves that it knows the secret."""
 
 import asyncio
 import hmac
@@ -13,19 +13,25 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 HANDSHAKE_TIMEOUT_S = 30
 NONCE_BYTES = 32
+CONNECTION_CLOSED = "its connection closed without warning"
+"""This is all that one end knows when the other is killed. The supervisor then looks for the true cause."""
 
 
 class Link(Protocol[In, Out]):
+    """A link is one end of a connection. It receives frames of `In` messages, and sends frames of `Out`."""
+
     async def receive(self) -> list[In]:
-        """The next frame. Raises ConnectionError once the link is gone."""
+        """Wait for the next frame. Raises ConnectionError once the link is gone."""
 
     def send(self, messages: list[Out]) -> None:
-        """Never waits and never raises: a broken link shows in `receive`."""
+        """Send a frame. This never waits and never raises: a broken link shows in `receive`."""
 
     def close(self) -> None: ...
 
 
 class StreamLink(Generic[In, Out]):
+    """This link encodes a frame as its length in four bytes, and then a MessagePack list of messages."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader, self._writer = reader, writer
         self._decoder = msgspec.msgpack.Decoder(list[incoming])
@@ -35,7 +41,7 @@ class StreamLink(Generic[In, Out]):
             size = int.from_bytes(await self._reader.readexactly(4))
             return self._decoder.decode(await self._reader.readexactly(size))
         except (EOFError, OSError) as error:
-            raise ConnectionError("its link closed") from error
+            raise ConnectionError(CONNECTION_CLOSED) from error
 
     def send(self, messages: list[Out]) -> None:
         if not self._writer.is_closing():
@@ -47,12 +53,14 @@ class StreamLink(Generic[In, Out]):
 
 
 async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
+    """Connect the router to a worker."""
     reader, writer = await asyncio.open_connection(host, port)
     await shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
     return StreamLink(reader, writer, ToRouter)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> Link[ToWorker, ToRouter]:
+    """Take a router's connection on a worker."""
     await shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
     return StreamLink(reader, writer, ToWorker)
 
@@ -60,6 +68,8 @@ async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, sec
 async def shake_hands(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str, own_side: bytes, other_side: bytes
 ) -> None:
+    """Prove to each other, by HMAC of a nonce, that both sides know the secret. Raises ConnectionError."""
+
     def proof(side: bytes, nonce: bytes) -> bytes:
         return hmac.digest(secret.encode(), side + nonce, "sha256")
 

@@ -1,13 +1,20 @@
 """Carries chunks between one process's KV pool and the stores."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 from kv_store.buffer import Failure, KVBuffer
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import Ints, KVPool
 
 Traffic = Literal["load", "publish", "fill"]  # a fill is a publish that no request waits for
+
+
+class Copier(Protocol):
+    """A copier serves a whole worker: it is a `KVCopier`, or the leader of a TP group, which has one on each rank."""
+
+    def carry(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
+        """Copy each chunk to or from its slots of the pool, and block until all have arrived or failed."""
 
 
 class KVCopier:

@@ -2,21 +2,20 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from kv_store.buffer import Failure, KVBuffer
+from kv_store.buffer import Failure
 from llm_engine.cache.allocator import Tables
 from llm_engine.spec.batch import Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
-from node_runtime.kv_transfer.copier import KVCopier, Traffic
+from node_runtime.kv_transfer.copier import Copier, Traffic
 from node_runtime.step_loop import StepLoop
-from node_runtime.tp.leader import TPModel
-from worker_link.messages import Moved, Transfer
+from worker_link.messages import Transfer, TransferResult
 
 BATCH_BYTES = 1 << 20
 """Small chunks share a call to the store. Large ones go singly, so that the reader can start on the first."""
@@ -31,14 +30,17 @@ class Copy(NamedTuple):
 
 
 class KVTransferManager:
-    def __init__(self, buffers: Sequence[KVBuffer], steps: StepLoop) -> None:
-        self._steps, self._allocator, model = steps, steps.scheduler.allocator, steps.runner.model
-        self._copier = model if isinstance(model, TPModel) else KVCopier(buffers, model.kv)
+    def __init__(self, copier: Copier, steps: StepLoop) -> None:
+        self._steps, self._allocator, self._copier = steps, steps.scheduler.allocator, copier
         # A thread for each tier and kind of traffic, so that a slow disk delays no hand-off.
         self._threads: dict[tuple[int, Traffic], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "kv"))
 
     def publish(
-        self, transfers: list[Transfer], chain: TokenChain, tables: Tables | None, done: Callable[[list[Moved]], None]
+        self,
+        transfers: list[Transfer],
+        chain: TokenChain,
+        tables: Tables | None,
+        done: Callable[[list[TransferResult]], None],
     ) -> None:
         """`done` hears of every transfer exactly once."""
         copies, gone = [], []
@@ -46,7 +48,7 @@ class KVTransferManager:
             if blocks := self._allocator.locate(chain, tables, transfer.chunk.roi):
                 copies.append(self.plan_copy(transfer, blocks, transfer.chunk.roi.end))
             else:
-                gone.append(Moved(transfer, GONE))
+                gone.append(TransferResult(transfer, GONE))
         if gone:
             done(gone)
         for batch in _batches(copies, self._allocator.layout.kv_heads):
@@ -54,7 +56,7 @@ class KVTransferManager:
             self._start(batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
 
     def load(
-        self, copies: list[Copy], done: Callable[[list[Copy], list[Moved]], None]
+        self, copies: list[Copy], done: Callable[[list[Copy], list[TransferResult]], None]
     ) -> list[asyncio.Future[list[Failure | None]]]:
         return [
             self._start(batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
@@ -95,8 +97,8 @@ class KVTransferManager:
         return future
 
 
-def _moved(batch: list[Copy], failures: list[Failure | None]) -> list[Moved]:
-    return [Moved(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
+def _moved(batch: list[Copy], failures: list[Failure | None]) -> list[TransferResult]:
+    return [TransferResult(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
 
 
 def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:

@@ -12,7 +12,7 @@ from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK, Roi
 from node_runtime.kv_transfer.manager import Copy, KVTransferManager
 from node_runtime.step_loop import StepLoop
-from worker_link.messages import Moved, Transfer
+from worker_link.messages import Transfer, TransferResult
 
 RESERVATION_S = 60.0
 
@@ -22,7 +22,7 @@ class KVReceiver:
         self, steps: StepLoop, kv_transfer: KVTransferManager, chain: TokenChain, length: int, fingerprint: str
     ) -> None:
         self._fingerprint = fingerprint
-        self.moved: list[Moved] = []
+        self.results: list[TransferResult] = []
         self.seconds = 0.0  # during which some load was under way
         self._busy_until = 0.0
         self._clock = asyncio.get_running_loop().time
@@ -92,8 +92,8 @@ class KVReceiver:
                 copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
         self._loads += self._kv_transfer.load(copies, partial(self._on_loaded, self._hold, self._clock()))
 
-    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], moved: list[Moved]) -> None:
-        self.moved += moved
+    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], moved: list[TransferResult]) -> None:
+        self.results += moved
         self.seconds += self._clock() - max(asked_at, self._busy_until)
         self._busy_until = self._clock()
         if not hold.tables:

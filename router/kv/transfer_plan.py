@@ -2,14 +2,20 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from kv_store.keys import Chunk, name_chunks
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import CHUNK_TOKENS, Roi
 from router.kv.tier import Tier
-from router.routing.worker import Worker
 from worker_link.messages import Transfer
+
+
+class Worker(Protocol):
+    """A plan knows of a worker only which tiers it cannot reach."""
+
+    unreachable: frozenset[int]
 
 
 class ChunkNames:

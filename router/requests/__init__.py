@@ -1,1 +1,1 @@
-"""These modules admit a request and carry it from its front to its end."""
+"""These modules admit a request and take it from its front to its end."""

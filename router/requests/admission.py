@@ -1,4 +1,4 @@
-"""The bounded queue in which requests wait, holding nothing, until there is room for them."""
+"""Requests wait in this bounded queue, holding nothing, until workers and stores have room for them."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ PRIORITY_RANGE_S = 30.0
 
 
 def queue_order(arrival_s: float, priority: int) -> float:
-    """Priority shifts a request's arrival, by a bounded time. So a request that has waited long enough goes first."""
+    """Shift an arrival by its priority, but by a bounded time, so that no request starves."""
     return arrival_s + PRIORITY_RANGE_S * math.tanh(math.asinh(priority) * PRIORITY_STEP_S / PRIORITY_RANGE_S)
 
 
@@ -28,6 +28,8 @@ class _Waiter:
 
 
 class Admission:
+    """This queue admits requests strictly in order, so a large one is never passed over for good."""
+
     def __init__(self, settings: DispatchSettings) -> None:
         self._settings = settings
         self._waiters: list[_Waiter] = []
@@ -45,7 +47,10 @@ class Admission:
             raise self._overloaded()
 
     async def turn(self, order: float, attempt: Callable[[], T | None], admitted_before: bool) -> T:
-        """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs."""
+        """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs.
+
+        A request that was `admitted_before` has lost its worker: it goes first, even into a full queue.
+        """
         order = -math.inf if admitted_before else order
         if (not self._waiters or order < self._waiters[0].order) and (placed := attempt()):
             return placed
@@ -68,14 +73,21 @@ class Admission:
         return waiter.placed.result()  # type: ignore[return-value]
 
     def retry(self) -> None:
-        """Call whenever room may have appeared."""
+        """Try the head of the queue again soon. Call this whenever room may have appeared."""
         if self._waiters and not self._retry_due:
             self._retry_due = True
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
         self._retry_due = False
-        while self._waiters and (placed := self._waiters[0].attempt()):
+        while self._waiters:
+            try:
+                placed = self._waiters[0].attempt()
+            except Exception as error:  # it fails that request, which would otherwise block the queue
+                self._waiters.pop(0).placed.set_exception(error)
+                continue
+            if not placed:
+                return
             self._waiters.pop(0).placed.set_result(placed)
             now = asyncio.get_running_loop().time()
             self._interval_s += 0.02 * (now - self._moved_at - self._interval_s)

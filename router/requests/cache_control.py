@@ -1,4 +1,4 @@
-"""The operator's hand on the cluster's prefix cache."""
+"""This module warms, pins and clears the cluster's prefix cache."""
 
 import asyncio
 import logging
@@ -26,6 +26,8 @@ PIN_CHECK_INTERVAL_S = 5.0
 
 
 class CacheControl:
+    """This class serves `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
+
     def __init__(self, context: Context, launch: Callable[[EngineRequest], RequestState]) -> None:
         self._context, self._launch = context, launch
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
@@ -39,7 +41,7 @@ class CacheControl:
         return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
 
     async def warm(self, token_ids: list[int], salt: str) -> int:
-        """Compute a prompt into the stores. Returns how many of its tokens they then hold."""
+        """Compute a prompt into the stores. Return how many of its tokens they then hold."""
         self._require_cache()
         state = self._launch(
             EngineRequest(f"warm-{secrets.token_hex(8)}", token_ids, Sampling(max_tokens=0), cache_salt=salt)
@@ -51,6 +53,7 @@ class CacheControl:
         return self._transfer_plan(state.names).stored_length()
 
     async def pin(self, token_ids: list[int], salt: str) -> int:
+        """Warm a prompt's whole chunks and protect them from eviction. Return how many tokens the stores hold."""
         self._require_cache()
         pin = self._pin_of(token_ids, salt)
         if not pin.token_ids:
@@ -71,7 +74,7 @@ class CacheControl:
         return await self.warm(list(pin.token_ids), salt)
 
     async def unpin(self, token_ids: list[int], salt: str) -> int:
-        """Returns how many tokens the pin covered: 0 if there was none."""
+        """Remove a pin, and return how many tokens it covered: 0 if there was none."""
         pin = self._pin_of(token_ids, salt)
         if pin not in self._saved:
             return 0
@@ -100,6 +103,7 @@ class CacheControl:
                 raise result
 
     def restore_pins(self) -> None:
+        """Put the saved pins of this model in force, as far as they fit."""
         config = self._context.config
         for pin in self._saved if self._context.caching else []:
             if pin.weights_id == config.weights_id and (
@@ -112,17 +116,17 @@ class CacheControl:
         while True:
             await asyncio.sleep(PIN_CHECK_INTERVAL_S)
             for pin, names in list(self._pinned.items()):
-                transfer_plan = self._transfer_plan(names)
-                await transfer_plan.look_up()
+                plan = self._transfer_plan(names)
+                await plan.look_up()
                 usable = self._context.registry.ready and not all(tier.fault for tier in self._context.tiers)
-                if usable and pin in self._pinned and transfer_plan.stored_length() < transfer_plan.length:
+                if usable and pin in self._pinned and plan.stored_length() < plan.length:
                     try:
                         await self.warm(list(pin.token_ids), pin.cache_salt)
                     except RequestError as error:
                         logger.warning("a pinned prompt could not be computed again: %s", error.message)
 
     def _hold(self, pin: Pin) -> bool:
-        """Pin in every tier that has room."""
+        """Pin the chunks in every tier that has room, and tell whether any had."""
         context = self._context
         names = ChunkNames(context.config, context.settings.kv_shards, TokenChain(pin.token_ids, pin.cache_salt))
 

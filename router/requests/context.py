@@ -1,4 +1,4 @@
-"""The parts of the dispatcher that every request works with."""
+"""This module names the parts of the dispatcher that every request works with."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from router.stats.status import Counters
 
 @dataclass(frozen=True)
 class Context:
+    """The dispatcher makes one context, and all its requests share it."""
+
     config: EngineConfig
     settings: DispatchSettings
     registry: WorkerRegistry
@@ -25,5 +27,5 @@ class Context:
 
     @property
     def caching(self) -> bool:
-        """Whether the stores keep chunks after their hand-off."""
+        """Tell whether the stores keep chunks after their hand-off."""
         return any(tier.caching for tier in self.tiers)

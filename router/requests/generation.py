@@ -1,4 +1,4 @@
-"""What a front hands to the dispatcher, and the stream that it gets back."""
+"""A front gets a `Generation` for each request that it submits: the stream of tokens, and the routes that they took."""
 
 import asyncio
 from collections import deque
@@ -13,8 +13,10 @@ from llm_engine.spec.sampling import Output, Token
 MAX_UNREAD_TOKENS = 32_768
 
 
-@dataclass(frozen=True)
+@dataclass
 class RouteEvent:
+    """An event is something that interrupted a sample, on the named worker."""
+
     kind: Literal["migration", "preemption", "recompute"]
     worker: str
     cause: str
@@ -22,7 +24,7 @@ class RouteEvent:
 
 @dataclass
 class Route:
-    """Where one sample ran and what that cost. Users see these fields by name."""
+    """A route tells where one sample ran and what that cost. Users see these fields by name."""
 
     prefill_worker: str | None = None
     decode_worker: str | None = None
@@ -39,17 +41,17 @@ class Route:
 
 
 class Generation:
-    """The outputs of a job's samples, as they come. Iterating raises RequestError if the job fails.
+    """This class yields the samples' outputs as they come. Iterating raises RequestError if the request fails.
 
     A sample's route is final with its last output. Use it in a `with` block: leaving cancels whatever is unfinished.
     """
 
-    def __init__(self, job: EngineRequest, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
-        self.job = job
-        self.routes = [Route() for _ in range(job.n)]
+    def __init__(self, request: EngineRequest, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
+        self.request = request
+        self.routes = [Route() for _ in range(request.n)]
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
         self._on_stop, self._on_close = on_stop, on_close
-        self._open = set(range(job.n))
+        self._open = set(range(request.n))
         self._unread: deque[Output] = deque()
         self._error: tuple[ErrorCode, str, str | None] | None = None  # not the exception, whose frames hold this
         self._changed = asyncio.Event()
@@ -83,12 +85,14 @@ class Generation:
         self._on_stop(sample)
 
     def close(self) -> None:
+        """Cancel whatever is unfinished."""
         self._on_close()
         # Without these cycles, the request is freed at once and not by the garbage collector.
         self._on_stop, self._on_close = lambda _: None, lambda: None
 
     @property
     def backed_up(self) -> bool:
+        """Tell whether the client has fallen too far behind in reading."""
         return len(self._unread) >= MAX_UNREAD_TOKENS
 
     def push(self, output: Output) -> None:
@@ -96,5 +100,6 @@ class Generation:
         self._changed.set()
 
     def fail(self, error: RequestError) -> None:
+        """Make the iteration raise `error`, after the outputs that are still unread."""
         self._error = error.code, error.message, error.param
         self._changed.set()

@@ -1,4 +1,4 @@
-"""Keeps a request's routes and the cluster's counters, and writes the request's line in the log."""
+"""The recorder keeps a request's routes and the cluster's counters, and writes the request's line in the log."""
 
 import asyncio
 import json
@@ -18,21 +18,25 @@ MAX_EVENTS = 64
 
 
 class RequestRecorder:
+    """This class is told all that happens to one request. It only records, and decides nothing."""
+
     def __init__(self, generation: Generation, context: Context) -> None:
-        self._job, self._routes = generation.job, generation.routes
+        self._request, self._routes = generation.request, generation.routes
         self._counters, self._tiers = context.counters, context.tiers
         self._meters = context.meters
         self._clock = asyncio.get_running_loop().time
         self._arrived_at = self._placed_at = self._clock()
         self._first_token_at: float | None = None
-        self._emitted = [0] * self._job.n
-        self._emitted_at = [0.0] * self._job.n
+        self._emitted = [0] * self._request.n
+        self._emitted_at = [0.0] * self._request.n
         self._hits_counted = False
         self._fetched: dict[int, int] = {}
         self._handoff: RemoteRequest | None = None
+        self._losses: list[tuple[RouteEvent, Worker]] = []
         self._written = False
 
     def placed(self, placement: Placement[Worker], handoff: RemoteRequest | None) -> None:
+        """Record the choice of workers. `handoff` is the request on the decode worker, if KV is handed off to it."""
         if self._routes[0].prefill_worker is None:
             self._placed_at = self._clock()
             self._meters.queue.add(self._placed_at - self._arrived_at)
@@ -43,6 +47,7 @@ class RequestRecorder:
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
 
     def emitted(self, sample: int) -> None:
+        """Count a token, and its inter-token latency."""
         now = self._clock()
         if self._emitted[sample]:
             self._meters.token_gap.add(now - self._emitted_at[sample])
@@ -50,14 +55,18 @@ class RequestRecorder:
         self._emitted_at[sample] = now
         self._counters.generated_tokens += 1
 
-    def moved(self, samples: Iterable[int], away_from: Worker, to: Worker | None = None) -> None:
+    def migrated(self, samples: Iterable[int], away_from: Worker, to: Worker | None = None) -> None:
+        """Record that samples leave a worker. `to` is None for a prefill that goes back to the queue."""
         for sample in samples:
-            self._event(sample, RouteEvent("migration", away_from.id, away_from.lost or "it is being drained"))
+            event = RouteEvent("migration", away_from.id, away_from.lost or "it is being drained")
+            self._event(sample, event)
+            if away_from.lost:
+                self._losses.append((event, away_from))
             self._routes[sample].decode_worker = to.id if to else None
         self._counters.migrations += 1
 
-    def observe(self, remote: RemoteRequest, samples: Iterable[int], message: m.LaneMessage) -> None:
-        """`samples` are those that the leg serves."""
+    def observe(self, remote: RemoteRequest, samples: Iterable[int], message: m.RequestMessage) -> None:
+        """Record a worker's message. `samples` are those that `remote` serves."""
         prefilling = self._first_token_at is None
         match message:
             case m.Loaded() if prefilling:
@@ -80,9 +89,12 @@ class RequestRecorder:
                     route.prefill_ms = _ms(self._first_token_at - self._placed_at)
 
     def close(self, outcomes: list[str | None], error: RequestError | None) -> None:
+        """Count how the request ended and write its log line, once. `outcomes` are the samples' finish reasons."""
         if self._written:
             return
         self._written = True
+        for event, worker in self._losses:
+            event.cause = worker.lost or event.cause  # the supervisor may have found the true cause since
         if error and error.code == "cancelled":
             self._counters.cancelled += 1
         elif error and error.code in ("overloaded", "queue_timeout"):
@@ -92,10 +104,10 @@ class RequestRecorder:
         else:
             self._count_success(outcomes)
         line = {
-            "id": self._job.id,
-            "label": self._job.label,
+            "id": self._request.id,
+            "label": self._request.label,
             "error": error and error.code,
-            "prompt_tokens": len(self._job.prompt_token_ids),
+            "prompt_tokens": len(self._request.prompt_token_ids),
             "completion_tokens": sum(self._emitted),
             "total_ms": _ms(self._clock() - self._arrived_at),
             "choices": [
@@ -113,8 +125,9 @@ class RequestRecorder:
                 self._meters.per_output_token.add((last_at - self._first_token_at) / (tokens - 1))
 
     def _count_hits(self, found_tokens: int) -> None:
+        """Count a prefix cache hit, and credit it to the tiers that it was loaded from."""
         self._hits_counted = True
-        self._counters.prompt_tokens += len(self._job.prompt_token_ids)
+        self._counters.prompt_tokens += len(self._request.prompt_token_ids)
         self._counters.cached_tokens += found_tokens
         for route in self._routes:
             route.cached_tokens = found_tokens
@@ -125,7 +138,7 @@ class RequestRecorder:
 
     def _loaded(self, remote: RemoteRequest, samples: Iterable[int], message: m.Loaded) -> None:
         tokens = sum(message.tokens.values())
-        size = sum(transfer.chunk.payload_bytes for transfer, failure in message.moved if not failure)
+        size = sum(transfer.chunk.payload_bytes for transfer, failure in message.results if not failure)
         self._counters.transferred_tokens += tokens
         self._counters.transferred_bytes += size
         handoff_s = None
@@ -142,7 +155,7 @@ class RequestRecorder:
             self._counters.recomputed_tokens += tokens
             for sample in samples:
                 self._routes[sample].recomputed_tokens += tokens
-                cause = remote.trouble or "its blocks were needed by other requests"
+                cause = remote.recompute_cause or "its blocks were needed by other requests"
                 self._event(sample, RouteEvent("recompute", remote.worker.id, cause))
 
     def _event(self, sample: int, event: RouteEvent) -> None:

@@ -1,4 +1,4 @@
-"""Chooses the workers for a request. No I/O, so it can be tested and replayed without a cluster."""
+"""The routing policy chooses a request's workers. It does no I/O, so it can be replayed without a cluster."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from router.settings import DispatchSettings, Role
 QUIET_STEPS = 2.0
 """A prompt does not disturb running streams if it costs no more than this many of their steps."""
 TYPICAL_OUTPUT_TOKENS = 64
-"""For how many tokens a new stream is expected to share its worker's steps."""
+"""A new stream is expected to share its worker's steps for this many tokens."""
 SMOOTHING = 0.2
 
 
 @dataclass
 class Rates:
-    """Measured while serving. The first guesses only have to be in proportion."""
+    """A worker's speeds are measured while it serves. The first guesses only have to be in proportion."""
 
     token_s: float = 5e-4  # computing one more token in a step
     step_s: float = 1e-2  # a step that only decodes
@@ -33,11 +33,11 @@ class Rates:
 
 @dataclass(eq=False)
 class Load:
-    """What the router has given one worker."""
+    """A load is what the router has given one worker."""
 
     role: Role
     bit: int  # its mark in the prefix index
-    free_seats: int
+    free_slots: int  # of its batch, which has `max_num_seqs`
     free_blocks: int
     requests: int = 0
     streams: int = 0  # samples that decode here, or soon will
@@ -47,12 +47,19 @@ class Load:
 
 
 class Demand(NamedTuple):
+    """A demand is what one request needs, and where its prefix is cached."""
+
     tokens: int
-    seats: int  # 0 if the first token ends the request
+    streams: int  # the samples to decode; 0 if the request ends with its prefill
     blocks: int
     cached: dict[int, int]  # tokens, by worker's bit
     stored: int  # tokens that the store has
-    obstacle: str | None = None  # why its KV cannot be handed over
+    obstacle: str | None = None  # why its KV cannot be handed off
+
+    @property
+    def slots(self) -> int:
+        """Return the batch slots that it takes where it decodes or, if it has no stream, where it is prefilled."""
+        return max(1, self.streams)
 
 
 W = TypeVar("W", bound=Load)
@@ -60,25 +67,29 @@ W = TypeVar("W", bound=Load)
 
 @dataclass(frozen=True)
 class Placement(Generic[W]):
+    """A placement names the two workers of a request, which may be the same, and the reason that users see."""
+
     prefill: W
     decode: W
     reason: str
 
 
 class Policy:
+    """This class decides whether to disaggregate a request, and which workers serve it."""
+
     def __init__(self, settings: DispatchSettings, token_budget: int, block_size: int) -> None:
         self._settings, self._token_budget, self._block_size = settings, token_budget, block_size
 
     def place(self, workers: Sequence[W], demand: Demand) -> Placement[W] | None:
-        """None if the request must wait for room."""
+        """Choose a prefill worker and a decode worker, or return None if the request must wait for room."""
         prefills = [worker for worker in workers if worker.role == "prefill"]
         decodes = [worker for worker in workers if worker.role == "decode"]
         if self._settings.disaggregate == "never":
-            return self._together(workers, demand, "disaggregation is off")
+            return self._colocate(workers, demand, "disaggregation is off")
         if not prefills or not decodes:
-            return self._together(workers, demand, f"the {'decode' if prefills else 'prefill'} pool is empty")
+            return self._colocate(workers, demand, f"the {'decode' if prefills else 'prefill'} pool is empty")
         if demand.obstacle:
-            return self._together(decodes, demand, demand.obstacle)
+            return self._colocate(decodes, demand, demand.obstacle)
 
         with_room = [worker for worker in decodes if self._has_room(worker, demand)]
         reason = "disaggregation is always on"
@@ -86,33 +97,39 @@ class Policy:
             # By its own slow steps, a crowded worker would look the hardest to disturb, and grow more crowded.
             step_s = min(worker.rates.step_s for worker in decodes)
             if quiet := [worker for worker in with_room if self._undisturbed(worker, demand, step_s)]:
-                return self._together(quiet, demand, "its uncached part disturbs no running stream")
+                return self._colocate(quiet, demand, "its uncached part disturbs no running stream")
             reason = "its uncached part is too long to compute on a decode worker"
-        if not with_room:
+        if not demand.streams:  # it needs nothing of a decode worker, so the prefill pool's room must bound it
+            prefills, with_room = [worker for worker in prefills if self._has_room(worker, demand)], decodes
+        if not prefills or not with_room:
             return None
-        # A prefill worker holds a prompt's blocks only while it computes it, so it always has room in turn.
+        # Any other prompt holds a prefill worker's blocks only while it is computed, so there is always room in turn.
         prefill = self._best(prefills, lambda worker: self._first_token_s(worker, demand))
         return Placement(prefill, self._best(with_room, lambda worker: self._decode_s(worker, demand)), reason)
 
-    def rehouse(self, workers: Sequence[W], demand: Demand) -> W | None:
-        """A worker for a stream that has lost its own. It was admitted once, so it does not wait for room."""
+    def place_migration(self, workers: Sequence[W], demand: Demand) -> W | None:
+        """Choose a worker for a stream that has lost its own. It was admitted once, so it does not wait for room."""
         pool = [w for w in workers if w.role == "decode" or self._settings.disaggregate == "never"] or workers
         candidates = [worker for worker in pool if self._has_room(worker, demand)] or pool
-        return self._best(candidates, lambda worker: self._whole_s(worker, demand)) if candidates else None
+        return self._best(candidates, lambda worker: self._colocated_s(worker, demand)) if candidates else None
 
     def uncached_tokens(self, worker: Load, demand: Demand) -> int:
+        """Return how many tokens the worker would have to compute. The last one always is computed."""
         return max(1, demand.tokens - max(demand.cached.get(worker.bit, 0), demand.stored))
 
     def new_blocks(self, worker: Load, demand: Demand) -> int:
+        """Return how many KV blocks the request would take beyond those that the worker caches for it."""
         return demand.blocks - demand.cached.get(worker.bit, 0) // self._block_size
 
-    def _together(self, workers: Sequence[W], demand: Demand, reason: str) -> Placement[W] | None:
+    def _colocate(self, workers: Sequence[W], demand: Demand, reason: str) -> Placement[W] | None:
+        """Choose one worker for both jobs."""
         if not (with_room := [worker for worker in workers if self._has_room(worker, demand)]):
             return None
-        worker = self._best(with_room, lambda worker: self._whole_s(worker, demand))
+        worker = self._best(with_room, lambda worker: self._colocated_s(worker, demand))
         return Placement(worker, worker, reason)
 
     def _best(self, workers: Sequence[W], expected_s: Callable[[W], float]) -> W:
+        """Choose among workers as `--routing` says."""
         match self._settings.routing:
             case "round-robin":
                 return min(workers, key=lambda worker: worker.last_turn)
@@ -121,28 +138,33 @@ class Policy:
         return min(workers, key=lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_turn))
 
     def _has_room(self, worker: Load, demand: Demand) -> bool:
-        fits = demand.seats <= worker.free_seats and self.new_blocks(worker, demand) <= worker.free_blocks
+        """Tell whether the request fits. An idle worker takes any, so that one with many samples can run at all."""
+        fits = demand.slots <= worker.free_slots and self.new_blocks(worker, demand) <= worker.free_blocks
         return fits or not worker.requests
 
     def _undisturbed(self, worker: Load, demand: Demand, step_s: float) -> bool:
+        """Tell whether a decode worker can prefill the prompt with no marked pause in its streams."""
         tokens = worker.queued_tokens + self.uncached_tokens(worker, demand)
         if not worker.streams:
             return tokens <= self._token_budget  # a longer one would hold up the streams that come next
         return tokens * worker.rates.token_s <= QUIET_STEPS * step_s
 
     def _first_token_s(self, worker: Load, demand: Demand) -> float:
+        """Estimate the time to first token (TTFT) on a worker."""
         loaded = max(0, demand.stored - demand.cached.get(worker.bit, 0))
         computed = worker.queued_tokens + self.uncached_tokens(worker, demand)
         return computed * worker.rates.token_s + loaded * worker.rates.load_token_s
 
     def _decode_s(self, worker: Load, demand: Demand) -> float:
+        """Estimate the time that loading the KV, and sharing the worker's steps, would add."""
         loaded = demand.tokens - demand.cached.get(worker.bit, 0)
         return (
             loaded * worker.rates.load_token_s + self._crowding_s(worker) + worker.queued_tokens * worker.rates.token_s
         )
 
-    def _whole_s(self, worker: Load, demand: Demand) -> float:
+    def _colocated_s(self, worker: Load, demand: Demand) -> float:
         return self._first_token_s(worker, demand) + self._crowding_s(worker)
 
     def _crowding_s(self, worker: Load) -> float:
+        """Estimate the time that the worker's other streams would add to an answer."""
         return TYPICAL_OUTPUT_TOKENS * worker.streams * worker.rates.token_s

@@ -1,4 +1,4 @@
-"""Which workers have which prefixes, as they last reported. A stale entry costs only time."""
+"""The prefix index tells which workers cache which prefixes, as they last reported. A stale entry costs only time."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from llm_engine.spec.chain import TokenChain, short_digest
 
 
 class PrefixIndex:
-    """Each worker is one bit. There is at most one entry for each block of the workers' pools."""
+    """This class maps a block's digest to its holders, one bit for each worker. It has no entry for other blocks."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
@@ -16,6 +16,7 @@ class PrefixIndex:
         return len(self._holders)
 
     def update(self, bit: int, cached: Iterable[int], evicted: Iterable[int]) -> None:
+        """Apply a worker's report of the blocks that it has cached and evicted."""
         for digest in cached:
             self._holders[digest] = self._holders.get(digest, 0) | bit
         for digest in evicted:
@@ -23,10 +24,11 @@ class PrefixIndex:
                 self._holders[digest] = others
 
     def forget(self, bit: int) -> None:
+        """Drop all the entries of a worker that is gone."""
         self.update(bit, (), [digest for digest, holders in self._holders.items() if holders & bit])
 
     def match(self, chain: TokenChain, length: int) -> dict[int, int]:
-        """For the bit of each worker that has some prefix of the first `length` tokens: how long it is."""
+        """Return how many of the first `length` tokens each worker caches, by its bit, if it caches any."""
         lengths: dict[int, int] = {}
         holders, matched = 0, 0
         while matched + self._block_size <= length:
@@ -41,6 +43,7 @@ class PrefixIndex:
 
 
 def _assign(lengths: dict[int, int], bits: int, length: int) -> None:
+    """Give `length` to each worker whose bit is set in `bits`."""
     while bits:
         lowest = bits & -bits
         lengths[lowest] = length

@@ -1,16 +1,16 @@
-"""The workers that the router has links to: it reads what they say, and notices when one is lost."""
+"""The registry holds the workers that the router has links to. It reads what they say, and notices a loss."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
 from router.kv.tier import Tier
 from router.routing.prefix_index import PrefixIndex
 from router.routing.worker import Worker
 from router.settings import Role
-from router.stats.meters import Meters
 from worker_link import messages as m
 from worker_link.stream import Link
 
@@ -21,42 +21,50 @@ STALL_TIMEOUTS = 6
 
 
 class WorkerRegistry:
+    """This class passes each worker's messages to their requests, to the prefix index and to the tiers."""
+
     def __init__(
         self,
         config: EngineConfig,
         tiers: Sequence[Tier],
         timeout_s: float,
+        tasks: BackgroundTasks,
         on_lost: Callable[[str, str], None],
         on_change: Callable[[], None],
+        on_step: Callable[[Role, float], None],
     ) -> None:
+        """`on_lost` hears of a worker that must be replaced, `on_change` of new room, and `on_step` of step times."""
         self.workers: dict[str, Worker] = {}
         self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
         self.index = PrefixIndex(config.layout.block_size)
-        self.meters = Meters()
         self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
-        self._on_lost, self._on_change = on_lost, on_change
+        self._tasks, self._on_lost, self._on_change, self._on_step = tasks, on_lost, on_change, on_step
+        self._unexplained: dict[str, Worker] = {}  # lost workers, until the supervisor says what became of them
         self._readers: dict[Worker, asyncio.Task[None]] = {}
 
     @property
     def ready(self) -> list[Worker]:
+        """List the workers that may be given new requests."""
         return [worker for worker in self.workers.values() if not worker.draining]
 
     def add(
         self, worker_id: str, role: Role, link: Link[m.ToRouter, m.ToWorker], unreachable: Iterable[int] = ()
     ) -> None:
+        """Start to use a worker, in place of any earlier one with its id."""
         self.remove(worker_id, "it was replaced")
         taken = {worker.bit for worker in self.workers.values()}
         bit = next(1 << i for i in count() if 1 << i not in taken)
         worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
         worker.unreachable = frozenset(unreachable)
         self.absent.discard(worker_id)
-        self._readers[worker] = asyncio.create_task(self._read(worker))
+        self._unexplained.pop(worker_id, None)
+        self._readers[worker] = self._tasks.start(f"link to {worker_id}", lambda: self._read(worker))
         for other in self.workers.values():
             other.wake_remotes()  # those of a draining worker may now have somewhere to go
         self._on_change()
 
     def remove(self, worker_id: str, cause: str) -> None:
-        """With its link closed, a worker that wakes again can write into no stream."""
+        """Stop using a worker. With its link closed, one that wakes again can write into no stream."""
         if worker := self.workers.pop(worker_id, None):
             worker.lost = cause
             worker.link.close()
@@ -66,7 +74,14 @@ class WorkerRegistry:
             self.index.forget(worker.bit)
             self.absent.add(worker_id)
 
+    def detach(self, worker_id: str, cause: str) -> None:
+        """Remove a worker for the supervisor. If it was lost already, the supervisor knows the cause better."""
+        if worker := self._unexplained.pop(worker_id, None):
+            worker.lost = cause
+        self.remove(worker_id, cause)
+
     async def watch(self) -> None:
+        """Give up on each worker that has gone silent, or whose step hangs."""
         while True:
             await asyncio.sleep(WATCH_INTERVAL_S)
             for worker in list(self.workers.values()):
@@ -80,26 +95,30 @@ class WorkerRegistry:
     def _lose(self, worker: Worker, cause: str) -> None:
         logger.warning("%s is lost: %s", worker.id, cause)
         self.remove(worker.id, cause)
+        self._unexplained[worker.id] = worker
         self._on_lost(worker.id, cause)
 
     async def _read(self, worker: Worker) -> None:
         try:
             while True:
                 for message in await worker.link.receive():
+                    if isinstance(message, m.Crashed):
+                        raise ConnectionError(message.cause)
                     self._handle(worker, message)
         except ConnectionError as error:
             self._lose(worker, str(error))
         except Exception:
-            logger.exception("a message from %s could not be handled", worker.id)
+            # The rest of the frame is lost, so the link cannot be read on. The task ends with the worker's removal.
             self._lose(worker, "a message from it could not be handled")
+            raise
 
-    def _handle(self, worker: Worker, message: m.ToRouter) -> None:
+    def _handle(self, worker: Worker, message: m.RequestMessage | m.Stepped | m.Report) -> None:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
             worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
-            self.meters.stepped(worker.role, message.seconds)
-            for lane, output in message.outputs:
-                if remote := worker.remotes.get(lane):
+            self._on_step(worker.role, message.seconds)
+            for remote_id, output in message.outputs:
+                if remote := worker.remotes.get(remote_id):
                     remote.on_output(remote, output)
         elif isinstance(message, m.Report):
             worker.on_report(message)
@@ -107,12 +126,14 @@ class WorkerRegistry:
             self._on_change()
         else:
             if isinstance(message, m.Published):
-                for transfer, failure in message.moved:
-                    self._tiers[transfer.tier].on_put(transfer.chunk, failure, awaited=message.lane in worker.remotes)
+                for transfer, failure in message.results:
+                    self._tiers[transfer.tier].on_put(
+                        transfer.chunk, failure, awaited=message.remote_id in worker.remotes
+                    )
             elif isinstance(message, m.Loaded):
-                for transfer, failure in message.moved:
+                for transfer, failure in message.results:
                     self._tiers[transfer.tier].on_get(transfer.chunk, failure)
                 if message.seconds and (tokens := sum(message.tokens.values())):
                     worker.rates.observe_load(tokens, message.seconds)
-            if remote := worker.remotes.get(message.lane):
+            if remote := worker.remotes.get(message.remote_id):
                 remote.handle(message)

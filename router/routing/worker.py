@@ -1,4 +1,4 @@
-"""The router's side of one worker: its link, its load, and the legs that requests have on it."""
+"""This module is the router's side of one worker: its link, its load, and the requests that are open on it."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,14 +12,16 @@ from router.settings import Role
 from worker_link import messages as m
 from worker_link.stream import Link
 
-_lanes = count()
+_remote_ids = count()
 
 
 class RemoteRequestEnded(Exception):
-    """The leg was closed, or its worker was lost, before what was awaited."""
+    """The remote request was closed, or its worker was lost, before what was awaited."""
 
 
 class Worker(Load):
+    """This class stands for one worker that the router has a link to. A replacement is a new object."""
+
     def __init__(
         self, worker_id: str, role: Role, bit: int, link: Link[m.ToRouter, m.ToWorker], config: EngineConfig
     ) -> None:
@@ -30,12 +32,13 @@ class Worker(Load):
         self.unreachable: frozenset[int] = frozenset()  # tiers that belong to other hosts
         self.draining = False
         self.lost: str | None = None  # the cause
-        self.stepping_alone: int | None = None  # a lane
+        self.stepping_alone: int | None = None  # the id of the remote request that has the current step to itself
         self.silent_s = 0.0
         self.emptied = asyncio.Event()
         self._outbox: list[m.ToWorker] = []
 
     def send(self, message: m.ToWorker) -> None:
+        """Queue a message. All those of one turn of the event loop go out in one frame."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
@@ -45,10 +48,12 @@ class Worker(Load):
         self.report, self.silent_s = report, 0.0
 
     def wake_remotes(self) -> None:
+        """Make every request that waits on this worker check its condition again."""
         for remote in self.remotes.values():
             remote.wake()
 
-    def send_streams_away(self) -> None:
+    def migrate_streams(self) -> None:
+        """Ask every stream to move to another worker, as soon as there is one."""
         for remote in self.remotes.values():
             remote.asked_to_leave = True
             remote.wake()
@@ -59,38 +64,47 @@ class Worker(Load):
 
 
 class RemoteRequest:
-    """One lane, seen from the router. It counts towards its worker's load until it is closed."""
+    """This class mirrors a request that is open on one worker. It counts towards the worker's load until it closes."""
 
     def __init__(
         self,
         worker: Worker,
-        on_message: Callable[["RemoteRequest", m.LaneMessage], None],
+        on_message: Callable[["RemoteRequest", m.RequestMessage], None],
         on_output: Callable[["RemoteRequest", Output], None],
         on_close: Callable[[], None],
     ) -> None:
-        self.worker, self.lane, self.on_output = worker, next(_lanes), on_output
-        self.lacks: list[Roi] | None = None
+        self.worker, self.id, self.on_output = worker, next(_remote_ids), on_output
+        self.lacks: list[Roi] | None = None  # what the worker must load, once it has answered a reservation
         self.loaded = self.suspended = self.closed = False
         self.asked_to_leave = False  # its streams should move, once they have somewhere to go
         self.working = False  # it has been asked to compute
         self.prefilled: m.Prefilled | None = None
-        self.recipient: RemoteRequest | None = None  # is told of each urgent chunk that this leg publishes
-        self.trouble: str | None = None  # why KV that it should have had may be missing
+        self.recipient: RemoteRequest | None = None  # is told of each urgent chunk that this one publishes
+        self.recompute_cause: str | None = None  # why KV that it should have had may be missing
         self.unpublished: set[m.Transfer] = set()
         self._on_message, self._on_close = on_message, on_close
-        self._seats = self._blocks = self._tokens = 0
+        self._slots = self._streams = self._blocks = self._tokens = 0
         self._changed = asyncio.Event()
-        worker.remotes[self.lane] = self
+        worker.remotes[self.id] = self
         worker.requests += 1
-        worker.last_turn = self.lane + 1
+        worker.last_turn = self.id + 1
         worker.emptied.clear()
 
-    def charge(self, seats: int | None = None, blocks: int | None = None, tokens: int | None = None) -> None:
-        """Set what this leg adds to its worker's load: seats, blocks not yet reported, and tokens to prefill."""
-        if seats is not None:
-            self.worker.streams += seats - self._seats
-            self.worker.free_seats -= seats - self._seats
-            self._seats = seats
+    def charge(
+        self,
+        *,
+        slots: int | None = None,
+        streams: int | None = None,
+        blocks: int | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        """Set its part of the worker's load: batch slots, streams, blocks not yet reported, and tokens to prefill."""
+        if slots is not None:
+            self.worker.free_slots -= slots - self._slots
+            self._slots = slots
+        if streams is not None:
+            self.worker.streams += streams - self._streams
+            self._streams = streams
         if blocks is not None:
             self.worker.free_blocks -= blocks - self._blocks
             self._blocks = blocks
@@ -98,16 +112,18 @@ class RemoteRequest:
             self.worker.queued_tokens += tokens - self._tokens
             self._tokens = tokens
 
-    def send(self, kind: Callable[..., m.ToWorker], *fields: object) -> None:
+    def send(self, message: m.ToWorker) -> None:
+        """Send a message about this request, unless it has been released."""
         if not self.closed:
-            self.worker.send(kind(self.lane, *fields))
+            self.worker.send(message)
 
     def expect(self, transfers: list[m.Transfer]) -> list[m.Transfer]:
-        """Note that the worker is being asked to publish these."""
+        """Note that the worker is being asked to publish these, and return them."""
         self.unpublished.update(transfers)
         return transfers
 
-    def handle(self, message: m.LaneMessage) -> None:
+    def handle(self, message: m.RequestMessage) -> None:
+        """Record what the worker says, and wake whoever waits in `until`."""
         match message:
             case m.Reserved():
                 self.lacks = message.lacks
@@ -115,24 +131,25 @@ class RemoteRequest:
                     self.charge(blocks=0)
             case m.Loaded():
                 self.loaded = True
-                self.trouble = _first_failure(message.moved) or self.trouble
+                self.recompute_cause = _first_failure(message.results) or self.recompute_cause
             case m.Started() if self.prefilled or self.loaded:
                 self.charge(blocks=0)
             case m.Preempted():
-                self.trouble = "it was preempted"
+                self.recompute_cause = "it was preempted"
             case m.Prefilled():
                 self.prefilled = message
                 self.charge(blocks=0, tokens=0)
             case m.Published():
-                self._on_published(message.moved)
+                self._on_published(message.results)
             case m.Suspended():
                 self.suspended = True
             case m.SteppingAlone():
-                self.worker.stepping_alone = self.lane
+                self.worker.stepping_alone = self.id
         self._on_message(self, message)
         self.wake()
 
     async def until(self, done: Callable[[], object]) -> None:
+        """Wait until `done()` is true. Raises RemoteRequestEnded if it no longer can become so."""
         while not done():
             if self.closed or self.worker.lost:
                 raise RemoteRequestEnded(self.worker.lost)
@@ -143,12 +160,13 @@ class RemoteRequest:
         self._changed.clear()
 
     def close(self) -> None:
+        """Release the request on the worker, and take it out of the worker's load."""
         if self.closed:
             return
-        self.send(m.Release)
-        self.charge(0, 0, 0)
+        self.send(m.Release(self.id))
+        self.charge(slots=0, streams=0, blocks=0, tokens=0)
         self.closed = True
-        del self.worker.remotes[self.lane]
+        del self.worker.remotes[self.id]
         self.worker.requests -= 1
         if not self.worker.remotes:
             self.worker.emptied.set()
@@ -157,12 +175,13 @@ class RemoteRequest:
         # Without these cycles, the request is freed at once and not by the garbage collector.
         self._on_message, self.on_output = lambda *_: None, lambda *_: None
 
-    def _on_published(self, moved: list[m.Moved]) -> None:
-        self.unpublished.difference_update(move.transfer for move in moved)
-        if self.recipient and (urgent := [move for move in moved if move.transfer.urgent]):
-            self.recipient.send(m.Load, [transfer for transfer, failure in urgent if not failure])
-            self.recipient.trouble = _first_failure(urgent) or self.recipient.trouble
+    def _on_published(self, results: list[m.TransferResult]) -> None:
+        """Tell the recipient of a hand-off to load each chunk as soon as it is in the store."""
+        self.unpublished.difference_update(result.transfer for result in results)
+        if (recipient := self.recipient) and (urgent := [result for result in results if result.transfer.urgent]):
+            recipient.send(m.Load(recipient.id, [transfer for transfer, failure in urgent if not failure]))
+            recipient.recompute_cause = _first_failure(urgent) or recipient.recompute_cause
 
 
-def _first_failure(moved: list[m.Moved]) -> str | None:
-    return next((f"a chunk was {failure.kind}: {failure.detail}" for _, failure in moved if failure), None)
+def _first_failure(results: list[m.TransferResult]) -> str | None:
+    return next((f"a chunk was {failure.kind}: {failure.detail}" for _, failure in results if failure), None)

@@ -1,4 +1,4 @@
-"""What the dispatcher measures, as totals since it started. Everything runs on one thread, so nothing locks."""
+"""The dispatcher's measurements are kept here, as totals since its start. One thread has them, so nothing locks."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,7 +12,7 @@ BOUNDS_S = (*(round(step * 10.0**power, 4) for power in range(-3, 3) for step in
 
 @dataclass(slots=True)
 class Durations:
-    """A histogram. It is fed once for each token, which prometheus-client's own is several times too slow for."""
+    """This histogram is fed once for each token, which prometheus-client's own is several times too slow for."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))  # up to each bound, then beyond
     total_s: float = 0.0
@@ -22,6 +22,7 @@ class Durations:
         self.total_s += seconds
 
     def since(self, earlier: "Durations") -> "Durations":
+        """Return the durations that were added after `earlier` was copied."""
         counts = [now - then for now, then in zip(self.counts, earlier.counts, strict=True)]
         return Durations(counts, self.total_s - earlier.total_s)
 
@@ -32,7 +33,7 @@ class Durations:
         return self.total_s / count if (count := sum(self.counts)) else None
 
     def quantile_s(self, share: float) -> float | None:
-        """Interpolated within its bucket, as Prometheus does."""
+        """Return a quantile, interpolated within its bucket as Prometheus does it."""
         rank = share * sum(self.counts)
         for low, high, count in zip((0.0, *BOUNDS_S), (*BOUNDS_S, BOUNDS_S[-1]), self.counts, strict=True):
             if count and rank <= count:
@@ -43,13 +44,15 @@ class Durations:
 
 @dataclass(slots=True)
 class Steps:
-    """Of all the workers that were in one pool at the time."""
+    """These totals cover the steps of all the workers that were in one pool at the time."""
 
     count: int = 0
     total_s: float = 0.0
 
 
 class Meters:
+    """This class holds the latency histograms, and the step totals of each pool."""
+
     def __init__(self) -> None:
         self.first_token, self.token_gap, self.per_output_token = Durations(), Durations(), Durations()
         self.queue, self.prefill, self.handoff, self.whole = Durations(), Durations(), Durations(), Durations()

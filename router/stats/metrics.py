@@ -1,8 +1,8 @@
-"""The dispatcher's measurements as Prometheus metrics, under vLLM's names where the meaning is the same."""
+"""This module exports the router's measurements to Prometheus, under vLLM's names where they mean the same."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -11,20 +11,26 @@ from prometheus_client.utils import floatToGoString
 from router.stats.meters import BOUNDS_S, Durations, Meters
 from router.stats.status import Status
 
-if TYPE_CHECKING:
-    from router.requests.dispatcher import Dispatcher
-
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 Series = Iterable[tuple[Mapping[str, str], float]]
 
 
-class Metrics:
-    """Read on the dispatcher's event loop. No label holds anything that a client sent."""
+class Measured(Protocol):
+    """The metrics read this much of the dispatcher."""
 
-    def __init__(self, dispatcher: "Dispatcher", model_name: str) -> None:
+    meters: Meters
+
+    def status(self) -> Status: ...
+
+
+class Metrics:
+    """This collector must be read on the dispatcher's event loop. No label holds anything that a client sent."""
+
+    def __init__(self, dispatcher: Measured, model_name: str) -> None:
         self._dispatcher, self._model = dispatcher, {"model_name": model_name}
 
     def text(self) -> bytes:
+        """Return the body of `/metrics`."""
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
@@ -62,6 +68,7 @@ class Metrics:
             ("clusterctl_transferred_tokens", "Loaded in hand-offs and moves.", counters.transferred_tokens),
             ("clusterctl_transferred_bytes", "Loaded in hand-offs and moves.", counters.transferred_bytes),
             ("clusterctl_recomputed_tokens", "Computed a second time.", counters.recomputed_tokens),
+            ("clusterctl_task_failures", "Background tasks that failed and were restarted.", counters.task_failures),
         ):
             yield self._counter(name, meaning, [({}, count)])
         reasons = (({"finished_reason": reason}, count) for reason, count in meters.finish_reasons.items())

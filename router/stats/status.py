@@ -1,4 +1,4 @@
-"""What the dispatcher tells of itself. Users see these fields by name."""
+"""The dispatcher describes itself in these records. Users see their fields by name."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,7 +10,7 @@ from router.stats.recent import Bottleneck, Recent
 
 @dataclass
 class Counters:
-    """Since the router started."""
+    """These totals count from the start of the router."""
 
     requests: int = 0
     refused: int = 0
@@ -24,10 +24,13 @@ class Counters:
     recomputed_tokens: int = 0
     preemptions: int = 0
     migrations: int = 0
+    task_failures: int = 0  # of the router's background tasks, each of which was then started again
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """This record shows one worker as it last reported."""
+
     id: str
     role: str
     state: str
@@ -44,6 +47,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class StoreStatus:
+    """This record shows one tier's health and its ledger."""
+
     kind: str
     state: str
     last_error: str | None
@@ -72,6 +77,8 @@ class StoreStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """This record is the router's part of `clusterctl status`."""
+
     workers: list[WorkerStatus]
     stores: list[StoreStatus]
     counters: Counters
@@ -82,6 +89,8 @@ class Status:
 
 @dataclass(frozen=True)
 class CacheStats:
+    """This record tells how often the prefix cache was hit, and where."""
+
     prompt_tokens: int
     hit_tokens: int
     hit_rate: float

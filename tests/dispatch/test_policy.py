@@ -12,33 +12,33 @@ from router.settings import DispatchSettings
 
 
 def workers(*roles):
-    return [Load(role, 1 << i, free_seats=8, free_blocks=1000) for i, role in enumerate(roles)]
+    return [Load(role, 1 << i, free_slots=8, free_blocks=1000) for i, role in enumerate(roles)]
 
 
-def place(registry, tokens=1000, cached=None, stored=0, obstacle=None, **settings):
+def place(pool, tokens=1000, cached=None, stored=0, obstacle=None, **settings):
     demand = Demand(tokens, 1, tokens // 16 + 1, cached or {}, stored, obstacle)
-    placement = Policy(DispatchSettings(**settings), 256, 16).place(registry, demand)
-    return placement and (registry.index(placement.prefill), registry.index(placement.decode))
+    placement = Policy(DispatchSettings(**settings), 256, 16).place(pool, demand)
+    return placement and (pool.index(placement.prefill), pool.index(placement.decode))
 
 
 def test_a_cached_prefix_draws_a_request_until_the_queue_outweighs_it():
-    registry = workers("prefill", "prefill", "decode")
-    registry[1].queued_tokens = 500
-    assert place(registry, cached={registry[1].bit: 600}) == (1, 2)
-    assert place(registry, cached={registry[1].bit: 400}) == (0, 2)
-    assert place(registry, cached={registry[1].bit: 600}, routing="least-loaded") == (0, 2)
+    pool = workers("prefill", "prefill", "decode")
+    pool[1].queued_tokens = 500
+    assert place(pool, cached={pool[1].bit: 600}) == (1, 2)
+    assert place(pool, cached={pool[1].bit: 400}) == (0, 2)
+    assert place(pool, cached={pool[1].bit: 600}, routing="least-loaded") == (0, 2)
 
 
 def test_a_worker_that_was_measured_faster_is_preferred():
-    registry = workers("prefill", "prefill", "decode")
-    registry[1].rates.observe_step(tokens=256, sequences=1, seconds=0.01)
-    assert place(registry) == (1, 2)
+    pool = workers("prefill", "prefill", "decode")
+    pool[1].rates.observe_step(tokens=256, sequences=1, seconds=0.01)
+    assert place(pool) == (1, 2)
 
 
 def test_round_robin_ignores_load():
-    registry = workers("prefill", "prefill", "decode")
-    registry[0].last_turn, registry[1].queued_tokens = 1, 10_000
-    assert place(registry, routing="round-robin") == (1, 2)
+    pool = workers("prefill", "prefill", "decode")
+    pool[0].last_turn, pool[1].queued_tokens = 1, 10_000
+    assert place(pool, routing="round-robin") == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -54,23 +54,23 @@ def test_round_robin_ignores_load():
     ],
 )
 def test_auto_prefills_on_the_decode_worker_only_what_disturbs_no_stream(streams, request_, pair):
-    registry = workers("prefill", "decode")
-    registry[1].streams, registry[1].rates = streams, Rates(token_s=5e-4, step_s=0.01)
-    assert place(registry, **request_) == pair
+    pool = workers("prefill", "decode")
+    pool[1].streams, pool[1].rates = streams, Rates(token_s=5e-4, step_s=0.01)
+    assert place(pool, **request_) == pair
 
 
 def test_slow_steps_do_not_make_a_crowded_worker_look_undisturbed():
-    registry = workers("prefill", "decode", "decode")
-    registry[1].streams, registry[1].rates = 7, Rates(token_s=5e-4, step_s=0.1)
-    registry[2].streams, registry[2].rates = 1, Rates(token_s=5e-4, step_s=0.01)
-    assert place(registry, tokens=128) == (0, 2)
+    pool = workers("prefill", "decode", "decode")
+    pool[1].streams, pool[1].rates = 7, Rates(token_s=5e-4, step_s=0.1)
+    pool[2].streams, pool[2].rates = 1, Rates(token_s=5e-4, step_s=0.01)
+    assert place(pool, tokens=128) == (0, 2)
 
 
 def test_no_prefill_is_spent_while_decode_has_no_room():
-    registry = workers("prefill", "decode")
-    registry[1].requests, registry[1].free_blocks = 1, 10
-    assert place(registry) is None
-    assert place(registry, tokens=100, disaggregate="always") == (0, 1)
+    pool = workers("prefill", "decode")
+    pool[1].requests, pool[1].free_blocks = 1, 10
+    assert place(pool) is None
+    assert place(pool, tokens=100, disaggregate="always") == (0, 1)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

@@ -97,7 +97,7 @@ def test_the_bottleneck(recent, part):
 
 def test_the_window_holds_only_the_last_seconds():
     meters, workers = Meters(), [Load("prefill", 1, 4, 100), Load("decode", 2, 1, 50), Load("decode", 4, 4, 100)]
-    window = Window(meters, seats=4, blocks=100)
+    window = Window(meters, slots=4, blocks=100)
     assert window.read(workers, 0, 0).token_gap_mean_s is None
     for second in range(40):
         late = second >= 20

@@ -177,11 +177,11 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
         async def crowd():
             """One runs and one waits; it all happens before a worker can answer."""
             dispatcher = cluster.dispatcher
-            with dispatcher.submit(job("a")), dispatcher.submit(job("b")):
+            with dispatcher.submit(request("a")), dispatcher.submit(request("b")):
                 while not dispatcher.status().queued:
                     await asyncio.sleep(0)
                 with pytest.raises(RequestError):
-                    dispatcher.submit(job("c"))
+                    dispatcher.submit(request("c"))
                 return dispatcher.status().bottleneck
 
         assert cluster.call(crowd()).part == "decode"
@@ -191,5 +191,5 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
     assert total(samples, "clusterctl_requests_cancelled_total") == 2
 
 
-def job(name):
+def request(name):
     return EngineRequest(name, [5, 6, 7], Sampling(200))

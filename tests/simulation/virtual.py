@@ -8,6 +8,7 @@ import msgspec
 
 from kv_store import Connector, Failure, Stored, StoreError
 from worker_link.messages import ToRouter, ToWorker
+from worker_link.stream import CONNECTION_CLOSED
 
 
 class _NoWaiting(selectors.SelectSelector):
@@ -69,7 +70,7 @@ class VirtualLink:
             self._arrived.clear()
             await self._arrived.wait()
         if self.closed or (frame := self._frames.popleft()) is None:
-            raise ConnectionError("its link closed")
+            raise ConnectionError(CONNECTION_CLOSED)
         return self._decoder.decode(frame)
 
     def send(self, messages):

@@ -15,6 +15,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
@@ -23,18 +24,20 @@ from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
-POISON = (7, 7, 7, 7, 7, 7, 7, 7)
 
 
 class Crash(Exception):
     pass
 
 
-class CrashingRunner(Runner):
+class WatchedRunner(Runner):
+    def __init__(self, config, on_step):
+        super().__init__(config, FakeModel(config))
+        self._on_step = on_step
+
     def execute(self, plan):
         results = super().execute(plan)
-        if any(tuple(self._rows[work.row].token_ids[: len(POISON)]) == POISON for work in plan.work):
-            raise Crash
+        self._on_step([self._rows[work.row].token_ids[: work.end] for work in plan.work])
         return results
 
 
@@ -70,27 +73,30 @@ class World:
         # With two tiers, the first may be one that only some hosts have.
         self.unreachable = {name: [0] * (len(specs) > 1 and chance.random() < 0.3) for name in self.names}
         self.fault_rate = chance.choice([0.0005, 0.002, 0.006]) if faults else 0
-        self.workers, self.clients, self.chores, self.problems = {}, [], [], []
-        self.endings = Counter()
+        self.workers, self.clients, self.background, self.problems = {}, [], [], []
+        self.endings, self.lost = Counter(), []
+        self.stop_points = [None, None, None, 1, 5]  # after how many tokens a client may stop a sample
+        self.task_failures = 0  # how many the scenario provokes
+        self.on_step = lambda batch: None  # it sees the tokens of each sequence of a step, and may raise Crash
         self.documents = [chance.choices(range(VOCAB_SIZE), k=400) for _ in range(2)]
 
-    def run(self, story):
+    def run(self, scenario):
         loop = VirtualLoop(self.random)
         loop.set_exception_handler(lambda _, context: self.problems.append(context.get("exception", context)))
         with (
             patch("kv_store.buffer.time", SimpleNamespace(monotonic=loop.time)),
             asyncio.Runner(loop_factory=lambda: loop) as runner,
         ):
-            runner.run(self._run(story))
+            runner.run(self._run(scenario))
         return self
 
-    async def _run(self, story):
+    async def _run(self, scenario):
         self.loop = asyncio.get_running_loop()
         self.dispatcher = Dispatcher(self.config, self.settings, list(self.stores), "", self._on_lost, self.stores.get)
         await self.dispatcher.start()
         for name in self.names:
             self._start_worker(name)
-        await story(self)
+        await scenario(self)
         await self.check_at_rest()
         await self.dispatcher.close()
 
@@ -106,7 +112,7 @@ class World:
 
         self.loop.on_turn = on_turn
         for number in range(12):
-            self.clients.append(asyncio.create_task(self.client(self._job(number))))
+            self.clients.append(asyncio.create_task(self.client(self._request(number))))
             await asyncio.sleep(self.random.choice([0, 0, 0.01, 0.3]))
         await asyncio.wait(self.clients)
         faults_left = 0
@@ -116,46 +122,49 @@ class World:
             else:
                 self.endings[client.result()] += 1
 
-    async def client(self, job):
+    async def client(self, request):
         """Checks every token that it gets, and returns how the request ended."""
-        wanted = [expected(self.config, job.prompt_token_ids, job.sampling, sample) for sample in range(job.n)]
-        stop_at = [self.random.choice([None, None, None, 1, 5]) for _ in wanted]
+        wanted = [
+            expected(self.config, request.prompt_token_ids, request.sampling, sample) for sample in range(request.n)
+        ]
+        stop_at = [self.random.choice(self.stop_points) for _ in wanted]
         got, ended = [[] for _ in wanted], set()
         try:
-            with self.dispatcher.submit(job) as generation:
+            with self.dispatcher.submit(request) as generation:
                 async for sample, token, finish_reason in generation:
                     assert sample not in ended, "a sample went on after its end"
                     got[sample] += [token.id] if token else []
-                    assert got[sample] == wanted[sample][: len(got[sample])], f"{job.id} has a wrong token"
+                    assert got[sample] == wanted[sample][: len(got[sample])], f"{request.id} has a wrong token"
                     assert (finish_reason is not None) == (got[sample] == wanted[sample])
                     if len(got[sample]) == stop_at[sample]:
                         generation.stop(sample)
                     if finish_reason or len(got[sample]) == stop_at[sample]:
                         ended.add(sample)
         except RequestError as error:
-            return error.code if job.timeout_s is None or error.code != "deadline_exceeded" else "own deadline"
-        assert len(ended) == job.n
-        if job.sampling.prompt_logprobs is not None:
-            assert [token.id for token in generation.prompt_logprobs] == job.prompt_token_ids[1:]
+            return error.code if request.timeout_s is None or error.code != "deadline_exceeded" else "own deadline"
+        assert len(ended) == request.n
+        if request.sampling.prompt_logprobs is not None:
+            assert [token.id for token in generation.prompt_logprobs] == request.prompt_token_ids[1:]
         return "answered"
 
     async def check_at_rest(self):
         await self.dispatcher.idle()
         await asyncio.sleep(15)
         assert not self.problems, self.problems
+        assert self.dispatcher.status().counters.task_failures == self.task_failures
         assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
         for load in self.dispatcher.registry.workers.values():
             assert (load.requests, load.streams, load.queued_tokens) == (0, 0, 0)
-            assert (load.free_seats, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
+            assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
         for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
             assert (status.state, status.leased_bytes) == ("ready", 0)
             if not self.fault_rate:
                 assert sum(map(len, store.values.values())) == status.cached_bytes <= status.capacity_bytes
 
-    def _job(self, number):
+    def _request(self, number):
         chance, limit = self.random, self.config.max_model_len
         length = min(chance.choice([1, 15, 16, 17, 64, 65, 128, chance.randint(1, 300)]), limit - 1)
         shared = chance.choice([0, length, chance.randint(0, length)])
@@ -170,22 +179,25 @@ class World:
         )
         timeout_s = chance.random() if chance.random() < 0.05 else None
         return EngineRequest(
-            f"job-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s
+            f"request-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s
         )
 
     def _start_worker(self, name):
         if old := self.workers.get(name):
             old.running.cancel()
         buffers = [KVBuffer(store, 60) for store in self.stores.values()]
-        runner = CrashingRunner(self.config, FakeModel(self.config))
-        node, ends = Node(self.config, runner, buffers, CoreShare(1), (PrefillJob, DecodeJob)), VirtualLink.pair()
+        runner = WatchedRunner(self.config, lambda batch: self.on_step(batch))
+        node, ends = (
+            Node(self.config, runner, KVCopier(buffers, runner.model.kv), CoreShare(1), (PrefillJob, DecodeJob)),
+            VirtualLink.pair(),
+        )
 
         async def live():
             try:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(node.run())
                     tasks.create_task(node.serve(ends[1]))
-            except* Crash:
+            except* (Crash, MemoryError):
                 pass
             except* Exception as group:
                 self.problems.append(group.exceptions)
@@ -196,6 +208,7 @@ class World:
         self.dispatcher.registry.add(name, name.split("-")[0], ends[0], self.unreachable[name])
 
     def _on_lost(self, name, cause):
+        self.lost.append((name, cause))
         if "could not be handled" in cause:
             self.problems.append(cause)
         self.loop.call_later(self.random.choice([0.01, 1]), self._start_worker, name)
@@ -220,7 +233,7 @@ class World:
         return [
             worker.running.cancel,
             lambda: for_a_while(lambda frozen: [end.freeze(frozen) for end in worker.ends]),
-            lambda: self.chores.append(asyncio.create_task(self.drain(name))),
+            lambda: self.background.append(asyncio.create_task(self.drain(name))),
             lambda: for_a_while(lambda down: setattr(store, "down", down)),
             lambda: for_a_while(lambda full: setattr(store, "full", full)),
             lambda: (
@@ -229,7 +242,7 @@ class World:
             ),
             damage,
             lose,
-            lambda: self.chores.append(asyncio.create_task(self._clear())),
+            lambda: self.background.append(asyncio.create_task(self._clear())),
             lambda: self.clients and chance.choice(self.clients).cancel(),
         ]
 
@@ -242,3 +255,12 @@ class World:
     async def _clear(self):
         with suppress(RequestError):
             await self.dispatcher.cache.clear()
+
+
+def run(seed, scenario, **options):
+    """Run a scenario in the world of a seed, and name that seed if it fails."""
+    try:
+        return World(seed, **options).run(scenario)
+    except BaseException as error:
+        error.add_note(f"the seed was {seed}; run it again with --seeds {seed}:{seed + 1}")
+        raise

@@ -53,10 +53,10 @@ def wait_until(condition, timeout_s=60):
 class Stream:
     """A request under way, and then its answer."""
 
-    def __init__(self, cluster, job):
-        self.tokens = [[] for _ in range(job.n)]
-        self.finish_reasons = [None] * job.n
-        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.dispatcher, job), cluster.loop)
+    def __init__(self, cluster, request):
+        self.tokens = [[] for _ in range(request.n)]
+        self.finish_reasons = [None] * request.n
+        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.dispatcher, request), cluster.loop)
 
     @property
     def samples(self):
@@ -81,8 +81,8 @@ class Stream:
         self._future.result(PATIENCE_S)
         return self
 
-    async def _read(self, dispatcher, job):
-        with dispatcher.submit(job) as generation:
+    async def _read(self, dispatcher, request):
+        with dispatcher.submit(request) as generation:
             self.routes = generation.routes
             async for sample, token, finish_reason in generation:
                 self.tokens[sample] += [token] if token else []
