@@ -1,4 +1,4 @@
-"""KV chunks in a store: keys, format, connectors and the ledger.
+"""This package keeps KV chunks in a store. It holds their keys, their format, the connectors and the ledger.
 
 The names here are public: they are all that a connector needs. Every submodule is internal.
 """

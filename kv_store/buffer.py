@@ -1,4 +1,4 @@
-"""Moves chunks into and out of one store. Whatever goes wrong comes back as a failure of a chunk."""
+"""A KVBuffer moves chunks into and out of one store. It reports whatever goes wrong as the failure of a chunk."""
 
 import logging
 import time
@@ -13,18 +13,18 @@ __all__ = ["Failure", "KVBuffer"]
 logger = logging.getLogger(__name__)
 
 PAUSE_S = 0.5
-"""After a store has failed it, a buffer fails at once for this long. The router must stay away for as long."""
+"""After a store error, a buffer fails every call for this long. The router must avoid the store for as long."""
 
 
 class KVBuffer:
-    """Thread-safe. The callbacks run on the calling thread, and must not keep their views."""
+    """Any thread may call a buffer. The callbacks run on the calling thread, and must not keep their views."""
 
     def __init__(self, connector: Connector, ttl_s: float) -> None:
         self._connector, self._ttl_s = connector, ttl_s
-        self._outage: tuple[float, Failure] | None = None  # until when calls fail at once, and why
+        self._outage: tuple[float, Failure] | None = None  # Calls fail at once until this time, for this reason.
 
     def insert(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, memoryview], bool]) -> list[Failure | None]:
-        """Stores the payloads that `fill` writes. It may not be asked for a chunk that the store has."""
+        """Store the payloads that `fill` writes. `fill` may be skipped for a chunk that the store already has."""
 
         def fill_value(index: int, value: memoryview) -> bool:
             try:
@@ -41,23 +41,23 @@ class KVBuffer:
     def drop_select(
         self, chunks: Sequence[Chunk], consume: Callable[[Chunk, memoryview], None]
     ) -> list[Failure | None]:
-        """Shows each sound payload to `consume`. Only the result says whether what it saw may be used.
+        """Pass each intact payload to `consume`. Only the result says whether what `consume` saw may be used.
 
-        The chunks are dropped by the ledger, once their leases end.
+        This call deletes nothing: the ledger drops the chunks once their leases end.
         """
-        verdicts: list[Failure | None] = [Failure("missing", "the store returned nothing")] * len(chunks)
+        checks: list[Failure | None] = [Failure("missing", "the store returned nothing")] * len(chunks)
 
         def consume_value(index: int, value: memoryview) -> None:
-            verdicts[index] = chunk_format.check(chunks[index].key, value)
+            checks[index] = chunk_format.check(chunks[index].key, value)
             try:
-                if verdicts[index] is None:
+                if checks[index] is None:
                     consume(chunks[index], chunk_format.payload_of(value))
             except Exception as error:
                 logger.exception("could not load a chunk's KV")
-                verdicts[index] = Failure("unreadable", f"could not load the chunk: {error}")
+                checks[index] = Failure("unreadable", f"could not load the chunk: {error}")
 
         failures = self._call(chunks, lambda items: self._connector.get(items, consume_value, self._ttl_s))
-        return [failure or verdict for failure, verdict in zip(failures, verdicts, strict=True)]
+        return [failure or check for failure, check in zip(failures, checks, strict=True)]
 
     def _call(
         self, chunks: Sequence[Chunk], call: Callable[[list[Item]], list[Failure | None]]

@@ -1,4 +1,4 @@
-"""The bytes of a stored chunk: a 64-byte header, then the payload."""
+"""A stored chunk is a 64-byte header followed by the payload."""
 
 import struct
 
@@ -20,13 +20,13 @@ def payload_of(value: memoryview) -> memoryview:
 
 
 def write_header(key: bytes, value: memoryview) -> None:
-    """Completes a value whose payload is in place."""
+    """Write the header of a value whose payload is already in place."""
     payload = payload_of(value)
     _HEADER.pack_into(value, 0, MAGIC, VERSION, key, len(payload), _checksum(payload))
 
 
 def check(key: bytes, value: memoryview) -> Failure | None:
-    """Says why the value's payload must not be used for `key`, or None if it is sound."""
+    """Return why the value's payload must not be used for `key`, or None if it is intact."""
     if len(value) < _HEADER.size:
         return Failure("damaged", "the chunk is shorter than its header")
     magic, version, own_key, payload_bytes, checksum = _HEADER.unpack_from(value)
@@ -43,5 +43,5 @@ def check(key: bytes, value: memoryview) -> Failure | None:
 
 def _checksum(payload: memoryview) -> bytes:
     hasher = xxh3_128()
-    hasher.update(payload)  # `update` releases the GIL
+    hasher.update(payload)  # `update` releases the GIL.
     return hasher.digest()

@@ -1,4 +1,4 @@
-"""What a store must do: a few batched calls on bytes."""
+"""This module defines what a store must offer: a few batched calls on bytes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from kv_store.spec import StoreSpec
 
-# Both take the item's index in the call. The view is valid only until they return. Neither raises.
+# Both callbacks take the item's index in the call. The view is valid only until they return. Neither raises.
 Fill = Callable[[int, memoryview], bool]
 Consume = Callable[[int, memoryview], None]
 
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why one key was not put or got."""
+    """A failure says why one key was not written or read."""
 
     kind: Literal["missing", "damaged", "refused", "unavailable", "unreadable"]
     detail: str
@@ -34,19 +34,19 @@ class StoreError(Exception):
 
 
 class Connector(ABC):
-    """One store, seen through one namespace.
+    """A connector gives access to one namespace of one store.
 
     A connector connects on use, and again after a failure. Several threads call it at once. Any call
     raises StoreError if the store is out of reach, or makes no progress for `spec.timeout_s`.
     """
 
     def __init__(self, spec: StoreSpec) -> None:
-        """Does no I/O. Raises ValueError if the URL makes no sense."""
+        """Check the URL without any I/O, and raise ValueError if it is not valid."""
         self.spec = spec
 
     @abstractmethod
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
-        """Stores what `fill` writes into a view of each item's size; if it returns False, the item is "unreadable".
+        """Store what `fill` writes into a view of each item's size; if it returns False, the item is "unreadable".
 
         A value appears whole or not at all. A key always has the same value, so one that is there
         already may just be renewed, without `fill`. A "refused" failure names the limit that was met.
@@ -54,27 +54,27 @@ class Connector(ABC):
 
     @abstractmethod
     def get(self, items: Sequence[Item], consume: Consume, ttl_s: float) -> list[Failure | None]:
-        """Shows each value to `consume`, in order, and renews it. One of another size is "damaged".
+        """Pass each value to `consume`, in order, and renew it. A value of another size is "damaged".
 
         An item may still fail after `consume` has seen it, if the view may have changed meanwhile.
         """
 
     @abstractmethod
     def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
-        """Says which keys exist, and lets them live for `ttl_s` from now. Earlier keys count as used later."""
+        """Return which keys exist, and make them expire `ttl_s` from now. Earlier keys count as used later."""
 
     @abstractmethod
     def delete(self, keys: Sequence[bytes]) -> None:
-        """Removes the keys that exist."""
+        """Remove the keys that exist."""
 
     @abstractmethod
     def scan(self) -> list[Stored]:
-        """Lists the namespace's live values, and sweeps what has expired or was left half written."""
+        """List the namespace's live values, and remove what has expired or was left half written."""
 
     @abstractmethod
     def ping(self) -> None:
-        """Returns if the store can be used."""
+        """Return if the store can be used, writes included. The router calls this twice a second."""
 
     @abstractmethod
     def close(self) -> None:
-        """Lets go of connections and memory. What is stored stays."""
+        """Release the connections and memory. The stored values stay."""

@@ -1,4 +1,4 @@
-"""Finds the connector for a URL."""
+"""This module finds the connector for a URL among the installed entry points."""
 
 from importlib.metadata import entry_points
 from urllib.parse import urlsplit
@@ -10,8 +10,12 @@ ENTRY_POINT_GROUP = "clusterctl.connectors"
 
 
 def open_connector(spec: StoreSpec) -> Connector:
-    """Does not connect yet. Raises ValueError if no connector takes the URL."""
+    """Make the connector, which does not connect yet. Raise ValueError if no connector takes the URL.
+
+    A scheme such as `valkey+sentinel` goes to the connector named `valkey`, unless one has the whole name.
+    """
     scheme, installed = urlsplit(spec.url).scheme, entry_points(group=ENTRY_POINT_GROUP)
-    if scheme not in installed.names:
+    name = scheme if scheme in installed.names else scheme.partition("+")[0]
+    if name not in installed.names:
         raise ValueError(f"no connector takes {scheme}://; the installed ones are {', '.join(sorted(installed.names))}")
-    return installed[scheme].load()(spec)
+    return installed[name].load()(spec)

@@ -1,4 +1,4 @@
-"""The name of a chunk."""
+"""This module derives the key under which a chunk is stored."""
 
 import struct
 from hashlib import sha256
@@ -9,21 +9,21 @@ from llm_engine.spec.layout import KVLayout, Roi
 
 
 class Chunk(NamedTuple):
-    """One value in a store: a region of one sequence's KV, for one rank's heads."""
+    """A chunk is one value in a store: a region of one sequence's KV, for one rank's heads."""
 
     key: bytes
     roi: Roi
-    heads: tuple[int, int]  # the rank: its first KV head, and one past its last
+    heads: tuple[int, int]  # These are the rank's first KV head, and one past its last.
     payload_bytes: int
 
 
 def chunk_key(fingerprint: str, chain_digest: bytes, roi: Roi, heads: tuple[int, int]) -> bytes:
-    """`chain_digest` covers the cache salt and all tokens up to the end of `roi`."""
+    """Return the key. `chain_digest` covers the cache salt and all tokens up to the end of `roi`."""
     return sha256(struct.pack("<5I", *roi, *heads) + chain_digest + fingerprint.encode()).digest()
 
 
 def name_chunks(fingerprint: str, layout: KVLayout, chain: TokenChain, roi: Roi, shards: int = 1) -> list[Chunk]:
-    """The chunks that together hold `roi`, when the cluster splits its KV heads into `shards` ranks."""
+    """Return the chunks that together hold `roi`, when the cluster splits its KV heads into `shards` ranks."""
     width, digest = layout.kv_heads // shards, chain.digest(roi.end)
     ranks = [(first, first + width) for first in range(0, layout.kv_heads, width)]
     return [

@@ -1,4 +1,4 @@
-"""Who needs which chunk of one store, and what may go. It orders every delete, and does no I/O."""
+"""The ledger records who needs each chunk of one store. It decides every eviction and delete, and does no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,7 +11,7 @@ from kv_store.connector import Stored
 class Claim(NamedTuple):
     key: bytes
     size_bytes: int
-    keep: bool  # whether the chunk is worth caching after its last lease
+    keep: bool  # If this is true, the chunk is cached after its last lease.
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class _Entry:
 @dataclass(slots=True)
 class _Lease:
     expires_at: float
-    claimed: dict[bytes, None] = field(default_factory=dict)  # every key so far, heads first
+    claimed: dict[bytes, None] = field(default_factory=dict)  # These are all its keys so far, in token order.
     held: set[bytes] = field(default_factory=set)
 
 
@@ -40,20 +40,20 @@ class Ledger:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.leased_bytes = 0
-        self.pinned_bytes = 0  # a chunk can be both leased and pinned
-        self.cached_bytes = 0  # neither
+        self.pinned_bytes = 0  # A chunk can be both leased and pinned.
+        self.cached_bytes = 0  # These chunks are neither leased nor pinned.
         self._held_bytes = 0
         self._held: dict[bytes, _Entry] = {}
-        self._cached: OrderedDict[bytes, int] = OrderedDict()  # key -> size; the next to go is first
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # It maps keys to sizes, least recently used first.
         self._leases: dict[Hashable, _Lease] = {}
-        self._doomed: dict[bytes, bool] = {}  # key -> whether its bytes are bad, so that no lease may save it
+        self._to_delete: dict[bytes, bool] = {}  # True marks a bad value, whose delete no lease may cancel.
 
     def has(self, key: bytes) -> bool:
         entry = self._held.get(key)
         return entry.stored if entry else key in self._cached
 
     def lease(self, owner: Hashable, claims: Sequence[Claim], expires_at: float) -> bool:
-        """Holds all the chunks, heads first, or none. An owner may call again, to add chunks or time."""
+        """Lease all the chunks, given in token order, or none. An owner may call again, to add chunks or time."""
         if not self._fits(claims):
             return False
         lease = self._leases.setdefault(owner, _Lease(expires_at))
@@ -81,7 +81,7 @@ class Ledger:
                 self._settle(key)
         if not lease.held:
             del self._leases[owner]
-            # Heads are loaded, and so released, first. But a tail is useless without them.
+            # Early chunks are loaded and released first, but must be evicted last: later ones depend on them.
             for key in reversed(lease.claimed):
                 if key in self._cached:
                     self._cached.move_to_end(key)
@@ -91,33 +91,33 @@ class Ledger:
             self.release(owner)
 
     def confirm(self, claim: Claim) -> None:
-        """A put landed, perhaps after its lease ended."""
-        if self._doomed.get(claim.key):
-            return  # the put may have left the bad bytes in place, and their delete is still to come
+        """Record that a put succeeded, perhaps after its lease ended."""
+        if self._to_delete.get(claim.key):
+            return  # The put may have left the bad value in place, and its delete is still to come.
         if entry := self._held.get(claim.key):
             entry.stored = True
         elif claim.key not in self._cached:
             if claim.keep and self._fits([claim]):
-                self._doomed.pop(claim.key, None)
+                self._to_delete.pop(claim.key, None)
                 self._cache(claim.key, claim.size_bytes)
                 self._evict()
             else:
-                self._doomed[claim.key] = False
+                self._to_delete[claim.key] = False
 
     def disown(self, key: bytes) -> None:
-        """A put landed that nobody waits for. A delete may have overtaken it, so it cannot count as stored."""
+        """Record a put that nobody waits for. A delete may have overtaken it, so it cannot count as stored."""
         if key not in self._held and key not in self._cached:
-            self._doomed.setdefault(key, False)
+            self._to_delete.setdefault(key, False)
 
     def forget(self, key: bytes) -> None:
-        """The chunk is missing or damaged. Its leases and its pin stay, so that it can be put again."""
+        """Record that the chunk is missing or damaged. Its leases and its pin stay, so that it can be put again."""
         if entry := self._held.get(key):
             entry.stored = False
         self.cached_bytes -= self._cached.pop(key, 0)
-        self._doomed[key] = True
+        self._to_delete[key] = True
 
     def pin(self, claims: Sequence[Claim]) -> bool:
-        """Holds all the chunks until `unpin`, or none. Half of the store is always left to hand-offs."""
+        """Pin all the chunks until `unpin`, or none. Half of the store is always left to hand-offs."""
         new = {key: size for key, size, _ in claims if not (key in self._held and self._held[key].pinned)}
         if self.pinned_bytes + sum(new.values()) > self.capacity_bytes // 2 or not self._fits(claims):
             return False
@@ -128,6 +128,10 @@ class Ledger:
         self._evict()
         return True
 
+    def pinned(self) -> list[Claim]:
+        """Return the pinned chunks, whether or not the store has them."""
+        return [Claim(key, entry.size_bytes, entry.keep) for key, entry in self._held.items() if entry.pinned]
+
     def unpin(self, keys: Iterable[bytes]) -> None:
         for key in reversed(list(keys)):
             entry = self._held.get(key)
@@ -137,11 +141,11 @@ class Ledger:
                 self._settle(key)
 
     def adopt(self, stored: Sequence[Stored]) -> None:
-        """Believes a scan over what was known to be stored. Chunks that were known count as used last."""
+        """Replace what is known to be stored by a scan's result. Chunks that were known count as used last."""
         found = {
             chunk.key: chunk.size_bytes
             for chunk in sorted(stored, key=lambda chunk: chunk.last_use)
-            if chunk.key not in self._doomed
+            if chunk.key not in self._to_delete
         }
         for key, entry in self._held.items():
             entry.stored = found.pop(key, None) is not None
@@ -152,22 +156,22 @@ class Ledger:
         self._evict()
 
     def shed(self, size_bytes: int) -> None:
-        """Dooms this much of the oldest cache, or all of it, for a store that is fuller than it should be."""
+        """Evict this much of the oldest cache, or all of it, from a store that is fuller than it should be."""
         self._shrink_cache(max(0, self.cached_bytes - size_bytes))
 
     def clear(self) -> None:
-        """Drops the cache and the pins. A leased chunk goes when its leases end."""
+        """Drop the cache and the pins. A leased chunk is deleted when its leases end."""
         for entry in self._held.values():
             entry.keep = False
         self.unpin(self._held)
-        self._doomed.update(dict.fromkeys(self._cached, False))
+        self._to_delete.update(dict.fromkeys(self._cached, False))
         self._cached.clear()
         self.cached_bytes = 0
 
-    def take_doomed(self) -> list[bytes]:
-        """The keys that the caller must now delete."""
-        doomed, self._doomed = self._doomed, {}
-        return list(doomed)
+    def take_deletes(self) -> list[bytes]:
+        """Return the keys that the caller must now delete, and forget them."""
+        keys, self._to_delete = self._to_delete, {}
+        return list(keys)
 
     def _fits(self, claims: Sequence[Claim]) -> bool:
         new = {key: size for key, size, _ in claims if key not in self._held}
@@ -177,13 +181,13 @@ class Ledger:
         key, size_bytes, keep = claim
         if key not in self._held:
             if self._cached.get(key, size_bytes) != size_bytes:
-                self.forget(key)  # a scan adopted something else under this key
+                self.forget(key)  # A scan found a value of another size under this key.
             cached = self._cached.pop(key, None) is not None
             self.cached_bytes -= size_bytes if cached else 0
             self._held[key] = _Entry(size_bytes, keep=cached, stored=cached)
             self._held_bytes += size_bytes
-            if self._doomed.get(key) is False:
-                del self._doomed[key]
+            if self._to_delete.get(key) is False:
+                del self._to_delete[key]
         entry = self._held[key]
         entry.keep |= keep
         return entry
@@ -197,8 +201,8 @@ class Ledger:
         if entry.keep and entry.stored:
             self._cache(key, entry.size_bytes)
         else:
-            # Even if never confirmed: the writer may have died between its put and its report.
-            self._doomed.setdefault(key, False)
+            # An unconfirmed chunk is deleted too: its writer may have died between the put and its report.
+            self._to_delete.setdefault(key, False)
 
     def _cache(self, key: bytes, size_bytes: int) -> None:
         self._cached[key] = size_bytes
@@ -211,4 +215,4 @@ class Ledger:
         while self.cached_bytes > most_bytes:
             key, size_bytes = self._cached.popitem(last=False)
             self.cached_bytes -= size_bytes
-            self._doomed[key] = False
+            self._to_delete[key] = False

@@ -1,4 +1,4 @@
-"""How each store server that we own is launched, and what makes it go when we do."""
+"""This module launches the store servers that the cluster owns, and makes sure that they exit with it."""
 
 import importlib.metadata
 import shutil
@@ -10,27 +10,27 @@ from pathlib import Path
 from kv_store.spec import StoreSpec
 from llm_engine.spec.errors import StartError
 
-# The pipe ends when we do, however we do. `kill 0` takes the keeper's process group.
-_KEEPER_SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -KILL 0'
+# The pipe closes when this process exits, even by SIGKILL. `kill 0` ends the reaper's process group.
+_REAPER_SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -KILL 0'
 
 
 @dataclass(frozen=True)
 class Launch:
     arguments: tuple[str, ...]
-    settings: str = field(default="", repr=False)  # for the standard input, where other users cannot read it
+    settings: str = field(default="", repr=False)  # These go to standard input, which other users cannot read.
 
 
 class Reaper:
-    """A private folder, and perhaps a server in it. Neither outlives this process.
+    """A reaper owns a private folder, and perhaps a server in it. It removes both when this process exits.
 
-    They have their own process group, so that Ctrl-C leaves them to serve while the cluster drains.
+    The server has its own process group, so that Ctrl-C leaves it to serve while the cluster drains.
     """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER_SCRIPT, "clusterctl-store-keeper", folder],
+            ["/bin/sh", "-c", _REAPER_SCRIPT, "clusterctl-store-reaper", folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -53,20 +53,20 @@ class Reaper:
         with self.server.stdin, suppress(BrokenPipeError):
             self.server.stdin.write(launch.settings.encode())
 
-    def last_words(self) -> str:
+    def last_log_line(self) -> str:
         lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
         return lines[-1] if lines else "it printed nothing"
 
     def close(self) -> None:
         if self.server:
-            self.server.kill()  # it holds nothing worth saving, and may be stopped
+            self.server.kill()  # It holds nothing worth saving, and may be stopped.
             self.server.wait()
         self._shell.communicate()
-        shutil.rmtree(self._folder, ignore_errors=True)  # in case someone killed the keeper
+        shutil.rmtree(self._folder, ignore_errors=True)  # Someone may have killed the reaper.
 
 
 def server_bytes(capacity_bytes: int) -> int:
-    """More than the ledger hands out: memory fragments, and deletes land a moment after the puts that need them."""
+    """Return a server's memory limit. It has headroom, because memory fragments and deletes can lag behind puts."""
     return capacity_bytes * 3 // 2 + (32 << 20)
 
 
@@ -95,12 +95,12 @@ def valkey_launch(spec: StoreSpec, socket: Path) -> Launch:
         )
     settings = (
         "port 0",
-        f"unixsocket {socket.name}",  # in its working folder, whose path would need quoting
+        f"unixsocket {socket.name}",  # This is relative to its working folder, whose path would need quoting.
         "unixsocketperm 600",
         f"requirepass {spec.password}",
         'save ""',
         "appendonly no",
         f"maxmemory {server_bytes(spec.capacity_bytes)}",
-        "maxmemory-policy noeviction",  # the ledger knows what is leased; Valkey does not
+        "maxmemory-policy noeviction",  # The ledger knows what is leased, and Valkey does not.
     )
     return Launch((str(Path(program).absolute()), "-"), "\n".join(settings) + "\n")

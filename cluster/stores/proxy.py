@@ -1,4 +1,4 @@
-"""How the router's ledger reaches a store on another host: through the supervisor, and from there through Ray."""
+"""The router reaches a store on another host through this proxy, which goes by way of the supervisor and Ray."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored, StoreError
 from kv_store.spec import StoreSpec
 
-SCAN_TIMEOUTS = 10  # vineyardd lists its objects in silence
-KEYS_PER_TIMEOUT = 1000  # no progress shows from here, so a long call gets longer
+SCAN_TIMEOUTS = 10  # vineyardd shows no progress while it lists its objects.
+KEYS_PER_TIMEOUT = 1000  # A proxy sees no progress, so a call with many keys gets a longer timeout.
 
 
 class StoreProxy(Connector):
-    """Made on the event loop, and called off it. A store that is unused answers None, and passes for empty."""
+    """A proxy is made on the event loop, and called from other threads. An unused store looks empty through it."""
 
     def __init__(self, spec: StoreSpec, index: int, supervisor: RpcChannel) -> None:
         super().__init__(spec)
@@ -40,7 +40,7 @@ class StoreProxy(Connector):
         self._call("ping", [], 1)
 
     def close(self) -> None:
-        """The link is the router's, and the connection the actor's."""
+        """Do nothing: the router owns the channel, and the actor owns the connection to the store."""
 
     def _call(self, method: str, arguments: list[object], timeouts: int) -> Any:
         timeout_s = timeouts * self.spec.timeout_s

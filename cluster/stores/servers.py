@@ -1,4 +1,4 @@
-"""Turns `--store` into tiers, and starts and stops those that the cluster owns."""
+"""This module turns `--store` into tiers, and starts and stops the stores that the cluster owns."""
 
 import os
 import secrets
@@ -14,7 +14,9 @@ from urllib.parse import quote, unquote, urlsplit
 from cluster.stores.processes import Launch, Reaper, find_vineyardd, valkey_launch, vineyard_launch
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import StoreError
+from kv_store.connectors.valkey_url import ValkeyUrl
 from kv_store.factory import open_connector
+from kv_store.probe import probe_store
 from kv_store.spec import StoreSpec
 from kv_store.urls import BARE_NAMES, StoreChoice, parse_store
 from llm_engine.planning.machine import free_memory_bytes
@@ -25,39 +27,40 @@ from llm_engine.spec.layout import CHUNK_TOKENS
 _START_TIMEOUT_S = 30.0
 _MAX_SOCKET_PATH_BYTES = 100
 _DEFAULT_TOKENS = 65_536
-_DEFAULT_SEQUENCES = 4  # of full length, if that is more
+_DEFAULT_SEQUENCES = 4  # A default size holds this many full-length sequences, if that is more.
 _DISK_FACTOR = 8
-_FREE_SHARE = 4  # a default takes at most a quarter of what is free
+_FREE_SHARE = 4  # A default size takes at most a quarter of what is free.
 
 
 class Store:
-    """One tier. It has a `folder` if it is ours, and a `launch` if it also has a server."""
+    """A store is one tier. It has a `folder` if the cluster owns it, and a `launch` if it also has a server."""
 
     def __init__(self, spec: StoreSpec, folder: Path | None = None, launch: Launch | None = None) -> None:
         self.spec, self._folder, self._launch = spec, folder, launch
-        self._keeper: Reaper | None = None
+        self._reaper: Reaper | None = None
         self._lock = threading.RLock()
 
     @property
     def pid(self) -> int | None:
-        keeper = self._keeper
-        return keeper.server.pid if keeper and keeper.server else None
+        reaper = self._reaper
+        return reaper.server.pid if reaper and reaper.server else None
 
     def alive(self) -> bool:
-        """False if our server has ended. Whether a store answers is for the router to find out."""
-        keeper = self._keeper
-        return self._launch is None or bool(keeper and keeper.server and keeper.server.poll() is None)
+        """Return False if the cluster's own server has exited. Whether a store answers is for the router to find out."""
+        reaper = self._reaper
+        return self._launch is None or bool(reaper and reaper.server and reaper.server.poll() is None)
 
     def start(self) -> None:
-        """Returns once the store answers. If it is ours, it starts anew, and empty."""
+        """Return once the store can be used. One that the cluster owns is started anew, and empty."""
         with self._lock:
             self.stop()
             try:
                 if self._folder:
-                    self._keeper = Reaper(self._folder)
+                    self._reaper = Reaper(self._folder)
                     if self._launch:
-                        self._keeper.launch(self._launch)
+                        self._reaper.launch(self._launch)
                 self._wait_for_answer()
+                self._check_permissions()
             except (OSError, StoreError) as error:
                 self.stop()
                 remedy = "" if self.spec.owned else " (check --store)"
@@ -65,9 +68,9 @@ class Store:
 
     def stop(self) -> None:
         with self._lock:
-            keeper, self._keeper = self._keeper, None
-            if keeper:
-                keeper.close()
+            reaper, self._reaper = self._reaper, None
+            if reaper:
+                reaper.close()
 
     def _wait_for_answer(self) -> None:
         deadline = time.monotonic() + (_START_TIMEOUT_S if self._launch else 0)
@@ -76,17 +79,26 @@ class Store:
                 try:
                     return connector.ping()
                 except StoreError as error:
-                    if self._keeper and not self.alive():
-                        raise StoreError(f"its server ended at once: {self._keeper.last_words()}") from None
+                    if self._reaper and not self.alive():
+                        raise StoreError(f"its server ended at once: {self._reaper.last_log_line()}") from None
                     if time.monotonic() >= deadline or not isinstance(error.__cause__, OSError):
                         raise
                 time.sleep(0.02)
+
+    def _check_permissions(self) -> None:
+        """Raise StoreError if the user's server denies a call that a hand-off needs.
+
+        A full server passes, since the router makes room in it. A folder's ping has written to it already.
+        """
+        if not self.spec.owned and self.spec.kind != "file":
+            with closing(open_connector(self.spec)) as connector:
+                probe_store(connector)
 
 
 def plan_stores(
     stores: Sequence[str], size_bytes: int | None, config: EngineConfig, run_folder: Path, password: str | None
 ) -> list[Store]:
-    """Starts nothing. `size_bytes` and `password` are for the tiers that do not name their own."""
+    """Return the tiers without starting them. `size_bytes` and `password` are for those that name none."""
     planned: list[Store] = []
     memory_bytes = free_memory_bytes()
     for number, text in enumerate(stores, 1):
@@ -106,9 +118,9 @@ def plan_stores(
 
 
 def socket_in(folder: Path) -> Path:
-    """Or in a new folder, if that path would be too long for a Unix socket."""
+    """Return a path for a Unix socket in `folder`, or in a new folder if that path would be too long."""
     if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:
-        folder = Path("/tmp", f"clusterctl-{secrets.token_hex(8)}")  # $TMPDIR can be too long as well
+        folder = Path("/tmp", f"clusterctl-{secrets.token_hex(8)}")  # $TMPDIR can be too long as well.
     return folder / "socket"
 
 
@@ -131,12 +143,12 @@ def _plan_owned(choice: StoreChoice, config: EngineConfig, folder: Path, memory_
 
 def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None) -> Store:
     url, size_bytes = urlsplit(choice.target), _wanted_bytes(config)
-    if url.username and not (choice.password or password):
+    if choice.username and not (choice.password or password):
         raise ValueError("it names a user but no password; write :PASSWORD@HOST, or set $CLUSTERCTL_STORE_PASSWORD")
     if url.scheme == "file":
         size_bytes = min(size_bytes * _DISK_FACTOR, _free_disk_bytes(Path(unquote(url.path))) // _FREE_SHARE)
     spec = _spec(choice, choice.target, choice.size_bytes or size_bytes)
-    return Store(replace(spec, password=choice.password or password))
+    return Store(replace(spec, password=choice.password or password, secret_options=choice.secret_options))
 
 
 def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
@@ -145,7 +157,7 @@ def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
 
 def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -> None:
     open_connector(spec).close()
-    if any((other.url.rstrip("/"), other.namespace) == (spec.url.rstrip("/"), spec.namespace) for other in others):
+    if any(_location(other) == _location(spec) for other in others):
         raise ValueError("it repeats an earlier tier; leave it out, or give it another ?namespace=")
     least_bytes = stored_bytes(CHUNK_TOKENS * config.layout.token_bytes)
     if spec.capacity_bytes < least_bytes:
@@ -153,6 +165,10 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
             f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
             "raise --store-size"
         )
+
+
+def _location(spec: StoreSpec) -> object:
+    return ValkeyUrl(spec).location if spec.kind == "valkey" else spec.url.rstrip("/"), spec.namespace
 
 
 def _wanted_bytes(config: EngineConfig) -> int:

@@ -1,4 +1,4 @@
-"""Keeps the store servers that the cluster owns running."""
+"""This service restarts a store server that the cluster owns whenever it exits."""
 
 import asyncio
 
@@ -21,7 +21,7 @@ class StoreService(Service):
 
     async def _ended(self) -> str:
         if self.store.pid is None:
-            await asyncio.Event().wait()  # The router finds out by itself when another's server is back.
+            await asyncio.Event().wait()  # The router finds out by itself when the user's server is back.
         while self.store.alive():
             await asyncio.sleep(POLL_S)
         return "its process ended"

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import secrets
 import shlex
 import shutil
 import sys
@@ -23,8 +22,9 @@ from clusterctl.errors import UsageError
 from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
 from clusterctl.launch.supervise import make_settings
-from kv_store.connector import Failure, Item, StoreError
+from kv_store.connector import Failure, StoreError
 from kv_store.factory import open_connector
+from kv_store.probe import probe_store
 from kv_store.urls import parse_size
 from llm_engine.kernels.host import host_arithmetic
 from llm_engine.parallel.cores import usable_cores
@@ -36,7 +36,6 @@ from llm_engine.spec.folders import cache_folder
 from router.http.server import tls_context
 
 LOW_DISK_BYTES = 2 << 30
-PROBE_BYTES, PROBE_TTL_S = 64, 60
 
 
 class Finding(NamedTuple):
@@ -163,23 +162,16 @@ class Doctor:
 
 
 def _try_writing(store: Store) -> Finding:
-    """Write, read and delete a value, since a read-only replica or a full disk still answers a ping."""
-    spec, item = store.spec, Item(secrets.token_bytes(32), PROBE_BYTES)
+    """Return whether the store keeps a value. One that is full starts, and so is only warned of."""
+    spec = store.spec
     with closing(open_connector(spec)) as connector:
         try:
-            [failure] = connector.put([item], _fill_with_zeros, PROBE_TTL_S)
-            failure = failure or connector.get([item], lambda _, value: None, PROBE_TTL_S)[0]
-            connector.delete([item.key])
+            failure = probe_store(connector)
         except StoreError as error:
             failure = Failure("unavailable", str(error))
     if failure:
         return Finding("warn", f"{spec.kind} answers, but keeps no value ({failure.detail}); mend it or change --store")
     return Finding("ok", f"{spec.kind} takes and returns a value; it may hold {_size(spec.capacity_bytes)}")
-
-
-def _fill_with_zeros(_: int, value: memoryview) -> bool:
-    value[:] = bytes(len(value))
-    return True
 
 
 def _size(size_bytes: int) -> str:

@@ -1,1 +1,1 @@
-"""The built-in connectors, and the parts that they share."""
+"""This package holds the built-in connectors and the parts that they share."""

@@ -1,23 +1,16 @@
-"""Splits a call into pieces of bounded size, and keeps the memory that the pieces pass through."""
+"""This module splits a call into batches of bounded size, and keeps the memory that they pass through."""
 
 import mmap
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from kv_store.connector import Failure, Item
+from kv_store.connector import Item
 
 T = TypeVar("T")
 
-MISSING = Failure("missing", "the store does not have the chunk")
-UNREADABLE = Failure("unreadable", "the chunk's KV could not be read")
-
 # A batch's requests must fit in a socket's buffer, or both ends could block while writing.
 BATCH_KEYS = 128
-
-
-def wrong_size(size_bytes: int, item: Item) -> Failure:
-    return Failure("damaged", f"the chunk has {size_bytes:,} bytes instead of {item.size_bytes:,}")
 
 
 def by_count(values: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -25,7 +18,7 @@ def by_count(values: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def by_size(items: Sequence[Item], max_bytes: int) -> Iterator[dict[int, Item]]:
-    """Yields the items by their indexes. One of more than `max_bytes` has a batch to itself."""
+    """Yield batches that map indexes to items. An item of more than `max_bytes` has a batch to itself."""
     batch: dict[int, Item] = {}
     total = 0
     for index, item in enumerate(items):
@@ -38,13 +31,13 @@ def by_size(items: Sequence[Item], max_bytes: int) -> Iterator[dict[int, Item]]:
         yield batch
 
 
-class Scratch(threading.local):
-    """One reused buffer for each thread: fresh memory costs more in page faults than the copy into it."""
+class ScratchBuffer(threading.local):
+    """Each thread reuses one buffer, because fresh memory costs more in page faults than the copy into it."""
 
     _memory = memoryview(b"")
 
     def views(self, batch: dict[int, Item]) -> dict[int, memoryview]:
-        """A view for each item, aligned to 64 bytes and valid until this thread's next call."""
+        """Return a view for each item, aligned to 64 bytes and valid until this thread's next call."""
         starts, end = {}, 0
         for index, item in batch.items():
             starts[index] = end

@@ -1,7 +1,7 @@
-"""file:///folder: one file for each value.
+"""This connector keeps each value in a file, for URLs of the form file:///folder.
 
-A disk can hang, so its calls run under `Patience`. `fill` and `consume` stay on the caller's thread,
-where they cannot run after the call has given up.
+A disk can hang, so its calls go through `run_with_timeout`. `fill` and `consume` stay on the caller's thread,
+where they cannot run after the call has timed out.
 """
 
 import errno
@@ -13,15 +13,15 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
-from kv_store.connectors.batching import MISSING, UNREADABLE, Scratch, by_count, by_size, wrong_size
+from kv_store.connectors.batching import ScratchBuffer, by_count, by_size
+from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
 from kv_store.connectors.folder import Folder
-from kv_store.connectors.patience import Patience
-from kv_store.connectors.pool import unavailable
+from kv_store.connectors.timeout import TimeoutRunner
 from kv_store.spec import StoreSpec
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 2 << 20  # stays in the processor's cache between the read, the check and the copy
+_BATCH_BYTES = 2 << 20  # A batch stays in the processor's cache between the read, the check and the copy.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -34,7 +34,7 @@ class FileConnector(Connector):
             raise ValueError("a folder needs its absolute path, after three slashes: file:///path/to/folder")
         self._root = Path(unquote(url.path), f"{spec.namespace}.v1")
         self._folder = Folder(self._root, spec.capacity_bytes, spec.ttl_s)
-        self._patience, self._scratch = Patience(spec.timeout_s), Scratch()
+        self._runner, self._scratch = TimeoutRunner(spec.timeout_s), ScratchBuffer()
 
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
         failures: list[Failure | None] = [UNREADABLE] * len(items)
@@ -78,10 +78,10 @@ class FileConnector(Connector):
         return [chunk for chunks in self._run(self._folder.count()) for chunk in chunks]
 
     def ping(self) -> None:
-        self._run(map(self._folder.delete, [[]]))  # takes the lock, and writes
+        self._run(map(self._folder.delete, [[]]))  # This takes the lock, and writes the usage file.
 
     def close(self) -> None:
-        self._scratch = Scratch()
+        self._scratch = ScratchBuffer()
 
     def _read(self, item: Item, view: memoryview, expires_at: float) -> Failure | None:
         try:
@@ -104,7 +104,7 @@ class FileConnector(Connector):
             yield from steps
 
         try:
-            return self._patience.collect(in_folder())
+            return self._runner.run_with_timeout(in_folder())
         except OSError as error:
-            self._scratch = Scratch()  # a stuck thread may yet use the old one
+            self._scratch = ScratchBuffer()  # An abandoned thread may still use the old buffer.
             raise unavailable(self.spec, error) from error

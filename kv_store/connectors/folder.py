@@ -1,4 +1,4 @@
-"""A folder of chunk files within a byte budget, shared by any number of processes.
+"""A Folder keeps chunk files within a byte budget. Any number of processes can share it.
 
 Files lie in 256 subfolders. The file `usage` holds the bytes in each subfolder, and its lock covers every
 rename and delete. So the total is exact, and a recount holds the lock for one subfolder at a time.
@@ -27,7 +27,7 @@ class Folder:
     def __init__(self, root: Path, budget_bytes: int, ttl_s: float) -> None:
         self._root, self._temp = root, root / "tmp"
         self._budget_bytes, self._ttl_s = budget_bytes, ttl_s
-        self._oldest: list[Stored] = []  # from the last count; the next to go is last
+        self._oldest: list[Stored] = []  # The last count found these; the oldest file comes last.
 
     def path(self, key: bytes) -> str:
         return f"{self._root}/{key[0]:02x}/{key.hex()}.kv"
@@ -40,7 +40,7 @@ class Folder:
             os.utime(self.path(key), (expires_at - self._ttl_s,) * 2)
 
     def touch(self, key: bytes, expires_at: float) -> bool:
-        """Renews the file if it is live."""
+        """Renew the file and return True, unless it is absent or has expired."""
         with suppress(FileNotFoundError):
             if not self.is_expired(os.stat(self.path(key)).st_mtime):
                 self.renew(key, expires_at)
@@ -48,7 +48,7 @@ class Folder:
         return False
 
     def write(self, key: bytes, value: memoryview, expires_at: float) -> Iterator[None]:
-        """Makes room if need be. Yields whenever it has made progress."""
+        """Write the file, and evict others if there is no room. Yield after each step of progress."""
         temp = self._temp / secrets.token_hex(8)
         try:
             with open(temp, "wb") as file:
@@ -67,7 +67,7 @@ class Folder:
                 self._remove(key, usage)
 
     def count(self) -> Iterator[list[Stored]]:
-        """Yields each subfolder's live files. Removes those that expired, and corrects `usage`."""
+        """Yield each subfolder's live files. Remove those that have expired, and correct `usage`."""
         for temp in self._temp.iterdir():
             with suppress(FileNotFoundError):
                 if time.time() - temp.stat().st_mtime > _STALE_TEMP_S:
@@ -79,13 +79,13 @@ class Folder:
             yield live
 
     def prepare(self) -> None:
-        """Makes the folder, also if someone removed it meanwhile. KV reveals prompts, so it is private."""
+        """Make the folder, also if someone removed it meanwhile. KV reveals prompts, so it is private."""
         if not self._temp.is_dir():
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._temp.mkdir(exist_ok=True)
 
     def _commit(self, temp: Path, key: bytes, size_bytes: int) -> bool:
-        """Renames the file into place. False if there is no room, and no known file to evict."""
+        """Rename the file into place. Return False if there is no room, and no known file to evict."""
         with self._usage() as usage:
             self._evict(usage, key, size_bytes)
             growth = size_bytes - self._size(key)

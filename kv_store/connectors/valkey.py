@@ -1,55 +1,46 @@
-"""valkey://, valkeys://, redis:// and rediss://: each value is a string with an expiry."""
+"""This connector keeps each value in Valkey or Redis, as a string with an expiry."""
 
 import math
-import re
-import socket
-import ssl
 import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from urllib.parse import unquote, urlsplit
+from contextlib import contextmanager
+from typing import Any
 
-from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored, StoreError
-from kv_store.connectors.batching import MISSING, UNREADABLE, Scratch, by_count, by_size, wrong_size
-from kv_store.connectors.patience import Patience
-from kv_store.connectors.pool import Pool, connect_unix
-from kv_store.connectors.resp import Command, Refusal, RespConnection
+from valkey import exceptions
+
+from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
+from kv_store.connectors.batching import ScratchBuffer, by_count, by_size
+from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
+from kv_store.connectors.valkey_connection import Command, ValueTooLargeError
+from kv_store.connectors.valkey_servers import CLIENT_ERRORS, SERVERS
+from kv_store.connectors.valkey_url import Address, ValkeyUrl
 from kv_store.spec import StoreSpec
 
-# The least that proto-max-bulk-len can be, so a value that breaks the limit is alone in its batch.
+# This is the least that proto-max-bulk-len can be, so a value that breaks that limit is alone in its batch.
 _BATCH_BYTES = 1 << 20
-
-
-class _TooLargeError(Exception):
-    """The server hangs up on a value over its limit."""
+_PING_KEY_TRIES = 1000
 
 
 class ValkeyConnector(Connector):
     def __init__(self, spec: StoreSpec) -> None:
         super().__init__(spec)
-        url = self._url = urlsplit(spec.url)
-        self._secure = url.scheme in ("valkeys", "rediss")
-        self._ca_file = spec.options(*(["ca"] if self._secure else [])).get("ca")
-        if self._ca_file is not None and not self._ca_file.startswith("/"):
-            raise ValueError("ca needs the absolute path of a PEM file")
-        self._port = url.port or 6379
-        if not (re.fullmatch(r"/?[0-9]*", url.path) if url.hostname else url.path.startswith("/") and not self._secure):
-            raise ValueError(f"write {url.scheme}://HOST:PORT, with /NUMBER after it to choose a database")
+        url = ValkeyUrl(spec)
+        self._servers = SERVERS[url.mode](url)
         self._prefix = f"{spec.namespace}:v1:".encode()
-        self._pool = Pool(spec, self._connect)
-        self._patience, self._scratch = Patience(spec.timeout_s), Scratch()
+        self._scratch = ScratchBuffer()
 
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
         failures: list[Failure | None] = [UNREADABLE] * len(items)
         for batch in by_size(items, _BATCH_BYTES):
-            commands = {
+            commands: dict[int, Command] = {
                 index: ("SET", self._name(items[index].key), view, "PX", _milliseconds(ttl_s))
                 for index, view in self._scratch.views(batch).items()
                 if fill(index, view)
             }
             try:
-                outcomes = self._set(list(commands.values()))
-            except _TooLargeError:
+                with self._reporting_errors():
+                    outcomes = [_set_failure(reply) for reply in self._servers.run(list(commands.values()))]
+            except ValueTooLargeError:
                 detail = f"a chunk of {items[min(batch)].size_bytes:,} bytes exceeds Valkey's proto-max-bulk-len"
                 outcomes = [Failure("refused", detail)] * len(commands)
             for index, outcome in zip(commands, outcomes, strict=True):
@@ -58,134 +49,107 @@ class ValkeyConnector(Connector):
 
     def get(self, items: Sequence[Item], consume: Consume, ttl_s: float) -> list[Failure | None]:
         failures: list[Failure | None] = []
-        with self._pool.borrow() as server:
-            for batch in by_size(items, _BATCH_BYTES):
-                server.send(("GETEX", self._name(item.key), "PX", _milliseconds(ttl_s)) for item in batch.values())
-                for index, view in self._scratch.views(batch).items():
-                    reply = server.read(into=view)
-                    if reply == len(view):
-                        consume(index, view)
-                    failures.append(_get_failure(reply, items[index]))
+        for batch in by_size(items, _BATCH_BYTES):
+            views = self._scratch.views(batch)
+            commands = [("GETEX", self._name(item.key), "PX", _milliseconds(ttl_s)) for item in batch.values()]
+            with self._reporting_errors():
+                failures += map(_get_failure, self._servers.run(commands, list(views.values())), batch.values())
+            for index, view in views.items():
+                if failures[index] is None:
+                    consume(index, view)
         return failures
 
     def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
-        replies = []
-        with self._pool.borrow() as server:
-            for batch in by_count(keys[::-1]):
-                replies += server.call([("PEXPIRE", self._name(key), _milliseconds(ttl_s)) for key in batch])
+        replies = self._run([("PEXPIRE", self._name(key), _milliseconds(ttl_s)) for key in reversed(keys)])
         return [reply == 1 for reply in reversed(replies)]
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        with self._pool.borrow() as server:
-            for batch in by_count(keys):
-                server.call([("DEL", *map(self._name, batch))])
+        # A Cluster refuses a command whose keys lie in several hash slots, so each key has a command of its own.
+        self._run([("DEL", self._name(key)) for key in keys])
 
     def scan(self) -> list[Stored]:
-        found: dict[bytes, Stored] = {}  # SCAN may name a key twice
-        pattern, cursor = self._prefix + b"[0-9a-f]" * 64, None
-        with self._pool.borrow() as server:
-            while cursor != b"0":
-                ((cursor, names),) = server.call(
-                    [("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string")]
-                )
-                for batch in by_count(names):
-                    replies = server.call([(command, name) for name in batch for command in ("STRLEN", "PTTL")])
-                    for name, size_bytes, left_ms in zip(batch, replies[::2], replies[1::2], strict=True):
-                        if size_bytes:
-                            key = bytes.fromhex(name[-64:].decode())
-                            found[key] = Stored(key, size_bytes, time.time() + left_ms / 1000 - self.spec.ttl_s)
-        return list(found.values())
+        with self._reporting_errors():
+            found = {chunk.key: chunk for primary in self._servers.primaries() for chunk in self._scan_on(primary)}
+        return list(found.values())  # SCAN may have named a key twice.
 
     def ping(self) -> None:
-        with self._pool.borrow() as server:
-            server.call([("PING",)])
+        """Send each primary a write that stores nothing. PING also succeeds on a replica, and for a read-only user."""
+        with self._reporting_errors():
+            for reply in self._servers.run([("SET", name, "", "PX", 1, "XX") for name in self._ping_names()]):
+                _set_failure(reply)  # A full server is usable: it serves hits, and the ledger can make room in it.
 
     def close(self) -> None:
-        self._pool.close()
+        self._servers.close()
 
     def _name(self, key: bytes) -> bytes:
         return self._prefix + key.hex().encode()
 
-    def _set(self, commands: Sequence[Command]) -> list[Failure | None]:
-        with self._pool.borrow() as server:
-            try:
-                server.send(commands)
-            except (ConnectionError, ssl.SSLError):
-                _set_failure(server.read())  # the server may have said why it hung up
-                raise
-            return [_set_failure(server.read()) for _ in commands]
+    def _ping_names(self) -> list[bytes]:
+        """Return the name of an absent key on each primary."""
+        names: dict[Address, bytes] = {}
+        primaries = self._servers.primaries()
+        for number in range(_PING_KEY_TRIES):
+            name = self._prefix + b"ping-%d" % number
+            names.setdefault(self._servers.primary_of(name), name)
+            if len(names) >= len(primaries):
+                break
+        return list(names.values())
 
-    def _connect(self) -> RespConnection:
-        server = RespConnection(self._open_socket())
+    def _scan_on(self, primary: Address) -> Iterator[Stored]:
+        pattern, cursor = self._prefix + b"[0-9a-f]" * 64, None
+        while cursor != b"0":
+            scan = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string")
+            cursor, names = _checked(self._servers.run_on(primary, [scan])[0])
+            replies = self._run([(command, name) for name in names for command in ("STRLEN", "PTTL")])
+            for name, size_bytes, left_ms in zip(names, replies[::2], replies[1::2], strict=True):
+                if size_bytes:
+                    last_use = time.time() + left_ms / 1000 - self.spec.ttl_s
+                    yield Stored(bytes.fromhex(name[-64:].decode()), size_bytes, last_use)
+
+    def _run(self, commands: Sequence[Command]) -> list[Any]:
+        """Run small commands, none of which may fail."""
+        with self._reporting_errors():
+            return [_checked(reply) for batch in by_count(commands) for reply in self._servers.run(batch)]
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Turn the client's errors into StoreError. The next call then connects, and finds the primaries, anew."""
         try:
-            self._greet(server)
-        except BaseException as error:
-            server.close()
-            if isinstance(error, ConnectionError) and self._url.hostname and not self._secure:
-                raise StoreError(f"{self.spec.url} hung up at once; if it expects TLS, write valkeys://") from error
-            raise
-        return server
+            yield
+        except CLIENT_ERRORS as error:
+            self._servers.reset()
+            cause = _cause_of(error)
+            raise unavailable(self.spec, cause) from cause
 
-    def _greet(self, server: RespConnection) -> None:
-        if self.spec.password:
-            user = [unquote(self._url.username)] if self._url.username else []
-            server.send([("AUTH", *user, self.spec.password)])
-            if isinstance(reply := server.read(), Refusal):
-                reason = reply.message.partition(", with args")[0]  # "unknown command" goes on to quote them
-                raise StoreError(f"{self.spec.url} refused the password: {reason!r}")
-        server.send([("HELLO", 2)])
-        reply = server.read()
-        if isinstance(reply, Refusal) and reply.message.startswith("NOAUTH"):
-            raise StoreError(f"{self.spec.url} needs a password; set $CLUSTERCTL_STORE_PASSWORD")
-        if not isinstance(reply, list):
-            raise ValueError(f"the server answered {getattr(reply, 'message', reply)!r}")
-        facts = dict(zip(reply[::2], reply[1::2], strict=True))
-        if (mode := facts.get(b"mode", b"standalone")) != b"standalone":
-            raise StoreError(
-                f"{self.spec.url} is in {mode.decode()} mode, which is not supported; use a standalone one"
-            )
-        if facts.get(b"role") == b"replica":
-            raise StoreError(f"{self.spec.url} is a replica; use its primary")
-        if self._url.hostname and (database := self._url.path.lstrip("/")):
-            server.call([("SELECT", database)])
 
-    def _open_socket(self) -> socket.socket:
-        if not self._url.hostname:
-            return connect_unix(unquote(self._url.path), self.spec.timeout_s)
-        (sock,) = self._patience.collect(self._dial())  # looking up a name has no timeout of its own
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return self._tls.wrap_socket(sock, server_hostname=self._url.hostname) if self._secure else sock
+def _cause_of(error: Exception) -> BaseException:
+    """Return the system's own error, where valkey-py has wrapped one in a message of its own."""
+    if isinstance(error, exceptions.ResponseError):
+        return ValueError(f"the server answered {str(error)!r}")
+    wrapped = None if error.__suppress_context__ else error.__context__
+    return wrapped if isinstance(wrapped, OSError) else error
 
-    def _dial(self) -> Iterator[socket.socket]:
-        yield socket.create_connection((self._url.hostname, self._port), self.spec.timeout_s)
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        try:
-            return ssl.create_default_context(cafile=self._ca_file)
-        except OSError as error:
-            raise StoreError(f"cannot read certificates from {self._ca_file}: {error.strerror}") from error
+def _checked(reply: Any) -> Any:
+    if isinstance(reply, exceptions.ResponseError):
+        raise reply
+    return reply
 
 
 def _milliseconds(ttl_s: float) -> int:
     return math.ceil(ttl_s * 1000)
 
 
-def _set_failure(reply: object) -> Failure | None:
-    if not isinstance(reply, Refusal):
-        return None
-    if "invalid bulk length" in reply.message:
-        raise _TooLargeError
-    if reply.message.startswith("OOM"):
+def _set_failure(reply: Any) -> Failure | None:
+    if isinstance(reply, exceptions.OutOfMemoryError):
         return Failure("refused", "Valkey has reached its maxmemory")
-    raise ValueError(f"the server answered {reply.message!r}")
+    _checked(reply)
+    return None
 
 
-def _get_failure(reply: int | Refusal | None, item: Item) -> Failure | None:
+def _get_failure(reply: Any, item: Item) -> Failure | None:
     if reply is None:
         return MISSING
-    if not isinstance(reply, Refusal):
-        return None if reply == item.size_bytes else wrong_size(reply, item)
-    if reply.message.startswith("WRONGTYPE"):
+    if isinstance(reply, exceptions.ResponseError) and str(reply).startswith("WRONGTYPE"):
         return Failure("damaged", "the key does not hold a string")
-    raise ValueError(f"the server answered {reply.message!r}")
+    return None if isinstance(_checked(reply), memoryview) else wrong_size(len(reply), item)

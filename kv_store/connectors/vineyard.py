@@ -1,4 +1,4 @@
-"""vineyard:///path.sock: values are blobs in vineyardd's shared memory, written and read in place."""
+"""This connector keeps each value as a blob in vineyardd's shared memory, where it is written and read in place."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,27 +8,32 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
-from kv_store.connectors.batching import MISSING, UNREADABLE, by_count, by_size, wrong_size
-from kv_store.connectors.pool import Pool
+from kv_store.connectors.batching import by_count, by_size
+from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
 from kv_store.connectors.vineyard_catalog import Catalog, Record
-from kv_store.connectors.vineyard_ipc import NOT_FOUND, OUT_OF_MEMORY, Message, VineyardConnection, request
+from kv_store.connectors.vineyard_ipc import NOT_FOUND, OUT_OF_MEMORY, ConnectionPool, Message, VineyardConnection, request
 from kv_store.spec import StoreSpec
 
 _BATCH_BYTES = 64 << 20
-_WARM_CHUNKS = 8
+_PREFAULT_CHUNKS = 8
 _SWEEP_EVERY_S = 5.0
-_EXPIRY_GRAIN_S = 60.0  # a renewal costs the server as much as a put, so a smaller change is skipped
+_EXPIRY_GRAIN_S = 60.0  # A renewal costs the server as much as a put, so a smaller change is skipped.
+# vineyardd's table of sealed blobs grows far faster than their number: 40,000 take 400 MB, and it stalls for seconds as
+# it grows. Sealing serves only other clients, so a private server that can hold more chunks than this goes without.
+_MAX_SEALED_CHUNKS = 10_000
 _FULL = Failure("refused", "store full: vineyardd has reached its --size")
 
 
 class VineyardConnector(Connector):
     def __init__(self, spec: StoreSpec) -> None:
         super().__init__(spec)
-        spec.options()
+        options = spec.options("username")
         url = urlsplit(spec.url)
-        if url.netloc or not url.path.startswith("/"):
+        if url.netloc.rpartition("@")[2] or not url.path.startswith("/"):
             raise ValueError("Vineyard is reached by its socket on this host: write vineyard:///path/to.sock")
-        self._pool = Pool(spec, lambda: VineyardConnection(unquote(url.path), spec.timeout_s))
+        username = unquote(url.username or "") or options.get("username", "")
+        password = (spec.password or "") if username else ""  # Without a user, the password is meant for another tier.
+        self._pool = ConnectionPool(lambda: VineyardConnection(unquote(url.path), spec.timeout_s, username, password))
         self._next_sweep = 0.0
 
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
@@ -43,7 +48,8 @@ class VineyardConnector(Connector):
                     failures[index] = _FULL
                 if not blobs:
                     continue
-                draft_id, records = catalog.hold(blob["object_id"] for blob in blobs.values()), []
+                sealed = [blob["object_id"] for blob in blobs.values() if self._seals(blob["data_size"])]
+                draft_id, records = catalog.hold([blob["object_id"] for blob in blobs.values()], sealed), []
                 for index, blob in blobs.items():
                     if fill(index, server.view(blob)):
                         records.append(
@@ -51,9 +57,9 @@ class VineyardConnector(Connector):
                         )
                     else:
                         failures[index] = UNREADABLE
-                catalog.publish(records, draft_id)
+                catalog.publish(records, draft_id, sealed)
                 last = max(blobs.values(), key=lambda blob: blob["data_offset"])
-                server.warm_after(last, min(_WARM_CHUNKS * last["data_size"], _BATCH_BYTES))
+                server.prefault_after(last, min(_PREFAULT_CHUNKS * last["data_size"], _BATCH_BYTES))
         return failures
 
     def get(self, items: Sequence[Item], consume: Consume, ttl_s: float) -> list[Failure | None]:
@@ -100,24 +106,30 @@ class VineyardConnector(Connector):
         return [Stored(record.key, record.size_bytes, record.expires_at - self.spec.ttl_s) for record in live]
 
     def ping(self) -> None:
-        with self._pool.borrow() as server:
+        with self._borrow() as (server, _):
             server.call([request("instance_status")])
 
     def close(self) -> None:
         self._pool.close()
 
-    @contextmanager
-    def _borrow(self) -> Iterator[tuple[VineyardConnection, Catalog]]:
-        with self._pool.borrow() as server:
-            yield server, Catalog(server, self.spec.namespace)
-
     def memory(self) -> np.ndarray:
-        """The part that chunks will come to fill."""
+        """Return the part of the shared memory that chunks will come to fill, so that it can be prefaulted."""
         with self._borrow() as (server, _):
             return server.memory()[: self.spec.capacity_bytes * 9 // 8]
 
+    @contextmanager
+    def _borrow(self) -> Iterator[tuple[VineyardConnection, Catalog]]:
+        try:
+            with self._pool.borrow() as server:
+                yield server, Catalog(server, self.spec.namespace)
+        except (OSError, ValueError) as error:
+            raise unavailable(self.spec, error) from error
+
+    def _seals(self, size_bytes: int) -> bool:
+        return not self.spec.owned or self.spec.capacity_bytes <= _MAX_SEALED_CHUNKS * size_bytes
+
     def _allocate(self, server: VineyardConnection, catalog: Catalog, items: dict[int, Item]) -> dict[int, Message]:
-        """Blobs for as many items as fit."""
+        """Create blobs for as many items as fit."""
         requests = [request("create_buffer", size=item.size_bytes) for item in items.values()]
         replies = server.call(requests, OUT_OF_MEMORY)
         blobs = {index: reply["created"] for index, reply in zip(items, replies, strict=True) if "created" in reply}

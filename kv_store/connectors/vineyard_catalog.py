@@ -1,6 +1,6 @@
-"""Finds blobs by key in vineyardd's metadata, with operations that are each atomic and do not slow with its size.
+"""The catalog finds blobs by key in vineyardd's metadata, with atomic operations that do not slow as it grows.
 
-Its names will not do (it copies the whole table for each look-up), nor its labels (one that races a delete
+Vineyard's names will not do (it copies the whole table for each look-up), nor its labels (one that races a delete
 leaves a stub that breaks every listing). But an object that is created as a member of another keeps the id
 that it is given, unless that id exists: a put-if-absent. So there are three kinds of object:
 
@@ -9,8 +9,8 @@ that it is given, unless that id exists: a put-if-absent. So there are three kin
 - A *draft* holds blobs while they are filled, or objects while they are created, and names its writer.
   Deleting it frees what nothing else holds, whether the writer does so or, after its death, a sweep.
 
-A record is what makes a blob visible, so blobs are never sealed. Sealed ones enter the server's table of
-candidates for spilling, which can grow to a gigabyte for 50,000 of them.
+The official client cannot list a server in which any object has an unsealed blob. So a blob is sealed before its
+draft exists, and filled afterwards: only its record makes it visible to readers. Readers take unsealed blobs too.
 """
 
 import os
@@ -26,7 +26,7 @@ from kv_store.connectors.batching import by_count
 from kv_store.connectors.vineyard_ipc import NOT_FOUND, Message, VineyardConnection, request
 
 _ABANDONED_AFTER_S = 600.0
-_DIGITS = "0123456789abcdef"  # a listing has no cursor, so objects are spread over types to keep each reply short
+_DIGITS = "0123456789abcdef"  # A listing has no cursor, so objects are spread over types to keep replies short.
 
 
 class Record(NamedTuple):
@@ -41,7 +41,7 @@ class Catalog:
         self._server, self._prefix = server, f"clusterctl::v1::{namespace}::"
 
     def find(self, keys: Sequence[bytes]) -> dict[bytes, Record]:
-        """Expired records too."""
+        """Return the records of the keys that have one, even if it has expired."""
         (reply,) = self._server.call([request("get_data", id=self._ids(keys), sync_remote=False, wait=False)])
         return _records((reply["content"] or {}).values())
 
@@ -55,20 +55,24 @@ class Catalog:
                 self._server.call([_delete([_id_of(found) for found in batch])], NOT_FOUND)
             yield from records.values()
 
-    def hold(self, blob_ids: Iterable[int]) -> int:
-        """Returns the draft that `publish` ends."""
-        return self._server.call([self._draft(map(_blob, blob_ids))])[0]["id"]
+    def hold(self, blob_ids: Sequence[int], sealed: Sequence[int]) -> int:
+        """Seal the blobs in `sealed`, put all the blobs in a draft, and return the draft's id for `publish`."""
+        seals = [request("seal", object_id=blob_id) for blob_id in sealed]
+        return self._server.call([*seals, self._draft(map(self._blob, blob_ids))])[-1]["id"]
 
-    def publish(self, records: Sequence[Record], draft_id: int) -> None:
+    def publish(self, records: Sequence[Record], draft_id: int, sealed: Sequence[int]) -> None:
+        """Create the records, and delete the draft. That frees each blob which got no record."""
         objects = [
-            self._keyed("Record", key, nbytes=size_bytes, expires=expires_at, blob=_blob(blob_id))
+            self._keyed("Record", key, nbytes=size_bytes, expires=expires_at, blob=self._blob(blob_id))
             for key, blob_id, size_bytes, expires_at in records
         ]
         (created,) = self._server.call([self._draft(objects)])
-        self._server.call([_delete([created["id"]], deep=False), _delete([draft_id])], NOT_FOUND)
+        # Sealing made this connection a user of each blob, which kept the server from spilling it while it was filled.
+        releases = [request("release", object_id=blob_id) for blob_id in sealed]
+        self._server.call([*releases, _delete([created["id"]], deep=False), _delete([draft_id])], NOT_FOUND)
 
     def renew(self, records: Sequence[Record]) -> None:
-        """Gives each stored record the expiry that it has here."""
+        """Give each stored record the expiry that it has here."""
         if records:
             objects = [self._keyed("Renewal", r.key, of=r.blob_id, expires=r.expires_at) for r in records]
             _, created = self._server.call([_delete(list(map(_id_of, objects))), self._draft(objects)])
@@ -78,7 +82,7 @@ class Catalog:
         self._server.call([_delete(self._ids(keys))], NOT_FOUND)
 
     def sweep_drafts(self) -> None:
-        """Frees what writers held when they died or lost their connection."""
+        """Free what writers held when they died or lost their connection."""
         for draft in self._list("Draft"):
             dead = draft["pids"] == _pid_namespace() and not psutil.pid_exists(draft["pid"])
             if dead or time.time() - draft["made"] > _ABANDONED_AFTER_S:
@@ -92,16 +96,22 @@ class Catalog:
         return [self._id(kind, key) for key in keys for kind in ("Record", "Renewal")]
 
     def _id(self, kind: str, key: bytes) -> int:
-        return int.from_bytes(sha256((self._prefix + kind).encode() + key).digest()[:8]) >> 1  # the top bit marks blobs
+        return int.from_bytes(sha256((self._prefix + kind).encode() + key).digest()[:8]) >> 1  # The top bit marks blobs.
 
     def _keyed(self, kind: str, key: bytes, **fields: object) -> Message:
         number, typename = self._id(kind, key), f"{self._prefix}{key.hex()[0]}::{kind}"
-        return _object(typename, id=f"o{number:016x}", signature=number, key=key.hex(), **fields)
+        return self._object(typename, id=f"o{number:016x}", signature=number, key=key.hex(), **fields)
 
     def _draft(self, members: Iterable[Message]) -> Message:
         named = {f"member{place}": member for place, member in enumerate(members)}
-        draft = _object(self._prefix + "Draft", pid=os.getpid(), pids=_pid_namespace(), made=time.time(), **named)
+        draft = self._object(self._prefix + "Draft", pid=os.getpid(), pids=_pid_namespace(), made=time.time(), **named)
         return request("create_data", content=draft)
+
+    def _blob(self, blob_id: int) -> Message:
+        return self._object("vineyard::Blob", id=f"o{blob_id:016x}")
+
+    def _object(self, typename: str, **fields: object) -> Message:
+        return {"typename": typename, "instance_id": self._server.instance_id, "transient": True, **fields}
 
 
 def _records(objects: Iterable[Message]) -> dict[bytes, Record]:
@@ -115,25 +125,17 @@ def _records(objects: Iterable[Message]) -> dict[bytes, Record]:
     return {record.key: record for record in records}
 
 
-def _object(typename: str, **fields: object) -> Message:
-    return {"typename": typename, "instance_id": 0, "transient": True, **fields}
-
-
-def _blob(blob_id: int) -> Message:
-    return _object("vineyard::Blob", id=f"o{blob_id:016x}")
-
-
 def _id_of(found: Message) -> int:
     return int(found["id"][1:], 16)
 
 
 def _delete(ids: Sequence[int], deep: bool = True) -> Message:
-    """A deep delete takes along the members that no other object has."""
+    """Return a delete request. A deep one also deletes the members that no other object has."""
     return request("del_data", id=ids, force=False, deep=deep, memory_trim=False, fastpath=False)
 
 
 def _pid_namespace() -> str:
-    """A process id says nothing about a writer in another container."""
+    """Name this process's PID namespace. A process id says nothing about a writer in another container."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
     return ""

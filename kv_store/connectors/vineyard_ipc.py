@@ -1,22 +1,24 @@
-"""vineyardd's IPC protocol: JSON with a length before it, and shared memory passed as file descriptors.
+"""This client speaks vineyardd's IPC protocol: length-prefixed JSON, and shared memory passed as file descriptors.
 
-Vineyard's own client has no timeouts, and importing it loads pandas and pyarrow.
+The official Python client is not used, because it holds the GIL while it waits for the server, and has no timeouts.
+A hung vineyardd would freeze every thread of a worker, its decode loop included. The tests hold this client to the
+official one, which must be able to list and read what this one writes.
 """
 
 import mmap
 import os
+import select
 import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
-
-from kv_store.connectors.pool import connect_unix
 
 Message = dict[str, Any]
 
@@ -26,23 +28,23 @@ _PROTOCOL_VERSION = "0.24.2"
 _LENGTH = struct.Struct("=Q")
 
 _SLOW_FACTOR = 10
-_WARM_DELAY_S = 0.02  # by then a hand-off has been read
+_PREFAULT_DELAY_S = 0.02  # By then a hand-off has been read.
 
 
 class _SharedMemory(mmap.mmap):
-    warm_bytes = 0  # how far this process has seen to it that the pages exist
+    prefaulted_bytes = 0  # This process has prefaulted the pages up to this offset.
 
-    def warm(self, start: int, end: int) -> None:
-        start = max(start, self.warm_bytes)
+    def prefault(self, start: int, end: int) -> None:
+        start = max(start, self.prefaulted_bytes)
         if start < end:
-            self.warm_bytes = end
+            self.prefaulted_bytes = end
             pages = np.frombuffer(self, np.uint8)[start : end : mmap.PAGESIZE]
-            timer = threading.Timer(_WARM_DELAY_S, pages.sum)  # a read makes the page, without the GIL
+            timer = threading.Timer(_PREFAULT_DELAY_S, pages.sum)  # Reading faults a page in, without the GIL.
             timer.daemon = True
             timer.start()
 
 
-# By device and inode. Connections share a mapping, and so its page faults; it goes with the last of them.
+# The keys are device and inode. Connections share a mapping and its page faults, and the last one unmaps it.
 _mappings: WeakValueDictionary[tuple[int, int], _SharedMemory] = WeakValueDictionary()
 
 
@@ -51,31 +53,32 @@ def request(name: str, **fields: object) -> Message:
 
 
 class VineyardConnection:
-    def __init__(self, path: str, timeout_s: float) -> None:
-        self.sock = connect_unix(path, timeout_s)
+    """One thread at a time uses a connection. It raises OSError, or ValueError if the server reports an error."""
+
+    def __init__(self, path: str, timeout_s: float, username: str = "", password: str = "") -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(timeout_s)
         self._timeout_s = timeout_s
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
-        self._memory: dict[int, _SharedMemory] = {}  # by the server's number for the descriptor
+        self._memory: dict[int, _SharedMemory] = {}  # The keys are the server's descriptor numbers.
         try:
-            self.call([request("register", version=_PROTOCOL_VERSION, store_type="Normal", session_id=0)])
+            self.sock.connect(path)
+            self.instance_id = self._register(username, password)
         except BaseException:
             self.close()
             raise
 
     def call(self, requests: Sequence[Message], tolerate: int | None = None) -> list[Message]:
-        """Sends all the requests at once. An error code other than `tolerate` raises."""
-        if requests:
-            bodies = map(msgspec.json.encode, requests)
-            self.sock.sendall(b"".join(_LENGTH.pack(len(body)) + body for body in bodies))
-        replies = [self._read_reply() for _ in requests]
+        """Send all the requests at once, and return their replies. An error code other than `tolerate` raises."""
+        replies = self._exchange(requests)
         for reply in replies:
             if reply.get("code") and reply["code"] != tolerate:
                 raise ValueError(f"vineyardd answered {reply.get('message')!r}")
         return replies
 
     def call_slow(self, slow_request: Message) -> Message:
-        """For a request that walks the whole store in silence. A server that has just answered gets longer."""
+        """Send a request that walks the whole store. A server that has just answered gets a longer timeout for it."""
         self.call([request("instance_status")])
         self.sock.settimeout(self._timeout_s * _SLOW_FACTOR)
         (reply,) = self.call([slow_request])
@@ -87,24 +90,53 @@ class VineyardConnection:
         return memoryview(self._memory[blob["store_fd"]])[start : start + blob["data_size"]]
 
     def memory(self) -> np.ndarray:
-        """All of the server's shared memory, which it hands out only with a blob."""
+        """Return all of the server's shared memory, which it hands out only with a blob."""
         (reply,) = self.call([request("create_buffer", size=1)])
         self.call([request("drop_buffer", id=reply["created"]["object_id"])])
         return np.frombuffer(self._memory[reply["created"]["store_fd"]], np.uint8)
 
-    def warm_after(self, blob: Message, size_bytes: int) -> None:
-        """Has the memory after `blob` made in the background. While the store fills, the next blobs land there.
+    def prefault_after(self, blob: Message, size_bytes: int) -> None:
+        """Prefault the memory after `blob` in the background. While the store fills, the next blobs land there.
 
-        Making a page costs many times the copy into it, and the last put of a hand-off is waited for.
+        A page fault costs many times the copy into the page, and the last put of a hand-off is waited for.
         """
         end = blob["data_offset"] + blob["data_size"]
-        self._memory[blob["store_fd"]].warm(end, end + size_bytes)
+        self._memory[blob["store_fd"]].prefault(end, end + size_bytes)
+
+    def closed_by_server(self) -> bool:
+        """Return True if an idle connection has something to read, which can only be the server's close."""
+        poller = select.poll()
+        poller.register(self.sock, select.POLLIN)
+        return bool(poller.poll(0))
 
     def close(self) -> None:
         self.sock.close()
         self._memory.clear()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+    def _register(self, username: str, password: str) -> int:
+        """Log in, check the server's version, and return its instance id."""
+        login = {"username": username, "password": password}
+        hello = request("register", version=_PROTOCOL_VERSION, store_type="Normal", session_id=0, **login)
+        (reply,) = self._exchange([hello])
+        if reply.get("code") and not username:
+            raise ValueError(
+                f"vineyardd answered {reply.get('message')!r}; "
+                "if it needs a login, write vineyard://USER@/path.sock and set $CLUSTERCTL_STORE_PASSWORD"
+            )
+        if reply.get("code"):  # The server's own message is left out, because it could quote the password.
+            raise ValueError(f"vineyardd refused the password of the user {username!r}")
+        series, version = _PROTOCOL_VERSION.rpartition(".")[0], str(reply.get("version"))
+        if not version.startswith(f"{series}."):
+            raise ValueError(f"vineyardd has version {version!r}, but clusterctl needs {series}")
+        return reply["instance_id"]
+
+    def _exchange(self, requests: Sequence[Message]) -> list[Message]:
+        if requests:
+            bodies = map(msgspec.json.encode, requests)
+            self.sock.sendall(b"".join(_LENGTH.pack(len(body)) + body for body in bodies))
+        return [self._read_reply() for _ in requests]
 
     def _read_reply(self) -> Message:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
@@ -136,3 +168,38 @@ class VineyardConnection:
             return _mappings.setdefault((status.st_dev, status.st_ino), _SharedMemory(descriptor, status.st_size))
         finally:
             os.close(descriptor)
+
+
+class ConnectionPool:
+    """A pool lends each thread a connection of its own, so that a slow call delays no other."""
+
+    def __init__(self, connect: Callable[[], VineyardConnection]) -> None:
+        self._connect = connect
+        self._idle: deque[VineyardConnection] = deque()
+
+    @contextmanager
+    def borrow(self) -> Iterator[VineyardConnection]:
+        connection = self._take()
+        try:
+            yield connection
+        except BaseException:
+            connection.close()  # A reply may still be on its way.
+            self.close()  # The other connections lead to the same server.
+            raise
+        self._idle.append(connection)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _take(self) -> VineyardConnection:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return self._connect()
+        if not connection.closed_by_server():
+            return connection
+        connection.close()
+        self.close()
+        return self._connect()  # The server may have restarted.

@@ -1,4 +1,4 @@
-"""The file in which pinned prompts outlive the router."""
+"""This module reads and writes pins.json, in which pinned prompts outlive the router."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 class Pin(msgspec.Struct, frozen=True):
-    weights_id: str  # token ids mean nothing to another model
+    weights_id: str  # Token ids mean nothing to another model.
     cache_salt: str
     token_ids: tuple[int, ...]
 

@@ -84,7 +84,7 @@ class Tier:
     async def tidy(self) -> None:
         """Carry out the ledger's deletes. A put that follows has its room, and cannot be undone by them."""
         async with self._deleter:
-            if not self.fault and (keys := self.ledger.take_doomed()):
+            if not self.fault and (keys := self.ledger.take_deletes()):
                 await self._delete(keys)
 
     async def wipe(self) -> None:
@@ -92,7 +92,7 @@ class Tier:
         async with self._deleter:
             self.ledger.adopt(await self._call(self._connector.scan))
             self.ledger.clear()
-            if not await self._delete(self.ledger.take_doomed()):
+            if not await self._delete(self.ledger.take_deletes()):
                 raise StoreError(self.fault)
 
     async def check(self) -> None:

@@ -180,7 +180,20 @@ def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
         ("valkey://:12/hunter2@localhost", "%2F"),
         ("valkey://:12?hunter2@localhost", "%3F"),
         ("valkey://hunter2@localhost", "a user but no password"),
-        ("valkey://localhost?password=hunter2", "no option 'password'"),
+        ("valkey://localhost?passwd=hunter2", "no option 'passwd'"),
+        ("valkey://localhost?password=a&hunter2", "%26"),
+        ("valkey://localhost?username=me", "a user but no password"),
+        ("valkey://localhost?db=hunter2", "number of a database"),
+        ("valkey://localhost?timeout=1&socket_timeout=2", "the same option"),
+        ("valkey://localhost?sentinel_password=hunter2", "no option 'sentinel_password'"),
+        ("valkey://127.0.0.1:1,127.0.0.1:2", "several hosts need"),
+        ("valkey+sentinel://:hunter2@127.0.0.1:1,127.0.0.1:2", "/SERVICE"),
+        ("valkey+sentinel://127.0.0.1:1,127.0.0.1:x/kv", "host or port"),
+        ("valkey+clustre://localhost", "not by .clustre"),
+        ("unix://relative/socket", "absolute path"),
+        ("valkeys://localhost?ssl_cert_reqs=maybe", "required, optional or none"),
+        ("valkeys://localhost?ssl_check_hostname=maybe", "true or false"),
+        ("valkeys://localhost?ssl_keyfile=/key.pem&ssl_password=hunter2", "needs ssl_certfile"),
         ("valkey://localhost?ca=/ca.pem", "no option 'ca'"),
         ("valkeys://localhost?ca=ca.pem", "absolute path"),
     ],
@@ -194,6 +207,8 @@ def test_a_mistake_is_named_without_the_password(text, cause):
 def test_a_repeated_tier_is_refused():
     with pytest.raises(StartError, match="number 2: it repeats an earlier tier"):
         plan("file:///tmp/unused", "file:///tmp/unused/?size=1GB")
+    with pytest.raises(StartError, match="number 2: it repeats an earlier tier"):
+        plan("valkey://localhost/3", "redis://localhost:6379?db=3")
 
 
 def test_sizes():

@@ -1,4 +1,4 @@
-"""What every connector promises, on its real store."""
+"""These tests hold every connector to its promises, on its real store."""
 
 import itertools
 import time

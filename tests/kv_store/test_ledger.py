@@ -28,7 +28,7 @@ def test_the_least_recently_used_go_first_and_tails_before_heads():
     hand_off(ledger, "xyz")
     hand_off(ledger, "a")
     assert ledger.lease("new", claims("12345"), 1.0)
-    assert ledger.take_doomed() == keys("cbzyx")
+    assert ledger.take_deletes() == keys("cbzyx")
 
 
 def test_a_lease_is_all_or_nothing_and_never_evicts_another():
@@ -36,7 +36,7 @@ def test_a_lease_is_all_or_nothing_and_never_evicts_another():
     hand_off(ledger, "x")
     assert ledger.lease("first", claims("abc"), 1.0)
     assert not ledger.lease("second", claims("abde"), 1.0)
-    assert (ledger.leased_bytes, ledger.has(b"x"), ledger.take_doomed()) == (30, True, [])
+    assert (ledger.leased_bytes, ledger.has(b"x"), ledger.take_deletes()) == (30, True, [])
     assert ledger.lease("second", claims("abd"), 1.0)
 
 
@@ -45,16 +45,16 @@ def test_a_tail_goes_with_its_last_lease_even_if_never_confirmed():
     ledger.lease("first", claims("t", keep=False), 1.0)
     ledger.lease("second", claims("t", keep=False), 2.0)
     ledger.expire(1.5)
-    assert ledger.take_doomed() == []
+    assert ledger.take_deletes() == []
     ledger.expire(2.0)
-    assert (ledger.take_doomed(), ledger.leased_bytes) == ([b"t"], 0)
+    assert (ledger.take_deletes(), ledger.leased_bytes) == ([b"t"], 0)
 
 
 def test_a_late_put_is_cached_or_deleted():
     ledger = Ledger(40)
     ledger.confirm(Claim(b"a", 10, keep=True))
     ledger.confirm(Claim(b"t", 10, keep=False))
-    assert (ledger.has(b"a"), ledger.take_doomed()) == (True, [b"t"])
+    assert (ledger.has(b"a"), ledger.take_deletes()) == (True, [b"t"])
 
 
 def test_a_new_lease_saves_an_evicted_chunk_but_not_a_damaged_one():
@@ -63,7 +63,7 @@ def test_a_new_lease_saves_an_evicted_chunk_but_not_a_damaged_one():
     ledger.forget(b"b")
     ledger.lease("new", claims("ab"), 1.0)
     ledger.confirm(*claims("b"))
-    assert (ledger.take_doomed(), ledger.has(b"b")) == ([b"b"], False)
+    assert (ledger.take_deletes(), ledger.has(b"b")) == ([b"b"], False)
 
 
 def test_pins_outlast_eviction_and_leave_half_to_hand_offs():
@@ -79,7 +79,7 @@ def test_a_scan_is_adopted_newest_first_within_the_capacity():
     ledger = Ledger(30)
     hand_off(ledger, "kl")
     ledger.adopt([Stored(key, 10, used) for key, used in zip(keys("kabc"), (0, 3, 1, 2), strict=True)])
-    assert ledger.take_doomed() == [b"b"]
+    assert ledger.take_deletes() == [b"b"]
     assert [ledger.has(key) for key in keys("klac")] == [True, False, True, True]
 
 
@@ -87,7 +87,7 @@ def test_a_cut_off_file_that_was_adopted_is_no_hit():
     ledger = Ledger(30)
     ledger.adopt([Stored(b"a", 3, 0.0)])
     ledger.lease("request", claims("a"), 1.0)
-    assert (ledger.has(b"a"), ledger.take_doomed(), ledger.leased_bytes, ledger.cached_bytes) == (False, [b"a"], 10, 0)
+    assert (ledger.has(b"a"), ledger.take_deletes(), ledger.leased_bytes, ledger.cached_bytes) == (False, [b"a"], 10, 0)
 
 
 CAPACITY = 24
@@ -176,7 +176,7 @@ class LedgerAndStore(RuleBasedStateMachine):
 
     @rule()
     def delete(self):
-        doomed = set(self.ledger.take_doomed())
+        doomed = set(self.ledger.take_deletes())
         assert doomed & self.held() <= self.bad <= doomed
         self.store -= doomed
         self.bad.clear()

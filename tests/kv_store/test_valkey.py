@@ -1,39 +1,154 @@
 import socket
 import subprocess
 import threading
+import traceback
+import tracemalloc
+import zlib
 from contextlib import closing
+from dataclasses import replace
 
+import msgspec
 import pytest
 import valkey
 
 from kv_store import StoreError, StoreSpec
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
+from kv_store.probe import probe_store
 from llm_engine.spec.errors import StartError
 from tests.support.chunks import fill, get, make_chunks, payload, put
-from tests.support.stores import free_port, running_store, valkey_client
+from tests.support.stores import ValkeyNode, free_port, planned_store, running_store, valkey_client
+
+
+def make_certificate(folder, name, *more):
+    command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout {name}.key -out {name}.pem"
+    names = f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), *names.split(), *more], cwd=folder, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """One server on a socket, a plain port and a TLS port."""
+    """This one server listens on a socket, a plain port and a TLS port."""
     folder, port, tls_port = tmp_path_factory.mktemp("tls"), free_port(), free_port()
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), *names.split()], cwd=folder, check=True, capture_output=True)
+    make_certificate(folder, "server", "-nodes")
+    make_certificate(folder, "client", "-passout", "pass:key-secret")
     settings = [
         *("bind 127.0.0.1", f"port {port}", f"tls-port {tls_port}", "tls-auth-clients no", "proto-max-bulk-len 1mb"),
-        *(f"tls-cert-file {folder}/cert.pem", f"tls-key-file {folder}/key.pem"),
+        *(f"tls-cert-file {folder}/server.pem", f"tls-key-file {folder}/server.key"),
+        f"tls-ca-cert-file {folder}/client.pem",
         "user tenant on >tenant-secret ~clusterctl:* +@all -@dangerous",
+        "user least on >hunter2 ~clusterctl:v1:* +set +getex +pexpire +del +scan +strlen +pttl",
+        "user me@home on >p@ss/hunter2 ~* +@all",
+        "user reader on >hunter2 ~* +@read +@connection",
+        "user writer on >hunter2 ~* +@all -getex",
     ]
-    with running_store("valkey", settings=settings) as store:
+    with running_store("valkey", settings=settings, password="hunter2") as store:
+        store.places = {"socket": store.spec.url.removeprefix("valkey://"), "port": port, "tls": tls_port, "in": folder}
         store.urls = {
             "socket": store.spec.url,
             "plain": f"valkey://127.0.0.1:{port}",
             "redis": f"redis://127.0.0.1:{port}/3",
-            "tls": f"valkeys://127.0.0.1:{tls_port}?ca={folder}/cert.pem",
+            "tls": f"valkeys://127.0.0.1:{tls_port}?ca={folder}/server.pem",
         }
         yield store
+
+
+def start(text, password=None):
+    store = planned_store(f"{text}{'&' if '?' in text else '?'}socket_timeout=30", password)
+    store.start()
+    return store.spec
+
+
+def start_error(text, password=None):
+    with pytest.raises(StartError) as caught:
+        start(text, password)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value, limit=0))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "db"),
+    [
+        ("valkey://:hunter2@127.0.0.1:{port}?db=3", 3),
+        ("redis://default:hunter2@localhost:{port}/2?db=4", 4),
+        ("valkey://127.0.0.1:{port}/1?username=me@home&password=p@ss/hunter2", 1),
+        ("valkey://me%40home:p%40ss%2Fhunter2@127.0.0.1:{port}/", 0),
+        ("valkey://127.0.0.1:{port}?password=hunter2&socket_connect_timeout=30&socket_keepalive=True&client_name=a", 0),
+        ("redis://:hunter2@:{port}/5?decode_responses=True&protocol=3&health_check_interval=1&retry_on_timeout=1", 5),
+        ("unix://{socket}?db=2&password=hunter2", 2),
+        ("unix://default:hunter2@{socket}", 0),
+        ("unix:{socket}?password=hunter2", 0),
+        ("valkey+unix://:hunter2@{socket}?db=6", 6),
+        ("rediss://:hunter2@127.0.0.1:{tls}/7?ssl_ca_certs={in}/server.pem&ssl_cert_reqs=required", 7),
+        ("valkeys://:hunter2@localhost:{tls}?ssl_cert_reqs=none", 0),
+        ("valkeys://:hunter2@localhost:{tls}?ssl_ca_certs={in}/server.pem&ssl_check_hostname=false", 0),
+    ],
+)
+def test_a_valkey_py_url_reaches_its_database_and_shows_no_password(server, text, db):
+    spec, chunks = start(text.format(**server.places)), make_chunks([zlib.crc32(text.encode())])
+    assert (spec.kind, spec.timeout_s) == ("valkey", 30)
+    assert "hunter2" not in repr(spec)
+    with closing(open_connector(replace(spec, namespace="urls"))) as connector:
+        assert put(KVBuffer(connector, 60), chunks) == get(KVBuffer(connector, 60), chunks) == [None]
+    with valkey.from_url(f"{server.urls['plain']}/{db}", password="hunter2") as client:
+        assert client.exists(f"urls:v1:{chunks[0].key.hex()}")
+
+
+def test_a_server_that_demands_a_client_certificate_gets_it(server):
+    files = "ssl_certfile={in}/client.pem&ssl_keyfile={in}/client.key".format(**server.places)
+    with valkey_client(server) as client:
+        client.config_set("tls-auth-clients", "yes")
+        try:
+            assert "client certificate" in start_error(server.urls["tls"], "hunter2")
+            assert "cannot load the client certificate" in start_error(f"{server.urls['tls']}&{files}", "hunter2")
+            spec = start(f"{server.urls['tls']}&{files}&ssl_password=key-secret", "hunter2")
+            assert "key-secret" not in repr(spec)
+            assert msgspec.json.decode(msgspec.json.encode(spec), type=StoreSpec) == spec
+        finally:
+            client.config_set("tls-auth-clients", "no")
+
+
+@pytest.mark.parametrize(("user", "command"), [("reader", "set"), ("writer", "getex")])
+def test_a_user_who_may_not_move_kv_fails_the_start(server, user, command):
+    message = start_error(server.urls["plain"].replace("//", f"//{user}:hunter2@"))
+    assert f"no permissions to run the '{command}' command" in message
+
+
+def test_a_primary_that_becomes_a_replica_fails_the_ping_and_the_start():
+    with ValkeyNode() as node, ValkeyNode() as other:
+        url = f"valkey://:hunter2@{node.address}"
+        with closing(open_connector(start(url))) as connector:
+            connector.ping()
+            assert node.client.dbsize() == 0
+            node.client.replicaof("127.0.0.1", other.port)
+            with pytest.raises(StoreError, match="read only replica"):
+                connector.ping()
+        assert "use its primary" in start_error(url)
+
+
+def test_a_full_server_starts_and_the_probe_names_its_limit():
+    with ValkeyNode("maxmemory 1") as node:
+        spec = start(f"valkey://:hunter2@{node.address}")
+        with closing(open_connector(spec)) as connector:
+            assert "maxmemory" in probe_store(connector).detail
+
+
+def test_a_server_that_quotes_the_password_is_not_quoted():
+    with ValkeyNode('rename-command AUTH ""', password="") as node:
+        assert "unknown command" in start_error(f"valkey://:hunter2@{node.address}")
+
+
+def test_a_large_value_is_not_copied_on_its_way(server):
+    chunks, size_bytes = make_chunks([5], 1_000_000), 1_000_000
+    with server.connector(namespace="copies") as connector:
+        buffer = KVBuffer(connector, 60)
+        put(buffer, chunks)
+        tracemalloc.start()
+        failures = buffer.insert(chunks, lambda *_: True) + buffer.drop_select(chunks, lambda *_: None)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert failures == [None, None]
+    assert peak_bytes < size_bytes / 4
 
 
 def ping_error(server, **changes):
@@ -75,9 +190,10 @@ def test_keys_that_are_not_chunks_are_left_alone(server):
         assert client.exists(*names) == len(names)
 
 
-def test_a_restricted_user_is_enough(server):
-    url, chunks = server.urls["plain"].replace("//", "//tenant@"), make_chunks([1])
-    with server.connector(url=url, password="tenant-secret") as connector:
+@pytest.mark.parametrize(("user", "password"), [("tenant", "tenant-secret"), ("least", "hunter2")])
+def test_a_restricted_user_is_enough(server, user, password):
+    url, chunks = server.urls["plain"].replace("//", f"//{user}@"), make_chunks([1])
+    with closing(open_connector(start(url, password))) as connector:
         assert put(KVBuffer(connector, 60), chunks) == get(KVBuffer(connector, 60), chunks) == [None]
         connector.touch([chunks[0].key], 60)
         connector.delete([stored.key for stored in connector.scan()])
@@ -86,9 +202,9 @@ def test_a_restricted_user_is_enough(server):
 
 def test_a_wrong_or_absent_password_is_named_but_not_shown(server):
     assert "needs a password" in ping_error(server, password=None)
-    message = ping_error(server, password="hunter2")
+    message = ping_error(server, password="hunter3")
     assert "refused the password" in message
-    assert "hunter2" not in message
+    assert "hunter3" not in message
     assert server.spec.password not in repr(server.spec)
 
 
@@ -101,12 +217,6 @@ def test_a_certificate_must_be_trusted_and_name_the_host(server):
 
 def test_a_plain_url_for_a_tls_port_gets_a_hint(server):
     assert "valkeys://" in ping_error(server, url=server.urls["tls"].replace("valkeys", "valkey").partition("?")[0])
-
-
-def test_cluster_mode_is_refused_by_name():
-    port, settings = free_port(), ["bind 127.0.0.1", "cluster-enabled yes", f"cluster-port {free_port()}"]
-    with pytest.raises(StartError, match="cluster mode"), running_store("valkey", settings=[*settings, f"port {port}"]):
-        pass
 
 
 def test_a_server_of_another_kind_is_named():

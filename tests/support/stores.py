@@ -1,4 +1,4 @@
-"""Real store servers for tests, and ways to harm them.
+"""These helpers start real store servers for tests, and inject faults into them.
 
 with running_store("valkey") as store:  # "vineyard", "valkey" or "file"
     store.spec                          # for workers and the dispatcher
@@ -13,26 +13,31 @@ import secrets
 import shutil
 import signal
 import socket
+import subprocess
 import tempfile
-from contextlib import closing, contextmanager
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import valkey
 
 from cluster.stores.processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
-from cluster.stores.servers import Store
-from kv_store import Item, StoreSpec
+from cluster.stores.servers import Store, plan_stores
+from kv_store import Item, StoreError, StoreSpec
 from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 
 KINDS = ("vineyard", "valkey", "file")
+PASSWORD = "hunter2"
 
 
 def require(kind):
-    """Skips the test if the store's server is not installed. CI must have Valkey."""
+    """Skip the test if the store's server is not installed. CI must have Valkey."""
     if kind == "vineyard" and find_vineyardd() is None:
         pytest.skip("Vineyard has no wheel for this Python")
     if kind == "valkey" and shutil.which("valkey-server") is None:
@@ -78,7 +83,7 @@ class RunningStore(Store):
             connector.delete(keys)
 
     def damage(self, key):
-        """Flips one bit in the value's last byte."""
+        """Flip one bit in the value's last byte."""
         (item,) = [Item(key, stored.size_bytes) for stored in self.scan() if stored.key == key]
         value = bytearray()
 
@@ -119,6 +124,93 @@ def running_store(kind, capacity_bytes=64 << 20, settings=(), **spec_fields):
 
 def valkey_client(store):
     return valkey.Valkey(unix_socket_path=store.spec.url.removeprefix("valkey://"), password=store.spec.password)
+
+
+def planned_store(text, password=None):
+    """Return the tier that `--store text` gives."""
+    config = SimpleNamespace(layout=SimpleNamespace(token_bytes=512), max_model_len=2048)
+    return plan_stores([text], 64 << 20, config, Path("/tmp/unused"), password)[0]
+
+
+def eventually(condition):
+    """Wait until the condition holds. A server that is not up yet counts as a no."""
+    deadline = time.monotonic() + 90
+    while True:
+        with suppress(valkey.ValkeyError, StoreError):
+            if result := condition():
+                return result
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+class ValkeyNode:
+    """A node is one valkey-server on a loopback port, with a client that logs in by PASSWORD."""
+
+    def __init__(self, *settings, sentinel=False, password=PASSWORD):
+        require("valkey")
+        self.port, self._folder = free_port(), tempfile.TemporaryDirectory(prefix="valkey-")
+        self.address = f"127.0.0.1:{self.port}"
+        own = [] if sentinel else ['save ""', f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0"]
+        lines = ["bind 127.0.0.1", f"port {self.port}", f'requirepass "{password}"', *own, *settings]
+        Path(self._folder.name, "conf").write_text("\n".join(lines) + "\n")
+        arguments = ["valkey-server", "conf", *["--sentinel"] * sentinel]
+        self.process = subprocess.Popen(arguments, cwd=self._folder.name, stdout=subprocess.DEVNULL)
+        self.client = valkey.Valkey("127.0.0.1", self.port, password=password, socket_timeout=30)
+        self.run = self.client.execute_command
+
+    def __enter__(self):
+        eventually(self.client.ping)
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.kill()
+        self._folder.cleanup()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@contextmanager
+def running_sentinels(passwords=("", ""), down_after_ms=30_000):
+    """Start a primary, its replica, and a sentinel for each password. The service is called kv."""
+    with ExitStack() as stack:
+        primary = stack.enter_context(ValkeyNode())
+        replica = stack.enter_context(ValkeyNode(f"replicaof 127.0.0.1 {primary.port}"))
+        eventually(lambda: replica.client.info("replication")["master_link_status"] == "up")
+        settings = [
+            f"sentinel monitor kv 127.0.0.1 {primary.port} 1",
+            f"sentinel auth-pass kv {PASSWORD}",
+            f"sentinel down-after-milliseconds kv {down_after_ms}",
+            "sentinel failover-timeout kv 3000",
+        ]
+        sentinels = [stack.enter_context(ValkeyNode(*settings, sentinel=True, password=own)) for own in passwords]
+        for sentinel in sentinels:
+            replicas = partial(sentinel.client.sentinel_slaves, "kv")
+            eventually(lambda replicas=replicas: [known["master-link-status"] for known in replicas()] == ["ok"])
+        url = f"valkey+sentinel://{','.join(sentinel.address for sentinel in sentinels)}/kv"
+        spec = StoreSpec(url, 64 << 20, password=PASSWORD, timeout_s=20.0)
+        yield SimpleNamespace(spec=spec, primary=primary, replica=replica, sentinels=sentinels)
+
+
+@contextmanager
+def running_valkey_cluster():
+    """Start three primaries, each with a third of the hash slots. The URL names only the first."""
+    with ExitStack() as stack:
+        nodes = []
+        for first in range(0, 16384, 5462):
+            bus = free_port()
+            node = stack.enter_context(ValkeyNode("cluster-enabled yes", f"cluster-port {bus}"))
+            node.id = node.run("CLUSTER", "MYID").decode()
+            node.run("CLUSTER", "SET-CONFIG-EPOCH", len(nodes) + 1)
+            node.run("CLUSTER", "ADDSLOTSRANGE", first, min(first + 5461, 16383))
+            for other in nodes:
+                other.run("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+            nodes.append(node)
+        eventually(lambda: all(b"cluster_state:ok" in node.run("CLUSTER", "INFO") for node in nodes))
+        spec = StoreSpec(f"valkey+cluster://{nodes[0].address}", 64 << 20, password=PASSWORD, timeout_s=20.0)
+        yield SimpleNamespace(spec=spec, nodes=nodes)
 
 
 def vineyard_used_bytes(store):

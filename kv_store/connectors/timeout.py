@@ -1,4 +1,4 @@
-"""A timeout for system calls that have none: those on a hung file system, and name look-ups."""
+"""This module adds a timeout to system calls that have none, such as DNS look-ups and I/O on a hung file system."""
 
 import threading
 import time
@@ -8,25 +8,27 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Patience:
+class TimeoutRunner:
+    """A runner does blocking work on a helper thread, which it abandons if the work stops making progress."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._stuck: threading.Thread | None = None
+        self._abandoned: threading.Thread | None = None
 
-    def collect(self, steps: Iterable[T]) -> list[T]:
-        """Runs `steps` on a thread of its own. Raises TimeoutError if one step takes too long."""
-        if self._stuck and self._stuck.is_alive():
-            raise TimeoutError  # one stuck thread is enough to learn when the hang ends
+    def run_with_timeout(self, steps: Iterable[T]) -> list[T]:
+        """Return what the lazy iterable `steps` yields. Raise TimeoutError if one step takes too long."""
+        if self._abandoned and self._abandoned.is_alive():
+            raise TimeoutError  # One blocked thread is enough to learn when the hang ends.
         results: list[T] = []
         errors: list[Exception] = []
         deadline = time.monotonic() + self._timeout_s
-        given_up = False
+        timed_out = False
 
         def run() -> None:
             nonlocal deadline
             try:
                 for result in steps:
-                    if given_up:
+                    if timed_out:
                         return
                     results.append(result)
                     deadline = time.monotonic() + self._timeout_s
@@ -37,7 +39,7 @@ class Patience:
         thread.start()
         while thread.is_alive():
             if (left_s := deadline - time.monotonic()) <= 0:
-                given_up, self._stuck = True, thread
+                timed_out, self._abandoned = True, thread
                 raise TimeoutError
             thread.join(left_s)
         if errors:
