@@ -11,6 +11,7 @@ from kv_store.spec import DEFAULT_NAMESPACE, DEFAULT_TIMEOUT_S, DEFAULT_TTL_S, k
 BARE_NAMES = ("auto", "vineyard", "valkey")
 _MAX_SIZE_BYTES = 1 << 50
 _MAX_TTL_S = 10 * 365 * 24 * 3600
+_KINDS_WITH_LOGIN = ("valkey", "vineyard")
 _SECRET_OPTIONS = ("password", "sentinel_password", "ssl_password")
 _LOGIN_OPTION = re.compile(r"(^|&)\w*(username|password)=[^&]*")
 
@@ -60,7 +61,7 @@ def parse_store(text: str) -> StoreChoice:
         raise ValueError(f"it has no option {min(options)!r}; its options are size, namespace, ttl, timeout")
 
     # The options of a connector from another package are its own, whatever they are called.
-    built_in = kind_of(url.scheme) in ("valkey", "vineyard")
+    built_in = kind_of(url.scheme) in _KINDS_WITH_LOGIN
     secrets = {name: options.pop(name) for name in _SECRET_OPTIONS if built_in and name in options}
     query_password = secrets.pop("password", None)
     place = (f"{url.username}@" if url.username else "") + url.netloc.rpartition("@")[2]
@@ -89,6 +90,6 @@ def _split(text: str) -> SplitResult:
         raise ValueError(f"it must be {', '.join(BARE_NAMES)} or a URL, such as valkey://HOST:6379 or file:///folder")
     if "#" in text or (url.netloc and url.scheme != "file" and "@" in url.path + _LOGIN_OPTION.sub("", url.query)):
         raise ValueError("write # as %23, and in a password write / as %2F and ? as %3F")
-    if re.search(r"password=[^&]*&[^&=]+(&|$)", url.query):
+    if kind_of(url.scheme) in _KINDS_WITH_LOGIN and re.search(r"password=[^&]*&[^&=]+(&|$)", url.query):
         raise ValueError("in a password, write & as %26")
     return url

@@ -24,6 +24,7 @@ from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
+from router.kv.tier import MAX_STORE_CALLS
 
 
 class VineyardActor:
@@ -47,7 +48,8 @@ class VineyardActor:
         return getattr(self._connector, method)(*arguments)
 
 
-_Actor: Any = ray.remote(num_cpus=0, max_concurrency=8)(VineyardActor)  # room for `serve` and the router's threads
+# `serve` takes one of the actor's threads, and each of the router's calls takes another.
+_Actor: Any = ray.remote(num_cpus=0, max_concurrency=1 + MAX_STORE_CALLS)(VineyardActor)
 
 
 class HostStore(Service):

@@ -46,7 +46,7 @@ class Store:
         return reaper.server.pid if reaper and reaper.server else None
 
     def alive(self) -> bool:
-        """Return False if the cluster's own server has exited. Whether a store answers is for the router to find out."""
+        """Return False if the cluster's own server has exited. The router finds out whether a store answers."""
         reaper = self._reaper
         return self._launch is None or bool(reaper and reaper.server and reaper.server.poll() is None)
 

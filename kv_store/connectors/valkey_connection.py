@@ -59,6 +59,7 @@ class _InPlaceParser(_RESP2Parser):
 
     def on_connect(self, connection: AbstractConnection) -> None:
         super().on_connect(connection)
+        assert self._sock and connection.socket_timeout
         self._buffer = _InPlaceBuffer(self._sock, self.socket_read_size, connection.socket_timeout)
 
 

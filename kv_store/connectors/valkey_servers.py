@@ -56,9 +56,9 @@ class Standalone:
             mode = self._url.mode if self._url.mode == "cluster" else "standalone"
             self._pools.setdefault(address, make_pool(self._url, address, mode))
         pool = self._pools[address]
-        connection = cast(StoreConnection, pool.get_connection("PIPELINE"))
+        connection = pool.get_connection("PIPELINE")
         try:
-            return connection.run_pipeline(commands, targets)
+            return cast(StoreConnection, connection).run_pipeline(commands, targets)
         except BaseException:
             connection.disconnect()  # A reply may still be on its way.
             raise

@@ -63,7 +63,8 @@ class TLSSettings:
     def context(self) -> ssl.SSLContext:
         """Build the context. Raise ValueError, with the name of what cannot be loaded."""
         option = self._options.get
-        ca_file, certificate, key = option("ca") or option("ssl_ca_certs"), option("ssl_certfile"), option("ssl_keyfile")
+        ca_file = option("ca") or option("ssl_ca_certs")
+        certificate, key = option("ssl_certfile"), option("ssl_keyfile")
         try:
             step = f"read certificates from {ca_file or option('ssl_ca_path') or 'ssl_ca_data'}"
             context = ssl.create_default_context(

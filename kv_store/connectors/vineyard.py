@@ -11,7 +11,14 @@ from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
 from kv_store.connectors.vineyard_catalog import Catalog, Record
-from kv_store.connectors.vineyard_ipc import NOT_FOUND, OUT_OF_MEMORY, ConnectionPool, Message, VineyardConnection, request
+from kv_store.connectors.vineyard_ipc import (
+    NOT_FOUND,
+    OUT_OF_MEMORY,
+    ConnectionPool,
+    Message,
+    VineyardConnection,
+    request,
+)
 from kv_store.spec import StoreSpec
 
 _BATCH_BYTES = 64 << 20

@@ -96,7 +96,8 @@ class Catalog:
         return [self._id(kind, key) for key in keys for kind in ("Record", "Renewal")]
 
     def _id(self, kind: str, key: bytes) -> int:
-        return int.from_bytes(sha256((self._prefix + kind).encode() + key).digest()[:8]) >> 1  # The top bit marks blobs.
+        digest = sha256((self._prefix + kind).encode() + key).digest()
+        return int.from_bytes(digest[:8]) >> 1  # The top bit of an id marks a blob.
 
     def _keyed(self, kind: str, key: bytes, **fields: object) -> Message:
         number, typename = self._id(kind, key), f"{self._prefix}{key.hex()[0]}::{kind}"

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from llm_engine.spec.batch import Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
 from node_runtime.kv_transfer.copier import Copier, Traffic
+from node_runtime.kv_transfer.threads import TransferThreads
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult
 
@@ -32,8 +33,8 @@ class Copy(NamedTuple):
 class KVTransferManager:
     def __init__(self, copier: Copier, steps: StepLoop) -> None:
         self._steps, self._allocator, self._copier = steps, steps.scheduler.allocator, copier
-        # A thread for each tier and kind of traffic, so that a slow disk delays no hand-off.
-        self._threads: dict[tuple[int, Traffic], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "kv"))
+        # Each tier and kind of traffic has its own threads, so that a slow disk delays no hand-off.
+        self._threads: dict[tuple[int, Traffic], TransferThreads] = defaultdict(TransferThreads)
 
     def publish(
         self,
@@ -53,13 +54,13 @@ class KVTransferManager:
             done(gone)
         for batch in _batches(copies, self._allocator.layout.kv_heads):
             traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
-            self._start(batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
+            self._start(chain, batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
 
     def load(
-        self, copies: list[Copy], done: Callable[[list[Copy], list[TransferResult]], None]
+        self, copies: list[Copy], chain: TokenChain, done: Callable[[list[Copy], list[TransferResult]], None]
     ) -> list[asyncio.Future[list[Failure | None]]]:
         return [
-            self._start(batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
+            self._start(chain, batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
             for batch in _batches(copies, self._allocator.layout.kv_heads)
         ]
 
@@ -72,11 +73,12 @@ class KVTransferManager:
         return Copy(transfer, blocks, slots)
 
     def close(self) -> None:
-        for thread in self._threads.values():
-            thread.shutdown(cancel_futures=True)
+        for threads in self._threads.values():
+            threads.close()
 
     def _start(
         self,
+        chain: TokenChain,
         batch: list[Copy],
         traffic: Traffic,
         done: Callable[[list[Copy], list[Failure | None]], None],
@@ -91,8 +93,8 @@ class KVTransferManager:
             self._allocator.pool.release(reversed(blocks))
             self._steps.wake()
 
-        thread, slots = self._threads[tier, traffic], {copy.transfer.chunk: copy.slots for copy in batch}
-        future = asyncio.get_running_loop().run_in_executor(thread, self._copier.carry, tier, traffic, slots)
+        slots = {copy.transfer.chunk: copy.slots for copy in batch}
+        future = self._threads[tier, traffic].run(chain, partial(self._copier.carry, tier, traffic, slots))
         future.add_done_callback(finish)
         return future
 

@@ -90,7 +90,7 @@ class KVReceiver:
             blocks = [tables.blocks[g][i] if (g, i) in tables.unfilled else NULL_BLOCK for g, i in places]
             if any(blocks):
                 copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
-        self._loads += self._kv_transfer.load(copies, partial(self._on_loaded, self._hold, self._clock()))
+        self._loads += self._kv_transfer.load(copies, self._chain, partial(self._on_loaded, self._hold, self._clock()))
 
     def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], moved: list[TransferResult]) -> None:
         self.results += moved

@@ -19,6 +19,7 @@ from llm_engine.core.loader import load_shard
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
+from node_runtime.kv_transfer.threads import MAX_THREADS
 from node_runtime.tp.link import (
     LOOPBACK,
     Carried,
@@ -49,8 +50,9 @@ class Follower:
         self._copier = KVCopier(buffers, self._model.kv, config.shard.first_kv_head)
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
         self._block_tables = np.zeros(shape, np.int32)
-        # One thread steps, in the leader's order; as on the leader, each tier and kind of traffic has another.
-        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "rank"))
+        # One thread steps, in the leader's order; as on the leader, each tier and kind of traffic has its own.
+        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(MAX_THREADS, "kv"))
+        self._threads["step"] = ThreadPoolExecutor(1, "rank")
         self._loop, self._ending = asyncio.SelectorEventLoop(), asyncio.Event()
         self._thread: threading.Thread | None = None
 

@@ -1,6 +1,5 @@
 """One sequence's dealings with the stores: which of its chunks they have, which must move, and their leases."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -48,6 +47,7 @@ class KVTransferPlan:
         self._tiers, self._names, self._layout = tiers, names, names.layout
         self._expires_at = expires_at
         self._handoff_tier: Tier | None = None
+        self._evicted: list[bytes] = []  # Their deletes make the room that the hand-off has leased.
 
     def obstacle(self, *workers: Worker) -> str | None:
         """Why no tier can carry a hand-off between the workers, however long it waits."""
@@ -58,7 +58,10 @@ class KVTransferPlan:
         """Take room for all that `target` needs to go on, in the fastest tier that can ever have it."""
         tier = next((tier for tier in self._reached_by(source, target) if not self._obstacle_in(tier)), None)
         self._handoff_tier = tier
-        return tier is not None and self._lease(tier, self._needed())
+        if tier is None or not self._lease(tier, self._needed()):
+            return False
+        self._evicted = tier.start_deletes()
+        return True
 
     async def look_up(self) -> None:
         """Learn what other clusters have added to, or taken from, the tiers that they share.
@@ -112,7 +115,7 @@ class KVTransferPlan:
     async def make_room(self) -> None:
         """Wait for the deletes that must come before this hand-off's puts."""
         if self._handoff_tier:
-            await asyncio.shield(self._handoff_tier.tidy())
+            await self._handoff_tier.wait_for_deletes(self._evicted + [chunk.key for chunk in self._needed()])
 
     def release(self) -> None:
         for tier in self._tiers:

@@ -112,12 +112,11 @@ class CacheControl:
                 logger.warning("a pinned prompt of %d tokens no longer fits, and is not in force", len(pin.token_ids))
 
     async def maintain(self) -> None:
-        """Renew what is pinned, and compute it again if the stores have lost it."""
+        """Compute a pinned prompt again if the stores have lost it. Each tier renews its pins, and notices a loss."""
         while True:
             await asyncio.sleep(PIN_CHECK_INTERVAL_S)
             for pin, names in list(self._pinned.items()):
                 plan = self._transfer_plan(names)
-                await plan.look_up()
                 usable = self._context.registry.ready and not all(tier.fault for tier in self._context.tiers)
                 if usable and pin in self._pinned and plan.stored_length() < plan.length:
                     try:

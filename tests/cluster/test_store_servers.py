@@ -91,7 +91,7 @@ def test_a_killed_launcher_takes_its_server_along(kind, tmp_path):
 def test_auto_is_vineyard_or_else_a_private_folder(tmp_path, monkeypatch):
     require("vineyard")
     assert plan("auto")[0].spec.kind == "vineyard"
-    for module in ("store_servers", "store_processes"):
+    for module in ("stores.servers", "stores.processes"):
         monkeypatch.setattr(f"cluster.{module}.find_vineyardd", lambda: None)
     with pytest.raises(StartError, match="Vineyard is not installed"):
         plan("vineyard")

@@ -16,12 +16,19 @@ from tests.support.chunks import get, make_chunks, put
 from tests.support.local_cluster import LocalCluster
 from tests.support.reference import greedy
 from tests.support.store_checks import ask, assert_healthy, new_prompt
-from tests.support.stores import PASSWORD, eventually, free_port, planned_store, running_sentinels, running_valkey_cluster
+from tests.support.stores import (
+    PASSWORD,
+    eventually,
+    free_port,
+    planned_store,
+    running_sentinels,
+    running_valkey_cluster,
+)
 
 
 @pytest.fixture(scope="module")
 def service():
-    with running_sentinels(passwords=("", PASSWORD, "sentinel-secret")) as service:
+    with running_sentinels(passwords=("", PASSWORD, "own-secret")) as service:
         yield service
 
 
@@ -42,7 +49,7 @@ def start_error(text, password=PASSWORD):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(("sentinel", "rest"), [(0, "/2?"), (1, "?db=2&"), (2, "/2?sentinel_password=sentinel-secret&")])
+@pytest.mark.parametrize(("sentinel", "rest"), [(0, "/2?"), (1, "?db=2&"), (2, "/2?sentinel_password=own-secret&")])
 def test_a_sentinel_with_no_password_the_stores_or_its_own_names_the_primary(service, sentinel, rest):
     hosts = f"127.0.0.1:{free_port()},{service.sentinels[sentinel].address}"  # The first sentinel is down.
     store, chunks = planned_store(f"redis+sentinel://{hosts}/kv{rest}timeout=30", PASSWORD), make_chunks([sentinel])
@@ -137,8 +144,7 @@ def test_one_hung_primary_fails_the_ping_of_a_cluster(shards):
         shards.nodes[2].process.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(StoreError, match="did not answer"):
-                while True:
-                    connector.ping()
+                connector.ping()
         finally:
             shards.nodes[2].process.send_signal(signal.SIGCONT)
         eventually(lambda: connector.ping() is None)

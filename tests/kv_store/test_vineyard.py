@@ -39,7 +39,8 @@ for _ in sys.stdin:
     listed = [found.meta for found in client.list_objects("*", limit=1000)]
     records = [meta for meta in listed if meta.typename.endswith("::Record")]
     blobs = {meta["key"]: client.get_blob(meta["blob"].id) for meta in records}
-    print(json.dumps({key: hashlib.sha256(memoryview(blob)[64:]).hexdigest() for key, blob in blobs.items()}), flush=True)
+    digests = {key: hashlib.sha256(memoryview(blob)[64:]).hexdigest() for key, blob in blobs.items()}
+    print(json.dumps(digests), flush=True)
 """
 
 

@@ -35,9 +35,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.random.expovariate(1 / usual_s) * (30 if self.random.random() < 0.01 else 1)
 
     def run_in_executor(self, executor, function, *arguments):
-        """The call happens at some moment before its future is done, in the executor's order."""
+        """The call happens at some moment before its future is done, in order if its executor has one thread."""
         future = self.create_future()
-        start = max(self.now, self._busy_until.get(executor, 0)) + self.delay_s(0.005)
+        free_at = self._busy_until.get(executor, 0) if getattr(executor, "_max_workers", 1) == 1 else 0
+        start = max(self.now, free_at) + self.delay_s(0.005)
         end = self._busy_until[executor] = start + self.delay_s(0.002)
 
         def run():

@@ -53,7 +53,7 @@ def free_port():
 class RunningStore(Store):
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
-        self._keeper.server.wait()
+        self._reaper.server.wait()
 
     @contextmanager
     def hung(self):
