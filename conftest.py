@@ -1,2 +1,3 @@
 def pytest_addoption(parser):
-    parser.addoption("--seeds", default="300", help="the simulation's seeds: a count, or FIRST:END")
+    parser.addoption("--quick", action="store_true", help="Leave out the tests that are marked `cluster` or `slow`.")
+    parser.addoption("--seeds", help="Run these seeds of the simulation: a count, or FIRST:END. The default is 300.")

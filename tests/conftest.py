@@ -1,7 +1,8 @@
-"""The clusters that the tests share. A test must leave them as it found them: serving, and at rest."""
+"""The two tiers of tests, and the shared clusters, which a test must leave as it found them: serving, and at rest."""
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,28 @@ from tests.support.clusters import TestCluster
 
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+NO_RAY = Path(__file__).parent / "support" / "no_ray"
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be in place before `-m` reads them.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"cluster", "tiny_cluster"} & set(item.fixturenames):
+            item.add_marker("cluster")
+    if config.getoption("quick"):
+        left_out = {item for item in items if item.get_closest_marker("cluster") or item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ray only ever starts in a child process. This is a hook so that it also covers fixtures of a wider scope."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("cluster"):
+            patch.setenv("PYTHONPATH", str(NO_RAY), prepend=os.pathsep)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,7 @@ from tests.support.clusters import TestCluster, wait_until
 from tests.support.load import steady_load
 from tests.support.stores import free_port, running_store
 
+pytestmark = pytest.mark.cluster
 CONFIG = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 PROMPT, CACHED_PROMPT = list(range(10, 110)), list(range(100, 300))

@@ -12,6 +12,7 @@ import pytest
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND
 
+pytestmark = pytest.mark.cluster
 NAMESPACE = ("unshare", "--map-root-user", "--net")
 # With the default ports, which nothing else can hold in a new namespace.
 SESSION = """

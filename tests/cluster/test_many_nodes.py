@@ -20,6 +20,7 @@ from dataclasses import asdict
 from clusterctl import Client
 from clusterctl.sdk.replies import join_deltas
 
+pytestmark = pytest.mark.cluster
 long = dict(max_tokens=1900, temperature=1.0, seed=7, ignore_eos=True)
 with Client() as client, subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE) as ip:
     short = client.generate({PROMPT}, max_tokens=8, temperature=0, ignore_eos=True)

@@ -10,6 +10,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
 from tests.support.load import steady_load
 
+pytestmark = pytest.mark.cluster
 PROMPTS = [list(range(start, start + 100)) for start in (10, 50, 90)]
 TOKENS = 60
 

@@ -21,6 +21,7 @@ from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import Foreground, command_of, wait_until
 
+pytestmark = pytest.mark.cluster
 API_KEY, SECOND_API_KEY, ADMIN_KEY = "api-key-in-a-file", "api-key-in-the-environment", "admin-key-of-the-operator"
 PROMPT = list(range(10, 210))
 LONG = {"max_tokens": 2000, "temperature": 1.0, "seed": 7, "ignore_eos": True}

@@ -14,6 +14,7 @@ from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
 
+pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
 LONG = {"max_tokens": 120, "temperature": 1.0, "seed": 7, "ignore_eos": True}
 

@@ -14,6 +14,7 @@ import pytest
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import FREE_PORT_FLAGS, working_in
 
+pytestmark = pytest.mark.cluster
 ROOT = Path(__file__).parents[2]
 
 

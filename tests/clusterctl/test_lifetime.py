@@ -13,6 +13,8 @@ import pytest
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, FREE_PORT_FLAGS, Foreground, command_of
 
+pytestmark = pytest.mark.cluster
+
 
 def refusal(home, *flags, env=None):
     """Return the last line of an `up` that must fail."""

@@ -21,6 +21,7 @@ from node_runtime.tp.followers import Followers
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.local_cluster import SECRET, LocalCluster, random_prompt
 
+pytestmark = pytest.mark.slow
 NEW_TOKENS = 8
 MODELS = {
     # Windows, norms on the heads and on each block's output, and two KV heads, which four ranks must copy.

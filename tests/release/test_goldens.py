@@ -5,6 +5,9 @@ import pytest
 from tests.release import goldens
 
 ADVICE = "if the change is meant, raise KERNEL_VERSION and run `python -m tests.release.record --goldens`"
+# Each case compiles all its kernels, so the quick tests have only two.
+QUICK = [("avx2", "gemma2", "bfloat16"), ("avx512-bf16", "qwen3", "bfloat16")]
+CASES = [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in goldens.CASES]
 
 
 def golden(*case):
@@ -13,12 +16,13 @@ def golden(*case):
 
 
 @pytest.mark.skipif(not goldens.runs_natively("avx2"), reason="the goldens need an x86 host with AVX2")
-@pytest.mark.parametrize(("name", "model", "dtype"), goldens.CASES)
+@pytest.mark.parametrize(("name", "model", "dtype"), CASES)
 def test_each_instruction_set_gives_the_recorded_bits(checkpoints, name, model, dtype):
     computed = goldens.compute(name, model, dtype, checkpoints, emulated=name in goldens.EMULATED)
     assert computed == golden(name, model, dtype), ADVICE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", goldens.EMULATED)
 def test_the_real_instructions_give_the_bits_of_their_emulation(request, checkpoints, name):
     if not goldens.runs_natively(name):

@@ -2,6 +2,8 @@ import pytest
 
 from tests.soak.soak import FAULTS, problems, soak
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.mark.parametrize("store", ["vineyard", "valkey"])
 def test_a_short_soak_loses_no_request_and_changes_no_token(tmp_path, store):

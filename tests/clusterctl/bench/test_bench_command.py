@@ -74,6 +74,7 @@ def test_prompts_that_are_too_long_are_failures_with_the_cluster_s_cause(bench, 
     assert re.match("HTTP 400: .*50,?000", cause) and times == 3
 
 
+@pytest.mark.cluster
 def test_a_comparison_measures_the_clusters_that_start_and_reports_those_that_do_not(bench, tmp_path, monkeypatch):
     good, bad = compare.Layout("never", 0, 1, 32), compare.Layout("always", 0, 2)
     monkeypatch.setattr(compare, "layouts", lambda *_: [good, bad])  # each start takes several seconds

@@ -80,11 +80,13 @@ def assert_matches_transformers(config):
         assert error.mean() <= np.abs(expected(config.folder, dtype=config.layout.dtype) - exact).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", TUNED_FAMILIES)
 def test_each_family_matches_transformers(family):
     assert_matches_transformers(plan(tiny_checkpoint(family)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", TUNED_VARIANTS)
 def test_each_setting_of_a_config_is_followed(variant):
     assert_matches_transformers(plan(tiny_checkpoint(**TUNED_VARIANTS[variant]), dtype="float32"))
@@ -94,6 +96,7 @@ def test_float16_costs_no_more_than_it_costs_transformers():
     assert_matches_transformers(plan(tiny_checkpoint("qwen2", "float16")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("isa", "dtype"), SETUPS, ids=lambda each: getattr(each, "name", each))
 class TestEachInstructionSet:
     def test_awkward_sizes_match_transformers(self, isa, dtype):
@@ -138,6 +141,7 @@ def test_a_buffer_of_the_wrong_size_is_refused():
         model.kv.read(0, np.arange(16, dtype=np.int32), range(2), memoryview(bytearray(64)))
 
 
+@pytest.mark.slow
 def test_the_neon_tiles_are_right_and_compile_for_arm(monkeypatch):
     portable = replace(NEON, features=())
     monkeypatch.setattr(host, "VARIANTS", (portable,))
@@ -171,6 +175,7 @@ def test_a_prepared_model_loads_without_torch_the_checkpoint_or_the_compiler():
     assert subprocess.check_output([sys.executable, "-c", script], input=moved, timeout=120) == b"False\n"
 
 
+@pytest.mark.slow
 def test_a_real_model_is_exact_in_float32_and_no_worse_than_transformers_in_bfloat16():
     from tokenizers import Tokenizer
 

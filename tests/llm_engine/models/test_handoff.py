@@ -14,6 +14,7 @@ from tests.support.flash_double import install_flash_double
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.variants import TUNED_VARIANTS
 
+pytestmark = pytest.mark.slow
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NEW_TOKENS = 6
 BUDGET = 27  # divides neither a window nor a block

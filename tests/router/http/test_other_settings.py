@@ -32,12 +32,14 @@ def with_tools():
         yield served
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_docs_run(with_tools, tmp_path):
     output = run_examples("docs/http.md", tmp_path, replace={"http://127.0.0.1:8000": with_tools.url})
     for expected in ('"text_completion"', "data: [DONE]", "in_europe=", 'get_weather {"city"'):
         assert expected in output
 
 
+@pytest.mark.slow
 def test_a_tool_round_trip(with_tools):
     request = {"model": SMOLLM2, "tools": [openai.pydantic_function_tool(GetWeather)], "temperature": 0}
     talk = [{"role": "user", "content": "What is the weather in Paris?"}]
