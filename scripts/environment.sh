@@ -1,4 +1,4 @@
-# Sourced by the other scripts: makes or refreshes .venv, and sets $root and $venv.
+# The other scripts source this file. It sets $root and $venv, and defines `prepare_venv`.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
@@ -15,17 +15,27 @@ find_python() {
     return 1
 }
 
-# The folder counts too: a virtual environment holds absolute paths, and breaks when it is moved.
-wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
+# Makes or refreshes .venv. `prepare_venv serving` installs what a cluster needs, and `prepare_venv dev` the tools too.
+prepare_venv() {
+    local python checksum stamp package
+    if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+        python=$(find_python)
+        echo "Making $venv" >&2
+        "$python" -m venv --clear "$venv"
+    fi
 
-if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
-    python=$(find_python)
-    echo "Making $venv" >&2
-    "$python" -m venv --clear "$venv"
-fi
-if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    # The folder counts too: a virtual environment holds absolute paths, and breaks when it is moved.
+    checksum=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
+    case $1 in
+        serving) package=. stamp="$checksum serving" ;;
+        dev) package='.[dev]' stamp=$checksum ;;
+    esac
+    case $(cat "$venv/installed" 2>/dev/null) in
+        "$stamp" | "$checksum") return ;; # An installation with the tools serves too.
+    esac
     echo "Installing into $venv; the first time takes some minutes" >&2
-    (cd "$root" && "$venv/bin/python" -m pip install --constraint constraints.txt --editable '.[dev]') >&2
-    echo "$wanted" >"$venv/installed"
-fi
+    (cd "$root" && "$venv/bin/python" -m pip install --constraint constraints.txt --editable "$package") >&2
+    echo "$stamp" >"$venv/installed"
+}
+
 export PATH=$PATH:$root/.tools/bin

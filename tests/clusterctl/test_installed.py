@@ -56,6 +56,7 @@ def test_an_installed_copy_serves_from_a_folder_with_a_router_and_a_cluster_modu
     only_it = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"
     run(python, "-m", "pip", "install", *only_it, package(copy_of_the_source(tmp_path / "source")), cwd=tmp_path)
     shutil.rmtree(tmp_path / "source")
+    assert {path.parent.name for path in packages.glob("*/py.typed")} >= {"clusterctl", "kv_store"}
 
     mine = tmp_path / "mine"
     shutil.copytree(tiny_checkpoint(), mine / "model")
