@@ -13,6 +13,7 @@ from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 
 
+@pytest.mark.slow
 def test_a_host_finds_a_hub_model_by_its_commit(tmp_path):
     config = plan_engine(EngineOptions(device="cpu"))
     elsewhere = replace(config, folder=str(tmp_path / "snapshots" / Path(config.folder).name))

@@ -12,6 +12,7 @@ from tests.support.clusters import COMMAND, wait_until
 from tests.support.hosts import two_hosts
 from tests.support.stores import require
 
+pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
 # Runs on the host of `up`. `ip` is started beforehand, so that the cut comes long before the stream could end.
 CUT_IN_MID_STREAM = f"""
@@ -20,7 +21,6 @@ from dataclasses import asdict
 from clusterctl import Client
 from clusterctl.sdk.replies import join_deltas
 
-pytestmark = pytest.mark.cluster
 long = dict(max_tokens=1900, temperature=1.0, seed=7, ignore_eos=True)
 with Client() as client, subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE) as ip:
     short = client.generate({PROMPT}, max_tokens=8, temperature=0, ignore_eos=True)
