@@ -33,7 +33,7 @@ class Node:
         """`jobs` are the classes of the prefill job and the decode job."""
         self.scheduler = Scheduler(config)
         self._pool = self.scheduler.allocator.pool
-        self._steps = StepLoop(self.scheduler, runner, cores, self._send, self._flush)
+        self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush)
         self._kv_transfer = KVTransferManager(copier, self._steps)
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}

@@ -11,7 +11,9 @@ from llm_engine.core.sequence import Hold, Sequence
 from llm_engine.core.step import Outcome, Step
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.sampling import Output
+from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
 
@@ -33,6 +35,7 @@ class StepLoop:
 
     def __init__(
         self,
+        config: EngineConfig,
         scheduler: Scheduler,
         runner: Runner,
         cores: CoreShare,
@@ -42,6 +45,7 @@ class StepLoop:
         self.scheduler, self.runner = scheduler, runner
         self._cores, self._send, self._flush = cores, send, flush
         self._owners: dict[Sequence, Owner] = {}
+        self._masks = GrammarMasks(config, self.wake)
         self._model_thread = ThreadPoolExecutor(1, "step")
         self._changed = asyncio.Event()
         self._after_step: list[Callable[[], None]] = []
@@ -50,16 +54,19 @@ class StepLoop:
 
     def add(self, sequence: Sequence, owner: Owner) -> None:
         self._owners[sequence] = owner
+        self._masks.request(sequence)
         self.scheduler.add(sequence)
         self.wake()
 
     def remove(self, sequence: Sequence) -> None:
         if self._owners.pop(sequence, None):
+            self._masks.release(sequence)
             self.scheduler.remove(sequence)
             self.wake()
 
     def suspend(self, sequence: Sequence) -> Hold | None:
         """Take a sequence out between two steps, and return its KV. Return None if it has ended."""
+        self._masks.release(sequence)
         return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
 
     def between_steps(self, callback: Callable[[], None]) -> None:
@@ -114,6 +121,7 @@ class StepLoop:
                     await self._changed.wait()
         finally:
             self._cores.set_busy(False)
+            self._masks.close()
             self._model_thread.shutdown()
 
     async def _step(self, alone: Sequence | None) -> bool:
@@ -150,6 +158,10 @@ class StepLoop:
         outputs = []
         for outcome in outcomes:
             owner = self._owners.pop(outcome.sequence) if outcome.ended else self._owners[outcome.sequence]
+            if outcome.ended:
+                self._masks.release(outcome.sequence)
+            else:
+                self._masks.request(outcome.sequence)
             if outcome.error:
                 self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
             elif output := owner.on_tokens(outcome):

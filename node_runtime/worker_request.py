@@ -111,8 +111,6 @@ class WorkerRequest:
     async def _start(self, job: Job) -> None:
         request = self.group.request
         try:
-            if request.sampling.grammar:
-                await asyncio.get_running_loop().run_in_executor(None, self.steps.runner.prepare, request.sampling)
             if receiver := self._receiver:
                 self.kv, self._receiver = await receiver.complete(), None
                 self.send(m.Loaded(self.remote_id, receiver.tokens_by_tier, receiver.results, receiver.seconds))

@@ -17,7 +17,7 @@ from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_reque
 from llm_engine.core import engine
 from llm_engine.core.loader import prepare_model
 from llm_engine.frontend.detokenizer import ProcessedRequest
-from llm_engine.frontend.grammar import GrammarChecker
+from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Request, SamplingParams
 from llm_engine.frontend.result import CompletionOutput

@@ -7,11 +7,13 @@ from llm_engine.core.loader import load_model
 from llm_engine.core.runner import Runner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
-from llm_engine.core.step import Outcome
+from llm_engine.core.step import Outcome, Step
+from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import FinishReason, Output, Token
+from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
 
 
 class Produced(NamedTuple):
@@ -29,6 +31,7 @@ class Engine:
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
         self._runner = Runner(config, load_model(config, cores or CoreShare()))
         self._scheduler = Scheduler(config)
+        self._grammars = GrammarCompiler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
 
     def generate(self, requests: Iterable[EngineRequest]) -> Generator[Produced, None, None]:
@@ -36,12 +39,13 @@ class Engine:
         groups = [SequenceGroup(request, order=index) for index, request in enumerate(requests)]
         prefills = [group.prefill(keep=True) for group in groups]
         cached: dict[int, int] = {}
+        matchers: dict[int, GrammarMatcher] = {}
         try:
             for index, prefill in enumerate(prefills):
-                self._runner.prepare(prefill.sampling)
                 self._add(prefill, index)
             while self._prompts:
                 step = self._scheduler.schedule()
+                self._fill_masks(step, matchers)
                 for start in step.started:
                     cached.setdefault(self._prompts[start.sequence], start.found_tokens)
                 results = self._runner.execute(step.plan) if step.sequences else []
@@ -74,6 +78,23 @@ class Engine:
     def _add(self, sequence: Sequence, index: int) -> None:
         self._prompts[sequence] = index
         self._scheduler.add(sequence)
+
+    def _fill_masks(self, step: Step, matchers: dict[int, GrammarMatcher]) -> None:
+        """Compute the step's token masks before it runs. An offline batch has no stream that they could delay."""
+        if matchers:
+            for index in matchers.keys() - self._prompts.values():
+                del matchers[index]
+        for place, sequence in enumerate(step.sequences):
+            if sequence.needs_mask and sequence.sampling.grammar:
+                index, sample = self._prompts[sequence], sequence.samples[0]
+                try:
+                    if index not in matchers:
+                        matchers[index] = GrammarMatcher(self._grammars, sequence.sampling.grammar, sequence.request.n)
+                    new_ids = sequence.token_ids[sequence.prompt_len + matchers[index].positions[sample] :]
+                    sequence.mask = TokenMask(matchers[index].next_mask(sample, new_ids))
+                except RequestError as error:  # The step reports it, after it has released its blocks.
+                    sequence.mask = TokenMask(error)
+                step.plan.work[place] = step.plan.work[place]._replace(mask=sequence.mask)
 
     def _apply(self, outcome: Outcome, group: SequenceGroup) -> list[Output]:
         if outcome.error:

@@ -11,7 +11,7 @@ from llm_engine.sampling.sampler import Draw, LogitTask, Sampler, SamplerState, 
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, Token
+from llm_engine.spec.sampling import Sampling, Token, TokenMask
 
 
 @dataclass
@@ -21,8 +21,26 @@ class Row:
     states: list[SamplerState]  # one for each sample
 
 
+class _MaskNotReady(RequestError):
+    """This error ends a draw before it has changed any state. It never leaves the runner."""
+
+
+class _MaskReader:
+    """This reads a mask once in a step, so that either all the samples of a row are drawn or none is."""
+
+    def __init__(self, mask: TokenMask) -> None:
+        self._mask = mask
+        self._value: bytes | RequestError | None = None
+
+    def __call__(self) -> bytes:
+        self._value = self._value or self._mask.value or _MaskNotReady("internal_error", "the mask is not ready")
+        if isinstance(self._value, RequestError):
+            raise self._value.with_traceback(None)
+        return self._value
+
+
 class Runner:
-    """Used by one thread at a time, but for `prepare`."""
+    """A runner is used by one thread at a time."""
 
     def __init__(self, config: EngineConfig, model: Model) -> None:
         self.model = model
@@ -31,10 +49,6 @@ class Runner:
         layout = config.layout
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
         self._block_tables = np.zeros(shape, np.int32)
-
-    def prepare(self, sampling: Sampling) -> None:
-        """Do the slow part of admitting a sequence, its grammar, on any thread. Raises RequestError."""
-        self._sampler.prepare(sampling)
 
     def execute(self, plan: StepPlan) -> list[Drawn]:
         for row, token_ids, prompt_len, sampling, samples in plan.admissions:
@@ -57,7 +71,7 @@ class Runner:
         positions: list[int] = []
         logit_rows: list[int] = []
         starts = [0]
-        for row, start, end, logits_from in works:
+        for row, start, end, logits_from, _ in works:
             token_ids += self._rows[row].token_ids[start:end]
             positions += range(start, end)
             logit_rows += range(starts[-1] + logits_from - start, len(token_ids))
@@ -77,7 +91,8 @@ class Runner:
         targets, top = row.token_ids[work.logits_from + 1 : work.end + 1], row.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [Score(first_row + index, target, top) for index, target in enumerate(targets)]
         if work.end == len(row.token_ids):
-            tasks += [Draw(first_row + len(targets), state) for state in row.states]
+            read_mask = _MaskReader(work.mask) if work.mask else None
+            tasks += [Draw(first_row + len(targets), state, read_mask) for state in row.states]
         return tasks
 
     def _collect(self, work: Work, tasks: list[LogitTask], results: Iterator[Token | RequestError]) -> Drawn:
@@ -88,6 +103,8 @@ class Runner:
                 error = error or result
             else:
                 (drawn.tokens if isinstance(task, Draw) else drawn.prompt_logprobs).append(result)
+        if isinstance(error, _MaskNotReady):
+            return Drawn([], drawn.prompt_logprobs, deferred=True)
         if error:
             return Drawn([], [], error)
         self._rows[work.row].token_ids += [token.id for token in drawn.tokens[:1]]

@@ -74,7 +74,7 @@ class Scheduler:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
 
         def eligible(sequences: list[Sequence]) -> list[Sequence]:
-            return [s for s in sequences if (s is alone if alone else not s.alone)]
+            return [s for s in sequences if (s is alone if alone else not s.alone) and not s.awaits_mask]
 
         step, runnable = Step(), eligible(self.running)
         for sequence in runnable:
@@ -101,11 +101,14 @@ class Scheduler:
                 self.remove(sequence)
                 outcomes.append(Outcome(sequence, [], ended=True, error=drawn.error))
                 continue
-            self.allocator.advance(sequence.tables, work.end)
+            # Logits are not kept, so a sequence whose mask was late computes its last token again.
+            self.allocator.advance(sequence.tables, work.end - drawn.deferred)
             if sequence.is_prefill:
                 sequence.prompt_logprobs += drawn.prompt_logprobs
                 on_computed(sequence)
-            if work.end == len(sequence.token_ids):
+            if drawn.deferred and sequence.mask:
+                sequence.mask.missed = True
+            elif work.end == len(sequence.token_ids):
                 outcomes.append(self._conclude(sequence, drawn))
         self._pool.release(step.pinned)
         return outcomes
@@ -119,6 +122,7 @@ class Scheduler:
             return Outcome(sequence, drawn.tokens, ended=True)
         token_id = drawn.tokens[0].id
         sequence.token_ids.append(token_id)
+        sequence.mask = None
         reason = sequence.sampling.finish_reason(token_id, len(sequence.token_ids) - sequence.prompt_len)
         if reason:
             self.remove(sequence)
@@ -204,7 +208,7 @@ class Scheduler:
         for table in tables.blocks:
             self._pin(table[start // self._layout.block_size :], step)
         step.sequences.append(sequence)
-        step.plan.work.append(Work(sequence.row, start, end, max(start, sequence.first_unscored)))
+        step.plan.work.append(Work(sequence.row, start, end, max(start, sequence.first_unscored), sequence.mask))
 
     def _pin(self, blocks: list[int], step: Step) -> None:
         self._pool.hold(blocks)

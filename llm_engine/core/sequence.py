@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from llm_engine.cache.allocator import Tables
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import Sampling, Token
+from llm_engine.spec.sampling import Sampling, Token, TokenMask
 
 
 @dataclass(eq=False)
@@ -32,6 +32,7 @@ class Sequence:
     hold: Hold | None = None  # where it starts from, if that beats the prefix cache
     computed_before: int = 0  # tokens that were computed once already, here or elsewhere
     prompt_logprobs: list[Token] = field(default_factory=list)
+    mask: TokenMask | None = None  # for its next token, if it has a grammar
     # These two are set while it runs.
     tables: Tables | None = None
     row: int = -1
@@ -52,6 +53,16 @@ class Sequence:
     def alone(self) -> bool:
         """Tell whether it must have its steps to itself, so that a crash can be blamed on it."""
         return len(self.token_ids) < self.isolated_until
+
+    @property
+    def needs_mask(self) -> bool:
+        """Tell whether it has a grammar, and nobody has yet started on the mask for its next token."""
+        return self.sampling.grammar is not None and self.mask is None and bool(self.samples)
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Tell whether it must sit steps out, because its mask has missed one and is still not ready."""
+        return self.mask is not None and self.mask.missed and self.mask.value is None
 
     @property
     def first_unscored(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import FinishReason, Sampling, Token
+from llm_engine.spec.sampling import FinishReason, Sampling, Token, TokenMask
 
 
 class Admission(NamedTuple):
@@ -32,6 +32,7 @@ class Work(NamedTuple):
     start: int
     end: int
     logits_from: int
+    mask: TokenMask | None = None  # for the token that follows, if the row has a grammar
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Drawn(NamedTuple):
     tokens: list[Token]  # one for each sample, once the row has no more tokens to compute
     prompt_logprobs: list[Token]
     error: RequestError | None = None
+    deferred: bool = False  # the row's token mask was not ready, so nothing was drawn
 
 
 class Start(NamedTuple):

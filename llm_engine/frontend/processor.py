@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from llm_engine.frontend import limits, params, reasoning
 from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
-from llm_engine.frontend.grammar import build_grammar
+from llm_engine.frontend.grammar.build import build_grammar
+from llm_engine.frontend.grammar.structure import chosen_structure
 from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
 from llm_engine.frontend.request import Chat, Prompt, Request
-from llm_engine.frontend.structure import chosen_structure
 from llm_engine.frontend.template import ChatTemplate
 from llm_engine.frontend.tokenizer import Tokenizer, prepare_tokenizer
 from llm_engine.frontend.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format

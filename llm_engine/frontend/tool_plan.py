@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llm_engine.frontend import reasoning
-from llm_engine.frontend.grammar import build_grammar, json_rule
+from llm_engine.frontend.grammar.build import build_grammar, json_rule
+from llm_engine.frontend.grammar.structure import Structure
 from llm_engine.frontend.messages import Function, NamedToolChoice, Tool, ToolChoice, convert
 from llm_engine.frontend.request import Chat
-from llm_engine.frontend.structure import Structure
 from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.frontend.tool_formats import FORCED_FORMAT, ToolFormat
 from llm_engine.spec.errors import RequestError

@@ -6,13 +6,12 @@ another worker can change a token.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from llm_engine.frontend.matcher import GrammarCompiler, Matcher
 from llm_engine.sampling.draw import draw, uniform
 from llm_engine.sampling.logprobs import non_finite_error, scored_token
 from llm_engine.sampling.penalties import MAX_SCORE, Penalties
@@ -29,19 +28,11 @@ class SamplerState:
     generated: int
     bias: tuple[Indexes, Floats] | None = None
     penalties: Penalties | None = None
-    matcher: Matcher | None = None
-    error: RequestError | None = None  # why the state could not be built; the first `sample` reports it
 
 
 class Sampler:
     def __init__(self, config: EngineConfig) -> None:
         self._vocab_size = config.vocab_size
-        self._grammars = GrammarCompiler(config)
-
-    def prepare(self, sampling: Sampling) -> None:
-        """Does the slow part of `start`, on any thread. Raises RequestError if the grammar does not compile."""
-        if sampling.grammar is not None:
-            self._grammars.compile(sampling.grammar)
 
     def start(self, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> SamplerState:
         """The state after `token_ids`: the prompt and the output so far."""
@@ -51,11 +42,6 @@ class Sampler:
             state.bias = np.array(ids), np.clip(biases, -MAX_SCORE, MAX_SCORE).astype(np.float32)
         if Penalties.wanted(sampling):
             state.penalties = Penalties(sampling, self._vocab_size, token_ids, prompt_len)
-        if sampling.grammar is not None:
-            try:
-                state.matcher = self._grammars.compile(sampling.grammar).after(token_ids[prompt_len:])
-            except RequestError as error:
-                state.error = error
         return state
 
 
@@ -64,6 +50,8 @@ class Draw(NamedTuple):
 
     row: int
     state: SamplerState
+    # For a sample with a grammar, this returns its token mask or raises RequestError. Call it as late as possible.
+    read_mask: Callable[[], bytes] | None = None
 
 
 class Score(NamedTuple):
@@ -83,7 +71,7 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
     for task in tasks:
         try:
             if isinstance(task, Draw):
-                results.append(task.state.error or _next_token(logits[task.row], task.state))
+                results.append(_next_token(logits[task.row], task.state, task.read_mask() if task.read_mask else None))
             elif math.isfinite(logits[task.row].max()):
                 results.append(scored_token(logits[task.row], task.token_id, task.top))
             else:
@@ -93,13 +81,14 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
     return results
 
 
-def _next_token(logits: Floats, state: SamplerState) -> Token:
+def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Token:
     sampling = state.sampling
+    assert (mask is None) == (sampling.grammar is None), "a grammar is enforced by its masks alone"
     best = int(logits.argmax())  # a NaN counts as the largest
     if not math.isfinite(logits[best]):
         raise non_finite_error()
 
-    scores = adjusted_scores(logits, state)
+    scores = adjusted_scores(logits, state, mask)
     if sampling.temperature > 0:
         token_id = draw(scores, sampling, uniform(sampling.seed, state.sample_index, state.generated))
     else:
@@ -108,15 +97,13 @@ def _next_token(logits: Floats, state: SamplerState) -> Token:
     state.generated += 1
     if state.penalties:
         state.penalties.advance(token_id)
-    if state.matcher:
-        state.matcher.advance(token_id)
     return Token(token_id) if sampling.logprobs is None else scored_token(logits, token_id, sampling.logprobs)
 
 
-def adjusted_scores(logits: Floats, state: SamplerState) -> Floats:
+def adjusted_scores(logits: Floats, state: SamplerState, mask: bytes | None = None) -> Floats:
     """`logits` itself if nothing applies. Otherwise a copy in which barred tokens, and never all, are -inf."""
     too_short = state.generated < state.sampling.min_tokens
-    if not (state.bias or state.penalties or state.matcher or too_short):
+    if not (state.bias or state.penalties or mask or too_short):
         return logits
     scores = logits.clip(-MAX_SCORE, MAX_SCORE)
     if state.bias:
@@ -124,8 +111,9 @@ def adjusted_scores(logits: Floats, state: SamplerState) -> Floats:
         scores[ids] += biases
     if state.penalties:
         state.penalties.apply(scores)
-    if state.matcher:
-        scores = np.where(state.matcher.allowed(), scores, -np.inf)
+    if mask:
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little").view(bool)
+        scores = np.where(allowed, scores, -np.inf)
     if too_short:
         stops = list(state.sampling.stop_token_ids)
         held = scores[stops]

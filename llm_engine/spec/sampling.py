@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from llm_engine.spec.errors import RequestError
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -20,6 +22,14 @@ class Output(NamedTuple):
     sample: int
     token: Token | None  # None only when max_tokens is 0
     finish_reason: FinishReason | None  # set on a sample's last output
+
+
+@dataclass(eq=False, slots=True)
+class TokenMask:
+    """A mask says which tokens a grammar allows next. It is filled in while the step that needs it runs."""
+
+    value: bytes | RequestError | None = None  # This has a bit for each token, lowest first, or is None until ready.
+    missed: bool = False  # A step has ended without it, so its sequence sits out until it is ready.
 
 
 @dataclass(frozen=True)

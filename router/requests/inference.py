@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from llm_engine.frontend import limits, params
 from llm_engine.frontend.detokenizer import ProcessedRequest
-from llm_engine.frontend.grammar import GrammarChecker
+from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Prompt, Request
 from llm_engine.spec.config import EngineConfig
@@ -74,7 +74,8 @@ class Inference:
         self._dispatcher = dispatcher
         self._grammars = GrammarChecker(config)
         self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
-        self._grammar_executor = _BoundedExecutor("grammar checks", threads=1, max_waiting=256)
+        self._quick_check_executor = _BoundedExecutor("grammar checks", threads=4, max_waiting=256)
+        self._slow_check_executor = _BoundedExecutor("checks of slow grammars", threads=1, max_waiting=256)
         self._tokenize_executor = _BoundedExecutor("the tokenizer", threads=1, max_waiting=256)
 
     def check_model(self, name: str | None) -> None:
@@ -111,7 +112,12 @@ class Inference:
         return await self._tokenize_executor.run(lambda: self.text.detokenize(token_ids))
 
     def close(self) -> None:
-        for executor in (self._prompt_executor, self._grammar_executor, self._tokenize_executor):
+        for executor in (
+            self._prompt_executor,
+            self._quick_check_executor,
+            self._slow_check_executor,
+            self._tokenize_executor,
+        ):
             executor.close()
         self._grammars.close()
 
@@ -129,5 +135,12 @@ class Inference:
             scores = sum(len(prompt.engine_request.prompt_token_ids) for prompt in prompts) * n * (alternatives + 1)
             limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
         for grammar in filter(None, {prompt.engine_request.sampling.grammar for prompt in prompts}):
-            await self._grammar_executor.run(partial(self._grammars.check, grammar))
+            await self._check_grammar(grammar)
         return prompts
+
+    async def _check_grammar(self, grammar: str) -> None:
+        """Check a grammar. One that proves slow moves to a queue of its own, where it holds up no ordinary one."""
+        if self._grammars.recall(grammar):
+            return
+        if not await self._quick_check_executor.run(partial(self._grammars.check_quickly, grammar)):
+            await self._slow_check_executor.run(partial(self._grammars.check, grammar))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from llm_engine.frontend.grammar import build_grammar
+from llm_engine.frontend.grammar.build import build_grammar
 from llm_engine.spec.errors import RequestError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until

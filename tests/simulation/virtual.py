@@ -7,6 +7,8 @@ from collections import deque
 import msgspec
 
 from kv_store import Connector, Failure, Stored, StoreError
+from llm_engine.spec.sampling import TokenMask
+from tests.support.fake_model import fake_mask
 from worker_link.messages import ToRouter, ToWorker
 from worker_link.stream import CONNECTION_CLOSED
 
@@ -95,6 +97,30 @@ class VirtualLink:
     def _deliver(self):
         self.other._frames.append(self._on_the_way.popleft())
         self.other._arrived.set()
+
+
+class VirtualMasks:
+    """This stands in for a worker's grammar processes. About half of its masks miss the step that needs them."""
+
+    def __init__(self, config, on_ready):
+        self._on_ready = on_ready
+
+    def request(self, sequence):
+        if sequence.needs_mask:
+            sequence.mask, loop = TokenMask(), asyncio.get_running_loop()
+            value = fake_mask(sequence.token_ids[sequence.prompt_len :])
+            loop.call_later(loop.delay_s(0.005), self._fill, sequence.mask, value)
+
+    def release(self, sequence):
+        pass
+
+    def close(self):
+        pass
+
+    def _fill(self, mask, value):
+        mask.value = value
+        if mask.missed:
+            self._on_ready()
 
 
 class VirtualStore(Connector):

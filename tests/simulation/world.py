@@ -20,7 +20,7 @@ from node_runtime.node import Node
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
 from router.settings import DispatchSettings
-from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
+from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualStore
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
@@ -85,6 +85,7 @@ class World:
         loop.set_exception_handler(lambda _, context: self.problems.append(context.get("exception", context)))
         with (
             patch("kv_store.buffer.time", SimpleNamespace(monotonic=loop.time)),
+            patch("node_runtime.step_loop.GrammarMasks", VirtualMasks),
             asyncio.Runner(loop_factory=lambda: loop) as runner,
         ):
             runner.run(self._run(scenario))
@@ -175,6 +176,7 @@ class World:
             temperature=chance.choice([0.0, 1.0]),
             frequency_penalty=chance.choice([0.0, 0.0, 0.3]),
             stop_token_ids=chance.choice([(), (), (3,)]),
+            grammar="fake" if number % 3 == 1 else None,
             prompt_logprobs=0 if chance.random() < 0.1 else None,
         )
         timeout_s = chance.random() if chance.random() < 0.05 else None

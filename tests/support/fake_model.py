@@ -4,6 +4,8 @@ Each slot holds a hash of its token's whole prefix. So a block that is stale, sh
 or read after its release changes the tokens, and `expected` gives them without any paging.
 """
 
+from functools import partial, reduce
+
 import numpy as np
 
 from llm_engine.sampling.sampler import Draw, Sampler
@@ -47,6 +49,11 @@ def _seen_from(position, group):
     return 0 if group.window is None else max(0, position - group.window + 1)
 
 
+def fake_mask(output):
+    """Return the mask of a made-up grammar, which allows about half the tokens and depends on the whole output."""
+    return (reduce(_next_value, output, 5) | 1 << len(output) % VOCAB_SIZE).to_bytes(VOCAB_SIZE // 8, "little")
+
+
 def expected(config, prompt, sampling, sample=0):
     """The tokens of one sample."""
     sampler, values, output = Sampler(config), [[g] for g in range(len(config.layout.groups))], []
@@ -57,7 +64,8 @@ def expected(config, prompt, sampling, sample=0):
             for token_id in pending:
                 own.append(_next_value(own[-1], token_id))
             total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
-        [token] = sample_on_host(_LOGITS, [Draw(total % len(_LOGITS), state)])
+        read_mask = partial(fake_mask, output) if sampling.grammar else None
+        [token] = sample_on_host(_LOGITS, [Draw(total % len(_LOGITS), state, read_mask)])
         output += (pending := [token.id])
         if sampling.finish_reason(token.id, len(output)):
             break

@@ -4,6 +4,9 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -11,8 +14,11 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from llm_engine.frontend import matcher
-from llm_engine.frontend.grammar import MAX_GRAMMAR_BYTES, GrammarChecker, build_grammar, json_rule
+from llm_engine.frontend.grammar import server
+from llm_engine.frontend.grammar.build import MAX_GRAMMAR_BYTES, build_grammar, json_rule
+from llm_engine.frontend.grammar.checker import GrammarChecker
+from llm_engine.frontend.grammar.connection import NextMask, Start
+from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.frontend.tokenizer import tokenizer_json
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.sampler import Draw, Sampler, sample
@@ -47,7 +53,7 @@ class Model:
     """Random logits, in which the tokens that close a value are likely."""
 
     def __init__(self, config):
-        self.config, self.sampler = config, Sampler(config)
+        self.config, self.sampler, self.compiler = config, Sampler(config), GrammarCompiler(config)
         self.tokenizer = Tokenizer.from_str(tokenizer_json(config))
         self.logits = np.random.default_rng(0).standard_normal((1, config.vocab_size)).astype(np.float32)
         closers = [self.tokenizer.token_to_id(text) for text in '"}],'] + list(config.eos_token_ids)
@@ -57,11 +63,12 @@ class Model:
         """The text, or None if it was cut short."""
         values = {"temperature": 1.0, "stop_token_ids": self.config.eos_token_ids} | values
         sampling, ids = Sampling(200, seed, grammar=grammar, **values), [40, 41]
-        self.sampler.prepare(sampling)
         while len(ids) < sampling.max_tokens:
             if rebuild or len(ids) == 2:
                 state = self.sampler.start(sampling, 0, ids, 2)
-            (token,) = sample(self.logits, [Draw(0, state)])
+                matcher = GrammarMatcher(self.compiler, grammar)
+            read_mask = partial(matcher.next_mask, 0, ids[2 + matcher.positions[0] :])
+            (token,) = sample(self.logits, [Draw(0, state, read_mask)])
             if isinstance(token, RequestError):
                 raise token
             if token.id in sampling.stop_token_ids:
@@ -156,19 +163,40 @@ def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one(model,
 
 def test_a_grammar_failure_is_reported_for_its_own_row(model):
     plain, digits = Sampling(9), Sampling(9, grammar=build_grammar("regex", r"\d+"))
-    states = [
-        model.sampler.start(replace(plain, grammar=build_grammar("regex", "(")), 0, [40], 1),
-        model.sampler.start(digits, 0, [40, model.tokenizer.token_to_id("x")], 1),
-        model.sampler.start(plain, 0, [40], 1),
-    ]
-    invalid, departed, token = sample(model.logits, [Draw(0, state) for state in states])
-    assert (invalid.code, departed.code, token.id) == ("invalid_request", "grammar_failed", model.logits.argmax())
+    departs = partial(GrammarMatcher(model.compiler, digits.grammar).next_mask, 0, [model.tokenizer.token_to_id("x")])
+    draws = [Draw(0, model.sampler.start(digits, 0, [40], 1), departs), Draw(0, model.sampler.start(plain, 0, [40], 1))]
+    departed, token = sample(model.logits, draws)
+    assert (departed.code, token.id) == ("grammar_failed", model.logits.argmax())
 
 
-def test_a_grammar_that_overspends_its_time_ends_its_request(model, monkeypatch):
-    monkeypatch.setattr(matcher, "MASK_BURST_S", 0.0)
-    with pytest.raises(RequestError, match="too long for each token"):
-        model.generate(build_grammar("regex", "abc"))
+def test_the_samples_of_a_request_share_one_budget_of_work_that_no_clock_counts(real_model):
+    ambiguous = build_grammar("lark", "start: s\ns: s s | s s s | /[a-z ]/")
+    word = real_model.tokenizer.encode(" and").ids
+
+    def masks_given(grammar, n, most):
+        matcher = GrammarMatcher(real_model.compiler, grammar, n)
+        for given in range(most):
+            try:
+                matcher.next_mask(n - 1, word if given else [])
+            except RequestError as error:
+                assert (error.code, "lower n" in error.message) == ("grammar_failed", True)
+                return given
+        return most
+
+    assert masks_given(ambiguous, 128, 6) < masks_given(ambiguous, 32, 6) < masks_given(ambiguous, 1, 6) == 6
+    assert masks_given(build_grammar("lark", "start: /[a-z ]/+"), 128, 20) == 20
+
+
+@pytest.mark.parametrize(("n", "lowered"), [(1, []), (32, [server.LOW_PRIORITY])])
+def test_a_request_whose_masks_take_long_together_loses_priority_and_nothing_else(model, monkeypatch, n, lowered):
+    niced, readings = [], count()
+    monkeypatch.setattr(server, "time", SimpleNamespace(thread_time=lambda: next(readings) * 0.005))
+    monkeypatch.setattr(server, "os", SimpleNamespace(nice=niced.append))
+    steps = [[], *[[model.tokenizer.token_to_id("a")]] * 30]
+    asked = [NextMask(index, token_ids) for token_ids in steps for index in range(n)]
+    answers = list(server.answers(model.compiler, iter([Start(build_grammar("regex", "a+"), n), *asked])))
+    assert (niced, answers[-1].low_priority) == (lowered, bool(lowered))
+    assert len([answer for answer in answers if answer.mask]) == len(asked)
 
 
 @pytest.mark.parametrize(
@@ -203,21 +231,24 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(checker, kind, value,
 
 def test_a_reference_to_another_document_is_refused_and_not_fetched(checker, tmp_path):
     (tmp_path / "schema.json").write_text('{"type": "null"}')
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        for url in (f"http://127.0.0.1:{server.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for url in (f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
             with pytest.raises(RequestError, match=r"schema\.json"):
                 checker.check(build_grammar("json_schema", {"$ref": url}))
-        server.setblocking(False)
+        listener.setblocking(False)
         with pytest.raises(BlockingIOError):
-            server.accept()
+            listener.accept()
 
 
 def test_a_grammar_that_overflows_the_stack_or_the_time_is_refused_and_the_next_is_checked(checker):
     links = {str(link): {"items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(1500)}
     deep = {"$ref": "#/$defs/0", "$defs": links | {"1500": {"type": "null"}}}
     for grammar in (build_grammar("json_schema", deep), build_grammar("regex", "a?" * 30_000)):
+        assert not checker.check_quickly(grammar)
         with pytest.raises(RequestError, match="simplify it"):
             checker.check(grammar)
+        with pytest.raises(RequestError, match="simplify it"):
+            checker.recall(grammar)
     checker.check(build_grammar("regex", "after"))
 
 
@@ -237,10 +268,10 @@ def test_the_checker_replaces_its_process_and_leaves_none(config):
 
 def test_a_model_without_an_end_token_refuses_grammars(config):
     with pytest.raises(RequestError, match="no end token"):
-        Sampler(replace(config, eos_token_ids=())).prepare(Sampling(1, grammar=build_grammar("regex", "a")))
+        GrammarMatcher(GrammarCompiler(replace(config, eos_token_ids=())), build_grammar("regex", "a"))
 
 
 def test_llguidance_is_not_imported_until_a_grammar_is_used():
-    imports = "import sys, llm_engine.sampling.sampler, llm_engine.frontend.grammar; print(*sys.modules)"
+    imports = "import sys, llm_engine.frontend.processor, llm_engine.frontend.grammar.matcher; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", imports], text=True).split()
     assert not {"llguidance", "torch"} & set(modules)

@@ -2,11 +2,12 @@ import json
 import random
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_engine.frontend.matcher import GrammarCompiler
+from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
 from llm_engine.frontend.result import CompletionOutput
@@ -116,9 +117,9 @@ def tokens(text, output):
 def allows(model, request, output, family="auto"):
     config, compiler = model
     text = TextProcessor(config, tool_call_parser=family)
-    matcher = compiler.compile(text.prepare(request).engine_request.sampling.grammar)
+    matcher = GrammarMatcher(compiler, text.prepare(request).engine_request.sampling.grammar)
     try:
-        return matcher.after(tokens(text, output)).allowed()[2]
+        return bool(matcher.next_mask(0, tokens(text, output))[0] & 1 << 2)
     except RequestError:
         return False
 
@@ -152,14 +153,17 @@ def test_a_strict_tool_leaves_text_free_but_holds_calls_to_its_schema(model, fam
 def test_whatever_a_model_writes_after_its_opener_is_a_valid_strict_call(model, family):
     config, compiler = model
     text, request = TextProcessor(config, tool_call_parser=family), Request(Chat(ASK, [STRICT_WEATHER]))
-    grammar, chance = compiler.compile(text.prepare(request).engine_request.sampling.grammar), random.Random(0)
+    grammar, chance = text.prepare(request).engine_request.sampling.grammar, random.Random(0)
+
+    def allowed_after(token_ids):
+        return np.unpackbits(np.frombuffer(matcher.next_mask(0, token_ids), np.uint8), bitorder="little")
+
     for _ in range(5):
         output = tokens(text, "Hm. " + TOOL_FORMATS[family].opener)
-        matcher = grammar.after(output[:-1])
-        assert matcher.allowed()[output[-1]]
+        matcher = GrammarMatcher(compiler, grammar)
+        assert allowed_after(output[:-1])[output[-1]]
         while output[-1] != 2:
-            matcher.advance(output[-1])
-            output.append(int(chance.choice(matcher.allowed().nonzero()[0])))
+            output.append(int(chance.choice(allowed_after(output[-1:]).nonzero()[0])))
         choice, _ = read_tokens(text, request, output)
         assert (choice.text, choice.finish_reason) == ("Hm.", "tool_calls")
         for call in choice.tool_calls:

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from llm_engine.frontend.grammar import MAX_GRAMMAR_BYTES, GrammarKind
+from llm_engine.frontend.grammar.build import MAX_GRAMMAR_BYTES, GrammarKind
 from llm_engine.frontend.limits import check_count, check_depth, too_deep
 from llm_engine.frontend.request import StructuredOutputs
 from llm_engine.spec.errors import RequestError

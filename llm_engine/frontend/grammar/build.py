@@ -1,22 +1,15 @@
 """This module writes a schema, a regex, a choice or a Lark grammar in llguidance's format."""
 
-import contextlib
 import json
-import subprocess
-import sys
-import threading
-from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 
 GrammarKind = Literal["json_object", "json_schema", "regex", "choice", "lark"]
 
 MAX_GRAMMAR_BYTES = 128 * 1024
-_REMEMBERED_VERDICTS = 256
 
 # These replace any options in the schema, which could otherwise ask for keywords to be ignored.
 # With free whitespace, a small model pads its answer until it runs out of tokens.
@@ -79,49 +72,3 @@ def _encode(grammar: dict[str, Any]) -> str:
 
 def _encode_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-
-
-class GrammarChecker:
-    """Tries grammars in another process: llguidance cannot be interrupted, and a deep grammar overflows its stack.
-
-    That process starts with the first check, and ends with `close` or with this process.
-    """
-
-    def __init__(self, config: EngineConfig) -> None:
-        self._config = config
-        self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
-        self._verdict = lru_cache(_REMEMBERED_VERDICTS)(self._ask)
-
-    def check(self, grammar: str) -> None:
-        """Blocks. Raises RequestError if the grammar is invalid, cannot be enforced or is too slow."""
-        if problem := self._verdict(grammar):
-            raise RequestError("invalid_request", problem)
-
-    def close(self) -> None:
-        with self._lock:
-            self._stop()
-
-    def _ask(self, grammar: str) -> str:
-        with self._lock:
-            lines = [msgspec.json.encode(grammar)]
-            if self._process is None or self._process.poll() is not None:
-                self._stop()
-                command = [sys.executable, "-P", "-m", "llm_engine.frontend.grammar_trial"]
-                self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-                lines.insert(0, msgspec.json.encode(self._config))
-            assert self._process.stdin and self._process.stdout
-            try:
-                self._process.stdin.write(b"\n".join(lines) + b"\n")
-                self._process.stdin.flush()
-                return msgspec.json.decode(self._process.stdout.readline(), type=str)
-            except (OSError, msgspec.DecodeError):
-                self._stop()
-                raise RequestError("internal_error", "the grammar checker stopped; send the request again") from None
-
-    def _stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            with contextlib.suppress(OSError):
-                self._process.communicate()
-            self._process = None

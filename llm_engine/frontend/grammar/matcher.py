@@ -1,0 +1,92 @@
+"""This module compiles grammars and computes their token masks. It imports llguidance when it first needs it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED_GRAMMARS = 32
+# The budget is counted in the parser's Earley items and not in time, so a grammar fails at the same token on any host.
+REQUEST_ITEMS = 400_000  # The samples of a request share these for each token.
+SAMPLE_ITEMS = 50_000  # One sample may use no more than this, which is llguidance's default.
+
+
+class GrammarCompiler:
+    """The compiler keeps the model's vocabulary in llguidance's form, and the grammars that were last used."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    @cached_property
+    def tokenizer(self) -> LLTokenizer:
+        """Load the vocabulary. llguidance holds the GIL throughout, which takes half a second or more."""
+        from llguidance import LLTokenizer
+
+        from llm_engine.frontend.tokenizer import tokenizer_json
+
+        if not self.config.eos_token_ids:
+            raise RequestError("invalid_request", "this model cannot follow a grammar: it has no end token")
+        try:
+            return LLTokenizer(tokenizer_json(self.config), None, list(self.config.eos_token_ids))
+        except ValueError as error:
+            raise RequestError("invalid_request", f"this model cannot follow a grammar: {error}") from None
+
+    def _compile(self, grammar: str, max_items: int) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(step_max_items=max_items, verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            cause = textwrap.shorten(matcher.get_error(), 400)
+            raise RequestError("invalid_request", f"the grammar is not valid or cannot be enforced: {cause}")
+        return matcher
+
+
+class GrammarMatcher:
+    """A matcher follows the `n` samples of one request through its grammar. Its methods raise RequestError."""
+
+    def __init__(self, compiler: GrammarCompiler, grammar: str, n: int = 1) -> None:
+        self._config = compiler.config
+        self._max_items = min(SAMPLE_ITEMS, REQUEST_ITEMS // n)
+        self._start = compiler.compile(grammar, self._max_items)
+        self._samples: dict[int, LLMatcher] = {}
+        self.positions = [0] * n  # This is the number of tokens that each sample has consumed.
+
+    def next_mask(self, sample: int, token_ids: Sequence[int]) -> bytes:
+        """Consume a sample's new tokens, and return one bit for each token of the vocabulary, lowest bit first.
+
+        At least one token is allowed. The end tokens are allowed exactly when the text is complete.
+        """
+        if sample not in self._samples:
+            self._samples[sample] = self._start.deep_copy()
+        matcher, end_ids = self._samples[sample], list(self._config.eos_token_ids)
+        self.positions[sample] += len(token_ids)
+        if not all(token_id in end_ids or matcher.consume_token(token_id) for token_id in token_ids):
+            raise self._failure(matcher)
+        bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
+        # `count` also bars the ids that the model has beyond its tokenizer's.
+        allowed = np.unpackbits(bits, count=self._config.vocab_size, bitorder="little")
+        allowed[end_ids] = matcher.is_accepting()
+        if matcher.is_error() or not allowed.view(bool).any():
+            raise self._failure(matcher)
+        return np.packbits(allowed, bitorder="little").tobytes()
+
+    def _failure(self, matcher: LLMatcher) -> RequestError:
+        cause = matcher.get_error().partition("\n")[0]
+        if "Too many items" in cause:
+            remedy = "simplify it" if self._max_items == SAMPLE_ITEMS else "simplify it, or lower n"
+            return RequestError("grammar_failed", f"the grammar takes too much work for each token; {remedy}")
+        if not cause or cause.startswith("NoExtension"):
+            cause = "no token can continue it"
+        return RequestError("grammar_failed", f"the grammar cannot be followed ({cause}); simplify it")

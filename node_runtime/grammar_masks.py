@@ -1,0 +1,161 @@
+"""A worker asks the grammar server for each sequence's next token mask here, and never waits for one.
+
+A mask is computed while the model runs the step that needs it. If it is late, only its own sequence waits.
+"""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from llm_engine.core.sequence import Sequence
+from llm_engine.frontend.grammar import connection as c
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import TokenMask
+
+IDLE_PROCESSES = 16  # These are kept for later requests, with the grammars that they have compiled.
+_decode = msgspec.msgpack.Decoder(c.Answer).decode
+
+
+class _MaskProcess:
+    """This is the connection to one process of the grammar server, which serves all the samples of one request."""
+
+    def __init__(
+        self, connection: socket.socket, on_ready: Callable[[], None], on_lost: Callable[[Self], None]
+    ) -> None:
+        self.grammar: str | None = None
+        self.sequences: set[Sequence] = set()
+        self.is_retry = False  # It has taken its request over from a process that died.
+        self._positions: dict[int, int] = {}  # The process has this many output tokens of each sample.
+        self._pending: deque[TokenMask] = deque()
+        self._low_priority = False
+        self._socket, self._on_ready, self._on_lost = connection, on_ready, on_lost
+        self._writer: asyncio.StreamWriter | None = None
+        self._unsent: list[bytes] = []
+        self._task = asyncio.create_task(self._receive())
+
+    @property
+    def reusable(self) -> bool:
+        return not (self._pending or self._low_priority)
+
+    def start(self, request: EngineRequest) -> None:
+        assert request.sampling.grammar is not None
+        self.grammar, self._positions, self.is_retry = request.sampling.grammar, {}, False
+        self._send(c.Start(self.grammar, request.n))
+
+    def ask(self, sequence: Sequence, mask: TokenMask) -> None:
+        sample = sequence.samples[0]  # The samples of a prefill have no tokens yet, and so share one mask.
+        self._send(c.NextMask(sample, sequence.token_ids[sequence.prompt_len + self._positions.get(sample, 0) :]))
+        self._positions[sample] = len(sequence.token_ids) - sequence.prompt_len
+        self._pending.append(mask)
+        self.sequences.add(sequence)
+
+    def close(self) -> None:
+        """End the process, even in the middle of a mask."""
+        self._task.cancel()
+        if self._writer:
+            self._writer.transport.abort()
+        else:
+            self._task.add_done_callback(lambda _: self._socket.close())
+
+    def _send(self, message: c.Start | c.NextMask) -> None:
+        if self._writer is None:
+            self._unsent.append(c.encode_frame(message))
+        elif not self._writer.is_closing():
+            self._writer.write(c.encode_frame(message))
+
+    async def _receive(self) -> None:
+        try:
+            reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+            self._writer.writelines(self._unsent)
+            self._unsent.clear()
+            while True:
+                answer = _decode(await reader.readexactly(int.from_bytes(await reader.readexactly(c.HEADER_BYTES))))
+                self._low_priority = answer.low_priority
+                self._fill(RequestError(*answer.error) if answer.error else answer.mask)
+        except (OSError, EOFError):
+            self._on_lost(self)
+
+    def _fill(self, value: bytes | RequestError) -> None:
+        mask = self._pending.popleft()
+        mask.value = value
+        if mask.missed:
+            self._on_ready()
+
+
+class GrammarMasks:
+    """This class gives each request with a grammar one process, so that its work is shared by all its samples.
+
+    It lives on the worker's event loop, and calls `on_ready` when a sequence that has sat out can go on.
+    """
+
+    def __init__(self, config: EngineConfig, on_ready: Callable[[], None]) -> None:
+        self._server, self._on_ready = c.GrammarServer(config), on_ready
+        self._busy: dict[int, _MaskProcess] = {}  # The key is the identity of the request.
+        self._idle: list[_MaskProcess] = []  # The one that was used last comes last.
+
+    def request(self, sequence: Sequence) -> None:
+        """Start on the mask for the sequence's next token, if it needs one."""
+        if not sequence.needs_mask:
+            return
+        sequence.mask = TokenMask()
+        self._ask(sequence, sequence.mask)
+
+    def release(self, sequence: Sequence) -> None:
+        """Forget a sequence that has ended. A request's last sequence frees its process."""
+        if process := self._busy.get(id(sequence.request)):
+            process.sequences.discard(sequence)
+            if not process.sequences:
+                del self._busy[id(sequence.request)]
+                if not process.reusable:
+                    process.close()
+                    return
+                self._idle.append(process)
+                if len(self._idle) > IDLE_PROCESSES:
+                    self._idle.pop(0).close()
+
+    def close(self) -> None:
+        for process in (*self._busy.values(), *self._idle):
+            process.close()
+        self._busy, self._idle = {}, []
+        self._server.close()
+
+    def _ask(self, sequence: Sequence, mask: TokenMask) -> None:
+        key = id(sequence.request)
+        try:
+            if key not in self._busy:
+                self._busy[key] = self._take_process(sequence.request)
+            self._busy[key].ask(sequence, mask)
+        except RequestError as error:
+            mask.value = error
+
+    def _on_lost(self, process: _MaskProcess) -> None:
+        """Ask another process for the masks that a dead one owed. A second death ends the request."""
+        self._busy = {key: other for key, other in self._busy.items() if other is not process}
+        # Whatever killed it may be about to kill the idle ones too.
+        for other in {process, *self._idle}:
+            other.close()
+        self._idle = []
+        for sequence in process.sequences:
+            if sequence.mask and sequence.mask.value is None:
+                if process.is_retry:
+                    sequence.mask.value = c.server_stopped()
+                    continue
+                self._ask(sequence, sequence.mask)
+                if successor := self._busy.get(id(sequence.request)):
+                    successor.is_retry = True
+        self._on_ready()
+
+    def _take_process(self, request: EngineRequest) -> _MaskProcess:
+        """Prefer an idle process that has just compiled the same grammar, then any idle one, then a new one."""
+        self._idle.sort(key=lambda process: process.grammar == request.sampling.grammar)
+        process = (
+            self._idle.pop() if self._idle else _MaskProcess(self._server.connect(), self._on_ready, self._on_lost)
+        )
+        process.start(request)
+        return process

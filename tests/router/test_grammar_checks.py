@@ -1,0 +1,36 @@
+"""The router checks a grammar that proves slow in a queue of its own."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llm_engine.frontend.grammar import checker
+from tests.support.fronts import scripted_fronts
+from tests.support.text_models import smollm2_config
+
+
+def test_a_good_grammar_is_served_while_slow_ones_wait_for_their_verdicts(monkeypatch):
+    reached, let_through, check = threading.Event(), threading.Event(), checker.GrammarChecker.check
+
+    def held_check(self, grammar):
+        reached.set()
+        assert let_through.wait(120)
+        check(self, grammar)
+
+    monkeypatch.setattr(checker.GrammarChecker, "check", held_check)
+    monkeypatch.setattr(checker, "QUICK_CPU_S", 0.2)
+    monkeypatch.setattr(checker, "FULL_CPU_S", 0.2)
+    with scripted_fronts(smollm2_config()) as served, ThreadPoolExecutor(6) as clients:
+        served.dispatcher.script = [2]
+
+        def status(regex):
+            body = {"prompt": "a", "structured_outputs": {"regex": regex}}
+            return served.http.post("/v1/completions", json=body).status_code
+
+        slow = [clients.submit(status, "a?" * (30_000 + number)) for number in range(6)]
+        try:
+            assert reached.wait(120)
+            assert (status("[a-z]+"), status("(")) == (200, 400)
+            assert not any(each.done() for each in slow)
+        finally:
+            let_through.set()
+        assert [each.result() for each in slow] == [400] * 6
