@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """Watches and changes the cluster. The Get calls take the API key or the admin key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
     """
 
     def __init__(self, channel):
@@ -83,7 +83,7 @@ class AdminStub:
 
 
 class AdminServicer:
-    """Watches and changes the cluster. The Get calls take the API key or the admin key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
     """
 
     def GetStatus(self, request, context):
@@ -93,21 +93,21 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Moves a worker's requests to others, with their KV, and replaces it. Returns once it is empty.
+        """Move a worker's requests to others, with their KV, and replace it. The call returns once it is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DrainNode(self, request, context):
-        """Drains every worker of a Ray node, and places no more there. Returns once it has none.
+        """Drain every worker of a Ray node, and place no more there. The call returns once it has none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Changes the sizes of the pools. Returns once they have them; growth that fails changes nothing.
+        """Change the sizes of the pools. The call returns once they have them; growth that fails changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,28 +120,28 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WarmCache(self, request, context):
-        """Computes a prefix now, so that later prompts that start with it hit.
+        """Compute a prefix now, so that later prompts that start with it hit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PinCache(self, request, context):
-        """Warms a prefix and keeps it from eviction.
+        """Warm a prefix and keep it from eviction.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnpinCache(self, request, context):
-        """Lets a pinned prefix be evicted again.
+        """Let a pinned prefix be evicted again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ClearCache(self, request, context):
-        """Forgets every cached prefix, in the workers and in each tier of the store, and every pin.
+        """Forget every cached prefix, in the workers and in each tier of the store, and every pin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -204,7 +204,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Watches and changes the cluster. The Get calls take the API key or the admin key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
     """
 
     @staticmethod

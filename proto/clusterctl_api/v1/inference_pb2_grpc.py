@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Runs the cluster's model. Send the API key, if the cluster has one, as the metadata "authorization: Bearer KEY".
+    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 
@@ -59,19 +59,19 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Runs the cluster's model. Send the API key, if the cluster has one, as the metadata "authorization: Bearer KEY".
+    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 
     def Generate(self, request, context):
-        """Streams the answer to one prompt. The call's deadline and its cancellation reach the workers.
+        """Stream the answer to one prompt. The call's deadline and its cancellation reach the workers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the token ids that Generate would run for the same prompt.
+        """Give the token ids that Generate would run for the same prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,7 +121,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Runs the cluster's model. Send the API key, if the cluster has one, as the metadata "authorization: Bearer KEY".
+    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 
