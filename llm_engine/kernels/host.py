@@ -1,7 +1,8 @@
 """The instruction sets that the kernels are written for, and the choice among them for this host."""
 
 import platform
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -38,6 +39,11 @@ class Instructions:
         return self.lanes * self.linear_tile.vectors
 
     @property
+    def integer_tile_rows(self) -> int:
+        """A tile of quantised weights has this many rows, which leaves registers for unpacking the codes."""
+        return min(self.linear_tile.rows, 8 if self.lanes == 16 else 4)
+
+    @property
     def operand_dtype(self) -> DType:
         """The type in which activations enter a product."""
         return "bfloat16" if self.dot else "float32"
@@ -54,13 +60,34 @@ VARIANTS = (  # fastest first
 )
 
 
+_INTEGER_DOTS = {  # by variant: the suffix of its name, and the feature, for a dot product of bytes
+    "avx512-bf16": ("vnni", "avx512vnni"),
+    "avx512": ("vnni", "avx512vnni"),
+    "avx2": ("vnni", "avxvnni"),
+    "neon": ("dot", "dotprod"),
+}
+
+
+def quantized_variants() -> list[Instructions]:
+    """List the choices for a quantised model, fastest first: each variant with its dot product, and then without."""
+    variants = []
+    for variant in VARIANTS:
+        if variant.name in _INTEGER_DOTS:
+            suffix, feature = _INTEGER_DOTS[variant.name]
+            variants.append(replace(variant, name=f"{variant.name}-{suffix}", features=(*variant.features, feature)))
+        variants.append(variant)
+    return variants
+
+
 @cache
 def host_features() -> frozenset[str]:
-    if platform.machine() in ("arm64", "aarch64"):
-        return frozenset({"neon"})
+    """Return the features of this host's processor, by LLVM's names."""
     import llvmlite.binding as llvm  # the router imports this module but never compiles
 
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    always = {"neon"} if platform.machine() in ("arm64", "aarch64") else set()
+    with suppress(RuntimeError):  # LLVM cannot list the features of every Arm host
+        return frozenset(always | {name for name, present in llvm.get_host_cpu_features().items() if present})
+    return frozenset(always)
 
 
 def memory_streams() -> int:
@@ -72,16 +99,17 @@ def memory_streams() -> int:
     return 8 if "avx2" in features and "sse4a" not in features else 1  # only AMD has SSE4a
 
 
-def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16") -> str:
+def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16", quantized: bool = False) -> str:
     """Names the fastest instructions that this host has for an engine of `dtype`."""
     all_bfloat16 = dtype == weight_dtype == "bfloat16"
-    usable = (each for each in VARIANTS if host_features() >= set(each.features) and (all_bfloat16 or not each.dot))
+    variants = quantized_variants() if quantized else VARIANTS
+    usable = (each for each in variants if host_features() >= set(each.features) and (all_bfloat16 or not each.dot))
     return next(usable).arithmetic
 
 
 def instructions_for(arithmetic: str) -> Instructions:
     """The variant that a config names. Every host of a cluster must run the same one."""
-    for variant in VARIANTS:
+    for variant in quantized_variants():
         if variant.arithmetic == arithmetic and host_features() >= set(variant.features):
             return variant
     raise StartError(f"this host cannot run the kernels {arithmetic}; use one processor type and version throughout")

@@ -1,4 +1,4 @@
-"""Linear layers on weights that are packed in panels: [panels, depth / pair, outputs of a panel, pair]."""
+"""These kernels multiply by 16- and 32-bit weights in panels: [panels, depth / pair, outputs of a panel, pair]."""
 
 import numpy as np
 
@@ -15,6 +15,51 @@ STREAM_AHEAD_BYTES = 6 << 10
 PAGE_BYTES = 4 << 10
 
 
+class PanelTask:
+    """A task of a linear layer multiplies one block of rows by one panel of weights.
+
+    With an `activation`, half of a panel's outputs are gates and the other half are their ups.
+    """
+
+    def __init__(
+        self, isa: Instructions, task: Value, rows: Array, row_bytes: int, most: int, out: Array, activation: str | None
+    ) -> None:
+        """`row_bytes` is the size of one row of input, and `most` is the greatest height of a tile."""
+        self._isa, self._most, self._out, self._activation = isa, most, out, activation
+        self._outputs = isa.panel // 2 if activation else isa.panel
+        blocks, panel_count = (
+            ceil_div(rows.load(), max(8 * most, BLOCK_BYTES // row_bytes)),
+            out.shape[1] // self._outputs,
+        )
+        declare_tasks(task, blocks * panel_count)
+        self.panel = task % panel_count
+        self.first_row, self.rows = even_part(rows.load(), blocks, task // panel_count)
+
+    def prefetch_plan(self, panels: Array, step_bytes: int) -> tuple[Array, Value]:
+        """Return where prefetching begins, and how many bytes it advances with each step of each tile.
+
+        A lone tile prefetches just in front of itself. Several tiles share the prefetching of the next panel, so
+        that memory stays busy while they reuse this one.
+        """
+        tiles, panel_bytes = ceil_div(self.rows, self._most), panels.strides[0] * panels.dtype.itemsize
+        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, STREAM_AHEAD_BYTES))
+        return ahead, ceil_div(step_bytes, tiles)
+
+    def write(self, sums: Array, first: Value, height: Value, bias: Array | None, cap: float | None) -> None:
+        """Apply the bias, the activation and the soft cap to a tile's sums, and store the results."""
+        isa, lanes = self._isa, self._isa.lanes
+        with loop(0, height) as row:
+            results = [sums[row, start].load(lanes) for start in range(0, isa.panel, lanes)]
+            if bias is not None:
+                results = [x + bias[self.panel * isa.panel + v * lanes].load(lanes) for v, x in enumerate(results)]
+            if self._activation:
+                gates, ups = results[: len(results) // 2], results[len(results) // 2 :]
+                results = [activate(self._activation, gate) * up for gate, up in zip(gates, ups, strict=True)]
+            for v, x in enumerate(results):
+                target = self._out[self.first_row + first + row, self.panel * self._outputs + v * lanes]
+                target.store(tanh(x / cap) * cap if cap else x)
+
+
 def linear(
     isa: Instructions,
     task: Value,
@@ -27,55 +72,43 @@ def linear(
     activation: str | None = None,
     cap: float | None = None,
 ) -> None:
-    """A task is one panel for one block of rows. With an `activation`, half a panel is gate and half is up."""
-    most, vectors = isa.linear_tile
-    steps, row_count = panels.shape[1], rows.load()
-    blocks = ceil_div(row_count, max(8 * most, BLOCK_BYTES // (steps * panels.pair * source.dtype.itemsize)))
-    outputs = isa.panel // 2 if activation else isa.panel
-    panel_count = out.shape[1] // outputs
-    declare_tasks(task, blocks * panel_count)
-    panel = task % panel_count
-    block_start, block_rows = even_part(row_count, blocks, task // panel_count)
-
-    # The weights are fetched ahead at one even pace. A lone tile fetches just in front of itself; several tiles
-    # share the fetching of the next panel, so that memory stays busy while they reuse this one.
+    """A task is one panel for one block of rows."""
+    (most, vectors), steps = isa.linear_tile, panels.shape[1]
+    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, most, out, activation)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)
-    tiles = ceil_div(block_rows, most)
-    pace = ceil_div(step_bytes, tiles)
-    ahead = panels[panel].skip_bytes(select(tiles > 1, steps * step_bytes, STREAM_AHEAD_BYTES))
-
+    ahead, pace = own.prefetch_plan(panels, step_bytes)
     sums = scratch(np.float32, most, isa.panel)
-    with row_tiles(block_rows, most) as (index, first, height):
-        left = source.rows_from(block_start + first)
+    with row_tiles(own.rows, most) as (index, first, height):
+        left = source.rows_from(own.first_row + first)
         for tile_rows in cases(height, range(1, most + 1)):
             tile = Tile(isa, tile_rows, vectors)
             for start, count in spans(steps, burst_steps):
-                _fetch(ahead.skip_bytes((index * steps + start) * pace), burst_steps * step_bytes, streams)
+                prefetch(ahead.skip_bytes((index * steps + start) * pace), burst_steps * step_bytes, streams)
                 with loop(start, start + count) as step:
-                    tile.step(left, step * panels.pair, [panels[panel, step, v * isa.lanes] for v in range(vectors)])
+                    columns = [panels[own.panel, step, v * isa.lanes] for v in range(vectors)]
+                    tile.step(left, step * panels.pair, columns)
             tile.store(sums)
-        with loop(0, height) as row:
-            results = [sums[row, start].load(isa.lanes) for start in range(0, isa.panel, isa.lanes)]
-            if bias is not None:
-                results = [x + bias[panel * isa.panel + v * isa.lanes].load(isa.lanes) for v, x in enumerate(results)]
-            if activation:
-                gates, ups = results[: vectors // 2], results[vectors // 2 :]
-                results = [activate(activation, gate) * up for gate, up in zip(gates, ups, strict=True)]
-            for v, x in enumerate(results):
-                target = out[block_start + first + row, panel * outputs + v * isa.lanes]
-                target.store(tanh(x / cap) * cap if cap else x)
+        own.write(sums, first, height, bias, cap)
 
 
-def _fetch(place: Array, size_bytes: int, streams: int) -> None:
-    """One burst of a walk through memory. With several streams, it walks that many pages side by side."""
+def apply_gate(
+    isa: Instructions, task: Value, rows: Array, gate: Array, up: Array, out: Array, activation: str
+) -> None:
+    """Compute `activation(gate) * up`, for a gate and an up whose formats differ, and which so share no panel."""
+    declare_tasks(task, rows.load())
+    for start, width in spans(out.shape[1], isa.lanes):
+        out[task, start].store(activate(activation, gate[task, start].load(width)) * up[task, start].load(width))
+
+
+def prefetch(place: Array, size_bytes: int, streams: int) -> None:
+    """Emit one burst of a walk through memory. With several streams, it walks that many pages side by side."""
     lines = size_bytes // LINE_BYTES
     if streams > 1:
         window = streams * PAGE_BYTES
         walked = place.address % window
-        place = place.skip_bytes(
-            window - walked + walked // streams
-        )  # a window on, since each is whole only at its end
+        # It runs one window ahead, since a window is whole only at the end of its walk.
+        place = place.skip_bytes(window - walked + walked // streams)
     for line in range(lines):
         place.skip_bytes(line % streams * PAGE_BYTES + line // streams * LINE_BYTES).prefetch()
 
@@ -83,7 +116,7 @@ def _fetch(place: Array, size_bytes: int, streams: int) -> None:
 def embed(
     isa: Instructions, task: Value, rows: Array, token_ids: Array, panels: Array, scale: float, out: Array
 ) -> None:
-    """Reads each token's row back out of the panels, so that a tied output layer needs no second copy."""
+    """Read each token's row back out of the panels, so that a tied output layer needs no second copy."""
     declare_tasks(task, rows.load())
     token = token_ids[task].load()
     with loop(0, panels.shape[1]) as step:

@@ -15,6 +15,12 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
+    """Append zeros along an axis, until its length is a multiple of `multiple`."""
+    extra = round_up(array.shape[axis], multiple) - array.shape[axis]
+    return np.pad(array, [(0, extra * (each == axis)) for each in range(array.ndim)]) if extra else array
+
+
 def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
     """Page-aligned, and taking no memory until it is touched."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
@@ -25,7 +31,19 @@ def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
     return np.ndarray(shape, dtype, mapping)
 
 
-def matrix(dtype: np.dtype | type, rows: int, width: int) -> np.ndarray:
-    """Its rows lie an odd number of cache lines apart, so that those of a tile never compete for one cache set."""
-    per_line = LINE_BYTES // np.dtype(dtype).itemsize
-    return zeros(dtype, rows, (round_up(width, per_line) // per_line | 1) * per_line)[:, :width]
+class Buffers:
+    """It holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
+
+    def __init__(self, rows: int, panel: int) -> None:
+        self._rows, self._panel = rows, panel
+        self._arrays: dict[tuple[str, np.dtype, int], np.ndarray] = {}
+
+    def get(self, purpose: str, dtype: np.dtype | type, width: int) -> np.ndarray:
+        """Return [rows, at least `width`], with room after each row for the rest of a panel that begins in it."""
+        key = purpose, np.dtype(dtype), width
+        if key not in self._arrays:
+            per_line = LINE_BYTES // key[1].itemsize
+            # Rows lie an odd number of cache lines apart, so that those of a tile never compete for one cache set.
+            lines = -(-(width + self._panel) // per_line) | 1
+            self._arrays[key] = zeros(dtype, self._rows, lines * per_line)
+        return self._arrays[key]

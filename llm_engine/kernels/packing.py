@@ -4,19 +4,23 @@ The file holds the arrays, each on a cache line; then their index, as JSON; then
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llm_engine.checkpoint.weights import open_weights
+from llm_engine.checkpoint.quantized import QuantizedMatrix, cut_format
+from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.disk_cache import cached_bytes
+from llm_engine.kernels.blocks import pack_panels
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.kernels.host import Instructions
-from llm_engine.kernels.memory import HUGE_PAGE_BYTES, round_up
+from llm_engine.kernels.memory import HUGE_PAGE_BYTES, pad
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Linear, Norm, decoder_of
+from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType
 
 if TYPE_CHECKING:
@@ -27,12 +31,25 @@ PACKING_VERSION = 2
 
 def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> dict[str, np.ndarray]:
     """Return read-only arrays by the names of the decoder's weights. Only the call that packs them needs torch."""
-    shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()))
+    shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()), config.weight_formats)
     identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, isa.panel, shaping)
     name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
     content = cached_bytes(name, lambda: _serialise(_pack(isa, config, spec)))
     index = json.loads(bytes(content[int.from_bytes(content[-8:], "little") : -8]))
     return {name: np.ndarray(shape, dtype, content, offset) for name, (shape, dtype, offset) in index.items()}
+
+
+def fused_runs(linear: Linear, formats: Mapping[str, WeightFormat]) -> list[tuple[Linear, WeightFormat | None]]:
+    """Split a linear layer into runs of parts that can share panels, since they have one format."""
+    runs: list[tuple[Linear, WeightFormat | None]] = []
+    for part in linear.parts:
+        stored = formats.get(part.name)
+        own = stored and cut_format(stored, part.inputs, part.inputs.stop)
+        if runs and runs[-1][1] == own and not (own and own.permuted):
+            runs[-1] = Linear((*runs[-1][0].parts, part)), own
+        else:
+            runs.append((Linear((part,)), own))
+    return runs if len(runs) > 1 else [(linear, runs[0][1])]
 
 
 def _serialise(arrays: Iterator[tuple[str, np.ndarray]]) -> Iterator[bytes]:
@@ -55,35 +72,41 @@ def _pack(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> Iterato
     for each in decoder_of(config).weights():
         if isinstance(each, Norm):
             yield each.name, weights.norm(each).numpy() + spec.norm_offset
-            continue
-        biases = [weights.bias(part) for part in each.parts]
-        if any(bias is not None for bias in biases):
-            columns = [
-                np.zeros((len(part.outputs), 1), np.float32) if bias is None else bias.numpy()[:, None]
-                for part, bias in zip(each.parts, biases, strict=True)
-            ]
-            yield f"{each.name}.bias", _in_panels(isa, each, columns).reshape(-1)
-        parts = [_bits(weights.matrix(part), config.weight_dtype) for part in each.parts]
-        pair = pair_of(parts[0].dtype)
-        panels = _pad(_in_panels(isa, each, parts), 2, pair)
-        pairs = panels.view(f"u{pair * panels.itemsize}").transpose(0, 2, 1)  # moved as one word, for speed
-        yield each.name, np.ascontiguousarray(pairs).view(panels.dtype).reshape(len(panels), -1, isa.panel, pair)
+        else:
+            for run, _ in fused_runs(each, config.weight_formats):
+                yield from pack_linear(isa, run, weights, config.weight_dtype)
+
+
+def pack_linear(isa: Instructions, linear: Linear, weights: Weights, dtype: DType) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the arrays of a linear layer whose parts have one format. `dtype` is for those that are not quantised."""
+    biases = [weights.bias(part) for part in linear.parts]
+    if any(bias is not None for bias in biases):
+        columns = [
+            np.zeros((len(part.outputs), 1), np.float32) if bias is None else bias.numpy()[:, None]
+            for part, bias in zip(linear.parts, biases, strict=True)
+        ]
+        yield f"{linear.name}.bias", _in_panels(isa, linear, columns).reshape(-1)
+    parts = [weights.matrix(part) for part in linear.parts]
+    if quantized := [part for part in parts if isinstance(part, QuantizedMatrix)]:
+        if quantized[0].order is not None:
+            yield f"{linear.name}.order", np.ascontiguousarray(quantized[0].order, np.int32)
+        yield linear.name, pack_panels(quantized, partial(_in_panels, isa, linear))
+        return
+    pair = pair_of(NUMPY_TYPES[dtype])
+    panels = pad(_in_panels(isa, linear, [_bits(part, dtype) for part in parts]), 2, pair)
+    pairs = panels.view(f"u{pair * panels.itemsize}").transpose(0, 2, 1)  # moved as one word, for speed
+    yield linear.name, np.ascontiguousarray(pairs).view(panels.dtype).reshape(len(panels), -1, isa.panel, pair)
 
 
 def _in_panels(isa: Instructions, linear: Linear, parts: list[np.ndarray]) -> np.ndarray:
     """Return [panels, outputs of a panel, depth]. Gate and up take half of each panel; other parts follow in turn."""
     panel, depth = isa.panel, parts[0].shape[1]
     if linear.activation:
-        return np.concatenate([_pad(part, 0, panel // 2).reshape(-1, panel // 2, depth) for part in parts], axis=1)
-    return _pad(np.concatenate(parts) if len(parts) > 1 else parts[0], 0, panel).reshape(-1, panel, depth)
+        return np.concatenate([pad(part, 0, panel // 2).reshape(-1, panel // 2, depth) for part in parts], axis=1)
+    return pad(np.concatenate(parts) if len(parts) > 1 else parts[0], 0, panel).reshape(-1, panel, depth)
 
 
 def _bits(tensor: "Tensor", dtype: DType) -> np.ndarray:
     import torch
 
     return tensor.to(getattr(torch, dtype)).view(torch.uint8).numpy().view(NUMPY_TYPES[dtype])
-
-
-def _pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
-    extra = round_up(array.shape[axis], multiple) - array.shape[axis]
-    return np.pad(array, [(0, extra * (each == axis)) for each in range(array.ndim)]) if extra else array

@@ -6,9 +6,9 @@ import numpy as np
 
 from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
 from llm_engine.kernels.codegen.jit import Call
-from llm_engine.kernels.host import instructions_for, memory_streams
-from llm_engine.kernels.linear import embed, linear
-from llm_engine.kernels.memory import matrix, round_up, zeros
+from llm_engine.kernels.host import instructions_for
+from llm_engine.kernels.linear_layers import LinearLayers
+from llm_engine.kernels.memory import Buffers, zeros
 from llm_engine.kernels.norm import add_norm
 from llm_engine.kernels.packing import packed_weights
 from llm_engine.kernels.rotary import find_angles
@@ -20,7 +20,7 @@ from llm_engine.sampling.sampler import LogitTask, sample
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, Sublayer, decoder_of
+from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder_of
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
@@ -42,12 +42,13 @@ class CompiledDecoder:
         self.kv = self._step.kv
 
         self._operand = NUMPY_TYPES[isa.operand_dtype]
-        self._buffers: dict[tuple[str, int], np.ndarray] = {}
-        hidden = round_up(self._spec.hidden_size, isa.panel)
-        self._residual, self._delta = (self._buffer(name, np.float32, hidden) for name in ("residual", "delta"))
-        self._normed = self._buffer("normed", self._operand, hidden)
+        self._buffers = Buffers(config.token_budget, isa.panel)
+        self._linears = LinearLayers(isa, self._weights, config.weight_formats, self._buffers)
+        hidden = self._spec.hidden_size
+        self._residual, self._delta = (self._buffers.get(name, np.float32, hidden) for name in ("residual", "delta"))
+        self._normed = self._buffers.get("normed", self._operand, hidden)
         self._angles = zeros(np.float32, len(self._spec.rotaries), config.token_budget, 2, config.layout.head_dim // 2)
-        self._logits = zeros(np.float32, config.token_budget, round_up(config.vocab_size, isa.panel))
+        self._logits = self._buffers.get("logits", np.float32, config.vocab_size)
 
         self._all_reduce = all_reduce
         self._segments: list[tuple[Program, Rows]] = []
@@ -75,7 +76,7 @@ class CompiledDecoder:
             for segment, rows in self._segments:
                 self._team.run(segment)
                 # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
-                self._all_reduce(self._delta[: max(1, rows.count[0])])
+                self._all_reduce(self._delta[: max(1, rows.count[0]), : self._spec.hidden_size])
         self._team.run(self.program)
         return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
 
@@ -101,19 +102,15 @@ class CompiledDecoder:
                 previous = sublayer
         if decoder.head:
             yield self._add_and_norm(step.wanted, previous, decoder.norm)
-            yield self._linear(step.wanted, decoder.head, self._normed, self._logits, self._spec.logit_softcap)
+            yield from self._linears.multiply(
+                decoder.head, step.wanted.count, self._normed, self._logits, self._spec.logit_softcap
+            )
 
     def _inputs(self) -> Iterator[Call]:
         spec, step = self._spec, self._step
         yield step.plan
-        yield Call(
-            embed,
-            self._isa,
-            rows=step.every.count,
-            token_ids=step.token_ids,
-            panels=self._weights[self._decoder.embedding.name],
-            scale=spec.embedding_scale,
-            out=self._residual,
+        yield self._linears.embed(
+            self._decoder.embedding, step.every.count, step.token_ids, spec.embedding_scale, self._residual
         )
         for rotary, angles in zip(spec.rotaries, self._angles, strict=True):
             yield Call(
@@ -127,19 +124,19 @@ class CompiledDecoder:
             )
 
     def _attention(self, attention: Attention, rows: Rows) -> Iterator[Call]:
-        step, panel = self._step, self._isa.panel
-        qkv = self._buffer("qkv", np.float32, round_up(attention.qkv.outputs, panel))
-        attended = self._buffer("attended", self._operand, round_up(attention.out.inputs, panel))
+        step = self._step
+        qkv = self._buffers.get("qkv", np.float32, attention.qkv.outputs)
+        attended = self._buffers.get("attended", self._operand, attention.out.inputs)
         head_norms = self._norm_weight(attention.query_norm), self._norm_weight(attention.key_norm)
-        yield self._linear(step.every, attention.qkv, self._normed, qkv)
+        yield from self._linears.multiply(attention.qkv, step.every.count, self._normed, qkv)
         yield step.store(attention.layer, qkv, self._angles[attention.rotary], *head_norms, self._spec.norm_eps)
         yield step.attend(attention.layer, rows, attended, attention.scale, attention.softcap)
-        yield self._linear(rows, attention.out, attended, self._delta)
+        yield from self._linears.multiply(attention.out, rows.count, attended, self._delta)
 
     def _mlp(self, mlp: DenseMLP, rows: Rows) -> Iterator[Call]:
-        gated = self._buffer("gated", self._operand, round_up(mlp.gate_up.outputs, self._isa.panel // 2))
-        yield self._linear(rows, mlp.gate_up, self._normed, gated)
-        yield self._linear(rows, mlp.out, gated, self._delta)
+        gated = self._buffers.get("gated", self._operand, mlp.gate_up.outputs)
+        yield from self._linears.multiply(mlp.gate_up, rows.count, self._normed, gated)
+        yield from self._linears.multiply(mlp.out, rows.count, gated, self._delta)
 
     def _add_and_norm(self, rows: Rows, previous: Sublayer | None, norm: Norm) -> Call:
         """Return the kernel that adds the previous sublayer's result to the residual stream, and norms the sum."""
@@ -157,16 +154,5 @@ class CompiledDecoder:
             eps=self._spec.norm_eps,
         )
 
-    def _linear(self, rows: Rows, layer: Linear, source: np.ndarray, out: np.ndarray, cap: float | None = None) -> Call:
-        panels, bias = self._weights[layer.name], self._weights.get(f"{layer.name}.bias")
-        arrays = {"rows": rows.count, "source": source, "panels": panels, "bias": bias, "out": out}
-        return Call(linear, self._isa, **arrays, streams=memory_streams(), activation=layer.activation, cap=cap)
-
     def _norm_weight(self, norm: Norm | None) -> np.ndarray | None:
         return self._weights[norm.name] if norm else None
-
-    def _buffer(self, purpose: str, dtype: np.dtype | type, width: int) -> np.ndarray:
-        """Return [token budget, width]. Layers share their buffers, which so stay in the processor's cache."""
-        if (purpose, width) not in self._buffers:
-            self._buffers[purpose, width] = matrix(dtype, self._config.token_budget, width)
-        return self._buffers[purpose, width]

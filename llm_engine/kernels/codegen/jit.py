@@ -69,6 +69,13 @@ class Call:
 
 
 def compile_object(special: Specialisation, symbol: str, triple: str) -> bytes:
+    """Return the kernel as an object file for the processor that `triple` names."""
+    module, machine = optimise(special, symbol, triple)
+    return machine.emit_object(module)
+
+
+def optimise(special: Specialisation, symbol: str, triple: str) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """Return the kernel's optimised code, and the target that can turn it into an object file or assembly text."""
     machine = _target_machine(triple, special.isa.features)
     module = llvm.parse_assembly(str(_emit(special, symbol)))
     module.triple, module.data_layout = triple, str(machine.target_data)
@@ -77,7 +84,7 @@ def compile_object(special: Specialisation, symbol: str, triple: str) -> bytes:
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # kernels do their own
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)
+    return module, machine
 
 
 def _emit(special: Specialisation, symbol: str) -> ir.Module:

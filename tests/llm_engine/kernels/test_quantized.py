@@ -1,0 +1,187 @@
+"""The kernels for quantised weights, against NumPy's product with the dequantised weights."""
+
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.kernels import host
+from llm_engine.kernels.codegen import jit
+from llm_engine.kernels.dot import dot_for
+from llm_engine.kernels.linear_layers import LinearLayers
+from llm_engine.kernels.memory import Buffers
+from llm_engine.kernels.packing import fused_runs, pack_linear
+from llm_engine.kernels.threads import Program, Team
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.decoder import Linear, Matrix
+from llm_engine.spec.formats import WeightFormat
+
+BOTH = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}
+FORMATS = {
+    "Q8_0": WeightFormat(8, 32, zero=128),
+    "Q4_0": WeightFormat(4, 32, zero=8),
+    "Q5_1": WeightFormat(5, 32, offsets=True),
+    "Q2_K": WeightFormat(2, 256, sub_block=16, nibble_multipliers=True, **BOTH),
+    "Q3_K": WeightFormat(3, 256, zero=4, sub_block=16, scale_multipliers=True),
+    "Q4_K": WeightFormat(4, 256, sub_block=32, **BOTH),
+    "Q6_K": WeightFormat(6, 256, zero=32, sub_block=16, scale_multipliers=True),
+    "IQ4_XS": WeightFormat(4, 256, levels="iq4", sub_block=32, scale_multipliers=True),
+    "W8A8": WeightFormat(8, None, zero=128, scale_dtype="bfloat16"),
+    "GPTQ": WeightFormat(4, 128, offsets=True, offset_multipliers=True, permuted=True),
+    "FP8": WeightFormat(8, 128, levels="fp8", scale_dtype="float32"),
+}
+VARIANTS = {isa.name: isa for isa in host.quantized_variants()}
+RUNNABLE = [isa for isa in VARIANTS.values() if host.host_features() >= set(isa.features)]
+BEST = next(isa for isa in RUNNABLE if not isa.dot)
+ROWS, INPUTS, OUTPUTS = 19, 341, 37  # none fills a tile, a group, a block or a panel
+
+
+def random_matrix(weight_format, seed=0, outputs=OUTPUTS, inputs=INPUTS):
+    random, block = np.random.default_rng(seed), weight_format.block_inputs(inputs)
+    blocks, sub_blocks = ((outputs, -(-inputs // size)) for size in (block, weight_format.sub_block or block))
+    lowest, highest = (0, 16) if weight_format.nibble_multipliers else (-128, 256)
+    scales, offsets = (random.integers(-127, 128, (2, *blocks)) / 2**14).astype(np.float32)  # exact in any type
+    return QuantizedMatrix(
+        weight_format,
+        random.integers(2**weight_format.bits, size=(outputs, inputs), dtype=np.uint8),
+        scales,
+        offsets if weight_format.offsets else None,
+        random.integers(lowest, min(highest, 128), sub_blocks, np.int8) if weight_format.scale_multipliers else None,
+        random.integers(0, highest, sub_blocks, np.uint8) if weight_format.offset_multipliers else None,
+        random.permutation(inputs).astype(np.int32) if weight_format.permuted else None,
+    )
+
+
+class Rig:
+    """One linear layer, made of these matrices."""
+
+    def __init__(self, isa, *matrices, activation=None):
+        named = {str(index): matrix for index, matrix in enumerate(matrices)}
+        parts = (Matrix(name, *map(range, matrix.codes.shape)) for name, matrix in named.items())
+        self.isa, self.layer, self.rows = isa, Linear(tuple(parts), activation), np.zeros(1, np.int32)
+        formats = {name: matrix.format for name, matrix in named.items()}
+        weights = SimpleNamespace(matrix=lambda part: named[part.name], bias=lambda part: None)
+        runs = fused_runs(self.layer, formats)
+        self.packed = dict(each for run, _ in runs for each in pack_linear(isa, run, weights, "float32"))
+        buffers = Buffers(ROWS, isa.panel)
+        self.source = buffers.get("source", np.float32, self.layer.inputs)
+        self.out = buffers.get("out", np.float32, self.layer.outputs)
+        self.layers = LinearLayers(isa, self.packed, formats, buffers)
+        self.calls = list(self.layers.multiply(self.layer, self.rows, self.source, self.out))
+
+    def run(self, calls, rows, threads=1):
+        self.rows[0] = rows
+        with closing(Team(self.isa, CoreShare(threads))) as team:
+            team.run(Program(calls))
+
+    def multiply(self, x, threads=1):
+        self.source[:] = np.nan
+        self.source[: len(x), : x.shape[1]] = x
+        self.run(self.calls, len(x), threads)
+        return self.out[: len(x), : self.layer.outputs].copy()
+
+    def embed(self, token_ids):
+        self.run([self.layers.embed(self.layer, self.rows, token_ids, 1.0, self.source)], len(token_ids))
+        return self.source[: len(token_ids), : self.layer.inputs]
+
+
+def random_input(seed=1):
+    return np.random.default_rng(seed).normal(size=(ROWS, INPUTS)).astype(np.float32)
+
+
+def rounded(x, isa, matrix):
+    """What the kernels should make of the activations, in float64."""
+    operand = dot_for(isa, matrix.format).operand
+    if operand == np.float32:
+        return x.astype(np.float64)
+    order, limit = np.arange(INPUTS) if matrix.order is None else matrix.order, np.float32(np.iinfo(operand).max)
+    groups = np.pad(x[:, order], [(0, 0), (0, -INPUTS % 32)]).reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=-1, keepdims=True)
+    result = np.rint(groups * (limit / largest)).astype(np.float64) * largest / limit
+    return result.reshape(len(x), -1)[:, np.argsort(order)]
+
+
+def expected(x, isa, matrix):
+    return rounded(x, isa, matrix) @ matrix.dequantize().T
+
+
+def assert_close(ours, exact):
+    assert np.abs(ours - exact).max() < 2e-5 * np.abs(exact).max()
+
+
+CASES = [(BEST, name) for name in FORMATS]
+CASES += [(isa, name) for isa in RUNNABLE if isa != BEST for name in ("Q8_0", "Q6_K", "IQ4_XS")]
+
+
+@pytest.mark.parametrize(("isa", "name"), CASES, ids=lambda each: getattr(each, "name", each))
+def test_a_product_is_right_and_no_bit_of_it_depends_on_the_batch_or_the_threads(isa, name):
+    matrix, x = random_matrix(FORMATS[name]), random_input()
+    rig = Rig(isa, matrix)
+    together = rig.multiply(x)
+    assert_close(together, expected(x, isa, matrix))
+    for rows in range(1, isa.integer_tile_rows + 1):
+        assert np.array_equal(rig.multiply(x[-rows:], threads=3), together[-rows:])
+    assert rig.packed["0"].nbytes == matrix.format.row_bytes(INPUTS) * -(-OUTPUTS // isa.panel) * isa.panel
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q2_K", "Q4_K", "IQ4_XS", "FP8"])
+def test_an_embedding_reads_back_exactly(name):
+    matrix, token_ids = random_matrix(FORMATS[name]), np.array([0, 36, 9, 17, 31], np.int32)
+    assert np.array_equal(Rig(BEST, matrix).embed(token_ids), matrix.dequantize()[token_ids])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_and_activations_saturate_nothing(name, sign):
+    matrix, x = random_matrix(FORMATS[name]), np.full((ROWS, INPUTS), sign, np.float32)
+    matrix.codes[:] = 2**matrix.format.bits - 1
+    assert_close(Rig(BEST, matrix).multiply(x), x @ matrix.dequantize().T)
+
+
+def test_a_row_that_is_not_finite_stays_so_and_harms_no_other():
+    rig, x = Rig(BEST, random_matrix(FORMATS["Q4_0"])), random_input()
+    healthy = rig.multiply(x)
+    x[0, 5], x[1, 70], x[2], x[3] = np.nan, np.inf, 0, 1e-42
+    result = rig.multiply(x)
+    assert not np.isfinite(result[:2]).any()
+    assert np.abs(result[2:4]).max() < 1e-30
+    assert np.array_equal(result[4:], healthy[4:])
+
+
+@pytest.mark.parametrize("names", [("Q4_0", "Q4_0"), ("Q4_0", "Q8_0"), ("GPTQ", "GPTQ")])
+def test_the_parts_of_a_layer_may_differ_in_format(names):
+    matrices, x = [random_matrix(FORMATS[name], seed) for seed, name in enumerate(names)], random_input()
+    gate, up = (expected(x, BEST, matrix) for matrix in matrices)
+    assert_close(Rig(BEST, *matrices).multiply(x), np.hstack([gate, up]))
+    assert_close(Rig(BEST, *matrices, activation="silu").multiply(x), gate / (1 + np.exp(-gate)) * up)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "GPTQ"])
+def test_a_ranks_part_has_the_same_values(name):
+    matrix = random_matrix(FORMATS[name], inputs=768)
+    for inputs in (range(384), range(384, 768), range(96, 192), range(512, 768)):
+        part = matrix.cut(range(3, 20), inputs)
+        assert np.array_equal(part.dequantize(), matrix.dequantize()[3:20, inputs.start : inputs.stop])
+        layer = Linear((Matrix("0", range(3, 20), inputs),))
+        assert fused_runs(layer, {"0": matrix.format}) == [(layer, part.format)]
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "instruction"),
+    [
+        ("avx2-vnni", "x86_64", "{vex}\tvpdpbusd"),
+        ("avx512", "x86_64", "vpmaddwd"),
+        ("avx512-vnni", "x86_64", "vpdpbusd"),
+        ("neon-dot", "aarch64", "sdot"),
+    ],
+)
+def test_other_processors_get_their_dot_product_and_a_layout_that_is_right(name, machine, instruction):
+    matrix, x = random_matrix(FORMATS["IQ4_XS"]), random_input()
+    rig = Rig(replace(VARIANTS[name], features=(), linear_tile=VARIANTS[name].linear_tile._replace(rows=2)), matrix)
+    assert_close(rig.multiply(x), expected(x, rig.isa, matrix))
+    special = rig.calls[-1].specialisation._replace(isa=replace(rig.isa, features=VARIANTS[name].features))
+    module, target = jit.optimise(special, "kernel", f"{machine}-unknown-linux-gnu")
+    assert instruction in target.emit_assembly(module)
