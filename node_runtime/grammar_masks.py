@@ -7,7 +7,6 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Self
 
 import msgspec
 
@@ -26,7 +25,7 @@ class _MaskProcess:
     """This is the connection to one process of the grammar server, which serves all the samples of one request."""
 
     def __init__(
-        self, connection: socket.socket, on_ready: Callable[[], None], on_lost: Callable[[Self], None]
+        self, connection: socket.socket, on_ready: Callable[[], None], on_lost: Callable[["_MaskProcess"], None]
     ) -> None:
         self.grammar: str | None = None
         self.sequences: set[Sequence] = set()

@@ -32,7 +32,7 @@ CHECK_STACK_BYTES = 2 << 20  # This is less than masks are computed with, so a g
 MASK_STACK_BYTES = 8 << 20
 # The masks of a request, for all its samples together, may take this much CPU time at normal priority. Beyond it they
 # yield the cores to the model. That changes when they are ready, and never what they are.
-BURST_CPU_S = 0.1
+BURST_CPU_S = 0.5
 TOKEN_CPU_S = 0.02
 LOW_PRIORITY = 10
 
