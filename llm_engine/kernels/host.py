@@ -41,7 +41,7 @@ class Instructions:
     @property
     def integer_tile_rows(self) -> int:
         """A tile of quantised weights has this many rows, which leaves registers for unpacking the codes."""
-        return min(self.linear_tile.rows, 8 if self.lanes == 16 else 4)
+        return min(self.linear_tile.rows, 8 if self.lanes == 16 else 5)
 
     @property
     def operand_dtype(self) -> DType:

@@ -9,7 +9,7 @@ import numpy as np
 from llm_engine.kernels.blocks import STEPS, Group, groups_of
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, spans
-from llm_engine.kernels.codegen.values import F32, I32, Value, ceil_div, constant, maximum, minimum, vector
+from llm_engine.kernels.codegen.values import F32, I32, Value, ceil_div, constant, in_register, maximum, minimum, vector
 from llm_engine.kernels.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.kernels.functions import multiply_add, reduce
 from llm_engine.kernels.host import Instructions
@@ -94,6 +94,8 @@ def quantized_linear(
                 halves = {FIRST_HALF: range(STEPS // 2), SECOND_HALF: range(STEPS // 2, STEPS)}
                 for word, steps in halves.items() if weight_format.sub_block == 16 else [(SUM, range(STEPS))]:
                     products = _multiply(isa, dot, group, steps, left, tile_rows)
+                    if tile_rows > 2:
+                        sums.keep_in_memory()
                     _accumulate(isa, sums, products, group, steps.start, group.zero - dot.bias, summary, word)
         own.write(sums, first, height, bias, cap)
 
@@ -110,7 +112,8 @@ def _multiply(isa: Instructions, dot: ByteDot, group: Group, steps: range, left:
                 for row in range(rows):
                     word = left[row, step * STEP + term * per_word].load_bits(per_word).reinterpret(I32, 1)
                     for column, operand in zip(columns, operands, strict=True):
-                        running[column, row] = dot.add(running.get((column, row)), operand, word.spread(isa.lanes))
+                        total = dot.add(running.get((column, row)), operand, word.spread(isa.lanes))
+                        running[column, row] = in_register(total)
         for place, total in running.items():
             totals[place] = totals[place] + dot.widen(total) if place in totals else dot.widen(total)
     return [[totals[column, row] for row in range(rows)] for column in columns]

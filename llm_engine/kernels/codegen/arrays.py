@@ -107,6 +107,10 @@ class Array:
     def store_bits(self, bits: Value) -> None:
         builder().store(bits.raw, self.pointer, align=1)
 
+    def keep_in_memory(self) -> None:
+        """Stop LLVM from holding this array's values in registers across this point, where others need them more."""
+        builder().asm(ir.FunctionType(VOID, [POINTER]), "", "r,~{memory}", [self.pointer], side_effect=True)
+
     def prefetch(self) -> None:
         """Start to fetch this cache line. Any address is safe."""
         read, keep, data = (Value(I32(flag)) for flag in (0, 3, 1))

@@ -177,6 +177,16 @@ def call(name: str, returns: ir.Type, *arguments: Value) -> Value:
     return Value(builder().call(module.globals.get(name) or ir.Function(module, signature, name), raws))
 
 
+def in_register(value: Value) -> Value:
+    """Return the same vector, but make LLVM finish it here, so that it cannot regroup a sum and run out of registers."""
+    features, kind = EMITTER.get().isa.features, value.raw.type
+    if not features:
+        return value
+    constraint = "w" if "neon" in features else "v"
+    barrier = builder().asm(ir.FunctionType(kind, [kind]), "", f"={constraint},0", [value.raw], side_effect=True)
+    return Value(barrier)
+
+
 def type_suffix(value: Value) -> str:
     return (f"v{value.lanes}" if value.lanes > 1 else "") + value.element.intrinsic_name
 
