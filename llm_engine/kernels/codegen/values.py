@@ -178,7 +178,7 @@ def call(name: str, returns: ir.Type, *arguments: Value) -> Value:
 
 
 def in_register(value: Value) -> Value:
-    """Return the same vector, but make LLVM finish it here, so that it cannot regroup a sum and run out of registers."""
+    """Return the same vector, but make LLVM finish it here, or it would regroup sums and run out of registers."""
     features, kind = EMITTER.get().isa.features, value.raw.type
     if not features:
         return value
