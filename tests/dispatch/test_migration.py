@@ -11,6 +11,7 @@ from llm_engine.spec.errors import RequestError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 
+pytestmark = pytest.mark.slow
 PROMPT = random_prompt(150)
 REQUESTS = {
     "greedy": {},

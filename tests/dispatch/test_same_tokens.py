@@ -10,6 +10,7 @@ from llm_engine.spec.config import DEFAULT_MODEL
 from tests.support import reference
 from tests.support.local_cluster import LocalCluster
 
+pytestmark = pytest.mark.slow
 MAX_TOKENS = 24
 SAMPLINGS = [{}, {"temperature": 0.9, "top_p": 0.95, "seed": 11, "repetition_penalty": 1.1}]
 

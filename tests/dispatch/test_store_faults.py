@@ -17,6 +17,7 @@ from tests.support.reference import greedy
 from tests.support.store_checks import ask, assert_healthy, new_prompt, wait_for_state
 from tests.support.stores import KINDS, running_store, valkey_client
 
+pytestmark = pytest.mark.slow
 SERVERS = ("vineyard", "valkey")
 
 

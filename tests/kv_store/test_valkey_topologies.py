@@ -25,6 +25,8 @@ from tests.support.stores import (
     running_valkey_cluster,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def service():

@@ -84,6 +84,7 @@ def test_a_file_under_the_name_of_another_is_made_again(cache):
     assert cached_bytes("b", lambda: [b"of b"]) == b"of b"
 
 
+@pytest.mark.slow
 def test_a_model_gives_the_same_answer_after_every_file_of_its_cache_is_damaged(cache):
     def start():
         jit._load.cache_clear()

@@ -92,6 +92,7 @@ def test_each_setting_of_a_config_is_followed(variant):
     assert_matches_transformers(plan(tiny_checkpoint(**TUNED_VARIANTS[variant]), dtype="float32"))
 
 
+@pytest.mark.slow
 def test_float16_costs_no_more_than_it_costs_transformers():
     assert_matches_transformers(plan(tiny_checkpoint("qwen2", "float16")))
 
@@ -123,6 +124,7 @@ class TestEachInstructionSet:
                 assert (receiver.forward(tables.batch({1: span}, sequences)) == whole[span]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [[], [46], [0, 20, 21, 55]])
 def test_rows_without_logits_still_leave_their_kv(rows):
     config = plan(tiny_checkpoint("gemma2"))

@@ -17,6 +17,7 @@ from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables, model_logprobs
 from tests.support.variants import FALLBACK_VARIANTS, TUNED_VARIANTS
 
+pytestmark = pytest.mark.slow
 SEQUENCES = [
     np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist()
     for length in (WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW, 90)

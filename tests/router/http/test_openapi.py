@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi import checks
@@ -10,6 +11,7 @@ from schemathesis.specs.openapi import checks
 from router.http.operations import OPERATIONS
 from tests.support.fronts import events, http_client
 
+pytestmark = pytest.mark.slow
 CHECKS = [
     schemathesis.checks.not_a_server_error,
     checks.status_code_conformance,
