@@ -156,7 +156,8 @@ class Supervisor:
         await self._pools.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
         self._note(
-            f"Each worker's KV cache: {self._capacity(pool_bytes)}; a request may have {setup.config.max_model_len:,}"
+            f"Each worker's {'int8 ' if setup.config.layout.int8 else ''}KV cache: {self._capacity(pool_bytes)}; "
+            f"a request may have {setup.config.max_model_len:,}"
         )
 
     def _capacity(self, size_bytes: int) -> str:

@@ -126,7 +126,7 @@ class Doctor:
 
     def model(self) -> Iterator[Finding]:
         self._config = config = plan_engine(self._engine, self._ranks, lambda line: print(line, file=sys.stderr))
-        how = f"{config.layout.dtype} on {config.device}, {config.backend} backend"
+        how = f"{config.layout.dtype} on {config.device}, {config.backend} backend, {config.layout.kv_dtype} KV cache"
         yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
         yield from (Finding("warn", note) for note in config.notes)
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
 from llm_engine.spec.config import DEFAULT_MODEL, Backend
+from llm_engine.spec.layout import KVCacheDType
 
 
 def flag(panel: str, metavar: str | None, description: str) -> Meta:
@@ -49,6 +50,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         flag("Model", None, "Use this data type for arithmetic and for the KV cache."),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        KVCacheDType, flag("Model", None, "Quantise the KV cache to int8, to hold about twice the tokens.")
     ] = "auto"
     attention_backend: Annotated[
         Backend | None, flag("Model", None, "Use this backend in place of the device's fastest.")

@@ -37,8 +37,8 @@ class LLM:
         model: A hub id or a folder.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
-        **engine_options: revision, device, dtype, max_model_len, token_budget, max_num_seqs, num_blocks and
-            gpu_memory_utilization, as the flags of `up`; and prefix_cache.
+        **engine_options: revision, device, dtype, kv_cache_dtype, max_model_len, token_budget, max_num_seqs,
+            num_blocks and gpu_memory_utilization, as the flags of `up`; and prefix_cache.
 
     Raises:
         StartError: The model cannot be loaded as asked.

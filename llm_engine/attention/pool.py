@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_engine.attention import int8
 from llm_engine.spec.batch import Ints
 from llm_engine.spec.config import EngineConfig
 
@@ -19,26 +20,29 @@ class TorchPool:
         # flash-attn loads whole tiles, so it must not find a NaN. On a CPU, untouched pages cost no memory.
         allocate = torch.zeros if on_gpu else torch.empty
         self._blocks = allocate(
-            (layout.group_size, 2, config.num_blocks + 1, layout.block_size, layout.kv_heads, layout.head_dim),
-            dtype=getattr(torch, layout.dtype),
+            (layout.group_size, 2, config.num_blocks + 1, layout.block_size, layout.kv_heads, layout.row_size),
+            dtype=getattr(torch, layout.kv_dtype),
             device=self.device,
         )
-        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, head_dim]
+        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
         self._stream = torch.cuda.Stream() if on_gpu else None
         if on_gpu:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
 
     def layer_blocks(self, place: int) -> Tensor:
-        """[2 (K, V), blocks, block_size, kv_heads, head_dim], for the layer at `place` within its group."""
+        """[2 (K, V), blocks, block_size, kv_heads, row_size], for the layer at `place` within its group."""
         return self._blocks[place]
 
     def store(self, place: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        if self._layout.int8:
+            k, v = int8.quantize(k, v)
         self._slots[place, 0, slots] = k
         self._slots[place, 1, slots] = v
 
     def gather(self, place: int, slots: Tensor) -> Tensor:
         """[2 (K, V), tokens, kv_heads, head_dim]"""
-        return self._slots[place].index_select(1, slots)
+        rows = self._slots[place].index_select(1, slots)
+        return int8.dequantize(rows) if self._layout.int8 else rows
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
         region = self._region(group, heads)
@@ -46,7 +50,7 @@ class TorchPool:
         with self._transfer():
             values = region[:, :, :, self._to_device(slots)]
             staged.copy_(values, non_blocking=True)
-            finite = bool(values.isfinite().all())
+            finite = bool((int8.scales_of(values) if self._layout.int8 else values).isfinite().all())
         np.frombuffer(out, np.uint8)[:] = _bytes_of(staged)
         return finite
 
@@ -64,7 +68,7 @@ class TorchPool:
             self._blocks[:, :, target] = self._blocks[:, :, source]
 
     def _region(self, group: int, heads: range) -> Tensor:
-        """A view in the order of a chunk: [layers, 2, heads, slots, head_dim]."""
+        """A view in the order of a chunk: [layers, 2, heads, slots, row_size]."""
         layers = len(self._layout.groups[group].layers)
         return self._slots[:layers, :, :, heads.start : heads.stop].transpose(2, 3)
 

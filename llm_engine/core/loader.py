@@ -62,10 +62,7 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
 
 def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
     facts = model_facts(checkpoint)
-    if (
-        fingerprint(checkpoint, facts, config.layout.dtype, config.weight_dtype, config.arithmetic)
-        != config.fingerprint
-    ):
+    if fingerprint(checkpoint, facts, config.layout, config.weight_dtype, config.arithmetic) != config.fingerprint:
         raise StartError(
             "the model's config.json, Transformers or torch has changed since the start; restart the cluster"
         )

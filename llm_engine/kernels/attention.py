@@ -5,6 +5,7 @@ exact zero. So a query's result has the same bits whichever other queries share 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from llm_engine.kernels.codegen.values import (
 )
 from llm_engine.kernels.functions import LOG2_E, exp2, reduce, tanh
 from llm_engine.kernels.host import Instructions
-from llm_engine.kernels.pages import BLOCK, Page
+from llm_engine.kernels.pages import BLOCK, KEYS, VALUES, Page
 from llm_engine.kernels.tile import Tile, row_tiles
 
 SEGMENT = 256
@@ -76,7 +77,7 @@ def attend(
     reach, next_reach = reach_of(task), reach_of(minimum(task + 1, count * kv_heads - 1))
     first_row, tokens, out_row = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
     own_queries = replace(queries[reach.head, first_row], shape=(0, queries.shape[3]))  # a row for each token and head
-    segment = _Segment(isa, pages, tables, queries.dtype)
+    segment = (_Int8Segment if pages.dtype == np.int8 else _Segment)(isa, pages, tables, queries.dtype)
     softmax = _Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
 
     with loop(reach.begin // SEGMENT * SEGMENT, reach.end, SEGMENT) as start:
@@ -104,10 +105,11 @@ class _Segment:
 
     def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
         self._isa, self._pages, self._tables = isa, pages, tables
-        self._dim, self._pair = pages.shape[3] // BLOCK, pages.pair
+        self._dim, self._pair = Page(pages[0, 0]).dim, pages.pair
+        self._run = pages.pair  # This many terms of a sum are added for each `_fetch`.
         self.stride = max(BLOCK, isa.attention_tile.vectors * isa.lanes)  # keys in one tile of scores
         self.scores = scratch(np.float32, isa.attention_tile.rows, SEGMENT)
-        self.weights = scratch(operand, isa.attention_tile.rows, SEGMENT)
+        self._weights = scratch(operand, isa.attention_tile.rows, SEGMENT)
         self._key_pages, self._value_pages, self._next_pages = (scratch(np.int64, SEGMENT // BLOCK) for _ in range(3))
         self._edges = scratch(pages.dtype, 2, *pages.shape[2:])
 
@@ -121,6 +123,10 @@ class _Segment:
             self._value_pages[index].store(address)
             self._next_pages[index].store(self._find(following, index))
         self._fetch_page, self._fetch_offset = Variable(0), Variable(0)
+        self._hide_stale(reach)
+
+    def _hide_stale(self, reach: Reach) -> None:
+        """Keep what the first and the last page hold outside the range from reaching a sum."""
         with when(reach.begin % BLOCK > 0):
             self._clean(reach, constant(0), self._edges[0])
         with when(reach.end % BLOCK > 0):
@@ -152,12 +158,16 @@ class _Segment:
                 tokens = [start + v * isa.lanes for v in range(vectors)]
                 pages = [self._page(self._key_pages, token // BLOCK) for token in tokens]
                 tile = Tile(isa, rows, vectors)
-                with loop(0, self._dim, self._pair) as dim:
+                for dim in self._terms(self._dim, vectors, fetch):
                     keys = [Page(page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
-                    with when(fetch):
-                        self._fetch(vectors)
                     tile.step(queries, dim, keys)
-                tile.store(self.scores.rows_from(0, start))
+                self._store_scores(tile, start)
+
+    def _store_scores(self, tile: Tile, start: Value) -> None:
+        tile.store(self.scores.rows_from(0, start))
+
+    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
+        self._weights[tile_row, start].store(weights)
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
         isa, (most, vectors) = self._isa, self._isa.attention_tile
@@ -166,25 +176,58 @@ class _Segment:
                 tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
                 with loop(0, self._blocks) as index:
                     page = Page(self._page(self._value_pages, index))
-                    with loop(0, BLOCK, self._pair) as token:
-                        dims = [start + at for at in range(0, width, isa.lanes)]
-                        with when(fetch):
-                            self._fetch(len(dims))
-                        tile.step(self.weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
+                    dims = [start + at for at in range(0, width, isa.lanes)]
+                    for token in self._terms(BLOCK, len(dims), fetch):
+                        tile.step(self._weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
                 tile.store(sums.rows_from(0, start))
 
+    def _terms(self, depth: int, vectors: int, fetch: Value) -> Iterator[Value]:
+        """Emit the loop over the depth of a product, yielding the depth of each step of a tile."""
+        with loop(0, depth, self._run) as first:
+            with when(fetch):
+                self._fetch(vectors)
+            for term in range(0, self._run, self._pair):
+                yield first + term
+
     def _fetch(self, vectors: int) -> None:
-        """Bring as much of the following segment from memory as one step reads of this one.
+        """Bring as much of the following segment from memory as one run of terms reads of this one.
 
         The pages take turns, because several streams come faster than one.
         """
-        size_bytes = vectors * self._isa.lanes * self._pair * self._pages.dtype.itemsize
+        size_bytes = vectors * self._isa.lanes * self._run * self._pages.dtype.itemsize
         page, offset = self._fetch_page.get(), self._fetch_offset.get()
         for line in range(0, size_bytes, LINE_BYTES):
             self._page(self._next_pages, page).skip_bytes(offset + line).prefetch()
         last = page + 1 >= self._blocks
         self._fetch_page.set(select(last, 0, page + 1))
         self._fetch_offset.set(select(last, offset + size_bytes, offset))
+
+
+class _Int8Segment(_Segment):
+    """This segment multiplies by int8 codes. A key's scale goes on its score, and a value's scale on its weight."""
+
+    def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
+        super().__init__(isa, pages, tables, operand)
+        self._run = 4
+        self._scales = scratch(np.float32, 2, SEGMENT)
+
+    def _hide_stale(self, reach: Reach) -> None:
+        """Gather the segment's scales, with zeros outside the range. Stale codes are finite, and so do no harm."""
+        with loop(0, self.width // BLOCK) as index:
+            page, following = Page(self._page(self._key_pages, index)), self._page(self._next_pages, index)
+            position = lane_numbers(BLOCK) + (self.origin + index * BLOCK).convert("trunc", I32)
+            inside = _between(position, reach.begin, reach.end)
+            for kind in (KEYS, VALUES):
+                self._scales[kind, index * BLOCK].store(select(inside, page.scale(kind, 0).load(BLOCK), 0.0))
+                # `_fetch` covers as many bytes as the codes take, which leaves out a page's last two lines.
+                following.skip_bytes(2 * BLOCK * self._dim + kind * LINE_BYTES).prefetch()
+
+    def _store_scores(self, tile: Tile, start: Value) -> None:
+        tile.scale(self._scales[KEYS, start])
+        super()._store_scores(tile, start)
+
+    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
+        super().store_weights(tile_row, start, weights * self._scales[VALUES, start].load(weights.lanes))
 
 
 class _Softmax:
@@ -225,12 +268,12 @@ class _Softmax:
                 running[start].store(running[start].load(lanes) * fade)
 
     def weigh(self, row: Value, segment: _Segment, tile_row: Value) -> None:
-        lanes, scores, weights = self._isa.lanes, segment.scores[tile_row], segment.weights[tile_row]
+        lanes, scores = self._isa.lanes, segment.scores[tile_row]
         peak, total = self._peaks[row].load(), Variable(self._totals[row].load(lanes))
         with loop(0, segment.width, segment.stride) as start:
             for at in range(0, segment.stride, lanes):
                 weight = exp2((scores[start + at].load(lanes) - peak) * self._to_exponent, coarse=self._isa.dot)
-                weights[start + at].store(weight)
+                segment.store_weights(tile_row, start + at, weight)
                 total.set(total.get() + weight)
         self._totals[row].store(total.get())
 

@@ -2,7 +2,10 @@
 
 Both lie as the right-hand side of their product wants them: the keys as [dim / pair, token, pair], and the values
 as [token / pair, dim, pair]. The head's size is padded to whole vectors with zeros that are never written.
+In an int8 page, the codes of the keys and those of the values are each followed by their tokens' float32 scales.
 """
+
+from dataclasses import replace
 
 import numpy as np
 from llvmlite import ir
@@ -28,7 +31,7 @@ from llm_engine.kernels.functions import reduce
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import round_up, zeros
 from llm_engine.spec.batch import Ints
-from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.layout import SCALE_BYTES, KVLayout
 
 BLOCK = 16
 KEYS, VALUES = 0, 1
@@ -38,7 +41,8 @@ class Page:
     """Addresses within a page, [2, BLOCK * padded head size]. Its loads and stores move bits unchanged."""
 
     def __init__(self, page: Array) -> None:
-        self._page, self._pair, self._dim = page, page.pair, page.shape[1] // BLOCK
+        self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
+        self.dim = page.shape[1] // BLOCK - SCALE_BYTES * self.int8
 
     def key(self, token: Index, dim: Index) -> Array:
         """`dim` is the first of a pair."""
@@ -46,7 +50,11 @@ class Page:
 
     def value(self, token: Index, dim: Index) -> Array:
         """`token` is the first of a pair."""
-        return self._page[VALUES, token * self._dim + dim * self._pair]
+        return self._page[VALUES, token * self.dim + dim * self._pair]
+
+    def scale(self, kind: int, token: Index) -> Array:
+        """Point at the scale of a token's key or value in an int8 page. Those of the later tokens follow it."""
+        return _as_floats(self._page[kind, BLOCK * self.dim])[token]
 
     def load_key(self, token: Value, dim: Index, width: int) -> Value:
         word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
@@ -86,9 +94,9 @@ class PagedKV:
             raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {layout.block_size}")
         self._isa, self._layout = isa, layout
         self.padded_dim = round_up(layout.head_dim, isa.lanes)
-        count = layout.group_size * layout.kv_heads
+        count, row_size = layout.group_size * layout.kv_heads, self.padded_dim + SCALE_BYTES * layout.int8
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
-        spaced = zeros(NUMPY_TYPES[layout.dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * self.padded_dim)
+        spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
         self._memory = spaced
         self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
         # Compile both now, and not in the middle of a hand-off.
@@ -110,7 +118,7 @@ class PagedKV:
     def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
         layers, dim = len(self._layout.groups[group].layers), self._layout.head_dim
         flat = np.frombuffer(buffer, self.pages.dtype)
-        if len(flat) != layers * 2 * len(heads) * len(slots) * dim:
+        if len(flat) != layers * 2 * len(heads) * len(slots) * self._layout.row_size:
             raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
         sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
         slots = np.array(slots, np.int32)
@@ -122,11 +130,18 @@ class PagedKV:
 def transfer(
     isa: Instructions, _task: Value, sizes: Array, slots: Array, pages: Array, flat: Array, dim: int, reading: bool
 ) -> None:
-    """Copy between the pool and `flat`, [layers, 2, heads, tokens, dim]. Returns whether all it read was finite."""
+    """Copy between the pool and `flat`, [layers, 2, heads, tokens, row]. Return whether all it read was finite."""
     layers, first_head, heads, tokens = (sizes[place].load() for place in range(4))
-    infinity = flat.encode(constant(np.inf))
+    int8 = pages.dtype == np.int8
+    row_size = dim + SCALE_BYTES * int8
+    infinity = (_as_floats(flat) if int8 else flat).encode(constant(np.inf))
     largest = Variable((infinity & 0).spread(isa.lanes))  # as integers, the magnitudes that are not finite come last
     token_bytes = pages.strides[2] * pages.dtype.itemsize // BLOCK
+
+    def check(bits: Value) -> None:
+        magnitudes = (bits << 1 >> 1).shuffle([min(lane, bits.lanes) for lane in range(isa.lanes)])
+        largest.set(maximum(largest.get(), magnitudes))
+
     with loop(0, layers) as layer, loop(0, heads) as head, loop(0, tokens) as token:
         slot = slots[token].load()
         with when(slot >= 0):
@@ -134,15 +149,26 @@ def transfer(
             for line in range(0, token_bytes, LINE_BYTES):  # a share of the page that this block gives next
                 place.skip_bytes((BLOCK + offset) * token_bytes + line).prefetch()
             page = Page(place)
-            key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * dim] for kind in (0, 1))
+            key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * row_size] for kind in (0, 1))
             for start, width in spans(dim, isa.lanes):
                 if reading:
                     for row, load in ((key, page.load_key), (value, page.load_value)):
                         bits = load(offset, start, width)
                         row[start].store_bits(bits)
-                        magnitudes = (bits << 1 >> 1).shuffle([min(lane, width) for lane in range(isa.lanes)])
-                        largest.set(maximum(largest.get(), magnitudes))
+                        if not int8:
+                            check(bits)
                 else:
                     page.store_key(offset, start, key[start].load_bits(width))
                     page.store_value(offset, start, value[start].load_bits(width))
+            for kind, row in ((KEYS, key), (VALUES, value)) if int8 else ():
+                in_page, in_row = page.scale(kind, offset), _as_floats(row[dim])
+                if reading:
+                    in_row.store_bits(in_page.load_bits())
+                    check(in_page.load_bits())
+                else:
+                    in_page.store_bits(in_row.load_bits())
     finish((reduce(maximum, largest.get()) < infinity).convert("zext", I64))
+
+
+def _as_floats(place: Array) -> Array:
+    return replace(place, dtype=np.dtype(np.float32))

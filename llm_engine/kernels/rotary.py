@@ -6,6 +6,7 @@ from llm_engine.kernels.codegen.arrays import Array, scratch
 from llm_engine.kernels.codegen.flow import declare_tasks, loop, spans
 from llm_engine.kernels.codegen.values import F32, F64, Value, ceil_div, intrinsic, minimum
 from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.int8_kv import hadamard, quantize_into
 from llm_engine.kernels.norm import TASK_ROWS, normalise
 from llm_engine.kernels.pages import BLOCK, Page
 
@@ -62,8 +63,14 @@ def rotate_and_store(
         page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
         prepare(key, key_norm, row, turned)
-        for start, width in spans(dim, isa.lanes):
-            page.store_key(position % BLOCK, start, pages.encode(turned[start].load(width)))
-            page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
+        if page.int8:
+            hadamard(turned, dim)
+            quantize_into(isa, page, position % BLOCK, turned, value, dim)
+        else:
+            for start, width in spans(dim, isa.lanes):
+                page.store_key(position % BLOCK, start, pages.encode(turned[start].load(width)))
+                page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
         with loop(0, group) as member:
             prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
+            if page.int8:
+                hadamard(queries[head, row, member], dim)

@@ -1,6 +1,6 @@
 """A step's batch, in arrays that stay in place, and the attention kernels bound to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Rows:
 
 class Step:
     def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
+        if config.layout.int8:
+            isa = replace(isa, dot=False)  # Codes are widened to float32, so the queries are float32 too.
         self._isa, self._layout = isa, config.layout
         layout, budget = config.layout, config.token_budget
         self.kv = PagedKV(isa, layout, config.num_blocks)

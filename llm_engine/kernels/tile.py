@@ -45,6 +45,12 @@ class Tile:
                 before = total.get()
                 total.set(call("llvm.x86.avx512bf16.dpbf16ps.512", before.raw.type, before, spread, column))
 
+    def scale(self, factors: Array) -> None:
+        """Multiply each column of the sums by its own factor."""
+        for sums in self._sums:
+            for v, total in enumerate(sums):
+                total.set(total.get() * factors[v * self._isa.lanes].load(self._isa.lanes))
+
     def store(self, out: Array) -> None:
         for row, sums in enumerate(self._sums):
             for v, total in enumerate(sums):

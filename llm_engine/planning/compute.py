@@ -31,7 +31,7 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     notes: list[str] = []
     device = _device(options, len(gpus), workers, notes)
     dtype = facts.stored_dtype if options.dtype == "auto" else options.dtype
-    backend = _backend(options, device, _flash_obstacle(facts, dtype, gpus), notes)
+    backend = _backend(options, device, _flash_obstacle(options, facts, dtype, gpus), notes)
     # The tuned kernels widen weights as they read them, so float32 arithmetic needs no wider copy.
     widens = backend == "cpu" and facts.decoder is not None and dtype == "float32"
     weight_dtype = facts.stored_dtype if widens else dtype
@@ -81,10 +81,12 @@ def _backend(options: EngineOptions, device: str, flash_obstacle: str | None, no
     return "flash"
 
 
-def _flash_obstacle(facts: ModelFacts, dtype: DType, gpus: list[Gpu]) -> str | None:
+def _flash_obstacle(options: EngineOptions, facts: ModelFacts, dtype: DType, gpus: list[Gpu]) -> str | None:
     head_dim = facts.attention.head_dim
     if dtype == "float32":
         return "flash-attn needs --dtype bfloat16 or float16"
+    if options.kv_cache_dtype == "int8":
+        return "flash-attn cannot read the pages of --kv-cache-dtype int8"
     if head_dim % 8 or head_dim > 256:
         return f"flash-attn takes head sizes that are multiples of 8 up to 256, not {head_dim}"
     if any(gpu.generation < _AMPERE for gpu in gpus):

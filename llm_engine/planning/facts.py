@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.facts import ModelFacts
-from llm_engine.spec.layout import DType
+from llm_engine.spec.layout import DType, KVLayout
 
 _READERS = (
     "describe.py",
@@ -33,7 +33,7 @@ def model_facts(checkpoint: Checkpoint) -> ModelFacts:
 def fingerprint(
     checkpoint: Checkpoint,
     facts: ModelFacts,
-    dtype: DType,
+    layout: KVLayout,
     weight_dtype: DType,
     arithmetic: str,
     degrees: tuple[int, int] = (1, 1),
@@ -44,9 +44,11 @@ def fingerprint(
     else:
         settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("_")}
         model = [settings, version("transformers"), version("torch")]
-    parts = [checkpoint.weights_id, model, asdict(facts.attention), dtype, weight_dtype, arithmetic]
+    parts = [checkpoint.weights_id, model, asdict(facts.attention), layout.dtype, weight_dtype, arithmetic]
     if degrees != (1, 1):
         parts.append(degrees)  # a sum over ranks rounds differently
     if facts.weight_formats:
         parts.append({name: asdict(each) for name, each in facts.weight_formats.items()})
+    if layout.int8:
+        parts.append("int8 KV")
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

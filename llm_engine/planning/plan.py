@@ -14,7 +14,7 @@ from llm_engine.planning.sizing import Demand, check_weights_fit, cpu_room, gpu_
 from llm_engine.spec.config import Backend, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
-from llm_engine.spec.layout import DTYPE_BYTES
+from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 _MAX_NUM_SEQS = 256
@@ -39,7 +39,7 @@ def plan_engine(
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     compute = choose_compute(options, facts, gpus, workers)
-    layout = facts.attention.layout(compute.dtype, compute.block_size)
+    layout = facts.attention.layout(compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
     rank_bytes = {n: rank_parameters(facts, n) * DTYPE_BYTES[compute.weight_dtype] for n in degrees}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
@@ -71,7 +71,7 @@ def plan_engine(
         device=compute.device,
         backend=compute.backend,
         arithmetic=compute.arithmetic,
-        fingerprint=fingerprint(checkpoint, facts, compute.dtype, compute.weight_dtype, compute.arithmetic, degrees),
+        fingerprint=fingerprint(checkpoint, facts, layout, compute.weight_dtype, compute.arithmetic, degrees),
         max_model_len=max_model_len,
         token_budget=token_budget,
         max_num_seqs=demand.max_num_seqs,
@@ -107,6 +107,7 @@ def _check_options(options: EngineOptions) -> None:
     for name, value, choices in (
         ("--device", options.device, ("auto", "cpu", "cuda")),
         ("--dtype", options.dtype, ("auto", *DTYPE_BYTES)),
+        ("--kv-cache-dtype", options.kv_cache_dtype, get_args(KVCacheDType)),
         ("the attention backend", options.attention_backend or "cpu", get_args(Backend)),
     ):
         if value not in choices:

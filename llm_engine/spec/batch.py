@@ -33,7 +33,7 @@ class KVPool(Protocol):
     """A pool holds the paged KV of one model. A token's slot is its block * block_size + its offset in the block.
 
     `read` and `write` run on other threads during a step, on slots that the step does not write. Their
-    bytes are [layers of the group, 2 (K, V), heads, tokens, head_dim], in the layout's dtype.
+    bytes are [layers of the group, 2 (K, V), heads, tokens, the layout's `row_size`], in its `kv_dtype`.
     """
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llm_engine.spec.formats import WeightFormat
-from llm_engine.spec.layout import DType, KVLayout
+from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh"]
@@ -29,6 +29,7 @@ class EngineOptions:
     prefix_cache: bool = True
     prefill_tp: int = 1
     decode_tp: int = 1
+    kv_cache_dtype: KVCacheDType = "auto"
 
 
 @dataclass(frozen=True)

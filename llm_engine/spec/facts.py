@@ -16,8 +16,8 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
 
-    def layout(self, dtype: DType, block_size: int = 16) -> KVLayout:
-        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size)
+    def layout(self, dtype: DType, block_size: int = 16, int8: bool = False) -> KVLayout:
+        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size, int8)
 
 
 @dataclass(frozen=True)

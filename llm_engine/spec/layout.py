@@ -1,4 +1,10 @@
-"""The shape of a model's KV: its layer groups, its blocks in the pool and its chunks in the store."""
+"""A layout gives the shape of a model's KV: its layer groups, its blocks in the pool and its chunks in the store.
+
+A row is one token's key, or its value, in one head. It holds `head_dim` numbers in the engine's dtype, or else is in
+the int8 KV format: `head_dim` int8 codes, and then one float32 scale by which to multiply them. The scale is the
+row's largest magnitude over `INT8_MAX`, so a row depends on no other token or head. Keys have a few outlier channels
+that would make the scale coarse, so a Hadamard transform spreads those over the channels before a key is quantised.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -9,6 +15,16 @@ DType = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 CHUNK_TOKENS = 64
 NULL_BLOCK = 0
+
+KVCacheDType = Literal["auto", "int8"]
+SCALE_BYTES = 4
+INT8_MAX = 127
+INT8_LEAST_PEAK = 2.0**-64  # A row's largest magnitude counts as at least this, so that no scale is zero.
+
+
+def hadamard_size(head_dim: int) -> int:
+    """Return how many neighbouring channels of an int8 key are transformed together, which is a power of two."""
+    return min(head_dim & -head_dim, 128)
 
 
 class Roi(NamedTuple):
@@ -45,6 +61,7 @@ class KVLayout:
     head_dim: int
     dtype: DType
     block_size: int = 16
+    int8: bool = False  # The KV is held in the int8 format, and not in `dtype`.
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
@@ -73,9 +90,19 @@ class KVLayout:
         return len(self.groups) * self.group_size - len(self.layer_windows)
 
     @property
+    def kv_dtype(self) -> DType | Literal["int8"]:
+        """This is the type of the elements in the pool and in a chunk."""
+        return "int8" if self.int8 else self.dtype
+
+    @property
+    def row_size(self) -> int:
+        """A row has this many elements of `kv_dtype`, counting the bytes of an int8 row's scale."""
+        return self.head_dim + SCALE_BYTES * self.int8
+
+    @property
     def head_bytes(self) -> int:
         """K and V of one token, in one head of one layer."""
-        return 2 * self.head_dim * DTYPE_BYTES[self.dtype]
+        return 2 * self.row_size * (1 if self.int8 else DTYPE_BYTES[self.dtype])
 
     @property
     def token_bytes(self) -> int:

@@ -29,6 +29,7 @@ revision: 1e10
 device: cpu
 dtype: float16
 attention-backend: reference
+kv-cache-dtype: int8
 served-model-name: [first, second]
 chat-template: config.yaml
 tool-call-parser: hermes

@@ -26,7 +26,7 @@ from llm_engine.kernels.codegen.values import (
 
 LINE_BYTES = 64
 # NumPy has no bfloat16, so throughout the kernels uint16 stands for it.
-NUMPY_TYPES: dict[str, type] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+NUMPY_TYPES: dict[str, type] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16, "int8": np.int8}
 
 
 def pair_of(dtype: np.dtype | type) -> int:
@@ -82,6 +82,8 @@ class Array:
 
     def load_term(self, lanes: int, term: int) -> Value:
         """One term of each of `lanes` pairs, as float32. From a pair, that takes one instruction instead of two."""
+        if self.dtype == np.int8:
+            return self.load_bits(lanes).convert("sitofp", F32)
         if self.pair == 1:
             return self.load(lanes)
         words = self.load_bits(2 * lanes).reinterpret(I32, lanes)

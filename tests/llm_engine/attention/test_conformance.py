@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from llm_engine.attention import int8
 from llm_engine.attention.registry import open_attention
 from llm_engine.kernels.host import host_arithmetic
 from llm_engine.parallel.cores import CoreShare
@@ -31,10 +32,12 @@ class Case(NamedTuple):
     backend: str
     device: str
     dtype: str
+    kv_cache_dtype: str = "auto"
 
 
 CASES = [
     *(Case(backend, "cpu", dtype) for backend in ("reference", "cpu") for dtype in TOLERANCES),
+    *(Case(backend, "cpu", "float32", "int8") for backend in ("reference", "cpu")),
     Case("reference", "cuda", "float32"),
     *(Case("flash", device, dtype) for device in ("cpu", "cuda") for dtype in ("bfloat16", "float16")),
 ]
@@ -82,10 +85,10 @@ class Rig:
 
     def _dense(self, layer, row, span, cap):
         q = self.q[layer, row, span.start : span.stop].double().transpose(0, 1)
-        k, v = (
-            each[layer, row].double().repeat_interleave(HEADS // KV_HEADS, 1).transpose(0, 1)
-            for each in (self.k, self.v)
-        )
+        held = self.k[layer, row], self.v[layer, row]
+        if self.layout.int8:
+            held = int8.dequantize(int8.quantize(*held))
+        k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1).transpose(0, 1) for each in held)
         scores = q @ k.mT * SCALE
         if cap:
             scores = cap * torch.tanh(scores / cap)
@@ -97,7 +100,8 @@ class Rig:
     def payload(self, row, roi, heads=range(KV_HEADS)):
         """The bytes that the pool should hold, straight from the inputs."""
         layers = list(self.layout.groups[roi.group].layers)
-        both = torch.stack([self.k[layers, row], self.v[layers, row]], dim=1)
+        held = self.k[layers, row], self.v[layers, row]
+        both = torch.stack(tuple(int8.quantize(*held) if self.layout.int8 else held), dim=1)
         part = both[:, :, roi.start : roi.end, heads.start : heads.stop].transpose(2, 3)
         return part.contiguous().view(torch.uint8).numpy().tobytes()
 
@@ -116,7 +120,7 @@ class Rig:
     params=[pytest.param(case, id="-".join(case), marks=ON_GPU if case.device == "cuda" else ()) for case in CASES]
 )
 def rig(request, monkeypatch):
-    backend, device, dtype = request.param
+    backend, device, dtype, kv_cache_dtype = request.param
     if backend == "flash" and device == "cpu":
         install_flash_double(monkeypatch)
     elif backend == "flash":
@@ -124,7 +128,9 @@ def rig(request, monkeypatch):
     config = replace(
         plan_engine(EngineOptions(str(tiny_checkpoint()), device="cpu", token_budget=1024, max_model_len=1024)),
         decoder=None,
-        layout=KVLayout(WINDOWS, KV_HEADS, HEAD_DIM, dtype, 256 if backend == "flash" else 16),
+        layout=KVLayout(
+            WINDOWS, KV_HEADS, HEAD_DIM, dtype, 256 if backend == "flash" else 16, kv_cache_dtype == "int8"
+        ),
         weight_dtype=dtype,
         device=device,
         backend=backend,
@@ -205,6 +211,31 @@ def test_reading_reports_a_value_that_is_not_finite(rig, value):
     subject.write(0, roi, subject.payload(0, roi))
     assert not subject.read(0, roi)[0]
     assert subject.read(0, Roi(0, 0, 17))[0]
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("kind", ["k", "v"])
+def test_a_step_that_stores_a_value_that_is_not_finite_is_found_out(rig, kind, value):
+    subject = rig(20)
+    getattr(subject, kind)[4, 0, 17, 2, 23] = value
+    subject.step({0: range(20)})
+    assert not subject.read(0, Roi(0, 0, 20))[0]
+    assert subject.read(0, Roi(0, 0, 17))[0]
+
+
+@pytest.mark.parametrize(("head_dim", "run"), [(64, 64), (24, 8), (70, 2), (256, 128), (7, 1)])
+def test_int8_rows_are_as_the_stored_format_says(head_dim, run):
+    exact = np.random.default_rng(0).normal(size=(2, 50, head_dim)).astype(np.float32)
+    exact[0, :, 3] *= 40  # Keys have outlier channels.
+    exact[:, 0] = 0
+    sylvester = np.array([[(-1) ** (i & j).bit_count() for j in range(run)] for i in range(run)]) / run**0.5
+    turned = np.stack([exact[0] @ np.kron(np.eye(head_dim // run), sylvester), exact[1]])
+    rows = int8.quantize(*torch.from_numpy(exact))
+    codes, scales = rows.numpy()[..., :head_dim], rows.numpy()[..., head_dim:].copy().view("<f4")
+    np.testing.assert_allclose(scales, np.abs(turned).max(-1, keepdims=True) / 127, rtol=1e-5, atol=1e-20)
+    assert (np.abs(codes * scales - turned) <= 0.501 * scales).all()
+    error = np.sqrt(((int8.dequantize(rows).numpy() - exact) ** 2).mean(-1, keepdims=True))
+    assert (error <= 0.501 * scales).all()
 
 
 def test_a_copied_block_holds_the_same_values(rig):

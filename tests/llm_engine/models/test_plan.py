@@ -98,6 +98,7 @@ def test_the_fingerprint_follows_all_that_shapes_kv(own_checkpoint):
         plan(tiny_checkpoint(seed=1)),
         plan(tiny_checkpoint(), dtype="bfloat16"),
         plan(tiny_checkpoint(), attention_backend="reference"),
+        plan(tiny_checkpoint(), kv_cache_dtype="int8"),
         plan(own_checkpoint({"rms_norm_eps": 1e-3})),
         plan(own_checkpoint({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}})),
         plan(tiny_checkpoint("mistral")),
@@ -243,6 +244,18 @@ def test_without_flash_attn_cuda_uses_the_reference_and_says_why(host, monkeypat
         plan(SMOLLM2, dtype=dtype, attention_backend="flash")
 
 
+def test_flash_is_refused_for_int8_kv(host):
+    host(gpus=[GPU])
+    with pytest.raises(StartError, match=r"flash cannot be used: .* --kv-cache-dtype int8"):
+        plan(SMOLLM2, kv_cache_dtype="int8", attention_backend="flash")
+
+
+def test_int8_kv_nearly_doubles_the_tokens_in_a_pool():
+    plain, quantized = plan(SMOLLM2), plan(SMOLLM2, kv_cache_dtype="int8")
+    assert (plain.layout.token_bytes, quantized.layout.token_bytes) == (30 * 3 * 2 * 128, 30 * 3 * 2 * 68)
+    assert quantized.num_blocks / plain.num_blocks == pytest.approx(128 / 68, rel=1e-3)
+
+
 def test_gpus_that_the_cpu_leaves_idle_are_reported(host):
     host(gpus=[GPU])
     for config in (plan(SMOLLM2, workers=2), plan(SMOLLM2, device="cpu")):
@@ -259,6 +272,7 @@ def test_gpus_that_the_cpu_leaves_idle_are_reported(host):
         ({"max_model_len": 2049}, "more than the 2,048 tokens"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"dtype": "int8"}, "--dtype must be one of"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype must be one of auto, int8"),
         ({"device": "cuda"}, "torch finds 0"),
         ({"attention_backend": "flash"}, "does not run on the device cpu"),
         ({"revision": "v2"}, "is a folder"),
