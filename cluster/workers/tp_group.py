@@ -14,11 +14,14 @@ from cluster.process.pids import Pid
 from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
 from cluster.runtime.placement import Placement, worker_resources
+from cluster.workers.exit_watch import ExitWatch
 from llm_engine.spec.errors import StartError
 from router.settings import Role
+from worker_link.stream import CONNECTION_CLOSED
 
 ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWorker}
 POLL_S = 0.05
+EXIT_WAIT_S = 1.0  # A connection closes a moment before the kernel has the exit status.
 
 
 class TPGroup:
@@ -35,6 +38,7 @@ class TPGroup:
         self._actors: list[Any] = []
         self._slots: list[int] = []  # of the host's core board
         self._pids: list[Pid] = []
+        self._exits: list[ExitWatch] = []  # by rank, if the group runs on the host of `up`
 
     @property
     def pids(self) -> list[int]:
@@ -51,6 +55,8 @@ class TPGroup:
         self._actors = [self._create_actor(rank) for rank in range(self._degree)]
         try:
             self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
+            if host is self._hosts.own:
+                self._exits = [ExitWatch(pid) for pid in self.pids]
             ranks = zip(self._actors, self._slots, strict=True)
             await asyncio.gather(*(actor.load.remote(host.setup, slot) for actor, slot in ranks))
             leader, *followers = self._actors
@@ -59,7 +65,8 @@ class TPGroup:
         except RayTaskError as error:
             raise StartError(f"{self._name} cannot start on {host.address}: {error.cause}") from error
         except RayError as error:
-            raise StartError(f"{self._name} died while it loaded the model; is there enough memory?") from error
+            cause = await self.explain(None)
+            raise StartError(f"{self._name} died while it loaded the model: {cause}; see its log") from error
 
     def rename(self, name: str) -> None:
         """Tell the ranks their worker's new name. Do not wait, since only the logs depend on it."""
@@ -67,14 +74,33 @@ class TPGroup:
         for actor in self._actors:
             actor.become.options(name=f"become {name}").remote(name)
 
-    async def ended(self) -> str:
-        """Wait for the first rank to end, and say which it was."""
-        return await first_of(*map(self._rank_ended, range(len(self._actors))))
+    async def ended(self) -> None:
+        """Wait for the first rank to end."""
+        await first_of(*map(self._rank_ended, range(len(self._actors))))
+
+    async def explain(self, reported: str | None) -> str:
+        """Name the cause of the group's end. `reported` is what the router saw, or was told by the worker."""
+        codes: list[int | None] = []
+        for _ in range(round(EXIT_WAIT_S / POLL_S)):
+            codes = [watch.exit_code() for watch in self._exits]
+            # A signal outweighs any report, since one rank's death makes the others fail too.
+            if killed := [rank for rank, code in enumerate(codes) if code is not None and code < 0]:
+                return self._describe_exit(killed[0])
+            if None not in codes:
+                break
+            await asyncio.sleep(POLL_S)
+        if reported and reported != CONNECTION_CLOSED:
+            return reported
+        if exited := [rank for rank, code in enumerate(codes) if code is not None]:
+            return self._describe_exit(exited[0])
+        return f"its process {self._exits[0].describe()}" if self._exits else reported or "its process ended"
 
     async def clean_up(self) -> None:
         """End whatever is left of the group, however far its start, or an earlier call, came."""
         for actor in self._actors:
             ray.kill(actor)
+        while self._exits:
+            self._exits.pop().close()
         slots, self._slots = self._slots, []
         if self.host and slots:
             await self.host.release(slots, self._pids)
@@ -123,7 +149,9 @@ class TPGroup:
             .remote(self._name, title, rank, self._degree)
         )
 
-    async def _rank_ended(self, rank: int) -> str:
+    def _describe_exit(self, rank: int) -> str:
+        return f"its {'process' if self._degree == 1 else f'rank {rank}'} {self._exits[rank].describe()}"
+
+    async def _rank_ended(self, rank: int) -> None:
         with suppress(RayError):
             await self._actors[rank].serve.remote()
-        return "its process ended" if len(self._actors) == 1 else f"its rank {rank} ended"

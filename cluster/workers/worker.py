@@ -90,7 +90,11 @@ class Worker(Service):
 
     async def _ended(self) -> str | None:
         assert self._tp_group
-        return await first_of(self._replace_asked, self._tp_group.ended())
+        reported = await first_of(self._replace_asked, self._tp_group.ended())
+        if reported is None and not self._replace_asked.cancelled():
+            return None  # It was drained.
+        self.state = "restarting"
+        return await self._tp_group.explain(reported)
 
     async def _clean_up(self) -> None:
         self.state = "restarting"
