@@ -1,4 +1,4 @@
-"""Copies KV between the pool and the stores, off the step's thread. Blocks are pinned while a copy lasts."""
+"""The manager runs a worker's KV transfers beside its steps. Blocks are pinned for as long as a copy lasts."""
 
 import asyncio
 from collections import defaultdict
@@ -25,12 +25,16 @@ GONE = Failure("unreadable", "the worker no longer held that KV")
 
 
 class Copy(NamedTuple):
+    """A copy is a transfer, with the place of its tokens in the KV pool."""
+
     transfer: Transfer
     blocks: list[int]  # those that the chunk's tokens fall in; a null block is skipped
     slots: Ints
 
 
 class KVTransferManager:
+    """This class batches publishes and loads, and runs them on threads. Call it on the worker's event loop."""
+
     def __init__(self, copier: Copier, steps: StepLoop) -> None:
         self._steps, self._allocator, self._copier = steps, steps.scheduler.allocator, copier
         # Each tier and kind of traffic has its own threads, so that a slow disk delays no hand-off.
@@ -43,7 +47,7 @@ class KVTransferManager:
         tables: Tables | None,
         done: Callable[[list[TransferResult]], None],
     ) -> None:
-        """`done` hears of every transfer exactly once."""
+        """Start to copy chunks to the stores. `done` hears of every transfer exactly once."""
         copies, gone = [], []
         for transfer in transfers:
             if blocks := self._allocator.locate(chain, tables, transfer.chunk.roi):
@@ -54,18 +58,19 @@ class KVTransferManager:
             done(gone)
         for batch in _batches(copies, self._allocator.layout.kv_heads):
             traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
-            self._start(chain, batch, traffic, lambda batch, failures: done(_moved(batch, failures)))
+            self._start(chain, batch, traffic, lambda batch, failures: done(_results(batch, failures)))
 
     def load(
         self, copies: list[Copy], chain: TokenChain, done: Callable[[list[Copy], list[TransferResult]], None]
     ) -> list[asyncio.Future[list[Failure | None]]]:
+        """Start to copy chunks into the pool. `done` hears of each batch, and each future stands for one."""
         return [
-            self._start(chain, batch, "load", lambda batch, failures: done(batch, _moved(batch, failures)))
+            self._start(chain, batch, "load", lambda batch, failures: done(batch, _results(batch, failures)))
             for batch in _batches(copies, self._allocator.layout.kv_heads)
         ]
 
     def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
-        """Tokens from `end` on, and those of null blocks, take no part."""
+        """Map a chunk's tokens to slots of `blocks`. Tokens from `end` on, and those of null blocks, take no part."""
         size, roi = self._allocator.layout.block_size, transfer.chunk.roi
         positions = np.arange(roi.start, roi.end, dtype=np.int32)
         homes = np.array(blocks, np.int32)[positions // size - roi.start // size]
@@ -83,7 +88,7 @@ class KVTransferManager:
         traffic: Traffic,
         done: Callable[[list[Copy], list[Failure | None]], None],
     ) -> asyncio.Future[list[Failure | None]]:
-        """The future is never cancelled: its pins must last as long as its thread touches the blocks."""
+        """Run one batch. Never cancel the future: the pins must last as long as the thread touches the blocks."""
         tier, blocks = batch[0].transfer.tier, [block for copy in batch for block in copy.blocks]
         self._allocator.pool.hold(blocks)
 
@@ -94,17 +99,17 @@ class KVTransferManager:
             self._steps.wake()
 
         slots = {copy.transfer.chunk: copy.slots for copy in batch}
-        future = self._threads[tier, traffic].run(chain, partial(self._copier.carry, tier, traffic, slots))
+        future = self._threads[tier, traffic].run(chain, partial(self._copier.copy_chunks, tier, traffic, slots))
         future.add_done_callback(finish)
         return future
 
 
-def _moved(batch: list[Copy], failures: list[Failure | None]) -> list[TransferResult]:
+def _results(batch: list[Copy], failures: list[Failure | None]) -> list[TransferResult]:
     return [TransferResult(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
 
 
 def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:
-    """Urgent batches come first. Each is for one tier, and is long enough to give every rank some work."""
+    """Yield batches, urgent ones first. Each is for one tier, and is long enough to give every rank some work."""
     queues: dict[tuple[bool, int], list[Copy]] = defaultdict(list)
     for copy in copies:
         queues[not copy.transfer.urgent, copy.transfer.tier].append(copy)

@@ -1,4 +1,4 @@
-"""KV on its way into a worker: a reservation, and the loads that fill it as chunks land in the store."""
+"""A receiver brings a request's KV into a worker: it reserves blocks, and fills them as chunks land in the store."""
 
 import asyncio
 from collections import Counter
@@ -18,6 +18,8 @@ RESERVATION_S = 60.0
 
 
 class KVReceiver:
+    """This class receives the KV of a sequence's first `length` tokens. A reservation that is not used expires."""
+
     def __init__(
         self, steps: StepLoop, kv_transfer: KVTransferManager, chain: TokenChain, length: int, fingerprint: str
     ) -> None:
@@ -37,24 +39,27 @@ class KVReceiver:
 
     @property
     def tokens_by_tier(self) -> dict[int, int]:
+        """Return how many tokens were loaded from each tier, for the layer group that loaded most."""
         return dict(max(self._tokens, key=lambda by_tier: by_tier.total()))
 
     @property
     def granted(self) -> bool:
+        """Tell whether the reservation has its blocks."""
         return self._hold.tables is not None
 
     def lacks(self) -> list[Roi]:
+        """List the parts of the KV that the worker's own prefix cache does not have."""
         tables, needed = self._hold.tables, self._layout.needed_rois(self._length)
         return [roi for roi in needed if not tables or not tables.unfilled.isdisjoint(self._places(roi))]
 
     def offer(self, transfers: list[Transfer]) -> None:
-        """Takes only chunks whose keys its own tokens give, so that no mistake elsewhere can load foreign KV."""
+        """Load those of the chunks whose keys the request's own tokens give, so that no foreign KV can get in."""
         new = {t.chunk.key: t for t in transfers if t.chunk.key not in self._offered and self._is_own(t.chunk)}
         self._offered |= new
         self._load(list(new.values()))
 
     async def complete(self) -> Hold | None:
-        """Load whatever was offered. Returns the hold if it is whole; a part is left to the prefix cache."""
+        """Load whatever was offered, and return the hold if it is whole. A part is left to the prefix cache."""
         self._expiry.cancel()
         if self._offered and not self._hold.tables:
             self._hold = await self._steps.reserve(self._chain, self._length)
@@ -92,14 +97,15 @@ class KVReceiver:
                 copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
         self._loads += self._kv_transfer.load(copies, self._chain, partial(self._on_loaded, self._hold, self._clock()))
 
-    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], moved: list[TransferResult]) -> None:
-        self.results += moved
+    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], results: list[TransferResult]) -> None:
+        """Mark a block as filled once all its tokens have arrived for all KV heads."""
+        self.results += results
         self.seconds += self._clock() - max(asked_at, self._busy_until)
         self._busy_until = self._clock()
         if not hold.tables:
             return  # it yielded meanwhile
         size, filled = self._layout.block_size, set()
-        for copy, (transfer, failure) in zip(copies, moved, strict=True):
+        for copy, (transfer, failure) in zip(copies, results, strict=True):
             roi, heads = transfer.chunk.roi, range(*transfer.chunk.heads)
             for (g, i), block in zip(self._places(roi), copy.blocks, strict=True):
                 if block and not failure:

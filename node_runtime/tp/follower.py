@@ -1,4 +1,4 @@
-"""A rank other than 0: it steps its shard and moves its own KV as the leader says, and decides nothing."""
+"""A follower is a rank other than 0. It steps its shard and copies its KV as the leader says, and decides nothing."""
 
 import asyncio
 import logging
@@ -17,14 +17,15 @@ from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.core.loader import load_shard
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.kv_transfer.threads import MAX_THREADS
 from node_runtime.tp.link import (
     LOOPBACK,
-    Carried,
-    Carry,
+    ChunksCopied,
     CopyBlock,
+    CopyChunks,
     FollowerLink,
     Forward,
     Join,
@@ -39,7 +40,7 @@ HEARTBEAT_S = 0.25
 
 
 class Follower:
-    """It serves one leader, and ends with that leader's link or with its own first error."""
+    """A follower serves one leader, and ends with that leader's link or with its own first error."""
 
     def __init__(self, config: EngineConfig, stores: Sequence[StoreSpec], cores: CoreShare, secret: str) -> None:
         """`config` is the rank's own, from `shard_config`."""
@@ -64,6 +65,7 @@ class Follower:
         return listener.getsockname()[1]
 
     def wait(self) -> None:
+        """Block until the follower has ended."""
         if self._thread:
             self._thread.join()
 
@@ -95,7 +97,7 @@ class Follower:
         server.close()
 
     async def _follow(self, link: FollowerLink) -> None:
-        beating = asyncio.create_task(_beat(link))
+        beating = BackgroundTasks().start("heartbeat", lambda: _beat(link))
         try:
             while True:
                 for message in await link.receive():
@@ -113,10 +115,12 @@ class Follower:
                 self._on_thread("step", self._model.kv.copy_block, message.source, message.target)
             case Forward():
                 self._on_thread("step", self._forward, message)
-            case Carry():
-                self._on_thread((message.tier, message.traffic), self._carry, message, link)
+            case CopyChunks():
+                self._on_thread((message.tier, message.traffic), self._copy_chunks, message, link)
 
     def _on_thread(self, thread: object, work: Callable[..., None], *arguments: Any) -> None:
+        """Queue work on the named thread. If it raises, this rank ends, and with it the TP group."""
+
         def check(future: asyncio.Future[None]) -> None:
             if not future.cancelled() and (error := future.exception()):
                 logger.error("this rank failed", exc_info=error)
@@ -131,13 +135,14 @@ class Follower:
         finally:
             self._cores.set_busy(False)
 
-    def _carry(self, message: Carry, link: FollowerLink) -> None:
+    def _copy_chunks(self, message: CopyChunks, link: FollowerLink) -> None:
         slots = {chunk: ints(own) for chunk, own in message.slots}
-        failures = self._copier.carry(message.tier, message.traffic, slots)
-        self._loop.call_soon_threadsafe(link.send, [Carried(message.serial, failures)])
+        failures = self._copier.copy_chunks(message.tier, message.traffic, slots)
+        self._loop.call_soon_threadsafe(link.send, [ChunksCopied(message.serial, failures)])
 
 
 async def _beat(link: FollowerLink) -> None:
+    """Send empty frames, by which the leader knows that this rank lives."""
     while True:
         link.send([])
         await asyncio.sleep(HEARTBEAT_S)

@@ -1,7 +1,8 @@
-"""The leader's links to the other ranks. They have a thread to themselves, since all other threads wait on them."""
+"""The leader keeps its links to the other ranks on a thread of their own, since all its other threads wait on them."""
 
 import asyncio
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,12 +12,16 @@ from kv_store.buffer import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import Ints
 from node_runtime.kv_transfer.copier import Traffic
-from node_runtime.tp.link import Carry, LeaderLink, ToFollower, dial
+from node_runtime.tp.link import CopyChunks, LeaderLink, ToFollower, dial
+
+logger = logging.getLogger("clusterctl.worker")
 
 
 class Followers:
+    """This class sends the leader's orders to the followers, and notices when one is lost. Any thread may call it."""
+
     def __init__(self, ports: Sequence[int], secret: str, silence_s: float, on_lost: Callable[[str], object]) -> None:
-        """`ports` are those of ranks 1 and up. `on_lost` hears of a dead or silent one, and must end the gang."""
+        """`ports` are those of ranks 1 and up. `on_lost` hears of a dead or silent one, and must end the group."""
         self._silence_s, self._on_lost = silence_s, on_lost
         self._serials = itertools.count()
         self._awaited: dict[int, Future[list[Failure | None]]] = {}
@@ -28,13 +33,17 @@ class Followers:
         dialled.result()
 
     def tell(self, message: ToFollower) -> None:
+        """Send a message to every follower, and do not wait."""
         for link in self._links.values():
             self._loop.call_soon_threadsafe(link.send, [message])
 
-    def carry(self, rank: int, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> Future[list[Failure | None]]:
+    def copy_chunks(
+        self, rank: int, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]
+    ) -> Future[list[Failure | None]]:
+        """Ask one rank to copy chunks. The future holds each chunk's failure, or None."""
         serial = next(self._serials)
         frame: list[ToFollower] = [
-            Carry(serial, tier, traffic, [(chunk, own.tobytes()) for chunk, own in slots.items()])
+            CopyChunks(serial, tier, traffic, [(chunk, own.tobytes()) for chunk, own in slots.items()])
         ]
         answer = self._awaited[serial] = Future()
         self._loop.call_soon_threadsafe(self._links[rank].send, frame)
@@ -71,6 +80,9 @@ class Followers:
             self._on_lost(f"rank {rank} was silent for {self._silence_s:g} s")
         except ConnectionError:
             self._on_lost(f"rank {rank} ended")
+        except Exception as error:  # nobody would answer the threads that wait for this rank
+            logger.exception("a message from rank %d could not be handled", rank)
+            self._on_lost(f"a message from rank {rank} could not be handled ({type(error).__name__})")
 
     async def _read(self, link: LeaderLink) -> NoReturn:
         while True:

@@ -1,4 +1,4 @@
-"""All the ranks of a worker, as one model to rank 0's runner and as one porter to its mover.
+"""The leader makes all ranks of a worker look like one model to the runner, and like one copier of KV chunks.
 
 Every rank's pool has the same blocks, so one scheduler's tables and slots hold for all. A step ends with a sum
 that every rank enters only once its KV is written, so whatever rank 0 may then publish, the others may too.
@@ -24,7 +24,7 @@ from node_runtime.tp.link import CopyBlock, Forward, Join
 
 
 class TPModel:
-    """A `Model`, once it has been joined by its followers."""
+    """This class is a `Model` and a `Copier`, once its followers have joined it."""
 
     def __init__(self, config: EngineConfig, degree: int, cores: CoreShare, buffers: Sequence[KVBuffer]) -> None:
         shards = [shard_config(config, rank, degree) for rank in range(degree)]
@@ -35,7 +35,7 @@ class TPModel:
 
     @property
     def followers(self) -> Followers:
-        assert self._followers, "the gang has not formed"
+        assert self._followers, "the TP group has not formed"
         return self._followers
 
     @property
@@ -47,8 +47,8 @@ class TPModel:
         return self._own.progress  # it waits for the slowest rank twice a layer
 
     def form(self, followers: Followers, folder: Path | None) -> None:
-        """The ranks meet in a private folder inside `folder`."""
-        self._followers, self._meeting_place = followers, TemporaryDirectory(prefix="gang-", dir=folder)
+        """Join the followers in one collective. The ranks meet in a private folder inside `folder`."""
+        self._followers, self._meeting_place = followers, TemporaryDirectory(prefix="tp-", dir=folder)
         rendezvous = str(Path(self._meeting_place.name, "rendezvous"))
         followers.tell(Join(rendezvous))
         self._collective.join(rendezvous)
@@ -57,16 +57,16 @@ class TPModel:
         self.followers.tell(Forward.of(batch, self._block_size))
         return self._own.step(batch, tasks)
 
-    def carry(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
-        """Each rank moves its own chunks. A chunk has loaded only if every rank that holds its heads has it."""
+    def copy_chunks(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
+        """Have each rank copy its own chunks. A chunk has loaded only if every rank that holds its heads has it."""
         shares: list[dict[Chunk, Ints]] = [{} for _ in self._heads]
         for chunk in slots:
             holders = [rank for rank, heads in enumerate(self._heads) if chunk.heads[0] in heads]
             for rank in holders if traffic == "load" else holders[:1]:
                 shares[rank][chunk] = slots[chunk]
         own, *others = shares
-        asked = [(s, self.followers.carry(rank, tier, traffic, s)) for rank, s in enumerate(others, 1) if s]
-        results = [(own, self._copier.carry(tier, traffic, own))] if own else []
+        asked = [(s, self.followers.copy_chunks(rank, tier, traffic, s)) for rank, s in enumerate(others, 1) if s]
+        results = [(own, self._copier.copy_chunks(tier, traffic, own))] if own else []
         results += [(share, answer.result()) for share, answer in asked]
         failed = {c: failure for share, each in results for c, failure in zip(share, each, strict=True) if failure}
         return [failed.get(chunk) for chunk in slots]
@@ -80,7 +80,7 @@ class TPModel:
 
 
 class _TPPool:
-    """Rank 0's pool, whose copies of blocks the other ranks repeat."""
+    """This class wraps rank 0's KV pool, so that the other ranks repeat each copy of a block."""
 
     def __init__(self, own: KVPool, tp_group: TPModel) -> None:
         self._own, self._tp_group = own, tp_group

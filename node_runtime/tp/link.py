@@ -1,4 +1,4 @@
-"""What the leader and a follower say to each other. They share a host, and prove that they know the secret."""
+"""The leader and a follower exchange these messages. They share a host, and prove that they know the secret."""
 
 import asyncio
 
@@ -15,20 +15,24 @@ LOOPBACK = "127.0.0.1"
 
 
 class Message(Struct, tag=True, frozen=True, array_like=True):
-    pass
+    """Every message is encoded as an array that begins with the name of its class."""
 
 
 class Join(Message, frozen=True):
+    """Join the collective, whose ranks meet at this path."""
+
     rendezvous: str
 
 
 class CopyBlock(Message, frozen=True):
+    """Copy one KV block within the pool."""
+
     source: int
     target: int
 
 
 class Forward(Message, frozen=True):
-    """A `Batch`, with only the part of the block tables that it uses."""
+    """Run a step on this `Batch`, which comes with only the part of the block tables that it uses."""
 
     token_ids: bytes
     positions: bytes
@@ -44,7 +48,7 @@ class Forward(Message, frozen=True):
         return cls(*(array.tobytes() for array in arrays))
 
     def batch(self, block_tables: Ints) -> Batch:
-        """Brings the follower's own `block_tables` up to date."""
+        """Rebuild the batch, and bring the follower's own `block_tables` up to date."""
         rows = ints(self.table_rows)
         tables = ints(self.tables).reshape(len(rows), block_tables.shape[1], -1)
         block_tables[rows, :, : tables.shape[2]] = tables
@@ -52,8 +56,8 @@ class Forward(Message, frozen=True):
         return Batch(*tokens, rows, block_tables, ints(self.logit_rows))
 
 
-class Carry(Message, frozen=True):
-    """Move these chunks, each to or from its slots. Answered by `Carried`."""
+class CopyChunks(Message, frozen=True):
+    """Copy these chunks, each to or from its slots. The follower answers with `ChunksCopied`."""
 
     serial: int
     tier: int
@@ -61,14 +65,16 @@ class Carry(Message, frozen=True):
     slots: list[tuple[Chunk, bytes]]
 
 
-class Carried(Message, frozen=True):
+class ChunksCopied(Message, frozen=True):
+    """The follower tells how each chunk of the `CopyChunks` with this serial number has fared."""
+
     serial: int
     failures: list[Failure | None]
 
 
-ToFollower = Join | CopyBlock | Forward | Carry
-LeaderLink = Link[Carried, ToFollower]  # an empty frame from the follower is its heartbeat
-FollowerLink = Link[ToFollower, Carried]
+ToFollower = Join | CopyBlock | Forward | CopyChunks
+LeaderLink = Link[ChunksCopied, ToFollower]  # an empty frame from the follower is its heartbeat
+FollowerLink = Link[ToFollower, ChunksCopied]
 
 
 def ints(data: bytes) -> Ints:
@@ -78,7 +84,7 @@ def ints(data: bytes) -> Ints:
 async def dial(port: int, secret: str) -> LeaderLink:
     reader, writer = await asyncio.open_connection(LOOPBACK, port)
     await shake_hands(reader, writer, secret, own_side=b"leader", other_side=b"follower")
-    return StreamLink(reader, writer, Carried)
+    return StreamLink(reader, writer, ChunksCopied)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> FollowerLink:

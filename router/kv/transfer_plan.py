@@ -1,4 +1,4 @@
-"""One sequence's dealings with the stores: which of its chunks they have, which must move, and their leases."""
+"""A transfer plan works out which of a sequence's KV chunks the stores have and which must move, and leases them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -18,7 +18,7 @@ class Worker(Protocol):
 
 
 class ChunkNames:
-    """The chunks of one growing sequence, each hashed once."""
+    """This class names the chunks of one growing sequence, and hashes each only once."""
 
     def __init__(self, config: EngineConfig, shards: int, chain: TokenChain) -> None:
         self.layout, self.chain = config.layout, chain
@@ -26,11 +26,13 @@ class ChunkNames:
         self._chunks: dict[Roi, list[Chunk]] = {}
 
     def fork(self, token_ids: list[int]) -> "ChunkNames":
+        """Return the names for `token_ids`, which begin with this sequence's tokens."""
         fork = ChunkNames(self._config, self._shards, self.chain.fork(token_ids))
         fork._chunks = self._chunks.copy()
         return fork
 
     def of(self, rois: Iterable[Roi]) -> list[Chunk]:
+        """Return the chunks of these regions: one for each region and shard of KV heads."""
         chunks = []
         for roi in rois:
             if roi not in self._chunks:
@@ -40,7 +42,7 @@ class ChunkNames:
 
 
 class KVTransferPlan:
-    """About the first `length` tokens. It is the owner of its leases, which `release` ends."""
+    """A plan covers a sequence's first `length` tokens. It owns its leases, which `release` ends."""
 
     def __init__(self, tiers: Sequence[Tier], names: ChunkNames, length: int, expires_at: float) -> None:
         self.length = length
@@ -50,7 +52,7 @@ class KVTransferPlan:
         self._evicted: list[bytes] = []  # Their deletes make the room that the hand-off has leased.
 
     def obstacle(self, *workers: Worker) -> str | None:
-        """Why no tier can carry a hand-off between the workers, however long it waits."""
+        """Say why no tier can take a hand-off between the workers, however long it waits; or return None."""
         obstacles = [self._obstacle_in(tier) for tier in self._reached_by(*workers)] or ["the pair shares no store"]
         return obstacles[0] if all(obstacles) else None
 
@@ -74,7 +76,7 @@ class KVTransferPlan:
                 await tier.look_up(chunks)
 
     def stored_length(self, *workers: Worker, ends: Iterable[int] = ()) -> int:
-        """The longest prefix that a worker could go on from: one of `ends`, or else one on the chunk grid."""
+        """Return the longest stored prefix that a worker could go on from: one of `ends`, or one on the chunk grid."""
         tiers, length = self._reached_by(*workers), self.length // CHUNK_TOKENS * CHUNK_TOKENS
         while (gap := self._first_gap(tiers, length)) is not None:
             length = gap  # every length in between needs that chunk too
@@ -85,7 +87,7 @@ class KVTransferPlan:
         return self.split(worker, self._layout.needed_rois(length))[0]
 
     def split(self, worker: Worker, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
-        """Of the chunks that a worker lacks: those that it can load now, and those to be published for it."""
+        """Split the chunks that a worker lacks into those that it can load now, and those to be published for it."""
         present, missing, tiers = [], [], self._reached_by(worker)
         for chunk in self._names.of(rois):
             if tier := _find(tiers, chunk):
@@ -96,7 +98,7 @@ class KVTransferPlan:
         return present, missing
 
     def cache_fills(self, worker: Worker, start: int, besides: Iterable[Transfer] = ()) -> list[Transfer]:
-        """The whole chunks after `start` that each tier lacks, as far as it has room.
+        """Lease and return the whole chunks after `start` that each tier lacks, as far as it has room.
 
         Earlier chunks are leased too, so that they count as used more recently than the tail.
         """
@@ -141,6 +143,7 @@ class KVTransferPlan:
         return [tier for tier in self._tiers if not any(tier.index in worker.unreachable for worker in workers)]
 
     def _first_gap(self, tiers: list[Tier], length: int) -> int | None:
+        """Return where the first chunk starts that is needed to go on from `length`, but is in none of the tiers."""
         chunks = (chunk for roi in self._layout.needed_rois(length) for chunk in self._names.of([roi]))
         return next((chunk.roi.start for chunk in chunks if not _find(tiers, chunk)), None)
 

@@ -1,4 +1,4 @@
-"""A request through a real prefill worker, a real store and a real decode worker."""
+"""These tests send requests through a real prefill worker, a real store and a real decode worker."""
 
 import pytest
 

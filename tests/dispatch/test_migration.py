@@ -45,7 +45,7 @@ def local(request):
 
 
 def interrupt(cluster, options, fault):
-    """Returns the interrupted reply, and an undisturbed one."""
+    """Return the interrupted reply, and an undisturbed one."""
     decoders = [worker for name, worker in cluster.workers.items() if name.startswith("decode")]
     with slowed(*decoders, after_steps=70):
         stream = cluster.submit(PROMPT, 120, **options).wait_for(70)

@@ -1,4 +1,4 @@
-"""Promise 1 and the accuracy bound, on the default model."""
+"""On the default model, a request gives the same tokens on any route, and stays within the accuracy bound."""
 
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ def requests(cluster):
 
 
 def answers(cluster, together):
-    """Tokens with their logprobs, which must be equal to the last bit."""
+    """Return tokens with their logprobs, which must be equal to the last bit."""
     streams = []
     for prompt, sampling in requests(cluster):
         streams.append(cluster.submit(prompt, MAX_TOKENS, logprobs=2, **sampling))

@@ -1,4 +1,4 @@
-"""The stores as a prefix cache. Every answer is compared with that of Transformers."""
+"""These tests use the stores as a prefix cache. Every answer is compared with that of Transformers."""
 
 import os
 import subprocess

@@ -115,7 +115,7 @@ def test_a_slow_store_is_left_out_until_it_is_quick_again(monkeypatch):
         assert_healthy(cluster)
 
 
-def test_the_next_tier_carries_hand_offs_while_the_first_is_down():
+def test_the_next_tier_takes_hand_offs_while_the_first_is_down():
     with LocalCluster(tiny_checkpoint(), stores=["vineyard", "file"], dtype="float32") as cluster:
         prompt = new_prompt(150)
         ask(cluster, prompt)

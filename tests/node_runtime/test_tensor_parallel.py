@@ -41,7 +41,7 @@ def tp_cluster(model, prefill_tp, decode_tp, **options):
 
 
 def one_rank_tokens(model, prompts, sampling, n=1):
-    """By prompt, then by sample."""
+    """Return the offline engine's tokens, by prompt and then by sample."""
     engine = Engine(plan_engine(EngineOptions(str(model), num_blocks=1024, **OPTIONS)), CoreShare(1))
     tokens = [[[] for _ in range(n)] for _ in prompts]
     for produced in engine.generate([EngineRequest("", prompt, sampling, n) for prompt in prompts]):

@@ -1,4 +1,4 @@
-"""The planner and the bottleneck, on made-up measurements and in a closed loop."""
+"""These tests run the autoscaling policy and the bottleneck on made-up measurements, and in a closed loop."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ STEP_S = 0.01
 
 
 def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
-    """What steady work, in whole workers, looks like on pools of these sizes."""
+    """Return what steady work, in whole workers, looks like on pools of these sizes."""
     prefill, decode = pools
     busy, load = min(1, prefill_work / max(1, prefill)), min(0.98, decode_work / decode)
     at_prefill, at_decode = PoolLoad(prefill, busy, 0.95 * busy, 0, 0), PoolLoad(decode, 1, load, 0.1, 0)
@@ -24,10 +24,10 @@ def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
 
 
 def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05):
-    """Carries out every plan. Returns the sizes after each, by time."""
-    planner, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most)), {}
+    """Apply every plan, and return the sizes after each, by time."""
+    policy, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most)), {}
     for now_s in range(seconds):
-        if plan := planner.decide(now_s, measure(pools, now_s)):
+        if plan := policy.decide(now_s, measure(pools, now_s)):
             pools = changes[now_s] = plan.pools["prefill"], plan.pools["decode"]
     return changes
 
@@ -68,7 +68,7 @@ def test_under_steady_work_the_pools_come_to_rest_within_the_bounds(prefill, dec
     assert len({(prefill, decode), *changes.values()}) == len(changes) + 1, "it came back to sizes that it had left"
 
 
-def test_the_planner_beats_every_fixed_split_when_the_load_shifts():
+def test_autoscaling_beats_every_fixed_split_when_the_load_shifts():
     costs = Costs(decode_1_s=0.06, decode_32_s=0.24, prefill_s=10, copy_s=0.07)
     arrivals = make_load(costs, workers=64, seconds=400, share=0.7, seed=0)
     best_fixed = max(Simulation(costs, 64, prefill, planned=False).run(arrivals) for prefill in range(8, 64, 8))

@@ -1,4 +1,4 @@
-"""Monitoring as an operator meets it, on the shared cluster."""
+"""These tests use monitoring as an operator does, on the shared cluster."""
 
 import asyncio
 import json
@@ -74,7 +74,7 @@ def test_every_query_of_the_dashboard_finds_its_series_and_labels(tiny_cluster):
     [model] = {sample.labels["model_name"] for sample in samples}
 
     def labels_of(node):
-        """Those that the result of an expression has."""
+        """Return the labels that the result of an expression has."""
         match type(node).__name__:
             case "VectorSelector":
                 wanted = {matcher.name: matcher.value for matcher in node.matchers.matchers}

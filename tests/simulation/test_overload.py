@@ -1,4 +1,4 @@
-"""Queues, deadlines and slow readers, on the simulation's clock."""
+"""These tests cover queues, deadlines and slow readers, on the simulation's clock."""
 
 import asyncio
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Promises 2 to 4 of the design, under deaths, delays, losses and cancels."""
+"""Promises 2 to 4 of docs/architecture.md hold under deaths, delays, losses and cancels."""
 
 import asyncio
 

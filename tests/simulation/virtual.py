@@ -1,4 +1,4 @@
-"""A clock, threads, links and a store that exist only on one event loop, so that a seed decides everything."""
+"""The simulation's clock, threads, links and store exist on one event loop, so that a seed decides everything."""
 
 import asyncio
 import selectors
@@ -55,7 +55,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class VirtualLink:
-    """One end of a link. Frames keep their order, take time, and go through the real encoding."""
+    """This is one end of a link. Frames keep their order, take time, and go through the real encoding."""
 
     def __init__(self, incoming):
         self._decoder = msgspec.msgpack.Decoder(list[incoming])

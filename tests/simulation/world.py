@@ -1,4 +1,4 @@
-"""The real dispatcher, nodes, scheduler and sampler, on a fake model, in a world that a seed makes up."""
+"""A world runs the real dispatcher, nodes, scheduler and sampler on a fake model. A seed chooses all the rest."""
 
 import asyncio
 import random
@@ -31,6 +31,8 @@ class Crash(Exception):
 
 
 class WatchedRunner(Runner):
+    """This runner shows each step to the scenario, which may crash it."""
+
     def __init__(self, config, on_step):
         super().__init__(config, FakeModel(config))
         self._on_step = on_step
@@ -42,6 +44,8 @@ class WatchedRunner(Runner):
 
 
 class World:
+    """A world is one simulated cluster. `run` plays a scenario in it, and then checks that nothing stays held."""
+
     def __init__(self, seed, faults=True, roomy=False):
         self.random = chance = random.Random(seed)
         block_size = chance.choice([16, 16, 16, 256])
@@ -102,7 +106,7 @@ class World:
         await self.dispatcher.close()
 
     async def traffic(self):
-        """A dozen mixed requests, under faults that stop after a while so that everything can end."""
+        """Send a dozen mixed requests, under faults that stop after a while so that everything can end."""
         faults_left = 8
 
         def on_turn():
@@ -124,7 +128,7 @@ class World:
                 self.endings[client.result()] += 1
 
     async def client(self, request):
-        """Checks every token that it gets, and returns how the request ended."""
+        """Submit a request, check every token, and return how the request ended."""
         wanted = [
             expected(self.config, request.prompt_token_ids, request.sampling, sample) for sample in range(request.n)
         ]

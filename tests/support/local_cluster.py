@@ -1,4 +1,4 @@
-"""Real workers, a real dispatcher and real stores in the test's own process, without Ray or the fronts.
+"""A local cluster runs real workers, a dispatcher and stores in the test's own process, without Ray or the fronts.
 
 with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks=64) as cluster:
     reply = cluster.generate([5, 6, 7], max_tokens=8)   # .token_ids, .route, .samples, .routes, .finish_reasons
@@ -51,7 +51,7 @@ def wait_until(condition, timeout_s=60):
 
 
 class Stream:
-    """A request under way, and then its answer."""
+    """A stream follows a request that is under way, and then holds its answer."""
 
     def __init__(self, cluster, request):
         self.tokens = [[] for _ in range(request.n)]
@@ -168,7 +168,7 @@ class LocalCluster:
         return self.call(read())
 
     def wait_until_at_rest(self):
-        """No request, block or lease is held."""
+        """Wait until no request, block or lease is held."""
         self.call(self.dispatcher.idle())
 
         def at_rest():
