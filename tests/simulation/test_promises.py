@@ -50,18 +50,18 @@ def test_a_seed_decides_everything():
 
 def test_a_background_task_that_raises_is_counted_and_its_store_still_recovers(caplog):
     async def scenario(world):
-        store = next(iter(world.stores.values()))
+        store, ledger = next(iter(world.stores.values())), world.dispatcher._context.tiers[0].ledger
 
-        def raise_once():
-            del store.ping
+        def raise_once(now):
+            del ledger.expire
             store.down = True
-            raise RuntimeError("the connector has a bug")
+            raise RuntimeError("the ledger has a bug")
 
-        store.ping = raise_once
+        ledger.expire = raise_once
         await asyncio.sleep(5)
         status = world.dispatcher.status()
         assert status.stores[0].state == "degraded"
-        assert "the connector has a bug" in caplog.text
+        assert "the ledger has a bug" in caplog.text
         store.down, world.task_failures = False, 1  # at rest, the world checks this count and that every store is ready
 
     run(0, scenario, faults=False)
