@@ -45,8 +45,7 @@ async def _serve() -> None:
         from llm_engine.planning.plan import plan_engine
 
         config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress)
-        progress("Preparing weights and kernels")
-        prepare_model(config)
+        prepare_model(config, progress)
         prepare_tokenizer(config)
         return config
 

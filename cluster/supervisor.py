@@ -26,6 +26,7 @@ from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
 from cluster.workers.worker import Worker
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
@@ -62,6 +63,7 @@ class Supervisor:
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
         self._config = await resolve_model(settings.engine, await self._ranks_of_a_host(ray_started), self._progress)
+        self._note(f"Weights: {describe_weights(self._config)}")
         for note in self._config.notes:
             self._note(note)
         await self._start_stores()
@@ -176,6 +178,7 @@ class Supervisor:
     async def _describe(self) -> dict[str, Any]:
         return {
             "model": self._config.model,
+            "engine": {name: getattr(self._config, name) for name in ("path", "quantization", "weight_bytes")},
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "degraded": [self._disk_fault] if self._disk_fault else [],

@@ -54,11 +54,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def prepare(args: argparse.Namespace, model: Model) -> dict[str, Server]:
     """Check every server and make its files, so that nothing else runs during the rounds."""
     chosen = {} if args.no_limits else {LIMIT: servers.limits(model)}
+    reference = args.peers.reference(model) if "divergence" in args.workloads else None
     for name in args.servers:
         if name in args.variant:
-            chosen[name] = servers.clusterctl(model.folder, shlex.split(args.variant[name]))
+            chosen[name] = servers.this_checkout(model.folder, shlex.split(args.variant[name]), reference)
         else:
-            chosen[name] = servers.named(name, model, args.peers, args.baseline, "divergence" in args.workloads)
+            chosen[name] = servers.named(name, model, args.peers, args.baseline, reference)
     return chosen
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.yardstick import Figures
 
 TOPICS = ["assignment", "compound", "execmodel", "formatstrings", "objects", "specialnames", "typesseq", "types"]
+PASSAGE_TOKENS = 512
 
 
 def write_reference(checkpoint: Path, target: Path) -> None:
@@ -22,7 +23,7 @@ def write_reference(checkpoint: Path, target: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     arrays: dict[str, Any] = {}
     for topic in TOPICS:
-        ids = tokenizer(topics[topic][:6000]).input_ids[:512]
+        ids = tokenizer(topics[topic][:6000]).input_ids[:PASSAGE_TOKENS]
         with torch.no_grad():
             arrays |= {f"{topic}.ids": ids, topic: model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()}
     with target.open("wb") as file:

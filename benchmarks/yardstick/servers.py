@@ -79,7 +79,21 @@ class InProcess:
                 raise RuntimeError(f"the program ended with status {status}")
 
 
-Server = HttpServer | InProcess
+@dataclass(frozen=True)
+class Scored:
+    """This server's divergence is measured in a process of its own, once, since it is the same in every round."""
+
+    server: HttpServer
+    scorer: InProcess
+
+    def run(self, turn: Round, log: Path, record: Callable[[Figures], None]) -> None:
+        if turn.number == 1:
+            self.scorer.run(turn, log, record)
+        if turn.workloads:
+            self.server.run(turn, log, record)
+
+
+Server = HttpServer | InProcess | Scored
 
 
 @contextmanager
@@ -115,11 +129,19 @@ def limits(model: Model) -> Server:
     return InProcess(lambda _: [sys.executable, "-m", "benchmarks.yardstick.limits", model.folder])
 
 
-def clusterctl(model: Path, flags: Sequence[str] = (), python: str | Path = sys.executable) -> Server:
+def clusterctl(model: Path, flags: Sequence[str] = (), python: str | Path = sys.executable) -> HttpServer:
     """Serve with `clusterctl up`. Another checkout's Python runs outside this one, so that it imports its own code."""
     up: Command = [python, "-m", "clusterctl", "up", "--model", model, *flags]
     ports = ["--grpc-port", "0", "--dashboard-port", "0", "--http-port"]
     return HttpServer([*up, *ports], "/ready", cwd=None if python == sys.executable else Path(python).parent)
+
+
+def this_checkout(model: Path, flags: Sequence[str], reference: Path | None) -> Server:
+    """Serve with this checkout. Given a reference, also measure the divergence and the size of the weights."""
+    if reference is None:
+        return clusterctl(model, flags)
+    scorer: Command = [sys.executable, "-m", "benchmarks.yardstick.clusterctl_engine", reference]
+    return Scored(clusterctl(model, flags), InProcess(lambda _: [*scorer, "--model", model, *flags]))
 
 
 def vllm(model: Model, peers: Peers, step_tokens: str | None) -> Server:
@@ -141,20 +163,20 @@ def vllm(model: Model, peers: Peers, step_tokens: str | None) -> Server:
     return HttpServer([*serve, "--host", "127.0.0.1", "--port"], "/health", env)
 
 
-def llama_cpp(model: Model, peers: Peers, weight_format: str, with_divergence: bool) -> Server:
+def llama_cpp(model: Model, peers: Peers, weight_format: str, reference: Path | None) -> Server:
     command = peers.llama_cpp_command(peers.gguf(model, weight_format))
-    reference: Command = ["--reference", peers.reference(model)] if with_divergence else []
+    scoring: Command = ["--reference", reference] if reference else []
     # The divergence is the same in every round, so only the first measures it.
-    return InProcess(lambda turn: [*command, *(reference if turn.number == 1 else []), "--workloads", *turn.workloads])
+    return InProcess(lambda turn: [*command, *(scoring if turn.number == 1 else []), "--workloads", *turn.workloads])
 
 
-def named(name: str, model: Model, peers: Peers, baseline: Path | None, with_divergence: bool) -> Server:
+def named(name: str, model: Model, peers: Peers, baseline: Path | None, reference: Path | None) -> Server:
     """Return the server that `--servers` calls by this name, after making the files that it needs."""
     match name.split("-", 1):
         case ["clusterctl"]:
-            return clusterctl(model.folder)
+            return this_checkout(model.folder, (), reference)
         case ["clusterctl", weight_format] if weight_format in GGUF_FORMATS:
-            return clusterctl(peers.gguf(model, weight_format))
+            return this_checkout(peers.gguf(model, weight_format), (), reference)
         case ["baseline"]:
             if not baseline or not baseline.is_file():
                 raise RuntimeError("baseline needs --baseline, with the Python of another checkout's environment")
@@ -164,5 +186,5 @@ def named(name: str, model: Model, peers: Peers, baseline: Path | None, with_div
         case ["vllm", tokens] if tokens.isdecimal():
             return vllm(model, peers, tokens)
         case ["llama.cpp", weight_format] if weight_format in GGUF_FORMATS:
-            return llama_cpp(model, peers, weight_format, with_divergence)
+            return llama_cpp(model, peers, weight_format, reference)
     raise RuntimeError(f"there is no server called {name!r}; --help lists them")

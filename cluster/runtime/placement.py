@@ -3,12 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
-from llm_engine.checkpoint.files import weight_files
 from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES
 from llm_engine.spec.config import EngineConfig
@@ -73,11 +71,9 @@ def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
 def rank_bytes(config: EngineConfig, degree: int) -> int:
     """Return the memory that one more rank takes on a CPU host, once its KV cache is full."""
     size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
-    if config.backend == "cpu" and config.decoder is not None:
+    if config.path == "tuned":
         return size_bytes  # the ranks of a host map the same weights
-    return (
-        size_bytes + sum(path.stat().st_size for path in weight_files(Path(config.folder)) if path.exists()) // degree
-    )
+    return size_bytes + config.weight_bytes // degree
 
 
 def check_memory(host: str, needed_bytes: int, free_bytes: int) -> None:

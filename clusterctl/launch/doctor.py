@@ -30,6 +30,7 @@ from llm_engine.kernels.host import host_arithmetic
 from llm_engine.parallel.cores import usable_cores
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.plan import plan_engine
+from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
@@ -134,6 +135,7 @@ class Doctor:
         """Report the memory. A model or a KV cache that does not fit has been refused by `model`."""
         text = f"{_size(free_memory_bytes())} is free"
         if config := self._config:
+            text += f"; the weights take {describe_weights(config)}"
             text += f"; each worker's KV cache takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
         yield Finding("ok", text)
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
-from llm_engine.spec.config import DEFAULT_MODEL, Backend
+from llm_engine.spec.config import DEFAULT_MODEL, Backend, Quantization
 from llm_engine.spec.layout import KVCacheDType
 
 
@@ -51,6 +51,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"],
         flag("Model", None, "Use this data type for arithmetic and for the KV cache."),
     ] = "auto"
+    quantization: Annotated[
+        Quantization, flag("Model", None, "Quantise the weights at the first start, for less memory and faster decode.")
+    ] = "none"
     kv_cache_dtype: Annotated[
         KVCacheDType, flag("Model", None, "Quantise the KV cache to int8, to hold about twice the tokens.")
     ] = "auto"

@@ -15,7 +15,7 @@ from clusterctl.errors import UsageError
 from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
 from llm_engine.core import engine
-from llm_engine.core.loader import prepare_model
+from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
@@ -37,8 +37,8 @@ class LLM:
         model: A hub id or a folder.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
-        **engine_options: revision, device, dtype, kv_cache_dtype, max_model_len, token_budget, max_num_seqs,
-            num_blocks and gpu_memory_utilization, as the flags of `up`; and prefix_cache.
+        **engine_options: revision, device, dtype, quantization, kv_cache_dtype, max_model_len, token_budget,
+            max_num_seqs, num_blocks and gpu_memory_utilization, as the flags of `up`; and prefix_cache.
 
     Raises:
         StartError: The model cannot be loaded as asked.
@@ -58,6 +58,7 @@ class LLM:
             log.warning(note)
         self._text = TextProcessor(config, chat_template, tool_call_parser)
         self._grammars = GrammarChecker(config)
+        quantize_model(config, self._console.print)
         prepare_model(config)
         self._engine: engine.Engine | None = engine.Engine(config)
         self._lock = threading.Lock()

@@ -66,11 +66,11 @@ def cut_format(stored: WeightFormat, inputs: range, whole: int) -> WeightFormat 
 
     A cut that begins inside a block has shorter blocks, which repeat the scale.
     """
-    if len(inputs) == whole or (stored.block is None and not stored.permuted):
+    if len(inputs) == whole or not (stored.block or stored.sub_block or stored.permuted):
         return stored
     if stored.permuted or inputs.start % GROUP:
         return None
-    return replace(stored, block=gcd(stored.block or 0, inputs.start))
+    return replace(stored, block=stored.block and gcd(stored.block, inputs.start))
 
 
 def levels_of(weight_format: WeightFormat) -> np.ndarray:

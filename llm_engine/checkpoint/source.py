@@ -3,9 +3,12 @@
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from llm_engine.checkpoint.files import check_supported, read_json, weight_files
 from llm_engine.spec.errors import StartError
+
+SizeCheck = Callable[[int, dict[str, Any]], None]
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
 _SMALL_FILES = [
@@ -26,11 +29,12 @@ def fetch_checkpoint(
     model: str,
     revision: str | None,
     progress: Callable[[str], None],
-    check_size: Callable[[int], None] = lambda size_bytes: None,
+    check_size: SizeCheck = lambda size_bytes, settings: None,
 ) -> Path:
     """Return the folder of `model`. The hub is asked only if the cache lacks something.
 
-    Before weights are downloaded, `check_size` is told the least memory that they can take, and may refuse them.
+    Before weights are downloaded, `check_size` may refuse them. It is told the least memory that they can take as
+    they are stored, and the content of config.json.
     """
     folder = Path(model).expanduser()
     if model and folder.is_dir():
@@ -55,9 +59,7 @@ def _cached(model: str, revision: str | None) -> Path | None:
     return folder if complete and any((folder / name).exists() for name in _VOCABULARIES) else None
 
 
-def _download(
-    model: str, revision: str | None, progress: Callable[[str], None], check_size: Callable[[int], None]
-) -> Path:
+def _download(model: str, revision: str | None, progress: Callable[[str], None], check_size: SizeCheck) -> Path:
     from huggingface_hub import snapshot_download
 
     progress(f"Downloading {model}")
@@ -73,14 +75,14 @@ def _download(
     return folder
 
 
-def _check_before_weights(model: str, folder: Path, check_size: Callable[[int], None]) -> None:
+def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> None:
     """Refuse what plainly cannot run before gigabytes are spent on it."""
     settings, index = read_json(folder / "config.json"), folder / "model.safetensors.index.json"
     check_supported(model, settings)
     if index.exists():
         stored_bytes = int(read_json(index).get("metadata", {}).get("total_size", 0))
         can_halve = "float32" in (settings.get("dtype"), settings.get("torch_dtype"))
-        check_size(stored_bytes // 2 if can_halve else stored_bytes)
+        check_size(stored_bytes // 2 if can_halve else stored_bytes, settings)
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from llm_engine.checkpoint.quantize import QuantizingWeights
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
 from llm_engine.spec.config import EngineConfig
@@ -27,5 +28,12 @@ class Weights(Protocol):
 
 def open_weights(config: EngineConfig) -> Weights:
     """Open the weights of a model that our own decoder runs."""
+    if config.quantizer_version is None:
+        return open_stored_weights(config)
+    return QuantizingWeights(config, open_stored_weights)
+
+
+def open_stored_weights(config: EngineConfig) -> Weights:
+    """Open the weights as the checkpoint holds them, whatever `--quantization` says."""
     assert config.decoder is not None, "this model runs through Transformers"
     return SafetensorsWeights(Path(config.folder), config.decoder.weight_prefix)

@@ -1,11 +1,14 @@
-"""Builds the model that a config calls for, and imports only that one."""
+"""The loader builds the model that a config calls for, and imports only that one."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.checkpoint.quantize import QuantizingWeights
+from llm_engine.checkpoint.weights import open_stored_weights
 from llm_engine.models.base import AllReduce, Model
-from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.spec.config import EngineConfig
@@ -15,9 +18,17 @@ if TYPE_CHECKING:
     from llm_engine.parallel.collective import Collective
 
 
-def prepare_model(config: EngineConfig) -> None:
+def quantize_model(config: EngineConfig, progress: Callable[[str], None]) -> None:
+    """Quantise the weights into the disk cache, if `--quantization` asks for that and no earlier start has done it."""
+    if config.quantizer_version is not None:
+        QuantizingWeights(config, open_stored_weights).fill_cache(usable_cores(), progress)
+
+
+def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda message: None) -> None:
     """Do once, into the disk cache, the slow work that each worker of this host would otherwise repeat."""
-    if config.backend == "cpu" and config.decoder is not None:
+    quantize_model(config, progress)
+    progress("Preparing weights and kernels")
+    if config.path == "tuned":
         from llm_engine.models.compiled_decoder import prepare
 
         for degree in {config.prefill_tp, config.decode_tp}:
@@ -26,7 +37,7 @@ def prepare_model(config: EngineConfig) -> None:
 
 
 def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:
-    """One rank's model, which can step once its collective has been joined."""
+    """Load one rank's model, which can step once its collective has been joined."""
     from llm_engine.parallel.collective import Collective
 
     collective = Collective(config)
@@ -34,11 +45,12 @@ def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collecti
 
 
 def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> Model:
+    """Load the model, or raise `StartError` if its files have changed since the config was planned."""
     # A replacement worker may start days later, and other weights must not publish KV under the same keys.
     checkpoint = open_checkpoint(config.model, Path(config.folder))
     if checkpoint.weights_id != config.weights_id:
         raise StartError(f"the weights in {config.folder} have changed since the start; restart the cluster")
-    if config.backend == "cpu" and config.decoder is not None:
+    if config.path == "tuned":
         from llm_engine.models.compiled_decoder import CompiledDecoder
 
         return CompiledDecoder(config, cores, all_reduce)

@@ -32,7 +32,7 @@ PACKING_VERSION = 2
 def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> dict[str, np.ndarray]:
     """Return read-only arrays by the names of the decoder's weights. Only the call that packs them needs torch."""
     shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()), config.weight_formats)
-    identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, isa.panel, shaping)
+    identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, config.quantizer_version, isa.panel, shaping)
     name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
     content = cached_bytes(name, lambda: _serialise(_pack(isa, config, spec)))
     index = json.loads(bytes(content[int.from_bytes(content[-8:], "little") : -8]))

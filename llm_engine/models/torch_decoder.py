@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.models.base import AllReduce
+from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
@@ -30,15 +31,16 @@ class TorchDecoder(TorchModel):
         self._spec, self._decoder, self._head_dim = spec, decoder_of(config), config.layout.head_dim
         self._all_reduce, self._dtype = all_reduce, getattr(torch, config.weight_dtype)
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
-        self._weights: dict[str, Tensor] = {}
+        self._norms: dict[str, Tensor] = {}
+        self._matrices: dict[str, TorchMatrix] = {}
         self._biases: dict[str, Tensor] = {}
         checkpoint = open_weights(config)
         for each in self._decoder.weights():
             if isinstance(each, Norm):
-                self._weights[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
+                self._norms[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
                 continue
             for part in each.parts:
-                self._weights[part.name] = checkpoint.matrix(part).to(self._device, self._dtype)
+                self._matrices[part.name] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
                 if (bias := checkpoint.bias(part)) is not None:
                     self._biases[part.name] = bias.to(self._device)
 
@@ -46,7 +48,7 @@ class TorchDecoder(TorchModel):
         spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
-        hidden = self._weights[decoder.embedding.name][token_ids].float() * spec.embedding_scale  # [tokens, hidden]
+        hidden = self._matrices[decoder.embedding.name].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
         for sublayer in decoder.sublayers:
             x = self._norm(hidden, sublayer.input_norm)
             match operation := sublayer.operation:
@@ -73,14 +75,14 @@ class TorchDecoder(TorchModel):
         """Return the product with each part, or with an activation, the one gated product."""
         x, products = x.to(self._dtype), []
         for part in linear.parts:
-            product, bias = functional.linear(x, self._weights[part.name]), self._biases.get(part.name)
+            product, bias = self._matrices[part.name].multiply(x), self._biases.get(part.name)
             products.append(product if bias is None else product + bias)
         return [_ACTIVATIONS[linear.activation](products[0]) * products[1]] if linear.activation else products
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:
             return x
-        return functional.rms_norm(x.float(), (norm.size,), self._weights[norm.name], self._spec.norm_eps)
+        return functional.rms_norm(x.float(), (norm.size,), self._norms[norm.name], self._spec.norm_eps)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

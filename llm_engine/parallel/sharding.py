@@ -1,12 +1,12 @@
 """Tensor parallelism splits the decoder among a worker's ranks: by attention heads, and by the MLP's columns."""
 
 from dataclasses import replace
-from math import prod
 
 from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
-from llm_engine.spec.decoder import describe_decoder
+from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
+from llm_engine.spec.formats import GROUP
 from llm_engine.spec.layout import KVLayout
 
 
@@ -30,12 +30,12 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
         )
 
 
-def rank_parameters(facts: ModelFacts, degree: int) -> int:
-    """Count the weights of rank 0, which holds the most, since it alone has the output layer."""
-    if facts.decoder is None or degree == 1:
-        return facts.parameters
-    spec, layout, shard = _split(facts.decoder, facts.attention.layout(facts.stored_dtype), 0, degree)
-    return sum(map(prod, describe_decoder(spec, layout, facts.vocab_size, shard).shapes().values()))
+def rank_decoder(facts: ModelFacts, rank: int = 0, degree: int = 1) -> Decoder:
+    """Describe one rank's part of a model that our own decoder runs. By default, that is the whole model."""
+    assert facts.decoder is not None
+    whole_layout = facts.attention.layout(facts.stored_dtype)
+    spec, layout, shard = _split(facts.decoder, whole_layout, rank, degree, bool(facts.weight_formats))
+    return describe_decoder(spec, layout, facts.vocab_size, shard)
 
 
 def rank_layout(layout: KVLayout, degree: int) -> KVLayout:
@@ -48,7 +48,7 @@ def shard_config(config: EngineConfig, rank: int, degree: int) -> EngineConfig:
     if degree == 1:
         return config
     assert config.decoder is not None
-    spec, layout, shard = _split(config.decoder, config.layout, rank, degree)
+    spec, layout, shard = _split(config.decoder, config.layout, rank, degree, bool(config.weight_formats))
     return replace(config, decoder=spec, layout=layout, shard=shard)
 
 
@@ -57,8 +57,13 @@ def held_kv_heads(config: EngineConfig) -> range:
     return range(config.shard.first_kv_head, config.shard.first_kv_head + config.layout.kv_heads)
 
 
-def _split(spec: DecoderSpec, layout: KVLayout, rank: int, degree: int) -> tuple[DecoderSpec, KVLayout, Shard]:
-    first_column, end_column = (spec.intermediate_size * each // degree for each in (rank, rank + 1))
+def _split(
+    spec: DecoderSpec, layout: KVLayout, rank: int, degree: int, quantized: bool
+) -> tuple[DecoderSpec, KVLayout, Shard]:
+    """The MLP of a quantised model is split between groups of columns, if it has a group for each rank."""
+    columns = spec.intermediate_size
+    unit = GROUP if quantized and columns >= degree * GROUP else 1
+    first_column, end_column = (min(columns, -(-columns // unit) * each // degree * unit) for each in (rank, rank + 1))
     return (
         replace(spec, heads=spec.heads // degree, intermediate_size=end_column - first_column),
         rank_layout(layout, degree),

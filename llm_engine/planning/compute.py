@@ -1,4 +1,4 @@
-"""Chooses how a model is computed: the device, the number formats and the attention backend."""
+"""This module chooses how a model is computed: the device, the number formats and the attention backend."""
 
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -17,7 +17,9 @@ _AMPERE = 8
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeConfig:
+    """These are the fields of an `EngineConfig` that decide its arithmetic, with notes on them for the user."""
+
     device: Literal["cpu", "cuda"]
     backend: Backend
     dtype: DType
@@ -27,7 +29,8 @@ class Compute:
     notes: tuple[str, ...]
 
 
-def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], workers: int) -> Compute:
+def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], workers: int) -> ComputeConfig:
+    """Follow the options where they are set, and otherwise take the fastest that this machine has."""
     notes: list[str] = []
     device = _device(options, len(gpus), workers, notes)
     dtype = facts.stored_dtype if options.dtype == "auto" else options.dtype
@@ -35,15 +38,15 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     # The tuned kernels widen weights as they read them, so float32 arithmetic needs no wider copy.
     widens = backend == "cpu" and facts.decoder is not None and dtype == "float32"
     weight_dtype = facts.stored_dtype if widens else dtype
-    if weight_dtype not in (facts.stored_dtype, "float32"):
+    if weight_dtype not in (facts.stored_dtype, "float32") and not facts.weight_formats:
         notes.append(f"The checkpoint's {facts.stored_dtype} weights are rounded to {dtype}, as --dtype asks.")
     if backend == "cpu":
-        arithmetic = host_arithmetic(dtype, weight_dtype)
+        arithmetic = host_arithmetic(dtype, weight_dtype, quantized=bool(facts.weight_formats))
     else:
         processor = "+".join(sorted({gpu.name for gpu in gpus})) if device == "cuda" else "cpu"
         arithmetic = f"{backend}/{processor}/torch-{version('torch')}/{_TORCH_PATH_VERSION}"
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
-    return Compute(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
+    return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 
 
 def _device(options: EngineOptions, gpus: int, workers: int, notes: list[str]) -> Literal["cpu", "cuda"]:
@@ -82,6 +85,7 @@ def _backend(options: EngineOptions, device: str, flash_obstacle: str | None, no
 
 
 def _flash_obstacle(options: EngineOptions, facts: ModelFacts, dtype: DType, gpus: list[Gpu]) -> str | None:
+    """Say why flash-attn cannot be used, or return None if it can."""
     head_dim = facts.attention.head_dim
     if dtype == "float32":
         return "flash-attn needs --dtype bfloat16 or float16"

@@ -37,6 +37,7 @@ def fingerprint(
     weight_dtype: DType,
     arithmetic: str,
     degrees: tuple[int, int] = (1, 1),
+    quantizer_version: int | None = None,
 ) -> str:
     """Covers all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
     if facts.decoder is not None:
@@ -51,4 +52,6 @@ def fingerprint(
         parts.append({name: asdict(each) for name, each in facts.weight_formats.items()})
     if layout.int8:
         parts.append("int8 KV")
+    if quantizer_version is not None:
+        parts.append({"quantizer": quantizer_version})
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

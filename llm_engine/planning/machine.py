@@ -1,4 +1,4 @@
-"""The memory and the GPUs that this host can give to workers."""
+"""These functions find the memory and the GPUs that this host can give to workers."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def has_gpu_driver() -> bool:
 
 
 def find_gpus() -> list[Gpu]:
-    """The GPUs that torch can use. Another process asks, since asking holds memory on each GPU until it exits."""
+    """List the GPUs that torch can use. Another process asks, since asking holds memory on each GPU until it exits."""
     if not has_gpu_driver():
         return []
     command = [sys.executable, "-P", "-c", _GPU_QUERY]
@@ -47,14 +47,14 @@ def find_gpus() -> list[Gpu]:
 
 
 def free_memory_bytes() -> int:
-    """What new processes can take without swapping or passing a container's limit."""
+    """Return the memory that new processes can take without swapping or passing a container's limit."""
     return min([psutil.virtual_memory().available, *control_group_headroom()])
 
 
 def control_group_headroom(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> list[int]:
-    """The bytes left under each memory limit that applies to this process."""
+    """List the bytes left under each memory limit that applies to this process."""
     own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
     groups = [(root / group, "memory.max", "memory.current", "") for group in (own, *own.parents)]
     groups.append((root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))  # version 1

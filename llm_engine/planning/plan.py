@@ -1,23 +1,41 @@
-"""Resolves what the user asked for into one config, which every worker and its replacements then obey."""
+"""The planner resolves what the user asked for into one config, which every worker and its replacements then obey."""
 
 from collections.abc import Callable
-from typing import get_args
+from dataclasses import replace
+from typing import Any, get_args
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
+from llm_engine.checkpoint.quantize import LEAST_BITS, QUANTIZER_VERSION
 from llm_engine.checkpoint.source import fetch_checkpoint
-from llm_engine.parallel.sharding import check_degree, rank_layout, rank_parameters
+from llm_engine.parallel.sharding import check_degree, rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.facts import fingerprint, model_facts
-from llm_engine.planning.sizing import Demand, check_weights_fit, cpu_room, gpu_room, pool_blocks, sequence_limit
-from llm_engine.spec.config import Backend, EngineConfig, EngineOptions
+from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
+from llm_engine.planning.sizing import (
+    MemoryNeeds,
+    WeightsDoNotFitError,
+    check_weights_fit,
+    cpu_pool_budget,
+    format_size,
+    gpu_pool_budget,
+    pool_blocks,
+    sequence_limit,
+)
+from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, Quantization
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 _MAX_NUM_SEQS = 256
+_DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
+_SMALLER_WEIGHTS: tuple[dict[str, Any], ...] = (  # the most exact first
+    {"dtype": "bfloat16"},
+    {"quantization": "int8"},
+    {"quantization": "int4"},
+)
 
 
 def plan_engine(
@@ -25,40 +43,59 @@ def plan_engine(
 ) -> EngineConfig:
     """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`."""
     _check_options(options)
-    degrees = options.prefill_tp, options.decode_tp
-    if max(degrees) > workers:
+    if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
-    checkpoint = find_checkpoint(options.model, options.revision, progress)
+    checkpoint = find_checkpoint(options.model, options.revision, progress, options.quantization)
     facts = model_facts(checkpoint)
     if options.max_model_len and options.max_model_len > facts.context_tokens:
         raise StartError(
             f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "
             f"{options.model} can take; lower it"
         )
-    for degree in degrees:
+    for degree in (options.prefill_tp, options.decode_tp):
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
+    try:
+        return _plan(options, workers, checkpoint, facts, gpus)
+    except WeightsDoNotFitError as error:
+        for change in _SMALLER_WEIGHTS:
+            try:
+                size = format_size(_plan(replace(options, **change), workers, checkpoint, facts, gpus).weight_bytes)
+            except StartError:
+                continue
+            flag = " ".join(f"--{name} {value}" for name, value in change.items())
+            raise StartError(f"{error.problem}; {flag} would make it fit, with weights of {size}") from None
+        raise
+
+
+def _plan(
+    options: EngineOptions, workers: int, checkpoint: Checkpoint, stored: ModelFacts, gpus: list[machine.Gpu]
+) -> EngineConfig:
+    """Choose the formats and the arithmetic, and size the KV pool for the memory that the weights leave."""
+    facts, quantization = with_quantization(options, stored)
+    quantizer_version = None if facts.weight_formats == stored.weight_formats else QUANTIZER_VERSION
+    degrees = options.prefill_tp, options.decode_tp
     compute = choose_compute(options, facts, gpus, workers)
     layout = facts.attention.layout(compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
-    rank_bytes = {n: rank_parameters(facts, n) * DTYPE_BYTES[compute.weight_dtype] for n in degrees}
+    rank_bytes = {n: rank_weight_bytes(options.model, facts, compute.weight_dtype, n) for n in {1, *degrees}}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
-    demand = Demand(
+    needs = MemoryNeeds(
         model=options.model,
         layout=rank_layout(layout, min(degrees)),
-        weight_bytes=rank_bytes[min(degrees)],
-        shared_weight_bytes=sum(n * each for n, each in rank_bytes.items()) if maps_weights else None,
+        weight_bytes=max(rank_bytes[min(degrees)]),
+        shared_weight_bytes=sum(sum(rank_bytes[n]) for n in set(degrees)) if maps_weights else None,
         vocab_size=facts.vocab_size,
         sequence_tokens=options.max_model_len or facts.context_tokens,
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
     )
     if compute.device == "cuda":
-        room = gpu_room(demand, gpus, options.gpu_memory_utilization)
+        pool_budget = gpu_pool_budget(needs, gpus, options.gpu_memory_utilization)
     else:
-        room = cpu_room(demand, workers, machine.free_memory_bytes())
-    num_blocks = pool_blocks(demand, room, options.num_blocks)
-    max_model_len = sequence_limit(demand, num_blocks, explicit=options.max_model_len is not None)
+        pool_budget = cpu_pool_budget(needs, workers, machine.free_memory_bytes())
+    num_blocks = pool_blocks(needs, pool_budget, options.num_blocks)
+    max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
     return EngineConfig(
         model=options.model,
         folder=str(checkpoint.folder),
@@ -71,30 +108,54 @@ def plan_engine(
         device=compute.device,
         backend=compute.backend,
         arithmetic=compute.arithmetic,
-        fingerprint=fingerprint(checkpoint, facts, layout, compute.weight_dtype, compute.arithmetic, degrees),
+        fingerprint=fingerprint(
+            checkpoint, facts, layout, compute.weight_dtype, compute.arithmetic, degrees, quantizer_version
+        ),
         max_model_len=max_model_len,
         token_budget=token_budget,
-        max_num_seqs=demand.max_num_seqs,
+        max_num_seqs=needs.max_num_seqs,
         num_blocks=num_blocks,
         prefix_cache=options.prefix_cache,
         sampling_defaults=sampling_defaults(checkpoint),
-        notes=(*facts.notes, *compute.notes, *_notes(options, facts, demand, max_model_len, gpus)),
+        notes=(*facts.notes, *compute.notes, *_notes(options, facts, needs, max_model_len, gpus)),
         prefill_tp=options.prefill_tp,
         decode_tp=options.decode_tp,
         weight_formats=facts.weight_formats,
+        quantization=quantization,
+        quantizer_version=quantizer_version,
+        weight_bytes=sum(rank_bytes[1]),
     )
 
 
-def find_checkpoint(model: str, revision: str | None, progress: Callable[[str], None]) -> Checkpoint:
+def find_checkpoint(
+    model: str, revision: str | None, progress: Callable[[str], None], quantization: Quantization = "none"
+) -> Checkpoint:
     """Open the model's files, and download them first unless they plainly cannot fit in memory."""
 
-    def check_size(weight_bytes: int) -> None:
+    def check_size(weight_bytes: int, settings: dict[str, Any]) -> None:
         if not machine.has_gpu_driver():
-            check_weights_fit(model, weight_bytes, machine.free_memory_bytes())
+            _check_download_fits(model, weight_bytes, settings, quantization)
 
     folder = fetch_checkpoint(model, revision, progress, check_size)
     progress(f"Reading {model}")
     return open_checkpoint(model, folder)
+
+
+def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any], asked: Quantization) -> None:
+    """Refuse a model whose weights, of 16 bits unless they are quantised, would not fit even as `asked`."""
+    free_bytes = machine.free_memory_bytes()
+    least_bytes = {recipe: int(weight_bytes * bits / 16) for recipe, bits in LEAST_BITS.items()}
+    try:
+        check_weights_fit(model, weight_bytes if asked == "none" else least_bytes[asked], free_bytes)
+    except WeightsDoNotFitError as error:
+        from llm_engine.models.families import FAMILIES  # it imports torch, which a warm start never does
+
+        can_quantize = settings.get("model_type") in FAMILIES and not settings.get("quantization_config")
+        for recipe, size_bytes in least_bytes.items():
+            if can_quantize and size_bytes * _DOWNLOAD_MARGIN < free_bytes:
+                remedy = f"--quantization {recipe} would make it fit, with weights of about {format_size(size_bytes)}"
+                raise StartError(f"{error.problem}; {remedy}") from None
+        raise
 
 
 def _check_options(options: EngineOptions) -> None:
@@ -108,6 +169,7 @@ def _check_options(options: EngineOptions) -> None:
         ("--device", options.device, ("auto", "cpu", "cuda")),
         ("--dtype", options.dtype, ("auto", *DTYPE_BYTES)),
         ("--kv-cache-dtype", options.kv_cache_dtype, get_args(KVCacheDType)),
+        ("--quantization", options.quantization, get_args(Quantization)),
         ("the attention backend", options.attention_backend or "cpu", get_args(Backend)),
     ):
         if value not in choices:
@@ -115,9 +177,10 @@ def _check_options(options: EngineOptions) -> None:
 
 
 def _notes(
-    options: EngineOptions, facts: ModelFacts, demand: Demand, max_model_len: int, gpus: list[machine.Gpu]
+    options: EngineOptions, facts: ModelFacts, needs: MemoryNeeds, max_model_len: int, gpus: list[machine.Gpu]
 ) -> list[str]:
-    notes, layout = [], demand.layout
+    """List what the user should be told at start."""
+    notes, layout = [], needs.layout
     if facts.decoder is None:
         notes.append(
             f"The tuned decoder does not cover {facts.fallback_reason}, so this model takes the slower path through "
@@ -129,9 +192,9 @@ def _notes(
             f"The layers do not divide evenly into groups of {layout.group_size}, so the KV cache is padded with "
             f"{layout.padded_layers} more, which wastes {waste:.0%} of it."
         )
-    if max_model_len < demand.sequence_tokens:
+    if max_model_len < needs.sequence_tokens:
         notes.append(
-            f"Sequences are limited to {max_model_len:,} tokens, not the model's {demand.sequence_tokens:,}, "
+            f"Sequences are limited to {max_model_len:,} tokens, not the model's {needs.sequence_tokens:,}, "
             "since the KV pool holds no more; free memory or raise --num-blocks."
         )
     if not gpus and machine.has_gpu_driver():

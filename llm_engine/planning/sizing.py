@@ -1,8 +1,9 @@
-"""How large a worker's KV pool is, and how long a sequence it can hold. Pure arithmetic."""
+"""These pure functions size a worker's KV pool, and find the longest sequence that it can hold."""
 
 from dataclasses import dataclass
 
 from llm_engine.planning.machine import Gpu
+from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import KVLayout
 
@@ -14,9 +15,17 @@ CPU_PROCESS_BYTES = 300 * MIB
 _GPU_PROCESS_BYTES = 2 * GIB  # activations, attention scores and the libraries' workspaces
 
 
+class WeightsDoNotFitError(StartError):
+    """The weights leave no memory for a KV pool. `problem` gives the sizes, so that a caller can add a remedy."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}; use a smaller model or fewer workers")
+        self.problem = problem
+
+
 @dataclass(frozen=True)
-class Demand:
-    """What one worker asks of memory. Where workers have ranks, each rank counts as one, of the largest size."""
+class MemoryNeeds:
+    """A worker needs this of memory. Where workers have ranks, each rank counts as one, of the largest size."""
 
     model: str
     layout: KVLayout
@@ -33,67 +42,76 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Room:
-    """The bytes for one worker's pool."""
+class PoolBudget:
+    """One worker's KV pool may take `most_bytes`, and takes `default_bytes` unless the user sets its size."""
 
     most_bytes: int
     default_bytes: int
 
 
-def cpu_room(demand: Demand, workers: int, free_bytes: int) -> Room:
-    weights = demand.shared_weight_bytes or demand.weight_bytes * workers
+def cpu_pool_budget(needs: MemoryNeeds, workers: int, free_bytes: int) -> PoolBudget:
+    """Share among the workers the memory that their weights and processes leave."""
+    weights = needs.shared_weight_bytes or needs.weight_bytes * workers
     overhead = workers * CPU_PROCESS_BYTES
-    check_weights_fit(demand.model, weights, free_bytes, overhead)
+    check_weights_fit(needs.model, weights, free_bytes, overhead)
     each = (free_bytes - weights - overhead) // workers
-    cap = max(_CPU_POOL_CAP_BYTES, demand.blocks_for_sequences(_CPU_POOL_CAP_SEQUENCES) * demand.layout.block_bytes)
-    return Room(each, min(int(each * _CPU_POOL_SHARE), cap))
+    cap = max(_CPU_POOL_CAP_BYTES, needs.blocks_for_sequences(_CPU_POOL_CAP_SEQUENCES) * needs.layout.block_bytes)
+    return PoolBudget(each, min(int(each * _CPU_POOL_SHARE), cap))
 
 
-def gpu_room(demand: Demand, gpus: list[Gpu], utilization: float) -> Room:
+def gpu_pool_budget(needs: MemoryNeeds, gpus: list[Gpu], utilization: float) -> PoolBudget:
     """Every worker has the same pool, and may be given any of the GPUs."""
     usable = min(gpu.free_bytes - int(gpu.total_bytes * (1 - utilization)) for gpu in gpus)
-    overhead = _GPU_PROCESS_BYTES + 2 * 4 * demand.token_budget * demand.vocab_size  # a step's logits, twice
-    check_weights_fit(demand.model, demand.weight_bytes, max(0, usable), overhead, "GPU memory")
-    left = usable - demand.weight_bytes - overhead
-    return Room(left, left)
+    overhead = _GPU_PROCESS_BYTES + 2 * 4 * needs.token_budget * needs.vocab_size  # a step's logits, twice
+    check_weights_fit(needs.model, needs.weight_bytes, max(0, usable), overhead, "GPU memory")
+    left = usable - needs.weight_bytes - overhead
+    return PoolBudget(left, left)
 
 
 def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: int = 0, kind: str = "memory") -> None:
     if weight_bytes + overhead >= free_bytes:
-        besides = f" and running it {_size(overhead)}" if overhead else ""
-        raise StartError(
-            f"{model} does not fit in {kind}: its weights take {_size(weight_bytes)}{besides}, but "
-            f"{_size(free_bytes)} is free; use a smaller model, fewer workers or a 16-bit --dtype"
+        besides = f" and running it {format_size(overhead)}" if overhead else ""
+        raise WeightsDoNotFitError(
+            f"{model} does not fit in {kind}: its weights take {format_size(weight_bytes)}{besides}, but "
+            f"{format_size(free_bytes)} is free"
         )
 
 
-def pool_blocks(demand: Demand, room: Room, asked: int | None) -> int:
-    block_bytes = demand.layout.block_bytes
+def pool_blocks(needs: MemoryNeeds, budget: PoolBudget, asked: int | None) -> int:
+    """Return the KV blocks of each pool: as many as were asked for, or else as many as fit and can be used."""
+    block_bytes = needs.layout.block_bytes
     if asked is None:
         # Counting every group in full leaves a window model room to cache prefixes, too.
-        useful = demand.max_num_seqs * len(demand.layout.groups) * demand.layout.blocks_for(demand.sequence_tokens)
-        return min(room.default_bytes // block_bytes, useful)
-    if asked * block_bytes > room.most_bytes:
+        useful = needs.max_num_seqs * len(needs.layout.groups) * needs.layout.blocks_for(needs.sequence_tokens)
+        return min(budget.default_bytes // block_bytes, useful)
+    if asked * block_bytes > budget.most_bytes:
         raise StartError(
-            f"--num-blocks {asked} takes {_size(asked * block_bytes)} a worker, but {_size(room.most_bytes)} is "
-            f"free for each; use at most {room.most_bytes // block_bytes}"
+            f"--num-blocks {asked} takes {format_size(asked * block_bytes)} a worker, but "
+            f"{format_size(budget.most_bytes)} is free for each; use at most {budget.most_bytes // block_bytes}"
         )
     return asked
 
 
-def sequence_limit(demand: Demand, num_blocks: int, explicit: bool) -> int:
-    """The longest sequence to accept: the one asked for, or, if the user did not ask, the longest that fits."""
-    wanted = demand.sequence_tokens
-    fits = demand.layout.max_tokens(num_blocks, demand.token_budget, wanted)
+def sequence_limit(needs: MemoryNeeds, num_blocks: int, explicit: bool) -> int:
+    """Return the longest sequence to accept: the one asked for, or else the longest that fits."""
+    wanted = needs.sequence_tokens
+    fits = needs.layout.max_tokens(num_blocks, needs.token_budget, wanted)
     if fits < wanted and (explicit or fits < 2):
-        needed = demand.blocks_for_sequences(1)
+        needed = needs.blocks_for_sequences(1)
         raise StartError(
-            f"a sequence of {wanted:,} tokens needs {needed:,} KV blocks ({_size(needed * demand.layout.block_bytes)})"
-            f", but the pool has {num_blocks:,}, which hold {fits:,} tokens; "
-            "raise --num-blocks, free memory or lower --max-model-len"
+            f"a sequence of {wanted:,} tokens needs {needed:,} KV blocks "
+            f"({format_size(needed * needs.layout.block_bytes)}), but the pool has {num_blocks:,}, which hold "
+            f"{fits:,} tokens; raise --num-blocks, free memory or lower --max-model-len"
         )
     return fits
 
 
-def _size(size_bytes: int) -> str:
+def describe_weights(config: EngineConfig) -> str:
+    """Say what the model's weights take in memory, and in which format."""
+    kind = config.quantization if config.weight_formats else config.weight_dtype
+    return f"{format_size(config.weight_bytes)} in {kind}"
+
+
+def format_size(size_bytes: int) -> str:
+    """Write a size for people to read, such as `1.5 GiB`."""
     return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.1f} MiB"

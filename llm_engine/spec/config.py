@@ -10,6 +10,8 @@ from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh"]
 Backend = Literal["cpu", "reference", "flash"]
+Recipe = Literal["int8", "int4"]
+Quantization = Literal["none", Recipe]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class EngineOptions:
     prefill_tp: int = 1
     decode_tp: int = 1
     kv_cache_dtype: KVCacheDType = "auto"
+    quantization: Quantization = "none"
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,16 @@ class EngineConfig:
     shard: Shard = Shard()  # the whole model, but in the config that a rank derives for itself
     # The format of each whole matrix that is quantised, by its name in the `Decoder`. Others are in `weight_dtype`.
     weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
+    quantization: str = "none"  # what users are told of those formats, such as "int4"
+    quantizer_version: int | None = None  # set if the checkpoint holds floats, which `--quantization` quantises
+    weight_bytes: int = 0  # what the whole model's weights take in memory
+
+    @property
+    def path(self) -> Literal["tuned", "torch", "fallback"]:
+        """The path says what runs the model: the compiled CPU kernels, our decoder in torch, or Transformers."""
+        if self.decoder is None:
+            return "fallback"
+        return "tuned" if self.backend == "cpu" else "torch"
 
     @property
     def kv_shards(self) -> int:

@@ -99,6 +99,8 @@ def test_up_and_status_describe_the_cluster(up):
     # Two layers of K and V, two heads of 16 numbers, four bytes each: 512 bytes a token.
     assert "64 MiB, room for 131,072 tokens" in up.output and "128 MiB, room for 262,144 tokens" in up.output
     status = json.loads(up.cli("status", "--json").stdout)
+    stored_bytes = pytest.approx(sum(path.stat().st_size for path in model().glob("*.safetensors")), rel=0.05)
+    assert status["engine"] == {"path": "tuned", "quantization": "none", "weight_bytes": stored_bytes}
     assert status["model"] == str(model()) and status["endpoints"]["http"].startswith("https://127.0.0.1:")
     assert [(worker["id"], worker["role"], worker["state"], worker["host"]) for worker in status["workers"]] == [
         ("prefill-0", "prefill", "ready", "127.0.0.1"),

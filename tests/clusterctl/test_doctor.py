@@ -28,6 +28,7 @@ def test_a_sound_setup_passes_beside_its_running_cluster_and_a_users_router_py(t
     passed = findings(done, "ok")
     assert set(passed) == {"command", "machine", "folders", "options", "ports", "model", "memory", "store"}
     assert f"{port} is in use by this cluster" in passed["ports"]
+    assert "MiB in float32" in passed["memory"]
     assert passed["store"].count("takes and returns a value") == 2
     assert done.stdout.endswith("Ready for `up`.\n")
 

@@ -7,10 +7,11 @@ import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
-from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, rank_parameters, shard_config
+from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.plan import plan_engine
+from llm_engine.planning.quantization import rank_weight_bytes
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
@@ -61,8 +62,8 @@ def test_a_rank_reads_only_its_shard():
     )
     held = sum(weights.matrix(part).numel() for linear in linears for part in linear.parts)
     facts = model_facts(open_checkpoint(config.model, folder))
-    assert held == pytest.approx(rank_parameters(facts, 4), rel=0.01)
-    assert rank_parameters(facts, 4) < 0.7 * facts.parameters
+    assert 4 * held == pytest.approx(rank_weight_bytes(config.model, facts, "float32", 4)[0], rel=0.01)
+    assert held < 0.7 * facts.parameters
 
 
 def test_each_rank_takes_a_gpu(monkeypatch):

@@ -1,0 +1,66 @@
+"""Load the model that these flags of `up` would serve, and print its weights' size and its divergence.
+
+The model runs in this process, on the kernels of a worker of one rank. No cluster is started.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import typer
+
+from benchmarks.yardstick.divergence import PASSAGE_TOKENS, divergence
+from clusterctl.commands.up import up
+from clusterctl.launch.config import make_launch_spec
+from llm_engine.core.loader import load_model, prepare_model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.batch import Batch
+from llm_engine.spec.config import EngineConfig, EngineOptions
+
+
+def engine_options(up_flags: list[str]) -> EngineOptions:
+    """Read the flags as `up` does, and keep those that shape the engine."""
+    app = typer.Typer(add_completion=False)
+    app.command()(up)
+    parsed = typer.main.get_command(app).make_context("up", up_flags).params
+    flags = {name: value for name, value in parsed.items() if name != "detach" and value not in (None, (), [])}
+    spec = make_launch_spec(flags, flags.pop("config", None))
+    options = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
+    return replace(options, prefill_tp=1, decode_tp=1, max_model_len=PASSAGE_TOKENS, num_blocks=None)
+
+
+def logits_of(forward: Callable[[Batch], np.ndarray], config: EngineConfig, ids: list[int]) -> np.ndarray:
+    """Return the logits after each token of one passage, which is computed in steps of the token budget."""
+    groups, blocks = len(config.layout.groups), config.layout.blocks_for(len(ids))
+    tables, steps = np.arange(1, groups * blocks + 1, dtype=np.int32).reshape(1, groups, blocks), []
+    for start in range(0, len(ids), config.token_budget):
+        tokens = np.array(ids[start : start + config.token_budget], np.int32)
+        rows, bounds = np.arange(len(tokens), dtype=np.int32), np.array([0, len(tokens)], np.int32)
+        steps.append(forward(Batch(tokens, rows + start, bounds, bounds[:1], tables, rows)).copy())
+    return np.concatenate(steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s REFERENCE [FLAGS OF UP]")
+    parser.add_argument("reference", type=Path, help="Measure the divergence from the logprobs in this file.")
+    parser.add_argument("flags", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    config = plan_engine(engine_options(args.flags))
+    prepare_model(config, partial(print, file=sys.stderr))
+    print(json.dumps({"memory.weights_mb": config.weight_bytes / 1e6}), flush=True)
+    model: Any = load_model(config, CoreShare())  # every model has `forward`, which the `Model` protocol leaves out
+    with closing(model):
+        print(json.dumps(divergence(args.reference, partial(logits_of, model.forward, config))))
+
+
+if __name__ == "__main__":
+    main()
