@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from llm_engine.planning.machine import has_gpu_driver
 from tests.support.clusters import TestCluster
 
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Triton reads this when it is imported, which torch may do at any time.
+os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu_driver() else "1")
 
 NO_RAY = Path(__file__).parent / "support" / "no_ray"
 
