@@ -59,6 +59,8 @@ class SamplingParams:
     logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
     prompt_logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
     structured_outputs: StructuredOutputs | None = None
+    # A reasoning model in a chat must end its reasoning after this many tokens. None and -1 set no limit.
+    thinking_token_budget: Annotated[int | None, Range(-1)] = None
 
 
 class Parameter(NamedTuple):

@@ -116,7 +116,7 @@ def test_the_proto_and_the_openapi_document_have_every_declared_field(served):
 def test_a_parameter_has_the_same_effect_by_every_way(ways, name):
     first, *others = (outcome(way, "Hello", **{name: example(PARAMETERS[name])}) for way in ways)
     assert others == [first, first]
-    assert first != outcome(ways[0], "Hello")
+    assert (first == outcome(ways[0], "Hello")) == (name == "thinking_token_budget")  # Only a chat has reasoning.
 
 
 @pytest.mark.parametrize("name", [name for name, parameter in PARAMETERS.items() if parameter.range])

@@ -34,7 +34,8 @@ def with_tools():
 
 @pytest.mark.slow
 def test_the_examples_of_the_docs_run(with_tools, tmp_path):
-    output = run_examples("docs/http.md", tmp_path, replace={"http://127.0.0.1:8000": with_tools.url})
+    address = {"http://127.0.0.1:8000": with_tools.url}
+    output = "".join(run_examples(page, tmp_path, replace=address) for page in ("docs/http.md", "docs/tools.md"))
     for expected in ('"text_completion"', "data: [DONE]", "in_europe=", 'get_weather {"city"'):
         assert expected in output
 
