@@ -1,6 +1,6 @@
 """Times the tuned CPU path alone: decode steps, a long prefill, and the copies of a hand-off.
 
-    python benchmarks/step.py [--model ID] [--threads N] [--instructions avx2]
+    python benchmarks/step.py [--model ID] [--threads N] [--instructions avx2] [--kv-cache-dtype int8]
 
 Prints the best and the median of several runs, in milliseconds.
 """
@@ -70,8 +70,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--instructions", choices=variants)
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto")
     arguments = parser.parse_args()
-    config = plan_engine(EngineOptions(arguments.model, device="cpu"))
+    config = plan_engine(EngineOptions(arguments.model, device="cpu", kv_cache_dtype=arguments.kv_cache_dtype))
     config = replace(config, arithmetic=variants.get(arguments.instructions, config.arithmetic))
     cores = CoreShare(arguments.threads)
     print(f"{config.model}, {config.arithmetic}, {cores.threads} threads")

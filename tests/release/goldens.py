@@ -23,8 +23,14 @@ EMULATED = ("avx512-bf16", "avx512", "neon")  # The goldens of the others come f
 CASES = [
     (name, model, dtype)
     for name, isa in internals.INSTRUCTION_SETS.items()
-    for model, dtype in (("gemma2", "bfloat16"), ("qwen3", "bfloat16"), ("qwen3", "float32"), ("qwen3", "float16"))
-    if dtype == "bfloat16" or not isa.dot
+    for model, dtype in (
+        ("gemma2", "bfloat16"),
+        ("qwen3", "bfloat16"),
+        ("qwen3", "float32"),
+        ("qwen3", "float16"),
+        ("gemma2", "bfloat16/int8"),
+    )
+    if dtype.startswith("bfloat16") or not isa.dot
 ]
 AVX2 = internals.INSTRUCTION_SETS["avx2"].features
 

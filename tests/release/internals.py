@@ -48,7 +48,9 @@ def only_instruction_set(name, version=None, **changes):
 def run_model(folder, dtype, token_ids):
     """Returns the KV fingerprint, the bytes of every position's logits, and the bytes of the KV as it is stored."""
     count = len(token_ids)
-    config = plan_engine(EngineOptions(str(folder), device="cpu", dtype=dtype, num_blocks=128, token_budget=count))
+    dtype, _, kv_dtype = dtype.partition("/")  # "bfloat16/int8" names the KV cache's type too.
+    options = {"dtype": dtype, "kv_cache_dtype": kv_dtype or "auto", "num_blocks": 128, "token_budget": count}
+    config = plan_engine(EngineOptions(str(folder), device="cpu", **options))
     layout, tables, heads = config.layout, Tables(config, 1, count), range(config.layout.kv_heads)
     with closing(load_model(config, CoreShare(1))) as model:
         # A long step and a step of one token take different paths through the kernels.

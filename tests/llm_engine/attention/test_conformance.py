@@ -11,6 +11,7 @@ import torch
 
 from llm_engine.attention import int8
 from llm_engine.attention.registry import open_attention
+from llm_engine.kernels import host
 from llm_engine.kernels.host import host_arithmetic
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
@@ -134,11 +135,12 @@ def rig(request, monkeypatch):
         weight_dtype=dtype,
         device=device,
         backend=backend,
-        arithmetic=host_arithmetic(dtype, dtype),
         num_blocks=40 if backend == "flash" else 360,
     )
     with ExitStack() as stack:
-        yield lambda *lengths: stack.enter_context(closing(Rig(config, lengths)))
+        yield lambda *lengths: stack.enter_context(
+            closing(Rig(replace(config, arithmetic=host_arithmetic(dtype, dtype)), lengths))
+        )
 
 
 @pytest.mark.parametrize("cap", [None, 1.5])
@@ -221,6 +223,20 @@ def test_a_step_that_stores_a_value_that_is_not_finite_is_found_out(rig, kind, v
     subject.step({0: range(20)})
     assert not subject.read(0, Roi(0, 0, 20))[0]
     assert subject.read(0, Roi(0, 0, 17))[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rig", [Case("cpu", "cpu", "bfloat16", "int8")], indirect=True, ids="-".join)
+@pytest.mark.parametrize("isa", host.VARIANTS, ids=lambda isa: isa.name)
+def test_the_tiles_of_every_instruction_set_read_int8_pages(rig, isa, monkeypatch):
+    """They are compiled without the set's own instructions, so that any host can run them."""
+    monkeypatch.setattr(host, "VARIANTS", (replace(isa, features=()),))
+    whole, chunked = rig(300), rig(300)
+    assert whole.config.arithmetic == isa.arithmetic
+    whole.check_step({0: range(300)})
+    outputs = torch.cat([chunked.step(spans) for spans in steps(chunked.lengths, 23)], dim=1)
+    assert torch.equal(outputs, whole.step({0: range(300)}))
+    assert whole.read(0, Roi(0, 0, 64)) == (True, whole.payload(0, Roi(0, 0, 64)))
 
 
 @pytest.mark.parametrize(("head_dim", "run"), [(64, 64), (24, 8), (70, 2), (256, 128), (7, 1)])

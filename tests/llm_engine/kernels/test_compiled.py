@@ -125,6 +125,16 @@ class TestEachInstructionSet:
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_no_bit_of_an_int8_cache_depends_on_chunks_batches_or_threads():
+    config = plan(tiny_checkpoint(dtype="bfloat16", **AWKWARD), kv_cache_dtype="int8")
+    alone = np.concatenate([run(config, [sequence], chunk=len(sequence)) for sequence in SEQUENCES])
+    exact = expected(config.folder)
+    assert (np.exp(exact) * (exact - alone)).sum(-1).mean() < 0.005
+    for chunk, threads in ((1, 2), (7, 3), (129, 5)):
+        assert (run(config, chunk=chunk, threads=threads) == alone).all()
+
+
 @pytest.mark.parametrize("rows", [[], [46], [0, 20, 21, 55]])
 def test_rows_without_logits_still_leave_their_kv(rows):
     config = plan(tiny_checkpoint("gemma2"))
