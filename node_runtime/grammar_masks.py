@@ -4,6 +4,7 @@ A mask is computed while the model runs the step that needs it. If it is late, o
 """
 
 import asyncio
+import logging
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import TokenMask
+
+logger = logging.getLogger("clusterctl.worker")
 
 IDLE_PROCESSES = 16  # These are kept for later requests, with the grammars that they have compiled.
 _decode = msgspec.msgpack.Decoder(c.Answer).decode
@@ -78,6 +81,9 @@ class _MaskProcess:
                 self._low_priority = answer.low_priority
                 self._fill(RequestError(*answer.error) if answer.error else answer.mask)
         except (OSError, EOFError):
+            self._on_lost(self)
+        except Exception:
+            logger.exception("reading a grammar's masks failed, so another process takes over")
             self._on_lost(self)
 
     def _fill(self, value: bytes | RequestError) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from hashlib import sha256
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,8 @@ from llm_engine.kernels.threads import Program, Team
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.decoder import Linear, Matrix
 from llm_engine.spec.formats import WeightFormat
+
+pytestmark = pytest.mark.slow
 
 BOTH = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}
 FORMATS = {
@@ -113,7 +116,9 @@ def assert_close(ours, exact):
 
 
 CASES = [(BEST, name) for name in FORMATS]
-CASES += [(isa, name) for isa in RUNNABLE if isa != BEST for name in ("Q8_0", "Q6_K", "IQ4_XS")]
+# Low tiles compile in a fraction of the time.
+OTHERS = [replace(isa, linear_tile=isa.linear_tile._replace(rows=2)) for isa in RUNNABLE if isa != BEST and not isa.dot]
+CASES += [(isa, name) for isa in OTHERS for name in ("Q8_0", "Q6_K", "IQ4_XS")]
 
 
 @pytest.mark.parametrize(("isa", "name"), CASES, ids=lambda each: getattr(each, "name", each))
@@ -125,6 +130,16 @@ def test_a_product_is_right_and_no_bit_of_it_depends_on_the_batch_or_the_threads
     for rows in range(1, isa.integer_tile_rows + 1):
         assert np.array_equal(rig.multiply(x[-rows:], threads=3), together[-rows:])
     assert rig.packed["0"].nbytes == matrix.format.row_bytes(INPUTS) * -(-OUTPUTS // isa.panel) * isa.panel
+
+
+@pytest.mark.parametrize(("name", "digest"), [("avx2", "235dced3e2dc54d4"), ("generic", "28ba115fb53aaf0d")])
+def test_a_change_of_any_bit_needs_a_new_kernel_version(name, digest):
+    if VARIANTS[name] not in RUNNABLE:
+        pytest.skip(f"this host lacks {name}")
+    isa = replace(VARIANTS[name], linear_tile=VARIANTS[name].linear_tile._replace(rows=2))
+    x = (np.arange(ROWS * INPUTS, dtype=np.float32).reshape(ROWS, -1) * 37 % 1009 - 500) / 64
+    products = [Rig(isa, random_matrix(FORMATS[each])).multiply(x) for each in ("Q8_0", "Q6_K", "Q4_K")]
+    assert (host.KERNEL_VERSION, sha256(np.array(products).tobytes()).hexdigest()[:16]) == (1, digest)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q2_K", "Q4_K", "IQ4_XS", "FP8"])
@@ -180,7 +195,7 @@ def test_a_ranks_part_has_the_same_values(name):
 )
 def test_other_processors_get_their_dot_product_and_a_layout_that_is_right(name, machine, instruction):
     matrix, x = random_matrix(FORMATS["IQ4_XS"]), random_input()
-    rig = Rig(replace(VARIANTS[name], features=(), linear_tile=VARIANTS[name].linear_tile._replace(rows=2)), matrix)
+    rig = Rig(replace(VARIANTS[name], features=(), linear_tile=VARIANTS[name].linear_tile._replace(rows=1)), matrix)
     assert_close(rig.multiply(x), expected(x, rig.isa, matrix))
     special = rig.calls[-1].specialisation._replace(isa=replace(rig.isa, features=VARIANTS[name].features))
     module, target = jit.optimise(special, "kernel", f"{machine}-unknown-linux-gnu")
