@@ -45,8 +45,8 @@ async def _serve() -> None:
         from llm_engine.planning.plan import plan_engine
 
         config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress)
+        prepare_tokenizer(config)  # first, since it is quick and may be refused
         prepare_model(config, progress)
-        prepare_tokenizer(config)
         return config
 
     channel = await RpcChannel.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})

@@ -1,7 +1,7 @@
 """These functions run on a worker's own host: in a thread on the host of `up`, and as Ray tasks elsewhere."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,26 +25,37 @@ class LogPosition(NamedTuple):
 def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
     """Fetch the model and fill the disk caches. Return the config with the folder that the model has here."""
     from llm_engine.checkpoint.files import open_checkpoint
-    from llm_engine.checkpoint.source import fetch_checkpoint
+    from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
     from llm_engine.core.loader import prepare_model
     from llm_engine.frontend.tokenizer import prepare_tokenizer
     from llm_engine.kernels.host import instructions_for
 
     if config.backend == "cpu":
         instructions_for(config.arithmetic)  # other instructions would give other KV under the same keys
-    folder = Path(config.folder)
-    if not os.path.isdir(folder):
-        if Path(config.model).is_absolute():
-            raise StartError(f"it has no folder {folder}; copy or mount the model there, or use a hub id")
-        folder = fetch_checkpoint(config.model, folder.name, lambda _: None)  # a snapshot is named for its commit
+    folder = _on_this_host(config.model, config.folder, fetch_checkpoint)
     if open_checkpoint(config.model, folder).weights_id != config.weights_id:
         raise StartError(f"its {folder} holds other weights than that of the host of `up`")
     config = replace(config, folder=str(folder))
+    if config.tokenizer and config.tokenizer_folder:
+        tokenizer_folder = _on_this_host(config.tokenizer, config.tokenizer_folder, fetch_tokenizer)
+        config = replace(config, tokenizer_folder=str(tokenizer_folder))
     prepare_model(config)
     prepare_tokenizer(config)
     board.parent.mkdir(mode=0o700, exist_ok=True)
     CoreShare.create_board(board)
     return config
+
+
+def _on_this_host(name: str, path: str, fetch: Callable[[str, str | None, Callable[[str], None]], Path]) -> Path:
+    """Return the place here of the files that the host of `up` has at `path`."""
+    from llm_engine.checkpoint.source import snapshot_commit
+
+    if os.path.exists(path):
+        return Path(path)
+    if Path(name).is_absolute():
+        kind = "file" if name.lower().endswith(".gguf") else "folder"
+        raise StartError(f"it has no {kind} {path}; copy or mount the model there, or use a hub id")
+    return fetch(name, snapshot_commit(Path(path)), lambda _: None)
 
 
 def kill_ranks(pids: Sequence[Pid], board: Path, slots: Sequence[int]) -> None:

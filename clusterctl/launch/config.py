@@ -73,10 +73,15 @@ def _with_degrees(values: dict[str, Any]) -> dict[str, Any]:
 
 def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:
     """Make a model's folder absolute. The model is still served under the name that the user wrote."""
-    path = os.path.abspath(folder / os.path.expanduser(options.model))
-    if path == options.model or not (os.path.exists(path) or options.model.startswith((".", "~"))):
+    if (path := _absolute_if_local(options.model, folder)) == options.model:
         return options
     return replace(options, model=path, served_model_name=options.served_model_name or (options.model, path))
+
+
+def _absolute_if_local(name: str, folder: Path) -> str:
+    """Return a path made absolute, or a hub id as it is."""
+    path = os.path.abspath(folder / os.path.expanduser(name))
+    return path if os.path.exists(path) or name.startswith((".", "~")) else name
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -173,6 +178,8 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
         words = choices(FIELDS[name].type)
         remedy = f"choose from {', '.join(words)}" if words else str(error).replace(" | null", "").lower()
         raise UsageError(f"{label}{shown}: {remedy}") from None
+    if checked and name == "tokenizer":
+        checked = _absolute_if_local(checked, folder)
     if checked and name in FILE_OPTIONS:
         checked = os.path.abspath(folder / os.path.expanduser(checked))
         if not (os.path.isfile(checked) and os.access(checked, os.R_OK)):

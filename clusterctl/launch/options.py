@@ -42,8 +42,13 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         DEFAULT_NAME
     )
 
-    model: Annotated[Text, flag("Model", "ID|FOLDER", "Serve this Hugging Face hub model or folder.")] = DEFAULT_MODEL
+    model: Annotated[
+        Text, flag("Model", "ID|FOLDER|FILE", "Serve this hub model, folder, GGUF file or GGUF REPO:TYPE.")
+    ] = DEFAULT_MODEL
     revision: Annotated[Text | None, flag("Model", "REV", "Use this branch, tag or commit of a hub model.")] = None
+    tokenizer: Annotated[
+        Text | None, flag("Model", "ID|FOLDER", "Use this tokenizer and its chat template in place of the model's.")
+    ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"], flag("Model", None, "Run on this device. With cuda, each rank has a GPU.")
     ] = "auto"

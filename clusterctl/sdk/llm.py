@@ -34,7 +34,8 @@ class LLM:
     """An `LLM` loads a model into this process. It gives the tokens that a cluster with the same settings gives.
 
     Args:
-        model: A hub id or a folder.
+        model: A hub id, a folder, a GGUF file, or `REPO:TYPE` for a GGUF file on the hub.
+        tokenizer: A hub id or a folder with a tokenizer to use in place of the model's.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
         **engine_options: revision, device, dtype, quantization, kv_cache_dtype, max_model_len, token_budget,
@@ -48,12 +49,14 @@ class LLM:
         self,
         model: str | PathLike[str] = DEFAULT_MODEL,
         *,
+        tokenizer: str | PathLike[str] | None = None,
         chat_template: str | None = None,
         tool_call_parser: str = "auto",
         **engine_options: Any,
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
-        config = plan_engine(EngineOptions(fspath(model), **engine_options))
+        tokenizer = None if tokenizer is None else fspath(tokenizer)
+        config = plan_engine(EngineOptions(fspath(model), tokenizer=tokenizer, **engine_options))
         for note in config.notes:
             log.warning(note)
         self._text = TextProcessor(config, chat_template, tool_call_parser)

@@ -1,59 +1,62 @@
-"""What can be learnt of a checkpoint from its files alone, without torch or Transformers."""
+"""This module learns what it can of a checkpoint from its files alone, without torch or Transformers."""
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
+from llm_engine.checkpoint.gguf.names import gguf_files
+from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
+from llm_engine.checkpoint.gguf.weights import GGUFWeights
+from llm_engine.checkpoint.quantization_config import read_schemes
+from llm_engine.checkpoint.safetensors_files import QuantizedModule, read_headers
+from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.formats import WeightFormat
-
-
-class TensorHeader(NamedTuple):
-    dtype: str  # as safetensors names it: "BF16"
-    shape: tuple[int, ...]
-    format: WeightFormat | None = None  # how it is quantised, if it is
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint is described in the terms of Transformers, whatever the format of its files."""
+
     name: str  # as the user gave it
-    folder: Path
+    folder: Path  # or a GGUF model's first file
     settings: dict[str, Any]  # config.json
     tensors: dict[str, TensorHeader]
     weights_id: str
+    quantized: dict[str, QuantizedModule] = field(default_factory=dict)  # of safetensors files, by module
+    gguf: GGUFWeights | None = None
 
 
 def open_checkpoint(name: str, folder: Path) -> Checkpoint:
+    """Read the headers in a folder or a GGUF file. Raise `StartError` if they are damaged or not supported."""
+    if folder.is_file():
+        return _open_gguf(name, folder)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise StartError(f"{name} is an adapter, not a whole model; merge it into its base model first")
     settings = read_json(folder / "config.json")
     check_supported(name, settings)
-    files = _checked_weight_files(name, folder)
-    tensors = {tensor: header for path in files for tensor, header in _headers(path).items()}
-    weights_id = sha256(" ".join(map(_content_hash, files)).encode()).hexdigest()
-    return Checkpoint(name, folder, settings, tensors, weights_id)
+    files, schemes = _checked_weight_files(name, folder), read_schemes(name, settings)
+    tensors, quantized = read_headers(name, files, schemes)
+    # The same bytes are other weights under another scheme.
+    return Checkpoint(name, folder, settings, tensors, _weights_id(files, *map(repr, schemes)), quantized)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """List the files that hold the weights, whether or not they exist."""
+    if folder.is_file():
+        return gguf_files(folder)
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         return [folder / "model.safetensors"]
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-def decoder_name(tensor: str, prefix: str) -> str:
-    """Return the name by which a `Decoder` knows the weight that a checkpoint calls `tensor`."""
-    return "lm_head" if tensor.endswith("lm_head.weight") else tensor.removeprefix(prefix).removesuffix(".weight")
-
-
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or raise `StartError`."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -66,14 +69,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_supported(name: str, settings: dict[str, Any]) -> None:
-    """The refusals that config.json alone decides."""
-    text = settings.get("text_config")
-    quantization = settings.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
-    if quantization:
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise StartError(f"{name} is quantised ({method}), which is not supported; use its 16- or 32-bit checkpoint")
+    """Raise `StartError` if config.json alone shows that the model cannot run."""
+    read_schemes(name, settings)
     if settings.get("is_encoder_decoder"):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
+
+
+def _open_gguf(name: str, path: Path) -> Checkpoint:
+    weights = GGUFWeights(path)
+    tensors = {
+        tensor: TensorHeader(each.type, each.shape, BLOCK_TYPES[each.type].format if each.type in BLOCK_TYPES else None)
+        for tensor, each in weights.model.tensors.items()
+        if tensor != ROPE_DIVISORS
+    }
+    return Checkpoint(name, path, weights.model.settings, tensors, _weights_id(gguf_files(path)), gguf=weights)
 
 
 def _checked_weight_files(name: str, folder: Path) -> list[Path]:
@@ -84,7 +93,7 @@ def _checked_weight_files(name: str, folder: Path) -> list[Path]:
     missing = [path.name for path in files if not path.exists()]
     if not files or missing == ["model.safetensors"]:
         raise StartError(
-            f"{name} has no safetensors weights (pickle and GGUF files are not read); "
+            f"{name} has no safetensors weights (pickle files are not read); "
             "convert it with Transformers' save_pretrained"
         )
     if missing:
@@ -92,13 +101,8 @@ def _checked_weight_files(name: str, folder: Path) -> list[Path]:
     return files
 
 
-def _headers(path: Path) -> dict[str, TensorHeader]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return {name: TensorHeader(part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
-    except (SafetensorError, OSError) as error:
-        raise StartError(f"{path} is damaged or cut short ({error}); delete it and download it again") from error
+def _weights_id(files: list[Path], *more: str) -> str:
+    return sha256(" ".join([*map(_content_hash, files), *more]).encode()).hexdigest()
 
 
 def _content_hash(path: Path) -> str:

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from llm_engine.checkpoint.bit_planes import pack_codes, unpack_codes
-from llm_engine.checkpoint.files import decoder_name, open_checkpoint
+from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.scale_search import column_importance, quantize_rows, sampled_rows
+from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.disk_cache import cached_bytes, cached_value
 from llm_engine.spec.config import EngineConfig, Recipe, Shard
 from llm_engine.spec.decoder import Decoder, DenseMLP, Linear, Matrix, Norm, describe_decoder

@@ -1,11 +1,16 @@
-"""This module reads a decoder's tensors from a checkpoint's safetensors files, sharded or not."""
+"""This module reads a decoder's tensors from a checkpoint's safetensors files, sharded or not, quantised or not."""
 
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 from safetensors import safe_open
 
-from llm_engine.checkpoint.files import weight_files
+from llm_engine.checkpoint.files import Checkpoint, weight_files
+from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.safetensors_files import contradiction
+from llm_engine.checkpoint.schemes import Contradiction
+from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.spec.decoder import Matrix, Norm
 
 if TYPE_CHECKING:
@@ -15,30 +20,40 @@ if TYPE_CHECKING:
 class SafetensorsWeights:
     """It reads the tensors that a `Decoder` names, and of each matrix only the part that one rank holds."""
 
-    def __init__(self, folder: Path, prefix: str) -> None:
-        files = [safe_open(path, framework="pt") for path in weight_files(folder)]
-        self._places = {
-            "lm_head.weight" if name.endswith("lm_head.weight") else name.removeprefix(prefix): (file, name)
-            for file in files
-            for name in file.keys()  # noqa: SIM118 (not a dict)
-        }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
+    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
+        files = [safe_open(path, framework="pt") for path in weight_files(checkpoint.folder)]
+        self._checkpoint, self._prefix = checkpoint, prefix
+        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        weights = [name for name in checkpoint.tensors if name.endswith(".weight")]
+        self._modules = {decoder_name(name, prefix): name.removesuffix(".weight") for name in weights}
 
     def norm(self, norm: Norm) -> "Tensor":
         """Return the norm's weight in float32, as the checkpoint has it."""
-        return self._read(f"{norm.name}.weight", range(norm.size)).float()
+        return self._read(f"{self._modules[norm.name]}.weight", range(norm.size)).float()
 
-    def matrix(self, matrix: Matrix) -> "Tensor":
-        """Return [outputs, inputs] in the checkpoint's own type."""
-        return self._read(f"{matrix.name}.weight", matrix.outputs, matrix.inputs)
+    def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
+        """Return [outputs, inputs] with the checkpoint's own values."""
+        module = self._modules[matrix.name]
+        if not (stored := self._checkpoint.quantized.get(module)):
+            return self._read(f"{module}.weight", matrix.outputs, matrix.inputs)
+        try:
+            whole = stored.scheme.read(stored.header, stored.parts, partial(self._load, module))
+        except Contradiction as problem:
+            raise contradiction(self._checkpoint.name, module, problem) from problem
+        return whole.cut(matrix.outputs, matrix.inputs)
 
     def bias(self, matrix: Matrix) -> "Tensor | None":
         """Return [outputs] in float32, or None if this rank adds no bias."""
-        name = f"{matrix.name}.bias"
-        return self._read(name, matrix.outputs).float() if matrix.adds_bias and name in self else None
+        name = f"{self._prefix}{matrix.name}.bias"
+        return self._read(name, matrix.outputs).float() if matrix.adds_bias and name in self._files else None
 
     def _read(self, name: str, *ranges: range) -> "Tensor":
-        file, full_name = self._places[name]
-        return file.get_slice(full_name)[tuple(slice(each.start, each.stop) for each in ranges)].contiguous()
+        return self._files[name].get_slice(name)[tuple(slice(each.start, each.stop) for each in ranges)].contiguous()
+
+    def _load(self, module: str, part: str) -> np.ndarray:
+        import torch
+
+        tensor = self._files[f"{module}.{part}"].get_tensor(f"{module}.{part}")
+        if tensor.dtype == torch.float8_e4m3fn:
+            return tensor.view(torch.uint8).numpy()
+        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

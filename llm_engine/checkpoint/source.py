@@ -1,14 +1,18 @@
-"""Finds a checkpoint's files: in a folder, in the hub's cache, or by downloading them."""
+"""This module finds a checkpoint's files: on the disk, in the hub's cache, or by downloading them."""
 
+import os
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from llm_engine.checkpoint.files import check_supported, read_json, weight_files
+from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.spec.errors import StartError
 
 SizeCheck = Callable[[int, dict[str, Any]], None]
+Progress = Callable[[str], None]
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
 _SMALL_FILES = [
@@ -26,53 +30,120 @@ _SMALL_FILES = [
 
 
 def fetch_checkpoint(
-    model: str,
-    revision: str | None,
-    progress: Callable[[str], None],
-    check_size: SizeCheck = lambda size_bytes, settings: None,
+    model: str, revision: str | None, progress: Progress, check_size: SizeCheck = lambda size_bytes, settings: None
 ) -> Path:
-    """Return the folder of `model`. The hub is asked only if the cache lacks something.
+    """Return the folder of `model`, or its first GGUF file. The hub is asked only if the cache lacks something.
 
     Before weights are downloaded, `check_size` may refuse them. It is told the least memory that they can take as
     they are stored, and the content of config.json.
     """
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
+    path = Path(os.path.expanduser(model))
+    if model and (os.path.isdir(path) or os.path.isfile(path)):
+        kind = "folder" if path.is_dir() else "file"
         if revision is not None:
-            raise StartError(f"--revision applies to a hub model, but {model} is a folder; leave it out")
-        return folder.resolve()
-    if folder.is_file():
-        raise StartError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
-    if model.startswith(("/", ".", "~")):
-        raise StartError(f"there is no folder {model}; give a checkpoint's folder or a hub id")
-    return _cached(model, revision) or _download(model, revision, progress, check_size)
+            raise StartError(f"--revision applies to a hub model, but {model} is a {kind}; leave it out")
+        return _in_folder(model, path.resolve()) if path.is_dir() else _first_gguf_file(path)
+    repository, colon, wanted = model.partition(":")
+    if model.startswith(("/", ".", "~")) or (not colon and model.lower().endswith(".gguf")):
+        kind = "file" if model.lower().endswith(".gguf") else "folder"
+        raise StartError(f"there is no {kind} {model}; give a checkpoint's folder, a GGUF file, a hub id or REPO:TYPE")
+    snapshot = _cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
+    if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(snapshot)):
+        return found
+    progress(f"Downloading {model}")
+    with _explained(repository, revision, "--model"):
+        if not colon:
+            return _download(model, revision, check_size)
+        from llm_engine.checkpoint.gguf.hub import download_gguf
+
+        return download_gguf(repository, wanted, revision, check_size)
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
+def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) -> Path:
+    """Return the folder of the tokenizer that `--tokenizer` names. No weights are downloaded."""
+    from huggingface_hub import snapshot_download
+
+    folder: Path | None = Path(os.path.expanduser(tokenizer))
+    if not (tokenizer and folder and os.path.isdir(folder)):
+        if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
+            raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
+        folder = _cached_snapshot(tokenizer, revision, _SMALL_FILES)
+        if not (folder and _has_vocabulary(folder)):
+            progress(f"Downloading the tokenizer of {tokenizer}")
+            with _explained(tokenizer, revision, "--tokenizer"):
+                folder = Path(snapshot_download(tokenizer, revision=revision, allow_patterns=_SMALL_FILES))
+    if not _has_vocabulary(folder):
+        raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
+    return folder.resolve()
+
+
+def snapshot_commit(path: Path) -> str | None:
+    """Return the commit that a path in the hub's cache belongs to, even on another host."""
+    return next((each.name for each in (path, *path.parents) if each.parent.name == "snapshots"), None)
+
+
+def _in_folder(model: str, folder: Path) -> Path:
+    """Return the folder, or else its one GGUF model if it has no safetensors files."""
+    models = [] if any(folder.glob("*.safetensors")) else gguf_models(each.name for each in folder.glob("*"))
+    if len(models) > 1:
+        raise StartError(f"{model} holds several GGUF models; give the path of one: {', '.join(models)}")
+    return _first_gguf_file(folder / models[0]) if models else folder
+
+
+def _first_gguf_file(path: Path) -> Path:
+    # The parts of a split model are found by their names, which following a link into the hub's cache would lose.
+    path = path.parent.resolve() / path.name if len(gguf_files(path)) > 1 else path.resolve()
+    first = gguf_files(path)[0]
+    if not first.is_file():
+        raise StartError(f"{path} is incomplete: {first.name} is missing; download it into the same folder")
+    return first
+
+
+def _cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=required, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _complete_checkpoint(folder: Path) -> Path | None:
+    try:
         complete = all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
     except (OSError, ValueError, KeyError):
         return None
-    return folder if complete and any((folder / name).exists() for name in _VOCABULARIES) else None
+    return folder if complete and _has_vocabulary(folder) else None
 
 
-def _download(model: str, revision: str | None, progress: Callable[[str], None], check_size: SizeCheck) -> Path:
+def _complete_gguf(folder: Path, wanted: str) -> Path | None:
+    found = matching_models(gguf_models(str(path.relative_to(folder)) for path in folder.rglob("*")), wanted)
+    return folder / found[0] if len(found) == 1 and all(map(Path.exists, gguf_files(folder / found[0]))) else None
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARIES)
+
+
+def _download(model: str, revision: str | None, check_size: SizeCheck) -> Path:
     from huggingface_hub import snapshot_download
 
-    progress(f"Downloading {model}")
-    try:
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-        _check_before_weights(model, folder, check_size)
-        names = [str(path.relative_to(folder)) for path in weight_files(folder)]
-        snapshot_download(model, revision=folder.name, allow_patterns=names)  # a snapshot is named for its commit
-    except StartError:
-        raise
-    except Exception as error:  # the hub's client lets the errors of its transports through
-        raise StartError(_explain(error, model, revision)) from error
+    folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
+    if not (folder / "config.json").exists():
+        _refuse_if_gguf(model, revision)
+    _check_before_weights(model, folder, check_size)
+    names = [str(path.relative_to(folder)) for path in weight_files(folder)]
+    snapshot_download(model, revision=folder.name, allow_patterns=names)  # a snapshot is named for its commit
+    if not any(folder.rglob("*.safetensors")):
+        _refuse_if_gguf(model, revision)
     return folder
+
+
+def _refuse_if_gguf(model: str, revision: str | None) -> None:
+    from huggingface_hub import list_repo_files
+
+    if models := gguf_models(list_repo_files(model, revision=revision)):
+        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
 
 
 def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> None:
@@ -85,7 +156,17 @@ def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> No
         check_size(stored_bytes // 2 if can_halve else stored_bytes, settings)
 
 
-def _explain(error: Exception, model: str, revision: str | None) -> str:
+@contextmanager
+def _explained(model: str, revision: str | None, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's client lets the errors of its transports through
+        raise StartError(_explain(error, model, revision, flag)) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None, flag: str) -> str:
     from huggingface_hub import errors
 
     for cause in (error, error.__cause__):
@@ -97,6 +178,6 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
             case errors.RepositoryNotFoundError():
                 return f"{model} is neither a folder nor a hub model; check the name, or set HF_TOKEN if it is private"
             case errors.HFValidationError():
-                return f"{model!r} is neither a folder nor a hub id such as owner/name; check --model"
+                return f"{model!r} is neither a folder nor a hub id such as owner/name; check {flag}"
     detail = textwrap.shorten(str(error.__cause__ or error), 200, placeholder=" ...")
     return f"cannot download {model} ({detail}); check its name, the network, the disk and HF_HUB_OFFLINE"

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantize import QuantizingWeights
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
@@ -36,4 +37,9 @@ def open_weights(config: EngineConfig) -> Weights:
 def open_stored_weights(config: EngineConfig) -> Weights:
     """Open the weights as the checkpoint holds them, whatever `--quantization` says."""
     assert config.decoder is not None, "this model runs through Transformers"
-    return SafetensorsWeights(Path(config.folder), config.decoder.weight_prefix)
+    return checkpoint_weights(open_checkpoint(config.model, Path(config.folder)), config.decoder.weight_prefix)
+
+
+def checkpoint_weights(checkpoint: Checkpoint, prefix: str) -> Weights:
+    """Return the reader of a checkpoint whose tensors have this `weight_prefix`."""
+    return checkpoint.gguf or SafetensorsWeights(checkpoint, prefix)

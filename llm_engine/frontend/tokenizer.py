@@ -10,6 +10,7 @@ import msgspec
 import tokenizers
 import xxhash
 
+from llm_engine.checkpoint.gguf.cache_key import cache_key
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
@@ -35,30 +36,47 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True):
 
 def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
     """Return the resolved tokenizer. Transformers is imported only if the cache has not seen these files."""
-    folder = Path(config.folder)
+    folder = Path(config.tokenizer_folder or config.folder)
+    if folder.is_file():
+        return cached_value(
+            "tokenizers", cache_key(folder), ResolvedTokenizer, lambda: _from_gguf(config.model, folder)
+        )
+    name = config.tokenizer or config.model
     digest = xxhash.xxh3_128(version("transformers").encode())
     for source in sorted(path for pattern in SOURCE_FILES for path in folder.glob(pattern)):
         digest.update(source.name.encode() + xxhash.xxh3_128_digest(source.read_bytes()))
-    return cached_value("tokenizers", [FORMAT_VERSION, digest.hexdigest()], ResolvedTokenizer, lambda: _resolve(config))
+    return cached_value(
+        "tokenizers", [FORMAT_VERSION, digest.hexdigest()], ResolvedTokenizer, lambda: _resolve(name, folder)
+    )
 
 
 def tokenizer_json(config: EngineConfig) -> str:
+    """Return the tokenizer in the format of the `tokenizers` library."""
     return prepare_tokenizer(config).json
 
 
-def _resolve(config: EngineConfig) -> ResolvedTokenizer:
+def _from_gguf(name: str, path: Path) -> ResolvedTokenizer:
+    from llm_engine.checkpoint.gguf.header import read_header
+    from llm_engine.checkpoint.gguf.metadata import Metadata
+    from llm_engine.checkpoint.gguf.tokenizer import build_tokenizer, chat_templates, special_tokens
+
+    metadata = Metadata(name, read_header(path, name).metadata)
+    return ResolvedTokenizer(build_tokenizer(metadata).to_str(), special_tokens(metadata), chat_templates(metadata))
+
+
+def _resolve(name: str, folder: Path) -> ResolvedTokenizer:
     from transformers import AutoTokenizer
 
-    remedy = "use a checkpoint that has a tokenizer.json"
+    remedy = "give --tokenizer a hub id or a folder that has a tokenizer.json"
     try:
-        loaded = AutoTokenizer.from_pretrained(config.folder, local_files_only=True, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         backend = loaded.backend_tokenizer
     except Exception as error:  # Transformers raises many types, and the `tokenizers` library a bare Exception
         cause = " ".join(str(error).split())[:200]
-        raise StartError(f"cannot load the tokenizer of {config.model} ({cause}); {remedy}") from error
+        raise StartError(f"cannot load the tokenizer of {name} ({cause}); {remedy}") from error
     # Given no tokenizer files, Transformers builds one of special tokens alone.
     if not backend.get_vocab().keys() - set(loaded.all_special_tokens):
-        raise StartError(f"{config.model} has no tokenizer files; {remedy}")
+        raise StartError(f"{name} has no tokenizer files; {remedy}")
     backend.no_truncation()
     backend.no_padding()
     templates = loaded.chat_template or {}

@@ -75,7 +75,7 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=load_config(folder),
+            config=load_config(read_json(folder / "config.json")),
             generation_config=GenerationConfig(),
             dtype=dtype,
             attn_implementation=implementation,
@@ -100,10 +100,11 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
     return model.eval()
 
 
-def load_config(folder: Path) -> PreTrainedConfig:
-    # Users edit this file, and Transformers cannot read the byte order mark that some editors add.
+def load_config(settings: dict[str, Any]) -> PreTrainedConfig:
+    """Return the config that Transformers makes of the content of a config.json."""
+    # Users edit that file, and Transformers cannot read the byte order mark that some editors add.
     with TemporaryDirectory() as clean:
-        Path(clean, "config.json").write_text(json.dumps(read_json(folder / "config.json")))
+        Path(clean, "config.json").write_text(json.dumps(settings))
         return AutoConfig.from_pretrained(clean, trust_remote_code=False)
 
 

@@ -1,4 +1,4 @@
-"""The model families that our own decoder runs, and how a config of each becomes a `DecoderSpec`."""
+"""This module lists the families that our own decoder runs, and turns a config of each into a `DecoderSpec`."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
+from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
 from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
@@ -15,7 +15,7 @@ from llm_engine.spec.facts import AttentionShape
 
 @dataclass(frozen=True)
 class Family:
-    """How a family departs from Llama, beyond what its config says."""
+    """This record says how a family departs from Llama, beyond what its config says."""
 
     qk_norm: bool = False
     gemma: bool = False  # norms that add one and also follow each block, and scaled embeddings
@@ -50,6 +50,7 @@ class NotTuned(Exception):
 
 
 def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
+    """Describe the model for our decoder. Raise `NotTuned` if that cannot run it, or `StartError` if nothing can."""
     family = FAMILIES.get(whole_config.model_type)
     if family is None:
         raise NotTuned(f"the family {whole_config.model_type}")
@@ -68,7 +69,8 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
         skeleton = AutoModel.from_config(config, trust_remote_code=False)
     attentions = [layer.self_attn for layer in skeleton.layers]
     head_dim = attentions[0].head_dim
-    layer_rotaries = _rotaries(skeleton, layer_types, head_dim)
+    divisors = checkpoint.gguf.rope_divisors() if checkpoint.gguf else None
+    layer_rotaries = _rotaries(skeleton, layer_types, head_dim, divisors)
     rotaries = tuple(dict.fromkeys(layer_rotaries))
     anchor = "embed_tokens.weight"
     prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
@@ -82,7 +84,7 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
         rotaries=rotaries,
         layer_rotaries=tuple(map(rotaries.index, layer_rotaries)),
         activation=_ACTIVATIONS[activation],
-        norm_offset=float(family.gemma),
+        norm_offset=float(family.gemma and not checkpoint.gguf),  # a GGUF file has it added already
         qk_norm=family.qk_norm,
         sandwich_norms=family.gemma,
         embedding_scale=config.hidden_size**0.5 if family.gemma else 1.0,
@@ -97,7 +99,8 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     )
     shape = AttentionShape(windows, spec.heads, config.num_key_value_heads, head_dim)
     decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
-    _check_tensors(checkpoint, prefix, decoder, skeleton)
+    if not checkpoint.gguf:  # its tensors were checked with its header
+        _check_tensors(checkpoint, prefix, decoder, skeleton)
     if not has_head and not whole_config.tie_word_embeddings:
         raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
     if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
@@ -105,15 +108,18 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     return spec, shape
 
 
-def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], head_dim: int) -> list[Rotary]:
-    """Each layer's rotation, exactly as Transformers computes it."""
+def _rotaries(
+    skeleton: PreTrainedModel, layer_types: list[str], head_dim: int, divisors: tuple[float, ...] | None
+) -> list[Rotary]:
+    """Return each layer's rotation, exactly as Transformers computes it."""
     embedding = type(skeleton.rotary_emb)(skeleton.config)
     by_type = isinstance(embedding.rope_type, dict)
     rotaries = []
     for layer_type in layer_types:
         rope_type = embedding.rope_type[layer_type] if by_type else embedding.rope_type
         prefix = f"{layer_type}_" if by_type else ""
-        frequencies = getattr(embedding, f"{prefix}inv_freq").tolist()
+        frequencies = getattr(embedding, f"{prefix}inv_freq")
+        frequencies = (frequencies / torch.tensor(divisors) if divisors else frequencies).tolist()
         if rope_type not in _FIXED_ROTARIES:
             raise NotTuned(f"{rope_type} rotary scaling")
         if 2 * len(frequencies) != head_dim:
@@ -138,11 +144,16 @@ def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skelet
             )
     for name in checkpoint.tensors:
         # Our decoder adds every bias that it finds, whereas Transformers goes by the config.
-        if name.startswith(f"{prefix}layers.") and name.endswith(".bias") and name not in expected:
+        # GPTQ writes one for every matrix, and its own kernels add them too.
+        stray = (
+            name.endswith(".bias") and name not in expected and name.removesuffix(".bias") not in checkpoint.quantized
+        )
+        if stray and name.startswith(f"{prefix}layers."):
             raise NotTuned(f"the tensor {name}, which the config does not call for")
 
 
 def _head_repeats_embedding(checkpoint: Checkpoint, prefix: str, decoder: Decoder) -> bool:
     assert decoder.head
-    weights = SafetensorsWeights(checkpoint.folder, prefix)
-    return torch.equal(weights.matrix(decoder.head.parts[0]), weights.matrix(decoder.embedding.parts[0]))
+    weights = checkpoint_weights(checkpoint, prefix)
+    head, embedding = (weights.matrix(each.parts[0]) for each in (decoder.head, decoder.embedding))
+    return isinstance(head, torch.Tensor) and isinstance(embedding, torch.Tensor) and torch.equal(head, embedding)

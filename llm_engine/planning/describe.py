@@ -1,11 +1,12 @@
-"""Reads a checkpoint with Transformers, and decides: our decoder, the fallback, or a refusal."""
+"""This module reads a checkpoint with Transformers, and chooses our decoder, the fallback or a refusal."""
 
 from math import prod
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
-from llm_engine.checkpoint.files import Checkpoint, TensorHeader, decoder_name
+from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.models.fallback import load_config
 from llm_engine.models.families import NotTuned, read_decoder
 from llm_engine.planning.machine import free_memory_bytes
@@ -15,12 +16,12 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, DType
 
-_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _UNSTATED_CONTEXT_TOKENS = 2048
 
 
 def describe(checkpoint: Checkpoint) -> ModelFacts:
+    """Return the facts of a checkpoint, or raise `StartError` if it cannot run."""
     try:
         return _describe(checkpoint)
     except StartError:
@@ -38,6 +39,11 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     try:
         (decoder, attention), reason = read_decoder(checkpoint, config), None
     except NotTuned as error:
+        if checkpoint.quantized or checkpoint.gguf:
+            raise StartError(
+                f"{checkpoint.name} is quantised, which only the tuned decoder supports, and that does not cover "
+                f"{error}; use its 16-bit safetensors checkpoint"
+            ) from error
         decoder, attention, reason = None, None, str(error)
     prefix = decoder.weight_prefix if decoder else ""
     tied = decoder is not None and decoder.tied_embeddings
@@ -65,7 +71,7 @@ def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             f"{name} has the model_type {model_type!r}, which Transformers {transformers_version} does not know; "
             "check config.json or upgrade Transformers"
         )
-    config = load_config(checkpoint.folder)
+    config = load_config(checkpoint.settings)
     if getattr(config, "is_encoder_decoder", False):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -81,16 +87,19 @@ def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 
 def _stored_dtype(model: str, tensors: dict[str, TensorHeader]) -> DType:
     # Vectors stay in float32, and old checkpoints hold their causal masks as tensors of four dimensions.
-    kinds = {header.dtype for header in tensors.values() if len(header.shape) in (2, 3)} - {"I64", "BOOL"}
-    if unknown := kinds - _DTYPES.keys():
+    kinds = {each.dtype for each in tensors.values() if len(each.shape) in (2, 3) and not each.format} - {"I64", "BOOL"}
+    if not kinds and any(each.format for each in tensors.values()):
+        return "bfloat16"  # no model's activations overflow it
+    if unknown := kinds - FLOAT_DTYPES.keys():
         raise StartError(
-            f"{model} is quantised or has weights of the type {min(unknown)}; use its 16- or 32-bit checkpoint"
+            f"{model} has weights of the type {min(unknown)}, but its config.json does not say how they are quantised; "
+            "use a checkpoint with a quantization_config, or a 16-bit one"
         )
-    return _DTYPES[kinds.pop()] if len(kinds) == 1 else "float32"
+    return FLOAT_DTYPES[kinds.pop()] if len(kinds) == 1 else "float32"
 
 
 def _context(config: PreTrainedConfig) -> tuple[int, tuple[str, ...]]:
-    """The longest sequence that the model can take, and what the user should know about it."""
+    """Return the longest sequence that the model can take, and what the user should know about it."""
     stated = getattr(config, "max_position_embeddings", None)
     if not stated:
         return _UNSTATED_CONTEXT_TOKENS, (f"The model states no context; {_UNSTATED_CONTEXT_TOKENS:,} is assumed.",)

@@ -1,4 +1,4 @@
-"""What only Transformers can tell about a checkpoint. It is asked once, since importing it takes seconds."""
+"""This module remembers what only Transformers can tell about a checkpoint, since importing it takes seconds."""
 
 import json
 from dataclasses import asdict
@@ -20,13 +20,15 @@ _READERS = (
 
 
 def model_facts(checkpoint: Checkpoint) -> ModelFacts:
+    """Return the checkpoint's facts, from the disk cache if it has seen these files."""
+
     def compute() -> ModelFacts:
         from llm_engine.planning.describe import describe
 
         return describe(checkpoint)
 
     readers = sha256(b"".join((Path(__file__).parent / name).read_bytes() for name in _READERS)).hexdigest()
-    key = [checkpoint.weights_id, checkpoint.settings, version("transformers"), readers]
+    key = [checkpoint.weights_id, checkpoint.settings, repr(checkpoint.tensors), version("transformers"), readers]
     return cached_value("models", key, ModelFacts, compute)
 
 
@@ -39,7 +41,7 @@ def fingerprint(
     degrees: tuple[int, int] = (1, 1),
     quantizer_version: int | None = None,
 ) -> str:
-    """Covers all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
+    """Return a hash of all that shapes the bits of KV, and nothing else: no path, name or size of pool."""
     if facts.decoder is not None:
         model: object = asdict(facts.decoder)
     else:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
 from llm_engine.checkpoint.quantize import LEAST_BITS, QUANTIZER_VERSION
-from llm_engine.checkpoint.source import fetch_checkpoint
+from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
 from llm_engine.parallel.sharding import check_degree, rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.compute import choose_compute
@@ -45,6 +45,7 @@ def plan_engine(
     _check_options(options)
     if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
+    tokenizer = None if options.tokenizer is None else fetch_tokenizer(options.tokenizer, None, progress)
     checkpoint = find_checkpoint(options.model, options.revision, progress, options.quantization)
     facts = model_facts(checkpoint)
     if options.max_model_len and options.max_model_len > facts.context_tokens:
@@ -56,7 +57,7 @@ def plan_engine(
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     try:
-        return _plan(options, workers, checkpoint, facts, gpus)
+        config = _plan(options, workers, checkpoint, facts, gpus)
     except WeightsDoNotFitError as error:
         for change in _SMALLER_WEIGHTS:
             try:
@@ -66,6 +67,10 @@ def plan_engine(
             flag = " ".join(f"--{name} {value}" for name, value in change.items())
             raise StartError(f"{error.problem}; {flag} would make it fit, with weights of {size}") from None
         raise
+    if tokenizer is None:
+        return config
+    end_ids = end_token_ids(checkpoint, facts.vocab_size, tokenizer)
+    return replace(config, tokenizer=options.tokenizer, tokenizer_folder=str(tokenizer), eos_token_ids=end_ids)
 
 
 def _plan(

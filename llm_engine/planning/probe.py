@@ -1,4 +1,4 @@
-"""Runs a Transformers model on a few tokens, to learn its attention and to check that ours can stand in for it.
+"""This module runs a Transformers model on a few tokens, to learn its attention and check that ours can replace it.
 
 A config does not tell this reliably: each model reads its own settings in its own way.
 """
@@ -23,10 +23,11 @@ _TOLERANCE = 0.02  # of the logits' norm; above the rounding of 16 bits
 
 
 class _Unsupported(Exception):
-    """Completes the sentence "The model ..."."""
+    """The message completes the sentence "The model ..."."""
 
 
 def probe_attention(checkpoint: Checkpoint, dtype: DType) -> AttentionShape:
+    """Return the shape of the model's attention, or raise `StartError` if ours cannot reproduce it."""
     AttentionMaskInterface.register(_NAME, _mask)
     model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
     try:
@@ -68,7 +69,7 @@ def _probe(model: Any) -> AttentionShape:
 def _mask(
     q_length: int, mask_function: Callable[..., Tensor], local_size: int | None = None, **unused: object
 ) -> Tensor:
-    """Stands in for the mask, and carries its window to `_attend`."""
+    """Stand in for the mask, and carry its window to `_attend`."""
     first, second = torch.tensor(0), torch.tensor(1)
     if mask_function(first, first, first, second):
         raise _Unsupported("attends in both directions")
@@ -80,7 +81,7 @@ def _mask(
 def _attend(
     layers: list[AttentionShape], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> Tensor:
-    """Checks one layer's call and adds its shape to `layers`."""
+    """Check one layer's call and add its shape to `layers`."""
     if not hasattr(mask, "window"):
         raise _Unsupported("builds its own attention mask, as for ALiBi")
     if options.get("s_aux") is not None:

@@ -33,6 +33,7 @@ class EngineOptions:
     decode_tp: int = 1
     kv_cache_dtype: KVCacheDType = "auto"
     quantization: Quantization = "none"
+    tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class EngineConfig:
     """Resolved once, then sent as JSON to the router and to every worker and its replacements."""
 
     model: str  # as the user named it
-    folder: str  # the checkpoint's files
+    folder: str  # the checkpoint's files, or its first GGUF file
     weights_id: str  # names the content of the weights
     weight_dtype: DType  # as the weights are held in memory
     decoder: DecoderSpec | None  # None: the model runs through Transformers
@@ -105,6 +106,8 @@ class EngineConfig:
     quantization: str = "none"  # what users are told of those formats, such as "int4"
     quantizer_version: int | None = None  # set if the checkpoint holds floats, which `--quantization` quantises
     weight_bytes: int = 0  # what the whole model's weights take in memory
+    tokenizer: str | None = None  # as the user named it, if it is not the model's own
+    tokenizer_folder: str | None = None  # its files
 
     @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:

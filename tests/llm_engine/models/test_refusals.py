@@ -25,7 +25,7 @@ def refusal(model):
         ({"model_type": "mamba"}, "state-space"),
         ({"model_type": "jamba"}, "state-space"),
         ({"model_type": "vit"}, "not a causal language model"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised (hqq)"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "remote code"),
         ({"model_type": "own"}, "'own', which Transformers"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -101,4 +101,4 @@ def test_a_shard_that_is_cut_short_or_missing_is_named(own_checkpoint):
 
 def test_a_wrong_path_is_not_taken_for_a_hub_id(tmp_path):
     assert "there is no folder" in refusal(tmp_path / "absent")
-    assert "is a file" in refusal(tiny_checkpoint() / "model.safetensors")
+    assert "is not a GGUF file" in refusal(tiny_checkpoint() / "model.safetensors")

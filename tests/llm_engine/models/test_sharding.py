@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
+from llm_engine.checkpoint.weights import open_weights
 from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
@@ -57,7 +57,7 @@ def test_a_rank_reads_only_its_shard():
     folder, ranks = Path(config.folder), [shard_config(config, rank, 4) for rank in range(4)]
     assert [list(held_kv_heads(rank)) for rank in ranks] == [[0], [0], [1], [1]]
     weights, linears = (
-        SafetensorsWeights(folder, "model."),
+        open_weights(config),
         [w for w in decoder_of(ranks[0]).weights() if isinstance(w, Linear)],
     )
     held = sum(weights.matrix(part).numel() for linear in linears for part in linear.parts)

@@ -7,21 +7,27 @@ import sys
 from hashlib import sha1, sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
+from urllib.parse import unquote
 
 import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.gguf_files import write_gguf
 
 COMMIT = "1234567890" * 4
 FETCH = """
 import sys
 from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.source import fetch_tokenizer
 from llm_engine.planning.plan import find_checkpoint
 from llm_engine.spec.errors import StartError
 for argument in sys.argv[1:]:
     model, _, revision = argument.partition("@")
     try:
+        if model.startswith("tokenizer="):
+            print(*sorted(path.name for path in fetch_tokenizer(model.partition("=")[2], None, len).iterdir()))
+            continue
         checkpoint = find_checkpoint(model, revision or None, lambda message: None)
         print(checkpoint.folder.name, checkpoint.weights_id)
     except StartError as error:
@@ -51,7 +57,9 @@ class Hub(BaseHTTPRequestHandler):
         elif name == "gated":
             self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         else:
-            data = files[rest[0]]
+            data = files[unquote("/".join(filter(None, rest)))]
+            if self.command == "GET" and "Range" not in self.headers:
+                self.server.downloads.append(rest[0])
             self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": sha256(data).hexdigest()})
 
     do_HEAD = do_GET
@@ -72,13 +80,13 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_checkpoint(max_shard_size="100KB").iterdir()}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.downloads = [], []
         server.models = {
             "tiny": files | {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"again", "own.py": b"code"},
             "gated": files,
             "huge": files | {"model.safetensors.index.json": json.dumps({"metadata": {"total_size": 2**50}}).encode()},
             "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
-            "quantised": files | {"config.json": b'{"quantization_config": {"quant_method": "gptq"}}'},
+            "quantised": files | {"config.json": b'{"quantization_config": {"quant_method": "bitsandbytes"}}'},
         }
         environment = {
             name: value
@@ -114,7 +122,7 @@ def test_each_failure_has_its_own_line(hub):
         "test/absent": "neither a folder nor a hub model",
         "test/tiny@v9": "no revision 'v9'",
         "test/pickled": "no safetensors",
-        "test/quantised": "quantised (gptq)",
+        "test/quantised": "quantised (bitsandbytes)",
         "test/huge": "does not fit in memory",
         "not a/hub/id": "such as owner/name",
     }
@@ -126,3 +134,61 @@ def test_each_failure_has_its_own_line(hub):
 def test_offline_a_model_that_is_not_cached_is_refused(hub):
     (line,) = hub.fetch("test/tiny", HF_HUB_OFFLINE="1")
     assert line.startswith("cannot download test/tiny")
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    folder, source = tmp_path / "written", tiny_checkpoint()
+    (folder / "Q4_0").mkdir(parents=True)
+    write_gguf(source, folder / "tiny.q8_0.gguf", "Q8_0", {"general.description": "A long header. " * 200_000})
+    write_gguf(source, folder / "Q4_0/tiny-Q4_0.gguf", "Q4_0", split=True)
+    write_gguf(source, folder / "tiny-MXFP4.gguf", "MXFP4")
+    write_gguf(source, folder / "tiny-BF16.gguf", "BF16", {"general.architecture": "mamba"})
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
+    whole = files["tiny.q8_0.gguf"]
+    files |= {"a-Q5_K_M.gguf": whole, "b-Q5_K_M.gguf": whole, "mmproj-Q8_0.gguf": b"", "tiny-Q6_K.gguf": whole[:-99]}
+    hub.models |= {"gguf": files, "configured": files | {"config.json": hub.models["tiny"]["config.json"]}}
+    hub.weights_id = lambda name: open_checkpoint("", folder / name).weights_id
+    return hub
+
+
+def test_a_gguf_type_is_downloaded_once_and_then_found_offline(gguf_hub):
+    first_part = "tiny-Q4_0-00001-of-00003.gguf"
+    whole_id = gguf_hub.weights_id("tiny.q8_0.gguf")
+    models = {
+        "test/gguf:Q8_0": f"tiny.q8_0.gguf {whole_id}",
+        "test/gguf:q4_0": f"{first_part} {gguf_hub.weights_id(f'Q4_0/{first_part}')}",
+        "test/gguf:b-Q5_K_M.gguf": f"b-Q5_K_M.gguf {whole_id}",
+    }
+    assert gguf_hub.fetch(*models) == list(models.values())
+    assert set(gguf_hub.downloads) <= {"tiny.q8_0.gguf", "Q4_0", "b-Q5_K_M.gguf"}
+    gguf_hub.requests.clear()
+    assert gguf_hub.fetch(*models, f"test/gguf:q8_0@{COMMIT}")[:3] == list(models.values())
+    assert not gguf_hub.requests
+
+
+def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(gguf_hub):
+    choices = "TYPE with one of Q4_0, Q5_K_M, BF16, MXFP4, Q6_K, Q8_0"
+    expected = {
+        "test/gguf": f"holds GGUF files; give test/gguf:{choices}",
+        "test/configured": f"holds GGUF files; give test/configured:{choices}",
+        "test/gguf:Q5_K": f"no GGUF file of the type 'Q5_K'; give test/gguf:{choices}",
+        "test/gguf:F16": choices,
+        "test/gguf:Q5_K_M": "several Q5_K_M files; give test/gguf:FILE with a-Q5_K_M.gguf or b-Q5_K_M.gguf",
+        "test/gguf:MXFP4": "weights of the type MXFP4",
+        "test/gguf:BF16": "the architecture 'mamba'",
+        "test/gguf:Q6_K": "cut short",
+        "test/tiny:Q8_0": "has no GGUF files",
+        "test/absent:Q8_0": "neither a folder nor a hub model",
+    }
+    for line, words in zip(gguf_hub.fetch(*expected), expected.values(), strict=True):
+        assert words in line
+    assert set(gguf_hub.downloads) == {"config.json"}
+
+
+def test_a_tokenizer_is_downloaded_without_its_model(hub):
+    found, refused = hub.fetch("tokenizer=test/tiny", "tokenizer=test/pickled")
+    assert "tokenizer.json" in found
+    assert "has no tokenizer files" in refused
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert hub.fetch("tokenizer=test/tiny", HF_HUB_OFFLINE="1") == [found]

@@ -1,0 +1,19 @@
+"""What is learnt from a GGUF model's headers is kept in the disk cache, under the key that this module makes."""
+
+from hashlib import sha256
+from pathlib import Path
+
+from llm_engine.checkpoint.gguf.names import gguf_files
+from llm_engine.spec.errors import StartError
+
+
+def cache_key(path: Path) -> list[object]:
+    """Return a key that changes with any file of the model at `path`, and with the code that reads it."""
+    code = sha256(b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))))
+    key: list[object] = [code.hexdigest()]
+    for part in gguf_files(path):
+        if not part.is_file():
+            raise StartError(f"{path} is incomplete: {part.name} is missing; download it into the same folder")
+        stat = part.stat()
+        key.append([str(part), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return key

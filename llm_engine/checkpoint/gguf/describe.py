@@ -1,0 +1,81 @@
+"""This module checks that the headers of a GGUF model agree with each other, and gathers what they say."""
+
+from pathlib import Path
+from reprlib import repr as short_repr
+from typing import Any
+
+from llm_engine.checkpoint.gguf.architectures import expected_weights, find_architecture, read_settings
+from llm_engine.checkpoint.gguf.header import Header, TensorInfo, read_header
+from llm_engine.checkpoint.gguf.metadata import Metadata
+from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor
+from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
+from llm_engine.checkpoint.tensors import FLOAT_DTYPES
+from llm_engine.spec.errors import StartError
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def describe_files(files: list[Path]) -> GGUFModel:
+    """Describe the model in these files, or raise `StartError` if it is damaged or we cannot run it."""
+    return describe_headers(str(files[0]), [read_header(path, str(path)) for path in files])
+
+
+def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
+    """Describe a model from the header of each of its parts. No weights are needed."""
+    metadata = Metadata(name, headers[0].metadata)
+    _check_parts(name, headers)
+    architecture, stated = find_architecture(metadata)
+    unused = {tensor: (part, info) for part, each in enumerate(headers) for tensor, info in each.tensors.items()}
+    if len(unused) != sum(len(each.tensors) for each in headers):
+        raise metadata.damaged("two of its parts hold the same tensor")
+
+    def find(tensor: str) -> TensorInfo:
+        if tensor not in unused:
+            raise metadata.damaged(f"it has no tensor {tensor}")
+        return unused[tensor][1]
+
+    def take(tensor: str, shape: tuple[int, ...], interleaved: bool = False) -> StoredTensor:
+        info = find(tensor)
+        if info.shape != shape:
+            raise metadata.damaged(f"{tensor} has the shape {list(info.shape)}, but its settings give {list(shape)}")
+        if len(shape) == 1 and info.type not in FLOAT_DTYPES:
+            raise metadata.unsupported(f"the vector {tensor} in the type {info.type}")
+        return StoredTensor(unused.pop(tensor)[0], info.type, shape, info.start, info.end, interleaved)
+
+    vocab_size = find("token_embd.weight").shape[0]
+    settings, tensors = read_settings(architecture, stated, vocab_size, unused), {}
+    for weight in expected_weights(architecture, settings):
+        tensors[f"{weight.name}.weight"] = take(f"{weight.stored_name}.weight", weight.shape, weight.interleaved)
+        if weight.name.endswith("_proj") and (bias := f"{weight.stored_name}.bias") in unused:
+            tensors[f"{weight.name}.bias"] = take(bias, weight.shape[:1], weight.interleaved)
+    if "rope_freqs.weight" in unused:
+        tensors[ROPE_DIVISORS] = take("rope_freqs.weight", (settings["head_dim"] // 2,))
+    if unused:
+        raise metadata.unsupported(f"the tensor {short_repr(min(unused))} beside those that its settings call for")
+    generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
+    return GGUFModel(settings, generation, tensors)
+
+
+def _check_parts(name: str, headers: list[Header]) -> None:
+    for index, header in enumerate(headers):
+        split = Metadata(name, header.metadata).under("split")
+        number, count = split.get("no", int, 0), split.get("count", int, 0) or 1
+        if (number, count) != (index, len(headers)):
+            raise StartError(
+                f"{name} is split, and the file named as part {index + 1} of {len(headers)} says that it is part "
+                f"{number + 1} of {count}; keep all the parts in one folder, named like model-00001-of-00002.gguf"
+            )
+        total = sum(len(each.tensors) for each in headers)
+        if (claimed := split.get("tensors.count", int, total)) != total:
+            raise split.damaged(f"it claims {claimed:,} tensors, but its parts hold {total:,}")
+
+
+def _sampling_defaults(metadata: Metadata) -> dict[str, Any]:
+    stated = metadata.under("general.sampling")
+    return {name: stated.get(key, int | float, None) for key, name in _SAMPLING.items()}

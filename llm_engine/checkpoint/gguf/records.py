@@ -1,0 +1,28 @@
+"""These records hold all that a start needs to know of a GGUF model, apart from its vocabulary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+ROPE_DIVISORS = "rope_divisors"
+"""This tensor divides each rotary frequency. It is how a GGUF file states Llama 3's rotary scaling."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor lies from `start` to `end` in one part of the model."""
+
+    part: int
+    type: str  # as GGUF names it: "Q4_K"
+    shape: tuple[int, ...]
+    start: int
+    end: int
+    interleaved: bool  # within a head, the rows of the two halves alternate
+
+
+@dataclass(frozen=True)
+class GGUFModel:
+    """A model is described as Transformers would describe it."""
+
+    settings: dict[str, Any]  # as in config.json
+    generation: dict[str, Any]  # as in generation_config.json
+    tensors: dict[str, StoredTensor]  # by the names of Transformers, without a prefix

@@ -1,0 +1,80 @@
+"""This module opens a GGUF model and reads its tensors. The disk cache remembers what the headers say."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llm_engine.checkpoint.gguf.blocks import unpack_rows
+from llm_engine.checkpoint.gguf.cache_key import cache_key
+from llm_engine.checkpoint.gguf.names import gguf_files
+from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel
+from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.tensors import FLOAT_DTYPES
+from llm_engine.disk_cache import cached_value
+from llm_engine.spec.decoder import Matrix, Norm
+from llm_engine.spec.errors import StartError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class GGUFWeights:
+    """It gives a GGUF model's weights as Transformers would hold them, except that a Gemma's norms include their 1."""
+
+    def __init__(self, path: Path) -> None:
+        def describe() -> GGUFModel:
+            from llm_engine.checkpoint.gguf.describe import describe_files
+
+            return describe_files(self._files)
+
+        self._files = gguf_files(path)
+        self.model = cached_value("gguf", cache_key(path), GGUFModel, describe)
+
+    def norm(self, norm: Norm) -> "Tensor":
+        """Return the norm's weight in float32."""
+        return self._floats(f"{norm.name}.weight", range(norm.size)).float().flatten()
+
+    def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
+        """Return [outputs, inputs] with the file's own values."""
+        name = f"{matrix.name}.weight"
+        stored = self.model.tensors[name]
+        if stored.type in FLOAT_DTYPES:
+            return self._floats(name, matrix.outputs)[:, matrix.inputs.start : matrix.inputs.stop].contiguous()
+        rows = unpack_rows(stored.type, self._rows(name, matrix.outputs), stored.shape[1])
+        if not all(np.isfinite(each).all() for each in (rows.scales, rows.offsets) if each is not None):
+            raise StartError(
+                f"{self._files[stored.part]} is damaged: a scale of {name} is no number; download it again"
+            )
+        return rows.cut(range(len(matrix.outputs)), matrix.inputs)
+
+    def bias(self, matrix: Matrix) -> "Tensor | None":
+        """Return [outputs] in float32, or None if this rank adds no bias."""
+        name = f"{matrix.name}.bias"
+        if not matrix.adds_bias or name not in self.model.tensors:
+            return None
+        return self._floats(name, matrix.outputs).float().flatten()
+
+    def rope_divisors(self) -> tuple[float, ...] | None:
+        """Return what each rotary frequency is divided by, if the file says so."""
+        if not (stored := self.model.tensors.get(ROPE_DIVISORS)):
+            return None
+        divisors = self._floats(ROPE_DIVISORS, range(stored.shape[0])).flatten()
+        if not (divisors > 0).all():
+            raise StartError(f"{self._files[stored.part]} is damaged: rope_freqs is not positive; download it again")
+        return tuple(divisors.tolist())
+
+    def _floats(self, name: str, rows: range) -> "Tensor":
+        import torch
+
+        dtype = getattr(torch, FLOAT_DTYPES[self.model.tensors[name].type])
+        return torch.from_numpy(self._rows(name, rows)).view(dtype)
+
+    def _rows(self, name: str, rows: range) -> np.ndarray:
+        """Return a copy of these rows' bytes. Each value of a vector counts as a row."""
+        stored, indices = self.model.tensors[name], np.arange(rows.start, rows.stop)
+        if stored.interleaved:
+            head_dim = self.model.settings["head_dim"]
+            indices = np.arange(stored.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()[indices]
+        content = np.memmap(self._files[stored.part], np.uint8, "r", stored.start, stored.end - stored.start)
+        return np.asarray(content).reshape(stored.shape[0], -1)[indices]

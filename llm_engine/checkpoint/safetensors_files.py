@@ -1,0 +1,82 @@
+"""This module reads the headers of safetensors files, and finds the quantised matrices among their tensors."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from llm_engine.checkpoint.schemes import Contradiction, Load, Scheme
+from llm_engine.checkpoint.tensors import TensorHeader
+from llm_engine.spec.errors import StartError
+
+
+@dataclass(frozen=True)
+class QuantizedModule:
+    """A module's tensors, its `parts`, together store the matrix that `header` describes."""
+
+    scheme: Scheme
+    header: TensorHeader
+    parts: dict[str, TensorHeader]  # by the last part of their names
+
+
+def read_headers(
+    name: str, files: list[Path], schemes: list[Scheme]
+) -> tuple[dict[str, TensorHeader], dict[str, QuantizedModule]]:
+    """Return the tensors as they would be if none were quantised, and the quantised modules by their names."""
+    tensors: dict[str, TensorHeader] = {}
+    places: dict[str, Any] = {}
+
+    def load(module: str, part: str) -> np.ndarray:
+        return places[f"{module}.{part}"].get_tensor(f"{module}.{part}")
+
+    with ExitStack() as stack:
+        for path in files:
+            try:
+                file = stack.enter_context(safe_open(path, framework="numpy"))
+                for tensor in file.keys():  # noqa: SIM118 (not a dict)
+                    stored, places[tensor] = file.get_slice(tensor), file
+                    tensors[tensor] = TensorHeader(stored.get_dtype(), tuple(stored.get_shape()))
+            except (SafetensorError, OSError) as error:
+                raise StartError(
+                    f"{path} is damaged or cut short ({error}); delete it and download it again"
+                ) from error
+        modules: dict[str, dict[str, TensorHeader]] = defaultdict(dict)
+        for tensor, header in tensors.items():
+            module, _, part = tensor.rpartition(".")
+            modules[module][part] = header
+        quantized = {
+            module: _fit(name, module, parts, fitting, partial(load, module))
+            for module, parts in modules.items()
+            if (fitting := [scheme for scheme in schemes if scheme.stores(parts)])
+        }
+    if schemes and not quantized:
+        raise StartError(f"{name} has a quantization_config, but no tensors stored as it says; {_REMEDY}")
+    for module, each in quantized.items():
+        for part in each.parts.keys() - {"bias"}:
+            del tensors[f"{module}.{part}"]
+        tensors[f"{module}.weight"] = each.header
+    return tensors, quantized
+
+
+def contradiction(name: str, module: str, problem: Contradiction) -> StartError:
+    """Return the error for a module that is damaged, or at odds with the config."""
+    return StartError(f"{name} is damaged or does not match its quantization_config: in {module}, {problem}; {_REMEDY}")
+
+
+_REMEDY = "download it again, with the config.json that belongs to it"
+
+
+def _fit(name: str, module: str, parts: dict[str, TensorHeader], schemes: list[Scheme], load: Load) -> QuantizedModule:
+    """Take the first scheme that the module's tensors fit. A config may have several, for different modules."""
+    problems = []
+    for scheme in schemes:
+        try:
+            return QuantizedModule(scheme, scheme.describe(parts, load), parts)
+        except Contradiction as problem:
+            problems.append(problem)
+    raise contradiction(name, module, problems[0])

@@ -1,0 +1,149 @@
+"""The tokenizer in a GGUF file gives the tokens of the original, and `--tokenizer` can replace it."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+from gguf import TokenType
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer
+
+from clusterctl.launch.config import make_launch_spec
+from llm_engine.checkpoint.gguf.metadata import Metadata
+from llm_engine.checkpoint.gguf.tokenizer import build_tokenizer
+from llm_engine.checkpoint.source import fetch_checkpoint
+from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.errors import StartError
+from tests.support.checkpoints import CHAT_TEMPLATE, SMOLLM2, tiny_checkpoint
+from tests.support.gguf_files import tokenizer_metadata, write_gguf
+
+MANUAL = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+TEXTS = [
+    MANUAL,
+    "",
+    " leading and trailing  ",
+    "It's 12345678 o'clock, I'LL say:   3.14159\n\n\n\tdef f(x):\r\n        return x/2  # /a/b\n",
+    "naïve cafe\N{COMBINING ACUTE ACCENT} Ünïcödé ß 你好，世界 こんにちは Привет مرحبا 🦙👩‍👩‍👧 \x00\x7f",  # noqa: RUF001
+    "<|im_start|>user\nCamelCaseWords HTTPServer<|im_end|> <s>[INST] hi </s> again",
+]
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+def assert_same_tokens(metadata, original, add_special_tokens=False):
+    ours = Tokenizer.from_str(build_tokenizer(Metadata("model", metadata)).to_str())
+    for text in TEXTS:
+        expected = original.encode(text, add_special_tokens=add_special_tokens).ids
+        assert ours.encode(text, add_special_tokens=add_special_tokens).ids == expected
+        assert ours.decode(expected, skip_special_tokens=False) == original.decode(expected, skip_special_tokens=False)
+
+
+@cache
+def smollm2():
+    return fetch_checkpoint(SMOLLM2, None, lambda message: None)
+
+
+def test_smollm2_gives_the_tokens_of_its_tokenizer_json():
+    original = Tokenizer.from_file(str(smollm2() / "tokenizer.json"))
+    assert_same_tokens(tokenizer_metadata(smollm2(), "smollm"), original, add_special_tokens=True)
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2"])
+def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
+    # Merges that are learnt across words make a wrong cut show in the tokens.
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    trained.train_from_iterator([MANUAL[:2000], *TEXTS[2:] * 3], trainer)
+    model = json.loads(trained.to_str())["model"]
+    tokens, merges = sorted(model["vocab"], key=model["vocab"].get), list(map(" ".join, model["merges"]))
+    if pre == "qwen2":
+        original = Qwen2Tokenizer(vocab=model["vocab"], merges=list(map(tuple, model["merges"]))).backend_tokenizer
+    else:
+        stated = {"tokenizer_type": "gpt2", "pre_tokenizer_type": pre, "tokens": tokens, "merges": merges}
+        original, _ = convert_gguf_tokenizer("llama", stated)
+        original.model.ignore_merges = pre != "gpt-2"  # as in the tokenizer.json of Llama 3 and of Mistral NeMo
+    stated = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges}
+    assert_same_tokens({f"tokenizer.ggml.{key}": value for key, value in stated.items()}, original)
+
+
+@pytest.mark.parametrize("kind", [LlamaTokenizer, GemmaTokenizer])
+def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(kind):
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator([MANUAL], trainers.BpeTrainer(vocab_size=700, show_progress=False))
+    pieces = sorted(trained.get_vocab(), key=trained.token_to_id)
+    runs = [SPACE * 2, SPACE * 3, SPACE * 4] if kind is GemmaTokenizer else []
+    groups = {
+        TokenType.UNKNOWN: ["<unk>"],
+        TokenType.CONTROL: ["<s>", "</s>"],
+        TokenType.BYTE: [f"<0x{byte:02X}>" for byte in range(256)],
+        TokenType.USER_DEFINED: runs,
+        TokenType.NORMAL: pieces,
+    }
+    tokens = [token for group in groups.values() for token in group]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    merges = [(run[:-1], SPACE) for run in reversed(runs)]
+    merges += [(p[:n], p[n:]) for p in pieces for n in range(len(p) - 1, 0, -1) if {p[:n], p[n:]} <= vocabulary.keys()]
+    original = kind(vocab=vocabulary, merges=merges, bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    stated = {
+        "model": "llama",
+        "tokens": [*tokens, "[PAD]"],
+        "scores": [-float(index) for index in range(len(tokens) + 1)],
+        "token_type": [*(int(each) for each, group in groups.items() for _ in group), int(TokenType.UNUSED)],
+        "bos_token_id": 1,
+        "add_space_prefix": kind is LlamaTokenizer,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    assert_same_tokens(metadata, original.backend_tokenizer, add_special_tokens=True)
+
+
+def plan(path, **options):
+    return plan_engine(EngineOptions(str(path), device="cpu", **options))
+
+
+def test_the_chat_template_and_its_special_tokens_come_from_the_file(tmp_path):
+    path = write_gguf(tiny_checkpoint(), tmp_path / "a.gguf", metadata={"tokenizer.chat_template.tool_use": "tools"})
+    resolved = prepare_tokenizer(plan(path))
+    assert resolved.chat_templates == {"default": CHAT_TEMPLATE, "tool_use": "tools"}
+    assert resolved.special_tokens == {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+
+
+@pytest.mark.parametrize(
+    ("stated", "words"),
+    [
+        ({"pre": "novel"}, "pre-tokenizer 'novel'.*--tokenizer"),
+        ({"pre": None}, "pre-tokenizer 'default'.*--tokenizer"),
+        ({"model": "bert"}, "kind 'bert'.*--tokenizer"),
+        ({"merges": ["no such"]}, "the merge 'no such'"),
+        ({"token_type": [1, 1]}, "token_type cannot be"),
+        ({"bos_token_id": 999}, "bos_token_id is 999"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_rebuilt_is_refused(tmp_path, stated, words):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    with pytest.raises(StartError, match=words):
+        prepare_tokenizer(plan(write_gguf(tiny_checkpoint(), tmp_path / "model.gguf", metadata=metadata)))
+
+
+def test_another_tokenizer_replaces_the_models_own_and_adds_its_end_token(tmp_path, monkeypatch):
+    other = shutil.copytree(tiny_checkpoint(), tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = json.loads((other / "tokenizer_config.json").read_text())
+    (other / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<|im_start|>"}))
+    path = write_gguf(tiny_checkpoint(), tmp_path / "model.gguf", metadata={"tokenizer.ggml.pre": "novel"})
+    monkeypatch.chdir(tmp_path)
+    assert make_launch_spec({"tokenizer": "other"}).options.tokenizer == str(other)
+    for model in (path, tiny_checkpoint()):
+        config = plan(model, tokenizer="other")
+        assert prepare_tokenizer(config).special_tokens["eos_token"] == "<|im_start|>"
+        assert {1, 2} <= set(config.eos_token_ids)
+    with pytest.raises(StartError, match="--tokenizer: there is no folder"):
+        plan(path, tokenizer="./absent")
+    with pytest.raises(StartError, match="has no tokenizer files"):
+        plan(path, tokenizer=str(tmp_path))
