@@ -4,8 +4,8 @@ A hand-off, a colocated request and a migration all begin with this one resume; 
 The job also stops a sample, publishes a sample's KV, and suspends the samples so that they can migrate.
 """
 
-from llm_engine.core.sequence import Hold, Sequence
-from llm_engine.core.step import Outcome
+from llm_engine.core.sequence import KVReservation, Sequence
+from llm_engine.core.step import SequenceOutput
 from llm_engine.spec.sampling import Output
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
@@ -20,7 +20,7 @@ class DecodeJob(Job[m.Resume]):
         super().__init__(request, message)
         self._sequences: dict[int, Sequence] = {}  # by sample
         self._stopped: set[int] = set()
-        self._suspended: dict[int, Hold] = {}  # the KV of each sample that waits to migrate
+        self._suspended: dict[int, KVReservation] = {}  # the KV of each sample that waits to migrate
 
     def start(self) -> None:
         """Resume the samples. They share the request's KV, so one copy of the prompt serves them all."""
@@ -42,14 +42,14 @@ class DecodeJob(Job[m.Resume]):
             case _:
                 super().handle(message)
 
-    def on_tokens(self, outcome: Outcome) -> Output:
+    def on_tokens(self, outcome: SequenceOutput) -> Output:
         return Output(outcome.sequence.samples[0], outcome.tokens[0], outcome.finish_reason)
 
     def close(self) -> None:
         for sequence in self._sequences.values():
             self.request.steps.remove(sequence)
-        for hold in self._suspended.values():
-            self.request.steps.drop(hold)
+        for reservation in self._suspended.values():
+            self.request.steps.drop(reservation)
 
     def _stop(self, sample: int) -> None:
         """End one sample, or keep it from starting if its KV is still being loaded."""
@@ -60,8 +60,8 @@ class DecodeJob(Job[m.Resume]):
     def _suspend(self) -> None:
         """Take the samples out of the batch, and keep their KV until the router releases the request."""
         for sample, sequence in self._sequences.items():
-            if hold := self.request.steps.suspend(sequence):
-                self._suspended[sample] = hold
+            if reservation := self.request.steps.suspend(sequence):
+                self._suspended[sample] = reservation
         self.request.send(m.Suspended(self.remote_id))
 
     def _publish(self, sample: int, transfers: list[m.Transfer]) -> None:

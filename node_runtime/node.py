@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from llm_engine.core.runner import Runner
+from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
@@ -25,7 +25,7 @@ class Node:
     def __init__(
         self,
         config: EngineConfig,
-        runner: Runner,
+        runner: ModelRunner,
         copier: Copier,
         cores: CoreShare,
         jobs: Sequence[type[Job]],
@@ -61,7 +61,7 @@ class Node:
         """Serve one router. Its requests end with its link, or when another router takes its place."""
         self._drop_link()
         self._link = link
-        self._pool.retell_index()
+        self._pool.report_whole_index()
         self._flush()
         try:
             while (frame := await link.receive()) and self._link is link:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from llm_engine.core.runner import Runner
+from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
-from llm_engine.core.sequence import Hold, Sequence
-from llm_engine.core.step import Outcome, Step
+from llm_engine.core.sequence import KVReservation, Sequence
+from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
@@ -26,7 +26,7 @@ class Owner(Protocol):
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
-    def on_tokens(self, outcome: Outcome) -> Output | None:
+    def on_tokens(self, outcome: SequenceOutput) -> Output | None:
         """Take the tokens that a step has drawn, and return what goes into the step's own message."""
 
 
@@ -37,7 +37,7 @@ class StepLoop:
         self,
         config: EngineConfig,
         scheduler: Scheduler,
-        runner: Runner,
+        runner: ModelRunner,
         cores: CoreShare,
         send: Callable[[ToRouter], None],
         flush: Callable[[], None],
@@ -64,7 +64,7 @@ class StepLoop:
             self.scheduler.remove(sequence)
             self.wake()
 
-    def suspend(self, sequence: Sequence) -> Hold | None:
+    def suspend(self, sequence: Sequence) -> KVReservation | None:
         """Take a sequence out between two steps, and return its KV. Return None if it has ended."""
         self._masks.release(sequence)
         return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
@@ -76,21 +76,21 @@ class StepLoop:
         else:
             self._after_step.append(callback)
 
-    def drop(self, hold: Hold) -> None:
+    def drop(self, reservation: KVReservation) -> None:
         """Free KV that was set aside."""
-        self.scheduler.drop(hold)
+        self.scheduler.drop(reservation)
         self.wake()
 
-    def try_reserve(self, chain: TokenChain, length: int) -> Hold | None:
+    def try_reserve(self, chain: TokenChain, length: int) -> KVReservation | None:
         """Reserve ahead of need, unless a request that is ready to run waits for blocks."""
         return None if self._reserving.locked() else self.scheduler.reserve(chain, length, imminent=False)
 
-    async def reserve(self, chain: TokenChain, length: int) -> Hold:
+    async def reserve(self, chain: TokenChain, length: int) -> KVReservation:
         """Wait in line for blocks, holding none."""
         async with self._reserving:
-            while not (hold := self.scheduler.reserve(chain, length, imminent=True)):
+            while not (reservation := self.scheduler.reserve(chain, length, imminent=True)):
                 await self._changed.wait()
-            return hold
+            return reservation
 
     def wake(self) -> None:
         """Wake whoever waits. Call this whenever there may be new work, or free blocks."""
@@ -137,7 +137,7 @@ class StepLoop:
             results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
             self._progress = None
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
-            tokens = sum(work.end - work.start for work in step.plan.work)
+            tokens = sum(each.end - each.start for each in step.plan.scheduled)
             self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
             if alone:
                 self._flush()  # else a crash in the next step could be blamed on this one
@@ -146,14 +146,14 @@ class StepLoop:
         self.wake()
         return bool(step.sequences or step.preempted)
 
-    def _announce(self, step: Step) -> None:
+    def _announce(self, step: SchedulerOutput) -> None:
         """Tell the router which sequences the step preempts and starts."""
         for sequence in step.preempted:
             self._send(Preempted(self._owners[sequence].remote_id, sequence.samples))
         for sequence, found, recomputed in step.started:
             self._send(Started(self._owners[sequence].remote_id, sequence.samples, found, recomputed))
 
-    def _deliver(self, outcomes: list[Outcome]) -> list[tuple[int, Output]]:
+    def _deliver(self, outcomes: list[SequenceOutput]) -> list[tuple[int, Output]]:
         """Pass each outcome to its owner, and gather the outputs for the step's message."""
         outputs = []
         for outcome in outcomes:

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
-from llm_engine.cache.allocator import Tables
-from llm_engine.core.sequence import Hold, Sequence, SequenceGroup
-from llm_engine.core.step import Outcome
+from llm_engine.cache.allocator import BlockTables
+from llm_engine.core.sequence import KVReservation, Sequence, SequenceGroup
+from llm_engine.core.step import SequenceOutput
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Output
@@ -41,7 +41,7 @@ class Job(ABC, Generic[Start]):
         """React to a step that has computed more of a prompt."""
 
     @abstractmethod
-    def on_tokens(self, outcome: Outcome) -> Output | None:
+    def on_tokens(self, outcome: SequenceOutput) -> Output | None:
         """Take the tokens that a step has drawn, and return what goes into the step's own message."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class WorkerRequest:
     ) -> None:
         self.remote_id, self.steps, self.send = opened.remote_id, steps, send
         self.group = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
-        self.kv: Hold | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
+        self.kv: KVReservation | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
         self._kv_transfer, self._fingerprint = kv_transfer, fingerprint
         self._receiver: KVReceiver | None = None
         self._job: Job | None = None
@@ -91,7 +91,7 @@ class WorkerRequest:
         assert self._starting
         self._starting.add_done_callback(lambda _: callback())
 
-    def publish(self, transfers: list[m.Transfer], chain: TokenChain, tables: Tables | None) -> None:
+    def publish(self, transfers: list[m.Transfer], chain: TokenChain, tables: BlockTables | None) -> None:
         """Copy chunks to the stores in the background, and tell the router how each has ended."""
         self._kv_transfer.publish(transfers, chain, tables, lambda ended: self.send(m.Published(self.remote_id, ended)))
 

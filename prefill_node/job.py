@@ -7,7 +7,7 @@ If the request decodes on this same worker, the job leaves the prompt's KV in pl
 from bisect import bisect_right
 
 from llm_engine.core.sequence import Sequence
-from llm_engine.core.step import Outcome
+from llm_engine.core.step import SequenceOutput
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 
@@ -33,10 +33,10 @@ class PrefillJob(Job[m.Prefill]):
         self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
         del self._unpublished[:whole]
 
-    def on_tokens(self, outcome: Outcome) -> None:
+    def on_tokens(self, outcome: SequenceOutput) -> None:
         """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
         sequence = outcome.sequence
-        self.request.kv = sequence.hold
+        self.request.kv = sequence.reservation
         self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
 

@@ -146,9 +146,9 @@ class _Answer:
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
         self._choices = [CompletionOutput(index) for index in range(self.request.n)]
-        self._first: engine.Produced | None = None
+        self._first: engine.EngineOutput | None = None
 
-    def add(self, output: engine.Produced) -> bool:
+    def add(self, output: engine.EngineOutput) -> bool:
         """Take a token, and tell whether its sample has finished."""
         self._first = self._first or output
         delta = self._detokenizers[output.sample].decode(output.token, output.finish_reason)

@@ -1,1 +1,1 @@
-"""Attention over the paged KV pool, one backend per file."""
+"""This package computes paged attention for the models that run on torch, with one backend in each file."""

@@ -1,4 +1,4 @@
-"""The interface of an attention backend."""
+"""Every attention backend has this interface."""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Attention(Protocol):
-    """Built as `Backend(config, heads, cores)`, where `heads` counts the query heads. It owns the KV pool."""
+    """A backend owns the KV pool. It is built as `Backend(config, heads, cores)`, with the count of query heads."""
 
     @property
     def kv(self) -> KVPool: ...

@@ -1,28 +1,28 @@
-"""The tuned path's attention kernels and pool, for models whose other layers run in torch."""
+"""The `cpu` backend lends the tuned path's attention kernels and KV pool to models that otherwise run in torch."""
 
 import numpy as np
 import torch
 
 from llm_engine.kernels.host import instructions_for
 from llm_engine.kernels.memory import zeros
-from llm_engine.kernels.step import Step
-from llm_engine.kernels.threads import Program, Team
+from llm_engine.kernels.step import InputBatch
+from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 
 
 class CpuAttention:
-    """An `Attention`."""
+    """This `Attention` copies each layer's queries, keys and values into the arrays of the compiled kernels."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         isa, layout = instructions_for(config.arithmetic), config.layout
-        self._step = Step(isa, config, heads)
+        self._step = InputBatch(isa, config, heads)
         self.kv = self._step.kv
         self._qkv = zeros(np.float32, config.token_budget, (heads + 2 * layout.kv_heads) * layout.head_dim)
         self._out = zeros(np.float32, config.token_budget, heads * layout.head_dim)
         self._programs: dict[tuple[int, float, float | None], Program] = {}
-        self._team = Team(isa, cores)
+        self._team = ThreadTeam(isa, cores)
 
     def begin(self, batch: Batch) -> None:
         self._step.load(batch)

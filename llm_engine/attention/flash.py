@@ -1,4 +1,4 @@
-"""Attention on CUDA, through flash-attn's paged variable-length call."""
+"""The `flash` backend computes attention on CUDA, through flash-attn's paged variable-length call."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from llm_engine.spec.layout import NULL_BLOCK
 
 
 class _Step(NamedTuple):
-    """One layer group's part of a step."""
+    """These are flash-attn's arguments for one layer group in one step."""
 
     new_slots: Tensor  # [tokens]
     query_starts: Tensor  # [sequences + 1]
@@ -27,6 +27,8 @@ class _Step(NamedTuple):
 
 
 class FlashAttention:
+    """This `Attention` gives flash-attn the blocks of a `TorchPool`, which it reads in place."""
+
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         try:
             from flash_attn import flash_attn_varlen_func

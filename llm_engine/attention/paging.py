@@ -1,4 +1,4 @@
-"""Where a step's tokens lie in the pool."""
+"""These functions work out where a step's tokens, and the keys that they see, lie in the KV pool."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from llm_engine.spec.layout import KVLayout
 
 
 class Context(NamedTuple):
-    """What the new tokens of one sequence can see in one layer group."""
+    """A context is what the new tokens of one sequence can see in one layer group."""
 
     queries: slice  # the new tokens' rows in the batch
     start: int  # the first position that any of them sees
@@ -19,13 +19,14 @@ class Context(NamedTuple):
 
 
 def new_slots(batch: Batch, group: int, block_size: int) -> NDArray[np.int64]:
-    """[tokens]: where each of the step's tokens is written."""
+    """Return the slot to which each of the step's tokens is written, [tokens]."""
     rows = np.repeat(batch.table_rows, np.diff(batch.query_starts))
     blocks = batch.block_tables[rows, group, batch.positions // block_size]
     return blocks.astype(np.int64) * block_size + batch.positions % block_size
 
 
 def contexts(batch: Batch, group: int, layout: KVLayout) -> list[Context]:
+    """Return the context of each of the batch's sequences in one layer group."""
     window, found = layout.groups[group].window, []
     for row, first, stop in zip(batch.table_rows, batch.query_starts[:-1], batch.query_starts[1:], strict=True):
         start = 0 if window is None else max(0, int(batch.positions[first]) - window + 1)

@@ -1,4 +1,4 @@
-"""The paged KV pool as a torch tensor, and its way to and from host memory."""
+"""This KV pool is a torch tensor on any device, with copies to and from chunks in host memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,8 @@ from llm_engine.spec.config import EngineConfig
 
 
 class TorchPool:
+    """This `KVPool` serves the `reference` and `flash` backends."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._layout = layout = config.layout
         self.device = torch.device(config.device)
@@ -30,17 +32,18 @@ class TorchPool:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
 
     def layer_blocks(self, place: int) -> Tensor:
-        """[2 (K, V), blocks, block_size, kv_heads, row_size], for the layer at `place` within its group."""
+        """Return [2 (K, V), blocks, block_size, kv_heads, row_size] for the layer at `place` in its group."""
         return self._blocks[place]
 
     def store(self, place: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Write one layer's keys and values, each [tokens, kv_heads, head_dim], into their slots."""
         if self._layout.int8:
             k, v = int8.quantize(k, v)
         self._slots[place, 0, slots] = k
         self._slots[place, 1, slots] = v
 
     def gather(self, place: int, slots: Tensor) -> Tensor:
-        """[2 (K, V), tokens, kv_heads, head_dim]"""
+        """Return a copy of one layer's keys and values in these slots, [2 (K, V), tokens, kv_heads, head_dim]."""
         rows = self._slots[place].index_select(1, slots)
         return int8.dequantize(rows) if self._layout.int8 else rows
 
@@ -68,7 +71,7 @@ class TorchPool:
             self._blocks[:, :, target] = self._blocks[:, :, source]
 
     def _region(self, group: int, heads: range) -> Tensor:
-        """A view in the order of a chunk: [layers, 2, heads, slots, row_size]."""
+        """Return a view of the pool in the order of a chunk: [layers, 2, heads, slots, row_size]."""
         layers = len(self._layout.groups[group].layers)
         return self._slots[:layers, :, :, heads.start : heads.stop].transpose(2, 3)
 

@@ -1,4 +1,4 @@
-"""Attention in plain torch, on any device: slow, and easy to check."""
+"""The `reference` backend computes attention in plain torch, on any device. It is slow, and easy to check."""
 
 from typing import NamedTuple
 
@@ -16,12 +16,16 @@ _MAX_SCORES = 2**25  # held at once, so that a long prompt's attention takes bou
 
 
 class _Span(NamedTuple):
+    """A span is one sequence's queries, and the slots and positions of the keys that they see."""
+
     queries: slice
     slots: Tensor  # [keys]
     positions: Tensor  # [keys]; the last of them are the queries' own
 
 
 class ReferenceAttention:
+    """This `Attention` gathers each sequence's keys and values from the pool, and attends in float32."""
+
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         self.kv = TorchPool(config)
         self._layout = config.layout

@@ -1,4 +1,4 @@
-"""The attention backends, by name."""
+"""The attention backends are registered here by name, and only the chosen one is imported."""
 
 from pkgutil import resolve_name
 
@@ -14,4 +14,5 @@ _BACKENDS: dict[Backend, str] = {
 
 
 def open_attention(config: EngineConfig, heads: int, cores: CoreShare) -> Attention:
+    """Build the config's backend, with its KV pool, for a model of `heads` query heads."""
     return resolve_name(_BACKENDS[config.backend])(config, heads, cores)

@@ -1,1 +1,1 @@
-"""Which blocks of the KV pool hold what. Bookkeeping only: no tensors, no I/O."""
+"""This package tracks which blocks of the KV pool hold what. It touches no tensor and does no I/O."""

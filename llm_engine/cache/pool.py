@@ -1,4 +1,4 @@
-"""The blocks of one KV pool: their reference counts, the prefix index, and eviction."""
+"""The block pool keeps the reference counts of a worker's KV blocks, the prefix cache's index, and its LRU order."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ BlockKey = tuple[bytes, int]  # the chain's digest at the block's end, and its g
 
 
 class BlockPool:
-    """A block is held (by references), evictable (indexed, with none) or blank. Null blocks are ignored."""
+    """A block is held (it has references), evictable (it has none, but is indexed) or blank.
+
+    Every method ignores the null block.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.size = num_blocks
@@ -22,6 +25,7 @@ class BlockPool:
 
     @property
     def free(self) -> int:
+        """Return how many blocks can be allocated, counting those that would be evicted."""
         return len(self._blank) + len(self._evictable)
 
     @property
@@ -32,11 +36,11 @@ class BlockPool:
         return self._references[block] > 0
 
     def find(self, key: BlockKey) -> int:
-        """The block with this content, or the null block."""
+        """Return the block with this content, or the null block."""
         return self._blocks.get(key, NULL_BLOCK)
 
     def allocate(self) -> int:
-        """Blank blocks go first, so that churn evicts no prefix while there is another choice."""
+        """Take a block. Blank ones go first, so that no prefix is evicted while there is another choice."""
         if self._blank:
             block = self._blank.pop()
         else:
@@ -45,13 +49,14 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def hold(self, blocks: Iterable[int]) -> None:
+    def retain(self, blocks: Iterable[int]) -> None:
+        """Add a reference to each block, which protects it from eviction."""
         for block in filter(None, blocks):
             self._evictable.pop(block, None)
             self._references[block] += 1
 
     def release(self, blocks: Iterable[int]) -> None:
-        """Of the blocks that this frees, the first given is the first evicted."""
+        """Drop a reference to each block. Of those that this frees, the first given is the first evicted."""
         for block in filter(None, blocks):
             self._references[block] -= 1
             if self._references[block] == 0:
@@ -67,17 +72,18 @@ class BlockPool:
             self._note(key, indexed=True)
 
     def clear_index(self) -> None:
+        """Empty the prefix cache. Held blocks stay with their holders."""
         for block in list(self._keys):
             self._unindex(block)
         self._blank.extend(self._evictable)
         self._evictable.clear()
 
     def take_changes(self) -> dict[BlockKey, bool]:
-        """The keys that entered (True) or left (False) the index since the last call."""
+        """Return the keys that entered (True) or left (False) the index since the last call."""
         changes, self._changes = self._changes, {}
         return changes
 
-    def retell_index(self) -> None:
+    def report_whole_index(self) -> None:
         """Make the next changes the whole index, for a listener that knows none of it."""
         self._changes = dict.fromkeys(self._blocks, True)
 

@@ -1,13 +1,13 @@
-"""An engine in the caller's own process, for offline batches."""
+"""This engine runs offline batches in the caller's own process, with the scheduler and the runner of a worker."""
 
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 from llm_engine.core.loader import load_model
-from llm_engine.core.runner import Runner
+from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
-from llm_engine.core.step import Outcome, Step
+from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
@@ -16,7 +16,9 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
 
 
-class Produced(NamedTuple):
+class EngineOutput(NamedTuple):
+    """This is one token of one sample. `prompt` is the index of its request in the batch."""
+
     prompt: int
     sample: int
     token: Token | None  # None only when max_tokens is 0
@@ -26,16 +28,16 @@ class Produced(NamedTuple):
 
 
 class Engine:
-    """Takes the same two stages as a cluster: a prefill draws the first tokens, and each sample resumes."""
+    """An engine takes the same two stages as a cluster: a prefill draws the first tokens, and each sample resumes."""
 
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
-        self._runner = Runner(config, load_model(config, cores or CoreShare()))
+        self._runner = ModelRunner(config, load_model(config, cores or CoreShare()))
         self._scheduler = Scheduler(config)
         self._grammars = GrammarCompiler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
 
-    def generate(self, requests: Iterable[EngineRequest]) -> Generator[Produced, None, None]:
-        """Yield every token of every sample. One batch at a time; raises RequestError if any prompt fails."""
+    def generate(self, requests: Iterable[EngineRequest]) -> Generator[EngineOutput, None, None]:
+        """Yield every token of every sample, or raise RequestError if any prompt fails. Run one batch at a time."""
         groups = [SequenceGroup(request, order=index) for index, request in enumerate(requests)]
         prefills = [group.prefill(keep=True) for group in groups]
         cached: dict[int, int] = {}
@@ -54,15 +56,15 @@ class Engine:
                     index = self._prompts[outcome.sequence]
                     for sample, token, reason in self._apply(outcome, groups[index]):
                         produced.append(
-                            Produced(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
+                            EngineOutput(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
                         )
                 yield from produced
         finally:
             for sequence in self._prompts:
                 self._scheduler.remove(sequence)
             for prefill in prefills:
-                if prefill.hold:
-                    self._scheduler.drop(prefill.hold)
+                if prefill.reservation:
+                    self._scheduler.drop(prefill.reservation)
             self._prompts.clear()
 
     def stop(self, prompt: int, sample: int) -> None:
@@ -79,7 +81,7 @@ class Engine:
         self._prompts[sequence] = index
         self._scheduler.add(sequence)
 
-    def _fill_masks(self, step: Step, matchers: dict[int, GrammarMatcher]) -> None:
+    def _fill_masks(self, step: SchedulerOutput, matchers: dict[int, GrammarMatcher]) -> None:
         """Compute the step's token masks before it runs. An offline batch has no stream that they could delay."""
         if matchers:
             for index in matchers.keys() - self._prompts.values():
@@ -94,9 +96,10 @@ class Engine:
                     sequence.mask = TokenMask(matchers[index].next_mask(sample, new_ids))
                 except RequestError as error:  # The step reports it, after it has released its blocks.
                     sequence.mask = TokenMask(error)
-                step.plan.work[place] = step.plan.work[place]._replace(mask=sequence.mask)
+                step.plan.scheduled[place] = step.plan.scheduled[place]._replace(mask=sequence.mask)
 
-    def _apply(self, outcome: Outcome, group: SequenceGroup) -> list[Output]:
+    def _apply(self, outcome: SequenceOutput, group: SequenceGroup) -> list[Output]:
+        """Return a sequence's new outputs. When a prefill ends, add a sequence for each sample that goes on."""
         if outcome.error:
             raise outcome.error
         sequence = outcome.sequence
@@ -106,7 +109,7 @@ class Engine:
         firsts = group.request.sampling.first_outputs(outcome.tokens, group.request.n)
         for sample, token, reason in firsts:
             if token and not reason:
-                self._add(group.resume(sample, token.id, sequence.hold), index)
-        if sequence.hold and not sequence.hold.waiters:
-            self._scheduler.drop(sequence.hold)
+                self._add(group.resume(sample, token.id, sequence.reservation), index)
+        if sequence.reservation and not sequence.reservation.waiters:
+            self._scheduler.drop(sequence.reservation)
         return firsts

@@ -1,4 +1,4 @@
-"""The loader builds the model that a config calls for, and imports only that one."""
+"""These functions build the model that a config calls for, and import only the code of that model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -45,7 +45,7 @@ def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collecti
 
 
 def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> Model:
-    """Load the model, or raise `StartError` if its files have changed since the config was planned."""
+    """Load the compiled decoder, the torch decoder or Transformers' own model. Raise StartError if it has changed."""
     # A replacement worker may start days later, and other weights must not publish KV under the same keys.
     checkpoint = open_checkpoint(config.model, Path(config.folder))
     if checkpoint.weights_id != config.weights_id:
@@ -73,6 +73,7 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
 
 
 def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    """Return the query heads of a model that runs through Transformers, after checking its fingerprint."""
     facts = model_facts(checkpoint)
     if fingerprint(checkpoint, facts, config.layout, config.weight_dtype, config.arithmetic) != config.fingerprint:
         raise StartError(

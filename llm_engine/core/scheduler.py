@@ -1,17 +1,25 @@
-"""One token budget for every step. Holds no tensors and does no I/O.
+"""The scheduler does continuous batching with chunked prefill, under one token budget for every step.
 
-A step closes the gap between the tokens that a sequence has and those that it has computed: for
-running sequences first, then for waiting ones. But for `suspend`, any method may be called
-while a step executes.
+A step closes the gap between the tokens that a sequence has and those that it has computed: for running sequences
+first, and then for waiting ones. The scheduler holds no tensors and does no I/O. Any method but `suspend` may be
+called while a step executes.
 """
 
 from bisect import insort
 from collections.abc import Callable
 from operator import attrgetter
 
-from llm_engine.cache.allocator import Allocator, Tables
-from llm_engine.core.sequence import Hold, Sequence
-from llm_engine.core.step import Admission, Drawn, NewBlocks, Outcome, Start, Step, Work
+from llm_engine.cache.allocator import BlockAllocator, BlockTables
+from llm_engine.core.sequence import KVReservation, Sequence
+from llm_engine.core.step import (
+    Admission,
+    NewBlocks,
+    SampledTokens,
+    ScheduledTokens,
+    SchedulerOutput,
+    SequenceOutput,
+    StartedSequence,
+)
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
 
@@ -19,64 +27,68 @@ by_order = attrgetter("order")
 
 
 class Scheduler:
+    """A scheduler admits and preempts sequences, and owns the KV blocks of those and of all reservations."""
+
     def __init__(self, config: EngineConfig) -> None:
-        self.allocator = Allocator(config.layout, config.num_blocks, config.prefix_cache)
+        self.allocator = BlockAllocator(config.layout, config.num_blocks, config.prefix_cache)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._layout, self._pool, self._budget = config.layout, self.allocator.pool, config.token_budget
         # Every running sequence is owed a token of each step.
         self._free_rows = list(reversed(range(min(config.max_num_seqs, config.token_budget))))
-        self._holds: dict[Hold, None] = {}  # oldest first
+        self._reservations: dict[KVReservation, None] = {}  # oldest first
         self._short_of_blocks = False
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.hold:
-            sequence.hold.imminent = False
-            sequence.hold.waiters += 1
+        """Put a sequence into the waiting queue, by its order."""
+        if sequence.reservation:
+            sequence.reservation.imminent = False
+            sequence.reservation.waiters += 1
         insort(self.waiting, sequence, key=by_order)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state, and free what it holds."""
         if sequence.tables:
-            self.allocator.release(self._vacate(sequence))
+            self.allocator.release(self._free_row(sequence))
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
-            self._leave_hold(sequence)
+            self._leave_reservation(sequence)
 
-    def suspend(self, sequence: Sequence) -> Hold:
+    def suspend(self, sequence: Sequence) -> KVReservation:
         """End a sequence between two steps, and keep the KV that it has."""
         if sequence.tables:
-            return self._add_hold(self._vacate(sequence), imminent=True)
+            return self._add_reservation(self._free_row(sequence), imminent=True)
         # A waiting sequence has only what it was to start from.
-        hold = sequence.hold or Hold(None)
+        reservation = sequence.reservation or KVReservation(None)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
-            hold.waiters, hold.imminent, sequence.hold = hold.waiters - 1, True, None
-        return hold
+            reservation.waiters, reservation.imminent, sequence.reservation = reservation.waiters - 1, True, None
+        return reservation
 
-    def reserve(self, chain: TokenChain, length: int, imminent: bool) -> Hold | None:
+    def reserve(self, chain: TokenChain, length: int, imminent: bool) -> KVReservation | None:
         """Set aside blocks for the KV of `length` tokens, if all of them are free now."""
         if self._short_of_blocks and self.waiting:
             return None
         while True:
             need = self._layout.peak_blocks(length + 1) - self.allocator.shared_blocks(chain, length)
-            reserved = sum(self._still_needs(h.tables, h.tables.computed + 1) for h in self._holds if h.tables)
-            if need + reserved + self._promised() <= self._pool.free:
-                return self._add_hold(self.allocator.take(chain, length), imminent)
-            if not imminent or self.running or self.waiting or not self._yield_hold(to_running=False):
+            reserved = sum(self._still_needs(h.tables, h.tables.computed + 1) for h in self._reservations if h.tables)
+            if need + reserved + self._committed_blocks() <= self._pool.free:
+                return self._add_reservation(self.allocator.take(chain, length), imminent)
+            if not imminent or self.running or self.waiting or not self._evict_reservation(to_running=False):
                 return None
 
-    def drop(self, hold: Hold) -> None:
-        if hold.tables:
-            self.allocator.release(self._use_up(hold))
+    def drop(self, reservation: KVReservation) -> None:
+        """Free a reservation's blocks, unless they have been taken or freed already."""
+        if reservation.tables:
+            self.allocator.release(self._take_tables(reservation))
 
-    def schedule(self, alone: Sequence | None = None) -> Step:
+    def schedule(self, alone: Sequence | None = None) -> SchedulerOutput:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
 
         def eligible(sequences: list[Sequence]) -> list[Sequence]:
             return [s for s in sequences if (s is alone if alone else not s.alone) and not s.awaits_mask]
 
-        step, runnable = Step(), eligible(self.running)
+        step, runnable = SchedulerOutput(), eligible(self.running)
         for sequence in runnable:
             assert sequence.tables
             self.allocator.trim(sequence.tables)
@@ -91,46 +103,50 @@ class Scheduler:
             self._admit(eligible(self.waiting), spare, step)
         return step
 
-    def update(self, step: Step, results: list[Drawn], on_computed: Callable[[Sequence], None]) -> list[Outcome]:
+    def update(
+        self, step: SchedulerOutput, results: list[SampledTokens], on_computed: Callable[[Sequence], None]
+    ) -> list[SequenceOutput]:
         """Apply a step. `on_computed` sees each prefill while it still has all the step's blocks."""
         outcomes = []
-        for sequence, work, drawn in zip(step.sequences, step.plan.work, results, strict=True):
+        for sequence, scheduled, sampled in zip(step.sequences, step.plan.scheduled, results, strict=True):
             if not sequence.tables:
                 continue  # removed during the step
-            if drawn.error:
+            if sampled.error:
                 self.remove(sequence)
-                outcomes.append(Outcome(sequence, [], ended=True, error=drawn.error))
+                outcomes.append(SequenceOutput(sequence, [], ended=True, error=sampled.error))
                 continue
             # Logits are not kept, so a sequence whose mask was late computes its last token again.
-            self.allocator.advance(sequence.tables, work.end - drawn.deferred)
+            self.allocator.advance(sequence.tables, scheduled.end - sampled.deferred)
             if sequence.is_prefill:
-                sequence.prompt_logprobs += drawn.prompt_logprobs
+                sequence.prompt_logprobs += sampled.prompt_logprobs
                 on_computed(sequence)
-            if drawn.deferred and sequence.mask:
+            if sampled.deferred and sequence.mask:
                 sequence.mask.missed = True
-            elif work.end == len(sequence.token_ids):
-                outcomes.append(self._conclude(sequence, drawn))
+            elif scheduled.end == len(sequence.token_ids):
+                outcomes.append(self._conclude(sequence, sampled))
         self._pool.release(step.pinned)
         return outcomes
 
-    def _conclude(self, sequence: Sequence, drawn: Drawn) -> Outcome:
+    def _conclude(self, sequence: Sequence, sampled: SampledTokens) -> SequenceOutput:
+        """Record the tokens of a sequence that has computed all it had, and end it if it is finished."""
         if sequence.is_prefill:
             if sequence.keep:
-                sequence.hold = self.suspend(sequence)
+                sequence.reservation = self.suspend(sequence)
             else:
                 self.remove(sequence)
-            return Outcome(sequence, drawn.tokens, ended=True)
-        token_id = drawn.tokens[0].id
+            return SequenceOutput(sequence, sampled.tokens, ended=True)
+        token_id = sampled.tokens[0].id
         sequence.token_ids.append(token_id)
         sequence.mask = None
         reason = sequence.sampling.finish_reason(token_id, len(sequence.token_ids) - sequence.prompt_len)
         if reason:
             self.remove(sequence)
-        return Outcome(sequence, drawn.tokens, reason is not None, reason)
+        return SequenceOutput(sequence, sampled.tokens, reason is not None, reason)
 
-    def _make_room(self, sequence: Sequence, tables: Tables, length: int, step: Step) -> bool:
+    def _make_room(self, sequence: Sequence, tables: BlockTables, length: int, step: SchedulerOutput) -> bool:
+        """Free blocks for `length` tokens, by eviction and then preemption. Tell whether the sequence can run."""
         while self.allocator.growth(tables, length) > self._pool.free:
-            if self._yield_hold(to_running=True):
+            if self._evict_reservation(to_running=True):
                 continue
             victim = self.running[-1]
             if len(self.running) == 1:
@@ -144,16 +160,17 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, waiting: list[Sequence], spare: int, step: Step) -> None:
+    def _admit(self, waiting: list[Sequence], spare: int, step: SchedulerOutput) -> None:
+        """Start waiting sequences in order, while there are rows, blocks and `spare` tokens of the budget."""
         self._short_of_blocks = False
         for sequence in waiting:
             if not spare or not self._free_rows:
                 break
             # Only a sequence that has its blocks may pass one that waits for blocks.
-            if self._short_of_blocks and not (sequence.hold and sequence.hold.tables):
+            if self._short_of_blocks and not (sequence.reservation and sequence.reservation.tables):
                 continue
             tables = self._start(sequence, step)
-            while not tables and not self.running and self._yield_hold(to_running=False):
+            while not tables and not self.running and self._evict_reservation(to_running=False):
                 tables = self._start(sequence, step)
             if tables:
                 count = min(len(sequence.token_ids) - tables.computed, spare)
@@ -162,43 +179,46 @@ class Scheduler:
             else:
                 self._short_of_blocks = True
 
-    def _start(self, sequence: Sequence, step: Step) -> Tables | None:
+    def _start(self, sequence: Sequence, step: SchedulerOutput) -> BlockTables | None:
         """Give a waiting sequence a row and the KV that exists of it, if there is room for the rest."""
-        length, hold = len(sequence.token_ids), sequence.hold
+        length, reservation = len(sequence.token_ids), sequence.reservation
         found = self.allocator.longest_hit(sequence.chain, sequence.first_unscored)
-        source = hold.tables if hold and hold.tables and hold.tables.computed >= found else None
-        if hold and source:
+        source = (
+            reservation.tables if reservation and reservation.tables and reservation.tables.computed >= found else None
+        )
+        if reservation and source:
             self.allocator.trim(source)
             found = source.computed
-            copied = len(source.blocks) if hold.waiters > 1 and found % self._layout.block_size else 0
+            copied = len(source.blocks) if reservation.waiters > 1 and found % self._layout.block_size else 0
             shared = source.held - copied
         else:
             shared = self.allocator.shared_blocks(sequence.chain, found)
         headroom = self._layout.step_blocks(length, self._budget) if length - found > 1 else 0
-        if self._layout.peak_blocks(length) - shared + headroom + self._promised() > self._pool.free:
+        if self._layout.peak_blocks(length) - shared + headroom + self._committed_blocks() > self._pool.free:
             return None
 
-        if not (hold and source):
+        if not (reservation and source):
             tables = self.allocator.take(sequence.chain, found)
-        elif hold.waiters == 1:
-            tables = self._use_up(hold)
+        elif reservation.waiters == 1:
+            tables = self._take_tables(reservation)
             tables.chain = sequence.chain
         else:
             tables, copies = self.allocator.fork(source, sequence.chain)
             step.plan.copies += copies
             self._pin([block for block, _ in copies], step)
         self.waiting.remove(sequence)
-        self._leave_hold(sequence)
+        self._leave_reservation(sequence)
         sequence.tables, sequence.row = tables, self._free_rows.pop()
         insort(self.running, sequence, key=by_order)
-        step.started.append(Start(sequence, found, max(0, sequence.computed_before - found)))
+        step.started.append(StartedSequence(sequence, found, max(0, sequence.computed_before - found)))
         step.plan.admissions.append(
             Admission(sequence.row, sequence.token_ids.copy(), sequence.prompt_len, sequence.sampling, sequence.samples)
         )
         step.plan.new_blocks += [NewBlocks(sequence.row, g, 0, table.copy()) for g, table in enumerate(tables.blocks)]
         return tables
 
-    def _assign(self, sequence: Sequence, tables: Tables, count: int, step: Step) -> None:
+    def _assign(self, sequence: Sequence, tables: BlockTables, count: int, step: SchedulerOutput) -> None:
+        """Schedule `count` more tokens of a running sequence, and allocate their blocks."""
         start, end, places = tables.computed, tables.computed + count, len(tables.blocks[0])
         if self.allocator.growth(tables, end):
             self.allocator.grow(tables, end)
@@ -208,46 +228,54 @@ class Scheduler:
         for table in tables.blocks:
             self._pin(table[start // self._layout.block_size :], step)
         step.sequences.append(sequence)
-        step.plan.work.append(Work(sequence.row, start, end, max(start, sequence.first_unscored), sequence.mask))
+        step.plan.scheduled.append(
+            ScheduledTokens(sequence.row, start, end, max(start, sequence.first_unscored), sequence.mask)
+        )
 
-    def _pin(self, blocks: list[int], step: Step) -> None:
-        self._pool.hold(blocks)
+    def _pin(self, blocks: list[int], step: SchedulerOutput) -> None:
+        """Keep blocks from being reused until the step is over, even if their sequence is removed."""
+        self._pool.retain(blocks)
         step.pinned += blocks
 
-    def _promised(self) -> int:
-        """The blocks that running sequences will take for the tokens that they have already."""
+    def _committed_blocks(self) -> int:
+        """Count the blocks that running sequences will still take for the tokens that they have already."""
         return sum(self._still_needs(s.tables, len(s.token_ids)) for s in self.running if s.tables)
 
-    def _still_needs(self, tables: Tables, length: int) -> int:
+    def _still_needs(self, tables: BlockTables, length: int) -> int:
         return max(0, self._layout.peak_blocks(length) - tables.held)
 
-    def _vacate(self, sequence: Sequence) -> Tables:
+    def _free_row(self, sequence: Sequence) -> BlockTables:
+        """Take a sequence out of the running batch, and return its block tables."""
         tables, sequence.tables = sequence.tables, None
         assert tables
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         return tables
 
-    def _add_hold(self, tables: Tables, imminent: bool) -> Hold:
-        hold = Hold(tables, imminent)
-        self._holds[hold] = None
-        return hold
+    def _add_reservation(self, tables: BlockTables, imminent: bool) -> KVReservation:
+        reservation = KVReservation(tables, imminent)
+        self._reservations[reservation] = None
+        return reservation
 
-    def _use_up(self, hold: Hold) -> Tables:
-        tables, hold.tables = hold.tables, None
+    def _take_tables(self, reservation: KVReservation) -> BlockTables:
+        """End a reservation, and return its block tables."""
+        tables, reservation.tables = reservation.tables, None
         assert tables
-        del self._holds[hold]
+        del self._reservations[reservation]
         return tables
 
-    def _leave_hold(self, sequence: Sequence) -> None:
-        if hold := sequence.hold:
-            sequence.hold, hold.waiters = None, hold.waiters - 1
-            if not hold.waiters and not hold.imminent:
-                self.drop(hold)
+    def _leave_reservation(self, sequence: Sequence) -> None:
+        """Detach a sequence from its reservation, which is dropped once nobody else wants it."""
+        if reservation := sequence.reservation:
+            sequence.reservation, reservation.waiters = None, reservation.waiters - 1
+            if not reservation.waiters and not reservation.imminent:
+                self.drop(reservation)
 
-    def _yield_hold(self, to_running: bool) -> bool:
-        """Drop the hold whose loss costs least: the newest of those that are furthest from being used."""
-        candidates = [hold for hold in reversed(self._holds) if to_running or not hold.imminent]
+    def _evict_reservation(self, to_running: bool) -> bool:
+        """Drop the reservation whose loss costs least: the newest of those that are furthest from being used."""
+        candidates = [
+            reservation for reservation in reversed(self._reservations) if to_running or not reservation.imminent
+        ]
         if candidates:
-            self.drop(min(candidates, key=lambda hold: hold.imminent or hold.waiters > 0))
+            self.drop(min(candidates, key=lambda reservation: reservation.imminent or reservation.waiters > 0))
         return bool(candidates)

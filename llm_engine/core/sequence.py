@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from llm_engine.cache.allocator import Tables
+from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, Token, TokenMask
 
 
 @dataclass(eq=False)
-class Hold:
-    """A hold is KV that no running sequence owns: a reservation, or what a sequence left for its successors."""
+class KVReservation:
+    """A reservation is KV that no running sequence owns: blocks for a transfer, or those that a sequence left."""
 
-    tables: Tables | None  # None once it is used up, or has yielded to running sequences
-    imminent: bool = False  # its sequences are about to be added, so it yields only to running ones
+    tables: BlockTables | None  # None once it is used up, or was evicted for running sequences
+    imminent: bool = False  # its sequences are about to be added, so it is evicted only for running ones
     waiters: int = 0  # waiting sequences that start from it
 
 
@@ -28,13 +28,13 @@ class Sequence:
     samples: tuple[int, ...]  # the indexes to draw for; a prefill draws all its first tokens from one row
     order: float = 0.0  # lower is admitted sooner and preempted later
     isolated_until: int = 0  # it shares no step until it has this many tokens
-    keep: bool = False  # a prefill whose KV is left in `hold`
-    hold: Hold | None = None  # where it starts from, if that beats the prefix cache
+    keep: bool = False  # a prefill whose KV is left in `reservation`
+    reservation: KVReservation | None = None  # where it starts from, if that beats the prefix cache
     computed_before: int = 0  # tokens that were computed once already, here or elsewhere
     prompt_logprobs: list[Token] = field(default_factory=list)
     mask: TokenMask | None = None  # for its next token, if it has a grammar
     # These two are set while it runs.
-    tables: Tables | None = None
+    tables: BlockTables | None = None
     row: int = -1
     is_prefill: bool = field(init=False)  # a prefill ends with its first tokens
 
@@ -82,13 +82,15 @@ class SequenceGroup:
         self.chain = TokenChain(self.token_ids, request.cache_salt)
         self._order, self._isolated_until = order, isolated_until
 
-    def prefill(self, keep: bool, hold: Hold | None = None) -> Sequence:
+    def prefill(self, keep: bool, reservation: KVReservation | None = None) -> Sequence:
         """Make the sequence that computes the prompt and draws the first token of every sample."""
         request = self.request
         samples = tuple(range(request.n if request.sampling.max_tokens else 0))
-        return Sequence(request, self.token_ids, self.chain, samples, self._order, self._isolated_until, keep, hold)
+        return Sequence(
+            request, self.token_ids, self.chain, samples, self._order, self._isolated_until, keep, reservation
+        )
 
-    def resume(self, sample: int, token_id: int, hold: Hold | None) -> Sequence:
+    def resume(self, sample: int, token_id: int, reservation: KVReservation | None) -> Sequence:
         """Make the sequence that goes on after `token_id`. All KV before that token was computed somewhere."""
         token_ids = [*self.token_ids, token_id]
         return Sequence(
@@ -98,6 +100,6 @@ class SequenceGroup:
             (sample,),
             self._order,
             self._isolated_until,
-            hold=hold,
+            reservation=reservation,
             computed_before=len(self.token_ids),
         )

@@ -1,4 +1,4 @@
-"""The records of one step: from the scheduler to the runner, and back."""
+"""These records carry one step from the scheduler to the model runner, and its results back."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,14 +19,16 @@ class Admission(NamedTuple):
 
 
 class NewBlocks(NamedTuple):
+    """These blocks go into one row's block table for a layer group, from `first_place` on."""
+
     row: int
     group: int
     first_place: int
     blocks: list[int]
 
 
-class Work(NamedTuple):
-    """Compute a row's tokens from `start` up to `end`, with logits from `logits_from` on."""
+class ScheduledTokens(NamedTuple):
+    """A step computes these tokens of a row, from `start` up to `end`, with logits from `logits_from` on."""
 
     row: int
     start: int
@@ -37,16 +39,16 @@ class Work(NamedTuple):
 
 @dataclass
 class StepPlan:
-    """Only what changed: the runner remembers the rest."""
+    """A plan holds only what changed since the last step, because the runner remembers the rest."""
 
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
-    work: list[Work] = field(default_factory=list)
+    scheduled: list[ScheduledTokens] = field(default_factory=list)
 
 
-class Drawn(NamedTuple):
-    """The runner's answer to one `Work`."""
+class SampledTokens(NamedTuple):
+    """This is the runner's result for one `ScheduledTokens`."""
 
     tokens: list[Token]  # one for each sample, once the row has no more tokens to compute
     prompt_logprobs: list[Token]
@@ -54,25 +56,27 @@ class Drawn(NamedTuple):
     deferred: bool = False  # the row's token mask was not ready, so nothing was drawn
 
 
-class Start(NamedTuple):
+class StartedSequence(NamedTuple):
+    """This sequence joins the running batch in a step, for the first time or after a preemption."""
+
     sequence: Sequence
     found_tokens: int  # what it did not have to compute
     recomputed_tokens: int
 
 
 @dataclass
-class Step:
-    """A plan, with what the scheduler decided on the way."""
+class SchedulerOutput:
+    """This holds the plan for the runner, and what the scheduler decided while it made that plan."""
 
     plan: StepPlan = field(default_factory=StepPlan)
-    sequences: list[Sequence] = field(default_factory=list)  # one for each of `plan.work`
-    started: list[Start] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)  # one for each of `plan.scheduled`
+    started: list[StartedSequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
     pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
 
 
-class Outcome(NamedTuple):
-    """What a step did for one sequence."""
+class SequenceOutput(NamedTuple):
+    """This says what a step did for one sequence."""
 
     sequence: Sequence
     tokens: list[Token]

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV, in place, with a running softmax.
+"""This kernel computes causal attention over the KV pages in place, with an online softmax.
 
 The keys are taken in segments on a fixed grid of absolute positions, and a key that a query may not see adds an
 exact zero. So a query's result has the same bits whichever other queries share its task.
@@ -35,11 +35,12 @@ FIRST_ROW, TOKENS, OUT_ROW, ITEM_WORDS = range(4)
 
 
 def item_tokens(group: int) -> int:
+    """Return the most tokens in an item, where `group` query heads share each KV head."""
     return max(1, 48 // group)
 
 
-class Reach(NamedTuple):
-    """The keys that a task reads: positions from `begin` up to `end` of one head, found through one table."""
+class KeyRange(NamedTuple):
+    """A task reads the keys of one head of one sequence, at the positions from `begin` up to `end`."""
 
     head: Value
     sequence: Value
@@ -63,45 +64,48 @@ def attend(
     scale: float,
     cap: float | None,
 ) -> None:
+    """Write the attention output of one item's tokens, for all the query heads of one KV head."""
     count, kv_heads, group = item_count.load(), pages.shape[1], queries.shape[2]
     declare_tasks(task, count * kv_heads)
 
     def first_seen(position: Value) -> Value:
         return constant(0) if window is None else maximum(0, position - window + 1)
 
-    def reach_of(task: Value) -> Reach:
+    def range_of(task: Value) -> KeyRange:
         row, tokens = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS))
         position = positions[row].load()
-        return Reach(task // count, sequences[row].load(), first_seen(position), position + tokens)
+        return KeyRange(task // count, sequences[row].load(), first_seen(position), position + tokens)
 
-    reach, next_reach = reach_of(task), reach_of(minimum(task + 1, count * kv_heads - 1))
+    key_range, next_range = range_of(task), range_of(minimum(task + 1, count * kv_heads - 1))
     first_row, tokens, out_row = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
-    own_queries = replace(queries[reach.head, first_row], shape=(0, queries.shape[3]))  # a row for each token and head
+    own_queries = replace(
+        queries[key_range.head, first_row], shape=(0, queries.shape[3])
+    )  # a row for each token and head
     segment = (_Int8Segment if pages.dtype == np.int8 else _Segment)(isa, pages, tables, queries.dtype)
     softmax = _Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
 
-    with loop(reach.begin // SEGMENT * SEGMENT, reach.end, SEGMENT) as start:
-        more = start + SEGMENT < reach.end
-        following = zip(reach._replace(begin=start + SEGMENT), next_reach, strict=True)
+    with loop(key_range.begin // SEGMENT * SEGMENT, key_range.end, SEGMENT) as start:
+        more = start + SEGMENT < key_range.end
+        following = zip(key_range._replace(begin=start + SEGMENT), next_range, strict=True)
         segment.open(
-            reach._replace(begin=maximum(start, reach.begin), end=minimum(start + SEGMENT, reach.end)),
-            Reach(*(select(more, here, there) for here, there in following)),
+            key_range._replace(begin=maximum(start, key_range.begin), end=minimum(start + SEGMENT, key_range.end)),
+            KeyRange(*(select(more, here, there) for here, there in following)),
         )
         with row_tiles(tokens * group, isa.attention_tile.rows) as (index, first, height):
             segment.score(own_queries.rows_from(first), height, fetch=index.equals(0))
             with loop(0, height) as row:
-                position = reach.end - tokens + (first + row) // group
+                position = key_range.end - tokens + (first + row) // group
                 softmax.rebase(first + row, segment, row, first_seen(position), minimum(position + 1, start + SEGMENT))
             with loop(0, height) as row:
                 softmax.weigh(first + row, segment, row)
             segment.add_values(softmax.sums.rows_from(first), height, fetch=index.equals(0))
 
     with loop(0, tokens) as token, loop(0, group) as member:
-        softmax.finish(token * group + member, out[out_row + token, (reach.head * group + member) * dim], dim)
+        softmax.finish(token * group + member, out[out_row + token, (key_range.head * group + member) * dim], dim)
 
 
 class _Segment:
-    """The pages of up to SEGMENT positions, and the two products of one tile of rows with them."""
+    """A segment finds the pages of up to SEGMENT positions, and multiplies a tile of rows by their keys and values."""
 
     def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
         self._isa, self._pages, self._tables = isa, pages, tables
@@ -113,45 +117,47 @@ class _Segment:
         self._key_pages, self._value_pages, self._next_pages = (scratch(np.int64, SEGMENT // BLOCK) for _ in range(3))
         self._edges = scratch(pages.dtype, 2, *pages.shape[2:])
 
-    def open(self, reach: Reach, following: Reach) -> None:
-        self.origin = reach.begin // BLOCK * BLOCK  # the position of the first score
-        self._blocks = ceil_div(reach.end - self.origin, BLOCK)
-        self.width = ceil_div(reach.end - self.origin, self.stride) * self.stride
+    def open(self, key_range: KeyRange, following: KeyRange) -> None:
+        """Look up the pages of `key_range`, and those of the `following` segment, which are to be prefetched."""
+        self.origin = key_range.begin // BLOCK * BLOCK  # the position of the first score
+        self._blocks = ceil_div(key_range.end - self.origin, BLOCK)
+        self.width = ceil_div(key_range.end - self.origin, self.stride) * self.stride
         with loop(0, self.width // BLOCK) as index:
-            address = self._find(reach, index)
+            address = self._find(key_range, index)
             self._key_pages[index].store(address)
             self._value_pages[index].store(address)
             self._next_pages[index].store(self._find(following, index))
         self._fetch_page, self._fetch_offset = Variable(0), Variable(0)
-        self._hide_stale(reach)
+        self._hide_stale(key_range)
 
-    def _hide_stale(self, reach: Reach) -> None:
+    def _hide_stale(self, key_range: KeyRange) -> None:
         """Keep what the first and the last page hold outside the range from reaching a sum."""
-        with when(reach.begin % BLOCK > 0):
-            self._clean(reach, constant(0), self._edges[0])
-        with when(reach.end % BLOCK > 0):
-            self._clean(reach, self._blocks - 1, self._edges[1])
+        with when(key_range.begin % BLOCK > 0):
+            self._clean(key_range, constant(0), self._edges[0])
+        with when(key_range.end % BLOCK > 0):
+            self._clean(key_range, self._blocks - 1, self._edges[1])
 
-    def _find(self, reach: Reach, index: Value) -> Value:
-        """Table entries past the end may be stale, so the last page stands in for them."""
-        place = minimum(reach.begin // BLOCK + index, (reach.end - 1) // BLOCK)
-        return self._pages[self._tables[reach.sequence, place].load(), reach.head].address
+    def _find(self, key_range: KeyRange, index: Value) -> Value:
+        """Return a page's address. Table entries past the end may be stale, so the last page stands in for them."""
+        place = minimum(key_range.begin // BLOCK + index, (key_range.end - 1) // BLOCK)
+        return self._pages[self._tables[key_range.sequence, place].load(), key_range.head].address
 
     def _page(self, addresses: Array, index: Index) -> Array:
         return self._pages[0, 0].at_address(addresses[index].load())
 
-    def _clean(self, reach: Reach, index: Value, copy: Array) -> None:
-        """Use a copy of a page's values with zeros outside the reach: a weight of zero would not silence a NaN."""
+    def _clean(self, key_range: KeyRange, index: Value, copy: Array) -> None:
+        """Use a copy of a page's values with zeros outside the range: a weight of zero would not cancel a NaN."""
         isa, page = self._isa, Page(self._page(self._key_pages, index))
         lanes = isa.lanes * self._pair
         with loop(0, BLOCK, self._pair) as token:
             position = lane_numbers(lanes) % self._pair + (self.origin + index * BLOCK + token).convert("trunc", I32)
-            inside = _between(position, reach.begin, reach.end)
+            inside = _between(position, key_range.begin, key_range.end)
             with loop(0, self._dim, isa.lanes) as dim:
                 Page(copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
         self._value_pages[index].store(copy.address)
 
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
+        """Fill `scores` with the products of `height` queries and the segment's keys."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             with loop(0, self.width, vectors * isa.lanes) as start:
@@ -167,9 +173,11 @@ class _Segment:
         tile.store(self.scores.rows_from(0, start))
 
     def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
+        """Keep some of a row's softmax weights for `add_values`."""
         self._weights[tile_row, start].store(weights)
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
+        """Add the segment's values, times their weights, to `height` rows of `sums`."""
         isa, (most, vectors) = self._isa, self._isa.attention_tile
         for rows in cases(height, range(1, most + 1)):
             for start, width in spans(self._dim, vectors * isa.lanes):
@@ -211,12 +219,12 @@ class _Int8Segment(_Segment):
         self._run = 4
         self._scales = scratch(np.float32, 2, SEGMENT)
 
-    def _hide_stale(self, reach: Reach) -> None:
+    def _hide_stale(self, key_range: KeyRange) -> None:
         """Gather the segment's scales, with zeros outside the range. Stale codes are finite, and so do no harm."""
         with loop(0, self.width // BLOCK) as index:
             page, following = Page(self._page(self._key_pages, index)), self._page(self._next_pages, index)
             position = lane_numbers(BLOCK) + (self.origin + index * BLOCK).convert("trunc", I32)
-            inside = _between(position, reach.begin, reach.end)
+            inside = _between(position, key_range.begin, key_range.end)
             for kind in (KEYS, VALUES):
                 self._scales[kind, index * BLOCK].store(select(inside, page.scale(kind, 0).load(BLOCK), 0.0))
                 # `_fetch` covers as many bytes as the codes take, which leaves out a page's last two lines.
@@ -231,7 +239,7 @@ class _Int8Segment(_Segment):
 
 
 class _Softmax:
-    """For each row: the highest score so far, and relative to it the total weight and the weighted values."""
+    """An online softmax keeps each row's highest score, and relative to it the total weight and weighted values."""
 
     def __init__(self, isa: Instructions, most: int, rows: Value, dim: int, scale: float, cap: float | None) -> None:
         self._isa, self._scale, self._cap = isa, scale, cap
@@ -244,7 +252,7 @@ class _Softmax:
             self.sums[row].store(constant(0.0, dim))
 
     def rebase(self, row: Value, segment: _Segment, tile_row: Value, begin: Value, end: Value) -> None:
-        """Hide the scores outside the positions from `begin` up to `end`, and take the highest of the rest."""
+        """Mask the scores outside the positions from `begin` up to `end`, and rescale the row to its new maximum."""
         lanes, scores = self._isa.lanes, segment.scores[tile_row]
         if self._cap:
             with loop(0, segment.width, lanes) as at:
@@ -262,12 +270,13 @@ class _Softmax:
         peak = reduce(maximum, peaks.get())
         self._peaks[row].store(peak)
 
-        fade = exp2((old_peak - peak) * self._to_exponent)
+        correction = exp2((old_peak - peak) * self._to_exponent)
         for running in (self.sums[row], self._totals[row]):
             for start in range(0, running.shape[0], lanes):
-                running[start].store(running[start].load(lanes) * fade)
+                running[start].store(running[start].load(lanes) * correction)
 
     def weigh(self, row: Value, segment: _Segment, tile_row: Value) -> None:
+        """Turn a row's scores into weights, and add them to its total."""
         lanes, scores = self._isa.lanes, segment.scores[tile_row]
         peak, total = self._peaks[row].load(), Variable(self._totals[row].load(lanes))
         with loop(0, segment.width, segment.stride) as start:
@@ -278,6 +287,7 @@ class _Softmax:
         self._totals[row].store(total.get())
 
     def finish(self, row: Value, out: Array, dim: int) -> None:
+        """Write a row's weighted values, divided by its total weight."""
         factor = 1.0 / reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
         for start, width in spans(dim, self._isa.lanes):
             out[start].store(self.sums[row, start].load(width) * factor)

@@ -1,4 +1,4 @@
-"""Elementary functions and reductions on float32 vectors. A lane's result never depends on its neighbours."""
+"""These are elementary functions and reductions on float32 vectors. Outside a reduction, lanes never meet."""
 
 import math
 from collections.abc import Callable
@@ -25,11 +25,12 @@ _EXP2_COARSE = (0.0550089308, 0.242210984, 0.69328293, 1.0)
 
 
 def multiply_add(a: Value, b: Number, c: Number) -> Value:
+    """Return `a * b + c`, fused where the instruction set can."""
     return intrinsic("fma", a, b, c) if {"fma", "neon"} & set(EMITTER.get().isa.features) else a * b + c
 
 
 def exp2(x: Value, coarse: bool = False) -> Value:
-    """For `x` up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+    """Return 2 ** x for `x` up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(-127.0, x)
     rounder = 1.5 * 2**23 + 127  # adding this leaves the nearest integer, as a biased exponent, in the lowest bits
     shifted = x + rounder
@@ -51,7 +52,7 @@ def tanh(x: Value) -> Value:
 
 
 def activate(name: str, x: Value) -> Value:
-    """Both activations are x * sigmoid(something)."""
+    """Apply SiLU or the tanh form of GELU. Both are `x` times a sigmoid."""
     inner = x if name == "silu" else x * multiply_add(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi)
     return x / (exp2(minimum(126.0, inner * -LOG2_E)) + 1.0)
 
@@ -65,6 +66,7 @@ def reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
 
 
 def inverse_rms(row: Array, size: int, eps: float) -> Value:
+    """Return the factor by which an RMS norm multiplies a row."""
     lanes = 2 * EMITTER.get().isa.lanes  # two registers, to halve the chain of additions
     squares = Variable(constant(0.0, lanes))
     for start, width in spans(size, lanes):

@@ -1,4 +1,4 @@
-"""Arrays for the kernels to work in."""
+"""This module allocates the arrays that the kernels work in."""
 
 import math
 import mmap
@@ -22,7 +22,7 @@ def pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
 
 
 def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
-    """Page-aligned, and taking no memory until it is touched."""
+    """Return an array of zeros that is page-aligned, and takes no memory until it is touched."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     grain = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES // 4 else mmap.PAGESIZE
     mapping = mmap.mmap(-1, round_up(size_bytes, grain), flags=mmap.MAP_PRIVATE)
@@ -32,7 +32,7 @@ def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
 
 
 class Buffers:
-    """It holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
+    """This class holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
 
     def __init__(self, rows: int, panel: int) -> None:
         self._rows, self._panel = rows, panel

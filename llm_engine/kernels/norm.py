@@ -1,4 +1,4 @@
-"""The residual stream: each block's output is added to it here, on the way to the next block's norm."""
+"""This kernel adds each sublayer's output to the residual stream, and applies the next sublayer's RMS norm."""
 
 from llm_engine.kernels.codegen.arrays import Array
 from llm_engine.kernels.codegen.flow import declare_tasks, loop, spans
@@ -22,7 +22,7 @@ def add_norm(
     size: int,
     eps: float,
 ) -> None:
-    """`residual += delta`, normed first if it has a weight; then `out = norm(residual)`.
+    """Add `delta` to the residual, normed first if it has a weight, and then write the sum's norm to `out`.
 
     With `picks`, row i of `delta` and `out` belongs to row `picks[i]` of the residual.
     """
@@ -38,6 +38,7 @@ def add_norm(
 
 
 def normalise(isa: Instructions, row: Array, weight: Array, out: Array, size: int, eps: float) -> None:
+    """Write the RMS norm of `row`, times `weight`, to `out`, which may be `row` itself."""
     factor = inverse_rms(row, size, eps)
     for start, width in spans(size, isa.lanes):
         out[start].store(row[start].load(width) * factor * weight[start].load(width))

@@ -1,8 +1,9 @@
-"""The KV pool. A page is the keys, then the values, of one head of one layer for one block of tokens.
+"""This is the KV pool of the CPU kernels, with the kernel that copies between it and the chunks of a store.
 
-Both lie as the right-hand side of their product wants them: the keys as [dim / pair, token, pair], and the values
-as [token / pair, dim, pair]. The head's size is padded to whole vectors with zeros that are never written.
-In an int8 page, the codes of the keys and those of the values are each followed by their tokens' float32 scales.
+A page is the keys, then the values, of one head of one layer for one block of tokens. Both lie as the right-hand
+side of their product wants them: the keys as [dim / pair, token, pair], and the values as [token / pair, dim, pair].
+The head's size is padded to whole vectors with zeros that are never written. In an int8 page, the codes of the keys
+and those of the values are each followed by their tokens' float32 scales.
 """
 
 from dataclasses import replace
@@ -38,18 +39,18 @@ KEYS, VALUES = 0, 1
 
 
 class Page:
-    """Addresses within a page, [2, BLOCK * padded head size]. Its loads and stores move bits unchanged."""
+    """This class finds a token's key and value within one page. Its loads and stores move bits unchanged."""
 
     def __init__(self, page: Array) -> None:
         self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
         self.dim = page.shape[1] // BLOCK - SCALE_BYTES * self.int8
 
     def key(self, token: Index, dim: Index) -> Array:
-        """`dim` is the first of a pair."""
+        """Point at one channel of a token's key. `dim` must be the first of a pair."""
         return self._page[KEYS, dim * BLOCK + token * self._pair]
 
     def value(self, token: Index, dim: Index) -> Array:
-        """`token` is the first of a pair."""
+        """Point at one channel of a token's value. `token` must be the first of a pair."""
         return self._page[VALUES, token * self.dim + dim * self._pair]
 
     def scale(self, kind: int, token: Index) -> Array:
@@ -87,7 +88,7 @@ class Page:
 
 
 class PagedKV:
-    """A `KVPool`. Its memory is committed when it is first touched."""
+    """This `KVPool` is an array of pages, whose memory is committed when it is first touched."""
 
     def __init__(self, isa: Instructions, layout: KVLayout, num_blocks: int) -> None:
         if layout.block_size != BLOCK:
@@ -104,6 +105,7 @@ class PagedKV:
         self.write(0, np.empty(0, np.int32), range(0), memoryview(b""))
 
     def memory(self) -> np.ndarray:
+        """Return all the pool's memory, so that a worker can touch it ahead of use."""
         return self._memory
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:

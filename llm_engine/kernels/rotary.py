@@ -1,4 +1,4 @@
-"""From the output of the QKV projection to attention's inputs: head norms, the rotation, and the KV write."""
+"""These kernels take the QKV projection's output through head norms and rotary embedding (RoPE) into the KV pool."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def rotate_and_store(
     """Write `queries`, [tokens, query heads of a KV head, dim] for each KV head, and the tokens' K and V."""
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     kv_heads, group = pages.shape[1], queries.shape[2]
-    turned = scratch(np.float32, dim)
+    rotated = scratch(np.float32, dim)
 
     def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
         if norm is not None:
@@ -62,13 +62,13 @@ def rotate_and_store(
         position = positions[row].load()
         page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
-        prepare(key, key_norm, row, turned)
+        prepare(key, key_norm, row, rotated)
         if page.int8:
-            hadamard(turned, dim)
-            quantize_into(isa, page, position % BLOCK, turned, value, dim)
+            hadamard(rotated, dim)
+            quantize_into(isa, page, position % BLOCK, rotated, value, dim)
         else:
             for start, width in spans(dim, isa.lanes):
-                page.store_key(position % BLOCK, start, pages.encode(turned[start].load(width)))
+                page.store_key(position % BLOCK, start, pages.encode(rotated[start].load(width)))
                 page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
         with loop(0, group) as member:
             prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])

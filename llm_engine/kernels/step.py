@@ -1,4 +1,4 @@
-"""A step's batch, in arrays that stay in place, and the attention kernels bound to them."""
+"""This module keeps a step's batch in arrays that stay in place, and binds the attention kernels to them."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from llm_engine.spec.config import EngineConfig
 
 @dataclass(frozen=True)
 class Rows:
-    """The tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
+    """These are the tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
 
     count: np.ndarray
     picks: np.ndarray | None  # which of the step's tokens they are; None for all
@@ -27,7 +27,9 @@ class Rows:
     items: np.ndarray  # attention's work list for them
 
 
-class Step:
+class InputBatch:
+    """This class holds the KV pool and the batch. `every` is all its tokens, and `wanted` those that need logits."""
+
     def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
         if config.layout.int8:
             isa = replace(isa, dot=False)  # Codes are widened to float32, so the queries are float32 too.
@@ -75,7 +77,7 @@ class Step:
         key_norm: np.ndarray | None = None,
         eps: float = 0.0,
     ) -> Call:
-        """The kernel that takes a layer's queries, keys and values from `qkv`, for every token."""
+        """Return the kernel that takes every token's queries, keys and values for one layer from `qkv`."""
         return Call(
             rotate_and_store,
             self._isa,
@@ -89,6 +91,7 @@ class Step:
         )
 
     def attend(self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None) -> Call:
+        """Return the kernel that writes one layer's attention output for `rows` into `out`."""
         return Call(
             attend,
             self._isa,
@@ -102,6 +105,7 @@ class Step:
         )
 
     def _shared(self, layer: int) -> dict[str, object]:
+        """Return the arguments that a layer's two kernels have in common."""
         group, place = self._layout.layer_places[layer]
         return {
             "positions": self.positions,

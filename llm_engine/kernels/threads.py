@@ -1,8 +1,8 @@
-"""Runs a list of kernels on several threads, in one native call.
+"""A thread team runs a list of kernels on several threads, in one native call.
 
-The caller leads. It deals each kernel's tasks out as one run for each thread; a thread takes from the front of its
-own run, so that it streams through memory, and then from the back of the others'. A kernel is over when its tasks
-are done, so nobody waits for a thread that is asleep or preempted without a task in hand.
+The caller leads. It divides each kernel's tasks into one run for each thread; a thread takes from the front of its
+own run, so that it streams through memory, and then steals from the back of the others'. A kernel is over when its
+tasks are done, so nobody waits for a thread that is asleep or preempted without a task in hand.
 """
 
 import ctypes
@@ -38,7 +38,7 @@ from llm_engine.kernels.memory import zeros
 from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
 
 SPINS = 4000
-"""How often a waiting thread looks before it sleeps: some 100 microseconds, about what a sleep costs."""
+"""A waiting thread looks this often before it sleeps. That takes some 100 microseconds, about what a sleep costs."""
 
 # Places in the team's state, in 64-bit words. Those that change at different times have cache lines apart.
 SERIAL, PHASE, SHARE, CLOSED, THREADS, SLOT, CORES, UNFINISHED, PROGRESS, STATE_WORDS = 0, 1, 2, 3, 4, 5, 6, 16, 32, 48
@@ -47,7 +47,7 @@ RUN, ASLEEP, MUTEX, CONDITION, MEMBER_WORDS = 0, 16, 24, 32, 48
 
 
 class Program:
-    """Kernels that run one after another."""
+    """A program is a list of kernels that run one after another."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
@@ -55,8 +55,8 @@ class Program:
         self.address = self._table.ctypes.data
 
 
-class Team:
-    """The calling thread and its helpers, which stay in native code and sleep between programs."""
+class ThreadTeam:
+    """A team is the calling thread and its helpers, which stay in native code and sleep between programs."""
 
     def __init__(self, isa: Instructions, cores: CoreShare) -> None:
         self._state, members = zeros(np.int64, STATE_WORDS), zeros(np.int64, cores.threads, MEMBER_WORDS)
@@ -65,36 +65,44 @@ class Team:
         for member in members:
             libc.pthread_mutex_init(ctypes.c_void_p(member[MUTEX:].ctypes.data), None)
             libc.pthread_cond_init(ctypes.c_void_p(member[CONDITION:].ctypes.data), None)
-        self._lead = Call(lead, isa, state=self._state, members=members, board=np.frombuffer(cores.flags, np.uint8))
-        helper = Call(assist, isa, state=self._state, members=members)
+        self._leader = Call(
+            run_leader, isa, state=self._state, members=members, board=np.frombuffer(cores.flags, np.uint8)
+        )
+        helper = Call(run_helper, isa, state=self._state, members=members)
         threads = [
             threading.Thread(target=helper, args=(index,), name=f"kernels-{index}", daemon=True)
             for index in range(1, cores.threads)
         ]
-        self.close = weakref.finalize(self, _close, Call(dismiss, isa, state=self._state, members=members), threads)
+        self.close = weakref.finalize(
+            self, _close, Call(stop_helpers, isa, state=self._state, members=members), threads
+        )
         for thread in threads:
             thread.start()
 
     @property
     def progress(self) -> int:
+        """Return how many kernels the team has finished."""
         return int(self._state[PROGRESS])
 
     def run(self, program: Program) -> None:
-        self._lead(program.address)
+        """Run a program to its end, without the GIL."""
+        self._leader(program.address)
 
 
-def _close(dismissal: Call, threads: list[threading.Thread]) -> None:
-    dismissal()
+def _close(stop: Call, threads: list[threading.Thread]) -> None:
+    stop()
     for thread in threads:
         thread.join()
 
 
-def lead(isa: Instructions, program_address: Value, state: Array, members: Array, board: Array) -> None:
+def run_leader(isa: Instructions, program_address: Value, state: Array, members: Array, board: Array) -> None:
+    """Run each kernel of a program in turn, sharing its tasks among the threads that this worker may use now."""
+
     def follow_board() -> None:
         share = _share_of_cores(state, board)
         with when(share.equals(_read(state[SHARE])).equals(False)):
             _write(state[SHARE], share)
-            _rouse(state, members, share)
+            _wake_helpers(state, members, share)
 
     cursor = Variable(program_address)
     with Repeat() as phases:
@@ -111,7 +119,7 @@ def lead(isa: Instructions, program_address: Value, state: Array, members: Array
             with loop(0, takers) as thread:
                 first, end = (ceil_div(tasks * each, takers) for each in (thread, thread + 1))
                 _write(members[thread, RUN], first | end << 32)
-            _rouse(state, members, takers)
+            _wake_helpers(state, members, takers)
             _work(state, members, constant(0), follow_board)
             _wait(isa, members[0], lambda: _read(state[UNFINISHED]).equals(0), lambda: _read(state[SHARE]) > 0)
         state[PROGRESS].store(state[PROGRESS].load() + 1)
@@ -119,7 +127,9 @@ def lead(isa: Instructions, program_address: Value, state: Array, members: Array
     _write(state[SHARE], 0)
 
 
-def assist(isa: Instructions, thread: Value, state: Array, members: Array) -> None:
+def run_helper(isa: Instructions, thread: Value, state: Array, members: Array) -> None:
+    """Wait for tasks and do them, until the team is closed."""
+
     def wanted() -> Value:
         return thread < _read(state[SHARE])
 
@@ -134,9 +144,10 @@ def assist(isa: Instructions, thread: Value, state: Array, members: Array) -> No
         _work(state, members, thread, lambda: None)
 
 
-def dismiss(_isa: Instructions, _task: Value, state: Array, members: Array) -> None:
+def stop_helpers(_isa: Instructions, _task: Value, state: Array, members: Array) -> None:
+    """Make every helper thread return."""
     _write(state[CLOSED], 1)
-    _rouse(state, members, state[THREADS].load())
+    _wake_helpers(state, members, state[THREADS].load())
 
 
 def _share_of_cores(state: Array, board: Array) -> Value:
@@ -171,11 +182,13 @@ def _work(state: Array, members: Array, thread: Value, between_tasks: Callable[[
 
 
 def _run_task(phase: Array, task: Index) -> Value:
+    """Call the kernel that an entry of a program's table names."""
     function = builder().inttoptr(phase[0].load().raw, ir.PointerType(SIGNATURE))
     return Value(builder().call(function, [builder().inttoptr(phase[1].load().raw, POINTER), constant(task).raw]))
 
 
 def _wait(isa: Instructions, member: Array, ready: Callable[[], Value], may_spin: Callable[[], Value]) -> None:
+    """Spin for a short while, and then sleep, until `ready` holds."""
     spins = Variable(0)
     with Repeat() as spinning:
         spinning.leave_if(ready() | may_spin().equals(False) | (spins.get() >= SPINS))
@@ -192,7 +205,8 @@ def _wait(isa: Instructions, member: Array, ready: Callable[[], Value], may_spin
         _pthread("mutex_unlock", member[MUTEX])
 
 
-def _rouse(state: Array, members: Array, threads: Value) -> None:
+def _wake_helpers(state: Array, members: Array, threads: Value) -> None:
+    """Announce new work, and wake the helpers among the first `threads` threads."""
     _update("add", state[SERIAL], 1)
     with loop(1, threads) as thread:
         _wake(members[thread])
@@ -224,5 +238,5 @@ def _write(word: Array, value: Index) -> None:
 
 
 def _update(operation: str, word: Array, operand: Index) -> Value:
-    """Returns what the word held before."""
+    """Change a word atomically, and return what it held before."""
     return Value(builder().atomic_rmw(operation, _typed(word), constant(operand).raw, "seq_cst"))

@@ -1,4 +1,4 @@
-"""The one inner loop of every product: linear layers, queries by keys, and weights by values."""
+"""A register tile is the inner loop of each float product: linear layers, queries by keys, and weights by values."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from llm_engine.kernels.host import Instructions
 
 
 class Tile:
-    """Sums of `rows` by `vectors` registers.
+    """A tile keeps the sums of `rows` by `vectors` registers.
 
     Each lane is one chain of additions in the order of the steps, and never meets another lane. So an output
     has the same bits in a tile of any height, on any thread.
@@ -58,7 +58,7 @@ class Tile:
 
 
 def even_part(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:
-    """The start and size of one of `parts` nearly equal parts."""
+    """Return the start and the size of one of `parts` nearly equal parts of `total`."""
     start = total * index // parts
     return start, total * (index + 1) // parts - start
 

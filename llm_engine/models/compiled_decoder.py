@@ -12,8 +12,8 @@ from llm_engine.kernels.memory import Buffers, zeros
 from llm_engine.kernels.norm import add_norm
 from llm_engine.kernels.packing import packed_weights
 from llm_engine.kernels.rotary import find_angles
-from llm_engine.kernels.step import Rows, Step
-from llm_engine.kernels.threads import Program, Team
+from llm_engine.kernels.step import InputBatch, Rows
+from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.models.base import AllReduce
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
@@ -38,7 +38,7 @@ class CompiledDecoder:
         self._config, self._spec, self._decoder = config, config.decoder, decoder_of(config)
         self._isa = isa = instructions_for(config.arithmetic)
         self._weights = packed_weights(isa, config, self._spec)
-        self._step = Step(isa, config, self._spec.heads)
+        self._step = InputBatch(isa, config, self._spec.heads)
         self.kv = self._step.kv
 
         self._operand = NUMPY_TYPES[isa.operand_dtype]
@@ -60,7 +60,7 @@ class CompiledDecoder:
                 self._segments.append((Program(calls), each))
                 calls = []
         self.program = Program(calls)
-        self._team = Team(isa, cores)
+        self._team = ThreadTeam(isa, cores)
 
     @property
     def progress(self) -> int:

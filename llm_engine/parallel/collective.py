@@ -1,4 +1,4 @@
-"""Sums the ranks' partial results, with torch.distributed: gloo on a CPU, NCCL on GPUs."""
+"""The ranks of a tensor-parallel worker sum their partial results here, with gloo on a CPU and NCCL on GPUs."""
 
 import os
 from datetime import timedelta
@@ -15,14 +15,14 @@ TIMEOUT = timedelta(minutes=30)  # a last resort: a silent rank and a stalled st
 
 
 class Collective:
-    """One rank's end. It keeps out of torch's global group, so a process may hold several."""
+    """This is one rank's end of a process group. It avoids torch's global group, so a process may hold several."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._shard, self._device = config.shard, config.device
         self._group: Any = None
 
     def join(self, rendezvous: str) -> None:
-        """Returns once every rank has joined. They share a host, so they meet in a file and talk on loopback."""
+        """Wait until every rank has joined. They share a host, so they meet in a file and talk on loopback."""
         rank, degree = self._shard.rank, self._shard.degree
         store = distributed.FileStore(rendezvous, degree)
         if self._device == "cuda":
@@ -37,6 +37,7 @@ class Collective:
         self.all_reduce(torch.zeros(1, device=self._device))  # NCCL connects on first use
 
     def all_reduce(self, partial: np.ndarray | Tensor) -> None:
+        """Replace `partial` by its sum over all the ranks."""
         if self._device == "cuda":
             self._group.allreduce([partial]).wait()
             return

@@ -1,4 +1,4 @@
-"""How the workers of one host divide its cores: the busy ones share them, and an idle one lends its own."""
+"""The workers of one host divide its cores here: the busy ones share them, and an idle one lends its own."""
 
 import math
 import mmap
@@ -42,6 +42,7 @@ class CoreShare:
 
     @staticmethod
     def create_board(path: Path) -> None:
+        """Write the file of busy flags that the workers of a host map, with every worker idle."""
         path.write_bytes(bytes(BOARD_SLOTS))
 
     @staticmethod
@@ -52,7 +53,7 @@ class CoreShare:
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may run on, within its control group's quota."""
+    """Count the physical cores that this process may run on, within its control group's quota."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     # Two hardware threads of one core share its vector units, so the second adds only waiting.
@@ -60,7 +61,7 @@ def usable_cores() -> int:
 
 
 def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """The tightest CPU quota of this process's control groups, rounded up; None if there is none."""
+    """Return the tightest CPU quota of this process's control groups, rounded up, or None if there is none."""
     limits = [_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")]  # version 1
     own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
     limits += [_words(root / group / "cpu.max") for group in (own, *own.parents)]

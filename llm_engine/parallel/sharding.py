@@ -60,7 +60,7 @@ def held_kv_heads(config: EngineConfig) -> range:
 def _split(
     spec: DecoderSpec, layout: KVLayout, rank: int, degree: int, quantized: bool
 ) -> tuple[DecoderSpec, KVLayout, Shard]:
-    """The MLP of a quantised model is split between groups of columns, if it has a group for each rank."""
+    """Return the spec, the KV layout and the shard of one rank among `degree`."""
     columns = spec.intermediate_size
     unit = GROUP if quantized and columns >= degree * GROUP else 1
     first_column, end_column = (min(columns, -(-columns // unit) * each // degree * unit) for each in (rank, rank + 1))

@@ -1,1 +1,1 @@
-"""From a row of logits to a token."""
+"""This package turns a row of logits into a token and its logprobs."""

@@ -1,4 +1,4 @@
-"""From one row of scores to one token: temperature, top-k, top-p, min-p, and the seeded draw."""
+"""These functions draw one token from a row of scores, with temperature, top-k, top-p, min-p and a seed."""
 
 import struct
 from hashlib import blake2b
@@ -12,13 +12,13 @@ _RUN = 256  # weights that are summed together in the draw's first pass
 
 
 def uniform(seed: int, sample_index: int, position: int) -> float:
-    """The random number in [0, 1) of one output token. It needs no state, so any worker can go on from anywhere."""
+    """Return the random number in [0, 1) of one output token. It needs no state, so any worker can resume a sample."""
     digest = blake2b(struct.pack("<3Q", seed, sample_index, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floats]:
-    """The ids that may be drawn (None: all) and their weights, of which the largest is 1."""
+    """Return the ids that may be drawn (None for all) and their weights, of which the largest is 1."""
     ids = None
     if 0 < sampling.top_k < len(scores):
         ids = largest(scores, sampling.top_k)
@@ -35,7 +35,7 @@ def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floa
 
 
 def draw(scores: Floats, sampling: Sampling, point: float) -> int:
-    """The token at `point` of the cumulative distribution, in id order."""
+    """Return the token at `point` of the cumulative distribution, which is in id order."""
     ids, weights = candidates(scores, sampling)
     # A running sum over the vocabulary is slow, so find the run first and then the token within it.
     run, point = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), point)
@@ -48,7 +48,7 @@ def _keep(ids: Indexes | None, weights: Floats, places: Indexes) -> tuple[Indexe
 
 
 def _locate(weights: Floats, point: float) -> tuple[int, float]:
-    """Which weight covers the fraction `point` of the total, and how far into it that is. Never a weight of 0."""
+    """Return which weight covers the fraction `point` of the total, and how far into it. That weight is never 0."""
     ends = np.cumsum(weights, dtype=np.float64)
     target = min(point * ends[-1], np.nextafter(ends[-1], 0))
     place = int(np.searchsorted(ends, target, side="right"))

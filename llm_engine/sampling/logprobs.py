@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own logits."""
+"""These functions compute logprobs from the model's own logits, before any sampling parameter applies."""
 
 import math
 
@@ -9,11 +9,11 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
 LEAST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON cannot hold. OpenAI's API uses the same number."""
+"""This stands for minus infinity, which JSON cannot hold. OpenAI's API uses the same number."""
 
 
 def scored_token(logits: Floats, token_id: int, top: int) -> Token:
-    """`logits` is one row, with a finite maximum."""
+    """Return a token with its logprob and the `top` likeliest tokens. `logits` is a row with a finite maximum."""
     with np.errstate(over="ignore", under="ignore"):
         shifted = logits - logits.max()
         log_total = math.log(np.exp(shifted).sum())

@@ -1,4 +1,4 @@
-"""The repetition, frequency and presence penalties of one sequence."""
+"""This module applies the repetition, frequency and presence penalties."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ MAX_SCORE = 1e37
 
 
 class Penalties:
+    """This class counts the tokens of one sample, and lowers the scores of those that have appeared."""
+
     def __init__(self, sampling: Sampling, vocab_size: int, token_ids: Sequence[int], prompt_len: int) -> None:
         self._sampling = sampling
         ids = np.asarray(token_ids, dtype=np.intp)
@@ -22,13 +24,16 @@ class Penalties:
 
     @staticmethod
     def wanted(sampling: Sampling) -> bool:
+        """Tell whether any penalty is set."""
         return (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) != (1, 0, 0)
 
     def advance(self, token_id: int) -> None:
+        """Count one more output token."""
         self._seen[token_id] = True
         self._counts[token_id] += 1
 
     def apply(self, scores: Floats) -> None:
+        """Penalise a row of scores in place."""
         sampling, ids = self._sampling, np.flatnonzero(self._seen)
         values, counts = scores[ids].astype(np.float64), self._counts[ids]
         with np.errstate(over="ignore", under="ignore"):

@@ -1,4 +1,4 @@
-"""Chooses each sequence's next token.
+"""The sampler chooses each sequence's next token.
 
 The order is: logit bias, penalties, grammar, min_tokens, then what `draw` does. Rows are handled one by
 one, and a state holds only what follows from the tokens so far, so neither the batch nor a move to
@@ -23,6 +23,8 @@ from llm_engine.spec.sampling import Sampling, Token
 
 @dataclass(slots=True)
 class SamplerState:
+    """This is all that the sampler knows of one sample. `generated` counts its output tokens."""
+
     sampling: Sampling
     sample_index: int
     generated: int
@@ -31,11 +33,13 @@ class SamplerState:
 
 
 class Sampler:
+    """A sampler builds the state of each sample that joins the batch."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._vocab_size = config.vocab_size
 
     def start(self, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> SamplerState:
-        """The state after `token_ids`: the prompt and the output so far."""
+        """Return the state after `token_ids`, which are the prompt and the output so far."""
         state = SamplerState(sampling, sample_index, len(token_ids) - prompt_len)
         if sampling.logit_bias:
             ids, biases = zip(*sampling.logit_bias, strict=True)
@@ -82,6 +86,7 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
 
 
 def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Token:
+    """Choose a sample's next token from its row of logits, and advance its state."""
     sampling = state.sampling
     assert (mask is None) == (sampling.grammar is None), "a grammar is enforced by its masks alone"
     best = int(logits.argmax())  # a NaN counts as the largest
@@ -101,7 +106,7 @@ def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Toke
 
 
 def adjusted_scores(logits: Floats, state: SamplerState, mask: bytes | None = None) -> Floats:
-    """`logits` itself if nothing applies. Otherwise a copy in which barred tokens, and never all, are -inf."""
+    """Return `logits` itself if nothing applies, or else a copy in which barred tokens (never all) are -inf."""
     too_short = state.generated < state.sampling.min_tokens
     if not (state.bias or state.penalties or mask or too_short):
         return logits

@@ -1,4 +1,4 @@
-"""The top of a row, found without sorting the vocabulary. Of equal values, the lowest index wins, as in argmax."""
+"""These functions find the top of a row without sorting it. Of equal values the lowest index wins, as in argmax."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +8,14 @@ Indexes = NDArray[np.intp]
 
 
 def largest(values: Floats, count: int) -> Indexes:
-    """Where the `count` largest values are, in index order."""
+    """Return the indexes of the `count` largest values, in ascending order."""
     if count >= len(values):
         return np.arange(len(values))
     return _down_to(values, np.partition(values, -count)[-count], count)
 
 
 def nucleus(weights: Floats, share: float) -> Indexes:
-    """Where the fewest weights are that make up `share` of the total, in index order. Never empty."""
+    """Return the ascending indexes of the fewest weights that make up `share` of the total. There is at least one."""
     total = float(weights.sum(dtype=np.float64))
     needed = share * total
     # Weights under this floor do not add up to what may be left out. It usually leaves few.
@@ -34,6 +34,7 @@ def nucleus(weights: Floats, share: float) -> Indexes:
 
 
 def _down_to(values: Floats, least: float, count: int) -> Indexes:
+    """Return the indexes of `count` values that are at least `least`, dropping the last of those that tie."""
     places = np.flatnonzero(values >= least)
     if extra := len(places) - count:
         return np.delete(places, np.flatnonzero(values[places] == least)[-extra:])

@@ -1,1 +1,1 @@
-"""Plain records and pure functions that every process shares. Imports no tensor library."""
+"""This package holds the plain records and pure functions that every process shares. It imports no tensor library."""

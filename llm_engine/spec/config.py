@@ -1,4 +1,4 @@
-"""What the user asks of an engine, and what that resolves to for one checkpoint on one machine."""
+"""These records hold what the user asks of an engine, and what that resolves to for one model on one machine."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ Quantization = Literal["none", Recipe]
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """None means: choose from the model and the machine."""
+    """These are the user's choices. Where one is None, the planner chooses from the model and the machine."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
@@ -38,13 +38,18 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Rotary:
+    """This describes one rotary position embedding (RoPE), with any scaling already applied."""
+
     inverse_frequencies: tuple[float, ...]  # [head_dim / 2], float32 values
     scale: float = 1.0  # multiplies cos and sin
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """Our one decoder, as a checkpoint configures it. The KV layout holds the rest of its shape."""
+    """A spec configures our one decoder for a checkpoint. The KV layout holds the rest of its shape.
+
+    The fields are hashed into every KV key, so their names must stay.
+    """
 
     hidden_size: int
     intermediate_size: int
@@ -66,7 +71,7 @@ class DecoderSpec:
 
 @dataclass(frozen=True)
 class Shard:
-    """Where one rank's heads and MLP columns begin in the whole model. Its config says how many it has."""
+    """A shard says where a rank's heads and MLP columns begin in the whole model. Its config says how many it has."""
 
     rank: int = 0
     degree: int = 1
@@ -77,7 +82,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Resolved once, then sent as JSON to the router and to every worker and its replacements."""
+    """The planner resolves this config once, and it goes as JSON to the router and to every worker."""
 
     model: str  # as the user named it
     folder: str  # the checkpoint's files, or its first GGUF file
@@ -118,5 +123,5 @@ class EngineConfig:
 
     @property
     def kv_shards(self) -> int:
-        """Into how many chunks the store splits the KV heads, so that each rank of either pool has whole ones."""
+        """Return into how many chunks the store splits the KV heads, so that every rank has whole chunks."""
         return math.lcm(*(min(degree, self.layout.kv_heads) for degree in (self.prefill_tp, self.decode_tp)))

@@ -33,6 +33,7 @@ def parse_duration(value: str | float, unit: Unit = "s") -> float:
 
 
 def is_bare_number(value: str | float) -> bool:
+    """Tell whether the value is a number without a unit."""
     try:
         float(value)
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""The errors that users see. Each says what happened and what to do."""
+"""These are the errors that users see. Each says what happened and what to do."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ ErrorCode = Literal[
 
 
 class RequestError(Exception):
-    """Refuses or ends one request. Each front maps `code` to a status of its own protocol."""
+    """This error refuses or ends one request. Each front maps `code` to a status of its own protocol."""
 
     def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
         super().__init__(message)

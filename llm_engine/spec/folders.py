@@ -1,4 +1,4 @@
-"""Where derived files are kept between runs."""
+"""This module says where derived files are kept between runs."""
 
 import os
 from pathlib import Path
@@ -7,5 +7,5 @@ from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
-    """Holds packed weights, compiled kernels and what was read from checkpoints. Safe to delete."""
+    """Return the folder of packed weights, compiled kernels and facts about checkpoints. It is safe to delete."""
     return Path(os.environ.get("CLUSTERCTL_CACHE") or user_cache_path("clusterctl"))

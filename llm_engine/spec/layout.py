@@ -28,7 +28,7 @@ def hadamard_size(head_dim: int) -> int:
 
 
 class Roi(NamedTuple):
-    """A region of interest: the KV of one layer group for the tokens from `start` up to `end`."""
+    """A region of interest (ROI) is the KV of one layer group for the tokens from `start` up to `end`."""
 
     group: int
     start: int
@@ -37,14 +37,14 @@ class Roi(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers of one attention type that share a block table."""
+    """A group is some layers of one attention type, full or sliding-window, that share a block table."""
 
     layers: tuple[int, ...]
     window: int | None  # None for full attention
     grain: int = CHUNK_TOKENS  # a whole number of chunks, and of blocks
 
     def first_needed_token(self, computed: int) -> int:
-        """Where the KV starts that the token after the first `computed` needs.
+        """Return the first position whose KV is kept for the token that follows the first `computed`.
 
         That token sees itself and the window - 1 before it. Rounding down to the grain means
         that a worker holds whole chunks, and so can always publish its window.
@@ -56,6 +56,8 @@ class LayerGroup:
 
 @dataclass(frozen=True)
 class KVLayout:
+    """A layout answers every question about the size of a model's KV, in tokens, blocks and bytes."""
+
     layer_windows: tuple[int | None, ...]  # for each layer: its sliding window, or None for full attention
     kv_heads: int
     head_dim: int
@@ -65,7 +67,7 @@ class KVLayout:
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
-        """Full-attention groups come first. The last group of a type may be short of `group_size` layers."""
+        """Return the groups, full attention first. The last of a type may have fewer than `group_size` layers."""
         groups = []
         for window in sorted(set(self.layer_windows), key=lambda window: window or 0):
             layers = tuple(layer for layer, own in enumerate(self.layer_windows) if own == window)
@@ -77,16 +79,17 @@ class KVLayout:
 
     @cached_property
     def group_size(self) -> int:
-        """Layers in one block of the pool."""
+        """Return how many layers one block of the pool holds."""
         return min(self.layer_windows.count(window) for window in set(self.layer_windows))
 
     @cached_property
     def layer_places(self) -> dict[int, tuple[int, int]]:
-        """For each layer: its group, and its place within that group's blocks."""
+        """Map each layer to its group, and to its place within that group's blocks."""
         return {layer: (g, place) for g, group in enumerate(self.groups) for place, layer in enumerate(group.layers)}
 
     @property
     def padded_layers(self) -> int:
+        """Return how many layers' worth of the pool is unused, because the groups are not all full."""
         return len(self.groups) * self.group_size - len(self.layer_windows)
 
     @property
@@ -101,7 +104,7 @@ class KVLayout:
 
     @property
     def head_bytes(self) -> int:
-        """K and V of one token, in one head of one layer."""
+        """Return the size of one token's key and value, in one head of one layer."""
         return 2 * self.row_size * (1 if self.int8 else DTYPE_BYTES[self.dtype])
 
     @property
@@ -113,17 +116,18 @@ class KVLayout:
         return self.group_size * self.kv_heads * self.block_size * self.head_bytes
 
     def roi_bytes(self, roi: Roi, heads: int) -> int:
+        """Return the size of a chunk's payload that holds `heads` KV heads of the region."""
         return len(self.groups[roi.group].layers) * heads * (roi.end - roi.start) * self.head_bytes
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
     def needed_blocks(self, group: int, computed: int) -> range:
-        """The places in a block table that must be filled for a sequence to go on from `computed` tokens."""
+        """Return the places in a block table that a sequence needs to go on from `computed` tokens."""
         return range(self.groups[group].first_needed_token(computed) // self.block_size, self.blocks_for(computed))
 
     def needed_rois(self, computed: int) -> list[Roi]:
-        """The chunks from which a sequence can go on after `computed` tokens, earliest first."""
+        """List the chunks from which a sequence can go on after `computed` tokens, earliest first."""
         rois = [
             Roi(g, start, min(start + CHUNK_TOKENS, computed))
             for g, group in enumerate(self.groups)
@@ -132,12 +136,12 @@ class KVLayout:
         return sorted(rois, key=lambda roi: roi.start)
 
     def whole_rois(self, start: int, end: int) -> list[Roi]:
-        """Every group's whole chunks that end after `start` and by `end`, earliest first."""
+        """List every group's whole chunks that end after `start` and by `end`, earliest first."""
         starts = range(start // CHUNK_TOKENS * CHUNK_TOKENS, end - CHUNK_TOKENS + 1, CHUNK_TOKENS)
         return [Roi(g, first, first + CHUNK_TOKENS) for first in starts for g in range(len(self.groups))]
 
     def peak_blocks(self, tokens: int) -> int:
-        """The most blocks that a sequence of up to `tokens` tokens holds while it computes one token."""
+        """Return the most blocks that a sequence of up to `tokens` tokens holds while it computes one token."""
         whole = self.blocks_for(tokens)
         return sum(
             whole if group.window is None else min(whole, self.blocks_for(group.window + group.grain - 1))
@@ -145,12 +149,12 @@ class KVLayout:
         )
 
     def step_blocks(self, tokens: int, token_budget: int) -> int:
-        """What window groups hold beyond `peak_blocks` during a long step. A pool needs this only once."""
+        """Return what window groups hold beyond `peak_blocks` during a long step. A pool needs this only once."""
         spare = len(self.groups) * self.blocks_for(tokens) - self.peak_blocks(tokens)
         return min(spare, sum(group.window is not None for group in self.groups) * self.blocks_for(token_budget))
 
     def max_tokens(self, num_blocks: int, token_budget: int, at_most: int) -> int:
-        """The longest sequence that a pool of `num_blocks` usable blocks can serve."""
+        """Return the length of the longest sequence that a pool of `num_blocks` usable blocks can serve."""
         return bisect_right(
             range(1, at_most + 1), num_blocks, key=lambda n: self.peak_blocks(n) + self.step_blocks(n, token_budget)
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kv_store.buffer import Failure
-from llm_engine.cache.allocator import Tables
+from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.batch import Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
@@ -44,7 +44,7 @@ class KVTransferManager:
         self,
         transfers: list[Transfer],
         chain: TokenChain,
-        tables: Tables | None,
+        tables: BlockTables | None,
         done: Callable[[list[TransferResult]], None],
     ) -> None:
         """Start to copy chunks to the stores. `done` hears of every transfer exactly once."""
@@ -90,7 +90,7 @@ class KVTransferManager:
     ) -> asyncio.Future[list[Failure | None]]:
         """Run one batch. Never cancel the future: the pins must last as long as the thread touches the blocks."""
         tier, blocks = batch[0].transfer.tier, [block for copy in batch for block in copy.blocks]
-        self._allocator.pool.hold(blocks)
+        self._allocator.pool.retain(blocks)
 
         def finish(future: asyncio.Future[list[Failure | None]]) -> None:
             if not future.cancelled():

@@ -7,7 +7,7 @@ from typing import Any
 
 from kv_store.keys import Chunk, chunk_key
 from llm_engine.cache.allocator import Place
-from llm_engine.core.sequence import Hold
+from llm_engine.core.sequence import KVReservation
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK, Roi
 from node_runtime.kv_transfer.manager import Copy, KVTransferManager
@@ -34,7 +34,7 @@ class KVReceiver:
         self._loads: list[asyncio.Future[Any]] = []
         self._arrived: Counter[Place] = Counter()  # tokens times heads
         self._tokens: list[Counter[int]] = [Counter() for _ in self._layout.groups]  # by group, then tier
-        self._hold = steps.try_reserve(chain, length) or Hold(None)
+        self._reservation = steps.try_reserve(chain, length) or KVReservation(None)
         self._expiry = asyncio.get_running_loop().call_later(RESERVATION_S, self.close)
 
     @property
@@ -45,11 +45,11 @@ class KVReceiver:
     @property
     def granted(self) -> bool:
         """Tell whether the reservation has its blocks."""
-        return self._hold.tables is not None
+        return self._reservation.tables is not None
 
     def lacks(self) -> list[Roi]:
         """List the parts of the KV that the worker's own prefix cache does not have."""
-        tables, needed = self._hold.tables, self._layout.needed_rois(self._length)
+        tables, needed = self._reservation.tables, self._layout.needed_rois(self._length)
         return [roi for roi in needed if not tables or not tables.unfilled.isdisjoint(self._places(roi))]
 
     def offer(self, transfers: list[Transfer]) -> None:
@@ -58,23 +58,23 @@ class KVReceiver:
         self._offered |= new
         self._load(list(new.values()))
 
-    async def complete(self) -> Hold | None:
-        """Load whatever was offered, and return the hold if it is whole. A part is left to the prefix cache."""
+    async def complete(self) -> KVReservation | None:
+        """Load whatever was offered, and return the reservation if it is whole. A part goes to the prefix cache."""
         self._expiry.cancel()
-        if self._offered and not self._hold.tables:
-            self._hold = await self._steps.reserve(self._chain, self._length)
+        if self._offered and not self._reservation.tables:
+            self._reservation = await self._steps.reserve(self._chain, self._length)
             self._arrived.clear()
             self._load(list(self._offered.values()))
-        self._hold.imminent = True
+        self._reservation.imminent = True
         if self._loads:
             await asyncio.wait(self._loads)
-        if self._hold.tables and self._hold.tables.unfilled:
+        if self._reservation.tables and self._reservation.tables.unfilled:
             self.close()
-        return self._hold if self._hold.tables else None
+        return self._reservation if self._reservation.tables else None
 
     def close(self) -> None:
         self._expiry.cancel()
-        self._steps.drop(self._hold)
+        self._steps.drop(self._reservation)
 
     def _is_own(self, chunk: Chunk) -> bool:
         key, roi, heads, _ = chunk
@@ -86,7 +86,7 @@ class KVReceiver:
         return [(roi.group, i) for i in range(roi.start // self._layout.block_size, self._layout.blocks_for(roi.end))]
 
     def _load(self, transfers: list[Transfer]) -> None:
-        if not (tables := self._hold.tables):
+        if not (tables := self._reservation.tables):
             return
         copies = []
         for transfer in transfers:
@@ -95,14 +95,18 @@ class KVReceiver:
             blocks = [tables.blocks[g][i] if (g, i) in tables.unfilled else NULL_BLOCK for g, i in places]
             if any(blocks):
                 copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
-        self._loads += self._kv_transfer.load(copies, self._chain, partial(self._on_loaded, self._hold, self._clock()))
+        self._loads += self._kv_transfer.load(
+            copies, self._chain, partial(self._on_loaded, self._reservation, self._clock())
+        )
 
-    def _on_loaded(self, hold: Hold, asked_at: float, copies: list[Copy], results: list[TransferResult]) -> None:
+    def _on_loaded(
+        self, reservation: KVReservation, asked_at: float, copies: list[Copy], results: list[TransferResult]
+    ) -> None:
         """Mark a block as filled once all its tokens have arrived for all KV heads."""
         self.results += results
         self.seconds += self._clock() - max(asked_at, self._busy_until)
         self._busy_until = self._clock()
-        if not hold.tables:
+        if not reservation.tables:
             return  # it yielded meanwhile
         size, filled = self._layout.block_size, set()
         for copy, (transfer, failure) in zip(copies, results, strict=True):
@@ -115,4 +119,4 @@ class KVReceiver:
                     self._tokens[g][transfer.tier] += tokens if heads.start == 0 else 0
                     if self._arrived[g, i] == (block_end - i * size) * self._layout.kv_heads:
                         filled.add((g, i))
-        self._steps.scheduler.allocator.fill(hold.tables, filled)
+        self._steps.scheduler.allocator.fill(reservation.tables, filled)

@@ -7,8 +7,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from llm_engine.cache.allocator import Allocator
-from llm_engine.core.runner import Runner
+from llm_engine.cache.allocator import BlockAllocator
+from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import SequenceGroup
 from llm_engine.spec.chain import TokenChain
@@ -29,7 +29,7 @@ class Bench:
 
     def __init__(self, **options):
         self.config = fake_config(**options)
-        self.scheduler, self.runner = Scheduler(self.config), Runner(self.config, FakeModel(self.config))
+        self.scheduler, self.runner = Scheduler(self.config), ModelRunner(self.config, FakeModel(self.config))
         self.live, self.step, self.answered = {}, None, 0
 
     def add(self, origin):
@@ -40,7 +40,7 @@ class Bench:
 
     def begin(self):
         self.step = self.scheduler.schedule()
-        assert sum(work.end - work.start for work in self.step.plan.work) <= self.config.token_budget
+        assert sum(each.end - each.start for each in self.step.plan.scheduled) <= self.config.token_budget
         return self.step
 
     def finish(self):
@@ -51,7 +51,7 @@ class Bench:
                 del self.live[sequence]
             if sequence.is_prefill:
                 for sample, token in enumerate(outcome.tokens):
-                    self.live[resumed := origin.resume(sample, token.id, sequence.hold)] = origin
+                    self.live[resumed := origin.resume(sample, token.id, sequence.reservation)] = origin
                     self.scheduler.add(resumed)
             elif outcome.ended:
                 wanted = expected(self.config, origin.token_ids, sequence.sampling, sequence.samples[0])
@@ -78,7 +78,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, windows, blocks, budget):
         self.bench = Bench(windows=windows, num_blocks=blocks * len(windows), token_budget=budget, max_num_seqs=4)
         self.scheduler, self.allocator = self.bench.scheduler, self.bench.scheduler.allocator
-        self.holds = []
+        self.reservations = []
 
     @rule(document=st.integers(0, 1), length=st.integers(1, 400), output=st.integers(2, 70), n=st.integers(1, 3))
     def add(self, document, length, output, n):
@@ -102,12 +102,12 @@ class Machine(RuleBasedStateMachine):
     @rule(length=st.integers(1, 100), imminent=st.booleans())
     def reserve_and_scribble(self, length, imminent):
         """As a load does: it may write the reserved blocks at any moment, also during a step."""
-        if hold := self.scheduler.reserve(TokenChain([30] * length), length, imminent):
-            hold.imminent = False
-            self.holds.append(hold)
+        if reservation := self.scheduler.reserve(TokenChain([30] * length), length, imminent):
+            reservation.imminent = False
+            self.reservations.append(reservation)
             size = self.bench.config.layout.block_size
-            for group, place in hold.tables.unfilled:
-                block = hold.tables.blocks[group][place]
+            for group, place in reservation.tables.unfilled:
+                block = reservation.tables.blocks[group][place]
                 assert not self.bench.step or block not in self.bench.step.pinned
                 self.bench.runner.model.values[block * size : (block + 1) * size] = -7
 
@@ -126,7 +126,9 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_reference_has_an_owner(self):
-        owners = [s.tables for s in self.scheduler.running] + [hold.tables for hold in self.scheduler._holds]
+        owners = [s.tables for s in self.scheduler.running] + [
+            reservation.tables for reservation in self.scheduler._reservations
+        ]
         counts = Counter(block for tables in owners for table in tables.blocks for block in table if block)
         counts.update(self.bench.step.pinned if self.bench.step else [])
         assert counts == {block: count for block, count in enumerate(self.allocator.pool._references) if count}
@@ -137,8 +139,8 @@ class Machine(RuleBasedStateMachine):
             if self.bench.step:
                 self.bench.finish()
             self.bench.run()
-            for hold in self.holds:
-                self.scheduler.drop(hold)
+            for reservation in self.reservations:
+                self.scheduler.drop(reservation)
             assert self.allocator.pool.held == 0
 
 
@@ -153,14 +155,14 @@ def test_a_long_prompt_is_cut_to_the_budget_and_running_streams_go_first():
     bench.add(origin_of([1, 2, 3], max_tokens=9))
     bench.begin(), bench.finish()
     bench.add(origin_of(DOCUMENTS[0][:70], order=-1))
-    counts = [[work.end - work.start for work in step.plan.work] for step in bench.run()]
+    counts = [[each.end - each.start for each in step.plan.scheduled] for step in bench.run()]
     assert counts[:4] == [[32], [32], [6, 1], [1, 1]]
 
     bench.add(origin_of([1, 2, 3], max_tokens=9))
     for _ in range(2):
         bench.begin(), bench.finish()
     bench.add(origin_of(DOCUMENTS[1][:70], order=-1))
-    counts = [sorted(work.end - work.start for work in step.plan.work) for step in bench.run()]
+    counts = [sorted(each.end - each.start for each in step.plan.scheduled) for step in bench.run()]
     assert counts[:3] == [[1, 31], [1, 31], [1, 8]]
 
 
@@ -190,7 +192,7 @@ def test_samples_share_their_prompts_blocks():
 
 
 def test_blank_blocks_go_first_and_then_tails_before_heads():
-    allocator, chain = Allocator(fake_config().layout, 6, prefix_cache=True), TokenChain(DOCUMENTS[0])
+    allocator, chain = BlockAllocator(fake_config().layout, 6, prefix_cache=True), TokenChain(DOCUMENTS[0])
     tables = allocator.take(chain, 0)
     allocator.grow(tables, 64)
     allocator.advance(tables, 64)

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
 from kv_store.buffer import KVBuffer
-from llm_engine.core.runner import Runner
+from llm_engine.core.runner import ModelRunner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
@@ -30,7 +30,7 @@ class Crash(Exception):
     pass
 
 
-class WatchedRunner(Runner):
+class WatchedRunner(ModelRunner):
     """This runner shows each step to the scenario, which may crash it."""
 
     def __init__(self, config, on_step):
@@ -39,7 +39,7 @@ class WatchedRunner(Runner):
 
     def execute(self, plan):
         results = super().execute(plan)
-        self._on_step([self._rows[work.row].token_ids[: work.end] for work in plan.work])
+        self._on_step([self._rows[each.row].token_ids[: each.end] for each in plan.scheduled])
         return results
 
 

@@ -1,1 +1,1 @@
-"""A small language over LLVM IR, and its compiler. It knows nothing of models."""
+"""This package is a small language over LLVM IR, and its compiler. It knows nothing of models."""

@@ -1,4 +1,4 @@
-"""Memory, as the generated code sees it: NumPy arrays whose type and strides are fixed at compile time."""
+"""Generated code sees memory as NumPy arrays whose types and strides are fixed at compile time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -30,13 +30,13 @@ NUMPY_TYPES: dict[str, type] = {"float32": np.float32, "float16": np.float16, "b
 
 
 def pair_of(dtype: np.dtype | type) -> int:
-    """How many terms of a sum lie side by side, in one 32-bit lane, on the right-hand side of a product."""
+    """Return how many terms of a sum lie side by side, in one 32-bit lane, on the right-hand side of a product."""
     return 2 if dtype == np.uint16 else 1
 
 
 @dataclass(frozen=True)
 class Array:
-    """Indexing only moves the pointer, dropping a dimension for each index but the last dimension's."""
+    """An array is a typed pointer. An index moves the pointer and drops a dimension, but the last one stays."""
 
     pointer: ir.Value
     dtype: np.dtype
@@ -51,7 +51,7 @@ class Array:
         return replace(moved, shape=self.shape[dropped:], strides=self.strides[dropped:])
 
     def rows_from(self, row: Index, column: Index = 0) -> "Array":
-        """Like NumPy's `[row:, column:]`."""
+        """Return what NumPy calls `[row:, column:]`."""
         return self.skip_bytes((row * self.strides[0] + column) * self.dtype.itemsize)
 
     def skip_bytes(self, count: Index) -> "Array":
@@ -66,7 +66,7 @@ class Array:
         return Value(builder().ptrtoint(self.pointer, I64))
 
     def at_address(self, address: Value) -> "Array":
-        """An array like this one, elsewhere."""
+        """Return an array of the same type and shape at another address."""
         return replace(self, pointer=builder().inttoptr(address.raw, POINTER))
 
     def load(self, lanes: int = 1) -> Value:
@@ -81,7 +81,7 @@ class Array:
         return bits.convert("sext", I64)
 
     def load_term(self, lanes: int, term: int) -> Value:
-        """One term of each of `lanes` pairs, as float32. From a pair, that takes one instruction instead of two."""
+        """Load one term of each of `lanes` pairs as float32. A type without pairs has only the term 0."""
         if self.dtype == np.int8:
             return self.load_bits(lanes).convert("sitofp", F32)
         if self.pair == 1:
@@ -93,7 +93,7 @@ class Array:
         self.store_bits(self.encode(constant(value)))
 
     def encode(self, value: Value) -> Value:
-        """The bits of `value` in this array's type, rounded to nearest even."""
+        """Return the bits of `value` in this array's type, rounded to nearest even."""
         if self.dtype == np.float32:
             return value.convert("bitcast", I32)
         if self.dtype == np.float16:
@@ -103,6 +103,7 @@ class Array:
         return value.convert("trunc", ir.IntType(8 * self.dtype.itemsize))
 
     def load_bits(self, lanes: int = 1) -> Value:
+        """Load elements unchanged, as integers of their size."""
         kind = vector_of(ir.IntType(8 * self.dtype.itemsize), lanes)
         return Value(builder().load(self.pointer, typ=kind, align=1))
 
@@ -120,7 +121,7 @@ class Array:
 
 
 def scratch(dtype: np.dtype | type, *shape: int) -> Array:
-    """An uninitialised array on the running thread's stack."""
+    """Return an uninitialised array on the running thread's stack."""
     slot = stack_slot(I8, math.prod(shape) * np.dtype(dtype).itemsize)
     slot.align, slot.type = LINE_BYTES, POINTER
     return Array(slot, np.dtype(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))

@@ -1,4 +1,4 @@
-"""Variables, branches and loops of the generated code. Python's own `if` and `for` unroll while it is emitted."""
+"""These are the variables, branches and loops of generated code. Python's own `if` and `for` unroll instead."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,14 @@ from llm_engine.kernels.codegen.values import I64, Index, Number, Value, builder
 
 
 def stack_slot(kind: ir.Type, count: int = 1) -> ir.Value:
+    """Reserve stack memory in the function's entry block, so that a loop does not reserve it again."""
     with builder().goto_entry_block():
         return builder().alloca(kind, count)
 
 
 class Variable:
+    """A variable holds a value that changes while the kernel runs. LLVM keeps it in a register if it can."""
+
     def __init__(self, initial: Number) -> None:
         self._type = constant(initial).raw.type
         self._slot = stack_slot(self._type)
@@ -28,6 +31,7 @@ class Variable:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Run the body only if `condition` holds when the kernel runs."""
     with builder().if_then(condition.raw):
         yield
 
@@ -52,6 +56,7 @@ class Repeat:
 
 @contextmanager
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    """Run the body for each index of `range(start, stop, step)`, whose bounds may be known only at run time."""
     counter = Variable(start)
     with Repeat() as repeat:
         index = counter.get()
@@ -61,7 +66,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
 
 
 def spans(size: int, width: int) -> Iterator[tuple[Index, int]]:
-    """Cover `size` items: yields (start, width) once within a loop, and once more for a narrower rest."""
+    """Cover `size` items: yield (start, width) once within a loop, and once more for a narrower rest."""
     whole = size - size % width
     if whole:
         with loop(0, whole, width) as start:
@@ -84,6 +89,7 @@ def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:
 
 
 def finish(result: Index) -> None:
+    """Return `result` from the kernel."""
     builder().ret(constant(result).raw)
 
 

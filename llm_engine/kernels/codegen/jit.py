@@ -1,4 +1,4 @@
-"""Compiles a kernel for its arguments, keeps the machine code on disk, and loads it into the process.
+"""This module compiles a kernel for its arguments, keeps the machine code on disk, and loads it into the process.
 
 A kernel is `def name(isa, task, **arguments)`. An argument that is a NumPy array arrives as an `Array`; any other
 is a constant of the generated code. The result is the C function `int64 f(int64 *addresses, int64 task)`.
@@ -32,6 +32,8 @@ _SOURCE_DIGEST = sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pare
 
 
 class ArrayType(NamedTuple):
+    """This is what compiled code fixes about an array: its type, its strides, and all but its first dimension."""
+
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -44,7 +46,7 @@ class ArrayType(NamedTuple):
 
 
 class Specialisation(NamedTuple):
-    """All that the generated code depends on."""
+    """This is all that the generated code depends on, and so it is the key of the kernel cache."""
 
     kernel: Kernel
     isa: Instructions
@@ -52,7 +54,7 @@ class Specialisation(NamedTuple):
 
 
 class Call:
-    """A compiled kernel and the arrays that it works on, which it keeps alive."""
+    """A call binds a compiled kernel to the arrays that it works on, which it keeps alive."""
 
     def __init__(self, kernel: Kernel, isa: Instructions, **arguments: object) -> None:
         self._arrays = [each for each in arguments.values() if isinstance(each, np.ndarray)]
@@ -88,6 +90,7 @@ def optimise(special: Specialisation, symbol: str, triple: str) -> tuple[llvm.Mo
 
 
 def _emit(special: Specialisation, symbol: str) -> ir.Module:
+    """Run the kernel's Python function, and return the LLVM IR that it emits."""
     function = ir.Function(ir.Module(), SIGNATURE, symbol)
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -109,6 +112,7 @@ def _emit(special: Specialisation, symbol: str) -> ir.Module:
 
 @cache
 def _load(special: Specialisation) -> int:
+    """Return the address of the kernel's machine code, which is compiled unless the disk cache has it."""
     triple, name = llvm.get_process_triple(), special.kernel.__name__
     identity = (_SOURCE_DIGEST, llvmlite.__version__, triple, special.isa, special.arguments)
     symbol = f"{name}_{sha256(repr(identity).encode()).hexdigest()[:32]}"
@@ -124,7 +128,7 @@ def _linker() -> llvm.ExecutionEngine:
 
 
 def _target_machine(triple: str, features: tuple[str, ...]) -> llvm.TargetMachine:
-    """Uses the named features and no others, so the code is the same on every host that has them."""
+    """Return a target with only the named features, so that the code is the same on every host that has them."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     flags = ",".join(f"+{feature}" for feature in features)

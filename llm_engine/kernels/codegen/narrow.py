@@ -1,4 +1,4 @@
-"""Conversions between float32 and the bits of the two 16-bit floats. Narrowing rounds to nearest even."""
+"""These functions convert between float32 and the bits of bfloat16 or float16. Narrowing rounds to nearest even."""
 
 from llm_engine.kernels.codegen.values import BF16, EMITTER, F16, F32, I16, I32, Value, minimum, select
 
@@ -38,9 +38,10 @@ def to_float16(value: Value) -> Value:
 
 
 def _converts_float16() -> bool:
-    """Without these instructions LLVM would call a support library, which the process may not have."""
+    """Tell whether the processor converts float16. If not, LLVM would call a library that may be missing."""
     return bool({"f16c", "neon"} & set(EMITTER.get().isa.features))
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
+    """Shift right by `count` bits, rounding to nearest even."""
     return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count

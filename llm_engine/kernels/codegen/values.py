@@ -1,4 +1,4 @@
-"""Numbers that exist only when the generated code runs. Arithmetic on them emits instructions.
+"""A `Value` is a number that exists only when the generated code runs. Arithmetic on it emits instructions.
 
 No instruction carries a fast-math flag, so LLVM never reorders or fuses what a kernel spells out.
 """
@@ -30,6 +30,8 @@ Index: TypeAlias = "Value | int"
 
 
 class Emitter(NamedTuple):
+    """This is the state of the kernel that is being emitted."""
+
     builder: ir.IRBuilder
     isa: Instructions
 
@@ -46,7 +48,7 @@ def vector_of(element: ir.Type, lanes: int) -> ir.Type:
 
 
 class Value:
-    """A scalar or a vector. Scalars and Python numbers spread to the lanes of the other operand."""
+    """A value is a scalar or a vector. Scalars and Python numbers spread to the lanes of the other operand."""
 
     def __init__(self, raw: ir.Value) -> None:
         self.raw = raw
@@ -76,7 +78,7 @@ class Value:
         return _apply("", "fdiv", other, self)
 
     def __floordiv__(self, other: Index) -> "Value":
-        """Like `%` and `>>`, only for operands that are not negative."""
+        """Divide integers. As with `%` and `>>`, the operands must not be negative."""
         return _apply("udiv", "", self, other)
 
     def __rfloordiv__(self, other: Index) -> "Value":
@@ -116,13 +118,14 @@ class Value:
         return Value(getattr(builder(), instruction)(self.raw, vector_of(element, self.lanes)))
 
     def reinterpret(self, element: ir.Type, lanes: int) -> "Value":
+        """Return the same bits as `lanes` elements of another type."""
         return Value(builder().bitcast(self.raw, vector_of(element, lanes)))
 
     def lane(self, index: int) -> "Value":
         return self if self.lanes == 1 else Value(builder().extract_element(self.raw, I32(index)))
 
     def shuffle(self, lanes: list[int]) -> "Value":
-        """The given lanes, in that order. The lane after the last holds zero."""
+        """Return the given lanes, in that order. The lane after the last holds zero."""
         vector = self.raw
         if self.lanes == 1:
             vector = builder().insert_element(ir.VectorType(self.element, 1)(None), vector, I32(0))
@@ -130,6 +133,7 @@ class Value:
         return Value(builder().extract_element(picked, I32(0)) if len(lanes) == 1 else picked)
 
     def spread(self, lanes: int) -> "Value":
+        """Broadcast a scalar to `lanes` lanes. A vector stays as it is."""
         return self.shuffle([0] * lanes) if self.lanes == 1 < lanes else self
 
 
@@ -140,6 +144,7 @@ def constant(number: Number, lanes: int = 1) -> Value:
 
 
 def vector(scalars: list[Value]) -> Value:
+    """Join scalars into one vector."""
     if len(scalars) == 1:
         return scalars[0]
     raw = ir.VectorType(scalars[0].element, len(scalars))(None)
@@ -149,20 +154,22 @@ def vector(scalars: list[Value]) -> Value:
 
 
 def lane_numbers(lanes: int) -> Value:
+    """Return the vector 0, 1, 2 and so on, of 32-bit integers."""
     return Value(ir.VectorType(I32, lanes)(list(range(lanes))))
 
 
 def select(condition: Value, then: Number, otherwise: Number) -> Value:
+    """Choose between two values in each lane, without a branch."""
     return Value(builder().select(condition.raw, *(each.raw for each in _alike(then, otherwise))))
 
 
 def maximum(a: Number, b: Number) -> Value:
-    """Gives `b` if either is a NaN."""
+    """Return the larger in each lane, or `b` if either is a NaN."""
     return select(_compare(">", a, b), a, b)
 
 
 def minimum(a: Number, b: Number) -> Value:
-    """Gives `b` if either is a NaN."""
+    """Return the smaller in each lane, or `b` if either is a NaN."""
     return select(_compare("<", a, b), a, b)
 
 
@@ -188,6 +195,7 @@ def in_register(value: Value) -> Value:
 
 
 def type_suffix(value: Value) -> str:
+    """Return the part of an intrinsic's name that stands for this value's type, such as `v8f32`."""
     return (f"v{value.lanes}" if value.lanes > 1 else "") + value.element.intrinsic_name
 
 
@@ -198,6 +206,7 @@ def intrinsic(name: str, *operands: Number) -> Value:
 
 
 def _alike(*operands: Number) -> list[Value]:
+    """Give all the operands one element type and one number of lanes."""
     values = [each for each in operands if isinstance(each, Value)] or [constant(operands[0])]
     element, lanes = values[0].element, max(value.lanes for value in values)
     return [(each if isinstance(each, Value) else Value(element(each))).spread(lanes) for each in operands]

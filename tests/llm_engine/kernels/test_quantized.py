@@ -15,7 +15,7 @@ from llm_engine.kernels.dot import dot_for
 from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.memory import Buffers
 from llm_engine.kernels.packing import fused_runs, pack_linear
-from llm_engine.kernels.threads import Program, Team
+from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.decoder import Linear, Matrix
 from llm_engine.spec.formats import WeightFormat
@@ -77,7 +77,7 @@ class Rig:
 
     def run(self, calls, rows, threads=1):
         self.rows[0] = rows
-        with closing(Team(self.isa, CoreShare(threads))) as team:
+        with closing(ThreadTeam(self.isa, CoreShare(threads))) as team:
             team.run(Program(calls))
 
     def multiply(self, x, threads=1):

@@ -11,7 +11,7 @@ from llm_engine.kernels.codegen.flow import declare_tasks, loop
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.codegen.values import I32, I64, Value, call
 from llm_engine.kernels.host import host_arithmetic, instructions_for
-from llm_engine.kernels.threads import Program, Team
+from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.parallel.cores import CoreShare
 
 ISA = instructions_for(host_arithmetic("float32"))
@@ -61,7 +61,7 @@ def test_each_task_runs_once_and_in_its_turn_while_the_share_keeps_changing(thre
         while not stop.wait(0.0002):
             other.set_busy(not other.flags[1])
 
-    with closing(Team(ISA, cores)) as team:
+    with closing(ThreadTeam(ISA, cores)) as team:
         (flickering := threading.Thread(target=flicker)).start()
         for _ in range(rounds):
             team.run(program)
@@ -87,7 +87,7 @@ def test_a_worker_has_the_lesser_of_its_threads_and_its_share_of_the_host(board,
     for slot in busy_slots:
         cores.flags[slot] = 1
     kernel, signatures = signing()
-    with closing(Team(ISA, cores)) as team:
+    with closing(ThreadTeam(ISA, cores)) as team:
         team.run(Program([kernel]))
     assert len(set(signatures)) == cores.share() == share
 
@@ -97,7 +97,7 @@ def test_a_core_is_lent_and_taken_back_within_one_step(board):
     others_flag = np.frombuffer(cores.flags, np.uint8)[1:]
     (before, first), (during, second), (after, third) = signing(), signing(), signing()
     wake, rest = (Call(set_flag, ISA, flag=others_flag, busy=busy) for busy in (1, 0))
-    with closing(Team(ISA, cores)) as team:
+    with closing(ThreadTeam(ISA, cores)) as team:
         team.run(Program([before, wake, during, rest, after]))
     assert [len(set(signatures)) for signatures in (first, second, third)] == [2, 1, 2]
 
@@ -105,7 +105,7 @@ def test_a_core_is_lent_and_taken_back_within_one_step(board):
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs a clock for each thread")
 def test_helpers_sleep_between_steps_and_end_with_the_team():
     others = set(threading.enumerate())
-    with closing(Team(ISA, CoreShare(3))) as team:
+    with closing(ThreadTeam(ISA, CoreShare(3))) as team:
         helpers = set(threading.enumerate()) - others
         team.run(Program([signing()[0]]))
         clocks = [time.pthread_getcpuclockid(helper.ident) for helper in helpers]
