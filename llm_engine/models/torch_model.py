@@ -32,20 +32,27 @@ class TorchModel(ABC):
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         return sample(self.forward(batch), tasks)
 
-    @torch.inference_mode()
     def forward(self, batch: Batch) -> Floats:
-        """Write the batch's KV, and return its logits, [rows, vocab_size]."""
+        """Write the batch's KV, and return its logits, [rows, vocab_size], in host memory."""
+        logits = self.device_logits(batch).cpu()
+        if self._device.type == "cuda":
+            # The KV is read next on another stream, and copying no logits waits for nothing.
+            torch.cuda.current_stream().synchronize()
+        return logits.numpy()
+
+    @torch.inference_mode()
+    def device_logits(self, batch: Batch) -> Tensor:
+        """Queue the step on the current stream, and return float32 [rows, vocab_size], which the next step may reuse.
+
+        This does not wait for the device. The caller must, before the step's KV is read on another stream.
+        """
         self._take_core_share()
         self._attention.begin(batch)
         token_ids, positions, rows = (
             torch.from_numpy(array.astype(np.int64)).to(self._device)
             for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
-        logits = self._logits(token_ids, positions, rows).float().cpu()
-        if self._device.type == "cuda":
-            # The KV is read next on another stream, and copying no logits waits for nothing.
-            torch.cuda.current_stream().synchronize()
-        return logits.numpy()
+        return self._logits(token_ids, positions, rows).float()
 
     def close(self) -> None:
         self._attention.close()
