@@ -19,10 +19,10 @@ class ByteDot:
     """This multiplies codes by 8-bit activations in portable code. Its subclasses use special instructions."""
 
     operand: type = np.int8  # the type of a quantised activation
-    interleaved = False  # whether the activations of a step lie in the order 0, 2, 1, 3
+    bounds_pairs = False  # whether the sum of each two neighbouring activations must be in range too
 
     def __init__(self, isa: Instructions, largest_code: int) -> None:
-        self.lanes, self.largest_code = isa.lanes, largest_code
+        self.lanes = isa.lanes
         self.bias = 0  # the sums are those of `code - bias`
         self.chain = GROUP // STEP  # so many steps may be summed before `widen`
 
@@ -76,11 +76,15 @@ class PairDot(ByteDot):
 
     An activation is at most 127 in size, so a step adds at most 2 * 127 * `largest_code` to a 16-bit sum. A chain ends
     before that can pass 32,767: after 8 steps for codes of 4 bits, 4 for 5 bits, and 2 for 6 bits.
+
+    Codes of 8 bits could pass it in one step, so their activations are scaled until each pair's sum is at most 127 in
+    size too, or 128 once they are rounded. Codes are not negative, so a step then gives at most 255 * 128 = 32,640.
     """
 
     def __init__(self, isa: Instructions, largest_code: int) -> None:
         super().__init__(isa, largest_code)
-        self.chain = min(self.chain, (2**15 - 1) // (2 * 127 * largest_code))
+        safe_steps = (2**15 - 1) // (2 * 127 * largest_code)
+        self.chain, self.bounds_pairs = min(self.chain, max(1, safe_steps)), safe_steps == 0
 
     def add(self, total: Value | None, term: Value, activations: Value) -> Value:
         name = "llvm.x86.avx2.pmadd.ub.sw" if self.lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
@@ -88,21 +92,8 @@ class PairDot(ByteDot):
         return pairs if total is None else total + pairs
 
     def widen(self, total: Value) -> Value:
-        return _multiply_pairs(total, Value(I16(1)).spread(total.lanes))
-
-
-class WordDot(ByteDot):
-    """Codes of 8 bits would saturate `PairDot` in one step, so they meet 16-bit activations and sum in 32 bits."""
-
-    operand, interleaved = np.int16, True
-
-    def terms(self, codes: Value) -> list[Value]:
-        words = codes.reinterpret(I16, 2 * self.lanes)
-        return [words & 0xFF, words >> 8]
-
-    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
-        pairs = _multiply_pairs(term, activations.reinterpret(I16, 2 * self.lanes))
-        return pairs if total is None else total + pairs
+        name = "llvm.x86.avx2.pmadd.wd" if self.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return call(name, vector_of(I32, self.lanes), total, Value(I16(1)).spread(total.lanes))
 
 
 class Fp8Dot(ByteDot):
@@ -133,7 +124,7 @@ def dot_for(isa: Instructions, weight_format: WeightFormat) -> ByteDot:
     elif "dotprod" in isa.features:
         kind = NeonDot
     elif "avx2" in isa.features:
-        kind = PairDot if largest_code < 128 else WordDot
+        kind = PairDot
     return kind(isa, largest_code)
 
 
@@ -150,8 +141,3 @@ def look_up(isa: Instructions, table: tuple[int, ...], codes: Value) -> Value:
     else:
         found = sum((indexes.equals(code).convert("sext", I8) & entry for code, entry in enumerate(table)), indexes & 0)
     return found.reinterpret(I32, isa.lanes)
-
-
-def _multiply_pairs(left: Value, right: Value) -> Value:
-    name = "llvm.x86.avx2.pmadd.wd" if left.lanes == 16 else "llvm.x86.avx512.pmaddw.d.512"
-    return call(name, vector_of(I32, left.lanes // 2), left, right)

@@ -81,6 +81,6 @@ class LinearLayers:
         }
         order = self._packed.get(f"{run.name}.order")
         yield Call(
-            quantize_rows, self._isa, rows=rows, source=source, order=order, interleaved=dot.interleaved, **quantized
+            quantize_rows, self._isa, rows=rows, source=source, order=order, bounds_pairs=dot.bounds_pairs, **quantized
         )
         yield product(quantized_linear, weight_format=weight_format, **quantized)

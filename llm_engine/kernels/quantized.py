@@ -34,7 +34,7 @@ def quantize_rows(
     activations: Array,
     summaries: Array,
     inputs: int,
-    interleaved: bool,
+    bounds_pairs: bool,
 ) -> None:
     """Fill `activations` [rows, inputs] and `summaries` [rows, groups * SUMMARY_WORDS] from `source`."""
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
@@ -50,15 +50,15 @@ def quantize_rows(
                 activations[row, start].store(x * Fp8Dot.HALF_SCALE)
                 summary[SCALE].store(Fp8Dot.HALF_SCALE)
                 continue
-            limit = float(np.iinfo(activations.dtype).max)
+            bounded = [x, x + x.shuffle([lane ^ 1 for lane in range(GROUP)])] if bounds_pairs else [x]
             # Compared as integers, a NaN is the largest magnitude, and so reaches the result through the scale.
-            largest = reduce(maximum, x.convert("bitcast", I32) & 0x7FFFFFFF).convert("bitcast", F32)
-            shifted = x * (limit / maximum(1e-30, largest)) + _ROUNDER
-            lanes = [lane // STEP * STEP + (0, 2, 1, 3)[lane % STEP] if interleaved else lane for lane in range(GROUP)]
-            activations[row, start].store(shifted.convert("bitcast", I32).shuffle(lanes))
+            sizes = [each.convert("bitcast", I32) & 0x7FFFFFFF for each in bounded]
+            largest = reduce(maximum, maximum(sizes[0], sizes[-1])).convert("bitcast", F32)
+            shifted = x * (127.0 / maximum(1e-30, largest)) + _ROUNDER
+            activations[row, start].store(shifted.convert("bitcast", I32))
             halves = [(shifted - _ROUNDER).shuffle(list(range(at, at + GROUP // 2))) for at in (0, GROUP // 2)]
             first, second = (reduce(Value.__add__, half) for half in halves)
-            summary.store(vector([largest * (1 / limit), first + second, first, second]))
+            summary.store(vector([largest * (1 / 127), first + second, first, second]))
 
 
 def quantized_linear(
@@ -105,17 +105,21 @@ def _multiply(isa: Instructions, dot: ByteDot, group: Group, steps: range, left:
     columns = range(0, isa.panel, isa.lanes)
     per_word = 4 // left.dtype.itemsize
     totals: dict[tuple[int, int], Value] = {}
-    for first in range(steps.start, steps.stop, dot.chain):
-        running: dict[tuple[int, int], Value] = {}
-        for step in range(first, min(first + dot.chain, steps.stop)):
-            for term, operands in enumerate(zip(*(dot.terms(group.codes(step, c)) for c in columns), strict=True)):
-                for row in range(rows):
-                    word = left[row, step * STEP + term * per_word].load_bits(per_word).reinterpret(I32, 1)
-                    for column, operand in zip(columns, operands, strict=True):
-                        total = dot.add(running.get((column, row)), operand, word.spread(isa.lanes))
-                        running[column, row] = in_register(total)
-        for place, total in running.items():
-            totals[place] = totals[place] + dot.widen(total) if place in totals else dot.widen(total)
+    chains: dict[tuple[int, int], Value] = {}
+    for step in steps:
+        terms = list(zip(*(dot.terms(group.codes(step, column)) for column in columns), strict=True))
+        for index, operands in enumerate(terms):
+            ends_chain = index == len(terms) - 1 and ((step + 1) % dot.chain == 0 or step == steps[-1])
+            for row in range(rows):
+                word = left[row, step * STEP + index * per_word].load_bits(per_word).reinterpret(I32, 1)
+                for column, operand in zip(columns, operands, strict=True):
+                    place = column, row
+                    chain = dot.add(chains.pop(place, None), operand, word.spread(isa.lanes))
+                    if ends_chain:
+                        wide = dot.widen(chain)
+                        totals[place] = in_register(totals[place] + wide if place in totals else wide)
+                    else:
+                        chains[place] = in_register(chain)
     return [[totals[column, row] for row in range(rows)] for column in columns]
 
 

@@ -97,12 +97,14 @@ def random_input(seed=1):
 
 def rounded(x, isa, matrix):
     """What the kernels should make of the activations, in float64."""
-    operand = dot_for(isa, matrix.format).operand
-    if operand == np.float32:
+    dot = dot_for(isa, matrix.format)
+    if dot.operand == np.float32:
         return x.astype(np.float64)
-    order, limit = np.arange(INPUTS) if matrix.order is None else matrix.order, np.float32(np.iinfo(operand).max)
+    order, limit = np.arange(INPUTS) if matrix.order is None else matrix.order, np.float32(127)
     groups = np.pad(x[:, order], [(0, 0), (0, -INPUTS % 32)]).reshape(len(x), -1, 32)
     largest = np.abs(groups).max(axis=-1, keepdims=True)
+    if dot.bounds_pairs:
+        largest = np.maximum(largest, np.abs(groups[..., ::2] + groups[..., 1::2]).max(axis=-1, keepdims=True))
     result = np.rint(groups * (limit / largest)).astype(np.float64) * largest / limit
     return result.reshape(len(x), -1)[:, np.argsort(order)]
 
@@ -132,7 +134,7 @@ def test_a_product_is_right_and_no_bit_of_it_depends_on_the_batch_or_the_threads
     assert rig.packed["0"].nbytes == matrix.format.row_bytes(INPUTS) * -(-OUTPUTS // isa.panel) * isa.panel
 
 
-@pytest.mark.parametrize(("name", "digest"), [("avx2", "235dced3e2dc54d4"), ("generic", "28ba115fb53aaf0d")])
+@pytest.mark.parametrize(("name", "digest"), [("avx2", "a0b1f35742bc2813"), ("generic", "28ba115fb53aaf0d")])
 def test_a_change_of_any_bit_needs_a_new_kernel_version(name, digest):
     if VARIANTS[name] not in RUNNABLE:
         pytest.skip(f"this host lacks {name}")
@@ -149,11 +151,12 @@ def test_an_embedding_reads_back_exactly(name):
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q6_K", "Q8_0"])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_codes_and_activations_saturate_nothing(name, sign):
-    matrix, x = random_matrix(FORMATS[name]), np.full((ROWS, INPUTS), sign, np.float32)
+def test_the_largest_codes_and_activations_saturate_nothing(name):
+    matrix, pairs = random_matrix(FORMATS[name]), [(1, 1), (-1, -1), (1, 0), (1, -1), (63.5, 63.5), (-125.5, -1.5)]
     matrix.codes[:] = 2**matrix.format.bits - 1
-    assert_close(Rig(BEST, matrix).multiply(x), x @ matrix.dequantize().T)
+    matrix.codes[1, 1::2] = 0
+    x = np.tile(np.float32(pairs), INPUTS)[:, :INPUTS]
+    assert_close(Rig(BEST, matrix).multiply(x), expected(x, BEST, matrix))
 
 
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other():
@@ -188,7 +191,7 @@ def test_a_ranks_part_has_the_same_values(name):
     ("name", "machine", "instruction"),
     [
         ("avx2-vnni", "x86_64", "{vex}\tvpdpbusd"),
-        ("avx512", "x86_64", "vpmaddwd"),
+        ("avx512", "x86_64", "vpmaddubsw"),
         ("avx512-vnni", "x86_64", "vpdpbusd"),
         ("neon-dot", "aarch64", "sdot"),
     ],
