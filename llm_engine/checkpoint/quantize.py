@@ -144,7 +144,8 @@ class QuantizingWeights:
         return importance * np.square(self.norm(clues.norm).numpy() + np.float32(self._norm_offset))
 
     def _floats(self, name: str) -> "Tensor":
-        floats = self._open_floats(self._config).matrix(Matrix(name, *map(range, self._shapes[name])))
+        outputs, inputs = self._shapes[name]
+        floats = self._open_floats(self._config).matrix(Matrix(name, range(outputs), range(inputs)))
         assert not isinstance(floats, QuantizedMatrix), "the planner refuses to quantise twice"
         return floats
 

@@ -10,8 +10,8 @@ from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 _SMALLEST_SCALE = np.float32(2**-100)  # so that a row of zeros divides by no zero
-_NEIGHBOURS = (0, -1, 1)  # the search adds each of these to the multipliers that just span a group's values
-_WIDER_SCALES = (0, 1, 2, 3)  # with 8 bits, to clip a value costs more than a finer step gains
+_NEIGHBOURS = [0, -1, 1]  # the search adds each of these to the multipliers that just span a group's values
+_WIDER_SCALES = [0, 1, 2, 3]  # with 8 bits, to clip a value costs more than a finer step gains
 _SAMPLED_ROWS = 256
 _LARGEST_RATIO = 8  # so that one dead column cannot decide the scale of its group
 
@@ -60,7 +60,7 @@ def quantize_rows(weights: np.ndarray, importance: np.ndarray, weight_format: We
     else:
         step = np.maximum(-low / zero, high / (top - zero))
         offsets, offset_unit = None, np.ones_like(step)
-        scale_tries, offset_tries = _WIDER_SCALES, (0,)
+        scale_tries, offset_tries = _WIDER_SCALES, [0]
     scales, scale_unit = two_levels(step)
 
     least_error = np.full_like(step, np.inf)

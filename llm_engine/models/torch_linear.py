@@ -64,7 +64,8 @@ class PackedMatrix:
         stored, scale_dtype = matrix.format, getattr(torch, matrix.format.scale_dtype)
         of_scales, of_offsets, nibbles = matrix.scale_multipliers, matrix.offset_multipliers, None
         if stored.nibble_multipliers and of_scales is not None and of_offsets is not None:
-            of_scales, of_offsets, nibbles = None, None, of_scales.astype(np.uint8) | of_offsets << 4
+            nibbles = of_scales.astype(np.uint8) | of_offsets << 4
+            of_scales = of_offsets = None
         return cls(
             format=stored,
             inputs=matrix.codes.shape[1],
