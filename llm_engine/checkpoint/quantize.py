@@ -7,16 +7,14 @@ cuts its part from that. So the weights are the same for every degree of tensor 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
 from hashlib import sha256
 from math import prod
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from llm_engine.checkpoint.bit_planes import pack_codes, unpack_codes
-from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.scale_search import column_importance, quantize_rows, sampled_rows
 from llm_engine.checkpoint.tensors import decoder_name
@@ -62,22 +60,18 @@ def _format(bits: int) -> WeightFormat:
 class QuantizingWeights:
     """These `Weights` give a float checkpoint's matrices in the config's formats."""
 
-    def __init__(self, config: EngineConfig, open_floats: Callable[[EngineConfig], "Weights"]) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, open_floats: Callable[[], "Weights"]) -> None:
         """A reader maps its files, so `open_floats` opens one for each matrix, whose pages are freed with it."""
         assert config.decoder is not None
         if config.quantizer_version != QUANTIZER_VERSION:
             raise StartError("this host would quantise the model differently; use one version of clusterctl throughout")
-        self._config, self._open_floats, self._threads = config, open_floats, 1
-        self._norm_offset = config.decoder.norm_offset
-        tensors = open_checkpoint(config.model, Path(config.folder)).tensors
-        self._shapes = {decoder_name(name, config.decoder.weight_prefix): each.shape for name, each in tensors.items()}
+        self._config, self._open_floats = config, open_floats
+        self._vectors = open_floats()
+        self._norm_offset, prefix = config.decoder.norm_offset, config.decoder.weight_prefix
+        self._shapes = {decoder_name(name, prefix): each.shape for name, each in checkpoint.tensors.items()}
         self._clues = _input_clues(describe_decoder(config.decoder, config.layout, config.vocab_size, Shard()))
         identity = (QUANTIZER_VERSION, config.weights_id, config.weight_formats, self._norm_offset)
         self._cache_key = sha256(repr(identity).encode()).hexdigest()[:32]
-
-    @cached_property
-    def _vectors(self) -> "Weights":
-        return self._open_floats(self._config)
 
     def norm(self, norm: Norm) -> "Tensor":
         return self._vectors.norm(norm)
@@ -102,20 +96,20 @@ class QuantizingWeights:
                 if (percent := 100 * done // total) >= next_percent:
                     progress(f"Quantising {config.model} to {config.quantization}: {percent}%")
                     next_percent = percent + _PROGRESS_STEP_PERCENT
-                self._cached_rows(name)
+                self._cached_rows(name, threads)
                 done += prod(self._shapes[name])
             progress(f"Quantising {config.model} to {config.quantization}: 100%")
             return True
 
-        self._threads = threads
         cached_value("quantized", self._cache_key, bool, quantize_all)
 
-    def _cached_rows(self, name: str) -> np.ndarray:
+    def _cached_rows(self, name: str, threads: int = 1) -> np.ndarray:
+        """Map the records of a whole matrix's rows, and quantise it first if the cache lacks it."""
         record = _row_record(self._config.weight_formats[name], self._shapes[name][1])
-        content = cached_bytes(f"quantized/{self._cache_key}-{name}", lambda: self._quantize(name, record))
+        content = cached_bytes(f"quantized/{self._cache_key}-{name}", lambda: self._quantize(name, record, threads))
         return np.frombuffer(content, record)
 
-    def _quantize(self, name: str, record: np.dtype) -> Iterator[bytes]:
+    def _quantize(self, name: str, record: np.dtype, threads: int) -> Iterator[bytes]:
         """Yield the records of a whole matrix's rows, in order."""
         (outputs, inputs), weight_format = self._shapes[name], self._config.weight_formats[name]
         importance, span = self._importance(name, inputs), max(1, _SPAN_WEIGHTS // inputs)
@@ -129,7 +123,7 @@ class QuantizingWeights:
                 rows[term] = getattr(packed, term)
             return rows.tobytes()
 
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             yield from pool.map(quantize_span, range(0, outputs, span))
 
     def _importance(self, name: str, inputs: int) -> np.ndarray:
@@ -145,7 +139,7 @@ class QuantizingWeights:
 
     def _floats(self, name: str) -> "Tensor":
         outputs, inputs = self._shapes[name]
-        floats = self._open_floats(self._config).matrix(Matrix(name, range(outputs), range(inputs)))
+        floats = self._open_floats().matrix(Matrix(name, range(outputs), range(inputs)))
         assert not isinstance(floats, QuantizedMatrix), "the planner refuses to quantise twice"
         return floats
 

@@ -1,5 +1,6 @@
 """Every kind of checkpoint gives its weights through the one interface of this module."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -21,7 +22,7 @@ class Weights(Protocol):
         """Return the norm's weight in float32, without the spec's `norm_offset`."""
 
     def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
-        """Return [outputs, inputs] with the checkpoint's own values. It is quantised if `weight_formats` names it."""
+        """Return [outputs, inputs]. It is quantised if `weight_formats` names it, and otherwise as it is stored."""
 
     def bias(self, matrix: Matrix) -> "Tensor | None":
         """Return [outputs] in float32, or None if this rank adds no bias."""
@@ -29,15 +30,10 @@ class Weights(Protocol):
 
 def open_weights(config: EngineConfig) -> Weights:
     """Open the weights of a model that our own decoder runs."""
-    if config.quantizer_version is None:
-        return open_stored_weights(config)
-    return QuantizingWeights(config, open_stored_weights)
-
-
-def open_stored_weights(config: EngineConfig) -> Weights:
-    """Open the weights as the checkpoint holds them, whatever `--quantization` says."""
     assert config.decoder is not None, "this model runs through Transformers"
-    return checkpoint_weights(open_checkpoint(config.model, Path(config.folder)), config.decoder.weight_prefix)
+    checkpoint = open_checkpoint(config.model, Path(config.folder))
+    open_stored = partial(checkpoint_weights, checkpoint, config.decoder.weight_prefix)
+    return open_stored() if config.quantizer_version is None else QuantizingWeights(config, checkpoint, open_stored)
 
 
 def checkpoint_weights(checkpoint: Checkpoint, prefix: str) -> Weights:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantize import QuantizingWeights
-from llm_engine.checkpoint.weights import open_stored_weights
+from llm_engine.checkpoint.weights import open_weights
 from llm_engine.models.base import AllReduce, Model
 from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 def quantize_model(config: EngineConfig, progress: Callable[[str], None]) -> None:
     """Quantise the weights into the disk cache, if `--quantization` asks for that and no earlier start has done it."""
-    if config.quantizer_version is not None:
-        QuantizingWeights(config, open_stored_weights).fill_cache(usable_cores(), progress)
+    if config.quantizer_version is not None and isinstance(weights := open_weights(config), QuantizingWeights):
+        weights.fill_cache(usable_cores(), progress)
 
 
 def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda message: None) -> None:

@@ -149,15 +149,15 @@ def find_checkpoint(
 def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any], asked: Quantization) -> None:
     """Refuse a model whose weights, of 16 bits unless they are quantised, would not fit even as `asked`."""
     free_bytes = machine.free_memory_bytes()
-    least_bytes = {recipe: int(weight_bytes * bits / 16) for recipe, bits in LEAST_BITS.items()}
+    recipes = {} if settings.get("quantization_config") else LEAST_BITS
+    least_bytes: dict[str, int] = {recipe: int(weight_bytes * bits / 16) for recipe, bits in recipes.items()}
     try:
-        check_weights_fit(model, weight_bytes if asked == "none" else least_bytes[asked], free_bytes)
+        check_weights_fit(model, least_bytes.get(asked, weight_bytes), free_bytes)
     except WeightsDoNotFitError as error:
         from llm_engine.models.families import FAMILIES  # it imports torch, which a warm start never does
 
-        can_quantize = settings.get("model_type") in FAMILIES and not settings.get("quantization_config")
         for recipe, size_bytes in least_bytes.items():
-            if can_quantize and size_bytes * _DOWNLOAD_MARGIN < free_bytes:
+            if settings.get("model_type") in FAMILIES and size_bytes * _DOWNLOAD_MARGIN < free_bytes:
                 remedy = f"--quantization {recipe} would make it fit, with weights of about {format_size(size_bytes)}"
                 raise StartError(f"{error.problem}; {remedy}") from None
         raise

@@ -1,33 +1,29 @@
-"""`--quantization`: the search, the cache, the plans, and the engines that run on the result."""
+"""These tests follow `--quantization` from the search, through the cache and the plan, to a running engine."""
 
 import shutil
-from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType, quants
+from gguf import GGMLQuantizationType, GGUFReader, quants
 from safetensors.torch import load_file, save_file
 
 from clusterctl import LLM
 from llm_engine.checkpoint import quantize
-from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.scale_search import column_importance, quantize_rows, sampled_rows
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import quantize_model
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning import machine
-from llm_engine.planning.facts import model_facts
 from llm_engine.planning.plan import _check_download_fits, plan_engine
-from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.formats import WeightFormat
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
+from tests.support.gguf_files import write_gguf
 from tests.support.local_cluster import LocalCluster, random_prompt
 
 BITS = [4, 5, 8]
@@ -167,6 +163,7 @@ def test_each_recipe_and_version_has_kv_of_its_own(monkeypatch):
         open_weights(older)
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_is_told_the_most_exact_flag_that_would_do(monkeypatch):
     for free_mib, remedy in ((500, "--quantization int8 would"), (400, "--quantization int4 would"), (350, "smaller")):
         monkeypatch.setattr(machine, "free_memory_bytes", lambda free_mib=free_mib: free_mib * MIB)
@@ -177,8 +174,8 @@ def test_a_model_that_does_not_fit_is_told_the_most_exact_flag_that_would_do(mon
 
 
 def test_a_download_is_refused_only_if_it_would_not_fit_as_asked(monkeypatch):
-    def check(gib, asked, model_type="llama"):
-        _check_download_fits("model", gib * GIB, {"model_type": model_type}, asked)
+    def check(gib, asked, settings=()):
+        _check_download_fits("model", gib * GIB, {"model_type": "llama"} | dict(settings), asked)
 
     monkeypatch.setattr(machine, "free_memory_bytes", lambda: 10 * GIB)
     check(16, "int8")
@@ -187,7 +184,8 @@ def test_a_download_is_refused_only_if_it_would_not_fit_as_asked(monkeypatch):
         (16, "none", "--quantization int8 would"),
         (30, "int8", "--quantization int4 would"),
         (60, "int4", "smaller model"),
-        (16, "none", "gpt2", "smaller model"),
+        (16, "none", {"model_type": "gpt2"}, "smaller model"),
+        (16, "int4", {"quantization_config": {"quant_method": "awq"}}, "smaller model"),
     ):
         with pytest.raises(StartError, match=remedy):
             check(*arguments)
@@ -207,10 +205,18 @@ def test_what_cannot_be_quantised_is_refused_by_name(own_checkpoint):
         quantize_model(plan(file.parent, quantization="int4"), print)
 
 
-def test_a_quantised_checkpoint_takes_only_the_flag_that_it_already_meets():
-    floats = model_facts(open_checkpoint("tiny", tiny_checkpoint()))
-    stored = replace(floats, weight_formats={"layers.0.mlp.up_proj": WeightFormat(8, 32, zero=128)})
-    for asked in ("none", "int8"):
-        assert with_quantization(EngineOptions(quantization=asked), stored) == (stored, "int8")
+def test_a_quantised_checkpoint_takes_only_the_flag_that_it_already_meets(tmp_path):
+    file = write_gguf(tiny_checkpoint(), tmp_path / "model.gguf", "Q8_0")
+    config = plan(file)
+    assert (config.quantization, config.quantizer_version) == ("int8", None)
+    assert config.weight_bytes == sum(tensor.n_bytes for tensor in GGUFReader(file).tensors)
+    assert plan(file, quantization="int8").fingerprint == config.fingerprint
     with pytest.raises(StartError, match=r"already quantised \(int8\), and --quantization int4"):
-        with_quantization(EngineOptions(quantization="int4"), stored)
+        plan(file, quantization="int4")
+
+
+def test_a_gguf_file_of_floats_is_quantised_like_its_checkpoint(tmp_path):
+    models = tiny_checkpoint(), write_gguf(tiny_checkpoint(), tmp_path / "model.gguf")
+    from_folder, from_file = (matrices(plan(model, quantization="int4")) for model in models)
+    for part, matrix in from_folder.items():
+        np.testing.assert_array_equal(from_file[part].dequantize(), matrix.dequantize())
