@@ -70,6 +70,7 @@ class ModelRunner:
         return [self._collect(scheduled, own, results) for scheduled, own in zip(plan.scheduled, tasks, strict=True)]
 
     def _batch(self, all_scheduled: list[ScheduledTokens]) -> Batch:
+        """Lay the scheduled tokens of all the rows one after another, as the model takes them."""
         token_ids: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []

@@ -46,6 +46,7 @@ def rotate_and_store(
     rotated = scratch(np.float32, dim)
 
     def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
+        """Norm and rotate one query or key head into `out`."""
         if norm is not None:
             normalise(isa, head, norm, head, dim, eps)
         if angles is None:
