@@ -34,7 +34,7 @@ class Node:
         self.scheduler = Scheduler(config)
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush)
-        self._kv_transfer = KVTransferManager(copier, self._steps)
+        self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
         self._requests: dict[int, WorkerRequest] = {}

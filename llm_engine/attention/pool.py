@@ -1,6 +1,6 @@
 """This KV pool is a torch tensor on any device, with copies to and from chunks in host memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from llm_engine.attention import int8
-from llm_engine.spec.batch import Ints
+from llm_engine.attention.staging import open_staging
+from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
 from llm_engine.spec.config import EngineConfig
 
 
@@ -30,6 +31,7 @@ class TorchPool:
         self._stream = torch.cuda.Stream() if on_gpu else None
         if on_gpu:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
+        self._stager = open_staging(layout, self._slots, self) if on_gpu else None
 
     def layer_blocks(self, place: int) -> Tensor:
         """Return [2 (K, V), blocks, block_size, kv_heads, row_size] for the layer at `place` in its group."""
@@ -65,6 +67,9 @@ class TorchPool:
         with self._transfer():
             values = staged.to(self.device, non_blocking=True)
             region[:, :, :, self._to_device(slots[kept])] = values[:, :, :, self._to_device(kept)]
+
+    def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
+        return self._stager.stage(chunks) if self._stager else None
 
     def copy_block(self, source: int, target: int) -> None:
         with self._transfer():

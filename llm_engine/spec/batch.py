@@ -1,12 +1,15 @@
 """A model takes a `Batch` at each step, and keeps the KV that it computes in a `KVPool`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+STAGING_BYTES = 128 << 20
+"""A pool on a GPU is asked to stage at most this much KV at once, unless a single chunk is larger."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,33 @@ class KVPool(Protocol):
 
     def copy_block(self, source: int, target: int) -> None:
         """Copy all the KV of one block into another."""
+
+
+class ChunkSlots(NamedTuple):
+    """This record says where a chunk lies in a pool, as the arguments of `KVPool.read` do."""
+
+    group: int
+    slots: Ints
+    heads: range
+
+
+class StagedChunks(Protocol):
+    """Staged chunks lie side by side in pinned host memory, and cross to or from a GPU in one copy."""
+
+    @property
+    def payloads(self) -> list[memoryview]:
+        """Each chunk has its bytes here, in the order of `KVPool.read`."""
+
+    def gather(self) -> list[bool]:
+        """Fill the payloads from the pool, and say of each whether all its values are finite."""
+
+    def scatter(self, chosen: Sequence[int]) -> None:
+        """Write the payloads with these indexes into the pool. A token whose slot is -1 is skipped."""
+
+
+@runtime_checkable
+class StagingKVPool(Protocol):
+    """A pool with this method may be able to move many chunks at once, under the rules of `read` and `write`."""
+
+    def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
+        """Set aside host memory for the chunks, or return None if they must go through `read` and `write`."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from kv_store.buffer import Failure
 from llm_engine.cache.allocator import BlockTables
-from llm_engine.spec.batch import Ints
+from llm_engine.spec.batch import STAGING_BYTES, Ints
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.layout import NULL_BLOCK
 from node_runtime.kv_transfer.copier import Copier, Traffic
@@ -19,7 +19,7 @@ from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult
 
 BATCH_BYTES = 1 << 20
-"""Small chunks share a call to the store. Large ones go singly, so that the reader can start on the first."""
+"""On a CPU, small chunks share a call to the store. Large ones go singly, so that the reader can start early."""
 
 GONE = Failure("unreadable", "the worker no longer held that KV")
 
@@ -35,7 +35,8 @@ class Copy(NamedTuple):
 class KVTransferManager:
     """This class batches publishes and loads, and runs them on threads. Call it on the worker's event loop."""
 
-    def __init__(self, copier: Copier, steps: StepLoop) -> None:
+    def __init__(self, copier: Copier, steps: StepLoop, on_gpu: bool = False) -> None:
+        self._batch_bytes = STAGING_BYTES if on_gpu else BATCH_BYTES
         self._steps, self._allocator, self._copier = steps, steps.scheduler.allocator, copier
         # Each tier and kind of traffic has its own threads, so that a slow disk delays no hand-off.
         self._threads: dict[tuple[int, Traffic], TransferThreads] = defaultdict(TransferThreads)
@@ -56,7 +57,7 @@ class KVTransferManager:
                 gone.append(TransferResult(transfer, GONE))
         if gone:
             done(gone)
-        for batch in _batches(copies, self._allocator.layout.kv_heads):
+        for batch in _batches(copies, self._allocator.layout.kv_heads, self._batch_bytes):
             traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
             self._start(chain, batch, traffic, lambda batch, failures: done(_results(batch, failures)))
 
@@ -66,7 +67,7 @@ class KVTransferManager:
         """Start to copy chunks into the pool. `done` hears of each batch, and each future stands for one."""
         return [
             self._start(chain, batch, "load", lambda batch, failures: done(batch, _results(batch, failures)))
-            for batch in _batches(copies, self._allocator.layout.kv_heads)
+            for batch in _batches(copies, self._allocator.layout.kv_heads, self._batch_bytes)
         ]
 
     def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
@@ -108,7 +109,7 @@ def _results(batch: list[Copy], failures: list[Failure | None]) -> list[Transfer
     return [TransferResult(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
 
 
-def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:
+def _batches(copies: list[Copy], kv_heads: int, batch_bytes: int) -> Iterator[list[Copy]]:
     """Yield batches, urgent ones first. Each is for one tier, and is long enough to give every rank some work."""
     queues: dict[tuple[bool, int], list[Copy]] = defaultdict(list)
     for copy in copies:
@@ -116,6 +117,6 @@ def _batches(copies: list[Copy], kv_heads: int) -> Iterator[list[Copy]]:
     for _, queue in sorted(queues.items(), key=lambda item: item[0]):
         chunk = queue[0].transfer.chunk
         shards = kv_heads // len(range(*chunk.heads))
-        count = max(1, BATCH_BYTES // (chunk.payload_bytes * shards)) * shards
+        count = max(1, batch_bytes // (chunk.payload_bytes * shards)) * shards
         for first in range(0, len(queue), count):
             yield queue[first : first + count]
