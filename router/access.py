@@ -20,6 +20,14 @@ class Access:
         if self._api and not _matches(authorization, self._api + self._admin):
             raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
+    def identify(self, authorizations: Sequence[str | None]) -> bytes:
+        """Require one of the values to pass `check`, and return its key's digest. An open cluster has one caller."""
+        for authorization in authorizations if self._api else ():
+            if _matches(authorization, self._api + self._admin):
+                return _offered(authorization)[1]
+        self.check(None)
+        return b""
+
     def check_admin(self, authorization: str | None) -> None:
         """Require an admin key, even if the cluster has no API keys."""
         if not _matches(authorization, self._admin):
@@ -59,6 +67,11 @@ def _digest(key: str) -> bytes:
 
 def _matches(authorization: str | None, digests: Sequence[bytes]) -> bool:
     """Tell whether the header holds one of the keys. The time that this takes does not depend on which."""
-    scheme, _, key = (authorization or "").strip().partition(" ")
-    offered = _digest(key.strip())
+    scheme, offered = _offered(authorization)
     return sum(hmac.compare_digest(offered, digest) for digest in digests) > 0 and scheme.lower() == "bearer"
+
+
+def _offered(authorization: str | None) -> tuple[str, bytes]:
+    """Return a header's scheme, and the digest of its key."""
+    scheme, _, key = (authorization or "").strip().partition(" ")
+    return scheme, _digest(key.strip())

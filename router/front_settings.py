@@ -14,6 +14,7 @@ class FrontSettings:
     admin_keys: tuple[str, ...] = field(default=(), repr=False)  # none: every admin call is refused
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP front
     served_model_names: tuple[str, ...] = ()  # none: the model's own name
     chat_template: str | None = None  # the template itself, not its path
     tool_call_parser: str = "auto"

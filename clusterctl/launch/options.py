@@ -177,6 +177,10 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Network", "FILE", "Let this file's keys see and change the cluster.")
     ] = None
     allow_no_key: Annotated[bool, flag("Network", None, "Listen beyond loopback without an API key.")] = False
+    allowed_origins: Annotated[
+        tuple[Text, ...],
+        flag("Network", "ORIGIN", "Let web pages from this origin call HTTP (CORS). Repeat it for more."),
+    ] = ()
     tls_cert: Annotated[
         Text | None, flag("Network", "FILE", "Serve gRPC and HTTP over TLS, with this PEM certificate chain.")
     ] = None

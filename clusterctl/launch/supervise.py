@@ -33,6 +33,7 @@ from llm_engine.spec.errors import StartError
 from router.access import checked_key, read_keys
 from router.autoscaling import Objectives
 from router.front_settings import FrontSettings
+from router.http.cors import parse_origins
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")
@@ -97,6 +98,7 @@ def make_settings(
             admin_keys=(key, *_keys(options.admin_key_file, spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
+            allowed_origins=parse_origins(options.allowed_origins),
             served_model_names=options.served_model_name,
             chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
             tool_call_parser=options.tool_call_parser,

@@ -14,11 +14,30 @@ PART_SEPARATOR = "\n"
 ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=128)]
 
 
-class TextPart(Struct):
-    """This is one part of a message's content. Only text is supported."""
+class ThinkingPart(Struct):
+    """This is one piece of a thinking part, as Mistral's clients divide it."""
 
-    type: Literal["text"]
-    text: str
+    text: str = ""
+
+
+class ContentPart(Struct):
+    """This is one part of a message's content: text, or what a client has kept of the assistant's earlier turn."""
+
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"]
+    text: str = ""
+    refusal: str = ""
+    thinking: str | list[ThinkingPart] = ""
+    reasoning: str = ""
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.type in ("thinking", "reasoning", "redacted_thinking")
+
+    @property
+    def words(self) -> str:
+        """Return the part's text, under whichever name its client gave it."""
+        thinking = self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+        return self.text or self.refusal or thinking or self.reasoning
 
 
 class CalledFunction(Struct):
@@ -39,16 +58,31 @@ class PastToolCall(Struct):
 class Message(Struct):
     """This is one turn of a conversation. Unknown fields are ignored, since clients send back whole messages."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[PastToolCall] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    function_call: CalledFunction | None = None  # This and the role `function` are the legacy forms of tool use.
+
+    def __post_init__(self) -> None:
+        """Bring the forms that clients send down to one, so that nothing later has to know the others."""
+        if isinstance(self.content, list):
+            thoughts = [part.words for part in self.content if part.is_reasoning and part.words]
+            self.reasoning = self.reasoning or PART_SEPARATOR.join(thoughts) or None
+            self.content = [ContentPart("text", part.words) for part in self.content if not part.is_reasoning]
+        if self.refusal and not self.content:
+            self.content = self.refusal
+        if self.function_call and not self.tool_calls:
+            self.tool_calls = [PastToolCall(self.function_call)]
+        if self.role in ("tool", "function"):
+            self.role, self.content = "tool", self.content or ""
 
 
-class Function(Struct, forbid_unknown_fields=True):
+class Function(Struct):
     """This describes a function that the model may call. With `strict`, a grammar enforces its parameters."""
 
     name: ToolName
@@ -94,8 +128,10 @@ def validation_error(error: msgspec.ValidationError, root: str = "") -> RequestE
     path = root + place.rpartition("`$")[2].rstrip("`")
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         path += f".{field[2]}"
-        remedy = "use structured_outputs" if field[2].startswith("guided_") else "check its spelling, or leave it out"
-        problem = f"this parameter is not supported; {remedy}" if "unknown" in field[1] else "this is required"
+        unknown = "this parameter is not supported; check its spelling, or leave it out"
+        problem = unknown if "unknown" in field[1] else "this is required"
+    elif value := re.fullmatch(r"Invalid enum value (.*)", problem, re.DOTALL):
+        problem = f"{value[1]:.150} is not supported"
     param = path.lstrip(".")[:200]
     return RequestError("invalid_request", f"{param or 'the request'}: {problem[:200]}", param or None)
 

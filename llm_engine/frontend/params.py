@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 from llm_engine.frontend import limits
-from llm_engine.frontend.request import PARAMETERS, Parameter, SamplingParams
+from llm_engine.frontend.request import PARAMETERS, Parameter, Request, SamplingParams
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
@@ -42,6 +42,14 @@ def resolve_sampling(params: SamplingParams, config: EngineConfig, prompt_tokens
         grammar=grammar,
     )
     return Sampling(**{name: values[name] for name in _ENGINE_FIELDS})
+
+
+def fitted(request: Request, config: EngineConfig, prompt_tokens: int) -> SamplingParams:
+    """Return the request's parameters, with `max_tokens` lowered to what the prompt leaves if the request allows it."""
+    asked, room = request.params.max_tokens, config.max_model_len - prompt_tokens
+    if request.fit_max_tokens and asked is not None and 0 < room < asked:
+        return replace(request.params, max_tokens=room)
+    return request.params
 
 
 def sample_count(params: SamplingParams, config: EngineConfig) -> int:

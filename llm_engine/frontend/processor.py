@@ -70,7 +70,9 @@ class TextProcessor:
                 markers += (reasoning.OPEN, reasoning.CLOSE)
         else:
             token_ids = self._runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
-        sampling = params.resolve_sampling(request.params, self._config, len(token_ids), grammar)
+        sampling = params.resolve_sampling(
+            params.fitted(request, self._config, len(token_ids)), self._config, len(token_ids), grammar
+        )
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
         if markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))

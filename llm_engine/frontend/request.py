@@ -97,7 +97,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    reasoning_effort: str | None = None  # for a template that reads it
+    reasoning_effort: str | None = None  # for a template that reads it; "none" also turns thinking off
 
 
 Prompt = str | Sequence[int] | Chat
@@ -112,3 +112,4 @@ class Request:
     add_special_tokens: bool | None = None  # None: for text, but not for a chat, whose template writes its own
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    fit_max_tokens: bool = False  # whether a `max_tokens` that does not fit the context is lowered, and not refused

@@ -86,9 +86,6 @@ class ChatTemplate:
                 raise RequestError(
                     "invalid_request", f"chat_template_kwargs may not set {name}", "chat_template_kwargs"
                 )
-        if chat.reasoning_effort is not None and not self.reads("reasoning_effort"):
-            message = "reasoning_effort is not supported by this model's chat template; leave it out"
-            raise RequestError("invalid_request", message, "reasoning_effort")
         if not chat.continue_final_message:
             return self._render(chat, messages, tools)
         param = "continue_final_message"
@@ -105,6 +102,8 @@ class ChatTemplate:
         variables = {"documents": None, **self._special_tokens, **chat.template_kwargs}
         if chat.reasoning_effort is not None:
             variables["reasoning_effort"] = chat.reasoning_effort
+        if chat.reasoning_effort == "none":
+            variables.setdefault("enable_thinking", False)
         variables.update(messages=messages, tools=tools or None, add_generation_prompt=chat.add_generation_prompt)
         try:
             return self._template.render(variables)

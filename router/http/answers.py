@@ -1,7 +1,8 @@
 """This module holds what completions and chats share when a reply is written out, whole or as events."""
 
+import asyncio
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
@@ -11,10 +12,13 @@ from llm_engine.frontend.result import CompletionOutput
 from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.spec.sampling import Token
 from router.http import responses
-from router.http.requests import GenerateBody, StreamOptions
+from router.http.errors import describe
+from router.http.requests import ChoicesBody, StreamOptions
+from router.http.streaming import Writer, encode
 from router.requests.reply import Reply
 
-G = TypeVar("G", bound=GenerateBody)
+G = TypeVar("G", bound=ChoicesBody)
+DONE = b"data: [DONE]\n\n"
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI writes this
 
 
@@ -23,16 +27,23 @@ def finite(logprob: float | None) -> float:
     return LOWEST_LOGPROB if logprob is None else max(LOWEST_LOGPROB, logprob)
 
 
-class AnswerWriter(ABC, Generic[G]):
-    """A writer turns one reply into the bodies of one OpenAI route. A subclass gives the route's own shapes."""
+def _framed(event: object) -> bytes:
+    return b"data: %b\n\n" % encode(event)
+
+
+class AnswerWriter(Writer, Generic[G]):
+    """This writer turns a reply into OpenAI's list of choices. A subclass gives the route's own shapes."""
 
     id_prefix: str
 
-    def __init__(self, body: G, reply: Reply, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, body: G, tokenizer: Tokenizer, reply: Reply, model: str) -> None:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
         self._id, self._created, self._model = self.id_prefix + reply.id, int(time.time()), model
         self._options = body.stream_options or StreamOptions()
         self._begun: set[int] = set()
+        # Writing out the scores of a whole prompt or answer is too slow for the event loop.
+        params = reply.prompt(0).request.params
+        self._scores_prompt, self._scores_answer = params.prompt_logprobs is not None, params.logprobs is not None
 
     @abstractmethod
     def _whole(self, choices: Sequence[CompletionOutput]) -> responses.Answer: ...
@@ -41,30 +52,32 @@ class AnswerWriter(ABC, Generic[G]):
     def _event(self, delta: CompletionOutput | None, first: bool) -> responses.Answer:
         """Return a delta's event, or with no delta one without choices. `first` marks a choice's first event."""
 
-    def whole(self, choices: Sequence[CompletionOutput]) -> responses.Answer:
-        """Return the body of an answer that is not streamed."""
-        answer = self._whole(choices)
+    async def answer(self) -> responses.Answer:
+        choices = await self._reply.choices()
+        slow = self._scores_prompt or self._scores_answer
+        answer = await asyncio.to_thread(self._whole, choices) if slow else self._whole(choices)
         answer.usage = self._usage()
         return answer
 
-    def event(self, delta: CompletionOutput) -> responses.Answer:
-        """Return the server-sent event for one delta."""
+    def events(self, delta: CompletionOutput) -> bytes:
         answer = self._event(delta, delta.index not in self._begun)
         self._begun.add(delta.index)
         if self._options.include_usage:
             answer.usage = self._usage() if self._options.continuous_usage_stats else None
-        return answer
+        return _framed(answer)
 
-    def has_begun(self, index: int) -> bool:
-        return index in self._begun
+    def is_slow(self, delta: CompletionOutput) -> bool:
+        return self._scores_prompt and delta.index not in self._begun
 
-    def usage_event(self) -> responses.Answer | None:
-        """Return the stream's last event, if the client asked for usage."""
+    def closing(self) -> bytes:
         if not self._options.include_usage:
-            return None
+            return DONE
         answer = self._event(None, False)
         answer.usage = self._usage()
-        return answer
+        return _framed(answer) + DONE
+
+    def failure(self, error: Exception) -> bytes:
+        return _framed(describe(error)[1]) + DONE
 
     def _usage(self) -> responses.Usage:
         usage = self._reply.usage

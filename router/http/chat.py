@@ -16,6 +16,7 @@ from router.http.responses import (
     ChatCompletion,
     ChatCompletionChunk,
     ChatLogprobs,
+    Choice,
     FunctionCall,
     TokenLogprob,
     ToolCall,
@@ -38,6 +39,8 @@ class ChatWriter(AnswerWriter[ChatRequest]):
             message = AssistantMessage("assistant", content, choice.reasoning or None, None, calls or UNSET)
             answer.choices.append(ChatChoice(index=index, message=message, logprobs=self._logprobs(choice)))
             self._complete(answer.choices[-1], choice)
+            if self._body.functions:
+                _as_function_call(answer.choices[-1], message)
         self._describe_prompt(answer)
         return answer
 
@@ -52,6 +55,8 @@ class ChatWriter(AnswerWriter[ChatRequest]):
             message.content = UNSET
         answer.choices.append(ChatChunkChoice(index=delta.index, delta=message, logprobs=self._logprobs(delta)))
         self._complete(answer.choices[0], delta)
+        if self._body.functions:
+            _as_function_call(answer.choices[0], message)
         if not self._begun:
             self._describe_prompt(answer)
         return answer
@@ -70,6 +75,15 @@ class ChatWriter(AnswerWriter[ChatRequest]):
 
     def _described(self, token_id: int, logprob: float | None) -> tuple[str, float, list[int]]:
         return self._tokenizer.token_text(token_id), finite(logprob), list(self._tokenizer.token_bytes(token_id))
+
+
+def _as_function_call(choice: Choice, message: AssistantMessage) -> None:
+    """Rewrite a choice's one tool call in the legacy form."""
+    if calls := message.tool_calls:
+        arguments = "".join(call.function.arguments for call in calls)
+        message.function_call, message.tool_calls = FunctionCall(calls[0].function.name, arguments), UNSET
+    if choice.finish_reason == "tool_calls":
+        choice.finish_reason = "function_call"
 
 
 def _call_delta(part: result.ToolCall) -> ToolCall:

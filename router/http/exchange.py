@@ -10,10 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from llm_engine.frontend.limits import MAX_BODY_BYTES, MAX_LABEL_CHARS
 from llm_engine.spec.errors import RequestError
-from router.http.errors import HEADERS, describe
+from router.http.errors import HEADERS, ErrorFormat
 
 BODY_TIMEOUT_S = 60.0
-DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _encode = msgspec.json.Encoder().encode
 
@@ -21,12 +20,18 @@ _encode = msgspec.json.Encoder().encode
 class Exchange:
     """An exchange reads a body within the limits, notices a hang-up, and answers with JSON or server-sent events."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.request = Request(scope, receive)
+    def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat) -> None:
+        self.request, self.errors = Request(scope, receive), errors
+        self.caller = b""  # This stands for the API key, once that has been checked.
         self.label = self.request.headers.get("x-request-id", "")[:MAX_LABEL_CHARS] or None
         self.headers = {"x-request-id": self.label} if self.label else {}  # of the response, whatever it will be
         self._send = send
-        self._streaming = False
+
+    def authorizations(self) -> list[str | None]:
+        """Return what the client offers as its key. Anthropic's clients send `x-api-key`, and some send both."""
+        headers = self.request.headers
+        key = headers.get("x-api-key")
+        return [headers.get("authorization"), key and f"Bearer {key}"]
 
     async def read_body(self) -> bytes:
         declared, body = int(self.request.headers.get("content-length", 0)), bytearray()
@@ -63,27 +68,17 @@ class Exchange:
     async def respond_text(self, body: bytes, content_type: str) -> None:
         await Response(body, 200, self.headers, content_type)(self.request.scope, self.request.receive, self._send)
 
-    async def send_event(self, event: object) -> None:
-        """Send one event. The status goes out with the first, so a failure before it can have a status of its own."""
-        if not self._streaming:
-            self._streaming = True
-            headers = [
-                (name.encode(), text.encode("latin-1")) for name, text in (STREAM_HEADERS | self.headers).items()
-            ]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+    async def start_stream(self) -> None:
+        headers = [(name.encode(), text.encode("latin-1")) for name, text in (STREAM_HEADERS | self.headers).items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def end_stream(self) -> None:
-        await self._send({"type": "http.response.body", "body": DONE})
+    async def send_events(self, events: bytes, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": events, "more_body": more})
 
     async def fail(self, error: Exception) -> None:
-        """Answer with the error's status or, if the stream has begun, with a last event."""
-        status, body = describe(error)
-        if self._streaming:
-            await self.send_event(body)
-            await self.end_stream()
-        else:
-            await self.respond(body, status, HEADERS.get(status))
+        """Answer with the error's status. A stream that has begun reports its own errors."""
+        status, body = self.errors.describe(error)
+        await self.respond(body, status, HEADERS.get(status))
 
 
 def _check_size(size_bytes: int) -> None:

@@ -2,18 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from llm_engine.frontend.request import Request
+from llm_engine.spec.errors import RequestError
 from router.http import responses
-from router.http.answers import AnswerWriter
 from router.http.chat import ChatWriter
 from router.http.completions import CompletionWriter
 from router.http.exchange import Exchange
+from router.http.messages_api.request import MessagesRequest
+from router.http.messages_api.shapes import TokenCount
+from router.http.messages_api.writer import MessageWriter
 from router.http.openapi import openapi_document
-from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from router.http.requests import ChatRequest, CompletionRequest, DetokenizeRequest, GenerateBody, TokenizeRequest
+from router.http.responses_api.request import ResponsesRequest
+from router.http.responses_api.shapes import DeletedResponse
+from router.http.responses_api.store import ResponseStore
+from router.http.responses_api.writer import ResponseWriter
+from router.http.streaming import EventStream, Writer
 from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference, logging_refusal
+from router.requests.reply import Reply
 from router.stats.metrics import CONTENT_TYPE, Metrics
 
 
@@ -25,12 +35,33 @@ class Handlers:
         self._inference, self._dispatcher = inference, dispatcher
         self._tokenizer = inference.text.tokenizer
         self._started_at = int(time.time())
+        self._responses = ResponseStore()
 
     async def chat(self, exchange: Exchange, body: ChatRequest) -> None:
-        await self._generate(exchange, body, ChatWriter)
+        await self._generate(exchange, body, body.requests, partial(ChatWriter, body, self._tokenizer))
 
     async def complete(self, exchange: Exchange, body: CompletionRequest) -> None:
-        await self._generate(exchange, body, CompletionWriter)
+        await self._generate(exchange, body, body.requests, partial(CompletionWriter, body, self._tokenizer))
+
+    async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
+        with logging_refusal(exchange.label):
+            conversation = self._responses.conversation(exchange.caller, body)
+        keep = partial(self._responses.put, exchange.caller, conversation)
+        await self._generate(exchange, body, partial(body.requests, conversation), partial(ResponseWriter, body, keep))
+
+    async def get_response(self, exchange: Exchange) -> None:
+        await exchange.respond(self._responses.get(exchange.caller, exchange.request.path_params["response_id"]))
+
+    async def delete_response(self, exchange: Exchange) -> None:
+        response_id = exchange.request.path_params["response_id"]
+        self._responses.delete(exchange.caller, response_id)
+        await exchange.respond(DeletedResponse(response_id))
+
+    async def create_message(self, exchange: Exchange, body: MessagesRequest) -> None:
+        await self._generate(exchange, body, body.requests, MessageWriter)
+
+    async def count_tokens(self, exchange: Exchange, body: MessagesRequest) -> None:
+        await exchange.respond(TokenCount(len(await self._inference.tokenize(body.chat()))))
 
     async def models(self, exchange: Exchange) -> None:
         await exchange.respond(responses.ModelList([self._model(name) for name in self._inference.model_names]))
@@ -68,27 +99,26 @@ class Handlers:
         return responses.Model(name, self._started_at, self._inference.config.max_model_len)
 
     async def _generate(
-        self, exchange: Exchange, body: ChatRequest | CompletionRequest, writer_type: Callable[..., AnswerWriter[Any]]
+        self,
+        exchange: Exchange,
+        body: GenerateBody,
+        translate: Callable[[], Sequence[Request]],
+        make_writer: Callable[[Reply, str], Writer],
     ) -> None:
-        """Submit a body's requests, and write the reply whole or as a stream."""
+        """Submit the requests that a body translates into, and write the reply whole or as a stream."""
         with logging_refusal(exchange.label):
-            requests = body.requests()
-        with await self._inference.start(requests, exchange.label) as reply:
+            requests = translate()
+        try:
+            reply = await self._inference.start(requests, exchange.label)
+        except RequestError as error:
+            if error.code == "context_length_exceeded":
+                raise exchange.errors.overflow(error, self._inference.config.max_model_len) from None
+            raise
+        with reply:
             exchange.headers.setdefault("x-request-id", reply.id)
-            writer = writer_type(body, reply, self._tokenizer, body.model or self._inference.model_names[0])
-            # Writing out the scores of a whole prompt or answer is too slow for the event loop.
-            params = requests[0].params
-            scores_prompt = params.prompt_logprobs is not None
-            if not body.stream:
-                choices = await reply.choices()
-                slow = scores_prompt or params.logprobs is not None
-                await exchange.respond(
-                    await asyncio.to_thread(writer.whole, choices) if slow else writer.whole(choices)
-                )
-                return
-            async for delta in reply:
-                slow = scores_prompt and not writer.has_begun(delta.index)
-                await exchange.send_event(await asyncio.to_thread(writer.event, delta) if slow else writer.event(delta))
-            if usage := writer.usage_event():
-                await exchange.send_event(usage)
-            await exchange.end_stream()
+            exchange.headers["request-id"] = reply.id  # Anthropic's clients read this one.
+            writer = make_writer(reply, body.model or self._inference.model_names[0])
+            if body.stream:
+                await EventStream(exchange, reply, writer).run()
+            else:
+                await exchange.respond(await writer.answer())

@@ -1,5 +1,6 @@
 """This module makes the OpenAPI document from the records that the routes really parse and send."""
 
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -7,24 +8,32 @@ from typing import Any
 import msgspec
 
 from router.http.operations import OPERATIONS, Operation
-from router.http.responses import ErrorBody, Readiness
+from router.http.responses import Readiness
 
 Json = dict[str, Any]
+KEY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 
 
 @cache
 def openapi_document() -> Json:
-    types = [ErrorBody, *(shape for op in OPERATIONS for shape in (op.body, op.response, op.event) if shape)]
+    types = [shape for op in OPERATIONS for shape in (op.errors.body, op.body, op.response, *op.events) if shape]
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
+    paths: dict[str, Json] = {}
     for operation in OPERATIONS:
+        paths.setdefault(operation.path.replace(":path", ""), {})[operation.method.lower()] = _describe(
+            operation, schemas
+        )
         if operation.body:
             _allow_nulls(components[operation.body.__name__])
     return {
         "openapi": "3.1.0",
         "info": {"title": "clusterctl", "version": version("clusterctl")},
-        "paths": {op.path.replace(":path", ""): {op.method.lower(): _describe(op, schemas)} for op in OPERATIONS},
-        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": KEY_SCHEMES},
     }
 
 
@@ -45,17 +54,17 @@ def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
     success = content(operation.response)
     responses = {"200": {"description": "The answer", "content": success}}
     described: Json = {"summary": operation.summary, "responses": responses}
-    if operation.event:
-        event = {"anyOf": [schemas[operation.event], schemas[ErrorBody]]}
+    if operation.events:
+        event = {"anyOf": [schemas[shape] for shape in (*operation.events, operation.errors.body)]}
         data = {"anyOf": [{"const": "[DONE]"}, {"contentMediaType": "application/json", "contentSchema": event}]}
         success["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
     if operation.response is Readiness:
         responses["503"] = {"description": "Requests cannot be served", "content": success}
     if operation.needs_key:
-        responses["default"] = {"description": "An error", "content": content(ErrorBody)}
-        described["security"] = [{"key": []}, {}]  # a cluster without keys needs none
+        responses["default"] = {"description": "An error", "content": content(operation.errors.body)}
+        described["security"] = [*({name: []} for name in KEY_SCHEMES), {}]  # a cluster without keys needs none
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
-    if "{model" in operation.path:
-        described["parameters"] = [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]
+    if named := re.search(r"{(\w+)", operation.path):
+        described["parameters"] = [{"name": named[1], "in": "path", "required": True, "schema": {"type": "string"}}]
     return described

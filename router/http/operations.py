@@ -4,27 +4,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.http import requests, responses
+from router.http.errors import OPENAI_ERRORS, ErrorFormat
+from router.http.messages_api.errors import ANTHROPIC_ERRORS
+from router.http.messages_api.request import MessagesRequest
+from router.http.messages_api.shapes import BlockEvent, MessageAnswer, MessageEvent, TokenCount
+from router.http.responses_api.request import ResponsesRequest
+from router.http.responses_api.shapes import DeletedResponse, Response, ResponseEvent
 
 
 @dataclass(frozen=True)
 class Operation:
-    """An operation describes one route. It takes POST if it has a body, and otherwise GET."""
+    """An operation describes one route. It takes POST if it has a body, and otherwise GET or DELETE."""
 
     path: str
     handler: str  # a method of `Handlers`
     summary: str
     response: Any
     body: type[requests.Body] | None = None
-    event: Any = None  # what it streams, if it can
+    events: tuple[type, ...] = ()  # what it streams, if it can
     needs_key: bool = True
+    deletes: bool = False
+    errors: ErrorFormat = OPENAI_ERRORS
 
     @property
     def method(self) -> str:
-        return "POST" if self.body else "GET"
+        return "POST" if self.body else "DELETE" if self.deletes else "GET"
 
     @property
     def generates(self) -> bool:
-        return self.event is not None
+        return bool(self.events)
 
 
 OPERATIONS = (
@@ -34,7 +42,7 @@ OPERATIONS = (
         "Answer a conversation",
         responses.ChatCompletion,
         requests.ChatRequest,
-        responses.ChatCompletionChunk,
+        (responses.ChatCompletionChunk,),
     ),
     Operation(
         "/v1/completions",
@@ -42,7 +50,27 @@ OPERATIONS = (
         "Continue one or more prompts",
         responses.Completion,
         requests.CompletionRequest,
-        responses.Completion,
+        (responses.Completion,),
+    ),
+    Operation("/v1/responses", "create_response", "Respond to input", Response, ResponsesRequest, (ResponseEvent,)),
+    Operation("/v1/responses/{response_id}", "get_response", "Get a stored response", Response),
+    Operation("/v1/responses/{response_id}", "delete_response", "Delete a response", DeletedResponse, deletes=True),
+    Operation(
+        "/v1/messages",
+        "create_message",
+        "Answer a conversation in Anthropic's format",
+        MessageAnswer,
+        MessagesRequest,
+        (MessageEvent, BlockEvent),
+        errors=ANTHROPIC_ERRORS,
+    ),
+    Operation(
+        "/v1/messages/count_tokens",
+        "count_tokens",
+        "Count the tokens of a conversation in Anthropic's format",
+        TokenCount,
+        MessagesRequest,
+        errors=ANTHROPIC_ERRORS,
     ),
     Operation("/v1/models", "models", "List the names of the model", responses.ModelList),
     Operation("/v1/models/{model:path}", "model", "Describe the model", responses.Model),

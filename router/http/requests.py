@@ -1,22 +1,34 @@
 """This module defines the bodies that clients send, and translates them into the request path's `Request` records."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
 from llm_engine.frontend import limits
-from llm_engine.frontend.messages import Message, Tool, ToolChoice, validation_error
+from llm_engine.frontend.messages import (
+    Function,
+    FunctionName,
+    Message,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    validation_error,
+)
 from llm_engine.frontend.request import PARAMETERS, Chat, Parameter, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
+from router.http.conversation import required
+from router.http.fields import check_unknown_fields
 
 B = TypeVar("B", bound="Body")
+NO_LIMIT = -1  # Clients of llama.cpp and LM Studio send this as `max_tokens`.
+CHOICE_PARAMETERS = ("n", "logprobs", "prompt_logprobs")  # Only an API that answers with choices can show these.
 
 
-class Body(Struct, forbid_unknown_fields=True, kw_only=True):
-    """Every body refuses unknown fields, and may name the model."""
+class Body(Struct, kw_only=True):
+    """Every body may name the model."""
 
     model: str | None = None
 
@@ -29,6 +41,8 @@ def parse_body(body: bytes, shape: type[B]) -> B:
     try:
         given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
         present = {name: value for name, value in given.items() if memoryview(value) != b"null"}
+        known = set(shape.__struct_fields__)
+        check_unknown_fields({name: value for name, value in present.items() if name not in known})
         return msgspec.json.decode(msgspec.json.encode(present), type=shape)
     except msgspec.ValidationError as error:
         raise validation_error(error) from None
@@ -46,7 +60,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(Struct, forbid_unknown_fields=True):
+class JsonSchema(Struct):
     """This holds the JSON schema that the answer must fit."""
 
     schema: dict[str, Any]
@@ -80,6 +94,8 @@ def _json_type(parameter: Parameter) -> Any:
         return parameter.type
     # JSON cannot state a larger bound exactly, so those are left to the text processor.
     bounds = {"ge": parameter.range.lowest, "le": parameter.range.highest}
+    if parameter.name == "max_tokens":
+        bounds["ge"] = NO_LIMIT
     stated: dict[str, Any] = {name: bound for name, bound in bounds.items() if abs(bound) < 2**53}
     return Annotated[parameter.type, Meta(**stated)]
 
@@ -89,50 +105,77 @@ def _sampling_field(parameter: Parameter) -> tuple[str, Any, Any]:
     return parameter.name, json_type | None if parameter.default is None else json_type, parameter.default
 
 
-# This body has a field for each field of `SamplingParams`.
+def _body_with(name: str, parameters: Iterable[str], base: type) -> type:
+    fields = [_sampling_field(PARAMETERS[parameter]) for parameter in parameters]
+    return msgspec.defstruct(name, fields, bases=(base,), kw_only=True)
+
+
 if TYPE_CHECKING:
 
     class SamplingBody(Body):
         def __getattr__(self, name: str) -> Any: ...
 else:
-    _fields = [_sampling_field(parameter) for parameter in PARAMETERS.values()]
-    SamplingBody = msgspec.defstruct("SamplingBody", _fields, bases=(Body,), kw_only=True)
+    SamplingBody = _body_with("SamplingBody", (name for name in PARAMETERS if name not in CHOICE_PARAMETERS), Body)
 
 Alternatives: Any = _json_type(PARAMETERS["logprobs"])
 TokenCount: Any = _json_type(PARAMETERS["max_tokens"])
 
 
 class GenerateBody(SamplingBody, kw_only=True):
-    """Completions and chats share these fields, beside the sampling parameters."""
+    """Every API that generates has these fields, beside the sampling parameters."""
 
-    add_special_tokens: bool | None = None
-    response_format: ResponseFormat | None = None
     cache_salt: str = ""
     priority: int = 0
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
+    use_beam_search: Literal[False] = False
     # These do not change the answer.
     user: str | None = None
     metadata: dict[str, Any] | None = None
-    use_beam_search: Literal[False] = False
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+
+    def _params(self, **own: Any) -> SamplingParams:
+        """Return the sampling parameters. `own` holds those that this route spells in its own way."""
+        given = {name: getattr(self, name) for name in PARAMETERS if hasattr(self, name)} | own
+        if given["max_tokens"] == NO_LIMIT:
+            given["max_tokens"] = None
+        return SamplingParams(**given)
+
+    def _structure(self, own: StructuredOutputs | None, param: str) -> StructuredOutputs | None:
+        """Return the structure that the API's own field `param` asks for, or else `structured_outputs`."""
+        if not self.structured_outputs:
+            return own
+        if own:
+            raise RequestError("invalid_request", f"set {param} or structured_outputs, not both", param)
+        return StructuredOutputs(**msgspec.structs.asdict(self.structured_outputs))
+
+
+if TYPE_CHECKING:
+    ScoredBody = GenerateBody
+else:
+    ScoredBody = _body_with("ScoredBody", CHOICE_PARAMETERS, GenerateBody)
+
+
+class ChoicesBody(ScoredBody, kw_only=True):
+    """Completions and chats share these fields."""
+
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
 
     def _requests(self, prompts: list[Prompt], **own: Any) -> list[Request]:
-        """Return a request for each prompt. `own` holds the parameters that this route spells in its own way."""
-        given = {name: getattr(self, name) for name in PARAMETERS}
-        given.update(own, structured_outputs=self._structured_outputs())
-        params = SamplingParams(**given)
+        """Return a request for each prompt."""
+        params = self._params(**own, structured_outputs=self._structure(self._format(), "response_format"))
         return [Request(prompt, params, self.add_special_tokens, self.cache_salt, self.priority) for prompt in prompts]
 
-    def _structured_outputs(self) -> StructuredOutputs | None:
-        """Return what `response_format` or `structured_outputs` asks for."""
-        form, structure = self.response_format, self.structured_outputs
+    def _format(self) -> StructuredOutputs | None:
+        form = self.response_format
         if form is None or form.type == "text":
-            return StructuredOutputs(**msgspec.structs.asdict(structure)) if structure else None
-        if structure:
-            raise RequestError(
-                "invalid_request", "set response_format or structured_outputs, not both", "response_format"
-            )
+            return None
         if (form.type == "json_schema") != (form.json_schema is not None):
             message = "response_format must hold json_schema if, and only if, that is its type"
             raise RequestError("invalid_request", message, "response_format.json_schema")
@@ -141,7 +184,7 @@ class GenerateBody(SamplingBody, kw_only=True):
         )
 
 
-class CompletionRequest(GenerateBody, kw_only=True):
+class CompletionRequest(ChoicesBody, kw_only=True):
     """This asks the model to continue one or more prompts, each a text or a list of token ids."""
 
     prompt: str | list[int | str | list[int]]
@@ -167,12 +210,39 @@ class CompletionRequest(GenerateBody, kw_only=True):
         return cast(list[Prompt], self.prompt)
 
 
-class ChatRequest(GenerateBody, kw_only=True):
+class AllowedTools(Struct):
+    """This lists the tools that the model may call, and says whether it must call one."""
+
+    mode: Literal["auto", "required"]
+    tools: list[NamedToolChoice]
+
+
+class ChatToolChoice(Struct):
+    """This makes the model call one function, or limits it to some. It has the field that its type names."""
+
+    type: Literal["function", "allowed_tools"]
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+def allowed_tools(tools: Sequence[Tool], names: Iterable[str]) -> list[Tool]:
+    """Return the tools that have these names, which are then the only ones that the model is shown."""
+    allowed = set(names)
+    if unknown := allowed - {tool.function.name for tool in tools}:
+        message = f"tool_choice allows {min(unknown)!r:.140}, which is not in tools"
+        raise RequestError("invalid_request", message, "tool_choice")
+    return [tool for tool in tools if tool.function.name in allowed]
+
+
+class ChatRequest(ChoicesBody, kw_only=True):
     """This asks the model to answer a conversation."""
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
-    tool_choice: ToolChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChatToolChoice | None = None
+    # These two are the legacy forms of the two above. With them, the answer has one `function_call` at most.
+    functions: Sequence[Function] = ()
+    function_call: Literal["none", "auto"] | FunctionName | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -184,11 +254,7 @@ class ChatRequest(GenerateBody, kw_only=True):
     # These do not change the answer.
     modalities: Sequence[Literal["text"]] = ()
     prediction: dict[str, Any] | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_options: dict[str, Any] | None = None
-    prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
+    verbosity: str | None = None
     store: bool = False
 
     def requests(self) -> list[Request]:
@@ -196,9 +262,8 @@ class ChatRequest(GenerateBody, kw_only=True):
             raise RequestError("invalid_request", "top_logprobs needs logprobs to be true", "top_logprobs")
         chat = Chat(
             self.messages,
-            self.tools,
-            self.tool_choice,
-            self.parallel_tool_calls,
+            *self._tools_and_choice(),
+            self.parallel_tool_calls and not self.functions,
             self.chat_template_kwargs,
             self.add_generation_prompt,
             self.continue_final_message,
@@ -206,6 +271,20 @@ class ChatRequest(GenerateBody, kw_only=True):
         )
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return self._requests([chat], max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
+
+    def _tools_and_choice(self) -> tuple[Sequence[Tool], ToolChoice | None]:
+        choice, legacy = self.tool_choice, self.function_call
+        if self.functions and self.tools:
+            raise RequestError("invalid_request", "set tools or functions, not both", "functions")
+        tools = self.tools or [Tool("function", function) for function in self.functions]
+        if choice is None:
+            return tools, NamedToolChoice("function", legacy) if isinstance(legacy, FunctionName) else legacy
+        if isinstance(choice, str):
+            return tools, choice
+        if choice.type == "function":
+            return tools, NamedToolChoice("function", required(choice.function, "tool_choice.function"))
+        allowed = required(choice.allowed_tools, "tool_choice.allowed_tools")
+        return allowed_tools(tools, (tool.function.name for tool in allowed.tools)), allowed.mode
 
 
 class TokenizeRequest(Body, kw_only=True):

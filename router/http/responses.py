@@ -39,7 +39,7 @@ class Choice(Struct, kw_only=True):
     """Every kind of choice has these fields."""
 
     index: int
-    finish_reason: Finish | None = None
+    finish_reason: Finish | Literal["function_call"] | None = None
     stop_reason: str | int | UnsetType | None = UNSET
     token_ids: list[int] | UnsetType = UNSET
     route: Route | UnsetType = UNSET
@@ -124,6 +124,7 @@ class AssistantMessage(Struct):
     reasoning: str | UnsetType | None = UNSET
     refusal: UnsetType | None = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
+    function_call: FunctionCall | UnsetType = UNSET  # in place of `tool_calls`, if the request had `functions`
 
 
 class ChatChoice(Choice, kw_only=True):

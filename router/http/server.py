@@ -5,6 +5,7 @@ import contextlib
 import socket
 import ssl
 
+import httptools
 import msgspec
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -13,6 +14,7 @@ from llm_engine.spec.errors import RequestError, StartError
 from router.access import Access
 from router.front_settings import FrontSettings
 from router.http.app import build_app
+from router.http.cors import allow_origins
 from router.http.errors import describe
 from router.http.handlers import Handlers
 from router.requests.dispatcher import Dispatcher
@@ -26,7 +28,10 @@ CLOSE_GRACE_S = 1
 
 
 class _Protocol(HttpToolsProtocol):
-    """This protocol limits the size of a request's headers and the wait for them, which Uvicorn does not."""
+    """This protocol limits the size of a request's headers and the wait for them, which Uvicorn does not.
+
+    It also declines an upgrade, such as to h2c, by answering in HTTP/1.1. Uvicorn would lose that request's body.
+    """
 
     _head_bytes: int | None = 0  # None while a body is being read
     _head_deadline: asyncio.TimerHandle | None = None
@@ -47,25 +52,44 @@ class _Protocol(HttpToolsProtocol):
         if self._head_bytes is not None:
             room = MAX_HEAD_BYTES - self._head_bytes
             self._head_bytes += min(len(data), room)
-            super().data_received(data[:room])
+            self._parse(data[:room])
             data = data[room:]
             if self._head_bytes == MAX_HEAD_BYTES:
                 self._refuse(f"the URL and headers are over the limit of {MAX_HEAD_BYTES:,} bytes; send less")
         if data and not self.transport.is_closing():
-            super().data_received(data)
+            self._parse(data)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._expect_head(False)
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
-    def send_400_response(self, msg: str) -> None:
-        """Refuse bytes that the parser cannot read. Uvicorn would answer in plain text."""
-        self._refuse("the request is not valid HTTP/1.1; check the client, and that it uses this port's protocol")
+    def _parse(self, data: bytes) -> None:
+        """Feed the parser. It stops after the head of a request for an upgrade, which is then fed again without it."""
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self._refuse(
+                    "the request is not valid HTTP/1.1; check the client, and that it uses this port's protocol"
+                )
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    self._refuse("CONNECT is not offered, since this is not a proxy")
+                    return
+                lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
 
     def _refuse(self, message: str) -> None:
         """Answer with the error body that every route uses, and close the connection."""
@@ -97,7 +121,7 @@ class HttpFront:
         self._settings = settings
         self._handlers = Handlers(inference, dispatcher)
         config = uvicorn.Config(
-            build_app(self._handlers, inference, access),
+            allow_origins(build_app(self._handlers, inference, access), settings.allowed_origins),
             interface="asgi3",
             http=_Protocol,
             ws="none",

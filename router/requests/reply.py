@@ -79,6 +79,11 @@ class Reply:
         return self._generations[index // self.n].prompt_logprobs
 
     @property
+    def admitted(self) -> bool:
+        """Tell whether every prompt has left the queue for a worker."""
+        return all(generation.routes[0].prefill_worker for generation in self._generations)
+
+    @property
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=sum(len(prompt.engine_request.prompt_token_ids) for prompt in self.prompts),

@@ -108,7 +108,7 @@ def test_the_proto_and_the_openapi_document_have_every_declared_field(served):
 
     assert in_proto(pb.StructuredOutputs) == names(StructuredOutputs)
     assert in_proto(pb.Tool) == names(messages.Function)
-    assert in_proto(pb.Message) == names(messages.Message) - {"reasoning_content"}
+    assert in_proto(pb.Message) == names(messages.Message) - {"reasoning_content", "refusal", "function_call"}
     assert in_proto(pb.Chat) == names(Chat) | {"tool_name"}
 
 
@@ -123,7 +123,7 @@ def test_a_parameter_has_the_same_effect_by_every_way(ways, name):
 def test_a_number_outside_its_range_is_refused_by_name_by_every_way(ways, name):
     bounds = PARAMETERS[name].range
     for way in ways:
-        for value in (bounds.lowest - 1, bounds.highest + 1):
+        for value in (bounds.lowest - 1 - (name == "max_tokens"), bounds.highest + 1):  # HTTP takes -1 as no limit.
             with pytest.raises(RequestError) as refusal:
                 way("Hello", **{name: value})
             assert (refusal.value.code, refusal.value.param) == ("invalid_request", name)

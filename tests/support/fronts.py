@@ -25,6 +25,7 @@ class ScriptedDispatcher:
         self.ready, self.degraded = True, []
         self.script, self.refusal, self.room = [], None, 1000
         self.jobs, self.open, self.stopped = [], {}, []
+        self.cached_tokens = 0
 
     def check_room(self, priority=0):
         if len(self.open) >= self.room:
@@ -33,6 +34,7 @@ class ScriptedDispatcher:
     def submit(self, job):
         self.check_room()
         generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
+        generation.routes[0].cached_tokens = self.cached_tokens
         self.jobs.append(job)
         self.open[job.id] = generation
         for count, step in enumerate(self.script, 1):
@@ -101,4 +103,25 @@ def events(response):
     assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
     *data, done, nothing = response.text.split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in data]
+    return [json.loads(event.removeprefix("data: ")) for event in data if not event.startswith(":")]
+
+
+def named_events(response):
+    """The JSON events of a whole stream in which each is named for its type."""
+    assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
+    frames = [frame.split("\n") for frame in response.text.split("\n\n")[:-1] if not frame.startswith(":")]
+    found = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in found]
+    return found
+
+
+def say(served, text):
+    """Make the scripted model write `text`, and return its token ids."""
+    served.dispatcher.script = served.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    return served.dispatcher.script
+
+
+def last_prompt(served):
+    """The text of the prompt that the scripted model was last given."""
+    token_ids = served.dispatcher.jobs[-1].prompt_token_ids
+    return served.http.post("/detokenize", json={"tokens": token_ids}).json()["prompt"]

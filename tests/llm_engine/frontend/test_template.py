@@ -72,7 +72,6 @@ def test_tools_and_past_calls_reach_the_template_as_transformers_passes_them(tmp
         ("{{ messages.append(1) }}", Chat(TALK), "unsafe"),
         ("{{ messages }}", Chat(TALK, [WEATHER]), "has no tools"),
         ("{{ messages }}", Chat([{"role": "tool", "content": "rain"}]), "has no tools"),
-        ("{{ messages }}", Chat(TALK, reasoning_effort="low"), "reasoning_effort is not supported"),
         ("{{ messages }}", Chat(TALK, template_kwargs={"messages": []}), "may not set messages"),
         ("{{ messages }}", Chat(TALK, continue_final_message=True), "add_generation_prompt"),
         ("{{ messages }}", Chat([{"role": "user"}]), "has no content"),

@@ -21,6 +21,9 @@ CHECKS = [
 VALID = {
     "/v1/completions": {"prompt": "hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hello"}]},
+    "/v1/responses": {"input": "hello"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "hello"}]},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "hello"}]},
     "/tokenize": {"messages": [{"role": "user", "content": "hello"}]},
     "/detokenize": {"tokens": [5]},
 }
@@ -76,4 +79,4 @@ def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_
         finally:
             done.set()
         beside.result()
-    assert succeeded >= {operation.path for operation in OPERATIONS if operation.handler not in ("model", "openapi")}
+    assert succeeded >= {operation.path for operation in OPERATIONS if "{" not in operation.path} - {"/openapi.json"}

@@ -1,0 +1,87 @@
+"""The Responses and Messages APIs both give an answer as a list of blocks, which this module cuts a reply into."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from llm_engine.frontend.result import CompletionOutput, ToolCall
+from router.http.streaming import Writer, named_event
+from router.requests.reply import Reply
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    """A block is one run of reasoning, one run of text, or one tool call."""
+
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)  # A call's pieces are those of its arguments.
+    cut_short: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(Writer):
+    """This writer keeps one block open at a time. A subclass gives its API's events for each step in a block's life."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._blocks: list[Block] = []
+        self._last = CompletionOutput(0)
+        self._reasoning_tokens = 0
+
+    @abstractmethod
+    def _opened(self, block: Block) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _extended(self, block: Block, piece: str) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _finish(self) -> object:
+        """Return the whole answer, once every block is closed."""
+
+    async def answer(self) -> object:
+        async for delta in self._reply:
+            for _ in self._read(delta):
+                pass
+        return self._finish()
+
+    def events(self, delta: CompletionOutput) -> bytes:
+        return b"".join(map(named_event, self._read(delta)))
+
+    def _read(self, delta: CompletionOutput) -> Iterator[Any]:
+        """Add a delta to the blocks, and yield the events that tell of it."""
+        self._last = delta
+        if delta.reasoning:
+            self._reasoning_tokens = self._reply.usage.completion_tokens
+            yield from self._add("reasoning", delta.reasoning)
+        if delta.text:
+            yield from self._add("text", delta.text)
+        for call in delta.tool_calls:
+            yield from self._add("call", call.arguments, call)
+        if delta.finish_reason:
+            if not self._blocks:  # Clients expect an answer to have at least one block.
+                yield from self._add("text", "")
+            self._blocks[-1].cut_short = delta.finish_reason == "length"
+            yield from self._closed(self._blocks[-1])
+
+    def _add(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[Any]:
+        blocks = self._blocks
+        if not blocks or blocks[-1].kind != kind or (call and call.id):
+            if blocks:
+                yield from self._closed(blocks[-1])
+            blocks.append(Block(len(blocks), kind, call.id, call.name) if call else Block(len(blocks), kind))
+            yield from self._opened(blocks[-1])
+        if piece:
+            blocks[-1].pieces.append(piece)
+            yield from self._extended(blocks[-1], piece)
