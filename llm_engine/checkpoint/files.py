@@ -41,6 +41,7 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     check_supported(name, settings)
     files, schemes = _checked_weight_files(name, folder), read_schemes(name, settings)
     tensors, quantized = read_headers(name, files, schemes)
+    _check_sizes(name, settings, tensors)
     # The same bytes are other weights under another scheme.
     return Checkpoint(name, folder, settings, tensors, _weights_id(files, *map(repr, schemes)), quantized)
 
@@ -99,6 +100,18 @@ def _checked_weight_files(name: str, folder: Path) -> list[Path]:
     if missing:
         raise StartError(f"{name} is incomplete: {missing[0]} is missing; download it again")
     return files
+
+
+def _check_sizes(name: str, settings: dict[str, Any], tensors: dict[str, TensorHeader]) -> None:
+    """Refuse sizes that these tensors cannot have, before Transformers spends time and memory on building them."""
+    text = settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
+    longest = max((size for each in tensors.values() for size in each.shape), default=0)
+    for setting, most in {"num_hidden_layers": len(tensors), "hidden_size": longest, "head_dim": longest}.items():
+        if isinstance(claimed := text.get(setting), int) and claimed > most:
+            raise StartError(
+                f"config.json of {name} has the {setting} {claimed:,}, which is more than its tensors hold; "
+                "use the config that belongs to these weights"
+            )
 
 
 def _weights_id(files: list[Path], *more: str) -> str:

@@ -63,12 +63,13 @@ def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) ->
     """Return the folder of the tokenizer that `--tokenizer` names. No weights are downloaded."""
     from huggingface_hub import snapshot_download
 
-    folder: Path | None = Path(os.path.expanduser(tokenizer))
-    if not (tokenizer and folder and os.path.isdir(folder)):
+    folder = Path(os.path.expanduser(tokenizer))
+    if not (tokenizer and os.path.isdir(folder)):
         if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
             raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
-        folder = _cached_snapshot(tokenizer, revision, _SMALL_FILES)
-        if not (folder and _has_vocabulary(folder)):
+        if (cached := _cached_snapshot(tokenizer, revision, _SMALL_FILES)) and _has_vocabulary(cached):
+            folder = cached
+        else:
             progress(f"Downloading the tokenizer of {tokenizer}")
             with _explained(tokenizer, revision, "--tokenizer"):
                 folder = Path(snapshot_download(tokenizer, revision=revision, allow_patterns=_SMALL_FILES))

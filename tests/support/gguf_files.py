@@ -1,12 +1,13 @@
 """These functions write a tiny checkpoint as a GGUF file, in the way of llama.cpp's converter."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 # These are the places of the float16 scales in a block of each type that the gguf package cannot write.
@@ -57,6 +58,16 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, split=Fal
     out.write_tensors_to_file()
     out.close()
     return out.format_shard_names(Path(path))[0]
+
+
+def write_dequantized(folder, path, target) -> Path:
+    """Copy a Qwen checkpoint, with the values that the gguf package reads from the file that was made of it."""
+    reader, weights = gguf.GGUFReader(path), load_file(folder / "model.safetensors")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, len(weights))
+    values = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors}
+    weights = {name: np.array(values[names.get_name(name, try_suffixes=(".weight", ".bias"))]) for name in weights}
+    save_file(weights, shutil.copytree(folder, target) / "model.safetensors")
+    return target
 
 
 def tokenizer_metadata(folder, pre="gpt-2"):

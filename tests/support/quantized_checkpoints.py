@@ -24,7 +24,8 @@ def write_quantized(source, target, scheme):
     for name, weight in values.items():
         if name.endswith("_proj.weight"):
             parts, values[name] = store(weight)
-            stored |= {name.removesuffix("weight") + part: tensor.contiguous() for part, tensor in parts.items()}
+            named = {name.removesuffix("weight") + part: tensor.contiguous() for part, tensor in parts.items()}
+            stored = named | stored  # a bias of the model's own stays
         else:
             stored[name] = weight
     save_file(stored, quantized / "model.safetensors")

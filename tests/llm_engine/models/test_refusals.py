@@ -22,6 +22,8 @@ def refusal(model):
     ("settings", "words"),
     [
         ({"model_type": "t5"}, "encoder-decoder"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers 1,000,000,000"),
+        ({"head_dim": 2**40}, "more than its tensors hold"),
         ({"model_type": "mamba"}, "state-space"),
         ({"model_type": "jamba"}, "state-space"),
         ({"model_type": "vit"}, "not a causal language model"),

@@ -163,8 +163,11 @@ def test_a_gguf_type_is_downloaded_once_and_then_found_offline(gguf_hub):
     assert gguf_hub.fetch(*models) == list(models.values())
     assert set(gguf_hub.downloads) <= {"tiny.q8_0.gguf", "Q4_0", "b-Q5_K_M.gguf"}
     gguf_hub.requests.clear()
-    assert gguf_hub.fetch(*models, f"test/gguf:q8_0@{COMMIT}")[:3] == list(models.values())
+    assert gguf_hub.fetch(*models) == list(models.values())
     assert not gguf_hub.requests
+    found, absent = gguf_hub.fetch(f"test/gguf:q8_0@{COMMIT}", "test/gguf:Q6_K", HF_HUB_OFFLINE="1")
+    assert found == models["test/gguf:Q8_0"]
+    assert absent.startswith("cannot download test/gguf")
 
 
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(gguf_hub):
