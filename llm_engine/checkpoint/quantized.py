@@ -50,13 +50,13 @@ class QuantizedMatrix:
 
         scales, offsets = (take(each, None, None) for each in (self.scales, self.offsets))
         assert scales is not None
-        multipliers = self.scale_multipliers, self.offset_multipliers
         return QuantizedMatrix(
             own,
             self.codes[rows, inputs.start : inputs.stop],
             scales,
             offsets,
-            *(take(each, self.format.sub_block, own.sub_block) for each in multipliers),
+            take(self.scale_multipliers, self.format.sub_block, own.sub_block),
+            take(self.offset_multipliers, self.format.sub_block, own.sub_block),
             order=self.order,
         )
 
