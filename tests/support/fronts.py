@@ -25,7 +25,7 @@ class ScriptedDispatcher:
         self.ready, self.degraded = True, []
         self.script, self.refusal, self.room = [], None, 1000
         self.jobs, self.open, self.stopped = [], {}, []
-        self.cached_tokens = 0
+        self.cached_tokens, self.worker = 0, None  # Without a worker, a request has not left the queue.
 
     def check_room(self, priority=0):
         if len(self.open) >= self.room:
@@ -34,7 +34,7 @@ class ScriptedDispatcher:
     def submit(self, job):
         self.check_room()
         generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
-        generation.routes[0].cached_tokens = self.cached_tokens
+        generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
         self.jobs.append(job)
         self.open[job.id] = generation
         for count, step in enumerate(self.script, 1):

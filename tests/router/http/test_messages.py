@@ -58,9 +58,9 @@ def test_thinking_text_and_tool_use_are_blocks_whole_and_streamed(scripted, clie
 def test_events_come_in_anthropics_order(scripted):
     say(scripted, CALL)
     events = named_events(create(scripted, tools=[TOOL], thinking=THINKING, stream=True))
-    kinds = [
-        (event.get("delta") or {}).get("type") or EVENT.validate_python(event, strict=True).type for event in events
-    ]
+    for event in events:
+        EVENT.validate_python(event, strict=True)
+    kinds = [event.get("delta", {}).get("type", event["type"]) for event in events]
     start, stop = "content_block_start", "content_block_stop"
     blocks = [
         start,
