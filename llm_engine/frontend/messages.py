@@ -25,9 +25,9 @@ class ContentPart(Struct):
 
     type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"]
     text: str = ""
-    refusal: str = ""
-    thinking: str | list[ThinkingPart] = ""
-    reasoning: str = ""
+    refusal: str | None = None
+    thinking: str | list[ThinkingPart] | None = None
+    reasoning: str | None = None
 
     @property
     def is_reasoning(self) -> bool:
@@ -36,8 +36,8 @@ class ContentPart(Struct):
     @property
     def words(self) -> str:
         """Return the part's text, under whichever name its client gave it."""
-        thinking = self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
-        return self.text or self.refusal or thinking or self.reasoning
+        thinking = "".join(part.text for part in self.thinking) if isinstance(self.thinking, list) else self.thinking
+        return self.text or self.refusal or thinking or self.reasoning or ""
 
 
 class CalledFunction(Struct):

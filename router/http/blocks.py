@@ -62,12 +62,17 @@ class BlockWriter(Writer):
     def _read(self, delta: CompletionOutput) -> Iterator[Any]:
         """Add a delta to the blocks, and yield the events that tell of it."""
         self._last = delta
+        calls = delta.tool_calls
+        # One token may hold the end of a call and then text.
+        while calls and not calls[0].id:
+            yield from self._add("call", calls[0].arguments)
+            calls = calls[1:]
         if delta.reasoning:
             self._reasoning_tokens = self._reply.usage.completion_tokens
             yield from self._add("reasoning", delta.reasoning)
         if delta.text:
             yield from self._add("text", delta.text)
-        for call in delta.tool_calls:
+        for call in calls:
             yield from self._add("call", call.arguments, call)
         if delta.finish_reason:
             if not self._blocks:  # Clients expect an answer to have at least one block.

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from llm_engine.frontend.limits import check_depth
 from llm_engine.frontend.messages import FunctionName, NamedToolChoice, Tool, ToolChoice
 from llm_engine.frontend.request import Chat, Request, StructuredOutputs
 from llm_engine.spec.errors import RequestError
@@ -90,6 +91,7 @@ class ResponsesRequest(GenerateBody, kw_only=True):
         if "message.output_text.logprobs" in self.include:
             message = "include: message.output_text.logprobs is not supported; use /v1/chat/completions for logprobs"
             raise RequestError("invalid_request", message, "include")
+        check_depth(self.metadata, "metadata")  # The response repeats it.
         messages = chat_messages(self.instructions, conversation)
         if not messages:
             raise RequestError("invalid_request", "input is empty; send a text or at least one item", "input")

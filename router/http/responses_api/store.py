@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import RequestError
 from router.http.errors import NotFoundError
 from router.http.responses_api.items import Item
@@ -70,6 +71,9 @@ class ResponseStore:
         items = []
         if body.previous_response_id:
             previous = self._find(caller, body.previous_response_id, "previous_response_id")
+            if len(previous.conversation) > MAX_BODY_BYTES:
+                message = f"the stored conversation is over the limit of {MAX_BODY_BYTES:,} bytes; send a shorter one"
+                raise RequestError("invalid_request", message, "previous_response_id")
             items = msgspec.json.decode(previous.conversation, type=list[Item])
         outputs: dict[str, dict[str | None, Item]] = {}  # Each response that is referred to is decoded once.
         for place, item in enumerate(body.items()):

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from llm_engine.frontend.limits import check_depth
 from llm_engine.frontend.messages import Function, Tool, ToolName
 from router.http.conversation import hosted_tool, joined, required
 
@@ -69,6 +70,7 @@ def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTo
     if tool.type not in ("function", "custom"):
         raise hosted_tool(tool.type, f"{param}.type")
     name = required(tool.name, f"{param}.name")
+    check_depth(tool.parameters, "tools")  # The response repeats even a tool that the model is not shown.
     function = Function(shown_name(namespace, name), tool.description, tool.parameters, tool.strict)
     if tool.type == "custom":
         function.parameters, function.strict = CUSTOM_PARAMETERS, True

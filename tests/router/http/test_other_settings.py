@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from typing import Literal
 
 import openai
@@ -12,7 +13,7 @@ from router.http.exchange import Exchange
 from router.requests.state import RequestState
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.doc_examples import run_examples
-from tests.support.fronts import running_fronts
+from tests.support.fronts import named_events, running_fronts
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 from tests.support.text_models import HERMES_TEMPLATE
 
@@ -35,9 +36,42 @@ def with_tools():
 @pytest.mark.slow
 def test_the_examples_of_the_docs_run(with_tools, tmp_path):
     address = {"http://127.0.0.1:8000": with_tools.url}
-    output = "".join(run_examples(page, tmp_path, replace=address) for page in ("docs/http.md", "docs/tools.md"))
-    for expected in ('"text_completion"', "data: [DONE]", "in_europe=", 'get_weather {"city"'):
+    pages = ("http", "tools", "responses", "messages")
+    output = "".join(run_examples(f"docs/{page}.md", tmp_path, replace=address) for page in pages)
+    for expected in (
+        '"text_completion"',
+        "data: [DONE]",
+        "in_europe=",
+        'get_weather {"city"',
+        "cached_tokens=",
+        "input_tokens=",
+    ):
         assert expected in output
+
+
+def test_a_second_turn_hits_the_cache_and_is_counted_in_every_api():
+    def respond(**body):
+        return served.http.post("/v1/responses", json={"max_output_tokens": 4, **body}).json()
+
+    def message(*turns):
+        body = {"max_tokens": 4, "messages": turns, "stream": True}
+        return named_events(served.http.post("/v1/messages", json=body))[-2]["usage"]
+
+    question, more = {"role": "user", "content": "Why is the sky blue? " * 15}, {"role": "user", "content": "Go on."}
+    with (
+        LocalCluster(tiny_checkpoint()) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, chat_template=HERMES_TEMPLATE) as served,
+    ):
+        first = respond(input="What is the capital of France? " * 15)
+        second = respond(input=[more], previous_response_id=first["id"])
+        asked = message(question)
+        again = message(question, {"role": "assistant", "content": "Air."}, more)
+        metrics = served.http.get("/metrics").text
+        block_size = cluster.config.layout.block_size
+    assert second["usage"]["input_tokens_details"]["cached_tokens"] > first["usage"]["input_tokens"] - block_size > 0
+    # The template ends the prompt with empty thinking, which it leaves out of an earlier turn.
+    assert again["cache_read_input_tokens"] > asked["input_tokens"] - 2 * block_size > 0
+    assert re.search(r"^\S*requests_total\S* 4\.0$", metrics, re.MULTILINE), metrics
 
 
 @pytest.mark.slow

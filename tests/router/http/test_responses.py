@@ -9,9 +9,11 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from llm_engine.frontend.detokenizer import Detokenizer
+from llm_engine.frontend.result import CompletionOutput, ToolCall
 from llm_engine.spec.errors import RequestError
 from router.http.errors import NotFoundError
-from router.http.responses_api.items import Item
+from router.http.responses_api.items import Item, chat_messages
 from router.http.responses_api.store import ResponseStore
 from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
 from tests.support.text_models import CLOCK, WEATHER, smollm2_config
@@ -150,6 +152,31 @@ def test_a_coding_agents_request_with_custom_tools_and_namespaces_is_served(scri
     added = last_prompt(scripted).removeprefix(opening)
     assert added.startswith('<tool_call>{"name": "patch", "arguments": {"input": "a\\nb"}}')
     assert '"mcp__clock__get_time"' in added and "Done" in added
+
+
+def test_a_token_that_ends_a_call_and_goes_on_in_text_keeps_the_call_whole(scripted, monkeypatch):
+    deltas = [
+        CompletionOutput(0, tool_calls=[ToolCall(0, "abcdefghi", "get_time", "{")]),
+        CompletionOutput(0, text="Done", tool_calls=[ToolCall(0, "", "", "}")], finish_reason="tool_calls"),
+    ]
+    monkeypatch.setattr(Detokenizer, "decode", lambda *_: deltas.pop(0))
+    scripted.dispatcher.script = [827, 2]
+    call, text = respond(scripted, tools=TOOLS).json()["output"]
+    assert (call["arguments"], text["content"][0]["text"]) == ("{}", "Done")
+
+
+def test_packed_reasoning_alone_brings_the_reasoning_back(scripted):
+    say(scripted, CALLS)
+    thought = respond(scripted, tools=TOOLS, include=["reasoning.encrypted_content"]).json()["output"][0]
+    (message,) = chat_messages(None, [Item("reasoning", encrypted_content=thought["encrypted_content"])])
+    assert message.reasoning == "I need data."
+
+
+def test_a_stored_conversation_cannot_grow_past_the_limit_of_a_body(scripted):
+    scripted.dispatcher.script = [2]
+    body = {"input": [{"type": "reasoning", "encrypted_content": "x" * 5_000_000}, {"role": "user", "content": "Hi"}]}
+    second = respond(scripted, previous_response_id=respond(scripted, **body).json()["id"], **body).json()
+    assert "8,388,608 bytes" in respond(scripted, previous_response_id=second["id"]).json()["error"]["message"]
 
 
 def test_an_answer_that_runs_out_of_tokens_or_of_context_is_incomplete(scripted):
