@@ -111,7 +111,7 @@ class StepLoop:
         try:
             while True:
                 # Suspects of earlier crashes take turns with each other, and with the batch of all the others.
-                suspects = [s for s in self.scheduler.running + self.scheduler.waiting if s.alone]
+                suspects = [s for s in self.scheduler.running + self.scheduler.waiting if s.isolated_until and s.alone]
                 worked = not suspects and await self._step(None)
                 for suspect in suspects:
                     worked |= await self._step(suspect)
@@ -137,7 +137,7 @@ class StepLoop:
             results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
             self._progress = None
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
-            tokens = sum(each.end - each.start for each in step.plan.scheduled)
+            tokens = sum([each.end - each.start for each in step.plan.scheduled])
             self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
             if alone:
                 self._flush()  # else a crash in the next step could be blamed on this one
@@ -157,11 +157,12 @@ class StepLoop:
         """Pass each outcome to its owner, and gather the outputs for the step's message."""
         outputs = []
         for outcome in outcomes:
-            owner = self._owners.pop(outcome.sequence) if outcome.ended else self._owners[outcome.sequence]
+            sequence = outcome.sequence
+            owner = self._owners.pop(sequence) if outcome.ended else self._owners[sequence]
             if outcome.ended:
-                self._masks.release(outcome.sequence)
-            else:
-                self._masks.request(outcome.sequence)
+                self._masks.release(sequence)
+            elif sequence.sampling.grammar is not None:
+                self._masks.request(sequence)
             if outcome.error:
                 self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
             elif output := owner.on_tokens(outcome):

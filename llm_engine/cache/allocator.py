@@ -92,9 +92,10 @@ class BlockAllocator:
     def advance(self, tables: BlockTables, length: int) -> None:
         """Record that KV is computed up to `length`, and add the blocks that this fills to the prefix cache."""
         size = self.layout.block_size
-        for i in range(tables.computed // size, length // size):
-            for g in self._groups:
-                self._index(tables, g, i)
+        if (first := tables.computed // size) < (end := length // size):  # Most steps fill no block.
+            for i in range(first, end):
+                for g in self._groups:
+                    self._index(tables, g, i)
         tables.computed = length
 
     def trim(self, tables: BlockTables) -> None:

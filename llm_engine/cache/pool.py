@@ -51,15 +51,18 @@ class BlockPool:
 
     def retain(self, blocks: Iterable[int]) -> None:
         """Add a reference to each block, which protects it from eviction."""
+        references = self._references
         for block in filter(None, blocks):
-            self._evictable.pop(block, None)
-            self._references[block] += 1
+            if not references[block]:
+                self._evictable.pop(block, None)
+            references[block] += 1
 
     def release(self, blocks: Iterable[int]) -> None:
         """Drop a reference to each block. Of those that this frees, the first given is the first evicted."""
+        references = self._references
         for block in filter(None, blocks):
-            self._references[block] -= 1
-            if self._references[block] == 0:
+            references[block] -= 1
+            if not references[block]:
                 if block in self._keys:
                     self._evictable[block] = None
                 else:

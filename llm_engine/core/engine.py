@@ -96,7 +96,7 @@ class Engine:
                     sequence.mask = TokenMask(matchers[index].next_mask(sample, new_ids))
                 except RequestError as error:  # The step reports it, after it has released its blocks.
                     sequence.mask = TokenMask(error)
-                step.plan.scheduled[place] = step.plan.scheduled[place]._replace(mask=sequence.mask)
+                step.plan.scheduled[place].mask = sequence.mask
 
     def _apply(self, outcome: SequenceOutput, group: SequenceGroup) -> list[Output]:
         """Return a sequence's new outputs. When a prefill ends, add a sequence for each sample that goes on."""

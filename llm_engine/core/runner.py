@@ -1,13 +1,12 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from llm_engine.core.step import SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.models.base import Model
-from llm_engine.sampling.sampler import Draw, LogitTask, Sampler, SamplerState, Score
+from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -34,6 +33,9 @@ class _MaskReader:
         self._mask = mask
         self._value: bytes | RequestError | None = None
 
+    def is_ready(self) -> bool:
+        return self._mask.value is not None
+
     def __call__(self) -> bytes:
         self._value = self._value or self._mask.value or _MaskNotReady("internal_error", "the mask is not ready")
         if isinstance(self._value, RequestError):
@@ -46,7 +48,6 @@ class ModelRunner:
 
     def __init__(self, config: EngineConfig, model: Model) -> None:
         self.model = model
-        self._sampler = Sampler(config)
         self._rows: dict[int, RowState] = {}
         layout = config.layout
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
@@ -55,32 +56,48 @@ class ModelRunner:
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
         for row, token_ids, prompt_len, sampling, samples in plan.admissions:
-            states = [self._sampler.start(sampling, sample, token_ids, prompt_len) for sample in samples]
+            states = [SamplerState.after(sampling, sample, token_ids, prompt_len) for sample in samples]
             self._rows[row] = RowState(token_ids, sampling, states)
         for row, group, first, blocks in plan.new_blocks:
             self._block_tables[row, group, first : first + len(blocks)] = blocks
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
-        tasks, first_row = [], 0
-        for scheduled in plan.scheduled:
-            tasks.append(self._tasks(scheduled, first_row))
-            first_row += max(0, scheduled.end - scheduled.logits_from)
-        results = iter(self.model.step(self._batch(plan.scheduled), [task for own in tasks for task in own]))
-        return [self._collect(scheduled, own, results) for scheduled, own in zip(plan.scheduled, tasks, strict=True)]
+        batch, tasks, task_ends = self._prepare(plan.scheduled)
+        results = self.model.step(batch, tasks)
+        sampled, first = [], 0
+        for scheduled, end in zip(plan.scheduled, task_ends, strict=True):
+            if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):
+                self._rows[scheduled.row].token_ids.append(token.id)
+                sampled.append(SampledTokens([token], []))
+            else:
+                sampled.append(self._collect(scheduled, tasks[first:end], results[first:end]))
+            first = end
+        return sampled
 
-    def _batch(self, all_scheduled: list[ScheduledTokens]) -> Batch:
-        """Lay the scheduled tokens of all the rows one after another, as the model takes them."""
+    def _prepare(self, all_scheduled: list[ScheduledTokens]) -> tuple[Batch, list[LogitTask], list[int]]:
+        """Lay the rows' tokens one after another. Return that batch, its tasks, and where each row's tasks end."""
         token_ids: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
-        starts = [0]
-        for row, start, end, logits_from, _ in all_scheduled:
-            token_ids += self._rows[row].token_ids[start:end]
-            positions += range(start, end)
-            logit_rows += range(starts[-1] + logits_from - start, len(token_ids))
+        tasks: list[LogitTask] = []
+        starts, task_ends = [0], []
+        for scheduled in all_scheduled:
+            row, start, end = self._rows[scheduled.row], scheduled.start, scheduled.end
+            if start + 1 == len(row.token_ids) and len(row.states) == 1 and not scheduled.mask:
+                # This is a plain decode, which is nearly every row, so it is spared the general case's slices.
+                tasks.append(Draw(len(logit_rows), row.states[0]))
+                logit_rows.append(len(token_ids))
+                token_ids.append(row.token_ids[start])
+                positions.append(start)
+            else:
+                tasks += self._tasks(scheduled, len(logit_rows))
+                token_ids += row.token_ids[start:end]
+                positions += range(start, end)
+                logit_rows += range(starts[-1] + scheduled.logits_from - start, len(token_ids))
             starts.append(len(token_ids))
-        return Batch(
+            task_ends.append(len(tasks))
+        batch = Batch(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
             query_starts=np.array(starts, np.int32),
@@ -88,6 +105,7 @@ class ModelRunner:
             block_tables=self._block_tables,
             logit_rows=np.array(logit_rows, np.int32),
         )
+        return batch, tasks, task_ends
 
     def _tasks(self, scheduled: ScheduledTokens, first_row: int) -> list[LogitTask]:
         """The logits of known tokens score the prompt, and those of the last token draw the next for each sample."""
@@ -95,16 +113,17 @@ class ModelRunner:
         targets, top = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1], row.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [Score(first_row + index, target, top) for index, target in enumerate(targets)]
         if scheduled.end == len(row.token_ids):
-            read_mask = _MaskReader(scheduled.mask) if scheduled.mask else None
-            tasks += [Draw(first_row + len(targets), state, read_mask) for state in row.states]
+            reader = _MaskReader(scheduled.mask) if scheduled.mask else None
+            is_ready = reader.is_ready if reader else None
+            tasks += [Draw(first_row + len(targets), state, reader, is_ready) for state in row.states]
         return tasks
 
     def _collect(
-        self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: Iterator[Token | RequestError]
+        self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]
     ) -> SampledTokens:
-        """Take one row's share of the step's results."""
+        """Sort one row's results into its drawn tokens and its prompt's logprobs, or find its error."""
         sampled, error = SampledTokens([], []), None
-        for task, result in zip(tasks, results, strict=False):
+        for task, result in zip(tasks, results, strict=True):
             if isinstance(result, RequestError):
                 error = error or result
             else:

@@ -86,19 +86,16 @@ class Scheduler:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
 
         def eligible(sequences: list[Sequence]) -> list[Sequence]:
-            return [s for s in sequences if (s is alone if alone else not s.alone) and not s.awaits_mask]
+            if alone:
+                return [s for s in sequences if s is alone and not s.awaits_mask]
+            return [s for s in sequences if not (s.isolated_until and s.alone) and not (s.mask and s.awaits_mask)]
 
         step, runnable = SchedulerOutput(), eligible(self.running)
-        for sequence in runnable:
-            assert sequence.tables
-            self.allocator.trim(sequence.tables)
-        spare = self._budget - len(runnable)
-        for sequence in runnable:
-            if tables := sequence.tables:  # else it was preempted for one before it
-                count = min(len(sequence.token_ids) - tables.computed, 1 + spare)
-                if self._make_room(sequence, tables, tables.computed + count, step):
-                    self._assign(sequence, tables, count, step)
-                    spare -= count - 1
+        if any(group.window for group in self._layout.groups):
+            for sequence in runnable:
+                assert sequence.tables
+                self.allocator.trim(sequence.tables)
+        spare = self._continue(runnable, step)
         if not step.preempted:
             self._admit(eligible(self.waiting), spare, step)
         return step
@@ -142,6 +139,27 @@ class Scheduler:
         if reason:
             self.remove(sequence)
         return SequenceOutput(sequence, sampled.tokens, reason is not None, reason)
+
+    def _continue(self, runnable: list[Sequence], step: SchedulerOutput) -> int:
+        """Schedule the running sequences, and return how many tokens of the budget are left."""
+        spare, size, last_blocks = self._budget - len(runnable), self._layout.block_size, []
+        for sequence in runnable:
+            if not (tables := sequence.tables):
+                continue  # It was preempted for one before it.
+            start, end = tables.computed, len(sequence.token_ids)
+            if end - start == 1 and start // size + 1 == len(tables.blocks[0]):
+                # Nearly every decode step ends here: the one token fits into the block that the sequence has.
+                for table in tables.blocks:
+                    last_blocks.append(table[-1])
+                step.sequences.append(sequence)
+                step.plan.scheduled.append(ScheduledTokens(sequence.row, start, end, start, sequence.mask))
+                continue
+            count = min(end - start, 1 + spare)
+            if self._make_room(sequence, tables, start + count, step):
+                self._assign(sequence, tables, count, step)
+                spare -= count - 1
+        self._pin(last_blocks, step)
+        return spare
 
     def _make_room(self, sequence: Sequence, tables: BlockTables, length: int, step: SchedulerOutput) -> bool:
         """Free blocks for `length` tokens, by eviction and then preemption. Tell whether the sequence can run."""

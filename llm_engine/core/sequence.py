@@ -18,7 +18,7 @@ class KVReservation:
     waiters: int = 0  # waiting sequences that start from it
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A sequence is one row of the batch: either a request's prefill, or the decoding of one of its samples."""
 
@@ -37,17 +37,12 @@ class Sequence:
     tables: BlockTables | None = None
     row: int = -1
     is_prefill: bool = field(init=False)  # a prefill ends with its first tokens
+    prompt_len: int = field(init=False)
+    sampling: Sampling = field(init=False)
 
     def __post_init__(self) -> None:
+        self.prompt_len, self.sampling = len(self.request.prompt_token_ids), self.request.sampling
         self.is_prefill = len(self.token_ids) == self.prompt_len
-
-    @property
-    def prompt_len(self) -> int:
-        return len(self.request.prompt_token_ids)
-
-    @property
-    def sampling(self) -> Sampling:
-        return self.request.sampling
 
     @property
     def alone(self) -> bool:

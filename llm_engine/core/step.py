@@ -1,7 +1,12 @@
-"""These records carry one step from the scheduler to the model runner, and its results back."""
+"""These records carry one step from the scheduler to the model runner, and its results back.
+
+Those that every sequence needs at every step are structs, which are several times quicker to make than named tuples.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.spec.errors import RequestError
@@ -27,7 +32,7 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
-class ScheduledTokens(NamedTuple):
+class ScheduledTokens(Struct):
     """A step computes these tokens of a row, from `start` up to `end`, with logits from `logits_from` on."""
 
     row: int
@@ -47,7 +52,7 @@ class StepPlan:
     scheduled: list[ScheduledTokens] = field(default_factory=list)
 
 
-class SampledTokens(NamedTuple):
+class SampledTokens(Struct):
     """This is the runner's result for one `ScheduledTokens`."""
 
     tokens: list[Token]  # one for each sample, once the row has no more tokens to compute
@@ -75,7 +80,7 @@ class SchedulerOutput:
     pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
 
 
-class SequenceOutput(NamedTuple):
+class SequenceOutput(Struct):
     """This says what a step did for one sequence."""
 
     sequence: Sequence

@@ -10,7 +10,8 @@ from torch import Tensor
 from llm_engine.attention.base import Attention
 from llm_engine.attention.registry import open_attention
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.sampling.sampler import LogitTask, sample
+from llm_engine.sampling.device_check import choose_sampler
+from llm_engine.sampling.sampler import LogitTask
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch, KVPool
 from llm_engine.spec.config import EngineConfig
@@ -23,14 +24,19 @@ class TorchModel(ABC):
         self.progress = 0
         self._device = torch.device(config.device)
         self._cores = cores
+        self._sample = choose_sampler(self._device)
         self._attention: Attention = open_attention(config, heads, cores)
 
     @property
     def kv(self) -> KVPool:
         return self._attention.kv
 
+    @torch.inference_mode()
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
-        return sample(self.forward(batch), tasks)
+        results = self._sample(self.device_logits(batch), tasks)
+        if self._device.type == "cuda" and not tasks:
+            torch.cuda.current_stream().synchronize()  # No copy has waited for the step, whose KV may be read next.
+        return results
 
     def forward(self, batch: Batch) -> Floats:
         """Write the batch's KV, and return its logits, [rows, vocab_size], in host memory."""

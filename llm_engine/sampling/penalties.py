@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.sampling import Sampling
@@ -14,13 +15,18 @@ MAX_SCORE = 1e37
 class Penalties:
     """This class counts the tokens of one sample, and lowers the scores of those that have appeared."""
 
-    def __init__(self, sampling: Sampling, vocab_size: int, token_ids: Sequence[int], prompt_len: int) -> None:
+    def __init__(self, sampling: Sampling, token_ids: Sequence[int], prompt_len: int) -> None:
         self._sampling = sampling
-        ids = np.asarray(token_ids, dtype=np.intp)
-        self._seen = np.zeros(vocab_size, dtype=bool)  # in the prompt or the output
-        self._seen[ids] = True
-        self._counts = np.zeros(vocab_size, dtype=np.int32)  # in the output
-        np.add.at(self._counts, ids[prompt_len:], 1)
+        ids, places = np.unique(np.asarray(token_ids, dtype=np.int32), return_inverse=True)
+        self._places = {token_id: place for place, token_id in enumerate(ids.tolist())}
+        self._table = np.zeros((2 * len(ids) + 1, 2), np.int32)  # It has spare rows for the tokens to come.
+        self._table[: len(ids), 0] = ids
+        self._table[: len(ids), 1] = np.bincount(places[prompt_len:], minlength=len(ids))
+
+    @property
+    def seen(self) -> NDArray[np.int32]:
+        """Return [distinct tokens, 2]: each id of the prompt or the output, and how often the output has it."""
+        return self._table[: len(self._places)]
 
     @staticmethod
     def wanted(sampling: Sampling) -> bool:
@@ -29,13 +35,18 @@ class Penalties:
 
     def advance(self, token_id: int) -> None:
         """Count one more output token."""
-        self._seen[token_id] = True
-        self._counts[token_id] += 1
+        place = self._places.get(token_id)
+        if place is None:
+            place = self._places[token_id] = len(self._places)
+            if place == len(self._table):
+                self._table = np.concatenate([self._table, np.zeros_like(self._table)])
+            self._table[place, 0] = token_id
+        self._table[place, 1] += 1
 
     def apply(self, scores: Floats) -> None:
         """Penalise a row of scores in place."""
-        sampling, ids = self._sampling, np.flatnonzero(self._seen)
-        values, counts = scores[ids].astype(np.float64), self._counts[ids]
+        sampling, (ids, counts) = self._sampling, self.seen.T
+        values = scores[ids].astype(np.float64)
         with np.errstate(over="ignore", under="ignore"):
             values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
             values = values.clip(-MAX_SCORE, MAX_SCORE)

@@ -8,15 +8,15 @@ another worker can change a token.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
+from msgspec import Struct
 
 from llm_engine.sampling.draw import draw, uniform
 from llm_engine.sampling.logprobs import non_finite_error, scored_token
 from llm_engine.sampling.penalties import MAX_SCORE, Penalties
 from llm_engine.sampling.selection import Floats, Indexes
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token
 
@@ -31,34 +31,35 @@ class SamplerState:
     bias: tuple[Indexes, Floats] | None = None
     penalties: Penalties | None = None
 
-
-class Sampler:
-    """A sampler builds the state of each sample that joins the batch."""
-
-    def __init__(self, config: EngineConfig) -> None:
-        self._vocab_size = config.vocab_size
-
-    def start(self, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> SamplerState:
+    @classmethod
+    def after(cls, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> Self:
         """Return the state after `token_ids`, which are the prompt and the output so far."""
-        state = SamplerState(sampling, sample_index, len(token_ids) - prompt_len)
+        state = cls(sampling, sample_index, len(token_ids) - prompt_len)
         if sampling.logit_bias:
             ids, biases = zip(*sampling.logit_bias, strict=True)
             state.bias = np.array(ids), np.clip(biases, -MAX_SCORE, MAX_SCORE).astype(np.float32)
         if Penalties.wanted(sampling):
-            state.penalties = Penalties(sampling, self._vocab_size, token_ids, prompt_len)
+            state.penalties = Penalties(sampling, token_ids, prompt_len)
         return state
 
+    def advance(self, token_id: int) -> None:
+        """Record the token that was drawn."""
+        self.generated += 1
+        if self.penalties:
+            self.penalties.advance(token_id)
 
-class Draw(NamedTuple):
+
+class Draw(Struct):
     """This task draws a sample's next token from one row of a step's logits, and advances its state."""
 
     row: int
     state: SamplerState
     # For a sample with a grammar, this returns its token mask or raises RequestError. Call it as late as possible.
     read_mask: Callable[[], bytes] | None = None
+    is_mask_ready: Callable[[], bool] | None = None  # Unlike `read_mask`, it may be asked early and often.
 
 
-class Score(NamedTuple):
+class Score(Struct):
     """This task finds the logprob of a known token in one row of a step's logits, and the `top` likeliest tokens."""
 
     row: int
@@ -99,9 +100,7 @@ def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Toke
     else:
         token_id = best if scores is logits else int(scores.argmax())
 
-    state.generated += 1
-    if state.penalties:
-        state.penalties.advance(token_id)
+    state.advance(token_id)
     return Token(token_id) if sampling.logprobs is None else scored_token(logits, token_id, sampling.logprobs)
 
 

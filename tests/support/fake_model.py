@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from llm_engine.sampling.sampler import Draw, Sampler
+from llm_engine.sampling.sampler import Draw, SamplerState
 from llm_engine.sampling.sampler import sample as sample_on_host
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import KVLayout
@@ -56,8 +56,8 @@ def fake_mask(output):
 
 def expected(config, prompt, sampling, sample=0):
     """The tokens of one sample."""
-    sampler, values, output = Sampler(config), [[g] for g in range(len(config.layout.groups))], []
-    state, pending = sampler.start(sampling, sample, list(prompt), len(prompt)), prompt
+    values, output = [[g] for g in range(len(config.layout.groups))], []
+    state, pending = SamplerState.after(sampling, sample, list(prompt), len(prompt)), prompt
     while len(output) < sampling.max_tokens:
         total = 0
         for group, own in zip(config.layout.groups, values, strict=True):

@@ -21,7 +21,7 @@ from llm_engine.frontend.grammar.connection import NextMask, Start
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.frontend.tokenizer import tokenizer_json
 from llm_engine.planning.plan import plan_engine
-from llm_engine.sampling.sampler import Draw, Sampler, sample
+from llm_engine.sampling.sampler import Draw, SamplerState, sample
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
@@ -53,7 +53,7 @@ class Model:
     """Random logits, in which the tokens that close a value are likely."""
 
     def __init__(self, config):
-        self.config, self.sampler, self.compiler = config, Sampler(config), GrammarCompiler(config)
+        self.config, self.compiler = config, GrammarCompiler(config)
         self.tokenizer = Tokenizer.from_str(tokenizer_json(config))
         self.logits = np.random.default_rng(0).standard_normal((1, config.vocab_size)).astype(np.float32)
         closers = [self.tokenizer.token_to_id(text) for text in '"}],'] + list(config.eos_token_ids)
@@ -65,7 +65,7 @@ class Model:
         sampling, ids = Sampling(200, seed, grammar=grammar, **values), [40, 41]
         while len(ids) < sampling.max_tokens:
             if rebuild or len(ids) == 2:
-                state = self.sampler.start(sampling, 0, ids, 2)
+                state = SamplerState.after(sampling, 0, ids, 2)
                 matcher = GrammarMatcher(self.compiler, grammar)
             read_mask = partial(matcher.next_mask, 0, ids[2 + matcher.positions[0] :])
             (token,) = sample(self.logits, [Draw(0, state, read_mask)])
@@ -164,7 +164,7 @@ def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one(model,
 def test_a_grammar_failure_is_reported_for_its_own_row(model):
     plain, digits = Sampling(9), Sampling(9, grammar=build_grammar("regex", r"\d+"))
     departs = partial(GrammarMatcher(model.compiler, digits.grammar).next_mask, 0, [model.tokenizer.token_to_id("x")])
-    draws = [Draw(0, model.sampler.start(digits, 0, [40], 1), departs), Draw(0, model.sampler.start(plain, 0, [40], 1))]
+    draws = [Draw(0, SamplerState.after(digits, 0, [40], 1), departs), Draw(0, SamplerState.after(plain, 0, [40], 1))]
     departed, token = sample(model.logits, draws)
     assert (departed.code, token.id) == ("grammar_failed", model.logits.argmax())
 

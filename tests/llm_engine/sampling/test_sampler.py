@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from transformers.generation import logits_process as reference
 from llm_engine.sampling import sampler
 from llm_engine.sampling.draw import candidates, draw, uniform
 from llm_engine.sampling.logprobs import LEAST_LOGPROB
-from llm_engine.sampling.sampler import Sampler, adjusted_scores
+from llm_engine.sampling.sampler import SamplerState, adjusted_scores
 from llm_engine.sampling.selection import largest, nucleus
 from llm_engine.spec.sampling import Sampling, Token
 
@@ -21,7 +20,6 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None, database=No
 
 VOCAB = 700
 PROMPT = [5, 6, 7, 5]
-SAMPLER = Sampler(SimpleNamespace(vocab_size=VOCAB))
 EVERYTHING = Sampling(
     100,
     seed=3,
@@ -52,7 +50,7 @@ def score(logits, token_ids, top):
 
 
 def start(sampling, output=(), sample_index=0):
-    return SAMPLER.start(sampling, sample_index, [*PROMPT, *output], len(PROMPT))
+    return SamplerState.after(sampling, sample_index, [*PROMPT, *output], len(PROMPT))
 
 
 def run(sampling, logits, sample_index=0):

@@ -1,0 +1,196 @@
+"""The device sampler answers all of a step's tasks where the logits are, and brings only the answers to the host.
+
+It draws what `sampler.sample` draws. The two round their exponentials and sums differently, so they can part where a
+random number lies within that rounding of the boundary between two tokens.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+from llm_engine.sampling import device_ops as ops
+from llm_engine.sampling.draw import uniform
+from llm_engine.sampling.logprobs import non_finite_error
+from llm_engine.sampling.penalties import MAX_SCORE
+from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
+
+MOST_SCORES = 2**25
+"""This many scores are worked on at a time, which bounds the memory that sampling borrows."""
+
+_NOT_FINITE = -1  # This stands in for the token of a row whose logits are not finite.
+_MASK_POLL_S = 50e-6
+_plain_token = cache(Token)  # Finding a token is quicker than making one.
+
+
+def sample_on_device(logits: Tensor, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
+    """Answer each task from `logits` [rows, vocab], which stay unchanged. Only the last copy waits for the device."""
+    if not tasks:
+        return []
+    _wait_for_masks(logits, tasks)
+    count = max(1, MOST_SCORES // logits.shape[1])
+    parts = [TaskBatch(tasks[first : first + count]) for first in range(0, len(tasks), count)]
+    answers = [answer for part in parts for answer in part.launch(logits)]
+    numbers = iter((torch.cat(answers) if len(answers) > 1 else answers[0]).tolist())
+    return [result for part in parts for result in part.collect(numbers)]
+
+
+def _wait_for_masks(logits: Tensor, tasks: Sequence[LogitTask]) -> None:
+    """Give late grammar masks until the GPU has finished the logits, which is as long as they get on a CPU."""
+    checks = [task.is_mask_ready for task in tasks if isinstance(task, Draw) and task.is_mask_ready]
+    if logits.is_cuda:
+        for is_ready in checks:
+            while not is_ready() and not torch.cuda.current_stream().query():
+                time.sleep(_MASK_POLL_S)
+
+
+def _upload(values: ArrayLike, dtype: DTypeLike, like: Tensor) -> Tensor:
+    """Copy values to the device of `like`. From pinned memory, the copy is queued and the host does not wait."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
+
+
+def _column(values: ArrayLike, dtype: DTypeLike, like: Tensor) -> Tensor:
+    return _upload(values, dtype, like)[:, None]
+
+
+class _Rows:
+    """These are the rows of a tensor to which one feature applies. Where that is all of them, nothing is copied."""
+
+    def __init__(self, rows: list[int], of: Tensor) -> None:
+        self._index = None if rows == list(range(len(of))) else _upload(rows, np.int64, of)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        return tensor if self._index is None else tensor.index_select(0, self._index)
+
+    def replaced(self, tensor: Tensor, values: Tensor) -> Tensor:
+        """Return a tensor with `values` in these rows. `tensor` stays unchanged."""
+        return values if self._index is None else tensor.index_copy(0, self._index, values)
+
+
+class TaskBatch:
+    """A batch sorts its tasks by what they need, queues that work on the device, and reads the answers."""
+
+    def __init__(self, tasks: Sequence[LogitTask]) -> None:
+        self._tasks = tasks
+        # Each of these is keyed by a task's index.
+        self._errors: dict[int, RequestError] = {}
+        self._known_ids: dict[int, int] = {}
+        self._tops: dict[int, int] = {}  # how many alternatives a task wants beside its logprob
+        self._adjusted: dict[int, tuple[SamplerState, bytes | None]] = {}
+        self._random: dict[int, SamplerState] = {}
+        for index, task in enumerate(tasks):
+            if not isinstance(task, Draw):
+                self._known_ids[index], self._tops[index] = task.token_id, task.top
+                continue
+            state = task.state
+            sampling = state.sampling
+            try:
+                mask = task.read_mask() if task.read_mask else None
+            except RequestError as error:
+                self._errors[index] = error
+                continue
+            assert (mask is None) == (sampling.grammar is None), "a grammar is enforced by its masks alone"
+            if state.bias or state.penalties or mask or state.generated < sampling.min_tokens:
+                self._adjusted[index] = state, mask
+            if sampling.temperature > 0:
+                self._random[index] = state
+            if sampling.logprobs is not None:
+                self._tops[index] = sampling.logprobs
+        self._top = 0
+
+    def launch(self, logits: Tensor) -> list[Tensor]:
+        """Queue the work, and return the flat float64 tensors whose numbers `collect` reads."""
+        scores = logits = _Rows([task.row for task in self._tasks], logits).take(logits).float()
+        peaks, token_ids = logits.max(1)  # A NaN counts as the largest.
+        if self._adjusted:
+            rows = _Rows(list(self._adjusted), logits)
+            adjusted = _adjusted_scores(rows.take(logits), list(self._adjusted.values()))
+            token_ids = rows.replaced(token_ids, adjusted.argmax(1))
+            scores = rows.replaced(logits, adjusted) if self._random else logits
+        if self._random:
+            rows = _Rows(list(self._random), logits)
+            token_ids = rows.replaced(token_ids, _draw(rows.take(scores), list(self._random.values())))
+        if self._known_ids:
+            known = _upload(list(self._known_ids.values()), np.int64, logits)
+            token_ids = _Rows(list(self._known_ids), logits).replaced(token_ids, known)
+        answers = [torch.where(peaks.abs() < torch.inf, token_ids, _NOT_FINITE).double()]
+        if self._tops:
+            rows, self._top = _Rows(list(self._tops), logits), min(max(self._tops.values()), logits.shape[1])
+            scored, ids = rows.take(logits), rows.take(token_ids)[:, None]
+            if self._top:
+                ids = torch.cat([ids, ops.largest(scored, self._top)], dim=1)
+            answers.append(torch.cat([ops.logprobs(scored, ids), ids[:, 1:].double()], dim=1).flatten())
+        return answers
+
+    def collect(self, numbers: Iterator[Any]) -> list[Token | RequestError]:
+        """Take this batch's share of the numbers, and advance the state of each sample that has drawn a token."""
+        token_ids = list(map(int, islice(numbers, len(self._tasks))))
+        results: list[Token | RequestError] = list(map(_plain_token, token_ids))
+        for index, top in self._tops.items():
+            logprob, *logprobs = islice(numbers, 1 + self._top)
+            likeliest = list(zip(map(int, islice(numbers, self._top)), logprobs, strict=True))
+            results[index] = Token(token_ids[index], logprob, tuple(likeliest[:top]))
+        for index, (task, token_id) in enumerate(zip(self._tasks, token_ids, strict=True)):
+            if token_id == _NOT_FINITE or index in self._errors:
+                results[index] = self._errors.get(index) or non_finite_error()
+            elif isinstance(task, Draw):
+                task.state.advance(token_id)
+        return results
+
+
+def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | None]]) -> Tensor:
+    """Apply each row's logit bias, penalties, grammar mask and min_tokens to a copy of the logits."""
+    scores, vocab = logits.clamp(-MAX_SCORE, MAX_SCORE).contiguous(), logits.shape[1]
+    states = {row * vocab: state for row, (state, _) in enumerate(samples)}  # by where the row starts
+    if biases := {start: state.bias for start, state in states.items() if state.bias}:
+        places = _upload(np.concatenate([start + ids for start, (ids, _) in biases.items()]), np.int64, scores)
+        amounts = _upload(np.concatenate([amounts for _, amounts in biases.values()]), np.float32, scores)
+        scores.view(-1).index_add_(0, places, amounts)
+    if seen := {start: state.penalties.seen for start, state in states.items() if state.penalties}:
+        ids, counts = _upload(np.concatenate(list(seen.values())), np.int32, scores).unbind(1)
+        table = [
+            (start, len(own), each.repetition_penalty, each.frequency_penalty, each.presence_penalty)
+            for start, own in seen.items()
+            for each in [states[start].sampling]
+        ]
+        by_row = _upload(table, np.float64, scores)
+        by_token = by_row.repeat_interleave(by_row[:, 1].long(), dim=0, output_size=len(ids))
+        ops.penalize(scores.view(-1), by_token[:, 0].long() + ids, counts, by_token[:, 2:])
+    if masks := {row: mask for row, (_, mask) in enumerate(samples) if mask}:
+        rows, size = _Rows(list(masks), scores), -(-vocab // 8)
+        bits = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
+        scores = rows.replaced(
+            scores, ops.apply_masks(rows.take(scores), _upload(bits, np.uint8, scores).view(-1, size))
+        )
+    too_short = {start: state for start, state in states.items() if state.generated < state.sampling.min_tokens}
+    if stops := [start + stop for start, state in too_short.items() for stop in state.sampling.stop_token_ids]:
+        ops.bar_stops(scores, _upload(stops, np.int64, scores))
+    return scores
+
+
+def _draw(scores: Tensor, states: list[SamplerState]) -> Tensor:
+    """Apply each row's temperature, top-k, top-p and min-p, and draw its token."""
+    vocab, samplings = scores.shape[1], [state.sampling for state in states]
+    temperatures = np.clip([each.temperature for each in samplings], 1e-30, 1e30)
+    weights = (scores - scores.amax(1, keepdim=True)).div_(_column(temperatures, np.float32, scores)).exp_()
+    if top_k := {row: each.top_k for row, each in enumerate(samplings) if 0 < each.top_k < vocab}:
+        rows, counts = _Rows(list(top_k), scores), _column(list(top_k.values()), np.int64, scores)
+        kept = ops.keep_top_k(rows.take(weights), rows.take(scores), counts, max(top_k.values()))
+        weights = rows.replaced(weights, kept)
+    if top_p := {row: each.top_p for row, each in enumerate(samplings) if each.top_p < 1}:
+        rows, shares = _Rows(list(top_p), scores), _column(list(top_p.values()), np.float64, scores)
+        most = max(top_k[row] for row in top_p) if top_p.keys() <= top_k.keys() else vocab
+        weights = rows.replaced(weights, ops.keep_top_p(rows.take(weights), shares, most))
+    if any(min_p := [each.min_p for each in samplings]):
+        weights.masked_fill_(weights < _column(min_p, np.float32, scores), 0)
+    points = [uniform(state.sampling.seed, state.sample_index, state.generated) for state in states]
+    return ops.draw(weights, _column(points, np.float64, scores))
