@@ -38,7 +38,9 @@ def pack_panels(parts: list[QuantizedMatrix], in_panels: Callable[[list[np.ndarr
         return [] if arrays[0] is None else [in_panels(arrays).transpose(0, 2, 1)]
 
     floats = [_narrow(each, weight_format) for each in field("scales") + field("offsets")]
-    multipliers = [each.view(np.uint8) for each in field("scale_multipliers") + field("offset_multipliers")]
+    multipliers: list[np.ndarray] = [
+        each.view(np.uint8) for each in field("scale_multipliers") + field("offset_multipliers")
+    ]
     if weight_format.nibble_multipliers:
         multipliers = [multipliers[0] | multipliers[1] << 4]
     multipliers = [pad(each, 1, _sub_blocks(weight_format, 1)) for each in multipliers]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class LinearLayers:
             yield product(linear, source=source)
             return
         dot, padded = dot_for(self._isa, weight_format), round_up(run.inputs, GROUP)
-        quantized = {
+        quantized: dict[str, Any] = {
             "activations": self._buffers.get("quantised", dot.operand, padded),
             "summaries": self._buffers.get("summaries", np.float32, padded // GROUP * SUMMARY_WORDS),
             "inputs": run.inputs,
