@@ -2,13 +2,15 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from llm_engine.checkpoint.files import check_supported, read_json, weight_files
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
+from llm_engine.checkpoint.hub import download_files, repository_files
 from llm_engine.spec.errors import StartError
 
 SizeCheck = Callable[[int, dict[str, Any]], None]
@@ -61,10 +63,8 @@ def fetch_checkpoint(
 
 def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) -> Path:
     """Return the folder of the tokenizer that `--tokenizer` names. No weights are downloaded."""
-    from huggingface_hub import snapshot_download
-
-    folder = Path(os.path.expanduser(tokenizer))
-    if not (tokenizer and os.path.isdir(folder)):
+    folder: Path | None = Path(os.path.expanduser(tokenizer))
+    if not (tokenizer and folder and os.path.isdir(folder)):
         if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
             raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
         if (cached := _cached_snapshot(tokenizer, revision, _SMALL_FILES)) and _has_vocabulary(cached):
@@ -72,8 +72,9 @@ def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) ->
         else:
             progress(f"Downloading the tokenizer of {tokenizer}")
             with _explained(tokenizer, revision, "--tokenizer"):
-                folder = Path(snapshot_download(tokenizer, revision=revision, allow_patterns=_SMALL_FILES))
-    if not _has_vocabulary(folder):
+                names = _small_files(repository_files(tokenizer, revision))
+                folder = download_files(tokenizer, revision, names) if names else None
+    if not (folder and _has_vocabulary(folder)):
         raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
     return folder.resolve()
 
@@ -127,24 +128,20 @@ def _has_vocabulary(folder: Path) -> bool:
 
 
 def _download(model: str, revision: str | None, check_size: SizeCheck) -> Path:
-    from huggingface_hub import snapshot_download
-
-    folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-    if not (folder / "config.json").exists():
-        _refuse_if_gguf(model, revision)
+    files = repository_files(model, revision)
+    if not any(name.endswith(".safetensors") for name in files) and (models := gguf_models(files)):
+        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
+    if "config.json" not in files:
+        raise StartError(f"{model} has no config.json; give a checkpoint in Transformers format, or REPO:TYPE for GGUF")
+    folder = download_files(model, revision, _small_files(files))
     _check_before_weights(model, folder, check_size)
-    names = [str(path.relative_to(folder)) for path in weight_files(folder)]
-    snapshot_download(model, revision=folder.name, allow_patterns=names)  # a snapshot is named for its commit
-    if not any(folder.rglob("*.safetensors")):
-        _refuse_if_gguf(model, revision)
+    if names := [name for path in weight_files(folder) if (name := str(path.relative_to(folder))) in files]:
+        download_files(model, folder.name, names)
     return folder
 
 
-def _refuse_if_gguf(model: str, revision: str | None) -> None:
-    from huggingface_hub import list_repo_files
-
-    if models := gguf_models(list_repo_files(model, revision=revision)):
-        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
+def _small_files(names: Iterable[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
 
 
 def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> None:

@@ -1,28 +1,22 @@
 """This module finds the GGUF model that `REPO:TYPE` names, in the hub's cache or by downloading it."""
 
-import glob
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url, snapshot_download
+from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from llm_engine.checkpoint.gguf.describe import describe_headers
 from llm_engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, HeaderCutShort, read_header
 from llm_engine.checkpoint.gguf.names import choose_model, gguf_models, split_parts
+from llm_engine.checkpoint.hub import download_files, repository_files
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 
 _PIECE_BYTES = 1 << 20
-
-
-def repository_files(repository: str, revision: str | None) -> dict[str, int]:
-    """Return the size of each of a repository's files, by its path."""
-    entries = HfApi().list_repo_tree(repository, revision=revision, recursive=True)
-    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def download_gguf(
@@ -39,9 +33,7 @@ def download_gguf(
     if any(each.type not in FLOAT_DTYPES for each in tensors):
         settings = settings | {"quantization_config": {"quant_method": "gguf"}}  # it cannot be made smaller
     check_size(sum((each.end - each.start) // (2 if each.type == "F32" else 1) for each in tensors), settings)
-    return Path(
-        snapshot_download(repository, revision=revision, allow_patterns=list(map(glob.escape, parts))), parts[0]
-    )
+    return download_files(repository, revision, parts) / parts[0]
 
 
 def _remote_header(repository: str, revision: str | None, file: str, file_bytes: int) -> Header:

@@ -186,7 +186,7 @@ def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_download
     }
     for line, words in zip(gguf_hub.fetch(*expected), expected.values(), strict=True):
         assert words in line
-    assert set(gguf_hub.downloads) == {"config.json"}
+    assert not gguf_hub.downloads
 
 
 def test_a_tokenizer_is_downloaded_without_its_model(hub):

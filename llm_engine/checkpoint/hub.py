@@ -1,0 +1,30 @@
+"""This module lists and downloads the files of a repository on the model hub. The hub's client is slow to import."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_PARALLEL_DOWNLOADS = 8
+
+
+def repository_files(repository: str, revision: str | None) -> dict[str, int]:
+    """Return the size of each of a repository's files, by its path."""
+    from huggingface_hub import HfApi, RepoFile
+
+    entries = HfApi().list_repo_tree(repository, revision=revision, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def download_files(repository: str, revision: str | None, names: Sequence[str]) -> Path:
+    """Download one or more files into the hub's cache, and return the folder of their snapshot.
+
+    All come from the commit that serves the first. `snapshot_download` asks for the commit in another call, which a
+    caching mirror may answer with one whose files it does not have.
+    """
+    from huggingface_hub import hf_hub_download
+
+    first = Path(hf_hub_download(repository, names[0], revision=revision))
+    snapshot = first.parents[len(Path(names[0]).parts) - 1]  # it is named for its commit
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(lambda name: hf_hub_download(repository, name, revision=snapshot.name), names[1:]))
+    return snapshot
