@@ -103,6 +103,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), flag("Workers", "SHARE", "Let each worker take this share of its GPU's memory.")
     ] = 0.9
+    enforce_eager: Annotated[bool, flag("Workers", None, "Run decode steps on a GPU without CUDA graphs.")] = False
     prefix_cache: Annotated[bool, flag("Workers", None, "Turn prefix caching on or off. It is on by default.")] = True
 
     ttft_slo: Annotated[

@@ -22,6 +22,7 @@ UP = {
     "--max-num-seqs": "np parallel max-running-requests",
     "--num-blocks": "num-gpu-blocks-override max-total-tokens",
     "--gpu-memory-utilization": "mem-fraction-static",
+    "--enforce-eager": "disable-cuda-graph",
     "--prefix-cache": "enable-prefix-caching cache-prompt",
     "--no-prefix-cache": "no-enable-prefix-caching disable-radix-cache no-cache-prompt",
     "--chat-template": "chat-template-file",

@@ -34,7 +34,7 @@ class FlashAttention:
             from flash_attn import flash_attn_varlen_func
         except ImportError as error:
             raise StartError(
-                f"flash-attn does not load ({error}); build it for this torch, or uninstall it to use `reference`"
+                f"flash-attn does not load ({error}); build it for this torch, or pass --attention-backend triton"
             ) from error
         self.kv = TorchPool(config)
         self._flash = flash_attn_varlen_func
@@ -46,8 +46,13 @@ class FlashAttention:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         group, place = self._layout.layer_places[layer]
+        self.kv.store(place, self._steps[group].new_slots, k, v)
+        return self.attend_stored(layer, q, scale, cap)
+
+    def attend_stored(self, layer: int, q: Tensor, scale: float, cap: float | None) -> Tensor:
+        """Attend with queries whose keys and values are in the pool already."""
+        group, place = self._layout.layer_places[layer]
         step, window = self._steps[group], self._layout.groups[group].window
-        self.kv.store(place, step.new_slots, k, v)
         keys, values = self.kv.layer_blocks(place)
         return self._flash(
             q,

@@ -26,8 +26,8 @@ class _Span(NamedTuple):
 class ReferenceAttention:
     """This `Attention` gathers each sequence's keys and values from the pool, and attends in float32."""
 
-    def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
-        self.kv = TorchPool(config)
+    def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
+        self.kv = kv or TorchPool(config)
         self._layout = config.layout
         self._new_slots: list[Tensor] = []  # for each group
         self._spans: list[list[_Span]] = []  # for each group and sequence

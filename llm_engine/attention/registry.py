@@ -9,6 +9,7 @@ from llm_engine.spec.config import Backend, EngineConfig
 _BACKENDS: dict[Backend, str] = {
     "reference": "llm_engine.attention.reference:ReferenceAttention",
     "cpu": "llm_engine.attention.cpu:CpuAttention",
+    "triton": "llm_engine.attention.triton:TritonAttention",
     "flash": "llm_engine.attention.flash:FlashAttention",
 }
 

@@ -60,6 +60,10 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
     from llm_engine.models.torch_decoder import TorchDecoder
 
     try:
+        if config.decoder is not None and config.device == "cuda" and config.backend != "reference":
+            from llm_engine.models.fused_decoder import FusedDecoder
+
+            return FusedDecoder(config, config.decoder, cores, all_reduce)
         if config.decoder is not None:
             return TorchDecoder(config, config.decoder, cores, all_reduce)
         from llm_engine.models.fallback import TransformersModel

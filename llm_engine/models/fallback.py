@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from inspect import signature
 from itertools import count
 from pathlib import Path
@@ -20,7 +21,11 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from llm_engine.attention.base import Attention
+from llm_engine.attention.pool import TorchPool
+from llm_engine.attention.reference import ReferenceAttention
 from llm_engine.checkpoint.files import read_json
+from llm_engine.models.self_check import passes_self_check
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
@@ -42,8 +47,23 @@ class TransformersModel(TorchModel):
         model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, "clusterctl")
         self._model = model.to(self._device)
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
+        if config.device == "cuda" and config.backend != "reference":
+            self._check_attention(config, heads)
         self.forward(Batch.warm_up(len(config.layout.groups)))  # compiles attention now, and not for the first request
         self.progress = 0
+
+    def _check_attention(self, config: EngineConfig, heads: int) -> None:
+        """Change to the reference backend, on the same pool, if the chosen one fails or differs from it."""
+
+        def logits_with(attention: Attention, batch: Batch) -> Tensor:
+            self._attention = attention
+            return self.device_logits(batch)
+
+        assert isinstance(self.kv, TorchPool)
+        fast, plain = self._attention, ReferenceAttention(config, heads, self._cores, self.kv)
+        name = f"the attention backend {config.backend}"
+        passes = passes_self_check(config, name, partial(logits_with, fast), partial(logits_with, plain))
+        self._attention = fast if passes else plain
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         layers = count()  # by order of call, since some models run one module several times

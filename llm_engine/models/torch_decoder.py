@@ -1,4 +1,4 @@
-"""The decoder in plain torch runs on a GPU, and on a CPU with the `reference` attention backend."""
+"""The decoder in plain torch runs with the `reference` backend, and is what the fused decoder must equal."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm_engine.checkpoint.weights import open_weights
+from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_model import TorchModel
@@ -38,11 +38,14 @@ class TorchDecoder(TorchModel):
         for each in self._decoder.weights():
             if isinstance(each, Norm):
                 self._norms[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
-                continue
-            for part in each.parts:
-                self._matrices[part.name] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
-                if (bias := checkpoint.bias(part)) is not None:
-                    self._biases[part.name] = bias.to(self._device)
+            else:
+                self._load(each, checkpoint)
+
+    def _load(self, linear: Linear, checkpoint: Weights) -> None:
+        for part in linear.parts:
+            self._matrices[part.name] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
+            if (bias := checkpoint.bias(part)) is not None:
+                self._biases[part.name] = bias.to(self._device)
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         spec, decoder = self._spec, self._decoder

@@ -1,8 +1,8 @@
 """This module chooses how a model is computed: the device, the number formats and the attention backend."""
 
+import re
 from dataclasses import dataclass
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 from llm_engine.kernels.host import host_arithmetic
@@ -13,6 +13,7 @@ from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
+_TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
 
 
@@ -34,7 +35,7 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     notes: list[str] = []
     device = _device(options, len(gpus), workers, notes)
     dtype = facts.stored_dtype if options.dtype == "auto" else options.dtype
-    backend = _backend(options, device, _flash_obstacle(options, facts, dtype, gpus), notes)
+    backend = _backend(options, facts, dtype, device, gpus, notes)
     # The tuned kernels widen weights as they read them, so float32 arithmetic needs no wider copy.
     widens = backend == "cpu" and facts.decoder is not None and dtype == "float32"
     weight_dtype = facts.stored_dtype if widens else dtype
@@ -45,6 +46,10 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     else:
         processor = "+".join(sorted({gpu.name for gpu in gpus})) if device == "cuda" else "cpu"
         arithmetic = f"{backend}/{processor}/torch-{version('torch')}/{_TORCH_PATH_VERSION}"
+    if backend in ("triton", "flash"):
+        arithmetic += f"/triton-{_installed('triton')}/{_TRITON_KERNEL_VERSION}"
+        if max(options.prefill_tp, options.decode_tp) > 1 and not options.enforce_eager:
+            notes.append("Workers with tensor parallelism run without CUDA graphs, as with --enforce-eager.")
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
     return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 
@@ -68,33 +73,59 @@ def _device(options: EngineOptions, gpus: int, workers: int, notes: list[str]) -
     return "cpu"
 
 
-def _backend(options: EngineOptions, device: str, flash_obstacle: str | None, notes: list[str]) -> Backend:
+def _backend(
+    options: EngineOptions, facts: ModelFacts, dtype: DType, device: str, gpus: list[Gpu], notes: list[str]
+) -> Backend:
     asked = options.attention_backend
-    if asked is not None and asked != "reference" and (asked == "flash") != (device == "cuda"):
+    if asked is not None and asked != "reference" and (asked == "cpu") != (device == "cpu"):
         raise StartError(f"the attention backend {asked} does not run on the device {device}; choose another")
-    if asked == "flash" and flash_obstacle:
-        raise StartError(f"the attention backend flash cannot be used: {flash_obstacle}")
-    if asked is not None:
-        return asked
     if device == "cpu":
-        return "cpu"
-    if flash_obstacle:
-        notes.append(f"Attention uses the slow `reference` backend: {flash_obstacle}.")
+        return asked or "cpu"
+    # The flash backend leaves decode steps and all but attention to the Triton kernels.
+    obstacles = {"triton": _triton_obstacle(options, facts, gpus)}
+    obstacles["flash"] = obstacles["triton"] or _flash_obstacle(facts, dtype)
+    if asked is not None:
+        if obstacles.get(asked):
+            raise StartError(f"the attention backend {asked} cannot be used: {obstacles[asked]}")
+        return asked
+    if obstacles["triton"]:
+        notes.append(f"The model runs in plain torch, with the slow `reference` backend: {obstacles['triton']}.")
         return "reference"
-    return "flash"
+    # Through Transformers, flash-attn would decode too, and a window keeps it off its fast path for that.
+    slow_decode = facts.decoder is None and any(facts.attention.layer_windows)
+    return "triton" if obstacles["flash"] or slow_decode else "flash"
 
 
-def _flash_obstacle(options: EngineOptions, facts: ModelFacts, dtype: DType, gpus: list[Gpu]) -> str | None:
+def _triton_obstacle(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu]) -> str | None:
+    """Say why the Triton kernels cannot be used, or return None if they can."""
+    if options.kv_cache_dtype == "int8":
+        return "the GPU kernels cannot read the pages of --kv-cache-dtype int8"
+    if facts.attention.head_dim > 256:
+        return f"the GPU kernels take head sizes up to 256, not {facts.attention.head_dim}"
+    if any(gpu.generation < _AMPERE for gpu in gpus):
+        return "the GPU kernels need an Ampere GPU or a later one"
+    if _installed("triton") is None:
+        return "Triton is not installed, although a CUDA build of torch for Linux brings it"
+    return None
+
+
+def _flash_obstacle(facts: ModelFacts, dtype: DType) -> str | None:
     """Say why flash-attn cannot be used, or return None if it can."""
-    head_dim = facts.attention.head_dim
     if dtype == "float32":
         return "flash-attn needs --dtype bfloat16 or float16"
-    if options.kv_cache_dtype == "int8":
-        return "flash-attn cannot read the pages of --kv-cache-dtype int8"
-    if head_dim % 8 or head_dim > 256:
-        return f"flash-attn takes head sizes that are multiples of 8 up to 256, not {head_dim}"
-    if any(gpu.generation < _AMPERE for gpu in gpus):
-        return "flash-attn needs an Ampere GPU or a later one"
-    if find_spec("flash_attn") is None:
-        return "flash-attn is not installed; install clusterctl[flash]"
+    if facts.attention.head_dim % 8:
+        return f"flash-attn takes head sizes that are multiples of 8, not {facts.attention.head_dim}"
+    # Later generations install a module of the same name, with another interface.
+    if (found := _installed("flash-attn")) is None:
+        return "flash-attn 2 is not installed; install clusterctl[flash]"
+    if not (2, 8) <= tuple(map(int, re.findall(r"\d+", found)[:2])) < (3, 0):
+        return f"flash-attn {found} is installed, but 2.8 or a later 2.x is needed; install clusterctl[flash]"
     return None
+
+
+def _installed(distribution: str) -> str | None:
+    """Return the version of a package without importing it, or None if it is not installed."""
+    try:
+        return version(distribution)
+    except PackageNotFoundError:
+        return None

@@ -128,6 +128,7 @@ def _plan(
         weight_formats=facts.weight_formats,
         quantization=quantization,
         quantizer_version=quantizer_version,
+        enforce_eager=options.enforce_eager,
         weight_bytes=sum(rank_bytes[1]),
     )
 

@@ -9,7 +9,7 @@ from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh"]
-Backend = Literal["cpu", "reference", "flash"]
+Backend = Literal["cpu", "reference", "triton", "flash"]
 Recipe = Literal["int8", "int4"]
 Quantization = Literal["none", Recipe]
 
@@ -34,6 +34,7 @@ class EngineOptions:
     kv_cache_dtype: KVCacheDType = "auto"
     quantization: Quantization = "none"
     tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
+    enforce_eager: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class EngineConfig:
     weight_bytes: int = 0  # what the whole model's weights take in memory
     tokenizer: str | None = None  # as the user named it, if it is not the model's own
     tokenizer_folder: str | None = None  # its files
+    enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
 
     @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:

@@ -40,6 +40,7 @@ CASES = [
     *(Case(backend, "cpu", dtype) for backend in ("reference", "cpu") for dtype in TOLERANCES),
     *(Case(backend, "cpu", "float32", "int8") for backend in ("reference", "cpu")),
     Case("reference", "cuda", "float32"),
+    *(Case("triton", "cuda", dtype) for dtype in TOLERANCES),
     *(Case("flash", device, dtype) for device in ("cpu", "cuda") for dtype in ("bfloat16", "float16")),
 ]
 

@@ -16,7 +16,6 @@ from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import EOS_ID, SMOLLM2, tiny_checkpoint
-from tests.support.flash_double import install_flash_double
 
 GPU = Gpu("Test GPU", 9, free_bytes=15 * GIB, total_bytes=16 * GIB)
 
@@ -219,8 +218,16 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
     assert control_group_headroom(tmp_path, tmp_path / "membership") == [400, 70]
 
 
-def test_gpus_get_flash_and_a_pool_from_the_fullest_one(host, monkeypatch):
-    install_flash_double(monkeypatch)
+@pytest.fixture
+def installed(monkeypatch):
+    """Holds the versions of the packages that plans find."""
+    versions = {"triton": "3.7.1"}
+    monkeypatch.setattr(compute, "_installed", versions.get)
+    return versions
+
+
+def test_gpus_get_flash_and_a_pool_from_the_fullest_one(host, installed):
+    installed["flash-attn"] = "2.8.3.post1"
     host(gpus=[GPU, GPU, GPU._replace(free_bytes=10 * GIB)])
     config = plan(SMOLLM2, workers=2, gpu_memory_utilization=0.75)
     assert (config.device, config.backend, config.layout.block_size) == ("cuda", "flash", 256)
@@ -231,23 +238,41 @@ def test_gpus_get_flash_and_a_pool_from_the_fullest_one(host, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "cause"),
-    [(GPU, "auto", "not installed"), (GPU, "float32", "--dtype"), (GPU._replace(generation=7), "auto", "Ampere")],
+    ("flash", "dtype", "cause"),
+    [(None, "auto", "not installed"), ("4.0.0b3", "auto", "4.0.0b3 is installed"), ("2.8.3", "float32", "--dtype")],
 )
-def test_without_flash_attn_cuda_uses_the_reference_and_says_why(host, monkeypatch, gpu, dtype, cause):
-    monkeypatch.setattr(compute, "find_spec", lambda name: None)
-    host(gpus=[gpu])
+def test_where_flash_attn_does_not_fit_cuda_uses_the_triton_kernels(host, installed, flash, dtype, cause):
+    installed["flash-attn"] = flash
+    host(gpus=[GPU])
     config = plan(SMOLLM2, dtype=dtype)
-    assert (config.device, config.backend, config.layout.block_size) == ("cuda", "reference", 16)
-    assert says(config, cause)
-    with pytest.raises(StartError, match=cause):
+    assert (config.device, config.backend, config.layout.block_size) == ("cuda", "triton", 16)
+    with pytest.raises(StartError, match=f"flash cannot be used: .*{cause}"):
         plan(SMOLLM2, dtype=dtype, attention_backend="flash")
 
 
-def test_flash_is_refused_for_int8_kv(host):
-    host(gpus=[GPU])
-    with pytest.raises(StartError, match=r"flash cannot be used: .* --kv-cache-dtype int8"):
-        plan(SMOLLM2, kv_cache_dtype="int8", attention_backend="flash")
+@pytest.mark.parametrize(
+    ("gpu", "triton", "options", "cause"),
+    [
+        (GPU, None, {}, "Triton is not installed"),
+        (GPU._replace(generation=7), "3.7.1", {}, "Ampere"),
+        (GPU, "3.7.1", {"kv_cache_dtype": "int8"}, "--kv-cache-dtype int8"),
+    ],
+)
+def test_where_no_kernel_fits_cuda_uses_the_reference_and_says_why(host, installed, gpu, triton, options, cause):
+    installed |= {"triton": triton, "flash-attn": "2.8.3"}
+    host(gpus=[gpu])
+    config = plan(SMOLLM2, **options)
+    assert (config.device, config.backend) == ("cuda", "reference") and says(config, cause)
+    for backend in ("triton", "flash"):
+        with pytest.raises(StartError, match=f"{backend} cannot be used: .*{cause}"):
+            plan(SMOLLM2, attention_backend=backend, **options)
+
+
+def test_graphs_do_not_change_the_fingerprint_and_ranks_say_that_they_have_none(host, installed):
+    host(gpus=[GPU] * 3)
+    graphs, eager, ranks = plan(SMOLLM2), plan(SMOLLM2, enforce_eager=True), plan(SMOLLM2, workers=3, decode_tp=3)
+    assert (graphs.enforce_eager, eager.enforce_eager, graphs.fingerprint) == (False, True, eager.fingerprint)
+    assert says(ranks, "without CUDA graphs") and not says(graphs, "without CUDA graphs")
 
 
 def test_int8_kv_nearly_doubles_the_tokens_in_a_pool():

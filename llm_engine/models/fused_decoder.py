@@ -1,0 +1,147 @@
+"""On a GPU, the decoder runs as Triton kernels between cuBLAS products, and its decode steps as CUDA graphs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from llm_engine.attention.flash import FlashAttention
+from llm_engine.attention.reference import ReferenceAttention
+from llm_engine.attention.triton import TritonAttention
+from llm_engine.checkpoint.weights import Weights
+from llm_engine.models.base import AllReduce
+from llm_engine.models.decode_graphs import DecodeGraphs
+from llm_engine.models.fused_linear import FusedLinear
+from llm_engine.models.self_check import passes_self_check
+from llm_engine.models.torch_decoder import TorchDecoder
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
+from llm_engine.spec.config import DecoderSpec, EngineConfig
+from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm
+from llm_engine.triton_kernels.activation import gated_activation
+from llm_engine.triton_kernels.norm import add_and_norm
+from llm_engine.triton_kernels.rotary import rotate_and_store
+
+AttentionBackend = TritonAttention | FlashAttention
+
+
+class FusedDecoder(TorchDecoder):
+    """The plain decoder that it extends shares its weights and its KV pool, and takes over if the kernels fail.
+
+    With the `flash` backend, flash-attn attends in the steps that hold a prompt, and our kernels in the decode steps.
+    """
+
+    def __init__(
+        self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare, all_reduce: AllReduce | None = None
+    ) -> None:
+        self._linears: dict[str, FusedLinear] = {}
+        super().__init__(config, spec, cores)
+        assert isinstance(self._attention, AttentionBackend)
+        self._layout, self._prefill_attention, pool = config.layout, self._attention, self._attention.kv
+        self._decode_attention = (
+            self._attention
+            if isinstance(self._attention, TritonAttention)
+            else TritonAttention(config, spec.heads, cores, pool)
+        )
+        self._attention = ReferenceAttention(config, spec.heads, cores, pool)
+        self.graphs: DecodeGraphs | None = None
+        self._start(config)
+        self._all_reduce, self.progress = all_reduce, 0
+
+    @torch.inference_mode()
+    def device_logits(self, batch: Batch) -> Tensor:
+        if not self.uses_kernels:
+            return super().device_logits(batch)
+        if self.graphs and self.graphs.covers(batch):
+            self.progress += len(self._decoder.layers)
+            return self.graphs.run(batch)
+        return self._eager_logits(batch)
+
+    def close(self) -> None:
+        self.graphs = None  # They refer back to this model, which would keep its GPU memory until a collection.
+        super().close()
+
+    @torch.inference_mode()
+    def _start(self, config: EngineConfig) -> None:
+        """Check the kernels, then capture the graphs and check those. A rank checks its own part by itself."""
+
+        def replayed(batch: Batch) -> Tensor:
+            attention = self._decode_attention
+            self.graphs = self.graphs or DecodeGraphs(config, attention, lambda: self._run(attention, None))
+            return self.device_logits(batch)
+
+        decoder = self._decoder
+        self._decoder = replace(decoder, head=decoder.head or decoder.embedding)  # So every rank has logits to compare.
+        self.uses_kernels = passes_self_check(config, "the Triton kernels", self._eager_logits, super().device_logits)
+        self._decoder = decoder
+        wants_graphs = self.uses_kernels and not config.enforce_eager and config.shard.degree == 1
+        if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
+            self.graphs = None
+
+    def _load(self, linear: Linear, checkpoint: Weights) -> None:
+        super()._load(linear, checkpoint)
+        names = [part.name for part in linear.parts]
+        fused = FusedLinear([self._matrices[name] for name in names], list(map(self._biases.get, names)), self._dtype)
+        self._linears[linear.name] = fused
+        self._matrices.update(zip(names, fused.parts, strict=True))
+
+    def _eager_logits(self, batch: Batch) -> Tensor:
+        self._decode_attention.begin(batch)
+        attention = self._prefill_attention if len(batch.token_ids) > len(batch.table_rows) else self._decode_attention
+        if attention is not self._decode_attention:
+            attention.begin(batch)
+        return self._run(attention, self._decode_attention.inputs.logit_rows).float()
+
+    def _run(self, attention: AttentionBackend, rows: Tensor | None) -> Tensor:
+        """Queue the step that has begun, and return the logits of these rows, or of all."""
+        spec, decoder, token_ids = self._spec, self._decoder, self._decode_attention.inputs.token_ids
+        hidden = self._matrices[decoder.embedding.name].rows(token_ids)  # [tokens, hidden]
+        if spec.embedding_scale != 1:
+            hidden *= spec.embedding_scale
+        delta, delta_norm = None, None  # Each sublayer's result is added by the kernel that norms the next one's input.
+        for sublayer in decoder.sublayers:
+            hidden, x = self._add_and_norm(hidden, delta, delta_norm, sublayer.input_norm)
+            match operation := sublayer.operation:
+                case Attention():
+                    x = self._fused_attention(operation, x, attention)
+                case DenseMLP():
+                    x = self._multiply(operation.gate_up, x)
+            delta, delta_norm = self._multiply(operation.out, x), sublayer.output_norm
+            if self._all_reduce:
+                self._all_reduce(delta := delta.float())
+        if not decoder.head:
+            return hidden[:0]
+        _, x = self._add_and_norm(hidden, delta, delta_norm, decoder.norm)
+        logits, cap = self._multiply(decoder.head, x if rows is None else x.index_select(0, rows)), spec.logit_softcap
+        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+
+    def _fused_attention(self, layer: Attention, x: Tensor, attention: AttentionBackend) -> Tensor:
+        self.progress += 1
+        inputs, (group, place) = self._decode_attention.inputs, self._layout.layer_places[layer.layer]
+        keys, values = attention.kv.layer_blocks(place)
+        queries = rotate_and_store(
+            self._multiply(layer.qkv, x),
+            inputs.positions,
+            inputs.slots[group],
+            keys,
+            values,
+            self._frequencies[layer.rotary],
+            self._spec.rotaries[layer.rotary].scale,
+            self._weight_of(layer.query_norm),
+            self._weight_of(layer.key_norm),
+            self._spec.norm_eps,
+        )
+        return attention.attend_stored(layer.layer, queries, layer.scale, layer.softcap).flatten(1)
+
+    def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
+        product = self._linears[linear.name].multiply(x)
+        return gated_activation(product, linear.activation) if linear.activation else product
+
+    def _add_and_norm(
+        self, hidden: Tensor, delta: Tensor | None, delta_norm: Norm | None, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        delta_weight, weight = self._weight_of(delta_norm), self._norms[norm.name]
+        return add_and_norm(hidden, delta, delta_weight, weight, self._spec.norm_eps, self._dtype)
+
+    def _weight_of(self, norm: Norm | None) -> Tensor | None:
+        return None if norm is None else self._norms[norm.name]

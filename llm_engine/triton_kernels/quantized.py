@@ -1,0 +1,161 @@
+"""This kernel multiplies by a quantised matrix of any `WeightFormat`, and expands its weights only in registers.
+
+The tensors are those of the torch decoder's `PackedMatrix`. One program sums over all of an output's inputs, in order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.spec.formats import GROUP, WeightFormat
+
+# Each row has the most tokens that it is for, and then a tile's tokens, outputs and inputs, and the warps.
+_TILES = ((16, 16, 32, 256, 4), (64, 64, 64, 128, 4), (float("inf"), 128, 128, 64, 8))
+
+
+def quantized_product(
+    x: Tensor,  # [tokens, inputs], contiguous
+    out: Tensor,  # [tokens, outputs], which may be some columns of a wider tensor
+    bias: Tensor | None,
+    *,
+    format: WeightFormat,
+    inputs: int,
+    codes: Tensor,
+    levels: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None,
+    scale_multipliers: Tensor | None,
+    offset_multipliers: Tensor | None,
+    nibble_multipliers: Tensor | None,
+    order: Tensor | None,
+) -> None:
+    """Fill `out` with the product of `x` and the weights, which are rounded to the type of `x`."""
+    (tokens, outputs), block = out.shape, format.block_inputs(inputs)
+    tile_tokens, tile_outputs, tile_inputs, warps = next(tile for most, *tile in _TILES if tokens <= most)
+    if order is not None and tokens > tile_tokens:  # Many tokens are reordered faster once than in every program.
+        x, order = x.index_select(1, order), None
+    multipliers = scale_multipliers, offset_multipliers, nibble_multipliers
+    _quantized_product[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs)](
+        *(x, out, bias, codes, levels, scales, offsets, *multipliers, order, tokens),
+        OUT_STRIDE=out.stride(0),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PLANE_BYTES=codes.shape[1] // format.bits,
+        BITS=format.bits,
+        ZERO=format.zero,
+        LEVELS=format.levels,
+        BLOCK=block,
+        BLOCKS=scales.shape[1],
+        SUB_BLOCK=format.sub_block or block,
+        SUB_BLOCKS=max(0 if each is None else each.shape[1] for each in multipliers),
+        RUN=format.sub_block or GROUP,
+        TILE_TOKENS=tile_tokens,
+        TILE_OUTPUTS=tile_outputs,
+        TILE_INPUTS=tile_inputs * 2 // x.itemsize,
+        num_warps=warps,
+        num_stages=3,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _quantized_product(
+    x: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    codes: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    scale_multipliers: tl.tensor,
+    offset_multipliers: tl.tensor,
+    nibble_multipliers: tl.tensor,
+    order: tl.tensor,
+    tokens: int,
+    OUT_STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PLANE_BYTES: tl.constexpr,  # what one bit of each of a row's codes takes
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    LEVELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SUB_BLOCK: tl.constexpr,
+    SUB_BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,  # so many neighbouring inputs share a scale and an offset
+    TILE_TOKENS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    own_tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    rows = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)[:, None]
+    sums = tl.full((TILE_OUTPUTS, TILE_TOKENS), 0.0, tl.float32)
+    for first in range(0, INPUTS, TILE_INPUTS):
+        code = _read_codes(codes + rows * (PLANE_BYTES * BITS), first, PLANE_BYTES, BITS, TILE_OUTPUTS, TILE_INPUTS)
+        if LEVELS == "linear":
+            # As the low bits of the float 2^23, a code needs no conversion, which is a slow instruction.
+            level = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+        elif LEVELS == "fp8":
+            half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+            level = half.to(tl.float32) * 256
+        else:
+            level = tl.load(levels + code)
+
+        runs = first + tl.arange(0, TILE_INPUTS // RUN)[None, :] * RUN
+        used = runs < INPUTS
+        block, sub_block = rows * BLOCKS + runs // BLOCK, rows * SUB_BLOCKS + runs // SUB_BLOCK
+        scale = tl.load(scales + block, used, 0.0).to(tl.float32)
+        if scale_multipliers is not None:
+            scale *= tl.load(scale_multipliers + sub_block, used, 0).to(tl.float32)
+        if nibble_multipliers is not None:
+            nibbles = tl.load(nibble_multipliers + sub_block, used, 0).to(tl.int32)
+            scale *= (nibbles & 15).to(tl.float32)
+        weights = tl.reshape(level, (TILE_OUTPUTS, TILE_INPUTS // RUN, RUN)) * scale[:, :, None]
+        if offsets is not None:
+            offset = tl.load(offsets + block, used, 0.0).to(tl.float32)
+            if offset_multipliers is not None:
+                offset *= tl.load(offset_multipliers + sub_block, used, 0).to(tl.float32)
+            if nibble_multipliers is not None:
+                offset *= (nibbles >> 4).to(tl.float32)
+            weights += offset[:, :, None]
+
+        columns = first + tl.arange(0, TILE_INPUTS)
+        inside = (own_tokens < tokens)[None, :] & (columns < INPUTS)[:, None]
+        if order is not None:
+            columns = tl.load(order + columns, columns < INPUTS, 0)
+        inputs = tl.load(x + own_tokens[None, :] * INPUTS + columns[:, None], inside, 0.0)
+        rounded = tl.reshape(weights.to(inputs.dtype), (TILE_OUTPUTS, TILE_INPUTS))
+        sums = tl.dot(rounded, inputs, sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32)
+    stored = (own_tokens < tokens)[None, :] & (outputs < OUTPUTS)[:, None]
+    tl.store(out + own_tokens[None, :] * OUT_STRIDE + outputs[:, None], sums, stored)
+
+
+@triton.jit
+def _read_codes(
+    rows: tl.tensor, first: int, PLANE_BYTES: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """Put together `COUNT` codes of each row from its bit planes, which have widths of 8, 4, 2 and 1 in this order."""
+    code = tl.full((ROWS, COUNT), 0, tl.int32)
+    for plane in tl.static_range(4):
+        if BITS & (8 >> plane):
+            code |= _read_plane(rows, first, PLANE_BYTES, 8 >> plane, BITS - BITS % (16 >> plane), ROWS, COUNT)
+    return code
+
+
+@triton.jit
+def _read_plane(
+    rows: tl.tensor,
+    first: int,
+    PLANE_BYTES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHIFT: tl.constexpr,  # the bits that earlier planes hold
+    ROWS: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    places = first // COUNT * (COUNT * WIDTH // 8) + tl.arange(0, COUNT * WIDTH // 8)[None, :]
+    packed = tl.load(rows + SHIFT * PLANE_BYTES + places, places < WIDTH * PLANE_BYTES, 0).to(tl.int32)
+    fields = packed[:, :, None] >> (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :] & (1 << WIDTH) - 1
+    return tl.reshape(fields, (ROWS, COUNT)) << SHIFT

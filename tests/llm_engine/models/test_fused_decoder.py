@@ -1,0 +1,220 @@
+"""The fused decoder and its padded decode steps must equal the plain decoder, on a GPU and on CPU tensors."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.checkpoints import TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
+from tests.support.flash_double import install_flash_double
+from tests.support.stepping import Tables
+from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on_each_device, recorded_launches
+from tests.support.variants import TUNED_VARIANTS
+
+# isort: split
+from llm_engine.attention.triton import TritonAttention
+from llm_engine.core.loader import load_model, prepare_model
+from llm_engine.models import decode_graphs, fused_decoder
+from llm_engine.models.fused_decoder import FusedDecoder
+from llm_engine.models.torch_decoder import TorchDecoder
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
+
+SEQUENCES = np.random.default_rng(0).integers(3, VOCAB_SIZE, (3, 20)).tolist()
+STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with and without padding.
+    {0: range(2), 2: range(3)},
+    {2: range(3, 4), 1: range(3), 0: range(2, 3)},
+    {0: range(3, 4), 1: range(3, 4), 2: range(4, 5)},
+    {1: range(4, 5)},
+]
+MODELS = {family: {"family": family} for family in TUNED_FAMILIES} | TUNED_VARIANTS
+INTERPRETED_MODELS = ("gemma3-two-rotaries", "biases-shards-float16")  # Between them they take every branch.
+only_on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+
+
+class Rerunner:
+    """Without CUDA, a step is run again in place of a graph's replay, on the views that it had at its capture."""
+
+    def __init__(self, attention):
+        self.attention = attention
+
+    def capture(self, run):
+        captured = self.attention.inputs
+
+        def replay():
+            self.attention.inputs = captured
+            run()
+
+        return replay
+
+
+@pytest.fixture(autouse=True)
+def graphs_without_cuda(monkeypatch):
+    def graphs(config, attention, step):
+        with monkeypatch.context() as patch:
+            if config.device != "cuda":
+                patch.setattr(decode_graphs, "GraphRecorder", lambda: Rerunner(attention))
+            return decode_graphs.DecodeGraphs(config, attention, step)
+
+    threads = torch.get_num_threads()
+    monkeypatch.setattr(fused_decoder, "DecodeGraphs", graphs)
+    if INTERPRETED:  # Even a split without keys takes the interpreter milliseconds.
+        monkeypatch.setattr("llm_engine.triton_kernels.attention._SPLITS", 2)
+    yield
+    torch.set_num_threads(threads)
+
+
+def plan(device, model="llama", **options):
+    options = {"dtype": "float32", "num_blocks": 40, "token_budget": 5, "max_num_seqs": 4} | options
+    folder = str(tiny_checkpoint(**MODELS.get(model, {"family": model})))
+    config = plan_engine(EngineOptions(folder, device="cpu", attention_backend="reference", **options))
+    return replace(config, device=device, backend="triton")
+
+
+def fused(config, all_reduce=None):
+    return closing(FusedDecoder(config, config.decoder, CoreShare(1), all_reduce))
+
+
+def plain(config, all_reduce=None):
+    return closing(TorchDecoder(replace(config, backend="reference"), config.decoder, CoreShare(1), all_reduce))
+
+
+def batches(config, steps=STEPS):
+    return [Tables(config, 3, 20).batch(spans, SEQUENCES) for spans in steps]
+
+
+def assert_equals_plain(model, config, steps=None, tolerance=2e-4):
+    with plain(config) as expected:
+        for batch in steps or batches(config):
+            np.testing.assert_allclose(model.forward(batch), expected.forward(batch), atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "model"),
+    [
+        *(pytest.param("cpu", model, marks=IN_INTERPRETER) for model in INTERPRETED_MODELS),
+        *(pytest.param("cuda", model, marks=ON_GPU) for model in MODELS),
+    ],
+)
+def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
+    config = plan(device, model)
+    steps = batches(config)
+    steps[0] = replace(steps[0], logit_rows=np.zeros(0, np.int32))
+    steps[2] = replace(steps[2], logit_rows=np.array([0, 2], np.int32))
+    with fused(config) as subject:
+        assert subject.uses_kernels and [subject.graphs.covers(batch) for batch in steps] == [False, False, True, True]
+        assert_equals_plain(subject, config, steps)
+        assert subject.progress >= len(steps) * len(config.layout.layer_windows)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantised_weights_run_in_graphs(device, quantization):
+    config = plan(device, quantization=quantization)
+    prepare_model(config)
+    with fused(config) as subject:
+        assert subject.graphs
+        assert_equals_plain(subject, config)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=IN_INTERPRETER)])
+def test_flash_attn_reads_prompts_and_our_kernels_decode_from_its_pages(device, monkeypatch):
+    install_flash_double(monkeypatch)
+    config = plan(device, "gemma2", dtype="float16", enforce_eager=True)
+    config = replace(config, backend="flash", layout=replace(config.layout, block_size=256))
+    with fused(config) as subject:
+        assert subject.uses_kernels and not subject.graphs
+        with recorded_launches() as launches:
+            assert_equals_plain(subject, config, batches(config, STEPS[:3]), tolerance=0.1)
+    assert sum(launch["kernel"].endswith(":_attend") for launch in launches) == len(config.layout.layer_windows)
+
+
+@on_each_device
+def test_a_rank_starts_without_the_others_and_then_sums_what_a_plain_rank_sums(device):
+    config, ours, theirs = shard_config(plan(device), 1, 2), [], []
+    with fused(config, ours.append) as subject, plain(config, theirs.append) as expected:
+        assert subject.uses_kernels and not subject.graphs and not ours
+        for model in (subject, expected):
+            assert len(model.forward(batches(config)[0])) == 0
+    assert len(ours) == 2 * len(config.layout.layer_windows)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def no_compiler(*arguments):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("fault", "words"), [(no_compiler, "C compiler"), (lambda self, layer, q, scale, cap: q, "off by")]
+)
+def test_kernels_that_fail_or_differ_step_aside_with_a_warning(device, fault, words, monkeypatch, caplog):
+    monkeypatch.setattr(TritonAttention, "attend_stored", fault)
+    with fused(config := plan(device)) as subject:
+        assert "without the Triton kernels" in caplog.text and words in caplog.text
+        assert_equals_plain(subject, config)
+
+
+@on_each_device
+def test_graphs_that_differ_step_aside_and_leave_the_kernels(device, monkeypatch, caplog):
+    monkeypatch.setattr(decode_graphs.DecodeGraphs, "run", lambda self, batch: torch.ones(1, VOCAB_SIZE, device=device))
+    with fused(plan(device, token_budget=2)) as subject:
+        assert subject.uses_kernels and not subject.graphs and "without CUDA graphs" in caplog.text
+
+
+@only_on_gpu
+def test_attention_that_fails_under_transformers_steps_aside(device, monkeypatch, caplog):
+    config = plan(device, "gpt2")
+    with closing(load_model(config, CoreShare(1))) as sound:
+        assert not caplog.text
+        expected = sound.forward(batches(config)[0])
+    monkeypatch.setattr(TritonAttention, "attend_stored", no_compiler)
+    with closing(load_model(config, CoreShare(1))) as subject:
+        assert "without the attention backend triton" in caplog.text
+        np.testing.assert_allclose(subject.forward(batches(config)[0]), expected, atol=2e-4)
+
+
+class Trace(TorchDispatchMode):
+    """A trace lists the torch operations that launch something on the device, and counts the copies from the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches, self.uploads = [], 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        result = operation(*arguments, **(named or {}))
+        if not operation.is_view and "empty" not in str(operation) and getattr(result, "is_meta", False):
+            self.launches.append(operation)
+            self.uploads += any(isinstance(each, torch.Tensor) and each.is_cpu for each in arguments)
+        return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", INTERPRETED_MODELS)
+def test_a_decode_step_has_one_upload_no_wait_and_ten_launches_a_layer(model, monkeypatch):
+    """Tensors on the meta device have no values, so a wait for one, or a shape that depends on one, raises an error."""
+    monkeypatch.setattr(fused_decoder, "passes_self_check", lambda *arguments: True)
+    config = plan("meta", model, dtype="bfloat16", enforce_eager=True)
+    with fused(config) as subject, recorded_launches(run=False) as kernels, Trace() as trace:
+        assert subject.device_logits(batches(config)[2]).shape == (3, VOCAB_SIZE)
+    around_the_layers = 12  # the upload, the embedding, the last norm and the logits, with their scale and soft cap
+    assert trace.uploads == 1
+    assert len(kernels) + len(trace.launches) <= 10 * len(config.layout.layer_windows) + around_the_layers
+
+
+@only_on_gpu
+def test_no_step_waits_for_the_gpu_and_graphs_change_no_bit(device):
+    config = plan(device, "gemma2", dtype="bfloat16")
+    with fused(config) as graphs, fused(replace(config, enforce_eager=True)) as eager:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            logits = [[model.device_logits(batch).clone() for batch in batches(config)] for model in (graphs, eager)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert graphs.graphs and not eager.graphs
+    torch.testing.assert_close(*logits, atol=0, rtol=0)
