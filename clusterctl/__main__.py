@@ -11,6 +11,7 @@ if __name__ == "__main__" and sys.path[0] == os.getcwd():
 
 import typer
 
+from clusterctl.commands.batch import batch
 from clusterctl.commands.bench import bench
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
@@ -45,7 +46,7 @@ def clusterctl(
     """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
 
 
-for command in (up, status, generate, chat, bench, logs, doctor, scale, drain, down):
+for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, drain, down):
     app.command(cls=Command)(command)
 app.add_typer(cache, name="cache")
 

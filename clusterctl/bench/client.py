@@ -7,11 +7,14 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal
 
 import aiohttp
 import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
 
 from clusterctl.bench.workloads import Request
 from clusterctl.errors import UsageError
@@ -32,6 +35,7 @@ class Server:
     model: str | None = None  # None: the first that it lists
     api_key: str | None = field(default=None, repr=False)
     tls_cert: str | None = None  # a PEM file to trust
+    pins_cert: bool = False  # The file is the server's own certificate, so its names need not match the URL.
 
 
 @dataclass(frozen=True)
@@ -139,18 +143,32 @@ _FAILURES = (_Failure, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OS
 @asynccontextmanager
 async def connect(server: Server, options: ClientOptions) -> AsyncIterator[LoadClient]:
     """Open a client of the server, and ask it for its model if none is named."""
+    async with open_session(server, options.timeout_s) as http:
+        yield LoadClient(http, server.url, server.model or await _first_model(http, server.url), options)
+
+
+def open_session(server: Server, timeout_s: float | None) -> aiohttp.ClientSession:
+    """Return a session that sends JSON with the server's key, and trusts its certificate."""
     headers = {"Content-Type": "application/json"}
     if server.api_key:
         headers["Authorization"] = f"Bearer {server.api_key}"
-    try:
-        trust = ssl.create_default_context(cafile=server.tls_cert) if server.tls_cert else True
-    except OSError as error:
-        raise UsageError(f"cannot use {server.tls_cert} as a PEM certificate: {error.strerror}") from None
     # A connection for each request: a pool would queue requests, and reusing one that the server is closing fails.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=trust)
-    timeout = aiohttp.ClientTimeout(total=options.timeout_s)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as http:
-        yield LoadClient(http, server.url, server.model or await _first_model(http, server.url), options)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=_trust(server))
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=timeout_s), headers=headers)
+
+
+def _trust(server: Server) -> ssl.SSLContext | aiohttp.Fingerprint | bool:
+    if not server.tls_cert:
+        return True
+    try:
+        if server.pins_cert:
+            own = x509.load_pem_x509_certificate(Path(server.tls_cert).read_bytes())
+            return aiohttp.Fingerprint(own.fingerprint(SHA256()))
+        return ssl.create_default_context(cafile=server.tls_cert)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"cannot use {server.tls_cert} as a PEM certificate: {getattr(error, 'strerror', error)}"
+        ) from None
 
 
 async def _first_model(http: aiohttp.ClientSession, url: str) -> str:

@@ -34,4 +34,4 @@ def cluster_server(name: str, address: str | None, model: str | None) -> Server:
             own = urlsplit(admin.status()["endpoints"]["http"])
         # The cluster knows the address that it listens on, which need not be the one that reaches it.
         url = f"{own.scheme}://{endpoint.grpc.rpartition(':')[0]}:{own.port}"
-    return Server(url, model, endpoint.admin_key, os.environ.get("CLUSTERCTL_TLS_CERT"))
+    return Server(url, model, endpoint.admin_key, endpoint.tls_cert, pins_cert=endpoint.http is not None)

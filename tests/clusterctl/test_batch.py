@@ -1,0 +1,279 @@
+"""`clusterctl batch` runs against a scripted server for what no cluster does on demand, and against a real cluster."""
+
+import json
+import shutil
+import signal
+import subprocess
+import threading
+import tracemalloc
+from collections import Counter
+from contextlib import closing, contextmanager
+from itertools import groupby
+
+import httpx
+import psutil
+import pytest
+from openai.types.chat import ChatCompletion
+
+from clusterctl.batch import lines, runner
+from clusterctl.batch.backlog import Backlog
+from clusterctl.batch.results import open_results
+from clusterctl.batch.session import run_batch
+from clusterctl.bench.client import Server
+from clusterctl.errors import UsageError
+from clusterctl.launch.processes import ProcessId
+from clusterctl.launch.state import Serving, State, StateFolder
+from tests.support.clusters import COMMAND, run_cli, wait_until
+from tests.support.doc_examples import run_examples
+from tests.support.scripted_server import scripted_server
+
+
+def request(custom_id, prompt=None, **body):
+    body = {"prompt": prompt or custom_id} | body
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": "/v1/completions", "body": body})
+
+
+def echo(body):
+    return 200, json.dumps({"choices": [{"text": body["prompt"]}], "usage": {"completion_tokens": 1}})
+
+
+def refusal(status, code):
+    return status, json.dumps({"error": {"code": code, "message": f"it was {code}"}})
+
+
+class Batch:
+    def __init__(self, folder):
+        self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, *texts):
+        self.source.write_text("\n".join(texts) + "\n", errors="surrogateescape")
+
+    def run(self, script=echo, concurrency=None):
+        """Returns the bodies that were sent."""
+        with scripted_server(script) as (url, received):
+            run_batch(self.source, self.output, Server(url), concurrency, 60)
+        return [body for _, _, body in received]
+
+    def results(self):
+        return [json.loads(line) for line in self.output.read_text().splitlines()]
+
+    def answers(self):
+        return sorted((each["custom_id"], each["response"]["body"]["choices"][0]["text"]) for each in self.results())
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "POLL_S", 0.005)
+    monkeypatch.setattr(runner, "RETRY_S", 0.005)
+    return Batch(tmp_path)
+
+
+def test_lines_go_unstreamed_and_below_interactive_priority(batch, capsys):
+    batch.write(request("a", stream=True, stream_options={}), request("b", "é\u2028", priority=-1))
+    assert batch.run(concurrency=1) == [{"prompt": "a", "priority": 100}, {"prompt": "é\u2028", "priority": -1}]
+    assert batch.answers() == [("a", "a"), ("b", "é\u2028")]
+    assert "2/2 lines done, 0 failed" in capsys.readouterr().err
+
+
+def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(batch):
+    batch.source.write_text(f"\ufeff{request('a')}\r\n \r\n\ufeff{request('b')}")
+    batch.run()
+    assert batch.answers() == [("a", "a"), ("b", "b")]
+
+
+def test_each_bad_line_gets_its_own_error_once(batch, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE_CHARS", 5000)
+    monkeypatch.setattr(lines, "MAX_BODY_BYTES", 1000)
+    bad = [
+        ("words", None, "not valid JSON"),
+        ("words", None, "not valid JSON"),
+        ("[1]", None, "must be a JSON object"),
+        ("[" * 4000, None, "line 4"),
+        (request(7), None, "custom_id must be a string"),
+        (request("cut")[:-9], "cut", "not valid JSON"),
+        (request("get").replace("POST", "GET"), "get", "method must be POST"),
+        (request("url").replace("/v1", "@127.0.0.1:1/v1"), "url", "url must be one of"),
+        ('{"custom_id": "bare", "url": "/v1/completions"}', "bare", "body must be"),
+        (request("latin", "X").replace("X", "\udce9"), "latin", "UTF-8"),
+        (request("large", "x" * 2000), "large", "over the limit"),
+        (request("long", "x" * 20_000), "long", "more than 5,000 characters"),
+    ]
+    batch.write(*(text for text, _, _ in bad), request("refused"), request("good"))
+    batch.run(lambda body: echo(body) if body["prompt"] == "good" else refusal(400, "invalid_request"), concurrency=1)
+    *errors, refused, good = batch.results()
+    for result, (_, custom_id, cause) in zip(errors, bad, strict=True):
+        assert (result["custom_id"], result["response"], cause in result["error"]["message"]) == (custom_id, None, True)
+    assert (refused["response"]["status_code"], refused["error"]["code"], good["error"]) == (
+        400,
+        "invalid_request",
+        None,
+    )
+    assert (batch.run(), len(batch.results())) == ([], 14)
+
+
+def test_overload_is_retried_without_end_and_a_fault_three_times(batch):
+    busy = [refusal(429, "overloaded"), refusal(429, "queue_timeout"), refusal(503, "shutting_down"), (502, "<p>")] * 3
+    scripts = {"busy": busy, "cut": [(200, '{"cho')] * 2, "broken": [refusal(500, "internal_error")] * 3}
+    batch.write(*map(request, scripts))
+    batch.run(lambda body: scripts[body["prompt"]].pop() if scripts[body["prompt"]] else echo(body))
+    codes = {each["custom_id"]: each["error"] and each["error"]["code"] for each in batch.results()}
+    assert (codes, any(scripts.values())) == ({"busy": None, "cut": None, "broken": "internal_error"}, False)
+
+
+def test_concurrency_grows_until_the_cluster_is_full(batch):
+    together = threading.Barrier(100, timeout=60)
+    batch.write(*(request(f"r{index}") for index in range(100)))
+    batch.run(lambda body: (together.wait(), echo(body))[1])
+    assert [each["error"] for each in batch.results()] == [None] * 100
+
+
+@pytest.mark.parametrize("slots", [1, 10, 64, 1000])
+def test_concurrency_settles_just_above_the_clusters_slots(slots):
+    concurrency = runner.FIRST_CONCURRENCY
+    for _ in range(30):
+        concurrency = runner.next_concurrency(concurrency, concurrency, max(0, concurrency - slots))
+    assert slots < concurrency <= slots + runner.SPARE_REQUESTS
+    assert runner.next_concurrency(concurrency, concurrency, queued=5000) == 1
+
+
+def test_lines_that_share_a_prefix_go_one_after_another(batch):
+    batch.write(*(request(f"r{n}", "system " * 500 + f"document{n % 5} " * 40 + f"question {n}") for n in range(30)))
+    documents = [body["prompt"].split()[500] for body in batch.run(concurrency=1)]
+    assert [len(list(run)) for _, run in groupby(documents)] == [6] * 5
+
+
+def test_an_output_that_is_cut_at_any_place_is_completed(batch):
+    batch.write(request("a", "é"), request("b"))
+    batch.run(concurrency=1)
+    whole = batch.output.read_bytes()
+    end = whole.index(b"\n")
+    for length in (0, 1, whole.index("é".encode()) + 1, end - 1, end, end + 1, end + 9, len(whole) - 1):
+        batch.output.write_bytes(whole[:length])
+        sent = batch.run(concurrency=1)
+        assert (batch.output.read_bytes(), len(sent)) == (whole, 2 - whole[: length + 1].count(b"\n"))
+
+
+def test_lines_may_be_added_and_reordered_between_runs(batch):
+    batch.write(request("a"), request("b"))
+    batch.run()
+    batch.write(request("c"), request("b"), request("a"))
+    assert [body["prompt"] for body in batch.run()] == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ([request("a"), request("b"), request("a")], "lines 1 and 3 .* duplicate custom_id 'a'"),
+        ([request("b")], "another input: its line 1 answers 'a', which .* does not hold"),
+        ([request("a", "changed")], "another input: its line 1 answers another request"),
+        ([""], "it is empty"),
+        (["id,prompt", "a,b"], "holds no request .* line 1: it is not valid JSON"),
+        (["[", request("a"), "]"], "one JSON document"),
+        (["\udcff\udcfe{\0"], "UTF-16"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_refused_and_the_output_is_kept(batch, texts, message):
+    batch.write(request("a"))
+    batch.run()
+    batch.output.write_bytes(before := batch.output.read_bytes() + b'{"id')
+    batch.write(*texts)
+    with pytest.raises(UsageError, match=message):
+        batch.run()
+    assert batch.output.read_bytes() == before
+
+
+def test_an_output_that_is_something_else_or_is_in_use_is_refused(batch):
+    batch.write(request("a"))
+    for text in ("my notes", request("a")):
+        batch.output.write_text(text)
+        with pytest.raises(UsageError, match=r"line 1 of .* is not a batch result"):
+            batch.run()
+        assert batch.output.read_text() == text
+    with open_results(batch.output), pytest.raises(UsageError, match="another `batch` is writing"):
+        batch.run()
+    batch.output.unlink()
+    batch.output.symlink_to(batch.source)
+    with pytest.raises(UsageError, match="same file as the input"):
+        batch.run()
+
+
+def test_a_refused_key_stops_the_run_and_records_nothing(batch):
+    batch.write(request("a"))
+    with pytest.raises(UsageError, match="refuses the key"):
+        batch.run(lambda _: refusal(401, "invalid_api_key"))
+    assert batch.results() == []
+
+
+def test_the_lines_of_a_large_file_are_not_held_in_memory(batch):
+    batch.write(*(request(f"r{index}", "x" * 20_000) for index in range(500)))
+    tracemalloc.start()
+    try:
+        with closing(Backlog(batch.source)) as backlog:
+            assert sum(len(line.body) for line in backlog.pending()) > 10**7
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
+
+
+@contextmanager
+def scripted_cluster(script):
+    """Makes a scripted server the cluster called `scripted`."""
+    folder = StateFolder("scripted")
+    folder.path.mkdir(exist_ok=True)
+    folder.admin_key_file.write_text("key")
+    with scripted_server(script) as (url, received):
+        folder.write(State(ProcessId.of(psutil.Process()), "", 0, Serving("", url, "", None)))
+        yield received
+    shutil.rmtree(folder.path)
+
+
+@pytest.mark.parametrize(("interruption", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (None, 1)])
+def test_after_ctrl_c_a_kill_or_the_loss_of_the_cluster_the_rest_is_done_once(batch, interruption, status):
+    names, over = [f"r{index:02}" for index in range(30)], threading.Event()
+    batch.write(*map(request, names))
+    arguments = ["batch", batch.source, "--output", batch.output, "--name", "scripted"]
+
+    def first_ten(body):
+        if body["prompt"] in names[:10]:
+            return echo(body)
+        over.wait(120)
+        raise ConnectionError
+
+    with scripted_cluster(first_ten):
+        run = subprocess.Popen([*COMMAND, *arguments, "--reconnect-timeout=0"], stderr=subprocess.PIPE, text=True)
+        wait_until(lambda: batch.output.exists() and batch.output.read_text().count("\n") == 10)
+        if interruption:
+            run.send_signal(interruption)
+            run.wait()
+    over.set()
+    shown = run.communicate()[1]
+    assert (run.returncode, "Traceback" in shown, "goes on from here" in shown) == (status, False, status > 0)
+    with scripted_cluster(echo) as received:
+        run_cli(*arguments)
+    assert Counter(body["prompt"] for _, _, body in received) == Counter(names[10:])
+    assert batch.answers() == [(name, name) for name in names]
+
+
+def test_a_real_cluster_answers_as_it_does_over_http_and_prefixes_hit(tiny_cluster, batch):
+    def body(index):
+        messages = [{"role": "user", "content": f"{index % 2} the sky is blue " * 30 + str(index)}]
+        return {"messages": messages, "max_tokens": 4, "temperature": 0, "cache_salt": str(batch.source)}
+
+    bodies = {str(index): body(index) for index in range(8)} | {"bad": body(0) | {"temperature": -1}}
+    url = "/v1/chat/completions"
+    batch.write(*(json.dumps({"custom_id": name, "url": url, "body": body}) for name, body in bodies.items()))
+    tiny_cluster.cli("batch", batch.source, "--output", batch.output, "--concurrency", 2)
+    responses = {each["custom_id"]: each["response"] for each in batch.results()}
+    assert responses.pop("bad")["body"]["error"]["param"] == "temperature"
+    replies = {name: ChatCompletion.model_validate(response["body"]) for name, response in responses.items()}
+    assert sum(reply.usage.prompt_tokens_details.cached_tokens > 64 for reply in replies.values()) >= 4
+    for name in map(str, range(8)):
+        direct = httpx.post(tiny_cluster.http_url + url, json=bodies[name], trust_env=False, timeout=120).json()
+        assert replies[name].choices[0].message.content == direct["choices"][0]["message"]["content"]
+    metrics = httpx.get(f"{tiny_cluster.http_url}/metrics", trust_env=False, timeout=120).content
+    assert runner._QUEUED.findall(metrics) == [b"0.0"]
+
+
+def test_the_examples_of_the_batch_page_run(cluster, tmp_path):
+    assert "Paris" in run_examples("docs/batch.md", tmp_path, env=cluster.env)
+    assert (tmp_path / "results.jsonl").read_text().count("\n") == 2
