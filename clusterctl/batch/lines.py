@@ -13,7 +13,7 @@ import xxhash
 from clusterctl.errors import UsageError
 from llm_engine.frontend.limits import MAX_BODY_BYTES
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.
 MAX_LINE_CHARS = 2 * MAX_BODY_BYTES
 MAX_ID_CHARS = 4096
@@ -62,7 +62,7 @@ def parse_line(number: int, text: str) -> Line:
         fields = json.loads(text)
         url, body = _request(fields)
         digest = _digest(json.dumps([url, body], sort_keys=True))
-        return Line(number, fields["custom_id"], digest, url, _encode(body), _prefix_key(body))
+        return Line(number, fields["custom_id"], digest, url, _encode(url, body), _prefix_key(body))
     except json.JSONDecodeError as error:
         cause = f"it is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     except UnicodeError:
@@ -98,11 +98,13 @@ def _request(fields: Any) -> tuple[str, dict[str, Any]]:
     return fields["url"], fields["body"]
 
 
-def _encode(body: dict[str, Any]) -> bytes:
+def _encode(url: str, body: dict[str, Any]) -> bytes:
     """Return the body that asks for a whole answer, at the batch's priority unless the line sets its own."""
     body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     if body.get("priority") is None:
         body["priority"] = BATCH_PRIORITY
+    if url == "/v1/responses":
+        body.setdefault("store", False)  # A batch would push everyone's stored responses out.
     encoded = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
     if len(encoded) > MAX_BODY_BYTES:
         raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES:,} bytes")

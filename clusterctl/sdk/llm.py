@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -80,23 +80,81 @@ class LLM:
                 self._engine = None
             self._grammars.close()
 
+    @overload
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True, **options: Any
-    ) -> list[Reply]:
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: Literal[False] = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: bool,
+        **options: Any,
+    ) -> list[Reply | RequestError]: ...
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Reply] | list[Reply | RequestError]:
         """Continue one prompt or many, with no chat template, and give a reply for each, in order.
 
         `params` is one for all the prompts, or one for each. `options` are those of `Client.generate`.
-        An invalid prompt raises RequestError before any is run.
+        An invalid prompt raises RequestError before any is run. With `return_exceptions`, a prompt that is invalid
+        or fails gets its RequestError in place of a reply, and the others go on.
         """
         one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        return self._run(prompt_request, [prompts] if one else prompts, params, options, progress)
+        return self._run(prompt_request, [prompts] if one else prompts, params, options, progress, return_exceptions)
+
+    @overload
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: Literal[False] = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: bool,
+        **options: Any,
+    ) -> list[Reply | RequestError]: ...
 
     def chat(
-        self, messages: Messages | Sequence[Messages], params: Params = None, *, progress: bool = True, **options: Any
-    ) -> list[Reply]:
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Reply] | list[Reply | RequestError]:
         """Answer one conversation or many, like `generate`. `options` are those of `Client.chat`."""
         many = isinstance(messages, Sequence) and all(isinstance(item, list | tuple) for item in messages)
-        return self._run(chat_request, messages if many and messages != "" else [messages], params, options, progress)
+        conversations = messages if many and messages != "" else [messages]
+        return self._run(chat_request, conversations, params, options, progress, return_exceptions)
 
     def _run(
         self,
@@ -105,7 +163,8 @@ class LLM:
         params: Params,
         options: Mapping[str, Any],
         progress: bool,
-    ) -> list[Reply]:
+        return_exceptions: bool,
+    ) -> list[Reply | RequestError]:
         """Validate every prompt, and then run them as one batch."""
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -114,23 +173,32 @@ class LLM:
         with self._lock:
             if self._engine is None:
                 raise UsageError("this LLM is closed; make a new one")
-            answers = []
+            answers: list[_Answer | RequestError] = []
             for place, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
                 try:
-                    answers.append(_Answer(self._text, self._text.prepare(make_request(prompt, own, options))))
+                    answer = _Answer(self._text, self._text.prepare(make_request(prompt, own, options)))
+                    if grammar := answer.request.sampling.grammar:
+                        self._grammars.check(grammar)
+                    answers.append(answer)
                 except RequestError as error:
-                    raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
-            for grammar in filter(None, {answer.request.sampling.grammar for answer in answers}):
-                self._grammars.check(grammar)
-            self._fill(self._engine, answers, progress)
-        return [answer.reply() for answer in answers]
+                    if not return_exceptions:
+                        raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
+                    answers.append(error.with_traceback(None))
+            valid = [answer for answer in answers if isinstance(answer, _Answer)]
+            self._fill(self._engine, valid, progress, return_exceptions)
+        return [answer.error or answer.reply() if isinstance(answer, _Answer) else answer for answer in answers]
 
-    def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool) -> None:
+    def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool, keep_errors: bool) -> None:
         """Run the batch, and hand each token to its answer."""
         columns = (BarColumn(), MofNCompleteColumn(), "samples, {task.fields[tokens]:,} tokens", TimeElapsedColumn())
         with Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar:
             task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
-            with closing(running.generate([answer.request for answer in answers])) as outputs:
+
+            def fail(prompt: int, error: RequestError) -> None:
+                answers[prompt].error = error
+
+            requests = [answer.request for answer in answers]
+            with closing(running.generate(requests, fail if keep_errors else None)) as outputs:
                 for count, output in enumerate(outputs, 1):
                     finished = answers[output.prompt].add(output)
                     if finished and not output.finish_reason:
@@ -143,6 +211,7 @@ class _Answer:
 
     def __init__(self, text: TextProcessor, prepared: ProcessedRequest) -> None:
         self.request = prepared.engine_request
+        self.error: RequestError | None = None
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
         self._choices = [CompletionOutput(index) for index in range(self.request.n)]

@@ -1,6 +1,6 @@
 """This engine runs offline batches in the caller's own process, with the scheduler and the runner of a worker."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 from llm_engine.core.loader import load_model
@@ -36,8 +36,13 @@ class Engine:
         self._grammars = GrammarCompiler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
 
-    def generate(self, requests: Iterable[EngineRequest]) -> Generator[EngineOutput, None, None]:
-        """Yield every token of every sample, or raise RequestError if any prompt fails. Run one batch at a time."""
+    def generate(
+        self, requests: Iterable[EngineRequest], on_error: Callable[[int, RequestError], None] | None = None
+    ) -> Generator[EngineOutput, None, None]:
+        """Yield every token of every sample, for one batch at a time.
+
+        A prompt that fails raises RequestError. With `on_error` it ends alone, and its index and error go there.
+        """
         groups = [SequenceGroup(request, order=index) for index, request in enumerate(requests)]
         prefills = [group.prefill(keep=True) for group in groups]
         cached: dict[int, int] = {}
@@ -53,7 +58,12 @@ class Engine:
                 results = self._runner.execute(step.plan) if step.sequences else []
                 produced = []
                 for outcome in self._scheduler.update(step, results, on_computed=lambda _: None):
-                    index = self._prompts[outcome.sequence]
+                    if (index := self._prompts.get(outcome.sequence, -1)) < 0:
+                        continue  # Another sample of its prompt failed in this step.
+                    if outcome.error and on_error:
+                        self.stop(index)
+                        on_error(index, outcome.error)
+                        continue
                     for sample, token, reason in self._apply(outcome, groups[index]):
                         produced.append(
                             EngineOutput(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
@@ -67,10 +77,10 @@ class Engine:
                     self._scheduler.drop(prefill.reservation)
             self._prompts.clear()
 
-    def stop(self, prompt: int, sample: int) -> None:
-        """End one sample of the batch that is being generated."""
+    def stop(self, prompt: int, sample: int | None = None) -> None:
+        """End one sample of the batch that is being generated, or all samples of a prompt."""
         for sequence, index in list(self._prompts.items()):
-            if index == prompt and sequence.samples == (sample,):
+            if index == prompt and (sample is None or sequence.samples == (sample,)):
                 self._scheduler.remove(sequence)
                 del self._prompts[sequence]
 

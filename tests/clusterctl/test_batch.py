@@ -240,8 +240,12 @@ def test_after_ctrl_c_a_kill_or_the_loss_of_the_cluster_the_rest_is_done_once(ba
         raise ConnectionError
 
     with scripted_cluster(first_ten):
-        run = subprocess.Popen([*COMMAND, *arguments, "--reconnect-timeout=0"], stderr=subprocess.PIPE, text=True)
-        wait_until(lambda: batch.output.exists() and batch.output.read_text().count("\n") == 10)
+        run = subprocess.Popen(
+            [*COMMAND, *arguments, f"--reconnect-timeout={60 if interruption else 0}"],
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        wait_until(lambda: run.poll() or (batch.output.exists() and batch.output.read_text().count("\n") == 10))
         if interruption:
             run.send_signal(interruption)
             run.wait()

@@ -86,6 +86,19 @@ def test_a_bad_prompt_is_named_and_harms_no_later_batch(llm):
     assert llm.generate(PROMPTS[0], GREEDY)[0].token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[0], 12)
 
 
+def test_each_prompt_may_get_its_own_error(llm):
+    dead_end = SamplingParams(n=3, structured_outputs=StructuredOutputs(json={"$ref": "#"}))
+    bad_grammar = SamplingParams(structured_outputs=StructuredOutputs(regex="("))
+    prompts, params = [[VOCAB_SIZE], [5], [5], PROMPTS[2]], [GREEDY, bad_grammar, dead_end, GREEDY]
+    *errors, reply = llm.generate(prompts, params, return_exceptions=True)
+    assert [error.code for error in errors] == ["invalid_request", "invalid_request", "grammar_failed"]
+    assert reply.token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[2], 12)
+    error, reply = llm.chat([[{"role": "nobody"}], QUESTION], GREEDY, return_exceptions=True)
+    assert (error.code, len(reply.token_ids)) == ("invalid_request", 12)
+    with pytest.raises(RequestError):
+        llm.generate(prompts[2:], params[2:])
+
+
 def test_an_interrupted_batch_leaves_the_model_usable(llm, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

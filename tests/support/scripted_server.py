@@ -26,7 +26,9 @@ def scripted_server(script=whole_answer, model="scripted"):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer((200, json.dumps({"data": [{"id": model}]})) if self.path == "/v1/models" else (404, ""))
+            pages = {"/v1/models": json.dumps({"data": [{"id": model}]}), "/metrics": ""}
+            with suppress(ConnectionError):
+                self.answer((200, pages[self.path]) if self.path in pages else (404, ""))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
