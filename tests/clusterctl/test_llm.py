@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from clusterctl import LLM, RequestError, SamplingParams, StartError, StructuredOutputs, UsageError
+from llm_engine.frontend.grammar.matcher import GrammarMatcher
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 
@@ -86,8 +87,14 @@ def test_a_bad_prompt_is_named_and_harms_no_later_batch(llm):
     assert llm.generate(PROMPTS[0], GREEDY)[0].token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[0], 12)
 
 
-def test_each_prompt_may_get_its_own_error(llm):
-    dead_end = SamplingParams(n=3, structured_outputs=StructuredOutputs(json={"$ref": "#"}))
+def test_each_prompt_may_get_its_own_error(llm, monkeypatch):
+    def fail_second_sample(matcher, sample, new_ids, next_mask=GrammarMatcher.next_mask):
+        if sample == 1:
+            raise RequestError("grammar_failed", "the grammar reached a dead end")
+        return next_mask(matcher, sample, new_ids)
+
+    monkeypatch.setattr(GrammarMatcher, "next_mask", fail_second_sample)
+    dead_end = SamplingParams(n=3, structured_outputs=StructuredOutputs(regex=r"\d{9}"))
     bad_grammar = SamplingParams(structured_outputs=StructuredOutputs(regex="("))
     prompts, params = [[VOCAB_SIZE], [5], [5], PROMPTS[2]], [GREEDY, bad_grammar, dead_end, GREEDY]
     *errors, reply = llm.generate(prompts, params, return_exceptions=True)
