@@ -105,7 +105,7 @@ def _encode(url: str, body: dict[str, Any]) -> bytes:
         body["priority"] = BATCH_PRIORITY
     if url == "/v1/responses":
         body.setdefault("store", False)  # A batch would push everyone's stored responses out.
-    encoded = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+    encoded = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     if len(encoded) > MAX_BODY_BYTES:
         raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES:,} bytes")
     return encoded

@@ -95,6 +95,7 @@ def test_each_bad_line_gets_its_own_error_once(batch, monkeypatch):
         (request("url").replace("/v1", "@127.0.0.1:1/v1"), "url", "url must be one of"),
         ('{"custom_id": "bare", "url": "/v1/completions"}', "bare", "body must be"),
         (request("latin", "X").replace("X", "\udce9"), "latin", "UTF-8"),
+        (request("nan", temperature=float("nan")), "nan", "not JSON compliant"),
         (request("large", "x" * 2000), "large", "over the limit"),
         (request("long", "x" * 20_000), "long", "more than 5,000 characters"),
     ]
@@ -108,7 +109,7 @@ def test_each_bad_line_gets_its_own_error_once(batch, monkeypatch):
         "invalid_request",
         None,
     )
-    assert (batch.run(), len(batch.results())) == ([], 14)
+    assert (batch.run(), len(batch.results())) == ([], 15)
 
 
 def test_overload_is_retried_without_end_and_a_fault_three_times(batch):
