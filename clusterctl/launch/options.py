@@ -72,7 +72,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         None
     )
     tool_call_parser: Annotated[
-        Text, flag("Model", "NAME", "Parse tool calls in this format: auto, hermes, mistral or llama3_json.")
+        Text, flag("Model", "NAME", "Parse tool calls in this format, such as hermes, qwen3_coder or general.")
     ] = "auto"
 
     prefill: Annotated[int, Meta(ge=0, le=128), flag("Workers", "N", "Start this many prefill workers.")] = 1

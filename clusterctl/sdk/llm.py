@@ -57,9 +57,9 @@ class LLM:
         self._console = Console(stderr=True, markup=False, highlight=False)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
         config = plan_engine(EngineOptions(fspath(model), tokenizer=tokenizer, **engine_options))
-        for note in config.notes:
-            log.warning(note)
         self._text = TextProcessor(config, chat_template, tool_call_parser)
+        for note in (*config.notes, *self._text.notes):
+            log.warning(note)
         self._grammars = GrammarChecker(config)
         quantize_model(config, self._console.print)
         prepare_model(config)

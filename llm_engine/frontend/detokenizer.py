@@ -1,15 +1,15 @@
-"""The detokenizer turns a sample's tokens into text, cuts it at a stop string, and parses reasoning and tool calls."""
+"""The detokenizer turns a sample's tokens into text, and finds its reasoning, its stop string and its tool calls."""
 
 import codecs
 from dataclasses import dataclass
 
-from llm_engine.frontend.reasoning import ReasoningParser
+from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.frontend.request import Request
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.frontend.stops import StringScanner
 from llm_engine.frontend.tokenizer import Tokenizer
-from llm_engine.frontend.tool_calls import ToolCallParser
-from llm_engine.frontend.tool_plan import ToolPlan
+from llm_engine.frontend.tools.parser import ToolCallParser
+from llm_engine.frontend.tools.plan import ToolPlan
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Token
 
@@ -24,8 +24,9 @@ class ProcessedRequest:
     engine_request: EngineRequest
     stops: tuple[str, ...]
     hidden_ids: frozenset[int]  # tokens that add no text
-    reasoning_opened: bool | None  # whether the prompt ends within reasoning; None: expect no reasoning
+    reasoning: Reasoning | None
     tools: ToolPlan | None
+    stop_markers: tuple[str, ...] = ()  # special tokens that add text only for the stop strings that hold them
 
 
 class Detokenizer:
@@ -36,7 +37,7 @@ class Detokenizer:
         self._params, self._sampling = prepared.request.params, prepared.engine_request.sampling
         self._utf8 = Utf8Decoder("replace")
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
-        self._reasoning = None if prepared.reasoning_opened is None else ReasoningParser(prepared.reasoning_opened)
+        self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
         self._tools = ToolCallParser(prepared.tools) if prepared.tools else None
         self._tokens_read = 0
 
@@ -58,13 +59,16 @@ class Detokenizer:
             ):
                 spelled = self._tokenizer.token_bytes(token.id)
         delta.text = self._utf8.decode(spelled, finish_reason is not None)
+        if self._reasoning:
+            delta.reasoning, delta.text = self._reasoning.parse(delta.text, finish_reason is not None)
         if self._stops and self._tokens_read > self._sampling.min_tokens:
             self._cut_at_stop(self._stops, delta)
-        last = delta.finish_reason is not None
-        if self._reasoning:
-            delta.reasoning, delta.text = self._reasoning.parse(delta.text, last)
+        for marker in self._prepared.stop_markers:
+            delta.reasoning, delta.text = delta.reasoning.replace(marker, ""), delta.text.replace(marker, "")
+        if isinstance(delta.stop_reason, str) and self._params.include_stop_str_in_output:
+            delta.text += delta.stop_reason
         if self._tools:
-            delta.text, delta.tool_calls = self._tools.parse(delta.text, last)
+            delta.text, delta.tool_calls = self._tools.parse(delta.text, delta.finish_reason is not None)
             if delta.finish_reason == "stop" and self._tools.calls:
                 delta.finish_reason = "tool_calls"
         return delta
@@ -73,7 +77,5 @@ class Detokenizer:
         delta.text, stop, _ = stops.scan(delta.text)
         if stop:
             delta.finish_reason, delta.stop_reason = "stop", stop
-            if self._params.include_stop_str_in_output:
-                delta.text += stop
         elif delta.finish_reason:
             delta.text += stops.flush()

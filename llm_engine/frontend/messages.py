@@ -167,13 +167,16 @@ def template_tool(tool: Tool) -> dict[str, Any]:
 def _template_call(call: PastToolCall, param: str) -> dict[str, Any]:
     # OpenAI's arguments are JSON text, but templates write them with `tojson`.
     arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
+    if isinstance(text := arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = json.loads(text) or {}
         except RecursionError:
             raise too_deep(param) from None
-        except ValueError as error:
-            raise RequestError("invalid_request", f"{param}: the arguments are not JSON ({error})", param) from None
+        except ValueError:
+            pass
+        # A model may have been cut off, or have written no object. It is shown what it wrote, and the chat goes on.
+        if not isinstance(arguments, dict):
+            arguments = {"invalid_arguments": text}
     check_depth(arguments, param)
     function = {"name": call.function.name, "arguments": arguments}
     return _present({"id": call.id, "type": "function", "function": function})

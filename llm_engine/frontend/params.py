@@ -16,7 +16,9 @@ GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 _ENGINE_FIELDS = [field.name for field in fields(Sampling)]
 
 
-def resolve_sampling(params: SamplingParams, config: EngineConfig, prompt_tokens: int, grammar: str | None) -> Sampling:
+def resolve_sampling(
+    params: SamplingParams, config: EngineConfig, prompt_tokens: int, grammar: str | None, structured: bool = False
+) -> Sampling:
     """Check every parameter against its declaration, and give `Sampling` those that it has a field for.
 
     A parameter needs a line here only if its value depends on the model or on another parameter.
@@ -29,7 +31,7 @@ def resolve_sampling(params: SamplingParams, config: EngineConfig, prompt_tokens
         values["top_k"] = 0
     values["max_tokens"] = _max_tokens(params.max_tokens, config, prompt_tokens)
     integer(params.min_tokens, "min_tokens", 0, values["max_tokens"])
-    if grammar is not None and (params.ignore_eos or params.min_tokens):
+    if structured and (params.ignore_eos or params.min_tokens):
         param = "ignore_eos" if params.ignore_eos else "min_tokens"
         message = f"{param} cannot be used with a structured output, which ends when it is complete"
         raise RequestError("invalid_request", message, param)
@@ -57,6 +59,12 @@ def sample_count(params: SamplingParams, config: EngineConfig) -> int:
     return _value(PARAMETERS["n"], params, config)
 
 
+def thinking_budget(params: SamplingParams, config: EngineConfig) -> int | None:
+    """Return the request's `thinking_token_budget`, checked, or None if it sets no limit."""
+    budget = _value(PARAMETERS["thinking_token_budget"], params, config)
+    return None if budget == -1 else budget
+
+
 def _value(parameter: Parameter, params: SamplingParams, config: EngineConfig) -> Any:
     """Return the request's value, or else the checkpoint's, or else the declared default. A number is checked."""
     name, bounds, value = parameter.name, parameter.range, getattr(params, parameter.name)
@@ -78,6 +86,7 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
         if not isinstance(stop, str) or not stop:
             raise RequestError("invalid_request", "each stop must be a string of one character or more", "stop")
         limits.check_count(len(stop), limits.MAX_STOP_CHARS, "characters in one string", "stop")
+        limits.check_unicode(stop, "stop")
     return tuple(stops)
 
 

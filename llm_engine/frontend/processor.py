@@ -3,47 +3,44 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llm_engine.frontend import limits, params, reasoning
+from llm_engine.frontend import limits, params
+from llm_engine.frontend.answer_grammar import AnswerRules
+from llm_engine.frontend.chat_format import ChatFormat, load_chat_formats, start_notes
 from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
-from llm_engine.frontend.grammar.build import build_grammar
 from llm_engine.frontend.grammar.structure import chosen_structure
 from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
+from llm_engine.frontend.reasoning import expected_reasoning
 from llm_engine.frontend.request import Chat, Prompt, Request
-from llm_engine.frontend.template import ChatTemplate
 from llm_engine.frontend.tokenizer import Tokenizer, prepare_tokenizer
-from llm_engine.frontend.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format
-from llm_engine.frontend.tool_plan import plan_tools
+from llm_engine.frontend.tools.plan import plan_tools
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 
 
 class _Rendered(NamedTuple):
-    """This is a chat as the template wrote it, with the template and the tools that were used."""
+    """This is a chat as the template wrote it, with the format and the tools that were used."""
 
     text: str
-    template: ChatTemplate
+    format: ChatFormat
     tools: list[Tool]
+    begun: str  # This is the text of the final message, if the model is to continue it.
 
 
 class TextProcessor:
     """The processor validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
 
     def __init__(self, config: EngineConfig, chat_template: str | None = None, tool_call_parser: str = "auto") -> None:
-        if tool_call_parser not in ("auto", *TOOL_FORMATS):
-            choices = ", ".join(("auto", *TOOL_FORMATS))
-            raise StartError(f"there is no tool call parser {tool_call_parser!r}; choose one of {choices}")
         resolved = prepare_tokenizer(config)
-        sources = resolved.chat_templates if chat_template is None else {"default": chat_template}
+        self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
+        self.notes = start_notes(self._formats)
         self.tokenizer = Tokenizer(resolved.json)
         self._config = config
-        self._tool_format = TOOL_FORMATS.get(tool_call_parser)
         self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
-        self._templates = {name: ChatTemplate(source, resolved.special_tokens) for name, source in sources.items()}
 
     @property
     def has_chat_template(self) -> bool:
-        return "default" in self._templates
+        return bool(self._formats)
 
     def prepare(self, request: Request) -> ProcessedRequest:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
@@ -53,31 +50,31 @@ class TextProcessor:
         limits.check_unicode(request.cache_salt, "cache_salt")
         stops = params.stop_strings(request.params)
         structure = chosen_structure(request.params.structured_outputs)
-        grammar = build_grammar(*structure) if structure else None
-        prompt, tools, opened, markers = request.prompt, None, None, list[str]()
+        budget = params.thinking_budget(request.params, self._config)
+        prompt, tools, reasoning = request.prompt, None, None
         if isinstance(prompt, Chat):
             rendered = self._render(prompt)
             token_ids = self._runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
-            tool_format = self._tool_format or detect_tool_format(rendered.template.source)
-            tools = plan_tools(prompt, rendered.tools, tool_format, structure, self.tokenizer)
-            if tools:
-                grammar = tools.grammar
-                markers += tools.format.markers
-            # Output that is ruled from its first token has no room for reasoning.
-            ruled = structure is not None or (tools is not None and tools.format is FORCED_FORMAT)
-            if not ruled and reasoning.CLOSE in rendered.template.source:
-                opened = rendered.text.rstrip().endswith(reasoning.OPEN)
-                markers += (reasoning.OPEN, reasoning.CLOSE)
+            tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
+            reasoning = expected_reasoning(
+                rendered.format.reasoning_format, rendered.text, rendered.begun, exact=bool(structure)
+            )
         else:
             token_ids = self._runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
-        sampling = params.resolve_sampling(
-            params.fitted(request, self._config, len(token_ids)), self._config, len(token_ids), grammar
-        )
-        hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
-        if markers:
-            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
+        rules = AnswerRules(structure, tools, reasoning, budget)
+        grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
+        fitted = params.fitted(request, self._config, len(token_ids))
+        sampling = params.resolve_sampling(fitted, self._config, len(token_ids), grammar, not rules.is_free)
         engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
-        return ProcessedRequest(request, engine_request, stops, hidden_ids, opened, tools)
+
+        hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
+        for parsed in filter(None, (tools, reasoning)):
+            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, parsed.format.markers))
+        stop_ids = hidden_ids.intersection(each for stop in stops for each in self.tokenizer.encode(stop, False))
+        stop_markers = tuple(map(self.tokenizer.token_text, sorted(stop_ids)))
+        if stop_ids:
+            hidden_ids -= stop_ids
+        return ProcessedRequest(request, engine_request, stops, hidden_ids, reasoning, tools, stop_markers)
 
     def detokenizer(self, prepared: ProcessedRequest, index: int) -> Detokenizer:
         """Return a detokenizer for one sample, whose deltas will carry `index`."""
@@ -139,11 +136,7 @@ class TextProcessor:
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
-        template = (uses_tools and self._templates.get("tool_use")) or self._templates["default"]
-        if uses_tools and not template.reads("tools"):
-            message = (
-                "this model's chat template has no tools; leave them out, or give one that has with --chat-template"
-            )
-            raise RequestError("invalid_request", message, "tools" if tools else "messages")
+        form = self._formats["tool_use" if uses_tools else "default"]
         plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
-        return _Rendered(template.render(chat, plain, [template_tool(tool) for tool in tools]), template, tools)
+        text = form.render(chat, plain, [template_tool(tool) for tool in tools])
+        return _Rendered(text, form, tools, plain[-1]["content"] if chat.continue_final_message else "")

@@ -94,6 +94,10 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_str(json)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_ids = frozenset(added)
+        # No text of a grammar matches these, because llguidance takes any added token in angle brackets as special.
+        tags = (token_id for token_id, token in added.items() if token.content[0] + token.content[-1] == "<>")
+        self.control_ids = self.special_ids.union(tags)
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_chars = len(self.decode(self._anchor))

@@ -1,9 +1,12 @@
 """Tokenizers and chat templates in the manner of the supported families, for tests that need no weights."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
@@ -85,3 +88,21 @@ def read_tokens(text, request, token_ids):
         if choice.finish_reason:
             break
     return choice, deltas
+
+
+def spelled_tokens(text, output, markers):
+    """Tokens for a `sentencepiece_config`: the markers that it has, and bytes, so that no space comes first."""
+    pieces = re.split("(" + "|".join(map(re.escape, markers)) + ")", output)
+    ids = [text.tokenizer.token_id(piece) if piece in markers else None for piece in pieces]
+    return [
+        each
+        for piece, one in zip(pieces, ids, strict=True)
+        for each in ([one] if one else [3 + byte for byte in piece.encode()])
+    ]
+
+
+def allowed_ids(matcher, token_ids):
+    """The tokens that a grammar's first sample may take after these new ones."""
+    return (
+        np.unpackbits(np.frombuffer(matcher.next_mask(0, token_ids), np.uint8), bitorder="little").nonzero()[0].tolist()
+    )

@@ -5,42 +5,76 @@ from typing import Any, Literal
 
 import msgspec
 
+from llm_engine.frontend.grammar.schema import relax
+from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.spec.errors import RequestError
 
 GrammarKind = Literal["json_object", "json_schema", "regex", "choice", "lark"]
 
 MAX_GRAMMAR_BYTES = 128 * 1024
 
-# These replace any options in the schema, which could otherwise ask for keywords to be ignored.
-# With free whitespace, a small model pads its answer until it runs out of tokens.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# These replace any options in the schema. With free whitespace, a small model pads its answer until it runs out of
+# tokens. Being lenient, llguidance takes a `oneOf` whose alternatives may overlap as an `anyOf`.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
+
+
+class ThinkingBudget(msgspec.Struct, frozen=True):
+    """A budget ends the reasoning with `closer_ids` once it has this many tokens."""
+
+    reasoning: Reasoning
+    tokens: int
+    closer_ids: list[int]
+
+
+class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
+    """This is all that decides a request's masks. It travels as the text in `Sampling.grammar`."""
+
+    grammars: list[dict[str, Any]]  # These are in llguidance's format, and the first may refer to the others.
+    fallback: list[dict[str, Any]] | None = None  # These looser ones apply if `grammars` do not compile.
+    bounds_numbers: bool = False
+    thinking: ThinkingBudget | None = None
+
+    def encode(self) -> str:
+        return _encode_json(msgspec.to_builtins(self))
 
 
 def build_grammar(kind: GrammarKind, value: Any) -> str:
     """Return a grammar. `value` is a schema or its text, a regex, a list of strings or a Lark grammar."""
+    part, loose = grammar_part(kind, value), grammar_part(kind, value, loose=True)
+    return Grammar([part], None if loose == part else [loose], bounds_numbers="json_schema" in part).encode()
+
+
+def grammar_part(kind: GrammarKind, value: Any, loose: bool = False) -> dict[str, Any]:
+    """Return one of llguidance's grammars. `loose` is as in `schema.relax`."""
     if kind == "json_object":
         kind, value = "json_schema", {"type": "object"}
     _check_text(kind, value)
     if kind == "json_schema":
-        return _encode({"json_schema": _with_options(value)})
+        return {"json_schema": _enforceable(value, loose)}
     if kind == "choice":
         if not (isinstance(value, list | tuple) and value and all(isinstance(choice, str) for choice in value)):
             raise RequestError("invalid_request", "choice must be a list of one or more strings")
         # One terminal and not a rule for each, since the parser allows only so many alternatives.
-        return _encode({"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_encode_json, value))})
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_encode_json, value))}
     if not isinstance(value, str):
         raise RequestError("invalid_request", f"{kind} must be a string")
     if kind == "regex":
         from llguidance import regex_to_lark
 
         value = f"start: /{regex_to_lark(value, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
-    return _encode({"lark_grammar": value})
+    return {"lark_grammar": value}
 
 
-def json_rule(schema: Any) -> str:
+def json_rule(schema: Any, loose: bool = False) -> str:
     """Return the body of a Lark rule that holds JSON to `schema` as strictly as a `json_schema` grammar does."""
+    schema = _enforceable(schema, loose)
     _check_text("json_schema", schema)
-    return "%json " + _encode_json(_with_options(schema))
+    return "%json " + _encode_json(schema)
+
+
+def too_large(what: str, size_bytes: int) -> RequestError:
+    message = f"the {what} has {size_bytes:,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}; shorten it"
+    return RequestError("invalid_request", message)
 
 
 def _check_text(kind: GrammarKind, value: Any) -> None:
@@ -49,13 +83,11 @@ def _check_text(kind: GrammarKind, value: Any) -> None:
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError("invalid_request", f"the {kind} cannot be written as JSON: {error}") from None
     if size_bytes > MAX_GRAMMAR_BYTES:
-        raise RequestError(
-            "invalid_request", f"the {kind} has {size_bytes:,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}; shorten it"
-        )
+        raise too_large(kind, size_bytes)
 
 
-def _with_options(schema: Any) -> dict[str, Any]:
-    """Return the schema as a dict, with our options for white space in place of its own."""
+def _enforceable(schema: Any, loose: bool) -> dict[str, Any]:
+    """Return the schema as a relaxed dict, with our options in place of its own."""
     if isinstance(schema, str):
         try:
             schema = msgspec.json.decode(schema)
@@ -63,11 +95,7 @@ def _with_options(schema: Any) -> dict[str, Any]:
             raise RequestError("invalid_request", f"the schema is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError("invalid_request", "a JSON schema must be an object")
-    return schema | {"x-guidance": _JSON_OPTIONS}
-
-
-def _encode(grammar: dict[str, Any]) -> str:
-    return _encode_json({"grammars": [grammar]})
+    return relax(schema, loose) | {"x-guidance": _JSON_OPTIONS}
 
 
 def _encode_json(value: Any) -> str:

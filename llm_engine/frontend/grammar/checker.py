@@ -13,6 +13,7 @@ from llm_engine.frontend.grammar.connection import (
     read_frame,
     server_stopped,
 )
+from llm_engine.frontend.grammar.schema import note_relaxed
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 
@@ -68,8 +69,10 @@ class GrammarChecker:
         if not confirmed:
             raise server_stopped()
         if verdict:
-            error = msgspec.msgpack.decode(verdict, type=Answer).error
-            self._decide(check.grammar, error[1] if error else "")
+            answer = msgspec.msgpack.decode(verdict, type=Answer)
+            if answer.is_fallback:
+                note_relaxed("a pattern, a count of properties, or the parameters of a tool that is not strict")
+            self._decide(check.grammar, answer.error[1] if answer.error else "")
         return bool(verdict)
 
     def _decide(self, grammar: str, problem: str) -> None:

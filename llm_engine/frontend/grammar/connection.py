@@ -48,6 +48,7 @@ class Answer(Struct):
     mask: bytes = b""
     error: tuple[ErrorCode, str] | None = None
     low_priority: bool = False  # A process cannot raise its priority again, so it should serve no other request.
+    is_fallback: bool = False  # In a verdict, this says that only the grammar's looser form compiles.
 
 
 def encode_frame(message: Struct) -> bytes:

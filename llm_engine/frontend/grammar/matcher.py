@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
+from llm_engine.frontend.grammar.bounds import Bounds
+from llm_engine.frontend.grammar.build import Grammar
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 
@@ -19,6 +23,14 @@ CACHED_GRAMMARS = 32
 # The budget is counted in the parser's Earley items and not in time, so a grammar fails at the same token on any host.
 REQUEST_ITEMS = 400_000  # The samples of a request share these for each token.
 SAMPLE_ITEMS = 50_000  # One sample may use no more than this, which is llguidance's default.
+
+
+class Compiled(NamedTuple):
+    """This is a grammar with llguidance's matcher at its start."""
+
+    grammar: Grammar
+    start: LLMatcher
+    is_fallback: bool
 
 
 class GrammarCompiler:
@@ -42,25 +54,27 @@ class GrammarCompiler:
         except ValueError as error:
             raise RequestError("invalid_request", f"this model cannot follow a grammar: {error}") from None
 
-    def _compile(self, grammar: str, max_items: int) -> LLMatcher:
+    def _compile(self, text: str, max_items: int) -> Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(step_max_items=max_items, verbose_errors=False)
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            cause = textwrap.shorten(matcher.get_error(), 400)
-            raise RequestError("invalid_request", f"the grammar is not valid or cannot be enforced: {cause}")
-        return matcher
+        grammar = msgspec.convert(json.loads(text), Grammar)
+        for parts in filter(None, (grammar.grammars, grammar.fallback)):
+            matcher = LLMatcher(self.tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=limits)
+            if not matcher.is_error():
+                return Compiled(grammar, matcher, parts is grammar.fallback)
+        cause = textwrap.shorten(matcher.get_error(), 400)
+        raise RequestError("invalid_request", f"the grammar is not valid or cannot be enforced: {cause}")
 
 
 class GrammarMatcher:
     """A matcher follows the `n` samples of one request through its grammar. Its methods raise RequestError."""
 
     def __init__(self, compiler: GrammarCompiler, grammar: str, n: int = 1) -> None:
-        self._config = compiler.config
+        self._config, self._tokenizer = compiler.config, compiler.tokenizer
         self._max_items = min(SAMPLE_ITEMS, REQUEST_ITEMS // n)
-        self._start = compiler.compile(grammar, self._max_items)
-        self._samples: dict[int, LLMatcher] = {}
+        self._grammar, self._start, self.is_fallback = compiler.compile(grammar, self._max_items)
+        self._samples: dict[int, tuple[LLMatcher, Bounds]] = {}
         self.positions = [0] * n  # This is the number of tokens that each sample has consumed.
 
     def next_mask(self, sample: int, token_ids: Sequence[int]) -> bytes:
@@ -69,17 +83,20 @@ class GrammarMatcher:
         At least one token is allowed. The end tokens are allowed exactly when the text is complete.
         """
         if sample not in self._samples:
-            self._samples[sample] = self._start.deep_copy()
-        matcher, end_ids = self._samples[sample], list(self._config.eos_token_ids)
+            self._samples[sample] = self._start.deep_copy(), Bounds(self._grammar, self._tokenizer)
+        (matcher, bounds), end_ids = self._samples[sample], list(self._config.eos_token_ids)
         self.positions[sample] += len(token_ids)
         if not all(token_id in end_ids or matcher.consume_token(token_id) for token_id in token_ids):
             raise self._failure(matcher)
+        for token_id in token_ids:
+            bounds.advance(token_id)
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
         # `count` also bars the ids that the model has beyond its tokenizer's.
         allowed = np.unpackbits(bits, count=self._config.vocab_size, bitorder="little")
         allowed[end_ids] = matcher.is_accepting()
         if matcher.is_error() or not allowed.view(bool).any():
             raise self._failure(matcher)
+        bounds.narrow(allowed)
         return np.packbits(allowed, bitorder="little").tobytes()
 
     def _failure(self, matcher: LLMatcher) -> RequestError:

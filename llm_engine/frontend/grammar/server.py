@@ -86,8 +86,7 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Check | Start | NextMa
         try:
             if isinstance(message, Check):
                 yield Answer()
-                _check(compiler, message)
-                yield Answer()
+                yield Answer(is_fallback=_check(compiler, message))
             elif isinstance(message, Start):
                 start, matcher, credit_s = message, None, BURST_CPU_S
             else:
@@ -104,24 +103,26 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Check | Start | NextMa
             yield Answer(error=(error.code, error.message), low_priority=low_priority)
 
 
-def _check(compiler: GrammarCompiler, check: Check) -> None:
+def _check(compiler: GrammarCompiler, check: Check) -> bool:
+    """Raise RequestError for a bad grammar, or tell whether its fallback applies."""
     if check.low_priority:
         os.nice(LOW_PRIORITY)
     threading.stack_size(CHECK_STACK_BYTES)
     # The timer counts CPU time, so that a busy machine gives the same verdict. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, check.cpu_s)
     try:
-        ThreadPoolExecutor(1).submit(_walk, compiler, check.grammar).result()
+        return ThreadPoolExecutor(1).submit(_walk, compiler, check.grammar).result()
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _walk(compiler: GrammarCompiler, grammar: str) -> None:
+def _walk(compiler: GrammarCompiler, grammar: str) -> bool:
     """Go a few tokens into the grammar, because much of the compiling is put off until a mask needs it."""
     matcher, choose, token_ids = GrammarMatcher(compiler, grammar), random.Random(0).choice, list[int]()
     for _ in range(CHECKED_TOKENS):
         allowed = np.unpackbits(np.frombuffer(matcher.next_mask(0, token_ids), np.uint8), bitorder="little")
         token_ids = [int(choose(allowed.nonzero()[0].tolist()))]
+    return matcher.is_fallback
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.reasoning import ReasoningParser
+from llm_engine.frontend.reasoning import THINK_TAGS, Reasoning
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
 from llm_engine.frontend.stops import StringScanner
 from tests.support.text_models import HERMES_TEMPLATE, read_tokens, sentencepiece_config, smollm2_config
@@ -71,7 +71,7 @@ def test_reasoning_is_split_the_same_however_the_text_is_cut(parts, opened, data
         reasoning, _, answer = (whole if opened else whole.lstrip().removeprefix("<think>")).partition("</think>")
         expected = (reasoning.lstrip(), answer.lstrip())
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(whole))))), len(whole)]
-    parser = ReasoningParser(opened)
+    parser = Reasoning(THINK_TAGS, opened).parser()
     split = [parser.parse(whole[cuts[i] : cuts[i + 1]], i == len(cuts) - 2) for i in range(len(cuts) - 1)]
     assert tuple(map("".join, zip(*split, strict=True))) == expected
 
@@ -89,8 +89,8 @@ def test_reasoning_is_split_the_same_however_the_text_is_cut(parts, opened, data
                 Chat(HELLO, template_kwargs={"open_thinking": True}),
                 SamplingParams(structured_outputs=StructuredOutputs(json_object=True)),
             ),
-            "{}",
-            ("", "{}"),
+            "Hm.</think>\n\n{}",
+            ("Hm.", "{}"),
         ),
     ],
 )

@@ -202,16 +202,10 @@ def test_a_request_whose_masks_take_long_together_loses_priority_and_nothing_els
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
-        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ("json_schema", {"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
-        ("json_schema", record(a={"not": {"type": "null"}, "x-guidance": {"lenient": True}}), '"not"'),
-        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ("json_schema", {"type": "string", "format": "colour"}, "colour"),
         ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ("json_schema", {"$ref": "#"}, "no token can continue"),
         ("json_schema", {"const": float("nan")}, "JSON"),
         ("json_schema", [], "must be an object"),
-        ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json_schema", "{type: null}", "not JSON"),
         pytest.param("json_schema", "[" * 100_000, "not JSON", id="deep text"),
         ("json_schema", {"description": "x" * MAX_GRAMMAR_BYTES}, "the limit is 131,072"),

@@ -70,8 +70,6 @@ def test_tools_and_past_calls_reach_the_template_as_transformers_passes_them(tmp
         ("{{ raise_exception('roles must alternate') }}", Chat(TALK), "roles must alternate"),
         ("{{ messages[0].content + 1 }}", Chat(TALK), "chat template refused"),
         ("{{ messages.append(1) }}", Chat(TALK), "unsafe"),
-        ("{{ messages }}", Chat(TALK, [WEATHER]), "has no tools"),
-        ("{{ messages }}", Chat([{"role": "tool", "content": "rain"}]), "has no tools"),
         ("{{ messages }}", Chat(TALK, template_kwargs={"messages": []}), "may not set messages"),
         ("{{ messages }}", Chat(TALK, continue_final_message=True), "add_generation_prompt"),
         ("{{ messages }}", Chat([{"role": "user"}]), "has no content"),

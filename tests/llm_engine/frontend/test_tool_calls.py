@@ -1,80 +1,99 @@
 import json
 import random
+from functools import cache
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.reasoning import ChannelParser
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
 from llm_engine.frontend.result import CompletionOutput
-from llm_engine.frontend.tool_calls import ToolCallParser
-from llm_engine.frontend.tool_formats import FORCED_FORMAT, TOOL_FORMATS
-from llm_engine.frontend.tool_plan import ToolPlan
+from llm_engine.frontend.template import ChatTemplate
+from llm_engine.frontend.tools.parser import ToolCallParser
+from llm_engine.frontend.tools.plan import ToolPlan
+from llm_engine.frontend.tools.registry import TOOL_FORMATS
 from llm_engine.spec.errors import RequestError
-from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, read_tokens, sentencepiece_config
+from tests.llm_engine.frontend.families import ASK, EOS, MARKERS, SYNTAX, calls_template
+from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, sentencepiece_config
 
-quick = settings(max_examples=100, derandomize=True, deadline=None)
-FORMATS = TOOL_FORMATS | {"forced": FORCED_FORMAT}
-MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<think>", "</think>"]
-ASK = [{"role": "user", "content": "weather?"}]
-STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
-OSLO, BAD = {"name": "get_weather", "arguments": {"city": "Oslo"}}, {"name": "get_weather", "arguments": {"city": 7}}
+quick = settings(max_examples=200, derandomize=True, deadline=None)
+OSLO, BAD = {"name": "get_weather", "arguments": {"city": "Oslo"}}, {"name": "get_weather", "arguments": {"town": 7}}
 TIME = {"name": "get_time", "arguments": {}}
+TRIP = {
+    "type": "object",
+    "properties": {
+        "note": {"type": ["string", "null"], "maxLength": 4},
+        "code": {"type": "string", "minLength": 1, "maxLength": 3},
+        "days": {"type": "integer", "minimum": 0, "maximum": 99},
+        "by": {"$ref": "#/$defs/Way"},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/Way"}, "maxItems": 2},
+        "urgent": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["code", "by"],
+    "$defs": {"Way": {"enum": ["rail", "by air/sea", "7"]}},
+}
+TRIP_TOOL = {"type": "function", "function": {"name": "plan.trip", "parameters": TRIP}}
+ANY = {"properties": {"text": {"type": "string"}, "data": {"type": ["array", "object", "integer", "null"]}}}
 
-tricky_text = st.lists(st.sampled_from(['"', "\\", "{", "}", "]", ",", ":", "é", "name", *MARKERS])).map("".join)
+tricky = ['"', "'", "\\", "{", "}", "]", ")", ",", ":", "=", "é", "\n", "7", "name", *MARKERS[:7]]
+tricky_text = st.lists(st.sampled_from(tricky)).map("".join)
 json_values = st.recursive(
-    st.none() | st.integers() | tricky_text,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(tricky_text, inner, max_size=3),
+    st.none() | st.integers(),
+    lambda inner: st.lists(inner | tricky_text, max_size=3) | st.dictionaries(tricky_text, inner, max_size=3),
     max_leaves=5,
 )
 
 
-def written(family, calls, **options):
+@cache
+def template(family):
+    return ChatTemplate(calls_template(family), {})
+
+
+def written(family, calls):
     """As the family's template teaches the model to write them."""
-    if family == "llama3_json":
-        calls = [{key.replace("arguments", "parameters"): value for key, value in call.items()} for call in calls]
-    texts = [json.dumps(call, ensure_ascii=False, **options) for call in calls]
-    return {
-        "hermes": "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts),
-        "mistral": f"[TOOL_CALLS] [{', '.join(texts)}]",
-        "llama3_json": "; ".join(texts),
-        "forced": "\n".join(texts),
-    }[family]
+    return template(family).render(Chat([], template_kwargs={"calls": calls}), [], [])
+
+
+def answer(family, text):
+    return "<|channel|>final<|message|>" * (family == "openai") + text
 
 
 def split(family, text, size=1, several=True):
-    parser = ToolCallParser(ToolPlan(FORMATS[family], frozenset({"get_weather", "get_time"}), several))
-    choice = CompletionOutput(0)
+    schemas = {"get_weather": ANY, "get_time": {}, "plan.trip": TRIP}
+    parser, choice = ToolCallParser(ToolPlan(TOOL_FORMATS[family], schemas, several)), CompletionOutput(0)
+    channels = ChannelParser()
     for start in range(0, len(text), size):
-        plain, calls = parser.parse(text[start : start + size], start + size >= len(text))
+        piece, last = text[start : start + size], start + size >= len(text)
+        plain, calls = parser.parse(channels.parse(piece, last)[1] if family == "openai" else piece, last)
         choice.add(CompletionOutput(0, [], plain, tool_calls=calls))
     return choice.text, [(call.name, call.arguments) for call in choice.tool_calls]
 
 
+def test_every_format_is_tested():
+    assert set(SYNTAX) == set(TOOL_FORMATS)
+
+
 @quick
 @given(
-    st.sampled_from(list(FORMATS)),
-    st.lists(st.dictionaries(tricky_text, json_values, max_size=3), min_size=1, max_size=3),
+    st.sampled_from(list(SYNTAX)),
+    st.lists(st.fixed_dictionaries({}, optional={"text": tricky_text, "data": json_values}), min_size=1, max_size=3),
     st.integers(1, 9),
-    st.booleans(),
-    st.sampled_from([None, 2]),
 )
-def test_calls_are_read_back_as_written_however_the_text_is_cut(family, arguments, size, name_last, indent):
-    calls = [{"name": "get_weather", "arguments": each} for each in arguments]
-    calls = [dict(reversed(call.items())) for call in calls] if name_last else calls
-    text, found = split(family, written(family, calls, indent=indent), size)
+def test_calls_are_read_back_as_written_however_the_text_is_cut(family, arguments, size):
+    text, found = split(
+        family, written(family, [{"name": "get_weather", "arguments": each} for each in arguments]), size
+    )
     assert text == ""
     assert [(name, json.loads(each)) for name, each in found] == [("get_weather", each) for each in arguments]
 
 
 @quick
-@given(st.sampled_from(list(FORMATS)), st.lists(tricky_text | st.sampled_from(" \n[")).map("".join), st.integers(1, 9))
+@given(st.sampled_from(list(SYNTAX)), st.lists(tricky_text | st.sampled_from(" \n[")).map("".join), st.integers(1, 9))
 def test_text_without_a_call_is_left_as_it_is(family, text, size):
-    assert split(family, text, size) == (text, [])
+    assert split(family, answer(family, text), size) == (text, [])
 
 
 @pytest.mark.parametrize(
@@ -82,104 +101,116 @@ def test_text_without_a_call_is_left_as_it_is(family, text, size):
     [
         ("hermes", f"I'll look.\n{written('hermes', [TIME])}\nDone.", ("I'll look.\nDone.", [("get_time", "{}")])),
         ("hermes", '<tool_call>{"name": "get_time"}</tool_call>', ("", [("get_time", "{}")])),
+        ("hermes", '<tool_call>{\n "arguments": {"a": 1},\n "name": "get_time"\n}', ("", [("get_time", '{"a": 1}')])),
         ("hermes", '<tool_call>{"name": "get_weather", "arguments": {"ci', ("", [("get_weather", '{"ci')])),
         ("hermes", '<tool_call>{"name": "launch", "arguments": {}}</tool_call>', None),
         ("hermes", json.dumps(OSLO), None),
+        ("smollm2", "<tool_call>[]</tool_call>No need.", ("No need.", [])),
         ("mistral", '[TOOL_CALLS][{"name": "get_time", "arguments": {}, "id": "x"}]', ("", [("get_time", "{}")])),
+        ("mistral_args", "[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}", ("", [("get_time", "{}")])),
         ("llama3_json", '<|python_tag|>{"name": "get_time", "parameters": {}}', ("", [("get_time", "{}")])),
         ("llama3_json", f"Write {json.dumps(OSLO)}", None),
         ("llama3_json", '{"city": "Oslo", "name": "get_time"}', None),
+        (
+            "pythonic",
+            "[get_time(a='it\\'s', b=(True, None))]",
+            ("", [("get_time", '{"a": "it\'s", "b": [true, null]}')]),
+        ),
+        ("pythonic", "[1] is a citation", None),
+        (
+            "openai",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.get_time<|channel|>commentary "
+            "json<|message|>{}<|call|>",
+            ("Wait.", [("get_time", "{}")]),
+        ),
     ],
 )
 def test_calls_among_text(family, text, expected):
     assert split(family, text) == (expected or (text, []))
 
 
+def test_xml_values_take_the_type_that_the_schema_gives():
+    texts = {"note": "None", "code": "007", "days": "7", "by": "7", "stops": '["rail"]', "urgent": "True"}
+    _, [(_, arguments)] = split("qwen3_coder", written("qwen3_coder", [{"name": "plan.trip", "arguments": texts}]))
+    assert json.loads(arguments) == {
+        "note": None,
+        "code": "007",
+        "days": 7,
+        "by": "7",
+        "stops": ["rail"],
+        "urgent": True,
+    }
+
+
 def test_only_the_first_call_is_reported_without_parallel_calls():
     assert split("hermes", written("hermes", [TIME, OSLO]), several=False) == ("", [("get_time", "{}")])
 
 
-@pytest.fixture(scope="module", params=[(MARKERS, []), ([], MARKERS), ([], [])], ids=["special", "added", "spelled"])
-def model(request, tmp_path_factory):
-    config = sentencepiece_config(tmp_path_factory.mktemp("tools"), HERMES_TEMPLATE, *request.param)
-    return config, GrammarCompiler(config)
-
-
-def tokens(text, output):
-    """In bytes, so that the tokenizer puts no space before the text."""
-    for marker in MARKERS:
-        before, found, after = output.partition(marker)
-        if found and (marker_id := text.tokenizer.token_id(marker)):
-            return [*tokens(text, before), marker_id, *tokens(text, after)]
-    return [3 + byte for byte in output.encode()]
-
-
-def allows(model, request, output, family="auto"):
-    config, compiler = model
-    text = TextProcessor(config, tool_call_parser=family)
-    matcher = GrammarMatcher(compiler, text.prepare(request).engine_request.sampling.grammar)
-    try:
-        return bool(matcher.next_mask(0, tokens(text, output))[0] & 1 << 2)
-    except RequestError:
-        return False
-
-
-@pytest.mark.parametrize("family", TOOL_FORMATS)
-def test_arguments_stream_and_the_choice_ends_with_tool_calls(model, family):
-    text = TextProcessor(model[0], tool_call_parser=family)
-    output = [*tokens(text, written(family, [OSLO, TIME])), 2]
+@pytest.mark.parametrize("family", SYNTAX)
+def test_the_format_is_found_from_the_template_and_its_calls_stream(marked, family):
+    text, output = marked.text[family], [*marked.tokens(written(family, [OSLO, TIME])), EOS]
     choice, deltas = read_tokens(text, Request(Chat(ASK, [WEATHER, CLOCK])), output)
     assert [{"name": call.name, "arguments": json.loads(call.arguments)} for call in choice.tool_calls] == [OSLO, TIME]
-    assert (choice.text, choice.finish_reason) == ("", "tool_calls")
-    assert sum(bool(delta.tool_calls) for delta in deltas) > 10
+    assert (choice.text, choice.finish_reason, text.notes) == ("", "tool_calls", [])
+    assert sum(bool(delta.tool_calls) for delta in deltas) >= 5
     assert len({call.id for call in choice.tool_calls}) == 2
     plain, _ = read_tokens(text, Request(Chat(ASK, [WEATHER, CLOCK], "none")), output)
     assert (plain.tool_calls, plain.finish_reason) == ([], "stop")
 
 
-@pytest.mark.parametrize("family", TOOL_FORMATS)
-def test_a_strict_tool_leaves_text_free_but_holds_calls_to_its_schema(model, family):
-    request = Request(Chat(ASK, [STRICT_WEATHER, CLOCK]))
-    for output in ("", "It {rains}.\n", "<think>hm</think>no", written(family, [OSLO]), written(family, [OSLO, TIME])):
-        assert allows(model, request, output, family), output
-    assert allows(model, request, "<think>hm</think>\n" + written("hermes", [OSLO]), "hermes")
-    assert not allows(model, request, written(family, [BAD]), family)
-    single = Request(Chat(ASK, [STRICT_WEATHER, CLOCK], parallel_tool_calls=False))
-    assert allows(model, single, written(family, [OSLO]), family)
-    assert not allows(model, single, written(family, [OSLO, TIME]), family)
+@pytest.mark.parametrize("family", SYNTAX)
+def test_text_is_free_but_a_call_that_has_begun_obeys_its_schema(marked, family):
+    request = Request(Chat(ASK, [WEATHER, CLOCK]))
+    for text in ("", "It {rains}.\n", '{"name": "Alice"}', "[1] says<|other|>so"):
+        assert marked.allows(family, request, answer(family, text)), text
+    assert marked.allows(family, request, written(family, [OSLO]))
+    assert marked.allows(family, request, written(family, [OSLO, TIME])) == (family != "openai")
+    assert not marked.allows(family, request, written(family, [BAD]))
+    unknown = written(family, [{"name": "launch", "arguments": {}}])
+    assert marked.allows(family, request, unknown) == TOOL_FORMATS[family].bare  # There it is text.
+    single = Request(Chat(ASK, [WEATHER, CLOCK], parallel_tool_calls=False))
+    assert marked.allows(family, single, written(family, [OSLO]))
+    assert not marked.allows(family, single, written(family, [OSLO, TIME]))
 
 
-@pytest.mark.parametrize("family", TOOL_FORMATS)
-def test_whatever_a_model_writes_after_its_opener_is_a_valid_strict_call(model, family):
-    config, compiler = model
-    text, request = TextProcessor(config, tool_call_parser=family), Request(Chat(ASK, [STRICT_WEATHER]))
-    grammar, chance = text.prepare(request).engine_request.sampling.grammar, random.Random(0)
-
-    def allowed_after(token_ids):
-        return np.unpackbits(np.frombuffer(matcher.next_mask(0, token_ids), np.uint8), bitorder="little")
-
-    for _ in range(5):
-        output = tokens(text, "Hm. " + TOOL_FORMATS[family].opener)
-        matcher = GrammarMatcher(compiler, grammar)
-        assert allowed_after(output[:-1])[output[-1]]
-        while output[-1] != 2:
-            output.append(int(chance.choice(allowed_after(output[-1:]).nonzero()[0])))
-        choice, _ = read_tokens(text, request, output)
-        assert (choice.text, choice.finish_reason) == ("Hm.", "tool_calls")
+@pytest.mark.parametrize("family", SYNTAX)
+def test_whatever_a_model_writes_when_a_call_is_required_is_a_valid_call(marked, family):
+    request, chance = (
+        Request(Chat(ASK, [TRIP_TOOL], "required"), SamplingParams(thinking_token_budget=2)),
+        random.Random(0),
+    )
+    for _ in range(4):
+        matcher, output = marked.matcher(family, request), []
+        while output[-1:] != [EOS]:
+            output.append(chance.choice(allowed_ids(matcher, output[-1:])))
+        choice, _ = read_tokens(marked.text[family], request, output)
+        assert (choice.text, choice.finish_reason) == ("", "tool_calls")
         for call in choice.tool_calls:
-            jsonschema.validate(json.loads(call.arguments), WEATHER["function"]["parameters"])
+            jsonschema.validate(json.loads(call.arguments), TRIP)
 
 
-def test_a_forced_call_allows_only_what_was_asked_for(model):
-    def request(choice, **params):
-        return Request(Chat(ASK, [WEATHER, CLOCK], choice), SamplingParams(**params))
+@pytest.mark.parametrize("family", SYNTAX)
+def test_a_tool_choice_allows_only_what_it_asks_for(marked, family):
+    def allowed(choice, **params):
+        request = Request(Chat(ASK, [WEATHER, CLOCK], choice), SamplingParams(**params))
+        texts = [answer(family, text) for text in ("hello", "[1]", '{"nap": 1}')]
+        outputs = [*texts, *(written(family, [call]) for call in (TIME, OSLO, BAD))]
+        return [marked.allows(family, request, output) for output in outputs]
 
-    named = request({"type": "function", "function": {"name": "get_time"}})
-    either = request("auto", structured_outputs=StructuredOutputs(json={"type": "array"}))
-    outputs = ["hello", "[1]", *(written("forced", calls) for calls in ([TIME], [OSLO], [OSLO, TIME], [BAD]))]
-    assert [allows(model, request("required"), output) for output in outputs] == [0, 0, 1, 1, 1, 0]
-    assert [allows(model, named, output) for output in outputs] == [0, 0, 1, 0, 0, 0]
-    assert [allows(model, either, output) for output in outputs] == [0, 1, 1, 1, 1, 0]
+    assert allowed("required") == [0, 0, 0, 1, 1, 0]
+    assert allowed({"type": "function", "function": {"name": "get_time"}}) == [0, 0, 0, 1, 0, 0]
+    schema = {"type": ["array", "object"], "additionalProperties": {"type": "integer"}}
+    assert allowed("auto", structured_outputs=StructuredOutputs(json=schema)) == [0, 1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "pythonic"])
+def test_a_tool_whose_schema_cannot_be_enforced_takes_any_arguments_unless_it_is_strict(marked, family):
+    function = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "array", "$ref": "other.json"}}}}
+    function["parameters"]["properties"]["days"] = {"type": "array", "items": {"$ref": "other.json"}}
+    matcher = marked.matcher(family, Request(Chat(ASK, [{"type": "function", "function": function}])))
+    assert EOS in allowed_ids(matcher, marked.tokens(written(family, [BAD])))
+    with pytest.raises(RequestError, match=r"other\.json"):
+        marked.matcher(family, Request(Chat(ASK, [{"type": "function", "function": function | {"strict": True}}])))
 
 
 @pytest.mark.parametrize(

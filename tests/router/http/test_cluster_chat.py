@@ -76,10 +76,13 @@ def test_parse_fills_a_pydantic_model(client):
     assert answer.choices[0].message.parsed.city == "Paris"
 
 
-def test_a_model_whose_template_has_no_tools_says_so(client):
-    with pytest.raises(openai.BadRequestError, match="template has no tools") as refusal:
-        client.chat.completions.create(model=SMOLLM2, messages=QUESTION, tools=[openai.pydantic_function_tool(Capital)])
-    assert refusal.value.param == "tools"
+def test_a_model_whose_template_has_no_tools_calls_them_in_the_general_format(client):
+    tool = openai.pydantic_function_tool(Capital)
+    answer = client.chat.completions.parse(
+        model=SMOLLM2, messages=QUESTION, tools=[tool], tool_choice="required", parallel_tool_calls=False, temperature=0
+    )
+    (call,) = answer.choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Capital)
 
 
 def test_max_completion_tokens_alone_limits_a_chat_that_equals_the_reference(tiny):

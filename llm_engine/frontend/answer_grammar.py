@@ -1,0 +1,80 @@
+"""This module writes the grammar of a chat's whole output: first the reasoning, and then the answer or the calls."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any
+
+from llm_engine.frontend.grammar.build import Grammar, ThinkingBudget, build_grammar, grammar_part
+from llm_engine.frontend.grammar.lark import Lark
+from llm_engine.frontend.grammar.schema import note_relaxed
+from llm_engine.frontend.grammar.structure import Structure
+from llm_engine.frontend.reasoning import Reasoning
+from llm_engine.frontend.tokenizer import Tokenizer
+from llm_engine.frontend.tools.plan import ToolPlan
+from llm_engine.spec.errors import RequestError
+
+
+@dataclass(frozen=True)
+class AnswerRules:
+    """These are all the rules that a request sets for its output."""
+
+    structure: Structure | None
+    tools: ToolPlan | None = None
+    reasoning: Reasoning | None = None
+    thinking_budget: int | None = None
+
+    @property
+    def is_free(self) -> bool:
+        """Tell whether the answer may be any text, and so may go on for as long as the request likes."""
+        return not (self.structure or (self.tools and self.tools.required))
+
+    def grammar(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> str | None:
+        """Return the grammar, or None if the output needs none."""
+        thinking = self._thinking(tokenizer)
+        if not (self.tools or self.reasoning):
+            return build_grammar(*self.structure) if self.structure else None
+        if not (self.tools or self.structure or thinking):
+            return None
+        fallback = self._parts(Lark(tokenizer, end_ids, loose=True), loose=True)
+        try:
+            parts = self._parts(Lark(tokenizer, end_ids, loose=False), loose=False)
+        except RequestError:
+            note_relaxed("the parameters of tools that are too large together")
+            parts = fallback
+        has_json = self.structure is None or self.structure.kind == "json_schema"
+        return Grammar(parts, None if fallback == parts else fallback, has_json, thinking).encode()
+
+    def _thinking(self, tokenizer: Tokenizer) -> ThinkingBudget | None:
+        if self.reasoning is None or self.thinking_budget is None:
+            return None
+        # Some tokenizers put a space before a text.
+        ids = tokenizer.encode(self.reasoning.format.closer, add_special_tokens=False)
+        closer_ids = list(dropwhile(lambda token_id: tokenizer.token_bytes(token_id).isspace(), ids))
+        return ThinkingBudget(self.reasoning, self.thinking_budget, closer_ids)
+
+    def _parts(self, lark: Lark, loose: bool) -> list[dict[str, Any]]:
+        """Return llguidance's grammars: the one of the whole output, and the request's structure if that uses it."""
+        header = lark.marker(self.reasoning.format.answer_header) if self.reasoning else ""
+        answers, parts = [], []
+        if self.structure and not (self.tools and self.tools.required):
+            answers.append(f"{header} @answer")
+            parts.append({"name": "answer", **grammar_part(*self.structure, loose)})
+        if plan := self.tools:
+            schemas = {
+                name: {"type": "object"} if loose and name not in plan.strict else schema
+                for name, schema in plan.schemas.items()
+            }
+            if self.is_free:
+                answers.append(plan.format.free_rule(lark, schemas, plan.several, header))
+            else:
+                answers.append(plan.format.forced_rule(lark, schemas, plan.several))
+        start = lark.rule(" | ".join(answers) or f"{header} {lark.text()}")
+        if self.reasoning:
+            form = self.reasoning.format
+            gap = "" if self.is_free or form.answer_header else r"/\n{1,2}/?"
+            thought = f"{lark.text_until(form.closer)} {gap}"
+            if not self.reasoning.opened:
+                thought = f"({lark.marker(form.opener, lazy=not form.answer_header)} {thought})?"
+            start = f"{thought} {start}"
+        return [{"lark_grammar": lark.source(start)}, *parts]

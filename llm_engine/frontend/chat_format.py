@@ -1,0 +1,97 @@
+"""A chat format is a chat template, with what was found out at start about its tool calls and its reasoning."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llm_engine.frontend import reasoning
+from llm_engine.frontend.request import Chat
+from llm_engine.frontend.template import ChatTemplate
+from llm_engine.frontend.tokenizer import ResolvedTokenizer
+from llm_engine.frontend.tools import history
+from llm_engine.frontend.tools.history import PROBE_TOOL, Messages, probe_chat
+from llm_engine.frontend.tools.json_formats import Harmony
+from llm_engine.frontend.tools.registry import GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.spec.errors import RequestError, StartError
+
+TOOL_CALL_PARSERS = ("auto", *TOOL_FORMATS, GENERAL)
+
+
+class ChatFormat:
+    """The template is asked to render a few small chats, and what it makes of them decides how it is used."""
+
+    def __init__(self, template: ChatTemplate, tool_call_parser: str) -> None:
+        self._template = template
+        self._is_general = tool_call_parser == GENERAL or not template.reads("tools")
+        system = [{"role": "system", "content": "Be terse."}, {"role": "user", "content": "Hello."}]
+        self._has_system_role = "Be terse." in self._probe(system, None)
+
+        written = self._probe(probe_chat())
+        detected = detect_tool_format(written or template.source)
+        # As in vLLM, `mistral` stands for both of Mistral's formats.
+        name = detected if tool_call_parser == "auto" or detected == f"{tool_call_parser}_args" else tool_call_parser
+        self.tool_format = GENERAL_FORMAT if self._is_general else TOOL_FORMATS.get(name or "")
+        is_harmony = isinstance(self.tool_format, Harmony)
+        self.reasoning_format = reasoning.CHANNELS if is_harmony else reasoning.detect_format(template.source)
+
+        self._rewrites: list[Callable[[Messages], Messages]] = []
+        if "value0" in written and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
+            self._rewrites.append(history.with_one_call_per_turn)
+        if written and not self._probe(probe_chat(["call_of_another_server"])):
+            self._rewrites.append(history.with_short_ids)
+        if written and not self._probe(probe_chat(content="Wait.", thinking="Hm.")):
+            self._rewrites.append(history.with_reasoning_alone)
+        needs_all_fields = written and not self._probe(probe_chat(), {"name": "probe"})
+        self._tool_defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        if not needs_all_fields:
+            self._tool_defaults = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """These sentences tell the user at start if the template's own way of calling tools is not in use."""
+        if not self._template.reads("tools"):
+            return ["The chat template has no tools, so they are shown to the model in the general format."]
+        if self.tool_format is None:
+            return [
+                "The chat template's tool call format is unknown, so `tool_choice: auto` is refused; "
+                f"name it with --tool-call-parser, or choose `{GENERAL}`."
+            ]
+        return []
+
+    def render(self, chat: Chat, messages: Messages, tools: list[dict[str, Any]]) -> str:
+        """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
+        if not self._is_general:
+            for rewrite in self._rewrites:
+                messages = rewrite(messages)
+            if self._tool_defaults:
+                tools = [tool | {"function": self._tool_defaults | tool["function"]} for tool in tools]
+        elif tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            messages, tools = history.in_general_format(messages, tools, self._has_system_role), []
+        return self._template.render(chat, messages, tools)
+
+    def _probe(self, messages: Messages, function: dict[str, Any] | None = PROBE_TOOL) -> str:
+        """Return the template's rendering, or "" if it refuses."""
+        tools = [{"type": "function", "function": function}] if function else []
+        try:
+            return self._template.render(Chat(messages), messages, tools)
+        except RequestError:
+            return ""
+
+
+def load_chat_formats(
+    resolved: ResolvedTokenizer, chat_template: str | None, tool_call_parser: str
+) -> dict[str, ChatFormat]:
+    """Return the formats for chats without and with tools, as "default" and "tool_use", or none without a template."""
+    if tool_call_parser not in TOOL_CALL_PARSERS:
+        choices = ", ".join(TOOL_CALL_PARSERS)
+        raise StartError(f"there is no tool call parser {tool_call_parser!r}; choose one of {choices}")
+    sources = resolved.chat_templates if chat_template is None else {"default": chat_template}
+    formats = {
+        name: ChatFormat(ChatTemplate(sources[name], resolved.special_tokens), tool_call_parser)
+        for name in sources.keys() & {"default", "tool_use"}
+    }
+    return {"tool_use": formats["default"]} | formats if "default" in formats else {}
+
+
+def start_notes(formats: dict[str, ChatFormat]) -> list[str]:
+    """Return what the user should be told at start about the formats that `load_chat_formats` gave."""
+    return formats["tool_use"].notes if formats else []

@@ -1,0 +1,175 @@
+"""This module relaxes a JSON schema to what a grammar can enforce, and tells what its properties take."""
+
+import json
+import logging
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+logger = logging.getLogger("clusterctl.grammar")
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "x-guidance"}
+_UNENFORCED = {
+    *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+}
+_OFTEN_ENFORCED = {"pattern", "minProperties", "maxProperties", "multipleOf"}  # It depends on their values.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_REGEX_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MAX_ALTERNATIVES = 256
+
+
+@cache
+def note_relaxed(what: str) -> None:
+    """Log once that something is not enforced. `what` is never a user's text, which bounds the log."""
+    logger.warning("A schema was relaxed, because the grammar cannot enforce this: %s", what)
+
+
+def relax(schema: dict[str, Any], loose: bool = False) -> dict[str, Any]:
+    """Return the schema without what a grammar cannot enforce. `loose` also drops what it only sometimes can."""
+
+    def relaxed(node: Any) -> Any:
+        if isinstance(node, list):
+            return [relaxed(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        # This is how Zod writes a value that never occurs.
+        return False if node.get("not") == {} else relaxed_keywords(node)
+
+    def relaxed_keywords(node: dict[str, Any]) -> dict[str, Any]:
+        kept: dict[str, Any] = {}
+        for key, value in _with_equivalents(node, schema).items():
+            if key in _ANNOTATIONS or (loose and key in _OFTEN_ENFORCED):
+                continue
+            too_large = key in _BOUNDS and isinstance(value, int | float) and abs(value) >= 2**63
+            if key in _UNENFORCED or too_large or (key == "format" and value not in _FORMATS):
+                note_relaxed(key)
+            elif key == "pattern" and isinstance(value, str):
+                kept[key] = _without_look_around(value)
+            elif key in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+                kept[key] = {name: relaxed(each) for name, each in value.items()}
+            else:
+                kept[key] = relaxed(value) if key in _SUBSCHEMAS else value
+        if loose and isinstance(patterns := kept.pop("patternProperties", None), dict) and patterns:
+            kept["additionalProperties"] = {"anyOf": list(patterns.values())}
+        return kept
+
+    return relaxed_keywords(schema)
+
+
+def _with_equivalents(node: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """Say in keywords that a grammar can enforce what `propertyNames` and pydantic's UUID formats say."""
+    if version := re.fullmatch(r"uuid(\d)", str(node.get("format"))):
+        return {"pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]", **node, "format": "uuid"}
+    if "propertyNames" not in node or node.keys() & {"properties", "patternProperties"}:
+        return node
+    alternatives = _alternatives(node["propertyNames"], root)
+    names, values = Property({}, False, alternatives).listed_values, node.get("additionalProperties", True)
+    rest = {key: value for key, value in node.items() if key != "propertyNames"}
+    # Each name repeats the values' schema, which nested records would multiply.
+    if names is not None and "propertyNames" not in (text := json.dumps(values)) and len(names) * len(text) < 2**15:
+        return rest | {"properties": dict.fromkeys(map(str, names), values), "additionalProperties": False}
+    if len(alternatives) == 1 and isinstance(pattern := alternatives[0].get("pattern"), str):
+        return rest | {"patternProperties": {_without_look_around(pattern): values}, "additionalProperties": False}
+    return rest if alternatives == [{"type": "string"}] else node
+
+
+def _without_look_around(pattern: str) -> str:
+    """Return a regex without its look-ahead, look-behind and word boundaries, so that it matches no less."""
+    kept, depth = [], 0
+    for part in _REGEX_PARTS.findall(pattern):
+        if depth:
+            depth += part.startswith("(") - (part == ")")
+        elif part.startswith("(?") or part in (r"\b", r"\B"):
+            depth = int(part.startswith("("))
+            note_relaxed("look-around in a pattern")
+        else:
+            kept.append(part)
+    return "".join(kept)
+
+
+class Property(NamedTuple):
+    """This is one property of an object's schema."""
+
+    schema: dict[str, Any]  # This stands alone: it holds whatever it refers to.
+    required: bool
+    alternatives: list[dict[str, Any]]  # A value fits one of these, which have no `$ref` or `anyOf` at their top.
+
+    @property
+    def listed_values(self) -> list[Any] | None:
+        """These are all the values that it takes, if its schema lists them."""
+        lists = [_listed(each) for each in self.alternatives]
+        return None if None in lists else [value for values in lists for value in values or ()]
+
+    @property
+    def types(self) -> set[str] | None:
+        """These are the JSON types that it takes, or None if it takes any."""
+        types: set[str] = set()
+        for each in self.alternatives:
+            if (values := _listed(each)) is not None:
+                types.update(_TYPE_NAMES.get(type(value), "null") for value in values)
+            elif "type" in each:
+                types.update(map(str, each["type"] if isinstance(each["type"], list) else [each["type"]]))
+            else:
+                return None
+        return types
+
+    def admits(self, value: Any) -> bool:
+        """Tell whether it takes values of this one's type."""
+        name, types = _TYPE_NAMES.get(type(value), "null"), self.types
+        return types is None or name in types or (name == "integer" and "number" in types)
+
+
+def properties(schema: dict[str, Any]) -> dict[str, Property] | None:
+    """Return the properties of an object's schema, or None if it does not list them."""
+    (top, *others) = _alternatives(schema, schema) or [{}]
+    known, required = top.get("properties"), top.get("required")
+    if others or not isinstance(known, dict) or not (known or top.get("additionalProperties") is False):
+        return None
+    required = set(map(str, required)) if isinstance(required, list) else set()
+    return {
+        key: Property(_standalone(each, schema), key in required, _alternatives(each, schema))
+        for key, each in known.items()
+        if each is not False
+    }
+
+
+def _standalone(part: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """Return a part of a schema as a schema of its own, with the definitions that it may refer to."""
+    if not isinstance(part, dict):
+        return {}
+    references = set(re.findall(r'"\$ref": "#/?([^/"]*)', json.dumps(part)))
+    return {key: root[key] for key in ("$defs", "definitions") if key in references & root.keys()} | part
+
+
+def _listed(schema: dict[str, Any]) -> list[Any] | None:
+    if "const" in schema or schema.get("type") == "null":
+        return [schema.get("const")]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+
+
+def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """Follow the references and the unions at the top of a schema. One that has too many takes anything."""
+    found, waiting = [], [schema]
+    for _ in range(_MAX_ALTERNATIVES):
+        if not waiting:
+            return found
+        node = waiting.pop(0)
+        if not isinstance(node, dict):
+            found += [] if node is False else [{}]
+        elif isinstance(reference := node.get("$ref"), str):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+        elif "properties" not in node and isinstance(union := node.get("anyOf", node.get("oneOf")), list):
+            waiting += union
+        elif isinstance(parts := node.get("allOf"), list) and len(parts) == 1:
+            waiting += parts
+        else:
+            found.append(node)
+    return [{}]

@@ -1,0 +1,114 @@
+"""These functions rewrite a chat's messages, as templates read them, so that a template takes its tools and calls.
+
+Each rewrites a message by what comes no later than its results, so a later turn's prompt extends an earlier one's.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from llm_engine.frontend.tools.reader import ID_LENGTH
+
+Messages = list[dict[str, Any]]
+
+GENERAL_INSTRUCTIONS = """\
+You can call functions to answer the user. You have access to the following tools:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format, with arguments of the right types:
+<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+Each result comes back in <tool_response> tags. When you have the results, or need no function, answer in plain text."""
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}
+
+
+def probe_chat(ids: Sequence[str] = ("a" * ID_LENGTH,), **fields: str) -> Messages:
+    """Return a chat with a call for each id, whose rendering shows how a template treats calls."""
+    calls = [
+        {"id": each, "type": "function", "function": {"name": "probe", "arguments": {"key": f"value{place}"}}}
+        for place, each in enumerate(ids)
+    ]
+    results = [{"role": "tool", "tool_call_id": each, "name": "probe", "content": "Done."} for each in ids]
+    called = {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+    return [{"role": "user", "content": "Hello."}, called, *results]
+
+
+def in_general_format(messages: Messages, tools: list[dict[str, Any]], has_system_role: bool) -> Messages:
+    """Write the tools, the calls and the results as plain text, in turns that any template takes."""
+    if tools:
+        instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+        own = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+        messages = [*messages[:own], {"role": "system", "content": instructions}, *messages[own:]]
+    turns: Messages = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", f"<tool_response>{content}</tool_response>"
+        elif role == "system" and not has_system_role:
+            role = "user"
+        elif calls := [call["function"] for call in message.get("tool_calls", ())]:
+            content += f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+        # Many templates insist that the roles alternate.
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += f"\n\n{content}"
+        else:
+            kept = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
+            turns.append(kept | {"role": role, "content": content})
+    return turns
+
+
+def with_one_call_per_turn(messages: Messages) -> Messages:
+    """Split a turn with several calls into a turn for each, followed by that call's result."""
+    return list(_split_turns(messages))
+
+
+def _split_turns(messages: Messages) -> Iterator[dict[str, Any]]:
+    place = 0
+    while place < len(messages):
+        message, place = messages[place], place + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results = list(takewhile(lambda each: each["role"] == "tool", messages[place:]))
+        place += len(results)
+        order = {call.get("id"): index for index, call in enumerate(calls)}
+        by_id = len(order) == len(calls)
+        answers: dict[int, Messages] = {}
+        for index, result in enumerate(results):
+            in_order = min(index, len(calls) - 1)
+            answers.setdefault(order.get(result.get("tool_call_id"), in_order) if by_id else in_order, []).append(
+                result
+            )
+        for index, call in enumerate(calls):
+            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
+            yield from answers.get(index, ())
+
+
+def with_short_ids(messages: Messages) -> Messages:
+    """Replace each call's id, in the call and in its result, by one of nine letters and digits."""
+
+    def short(call_id: str) -> str:
+        if len(call_id) == ID_LENGTH and call_id.isascii() and call_id.isalnum():
+            return call_id
+        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:ID_LENGTH]
+
+    def rewritten(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        calls = [call | {"id": short(call.get("id", ""))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(rewritten, messages))
+
+
+def with_reasoning_alone(messages: Messages) -> Messages:
+    """Move the text of a turn with calls into its reasoning, if it has both."""
+    return [
+        message | {"content": "", "thinking": f"{message['thinking']}\n{message['content']}"}
+        if message.get("tool_calls") and message.get("thinking") and message["content"]
+        else message
+        for message in messages
+    ]

@@ -1,0 +1,129 @@
+"""The reader lets a tool format parse a stream as if it had the whole text.
+
+Its reading methods are generators, called with `yield from`, that pause until enough text has arrived. So no format
+depends on where the tokens end.
+"""
+
+import secrets
+import string
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, TypeVar
+
+from llm_engine.frontend.result import ToolCall
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+WHITESPACE = " \t\r\n"
+ID_CHARS = string.ascii_letters + string.digits
+ID_LENGTH = 9  # Mistral's templates accept only ids of nine letters and digits.
+
+
+class NotACallError(Exception):
+    """The text has ended, or does not go on as the format says."""
+
+
+class CallReader:
+    """A reader holds what it has consumed until that proves to be plain text or a part of a call."""
+
+    def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
+        self.schemas = schemas  # of each tool's parameters, by the tool's name
+        self.unread, self.ended = "", False
+        self.held = ""
+        self.text = ""
+        self.deltas: list[ToolCall] = []
+        self.calls, self.in_call = 0, False
+
+    def peek(self) -> Reading[str]:
+        """Return the next character without consuming it, or "" at the end of the text."""
+        while not (self.unread or self.ended):
+            yield
+        return self.unread[:1]
+
+    def next(self) -> Reading[str]:
+        """Consume one character."""
+        if not (yield from self.peek()):
+            raise NotACallError
+        return self._consume(1)
+
+    def sees(self, literal: str) -> Reading[bool]:
+        """Tell whether `literal` comes next. An empty one never does."""
+        while len(self.unread) < len(literal) and literal.startswith(self.unread) and not self.ended:
+            yield
+        return bool(literal) and self.unread.startswith(literal)
+
+    def accept(self, literal: str) -> Reading[bool]:
+        """Consume `literal` if it comes next."""
+        return (yield from self.sees(literal)) and bool(self._consume(len(literal)))
+
+    def expect(self, literal: str) -> Reading[None]:
+        """Consume `literal`, which must come next but for white space."""
+        yield from self.skip()
+        if not (yield from self.accept(literal)):
+            raise NotACallError
+
+    def skip(self, chars: str = WHITESPACE) -> Reading[str]:
+        """Consume and return the run of `chars` that comes next."""
+        run = ""
+        while (char := (yield from self.peek())) and char in chars:
+            run += self._consume(1)
+        return run
+
+    def until(self, ends: str) -> Reading[str]:
+        """Consume and return the text before the first of the characters `ends`."""
+        text = ""
+        while (yield from self.peek()) not in tuple(ends):
+            text += yield from self.next()
+        return text
+
+    def value(self, write: Callable[[str], object]) -> Reading[None]:
+        """Consume one JSON value or Python literal, and pass each of its characters to `write`."""
+        yield from self.skip()
+        depth, quote = 0, ""
+        while depth or quote or (yield from self.peek()) not in tuple(",)]}"):
+            write(char := (yield from self.next()))
+            if quote and char == "\\":
+                write((yield from self.next()))
+            elif quote:
+                quote = "" if char == quote else quote
+            elif char in "\"'":
+                quote = char
+            else:
+                depth += (char in "([{") - (char in ")]}")
+            if not (depth or quote) and char in "\"')]}":
+                return
+
+    def whole_value(self) -> Reading[str]:
+        """Consume and return the text of one JSON value or Python literal."""
+        chars: list[str] = []
+        yield from self.value(chars.append)
+        return "".join(chars).strip()
+
+    def name(self) -> Reading[str]:
+        """Consume and return what may be a tool's name."""
+        yield from self.skip()
+        return (yield from self.skip(ID_CHARS + "_.:-"))
+
+    def begin_call(self, name: object) -> None:
+        """Announce a call, unless the request has no such tool."""
+        if not isinstance(name, str) or name not in self.schemas:
+            raise NotACallError
+        self.deltas.append(ToolCall(self.calls, "".join(secrets.choice(ID_CHARS) for _ in range(ID_LENGTH)), name, ""))
+        self.calls, self.in_call = self.calls + 1, True
+
+    def write(self, arguments: str) -> None:
+        """Add JSON text to the arguments of the call that has begun."""
+        self.deltas.append(ToolCall(self.calls - 1, "", "", arguments))
+
+    def drop(self) -> None:
+        """Forget what is held, because it belonged to a call."""
+        self.held, self.in_call = "", False
+
+    def release(self) -> None:
+        """Give what is held as plain text, because it proved to be no call."""
+        self.text, self.held = self.text + self.held, ""
+
+    def _consume(self, count: int) -> str:
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        self.held += taken
+        return taken

@@ -1,0 +1,85 @@
+"""How each model family writes calls, and a small template of its kind, independently of the product's formats."""
+
+import json
+
+from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.spec.errors import RequestError
+from tests.support.text_models import allowed_ids, sentencepiece_config, spelled_tokens
+
+EOS = 2
+ASK = [{"role": "user", "content": "weather?"}]
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", "<|other|>"),
+    *("<function_calls>", "</function_calls>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+]
+
+_JSON = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}}'
+_PYTHON = "{{ name }}({% for key, value in arguments.items() %}{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}{% endfor %})"  # noqa: E501
+_XML = (
+    "<tool_call>\n<function={{ name }}>\n{% for key, value in arguments.items() %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+# What comes before the calls, each call, what is between two, and what comes after them.
+SYNTAX = {
+    "hermes": ("", f"<tool_call>\n{_JSON}\n</tool_call>", "\n", ""),
+    "smollm2": ("<tool_call>[", _JSON, ", ", "]</tool_call>"),
+    "mistral": ("[TOOL_CALLS] [", _JSON, ", ", "]"),
+    "mistral_args": ("", "[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}", "", ""),
+    "llama3_json": ("", _JSON.replace('"arguments"', '"parameters"'), "; ", ""),
+    "qwen3_coder": ("", _XML, "\n", ""),
+    "pythonic": ("[", _PYTHON, ", ", "]"),
+    "lfm2": ("<|tool_call_start|>[", _PYTHON, ", ", "]<|tool_call_end|>"),
+    "olmo3": ("<function_calls>", _PYTHON, "\n", "</function_calls>"),
+    "openai": (
+        "",
+        "<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",
+        "<|end|><|start|>assistant",
+        "",
+    ),
+}
+
+
+def calls_template(family):
+    """Jinja that writes `calls`, each of which has a name and arguments."""
+    before, call, between, after = SYNTAX[family]
+    named = "{% set name, arguments = call.name, call.arguments %}"
+    separator = f"{{{{ {json.dumps(between)} if not loop.last }}}}"
+    return f"{before}{{% for call in calls %}}{named}{call}{separator}{{% endfor %}}{after}"
+
+
+def chat_template(family):
+    """A template with tools and, through `opening`, reasoning."""
+    turn = "{% set calls = (message.tool_calls or []) | map(attribute='function') | list %}"
+    turn += (
+        f"{{{{ message.role }}}}: {{{{ message.content }}}}{{% if calls %}}{calls_template(family)}{{% endif %}}</s>"
+    )
+    return (
+        f"{{{{ tools | tojson }}}}{{% for message in messages %}}{turn}{{% endfor %}}{{# </think> #}}{{{{ opening }}}}"
+    )
+
+
+class Model:
+    """A tokenizer whose markers are special tokens, added tokens or spelled out, with a processor for each family."""
+
+    def __init__(self, folder, kind):
+        markers = {"special": (MARKERS, []), "added": ([], MARKERS), "spelled": ([], [])}[kind]
+        self.config = sentencepiece_config(folder, None, *markers)
+        self.compiler = GrammarCompiler(self.config)
+        self.text = {family: TextProcessor(self.config, chat_template(family)) for family in SYNTAX}
+
+    def tokens(self, output):
+        return spelled_tokens(self.text["hermes"], output, MARKERS)
+
+    def matcher(self, family, request):
+        return GrammarMatcher(self.compiler, self.text[family].prepare(request).engine_request.sampling.grammar)
+
+    def allows(self, family, request, output):
+        """Whether the grammar takes each token of `output`, and then the end."""
+        matcher = self.matcher(family, request)
+        assert not matcher.is_fallback
+        try:
+            return EOS in allowed_ids(matcher, self.tokens(output))
+        except RequestError:
+            return False
