@@ -36,6 +36,9 @@ class Conversation:
         self.messages: list[Message] = []
 
     def add_text(self, role: Speaker, text: str) -> None:
+        # Templates refuse a later system message, drop it, or move it to the top, where it would change the prefix.
+        if role == "system" and self.messages and self.messages[-1].role != "system":
+            role = "user"
         content = self._turn(role).content
         assert isinstance(content, list)
         if text:

@@ -8,6 +8,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi import checks
 
+from llm_engine.frontend.request import PARAMETERS
 from router.http.operations import OPERATIONS
 from tests.support.fronts import events, http_client
 
@@ -23,7 +24,6 @@ VALID = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hello"}]},
     "/v1/responses": {"input": "hello"},
     "/v1/messages": {"messages": [{"role": "user", "content": "hello"}]},
-    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "hello"}]},
     "/tokenize": {"messages": [{"role": "user", "content": "hello"}]},
     "/detokenize": {"tokens": [5]},
 }
@@ -36,7 +36,9 @@ def bodies(path, body):
     """One bad field among thirty would hide the rest, so each is also tried alone in a valid request."""
     if not isinstance(body, dict):
         return [body]
-    tried = [body, *(VALID[path] | {name: value} for name, value in body.items())]
+    # The other routes hand the sampling parameters to the same code as completions do.
+    own = [name for name in body if path == "/v1/completions" or name not in PARAMETERS]
+    tried = [body, *(VALID[path] | {name: body[name]} for name in own)]
     return [{"max_tokens": 2} | each for each in tried] if path.startswith("/v1") else tried
 
 
@@ -46,7 +48,11 @@ def streamed_ids(http):
     return [event["choices"][0]["token_ids"] for event in streamed]
 
 
-def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_cluster):
+@pytest.mark.parametrize("api", ["/v1/responses", "/v1/messages", "the rest"])
+def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_cluster, api):
+    def is_tried(path):
+        return next((own for own in ("/v1/responses", "/v1/messages") if path.startswith(own)), "the rest") == api
+
     schema = schemathesis.openapi.from_url(f"{tiny_cluster.http_url}/openapi.json")
     schema.validate()
     expected, done, succeeded = streamed_ids(tiny), threading.Event(), set()
@@ -72,11 +78,14 @@ def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_
     with ThreadPoolExecutor() as pool:
         beside = pool.submit(stream_beside)
         try:
-            for found in schema.get_all_operations():
-                try_operation(found.ok(), schemathesis.GenerationMode.POSITIVE)
-                if found.ok().path in VALID:
-                    try_operation(found.ok(), schemathesis.GenerationMode.NEGATIVE)
+            for operation in (found.ok() for found in schema.get_all_operations() if is_tried(found.ok().path)):
+                if operation.path == "/v1/messages/count_tokens":  # Its body is that of /v1/messages.
+                    continue
+                try_operation(operation, schemathesis.GenerationMode.POSITIVE)
+                if operation.path in VALID:
+                    try_operation(operation, schemathesis.GenerationMode.NEGATIVE)
         finally:
             done.set()
         beside.result()
-    assert succeeded >= {operation.path for operation in OPERATIONS if "{" not in operation.path} - {"/openapi.json"}
+    untried = ("model", "openapi", "get_response", "delete_response", "count_tokens")
+    assert succeeded >= {each.path for each in OPERATIONS if is_tried(each.path) and each.handler not in untried}
