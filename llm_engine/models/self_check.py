@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from llm_engine.spec.layout import DType
 logger = logging.getLogger("clusterctl.engine")
 Forward = Callable[[Batch], Tensor]
 
-_PROMPT_TOKENS = 37  # They cross pages and end inside one.
+_PROMPT_CHUNKS = (70, 20)  # With the decode step they reach each tile size of the kernels, and two splits of attention.
 # Rounding alone moves the logits of a deep model by a fraction of these shares, and a wrong kernel by about their size.
 _TOLERANCES: dict[DType, float] = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.2}
 
@@ -39,8 +40,8 @@ def passes_self_check(config: EngineConfig, name: str, fast: Forward, plain: For
 
 
 def _probe(config: EngineConfig) -> list[Batch]:
-    """Return two steps of one sequence in the pool's first blocks."""
-    layout, prompt = config.layout, min(_PROMPT_TOKENS, config.token_budget, config.max_model_len - 1)
+    """Return the steps of one sequence in the pool's first blocks."""
+    layout, prompt = config.layout, min(sum(_PROMPT_CHUNKS), config.token_budget, config.max_model_len - 1)
     token_ids = np.random.default_rng(0).integers(config.vocab_size, size=prompt + 1, dtype=np.int32)
     blocks = np.arange(len(layout.groups) * layout.blocks_for(prompt + 1), dtype=np.int32) + 1
     return [
@@ -52,5 +53,5 @@ def _probe(config: EngineConfig) -> list[Batch]:
             block_tables=blocks.reshape(1, len(layout.groups), -1),
             logit_rows=np.arange(end - start, dtype=np.int32),
         )
-        for start, end in ((0, prompt), (prompt, prompt + 1))
+        for start, end in pairwise(sorted({0, min(_PROMPT_CHUNKS[0], prompt), prompt, prompt + 1}))
     ]

@@ -3,6 +3,7 @@
 The tensors are those of the torch decoder's `PackedMatrix`. One program sums over all of an output's inputs, in order.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -36,11 +37,11 @@ def quantized_product(
         x, order = x.index_select(1, order), None
     multipliers = scale_multipliers, offset_multipliers, nibble_multipliers
     _quantized_product[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs)](
-        *(x, out, bias, codes, levels, scales, offsets, *multipliers, order, tokens),
+        *(x, out, bias, codes.view(torch.int32), levels, scales, offsets, *multipliers, order, tokens),
         OUT_STRIDE=out.stride(0),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        PLANE_BYTES=codes.shape[1] // format.bits,
+        PLANE_WORDS=codes.shape[1] // (4 * format.bits),
         BITS=format.bits,
         ZERO=format.zero,
         LEVELS=format.levels,
@@ -74,7 +75,7 @@ def _quantized_product(
     OUT_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    PLANE_BYTES: tl.constexpr,  # what one bit of each of a row's codes takes
+    PLANE_WORDS: tl.constexpr,  # the 32-bit words that one bit of each of a row's codes takes
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -92,7 +93,7 @@ def _quantized_product(
     rows = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)[:, None]
     sums = tl.full((TILE_OUTPUTS, TILE_TOKENS), 0.0, tl.float32)
     for first in range(0, INPUTS, TILE_INPUTS):
-        code = _read_codes(codes + rows * (PLANE_BYTES * BITS), first, PLANE_BYTES, BITS, TILE_OUTPUTS, TILE_INPUTS)
+        code = _read_codes(codes + rows * (PLANE_WORDS * BITS), first, PLANE_WORDS, BITS, TILE_OUTPUTS, TILE_INPUTS)
         if LEVELS == "linear":
             # As the low bits of the float 2^23, a code needs no conversion, which is a slow instruction.
             level = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
@@ -135,13 +136,13 @@ def _quantized_product(
 
 @triton.jit
 def _read_codes(
-    rows: tl.tensor, first: int, PLANE_BYTES: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr, COUNT: tl.constexpr
+    rows: tl.tensor, first: int, PLANE_WORDS: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
     """Put together `COUNT` codes of each row from its bit planes, which have widths of 8, 4, 2 and 1 in this order."""
     code = tl.full((ROWS, COUNT), 0, tl.int32)
     for plane in tl.static_range(4):
         if BITS & (8 >> plane):
-            code |= _read_plane(rows, first, PLANE_BYTES, 8 >> plane, BITS - BITS % (16 >> plane), ROWS, COUNT)
+            code |= _read_plane(rows, first, PLANE_WORDS, 8 >> plane, BITS - BITS % (16 >> plane), COUNT)
     return code
 
 
@@ -149,13 +150,15 @@ def _read_codes(
 def _read_plane(
     rows: tl.tensor,
     first: int,
-    PLANE_BYTES: tl.constexpr,
+    PLANE_WORDS: tl.constexpr,
     WIDTH: tl.constexpr,
     SHIFT: tl.constexpr,  # the bits that earlier planes hold
-    ROWS: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    places = first // COUNT * (COUNT * WIDTH // 8) + tl.arange(0, COUNT * WIDTH // 8)[None, :]
-    packed = tl.load(rows + SHIFT * PLANE_BYTES + places, places < WIDTH * PLANE_BYTES, 0).to(tl.int32)
-    fields = packed[:, :, None] >> (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :] & (1 << WIDTH) - 1
-    return tl.reshape(fields, (ROWS, COUNT)) << SHIFT
+    """Halve each word until its fields stand alone. That keeps neighbouring codes in one thread's registers."""
+    places = first // COUNT * (COUNT * WIDTH // 32) + tl.arange(0, COUNT * WIDTH // 32)[None, :]
+    fields = tl.load(rows + SHIFT * PLANE_WORDS + places, places < WIDTH * PLANE_WORDS, 0)
+    for halving in tl.static_range(5):
+        if WIDTH <= 16 >> halving:
+            fields = tl.interleave(fields, fields >> (16 >> halving))
+    return (fields & (1 << WIDTH) - 1) << SHIFT

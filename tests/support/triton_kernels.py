@@ -24,6 +24,16 @@ on_each_device = pytest.mark.parametrize(
 )
 _SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # The smallest GPUs that run sm_80 code have 99 KiB for a block.
 
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    # This interpreter makes a loop's bound with int() of an array of one element, which NumPy 2.4 refuses.
+    from triton.runtime import interpreter
+
+    def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = _patch_tensor
+
 
 @contextmanager
 def recorded_launches(run=True):

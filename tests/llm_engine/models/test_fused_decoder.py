@@ -70,7 +70,8 @@ def graphs_without_cuda(monkeypatch):
 
 
 def plan(device, model="llama", **options):
-    options = {"dtype": "float32", "num_blocks": 40, "token_budget": 5, "max_num_seqs": 4} | options
+    budget = 100 if device == "cuda" else 5  # It also limits the prompt of the check at start.
+    options = {"dtype": "float32", "num_blocks": 40, "token_budget": budget, "max_num_seqs": 4} | options
     folder = str(tiny_checkpoint(**MODELS.get(model, {"family": model})))
     config = plan_engine(EngineOptions(folder, device="cpu", attention_backend="reference", **options))
     return replace(config, device=device, backend="triton")
