@@ -159,6 +159,6 @@ def _read_plane(
     places = first // COUNT * (COUNT * WIDTH // 32) + tl.arange(0, COUNT * WIDTH // 32)[None, :]
     fields = tl.load(rows + SHIFT * PLANE_WORDS + places, places < WIDTH * PLANE_WORDS, 0)
     for halving in tl.static_range(5):
-        if WIDTH <= 16 >> halving:
+        if 16 >> halving >= WIDTH:
             fields = tl.interleave(fields, fields >> (16 >> halving))
     return (fields & (1 << WIDTH) - 1) << SHIFT
