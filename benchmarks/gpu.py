@@ -26,6 +26,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
+from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import load_model
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
@@ -273,7 +274,7 @@ def run(work: Workload, folder: Path, device: str, backend: str | None) -> bool:
     options = EngineOptions(
         str(folder), device=device, attention_backend=backend, max_model_len=work.prompts[-1] + 1, prefix_cache=False
     )
-    start, worker = time.perf_counter(), Worker(config := plan_engine(options))
+    start, worker = time.perf_counter(), Worker(config := plan_engine(options, measure=measure_worker_bytes))
     print(
         f"engine: {config.arithmetic}, {config.num_blocks:,} KV blocks, loaded in {time.perf_counter() - start:.0f} s"
     )

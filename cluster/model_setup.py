@@ -40,11 +40,12 @@ async def _serve() -> None:
         loop.call_soon_threadsafe(channel.tell, "progress", line)
 
     def resolve(options: dict[str, Any], workers: int) -> EngineConfig:
+        from llm_engine.core.gpu_memory import measure_worker_bytes
         from llm_engine.core.loader import prepare_model
         from llm_engine.frontend.tokenizer import prepare_tokenizer
         from llm_engine.planning.plan import plan_engine
 
-        config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress)
+        config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress, measure_worker_bytes)
         prepare_tokenizer(config)  # first, since it is quick and may be refused
         prepare_model(config, progress)
         return config

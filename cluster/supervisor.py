@@ -120,7 +120,7 @@ class Supervisor:
         await ray_started
         nodes = (await asyncio.to_thread(live_nodes)).values()
         on_gpus = settings.engine.device != "cpu" and any(node["Resources"].get("GPU") for node in nodes)
-        share = 1 if on_gpus else math.ceil(settings.most_ranks / len(nodes))  # no two ranks share a GPU
+        share = 1 if on_gpus else math.ceil(settings.most_ranks / len(nodes))  # a rank then has a whole GPU
         return max(share, settings.engine.prefill_tp, settings.engine.decode_tp)
 
     async def _start_stores(self) -> None:

@@ -47,7 +47,7 @@ class Host:
 
     async def check_room(self, degrees: Sequence[int]) -> None:
         """Raise StartError unless workers of these tensor-parallel degrees fit in memory."""
-        if self.setup.config.device == "cpu":  # else each rank has a GPU to itself
+        if self.setup.config.device == "cpu":  # else Ray gives each rank the share of a GPU that its pool fits
             free_bytes = await self._run(free_memory_bytes)
             # A KV cache takes its memory only as it fills, so not all that is free now can be promised.
             free_bytes = min(free_bytes, self._budget_bytes - sum(self._slots.values()))

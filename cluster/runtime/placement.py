@@ -35,7 +35,9 @@ class Placement:
             except ValueError:
                 amounts[name] = math.nan
             if not CPUS_PER_WORKER <= amounts[name] < math.inf or name == "GPU":
-                remedy = "each rank has one with --device cuda" if name == "GPU" else "give an amount of 0.01 or more"
+                remedy = (
+                    "--device cuda shares out the GPUs by itself" if name == "GPU" else "give an amount of 0.01 or more"
+                )
                 raise StartError(f"--{role}-resource {name} cannot be {text!r}; {remedy}")
         return cls(amounts, _pairs(labels, f"--{role}-label", "KEY=VALUE"), timeout_s)
 
@@ -52,14 +54,15 @@ def _pairs(texts: Sequence[str], flag: str, form: str) -> dict[str, str]:
     return pairs
 
 
-def worker_resources(device: str) -> dict[str, float]:
+def worker_resources(device: str, ranks_per_gpu: int = 1) -> dict[str, float]:
     """Return the Ray resources that one rank takes by default."""
-    return {"CPU": CPUS_PER_WORKER, "GPU": 1 if device == "cuda" else 0}
+    share = 10_000 // ranks_per_gpu / 10_000  # Ray counts in ten-thousandths, and the shares must fit into one GPU.
+    return {"CPU": CPUS_PER_WORKER, "GPU": share if device == "cuda" else 0}
 
 
-def check_room(ranks: int, device: str, free: Mapping[str, float]) -> None:
+def check_room(ranks: int, device: str, free: Mapping[str, float], ranks_per_gpu: int = 1) -> None:
     """Refuse workers that Ray would keep waiting for ever."""
-    for resource, each in worker_resources(device).items():
+    for resource, each in worker_resources(device, ranks_per_gpu).items():
         needed, have = round(ranks * each, 4), free.get(resource, 0)
         if needed > have:
             raise StartError(

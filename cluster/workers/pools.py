@@ -49,7 +49,8 @@ class WorkerPools:
 
     async def start(self, progress: Callable[[str], None]) -> None:
         if not self._settings.ray_address:  # another's Ray may grow to meet the demand
-            check_room(self._settings.ranks, self._hosts.setup.config.device, ray.cluster_resources())
+            config = self._hosts.setup.config
+            check_room(self._settings.ranks, config.device, ray.cluster_resources(), config.ranks_per_gpu)
         for role, size in self._settings.pools.items():
             for _ in range(size):
                 self._add_worker(role, planned=True)
@@ -111,7 +112,7 @@ class WorkerPools:
             degrees = [setup.degree(role) for role in roles]
             ranks = sum(degrees) + sum(setup.degree(worker.role) for worker in self.workers)
             await self._hosts.own.check_room(degrees)
-            check_room(ranks, setup.config.device, ray.cluster_resources())
+            check_room(ranks, setup.config.device, ray.cluster_resources(), setup.config.ranks_per_gpu)
         added = [self._add_worker(role, planned=False) for role in roles]
         try:
             async with asyncio.TaskGroup() as starts:

@@ -33,7 +33,8 @@ class TPGroup:
         self.node_id: str | None = None
         self._name, self._role, self._generation, self._sized = name, role, generation, sized
         self._hosts, self._placement, self._degree = hosts, placement, hosts.setup.degree(role)
-        self._resources = worker_resources(hosts.setup.config.device) | placement.resources
+        config = hosts.setup.config
+        self._resources = worker_resources(config.device, config.ranks_per_gpu) | placement.resources
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
         self._slots: list[int] = []  # of the host's core board

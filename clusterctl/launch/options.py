@@ -50,7 +50,8 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Model", "ID|FOLDER", "Use this tokenizer and its chat template in place of the model's.")
     ] = None
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], flag("Model", None, "Run on this device. With cuda, each rank has a GPU.")
+        Literal["auto", "cpu", "cuda"],
+        flag("Model", None, "Run on this device. With cuda, the workers share out the GPUs."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
@@ -101,7 +102,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     max_num_seqs: Annotated[Count | None, flag("Workers", "N", "Batch at most N sequences on each worker.")] = None
     num_blocks: Annotated[Count | None, flag("Workers", "N", "Give each worker's KV cache N blocks.")] = None
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), flag("Workers", "SHARE", "Let each worker take this share of its GPU's memory.")
+        float, Meta(gt=0, le=1), flag("Workers", "SHARE", "Let the workers take this share of a GPU's memory.")
     ] = 0.9
     enforce_eager: Annotated[bool, flag("Workers", None, "Run decode steps on a GPU without CUDA graphs.")] = False
     prefix_cache: Annotated[bool, flag("Workers", None, "Turn prefix caching on or off. It is on by default.")] = True

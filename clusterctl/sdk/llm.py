@@ -15,6 +15,7 @@ from clusterctl.errors import UsageError
 from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
 from llm_engine.core import engine
+from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.grammar.checker import GrammarChecker
@@ -56,7 +57,9 @@ class LLM:
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
-        config = plan_engine(EngineOptions(fspath(model), tokenizer=tokenizer, **engine_options))
+        config = plan_engine(
+            EngineOptions(fspath(model), tokenizer=tokenizer, **engine_options), measure=measure_worker_bytes
+        )
         self._text = TextProcessor(config, chat_template, tool_call_parser)
         for note in (*config.notes, *self._text.notes):
             log.warning(note)

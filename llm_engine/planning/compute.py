@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 from llm_engine.kernels.host import host_arithmetic
+from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
 from llm_engine.spec.config import Backend, EngineOptions
 from llm_engine.spec.errors import StartError
@@ -55,21 +56,18 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
 
 
 def _device(options: EngineOptions, gpus: int, workers: int, notes: list[str]) -> Literal["cpu", "cuda"]:
-    if options.device == "cuda" and gpus < workers:
+    needed = gpus_needed(options, workers)
+    if options.device == "cuda" and gpus < needed:
+        wanted = "a GPU" if needed == 1 else f"a GPU for each rank of tensor parallelism ({needed})"
         remedy = "use fewer workers" if gpus else "install an NVIDIA driver and a CUDA build of torch"
-        raise StartError(
-            f"--device cuda needs a GPU for each worker ({workers}), but torch finds {gpus}; "
-            f"{remedy}, or pass --device cpu"
-        )
-    if options.device == "cuda" or (
-        options.device == "auto" and gpus >= workers and options.attention_backend != "cpu"
-    ):
+        raise StartError(f"--device cuda needs {wanted}, but torch finds {gpus}; {remedy}, or pass --device cpu")
+    if options.device == "cuda" or (options.device == "auto" and gpus >= needed and options.attention_backend != "cpu"):
         notes.append("CUDA support is experimental.")
-        if gpus > workers:
-            notes.append(f"{gpus - workers} of {gpus} GPUs stay idle; raise --prefill, --decode or --tp to use them.")
         return "cuda"
-    if 0 < gpus < workers:
-        notes.append(f"Running on the CPU and leaving {gpus} GPU(s) idle: each of the {workers} workers needs its own.")
+    if 0 < gpus < needed:
+        notes.append(
+            f"Running on the CPU and leaving {gpus} GPU(s) idle: with --tp, all {needed} ranks need their own."
+        )
     return "cpu"
 
 

@@ -14,10 +14,13 @@ from llm_engine.spec.errors import StartError
 _GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second under WSL
 _GPU_QUERY_TIMEOUT_S = 180
 _GPU_QUERY = """
-import json, torch
+import ctypes, json, torch
 from torch import cuda
+def shares_memory(n):  # CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(value := ctypes.c_int()), 103, n)
+    return bool(value)
 print(json.dumps([
-    [cuda.get_device_name(n), cuda.get_device_capability(n)[0], *cuda.mem_get_info(n)]
+    [cuda.get_device_name(n), cuda.get_device_capability(n)[0], *cuda.mem_get_info(n), shares_memory(n)]
     for n in range(cuda.device_count() if cuda.is_available() else 0)
 ]))
 """
@@ -28,6 +31,7 @@ class Gpu(NamedTuple):
     generation: int  # the major compute capability: 8 for Ampere
     free_bytes: int
     total_bytes: int
+    shares_memory: bool = False  # Its driver lets processes pass memory to each other.
 
 
 def has_gpu_driver() -> bool:

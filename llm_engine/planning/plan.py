@@ -12,6 +12,7 @@ from llm_engine.parallel.sharding import check_degree, rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.facts import fingerprint, model_facts
+from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
 from llm_engine.planning.sizing import (
     MemoryNeeds,
@@ -19,7 +20,6 @@ from llm_engine.planning.sizing import (
     check_weights_fit,
     cpu_pool_budget,
     format_size,
-    gpu_pool_budget,
     pool_blocks,
     sequence_limit,
 )
@@ -39,9 +39,15 @@ _SMALLER_WEIGHTS: tuple[dict[str, Any], ...] = (  # the most exact first
 
 
 def plan_engine(
-    options: EngineOptions, workers: int = 1, progress: Callable[[str], None] = lambda message: None
+    options: EngineOptions,
+    workers: int = 1,
+    progress: Callable[[str], None] = lambda message: None,
+    measure: MeasureWorker | None = None,
 ) -> EngineConfig:
-    """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`."""
+    """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`.
+
+    On a GPU, `measure` finds the memory that a step needs. Without it, that is estimated.
+    """
     _check_options(options)
     if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
@@ -56,8 +62,26 @@ def plan_engine(
     for degree in (options.prefill_tp, options.decode_tp):
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
+
+    def plan_measured() -> EngineConfig:
+        config = _plan(options, workers, checkpoint, facts, gpus, 0 if measure else None)
+        if config.device == "cuda" and measure:
+            return _plan(options, workers, checkpoint, facts, gpus, measure(config, gpus, progress))
+        return config
+
+    def plan_on_any_device() -> EngineConfig:
+        try:
+            return plan_measured()
+        except WeightsDoNotFitError as error:
+            if options.device != "auto" or not 0 < len(gpus) < workers:
+                raise
+            config = _plan(replace(options, device="cpu"), workers, checkpoint, facts, gpus)
+            return replace(
+                config, notes=(*config.notes, f"Running on the CPU and leaving the GPUs idle: {error.problem}.")
+            )
+
     try:
-        config = _plan(options, workers, checkpoint, facts, gpus)
+        config = plan_on_any_device()
     except WeightsDoNotFitError as error:
         for change in _SMALLER_WEIGHTS:
             try:
@@ -74,7 +98,12 @@ def plan_engine(
 
 
 def _plan(
-    options: EngineOptions, workers: int, checkpoint: Checkpoint, stored: ModelFacts, gpus: list[machine.Gpu]
+    options: EngineOptions,
+    workers: int,
+    checkpoint: Checkpoint,
+    stored: ModelFacts,
+    gpus: list[machine.Gpu],
+    measured_bytes: int | None = None,
 ) -> EngineConfig:
     """Choose the formats and the arithmetic, and size the KV pool for the memory that the weights leave."""
     facts, quantization = with_quantization(options, stored)
@@ -95,8 +124,11 @@ def _plan(
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
     )
+    sharing, gpu_notes = GpuSharing(), []
     if compute.device == "cuda":
-        pool_budget = gpu_pool_budget(needs, gpus, options.gpu_memory_utilization)
+        sharing = GpuSharing.choose(gpus, workers)
+        gpu_notes = sharing.notes(len(gpus), workers)
+        pool_budget = gpu_pool_budget(needs, gpus, options, sharing, measured_bytes)
     else:
         pool_budget = cpu_pool_budget(needs, workers, machine.free_memory_bytes())
     num_blocks = pool_blocks(needs, pool_budget, options.num_blocks)
@@ -122,7 +154,9 @@ def _plan(
         num_blocks=num_blocks,
         prefix_cache=options.prefix_cache,
         sampling_defaults=sampling_defaults(checkpoint),
-        notes=(*facts.notes, *compute.notes, *_notes(options, facts, needs, max_model_len, gpus)),
+        notes=(*facts.notes, *compute.notes, *gpu_notes, *_notes(options, facts, needs, max_model_len, gpus)),
+        ranks_per_gpu=sharing.ranks_per_gpu,
+        share_weights=sharing.share_weights,
         prefill_tp=options.prefill_tp,
         decode_tp=options.decode_tp,
         weight_formats=facts.weight_formats,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from llm_engine.planning.machine import Gpu
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import KVLayout
@@ -12,7 +11,6 @@ _CPU_POOL_SHARE = 0.5  # of the memory that weights leave; the rest is for the s
 _CPU_POOL_CAP_BYTES = 2 * GIB  # a CPU decodes too slowly to make use of more,
 _CPU_POOL_CAP_SEQUENCES = 4  # unless this many sequences of full length need it
 CPU_PROCESS_BYTES = 300 * MIB
-_GPU_PROCESS_BYTES = 2 * GIB  # activations, attention scores and the libraries' workspaces
 
 
 class WeightsDoNotFitError(StartError):
@@ -57,15 +55,6 @@ def cpu_pool_budget(needs: MemoryNeeds, workers: int, free_bytes: int) -> PoolBu
     each = (free_bytes - weights - overhead) // workers
     cap = max(_CPU_POOL_CAP_BYTES, needs.blocks_for_sequences(_CPU_POOL_CAP_SEQUENCES) * needs.layout.block_bytes)
     return PoolBudget(each, min(int(each * _CPU_POOL_SHARE), cap))
-
-
-def gpu_pool_budget(needs: MemoryNeeds, gpus: list[Gpu], utilization: float) -> PoolBudget:
-    """Every worker has the same pool, and may be given any of the GPUs."""
-    usable = min(gpu.free_bytes - int(gpu.total_bytes * (1 - utilization)) for gpu in gpus)
-    overhead = _GPU_PROCESS_BYTES + 2 * 4 * needs.token_budget * needs.vocab_size  # a step's logits, twice
-    check_weights_fit(needs.model, needs.weight_bytes, max(0, usable), overhead, "GPU memory")
-    left = usable - needs.weight_bytes - overhead
-    return PoolBudget(left, left)
 
 
 def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: int = 0, kind: str = "memory") -> None:

@@ -115,6 +115,8 @@ class EngineConfig:
     tokenizer: str | None = None  # as the user named it, if it is not the model's own
     tokenizer_folder: str | None = None  # its files
     enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
+    ranks_per_gpu: int = 1  # Each has a KV pool of its own.
+    share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
 
     @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:

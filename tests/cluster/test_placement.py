@@ -21,6 +21,13 @@ def test_each_cuda_worker_has_a_gpu():
         check_room(2, "cuda", {"CPU": 8, "GPU": 1})
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 6, 7])
+def test_as_many_workers_fit_on_a_gpu_as_were_planned_for_it(ranks):
+    check_room(ranks, "cuda", {"CPU": 8, "GPU": 1}, ranks_per_gpu=ranks)
+    with pytest.raises(StartError, match="GPUs and Ray has 1 free"):
+        check_room(ranks + 1, "cuda", {"CPU": 8, "GPU": 1}, ranks_per_gpu=ranks)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold a port that way")
 def test_a_claimed_port_is_kept_from_clients_but_open_to_its_server():
     claims = PortClaims()

@@ -283,10 +283,26 @@ def test_int8_kv_nearly_doubles_the_tokens_in_a_pool():
 
 def test_gpus_that_the_cpu_leaves_idle_are_reported(host):
     host(gpus=[GPU])
-    for config in (plan(SMOLLM2, workers=2), plan(SMOLLM2, device="cpu")):
+    for config in (plan(SMOLLM2, workers=6, prefill_tp=3), plan(SMOLLM2, workers=9), plan(SMOLLM2, device="cpu")):
         assert config.device == "cpu" and says(config, "idle")
-    with pytest.raises(StartError, match=r"a GPU for each worker \(2\), but torch finds 1"):
-        plan(SMOLLM2, workers=2, device="cuda")
+    with pytest.raises(StartError, match="does not fit in GPU memory"):
+        plan(SMOLLM2, workers=9, device="cuda")
+
+
+@pytest.mark.parametrize(("shares_memory", "copies"), [(True, 1), (False, 3)])
+def test_workers_share_one_gpu_and_split_what_their_measured_steps_leave(host, shares_memory, copies):
+    host(gpus=[GPU._replace(shares_memory=shares_memory)])
+
+    def planned(step_bytes):
+        options = EngineOptions(SMOLLM2, gpu_memory_utilization=1)
+        config = plan_engine(options, 3, measure=lambda config, *_: config.weight_bytes + step_bytes)
+        assert (config.device, config.ranks_per_gpu, config.share_weights) == ("cuda", 3, shares_memory)
+        assert says(config, "3 workers share a GPU") and not says(config, "idle")
+        return config.num_blocks * config.layout.block_bytes, config.weight_bytes
+
+    (pool, weights), (smaller_pool, _) = planned(0), planned(GIB)
+    assert (GPU.free_bytes - copies * weights) / 3 - pool == pytest.approx(7 / 8 * GIB, rel=0.001)
+    assert pool - smaller_pool == pytest.approx(1.1 * GIB, rel=0.001)
 
 
 @pytest.mark.parametrize(

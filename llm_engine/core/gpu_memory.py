@@ -1,0 +1,97 @@
+"""This module measures what a worker takes of a GPU's memory besides its KV pool, by running its largest steps.
+
+The steps run in a process of their own, since a process keeps some of a GPU's memory until it exits.
+"""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import distributions
+
+import msgspec
+import numpy as np
+
+from llm_engine.core.loader import load_model, quantize_model
+from llm_engine.disk_cache import cached_value
+from llm_engine.models.base import Model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.machine import Gpu
+from llm_engine.sampling.sampler import Draw, SamplerState, Score
+from llm_engine.spec.batch import Batch
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.errors import StartError
+
+_TIMEOUT_S = 1800
+_BLOCKS_PER_GROUP = 8  # A model's checks at start need a few. Every token of the measured steps shares one.
+
+
+def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callable[[str], None]) -> int:
+    """Return the most that a rank takes on any kind of these GPUs, with its weights and without its pool."""
+    quantize_model(config, progress)
+    progress("Measuring a step's GPU memory")
+    small = replace(config, num_blocks=_BLOCKS_PER_GROUP * len(config.layout.groups), share_weights=False, notes=())
+    given = msgspec.json.encode(shard_config(small, 0, min(config.prefill_tp, config.decode_tp))).decode()
+    # The emptiest GPU of each kind stands for the others.
+    kinds = {gpu.name: index for index, gpu in sorted(enumerate(gpus), key=lambda item: item[1].free_bytes)}
+    releases = [each.version for each in distributions(name="clusterctl")]
+    return max(
+        cached_value("gpu-memory", [given, name, releases], int, partial(_measure_elsewhere, given, index))
+        for name, index in kinds.items()
+    )
+
+
+def run_largest_steps(model: Model, config: EngineConfig) -> None:
+    """Score a whole token budget at the end of the longest prompt, and then sample a full batch in the costliest way."""
+    from llm_engine.sampling.device_check import EVERY_FEATURE
+
+    layout, longest = config.layout, config.max_model_len
+    tables = np.ones((config.max_num_seqs, len(layout.groups), layout.blocks_for(longest)), np.int32)
+
+    def batch(spans: list[range]) -> Batch:
+        positions = np.concatenate(spans, dtype=np.int32)
+        starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
+        rows, tokens = np.arange(len(spans), dtype=np.int32), np.arange(len(positions), dtype=np.int32)
+        return Batch(tokens % config.vocab_size, positions, starts, rows, tables, tokens)
+
+    prompt = range(max(0, longest - config.token_budget), longest)
+    model.step(batch([prompt]), [Score(row, 0, EVERY_FEATURE.logprobs or 0) for row in range(len(prompt))])
+    mask, rows = b"\xff" * config.vocab_size, range(config.max_num_seqs)
+    costliest = replace(EVERY_FEATURE, top_k=config.vocab_size - 1)
+    draws = [Draw(row, SamplerState.after(costliest, 0, [0], 1), lambda: mask) for row in rows]
+    model.step(batch([range(1)] * len(rows)), draws)
+
+
+def _measure_elsewhere(config_json: str, gpu_index: int) -> int:
+    command = [sys.executable, "-P", "-m", "llm_engine.core.gpu_memory", str(gpu_index)]
+    try:
+        answer = subprocess.run(command, input=config_json, capture_output=True, text=True, timeout=_TIMEOUT_S)
+    except subprocess.TimeoutExpired as error:
+        raise StartError(f"a trial step on the GPU did not end in {_TIMEOUT_S} s; check nvidia-smi") from error
+    if answer.returncode:
+        cause = answer.stderr.strip().rpartition("\n")[2] or f"it ended with status {answer.returncode}"
+        raise StartError(f"a trial step on the GPU failed: {cause}")
+    return int(answer.stdout.split()[-1])
+
+
+def _measure(config: EngineConfig, gpu_index: int) -> int:
+    import torch
+    from torch import cuda
+
+    cuda.set_device(gpu_index)
+    free_before, _ = cuda.mem_get_info()
+    with closing(load_model(config, CoreShare())) as model:
+        try:
+            run_largest_steps(model, config)
+        except torch.OutOfMemoryError:
+            sys.exit("it ran out of memory; lower --token-budget or --max-num-seqs, or use --quantization")
+        # The driver also sees what torch does not: loaded kernels, CUDA graphs and the libraries' own memory.
+        outside_torch = max(0, free_before - cuda.mem_get_info()[0] - cuda.memory_reserved())
+    return cuda.max_memory_reserved() + outside_torch - config.num_blocks * config.layout.block_bytes
+
+
+if __name__ == "__main__":
+    print(_measure(msgspec.json.decode(sys.stdin.read(), type=EngineConfig), int(sys.argv[1])))

@@ -1,0 +1,67 @@
+"""These pure functions share a host's GPUs among its workers, and size the KV pool for the memory that is left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llm_engine.planning.machine import Gpu
+from llm_engine.planning.sizing import GIB, MIB, MemoryNeeds, PoolBudget, check_weights_fit
+from llm_engine.spec.batch import STAGING_BYTES
+from llm_engine.spec.config import EngineConfig, EngineOptions
+
+MeasureWorker = Callable[[EngineConfig, list[Gpu], Callable[[str], None]], int]
+"""It runs a rank's largest steps on the GPUs, and returns the bytes that it took with its weights but no KV pool."""
+
+_CONTEXT_BYTES = 640 * MIB  # A process has its CUDA context before it can measure anything.
+_COLLECTIVE_BYTES = GIB  # The buffers of NCCL need other ranks, so they are not measured either.
+_ESTIMATED_STEP_BYTES = 2 * GIB  # for activations, attention scores and the libraries' workspaces
+_FRAGMENTATION = 1.1  # Steps of other shapes leave gaps in torch's cache.
+
+
+@dataclass(frozen=True)
+class GpuSharing:
+    """This many ranks run on each GPU, with one copy of the weights between them or one each."""
+
+    ranks_per_gpu: int = 1
+    share_weights: bool = False
+
+    @classmethod
+    def choose(cls, gpus: list[Gpu], ranks: int) -> "GpuSharing":
+        per_gpu = -(-ranks // len(gpus))
+        return cls(per_gpu, per_gpu > 1 and all(gpu.shares_memory for gpu in gpus))
+
+    def notes(self, gpus: int, ranks: int) -> list[str]:
+        """List what the user should be told at start."""
+        notes = []
+        if self.ranks_per_gpu > 1:
+            weights = (
+                "one copy of the weights"
+                if self.share_weights
+                else "a copy of the weights each, as its driver requires"
+            )
+            notes.append(f"Up to {self.ranks_per_gpu} workers share a GPU, with {weights}.")
+        if idle := gpus + (-ranks // self.ranks_per_gpu):
+            notes.append(f"{idle} of {gpus} GPUs stay idle; raise --prefill, --decode or --tp to use them.")
+        return notes
+
+
+def gpus_needed(options: EngineOptions, ranks: int) -> int:
+    """Return the fewest GPUs that can run the ranks. NCCL refuses two ranks of one worker on the same GPU."""
+    return 1 if options.prefill_tp == options.decode_tp == 1 else ranks
+
+
+def gpu_pool_budget(
+    needs: MemoryNeeds, gpus: list[Gpu], options: EngineOptions, sharing: GpuSharing, measured_bytes: int | None
+) -> PoolBudget:
+    """Size the one pool that every worker has, for the fullest GPU. Without `measured_bytes`, estimate a step."""
+    reserved = 1 - options.gpu_memory_utilization
+    usable = max(0, min(gpu.free_bytes - int(gpu.total_bytes * reserved) for gpu in gpus))
+    if measured_bytes is None:
+        each = _ESTIMATED_STEP_BYTES + 2 * 4 * needs.token_budget * needs.vocab_size  # a step's logits, twice
+    else:
+        each = int(_FRAGMENTATION * max(0, measured_bytes - needs.weight_bytes)) + _CONTEXT_BYTES + 2 * STAGING_BYTES
+        each += _COLLECTIVE_BYTES if max(options.prefill_tp, options.decode_tp) > 1 else 0
+    ranks = sharing.ranks_per_gpu
+    weights = needs.weight_bytes * (1 if sharing.share_weights else ranks)
+    check_weights_fit(needs.model, weights, usable, ranks * each, "GPU memory")
+    left = (usable - weights - ranks * each) // ranks
+    return PoolBudget(left, left)
