@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from llm_engine.sampling import device_ops as ops
-from llm_engine.sampling.draw import uniform
+from llm_engine.sampling.draw import random_bytes, uniforms
 from llm_engine.sampling.logprobs import non_finite_error
 from llm_engine.sampling.penalties import MAX_SCORE
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState
@@ -136,6 +136,9 @@ class TaskBatch:
         token_ids = list(map(int, islice(numbers, len(self._tasks))))
         results: list[Token | RequestError] = list(map(_plain_token, token_ids))
         for index, top in self._tops.items():
+            if not self._top:
+                results[index] = Token(token_ids[index], next(numbers))
+                continue
             logprob, *logprobs = islice(numbers, 1 + self._top)
             likeliest = list(zip(map(int, islice(numbers, self._top)), logprobs, strict=True))
             results[index] = Token(token_ids[index], logprob, tuple(likeliest[:top]))
@@ -192,5 +195,5 @@ def _draw(scores: Tensor, states: list[SamplerState]) -> Tensor:
         weights = rows.replaced(weights, ops.keep_top_p(rows.take(weights), shares, most))
     if any(min_p := [each.min_p for each in samplings]):
         weights.masked_fill_(weights < _column(min_p, np.float32, scores), 0)
-    points = [uniform(state.sampling.seed, state.sample_index, state.generated) for state in states]
+    points = uniforms([random_bytes(state.sampling.seed, state.sample_index, state.generated) for state in states])
     return ops.draw(weights, _column(points, np.float64, scores))

@@ -4,17 +4,29 @@ import struct
 from hashlib import blake2b
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm_engine.sampling.selection import Floats, Indexes, largest, nucleus
 from llm_engine.spec.sampling import Sampling
 
 _RUN = 256  # weights that are summed together in the draw's first pass
+_HASHER, _KEY = blake2b(digest_size=8), struct.Struct("<3Q")
 
 
 def uniform(seed: int, sample_index: int, position: int) -> float:
     """Return the random number in [0, 1) of one output token. It needs no state, so any worker can resume a sample."""
-    digest = blake2b(struct.pack("<3Q", seed, sample_index, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    return (int.from_bytes(random_bytes(seed, sample_index, position), "little") >> 11) / 2**53
+
+
+def uniforms(random: list[bytes]) -> NDArray[np.float64]:
+    """Return what `uniform` would for each of many tokens, given their `random_bytes`."""
+    return (np.frombuffer(b"".join(random), "<u8") >> 11) / 2**53
+
+
+def random_bytes(seed: int, sample_index: int, position: int) -> bytes:
+    hasher = _HASHER.copy()  # This is quicker than making one.
+    hasher.update(_KEY.pack(seed, sample_index, position))
+    return hasher.digest()
 
 
 def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floats]:
