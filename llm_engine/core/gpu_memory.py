@@ -45,7 +45,7 @@ def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callab
 
 
 def run_largest_steps(model: Model, config: EngineConfig) -> None:
-    """Score a whole token budget at the end of the longest prompt, and then sample a full batch in the costliest way."""
+    """Score a whole token budget at the end of the longest prompt, then sample a full batch in the costliest way."""
     from llm_engine.sampling.device_check import EVERY_FEATURE
 
     layout, longest = config.layout, config.max_model_len

@@ -26,6 +26,7 @@ from llm_engine.attention.pool import TorchPool
 from llm_engine.attention.reference import ReferenceAttention
 from llm_engine.checkpoint.files import read_json
 from llm_engine.models.self_check import passes_self_check
+from llm_engine.models.shared_weights import loading_weights
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
@@ -45,6 +46,9 @@ class TransformersModel(TorchModel):
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         super().__init__(config, heads, cores)
         model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, "clusterctl")
+        with loading_weights(config) as self._weights:
+            for parameter in model.parameters():
+                parameter.data = self._weights.place(parameter.data.to(self._device))
         self._model = model.to(self._device)
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
         if config.device == "cuda" and config.backend != "reference":

@@ -8,7 +8,6 @@ from torch import Tensor
 from llm_engine.attention.flash import FlashAttention
 from llm_engine.attention.reference import ReferenceAttention
 from llm_engine.attention.triton import TritonAttention
-from llm_engine.checkpoint.weights import Weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.decode_graphs import DecodeGraphs
 from llm_engine.models.fused_linear import FusedLinear
@@ -78,10 +77,11 @@ class FusedDecoder(TorchDecoder):
         if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
             self.graphs = None
 
-    def _load(self, linear: Linear, checkpoint: Weights) -> None:
-        super()._load(linear, checkpoint)
+    def _place(self, linear: Linear) -> None:
         names = [part.name for part in linear.parts]
-        fused = FusedLinear([self._matrices[name] for name in names], list(map(self._biases.get, names)), self._dtype)
+        fused = FusedLinear(
+            [self._matrices[name] for name in names], list(map(self._biases.get, names)), self._dtype, self._weights
+        )
         self._linears[linear.name] = fused
         self._matrices.update(zip(names, fused.parts, strict=True))
 

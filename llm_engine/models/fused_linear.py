@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llm_engine.models.shared_weights import WeightStore
 from llm_engine.models.torch_linear import FloatMatrix, TorchMatrix
 from llm_engine.triton_kernels.quantized import quantized_product
 
@@ -14,8 +15,14 @@ from llm_engine.triton_kernels.quantized import quantized_product
 class FusedLinear:
     """Neighbouring parts are stacked if they have the same format. `parts` are views of the stacks."""
 
-    def __init__(self, parts: list[TorchMatrix], biases: list[Tensor | None], dtype: torch.dtype) -> None:
-        self._stacks = [_stack(list(run)) for _, run in groupby(parts, _stacking_key)]
+    def __init__(
+        self,
+        parts: list[TorchMatrix],
+        biases: list[Tensor | None],
+        dtype: torch.dtype,
+        store: WeightStore | None = None,
+    ) -> None:
+        self._stacks = [_stack(list(run), store or WeightStore()) for _, run in groupby(parts, _stacking_key)]
         self.parts = [view for _, views in self._stacks for view in views]
         self._ends = list(accumulate(_outputs(stack) for stack, _ in self._stacks))
         self._bias = None
@@ -47,13 +54,13 @@ def _stacking_key(matrix: TorchMatrix) -> object:
     return matrix.format, None if matrix.order is None else matrix.order.tolist()
 
 
-def _stack(run: list[TorchMatrix]) -> tuple[TorchMatrix, list[TorchMatrix]]:
+def _stack(run: list[TorchMatrix], store: WeightStore) -> tuple[TorchMatrix, list[TorchMatrix]]:
     """Return one matrix with the rows of all, and each of them again as a view of it."""
     if len(run) == 1:
-        return run[0], run
+        return (only := store.place_matrix(run[0])), [only]
     # The tensors of two dimensions are those with a row for each output.
     names = [name for name, value in vars(run[0]).items() if isinstance(value, Tensor) and value.ndim == 2]
-    stacked = {name: torch.cat([getattr(matrix, name) for matrix in run]) for name in names}
+    stacked = {name: store.place(torch.cat([getattr(matrix, name) for matrix in run])) for name in names}
     bounds = pairwise([0, *accumulate(map(_outputs, run))])
     views = [replace(run[0], **{name: rows[start:end] for name, rows in stacked.items()}) for start, end in bounds]
     return replace(run[0], **stacked), views

@@ -13,7 +13,8 @@ import socket
 import struct
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from hashlib import sha256
 from typing import Protocol, TypeVar
@@ -30,6 +31,7 @@ Matrix = TypeVar("Matrix", bound=TorchMatrix)
 
 _ALIGNMENT = 512  # Torch aligns its own tensors so.
 _PADDING_BYTES = 8 << 20
+_COMPARED = 64 << 20  # Comparing bytes borrows as many again, so this many are compared at a time.
 _MEETING_TRIES, _RETRY_S = 100, 0.05
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
@@ -46,7 +48,7 @@ class SharedMemory(Protocol):
         """Return the memory as a tensor of bytes."""
 
     def seal(self, mapped: Tensor) -> None:
-        """Wait for all writes to the mapping, and forbid any more."""
+        """Wait for all writes to the mapping, forbid any more, and free the memory that they came from."""
 
 
 class WeightStore:
@@ -89,7 +91,7 @@ class SharedWeights(WeightStore):
         own, shared = tensor.reshape(-1).view(torch.uint8), self._bytes[start:end]
         if self.is_first and len(shared) == len(own):
             shared.copy_(own)
-        elif not torch.equal(shared, own):
+        elif len(shared) != len(own) or not all(map(torch.equal, shared.split(_COMPARED), own.split(_COMPARED))):
             self._private_bytes += tensor.nbytes
             return tensor
         return shared.view(tensor.dtype).view(tensor.shape)
@@ -119,7 +121,19 @@ class SharedWeights(WeightStore):
                     socket.send_fds(peer, [b"."], [self._listener.fileno(), self._descriptor])
 
 
-def open_weight_store(config: EngineConfig) -> WeightStore:
+@contextmanager
+def loading_weights(config: EngineConfig) -> Iterator[WeightStore]:
+    """Yield the store in which to place a model's weights. If the load fails, a worker that waits for it takes over."""
+    store = _open_store(config)
+    try:
+        yield store
+        store.finish()
+    except BaseException:
+        store.close()
+        raise
+
+
+def _open_store(config: EngineConfig) -> WeightStore:
     """Return the GPU's shared copy if the config asks for one, unless the driver refuses."""
     if config.share_weights:
         try:

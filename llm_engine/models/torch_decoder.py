@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
+from llm_engine.models.shared_weights import loading_weights
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
@@ -35,17 +36,24 @@ class TorchDecoder(TorchModel):
         self._matrices: dict[str, TorchMatrix] = {}
         self._biases: dict[str, Tensor] = {}
         checkpoint = open_weights(config)
-        for each in self._decoder.weights():
-            if isinstance(each, Norm):
-                self._norms[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
-            else:
-                self._load(each, checkpoint)
+        with loading_weights(config) as self._weights:
+            for each in self._decoder.weights():
+                if isinstance(each, Norm):
+                    self._norms[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
+                else:
+                    self._load(each, checkpoint)
+                    self._place(each)
 
     def _load(self, linear: Linear, checkpoint: Weights) -> None:
         for part in linear.parts:
             self._matrices[part.name] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
             if (bias := checkpoint.bias(part)) is not None:
                 self._biases[part.name] = bias.to(self._device)
+
+    def _place(self, linear: Linear) -> None:
+        """Move the matrices that were just loaded to where they will stay."""
+        for part in linear.parts:
+            self._matrices[part.name] = self._weights.place_matrix(self._matrices[part.name])
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         spec, decoder = self._spec, self._decoder

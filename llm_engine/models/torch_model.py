@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llm_engine.attention.base import Attention
 from llm_engine.attention.registry import open_attention
+from llm_engine.models.shared_weights import WeightStore
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_check import choose_sampler
 from llm_engine.sampling.sampler import LogitTask
@@ -24,6 +25,7 @@ class TorchModel(ABC):
         self.progress = 0
         self._device = torch.device(config.device)
         self._cores = cores
+        self._weights = WeightStore()  # A model that loads into shared memory replaces this.
         self._sample = choose_sampler(self._device)
         self._attention: Attention = open_attention(config, heads, cores)
 
@@ -62,6 +64,7 @@ class TorchModel(ABC):
 
     def close(self) -> None:
         self._attention.close()
+        self._weights.close()
 
     @abstractmethod
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
