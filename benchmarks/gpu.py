@@ -150,7 +150,7 @@ def our_logprobs(worker: Worker, tokens: int) -> tuple[list[int], np.ndarray]:
 
 @torch.no_grad()
 def check_answers(folder: Path, device: str, token_ids: list[int], ours: np.ndarray, prompt_tokens: int) -> bool:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, use_kernels=False).to(device)
     ids = torch.tensor(token_ids, device=device)
 
     def logprobs() -> np.ndarray:

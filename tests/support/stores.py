@@ -24,7 +24,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import valkey
 
 from cluster.stores.processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
 from cluster.stores.servers import Store, plan_stores
@@ -33,6 +32,9 @@ from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 
 KINDS = ("vineyard", "valkey", "file")
+with suppress(ImportError):  # The tests of a GPU use a folder store, and run without this package.
+    import valkey
+
 PASSWORD = "hunter2"
 
 

@@ -94,9 +94,17 @@ def test_no_request_compiles_a_kernel(family):
 
 
 def test_the_torch_pool_hands_over_too():
-    options = {"device": "cpu", "attention_backend": "reference", "token_budget": BUDGET}
+    options = {"device": "cpu", "attention_backend": "reference", "token_budget": BUDGET, "stores": ["file"]}
     with LocalCluster(tiny_checkpoint("ministral"), **options) as cluster:
         check_float32(cluster, prompts_around_the_window(), 1e-4)
+
+
+@pytest.mark.parametrize("family", [pytest.param(each, marks=ON_GPU) for each in ("llama", "ministral", "gpt2")])
+def test_workers_on_a_gpu_hand_over_with_no_fast_path_set_aside(family, caplog):
+    options = {"device": "cuda", "token_budget": BUDGET, "num_blocks": 400, "stores": ["file"]}
+    with LocalCluster(tiny_checkpoint(family), **options) as cluster:
+        check_float32(cluster, prompts_around_the_window(), 1e-2)
+    assert not [each for each in caplog.records if each.name.startswith("clusterctl") and each.levelname != "INFO"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -106,7 +114,7 @@ def test_flash_pages_hand_over_although_they_are_larger_than_a_chunk(device, mon
     else:
         pytest.importorskip("flash_attn")
     folder = tiny_checkpoint("ministral", "float16")
-    cluster = LocalCluster(folder, device="cpu", attention_backend="reference", token_budget=100)
+    cluster = LocalCluster(folder, device="cpu", attention_backend="reference", token_budget=100, stores=["file"])
     layout = replace(cluster.config.layout, block_size=256)
     cluster.config = replace(cluster.config, device=device, backend="flash", layout=layout, num_blocks=64)
     prompts = [random_prompt(length) for length in (5, 100, 253, 256, 257, 340, 600)]
