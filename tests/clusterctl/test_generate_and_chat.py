@@ -80,7 +80,7 @@ def test_a_model_without_a_template_gets_raw_text_and_no_chat(tmp_path):
         served.dispatcher.script = [3 + byte for byte in "\N{SNOWMAN}".encode()] + [2]
         address = ("--address", f"127.0.0.1:{served.fronts.grpc_port}")
         assert run_cli("generate", "a", *address, env={"PYTHONIOENCODING": "ascii"}).stdout == "?\n"
-        assert len(served.dispatcher.jobs[0].token_ids) == 2
+        assert len(served.dispatcher.jobs[0].prompt_token_ids) == 2
         assert "has no chat template" in run_cli("chat", *address, check=False, input="").stderr
 
 
@@ -90,7 +90,9 @@ def test_chat_remembers_its_turns_until_reset(tmp_path):
         served.dispatcher.script = [3 + ord("o"), 3 + ord("k"), 2]
         address = f"127.0.0.1:{served.fronts.grpc_port}"
         done = run_cli("chat", "--address", address, "--system", "s", input="\ufeffa\r\n\nb\n/reset\nc\n/exit\nd\n")
-        sent = [served.http.post("/detokenize", json={"tokens": job.token_ids}) for job in served.dispatcher.jobs]
+        sent = [
+            served.http.post("/detokenize", json={"tokens": job.prompt_token_ids}) for job in served.dispatcher.jobs
+        ]
     assert done.stdout == "ok\n" * 3
     assert [response.json()["prompt"] for response in sent] == [
         "system:s;user:a;",

@@ -64,7 +64,11 @@ def test_several_samples_share_one_prefill_and_one_transfer(local):
 def test_a_seed_gives_its_tokens_on_any_worker_and_under_load(local):
     prompt = random_prompt(30, "seed")
     alone = {seed: local.generate(prompt, 200, temperature=1.0, seed=seed).token_ids for seed in (0, 7)}
-    streams = [(seed, local.submit(prompt, 200, temperature=1.0, seed=seed)) for seed in (0, 7) * 4]
+    # With a salt of its own, no stream is drawn to the worker that has the prompt cached.
+    streams = [
+        (seed, local.submit(prompt, 200, temperature=1.0, seed=seed, cache_salt=str(n)))
+        for n, seed in enumerate((0, 7) * 4)
+    ]
     assert all(stream.result().token_ids == alone[seed] for seed, stream in streams)
     assert {stream.route.decode_worker for _, stream in streams} == {"decode-0", "decode-1"}
     assert alone[0] != alone[7]

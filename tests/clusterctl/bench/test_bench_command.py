@@ -20,7 +20,7 @@ def bench(tmp_path):
     """Runs the command. Gives what it printed, the JSON report and the HTML report."""
 
     def run(*arguments):
-        command = ["bench", "--out", tmp_path / "report", *arguments]
+        command = ["bench", *([] if "--out" in arguments else ["--out", tmp_path / "report"]), *arguments]
         result = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout, json.loads((tmp_path / "report.json").read_text()), (tmp_path / "report.html").read_text()
