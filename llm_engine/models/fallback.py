@@ -51,7 +51,7 @@ class TransformersModel(TorchModel):
                 parameter.data = self._weights.place(parameter.data.to(self._device))
         self._model = model.to(self._device)
         self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
-        if config.device == "cuda" and config.backend != "reference":
+        if config.backend in ("triton", "flash"):
             self._check_attention(config, heads)
         self.forward(Batch.warm_up(len(config.layout.groups)))  # compiles attention now, and not for the first request
         self.progress = 0

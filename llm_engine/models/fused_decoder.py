@@ -56,10 +56,6 @@ class FusedDecoder(TorchDecoder):
             return self.graphs.run(batch)
         return self._eager_logits(batch)
 
-    def close(self) -> None:
-        self.graphs = None  # They refer back to this model, which would keep its GPU memory until a collection.
-        super().close()
-
     @torch.inference_mode()
     def _start(self, config: EngineConfig) -> None:
         """Check the kernels, then capture the graphs and check those. A rank checks its own part by itself."""

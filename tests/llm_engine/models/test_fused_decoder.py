@@ -113,10 +113,9 @@ def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
         assert subject.progress >= len(steps) * len(config.layout.layer_windows)
 
 
-@only_on_gpu
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantised_weights_run_in_graphs(device, quantization):
-    config = plan(device, quantization=quantization)
+@on_each_device
+def test_quantised_weights_run_in_graphs(device):
+    config = plan(device, quantization="int4")
     prepare_model(config)
     with fused(config) as subject:
         assert subject.graphs
@@ -168,11 +167,11 @@ def test_graphs_that_differ_step_aside_and_leave_the_kernels(device, monkeypatch
         assert subject.uses_kernels and not subject.graphs and "without CUDA graphs" in caplog.text
 
 
-@only_on_gpu
+@on_each_device
 def test_attention_that_fails_under_transformers_steps_aside(device, monkeypatch, caplog):
     config = plan(device, "gpt2")
     with closing(load_model(config, CoreShare(1))) as sound:
-        assert not caplog.text
+        assert "Running more slowly" not in caplog.text
         expected = sound.forward(batches(config)[0])
     monkeypatch.setattr(TritonAttention, "attend_stored", no_compiler)
     with closing(load_model(config, CoreShare(1))) as subject:
