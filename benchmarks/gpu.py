@@ -2,12 +2,13 @@
 
     python benchmarks/gpu.py [--folder DIR] [--attention-backend NAME] [--tiny]
 
-It needs 40 GB of GPU memory and 16 GB of disk, but no Ray and no download. It checks the engine's logprobs against
+It needs 48 GB of GPU memory and 16 GB of disk, but no Ray and no download. It checks the engine's logprobs against
 Transformers, and exits with status 1 if they differ by more than rounding or if a hand-off changes a byte.
 """
 
 import argparse
 import gc
+import shutil
 import statistics
 import sys
 import time
@@ -176,6 +177,8 @@ def check_answers(folder: Path, device: str, token_ids: list[int], ours: np.ndar
 
 def time_decode(worker: Worker, work: Workload, limits: Limits) -> None:
     config, scheduler = worker.config, worker.scheduler
+    if config.num_blocks < work.batches[0] * config.layout.blocks_for(2 * work.context):
+        sys.exit(f"the KV pool is too small for a batch of {work.batches[0]}; free the GPU's memory")
     # Of the embedding, a step reads only a row for each token.
     weight_bytes = config.weight_bytes - 2 * config.vocab_size * work.shape["hidden_size"]
     top_p = Sampling(config.max_model_len, temperature=0.8, top_p=0.95)
@@ -233,7 +236,8 @@ def time_hand_off(worker: Worker, work: Workload, limits: Limits) -> bool:
     source, target = slots_of(prefill.reservation.tables.blocks[0]), slots_of(reserved.tables.blocks[0])
     print(f"hand-off of {tokens:,} tokens, {size / 2**20:,.1f} MiB")
     memory = Path("/dev/shm")
-    with TemporaryDirectory(dir=memory if memory.is_dir() else None) as folder:
+    has_room = memory.is_dir() and shutil.disk_usage(memory).free > 2 * size
+    with TemporaryDirectory(dir=memory if has_room else None) as folder:
         connector = FileConnector(StoreSpec(Path(folder).as_uri(), 2 * size, timeout_s=60))
         copier, failures = KVCopier([KVBuffer(connector, 3600)], kv), []
         report(

@@ -65,8 +65,8 @@ class CudaMemory:
 
     def seal(self, mapped: Tensor) -> None:
         torch.cuda.synchronize()
-        self._set_access(c_uint64(mapped.data_ptr()), _READ)
         torch.cuda.empty_cache()
+        self._set_access(c_uint64(mapped.data_ptr()), _READ)
 
     def _set_access(self, address: c_uint64, flags: int) -> None:
         self._call("cuMemSetAccess", address, self._size, (c_int * 3)(_DEVICE, self._index, flags), c_size_t(1))

@@ -98,7 +98,10 @@ class SharedWeights(WeightStore):
 
     def finish(self) -> None:
         """Make the weights read-only, and start to pass them to the workers that ask."""
-        self._memory.seal(self._bytes)
+        try:
+            self._memory.seal(self._bytes)
+        except OSError as error:
+            logger.warning("The shared weights stay writable: %s", error)
         if self._private_bytes:
             logger.warning("%.1f MiB of the weights differ from the GPU's shared copy", self._private_bytes / 2**20)
         self._thread = threading.Thread(target=self._serve, name="shared-weights", daemon=True)
@@ -139,7 +142,7 @@ def _open_store(config: EngineConfig) -> WeightStore:
         try:
             key = f"{config.weights_id} {config.fingerprint} {config.weight_bytes}"
             return SharedWeights(CudaMemory(config.weight_bytes + _PADDING_BYTES), key)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             logger.warning("This worker holds its own copy of the weights, since it cannot share one: %s", error)
     return WeightStore()
 

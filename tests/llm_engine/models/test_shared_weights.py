@@ -8,6 +8,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -98,6 +99,19 @@ def test_a_tensor_that_differs_or_does_not_fit_stays_private(caplog):
         assert not second.is_first and "differ from the GPU's shared copy" in caplog.text
         with closing(join(key="other weights")[0]) as other:
             assert other.is_first
+
+
+def test_a_worker_whose_driver_refuses_keeps_its_own_weights(monkeypatch, caplog):
+    def refuse(self):
+        raise OSError("cuMemCreate failed")
+
+    monkeypatch.setattr(shared_weights, "CudaMemory", HostMemory)
+    monkeypatch.setattr(HostMemory, "create", refuse)
+    config = SimpleNamespace(share_weights=True, weights_id="", fingerprint="", weight_bytes=1)
+    for _ in range(2):  # The first must not leave the second waiting at its socket.
+        with shared_weights.loading_weights(config) as store:
+            assert store.place(WEIGHTS[0]) is WEIGHTS[0]
+    assert caplog.text.count("its own copy") == 2
 
 
 def test_stacked_parts_are_shared_once():
