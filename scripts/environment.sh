@@ -38,4 +38,19 @@ prepare_venv() {
     echo "$stamp" >"$venv/installed"
 }
 
+# Makes or refreshes .venv-clients, in which the tests run other people's SDKs and frameworks.
+prepare_clients() {
+    local clients=$root/.venv-clients requirements=$root/tests/clients/requirements.txt stamp
+    stamp=$({ echo "$root"; cat "$requirements"; } | cksum)
+    [ "$(cat "$clients/installed" 2>/dev/null)" != "$stamp" ] || return 0
+    echo "Installing the clients into $clients" >&2
+    if "$venv/bin/python" -m venv --clear "$clients" >&2 &&
+        "$clients/bin/python" -m pip install --quiet --no-deps --requirement "$requirements" >&2; then
+        echo "$stamp" >"$clients/installed"
+    else
+        rm -rf "$clients"
+        return 1
+    fi
+}
+
 export PATH=$PATH:$root/.tools/bin

@@ -22,12 +22,34 @@ def test_up_installs_for_serving_test_adds_the_tools_and_neither_installs_twice(
 
     def installed_by(script):
         env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-        done = subprocess.run([tmp_path / "scripts" / script], env=env, capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [tmp_path / "scripts" / script, "--quick"], env=env, capture_output=True, text=True, check=True
+        )
         return [line.split()[-1] for line in done.stderr.splitlines() if line.startswith("-m pip install")]
 
     assert [installed_by(script) for script in ("up", "up", "test", "up", "test")] == [["."], [], [".[dev]"], [], []]
     (tmp_path / "constraints.txt").write_text("numpy==2\n")
     assert [installed_by(script) for script in ("up", "test")] == [["."], [".[dev]"]]
+
+
+def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    for name in ("pyproject.toml", "constraints.txt", "tests/clients/requirements.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    programs = tmp_path / ".venv" / "bin"
+    programs.mkdir(parents=True)
+    for name in ("python", "valkey-server", "grpcurl"):
+        (programs / name).write_text('#!/bin/sh\necho "$@"\n[ "$2" != venv ] || install -D "$0" "$4/bin/python"\n')
+        (programs / name).chmod(0o755)
+
+    def installs_clients(*arguments):
+        env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+        done = subprocess.run([tmp_path / "scripts/test", *arguments], env=env, capture_output=True, check=True)
+        return b"requirements.txt" in done.stderr
+
+    runs = [["--quick"], ["tests/router"], [], ["tests/clients"]]
+    assert [installs_clients(*arguments) for arguments in runs] == [False, False, True, False]
 
 
 def test_a_test_without_the_cluster_marker_cannot_start_ray(tmp_path):
