@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import ssl
 import subprocess
 import threading
 import tracemalloc
@@ -20,6 +21,7 @@ from clusterctl.batch.backlog import Backlog
 from clusterctl.batch.results import open_results
 from clusterctl.batch.session import run_batch
 from clusterctl.bench.client import Server
+from clusterctl.bench.target import cluster_server
 from clusterctl.errors import UsageError
 from clusterctl.launch.processes import ProcessId
 from clusterctl.launch.state import Serving, State, StateFolder
@@ -217,13 +219,13 @@ def test_the_lines_of_a_large_file_are_not_held_in_memory(batch):
 
 
 @contextmanager
-def scripted_cluster(script):
+def scripted_cluster(script, tls=None, cert=None):
     """Makes a scripted server the cluster called `scripted`."""
     folder = StateFolder("scripted")
     folder.path.mkdir(exist_ok=True)
     folder.admin_key_file.write_text("key")
-    with scripted_server(script) as (url, received):
-        folder.write(State(ProcessId.of(psutil.Process()), "", 0, Serving("", url, "", None)))
+    with scripted_server(script, tls=tls) as (url, received):
+        folder.write(State(ProcessId.of(psutil.Process()), "", 0, Serving("", url, "", cert)))
         yield received
     shutil.rmtree(folder.path)
 
@@ -257,6 +259,21 @@ def test_after_ctrl_c_a_kill_or_the_loss_of_the_cluster_the_rest_is_done_once(ba
         run_cli(*arguments)
     assert Counter(body["prompt"] for _, _, body in received) == Counter(names[10:])
     assert batch.answers() == [(name, name) for name in names]
+
+
+def test_a_local_cluster_is_known_by_its_own_certificate_whatever_its_names(batch, tmp_path):
+    for name in ("own", "other"):
+        command = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=llm.test -out {name}.pem -keyout {name}.key"
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "own.pem", tmp_path / "own.key")
+    batch.write(request("a"))
+    with scripted_cluster(echo, tls, str(tmp_path / "other.pem")) as received, pytest.raises(UsageError):
+        run_batch(batch.source, batch.output, cluster_server("scripted", None, None), None, 0)
+    assert (received, batch.results()) == ([], [])
+    with scripted_cluster(echo, tls, str(tmp_path / "own.pem")) as received:
+        run_batch(batch.source, batch.output, cluster_server("scripted", None, None), None, 60)
+    assert (received[0][1]["Authorization"], batch.answers()) == ("Bearer key", [("a", "a")])
 
 
 def test_a_real_cluster_answers_as_it_does_over_http_and_prefixes_hit(tiny_cluster, batch):

@@ -17,10 +17,11 @@ def whole_answer(body):
 
 
 @contextmanager
-def scripted_server(script=whole_answer, model="scripted"):
+def scripted_server(script=whole_answer, model="scripted", tls=None):
     """Yields the URL and the list of (path, headers, body) received.
 
     `script(body)` returns (status, text), or the events to stream: each a dict, or bytes to send as they are.
+    With an `ssl.SSLContext` as `tls`, it serves HTTPS.
     """
     received = []
 
@@ -50,8 +51,10 @@ def scripted_server(script=whole_answer, model="scripted"):
         request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", received
+            yield f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}", received
         finally:
             server.shutdown()
