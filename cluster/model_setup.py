@@ -5,6 +5,7 @@ This runs in a process of its own, so that the memory of Transformers is given b
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,9 +13,12 @@ import msgspec
 from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
+from router.front_settings import FrontSettings
 
 
-async def resolve_model(options: EngineOptions, workers: int, progress: Callable[[str], None]) -> EngineConfig:
+async def resolve_model(
+    options: EngineOptions, front: FrontSettings, workers: int, progress: Callable[[str], None]
+) -> EngineConfig:
     """Run the setup process, and return the config that all workers share. `workers` must fit in this host."""
 
     async def show(line: str) -> None:
@@ -22,7 +26,8 @@ async def resolve_model(options: EngineOptions, workers: int, progress: Callable
 
     channel, process = await RpcChannel.spawn("cluster.model_setup", {"progress": show})
     try:
-        return msgspec.convert(await channel.call("resolve", options, workers), EngineConfig)
+        config = await channel.call("resolve", options, workers, front.chat_template, front.tool_call_parser)
+        return msgspec.convert(config, EngineConfig)
     except CallError as error:
         raise StartError(str(error)) from error
     except ChannelClosedError as error:
@@ -39,16 +44,18 @@ async def _serve() -> None:
     def progress(line: str) -> None:
         loop.call_soon_threadsafe(channel.tell, "progress", line)
 
-    def resolve(options: dict[str, Any], workers: int) -> EngineConfig:
+    def resolve(options: dict[str, Any], workers: int, chat_template: str | None, parser: str) -> EngineConfig:
         from llm_engine.core.gpu_memory import measure_worker_bytes
         from llm_engine.core.loader import prepare_model
+        from llm_engine.frontend.chat_format import load_chat_formats, start_notes
         from llm_engine.frontend.tokenizer import prepare_tokenizer
         from llm_engine.planning.plan import plan_engine
 
         config = plan_engine(msgspec.convert(options, EngineOptions), workers, progress, measure_worker_bytes)
-        prepare_tokenizer(config)  # first, since it is quick and may be refused
+        # This comes first, since it is quick and may be refused.
+        formats = load_chat_formats(prepare_tokenizer(config), chat_template, parser)
         prepare_model(config, progress)
-        return config
+        return replace(config, notes=(*config.notes, *start_notes(formats)))
 
     channel = await RpcChannel.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})
     await channel.closed()

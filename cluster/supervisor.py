@@ -62,7 +62,8 @@ class Supervisor:
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
-        self._config = await resolve_model(settings.engine, await self._ranks_of_a_host(ray_started), self._progress)
+        ranks = await self._ranks_of_a_host(ray_started)
+        self._config = await resolve_model(settings.engine, settings.front, ranks, self._progress)
         self._note(f"Weights: {describe_weights(self._config)}")
         for note in self._config.notes:
             self._note(note)

@@ -109,7 +109,7 @@ class CallReader:
         if not isinstance(name, str) or name not in self.schemas:
             raise NotACallError
         self.deltas.append(ToolCall(self.calls, "".join(secrets.choice(ID_CHARS) for _ in range(ID_LENGTH)), name, ""))
-        self.calls, self.in_call = self.calls + 1, True
+        self.calls, self.in_call, self.held = self.calls + 1, True, ""
 
     def write(self, arguments: str) -> None:
         """Add JSON text to the arguments of the call that has begun."""
@@ -125,5 +125,6 @@ class CallReader:
 
     def _consume(self, count: int) -> str:
         taken, self.unread = self.unread[:count], self.unread[count:]
-        self.held += taken
+        if not self.in_call:
+            self.held += taken
         return taken

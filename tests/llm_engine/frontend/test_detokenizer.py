@@ -103,3 +103,19 @@ def test_reasoning_markers_that_are_special_tokens_are_still_seen(tmp_path):
     text = TextProcessor(sentencepiece_config(tmp_path, HERMES_TEMPLATE, markers=["<think>", "</think>"]))
     choice, _ = read_tokens(text, Request(Chat(HELLO)), [*text.tokenize("<think>hm</think>hi", False), EOS])
     assert (choice.reasoning, choice.text, choice.finish_reason) == ("hm", "hi", "stop")
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({"stop": "<|im_start|>"}, ("one", "<|im_start|>")),
+        ({"stop": "<|im_start|>", "include_stop_str_in_output": True}, ("one<|im_start|>", "<|im_start|>")),
+        ({"stop": "<|im_start|>user"}, ("onetwo", "<|im_start|>user")),
+        ({"stop": "start"}, ("onetwouser", None)),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(text, params, expected):
+    choice, _ = read_tokens(
+        text, Request("a", SamplingParams(**params)), text.tokenize("one<|im_start|>two<|im_start|>user")
+    )
+    assert (choice.text, choice.stop_reason) == expected

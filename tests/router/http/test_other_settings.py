@@ -26,9 +26,10 @@ class GetWeather(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def with_tools():
+    template = HERMES_TEMPLATE.replace("<think>", "").replace("</think>", "")  # This model does not reason.
     with (
         LocalCluster(SMOLLM2, num_blocks=128) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, chat_template=HERMES_TEMPLATE) as served,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, chat_template=template) as served,
     ):
         yield served
 

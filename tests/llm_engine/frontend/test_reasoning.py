@@ -1,0 +1,76 @@
+import pytest
+
+from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
+from tests.llm_engine.frontend.families import ASK, EOS
+from tests.support.text_models import CLOCK, allowed_ids, read_tokens, smollm2_config
+
+# The family, what its template writes last, what opens and closes the reasoning, and what comes before the answer.
+WAYS = {
+    "tags": ("hermes", "", "<think>", "</think>", ""),
+    "opened": ("hermes", "<think>\n", "", "</think>", ""),
+    "channels": (
+        "openai",
+        "",
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        "<|channel|>final<|message|>",
+    ),
+}
+each_way = pytest.mark.parametrize(("family", "opening", "opener", "closer", "header"), WAYS.values(), ids=WAYS)
+STRUCTURES = [
+    (StructuredOutputs(json={"type": "array"}), "[1]"),
+    (StructuredOutputs(choice=[" yes", "no"]), " yes"),
+    (StructuredOutputs(grammar='start: "a" "b"+'), "abb"),
+]
+
+
+def asked(opening, tools=(), choice=None, **params):
+    return Request(Chat(ASK, tools, choice, template_kwargs={"opening": opening}), SamplingParams(**params))
+
+
+@each_way
+def test_the_structure_and_the_stop_strings_apply_to_the_answer_alone(marked, family, opening, opener, closer, header):
+    thought = f"{opener}Say STOP {{no.{closer}{header}"
+    for structure, text in STRUCTURES:
+        request = asked(opening, structured_outputs=structure, stop="STOP")
+        assert marked.allows(family, request, thought + text)
+        assert marked.allows(family, request, header + text) == (not opening)
+        assert not marked.allows(family, request, thought + "other")
+        choice, _ = read_tokens(marked.text[family], request, [*marked.tokens(thought + text), EOS])
+        assert (choice.reasoning, choice.text, choice.stop_reason) == ("Say STOP {no.", text, None)
+    choice, _ = read_tokens(marked.text[family], asked(opening, stop="STOP"), marked.tokens(thought + "a STOP b"))
+    assert (choice.text, choice.stop_reason) == ("a ", "STOP")
+
+
+def test_a_call_in_the_reasoning_is_not_the_required_one(marked):
+    call, request = '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>', asked("", [CLOCK], "required")
+    assert not marked.allows("hermes", request, f"<think>{call}</think>")
+    output = f"<think>{call}</think>\n\n{call}"
+    assert marked.allows("hermes", request, output)
+    choice, _ = read_tokens(marked.text["hermes"], request, [*marked.tokens(output), EOS])
+    assert (choice.reasoning, len(choice.tool_calls)) == (call, 1)
+
+
+def test_a_template_that_closes_the_reasoning_leaves_no_room_for_it(marked):
+    request = asked("<think></think>\n", structured_outputs=StructuredOutputs(json_object=True))
+    assert [marked.allows("hermes", request, text) for text in ("{}", "<think></think>{}")] == [True, False]
+
+
+@each_way
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_budget_closes_the_reasoning_wherever_the_sample_runs(
+    marked, family, opening, opener, closer, header, budget
+):
+    request = asked(opening, thinking_token_budget=budget)
+    output, (letter,) = marked.tokens(opener), marked.tokens("m")
+    while len(output) < 100 and EOS not in (allowed := allowed_ids(marked.matcher(family, request), output)):
+        output.append(letter if letter in allowed else allowed[0])
+    choice, _ = read_tokens(marked.text[family], request, [*output, letter, EOS])
+    assert (choice.reasoning, choice.text) == ("m" * budget, "m")
+
+
+def test_a_template_that_only_opens_the_reasoning_is_understood():
+    text = TextProcessor(smollm2_config(), "{{ messages[0].content }}<|im_start|>assistant\n<think>")
+    choice, _ = read_tokens(text, Request(Chat(ASK)), text.tokenize("Hm.</think>\n\nHi!"))
+    assert (choice.reasoning, choice.text) == ("Hm.", "Hi!")
