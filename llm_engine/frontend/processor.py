@@ -68,8 +68,8 @@ class TextProcessor:
         engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
 
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
-        for parsed in filter(None, (tools, reasoning)):
-            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, parsed.format.markers))
+        if markers := (tools.format.markers if tools else ()) + (reasoning.format.markers if reasoning else ()):
+            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
         stop_ids = hidden_ids.intersection(each for stop in stops for each in self.tokenizer.encode(stop, False))
         stop_markers = tuple(map(self.tokenizer.token_text, sorted(stop_ids)))
         if stop_ids:

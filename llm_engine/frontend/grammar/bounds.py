@@ -80,5 +80,7 @@ class Bounds:
             self._thinking.advance(token_id, spelled)
 
     def narrow(self, allowed: Allowed) -> None:
-        for bound in filter(None, (self._numbers, self._thinking)):
-            bound.narrow(allowed)
+        if self._numbers:
+            self._numbers.narrow(allowed)
+        if self._thinking:
+            self._thinking.narrow(allowed)

@@ -154,7 +154,8 @@ def _listed(schema: dict[str, Any]) -> list[Any] | None:
 
 def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """Follow the references and the unions at the top of a schema. One that has too many takes anything."""
-    found, waiting = [], [schema]
+    found: list[dict[str, Any]] = []
+    waiting = [schema]
     for _ in range(_MAX_ALTERNATIVES):
         if not waiting:
             return found
