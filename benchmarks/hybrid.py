@@ -1,4 +1,4 @@
-"""What the hybrid allocator saves on 4,096-token prompts: five window layers (W = 128) to one full, against all full.
+"""Measure what the hybrid allocator saves on 4,096-token prompts, with five window layers (W = 128) to one full.
 
 Run it as `python -m benchmarks.hybrid`.
 """

@@ -1,4 +1,4 @@
-"""The rate that the cluster completes, and how fast it refuses the rest, at ten times the load that it can serve."""
+"""Measure the rate that the cluster completes at ten times its peak load, and how fast it refuses the rest."""
 
 import argparse
 import asyncio
@@ -33,7 +33,7 @@ class Run:
             self.completed_at.append(time.perf_counter())
 
     async def rate(self, load: "asyncio.Future[object]", seconds: float) -> float:
-        """Completions a second in the last two thirds of the time, when the queues have filled."""
+        """Count completions a second in the last two thirds of the time, when the queues have filled."""
         await asyncio.sleep(seconds / 3)
         before = len(self.completed_at)
         await asyncio.sleep(seconds * 2 / 3)

@@ -1,4 +1,4 @@
-"""How long a stream with 500 tokens of context pauses when its decode worker is killed, and when it is drained."""
+"""Measure how long a stream with 500 tokens of context pauses when its decode worker is killed or drained."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Compares the planner with every fixed split, on a load that shifts from long prompts to long outputs.
+"""Compare autoscaling with every fixed split, on a load that shifts from long prompts to long outputs.
 
     python benchmarks/planner_simulation.py [--decode-1-ms MS --decode-32-ms MS --prefill-ms MS --copy-ms MS]
 
@@ -44,7 +44,7 @@ class Costs:
         return max(self.decode_1_s, decoding_s + prompt_tokens * self.prefill_s / MEASURED_PROMPT)
 
     def objectives(self, workers: int) -> Objectives:
-        """Three times the longest prompt's time alone, and the step of a batch of 32."""
+        """The objectives are three times the longest prompt's time alone, and the step of a batch of 32."""
         return Objectives(3 * 1.5 * self.prefill_s, self.decode_32_s, workers, workers)
 
 
@@ -74,7 +74,7 @@ class Worker(Load):
 
 
 def make_load(costs: Costs, workers: int, seconds: float, share: float, seed: int) -> list[tuple[float, int, int]]:
-    """Poisson arrivals. Either half would take `share` of the workers, if they were split just right for it."""
+    """Make Poisson arrivals. Either half would take `share` of the workers, if they were split just right for it."""
     chance, arrivals, now_s = random.Random(seed), [], 0.0
     while now_s < seconds:
         prompt, output = PHASES[now_s >= seconds / 2]
@@ -99,7 +99,7 @@ class Simulation:
         self._now_s, self._serial = 0.0, count(1)
 
     def run(self, arrivals: list[tuple[float, int, int]]) -> float:
-        """The share of the requests that met both objectives. One that is refused meets neither."""
+        """Return the share of the requests that met both objectives. One that is refused meets neither."""
         for arrival in arrivals:
             self._after(arrival[0], self._arrive, Request(*arrival))
         for tick in range(int(arrivals[-1][0] / TICK_S)):

@@ -1,4 +1,4 @@
-"""How long an idle worker takes to change role, beside how long a new worker takes to start.
+"""Measure how long an idle worker takes to change role, beside how long a new worker takes to start.
 
 python -m benchmarks.role_change [MODEL]
 """

@@ -1,4 +1,4 @@
-"""Measures the tokens a second that one router carries to HTTP streams.
+"""Measure the tokens a second that one router carries to HTTP streams.
 
     python benchmarks/router_rate.py [--streams 256] [--workers 8] [--rounds 4]
 
@@ -71,7 +71,7 @@ async def step(link: Link[m.ToWorker, m.ToRouter], owed: dict[int, int]) -> None
 
 
 async def client(port: int, rounds: int) -> int:
-    """Returns the tokens that it received."""
+    """Return the tokens that it received."""
     fields = {"prompt": list(range(1000, 1000 + PROMPT_TOKENS)), "max_tokens": OUTPUT_TOKENS, "stream": True}
     body, tokens = json.dumps(fields), 0
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"

@@ -1,4 +1,4 @@
-"""Times one routing decision, PrefixIndex.match and Policy.place, with many workers and a full index.
+"""Time one routing decision, PrefixIndex.match and Policy.place, with many workers and a full index.
 
 python benchmarks/routing.py [--workers 256] [--blocks 1000000]
 """

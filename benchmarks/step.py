@@ -1,4 +1,4 @@
-"""Times the tuned CPU path alone: decode steps, a long prefill, and the copies of a hand-off.
+"""Time the tuned CPU path alone: decode steps, a long prefill, and the copies of a hand-off.
 
     python benchmarks/step.py [--model ID] [--threads N] [--instructions avx2] [--kv-cache-dtype int8]
 
@@ -26,7 +26,7 @@ DECODE_CONTEXT, MOST_ROWS, PROMPT_TOKENS = 192, 32, 1560
 
 
 def make_batch(config: EngineConfig, sequences: int, start: int, end: int, logits: bool = True) -> Batch:
-    """The positions from `start` up to `end` of each sequence, on blocks of its own."""
+    """Batch the positions from `start` up to `end` of each sequence, on blocks of its own."""
     shape = (sequences, len(config.layout.groups), config.layout.blocks_for(end))
     tables = np.arange(1, np.prod(shape) + 1, dtype=np.int32).reshape(shape[::-1]).T.copy()
     starts = np.arange(sequences + 1, dtype=np.int32) * (end - start)
@@ -41,7 +41,7 @@ def make_batch(config: EngineConfig, sequences: int, start: int, end: int, logit
 
 
 def workloads(config: EngineConfig, model: CompiledDecoder) -> dict[str, tuple[Callable[[], object], int]]:
-    """Each by name, with how often to run it."""
+    """Return each workload by name, with how often to run it."""
     for start in range(0, DECODE_CONTEXT, 8):
         model.forward(make_batch(config, MOST_ROWS, start, start + 8, logits=False))
     work: dict[str, tuple[Callable[[], object], int]] = {}

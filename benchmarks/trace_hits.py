@@ -1,4 +1,4 @@
-"""Cache hits on a Mooncake trace, for each routing policy, with and without the store's cache.
+"""Count cache hits on a Mooncake trace, for each routing policy, with and without the store's cache.
 
 From the repository's root: .venv/bin/python -m benchmarks.trace_hits conversation_trace.jsonl
 

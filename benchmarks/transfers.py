@@ -1,4 +1,4 @@
-"""What moving KV costs on each store: a 1,536-token hand-off, and a document that only the store has."""
+"""Measure what moving KV costs on each store: a 1,536-token hand-off, and a document that only the store has."""
 
 import argparse
 import json

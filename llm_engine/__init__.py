@@ -1,1 +1,1 @@
-"""One model on one set of devices. Knows nothing of Ray, gRPC or the store."""
+"""The engine runs one model on one set of devices. It knows nothing of Ray, gRPC or the store."""

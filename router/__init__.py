@@ -1,1 +1,1 @@
-"""The fronts, and the life of a request."""
+"""The router serves the fronts, and takes each request through its workers."""

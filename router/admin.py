@@ -1,4 +1,4 @@
-"""What the router asks of whoever runs the cluster's processes."""
+"""The router makes these calls to whoever runs the cluster's processes."""
 
 from typing import Any, Protocol
 

@@ -1,4 +1,4 @@
-"""Runs lm-evaluation-harness through a float32 cluster and through Transformers, and fails if they disagree."""
+"""Run lm-evaluation-harness through a float32 cluster and through Transformers, and fail if they disagree."""
 
 import argparse
 import json

@@ -1,1 +1,1 @@
-"""The tuned CPU path. A kernel here is a Python function that, when called, emits the code that it describes."""
+"""These are the kernels of the tuned CPU path. Each is a Python function that emits code when it is called."""

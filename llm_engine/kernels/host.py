@@ -1,4 +1,4 @@
-"""The instruction sets that the kernels are written for, and the choice among them for this host."""
+"""This module lists the instruction sets that the kernels are written for, and chooses among them."""
 
 import platform
 from contextlib import suppress
@@ -14,7 +14,7 @@ KERNEL_VERSION = 1
 
 
 class TileShape(NamedTuple):
-    """The sums that a product keeps in registers, which they nearly fill."""
+    """A product keeps a tile of this many sums in registers, which they nearly fill."""
 
     rows: int
     vectors: int
@@ -35,7 +35,7 @@ class Instructions:
 
     @property
     def panel(self) -> int:
-        """Outputs in a tile of a linear layer."""
+        """A tile of a linear layer has this many outputs."""
         return self.lanes * self.linear_tile.vectors
 
     @property
@@ -45,7 +45,7 @@ class Instructions:
 
     @property
     def operand_dtype(self) -> DType:
-        """The type in which activations enter a product."""
+        """Activations enter a product in this type."""
         return "bfloat16" if self.dot else "float32"
 
 
@@ -91,7 +91,7 @@ def host_features() -> frozenset[str]:
 
 
 def memory_streams() -> int:
-    """How many pages of weights a thread should fetch side by side. It changes no result.
+    """Return how many pages of weights a thread should fetch side by side. It changes no result.
 
     An Intel core's prefetcher runs only a little way ahead in each page, so one page at a time leaves memory idle.
     """
@@ -100,7 +100,7 @@ def memory_streams() -> int:
 
 
 def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16", quantized: bool = False) -> str:
-    """Names the fastest instructions that this host has for an engine of `dtype`."""
+    """Name the fastest instructions that this host has for an engine of `dtype`."""
     all_bfloat16 = dtype == weight_dtype == "bfloat16"
     variants = quantized_variants() if quantized else VARIANTS
     usable = (each for each in variants if host_features() >= set(each.features) and (all_bfloat16 or not each.dot))
@@ -108,7 +108,7 @@ def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16", quantized: b
 
 
 def instructions_for(arithmetic: str) -> Instructions:
-    """The variant that a config names. Every host of a cluster must run the same one."""
+    """Return the variant that a config names. Every host of a cluster must run the same one."""
     for variant in quantized_variants():
         if variant.arithmetic == arithmetic and host_features() >= set(variant.features):
             return variant

@@ -1,1 +1,1 @@
-"""From a checkpoint to a model that the runner can step."""
+"""These modules build a model that the runner can step: compiled for the CPU, or in torch."""

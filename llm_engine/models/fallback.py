@@ -1,4 +1,4 @@
-"""Any other decoder-only model: Transformers' own code, with our paged attention plugged in."""
+"""Any other decoder-only model runs Transformers' own code, with our paged attention plugged in."""
 
 import json
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import DType
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
-"""Takes q, k and v as [tokens, heads, head_dim], the mask, and the other arguments that the model gave."""
+"""It takes q, k and v as [tokens, heads, head_dim], the mask, and the other arguments that the model gave."""
 
 _attend: ContextVar[Attend] = ContextVar("attend")  # not an argument, since some models do not pass those on
 
@@ -82,7 +82,7 @@ class TransformersModel(TorchModel):
 
 
 def run_with_attention(model: Any, attend: Attend, token_ids: Tensor, positions: Tensor, **more: Tensor) -> Tensor:
-    """The logits of a model from `load_transformers_model`, with `attend` in place of its attention."""
+    """Return the logits of a model from `load_transformers_model`, with `attend` in place of its attention."""
     previous = _attend.set(attend)
     try:
         return model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, **more).logits[0]

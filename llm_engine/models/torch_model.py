@@ -1,4 +1,4 @@
-"""What the models that run on torch share."""
+"""The models that run on torch share this base class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
