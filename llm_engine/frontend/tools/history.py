@@ -13,13 +13,15 @@ from llm_engine.frontend.tools.reader import ID_LENGTH
 
 Messages = list[dict[str, Any]]
 
+# The text does not name the tag of results, since a small model then writes its calls and answers in that tag.
 GENERAL_INSTRUCTIONS = """\
 You can call functions to answer the user. You have access to the following tools:
 <tools>{tools}</tools>
 
 To call one or more of them, reply in exactly this format, with arguments of the right types:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-Each result comes back in <tool_response> tags. When you have the results, or need no function, answer in plain text."""
+After a call you are given its result. Do not repeat the call: tell the user the answer in a plain sentence, \
+with no tags. Do the same if you need no function."""
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}
