@@ -105,6 +105,7 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
             attn_implementation=implementation,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # or Transformers may fetch code from the hub
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -22,6 +22,7 @@ _OTHERS = """
 """
 # These would change the answer. They belong to other servers, to hosted services, or to another of our routes.
 REMEDIES = dict.fromkeys(_OTHERS.split(), "leave it out") | dict.fromkeys(_STRUCTURES.split(), "use structured_outputs")
+REMEDIES["prompt"] = "send it as messages or input, or use /v1/completions"
 # These change nothing at 1. All others change nothing when they are zero, false or empty.
 NEUTRAL_AT_ONE = ("n", "best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z")
 _logged: set[str] = set()
