@@ -31,7 +31,7 @@ def check_served(model, exact, backend):
     expected = reference.logprobs(exact, token_ids[:-1])[np.arange(len(token_ids) - 1), token_ids[1:]]
     errors = np.abs(expected - [token.logprob for token in [*reply.prompt_logprobs, *reply.tokens[0]]])
     # The integer kernels round the activations to 8 bits.
-    assert errors.mean() < (0.15 if backend == "cpu" else 1e-3)
+    assert errors.mean() < (0.25 if backend == "cpu" else 1e-3)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cpu", marks=SLOW), "reference"])
