@@ -11,7 +11,9 @@ from llm_engine.kernels.tile import Tile, even_part, row_tiles
 
 BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
-STREAM_AHEAD_BYTES = 6 << 10
+STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
+"""A lone tile prefetches this far ahead. The shorter distance is faster on AMD cores without AVX-512."""
+
 PAGE_BYTES = 4 << 10
 
 
@@ -35,14 +37,15 @@ class PanelTask:
         self.panel = task % panel_count
         self.first_row, self.rows = even_part(rows.load(), blocks, task // panel_count)
 
-    def prefetch_plan(self, panels: Array, step_bytes: int) -> tuple[Array, Value]:
+    def prefetch_plan(self, panels: Array, step_bytes: int, streams: int) -> tuple[Array, Value]:
         """Return where prefetching begins, and how many bytes it advances with each step of each tile.
 
         A lone tile prefetches just in front of itself. Several tiles share the prefetching of the next panel, so
         that memory stays busy while they reuse this one.
         """
         tiles, panel_bytes = ceil_div(self.rows, self._most), panels.strides[0] * panels.dtype.itemsize
-        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, STREAM_AHEAD_BYTES))
+        distance = SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
+        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
         return ahead, ceil_div(step_bytes, tiles)
 
     def write(self, sums: Array, first: Value, height: Value, bias: Array | None, cap: float | None) -> None:
@@ -77,7 +80,7 @@ def linear(
     own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, most, out, activation)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)
-    ahead, pace = own.prefetch_plan(panels, step_bytes)
+    ahead, pace = own.prefetch_plan(panels, step_bytes, streams)
     sums = scratch(np.float32, most, isa.panel)
     with row_tiles(own.rows, most) as (index, first, height):
         left = source.rows_from(own.first_row + first)

@@ -80,7 +80,7 @@ def quantized_linear(
     most, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
     own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, most, out, activation)
     group_bytes = -(-panels.shape[1] // groups)
-    ahead, pace = own.prefetch_plan(panels, group_bytes)
+    ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
     sums = scratch(np.float32, most, isa.panel)
     with row_tiles(own.rows, most) as (index, first, height):
         for tile_rows in cases(height, range(1, most + 1)):
