@@ -20,6 +20,7 @@ class RowState:
     token_ids: list[int]
     sampling: Sampling
     states: list[SamplerState]  # one for each sample
+    adapter: str
 
 
 class _MaskNotReady(RequestError):
@@ -55,9 +56,9 @@ class ModelRunner:
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
-        for row, token_ids, prompt_len, sampling, samples in plan.admissions:
+        for row, token_ids, prompt_len, sampling, samples, adapter in plan.admissions:
             states = [SamplerState.after(sampling, sample, token_ids, prompt_len) for sample in samples]
-            self._rows[row] = RowState(token_ids, sampling, states)
+            self._rows[row] = RowState(token_ids, sampling, states, adapter)
         for row, group, first, blocks in plan.new_blocks:
             self._block_tables[row, group, first : first + len(blocks)] = blocks
         for source, target in plan.copies:
@@ -97,6 +98,7 @@ class ModelRunner:
                 logit_rows += range(starts[-1] + scheduled.logits_from - start, len(token_ids))
             starts.append(len(token_ids))
             task_ends.append(len(tasks))
+        adapters = [self._rows[scheduled.row].adapter for scheduled in all_scheduled]
         batch = Batch(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
@@ -104,6 +106,7 @@ class ModelRunner:
             table_rows=np.array([scheduled.row for scheduled in all_scheduled], np.int32),
             block_tables=self._block_tables,
             logit_rows=np.array(logit_rows, np.int32),
+            adapters=tuple(adapters) if any(adapters) else (),
         )
         return batch, tasks, task_ends
 

@@ -229,8 +229,9 @@ class Scheduler:
         sequence.tables, sequence.row = tables, self._free_rows.pop()
         insort(self.running, sequence, key=by_order)
         step.started.append(StartedSequence(sequence, found, max(0, sequence.computed_before - found)))
+        token_ids, adapter = sequence.token_ids.copy(), sequence.request.adapter
         step.plan.admissions.append(
-            Admission(sequence.row, sequence.token_ids.copy(), sequence.prompt_len, sequence.sampling, sequence.samples)
+            Admission(sequence.row, token_ids, sequence.prompt_len, sequence.sampling, sequence.samples, adapter)
         )
         step.plan.new_blocks += [NewBlocks(sequence.row, g, 0, table.copy()) for g, table in enumerate(tables.blocks)]
         return tables

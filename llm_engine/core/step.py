@@ -21,6 +21,7 @@ class Admission(NamedTuple):
     prompt_len: int
     sampling: Sampling
     samples: tuple[int, ...]
+    adapter: str = ""
 
 
 class NewBlocks(NamedTuple):

@@ -24,6 +24,7 @@ class Batch:
     # An entry outside a sequence's window or beyond its end may be stale, and must not be used.
     block_tables: Ints
     logit_rows: Ints  # [rows]: the tokens whose logits are wanted, ascending; none to all of them
+    adapters: tuple[str, ...] = ()  # [sequences]: each one's LoRA adapter, or ""; empty if none has one
 
     @classmethod
     def warm_up(cls, groups: int) -> "Batch":

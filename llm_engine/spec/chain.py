@@ -11,9 +11,11 @@ LINK_TOKENS = 16
 class TokenChain:
     """A chain gives the digest of any prefix of `token_ids`, to which its owner may go on appending."""
 
-    def __init__(self, token_ids: Sequence[int], salt: str = "") -> None:
+    def __init__(self, token_ids: Sequence[int], salt: str = "", adapter: str = "") -> None:
         self._token_ids = token_ids
-        self._links = [sha256(b"clusterctl chain 1:" + salt.encode()).digest()]
+        # The two seeds begin differently, so that no salt can make the base model's KV pass for an adapter's.
+        seed = f"clusterctl adapter chain 1:{adapter}:{salt}" if adapter else f"clusterctl chain 1:{salt}"
+        self._links = [sha256(seed.encode()).digest()]
 
     @property
     def length(self) -> int:
@@ -26,7 +28,7 @@ class TokenChain:
         return fork
 
     def digest(self, end: int) -> bytes:
-        """Return the digest of the cache salt and the first `end` tokens."""
+        """Return the digest of the cache salt, the adapter and the first `end` tokens."""
         links, rest = divmod(end, LINK_TOKENS)
         while len(self._links) <= links:
             self._links.append(self._extend(len(self._links) - 1, LINK_TOKENS))

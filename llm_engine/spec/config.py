@@ -35,6 +35,7 @@ class EngineOptions:
     quantization: Quantization = "none"
     tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
     enforce_eager: bool = False
+    lora: tuple[str, ...] = ()  # each is NAME=PATH
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,16 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter is served under a name, and known to the engine by its content alone."""
+
+    name: str
+    source: str  # the folder or the hub id that it was read from
+    id: str  # names the content, of which the disk cache holds a copy
+    rank: int  # the highest among its matrices
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """The planner resolves this config once, and it goes as JSON to the router and to every worker."""
 
@@ -117,6 +128,13 @@ class EngineConfig:
     enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
     ranks_per_gpu: int = 1  # Each has a KV pool of its own.
     share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
+    adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
+    default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
+
+    @property
+    def name(self) -> str:
+        """This is what `--model` named."""
+        return self.default_adapter.name if self.default_adapter else self.model
 
     @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:

@@ -17,3 +17,4 @@ class EngineRequest:
     priority: int = 0  # lower goes first
     timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
     label: str | None = None  # the client's X-Request-Id, for the log
+    adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model

@@ -40,12 +40,14 @@ class Forward(Message, frozen=True):
     table_rows: bytes
     tables: bytes
     logit_rows: bytes
+    adapters: tuple[str, ...]
 
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Forward":
         tables = batch.block_tables[batch.table_rows, :, : batch.positions.max() // block_size + 1]
         arrays = batch.token_ids, batch.positions, batch.query_starts, batch.table_rows, tables, batch.logit_rows
-        return cls(*(array.tobytes() for array in arrays))
+        token_ids, positions, starts, rows, used, logit_rows = (array.tobytes() for array in arrays)
+        return cls(token_ids, positions, starts, rows, used, logit_rows, batch.adapters)
 
     def batch(self, block_tables: Ints) -> Batch:
         """Rebuild the batch, and bring the follower's own `block_tables` up to date."""
@@ -53,7 +55,7 @@ class Forward(Message, frozen=True):
         tables = ints(self.tables).reshape(len(rows), block_tables.shape[1], -1)
         block_tables[rows, :, : tables.shape[2]] = tables
         tokens = ints(self.token_ids), ints(self.positions), ints(self.query_starts)
-        return Batch(*tokens, rows, block_tables, ints(self.logit_rows))
+        return Batch(*tokens, rows, block_tables, ints(self.logit_rows), adapters=self.adapters)
 
 
 class CopyChunks(Message, frozen=True):

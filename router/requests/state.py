@@ -45,9 +45,8 @@ class RequestState:
         self.generation = Generation(request, self._stop, self._cancel)
         self.recorder = RequestRecorder(self.generation, context)
         self.samples = [Sample(index) for index in range(request.n)]
-        self.names = ChunkNames(
-            context.config, context.settings.kv_shards, TokenChain(request.prompt_token_ids, request.cache_salt)
-        )
+        chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter)
+        self.names = ChunkNames(context.config, context.settings.kv_shards, chain)
         self.ended = asyncio.Event()
         loop = asyncio.get_running_loop()
         timeout_s = min(context.settings.request_timeout_s, request.timeout_s or context.settings.request_timeout_s)
