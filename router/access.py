@@ -1,55 +1,89 @@
 """This module checks the API keys and the admin keys of both fronts."""
 
 import hmac
+import re
 from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from llm_engine.spec.errors import RequestError, StartError
+from router.watched_files import WatchedFiles
+
+_NAMED_KEY = re.compile(r"([A-Za-z0-9_.@-]{1,64}):\s+(.*)")
+
+
+class Caller(NamedTuple):
+    """A caller is known by the digest of its key, and by the name that the key's file gives it."""
+
+    digest: bytes = b""
+    name: str | None = None
+
+
+class _KeyRing:
+    """A ring holds the keys of one kind: those that were given, and those that their file has now."""
+
+    def __init__(self, keys: Sequence[str], file: str | None) -> None:
+        given = [Caller(_digest(key)) for key in keys]
+
+        def read() -> list[Caller]:
+            return [Caller(_digest(key), name) for key, name in read_keys(Path(str(file))).items()] + given
+
+        self.configured = bool(keys or file)
+        self._callers = WatchedFiles([file] if file else [], read, given)
+
+    def find(self, authorization: str | None) -> Caller | None:
+        """Return whose key the header holds. The time that this takes does not depend on which it is."""
+        scheme, _, key = (authorization or "").strip().partition(" ")
+        offered = _digest(key.strip())
+        found = [caller for caller in self._callers.current() if hmac.compare_digest(offered, caller.digest)]
+        return found[0] if found and scheme.lower() == "bearer" else None
 
 
 class Access:
     """This class holds the keys. Each check takes the value of the `authorization` header, and raises RequestError."""
 
-    def __init__(self, api_keys: Sequence[str], admin_keys: Sequence[str]) -> None:
-        self._api = [_digest(key) for key in api_keys]
-        self._admin = [_digest(key) for key in admin_keys]
+    def __init__(
+        self,
+        api_keys: Sequence[str],
+        admin_keys: Sequence[str],
+        api_key_file: str | None = None,
+        admin_key_file: str | None = None,
+    ) -> None:
+        self._api, self._admin = _KeyRing(api_keys, api_key_file), _KeyRing(admin_keys, admin_key_file)
 
-    def check(self, authorization: str | None) -> None:
-        """Require an API key or an admin key. A cluster without API keys is open."""
-        if self._api and not _matches(authorization, self._api + self._admin):
-            raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
+    def check(self, *authorizations: str | None) -> Caller:
+        """Require an API key or an admin key in one of the values. A cluster without API keys has one open caller."""
+        if not self._api.configured:
+            return Caller()
+        for authorization in authorizations:
+            if caller := self._api.find(authorization) or self._admin.find(authorization):
+                return caller
+        raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
     def identify(self, authorizations: Sequence[str | None]) -> bytes:
-        """Require one of the values to pass `check`, and return its key's digest. An open cluster has one caller."""
-        for authorization in authorizations if self._api else ():
-            if _matches(authorization, self._api + self._admin):
-                return _offered(authorization)[1]
-        self.check(None)
-        return b""
+        return self.check(*authorizations).digest
 
     def check_admin(self, authorization: str | None) -> None:
         """Require an admin key, even if the cluster has no API keys."""
-        if not _matches(authorization, self._admin):
+        if not self._admin.find(authorization):
             self.check(authorization)
             raise RequestError("permission_denied", "this call needs the admin key; set $CLUSTERCTL_ADMIN_KEY")
 
 
-def read_keys(path: Path) -> tuple[str, ...]:
-    """Read a file of one key a line, skipping blank lines and lines that begin with #. No error quotes a key."""
+def read_keys(path: Path) -> dict[str, str | None]:
+    """Map each key of a file to its name. A line is `KEY`, `NAME: KEY`, blank, or a comment. No error quotes a key."""
     try:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except OSError as error:
         raise StartError(f"cannot read the key file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartError(f"the key file {path} is not UTF-8; save it as UTF-8") from None
-    keys = tuple(
-        checked_key(line, f"line {number} of {path}")
-        for number, line in enumerate(lines, 1)
-        if line and not line.startswith("#")
-    )
-    if not keys:
-        raise StartError(f"the key file {path} holds no key; write one key a line")
+    keys: dict[str, str | None] = {}
+    for number, line in enumerate(lines, 1):
+        if line and not line.startswith("#"):
+            name, key = named.groups() if (named := _NAMED_KEY.fullmatch(line)) else (None, line)
+            keys[checked_key(key, f"line {number} of {path}")] = name
     return keys
 
 
@@ -63,15 +97,3 @@ def checked_key(key: str, source: str) -> str:
 def _digest(key: str) -> bytes:
     # Digests have one length, so comparing them does not give away a key's.
     return sha256(key.encode(errors="replace")).digest()
-
-
-def _matches(authorization: str | None, digests: Sequence[bytes]) -> bool:
-    """Tell whether the header holds one of the keys. The time that this takes does not depend on which."""
-    scheme, offered = _offered(authorization)
-    return sum(hmac.compare_digest(offered, digest) for digest in digests) > 0 and scheme.lower() == "bearer"
-
-
-def _offered(authorization: str | None) -> tuple[str, bytes]:
-    """Return a header's scheme, and the digest of its key."""
-    scheme, _, key = (authorization or "").strip().partition(" ")
-    return scheme, _digest(key.strip())

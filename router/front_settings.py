@@ -10,8 +10,10 @@ class FrontSettings:
     host: str = "127.0.0.1"
     http_port: int = 8000  # 0 picks a free port
     grpc_port: int = 50051
-    api_keys: tuple[str, ...] = field(default=(), repr=False)  # none: inference needs no key
-    admin_keys: tuple[str, ...] = field(default=(), repr=False)  # none: every admin call is refused
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, inference needs no key
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, every admin call is refused
+    api_key_file: str | None = None  # paths of files with more keys, which may change while the cluster serves
+    admin_key_file: str | None = None
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
     allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP front

@@ -20,7 +20,7 @@ class Fronts:
     def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher, admin: Admin) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, dispatcher)
-        access = Access(settings.api_keys, settings.admin_keys)
+        access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
         self._http = HttpFront(self._inference, dispatcher, access, settings)
         self._grpc = GrpcFront(self._inference, dispatcher, admin, access, settings)
         self._started = AsyncExitStack()

@@ -101,10 +101,48 @@ def pin(
 
 @cache.command(cls=Command)
 def unpin(
-    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help="Unpin the prompt that this file holds.")] = None,
+    pin_ids: Annotated[
+        list[str] | None,
+        typer.Option("--id", metavar="ID", help="Remove this pin of `cache pins`. Repeatable."),
+    ] = None,
+    forms: Forms = None,
+    cache_salt: CacheSalt = "",
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
 ) -> None:
     """Let a pinned prompt be evicted again."""
-    _apply("unpin", file, forms, cache_salt, name, address)
+    from clusterctl.sdk.admin_client import AdminClient
+
+    if file is not None and not pin_ids:
+        _apply("unpin", file, forms, cache_salt, name, address)
+    elif pin_ids and not (file or forms or cache_salt):
+        with AdminClient(locate(name, address)) as admin:
+            for pin_id in pin_ids:
+                print(f"unpinned {admin.remove_pin(pin_id):,} tokens")
+    else:
+        raise UsageError("give either the FILE that was pinned, or only the --id that `cache pins` shows")
+
+
+@cache.command(cls=Command)
+def pins(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """List the pinned prompts."""
+    from clusterctl.sdk.admin_client import AdminClient
+
+    with AdminClient(locate(name, address)) as admin:
+        found = admin.pins()
+    if as_json:
+        print(json.dumps([_fields(each) for each in found], indent=2))
+        return
+    for each in found:
+        salt = f", salt {each.cache_salt!r}" if each.cache_salt else ""
+        print(f"{each.id}  {each.tokens:,} tokens{salt}{'' if each.in_force else ', not in force'}  {each.start!r}")
+    if not found:
+        print("Nothing is pinned.")
 
 
 @cache.command(cls=Command)

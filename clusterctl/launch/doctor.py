@@ -34,7 +34,7 @@ from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
-from router.http.server import tls_context
+from router.tls import watch_certificate
 
 LOW_DISK_BYTES = 2 << 30
 
@@ -104,8 +104,9 @@ class Doctor:
         else:
             self._ranks = settings.most_ranks
         front = settings.front
-        tls = tls_context(front.tls_cert, front.tls_key)
-        yield Finding("ok", f"on {front.host}, with {len(front.api_keys) or 'no'} API keys, {'' if tls else 'no '}TLS")
+        tls = "" if watch_certificate(front.tls_cert, front.tls_key) else "no "
+        keys = "" if front.api_keys or front.api_key_file else "no "
+        yield Finding("ok", f"on {front.host}, with {keys}API keys, and {tls}TLS")
 
     def ports(self) -> Iterator[Finding]:
         options, claims, own = self._options, PortClaims(), self._ports_of_running_cluster()

@@ -64,8 +64,11 @@ def make_settings(
 ) -> ClusterSettings:
     """Read the files that the options name, claim the ports, and return the settings. `key` is this run's admin key."""
     options = spec.options
-    api_keys = _keys(options.api_key_file, spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
-    if not (is_loopback(options.host) or api_keys or options.allow_no_key):
+    for file in filter(None, (options.api_key_file, options.admin_key_file)):
+        if not read_keys(Path(file)):
+            raise StartError(f"the key file {file} holds no key; write one key a line")
+    api_keys = _keys(spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
+    if not (is_loopback(options.host) or api_keys or options.api_key_file or options.allow_no_key):
         raise StartError(
             f"--host {options.host} lets other machines in; give --api-key-file or $CLUSTERCTL_API_KEY, "
             "or say --allow-no-key"
@@ -95,7 +98,9 @@ def make_settings(
             grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
             http_port=ports.claim(options.host, options.http_port, "--http-port"),
             api_keys=api_keys,
-            admin_keys=(key, *_keys(options.admin_key_file, spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
+            admin_keys=(key, *_keys(spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
+            api_key_file=options.api_key_file,
+            admin_key_file=options.admin_key_file,
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
             allowed_origins=parse_origins(options.allowed_origins),
@@ -125,9 +130,8 @@ def make_settings(
     )
 
 
-def _keys(file: str | None, from_environment: str | None, variable: str) -> tuple[str, ...]:
-    keys = read_keys(Path(file)) if file else ()
-    return (*keys, checked_key(from_environment.strip(), variable)) if from_environment else keys
+def _keys(from_environment: str | None, variable: str) -> tuple[str, ...]:
+    return (checked_key(from_environment.strip(), variable),) if from_environment else ()
 
 
 async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:

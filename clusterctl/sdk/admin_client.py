@@ -60,6 +60,12 @@ class AdminClient:
         methods = {"warm": self._stub.WarmCache, "pin": self._stub.PinCache, "unpin": self._stub.UnpinCache}
         return self._call(methods[action], wire.prefix_request(request), CHANGE_TIMEOUT_S)
 
+    def pins(self) -> list[pb.PinInfo]:
+        return list(self._call(self._stub.ListPins, pb.ListPinsRequest(), READ_TIMEOUT_S).pins)
+
+    def remove_pin(self, pin_id: str) -> int:
+        return self._call(self._stub.RemovePin, pb.RemovePinRequest(id=pin_id), CHANGE_TIMEOUT_S).covered_tokens
+
     def clear_cache(self) -> None:
         self._call(self._stub.ClearCache, pb.ClearCacheRequest(), CHANGE_TIMEOUT_S)
 

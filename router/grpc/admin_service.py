@@ -28,6 +28,7 @@ class AdminService(AdminServicer):
 
     def __init__(self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access) -> None:
         self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
+        self._weights_id = inference.config.weights_id
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
         async with guarded(context, self._access.check):
@@ -65,6 +66,23 @@ class AdminService(AdminServicer):
     async def UnpinCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
         async with guarded(context, self._access.check_admin):
             return await self._on_prefix(self._dispatcher.cache.unpin, request)
+
+    async def ListPins(self, request: pb.ListPinsRequest, context: ServicerContext) -> pb.ListPinsResponse:
+        async with guarded(context, self._access.check_admin):
+            response = pb.ListPinsResponse()
+            for pin, in_force in await self._dispatcher.cache.pins():
+                info = response.pins.add(id=pin.id, tokens=len(pin.token_ids), in_force=in_force)
+                info.cache_salt = pin.cache_salt
+                if pin.weights_id == self._weights_id:
+                    info.start = self._text.detokenize(pin.token_ids[:CHUNK_TOKENS])
+            return response
+
+    async def RemovePin(self, request: pb.RemovePinRequest, context: ServicerContext) -> pb.CachePrefixResponse:
+        async with guarded(context, self._access.check_admin):
+            if not (tokens := await self._dispatcher.cache.remove_pin(request.id)):
+                message = f"there is no pin {request.id!r:.80}; `clusterctl cache pins` lists them"
+                raise RequestError("invalid_request", message, "id")
+            return pb.CachePrefixResponse(prefix_tokens=tokens, covered_tokens=tokens)
 
     async def ClearCache(self, request: pb.ClearCacheRequest, context: ServicerContext) -> pb.ClearCacheResponse:
         async with guarded(context, self._access.check_admin):

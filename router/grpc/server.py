@@ -1,7 +1,5 @@
 """The gRPC front runs a `grpc.aio` server on the router's event loop."""
 
-from pathlib import Path
-
 import grpc
 from clusterctl_api.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from clusterctl_api.v1.inference_pb2_grpc import add_InferenceServicer_to_server
@@ -19,6 +17,7 @@ from router.grpc.health import ADMIN, INFERENCE, HealthService
 from router.grpc.inference_service import InferenceService
 from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
+from router.tls import grpc_credentials, watch_certificate
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
 OPTIONS = (
@@ -63,16 +62,12 @@ class GrpcFront:
             await self._server.stop(CLOSE_GRACE_S)
 
     def _listen(self, server: grpc.aio.Server) -> int:
-        host, cert, key = self._settings.host, self._settings.tls_cert, self._settings.tls_key
-        address = f"[{host}]:{self._settings.grpc_port}" if ":" in host else f"{host}:{self._settings.grpc_port}"
+        host, port = self._settings.host, self._settings.grpc_port
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
-            if cert is None:
-                return server.add_insecure_port(address)
-            pair = (Path(key or cert).read_bytes(), Path(cert).read_bytes())
-            return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
-        except OSError as error:
-            raise StartError(f"cannot read {error.filename}: {error.strerror}") from None
+            if certificate := watch_certificate(self._settings.tls_cert, self._settings.tls_key):
+                return server.add_secure_port(address, grpc_credentials(certificate))
+            return server.add_insecure_port(address)
         except RuntimeError:  # gRPC gives no cause
-            tls = ", and check that --tls-key belongs to --tls-cert" if cert else ""
-            message = f"cannot listen for gRPC on {address}; free the port or choose another with --grpc-port{tls}"
+            message = f"cannot listen for gRPC on {address}; free the port or choose another with --grpc-port"
             raise StartError(message) from None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 
 import httptools
 import msgspec
@@ -19,6 +18,7 @@ from router.http.errors import describe
 from router.http.handlers import Handlers
 from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
+from router.tls import http_context, watch_certificate
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 60.0
@@ -134,7 +134,8 @@ class HttpFront:
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         config.load()
-        config.ssl = tls_context(settings.tls_cert, settings.tls_key)
+        if certificate := watch_certificate(settings.tls_cert, settings.tls_key):
+            config.ssl = http_context(certificate)
         self._server = _Server(config)
         self._serving: asyncio.Task[None] | None = None
 
@@ -157,23 +158,6 @@ class HttpFront:
             for connection in list(self._server.server_state.connections):
                 connection.transport.abort()
             await self._serving
-
-
-def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
-    """Return the server's TLS context, or None without TLS. Raise StartError if the files cannot be used."""
-    if cert is None and key is None:
-        return None
-    if cert is None or key is None:
-        raise StartError("TLS needs both --tls-cert and --tls-key")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(cert, key, password="")  # with no password given, OpenSSL would prompt for one
-    except OSError as error:
-        raise StartError(
-            f"cannot use the certificate {cert} with the key {key} ({error.strerror}); "
-            "give PEM files that belong together, the key without a password"
-        ) from None
-    return context
 
 
 def _listen(host: str, port: int) -> socket.socket:

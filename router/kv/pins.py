@@ -1,5 +1,6 @@
 """This module reads and writes pins.json, in which pinned prompts outlive the router."""
 
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,11 @@ class Pin(msgspec.Struct, frozen=True):
     weights_id: str  # Token ids mean nothing to another model.
     cache_salt: str
     token_ids: tuple[int, ...]
+
+    @property
+    def id(self) -> str:
+        """The id follows from the content, so it is the same after a restart."""
+        return sha256(msgspec.json.encode(self)).hexdigest()[:12]
 
 
 class PinFile(msgspec.Struct, frozen=True):

@@ -75,8 +75,15 @@ class CacheControl:
 
     async def unpin(self, token_ids: list[int], salt: str) -> int:
         """Remove a pin, and return how many tokens it covered: 0 if there was none."""
-        pin = self._pin_of(token_ids, salt)
-        if pin not in self._saved:
+        return await self.remove_pin(self._pin_of(token_ids, salt).id)
+
+    async def pins(self) -> list[tuple[Pin, bool]]:
+        """List the saved pins, oldest first, and say of each whether it is in force."""
+        return [(pin, pin in self._pinned) for pin in self._saved]
+
+    async def remove_pin(self, pin_id: str) -> int:
+        """Remove the pin with this id, as `unpin` does."""
+        if not (pin := next((pin for pin in self._saved if pin.id == pin_id), None)):
             return 0
         self._save([other for other in self._saved if other != pin])
         self._release(pin)

@@ -34,16 +34,37 @@ def test_without_api_keys_inference_is_open_and_admin_calls_are_not():
 
 
 def test_a_key_file_is_read_as_people_save_it(tmp_path):
-    (tmp_path / "keys").write_bytes("one \r\n\r\n# the second team\r\n\ttwo".encode("utf-8-sig"))
-    assert read_keys(tmp_path / "keys") == ("one", "two")
+    (tmp_path / "keys").write_bytes(
+        "one \r\n\r\n# the second team\r\n\ttwo\r\nsearch-team:\tth:ree".encode("utf-8-sig")
+    )
+    assert read_keys(tmp_path / "keys") == {"one": None, "two": None, "th:ree": "search-team"}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\n# none\n", "holds no key"), (b"one\nsecret two\n", "line 2"), ("secret".encode("utf-16"), "not UTF-8")],
+    [(b"a name: secret", "line 1"), (b"one\nsecret two\n", "line 2"), ("secret".encode("utf-16"), "not UTF-8")],
 )
 def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, content, message):
     (tmp_path / "keys").write_bytes(content)
     with pytest.raises(StartError, match=message) as refusal:
         read_keys(tmp_path / "keys")
     assert "secret" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+def test_a_key_file_is_followed_while_it_is_good(tmp_path, caplog):
+    file = tmp_path / "keys"
+    file.write_text("one\nops: two\n")
+    access = Access([], ["root"], str(file))
+
+    def opened():
+        return [key for key in ("one", "two", "three") if verdict(access.check, f"Bearer {key}") == "ok"]
+
+    assert (opened(), access.check("Bearer two").name) == (["one", "two"], "ops")
+    file.write_text("two\nthree\n")
+    assert opened() == ["two", "three"]
+    file.write_text("one\nnot a key\n")
+    assert opened() == ["two", "three"] and caplog.text.count("line 2") == 1
+    file.unlink()
+    assert opened() == ["two", "three"]
+    file.write_text("")  # Taking out the last key closes the cluster, and does not open it.
+    assert opened() == [] and verdict(access.check, None) == "invalid_api_key"

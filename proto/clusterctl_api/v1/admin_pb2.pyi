@@ -115,6 +115,36 @@ class CachePrefixResponse(_message.Message):
     covered_tokens: int
     def __init__(self, prefix_tokens: _Optional[int] = ..., covered_tokens: _Optional[int] = ...) -> None: ...
 
+class ListPinsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListPinsResponse(_message.Message):
+    __slots__ = ("pins",)
+    PINS_FIELD_NUMBER: _ClassVar[int]
+    pins: _containers.RepeatedCompositeFieldContainer[PinInfo]
+    def __init__(self, pins: _Optional[_Iterable[_Union[PinInfo, _Mapping]]] = ...) -> None: ...
+
+class PinInfo(_message.Message):
+    __slots__ = ("id", "tokens", "cache_salt", "in_force", "start")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    IN_FORCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tokens: int
+    cache_salt: str
+    in_force: bool
+    start: str
+    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., in_force: _Optional[bool] = ..., start: _Optional[str] = ...) -> None: ...
+
+class RemovePinRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
 class ClearCacheRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

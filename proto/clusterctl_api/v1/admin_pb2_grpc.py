@@ -75,6 +75,16 @@ class AdminStub:
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.FromString,
                 _registered_method=True)
+        self.ListPins = channel.unary_unary(
+                '/clusterctl.v1.Admin/ListPins',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListPinsRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListPinsResponse.FromString,
+                _registered_method=True)
+        self.RemovePin = channel.unary_unary(
+                '/clusterctl.v1.Admin/RemovePin',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.RemovePinRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.FromString,
+                _registered_method=True)
         self.ClearCache = channel.unary_unary(
                 '/clusterctl.v1.Admin/ClearCache',
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
@@ -140,6 +150,20 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPins(self, request, context):
+        """List the pins, each with its id and the start of its text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemovePin(self, request, context):
+        """Unpin a prefix by its pin's id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ClearCache(self, request, context):
         """Forget every cached prefix, in the workers and in each tier of the store, and every pin.
         """
@@ -188,6 +212,16 @@ def add_AdminServicer_to_server(servicer, server):
             'UnpinCache': grpc.unary_unary_rpc_method_handler(
                     servicer.UnpinCache,
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.SerializeToString,
+            ),
+            'ListPins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPins,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListPinsRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListPinsResponse.SerializeToString,
+            ),
+            'RemovePin': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemovePin,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.RemovePinRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.SerializeToString,
             ),
             'ClearCache': grpc.unary_unary_rpc_method_handler(
@@ -412,6 +446,60 @@ class Admin:
             target,
             '/clusterctl.v1.Admin/UnpinCache',
             clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/ListPins',
+            clusterctl__api_dot_v1_dot_admin__pb2.ListPinsRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ListPinsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemovePin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/RemovePin',
+            clusterctl__api_dot_v1_dot_admin__pb2.RemovePinRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_admin__pb2.CachePrefixResponse.FromString,
             options,
             channel_credentials,

@@ -1,14 +1,17 @@
 import logging
 import ssl
 import subprocess
+from pathlib import Path
 
+import grpc
 import httpx
 import openai
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from llm_engine.spec.errors import StartError
 from router.http.operations import OPERATIONS
-from router.http.server import tls_context
+from router.tls import watch_certificate
 from tests.support.fronts import http_client, scripted_fronts
 from tests.support.text_models import smollm2_config
 
@@ -68,4 +71,25 @@ def test_unusable_tls_files_fail_the_start_with_their_cause(tmp_path):
     locked_cert, locked_key = certify(tmp_path / "locked", "-passout", "pass:word")
     for files in ((cert, None), (None, key), (cert, "missing.pem"), (locked_cert, key), (locked_cert, locked_key)):
         with pytest.raises(StartError, match=r"PEM files|both"):
-            tls_context(*files)
+            watch_certificate(*files)
+
+
+def test_a_renewed_certificate_is_served_on_both_ports_and_a_broken_one_is_not(tmp_path):
+    cert, key = certify(tmp_path, "-nodes")
+
+    def check_trusting(pem):
+        with http_client(served.url, verify=ssl.create_default_context(cadata=pem)) as http:
+            assert http.get("/live").status_code == 200
+        credentials, own_connection = (
+            grpc.ssl_channel_credentials(pem.encode()),
+            [("grpc.use_local_subchannel_pool", 1)],
+        )
+        with grpc.secure_channel(f"127.0.0.1:{served.fronts.grpc_port}", credentials, own_connection) as channel:
+            assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60).status
+
+    with scripted_fronts(smollm2_config(), tls_cert=cert, tls_key=key) as served:
+        check_trusting(old := Path(cert).read_text())
+        certify(tmp_path, "-nodes")
+        check_trusting(new := Path(cert).read_text())
+        Path(cert).write_text(old)  # It does not belong to the new key.
+        check_trusting(new)
