@@ -140,6 +140,7 @@ class Prefilled(RequestMessage, frozen=True):
 
     tokens: list[Token]
     prompt_logprobs: list[Token]
+    embedding: bytes = b""  # from an embedding model: little-endian float32 values
 
 
 class Published(RequestMessage, frozen=True):

@@ -7,6 +7,7 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_PARTS = 2**18  # brackets and keys, each of which becomes an object while the event loop waits
 MAX_CONVERTED_TOKENS = 2**18  # to tokenize or detokenize, unless the model's length is greater
 MAX_PROMPTS = 128
+MAX_INPUTS = 2048  # to embed in one call
 MAX_SAMPLES = 128
 MAX_CHOICES = 512  # prompts times samples
 MAX_STOP_STRINGS = 32

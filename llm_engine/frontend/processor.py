@@ -44,6 +44,9 @@ class TextProcessor:
 
     def prepare(self, request: Request) -> ProcessedRequest:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
+        if self._config.pooling:
+            message = f"{self._config.model} is an embedding model, and cannot generate; ask it for embeddings"
+            raise RequestError("invalid_request", message, "model")
         n = params.sample_count(request.params, self._config)
         params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
@@ -54,13 +57,13 @@ class TextProcessor:
         prompt, tools, reasoning = request.prompt, None, None
         if isinstance(prompt, Chat):
             rendered = self._render(prompt)
-            token_ids = self._runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
+            token_ids = self.runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
             tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
             reasoning = expected_reasoning(
                 rendered.format.reasoning_format, rendered.text, rendered.begun, exact=bool(structure)
             )
         else:
-            token_ids = self._runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
+            token_ids = self.runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
         rules = AnswerRules(structure, tools, reasoning, budget)
         grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
         fitted = params.fitted(request, self._config, len(token_ids))
@@ -94,7 +97,7 @@ class TextProcessor:
         limits.check_count(len(token_ids), self._most_converted, "ids", "tokens")
         return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
 
-    def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+    def runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
         """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
         limit = self._config.max_model_len
         token_ids = self._encode(prompt, add_special_tokens, limit, param)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
+from llm_engine.spec.pooling import Pooling
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh"]
@@ -128,6 +129,7 @@ class EngineConfig:
     enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
     ranks_per_gpu: int = 1  # Each has a KV pool of its own.
     share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
+    pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
     adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
     default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
 

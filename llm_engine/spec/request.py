@@ -18,3 +18,9 @@ class EngineRequest:
     timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
     label: str | None = None  # the client's X-Request-Id, for the log
     adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model
+    pool_from: int | None = None  # for an embedding: the first position whose hidden state is pooled
+
+    @property
+    def takes_prefix_hits(self) -> bool:
+        """Tell whether cached KV can stand in for the prompt, because only its last position's result is needed."""
+        return self.sampling.prompt_logprobs is None and self.pool_from in (None, len(self.prompt_token_ids) - 1)

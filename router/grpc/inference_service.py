@@ -1,4 +1,4 @@
-"""The `Inference` service generates, tokenizes and detokenizes over gRPC."""
+"""The `Inference` service generates, embeds, tokenizes and detokenizes over gRPC."""
 
 import asyncio
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
 from router.access import Access
 from router.grpc.calls import guarded, metadata
-from router.grpc.requests import read_prompt, read_request
+from router.grpc.requests import read_embedding_request, read_prompt, read_request
+from router.requests.embeddings import Embeddings
 from router.requests.inference import Inference, logging_refusal
 from router.requests.reply import Reply
 
@@ -35,6 +36,14 @@ class InferenceService(InferenceServicer):
             with await self._inference.start([asked], label, context.time_remaining()) as reply:
                 await self._stream(reply, context)
 
+    async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
+        async with guarded(context, self._access.check):
+            label = metadata(context, "x-request-id")
+            with logging_refusal(label and label[:MAX_LABEL_CHARS]):
+                self._inference.check_model(request.model)
+                asked = await asyncio.to_thread(read_embedding_request, request)
+            return await asyncio.to_thread(_embed_response, await self._inference.embed(asked, label))
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         async with guarded(context, self._access.check):
             prompt = await asyncio.to_thread(read_prompt, request, "prompt")
@@ -55,6 +64,7 @@ class InferenceService(InferenceServicer):
                 dtype=config.layout.dtype,
                 eos_token_ids=config.eos_token_ids,
                 has_chat_template=self._inference.text.has_chat_template,
+                embedding_dimensions=config.pooling.dimensions if config.pooling else 0,
             )
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
@@ -102,3 +112,10 @@ class InferenceService(InferenceServicer):
             logprob=token.logprob,
             top=[self._logprob(Token(*other)) for other in token.top],
         )
+
+
+def _embed_response(answer: Embeddings) -> pb.EmbedResponse:
+    response = pb.EmbedResponse(request_id=answer.id, usage=pb.Usage(**asdict(answer.usage)))
+    for vector, route in zip(answer.vectors, answer.routes, strict=True):
+        response.embeddings.add(values=vector.tolist(), route=pb.Route(**asdict(route)))
+    return response

@@ -7,23 +7,29 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from google.protobuf.message import Message
 
 from llm_engine.frontend import limits
+from llm_engine.frontend.embedding import EmbeddingRequest
 from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
 
 def read_request(request: pb.GenerateRequest) -> Request:
     """Translate a request, or refuse it if it has fields that this version does not know."""
-    size = request.ByteSize()
-    request.DiscardUnknownFields()
-    if request.ByteSize() != size:
-        message = "the request has fields that this cluster does not know; leave them out, or upgrade the cluster"
-        raise RequestError("invalid_request", message)
+    _check_known(request)
     sampling = _given(request.sampling)
     if "structured_outputs" in sampling:
         sampling["structured_outputs"] = _structured_outputs(request.sampling.structured_outputs)
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request, "prompt")
     return Request(prompt, SamplingParams(**sampling), add_special_tokens, request.cache_salt, request.priority)
+
+
+def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
+    """Translate a request for embeddings, whose fields have the names of the record's."""
+    _check_known(request)
+    limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
+    given = _given(request) | {"inputs": [read_prompt(each, "input") for each in request.inputs]}
+    given.pop("model", None)
+    return EmbeddingRequest(**given)
 
 
 def read_prompt(request: Any, oneof: str) -> Prompt:
@@ -37,6 +43,14 @@ def read_prompt(request: Any, oneof: str) -> Prompt:
             return _chat(request.chat)
     names = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name[oneof].fields)
     raise RequestError("invalid_request", f"the request has no {oneof}; set one of {names}", oneof)
+
+
+def _check_known(request: Message) -> None:
+    size = request.ByteSize()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != size:
+        message = "the request has fields that this cluster does not know; leave them out, or upgrade the cluster"
+        raise RequestError("invalid_request", message)
 
 
 def _given(message: Message) -> dict[str, Any]:

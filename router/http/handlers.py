@@ -10,6 +10,7 @@ from llm_engine.spec.errors import RequestError
 from router.http import responses
 from router.http.chat import ChatWriter
 from router.http.completions import CompletionWriter
+from router.http.embeddings import EmbeddingsRequest, embedding_list
 from router.http.exchange import Exchange
 from router.http.messages_api.request import MessagesRequest
 from router.http.messages_api.shapes import TokenCount
@@ -42,6 +43,12 @@ class Handlers:
 
     async def complete(self, exchange: Exchange, body: CompletionRequest) -> None:
         await self._generate(exchange, body, body.requests, partial(CompletionWriter, body, self._tokenizer))
+
+    async def embed(self, exchange: Exchange, body: EmbeddingsRequest) -> None:
+        answer = await self._inference.embed(body.request(), exchange.label)
+        exchange.headers.setdefault("x-request-id", answer.id)
+        model = body.model or self._inference.model_names[0]
+        await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
         with logging_refusal(exchange.label):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.http import requests, responses
+from router.http.embeddings import EmbeddingList, EmbeddingsRequest
 from router.http.errors import OPENAI_ERRORS, ErrorFormat
 from router.http.messages_api.errors import ANTHROPIC_ERRORS
 from router.http.messages_api.request import MessagesRequest
@@ -52,6 +53,7 @@ OPERATIONS = (
         requests.CompletionRequest,
         (responses.Completion,),
     ),
+    Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest),
     Operation("/v1/responses", "create_response", "Respond to input", Response, ResponsesRequest, (ResponseEvent,)),
     Operation("/v1/responses/{response_id}", "get_response", "Get a stored response", Response),
     Operation("/v1/responses/{response_id}", "delete_response", "Delete a response", DeletedResponse, deletes=True),

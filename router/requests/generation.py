@@ -50,6 +50,7 @@ class Generation:
         self.request = request
         self.routes = [Route() for _ in range(request.n)]
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
+        self.embedding = b""  # an embedding model's vector, which is set before the one output
         self._on_stop, self._on_close = on_stop, on_close
         self._open = set(range(request.n))
         self._unread: deque[Output] = deque()

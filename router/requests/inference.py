@@ -16,13 +16,16 @@ from typing import TypeVar
 
 from llm_engine.frontend import limits, params
 from llm_engine.frontend.detokenizer import ProcessedRequest
+from llm_engine.frontend.embedding import EmbeddingProcessor, EmbeddingRequest
 from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Prompt, Request
+from llm_engine.frontend.result import Usage
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
 from router.requests.dispatcher import Dispatcher
+from router.requests.embeddings import Embeddings, run_all
 from router.requests.reply import Reply
 
 T = TypeVar("T")
@@ -71,6 +74,7 @@ class Inference:
         self.config = config
         self.model_names = settings.served_model_names or (config.model,)
         self.text = TextProcessor(config, settings.chat_template, settings.tool_call_parser)
+        self._embedder = EmbeddingProcessor(config, self.text)
         self._dispatcher = dispatcher
         self._grammars = GrammarChecker(config)
         self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
@@ -104,6 +108,21 @@ class Inference:
             reply = Reply(request_id, self.text, prompts, generations)
             admitted.pop_all()
         return reply
+
+    async def embed(self, request: EmbeddingRequest, label: str | None = None) -> Embeddings:
+        """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
+        request_id = _new_id()
+        label = label and label[: limits.MAX_LABEL_CHARS]
+        with logging_refusal(label):
+            limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
+            self._dispatcher.check_room()
+            prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
+        inputs = [replace(each, id=f"{request_id}-{place}", label=label) for place, each in enumerate(prepared)]
+        done = await run_all(inputs, self._dispatcher.submit, self.config.max_num_seqs)
+        routes = [generation.routes[0] for generation in done]
+        usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
+        vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
+        return Embeddings(request_id, vectors, routes, usage)
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))

@@ -52,8 +52,8 @@ class RequestLifecycle:
             return None
         streams = request.n if request.sampling.max_tokens > 1 else 0
         demand = self._demand(state.names, plan, streams)
-        if request.sampling.prompt_logprobs is not None:
-            demand = demand._replace(cached={}, stored=0)  # every position's logits must be computed
+        if not request.takes_prefix_hits:
+            demand = demand._replace(cached={}, stored=0)  # every position must be computed
         placement = policy.place(self._context.registry.ready, demand)
         if placement and streams and placement.prefill is not placement.decode:
             obstacle = plan.obstacle(placement.prefill, placement.decode)
@@ -75,7 +75,7 @@ class RequestLifecycle:
         """Have the prompt computed from its longest stored prefix, and emit the first token of each sample."""
         prefill, decode = pair
         sampling = self._request.sampling
-        takes_hits = self._context.caching and sampling.prompt_logprobs is None
+        takes_hits = self._context.caching and self._request.takes_prefix_hits
         if takes_hits and (stored := plan.stored_length(prefill.worker)):
             prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
             prefill.send(m.Load(prefill.id, plan.fetch(prefill.worker, stored)))
@@ -86,6 +86,7 @@ class RequestLifecycle:
         await prefill.until(lambda: prefill.prefilled)
         assert prefill.prefilled
         self._state.generation.prompt_logprobs = prefill.prefilled.prompt_logprobs
+        self._state.generation.embedding = prefill.prefilled.embedding
         for output in sampling.first_outputs(prefill.prefilled.tokens, self._request.n):
             self._state.emit(output)
 

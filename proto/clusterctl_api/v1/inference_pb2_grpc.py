@@ -41,6 +41,11 @@ class InferenceStub:
                 request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/clusterctl.v1.Inference/Embed',
+                request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/clusterctl.v1.Inference/Tokenize',
                 request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -65,6 +70,13 @@ class InferenceServicer:
 
     def Generate(self, request, context):
         """Stream the answer to one prompt. The call's deadline and its cancellation reach the workers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Give a vector for each input. The model must be an embedding model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +108,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -142,6 +159,33 @@ class Inference:
             '/clusterctl.v1.Inference/Generate',
             clusterctl__api_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Inference/Embed',
+            clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,
