@@ -1,61 +1,106 @@
-"""This module has the system provide a worker's KV memory before it is needed.
+"""This module has the system provide a worker's KV memory a little before it is needed.
 
 The first touch of a page can cost more than computing the KV that fills it, above all in a virtual machine. So the
-pool and the store are touched ahead of use, whenever no worker of the host has anything else to do.
+pool and the store are touched a fixed distance ahead of use, whenever no worker of the host has anything else to do.
 """
 
 import ctypes
 import mmap
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain, zip_longest
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from kv_store.connector import StoreError
+from llm_engine.cache.pool import BlockPool
 from llm_engine.parallel.cores import CoreShare
 
+AHEAD_TOKENS = 8192
+MOST_AHEAD_BYTES = 192 << 20  # A model with larger KV also computes for longer, so a page fault matters less to it.
 PIECE_BYTES = 2 << 20
 HEAD_START_S = 4.0
+CHECK_EVERY_S = 0.5
 MADV_POPULATE_WRITE = 23  # of Linux 5.14. It changes no byte, so it may run beside a step.
 
 
 @runtime_checkable
 class HasMemory(Protocol):
-    """A KV pool or a connector with this method has memory that can be prefaulted."""
+    """A KV pool with this method has memory that can be prefaulted."""
 
     def memory(self) -> np.ndarray:
         """Return the memory, which is contiguous and page-aligned, and is used from its start."""
 
 
-def prefault(owners: Iterable[object], cores: CoreShare) -> None:
-    """Touch the owners' memory in the background. Wait for a head start, unless other workers are serving."""
+@runtime_checkable
+class MemoryStore(HasMemory, Protocol):
+    """A connector with these methods has memory that can be prefaulted."""
+
+    def used_bytes(self) -> int:
+        """Return how much of the memory holds values."""
+
+
+@dataclass
+class Region:
+    """This memory fills from its start. It is asked for each time, since a reference would outlive a store's end."""
+
+    memory: Callable[[], np.ndarray]
+    used_bytes: Callable[[], int]
+    touched_bytes: int = 0
+
+
+def regions_of(kv: object, blocks: BlockPool, connectors: Iterable[object]) -> list[Region]:
+    """List the memory of a KV pool, whose blocks are handed out in order, and that of the stores."""
     regions = []
-    for owner in owners:
-        with suppress(StoreError):
-            regions += [owner.memory()] if isinstance(owner, HasMemory) else []
-    thread = threading.Thread(target=_touch, args=(regions, cores), name="prefault", daemon=True)
-    thread.start()
-    deadline = time.monotonic() + HEAD_START_S
-    while thread.is_alive() and not cores.any_busy and time.monotonic() < deadline:
-        thread.join(0.02)
+    if isinstance(kv, HasMemory):
+        block_bytes = kv.memory().nbytes // (blocks.size + 1)
+        regions.append(Region(kv.memory, lambda: blocks.filled * block_bytes))
+    return regions + [Region(each.memory, each.used_bytes) for each in connectors if isinstance(each, MemoryStore)]
 
 
-def _touch(regions: list[np.ndarray], cores: CoreShare) -> None:
-    """Touch the regions in turns, a piece at a time, and pause while any worker of the host is busy."""
-    madvise = ctypes.CDLL(None).madvise  # unlike mmap's own, it lets go of the GIL
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    for piece in filter(None, chain.from_iterable(zip_longest(*map(_pieces, regions)))):
-        while cores.any_busy:
-            time.sleep(0.05)
-        if madvise(*piece, MADV_POPULATE_WRITE):
-            return  # the pages then come on first use
+class Prefaulter:
+    """A thread keeps the regions touched ahead of their use. It pauses while any worker of the host is busy."""
 
+    def __init__(self, regions: list[Region], token_bytes: int, cores: CoreShare, progress: Callable[[], int]) -> None:
+        """`progress` returns a count that changes with each of the worker's steps."""
+        self._regions, self._cores, self._progress = regions, cores, progress
+        self._ahead_bytes = min(AHEAD_TOKENS * token_bytes, MOST_AHEAD_BYTES)
+        self._caught_up, self._closed = threading.Event(), threading.Event()
+        self._madvise = ctypes.CDLL(None).madvise  # unlike mmap's own, it lets go of the GIL
+        self._madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
-def _pieces(region: np.ndarray) -> list[tuple[int, int]]:
-    """Cut a region's whole pages into pieces, each an address and a size."""
-    size = region.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
-    return [(region.ctypes.data + at, min(PIECE_BYTES, size - at)) for at in range(0, size, PIECE_BYTES)]
+    def start(self) -> None:
+        """Start the thread, and wait for its head start unless other workers are serving."""
+        threading.Thread(target=self._run, name="prefault", daemon=True).start()
+        deadline = time.monotonic() + HEAD_START_S
+        while not (self._caught_up.wait(0.02) or self._cores.any_busy) and time.monotonic() < deadline:
+            pass
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        done_at = None
+        while self._regions and not self._closed.is_set():
+            if (progress := self._progress()) != done_at and not self._cores.any_busy:
+                for region in self._regions:
+                    with suppress(StoreError):
+                        self._advance(region)
+                done_at = None if self._cores.any_busy else progress
+                self._caught_up.set()
+            self._closed.wait(CHECK_EVERY_S)
+        self._caught_up.set()
+
+    def _advance(self, region: Region) -> None:
+        """Touch the region until it is far enough ahead of its use, or a worker becomes busy."""
+        memory = region.memory()
+        size_bytes = memory.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
+        goal_bytes = min(size_bytes, region.used_bytes() + self._ahead_bytes)
+        while region.touched_bytes < goal_bytes and not self._cores.any_busy:
+            piece_bytes = min(PIECE_BYTES, size_bytes - region.touched_bytes)
+            if self._madvise(memory.ctypes.data + region.touched_bytes, piece_bytes, MADV_POPULATE_WRITE):
+                return  # The pages then come on first use.
+            region.touched_bytes += piece_bytes

@@ -19,7 +19,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
-from node_runtime.prefault import prefault
+from node_runtime.prefault import Prefaulter, regions_of
 from node_runtime.tp.followers import Followers
 from node_runtime.tp.leader import TPModel
 from node_runtime.worker_request import Job
@@ -52,10 +52,15 @@ class WorkerServer:
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None
+        self._token_bytes = config.layout.token_bytes
+        self._prefaulter: Prefaulter | None = None
 
     def prefault(self) -> None:
-        """Have the system provide the memory of the KV pool, and of the stores that the cluster owns."""
-        prefault([self.model.kv, *(each for each in self._connectors if each.spec.owned)], self._cores)
+        """Have the system provide the memory of the KV pool, and of the cluster's own stores, ahead of use."""
+        owned = (each for each in self._connectors if each.spec.owned)
+        regions = regions_of(self.model.kv, self.node.scheduler.allocator.pool, owned)
+        self._prefaulter = Prefaulter(regions, self._token_bytes, self._cores, lambda: self.model.progress)
+        self._prefaulter.start()
 
     def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
         """Form the TP group with the followers on `ports`, by rank. Losing one then ends this process."""
@@ -81,6 +86,8 @@ class WorkerServer:
         return listener.getsockname()[1]
 
     def close(self) -> None:
+        if self._prefaulter:
+            self._prefaulter.close()
         if self._thread and self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()

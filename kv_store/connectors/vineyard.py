@@ -124,6 +124,10 @@ class VineyardConnector(Connector):
         with self._borrow() as (server, _):
             return server.memory()[: self.spec.capacity_bytes * 9 // 8]
 
+    def used_bytes(self) -> int:
+        with self._borrow() as (server, _):
+            return server.call([request("instance_status")])[0]["meta"]["memory_usage"]
+
     @contextmanager
     def _borrow(self) -> Iterator[tuple[VineyardConnection, Catalog]]:
         try:

@@ -32,6 +32,11 @@ class BlockPool:
     def held(self) -> int:
         return self.size - self.free
 
+    @property
+    def filled(self) -> int:
+        """Return how many blocks are not blank. A block that was never used is taken only when no other is blank."""
+        return self.size - len(self._blank)
+
     def is_held(self, block: int) -> bool:
         return self._references[block] > 0
 
