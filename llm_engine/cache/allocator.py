@@ -98,6 +98,13 @@ class BlockAllocator:
                     self._index(tables, g, i)
         tables.computed = length
 
+    def shrink(self, tables: BlockTables) -> None:
+        """Release the blocks beyond the computed tokens, which only a rejected draft has used."""
+        places = self.layout.blocks_for(tables.computed)
+        for table in tables.blocks:
+            self.pool.release(table[places:])
+            del table[places:]
+
     def trim(self, tables: BlockTables) -> None:
         """Release the blocks that the windows have left behind."""
         for g in self._window_groups:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llm_engine.core.step import SampledTokens, ScheduledTokens, StepPlan
+from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.models.base import Model
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score
 from llm_engine.spec.batch import Batch
@@ -44,6 +44,15 @@ class _MaskReader:
         return self._value
 
 
+def _draft_tasks(draft: Draft, state: SamplerState, first_row: int) -> list[LogitTask]:
+    """Draw from each drafted token's logits, with the state and the mask that the sample has if it gets that far."""
+    tasks: list[LogitTask] = []
+    for index, token_id in enumerate(draft.token_ids):
+        state, reader = state.followed_by(token_id), _MaskReader(draft.masks[index]) if draft.masks else None
+        tasks.append(Draw(first_row + index, state, reader, reader.is_ready if reader else None, token_id))
+    return tasks
+
+
 class ModelRunner:
     """A runner turns each plan into a batch and sampling tasks for its model. One thread uses it at a time."""
 
@@ -71,6 +80,8 @@ class ModelRunner:
             if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):
                 self._rows[scheduled.row].token_ids.append(token.id)
                 sampled.append(SampledTokens([token], []))
+            elif scheduled.draft:
+                sampled.append(self._verify(scheduled, tasks[first:end], results[first:end]))
             else:
                 sampled.append(self._collect(scheduled, tasks[first:end], results[first:end]))
             first = end
@@ -85,7 +96,7 @@ class ModelRunner:
         starts, task_ends = [0], []
         for scheduled in all_scheduled:
             row, start, end = self._rows[scheduled.row], scheduled.start, scheduled.end
-            if start + 1 == len(row.token_ids) and len(row.states) == 1 and not scheduled.mask:
+            if start + 1 == len(row.token_ids) and len(row.states) == 1 and not (scheduled.mask or scheduled.draft):
                 # This is a plain decode, which is nearly every row, so it is spared the general case's slices.
                 tasks.append(Draw(len(logit_rows), row.states[0]))
                 logit_rows.append(len(token_ids))
@@ -93,8 +104,9 @@ class ModelRunner:
                 positions.append(start)
             else:
                 tasks += self._tasks(scheduled, len(logit_rows))
-                token_ids += row.token_ids[start:end]
-                positions += range(start, end)
+                drafted = scheduled.draft.token_ids if scheduled.draft else []
+                token_ids += row.token_ids[start:end] + drafted
+                positions += range(start, end + len(drafted))
                 logit_rows += range(starts[-1] + scheduled.logits_from - start, len(token_ids))
             starts.append(len(token_ids))
             task_ends.append(len(tasks))
@@ -119,7 +131,28 @@ class ModelRunner:
             reader = _MaskReader(scheduled.mask) if scheduled.mask else None
             is_ready = reader.is_ready if reader else None
             tasks += [Draw(first_row + len(targets), state, reader, is_ready) for state in row.states]
+        if scheduled.draft:
+            tasks += _draft_tasks(scheduled.draft, row.states[0], first_row + 1)
         return tasks
+
+    def _verify(
+        self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]
+    ) -> SampledTokens:
+        """Keep a row's tokens for as long as its draft has foretold them, and the first that it has not."""
+        row, tokens = self._rows[scheduled.row], list[Token]()
+        for task, result in zip(tasks, results, strict=True):
+            assert isinstance(task, Draw)
+            # An error in a later row is left to the next step, which meets it as a step without a draft would.
+            if isinstance(result, RequestError) or (tokens and task.drafted != tokens[-1].id):
+                break
+            tokens.append(result)
+            row.states[0] = task.state
+            if row.sampling.finish_reason(result.id, task.state.generated):
+                break
+        if not tokens:
+            return self._collect(scheduled, tasks[:1], results[:1])
+        row.token_ids += [token.id for token in tokens]
+        return SampledTokens(tokens, [], accepted=len(tokens) - 1)
 
     def _collect(
         self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]

@@ -13,6 +13,7 @@ from llm_engine.cache.allocator import BlockAllocator, BlockTables
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
     Admission,
+    Draft,
     NewBlocks,
     SampledTokens,
     ScheduledTokens,
@@ -100,6 +101,18 @@ class Scheduler:
             self._admit(eligible(self.waiting), spare, step)
         return step
 
+    def add_draft(self, step: SchedulerOutput, place: int, token_ids: list[int]) -> None:
+        """Add a draft to the sequence at `place` in a planned step, as far as it fits into blocks that nobody needs."""
+        sequence, scheduled = step.sequences[place], step.plan.scheduled[place]
+        if not (tables := sequence.tables):
+            return
+        places = len(tables.blocks[0])
+        if self.allocator.growth(tables, scheduled.end + len(token_ids)) <= self._pool.free:
+            self._grow(sequence, tables, scheduled.end + len(token_ids), step)
+            self._pin([block for table in tables.blocks for block in table[places:]], step)
+        if token_ids := token_ids[: len(tables.blocks[0]) * self._layout.block_size - scheduled.end]:
+            scheduled.draft = Draft(token_ids, [])
+
     def update(
         self, step: SchedulerOutput, results: list[SampledTokens], on_computed: Callable[[Sequence], None]
     ) -> list[SequenceOutput]:
@@ -112,33 +125,37 @@ class Scheduler:
                 self.remove(sequence)
                 outcomes.append(SequenceOutput(sequence, [], ended=True, error=sampled.error))
                 continue
+            concluded = scheduled.end == len(sequence.token_ids)
+            if not sequence.is_prefill:
+                sequence.token_ids += [token.id for token in sampled.tokens]
             # Logits are not kept, so a sequence whose mask was late computes its last token again.
-            self.allocator.advance(sequence.tables, scheduled.end - sampled.deferred)
+            self.allocator.advance(sequence.tables, scheduled.end - sampled.deferred + sampled.accepted)
+            if scheduled.draft:
+                self.allocator.shrink(sequence.tables)
             if sequence.is_prefill:
                 sequence.prompt_logprobs += sampled.prompt_logprobs
                 on_computed(sequence)
             if sampled.deferred and sequence.mask:
                 sequence.mask.missed = True
-            elif scheduled.end == len(sequence.token_ids):
-                outcomes.append(self._conclude(sequence, sampled))
+            elif concluded:
+                outcomes.append(self._conclude(sequence, sampled, scheduled.draft))
         self._pool.release(step.pinned)
         return outcomes
 
-    def _conclude(self, sequence: Sequence, sampled: SampledTokens) -> SequenceOutput:
-        """Record the tokens of a sequence that has computed all it had, and end it if it is finished."""
+    def _conclude(self, sequence: Sequence, sampled: SampledTokens, draft: Draft | None) -> SequenceOutput:
+        """Report the tokens of a sequence that has computed all it had, and end it if it is finished."""
         if sequence.is_prefill:
             if sequence.keep:
                 sequence.reservation = self.suspend(sequence)
             else:
                 self.remove(sequence)
             return SequenceOutput(sequence, sampled.tokens, ended=True)
-        token_id = sampled.tokens[0].id
-        sequence.token_ids.append(token_id)
         sequence.mask = None
-        reason = sequence.sampling.finish_reason(token_id, len(sequence.token_ids) - sequence.prompt_len)
+        reason = sequence.sampling.finish_reason(sequence.token_ids[-1], len(sequence.token_ids) - sequence.prompt_len)
         if reason:
             self.remove(sequence)
-        return SequenceOutput(sequence, sampled.tokens, reason is not None, reason)
+        drafted = len(draft.token_ids) if draft else 0
+        return SequenceOutput(sequence, sampled.tokens, reason is not None, reason, None, drafted)
 
     def _continue(self, runnable: list[Sequence], step: SchedulerOutput) -> int:
         """Schedule the running sequences, and return how many tokens of the budget are left."""
@@ -238,18 +255,23 @@ class Scheduler:
 
     def _assign(self, sequence: Sequence, tables: BlockTables, count: int, step: SchedulerOutput) -> None:
         """Schedule `count` more tokens of a running sequence, and allocate their blocks."""
-        start, end, places = tables.computed, tables.computed + count, len(tables.blocks[0])
-        if self.allocator.growth(tables, end):
-            self.allocator.grow(tables, end)
-            step.plan.new_blocks += [
-                NewBlocks(sequence.row, g, places, t[places:]) for g, t in enumerate(tables.blocks)
-            ]
+        start, end = tables.computed, tables.computed + count
+        self._grow(sequence, tables, end, step)
         for table in tables.blocks:
             self._pin(table[start // self._layout.block_size :], step)
         step.sequences.append(sequence)
         step.plan.scheduled.append(
             ScheduledTokens(sequence.row, start, end, max(start, sequence.first_unscored), sequence.mask)
         )
+
+    def _grow(self, sequence: Sequence, tables: BlockTables, length: int, step: SchedulerOutput) -> None:
+        """Allocate the blocks that `length` tokens need, and tell the runner of them."""
+        if self.allocator.growth(tables, length):
+            places = len(tables.blocks[0])
+            self.allocator.grow(tables, length)
+            step.plan.new_blocks += [
+                NewBlocks(sequence.row, g, places, t[places:]) for g, t in enumerate(tables.blocks)
+            ]
 
     def _pin(self, blocks: list[int], step: SchedulerOutput) -> None:
         """Keep blocks from being reused until the step is over, even if their sequence is removed."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import FinishReason, Sampling, Token, TokenMask
+from llm_engine.spec.sampling import FinishReason, Output, Sampling, Token, TokenMask
 
 
 class Admission(NamedTuple):
@@ -33,6 +33,13 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
+class Draft(Struct):
+    """A draft is a guess at the tokens that follow a row's last one. The step computes them too, to verify them."""
+
+    token_ids: list[int]
+    masks: list[TokenMask]  # for the token after each of those, if the row has a grammar
+
+
 class ScheduledTokens(Struct):
     """A step computes these tokens of a row, from `start` up to `end`, with logits from `logits_from` on."""
 
@@ -41,6 +48,7 @@ class ScheduledTokens(Struct):
     end: int
     logits_from: int
     mask: TokenMask | None = None  # for the token that follows, if the row has a grammar
+    draft: Draft | None = None  # at the positions from `end` on
 
 
 @dataclass
@@ -52,14 +60,20 @@ class StepPlan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
     scheduled: list[ScheduledTokens] = field(default_factory=list)
 
+    @property
+    def tokens(self) -> int:
+        """Count the tokens that the step computes, without its drafts."""
+        return sum([each.end - each.start for each in self.scheduled])
+
 
 class SampledTokens(Struct):
     """This is the runner's result for one `ScheduledTokens`."""
 
-    tokens: list[Token]  # one for each sample, once the row has no more tokens to compute
+    tokens: list[Token]  # once the row has no more tokens to compute: one for each sample, or a run after a draft
     prompt_logprobs: list[Token]
     error: RequestError | None = None
     deferred: bool = False  # the row's token mask was not ready, so nothing was drawn
+    accepted: int = 0  # This many tokens of the row's draft begin `tokens`, and have their KV. One more follows them.
 
 
 class StartedSequence(NamedTuple):
@@ -89,3 +103,9 @@ class SequenceOutput(Struct):
     ended: bool
     finish_reason: FinishReason | None = None  # None for a prefill: each of its tokens has its own
     error: RequestError | None = None
+    drafted: int = 0  # the tokens of the draft that the step verified
+
+    def outputs(self) -> list[Output]:
+        """Return the tokens of a decoding sequence as outputs of its sample."""
+        sample, last = self.sequence.samples[0], len(self.tokens) - 1
+        return [Output(sample, token, None if i < last else self.finish_reason) for i, token in enumerate(self.tokens)]

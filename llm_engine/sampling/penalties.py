@@ -1,5 +1,6 @@
 """This module applies the repetition, frequency and presence penalties."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,12 @@ class Penalties:
     def wanted(sampling: Sampling) -> bool:
         """Tell whether any penalty is set."""
         return (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) != (1, 0, 0)
+
+    def fork(self) -> "Penalties":
+        """Return a copy that counts on by itself."""
+        fork = copy.copy(self)
+        fork._places, fork._table = self._places.copy(), self._table.copy()
+        return fork
 
     def advance(self, token_id: int) -> None:
         """Count one more output token."""

@@ -42,6 +42,13 @@ class SamplerState:
             state.penalties = Penalties(sampling, token_ids, prompt_len)
         return state
 
+    def followed_by(self, token_id: int) -> "SamplerState":
+        """Return the state that drawing `token_id` would lead to, and leave this one as it is."""
+        penalties = self.penalties and self.penalties.fork()
+        state = SamplerState(self.sampling, self.sample_index, self.generated, self.bias, penalties)
+        state.advance(token_id)
+        return state
+
     def advance(self, token_id: int) -> None:
         """Record the token that was drawn."""
         self.generated += 1
@@ -57,6 +64,8 @@ class Draw(Struct):
     # For a sample with a grammar, this returns its token mask or raises RequestError. Call it as late as possible.
     read_mask: Callable[[], bytes] | None = None
     is_mask_ready: Callable[[], bool] | None = None  # Unlike `read_mask`, it may be asked early and often.
+    # For a drafted row, this is its token. Unless the task before has drawn that, the answer is unused and may be any.
+    drafted: int | None = None
 
 
 class Score(Struct):
@@ -68,6 +77,7 @@ class Score(Struct):
 
 
 LogitTask = Draw | Score
+_UNUSED = Token(-1)
 
 
 def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
@@ -75,7 +85,9 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
     results: list[Token | RequestError] = []
     for task in tasks:
         try:
-            if isinstance(task, Draw):
+            if isinstance(task, Draw) and task.drafted is not None and not _is_token(results[-1], task.drafted):
+                results.append(_UNUSED)
+            elif isinstance(task, Draw):
                 results.append(_next_token(logits[task.row], task.state, task.read_mask() if task.read_mask else None))
             elif math.isfinite(logits[task.row].max()):
                 results.append(scored_token(logits[task.row], task.token_id, task.top))
@@ -84,6 +96,10 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
         except RequestError as error:
             results.append(error)
     return results
+
+
+def _is_token(result: Token | RequestError, token_id: int) -> bool:
+    return isinstance(result, Token) and result.id == token_id
 
 
 def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Token:

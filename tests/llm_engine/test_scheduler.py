@@ -92,6 +92,20 @@ class Machine(RuleBasedStateMachine):
         for _ in range(halves):
             self.bench.finish() if self.bench.step else self.bench.begin()
 
+    @rule(steps=st.integers(1, 8), length=st.integers(1, 40), right=st.integers(0, 40))
+    def step_with_drafts(self, steps, length, right):
+        """Each draft has the true tokens, but for one after the first `right`. The last step is left under way."""
+        for _ in range(steps):
+            if self.bench.step:
+                self.bench.finish()
+            step = self.bench.begin()
+            for place, (sequence, scheduled) in enumerate(zip(step.sequences, step.plan.scheduled, strict=True)):
+                if not sequence.is_prefill and scheduled.end == len(sequence.token_ids):
+                    prompt = sequence.request.prompt_token_ids
+                    true = prompt + expected(self.bench.config, prompt, sequence.sampling, sequence.samples[0])
+                    draft = [token ^ (i == right) for i, token in enumerate(true[scheduled.end : -1])]
+                    self.scheduler.add_draft(step, place, draft[:length])
+
     @precondition(lambda self: self.bench.live)
     @rule(choice=st.integers(0, 100))
     def abort(self, choice):
