@@ -5,7 +5,9 @@ from math import gcd
 
 import numpy as np
 
-from llm_engine.spec.formats import GROUP, IQ4_LEVELS, WeightFormat
+from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
+
+MXFP4 = WeightFormat(4, 32, levels="fp4", scale_dtype="e8m0")
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,25 @@ def cut_format(stored: WeightFormat, inputs: range, whole: int) -> WeightFormat 
     return replace(stored, block=stored.block and gcd(stored.block, inputs.start))
 
 
+def mxfp4_scales(exponents: np.ndarray) -> np.ndarray:
+    """Return the scales that MXFP4's bytes stand for, halved since our levels are doubled. 255 stands for NaN.
+
+    The two smallest, which float32 holds only as subnormal numbers, become zero.
+    """
+    halved = (np.maximum(exponents, 1).astype(np.uint32) - 1 << 23).view(np.float32)
+    return np.where(exponents == 255, np.float32("nan"), halved)
+
+
+def exponents_of(scales: np.ndarray) -> np.ndarray:
+    """Return float32 powers of two as bytes of the type e8m0."""
+    return (scales.view(np.uint32) >> 23).astype(np.uint8)
+
+
 def levels_of(weight_format: WeightFormat) -> np.ndarray:
     """Return the level of each code, as float32."""
     codes = np.arange(2**weight_format.bits)
-    if weight_format.levels == "iq4":
-        return np.array(IQ4_LEVELS, np.float32)
+    if weight_format.levels in LEVEL_TABLES:
+        return np.array(LEVEL_TABLES[weight_format.levels], np.float32)
     if weight_format.levels == "fp8":
         # With its exponent moved down one bit, an e4m3 number is a float16 that is 256 times too small.
         return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).astype(np.uint16).view(np.float16).astype(np.float32) * 256

@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantized import QuantizedMatrix, exponents_of
 from llm_engine.kernels.codegen.arrays import NUMPY_TYPES, Array
 from llm_engine.kernels.codegen.flow import loop, spans
 from llm_engine.kernels.codegen.values import F32, I32, Index, Value
 from llm_engine.kernels.dot import STEP, look_up
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import pad
-from llm_engine.spec.formats import GROUP, IQ4_LEVELS, WeightFormat
+from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
 
 STEPS = GROUP // STEP
 
@@ -62,6 +62,8 @@ def pack_panels(parts: list[QuantizedMatrix], in_panels: Callable[[list[np.ndarr
 
 
 def _narrow(values: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    if weight_format.scale_dtype == "e8m0":
+        return exponents_of(values)
     if weight_format.scale_dtype == "bfloat16":
         return (values.view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(NUMPY_TYPES[weight_format.scale_dtype])
@@ -80,7 +82,8 @@ class Group:
         self._sub_blocks = _sub_blocks(weight_format, groups)
         header_bytes = weight_format.block_header_bytes + self._sub_blocks * weight_format.multiplier_bytes
         self._words = block.skip_bytes((index * weight_format.bits * STEP + header_bytes) * isa.panel)
-        self.zero = 128 if weight_format.levels == "iq4" else weight_format.zero
+        self._table = LEVEL_TABLES.get(weight_format.levels)
+        self.zero = 1 - min(self._table) if self._table else weight_format.zero
 
     def codes(self, step: int, column: Index) -> Value:
         """Return four codes in each lane. But for FP8, a code's level is the code minus `zero`."""
@@ -92,8 +95,8 @@ class Group:
             moved = bits >> shift - lowest if shift > lowest else bits << lowest - shift
             planes.append(moved & ((2**width - 1) << lowest) * 0x01010101)
         codes = planes[0] | planes[1] if len(planes) > 1 else planes[0]
-        if self._format.levels == "iq4":
-            return look_up(isa, tuple(level + self.zero for level in IQ4_LEVELS), codes)
+        if self._table:
+            return look_up(isa, tuple(level + self.zero for level in self._table), codes)
         return codes
 
     def scale(self, step: int, column: Index) -> Value:
@@ -113,6 +116,9 @@ class Group:
         return offset * (multipliers >> 4 if self._format.nibble_multipliers else multipliers).convert("sitofp", F32)
 
     def _float(self, field: int, column: Index) -> Value:
+        if self._format.scale_dtype == "e8m0":
+            exponents = self._block.skip_bytes(column + field * self._isa.panel).load_bits(self._isa.lanes)
+            return (exponents.convert("zext", I32) << 23).convert("bitcast", F32)
         floats = replace(self._block, dtype=np.dtype(NUMPY_TYPES[self._format.scale_dtype]), shape=(0,), strides=(1,))
         return floats[column + field * self._isa.panel].load(self._isa.lanes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from llm_engine.kernels.codegen.values import F32, I8, I16, I32, Value, builder, call, constant, vector_of
 from llm_engine.kernels.functions import multiply_add
 from llm_engine.kernels.host import Instructions
-from llm_engine.spec.formats import GROUP, WeightFormat
+from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
 
 STEP = 4
 """A step takes this many inputs, as a lane holds this many codes."""
@@ -115,7 +115,8 @@ class Fp8Dot(ByteDot):
 
 def dot_for(isa: Instructions, weight_format: WeightFormat) -> ByteDot:
     """Choose the fastest product that is exact for this format with these instructions."""
-    largest_code = 255 if weight_format.levels == "iq4" else 2**weight_format.bits - 1
+    table = LEVEL_TABLES.get(weight_format.levels)
+    largest_code = max(table) - min(table) + 1 if table else 2**weight_format.bits - 1
     kind: type[ByteDot] = ByteDot
     if weight_format.levels == "fp8":
         kind = Fp8Dot

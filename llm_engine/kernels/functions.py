@@ -17,6 +17,7 @@ from llm_engine.kernels.codegen.values import (
     minimum,
     select,
 )
+from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 LOG2_E = math.log2(math.e)
 # Polynomials for 2 ** x on [-0.5, 0.5], highest power first. Relative errors: 1e-7; and 1e-4, for bfloat16 results.
@@ -51,10 +52,22 @@ def tanh(x: Value) -> Value:
     return select(square < 1 / 16, x * series, 1.0 - 2.0 / (exp2(minimum(126.0, x * (2 * LOG2_E))) + 1.0))
 
 
+def times_sigmoid(factor: Number, x: Value) -> Value:
+    """Return `factor * sigmoid(x)`."""
+    return factor / (exp2(minimum(126.0, x * -LOG2_E)) + 1.0)
+
+
 def activate(name: str, x: Value) -> Value:
     """Apply SiLU or the tanh form of GELU. Both are `x` times a sigmoid."""
-    inner = x if name == "silu" else x * multiply_add(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi)
-    return x / (exp2(minimum(126.0, inner * -LOG2_E)) + 1.0)
+    return times_sigmoid(x, x if name == "silu" else x * multiply_add(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+def gate_and_up(name: str, gate: Value, up: Value) -> Value:
+    """Return `activation(gate) * up`, or gpt-oss's clamped form of that."""
+    if name != "swiglu_oai":
+        return activate(name, gate) * up
+    gate, up = minimum(SWIGLU_LIMIT, gate), maximum(-SWIGLU_LIMIT, minimum(SWIGLU_LIMIT, up))
+    return times_sigmoid(gate, gate * SWIGLU_ALPHA) * (up + 1.0)
 
 
 def reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:

@@ -5,7 +5,7 @@ import numpy as np
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, spans
 from llm_engine.kernels.codegen.values import Value, ceil_div, select
-from llm_engine.kernels.functions import activate, tanh
+from llm_engine.kernels.functions import gate_and_up, tanh
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.tile import Tile, even_part, row_tiles
 
@@ -57,7 +57,7 @@ class PanelTask:
                 results = [x + bias[self.panel * isa.panel + v * lanes].load(lanes) for v, x in enumerate(results)]
             if self._activation:
                 gates, ups = results[: len(results) // 2], results[len(results) // 2 :]
-                results = [activate(self._activation, gate) * up for gate, up in zip(gates, ups, strict=True)]
+                results = [gate_and_up(self._activation, gate, up) for gate, up in zip(gates, ups, strict=True)]
             for v, x in enumerate(results):
                 target = self._out[self.first_row + first + row, self.panel * self._outputs + v * lanes]
                 target.store(tanh(x / cap) * cap if cap else x)
@@ -101,7 +101,7 @@ def apply_gate(
     """Compute `activation(gate) * up`, for a gate and an up whose formats differ, and which so share no panel."""
     declare_tasks(task, rows.load())
     for start, width in spans(out.shape[1], isa.lanes):
-        out[task, start].store(activate(activation, gate[task, start].load(width)) * up[task, start].load(width))
+        out[task, start].store(gate_and_up(activation, gate[task, start].load(width), up[task, start].load(width)))
 
 
 def prefetch(place: Array, size_bytes: int, streams: int) -> None:

@@ -38,6 +38,12 @@ class LinearLayers:
         self, layer: Linear, rows: np.ndarray, source: np.ndarray, out: np.ndarray, cap: float | None = None
     ) -> Iterator[Call]:
         """Yield the kernels that apply the layer to `source`. `cap` soft-caps the results."""
+        return (bind() for bind in self.unbound(layer, rows, source, out, cap))
+
+    def unbound(
+        self, layer: Linear, rows: np.ndarray, source: np.ndarray, out: np.ndarray, cap: float | None = None
+    ) -> Iterator[partial[Call]]:
+        """Yield the same kernels with their arguments, before they are compiled."""
         runs = fused_runs(layer, self._formats)
         gated_apart = layer.activation is not None and len(runs) > 1
         target = self._buffers.get("gate and up", np.float32, 2 * layer.outputs) if gated_apart else out
@@ -49,7 +55,9 @@ class LinearLayers:
             start += run.outputs
         if gated_apart:
             gate, up, gated = target, target[:, layer.outputs :], out[:, : layer.outputs]
-            yield Call(apply_gate, self._isa, rows=rows, gate=gate, up=up, out=gated, activation=layer.activation)
+            yield partial(
+                Call, apply_gate, isa=self._isa, rows=rows, gate=gate, up=up, out=gated, activation=layer.activation
+            )
 
     def _run(
         self,
@@ -59,7 +67,7 @@ class LinearLayers:
         source: np.ndarray,
         out: np.ndarray,
         cap: float | None,
-    ) -> Iterator[Call]:
+    ) -> Iterator[partial[Call]]:
         product = partial(
             Call,
             isa=self._isa,
@@ -72,7 +80,7 @@ class LinearLayers:
             cap=cap,
         )
         if weight_format is None:
-            yield product(linear, source=source)
+            yield partial(product, linear, source=source)
             return
         dot, padded = dot_for(self._isa, weight_format), round_up(run.inputs, GROUP)
         quantized: dict[str, Any] = {
@@ -81,7 +89,6 @@ class LinearLayers:
             "inputs": run.inputs,
         }
         order = self._packed.get(f"{run.name}.order")
-        yield Call(
-            quantize_rows, self._isa, rows=rows, source=source, order=order, bounds_pairs=dot.bounds_pairs, **quantized
-        )
-        yield product(quantized_linear, weight_format=weight_format, **quantized)
+        unquantized = {"rows": rows, "source": source, "order": order, "bounds_pairs": dot.bounds_pairs}
+        yield partial(Call, quantize_rows, isa=self._isa, **unquantized, **quantized)
+        yield partial(product, quantized_linear, weight_format=weight_format, **quantized)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.checkpoint.bit_planes import pack_codes, planes_of
-from llm_engine.checkpoint.quantized import QuantizedMatrix, levels_of
+from llm_engine.checkpoint.quantized import QuantizedMatrix, exponents_of, levels_of
 from llm_engine.spec.formats import WeightFormat
 
 _EXPANDED_WEIGHTS = 2**24  # the most that are floats at one time, which bounds the memory that a product borrows
@@ -44,7 +44,7 @@ class PackedMatrix:
     inputs: int
     codes: Tensor  # uint8 [outputs, padded inputs * bits / 8], in the planes that `bit_planes` describes
     levels: Tensor  # float32 [2 ** bits]
-    scales: Tensor  # [outputs, blocks], in the format's `scale_dtype`
+    scales: Tensor  # [outputs, blocks], in the format's `scale_dtype`, or as uint8 for e8m0
     offsets: Tensor | None  # like the scales
     scale_multipliers: Tensor | None  # int8 [outputs, sub-blocks]
     offset_multipliers: Tensor | None  # uint8 [outputs, sub-blocks]
@@ -61,7 +61,8 @@ class PackedMatrix:
         def optional(values: np.ndarray | None, dtype: torch.dtype | None = None) -> Tensor | None:
             return None if values is None else tensor(values, dtype)
 
-        stored, scale_dtype = matrix.format, getattr(torch, matrix.format.scale_dtype)
+        stored, e8m0 = matrix.format, matrix.format.scale_dtype == "e8m0"
+        scale_dtype = torch.uint8 if e8m0 else getattr(torch, stored.scale_dtype)
         of_scales, of_offsets, nibbles = matrix.scale_multipliers, matrix.offset_multipliers, None
         if stored.nibble_multipliers and of_scales is not None and of_offsets is not None:
             nibbles = of_scales.astype(np.uint8) | of_offsets << 4
@@ -71,7 +72,7 @@ class PackedMatrix:
             inputs=matrix.codes.shape[1],
             codes=tensor(pack_codes(matrix.codes, stored.bits)),
             levels=tensor(levels_of(stored)),
-            scales=tensor(matrix.scales, scale_dtype),
+            scales=tensor(exponents_of(matrix.scales) if e8m0 else matrix.scales, scale_dtype),
             offsets=optional(matrix.offsets, scale_dtype),
             scale_multipliers=optional(of_scales),
             offset_multipliers=optional(of_offsets),
@@ -95,7 +96,9 @@ class PackedMatrix:
         block = self.format.block_inputs(self.inputs)
 
         def per_input(values: Tensor, multipliers: Tensor | None) -> Tensor:
-            spread = values[rows].float().repeat_interleave(block, dim=1)[:, : self.inputs]
+            own = values[rows]
+            floats = (own.int() << 23).view(torch.float32) if own.dtype == torch.uint8 else own.float()
+            spread = floats.repeat_interleave(block, dim=1)[:, : self.inputs]
             if multipliers is None:
                 return spread
             return spread * multipliers.repeat_interleave(self.format.sub_block or block, dim=1)[:, : self.inputs]

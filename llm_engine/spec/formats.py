@@ -8,7 +8,11 @@ from llm_engine.spec.layout import DTYPE_BYTES, DType
 GROUP = 32
 """Activations are quantised in groups of this many inputs, and weights are packed in the same groups."""
 
-IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+LEVEL_TABLES = {
+    "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # twice the values of e2m1, to be integers
+}
+"""With these kinds of level, a code of 4 bits is an index into a table."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,8 @@ class WeightFormat:
     bits: int  # 2, 3, 4, 5, 6 or 8
     block: int | None  # a multiple of GROUP; None for the whole row
     zero: int = 0  # a linear level is the code minus this
-    levels: Literal["linear", "iq4", "fp8"] = "linear"  # iq4 looks up IQ4_LEVELS; fp8 reads the code as e4m3
-    scale_dtype: DType = "float16"  # of the scales and the offsets
+    levels: Literal["linear", "iq4", "fp4", "fp8"] = "linear"  # fp8 reads the code as e4m3; see also LEVEL_TABLES
+    scale_dtype: DType | Literal["e8m0"] = "float16"  # of scales and offsets; e8m0 is a float32's exponent alone
     offsets: bool = False
     sub_block: int | None = None  # 16 or 32; None for the whole block
     scale_multipliers: bool = False  # signed bytes
@@ -38,7 +42,7 @@ class WeightFormat:
 
     @property
     def block_header_bytes(self) -> int:
-        return DTYPE_BYTES[self.scale_dtype] * (1 + self.offsets)
+        return (1 if self.scale_dtype == "e8m0" else DTYPE_BYTES[self.scale_dtype]) * (1 + self.offsets)
 
     @property
     def multiplier_bytes(self) -> int:

@@ -45,6 +45,7 @@ def quantized_product(
         BITS=format.bits,
         ZERO=format.zero,
         LEVELS=format.levels,
+        E8M0=format.scale_dtype == "e8m0",
         BLOCK=block,
         BLOCKS=scales.shape[1],
         SUB_BLOCK=format.sub_block or block,
@@ -79,6 +80,7 @@ def _quantized_product(
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     LEVELS: tl.constexpr,
+    E8M0: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
     SUB_BLOCK: tl.constexpr,
@@ -106,7 +108,10 @@ def _quantized_product(
         runs = first + tl.arange(0, TILE_INPUTS // RUN)[None, :] * RUN
         used = runs < INPUTS
         block, sub_block = rows * BLOCKS + runs // BLOCK, rows * SUB_BLOCKS + runs // SUB_BLOCK
-        scale = tl.load(scales + block, used, 0.0).to(tl.float32)
+        if E8M0:
+            scale = (tl.load(scales + block, used, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        else:
+            scale = tl.load(scales + block, used, 0.0).to(tl.float32)
         if scale_multipliers is not None:
             scale *= tl.load(scale_multipliers + sub_block, used, 0).to(tl.float32)
         if nibble_multipliers is not None:

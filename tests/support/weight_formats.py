@@ -15,6 +15,7 @@ FORMATS = {
     "Q4_K": WeightFormat(4, 256, sub_block=32, **BOTH),
     "Q6_K": WeightFormat(6, 256, zero=32, sub_block=16, scale_multipliers=True),
     "IQ4_XS": WeightFormat(4, 256, levels="iq4", sub_block=32, scale_multipliers=True),
+    "MXFP4": WeightFormat(4, 32, levels="fp4", scale_dtype="e8m0"),
     "W8A8": WeightFormat(8, None, zero=128, scale_dtype="bfloat16"),
     "GPTQ": WeightFormat(4, 128, offsets=True, offset_multipliers=True, permuted=True),
     "FP8": WeightFormat(8, 128, levels="fp8", scale_dtype="float32"),
@@ -27,6 +28,8 @@ def random_matrix(weight_format, seed=0, outputs=OUTPUTS, inputs=INPUTS):
     blocks, sub_blocks = ((outputs, -(-inputs // size)) for size in (block, weight_format.sub_block or block))
     lowest, highest = (0, 16) if weight_format.nibble_multipliers else (-128, 256)
     scales, offsets = (random.integers(-127, 128, (2, *blocks)) / 2**14).astype(np.float32)  # exact in any type
+    if weight_format.scale_dtype == "e8m0":
+        scales = np.ldexp(np.float32(1), random.integers(-12, -4, blocks))
     return QuantizedMatrix(
         weight_format,
         random.integers(2**weight_format.bits, size=(outputs, inputs), dtype=np.uint8),

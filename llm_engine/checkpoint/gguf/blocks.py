@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantized import MXFP4, QuantizedMatrix, mxfp4_scales
 from llm_engine.spec.formats import WeightFormat
 
 Terms = tuple[ndarray, ndarray, ndarray | None, ndarray | None, ndarray | None]
@@ -108,6 +108,10 @@ def _iq4_xs(blocks: ndarray) -> Terms:
     return _fields(blocks[:, 8:], 4, 16), _half(blocks, 0), None, multipliers.view(np.int8) - 32, None
 
 
+def _mxfp4(blocks: ndarray) -> Terms:
+    return _fields(blocks[:, 1:], 4, 16), mxfp4_scales(blocks[:, :1]), None, None, None
+
+
 _K_SYMMETRIC = WeightFormat(6, 256, zero=32, sub_block=16, scale_multipliers=True)
 _K_OFFSETS = WeightFormat(4, 256, offsets=True, sub_block=32, scale_multipliers=True, offset_multipliers=True)
 BLOCK_TYPES = {
@@ -123,4 +127,5 @@ BLOCK_TYPES = {
     "Q6_K": BlockType(_K_SYMMETRIC, _q6_k),
     "IQ4_NL": BlockType(WeightFormat(4, 32, levels="iq4"), _q4_0),
     "IQ4_XS": BlockType(WeightFormat(4, 256, levels="iq4", sub_block=32, scale_multipliers=True), _iq4_xs),
+    "MXFP4": BlockType(MXFP4, _mxfp4),
 }

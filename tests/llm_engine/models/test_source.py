@@ -142,7 +142,7 @@ def gguf_hub(hub, tmp_path):
     (folder / "Q4_0").mkdir(parents=True)
     write_gguf(source, folder / "tiny.q8_0.gguf", "Q8_0", {"general.description": "A long header. " * 200_000})
     write_gguf(source, folder / "Q4_0/tiny-Q4_0.gguf", "Q4_0", split=True)
-    write_gguf(source, folder / "tiny-MXFP4.gguf", "MXFP4")
+    write_gguf(tiny_checkpoint(hidden_size=256, intermediate_size=256), folder / "tiny-TQ2_0.gguf", "TQ2_0")
     write_gguf(source, folder / "tiny-BF16.gguf", "BF16", {"general.architecture": "mamba"})
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
     whole = files["tiny.q8_0.gguf"]
@@ -171,14 +171,14 @@ def test_a_gguf_type_is_downloaded_once_and_then_found_offline(gguf_hub):
 
 
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(gguf_hub):
-    choices = "TYPE with one of Q4_0, Q5_K_M, BF16, MXFP4, Q6_K, Q8_0"
+    choices = "TYPE with one of Q4_0, Q5_K_M, BF16, Q6_K, TQ2_0, Q8_0"
     expected = {
         "test/gguf": f"holds GGUF files; give test/gguf:{choices}",
         "test/configured": f"holds GGUF files; give test/configured:{choices}",
         "test/gguf:Q5_K": f"no GGUF file of the type 'Q5_K'; give test/gguf:{choices}",
         "test/gguf:F16": choices,
         "test/gguf:Q5_K_M": "several Q5_K_M files; give test/gguf:FILE with a-Q5_K_M.gguf or b-Q5_K_M.gguf",
-        "test/gguf:MXFP4": "weights of the type MXFP4",
+        "test/gguf:TQ2_0": "weights of the type TQ2_0",
         "test/gguf:BF16": "the architecture 'mamba'",
         "test/gguf:Q6_K": "cut short",
         "test/tiny:Q8_0": "has no GGUF files",
