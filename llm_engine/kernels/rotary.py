@@ -14,7 +14,7 @@ from llm_engine.kernels.pages import BLOCK, Page
 def find_angles(
     _isa: Instructions, task: Value, rows: Array, positions: Array, frequencies: Array, scale: float, out: Array
 ) -> None:
-    """Fill `out`, [tokens, 2 (cos, sin), head_dim / 2], once a step for all the layers."""
+    """Fill `out`, [tokens, 2 (cos, sin), frequencies], once a step for all the layers."""
     declare_tasks(task, rows.load())
     position = positions[task].load().convert("sitofp", F32)
     with loop(0, out.shape[2]) as index:
@@ -49,15 +49,15 @@ def rotate_and_store(
         """Norm and rotate one query or key head into `out`."""
         if norm is not None:
             normalise(isa, head, norm, head, dim, eps)
-        if angles is None:
-            for start, width in spans(dim, isa.lanes):
-                out[start].store(head[start].load(width))
-            return
-        for start, width in spans(dim // 2, isa.lanes):
-            cos, sin = angles[row, 0, start].load(width), angles[row, 1, start].load(width)
-            low, high = head[start].load(width), head[start + dim // 2].load(width)
-            out[start].store(low * cos - high * sin)
-            out[start + dim // 2].store(high * cos + low * sin)
+        half = 0 if angles is None else angles.shape[2]  # The channels after the first 2 * half do not turn.
+        if angles is not None:
+            for start, width in spans(half, isa.lanes):
+                cos, sin = angles[row, 0, start].load(width), angles[row, 1, start].load(width)
+                low, high = head[start].load(width), head[start + half].load(width)
+                out[start].store(low * cos - high * sin)
+                out[start + half].store(high * cos + low * sin)
+        for start, width in spans(dim - 2 * half, isa.lanes):
+            out[start + 2 * half].store(head[start + 2 * half].load(width))
 
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
         position = positions[row].load()

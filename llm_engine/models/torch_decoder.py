@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional
 from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.shared_weights import loading_weights
+from llm_engine.models.torch_layers import TorchStep, run_attention, run_mlp
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
@@ -20,6 +22,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
+_OPERATIONS: dict[type, Callable[[TorchStep, Any, Tensor], Tensor]] = {  # by the kind of operation
+    Attention: run_attention,
+    DenseMLP: run_mlp,
+}
 
 
 class TorchDecoder(TorchModel):
@@ -29,7 +35,7 @@ class TorchDecoder(TorchModel):
         self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare, all_reduce: AllReduce | None = None
     ) -> None:
         super().__init__(config, spec.heads, cores)
-        self._spec, self._decoder, self._head_dim = spec, decoder_of(config), config.layout.head_dim
+        self._config, self._spec, self._decoder = config, spec, decoder_of(config)
         self._all_reduce, self._dtype = all_reduce, getattr(torch, config.weight_dtype)
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
         self._norms: dict[str, Tensor] = {}
@@ -59,14 +65,11 @@ class TorchDecoder(TorchModel):
         spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
+        step = TorchStep(self._config, spec, self._dtype, positions, turns, self._linear, self._norm, self._attend)
         hidden = self._matrices[decoder.embedding.name].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
         for sublayer in decoder.sublayers:
-            x = self._norm(hidden, sublayer.input_norm)
-            match operation := sublayer.operation:
-                case Attention():
-                    delta = self._self_attention(operation, x, *turns[operation.rotary])
-                case DenseMLP():
-                    [delta] = self._linear(operation.out, *self._linear(operation.gate_up, x))
+            operation = sublayer.operation
+            delta = _OPERATIONS[type(operation)](step, operation, self._norm(hidden, sublayer.input_norm))
             if self._all_reduce:
                 self._all_reduce(delta := delta.float())
             hidden += self._norm(delta, sublayer.output_norm)
@@ -74,13 +77,6 @@ class TorchDecoder(TorchModel):
             return hidden[:0]
         logits = self._linear(decoder.head, self._norm(hidden[rows], decoder.norm))[0].float()
         return logits if spec.logit_softcap is None else (logits / spec.logit_softcap).tanh() * spec.logit_softcap
-
-    def _self_attention(self, attention: Attention, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        q, k, v = (part.unflatten(-1, (-1, self._head_dim)) for part in self._linear(attention.qkv, x))
-        q, k = self._norm(q, attention.query_norm), self._norm(k, attention.key_norm)
-        q, k, v = (part.to(self._dtype) for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-        mixed = self._attend(attention.layer, q, k, v, attention.scale, attention.softcap)
-        return self._linear(attention.out, mixed.flatten(1))[0]
 
     def _linear(self, linear: Linear, x: Tensor) -> list[Tensor]:
         """Return the product with each part, or with an activation, the one gated product."""
@@ -94,9 +90,3 @@ class TorchDecoder(TorchModel):
         if norm is None:
             return x
         return functional.rms_norm(x.float(), (norm.size,), self._norms[norm.name], self._spec.norm_eps)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate `x`, [tokens, heads, head_dim], by `cos` and `sin`, [tokens, 1, head_dim / 2]."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)

@@ -1,6 +1,7 @@
 """This module chooses how a model is computed: the device, the number formats and the attention backend."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
@@ -8,14 +9,20 @@ from typing import Literal
 from llm_engine.kernels.host import host_arithmetic
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
-from llm_engine.spec.config import Backend, EngineOptions
+from llm_engine.spec.config import Backend, DecoderSpec, EngineOptions
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
+from llm_engine.spec.facts import AttentionShape, ModelFacts
 from llm_engine.spec.layout import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
+# A model that has one of these runs on the plain torch decoder, since the fused one lacks it.
+_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
+    "a rotation of only part of each head": lambda spec, shape: any(
+        2 * len(rotary.inverse_frequencies) < shape.head_dim for rotary in spec.rotaries
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,9 @@ def _triton_obstacle(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu])
     """Say why the Triton kernels cannot be used, or return None if they can."""
     if options.kv_cache_dtype == "int8":
         return "the GPU kernels cannot read the pages of --kv-cache-dtype int8"
+    for feature, is_in in _BEYOND_FUSED.items():
+        if facts.decoder and is_in(facts.decoder, facts.attention):
+            return f"the GPU kernels do not cover {feature}"
     if facts.attention.head_dim > 256:
         return f"the GPU kernels take head sizes up to 256, not {facts.attention.head_dim}"
     if any(gpu.generation < _AMPERE for gpu in gpus):

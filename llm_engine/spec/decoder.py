@@ -4,53 +4,15 @@ The checks of a checkpoint, the sizes, the sharding, the packed weights, the com
 follow from it. Names are those of Transformers, without the checkpoint's prefix and the final `.weight`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig, Shard
+from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
 from llm_engine.spec.layout import KVLayout
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm has one weight for each of its `size` inputs."""
-
-    name: str
-    size: int
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A rank holds these rows and columns of one of the checkpoint's matrices, which are [outputs, inputs]."""
-
-    name: str
-    outputs: range
-    inputs: range
-    adds_bias: bool = True  # False where the ranks' results are summed and another rank adds it
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.outputs), len(self.inputs)
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A linear layer multiplies one input by its parts. With an activation, it returns `activation(gate) * up`."""
-
-    parts: tuple[Matrix, ...]
-    activation: Activation | None = None
-
-    @property
-    def name(self) -> str:
-        return self.parts[0].name
-
-    @property
-    def inputs(self) -> int:
-        return len(self.parts[0].inputs)
-
-    @property
-    def outputs(self) -> int:
-        return sum(len(part.outputs) for part in self.parts) // (2 if self.activation else 1)
+from llm_engine.spec.parts import LayerParts, Operation
+from llm_engine.spec.parts import Linear as Linear
+from llm_engine.spec.parts import Matrix as Matrix
+from llm_engine.spec.parts import Norm as Norm
 
 
 @dataclass(frozen=True)
@@ -91,7 +53,7 @@ class Sublayer:
     """
 
     input_norm: Norm
-    operation: Attention | DenseMLP
+    operation: Operation
     output_norm: Norm | None
 
 
@@ -138,46 +100,52 @@ def decoder_of(config: EngineConfig) -> Decoder:
 
 def describe_decoder(spec: DecoderSpec, layout: KVLayout, vocab_size: int, shard: Shard) -> Decoder:
     """Expand a spec into layers. The spec and the layout count only the heads and columns of this shard."""
-    dim, hidden, first_rank = layout.head_dim, range(spec.hidden_size), shard.rank == 0
-    queries = range(shard.first_head * dim, (shard.first_head + spec.heads) * dim)
-    keys = range(shard.first_kv_head * dim, (shard.first_kv_head + layout.kv_heads) * dim)
-    columns = range(shard.first_column, shard.first_column + spec.intermediate_size)
-
-    def layer(index: int) -> Layer:
-        def norm(name: str, size: int = spec.hidden_size) -> Norm:
-            return Norm(f"layers.{index}.{name}", size)
-
-        def split_by_output(name: str, outputs: range) -> Matrix:
-            return Matrix(f"layers.{index}.{name}_proj", outputs, hidden)
-
-        def split_by_input(name: str, inputs: range) -> Linear:
-            return Linear((Matrix(f"layers.{index}.{name}_proj", hidden, inputs, adds_bias=first_rank),))
-
-        qkv = {"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys}
-        attention = Attention(
-            layer=index,
-            qkv=Linear(tuple(split_by_output(name, outputs) for name, outputs in qkv.items())),
-            query_norm=norm("self_attn.q_norm", dim) if spec.qk_norm else None,
-            key_norm=norm("self_attn.k_norm", dim) if spec.qk_norm else None,
-            rotary=spec.layer_rotaries[index],
-            scale=spec.attention_scale,
-            softcap=spec.attention_softcap,
-            out=split_by_input("self_attn.o", queries),
-        )
-        gate_up = Linear((split_by_output("mlp.gate", columns), split_by_output("mlp.up", columns)), spec.activation)
-        mlp = DenseMLP(gate_up, split_by_input("mlp.down", columns))
-        before_attention, after_attention = norm("input_layernorm"), norm("post_attention_layernorm")
-        if not spec.sandwich_norms:
-            return Layer(Sublayer(before_attention, attention, None), Sublayer(after_attention, mlp, None))
-        return Layer(
-            Sublayer(before_attention, attention, after_attention),
-            Sublayer(norm("pre_feedforward_layernorm"), mlp, norm("post_feedforward_layernorm")),
-        )
-
+    hidden = range(spec.hidden_size)
     embedding, head = (Linear((Matrix(name, range(vocab_size), hidden),)) for name in ("embed_tokens", "lm_head"))
     return Decoder(
         embedding=embedding,
-        layers=tuple(map(layer, range(len(spec.layer_rotaries)))),
+        layers=tuple(_layer(LayerParts(index, spec, layout, shard)) for index in range(len(spec.layer_rotaries))),
         norm=Norm("norm", spec.hidden_size),
-        head=(embedding if spec.tied_embeddings else head) if first_rank else None,
+        head=(embedding if spec.tied_embeddings else head) if shard.rank == 0 else None,
     )
+
+
+def _layer(parts: LayerParts) -> Layer:
+    mixer, feed_forward = (
+        next(filter(None, (describe(parts) for describe in kinds))) for kinds in (_MIXERS, _FEED_FORWARDS)
+    )
+    before_mixer, after_mixer = parts.norm("input_layernorm"), parts.norm("post_attention_layernorm")
+    if not parts.spec.sandwich_norms:
+        return Layer(Sublayer(before_mixer, mixer, None), Sublayer(after_mixer, feed_forward, None))
+    return Layer(
+        Sublayer(before_mixer, mixer, after_mixer),
+        Sublayer(parts.norm("pre_feedforward_layernorm"), feed_forward, parts.norm("post_feedforward_layernorm")),
+    )
+
+
+def describe_attention(parts: LayerParts) -> Attention:
+    spec, shard, dim = parts.spec, parts.shard, parts.layout.head_dim
+    queries = range(shard.first_head * dim, (shard.first_head + spec.heads) * dim)
+    keys = range(shard.first_kv_head * dim, (shard.first_kv_head + parts.layout.kv_heads) * dim)
+    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    return Attention(
+        layer=parts.index,
+        qkv=Linear(tuple(parts.split_by_output(name, outputs) for name, outputs in qkv.items())),
+        query_norm=parts.norm("self_attn.q_norm", dim) if spec.qk_norm else None,
+        key_norm=parts.norm("self_attn.k_norm", dim) if spec.qk_norm else None,
+        rotary=spec.layer_rotaries[parts.index],
+        scale=spec.attention_scale,
+        softcap=spec.attention_softcap,
+        out=parts.split_by_input("self_attn.o_proj", queries),
+    )
+
+
+def describe_mlp(parts: LayerParts) -> DenseMLP:
+    columns = range(parts.shard.first_column, parts.shard.first_column + parts.spec.intermediate_size)
+    gate_up = tuple(parts.split_by_output(name, columns) for name in ("mlp.gate_proj", "mlp.up_proj"))
+    return DenseMLP(Linear(gate_up, parts.spec.activation), parts.split_by_input("mlp.down_proj", columns))
+
+
+# Each function returns None for a layer that is not of its kind, and the first that returns an operation wins.
+_MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_attention,)
+_FEED_FORWARDS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_mlp,)

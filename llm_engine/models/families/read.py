@@ -1,41 +1,19 @@
-"""This module lists the families that our own decoder runs, and turns a config of each into a `DecoderSpec`."""
+"""This module reads a checkpoint as a Llama, lets its family correct that, and then checks its tensors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.weights import checkpoint_weights
+from llm_engine.models.families.family import Draft, NotTuned
+from llm_engine.models.families.table import FAMILIES
 from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
 from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import AttentionShape
 
-
-@dataclass(frozen=True)
-class Family:
-    """This record says how a family departs from Llama, beyond what its config says."""
-
-    qk_norm: bool = False
-    gemma: bool = False  # norms that add one and also follow each block, and scaled embeddings
-    window_on_every_layer: bool = False
-    unless: tuple[str, ...] = ()  # settings that send a model to the fallback when they are on
-
-
-_BIDIRECTIONAL = "use_bidirectional_attention"
-FAMILIES = {  # by model_type
-    "llama": Family(),
-    "mistral": Family(window_on_every_layer=True),
-    "ministral": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(qk_norm=True),
-    "gemma2": Family(gemma=True, unless=(_BIDIRECTIONAL,)),
-    "gemma3_text": Family(gemma=True, qk_norm=True, unless=(_BIDIRECTIONAL, "attn_logit_softcapping")),
-    "gemma3": Family(
-        gemma=True, qk_norm=True, unless=(_BIDIRECTIONAL, "attn_logit_softcapping", "final_logit_softcapping")
-    ),
-}
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -45,62 +23,27 @@ _ACTIVATIONS: dict[str, Activation] = {
 _FIXED_ROTARIES = {"default", "linear", "llama3", "yarn"}  # the others change with a sequence's length
 
 
-class NotTuned(Exception):
-    """Our decoder cannot run this model. The message names what it lacks."""
-
-
 def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
     """Describe the model for our decoder. Raise `NotTuned` if that cannot run it, or `StartError` if nothing can."""
     family = FAMILIES.get(whole_config.model_type)
     if family is None:
         raise NotTuned(f"the family {whole_config.model_type}")
     config = whole_config.get_text_config()
-    activation = config.hidden_activation if family.gemma else config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise NotTuned(f"the activation {activation}")
     for setting in family.unless:
         if getattr(config, setting, None):
             raise NotTuned(f"the setting {setting}")
     layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    if others := set(layer_types) - {"full_attention", "sliding_attention"}:
+    if others := set(layer_types) - set(family.layer_types):
         raise NotTuned(f"layers of the type {min(others)}")
+    draft = _as_llama(checkpoint, config, layer_types)
+    for depart in family.departures:
+        draft = depart(draft)
 
-    with torch.device("meta"):
-        skeleton = AutoModel.from_config(config, trust_remote_code=False)
-    attentions = [layer.self_attn for layer in skeleton.layers]
-    head_dim = attentions[0].head_dim
-    divisors = checkpoint.gguf.rope_divisors() if checkpoint.gguf else None
-    layer_rotaries = _rotaries(skeleton, layer_types, head_dim, divisors)
-    rotaries = tuple(dict.fromkeys(layer_rotaries))
-    anchor = "embed_tokens.weight"
-    prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
-    has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
-    spec = DecoderSpec(
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        norm_eps=config.rms_norm_eps,
-        attention_scale=attentions[0].scaling,
-        rotaries=rotaries,
-        layer_rotaries=tuple(map(rotaries.index, layer_rotaries)),
-        activation=_ACTIVATIONS[activation],
-        norm_offset=float(family.gemma and not checkpoint.gguf),  # a GGUF file has it added already
-        qk_norm=family.qk_norm,
-        sandwich_norms=family.gemma,
-        embedding_scale=config.hidden_size**0.5 if family.gemma else 1.0,
-        attention_softcap=config.attn_logit_softcapping if family.gemma else None,
-        logit_softcap=config.final_logit_softcapping if family.gemma else None,
-        tied_embeddings=not has_head,
-        weight_prefix=prefix,
-    )
-    windows = tuple(
-        config.sliding_window if family.window_on_every_layer else getattr(attention, "sliding_window", None)
-        for attention in attentions
-    )
-    shape = AttentionShape(windows, spec.heads, config.num_key_value_heads, head_dim)
+    spec, shape, prefix = draft.spec, draft.shape, draft.spec.weight_prefix
     decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
     if not checkpoint.gguf:  # its tensors were checked with its header
-        _check_tensors(checkpoint, prefix, decoder, skeleton)
+        _check_tensors(checkpoint, prefix, decoder, draft.skeleton)
+    has_head = not spec.tied_embeddings
     if not has_head and not whole_config.tie_word_embeddings:
         raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
     if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
@@ -108,9 +51,36 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     return spec, shape
 
 
-def _rotaries(
-    skeleton: PreTrainedModel, layer_types: list[str], head_dim: int, divisors: tuple[float, ...] | None
-) -> list[Rotary]:
+def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, layer_types: list[str]) -> Draft:
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise NotTuned(f"the activation {activation}")
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(config, trust_remote_code=False)
+    attentions = [getattr(layer, "self_attn", None) for layer in skeleton.layers]
+    attention = next(filter(None, attentions))
+    layer_rotaries = _rotaries(skeleton, layer_types, checkpoint.gguf.rope_divisors() if checkpoint.gguf else None)
+    rotaries = tuple(dict.fromkeys(layer_rotaries))
+    anchor = "embed_tokens.weight"
+    prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
+    spec = DecoderSpec(
+        hidden_size=config.hidden_size,
+        intermediate_size=getattr(config, "intermediate_size", 0),  # A mixture of experts may have no dense MLP.
+        heads=config.num_attention_heads,
+        norm_eps=config.rms_norm_eps,
+        attention_scale=attention.scaling,
+        rotaries=rotaries,
+        layer_rotaries=tuple(map(rotaries.index, layer_rotaries)),
+        activation=_ACTIVATIONS[activation],
+        tied_embeddings=not any(name.endswith("lm_head.weight") for name in checkpoint.tensors),
+        weight_prefix=prefix,
+    )
+    windows = tuple(getattr(each, "sliding_window", None) for each in attentions)
+    shape = AttentionShape(windows, spec.heads, config.num_key_value_heads, attention.head_dim)
+    return Draft(checkpoint, config, skeleton, spec, shape)
+
+
+def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], divisors: tuple[float, ...] | None) -> list[Rotary]:
     """Return each layer's rotation, exactly as Transformers computes it."""
     embedding = type(skeleton.rotary_emb)(skeleton.config)
     by_type = isinstance(embedding.rope_type, dict)
@@ -122,8 +92,6 @@ def _rotaries(
         frequencies = (frequencies / torch.tensor(divisors) if divisors else frequencies).tolist()
         if rope_type not in _FIXED_ROTARIES:
             raise NotTuned(f"{rope_type} rotary scaling")
-        if 2 * len(frequencies) != head_dim:
-            raise NotTuned("a rotation of only part of each head")
         rotaries.append(Rotary(tuple(frequencies), float(getattr(embedding, f"{prefix}attention_scaling"))))
     return rotaries
 

@@ -1,0 +1,54 @@
+"""On the tuned CPU path, each kind of operation lists its kernels. This module has those of attention and the MLP."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
+from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.host import instructions_for
+from llm_engine.kernels.linear_layers import LinearLayers
+from llm_engine.kernels.memory import Buffers, zeros
+from llm_engine.kernels.packing import packed_weights
+from llm_engine.kernels.step import InputBatch, Rows
+from llm_engine.spec.config import DecoderSpec, EngineConfig
+from llm_engine.spec.decoder import Attention, DenseMLP
+from llm_engine.spec.parts import Norm
+
+
+class Workspace:
+    """A workspace holds the arrays that the kernels are bound to. An operation reads `normed` and writes `delta`."""
+
+    def __init__(self, config: EngineConfig, spec: DecoderSpec) -> None:
+        self.config, self.spec = config, spec
+        self.isa = isa = instructions_for(config.arithmetic)
+        self.weights = packed_weights(isa, config, spec)
+        self.step = InputBatch(isa, config, spec.heads)
+        self.operand = NUMPY_TYPES[isa.operand_dtype]  # the type of a linear layer's input
+        self.buffers = Buffers(config.token_budget, isa.panel)
+        self.linears = LinearLayers(isa, self.weights, config.weight_formats, self.buffers)
+        self.residual = self.buffers.get("residual", np.float32, spec.hidden_size)
+        self.delta = self.buffers.get("delta", np.float32, spec.hidden_size)
+        self.normed = self.buffers.get("normed", self.operand, spec.hidden_size)
+        self.angles = [zeros(np.float32, config.token_budget, 2, len(r.inverse_frequencies)) for r in spec.rotaries]
+
+    def norm_weight(self, norm: Norm | None) -> np.ndarray | None:
+        return self.weights[norm.name] if norm else None
+
+
+def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Iterator[Call]:
+    """Yield the kernels that store the KV of every token, and attend for `rows`."""
+    step = space.step
+    qkv = space.buffers.get("qkv", np.float32, attention.qkv.outputs)
+    attended = space.buffers.get("attended", space.operand, attention.out.inputs)
+    head_norms = space.norm_weight(attention.query_norm), space.norm_weight(attention.key_norm)
+    yield from space.linears.multiply(attention.qkv, step.every.count, space.normed, qkv)
+    yield step.store(attention.layer, qkv, space.angles[attention.rotary], *head_norms, space.spec.norm_eps)
+    yield step.attend(attention.layer, rows, attended, attention.scale, attention.softcap)
+    yield from space.linears.multiply(attention.out, rows.count, attended, space.delta)
+
+
+def mlp_kernels(space: Workspace, mlp: DenseMLP, rows: Rows) -> Iterator[Call]:
+    gated = space.buffers.get("gated", space.operand, mlp.gate_up.outputs)
+    yield from space.linears.multiply(mlp.gate_up, rows.count, space.normed, gated)
+    yield from space.linears.multiply(mlp.out, rows.count, gated, space.delta)

@@ -1,0 +1,18 @@
+"""This is the table of architectures: the families that our own decoder runs, by their `model_type`."""
+
+from llm_engine.models.families import dense
+from llm_engine.models.families.family import Family
+
+_BIDIRECTIONAL = "use_bidirectional_attention"
+_GEMMA3_UNLESS = (_BIDIRECTIONAL, "attn_logit_softcapping")
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family((dense.window_on_every_layer,)),
+    "ministral": Family(),
+    "qwen2": Family(),
+    "qwen3": Family((dense.head_norms,)),
+    "gemma2": Family((dense.gemma,), unless=(_BIDIRECTIONAL,)),
+    "gemma3_text": Family((dense.gemma, dense.head_norms), unless=_GEMMA3_UNLESS),
+    "gemma3": Family((dense.gemma, dense.head_norms), unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
+}
