@@ -19,6 +19,7 @@ from clusterctl.commands.doctor import doctor
 from clusterctl.commands.down import down
 from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
+from clusterctl.commands.list_clusters import list_clusters
 from clusterctl.commands.logs import logs
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.scale import scale
@@ -48,6 +49,7 @@ def clusterctl(
 
 for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, drain, down):
     app.command(cls=Command)(command)
+app.command("list", cls=Command)(list_clusters)
 app.add_typer(cache, name="cache")
 
 

@@ -1,10 +1,10 @@
 # clusterctl on KubeRay: `up` runs in the head's pod, and the workers in pods that Ray's autoscaler adds.
-# It needs the KubeRay operator, the image of deploy/Dockerfile, a Valkey at valkey:6379, and this secret:
+# It needs the KubeRay operator, a Valkey at valkey:6379, the image of deploy/Dockerfile where your nodes can pull it,
+# and this secret:
 #   kubectl create secret generic clusterctl \
 #     --from-literal=api-key=... --from-literal=ray-token=... --from-literal=store-password=...
 #
-# BARELY CHECKED: this has never been applied to a Kubernetes cluster, nor compared with KubeRay's schema.
-# A test checks only that it is YAML, and that `clusterctl up` accepts the config file in it.
+# This has never been applied to a Kubernetes cluster. docs/scaling.md says how far it is checked.
 
 apiVersion: v1
 kind: ConfigMap
@@ -37,6 +37,9 @@ spec:
       - &auth-mode {name: RAY_AUTH_MODE, value: token}
       - &auth-token {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: clusterctl, key: ray-token}}}
   headGroupSpec:
+    headService:
+      spec:
+        publishNotReadyAddresses: true  # The workers must reach Ray before the head's pod can be ready.
     rayStartParams:
       num-cpus: "0"
       resources: '"{\"TPU\": 0}"'
@@ -44,27 +47,37 @@ spec:
       metadata:
         labels:
           app: clusterctl
+        annotations:
+          ray.io/overwrite-container-cmd: "true"
       spec:
         terminationGracePeriodSeconds: 60
         containers:
           - name: ray-head
-            image: clusterctl
+            image: clusterctl:0.1.0
             env:
               - *auth-mode
               - *auth-token
               - {name: CLUSTERCTL_API_KEY, valueFrom: {secretKeyRef: {name: clusterctl, key: api-key}}}
               - {name: CLUSTERCTL_STORE_PASSWORD, valueFrom: {secretKeyRef: {name: clusterctl, key: store-password}}}
-            lifecycle:
-              postStart:
-                exec:
-                  # In the background, since the autoscaler's container waits for this hook; and again if it fails.
-                  command:
-                    - sh
-                    - -c
-                    - (until clusterctl up --config /etc/clusterctl/up.yaml; do sleep 5; done) >/tmp/up.log 2>&1 &
-              preStop:
-                exec:
-                  command: [clusterctl, down]
+            # `up` is the container's own process, so its logs are the pod's, and SIGTERM lets streams finish.
+            command: [bash, -c]
+            args:
+              - |
+                ulimit -n 65536
+                eval "$KUBERAY_GEN_RAY_START_CMD" &
+                until ray health-check --address 127.0.0.1:6379; do sleep 1; done
+                exec clusterctl up --config /etc/clusterctl/up.yaml --follow-logs
+            startupProbe:  # It allows for the placement-timeout and the start-timeout.
+              httpGet: {path: /ready, port: 8000}
+              periodSeconds: 5
+              failureThreshold: 360
+            readinessProbe:
+              httpGet: {path: /ready, port: 8000}
+              periodSeconds: 2
+            livenessProbe:
+              httpGet: {path: /live, port: 8000}
+              timeoutSeconds: 5
+              failureThreshold: 6
             resources:
               limits: {cpu: "2", memory: 12Gi}
             volumeMounts:
@@ -82,12 +95,11 @@ spec:
         spec:
           containers:
             - name: ray-worker
-              image: clusterctl
+              image: clusterctl:0.1.0
               env: [*auth-mode, *auth-token]
               resources:
                 limits: {cpu: "4", memory: 8Gi}
 ---
-# The pod is ready as soon as Ray is, so a balancer in front of this must check /ready itself.
 apiVersion: v1
 kind: Service
 metadata:

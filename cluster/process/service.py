@@ -19,7 +19,7 @@ class Service(ABC):
 
     def __init__(self, name: str, start_timeout_s: float) -> None:
         self.name = name
-        self.restarts = 0
+        self.restarts = self.drains = 0  # A replacement that was asked for counts as a drain.
         self.last_error: str | None = None
         self._start_timeout_s = start_timeout_s
 
@@ -59,16 +59,17 @@ class Service(ABC):
                 if cause is not None:
                     self.last_error, delay_s = cause, backoff.delay_s(served_s)
                     report(f"{self.name}: {cause}; restarting " + (f"in {delay_s:g} s" if delay_s else "now"))
-                cause, served_s = await self._restart(delay_s), 0.0
+                cause, served_s = await self._restart(delay_s, asked=cause is None), 0.0
                 if cause is None:
                     break
             report(f"{self.name} is back")
 
-    async def _restart(self, delay_s: float) -> str | None:
+    async def _restart(self, delay_s: float, asked: bool) -> str | None:
         """Try once, and return the cause if that fails. The delay passes in either case."""
         cause = await self._attempt(self._clean_up)
         await asyncio.sleep(delay_s)
-        self.restarts += 1
+        self.drains += asked
+        self.restarts += not asked
         return cause or await self._attempt(self.start)
 
     async def _attempt(self, step: Callable[[], Awaitable[None]]) -> str | None:

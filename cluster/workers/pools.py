@@ -1,7 +1,6 @@
 """Start the workers of the prefill and decode pools, keep them running, and change how many there are."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NoReturn
@@ -32,7 +31,6 @@ class WorkerPools:
         self.workers: list[Worker] = []
         self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
         self._restart_loops: dict[Worker, asyncio.Task[NoReturn]] = {}
-        self._generations: Counter[str] = Counter()  # of each name
         self._changing = asyncio.Lock()
 
     @property
@@ -131,9 +129,8 @@ class WorkerPools:
         settings = self._settings
 
         def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
-            self._generations[name] += 1
             placement, sized = settings.placements[role], planned or replacement
-            return TPGroup(name, role, self._generations[name] - 1, self._hosts, placement, sized)
+            return TPGroup(name, role, self._hosts, placement, sized)
 
         self.workers.append(Worker(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s))
         return self.workers[-1]

@@ -27,11 +27,11 @@ EXIT_WAIT_S = 1.0  # A connection closes a moment before the kernel has the exit
 class TPGroup:
     """The ranks of a group start together and end together. A restarted worker gets a new group."""
 
-    def __init__(self, name: str, role: Role, generation: int, hosts: Hosts, placement: Placement, sized: bool) -> None:
-        """`generation` counts earlier groups of this name. `sized` says that the host of `up` has memory for it."""
+    def __init__(self, name: str, role: Role, hosts: Hosts, placement: Placement, sized: bool) -> None:
+        """`sized` says that the host of `up` has memory for it."""
         self.host: Host | None = None
         self.node_id: str | None = None
-        self._name, self._role, self._generation, self._sized = name, role, generation, sized
+        self._name, self._role, self._sized = name, role, sized
         self._hosts, self._placement, self._degree = hosts, placement, hosts.setup.degree(role)
         config = hosts.setup.config
         self._resources = worker_resources(config.device, config.ranks_per_gpu) | placement.resources
@@ -139,9 +139,8 @@ class TPGroup:
         return (
             ACTOR_CLASSES[self._role]
             .options(
-                name=f"{title} (restart {self._generation})"
-                if self._generation
-                else title,  # a dead actor's is not free at once
+                name=title,
+                namespace=self._group.id.hex(),  # A dead actor's name is not free at once in its own.
                 num_cpus=self._resources["CPU"],
                 num_gpus=self._resources["GPU"],
                 max_concurrency=2,  # `serve` never returns

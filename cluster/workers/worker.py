@@ -44,6 +44,7 @@ class Worker(Service):
             "host": self._tp_group.host.address if self._tp_group and self._tp_group.host else None,
             "pids": self._tp_group.pids if self._tp_group else [],
             "restarts": self.restarts,
+            "drains": self.drains,
             "last_error": self.last_error,
         }
 
@@ -80,7 +81,7 @@ class Worker(Service):
 
     async def _start(self) -> None:
         self._replace_asked = asyncio.Future()
-        self._tp_group = self._new_tp_group(self.name, self.role, self.restarts > 0)
+        self._tp_group = self._new_tp_group(self.name, self.role, self.restarts + self.drains > 0)
         host, port = await self._tp_group.start()
         try:
             await self._router.attach(self.name, Attachment(self.role, host.address, port, host.unreachable))

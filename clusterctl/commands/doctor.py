@@ -24,6 +24,6 @@ def doctor(config: Path | None = None, **flags: Any) -> None:
     raise typer.Exit(1 if checked.returncode else 0)
 
 
-_parameters = [parameter for parameter in inspect.signature(up).parameters.values() if parameter.name != "detach"]
+_parameters = [each for each in inspect.signature(up).parameters.values() if each.name not in ("detach", "follow_logs")]
 doctor.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
 doctor.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}

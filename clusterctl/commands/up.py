@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 import typer
 from msgspec.structs import FieldInfo, fields
 
+from clusterctl.commands.logs import following_logs
+from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, StateFolder
@@ -30,6 +32,9 @@ def up(
     detach: Annotated[
         bool, typer.Option("--detach", help="Exit once the cluster serves, and leave it running.")
     ] = False,
+    follow_logs: Annotated[
+        bool, typer.Option("--follow-logs", help="Print the cluster's logs on stdout, for a container or a service.")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Start a cluster. A TIME may have a unit, as in 500ms, 2s or 5m; a bare number is seconds."""
@@ -38,6 +43,8 @@ def up(
     from clusterctl.launch.config import make_launch_spec
     from clusterctl.launch.launcher import Launch
 
+    if detach and follow_logs:
+        raise UsageError("--follow-logs cannot be used with --detach; use `clusterctl logs --follow` afterwards")
     spec = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     interrupts: list[int] = []
@@ -49,7 +56,7 @@ def up(
         else:
             launch.abort()
 
-    with Launch(spec) as launch:
+    with Launch(spec) as launch, following_logs(launch.folder) if follow_logs else nullcontext():
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
         events = launch.events()

@@ -61,14 +61,18 @@ class StateFolder:
     def __init__(self, name: str, path: Path | None = None) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
             raise UsageError(f"{name!r} cannot name a cluster; use up to 64 letters, digits, '.', '_' and '-'")
-        home = Path(os.environ.get("CLUSTERCTL_HOME") or user_state_path("clusterctl"))
         self.name = name
-        self.path = path or home.expanduser().absolute() / name
+        self.path = path or _home() / name
         self.logs = self.path / "logs"
         self.lock_file = self.path / "lock"
         self.admin_key_file = self.path / "admin.key"
         self.dashboard_token_file = self.path / "dashboard.token"
         self._state_file = self.path / "state.json"
+
+    @classmethod
+    def all(cls) -> list["StateFolder"]:
+        """Return the folder of every cluster that this user has started here, by name."""
+        return [cls(lock_file.parent.name) for lock_file in sorted(_home().glob("*/lock"))]
 
     def read(self) -> State | None:
         try:
@@ -123,6 +127,10 @@ class StateFolder:
     def command(self, verb: str) -> str:
         """Return what the user types to apply a command to this cluster."""
         return f"{_program()} {verb}" + ("" if self.name == DEFAULT_NAME else f" --name {self.name}")
+
+
+def _home() -> Path:
+    return Path(os.environ.get("CLUSTERCTL_HOME") or user_state_path("clusterctl")).expanduser().absolute()
 
 
 def _program() -> str:

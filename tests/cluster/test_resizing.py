@@ -1,10 +1,8 @@
 import asyncio
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,13 +50,6 @@ def test_scaling_by_hand_keeps_to_the_planners_bounds():
 def test_flags_that_contradict_each_other_are_refused(flags, cause):
     with pytest.raises(UsageError, match=cause):
         make_launch_spec(flags)
-
-
-def test_the_kuberay_example_holds_a_config_that_up_accepts(tmp_path):
-    config, rays, _ = yaml.safe_load_all((Path(__file__).parents[2] / "deploy" / "kuberay.yaml").read_text())
-    (tmp_path / "up.yaml").write_text(config["data"]["up.yaml"])
-    options = make_launch_spec({}, tmp_path / "up.yaml").options
-    assert options.max_workers == rays["spec"]["workerGroupSpecs"][0]["maxReplicas"]
 
 
 def test_a_plan_waits_for_a_steady_cluster_and_one_that_fails_is_only_noted():

@@ -80,7 +80,7 @@ def up(tmp_path_factory):
     subprocess.run(["openssl", *certificate.split(), "-keyout", "key.pem", "-out", "cert.pem"], cwd=home, check=True)
     flags = ["--model", model(), "--dtype=float32", "--disaggregate=always", f"--shutdown-delay={SHUTDOWN_DELAY_S}"]
     flags += ["--store", "valkey" if shutil.which("valkey-server") else "auto", "--store-size=64MiB"]
-    flags += ["--store", f"{(home / 'kv').as_uri()}?size=128MiB", "--shutdown-grace=120"]
+    flags += ["--store", f"{(home / 'kv').as_uri()}?size=128MiB", "--shutdown-grace=120", "--follow-logs"]
     flags += ["--api-key-file", home / "keys", "--tls-cert", home / "cert.pem", "--tls-key", home / "key.pem"]
     with Harmed(home, *flags, env={"CLUSTERCTL_API_KEY": SECOND_API_KEY, "CLUSTERCTL_ADMIN_KEY": ADMIN_KEY}) as up:
         up.wait_for_output("Serving")
@@ -138,6 +138,15 @@ def test_the_dashboard_shows_roles_and_logs_to_the_holder_of_its_token(up):
         wait_until(lambda: "decode-0 INFO loading" in dashboard.get("/api/v0/logs/file", params=wanted).text)
 
 
+def test_the_logs_are_on_stdout_and_their_tail_can_be_printed(up):
+    up.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers={"x-request-id": "on-stdout"})
+    up.wait_for_output('"label": "on-stdout"')
+    everything = up.cli("logs", "decode-0").stdout.splitlines()
+    assert up.cli("logs", "decode-0", "--tail", "1").stdout.splitlines() == everything[-1:]
+    [listed] = json.loads(up.cli("list", "--json").stdout)
+    assert listed == {"name": "default", "state": "serving", "http": up.endpoint.http, "grpc": up.endpoint.grpc}
+
+
 def test_keys_open_what_they_should_and_show_nowhere(up):
     for key, code in [("wrong", 401), (API_KEY, 200), (SECOND_API_KEY, 200)]:
         assert up.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code == code
@@ -165,6 +174,11 @@ def test_a_drained_worker_hands_its_stream_on_and_is_replaced(up, undisturbed):
     assert (route.decode_worker, route.recomputed_tokens) == ("prefill-0", 0)
     up.wait_until_whole()
     assert has_ended(old) and up.worker("decode-0")["last_error"] is None
+    assert (up.worker("decode-0")["drains"], up.worker("decode-0")["restarts"]) == (1, 0)
+    with httpx.Client(base_url=up.admin.status()["endpoints"]["dashboard"], timeout=120) as dashboard:
+        dashboard.headers["Authorization"] = f"Bearer {(up.folder / 'dashboard.token').read_text()}"
+        actors = dashboard.get("/api/v0/actors").json()["data"]["result"]["result"]
+    assert sorted(actor["name"] for actor in actors if actor["state"] == "ALIVE") == ["decode-0", "prefill-0"]
 
 
 def test_a_killed_worker_costs_its_stream_nothing_and_comes_back(up, undisturbed):

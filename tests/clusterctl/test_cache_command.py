@@ -57,6 +57,17 @@ def test_a_pin_holds_room_until_unpinned(tiny_cluster, client, rules):
     assert stats(tiny_cluster)["stores"][0]["pinned_bytes"] == 0
 
 
+def test_a_pin_whose_file_has_changed_is_listed_and_removed_by_its_id(tiny_cluster, rules):
+    tiny_cluster.cli("cache", "pin", rules, "--cache-salt", "by id", "--as", "text")
+    rules.write_text("Something else")
+    [pin] = json.loads(tiny_cluster.cli("cache", "pins", "--json").stdout)
+    assert (pin["cache_salt"], pin["in_force"], pin["tokens"] % 64) == ("by id", True, 0)
+    assert pin["start"] and RULES.startswith(pin["start"])
+    said = tiny_cluster.cli("cache", "unpin", "--id", pin["id"], "--id", pin["id"], check=False)
+    assert (said.stdout, "there is no pin" in said.stderr) == (f"unpinned {pin['tokens']} tokens\n", True)
+    assert stats(tiny_cluster)["stores"][0]["pinned_bytes"] == 0
+
+
 def test_a_saved_conversation_hits_when_it_goes_on(tiny_cluster, client):
     messages = [{"role": "user", "content": RULES}, {"role": "assistant", "content": RULES}]
     tiny_cluster.cli("cache", "warm", "-", "--as", "chat", input=json.dumps({"messages": messages, "cache_salt": "s"}))
