@@ -99,16 +99,30 @@ def memory_streams() -> int:
     return 8 if "avx2" in features and "sse4a" not in features else 1  # only AMD has SSE4a
 
 
-def host_arithmetic(dtype: DType, weight_dtype: DType = "bfloat16", quantized: bool = False) -> str:
-    """Name the fastest instructions that this host has for an engine of `dtype`."""
+def host_arithmetic(
+    dtype: DType, weight_dtype: DType = "bfloat16", quantized: bool = False, instruction_set: str | None = None
+) -> str:
+    """Name the fastest instructions that this host has for an engine of `dtype`, within any `instruction_set`."""
+    features = host_features() if instruction_set is None else _features_of(instruction_set)
     all_bfloat16 = dtype == weight_dtype == "bfloat16"
     variants = quantized_variants() if quantized else VARIANTS
-    usable = (each for each in variants if host_features() >= set(each.features) and (all_bfloat16 or not each.dot))
+    usable = (each for each in variants if features >= set(each.features) and (all_bfloat16 or not each.dot))
     return next(usable).arithmetic
 
 
+def host_instruction_sets() -> list[str]:
+    """List the instruction sets that this host can run, fastest first."""
+    return [each.name for each in quantized_variants() if host_features() >= set(each.features)]
+
+
+def _features_of(instruction_set: str) -> frozenset[str]:
+    if instruction_set not in (usable := host_instruction_sets()):
+        raise StartError(f"the processor lacks --instruction-set {instruction_set}; it has {', '.join(usable)}")
+    return next(frozenset(each.features) for each in quantized_variants() if each.name == instruction_set)
+
+
 def instructions_for(arithmetic: str) -> Instructions:
-    """Return the variant that a config names. Every host of a cluster must run the same one."""
+    """Return the variant that a config names."""
     for variant in quantized_variants():
         if variant.arithmetic == arithmetic and host_features() >= set(variant.features):
             return variant

@@ -194,6 +194,8 @@ def _wait(isa: Instructions, member: Array, ready: Callable[[], Value], may_spin
         spinning.leave_if(ready() | may_spin().equals(False) | (spins.get() >= SPINS))
         if "avx2" in isa.features:
             call("llvm.x86.sse2.pause", VOID)
+        elif "neon" in isa.features:
+            call("llvm.aarch64.isb", VOID, Value(I32(15)))  # Most Arm cores do not pause at all for `yield`.
         spins.set(spins.get() + 1)
     with when(ready().equals(False)):
         _pthread("mutex_lock", member[MUTEX])

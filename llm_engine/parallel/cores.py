@@ -1,11 +1,13 @@
 """The workers of one host divide its cores here: the busy ones share them, and an idle one lends its own."""
 
-import math
 import mmap
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
+
+from llm_engine.spec.control_groups import quota_cores
 
 BOARD_SLOTS = 256
 """The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks."""
@@ -54,23 +56,17 @@ class CoreShare:
 
 def usable_cores() -> int:
     """Count the physical cores that this process may run on, within its control group's quota."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    # Two hardware threads of one core share its vector units, so the second adds only waiting.
-    return min(allowed, psutil.cpu_count(logical=False) or logical, quota_cores() or logical)
+    if hasattr(os, "sched_getaffinity"):
+        cores = physical_cores(os.sched_getaffinity(0))
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, quota_cores() or cores)
 
 
-def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """Return the tightest CPU quota of this process's control groups, rounded up, or None if there is none."""
-    limits = [_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")]  # version 1
-    own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
-    limits += [_words(root / group / "cpu.max") for group in (own, *own.parents)]
-    quotas = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
-    return math.ceil(min(quotas)) if quotas else None
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split() if path.is_file() else []
+def physical_cores(cpus: Iterable[int], devices: Path = Path("/sys/devices/system/cpu")) -> int:
+    """Count the cores of these CPUs. Two hardware threads of one core share its vector units, so they count once."""
+    siblings = (devices / f"cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+    return len({path.read_text() if path.is_file() else path for path in siblings})
 
 
 def _map_board(path: Path) -> mmap.mmap:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from llm_engine.spec.control_groups import memory_limits
 from llm_engine.spec.errors import StartError
 
 _GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second under WSL
@@ -52,26 +53,9 @@ def find_gpus() -> list[Gpu]:
 
 def free_memory_bytes() -> int:
     """Return the memory that new processes can take without swapping or passing a container's limit."""
-    return min([psutil.virtual_memory().available, *control_group_headroom()])
+    return min([psutil.virtual_memory().available, *(limit.free_bytes for limit in memory_limits())])
 
 
-def control_group_headroom(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> list[int]:
-    """List the bytes left under each memory limit that applies to this process."""
-    own = next((Path(line[4:]) for line in _words(membership) if line.startswith("0::/")), Path())
-    groups = [(root / group, "memory.max", "memory.current", "") for group in (own, *own.parents)]
-    groups.append((root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))  # version 1
-    headroom = []
-    for folder, limit_file, usage_file, prefix in groups:
-        limit, usage, words = (_words(folder / name) for name in (limit_file, usage_file, "memory.stat"))
-        if limit and usage and limit[0].isdigit():
-            # Usage counts cached files, which give way.
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            cached = sum(int(stat.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
-            headroom.append(max(0, int(limit[0]) - int(usage[0]) + cached))
-    return headroom
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split() if path.is_file() else []
+def total_memory_bytes() -> int:
+    """Return the size of the machine's memory, or a container's limit."""
+    return min([psutil.virtual_memory().total, *(limit.total_bytes for limit in memory_limits())])

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare, quota_cores
+from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare, physical_cores
+from llm_engine.spec.control_groups import memory_limits, quota_cores
 
 
 @pytest.mark.parametrize(
@@ -17,13 +18,61 @@ from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare, quota_cores
         ({"pods/other/cpu.max": "100000 100000\n"}, None),
         ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({"cpu,cpuacct/pods/cpu.cfs_quota_us": "200000\n", "cpu,cpuacct/pods/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/pods/one/cpu.cfs_quota_us": "200000\n", "cpu/pods/one/cpu.cfs_period_us": "50000\n"}, 4),
     ],
 )
 def test_the_tightest_quota_above_the_process_counts(tmp_path, files, cores):
-    for name, text in (files | {"membership": "0::/pods/one\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write(tmp_path, files | {"membership": "4:cpuset:/\n3:cpu,cpuacct:/pods/one\n0::/pods/one\n"})
     assert quota_cores(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.parametrize(
+    ("files", "limits"),
+    [
+        ({"pod/app/memory.max": "max\n", "pod/app/memory.current": "10\n"}, []),
+        ({"memory.max": "max\n", "memory.high": "800\n", "memory.current": "10\n"}, [(800, 790)]),
+        (
+            {
+                "pod/memory.max": "1000\n",
+                "pod/memory.current": "900\n",
+                "pod/memory.stat": "anon 600\nactive_file 100\ninactive_file 200\n",
+            },
+            [(1000, 400)],
+        ),
+        (
+            {
+                "memory/job/step/memory.limit_in_bytes": "500\n",
+                "memory/job/step/memory.usage_in_bytes": "450\n",
+                "memory/job/step/memory.stat": "inactive_file 5\ntotal_inactive_file 20\n",
+            },
+            [(500, 70)],
+        ),
+        (
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712\n",
+                "memory/memory.usage_in_bytes": "100\n",
+                "memory/memory.stat": "hierarchical_memory_limit 600\n",
+            },
+            [(600, 500)],
+        ),
+    ],
+)
+def test_a_containers_memory_limit_counts_and_its_file_cache_does_not(tmp_path, files, limits):
+    write(tmp_path, files | {"membership": "5:memory:/job/step\n0::/pod/app\n"})
+    assert memory_limits(tmp_path, tmp_path / "membership") == limits
+
+
+@pytest.mark.parametrize(("cpuset", "cores"), [({0, 4}, 1), ({0, 1}, 2), ({0, 1, 4, 5}, 2), (range(8), 4), ({8, 9}, 2)])
+def test_the_hardware_threads_of_a_core_count_once_in_a_cpuset(tmp_path, cpuset, cores):
+    write(tmp_path, {f"cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}\n" for n in range(8)})
+    assert physical_cores(cpuset, tmp_path) == cores
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

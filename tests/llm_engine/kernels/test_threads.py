@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from llm_engine.kernels.codegen.flow import declare_tasks, loop
-from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.codegen.jit import Call, optimise
 from llm_engine.kernels.codegen.values import I32, I64, Value, call
-from llm_engine.kernels.host import host_arithmetic, instructions_for
-from llm_engine.kernels.threads import Program, ThreadTeam
-from llm_engine.parallel.cores import CoreShare
+from llm_engine.kernels.host import VARIANTS, host_arithmetic, instructions_for
+from llm_engine.kernels.threads import MEMBER_WORDS, STATE_WORDS, Program, ThreadTeam, run_helper, run_leader
+from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
 
 ISA = instructions_for(host_arithmetic("float32"))
 
@@ -114,3 +114,12 @@ def test_helpers_sleep_between_steps_and_end_with_the_team():
         assert sum(map(time.clock_gettime, clocks)) - used_s < 0.01
     assert len(helpers) == 2
     assert not any(helper.is_alive() for helper in helpers)
+
+
+@pytest.mark.parametrize(("name", "machine", "pause"), [("neon", "aarch64", "isb"), ("avx2", "x86_64", "pause")])
+def test_the_team_compiles_for_each_processor_and_pauses_as_it_spins(name, machine, pause):
+    isa = next(each for each in VARIANTS if each.name == name)
+    arrays = {"state": np.zeros(STATE_WORDS, np.int64), "members": np.zeros((2, MEMBER_WORDS), np.int64)}
+    for bound in (Call(run_helper, ISA, **arrays), Call(run_leader, ISA, **arrays, board=np.zeros(BOARD_SLOTS, "u1"))):
+        module, target = optimise(bound.specialisation._replace(isa=isa), "kernel", f"{machine}-unknown-linux-gnu")
+        assert pause in target.emit_assembly(module).split()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import compute, machine
-from llm_engine.planning.machine import Gpu, control_group_headroom
+from llm_engine.planning.machine import Gpu
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineConfig, EngineOptions
@@ -198,24 +198,6 @@ def test_what_does_not_fit_is_refused_with_the_sizes(host):
 
 def test_padding_is_reported():
     assert says(plan(tiny_checkpoint("ministral")), "17%")
-
-
-def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
-    files = {
-        "membership": "0::/pod/app\n",
-        "pod/app/memory.max": "max\n",
-        "pod/app/memory.current": "10\n",
-        "pod/memory.max": "1000\n",
-        "pod/memory.current": "900\n",
-        "pod/memory.stat": "anon 600\nactive_file 100\ninactive_file 200\n",
-        "memory/memory.limit_in_bytes": "500\n",
-        "memory/memory.usage_in_bytes": "450\n",
-        "memory/memory.stat": "total_inactive_file 20\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert control_group_headroom(tmp_path, tmp_path / "membership") == [400, 70]
 
 
 @pytest.fixture
