@@ -17,11 +17,13 @@ class BlockTables:
     blocks: list[list[int]]  # [groups][places]
     computed: int  # tokens whose KV is there, but for `unfilled`
     unfilled: set[Place] = field(default_factory=set)  # reserved places that wait for their KV
+    state: list[int] = field(default_factory=list)  # the blocks of its recurrent state, if the model has any
+    state_at: int | None = None  # how many tokens that state has taken in; None while it is being written
 
     @property
     def held(self) -> int:
         """Return how many blocks the tables refer to."""
-        return sum(len(table) - table.count(NULL_BLOCK) for table in self.blocks)
+        return sum(len(table) - table.count(NULL_BLOCK) for table in self.blocks) + len(self.state)
 
 
 class BlockAllocator:
@@ -79,6 +81,18 @@ class BlockAllocator:
                 forked.append(self.pool.allocate())
                 copies.append((table[whole], forked[-1]))
         return fork, copies
+
+    def step_tokens(self, tables: BlockTables, count: int) -> int:
+        """Return how many of the next `count` tokens one step may compute."""
+        return count
+
+    def must_copy_state(self, tables: BlockTables) -> bool:
+        """Tell whether a step must first copy the recurrent state. Attention alone has none."""
+        return False
+
+    def own_state(self, tables: BlockTables, spare_blocks: int) -> list[tuple[int, int]] | None:
+        """Return the copies that make the recurrent state ready for a step. Attention alone needs none."""
+        return []
 
     def growth(self, tables: BlockTables, length: int) -> int:
         """Count the blocks that `grow` would take."""

@@ -40,6 +40,9 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self._references[block] > 0
 
+    def is_shared(self, block: int) -> bool:
+        return self._references[block] > 1
+
     def find(self, key: BlockKey) -> int:
         """Return the block with this content, or the null block."""
         return self._blocks.get(key, NULL_BLOCK)

@@ -1,11 +1,13 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
+from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
-from llm_engine.models.base import Model
+from llm_engine.models.base import Model, RecurrentModel
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
@@ -62,6 +64,7 @@ class ModelRunner:
         layout = config.layout
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
         self._block_tables = np.zeros(shape, np.int32)
+        self._states = StateTables(config, cast(RecurrentModel, model)) if layout.state else None
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
@@ -70,6 +73,8 @@ class ModelRunner:
             self._rows[row] = RowState(token_ids, sampling, states, adapter)
         for row, group, first, blocks in plan.new_blocks:
             self._block_tables[row, group, first : first + len(blocks)] = blocks
+        if self._states:
+            self._states.update(plan.new_states)
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
@@ -85,6 +90,8 @@ class ModelRunner:
             else:
                 sampled.append(self._collect(scheduled, tasks[first:end], results[first:end]))
             first = end
+        if self._states and batch.states:
+            self._states.settle(batch.states, plan.scheduled, sampled)
         return sampled
 
     def _prepare(self, all_scheduled: list[ScheduledTokens]) -> tuple[Batch, list[LogitTask], list[int]]:
@@ -118,6 +125,7 @@ class ModelRunner:
             table_rows=np.array([scheduled.row for scheduled in all_scheduled], np.int32),
             block_tables=self._block_tables,
             logit_rows=np.array(logit_rows, np.int32),
+            states=self._states.of(all_scheduled) if self._states else None,
             adapters=tuple(adapters) if any(adapters) else (),
         )
         return batch, tasks, task_ends

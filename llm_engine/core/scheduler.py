@@ -10,6 +10,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from llm_engine.cache.allocator import BlockAllocator, BlockTables
+from llm_engine.cache.recurrent import RecurrentAllocator
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
     Admission,
@@ -31,7 +32,8 @@ class Scheduler:
     """A scheduler admits and preempts sequences, and owns the KV blocks of those and of all reservations."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self.allocator = BlockAllocator(config.layout, config.num_blocks, config.prefix_cache)
+        allocator = RecurrentAllocator if config.layout.state else BlockAllocator
+        self.allocator = allocator(config.layout, config.num_blocks, config.prefix_cache)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._layout, self._pool, self._budget = config.layout, self.allocator.pool, config.token_budget
@@ -106,7 +108,8 @@ class Scheduler:
         sequence, scheduled = step.sequences[place], step.plan.scheduled[place]
         if not (tables := sequence.tables):
             return
-        places = len(tables.blocks[0])
+        places, count = len(tables.blocks[0]), scheduled.end - scheduled.start
+        token_ids = token_ids[: self.allocator.step_tokens(tables, count + len(token_ids)) - count]
         if self.allocator.growth(tables, scheduled.end + len(token_ids)) <= self._pool.free:
             self._grow(sequence, tables, scheduled.end + len(token_ids), step)
             self._pin([block for table in tables.blocks for block in table[places:]], step)
@@ -164,15 +167,15 @@ class Scheduler:
             if not (tables := sequence.tables):
                 continue  # It was preempted for one before it.
             start, end = tables.computed, len(sequence.token_ids)
-            if end - start == 1 and start // size + 1 == len(tables.blocks[0]):
+            if end - start == 1 and start // size + 1 == len(tables.blocks[0]) and not tables.state:
                 # Nearly every decode step ends here: the one token fits into the block that the sequence has.
                 for table in tables.blocks:
                     last_blocks.append(table[-1])
                 step.sequences.append(sequence)
                 step.plan.scheduled.append(ScheduledTokens(sequence.row, start, end, start, sequence.mask))
                 continue
-            count = min(end - start, 1 + spare)
-            if self._make_room(sequence, tables, start + count, step):
+            count = self.allocator.step_tokens(tables, min(end - start, 1 + spare))
+            if self._make_room(sequence, tables, start + count, step) and self._own_state(sequence, count, step):
                 self._assign(sequence, tables, count, step)
                 spare -= count - 1
         self._pin(last_blocks, step)
@@ -208,7 +211,9 @@ class Scheduler:
             while not tables and not self.running and self._evict_reservation(to_running=False):
                 tables = self._start(sequence, step)
             if tables:
-                count = min(len(sequence.token_ids) - tables.computed, spare)
+                count = self.allocator.step_tokens(tables, min(len(sequence.token_ids) - tables.computed, spare))
+                has_state = self._own_state(sequence, count, step)
+                assert has_state, "a sequence starts only if there is room to copy its state"
                 self._assign(sequence, tables, count, step)
                 spare -= count
             else:
@@ -225,10 +230,13 @@ class Scheduler:
             self.allocator.trim(source)
             found = source.computed
             copied = len(source.blocks) if reservation.waiters > 1 and found % self._layout.block_size else 0
-            shared = source.held - copied
+            copies_state = reservation.waiters > 1 or self.allocator.must_copy_state(source)
+            shared = source.held - copied - copies_state * len(source.state)
         else:
             shared = self.allocator.shared_blocks(sequence.chain, found)
-        headroom = self._layout.step_blocks(length, self._budget) if length - found > 1 else 0
+        # The headroom covers a snapshot too, which a hit holds while it is copied.
+        needs_headroom = length - found > 1 or (self._layout.state and not source)
+        headroom = self._layout.step_blocks(length, self._budget) if needs_headroom else 0
         if self._layout.peak_blocks(length) - shared + headroom + self._committed_blocks() > self._pool.free:
             return None
 
@@ -252,6 +260,20 @@ class Scheduler:
         )
         step.plan.new_blocks += [NewBlocks(sequence.row, g, 0, table.copy()) for g, table in enumerate(tables.blocks)]
         return tables
+
+    def _own_state(self, sequence: Sequence, count: int, step: SchedulerOutput) -> bool:
+        """Ready any recurrent state for `count` more tokens. Return False if the sequence must sit the step out."""
+        tables = sequence.tables
+        if not (tables and tables.state):
+            return True
+        needed = max(self._committed_blocks(), self.allocator.growth(tables, tables.computed + count))
+        if (copies := self.allocator.own_state(tables, self._pool.free - needed)) is None:
+            return False
+        step.plan.copies += copies
+        step.plan.new_states.append((sequence.row, tables.state))
+        step.pinned += [source for source, _ in copies]
+        self._pin(tables.state, step)
+        return True
 
     def _assign(self, sequence: Sequence, tables: BlockTables, count: int, step: SchedulerOutput) -> None:
         """Schedule `count` more tokens of a running sequence, and allocate their blocks."""

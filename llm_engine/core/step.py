@@ -57,6 +57,7 @@ class StepPlan:
 
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
+    new_states: list[tuple[int, list[int]]] = field(default_factory=list)  # a row, and its recurrent state's blocks
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
     scheduled: list[ScheduledTokens] = field(default_factory=list)
 

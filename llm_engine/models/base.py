@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from llm_engine.sampling.sampler import LogitTask
-from llm_engine.spec.batch import Batch, KVPool
+from llm_engine.spec.batch import Batch, Ints, KVPool
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
@@ -26,3 +26,10 @@ class Model(Protocol):
         """Write the batch's KV, and answer each task from its row of the batch's logits."""
 
     def close(self) -> None: ...
+
+
+class RecurrentModel(Model, Protocol):
+    """A model whose layout has recurrent state cannot compute a token twice, so it holds tentative tokens back."""
+
+    def accept(self, counts: Ints) -> None:
+        """Take the first `counts[i]` tentative tokens of the last step's sequence i into its state."""

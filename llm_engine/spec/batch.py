@@ -12,6 +12,17 @@ STAGING_BYTES = 128 << 20
 """A pool on a GPU is asked to stage at most this much KV at once, unless a single chunk is larger."""
 
 
+class States(NamedTuple):
+    """This record says where the recurrent state of each sequence of a batch lies, and how far the step takes it.
+
+    A state is read unless its sequence starts at position 0, and is written in place.
+    """
+
+    blocks: Ints  # [sequences, the layout's `state_blocks`]
+    # [sequences]: how many of its last tokens may yet be taken back, and so enter the state only by `accept`
+    tentative: Ints
+
+
 @dataclass(frozen=True)
 class Batch:
     """A batch holds the new tokens of several sequences, one sequence after another."""
@@ -24,6 +35,7 @@ class Batch:
     # An entry outside a sequence's window or beyond its end may be stale, and must not be used.
     block_tables: Ints
     logit_rows: Ints  # [rows]: the tokens whose logits are wanted, ascending; none to all of them
+    states: States | None = None  # Without them, a recurrent model keeps its state in the null block.
     adapters: tuple[str, ...] = ()  # [sequences]: each one's LoRA adapter, or ""; empty if none has one
 
     @classmethod
@@ -38,6 +50,7 @@ class KVPool(Protocol):
 
     `read` and `write` run on other threads during a step, on slots that the step does not write. Their
     bytes are [layers of the group, 2 (K, V), heads, tokens, the layout's `row_size`], in its `kv_dtype`.
+    For the layout's `state_group` the slots are the blocks of one state, and the bytes are [heads, layers, its floats].
     """
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:

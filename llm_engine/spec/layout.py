@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from llm_engine.spec.state import FLOAT_BYTES, StateShape
+
 DType = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 CHUNK_TOKENS = 64
@@ -28,11 +30,19 @@ def hadamard_size(head_dim: int) -> int:
 
 
 class Roi(NamedTuple):
-    """A region of interest (ROI) is the KV of one layer group for the tokens from `start` up to `end`."""
+    """A region of interest (ROI) is the KV of one layer group for the tokens from `start` up to `end`.
+
+    Recurrent state needs no history, so its region starts where it ends: at the position after which it was saved.
+    """
 
     group: int
     start: int
     end: int
+
+    @property
+    def on_grid(self) -> bool:
+        """Tell whether it ends with a whole chunk, so that other sequences with its prefix could use it."""
+        return self.end % CHUNK_TOKENS == 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class KVLayout:
     dtype: DType
     block_size: int = 16
     int8: bool = False  # The KV is held in the int8 format, and not in `dtype`.
+    state: StateShape | None = None  # of the recurrent layers, which `layer_windows` leaves out
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
@@ -115,8 +126,39 @@ class KVLayout:
     def block_bytes(self) -> int:
         return self.group_size * self.kv_heads * self.block_size * self.head_bytes
 
+    @property
+    def state_group(self) -> int:
+        """Recurrent state is the cache group after those of attention. It has a list of blocks, and no block table."""
+        return len(self.groups)
+
+    @cached_property
+    def page_floats(self) -> int:
+        """A page is one KV head of one layer in a block, and holds this many numbers of recurrent state."""
+        return self.block_size * self.head_bytes // FLOAT_BYTES
+
+    @cached_property
+    def state_pages(self) -> int:
+        """One layer's state takes this many pages of each KV head. Layers fill the blocks one after another."""
+        return -(-self.state.layer_floats // self.page_floats) if self.state else 0
+
+    @cached_property
+    def state_blocks(self) -> int:
+        return -(-self.state.layers * self.state_pages // self.group_size) if self.state else 0
+
+    @property
+    def hit_tokens(self) -> int:
+        """The length of a prefix that is found in a store is a multiple of this."""
+        return self.state.snapshot_tokens if self.state else CHUNK_TOKENS
+
+    def stored_bytes(self, tokens: int) -> int:
+        """Return the size of the payloads that a store caches for this many tokens, snapshots included."""
+        snapshot_bytes = self.kv_heads * self.state.head_bytes if self.state else 0
+        return tokens * self.token_bytes + tokens // self.hit_tokens * snapshot_bytes
+
     def roi_bytes(self, roi: Roi, heads: int) -> int:
         """Return the size of a chunk's payload that holds `heads` KV heads of the region."""
+        if self.state and roi.group == self.state_group:
+            return heads * self.state.head_bytes
         return len(self.groups[roi.group].layers) * heads * (roi.end - roi.start) * self.head_bytes
 
     def blocks_for(self, tokens: int) -> int:
@@ -133,25 +175,36 @@ class KVLayout:
             for g, group in enumerate(self.groups)
             for start in range(group.first_needed_token(computed), computed, CHUNK_TOKENS)
         ]
+        if self.state and computed:
+            rois.append(Roi(self.state_group, computed, computed))
         return sorted(rois, key=lambda roi: roi.start)
 
     def whole_rois(self, start: int, end: int) -> list[Roi]:
-        """List every group's whole chunks that end after `start` and by `end`, earliest first."""
+        """List every group's whole chunks, and the snapshots, that end after `start` and by `end`, earliest first."""
         starts = range(start // CHUNK_TOKENS * CHUNK_TOKENS, end - CHUNK_TOKENS + 1, CHUNK_TOKENS)
-        return [Roi(g, first, first + CHUNK_TOKENS) for first in starts for g in range(len(self.groups))]
+        rois = [Roi(g, first, first + CHUNK_TOKENS) for first in starts for g in range(len(self.groups))]
+        if self.state:
+            grid = self.hit_tokens
+            rois += [Roi(self.state_group, at, at) for at in range(start // grid * grid + grid, end + 1, grid)]
+            rois.sort(key=lambda roi: roi.end)
+        return rois
 
     def peak_blocks(self, tokens: int) -> int:
         """Return the most blocks that a sequence of up to `tokens` tokens holds while it computes one token."""
         whole = self.blocks_for(tokens)
-        return sum(
+        return self.state_blocks + sum(
             whole if group.window is None else min(whole, self.blocks_for(group.window + group.grain - 1))
             for group in self.groups
         )
 
     def step_blocks(self, tokens: int, token_budget: int) -> int:
-        """Return what window groups hold beyond `peak_blocks` during a long step. A pool needs this only once."""
-        spare = len(self.groups) * self.blocks_for(tokens) - self.peak_blocks(tokens)
-        return min(spare, sum(group.window is not None for group in self.groups) * self.blocks_for(token_budget))
+        """Return what a long step holds beyond `peak_blocks`. A pool needs this only once.
+
+        That is more of each window, and the snapshot from which a state is copied.
+        """
+        spare = len(self.groups) * self.blocks_for(tokens) + self.state_blocks - self.peak_blocks(tokens)
+        windows = sum(group.window is not None for group in self.groups)
+        return min(spare, windows * self.blocks_for(token_budget)) + self.state_blocks
 
     def max_tokens(self, num_blocks: int, token_budget: int, at_most: int) -> int:
         """Return the length of the longest sequence that a pool of `num_blocks` usable blocks can serve."""

@@ -73,6 +73,8 @@ class KVTransferManager:
     def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
         """Map a chunk's tokens to slots of `blocks`. Tokens from `end` on, and those of null blocks, take no part."""
         size, roi = self._allocator.layout.block_size, transfer.chunk.roi
+        if roi.group == self._allocator.layout.state_group:
+            return Copy(transfer, blocks, np.array(blocks, np.int32))
         positions = np.arange(roi.start, roi.end, dtype=np.int32)
         homes = np.array(blocks, np.int32)[positions // size - roi.start // size]
         slots = np.where((homes != NULL_BLOCK) & (positions < end), homes * size + positions % size, np.int32(-1))

@@ -32,7 +32,7 @@ class KVReceiver:
         self._layout = steps.scheduler.allocator.layout
         self._offered: dict[bytes, Transfer] = {}
         self._loads: list[asyncio.Future[Any]] = []
-        self._arrived: Counter[Place] = Counter()  # tokens times heads
+        self._arrived: Counter[Place] = Counter()  # tokens times heads; for recurrent state, heads
         self._tokens: list[Counter[int]] = [Counter() for _ in self._layout.groups]  # by group, then tier
         self._reservation = steps.try_reserve(chain, length) or KVReservation(None)
         self._expiry = asyncio.get_running_loop().call_later(RESERVATION_S, self.close)
@@ -83,6 +83,8 @@ class KVReceiver:
         )
 
     def _places(self, roi: Roi) -> list[Place]:
+        if roi.group == self._layout.state_group:
+            return [(roi.group, 0)] if roi.end == self._length else []
         return [(roi.group, i) for i in range(roi.start // self._layout.block_size, self._layout.blocks_for(roi.end))]
 
     def _load(self, transfers: list[Transfer]) -> None:
@@ -92,7 +94,10 @@ class KVReceiver:
         for transfer in transfers:
             # Blocks that came from the prefix cache are shared, and must not be written.
             places = self._places(transfer.chunk.roi)
-            blocks = [tables.blocks[g][i] if (g, i) in tables.unfilled else NULL_BLOCK for g, i in places]
+            if transfer.chunk.roi.group == self._layout.state_group:
+                blocks = [] if tables.unfilled.isdisjoint(places) else tables.state.copy()
+            else:
+                blocks = [tables.blocks[g][i] if (g, i) in tables.unfilled else NULL_BLOCK for g, i in places]
             if any(blocks):
                 copies.append(self._kv_transfer.plan_copy(transfer, blocks, self._length))
         self._loads += self._kv_transfer.load(
@@ -111,6 +116,11 @@ class KVReceiver:
         size, filled = self._layout.block_size, set()
         for copy, (transfer, failure) in zip(copies, results, strict=True):
             roi, heads = transfer.chunk.roi, range(*transfer.chunk.heads)
+            if roi.group == self._layout.state_group:
+                self._arrived[roi.group, 0] += 0 if failure else len(heads)
+                if self._arrived[roi.group, 0] == self._layout.kv_heads:
+                    filled.add((roi.group, 0))
+                continue
             for (g, i), block in zip(self._places(roi), copy.blocks, strict=True):
                 if block and not failure:
                     block_end = min((i + 1) * size, self._length)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.core.loader import load_shard
+from llm_engine.models.base import RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
@@ -23,6 +24,7 @@ from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.kv_transfer.threads import MAX_THREADS
 from node_runtime.tp.link import (
     LOOPBACK,
+    Accept,
     ChunksCopied,
     CopyBlock,
     CopyChunks,
@@ -115,6 +117,8 @@ class Follower:
                 self._on_thread("step", self._model.kv.copy_block, message.source, message.target)
             case Forward():
                 self._on_thread("step", self._forward, message)
+            case Accept():
+                self._on_thread("step", cast(RecurrentModel, self._model).accept, ints(message.counts))
             case CopyChunks():
                 self._on_thread((message.tier, message.traffic), self._copy_chunks, message, link)
 

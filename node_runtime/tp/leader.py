@@ -7,10 +7,12 @@ that every rank enters only once its KV is written, so whatever rank 0 may then 
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from kv_store.buffer import Failure, KVBuffer
 from kv_store.keys import Chunk
 from llm_engine.core.loader import load_shard
+from llm_engine.models.base import RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import held_kv_heads, shard_config
 from llm_engine.sampling.sampler import LogitTask
@@ -20,7 +22,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from node_runtime.kv_transfer.copier import KVCopier, Traffic
 from node_runtime.tp.followers import Followers
-from node_runtime.tp.link import CopyBlock, Forward, Join
+from node_runtime.tp.link import Accept, CopyBlock, Forward, Join
 
 
 class TPModel:
@@ -56,6 +58,10 @@ class TPModel:
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         self.followers.tell(Forward.of(batch, self._block_size))
         return self._own.step(batch, tasks)
+
+    def accept(self, counts: Ints) -> None:
+        self.followers.tell(Accept(counts.tobytes()))
+        cast(RecurrentModel, self._own).accept(counts)
 
     def copy_chunks(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
         """Have each rank copy its own chunks. A chunk has loaded only if every rank that holds its heads has it."""

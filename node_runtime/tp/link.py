@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kv_store.buffer import Failure
 from kv_store.keys import Chunk
-from llm_engine.spec.batch import Batch, Ints
+from llm_engine.spec.batch import Batch, Ints, States
 from node_runtime.kv_transfer.copier import Traffic
 from worker_link.stream import Link, StreamLink, shake_hands
 
@@ -41,13 +41,15 @@ class Forward(Message, frozen=True):
     tables: bytes
     logit_rows: bytes
     adapters: tuple[str, ...]
+    states: tuple[bytes, bytes] | None
 
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Forward":
         tables = batch.block_tables[batch.table_rows, :, : batch.positions.max() // block_size + 1]
         arrays = batch.token_ids, batch.positions, batch.query_starts, batch.table_rows, tables, batch.logit_rows
         token_ids, positions, starts, rows, used, logit_rows = (array.tobytes() for array in arrays)
-        return cls(token_ids, positions, starts, rows, used, logit_rows, batch.adapters)
+        states = (batch.states.blocks.tobytes(), batch.states.tentative.tobytes()) if batch.states else None
+        return cls(token_ids, positions, starts, rows, used, logit_rows, batch.adapters, states)
 
     def batch(self, block_tables: Ints) -> Batch:
         """Rebuild the batch, and bring the follower's own `block_tables` up to date."""
@@ -55,7 +57,14 @@ class Forward(Message, frozen=True):
         tables = ints(self.tables).reshape(len(rows), block_tables.shape[1], -1)
         block_tables[rows, :, : tables.shape[2]] = tables
         tokens = ints(self.token_ids), ints(self.positions), ints(self.query_starts)
-        return Batch(*tokens, rows, block_tables, ints(self.logit_rows), adapters=self.adapters)
+        states = States(ints(self.states[0]).reshape(len(rows), -1), ints(self.states[1])) if self.states else None
+        return Batch(*tokens, rows, block_tables, ints(self.logit_rows), adapters=self.adapters, states=states)
+
+
+class Accept(Message, frozen=True):
+    """Take this many of the last step's tentative tokens into each sequence's recurrent state."""
+
+    counts: bytes
 
 
 class CopyChunks(Message, frozen=True):
@@ -74,7 +83,7 @@ class ChunksCopied(Message, frozen=True):
     failures: list[Failure | None]
 
 
-ToFollower = Join | CopyBlock | Forward | CopyChunks
+ToFollower = Join | CopyBlock | Forward | Accept | CopyChunks
 LeaderLink = Link[ChunksCopied, ToFollower]  # an empty frame from the follower is its heartbeat
 FollowerLink = Link[ToFollower, ChunksCopied]
 

@@ -17,7 +17,6 @@ from kv_store.chunk_format import stored_bytes
 from kv_store.connector import Connector, Failure, Stored, StoreError
 from kv_store.keys import Chunk
 from kv_store.ledger import Claim, Ledger
-from llm_engine.spec.layout import CHUNK_TOKENS
 
 logger = logging.getLogger("clusterctl.router")
 T = TypeVar("T")
@@ -52,8 +51,7 @@ class Tier:
         return set().union(*self._deletes.values())
 
     def claim(self, chunk: Chunk) -> Claim:
-        whole = chunk.roi.end - chunk.roi.start == CHUNK_TOKENS
-        return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=self.caching and whole)
+        return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=self.caching and chunk.roi.on_grid)
 
     def on_put(self, chunk: Chunk, failure: Failure | None, awaited: bool) -> None:
         if not failure and awaited:

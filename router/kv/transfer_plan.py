@@ -6,7 +6,7 @@ from typing import Protocol
 from kv_store.keys import Chunk, name_chunks
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.layout import CHUNK_TOKENS, Roi
+from llm_engine.spec.layout import Roi
 from router.kv.tier import Tier
 from worker_link.messages import Transfer
 
@@ -76,11 +76,17 @@ class KVTransferPlan:
                 await tier.look_up(chunks)
 
     def stored_length(self, *workers: Worker, ends: Iterable[int] = ()) -> int:
-        """Return the longest stored prefix that a worker could go on from: one of `ends`, or one on the chunk grid."""
-        tiers, length = self._reached_by(*workers), self.length // CHUNK_TOKENS * CHUNK_TOKENS
-        while (gap := self._first_gap(tiers, length)) is not None:
-            length = gap  # every length in between needs that chunk too
-        return max([length, *(end for end in ends if self._first_gap(tiers, end) is None)])
+        """Return the longest stored prefix that a worker could go on from: one of `ends`, or one on the grid."""
+        tiers = self._reached_by(*workers)
+        found = [end for end in ends if self._first_gap(tiers, end) is None]
+        return max([self._longest_on_grid(tiers, self.length), *found])
+
+    def prompt_hit(self, worker: Worker) -> int:
+        """Return the longest stored prefix that a prefill could start from, although it must compute the last token.
+
+        A chunk's last token can be left out, but recurrent state cannot be taken back by one.
+        """
+        return self._longest_on_grid(self._reached_by(worker), self.length - bool(self._layout.state))
 
     def fetch(self, worker: Worker, length: int) -> list[Transfer]:
         """Lease the chunks of a stored prefix, for a worker to load."""
@@ -141,6 +147,13 @@ class KVTransferPlan:
 
     def _reached_by(self, *workers: Worker) -> list[Tier]:
         return [tier for tier in self._tiers if not any(tier.index in worker.unreachable for worker in workers)]
+
+    def _longest_on_grid(self, tiers: list[Tier], at_most: int) -> int:
+        grid = self._layout.hit_tokens
+        length = at_most // grid * grid
+        while (gap := self._first_gap(tiers, length)) is not None:
+            length = min(gap, length - 1) // grid * grid  # every length in between needs that chunk too
+        return length
 
     def _first_gap(self, tiers: list[Tier], length: int) -> int | None:
         """Return where the first chunk starts that is needed to go on from `length`, but is in none of the tiers."""

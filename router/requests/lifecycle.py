@@ -76,7 +76,7 @@ class RequestLifecycle:
         prefill, decode = pair
         sampling = self._request.sampling
         takes_hits = self._context.caching and self._request.takes_prefix_hits
-        if takes_hits and (stored := plan.stored_length(prefill.worker)):
+        if takes_hits and (stored := plan.prompt_hit(prefill.worker)):
             prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
             prefill.send(m.Load(prefill.id, plan.fetch(prefill.worker, stored)))
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)

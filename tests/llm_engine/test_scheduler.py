@@ -74,9 +74,13 @@ class Machine(RuleBasedStateMachine):
         windows=st.sampled_from([(None,), (8,), (None, 8), (None, None, 70, 70, 70), (2, 33, None)]),
         blocks=st.integers(8, 30),
         budget=st.sampled_from([5, 48, 128]),
+        grid=st.sampled_from([0, 0, 64]),
     )
-    def start(self, windows, blocks, budget):
-        self.bench = Bench(windows=windows, num_blocks=blocks * len(windows), token_budget=budget, max_num_seqs=4)
+    def start(self, windows, blocks, budget, grid):
+        blocks *= len(windows)
+        self.bench = Bench(
+            windows=windows, num_blocks=blocks, token_budget=budget, max_num_seqs=4, snapshot_tokens=grid
+        )
         self.scheduler, self.allocator = self.bench.scheduler, self.bench.scheduler.allocator
         self.reservations = []
 
@@ -121,7 +125,7 @@ class Machine(RuleBasedStateMachine):
             self.reservations.append(reservation)
             size = self.bench.config.layout.block_size
             for group, place in reservation.tables.unfilled:
-                block = reservation.tables.blocks[group][place]
+                block = [*reservation.tables.blocks, reservation.tables.state][group][place]
                 assert not self.bench.step or block not in self.bench.step.pinned
                 self.bench.runner.model.values[block * size : (block + 1) * size] = -7
 
@@ -130,7 +134,8 @@ class Machine(RuleBasedStateMachine):
         chain, layout = TokenChain(DOCUMENTS[document]), self.bench.config.layout
 
         def usable(length):
-            return all(
+            snapshot = [(chain.digest(length), layout.state_group + i) for i in range(layout.state_blocks)]
+            return (not length or all(map(self.allocator.pool.find, snapshot))) and all(
                 self.allocator.pool.find((chain.digest(token // 16 * 16 + 16), g))
                 for g, group in enumerate(layout.groups)
                 for token in range(group.first_needed_token(length), length)
@@ -143,7 +148,9 @@ class Machine(RuleBasedStateMachine):
         owners = [s.tables for s in self.scheduler.running] + [
             reservation.tables for reservation in self.scheduler._reservations
         ]
-        counts = Counter(block for tables in owners for table in tables.blocks for block in table if block)
+        counts = Counter(
+            block for tables in owners for table in (*tables.blocks, tables.state) for block in table if block
+        )
         counts.update(self.bench.step.pinned if self.bench.step else [])
         assert counts == {block: count for block, count in enumerate(self.allocator.pool._references) if count}
         assert self.allocator.pool.held == len(counts)

@@ -24,6 +24,7 @@ from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, Vir
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
+SNAPSHOT_TOKENS = [0, 64, 0, 0, 128, 0, 0]  # by seed: two worlds in seven have recurrent state
 
 
 class Crash(Exception):
@@ -50,13 +51,16 @@ class World:
         self.random = chance = random.Random(seed)
         block_size = chance.choice([16, 16, 16, 256])
         windows = chance.choice(WINDOWS)
+        snapshot_tokens = SNAPSHOT_TOKENS[seed % len(SNAPSHOT_TOKENS)]
+        blocks = len(windows) * (1024 if roomy else chance.choice([16, 24, 48, 200]) * 16 // block_size + 1)
         self.config = fake_config(
             windows,
-            num_blocks=len(windows) * (1024 if roomy else chance.choice([16, 24, 48, 200]) * 16 // block_size + 1),
+            num_blocks=blocks + (6 if snapshot_tokens else 0),  # room for a recurrent state and its copy
             token_budget=chance.choice([7, 32, 100]),
             max_num_seqs=chance.choice([2, 4, 16]),
             block_size=block_size,
             prefix_cache=chance.random() < 0.85,
+            snapshot_tokens=snapshot_tokens,
         )
         self.settings = DispatchSettings(
             disaggregate=chance.choice(["always", "always", "auto", "never"]),

@@ -1,10 +1,12 @@
 """A model whose answer depends on every KV value that a token should see, and on nothing else.
 
 Each slot holds a hash of its token's whole prefix. So a block that is stale, shared by two writers
-or read after its release changes the tokens, and `expected` gives them without any paging.
+or read after its release changes the tokens, and `expected` gives them without any paging. Recurrent state is such
+a hash too, which a token that is left out or taken in twice changes.
 """
 
 from functools import partial, reduce
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,14 +14,20 @@ from llm_engine.sampling.sampler import Draw, SamplerState
 from llm_engine.sampling.sampler import sample as sample_on_host
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.state import StateShape
 
 VOCAB_SIZE = 32
 MODULUS = 2**31 - 1
+_FIRST_STATE = 99
 _LOGITS = np.random.default_rng(0).normal(size=(4099, VOCAB_SIZE)).astype(np.float32)
 
 
-def fake_config(windows=(None,), num_blocks=64, token_budget=64, max_num_seqs=8, block_size=16, prefix_cache=True):
-    layout = KVLayout(tuple(windows), kv_heads=2, head_dim=1, dtype="float32", block_size=block_size)
+def fake_config(
+    windows=(None,), num_blocks=64, token_budget=64, max_num_seqs=8, block_size=16, prefix_cache=True, snapshot_tokens=0
+):
+    """With `snapshot_tokens`, the model has three recurrent layers too, and that is the grid of their snapshots."""
+    state = StateShape(3, 1, 1, 2, 2, 2, max(snapshot_tokens, block_size)) if snapshot_tokens else None
+    layout = KVLayout(tuple(windows), kv_heads=2, head_dim=1, dtype="float32", block_size=block_size, state=state)
     return EngineConfig(
         model="fake",
         folder="",
@@ -64,6 +72,8 @@ def expected(config, prompt, sampling, sample=0):
             for token_id in pending:
                 own.append(_next_value(own[-1], token_id))
             total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
+        if config.layout.state:
+            total += reduce(_next_value, [*prompt, *output], _FIRST_STATE)
         read_mask = partial(fake_mask, output) if sampling.grammar else None
         [token] = sample_on_host(_LOGITS, [Draw(total % len(_LOGITS), state, read_mask)])
         output += (pending := [token.id])
@@ -84,7 +94,9 @@ class FakeModel:
 
     def forward(self, batch):
         size, totals, written = self.layout.block_size, [], set()
-        for row, first, last in zip(batch.table_rows, batch.query_starts, batch.query_starts[1:], strict=False):
+        self._tentative = []
+        for sequence, row in enumerate(batch.table_rows):
+            first, last = batch.query_starts[sequence : sequence + 2]
             start, end = int(batch.positions[first]), int(batch.positions[last - 1]) + 1
             wanted = [start + index - first for index in batch.logit_rows if first <= index < last]
             own_totals, positions = [0] * len(wanted), np.arange(end)
@@ -100,22 +112,51 @@ class FakeModel:
                 self.values[slots[start:]] = np.array(values[1:])[:, None]
                 for index, position in enumerate(wanted):
                     own_totals[index] += int(self.values[slots[_seen_from(position, group) : position + 1]].sum())
+            if self.layout.state:
+                blocks, tentative = batch.states.blocks[sequence], batch.states.tentative[sequence]
+                assert blocks.all(), "the null block is in use"
+                assert written.isdisjoint(blocks.tolist()), "a block has two writers"
+                written |= set(blocks.tolist())
+                states = self._run_state(blocks, start, batch.token_ids[first:last].tolist(), tentative)
+                own_totals = [total + states[1 + at - start] for total, at in zip(own_totals, wanted, strict=True)]
             totals += own_totals
         return _LOGITS[[total % len(_LOGITS) for total in totals]]
 
+    def _run_state(self, blocks, start, token_ids, tentative):
+        """Return the state before the tokens, and after each. All the slots of its blocks hold it, in every head."""
+        held = self._blocks()[blocks]
+        before = _FIRST_STATE if not start else int(held.min()) if held.min() == held.max() else -1
+        states = list(accumulate(token_ids, _next_value, initial=before))
+        self._blocks()[blocks] = states[-1 - tentative]
+        self._tentative.append((blocks, states[-1 - tentative :]))
+        return states
+
+    def accept(self, counts):
+        for (blocks, states), count in zip(self._tentative, counts, strict=True):
+            self._blocks()[blocks] = states[count]
+
     def read(self, group, slots, heads, out):
+        if group == self.layout.state_group:
+            self._view(out, slots[:1], heads)[:] = 0
+            self._view(out, slots[:1], heads)[: len(slots), 0] = self._blocks()[slots, 0, heads.start : heads.stop]
+            return True
         self._view(out, slots, heads)[:] = self.values[slots, heads.start : heads.stop]
         return True
 
     def write(self, group, slots, heads, data):
+        if group == self.layout.state_group:
+            self._blocks()[slots, :, heads.start : heads.stop] = self._view(data, slots[:1], heads)[: len(slots)]
+            return
         self.values[slots[slots >= 0], heads.start : heads.stop] = self._view(data, slots, heads)[0, slots >= 0]
 
     def copy_block(self, source, target):
-        blocks = self.values.reshape(-1, self.layout.block_size, self.layout.kv_heads)
-        blocks[target] = blocks[source]
+        self._blocks()[target] = self._blocks()[source]
 
     def close(self):
         pass
+
+    def _blocks(self):
+        return self.values.reshape(-1, self.layout.block_size, self.layout.kv_heads)
 
     def _view(self, buffer, slots, heads):
         return np.frombuffer(buffer, np.int64).reshape(-1, len(slots), len(heads))

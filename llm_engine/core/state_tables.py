@@ -1,0 +1,43 @@
+"""For a model with recurrent state, the runner keeps each row's state blocks here, and settles tentative tokens.
+
+Attention can compute a token twice, but a state takes each token in only once. So a token that may be taken back is
+tentative: the step gives its logits and leaves the state before it, and the runner then accepts it or not.
+"""
+
+import numpy as np
+
+from llm_engine.core.step import SampledTokens, ScheduledTokens
+from llm_engine.models.base import RecurrentModel
+from llm_engine.spec.batch import States
+from llm_engine.spec.config import EngineConfig
+
+
+class StateTables:
+    """These are the state blocks of the persistent batch."""
+
+    def __init__(self, config: EngineConfig, model: RecurrentModel) -> None:
+        self._blocks = np.zeros((config.max_num_seqs, config.layout.state_blocks), np.int32)
+        self._model = model
+
+    def update(self, new_states: list[tuple[int, list[int]]]) -> None:
+        for row, blocks in new_states:
+            self._blocks[row] = blocks
+
+    def of(self, all_scheduled: list[ScheduledTokens]) -> States:
+        """Describe a step's states. A draft is tentative, and so is a token that a late mask would defer."""
+        tentative = [_drafted(each) + (each.mask is not None and each.mask.value is None) for each in all_scheduled]
+        return States(self._blocks[[each.row for each in all_scheduled]], np.array(tentative, np.int32))
+
+    def settle(self, states: States, all_scheduled: list[ScheduledTokens], all_sampled: list[SampledTokens]) -> None:
+        """Take into the states the tentative tokens that the scheduler will count as computed."""
+        taken_back = [
+            _drafted(scheduled) - sampled.accepted + sampled.deferred
+            for scheduled, sampled in zip(all_scheduled, all_sampled, strict=True)
+        ]
+        accepted = states.tentative - np.array(taken_back, np.int32)
+        if accepted.any():
+            self._model.accept(accepted)
+
+
+def _drafted(scheduled: ScheduledTokens) -> int:
+    return len(scheduled.draft.token_ids) if scheduled.draft else 0
