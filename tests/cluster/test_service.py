@@ -62,7 +62,7 @@ def test_a_part_is_started_again_until_it_serves_and_a_drain_is_no_error(monkeyp
         "part is back",
         "part is back",
     ]
-    assert (part.restarts, part.cleared, part.last_error) == (4, 4, late)
+    assert (part.restarts, part.drains, part.cleared, part.last_error) == (3, 1, 4, late)
 
 
 def test_a_failure_that_nobody_foresaw_is_logged_and_counted_and_the_part_comes_back(monkeypatch, caplog):
