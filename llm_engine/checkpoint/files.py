@@ -7,6 +7,7 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
+from llm_engine.checkpoint.fused_experts import ExpertView
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
@@ -29,6 +30,7 @@ class Checkpoint:
     weights_id: str
     quantized: dict[str, QuantizedModule] = field(default_factory=dict)  # of safetensors files, by module
     gguf: GGUFWeights | None = None
+    views: dict[str, ExpertView] = field(default_factory=dict)  # the tensors that are parts of a fused one
 
 
 def open_checkpoint(name: str, folder: Path) -> Checkpoint:
@@ -40,10 +42,10 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     settings = read_json(folder / "config.json")
     check_supported(name, settings)
     files, schemes = _checked_weight_files(name, folder), read_schemes(name, settings)
-    tensors, quantized = read_headers(name, files, schemes)
+    tensors, quantized, views = read_headers(name, files, schemes, settings.get("model_type"))
     _check_sizes(name, settings, tensors)
     # The same bytes are other weights under another scheme.
-    return Checkpoint(name, folder, settings, tensors, _weights_id(files, *map(repr, schemes)), quantized)
+    return Checkpoint(name, folder, settings, tensors, _weights_id(files, *map(repr, schemes)), quantized, views=views)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from reprlib import repr as short_repr
 from typing import Any
 
-from llm_engine.checkpoint.schemes import AWQ, GPTQ, OneBytePerWeight, PackedIntegers, Scheme
+from llm_engine.checkpoint.schemes import AWQ, GPTQ, Mxfp4, OneBytePerWeight, PackedIntegers, Scheme
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP
 
@@ -124,5 +124,6 @@ _METHODS: dict[str, Callable[[dict[str, Any]], list[Scheme]]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
+    "mxfp4": lambda stated: [Mxfp4(4, 32, symmetric=True)],
     "compressed-tensors": _compressed_tensors,
 }

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from llm_engine.checkpoint.fused_experts import ExpertView, split_fused_experts
 from llm_engine.checkpoint.schemes import Contradiction, Load, Scheme
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.spec.errors import StartError
@@ -25,9 +26,9 @@ class QuantizedModule:
 
 
 def read_headers(
-    name: str, files: list[Path], schemes: list[Scheme]
-) -> tuple[dict[str, TensorHeader], dict[str, QuantizedModule]]:
-    """Return the tensors as they would be if none were quantised, and the quantised modules by their names."""
+    name: str, files: list[Path], schemes: list[Scheme], model_type: object = None
+) -> tuple[dict[str, TensorHeader], dict[str, QuantizedModule], dict[str, ExpertView]]:
+    """Return the tensors as if none were quantised or fused, then the quantised modules, and the views of experts."""
     tensors: dict[str, TensorHeader] = {}
     places: dict[str, Any] = {}
 
@@ -45,6 +46,7 @@ def read_headers(
                 raise StartError(
                     f"{path} is damaged or cut short ({error}); delete it and download it again"
                 ) from error
+        views = split_fused_experts(tensors, model_type)
         modules: dict[str, dict[str, TensorHeader]] = defaultdict(dict)
         for tensor, header in tensors.items():
             module, _, part = tensor.rpartition(".")
@@ -60,7 +62,7 @@ def read_headers(
         for part in each.parts.keys() - {"bias"}:
             del tensors[f"{module}.{part}"]
         tensors[f"{module}.weight"] = each.header
-    return tensors, quantized
+    return tensors, quantized, views
 
 
 def contradiction(name: str, module: str, problem: Contradiction) -> StartError:

@@ -45,15 +45,18 @@ class SafetensorsWeights:
     def bias(self, matrix: Matrix) -> "Tensor | None":
         """Return [outputs] in float32, or None if this rank adds no bias."""
         name = f"{self._prefix}{matrix.name}.bias"
-        return self._read(name, matrix.outputs).float() if matrix.adds_bias and name in self._files else None
+        adds = matrix.adds_bias and name in self._checkpoint.tensors
+        return self._read(name, matrix.outputs).float() if adds else None
 
     def _read(self, name: str, *ranges: range) -> "Tensor":
-        return self._files[name].get_slice(name)[tuple(slice(each.start, each.stop) for each in ranges)].contiguous()
+        view = self._checkpoint.views.get(name)
+        stored = view.read(self._files[view.source]) if view else self._files[name].get_slice(name)
+        return stored[tuple(slice(each.start, each.stop) for each in ranges) or ...].contiguous()
 
     def _load(self, module: str, part: str) -> np.ndarray:
         import torch
 
-        tensor = self._files[f"{module}.{part}"].get_tensor(f"{module}.{part}")
+        tensor = self._read(f"{module}.{part}")
         if tensor.dtype == torch.float8_e4m3fn:
             return tensor.view(torch.uint8).numpy()
         return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantized import MXFP4, QuantizedMatrix, mxfp4_scales
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader
 from llm_engine.spec.formats import WeightFormat
 
@@ -36,6 +36,7 @@ class Scheme(ABC):
     symmetric: bool  # every zero point is the middle of the codes' range
 
     codes_name: ClassVar[str]
+    codes_dimensions: ClassVar[int] = 2
     scales_name: ClassVar[str]
     groups_name: ClassVar[str] = "g_idx"  # this optional tensor gives each input's group
 
@@ -45,7 +46,7 @@ class Scheme(ABC):
 
     def describe(self, parts: Mapping[str, TensorHeader], load: Load) -> TensorHeader:
         """Return the header of the module's matrix, or raise `Contradiction`. No weights are read."""
-        if len(stored := parts[self.codes_name].shape) != 2 or not all(stored):
+        if len(stored := parts[self.codes_name].shape) != self.codes_dimensions or not all(stored):
             raise Contradiction(f"{self.codes_name} is not a matrix")
         shape = self._shape(parts, load)
         expected = self._expected(shape, parts) | ({"bias": _floats(shape[:1])} if "bias" in parts else {})
@@ -57,8 +58,11 @@ class Scheme(ABC):
             if (found := parts[name]).dtype not in dtypes or found.shape not in shapes:
                 wanted = f"{' or '.join(dtypes)} {list(shapes[0])}"
                 raise Contradiction(f"{name} is {found.dtype} {list(found.shape)}, not {wanted}")
+        return TensorHeader(parts[self.codes_name].dtype, shape, self._format(shape, parts, load))
+
+    def _format(self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load) -> WeightFormat:
         fp8 = parts[self.codes_name].dtype == "F8_E4M3"
-        weight_format = WeightFormat(
+        return WeightFormat(
             self.bits,
             self.group if self._groups(shape) > 1 else None,
             zero=self._middle if self.symmetric and not fp8 else 0,
@@ -68,7 +72,6 @@ class Scheme(ABC):
             offset_multipliers=not self.symmetric,
             permuted=self.groups_name in parts and self._is_permuted(load(self.groups_name)),
         )
-        return TensorHeader(parts[self.codes_name].dtype, shape, weight_format)
 
     def read(self, header: TensorHeader, parts: Mapping[str, TensorHeader], load: Load) -> QuantizedMatrix:
         """Return the whole matrix that `describe` gave this header, or raise `Contradiction`."""
@@ -260,6 +263,29 @@ class OneBytePerWeight(Scheme):
         if int(codes.max()) >> self.bits:
             raise Contradiction(f"a value has more than {self.bits} bits")
         return codes
+
+
+@dataclass(frozen=True)
+class Mxfp4(Scheme):
+    """MXFP4 packs two FP4 values into a byte, and gives each block of 32 a scale that is a power of two."""
+
+    codes_name, scales_name, codes_dimensions = "blocks", "scales", 3
+
+    def _format(self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load) -> WeightFormat:
+        return MXFP4
+
+    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+        outputs, blocks, _ = parts["blocks"].shape
+        return outputs, blocks * 32
+
+    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+        grid = shape[0], self._groups(shape)
+        return {"blocks": Expected(("U8",), ((*grid, 16),)), "scales": Expected(("U8",), (grid,))}
+
+    def _unpack(
+        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        return self._split_words(load("blocks").reshape(shape[0], -1), shape[1]), mxfp4_scales(load("scales")), None
 
 
 def _floats(*shapes: tuple[int, ...]) -> Expected:
