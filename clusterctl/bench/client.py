@@ -36,6 +36,7 @@ class Server:
     api_key: str | None = field(default=None, repr=False)
     tls_cert: str | None = None  # a PEM file to trust
     pins_cert: bool = False  # The file is the server's own certificate, so its names need not match the URL.
+    cluster: str | None = None  # what the report says of it, if it is one of ours
 
 
 @dataclass(frozen=True)

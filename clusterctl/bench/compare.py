@@ -13,6 +13,7 @@ from clusterctl.bench.client import Server
 from clusterctl.bench.measure import Plan, measure
 from clusterctl.bench.results import Recommendation, Result
 from clusterctl.bench.search import PRECISION
+from clusterctl.bench.setup import describe_cluster
 from clusterctl.errors import UsageError
 from clusterctl.sdk.local_cluster import Cluster
 from llm_engine.spec.errors import StartError
@@ -63,7 +64,8 @@ def compare(
         progress.console.print(f"Cluster {index + 1} of {len(candidates)}: {layout.flags}")
         try:
             with Cluster(model, config=config, **private, **layout.options) as cluster:
-                server = Server(cluster.http_url, api_key=cluster.endpoint.admin_key)
+                described = describe_cluster(cluster.status())
+                server = Server(cluster.http_url, api_key=cluster.endpoint.admin_key, cluster=described)
                 result = asyncio.run(measure(layout.flags, server, plan, progress))
         except (StartError, UsageError) as error:
             if index == 0:

@@ -43,12 +43,12 @@ async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> 
 
         if plan.load or not plan.objectives:
             await run_at(plan.load or Load(await own_rate(client, plan.requests, salt)))
-            return Result(name, printable(client.model), runs)
+            return Result(name, printable(client.model), runs, cluster=server.cluster)
         met_shares: dict[float, float] = {}
         first_rate = await own_rate(client, plan.requests, salt)
         while rate := search.next_rate(met_shares, first_rate):
             met_shares[rate] = (await run_at(Load(rate))).met_share or 0.0
-        return Result(name, printable(client.model), runs, search.goodput(met_shares))
+        return Result(name, printable(client.model), runs, search.goodput(met_shares), cluster=server.cluster)
 
 
 async def own_rate(client: LoadClient, requests: Sequence[Request], salt: str) -> float:

@@ -92,6 +92,7 @@ class Result:
     runs: list[Run] = field(default_factory=list)
     goodput: Goodput | None = None
     error: str | None = None  # why it could not be measured
+    cluster: str | None = None  # its pools, stores and engine, if it is one of ours
 
     @property
     def shown(self) -> Run:
@@ -120,3 +121,4 @@ class Report:
     objectives: Objectives | None
     recommendation: Recommendation | None
     results: list[Result]
+    machine: str | None = None  # on which the benchmark ran

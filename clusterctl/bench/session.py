@@ -15,6 +15,7 @@ from clusterctl.bench.compare import Layout, compare, recommend
 from clusterctl.bench.measure import Plan, measure
 from clusterctl.bench.page import render_page
 from clusterctl.bench.results import Report
+from clusterctl.bench.setup import describe_machine
 from clusterctl.bench.summary import show
 from clusterctl.errors import UsageError
 
@@ -47,6 +48,7 @@ class Session:
             objectives=plan.objectives,
             recommendation=None,
             results=[],
+            machine=describe_machine(),
         )
 
     def measure(self, server: Server) -> None:

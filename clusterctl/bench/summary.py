@@ -30,7 +30,7 @@ class Section(NamedTuple):
 
 def overview(report: Report) -> Section:
     """Make the report's opening section. For a comparison, it has a row for each cluster."""
-    lines = []
+    lines = [f"Run on {report.machine}."] if report.machine else []
     if objectives := report.objectives:
         limits = (("TTFT", objectives.ttft_ms), ("slowest tenth of a request's ITL", objectives.tpot_ms))
         lines.append(
@@ -56,6 +56,8 @@ def details(result: Result, objectives: Objectives | None) -> Section:
     if result.error:
         return Section(result.name, [f"Not measured: {result.error}"], [])
     run, lines, tables = result.shown, [], []
+    if result.cluster:
+        lines.append(f"Cluster: {result.cluster}.")
     if found := result.goodput:
         lines.append(f"Goodput: {_goodput(found)} requests/s.")
         if found.rate and objectives and run.records[-1].sent_s * 1e3 < _STEADY_RUN * (objectives.ttft_ms or 0):
@@ -106,6 +108,9 @@ def _run_lines(run: Run) -> list[str]:
         f"{run.requests:,} requests ({run.load}) took {run.duration_s:,.1f} s, and {run.failed:,} failed.",
         f"Throughput: {_number(run.requests_per_s)} requests/s, {_number(run.output_tokens_per_s)} output tokens/s.",
     ]
+    if served := [record for record in run.records if record.error is None]:
+        prompts, outputs = [each.prompt_tokens for each in served], [each.output_tokens for each in served]
+        lines.append(f"Tokens in each request: {_lengths(prompts)} in, and {_lengths(outputs)} out.")
     if run.met_share is not None:
         lines.append(f"{run.met_share:.0%} of requests met the objectives.")
     if run.cached_tokens is None and run.ceiling_tokens:
@@ -125,6 +130,11 @@ def _run_lines(run: Run) -> list[str]:
     if run.late_ms > _LATE_MS:
         lines.append(f"The client sent requests up to {run.late_ms:,.0f} ms late; give it a core of its own.")
     return lines
+
+
+def _lengths(tokens: list[int]) -> str:
+    least, most = min(tokens), max(tokens)
+    return f"{least:,}" if least == most else f"{least:,} to {most:,} (mean {sum(tokens) / len(tokens):,.0f})"
 
 
 def _goodput(found: Goodput | None) -> str:

@@ -4,8 +4,10 @@ import os
 from urllib.parse import urlsplit
 
 from clusterctl.bench.client import Server
+from clusterctl.bench.setup import describe_cluster
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import locate
+from clusterctl.sdk.admin_client import AdminClient
 
 KEY_VARIABLE = "CLUSTERCTL_BENCH_KEY"  # its own, so that a cluster's keys never go to another server
 
@@ -26,12 +28,12 @@ def server_at(url: str, model: str | None) -> Server:
 
 def cluster_server(name: str, address: str | None, model: str | None) -> Server:
     endpoint = locate(name, address)
-    url = endpoint.http
-    if url is None:
-        from clusterctl.sdk.admin_client import AdminClient
-
-        with AdminClient(endpoint) as admin:
-            own = urlsplit(admin.status()["endpoints"]["http"])
+    with AdminClient(endpoint) as admin:
+        status = admin.status()
+    if (url := endpoint.http) is None:
+        own = urlsplit(status["endpoints"]["http"])
         # The cluster knows the address that it listens on, which need not be the one that reaches it.
         url = f"{own.scheme}://{endpoint.grpc.rpartition(':')[0]}:{own.port}"
-    return Server(url, model, endpoint.admin_key, endpoint.tls_cert, pins_cert=endpoint.http is not None)
+    return Server(
+        url, model, endpoint.admin_key, endpoint.tls_cert, endpoint.http is not None, describe_cluster(status)
+    )

@@ -1,16 +1,19 @@
 """Define what is sent and when. A workload's lengths and arrivals are the same in every run; only its text differs."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import shake_128
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-Workload = Literal["chat", "long-document", "shared-prefix", "mixed"]
+Workload = Literal["chat", "long-document", "shared-prefix", "agent", "mixed"]
 
 SHARED_DOCUMENTS = 4
 QUESTION_TOKENS = 24
+AGENT_TURNS = 8
+AGENT_SYSTEM_TOKENS, AGENT_TASK_TOKENS = 512, 256
 
 
 class Part(NamedTuple):
@@ -50,6 +53,7 @@ _SHAPES: dict[Workload, tuple[Shape, ...]] = {
     "chat": (_CHAT,),
     "long-document": (_DOCUMENT,),
     "shared-prefix": (_DOCUMENT._replace(shared=True),),
+    "agent": (Shape(192, 32),),  # what each turn adds
     "mixed": (_CHAT, _CHAT, _CHAT, _DOCUMENT),
 }
 
@@ -61,6 +65,7 @@ def synthetic(
     pattern, kinds = random.Random(0), _SHAPES[workload]
     shapes = pattern.sample([kinds[index % len(kinds)] for index in range(count)], count)
     arrivals = list(accumulate(pattern.expovariate(1) for _ in shapes))
+    conversations = _agent_turns(count, pattern) if workload == "agent" else []
     requests = []
     for index, shape in enumerate(shapes):
         length = input_tokens or shape.input_tokens
@@ -68,8 +73,22 @@ def synthetic(
         if shape.shared:
             document = Part(f"document {pattern.randrange(SHARED_DOCUMENTS)}", length)
             parts = (document, Part(f"request {index}", QUESTION_TOKENS))
+        elif conversations:
+            name, turn = conversations[index]
+            history = (Part(f"{name}, turn {earlier}", length) for earlier in range(turn + 1))
+            parts = (Part("system", AGENT_SYSTEM_TOKENS), Part(name, AGENT_TASK_TOKENS), *history)
         requests.append(Request(parts, output_tokens or shape.output_tokens, arrivals[index]))
     return requests
+
+
+def _agent_turns(count: int, pattern: random.Random) -> list[tuple[str, int]]:
+    """Give each request a conversation and a turn in it. All conversations are under way at once, in random order."""
+    turns: Counter[int] = Counter()
+    order = []
+    for conversation in pattern.sample([index // AGENT_TURNS for index in range(count)], count):
+        order.append((f"conversation {conversation}", turns[conversation]))
+        turns[conversation] += 1
+    return order
 
 
 def schedule(requests: Sequence[Request], rate: float) -> list[float]:

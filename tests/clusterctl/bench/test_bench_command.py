@@ -54,6 +54,7 @@ def test_a_cluster_is_measured_in_each_prompt_form(bench, default_cluster, form)
     assert 0 < run["ttft_ms"]["p50"] <= run["ttft_ms"]["max"] < run["latency_ms"]["max"]
     if form == "ids":
         assert (run["prompt_tokens"], run["cached_tokens"]) == (320, 0)
+    assert report["results"][0]["cluster"].startswith("1 prefill and 1 decode workers") and "GiB" in report["machine"]
 
 
 def test_a_replayed_trace_hits_its_ceiling_each_time(bench, tiny_cluster, tmp_path, monkeypatch):

@@ -87,3 +87,13 @@ def test_only_the_requests_asked_for_are_read(tmp_path):
 def test_a_bad_trace_is_refused_with_its_line_and_cause(tmp_path, content, cause):
     with pytest.raises(UsageError, match=cause):
         trace(tmp_path, content)
+
+
+def test_each_turn_of_an_agent_extends_its_conversations_last_prompt():
+    requests, last = synthetic("agent", 24), {}
+    for request in requests:
+        before = last.get(request.parts[1], request.parts[:2])
+        assert request.parts[:-1] == before
+        last[request.parts[1]] = request.parts
+    assert sorted(sum(part.tokens for part in parts) for parts in last.values()) == [512 + 256 + 8 * 192] * 3
+    assert ceiling_tokens(requests) == sum(each.prompt_tokens for each in requests) - (512 + 3 * 256 + 24 * 192)
