@@ -49,11 +49,11 @@ def fetch_checkpoint(
     if model.startswith(("/", ".", "~")) or (not colon and model.lower().endswith(".gguf")):
         kind = "file" if model.lower().endswith(".gguf") else "folder"
         raise StartError(f"there is no {kind} {model}; give a checkpoint's folder, a GGUF file, a hub id or REPO:TYPE")
-    snapshot = _cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
+    snapshot = cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
     if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(snapshot)):
         return found
     progress(f"Downloading {model}")
-    with _explained(repository, revision, "--model"):
+    with explained(repository, revision, "--model"):
         if not colon:
             return _download(model, revision, check_size)
         from llm_engine.checkpoint.gguf.hub import download_gguf
@@ -67,14 +67,14 @@ def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) ->
     if not (tokenizer and folder and os.path.isdir(folder)):
         if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
             raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
-        if (cached := _cached_snapshot(tokenizer, revision, _SMALL_FILES)) and _has_vocabulary(cached):
+        if (cached := cached_snapshot(tokenizer, revision, _SMALL_FILES)) and has_vocabulary(cached):
             folder = cached
         else:
             progress(f"Downloading the tokenizer of {tokenizer}")
-            with _explained(tokenizer, revision, "--tokenizer"):
-                names = _small_files(repository_files(tokenizer, revision))
+            with explained(tokenizer, revision, "--tokenizer"):
+                names = small_files(repository_files(tokenizer, revision))
                 folder = download_files(tokenizer, revision, names) if names else None
-    if not (folder and _has_vocabulary(folder)):
+    if not (folder and has_vocabulary(folder)):
         raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
     return folder.resolve()
 
@@ -101,7 +101,7 @@ def _first_gguf_file(path: Path) -> Path:
     return first
 
 
-def _cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
+def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
@@ -115,7 +115,7 @@ def _complete_checkpoint(folder: Path) -> Path | None:
         complete = all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
     except (OSError, ValueError, KeyError):
         return None
-    return folder if complete and _has_vocabulary(folder) else None
+    return folder if complete and has_vocabulary(folder) else None
 
 
 def _complete_gguf(folder: Path, wanted: str) -> Path | None:
@@ -123,7 +123,7 @@ def _complete_gguf(folder: Path, wanted: str) -> Path | None:
     return folder / found[0] if len(found) == 1 and all(map(Path.exists, gguf_files(folder / found[0]))) else None
 
 
-def _has_vocabulary(folder: Path) -> bool:
+def has_vocabulary(folder: Path) -> bool:
     return any((folder / name).exists() for name in _VOCABULARIES)
 
 
@@ -133,14 +133,14 @@ def _download(model: str, revision: str | None, check_size: SizeCheck) -> Path:
         raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
     if "config.json" not in files:
         raise StartError(f"{model} has no config.json; give a checkpoint in Transformers format, or REPO:TYPE for GGUF")
-    folder = download_files(model, revision, _small_files(files))
+    folder = download_files(model, revision, small_files(files))
     _check_before_weights(model, folder, check_size)
     if names := [name for path in weight_files(folder) if (name := str(path.relative_to(folder))) in files]:
         download_files(model, folder.name, names)
     return folder
 
 
-def _small_files(names: Iterable[str]) -> list[str]:
+def small_files(names: Iterable[str]) -> list[str]:
     return [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
 
 
@@ -155,7 +155,7 @@ def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> No
 
 
 @contextmanager
-def _explained(model: str, revision: str | None, flag: str) -> Iterator[None]:
+def explained(model: str, revision: str | None, flag: str) -> Iterator[None]:
     try:
         yield
     except StartError:

@@ -4,7 +4,7 @@ The file holds the arrays, each on a cache line; then their index, as JSON; then
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -34,7 +34,12 @@ def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -
     shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()), config.weight_formats)
     identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, config.quantizer_version, isa.panel, shaping)
     name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
-    content = cached_bytes(name, lambda: _serialise(_pack(isa, config, spec)))
+    return cached_arrays(name, lambda: _pack(isa, config, spec))
+
+
+def cached_arrays(name: str, make: Callable[[], Iterator[tuple[str, np.ndarray]]]) -> dict[str, np.ndarray]:
+    """Map the read-only arrays in the disk cache's file `name`, which `make` fills if it is missing or damaged."""
+    content = cached_bytes(name, lambda: _serialise(make()))
     index = json.loads(bytes(content[int.from_bytes(content[-8:], "little") : -8]))
     return {name: np.ndarray(shape, dtype, content, offset) for name, (shape, dtype, offset) in index.items()}
 
@@ -85,20 +90,20 @@ def pack_linear(isa: Instructions, linear: Linear, weights: Weights, dtype: DTyp
             np.zeros((len(part.outputs), 1), np.float32) if bias is None else bias.numpy()[:, None]
             for part, bias in zip(linear.parts, biases, strict=True)
         ]
-        yield f"{linear.name}.bias", _in_panels(isa, linear, columns).reshape(-1)
+        yield f"{linear.name}.bias", in_panels(isa, linear, columns).reshape(-1)
     parts = [weights.matrix(part) for part in linear.parts]
     if quantized := [part for part in parts if isinstance(part, QuantizedMatrix)]:
         if quantized[0].order is not None:
             yield f"{linear.name}.order", np.ascontiguousarray(quantized[0].order, np.int32)
-        yield linear.name, pack_panels(quantized, partial(_in_panels, isa, linear))
+        yield linear.name, pack_panels(quantized, partial(in_panels, isa, linear))
         return
     pair = pair_of(NUMPY_TYPES[dtype])
-    panels = pad(_in_panels(isa, linear, [_bits(part, dtype) for part in parts]), 2, pair)
+    panels = pad(in_panels(isa, linear, [_bits(part, dtype) for part in parts]), 2, pair)
     pairs = panels.view(f"u{pair * panels.itemsize}").transpose(0, 2, 1)  # moved as one word, for speed
     yield linear.name, np.ascontiguousarray(pairs).view(panels.dtype).reshape(len(panels), -1, isa.panel, pair)
 
 
-def _in_panels(isa: Instructions, linear: Linear, parts: list[np.ndarray]) -> np.ndarray:
+def in_panels(isa: Instructions, linear: Linear, parts: list[np.ndarray]) -> np.ndarray:
     """Return [panels, outputs of a panel, depth]. Gate and up take half of each panel; other parts follow in turn."""
     panel, depth = isa.panel, parts[0].shape[1]
     if linear.activation:

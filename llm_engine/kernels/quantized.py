@@ -4,6 +4,8 @@ Each token's activations are quantised by themselves, in groups along the inputs
 the groups are added in the order of the inputs. So a token's result has the same bits in any batch and on any thread.
 """
 
+from typing import Any
+
 import numpy as np
 
 from llm_engine.kernels.blocks import STEPS, Group, groups_of
@@ -14,6 +16,7 @@ from llm_engine.kernels.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.kernels.functions import multiply_add, reduce
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.linear import PanelTask, prefetch
+from llm_engine.kernels.lora import Expand
 from llm_engine.kernels.memory import round_up
 from llm_engine.kernels.norm import TASK_ROWS
 from llm_engine.kernels.tile import row_tiles
@@ -75,13 +78,16 @@ def quantized_linear(
     streams: int,
     activation: str | None,
     cap: float | None,
+    **lora: Any,
 ) -> None:
-    """A task is one panel for one block of rows."""
+    """A task is one panel for one block of rows. With adapters, `lora` holds the arguments of `Expand`."""
     most, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
     own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, most, out, activation)
     group_bytes = -(-panels.shape[1] // groups)
     ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
     sums = scratch(np.float32, most, isa.panel)
+    if expand := Expand(isa, own.panel, **lora) if lora else None:
+        expand.prefetch()
     with row_tiles(own.rows, most) as (index, first, height):
         for tile_rows in cases(height, range(1, most + 1)):
             for row in range(tile_rows):
@@ -97,6 +103,8 @@ def quantized_linear(
                     if tile_rows > 2:
                         sums.keep_in_memory()
                     _accumulate(isa, sums, products, group, steps.start, group.zero - dot.bias, summary, word)
+        if expand:
+            expand.add_to(sums, own.first_row + first, height)
         own.write(sums, first, height, bias, cap)
 
 

@@ -1,11 +1,14 @@
 """On the tuned CPU path, the decoder is a list of compiled kernels, which one native call runs at each step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.lora_layers import LoraLinearLayers
 from llm_engine.kernels.norm import add_norm
 from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows
@@ -21,6 +24,7 @@ from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
+Segments = list[tuple[Program, Rows]]
 _KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | Rows]]] = {  # by the kind of operation
     Attention: attention_kernels,
     DenseMLP: mlp_kernels,
@@ -28,8 +32,10 @@ _KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | Rows]]] = 
 
 
 def prepare(config: EngineConfig) -> None:
-    """Pack the weights and compile the kernels into the disk cache, so that workers need only load them."""
-    CompiledDecoder(config, CoreShare(threads=1)).close()
+    """Pack the weights and adapters, and compile the kernels, into the disk cache, so that workers only load them."""
+    with closing(CompiledDecoder(config, CoreShare(threads=1))) as model:
+        for adapter in config.all_adapters:
+            model.with_adapters[0].adapter(adapter.id)
 
 
 class CompiledDecoder:
@@ -43,15 +49,7 @@ class CompiledDecoder:
         self._logits = space.buffers.get("logits", np.float32, config.vocab_size)
 
         self._all_reduce = all_reduce
-        self._segments: list[tuple[Program, Rows]] = []
-        calls: list[Call] = []
-        for each in self._kernels():
-            if not isinstance(each, Rows):
-                calls.append(each)
-            elif all_reduce:
-                self._segments.append((Program(calls), each))
-                calls = []
-        self.program = Program(calls)
+        self._segments, self.program = self._bind()
         self._team = ThreadTeam(space.isa, cores)
 
     @property
@@ -64,16 +62,39 @@ class CompiledDecoder:
     def forward(self, batch: Batch) -> Floats:
         """Write the batch's KV, and return its logits, [rows, vocab_size], which last until the next step."""
         self._step.load(batch)
+        segments, program = self._segments, self.program
+        if batch.adapters:
+            linears, segments, program = self.with_adapters
+            linears.load(batch)
         if self._all_reduce:
-            for segment, rows in self._segments:
+            for segment, rows in segments:
                 self._team.run(segment)
                 # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
                 self._all_reduce(self._space.delta[: max(1, rows.count[0]), : self._spec.hidden_size])
-        self._team.run(self.program)
+        self._team.run(program)
         return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
 
     def close(self) -> None:
         self._team.close()
+
+    @cached_property
+    def with_adapters(self) -> tuple[LoraLinearLayers, Segments, Program]:
+        """The list is bound a second time for steps with LoRA adapters, so that no other step pays for them."""
+        space = self._space
+        space.linears = linears = LoraLinearLayers(space.isa, space.weights, self._config, space.buffers, space.step)
+        return linears, *self._bind()
+
+    def _bind(self) -> tuple[Segments, Program]:
+        """Return the segments that each end with a sum over the ranks, and the rest of the list."""
+        segments: Segments = []
+        calls: list[Call] = []
+        for each in self._kernels():
+            if not isinstance(each, Rows):
+                calls.append(each)
+            elif self._all_reduce:
+                segments.append((Program(calls), each))
+                calls = []
+        return segments, Program(calls)
 
     def _kernels(self) -> Iterator[Call | Rows]:
         """Yield the kernels in order, and `Rows` wherever those rows of the delta are one rank's part of a sum."""

@@ -28,6 +28,7 @@ class FusedDecoder(TorchDecoder):
     """The plain decoder that it extends shares its weights and its KV pool, and takes over if the kernels fail.
 
     With the `flash` backend, flash-attn attends in the steps that hold a prompt, and our kernels in the decode steps.
+    A step with LoRA adapters is launched kernel by kernel, since no graph fits every mix of them.
     """
 
     def __init__(
@@ -51,7 +52,8 @@ class FusedDecoder(TorchDecoder):
     def device_logits(self, batch: Batch) -> Tensor:
         if not self.uses_kernels:
             return super().device_logits(batch)
-        if self.graphs and self.graphs.covers(batch):
+        self._adapters.begin(batch)
+        if self.graphs and self.graphs.covers(batch) and not batch.adapters:
             self.progress += len(self._decoder.layers)
             return self.graphs.run(batch)
         return self._eager_logits(batch)
@@ -131,6 +133,10 @@ class FusedDecoder(TorchDecoder):
 
     def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
         product = self._linears[linear.name].multiply(x)
+        if self._adapters.active:
+            own_columns = product.split([len(part.outputs) for part in linear.parts], dim=1)
+            for part, columns in zip(linear.parts, own_columns, strict=True):
+                self._adapters.add_to(columns, part, x)
         return gated_activation(product, linear.activation) if linear.activation else product
 
     def _add_and_norm(

@@ -13,8 +13,10 @@ from llm_engine.models.base import AllReduce
 from llm_engine.models.shared_weights import loading_weights
 from llm_engine.models.torch_layers import TorchStep, run_attention, run_mlp
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
+from llm_engine.models.torch_lora import TorchAdapters
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, decoder_of
 
@@ -41,6 +43,7 @@ class TorchDecoder(TorchModel):
         self._norms: dict[str, Tensor] = {}
         self._matrices: dict[str, TorchMatrix] = {}
         self._biases: dict[str, Tensor] = {}
+        self._adapters = TorchAdapters(config)
         checkpoint = open_weights(config)
         with loading_weights(config) as self._weights:
             for each in self._decoder.weights():
@@ -49,6 +52,10 @@ class TorchDecoder(TorchModel):
                 else:
                     self._load(each, checkpoint)
                     self._place(each)
+
+    def device_logits(self, batch: Batch) -> Tensor:
+        self._adapters.begin(batch)
+        return super().device_logits(batch)
 
     def _load(self, linear: Linear, checkpoint: Weights) -> None:
         for part in linear.parts:
@@ -83,6 +90,7 @@ class TorchDecoder(TorchModel):
         x, products = x.to(self._dtype), []
         for part in linear.parts:
             product, bias = self._matrices[part.name].multiply(x), self._biases.get(part.name)
+            self._adapters.add_to(product, part, x)
             products.append(product if bias is None else product + bias)
         return [_ACTIVATIONS[linear.activation](products[0]) * products[1]] if linear.activation else products
 

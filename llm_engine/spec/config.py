@@ -139,6 +139,10 @@ class EngineConfig:
         return self.default_adapter.name if self.default_adapter else self.model
 
     @property
+    def all_adapters(self) -> tuple[Adapter, ...]:
+        return (self.default_adapter, *self.adapters) if self.default_adapter else self.adapters
+
+    @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:
         """The path says what runs the model: the compiled CPU kernels, our decoder in torch, or Transformers."""
         if self.decoder is None:

@@ -1,0 +1,103 @@
+"""These linear layers add each token's LoRA adapter. A model binds them when its first step with an adapter comes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from llm_engine.checkpoint.lora.content import MAX_RANK, OPEN_ADAPTERS
+from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
+from llm_engine.kernels.codegen.jit import Call
+from llm_engine.kernels.host import Instructions
+from llm_engine.kernels.linear_layers import LinearLayers
+from llm_engine.kernels.lora import ENTRY_WORDS, SLOTS, TILE_WORDS, TILES, shrink
+from llm_engine.kernels.lora_packing import PackedAdapter, adaptable_runs
+from llm_engine.kernels.memory import Buffers, zeros
+from llm_engine.kernels.step import InputBatch
+from llm_engine.spec.batch import Batch
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.decoder import Linear
+from llm_engine.spec.formats import WeightFormat
+
+
+class _RowsByAdapter:
+    """These arrays say which adapter each row of a product has, and group the rows into `shrink`'s tiles."""
+
+    def __init__(self, budget: int, most: int) -> None:
+        self.counts, self.tiles = zeros(np.int32, 2), zeros(np.int32, budget, TILE_WORDS)
+        self.slots, self.order = zeros(np.int32, 2, budget)
+        self._most = most
+
+    def load(self, slots: np.ndarray, slot_count: int) -> None:
+        self.slots[: len(slots)], self.order[: len(slots)] = slots, slots.argsort(kind="stable")
+        start, *sizes = np.bincount(slots, minlength=1).tolist()
+        tiles = []
+        for slot, size in enumerate(sizes, 1):
+            parts = -(-size // self._most)
+            for part in range(parts):
+                first, end = size * part // parts, size * (part + 1) // parts
+                tiles.append((slot, start + first, end - first))
+            start += size
+        self.counts[TILES], self.counts[SLOTS] = len(tiles), slot_count
+        if tiles:
+            self.tiles[: len(tiles)] = tiles
+
+
+class LoraLinearLayers(LinearLayers):
+    """Adapters are held in the engine's dtype. Each one that a step uses has a slot in that step."""
+
+    def __init__(
+        self,
+        isa: Instructions,
+        packed: Mapping[str, np.ndarray],
+        config: EngineConfig,
+        buffers: Buffers,
+        step: InputBatch,
+    ) -> None:
+        super().__init__(isa, packed, config.weight_formats, buffers)
+        runs, self._dtype, self._step = adaptable_runs(config), config.layout.dtype, step
+        self._places = {run: place for place, run in enumerate(runs)}
+        self.adapter = lru_cache(OPEN_ADAPTERS)(partial(PackedAdapter, isa, runs, self._dtype))
+        self._entries = zeros(np.int64, len(runs), config.max_num_seqs + 1, ENTRY_WORDS)
+        self._in_slots: dict[str, PackedAdapter] = {}  # from slot 1 on; it keeps their arrays mapped
+        self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.linear_tile.rows) for _ in range(2))
+        widest = max(len(run.parts) for run in runs) * MAX_RANK
+        self._low = buffers.get("low rank", NUMPY_TYPES[isa.operand_dtype], widest)
+
+    def load(self, batch: Batch) -> None:
+        """Take the adapters of a batch that has some."""
+        used = sorted(set(batch.adapters) - {""})
+        if used != list(self._in_slots):
+            self._fill_slots(used)
+        slot_of = {adapter_id: slot for slot, adapter_id in enumerate(["", *used])}
+        slots = np.repeat([slot_of[each] for each in batch.adapters], np.diff(batch.query_starts))
+        self._every.load(slots, len(slot_of))
+        self._wanted.load(slots[batch.logit_rows], len(slot_of))
+
+    def _fill_slots(self, adapter_ids: Sequence[str]) -> None:
+        self._in_slots = {each: self._in_slots.get(each) or self.adapter(each) for each in adapter_ids}
+        for slot, adapter in enumerate(self._in_slots.values(), 1):
+            self._entries[:, slot] = adapter.entries
+
+    def _run(
+        self,
+        run: Linear,
+        weight_format: WeightFormat | None,
+        rows: np.ndarray,
+        source: np.ndarray,
+        out: np.ndarray,
+        cap: float | None,
+    ) -> Iterator[partial[Call]]:
+        *before, product = super()._run(run, weight_format, rows, source, out, cap)
+        yield from before
+        if run not in self._places:
+            yield product
+            return
+        assert rows is self._step.every.count or rows is self._step.wanted.count, "the rows are the step's tokens"
+        own = self._every if rows is self._step.every.count else self._wanted
+        entries = self._entries[self._places[run]]
+        shared = {"counts": own.counts, "entries": entries, "low": self._low, "dtype": self._dtype}
+        yield partial(
+            Call, shrink, isa=self._isa, tiles=own.tiles, order=own.order, source=source, inputs=run.inputs, **shared
+        )
+        yield partial(product, slots=own.slots, **shared)

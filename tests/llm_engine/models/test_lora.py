@@ -1,0 +1,112 @@
+"""Every decoder must give PEFT's output for each sequence of a batch that mixes adapters."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from llm_engine.core.loader import load_model
+from llm_engine.kernels import host
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.adapters import import_adapter
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
+from tests.support.adapters import EVERY_LAYER, PATTERNS, QUERY_AND_VALUE, peft_adapter, peft_logprobs
+from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.stepping import model_logprobs
+from tests.support.variants import TUNED_VARIANTS
+
+pytestmark = pytest.mark.slow  # PEFT and Transformers take seconds to import.
+SETTINGS = (EVERY_LAYER, None, PATTERNS, QUERY_AND_VALUE, EVERY_LAYER)
+SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in (33, 20, 9, 17, 2)]
+
+
+class WithAdapters:
+    """This gives each sequence of a model's batches the adapter of its row."""
+
+    def __init__(self, model, adapter_ids):
+        self.model, self.adapter_ids = model, adapter_ids
+
+    def forward(self, batch):
+        adapters = tuple(self.adapter_ids[row] for row in batch.table_rows)
+        return self.model.forward(replace(batch, adapters=adapters if any(adapters) else ()))
+
+
+def plan(model, **options):
+    return plan_engine(EngineOptions(str(model), device="cpu", num_blocks=64, max_model_len=128, **options), workers=2)
+
+
+def adapters_of(base, settings=SETTINGS):
+    return [each and peft_adapter(base, **each) for each in settings]
+
+
+def logprobs(config, folders, sequences=SEQUENCES, chunk=15, threads=1):
+    ids = [import_adapter(config, "a", str(each), print).id if each else "" for each in folders]
+    with closing(load_model(config, CoreShare(threads))) as model:
+        return model_logprobs(WithAdapters(model, ids), config, sequences, chunk)
+
+
+def errors(ours, base, folders):
+    return [np.abs(own - peft_logprobs(base, f, s)).max() for own, f, s in zip(ours, folders, SEQUENCES, strict=False)]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("model", [{}, TUNED_VARIANTS["odd-sizes-tied-bfloat16"]], ids=["llama", "odd-sizes"])
+def test_a_mixed_batch_equals_peft(model, backend):
+    base = tiny_checkpoint(**model)
+    folders = adapters_of(base)
+    ours = logprobs(plan(base, dtype="float32", attention_backend=backend), folders)
+    assert max(errors(ours, base, folders)) < 1e-3
+    assert [error > 0.5 for error in errors(ours, base, [None] * 5)] == [bool(each) for each in folders]
+
+
+@pytest.mark.parametrize("isa", ["host", "generic"])
+def test_bits_depend_on_no_other_sequence_chunk_size_or_thread_count(isa):
+    base = tiny_checkpoint(dtype="bfloat16")
+    config, folders = plan(base), adapters_of(base)
+    if isa == "generic":
+        config = replace(config, arithmetic=host.VARIANTS[-1].arithmetic)
+    together = logprobs(config, folders, threads=3)
+    for own, folder, sequence in zip(together, folders, SEQUENCES, strict=True):
+        assert np.array_equal(own, logprobs(config, [folder], [sequence], chunk=1)[0])
+    assert max(errors(together, base, folders)) < 0.3
+
+
+def test_a_quantised_base_takes_the_same_adapters():
+    base = tiny_checkpoint()
+    folders = adapters_of(base)
+    config = plan(base, quantization="int8")
+    tuned = logprobs(config, folders, threads=2)
+    assert np.array_equal(tuned[2], logprobs(config, [folders[2]], [SEQUENCES[2]], chunk=1)[0])
+    for ours in (tuned, logprobs(plan(base, quantization="int8", attention_backend="reference"), folders)):
+        for own, folder, sequence in zip(ours, folders, SEQUENCES, strict=True):
+            exact, plain = (peft_logprobs(base, each, sequence) for each in (folder, None))
+            assert not folder or np.abs(own - exact).mean() < 0.15 * np.abs(plain - exact).mean()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_two_ranks_equal_peft(backend):
+    base = tiny_checkpoint()
+    config, folders = plan(base, decode_tp=2, attention_backend=backend), adapters_of(base)
+    ids = [import_adapter(config, "a", str(each), print).id if each else "" for each in folders]
+    barrier, parts = threading.Barrier(2, timeout=60), [None, None]
+
+    def run(rank):
+        def all_reduce(values):
+            parts[rank] = values
+            barrier.wait()
+            total = parts[0] + parts[1]
+            barrier.wait()
+            values[:] = total
+
+        own = shard_config(config, rank, 2)
+        with closing(load_model(own, CoreShare(1), all_reduce)) as model:
+            return model_logprobs(WithAdapters(model, ids), own, SEQUENCES, 15)
+
+    with ThreadPoolExecutor(2) as ranks:
+        ours, _ = ranks.map(run, range(2))
+    assert max(errors(ours, base, folders)) < 1e-3
