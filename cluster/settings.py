@@ -4,10 +4,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cluster.runtime.placement import Placement
+from cluster.stores.servers import with_stores
+from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.config import EngineOptions
 from router.autoscaling import Objectives
 from router.front_settings import FrontSettings
 from router.settings import DispatchSettings, Role
+
+# These allow for each process under load, with the pages that it shares counted once.
+OWN_RAY_BYTES = 700 << 20
+HEAD_BYTES = 500 << 20  # for the launcher, the supervisor and the router
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ class ClusterSettings:
             return self.ranks
         least, most = sorted((self.engine.prefill_tp, self.engine.decode_tp))
         return max(self.ranks, least + (self.objectives.max_workers - 1) * most)
+
+    @property
+    def other_parts(self) -> OtherParts:
+        """Return what takes memory on the host of `up`, besides any workers."""
+        return with_stores(HEAD_BYTES + (0 if self.ray_address else OWN_RAY_BYTES), self.stores, self.store_size_bytes)
 
     @property
     def interchangeable(self) -> bool:

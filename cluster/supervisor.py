@@ -63,7 +63,7 @@ class Supervisor:
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
         ranks = await self._ranks_of_a_host(ray_started)
-        self._config = await resolve_model(settings.engine, settings.front, ranks, self._progress)
+        self._config = await resolve_model(settings.engine, settings.front, ranks, settings.other_parts, self._progress)
         self._note(f"Weights: {describe_weights(self._config)}")
         for note in self._config.notes:
             self._note(note)
@@ -134,6 +134,7 @@ class Supervisor:
             self._config,
             settings.run_folder,
             settings.store_password,
+            self._config.store_bytes,
         )
         self._stores = [StoreService(store, settings.start_timeout_s) for store in stores]
         await asyncio.gather(*(service.start() for service in self._stores))

@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass
 from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from kv_store.spec import DEFAULT_NAMESPACE, DEFAULT_TIMEOUT_S, DEFAULT_TTL_S, kind_of, parse_seconds
+from llm_engine.spec.sizes import parse_size
 
 BARE_NAMES = ("auto", "vineyard", "valkey")
-_MAX_SIZE_BYTES = 1 << 50
 _MAX_TTL_S = 10 * 365 * 24 * 3600
 _KINDS_WITH_LOGIN = ("valkey", "vineyard")
 _SECRET_OPTIONS = ("password", "sentinel_password", "ssl_password")
@@ -26,19 +24,6 @@ class StoreChoice:
     ttl_s: float
     timeout_s: float
     secret_options: tuple[tuple[str, str], ...]
-
-
-def parse_size(text: str) -> int:
-    """Return the bytes in a size such as 4GiB, 500MB or 1048576. Raise ValueError if it is not one."""
-    try:
-        size_bytes = int(TypeAdapter(ByteSize).validate_python(text))
-    except (ValidationError, OverflowError):
-        size_bytes = 0
-    if not 0 < size_bytes <= _MAX_SIZE_BYTES or not re.fullmatch(
-        r"\s*[0-9]+(\.[0-9]+)? ?([kmgt]i?)?b?\s*", text, re.IGNORECASE
-    ):
-        raise ValueError(f"{text!r} is not a size; write one such as 4GiB or 500MB")
-    return size_bytes
 
 
 def parse_store(text: str) -> StoreChoice:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kv_store.spec import StoreSpec
+from llm_engine.planning.host_memory import STORE_HEADROOM
 from llm_engine.spec.errors import StartError
 
 # The pipe closes when this process exits, even by SIGKILL. `kill 0` ends the reaper's process group.
@@ -67,7 +68,7 @@ class Reaper:
 
 def server_bytes(capacity_bytes: int) -> int:
     """Return a server's memory limit. It has headroom, because memory fragments and deletes can lag behind puts."""
-    return capacity_bytes * 3 // 2 + (32 << 20)
+    return int(capacity_bytes * STORE_HEADROOM) + (32 << 20)
 
 
 def find_vineyardd() -> Path | None:

@@ -6,12 +6,12 @@ import shutil
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from cluster.stores.processes import Launch, Reaper, find_vineyardd, valkey_launch, vineyard_launch
+from cluster.stores.processes import Launch, Reaper, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import StoreError
 from kv_store.connectors.valkey_url import ValkeyUrl
@@ -19,6 +19,7 @@ from kv_store.factory import open_connector
 from kv_store.probe import probe_store
 from kv_store.spec import StoreSpec
 from kv_store.urls import BARE_NAMES, StoreChoice, parse_store
+from llm_engine.planning.host_memory import OtherParts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
@@ -96,9 +97,17 @@ class Store:
 
 
 def plan_stores(
-    stores: Sequence[str], size_bytes: int | None, config: EngineConfig, run_folder: Path, password: str | None
+    stores: Sequence[str],
+    size_bytes: int | None,
+    config: EngineConfig,
+    run_folder: Path,
+    password: str | None,
+    most_bytes: int | None = None,
 ) -> list[Store]:
-    """Return the tiers without starting them. `size_bytes` and `password` are for those that name none."""
+    """Return the tiers without starting them. `size_bytes` and `password` are for those that name none.
+
+    A store in memory that is given no size takes at most `most_bytes`.
+    """
     planned: list[Store] = []
     memory_bytes = free_memory_bytes()
     for number, text in enumerate(stores, 1):
@@ -106,7 +115,8 @@ def plan_stores(
             choice = parse_store(text)
             choice = replace(choice, size_bytes=choice.size_bytes or size_bytes)
             if choice.target in BARE_NAMES:
-                store = _plan_owned(choice, config, run_folder.absolute() / f"store-{number}", memory_bytes)
+                folder = run_folder.absolute() / f"store-{number}"
+                store = _plan_owned(choice, config, folder, memory_bytes, most_bytes)
                 memory_bytes -= 0 if store.spec.kind == "file" else store.spec.capacity_bytes
             else:
                 store = _plan_given(choice, config, password)
@@ -117,6 +127,17 @@ def plan_stores(
     return planned
 
 
+def with_stores(process_bytes: int, stores: Sequence[str], size_bytes: int | None) -> OtherParts:
+    """Return what a host runs besides workers: processes of this size, and those of `stores` that are in memory."""
+    sizes = []
+    for text in stores:
+        with suppress(ValueError):  # `plan_stores` reports it.
+            if (choice := parse_store(text)).target in BARE_NAMES and not _is_folder(choice):
+                sizes.append(choice.size_bytes or size_bytes)
+    sized_bytes, unsized = sum(server_bytes(size) for size in sizes if size), sizes.count(None)
+    return OtherParts(process_bytes + unsized * server_bytes(0), sized_bytes, unsized)
+
+
 def socket_in(folder: Path) -> Path:
     """Return a path for a Unix socket in `folder`, or in a new folder if that path would be too long."""
     if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:
@@ -124,12 +145,19 @@ def socket_in(folder: Path) -> Path:
     return folder / "socket"
 
 
-def _plan_owned(choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int) -> Store:
-    if choice.target == "auto" and find_vineyardd() is None:
+def _is_folder(choice: StoreChoice) -> bool:
+    return choice.target == "auto" and find_vineyardd() is None
+
+
+def _plan_owned(
+    choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int, most_bytes: int | None
+) -> Store:
+    if _is_folder(choice):
         size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
         return Store(replace(_spec(choice, folder.as_uri(), size_bytes), owned=True), folder)
 
-    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE)
+    most_bytes = memory_bytes if most_bytes is None else most_bytes
+    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE, most_bytes)
     if size_bytes > memory_bytes:
         raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
     socket = socket_in(folder)
@@ -163,7 +191,7 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
     if spec.capacity_bytes < least_bytes:
         raise ValueError(
             f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
-            "raise --store-size"
+            "raise --store-size or --memory"
         )
 
 

@@ -166,7 +166,7 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
             return TIMES[name].read(value, label)
         except ValueError as error:
             raise UsageError(f"{label} cannot be {value!r}: {error}") from None
-    if isinstance(value, os.PathLike) or (name == "store_size" and isinstance(value, int)):
+    if isinstance(value, os.PathLike) or (name in ("store_size", "memory") and isinstance(value, int)):
         value = str(value)
     if isinstance(FIELDS[name].default, tuple) and isinstance(value, str):
         value = [value]

@@ -25,15 +25,16 @@ from clusterctl.launch.supervise import make_settings
 from kv_store.connector import Failure, StoreError
 from kv_store.factory import open_connector
 from kv_store.probe import probe_store
-from kv_store.urls import parse_size
 from llm_engine.kernels.host import host_arithmetic
 from llm_engine.parallel.cores import usable_cores
+from llm_engine.planning.host_memory import NO_OTHER_PARTS
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
+from llm_engine.spec.sizes import parse_size
 from router.tls import watch_certificate
 
 LOW_DISK_BYTES = 2 << 30
@@ -53,6 +54,7 @@ class Doctor:
         self._spec, self._options, self._scratch = spec, spec.options, scratch
         self._engine = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
         self._ranks = max(self._engine.prefill_tp, self._engine.decode_tp)  # to plan memory for: one worker, at least
+        self._others = NO_OTHER_PARTS
         self._config: EngineConfig | None = None
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
@@ -102,7 +104,7 @@ class Doctor:
         if settings.ray_address:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
         else:
-            self._ranks = settings.most_ranks
+            self._ranks, self._others = settings.most_ranks, settings.other_parts
         front = settings.front
         tls = "" if watch_certificate(front.tls_cert, front.tls_key) else "no "
         keys = "" if front.api_keys or front.api_key_file else "no "
@@ -127,7 +129,9 @@ class Doctor:
                 yield Finding("fail", str(error))
 
     def model(self) -> Iterator[Finding]:
-        self._config = config = plan_engine(self._engine, self._ranks, lambda line: print(line, file=sys.stderr))
+        self._config = config = plan_engine(
+            self._engine, self._ranks, lambda line: print(line, file=sys.stderr), others=self._others
+        )
         how = f"{config.layout.dtype} on {config.device}, {config.backend} backend, {config.layout.kv_dtype} KV cache"
         yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
         yield from (Finding("warn", note) for note in config.notes)
@@ -147,8 +151,8 @@ class Doctor:
         options, size_bytes = self._options, None
         with suppress(ValueError):  # `options` has reported it
             size_bytes = parse_size(options.store_size) if options.store_size else None
-        password = self._spec.secrets.store_password
-        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password):
+        password, most_bytes = self._spec.secrets.store_password, self._config.store_bytes
+        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password, most_bytes):
             try:
                 store.start()
                 yield _try_writing(store)

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
-from llm_engine.spec.config import DEFAULT_MODEL, Backend, Quantization
+from llm_engine.spec.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
 from llm_engine.spec.layout import KVCacheDType
 
 
@@ -66,6 +66,10 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     attention_backend: Annotated[
         Backend | None, flag("Model", None, "Use this backend in place of the device's fastest.")
     ] = None
+    instruction_set: Annotated[
+        InstructionSet | None,
+        flag("Model", "NAME", "Use these CPU instructions on every host, such as avx2, in place of each host's best."),
+    ] = None
     served_model_name: Annotated[
         tuple[Text, ...], flag("Model", "NAME", "Give the model this name in the APIs. Repeat it for several.")
     ] = ()
@@ -91,6 +95,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     ] = "cache-aware"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, flag("Workers", "N", "Let each worker use at most N cores.")
+    ] = None
+    memory: Annotated[
+        Text | None, flag("Workers", "SIZE", "Let the cluster take at most this much of a host's memory, such as 8GiB.")
     ] = None
     max_model_len: Annotated[
         Count | None, flag("Workers", "TOKENS", "Limit the length of a prompt and its output together.")

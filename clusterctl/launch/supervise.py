@@ -26,10 +26,10 @@ from cluster.settings import ClusterSettings
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, State, StateFolder
-from kv_store.urls import parse_size
 from llm_engine.frontend.template import read_chat_template
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.sizes import parse_size
 from router.access import checked_key, read_keys
 from router.autoscaling import Objectives
 from router.front_settings import FrontSettings

@@ -40,7 +40,8 @@ class LLM:
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
         **engine_options: revision, device, dtype, quantization, kv_cache_dtype, max_model_len, token_budget,
-            max_num_seqs, num_blocks, gpu_memory_utilization and enforce_eager, as the flags of `up`; and prefix_cache.
+            max_num_seqs, num_blocks, memory, instruction_set, gpu_memory_utilization and enforce_eager, as the flags
+            of `up`; and prefix_cache.
 
     Raises:
         StartError: The model cannot be loaded as asked.

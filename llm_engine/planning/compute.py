@@ -50,7 +50,7 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     if weight_dtype not in (facts.stored_dtype, "float32") and not facts.weight_formats:
         notes.append(f"The checkpoint's {facts.stored_dtype} weights are rounded to {dtype}, as --dtype asks.")
     if backend == "cpu":
-        arithmetic = host_arithmetic(dtype, weight_dtype, quantized=bool(facts.weight_formats))
+        arithmetic = host_arithmetic(dtype, weight_dtype, bool(facts.weight_formats), options.instruction_set)
     else:
         processor = "+".join(sorted({gpu.name for gpu in gpus})) if device == "cuda" else "cpu"
         arithmetic = f"{backend}/{processor}/torch-{version('torch')}/{_TORCH_PATH_VERSION}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
@@ -13,17 +13,17 @@ from llm_engine.planning import machine
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
+from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
 from llm_engine.planning.sizing import (
     MemoryNeeds,
     WeightsDoNotFitError,
     check_weights_fit,
-    cpu_pool_budget,
     format_size,
     pool_blocks,
     sequence_limit,
 )
-from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, Quantization
+from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
@@ -38,17 +38,27 @@ _SMALLER_WEIGHTS: tuple[dict[str, Any], ...] = (  # the most exact first
 )
 
 
+class _Host(NamedTuple):
+    """A plan is made for this many workers or ranks, on this memory and these GPUs."""
+
+    workers: int
+    memory: HostMemory
+    gpus: list[machine.Gpu]
+
+
 def plan_engine(
     options: EngineOptions,
     workers: int = 1,
     progress: Callable[[str], None] = lambda message: None,
     measure: MeasureWorker | None = None,
+    others: OtherParts = NO_OTHER_PARTS,
 ) -> EngineConfig:
     """Download and check the model, and size it for `workers` workers or ranks on this host. Raises `StartError`.
 
     On a GPU, `measure` finds the memory that a step needs. Without it, that is estimated.
     """
     _check_options(options)
+    limit_bytes = memory_limit_bytes(options.memory)
     if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
     tokenizer = None if options.tokenizer is None else fetch_tokenizer(options.tokenizer, None, progress)
@@ -62,11 +72,13 @@ def plan_engine(
     for degree in (options.prefill_tp, options.decode_tp):
         check_degree(options.model, facts, degree)
     gpus = [] if options.device == "cpu" else machine.find_gpus()
+    memory = HostMemory(machine.free_memory_bytes(), machine.total_memory_bytes(), limit_bytes, others)
+    host = _Host(workers, memory, gpus)
 
     def plan_measured() -> EngineConfig:
-        config = _plan(options, workers, checkpoint, facts, gpus, 0 if measure else None)
+        config = _plan(options, host, checkpoint, facts, 0 if measure else None)
         if config.device == "cuda" and measure:
-            return _plan(options, workers, checkpoint, facts, gpus, measure(config, gpus, progress))
+            return _plan(options, host, checkpoint, facts, measure(config, gpus, progress))
         return config
 
     def plan_on_any_device() -> EngineConfig:
@@ -75,7 +87,7 @@ def plan_engine(
         except WeightsDoNotFitError as error:
             if options.device != "auto" or not 0 < len(gpus) < workers:
                 raise
-            config = _plan(replace(options, device="cpu"), workers, checkpoint, facts, gpus)
+            config = _plan(replace(options, device="cpu"), host, checkpoint, facts)
             return replace(
                 config, notes=(*config.notes, f"Running on the CPU and leaving the GPUs idle: {error.problem}.")
             )
@@ -85,7 +97,7 @@ def plan_engine(
     except WeightsDoNotFitError as error:
         for change in _SMALLER_WEIGHTS:
             try:
-                size = format_size(_plan(replace(options, **change), workers, checkpoint, facts, gpus).weight_bytes)
+                size = format_size(_plan(replace(options, **change), host, checkpoint, facts).weight_bytes)
             except StartError:
                 continue
             flag = " ".join(f"--{name} {value}" for name, value in change.items())
@@ -99,13 +111,13 @@ def plan_engine(
 
 def _plan(
     options: EngineOptions,
-    workers: int,
+    host: _Host,
     checkpoint: Checkpoint,
     stored: ModelFacts,
-    gpus: list[machine.Gpu],
     measured_bytes: int | None = None,
 ) -> EngineConfig:
     """Choose the formats and the arithmetic, and size the KV pool for the memory that the weights leave."""
+    workers, memory, gpus = host
     facts, quantization = with_quantization(options, stored)
     quantizer_version = None if facts.weight_formats == stored.weight_formats else QUANTIZER_VERSION
     degrees = options.prefill_tp, options.decode_tp
@@ -130,9 +142,11 @@ def _plan(
         gpu_notes = sharing.notes(len(gpus), workers)
         pool_budget = gpu_pool_budget(needs, gpus, options, sharing, measured_bytes)
     else:
-        pool_budget = cpu_pool_budget(needs, workers, machine.free_memory_bytes())
+        pool_budget = memory.cpu_pool_budget(needs, workers)
     num_blocks = pool_blocks(needs, pool_budget, options.num_blocks)
     max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
+    pool_bytes = num_blocks * needs.layout.block_bytes if compute.device == "cpu" else None
+    store_bytes, spare_bytes = memory.after_workers(needs, workers, pool_bytes)
     return EngineConfig(
         model=options.model,
         folder=str(checkpoint.folder),
@@ -163,6 +177,8 @@ def _plan(
         quantization=quantization,
         quantizer_version=quantizer_version,
         enforce_eager=options.enforce_eager,
+        store_bytes=store_bytes,
+        spare_bytes=spare_bytes,
         weight_bytes=sum(rank_bytes[1]),
     )
 
@@ -210,6 +226,7 @@ def _check_options(options: EngineOptions) -> None:
         ("--dtype", options.dtype, ("auto", *DTYPE_BYTES)),
         ("--kv-cache-dtype", options.kv_cache_dtype, get_args(KVCacheDType)),
         ("--quantization", options.quantization, get_args(Quantization)),
+        ("--instruction-set", options.instruction_set or "generic", get_args(InstructionSet)),
         ("the attention backend", options.attention_backend or "cpu", get_args(Backend)),
     ):
         if value not in choices:
@@ -235,7 +252,7 @@ def _notes(
     if max_model_len < needs.sequence_tokens:
         notes.append(
             f"Sequences are limited to {max_model_len:,} tokens, not the model's {needs.sequence_tokens:,}, "
-            "since the KV pool holds no more; free memory or raise --num-blocks."
+            "since the KV pool holds no more; free memory, or raise --memory or --num-blocks."
         )
     if not gpus and machine.has_gpu_driver():
         cause = "--device cpu was given" if options.device == "cpu" else "torch cannot use them; install a CUDA build"

@@ -7,17 +7,14 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import KVLayout
 
 MIB, GIB = 2**20, 2**30
-_CPU_POOL_SHARE = 0.5  # of the memory that weights leave; the rest is for the store, Ray and the user
-_CPU_POOL_CAP_BYTES = 2 * GIB  # a CPU decodes too slowly to make use of more,
-_CPU_POOL_CAP_SEQUENCES = 4  # unless this many sequences of full length need it
 CPU_PROCESS_BYTES = 300 * MIB
 
 
 class WeightsDoNotFitError(StartError):
     """The weights leave no memory for a KV pool. `problem` gives the sizes, so that a caller can add a remedy."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}; use a smaller model or fewer workers")
+    def __init__(self, problem: str, remedy: str = "use a smaller model or fewer workers") -> None:
+        super().__init__(f"{problem}; {remedy}")
         self.problem = problem
 
 
@@ -47,16 +44,6 @@ class PoolBudget:
     default_bytes: int
 
 
-def cpu_pool_budget(needs: MemoryNeeds, workers: int, free_bytes: int) -> PoolBudget:
-    """Share among the workers the memory that their weights and processes leave."""
-    weights = needs.shared_weight_bytes or needs.weight_bytes * workers
-    overhead = workers * CPU_PROCESS_BYTES
-    check_weights_fit(needs.model, weights, free_bytes, overhead)
-    each = (free_bytes - weights - overhead) // workers
-    cap = max(_CPU_POOL_CAP_BYTES, needs.blocks_for_sequences(_CPU_POOL_CAP_SEQUENCES) * needs.layout.block_bytes)
-    return PoolBudget(each, min(int(each * _CPU_POOL_SHARE), cap))
-
-
 def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: int = 0, kind: str = "memory") -> None:
     if weight_bytes + overhead >= free_bytes:
         besides = f" and running it {format_size(overhead)}" if overhead else ""
@@ -76,7 +63,7 @@ def pool_blocks(needs: MemoryNeeds, budget: PoolBudget, asked: int | None) -> in
     if asked * block_bytes > budget.most_bytes:
         raise StartError(
             f"--num-blocks {asked} takes {format_size(asked * block_bytes)} a worker, but "
-            f"{format_size(budget.most_bytes)} is free for each; use at most {budget.most_bytes // block_bytes}"
+            f"{format_size(budget.most_bytes)} is left for each; use at most {budget.most_bytes // block_bytes}"
         )
     return asked
 
@@ -90,7 +77,7 @@ def sequence_limit(needs: MemoryNeeds, num_blocks: int, explicit: bool) -> int:
         raise StartError(
             f"a sequence of {wanted:,} tokens needs {needed:,} KV blocks "
             f"({format_size(needed * needs.layout.block_bytes)}), but the pool has {num_blocks:,}, which hold "
-            f"{fits:,} tokens; raise --num-blocks, free memory or lower --max-model-len"
+            f"{fits:,} tokens; raise --num-blocks or --memory, free memory or lower --max-model-len"
         )
     return fits
 

@@ -11,6 +11,9 @@ from llm_engine.spec.pooling import Pooling
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh"]
 Backend = Literal["cpu", "reference", "triton", "flash"]
+InstructionSet = Literal[
+    "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon", "generic"
+]
 Recipe = Literal["int8", "int4"]
 Quantization = Literal["none", Recipe]
 
@@ -36,6 +39,8 @@ class EngineOptions:
     quantization: Quantization = "none"
     tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
     enforce_eager: bool = False
+    memory: str | int | None = None  # the most that the cluster may take of a host's memory, such as "8GiB"
+    instruction_set: InstructionSet | None = None
     lora: tuple[str, ...] = ()  # each is NAME=PATH
 
 
@@ -129,6 +134,8 @@ class EngineConfig:
     enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
     ranks_per_gpu: int = 1  # Each has a KV pool of its own.
     share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
+    store_bytes: int | None = None  # the largest default size of a store in this host's memory
+    spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and for later workers
     pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
     adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
     default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base

@@ -11,9 +11,9 @@ import pytest
 
 from cluster.stores.servers import plan_stores
 from kv_store import StoreSpec
-from kv_store.urls import parse_size
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.sizes import parse_size
 from tests.support.clusters import wait_until
 from tests.support.stores import free_port, require
 

@@ -2,18 +2,20 @@ import json
 import os
 import subprocess
 import sys
+from typing import get_args
 
 import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 
 from llm_engine.core.loader import load_model
+from llm_engine.kernels import host as kernels_host
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import compute, machine
 from llm_engine.planning.machine import Gpu
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import GIB, MIB
-from llm_engine.spec.config import EngineConfig, EngineOptions
+from llm_engine.spec.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import EOS_ID, SMOLLM2, tiny_checkpoint
 
@@ -32,7 +34,8 @@ def says(config, words):
 def host(monkeypatch):
     """Sets the machine that plans are made for: by default 20 GiB and no GPU."""
 
-    def describe(free_bytes=20 * GIB, gpus=()):
+    def describe(free_bytes=20 * GIB, gpus=(), total_bytes=32 * GIB):
+        monkeypatch.setattr(machine, "total_memory_bytes", lambda: total_bytes)
         monkeypatch.setattr(machine, "free_memory_bytes", lambda: free_bytes)
         monkeypatch.setattr(machine, "find_gpus", lambda: list(gpus))
         monkeypatch.setattr(machine, "has_gpu_driver", lambda: bool(gpus))
@@ -304,3 +307,26 @@ def test_workers_share_one_gpu_and_split_what_their_measured_steps_leave(host, s
 def test_a_bad_option_is_refused_by_name(options, words):
     with pytest.raises(StartError, match=words):
         plan(tiny_checkpoint(), **options)
+
+
+def test_a_memory_limit_shrinks_the_pool_or_is_refused_with_what_would_fit():
+    config = plan(SMOLLM2, workers=2, memory="1GiB")
+    assert config.num_blocks * config.layout.block_bytes == pytest.approx((1024 - 257 - 600) * MIB / 2, rel=0.01)
+    with pytest.raises(StartError, match=r"does not fit in --memory 500.0 MiB: .* --quantization int8 would make it"):
+        plan(SMOLLM2, memory="500MiB")
+    with pytest.raises(StartError, match=r"--num-blocks 3000 takes"):
+        plan(SMOLLM2, memory="1GiB", num_blocks=3000)
+
+
+def test_an_instruction_set_holds_back_a_host_that_has_more(monkeypatch):
+    def arithmetic(has, **options):
+        features = next(each.features for each in kernels_host.quantized_variants() if each.name == has)
+        monkeypatch.setattr(kernels_host, "host_features", lambda: frozenset(features))
+        return plan(tiny_checkpoint(), **options).arithmetic.split("/")[1]
+
+    assert [each.name for each in kernels_host.quantized_variants()] == list(get_args(InstructionSet))
+    assert arithmetic("avx512-vnni", quantization="int8") == "avx512-vnni"
+    assert arithmetic("avx512-vnni", quantization="int8", instruction_set="avx2") == "avx2"
+    assert arithmetic("avx512-bf16", instruction_set="avx512-bf16") == "avx512"  # The model is in float32.
+    with pytest.raises(StartError, match="lacks --instruction-set avx512; it has avx2, generic"):
+        arithmetic("avx2", instruction_set="avx512")
