@@ -14,6 +14,8 @@ from llm_engine.kernels.tile import Tile, even_part, row_tiles
 
 BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
+LEAST_BLOCK_TILES = 8
+"""However long its rows are, a block may have this many tiles, which share one reading of each panel."""
 STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
 """A lone tile prefetches this far ahead. The shorter distance is faster on AMD cores without AVX-512."""
 
@@ -33,7 +35,7 @@ class PanelTask:
         self._isa, self._most, self._out, self._activation = isa, most, out, activation
         self._outputs = isa.panel // 2 if activation else isa.panel
         blocks, panel_count = (
-            ceil_div(rows.load(), max(8 * most, BLOCK_BYTES // row_bytes)),
+            ceil_div(rows.load(), max(LEAST_BLOCK_TILES * most, BLOCK_BYTES // row_bytes)),
             out.shape[1] // self._outputs,
         )
         declare_tasks(task, blocks * panel_count)

@@ -37,6 +37,11 @@ class Buffers:
     def __init__(self, rows: int, panel: int) -> None:
         self._rows, self._panel = rows, panel
         self._arrays: dict[tuple[str, np.dtype, int], np.ndarray] = {}
+        self._taller: dict[int, Buffers] = {}
+
+    def taller(self, factor: int) -> "Buffers":
+        """Return a second set of buffers, with `factor` rows for each row of these."""
+        return self._taller.setdefault(factor, Buffers(self._rows * factor, self._panel))
 
     def get(self, purpose: str, dtype: np.dtype | type, width: int) -> np.ndarray:
         """Return [rows, at least `width`], with room after each row for the rest of a panel that begins in it."""
