@@ -80,9 +80,13 @@ def reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
 
 def inverse_rms(row: Array, size: int, eps: float) -> Value:
     """Return the factor by which an RMS norm multiplies a row."""
+    return 1.0 / intrinsic("sqrt", sum_of_squares(row, size) / float(size) + eps)
+
+
+def sum_of_squares(row: Array, size: int) -> Value:
     lanes = 2 * EMITTER.get().isa.lanes  # two registers, to halve the chain of additions
     squares = Variable(constant(0.0, lanes))
     for start, width in spans(size, lanes):
         x = row[start].load(width).shuffle([min(lane, width) for lane in range(lanes)])
         squares.set(multiply_add(x, x, squares.get()))
-    return 1.0 / intrinsic("sqrt", reduce(Value.__add__, squares.get()) / float(size) + eps)
+    return reduce(Value.__add__, squares.get())

@@ -17,14 +17,16 @@ def add_norm(
     residual: Array,
     delta: Array | None,
     delta_weight: Array | None,
-    weight: Array,
+    weight: Array | None,
     out: Array,
     size: int,
     eps: float,
+    delta_scale: float = 1.0,
 ) -> None:
     """Add `delta` to the residual, normed first if it has a weight, and then write the sum's norm to `out`.
 
-    With `picks`, row i of `delta` and `out` belongs to row `picks[i]` of the residual.
+    Without a `weight`, `out` gets the sum itself. With `picks`, row i of `delta` and `out` belongs to row
+    `picks[i]` of the residual.
     """
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
@@ -33,8 +35,12 @@ def add_norm(
             if delta_weight is not None:
                 normalise(isa, delta[row], delta_weight, delta[row], size, eps)
             for start, width in spans(size, isa.lanes):
-                stream[start].store(stream[start].load(width) + delta[row, start].load(width))
-        normalise(isa, stream, weight, out[row], size, eps)
+                stream[start].store(stream[start].load(width) + delta[row, start].load(width) * delta_scale)
+        if weight is not None:
+            normalise(isa, stream, weight, out[row], size, eps)
+        else:
+            for start, width in spans(size, isa.lanes):
+                out[row, start].store(stream[start].load(width))
 
 
 def normalise(isa: Instructions, row: Array, weight: Array, out: Array, size: int, eps: float) -> None:

@@ -14,7 +14,7 @@ from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows
 from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.models.base import AllReduce
-from llm_engine.models.compiled_layers import Workspace, attention_kernels, mlp_kernels
+from llm_engine.models.compiled_layers import PartialSum, Workspace, attention_kernels, mlp_kernels
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
 from llm_engine.sampling.selection import Floats
@@ -24,8 +24,8 @@ from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
-Segments = list[tuple[Program, Rows]]
-_KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | Rows]]] = {  # by the kind of operation
+Segments = list[tuple[Program, PartialSum]]
+_KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | PartialSum]]] = {  # by the kind of operation
     Attention: attention_kernels,
     DenseMLP: mlp_kernels,
 }
@@ -67,10 +67,10 @@ class CompiledDecoder:
             linears, segments, program = self.with_adapters
             linears.load(batch)
         if self._all_reduce:
-            for segment, rows in segments:
+            for segment, (count, values) in segments:
                 self._team.run(segment)
                 # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
-                self._all_reduce(self._space.delta[: max(1, rows.count[0]), : self._spec.hidden_size])
+                self._all_reduce(values[: max(1, count[0])])
         self._team.run(program)
         return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
 
@@ -89,15 +89,15 @@ class CompiledDecoder:
         segments: Segments = []
         calls: list[Call] = []
         for each in self._kernels():
-            if not isinstance(each, Rows):
+            if not isinstance(each, PartialSum):
                 calls.append(each)
             elif self._all_reduce:
                 segments.append((Program(calls), each))
                 calls = []
         return segments, Program(calls)
 
-    def _kernels(self) -> Iterator[Call | Rows]:
-        """Yield the kernels in order, and `Rows` wherever those rows of the delta are one rank's part of a sum."""
+    def _kernels(self) -> Iterator[Call | PartialSum]:
+        """Yield the kernels in order, with a mark wherever the ranks sum their results."""
         decoder, step = self._decoder, self._step
         yield from self._inputs()
         previous = None
@@ -107,10 +107,10 @@ class CompiledDecoder:
             for sublayer, input_rows in ((layer.mixer, step.every), (layer.feed_forward, rows)):
                 yield self._add_and_norm(input_rows, previous, sublayer.input_norm)
                 yield from _KERNELS[type(sublayer.operation)](self._space, sublayer.operation, rows)
-                yield rows
+                yield PartialSum(rows.count, self._space.delta[:, : self._spec.hidden_size])
                 previous = sublayer
         if decoder.head:
-            yield self._add_and_norm(step.wanted, previous, decoder.norm)
+            yield self._add_and_norm(step.wanted, previous, decoder.norm, self._spec.logit_scale)
             yield from self._space.linears.multiply(
                 decoder.head, step.wanted.count, self._space.normed, self._logits, self._spec.logit_softcap
             )
@@ -132,8 +132,9 @@ class CompiledDecoder:
                 out=angles,
             )
 
-    def _add_and_norm(self, rows: Rows, previous: Sublayer | None, norm: Norm) -> Call:
+    def _add_and_norm(self, rows: Rows, previous: Sublayer | None, norm: Norm | None, scale: float = 1.0) -> Call:
         """Return the kernel that adds the previous sublayer's result to the residual stream, and norms the sum."""
+        weight = self._space.norm_weight(norm)
         return Call(
             add_norm,
             self._space.isa,
@@ -142,8 +143,9 @@ class CompiledDecoder:
             residual=self._space.residual,
             delta=self._space.delta if previous else None,
             delta_weight=self._space.norm_weight(previous.output_norm) if previous else None,
-            weight=self._space.norm_weight(norm),
+            weight=weight if weight is None or scale == 1 else weight * np.float32(scale),
             out=self._space.normed,
-            size=norm.size,
+            size=self._spec.hidden_size,
             eps=self._spec.norm_eps,
+            delta_scale=self._spec.residual_scale,
         )

@@ -1,6 +1,7 @@
 """On the tuned CPU path, each kind of operation lists its kernels. This module has those of attention and the MLP."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,18 @@ from llm_engine.kernels.host import instructions_for
 from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.memory import Buffers, zeros
 from llm_engine.kernels.packing import packed_weights
+from llm_engine.kernels.projections import find_squares, norm_across_heads, scale_queries
 from llm_engine.kernels.step import InputBatch, Rows
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP
 from llm_engine.spec.parts import Norm
+
+
+class PartialSum(NamedTuple):
+    """Among kernels, this marks where the first `count` rows of `values` are replaced by their sum over the ranks."""
+
+    count: np.ndarray
+    values: np.ndarray
 
 
 class Workspace:
@@ -36,16 +45,39 @@ class Workspace:
         return self.weights[norm.name] if norm else None
 
 
-def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Iterator[Call]:
+def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Iterator[Call | PartialSum]:
     """Yield the kernels that store the KV of every token, and attend for `rows`."""
     step = space.step
     qkv = space.buffers.get("qkv", np.float32, attention.qkv.outputs)
     attended = space.buffers.get("attended", space.operand, attention.out.inputs)
     head_norms = space.norm_weight(attention.query_norm), space.norm_weight(attention.key_norm)
     yield from space.linears.multiply(attention.qkv, step.every.count, space.normed, qkv)
+    if attention.norms_across_heads:
+        yield from _norm_across_heads(space, attention, qkv)
+    if scaling := space.spec.query_scaling:
+        sizes = {"queries": attention.out.inputs, "beta": scaling.beta, "period": scaling.period}
+        yield Call(scale_queries, space.isa, rows=step.every.count, positions=step.positions, qkv=qkv, **sizes)
     yield step.store(attention.layer, qkv, space.angles[attention.rotary], *head_norms, space.spec.norm_eps)
     yield step.attend(attention.layer, rows, attended, attention.scale, attention.softcap)
     yield from space.linears.multiply(attention.out, rows.count, attended, space.delta)
+
+
+def _norm_across_heads(space: Workspace, attention: Attention, qkv: np.ndarray) -> Iterator[Call | PartialSum]:
+    rows, squares = space.step.every.count, space.buffers.get("squares", np.float32, 2)
+    queries, keys = (part.outputs for part in attention.qkv.parts[:2])
+    query_weight, key_weight = (space.weights[norm.name] for norm in attention.norms_across_heads)
+    shared = {"rows": rows, "qkv": qkv, "queries": len(queries), "keys": len(keys), "squares": squares}
+    yield Call(find_squares, space.isa, **shared)
+    yield PartialSum(rows, squares[:, :2])
+    yield Call(
+        norm_across_heads,
+        space.isa,
+        **shared,
+        query_weight=query_weight[queries.start :],
+        key_weight=key_weight[keys.start :],
+        ranks=space.config.shard.degree,
+        eps=space.spec.norm_eps,
+    )
 
 
 def mlp_kernels(space: Workspace, mlp: DenseMLP, rows: Rows) -> Iterator[Call]:

@@ -13,6 +13,7 @@ from llm_engine.models.decode_graphs import DecodeGraphs
 from llm_engine.models.fused_linear import FusedLinear
 from llm_engine.models.self_check import passes_self_check
 from llm_engine.models.torch_decoder import TorchDecoder
+from llm_engine.models.torch_layers import adjust_projections
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import DecoderSpec, EngineConfig
@@ -110,15 +111,17 @@ class FusedDecoder(TorchDecoder):
         if not decoder.head:
             return hidden[:0]
         _, x = self._add_and_norm(hidden, delta, delta_norm, decoder.norm)
-        logits, cap = self._multiply(decoder.head, x if rows is None else x.index_select(0, rows)), spec.logit_softcap
-        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+        return self._finish_logits(self._multiply(decoder.head, x if rows is None else x.index_select(0, rows)))
 
     def _fused_attention(self, layer: Attention, x: Tensor, attention: AttentionBackend) -> Tensor:
         self.progress += 1
         inputs, (group, place) = self._decode_attention.inputs, self._layout.layer_places[layer.layer]
         keys, values = attention.kv.layer_blocks(place)
+        qkv = self._multiply(layer.qkv, x)
+        q, k, _ = qkv.split([len(part.outputs) for part in layer.qkv.parts], dim=1)
+        adjust_projections(self._torch_step(inputs.positions[: len(qkv)], []), layer, q, k)
         queries = rotate_and_store(
-            self._multiply(layer.qkv, x),
+            qkv,
             inputs.positions,
             inputs.slots[group],
             keys,
@@ -140,10 +143,12 @@ class FusedDecoder(TorchDecoder):
         return gated_activation(product, linear.activation) if linear.activation else product
 
     def _add_and_norm(
-        self, hidden: Tensor, delta: Tensor | None, delta_norm: Norm | None, norm: Norm
+        self, hidden: Tensor, delta: Tensor | None, delta_norm: Norm | None, norm: Norm | None
     ) -> tuple[Tensor, Tensor]:
-        delta_weight, weight = self._weight_of(delta_norm), self._norms[norm.name]
-        return add_and_norm(hidden, delta, delta_weight, weight, self._spec.norm_eps, self._dtype)
+        delta_weight, weight = self._weight_of(delta_norm), self._weight_of(norm)
+        return add_and_norm(
+            hidden, delta, delta_weight, weight, self._spec.norm_eps, self._dtype, self._spec.residual_scale
+        )
 
     def _weight_of(self, norm: Norm | None) -> Tensor | None:
         return None if norm is None else self._norms[norm.name]

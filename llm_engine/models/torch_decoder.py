@@ -72,18 +72,37 @@ class TorchDecoder(TorchModel):
         spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
-        step = TorchStep(self._config, spec, self._dtype, positions, turns, self._linear, self._norm, self._attend)
+        step = self._torch_step(positions, turns)
         hidden = self._matrices[decoder.embedding.name].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
         for sublayer in decoder.sublayers:
             operation = sublayer.operation
             delta = _OPERATIONS[type(operation)](step, operation, self._norm(hidden, sublayer.input_norm))
             if self._all_reduce:
                 self._all_reduce(delta := delta.float())
-            hidden += self._norm(delta, sublayer.output_norm)
+            hidden.add_(self._norm(delta, sublayer.output_norm), alpha=spec.residual_scale)
         if not decoder.head:
             return hidden[:0]
         logits = self._linear(decoder.head, self._norm(hidden[rows], decoder.norm))[0].float()
-        return logits if spec.logit_softcap is None else (logits / spec.logit_softcap).tanh() * spec.logit_softcap
+        return self._finish_logits(logits)
+
+    def _finish_logits(self, logits: Tensor) -> Tensor:
+        scale, cap = self._spec.logit_scale, self._spec.logit_softcap
+        logits = logits if scale == 1 else logits.float().mul_(scale)
+        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+
+    def _torch_step(self, positions: Tensor, turns: list[tuple[Tensor, Tensor]]) -> TorchStep:
+        return TorchStep(
+            config=self._config,
+            spec=self._spec,
+            dtype=self._dtype,
+            positions=positions,
+            turns=turns,
+            linear=self._linear,
+            norm=self._norm,
+            attend=self._attend,
+            vectors=self._norms,
+            all_reduce=self._all_reduce,
+        )
 
     def _linear(self, linear: Linear, x: Tensor) -> list[Tensor]:
         """Return the product with each part, or with an activation, the one gated product."""

@@ -1,11 +1,12 @@
 """In plain torch, each kind of operation is one function. This module has those of attention and the MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from llm_engine.models.base import AllReduce
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP
 from llm_engine.spec.parts import Linear, Norm
@@ -23,15 +24,33 @@ class TorchStep:
     linear: Callable[[Linear, Tensor], list[Tensor]]  # gives the product with each part, or the one gated product
     norm: Callable[[Tensor, Norm | None], Tensor]
     attend: Callable[..., Tensor]  # as an attention backend does
+    vectors: Mapping[str, Tensor]  # the weights of the norms, by their names
+    all_reduce: AllReduce | None
 
 
 def run_attention(step: TorchStep, attention: Attention, x: Tensor) -> Tensor:
-    q, k, v = (part.unflatten(-1, (-1, step.config.layout.head_dim)) for part in step.linear(attention.qkv, x))
+    q, k, v = step.linear(attention.qkv, x)
+    adjust_projections(step, attention, q, k)
+    q, k, v = (part.unflatten(-1, (-1, step.config.layout.head_dim)) for part in (q, k, v))
     q, k = step.norm(q, attention.query_norm), step.norm(k, attention.key_norm)
     q, k = (rotate(part, *step.turns[attention.rotary]) for part in (q, k))
     q, k, v = (part.to(step.dtype) for part in (q, k, v))
     mixed = step.attend(attention.layer, q, k, v, attention.scale, attention.softcap)
     return step.linear(attention.out, mixed.flatten(1))[0]
+
+
+def adjust_projections(step: TorchStep, attention: Attention, q: Tensor, k: Tensor) -> None:
+    """Apply in place what a family does to all of a token's query and key heads, [tokens, heads * head_dim]."""
+    if attention.norms_across_heads:
+        squares = torch.stack([each.float().square().mean(1, keepdim=True) for each in (q, k)])
+        if step.all_reduce:
+            step.all_reduce(squares)
+        factors = (squares / step.config.shard.degree + step.spec.norm_eps).rsqrt()
+        parts = attention.qkv.parts[:2]
+        for x, factor, norm, part in zip((q, k), factors, attention.norms_across_heads, parts, strict=True):
+            x *= factor * step.vectors[norm.name][part.outputs.start : part.outputs.stop]
+    if scaling := step.spec.query_scaling:
+        q *= 1 + scaling.beta * (step.positions[:, None] // scaling.period).float().log1p()
 
 
 def run_mlp(step: TorchStep, mlp: DenseMLP, x: Tensor) -> Tensor:

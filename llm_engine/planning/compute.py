@@ -18,11 +18,7 @@ _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or bac
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
 # A model that has one of these runs on the plain torch decoder, since the fused one lacks it.
-_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
-    "a rotation of only part of each head": lambda spec, shape: any(
-        2 * len(rotary.inverse_frequencies) < shape.head_dim for rotary in spec.rotaries
-    ),
-}
+_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {}
 
 
 @dataclass(frozen=True)

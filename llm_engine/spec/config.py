@@ -48,8 +48,16 @@ class EngineOptions:
 class Rotary:
     """This describes one rotary position embedding (RoPE), with any scaling already applied."""
 
-    inverse_frequencies: tuple[float, ...]  # [head_dim / 2], float32 values
+    inverse_frequencies: tuple[float, ...]  # float32 values; twice as many leading channels of a head turn
     scale: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """A query at the position p is multiplied by `1 + beta * log(1 + p // period)`."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,11 @@ class DecoderSpec:
     logit_softcap: float | None = None
     tied_embeddings: bool = False
     weight_prefix: str = "model."  # what stands before "layers.0" in the checkpoint's names
+    input_norms: bool = True  # False where, of the sandwich, only the norms of the outputs are there
+    qk_norm_sizes: tuple[int, int] | None = None  # set where one norm covers all query heads, and one all key heads
+    query_scaling: QueryScaling | None = None
+    residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual stream
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)

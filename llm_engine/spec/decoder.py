@@ -27,10 +27,11 @@ class Attention:
     scale: float
     softcap: float | None
     out: Linear
+    norms_across_heads: tuple[Norm, ...] = ()  # of the queries and of the keys, each with the weights of all ranks
 
     @property
     def weights(self) -> tuple[Norm | Linear | None, ...]:
-        return self.qkv, self.query_norm, self.key_norm, self.out
+        return self.qkv, *self.norms_across_heads, self.query_norm, self.key_norm, self.out
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Sublayer:
     Under tensor parallelism each rank computes a part of the operation's result, and the parts are summed.
     """
 
-    input_norm: Norm
+    input_norm: Norm | None
     operation: Operation
     output_norm: Norm | None
 
@@ -117,10 +118,10 @@ def _layer(parts: LayerParts) -> Layer:
     before_mixer, after_mixer = parts.norm("input_layernorm"), parts.norm("post_attention_layernorm")
     if not parts.spec.sandwich_norms:
         return Layer(Sublayer(before_mixer, mixer, None), Sublayer(after_mixer, feed_forward, None))
-    return Layer(
-        Sublayer(before_mixer, mixer, after_mixer),
-        Sublayer(parts.norm("pre_feedforward_layernorm"), feed_forward, parts.norm("post_feedforward_layernorm")),
-    )
+    before, after = parts.norm("pre_feedforward_layernorm"), parts.norm("post_feedforward_layernorm")
+    if not parts.spec.input_norms:
+        return Layer(Sublayer(None, mixer, after_mixer), Sublayer(None, feed_forward, after))
+    return Layer(Sublayer(before_mixer, mixer, after_mixer), Sublayer(before, feed_forward, after))
 
 
 def describe_attention(parts: LayerParts) -> Attention:
@@ -137,6 +138,10 @@ def describe_attention(parts: LayerParts) -> Attention:
         scale=spec.attention_scale,
         softcap=spec.attention_softcap,
         out=parts.split_by_input("self_attn.o_proj", queries),
+        norms_across_heads=tuple(
+            parts.norm(f"self_attn.{kind}_norm", size)
+            for kind, size in zip("qk", spec.qk_norm_sizes or (), strict=False)
+        ),
     )
 
 

@@ -7,17 +7,26 @@ from torch import Tensor
 
 
 def add_and_norm(
-    hidden: Tensor, delta: Tensor | None, delta_weight: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    hidden: Tensor,
+    delta: Tensor | None,
+    delta_weight: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    delta_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Return `hidden + delta` in float32, and its RMS norm in `dtype`. All are contiguous [tokens, size].
+    """Return `hidden + delta * delta_scale` in float32, and its RMS norm in `dtype`. All are contiguous [tokens, size].
 
-    With a `delta_weight`, `delta` goes through an RMS norm of its own first.
+    With a `delta_weight`, `delta` goes through an RMS norm of its own first. Without a `weight`, the sum is
+    returned in `dtype` as it is.
     """
     tokens, size = hidden.shape
     total, normed = torch.empty_like(hidden), torch.empty_like(hidden, dtype=dtype)
     block = triton.next_power_of_2(size)
     warps = min(16, max(1, block // 256))
-    _add_and_norm[(tokens,)](hidden, delta, delta_weight, weight, total, normed, eps, size, block, num_warps=warps)
+    _add_and_norm[(tokens,)](
+        hidden, delta, delta_weight, weight, total, normed, eps, delta_scale, size, block, num_warps=warps
+    )
     return total, normed
 
 
@@ -30,6 +39,7 @@ def _add_and_norm(
     total: tl.tensor,
     normed: tl.tensor,
     eps: float,
+    DELTA_SCALE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -37,11 +47,14 @@ def _add_and_norm(
     inside = columns < SIZE
     row = tl.program_id(0).to(tl.int64) * SIZE + columns
     x = tl.load(hidden + row, inside, 0.0)
-    factors = tl.load(weight + columns, inside, 0.0)
+    if weight is not None:
+        factors = tl.load(weight + columns, inside, 0.0)
     if delta is not None:
         added = tl.load(delta + row, inside, 0.0).to(tl.float32)
         if delta_weight is not None:
             added *= tl.rsqrt(tl.sum(added * added) / SIZE + eps) * tl.load(delta_weight + columns, inside, 0.0)
-        x += added
+        x += added * DELTA_SCALE
     tl.store(total + row, x, inside)
-    tl.store(normed + row, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * factors, inside)
+    if weight is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * factors
+    tl.store(normed + row, x, inside)

@@ -12,7 +12,7 @@ def rotate_and_store(
     slots: Tensor,  # [tokens]
     keys: Tensor,  # one layer's pages: [blocks, block_size, kv_heads, head_dim]
     values: Tensor,
-    frequencies: Tensor,  # float32 [head_dim / 2]
+    frequencies: Tensor,  # float32; twice as many leading channels of a head turn
     scale: float,  # multiplies cos and sin
     query_norm: Tensor | None,  # float32 [head_dim]
     key_norm: Tensor | None,
@@ -27,6 +27,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         SHARING=heads // kv_heads,
         HALF=head_dim // 2,
+        TURNING=len(frequencies),
         ROWS=triton.next_power_of_2(heads // kv_heads),
         COLUMNS=triton.next_power_of_2(head_dim // 2),
         num_warps=1,
@@ -50,6 +51,7 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,  # the query heads for each KV head
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,  # the pairs of channels that turn
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -58,14 +60,14 @@ def _rotate_and_store(
     source = qkv + token * ((SHARING + 2) * KV_HEADS * 2 * HALF)
     target = (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * (2 * HALF)
     columns = tl.arange(0, COLUMNS)
-    angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + columns, columns < HALF, 0.0)
-    cos, sin = (tl.cos(angles) * scale)[None, :], (tl.sin(angles) * scale)[None, :]
+    angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + columns, columns < TURNING, 0.0)
+    cos, sin = tl.where(columns < TURNING, tl.cos(angles) * scale, 1.0)[None, :], (tl.sin(angles) * scale)[None, :]
 
     first = kv_head * (SHARING * 2 * HALF)
     own_queries = queries + token * (SHARING * KV_HEADS * 2 * HALF) + first
-    _rotate(source + first, own_queries, cos, sin, query_norm, eps, SHARING, HALF, ROWS, COLUMNS)
+    _rotate(source + first, own_queries, cos, sin, query_norm, eps, SHARING, HALF, TURNING, ROWS, COLUMNS)
     key = source + (SHARING * KV_HEADS + kv_head) * (2 * HALF)
-    _rotate(key, keys + target, cos, sin, key_norm, eps, 1, HALF, 1, COLUMNS)
+    _rotate(key, keys + target, cos, sin, key_norm, eps, 1, HALF, TURNING, 1, COLUMNS)
     channels = tl.arange(0, 2 * COLUMNS)
     value = tl.load(key + KV_HEADS * 2 * HALF + channels, channels < 2 * HALF)
     tl.store(values + target + channels, value, channels < 2 * HALF)
@@ -81,17 +83,22 @@ def _rotate(
     eps: float,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Norm and rotate neighbouring heads. Each channel of a head's first half pairs with one of its second."""
+    """Norm and rotate neighbouring heads. The channels that do not turn are paired too, with an angle of zero."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    places, inside = rows * (2 * HALF) + columns, (rows < HEADS) & (columns < HALF)
-    first = tl.load(source + places, inside, 0.0).to(tl.float32)
-    second = tl.load(source + places + HALF, inside, 0.0).to(tl.float32)
+    low, high = columns, columns + HALF
+    if TURNING < HALF:
+        low = tl.where(columns < TURNING, columns, columns + TURNING)
+        high = tl.where(columns < TURNING, columns + TURNING, columns + HALF)
+    starts, inside = rows * (2 * HALF), (rows < HEADS) & (columns < HALF)
+    first = tl.load(source + starts + low, inside, 0.0).to(tl.float32)
+    second = tl.load(source + starts + high, inside, 0.0).to(tl.float32)
     if norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first *= inverse * tl.load(norm + columns, columns < HALF, 0.0)
-        second *= inverse * tl.load(norm + HALF + columns, columns < HALF, 0.0)
-    tl.store(target + places, first * cos - second * sin, inside)
-    tl.store(target + places + HALF, second * cos + first * sin, inside)
+        first *= inverse * tl.load(norm + low, columns < HALF, 0.0)
+        second *= inverse * tl.load(norm + high, columns < HALF, 0.0)
+    tl.store(target + starts + low, first * cos - second * sin, inside)
+    tl.store(target + starts + high, second * cos + first * sin, inside)

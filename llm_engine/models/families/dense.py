@@ -1,6 +1,7 @@
 """These are the ways in which dense families depart from Llama."""
 
 from llm_engine.models.families.family import Draft
+from llm_engine.spec.config import QueryScaling, Rotary
 
 
 def head_norms(draft: Draft) -> Draft:
@@ -21,3 +22,40 @@ def gemma(draft: Draft) -> Draft:
         attention_softcap=draft.config.attn_logit_softcapping,
         logit_softcap=draft.config.final_logit_softcapping,
     )
+
+
+def granite(draft: Draft) -> Draft:
+    """Granite multiplies its embeddings, what each sublayer adds, and its logits by constants."""
+    return draft.with_spec(
+        embedding_scale=float(draft.config.embedding_multiplier),
+        residual_scale=float(draft.config.residual_multiplier),
+        logit_scale=1 / draft.config.logits_scaling,
+    )
+
+
+def layers_without_rotation(draft: Draft) -> Draft:
+    """Some layers have no position embedding (NoPE), which is a rotation whose frequencies are all zero."""
+    spec, turns = draft.spec, draft.config.no_rope_layers  # Despite the name, 1 stands for a layer that has RoPE.
+    return draft.with_spec(
+        rotaries=(*spec.rotaries, Rotary((0.0,) * (draft.shape.head_dim // 2))),
+        layer_rotaries=tuple(own if turns[i] else len(spec.rotaries) for i, own in enumerate(spec.layer_rotaries)),
+    )
+
+
+def norms_across_heads(draft: Draft) -> Draft:
+    """One norm covers all the query heads of a token, and another all its key heads."""
+    shape = draft.shape
+    return draft.with_spec(qk_norm_sizes=(shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim))
+
+
+def norms_on_outputs(draft: Draft) -> Draft:
+    """Attention and the MLP read the residual stream as it is, and their results are normed."""
+    return draft.with_spec(sandwich_norms=True, input_norms=False)
+
+
+def query_scaling(draft: Draft) -> Draft:
+    """Past its original context, Ministral 3 makes its queries larger, so that attention stays sharp."""
+    rope = draft.config.rope_parameters
+    if draft.config.model_type != "ministral3" or not (beta := rope.get("llama_4_scaling_beta")):
+        return draft
+    return draft.with_spec(query_scaling=QueryScaling(float(beta), rope["original_max_position_embeddings"]))

@@ -29,6 +29,8 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     if family is None:
         raise NotTuned(f"the family {whole_config.model_type}")
     config = whole_config.get_text_config()
+    if family.text_models and config.model_type not in family.text_models:
+        raise NotTuned(f"the text model {config.model_type}")
     for setting in family.unless:
         if getattr(config, setting, None):
             raise NotTuned(f"the setting {setting}")
@@ -52,7 +54,7 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
 
 
 def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, layer_types: list[str]) -> Draft:
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
     if activation not in _ACTIVATIONS:
         raise NotTuned(f"the activation {activation}")
     with torch.device("meta"):

@@ -1,0 +1,48 @@
+"""These kernels change the QKV projection's output in place before it is rotated, as some families need."""
+
+from llm_engine.kernels.codegen.arrays import Array
+from llm_engine.kernels.codegen.flow import declare_tasks, spans
+from llm_engine.kernels.codegen.values import F32, F64, Value, intrinsic
+from llm_engine.kernels.functions import sum_of_squares
+from llm_engine.kernels.host import Instructions
+
+
+def find_squares(
+    _isa: Instructions, task: Value, rows: Array, qkv: Array, queries: int, keys: int, squares: Array
+) -> None:
+    """Write the mean square of a token's `queries` channels, and that of its `keys` channels, to `squares`."""
+    declare_tasks(task, rows.load())
+    for place, (first, size) in enumerate(((0, queries), (queries, keys))):
+        squares[task, place].store(sum_of_squares(qkv[task, first], size) / float(size))
+
+
+def norm_across_heads(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    qkv: Array,
+    queries: int,
+    keys: int,
+    squares: Array,
+    query_weight: Array,
+    key_weight: Array,
+    ranks: int,
+    eps: float,
+) -> None:
+    """Apply one RMS norm to all the query heads, and one to all the key heads. `squares` is a sum over the ranks."""
+    declare_tasks(task, rows.load())
+    for place, (first, size, weight) in enumerate(((0, queries, query_weight), (queries, keys, key_weight))):
+        row, factor = qkv[task, first], 1.0 / intrinsic("sqrt", squares[task, place].load() / float(ranks) + eps)
+        for start, width in spans(size, isa.lanes):
+            row[start].store(row[start].load(width) * factor * weight[start].load(width))
+
+
+def scale_queries(
+    isa: Instructions, task: Value, rows: Array, positions: Array, qkv: Array, queries: int, beta: float, period: int
+) -> None:
+    """Multiply a token's queries by the factor that `QueryScaling` gives for its position."""
+    declare_tasks(task, rows.load())
+    periods = (positions[task].load() // period + 1).convert("sitofp", F64)
+    row, factor = qkv[task], intrinsic("log", periods).convert("fptrunc", F32) * beta + 1.0
+    for start, width in spans(queries, isa.lanes):
+        row[start].store(row[start].load(width) * factor)
