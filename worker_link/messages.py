@@ -164,10 +164,18 @@ class SteppingAlone(RequestMessage, frozen=True):
     """Until the next `Stepped`, this request is the only thing that the model computes."""
 
 
+class Drafted(RequestMessage, frozen=True):
+    """The step of the next `Stepped` has verified a draft of this sample."""
+
+    sample: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
 class Stepped(Message, frozen=True):
     """A step has ended, and has decoded these tokens."""
 
-    outputs: list[tuple[int, Output]]  # (remote id, output)
+    outputs: list[tuple[int, Output]]  # (remote id, output), in order; a draft gives its sample several
     tokens: int
     sequences: int
     seconds: float
@@ -201,6 +209,7 @@ ToRouter = (
     | Suspended
     | Failed
     | SteppingAlone
+    | Drafted
     | Stepped
     | Report
     | Crashed

@@ -44,6 +44,8 @@ class Route:
     prefill_ms: float
     handoff_ms: float
     events: list[RouteEvent]
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 @dataclass(frozen=True)

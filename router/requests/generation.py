@@ -37,6 +37,8 @@ class Route:
     queue_ms: float = 0.0
     prefill_ms: float = 0.0
     handoff_ms: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
     events: list[RouteEvent] = field(default_factory=list)
 
 

@@ -77,6 +77,10 @@ class RequestRecorder:
                 if prefilling and not self._hits_counted:
                     self._count_hits(message.found_tokens)
                 self._recomputed(remote, samples if prefilling else message.samples, message.recomputed_tokens)
+            case m.Drafted():
+                for totals in (self._counters, self._routes[message.sample]):
+                    totals.drafted_tokens += message.drafted_tokens
+                    totals.accepted_tokens += message.accepted_tokens
             case m.Preempted():
                 self._counters.preemptions += 1
                 for sample in samples if prefilling else message.samples:

@@ -60,6 +60,8 @@ class Metrics:
             ("vllm:prefix_cache_queries", "These prompt tokens were looked up.", counters.prompt_tokens),
             ("vllm:prefix_cache_hits", "These prompt tokens were found in a cache.", counters.cached_tokens),
             ("vllm:num_preemptions", "These sequences had to give up their KV blocks.", counters.preemptions),
+            ("vllm:spec_decode_num_draft_tokens", "Steps verified these drafted tokens.", counters.drafted_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "These drafted tokens were right.", counters.accepted_tokens),
             ("clusterctl_requests", "These requests reached the router's queue.", counters.requests),
             ("clusterctl_requests_refused", "These found no room, or came at shutdown.", counters.refused),
             ("clusterctl_requests_failed", "These ended with any other error.", counters.failed),

@@ -24,6 +24,8 @@ class Counters:
     recomputed_tokens: int = 0
     preemptions: int = 0
     migrations: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     task_failures: int = 0  # of the router's background tasks, each of which was then started again
 
 
