@@ -12,6 +12,7 @@ from collections.abc import Callable
 import msgspec
 
 from llm_engine.core.sequence import Sequence
+from llm_engine.core.step import Draft
 from llm_engine.frontend.grammar import connection as c
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -57,6 +58,12 @@ class _MaskProcess:
         self._pending.append(mask)
         self.sequences.add(sequence)
 
+    def ask_draft(self, sequence: Sequence, draft: Draft) -> None:
+        """Ask for a draft's masks, unless this process has taken over since the sequence last asked for its own."""
+        if sequence in self.sequences:
+            self._send(c.DraftMasks(sequence.samples[0], draft.token_ids))
+            self._pending += draft.masks
+
     def close(self) -> None:
         """End the process, even in the middle of a mask."""
         self._task.cancel()
@@ -65,7 +72,7 @@ class _MaskProcess:
         else:
             self._task.add_done_callback(lambda _: self._socket.close())
 
-    def _send(self, message: c.Start | c.NextMask) -> None:
+    def _send(self, message: c.Start | c.NextMask | c.DraftMasks) -> None:
         if self._writer is None:
             self._unsent.append(c.encode_frame(message))
         elif not self._writer.is_closing():
@@ -79,17 +86,18 @@ class _MaskProcess:
             while True:
                 answer = _decode(await reader.readexactly(int.from_bytes(await reader.readexactly(c.HEADER_BYTES))))
                 self._low_priority = answer.low_priority
-                self._fill(RequestError(*answer.error) if answer.error else answer.mask)
+                self._fill(answer)
         except (OSError, EOFError):
             self._on_lost(self)
         except Exception:
             logger.exception("reading a grammar's masks failed, so another process takes over")
             self._on_lost(self)
 
-    def _fill(self, value: bytes | RequestError) -> None:
+    def _fill(self, answer: c.Answer) -> None:
         mask = self._pending.popleft()
-        mask.value = value
-        if mask.missed:
+        mask.forced = answer.forced
+        mask.value = RequestError(*answer.error) if answer.error else answer.mask or None
+        if mask.missed or mask.awaited:
             self._on_ready()
 
 
@@ -110,6 +118,11 @@ class GrammarMasks:
             return
         sequence.mask = TokenMask()
         self._ask(sequence, sequence.mask)
+
+    def request_draft(self, sequence: Sequence, draft: Draft) -> None:
+        """Start on the masks of a draft's rows. One that is not ready in time only ends the draft there."""
+        if process := self._busy.get(id(sequence.request)):
+            process.ask_draft(sequence, draft)
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended. A request's last sequence frees its process."""

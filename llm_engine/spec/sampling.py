@@ -30,6 +30,8 @@ class TokenMask:
 
     value: bytes | RequestError | None = None  # This has a bit for each token, lowest first, or is None until ready.
     missed: bool = False  # A step has ended without it, so its sequence sits out until it is ready.
+    awaited: bool = False  # A step waits a moment for it, to have the forced tokens as a draft.
+    forced: tuple[int, ...] = ()  # If it allows just one token: that one, and those that must follow it.
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,13 @@ class NextMask(Struct, tag=True):
     token_ids: list[int]
 
 
+class DraftMasks(Struct, tag=True):
+    """This asks for the mask after each token of a draft. Each has an `Answer`, which is empty if there is no mask."""
+
+    sample: int
+    token_ids: list[int]
+
+
 class Answer(Struct):
     """An answer holds a mask or an error. Answers come in the order of their questions."""
 
@@ -49,6 +56,7 @@ class Answer(Struct):
     error: tuple[ErrorCode, str] | None = None
     low_priority: bool = False  # A process cannot raise its priority again, so it should serve no other request.
     is_fallback: bool = False  # In a verdict, this says that only the grammar's looser form compiles.
+    forced: tuple[int, ...] = ()  # as in `TokenMask`
 
 
 def encode_frame(message: Struct) -> bytes:

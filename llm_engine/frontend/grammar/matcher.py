@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import textwrap
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
 
-from llm_engine.frontend.grammar.bounds import Bounds
+from llm_engine.frontend.grammar.bounds import Allowed, Bounds
 from llm_engine.frontend.grammar.build import Grammar
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -23,6 +26,7 @@ CACHED_GRAMMARS = 32
 # The budget is counted in the parser's Earley items and not in time, so a grammar fails at the same token on any host.
 REQUEST_ITEMS = 400_000  # The samples of a request share these for each token.
 SAMPLE_ITEMS = 50_000  # One sample may use no more than this, which is llguidance's default.
+DRAFT_CPU_S = 0.01  # The masks of one draft end here, so that a slow grammar's next mask is not held up.
 
 
 class Compiled(NamedTuple):
@@ -75,6 +79,7 @@ class GrammarMatcher:
         self._max_items = min(SAMPLE_ITEMS, REQUEST_ITEMS // n)
         self._grammar, self._start, self.is_fallback = compiler.compile(grammar, self._max_items)
         self._samples: dict[int, tuple[LLMatcher, Bounds]] = {}
+        self._only_tokens: dict[int, int | None] = {}  # for each sample: the token that its last mask allowed alone
         self.positions = [0] * n  # This is the number of tokens that each sample has consumed.
 
     def next_mask(self, sample: int, token_ids: Sequence[int]) -> bytes:
@@ -84,8 +89,32 @@ class GrammarMatcher:
         """
         if sample not in self._samples:
             self._samples[sample] = self._start.deep_copy(), Bounds(self._grammar, self._tokenizer)
-        (matcher, bounds), end_ids = self._samples[sample], list(self._config.eos_token_ids)
         self.positions[sample] += len(token_ids)
+        allowed = self._allowed_after(*self._samples[sample], token_ids)
+        self._only_tokens[sample] = int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
+        return np.packbits(allowed, bitorder="little").tobytes()
+
+    def forced_tokens(self, sample: int) -> tuple[int, ...]:
+        """Return the tokens that must come next, from the one that the sample's last mask allowed alone."""
+        if (only := self._only_tokens[sample]) is None or only in self._config.eos_token_ids:
+            return ()
+        forced = self._samples[sample][0].compute_ff_tokens()
+        return tuple(forced) if forced[:1] == [only] else (only,)
+
+    def draft_masks(self, sample: int, token_ids: Sequence[int]) -> Iterator[bytes]:
+        """Yield the mask after each token of a draft, as far as the grammar follows it. The sample stays as it is."""
+        if sample not in self._samples:
+            return
+        (matcher, bounds), until_s = self._samples[sample], time.thread_time() + DRAFT_CPU_S
+        matcher, bounds = matcher.deep_copy(), copy.deepcopy(bounds, {id(self._tokenizer): self._tokenizer})
+        with suppress(RequestError):
+            for token_id in token_ids:
+                yield np.packbits(self._allowed_after(matcher, bounds, [token_id]), bitorder="little").tobytes()
+                if time.thread_time() > until_s:
+                    return
+
+    def _allowed_after(self, matcher: LLMatcher, bounds: Bounds, token_ids: Sequence[int]) -> Allowed:
+        end_ids = list(self._config.eos_token_ids)
         if not all(token_id in end_ids or matcher.consume_token(token_id) for token_id in token_ids):
             raise self._failure(matcher)
         for token_id in token_ids:
@@ -97,7 +126,7 @@ class GrammarMatcher:
         if matcher.is_error() or not allowed.view(bool).any():
             raise self._failure(matcher)
         bounds.narrow(allowed)
-        return np.packbits(allowed, bitorder="little").tobytes()
+        return allowed
 
     def _failure(self, matcher: LLMatcher) -> RequestError:
         cause = matcher.get_error().partition("\n")[0]

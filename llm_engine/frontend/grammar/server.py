@@ -22,7 +22,7 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from llm_engine.frontend.grammar.connection import Answer, Check, NextMask, Start, encode_frame, read_frame
+from llm_engine.frontend.grammar.connection import Answer, Check, DraftMasks, NextMask, Start, encode_frame, read_frame
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -35,6 +35,8 @@ MASK_STACK_BYTES = 8 << 20
 BURST_CPU_S = 0.5
 TOKEN_CPU_S = 0.02
 LOW_PRIORITY = 10
+
+Question = Check | Start | NextMask | DraftMasks
 
 
 def main() -> None:
@@ -67,7 +69,7 @@ def _run_fork(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
 
 def _serve(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
     try:
-        stream, decode = connection.makefile("rb"), msgspec.msgpack.Decoder(Check | Start | NextMask).decode
+        stream, decode = connection.makefile("rb"), msgspec.msgpack.Decoder(Question).decode
         for answer in answers(compiler, map(decode, iter(lambda: read_frame(stream), b""))):
             connection.sendall(encode_frame(answer))
     except ConnectionError:
@@ -78,7 +80,7 @@ def _serve(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def answers(compiler: GrammarCompiler, messages: Iterator[Check | Start | NextMask]) -> Iterator[Answer]:
+def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator[Answer]:
     """Answer the messages of one connection, in order."""
     matcher: GrammarMatcher | None = None
     low_priority, credit_s = False, 0.0
@@ -89,6 +91,10 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Check | Start | NextMa
                 yield Answer(is_fallback=_check(compiler, message))
             elif isinstance(message, Start):
                 start, matcher, credit_s = message, None, BURST_CPU_S
+            elif isinstance(message, DraftMasks):
+                masks = matcher.draft_masks(message.sample, message.token_ids) if matcher else iter(())
+                for _ in message.token_ids:
+                    yield Answer(next(masks, b""), low_priority=low_priority)
             else:
                 matcher = matcher or GrammarMatcher(compiler, start.grammar, start.n)
                 started_s = time.thread_time()
@@ -98,7 +104,7 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Check | Start | NextMa
                 if credit_s < 0 and not low_priority:
                     low_priority = True
                     os.nice(LOW_PRIORITY)
-                yield Answer(mask, low_priority=low_priority)
+                yield Answer(mask, low_priority=low_priority, forced=matcher.forced_tokens(message.sample))
         except RequestError as error:
             yield Answer(error=(error.code, error.message), low_priority=low_priority)
 
