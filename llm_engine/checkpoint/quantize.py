@@ -4,7 +4,7 @@ A recipe chooses a format for each matrix. Each whole matrix is then quantised o
 cuts its part from that. So the weights are the same for every degree of tensor parallelism and on every device.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import sha256
@@ -22,6 +22,7 @@ from llm_engine.disk_cache import cached_bytes, cached_value
 from llm_engine.spec.config import EngineConfig, Recipe, Shard
 from llm_engine.spec.decoder import Decoder, DenseMLP, Linear, Matrix, Norm, describe_decoder
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.experts import Expert, MixtureOfExperts
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 if TYPE_CHECKING:
@@ -36,14 +37,17 @@ LEAST_BITS: dict[Recipe, float] = {"int8": 8.25, "int4": 4.25}
 """A weight takes at least this many bits, by which a model is judged before it is downloaded."""
 
 _SPAN_WEIGHTS = 2**16  # are searched at a time, so that the search stays in the processor's cache
+_READER_WEIGHTS = 2**26  # are read before the files are mapped anew, which is too slow to do for each small expert
 _PROGRESS_STEP_PERCENT = 5
 
 
 def choose_formats(recipe: Recipe, decoder: Decoder) -> dict[str, WeightFormat]:
     """Return the format of each matrix of a whole decoder, which follows from its role and its layer."""
-    linears = [each for each in decoder.weights() if isinstance(each, Linear)]
+    # A router is small, and an error in it would change the choice of experts, so it keeps its floats.
+    routers = {each.operation.router for each in decoder.sublayers if isinstance(each.operation, MixtureOfExperts)}
+    linears = [each for each in decoder.weights() if isinstance(each, Linear) and each not in routers]
     # No later layer averages out the errors of the last MLP and of the output layer.
-    sensitive = (*decoder.layers[-1].feed_forward.operation.weights, decoder.head)
+    sensitive = {*decoder.layers[-1].feed_forward.operation.weights, decoder.head}
     bits = {linear: 8 if recipe == "int8" else 5 if linear in sensitive else 4 for linear in linears}
     return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts}
 
@@ -61,12 +65,12 @@ class QuantizingWeights:
     """These `Weights` give a float checkpoint's matrices in the config's formats."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, open_floats: Callable[[], "Weights"]) -> None:
-        """A reader maps its files, so `open_floats` opens one for each matrix, whose pages are freed with it."""
+        """A reader maps its files, so `open_floats` opens a new one now and then, and the old pages are freed."""
         assert config.decoder is not None
         if config.quantizer_version != QUANTIZER_VERSION:
             raise StartError("this host would quantise the model differently; use one version of clusterctl throughout")
         self._config, self._open_floats = config, open_floats
-        self._vectors = open_floats()
+        self._vectors, self._reader, self._read_weights = open_floats(), open_floats(), 0
         self._norm_offset, prefix = config.decoder.norm_offset, config.decoder.weight_prefix
         self._shapes = {decoder_name(name, prefix): each.shape for name, each in checkpoint.tensors.items()}
         self._clues = _input_clues(describe_decoder(config.decoder, config.layout, config.vocab_size, Shard()))
@@ -79,7 +83,9 @@ class QuantizingWeights:
     def bias(self, matrix: Matrix) -> "Tensor | None":
         return self._vectors.bias(matrix)
 
-    def matrix(self, matrix: Matrix) -> QuantizedMatrix:
+    def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
+        if matrix.name not in self._config.weight_formats:
+            return self._vectors.matrix(matrix)
         weight_format, inputs = self._config.weight_formats[matrix.name], self._shapes[matrix.name][1]
         rows = self._cached_rows(matrix.name)[matrix.outputs.start : matrix.outputs.stop]
         terms = {name: rows[name] for name in rows.dtype.names or ()}
@@ -139,7 +145,10 @@ class QuantizingWeights:
 
     def _floats(self, name: str) -> "Tensor":
         outputs, inputs = self._shapes[name]
-        floats = self._open_floats().matrix(Matrix(name, range(outputs), range(inputs)))
+        self._read_weights += outputs * inputs
+        if self._read_weights > _READER_WEIGHTS:
+            self._reader, self._read_weights = self._open_floats(), outputs * inputs
+        floats = self._reader.matrix(Matrix(name, range(outputs), range(inputs)))
         assert not isinstance(floats, QuantizedMatrix), "the planner refuses to quantise twice"
         return floats
 
@@ -163,11 +172,14 @@ def _input_clues(decoder: Decoder) -> dict[str, _InputClues]:
     clues = {decoder.head.name: _InputClues(decoder.head.name, decoder.norm, is_head=True)}
     for sublayer in decoder.sublayers:
         operation = sublayer.operation
-        parts = (operation.gate_up if isinstance(operation, DenseMLP) else operation.qkv).parts
-        # Of the parts, the last (the value or up projection) follows the size of its inputs most closely.
-        clues |= {part.name: _InputClues(parts[-1].name, sublayer.input_norm) for part in parts}
-        if isinstance(operation, DenseMLP):
-            clues[operation.out.name] = _InputClues(operation.out.name, None)
+        mlps: Sequence[DenseMLP | Expert] = [operation] if isinstance(operation, DenseMLP) else []
+        if isinstance(operation, MixtureOfExperts):
+            mlps = [*operation.experts, *filter(None, [operation.shared])]
+        first = next(each for each in operation.weights if isinstance(each, Linear))
+        for parts in [mlp.gate_up.parts for mlp in mlps] or [first.parts]:
+            # Of the parts, the last (the value or up projection) follows the size of its inputs most closely.
+            clues |= {part.name: _InputClues(parts[-1].name, sublayer.input_norm) for part in parts}
+        clues |= {mlp.out.name: _InputClues(mlp.out.name, None) for mlp in mlps}
     return clues
 
 

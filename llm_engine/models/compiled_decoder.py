@@ -14,6 +14,7 @@ from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows
 from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.models.base import AllReduce
+from llm_engine.models.compiled_experts import experts_kernels
 from llm_engine.models.compiled_layers import PartialSum, Workspace, attention_kernels, mlp_kernels
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
@@ -22,12 +23,14 @@ from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder_of
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.spec.sampling import Token
 
 Segments = list[tuple[Program, PartialSum]]
 _KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | PartialSum]]] = {  # by the kind of operation
     Attention: attention_kernels,
     DenseMLP: mlp_kernels,
+    MixtureOfExperts: experts_kernels,
 }
 
 

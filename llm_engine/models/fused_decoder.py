@@ -13,11 +13,13 @@ from llm_engine.models.decode_graphs import DecodeGraphs
 from llm_engine.models.fused_linear import FusedLinear
 from llm_engine.models.self_check import passes_self_check
 from llm_engine.models.torch_decoder import TorchDecoder
+from llm_engine.models.torch_experts import mix_experts
 from llm_engine.models.torch_layers import adjust_projections
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm
+from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.triton_kernels.activation import gated_activation
 from llm_engine.triton_kernels.norm import add_and_norm
 from llm_engine.triton_kernels.rotary import rotate_and_store
@@ -72,7 +74,9 @@ class FusedDecoder(TorchDecoder):
         self._decoder = replace(decoder, head=decoder.head or decoder.embedding)  # So every rank has logits to compare.
         self.uses_kernels = passes_self_check(config, "the Triton kernels", self._eager_logits, super().device_logits)
         self._decoder = decoder
-        wants_graphs = self.uses_kernels and not config.enforce_eager and config.shard.degree == 1
+        wants_graphs = (
+            self.uses_kernels and not (config.enforce_eager or self._spec.experts) and config.shard.degree == 1
+        )
         if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
             self.graphs = None
 
@@ -102,10 +106,13 @@ class FusedDecoder(TorchDecoder):
             hidden, x = self._add_and_norm(hidden, delta, delta_norm, sublayer.input_norm)
             match operation := sublayer.operation:
                 case Attention():
-                    x = self._fused_attention(operation, x, attention)
+                    delta = self._multiply(operation.out, self._fused_attention(operation, x, attention))
                 case DenseMLP():
-                    x = self._multiply(operation.gate_up, x)
-            delta, delta_norm = self._multiply(operation.out, x), sublayer.output_norm
+                    delta = self._multiply(operation.out, self._multiply(operation.gate_up, x))
+                case _:
+                    assert isinstance(operation, MixtureOfExperts), "the planner gives other kinds to the plain decoder"
+                    delta = mix_experts(operation, x, self._multiply)
+            delta_norm = sublayer.output_norm
             if self._all_reduce:
                 self._all_reduce(delta := delta.float())
         if not decoder.head:

@@ -1,7 +1,6 @@
 """The decoder in plain torch runs with the `reference` backend, and is what the fused decoder must equal."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional
 from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.shared_weights import loading_weights
+from llm_engine.models.torch_experts import run_experts, swiglu_oai
 from llm_engine.models.torch_layers import TorchStep, run_attention, run_mlp
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_lora import TorchAdapters
@@ -19,14 +19,17 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, decoder_of
+from llm_engine.spec.experts import MixtureOfExperts
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+_ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each takes the gate and the up.
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": swiglu_oai,
 }
 _OPERATIONS: dict[type, Callable[[TorchStep, Any, Tensor], Tensor]] = {  # by the kind of operation
     Attention: run_attention,
     DenseMLP: run_mlp,
+    MixtureOfExperts: run_experts,
 }
 
 
@@ -111,7 +114,7 @@ class TorchDecoder(TorchModel):
             product, bias = self._matrices[part.name].multiply(x), self._biases.get(part.name)
             self._adapters.add_to(product, part, x)
             products.append(product if bias is None else product + bias)
-        return [_ACTIVATIONS[linear.activation](products[0]) * products[1]] if linear.activation else products
+        return [_ACTIVATIONS[linear.activation](*products)] if linear.activation else products
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:

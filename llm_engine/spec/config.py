@@ -9,7 +9,7 @@ from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
 from llm_engine.spec.pooling import Pooling
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 Backend = Literal["cpu", "reference", "triton", "flash"]
 InstructionSet = Literal[
     "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon", "generic"
@@ -61,6 +61,21 @@ class QueryScaling:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """These `layers` have a mixture of experts in place of the MLP. Sizes are the whole model's, on every rank."""
+
+    layers: tuple[int, ...]
+    count: int
+    top_k: int  # Each token takes this many experts.
+    size: int  # the intermediate size of one expert
+    renormalize: bool  # The weights of a token's experts add up to one.
+    shared_size: int = 0  # that of a gated expert which every token takes too, if there is one
+    module: str = "mlp"  # This and the rest are names in the checkpoint.
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     """A spec configures our one decoder for a checkpoint. The KV layout holds the rest of its shape.
 
@@ -88,6 +103,7 @@ class DecoderSpec:
     query_scaling: QueryScaling | None = None
     residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual stream
     logit_scale: float = 1.0
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
+from llm_engine.spec.experts import describe_experts
 from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.parts import LayerParts, Operation
 from llm_engine.spec.parts import Linear as Linear
@@ -153,4 +154,4 @@ def describe_mlp(parts: LayerParts) -> DenseMLP:
 
 # Each function returns None for a layer that is not of its kind, and the first that returns an operation wins.
 _MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_attention,)
-_FEED_FORWARDS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_mlp,)
+_FEED_FORWARDS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_experts, describe_mlp)

@@ -37,6 +37,20 @@ _GATED = {"intermediate_size": 96, "num_key_value_heads": 2}
 _GEMMA = _GATED | {"head_dim": 24, "sliding_window": WINDOW, "query_pre_attn_scalar": 20}
 _GEMMA3 = _GEMMA | {"num_hidden_layers": 3, "layer_types": [_SLIDING, _SLIDING, _FULL]}
 
+_EXPERTS = _GATED | {"num_experts": 6, "num_experts_per_tok": 2}
+EXPERT_FAMILIES = {
+    "qwen2_moe": _EXPERTS
+    | {
+        "moe_intermediate_size": 96,
+        "shared_expert_intermediate_size": 96,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+    },
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 96, "norm_topk_prob": True},
+    "mixtral": _EXPERTS | {"sliding_window": WINDOW},
+    "olmoe": _EXPERTS,
+    "gpt_oss": _EXPERTS | {"head_dim": 16, "sliding_window": WINDOW},
+}
 TUNED_FAMILIES = {
     "llama": _GATED,
     "mistral": _GATED | {"sliding_window": WINDOW},
@@ -53,11 +67,11 @@ TUNED_FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 20.0},
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,  # multimodal
+    "qwen2_moe": EXPERT_FAMILIES["qwen2_moe"],
 }
 FALLBACK_FAMILIES = {
     "gpt2": {},
     "phi3": _GATED | {"sliding_window": WINDOW},
-    "mixtral": _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 FAMILIES = TUNED_FAMILIES | FALLBACK_FAMILIES
 
@@ -65,8 +79,8 @@ FAMILIES = TUNED_FAMILIES | FALLBACK_FAMILIES
 def tiny_checkpoint(family="llama", dtype="float32", **config_overrides) -> Path:
     """A random model of a Transformers `model_type`, with a tokenizer. It is shared, so copy it before altering it.
 
-    Greedy output depends on the context and never holds a special token. `seed` and `max_shard_size` are taken
-    besides the config's own settings.
+    Greedy output depends on the context and never holds a special token. `seed`, `max_shard_size` and
+    `fused_experts` are taken besides the config's own settings.
     """
     return _tiny_checkpoint(family, dtype, json.dumps(config_overrides, sort_keys=True))
 
@@ -98,8 +112,9 @@ def _tiny_checkpoint(family, dtype, overrides_json):
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    settings = _COMMON | FAMILIES.get(family, {}) | json.loads(overrides_json)
+    settings = _COMMON | (EXPERT_FAMILIES | FAMILIES).get(family, {}) | json.loads(overrides_json)
     seed, max_shard_size = settings.pop("seed", 0), settings.pop("max_shard_size", "1GB")
+    fused = settings.pop("fused_experts", False)
     if family == "gemma3":
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         vision |= {"image_size": 8, "patch_size": 4}
@@ -108,7 +123,9 @@ def _tiny_checkpoint(family, dtype, overrides_json):
     with torch.no_grad():
         _randomize(model, torch.Generator().manual_seed(seed), norm_offset=float(family.startswith("gemma")))
     folder = _new_folder(family)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=not fused
+    )
     _save_tokenizer(folder)
     return folder
 

@@ -39,14 +39,5 @@ FALLBACK_VARIANTS = {  # by the word that the note at start must hold
     "gpt2": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "stablelm": {"family": "stablelm", "intermediate_size": 32, "num_key_value_heads": 2},  # rotates part of a head
     # This family states its windows only through its masks.
-    "qwen2_moe": {
-        "family": "qwen2_moe",
-        "num_key_value_heads": 2,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-        "shared_expert_intermediate_size": 16,
-        "use_sliding_window": True,
-        "sliding_window": 8,
-    },
+    "gelu": {"family": "qwen2_moe", "hidden_act": "gelu"},
 }

@@ -1,6 +1,6 @@
 """This is the table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.models.families import dense
+from llm_engine.models.families import dense, experts
 from llm_engine.models.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
@@ -18,6 +18,10 @@ FAMILIES = {
     "granite": Family((dense.granite,)),
     "olmo2": Family((dense.norms_on_outputs, dense.norms_across_heads)),
     "olmo3": Family((dense.norms_on_outputs, dense.norms_across_heads)),
+    "qwen2_moe": Family((experts.experts, experts.windows_by_layer_type)),
+    "qwen3_moe": Family((experts.experts, dense.head_norms)),
+    "mixtral": Family((experts.experts, experts.mixtral_names, dense.window_on_every_layer)),
+    "olmoe": Family((experts.experts, dense.norms_across_heads), unless=("clip_qkv",)),
     "gemma2": Family((dense.gemma,), unless=(_BIDIRECTIONAL,)),
     "gemma3_text": Family((dense.gemma, dense.head_norms), unless=_GEMMA3_UNLESS),
     "gemma3": Family((dense.gemma, dense.head_norms), unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
