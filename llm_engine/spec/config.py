@@ -16,6 +16,7 @@ InstructionSet = Literal[
 ]
 Recipe = Literal["int8", "int4"]
 Quantization = Literal["none", Recipe]
+SPECULATION_MODES = ("auto", "off", "ngram")  # Any other value of `--speculate` names a draft model.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class EngineOptions:
     quantization: Quantization = "none"
     tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
     enforce_eager: bool = False
+    speculate: str = "auto"
+    draft_quantization: Quantization = "none"
     memory: str | int | None = None  # the most that the cluster may take of a host's memory, such as "8GiB"
     instruction_set: InstructionSet | None = None
     lora: tuple[str, ...] = ()  # each is NAME=PATH
@@ -163,6 +166,8 @@ class EngineConfig:
     enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
     ranks_per_gpu: int = 1  # Each has a KV pool of its own.
     share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
+    speculate: bool = False  # Decode steps verify drafts.
+    draft: "EngineConfig | None" = None  # the draft model, which drafts beside the suffix index
     store_bytes: int | None = None  # the largest default size of a store in this host's memory
     spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and for later workers
     pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits

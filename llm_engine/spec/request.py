@@ -17,6 +17,7 @@ class EngineRequest:
     priority: int = 0  # lower goes first
     timeout_s: float | None = None  # the client's deadline; the cluster's own applies too
     label: str | None = None  # the client's X-Request-Id, for the log
+    prediction_token_ids: tuple[int, ...] = ()  # what the client expects the output to be; it only serves as a draft
     adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model
     pool_from: int | None = None  # for an embedding: the first position whose hidden state is pooled
 
