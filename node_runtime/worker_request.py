@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
 from llm_engine.cache.allocator import BlockTables
+from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.core.sequence import KVReservation, Sequence, SequenceGroup
 from llm_engine.core.step import SequenceOutput
 from llm_engine.spec.chain import TokenChain
@@ -111,6 +112,8 @@ class WorkerRequest:
     async def _start(self, job: Job) -> None:
         request = self.group.request
         try:
+            if request.adapter:  # If it is lost, that must end this request, and not a step.
+                await asyncio.to_thread(open_adapter, request.adapter)
             if receiver := self._receiver:
                 self.kv, self._receiver = await receiver.complete(), None
                 self.send(m.Loaded(self.remote_id, receiver.tokens_by_tier, receiver.results, receiver.seconds))

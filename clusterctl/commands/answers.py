@@ -23,6 +23,7 @@ MinP = Annotated[float | None, _flag("P", "Leave out tokens below this share of 
 RepetitionPenalty = Annotated[float | None, _flag("X", "Set it above 1 to make tokens that have occurred less likely.")]
 Seed = Annotated[int | None, _flag("N", "Seed the sampling. The same seed gives the same answer.")]
 Stop = Annotated[list[str] | None, _flag("TEXT", "End the answer before this text. Repeat it for several.")]
+Model = Annotated[str, typer.Option(metavar="NAME", help="Use the LoRA adapter that is served under this name.")]
 CacheSalt = Annotated[
     str, typer.Option(metavar="TEXT", help="Share cached prefixes only with requests that have this salt.")
 ]

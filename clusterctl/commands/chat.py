@@ -25,6 +25,7 @@ def chat(
     repetition_penalty: answers.RepetitionPenalty = None,
     seed: answers.Seed = None,
     stop: answers.Stop = None,
+    model: answers.Model = "",
     cache_salt: answers.CacheSalt = "",
     name: Name = DEFAULT_NAME,
     address: Address = None,
@@ -44,11 +45,11 @@ def chat(
         stop=stop or (),
     )
     with Client(address, name=name) as client:
-        model = client.model()
-        if not model.has_chat_template:
-            raise UsageError(f"{model.name} has no chat template; use `generate`, or `up --chat-template FILE`")
+        served = client.model()
+        if not served.has_chat_template:
+            raise UsageError(f"{served.name} has no chat template; use `generate`, or `up --chat-template FILE`")
         if sys.stdin.isatty():
-            print(f"Chatting with {model.name}. {HELP}")
+            print(f"Chatting with {model or served.name}. {HELP}")
         messages = answers.opening(system)
         for line in _lines():
             if line == "/reset":
@@ -59,7 +60,9 @@ def chat(
                 # An answer that was stopped stays in the conversation as far as the user has seen it.
                 with (
                     suppress(KeyboardInterrupt),
-                    closing(client.stream_chat([*messages, turn], params, cache_salt=cache_salt)) as deltas,
+                    closing(
+                        client.stream_chat([*messages, turn], params, model=model, cache_salt=cache_salt)
+                    ) as deltas,
                 ):
                     for delta in answers.echo(deltas):
                         answer += delta.text

@@ -39,6 +39,7 @@ def generate(
     logprobs: Annotated[
         int | None, typer.Option(metavar="N", help="Add logprobs to the JSON, each with N alternatives.")
     ] = None,
+    model: answers.Model = "",
     cache_salt: answers.CacheSalt = "",
     timeout: Annotated[float | None, time_option("--timeout", "Give up after this long.", _TIMEOUT)] = None,
     name: Name = DEFAULT_NAME,
@@ -68,10 +69,13 @@ def generate(
             raise UsageError("the prompt is empty; give some text")
         if not raw and client.model().has_chat_template:
             deltas = client.stream_chat(
-                [*answers.opening(system), {"role": "user", "content": text}], params, cache_salt=cache_salt
+                [*answers.opening(system), {"role": "user", "content": text}],
+                params,
+                model=model,
+                cache_salt=cache_salt,
             )
         elif system is None:
-            deltas = client.stream(text, params, cache_salt=cache_salt)
+            deltas = client.stream(text, params, model=model, cache_salt=cache_salt)
         else:
             raise UsageError("--system needs a chat template, and this prompt is sent as raw text; leave it out")
         reply = join_deltas(deltas if as_json else answers.echo(deltas))

@@ -15,6 +15,8 @@ from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
+from llm_engine.spec.adapters import parse_adapters, split_adapter
+from llm_engine.spec.errors import StartError
 
 CONFIG_VERSION = "1"
 FILE_BYTES = 1 << 20
@@ -41,9 +43,26 @@ def make_launch_spec(flags: Mapping[str, Any], config_file: str | Path | None = 
         raise UsageError("--disaggregate always needs a prefill worker; raise --prefill")
     if not options.prefill and options.prefill_tp != options.decode_tp:
         raise UsageError("with --prefill 0 there is only one degree of tensor parallelism; give just --tp")
+    _check_adapters(options)
     _check_autoscaling(options)
     _check_nodes(options)
     return LaunchSpec(options, Secrets(*(os.environ.get(name) or None for name in SECRET_VARIABLES)))
+
+
+def located_adapter(given: str, folder: Path) -> tuple[str, str]:
+    """Return the name and the source in `NAME=PATH`, with a local path made absolute. Raise UsageError."""
+    try:
+        name, source = split_adapter(given)
+    except StartError as error:
+        raise UsageError(str(error)) from None
+    return name, _absolute_if_local(source, folder)
+
+
+def _check_adapters(options: UpOptions) -> None:
+    try:
+        parse_adapters(options.lora, (*options.served_model_name, options.model))
+    except StartError as error:
+        raise UsageError(f"--lora: {error}") from None
 
 
 def _check_autoscaling(options: UpOptions) -> None:
@@ -140,6 +159,8 @@ def _plain(node: yaml.Node, name: str) -> object:
     """Return a node as text or a list of texts. Anything nested becomes {}, which no field accepts."""
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
+    if name == "lora" and isinstance(node, yaml.MappingNode):
+        return [f"{k.value}={v.value}" if isinstance(v, yaml.ScalarNode) else {} for k, v in node.value]
     if not isinstance(node, yaml.ScalarNode):
         return {}
     return yaml.SafeLoader.bool_values.get(node.value.lower(), node.value) if name in SWITCHES else node.value
@@ -168,6 +189,8 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
             raise UsageError(f"{label} cannot be {value!r}: {error}") from None
     if isinstance(value, os.PathLike) or (name in ("store_size", "memory") and isinstance(value, int)):
         value = str(value)
+    if name == "lora" and isinstance(value, Mapping):
+        value = [f"{key}={path}" for key, path in value.items()]
     if isinstance(FIELDS[name].default, tuple) and isinstance(value, str):
         value = [value]
     try:
@@ -180,6 +203,8 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
         raise UsageError(f"{label}{shown}: {remedy}") from None
     if checked and name == "tokenizer":
         checked = _absolute_if_local(checked, folder)
+    if name == "lora":
+        checked = tuple("=".join(located_adapter(each, folder)) for each in checked)
     if checked and name in FILE_OPTIONS:
         checked = os.path.abspath(folder / os.path.expanduser(checked))
         if not (os.path.isfile(checked) and os.access(checked, os.R_OK)):

@@ -73,6 +73,10 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[
         tuple[Text, ...], flag("Model", "NAME", "Give the model this name in the APIs. Repeat it for several.")
     ] = ()
+    lora: Annotated[
+        tuple[Text, ...],
+        flag("Model", "NAME=PATH", "Serve this LoRA adapter, a folder or a hub id, under NAME. Repeat it for several."),
+    ] = ()
     chat_template: Annotated[Text | None, flag("Model", "FILE", "Use this Jinja template in place of the model's.")] = (
         None
     )

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 UP = {
     "--model": "m model-path model-id hf hf-repo",
     "--served-model-name": "a alias",
+    "--lora": "enable-lora lora-modules lora-paths",
     "--tp": "tp tp-size tensor-parallel-size tensor-parallel tensor-split ts",
     "--decode": "dp dp-size data-parallel-size",
     "--disaggregate": "disaggregation-mode",

@@ -151,7 +151,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     config = await supervisor.start()
     folder.admin_key_file.write_text(admin_key)
     folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.front.tls_cert)))
-    events.send(Event("ready", (*settings.front.served_model_names, config.model)[0]))
+    events.send(Event("ready", (*settings.front.served_model_names, config.name)[0]))
     await supervisor.serve(stop.wait(), folder.full_disk)
 
 

@@ -53,8 +53,8 @@ class Client:
     def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Reply:
         """Continue text or token ids, with no chat template.
 
-        `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority and
-        add_special_tokens.
+        `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority,
+        add_special_tokens and model, which may name a LoRA adapter.
         """
         return join_deltas(self.stream(prompt, params, **options))
 

@@ -23,6 +23,7 @@ from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Request, SamplingParams
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.adapters import join_adapters
 from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
@@ -37,6 +38,7 @@ class LLM:
     Args:
         model: A hub id, a folder, a GGUF file, or `REPO:TYPE` for a GGUF file on the hub.
         tokenizer: A hub id or a folder with a tokenizer to use in place of the model's.
+        lora: The folder or hub id of each LoRA adapter, by the name that a call's `model` then takes.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
         **engine_options: revision, device, dtype, quantization, kv_cache_dtype, max_model_len, token_budget,
@@ -52,15 +54,15 @@ class LLM:
         model: str | PathLike[str] = DEFAULT_MODEL,
         *,
         tokenizer: str | PathLike[str] | None = None,
+        lora: Mapping[str, str | PathLike[str]] | Sequence[str] = (),
         chat_template: str | None = None,
         tool_call_parser: str = "auto",
         **engine_options: Any,
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
-        config = plan_engine(
-            EngineOptions(fspath(model), tokenizer=tokenizer, **engine_options), measure=measure_worker_bytes
-        )
+        options = EngineOptions(fspath(model), tokenizer=tokenizer, lora=join_adapters(lora), **engine_options)
+        config = plan_engine(options, measure=measure_worker_bytes)
         self._text = TextProcessor(config, chat_template, tool_call_parser)
         for note in (*config.notes, *self._text.notes):
             log.warning(note)

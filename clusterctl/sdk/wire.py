@@ -41,6 +41,7 @@ def generate_request(request: Request) -> pb.GenerateRequest:
         pb.GenerateRequest,
         **_prompt(request.prompt),
         sampling=_build(pb.Sampling, **sampling),
+        model=request.model,
         cache_salt=request.cache_salt,
         priority=request.priority,
         add_special_tokens=request.add_special_tokens,

@@ -1,7 +1,9 @@
 """This module learns what it can of a checkpoint from its files alone, without torch or Transformers."""
 
 import json
+import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -33,12 +35,20 @@ class Checkpoint:
     views: dict[str, ExpertView] = field(default_factory=dict)  # the tensors that are parts of a fused one
 
 
+class IsAdapterError(StartError):
+    """What was taken for a whole model is an adapter. The planner then looks for its base."""
+
+
+def check_not_adapter(name: str, files: Collection[str]) -> None:
+    if "adapter_config.json" in files and "config.json" not in files:
+        raise IsAdapterError(f"{name} is an adapter, not a whole model")
+
+
 def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     """Read the headers in a folder or a GGUF file. Raise `StartError` if they are damaged or not supported."""
     if folder.is_file():
         return _open_gguf(name, folder)
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise StartError(f"{name} is an adapter, not a whole model; merge it into its base model first")
+    check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
     settings = read_json(folder / "config.json")
     check_supported(name, settings)
     files, schemes = _checked_weight_files(name, folder), read_schemes(name, settings)

@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from llm_engine.checkpoint.files import check_supported, read_json, weight_files
+from llm_engine.checkpoint.files import check_not_adapter, check_supported, read_json, weight_files
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.hub import download_files, repository_files
 from llm_engine.spec.errors import StartError
@@ -52,6 +52,8 @@ def fetch_checkpoint(
     snapshot = cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
     if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(snapshot)):
         return found
+    if snapshot and not colon and (snapshot / "adapter_model.safetensors").exists():
+        check_not_adapter(model, os.listdir(snapshot))
     progress(f"Downloading {model}")
     with explained(repository, revision, "--model"):
         if not colon:
@@ -129,6 +131,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 def _download(model: str, revision: str | None, check_size: SizeCheck) -> Path:
     files = repository_files(model, revision)
+    check_not_adapter(model, files)
     if not any(name.endswith(".safetensors") for name in files) and (models := gguf_models(files)):
         raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
     if "config.json" not in files:

@@ -30,6 +30,7 @@ class EmbeddingRequest:
     add_special_tokens: bool | None = None
     cache_salt: str = ""
     priority: int = 0
+    model: str = ""  # as in `Request`
 
 
 def split_inputs(given: Any) -> list[Input]:
@@ -66,7 +67,7 @@ class EmbeddingProcessor:
         limits.check_unicode(request.cache_salt, "cache_salt")
         if not request.inputs:
             raise RequestError("invalid_request", "input is empty; send at least one text", "input")
-        prepared = []
+        adapter, prepared = self._text.models.adapter_id(request.model), []
         for each in request.inputs:
             token_ids = self._text.runnable_ids(
                 prompt + each if isinstance(each, str) else each, request.add_special_tokens is not False, "input"
@@ -78,6 +79,7 @@ class EmbeddingProcessor:
                     Sampling(max_tokens=0),
                     cache_salt=request.cache_salt,
                     priority=request.priority,
+                    adapter=adapter,
                     pool_from=len(token_ids) - 1 if self.pooling.modes == ("lasttoken",) else 0,
                 )
             )

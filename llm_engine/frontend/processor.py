@@ -11,6 +11,7 @@ from llm_engine.frontend.grammar.structure import chosen_structure
 from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
 from llm_engine.frontend.reasoning import expected_reasoning
 from llm_engine.frontend.request import Chat, Prompt, Request
+from llm_engine.frontend.served_models import ServedModels
 from llm_engine.frontend.tokenizer import Tokenizer, prepare_tokenizer
 from llm_engine.frontend.tools.plan import plan_tools
 from llm_engine.spec.config import EngineConfig
@@ -30,7 +31,14 @@ class _Rendered(NamedTuple):
 class TextProcessor:
     """The processor validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
 
-    def __init__(self, config: EngineConfig, chat_template: str | None = None, tool_call_parser: str = "auto") -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        served_names: Sequence[str] = (),
+    ) -> None:
+        self.models = ServedModels(config, served_names)
         resolved = prepare_tokenizer(config)
         self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
         self.notes = start_notes(self._formats)
@@ -47,6 +55,7 @@ class TextProcessor:
         if self._config.pooling:
             message = f"{self._config.model} is an embedding model, and cannot generate; ask it for embeddings"
             raise RequestError("invalid_request", message, "model")
+        adapter = self.models.adapter_id(request.model)
         n = params.sample_count(request.params, self._config)
         params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
@@ -68,7 +77,9 @@ class TextProcessor:
         grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
         fitted = params.fitted(request, self._config, len(token_ids))
         sampling = params.resolve_sampling(fitted, self._config, len(token_ids), grammar, not rules.is_free)
-        engine_request = EngineRequest("", token_ids, sampling, n, request.cache_salt, request.priority)
+        engine_request = EngineRequest(
+            "", token_ids, sampling, n, request.cache_salt, request.priority, adapter=adapter
+        )
 
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
         if markers := (tools.format.markers if tools else ()) + (reasoning.format.markers if reasoning else ()):

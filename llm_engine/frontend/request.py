@@ -113,3 +113,4 @@ class Request:
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     fit_max_tokens: bool = False  # whether a `max_tokens` that does not fit the context is lowered, and not refused
+    model: str = ""  # a served name, such as a LoRA adapter's; empty for the model itself

@@ -1,12 +1,43 @@
 """The planner checks each LoRA adapter against its model, and finds the base of an adapter that `--model` names."""
 
+from dataclasses import replace
+
 from llm_engine.checkpoint.lora.content import adaptable_linears, encode_adapter, store_adapter
-from llm_engine.checkpoint.lora.peft import read_updates
+from llm_engine.checkpoint.lora.peft import read_config, read_updates
 from llm_engine.checkpoint.lora.source import fetch_adapter
-from llm_engine.checkpoint.source import Progress
-from llm_engine.spec.config import Adapter, EngineConfig
+from llm_engine.checkpoint.source import Progress, has_vocabulary
+from llm_engine.spec.adapters import parse_adapters
+from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.decoder import decoder_of
 from llm_engine.spec.errors import StartError
+
+
+def check_adapters(options: EngineOptions, progress: Progress) -> dict[str, str]:
+    """Refuse what is wrong with `--lora` whatever the model, before that is downloaded. Return the paths by name."""
+    sources = parse_adapters(options.lora, [options.model])
+    for source in sources.values():
+        read_config(source, fetch_adapter(source, None, progress))
+    return sources
+
+
+def base_options(options: EngineOptions, progress: Progress) -> EngineOptions:
+    """Return the options for the base model of the adapter that `options.model` names."""
+    folder = fetch_adapter(options.model, options.revision, progress)
+    config = read_config(options.model, folder)
+    if not (base := config.base_model_name_or_path):
+        raise StartError(f"{options.model} is an adapter that does not name its base model; {name_base(options)}")
+    # A relative path is from wherever the training ran, which is likely to be above the adapter.
+    local = next((parent / base for parent in folder.parents if (parent / base / "config.json").is_file()), None)
+    # Training often changes the chat template, and then saves it with the adapter.
+    tokenizer = options.tokenizer or (str(folder) if has_vocabulary(folder) else None)
+    if local:
+        return replace(options, model=str(local.resolve()), revision=None, tokenizer=tokenizer)
+    return replace(options, model=base, revision=config.revision, tokenizer=tokenizer)
+
+
+def name_base(options: EngineOptions) -> str:
+    """Return the remedy for an adapter whose base cannot be used."""
+    return f"to choose its base, give --model BASE --lora NAME={options.model}"
 
 
 def import_adapter(

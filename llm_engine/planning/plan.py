@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.checkpoint.files import Checkpoint, IsAdapterError, open_checkpoint
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
 from llm_engine.checkpoint.quantize import LEAST_BITS, QUANTIZER_VERSION
 from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
 from llm_engine.parallel.sharding import check_degree, rank_layout
 from llm_engine.planning import machine
+from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
@@ -58,6 +59,28 @@ def plan_engine(
     On a GPU, `measure` finds the memory that a step needs. Without it, that is estimated.
     """
     _check_options(options)
+    sources = check_adapters(options, progress)
+    try:
+        config = _plan_model(options, workers, progress, measure, others)
+    except IsAdapterError:
+        base = base_options(options, progress)
+        try:
+            config = _plan_model(base, workers, progress, measure, others)
+        except StartError as error:
+            raise StartError(f"{options.model} is an adapter for {base.model}: {error}; {name_base(options)}") from None
+        own = import_adapter(config, options.model, options.model, progress, options.revision)
+        config = replace(config, default_adapter=own)
+    return replace(config, adapters=tuple(import_adapter(config, *each, progress) for each in sources.items()))
+
+
+def _plan_model(
+    options: EngineOptions,
+    workers: int,
+    progress: Callable[[str], None],
+    measure: MeasureWorker | None,
+    others: OtherParts,
+) -> EngineConfig:
+    """Plan for a whole model, without its adapters."""
     limit_bytes = memory_limit_bytes(options.memory)
     if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")

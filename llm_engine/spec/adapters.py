@@ -1,12 +1,19 @@
 """These functions read the `NAME=PATH` by which a user gives a LoRA adapter."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from llm_engine.spec.errors import StartError
 
 MAX_ADAPTERS = 1024
 _NAME = re.compile(r"\w[\w.:/@+-]{0,199}", re.ASCII)
+
+
+def join_adapters(given: Mapping[str, object] | Iterable[str]) -> tuple[str, ...]:
+    """Return each adapter as `NAME=PATH`. Python's callers may give one such text, several, or paths by name."""
+    if isinstance(given, Mapping):
+        return tuple(f"{name}={path}" for name, path in given.items())
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def split_adapter(text: str) -> tuple[str, str]:

@@ -20,7 +20,8 @@ def read_request(request: pb.GenerateRequest) -> Request:
         sampling["structured_outputs"] = _structured_outputs(request.sampling.structured_outputs)
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request, "prompt")
-    return Request(prompt, SamplingParams(**sampling), add_special_tokens, request.cache_salt, request.priority)
+    params = SamplingParams(**sampling)
+    return Request(prompt, params, add_special_tokens, request.cache_salt, request.priority, model=request.model)
 
 
 def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
@@ -28,7 +29,6 @@ def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
     _check_known(request)
     limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
     given = _given(request) | {"inputs": [read_prompt(each, "input") for each in request.inputs]}
-    given.pop("model", None)
     return EmbeddingRequest(**given)
 
 

@@ -33,6 +33,7 @@ class EmbeddingsRequest(Body, kw_only=True):
             self.add_special_tokens,
             self.cache_salt,
             self.priority,
+            self.model or "",
         )
 
 

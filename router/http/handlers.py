@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from llm_engine.frontend.request import Request
@@ -71,7 +72,8 @@ class Handlers:
         await exchange.respond(TokenCount(len(await self._inference.tokenize(body.chat()))))
 
     async def models(self, exchange: Exchange) -> None:
-        await exchange.respond(responses.ModelList([self._model(name) for name in self._inference.model_names]))
+        names = (*self._inference.model_names, *self._inference.text.models.adapters)
+        await exchange.respond(responses.ModelList([self._model(name) for name in names]))
 
     async def model(self, exchange: Exchange) -> None:
         name = exchange.request.path_params["model"]
@@ -103,7 +105,8 @@ class Handlers:
         await exchange.respond(openapi_document())
 
     def _model(self, name: str) -> responses.Model:
-        return responses.Model(name, self._started_at, self._inference.config.max_model_len)
+        parent = None if name in self._inference.model_names else self._inference.model_names[0]
+        return responses.Model(name, self._started_at, self._inference.config.max_model_len, parent=parent)
 
     async def _generate(
         self,
@@ -114,7 +117,7 @@ class Handlers:
     ) -> None:
         """Submit the requests that a body translates into, and write the reply whole or as a stream."""
         with logging_refusal(exchange.label):
-            requests = translate()
+            requests = [replace(request, model=body.model or "") for request in translate()]
         try:
             reply = await self._inference.start(requests, exchange.label)
         except RequestError as error:

@@ -163,17 +163,18 @@ class ChatCompletionChunk(ChatAnswer, kw_only=True):
 
 
 class Model(Struct):
-    """This describes the model under one of its served names."""
+    """This describes the model under one of its served names, or a LoRA adapter, whose `parent` is the model."""
 
     id: str
     created: int
     max_model_len: int
     object: Literal["model"] = "model"
     owned_by: str = "clusterctl"
+    parent: str | None = None
 
 
 class ModelList(Struct):
-    """This lists the served names of the model."""
+    """This lists the served names of the model, and then its adapters."""
 
     data: list[Model]
     object: Literal["list"] = "list"

@@ -72,8 +72,10 @@ class Inference:
 
     def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher) -> None:
         self.config = config
-        self.model_names = settings.served_model_names or (config.model,)
-        self.text = TextProcessor(config, settings.chat_template, settings.tool_call_parser)
+        self.text = TextProcessor(
+            config, settings.chat_template, settings.tool_call_parser, settings.served_model_names
+        )
+        self.model_names = self.text.models.names
         self._embedder = EmbeddingProcessor(config, self.text)
         self._dispatcher = dispatcher
         self._grammars = GrammarChecker(config)
@@ -84,9 +86,7 @@ class Inference:
 
     def check_model(self, name: str | None) -> None:
         """Refuse a model name that is not served. A request need not name a model."""
-        if name and name not in self.model_names:
-            message = f"the model {name!r:.200} is not served here; ask for {self.model_names[0]!r}"
-            raise RequestError("model_not_found", message, "model")
+        self.text.models.adapter_id(name)
 
     def check_room(self) -> None:
         """Refuse if the queue is full, so that a front need not read a request in vain."""
