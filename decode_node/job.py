@@ -42,8 +42,8 @@ class DecodeJob(Job[m.Resume]):
             case _:
                 super().handle(message)
 
-    def on_tokens(self, outcome: SequenceOutput) -> Output:
-        return Output(outcome.sequence.samples[0], outcome.tokens[0], outcome.finish_reason)
+    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
+        return outcome.outputs()
 
     def close(self) -> None:
         for sequence in self._sequences.values():

@@ -8,6 +8,7 @@ from llm_engine.core.scheduler import Scheduler
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.config import EngineConfig
+from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
@@ -29,11 +30,12 @@ class Node:
         copier: Copier,
         cores: CoreShare,
         jobs: Sequence[type[Job]],
+        draft_model: DraftModel | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
         self.scheduler = Scheduler(config)
         self._pool = self.scheduler.allocator.pool
-        self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush)
+        self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush, draft_model)
         self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
@@ -87,6 +89,7 @@ class Node:
     def _handle(self, message: m.ToWorker) -> None:
         if isinstance(message, m.ClearCache):
             self._pool.clear_index()
+            self._steps.speculator.clear()
         elif isinstance(message, m.Open):
             self._requests[message.remote_id] = WorkerRequest(
                 message, self._steps, self._kv_transfer, self._send, self._fingerprint

@@ -3,18 +3,24 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Protocol
 
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import KVReservation, Sequence
+from llm_engine.core.speculator import Proposals, Speculator
 from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.sampling import Output
+from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
-from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
+from worker_link.messages import Drafted, Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
+
+# A step whose sequences all have grammars waits for their masks, which may force tokens: this share of the last step.
+MASK_WAIT_SHARE, LONGEST_MASK_WAIT_S = 0.05, 0.003
 
 
 class Owner(Protocol):
@@ -26,7 +32,7 @@ class Owner(Protocol):
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
-    def on_tokens(self, outcome: SequenceOutput) -> Output | None:
+    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
         """Take the tokens that a step has drawn, and return what goes into the step's own message."""
 
 
@@ -41,8 +47,11 @@ class StepLoop:
         cores: CoreShare,
         send: Callable[[ToRouter], None],
         flush: Callable[[], None],
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.scheduler, self.runner = scheduler, runner
+        self.speculator = Speculator(config, scheduler, draft_model)
+        self._speculate, self._mask_wait_s = config.speculate, 0.0
         self._cores, self._send, self._flush = cores, send, flush
         self._owners: dict[Sequence, Owner] = {}
         self._masks = GrammarMasks(config, self.wake)
@@ -123,6 +132,7 @@ class StepLoop:
             self._cores.set_busy(False)
             self._masks.close()
             self._model_thread.shutdown()
+            self.speculator.close()
 
     async def _step(self, alone: Sequence | None) -> bool:
         """Run one step, of the shared batch or of the sequence `alone`, and tell whether there was work."""
@@ -134,17 +144,40 @@ class StepLoop:
                 self._flush()
             self._cores.set_busy(True)
             self._progress = self.runner.model.progress, (start := loop.time())
+            proposals = await self._add_drafts(step)
+            drafted_at = loop.time()
             results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
             self._progress = None
+            self.speculator.observe(step, proposals, results, model_s := loop.time() - drafted_at)
+            self._mask_wait_s = min(MASK_WAIT_SHARE * model_s, LONGEST_MASK_WAIT_S)
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
-            tokens = sum([each.end - each.start for each in step.plan.scheduled])
-            self._send(Stepped(self._deliver(outcomes), tokens, len(step.sequences), loop.time() - start))
+            self._send(Stepped(self._deliver(outcomes), step.plan.tokens, len(step.sequences), loop.time() - start))
             if alone:
                 self._flush()  # else a crash in the next step could be blamed on this one
             while self._after_step:
                 self._after_step.pop()()
         self.wake()
         return bool(step.sequences or step.preempted)
+
+    async def _add_drafts(self, step: SchedulerOutput) -> Proposals:
+        """Add drafts to a step that is under way, and start on the masks of their rows."""
+        if self._speculate and all(each.mask for each in step.plan.scheduled):
+            await self._await_masks(step)
+        proposals, loop = self.speculator.propose(step), asyncio.get_running_loop()
+        if proposals.for_model:
+            await loop.run_in_executor(self._model_thread, self.speculator.run_draft_model, proposals, loop.time)
+        for sequence, draft in self.speculator.add_drafts(step, proposals):
+            if draft.masks:
+                self._masks.request_draft(sequence, draft)
+        return proposals
+
+    async def _await_masks(self, step: SchedulerOutput) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._mask_wait_s):
+                for each in step.plan.scheduled:
+                    while each.mask and each.mask.value is None:
+                        each.mask.awaited = True
+                        await self._changed.wait()
 
     def _announce(self, step: SchedulerOutput) -> None:
         """Tell the router which sequences the step preempts and starts."""
@@ -165,6 +198,8 @@ class StepLoop:
                 self._masks.request(sequence)
             if outcome.error:
                 self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
-            elif output := owner.on_tokens(outcome):
-                outputs.append((owner.remote_id, output))
+                continue
+            if outcome.drafted:
+                self._send(Drafted(owner.remote_id, sequence.samples[0], outcome.drafted, len(outcome.tokens) - 1))
+            outputs += [(owner.remote_id, output) for output in owner.on_tokens(outcome)]
         return outputs

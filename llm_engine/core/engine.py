@@ -1,13 +1,15 @@
 """This engine runs offline batches in the caller's own process, with the scheduler and the runner of a worker."""
 
+import time
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
-from llm_engine.core.loader import load_model
+from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
-from llm_engine.core.step import SchedulerOutput, SequenceOutput
+from llm_engine.core.speculator import Speculator
+from llm_engine.core.step import SampledTokens, SchedulerOutput, SequenceOutput
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
@@ -31,10 +33,13 @@ class Engine:
     """An engine takes the same two stages as a cluster: a prefill draws the first tokens, and each sample resumes."""
 
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
-        self._runner = ModelRunner(config, load_model(config, cores or CoreShare()))
+        cores = cores or CoreShare()
+        self._runner = ModelRunner(config, load_model(config, cores))
         self._scheduler = Scheduler(config)
+        self._speculator = Speculator(config, self._scheduler, load_draft_model(config, cores))
         self._grammars = GrammarCompiler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
+        self._stopped: set[tuple[int, int | None]] = set()  # (prompt, sample)
 
     def generate(
         self, requests: Iterable[EngineRequest], on_error: Callable[[int, RequestError], None] | None = None
@@ -55,7 +60,7 @@ class Engine:
                 self._fill_masks(step, matchers)
                 for start in step.started:
                     cached.setdefault(self._prompts[start.sequence], start.found_tokens)
-                results = self._runner.execute(step.plan) if step.sequences else []
+                results = self._execute(step, matchers) if step.sequences else []
                 produced = []
                 for outcome in self._scheduler.update(step, results, on_computed=lambda _: None):
                     if (index := self._prompts.get(outcome.sequence, -1)) < 0:
@@ -68,7 +73,8 @@ class Engine:
                         produced.append(
                             EngineOutput(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
                         )
-                yield from produced
+                # A caller that stops a sample must get no more of it, though the step may have made more.
+                yield from (each for each in produced if (each.prompt, each.sample) not in self._stopped)
         finally:
             for sequence in self._prompts:
                 self._scheduler.remove(sequence)
@@ -76,9 +82,11 @@ class Engine:
                 if prefill.reservation:
                     self._scheduler.drop(prefill.reservation)
             self._prompts.clear()
+            self._stopped.clear()
 
     def stop(self, prompt: int, sample: int | None = None) -> None:
         """End one sample of the batch that is being generated, or all samples of a prompt."""
+        self._stopped.add((prompt, sample))
         for sequence, index in list(self._prompts.items()):
             if index == prompt and (sample is None or sequence.samples == (sample,)):
                 self._scheduler.remove(sequence)
@@ -86,10 +94,26 @@ class Engine:
 
     def close(self) -> None:
         self._runner.model.close()
+        self._speculator.close()
 
     def _add(self, sequence: Sequence, index: int) -> None:
         self._prompts[sequence] = index
         self._scheduler.add(sequence)
+
+    def _execute(self, step: SchedulerOutput, matchers: dict[int, GrammarMatcher]) -> list[SampledTokens]:
+        """Add drafts to a step, and run it."""
+        proposals = self._speculator.propose(step)
+        if proposals.for_model:
+            self._speculator.run_draft_model(proposals, time.perf_counter)
+        for sequence, draft in self._speculator.add_drafts(step, proposals):
+            if draft.masks:
+                values = matchers[self._prompts[sequence]].draft_masks(sequence.samples[0], draft.token_ids)
+                for mask, value in zip(draft.masks, values, strict=False):
+                    mask.value = value
+        start_s = time.perf_counter()
+        results = self._runner.execute(step.plan)
+        self._speculator.observe(step, proposals, results, time.perf_counter() - start_s)
+        return results
 
     def _fill_masks(self, step: SchedulerOutput, matchers: dict[int, GrammarMatcher]) -> None:
         """Compute the step's token masks before it runs. An offline batch has no stream that they could delay."""
@@ -104,6 +128,7 @@ class Engine:
                         matchers[index] = GrammarMatcher(self._grammars, sequence.sampling.grammar, sequence.request.n)
                     new_ids = sequence.token_ids[sequence.prompt_len + matchers[index].positions[sample] :]
                     sequence.mask = TokenMask(matchers[index].next_mask(sample, new_ids))
+                    sequence.mask.forced = matchers[index].forced_tokens(sample)
                 except RequestError as error:  # The step reports it, after it has released its blocks.
                     sequence.mask = TokenMask(error)
                 step.plan.scheduled[place].mask = sequence.mask
@@ -115,7 +140,7 @@ class Engine:
         sequence = outcome.sequence
         index = self._prompts.pop(sequence) if outcome.ended else self._prompts[sequence]
         if not sequence.is_prefill:
-            return [Output(sequence.samples[0], outcome.tokens[0], outcome.finish_reason)]
+            return outcome.outputs()
         firsts = group.request.sampling.first_outputs(outcome.tokens, group.request.n)
         for sample, token, reason in firsts:
             if token and not reason:

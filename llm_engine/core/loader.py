@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantize import QuantizingWeights
@@ -13,6 +13,7 @@ from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
+from llm_engine.speculation.draft_model import DraftModel, LogitsModel
 
 if TYPE_CHECKING:
     from llm_engine.parallel.collective import Collective
@@ -34,6 +35,8 @@ def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda
         for degree in {config.prefill_tp, config.decode_tp}:
             for rank in range(degree):
                 prepare(shard_config(config, rank, degree))
+    if config.draft:
+        prepare_model(config.draft, lambda message: progress(f"Draft model: {message}"))
 
 
 def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:
@@ -74,6 +77,13 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
             f"{config.model} and its KV pool do not fit in the GPU's free memory; "
             "free the GPU, or lower --gpu-memory-utilization or --num-blocks"
         ) from error
+
+
+def load_draft_model(config: EngineConfig, cores: CoreShare) -> DraftModel | None:
+    """Load the draft model that `--speculate` named, if it named one. The planner has put it on the tuned path."""
+    if not config.draft:
+        return None
+    return DraftModel(config.draft, cast(LogitsModel, load_model(config.draft, cores)), config.vocab_size)
 
 
 def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:

@@ -5,6 +5,7 @@ It does no I/O and has no clock.
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 _OCTAVES = 32  # of the number of rows
 _PRIOR_KNEE_ROWS = 16  # Until it has measured, the cost takes a step to be bound by memory up to about this many rows.
@@ -78,3 +79,33 @@ def draft_lengths(chances: Sequence[Sequence[float]], cost: StepCost, plain_rows
     for _, index in likeliest[:best_count]:
         lengths[index] += 1
     return lengths
+
+
+class DraftModelCost:
+    """This class learns what a pass of the draft model costs, and what speed it must keep up to be worth that."""
+
+    def __init__(self, weight_share: float) -> None:
+        """`weight_share` is the size of the draft model's weights, as a share of the served model's."""
+        self._prior = self._pass_share = 1.2 * weight_share  # the time of a pass, in steps without drafts
+        self._tokens = self._time = 1.0  # of a recent step, in those of a step without drafts
+        self._pass_s: list[float] = []
+
+    def prices(self, cost: StepCost, plain_rows: int) -> tuple[float, float]:
+        """Return the tokens that could be had in the time of one more verified row, and in that of one pass."""
+        speed_up = max(1.0, self._tokens / self._time)
+        return least_chance(cost, plain_rows) * speed_up, plain_rows * self._pass_share * speed_up
+
+    def drafted(self, pass_s: list[float]) -> None:
+        """Take the times of the passes before a step, but for those that had to catch up with a sequence."""
+        self._pass_s = pass_s
+
+    def stepped(self, tokens: float, seconds: float, plain_s: float) -> None:
+        """Take the step that followed: its tokens for each plain row, its time, and its time without drafts."""
+        if plain_s <= 0:
+            return
+        if self._pass_s:
+            self._pass_share += (min(fmean(self._pass_s) / plain_s, 2 * self._pass_share) - self._pass_share) / 10
+        else:  # A cost that seems too high stops the passes that would correct it.
+            self._pass_share -= max(0.0, self._pass_share - self._prior) / 100
+        self._tokens += (tokens - self._tokens) / 30
+        self._time += ((seconds + sum(self._pass_s)) / plain_s - self._time) / 30

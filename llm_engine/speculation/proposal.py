@@ -21,9 +21,13 @@ class AcceptanceRates:
     MEMORY = 40  # A rate follows about this many of the last guesses.
 
     def __init__(self, priors: Sequence[float]) -> None:
-        self.rates = list(priors)
+        self.rates, self._priors = list(priors), priors
         self._weights = [self.PRIOR_WEIGHT] * len(priors)
 
     def record(self, kind: int, right: bool) -> None:
         self._weights[kind] = weight = min(self._weights[kind] + 1, self.MEMORY)
         self.rates[kind] += (right - self.rates[kind]) / weight
+
+    def relax(self, kind: int, share: float) -> None:
+        """Move a rate some of the way back to its prior."""
+        self.rates[kind] += share * (self._priors[kind] - self.rates[kind])

@@ -98,16 +98,22 @@ class SuffixProposer:
         self._match, self._guess = Match(0, 0), ""
         self._is_own = False  # The match lies in its own text, and not in a recent output.
 
-    def propose(self, token_ids: list[int], most: int, least_chance: float) -> Proposal:
-        """Guess up to `most` tokens that follow `token_ids`, as far as they have `least_chance` of acceptance."""
+    def propose(self, token_ids: list[int], most: int, least_chance: float, forced: Sequence[int] = ()) -> Proposal:
+        """Guess up to `most` tokens that follow `token_ids`, as far as they have `least_chance` of acceptance.
+
+        A grammar allows only the `forced` tokens next, so the guess begins with them.
+        """
         if len(token_ids) > self._length:
             self._advance(as_text(token_ids[self._length :]))
-        chances, chance, rates = [], 1.0, self._rates.rates
-        for kind in _KINDS[self._match.length : self._match.length + min(most, len(self._guess))]:
+        match, guess, certain = self._match, self._guess, as_text(forced[:most])
+        if certain:
+            match, _, guess = self._look_up(self._text + certain, certain)
+        chances, chance, rates = [1.0] * len(certain), 1.0, self._rates.rates
+        for kind in _KINDS[match.length : match.length + min(most - len(certain), len(guess))]:
             if (chance := chance * rates[kind]) < least_chance:
                 break
             chances.append(chance)
-        return Proposal(list(map(ord, self._guess[: len(chances)])), chances)
+        return Proposal(list(map(ord, (certain + guess)[: len(chances)])), chances)
 
     def close(self, token_ids: list[int]) -> None:
         """Leave the sequence's output to later sequences, with the end of the prompt that led to it."""
@@ -120,8 +126,12 @@ class SuffixProposer:
             self._rates.record(_KINDS[self._match.length + place], guessed == came)
             if guessed != came:
                 break
-        self._text = text = self._text + new
+        self._text += new
         self._length += len(new)
+        self._match, self._is_own, self._guess = self._look_up(self._text, new)
+
+    def _look_up(self, text: str, new: str) -> tuple[Match, bool, str]:
+        """Return the best match for a text that has gained `new`, whether it lies in that text, and what follows it."""
         suffix, (length, end) = text[-LONGEST_MATCH:], self._match
         # A match that has held is kept, for a later one of the same length is less likely to go on.
         held = self._is_own and length > 0 and text.startswith(new, end)
@@ -130,8 +140,7 @@ class SuffixProposer:
         output = self._recent.find(self._scope, suffix)
         if (other := longest_match(output, suffix, match)) is not match:
             match, source = other, output
-        self._match, self._is_own = match, source is text
         guess = source[match.end : match.end + MAX_DRAFT_TOKENS] if match.length else ""
-        if self._is_own and len(guess) < MAX_DRAFT_TOKENS:  # The guess has reached the present, so it is a cycle.
+        if source is text and len(guess) < MAX_DRAFT_TOKENS:  # The guess has reached the present, so it is a cycle.
             guess = (guess * MAX_DRAFT_TOKENS)[:MAX_DRAFT_TOKENS]
-        self._guess = guess.partition(_BREAK)[0]
+        return match, source is text, guess.partition(_BREAK)[0]

@@ -8,10 +8,14 @@ from tests.simulation.world import World, run
 
 
 def test_every_request_ends_once_with_the_right_tokens_and_nothing_stays_held(seeds):
+    drafted = accepted = 0
     for seed in seeds:
-        endings = run(seed, World.traffic).endings
+        world = run(seed, World.traffic)
+        endings, counters = world.endings, world.dispatcher.status().counters
+        drafted, accepted = drafted + counters.drafted_tokens, accepted + counters.accepted_tokens
         assert endings.total() == 12
         assert set(endings) <= {"answered", "cancelled", "own deadline"}, f"seed {seed}: {endings}"
+    assert len(seeds) < 10 or drafted > accepted > 10 * len(seeds), "speculation must have had its part"
 
 
 def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):

@@ -111,6 +111,11 @@ class VirtualMasks:
             value = fake_mask(sequence.token_ids[sequence.prompt_len :])
             loop.call_later(loop.delay_s(0.005), self._fill, sequence.mask, value)
 
+    def request_draft(self, sequence, draft):
+        output, loop = sequence.token_ids[sequence.prompt_len :], asyncio.get_running_loop()
+        for count, mask in enumerate(draft.masks, 1):
+            loop.call_later(loop.delay_s(0.002), self._fill, mask, fake_mask(output + draft.token_ids[:count]))
+
     def release(self, sequence):
         pass
 
@@ -119,7 +124,7 @@ class VirtualMasks:
 
     def _fill(self, mask, value):
         mask.value = value
-        if mask.missed:
+        if mask.missed or mask.awaited:
             self._on_ready()
 
 

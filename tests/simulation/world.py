@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -21,6 +22,7 @@ from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
 from router.settings import DispatchSettings
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualStore
+from tests.support.drafts import fake_draft_model, with_draft_model
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
@@ -62,6 +64,9 @@ class World:
             prefix_cache=chance.random() < 0.85,
             snapshot_tokens=snapshot_tokens,
         )
+        if speculation := seed % 3:  # One world in three has none, and one has a draft model too.
+            self.config = replace(self.config, speculate=True)
+            self.config = with_draft_model(self.config, seed) if speculation == 2 else self.config
         self.settings = DispatchSettings(
             disaggregate=chance.choice(["always", "always", "auto", "never"]),
             routing=chance.choice(["cache-aware", "least-loaded", "round-robin"]),
@@ -188,19 +193,22 @@ class World:
             prompt_logprobs=0 if chance.random() < 0.1 else None,
         )
         timeout_s = chance.random() if chance.random() < 0.05 else None
-        return EngineRequest(
+        request = EngineRequest(
             f"request-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s
         )
+        if not (self.config.speculate and number % 2):
+            return request
+        # It predicts its first sample, with a wrong token now and then.
+        output = expected(self.config, prompt, sampling)
+        return replace(request, prediction_token_ids=tuple(t ^ (i % 29 == number) for i, t in enumerate(output)))
 
     def _start_worker(self, name):
         if old := self.workers.get(name):
             old.running.cancel()
         buffers = [KVBuffer(store, 60) for store in self.stores.values()]
         runner = WatchedRunner(self.config, lambda batch: self.on_step(batch))
-        node, ends = (
-            Node(self.config, runner, KVCopier(buffers, runner.model.kv), CoreShare(1), (PrefillJob, DecodeJob)),
-            VirtualLink.pair(),
-        )
+        copier, jobs, ends = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob), VirtualLink.pair()
+        node = Node(self.config, runner, copier, CoreShare(1), jobs, fake_draft_model(self.config))
 
         async def live():
             try:
