@@ -24,6 +24,7 @@ from llm_engine.spec.decoder import Decoder, DenseMLP, Linear, Matrix, Norm, des
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.experts import Expert, MixtureOfExperts
 from llm_engine.spec.formats import GROUP, WeightFormat
+from llm_engine.spec.gated_delta import GatedDelta
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,7 +50,10 @@ def choose_formats(recipe: Recipe, decoder: Decoder) -> dict[str, WeightFormat]:
     # No later layer averages out the errors of the last MLP and of the output layer.
     sensitive = {*decoder.layers[-1].feed_forward.operation.weights, decoder.head}
     bits = {linear: 8 if recipe == "int8" else 5 if linear in sensitive else 4 for linear in linears}
-    return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts}
+    # So do the few rows that give a recurrent layer's decay and beta, whose errors would add up in its state.
+    deltas = [each.operation for each in decoder.sublayers if isinstance(each.operation, GatedDelta)]
+    exact = {part for layer in deltas for part in layer.projection.parts if len(part.outputs) <= 2 * layer.value_heads}
+    return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts if part not in exact}
 
 
 def _format(bits: int) -> WeightFormat:

@@ -12,6 +12,7 @@ from llm_engine.checkpoint.safetensors_files import contradiction
 from llm_engine.checkpoint.schemes import Contradiction
 from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.spec.decoder import Matrix, Norm
+from llm_engine.spec.parts import Parameter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +30,8 @@ class SafetensorsWeights:
 
     def norm(self, norm: Norm) -> "Tensor":
         """Return the norm's weight in float32, as the checkpoint has it."""
+        if isinstance(norm, Parameter):
+            return self._read(self._prefix + norm.name)[[row for rows in norm.rows for row in rows]].float().flatten()
         return self._read(f"{self._modules[norm.name]}.weight", range(norm.size)).float()
 
     def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":

@@ -76,7 +76,7 @@ def _pack(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> Iterato
     weights = open_weights(config)
     for each in decoder_of(config).weights():
         if isinstance(each, Norm):
-            yield each.name, weights.norm(each).numpy() + spec.norm_offset
+            yield each.name, weights.norm(each).numpy() + each.offset(spec)
         else:
             for run, _ in fused_runs(each, config.weight_formats):
                 yield from pack_linear(isa, run, weights, config.weight_dtype)

@@ -15,20 +15,23 @@ from llm_engine.kernels.step import Rows
 from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.models.base import AllReduce
 from llm_engine.models.compiled_experts import experts_kernels
+from llm_engine.models.compiled_gated_delta import gated_delta_kernels
 from llm_engine.models.compiled_layers import PartialSum, Workspace, attention_kernels, mlp_kernels
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
 from llm_engine.sampling.selection import Floats
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder_of
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.experts import MixtureOfExperts
+from llm_engine.spec.gated_delta import GatedDelta
 from llm_engine.spec.sampling import Token
 
 Segments = list[tuple[Program, PartialSum]]
 _KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | PartialSum]]] = {  # by the kind of operation
     Attention: attention_kernels,
+    GatedDelta: gated_delta_kernels,
     DenseMLP: mlp_kernels,
     MixtureOfExperts: experts_kernels,
 }
@@ -65,6 +68,8 @@ class CompiledDecoder:
     def forward(self, batch: Batch) -> Floats:
         """Write the batch's KV, and return its logits, [rows, vocab_size], which last until the next step."""
         self._step.load(batch)
+        if self._space.states:
+            self._space.states.load(batch)
         segments, program = self._segments, self.program
         if batch.adapters:
             linears, segments, program = self.with_adapters
@@ -76,6 +81,12 @@ class CompiledDecoder:
                 self._all_reduce(values[: max(1, count[0])])
         self._team.run(program)
         return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
+
+    def accept(self, counts: Ints) -> None:
+        assert self._space.states
+        self._team.run(self._space.states.load_accepted(counts))
+        if self._all_reduce:  # The ranks meet, for the states may be published next.
+            self._all_reduce(self._space.delta[:1, : self._spec.hidden_size])
 
     def close(self) -> None:
         self._team.close()

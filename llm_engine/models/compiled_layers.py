@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llm_engine.kernels.attention_gate import drop_gates, gate_heads
 from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.host import instructions_for
@@ -12,6 +13,7 @@ from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.memory import Buffers, zeros
 from llm_engine.kernels.packing import packed_weights
 from llm_engine.kernels.projections import find_squares, norm_across_heads, scale_queries
+from llm_engine.kernels.state_step import StateBatch
 from llm_engine.kernels.step import InputBatch, Rows
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP
@@ -40,6 +42,8 @@ class Workspace:
         self.delta = self.buffers.get("delta", np.float32, spec.hidden_size)
         self.normed = self.buffers.get("normed", self.operand, spec.hidden_size)
         self.angles = [zeros(np.float32, config.token_budget, 2, len(r.inverse_frequencies)) for r in spec.rotaries]
+        state = config.layout.state and self.step.kv.state
+        self.states = StateBatch(isa, config, state, self.buffers) if state else None
 
     def norm_weight(self, norm: Norm | None) -> np.ndarray | None:
         return self.weights[norm.name] if norm else None
@@ -52,13 +56,20 @@ def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Ite
     attended = space.buffers.get("attended", space.operand, attention.out.inputs)
     head_norms = space.norm_weight(attention.query_norm), space.norm_weight(attention.key_norm)
     yield from space.linears.multiply(attention.qkv, step.every.count, space.normed, qkv)
+    if attention.gated:
+        gates = {"projected": qkv, "heads": space.spec.heads, "dim": attention.out.inputs // space.spec.heads}
+        qkv = space.buffers.get("qkv without gates", np.float32, size := attention.qkv.outputs - attention.out.inputs)
+        yield Call(drop_gates, space.isa, rows=step.every.count, qkv=qkv, size=size, **gates)
     if attention.norms_across_heads:
         yield from _norm_across_heads(space, attention, qkv)
     if scaling := space.spec.query_scaling:
         sizes = {"queries": attention.out.inputs, "beta": scaling.beta, "period": scaling.period}
         yield Call(scale_queries, space.isa, rows=step.every.count, positions=step.positions, qkv=qkv, **sizes)
     yield step.store(attention.layer, qkv, space.angles[attention.rotary], *head_norms, space.spec.norm_eps)
-    yield step.attend(attention.layer, rows, attended, attention.scale, attention.softcap)
+    ungated = space.buffers.get("ungated", np.float32, attention.out.inputs) if attention.gated else attended
+    yield step.attend(attention.layer, rows, ungated, attention.scale, attention.softcap)
+    if attention.gated:
+        yield Call(gate_heads, space.isa, rows=rows.count, picks=rows.picks, attended=ungated, out=attended, **gates)
     yield from space.linears.multiply(attention.out, rows.count, attended, space.delta)
 
 

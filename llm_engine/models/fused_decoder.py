@@ -81,12 +81,10 @@ class FusedDecoder(TorchDecoder):
             self.graphs = None
 
     def _place(self, linear: Linear) -> None:
-        names = [part.name for part in linear.parts]
-        fused = FusedLinear(
-            [self._matrices[name] for name in names], list(map(self._biases.get, names)), self._dtype, self._weights
-        )
+        biases = [self._biases.get(part.name) for part in linear.parts]
+        fused = FusedLinear([self._matrices[part] for part in linear.parts], biases, self._dtype, self._weights)
         self._linears[linear.name] = fused
-        self._matrices.update(zip(names, fused.parts, strict=True))
+        self._matrices.update(zip(linear.parts, fused.parts, strict=True))
 
     def _eager_logits(self, batch: Batch) -> Tensor:
         self._decode_attention.begin(batch)
@@ -98,7 +96,7 @@ class FusedDecoder(TorchDecoder):
     def _run(self, attention: AttentionBackend, rows: Tensor | None) -> Tensor:
         """Queue the step that has begun, and return the logits of these rows, or of all."""
         spec, decoder, token_ids = self._spec, self._decoder, self._decode_attention.inputs.token_ids
-        hidden = self._matrices[decoder.embedding.name].rows(token_ids)  # [tokens, hidden]
+        hidden = self._matrices[decoder.embedding.parts[0]].rows(token_ids)  # [tokens, hidden]
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         delta, delta_norm = None, None  # Each sublayer's result is added by the kernel that norms the next one's input.

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llm_engine.attention.pool import TorchPool
 from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.shared_weights import loading_weights
 from llm_engine.models.torch_experts import run_experts, swiglu_oai
-from llm_engine.models.torch_layers import TorchStep, run_attention, run_mlp
+from llm_engine.models.torch_layers import TorchStep, run_attention, run_gated_delta, run_mlp
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_lora import TorchAdapters
 from llm_engine.models.torch_model import TorchModel
+from llm_engine.models.torch_recurrence import TorchRecurrence
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
-from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm, decoder_of
+from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Matrix, Norm, decoder_of
 from llm_engine.spec.experts import MixtureOfExperts
+from llm_engine.spec.gated_delta import GatedDelta
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each takes the gate and the up.
     "silu": lambda gate, up: functional.silu(gate) * up,
@@ -28,6 +31,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each t
 }
 _OPERATIONS: dict[type, Callable[[TorchStep, Any, Tensor], Tensor]] = {  # by the kind of operation
     Attention: run_attention,
+    GatedDelta: run_gated_delta,
     DenseMLP: run_mlp,
     MixtureOfExperts: run_experts,
 }
@@ -44,39 +48,52 @@ class TorchDecoder(TorchModel):
         self._all_reduce, self._dtype = all_reduce, getattr(torch, config.weight_dtype)
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
         self._norms: dict[str, Tensor] = {}
-        self._matrices: dict[str, TorchMatrix] = {}
+        self._matrices: dict[Matrix, TorchMatrix] = {}
         self._biases: dict[str, Tensor] = {}
         self._adapters = TorchAdapters(config)
+        state = self.kv.state if config.layout.state and isinstance(self.kv, TorchPool) else None
+        self._recurrence = state and TorchRecurrence(state, self._norms, config.layout.state_blocks)
         checkpoint = open_weights(config)
         with loading_weights(config) as self._weights:
             for each in self._decoder.weights():
                 if isinstance(each, Norm):
-                    self._norms[each.name] = checkpoint.norm(each).to(self._device) + spec.norm_offset
+                    self._norms[each.name] = checkpoint.norm(each).to(self._device) + each.offset(spec)
                 else:
                     self._load(each, checkpoint)
                     self._place(each)
 
     def device_logits(self, batch: Batch) -> Tensor:
         self._adapters.begin(batch)
+        if self._recurrence:
+            self._recurrence.begin(batch, self._device)
         return super().device_logits(batch)
+
+    @torch.inference_mode()
+    def accept(self, counts: Ints) -> None:
+        assert self._recurrence
+        self._recurrence.accept(counts)
+        meeting = torch.zeros(1, self._spec.hidden_size, device=self._device)
+        if self._all_reduce:
+            self._all_reduce(meeting)
+        meeting.cpu()  # The states may be published next, so every rank's device must have finished.
 
     def _load(self, linear: Linear, checkpoint: Weights) -> None:
         for part in linear.parts:
-            self._matrices[part.name] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
+            self._matrices[part] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
             if (bias := checkpoint.bias(part)) is not None:
                 self._biases[part.name] = bias.to(self._device)
 
     def _place(self, linear: Linear) -> None:
         """Move the matrices that were just loaded to where they will stay."""
         for part in linear.parts:
-            self._matrices[part.name] = self._weights.place_matrix(self._matrices[part.name])
+            self._matrices[part] = self._weights.place_matrix(self._matrices[part])
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
         step = self._torch_step(positions, turns)
-        hidden = self._matrices[decoder.embedding.name].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
+        hidden = self._matrices[decoder.embedding.parts[0]].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
         for sublayer in decoder.sublayers:
             operation = sublayer.operation
             delta = _OPERATIONS[type(operation)](step, operation, self._norm(hidden, sublayer.input_norm))
@@ -105,13 +122,14 @@ class TorchDecoder(TorchModel):
             attend=self._attend,
             vectors=self._norms,
             all_reduce=self._all_reduce,
+            recurrence=self._recurrence,
         )
 
     def _linear(self, linear: Linear, x: Tensor) -> list[Tensor]:
         """Return the product with each part, or with an activation, the one gated product."""
         x, products = x.to(self._dtype), []
         for part in linear.parts:
-            product, bias = self._matrices[part.name].multiply(x), self._biases.get(part.name)
+            product, bias = self._matrices[part].multiply(x), self._biases.get(part.name)
             self._adapters.add_to(product, part, x)
             products.append(product if bias is None else product + bias)
         return [_ACTIVATIONS[linear.activation](*products)] if linear.activation else products

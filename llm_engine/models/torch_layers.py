@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llm_engine.models.base import AllReduce
+from llm_engine.models.torch_recurrence import TorchRecurrence
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP
+from llm_engine.spec.gated_delta import GatedDelta
 from llm_engine.spec.parts import Linear, Norm
 
 
@@ -26,17 +29,25 @@ class TorchStep:
     attend: Callable[..., Tensor]  # as an attention backend does
     vectors: Mapping[str, Tensor]  # the weights of the norms, by their names
     all_reduce: AllReduce | None
+    recurrence: TorchRecurrence | None
 
 
 def run_attention(step: TorchStep, attention: Attention, x: Tensor) -> Tensor:
     q, k, v = step.linear(attention.qkv, x)
     adjust_projections(step, attention, q, k)
     q, k, v = (part.unflatten(-1, (-1, step.config.layout.head_dim)) for part in (q, k, v))
+    q, gate = q.unflatten(1, (-1, 2)).unbind(2) if attention.gated else (q, None)
     q, k = step.norm(q, attention.query_norm), step.norm(k, attention.key_norm)
     q, k = (rotate(part, *step.turns[attention.rotary]) for part in (q, k))
     q, k, v = (part.to(step.dtype) for part in (q, k, v))
     mixed = step.attend(attention.layer, q, k, v, attention.scale, attention.softcap)
-    return step.linear(attention.out, mixed.flatten(1))[0]
+    return step.linear(attention.out, (mixed if gate is None else mixed * gate.sigmoid()).flatten(1))[0]
+
+
+def run_gated_delta(step: TorchStep, layer: GatedDelta, x: Tensor) -> Tensor:
+    assert step.recurrence
+    read, gate = step.recurrence.mix(layer, torch.cat(step.linear(layer.projection, x), -1).float())
+    return step.linear(layer.out, (step.norm(read, layer.norm) * functional.silu(gate)).flatten(1))[0]
 
 
 def adjust_projections(step: TorchStep, attention: Attention, q: Tensor, k: Tensor) -> None:

@@ -18,7 +18,10 @@ _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or bac
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
 # A model that has one of these runs on the plain torch decoder, since the fused one lacks it.
-_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {}
+_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
+    "recurrent layers": lambda spec, shape: spec.recurrent_layers,
+    "gated attention": lambda spec, shape: spec.gated_attention,
+}
 
 
 @dataclass(frozen=True)

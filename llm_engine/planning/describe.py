@@ -39,6 +39,11 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     try:
         (decoder, attention), reason = read_decoder(checkpoint, config), None
     except NotTuned as error:
+        if _STATEFUL_LAYERS.intersection(getattr(text, "layer_types", None) or ()):
+            raise StartError(
+                f"{checkpoint.name} has state-space or recurrent layers, which only the tuned decoder supports, and "
+                f"that does not cover {error}; use Qwen3.5, Qwen3-Next or a model with attention only"
+            ) from error
         if checkpoint.quantized or checkpoint.gguf:
             raise StartError(
                 f"{checkpoint.name} is quantised, which only the tuned decoder supports, and that does not cover "
@@ -76,12 +81,6 @@ def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StartError(f"{name} ({model_type}) is not a causal language model; use a decoder-only model")
-    layer_types = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if layer_types & _STATEFUL_LAYERS:
-        raise StartError(
-            f"{name} ({model_type}) has state-space or recurrent layers, whose state a KV cache cannot hold; "
-            "use a model with attention only"
-        )
     return config
 
 

@@ -22,6 +22,11 @@ class States(NamedTuple):
     # [sequences]: how many of its last tokens may yet be taken back, and so enter the state only by `accept`
     tentative: Ints
 
+    @classmethod
+    def null(cls, sequences: int, state_blocks: int) -> "States":
+        """Return states that lie in the null block, for a step that only warms a model up."""
+        return cls(np.zeros((sequences, state_blocks), np.int32), np.zeros(sequences, np.int32))
+
 
 @dataclass(frozen=True)
 class Batch:

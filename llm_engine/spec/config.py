@@ -101,6 +101,9 @@ class DecoderSpec:
     logit_softcap: float | None = None
     tied_embeddings: bool = False
     weight_prefix: str = "model."  # what stands before "layers.0" in the checkpoint's names
+    gated_attention: bool = False  # the query projection also gives a gate for each head's output
+    recurrent_layers: tuple[int, ...] = ()  # these are gated delta layers, whose shape the layout's `state` gives
+    projections_by_head: bool = False  # their projections are fused, and grouped by key head
     input_norms: bool = True  # False where, of the sandwich, only the norms of the outputs are there
     qk_norm_sizes: tuple[int, int] | None = None  # set where one norm covers all query heads, and one all key heads
     query_scaling: QueryScaling | None = None

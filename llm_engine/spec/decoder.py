@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
 from llm_engine.spec.experts import describe_experts
+from llm_engine.spec.gated_delta import describe_gated_delta
 from llm_engine.spec.layout import KVLayout
-from llm_engine.spec.parts import LayerParts, Operation
+from llm_engine.spec.parts import LayerParts, Operation, Parameter
 from llm_engine.spec.parts import Linear as Linear
 from llm_engine.spec.parts import Matrix as Matrix
 from llm_engine.spec.parts import Norm as Norm
@@ -28,6 +29,7 @@ class Attention:
     scale: float
     softcap: float | None
     out: Linear
+    gated: bool = False  # In `qkv` a gate follows each query head, and its sigmoid multiplies that head's output.
     norms_across_heads: tuple[Norm, ...] = ()  # of the queries and of the keys, each with the weights of all ranks
 
     @property
@@ -90,7 +92,10 @@ class Decoder:
         """Return the shape of each weight by its name. Biases are left out: a checkpoint may have any or none."""
         shapes: dict[str, tuple[int, ...]] = {}
         for each in self.weights():
-            shapes |= {each.name: (each.size,)} if isinstance(each, Norm) else {p.name: p.shape for p in each.parts}
+            if isinstance(each, Norm):
+                shapes[each.name] = each.shape if isinstance(each, Parameter) else (each.size,)
+            else:
+                shapes |= {part.name: part.shape for part in each.parts}
         return shapes
 
 
@@ -129,9 +134,10 @@ def describe_attention(parts: LayerParts) -> Attention:
     spec, shard, dim = parts.spec, parts.shard, parts.layout.head_dim
     queries = range(shard.first_head * dim, (shard.first_head + spec.heads) * dim)
     keys = range(shard.first_kv_head * dim, (shard.first_kv_head + parts.layout.kv_heads) * dim)
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    with_gates = range(2 * queries.start, 2 * queries.stop) if spec.gated_attention else queries
+    qkv = {"self_attn.q_proj": with_gates, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     return Attention(
-        layer=parts.index,
+        layer=parts.index - sum(index < parts.index for index in spec.recurrent_layers),
         qkv=Linear(tuple(parts.split_by_output(name, outputs) for name, outputs in qkv.items())),
         query_norm=parts.norm("self_attn.q_norm", dim) if spec.qk_norm else None,
         key_norm=parts.norm("self_attn.k_norm", dim) if spec.qk_norm else None,
@@ -139,6 +145,7 @@ def describe_attention(parts: LayerParts) -> Attention:
         scale=spec.attention_scale,
         softcap=spec.attention_softcap,
         out=parts.split_by_input("self_attn.o_proj", queries),
+        gated=spec.gated_attention,
         norms_across_heads=tuple(
             parts.norm(f"self_attn.{kind}_norm", size)
             for kind, size in zip("qk", spec.qk_norm_sizes or (), strict=False)
@@ -153,5 +160,5 @@ def describe_mlp(parts: LayerParts) -> DenseMLP:
 
 
 # Each function returns None for a layer that is not of its kind, and the first that returns an operation wins.
-_MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_attention,)
+_MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_gated_delta, describe_attention)
 _FEED_FORWARDS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_experts, describe_mlp)

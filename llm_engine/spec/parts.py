@@ -1,5 +1,6 @@
 """Every kind of layer is made of these parts. Their names are those of a checkpoint, as `decoder` explains."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +14,25 @@ class Norm:
 
     name: str
     size: int
+
+    def offset(self, spec: DecoderSpec) -> float:
+        """Return what is added to the checkpoint's values."""
+        return spec.norm_offset
+
+
+@dataclass(frozen=True)
+class Parameter(Norm):
+    """Any other small tensor is held as a norm's weight is: flat, in float32. Its name is whole, with any `.weight`."""
+
+    shape: tuple[int, ...]  # in the checkpoint
+    rows: tuple[range, ...]  # the parts of its first dimension that a rank holds, one after another
+
+    @classmethod
+    def cut(cls, name: str, shape: tuple[int, ...], rows: tuple[range, ...]) -> "Parameter":
+        return cls(name, sum(map(len, rows)) * math.prod(shape[1:]), shape, rows)
+
+    def offset(self, spec: DecoderSpec) -> float:
+        return 0.0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import Batch, States
 from llm_engine.spec.layout import NULL_BLOCK
 
 
@@ -12,8 +12,9 @@ class Tables:
     def __init__(self, config, sequences, tokens):
         self.layout = config.layout
         shape = (sequences, len(self.layout.groups), self.layout.blocks_for(tokens))
-        blocks = np.random.default_rng(0).permutation(config.num_blocks)[: np.prod(shape)] + 1
-        self.blocks = blocks.reshape(shape).astype(np.int32)
+        blocks = np.random.default_rng(0).permutation(config.num_blocks).astype(np.int32) + 1
+        self.blocks = blocks[: np.prod(shape)].reshape(shape)
+        self.states = blocks[np.prod(shape) :][: sequences * self.layout.state_blocks].reshape(sequences, -1)
 
     def batch(self, spans, token_ids=None):
         """A step that computes `spans`, a {sequence: range of positions}, and asks for every row of logits."""
@@ -32,6 +33,7 @@ class Tables:
             table_rows=np.array(list(spans), np.int32),
             block_tables=tables,
             logit_rows=np.arange(len(positions), dtype=np.int32),
+            states=States(self.states[list(spans)], np.zeros(len(spans), np.int32)) if self.layout.state else None,
         )
 
     def slots(self, row, group, positions):

@@ -13,6 +13,7 @@ from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
 from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import AttentionShape
+from llm_engine.spec.parts import Parameter
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -100,7 +101,8 @@ def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], divisors: tuple
 
 def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skeleton: PreTrainedModel) -> None:
     """Raise unless the checkpoint holds the decoder's weights, and just those biases that the config calls for."""
-    expected = {f"{prefix}{name}.weight": shape for name, shape in decoder.shapes().items()}
+    whole = {each.name for each in decoder.weights() if isinstance(each, Parameter)}
+    expected = {prefix + name + ".weight" * (name not in whole): shape for name, shape in decoder.shapes().items()}
     expected |= {prefix + name: tuple(p.shape) for name, p in skeleton.named_parameters() if name.endswith(".bias")}
     head = expected.pop(f"{prefix}lm_head.weight", ())
     expected |= {name: head for name in checkpoint.tensors if name.endswith("lm_head.weight")}

@@ -1,10 +1,11 @@
 """This is the table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.models.families import dense, experts
+from llm_engine.models.families import dense, experts, recurrent
 from llm_engine.models.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
 _GEMMA3_UNLESS = (_BIDIRECTIONAL, "attn_logit_softcapping")
+_QWEN3_5 = Family((recurrent.gated_delta, experts.experts), layer_types=recurrent.LAYER_TYPES)
 
 FAMILIES = {
     "llama": Family(),
@@ -25,4 +26,9 @@ FAMILIES = {
     "gemma2": Family((dense.gemma,), unless=(_BIDIRECTIONAL,)),
     "gemma3_text": Family((dense.gemma, dense.head_norms), unless=_GEMMA3_UNLESS),
     "gemma3": Family((dense.gemma, dense.head_norms), unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_next": Family((*_QWEN3_5.departures, recurrent.projections_by_head), layer_types=recurrent.LAYER_TYPES),
 }

@@ -1,0 +1,57 @@
+"""Tiny checkpoints of the families with recurrent layers, under the tensor names of the published ones."""
+
+import json
+import shutil
+from functools import cache
+
+from tests.support.checkpoints import _new_folder, tiny_checkpoint
+
+_LINEAR, _FULL = "linear_attention", "full_attention"
+_TEXT = {
+    "num_hidden_layers": 5,
+    "layer_types": [_LINEAR, _FULL, _LINEAR, _FULL, _LINEAR],
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 24,
+    "linear_conv_kernel_dim": 4,
+}
+_DENSE = {"intermediate_size": 96}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+RECURRENT_FAMILIES = {"qwen3_5": _DENSE, "qwen3_5_moe": _EXPERTS, "qwen3_next": _DENSE | _EXPERTS}
+
+
+@cache
+def recurrent_checkpoint(family="qwen3_5", dtype="float32"):
+    """Qwen3.5 is published with a vision tower and a head that predicts further tokens; one tensor stands for each."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    text_family = family if family == "qwen3_next" else f"{family}_text"
+    folder = _new_folder(family)
+    source = tiny_checkpoint(text_family, dtype, **_TEXT, **RECURRENT_FAMILIES[family])
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith("A_log"):  # Some heads forget at once, and others remember for hundreds of tokens.
+            tensors[name] = tensor.float() + torch.linspace(-7, 0, len(tensor))
+        elif name.endswith("norm.weight") and "linear_attn" not in name:
+            tensors[name] = tensor - 1
+    hidden = tensors["lm_head.weight"].shape[1]
+    tensors["mtp.fc.weight"] = torch.ones(hidden, 2 * hidden, dtype=getattr(torch, dtype))
+    if family != text_family:
+        prefix = "model.language_model."
+        tensors = {name.replace(prefix, "model.").replace("model.", prefix): each for name, each in tensors.items()}
+        tensors["model.visual.pos_embed.weight"] = torch.ones(4, 8, dtype=getattr(torch, dtype))
+        text = json.loads((folder / "config.json").read_text())
+        settings = {"model_type": family, "text_config": text, "tie_word_embeddings": False}
+        (folder / "config.json").write_text(json.dumps(settings))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
