@@ -107,7 +107,22 @@ class _Protocol(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
-    """This is a Uvicorn server that installs no signal handlers."""
+    """This is a Uvicorn server that installs no signal handlers, and does not poll for its end."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopped = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._stopped.set()
+
+    async def main_loop(self) -> None:
+        """Renew the Date header every second. Uvicorn's own loop wakes ten times as often."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stopped.wait()
 
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
         """Leave the process's signals to whoever runs the fronts."""
@@ -151,7 +166,7 @@ class HttpFront:
 
     async def close(self) -> None:
         """Stop listening, and end the connections that are still open after a short grace."""
-        self._server.should_exit = True
+        self._server.stop()
         if self._serving:
             await asyncio.wait([self._serving], timeout=CLOSE_GRACE_S)
             # To its handler this is a hang-up, which cancels the request.
