@@ -59,6 +59,9 @@ def run_largest_steps(model: Model, config: EngineConfig) -> None:
         return Batch(tokens % config.vocab_size, positions, starts, rows, tables, tokens)
 
     prompt = range(max(0, longest - config.token_budget), longest)
+    if config.pooling:
+        model.forward(batch([prompt]))
+        return
     model.step(batch([prompt]), [Score(row, 0, EVERY_FEATURE.logprobs or 0) for row in range(len(prompt))])
     mask, rows = b"\xff" * config.vocab_size, range(config.max_num_seqs)
     costliest = replace(EVERY_FEATURE, top_k=config.vocab_size - 1)

@@ -1,10 +1,12 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import cast
 
 import numpy as np
 
+from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.models.base import Model, RecurrentModel
@@ -65,12 +67,15 @@ class ModelRunner:
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
         self._block_tables = np.zeros(shape, np.int32)
         self._states = StateTables(config, cast(RecurrentModel, model)) if layout.state else None
+        self._pooler = Pooler(config.pooling, Path(config.folder)) if config.pooling else None
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
         for row, token_ids, prompt_len, sampling, samples, adapter in plan.admissions:
             states = [SamplerState.after(sampling, sample, token_ids, prompt_len) for sample in samples]
             self._rows[row] = RowState(token_ids, sampling, states, adapter)
+            if self._pooler:
+                self._pooler.admit(row, len(token_ids))
         for row, group, first, blocks in plan.new_blocks:
             self._block_tables[row, group, first : first + len(blocks)] = blocks
         if self._states:
@@ -79,9 +84,21 @@ class ModelRunner:
             self.model.kv.copy_block(source, target)
 
         batch, tasks, task_ends = self._prepare(plan.scheduled)
+        if self._pooler:
+            sampled = self._pooler.pool(plan.scheduled, self.model.forward(batch))
+        else:
+            sampled = self._sample(plan.scheduled, batch, tasks, task_ends)
+        if self._states and batch.states:
+            self._states.settle(batch.states, plan.scheduled, sampled)
+        return sampled
+
+    def _sample(
+        self, all_scheduled: list[ScheduledTokens], batch: Batch, tasks: list[LogitTask], task_ends: list[int]
+    ) -> list[SampledTokens]:
+        """Run the step, and divide the results of its tasks among its rows."""
         results = self.model.step(batch, tasks)
         sampled, first = [], 0
-        for scheduled, end in zip(plan.scheduled, task_ends, strict=True):
+        for scheduled, end in zip(all_scheduled, task_ends, strict=True):
             if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):
                 self._rows[scheduled.row].token_ids.append(token.id)
                 sampled.append(SampledTokens([token], []))
@@ -90,8 +107,6 @@ class ModelRunner:
             else:
                 sampled.append(self._collect(scheduled, tasks[first:end], results[first:end]))
             first = end
-        if self._states and batch.states:
-            self._states.settle(batch.states, plan.scheduled, sampled)
         return sampled
 
     def _prepare(self, all_scheduled: list[ScheduledTokens]) -> tuple[Batch, list[LogitTask], list[int]]:

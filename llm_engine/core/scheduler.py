@@ -152,7 +152,7 @@ class Scheduler:
                 sequence.reservation = self.suspend(sequence)
             else:
                 self.remove(sequence)
-            return SequenceOutput(sequence, sampled.tokens, ended=True)
+            return SequenceOutput(sequence, sampled.tokens, ended=True, embedding=sampled.embedding)
         sequence.mask = None
         reason = sequence.sampling.finish_reason(sequence.token_ids[-1], len(sequence.token_ids) - sequence.prompt_len)
         if reason:

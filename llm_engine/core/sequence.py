@@ -61,7 +61,9 @@ class Sequence:
 
     @property
     def first_unscored(self) -> int:
-        """Return the first position whose logits are still needed."""
+        """Return the first position whose logits are still needed, or whose hidden state is pooled."""
+        if self.request.pool_from is not None:
+            return self.request.pool_from
         if self.is_prefill and self.sampling.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1

@@ -75,6 +75,7 @@ class SampledTokens(Struct):
     error: RequestError | None = None
     deferred: bool = False  # the row's token mask was not ready, so nothing was drawn
     accepted: int = 0  # This many tokens of the row's draft begin `tokens`, and have their KV. One more follows them.
+    embedding: bytes = b""  # from an embedding model, once the row has no more tokens to compute
 
 
 class StartedSequence(NamedTuple):
@@ -105,6 +106,7 @@ class SequenceOutput(Struct):
     finish_reason: FinishReason | None = None  # None for a prefill: each of its tokens has its own
     error: RequestError | None = None
     drafted: int = 0  # the tokens of the draft that the step verified
+    embedding: bytes = b""
 
     def outputs(self) -> list[Output]:
         """Return the tokens of a decoding sequence as outputs of its sample."""

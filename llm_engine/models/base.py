@@ -1,9 +1,10 @@
-"""This is all that the runner and the KV transfers know of a model. Tokens cross this seam, and logits never do."""
+"""This is all that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from llm_engine.sampling.sampler import LogitTask
+from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch, Ints, KVPool
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
@@ -24,6 +25,9 @@ class Model(Protocol):
 
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         """Write the batch's KV, and answer each task from its row of the batch's logits."""
+
+    def forward(self, batch: Batch) -> Floats:
+        """Write the batch's KV, and return its logits or, from an embedding model, its last hidden states."""
 
     def close(self) -> None: ...
 

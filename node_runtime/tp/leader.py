@@ -16,6 +16,7 @@ from llm_engine.models.base import RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import held_kv_heads, shard_config
 from llm_engine.sampling.sampler import LogitTask
+from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch, Ints, KVPool
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -58,6 +59,10 @@ class TPModel:
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         self.followers.tell(Forward.of(batch, self._block_size))
         return self._own.step(batch, tasks)
+
+    def forward(self, batch: Batch) -> Floats:
+        self.followers.tell(Forward.of(batch, self._block_size))
+        return self._own.forward(batch)
 
     def accept(self, counts: Ints) -> None:
         self.followers.tell(Accept(counts.tobytes()))

@@ -1,0 +1,168 @@
+"""This module reads how an embedding model pools, from the files that sentence-transformers saves beside it."""
+
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from llm_engine.checkpoint.json_files import optional_json, read_any_json
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.pooling import DenseActivation, Pooling, PoolingMode, Projection
+
+T = TypeVar("T")
+Size = Annotated[int, Meta(ge=1)]
+
+SETTINGS_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_MODE_FLAGS: dict[str, PoolingMode] = {  # Older files set these, and the results are concatenated in this order.
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+class Module(Struct):
+    """A module is one entry of modules.json."""
+
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """The kind is the name of a class of sentence-transformers, or the whole name of anyone else's."""
+        return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
+
+
+class _PoolingConfig(Struct):
+    pooling_mode: PoolingMode | Annotated[list[PoolingMode], Meta(min_length=1)] | None = None
+    include_prompt: bool = True
+
+
+class _DenseConfig(Struct):
+    in_features: Size
+    out_features: Size
+    activation_function: str = "torch.nn.Tanh"
+    use_residual: bool = False
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+
+
+class _ModelConfig(Struct):
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: Size | None = None
+
+
+class _InputConfig(Struct):
+    max_seq_length: Size | None = None
+    do_lower_case: bool = False
+    transformer_task: Literal["feature-extraction"] = "feature-extraction"
+    modality_config: dict[str, Any] = {}
+    processing_kwargs: dict[str, dict[str, Any]] = {}
+
+
+def read_modules(folder: Path) -> list[Module]:
+    """Return the modules of an embedding model, and none for any other, such as a reranker that generates."""
+    path = folder / "modules.json"
+    modules = _convert(path, read_any_json(path), list[Module]) if path.exists() else []
+    if any(PurePosixPath(each.path).is_absolute() or ".." in PurePosixPath(each.path).parts for each in modules):
+        raise StartError(f"{path} names a folder outside the checkpoint; correct it")
+    return modules if any(each.kind.endswith("Pooling") for each in modules) else []
+
+
+def read_pooling(name: str, folder: Path, settings: dict[str, Any]) -> Pooling | None:
+    """Return the pooling of an embedding model whose config.json holds `settings`, or None for another model."""
+    modules = [each for each in read_modules(folder) if each.kind != "Dropout"]
+    if not modules:
+        return None
+    kinds = [each.kind for each in modules]
+    if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
+        raise StartError(
+            f"{name} has the sentence-transformers modules {', '.join(kinds)}; "
+            "only Transformer and Pooling, followed by any Dense and Normalize, are supported"
+        )
+    modes, include_prompt = _read_modes(name, folder / modules[1].path / "config.json")
+    hidden_size = (settings.get("text_config") or settings).get("hidden_size")
+    size = len(modes) * (hidden_size if isinstance(hidden_size, int) else _stated_size(folder / modules[1].path))
+    projections = []
+    for module in modules[2:]:
+        projection, size = _read_dense(name, folder, module, size) if module.kind == "Dense" else (_NORMALIZE, size)
+        projections.append(projection)
+
+    model = _read(folder / "config_sentence_transformers.json", _ModelConfig)
+    inputs = _read(folder / "sentence_bert_config.json", _InputConfig)
+    prompts = {key: text or "" for key, text in (model.prompts or {}).items()}
+    if model.default_prompt_name not in (None, *prompts):
+        raise StartError(f"{name} has the default_prompt_name {model.default_prompt_name!r}, but no such prompt")
+    stated_length = optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    as_chat = "message" in inputs.modality_config
+    return Pooling(
+        modes=modes,
+        dimensions=min(size, model.truncate_dim or size),
+        projections=tuple(projections),
+        max_tokens=inputs.max_seq_length
+        or (stated_length if type(stated_length) is int and 1 < stated_length < 2**31 else None),
+        prompts=prompts,
+        default_prompt=prompts.get(model.default_prompt_name or "", ""),
+        include_prompt=include_prompt or as_chat,  # sentence-transformers pools the whole of a chat
+        lower_case=inputs.do_lower_case,
+        chat_template_kwargs=inputs.processing_kwargs.get("chat_template", {}) if as_chat else None,
+    )
+
+
+def gguf_pooling(settings: dict[str, Any]) -> Pooling | None:
+    """Return the pooling that a GGUF file states. Its vectors have length 1, as llama.cpp's server gives them."""
+    mode = settings.get("pooling_mode")
+    return Pooling((mode,), settings["hidden_size"], (_NORMALIZE,)) if mode else None
+
+
+_NORMALIZE = Projection("normalize")
+
+
+def _read_modes(name: str, path: Path) -> tuple[tuple[PoolingMode, ...], bool]:
+    """Return the pooling modes, and whether they take in the prompt."""
+    _require(name, path)
+    stated, config = optional_json(path), _read(path, _PoolingConfig)
+    modes = config.pooling_mode or [mode for flag, mode in _MODE_FLAGS.items() if stated.get(flag)] or "mean"
+    return (modes,) if isinstance(modes, str) else tuple(modes), config.include_prompt
+
+
+def _stated_size(module_folder: Path) -> int:
+    """Return the hidden size from the pooling's own config, for a family that calls it something else."""
+    stated = optional_json(path := module_folder / "config.json")
+    return _convert(path, stated.get("embedding_dimension") or stated.get("word_embedding_dimension"), int)
+
+
+def _read_dense(name: str, folder: Path, module: Module, inputs: int) -> tuple[Projection, int]:
+    """Return a dense layer that takes `inputs` values, and the number of its outputs."""
+    _require(name, path := folder / module.path / "config.json")
+    config = _read(path, _DenseConfig)
+    activation = config.activation_function.rpartition(".")[2]
+    if not config.activation_function.startswith("torch.") or activation not in get_args(DenseActivation):
+        known = ", ".join(get_args(DenseActivation))
+        raise StartError(f"{path} has the activation {config.activation_function!r}; only {known} are supported")
+    if config.in_features != inputs:
+        raise StartError(f"{path} has in_features {config.in_features:,}, but is given {inputs:,} values; correct it")
+    files = [f"{module.path}/{each}" for each in DENSE_WEIGHTS]
+    _require(name, folder / (file := next((each for each in files if (folder / each).exists()), files[0])))
+    return Projection("dense", file, cast(DenseActivation, activation), config.use_residual), config.out_features
+
+
+def _require(name: str, path: Path) -> None:
+    if not path.exists():
+        raise StartError(f"{name} is incomplete: {path.parent.name}/{path.name} is missing; download it again")
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    return _convert(path, optional_json(path), kind)
+
+
+def _convert(path: Path, content: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise StartError(f"{path} holds a setting that is wrong or not supported ({error}); correct it") from error
