@@ -23,7 +23,6 @@ from llm_engine.planning.host_memory import OtherParts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import CHUNK_TOKENS
 
 _START_TIMEOUT_S = 30.0
 _MAX_SOCKET_PATH_BYTES = 100
@@ -187,7 +186,7 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
     open_connector(spec).close()
     if any(_location(other) == _location(spec) for other in others):
         raise ValueError("it repeats an earlier tier; leave it out, or give it another ?namespace=")
-    least_bytes = stored_bytes(CHUNK_TOKENS * config.layout.token_bytes)
+    least_bytes = stored_bytes(config.layout.stored_bytes(config.layout.hit_tokens))
     if spec.capacity_bytes < least_bytes:
         raise ValueError(
             f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
@@ -200,7 +199,7 @@ def _location(spec: StoreSpec) -> object:
 
 
 def _wanted_bytes(config: EngineConfig) -> int:
-    return max(_DEFAULT_TOKENS, _DEFAULT_SEQUENCES * config.max_model_len) * config.layout.token_bytes
+    return config.layout.stored_bytes(max(_DEFAULT_TOKENS, _DEFAULT_SEQUENCES * config.max_model_len))
 
 
 def _free_disk_bytes(folder: Path) -> int:

@@ -73,7 +73,10 @@ class HostMemory:
         store_bytes = int(spare_bytes / STORE_HEADROOM / max(1, self.others.unsized_stores))
         if self.limit_bytes:
             return store_bytes, spare_bytes + self.others.sized_store_bytes
-        return max(store_bytes, needs.sequence_tokens * needs.layout.token_bytes), None
+        layout = needs.layout
+        return max(
+            store_bytes, needs.sequence_tokens * layout.token_bytes + layout.state_blocks * layout.block_bytes
+        ), None
 
     def _room(self, needs: MemoryNeeds, weight_bytes: int, process_bytes: int) -> int:
         """Return the bytes for pools and unsized stores. Raise WeightsDoNotFitError if `--memory` leaves none."""

@@ -58,7 +58,9 @@ def pool_blocks(needs: MemoryNeeds, budget: PoolBudget, asked: int | None) -> in
     block_bytes = needs.layout.block_bytes
     if asked is None:
         # Counting every group in full leaves a window model room to cache prefixes, too.
-        useful = needs.max_num_seqs * len(needs.layout.groups) * needs.layout.blocks_for(needs.sequence_tokens)
+        layout, tokens = needs.layout, needs.sequence_tokens
+        states = 2 + tokens // layout.hit_tokens  # the running one, its copy, and the snapshots
+        useful = needs.max_num_seqs * (len(layout.groups) * layout.blocks_for(tokens) + states * layout.state_blocks)
         return min(budget.default_bytes // block_bytes, useful)
     if asked * block_bytes > budget.most_bytes:
         raise StartError(

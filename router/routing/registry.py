@@ -36,7 +36,7 @@ class WorkerRegistry:
         """`on_lost` hears of a worker that must be replaced, `on_change` of new room, and `on_step` of step times."""
         self.workers: dict[str, Worker] = {}
         self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
-        self.index = PrefixIndex(config.layout.block_size)
+        self.index = PrefixIndex(config.layout.hit_tokens if config.layout.state else config.layout.block_size)
         self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
         self._tasks, self._on_lost, self._on_change, self._on_step = tasks, on_lost, on_change, on_step
         self._unexplained: dict[str, Worker] = {}  # lost workers, until the supervisor says what became of them
