@@ -6,13 +6,14 @@ This runs in a process of its own, so that the memory of Transformers is given b
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
+from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from llm_engine.planning.host_memory import OtherParts
-from llm_engine.spec.config import EngineConfig, EngineOptions
+from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from router.front_settings import FrontSettings
 
@@ -25,15 +26,25 @@ async def resolve_model(
     async def show(line: str) -> None:
         progress(line)
 
-    channel, process = await RpcChannel.spawn("cluster.model_setup", {"progress": show})
+    arguments = options, workers, others, front.chat_template, front.tool_call_parser
+    return msgspec.convert(await _call(options.model, {"progress": show}, "resolve", *arguments), EngineConfig)
+
+
+async def resolve_adapter(config: EngineConfig, name: str, source: str) -> Adapter:
+    """Run the setup process for a LoRA adapter, after which this host's workers can load it."""
+    return msgspec.convert(await _call(source, {}, "adapter", config, name, source), Adapter)
+
+
+async def _call(subject: str, handlers: Handlers, method: str, *arguments: object) -> Any:
+    """Make one call in a new setup process, which reads `subject`. Raise StartError if it fails."""
+    channel, process = await RpcChannel.spawn("cluster.model_setup", handlers)
     try:
-        config = await channel.call("resolve", options, workers, others, front.chat_template, front.tool_call_parser)
-        return msgspec.convert(config, EngineConfig)
+        return await channel.call(method, *arguments)
     except CallError as error:
         raise StartError(str(error)) from error
     except ChannelClosedError as error:
         status = await process.wait()
-        raise StartError(f"reading {options.model} crashed with status {status}; is there enough memory?") from error
+        raise StartError(f"reading {subject} crashed with status {status}; is there enough memory?") from error
     finally:
         channel.close()
 
@@ -62,7 +73,16 @@ async def _serve() -> None:
         prepare_model(config, progress)
         return replace(config, notes=(*config.notes, *start_notes(formats)))
 
-    channel = await RpcChannel.parent({"resolve": lambda *arguments: asyncio.to_thread(resolve, *arguments)})
+    def adapter(plain_config: dict[str, Any], name: str, source: str) -> Adapter:
+        from llm_engine.core.loader import prepare_model
+        from llm_engine.planning.adapters import import_adapter
+
+        config = msgspec.convert(plain_config, EngineConfig)
+        imported = import_adapter(config, name, source, lambda _: None)
+        prepare_model(replace(config, adapters=(imported,)))
+        return imported
+
+    channel = await RpcChannel.parent({call.__name__: partial(asyncio.to_thread, call) for call in (resolve, adapter)})
     await channel.closed()
 
 

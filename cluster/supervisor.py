@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
+from cluster.adapters import AdapterRegistry
 from cluster.hosts.registry import Hosts
 from cluster.hosts.stores import HostStore, other_hosts
 from cluster.model_setup import resolve_model
@@ -28,7 +29,7 @@ from cluster.workers.worker import Worker
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
-from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from router.stats.recent import Recent
@@ -78,8 +79,11 @@ class Supervisor:
             "drain": self._drain,
             "drain_node": self._drain_node,
             "scale": self._scale,
+            "add_adapter": self._add_adapter,
+            "remove_adapter": self._remove_adapter,
             "store": self._call_store,
         }
+        self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, dispatch.request_timeout_s)
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
@@ -179,7 +183,7 @@ class Supervisor:
 
     async def _describe(self) -> dict[str, Any]:
         return {
-            "model": self._config.model,
+            "model": self._config.name,
             "engine": {name: getattr(self._config, name) for name in ("path", "quantization", "weight_bytes")},
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
@@ -212,6 +216,20 @@ class Supervisor:
         if self._state != "serving":
             raise CallError("the cluster is stopping")
         return await self._pools.scale(prefill, decode)
+
+    async def _add_adapter(self, name: str, source: str) -> Adapter:
+        adapter = await self._adapters.add(name, source, lambda _: asyncio.sleep(0))
+        await self._announce_adapters()
+        self._note(f"Serving the adapter {name}")
+        return adapter
+
+    async def _remove_adapter(self, name: str) -> None:
+        self._adapters.remove(name)
+        await self._announce_adapters()
+        self._note(f"No longer serving the adapter {name}")
+
+    async def _announce_adapters(self) -> None:
+        await self._router.set_adapters(self._adapters.served)
 
     async def _lost(self, worker_id: str, cause: str) -> None:
         if worker := self._pools.find(worker_id):

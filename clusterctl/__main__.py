@@ -21,6 +21,7 @@ from clusterctl.commands.drain import drain
 from clusterctl.commands.generate import generate
 from clusterctl.commands.list_clusters import list_clusters
 from clusterctl.commands.logs import logs
+from clusterctl.commands.lora import lora
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
@@ -51,6 +52,7 @@ for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, d
     app.command(cls=Command)(command)
 app.command("list", cls=Command)(list_clusters)
 app.add_typer(cache, name="cache")
+app.add_typer(lora, name="lora")
 
 
 def main() -> None:

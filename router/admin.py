@@ -15,3 +15,9 @@ class Admin(Protocol):
 
     async def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
         """Resize the pools, and return the size of each. None keeps a size. Raises ValueError likewise."""
+
+    async def add_adapter(self, name: str, source: str) -> dict[str, Any]:
+        """Serve a LoRA adapter on every front, and return its fields. Raises ValueError likewise."""
+
+    async def remove_adapter(self, name: str) -> None:
+        """Take an adapter's name off every front. Raises ValueError likewise."""

@@ -1,8 +1,9 @@
 """This module starts and stops the HTTP and gRPC fronts together, over one request path."""
 
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
-from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.config import Adapter, EngineConfig
 from router.access import Access
 from router.admin import Admin
 from router.front_settings import FrontSettings
@@ -35,6 +36,10 @@ class Fronts:
             started.push_async_callback(self._grpc.close)
             self._grpc.set_serving(True)
             self._started = started.pop_all()
+
+    def set_adapters(self, adapters: Iterable[Adapter]) -> None:
+        """Serve exactly these LoRA adapters from now on. Requests that have been prepared keep theirs."""
+        self._inference.text.models.set_adapters(adapters)
 
     def fail_readiness(self) -> None:
         """Tell load balancers to send no more. What still arrives is served."""

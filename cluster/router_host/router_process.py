@@ -21,6 +21,7 @@ from cluster.stores.proxy import StoreProxy
 from kv_store.connector import Connector
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
+from llm_engine.spec.config import Adapter
 from router.requests.dispatcher import Dispatcher
 from router.server import Fronts
 from router.settings import Role
@@ -35,7 +36,7 @@ class SupervisedRouter:
     """This class runs the router, and its public methods answer the supervisor's calls."""
 
     async def run(self) -> None:
-        own = (self.start, self.listen, self.shut_down, self.ping, self.metrics, self.recent)
+        own = (self.start, self.listen, self.shut_down, self.ping, self.metrics, self.recent, self.set_adapters)
         of_workers = (self.attach, self.detach, self.drain, self.reassign, self.retire)
         self._supervisor = await RpcChannel.parent({call.__name__: call for call in (*own, *of_workers)})
         await self._supervisor.closed()
@@ -54,7 +55,7 @@ class SupervisedRouter:
 
         self._dispatcher = Dispatcher(setup.config, setup.dispatch, setup.stores, setup.secret, self._lost, connect)
         await self._dispatcher.start()
-        self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.model)[0])
+        self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.name)[0])
         self._fronts = Fronts(
             setup.config, setup.front, self._dispatcher, ClusterAdmin(self._supervisor, self._dispatcher)
         )
@@ -83,6 +84,9 @@ class SupervisedRouter:
         with suppress(ValueError):  # it was not serving
             await self._dispatcher.drain(worker_id)
         self._dispatcher.retire(worker_id)
+
+    async def set_adapters(self, adapters: list[object]) -> None:
+        self._fronts.set_adapters(msgspec.convert(adapters, list[Adapter]))
 
     async def recent(self) -> Recent:
         return self._dispatcher.recent()
@@ -134,6 +138,12 @@ class ClusterAdmin:
 
     async def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
         return await self._change("scale", prefill, decode)
+
+    async def add_adapter(self, name: str, source: str) -> dict[str, Any]:
+        return await self._change("add_adapter", name, source)
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._change("remove_adapter", name)
 
     async def _change(self, method: str, *arguments: object) -> Any:
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import Service, first_of
 from kv_store.spec import StoreSpec
-from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 from router.front_settings import FrontSettings
 from router.settings import DispatchSettings, Role
@@ -97,6 +97,13 @@ class RouterService(Service):
             self._attached.pop(worker_id, None)
         with suppress(ChannelClosedError):  # its streams ended with the router
             await self._channel.call("retire", worker_id)
+
+    async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
+        """Have this router, and every later one, serve exactly these adapters."""
+        async with self._changing:
+            self._setup = replace(self._setup, config=replace(self._setup.config, adapters=adapters))
+            with suppress(ChannelClosedError):
+                await self._channel.call("set_adapters", adapters)
 
     async def recent(self) -> Recent | None:
         """Return the router's latest measurements, or None while it is being replaced."""

@@ -1,12 +1,13 @@
 """`clusterctl cache` shows, warms, pins and clears the cluster's prefix cache."""
 
 import json
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clusterctl.commands.answers import CacheSalt
+from clusterctl.commands.answers import CacheSalt, Model
 from clusterctl.commands.options import Address, Name
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.prompt_file import read_prompt
@@ -85,18 +86,28 @@ def stats(
 
 @cache.command(cls=Command)
 def warm(
-    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+    file: File,
+    forms: Forms = None,
+    cache_salt: CacheSalt = "",
+    model: Model = "",
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
 ) -> None:
     """Compute a prompt now, so that requests that start with it hit."""
-    _apply("warm", file, forms, cache_salt, name, address)
+    _apply("warm", file, forms, cache_salt, model, name, address)
 
 
 @cache.command(cls=Command)
 def pin(
-    file: File, forms: Forms = None, cache_salt: CacheSalt = "", name: Name = DEFAULT_NAME, address: Address = None
+    file: File,
+    forms: Forms = None,
+    cache_salt: CacheSalt = "",
+    model: Model = "",
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
 ) -> None:
     """Warm a prompt, and keep it from eviction."""
-    _apply("pin", file, forms, cache_salt, name, address)
+    _apply("pin", file, forms, cache_salt, model, name, address)
 
 
 @cache.command(cls=Command)
@@ -108,6 +119,7 @@ def unpin(
     ] = None,
     forms: Forms = None,
     cache_salt: CacheSalt = "",
+    model: Model = "",
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
@@ -115,8 +127,8 @@ def unpin(
     from clusterctl.sdk.admin_client import AdminClient
 
     if file is not None and not pin_ids:
-        _apply("unpin", file, forms, cache_salt, name, address)
-    elif pin_ids and not (file or forms or cache_salt):
+        _apply("unpin", file, forms, cache_salt, model, name, address)
+    elif pin_ids and not (file or forms or cache_salt or model):
         with AdminClient(locate(name, address)) as admin:
             for pin_id in pin_ids:
                 print(f"unpinned {admin.remove_pin(pin_id):,} tokens")
@@ -140,7 +152,9 @@ def pins(
         return
     for each in found:
         salt = f", salt {each.cache_salt!r}" if each.cache_salt else ""
-        print(f"{each.id}  {each.tokens:,} tokens{salt}{'' if each.in_force else ', not in force'}  {each.start!r}")
+        adapter = f", adapter {each.adapter_id[:12]}" if each.adapter_id else ""
+        state = "" if each.in_force else ", not in force"
+        print(f"{each.id}  {each.tokens:,} tokens{salt}{adapter}{state}  {each.start!r}")
     if not found:
         print("Nothing is pinned.")
 
@@ -156,7 +170,7 @@ def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
 
 
 def _apply(
-    action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, name: str, address: str | None
+    action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, model: str, name: str, address: str | None
 ) -> None:
     """Warm, pin or unpin a file's prompt in each form, and print how many tokens that covered."""
     from clusterctl.sdk.admin_client import AdminClient
@@ -167,7 +181,7 @@ def _apply(
     with AdminClient(endpoint) as admin:
         for form in dict.fromkeys(forms or _DEFAULT_FORMS):
             try:
-                done = admin.cache_prefix(action, _request(form, text, salt, file))
+                done = admin.cache_prefix(action, replace(_request(form, text, salt, file), model=model))
             except RequestError as error:
                 # Some models have no template, and some templates no system role.
                 if forms or error.param != "messages" or form is Form.TEXT:
@@ -181,7 +195,7 @@ def _apply(
             f"nothing was {past}: the store keeps whole chunks of {CHUNK_TOKENS} tokens; use a longer prompt"
         )
     if not covered:
-        raise UsageError(f"nothing was {past}; see `clusterctl cache stats`, and check --as and --cache-salt")
+        raise UsageError(f"nothing was {past}; see `clusterctl cache stats`, and check --as, --cache-salt and --model")
 
 
 def _request(form: Form, text: str, salt: str, file: str) -> Request:

@@ -69,8 +69,24 @@ class AdminClient:
     def clear_cache(self) -> None:
         self._call(self._stub.ClearCache, pb.ClearCacheRequest(), CHANGE_TIMEOUT_S)
 
+    def add_adapter(self, name: str, source: str) -> dict[str, Any]:
+        request = wire.build(pb.AddAdapterRequest, name=name, source=source)
+        return _adapter(self._call(self._stub.AddAdapter, request, CHANGE_TIMEOUT_S))
+
+    def remove_adapter(self, name: str) -> None:
+        self._call(self._stub.RemoveAdapter, wire.build(pb.RemoveAdapterRequest, name=name), CHANGE_TIMEOUT_S)
+
+    def adapters(self) -> list[dict[str, Any]]:
+        return list(
+            map(_adapter, self._call(self._stub.ListAdapters, pb.ListAdaptersRequest(), READ_TIMEOUT_S).adapters)
+        )
+
     def _call(self, method: Callable[..., Any], request: object, timeout_s: float) -> Any:
         try:
             return method(request, timeout=timeout_s, metadata=self._connection.metadata)
         except grpc.RpcError as failure:
             raise self._connection.explain(failure) from None
+
+
+def _adapter(info: pb.AdapterInfo) -> dict[str, Any]:
+    return {"name": info.name, "source": info.source, "id": info.id, "rank": info.rank}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from clusterctl.errors import UsageError
-from clusterctl.launch.config import make_launch_spec
+from clusterctl.launch.config import located_adapter, make_launch_spec
 from clusterctl.launch.launcher import Launch
 from clusterctl.launch.state import Endpoint
 from llm_engine.spec.errors import StartError
@@ -88,6 +88,20 @@ class Cluster:
 
         with AdminClient(self._running()) as admin:
             admin.scale(prefill, decode)
+
+    def add_lora(self, name: str, path: str | Path) -> None:
+        """Serve a LoRA adapter under a name, as `clusterctl lora add` does. A refusal raises RequestError."""
+        from clusterctl.sdk.admin_client import AdminClient
+
+        with AdminClient(self._running()) as admin:
+            admin.add_adapter(*located_adapter(f"{name}={path}", Path.cwd()))
+
+    def remove_lora(self, name: str) -> None:
+        """Stop serving a LoRA adapter, as `clusterctl lora remove` does. A refusal raises RequestError."""
+        from clusterctl.sdk.admin_client import AdminClient
+
+        with AdminClient(self._running()) as admin:
+            admin.remove_adapter(name)
 
     def _running(self) -> Endpoint:
         if not self._scope:

@@ -37,10 +37,10 @@ def generate_request(request: Request) -> pb.GenerateRequest:
     # The proto's seed is signed, and the router takes a seed modulo 2**64. Only -1 has another meaning.
     if isinstance(request.params.seed, Integral) and 2**63 <= int(request.params.seed) < 2**64 - 1:
         sampling["seed"] = int(request.params.seed) - 2**64
-    return _build(
+    return build(
         pb.GenerateRequest,
         **_prompt(request.prompt),
-        sampling=_build(pb.Sampling, **sampling),
+        sampling=build(pb.Sampling, **sampling),
         model=request.model,
         cache_salt=request.cache_salt,
         priority=request.priority,
@@ -49,18 +49,18 @@ def generate_request(request: Request) -> pb.GenerateRequest:
 
 
 def prefix_request(request: Request) -> CachePrefixRequest:
-    return _build(CachePrefixRequest, **_prompt(request.prompt), cache_salt=request.cache_salt)
+    return build(CachePrefixRequest, **_prompt(request.prompt), cache_salt=request.cache_salt, model=request.model)
 
 
 def tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
-    return _build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)))
+    return build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)))
 
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    return _build(pb.DetokenizeRequest, token_ids=token_ids)
+    return build(pb.DetokenizeRequest, token_ids=token_ids)
 
 
-def _build(kind: type[Any], **values: Any) -> Any:
+def build(kind: type[Any], **values: Any) -> Any:
     """Make a message one field at a time, so that an error can name its field."""
     message = kind()
     for name, value in values.items():

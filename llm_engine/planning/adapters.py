@@ -29,7 +29,8 @@ def base_options(options: EngineOptions, progress: Progress) -> EngineOptions:
     # A relative path is from wherever the training ran, which is likely to be above the adapter.
     local = next((parent / base for parent in folder.parents if (parent / base / "config.json").is_file()), None)
     # Training often changes the chat template, and then saves it with the adapter.
-    tokenizer = options.tokenizer or (str(folder) if has_vocabulary(folder) else None)
+    own = str(folder) if options.revision else options.model
+    tokenizer = options.tokenizer or (own if has_vocabulary(folder) else None)
     if local:
         return replace(options, model=str(local.resolve()), revision=None, tokenizer=tokenizer)
     return replace(options, model=base, revision=config.revision, tokenizer=tokenizer)

@@ -1,4 +1,4 @@
-"""The `Admin` service reports the cluster's status, resizes its pools, and controls its prefix cache."""
+"""The `Admin` service reports the cluster's status, and changes its pools, its prefix cache and its adapters."""
 
 import asyncio
 import json
@@ -72,7 +72,7 @@ class AdminService(AdminServicer):
             response = pb.ListPinsResponse()
             for pin, in_force in await self._dispatcher.cache.pins():
                 info = response.pins.add(id=pin.id, tokens=len(pin.token_ids), in_force=in_force)
-                info.cache_salt = pin.cache_salt
+                info.cache_salt, info.adapter_id = pin.cache_salt, pin.adapter
                 if pin.weights_id == self._weights_id:
                     info.start = self._text.detokenize(pin.token_ids[:CHUNK_TOKENS])
             return response
@@ -89,13 +89,29 @@ class AdminService(AdminServicer):
             await asyncio.shield(self._dispatcher.cache.clear())
             return pb.ClearCacheResponse()
 
+    async def AddAdapter(self, request: pb.AddAdapterRequest, context: ServicerContext) -> pb.AdapterInfo:
+        async with guarded(context, self._access.check_admin):
+            return pb.AdapterInfo(**await _change(self._admin.add_adapter(request.name, request.source)))
+
+    async def RemoveAdapter(
+        self, request: pb.RemoveAdapterRequest, context: ServicerContext
+    ) -> pb.RemoveAdapterResponse:
+        async with guarded(context, self._access.check_admin):
+            await _change(self._admin.remove_adapter(request.name), "name")
+            return pb.RemoveAdapterResponse()
+
+    async def ListAdapters(self, request: pb.ListAdaptersRequest, context: ServicerContext) -> pb.ListAdaptersResponse:
+        async with guarded(context, self._access.check_admin):
+            adapters = self._text.models.adapters.values()
+            return pb.ListAdaptersResponse(adapters=[pb.AdapterInfo(**asdict(each)) for each in adapters])
+
     async def _on_prefix(
-        self, action: Callable[[list[int], str], Awaitable[int]], request: pb.CachePrefixRequest
+        self, action: Callable[[list[int], str, str], Awaitable[int]], request: pb.CachePrefixRequest
     ) -> pb.CachePrefixResponse:
         """Apply a cache action to a prefix's tokens, unless they are fewer than one chunk."""
-        salt = request.cache_salt
+        salt, adapter = request.cache_salt, self._text.models.adapter_id(request.model)
         token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-        covered = await action(token_ids, salt) if len(token_ids) >= CHUNK_TOKENS else 0
+        covered = await action(token_ids, salt, adapter) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
 
 

@@ -10,10 +10,11 @@ from llm_engine.spec.errors import RequestError, StartError
 FORMAT_VERSION = 1
 
 
-class Pin(msgspec.Struct, frozen=True):
+class Pin(msgspec.Struct, frozen=True, omit_defaults=True):
     weights_id: str  # Token ids mean nothing to another model.
     cache_salt: str
     token_ids: tuple[int, ...]
+    adapter: str = ""  # as in `EngineRequest`
 
     @property
     def id(self) -> str:

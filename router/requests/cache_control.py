@@ -40,22 +40,21 @@ class CacheControl:
         hits, rate = counters.cached_tokens, counters.cached_tokens / max(1, counters.prompt_tokens)
         return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
 
-    async def warm(self, token_ids: list[int], salt: str) -> int:
+    async def warm(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Compute a prompt into the stores. Return how many of its tokens they then hold."""
         self._require_cache()
-        state = self._launch(
-            EngineRequest(f"warm-{secrets.token_hex(8)}", token_ids, Sampling(max_tokens=0), cache_salt=salt)
-        )
+        request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
+        state = self._launch(EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter))
         with state.generation:
             async for _ in state.generation:
                 pass
         await state.ended.wait()
         return self._transfer_plan(state.names).stored_length()
 
-    async def pin(self, token_ids: list[int], salt: str) -> int:
+    async def pin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Warm a prompt's whole chunks and protect them from eviction. Return how many tokens the stores hold."""
         self._require_cache()
-        pin = self._pin_of(token_ids, salt)
+        pin = self._pin_of(token_ids, salt, adapter)
         if not pin.token_ids:
             raise RequestError(
                 "invalid_request", f"only whole chunks of {CHUNK_TOKENS} tokens can be pinned; use a longer prompt"
@@ -71,11 +70,11 @@ class CacheControl:
             except RequestError:
                 self._release(pin)
                 raise
-        return await self.warm(list(pin.token_ids), salt)
+        return await self.warm(list(pin.token_ids), salt, adapter)
 
-    async def unpin(self, token_ids: list[int], salt: str) -> int:
+    async def unpin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Remove a pin, and return how many tokens it covered: 0 if there was none."""
-        return await self.remove_pin(self._pin_of(token_ids, salt).id)
+        return await self.remove_pin(self._pin_of(token_ids, salt, adapter).id)
 
     async def pins(self) -> list[tuple[Pin, bool]]:
         """List the saved pins, oldest first, and say of each whether it is in force."""
@@ -127,14 +126,15 @@ class CacheControl:
                 usable = self._context.registry.ready and not all(tier.fault for tier in self._context.tiers)
                 if usable and pin in self._pinned and plan.stored_length() < plan.length:
                     try:
-                        await self.warm(list(pin.token_ids), pin.cache_salt)
+                        await self.warm(list(pin.token_ids), pin.cache_salt, pin.adapter)
                     except RequestError as error:
                         logger.warning("a pinned prompt could not be computed again: %s", error.message)
 
     def _hold(self, pin: Pin) -> bool:
         """Pin the chunks in every tier that has room, and tell whether any had."""
         context = self._context
-        names = ChunkNames(context.config, context.settings.kv_shards, TokenChain(pin.token_ids, pin.cache_salt))
+        chain = TokenChain(pin.token_ids, pin.cache_salt, pin.adapter)
+        names = ChunkNames(context.config, context.settings.kv_shards, chain)
 
         def pin_in(tier: Tier) -> bool:
             tier.tidy_soon()
@@ -144,9 +144,9 @@ class CacheControl:
             self._pinned[pin] = names
         return pin in self._pinned
 
-    def _pin_of(self, token_ids: list[int], salt: str) -> Pin:
+    def _pin_of(self, token_ids: list[int], salt: str, adapter: str) -> Pin:
         whole = len(token_ids) // CHUNK_TOKENS * CHUNK_TOKENS
-        return Pin(self._context.config.weights_id, salt, tuple(token_ids[:whole]))
+        return Pin(self._context.config.weights_id, salt, tuple(token_ids[:whole]), adapter)
 
     def _transfer_plan(self, names: ChunkNames) -> KVTransferPlan:
         return KVTransferPlan(self._context.tiers, names, names.chain.length, expires_at=0)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from clusterctl_api.v1 import inference_pb2 as clusterctl__api_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\" \n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"$\n\x11\x44rainNodeResponse\x12\x0f\n\x07workers\x18\x01 \x03(\t\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"0\n\rScaleResponse\x12\x0f\n\x07prefill\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xbd\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\x12\x12\n\nlast_error\x18\t \x01(\t\"\x95\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x11\n\x0fListPinsRequest\"8\n\x10ListPinsResponse\x12$\n\x04pins\x18\x01 \x03(\x0b\x32\x16.clusterctl.v1.PinInfo\"Z\n\x07PinInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08in_force\x18\x04 \x01(\x08\x12\r\n\x05start\x18\x05 \x01(\t\"\x1e\n\x10RemovePinRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse2\xf9\x06\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12N\n\tDrainNode\x12\x1f.clusterctl.v1.DrainNodeRequest\x1a .clusterctl.v1.DrainNodeResponse\x12\x42\n\x05Scale\x12\x1b.clusterctl.v1.ScaleRequest\x1a\x1c.clusterctl.v1.ScaleResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12K\n\x08ListPins\x12\x1e.clusterctl.v1.ListPinsRequest\x1a\x1f.clusterctl.v1.ListPinsResponse\x12P\n\tRemovePin\x12\x1f.clusterctl.v1.RemovePinRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63lusterctl_api/v1/admin.proto\x12\rclusterctl.v1\x1a!clusterctl_api/v1/inference.proto\"\x12\n\x10GetStatusRequest\"(\n\x11GetStatusResponse\x12\x13\n\x0bstatus_json\x18\x01 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\" \n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"$\n\x11\x44rainNodeResponse\x12\x0f\n\x07workers\x18\x01 \x03(\t\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"0\n\rScaleResponse\x12\x0f\n\x07prefill\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05\"\x16\n\x14GetCacheStatsRequest\"\x9a\x01\n\x15GetCacheStatsResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x12\n\nhit_tokens\x18\x02 \x01(\x03\x12\x10\n\x08hit_rate\x18\x03 \x01(\x01\x12\x19\n\x11worker_hit_tokens\x18\x04 \x01(\x03\x12)\n\x06stores\x18\x05 \x03(\x0b\x32\x19.clusterctl.v1.StoreStats\"\xbd\x01\n\nStoreStats\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cleased_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x06 \x01(\x03\x12\x12\n\nhit_tokens\x18\x07 \x01(\x03\x12\x10\n\x08hit_rate\x18\x08 \x01(\x01\x12\x12\n\nlast_error\x18\t \x01(\t\"\xa4\x01\n\x12\x43\x61\x63hePrefixRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.clusterctl.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.clusterctl.v1.ChatH\x00\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\tB\x08\n\x06prefix\"D\n\x13\x43\x61\x63hePrefixResponse\x12\x15\n\rprefix_tokens\x18\x01 \x01(\x05\x12\x16\n\x0e\x63overed_tokens\x18\x02 \x01(\x05\"\x11\n\x0fListPinsRequest\"8\n\x10ListPinsResponse\x12$\n\x04pins\x18\x01 \x03(\x0b\x32\x16.clusterctl.v1.PinInfo\"n\n\x07PinInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x10\n\x08in_force\x18\x04 \x01(\x08\x12\r\n\x05start\x18\x05 \x01(\t\x12\x12\n\nadapter_id\x18\x06 \x01(\t\"\x1e\n\x10RemovePinRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x13\n\x11\x43learCacheRequest\"\x14\n\x12\x43learCacheResponse\"1\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"E\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15RemoveAdapterResponse\"\x15\n\x13ListAdaptersRequest\"D\n\x14ListAdaptersResponse\x12,\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x1a.clusterctl.v1.AdapterInfo2\xfa\x08\n\x05\x41\x64min\x12N\n\tGetStatus\x12\x1f.clusterctl.v1.GetStatusRequest\x1a .clusterctl.v1.GetStatusResponse\x12\x42\n\x05\x44rain\x12\x1b.clusterctl.v1.DrainRequest\x1a\x1c.clusterctl.v1.DrainResponse\x12N\n\tDrainNode\x12\x1f.clusterctl.v1.DrainNodeRequest\x1a .clusterctl.v1.DrainNodeResponse\x12\x42\n\x05Scale\x12\x1b.clusterctl.v1.ScaleRequest\x1a\x1c.clusterctl.v1.ScaleResponse\x12Z\n\rGetCacheStats\x12#.clusterctl.v1.GetCacheStatsRequest\x1a$.clusterctl.v1.GetCacheStatsResponse\x12R\n\tWarmCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\x08PinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12S\n\nUnpinCache\x12!.clusterctl.v1.CachePrefixRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12K\n\x08ListPins\x12\x1e.clusterctl.v1.ListPinsRequest\x1a\x1f.clusterctl.v1.ListPinsResponse\x12P\n\tRemovePin\x12\x1f.clusterctl.v1.RemovePinRequest\x1a\".clusterctl.v1.CachePrefixResponse\x12Q\n\nClearCache\x12 .clusterctl.v1.ClearCacheRequest\x1a!.clusterctl.v1.ClearCacheResponse\x12J\n\nAddAdapter\x12 .clusterctl.v1.AddAdapterRequest\x1a\x1a.clusterctl.v1.AdapterInfo\x12Z\n\rRemoveAdapter\x12#.clusterctl.v1.RemoveAdapterRequest\x1a$.clusterctl.v1.RemoveAdapterResponse\x12W\n\x0cListAdapters\x12\".clusterctl.v1.ListAdaptersRequest\x1a#.clusterctl.v1.ListAdaptersResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,21 +55,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STORESTATS']._serialized_start=580
   _globals['_STORESTATS']._serialized_end=769
   _globals['_CACHEPREFIXREQUEST']._serialized_start=772
-  _globals['_CACHEPREFIXREQUEST']._serialized_end=921
-  _globals['_CACHEPREFIXRESPONSE']._serialized_start=923
-  _globals['_CACHEPREFIXRESPONSE']._serialized_end=991
-  _globals['_LISTPINSREQUEST']._serialized_start=993
-  _globals['_LISTPINSREQUEST']._serialized_end=1010
-  _globals['_LISTPINSRESPONSE']._serialized_start=1012
-  _globals['_LISTPINSRESPONSE']._serialized_end=1068
-  _globals['_PININFO']._serialized_start=1070
-  _globals['_PININFO']._serialized_end=1160
-  _globals['_REMOVEPINREQUEST']._serialized_start=1162
-  _globals['_REMOVEPINREQUEST']._serialized_end=1192
-  _globals['_CLEARCACHEREQUEST']._serialized_start=1194
-  _globals['_CLEARCACHEREQUEST']._serialized_end=1213
-  _globals['_CLEARCACHERESPONSE']._serialized_start=1215
-  _globals['_CLEARCACHERESPONSE']._serialized_end=1235
-  _globals['_ADMIN']._serialized_start=1238
-  _globals['_ADMIN']._serialized_end=2127
+  _globals['_CACHEPREFIXREQUEST']._serialized_end=936
+  _globals['_CACHEPREFIXRESPONSE']._serialized_start=938
+  _globals['_CACHEPREFIXRESPONSE']._serialized_end=1006
+  _globals['_LISTPINSREQUEST']._serialized_start=1008
+  _globals['_LISTPINSREQUEST']._serialized_end=1025
+  _globals['_LISTPINSRESPONSE']._serialized_start=1027
+  _globals['_LISTPINSRESPONSE']._serialized_end=1083
+  _globals['_PININFO']._serialized_start=1085
+  _globals['_PININFO']._serialized_end=1195
+  _globals['_REMOVEPINREQUEST']._serialized_start=1197
+  _globals['_REMOVEPINREQUEST']._serialized_end=1227
+  _globals['_CLEARCACHEREQUEST']._serialized_start=1229
+  _globals['_CLEARCACHEREQUEST']._serialized_end=1248
+  _globals['_CLEARCACHERESPONSE']._serialized_start=1250
+  _globals['_CLEARCACHERESPONSE']._serialized_end=1270
+  _globals['_ADDADAPTERREQUEST']._serialized_start=1272
+  _globals['_ADDADAPTERREQUEST']._serialized_end=1321
+  _globals['_ADAPTERINFO']._serialized_start=1323
+  _globals['_ADAPTERINFO']._serialized_end=1392
+  _globals['_REMOVEADAPTERREQUEST']._serialized_start=1394
+  _globals['_REMOVEADAPTERREQUEST']._serialized_end=1430
+  _globals['_REMOVEADAPTERRESPONSE']._serialized_start=1432
+  _globals['_REMOVEADAPTERRESPONSE']._serialized_end=1455
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=1457
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=1478
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1480
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1548
+  _globals['_ADMIN']._serialized_start=1551
+  _globals['_ADMIN']._serialized_end=2697
 # @@protoc_insertion_point(module_scope)

@@ -96,16 +96,18 @@ class StoreStats(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., state: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., last_error: _Optional[str] = ...) -> None: ...
 
 class CachePrefixRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "chat", "cache_salt")
+    __slots__ = ("text", "token_ids", "chat", "cache_salt", "model")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _inference_pb2.TokenIds
     chat: _inference_pb2.Chat
     cache_salt: str
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[_inference_pb2.TokenIds, _Mapping]] = ..., chat: _Optional[_Union[_inference_pb2.Chat, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[_inference_pb2.TokenIds, _Mapping]] = ..., chat: _Optional[_Union[_inference_pb2.Chat, _Mapping]] = ..., cache_salt: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class CachePrefixResponse(_message.Message):
     __slots__ = ("prefix_tokens", "covered_tokens")
@@ -126,18 +128,20 @@ class ListPinsResponse(_message.Message):
     def __init__(self, pins: _Optional[_Iterable[_Union[PinInfo, _Mapping]]] = ...) -> None: ...
 
 class PinInfo(_message.Message):
-    __slots__ = ("id", "tokens", "cache_salt", "in_force", "start")
+    __slots__ = ("id", "tokens", "cache_salt", "in_force", "start", "adapter_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     IN_FORCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     tokens: int
     cache_salt: str
     in_force: bool
     start: str
-    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., in_force: _Optional[bool] = ..., start: _Optional[str] = ...) -> None: ...
+    adapter_id: str
+    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., in_force: _Optional[bool] = ..., start: _Optional[str] = ..., adapter_id: _Optional[str] = ...) -> None: ...
 
 class RemovePinRequest(_message.Message):
     __slots__ = ("id",)
@@ -152,3 +156,43 @@ class ClearCacheRequest(_message.Message):
 class ClearCacheResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class AddAdapterRequest(_message.Message):
+    __slots__ = ("name", "source")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+
+class AdapterInfo(_message.Message):
+    __slots__ = ("name", "source", "id", "rank")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    id: str
+    rank: int
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., id: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
+
+class RemoveAdapterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class RemoveAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListAdaptersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListAdaptersResponse(_message.Message):
+    __slots__ = ("adapters",)
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[AdapterInfo]
+    def __init__(self, adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...

@@ -90,6 +90,21 @@ class AdminStub:
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheResponse.FromString,
                 _registered_method=True)
+        self.AddAdapter = channel.unary_unary(
+                '/clusterctl.v1.Admin/AddAdapter',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.AdapterInfo.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/clusterctl.v1.Admin/RemoveAdapter',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterResponse.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/clusterctl.v1.Admin/ListAdapters',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -171,6 +186,26 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddAdapter(self, request, context):
+        """Serve a LoRA adapter under a name, in place of any that has it. The call returns once requests can use it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Stop serving an adapter. Requests that already use it finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -228,6 +263,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheResponse.SerializeToString,
+            ),
+            'AddAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.AddAdapterRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.AdapterInfo.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterResponse.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -528,6 +578,87 @@ class Admin:
             '/clusterctl.v1.Admin/ClearCache',
             clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_admin__pb2.ClearCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/AddAdapter',
+            clusterctl__api_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.AdapterInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/RemoveAdapter',
+            clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.RemoveAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/ListAdapters',
+            clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ListAdaptersResponse.FromString,
             options,
             channel_credentials,
             insecure,

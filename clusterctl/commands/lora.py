@@ -1,0 +1,66 @@
+"""`clusterctl lora` adds, removes and lists the LoRA adapters of a running cluster."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clusterctl.commands.options import Address, Name
+from clusterctl.commands.parsing import Command, Group
+from clusterctl.launch.config import located_adapter
+from clusterctl.launch.state import DEFAULT_NAME, locate
+
+lora = typer.Typer(cls=Group, help="Change the cluster's LoRA adapters while it serves.")
+
+
+@lora.command(cls=Command)
+def add(
+    adapter: Annotated[
+        str, typer.Argument(metavar="NAME=PATH", help="PATH is a folder on the host of `up`, or a hub id.")
+    ],
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Serve an adapter under a name, in place of any that has that name."""
+    from clusterctl.sdk.admin_client import AdminClient
+
+    adapter_name, source = located_adapter(adapter, Path.cwd())
+    with AdminClient(locate(name, address)) as admin:
+        added = admin.add_adapter(adapter_name, source)
+    print(f"serving {added['name']}, of rank {added['rank']}, from {added['source']}")
+
+
+@lora.command(cls=Command)
+def remove(
+    adapter: Annotated[str, typer.Argument(metavar="NAME", help="This is a name that `lora list` shows.")],
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """Stop serving an adapter. Requests that already use it finish with it."""
+    from clusterctl.sdk.admin_client import AdminClient
+
+    with AdminClient(locate(name, address)) as admin:
+        admin.remove_adapter(adapter)
+    print(f"removed {adapter}")
+
+
+@lora.command("list", cls=Command)
+def list_adapters(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    name: Name = DEFAULT_NAME,
+    address: Address = None,
+) -> None:
+    """List the adapters that are served."""
+    from clusterctl.sdk.admin_client import AdminClient
+
+    with AdminClient(locate(name, address)) as admin:
+        adapters = admin.adapters()
+    if as_json:
+        print(json.dumps(adapters, indent=2))
+        return
+    width = max((len(each["name"]) for each in adapters), default=0)
+    for each in adapters:
+        print(f"{each['name']:{width}}  rank {each['rank']:<3}  {each['id'][:12]}  {each['source']}")
+    if not adapters:
+        print("No adapter is served.")
