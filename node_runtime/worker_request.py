@@ -42,7 +42,7 @@ class Job(ABC, Generic[Start]):
         """React to a step that has computed more of a prompt."""
 
     @abstractmethod
-    def on_tokens(self, outcome: SequenceOutput) -> Output | None:
+    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
         """Take the tokens that a step has drawn, and return what goes into the step's own message."""
 
     @abstractmethod

@@ -91,9 +91,16 @@ def render(status: dict[str, Any]) -> "RenderableType":
         stores,
         "",
         Columns([f"{name.replace('_', ' ')}: {count:,}" for name, count in counters.items()], padding=(0, 3)),
+        *_speculation(status["counters"]),
         *(f"The supervisor's task {task!r} has failed {count:,} times." for task, count in failures.items()),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
+
+
+def _speculation(counters: dict[str, int]) -> list[str]:
+    if not (drafted := counters.get("drafted_tokens")):  # an older cluster has no such field
+        return []
+    return [f"Speculation: {counters['accepted_tokens'] / drafted:.0%} of drafted tokens were accepted"]
 
 
 def _recent(recent: dict[str, Any], bottleneck: dict[str, Any]) -> list["RenderableType"]:

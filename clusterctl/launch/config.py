@@ -16,6 +16,7 @@ from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
 from llm_engine.spec.adapters import parse_adapters, split_adapter
+from llm_engine.spec.config import SPECULATION_MODES
 from llm_engine.spec.errors import StartError
 
 CONFIG_VERSION = "1"
@@ -201,7 +202,7 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
         words = choices(FIELDS[name].type)
         remedy = f"choose from {', '.join(words)}" if words else str(error).replace(" | null", "").lower()
         raise UsageError(f"{label}{shown}: {remedy}") from None
-    if checked and name == "tokenizer":
+    if checked and (name == "tokenizer" or (name == "speculate" and checked not in SPECULATION_MODES)):
         checked = _absolute_if_local(checked, folder)
     if name == "lora":
         checked = tuple("=".join(located_adapter(each, folder)) for each in checked)

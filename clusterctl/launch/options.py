@@ -70,6 +70,10 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         InstructionSet | None,
         flag("Model", "NAME", "Use these CPU instructions on every host, such as avx2, in place of each host's best."),
     ] = None
+    speculate: Annotated[
+        Text, flag("Model", "auto|off|ngram|MODEL", "Verify drafts of the next tokens, which changes no token.")
+    ] = "auto"
+    draft_quantization: Annotated[Quantization, flag("Model", None, "Quantise the draft model's weights.")] = "none"
     served_model_name: Annotated[
         tuple[Text, ...], flag("Model", "NAME", "Give the model this name in the APIs. Repeat it for several.")
     ] = ()

@@ -10,6 +10,7 @@ UP = {
     "--model": "m model-path model-id hf hf-repo",
     "--served-model-name": "a alias",
     "--lora": "enable-lora lora-modules lora-paths",
+    "--speculate": "speculative-config speculative-algorithm speculative-draft-model-path md model-draft",
     "--tp": "tp tp-size tensor-parallel-size tensor-parallel tensor-split ts",
     "--decode": "dp dp-size data-parallel-size",
     "--disaggregate": "disaggregation-mode",

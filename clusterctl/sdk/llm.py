@@ -39,11 +39,12 @@ class LLM:
         model: A hub id, a folder, a GGUF file, or `REPO:TYPE` for a GGUF file on the hub.
         tokenizer: A hub id or a folder with a tokenizer to use in place of the model's.
         lora: The folder or hub id of each LoRA adapter, by the name that a call's `model` then takes.
+        speculate: "auto", "off", "ngram" or a draft model, as `up --speculate`.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
-        **engine_options: revision, device, dtype, quantization, kv_cache_dtype, max_model_len, token_budget,
-            max_num_seqs, num_blocks, memory, instruction_set, gpu_memory_utilization and enforce_eager, as the flags
-            of `up`; and prefix_cache.
+        **engine_options: revision, device, dtype, quantization, draft_quantization, kv_cache_dtype, max_model_len,
+            token_budget, max_num_seqs, num_blocks, memory, instruction_set, gpu_memory_utilization and enforce_eager,
+            as the flags of `up`; and prefix_cache.
 
     Raises:
         StartError: The model cannot be loaded as asked.
@@ -55,12 +56,14 @@ class LLM:
         *,
         tokenizer: str | PathLike[str] | None = None,
         lora: Mapping[str, str | PathLike[str]] | Sequence[str] = (),
+        speculate: str | PathLike[str] = "auto",
         chat_template: str | None = None,
         tool_call_parser: str = "auto",
         **engine_options: Any,
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
+        engine_options["speculate"] = fspath(speculate) if isinstance(speculate, PathLike) else speculate
         options = EngineOptions(fspath(model), tokenizer=tokenizer, lora=join_adapters(lora), **engine_options)
         config = plan_engine(options, measure=measure_worker_bytes)
         self._text = TextProcessor(config, chat_template, tool_call_parser)

@@ -24,6 +24,7 @@ from llm_engine.planning.sizing import (
     pool_blocks,
     sequence_limit,
 )
+from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
 from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
@@ -60,6 +61,8 @@ def plan_engine(
     """
     _check_options(options)
     sources = check_adapters(options, progress)
+    draft = plan_draft_model(options, lambda own: plan_engine(own, progress=progress))
+    others = others._replace(size_bytes=others.size_bytes + draft_bytes(draft, workers))
     try:
         config = _plan_model(options, workers, progress, measure, others)
     except IsAdapterError:
@@ -70,6 +73,7 @@ def plan_engine(
             raise StartError(f"{options.model} is an adapter for {base.model}: {error}; {name_base(options)}") from None
         own = import_adapter(config, options.model, options.model, progress, options.revision)
         config = replace(config, default_adapter=own)
+    config = with_speculation(config, options, draft)
     return replace(config, adapters=tuple(import_adapter(config, *each, progress) for each in sources.items()))
 
 
@@ -249,6 +253,7 @@ def _check_options(options: EngineOptions) -> None:
         ("--dtype", options.dtype, ("auto", *DTYPE_BYTES)),
         ("--kv-cache-dtype", options.kv_cache_dtype, get_args(KVCacheDType)),
         ("--quantization", options.quantization, get_args(Quantization)),
+        ("--draft-quantization", options.draft_quantization, get_args(Quantization)),
         ("--instruction-set", options.instruction_set or "generic", get_args(InstructionSet)),
         ("the attention backend", options.attention_backend or "cpu", get_args(Backend)),
     ):
