@@ -12,7 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.hosts.stores import HostStore
-from cluster.hosts.tasks import LogPosition, kill_ranks, prepare_host, read_logs
+from cluster.hosts.tasks import LogPosition, kill_ranks, prepare_host, read_logs, wake_ranks
 from cluster.process.logs import append_log
 from cluster.process.pids import Pid
 from cluster.runtime.actors import WorkerSetup
@@ -61,6 +61,11 @@ class Host:
             raise StartError(f"{self.address} can run at most {BOARD_SLOTS} worker processes")
         self._slots.update(dict.fromkeys(slots, rank_bytes(self._config, degree)))
         return slots
+
+    async def wake(self, pids: Sequence[Pid]) -> None:
+        """Make a worker's actors take the calls that wait for them. A host that is gone is no error."""
+        with suppress(StartError, TimeoutError):
+            await asyncio.wait_for(self._run(wake_ranks, pids), CLEAR_TIMEOUT_S)
 
     async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
         """Kill a worker's ranks, and free their slots."""

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.process.pids import Pid, kill_and_wait
+from cluster.process.pids import Pid, kill_and_wait, send_signal
+from cluster.runtime.actors import WAKE_SIGNAL
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
@@ -56,6 +57,11 @@ def _on_this_host(name: str, path: str, fetch: Callable[[str, str | None, Callab
         kind = "file" if name.lower().endswith(".gguf") else "folder"
         raise StartError(f"it has no {kind} {path}; copy or mount the model there, or use a hub id")
     return fetch(name, snapshot_commit(Path(path)), lambda _: None)
+
+
+def wake_ranks(pids: Sequence[Pid]) -> None:
+    """Make the actors of these ranks take the calls that wait for them."""
+    send_signal(pids, WAKE_SIGNAL)
 
 
 def kill_ranks(pids: Sequence[Pid], board: Path, slots: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ from functools import cache
 from typing import NoReturn
 
 logger = logging.getLogger(__name__)
-CHECK_EVERY_S = 0.5
+CHECK_EVERY_S = 1.0
 QUIET_S = 60.0
 NEARLY_ALL = 0.95
 

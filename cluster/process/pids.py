@@ -1,6 +1,7 @@
 """Identify and kill processes in a way that is safe against the reuse of their pids."""
 
 import os
+import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,16 +24,25 @@ class Pid(NamedTuple):
         return cls(os.getpid(), _started(psutil.Process()))
 
 
-def kill_and_wait(pids: Sequence[Pid]) -> None:
-    """Kill these processes of this host, and wait until they have given back their memory."""
-    deadline = time.monotonic() + EXIT_TIMEOUT_S
+def send_signal(pids: Sequence[Pid], number: int) -> list[psutil.Process]:
+    """Signal those of these processes of this host that still live, and return them."""
+    signalled = []
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid.number)
             if abs(_started(process) - pid.started) < CLOCK_SLACK_S:
-                process.kill()
-                while _holds_memory(process) and time.monotonic() < deadline:
-                    time.sleep(0.02)
+                process.send_signal(number)
+                signalled.append(process)
+    return signalled
+
+
+def kill_and_wait(pids: Sequence[Pid]) -> None:
+    """Kill these processes of this host, and wait until they have given back their memory."""
+    deadline = time.monotonic() + EXIT_TIMEOUT_S
+    for process in send_signal(pids, signal.SIGKILL):
+        with suppress(psutil.NoSuchProcess):
+            while _holds_memory(process) and time.monotonic() < deadline:
+                time.sleep(0.02)
 
 
 def _holds_memory(process: psutil.Process) -> bool:

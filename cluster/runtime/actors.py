@@ -2,9 +2,11 @@
 
 import logging
 import os
+import signal
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
 
 import ray
 
@@ -18,6 +20,7 @@ from llm_engine.spec.config import EngineConfig
 from router.settings import Role
 
 logger = logging.getLogger(__name__)
+WAKE_SIGNAL = signal.SIGURG  # It makes `serve` return. A process that does not expect it ignores it.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class WorkerActor:
 
     def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
         self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
+        self._wakes: SimpleQueue[bool] = SimpleQueue()  # Each says whether the rank still runs.
+        signal.signal(WAKE_SIGNAL, lambda *_: self._wakes.put(True))
 
     def __repr__(self) -> str:
         return self._title
@@ -74,7 +79,9 @@ class WorkerActor:
 
     def follow(self) -> int:
         """Start to take steps from rank 0, and return the port that it must connect to."""
-        return self._follower.start()
+        port = self._follower.start()
+        threading.Thread(target=self._watch_follower, name="watch the follower", daemon=True).start()
+        return port
 
     def lead(self, host: str, follower_ports: list[int]) -> int:
         """Connect to the other ranks, start to serve, and return the port that the router must connect to."""
@@ -93,12 +100,17 @@ class WorkerActor:
         if not self._rank:
             self._server.id = worker_id
 
-    def serve(self) -> None:
-        """Block while the rank runs, so that the caller hears of the actor's death the moment that Ray does."""
-        if self._rank:
-            self._follower.wait()
-        else:
-            threading.Event().wait()
+    def serve(self) -> bool:
+        """Block until the rank ends or gets `WAKE_SIGNAL`, which lets other calls in. Return whether it still runs.
+
+        The caller so hears of the actor's death the moment that Ray does. This holds the main thread on purpose:
+        while that is free, Ray takes the GIL a hundred times a second to look for signals.
+        """
+        return self._wakes.get()
+
+    def _watch_follower(self) -> None:
+        self._follower.wait()
+        self._wakes.put(False)
 
     def _start_logging(self) -> None:
         source = f"{self._id}-rank-{self._rank}" if self._rank else self._id

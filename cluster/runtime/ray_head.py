@@ -4,14 +4,13 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
 import ray
-from ray._private import parameter
 
 from cluster.runtime.environment import is_confined
+from cluster.runtime.quiet_ray import make_quiet, system_config
 from llm_engine.spec.errors import StartError
 
 logger = logging.getLogger(__name__)
@@ -52,9 +51,7 @@ class RayHead:
     def _start(self) -> None:
         if not is_confined():
             raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")
-        # ray.init has no argument for its agent's port. With the fixed one, a second Ray's dashboard shows no logs.
-        # Nor has it one for the log monitor, which polls ten times a second for a driver that takes no logs.
-        parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0, include_log_monitor=False)
+        make_quiet()
         for attempt in range(1, START_ATTEMPTS + 1):
             try:
                 self._init()
@@ -85,6 +82,7 @@ class RayHead:
             dashboard_port=self._dashboard_port,
             log_to_driver=False,
             logging_level=logging.ERROR,
+            _system_config=system_config(),
             _temp_dir=str(self._folder),
         )
 

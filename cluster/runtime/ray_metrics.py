@@ -11,7 +11,7 @@ from ray.util.metrics import Gauge
 from cluster.process.ports import join
 from cluster.process.rpc import CallError
 
-MIRROR_EVERY_S = 5.0
+MIRROR_SHARE = 0.75  # of the time between two of Ray's exports, each of which forgets the values that it has sent
 Sample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value
 
 
@@ -31,4 +31,4 @@ async def mirror_metrics(read: Callable[[], Awaitable[list[Sample]]]) -> NoRetur
                 if name not in gauges:
                     gauges[name] = Gauge(name.replace(":", "_"), meaning, tuple(labels))
                 gauges[name].set(value, labels)
-        await asyncio.sleep(MIRROR_EVERY_S)
+        await asyncio.sleep(MIRROR_SHARE * ray._config.metrics_report_interval_ms() / 1000)

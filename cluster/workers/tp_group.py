@@ -69,11 +69,13 @@ class TPGroup:
             cause = await self.explain(None)
             raise StartError(f"{self._name} died while it loaded the model: {cause}; see its log") from error
 
-    def rename(self, name: str) -> None:
-        """Tell the ranks their worker's new name. Do not wait, since only the logs depend on it."""
+    async def rename(self, name: str) -> None:
+        """Tell the ranks their worker's new name. Do not wait for them, since only the logs depend on it."""
         self._name = name
         for actor in self._actors:
             actor.become.options(name=f"become {name}").remote(name)
+        if self.host:
+            await self.host.wake(self._pids)
 
     async def ended(self) -> None:
         """Wait for the first rank to end."""
@@ -143,7 +145,6 @@ class TPGroup:
                 namespace=self._group.id.hex(),  # A dead actor's name is not free at once in its own.
                 num_cpus=self._resources["CPU"],
                 num_gpus=self._resources["GPU"],
-                max_concurrency=2,  # `serve` never returns
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
             )
             .remote(self._name, title, rank, self._degree)
@@ -154,4 +155,5 @@ class TPGroup:
 
     async def _rank_ended(self, rank: int) -> None:
         with suppress(RayError):
-            await self._actors[rank].serve.remote()
+            while await self._actors[rank].serve.remote():
+                pass

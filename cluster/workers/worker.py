@@ -70,7 +70,7 @@ class Worker(Service):
         assert self._tp_group
         await self._router.reassign(self.name, name, role)
         self.name, self.role = name, role
-        self._tp_group.rename(name)
+        await self._tp_group.rename(name)
 
     async def retire(self) -> None:
         """Drain the worker, and end it for good. Its `keep_running` must have been cancelled."""

@@ -30,7 +30,7 @@ class TestCluster(Cluster):
         # A loaded test machine can keep a healthy worker silent for long.
         super().__init__(**FREE_PORTS | {"worker_timeout": 60} | flags)
         self.home = home
-        self.env = {"CLUSTERCTL_HOME": str(home)}
+        self.env = {"CLUSTERCTL_HOME": str(home), "RAY_metrics_report_interval_ms": "8000"}
 
     def start(self):
         with mock.patch.dict(os.environ, self.env):
