@@ -169,7 +169,10 @@ class Supervisor:
         )
 
     def _capacity(self, size_bytes: int) -> str:
-        return f"{size_bytes / 2**20:,.0f} MiB, room for {size_bytes // self._config.layout.token_bytes:,} tokens"
+        layout = self._config.layout
+        room = f"{size_bytes / 2**20:,.0f} MiB, room for {size_bytes // layout.token_bytes:,} tokens"
+        state_tokens = layout.state_blocks * layout.block_size
+        return f"{room}, less {state_tokens:,} for each recurrent state" if state_tokens else room
 
     async def _stop_after(self, stop: Awaitable[object]) -> None:
         await stop

@@ -10,7 +10,6 @@ from kv_store.connector import StoreError
 from kv_store.keys import Chunk
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.layout import CHUNK_TOKENS
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.kv.pins import Pin, read_pins, write_pins
@@ -30,6 +29,7 @@ class CacheControl:
 
     def __init__(self, context: Context, launch: Callable[[EngineRequest], RequestState]) -> None:
         self._context, self._launch = context, launch
+        self._grid = context.config.layout.hit_tokens
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
         self._saved = read_pins(self._path) if self._path else []
         self._pinned: dict[Pin, ChunkNames] = {}
@@ -57,7 +57,7 @@ class CacheControl:
         pin = self._pin_of(token_ids, salt, adapter)
         if not pin.token_ids:
             raise RequestError(
-                "invalid_request", f"only whole chunks of {CHUNK_TOKENS} tokens can be pinned; use a longer prompt"
+                "invalid_request", f"only whole chunks of {self._grid} tokens can be pinned; use a longer prompt"
             )
         if not self._hold(pin):
             raise RequestError(
@@ -145,7 +145,7 @@ class CacheControl:
         return pin in self._pinned
 
     def _pin_of(self, token_ids: list[int], salt: str, adapter: str) -> Pin:
-        whole = len(token_ids) // CHUNK_TOKENS * CHUNK_TOKENS
+        whole = len(token_ids) // self._grid * self._grid
         return Pin(self._context.config.weights_id, salt, tuple(token_ids[:whole]), adapter)
 
     def _transfer_plan(self, names: ChunkNames) -> KVTransferPlan:
