@@ -38,7 +38,7 @@ class PrefillJob(Job[m.Prefill]):
         """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
         sequence = outcome.sequence
         self.request.kv = sequence.reservation
-        self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs))
+        self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs, outcome.embedding))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
         return []
 

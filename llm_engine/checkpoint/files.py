@@ -1,24 +1,28 @@
 """This module learns what it can of a checkpoint from its files alone, without torch or Transformers."""
 
-import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from llm_engine.checkpoint.fused_experts import ExpertView
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
+from llm_engine.checkpoint.json_files import read_json
+from llm_engine.checkpoint.pooling_config import gguf_pooling, read_pooling
 from llm_engine.checkpoint.quantization_config import read_schemes
 from llm_engine.checkpoint.safetensors_files import QuantizedModule, read_headers
+from llm_engine.checkpoint.tensor_files import TensorFiles
 from llm_engine.checkpoint.tensors import TensorHeader
+from llm_engine.checkpoint.weight_files import weight_files
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.pooling import Pooling
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Checkpoint:
     quantized: dict[str, QuantizedModule] = field(default_factory=dict)  # of safetensors files, by module
     gguf: GGUFWeights | None = None
     views: dict[str, ExpertView] = field(default_factory=dict)  # the tensors that are parts of a fused one
+    pooling: Pooling | None = None  # of an embedding model, which counts as tied, since its head is never read
+
+    def open_files(self, framework: Literal["numpy", "pt"]) -> TensorFiles:
+        """Open the files of a checkpoint that is a folder."""
+        tied = self.settings.get("tie_word_embeddings") is not False
+        return TensorFiles(weight_files(self.name, self.folder), framework, tied, headless=bool(self.pooling))
 
 
 class IsAdapterError(StartError):
@@ -48,37 +58,21 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     """Read the headers in a folder or a GGUF file. Raise `StartError` if they are damaged or not supported."""
     if folder.is_file():
         return _open_gguf(name, folder)
+    checkpoint = read_config(name, folder)
+    files, schemes = checkpoint.open_files("numpy"), read_schemes(name, checkpoint.settings)
+    tensors, quantized, views = read_headers(name, files, schemes, checkpoint.settings.get("model_type"))
+    _check_sizes(name, checkpoint.settings, tensors)
+    weights_id = _weights_id(files.paths, *map(repr, schemes))  # The same bytes are other weights under another scheme.
+    return replace(checkpoint, tensors=tensors, weights_id=weights_id, quantized=quantized, views=views)
+
+
+def read_config(name: str, folder: Path) -> Checkpoint:
+    """Describe a folder without any tensors, which need not be there yet. Raise `StartError` if it cannot run."""
     check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
     settings = read_json(folder / "config.json")
     check_supported(name, settings)
-    files, schemes = _checked_weight_files(name, folder), read_schemes(name, settings)
-    tensors, quantized, views = read_headers(name, files, schemes, settings.get("model_type"))
-    _check_sizes(name, settings, tensors)
-    # The same bytes are other weights under another scheme.
-    return Checkpoint(name, folder, settings, tensors, _weights_id(files, *map(repr, schemes)), quantized, views=views)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """List the files that hold the weights, whether or not they exist."""
-    if folder.is_file():
-        return gguf_files(folder)
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a JSON file, or raise `StartError`."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartError(f"cannot read {path} ({error.strerror}); give a checkpoint in Transformers format") from error
-    except (ValueError, RecursionError) as error:
-        raise StartError(f"{path} is not valid JSON ({error}); correct it or download it again") from error
-    if not isinstance(content, dict):
-        raise StartError(f"{path} does not hold a JSON object; correct it or download it again")
-    return content
+    pooling = read_pooling(name, folder, settings)
+    return Checkpoint(name, folder, _tied(settings) if pooling else settings, {}, "", pooling=pooling)
 
 
 def check_supported(name: str, settings: dict[str, Any]) -> None:
@@ -90,28 +84,18 @@ def check_supported(name: str, settings: dict[str, Any]) -> None:
 
 def _open_gguf(name: str, path: Path) -> Checkpoint:
     weights = GGUFWeights(path)
+    pooling = gguf_pooling(settings := weights.model.settings)
     tensors = {
         tensor: TensorHeader(each.type, each.shape, BLOCK_TYPES[each.type].format if each.type in BLOCK_TYPES else None)
         for tensor, each in weights.model.tensors.items()
-        if tensor != ROPE_DIVISORS
+        if tensor != ROPE_DIVISORS and not (pooling and tensor == "lm_head.weight")
     }
-    return Checkpoint(name, path, weights.model.settings, tensors, _weights_id(gguf_files(path)), gguf=weights)
+    settings = _tied(settings) if pooling else settings
+    return Checkpoint(name, path, settings, tensors, _weights_id(gguf_files(path)), gguf=weights, pooling=pooling)
 
 
-def _checked_weight_files(name: str, folder: Path) -> list[Path]:
-    try:
-        files = weight_files(folder)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartError(f"model.safetensors.index.json of {name} is damaged; download it again") from error
-    missing = [path.name for path in files if not path.exists()]
-    if not files or missing == ["model.safetensors"]:
-        raise StartError(
-            f"{name} has no safetensors weights (pickle files are not read); "
-            "convert it with Transformers' save_pretrained"
-        )
-    if missing:
-        raise StartError(f"{name} is incomplete: {missing[0]} is missing; download it again")
-    return files
+def _tied(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {"tie_word_embeddings": True}
 
 
 def _check_sizes(name: str, settings: dict[str, Any], tensors: dict[str, TensorHeader]) -> None:
@@ -132,7 +116,8 @@ def _weights_id(files: list[Path], *more: str) -> str:
 
 def _content_hash(path: Path) -> str:
     """Return the file's SHA-256, so that a folder and the hub agree on the name of the same weights."""
-    path = path.resolve()
+    # The hub's cache links a large file to a blob that is named for its SHA-256. With Xet, that is a link too.
+    blob, path = path.parent / os.readlink(path) if path.is_symlink() else path, path.resolve()
 
     def compute() -> str:
         with path.open("rb") as file:
@@ -141,7 +126,7 @@ def _content_hash(path: Path) -> str:
     # The time of change catches a copy that keeps the size and the time of modification.
     stat = path.stat()
     digest = cached_value("hashes", [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], str, compute)
-    # The hub's cache names each large file for its SHA-256.
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name) and digest != path.name:
+    named = [each.name for each in (blob, path) if each.parent.name == "blobs"]
+    if any(re.fullmatch("[0-9a-f]{64}", each) and each != digest for each in named):
         raise StartError(f"{path} in the hub's cache is damaged; delete it, and the next start downloads it again")
     return digest

@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from llm_engine.checkpoint.files import Checkpoint, read_json
+from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.checkpoint.json_files import optional_json
 from llm_engine.spec.errors import StartError
 
 _RANGES = {  # both ends included
     "temperature": (0, 1e6),
     "top_k": (0, math.inf),
-    "top_p": (1e-9, 1),
+    "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-9, 1e6),
 }
@@ -20,6 +21,8 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
     """Return only what the checkpoint states. An absent `do_sample` does not mean greedy, as in Transformers."""
     stated = _generation_config(checkpoint)
     defaults = {name: stated[name] for name in _RANGES if stated.get(name) is not None}
+    if isinstance(top_k := defaults.get("top_k"), float) and top_k.is_integer():
+        defaults["top_k"] = int(top_k)
     if defaults.get("top_k") == -1:  # vLLM's way to turn it off
         defaults["top_k"] = 0
     for name, value in defaults.items():
@@ -46,20 +49,16 @@ def end_token_ids(checkpoint: Checkpoint, vocab_size: int, tokenizer_folder: Pat
 def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.gguf:
         return checkpoint.gguf.model.generation
-    return _optional_json(checkpoint.folder / "generation_config.json")
+    return optional_json(checkpoint.folder / "generation_config.json")
 
 
 def _tokenizer_end_ids(folder: Path) -> list[int]:
     # Chat fine-tunes often change the end token in the tokenizer alone.
-    settings = _optional_json(folder / "tokenizer_config.json")
+    settings = optional_json(folder / "tokenizer_config.json")
     token = settings.get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
     if text is None:
         return []
-    added = [each | {"id": key} for key, each in settings.get("added_tokens_decoder", {}).items()]
-    added = added or _optional_json(folder / "tokenizer.json").get("added_tokens", [])
+    added = [each | {"id": key} for key, each in (settings.get("added_tokens_decoder") or {}).items()]
+    added = added or optional_json(folder / "tokenizer.json").get("added_tokens", [])
     return [int(each["id"]) for each in added if each["content"] == text]
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

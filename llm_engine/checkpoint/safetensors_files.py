@@ -1,17 +1,14 @@
-"""This module reads the headers of safetensors files, and finds the quantised matrices among their tensors."""
+"""This module reads the headers of a checkpoint's files, and finds the quantised matrices among their tensors."""
 
 from collections import defaultdict
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from llm_engine.checkpoint.fused_experts import ExpertView, split_fused_experts
 from llm_engine.checkpoint.schemes import Contradiction, Load, Scheme
+from llm_engine.checkpoint.tensor_files import TensorFiles
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.spec.errors import StartError
 
@@ -26,36 +23,25 @@ class QuantizedModule:
 
 
 def read_headers(
-    name: str, files: list[Path], schemes: list[Scheme], model_type: object = None
+    name: str, files: TensorFiles, schemes: list[Scheme], model_type: object = None
 ) -> tuple[dict[str, TensorHeader], dict[str, QuantizedModule], dict[str, ExpertView]]:
     """Return the tensors as if none were quantised or fused, then the quantised modules, and the views of experts."""
-    tensors: dict[str, TensorHeader] = {}
-    places: dict[str, Any] = {}
+    slices = {tensor: files.get_slice(tensor) for tensor in files.names}
+    tensors = {tensor: TensorHeader(each.get_dtype(), tuple(each.get_shape())) for tensor, each in slices.items()}
 
     def load(module: str, part: str) -> np.ndarray:
-        return places[f"{module}.{part}"].get_tensor(f"{module}.{part}")
+        return files.get_tensor(f"{module}.{part}")
 
-    with ExitStack() as stack:
-        for path in files:
-            try:
-                file = stack.enter_context(safe_open(path, framework="numpy"))
-                for tensor in file.keys():  # noqa: SIM118 (not a dict)
-                    stored, places[tensor] = file.get_slice(tensor), file
-                    tensors[tensor] = TensorHeader(stored.get_dtype(), tuple(stored.get_shape()))
-            except (SafetensorError, OSError) as error:
-                raise StartError(
-                    f"{path} is damaged or cut short ({error}); delete it and download it again"
-                ) from error
-        views = split_fused_experts(tensors, model_type)
-        modules: dict[str, dict[str, TensorHeader]] = defaultdict(dict)
-        for tensor, header in tensors.items():
-            module, _, part = tensor.rpartition(".")
-            modules[module][part] = header
-        quantized = {
-            module: _fit(name, module, parts, fitting, partial(load, module))
-            for module, parts in modules.items()
-            if (fitting := [scheme for scheme in schemes if scheme.stores(parts)])
-        }
+    views = split_fused_experts(tensors, model_type)
+    modules: dict[str, dict[str, TensorHeader]] = defaultdict(dict)
+    for tensor, header in tensors.items():
+        module, _, part = tensor.rpartition(".")
+        modules[module][part] = header
+    quantized = {
+        module: _fit(name, module, parts, fitting, partial(load, module))
+        for module, parts in modules.items()
+        if (fitting := [scheme for scheme in schemes if scheme.stores(parts)])
+    }
     if schemes and not quantized:
         raise StartError(f"{name} has a quantization_config, but no tensors stored as it says; {_REMEDY}")
     for module, each in quantized.items():

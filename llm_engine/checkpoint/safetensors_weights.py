@@ -1,12 +1,11 @@
-"""This module reads a decoder's tensors from a checkpoint's safetensors files, sharded or not, quantised or not."""
+"""This module reads a decoder's tensors from safetensors or PyTorch files, sharded or not, quantised or not."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from safetensors import safe_open
 
-from llm_engine.checkpoint.files import Checkpoint, weight_files
+from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.safetensors_files import contradiction
 from llm_engine.checkpoint.schemes import Contradiction
@@ -22,9 +21,8 @@ class SafetensorsWeights:
     """It reads the tensors that a `Decoder` names, and of each matrix only the part that one rank holds."""
 
     def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        files = [safe_open(path, framework="pt") for path in weight_files(checkpoint.folder)]
         self._checkpoint, self._prefix = checkpoint, prefix
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        self._files = checkpoint.open_files("pt")
         weights = [name for name in checkpoint.tensors if name.endswith(".weight")]
         self._modules = {decoder_name(name, prefix): name.removesuffix(".weight") for name in weights}
 
@@ -53,7 +51,7 @@ class SafetensorsWeights:
 
     def _read(self, name: str, *ranges: range) -> "Tensor":
         view = self._checkpoint.views.get(name)
-        stored = view.read(self._files[view.source]) if view else self._files[name].get_slice(name)
+        stored = view.read(self._files) if view else self._files.get_slice(name)
         return stored[tuple(slice(each.start, each.stop) for each in ranges) or ...].contiguous()
 
     def _load(self, module: str, part: str) -> np.ndarray:

@@ -2,62 +2,63 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from llm_engine.checkpoint.files import check_not_adapter, check_supported, read_json, weight_files
+from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.hub import download_files, repository_files
+from llm_engine.checkpoint.local import find_local, no_config_error
+from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
+from llm_engine.checkpoint.weight_files import ENTRY_FILES, entry_file, listed_files, weight_files
 from llm_engine.spec.errors import StartError
 
 SizeCheck = Callable[[int, dict[str, Any]], None]
+ConfigCheck = Callable[[Checkpoint], None]
 Progress = Callable[[str], None]
 
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_VOCABULARIES = ["tokenizer.json", "tokenizer.[0-9]*.json", "*.model", "vocab.json", "vocab.txt", "tekken.json"]
 _SMALL_FILES = [
     *_VOCABULARIES,
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
+    "processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*",
 ]
 
 
 def fetch_checkpoint(
-    model: str, revision: str | None, progress: Progress, check_size: SizeCheck = lambda size_bytes, settings: None
+    model: str,
+    revision: str | None,
+    progress: Progress,
+    check_size: SizeCheck = lambda size_bytes, settings: None,
+    check_config: ConfigCheck = lambda checkpoint: None,
 ) -> Path:
     """Return the folder of `model`, or its first GGUF file. The hub is asked only if the cache lacks something.
 
-    Before weights are downloaded, `check_size` may refuse them. It is told the least memory that they can take as
-    they are stored, and the content of config.json.
+    Before weights are downloaded, two checks may refuse them. `check_config` is given the checkpoint without its
+    tensors. `check_size` is told the least memory that they can take as stored, and the content of config.json.
     """
-    path = Path(os.path.expanduser(model))
-    if model and (os.path.isdir(path) or os.path.isfile(path)):
-        kind = "folder" if path.is_dir() else "file"
-        if revision is not None:
-            raise StartError(f"--revision applies to a hub model, but {model} is a {kind}; leave it out")
-        return _in_folder(model, path.resolve()) if path.is_dir() else _first_gguf_file(path)
+    if path := find_local(model, revision):
+        return path
     repository, colon, wanted = model.partition(":")
-    if model.startswith(("/", ".", "~")) or (not colon and model.lower().endswith(".gguf")):
-        kind = "file" if model.lower().endswith(".gguf") else "folder"
-        raise StartError(f"there is no {kind} {model}; give a checkpoint's folder, a GGUF file, a hub id or REPO:TYPE")
     snapshot = cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
-    if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(snapshot)):
+    if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(model, snapshot)):
         return found
     if snapshot and not colon and (snapshot / "adapter_model.safetensors").exists():
         check_not_adapter(model, os.listdir(snapshot))
     progress(f"Downloading {model}")
     with explained(repository, revision, "--model"):
         if not colon:
-            return _download(model, revision, check_size)
+            return _download(model, revision, check_size, check_config)
         from llm_engine.checkpoint.gguf.hub import download_gguf
 
         return download_gguf(repository, wanted, revision, check_size)
@@ -86,23 +87,6 @@ def snapshot_commit(path: Path) -> str | None:
     return next((each.name for each in (path, *path.parents) if each.parent.name == "snapshots"), None)
 
 
-def _in_folder(model: str, folder: Path) -> Path:
-    """Return the folder, or else its one GGUF model if it has no safetensors files."""
-    models = [] if any(folder.glob("*.safetensors")) else gguf_models(each.name for each in folder.glob("*"))
-    if len(models) > 1:
-        raise StartError(f"{model} holds several GGUF models; give the path of one: {', '.join(models)}")
-    return _first_gguf_file(folder / models[0]) if models else folder
-
-
-def _first_gguf_file(path: Path) -> Path:
-    # The parts of a split model are found by their names, which following a link into the hub's cache would lose.
-    path = path.parent.resolve() / path.name if len(gguf_files(path)) > 1 else path.resolve()
-    first = gguf_files(path)[0]
-    if not first.is_file():
-        raise StartError(f"{path} is incomplete: {first.name} is missing; download it into the same folder")
-    return first
-
-
 def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
     from huggingface_hub import snapshot_download
 
@@ -112,12 +96,24 @@ def cached_snapshot(repository: str, revision: str | None, required: list[str]) 
         return None
 
 
-def _complete_checkpoint(folder: Path) -> Path | None:
+def _complete_checkpoint(model: str, folder: Path) -> Path | None:
     try:
-        complete = all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
-    except (OSError, ValueError, KeyError):
+        weight_files(model, folder)
+    except StartError:
         return None
-    return folder if complete and has_vocabulary(folder) else None
+    if _may_lack_modules(model, folder):
+        with suppress(StartError), explained(model, folder.name, "--model"):
+            _download_modules(model, folder, repository_files(model, folder.name))
+    return folder if has_vocabulary(folder) else None
+
+
+def _may_lack_modules(model: str, folder: Path) -> bool:
+    """Tell whether this may be an embedding model that Transformers has cached, without its pooling files."""
+    try:
+        checkpoint = read_config(model, folder)
+        return not checkpoint.pooling and "embed_tokens.weight" in checkpoint.open_files("numpy").names
+    except StartError:
+        return (folder / "modules.json").exists()
 
 
 def _complete_gguf(folder: Path, wanted: str) -> Path | None:
@@ -126,35 +122,52 @@ def _complete_gguf(folder: Path, wanted: str) -> Path | None:
 
 
 def has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARIES)
-
-
-def _download(model: str, revision: str | None, check_size: SizeCheck) -> Path:
-    files = repository_files(model, revision)
-    check_not_adapter(model, files)
-    if not any(name.endswith(".safetensors") for name in files) and (models := gguf_models(files)):
-        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
-    if "config.json" not in files:
-        raise StartError(f"{model} has no config.json; give a checkpoint in Transformers format, or REPO:TYPE for GGUF")
-    folder = download_files(model, revision, small_files(files))
-    _check_before_weights(model, folder, check_size)
-    if names := [name for path in weight_files(folder) if (name := str(path.relative_to(folder))) in files]:
-        download_files(model, folder.name, names)
-    return folder
+    return any(path.exists() for pattern in _VOCABULARIES for path in folder.glob(pattern))
 
 
 def small_files(names: Iterable[str]) -> list[str]:
-    return [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+    """Choose the files that describe a model and its tokenizer. Those of checkpoints in subfolders are left out."""
+    return [
+        name
+        for name in names
+        if any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in _SMALL_FILES)
+    ]
 
 
-def _check_before_weights(model: str, folder: Path, check_size: SizeCheck) -> None:
-    """Refuse what plainly cannot run before gigabytes are spent on it."""
-    settings, index = read_json(folder / "config.json"), folder / "model.safetensors.index.json"
-    check_supported(model, settings)
-    if index.exists():
-        stored_bytes = int(read_json(index).get("metadata", {}).get("total_size", 0))
-        can_halve = "float32" in (settings.get("dtype"), settings.get("torch_dtype"))
-        check_size(stored_bytes // 2 if can_halve else stored_bytes, settings)
+def _download(model: str, revision: str | None, check_size: SizeCheck, check_config: ConfigCheck) -> Path:
+    files = repository_files(model, revision)
+    check_not_adapter(model, files)
+    if not any(name.endswith(".safetensors") or name in ENTRY_FILES for name in files) and (
+        models := gguf_models(files)
+    ):
+        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
+    if "config.json" not in files:
+        raise no_config_error(model, files)
+    folder = download_files(model, revision, small_files(files))
+    _download_modules(model, folder, files)
+    checkpoint = read_config(model, folder)
+    entry = entry_file(model, checkpoint.settings, files.__contains__)
+    if entry.endswith(".json"):
+        download_files(model, folder.name, [entry])
+    names = listed_files(model, folder, entry)
+    if missing := [name for name in names if name not in files]:
+        raise StartError(f"{model} is incomplete: it has no file {missing[0]}; use another model or --revision")
+    check_config(checkpoint)
+    can_halve = "float32" in (checkpoint.settings.get("dtype"), checkpoint.settings.get("torch_dtype"))
+    check_size(sum(files[name] for name in names) // (2 if can_halve else 1), checkpoint.settings)
+    download_files(model, folder.name, names)
+    return folder
+
+
+def _download_modules(model: str, folder: Path, files: Collection[str]) -> None:
+    """Download the files of sentence-transformers, if the repository has them."""
+    if "modules.json" not in files:
+        return
+    download_files(model, folder.name, [name for name in SETTINGS_FILES if name in files])
+    for module in read_modules(folder)[1:]:
+        config, *weights = (f"{module.path}/{name}" for name in ("config.json", *DENSE_WEIGHTS))
+        if names := [name for name in (config, next(filter(files.__contains__, weights), "")) if name in files]:
+            download_files(model, folder.name, names)
 
 
 @contextmanager
@@ -181,4 +194,5 @@ def _explain(error: Exception, model: str, revision: str | None, flag: str) -> s
             case errors.HFValidationError():
                 return f"{model!r} is neither a folder nor a hub id such as owner/name; check {flag}"
     detail = textwrap.shorten(str(error.__cause__ or error), 200, placeholder=" ...")
-    return f"cannot download {model} ({detail}); check its name, the network, the disk and HF_HUB_OFFLINE"
+    remedy = "check its name, the network, the disk and HF_HUB_OFFLINE"
+    return f"cannot download {model} ({detail}), and there is no such folder; {remedy}"

@@ -27,6 +27,7 @@ class EngineOutput(NamedTuple):
     finish_reason: FinishReason | None
     cached_tokens: int
     prompt_logprobs: list[Token]
+    embedding: bytes = b""
 
 
 class Engine:
@@ -70,8 +71,9 @@ class Engine:
                         on_error(index, outcome.error)
                         continue
                     for sample, token, reason in self._apply(outcome, groups[index]):
+                        scores = prefills[index].prompt_logprobs
                         produced.append(
-                            EngineOutput(index, sample, token, reason, cached[index], prefills[index].prompt_logprobs)
+                            EngineOutput(index, sample, token, reason, cached[index], scores, outcome.embedding)
                         )
                 # A caller that stops a sample must get no more of it, though the step may have made more.
                 yield from (each for each in produced if (each.prompt, each.sample) not in self._stopped)

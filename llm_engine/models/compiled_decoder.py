@@ -52,7 +52,9 @@ class CompiledDecoder:
         self._config, self._spec, self._decoder = config, config.decoder, decoder_of(config)
         self._space = space = Workspace(config, self._spec)
         self._step, self.kv = space.step, space.step.kv
-        self._logits = space.buffers.get("logits", np.float32, config.vocab_size)
+        # An embedding model gives its last hidden states in place of logits.
+        self._outputs = self._spec.hidden_size if config.pooling else config.vocab_size
+        self._logits = space.buffers.get("logits", np.float32, self._outputs)
 
         self._all_reduce = all_reduce
         self._segments, self.program = self._bind()
@@ -80,7 +82,7 @@ class CompiledDecoder:
                 # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
                 self._all_reduce(values[: max(1, count[0])])
         self._team.run(program)
-        return self._logits[: len(batch.logit_rows), : self._config.vocab_size]
+        return self._logits[: len(batch.logit_rows), : self._outputs]
 
     def accept(self, counts: Ints) -> None:
         assert self._space.states
@@ -123,7 +125,9 @@ class CompiledDecoder:
                 yield from _KERNELS[type(sublayer.operation)](self._space, sublayer.operation, rows)
                 yield PartialSum(rows.count, self._space.delta[:, : self._spec.hidden_size])
                 previous = sublayer
-        if decoder.head:
+        if decoder.head and self._config.pooling:
+            yield self._add_and_norm(step.wanted, previous, decoder.norm, out=self._logits)
+        elif decoder.head:
             yield self._add_and_norm(step.wanted, previous, decoder.norm, self._spec.logit_scale)
             yield from self._space.linears.multiply(
                 decoder.head, step.wanted.count, self._space.normed, self._logits, self._spec.logit_softcap
@@ -146,7 +150,14 @@ class CompiledDecoder:
                 out=angles,
             )
 
-    def _add_and_norm(self, rows: Rows, previous: Sublayer | None, norm: Norm | None, scale: float = 1.0) -> Call:
+    def _add_and_norm(
+        self,
+        rows: Rows,
+        previous: Sublayer | None,
+        norm: Norm | None,
+        scale: float = 1.0,
+        out: np.ndarray | None = None,
+    ) -> Call:
         """Return the kernel that adds the previous sublayer's result to the residual stream, and norms the sum."""
         weight = self._space.norm_weight(norm)
         return Call(
@@ -158,7 +169,7 @@ class CompiledDecoder:
             delta=self._space.delta if previous else None,
             delta_weight=self._space.norm_weight(previous.output_norm) if previous else None,
             weight=weight if weight is None or scale == 1 else weight * np.float32(scale),
-            out=self._space.normed,
+            out=self._space.normed if out is None else out,
             size=self._spec.hidden_size,
             eps=self._spec.norm_eps,
             delta_scale=self._spec.residual_scale,

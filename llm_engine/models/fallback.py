@@ -24,7 +24,7 @@ from transformers.utils import logging
 from llm_engine.attention.base import Attention
 from llm_engine.attention.pool import TorchPool
 from llm_engine.attention.reference import ReferenceAttention
-from llm_engine.checkpoint.files import read_json
+from llm_engine.checkpoint.files import read_config
 from llm_engine.models.self_check import passes_self_check
 from llm_engine.models.shared_weights import loading_weights
 from llm_engine.models.torch_model import TorchModel
@@ -49,8 +49,8 @@ class TransformersModel(TorchModel):
         with loading_weights(config) as self._weights:
             for parameter in model.parameters():
                 parameter.data = self._weights.place(parameter.data.to(self._device))
-        self._model = model.to(self._device)
-        self._selects_rows = "logits_to_keep" in signature(model.forward).parameters
+        self._model = (model.base_model if config.pooling else model).to(self._device)
+        self._selects_rows = "logits_to_keep" in signature(self._model.forward).parameters
         if config.backend in ("triton", "flash"):
             self._check_attention(config, heads)
         self.forward(Batch.warm_up(len(config.layout.groups)))  # compiles attention now, and not for the first request
@@ -82,10 +82,11 @@ class TransformersModel(TorchModel):
 
 
 def run_with_attention(model: Any, attend: Attend, token_ids: Tensor, positions: Tensor, **more: Tensor) -> Tensor:
-    """Return the logits of a model from `load_transformers_model`, with `attend` in place of its attention."""
+    """Return a model's logits, or its base model's hidden states, with `attend` in place of its attention."""
     previous = _attend.set(attend)
     try:
-        return model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, **more).logits[0]
+        output = model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, **more)
+        return (output.logits if "logits" in output else output.last_hidden_state)[0]
     finally:
         _attend.reset(previous)
 
@@ -93,17 +94,18 @@ def run_with_attention(model: Any, attend: Attend, token_ids: Tensor, positions:
 def load_transformers_model(name: str, folder: Path, dtype: DType, implementation: str) -> PreTrainedModel:
     """Transformers builds no attention mask unless a mask function is registered as `implementation`."""
     AttentionInterface.register(implementation, _plugged_attention)
+    checkpoint = read_config(name, folder)
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its report on the weights is a page long; ours follows
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=load_config(read_json(folder / "config.json")),
+            config=load_config(checkpoint.settings),
             generation_config=GenerationConfig(),
             dtype=dtype,
             attn_implementation=implementation,
-            use_safetensors=True,
+            weights_only=True,
             trust_remote_code=False,
             use_kernels=False,  # or Transformers may fetch code from the hub
             ignore_mismatched_sizes=True,
@@ -114,8 +116,8 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
         if had_bars:
             logging.enable_progress_bar()
     # Transformers would fill these with random numbers and carry on.
-    if report["missing_keys"]:
-        raise StartError(f"{name} is incomplete: it has no tensor {min(report['missing_keys'])}; download it again")
+    if missing := [key for key in report["missing_keys"] if not (checkpoint.pooling and key.startswith("lm_head."))]:
+        raise StartError(f"{name} is incomplete: it has no tensor {min(missing)}; download it again")
     if report["mismatched_keys"]:
         tensor, found, expected = min(report["mismatched_keys"])
         raise StartError(

@@ -75,7 +75,9 @@ class FusedDecoder(TorchDecoder):
         self.uses_kernels = passes_self_check(config, "the Triton kernels", self._eager_logits, super().device_logits)
         self._decoder = decoder
         wants_graphs = (
-            self.uses_kernels and not (config.enforce_eager or self._spec.experts) and config.shard.degree == 1
+            self.uses_kernels
+            and not (config.enforce_eager or config.pooling or self._spec.experts)
+            and config.shard.degree == 1
         )
         if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
             self.graphs = None
@@ -116,7 +118,8 @@ class FusedDecoder(TorchDecoder):
         if not decoder.head:
             return hidden[:0]
         _, x = self._add_and_norm(hidden, delta, delta_norm, decoder.norm)
-        return self._finish_logits(self._multiply(decoder.head, x if rows is None else x.index_select(0, rows)))
+        x = x if rows is None else x.index_select(0, rows)
+        return x if self._config.pooling else self._finish_logits(self._multiply(decoder.head, x))
 
     def _fused_attention(self, layer: Attention, x: Tensor, attention: AttentionBackend) -> Tensor:
         self.progress += 1

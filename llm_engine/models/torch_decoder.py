@@ -102,6 +102,8 @@ class TorchDecoder(TorchModel):
             hidden.add_(self._norm(delta, sublayer.output_norm), alpha=spec.residual_scale)
         if not decoder.head:
             return hidden[:0]
+        if self._config.pooling:
+            return self._norm(hidden[rows], decoder.norm)
         logits = self._linear(decoder.head, self._norm(hidden[rows], decoder.norm))[0].float()
         return self._finish_logits(logits)
 

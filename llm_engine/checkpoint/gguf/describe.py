@@ -12,6 +12,7 @@ from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 
+_POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by the pooling_type of an embedding model
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -59,6 +60,8 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     if unused:
         raise metadata.unsupported(f"the tensor {short_repr(min(unused))} beside those that its settings call for")
     generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
+    if mode := _POOLING_MODES.get(stated.get("pooling_type", int, 0)):
+        settings |= {"pooling_mode": mode}
     return GGUFModel(settings, generation, tensors)
 
 

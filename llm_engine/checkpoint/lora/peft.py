@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize
 
-from llm_engine.checkpoint.files import read_json
+from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.lora.content import MAX_RANK, LowRank, Updates
 from llm_engine.checkpoint.lora.source import CONFIG_FILE, WEIGHTS_FILE
 from llm_engine.spec.errors import StartError

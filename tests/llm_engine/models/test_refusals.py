@@ -74,12 +74,11 @@ def test_eight_bit_tensors_are_refused_even_if_the_config_hides_them(own_checkpo
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("config.json", None, "cannot read MODEL/config.json"),
+        ("config.json", None, "MODEL has no config.json"),
         ("config.json", b"{", "not valid JSON"),
         ("config.json", b"[]", "JSON object"),
         ("model.safetensors", None, "no safetensors"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "damaged or cut short"),
-        ("model.safetensors.index.json", b"{}", "index.json of MODEL is damaged"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "run `git lfs pull`"),
         ("generation_config.json", b'{"top_p": 7}', "top_p 7"),
         ("generation_config.json", b'{"eos_token_id": "</s>"}', "eos_token_id"),
     ],
@@ -99,6 +98,8 @@ def test_a_shard_that_is_cut_short_or_missing_is_named(own_checkpoint):
     assert f"{shard.name} is damaged or cut short" in refusal(shard.parent)
     shard.unlink()
     assert f"{shard.name} is missing" in refusal(shard.parent)
+    (shard.parent / "model.safetensors.index.json").write_text("{}")
+    assert "index.json of MODEL is damaged" in refusal(shard.parent)
 
 
 def test_a_wrong_path_is_not_taken_for_a_hub_id(tmp_path):

@@ -47,7 +47,12 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif action == "tree":
             entries = [
-                {"type": "file", "path": path, "size": len(data), "oid": sha1(data).hexdigest()}
+                {
+                    "type": "file",
+                    "path": path,
+                    "size": len(data) << 40 * (name == "huge"),
+                    "oid": sha1(data).hexdigest(),
+                }
                 for path, data in files.items()
             ]
             self.answer(200, json.dumps(entries).encode())
@@ -84,8 +89,8 @@ def hub(tmp_path):
         server.models = {
             "tiny": files | {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"again", "own.py": b"code"},
             "gated": files,
-            "huge": files | {"model.safetensors.index.json": json.dumps({"metadata": {"total_size": 2**50}}).encode()},
-            "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
+            "huge": files,
+            "bare": {"config.json": files["config.json"], "tf_model.h5": b"weights"},
             "quantised": files | {"config.json": b'{"quantization_config": {"quant_method": "bitsandbytes"}}'},
         }
         environment = {
@@ -121,7 +126,7 @@ def test_each_failure_has_its_own_line(hub):
         "test/gated": "is gated",
         "test/absent": "neither a folder nor a hub model",
         "test/tiny@v9": "no revision 'v9'",
-        "test/pickled": "no safetensors",
+        "test/bare": "no safetensors",
         "test/quantised": "quantised (bitsandbytes)",
         "test/huge": "does not fit in memory",
         "not a/hub/id": "such as owner/name",
@@ -190,7 +195,7 @@ def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_download
 
 
 def test_a_tokenizer_is_downloaded_without_its_model(hub):
-    found, refused = hub.fetch("tokenizer=test/tiny", "tokenizer=test/pickled")
+    found, refused = hub.fetch("tokenizer=test/tiny", "tokenizer=test/bare")
     assert "tokenizer.json" in found
     assert "has no tokenizer files" in refused
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
