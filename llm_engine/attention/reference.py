@@ -37,14 +37,17 @@ class ReferenceAttention:
         self._new_slots = [torch.from_numpy(new_slots(batch, g, layout.block_size)).to(self.kv.device) for g in groups]
         self._spans = [[self._span(context) for context in contexts(batch, g, layout)] for g in groups]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float, cap: float | None
+    ) -> Tensor:
         group, place = self._layout.layer_places[layer]
         window = self._layout.groups[group].window
-        self.kv.store(place, self._new_slots[group], k, v)
+        if k is not None and v is not None:  # Without them, the queries attend to what the layer has already stored.
+            self.kv.store(place, self._new_slots[group], k, v, group)
         outputs = []
         for span in self._spans[group]:
-            keys, values = self.kv.gather(place, span.slots).float()  # each [keys, kv_heads, head_dim]
-            queries = q[span.queries].float().unflatten(1, (self._layout.kv_heads, -1))
+            keys, values = self.kv.gather(place, span.slots, group).float()  # each [keys, kv_heads, head_dim]
+            queries = q[span.queries].float().unflatten(1, (keys.shape[1], -1))
             rows = max(1, _MAX_SCORES // (len(keys) * q.shape[1]))
             for some, positions in zip(queries.split(rows), span.positions[-len(queries) :].split(rows), strict=True):
                 scores = torch.einsum("qhgd,khd->hgqk", some, keys) * scale

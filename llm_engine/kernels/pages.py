@@ -6,6 +6,7 @@ The head's size is padded to whole vectors with zeros that are never written. In
 and those of the values are each followed by their tokens' float32 scales.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -94,15 +95,26 @@ class PagedKV:
         if layout.block_size != BLOCK:
             raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {layout.block_size}")
         self._isa, self._layout = isa, layout
-        self.padded_dim = round_up(layout.head_dim, isa.lanes)
-        count, row_size = layout.group_size * layout.kv_heads, self.padded_dim + SCALE_BYTES * layout.int8
+        count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout)
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
         spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
         self._memory = spaced
         self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
-        # Compile both now, and not in the middle of a hand-off.
-        self.read(0, np.empty(0, np.int32), range(0), memoryview(bytearray()))
-        self.write(0, np.empty(0, np.int32), range(0), memoryview(b""))
+        self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
+        for group in range(len(layout.groups)):  # Compile the copies now, and not in the middle of a hand-off.
+            self.read(group, np.empty(0, np.int32), range(0), memoryview(bytearray()))
+            self.write(group, np.empty(0, np.int32), range(0), memoryview(b""))
+
+    def _row_size(self, layout: KVLayout) -> int:
+        return round_up(layout.head_dim, self._isa.lanes) + SCALE_BYTES * layout.int8
+
+    def _pages_of(self, group: int) -> np.ndarray:
+        """Return the pool as one group sees it, [blocks, layers, kv_heads, 2, page]. Wide heads have larger pages."""
+        if (own := self._layout.for_group(group)) is self._layout:
+            return self.pages
+        shape = len(self._layout.groups[group].layers), own.kv_heads, 2, BLOCK * self._row_size(own)
+        blocks = self._memory.reshape(len(self._memory), -1)
+        return blocks[:, : math.prod(shape)].reshape(-1, *shape)
 
     def memory(self) -> np.ndarray:
         """Return all the pool's memory, so that a worker can touch it ahead of use."""
@@ -118,14 +130,15 @@ class PagedKV:
         self.pages[target] = self.pages[source]
 
     def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
-        layers, dim = len(self._layout.groups[group].layers), self._layout.head_dim
+        layers, own = len(self._layout.groups[group].layers), self._layout.for_group(group)
+        pages, heads = self.group_pages[group], self._layout.own_heads(group, heads)
         flat = np.frombuffer(buffer, self.pages.dtype)
-        if len(flat) != layers * 2 * len(heads) * len(slots) * self._layout.row_size:
+        if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size:
             raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
         sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
         slots = np.array(slots, np.int32)
         return Call(
-            transfer, self._isa, sizes=sizes, slots=slots, pages=self.pages, flat=flat, dim=dim, reading=reading
+            transfer, self._isa, sizes=sizes, slots=slots, pages=pages, flat=flat, dim=own.head_dim, reading=reading
         )()
 
 

@@ -46,18 +46,7 @@ def rotate_and_store(
     rotated = scratch(np.float32, dim)
 
     def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
-        """Norm and rotate one query or key head into `out`."""
-        if norm is not None:
-            normalise(isa, head, norm, head, dim, eps)
-        half = 0 if angles is None else angles.shape[2]  # The channels after the first 2 * half do not turn.
-        if angles is not None:
-            for start, width in spans(half, isa.lanes):
-                cos, sin = angles[row, 0, start].load(width), angles[row, 1, start].load(width)
-                low, high = head[start].load(width), head[start + half].load(width)
-                out[start].store(low * cos - high * sin)
-                out[start + half].store(high * cos + low * sin)
-        for start, width in spans(dim - 2 * half, isa.lanes):
-            out[start + 2 * half].store(head[start + 2 * half].load(width))
+        _norm_and_rotate(isa, head, norm, None if angles is None else angles[row], out, dim, eps)
 
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
         position = positions[row].load()
@@ -75,3 +64,44 @@ def rotate_and_store(
             prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
             if page.int8:
                 hadamard(queries[head, row, member], dim)
+
+
+def rotate_queries(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    picks: Array | None,
+    source: Array,
+    angles: Array,
+    norm: Array | None,
+    queries: Array,
+    kv_heads: int,
+    dim: int,
+    eps: float,
+    int8: bool,
+) -> None:
+    """Write only `queries`, for a layer that has no KV of its own. Row i of `source` is the token `picks[i]`."""
+    declare_tasks(task, rows.load())
+    token, group = task if picks is None else picks[task].load(), queries.shape[2]
+    with loop(0, kv_heads) as head, loop(0, group) as member:
+        query = queries[head, token, member]
+        _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)
+        if int8:
+            hadamard(query, dim)
+
+
+def _norm_and_rotate(
+    isa: Instructions, head: Array, norm: Array | None, angles: Array | None, out: Array, dim: int, eps: float
+) -> None:
+    """Norm one query or key head in place, and rotate it into `out` by its token's `angles`."""
+    if norm is not None:
+        normalise(isa, head, norm, head, dim, eps)
+    half = 0 if angles is None else angles.shape[1]  # The channels after the first 2 * half do not turn.
+    if angles is not None:
+        for start, width in spans(half, isa.lanes):
+            cos, sin = angles[0, start].load(width), angles[1, start].load(width)
+            low, high = head[start].load(width), head[start + half].load(width)
+            out[start].store(low * cos - high * sin)
+            out[start + half].store(high * cos + low * sin)
+    for start, width in spans(dim - 2 * half, isa.lanes):
+        out[start + 2 * half].store(head[start + 2 * half].load(width))

@@ -10,9 +10,9 @@ from llm_engine.kernels.codegen.flow import Variable, declare_tasks, loop
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.codegen.values import Index, Value, minimum
 from llm_engine.kernels.host import Instructions
-from llm_engine.kernels.memory import zeros
+from llm_engine.kernels.memory import round_up, zeros
 from llm_engine.kernels.pages import BLOCK, PagedKV
-from llm_engine.kernels.rotary import rotate_and_store
+from llm_engine.kernels.rotary import rotate_and_store, rotate_queries
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
 
@@ -43,8 +43,16 @@ class InputBatch:
         items, wanted_items = zeros(np.int32, 2, budget, ITEM_WORDS)
         self.every = Rows(counts[0:], None, counts[3:], items)
         self.wanted = Rows(counts[1:], self._logit_rows, counts[1:], wanted_items)
-        group = heads // layout.kv_heads
-        self._queries = zeros(NUMPY_TYPES[isa.operand_dtype], layout.kv_heads, budget, group, self.kv.padded_dim)
+        self._queries = {  # by the size of a head
+            own.head_dim: zeros(
+                NUMPY_TYPES[isa.operand_dtype],
+                own.kv_heads,
+                budget,
+                heads // own.kv_heads,
+                round_up(own.head_dim, isa.lanes),
+            )
+            for own in set(map(layout.for_group, range(len(layout.groups))))
+        }
         self.plan = Call(
             plan,
             isa,
@@ -54,7 +62,7 @@ class InputBatch:
             sequences=self._sequences,
             items=items,
             wanted_items=wanted_items,
-            most=item_tokens(group),
+            most=min(item_tokens(each.shape[2]) for each in self._queries.values()),
         )
 
     def load(self, batch: Batch) -> None:
@@ -90,6 +98,26 @@ class InputBatch:
             **self._shared(layer),
         )
 
+    def take_queries(
+        self, layer: int, rows: Rows, source: np.ndarray, angles: np.ndarray, norm: np.ndarray | None, eps: float
+    ) -> Call:
+        """Return the kernel that takes the queries of `rows` from `source`, to attend to the KV that `layer` stored."""
+        dim = self._layout.for_layer(layer).head_dim
+        return Call(
+            rotate_queries,
+            self._isa,
+            rows=rows.count,
+            picks=rows.picks,
+            source=source,
+            angles=angles,
+            norm=norm,
+            queries=self._queries[dim],
+            kv_heads=len(self._queries[dim]),
+            dim=dim,
+            eps=eps,
+            int8=self._layout.int8,
+        )
+
     def attend(self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None) -> Call:
         """Return the kernel that writes one layer's attention output for `rows` into `out`."""
         return Call(
@@ -107,13 +135,14 @@ class InputBatch:
     def _shared(self, layer: int) -> dict[str, object]:
         """Return the arguments that a layer's two kernels have in common."""
         group, place = self._layout.layer_places[layer]
+        dim = self._layout.for_layer(layer).head_dim
         return {
             "positions": self.positions,
             "sequences": self._sequences,
             "tables": self._tables[:, group],
-            "queries": self._queries,
-            "pages": self.kv.pages[:, place],
-            "dim": self._layout.head_dim,
+            "queries": self._queries[dim],
+            "pages": self.kv.group_pages[group][:, place],
+            "dim": dim,
         }
 
 

@@ -23,7 +23,11 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
             f"{model} runs through Transformers, since the tuned decoder does not cover {facts.fallback_reason}, "
             "and that path has no tensor parallelism; the only possible degree is 1"
         )
-    if degree not in (possible := possible_degrees(heads, kv_heads)):
+    possible = possible_degrees(heads, kv_heads)
+    if (wide := facts.attention.wide) and wide.spans > 1:  # A block has no room for copies of these heads.
+        kv_heads //= wide.spans
+        possible = [n for n in possible if kv_heads % n == 0]
+    if degree not in possible:
         raise StartError(
             f"a tensor-parallel degree of {degree} cannot split the {heads} attention heads and {kv_heads} KV heads "
             f"of {model}; choose from {', '.join(map(str, possible))}"

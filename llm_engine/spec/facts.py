@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from llm_engine.spec.config import DecoderSpec
 from llm_engine.spec.formats import WeightFormat
-from llm_engine.spec.layout import DType, KVLayout
+from llm_engine.spec.layout import DType, KVLayout, WideHeads
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,10 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    wide: WideHeads | None = None
 
     def layout(self, dtype: DType, block_size: int = 16, int8: bool = False) -> KVLayout:
-        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size, int8)
+        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size, int8, wide=self.wide)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ that would make the scale coarse, so a Hadamard transform spreads those over the
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
+from math import ceil
 from typing import Literal, NamedTuple
 
 from llm_engine.spec.state import FLOAT_BYTES, StateShape
@@ -65,6 +67,17 @@ class LayerGroup:
 
 
 @dataclass(frozen=True)
+class WideHeads:
+    """In some models the full attention layers have larger KV heads than the window layers, and perhaps fewer.
+
+    Ranks and chunks count the heads of the window layers all the same, and take wide heads whole.
+    """
+
+    head_dim: int
+    spans: int = 1  # A wide head goes with this many KV heads of a window layer.
+
+
+@dataclass(frozen=True)
 class KVLayout:
     """A layout answers every question about the size of a model's KV, in tokens, blocks and bytes."""
 
@@ -75,23 +88,44 @@ class KVLayout:
     block_size: int = 16
     int8: bool = False  # The KV is held in the int8 format, and not in `dtype`.
     state: StateShape | None = None  # of the recurrent layers, which `layer_windows` leaves out
+    wide: WideHeads | None = None  # If it is set, `kv_heads` and `head_dim` describe the window layers only.
+
+    def for_layer(self, layer: int) -> "KVLayout":
+        """Return a layout that has this layer's own KV heads, by which to size its rows."""
+        if self.wide is None or self.layer_windows[layer] is not None:
+            return self
+        return replace(self, kv_heads=self.kv_heads // self.wide.spans, head_dim=self.wide.head_dim, wide=None)
+
+    def for_group(self, group: int) -> "KVLayout":
+        return self.for_layer(self.groups[group].layers[0])
+
+    def own_heads(self, group: int, heads: range) -> range:
+        """Return which of a group's own KV heads a chunk or a rank with these `heads` holds."""
+        spans = self.kv_heads // self.for_group(group).kv_heads
+        return range(heads.start // spans, heads.stop // spans)
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
-        """Return the groups, full attention first. The last of a type may have fewer than `group_size` layers."""
-        groups = []
+        """Return the groups, full attention first. The last of a type may have fewer layers than fit in a block."""
+        groups, grain = [], max(CHUNK_TOKENS, self.block_size)
         for window in sorted(set(self.layer_windows), key=lambda window: window or 0):
             layers = tuple(layer for layer, own in enumerate(self.layer_windows) if own == window)
-            for first in range(0, len(layers), self.group_size):
-                groups.append(
-                    LayerGroup(layers[first : first + self.group_size], window, max(CHUNK_TOKENS, self.block_size))
-                )
+            size = self.group_size // self._room(window)
+            groups += [LayerGroup(layers[first : first + size], window, grain) for first in range(0, len(layers), size)]
         return tuple(groups)
 
     @cached_property
     def group_size(self) -> int:
-        """Return how many layers one block of the pool holds."""
-        return min(self.layer_windows.count(window) for window in set(self.layer_windows))
+        """Return how many layers one block of the pool holds, if their heads are not wide."""
+        windows = set(self.layer_windows)
+        rarest = min(self.layer_windows.count(window) * self._room(window) for window in windows)
+        return ceil(max(rarest, *map(self._room, windows)))
+
+    def _room(self, window: int | None) -> Fraction:
+        """Return the room that one layer of this type takes in a block, in layers whose heads are not wide."""
+        if self.wide is None or window is not None:
+            return Fraction(1)
+        return Fraction(self.wide.head_dim, self.head_dim * self.wide.spans)
 
     @cached_property
     def layer_places(self) -> dict[int, tuple[int, int]]:
@@ -101,7 +135,7 @@ class KVLayout:
     @property
     def padded_layers(self) -> int:
         """Return how many layers' worth of the pool is unused, because the groups are not all full."""
-        return len(self.groups) * self.group_size - len(self.layer_windows)
+        return len(self.groups) * self.group_size - ceil(sum(map(self._room, self.layer_windows)))
 
     @property
     def kv_dtype(self) -> DType | Literal["int8"]:
@@ -118,9 +152,9 @@ class KVLayout:
         """Return the size of one token's key and value, in one head of one layer."""
         return 2 * self.row_size * (1 if self.int8 else DTYPE_BYTES[self.dtype])
 
-    @property
+    @cached_property
     def token_bytes(self) -> int:
-        return len(self.layer_windows) * self.kv_heads * self.head_bytes
+        return sum(each.kv_heads * each.head_bytes for each in map(self.for_layer, range(len(self.layer_windows))))
 
     @property
     def block_bytes(self) -> int:
@@ -159,7 +193,12 @@ class KVLayout:
         """Return the size of a chunk's payload that holds `heads` KV heads of the region."""
         if self.state and roi.group == self.state_group:
             return heads * self.state.head_bytes
-        return len(self.groups[roi.group].layers) * heads * (roi.end - roi.start) * self.head_bytes
+        return heads * (roi.end - roi.start) * self._group_token_bytes[roi.group] // self.kv_heads
+
+    @cached_property
+    def _group_token_bytes(self) -> list[int]:
+        layouts = map(self.for_group, range(len(self.groups)))
+        return [len(g.layers) * own.kv_heads * own.head_bytes for g, own in zip(self.groups, layouts, strict=True)]
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
