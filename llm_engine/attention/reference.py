@@ -38,8 +38,16 @@ class ReferenceAttention:
         self._spans = [[self._span(context) for context in contexts(batch, g, layout)] for g in groups]
 
     def attend(
-        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float, cap: float | None
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        """`sinks`, [heads], gives each softmax one more score, with no value to go with it."""
         group, place = self._layout.layer_places[layer]
         window = self._layout.groups[group].window
         if k is not None and v is not None:  # Without them, the queries attend to what the layer has already stored.
@@ -56,6 +64,8 @@ class ReferenceAttention:
                 distance = positions[:, None] - span.positions
                 hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
                 shares = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+                if sinks is not None:
+                    shares *= (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[:2], 1, 1)).sigmoid()
                 outputs.append(torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1, 2))
         return torch.cat(outputs).to(q.dtype)
 

@@ -63,8 +63,12 @@ def attend(
     window: int | None,
     scale: float,
     cap: float | None,
+    sinks: Array | None = None,
 ) -> None:
-    """Write the attention output of one item's tokens, for all the query heads of one KV head."""
+    """Write the attention output of one item's tokens, for all the query heads of one KV head.
+
+    A head's sink is one more score in each of its softmaxes, with no value to go with it.
+    """
     count, kv_heads, group = item_count.load(), pages.shape[1], queries.shape[2]
     declare_tasks(task, count * kv_heads)
 
@@ -101,7 +105,9 @@ def attend(
             segment.add_values(softmax.sums.rows_from(first), height, fetch=index.equals(0))
 
     with loop(0, tokens) as token, loop(0, group) as member:
-        softmax.finish(token * group + member, out[out_row + token, (key_range.head * group + member) * dim], dim)
+        head = key_range.head * group + member
+        sink = None if sinks is None else sinks[head].load()
+        softmax.finish(token * group + member, out[out_row + token, head * dim], dim, sink)
 
 
 class _Segment:
@@ -286,9 +292,12 @@ class _Softmax:
                 total.set(total.get() + weight)
         self._totals[row].store(total.get())
 
-    def finish(self, row: Value, out: Array, dim: int) -> None:
+    def finish(self, row: Value, out: Array, dim: int, sink: Value | None) -> None:
         """Write a row's weighted values, divided by its total weight."""
-        factor = 1.0 / reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
+        total = reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
+        if sink is not None:
+            total += exp2(minimum(126.0, sink * LOG2_E - self._peaks[row].load() * self._to_exponent))
+        factor = 1.0 / total
         for start, width in spans(dim, self._isa.lanes):
             out[start].store(self.sums[row, start].load(width) * factor)
 

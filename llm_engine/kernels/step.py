@@ -118,7 +118,9 @@ class InputBatch:
             int8=self._layout.int8,
         )
 
-    def attend(self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None) -> Call:
+    def attend(
+        self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None, sinks: np.ndarray | None = None
+    ) -> Call:
         """Return the kernel that writes one layer's attention output for `rows` into `out`."""
         return Call(
             attend,
@@ -129,6 +131,7 @@ class InputBatch:
             window=self._layout.layer_windows[layer],
             scale=float(scale),
             cap=cap and float(cap),
+            sinks=sinks,
             **self._shared(layer),
         )
 

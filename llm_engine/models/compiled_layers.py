@@ -67,7 +67,9 @@ def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Ite
         yield Call(scale_queries, space.isa, rows=step.every.count, positions=step.positions, qkv=qkv, **sizes)
     yield step.store(attention.layer, qkv, space.angles[attention.rotary], *head_norms, space.spec.norm_eps)
     ungated = space.buffers.get("ungated", np.float32, attention.out.inputs) if attention.gated else attended
-    yield step.attend(attention.layer, rows, ungated, attention.scale, attention.softcap)
+    yield step.attend(
+        attention.layer, rows, ungated, attention.scale, attention.softcap, space.norm_weight(attention.sinks)
+    )
     if attention.gated:
         yield Call(gate_heads, space.isa, rows=rows.count, picks=rows.picks, attended=ungated, out=attended, **gates)
     yield from space.linears.multiply(attention.out, rows.count, attended, space.delta)

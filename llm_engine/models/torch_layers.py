@@ -40,7 +40,8 @@ def run_attention(step: TorchStep, attention: Attention, x: Tensor) -> Tensor:
     q, k = step.norm(q, attention.query_norm), step.norm(k, attention.key_norm)
     q, k = (rotate(part, *step.turns[attention.rotary]) for part in (q, k))
     q, k, v = (part.to(step.dtype) for part in (q, k, v))
-    mixed = step.attend(attention.layer, q, k, v, attention.scale, attention.softcap)
+    sinks = step.vectors[attention.sinks.name] if attention.sinks else None
+    mixed = step.attend(attention.layer, q, k, v, attention.scale, attention.softcap, sinks)
     return step.linear(attention.out, (mixed if gate is None else mixed * gate.sigmoid()).flatten(1))[0]
 
 

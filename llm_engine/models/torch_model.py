@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.attention.base import Attention
+from llm_engine.attention.reference import ReferenceAttention
 from llm_engine.attention.registry import open_attention
 from llm_engine.models.shared_weights import WeightStore
 from llm_engine.parallel.cores import CoreShare
@@ -70,10 +71,15 @@ class TorchModel(ABC):
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         """[rows, vocab_size], calling `_attend` once for each layer."""
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+    def _attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, sinks: Tensor | None = None
+    ) -> Tensor:
         self.progress += 1
         self._take_core_share()
-        return self._attention.attend(layer, q, k, v, scale, cap)
+        if sinks is None:
+            return self._attention.attend(layer, q, k, v, scale, cap)
+        assert isinstance(self._attention, ReferenceAttention), "the planner chooses no other backend for sinks"
+        return self._attention.attend(layer, q, k, v, scale, cap, sinks)
 
     def _take_core_share(self) -> None:
         if (threads := self._cores.share()) != torch.get_num_threads():

@@ -20,6 +20,7 @@ _AMPERE = 8
 # A model that has one of these runs on the plain torch decoder, since the fused one lacks it.
 _BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
     "recurrent layers": lambda spec, shape: spec.recurrent_layers,
+    "attention sinks": lambda spec, shape: spec.attention_sinks,
     "gated attention": lambda spec, shape: spec.gated_attention,
 }
 

@@ -18,6 +18,8 @@ from llm_engine.spec.layout import DTYPE_BYTES, DType
 
 _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _UNSTATED_CONTEXT_TOKENS = 2048
+# A GGUF file holds these in float32 whatever type they had, so they say nothing of the model's own.
+_ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.shared_expert_gate.weight")
 
 
 def describe(checkpoint: Checkpoint) -> ModelFacts:
@@ -57,7 +59,8 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
         for name, header in checkpoint.tensors.items()
         if (not tied if name.endswith("lm_head.weight") else name.startswith(prefix))
     }
-    dtype = _stored_dtype(checkpoint.name, tensors)
+    widened = _ROUTERS if checkpoint.gguf else ()
+    dtype = _stored_dtype(checkpoint.name, {name: each for name, each in tensors.items() if not name.endswith(widened)})
     parameters = sum(prod(header.shape) for header in tensors.values())
     if attention is None:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())

@@ -110,6 +110,7 @@ class DecoderSpec:
     residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual stream
     logit_scale: float = 1.0
     experts: ExpertsSpec | None = None
+    attention_sinks: bool = False
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,11 @@ class Attention:
     out: Linear
     gated: bool = False  # In `qkv` a gate follows each query head, and its sigmoid multiplies that head's output.
     norms_across_heads: tuple[Norm, ...] = ()  # of the queries and of the keys, each with the weights of all ranks
+    sinks: Parameter | None = None  # a score for each head, which takes a share of every softmax and adds no value
 
     @property
     def weights(self) -> tuple[Norm | Linear | None, ...]:
-        return self.qkv, *self.norms_across_heads, self.query_norm, self.key_norm, self.out
+        return self.qkv, *self.norms_across_heads, self.query_norm, self.key_norm, self.sinks, self.out
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ def describe_attention(parts: LayerParts) -> Attention:
     keys = range(shard.first_kv_head * dim, (shard.first_kv_head + parts.layout.kv_heads) * dim)
     with_gates = range(2 * queries.start, 2 * queries.stop) if spec.gated_attention else queries
     qkv = {"self_attn.q_proj": with_gates, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    heads = range(shard.first_head, shard.first_head + spec.heads)
+    sinks = Parameter.cut(f"layers.{parts.index}.self_attn.sinks", (spec.heads * shard.degree,), (heads,))
     return Attention(
         layer=parts.index - sum(index < parts.index for index in spec.recurrent_layers),
         qkv=Linear(tuple(parts.split_by_output(name, outputs) for name, outputs in qkv.items())),
@@ -146,6 +149,7 @@ def describe_attention(parts: LayerParts) -> Attention:
         softcap=spec.attention_softcap,
         out=parts.split_by_input("self_attn.o_proj", queries),
         gated=spec.gated_attention,
+        sinks=sinks if spec.attention_sinks else None,
         norms_across_heads=tuple(
             parts.norm(f"self_attn.{kind}_norm", size)
             for kind, size in zip("qk", spec.qk_norm_sizes or (), strict=False)

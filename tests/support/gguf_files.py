@@ -1,6 +1,7 @@
 """These functions write a tiny checkpoint as a GGUF file, in the way of llama.cpp's converter."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 from safetensors.numpy import load_file, save_file
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
+_KEPT = re.compile(r"gate_inp|bias")  # llama.cpp leaves routers and biases in float32
 # These are the places of the float16 scales in a block of each type that the gguf package cannot write.
 SCALE_BYTES = {
     "Q2_K": (80, 82),
@@ -28,11 +31,11 @@ def encode(weight, type_name):
     if type_name not in SCALE_BYTES:
         return gguf.quantize(weight, kind)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    random = np.random.default_rng(weight.view(np.uint32)[0, :4])
+    random = np.random.default_rng(weight.view(np.uint32).flat[:4])
     blocks = random.integers(0, 256, (weight.size // block, block_bytes), np.uint8)
     for start in SCALE_BYTES[type_name]:
         blocks[:, start : start + 2] = random.uniform(-2e-4, 2e-4, (len(blocks), 1)).astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(weight), -1)
+    return blocks.reshape(*weight.shape[:-1], -1)
 
 
 def write_gguf(folder, path, types="F32", metadata=None, tensors=None, split=False) -> Path:
@@ -51,7 +54,7 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, split=Fal
     types = types.split()
     for index, (name, weight) in enumerate((_tensors(folder, config, architecture) | (tensors or {})).items()):
         if weight is not None:
-            type_name = types[index % len(types)] if weight.ndim == 2 else "F32"
+            type_name = types[index % len(types)] if weight.ndim > 1 and not _KEPT.search(name) else "F32"
             out.add_tensor(name, encode(weight, type_name), raw_dtype=GGMLQuantizationType[type_name])
     out.write_header_to_file()
     out.write_kv_data_to_file()
@@ -102,6 +105,10 @@ def _settings(config):
         "attention.sliding_window": config.get("sliding_window"),
         "attn_logit_softcapping": config.get("attn_logit_softcapping"),
         "final_logit_softcapping": config.get("final_logit_softcapping"),
+        "expert_count": config.get("num_experts", config.get("num_local_experts")),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
         "rope.freq_base": float(rope["rope_theta"]),
     }
     if rope["rope_type"] in ("linear", "yarn"):
@@ -110,11 +117,28 @@ def _settings(config):
     return settings
 
 
+def _stack_experts(weights):
+    """The converter makes one tensor of each projection of a layer's experts."""
+    stacked = {}
+    for name, weight in sorted(weights.items()):  # There are fewer than ten experts.
+        if apart := re.fullmatch(r"(.*experts)\.\d\.(.*)", name):
+            stacked.setdefault(".".join(apart.groups()), []).append(weight)
+        elif fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name):  # gpt-oss
+            values, kinds = weight if fused[3] else weight.swapaxes(1, 2), fused[2].split("_")
+            for first, kind in enumerate(kinds):
+                stacked[f"{fused[1]}.{kind}_proj.{'bias' if fused[3] else 'weight'}"] = values[:, first :: len(kinds)]
+        else:
+            stacked[name + ".weight" * name.endswith("sinks")] = weight.squeeze()
+    return {name: np.ascontiguousarray(each) for name, each in stacked.items()}
+
+
 def _tensors(folder, config, architecture):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper().replace("-", "_")], config["num_hidden_layers"]
+    )
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
-    for name, weight in sorted(load_file(folder / "model.safetensors").items()):
+    for name, weight in sorted(_stack_experts(load_file(folder / "model.safetensors")).items()):
         if architecture == "llama" and (count := heads.get(name.split(".")[-2])):
             weight = weight.reshape(count, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
         if architecture.startswith("gemma") and name.endswith("norm.weight"):

@@ -4,7 +4,7 @@ Where the file states nothing, the values are those that llama.cpp assumes for t
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from reprlib import repr as short_repr
 from typing import Annotated, Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Architecture:
     model_type: str
     interleaved_rotation: bool = False  # the rows of queries and keys lie so that neighbours rotate together
     qk_norm: bool = False
+    experts: bool = False  # Every model of it has them. A `llama` file may have some too.
     window_pattern: int | None = None  # in a Gemma, the last of so many layers has full attention
     layers_of_27b: int | None = None  # Gemma's 27B models scale attention in their own way, which no file states
 
@@ -31,18 +32,23 @@ ARCHITECTURES = {
     "llama": Architecture("llama", interleaved_rotation=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3", qk_norm=True),
+    "qwen2moe": Architecture("qwen2_moe", experts=True),
+    "qwen3moe": Architecture("qwen3_moe", qk_norm=True, experts=True),
+    "olmoe": Architecture("olmoe", experts=True),
+    "gpt-oss": Architecture("gpt_oss", experts=True),
     "gemma2": Architecture("gemma2", window_pattern=2, layers_of_27b=46),
     "gemma3": Architecture("gemma3_text", qk_norm=True, window_pattern=6, layers_of_27b=62),
 }
 
 
 class Weight(NamedTuple):
-    """The file calls a weight `stored_name`, and Transformers calls it `name`. Both lack the final `.weight`."""
+    """The file calls a weight `stored_name`, and Transformers calls it `name`. Both lack the final `suffix`."""
 
     stored_name: str
     name: str
     shape: tuple[int, ...]
     interleaved: bool = False
+    suffix: str = ".weight"
 
 
 def find_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
@@ -54,11 +60,14 @@ def find_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
         remedy = f"use one of {', '.join(ARCHITECTURES)}, or the model's safetensors checkpoint"
         raise metadata.unsupported(f"the architecture {short_repr(name)}", remedy)
     stated = metadata.under(name)
-    if stated.get("expert_count", int, 0):
-        raise metadata.unsupported("a mixture of experts")
+    architecture = ARCHITECTURES[name]
+    if stated.get("expert_count", int, 0) and not architecture.experts:
+        if name != "llama":
+            raise metadata.unsupported(f"a mixture of experts in the architecture {name}")
+        architecture = replace(architecture, experts=True)
     if not stated.get("attention.causal", bool, True):
         raise metadata.unsupported("attention in both directions", "use a decoder-only model")
-    return ARCHITECTURES[name], stated
+    return architecture, stated
 
 
 def read_settings(

@@ -5,6 +5,7 @@ from reprlib import repr as short_repr
 from typing import Any
 
 from llm_engine.checkpoint.gguf.architectures import expected_weights, find_architecture, read_settings
+from llm_engine.checkpoint.gguf.experts import split_stacks, with_expert_settings, with_expert_weights
 from llm_engine.checkpoint.gguf.header import Header, TensorInfo, read_header
 from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor
@@ -43,18 +44,23 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
 
     def take(tensor: str, shape: tuple[int, ...], interleaved: bool = False) -> StoredTensor:
         info = find(tensor)
-        if info.shape != shape:
+        if shape not in (info.shape, (1, *info.shape)):  # A matrix of one row is stored as a vector.
             raise metadata.damaged(f"{tensor} has the shape {list(info.shape)}, but its settings give {list(shape)}")
-        if len(shape) == 1 and info.type not in FLOAT_DTYPES:
+        if (len(shape) == 1 or tensor.endswith(".bias")) and info.type not in FLOAT_DTYPES:
             raise metadata.unsupported(f"the vector {tensor} in the type {info.type}")
         return StoredTensor(unused.pop(tensor)[0], info.type, shape, info.start, info.end, interleaved)
 
     vocab_size = find("token_embd.weight").shape[0]
     settings, tensors = read_settings(architecture, stated, vocab_size, unused), {}
-    for weight in expected_weights(architecture, settings):
-        tensors[f"{weight.name}.weight"] = take(f"{weight.stored_name}.weight", weight.shape, weight.interleaved)
-        if weight.name.endswith("_proj") and (bias := f"{weight.stored_name}.bias") in unused:
-            tensors[f"{weight.name}.bias"] = take(bias, weight.shape[:1], weight.interleaved)
+    weights = expected_weights(architecture, settings)
+    if architecture.experts:
+        settings = with_expert_settings(stated, settings, unused)
+        weights = with_expert_weights(weights, settings)
+    for weight in weights:
+        stored_name = weight.stored_name + weight.suffix
+        tensors[weight.name + weight.suffix] = take(stored_name, weight.shape, weight.interleaved)
+        if weight.name.endswith(("_proj", ".router")) and (bias := f"{weight.stored_name}.bias") in unused:
+            tensors[f"{weight.name}.bias"] = take(bias, weight.shape[:-1], weight.interleaved)
     if "rope_freqs.weight" in unused:
         tensors[ROPE_DIVISORS] = take("rope_freqs.weight", (settings["head_dim"] // 2,))
     if unused:
@@ -62,7 +68,7 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
     if mode := _POOLING_MODES.get(stated.get("pooling_type", int, 0)):
         settings |= {"pooling_mode": mode}
-    return GGUFModel(settings, generation, tensors)
+    return GGUFModel(settings, generation, dict(split_stacks(tensors)))
 
 
 def _check_parts(name: str, headers: list[Header]) -> None:

@@ -16,6 +16,7 @@ _MAX_PIECE_CHARS = 256  # SentencePiece merges far shorter ones
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file states one end token where the original had several, so llama.cpp knows the others by name.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` ends only one message of an answer.
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,18 @@ _QWEN2 = "|".join([_WORDS, r"\p{N}", _OTHERS, _SPACES])
 _TEKKEN = "|".join(
     [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]
 )
+_O200K = "|".join(
+    [
+        *(f"{_LEAD}{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")),
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        _SPACES,
+    ]
+)
 _BYTE_LEVEL = {  # by tokenizer.ggml.pre
     "gpt-2": _ByteLevel(),
+    "olmo": _ByteLevel(composes=True),
+    "gpt-4o": _ByteLevel(_O200K, whole_words=True),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _ByteLevel(single_digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _ByteLevel(_LLAMA3, whole_words=True, adds_bos=True)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _ByteLevel(_LLAMA3)),
@@ -55,7 +66,8 @@ def end_token_ids(metadata: Metadata, vocab_size: int) -> list[int]:
     if len(tokens) > vocab_size:
         raise metadata.damaged(f"it has {len(tokens):,} tokens, but embeddings for {vocab_size:,}")
     ids = [_token_id(stated, name, vocab_size) for name in ("eos", "eot", "eom")]
-    return [each for each in ids if each is not None] + [i for i, token in enumerate(tokens) if token in _END_TOKENS]
+    names = _END_TOKENS - {"<|end|>"} | _HARMONY_END_TOKENS if _HARMONY_END_TOKENS.issubset(tokens) else _END_TOKENS
+    return [each for each in ids if each is not None] + [i for i, token in enumerate(tokens) if token in names]
 
 
 def special_tokens(metadata: Metadata) -> dict[str, str]:

@@ -14,6 +14,7 @@ from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.decoder import Matrix, Norm
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.parts import Parameter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,9 @@ class GGUFWeights:
 
     def norm(self, norm: Norm) -> "Tensor":
         """Return the norm's weight in float32."""
+        if isinstance(norm, Parameter):
+            whole = self._floats(norm.name, range(norm.shape[0]))
+            return whole[[row for rows in norm.rows for row in rows]].float().flatten()
         return self._floats(f"{norm.name}.weight", range(norm.size)).float().flatten()
 
     def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from llm_engine.models.families.family import Draft
+from llm_engine.models.families.family import Draft, NotTuned
+from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
 from llm_engine.spec.config import ExpertsSpec
 from llm_engine.spec.errors import StartError
 
@@ -31,15 +32,25 @@ def experts(draft: Draft) -> Draft:
     )
 
 
-def mixtral_names(draft: Draft) -> Draft:
-    """The published Mixtrals have names of their own, which Transformers drops when it saves the experts fused."""
-    spec, tensors = draft.spec.experts, draft.checkpoint.tensors
-    assert spec
+def mixtral(draft: Draft) -> Draft:
+    """Mixtral always renormalises. It has names of its own too, which Transformers drops if it saves experts fused."""
+    assert draft.spec.experts
+    spec, tensors = replace(draft.spec.experts, renormalize=True), draft.checkpoint.tensors
     if any(".block_sparse_moe." in name for name in tensors):
         spec = replace(spec, module="block_sparse_moe")
     if any(name.endswith(".w1.weight") for name in tensors):
         spec = replace(spec, projections=("w1", "w3", "w2"))
     return draft.with_spec(experts=spec)
+
+
+def gpt_oss(draft: Draft) -> Draft:
+    """gpt-oss has attention sinks and an activation of its own, and always renormalises its experts' weights."""
+    for setting, ours in {"swiglu_alpha": SWIGLU_ALPHA, "swiglu_limit": SWIGLU_LIMIT}.items():
+        if getattr(draft.config, setting, ours) != ours:
+            raise NotTuned(f"a {setting} other than {ours}")
+    assert draft.spec.experts
+    mixture = replace(draft.spec.experts, router="router", renormalize=True)
+    return draft.with_spec(experts=mixture, activation="swiglu_oai", attention_sinks=True)
 
 
 def windows_by_layer_type(draft: Draft) -> Draft:

@@ -6,6 +6,8 @@ import torch
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.checkpoint.fused_experts import split_fused_experts
+from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.models.families.family import Draft, NotTuned
 from llm_engine.models.families.table import FAMILIES
@@ -103,7 +105,9 @@ def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skelet
     """Raise unless the checkpoint holds the decoder's weights, and just those biases that the config calls for."""
     whole = {each.name for each in decoder.weights() if isinstance(each, Parameter)}
     expected = {prefix + name + ".weight" * (name not in whole): shape for name, shape in decoder.shapes().items()}
-    expected |= {prefix + name: tuple(p.shape) for name, p in skeleton.named_parameters() if name.endswith(".bias")}
+    biases = {name: TensorHeader("F32", tuple(p.shape)) for name, p in skeleton.named_parameters() if "bias" in name}
+    split_fused_experts(biases, skeleton.config.model_type)
+    expected |= {prefix + name: each.shape for name, each in biases.items() if name.endswith(".bias")}
     head = expected.pop(f"{prefix}lm_head.weight", ())
     expected |= {name: head for name in checkpoint.tensors if name.endswith("lm_head.weight")}
     for name, shape in expected.items():

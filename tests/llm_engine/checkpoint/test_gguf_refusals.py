@@ -40,7 +40,8 @@ def overwrite(path, start, content):
     [
         ({"general.architecture": "mamba\n"}, "the architecture 'mamba"),
         ({"general.type": "adapter"}, "an adapter"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 9}, "expert_used_count cannot be 9"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "no tensor blk.0.ffn_gate_exps.weight"),
         ({"llama.attention.causal": False}, "both directions"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
         ({"llama.rope.dimension_count": 8}, "rope.dimension_count"),

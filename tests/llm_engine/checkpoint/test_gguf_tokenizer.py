@@ -52,7 +52,7 @@ def test_smollm2_gives_the_tokens_of_its_tokenizer_json():
     assert_same_tokens(tokenizer_metadata(smollm2(), "smollm"), original, add_special_tokens=True)
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2"])
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2", "gpt-4o"])
 def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     # Merges that are learnt across words make a wrong cut show in the tokens.
     trained = Tokenizer(models.BPE())

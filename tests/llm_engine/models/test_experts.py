@@ -10,6 +10,7 @@ MODELS = {
     "mixtral": {"family": "mixtral"},
     "mixtral-fused": {"family": "mixtral", "fused_experts": True},
     "olmoe": {"family": "olmoe"},
+    "gpt_oss": {"family": "gpt_oss"},
 }
 
 

@@ -43,7 +43,7 @@ def test_a_config_is_refused(own_checkpoint, settings, words):
     ("family", "settings", "words"),
     [
         ("bloom", {}, "ALiBi"),
-        ("gpt_oss", {"num_key_value_heads": 2, "num_local_experts": 4, "intermediate_size": 16}, "attention sinks"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "attention sinks"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
     ],
