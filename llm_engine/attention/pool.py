@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llm_engine.attention import int8
 from llm_engine.attention.staging import open_staging
+from llm_engine.attention.state import TorchState
 from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
 from llm_engine.spec.config import EngineConfig
 
@@ -31,6 +32,7 @@ class TorchPool:
         self._blocks = memory.movedim((0, 1), (2, 3)) if layout.wide else memory
         self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
         self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
+        self.state = TorchState(layout, self._blocks) if layout.state else None
         self._stream = torch.cuda.Stream() if on_gpu else None
         if on_gpu:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
@@ -53,6 +55,9 @@ class TorchPool:
         return int8.dequantize(rows) if self._layout.int8 else rows
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        if self.state and group == self._layout.state_group:
+            with self._transfer():
+                return self.state.read(self._to_device(slots), heads, out)
         region = self._region(group, heads)
         staged = self._staging(region, len(slots))
         with self._transfer():
@@ -63,6 +68,10 @@ class TorchPool:
         return finite
 
     def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        if self.state and group == self._layout.state_group:
+            with self._transfer():
+                self.state.write(self._to_device(slots), heads, data)
+            return
         region = self._region(group, heads)
         staged = self._staging(region, len(slots))
         _bytes_of(staged)[:] = np.frombuffer(data, np.uint8)
@@ -72,7 +81,8 @@ class TorchPool:
             region[:, :, :, self._to_device(slots[kept])] = values[:, :, :, self._to_device(kept)]
 
     def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
-        return self._stager.stage(chunks) if self._stager else None
+        has_state = any(chunk.group == self._layout.state_group for chunk in chunks)
+        return self._stager.stage(chunks) if self._stager and not has_state else None
 
     def copy_block(self, source: int, target: int) -> None:
         with self._transfer():

@@ -32,6 +32,7 @@ from llm_engine.kernels.codegen.values import (
 from llm_engine.kernels.functions import reduce
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.memory import round_up, zeros
+from llm_engine.kernels.state_pages import PagedState
 from llm_engine.spec.batch import Ints
 from llm_engine.spec.layout import SCALE_BYTES, KVLayout
 
@@ -100,6 +101,7 @@ class PagedKV:
         spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
         self._memory = spaced
         self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
+        self.state = PagedState(isa, layout, self.pages) if layout.state else None
         self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
         for group in range(len(layout.groups)):  # Compile the copies now, and not in the middle of a hand-off.
             self.read(group, np.empty(0, np.int32), range(0), memoryview(bytearray()))
@@ -121,10 +123,15 @@ class PagedKV:
         return self._memory
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        if self.state and group == self._layout.state_group:
+            return self.state.read(slots, heads, out)
         return bool(self._transfer(group, slots, heads, out, reading=True))
 
     def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
-        self._transfer(group, slots, heads, data, reading=False)
+        if self.state and group == self._layout.state_group:
+            self.state.write(slots, heads, data)
+        else:
+            self._transfer(group, slots, heads, data, reading=False)
 
     def copy_block(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]

@@ -27,6 +27,11 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
     if (wide := facts.attention.wide) and wide.spans > 1:  # A block has no room for copies of these heads.
         kv_heads //= wide.spans
         possible = [n for n in possible if kv_heads % n == 0]
+    if facts.attention.state and kv_heads % degree:
+        raise StartError(
+            f"a tensor-parallel degree of {degree} cannot split the recurrent state of {model}, which goes with its "
+            f"{kv_heads} KV heads; choose from {', '.join(str(n) for n in possible if kv_heads % n == 0)}"
+        )
     if degree not in possible:
         raise StartError(
             f"a tensor-parallel degree of {degree} cannot split the {heads} attention heads and {kv_heads} KV heads "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from llm_engine.spec.config import DecoderSpec
 from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType, KVLayout, WideHeads
+from llm_engine.spec.state import StateShape
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,13 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    state: StateShape | None = None  # of the recurrent layers, which `layer_windows` leaves out
     wide: WideHeads | None = None
 
     def layout(self, dtype: DType, block_size: int = 16, int8: bool = False) -> KVLayout:
-        return KVLayout(self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size, int8, wide=self.wide)
+        return KVLayout(
+            self.layer_windows, self.kv_heads, self.head_dim, dtype, block_size, int8, self.state, self.wide
+        )
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,10 @@ def recurrent_checkpoint(family="qwen3_5", dtype="float32"):
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
-        if name.endswith("A_log"):  # Some heads forget at once, and others remember for hundreds of tokens.
-            tensors[name] = tensor.float() + torch.linspace(-7, 0, len(tensor))
+        # Heads remember for a few tokens, or for hundreds. One that forgot at once would often read nearly nothing,
+        # and its norm would magnify rounding until Transformers' own two forms of the rule disagreed.
+        if name.endswith("A_log"):
+            tensors[name] = tensor.float() + torch.linspace(-7, -2, len(tensor))
         elif name.endswith("norm.weight") and "linear_attn" not in name:
             tensors[name] = tensor - 1
     hidden = tensors["lm_head.weight"].shape[1]
