@@ -14,6 +14,7 @@ from clusterctl.sdk.replies import Delta, ModelInfo, Route, RouteEvent, TokenLog
 from clusterctl.sdk.requests import Messages
 from llm_engine.frontend.limits import check_unicode
 from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, convert
+from llm_engine.frontend.prediction import prediction_text
 from llm_engine.frontend.request import Chat, Prompt, Request, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
@@ -45,6 +46,7 @@ def generate_request(request: Request) -> pb.GenerateRequest:
         cache_salt=request.cache_salt,
         priority=request.priority,
         add_special_tokens=request.add_special_tokens,
+        prediction=prediction_text(request.prediction),
     )
 
 

@@ -9,6 +9,7 @@ from llm_engine.frontend.chat_format import ChatFormat, load_chat_formats, start
 from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.frontend.grammar.structure import chosen_structure
 from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
+from llm_engine.frontend.prediction import prediction_token_ids
 from llm_engine.frontend.reasoning import expected_reasoning
 from llm_engine.frontend.request import Chat, Prompt, Request
 from llm_engine.frontend.served_models import ServedModels
@@ -77,8 +78,16 @@ class TextProcessor:
         grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
         fitted = params.fitted(request, self._config, len(token_ids))
         sampling = params.resolve_sampling(fitted, self._config, len(token_ids), grammar, not rules.is_free)
+        predicted = prediction_token_ids(request.prediction, self.tokenizer, self._config)
         engine_request = EngineRequest(
-            "", token_ids, sampling, n, request.cache_salt, request.priority, adapter=adapter
+            "",
+            token_ids,
+            sampling,
+            n,
+            request.cache_salt,
+            request.priority,
+            adapter=adapter,
+            prediction_token_ids=predicted,
         )
 
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()

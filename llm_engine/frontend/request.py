@@ -114,3 +114,4 @@ class Request:
     priority: int = 0  # lower goes first
     fit_max_tokens: bool = False  # whether a `max_tokens` that does not fit the context is lowered, and not refused
     model: str = ""  # a served name, such as a LoRA adapter's; empty for the model itself
+    prediction: str | Mapping[str, Any] = ""  # the expected answer, as text or in OpenAI's form; it is only a draft

@@ -21,7 +21,8 @@ def read_request(request: pb.GenerateRequest) -> Request:
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request, "prompt")
     params = SamplingParams(**sampling)
-    return Request(prompt, params, add_special_tokens, request.cache_salt, request.priority, model=request.model)
+    own = {"model": request.model, "prediction": request.prediction}
+    return Request(prompt, params, add_special_tokens, request.cache_salt, request.priority, **own)
 
 
 def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:

@@ -166,11 +166,13 @@ class ChoicesBody(ScoredBody, kw_only=True):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    prediction: dict[str, Any] | str | None = None
 
     def _requests(self, prompts: list[Prompt], **own: Any) -> list[Request]:
         """Return a request for each prompt."""
         params = self._params(**own, structured_outputs=self._structure(self._format(), "response_format"))
-        return [Request(prompt, params, self.add_special_tokens, self.cache_salt, self.priority) for prompt in prompts]
+        shared = params, self.add_special_tokens, self.cache_salt, self.priority
+        return [Request(prompt, *shared, prediction=self.prediction or "") for prompt in prompts]
 
     def _format(self) -> StructuredOutputs | None:
         form = self.response_format
@@ -253,7 +255,6 @@ class ChatRequest(ChoicesBody, kw_only=True):
     top_logprobs: Alternatives = 0
     # These do not change the answer.
     modalities: Sequence[Literal["text"]] = ()
-    prediction: dict[str, Any] | None = None
     verbosity: str | None = None
     store: bool = False
 
