@@ -15,6 +15,7 @@ from clusterctl.commands.batch import batch
 from clusterctl.commands.bench import bench
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
+from clusterctl.commands.disk_cache import disk_cache
 from clusterctl.commands.doctor import doctor
 from clusterctl.commands.down import down
 from clusterctl.commands.drain import drain
@@ -52,6 +53,7 @@ for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, d
     app.command(cls=Command)(command)
 app.command("list", cls=Command)(list_clusters)
 app.add_typer(cache, name="cache")
+app.add_typer(disk_cache, name="disk-cache")
 app.add_typer(lora, name="lora")
 
 

@@ -8,6 +8,7 @@ import json
 import logging
 import mmap
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
@@ -25,13 +26,18 @@ Pieces = Iterable[bytes | memoryview]
 
 FORMAT_VERSION = 2
 CHECKSUM_BYTES = 16
+_LABEL_ATTRIBUTE = "user.clusterctl.label"
 
 logger = logging.getLogger("clusterctl.cache")
 
 
+def cached_path(name: str) -> Path:
+    return cache_folder() / f"{name}.v{FORMAT_VERSION}"
+
+
 def cached_bytes(name: str, make: Callable[[], Pieces]) -> memoryview:
     """Map the cache's file `name`, read-only. If it is missing or damaged, one process makes it while others wait."""
-    path = cache_folder() / f"{name}.v{FORMAT_VERSION}"
+    path = cached_path(name)
     try:
         content = _map_if_intact(path)
         return _create(path, make) if content is None else content
@@ -47,11 +53,25 @@ def cached_value(topic: str, key: object, kind: type[T], compute: Callable[[], T
     )
 
 
+def write_label(name: str, label: str) -> None:
+    """Say for users what the cache's file `name` holds, where its file system can keep that."""
+    with suppress(AttributeError, OSError):  # Only Linux has this call.
+        os.setxattr(cached_path(name), _LABEL_ATTRIBUTE, label.encode(errors="replace"))
+
+
+def read_label(path: Path) -> str:
+    with suppress(AttributeError, OSError):
+        return os.getxattr(path, _LABEL_ATTRIBUTE).decode(errors="replace")
+    return ""
+
+
 def _map_if_intact(path: Path) -> memoryview | None:
     """Reading the whole file also takes its page faults now, and not during the first request."""
     try:
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            with suppress(OSError):  # Pruning goes by the time of access, which many mounts do not keep by themselves.
+                os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
     except (FileNotFoundError, ValueError):  # an empty file cannot be mapped
         return None
     with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it

@@ -6,6 +6,7 @@ cuts its part from that. So the weights are the same for every degree of tensor 
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from math import prod
@@ -18,7 +19,7 @@ from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantized import QuantizedMatrix
 from llm_engine.checkpoint.scale_search import column_importance, quantize_rows, sampled_rows
 from llm_engine.checkpoint.tensors import decoder_name
-from llm_engine.disk_cache import cached_bytes, cached_value
+from llm_engine.disk_cache import cached_bytes, cached_path, write_label
 from llm_engine.spec.config import EngineConfig, Recipe, Shard
 from llm_engine.spec.decoder import Decoder, DenseMLP, Linear, Matrix, Norm, describe_decoder
 from llm_engine.spec.errors import StartError
@@ -98,25 +99,32 @@ class QuantizingWeights:
 
     def fill_cache(self, threads: int, progress: Callable[[str], None]) -> None:
         """Quantise every matrix, unless an earlier start has. A start that was interrupted goes on where it was."""
+        config, done, next_percent = self._config, 0, 0
+        if all(cached_path(self._cache_name(name)).exists() for name in config.weight_formats):
+            return
+        total = sum(prod(self._shapes[name]) for name in config.weight_formats)
+        for name in config.weight_formats:
+            if (percent := 100 * done // total) >= next_percent:
+                progress(f"Quantising {config.model} to {config.quantization}: {percent}%")
+                next_percent = percent + _PROGRESS_STEP_PERCENT
+            self._cached_rows(name, threads)
+            write_label(self._cache_name(name), f"{config.model} in {config.quantization}")
+            done += prod(self._shapes[name])
+        progress(f"Quantising {config.model} to {config.quantization}: 100%")
 
-        def quantize_all() -> bool:
-            config, done, next_percent = self._config, 0, 0
-            total = sum(prod(self._shapes[name]) for name in config.weight_formats)
-            for name in config.weight_formats:
-                if (percent := 100 * done // total) >= next_percent:
-                    progress(f"Quantising {config.model} to {config.quantization}: {percent}%")
-                    next_percent = percent + _PROGRESS_STEP_PERCENT
-                self._cached_rows(name, threads)
-                done += prod(self._shapes[name])
-            progress(f"Quantising {config.model} to {config.quantization}: 100%")
-            return True
+    def empty_cache(self) -> None:
+        """Remove the quantised matrices from the disk cache. Any that is read later is quantised again."""
+        for name in self._config.weight_formats:
+            with suppress(OSError):
+                cached_path(self._cache_name(name)).unlink()
 
-        cached_value("quantized", self._cache_key, bool, quantize_all)
+    def _cache_name(self, name: str) -> str:
+        return f"quantized/{self._cache_key}-{name}"
 
     def _cached_rows(self, name: str, threads: int = 1) -> np.ndarray:
         """Map the records of a whole matrix's rows, and quantise it first if the cache lacks it."""
         record = _row_record(self._config.weight_formats[name], self._shapes[name][1])
-        content = cached_bytes(f"quantized/{self._cache_key}-{name}", lambda: self._quantize(name, record, threads))
+        content = cached_bytes(self._cache_name(name), lambda: self._quantize(name, record, threads))
         return np.frombuffer(content, record)
 
     def _quantize(self, name: str, record: np.dtype, threads: int) -> Iterator[bytes]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, cast
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantize import QuantizingWeights
 from llm_engine.checkpoint.weights import open_weights
+from llm_engine.disk_cache import cached_path
+from llm_engine.disk_cache_pruning import START_S, prune, size_limit_bytes
 from llm_engine.models.base import AllReduce, Model
 from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
@@ -21,22 +23,46 @@ if TYPE_CHECKING:
 
 def quantize_model(config: EngineConfig, progress: Callable[[str], None]) -> None:
     """Quantise the weights into the disk cache, if `--quantization` asks for that and no earlier start has done it."""
-    if config.quantizer_version is not None and isinstance(weights := open_weights(config), QuantizingWeights):
+    if (weights := _quantizing_weights(config)) and not _is_packed(config):
         weights.fill_cache(usable_cores(), progress)
 
 
 def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda message: None) -> None:
     """Do once, into the disk cache, the slow work that each worker of this host would otherwise repeat."""
+    limit_bytes = size_limit_bytes()
     quantize_model(config, progress)
     progress("Preparing weights and kernels")
     if config.path == "tuned":
         from llm_engine.models.compiled_decoder import prepare
 
-        for degree in {config.prefill_tp, config.decode_tp}:
-            for rank in range(degree):
-                prepare(shard_config(config, rank, degree))
+        for shard in _shards(config):
+            prepare(shard)
+        if weights := _quantizing_weights(config):
+            weights.empty_cache()  # The packed copy is all that workers read.
     if config.draft:
         prepare_model(config.draft, lambda message: progress(f"Draft model: {message}"))
+    prune(limit_bytes, unused_for_s=START_S)
+
+
+def _quantizing_weights(config: EngineConfig) -> QuantizingWeights | None:
+    weights = None if config.quantizer_version is None else open_weights(config)
+    return weights if isinstance(weights, QuantizingWeights) else None
+
+
+def _shards(config: EngineConfig) -> list[EngineConfig]:
+    degrees = {config.prefill_tp, config.decode_tp}
+    return [shard_config(config, rank, degree) for degree in degrees for rank in range(degree)]
+
+
+def _is_packed(config: EngineConfig) -> bool:
+    """Tell whether the disk cache has the weights of every rank, as the tuned CPU path reads them."""
+    if config.path != "tuned":
+        return False
+    from llm_engine.kernels.host import instructions_for
+    from llm_engine.kernels.packing import packed_name
+
+    isa = instructions_for(config.arithmetic)
+    return all(each.decoder and cached_path(packed_name(isa, each, each.decoder)).exists() for each in _shards(config))
 
 
 def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from llm_engine.checkpoint.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.weights import Weights, open_weights
-from llm_engine.disk_cache import cached_bytes
+from llm_engine.disk_cache import cached_bytes, write_label
 from llm_engine.kernels.blocks import pack_panels
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.kernels.host import Instructions
@@ -31,10 +31,17 @@ PACKING_VERSION = 2
 
 def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> dict[str, np.ndarray]:
     """Return read-only arrays by the names of the decoder's weights. Only the call that packs them needs torch."""
+    name = packed_name(isa, config, spec)
+    arrays = cached_arrays(name, lambda: _pack(isa, config, spec))
+    write_label(name, f"{config.model} in {config.quantization if config.weight_formats else config.weight_dtype}")
+    return arrays
+
+
+def packed_name(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> str:
+    """Return the name of the packed weights in the disk cache."""
     shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()), config.weight_formats)
     identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, config.quantizer_version, isa.panel, shaping)
-    name = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
-    return cached_arrays(name, lambda: _pack(isa, config, spec))
+    return f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
 
 
 def cached_arrays(name: str, make: Callable[[], Iterator[tuple[str, np.ndarray]]]) -> dict[str, np.ndarray]:

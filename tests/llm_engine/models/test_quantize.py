@@ -94,7 +94,7 @@ def test_the_cache_is_the_same_for_any_threads_and_spans_and_is_filled_once(tmp_
         quantize_model(config, (lines := []).append)
         assert lines[0].endswith("to int4: 0%") and lines[-1].endswith("100%") and len(lines) > 5
         contents.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{threads}/quantized/*")})
-    assert contents[0] == contents[1] and len(contents[0]) > len(config.weight_formats)
+    assert contents[0] == contents[1] and len(contents[0]) == len(config.weight_formats)
     monkeypatch.setattr(quantize, "quantize_rows", None)
     quantize_model(config, pytest.fail)
     assert matrices(config)
