@@ -127,6 +127,9 @@ class LoadClient:
     def _body(self, request: Request, salt: str) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if request.text:  # The prompts repeat, so a salt of its own hides each request from the others.
+            own_salt = request.symbols(salt)[:16].hex()
+            return body | {"messages": [{"role": "user", "content": request.text}], "cache_salt": own_salt}
         if self._options.ignore_eos:
             body["ignore_eos"] = True
         symbols = request.symbols(salt)

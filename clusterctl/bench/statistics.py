@@ -24,7 +24,7 @@ def summarize(load: Load, requests: Sequence[Request], replies: Sequence[Reply],
         failed=len(records) - len(served),
         failures=dict(Counter(record.error for record in records if record.error is not None).most_common()),
         short=sum(
-            reply.error is None and reply.output_tokens < request.output_tokens
+            reply.error is None and not request.text and reply.output_tokens < request.output_tokens
             for request, reply in zip(requests, replies, strict=True)
         ),
         met_share=sum(meets(record, objectives) for record in records) / len(records) if objectives else None,

@@ -25,11 +25,12 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """A request of a workload has lengths and an arrival, but no text until it is sent."""
+    """A request of a workload has lengths and an arrival. Unless it has a real text, it gets one when it is sent."""
 
     parts: tuple[Part, ...]
     output_tokens: int
     arrival: float  # in any unit: `schedule` stretches the arrivals to a rate
+    text: str = ""  # a real prompt; its lengths are then only an estimate and a limit
 
     @property
     def prompt_tokens(self) -> int:

@@ -3,10 +3,11 @@
 import math
 import secrets
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 import typer
 
+from clusterctl.bench.texts import PROMPTS, TextWorkload, real_text
 from clusterctl.bench.workloads import Workload, synthetic
 from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.errors import UsageError
@@ -18,6 +19,7 @@ DEFAULT_REQUESTS = 60
 DEFAULT_CONCURRENCY = 8
 DEFAULT_BLOCK_TOKENS = 64
 DEFAULT_WORKERS = 2
+WORKLOADS = (*get_args(Workload), *get_args(TextWorkload))
 _MOST = 1_000_000
 
 
@@ -55,7 +57,8 @@ def bench(
         float, _time("Server", "--timeout", "Count a request that takes longer as failed.", "s", usual_to=21_600)
     ] = 600,
     workload: Annotated[
-        Workload | None, _option("Workload", "|".join(get_args(Workload)), "Send this workload. The default is chat.")
+        Literal[Workload, TextWorkload] | None,
+        _option("Workload", "NAME", f"Send this workload, or else chat: {', '.join(WORKLOADS)}."),
     ] = None,
     requests: Annotated[
         int | None, _count("Workload", "Send N requests in each run. The default is 60, or the whole trace.")
@@ -131,8 +134,16 @@ def bench(
 
     if trace:
         work = read_trace(trace, block_tokens or DEFAULT_BLOCK_TOKENS, requests)
+    elif workload in PROMPTS:
+        _refuse(
+            True,
+            "with real text, which goes to the chat route",
+            input_tokens=input_tokens,
+            prompt_form=prompt_form == "text",
+        )
+        work, prompt_form = real_text(cast(TextWorkload, workload), requests or DEFAULT_REQUESTS, output_tokens), "chat"
     else:
-        work = synthetic(workload or "chat", requests or DEFAULT_REQUESTS, input_tokens, output_tokens)
+        work = synthetic(cast(Workload, workload or "chat"), requests or DEFAULT_REQUESTS, input_tokens, output_tokens)
     objectives = Objectives(ttft_slo, tpot_slo) if ttft_slo or tpot_slo else None
     load = Load(rate, concurrency) if rate or concurrency else None
     # A trace is replayed at the server's own pace, but clusters that are compared must all get the same load.

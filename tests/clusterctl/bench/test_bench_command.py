@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from clusterctl.__main__ import app
 from clusterctl.bench import compare
+from clusterctl.bench.texts import PROMPTS
 from clusterctl.errors import UsageError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.scripted_server import scripted_server, whole_answer
@@ -157,3 +158,14 @@ def test_only_the_key_meant_for_a_url_goes_to_it_and_no_report_holds_it(bench, m
 def test_a_mistake_is_one_line_with_its_cause(bench, arguments, cause):
     with scripted_server(lambda body: (401, "who are you")) as (url, _), pytest.raises(UsageError, match=cause):
         bench(*arguments.replace("URL", url).split())
+
+
+def test_real_text_goes_to_the_chat_route_with_a_salt_for_each_request_and_may_end_early(bench):
+    with scripted_server(lambda body: whole_answer(body | {"max_tokens": 3})) as (url, received):
+        _, report, _ = bench("--url", url, "--workload", "edit", "--requests", 6)
+    sent = [(path, body) for path, _, body in received if "cache_salt" in body]
+    assert {path for path, _ in sent} == {"/v1/chat/completions"}
+    assert {body["messages"][0]["content"] for _, body in sent} == set(PROMPTS["edit"])
+    assert len({body["cache_salt"] for _, body in sent}) == 6
+    assert not any("ignore_eos" in body for _, body in sent)
+    assert (only_run(report)["failed"], only_run(report)["short"]) == (0, 0)
