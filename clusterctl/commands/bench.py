@@ -58,7 +58,7 @@ def bench(
     ] = 600,
     workload: Annotated[
         Literal[Workload, TextWorkload] | None,
-        _option("Workload", "NAME", f"Send this workload, or else chat: {', '.join(WORKLOADS)}."),
+        _option("Workload", "|".join(WORKLOADS), "Send this workload. The default is chat."),
     ] = None,
     requests: Annotated[
         int | None, _count("Workload", "Send N requests in each run. The default is 60, or the whole trace.")
