@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 import torch
@@ -31,6 +32,7 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.node import Node
 from worker_link import messages as m
+from worker_link.stream import Outbox
 
 VOCAB, PROMPT_TOKENS, STEPS, WARM_UP_STEPS = 8, 500, 240, 80
 SAMPLINGS = {
@@ -66,9 +68,9 @@ class TimingLink:
             await self._done.wait()
         return frame
 
-    def send(self, messages: list[m.ToRouter]) -> None:
+    def send(self, messages: list[Any]) -> None:
         msgspec.msgpack.encode(messages)
-        if any(isinstance(message, m.Stepped) for message in messages):
+        if isinstance(messages[0], m.Streamed):
             self.times.append(time.process_time())
         if len(self.times) > WARM_UP_STEPS + STEPS:
             self._done.set()
@@ -89,8 +91,9 @@ async def step_ms(sampling: Sampling, streams: int) -> list[float]:
     for index in range(streams):
         prompt = [1] * (PROMPT_TOKENS + index % 16)
         request = EngineRequest(str(index), prompt, replace(sampling, seed=index), cache_salt=str(index))
-        opening += [m.Open(index, request, [], index, 0), m.Resume(index, [(0, 1)])]
+        opening += [m.Open(index, request, [], index, 0, m.Destination("front", index, 0)), m.Resume(index, [(0, 1)])]
     link, running = TimingLink(opening), asyncio.create_task(node.run())
+    node.fronts.outboxes["front"] = Outbox(link)
     await node.serve(link)
     running.cancel()
     await asyncio.wait([running])

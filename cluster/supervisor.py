@@ -15,7 +15,9 @@ from cluster.model_setup import resolve_model
 from cluster.process.ports import reachable_address
 from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
-from cluster.router_host.service import RouterService, RouterSetup
+from cluster.router_host.child import RouterSetup
+from cluster.router_host.front_service import FrontService
+from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import JoinedRay, live_nodes
 from cluster.runtime.ray_head import RayHead
@@ -38,7 +40,7 @@ DISK_CHECK_EVERY_S = 5.0
 
 
 class Supervisor:
-    """The supervisor owns Ray, the stores, the router and the workers, and answers the router's admin calls.
+    """The supervisor owns Ray, the stores, the router's processes and the workers, and answers the admin calls.
 
     It ends no process at the end: whoever runs it kills all its descendants, however it ended.
     """
@@ -71,8 +73,8 @@ class Supervisor:
         await self._start_stores()
         specs = tuple(tier.spec for tier in self._tiers)
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
-        logs, proxied = str(settings.log_folder), tuple(self._host_stores)
-        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, logs, proxied)
+        folders, proxied = (str(settings.log_folder), str(settings.run_folder)), tuple(self._host_stores)
+        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, *folders, proxied)
         handlers: Handlers = {
             "describe": self._describe,
             "lost": self._lost,
@@ -85,15 +87,20 @@ class Supervisor:
         }
         self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, dispatch.request_timeout_s)
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
+        self._fronts = [
+            FrontService(index, setup, handlers, settings.start_timeout_s) for index in range(settings.front.processes)
+        ]
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
         worker_setup = WorkerSetup(
             self._config, specs, self._secret, settings.threads, board, settings.log_folder, dispatch.worker_timeout_s
         )
-        await asyncio.gather(self._router.start(), self._start_workers(ray_started, worker_setup))
+        parts = [part.start() for part in (self._router, *self._fronts)]
+        await asyncio.gather(*parts, self._start_workers(ray_started, worker_setup))
         self._ray_metrics = await asyncio.to_thread(export_url)
         self.endpoints["dashboard"] = self._ray.dashboard_url
-        await self._router.listen()
+        await asyncio.gather(*(front.listen() for front in self._fronts))
+        self._router.supervised = True
         return self._config
 
     async def serve(self, stop: Awaitable[object], full_disk: Callable[[], str | None]) -> None:
@@ -106,7 +113,7 @@ class Supervisor:
         self._background.start("watch the state disk", lambda: self._watch_disk(full_disk))
         if objectives := self._settings.objectives:
             self._background.start("autoscale", Autoscaler(objectives, self._pools, self._recent, self._note).run)
-        services: list[Service] = [self._router, *self._stores]
+        services: list[Service] = [self._router, *self._fronts, *self._stores]
         await first_of(self._stop_after(stop), self._ray_lost(), *(part.keep_running(self._note) for part in services))
 
     async def _watch_disk(self, full_disk: Callable[[], str | None]) -> NoReturn:
@@ -179,7 +186,8 @@ class Supervisor:
         self._state = "stopping"
         delay_s, grace_s = self._settings.shutdown_delay_s, self._settings.shutdown_grace_s
         self._note(f"Stopping; any running requests have up to {delay_s + grace_s:g} s to finish")
-        await self._router.shut_down(delay_s, grace_s)
+        await asyncio.gather(*(front.shut_down(delay_s, grace_s) for front in self._fronts))
+        await self._router.shut_down()
 
     async def _ray_lost(self) -> NoReturn:
         raise StartError(f"Ray's {await self._ray.lost()} ended, and the cluster with it; start it again")
@@ -193,6 +201,7 @@ class Supervisor:
             "degraded": [self._disk_fault] if self._disk_fault else [],
             "supervisor": {"task_failures": dict(self._background.failures)},
             "router": self._router.describe(),
+            "frontends": [front.describe() for front in self._fronts],
             "workers": [worker.describe() for worker in sorted(self._pools.workers, key=_in_pool_order)],
             "stores": [
                 {"host": urlsplit(tier.spec.url).hostname or self._hosts.own.address} | tier.describe()
@@ -232,7 +241,7 @@ class Supervisor:
         self._note(f"No longer serving the adapter {name}")
 
     async def _announce_adapters(self) -> None:
-        await self._router.set_adapters(self._adapters.served)
+        await asyncio.gather(*(front.set_adapters(self._adapters.served) for front in self._fronts))
 
     async def _lost(self, worker_id: str, cause: str) -> None:
         if worker := self._pools.find(worker_id):

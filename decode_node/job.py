@@ -6,7 +6,6 @@ The job also stops a sample, publishes a sample's KV, and suspends the samples s
 
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import SequenceOutput
-from llm_engine.spec.sampling import Output
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 
@@ -42,8 +41,8 @@ class DecodeJob(Job[m.Resume]):
             case _:
                 super().handle(message)
 
-    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
-        return outcome.outputs()
+    def on_tokens(self, outcome: SequenceOutput) -> None:
+        self.request.stream.emit(outcome.outputs(), outcome.drafted)
 
     def close(self) -> None:
         for sequence in self._sequences.values():
@@ -62,6 +61,7 @@ class DecodeJob(Job[m.Resume]):
         for sample, sequence in self._sequences.items():
             if reservation := self.request.steps.suspend(sequence):
                 self._suspended[sample] = reservation
+        self.request.stream.report_all()
         self.request.send(m.Suspended(self.remote_id))
 
     def _publish(self, sample: int, transfers: list[m.Transfer]) -> None:

@@ -12,6 +12,7 @@ from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
+from node_runtime.token_stream import FrontLinks, TokenStream
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 from worker_link.stream import Link
@@ -33,7 +34,7 @@ class Node:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
-        self.scheduler = Scheduler(config)
+        self.scheduler, self.fronts = Scheduler(config), FrontLinks()
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush, draft_model)
         self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
@@ -91,8 +92,9 @@ class Node:
             self._pool.clear_index()
             self._steps.speculator.clear()
         elif isinstance(message, m.Open):
+            stream = TokenStream(message, self.fronts, self._send)
             self._requests[message.remote_id] = WorkerRequest(
-                message, self._steps, self._kv_transfer, self._send, self._fingerprint
+                message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint
             )
         elif isinstance(message, m.Release):
             self._requests.pop(message.remote_id).close()
@@ -113,7 +115,8 @@ class Node:
 
     def _send(self, message: m.ToRouter) -> None:
         self._outbox.append(message)
-        self._flush_soon()
+        if not isinstance(message, m.Stepped):
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
         # By then the next step is under way, so that sending overlaps with it.

@@ -108,7 +108,8 @@ class WorkerServer:
         async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with suppress(ConnectionError, asyncio.CancelledError):
-                await self.node.serve(await accept(reader, writer, self._secret))
+                front, link = await accept(reader, writer, self._secret)
+                await (self.node.fronts.serve(front, link) if front else self.node.serve(link))
 
         async with await asyncio.start_server(on_connection, sock=listener), asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.node.run())

@@ -14,10 +14,9 @@ from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.sampling import Output
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
-from worker_link.messages import Drafted, Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
+from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
 # A step whose sequences all have grammars waits for their masks, which may force tokens: this share of the last step.
 MASK_WAIT_SHARE, LONGEST_MASK_WAIT_S = 0.05, 0.003
@@ -32,8 +31,8 @@ class Owner(Protocol):
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
-    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
-        """Take the tokens that a step has drawn, and return what goes into the step's own message."""
+    def on_tokens(self, outcome: SequenceOutput) -> None:
+        """Take the tokens that a step has drawn, and send them on."""
 
 
 class StepLoop:
@@ -151,7 +150,8 @@ class StepLoop:
             self.speculator.observe(step, proposals, results, model_s := loop.time() - drafted_at)
             self._mask_wait_s = min(MASK_WAIT_SHARE * model_s, LONGEST_MASK_WAIT_S)
             outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
-            self._send(Stepped(self._deliver(outcomes), step.plan.tokens, len(step.sequences), loop.time() - start))
+            self._deliver(outcomes)
+            self._send(Stepped(step.plan.tokens, len(step.sequences), loop.time() - start))
             if alone:
                 self._flush()  # else a crash in the next step could be blamed on this one
             while self._after_step:
@@ -186,9 +186,8 @@ class StepLoop:
         for sequence, found, recomputed in step.started:
             self._send(Started(self._owners[sequence].remote_id, sequence.samples, found, recomputed))
 
-    def _deliver(self, outcomes: list[SequenceOutput]) -> list[tuple[int, Output]]:
-        """Pass each outcome to its owner, and gather the outputs for the step's message."""
-        outputs = []
+    def _deliver(self, outcomes: list[SequenceOutput]) -> None:
+        """Pass each outcome to its owner."""
         for outcome in outcomes:
             sequence = outcome.sequence
             owner = self._owners.pop(sequence) if outcome.ended else self._owners[sequence]
@@ -198,8 +197,5 @@ class StepLoop:
                 self._masks.request(sequence)
             if outcome.error:
                 self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
-                continue
-            if outcome.drafted:
-                self._send(Drafted(owner.remote_id, sequence.samples[0], outcome.drafted, len(outcome.tokens) - 1))
-            outputs += [(owner.remote_id, output) for output in owner.on_tokens(outcome)]
-        return outputs
+            else:
+                owner.on_tokens(outcome)

@@ -12,10 +12,10 @@ from llm_engine.core.sequence import KVReservation, Sequence, SequenceGroup
 from llm_engine.core.step import SequenceOutput
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Output
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.kv_transfer.receiver import KVReceiver
 from node_runtime.step_loop import StepLoop
+from node_runtime.token_stream import TokenStream
 from worker_link import messages as m
 
 logger = logging.getLogger("clusterctl.worker")
@@ -42,8 +42,8 @@ class Job(ABC, Generic[Start]):
         """React to a step that has computed more of a prompt."""
 
     @abstractmethod
-    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
-        """Take the tokens that a step has drawn, and return what goes into the step's own message."""
+    def on_tokens(self, outcome: SequenceOutput) -> None:
+        """Take the tokens that a step has drawn, and send them on."""
 
     @abstractmethod
     def close(self) -> None:
@@ -59,9 +59,10 @@ class WorkerRequest:
         steps: StepLoop,
         kv_transfer: KVTransferManager,
         send: Callable[[m.ToRouter], None],
+        stream: TokenStream,
         fingerprint: str,
     ) -> None:
-        self.remote_id, self.steps, self.send = opened.remote_id, steps, send
+        self.remote_id, self.steps, self.send, self.stream = opened.remote_id, steps, send, stream
         self.group = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
         self.kv: KVReservation | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
         self._kv_transfer, self._fingerprint = kv_transfer, fingerprint

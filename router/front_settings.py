@@ -20,3 +20,4 @@ class FrontSettings:
     served_model_names: tuple[str, ...] = ()  # none: the model's own name
     chat_template: str | None = None  # the template itself, not its path
     tool_call_parser: str = "auto"
+    processes: int = 1  # If there are several, they share the ports.

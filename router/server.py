@@ -9,21 +9,21 @@ from router.admin import Admin
 from router.front_settings import FrontSettings
 from router.grpc.server import GrpcFront
 from router.http.server import HttpFront
-from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
+from router.requests.router_client import RouterClient
 
 __all__ = ["FrontSettings", "Fronts"]
 
 
 class Fronts:
-    """The fronts live on the dispatcher's event loop. The constructor and `start` raise StartError."""
+    """The fronts live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher, admin: Admin) -> None:
+    def __init__(self, config: EngineConfig, settings: FrontSettings, router: RouterClient, admin: Admin) -> None:
         self.http_port = self.grpc_port = 0
-        self._inference = Inference(config, settings, dispatcher)
+        self._inference = Inference(config, settings, router)
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
-        self._http = HttpFront(self._inference, dispatcher, access, settings)
-        self._grpc = GrpcFront(self._inference, dispatcher, admin, access, settings)
+        self._http = HttpFront(self._inference, router, access, settings)
+        self._grpc = GrpcFront(self._inference, router, admin, access, settings)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
@@ -47,5 +47,5 @@ class Fronts:
         self._grpc.set_serving(False)
 
     async def close(self) -> None:
-        """End the streams that are still open. To let them finish, wait for the dispatcher to be idle first."""
+        """End the streams that are still open. To let them finish, wait for the client to be idle first."""
         await self._started.aclose()

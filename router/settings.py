@@ -1,7 +1,10 @@
-"""This module holds the settings that the dispatcher is given at start."""
+"""This module holds the settings that the dispatcher and the fronts are given at start."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 
 Role = Literal["prefill", "decode"]
 
@@ -19,3 +22,10 @@ class DispatchSettings:
     worker_timeout_s: float = 10.0  # a worker that is silent for this long is given up on
     kv_shards: int = 1  # into how many ranges of KV heads a chunk is split, for tensor parallelism
     pins_file: str | None = None  # where pins outlive the router
+
+    def timeout_s(self, request: EngineRequest) -> float:
+        """Return how long a request may take, by its own deadline and the cluster's."""
+        return min(self.request_timeout_s, request.timeout_s or self.request_timeout_s)
+
+    def deadline_error(self, request: EngineRequest) -> RequestError:
+        return RequestError("deadline_exceeded", f"the request did not finish within {self.timeout_s(request):g} s")

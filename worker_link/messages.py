@@ -2,6 +2,8 @@
 
 The router opens a request on a worker under a `remote_id`, and always releases it. A request that moves, or is handed
 off, has another such id on each worker. What a worker says of a released request is ignored.
+
+Decoded tokens take another way: the worker sends them to the request's front, on a link that the front has dialled.
 """
 
 from typing import NamedTuple
@@ -31,6 +33,24 @@ class TransferResult(NamedTuple):
     failure: Failure | None
 
 
+class Destination(NamedTuple):
+    """A destination names the front that takes a request's tokens, and what that front knows them by."""
+
+    front: str
+    ticket: int
+    epoch: int  # how often the samples have been recalled from a lost worker
+
+
+class Streamed(Struct, frozen=True, array_like=True, gc=False):
+    """This is one decoded token on its way to a front."""
+
+    ticket: int
+    epoch: int
+    position: int  # how many tokens of its sample's output come before it
+    output: Output
+    draft: tuple[int, int] | None = None  # With the last token of a step: how many were drafted, and accepted.
+
+
 class Message(Struct, tag=True, frozen=True, array_like=True):
     """Every message is encoded as an array that begins with the name of its class."""
 
@@ -51,6 +71,7 @@ class Open(RequestMessage, frozen=True):
     output_token_ids: list[int]  # of a sample that moves here: all but its last token
     order: float  # lower is admitted sooner and preempted later
     isolated_until: int  # its sequences share no step until they have this many tokens
+    destination: Destination
 
 
 class Reserve(RequestMessage, frozen=True):
@@ -143,6 +164,14 @@ class Prefilled(RequestMessage, frozen=True):
     embedding: bytes = b""  # from an embedding model: little-endian float32 values
 
 
+class Decoded(RequestMessage, frozen=True):
+    """A sample has made these tokens since it was last spoken of. They complete a chunk, or it has ended or stopped."""
+
+    sample: int
+    token_ids: list[int]
+    undelivered: Streamed | None  # the last of them, if the router must pass it on to the front
+
+
 class Published(RequestMessage, frozen=True):
     """These publishes have ended. This comes even after a release, since the ledger must learn of every chunk."""
 
@@ -164,18 +193,9 @@ class SteppingAlone(RequestMessage, frozen=True):
     """Until the next `Stepped`, this request is the only thing that the model computes."""
 
 
-class Drafted(RequestMessage, frozen=True):
-    """The step of the next `Stepped` has verified a draft of this sample."""
-
-    sample: int
-    drafted_tokens: int
-    accepted_tokens: int
-
-
 class Stepped(Message, frozen=True):
-    """A step has ended, and has decoded these tokens."""
+    """A step has ended. This waits for the next frame, so a step that only decodes does not wake the router."""
 
-    outputs: list[tuple[int, Output]]  # (remote id, output), in order; a draft gives its sample several
     tokens: int
     sequences: int
     seconds: float
@@ -205,11 +225,11 @@ ToRouter = (
     | Started
     | Preempted
     | Prefilled
+    | Decoded
     | Published
     | Suspended
     | Failed
     | SteppingAlone
-    | Drafted
     | Stepped
     | Report
     | Crashed

@@ -1,4 +1,4 @@
-"""A link sends frames of messages over TCP. The router dials, and each side proves that it knows the secret."""
+"""A link sends frames of messages over TCP. A worker is dialled, and each side proves that it knows the secret."""
 
 import asyncio
 import hmac
@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from worker_link.messages import ToRouter, ToWorker
+from worker_link.messages import Streamed, ToRouter, ToWorker
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -52,17 +52,47 @@ class StreamLink(Generic[In, Out]):
         self._writer.transport.abort()
 
 
+class Outbox(Generic[Out]):
+    """An outbox sends all the messages of one turn of the event loop in one frame."""
+
+    def __init__(self, link: Link[Any, Out]) -> None:
+        self._link = link
+        self._messages: list[Out] = []
+
+    def send(self, message: Out) -> None:
+        if not self._messages:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._messages.append(message)
+
+    def _flush(self) -> None:
+        frame, self._messages = self._messages, []
+        self._link.send(frame)
+
+
 async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
-    """Connect the router to a worker."""
+    """Connect the routing process to a worker."""
+    return StreamLink(*await _connect(host, port, secret, front=""), ToRouter)
+
+
+async def dial_for_tokens(host: str, port: int, front: str, secret: str) -> Link[Streamed, None]:
+    """Connect a front to a worker."""
+    return StreamLink(*await _connect(host, port, secret, front), Streamed)
+
+
+async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:
+    """Take a connection on a worker. Return the id of the front that made it, or "" for the routing process."""
+    await shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
+    if not (line := await reader.readline()).endswith(b"\n"):
+        writer.transport.abort()
+        raise ConnectionError(CONNECTION_CLOSED)
+    return line.decode().strip(), StreamLink(reader, writer, ToWorker)
+
+
+async def _connect(host: str, port: int, secret: str, front: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await asyncio.open_connection(host, port)
     await shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
-    return StreamLink(reader, writer, ToRouter)
-
-
-async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> Link[ToWorker, ToRouter]:
-    """Take a router's connection on a worker."""
-    await shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
-    return StreamLink(reader, writer, ToWorker)
+    writer.write(f"{front}\n".encode())
+    return reader, writer
 
 
 async def shake_hands(

@@ -1,12 +1,13 @@
-"""Each process writes its own log file, in one format that `clusterctl logs` can merge by time."""
+"""Every log file is written in one format that `clusterctl logs` can merge by time."""
 
 import faulthandler
 import json
 import logging
+import os
 import re
 import sys
 from datetime import UTC, datetime
-from logging.handlers import RotatingFileHandler
+from logging.handlers import RotatingFileHandler, WatchedFileHandler
 from pathlib import Path
 
 FILE_BYTES = 32 << 20
@@ -32,6 +33,18 @@ class LineFormatter(logging.Formatter):
         return "\n".join(CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
+class SharedFileHandler(WatchedFileHandler):
+    """Several processes append to this handler's file. Whichever fills it moves it aside, and the others notice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+            if self.stream and self.stream.tell() > FILE_BYTES and os.path.getsize(self.baseFilename) > FILE_BYTES:
+                os.replace(self.baseFilename, f"{self.baseFilename}.1")
+        except OSError:
+            self.handleError(record)
+
+
 def append_log(path: Path, text: bytes) -> None:
     """Append what a process on another host has logged, within the same size limit as our own files."""
     if path.exists() and path.stat().st_size > FILE_BYTES:
@@ -40,10 +53,13 @@ def append_log(path: Path, text: bytes) -> None:
         file.write(text)
 
 
-def start_logging(folder: Path, source: str, also_to_stderr: bool = False) -> None:
-    """Log to `source`.log. The Ray dashboard shows what an actor writes to stderr."""
+def start_logging(folder: Path, source: str, also_to_stderr: bool = False, shared: bool = False) -> None:
+    """Log to `source`.log, which may be `shared`. The Ray dashboard shows what an actor writes to stderr."""
+    path = folder / f"{source}.log"
     handlers: list[logging.Handler] = [
-        RotatingFileHandler(folder / f"{source}.log", maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
+        SharedFileHandler(path, encoding="utf-8")
+        if shared
+        else RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
     ]
     if also_to_stderr:
         handlers.append(logging.StreamHandler(sys.stderr))
@@ -53,4 +69,4 @@ def start_logging(folder: Path, source: str, also_to_stderr: bool = False) -> No
     logging.captureWarnings(True)
     for chatty in ("httpx", "httpx2", "uvicorn"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    faulthandler.enable((folder / f"{source}.log").open("a"))
+    faulthandler.enable(path.open("a"))

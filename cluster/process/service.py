@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import NoReturn, TypeVar
 
-from cluster.process.backoff import Backoff
+from cluster.process.backoff import STABLE_AFTER_S, Backoff
 from llm_engine.spec.errors import StartError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 class Service(ABC):
     """A service is a part of the cluster that is started within a deadline, and replaced whenever it ends."""
+
+    stable_after_s = STABLE_AFTER_S  # After serving for this long, it is replaced without a delay.
 
     def __init__(self, name: str, start_timeout_s: float) -> None:
         self.name = name
@@ -46,7 +48,7 @@ class Service(ABC):
 
     async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
         """After a first `start`, replace the service whenever it ends. No failure, foreseen or not, ends this loop."""
-        backoff = Backoff()
+        backoff = Backoff(self.stable_after_s)
         while True:
             started = time.monotonic()
             try:

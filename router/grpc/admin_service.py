@@ -2,10 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import asdict
 from typing import TypeVar
 
+import msgspec
 from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminServicer
 from grpc.aio import ServicerContext
@@ -17,8 +18,9 @@ from router.admin import Admin
 from router.grpc.calls import guarded
 from router.grpc.prefixes import stable_prefix
 from router.grpc.requests import read_prompt
-from router.requests.dispatcher import Dispatcher
+from router.kv.pins import Pin
 from router.requests.inference import Inference
+from router.requests.router_client import RouterClient
 
 T = TypeVar("T")
 
@@ -26,8 +28,8 @@ T = TypeVar("T")
 class AdminService(AdminServicer):
     """This class implements `Admin`. A change runs to its end even if the caller hangs up, since half would do harm."""
 
-    def __init__(self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access) -> None:
-        self._text, self._dispatcher, self._admin, self._access = inference.text, dispatcher, admin, access
+    def __init__(self, inference: Inference, router: RouterClient, admin: Admin, access: Access) -> None:
+        self._text, self._router, self._admin, self._access = inference.text, router, admin, access
         self._weights_id = inference.config.weights_id
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
@@ -53,24 +55,24 @@ class AdminService(AdminServicer):
         self, request: pb.GetCacheStatsRequest, context: ServicerContext
     ) -> pb.GetCacheStatsResponse:
         async with guarded(context, self._access.check):
-            return pb.GetCacheStatsResponse(**asdict(self._dispatcher.cache.stats()))
+            return pb.GetCacheStatsResponse(**await self._router.call("cache_stats"))
 
     async def WarmCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
         async with guarded(context, self._access.check_admin):
-            return await self._on_prefix(self._dispatcher.cache.warm, request)
+            return await self._on_prefix("warm", request)
 
     async def PinCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
         async with guarded(context, self._access.check_admin):
-            return await self._on_prefix(self._dispatcher.cache.pin, request)
+            return await self._on_prefix("pin", request)
 
     async def UnpinCache(self, request: pb.CachePrefixRequest, context: ServicerContext) -> pb.CachePrefixResponse:
         async with guarded(context, self._access.check_admin):
-            return await self._on_prefix(self._dispatcher.cache.unpin, request)
+            return await self._on_prefix("unpin", request)
 
     async def ListPins(self, request: pb.ListPinsRequest, context: ServicerContext) -> pb.ListPinsResponse:
         async with guarded(context, self._access.check_admin):
             response = pb.ListPinsResponse()
-            for pin, in_force in await self._dispatcher.cache.pins():
+            for pin, in_force in msgspec.convert(await self._router.call("pins"), list[tuple[Pin, bool]]):
                 info = response.pins.add(id=pin.id, tokens=len(pin.token_ids), in_force=in_force)
                 info.cache_salt, info.adapter_id = pin.cache_salt, pin.adapter
                 if pin.weights_id == self._weights_id:
@@ -79,14 +81,14 @@ class AdminService(AdminServicer):
 
     async def RemovePin(self, request: pb.RemovePinRequest, context: ServicerContext) -> pb.CachePrefixResponse:
         async with guarded(context, self._access.check_admin):
-            if not (tokens := await self._dispatcher.cache.remove_pin(request.id)):
+            if not (tokens := await self._router.call("remove_pin", request.id)):
                 message = f"there is no pin {request.id!r:.80}; `clusterctl cache pins` lists them"
                 raise RequestError("invalid_request", message, "id")
             return pb.CachePrefixResponse(prefix_tokens=tokens, covered_tokens=tokens)
 
     async def ClearCache(self, request: pb.ClearCacheRequest, context: ServicerContext) -> pb.ClearCacheResponse:
         async with guarded(context, self._access.check_admin):
-            await asyncio.shield(self._dispatcher.cache.clear())
+            await self._router.call("clear_cache")
             return pb.ClearCacheResponse()
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: ServicerContext) -> pb.AdapterInfo:
@@ -105,13 +107,11 @@ class AdminService(AdminServicer):
             adapters = self._text.models.adapters.values()
             return pb.ListAdaptersResponse(adapters=[pb.AdapterInfo(**asdict(each)) for each in adapters])
 
-    async def _on_prefix(
-        self, action: Callable[[list[int], str, str], Awaitable[int]], request: pb.CachePrefixRequest
-    ) -> pb.CachePrefixResponse:
+    async def _on_prefix(self, action: str, request: pb.CachePrefixRequest) -> pb.CachePrefixResponse:
         """Apply a cache action to a prefix's tokens, unless they are fewer than one chunk."""
         salt, adapter = request.cache_salt, self._text.models.adapter_id(request.model)
         token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-        covered = await action(token_ids, salt, adapter) if len(token_ids) >= CHUNK_TOKENS else 0
+        covered = await self._router.call(action, token_ids, salt, adapter) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
 
 

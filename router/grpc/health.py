@@ -1,4 +1,4 @@
-"""This module answers standard gRPC health checks from the dispatcher's state at the time of asking."""
+"""This module answers standard gRPC health checks from what the routing process has last announced."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from router.requests.dispatcher import Dispatcher
+from router.requests.router_client import RouterClient
 
 INFERENCE = "clusterctl.v1.Inference"
 ADMIN = "clusterctl.v1.Admin"
@@ -19,9 +19,9 @@ WATCH_INTERVAL_S = 0.2
 class HealthService(health_pb2_grpc.HealthServicer):
     """This class implements `grpc.health.v1.Health`."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, router: RouterClient) -> None:
         self.serving = False
-        self._dispatcher = dispatcher
+        self._router = router
         self._closed = False
 
     def close(self) -> None:
@@ -44,8 +44,8 @@ class HealthService(health_pb2_grpc.HealthServicer):
             await asyncio.sleep(WATCH_INTERVAL_S)
 
     def _state(self, service: str) -> HealthCheckResponse:
-        ready = self.serving and self._dispatcher.ready
-        healthy = {"": ready, INFERENCE: ready, ADMIN: True, INTACT: ready and not self._dispatcher.degraded}
+        ready = self.serving and self._router.ready
+        healthy = {"": ready, INFERENCE: ready, ADMIN: True, INTACT: ready and not self._router.degraded}
         if service not in healthy:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
         return HealthCheckResponse(status="SERVING" if healthy[service] else "NOT_SERVING")

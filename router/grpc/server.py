@@ -15,8 +15,8 @@ from router.grpc.admin_service import AdminService
 from router.grpc.calls import MalformedMessages
 from router.grpc.health import ADMIN, INFERENCE, HealthService
 from router.grpc.inference_service import InferenceService
-from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
+from router.requests.router_client import RouterClient
 from router.tls import grpc_credentials, watch_certificate
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
@@ -32,12 +32,12 @@ class GrpcFront:
     """The gRPC front owns the server and its services."""
 
     def __init__(
-        self, inference: Inference, dispatcher: Dispatcher, admin: Admin, access: Access, settings: FrontSettings
+        self, inference: Inference, router: RouterClient, admin: Admin, access: Access, settings: FrontSettings
     ) -> None:
         self._settings = settings
         self._inference = InferenceService(inference, access)
-        self._admin = AdminService(inference, dispatcher, admin, access)
-        self._health = HealthService(dispatcher)
+        self._admin = AdminService(inference, router, admin, access)
+        self._health = HealthService(router)
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:

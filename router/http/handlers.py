@@ -23,18 +23,18 @@ from router.http.responses_api.shapes import DeletedResponse
 from router.http.responses_api.store import ResponseStore
 from router.http.responses_api.writer import ResponseWriter
 from router.http.streaming import EventStream, Writer
-from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference, logging_refusal
 from router.requests.reply import Reply
-from router.stats.metrics import CONTENT_TYPE, Metrics
+from router.requests.router_client import RouterClient
+from router.stats.metrics import CONTENT_TYPE
 
 
 class Handlers:
     """This class has one method for each route. It is called once the key has been checked and the body parsed."""
 
-    def __init__(self, inference: Inference, dispatcher: Dispatcher) -> None:
+    def __init__(self, inference: Inference, router: RouterClient) -> None:
         self.serving = True
-        self._inference, self._dispatcher = inference, dispatcher
+        self._inference, self._router = inference, router
         self._tokenizer = inference.text.tokenizer
         self._started_at = int(time.time())
         self._responses = ResponseStore()
@@ -89,14 +89,15 @@ class Handlers:
         await exchange.respond(responses.Detokenized(await self._inference.detokenize(body.tokens)))
 
     async def metrics(self, exchange: Exchange) -> None:
-        await exchange.respond_text(Metrics(self._dispatcher, self._inference.model_names[0]).text(), CONTENT_TYPE)
+        text = await self._router.call("metrics", self._inference.model_names[0])
+        await exchange.respond_text(text.encode(), CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:
         await exchange.respond(responses.Liveness())
 
     async def ready(self, exchange: Exchange) -> None:
-        degraded = self._dispatcher.degraded
-        if self.serving and self._dispatcher.ready:
+        degraded = self._router.degraded
+        if self.serving and self._router.ready:
             await exchange.respond(responses.Readiness("degraded" if degraded else "ready", degraded))
         else:
             await exchange.respond(responses.Readiness("not_ready", degraded), 503)

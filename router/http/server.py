@@ -16,8 +16,8 @@ from router.http.app import build_app
 from router.http.cors import allow_origins
 from router.http.errors import describe
 from router.http.handlers import Handlers
-from router.requests.dispatcher import Dispatcher
 from router.requests.inference import Inference
+from router.requests.router_client import RouterClient
 from router.tls import http_context, watch_certificate
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -132,9 +132,9 @@ class _Server(uvicorn.Server):
 class HttpFront:
     """The HTTP front owns the listening socket and the server on it."""
 
-    def __init__(self, inference: Inference, dispatcher: Dispatcher, access: Access, settings: FrontSettings) -> None:
+    def __init__(self, inference: Inference, router: RouterClient, access: Access, settings: FrontSettings) -> None:
         self._settings = settings
-        self._handlers = Handlers(inference, dispatcher)
+        self._handlers = Handlers(inference, router)
         config = uvicorn.Config(
             allow_origins(build_app(self._handlers, inference, access), settings.allowed_origins),
             interface="asgi3",

@@ -34,7 +34,6 @@ class Tier:
         self.index, self.spec, self.caching = index, connector.spec, caching
         self.ledger = Ledger(self.spec.capacity_bytes)
         self.fault: str | None = None  # While this is set, the breaker is open and no request uses this tier.
-        self.hit_tokens = 0
         self._connector, self._on_change = connector, on_change
         self._threads = ThreadPoolExecutor(MAX_STORE_CALLS, "store")
         self._deletes: dict[asyncio.Task[bool], set[bytes]] = {}  # These are under way, each with its keys.

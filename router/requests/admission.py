@@ -30,8 +30,9 @@ class _Waiter:
 class Admission:
     """This queue admits requests strictly in order, so a large one is never passed over for good."""
 
-    def __init__(self, settings: DispatchSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: DispatchSettings, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the queue has grown or shrunk."""
+        self._settings, self._on_change = settings, on_change
         self._waiters: list[_Waiter] = []
         self._interval_s = 0.0  # the mean time between admissions while requests wait
         self._moved_at = 0.0
@@ -40,33 +41,42 @@ class Admission:
     def __len__(self) -> int:
         return len(self._waiters)
 
+    @property
+    def full(self) -> bool:
+        """Tell whether a new request would find no room in the queue, or would time out in it."""
+        settings, waiting = self._settings, len(self._waiters)
+        return waiting >= max(1, settings.max_queued) or waiting * self._interval_s > settings.queue_timeout_s
+
     def check_room(self) -> None:
-        """Refuse at once a request that would find the queue full, or would time out in it."""
-        waiting = len(self._waiters)
-        if waiting >= max(1, self._settings.max_queued) or waiting * self._interval_s > self._settings.queue_timeout_s:
+        if self.full:
             raise self._overloaded()
 
-    async def turn(self, order: float, attempt: Callable[[], T | None], admitted_before: bool) -> T:
+    async def turn(
+        self, order: float, attempt: Callable[[], T | None], admitted_before: bool, queued_before: bool = False
+    ) -> T:
         """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs.
 
-        A request that was `admitted_before` has lost its worker: it goes first, even into a full queue.
+        A request that was `admitted_before` has lost its worker: it goes first, even into a full queue. One that
+        was `queued_before` by an earlier routing process gets its place back.
         """
         order = -math.inf if admitted_before else order
         if (not self._waiters or order < self._waiters[0].order) and (placed := attempt()):
             return placed
-        if len(self._waiters) >= self._settings.max_queued and not admitted_before:
+        if len(self._waiters) >= self._settings.max_queued and not (admitted_before or queued_before):
             raise self._overloaded()
         loop = asyncio.get_running_loop()
         if not self._waiters:
             self._moved_at = loop.time()
         waiter = _Waiter(order, attempt, loop.create_future())
         insort(self._waiters, waiter, key=lambda waiter: waiter.order)
+        self._on_change()
         try:
             await asyncio.wait([waiter.placed], timeout=self._settings.queue_timeout_s)
         finally:
             if not waiter.placed.done():
                 self._waiters.remove(waiter)
                 self.retry()
+            self._on_change()
         if not waiter.placed.done():
             limit = self._settings.queue_timeout_s
             raise RequestError("queue_timeout", f"no worker had room within {limit:g} s; retry later, or add workers")

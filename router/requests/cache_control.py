@@ -15,8 +15,9 @@ from llm_engine.spec.sampling import Sampling
 from router.kv.pins import Pin, read_pins, write_pins
 from router.kv.tier import Tier
 from router.kv.transfer_plan import ChunkNames, KVTransferPlan
+from router.requests import front_messages as f
 from router.requests.context import Context
-from router.requests.state import RequestState
+from router.requests.state import Front, RequestState
 from router.stats.status import CacheStats, StoreStatus
 from worker_link.messages import ClearCache
 
@@ -24,19 +25,35 @@ logger = logging.getLogger("clusterctl.router")
 PIN_CHECK_INTERVAL_S = 5.0
 
 
+class _NoFront:
+    """This stands in for the front of a request that asks for no tokens, and keeps its error."""
+
+    id = ""
+    failed: f.Failed | None = None
+
+    def send(self, message: f.ToFront) -> None:
+        if isinstance(message, f.Failed):
+            self.failed = message
+
+    def forget(self, ticket: int) -> None:
+        pass
+
+
 class CacheControl:
     """This class serves `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
 
-    def __init__(self, context: Context, launch: Callable[[EngineRequest], RequestState]) -> None:
+    def __init__(self, context: Context, launch: Callable[[f.Submit, Front], RequestState]) -> None:
         self._context, self._launch = context, launch
         self._grid = context.config.layout.hit_tokens
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
         self._saved = read_pins(self._path) if self._path else []
         self._pinned: dict[Pin, ChunkNames] = {}
 
-    def stats(self) -> CacheStats:
-        counters = self._context.counters
-        stores = [StoreStatus.of(tier, counters.prompt_tokens) for tier in self._context.tiers]
+    async def stats(self) -> CacheStats:
+        counters, hits_by_tier = self._context.totals.counters, self._context.totals.meters.hit_tokens
+        stores = [
+            StoreStatus.of(tier, hits_by_tier[tier.index], counters.prompt_tokens) for tier in self._context.tiers
+        ]
         hits, rate = counters.cached_tokens, counters.cached_tokens / max(1, counters.prompt_tokens)
         return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
 
@@ -44,11 +61,12 @@ class CacheControl:
         """Compute a prompt into the stores. Return how many of its tokens they then hold."""
         self._require_cache()
         request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
-        state = self._launch(EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter))
-        with state.generation:
-            async for _ in state.generation:
-                pass
+        request = EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter)
+        state = self._launch(f.Submit(0, request), front := _NoFront())
+        self._context.totals.counters.requests += 1
         await state.ended.wait()
+        if front.failed:
+            raise RequestError(front.failed.code, front.failed.message)
         return self._transfer_plan(state.names).stored_length()
 
     async def pin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:

@@ -8,8 +8,7 @@ from router.requests.admission import Admission
 from router.routing.policy import Policy
 from router.routing.registry import WorkerRegistry
 from router.settings import DispatchSettings
-from router.stats.meters import Meters
-from router.stats.status import Counters
+from router.stats.totals import Totals
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,7 @@ class Context:
     tiers: list[Tier]
     admission: Admission
     policy: Policy
-    counters: Counters
-    meters: Meters
+    totals: Totals
 
     @property
     def caching(self) -> bool:

@@ -1,8 +1,10 @@
-"""The fronts hand requests to the dispatcher, and the supervisor hands it workers. It runs on one event loop."""
+"""The dispatcher is the heart of the routing process. The fronts hand it requests, and the supervisor workers."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
 
 from kv_store.connector import Connector
 from kv_store.factory import open_connector
@@ -10,22 +12,24 @@ from kv_store.spec import StoreSpec
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.request import EngineRequest
 from router.kv.tier import Tier
+from router.requests import front_messages as f
 from router.requests.admission import Admission
 from router.requests.cache_control import CacheControl
 from router.requests.context import Context
-from router.requests.generation import Generation
+from router.requests.front_registry import FrontRegistry
 from router.requests.lifecycle import RequestLifecycle
-from router.requests.state import RequestState
+from router.requests.state import Front, RequestState
 from router.routing.policy import Policy
 from router.routing.registry import WorkerRegistry
 from router.routing.worker import Worker
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
+from router.stats.metrics import Metrics
 from router.stats.recent import TICK_S, Recent, Window, find_bottleneck
-from router.stats.status import Counters, Status, StoreStatus, WorkerStatus
-from worker_link.stream import dial
+from router.stats.status import Status, StoreStatus, WorkerStatus
+from router.stats.totals import Totals, TotalsBoard
+from worker_link.stream import StreamLink, dial
 
 
 class Dispatcher:
@@ -39,21 +43,34 @@ class Dispatcher:
         secret: str,
         on_lost: Callable[[str, str], None],
         connect: Callable[[StoreSpec], Connector] = open_connector,
+        board: TotalsBoard | None = None,
     ) -> None:
         """`on_lost` is told the id of a worker that must be replaced, and why."""
-        admission, caching = Admission(settings), settings.store_cache and config.prefix_cache
-        tiers = [Tier(index, connect(spec), caching, admission.retry) for index, spec in enumerate(stores)]
-        self.meters, self._tasks = Meters(), BackgroundTasks()
-        self.registry = WorkerRegistry(
-            config, tiers, settings.worker_timeout_s, self._tasks, on_lost, admission.retry, self.meters.stepped
-        )
+        self.board, self._tasks = board or TotalsBoard(), BackgroundTasks()
+        totals = Totals("router", self.board, self._tasks)
+        admission = Admission(settings, lambda: self.fronts.announce_room(admission.full))
+        caching = settings.store_cache and config.prefix_cache
+        tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
+        hooks = on_lost, self._on_change, admission.retry, totals.meters.stepped
+        self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *hooks)
         policy = Policy(settings, config.token_budget, config.layout.block_size)
-        self._context = Context(config, settings, self.registry, tiers, admission, policy, Counters(), self.meters)
-        self._window = Window(self.meters, config.max_num_seqs, config.num_blocks)
-        self.cache = CacheControl(self._context, self._launch)
+        self._context = Context(config, settings, self.registry, tiers, admission, policy, totals)
+        self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
+        self.cache = cache = CacheControl(self._context, self._launch)
+        # A front may make these calls, each by its name. It makes a call again if the routing process dies under it.
+        calls: dict[str, Callable[..., Awaitable[Any]]] = {}
+        calls |= {"status": self._plain_status, "metrics": self._metrics, "cache_stats": cache.stats}
+        calls |= {call.__name__: call for call in (cache.warm, cache.pin, cache.unpin, cache.pins, cache.remove_pin)}
+        calls |= {"clear_cache": cache.clear}
+        self.fronts = FrontRegistry(self._launch, self._announcement, calls, totals)
         self._secret = secret
         self._admitting = True
-        self._states: set[RequestState] = set()
+        self._states: dict[RequestState, None] = {}
+
+    @property
+    def meters(self) -> Meters:
+        """Return the meters of the whole cluster."""
+        return self._context.totals.whole()[1]
 
     @property
     def ready(self) -> bool:
@@ -78,32 +95,20 @@ class Dispatcher:
 
     async def close(self) -> None:
         """End every request with an error, and let go of the workers and the stores."""
-        self.stop_admitting()
+        self._admitting = False
         for state in list(self._states):
             state.end(RequestError("shutting_down", "the cluster shut down before the request finished"))
         for worker_id in list(self.registry.workers):
             self.registry.remove(worker_id, "the cluster shut down")
         await self._tasks.close()
+        self.fronts.close()
         for tier in self._context.tiers:
             await tier.tidy()
             tier.close()
 
-    def check_room(self) -> None:
-        """Raise what `submit` would, before any work is spent on the request."""
-        try:
-            if not self._admitting:
-                raise RequestError("shutting_down", "the cluster is shutting down")
-            self._context.admission.check_room()
-        except RequestError:
-            self._context.counters.refused += 1
-            raise
-
-    def submit(self, request: EngineRequest) -> Generation:
-        """Start a request, and return its stream. Raises RequestError if the queue is full."""
-        return self._launch(request).generation
-
-    def stop_admitting(self) -> None:
-        self._admitting = False
+    async def serve_front(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve a front's connection until it closes."""
+        await self.fronts.serve(StreamLink(reader, writer, f.FromFront))
 
     async def idle(self) -> None:
         """Wait until no request is under way."""
@@ -112,7 +117,7 @@ class Dispatcher:
 
     async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
         """Dial a worker and start to use it. `unreachable` holds the indexes of the stores that its host lacks."""
-        self.registry.add(worker_id, role, await dial(host, port, self._secret), unreachable)
+        self.registry.add(worker_id, role, await dial(host, port, self._secret), unreachable, (host, port))
 
     def detach(self, worker_id: str, cause: str) -> None:
         """Stop using a worker at once. Its streams migrate."""
@@ -132,6 +137,7 @@ class Dispatcher:
         """Forget a worker that is gone for good, so that its absence is no fault."""
         self.registry.remove(worker_id, "it was retired")
         self.registry.absent.discard(worker_id)
+        self._on_change()
 
     def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
         """Put a worker in the other pool, under a name that says so. Its streams move if prompts will come."""
@@ -144,10 +150,11 @@ class Dispatcher:
 
     def status(self) -> Status:
         context, recent = self._context, self.recent()
+        counters, meters = context.totals.whole()
         return Status(
             [WorkerStatus.of(worker, context.config.num_blocks) for worker in self.registry.workers.values()],
-            [StoreStatus.of(tier, context.counters.prompt_tokens) for tier in context.tiers],
-            replace(context.counters, task_failures=self._tasks.failures.total()),
+            [StoreStatus.of(tier, meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
+            counters,
             len(context.admission),
             recent,
             find_bottleneck(recent),
@@ -161,7 +168,7 @@ class Dispatcher:
 
     async def _tick(self) -> None:
         while True:
-            self._window.tick(asyncio.get_running_loop().time())
+            self._window.tick(asyncio.get_running_loop().time(), self.meters)
             await asyncio.sleep(TICK_S)
 
     def _serving(self, worker_id: str) -> Worker:
@@ -171,10 +178,28 @@ class Dispatcher:
             )
         return self.registry.workers[worker_id]
 
-    def _launch(self, request: EngineRequest) -> RequestState:
-        self.check_room()
-        self._context.counters.requests += 1
-        state = RequestState(request, self._context, self._states.discard)
-        self._states.add(state)
+    def _launch(self, submit: f.Submit, front: Front) -> RequestState:
+        """Start a request. Raises RequestError if the queue is full."""
+        if not self._admitting:
+            raise RequestError("shutting_down", "the cluster is shutting down")
+        if submit.routes is None:
+            self._context.admission.check_room()
+        state = RequestState(submit, front, self._context, self._states.pop)
+        self._states[state] = None
         state.spawn(RequestLifecycle(state).run())
         return state
+
+    def _on_change(self) -> None:
+        """React to a worker or a store that has come or gone."""
+        self._context.admission.retry()
+        self.fronts.announce()
+
+    def _announcement(self) -> f.Announcement:
+        addresses = [worker.address for worker in self.registry.workers.values() if worker.address]
+        return f.Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+
+    async def _plain_status(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self.status()) | {"degraded": self.degraded}
+
+    async def _metrics(self, model_name: str) -> str:
+        return Metrics(self, model_name).text().decode()

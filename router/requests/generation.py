@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 
 MAX_UNREAD_TOKENS = 32_768
+MAX_EVENTS = 64
 
 
 @dataclass
@@ -40,6 +41,17 @@ class Route:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
     events: list[RouteEvent] = field(default_factory=list)
+
+    def add(self, event: RouteEvent) -> None:
+        if len(self.events) < MAX_EVENTS:
+            self.events.append(event)
+
+
+class AnswerSoFar(NamedTuple):
+    """An interrupted request goes on from this."""
+
+    token_ids: list[list[int]]  # for each sample, without the prompt
+    finished: list[int]  # the samples that need no more
 
 
 class Generation:

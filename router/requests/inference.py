@@ -24,9 +24,9 @@ from llm_engine.frontend.result import Usage
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
-from router.requests.dispatcher import Dispatcher
 from router.requests.embeddings import Embeddings, run_all
 from router.requests.reply import Reply
+from router.requests.router_client import RouterClient
 
 T = TypeVar("T")
 request_log = logging.getLogger("clusterctl.requests")
@@ -34,7 +34,7 @@ request_log = logging.getLogger("clusterctl.requests")
 
 @contextmanager
 def logging_refusal(label: str | None) -> Iterator[None]:
-    """Write the log line of a request that is refused before it reaches the dispatcher, which logs all others."""
+    """Write the log line of a request that is refused before it is submitted. A `FrontRequest` logs all others."""
     try:
         yield
     except RequestError as error:
@@ -68,16 +68,16 @@ class _BoundedExecutor:
 
 
 class Inference:
-    """The fronts call this class on the router's event loop. Every refusal is a RequestError."""
+    """The fronts call this class on their event loop. Every refusal is a RequestError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontSettings, dispatcher: Dispatcher) -> None:
+    def __init__(self, config: EngineConfig, settings: FrontSettings, router: RouterClient) -> None:
         self.config = config
         self.text = TextProcessor(
             config, settings.chat_template, settings.tool_call_parser, settings.served_model_names
         )
         self.model_names = self.text.models.names
         self._embedder = EmbeddingProcessor(config, self.text)
-        self._dispatcher = dispatcher
+        self._router = router
         self._grammars = GrammarChecker(config)
         self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
         self._quick_check_executor = _BoundedExecutor("grammar checks", threads=4, max_waiting=256)
@@ -90,7 +90,7 @@ class Inference:
 
     def check_room(self) -> None:
         """Refuse if the queue is full, so that a front need not read a request in vain."""
-        self._dispatcher.check_room()
+        self._router.check_room()
 
     async def start(
         self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
@@ -104,7 +104,7 @@ class Inference:
             for place, prompt in enumerate(prompts):
                 own_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"
                 request = replace(prompt.engine_request, id=own_id, timeout_s=timeout_s, label=label)
-                generations.append(admitted.enter_context(self._dispatcher.submit(request)))
+                generations.append(admitted.enter_context(self._router.submit(request)))
             reply = Reply(request_id, self.text, prompts, generations)
             admitted.pop_all()
         return reply
@@ -115,10 +115,10 @@ class Inference:
         label = label and label[: limits.MAX_LABEL_CHARS]
         with logging_refusal(label):
             limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-            self._dispatcher.check_room()
+            self._router.check_room()
             prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
         inputs = [replace(each, id=f"{request_id}-{place}", label=label) for place, each in enumerate(prepared)]
-        done = await run_all(inputs, self._dispatcher.submit, self.config.max_num_seqs)
+        done = await run_all(inputs, self._router.submit, self.config.max_num_seqs)
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
@@ -148,7 +148,7 @@ class Inference:
         n = params.sample_count(requests[0].params, self.config)
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
-        self._dispatcher.check_room()
+        self._router.check_room()
         prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
         if (alternatives := prompts[0].engine_request.sampling.prompt_logprobs) is not None:
             scores = sum(len(prompt.engine_request.prompt_token_ids) for prompt in prompts) * n * (alternatives + 1)

@@ -1,4 +1,7 @@
-"""This module tells the life of a request: it is admitted, prefilled, handed off, decoded, and migrated if need be."""
+"""This module tells the life of a request: it is admitted, prefilled, handed off, decoded, and migrated if need be.
+
+It runs in the routing process, which sees few of the tokens: a worker sends them straight to the request's front.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -25,32 +28,44 @@ class RequestLifecycle:
         self._state, self._request, self._context = state, state.request, state.context
 
     async def run(self) -> None:
-        """Prefill the request, on another worker each time that one is lost, and then decode it."""
-        state, retrying = self._state, False
+        """Start the request. A sample that has tokens already was interrupted, and goes on from them."""
+        state = self._state
+        for sample in state.unfinished:
+            if sample.token_ids:
+                state.spawn(self._resume(sample))
+        if samples := state.unstarted:
+            await self._start(samples)
+
+    async def _resume(self, sample: Sample) -> None:
+        await self._decode(await self._migrate(sample, source=None), [sample])
+
+    async def _start(self, samples: list[Sample]) -> None:
+        """Prefill the request, on another worker each time that one is lost, and then decode the samples."""
+        state, admission, retrying = self._state, self._context.admission, self._state.admitted_before
         while True:
             plan = state.transfer_plan(state.names, len(self._request.prompt_token_ids))
             await plan.look_up()
-            pair = await self._context.admission.turn(state.order, partial(self._place, plan), retrying)
+            pair = await admission.turn(state.order, partial(self._place, plan, samples), retrying, state.queued_before)
             try:
                 await self._prefill(pair, plan)
                 break
             except RemoteRequestEnded:
                 state.note_death(pair.prefill)
-                state.recorder.migrated(range(self._request.n), pair.prefill.worker)
+                state.recorder.migrated([sample.index for sample in samples], pair.prefill.worker)
                 pair.prefill.close()
                 pair.decode.close()
                 state.release(plan)
                 retrying = True
         state.spawn(self._finish_handoff(pair, plan))
         await self._await_chunks(pair.prefill)
-        await self._decode(pair.decode, state.unfinished)
+        await self._decode(pair.decode, samples)
 
-    def _place(self, plan: KVTransferPlan) -> Pair | None:
+    def _place(self, plan: KVTransferPlan, samples: list[Sample]) -> Pair | None:
         """Choose the workers, and reserve batch slots, KV blocks and store space; if one is lacking, reserve none."""
         state, request, policy = self._state, self._request, self._context.policy
         if state.ended.is_set():
             return None
-        streams = request.n if request.sampling.max_tokens > 1 else 0
+        streams = len(samples) if request.sampling.max_tokens > 1 else 0
         demand = self._demand(state.names, plan, streams)
         if not request.takes_prefix_hits:
             demand = demand._replace(cached={}, stored=0)  # every position must be computed
@@ -64,9 +79,9 @@ class RequestLifecycle:
         hands_off = streams > 0 and placement.prefill is not placement.decode
         if hands_off and not plan.lease_handoff(placement.prefill, placement.decode):
             return None
-        prefill = state.open_remote(placement.prefill, state.samples)
+        prefill = state.open_remote(placement.prefill, samples)
         prefill.charge(tokens=policy.uncached_tokens(placement.prefill, demand))
-        decode = state.open_remote(placement.decode, state.samples) if hands_off else prefill
+        decode = state.open_remote(placement.decode, samples) if hands_off else prefill
         decode.charge(slots=demand.slots, streams=streams, blocks=policy.new_blocks(decode.worker, demand))
         state.recorder.placed(placement, decode if hands_off else None)
         return Pair(prefill, decode)
@@ -85,10 +100,7 @@ class RequestLifecycle:
         prefill.send(m.Prefill(prefill.id, keep=decode is prefill and sampling.max_tokens > 1, publish=publish))
         await prefill.until(lambda: prefill.prefilled)
         assert prefill.prefilled
-        self._state.generation.prompt_logprobs = prefill.prefilled.prompt_logprobs
-        self._state.generation.embedding = prefill.prefilled.embedding
-        for output in sampling.first_outputs(prefill.prefilled.tokens, self._request.n):
-            self._state.emit(output)
+        self._state.emit_first(prefill.prefilled)
 
     async def _prepare_handoff(
         self, source: RemoteRequest, target: RemoteRequest, plan: KVTransferPlan
@@ -141,6 +153,7 @@ class RequestLifecycle:
                 remote.send(m.Suspend(remote.id))
                 await remote.until(lambda: remote.suspended)
         except RemoteRequestEnded:
+            await self._state.recall(unfinished())
             self._state.note_death(remote)
         for sample in unfinished():
             self._state.spawn(self._decode(await self._migrate(sample, remote), [sample]))
@@ -149,29 +162,36 @@ class RequestLifecycle:
             await remote.until(lambda: not remote.unpublished)
         remote.close()
 
-    async def _migrate(self, sample: Sample, source: RemoteRequest) -> RemoteRequest:
+    async def _migrate(self, sample: Sample, source: RemoteRequest | None) -> RemoteRequest:
         """Open the sample on another worker, with its KV from `source` if that lives, or else from the stores."""
         state, names = self._state, self._state.names_of(sample)
         prompt_len = len(self._request.prompt_token_ids)
         plan = state.transfer_plan(names, len(sample.token_ids) - 1)
+        admitted = source is not None or state.admitted_before  # A client that resumes waits for room like any other.
 
         def place() -> RemoteRequest | None:
             demand = self._demand(names, plan, streams=1)
-            worker = self._context.policy.place_migration(self._context.registry.ready, demand)
+            policy, workers = self._context.policy, self._context.registry.ready
+            if not admitted and not policy.place(workers, demand._replace(obstacle="it has tokens already")):
+                return None
+            worker = policy.place_migration(workers, demand)
             if not worker or state.ended.is_set():
                 return None
             remote = state.open_remote(worker, [sample], sample.token_ids[prompt_len:-1])
-            remote.charge(slots=1, streams=1, blocks=self._context.policy.new_blocks(worker, demand))
+            remote.charge(slots=1, streams=1, blocks=policy.new_blocks(worker, demand))
             return remote
 
-        target = await self._context.admission.turn(state.order, place, admitted_before=True)
-        state.recorder.migrated([sample.index], source.worker, target.worker)
-        if not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
+        target = await self._context.admission.turn(state.order, place, admitted, state.queued_before)
+        if source:
+            state.recorder.migrated([sample.index], source.worker, target.worker)
+        else:
+            state.recorder.resumed(sample.index, target.worker)
+        if source and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
             missing = await self._prepare_handoff(source, target, plan)
             source.send(m.Publish(source.id, sample.index, source.expect(missing)))
             await self._await_chunks(source)
         else:
-            target.recompute_cause = f"{source.worker.id} could not hand over its KV"
+            target.recompute_cause = f"{source.worker.id} could not hand over its KV" if source else "it was resumed"
             stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
             target.send(m.Reserve(target.id, stored))
             target.send(m.Load(target.id, plan.fetch(target.worker, stored)))

@@ -1,39 +1,43 @@
-"""The recorder keeps a request's routes and the cluster's counters, and writes the request's line in the log."""
+"""The recorder keeps a request's routes, and counts what it costs the workers and the stores."""
 
 import asyncio
-import json
-import logging
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable
 
-from llm_engine.spec.errors import RequestError
+from router.requests import front_messages as f
 from router.requests.context import Context
-from router.requests.generation import Generation, RouteEvent
+from router.requests.generation import Route, RouteEvent
 from router.routing.policy import Placement
 from router.routing.worker import RemoteRequest, Worker
 from worker_link import messages as m
 
-request_log = logging.getLogger("clusterctl.requests")
-MAX_EVENTS = 64
-
 
 class RequestRecorder:
-    """This class is told all that happens to one request. It only records, and decides nothing."""
+    """This class is told all that happens to one request in the routing process. It only records."""
 
-    def __init__(self, generation: Generation, context: Context) -> None:
-        self._request, self._routes = generation.request, generation.routes
-        self._counters, self._tiers = context.counters, context.tiers
-        self._meters = context.meters
-        self._clock = asyncio.get_running_loop().time
-        self._arrived_at = self._placed_at = self._clock()
+    def __init__(self, submit: f.Submit, context: Context, send: Callable[[f.ToFront], None]) -> None:
+        self._request, self._ticket, self._send = submit.request, submit.ticket, send
+        self._routes = submit.routes or [Route() for _ in range(submit.request.n)]
+        self._totals, self._counters, self._meters = context.totals, context.totals.counters, context.totals.meters
+        self._loop = asyncio.get_running_loop()
+        self._clock = self._loop.time
+        self._placed_at = self._clock()
+        self._arrived_at = self._placed_at - submit.age_s
         self._first_token_at: float | None = None
-        self._emitted = [0] * self._request.n
-        self._emitted_at = [0.0] * self._request.n
-        self._hits_counted = False
+        self._prefilling = not (submit.so_far and all(submit.so_far.token_ids))
+        self._hits_counted = self._unsent = False
         self._fetched: dict[int, int] = {}
         self._handoff: RemoteRequest | None = None
         self._losses: list[tuple[RouteEvent, Worker]] = []
-        self._written = False
+
+    def send_routes(self) -> None:
+        """Send the routes to the front now, if they have changed. Call this before a message that may end a sample."""
+        for event, worker in self._losses:
+            if worker.lost and event.cause != worker.lost:  # The supervisor has found the true cause since.
+                event.cause, self._unsent = worker.lost, True
+        if self._unsent:
+            self._unsent = False
+            self._send(f.Routed(self._ticket, self._routes))
+            self._totals.save_soon()
 
     def placed(self, placement: Placement[Worker], handoff: RemoteRequest | None) -> None:
         """Record the choice of workers. `handoff` is the request on the decode worker, if KV is handed off to it."""
@@ -45,15 +49,15 @@ class RequestRecorder:
             route.prefill_worker, route.decode_worker = placement.prefill.id, placement.decode.id
             route.disaggregated, route.reason = placement.prefill is not placement.decode, placement.reason
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
+        self._changed()
 
-    def emitted(self, sample: int) -> None:
-        """Count a token, and its inter-token latency."""
-        now = self._clock()
-        if self._emitted[sample]:
-            self._meters.token_gap.add(now - self._emitted_at[sample])
-        self._emitted[sample] += 1
-        self._emitted_at[sample] = now
-        self._counters.generated_tokens += 1
+    def resumed(self, sample: int, worker: Worker) -> None:
+        """Record where a sample goes on that was submitted with tokens."""
+        route = self._routes[sample]
+        route.prefill_worker, route.decode_worker = route.prefill_worker or worker.id, worker.id
+        route.reason = route.reason or "its client resumed it"
+        self._counters.migrations += 1
+        self._changed()
 
     def migrated(self, samples: Iterable[int], away_from: Worker, to: Worker | None = None) -> None:
         """Record that samples leave a worker. `to` is None for a prefill that goes back to the queue."""
@@ -67,7 +71,7 @@ class RequestRecorder:
 
     def observe(self, remote: RemoteRequest, samples: Iterable[int], message: m.RequestMessage) -> None:
         """Record a worker's message. `samples` are those that `remote` serves."""
-        prefilling = self._first_token_at is None
+        prefilling = self._prefilling
         match message:
             case m.Loaded() if prefilling:
                 self._fetched = message.tokens
@@ -77,56 +81,21 @@ class RequestRecorder:
                 if prefilling and not self._hits_counted:
                     self._count_hits(message.found_tokens)
                 self._recomputed(remote, samples if prefilling else message.samples, message.recomputed_tokens)
-            case m.Drafted():
-                for totals in (self._counters, self._routes[message.sample]):
-                    totals.drafted_tokens += message.drafted_tokens
-                    totals.accepted_tokens += message.accepted_tokens
             case m.Preempted():
                 self._counters.preemptions += 1
                 for sample in samples if prefilling else message.samples:
                     self._event(sample, RouteEvent("preemption", remote.worker.id, "its KV pool was full"))
             case m.Prefilled():
-                self._first_token_at = self._clock()
-                self._meters.first_token.add(self._first_token_at - self._arrived_at)
+                self._first_token_at, self._prefilling = self._clock(), False
                 self._meters.prefill.add(self._first_token_at - self._placed_at)
                 for route in self._routes:
                     route.prefill_ms = _ms(self._first_token_at - self._placed_at)
+                self._changed()
 
-    def close(self, outcomes: list[str | None], error: RequestError | None) -> None:
-        """Count how the request ended and write its log line, once. `outcomes` are the samples' finish reasons."""
-        if self._written:
-            return
-        self._written = True
-        for event, worker in self._losses:
-            event.cause = worker.lost or event.cause  # the supervisor may have found the true cause since
-        if error and error.code == "cancelled":
-            self._counters.cancelled += 1
-        elif error and error.code in ("overloaded", "queue_timeout"):
-            self._counters.refused += 1
-        elif error:
-            self._counters.failed += 1
-        else:
-            self._count_success(outcomes)
-        line = {
-            "id": self._request.id,
-            "label": self._request.label,
-            "error": error and error.code,
-            "prompt_tokens": len(self._request.prompt_token_ids),
-            "completion_tokens": sum(self._emitted),
-            "total_ms": _ms(self._clock() - self._arrived_at),
-            "choices": [
-                {"finish_reason": outcome, "route": asdict(route)}
-                for outcome, route in zip(outcomes, self._routes, strict=True)
-            ],
-        }
-        request_log.info("%s", json.dumps(line))
-
-    def _count_success(self, outcomes: list[str | None]) -> None:
-        self._meters.whole.add(self._clock() - self._arrived_at)
-        self._meters.finish_reasons.update(filter(None, outcomes))
-        for tokens, last_at in zip(self._emitted, self._emitted_at, strict=True):
-            if tokens > 1 and self._first_token_at is not None:
-                self._meters.per_output_token.add((last_at - self._first_token_at) / (tokens - 1))
+    def _changed(self) -> None:
+        if not self._unsent:
+            self._unsent = True
+            self._loop.call_soon(self.send_routes)
 
     def _count_hits(self, found_tokens: int) -> None:
         """Count a prefix cache hit, and credit it to the tiers that it was loaded from."""
@@ -137,7 +106,7 @@ class RequestRecorder:
             route.cached_tokens = found_tokens
         for tier, tokens in self._fetched.items():
             credit = min(tokens, found_tokens)  # what lies beyond a chunk that failed was of no use
-            self._tiers[tier].hit_tokens += credit
+            self._meters.hit_tokens[tier] += credit
             found_tokens -= credit
 
     def _loaded(self, remote: RemoteRequest, samples: Iterable[int], message: m.Loaded) -> None:
@@ -153,6 +122,7 @@ class RequestRecorder:
             route.transferred_bytes += size
             if handoff_s is not None:
                 route.handoff_ms = _ms(handoff_s)
+        self._changed()
 
     def _recomputed(self, remote: RemoteRequest, samples: Iterable[int], tokens: int) -> None:
         if tokens:
@@ -163,8 +133,8 @@ class RequestRecorder:
                 self._event(sample, RouteEvent("recompute", remote.worker.id, cause))
 
     def _event(self, sample: int, event: RouteEvent) -> None:
-        if len(self._routes[sample].events) < MAX_EVENTS:
-            self._routes[sample].events.append(event)
+        self._routes[sample].add(event)
+        self._changed()
 
 
 def _ms(seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""This module holds the state of one request: its samples, and what it holds on workers and in stores.
+"""The routing process holds this state for one request: its samples, and what it holds on workers and in stores.
 
 `lifecycle.py` drives the request through that state.
 """
@@ -8,21 +8,30 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
-from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import FinishReason, Output
+from llm_engine.spec.sampling import FinishReason
 from router.kv.transfer_plan import ChunkNames, KVTransferPlan
+from router.requests import front_messages as f
 from router.requests.admission import queue_order
 from router.requests.context import Context
-from router.requests.generation import Generation
 from router.requests.recorder import RequestRecorder
 from router.requests.suspects import DeathRecord
 from router.routing.worker import RemoteRequest, RemoteRequestEnded, Worker
 from worker_link import messages as m
+
+
+class Front(Protocol):
+    """A request's front owns its tokens and its client."""
+
+    id: str
+
+    def send(self, message: f.ToFront, /) -> None: ...
+
+    def forget(self, ticket: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -30,7 +39,8 @@ class Sample:
     """A sample is one of the request's `n` answers. Each migrates by itself."""
 
     index: int
-    token_ids: list[int] = field(default_factory=list)  # from its first token on: the prompt, then its output
+    token_ids: list[int] = field(default_factory=list)  # from its first token on: the prompt, then the output heard of
+    epoch: int = 0  # how often its tokens have been recalled
     names: ChunkNames | None = None
     remote: RemoteRequest | None = None
     finish_reason: FinishReason | None = None
@@ -40,19 +50,28 @@ class Sample:
 class RequestState:
     """This class owns all that a request holds. Whichever way the request goes, `end` frees that, once."""
 
-    def __init__(self, request: EngineRequest, context: Context, on_end: Callable[["RequestState"], None]) -> None:
-        self.request, self.context, self._on_end = request, context, on_end
-        self.generation = Generation(request, self._stop, self._cancel)
-        self.recorder = RequestRecorder(self.generation, context)
+    def __init__(
+        self, submit: f.Submit, front: Front, context: Context, on_end: Callable[["RequestState"], None]
+    ) -> None:
+        self.request = request = submit.request
+        self.context, self._front, self._ticket, self._on_end = context, front, submit.ticket, on_end
+        self.queued_before = submit.routes is not None  # These two tell of an earlier submission.
+        self.admitted_before = any(route.prefill_worker for route in submit.routes or ())
+        self.recorder = RequestRecorder(submit, context, front.send)
         self.samples = [Sample(index) for index in range(request.n)]
+        if so_far := submit.so_far:
+            for sample, token_ids in zip(self.samples, so_far.token_ids, strict=True):
+                sample.token_ids = token_ids and request.prompt_token_ids + token_ids
+                sample.finish_reason = "stop" if sample.index in so_far.finished else None
         chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter)
         self.names = ChunkNames(context.config, context.settings.kv_shards, chain)
         self.ended = asyncio.Event()
         loop = asyncio.get_running_loop()
-        timeout_s = min(context.settings.request_timeout_s, request.timeout_s or context.settings.request_timeout_s)
-        self.order, self._deadline = queue_order(loop.time(), request.priority), loop.time() + timeout_s
-        late = RequestError("deadline_exceeded", f"the request did not finish within {timeout_s:g} s")
-        self._timer = loop.call_later(timeout_s, self.end, late)
+        arrived_at = loop.time() - submit.age_s
+        self.order = queue_order(arrived_at, request.priority)
+        self._deadline = arrived_at + context.settings.timeout_s(request)
+        self._timer = loop.call_at(self._deadline, self._expire)  # The front has one too, but it may be stopped.
+        self._recalls: list[asyncio.Event] = []  # The front answers them in order.
         self._tasks: list[asyncio.Task[None]] = []
         self._remotes: list[RemoteRequest] = []
         self._transfer_plans: dict[KVTransferPlan, None] = {}
@@ -61,6 +80,11 @@ class RequestState:
     @property
     def unfinished(self) -> list[Sample]:
         return [sample for sample in self.samples if not sample.finish_reason]
+
+    @property
+    def unstarted(self) -> list[Sample]:
+        """List the samples that still need their first token."""
+        return [sample for sample in self.unfinished if not sample.token_ids]
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` as a task of the request, which lasts until all its tasks are done, or one fails."""
@@ -73,9 +97,10 @@ class RequestState:
     def open_remote(self, worker: Worker, samples: list[Sample], output_token_ids: Iterable[int] = ()) -> RemoteRequest:
         """Open the request on a worker, for these samples. It stays open until it is closed, or the request ends."""
         on_message = partial(self._on_message, [sample.index for sample in samples])
-        remote = RemoteRequest(worker, on_message, self._on_output, self.context.admission.retry)
+        remote = RemoteRequest(worker, on_message, self.context.admission.retry)
         isolated_until = max(sample.isolated_until for sample in samples)
-        remote.send(m.Open(remote.id, self.request, list(output_token_ids), self.order, isolated_until))
+        destination = m.Destination(self._front.id, self._ticket, samples[0].epoch)
+        remote.send(m.Open(remote.id, self.request, list(output_token_ids), self.order, isolated_until, destination))
         self._remotes.append(remote)
         return remote
 
@@ -91,19 +116,39 @@ class RequestState:
         plan.release()
         self.context.admission.retry()
 
-    def emit(self, output: Output) -> None:
-        """Pass a token to the client. Every token goes this way, the first as much as any other."""
-        sample = self.samples[output.sample]
-        if not sample.token_ids:
-            sample.token_ids = self.request.prompt_token_ids.copy()
-        if output.token:
-            sample.token_ids.append(output.token.id)
-            self.recorder.emitted(output.sample)
-        self.generation.push(output)
-        if output.finish_reason:
-            self._finish(sample, output.finish_reason)
-        elif self.generation.backed_up:
-            self.end(RequestError("client_too_slow", "the client fell too far behind in reading the stream"))
+    def emit_first(self, prefilled: m.Prefilled) -> None:
+        """Pass the first token of each sample to the front."""
+        outputs = self.request.sampling.first_outputs(prefilled.tokens, self.request.n)
+        outputs = [outputs[sample.index] for sample in self.unstarted]
+        for index, token, finish_reason in outputs:
+            self.samples[index].token_ids = self.request.prompt_token_ids + ([token.id] if token else [])
+            self.samples[index].finish_reason = finish_reason
+        self.recorder.send_routes()
+        self._front.send(f.Prefilled(self._ticket, outputs, prefilled.prompt_logprobs, prefilled.embedding))
+
+    async def recall(self, samples: list[Sample]) -> None:
+        """Learn from the front which tokens the samples have, now that their worker is lost."""
+        self._recalls.append(answered := asyncio.Event())
+        self._front.send(f.Recall(self._ticket, [sample.index for sample in samples]))
+        await answered.wait()
+
+    def handle(self, message: f.RequestMessage) -> None:
+        """Act on a message of the request's front."""
+        match message:
+            case f.Stop():
+                self._stop(self.samples[message.sample])
+            case f.Cancel():
+                self.cancel()
+            case f.Recalled():
+                for index, token_ids in message.token_ids.items():
+                    sample = self.samples[index]
+                    sample.token_ids, sample.names = self.request.prompt_token_ids + token_ids, None
+                    sample.epoch += 1
+                self._recalls.pop(0).set()
+
+    def cancel(self) -> None:
+        if self.unfinished:  # else the cache is still being filled, and that ends by itself
+            self.end(RequestError("cancelled", "the request was cancelled"))
 
     def names_of(self, sample: Sample) -> ChunkNames:
         """Return the names of the sample's KV chunks, which cover its output too."""
@@ -122,6 +167,7 @@ class RequestState:
             return
         self.ended.set()
         self._on_end(self)
+        self._front.forget(self._ticket)
         self._timer.cancel()
         for task in self._tasks:
             task.cancel()
@@ -131,8 +177,8 @@ class RequestState:
             self.release(plan)
         if self.unfinished:
             error = error or RequestError("internal_error", "the request ended without an answer")
-            self.generation.fail(error)
-            self._record_end(error)
+            self.recorder.send_routes()
+            self._front.send(f.Failed(self._ticket, error.code, error.message))
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
@@ -148,15 +194,21 @@ class RequestState:
     def _on_message(self, samples: list[int], remote: RemoteRequest, message: m.RequestMessage) -> None:
         if isinstance(message, m.Failed):
             self.end(RequestError(message.code, message.message))
+        elif isinstance(message, m.Decoded):
+            self._on_decoded(remote, message)
         else:
             self.recorder.observe(remote, samples, message)
 
-    def _on_output(self, remote: RemoteRequest, output: Output) -> None:
-        """Emit a decoded token, and have the chunk that it completes published to the prefix cache."""
-        sample = self.samples[output.sample]
+    def _on_decoded(self, remote: RemoteRequest, decoded: m.Decoded) -> None:
+        """Take note of a sample's tokens, and have the chunk that they complete published to the prefix cache."""
+        sample = self.samples[decoded.sample]
         if sample.finish_reason:
-            return  # it was stopped while this token was on its way
-        self.emit(output)
+            return  # it was stopped while these tokens were on their way
+        sample.token_ids += decoded.token_ids
+        if streamed := decoded.undelivered:
+            self.recorder.send_routes()
+            self._front.send(f.Relayed(self._ticket, streamed))
+            sample.finish_reason = streamed.output.finish_reason
         computed = len(sample.token_ids) - 1
         if computed % CHUNK_TOKENS == 0 and self.context.caching and not remote.closed:
             plan = self.transfer_plan(self.names_of(sample), computed)
@@ -172,23 +224,12 @@ class RequestState:
         self.release(plan)
         await plan.look_up()
 
-    def _finish(self, sample: Sample, reason: FinishReason) -> None:
-        sample.finish_reason = reason
-        if sample.remote:
-            sample.remote.wake()
-        if not self.unfinished:
-            self._record_end(None)
-
-    def _stop(self, index: int) -> None:
-        sample = self.samples[index]
-        if not sample.finish_reason and not self.ended.is_set():
-            self._finish(sample, "stop")
+    def _stop(self, sample: Sample) -> None:
+        if not sample.finish_reason:
+            sample.finish_reason = "stop"
             if sample.remote:
-                sample.remote.send(m.Stop(sample.remote.id, index))
+                sample.remote.send(m.Stop(sample.remote.id, sample.index))
+                sample.remote.wake()
 
-    def _cancel(self) -> None:
-        if self.unfinished:  # else the cache is still being filled, and that ends by itself
-            self.end(RequestError("cancelled", "the request was cancelled"))
-
-    def _record_end(self, error: RequestError | None) -> None:
-        self.recorder.close([sample.finish_reason for sample in self.samples], error)
+    def _expire(self) -> None:
+        self.end(self.context.settings.deadline_error(self.request))

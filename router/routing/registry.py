@@ -31,14 +31,16 @@ class WorkerRegistry:
         tasks: BackgroundTasks,
         on_lost: Callable[[str, str], None],
         on_change: Callable[[], None],
+        on_report: Callable[[], None],
         on_step: Callable[[Role, float], None],
     ) -> None:
-        """`on_lost` hears of a worker that must be replaced, `on_change` of new room, and `on_step` of step times."""
+        """`on_lost` hears of a worker that must be replaced, and `on_change` of each that comes or goes."""
         self.workers: dict[str, Worker] = {}
         self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
         self.index = PrefixIndex(config.layout.hit_tokens if config.layout.state else config.layout.block_size)
         self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
         self._tasks, self._on_lost, self._on_change, self._on_step = tasks, on_lost, on_change, on_step
+        self._on_report = on_report
         self._unexplained: dict[str, Worker] = {}  # lost workers, until the supervisor says what became of them
         self._readers: dict[Worker, asyncio.Task[None]] = {}
 
@@ -48,14 +50,19 @@ class WorkerRegistry:
         return [worker for worker in self.workers.values() if not worker.draining]
 
     def add(
-        self, worker_id: str, role: Role, link: Link[m.ToRouter, m.ToWorker], unreachable: Iterable[int] = ()
+        self,
+        worker_id: str,
+        role: Role,
+        link: Link[m.ToRouter, m.ToWorker],
+        unreachable: Iterable[int] = (),
+        address: tuple[str, int] | None = None,
     ) -> None:
         """Start to use a worker, in place of any earlier one with its id."""
         self.remove(worker_id, "it was replaced")
         taken = {worker.bit for worker in self.workers.values()}
         bit = next(1 << i for i in count() if 1 << i not in taken)
         worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
-        worker.unreachable = frozenset(unreachable)
+        worker.unreachable, worker.address = frozenset(unreachable), address
         self.absent.discard(worker_id)
         self._unexplained.pop(worker_id, None)
         self._readers[worker] = self._tasks.start(f"link to {worker_id}", lambda: self._read(worker))
@@ -73,12 +80,18 @@ class WorkerRegistry:
             self._readers.pop(worker).cancel()
             self.index.forget(worker.bit)
             self.absent.add(worker_id)
+            self._on_change()
 
     def detach(self, worker_id: str, cause: str) -> None:
         """Remove a worker for the supervisor. If it was lost already, the supervisor knows the cause better."""
         if worker := self._unexplained.pop(worker_id, None):
             worker.lost = cause
         self.remove(worker_id, cause)
+
+    async def all_reported(self) -> None:
+        """Wait until every worker has sent its first report, which lists its whole prefix cache."""
+        for worker in list(self.workers.values()):
+            await worker.reported.wait()
 
     async def watch(self) -> None:
         """Give up on each worker that has gone silent, or whose step hangs."""
@@ -117,13 +130,10 @@ class WorkerRegistry:
             worker.stepping_alone = None
             worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
             self._on_step(worker.role, message.seconds)
-            for remote_id, output in message.outputs:
-                if remote := worker.remotes.get(remote_id):
-                    remote.on_output(remote, output)
         elif isinstance(message, m.Report):
             worker.on_report(message)
             self.index.update(worker.bit, message.cached, message.evicted)
-            self._on_change()
+            self._on_report()
         else:
             if isinstance(message, m.Published):
                 for transfer, failure in message.results:

@@ -6,11 +6,10 @@ from itertools import count
 
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.layout import Roi
-from llm_engine.spec.sampling import Output
 from router.routing.policy import Load
 from router.settings import Role
 from worker_link import messages as m
-from worker_link.stream import Link
+from worker_link.stream import Link, Outbox
 
 _remote_ids = count()
 
@@ -34,18 +33,14 @@ class Worker(Load):
         self.lost: str | None = None  # the cause
         self.stepping_alone: int | None = None  # the id of the remote request that has the current step to itself
         self.silent_s = 0.0
-        self.emptied = asyncio.Event()
-        self._outbox: list[m.ToWorker] = []
-
-    def send(self, message: m.ToWorker) -> None:
-        """Queue a message. All those of one turn of the event loop go out in one frame."""
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(message)
+        self.emptied, self.reported = asyncio.Event(), asyncio.Event()
+        self.address: tuple[str, int] | None = None  # where the fronts dial it
+        self.send: Callable[[m.ToWorker], None] = Outbox(link).send
 
     def on_report(self, report: m.Report) -> None:
         self.free_blocks += self.report.blocks_held - report.blocks_held
         self.report, self.silent_s = report, 0.0
+        self.reported.set()
 
     def wake_remotes(self) -> None:
         """Make every request that waits on this worker check its condition again."""
@@ -58,10 +53,6 @@ class Worker(Load):
             remote.asked_to_leave = True
             remote.wake()
 
-    def _flush(self) -> None:
-        frame, self._outbox = self._outbox, []
-        self.link.send(frame)
-
 
 class RemoteRequest:
     """This class mirrors a request that is open on one worker. It counts towards the worker's load until it closes."""
@@ -70,10 +61,9 @@ class RemoteRequest:
         self,
         worker: Worker,
         on_message: Callable[["RemoteRequest", m.RequestMessage], None],
-        on_output: Callable[["RemoteRequest", Output], None],
         on_close: Callable[[], None],
     ) -> None:
-        self.worker, self.id, self.on_output = worker, next(_remote_ids), on_output
+        self.worker, self.id = worker, next(_remote_ids)
         self.lacks: list[Roi] | None = None  # what the worker must load, once it has answered a reservation
         self.loaded = self.suspended = self.closed = False
         self.asked_to_leave = False  # its streams should move, once they have somewhere to go
@@ -172,8 +162,8 @@ class RemoteRequest:
             self.worker.emptied.set()
         self.wake()
         self._on_close()
-        # Without these cycles, the request is freed at once and not by the garbage collector.
-        self._on_message, self.on_output = lambda *_: None, lambda *_: None
+        # Without this cycle, the request is freed at once and not by the garbage collector.
+        self._on_message = lambda *_: None
 
     def _on_published(self, results: list[m.TransferResult]) -> None:
         """Tell the recipient of a hand-off to load each chunk as soon as it is in the store."""

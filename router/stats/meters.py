@@ -1,4 +1,4 @@
-"""The dispatcher's measurements are kept here, as totals since its start. One thread has them, so nothing locks."""
+"""A process's measurements are kept here, as totals since the start. One thread has them, so nothing locks."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -57,6 +57,7 @@ class Meters:
         self.first_token, self.token_gap, self.per_output_token = Durations(), Durations(), Durations()
         self.queue, self.prefill, self.handoff, self.whole = Durations(), Durations(), Durations(), Durations()
         self.finish_reasons: Counter[str] = Counter(stop=0, length=0)
+        self.hit_tokens: Counter[int] = Counter()  # by tier
         self.steps: dict[Role, Steps] = {"prefill": Steps(), "decode": Steps()}
         self.fastest_step_s = inf  # stands for what any step costs, however few tokens it has
 

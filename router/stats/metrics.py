@@ -18,7 +18,8 @@ Series = Iterable[tuple[Mapping[str, str], float]]
 class Measured(Protocol):
     """The metrics read this much of the dispatcher."""
 
-    meters: Meters
+    @property
+    def meters(self) -> Meters: ...
 
     def status(self) -> Status: ...
 

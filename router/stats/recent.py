@@ -34,7 +34,7 @@ class Recent:
 
     first_token_p90_s: float | None
     token_gap_mean_s: float | None
-    fastest_step_s: float | None  # since the router started
+    fastest_step_s: float | None  # since the cluster started
     queued: int  # requests that wait for room now
     store_leased: float  # the share of the stores that hand-offs hold now
     prefill: PoolLoad
@@ -88,9 +88,9 @@ class Window:
         self._marks: deque[_Mark] = deque(maxlen=round(WINDOW_S / TICK_S) + 1)
         self._start = _Mark(0.0, Durations(), Durations(), {role: Steps() for role in meters.steps})
 
-    def tick(self, now_s: float) -> None:
-        """Take a copy of the totals. Call this every TICK_S."""
-        meters = self._meters
+    def tick(self, now_s: float, whole: Meters | None = None) -> None:
+        """Take a copy of the totals, or of their sum over all processes. Call this every TICK_S."""
+        meters = whole or self._meters
         steps = {role: replace(steps) for role, steps in meters.steps.items()}
         self._marks.append(_Mark(now_s, meters.first_token.copy(), meters.token_gap.copy(), steps))
 

@@ -10,7 +10,7 @@ from router.stats.recent import Bottleneck, Recent
 
 @dataclass
 class Counters:
-    """These totals count from the start of the router."""
+    """These totals count from the start of the cluster."""
 
     requests: int = 0
     refused: int = 0
@@ -62,7 +62,7 @@ class StoreStatus:
     hit_rate: float  # of all prompt tokens
 
     @classmethod
-    def of(cls, tier: Tier, prompt_tokens: int) -> Self:
+    def of(cls, tier: Tier, hit_tokens: int, prompt_tokens: int) -> Self:
         ledger = tier.ledger
         return cls(
             tier.spec.kind,
@@ -72,8 +72,8 @@ class StoreStatus:
             ledger.leased_bytes,
             ledger.cached_bytes,
             ledger.pinned_bytes,
-            tier.hit_tokens,
-            tier.hit_tokens / max(1, prompt_tokens),
+            hit_tokens,
+            hit_tokens / max(1, prompt_tokens),
         )
 
 

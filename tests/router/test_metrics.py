@@ -175,13 +175,13 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
     ):  # fmt: skip
 
         async def crowd():
-            """One runs and one waits; it all happens before a worker can answer."""
-            dispatcher = cluster.dispatcher
-            with dispatcher.submit(request("a")), dispatcher.submit(request("b")):
+            """One runs and one waits."""
+            dispatcher, front = cluster.dispatcher, cluster.front
+            with front.submit(request("a")), front.submit(request("b")):
                 while not dispatcher.status().queued:
                     await asyncio.sleep(0)
-                with pytest.raises(RequestError):
-                    dispatcher.submit(request("c"))
+                with pytest.raises(RequestError), front.submit(request("c")) as refused:
+                    await anext(refused)
                 return dispatcher.status().bottleneck
 
         assert cluster.call(crowd()).part == "decode"

@@ -23,6 +23,11 @@ def request(name, max_tokens=20, **options):
     return EngineRequest(name, [1, 2, 3], Sampling(max_tokens), **options)
 
 
+async def until_some_wait(world):
+    while not world.dispatcher.status().queued:
+        await asyncio.sleep(1e-4)
+
+
 def test_a_full_queue_refuses_at_once_and_before_any_prefill():
     async def scenario(world):
         endings = await asyncio.gather(*(world.client(request(str(i))) for i in range(10)))
@@ -39,7 +44,7 @@ def test_requests_that_end_with_their_prefill_are_queued_bounded_and_timed_out(m
     async def scenario(world):
         long = [EngineRequest(str(i), [i] * 150, Sampling(max_tokens), n=2) for i in range(10)]
         endings = asyncio.gather(*map(world.client, long))
-        await asyncio.sleep(1e-6)
+        await until_some_wait(world)
         assert world.dispatcher.status().queued == 3
         running = 2 if disaggregate == "never" else 1
         assert await endings == ["answered"] * running + ["queue_timeout"] * 3 + ["overloaded"] * (7 - running)
@@ -51,7 +56,7 @@ def test_requests_that_end_with_their_prefill_are_queued_bounded_and_timed_out(m
 def test_scoring_requests_that_wait_are_all_served_and_blame_the_prefill_pool():
     async def scenario(world):
         endings = asyncio.gather(*(world.client(request(str(i), 0)) for i in range(10)))
-        await asyncio.sleep(1e-6)
+        await until_some_wait(world)
         assert world.dispatcher.status().bottleneck.part == "prefill"
         assert await endings == ["answered"] * 10
 
@@ -88,6 +93,7 @@ def test_a_flood_of_urgent_requests_starves_nobody():
 
 def test_every_wait_has_a_deadline():
     async def scenario(world):
+        world.stop_points = [None]
         requests = [request("long", 600), request("queued"), request("impatient", timeout_s=0.1)]
         assert await asyncio.gather(*map(world.client, requests)) == [
             "deadline_exceeded",
@@ -102,7 +108,7 @@ def test_a_client_that_never_reads_costs_bounded_memory_and_delays_nobody(monkey
     monkeypatch.setattr("router.requests.generation.MAX_UNREAD_TOKENS", 50)
 
     async def scenario(world):
-        unread = world.dispatcher.submit(request("asleep", 600))
+        unread = world.fronts[0].client.submit(request("asleep", 600))
         assert await world.client(request("awake")) == "answered"
         outputs = []
         with pytest.raises(RequestError, match="fell too far behind"):

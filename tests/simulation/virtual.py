@@ -9,7 +9,6 @@ import msgspec
 from kv_store import Connector, Failure, Stored, StoreError
 from llm_engine.spec.sampling import TokenMask
 from tests.support.fake_model import fake_mask
-from worker_link.messages import ToRouter, ToWorker
 from worker_link.stream import CONNECTION_CLOSED
 
 
@@ -63,10 +62,11 @@ class VirtualLink:
         self.closed = self.frozen = False
 
     @classmethod
-    def pair(cls):
-        at_router, at_worker = cls(ToRouter), cls(ToWorker)
-        at_router.other, at_worker.other = at_worker, at_router
-        return at_router, at_worker
+    def pair(cls, to_dialler, to_listener):
+        """Return the two ends, given the messages that each receives."""
+        dialler, listener = cls(to_dialler), cls(to_listener)
+        dialler.other, listener.other = listener, dialler
+        return dialler, listener
 
     async def receive(self):
         while not self.closed and (self.frozen or not self._frames):
@@ -85,6 +85,11 @@ class VirtualLink:
         self.closed = True
         self._arrived.set()
 
+    def break_off(self):
+        """Close the link, and lose the frames that are on their way."""
+        self._on_the_way = deque(None for _ in self._on_the_way)
+        self.close()
+
     def freeze(self, frozen):
         self.frozen = frozen
         self._arrived.set()
@@ -97,6 +102,47 @@ class VirtualLink:
     def _deliver(self):
         self.other._frames.append(self._on_the_way.popleft())
         self.other._arrived.set()
+
+
+class VirtualProcess:
+    """A process owns ends of links. Once it is killed they are closed, and it can touch nothing that it has shared."""
+
+    def __init__(self):
+        self.alive, self.frozen, self._ends = True, False, []
+
+    def own(self, end):
+        self._ends.append(end)
+        if self.frozen:
+            self.freeze(True)
+        if not self.alive:
+            end.close()
+        return end
+
+    def share(self, thing):
+        """Return a stand-in for a store or a board, which does nothing to it after the process's death."""
+        return _Shared(self, thing)
+
+    def freeze(self, frozen):
+        """Nothing travels to or from the process while it is frozen."""
+        self.frozen = frozen
+        for end in self._ends:
+            end.freeze(frozen)
+            end.other.freeze(frozen)
+
+    def kill(self):
+        self.alive = False
+        for end in self._ends:
+            end.close()
+
+
+class _Shared:
+    def __init__(self, process, thing):
+        self._process, self._thing = process, thing
+
+    def __getattr__(self, name):
+        if name in ("delete", "write"):
+            return lambda *arguments: self._process.alive and getattr(self._thing, name)(*arguments)
+        return getattr(self._thing, name)
 
 
 class VirtualMasks:

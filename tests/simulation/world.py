@@ -1,10 +1,12 @@
-"""A world runs the real dispatcher, nodes, scheduler and sampler on a fake model. A seed chooses all the rest."""
+"""A world runs the real fronts, dispatcher, nodes, scheduler and sampler on a fake model. A seed chooses the rest."""
 
 import asyncio
 import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -20,10 +22,15 @@ from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
+from router.requests.front_messages import FromFront, ToFront
+from router.requests.generation import AnswerSoFar
+from router.requests.router_client import RouterClient
 from router.settings import DispatchSettings
-from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualStore
+from router.stats.totals import TotalsBoard
+from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
 from tests.support.drafts import fake_draft_model, with_draft_model
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
+from worker_link.messages import Streamed, ToRouter, ToWorker
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
 SNAPSHOT_TOKENS = [0, 64, 0, 0, 128, 0, 0]  # by seed: two worlds in seven have recurrent state
@@ -87,8 +94,11 @@ class World:
         self.unreachable = {name: [0] * (len(specs) > 1 and chance.random() < 0.3) for name in self.names}
         self.fault_rate = chance.choice([0.0005, 0.002, 0.006]) if faults else 0
         self.workers, self.clients, self.background, self.problems = {}, [], [], []
+        self.front_count = chance.choice([1, 2, 3]) if faults else 1
+        self.board, self.fronts, self.router = TotalsBoard(), {}, None  # `router` is None while it is replaced
         self.endings, self.lost = Counter(), []
         self.stop_points = [None, None, None, 1, 5]  # after how many tokens a client may stop a sample
+        self._ports = count()
         self.task_failures = 0  # how many the scenario provokes
         self.on_step = lambda batch: None  # it sees the tokens of each sequence of a step, and may raise Crash
         self.documents = [chance.choices(range(VOCAB_SIZE), k=400) for _ in range(2)]
@@ -106,12 +116,15 @@ class World:
 
     async def _run(self, scenario):
         self.loop = asyncio.get_running_loop()
-        self.dispatcher = Dispatcher(self.config, self.settings, list(self.stores), "", self._on_lost, self.stores.get)
-        await self.dispatcher.start()
         for name in self.names:
             self._start_worker(name)
+        await self._start_router()
+        for index in range(self.front_count):
+            await self._start_front(index).start()
         await scenario(self)
         await self.check_at_rest()
+        for front in self.fronts.values():
+            await front.client.close()
         await self.dispatcher.close()
 
     async def traffic(self):
@@ -143,30 +156,38 @@ class World:
         ]
         stop_at = [self.random.choice(self.stop_points) for _ in wanted]
         got, ended = [[] for _ in wanted], set()
-        try:
-            with self.dispatcher.submit(request) as generation:
-                async for sample, token, finish_reason in generation:
-                    assert sample not in ended, "a sample went on after its end"
-                    got[sample] += [token.id] if token else []
-                    assert got[sample] == wanted[sample][: len(got[sample])], f"{request.id} has a wrong token"
-                    assert (finish_reason is not None) == (got[sample] == wanted[sample])
-                    if len(got[sample]) == stop_at[sample]:
-                        generation.stop(sample)
-                    if finish_reason or len(got[sample]) == stop_at[sample]:
-                        ended.add(sample)
-        except RequestError as error:
-            return error.code if request.timeout_s is None or error.code != "deadline_exceeded" else "own deadline"
-        assert len(ended) == request.n
-        if request.sampling.prompt_logprobs is not None:
-            assert [token.id for token in generation.prompt_logprobs] == request.prompt_token_ids[1:]
+        resumed = False
+        while len(ended) < request.n:
+            front = self.fronts[self.random.randrange(self.front_count)]
+            try:
+                with front.client.submit(request, AnswerSoFar(got, list(ended)) if resumed else None) as generation:
+                    while len(ended) < request.n:
+                        sample, token, finish_reason = await anext(generation)
+                        assert sample not in ended, "a sample went on after its end"
+                        if request.sampling.prompt_logprobs is not None and not any(got):
+                            assert [token.id for token in generation.prompt_logprobs] == request.prompt_token_ids[1:]
+                        got[sample] += [token.id] if token else []
+                        assert got[sample] == wanted[sample][: len(got[sample])], f"{request.id} has a wrong token"
+                        assert (finish_reason is not None) == (got[sample] == wanted[sample])
+                        if len(got[sample]) == stop_at[sample]:
+                            generation.stop(sample)
+                        if finish_reason or len(got[sample]) == stop_at[sample]:
+                            ended.add(sample)
+                        if not front.process.alive:
+                            break  # What it has not yet written is lost with it.
+            except RequestError as error:
+                if front.process.alive:
+                    return "own deadline" if request.timeout_s and error.code == "deadline_exceeded" else error.code
+            resumed = True  # as `Client` does when its front has died
         return "answered"
 
     async def check_at_rest(self):
-        await self.dispatcher.idle()
         await asyncio.sleep(15)
+        await self.dispatcher.idle()
         assert not self.problems, self.problems
         assert self.dispatcher.status().counters.task_failures == self.task_failures
         assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
+        assert not any(front.client._requests for front in self.fronts.values())
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
@@ -207,25 +228,96 @@ class World:
             old.running.cancel()
         buffers = [KVBuffer(store, 60) for store in self.stores.values()]
         runner = WatchedRunner(self.config, lambda batch: self.on_step(batch))
-        copier, jobs, ends = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob), VirtualLink.pair()
+        copier, jobs = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob)
         node = Node(self.config, runner, copier, CoreShare(1), jobs, fake_draft_model(self.config))
+        worker = self.workers[name] = SimpleNamespace(node=node, process=VirtualProcess(), tasks=[], token_links=[])
+        worker.address = name, next(self._ports)
 
-        async def live():
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(node.run())
-                    tasks.create_task(node.serve(ends[1]))
-            except* (Crash, MemoryError):
-                pass
-            except* Exception as group:
-                self.problems.append(group.exceptions)
+        def end(_):
+            worker.process.kill()
+            for task in worker.tasks:
+                task.cancel()
 
-        running = asyncio.create_task(live())
-        running.add_done_callback(lambda _: ends[1].close())
-        self.workers[name] = SimpleNamespace(node=node, ends=ends, running=running)
-        self.dispatcher.registry.add(name, name.split("-")[0], ends[0], self.unreachable[name])
+        worker.running = self._spawn(node.run())
+        worker.running.add_done_callback(end)
+        if self.router:
+            self._attach(name)
 
-    def _on_lost(self, name, cause):
+    def _attach(self, name):
+        worker, (ours, theirs) = self.workers[name], VirtualLink.pair(ToRouter, ToWorker)
+        worker.process.own(theirs)
+        if worker.process.alive:
+            worker.tasks.append(self._spawn(worker.node.serve(theirs)))
+        role = name.split("-")[0]
+        self.dispatcher.registry.add(name, role, self.router.own(ours), self.unreachable[name], worker.address)
+
+    async def _start_router(self):
+        process = VirtualProcess()
+        parts = (
+            partial(self._on_lost, process),
+            lambda spec: process.share(self.stores[spec]),
+            process.share(self.board),
+        )
+        dispatcher = Dispatcher(self.config, self.settings, list(self.stores), "", *parts)
+        await dispatcher.start()
+        self.dispatcher, self.router = dispatcher, process
+        for name in self.names:
+            self._attach(name)
+
+    def kill_router(self):
+        async def replace(dead):
+            await dead.close()
+            await asyncio.sleep(self.random.choice([0.01, 0.5]))
+            await self._start_router()
+
+        if self.router:
+            self.router.kill()
+            self.router = None
+            self._spawn(replace(self.dispatcher))
+
+    def _start_front(self, index):
+        process = VirtualProcess()
+
+        async def dial_router():
+            if not self.router:
+                raise ConnectionRefusedError
+            ours, theirs = VirtualLink.pair(ToFront, FromFront)
+            self._spawn(self.dispatcher.fronts.serve(self.router.own(theirs)))
+            return process.own(ours)
+
+        async def dial_worker(name, port, front):
+            await asyncio.sleep(self.loop.delay_s(0.002))
+            if (worker := self.workers[name]).address != (name, port) or not worker.process.alive:
+                raise ConnectionRefusedError
+            ours, theirs = VirtualLink.pair(Streamed, None)
+            worker.token_links.append(theirs)
+            worker.tasks.append(self._spawn(worker.node.fronts.serve(front, worker.process.own(theirs))))
+            return process.own(ours)
+
+        client = RouterClient(f"front-{index}", self.settings, process.share(self.board), dial_router, dial_worker)
+        self.fronts[index] = SimpleNamespace(client=client, process=process)
+        return client
+
+    def kill_front(self, index):
+        self.fronts[index].process.kill()
+        self._spawn(self.fronts[index].client.close())
+        self._spawn(self._start_front(index).start())
+
+    def _spawn(self, work):
+        """Run a task that may crash only as the scenario says."""
+
+        def check(task):
+            if not task.cancelled() and (error := task.exception()):
+                crashed = isinstance(error, ExceptionGroup) and not error.split((Crash, MemoryError))[1]
+                self.problems += [] if crashed else [error]
+
+        self.background.append(task := asyncio.create_task(work))
+        task.add_done_callback(check)
+        return task
+
+    def _on_lost(self, router, name, cause):
+        if not router.alive:
+            return
         self.lost.append((name, cause))
         if "could not be handled" in cause:
             self.problems.append(cause)
@@ -250,7 +342,10 @@ class World:
 
         return [
             worker.running.cancel,
-            lambda: for_a_while(lambda frozen: [end.freeze(frozen) for end in worker.ends]),
+            lambda: for_a_while(worker.process.freeze),
+            self.kill_router,
+            lambda: self.kill_front(chance.randrange(self.front_count)),
+            lambda: worker.token_links and chance.choice(worker.token_links).break_off(),
             lambda: self.background.append(asyncio.create_task(self.drain(name))),
             lambda: for_a_while(lambda down: setattr(store, "down", down)),
             lambda: for_a_while(lambda full: setattr(store, "full", full)),
@@ -265,7 +360,7 @@ class World:
         ]
 
     async def drain(self, name):
-        if (worker := self.dispatcher.registry.workers.get(name)) and not worker.draining:
+        if self.router and (worker := self.dispatcher.registry.workers.get(name)) and not worker.draining:
             await self.dispatcher.drain(name)
             if worker.lost == "it was drained":
                 self._start_worker(name)

@@ -11,8 +11,10 @@ import uvloop
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
+from router.requests.dispatcher import Dispatcher
 from router.requests.generation import Generation, Output
 from router.server import Fronts, FrontSettings
+from tests.support.local_cluster import connect_front
 
 
 class ScriptedDispatcher:
@@ -31,7 +33,7 @@ class ScriptedDispatcher:
         if len(self.open) >= self.room:
             raise self.refusal
 
-    def submit(self, job):
+    def submit(self, job, so_far=None):
         self.check_room()
         generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
         generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
@@ -67,17 +69,20 @@ def running_fronts(config, dispatcher, loop, **settings):
     """`loop` is the dispatcher's, and runs on another thread. Keywords are fields of FrontSettings."""
 
     async def start():
-        fronts = Fronts(config, FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings), dispatcher, None)
+        client = await connect_front(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
+        fronts = Fronts(config, FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings), client, None)
         await fronts.start()
-        return fronts
+        return fronts, client
 
-    fronts = asyncio.run_coroutine_threadsafe(start(), loop).result(120)
+    fronts, client = asyncio.run_coroutine_threadsafe(start(), loop).result(120)
     url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{fronts.http_port}"
     try:
         with http_client(url) as http:
             yield Served(fronts, dispatcher, loop, url, http)
     finally:
         asyncio.run_coroutine_threadsafe(fronts.close(), loop).result(120)
+        if client is not dispatcher:
+            asyncio.run_coroutine_threadsafe(client.close(), loop).result(120)
 
 
 @contextmanager

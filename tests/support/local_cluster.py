@@ -1,4 +1,4 @@
-"""A local cluster runs real workers, a dispatcher and stores in the test's own process, without Ray or the fronts.
+"""A local cluster runs real workers, a dispatcher and stores in the test's own process, without Ray or the servers.
 
 with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks=64) as cluster:
     reply = cluster.generate([5, 6, 7], max_tokens=8)   # .token_ids, .route, .samples, .routes, .finish_reasons
@@ -13,10 +13,12 @@ With `prefill_tp` or `decode_tp`, the other ranks of a worker are threads too.
 import asyncio
 import itertools
 import random
+import socket
 import threading
 import time
 from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 
 from decode_node.job import DecodeJob
 from llm_engine.core.loader import prepare_model
@@ -30,8 +32,11 @@ from node_runtime.server import WorkerServer
 from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
 from router.requests.dispatcher import Dispatcher
+from router.requests.front_messages import ToFront
+from router.requests.router_client import RouterClient
 from router.settings import DispatchSettings
 from tests.support.stores import running_store
+from worker_link.stream import StreamLink, dial_for_tokens
 
 SECRET = "a secret for tests"
 PATIENCE_S = 200
@@ -50,13 +55,30 @@ def wait_until(condition, timeout_s=60):
     return result
 
 
+async def connect_front(dispatcher):
+    """Return a front's `RouterClient`, connected to a dispatcher on the same event loop."""
+    serving = []
+
+    async def dial_router():
+        if serving:
+            raise ConnectionError("nothing replaces this dispatcher")
+        ours, theirs = socket.socketpair()
+        serving.append(asyncio.create_task(dispatcher.serve_front(*await asyncio.open_unix_connection(sock=theirs))))
+        return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFront)
+
+    dials = dial_router, partial(dial_for_tokens, secret=SECRET)
+    client = RouterClient(f"front-{next(_ids)}", dispatcher._context.settings, dispatcher.board, *dials)
+    await client.start()
+    return client
+
+
 class Stream:
     """A stream follows a request that is under way, and then holds its answer."""
 
     def __init__(self, cluster, request):
         self.tokens = [[] for _ in range(request.n)]
         self.finish_reasons = [None] * request.n
-        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.dispatcher, request), cluster.loop)
+        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.front, request), cluster.loop)
 
     @property
     def samples(self):
@@ -81,8 +103,8 @@ class Stream:
         self._future.result(PATIENCE_S)
         return self
 
-    async def _read(self, dispatcher, request):
-        with dispatcher.submit(request) as generation:
+    async def _read(self, front, request):
+        with front.submit(request) as generation:
             self.routes = generation.routes
             async for sample, token, finish_reason in generation:
                 self.tokens[sample] += [token] if token else []
@@ -122,6 +144,8 @@ class LocalCluster:
             self.dispatcher = Dispatcher(self.config, self.settings, self.specs, SECRET, lambda *a: self.lost.append(a))
             self.call(self.dispatcher.start())
             stack.callback(lambda: self.call(self.dispatcher.close()))
+            self.front = self.call(connect_front(self.dispatcher))
+            stack.callback(lambda: self.call(self.front.close()))
             for name in self._names:
                 self.start_worker(name)
             self._stack = stack.pop_all()
@@ -169,6 +193,8 @@ class LocalCluster:
 
     def wait_until_at_rest(self):
         """Wait until no request, block or lease is held."""
+        self.call(self.front.idle())
+        self.call(self.front.call("status"))  # By its answer, the dispatcher has read all that came before.
         self.call(self.dispatcher.idle())
 
         def at_rest():

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 from router.http.exchange import Exchange
+from router.requests.front_request import FrontRequest
 from router.requests.state import RequestState
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.doc_examples import run_examples
@@ -113,7 +114,7 @@ def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_ha
 
 def test_requests_that_are_answered_cancelled_or_refused_leave_nothing_for_the_garbage_collector():
     def left():
-        return [each for each in gc.get_objects() if type(each) in (RequestState, Exchange)]
+        return [each for each in gc.get_objects() if type(each) in (RequestState, FrontRequest, Exchange)]
 
     body = {"prompt": random_prompt(60), "ignore_eos": True}
     gc.collect()

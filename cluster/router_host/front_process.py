@@ -1,0 +1,110 @@
+"""This module is one front's process. It imports neither Ray nor torch, and ends when the supervisor does."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import uvloop
+
+from cluster.process.garbage_collection import calm_collector
+from cluster.process.logs import start_logging
+from cluster.process.open_files import watch_open_files
+from cluster.process.rpc import CallError, RpcChannel
+from cluster.router_host.child import RouterSetup
+from cluster.router_host.status import merge_status
+from llm_engine.spec.config import Adapter
+from router.requests.router_client import RouterClient, dial_router
+from router.server import Fronts
+from router.stats.totals import TotalsFolder
+from worker_link.stream import dial_for_tokens
+
+logger = logging.getLogger("router")
+FLUSH_S = 0.1
+
+
+class SupervisedFront:
+    """This class runs an HTTP and a gRPC server, and its public methods answer the supervisor's calls."""
+
+    _fronts: Fronts | None = None
+
+    async def run(self) -> None:
+        calls = (self.start, self.listen, self.set_adapters, self.shut_down, self.ping)
+        self._supervisor = await RpcChannel.parent({call.__name__: call for call in calls})
+        await self._supervisor.closed()
+        os._exit(0)
+
+    async def start(self, name: str, plain_setup: object) -> None:
+        """Load the tokenizer, and connect to the routing process."""
+        setup = msgspec.convert(plain_setup, RouterSetup)
+        start_logging(Path(setup.log_folder), "router", shared=True)
+        watch_open_files()
+        logger.info("%s is starting in process %d", name, os.getpid())
+        dials = partial(dial_router, setup.socket_path), partial(dial_for_tokens, secret=setup.secret)
+        self._router = RouterClient(name, setup.dispatch, TotalsFolder(setup.totals_folder), *dials)
+        self._fronts = Fronts(setup.config, setup.front, self._router, ClusterAdmin(self._supervisor, self._router))
+        await self._router.start()
+
+    async def listen(self) -> None:
+        assert self._fronts
+        await self._fronts.start()
+        calm_collector()
+
+    async def set_adapters(self, adapters: list[object]) -> None:
+        assert self._fronts
+        self._fronts.set_adapters(msgspec.convert(adapters, list[Adapter]))
+
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        if not self._fronts:
+            return
+        self._fronts.fail_readiness()
+        await asyncio.sleep(delay_s)
+        self._router.stop_admitting()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._router.idle(), grace_s)
+        await self._router.close()
+        await asyncio.sleep(FLUSH_S)
+        await self._fronts.close()
+
+    async def ping(self) -> None:
+        """Answer, to show that the event loop turns."""
+
+
+class ClusterAdmin:
+    """This class carries out the admin API's calls in a real cluster, by passing them to the supervisor."""
+
+    def __init__(self, supervisor: RpcChannel, router: RouterClient) -> None:
+        self._supervisor, self._router = supervisor, router
+
+    async def status(self) -> dict[str, Any]:
+        work = await self._router.call("status")  # This waits for a routing process, so its pid is read afterwards.
+        return merge_status(await self._supervisor.call("describe"), work)
+
+    async def drain(self, worker_id: str) -> None:
+        await self._change("drain", worker_id)
+
+    async def drain_node(self, node: str) -> list[str]:
+        return await self._change("drain_node", node)
+
+    async def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
+        return await self._change("scale", prefill, decode)
+
+    async def add_adapter(self, name: str, source: str) -> dict[str, Any]:
+        return await self._change("add_adapter", name, source)
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._change("remove_adapter", name)
+
+    async def _change(self, method: str, *arguments: object) -> Any:
+        try:
+            return await self._supervisor.call(method, *arguments)
+        except CallError as error:
+            raise ValueError(str(error)) from None
+
+
+if __name__ == "__main__":
+    uvloop.run(SupervisedFront().run())

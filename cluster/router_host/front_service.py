@@ -1,0 +1,49 @@
+"""The supervisor starts and stops each front's process through this module."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from cluster.process.rpc import ChannelClosedError, Handlers
+from cluster.router_host.child import ChildService, RouterSetup
+from llm_engine.spec.config import Adapter
+
+CLOSE_S = 10.0
+
+
+class FrontService(ChildService):
+    """This service keeps one front running on the ports that all the fronts share."""
+
+    def __init__(self, index: int, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
+        super().__init__(f"front-{index}", "cluster.router_host.front_process", handlers, start_timeout_s)
+        self._setup = setup
+        self._listening = False
+        self._starting = asyncio.Lock()
+
+    def describe(self) -> dict[str, object]:
+        return {"id": self.name} | super().describe()
+
+    async def listen(self) -> None:
+        """Open the ports. The first process waits for this, so that /ready never tells of half a cluster."""
+        await self._start_step("listen")
+        self._listening = True
+
+    async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
+        """Have this front, and every later one, serve exactly these adapters."""
+        async with self._starting:
+            self._setup = replace(self._setup, config=replace(self._setup.config, adapters=adapters))
+            with suppress(ChannelClosedError):
+                await self._channel.call("set_adapters", adapters)
+
+    async def shut_down(self, delay_s: float, grace_s: float) -> None:
+        """Fail readiness, admit requests for `delay_s` more, and give them `grace_s` to finish."""
+        self._listening = False  # A replacement would admit requests that nothing waits for.
+        with suppress(ChannelClosedError, TimeoutError):
+            await asyncio.wait_for(self._channel.call("shut_down", delay_s, grace_s), delay_s + grace_s + CLOSE_S)
+
+    async def _start(self) -> None:
+        async with self._starting:
+            await self._spawn()
+            await self._start_step("start", self.name, self._setup)
+        if self._listening:
+            await self.listen()

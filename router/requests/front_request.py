@@ -1,0 +1,222 @@
+"""A front owns each of its requests through this module: it keeps the tokens, from which the request can always go on.
+
+Tokens come from the workers, and the first and the last through the routing process. So each names its position, and
+one that is early waits here for those before it.
+"""
+
+import asyncio
+import json
+import logging
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import FinishReason, Output
+from router.requests import front_messages as f
+from router.requests.generation import AnswerSoFar, Generation, RouteEvent
+from router.settings import DispatchSettings
+from router.stats.totals import Totals
+from worker_link.messages import Streamed
+
+request_log = logging.getLogger("clusterctl.requests")
+GAP_S = 2.0
+"""A token that is this much later than the one after it was lost with a link."""
+MAX_SUBMISSIONS = 20
+
+
+class Front(Protocol):
+    """A request needs this much of its front's `RouterClient`."""
+
+    settings: DispatchSettings
+    totals: Totals
+
+    def send(self, message: f.FromFront) -> None: ...
+
+    def resubmit(self, request: "FrontRequest", cause: str) -> None: ...
+
+    def forget(self, request: "FrontRequest") -> None: ...
+
+
+@dataclass(slots=True)
+class _Sample:
+    """The front knows this of one of the request's answers."""
+
+    token_ids: list[int] = field(default_factory=list)  # without the prompt
+    finish_reason: FinishReason | None = None
+    epoch: int = 0  # It counts the recalls. A token of an earlier epoch comes from a worker that was given up on.
+    early: dict[int, Output] = field(default_factory=dict)  # by position
+    last_token_at: float | None = None
+
+
+class FrontRequest:
+    """This class passes a request's tokens to its `Generation` in order, and counts and logs how the request ends."""
+
+    def __init__(self, front: Front, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
+        self.ticket, self.request = ticket, request
+        self.generation = Generation(request, self._stop, self._cancel)
+        self._front, self._counters, self._meters = front, front.totals.counters, front.totals.meters
+        self._samples = [_Sample(list(ids)) for ids in (so_far.token_ids if so_far else [()] * request.n)]
+        for index in so_far.finished if so_far else ():
+            self._samples[index].finish_reason = "stop"
+        self._loop = asyncio.get_running_loop()
+        self._arrived_at = self._loop.time()
+        self._first_token_at: float | None = None
+        self._generated = self._submissions = 0
+        self._ended = False
+        self._deadline = self._loop.call_later(front.settings.timeout_s(request), self._expire)
+        self._gap: asyncio.TimerHandle | None = None
+
+    @property
+    def admitted(self) -> bool:
+        """Tell whether it has ever been given a worker."""
+        return any(route.prefill_worker for route in self.generation.routes)
+
+    def submit(self, cause: str) -> None:
+        """Have the routing process run the request from the tokens that are here. `cause` explains a repetition."""
+        if self._submissions == MAX_SUBMISSIONS:
+            self.end(RequestError("internal_error", f"the request was interrupted {MAX_SUBMISSIONS} times: {cause}"))
+            return
+        for sample, route in zip(self._samples, self.generation.routes, strict=True):
+            sample.epoch, sample.early = 0, {}
+            if route.decode_worker and not sample.finish_reason:
+                route.add(RouteEvent("migration", route.decode_worker, cause))
+        finished = [index for index, sample in enumerate(self._samples) if sample.finish_reason]
+        token_ids = [sample.token_ids.copy() for sample in self._samples]
+        so_far = AnswerSoFar(token_ids, finished) if any(token_ids) or finished else None
+        routes = self.generation.routes if self._submissions else None
+        self._submissions += 1
+        self._front.send(f.Submit(self.ticket, self.request, self._loop.time() - self._arrived_at, so_far, routes))
+
+    def handle(self, message: f.RequestMessage) -> None:
+        """Act on a message of the routing process."""
+        match message:
+            case f.Routed():
+                for new, old in zip(message.routes, self.generation.routes, strict=True):  # Drafts are counted here.
+                    new.drafted_tokens, new.accepted_tokens = old.drafted_tokens, old.accepted_tokens
+                self.generation.routes[:] = message.routes
+            case f.Prefilled():
+                self.generation.prompt_logprobs, self.generation.embedding = message.prompt_logprobs, message.embedding
+                self._meters.first_token.add(self._loop.time() - self._arrived_at)
+                for output in message.outputs:
+                    self.receive(Streamed(self.ticket, 0, 0, output))
+            case f.Relayed():
+                self.receive(message.streamed)
+            case f.Recall():
+                for index in message.samples:
+                    self._samples[index].epoch += 1
+                    self._samples[index].early.clear()
+                self._front.send(f.Recalled(self.ticket, {i: self._samples[i].token_ids for i in message.samples}))
+            case f.Failed():
+                self.end(RequestError(message.code, message.message))
+
+    def receive(self, streamed: Streamed) -> None:
+        """Take a token, by whichever way it has come."""
+        output = streamed.output
+        sample = self._samples[output.sample]
+        if streamed.epoch != sample.epoch or sample.finish_reason or self._ended:
+            return
+        if streamed.draft:
+            for totals in (self._counters, self.generation.routes[output.sample]):
+                totals.drafted_tokens += streamed.draft[0]
+                totals.accepted_tokens += streamed.draft[1]
+        if streamed.position != len(sample.token_ids):
+            sample.early[streamed.position] = output
+            self._gap = self._gap or self._loop.call_later(GAP_S, self._check_gap, self._generated)
+            return
+        self._emit(sample, output)
+        while sample.early and not self._ended and (following := sample.early.pop(len(sample.token_ids), None)):
+            self._emit(sample, following)
+
+    def end(self, error: RequestError | None) -> None:
+        """End the request, once. With an error, its unfinished samples fail, and what it holds is freed."""
+        if self._ended:
+            return
+        self._ended = True
+        self._front.forget(self)
+        self._deadline.cancel()
+        if self._gap:
+            self._gap.cancel()
+        if error:
+            self._front.send(f.Cancel(self.ticket))
+            self.generation.fail(error)
+        self._count(error)
+        self._log(error)
+
+    def _emit(self, sample: _Sample, output: Output) -> None:
+        """Pass a token to the client. Every token goes this way, the first as much as any other."""
+        if output.token:
+            now = self._loop.time()
+            if sample.last_token_at is not None:
+                self._meters.token_gap.add(now - sample.last_token_at)
+            elif self._first_token_at is None:
+                self._first_token_at = now
+            sample.last_token_at = now
+            sample.token_ids.append(output.token.id)
+            self._generated += 1
+            self._counters.generated_tokens += 1
+        self.generation.push(output)
+        if output.finish_reason:
+            self._finish(sample, output.finish_reason)
+        elif self.generation.backed_up:
+            self.end(RequestError("client_too_slow", "the client fell too far behind in reading the stream"))
+
+    def _finish(self, sample: _Sample, reason: FinishReason) -> None:
+        sample.finish_reason, sample.early = reason, {}
+        if all(other.finish_reason for other in self._samples):
+            self.end(None)
+
+    def _check_gap(self, generated_before: int) -> None:
+        """Submit the request again if a token is still missing, and none has come since the last check."""
+        self._gap = None
+        if any(sample.early for sample in self._samples):
+            if self._generated == generated_before:
+                self._front.resubmit(self, "its tokens were lost on their way to the front")
+            else:
+                self._gap = self._loop.call_later(GAP_S, self._check_gap, self._generated)
+
+    def _stop(self, index: int) -> None:
+        if not self._samples[index].finish_reason and not self._ended:
+            self._front.send(f.Stop(self.ticket, index))
+            self._finish(self._samples[index], "stop")
+
+    def _cancel(self) -> None:
+        if not self._ended:
+            self.end(RequestError("cancelled", "the request was cancelled"))
+
+    def _expire(self) -> None:
+        self.end(self._front.settings.deadline_error(self.request))
+
+    def _count(self, error: RequestError | None) -> None:
+        """Count the ending, and save the totals, so that any front shows them by the time that the client asks."""
+        counters, meters = self._counters, self._meters
+        if error and error.code == "cancelled":
+            counters.cancelled += 1
+        elif error and error.code in ("overloaded", "queue_timeout"):
+            counters.refused += 1
+        elif error:
+            counters.failed += 1
+        else:
+            meters.whole.add(self._loop.time() - self._arrived_at)
+            for sample in self._samples:
+                meters.finish_reasons[sample.finish_reason or "stop"] += 1
+                if sample.last_token_at and self._first_token_at and (gaps := len(sample.token_ids) - 1):
+                    meters.per_output_token.add((sample.last_token_at - self._first_token_at) / gaps)
+        self._front.totals.save()
+
+    def _log(self, error: RequestError | None) -> None:
+        line = {
+            "id": self.request.id,
+            "label": self.request.label,
+            "error": error and error.code,
+            "prompt_tokens": len(self.request.prompt_token_ids),
+            "completion_tokens": self._generated,
+            "total_ms": round((self._loop.time() - self._arrived_at) * 1e3, 1),
+            "choices": [
+                {"finish_reason": sample.finish_reason, "route": msgspec.to_builtins(route)}
+                for sample, route in zip(self._samples, self.generation.routes, strict=True)
+            ],
+        }
+        request_log.info("%s", json.dumps(line))
