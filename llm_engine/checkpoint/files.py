@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llm_engine.checkpoint.fused_experts import ExpertView
-from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
@@ -86,7 +85,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
     weights = GGUFWeights(path)
     pooling = gguf_pooling(settings := weights.model.settings)
     tensors = {
-        tensor: TensorHeader(each.type, each.shape, BLOCK_TYPES[each.type].format if each.type in BLOCK_TYPES else None)
+        tensor: TensorHeader(each.type, each.shape, weights.format_of(tensor))
         for tensor, each in weights.model.tensors.items()
         if tensor != ROPE_DIVISORS and not (pooling and tensor == "lm_head.weight")
     }

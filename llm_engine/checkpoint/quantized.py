@@ -62,6 +62,15 @@ class QuantizedMatrix:
             order=self.order,
         )
 
+    def take_inputs(self, columns: np.ndarray, own: WeightFormat) -> "QuantizedMatrix":
+        """Return the matrix with its columns in this order, which must keep each block of the format `own` whole."""
+        blocks = columns[:: own.block_inputs(len(columns))] // self.format.block_inputs(len(columns))
+        subs = columns[:: own.sub_block] // own.sub_block if own.sub_block else blocks
+        terms = ((self.offsets, blocks), (self.scale_multipliers, subs), (self.offset_multipliers, subs))
+        offsets, scale_multipliers, offset_multipliers = (None if each is None else each[:, at] for each, at in terms)
+        codes, scales = self.codes[:, columns], self.scales[:, blocks]
+        return QuantizedMatrix(own, codes, scales, offsets, scale_multipliers, offset_multipliers)
+
 
 def cut_format(stored: WeightFormat, inputs: range, whole: int) -> WeightFormat | None:
     """Return the format of these of a matrix's `whole` inputs, or None if they cannot be cut out.

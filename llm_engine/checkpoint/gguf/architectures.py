@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta
 
 from llm_engine.checkpoint.gguf.metadata import Metadata
+from llm_engine.checkpoint.gguf.records import Tiling
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
@@ -26,6 +27,7 @@ class Architecture:
     experts: bool = False  # Every model of it has them. A `llama` file may have some too.
     window_pattern: int | None = None  # in a Gemma, the last of so many layers has full attention
     layers_of_27b: int | None = None  # Gemma's 27B models scale attention in their own way, which no file states
+    recurrent: bool = False  # most layers are gated delta layers, and only part of each head is rotated
 
 
 ARCHITECTURES = {
@@ -36,6 +38,8 @@ ARCHITECTURES = {
     "qwen3moe": Architecture("qwen3_moe", qk_norm=True, experts=True),
     "olmoe": Architecture("olmoe", experts=True),
     "gpt-oss": Architecture("gpt_oss", experts=True),
+    "qwen35": Architecture("qwen3_5_text", qk_norm=True, recurrent=True),
+    "qwen35moe": Architecture("qwen3_5_moe_text", qk_norm=True, experts=True, recurrent=True),
     "gemma2": Architecture("gemma2", window_pattern=2, layers_of_27b=46),
     "gemma3": Architecture("gemma3_text", qk_norm=True, window_pattern=6, layers_of_27b=62),
 }
@@ -48,6 +52,7 @@ class Weight(NamedTuple):
     name: str
     shape: tuple[int, ...]
     interleaved: bool = False
+    tiling: Tiling | None = None
     suffix: str = ".weight"
 
 
@@ -81,13 +86,14 @@ def read_settings(
         raise stated.damaged(f"it claims {layers:,} layers, but has {len(tensors):,} tensors")
     if heads % kv_heads or head_dim % 2 or not head_dim:
         raise stated.damaged(f"it claims {heads:,} attention heads of size {head_dim:,} and {kv_heads:,} KV heads")
-    if stated.get("rope.dimension_count", Count, head_dim) != head_dim:
+    if stated.get("rope.dimension_count", Count, head_dim) != head_dim and not architecture.recurrent:
         raise stated.unsupported(f"a rope.dimension_count other than its head size of {head_dim:,}")
+    only_experts = architecture.experts and not stated.get("feed_forward_length", int, 0)
     settings = {
         "model_type": architecture.model_type,
         "vocab_size": vocab_size,
         "hidden_size": hidden,
-        "intermediate_size": stated.get("feed_forward_length", Count),
+        "intermediate_size": stated.get("expert_" * only_experts + "feed_forward_length", Count),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,

@@ -8,10 +8,12 @@ from llm_engine.checkpoint.gguf.architectures import expected_weights, find_arch
 from llm_engine.checkpoint.gguf.experts import split_stacks, with_expert_settings, with_expert_weights
 from llm_engine.checkpoint.gguf.header import Header, TensorInfo, read_header
 from llm_engine.checkpoint.gguf.metadata import Metadata
-from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor
+from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor, Tiling
+from llm_engine.checkpoint.gguf.recurrent import with_recurrent_settings, with_recurrent_weights
 from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import GROUP
 
 _POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by the pooling_type of an embedding model
 _SAMPLING = {
@@ -42,23 +44,31 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
             raise metadata.damaged(f"it has no tensor {tensor}")
         return unused[tensor][1]
 
-    def take(tensor: str, shape: tuple[int, ...], interleaved: bool = False) -> StoredTensor:
+    def take(
+        tensor: str, shape: tuple[int, ...], interleaved: bool = False, tiling: Tiling | None = None
+    ) -> StoredTensor:
         info = find(tensor)
         if shape not in (info.shape, (1, *info.shape)):  # A matrix of one row is stored as a vector.
             raise metadata.damaged(f"{tensor} has the shape {list(info.shape)}, but its settings give {list(shape)}")
-        if (len(shape) == 1 or tensor.endswith(".bias")) and info.type not in FLOAT_DTYPES:
+        if tiling and tiling.axis and tiling.size % GROUP and info.type not in FLOAT_DTYPES:
+            raise metadata.unsupported(f"quantised value heads of the size {tiling.size:,}")
+        if (len(shape) == 1 or tensor.endswith((".bias", ".ssm_conv1d.weight"))) and info.type not in FLOAT_DTYPES:
             raise metadata.unsupported(f"the vector {tensor} in the type {info.type}")
-        return StoredTensor(unused.pop(tensor)[0], info.type, shape, info.start, info.end, interleaved)
+        return StoredTensor(unused.pop(tensor)[0], info.type, shape, info.start, info.end, interleaved, tiling)
 
     vocab_size = find("token_embd.weight").shape[0]
     settings, tensors = read_settings(architecture, stated, vocab_size, unused), {}
+    if architecture.recurrent:
+        blocks, settings = settings["num_hidden_layers"], with_recurrent_settings(stated, settings)
+        further = tuple(f"blk.{index}." for index in range(settings["num_hidden_layers"], blocks))
+        unused = {tensor: place for tensor, place in unused.items() if not tensor.startswith(further)}
     weights = expected_weights(architecture, settings)
     if architecture.experts:
         settings = with_expert_settings(stated, settings, unused)
         weights = with_expert_weights(weights, settings)
-    for weight in weights:
+    for weight in with_recurrent_weights(weights, settings) if architecture.recurrent else weights:
         stored_name = weight.stored_name + weight.suffix
-        tensors[weight.name + weight.suffix] = take(stored_name, weight.shape, weight.interleaved)
+        tensors[weight.name + weight.suffix] = take(stored_name, weight.shape, weight.interleaved, weight.tiling)
         if weight.name.endswith(("_proj", ".router")) and (bias := f"{weight.stored_name}.bias") in unused:
             tensors[f"{weight.name}.bias"] = take(bias, weight.shape[:-1], weight.interleaved)
     if "rope_freqs.weight" in unused:

@@ -3,8 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 ROPE_DIVISORS = "rope_divisors"
 """This tensor divides each rotary frequency. It is how a GGUF file states Llama 3's rotary scaling."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Along an axis, from `first` on, a file has each key head's first value head, then each one's second, and so on.
+
+    Transformers keeps the value heads of one key head together.
+    """
+
+    axis: int
+    first: int
+    key_heads: int
+    size: int  # of a value head
+
+    def sources(self, length: int) -> np.ndarray:
+        """Return the file's index for each of Transformers' indexes along the axis."""
+        tiled = np.arange(self.first, length).reshape(-1, self.key_heads, self.size)
+        return np.concatenate([np.arange(self.first), tiled.swapaxes(0, 1).ravel()])
 
 
 @dataclass(frozen=True)
@@ -17,6 +37,7 @@ class StoredTensor:
     start: int
     end: int
     interleaved: bool  # within a head, the rows of the two halves alternate
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True)

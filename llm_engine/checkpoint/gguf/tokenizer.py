@@ -36,6 +36,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _OTHERS, _SPACES])
 _QWEN2 = "|".join([_WORDS, r"\p{N}", _OTHERS, _SPACES])
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # Marks are letters.
 _TEKKEN = "|".join(
     [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]
 )
@@ -55,6 +56,7 @@ _BYTE_LEVEL = {  # by tokenizer.ggml.pre
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _ByteLevel(_LLAMA3, whole_words=True, adds_bos=True)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _ByteLevel(_LLAMA3)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _ByteLevel(_QWEN2, composes=True)),
+    "qwen35": _ByteLevel(_QWEN35, composes=True),
     "tekken": _ByteLevel(_TEKKEN, whole_words=True, adds_bos=True),
 }
 

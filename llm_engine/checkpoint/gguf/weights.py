@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llm_engine.checkpoint.gguf.blocks import unpack_rows
+from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
 from llm_engine.checkpoint.gguf.cache_key import cache_key
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel
-from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.decoder import Matrix, Norm
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.parts import Parameter
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class GGUFWeights:
-    """It gives a GGUF model's weights as Transformers would hold them, except that a Gemma's norms include their 1."""
+    """It gives a GGUF model's weights as Transformers would hold them, except that a norm includes any added 1."""
 
     def __init__(self, path: Path) -> None:
         def describe() -> GGUFModel:
@@ -32,24 +33,36 @@ class GGUFWeights:
         self._files = gguf_files(path)
         self.model = cached_value("gguf", cache_key(path), GGUFModel, describe)
 
+    def format_of(self, name: str) -> WeightFormat | None:
+        """Return how a tensor is quantised, if it is. Where heads change columns, no block is longer than a head."""
+        stored = self.model.tensors[name]
+        if stored.type not in BLOCK_TYPES:
+            return None
+        own, tiling = BLOCK_TYPES[stored.type].format, stored.tiling
+        return cut_format(own, range(tiling.size, 2 * tiling.size), stored.shape[1]) if tiling and tiling.axis else own
+
     def norm(self, norm: Norm) -> "Tensor":
         """Return the norm's weight in float32."""
         if isinstance(norm, Parameter):
-            whole = self._floats(norm.name, range(norm.shape[0]))
-            return whole[[row for rows in norm.rows for row in rows]].float().flatten()
+            whole = self._floats(norm.name, range(norm.shape[0])).float()
+            values = whole[[row for rows in norm.rows for row in rows]].flatten()
+            return (-values).log() if norm.name.endswith(".A_log") else values  # The file has -exp(A_log).
         return self._floats(f"{norm.name}.weight", range(norm.size)).float().flatten()
 
     def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
         """Return [outputs, inputs] with the file's own values."""
         name = f"{matrix.name}.weight"
         stored = self.model.tensors[name]
-        if stored.type in FLOAT_DTYPES:
-            return self._floats(name, matrix.outputs)[:, matrix.inputs.start : matrix.inputs.stop].contiguous()
+        columns = stored.tiling.sources(stored.shape[1]) if stored.tiling and stored.tiling.axis else None
+        if not (weight_format := self.format_of(name)):
+            own = slice(matrix.inputs.start, matrix.inputs.stop)
+            return self._floats(name, matrix.outputs)[:, own if columns is None else columns[own]].contiguous()
         rows = unpack_rows(stored.type, self._rows(name, matrix.outputs), stored.shape[1])
         if not all(np.isfinite(each).all() for each in (rows.scales, rows.offsets) if each is not None):
             raise StartError(
                 f"{self._files[stored.part]} is damaged: a scale of {name} is no number; download it again"
             )
+        rows = rows if columns is None else rows.take_inputs(columns, weight_format)
         return rows.cut(range(len(matrix.outputs)), matrix.inputs)
 
     def bias(self, matrix: Matrix) -> "Tensor | None":
@@ -80,5 +93,7 @@ class GGUFWeights:
         if stored.interleaved:
             head_dim = self.model.settings["head_dim"]
             indices = np.arange(stored.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()[indices]
+        if stored.tiling and not stored.tiling.axis:
+            indices = stored.tiling.sources(stored.shape[0])[indices]
         content = np.memmap(self._files[stored.part], np.uint8, "r", stored.start, stored.end - stored.start)
         return np.asarray(content).reshape(stored.shape[0], -1)[indices]
