@@ -139,7 +139,8 @@ def test_the_dashboard_shows_roles_and_logs_to_the_holder_of_its_token(up):
 
 
 def test_the_logs_are_on_stdout_and_their_tail_can_be_printed(up):
-    up.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers={"x-request-id": "on-stdout"})
+    headers = {"x-request-id": "on-stdout", "x-api-key": API_KEY}
+    up.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers=headers)
     up.wait_for_output('"label": "on-stdout"')
     everything = up.cli("logs", "decode-0").stdout.splitlines()
     assert up.cli("logs", "decode-0", "--tail", "1").stdout.splitlines() == everything[-1:]
