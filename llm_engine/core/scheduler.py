@@ -36,6 +36,7 @@ class Scheduler:
         self.allocator = allocator(config.layout, config.num_blocks, config.prefix_cache)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
+        self.prompt_slice: int | None = None  # the most prompt tokens in a step that also decodes
         self._layout, self._pool, self._budget = config.layout, self.allocator.pool, config.token_budget
         # Every running sequence is owed a token of each step.
         self._free_rows = list(reversed(range(min(config.max_num_seqs, config.token_budget))))
@@ -98,9 +99,15 @@ class Scheduler:
             for sequence in runnable:
                 assert sequence.tables
                 self.allocator.trim(sequence.tables)
-        spare = self._continue(runnable, step)
+        waiting, spare = eligible(self.waiting), self._budget - len(runnable)
+        # A stream that arrives with its KV gets its one token at once, and not after a prompt that is under way.
+        resuming = min(sum(not s.is_prefill and bool(s.reservation) for s in waiting), len(self._free_rows), spare)
+        spare -= resuming
+        if self.prompt_slice and (resuming or not all(sequence.is_prefill for sequence in runnable)):
+            spare = min(spare, self.prompt_slice)
+        spare = self._continue(runnable, spare, step)
         if not step.preempted:
-            self._admit(eligible(self.waiting), spare, step)
+            self._admit(waiting, spare + resuming, step)
         return step
 
     def add_draft(self, step: SchedulerOutput, place: int, token_ids: list[int]) -> None:
@@ -160,9 +167,9 @@ class Scheduler:
         drafted = len(draft.token_ids) if draft else 0
         return SequenceOutput(sequence, sampled.tokens, reason is not None, reason, None, drafted)
 
-    def _continue(self, runnable: list[Sequence], step: SchedulerOutput) -> int:
-        """Schedule the running sequences, and return how many tokens of the budget are left."""
-        spare, size, last_blocks = self._budget - len(runnable), self._layout.block_size, []
+    def _continue(self, runnable: list[Sequence], spare: int, step: SchedulerOutput) -> int:
+        """Give each running sequence a token, and prompts the `spare` ones too. Return how many of those are left."""
+        size, last_blocks = self._layout.block_size, []
         for sequence in runnable:
             if not (tables := sequence.tables):
                 continue  # It was preempted for one before it.

@@ -177,7 +177,7 @@ def test_a_long_prompt_is_cut_to_the_budget_and_running_streams_go_first():
     bench.begin(), bench.finish()
     bench.add(origin_of(DOCUMENTS[0][:70], order=-1))
     counts = [[each.end - each.start for each in step.plan.scheduled] for step in bench.run()]
-    assert counts[:4] == [[32], [32], [6, 1], [1, 1]]
+    assert counts[:4] == [[32], [31, 1], [7, 1], [1, 1]]
 
     bench.add(origin_of([1, 2, 3], max_tokens=9))
     for _ in range(2):
@@ -236,3 +236,20 @@ def test_a_hybrid_pool_takes_over_four_and_a_half_times_the_long_requests():
 
     hybrid, full = reservations((128, 128, 128, 128, 128, None) * 5), reservations((None,) * 30)
     assert hybrid >= 4.5 * full > 0
+
+
+def test_a_stream_does_not_wait_for_its_second_token_behind_the_next_prompt():
+    bench = Bench(token_budget=32)
+    bench.add(origin_of(DOCUMENTS[0][:40], order=0))
+    bench.add(origin_of(DOCUMENTS[1][:200], order=1))
+    sizes = [sorted(each.end - each.start for each in step.plan.scheduled) for step in bench.run()]
+    assert sizes[:5] == [[32], [8, 24], [1, 31], [1, 31], [1, 31]]
+
+
+def test_a_prompt_is_sliced_only_while_a_stream_shares_its_steps():
+    bench = Bench(token_budget=32)
+    bench.scheduler.prompt_slice = 7
+    bench.add(origin_of(DOCUMENTS[0][:32], max_tokens=3, order=0))
+    bench.add(origin_of(DOCUMENTS[1][:200], order=1))
+    sizes = [sorted(each.end - each.start for each in step.plan.scheduled) for step in bench.run()]
+    assert sizes[:4] == [[32], [1, 7], [1, 8], [32]]  # A running sequence has one token besides the slice.
