@@ -12,6 +12,9 @@ _PRIOR_KNEE_ROWS = 16  # Until it has measured, the cost takes a step to be boun
 _TIMING_NOISE = 0.08  # The log of the ratio of two equal steps' times has about this standard deviation.
 _PRIOR_VARIANCE, _FORGETTING = 0.02, 0.003
 _LEAST_SLOPE = 0.01
+_STRETCH = (
+    0.6  # Drafts may lengthen a lone stream's step by this share. In a batch it is less, as they delay the others.
+)
 
 
 class StepCost:
@@ -70,9 +73,11 @@ def draft_lengths(chances: Sequence[Sequence[float]], cost: StepCost, plain_rows
     """Return how many tokens of each proposal give the most expected tokens for the step's time."""
     likeliest = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)
     tokens, time = float(plain_rows), 1.0
-    best_rate, best_count = tokens, 0
+    best_rate, best_count, longest = tokens, 0, 1 + _STRETCH / math.sqrt(plain_rows)
     for count, (chance, _) in enumerate(likeliest[:spare_rows], 1):
         tokens, time = tokens + chance, time * cost.growth(plain_rows + count - 1)
+        if time > longest:
+            break
         if tokens / time > best_rate:
             best_rate, best_count = tokens / time, count
     lengths = [0] * len(chances)
