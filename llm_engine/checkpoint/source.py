@@ -10,17 +10,27 @@ from typing import Any
 
 from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
+from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.hub import download_files, repository_files
 from llm_engine.checkpoint.local import find_local, no_config_error
 from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
 from llm_engine.checkpoint.weight_files import ENTRY_FILES, entry_file, listed_files, weight_files
+from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 
 SizeCheck = Callable[[int, dict[str, Any]], None]
 ConfigCheck = Callable[[Checkpoint], None]
 Progress = Callable[[str], None]
 
-_VOCABULARIES = ["tokenizer.json", "tokenizer.[0-9]*.json", "*.model", "vocab.json", "vocab.txt", "tekken.json"]
+_VOCABULARIES = [
+    "tokenizer.json",
+    "tokenizer.[0-9]*.json",
+    "*.model",
+    "tokenizer.model.v*",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+]
 _SMALL_FILES = [
     *_VOCABULARIES,
     "config.json",
@@ -62,6 +72,23 @@ def fetch_checkpoint(
         from llm_engine.checkpoint.gguf.hub import download_gguf
 
         return download_gguf(repository, wanted, revision, check_size)
+
+
+def check_local_model(options: EngineOptions) -> None:
+    """Refuse a path that holds no model to serve. This is quick: it reads no weights, and asks no hub."""
+    path = find_local(options.model, options.revision)
+    if path and path.is_file():
+        GGUFWeights(path)
+    elif path and (path / "config.json").exists():  # Any other folder is an adapter.
+        read_config(options.model, path)
+        weight_files(options.model, path)
+        if options.tokenizer is None:
+            check_has_tokenizer(options.model, path)
+
+
+def check_has_tokenizer(model: str, folder: Path) -> None:
+    if not has_vocabulary(folder):
+        raise StartError(f"{model} has no tokenizer files; give --tokenizer the hub id or the folder of its base model")
 
 
 def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) -> Path:

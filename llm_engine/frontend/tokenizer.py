@@ -1,22 +1,35 @@
 """This module loads a checkpoint's tokenizer. Transformers resolves it once, and after that it loads from a cache."""
 
+import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import tokenizers
 import xxhash
 
 from llm_engine.checkpoint.gguf.cache_key import cache_key
+from llm_engine.checkpoint.json_files import optional_json
 from llm_engine.disk_cache import cached_value
+from llm_engine.frontend import tekken
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
-FORMAT_VERSION = 1
-SOURCE_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "additional_chat_templates/*.jinja")
+FORMAT_VERSION = 2
+SOURCE_FILES = (
+    "*.json",
+    "*.txt",
+    "*.model",
+    "tokenizer.model.v*",
+    "*.tiktoken",
+    "*.jinja",
+    "additional_chat_templates/*.jinja",
+)
 SLICE_CHARS = 2**16
 CUT_TOKENS = 256  # more than cutting a text in two can add to its tokens
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -41,9 +54,13 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
         return cached_value(
             "tokenizers", cache_key(folder), ResolvedTokenizer, lambda: _from_gguf(config.model, folder)
         )
-    name = config.tokenizer or config.model
+    return folder_tokenizer(config.tokenizer or config.model, folder)
+
+
+def folder_tokenizer(name: str, folder: Path) -> ResolvedTokenizer:
+    """Return the tokenizer whose files are in a folder, or raise `StartError`."""
     digest = xxhash.xxh3_128(version("transformers").encode())
-    for source in sorted(path for pattern in SOURCE_FILES for path in folder.glob(pattern)):
+    for source in _source_files(folder):
         digest.update(source.name.encode() + xxhash.xxh3_128_digest(source.read_bytes()))
     return cached_value(
         "tokenizers", [FORMAT_VERSION, digest.hexdigest()], ResolvedTokenizer, lambda: _resolve(name, folder)
@@ -69,8 +86,15 @@ def _resolve(name: str, folder: Path) -> ResolvedTokenizer:
 
     remedy = "give --tokenizer a hub id or a folder that has a tokenizer.json"
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        backend = loaded.backend_tokenizer
+        with _without_byte_order_marks(folder) as clean:
+            if tekken.is_only_tokenizer(clean):
+                loaded = tekken.load(clean)
+            else:  # mistral-common's own tokenizer has no backend that the `tokenizers` library can load.
+                loaded = AutoTokenizer.from_pretrained(
+                    clean, local_files_only=True, trust_remote_code=False, mistral_format=False
+                )
+            backend = loaded.backend_tokenizer
+            tekken.correct_splitting(backend, clean)
     except Exception as error:  # Transformers raises many types, and the `tokenizers` library a bare Exception
         cause = " ".join(str(error).split())[:200]
         raise StartError(f"cannot load the tokenizer of {name} ({cause}); {remedy}") from error
@@ -79,12 +103,39 @@ def _resolve(name: str, folder: Path) -> ResolvedTokenizer:
         raise StartError(f"{name} has no tokenizer files; {remedy}")
     backend.no_truncation()
     backend.no_padding()
-    templates = loaded.chat_template or {}
+    templates = loaded.chat_template or _processor_template(folder) or tekken.chat_template(folder) or {}
     return ResolvedTokenizer(
         json=backend.to_str(),
         special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
     )
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Give a copy of the tokenizer's files without the mark that some editors add, which Transformers cannot read."""
+    with TemporaryDirectory() as clean:
+        for source in _source_files(folder):
+            (copy := clean / source.relative_to(folder)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield Path(clean)
+
+
+def _source_files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in SOURCE_FILES for path in folder.glob(pattern) if path.is_file()})
+
+
+def _processor_template(folder: Path) -> str | dict[str, str] | None:
+    """Return the chat template that Transformers' processors would find, where its tokenizers do not look."""
+    for path in (folder / "processor_config.json", folder / "chat_template.json"):
+        if stated := optional_json(path).get("chat_template"):
+            try:
+                if isinstance(stated, list):
+                    stated = {each["name"]: each["template"] for each in stated}
+                return msgspec.convert(stated, str | dict[str, str])
+            except (msgspec.ValidationError, TypeError, KeyError):
+                raise StartError(f"the chat_template in {path} is not a text; correct it") from None
+    return None
 
 
 class Tokenizer:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import partial
 from inspect import signature
 from itertools import count
@@ -10,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import (
     AttentionInterface,
@@ -123,6 +125,16 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
         raise StartError(
             f"{name} has {tensor} of the shape {list(found)}, but its config.json describes {list(expected)}; "
             "use the config that belongs to these weights"
+        )
+    return model.eval()
+
+
+def empty_transformers_model(config: PreTrainedConfig, implementation: str) -> PreTrainedModel:
+    """Build a model whose tensors have shapes, and no values."""
+    AttentionInterface.register(implementation, _plugged_attention)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            deepcopy(config), attn_implementation=implementation, trust_remote_code=False
         )
     return model.eval()
 

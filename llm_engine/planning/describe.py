@@ -1,5 +1,8 @@
 """This module reads a checkpoint with Transformers, and chooses our decoder, the fallback or a refusal."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -8,24 +11,47 @@ from transformers import __version__ as transformers_version
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.models.fallback import load_config
-from llm_engine.models.families import NotTuned, read_decoder
+from llm_engine.models.families import FAMILIES, NotTuned, draft_decoder, read_decoder
 from llm_engine.planning.machine import free_memory_bytes
-from llm_engine.planning.probe import probe_attention
+from llm_engine.planning.probe import probe_attention, probe_without_weights
 from llm_engine.planning.sizing import check_weights_fit
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
+from llm_engine.spec.facts import AttentionShape, ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, DType
 
 _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _UNSTATED_CONTEXT_TOKENS = 2048
+_WEIGHT = re.compile(r"(weight[^.]*|_blocks)$")
 # A GGUF file holds these in float32 whatever type they had, so they say nothing of the model's own.
 _ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.shared_expert_gate.weight")
 
 
 def describe(checkpoint: Checkpoint) -> ModelFacts:
     """Return the facts of a checkpoint, or raise `StartError` if it cannot run."""
-    try:
+    with _explained(checkpoint):
         return _describe(checkpoint)
+
+
+def describe_config(checkpoint: Checkpoint) -> ModelFacts:
+    """Refuse a checkpoint whose weights are yet to be downloaded, or return what its config tells. Sizes are 0."""
+    with _explained(checkpoint):
+        config = _checked_config(checkpoint)
+        text, stated_class = config.get_text_config(), "".join(config.architectures or ())
+        if stated_class.endswith("Classification") and not getattr(config, "tie_word_embeddings", False):
+            raise StartError(f"{checkpoint.name} is a classifier ({stated_class}); use a model made for generation")
+        try:
+            draft = draft_decoder(checkpoint, config)
+            decoder, attention, reason = draft.spec, draft.shape, None
+        except NotTuned as error:
+            _check_fallback(checkpoint, config, error)
+            decoder, attention, reason = None, AttentionShape((), 1, 1, 0), str(error)
+        return ModelFacts(decoder, reason, attention, text.vocab_size, _context(text)[0], 0, "float32", ())
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except StartError:
         raise
     except Exception as error:  # Transformers rejects a config with errors of many types
@@ -41,16 +67,7 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     try:
         (decoder, attention), reason = read_decoder(checkpoint, config), None
     except NotTuned as error:
-        if _STATEFUL_LAYERS.intersection(getattr(text, "layer_types", None) or ()):
-            raise StartError(
-                f"{checkpoint.name} has state-space or recurrent layers, which only the tuned decoder supports, and "
-                f"that does not cover {error}; use Qwen3.5, Qwen3-Next or a model with attention only"
-            ) from error
-        if checkpoint.quantized or checkpoint.gguf:
-            raise StartError(
-                f"{checkpoint.name} is quantised, which only the tuned decoder supports, and that does not cover "
-                f"{error}; use its 16-bit safetensors checkpoint"
-            ) from error
+        _check_fallback(checkpoint, config, error)
         decoder, attention, reason = None, None, str(error)
     prefix = decoder.weight_prefix if decoder else ""
     tied = decoder is not None and decoder.tied_embeddings
@@ -82,14 +99,45 @@ def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     config = load_config(checkpoint.settings)
     if getattr(config, "is_encoder_decoder", False):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if model_type not in FAMILIES and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise StartError(
+                f"{name} ({model_type}) is a multimodal model, and its family's text model cannot be served alone; "
+                "use a text-only checkpoint"
+            )
         raise StartError(f"{name} ({model_type}) is not a causal language model; use a decoder-only model")
+    if getattr(config.get_text_config(), "is_causal", True) is False:
+        raise StartError(f"{name} attends in both directions, which paged attention cannot do; use a causal model")
+    if checkpoint.pooling and "AutoModel" in (checkpoint.settings.get("auto_map") or ()):
+        raise StartError(f"{name} embeds with remote code, which is never run; use a model that Transformers includes")
     return config
+
+
+def _check_fallback(checkpoint: Checkpoint, config: PreTrainedConfig, error: NotTuned) -> None:
+    """Refuse a model that the tuned decoder does not cover, if Transformers' own code cannot serve it either."""
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise StartError(
+            f"the tuned decoder does not cover {error}, and nothing else runs {checkpoint.name}"
+        ) from error
+    if _STATEFUL_LAYERS.intersection(layer_types):
+        raise StartError(
+            f"{checkpoint.name} has state-space or recurrent layers, which only the tuned decoder supports, and "
+            f"that does not cover {error}; use Qwen3.5, Qwen3-Next or a model with attention only"
+        ) from error
+    if checkpoint.settings.get("quantization_config") or checkpoint.quantized or checkpoint.gguf:
+        raise StartError(
+            f"{checkpoint.name} is quantised, which only the tuned decoder supports, and that does not cover "
+            f"{error}; use its 16-bit safetensors checkpoint"
+        ) from error
+    probe_without_weights(checkpoint, config)
 
 
 def _stored_dtype(model: str, tensors: dict[str, TensorHeader]) -> DType:
     # Vectors stay in float32, and old checkpoints hold their causal masks as tensors of four dimensions.
-    kinds = {each.dtype for each in tensors.values() if len(each.shape) in (2, 3) and not each.format} - {"I64", "BOOL"}
+    matrices = {name: each.dtype for name, each in tensors.items() if len(each.shape) in (2, 3) and not each.format}
+    # Trainers leave integer buffers behind, such as masks and positions.
+    kinds = {"F32" if kind == "F64" else kind for name, kind in matrices.items() if "F" in kind or _WEIGHT.search(name)}
     if not kinds and any(each.format for each in tensors.values()):
         return "bfloat16"  # no model's activations overflow it
     if unknown := kinds - FLOAT_DTYPES.keys():

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from llm_engine.checkpoint.files import Checkpoint, IsAdapterError, open_checkpoint
+from llm_engine.checkpoint.files import Checkpoint, IsAdapterError
 from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
-from llm_engine.checkpoint.quantize import LEAST_BITS, QUANTIZER_VERSION
-from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
-from llm_engine.parallel.sharding import check_degree, rank_layout
+from llm_engine.checkpoint.quantize import QUANTIZER_VERSION
+from llm_engine.checkpoint.source import fetch_tokenizer
+from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base
 from llm_engine.planning.compute import choose_compute
+from llm_engine.planning.download import check_options_suit, find_checkpoint
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
@@ -19,7 +20,6 @@ from llm_engine.planning.quantization import rank_weight_bytes, with_quantizatio
 from llm_engine.planning.sizing import (
     MemoryNeeds,
     WeightsDoNotFitError,
-    check_weights_fit,
     format_size,
     pool_blocks,
     sequence_limit,
@@ -32,7 +32,6 @@ from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 _MAX_NUM_SEQS = 256
-_DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
 _SMALLER_WEIGHTS: tuple[dict[str, Any], ...] = (  # the most exact first
     {"dtype": "bfloat16"},
     {"quantization": "int8"},
@@ -89,15 +88,11 @@ def _plan_model(
     if max(options.prefill_tp, options.decode_tp) > workers:
         raise StartError("tensor parallelism needs a process for each rank; start a cluster with --tp")
     tokenizer = None if options.tokenizer is None else fetch_tokenizer(options.tokenizer, None, progress)
-    checkpoint = find_checkpoint(options.model, options.revision, progress, options.quantization)
+    checkpoint = find_checkpoint(options, progress)
     facts = model_facts(checkpoint)
-    if options.max_model_len and options.max_model_len > facts.context_tokens:
-        raise StartError(
-            f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "
-            f"{options.model} can take; lower it"
-        )
-    for degree in (options.prefill_tp, options.decode_tp):
-        check_degree(options.model, facts, degree)
+    check_options_suit(options, facts)
+    if checkpoint.pooling and checkpoint.pooling.max_tokens and not options.max_model_len:
+        facts = replace(facts, context_tokens=min(facts.context_tokens, checkpoint.pooling.max_tokens))
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     memory = HostMemory(machine.free_memory_bytes(), machine.total_memory_bytes(), limit_bytes, others)
     host = _Host(workers, memory, gpus)
@@ -178,6 +173,7 @@ def _plan(
         model=options.model,
         folder=str(checkpoint.folder),
         weights_id=checkpoint.weights_id,
+        pooling=checkpoint.pooling,
         weight_dtype=compute.weight_dtype,
         decoder=facts.decoder,
         layout=layout,
@@ -208,37 +204,6 @@ def _plan(
         spare_bytes=spare_bytes,
         weight_bytes=sum(rank_bytes[1]),
     )
-
-
-def find_checkpoint(
-    model: str, revision: str | None, progress: Callable[[str], None], quantization: Quantization = "none"
-) -> Checkpoint:
-    """Open the model's files, and download them first unless they plainly cannot fit in memory."""
-
-    def check_size(weight_bytes: int, settings: dict[str, Any]) -> None:
-        if not machine.has_gpu_driver():
-            _check_download_fits(model, weight_bytes, settings, quantization)
-
-    folder = fetch_checkpoint(model, revision, progress, check_size)
-    progress(f"Reading {model}")
-    return open_checkpoint(model, folder)
-
-
-def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any], asked: Quantization) -> None:
-    """Refuse a model whose weights, of 16 bits unless they are quantised, would not fit even as `asked`."""
-    free_bytes = machine.free_memory_bytes()
-    recipes = {} if settings.get("quantization_config") else LEAST_BITS
-    least_bytes: dict[str, int] = {recipe: int(weight_bytes * bits / 16) for recipe, bits in recipes.items()}
-    try:
-        check_weights_fit(model, least_bytes.get(asked, weight_bytes), free_bytes)
-    except WeightsDoNotFitError as error:
-        from llm_engine.models.families import FAMILIES  # it imports torch, which a warm start never does
-
-        for recipe, size_bytes in least_bytes.items():
-            if settings.get("model_type") in FAMILIES and size_bytes * _DOWNLOAD_MARGIN < free_bytes:
-                remedy = f"--quantization {recipe} would make it fit, with weights of about {format_size(size_bytes)}"
-                raise StartError(f"{error.problem}; {remedy}") from None
-        raise
 
 
 def _check_options(options: EngineOptions) -> None:

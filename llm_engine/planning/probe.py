@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionMaskInterface
+from transformers import AttentionMaskInterface, PreTrainedConfig
 
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.models.fallback import load_transformers_model, run_with_attention
+from llm_engine.models.fallback import empty_transformers_model, load_transformers_model, run_with_attention
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import AttentionShape
 from llm_engine.spec.layout import DType
@@ -33,14 +33,30 @@ def probe_attention(checkpoint: Checkpoint, dtype: DType) -> AttentionShape:
     try:
         return _probe(model)
     except _Unsupported as error:
-        raise StartError(
-            f"{checkpoint.name} ({model.config.model_type}) {error}, which paged attention cannot reproduce; "
-            "use another model"
-        ) from error
+        raise _refusal(checkpoint, error) from error
+
+
+def probe_without_weights(checkpoint: Checkpoint, config: PreTrainedConfig) -> None:
+    """Raise `StartError` if a run on tensors that have only shapes shows that our attention does not suit the model."""
+    AttentionMaskInterface.register(_NAME, _mask)
+    try:
+        with torch.device("meta"):
+            # Without a mask, Transformers would read the positions to look for packed sequences.
+            _probe(empty_transformers_model(config, _NAME), attention_mask=torch.ones(1, _TOKENS))
+    except _Unsupported as error:
+        raise _refusal(checkpoint, error) from error
+    except Exception:  # The run ends where it first needs a value, and the probe with weights decides the rest.
+        return
+
+
+def _refusal(checkpoint: Checkpoint, error: _Unsupported) -> StartError:
+    remedy = "use a decoder embedding model, such as Qwen3-Embedding" if checkpoint.pooling else "use another model"
+    model_type = checkpoint.settings["model_type"]
+    return StartError(f"{checkpoint.name} ({model_type}) {error}, which paged attention cannot reproduce; {remedy}")
 
 
 @torch.inference_mode()
-def _probe(model: Any) -> AttentionShape:
+def _probe(model: Any, **more: Tensor) -> AttentionShape:
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise _Unsupported(f"has layers of the type {min(others)}")
@@ -48,7 +64,7 @@ def _probe(model: Any) -> AttentionShape:
     def run(order: Tensor) -> tuple[Tensor, list[AttentionShape]]:
         layers: list[AttentionShape] = []
         token_ids = (order + 1) * (config.vocab_size // (2 * _TOKENS))
-        return run_with_attention(model, partial(_attend, layers), token_ids, order).float(), layers
+        return run_with_attention(model, partial(_attend, layers), token_ids, order, **more).float(), layers
 
     order = torch.arange(_TOKENS)
     logits, layers = run(order)
@@ -70,7 +86,7 @@ def _mask(
     q_length: int, mask_function: Callable[..., Tensor], local_size: int | None = None, **unused: object
 ) -> Tensor:
     """Stand in for the mask, and carry its window to `_attend`."""
-    first, second = torch.tensor(0), torch.tensor(1)
+    first, second = torch.arange(2, device="cpu")
     if mask_function(first, first, first, second):
         raise _Unsupported("attends in both directions")
     mask = torch.zeros(1, 1, q_length, q_length)

@@ -15,7 +15,7 @@ def experts(draft: Draft) -> Draft:
         return draft
     config, first = draft.config, next(iter(mixtures.values()))
     count, top_k = first.experts.num_experts, config.num_experts_per_tok
-    if not 1 <= top_k <= count <= len(draft.checkpoint.tensors):
+    if not 1 <= top_k <= count <= (len(draft.checkpoint.tensors) or count):
         raise StartError(
             f"config.json of {draft.checkpoint.name} gives each token {top_k:,} of {count:,} experts, which its "
             "tensors cannot do; use the config that belongs to these weights"

@@ -28,6 +28,22 @@ _FIXED_ROTARIES = {"default", "linear", "llama3", "yarn"}  # the others change w
 
 def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
     """Describe the model for our decoder. Raise `NotTuned` if that cannot run it, or `StartError` if nothing can."""
+    draft = draft_decoder(checkpoint, whole_config)
+    config = draft.config
+    spec, shape, prefix = draft.spec, draft.shape, draft.spec.weight_prefix
+    decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
+    if not checkpoint.gguf:  # its tensors were checked with its header
+        _check_tensors(checkpoint, prefix, decoder, draft.skeleton)
+    has_head = not spec.tied_embeddings
+    if not has_head and not whole_config.tie_word_embeddings:
+        raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
+    if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
+        spec = replace(spec, tied_embeddings=True)
+    return spec, shape
+
+
+def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Draft:
+    """Describe the model from its config, or raise `NotTuned`. The checkpoint need not have its tensors yet."""
     family = FAMILIES.get(whole_config.model_type)
     if family is None:
         raise NotTuned(f"the family {whole_config.model_type}")
@@ -43,17 +59,7 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tupl
     draft = _as_llama(checkpoint, config, layer_types)
     for depart in family.departures:
         draft = depart(draft)
-
-    spec, shape, prefix = draft.spec, draft.shape, draft.spec.weight_prefix
-    decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
-    if not checkpoint.gguf:  # its tensors were checked with its header
-        _check_tensors(checkpoint, prefix, decoder, draft.skeleton)
-    has_head = not spec.tied_embeddings
-    if not has_head and not whole_config.tie_word_embeddings:
-        raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
-    if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
-        spec = replace(spec, tied_embeddings=True)
-    return spec, shape
+    return draft
 
 
 def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, layer_types: list[str]) -> Draft:

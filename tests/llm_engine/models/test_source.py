@@ -20,7 +20,8 @@ FETCH = """
 import sys
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.source import fetch_tokenizer
-from llm_engine.planning.plan import find_checkpoint
+from llm_engine.planning.download import find_checkpoint
+from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 for argument in sys.argv[1:]:
     model, _, revision = argument.partition("@")
@@ -28,7 +29,7 @@ for argument in sys.argv[1:]:
         if model.startswith("tokenizer="):
             print(*sorted(path.name for path in fetch_tokenizer(model.partition("=")[2], None, len).iterdir()))
             continue
-        checkpoint = find_checkpoint(model, revision or None, lambda message: None)
+        checkpoint = find_checkpoint(EngineOptions(model, revision or None), lambda message: None)
         print(checkpoint.folder.name, checkpoint.weights_id)
     except StartError as error:
         print(error)

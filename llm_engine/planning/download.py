@@ -1,0 +1,68 @@
+"""The planner downloads a model's weights only if nothing in its small files shows that it cannot be served."""
+
+from typing import Any
+
+from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.checkpoint.quantize import LEAST_BITS
+from llm_engine.checkpoint.source import Progress, check_has_tokenizer, fetch_checkpoint
+from llm_engine.frontend.tokenizer import folder_tokenizer
+from llm_engine.parallel.sharding import check_degree
+from llm_engine.planning import machine
+from llm_engine.planning.quantization import with_quantization
+from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit, format_size
+from llm_engine.spec.config import EngineOptions, Quantization
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.facts import ModelFacts
+
+_DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
+
+
+def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
+    """Open the model's files, and download them first unless it plainly cannot run with these options."""
+    model = options.model
+
+    def check_size(weight_bytes: int, settings: dict[str, Any]) -> None:
+        if not machine.has_gpu_driver():
+            _check_download_fits(model, weight_bytes, settings, options.quantization)
+
+    def check_config(checkpoint: Checkpoint) -> None:
+        from llm_engine.planning.describe import describe_config  # It imports torch, which a warm start never does.
+
+        facts = describe_config(checkpoint)
+        check_options_suit(options, facts)
+        with_quantization(options, facts)
+        if options.tokenizer is None:
+            check_has_tokenizer(model, checkpoint.folder)
+            folder_tokenizer(model, checkpoint.folder)
+
+    folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config)
+    progress(f"Reading {model}")
+    return open_checkpoint(model, folder)
+
+
+def check_options_suit(options: EngineOptions, facts: ModelFacts) -> None:
+    """Refuse a context or a tensor-parallel degree that the model cannot have."""
+    if options.max_model_len and options.max_model_len > facts.context_tokens:
+        raise StartError(
+            f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "
+            f"{options.model} can take; lower it"
+        )
+    for degree in (options.prefill_tp, options.decode_tp):
+        check_degree(options.model, facts, degree)
+
+
+def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any], asked: Quantization) -> None:
+    """Refuse a model whose weights, of 16 bits unless they are quantised, would not fit even as `asked`."""
+    free_bytes = machine.free_memory_bytes()
+    recipes = {} if settings.get("quantization_config") else LEAST_BITS
+    least_bytes: dict[str, int] = {recipe: int(weight_bytes * bits / 16) for recipe, bits in recipes.items()}
+    try:
+        check_weights_fit(model, least_bytes.get(asked, weight_bytes), free_bytes)
+    except WeightsDoNotFitError as error:
+        from llm_engine.models.families import FAMILIES  # it imports torch, which a warm start never does
+
+        for recipe, size_bytes in least_bytes.items():
+            if settings.get("model_type") in FAMILIES and size_bytes * _DOWNLOAD_MARGIN < free_bytes:
+                remedy = f"--quantization {recipe} would make it fit, with weights of about {format_size(size_bytes)}"
+                raise StartError(f"{error.problem}; {remedy}") from None
+        raise
