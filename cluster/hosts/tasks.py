@@ -37,6 +37,9 @@ def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
     if open_checkpoint(config.model, folder).weights_id != config.weights_id:
         raise StartError(f"its {folder} holds other weights than that of the host of `up`")
     config = replace(config, folder=str(folder))
+    if draft := config.draft:
+        draft_folder = _on_this_host(draft.model, draft.folder, fetch_checkpoint)
+        config = replace(config, draft=replace(draft, folder=str(draft_folder)))
     if config.tokenizer and config.tokenizer_folder:
         tokenizer_folder = _on_this_host(config.tokenizer, config.tokenizer_folder, fetch_tokenizer)
         config = replace(config, tokenizer_folder=str(tokenizer_folder))

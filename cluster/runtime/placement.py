@@ -74,6 +74,8 @@ def check_room(ranks: int, device: str, free: Mapping[str, float], ranks_per_gpu
 def rank_bytes(config: EngineConfig, degree: int) -> int:
     """Return the memory that one more rank takes on a CPU host, once its KV cache is full."""
     size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
+    if config.draft:
+        size_bytes += config.draft.num_blocks * config.draft.layout.block_bytes // degree  # rank 0 alone has this pool
     if config.path == "tuned":
         return size_bytes  # the ranks of a host map the same weights
     return size_bytes + config.weight_bytes // degree
