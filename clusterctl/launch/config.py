@@ -15,6 +15,7 @@ from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
+from llm_engine.checkpoint.local import means_path
 from llm_engine.spec.adapters import parse_adapters, split_adapter
 from llm_engine.spec.config import SPECULATION_MODES
 from llm_engine.spec.errors import StartError
@@ -101,7 +102,7 @@ def _with_model_found(options: UpOptions, folder: Path) -> UpOptions:
 def _absolute_if_local(name: str, folder: Path) -> str:
     """Return a path made absolute, or a hub id as it is."""
     path = os.path.abspath(folder / os.path.expanduser(name))
-    return path if os.path.exists(path) or name.startswith((".", "~")) else name
+    return path if os.path.exists(path) or means_path(name, folder) else name
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from cluster.settings import ClusterSettings
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, State, StateFolder
+from llm_engine.checkpoint.source import check_local_model
 from llm_engine.frontend.template import read_chat_template
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
@@ -142,6 +143,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
     settings = make_settings(spec, folder, run_folder, ports, admin_key)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
+    await asyncio.to_thread(check_local_model, settings.engine)  # A wrong path starts nothing.
 
     from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
 
