@@ -7,13 +7,14 @@ in a fixed order, and a token without an adapter adds nothing, so neither depend
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import cast
 
 import numpy as np
 
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, NUMPY_TYPES, Array, pair_of
 from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, when
-from llm_engine.kernels.codegen.values import Index, Value
+from llm_engine.kernels.codegen.values import Index, Value, minimum
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.tile import Tile
 
@@ -34,6 +35,7 @@ RANK_STEP = 8
 """Ranks are padded to a multiple of this."""
 
 AHEAD_BYTES = 2 << 10
+SHARED_ROWS = 4
 
 
 class _GatheredRows:
@@ -96,23 +98,34 @@ class Expand:
 
     def add_to(self, sums: Array, first_row: Value, height: Value) -> None:
         """Add to a tile's sums, [height, panel], which belong to the rows from `first_row` on."""
-        isa, vectors = self.isa, self.isa.linear_tile.vectors
-        with loop(0, height) as row:
-            entry = self.entries[self.slots[first_row + row].load()]
-            with when(entry[UP_DEPTH].load() > 0):
-                up, starts = self._up(entry), _array_at(entry[STARTS], "int32")
-                lefts = [
-                    self.low.rows_from(first_row + row, starts[self.panel * vectors + v].load()) for v in range(vectors)
-                ]
-                targets = [sums.rows_from(row, v * isa.lanes) for v in range(vectors)]
-                tiles = [Tile(isa, 1, 1, start=target) for target in targets]
-                with loop(0, entry[UP_DEPTH].load(), RANK_STEP) as start:
-                    for depth in range(0, RANK_STEP, up.pair):
-                        for v, (tile, left) in enumerate(zip(tiles, lefts, strict=True)):
-                            column = up[start * isa.panel][depth * isa.panel + v * isa.lanes * up.pair]
-                            tile.step(left.rows_from(0, start), depth, [column])
-                for tile, target in zip(tiles, targets, strict=True):
-                    tile.store(target)
+        with loop(0, height, SHARED_ROWS) as start:
+            # The rows of a prompt share their adapter, and so its loads. A row beyond the tile is never read.
+            slots = [self.slots[first_row + minimum(start + at, height - 1)].load() for at in range(SHARED_ROWS)]
+            alike = reduce(Value.__and__, [slot.equals(slots[0]) for slot in slots[1:]])
+            shared = alike & (height - start >= SHARED_ROWS)
+            with when(shared):
+                self._add_rows(sums.rows_from(start), first_row + start, SHARED_ROWS)
+            with when(shared.equals(False)), loop(start, minimum(start + SHARED_ROWS, height)) as row:
+                self._add_rows(sums.rows_from(row), first_row + row, 1)
+
+    def _add_rows(self, sums: Array, first_row: Value, rows: int) -> None:
+        entry = self.entries[self.slots[first_row].load()]
+        with when(entry[UP_DEPTH].load() > 0):
+            self._multiply(entry, sums, self.low.rows_from(first_row), rows)
+
+    def _multiply(self, entry: Array, sums: Array, low: Array, rows: int) -> None:
+        isa, vectors = self.isa, range(self.isa.linear_tile.vectors)
+        up, starts = self._up(entry), _array_at(entry[STARTS], "int32")[self.panel * len(vectors)]
+        lefts = [low.rows_from(0, starts[v].load()) for v in vectors]
+        targets = [sums.rows_from(0, v * isa.lanes) for v in vectors]
+        tiles = [Tile(isa, rows, 1, start=target) for target in targets]
+        with loop(0, entry[UP_DEPTH].load(), RANK_STEP) as start:
+            for depth in range(0, RANK_STEP, up.pair):
+                for v, tile, left in zip(vectors, tiles, lefts, strict=True):
+                    column = up[start * isa.panel][depth * isa.panel + v * isa.lanes * up.pair]
+                    tile.step(left.rows_from(0, start), depth, [column])
+        for tile, target in zip(tiles, targets, strict=True):
+            tile.store(target)
 
     def _up(self, entry: Array) -> Array:
         return _array_at(entry[UP], self.dtype)[self.panel * entry[UP_DEPTH].load() * self.isa.panel]

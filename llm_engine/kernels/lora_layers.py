@@ -61,11 +61,16 @@ class LoraLinearLayers(LinearLayers):
         self._entries = zeros(np.int64, len(runs), config.max_num_seqs + 1, ENTRY_WORDS)
         self._in_slots: dict[str, PackedAdapter] = {}  # from slot 1 on; it keeps their arrays mapped
         self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.linear_tile.rows) for _ in range(2))
+        self._layout: object = None  # that of the last batch
         widest = max(len(run.parts) for run in runs) * MAX_RANK
         self._low = buffers.get("low rank", NUMPY_TYPES[isa.operand_dtype], widest)
 
     def load(self, batch: Batch) -> None:
         """Take the adapters of a batch that has some."""
+        layout = batch.adapters, batch.query_starts.tobytes(), batch.logit_rows.tobytes()
+        if layout == self._layout:
+            return  # Most decode steps repeat the one before.
+        self._layout = layout
         used = sorted(set(batch.adapters) - {""})
         if used != list(self._in_slots):
             self._fill_slots(used)
