@@ -22,11 +22,12 @@ def add_norm(
     size: int,
     eps: float,
     delta_scale: float = 1.0,
+    factor: Array | None = None,
 ) -> None:
     """Add `delta` to the residual, normed first if it has a weight, and then write the sum's norm to `out`.
 
-    Without a `weight`, `out` gets the sum itself. With `picks`, row i of `delta` and `out` belongs to row
-    `picks[i]` of the residual.
+    `factor` multiplies the sum, and without a `weight`, `out` gets the sum itself. With `picks`, row i of `delta` and
+    `out` belongs to row `picks[i]` of the residual.
     """
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
@@ -35,7 +36,8 @@ def add_norm(
             if delta_weight is not None:
                 normalise(isa, delta[row], delta_weight, delta[row], size, eps)
             for start, width in spans(size, isa.lanes):
-                stream[start].store(stream[start].load(width) + delta[row, start].load(width) * delta_scale)
+                total = stream[start].load(width) + delta[row, start].load(width) * delta_scale
+                stream[start].store(total if factor is None else total * factor.load())
         if weight is not None:
             normalise(isa, stream, weight, out[row], size, eps)
         else:

@@ -1,9 +1,9 @@
 """These kernels change the QKV projection's output in place before it is rotated, as some families need."""
 
 from llm_engine.kernels.codegen.arrays import Array
-from llm_engine.kernels.codegen.flow import declare_tasks, spans
+from llm_engine.kernels.codegen.flow import declare_tasks, loop, spans
 from llm_engine.kernels.codegen.values import F32, F64, Value, intrinsic
-from llm_engine.kernels.functions import sum_of_squares
+from llm_engine.kernels.functions import inverse_rms, sum_of_squares
 from llm_engine.kernels.host import Instructions
 
 
@@ -46,3 +46,14 @@ def scale_queries(
     row, factor = qkv[task], intrinsic("log", periods).convert("fptrunc", F32) * beta + 1.0
     for start, width in spans(queries, isa.lanes):
         row[start].store(row[start].load(width) * factor)
+
+
+def norm_values(
+    isa: Instructions, task: Value, rows: Array, source: Array, out: Array, heads: int, dim: int, eps: float
+) -> None:
+    """Write the RMS norm of each head of `source`, which has no weight, to `out`. The two may be the same."""
+    declare_tasks(task, rows.load())
+    with loop(0, heads * dim, dim) as first:
+        factor = inverse_rms(source[task, first], dim, eps)
+        for start, width in spans(dim, isa.lanes):
+            out[task, first + start].store(source[task, first + start].load(width) * factor)

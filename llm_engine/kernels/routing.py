@@ -144,3 +144,10 @@ def combine_experts(
             for result, share in terms:
                 total = multiply_add(result[start].load(width), share, total)
             out[row, start].store(total)
+
+
+def scale_shares(_isa: Instructions, task: Value, rows: Array, choices: Array, factors: Array, shares: Array) -> None:
+    """Multiply the weight of each choice by its expert's own factor."""
+    declare_tasks(task, 1)
+    with loop(0, rows.load()) as row, loop(0, choices.shape[1]) as rank:
+        shares[row, rank].store(shares[row, rank].load() * factors[choices[row, rank].load()].load())

@@ -9,23 +9,24 @@ import numpy as np
 
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.lora_layers import LoraLinearLayers
-from llm_engine.kernels.norm import add_norm
 from llm_engine.kernels.rotary import find_angles
 from llm_engine.kernels.step import Rows
 from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.models.base import AllReduce
 from llm_engine.models.compiled_experts import experts_kernels
 from llm_engine.models.compiled_gated_delta import gated_delta_kernels
+from llm_engine.models.compiled_gemma4 import input_gate_kernels, layer_inputs_kernels, shared_attention_kernels
 from llm_engine.models.compiled_layers import PartialSum, Workspace, attention_kernels, mlp_kernels
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.decoder import Attention, DenseMLP, Norm, Sublayer, decoder_of
+from llm_engine.spec.decoder import Attention, DenseMLP, Sublayer, decoder_of
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.spec.gated_delta import GatedDelta
+from llm_engine.spec.gemma4 import LayerInputGate, SharedAttention
 from llm_engine.spec.sampling import Token
 
 Segments = list[tuple[Program, PartialSum]]
@@ -34,6 +35,8 @@ _KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | PartialSum
     GatedDelta: gated_delta_kernels,
     DenseMLP: mlp_kernels,
     MixtureOfExperts: experts_kernels,
+    SharedAttention: shared_attention_kernels,
+    LayerInputGate: input_gate_kernels,
 }
 
 
@@ -114,23 +117,27 @@ class CompiledDecoder:
 
     def _kernels(self) -> Iterator[Call | PartialSum]:
         """Yield the kernels in order, with a mark wherever the ranks sum their results."""
-        decoder, step = self._decoder, self._step
+        decoder, space, step = self._decoder, self._space, self._step
         yield from self._inputs()
-        previous = None
-        for layer in decoder.layers:
-            # Once the last layer's KV is written, a token matters only if its logits are wanted.
-            rows = step.wanted if layer is decoder.layers[-1] else step.every
-            for sublayer, input_rows in ((layer.mixer, step.every), (layer.feed_forward, rows)):
-                yield self._add_and_norm(input_rows, previous, sublayer.input_norm)
-                yield from _KERNELS[type(sublayer.operation)](self._space, sublayer.operation, rows)
-                yield PartialSum(rows.count, self._space.delta[:, : self._spec.hidden_size])
-                previous = sublayer
+        if decoder.layer_inputs:
+            yield from layer_inputs_kernels(space, decoder.layer_inputs)
+        previous, rows = None, step.every
+        last_to_store = decoder.layers[-1 - len(self._spec.kv_sources)].mixer
+        for sublayer in decoder.sublayers:
+            yield from self._add_and_norm(rows, previous, space.norm_weight(sublayer.input_norm), space.normed)
+            if sublayer is last_to_store:  # Once all KV is written, a token matters only if its logits are wanted.
+                rows = step.wanted
+            yield from _KERNELS[type(sublayer.operation)](space, sublayer.operation, rows)
+            if sublayer.summed:
+                yield PartialSum(rows.count, space.delta[:, : self._spec.hidden_size])
+            previous = sublayer
+        weight = space.weights[decoder.norm.name]
         if decoder.head and self._config.pooling:
-            yield self._add_and_norm(step.wanted, previous, decoder.norm, out=self._logits)
+            yield from self._add_and_norm(rows, previous, weight, self._logits)
         elif decoder.head:
-            yield self._add_and_norm(step.wanted, previous, decoder.norm, self._spec.logit_scale)
-            yield from self._space.linears.multiply(
-                decoder.head, step.wanted.count, self._space.normed, self._logits, self._spec.logit_softcap
+            yield from self._add_and_norm(rows, previous, weight * self._spec.logit_scale, space.normed)
+            yield from space.linears.multiply(
+                decoder.head, rows.count, space.normed, self._logits, self._spec.logit_softcap
             )
 
     def _inputs(self) -> Iterator[Call]:
@@ -151,26 +158,22 @@ class CompiledDecoder:
             )
 
     def _add_and_norm(
-        self,
-        rows: Rows,
-        previous: Sublayer | None,
-        norm: Norm | None,
-        scale: float = 1.0,
-        out: np.ndarray | None = None,
-    ) -> Call:
-        """Return the kernel that adds the previous sublayer's result to the residual stream, and norms the sum."""
-        weight = self._space.norm_weight(norm)
-        return Call(
-            add_norm,
-            self._space.isa,
-            rows=rows.count,
-            picks=rows.picks,
-            residual=self._space.residual,
-            delta=self._space.delta if previous else None,
-            delta_weight=self._space.norm_weight(previous.output_norm) if previous else None,
-            weight=weight if weight is None or scale == 1 else weight * np.float32(scale),
-            out=self._space.normed if out is None else out,
-            size=self._spec.hidden_size,
-            eps=self._spec.norm_eps,
-            delta_scale=self._spec.residual_scale,
-        )
+        self, rows: Rows, previous: Sublayer | None, weight: np.ndarray | None, out: np.ndarray
+    ) -> Iterator[Call]:
+        """Yield the kernels that add the previous sublayer's result to the residual stream, and norm the sum."""
+        space, addition = self._space, dict[str, object]()
+        if previous:
+            held = space.buffers.get("held", np.float32, self._spec.hidden_size)
+            delta_weight = space.norm_weight(previous.output_norm)
+            if previous.joint_norm:
+                yield space.add_norm(rows, held, space.delta, delta=space.delta, delta_weight=delta_weight)
+                delta_weight = space.norm_weight(previous.joint_norm)
+            if previous.held:
+                yield space.add_norm(rows, space.delta, held, delta_weight)
+            else:
+                addition = {"delta": space.delta, "delta_weight": delta_weight}
+                addition |= {
+                    "delta_scale": self._spec.residual_scale,
+                    "factor": space.norm_weight(previous.stream_factor),
+                }
+        yield space.add_norm(rows, space.residual, out, weight, **addition)

@@ -8,7 +8,14 @@ import numpy as np
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.experts import multiply_experts
 from llm_engine.kernels.linear_layers import LinearLayers
-from llm_engine.kernels.routing import GROUP_WORDS, choose_experts, combine_experts, group_by_expert, scatter_tokens
+from llm_engine.kernels.routing import (
+    GROUP_WORDS,
+    choose_experts,
+    combine_experts,
+    group_by_expert,
+    scale_shares,
+    scatter_tokens,
+)
 from llm_engine.kernels.step import Rows
 from llm_engine.models.compiled_layers import Workspace
 from llm_engine.spec.experts import MixtureOfExperts
@@ -24,10 +31,15 @@ def experts_kernels(space: Workspace, moe: MixtureOfExperts, rows: Rows) -> Iter
     choices, slots = (by_token.get(name, np.int32, top_k)[:, :top_k] for name in ("choices", "slots"))
     shares = by_token.get("shares", np.float32, top_k)
     groups, group_count = by_slot.get("groups", np.int32, GROUP_WORDS), by_token.get("group count", np.int32, 1)[0]
-    yield from space.linears.multiply(moe.router, rows.count, space.normed, logits)
+    routed = by_token.get("routed", space.operand, hidden) if moe.router_norm else space.normed
+    if moe.router_norm:
+        yield space.add_norm(rows, space.residual, routed, space.weights[moe.router_norm.name] * hidden**-0.5)
+    yield from space.linears.multiply(moe.router, rows.count, routed, logits)
     yield for_rows(
         choose_experts, logits=logits, choices=choices, shares=shares, experts=experts, renormalize=moe.renormalize
     )
+    if moe.factors:
+        yield for_rows(scale_shares, choices=choices, factors=space.weights[moe.factors.name], shares=shares)
     yield for_rows(
         group_by_expert, choices=choices, slots=slots, groups=groups, group_count=group_count, experts=experts
     )

@@ -11,8 +11,9 @@ from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.host import instructions_for
 from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.memory import Buffers, zeros
+from llm_engine.kernels.norm import add_norm
 from llm_engine.kernels.packing import packed_weights
-from llm_engine.kernels.projections import find_squares, norm_across_heads, scale_queries
+from llm_engine.kernels.projections import find_squares, norm_across_heads, norm_values, scale_queries
 from llm_engine.kernels.state_step import StateBatch
 from llm_engine.kernels.step import InputBatch, Rows
 from llm_engine.spec.config import DecoderSpec, EngineConfig
@@ -48,11 +49,29 @@ class Workspace:
     def norm_weight(self, norm: Norm | None) -> np.ndarray | None:
         return self.weights[norm.name] if norm else None
 
+    def add_norm(
+        self, rows: Rows, stream: np.ndarray, out: np.ndarray, weight: np.ndarray | None = None, **addition: object
+    ) -> Call:
+        """Return the kernel that writes `rows` of `stream` to `out`. Only the residual stream has every token's row."""
+        return Call(
+            add_norm,
+            self.isa,
+            rows=rows.count,
+            picks=rows.picks if stream is self.residual else None,
+            residual=stream,
+            weight=weight,
+            out=out,
+            size=self.spec.hidden_size,
+            eps=self.spec.norm_eps,
+            **{"delta": None, "delta_weight": None} | addition,
+        )
+
 
 def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Iterator[Call | PartialSum]:
     """Yield the kernels that store the KV of every token, and attend for `rows`."""
     step = space.step
-    qkv = space.buffers.get("qkv", np.float32, attention.qkv.outputs)
+    queries, keys, *_ = (len(part.outputs) for part in attention.qkv.parts)
+    qkv = space.buffers.get("qkv", np.float32, queries + 2 * keys)
     attended = space.buffers.get("attended", space.operand, attention.out.inputs)
     head_norms = space.norm_weight(attention.query_norm), space.norm_weight(attention.key_norm)
     yield from space.linears.multiply(attention.qkv, step.every.count, space.normed, qkv)
@@ -65,6 +84,11 @@ def attention_kernels(space: Workspace, attention: Attention, rows: Rows) -> Ite
     if scaling := space.spec.query_scaling:
         sizes = {"queries": attention.out.inputs, "beta": scaling.beta, "period": scaling.period}
         yield Call(scale_queries, space.isa, rows=step.every.count, positions=step.positions, qkv=qkv, **sizes)
+    if space.spec.value_norm:
+        own = space.config.layout.for_layer(attention.layer)
+        values = {"source": qkv[:, attention.qkv.outputs - keys :], "out": qkv[:, queries + keys :]}
+        heads = {"heads": own.kv_heads, "dim": own.head_dim}
+        yield Call(norm_values, space.isa, rows=step.every.count, **values, **heads, eps=space.spec.norm_eps)
     yield step.store(attention.layer, qkv, space.angles[attention.rotary], *head_norms, space.spec.norm_eps)
     ungated = space.buffers.get("ungated", np.float32, attention.out.inputs) if attention.gated else attended
     yield step.attend(

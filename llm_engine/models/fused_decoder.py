@@ -83,7 +83,7 @@ class FusedDecoder(TorchDecoder):
             self.graphs = None
 
     def _place(self, linear: Linear) -> None:
-        biases = [self._biases.get(part.name) for part in linear.parts]
+        biases = [self._biases.get(part) for part in linear.parts]
         fused = FusedLinear([self._matrices[part] for part in linear.parts], biases, self._dtype, self._weights)
         self._linears[linear.name] = fused
         self._matrices.update(zip(linear.parts, fused.parts, strict=True))

@@ -1,6 +1,7 @@
 """The decoder in plain torch runs with the `reference` backend, and is what the fused decoder must equal."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,29 +12,28 @@ from llm_engine.attention.pool import TorchPool
 from llm_engine.checkpoint.weights import Weights, open_weights
 from llm_engine.models.base import AllReduce
 from llm_engine.models.shared_weights import loading_weights
-from llm_engine.models.torch_experts import run_experts, swiglu_oai
-from llm_engine.models.torch_layers import TorchStep, run_attention, run_gated_delta, run_mlp
+from llm_engine.models.torch_experts import run_experts
+from llm_engine.models.torch_gemma4 import find_layer_inputs, run_input_gate, run_shared_attention
+from llm_engine.models.torch_layers import ACTIVATIONS, TorchStep, run_attention, run_gated_delta, run_mlp
 from llm_engine.models.torch_linear import TorchMatrix, load_matrix
 from llm_engine.models.torch_lora import TorchAdapters
 from llm_engine.models.torch_model import TorchModel
 from llm_engine.models.torch_recurrence import TorchRecurrence
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch, Ints
-from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
+from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Matrix, Norm, decoder_of
 from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.spec.gated_delta import GatedDelta
+from llm_engine.spec.gemma4 import LayerInputGate, SharedAttention
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each takes the gate and the up.
-    "silu": lambda gate, up: functional.silu(gate) * up,
-    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
-    "swiglu_oai": swiglu_oai,
-}
 _OPERATIONS: dict[type, Callable[[TorchStep, Any, Tensor], Tensor]] = {  # by the kind of operation
     Attention: run_attention,
     GatedDelta: run_gated_delta,
     DenseMLP: run_mlp,
     MixtureOfExperts: run_experts,
+    SharedAttention: run_shared_attention,
+    LayerInputGate: run_input_gate,
 }
 
 
@@ -49,7 +49,7 @@ class TorchDecoder(TorchModel):
         self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
         self._norms: dict[str, Tensor] = {}
         self._matrices: dict[Matrix, TorchMatrix] = {}
-        self._biases: dict[str, Tensor] = {}
+        self._biases: dict[Matrix, Tensor] = {}
         self._adapters = TorchAdapters(config)
         state = self.kv.state if config.layout.state and isinstance(self.kv, TorchPool) else None
         self._recurrence = state and TorchRecurrence(state, self._norms, config.layout.state_blocks)
@@ -81,7 +81,7 @@ class TorchDecoder(TorchModel):
         for part in linear.parts:
             self._matrices[part] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
             if (bias := checkpoint.bias(part)) is not None:
-                self._biases[part.name] = bias.to(self._device)
+                self._biases[part] = bias.to(self._device)
 
     def _place(self, linear: Linear) -> None:
         """Move the matrices that were just loaded to where they will stay."""
@@ -92,14 +92,25 @@ class TorchDecoder(TorchModel):
         spec, decoder = self._spec, self._decoder
         angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
         turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
-        step = self._torch_step(positions, turns)
         hidden = self._matrices[decoder.embedding.parts[0]].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
+        step = replace(self._torch_step(positions, turns), stream=hidden)
+        if inputs := decoder.layer_inputs:
+            own_rows = self._matrices[inputs.embedding.parts[0]].rows(token_ids)
+            step = replace(step, layer_inputs=find_layer_inputs(step, inputs, own_rows, hidden))
         for sublayer in decoder.sublayers:
             operation = sublayer.operation
             delta = _OPERATIONS[type(operation)](step, operation, self._norm(hidden, sublayer.input_norm))
-            if self._all_reduce:
+            if self._all_reduce and sublayer.summed:
                 self._all_reduce(delta := delta.float())
-            hidden.add_(self._norm(delta, sublayer.output_norm), alpha=spec.residual_scale)
+            delta = self._norm(delta, sublayer.output_norm)
+            if sublayer.held:
+                held = delta
+                continue
+            if sublayer.joint_norm:
+                delta = self._norm(held + delta, sublayer.joint_norm)
+            hidden.add_(delta, alpha=spec.residual_scale)
+            if sublayer.stream_factor:
+                hidden *= self._norms[sublayer.stream_factor.name]
         if not decoder.head:
             return hidden[:0]
         if self._config.pooling:
@@ -131,10 +142,10 @@ class TorchDecoder(TorchModel):
         """Return the product with each part, or with an activation, the one gated product."""
         x, products = x.to(self._dtype), []
         for part in linear.parts:
-            product, bias = self._matrices[part].multiply(x), self._biases.get(part.name)
+            product, bias = self._matrices[part].multiply(x), self._biases.get(part)
             self._adapters.add_to(product, part, x)
             products.append(product if bias is None else product + bias)
-        return [_ACTIVATIONS[linear.activation](*products)] if linear.activation else products
+        return [ACTIVATIONS[linear.activation](*products)] if linear.activation else products
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:

@@ -9,10 +9,23 @@ from torch.nn import functional
 
 from llm_engine.models.base import AllReduce
 from llm_engine.models.torch_recurrence import TorchRecurrence
-from llm_engine.spec.config import DecoderSpec, EngineConfig
+from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
+from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP
 from llm_engine.spec.gated_delta import GatedDelta
 from llm_engine.spec.parts import Linear, Norm
+
+
+def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * (gate * SWIGLU_ALPHA).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each takes the gate and the up.
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": _swiglu_oai,
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +43,16 @@ class TorchStep:
     vectors: Mapping[str, Tensor]  # the weights of the norms, by their names
     all_reduce: AllReduce | None
     recurrence: TorchRecurrence | None
+    stream: Tensor | None = None  # the residual stream, which changes in place
+    layer_inputs: Tensor | None = None  # [tokens, those of all layers]
 
 
 def run_attention(step: TorchStep, attention: Attention, x: Tensor) -> Tensor:
-    q, k, v = step.linear(attention.qkv, x)
+    q, k, *values = step.linear(attention.qkv, x)
+    [v], dim = values or [k], step.config.layout.for_layer(attention.layer).head_dim
     adjust_projections(step, attention, q, k)
-    q, k, v = (part.unflatten(-1, (-1, step.config.layout.head_dim)) for part in (q, k, v))
+    q, k, v = (part.unflatten(-1, (-1, dim)) for part in (q, k, v))
+    v = functional.rms_norm(v.float(), (dim,), eps=step.spec.norm_eps) if step.spec.value_norm else v
     q, gate = q.unflatten(1, (-1, 2)).unbind(2) if attention.gated else (q, None)
     q, k = step.norm(q, attention.query_norm), step.norm(k, attention.key_norm)
     q, k = (rotate(part, *step.turns[attention.rotary]) for part in (q, k))

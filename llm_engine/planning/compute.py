@@ -22,6 +22,7 @@ _BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
     "recurrent layers": lambda spec, shape: spec.recurrent_layers,
     "attention sinks": lambda spec, shape: spec.attention_sinks,
     "gated attention": lambda spec, shape: spec.gated_attention,
+    "the layers of Gemma 4": lambda spec, shape: spec.value_norm,
 }
 
 

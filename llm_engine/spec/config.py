@@ -76,6 +76,32 @@ class ExpertsSpec:
     module: str = "mlp"  # This and the rest are names in the checkpoint.
     router: str = "gate"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    beside_mlp: bool = False  # As in Gemma 4, the layers keep their MLP, and the router has a norm and factors.
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """With this rotation in place of the first of a spec's `rotaries`, sequences can have this many tokens."""
+
+    rotary: Rotary
+    tokens: int
+
+
+@dataclass(frozen=True)
+class FusedRows:
+    """One matrix holds the queries, keys and values, and another the gates and ups. The parts begin at these rows."""
+
+    keys: int
+    values: int
+    ups: int
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """Each layer has an input of its own, of this size, for each of the first `vocab_size` tokens."""
+
+    size: int
+    vocab_size: int
 
 
 @dataclass(frozen=True)
@@ -111,6 +137,14 @@ class DecoderSpec:
     logit_scale: float = 1.0
     experts: ExpertsSpec | None = None
     attention_sinks: bool = False
+    long_rope: LongRope | None = None
+    fused_rows: FusedRows | None = None
+    value_norm: bool = False  # each value head is normed, without a weight
+    keys_as_values: bool = False  # in full attention layers, the key projection gives the values too
+    kv_sources: tuple[int, ...] = ()  # the last layers have no KV, and read that of these layers
+    double_mlps: tuple[int, ...] = ()  # the MLPs of these layers have twice the intermediate size
+    layer_inputs: LayerInputsSpec | None = None
+    layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a weight
 
 
 @dataclass(frozen=True)

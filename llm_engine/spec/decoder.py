@@ -5,11 +5,12 @@ follow from it. Names are those of Transformers, without the checkpoint's prefix
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
 from llm_engine.spec.experts import describe_experts
 from llm_engine.spec.gated_delta import describe_gated_delta
+from llm_engine.spec.gemma4 import LayerInputs, describe_input_gate, describe_layer_inputs, describe_shared_attention
 from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.parts import LayerParts, Operation, Parameter
 from llm_engine.spec.parts import Linear as Linear
@@ -22,7 +23,7 @@ class Attention:
     """Attention mixes tokens. The KV layout gives the layer's window and its place in the pool."""
 
     layer: int
-    qkv: Linear
+    qkv: Linear  # If it has only two parts, the keys serve as values too.
     query_norm: Norm | None
     key_norm: Norm | None
     rotary: int  # an index into the spec's `rotaries`
@@ -60,6 +61,14 @@ class Sublayer:
     input_norm: Norm | None
     operation: Operation
     output_norm: Norm | None
+    summed: bool = True  # False where each rank computes the whole result
+    held: bool = False  # Its result is not added to `x`, but kept for the next sublayer.
+    joint_norm: Norm | None = None  # Its result joins the one that is held, and this norm of their sum is added.
+    stream_factor: Norm | None = None  # This one number multiplies `x` afterwards.
+
+    @property
+    def weights(self) -> tuple[Norm | Linear | None, ...]:
+        return self.input_norm, *self.operation.weights, self.output_norm, self.joint_norm, self.stream_factor
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,11 @@ class Layer:
 
     mixer: Sublayer
     feed_forward: Sublayer
+    more: tuple[Sublayer, ...] = ()
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        return self.mixer, self.feed_forward, *self.more
 
 
 @dataclass(frozen=True)
@@ -78,25 +92,27 @@ class Decoder:
     layers: tuple[Layer, ...]
     norm: Norm
     head: Linear | None  # the embedding itself if they are tied; None on a rank that does not sample
+    layer_inputs: LayerInputs | None = None
 
     @property
     def sublayers(self) -> list[Sublayer]:
-        return [each for layer in self.layers for each in (layer.mixer, layer.feed_forward)]
+        return [each for layer in self.layers for each in layer.sublayers]
 
     def weights(self) -> Iterator[Norm | Linear]:
         """Yield each norm and linear layer once, in the order in which a step streams through them."""
-        for sublayer in self.sublayers:
-            yield from filter(None, (sublayer.input_norm, *sublayer.operation.weights, sublayer.output_norm))
+        for each in filter(None, (self.layer_inputs, *self.sublayers)):
+            yield from filter(None, each.weights)
         yield from filter(None, dict.fromkeys((self.norm, self.head, self.embedding)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Return the shape of each weight by its name. Biases are left out: a checkpoint may have any or none."""
+        """Return the shape of each weight of a whole decoder by its name. A checkpoint may also have any biases."""
         shapes: dict[str, tuple[int, ...]] = {}
         for each in self.weights():
             if isinstance(each, Norm):
                 shapes[each.name] = each.shape if isinstance(each, Parameter) else (each.size,)
             else:
-                shapes |= {part.name: part.shape for part in each.parts}
+                for part in each.parts:  # Several parts may be rows of one matrix.
+                    shapes[part.name] = max((part.outputs.stop, part.inputs.stop), shapes.get(part.name, ()))
         return shapes
 
 
@@ -115,6 +131,7 @@ def describe_decoder(spec: DecoderSpec, layout: KVLayout, vocab_size: int, shard
         layers=tuple(_layer(LayerParts(index, spec, layout, shard)) for index in range(len(spec.layer_rotaries))),
         norm=Norm("norm", spec.hidden_size),
         head=(embedding if spec.tied_embeddings else head) if shard.rank == 0 else None,
+        layer_inputs=describe_layer_inputs(spec),
     )
 
 
@@ -128,20 +145,39 @@ def _layer(parts: LayerParts) -> Layer:
     before, after = parts.norm("pre_feedforward_layernorm"), parts.norm("post_feedforward_layernorm")
     if not parts.spec.input_norms:
         return Layer(Sublayer(None, mixer, after_mixer), Sublayer(None, feed_forward, after))
-    return Layer(Sublayer(before_mixer, mixer, after_mixer), Sublayer(before, feed_forward, after))
+    sublayers = [Sublayer(before_mixer, mixer, after_mixer), Sublayer(before, feed_forward, after)]
+    if parts.spec.experts and parts.spec.experts.beside_mlp:
+        before_experts = parts.norm("pre_feedforward_layernorm_2")
+        sublayers[1:] = [
+            Sublayer(before, describe_mlp(parts), parts.norm("post_feedforward_layernorm_1"), held=True),
+            Sublayer(before_experts, feed_forward, parts.norm("post_feedforward_layernorm_2"), joint_norm=after),
+        ]
+    if gate := describe_input_gate(parts):
+        sublayers.append(Sublayer(None, gate, parts.norm("post_per_layer_input_norm"), summed=False))
+    if parts.spec.layer_scalars:
+        factor = Parameter.cut(f"layers.{parts.index}.layer_scalar", (1,), (range(1),))
+        sublayers[-1] = replace(sublayers[-1], stream_factor=factor)
+    return Layer(sublayers[0], sublayers[1], tuple(sublayers[2:]))
 
 
 def describe_attention(parts: LayerParts) -> Attention:
-    spec, shard, dim = parts.spec, parts.shard, parts.layout.head_dim
+    spec, shard = parts.spec, parts.shard
+    layer = parts.index - sum(index < parts.index for index in spec.recurrent_layers)
+    own = parts.layout.for_layer(layer)
+    dim, first_kv_head = own.head_dim, shard.first_kv_head * own.kv_heads // parts.layout.kv_heads
     queries = range(shard.first_head * dim, (shard.first_head + spec.heads) * dim)
-    keys = range(shard.first_kv_head * dim, (shard.first_kv_head + parts.layout.kv_heads) * dim)
+    keys = range(first_kv_head * dim, (first_kv_head + own.kv_heads) * dim)
     with_gates = range(2 * queries.start, 2 * queries.stop) if spec.gated_attention else queries
-    qkv = {"self_attn.q_proj": with_gates, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    qkv = [("q_proj", with_gates), ("k_proj", keys), ("v_proj", keys)]
+    if fused := spec.fused_rows:
+        qkv = [("qkv_proj", rows) for rows in (queries, _moved(keys, fused.keys), _moved(keys, fused.values))]
+    if spec.keys_as_values and parts.layout.layer_windows[layer] is None:
+        del qkv[2]
     heads = range(shard.first_head, shard.first_head + spec.heads)
     sinks = Parameter.cut(f"layers.{parts.index}.self_attn.sinks", (spec.heads * shard.degree,), (heads,))
     return Attention(
-        layer=parts.index - sum(index < parts.index for index in spec.recurrent_layers),
-        qkv=Linear(tuple(parts.split_by_output(name, outputs) for name, outputs in qkv.items())),
+        layer=layer,
+        qkv=Linear(tuple(parts.split_by_output(f"self_attn.{name}", rows) for name, rows in qkv)),
         query_norm=parts.norm("self_attn.q_norm", dim) if spec.qk_norm else None,
         key_norm=parts.norm("self_attn.k_norm", dim) if spec.qk_norm else None,
         rotary=spec.layer_rotaries[parts.index],
@@ -158,11 +194,24 @@ def describe_attention(parts: LayerParts) -> Attention:
 
 
 def describe_mlp(parts: LayerParts) -> DenseMLP:
-    columns = range(parts.shard.first_column, parts.shard.first_column + parts.spec.intermediate_size)
-    gate_up = tuple(parts.split_by_output(name, columns) for name in ("mlp.gate_proj", "mlp.up_proj"))
-    return DenseMLP(Linear(gate_up, parts.spec.activation), parts.split_by_input("mlp.down_proj", columns))
+    spec, first = parts.spec, parts.shard.first_column
+    times = 2 if parts.index in spec.double_mlps else 1
+    columns = range(times * first, times * (first + spec.intermediate_size))
+    names = [("gate_proj", columns), ("up_proj", columns)]
+    if fused := spec.fused_rows:
+        names = [("gate_up_proj", columns), ("gate_up_proj", _moved(columns, fused.ups))]
+    gate_up = tuple(parts.split_by_output(f"mlp.{name}", rows) for name, rows in names)
+    return DenseMLP(Linear(gate_up, spec.activation), parts.split_by_input("mlp.down_proj", columns))
+
+
+def _moved(rows: range, distance: int) -> range:
+    return range(rows.start + distance, rows.stop + distance)
 
 
 # Each function returns None for a layer that is not of its kind, and the first that returns an operation wins.
-_MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_gated_delta, describe_attention)
+_MIXERS: tuple[Callable[[LayerParts], Operation | None], ...] = (
+    describe_gated_delta,
+    describe_shared_attention,
+    describe_attention,
+)
 _FEED_FORWARDS: tuple[Callable[[LayerParts], Operation | None], ...] = (describe_experts, describe_mlp)

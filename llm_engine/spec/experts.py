@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llm_engine.spec.config import Shard
 from llm_engine.spec.formats import GROUP
-from llm_engine.spec.parts import LayerParts, Linear
+from llm_engine.spec.parts import LayerParts, Linear, Norm, Parameter
 
 
 class Expert(NamedTuple):
@@ -27,11 +27,13 @@ class MixtureOfExperts:
     top_k: int
     renormalize: bool  # The softmax is over the chosen experts alone.
     shared: Expert | None  # Every token takes it, times the sigmoid of its gate.
+    router_norm: Norm | None = None  # The router then reads the residual stream: so normed, over the root of its size.
+    factors: Norm | None = None  # one for each expert's weight
 
     @property
-    def weights(self) -> tuple[Linear, ...]:
+    def weights(self) -> tuple[Norm | Linear | None, ...]:
         gate_ups, outs = zip(*self.experts, strict=True)
-        return *self.dense_weights, *gate_ups, *outs
+        return self.router_norm, self.factors, *self.dense_weights, *gate_ups, *outs
 
     @property
     def dense_weights(self) -> tuple[Linear, ...]:
@@ -50,19 +52,27 @@ def describe_experts(parts: LayerParts) -> MixtureOfExperts | None:
     if spec is None or parts.index not in spec.layers:
         return None
 
+    module = f"{spec.module}." if spec.module else ""
+
+    def of_router(name: str, size: int) -> Parameter | None:
+        whole = Parameter.cut(f"layers.{parts.index}.router.{name}", (size,), (range(size),))
+        return whole if spec.beside_mlp else None
+
     def expert(name: str, size: int) -> Expert:
         columns = _own_columns(size, parts.shard)
-        gate, up, down = (f"{spec.module}.{name}.{projection}" for projection in spec.projections)
+        gate, up, down = (f"{module}{name}.{projection}" for projection in spec.projections)
         gate_up = Linear(tuple(parts.split_by_output(each, columns) for each in (gate, up)), parts.spec.activation)
         return Expert(gate_up, parts.split_by_input(down, columns))
 
     logits = {spec.router: spec.count} | ({"shared_expert_gate": 1} if spec.shared_size else {})
     return MixtureOfExperts(
-        router=Linear(tuple(parts.split_by_output(f"{spec.module}.{name}", range(n)) for name, n in logits.items())),
+        router=Linear(tuple(parts.split_by_output(f"{module}{name}", range(n)) for name, n in logits.items())),
         experts=tuple(expert(f"experts.{number}", spec.size) for number in range(spec.count)),
         top_k=spec.top_k,
         renormalize=spec.renormalize,
         shared=expert("shared_expert", spec.shared_size) if spec.shared_size else None,
+        router_norm=of_router("scale", parts.spec.hidden_size),
+        factors=of_router("per_expert_scale", spec.count),
     )
 
 

@@ -42,6 +42,8 @@ Updates = dict[str, LowRank]  # by the names of a `Decoder`'s matrices
 
 def adaptable_linears(decoder: Decoder) -> Iterator[Linear]:
     """Yield the linear layers that an adapter may change: those that every token of a layer goes through."""
+    if decoder.layer_inputs:
+        yield decoder.layer_inputs.projection
     for sublayer in decoder.sublayers:
         operation = sublayer.operation
         weights = operation.dense_weights if isinstance(operation, MixtureOfExperts) else operation.weights

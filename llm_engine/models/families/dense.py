@@ -1,7 +1,7 @@
 """These are the ways in which dense families depart from Llama."""
 
 from llm_engine.models.families.family import Draft
-from llm_engine.spec.config import QueryScaling, Rotary
+from llm_engine.spec.config import FusedRows, QueryScaling, Rotary
 
 
 def head_norms(draft: Draft) -> Draft:
@@ -59,3 +59,11 @@ def query_scaling(draft: Draft) -> Draft:
     if draft.config.model_type != "ministral3" or not (beta := rope.get("llama_4_scaling_beta")):
         return draft
     return draft.with_spec(query_scaling=QueryScaling(float(beta), rope["original_max_position_embeddings"]))
+
+
+def phi3(draft: Draft) -> Draft:
+    """Phi-3 stacks its projections. Some of its configs state a window that no sequence can fill."""
+    shape, window = draft.shape, draft.config.sliding_window
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    draft = draft.with_spec(fused_rows=FusedRows(queries, queries + keys, draft.spec.intermediate_size))
+    return window_on_every_layer(draft) if window and window < draft.config.max_position_embeddings else draft
