@@ -71,7 +71,7 @@ TUNED_FAMILIES = {
 }
 FALLBACK_FAMILIES = {
     "gpt2": {},
-    "phi3": _GATED | {"sliding_window": WINDOW},
+    "starcoder2": _GATED | {"sliding_window": WINDOW},
 }
 FAMILIES = TUNED_FAMILIES | FALLBACK_FAMILIES
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers import ROPE_INIT_FUNCTIONS, AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.fused_experts import split_fused_experts
@@ -11,7 +11,7 @@ from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.models.families.family import Draft, NotTuned
 from llm_engine.models.families.table import FAMILIES
-from llm_engine.spec.config import Activation, DecoderSpec, Rotary, Shard
+from llm_engine.spec.config import Activation, DecoderSpec, LongRope, Rotary, Shard
 from llm_engine.spec.decoder import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import AttentionShape
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-_FIXED_ROTARIES = {"default", "linear", "llama3", "yarn"}  # the others change with a sequence's length
+_FIXED_ROTARIES = {"default", "linear", "llama3", "yarn", "proportional"}  # Others change with a sequence's length.
 
 
 def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
@@ -85,9 +85,10 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, layer_types: lis
         activation=_ACTIVATIONS[activation],
         tied_embeddings=not any(name.endswith("lm_head.weight") for name in checkpoint.tensors),
         weight_prefix=prefix,
+        long_rope=_long_rope(checkpoint, config),
     )
     windows = tuple(getattr(each, "sliding_window", None) for each in attentions)
-    shape = AttentionShape(windows, spec.heads, config.num_key_value_heads, attention.head_dim)
+    shape = AttentionShape(windows, spec.heads, spec.heads // attention.num_key_value_groups, attention.head_dim)
     return Draft(checkpoint, config, skeleton, spec, shape)
 
 
@@ -100,11 +101,21 @@ def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], divisors: tuple
         rope_type = embedding.rope_type[layer_type] if by_type else embedding.rope_type
         prefix = f"{layer_type}_" if by_type else ""
         frequencies = getattr(embedding, f"{prefix}inv_freq")
-        frequencies = (frequencies / torch.tensor(divisors) if divisors else frequencies).tolist()
-        if rope_type not in _FIXED_ROTARIES:
+        divided = divisors and prefix != "sliding_attention_"
+        frequencies = (frequencies / torch.tensor(divisors) if divided else frequencies).tolist()
+        if rope_type not in _FIXED_ROTARIES and (rope_type != "longrope" or by_type):
             raise NotTuned(f"{rope_type} rotary scaling")
         rotaries.append(Rotary(tuple(frequencies), float(getattr(embedding, f"{prefix}attention_scaling"))))
     return rotaries
+
+
+def _long_rope(checkpoint: Checkpoint, config: PreTrainedConfig) -> LongRope | None:
+    """Return the rotation that a LongRoPE model takes for sequences past its original context."""
+    if config.rope_parameters.get("rope_type") != "longrope":
+        return None
+    original, tokens = config.rope_parameters["original_max_position_embeddings"], config.max_position_embeddings
+    frequencies, scale = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=original + 1)
+    return LongRope(Rotary(tuple(frequencies.tolist()), float(scale)), tokens) if tokens > original else None
 
 
 def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skeleton: PreTrainedModel) -> None:

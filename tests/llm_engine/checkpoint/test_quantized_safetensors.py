@@ -153,5 +153,5 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path, scheme, config
 
 
 def test_a_quantised_model_of_a_family_that_only_transformers_runs_is_refused(tmp_path):
-    with pytest.raises(StartError, match=r"quantised, which only the tuned decoder supports.*the family phi3"):
-        plan(write(tmp_path, "W8A8", "phi3")[0])
+    with pytest.raises(StartError, match=r"quantised, which only the tuned decoder supports.*the family starcoder2"):
+        plan(write(tmp_path, "W8A8", "starcoder2")[0])

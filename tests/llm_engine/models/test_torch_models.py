@@ -71,7 +71,9 @@ def test_what_our_decoder_lacks_goes_to_the_fallback_by_name(variant):
     assert errors(config).max() < 1e-4
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("gemma2", "bfloat16"), ("qwen2", "float16"), ("phi3", "bfloat16")])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("gemma2", "bfloat16"), ("qwen2", "float16"), ("starcoder2", "bfloat16")]
+)
 @pytest.mark.parametrize("backend", ["reference", "flash"])
 def test_sixteen_bits_cost_about_what_they_cost_transformers(family, dtype, backend, monkeypatch):
     config = plan(tiny_checkpoint(family, dtype))
