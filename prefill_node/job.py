@@ -24,6 +24,7 @@ class PrefillJob(Job[m.Prefill]):
         self._unpublished = sorted(message.publish, key=_end_of)
 
     def start(self) -> None:
+        self.request.steps.scheduler.prompt_slice = self.message.prompt_slice
         self._sequence = self.request.group.prefill(self.message.keep, self.request.kv)
         self.request.steps.add(self._sequence, self)
 

@@ -61,9 +61,6 @@ class Access:
                 return caller
         raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
-    def identify(self, authorizations: Sequence[str | None]) -> bytes:
-        return self.check(*authorizations).digest
-
     def check_admin(self, authorization: str | None) -> None:
         """Require an admin key, even if the cluster has no API keys."""
         if not self._admin.find(authorization):

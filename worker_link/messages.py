@@ -91,6 +91,7 @@ class Prefill(RequestMessage, frozen=True):
 
     keep: bool  # the samples will resume on this worker
     publish: list[Transfer]
+    prompt_slice: int | None = None  # From now on, a step that also decodes takes at most this many prompt tokens.
 
 
 class Resume(RequestMessage, frozen=True):

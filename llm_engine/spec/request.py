@@ -20,6 +20,7 @@ class EngineRequest:
     prediction_token_ids: tuple[int, ...] = ()  # what the client expects the output to be; it only serves as a draft
     adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model
     pool_from: int | None = None  # for an embedding: the first position whose hidden state is pooled
+    key_name: str | None = None  # the name of the API key, by which usage is counted
 
     @property
     def takes_prefix_hits(self) -> bool:

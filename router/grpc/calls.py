@@ -48,10 +48,13 @@ def metadata(context: grpc.aio.ServicerContext, name: str) -> str | None:
 
 
 @asynccontextmanager
-async def guarded(context: grpc.aio.ServicerContext, check_key: Callable[[str | None], None]) -> AsyncIterator[None]:
+async def guarded(
+    context: grpc.aio.ServicerContext, check_key: Callable[[str | None], object] | None = None
+) -> AsyncIterator[None]:
     """Check the call's key, and turn whatever the block raises into a status with our trailers."""
     try:
-        check_key(metadata(context, "authorization"))
+        if check_key:
+            check_key(metadata(context, "authorization"))
         yield
     except RequestError as error:
         await _abort(context, error)

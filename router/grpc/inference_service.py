@@ -1,21 +1,22 @@
 """The `Inference` service generates, embeds, tokenizes and detokenizes over gRPC."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import asdict
 
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
 from grpc.aio import ServicerContext
 
-from llm_engine.frontend.limits import MAX_LABEL_CHARS
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
 from router.access import Access
 from router.grpc.calls import guarded, metadata
 from router.grpc.requests import read_embedding_request, read_prompt, read_request
+from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings
-from router.requests.inference import Inference, logging_refusal
+from router.requests.inference import Inference
 from router.requests.reply import Reply
 
 
@@ -26,36 +27,31 @@ class InferenceService(InferenceServicer):
         self._inference, self._access = inference, access
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        async with guarded(context, self._access.check):
-            label = metadata(context, "x-request-id")
-            label = label and label[:MAX_LABEL_CHARS]
-            with logging_refusal(label):
-                self._inference.check_model(request.model)
-                asked = await asyncio.to_thread(read_request, request)
+        async with self._call(context) as call:
+            self._inference.check_model(request.model)
+            asked = await asyncio.to_thread(read_request, request)
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
-            with await self._inference.start([asked], label, context.time_remaining()) as reply:
+            with await self._inference.start([asked], call, context.time_remaining()) as reply:
                 await self._stream(reply, context)
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
-        async with guarded(context, self._access.check):
-            label = metadata(context, "x-request-id")
-            with logging_refusal(label and label[:MAX_LABEL_CHARS]):
-                self._inference.check_model(request.model)
-                asked = await asyncio.to_thread(read_embedding_request, request)
-            return await asyncio.to_thread(_embed_response, await self._inference.embed(asked, label))
+        async with self._call(context) as call:
+            self._inference.check_model(request.model)
+            asked = await asyncio.to_thread(read_embedding_request, request)
+            return await asyncio.to_thread(_embed_response, await self._inference.embed(asked, call))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
-        async with guarded(context, self._access.check):
+        async with self._call(context):
             prompt = await asyncio.to_thread(read_prompt, request, "prompt")
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
             return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, special))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
-        async with guarded(context, self._access.check):
+        async with self._call(context):
             return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids))
 
     async def GetModel(self, request: pb.GetModelRequest, context: ServicerContext) -> pb.GetModelResponse:
-        async with guarded(context, self._access.check):
+        async with self._call(context):
             config = self._inference.config
             return pb.GetModelResponse(
                 name=self._inference.model_names[0],
@@ -66,6 +62,15 @@ class InferenceService(InferenceServicer):
                 has_chat_template=self._inference.text.has_chat_template,
                 embedding_dimensions=config.pooling.dimensions if config.pooling else 0,
             )
+
+    @asynccontextmanager
+    async def _call(self, context: ServicerContext) -> AsyncIterator[ClientCall]:
+        """Check the call's key, and record a rejection before it becomes a status."""
+        call = ClientCall(metadata(context, "x-request-id"))
+        async with guarded(context):
+            with call.recording_rejection(self._inference.totals):
+                call.caller = self._access.check(metadata(context, "authorization"))
+                yield call
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
         """Write a message for each delta. The first has the prompt's logprobs, and the last has the usage."""

@@ -13,14 +13,14 @@ from router.http.handlers import Handlers
 from router.http.messages_api.errors import ANTHROPIC_ERRORS
 from router.http.operations import OPERATIONS, Operation
 from router.http.requests import parse_body
-from router.requests.inference import Inference, logging_refusal
+from router.requests.inference import Inference
 
 PATHS = tuple(dict.fromkeys(operation.path for operation in OPERATIONS))
 
 
 def build_app(handlers: Handlers, inference: Inference, access: Access) -> ASGIApp:
     routes = [Route(path, _Endpoint(path, handlers, inference, access)) for path in PATHS]
-    return Router(routes, redirect_slashes=False, default=_not_found)
+    return Router(routes, redirect_slashes=False, default=partial(_not_found, inference))
 
 
 class _Endpoint:
@@ -37,7 +37,8 @@ class _Endpoint:
         exchange = Exchange(scope, receive, send, self._errors)
         try:
             if operation := self._operations.get(scope["method"]):
-                await self._serve(exchange, operation)
+                with exchange.call.recording_rejection(self._inference.totals):
+                    await self._serve(exchange, operation)
             else:
                 await self._refuse_method(exchange)
         except Exception as error:
@@ -46,15 +47,14 @@ class _Endpoint:
     async def _serve(self, exchange: Exchange, operation: Operation) -> None:
         handler = getattr(self._handlers, operation.handler)
         if operation.needs_key:
-            exchange.caller = self._access.identify(exchange.authorizations())
+            exchange.call.caller = self._access.check(*exchange.authorizations())
         if operation.body is None:
             await handler(exchange)
             return
-        with logging_refusal(exchange.label):
-            if operation.generates:
-                self._inference.check_room()
-            body = parse_body(await exchange.read_body(), operation.body)
-            self._inference.check_model(body.model)
+        if operation.generates:
+            self._inference.check_room()
+        body = parse_body(await exchange.read_body(), operation.body)
+        self._inference.check_model(body.model)
         await exchange.until_hang_up(partial(handler, exchange, body))
 
     async def _refuse_method(self, exchange: Exchange) -> None:
@@ -62,11 +62,11 @@ class _Endpoint:
         message = f"{method} is not offered on this route, which takes {allowed}"
         if method == "OPTIONS":
             message += "; to let a web page call the cluster, give its origin to --allowed-origins"
-        _, error = self._errors.describe(RequestError("invalid_request", message))
-        await exchange.respond(error, 405, {"allow": allowed})
+        exchange.call.record_rejection(error := RequestError("invalid_request", message), self._inference.totals)
+        await exchange.respond(self._errors.describe(error)[1], 405, {"allow": allowed})
 
 
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+async def _not_found(inference: Inference, scope: Scope, receive: Receive, send: Send) -> None:
     """Say that a route is not offered or, if only the client's base URL is wrong, which route it meant."""
     path = scope["path"]
     tail = "/" + "/".join(part for part in path.split("/") if part not in ("", "v1"))
@@ -74,4 +74,6 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     remedy = f"check the base URL, since the route is {meant}" if meant else "/openapi.json lists those that are"
     errors = ANTHROPIC_ERRORS if tail.startswith("/messages") else OPENAI_ERRORS
     error = NotFoundError(f"the route {path!r:.200} is not offered; {remedy}")
-    await Exchange(scope, receive, send, errors).fail(error)
+    exchange = Exchange(scope, receive, send, errors)
+    exchange.call.record_rejection(error, inference.totals)
+    await exchange.fail(error)

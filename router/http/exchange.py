@@ -8,9 +8,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from llm_engine.frontend.limits import MAX_BODY_BYTES, MAX_LABEL_CHARS
+from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import RequestError
 from router.http.errors import HEADERS, ErrorFormat
+from router.requests.client_call import ClientCall
 
 BODY_TIMEOUT_S = 60.0
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -22,9 +23,8 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat) -> None:
         self.request, self.errors = Request(scope, receive), errors
-        self.caller = b""  # This stands for the API key, once that has been checked.
-        self.label = self.request.headers.get("x-request-id", "")[:MAX_LABEL_CHARS] or None
-        self.headers = {"x-request-id": self.label} if self.label else {}  # of the response, whatever it will be
+        self.call = ClientCall(self.request.headers.get("x-request-id"))
+        self.headers = {"x-request-id": label} if (label := self.call.label) else {}  # of the response, whatever it is
         self._send = send
 
     def authorizations(self) -> list[str | None]:

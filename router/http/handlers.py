@@ -23,7 +23,7 @@ from router.http.responses_api.shapes import DeletedResponse
 from router.http.responses_api.store import ResponseStore
 from router.http.responses_api.writer import ResponseWriter
 from router.http.streaming import EventStream, Writer
-from router.requests.inference import Inference, logging_refusal
+from router.requests.inference import Inference
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 from router.stats.metrics import CONTENT_TYPE
@@ -46,23 +46,24 @@ class Handlers:
         await self._generate(exchange, body, body.requests, partial(CompletionWriter, body, self._tokenizer))
 
     async def embed(self, exchange: Exchange, body: EmbeddingsRequest) -> None:
-        answer = await self._inference.embed(body.request(), exchange.label)
+        answer = await self._inference.embed(body.request(), exchange.call)
         exchange.headers.setdefault("x-request-id", answer.id)
         model = body.model or self._inference.model_names[0]
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
-        with logging_refusal(exchange.label):
-            conversation = self._responses.conversation(exchange.caller, body)
-        keep = partial(self._responses.put, exchange.caller, conversation)
+        conversation = self._responses.conversation(exchange.call.caller.digest, body)
+        keep = partial(self._responses.put, exchange.call.caller.digest, conversation)
         await self._generate(exchange, body, partial(body.requests, conversation), partial(ResponseWriter, body, keep))
 
     async def get_response(self, exchange: Exchange) -> None:
-        await exchange.respond(self._responses.get(exchange.caller, exchange.request.path_params["response_id"]))
+        await exchange.respond(
+            self._responses.get(exchange.call.caller.digest, exchange.request.path_params["response_id"])
+        )
 
     async def delete_response(self, exchange: Exchange) -> None:
         response_id = exchange.request.path_params["response_id"]
-        self._responses.delete(exchange.caller, response_id)
+        self._responses.delete(exchange.call.caller.digest, response_id)
         await exchange.respond(DeletedResponse(response_id))
 
     async def create_message(self, exchange: Exchange, body: MessagesRequest) -> None:
@@ -117,10 +118,9 @@ class Handlers:
         make_writer: Callable[[Reply, str], Writer],
     ) -> None:
         """Submit the requests that a body translates into, and write the reply whole or as a stream."""
-        with logging_refusal(exchange.label):
-            requests = [replace(request, model=body.model or "") for request in translate()]
+        requests = [replace(request, model=body.model or "") for request in translate()]
         try:
-            reply = await self._inference.start(requests, exchange.label)
+            reply = await self._inference.start(requests, exchange.call)
         except RequestError as error:
             if error.code == "context_length_exceeded":
                 raise exchange.errors.overflow(error, self._inference.config.max_model_len) from None

@@ -204,12 +204,17 @@ class FrontRequest:
                 meters.finish_reasons[sample.finish_reason or "stop"] += 1
                 if sample.last_token_at and self._first_token_at and (gaps := len(sample.token_ids) - 1):
                     meters.per_output_token.add((sample.last_token_at - self._first_token_at) / gaps)
+        if name := self.request.key_name:
+            meters.key_requests[name] += 1
+            meters.key_prompt_tokens[name] += len(self.request.prompt_token_ids) * self.admitted
+            meters.key_generated_tokens[name] += self._generated
         self._front.totals.save()
 
     def _log(self, error: RequestError | None) -> None:
         line = {
             "id": self.request.id,
             "label": self.request.label,
+            "key": self.request.key_name,
             "error": error and error.code,
             "prompt_tokens": len(self.request.prompt_token_ids),
             "completion_tokens": self._generated,

@@ -4,12 +4,9 @@ A front only translates: its own format into `Request` records, and the deltas o
 """
 
 import asyncio
-import json
-import logging
-import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -24,27 +21,12 @@ from llm_engine.frontend.result import Usage
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
+from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings, run_all
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 
 T = TypeVar("T")
-request_log = logging.getLogger("clusterctl.requests")
-
-
-@contextmanager
-def logging_refusal(label: str | None) -> Iterator[None]:
-    """Write the log line of a request that is refused before it is submitted. A `FrontRequest` logs all others."""
-    try:
-        yield
-    except RequestError as error:
-        # The message may quote the prompt, so only the code is logged.
-        request_log.info("%s", json.dumps({"id": _new_id(), "label": label, "error": error.code}))
-        raise
-
-
-def _new_id() -> str:
-    return secrets.token_hex(12)
 
 
 class _BoundedExecutor:
@@ -77,7 +59,7 @@ class Inference:
         )
         self.model_names = self.text.models.names
         self._embedder = EmbeddingProcessor(config, self.text)
-        self._router = router
+        self._router, self.totals = router, router.totals
         self._grammars = GrammarChecker(config)
         self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
         self._quick_check_executor = _BoundedExecutor("grammar checks", threads=4, max_waiting=256)
@@ -92,37 +74,30 @@ class Inference:
         """Refuse if the queue is full, so that a front need not read a request in vain."""
         self._router.check_room()
 
-    async def start(
-        self, requests: Sequence[Request], label: str | None = None, timeout_s: float | None = None
-    ) -> Reply:
-        """Admit all of `requests`, which share one n, or none. `label` is the client's own id, for the log."""
-        request_id = _new_id()
-        label = label and label[: limits.MAX_LABEL_CHARS]
-        with logging_refusal(label), ExitStack() as admitted:
+    async def start(self, requests: Sequence[Request], call: ClientCall, timeout_s: float | None = None) -> Reply:
+        """Admit all of `requests`, which share one n, or none."""
+        with ExitStack() as admitted:
             prompts = await self._prepare(requests)
             generations = []
             for place, prompt in enumerate(prompts):
-                own_id = request_id if len(prompts) == 1 else f"{request_id}-{place}"
-                request = replace(prompt.engine_request, id=own_id, timeout_s=timeout_s, label=label)
-                generations.append(admitted.enter_context(self._router.submit(request)))
-            reply = Reply(request_id, self.text, prompts, generations)
+                request = call.own(prompt.engine_request, None if len(prompts) == 1 else place)
+                generations.append(admitted.enter_context(self._router.submit(replace(request, timeout_s=timeout_s))))
+            reply = Reply(call.id, self.text, prompts, generations)
             admitted.pop_all()
+        call.submitted = True
         return reply
 
-    async def embed(self, request: EmbeddingRequest, label: str | None = None) -> Embeddings:
+    async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
         """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
-        request_id = _new_id()
-        label = label and label[: limits.MAX_LABEL_CHARS]
-        with logging_refusal(label):
-            limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-            self._router.check_room()
-            prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
-        inputs = [replace(each, id=f"{request_id}-{place}", label=label) for place, each in enumerate(prepared)]
+        limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
+        self._router.check_room()
+        prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
+        inputs, call.submitted = [call.own(each, place) for place, each in enumerate(prepared)], True
         done = await run_all(inputs, self._router.submit, self.config.max_num_seqs)
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
-        return Embeddings(request_id, vectors, routes, usage)
+        return Embeddings(call.id, vectors, routes, usage)
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))

@@ -97,7 +97,8 @@ class RequestLifecycle:
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
         publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
-        prefill.send(m.Prefill(prefill.id, keep=decode is prefill and sampling.max_tokens > 1, publish=publish))
+        keep, workers = decode is prefill and sampling.max_tokens > 1, self._context.registry.ready
+        prefill.send(m.Prefill(prefill.id, keep, publish, self._context.policy.prompt_slice(prefill.worker, workers)))
         await prefill.until(lambda: prefill.prefilled)
         assert prefill.prefilled
         self._state.emit_first(prefill.prefilled)

@@ -7,7 +7,11 @@ from typing import Generic, NamedTuple, TypeVar
 from router.settings import DispatchSettings, Role
 
 QUIET_STEPS = 2.0
-"""A prompt does not disturb running streams if it costs no more than this many of their steps."""
+"""Prompt tokens hardly disturb running streams if they add no more than this many of the fastest steps to one."""
+CROWDED_STEPS = 5.0
+"""A worker is crowded if its steps take this many times as long as the fastest."""
+LEAST_SLICE_TOKENS = 16
+SPILL = 2.0
 TYPICAL_OUTPUT_TOKENS = 64
 """A new stream is expected to share its worker's steps for this many tokens."""
 SMOOTHING = 0.2
@@ -18,12 +22,17 @@ class Rates:
     """A worker's speeds are measured while it serves. The first guesses only have to be in proportion."""
 
     token_s: float = 5e-4  # computing one more token in a step
-    step_s: float = 1e-2  # a step that only decodes
+    step_s: float = 1e-2  # a step that decodes one stream, or as few as it has had
+    gap_s: float = 0.0  # its recent steps, whatever they held, which is the ITL of its streams
+    has_decoded: bool = False
     load_token_s: float = 1e-5  # loading one token's KV from the store
 
     def observe_step(self, tokens: int, sequences: int, seconds: float) -> None:
+        self.gap_s += SMOOTHING * (seconds - self.gap_s)
         if tokens == sequences:
-            self.step_s += SMOOTHING * (seconds - self.step_s)
+            if sequences == 1 or seconds < self.step_s or not self.has_decoded:
+                self.step_s += (SMOOTHING if self.has_decoded else 1) * (seconds - self.step_s)
+            self.has_decoded = True
         elif tokens >= sequences + 32:  # in a shorter step, reading the weights hides the tokens' cost
             self.token_s += SMOOTHING * (seconds / tokens - self.token_s)
 
@@ -94,10 +103,8 @@ class Policy:
         with_room = [worker for worker in decodes if self._has_room(worker, demand)]
         reason = "disaggregation is always on"
         if self._settings.disaggregate == "auto":
-            # By its own slow steps, a crowded worker would look the hardest to disturb, and grow more crowded.
-            step_s = min(worker.rates.step_s for worker in decodes)
-            if quiet := [worker for worker in with_room if self._undisturbed(worker, demand, step_s)]:
-                return self._colocate(quiet, demand, "its uncached part disturbs no running stream")
+            if placement := self._keep_together(prefills, decodes, demand):
+                return placement
             reason = "its uncached part is too long to compute on a decode worker"
         if not demand.streams:  # it needs nothing of a decode worker, so the prefill pool's room must bound it
             prefills, with_room = [worker for worker in prefills if self._has_room(worker, demand)], decodes
@@ -113,6 +120,14 @@ class Policy:
         candidates = [worker for worker in pool if self._has_room(worker, demand)] or pool
         return self._best(candidates, lambda worker: self._colocated_s(worker, demand)) if candidates else None
 
+    def prompt_slice(self, worker: Load, workers: Sequence[Load]) -> int | None:
+        """Return how many prompt tokens the worker may compute in a step that also decodes, if that is limited."""
+        roles = {each.role for each in workers}
+        if self._settings.disaggregate != "auto" or len(roles) < 2:
+            return None
+        step_s = min(each.rates.step_s for each in workers if each.role == "decode")
+        return max(LEAST_SLICE_TOKENS, round(QUIET_STEPS * step_s / worker.rates.token_s))
+
     def uncached_tokens(self, worker: Load, demand: Demand) -> int:
         """Return how many tokens the worker would have to compute. The last one always is computed."""
         return max(1, demand.tokens - max(demand.cached.get(worker.bit, 0), demand.stored))
@@ -120,6 +135,24 @@ class Policy:
     def new_blocks(self, worker: Load, demand: Demand) -> int:
         """Return how many KV blocks the request would take beyond those that the worker caches for it."""
         return demand.blocks - demand.cached.get(worker.bit, 0) // self._block_size
+
+    def _keep_together(self, prefills: Sequence[W], decodes: Sequence[W], demand: Demand) -> Placement[W] | None:
+        """Colocate a request for `auto`, if its prompt is short or if one pool has time that the other lacks."""
+        step_s = min(worker.rates.step_s for worker in decodes)
+        calm = [w for w in decodes if self._has_room(w, demand) and not self._crowded(w, step_s)]
+        if quiet := [worker for worker in calm if self._undisturbed(worker, demand, step_s)]:
+            return self._colocate(quiet, demand, "its uncached part disturbs no running stream")
+        wait_s = min(self._first_token_s(worker, demand) for worker in prefills)
+        if sooner := [worker for worker in calm if SPILL * self._first_token_s(worker, demand) < wait_s]:
+            return self._colocate(sooner, demand, "the prefill pool is backed up")
+        if demand.streams and not calm:
+            fewest = min(worker.streams for worker in decodes)
+            if idle := [w for w in prefills if w.streams < fewest and w.queued_tokens <= self._token_budget]:
+                return self._colocate(idle, demand, "the decode pool is crowded")
+        return None
+
+    def _crowded(self, worker: Load, step_s: float) -> bool:
+        return worker.streams > 0 and worker.rates.gap_s > CROWDED_STEPS * step_s
 
     def _colocate(self, workers: Sequence[W], demand: Demand, reason: str) -> Placement[W] | None:
         """Choose one worker for both jobs."""

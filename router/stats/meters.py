@@ -57,6 +57,10 @@ class Meters:
         self.first_token, self.token_gap, self.per_output_token = Durations(), Durations(), Durations()
         self.queue, self.prefill, self.handoff, self.whole = Durations(), Durations(), Durations(), Durations()
         self.finish_reasons: Counter[str] = Counter(stop=0, length=0)
+        self.rejections: Counter[str] = Counter()  # calls that ended before they were submitted, by their error's code
+        self.key_requests: Counter[str] = Counter()  # These three are by the API key's name.
+        self.key_prompt_tokens: Counter[str] = Counter()
+        self.key_generated_tokens: Counter[str] = Counter()
         self.hit_tokens: Counter[int] = Counter()  # by tier
         self.steps: dict[Role, Steps] = {"prefill": Steps(), "decode": Steps()}
         self.fastest_step_s = inf  # stands for what any step costs, however few tokens it has

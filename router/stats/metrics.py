@@ -76,6 +76,13 @@ class Metrics:
             yield self._counter(name, meaning, [({}, count)])
         reasons = (({"finished_reason": reason}, count) for reason, count in meters.finish_reasons.items())
         yield self._counter("vllm:request_success", "These choices were finished.", reasons)
+        for name, meaning, label, counts in (
+            ("requests_rejected", "These calls got an error before they were queued.", "code", meters.rejections),
+            ("key_requests", "These requests of a named API key have ended.", "key", meters.key_requests),
+            ("key_prompt_tokens", "A named API key sent these.", "key", meters.key_prompt_tokens),
+            ("key_generation_tokens", "A named API key was sent these.", "key", meters.key_generated_tokens),
+        ):
+            yield self._counter(f"clusterctl_{name}", meaning, (({label: at}, n) for at, n in counts.items()))
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
 
     def _workers(self, status: Status, meters: Meters) -> Iterator[Metric]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import promql_parser
@@ -189,6 +190,39 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
         samples = scrape(f"{served.url}/metrics", headers={"authorization": "Bearer k"})
     assert total(samples, "clusterctl_requests_refused_total", model_name=name) == 1
     assert total(samples, "clusterctl_requests_cancelled_total") == 2
+
+
+def test_rejections_are_counted_by_code_and_usage_by_the_name_of_the_key(tmp_path, caplog):
+    caplog.set_level("INFO", "clusterctl.requests")
+    (tmp_path / "keys").write_text("search: k\nunnamed\n")
+    key, prompt = {"authorization": "Bearer k"}, {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
+    with (
+        LocalCluster(tiny_checkpoint()) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, api_key_file=str(tmp_path / "keys")) as served,
+    ):
+        post = partial(served.http.post, "/v1/completions")
+        answers = [
+            post(json=prompt, headers=key),
+            post(json=prompt, headers={"x-api-key": "unnamed"}),
+            post(json=prompt),
+        ]
+        answers += [
+            post(json=prompt | bad, headers=key) for bad in ({"logit_bias": {"private": 1}}, {"model": "private"})
+        ]
+        answers.append(served.http.get("/private"))
+        samples = scrape(f"{served.url}/metrics", headers=key)
+    assert [answer.status_code for answer in answers] == [200, 200, 401, 400, 404, 404]
+    rejected = {
+        each.labels["code"]: each.value for each in samples if each.name == "clusterctl_requests_rejected_total"
+    }
+    assert rejected == {"invalid_api_key": 1, "invalid_request": 2, "model_not_found": 1}
+    used = [
+        total(samples, f"clusterctl_key_{what}_total") for what in ("requests", "prompt_tokens", "generation_tokens")
+    ]
+    assert used == [1, 3, 2]
+    lines = [json.loads(record.message) for record in caplog.records if record.name == "clusterctl.requests"]
+    assert [line["key"] for line in lines] == ["search", None, None, "search", "search", None]
+    assert [line["param"] for line in lines[3:5]] == ["logit_bias", "model"] and "private" not in json.dumps(lines)
 
 
 def request(name):

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import httpx
 import uvloop
 
+from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from router.requests.dispatcher import Dispatcher
 from router.requests.generation import Generation, Output
 from router.server import Fronts, FrontSettings
+from router.stats.totals import Totals, TotalsBoard
 from tests.support.local_cluster import connect_front
 
 
@@ -21,6 +23,7 @@ class ScriptedDispatcher:
     """Each sample gets the tokens of `script`, up to its end. A RequestError in it fails the job there."""
 
     def __init__(self):
+        self.totals = Totals("front", TotalsBoard(), BackgroundTasks())
         self.reset()
 
     def reset(self):
