@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from clusterctl.sdk.llm import LLM as LLM
     from clusterctl.sdk.local_cluster import Cluster as Cluster
     from clusterctl.sdk.replies import Delta as Delta
+    from clusterctl.sdk.replies import Embeddings as Embeddings
     from clusterctl.sdk.replies import ModelInfo as ModelInfo
     from clusterctl.sdk.replies import Reply as Reply
     from clusterctl.sdk.replies import Route as Route
@@ -29,6 +30,7 @@ _MODULES = {
     "Client": "clusterctl.sdk.client",
     "Cluster": "clusterctl.sdk.local_cluster",
     "Delta": "clusterctl.sdk.replies",
+    "Embeddings": "clusterctl.sdk.replies",
     "LLM": "clusterctl.sdk.llm",
     "ModelInfo": "clusterctl.sdk.replies",
     "Reply": "clusterctl.sdk.replies",

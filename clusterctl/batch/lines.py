@@ -13,7 +13,7 @@ import xxhash
 from clusterctl.errors import UsageError
 from llm_engine.frontend.limits import MAX_BODY_BYTES
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.
 MAX_LINE_CHARS = 2 * MAX_BODY_BYTES
 MAX_ID_CHARS = 4096

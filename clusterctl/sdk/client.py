@@ -11,8 +11,8 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
-from clusterctl.sdk.replies import Delta, ModelInfo, Reply, join_deltas
-from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
+from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
 from llm_engine.frontend.request import SamplingParams
 
 
@@ -77,6 +77,15 @@ class Client:
     ) -> Generator[Delta, None, None]:
         """Stream the answer of `chat`, a token at a time."""
         return self._stream(wire.generate_request(chat_request(messages, params, options)))
+
+    def embed(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> Embeddings:
+        """Return a vector for one input or for each of many, from an embedding model. An input is text or token ids.
+
+        `options` are dimensions, prompt_name, truncate_prompt_tokens, add_special_tokens, model, cache_salt and
+        priority, all as in the HTTP API.
+        """
+        request = wire.embed_request(embedding_request(inputs, options))
+        return wire.read_embeddings(self._call(self._stub.Embed, request))
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
         """Return the token ids that `generate` would run for text, or `chat` for messages."""

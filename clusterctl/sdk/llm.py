@@ -12,12 +12,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from clusterctl.errors import UsageError
-from clusterctl.sdk.replies import Reply, Sample, TokenLogprob, Usage
-from clusterctl.sdk.requests import Messages, Prompt, chat_request, prompt_request
+from clusterctl.sdk.replies import Embeddings, Reply, Sample, TokenLogprob, Usage
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from llm_engine.checkpoint.source import check_local_model
 from llm_engine.core import engine
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.frontend.detokenizer import ProcessedRequest
+from llm_engine.frontend.embedding import EmbeddingProcessor
 from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Request, SamplingParams
@@ -65,11 +67,12 @@ class LLM:
         tokenizer = None if tokenizer is None else fspath(tokenizer)
         engine_options["speculate"] = fspath(speculate) if isinstance(speculate, PathLike) else speculate
         options = EngineOptions(fspath(model), tokenizer=tokenizer, lora=join_adapters(lora), **engine_options)
+        check_local_model(options)
         config = plan_engine(options, measure=measure_worker_bytes)
         self._text = TextProcessor(config, chat_template, tool_call_parser)
         for note in (*config.notes, *self._text.notes):
             log.warning(note)
-        self._grammars = GrammarChecker(config)
+        self._grammars, self._embedder = GrammarChecker(config), EmbeddingProcessor(config, self._text)
         quantize_model(config, self._console.print)
         prepare_model(config)
         self._engine: engine.Engine | None = engine.Engine(config)
@@ -165,6 +168,33 @@ class LLM:
         conversations = messages if many and messages != "" else [messages]
         return self._run(chat_request, conversations, params, options, progress, return_exceptions)
 
+    def embed(self, inputs: Prompt | Sequence[Prompt], *, progress: bool = True, **options: Any) -> Embeddings:
+        """Return a vector for one input or for each of many. `options` are those of `Client.embed`.
+
+        An invalid input raises RequestError before any is run.
+        """
+        request = embedding_request(inputs, options)
+        prepared = self._embedder.prepare(request)
+        columns = (BarColumn(), MofNCompleteColumn(), "inputs", TimeElapsedColumn())
+        vectors: list[list[float]] = [[]] * len(prepared)
+        cached_tokens = 0
+        with (
+            self._lock,
+            Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar,
+            closing(self._open_engine().generate(prepared)) as outputs,
+        ):
+            for output in bar.track(outputs, len(prepared)):
+                vectors[output.prompt] = self._embedder.vector(output.embedding, request.dimensions).tolist()
+                cached_tokens += output.cached_tokens
+        return Embeddings(
+            vectors, [], Usage(sum(len(each.prompt_token_ids) for each in prepared), 0, cached_tokens), ""
+        )
+
+    def _open_engine(self) -> engine.Engine:
+        if self._engine is None:
+            raise UsageError("this LLM is closed; make a new one")
+        return self._engine
+
     def _run(
         self,
         make_request: Callable[..., Request],
@@ -180,8 +210,7 @@ class LLM:
             message = f"there are {len(prompts)} prompts and {len(each)} SamplingParams; give one, or one for each"
             raise RequestError("invalid_request", message)
         with self._lock:
-            if self._engine is None:
-                raise UsageError("this LLM is closed; make a new one")
+            running = self._open_engine()
             answers: list[_Answer | RequestError] = []
             for place, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
                 try:
@@ -194,7 +223,7 @@ class LLM:
                         raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
                     answers.append(error.with_traceback(None))
             valid = [answer for answer in answers if isinstance(answer, _Answer)]
-            self._fill(self._engine, valid, progress, return_exceptions)
+            self._fill(running, valid, progress, return_exceptions)
         return [answer.error or answer.reply() if isinstance(answer, _Answer) else answer for answer in answers]
 
     def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool, keep_errors: bool) -> None:

@@ -91,6 +91,16 @@ class Reply(Sample):
 
 
 @dataclass(frozen=True)
+class Embeddings:
+    """This is the answer to one call of `embed`."""
+
+    vectors: list[list[float]] = field(repr=False)  # one for each input, in order
+    routes: list[Route]  # likewise; empty from `LLM`, which has no cluster
+    usage: Usage
+    request_id: str  # empty from `LLM`
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """This record describes the model that a cluster serves."""
 
@@ -100,6 +110,7 @@ class ModelInfo:
     dtype: str
     eos_token_ids: list[int]
     has_chat_template: bool
+    embedding_dimensions: int = 0  # the size of an embedding model's vectors; 0 for a model that generates
 
 
 def join_deltas(stream: Iterable[Delta]) -> Reply:

@@ -1,10 +1,10 @@
-"""This module turns the arguments of a `generate` or `chat` call into a request, for the clients and `LLM` alike."""
+"""This module turns the arguments of a call into a request, for the clients and `LLM` alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
+from llm_engine.frontend.request import Chat, EmbeddingRequest, Request, SamplingParams, StructuredOutputs, split_inputs
 from llm_engine.spec.errors import RequestError
 
 Prompt = str | Sequence[int]
@@ -39,6 +39,11 @@ def chat_request(messages: Messages, params: SamplingParams | None, options: Map
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
     template_kwargs = options.pop("chat_template_kwargs", {})
     return _request(Chat(messages, template_kwargs=template_kwargs, **_take(options, CHAT_OPTIONS)), params, options)
+
+
+def embedding_request(inputs: Prompt | Sequence[Prompt], options: Mapping[str, Any]) -> EmbeddingRequest:
+    """Return the request of an `embed` call."""
+    return EmbeddingRequest(split_inputs(inputs), **_given(options))
 
 
 def _holds_texts(prompt: Prompt) -> bool:

@@ -10,12 +10,12 @@ from typing import Any
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 
-from clusterctl.sdk.replies import Delta, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
+from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
 from clusterctl.sdk.requests import Messages
 from llm_engine.frontend.limits import check_unicode
 from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, convert
 from llm_engine.frontend.prediction import prediction_text
-from llm_engine.frontend.request import Chat, Prompt, Request, StructuredOutputs
+from llm_engine.frontend.request import Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
 
@@ -48,6 +48,12 @@ def generate_request(request: Request) -> pb.GenerateRequest:
         add_special_tokens=request.add_special_tokens,
         prediction=prediction_text(request.prediction),
     )
+
+
+def embed_request(request: EmbeddingRequest) -> pb.EmbedRequest:
+    """Encode a request for embeddings, each field under its own name."""
+    inputs = [pb.EmbedRequest.Input(**_prompt(each)) for each in request.inputs]
+    return build(pb.EmbedRequest, **vars(request) | {"inputs": inputs})
 
 
 def prefix_request(request: Request) -> CachePrefixRequest:
@@ -162,6 +168,15 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
     )
 
 
+def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
+    return Embeddings(
+        vectors=[list(each.values) for each in response.embeddings],
+        routes=[_read_route(each.route) for each in response.embeddings],
+        usage=Usage(response.usage.prompt_tokens, 0, response.usage.cached_tokens),
+        request_id=response.request_id,
+    )
+
+
 def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
     logprob = entry.logprob if entry.HasField("logprob") else None
     return TokenLogprob(entry.token_id, entry.text, logprob, [_read_logprob(other) for other in entry.top])
@@ -178,5 +193,11 @@ def _read_route(route: pb.Route) -> Route:
 def read_model(model: pb.GetModelResponse) -> ModelInfo:
     eos_token_ids = list(model.eos_token_ids)
     return ModelInfo(
-        model.name, model.max_model_len, model.vocab_size, model.dtype, eos_token_ids, model.has_chat_template
+        model.name,
+        model.max_model_len,
+        model.vocab_size,
+        model.dtype,
+        eos_token_ids,
+        model.has_chat_template,
+        model.embedding_dimensions,
     )

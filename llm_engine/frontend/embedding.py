@@ -1,48 +1,21 @@
 """This module turns a request for embeddings into engine requests, and the engine's vectors into the answer."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.frontend import limits, params
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Chat
+from llm_engine.frontend.request import Chat, EmbeddingRequest
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.pooling import Pooling
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 
-Input = str | Sequence[int]
 Vector = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class EmbeddingRequest:
-    """This asks for one vector for each input, which is a text or token ids. It has not been validated."""
-
-    inputs: Sequence[Input]
-    dimensions: int | None = None
-    prompt_name: str | None = None  # one of the checkpoint's prompts, such as "query"
-    truncate_prompt_tokens: int | None = None  # -1 is the model's length
-    add_special_tokens: bool | None = None
-    cache_salt: str = ""
-    priority: int = 0
-    model: str = ""  # as in `Request`
-
-
-def split_inputs(given: Any) -> list[Input]:
-    """Return the inputs in OpenAI's `input`, which is one text, one list of token ids, or a list of either."""
-    if isinstance(given, str):
-        return [given]
-    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
-        raise RequestError("invalid_request", "input must be a text, token ids, or a list of either", "input")
-    items = list(given)
-    return items if not items or isinstance(items[0], str | Sequence | np.ndarray) else [items]
 
 
 class EmbeddingProcessor:

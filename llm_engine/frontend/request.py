@@ -1,10 +1,11 @@
 """These records hold a request as a user states it. Every front translates its own format into them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 from llm_engine.frontend.limits import MAX_LOGPROBS, MAX_SAMPLES
+from llm_engine.spec.errors import RequestError
 
 INT64_MAX = 2**63 - 1
 
@@ -115,3 +116,27 @@ class Request:
     fit_max_tokens: bool = False  # whether a `max_tokens` that does not fit the context is lowered, and not refused
     model: str = ""  # a served name, such as a LoRA adapter's; empty for the model itself
     prediction: str | Mapping[str, Any] = ""  # the expected answer, as text or in OpenAI's form; it is only a draft
+
+
+@dataclass(frozen=True)
+class EmbeddingRequest:
+    """This asks for one vector for each input, which is a text or token ids. It has not been validated."""
+
+    inputs: Sequence[str | Sequence[int]]
+    dimensions: int | None = None
+    prompt_name: str | None = None  # one of the checkpoint's prompts, such as "query"
+    truncate_prompt_tokens: int | None = None  # -1 is the model's length
+    add_special_tokens: bool | None = None
+    cache_salt: str = ""
+    priority: int = 0
+    model: str = ""  # as in `Request`
+
+
+def split_inputs(given: Any) -> list[str | Sequence[int]]:
+    """Return the inputs in OpenAI's `input`, which is one text, one list of token ids, or a list of either."""
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
+        raise RequestError("invalid_request", "input must be a text, token ids, or a list of either", "input")
+    items = list(given)
+    return items if not items or isinstance(items[0], Sized) else [items]

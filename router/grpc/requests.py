@@ -7,8 +7,7 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from google.protobuf.message import Message
 
 from llm_engine.frontend import limits
-from llm_engine.frontend.embedding import EmbeddingRequest
-from llm_engine.frontend.request import Chat, Prompt, Request, SamplingParams, StructuredOutputs
+from llm_engine.frontend.request import Chat, EmbeddingRequest, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 
 

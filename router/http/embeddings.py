@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from llm_engine.frontend.embedding import EmbeddingRequest, split_inputs
+from llm_engine.frontend.request import EmbeddingRequest, split_inputs
 from router.http.requests import Body
 from router.http.responses import PromptTokensDetails
 from router.requests.embeddings import Embeddings

@@ -13,16 +13,16 @@ from typing import TypeVar
 
 from llm_engine.frontend import limits, params
 from llm_engine.frontend.detokenizer import ProcessedRequest
-from llm_engine.frontend.embedding import EmbeddingProcessor, EmbeddingRequest
+from llm_engine.frontend.embedding import EmbeddingProcessor
 from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Prompt, Request
+from llm_engine.frontend.request import EmbeddingRequest, Prompt, Request
 from llm_engine.frontend.result import Usage
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
 from router.requests.client_call import ClientCall
-from router.requests.embeddings import Embeddings, run_all
+from router.requests.embeddings import Embeddings, inputs_at_once, run_all
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 
@@ -93,7 +93,7 @@ class Inference:
         self._router.check_room()
         prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
         inputs, call.submitted = [call.own(each, place) for place, each in enumerate(prepared)], True
-        done = await run_all(inputs, self._router.submit, self.config.max_num_seqs)
+        done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
