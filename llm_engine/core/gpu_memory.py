@@ -29,20 +29,21 @@ _TIMEOUT_S = 1800
 _BLOCKS_PER_GROUP = 8  # A model's checks at start need a few. Every token of the measured steps shares one.
 
 
-def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callable[[str], None]) -> int:
-    """Return the most that a rank takes on any kind of these GPUs, with its weights and without its pool."""
+def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callable[[str], None]) -> list[int]:
+    """Return the most that a rank takes on each of these GPUs, with its weights and without its pool."""
     quantize_model(config, progress)
     progress("Measuring a step's GPU memory")
     small = replace(config, num_blocks=_BLOCKS_PER_GROUP * len(config.layout.groups), share_weights=False, notes=())
-    small = replace(small, store_bytes=None, spare_bytes=None)  # They follow free memory, and would spoil the key.
+    small = replace(small, store_bytes=None, spare_bytes=None, gpu_blocks={})  # They would spoil the cache's key.
     given = msgspec.json.encode(shard_config(small, 0, min(config.prefill_tp, config.decode_tp))).decode()
     # The emptiest GPU of each kind stands for the others.
     kinds = {gpu.name: index for index, gpu in sorted(enumerate(gpus), key=lambda item: item[1].free_bytes)}
     releases = [each.version for each in distributions(name="clusterctl")]
-    return max(
-        cached_value("gpu-memory", [given, name, releases], int, partial(_measure_elsewhere, given, index))
+    measured = {
+        name: cached_value("gpu-memory", [given, name, releases], int, partial(_measure_elsewhere, given, index))
         for name, index in kinds.items()
-    )
+    }
+    return [measured[gpu.name] for gpu in gpus]
 
 
 def run_largest_steps(model: Model, config: EngineConfig) -> None:

@@ -115,7 +115,8 @@ def load_draft_model(config: EngineConfig, cores: CoreShare) -> DraftModel | Non
 def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
     """Return the query heads of a model that runs through Transformers, after checking its fingerprint."""
     facts = model_facts(checkpoint)
-    if fingerprint(checkpoint, facts, config.layout, config.weight_dtype, config.arithmetic) != config.fingerprint:
+    planned = config.own_fingerprint or config.fingerprint
+    if fingerprint(checkpoint, facts, config.layout, config.weight_dtype, config.arithmetic) != planned:
         raise StartError(
             "the model's config.json, Transformers or torch has changed since the start; restart the cluster"
         )

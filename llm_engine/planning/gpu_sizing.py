@@ -8,8 +8,8 @@ from llm_engine.planning.sizing import GIB, MIB, MemoryNeeds, PoolBudget, check_
 from llm_engine.spec.batch import STAGING_BYTES
 from llm_engine.spec.config import EngineConfig, EngineOptions
 
-MeasureWorker = Callable[[EngineConfig, list[Gpu], Callable[[str], None]], int]
-"""It runs a rank's largest steps on the GPUs, and returns the bytes that it took with its weights but no KV pool."""
+MeasureWorker = Callable[[EngineConfig, list[Gpu], Callable[[str], None]], list[int]]
+"""It runs a rank's largest steps on the GPUs, and returns for each the bytes taken, with weights but no KV pool."""
 
 _CONTEXT_BYTES = 640 * MIB  # A process has its CUDA context before it can measure anything.
 _COLLECTIVE_BYTES = GIB  # The buffers of NCCL need other ranks, so they are not measured either.
@@ -50,11 +50,11 @@ def gpus_needed(options: EngineOptions, ranks: int) -> int:
 
 
 def gpu_pool_budget(
-    needs: MemoryNeeds, gpus: list[Gpu], options: EngineOptions, sharing: GpuSharing, measured_bytes: int | None
+    needs: MemoryNeeds, gpu: Gpu, options: EngineOptions, sharing: GpuSharing, measured_bytes: int | None
 ) -> PoolBudget:
-    """Size the one pool that every worker has, for the fullest GPU. Without `measured_bytes`, estimate a step."""
+    """Size the pool of each rank on this GPU. Without `measured_bytes`, estimate a step."""
     reserved = 1 - options.gpu_memory_utilization
-    usable = max(0, min(gpu.free_bytes - int(gpu.total_bytes * reserved) for gpu in gpus))
+    usable = max(0, gpu.free_bytes - int(gpu.total_bytes * reserved))
     if measured_bytes is None:
         each = _ESTIMATED_STEP_BYTES + 2 * 4 * needs.token_budget * needs.vocab_size  # a step's logits, twice
     else:

@@ -23,7 +23,7 @@ _MOST_SHARE = 0.5  # of that memory, for the pools, unless `--memory` allows mor
 _POOL_CAP_BYTES = 2 * GIB  # A CPU decodes too slowly to make use of more,
 _POOL_CAP_SEQUENCES = 4  # unless this many sequences of full length need it.
 _STORE_FLOOR_SHARE = 0.25  # Under `--memory`, the stores keep this much of the KV's memory, whatever the pools need.
-_GPU_PROCESS_BYTES = 2 * GIB  # of the host's memory, for torch and the CUDA libraries
+GPU_PROCESS_BYTES = 2 * GIB  # of the host's memory, for torch and the CUDA libraries
 
 
 class OtherParts(NamedTuple):
@@ -64,15 +64,16 @@ class HostMemory:
         return PoolBudget(most_bytes // workers, default_bytes)
 
     def after_workers(self, needs: MemoryNeeds, workers: int, pool_bytes: int | None) -> tuple[int, int | None]:
-        """Return the largest default size of a store, and what `--memory` leaves for stores and more workers.
+        """Return the largest default size of a store, and what `--memory` leaves for stores and ranks.
 
         `pool_bytes` is each worker's pool, or None if the pools and the weights are on GPUs.
         """
-        weight_bytes, process_bytes = _cpu_bytes(needs, workers) if pool_bytes else (0, workers * _GPU_PROCESS_BYTES)
-        spare_bytes = self._room(needs, weight_bytes, process_bytes) - workers * (pool_bytes or 0)
-        store_bytes = int(spare_bytes / STORE_HEADROOM / max(1, self.others.unsized_stores))
+        weight_bytes, process_bytes = _cpu_bytes(needs, workers) if pool_bytes else (0, workers * GPU_PROCESS_BYTES)
+        left_bytes = self._room(needs, weight_bytes, process_bytes) - workers * (pool_bytes or 0)
+        store_bytes = _each_store(left_bytes, self.others)
         if self.limit_bytes:
-            return store_bytes, spare_bytes + self.others.sized_store_bytes
+            shared_bytes = (needs.shared_weight_bytes or 0) if pool_bytes else 0
+            return store_bytes, self.limit_bytes - self.others.size_bytes - shared_bytes
         layout = needs.layout
         return max(
             store_bytes, needs.sequence_tokens * layout.token_bytes + layout.state_blocks * layout.block_bytes
@@ -95,6 +96,17 @@ class HostMemory:
         return for_workers - weight_bytes - process_bytes
 
 
+def head_store_bytes(limit_bytes: int | None, others: OtherParts) -> int | None:
+    """Return the largest default size of a store on a host that has no worker, or raise StartError."""
+    taken_bytes = others.size_bytes + others.sized_store_bytes
+    if limit_bytes and limit_bytes <= taken_bytes:
+        raise StartError(
+            f"the router and the stores take {format_size(taken_bytes)}, which is more than --memory "
+            f"{format_size(limit_bytes)}; raise it"
+        )
+    return limit_bytes and _each_store(limit_bytes - taken_bytes, others)
+
+
 def memory_limit_bytes(memory: str | int | None) -> int | None:
     """Read the value of `--memory`, or raise StartError."""
     try:
@@ -104,6 +116,10 @@ def memory_limit_bytes(memory: str | int | None) -> int | None:
     if limit_bytes and limit_bytes < MIB:
         raise StartError(f"--memory {memory} is only {limit_bytes:,} bytes; give it a unit, as in 8GiB")
     return limit_bytes
+
+
+def _each_store(left_bytes: int, others: OtherParts) -> int:
+    return int(left_bytes / STORE_HEADROOM / max(1, others.unsized_stores))
 
 
 def _cpu_bytes(needs: MemoryNeeds, workers: int) -> tuple[int, int]:

@@ -33,6 +33,7 @@ class Gpu(NamedTuple):
     free_bytes: int
     total_bytes: int
     shares_memory: bool = False  # Its driver lets processes pass memory to each other.
+    id: str = "0"  # as CUDA_VISIBLE_DEVICES, and so Ray, names it
 
 
 def has_gpu_driver() -> bool:
@@ -48,7 +49,9 @@ def find_gpus() -> list[Gpu]:
         answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_GPU_QUERY_TIMEOUT_S)
     except subprocess.SubprocessError as error:
         raise StartError("torch cannot query the GPUs; check nvidia-smi, or pass --device cpu") from error
-    return [Gpu(*fields) for fields in json.loads(answer.stdout.splitlines()[-1])]
+    found = json.loads(answer.stdout.splitlines()[-1])
+    ids = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(found))))).split(",")
+    return [Gpu(*fields)._replace(id=gpu_id) for fields, gpu_id in zip(found, ids, strict=False)]
 
 
 def free_memory_bytes() -> int:

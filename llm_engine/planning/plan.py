@@ -98,7 +98,7 @@ def _plan_model(
     host = _Host(workers, memory, gpus)
 
     def plan_measured() -> EngineConfig:
-        config = _plan(options, host, checkpoint, facts, 0 if measure else None)
+        config = _plan(options, host, checkpoint, facts, [0] * len(gpus) if measure else None)
         if config.device == "cuda" and measure:
             return _plan(options, host, checkpoint, facts, measure(config, gpus, progress))
         return config
@@ -136,7 +136,7 @@ def _plan(
     host: _Host,
     checkpoint: Checkpoint,
     stored: ModelFacts,
-    measured_bytes: int | None = None,
+    measured_bytes: list[int] | None = None,
 ) -> EngineConfig:
     """Choose the formats and the arithmetic, and size the KV pool for the memory that the weights leave."""
     workers, memory, gpus = host
@@ -158,14 +158,16 @@ def _plan(
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
     )
-    sharing, gpu_notes = GpuSharing(), []
+    sharing, gpu_notes, gpu_blocks = GpuSharing(), [], {}
     if compute.device == "cuda":
         sharing = GpuSharing.choose(gpus, workers)
         gpu_notes = sharing.notes(len(gpus), workers)
-        pool_budget = gpu_pool_budget(needs, gpus, options, sharing, measured_bytes)
+        for index, gpu in enumerate(gpus):
+            budget = gpu_pool_budget(needs, gpu, options, sharing, measured_bytes[index] if measured_bytes else None)
+            gpu_blocks[gpu.id] = pool_blocks(needs, budget, options.num_blocks)
+        num_blocks = min(gpu_blocks.values())  # A request may come to any of them.
     else:
-        pool_budget = memory.cpu_pool_budget(needs, workers)
-    num_blocks = pool_blocks(needs, pool_budget, options.num_blocks)
+        num_blocks = pool_blocks(needs, memory.cpu_pool_budget(needs, workers), options.num_blocks)
     max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
     pool_bytes = num_blocks * needs.layout.block_bytes if compute.device == "cpu" else None
     store_bytes, spare_bytes = memory.after_workers(needs, workers, pool_bytes)
@@ -202,6 +204,7 @@ def _plan(
         enforce_eager=options.enforce_eager,
         store_bytes=store_bytes,
         spare_bytes=spare_bytes,
+        gpu_blocks=gpu_blocks,
         weight_bytes=sum(rank_bytes[1]),
     )
 

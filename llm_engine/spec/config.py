@@ -1,7 +1,8 @@
 """These records hold what the user asks of an engine, and what that resolves to for one model on one machine."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llm_engine.spec.formats import WeightFormat
@@ -207,7 +208,9 @@ class EngineConfig:
     speculate: bool = False  # Decode steps verify drafts.
     draft: "EngineConfig | None" = None  # the draft model, which drafts beside the suffix index
     store_bytes: int | None = None  # the largest default size of a store in this host's memory
-    spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and for later workers
+    spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and ranks, after shared weights
+    gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
+    own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several
     pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
     adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
     default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
@@ -227,6 +230,11 @@ class EngineConfig:
         if self.decoder is None:
             return "fallback"
         return "tuned" if self.backend == "cpu" else "torch"
+
+    def on_gpus(self, gpu_ids: Collection[str]) -> "EngineConfig":
+        """Return the config of a worker on these GPUs, with the largest pool that each of them holds."""
+        sizes = (self.gpu_blocks.get(gpu_id, self.num_blocks) for gpu_id in gpu_ids)
+        return replace(self, num_blocks=min(sizes, default=self.num_blocks))
 
     @property
     def kv_shards(self) -> int:

@@ -211,6 +211,17 @@ def installed(monkeypatch):
     return versions
 
 
+def test_each_gpu_has_a_pool_from_its_own_free_memory_and_its_own_measured_step(host):
+    host(gpus=[GPU, GPU._replace(id="3", free_bytes=10 * GIB), GPU._replace(id="5", name="Other GPU")])
+    options = EngineOptions(SMOLLM2, gpu_memory_utilization=1)
+    config = plan_engine(options, 3, measure=lambda config, *_: [config.weight_bytes + n * GIB for n in (1, 1, 2)])
+    roomy, fuller, costlier, both = (
+        config.on_gpus(ids).num_blocks * config.layout.block_bytes / GIB for ids in (["0"], ["3"], ["5"], ["0", "5"])
+    )
+    assert (roomy - fuller, roomy - costlier, both) == pytest.approx((5, 1.1, costlier), abs=0.01)
+    assert config.num_blocks == config.on_gpus(["3"]).num_blocks
+
+
 def test_gpus_get_flash_and_a_pool_from_the_fullest_one(host, installed):
     installed["flash-attn"] = "2.8.3.post1"
     host(gpus=[GPU, GPU, GPU._replace(free_bytes=10 * GIB)])
@@ -280,7 +291,7 @@ def test_workers_share_one_gpu_and_split_what_their_measured_steps_leave(host, s
 
     def planned(step_bytes):
         options = EngineOptions(SMOLLM2, gpu_memory_utilization=1)
-        config = plan_engine(options, 3, measure=lambda config, *_: config.weight_bytes + step_bytes)
+        config = plan_engine(options, 3, measure=lambda config, *_: [config.weight_bytes + step_bytes])
         assert (config.device, config.ranks_per_gpu, config.share_weights) == ("cuda", 3, shares_memory)
         assert says(config, "3 workers share a GPU") and not says(config, "idle")
         return config.num_blocks * config.layout.block_bytes, config.weight_bytes
