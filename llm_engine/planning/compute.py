@@ -59,6 +59,8 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
         arithmetic += f"/triton-{_installed('triton')}/{_TRITON_KERNEL_VERSION}"
         if max(options.prefill_tp, options.decode_tp) > 1 and not options.enforce_eager:
             notes.append("Workers with tensor parallelism run without CUDA graphs, as with --enforce-eager.")
+        elif facts.decoder and facts.decoder.experts and not options.enforce_eager:
+            notes.append("A mixture of experts runs without CUDA graphs, with separate products for each expert.")
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
     return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 

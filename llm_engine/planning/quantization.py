@@ -65,5 +65,5 @@ def _stored_quantization(facts: ModelFacts) -> str:
     weights: Counter[str] = Counter()
     for name, shape in rank_decoder(facts).shapes().items():
         if stored := facts.weight_formats.get(name):
-            weights["fp8" if stored.levels == "fp8" else f"int{stored.bits}"] += prod(shape)
+            weights[{"fp8": "fp8", "fp4": "mxfp4"}.get(stored.levels, f"int{stored.bits}")] += prod(shape)
     return weights.most_common(1)[0][0]

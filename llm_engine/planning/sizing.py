@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.decoder import Matrix, decoder_of
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import KVLayout
+from llm_engine.spec.experts import MixtureOfExperts
+from llm_engine.spec.layout import DTYPE_BYTES, KVLayout
 
 MIB, GIB = 2**20, 2**30
 CPU_PROCESS_BYTES = 300 * MIB
@@ -87,7 +89,22 @@ def sequence_limit(needs: MemoryNeeds, num_blocks: int, explicit: bool) -> int:
 def describe_weights(config: EngineConfig) -> str:
     """Say what the model's weights take in memory, and in which format."""
     kind = config.quantization if config.weight_formats else config.weight_dtype
-    return f"{format_size(config.weight_bytes)} in {kind}"
+    whole, active_bytes = f"{format_size(config.weight_bytes)} in {kind}", active_weight_bytes(config)
+    return whole if active_bytes == config.weight_bytes else f"{whole}, with {format_size(active_bytes)} active"
+
+
+def active_weight_bytes(config: EngineConfig) -> int:
+    """Return the size of the weights without the experts that one token leaves unread."""
+    if config.decoder is None:
+        return config.weight_bytes
+
+    def row_bytes(part: Matrix) -> int:
+        stored = config.weight_formats.get(part.name)
+        return stored.row_bytes(len(part.inputs)) if stored else len(part.inputs) * DTYPE_BYTES[config.weight_dtype]
+
+    operations = (sublayer.operation for sublayer in decoder_of(config).sublayers)
+    idle = (linear for each in operations if isinstance(each, MixtureOfExperts) for linear in each.idle_weights)
+    return config.weight_bytes - sum(len(part.outputs) * row_bytes(part) for linear in idle for part in linear.parts)
 
 
 def format_size(size_bytes: int) -> str:
