@@ -47,12 +47,18 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, split=Fal
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     values = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
     values |= tokenizer_metadata(folder) | (metadata or {})
-    out = gguf.GGUFWriter(path, values.pop("general.architecture", architecture), split_max_tensors=8 * split)
+    tensors = _tensors(folder, config, architecture) | (tensors or {})
+    return write_file(path, values.pop("general.architecture", architecture), values, tensors, types, split)
+
+
+def write_file(path, architecture, values, tensors, types, split=False) -> Path:
+    """Write these settings and tensors, but for those that are None."""
+    out = gguf.GGUFWriter(path, architecture, split_max_tensors=8 * split)
     for key, value in values.items():
         if value is not None:
             out.add_key_value(key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
     types = types.split()
-    for index, (name, weight) in enumerate((_tensors(folder, config, architecture) | (tensors or {})).items()):
+    for index, (name, weight) in enumerate(tensors.items()):
         if weight is not None:
             type_name = types[index % len(types)] if weight.ndim > 1 and not _KEPT.search(name) else "F32"
             out.add_tensor(name, encode(weight, type_name), raw_dtype=GGMLQuantizationType[type_name])

@@ -34,6 +34,11 @@ ARCHITECTURES = {
     "llama": Architecture("llama", interleaved_rotation=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3", qk_norm=True),
+    "mistral3": Architecture("ministral3", interleaved_rotation=True),
+    "smollm3": Architecture("smollm3", interleaved_rotation=True),
+    "granite": Architecture("granite", interleaved_rotation=True),
+    "olmo2": Architecture("olmo2"),
+    "phi3": Architecture("phi3"),
     "qwen2moe": Architecture("qwen2_moe", experts=True),
     "qwen3moe": Architecture("qwen3_moe", qk_norm=True, experts=True),
     "olmoe": Architecture("olmoe", experts=True),
@@ -42,6 +47,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture("qwen3_5_moe_text", qk_norm=True, experts=True, recurrent=True),
     "gemma2": Architecture("gemma2", window_pattern=2, layers_of_27b=46),
     "gemma3": Architecture("gemma3_text", qk_norm=True, window_pattern=6, layers_of_27b=62),
+    "gemma4": Architecture("gemma4_text"),
 }
 
 
@@ -66,7 +72,7 @@ def find_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
         raise metadata.unsupported(f"the architecture {short_repr(name)}", remedy)
     stated = metadata.under(name)
     architecture = ARCHITECTURES[name]
-    if stated.get("expert_count", int, 0) and not architecture.experts:
+    if stated.get("expert_count", int, 0) and not architecture.experts and name != "gemma4":
         if name != "llama":
             raise metadata.unsupported(f"a mixture of experts in the architecture {name}")
         architecture = replace(architecture, experts=True)

@@ -1,11 +1,14 @@
 """This module checks that the headers of a GGUF model agree with each other, and gathers what they say."""
 
+from collections.abc import Callable
 from pathlib import Path
 from reprlib import repr as short_repr
 from typing import Any
 
-from llm_engine.checkpoint.gguf.architectures import expected_weights, find_architecture, read_settings
+from llm_engine.checkpoint.gguf.architectures import expected_weights, find_architecture
+from llm_engine.checkpoint.gguf.dense import Description, ModelFile, granite, ministral3, olmo2, phi3
 from llm_engine.checkpoint.gguf.experts import split_stacks, with_expert_settings, with_expert_weights
+from llm_engine.checkpoint.gguf.gemma4 import gemma4
 from llm_engine.checkpoint.gguf.header import Header, TensorInfo, read_header
 from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor, Tiling
@@ -15,6 +18,13 @@ from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP
 
+_FAMILIES: dict[str, Callable[[ModelFile], Description]] = {  # by model_type, where a file is not read as a Llama's
+    "gemma4_text": gemma4,
+    "granite": granite,
+    "ministral3": ministral3,
+    "olmo2": olmo2,
+    "phi3": phi3,
+}
 _POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by the pooling_type of an embedding model
 _SAMPLING = {
     "temp": "temperature",
@@ -57,12 +67,13 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
         return StoredTensor(unused.pop(tensor)[0], info.type, shape, info.start, info.end, interleaved, tiling)
 
     vocab_size = find("token_embd.weight").shape[0]
-    settings, tensors = read_settings(architecture, stated, vocab_size, unused), {}
+    describe_family = _FAMILIES.get(architecture.model_type, ModelFile.as_llama)
+    (settings, weights), tensors = describe_family(ModelFile(architecture, stated, vocab_size, set(unused))), {}
     if architecture.recurrent:
         blocks, settings = settings["num_hidden_layers"], with_recurrent_settings(stated, settings)
         further = tuple(f"blk.{index}." for index in range(settings["num_hidden_layers"], blocks))
         unused = {tensor: place for tensor, place in unused.items() if not tensor.startswith(further)}
-    weights = expected_weights(architecture, settings)
+        weights = expected_weights(architecture, settings)
     if architecture.experts:
         settings = with_expert_settings(stated, settings, unused)
         weights = with_expert_weights(weights, settings)

@@ -72,7 +72,10 @@ def split_stacks(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, Stored
         if not (stack := _STACKED.fullmatch(name)):
             yield name, stored
             continue
-        size_bytes = (stored.end - stored.start) // stored.shape[0]
-        for expert, start in enumerate(range(stored.start, stored.end, size_bytes)):
-            own = replace(stored, shape=stored.shape[1:], start=start, end=start + size_bytes)
-            yield f"{stack[1]}.{expert}.{stack[2]}", own
+        # In a stack of gates and ups together, each expert's gate comes before its up.
+        kinds = ["gate_proj.weight", "up_proj.weight"] if stack[2] == "gate_up_proj.weight" else [stack[2]]
+        count, rows, *columns = stored.shape
+        size_bytes = (stored.end - stored.start) // (count * len(kinds))
+        for place, start in enumerate(range(stored.start, stored.end, size_bytes)):
+            own = replace(stored, shape=(rows // len(kinds), *columns), start=start, end=start + size_bytes)
+            yield f"{stack[1]}.{place // len(kinds)}.{kinds[place % len(kinds)]}", own

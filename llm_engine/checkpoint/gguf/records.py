@@ -7,6 +7,8 @@ import numpy as np
 
 ROPE_DIVISORS = "rope_divisors"
 """This tensor divides each rotary frequency. It is how a GGUF file states Llama 3's rotary scaling."""
+LONG_ROPE_DIVISORS = "long_rope_divisors"
+"""This one takes its place in LongRoPE's rotation for long sequences."""
 
 
 @dataclass(frozen=True)

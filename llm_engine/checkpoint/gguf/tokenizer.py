@@ -16,6 +16,8 @@ _MAX_PIECE_CHARS = 256  # SentencePiece merges far shorter ones
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file states one end token where the original had several, so llama.cpp knows the others by name.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_END_TOKENS |= {"<turn|>", "<|tool_response>"}  # Gemma 4's
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Its other special tokens swallow the spaces that follow them.
 _HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` ends only one message of an answer.
 
 
@@ -89,7 +91,7 @@ def chat_templates(metadata: Metadata) -> dict[str, str]:
 def build_tokenizer(metadata: Metadata) -> Tokenizer:
     """Return the tokenizer, or raise `StartError` if the file does not say enough to give the original's tokens."""
     stated = metadata.under("tokenizer.ggml")
-    if (kind := stated.get("model", str, "none")) not in ("gpt2", "llama"):
+    if (kind := stated.get("model", str, "none")) not in ("gpt2", "llama", "gemma4"):
         raise metadata.unsupported(f"a tokenizer of the kind {short_repr(kind)}", _REMEDY)
     tokens = stated.get("tokens", Annotated[list[str], Meta(min_length=1)])
     types = stated.get("token_type", _list_of(int, len(tokens)), [TokenType.NORMAL] * len(tokens))
@@ -105,9 +107,15 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     tokenizer, adds_bos = (
         _byte_level(stated, vocabulary) if kind == "gpt2" else _sentencepiece(stated, vocabulary, types)
     )
+    strips = kind == "llama" and metadata.get("general.architecture", str, "") == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=each != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=each != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+            )
             for token, each in zip(tokens, types, strict=True)
             if each in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -127,12 +135,7 @@ def _byte_level(stated: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer
     """Return a tokenizer of GPT-2's kind, and whether such a one usually begins a text with a token."""
     if (name := stated.get("pre", str, "default")) not in _BYTE_LEVEL:
         raise stated.unsupported(f"the pre-tokenizer {short_repr(name)}", _REMEDY)
-    rule, merges = _BYTE_LEVEL[name], []
-    for merge in stated.get("merges", list[str]):
-        left, _, right = merge.partition(" ")
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise stated.damaged(f"its tokenizer has the merge {short_repr(merge)}, but not the tokens for it")
-        merges.append((left, right))
+    rule, merges = _BYTE_LEVEL[name], _listed_merges(stated, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
     if rule.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -145,18 +148,11 @@ def _byte_level(stated: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer
 
 
 def _sentencepiece(stated: Metadata, vocabulary: dict[str, int], types: list[int]) -> tuple[Tokenizer, bool]:
-    """Return a tokenizer of Llama 2's kind, which merges first the pair whose result has the highest score."""
-    scores = stated.get("scores", _list_of(float, len(types)))
-    pieces = {piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL}
-    ranked = sorted(
-        (-scores[vocabulary[piece]], -cut, cut - len(piece), vocabulary[piece], piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(1, min(len(piece), _MAX_PIECE_CHARS))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    )
+    """Return a tokenizer of Llama 2's or Gemma's kind, which merges characters and falls back on bytes."""
+    lists_merges = stated.get("model", str) == "gemma4"
+    merges = _listed_merges(stated, vocabulary) if lists_merges else _merges_by_score(stated, vocabulary, types)
     unknown = next((token for token, index in vocabulary.items() if types[index] == TokenType.UNKNOWN), None)
     options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
-    merges = [(left, right) for *_, left, right in ranked]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, fuse_unk=True, byte_fallback=True, **options))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if stated.get("add_space_prefix", bool, True):
@@ -166,6 +162,29 @@ def _sentencepiece(stated: Metadata, vocabulary: dict[str, int], types: list[int
         tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer, True
+
+
+def _listed_merges(stated: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in stated.get("merges", list[str]):
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise stated.damaged(f"its tokenizer has the merge {short_repr(merge)}, but not the tokens for it")
+        merges.append((left, right))
+    return merges
+
+
+def _merges_by_score(stated: Metadata, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
+    """SentencePiece merges first the pair whose result has the highest score."""
+    scores = stated.get("scores", _list_of(float, len(types)))
+    pieces = {piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL}
+    ranked = sorted(
+        (-scores[vocabulary[piece]], -cut, cut - len(piece), vocabulary[piece], piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(1, min(len(piece), _MAX_PIECE_CHARS))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    )
+    return [(left, right) for *_, left, right in ranked]
 
 
 def _token_id(stated: Metadata, name: str, tokens: int) -> int | None:

@@ -72,11 +72,11 @@ class GGUFWeights:
             return None
         return self._floats(name, matrix.outputs).float().flatten()
 
-    def rope_divisors(self) -> tuple[float, ...] | None:
+    def rope_divisors(self, name: str = ROPE_DIVISORS) -> tuple[float, ...] | None:
         """Return what each rotary frequency is divided by, if the file says so."""
-        if not (stored := self.model.tensors.get(ROPE_DIVISORS)):
+        if not (stored := self.model.tensors.get(name)):
             return None
-        divisors = self._floats(ROPE_DIVISORS, range(stored.shape[0])).flatten()
+        divisors = self._floats(name, range(stored.shape[0])).flatten()
         if not (divisors > 0).all():
             raise StartError(f"{self._files[stored.part]} is damaged: rope_freqs is not positive; download it again")
         return tuple(divisors.tolist())

@@ -7,6 +7,7 @@ from transformers import ROPE_INIT_FUNCTIONS, AutoModel, PreTrainedConfig, PreTr
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.fused_experts import split_fused_experts
+from llm_engine.checkpoint.gguf.records import LONG_ROPE_DIVISORS
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.models.families.family import Draft, NotTuned
@@ -115,6 +116,8 @@ def _long_rope(checkpoint: Checkpoint, config: PreTrainedConfig) -> LongRope | N
         return None
     original, tokens = config.rope_parameters["original_max_position_embeddings"], config.max_position_embeddings
     frequencies, scale = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=original + 1)
+    if checkpoint.gguf:
+        frequencies = frequencies / torch.tensor(checkpoint.gguf.rope_divisors(LONG_ROPE_DIVISORS))
     return LongRope(Rotary(tuple(frequencies.tolist()), float(scale)), tokens) if tokens > original else None
 
 
