@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_engine.kernels.blocks import STEPS, Group, groups_of
 from llm_engine.kernels.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, spans
+from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, spans, when
 from llm_engine.kernels.codegen.values import F32, I32, Value, ceil_div, constant, in_register, maximum, minimum, vector
 from llm_engine.kernels.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.kernels.functions import multiply_add, reduce
@@ -85,6 +85,7 @@ def quantized_linear(
     own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, most, out, activation)
     group_bytes = -(-panels.shape[1] // groups)
     ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
+    half_bytes, whole_bytes = (round_up(-(-group_bytes // parts), streams * LINE_BYTES) for parts in (2, 1))
     sums = scratch(np.float32, most, isa.panel)
     if expand := Expand(isa, own.panel, **lora) if lora else None:
         expand.prefetch()
@@ -93,8 +94,10 @@ def quantized_linear(
             for row in range(tile_rows):
                 sums[row].store(constant(0.0, isa.panel))
             for number, group in groups_of(isa, weight_format, panels[own.panel], inputs):
-                burst_bytes = round_up(-(-group_bytes // min(tile_rows, 2)), streams * LINE_BYTES)
-                prefetch(ahead.skip_bytes((index * groups + number) * pace), burst_bytes, streams)
+                place = ahead.skip_bytes((index * groups + number) * pace)
+                prefetch(place, half_bytes, streams)
+                with when(own.rows.equals(height)):  # A lone tile has no other to share the prefetching with.
+                    prefetch(place.skip_bytes(half_bytes), whole_bytes - half_bytes, streams)
                 left = activations.rows_from(own.first_row + first, number * GROUP)
                 summary = summaries.rows_from(own.first_row + first, number * SUMMARY_WORDS)
                 halves = {FIRST_HALF: range(STEPS // 2), SECOND_HALF: range(STEPS // 2, STEPS)}
