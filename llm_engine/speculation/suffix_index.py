@@ -17,7 +17,7 @@ _BREAK = chr(0x10FFFF)  # No vocabulary is this large, so no match runs across i
 
 # A guess is of a kind by the length of its match. Each kind has a prior chance of being right.
 _KINDS = (0, 0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, *[6] * 12, *[7] * (LONGEST_MATCH + MAX_DRAFT_TOKENS))
-_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.78, 0.88, 0.95)
+_PRIORS = (0.15, 0.37, 0.47, 0.62, 0.7, 0.82, 0.93, 0.97)
 
 
 def as_text(token_ids: Iterable[int]) -> str:
