@@ -83,6 +83,8 @@ class Metrics:
             ("key_generation_tokens", "A named API key was sent these.", "key", meters.key_generated_tokens),
         ):
             yield self._counter(f"clusterctl_{name}", meaning, (({label: at}, n) for at, n in counts.items()))
+        rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
+        yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
 
     def _workers(self, status: Status, meters: Meters) -> Iterator[Metric]:
