@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
+from typing import BinaryIO
 
 from cluster.model_setup import resolve_adapter
 from cluster.process.rpc import CallError
+from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.spec.adapters import check_count, check_name
 from llm_engine.spec.config import Adapter, EngineConfig
 
@@ -18,6 +20,8 @@ class AdapterRegistry:
         self._served = {adapter.name: adapter for adapter in config.adapters}
         self._unnamed: dict[Adapter, float] = {}  # with the time until which a request may still use each
         self._adding = asyncio.Lock()
+        self._held: dict[str, BinaryIO] = {}
+        self._hold_needed()
 
     @property
     def served(self) -> tuple[Adapter, ...]:
@@ -49,3 +53,11 @@ class AdapterRegistry:
 
     def _keep(self, adapter: Adapter) -> None:
         self._unnamed[adapter] = time.monotonic() + self._timeout_s
+        self._hold_needed()
+
+    def _hold_needed(self) -> None:
+        """Keep the disk cache from pruning the adapters that are needed, and let it prune the others."""
+        needed = {adapter.id for adapter in self.needed()}
+        for adapter_id in self._held.keys() - needed:
+            self._held.pop(adapter_id).close()
+        self._held |= {adapter_id: hold_adapter(adapter_id) for adapter_id in needed - self._held.keys()}

@@ -166,7 +166,7 @@ class Supervisor:
     async def _start_workers(self, ray_started: Awaitable[None], setup: WorkerSetup) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        self._hosts = Hosts(setup, self._host_stores, self._background)
+        self._hosts = Hosts(setup, self._host_stores, self._background, self._adapters.needed)
         self._pools = WorkerPools(self._settings, self._hosts, self._router, self._note)
         await self._pools.start(self._progress)
         pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
@@ -230,7 +230,7 @@ class Supervisor:
         return await self._pools.scale(prefill, decode)
 
     async def _add_adapter(self, name: str, source: str) -> Adapter:
-        adapter = await self._adapters.add(name, source, lambda _: asyncio.sleep(0))
+        adapter = await self._adapters.add(name, source, self._hosts.copy_adapter)
         await self._announce_adapters()
         self._note(f"Serving the adapter {name}")
         return adapter

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -12,15 +12,17 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.hosts.stores import HostStore
-from cluster.hosts.tasks import LogPosition, kill_ranks, prepare_host, read_logs, wake_ranks
+from cluster.hosts.tasks import LogPosition, kill_ranks, prepare_host, read_logs, receive_adapter, wake_ranks
 from cluster.process.logs import append_log
 from cluster.process.pids import Pid
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
+from llm_engine.checkpoint.lora.content import stored_adapter
 from llm_engine.parallel.cores import BOARD_SLOTS
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.spec.background import BackgroundTasks
+from llm_engine.spec.config import Adapter
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")
@@ -92,9 +94,15 @@ class OtherHost(Host):
 
     async def prepare(self) -> None:
         """Fetch the model there, fill its disk caches, and measure its free memory."""
-        config = await self._run(prepare_host, self.setup.config, self.setup.core_board, task=_task_in_new_process)
+        config = replace(self.setup.config, adapters=(), default_adapter=None)  # Workers know adapters by their ids.
+        config = await self._run(prepare_host, config, self.setup.core_board, task=_task_in_new_process)
         self.setup = replace(self.setup, config=config)
         self._budget_bytes = await self._run(free_memory_bytes) - self._store_bytes
+
+    async def copy_adapter(self, adapter: Adapter, needed: Iterable[Adapter]) -> None:
+        """Send an adapter's content there, so that the host needs neither the user's folder nor the hub."""
+        content, ids = await asyncio.to_thread(lambda: bytes(stored_adapter(adapter.id))), [each.id for each in needed]
+        await self._run(receive_adapter, self.setup.config, adapter, content, ids, task=_task_in_new_process)
 
     async def copy_logs(self) -> None:
         """Copy its workers' logs into the log folder of `up`, for as long as the host lives."""
@@ -134,15 +142,21 @@ class StoreHost(NamedTuple):
 class Hosts:
     """This registry says on which Ray nodes a worker may be placed, and gives the prepared `Host` of a node."""
 
-    def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
-        """`stores` holds the stores of other hosts, by their index among the tiers."""
-        self.setup, self._stores, self._background = setup, stores, background
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        stores: Mapping[int, HostStore],
+        background: BackgroundTasks,
+        adapters: Callable[[], Iterable[Adapter]],
+    ) -> None:
+        """`stores` holds those of other hosts, by their index among the tiers. A new host is sent `adapters()`."""
+        self.setup, self._stores, self._background, self._adapters = setup, stores, background, adapters
         self.drained: set[str] = set()  # the ids of drained nodes, which get no more workers
         self._own_node = ray.get_runtime_context().get_node_id()
         here = [spec for index, spec in enumerate(setup.stores) if index not in stores]
         in_memory = sum(spec.capacity_bytes for spec in here if spec.owned and spec.kind != "file")
         self.own = Host(ray.util.get_node_ip_address(), setup, free_memory_bytes() - in_memory, stores.keys())
-        self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
+        self._others: dict[str, asyncio.Task[OtherHost]] = {}  # by node id
         # If no store serves every host, all workers must share one, which the first of them chooses.
         self._needs_one_host = len(bound_stores(setup.stores)) == len(setup.stores)
         self._store_host: StoreHost | None = None
@@ -186,6 +200,16 @@ class Hosts:
             await self._stores[index].open(self.drained)
         return host
 
+    async def copy_adapter(self, adapter: Adapter) -> None:
+        """Send an adapter to every other host that may run workers, or raise StartError."""
+        usable = (await asyncio.to_thread(live_nodes)).keys() - self.drained
+        preparing = [asyncio.shield(task) for node_id, task in self._others.items() if node_id in usable]
+        # A host that could not be prepared has no workers, and gets every adapter at its next try.
+        hosts = [
+            each for each in await asyncio.gather(*preparing, return_exceptions=True) if isinstance(each, OtherHost)
+        ]
+        await asyncio.gather(*(host.copy_adapter(adapter, self._adapters()) for host in hosts))
+
     def _stores_on(self, address: str) -> list[int]:
         return [index for index, store in self._stores.items() if store.address == address]
 
@@ -200,7 +224,9 @@ class Hosts:
                 "than one host; add --store valkey://HOST:PORT"
             )
 
-    async def _prepare(self, host: OtherHost) -> Host:
+    async def _prepare(self, host: OtherHost) -> OtherHost:
         await host.prepare()
+        for adapter in {each.id: each for each in self._adapters()}.values():
+            await host.copy_adapter(adapter, self._adapters())
         self._background.start(f"copy the logs of {host.address}", host.copy_logs)
         return host

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cluster.process.pids import Pid, kill_and_wait, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 
 LOG_BATCH_BYTES = 4 << 20
@@ -48,6 +48,19 @@ def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
     board.parent.mkdir(mode=0o700, exist_ok=True)
     CoreShare.create_board(board)
     return config
+
+
+def receive_adapter(config: EngineConfig, adapter: Adapter, content: bytes, needed_ids: Sequence[str]) -> None:
+    """Put an adapter into the disk cache, and pack it. The pruning that follows spares the adapters still needed."""
+    from llm_engine.checkpoint.lora.content import hold_adapter, store_adapter
+    from llm_engine.core.loader import prepare_model
+
+    store_adapter(content)
+    with ExitStack() as held:
+        for adapter_id in needed_ids:
+            with suppress(FileNotFoundError):  # It has yet to come.
+                held.enter_context(hold_adapter(adapter_id))
+        prepare_model(replace(config, adapters=(adapter,)))
 
 
 def _on_this_host(name: str, path: str, fetch: Callable[[str, str | None, Callable[[str], None]], Path]) -> Path:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
+from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
@@ -35,6 +36,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
         cores = cores or CoreShare()
+        self._adapter_files = [hold_adapter(adapter.id) for adapter in config.all_adapters]
         self._runner = ModelRunner(config, load_model(config, cores))
         self._scheduler = Scheduler(config)
         self._speculator = Speculator(config, self._scheduler, load_draft_model(config, cores))
@@ -97,6 +99,8 @@ class Engine:
     def close(self) -> None:
         self._runner.model.close()
         self._speculator.close()
+        for file in self._adapter_files:
+            file.close()
 
     def _add(self, sequence: Sequence, index: int) -> None:
         self._prompts[sequence] = index

@@ -176,11 +176,9 @@ class LocalCluster:
         for follower in self.followers.pop(name, ()):
             follower.close()
 
-    def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, **sampling):
-        sampling = Sampling(max_tokens, **sampling)
-        return Stream(
-            self, EngineRequest(f"test-{next(_ids)}", list(token_ids), sampling, n, cache_salt, priority, timeout_s)
-        )
+    def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, adapter="", **sampling):
+        fields = list(token_ids), Sampling(max_tokens, **sampling), n, cache_salt, priority, timeout_s
+        return Stream(self, EngineRequest(f"test-{next(_ids)}", *fields, adapter=adapter))
 
     def generate(self, token_ids, max_tokens=8, **options):
         return self.submit(token_ids, max_tokens, **options).result()

@@ -6,13 +6,13 @@ So a worker needs no list of adapters, and nothing that happens to the user's fi
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.disk_cache import cached_bytes
+from llm_engine.disk_cache import cached_bytes, cached_path
 from llm_engine.spec.decoder import Decoder, Linear, Matrix
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.experts import MixtureOfExperts
@@ -69,6 +69,11 @@ def stored_adapter(adapter_id: str) -> memoryview:
         raise RequestError("internal_error", message)
 
     return cached_bytes(f"adapters/{adapter_id}", lost)
+
+
+def hold_adapter(adapter_id: str) -> BinaryIO:
+    """Open an adapter's copy. No pruning of the disk cache removes it until this file is closed."""
+    return cached_path(f"adapters/{adapter_id}").open("rb")
 
 
 @lru_cache(OPEN_ADAPTERS)

@@ -80,7 +80,7 @@ def read_updates(source: str, folder: Path, model: str, shapes: Mapping[str, tup
     for module, factors in _read_factors(source, folder).items():
         name = _TEXT_MODEL.sub("", module)
         if name not in shapes:
-            if re.search(r"^(lm_head|embed_tokens)|\.(experts|router|gate)(\.|$)", name):
+            if re.search(r"^(lm_head|embed_tokens)|\.experts(\.|$)", name):
                 raise StartError(f"{source} adapts {name}, which is not supported; {_MERGE}")
             raise StartError(f"{source} adapts {name!r:.200}, which {model} lacks; {_other_base(config)}")
         rank, (outputs, inputs) = _for_module(config.rank_pattern, module, config.r), shapes[name]

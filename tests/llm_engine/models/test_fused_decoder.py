@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables
@@ -22,6 +23,7 @@ from llm_engine.models.fused_decoder import FusedDecoder
 from llm_engine.models.torch_decoder import TorchDecoder
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
+from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 
@@ -111,6 +113,20 @@ def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
         assert subject.uses_kernels and [subject.graphs.covers(batch) for batch in steps] == [False, False, True, True]
         assert_equals_plain(subject, config, steps)
         assert subject.progress >= len(steps) * len(config.layout.layer_windows)
+
+
+@pytest.mark.slow
+@on_each_device
+def test_steps_with_adapters_run_the_kernels_without_graphs(device):
+    pytest.importorskip("peft")  # A machine with a GPU may have only what serving needs.
+    config = plan(device)
+    adapter = import_adapter(config, "a", str(peft_adapter(tiny_checkpoint())), print).id
+    *steps, last = batches(config)
+    steps = [replace(step, adapters=tuple("" if row == 2 else adapter for row in step.table_rows)) for step in steps]
+    with fused(config) as subject:
+        assert subject.uses_kernels and subject.graphs.covers(steps[2])
+        assert_equals_plain(subject, config, [*steps, last])
+        assert np.abs(subject.forward(steps[0]).copy() - subject.forward(batches(config)[0])).max() > 0.5
 
 
 @on_each_device

@@ -17,12 +17,22 @@ from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from tests.support.adapters import EVERY_LAYER, PATTERNS, QUERY_AND_VALUE, peft_adapter, peft_logprobs
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.dense_families import dense_checkpoint
+from tests.support.gguf_files import write_gguf
+from tests.support.recurrent_families import recurrent_checkpoint
 from tests.support.stepping import model_logprobs
 from tests.support.variants import TUNED_VARIANTS
 
 pytestmark = pytest.mark.slow  # PEFT and Transformers take seconds to import.
 SETTINGS = (EVERY_LAYER, None, PATTERNS, QUERY_AND_VALUE, EVERY_LAYER)
 SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in (33, 20, 9, 17, 2)]
+
+OTHER_FAMILIES = {
+    "fused matrices": lambda: dense_checkpoint("phi3"),
+    "shared KV and layer inputs": lambda: dense_checkpoint("gemma4-e2b"),
+    "a vision tower": lambda: tiny_checkpoint("gemma3"),
+    "gated delta layers": lambda: recurrent_checkpoint("qwen3_5"),
+}
 
 
 class WithAdapters:
@@ -74,6 +84,20 @@ def test_bits_depend_on_no_other_sequence_chunk_size_or_thread_count(isa):
     for own, folder, sequence in zip(together, folders, SEQUENCES, strict=True):
         assert np.array_equal(own, logprobs(config, [folder], [sequence], chunk=1)[0])
     assert max(errors(together, base, folders)) < 0.3
+
+
+def test_a_gguf_base_takes_the_adapters_of_its_source(tmp_path):
+    base = tiny_checkpoint()
+    folders = adapters_of(base)
+    assert max(errors(logprobs(plan(write_gguf(base, tmp_path / "model.gguf")), folders), base, folders)) < 1e-3
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_other_kinds_of_layer_equal_peft(family):
+    base = OTHER_FAMILIES[family]()
+    folders = adapters_of(base, [EVERY_LAYER, None])
+    ours = logprobs(plan(base, attention_backend="reference"), folders, SEQUENCES[:2])
+    assert max(errors(ours, base, folders)) < 1e-3
 
 
 def test_a_quantised_base_takes_the_same_adapters():
