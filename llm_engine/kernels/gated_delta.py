@@ -9,18 +9,19 @@ import math
 
 import numpy as np
 
-from llm_engine.kernels.codegen.arrays import Array, scratch
+from llm_engine.kernels.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.kernels.codegen.flow import Variable, declare_tasks, loop, spans, when
 from llm_engine.kernels.codegen.values import F32, F64, Value, call, constant, maximum, minimum
 from llm_engine.kernels.functions import LOG2_E, exp2, inverse_rms, multiply_add, times_sigmoid
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.state_pages import LayerState
 from llm_engine.spec.gated_delta import UNIT_EPS, Columns, Stride
-from llm_engine.spec.state import StateShape
+from llm_engine.spec.state import FLOAT_BYTES, StateShape
 
 # A sequence's span is its rows, how many of them its state keeps, and whether it has a state to start from.
 FIRST_ROW, ROWS, KEPT, RESUMES = range(SPAN_WORDS := 4)
 DECAY, BETA = 0, 1
+_ROWS_AHEAD = 2
 
 
 class _Span:
@@ -78,6 +79,12 @@ def convolve(
                 channel = index * dim + at
                 window = [inputs[tap * channels + channel].load(width) for tap in range(past)]
                 window.append(_share(projected[row], stride, head)[at].load(width))
+                # Rows lie too far apart for the processor's own prefetcher.
+                for ahead in (
+                    _share(projected[row + _ROWS_AHEAD], stride, head)[at],
+                    mixed[row + _ROWS_AHEAD, head * channels + channel],
+                ):
+                    ahead.prefetch()
                 total = window[0] * weights[head, 0, channel].load(width)
                 for tap in range(1, past + 1):
                     total = multiply_add(window[tap], weights[head, tap, channel].load(width), total)
@@ -140,6 +147,13 @@ def delta_rule(
             query = mixed[row, head // shape.values_per_key * shape.channels]
             key, value = query[dim], query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
             decay, beta = (gates[row, 2 * head + kind].load() for kind in (DECAY, BETA))
+            ahead_bytes = _ROWS_AHEAD * mixed.strides[0] * FLOAT_BYTES
+            for at in range(0, 2 * dim * FLOAT_BYTES, LINE_BYTES):
+                query.skip_bytes(ahead_bytes + at).prefetch()
+            for at in range(0, width * FLOAT_BYTES, LINE_BYTES):
+                value.skip_bytes(ahead_bytes + at).prefetch()
+                out[row + _ROWS_AHEAD, head * shape.value_dim + channel].skip_bytes(at).prefetch()
+            gates[row + _ROWS_AHEAD, 2 * head].prefetch()
             change = (value.load(width) - product(key) * decay) * beta
             out[row, head * shape.value_dim + channel].store(product(query, (key, decay, change)))
             span.save_after(row)
