@@ -5,6 +5,7 @@ The file holds the arrays, each on a cache line; then their index, as JSON; then
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PACKING_VERSION = 2
+_BAND_PANELS = 512
 
 
 def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> dict[str, np.ndarray]:
@@ -57,7 +59,7 @@ def fused_runs(linear: Linear, formats: Mapping[str, WeightFormat]) -> list[tupl
     for part in linear.parts:
         stored = formats.get(part.name)
         own = stored and cut_format(stored, part.inputs, part.inputs.stop)
-        if runs and runs[-1][1] == own and not (own and own.permuted):
+        if runs and runs[-1][1] == own and not (own and own.permuted and runs[-1][0].name != part.name):
             runs[-1] = Linear((*runs[-1][0].parts, part)), own
         else:
             runs.append((Linear((part,)), own))
@@ -65,11 +67,15 @@ def fused_runs(linear: Linear, formats: Mapping[str, WeightFormat]) -> list[tupl
 
 
 def _serialise(arrays: Iterator[tuple[str, np.ndarray]]) -> Iterator[bytes]:
-    index, pending, written = {}, bytearray(), 0
+    index: dict[str, tuple[list[int], str, int]] = {}
+    pending, written = bytearray(), 0
     for name, array in arrays:
-        index[name] = (array.shape, array.dtype.str, written + len(pending))
+        if name in index:  # It goes on with more panels.
+            index[name][0][0] += len(array)
+        else:
+            pending += bytes(-len(pending) % LINE_BYTES)
+            index[name] = (list(array.shape), array.dtype.str, written + len(pending))
         pending += array.data
-        pending += bytes(-len(pending) % LINE_BYTES)
         # Written in whole huge pages, the file can stay in the page cache, and be mapped, as such.
         whole = len(pending) - len(pending) % HUGE_PAGE_BYTES
         yield bytes(memoryview(pending)[:whole])
@@ -80,10 +86,16 @@ def _serialise(arrays: Iterator[tuple[str, np.ndarray]]) -> Iterator[bytes]:
 
 def _pack(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> Iterator[tuple[str, np.ndarray]]:
     """The arrays come in the order of their use, so that prefetching past the end of one begins on the next."""
-    weights = open_weights(config)
-    for each in decoder_of(config).weights():
+    weights, decoder = open_weights(config), decoder_of(config)
+    for each in decoder.weights():
         if isinstance(each, Norm):
             yield each.name, weights.norm(each).numpy() + each.offset(spec)
+        elif decoder.layer_inputs and each is decoder.layer_inputs.embedding:
+            # This table is half of its model, and packing holds several copies, so it is packed in bands.
+            [table], rows = each.parts, _BAND_PANELS * isa.panel
+            for start in table.outputs[::rows]:
+                band = Linear((replace(table, outputs=table.outputs[start : start + rows]),))
+                yield from pack_linear(isa, band, weights, config.weight_dtype)
         else:
             for run, _ in fused_runs(each, config.weight_formats):
                 yield from pack_linear(isa, run, weights, config.weight_dtype)

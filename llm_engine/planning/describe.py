@@ -83,6 +83,7 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
         attention = probe_attention(checkpoint, dtype)
     context_tokens, notes = _context(text)
+    notes = () if decoder and decoder.long_rope else notes  # The planner says which of its rotations is taken.
     formats = {decoder_name(name, prefix): header.format for name, header in tensors.items() if header.format}
     return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes, formats)
 

@@ -8,6 +8,7 @@ from llm_engine.checkpoint.source import Progress, check_has_tokenizer, fetch_ch
 from llm_engine.frontend.tokenizer import folder_tokenizer
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
+from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit, format_size
 from llm_engine.spec.config import EngineOptions, Quantization
@@ -42,6 +43,7 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
 
 def check_options_suit(options: EngineOptions, facts: ModelFacts) -> None:
     """Refuse a context or a tensor-parallel degree that the model cannot have."""
+    facts = choose_rotation(facts, options.max_model_len)
     if options.max_model_len and options.max_model_len > facts.context_tokens:
         raise StartError(
             f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "

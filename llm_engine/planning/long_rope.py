@@ -21,5 +21,5 @@ def choose_rotation(facts: ModelFacts, max_model_len: int | None) -> ModelFacts:
         f"All sequences take LongRoPE's long rotation, so answers within the first {original:,} tokens differ from "
         "those of Transformers, and may be a little worse."
     )
-    decoder = replace(facts.decoder, rotaries=long_rope.rotaries)
+    decoder = replace(facts.decoder, rotaries=(long_rope.rotary, *facts.decoder.rotaries[1:]))
     return replace(facts, decoder=decoder, context_tokens=long_rope.tokens, notes=(*facts.notes, note))

@@ -16,6 +16,7 @@ from llm_engine.planning.download import check_options_suit, find_checkpoint
 from llm_engine.planning.facts import fingerprint, model_facts
 from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
+from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
 from llm_engine.planning.sizing import (
     MemoryNeeds,
@@ -91,6 +92,7 @@ def _plan_model(
     checkpoint = find_checkpoint(options, progress)
     facts = model_facts(checkpoint)
     check_options_suit(options, facts)
+    facts = choose_rotation(facts, options.max_model_len)
     if checkpoint.pooling and checkpoint.pooling.max_tokens and not options.max_model_len:
         facts = replace(facts, context_tokens=min(facts.context_tokens, checkpoint.pooling.max_tokens))
     gpus = [] if options.device == "cpu" else machine.find_gpus()
@@ -240,7 +242,7 @@ def _notes(
             "Transformers, where answers on different routes agree only within rounding."
         )
     if layout.padded_layers:
-        waste = layout.padded_layers / (layout.padded_layers + len(layout.layer_windows))
+        waste = layout.padded_layers / (len(layout.groups) * layout.group_size)
         notes.append(
             f"The layers do not divide evenly into groups of {layout.group_size}, so the KV cache is padded with "
             f"{layout.padded_layers} more, which wastes {waste:.0%} of it."
