@@ -13,7 +13,8 @@ from router.settings import DispatchSettings, Role
 
 # These allow for each process under load, with the pages that it shares counted once.
 OWN_RAY_BYTES = 700 << 20
-HEAD_BYTES = 500 << 20  # for the launcher, the supervisor and the router
+HEAD_BYTES = 500 << 20  # for the launcher, the supervisor, the routing process and one front
+FRONT_BYTES = 150 << 20  # for each further front
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class ClusterSettings:
     @property
     def other_parts(self) -> OtherParts:
         """Return what takes memory on the host of `up`, besides any workers."""
-        return with_stores(HEAD_BYTES + (0 if self.ray_address else OWN_RAY_BYTES), self.stores, self.store_size_bytes)
+        head_bytes = HEAD_BYTES + (self.front.processes - 1) * FRONT_BYTES
+        return with_stores(head_bytes + (0 if self.ray_address else OWN_RAY_BYTES), self.stores, self.store_size_bytes)
 
     @property
     def interchangeable(self) -> bool:

@@ -21,3 +21,8 @@ class FrontSettings:
     chat_template: str | None = None  # the template itself, not its path
     tool_call_parser: str = "auto"
     processes: int = 1  # If there are several, they share the ports.
+
+
+def default_processes(cores: int) -> int:
+    """Return how many fronts a host gets. One carries far more tokens than its own cores can make."""
+    return min(max(1, cores // 8), 8)

@@ -11,6 +11,7 @@ from router.grpc.server import GrpcFront
 from router.http.server import HttpFront
 from router.requests.inference import Inference
 from router.requests.router_client import RouterClient
+from router.stored_responses import StoredResponses
 
 __all__ = ["FrontSettings", "Fronts"]
 
@@ -18,11 +19,13 @@ __all__ = ["FrontSettings", "Fronts"]
 class Fronts:
     """The fronts live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontSettings, router: RouterClient, admin: Admin) -> None:
+    def __init__(
+        self, config: EngineConfig, settings: FrontSettings, router: RouterClient, admin: Admin, stored: StoredResponses
+    ) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, router)
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
-        self._http = HttpFront(self._inference, router, access, settings)
+        self._http = HttpFront(self._inference, router, stored, access, settings)
         self._grpc = GrpcFront(self._inference, router, admin, access, settings)
         self._started = AsyncExitStack()
 

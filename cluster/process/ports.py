@@ -12,33 +12,53 @@ class PortClaims:
     """This class holds each port bound but not listening.
 
     Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's many
-    connections can take it, neither during the start nor while the router is being replaced.
+    connections can take it, neither during the start nor while a front is being replaced.
     """
 
     def __init__(self) -> None:
         self._held: dict[int, tuple[str, socket.socket]] = {}
+        self._names: list[socket.socket] = []
 
     def claim(self, host: str, port: int, flag: str) -> int:
         """Hold the port, or any free one for 0, and return its number. An error names `flag`."""
         if port in self._held:
             raise StartError(f"{self._held[port][0]} and {flag} are both {port}; change one")
-        family, address = _resolve(host)[0]
-        holder = socket.socket(family)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            holder.bind((address, port))
-        except OSError as error:
-            holder.close()
-            if error.errno == errno.EADDRINUSE:
-                raise StartError(f"port {port} is in use; choose another with {flag} (0 picks a free one)") from error
-            raise StartError(
-                f"cannot listen on {join(host, port)}: {error.strerror}; check --host and {flag}"
-            ) from error
-        port = holder.getsockname()[1]
+        holder = _bind(host, port, flag)
+        address, port = holder.getsockname()[:2]
         self._held[port] = flag, holder
         if sys.platform != "linux":
             holder.close()
+            return port
+        # Fronts that share a port would share it with another cluster's too. A name that only one can hold prevents it.
+        self._names.append(name := socket.socket(socket.AF_UNIX))
+        try:
+            name.bind(f"\0clusterctl {join(address, port)}")
+        except OSError as error:
+            raise _in_use(port, flag) from error
         return port
+
+
+def check_free(host: str, port: int, flag: str) -> None:
+    """Raise StartError if a server has begun to listen on a port since it was claimed."""
+    _bind(host, port, flag).close()
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    family, address = _resolve(host)[0]
+    holder = socket.socket(family)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind((address, port))
+    except OSError as error:
+        holder.close()
+        if error.errno == errno.EADDRINUSE:
+            raise _in_use(port, flag) from error
+        raise StartError(f"cannot listen on {join(host, port)}: {error.strerror}; check --host and {flag}") from error
+    return holder
+
+
+def _in_use(port: int, flag: str) -> StartError:
+    return StartError(f"port {port} is in use; choose another with {flag} (0 picks a free one)")
 
 
 def is_loopback(host: str) -> bool:

@@ -16,6 +16,7 @@ from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.process.rpc import CallError, RpcChannel
 from cluster.router_host.child import RouterSetup
+from cluster.router_host.responses import SupervisorResponses
 from cluster.router_host.status import merge_status
 from llm_engine.spec.config import Adapter
 from router.requests.router_client import RouterClient, dial_router
@@ -46,7 +47,8 @@ class SupervisedFront:
         logger.info("%s is starting in process %d", name, os.getpid())
         dials = partial(dial_router, setup.socket_path), partial(dial_for_tokens, secret=setup.secret)
         self._router = RouterClient(name, setup.dispatch, TotalsFolder(setup.totals_folder), *dials)
-        self._fronts = Fronts(setup.config, setup.front, self._router, ClusterAdmin(self._supervisor, self._router))
+        admin, stored = ClusterAdmin(self._supervisor, self._router), SupervisorResponses(self._supervisor)
+        self._fronts = Fronts(setup.config, setup.front, self._router, admin, stored)
         await self._router.start()
 
     async def listen(self) -> None:

@@ -6,18 +6,22 @@ from dataclasses import replace
 
 from cluster.process.rpc import ChannelClosedError, Handlers
 from cluster.router_host.child import ChildService, RouterSetup
+from cluster.router_host.responses import response_handlers
 from llm_engine.spec.config import Adapter
 
 CLOSE_S = 10.0
+_RESPONSES = response_handlers()
 
 
 class FrontService(ChildService):
     """This service keeps one front running on the ports that all the fronts share."""
 
     def __init__(self, index: int, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
-        super().__init__(f"front-{index}", "cluster.router_host.front_process", handlers, start_timeout_s)
+        super().__init__(
+            f"front-{index}", "cluster.router_host.front_process", {**handlers, **_RESPONSES}, start_timeout_s
+        )
         self._setup = setup
-        self._listening = False
+        self.serving = self._listening = False
         self._starting = asyncio.Lock()
 
     def describe(self) -> dict[str, object]:
@@ -26,7 +30,7 @@ class FrontService(ChildService):
     async def listen(self) -> None:
         """Open the ports. The first process waits for this, so that /ready never tells of half a cluster."""
         await self._start_step("listen")
-        self._listening = True
+        self.serving = self._listening = True
 
     async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
         """Have this front, and every later one, serve exactly these adapters."""
@@ -40,6 +44,10 @@ class FrontService(ChildService):
         self._listening = False  # A replacement would admit requests that nothing waits for.
         with suppress(ChannelClosedError, TimeoutError):
             await asyncio.wait_for(self._channel.call("shut_down", delay_s, grace_s), delay_s + grace_s + CLOSE_S)
+
+    async def _clean_up(self) -> None:
+        self.serving = False
+        await super()._clean_up()
 
     async def _start(self) -> None:
         async with self._starting:

@@ -184,6 +184,10 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     host: Annotated[Text, flag("Network", "ADDRESS", "Listen for gRPC and HTTP on this address.")] = "127.0.0.1"
     grpc_port: Annotated[Port, flag("Network", "PORT", "Serve gRPC on this port; 0 picks a free one.")] = 50051
     http_port: Annotated[Port, flag("Network", "PORT", "Serve HTTP on this port; 0 picks a free one.")] = 8000
+    frontends: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        flag("Network", "N", "Serve both ports from N processes. The default is one for every 8 cores."),
+    ] = None
     dashboard_port: Annotated[
         Port, flag("Network", "PORT", "Serve Ray's dashboard on this loopback port; 0 picks a free one.")
     ] = 8265

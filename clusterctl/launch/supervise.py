@@ -28,12 +28,13 @@ from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, State, StateFolder
 from llm_engine.checkpoint.source import check_local_model
 from llm_engine.frontend.template import read_chat_template
+from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
 from router.access import checked_key, read_keys
 from router.autoscaling import Objectives
-from router.front_settings import FrontSettings
+from router.front_settings import FrontSettings, default_processes
 from router.http.cors import parse_origins
 from router.settings import DispatchSettings
 
@@ -108,6 +109,7 @@ def make_settings(
             served_model_names=options.served_model_name,
             chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
             tool_call_parser=options.tool_call_parser,
+            processes=options.frontends or default_processes(usable_cores()),
         ),
         dashboard_port=0
         if options.ray_address

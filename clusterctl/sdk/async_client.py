@@ -1,5 +1,6 @@
 """This module holds the asyncio client of a running cluster."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
 from llm_engine.frontend.request import SamplingParams
 
 
@@ -30,7 +32,7 @@ class AsyncClient:
         timeout_s: float | None = None,
     ) -> None:
         self._connection = Connection.find(name, address, api_key, tls_cert)
-        self._call_options = {"timeout": timeout_s, "metadata": self._connection.metadata}
+        self._timeout_s = timeout_s
 
     # A channel belongs to the loop that opens it, and callers often make their client before their loop runs.
     @cached_property
@@ -89,17 +91,25 @@ class AsyncClient:
         return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:
-        call = self._stub.Generate(request, **self._call_options)
-        try:
-            async for response in call:
-                yield wire.read_delta(response)
-        except grpc.RpcError as failure:
-            raise self._connection.explain(failure) from None
-        finally:
-            call.cancel()
+        stream = ResumableStream(self._connection, self._timeout_s, request)
+        while not stream.complete:
+            call = self._stub.Generate(stream.request, **stream.options)
+            try:
+                async for response in call:
+                    yield stream.read(response)
+                return
+            except grpc.RpcError as failure:
+                if not stream.complete:
+                    stream.failed(failure)
+            finally:
+                call.cancel()
+            await asyncio.sleep(RETRY_EVERY_S)
 
     async def _call(self, method: Callable[..., Any], request: object) -> Any:
-        try:
-            return await method(request, **self._call_options)
-        except grpc.RpcError as failure:
-            raise self._connection.explain(failure) from None
+        attempts = Attempts(self._connection, self._timeout_s)
+        while True:
+            try:
+                return await method(request, **attempts.options)
+            except grpc.RpcError as failure:
+                attempts.failed(failure)
+            await asyncio.sleep(RETRY_EVERY_S)

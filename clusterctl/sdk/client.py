@@ -1,5 +1,6 @@
 """This module holds the blocking Python client of a running cluster."""
 
+import time
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +14,14 @@ from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
 from llm_engine.frontend.request import SamplingParams
 
 
 class Client:
     """A client talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
+
+    If the front that serves a call dies, the call goes on with another, and a stream shows only a pause.
 
     Args:
         address: Connect to this HOST:PORT. The default is $CLUSTERCTL_ADDRESS, else this user's cluster `name`.
@@ -38,7 +42,7 @@ class Client:
         self._connection = Connection.find(name, address, api_key, tls_cert)
         self._channel = self._connection.open()
         self._stub = InferenceStub(self._channel)
-        self._call_options = {"timeout": timeout_s, "metadata": self._connection.metadata}
+        self._timeout_s = timeout_s
 
     def __enter__(self) -> Self:
         return self
@@ -100,16 +104,25 @@ class Client:
         return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:
-        call = self._stub.Generate(request, **self._call_options)
-        try:
-            yield from map(wire.read_delta, call)
-        except grpc.RpcError as failure:
-            raise self._connection.explain(failure) from None
-        finally:
-            call.cancel()
+        stream = ResumableStream(self._connection, self._timeout_s, request)
+        while not stream.complete:
+            call = self._stub.Generate(stream.request, **stream.options)
+            try:
+                for response in call:
+                    yield stream.read(response)
+                return
+            except grpc.RpcError as failure:
+                if not stream.complete:
+                    stream.failed(failure)
+            finally:
+                call.cancel()
+            time.sleep(RETRY_EVERY_S)
 
     def _call(self, method: Callable[..., Any], request: object) -> Any:
-        try:
-            return method(request, **self._call_options)
-        except grpc.RpcError as failure:
-            raise self._connection.explain(failure) from None
+        attempts = Attempts(self._connection, self._timeout_s)
+        while True:
+            try:
+                return method(request, **attempts.options)
+            except grpc.RpcError as failure:
+                attempts.failed(failure)
+            time.sleep(RETRY_EVERY_S)

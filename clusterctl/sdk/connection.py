@@ -2,6 +2,7 @@
 
 import ipaddress
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -21,6 +22,10 @@ _TRANSPORT_FAILURES: dict[grpc.StatusCode, tuple[ErrorCode, str]] = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: ("request_too_large", f"is over {MAX_BODY_BYTES:,} bytes; shorten it"),
 }
 
+# gRPC gives these failures one status, UNAVAILABLE, and only its words tell them from a connection that broke.
+_UNREACHED = ("failed to connect", "dns resolution failed", "errors resolving")
+_STOPPED = ("cancelling all calls", "server shutdown")
+
 
 class Connection:
     """A connection holds the address, key and TLS settings from which channels to one cluster are opened."""
@@ -34,9 +39,10 @@ class Connection:
         is_local = _is_local(_host(endpoint.grpc)) or endpoint.http is not None  # only a local one has a known URL
         self._options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs come in one message
-            ("grpc.max_reconnect_backoff_ms", 1000),  # a router that died is back within seconds
+            ("grpc.max_reconnect_backoff_ms", 1000),  # a front that died is back within seconds
             ("grpc.enable_http_proxy", int(not is_local)),
         ]
+        self.broken_at = -inf  # when a call last lost its connection, on the monotonic clock
         self._credentials = None
         if endpoint.tls_cert:
             pem, names = _read_certificate(endpoint.tls_cert)
@@ -61,6 +67,15 @@ class Connection:
             return grpc.aio.secure_channel(f"dns:///{self.address}", self._credentials, self._options)
         return grpc.aio.insecure_channel(f"dns:///{self.address}", self._options)
 
+    def is_unreached(self, failure: Any) -> bool:
+        """Tell whether a call failed because no connection could be made."""
+        return _transport_details(failure).startswith(_UNREACHED)
+
+    def has_broken(self, failure: Any) -> bool:
+        """Tell whether a call lost its connection with no word from the cluster, as it does when a front dies."""
+        details = _transport_details(failure)
+        return bool(details) and not any(words in details for words in _UNREACHED + _STOPPED)
+
     def explain(self, failure: Any) -> RequestError:
         """Turn the `grpc.RpcError` of a call on one of this connection's channels into our own error."""
         trailing = {name: value for name, value in failure.trailing_metadata() or ()}  # noqa: C416 (no mapping)
@@ -73,6 +88,12 @@ class Connection:
             f"no answer from a cluster at {self.address} ({failure.details()}); check that it runs, that this is "
             f"its gRPC port, and that it {'uses this certificate' if self._credentials else 'does not use TLS'}",
         )
+
+
+def _transport_details(failure: Any) -> str:
+    """Return gRPC's own account of an unavailable cluster, in lower case, or "" for any other failure."""
+    ours = any(name == trailers.ERROR_CODE for name, _ in failure.trailing_metadata() or ())
+    return "" if ours or failure.code() != grpc.StatusCode.UNAVAILABLE else (failure.details() or "").lower()
 
 
 def _host(address: str) -> str:

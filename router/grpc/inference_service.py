@@ -13,7 +13,7 @@ from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
 from router.access import Access
 from router.grpc.calls import guarded, metadata
-from router.grpc.requests import read_embedding_request, read_prompt, read_request
+from router.grpc.requests import read_embedding_request, read_prompt, read_request, read_resume
 from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings
 from router.requests.inference import Inference
@@ -29,9 +29,9 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with self._call(context) as call:
             self._inference.check_model(request.model)
-            asked = await asyncio.to_thread(read_request, request)
+            asked, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request)))
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
-            with await self._inference.start([asked], call, context.time_remaining()) as reply:
+            with await self._inference.start([asked], call, context.time_remaining(), so_far) as reply:
                 await self._stream(reply, context)
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
@@ -73,19 +73,20 @@ class InferenceService(InferenceServicer):
                 yield call
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
-        """Write a message for each delta. The first has the prompt's logprobs, and the last has the usage."""
+        """Write a message for each delta. The first has the seed and the prompt's logprobs, and the last the usage."""
         prompt = reply.prompts[0]
-        owes_prompt_logprobs, unfinished = prompt.engine_request.sampling.prompt_logprobs is not None, reply.n
+        sampling, first = prompt.engine_request.sampling, True
         async for delta in reply:
             response = self._response(reply.id, delta)
-            if owes_prompt_logprobs:
-                owes_prompt_logprobs = False
+            if first and sampling.seed != 2**64 - 1:  # Only a client gives that seed, and as -1 it would mean none.
+                response.seed = sampling.seed - 2**64 * (sampling.seed >= 2**63)
+            if first and sampling.prompt_logprobs is not None:
                 scored = [Token(prompt.engine_request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
                 await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
+            first = False
             if delta.finish_reason:
-                unfinished -= 1
                 response.route.CopyFrom(pb.Route(**asdict(reply.route(delta.index))))
-            if not unfinished:
+            if reply.complete:
                 response.usage.CopyFrom(pb.Usage(**asdict(reply.usage)))
             await context.write(response)
 

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from llm_engine.frontend import limits
 from llm_engine.frontend.request import Chat, EmbeddingRequest, Prompt, Request, SamplingParams, StructuredOutputs
 from llm_engine.spec.errors import RequestError
+from router.requests.generation import AnswerSoFar
 
 
 def read_request(request: pb.GenerateRequest) -> Request:
@@ -22,6 +23,14 @@ def read_request(request: pb.GenerateRequest) -> Request:
     params = SamplingParams(**sampling)
     own = {"model": request.model, "prediction": request.prediction}
     return Request(prompt, params, add_special_tokens, request.cache_salt, request.priority, **own)
+
+
+def read_resume(request: pb.GenerateRequest) -> AnswerSoFar | None:
+    """Return the part of the answer that the client has already, if it resumes a stream."""
+    if not request.HasField("resume"):
+        return None
+    limits.check_count(len(request.resume.samples), limits.MAX_CHOICES, "samples to resume", "resume")
+    return AnswerSoFar([list(sample.ids) for sample in request.resume.samples], sorted(set(request.resume.finished)))
 
 
 def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:

@@ -1,4 +1,4 @@
-"""The gRPC front runs a `grpc.aio` server on the router's event loop."""
+"""The gRPC front runs a `grpc.aio` server on its process's event loop."""
 
 import grpc
 from clusterctl_api.v1.admin_pb2_grpc import add_AdminServicer_to_server
@@ -21,7 +21,6 @@ from router.tls import grpc_credentials, watch_certificate
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
 OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second cluster on this port would silently take half of the calls
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     ("grpc.keepalive_time_ms", 60_000),  # ends the requests of a client that vanished without closing
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # a queued request is silent, and its client may ping
@@ -42,7 +41,9 @@ class GrpcFront:
 
     async def start(self) -> int:
         """Listen, and return the port. Raise StartError if it cannot be had."""
-        server = grpc.aio.server(interceptors=[MalformedMessages()], options=OPTIONS)
+        # gRPC shares a port by default, and then any other server on it would silently take some of the calls.
+        shared = ("grpc.so_reuseport", int(self._settings.processes > 1))
+        server = grpc.aio.server(interceptors=[MalformedMessages()], options=(*OPTIONS, shared))
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -27,17 +27,18 @@ from router.requests.inference import Inference
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 from router.stats.metrics import CONTENT_TYPE
+from router.stored_responses import StoredResponses
 
 
 class Handlers:
     """This class has one method for each route. It is called once the key has been checked and the body parsed."""
 
-    def __init__(self, inference: Inference, router: RouterClient) -> None:
+    def __init__(self, inference: Inference, router: RouterClient, stored: StoredResponses) -> None:
         self.serving = True
         self._inference, self._router = inference, router
         self._tokenizer = inference.text.tokenizer
         self._started_at = int(time.time())
-        self._responses = ResponseStore()
+        self._responses = ResponseStore(stored)
 
     async def chat(self, exchange: Exchange, body: ChatRequest) -> None:
         await self._generate(exchange, body, body.requests, partial(ChatWriter, body, self._tokenizer))
@@ -52,18 +53,18 @@ class Handlers:
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
-        conversation = self._responses.conversation(exchange.call.caller.digest, body)
+        conversation = await self._responses.conversation(exchange.call.caller.digest, body)
         keep = partial(self._responses.put, exchange.call.caller.digest, conversation)
         await self._generate(exchange, body, partial(body.requests, conversation), partial(ResponseWriter, body, keep))
 
     async def get_response(self, exchange: Exchange) -> None:
         await exchange.respond(
-            self._responses.get(exchange.call.caller.digest, exchange.request.path_params["response_id"])
+            await self._responses.get(exchange.call.caller.digest, exchange.request.path_params["response_id"])
         )
 
     async def delete_response(self, exchange: Exchange) -> None:
         response_id = exchange.request.path_params["response_id"]
-        self._responses.delete(exchange.call.caller.digest, response_id)
+        await self._responses.delete(exchange.call.caller.digest, response_id)
         await exchange.respond(DeletedResponse(response_id))
 
     async def create_message(self, exchange: Exchange, body: MessagesRequest) -> None:
@@ -132,4 +133,6 @@ class Handlers:
             if body.stream:
                 await EventStream(exchange, reply, writer).run()
             else:
-                await exchange.respond(await writer.answer())
+                answer = await writer.answer()
+                await writer.commit()
+                await exchange.respond(answer)

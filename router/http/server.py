@@ -1,4 +1,4 @@
-"""The HTTP front runs Uvicorn as one task of the router's event loop."""
+"""The HTTP front runs Uvicorn as one task of its process's event loop."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from router.http.errors import describe
 from router.http.handlers import Handlers
 from router.requests.inference import Inference
 from router.requests.router_client import RouterClient
+from router.stored_responses import StoredResponses
 from router.tls import http_context, watch_certificate
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -132,9 +133,16 @@ class _Server(uvicorn.Server):
 class HttpFront:
     """The HTTP front owns the listening socket and the server on it."""
 
-    def __init__(self, inference: Inference, router: RouterClient, access: Access, settings: FrontSettings) -> None:
+    def __init__(
+        self,
+        inference: Inference,
+        router: RouterClient,
+        stored: StoredResponses,
+        access: Access,
+        settings: FrontSettings,
+    ) -> None:
         self._settings = settings
-        self._handlers = Handlers(inference, router)
+        self._handlers = Handlers(inference, router, stored)
         config = uvicorn.Config(
             allow_origins(build_app(self._handlers, inference, access), settings.allowed_origins),
             interface="asgi3",
@@ -156,7 +164,7 @@ class HttpFront:
 
     async def start(self) -> int:
         """Listen, and return the port. Raise StartError if it cannot be had."""
-        listener = _listen(self._settings.host, self._settings.http_port)
+        listener = _listen(self._settings.host, self._settings.http_port, shared=self._settings.processes > 1)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return listener.getsockname()[1]
 
@@ -175,10 +183,12 @@ class HttpFront:
             await self._serving
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, shared: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
+        listener = socket.create_server(
+            (host, port), family=family, backlog=2048, reuse_port=shared, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         raise StartError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --http-port") from None
     # Connections inherit both. asyncio's own loop would leave Nagle's delay on for this kind of socket.

@@ -45,6 +45,9 @@ class Writer(ABC):
     def closing(self) -> bytes:
         """Return the events that end a stream once the reply is complete."""
 
+    async def commit(self) -> None:  # noqa: B027 (most writers keep nothing)
+        """Store what a later request may ask for. The answer is complete, and the client has yet to learn that."""
+
     @abstractmethod
     def failure(self, error: Exception) -> bytes:
         """Return the events that end a stream whose reply has failed."""
@@ -76,6 +79,7 @@ class EventStream:
                     self._silent_ticks = 0
                     await exchange.send_events(events)
             last = writer.closing()
+            await writer.commit()
         except Exception as error:
             if not self._begun:
                 raise

@@ -53,6 +53,25 @@ class AnswerSoFar(NamedTuple):
     token_ids: list[list[int]]  # for each sample, without the prompt
     finished: list[int]  # the samples that need no more
 
+    def check(self, request: EngineRequest, vocab_size: int) -> None:
+        """Refuse what cannot be the start of an answer to this request."""
+        if problem := self._problem(request, vocab_size):
+            raise RequestError("invalid_request", f"resume {problem}; send what the broken stream gave", "resume")
+
+    def _problem(self, request: EngineRequest, vocab_size: int) -> str | None:
+        if len(self.token_ids) != request.n:
+            return f"has {len(self.token_ids)} samples, but n is {request.n}"
+        if not set(self.finished) < set(range(request.n)):
+            return "must name only samples that exist as finished, and leave one unfinished"
+        if request.sampling.prompt_logprobs is not None:
+            return "cannot give prompt_logprobs again"
+        for sample, token_ids in enumerate(self.token_ids):
+            if token_ids and len(token_ids) + (sample not in self.finished) > request.sampling.max_tokens:
+                return f"has too many tokens of sample {sample} for max_tokens"
+            if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+                return f"has a token id outside the vocabulary of {vocab_size:,}"
+        return None
+
 
 class Generation:
     """This class yields the samples' outputs as they come. Iterating raises RequestError if the request fails.

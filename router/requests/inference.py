@@ -23,6 +23,7 @@ from llm_engine.spec.errors import RequestError
 from router.front_settings import FrontSettings
 from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings, inputs_at_once, run_all
+from router.requests.generation import AnswerSoFar
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 
@@ -74,15 +75,28 @@ class Inference:
         """Refuse if the queue is full, so that a front need not read a request in vain."""
         self._router.check_room()
 
-    async def start(self, requests: Sequence[Request], call: ClientCall, timeout_s: float | None = None) -> Reply:
-        """Admit all of `requests`, which share one n, or none."""
+    async def start(
+        self,
+        requests: Sequence[Request],
+        call: ClientCall,
+        timeout_s: float | None = None,
+        so_far: AnswerSoFar | None = None,
+    ) -> Reply:
+        """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
         with ExitStack() as admitted:
             prompts = await self._prepare(requests)
+            if so_far:
+                await self._prompt_executor.run(
+                    partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
+                )
             generations = []
             for place, prompt in enumerate(prompts):
                 request = call.own(prompt.engine_request, None if len(prompts) == 1 else place)
-                generations.append(admitted.enter_context(self._router.submit(replace(request, timeout_s=timeout_s))))
+                request = replace(request, timeout_s=timeout_s)
+                generations.append(admitted.enter_context(self._router.submit(request, so_far)))
             reply = Reply(call.id, self.text, prompts, generations)
+            if so_far:
+                await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
         call.submitted = True
         return reply

@@ -8,9 +8,9 @@ from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.result import CompletionOutput, Usage
 from llm_engine.spec.sampling import Token
-from router.requests.generation import Generation, Route
+from router.requests.generation import AnswerSoFar, Generation, Route
 
-MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the dispatcher sees a slow reader
+MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the front sees a slow reader
 
 
 class Reply:
@@ -53,6 +53,14 @@ class Reply:
         self._unfinished -= delta.finish_reason is not None
         return delta
 
+    def replay(self, so_far: AnswerSoFar) -> None:
+        """Bring the detokenizers to where the client's stream broke off. Call this before the first delta is read."""
+        for detokenizer, token_ids in zip(self._detokenizers, so_far.token_ids, strict=True):
+            for token_id in token_ids:
+                detokenizer.decode(Token(token_id), None)
+            self._completion_tokens += len(token_ids)
+        self._unfinished -= len(so_far.finished)
+
     async def choices(self) -> list[CompletionOutput]:
         """Read the whole reply, and return each choice's output."""
         choices = [CompletionOutput(index) for index in range(len(self._detokenizers))]
@@ -77,6 +85,11 @@ class Reply:
     def prompt_logprobs(self, index: int) -> list[Token]:
         """Return the logprobs of a choice's prompt from its second token on, once the choice has had a delta."""
         return self._generations[index // self.n].prompt_logprobs
+
+    @property
+    def complete(self) -> bool:
+        """Tell whether the last delta has been read."""
+        return not self._unfinished
 
     @property
     def admitted(self) -> bool:

@@ -16,6 +16,7 @@ from router.requests.dispatcher import Dispatcher
 from router.requests.generation import Generation, Output
 from router.server import Fronts, FrontSettings
 from router.stats.totals import Totals, TotalsBoard
+from router.stored_responses import ResponsesInMemory
 from tests.support.local_cluster import connect_front
 
 
@@ -73,7 +74,8 @@ def running_fronts(config, dispatcher, loop, **settings):
 
     async def start():
         client = await connect_front(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
-        fronts = Fronts(config, FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings), client, None)
+        on_free_ports = FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings)
+        fronts = Fronts(config, on_free_ports, client, None, ResponsesInMemory())
         await fronts.start()
         return fronts, client
 

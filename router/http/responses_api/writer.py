@@ -1,7 +1,7 @@
 """This module writes a reply as a response of OpenAI's Responses API."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -23,7 +23,9 @@ from router.requests.reply import Reply
 class ResponseWriter(BlockWriter):
     """This writer serves /v1/responses. Each block is one item of the output. `keep` stores the finished response."""
 
-    def __init__(self, body: ResponsesRequest, keep: Callable[[Response], None], reply: Reply, model: str) -> None:
+    def __init__(
+        self, body: ResponsesRequest, keep: Callable[[Response], Awaitable[None]], reply: Reply, model: str
+    ) -> None:
         super().__init__(reply)
         self._keep = keep
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
@@ -122,9 +124,11 @@ class ResponseWriter(BlockWriter):
             shapes.OutputTokensDetails(self._reasoning_tokens),
             usage.prompt_tokens + usage.completion_tokens,
         )
-        if response.store:
-            self._keep(response)
         return response
+
+    async def commit(self) -> None:
+        if self._response.store:
+            await self._keep(self._response)
 
     def _announce(self, stage: str) -> bytes:
         return named_event(self._event(stage, response=self._response))

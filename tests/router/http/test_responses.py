@@ -1,5 +1,6 @@
 """The Responses API, as the `openai` package reads it and as coding agents call it."""
 
+import asyncio
 import json
 from itertools import groupby
 
@@ -15,6 +16,7 @@ from llm_engine.spec.errors import RequestError
 from router.http.errors import NotFoundError
 from router.http.responses_api.items import Item, chat_messages
 from router.http.responses_api.store import ResponseStore
+from router.stored_responses import ResponsesInMemory
 from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
 from tests.support.text_models import CLOCK, WEATHER, smollm2_config
 
@@ -255,15 +257,15 @@ def test_a_full_store_drops_the_least_recently_used_of_the_key_that_holds_the_mo
 
     def held(caller, name):
         try:
-            return bool(store.get(caller, name))
+            return bool(asyncio.run(store.get(caller, name)))
         except NotFoundError:
             return False
 
-    store, large = ResponseStore(max_bytes=45_000), [Item(content="x" * 10_000)]
-    store.put(b"quiet", large, Stored("only"))
+    store, large = ResponseStore(ResponsesInMemory(max_bytes=45_000)), [Item(content="x" * 10_000)]
+    asyncio.run(store.put(b"quiet", large, Stored("only")))
     for name in "abcdef":
-        store.put(b"busy", large, Stored(name))
+        asyncio.run(store.put(b"busy", large, Stored(name)))
         assert held(b"busy", "a")
-    store.put(b"huge", large * 5, Stored("over"))
+    asyncio.run(store.put(b"huge", large * 5, Stored("over")))
     assert [name for name in "abcdef" if held(b"busy", name)] == ["a", "e", "f"]
     assert held(b"quiet", "only") and not held(b"huge", "over")

@@ -1,0 +1,73 @@
+"""When a front dies, a client repeats its calls on another, and has each stream go on from the tokens that it has."""
+
+import time
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from clusterctl_api.v1 import inference_pb2 as pb
+
+from clusterctl.sdk import wire
+from clusterctl.sdk.connection import Connection
+from clusterctl.sdk.replies import Delta
+
+RETRY_EVERY_S = 0.1
+PATIENCE_S = 20.0
+"""After a connection has broken, calls wait this long for a front to come back."""
+MOST_BREAKS = 3
+"""A call is given up after this many broken connections with no progress between them, since it may be their cause."""
+
+
+class Attempts:
+    """This class decides whether one call is made again. All its attempts share one deadline."""
+
+    def __init__(self, connection: Connection, timeout_s: float | None) -> None:
+        self._connection = connection
+        self._deadline = inf if timeout_s is None else time.monotonic() + timeout_s
+        self._breaks = 0
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Return the keywords of the next attempt."""
+        left_s = None if self._deadline == inf else self._deadline - time.monotonic()
+        return {"timeout": left_s, "metadata": self._connection.metadata}
+
+    def failed(self, failure: Any) -> None:
+        """Return if the call should be made again after RETRY_EVERY_S. Otherwise raise its RequestError."""
+        connection, now = self._connection, time.monotonic()
+        error = connection.explain(failure)
+        if connection.has_broken(failure):
+            connection.broken_at, self._breaks = now, self._breaks + 1
+            again = self._breaks <= MOST_BREAKS
+        else:
+            # The dead front's requests hold their places for a moment, and others have resumed beside this one.
+            may_pass = connection.is_unreached(failure) or (self._breaks and error.code == "overloaded")
+            again = bool(may_pass) and now < connection.broken_at + PATIENCE_S
+        if not again:
+            raise error from None
+
+
+class ResumableStream(Attempts):
+    """This class reads a stream's messages, and keeps `request` ready to go on from the last one."""
+
+    def __init__(self, connection: Connection, timeout_s: float | None, request: pb.GenerateRequest) -> None:
+        super().__init__(connection, timeout_s)
+        self.request = request
+        self.complete = False
+        self._id = ""
+
+    def read(self, response: pb.GenerateResponse) -> Delta:
+        """Return a message's delta, under the id that the stream began with."""
+        request = self.request
+        if not self._id:
+            self._id = response.request_id
+            if response.HasField("seed"):  # A cluster that sends none cannot resume, and refuses to.
+                request.sampling.seed = response.seed
+            request.sampling.ClearField("prompt_logprobs")
+            request.resume.samples.extend(pb.TokenIds() for _ in range(request.sampling.n or 1))
+        request.resume.samples[response.index].ids.extend(response.token_ids)
+        if response.finish_reason:
+            request.resume.finished.append(response.index)
+        self.complete, self._breaks = response.HasField("usage"), 0
+        delta = wire.read_delta(response)
+        return delta if delta.request_id == self._id else replace(delta, request_id=self._id)

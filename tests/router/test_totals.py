@@ -1,0 +1,35 @@
+"""Totals add up over processes, and outlive each of them."""
+
+from llm_engine.spec.background import BackgroundTasks
+from router.stats.totals import Totals, TotalsFolder
+
+
+def start(name, folder):
+    return Totals(name, TotalsFolder(folder), BackgroundTasks())
+
+
+def test_a_successor_goes_on_from_the_saved_totals_and_any_process_sees_the_sum(tmp_path):
+    for name, step_s in (("front-0", 0.5), ("front-0", 0.25), ("front-1", 1.0)):
+        totals = start(name, tmp_path)
+        totals.counters.requests += 3
+        totals.meters.token_gap.add(0.02)
+        totals.meters.finish_reasons["length"] += 1
+        totals.meters.hit_tokens[1] += 64
+        totals.meters.stepped("decode", step_s)
+        totals.save()
+    counters, meters = start("router", tmp_path).whole()
+    assert (counters.requests, sum(meters.token_gap.counts), meters.token_gap.total_s) == (9, 3, 0.06)
+    assert (meters.finish_reasons, meters.hit_tokens) == ({"stop": 0, "length": 3}, {1: 192})
+    assert (meters.steps["decode"].count, meters.fastest_step_s) == (3, 0.25)
+
+
+def test_half_a_write_leaves_the_reader_with_the_record_before_it(tmp_path):
+    front, router = start("front-0", tmp_path), start("router", tmp_path)
+    front.counters.requests = 5
+    front.save()
+    assert router.whole()[0].requests == 5
+    earlier = (tmp_path / "front-0").read_bytes()
+    front.counters.requests = 6
+    front.save()
+    (tmp_path / "front-0").write_bytes((tmp_path / "front-0").read_bytes()[:8] + earlier[8:])
+    assert router.whole()[0].requests == 5

@@ -1,0 +1,116 @@
+"""Streams, the queue and the counters outlive the routing process, and a front's death frees what it held."""
+
+import asyncio
+from dataclasses import replace
+
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Sampling
+from tests.simulation.world import World, run
+from tests.support.fake_model import fake_config
+
+
+def requests(number, max_tokens):
+    return [EngineRequest(str(i), [10 + i] * 20, Sampling(max_tokens, i, temperature=1.0)) for i in range(number)]
+
+
+def small_world(scenario, **settings):
+    world = World(0, faults=False, roomy=True)
+    world.config, world.names = fake_config(num_blocks=1024, max_num_seqs=4), ["prefill-0", "decode-0"]
+    world.settings = replace(world.settings, disaggregate="always", **settings)
+    world.front_count, world.stop_points, world.fault_rate = 2, [None], 1e-9  # A death may leave a put unreported.
+    return world.run(scenario)
+
+
+async def until_generated(world, tokens):
+    while sum(front.client.totals.counters.generated_tokens for front in world.fronts.values()) < tokens:
+        await asyncio.sleep(0.005)
+
+
+def test_running_and_queued_requests_outlive_the_routing_process_and_are_counted_once():
+    async def scenario(world):
+        endings = asyncio.gather(*map(world.client, requests(7, 200)))
+        await until_generated(world, 100)
+        before = world.dispatcher.status()
+        assert before.queued == 3
+        world.kill_router()
+        assert await endings == ["answered"] * 7
+        counters = world.dispatcher.status().counters
+        assert (counters.requests, counters.generated_tokens, counters.prompt_tokens) == (7, 7 * 200, 7 * 20)
+        assert (counters.failed, counters.refused, counters.cancelled, counters.migrations) == (0, 0, 0, 4)
+        assert counters.recomputed_tokens < 4 * world.config.layout.block_size  # The worker still had their KV.
+
+    small_world(scenario, max_queued=3)
+
+
+def test_the_routing_process_may_die_again_and_again_at_any_moment(seeds):
+    async def scenario(world):
+        world.fault_rate = 1e-9
+        traffic = asyncio.create_task(world.traffic())
+        for _ in range(8):
+            await asyncio.sleep(world.random.choice([0.02, 0.1, 0.6]))
+            world.kill_router()
+        await traffic
+
+    for seed in seeds[::10]:
+        assert set(run(seed, scenario).endings) <= {"answered", "own deadline"}, f"seed {seed}"
+
+
+def test_a_dead_fronts_requests_are_freed_and_the_other_fronts_go_on_undisturbed():
+    async def scenario(world):
+        lost, kept = (world.fronts[i].client.submit(each) for i, each in enumerate(requests(2, 600)))
+        await until_generated(world, 100)
+        counted = world.dispatcher.status().counters.generated_tokens
+        world.kill_front(0)
+        await asyncio.sleep(0.3)
+        status = world.dispatcher.status()
+        assert [worker.running for worker in status.workers] == [0, 1]
+        assert (status.counters.requests, status.counters.cancelled) == (2, 1)
+        assert status.counters.generated_tokens > counted
+        assert len([output async for output in kept]) == 600
+        assert kept.routes[0].events == []
+        lost.close()
+
+    small_world(scenario)
+
+
+def test_tokens_that_are_lost_with_a_link_are_made_again():
+    async def scenario(world):
+        world.front_count = 1
+        client = asyncio.create_task(world.client(*requests(1, 600)))
+        await until_generated(world, 20)
+        while not any(link._on_the_way for link in world.workers["decode-0"].token_links):
+            await asyncio.sleep(1e-4)
+        for link in world.workers["decode-0"].token_links:
+            link.break_off()
+        assert await client == "answered"
+        assert world.dispatcher.status().counters.migrations == 1
+
+    small_world(scenario)
+
+
+def test_the_routing_process_hears_of_a_streams_tokens_once_a_chunk():
+    async def scenario(world):
+        await asyncio.sleep(0.5)
+        registry, heard = world.dispatcher.registry, []
+        handle = registry._handle
+        registry._handle = lambda worker, message: (heard.append(type(message).__name__), handle(worker, message))
+        assert await world.client(*requests(1, 600)) == "answered"
+        assert heard.count("Decoded") == 620 // 64 + 1
+
+    small_world(scenario)
+
+
+def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_back():
+    async def scenario(world):
+        start, world._start_router = world._start_router, lambda: asyncio.sleep(0)
+        world.kill_router()
+        await asyncio.sleep(1)
+        client = world.fronts[0].client
+        assert (client.ready, client.degraded) == (True, ["the routing process is being replaced"])
+        world.front_count = 1
+        calling = asyncio.create_task(client.call("status"))
+        assert await asyncio.gather(*map(world.client, requests(3, 5))) == ["queue_timeout"] * 2 + ["overloaded"]
+        assert (calling.exception().code, client.ready) == ("unavailable", False)
+        await start()
+
+    small_world(scenario, max_queued=2, queue_timeout_s=12)
