@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.adapters import peft_adapter
-from tests.support.checkpoints import TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
+from tests.support.checkpoints import EXPERT_FAMILIES, TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables
 from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on_each_device, recorded_launches
@@ -34,7 +34,7 @@ STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with a
     {0: range(3, 4), 1: range(3, 4), 2: range(4, 5)},
     {1: range(4, 5)},
 ]
-MODELS = {family: {"family": family} for family in TUNED_FAMILIES} | TUNED_VARIANTS
+MODELS = {family: {"family": family} for family in TUNED_FAMILIES if family not in EXPERT_FAMILIES} | TUNED_VARIANTS
 INTERPRETED_MODELS = ("gemma3-two-rotaries", "biases-shards-float16")  # Between them they take every branch.
 only_on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
 
@@ -113,6 +113,14 @@ def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
         assert subject.uses_kernels and [subject.graphs.covers(batch) for batch in steps] == [False, False, True, True]
         assert_equals_plain(subject, config, steps)
         assert subject.progress >= len(steps) * len(config.layout.layer_windows)
+
+
+@on_each_device
+def test_experts_run_between_the_kernels_and_without_graphs(device):
+    config = plan(device, "qwen2_moe")
+    with fused(config) as subject:
+        assert subject.uses_kernels and subject.graphs is None
+        assert_equals_plain(subject, config, batches(config, STEPS[:2]))
 
 
 @pytest.mark.slow

@@ -134,3 +134,11 @@ def test_two_ranks_equal_peft(backend):
     with ThreadPoolExecutor(2) as ranks:
         ours, _ = ranks.map(run, range(2))
     assert max(errors(ours, base, folders)) < 1e-3
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_an_adapter_of_attention_on_a_mixture_of_experts_equals_peft(backend):
+    base = tiny_checkpoint("qwen2_moe")
+    folders = adapters_of(base, (QUERY_AND_VALUE, None))
+    ours = logprobs(plan(base, attention_backend=backend), folders, SEQUENCES[:2])
+    assert max(errors(ours, base, folders)) < 1e-3
