@@ -10,8 +10,11 @@ QUIET_STEPS = 2.0
 """Prompt tokens hardly disturb running streams if they add no more than this many of the fastest steps to one."""
 CROWDED_STEPS = 5.0
 """A worker is crowded if its steps take this many times as long as the fastest."""
+BACKED_UP_STEPS = 350.0
+"""The prefill pool is backed up if a new prompt's TTFT there would be this many of the fastest steps."""
+SLICED_SLOWDOWN = 1.5
+"""A prompt takes this much longer in slices, beside running streams."""
 LEAST_SLICE_TOKENS = 16
-SPILL = 2.0
 TYPICAL_OUTPUT_TOKENS = 64
 """A new stream is expected to share its worker's steps for this many tokens."""
 SMOOTHING = 0.2
@@ -53,6 +56,7 @@ class Load:
     queued_tokens: int = 0  # prompt tokens that it has yet to compute
     last_turn: int = 0  # when it was last chosen
     rates: Rates = field(default_factory=Rates)
+    cpu_host: str | None = None  # Workers that compute on the same host's CPU lend each other its cores.
 
 
 class Demand(NamedTuple):
@@ -142,12 +146,17 @@ class Policy:
         calm = [w for w in decodes if self._has_room(w, demand) and not self._crowded(w, step_s)]
         if quiet := [worker for worker in calm if self._undisturbed(worker, demand, step_s)]:
             return self._colocate(quiet, demand, "its uncached part disturbs no running stream")
+        if (host := prefills[0].cpu_host) and all(worker.cpu_host == host for worker in (*prefills, *decodes)):
+            return None  # An idle pool lends its cores to the other already.
         wait_s = min(self._first_token_s(worker, demand) for worker in prefills)
-        if sooner := [worker for worker in calm if SPILL * self._first_token_s(worker, demand) < wait_s]:
+        if wait_s > BACKED_UP_STEPS * step_s and (
+            sooner := [worker for worker in calm if SLICED_SLOWDOWN * self._first_token_s(worker, demand) < wait_s]
+        ):
             return self._colocate(sooner, demand, "the prefill pool is backed up")
-        if demand.streams and not calm:
-            fewest = min(worker.streams for worker in decodes)
-            if idle := [w for w in prefills if w.streams < fewest and w.queued_tokens <= self._token_budget]:
+        if demand.streams and all(self._crowded(worker, step_s) for worker in decodes):
+            streams, gap_s = min(w.streams for w in decodes), min(w.rates.gap_s for w in decodes)
+            roomier = [w for w in prefills if w.streams < streams and (not w.streams or w.rates.gap_s < gap_s)]
+            if idle := [worker for worker in roomier if worker.queued_tokens <= self._token_budget]:
                 return self._colocate(idle, demand, "the decode pool is crowded")
         return None
 

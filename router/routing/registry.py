@@ -63,6 +63,7 @@ class WorkerRegistry:
         bit = next(1 << i for i in count() if 1 << i not in taken)
         worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
         worker.unreachable, worker.address = frozenset(unreachable), address
+        worker.cpu_host = address[0] if address and self._config.device == "cpu" else None
         self.absent.discard(worker_id)
         self._unexplained.pop(worker_id, None)
         self._readers[worker] = self._tasks.start(f"link to {worker_id}", lambda: self._read(worker))

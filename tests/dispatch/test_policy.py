@@ -66,6 +66,32 @@ def test_slow_steps_do_not_make_a_crowded_worker_look_undisturbed():
     assert place(pool, tokens=128) == (0, 2)
 
 
+@pytest.mark.parametrize(
+    ("queued", "gap_s", "host", "pair"),
+    [
+        (3000, 0.01, None, (0, 1)),
+        (9000, 0.01, None, (1, 1)),
+        (9000, 0.06, None, (0, 1)),
+        (0, 0.06, None, (0, 0)),
+        (9000, 0.01, "shared", (0, 1)),
+        (0, 0.06, "shared", (0, 1)),
+    ],
+)
+def test_auto_gives_an_overloaded_pools_work_to_the_other_unless_they_share_cores(queued, gap_s, host, pair):
+    pool = workers("prefill", "decode")
+    pool[0].queued_tokens, pool[1].streams, pool[1].rates.gap_s = queued, 4, gap_s
+    pool[0].cpu_host = pool[1].cpu_host = host
+    assert place(pool, tokens=1536) == pair
+
+
+def test_only_auto_slices_prompts_and_a_slice_costs_two_lone_steps():
+    pool = workers("prefill", "decode")
+    for tokens, seconds in ((32, 0.1), *[(1, 0.02)] * 40, (32, 0.1)):
+        pool[1].rates.observe_step(tokens, tokens, seconds)
+    policies = [Policy(DispatchSettings(mode), 256, 16) for mode in ("auto", "always", "never")]
+    assert [policy.prompt_slice(pool[1], pool) for policy in policies] == [80, None, None]
+
+
 def test_no_prefill_is_spent_while_decode_has_no_room():
     pool = workers("prefill", "decode")
     pool[1].requests, pool[1].free_blocks = 1, 10
