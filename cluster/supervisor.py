@@ -1,7 +1,6 @@
 """Start the parts of a cluster side by side, keep them running, and stop them in order."""
 
 import asyncio
-import math
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 from cluster.adapters import AdapterRegistry
 from cluster.hosts.registry import Hosts
 from cluster.hosts.stores import HostStore, other_hosts
-from cluster.model_setup import resolve_model
+from cluster.plans import LocalPlans, NodePlans
 from cluster.process.ports import reachable_address
 from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
@@ -19,15 +18,17 @@ from cluster.router_host.child import RouterSetup
 from cluster.router_host.front_service import FrontService
 from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
-from cluster.runtime.joined_ray import JoinedRay, live_nodes
+from cluster.runtime.joined_ray import JoinedRay
+from cluster.runtime.node_tasks import Node, address_of
 from cluster.runtime.ray_head import RayHead
 from cluster.runtime.ray_metrics import export_url, mirror_metrics
 from cluster.settings import ClusterSettings
-from cluster.stores.servers import plan_stores
+from cluster.stores.servers import capacity_on_host, plan_stores
 from cluster.stores.service import StoreService
 from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
 from cluster.workers.worker import Worker
+from kv_store.spec import StoreSpec
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
@@ -65,8 +66,9 @@ class Supervisor:
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
-        ranks = await self._ranks_of_a_host(ray_started)
-        self._config = await resolve_model(settings.engine, settings.front, ranks, settings.other_parts, self._progress)
+        self._plans = (NodePlans if settings.ray_address else LocalPlans)(settings, self._progress)
+        await self._plans.make(ray_started)
+        self._config = self._plans.config
         self._note(f"Weights: {describe_weights(self._config)}")
         for note in self._config.notes:
             self._note(note)
@@ -124,17 +126,6 @@ class Supervisor:
             self._disk_fault = fault
             await asyncio.sleep(DISK_CHECK_EVERY_S)
 
-    async def _ranks_of_a_host(self, ray_started: Awaitable[None]) -> int:
-        """Count the ranks that share this host's memory. Every worker's KV cache is sized for that."""
-        settings = self._settings
-        if not settings.ray_address:
-            return settings.most_ranks
-        await ray_started
-        nodes = (await asyncio.to_thread(live_nodes)).values()
-        on_gpus = settings.engine.device != "cpu" and any(node["Resources"].get("GPU") for node in nodes)
-        share = 1 if on_gpus else math.ceil(settings.most_ranks / len(nodes))  # a rank then has a whole GPU
-        return max(share, settings.engine.prefill_tp, settings.engine.decode_tp)
-
     async def _start_stores(self) -> None:
         settings = self._settings
         self._progress("Starting the store")
@@ -154,26 +145,35 @@ class Supervisor:
         # Router and workers know a tier by its index, so the hosts that can have one are fixed here.
         nodes = await asyncio.to_thread(other_hosts) if settings.ray_address else []
         self._tiers: list[StoreService | HostStore] = []
-        for service in self._stores:
+        for text, service in zip(settings.stores, self._stores, strict=True):
             self._tiers.append(service)
             if service.spec.owned and service.spec.kind == "vineyard":
-                self._tiers += [
-                    HostStore(service.spec, node, self._note, self._background, settings.start_timeout_s)
-                    for node in nodes
-                ]
+                self._tiers += [self._host_store(text, service.spec, node) for node in nodes]
         self._host_stores = {index: tier for index, tier in enumerate(self._tiers) if isinstance(tier, HostStore)}
+
+    def _host_store(self, text: str, spec: StoreSpec, node: Node) -> HostStore:
+        """Return another host's tier of this `--store`. Unless that host has made a plan, it has this host's size."""
+        settings = self._settings
+        if (most_bytes := self._plans.store_bytes(address_of(node))) is not None:
+            size_bytes = capacity_on_host(text, settings.store_size_bytes, self._config, most_bytes)
+            spec = replace(spec, capacity_bytes=size_bytes)
+        return HostStore(spec, node, self._note, self._background, settings.start_timeout_s)
 
     async def _start_workers(self, ray_started: Awaitable[None], setup: WorkerSetup) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        self._hosts = Hosts(setup, self._host_stores, self._background, self._adapters.needed)
-        self._pools = WorkerPools(self._settings, self._hosts, self._router, self._note)
-        await self._pools.start(self._progress)
-        pool_bytes = setup.config.num_blocks * setup.config.layout.block_bytes
-        self._note(
-            f"Each worker's {'int8 ' if setup.config.layout.int8 else ''}KV cache: {self._capacity(pool_bytes)}; "
-            f"a request may have {setup.config.max_model_len:,}"
+        self._hosts = Hosts(setup, self._host_stores, self._background)
+        self._pools = WorkerPools(
+            self._settings, self._hosts, self._plans, self._adapters.needed, self._router, self._note
         )
+        await self._pools.start(self._progress)
+        blocks = {worker.name: worker.config.num_blocks for worker in self._pools.workers if worker.config}
+        layout, longest = setup.config.layout, f"a request may have {setup.config.max_model_len:,}"
+        for size in dict.fromkeys(blocks.values()):
+            names = [name for name in blocks if blocks[name] == size]
+            cache = f"{'int8 ' if layout.int8 else ''}KV cache"
+            whose = f"Each worker's {cache}" if len(names) == len(blocks) else f"The {cache} of {', '.join(names)}"
+            self._note(f"{whose}: {self._capacity(size * layout.block_bytes)}; {longest}")
 
     def _capacity(self, size_bytes: int) -> str:
         layout = self._config.layout
@@ -230,7 +230,9 @@ class Supervisor:
         return await self._pools.scale(prefill, decode)
 
     async def _add_adapter(self, name: str, source: str) -> Adapter:
-        adapter = await self._adapters.add(name, source, self._hosts.copy_adapter)
+        adapter = await self._adapters.add(
+            name, source, lambda new: self._plans.add_adapter(new, self._adapters.needed())
+        )
         await self._announce_adapters()
         self._note(f"Serving the adapter {name}")
         return adapter

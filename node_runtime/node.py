@@ -44,6 +44,7 @@ class Node:
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
         self._outbox: list[m.ToRouter] = []
         self._flush_due = False
+        self.idle_heartbeat_s = HEARTBEAT_S  # It may be raised for a router that waits long enough.
 
     async def run(self) -> None:
         """Step and send heartbeats until cancelled. Any failure is reported, and must end the worker's process."""
@@ -51,7 +52,7 @@ class Node:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._steps.run())
                 while True:
-                    await asyncio.sleep(HEARTBEAT_S)
+                    await asyncio.sleep(HEARTBEAT_S if self._requests or self._pool.held else self.idle_heartbeat_s)
                     self._flush()
         except ExceptionGroup as group:
             self.report_crash(_describe("a step", group.exceptions[0]))
@@ -138,6 +139,7 @@ class Node:
                 stalled_s=self._steps.stalled_s(),
                 cached=[digest for digest, entered in changes if entered],
                 evicted=[digest for digest, entered in changes if not entered],
+                blocks_total=self._pool.size,
             )
             self._link.send([*frame, report])
 

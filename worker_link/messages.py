@@ -211,6 +211,7 @@ class Report(Message, frozen=True):
     stalled_s: float  # how long the current step has gone without progress
     cached: list[int]  # short digests of the first group's blocks that entered the prefix index
     evicted: list[int]
+    blocks_total: int = 0  # the size of its pool
 
 
 class Crashed(Message, frozen=True):

@@ -1,16 +1,18 @@
 """These functions run on a worker's own host: in a thread on the host of `up`, and as Ray tasks elsewhere."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cluster.process.pids import Pid, kill_and_wait, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import Adapter, EngineConfig
+from llm_engine.planning.host_memory import OtherParts
+from llm_engine.spec.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.spec.errors import StartError
 
 LOG_BATCH_BYTES = 4 << 20
@@ -23,56 +25,58 @@ class LogPosition(NamedTuple):
     offset: int
 
 
-def prepare_host(config: EngineConfig, board: Path) -> EngineConfig:
-    """Fetch the model and fill the disk caches. Return the config with the folder that the model has here."""
-    from llm_engine.checkpoint.files import open_checkpoint
-    from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
-    from llm_engine.core.loader import prepare_model
-    from llm_engine.frontend.tokenizer import prepare_tokenizer
-    from llm_engine.kernels.host import instructions_for
+def plan_host(
+    options: EngineOptions,
+    ranks: int,
+    others: OtherParts,
+    gpu_ids: Sequence[str],
+    preferred_instructions: str | None,
+    may_use_flash: bool,
+) -> EngineConfig:
+    """Fetch the model, and plan for ranks on this host's processor or on these GPUs. The process must end after it."""
+    from llm_engine.core.gpu_memory import measure_worker_bytes
+    from llm_engine.kernels.host import host_instruction_sets
+    from llm_engine.planning.plan import plan_engine
 
-    if config.backend == "cpu":
-        instructions_for(config.arithmetic)  # other instructions would give other KV under the same keys
-    folder = _on_this_host(config.model, config.folder, fetch_checkpoint)
-    if open_checkpoint(config.model, folder).weights_id != config.weights_id:
-        raise StartError(f"its {folder} holds other weights than that of the host of `up`")
-    config = replace(config, folder=str(folder))
-    if draft := config.draft:
-        draft_folder = _on_this_host(draft.model, draft.folder, fetch_checkpoint)
-        config = replace(config, draft=replace(draft, folder=str(draft_folder)))
-    if config.tokenizer and config.tokenizer_folder:
-        tokenizer_folder = _on_this_host(config.tokenizer, config.tokenizer_folder, fetch_tokenizer)
-        config = replace(config, tokenizer_folder=str(tokenizer_folder))
-    prepare_model(config)
-    prepare_tokenizer(config)
-    board.parent.mkdir(mode=0o700, exist_ok=True)
-    CoreShare.create_board(board)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+    if Path(options.model).is_absolute() and not os.path.exists(options.model):
+        kind = "file" if options.model.lower().endswith(".gguf") else "folder"
+        raise StartError(f"it has no {kind} {options.model}; copy or mount the model there, or use a hub id")
+    if preferred_instructions in host_instruction_sets():
+        options = replace(options, instruction_set=cast(InstructionSet, preferred_instructions))
+    plan = partial(plan_engine, workers=ranks, measure=measure_worker_bytes, others=others)
+    try:
+        config = plan(options)
+        if config.backend == "flash" and not may_use_flash:
+            config = plan(replace(options, attention_backend="triton"))
+    except StartError as error:
+        raise StartError(str(error)) from None  # Ray would build a subclass anew from its whole message.
     return config
 
 
-def receive_adapter(config: EngineConfig, adapter: Adapter, content: bytes, needed_ids: Sequence[str]) -> None:
-    """Put an adapter into the disk cache, and pack it. The pruning that follows spares the adapters still needed."""
+def prepare_host(config: EngineConfig, adapters: Sequence[bytes], needed_ids: Sequence[str]) -> None:
+    """Fill the disk caches for a config that this host has planned, given the content of the config's adapters.
+
+    The pruning that follows spares the adapters with `needed_ids`.
+    """
     from llm_engine.checkpoint.lora.content import hold_adapter, store_adapter
     from llm_engine.core.loader import prepare_model
+    from llm_engine.frontend.tokenizer import prepare_tokenizer
 
-    store_adapter(content)
+    for content in adapters:
+        store_adapter(content)
     with ExitStack() as held:
         for adapter_id in needed_ids:
             with suppress(FileNotFoundError):  # It has yet to come.
                 held.enter_context(hold_adapter(adapter_id))
-        prepare_model(replace(config, adapters=(adapter,)))
+        prepare_model(config)
+    prepare_tokenizer(config)
 
 
-def _on_this_host(name: str, path: str, fetch: Callable[[str, str | None, Callable[[str], None]], Path]) -> Path:
-    """Return the place here of the files that the host of `up` has at `path`."""
-    from llm_engine.checkpoint.source import snapshot_commit
-
-    if os.path.exists(path):
-        return Path(path)
-    if Path(name).is_absolute():
-        kind = "file" if name.lower().endswith(".gguf") else "folder"
-        raise StartError(f"it has no {kind} {path}; copy or mount the model there, or use a hub id")
-    return fetch(name, snapshot_commit(Path(path)), lambda _: None)
+def create_board(board: Path) -> None:
+    """Make the folder of this host's logs, with the core board in it."""
+    board.parent.mkdir(mode=0o700, exist_ok=True)
+    CoreShare.create_board(board)
 
 
 def wake_ranks(pids: Sequence[Pid]) -> None:

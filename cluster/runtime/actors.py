@@ -20,6 +20,7 @@ from llm_engine.spec.config import EngineConfig
 from router.settings import Role
 
 logger = logging.getLogger(__name__)
+IDLE_HEARTBEAT_S = 2.0
 WAKE_SIGNAL = signal.SIGURG  # It makes `serve` return. A process that does not expect it ignores it.
 
 
@@ -87,6 +88,7 @@ class WorkerActor:
         """Connect to the other ranks, start to serve, and return the port that the router must connect to."""
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
+        self._server.node.idle_heartbeat_s = min(IDLE_HEARTBEAT_S, self._setup.silence_s / 5)
         self._server.prefault()
         calm_collector()
         return self._server.start(host)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
 from llm_engine.parallel.sharding import rank_layout
+from llm_engine.planning.host_memory import GPU_PROCESS_BYTES
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
@@ -72,7 +73,9 @@ def check_room(ranks: int, device: str, free: Mapping[str, float], ranks_per_gpu
 
 
 def rank_bytes(config: EngineConfig, degree: int) -> int:
-    """Return the memory that one more rank takes on a CPU host, once its KV cache is full."""
+    """Return the memory that one more rank takes of its host, once its KV cache is full."""
+    if config.device == "cuda":
+        return GPU_PROCESS_BYTES
     size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
     if config.draft:
         size_bytes += config.draft.num_blocks * config.draft.layout.block_bytes // degree  # rank 0 alone has this pool
@@ -81,11 +84,11 @@ def rank_bytes(config: EngineConfig, degree: int) -> int:
     return size_bytes + config.weight_bytes // degree
 
 
-def check_memory(host: str, needed_bytes: int, free_bytes: int) -> None:
+def check_memory(host: str, needed_bytes: int, free_bytes: int, within: str = "") -> None:
     if needed_bytes > free_bytes:
         raise StartError(
             f"the new workers need {needed_bytes / 2**20:,.0f} MiB of memory, and {host} has "
-            f"{max(0, free_bytes) / 2**20:,.0f} MiB to spare; ask for fewer, or start with a lower --num-blocks"
+            f"{max(0, free_bytes) / 2**20:,.0f} MiB to spare{within}; ask for fewer, or start with a lower --num-blocks"
         )
 
 

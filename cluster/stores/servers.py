@@ -137,6 +137,16 @@ def with_stores(process_bytes: int, stores: Sequence[str], size_bytes: int | Non
     return OtherParts(process_bytes + unsized * server_bytes(0), sized_bytes, unsized)
 
 
+def with_host_stores(stores: Sequence[str], size_bytes: int | None) -> OtherParts:
+    """Return what a host other than that of `up` runs besides workers, which is a server for each Vineyard."""
+    return with_stores(0, [text for text in stores if not text.strip().startswith("valkey")], size_bytes)
+
+
+def capacity_on_host(text: str, size_bytes: int | None, config: EngineConfig, most_bytes: int) -> int:
+    """Return the size of this `--store` on another host, whose plan leaves it `most_bytes` by default."""
+    return parse_store(text).size_bytes or size_bytes or min(_wanted_bytes(config), most_bytes)
+
+
 def socket_in(folder: Path) -> Path:
     """Return a path for a Unix socket in `folder`, or in a new folder if that path would be too long."""
     if len(os.fsencode(folder / "socket")) > _MAX_SOCKET_PATH_BYTES:

@@ -1,13 +1,14 @@
 """Start the workers of the prefill and decode pools, keep them running, and change how many there are."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 from typing import NoReturn
 
 import ray
 
 from cluster.hosts.registry import Hosts
+from cluster.plans import LocalPlans
 from cluster.process.rpc import CallError
 from cluster.router_host.service import RouterService
 from cluster.runtime.joined_ray import live_nodes
@@ -16,6 +17,7 @@ from cluster.settings import ClusterSettings
 from cluster.workers.resizing import check_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
 from cluster.workers.worker import Worker
+from llm_engine.spec.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 
@@ -26,8 +28,16 @@ class WorkerPools:
     """This class owns all the workers. Changes to the pools run one at a time."""
 
     def __init__(
-        self, settings: ClusterSettings, hosts: Hosts, router: RouterService, note: Callable[[str], None]
+        self,
+        settings: ClusterSettings,
+        hosts: Hosts,
+        plans: LocalPlans,
+        adapters: Callable[[], Collection[Adapter]],
+        router: RouterService,
+        note: Callable[[str], None],
     ) -> None:
+        """`adapters` lists those that a new worker's host must have."""
+        self._plans, self._adapters = plans, adapters
         self.workers: list[Worker] = []
         self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
         self._restart_loops: dict[Worker, asyncio.Task[NoReturn]] = {}
@@ -109,7 +119,7 @@ class WorkerPools:
         if roles and not self._settings.ray_address:
             degrees = [setup.degree(role) for role in roles]
             ranks = sum(degrees) + sum(setup.degree(worker.role) for worker in self.workers)
-            await self._hosts.own.check_room(degrees)
+            await self._hosts.own.check_room(setup.config, degrees)
             check_room(ranks, setup.config.device, ray.cluster_resources(), setup.config.ranks_per_gpu)
         added = [self._add_worker(role, planned=False) for role in roles]
         try:
@@ -129,8 +139,8 @@ class WorkerPools:
         settings = self._settings
 
         def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
-            placement, sized = settings.placements[role], planned or replacement
-            return TPGroup(name, role, self._hosts, placement, sized)
+            sized = (planned or replacement) and not settings.ray_address  # There, it may be placed on any host.
+            return TPGroup(name, role, self._hosts, self._plans, self._adapters, sized)
 
         self.workers.append(Worker(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s))
         return self.workers[-1]

@@ -9,6 +9,7 @@ from cluster.process.rpc import CallError, ChannelClosedError
 from cluster.process.service import Service, first_of
 from cluster.router_host.service import Attachment, RouterService
 from cluster.workers.tp_group import TPGroup
+from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 
@@ -36,6 +37,10 @@ class Worker(Service):
     def node_id(self) -> str | None:
         return self._tp_group.node_id if self._tp_group else None
 
+    @property
+    def config(self) -> EngineConfig | None:
+        return self._tp_group.config if self._tp_group else None
+
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.name,
@@ -43,6 +48,7 @@ class Worker(Service):
             "state": self.state,
             "host": self._tp_group.host.address if self._tp_group and self._tp_group.host else None,
             "pids": self._tp_group.pids if self._tp_group else [],
+            "arithmetic": self.config.arithmetic if self.config else None,
             "restarts": self.restarts,
             "drains": self.drains,
             "last_error": self.last_error,

@@ -152,7 +152,7 @@ class Dispatcher:
         context, recent = self._context, self.recent()
         counters, meters = context.totals.whole()
         return Status(
-            [WorkerStatus.of(worker, context.config.num_blocks) for worker in self.registry.workers.values()],
+            [WorkerStatus.of(worker) for worker in self.registry.workers.values()],
             [StoreStatus.of(tier, meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
             counters,
             len(context.admission),

@@ -25,6 +25,7 @@ class Worker(Load):
         self, worker_id: str, role: Role, bit: int, link: Link[m.ToRouter, m.ToWorker], config: EngineConfig
     ) -> None:
         super().__init__(role, bit, config.max_num_seqs, config.num_blocks)
+        self.total_blocks = config.num_blocks
         self.id, self.link = worker_id, link
         self.remotes: dict[int, RemoteRequest] = {}
         self.report = m.Report(0, 0, 0, 0.0, [], [])
@@ -39,6 +40,9 @@ class Worker(Load):
 
     def on_report(self, report: m.Report) -> None:
         self.free_blocks += self.report.blocks_held - report.blocks_held
+        if report.blocks_total:  # Each worker's pool is sized on its own host. The config has the smallest.
+            self.free_blocks += report.blocks_total - self.total_blocks
+            self.total_blocks = report.blocks_total
         self.report, self.silent_s = report, 0.0
         self.reported.set()
 

@@ -42,9 +42,11 @@ class WorkerStatus:
     blocks_total: int
 
     @classmethod
-    def of(cls, worker: Worker, blocks_total: int) -> Self:
+    def of(cls, worker: Worker) -> Self:
         report, state = worker.report, "draining" if worker.draining else "ready"
-        return cls(worker.id, worker.role, state, report.running, report.waiting, report.blocks_held, blocks_total)
+        return cls(
+            worker.id, worker.role, state, report.running, report.waiting, report.blocks_held, worker.total_blocks
+        )
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,43 @@
-from dataclasses import replace
-from pathlib import Path
-
 import pytest
 
-from cluster.hosts.tasks import prepare_host, read_logs
+from cluster.hosts.tasks import plan_host, read_logs
+from cluster.model_setup import _find_here
 from cluster.runtime.placement import Placement, bound_stores
+from cluster.runtime.reservation import suits
 from kv_store import StoreSpec
+from llm_engine.checkpoint.source import fetch_checkpoint
 from llm_engine.kernels import host
-from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
+from llm_engine.planning.host_memory import NO_OTHER_PARTS
+from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 
 
-@pytest.mark.slow
-def test_a_host_finds_a_hub_model_by_its_commit(tmp_path):
-    config = plan_engine(EngineOptions(device="cpu"))
-    elsewhere = replace(config, folder=str(tmp_path / "snapshots" / Path(config.folder).name))
-    assert prepare_host(elsewhere, tmp_path / "run" / "cores") == config
-    assert (tmp_path / "run" / "cores").exists()
+def test_the_router_finds_a_hub_models_tokenizer_by_the_commit_of_another_host(tmp_path):
+    folder = fetch_checkpoint(DEFAULT_MODEL, None, print)
+    assert _find_here(DEFAULT_MODEL, str(tmp_path / "snapshots" / folder.name), print) == str(folder.resolve())
+    with pytest.raises(StartError, match=r"has no .*absent, whose tokenizer the router needs"):
+        _find_here(str(tmp_path / "absent"), str(tmp_path / "absent"), print)
 
 
-def test_a_host_without_the_folder_the_weights_or_the_instructions_is_refused(tmp_path, monkeypatch):
-    config, board = plan_engine(EngineOptions(str(tiny_checkpoint()), device="cpu")), tmp_path / "cores"
+def test_a_late_host_computes_like_the_cluster_if_it_can_and_needs_the_models_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that it is restored
+
+    def arithmetic(folder, preferred):
+        return plan_host(EngineOptions(str(folder), device="cpu"), 1, NO_OTHER_PARTS, (), preferred, True).arithmetic
+
+    monkeypatch.setattr(host, "host_features", lambda: frozenset(["avx2", "fma", "f16c"]))
+    assert [arithmetic(tiny_checkpoint(), each).split("/")[1] for each in ("generic", "avx512")] == ["generic", "avx2"]
     with pytest.raises(StartError, match=r"no folder .*absent; copy or mount"):
-        prepare_host(replace(config, folder=str(tmp_path / "absent")), board)
-    with pytest.raises(StartError, match="holds other weights"):
-        prepare_host(replace(config, folder=str(tiny_checkpoint(seed=1))), board)
-    monkeypatch.setattr(host, "host_features", frozenset)
-    with pytest.raises(StartError, match="cannot run the kernels cpu/avx2"):
-        prepare_host(replace(config, arithmetic=f"cpu/avx2/{host.KERNEL_VERSION}"), board)
+        arithmetic(tmp_path / "absent", None)
+
+
+def test_a_node_suits_a_worker_by_its_labels_its_resources_and_its_gpus():
+    node = {"Resources": {"CPU": 8, "GPU": 2, "seat": 1}, "Labels": {"pool": "big"}}
+    assert suits(node, Placement({}, {"pool": "in(big,small)"}, 1), 2, "cuda")
+    assert not suits(node, Placement({}, {"pool": "!big"}, 1), 1, "cpu")
+    assert not suits(node, Placement({"seat": 1}, {}, 1), 2, "cpu")
+    assert not suits(node, Placement({}, {}, 1), 3, "cuda")
 
 
 def test_logs_are_read_once_each_across_a_rotation(tmp_path):

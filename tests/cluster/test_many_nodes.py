@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from cluster.stores.processes import find_vineyardd
+from llm_engine.kernels.host import host_instruction_sets
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, wait_until
@@ -14,6 +15,15 @@ from tests.support.stores import require
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
+GREEDY = f"""
+import json
+from dataclasses import asdict
+from clusterctl import Client
+
+with Client() as client:
+    reply = client.generate({PROMPT}, max_tokens=8, temperature=0, ignore_eos=True)
+print(json.dumps([reply.token_ids, asdict(reply.route)]))
+"""
 # Runs on the host of `up`. `ip` is started beforehand, so that the cut comes long before the stream could end.
 CUT_IN_MID_STREAM = f"""
 import json, subprocess
@@ -86,8 +96,11 @@ def test_a_pair_on_another_host_hands_over_through_a_vineyard_of_its_own(hosts):
     near, far = hosts
     require("vineyard")
     flags = "--detach", "--store=vineyard?timeout=20", "--decode-label=side=far", "--worker-timeout=60"
-    near.cli(*up(near, *flags, prefill="far"))
+    with near.pretend(features=[], memory_bytes=32 << 20):  # It could not run one worker.
+        started = near.cli(*up(near, *flags, prefill="far"))
     assert [worker["host"] for worker in workers(near)] == [far.address] * 2
+    assert "rounding" not in started.stdout + started.stderr
+    assert store_on(near, near)["capacity_bytes"] < store_on(far, near)["capacity_bytes"]
 
     def check_hand_over(word):
         route = hand_over(near, f"{word} " * 100)
@@ -108,6 +121,24 @@ def test_a_pair_on_another_host_hands_over_through_a_vineyard_of_its_own(hosts):
     near.cli("down")
     wait_for_no_actors(hosts)
     wait_until(lambda: not far.processes("vineyardd"))
+
+
+@pytest.mark.skipif(host_instruction_sets() == ["generic"], reason="needs two instruction sets")
+def test_hosts_of_other_processors_and_sizes_hand_off_and_leave_no_hit_to_a_later_cluster(hosts):
+    near, far = hosts
+    with far.pretend(features=[], memory_bytes=340 << 20):
+        started = near.cli(*up(near, "--detach", *tiers(near), "--decode-label=side=far", "--worker-timeout=60"))
+    said = " ".join((started.stdout + started.stderr).split())
+    assert "promise 1, the same tokens on any route, holds only within rounding" in said
+    assert "--instruction-set generic would make them alike" in said
+    prefill, decode = workers(near)
+    assert "/generic/" in decode["arithmetic"] and "/generic/" not in prefill["arithmetic"]
+    assert 10 * decode["blocks_total"] < prefill["blocks_total"]
+    tokens, route = json.loads(near.run(sys.executable, "-c", GREEDY).stdout)
+    assert tokens == reference.greedy(tiny_checkpoint(), PROMPT, 8)
+    assert (route["transferred_tokens"], route["recomputed_tokens"]) == (100, 0)
+    near.cli("down")  # The last test asks the same store for this prompt.
+    wait_for_no_actors(hosts)
 
 
 def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_running(hosts):
@@ -136,14 +167,18 @@ def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_
 
 def test_kv_crosses_hosts_a_stream_outlives_its_host_and_losing_the_head_ends_up(hosts):
     near, far = hosts
-    launcher = near.spawn("up.log", *COMMAND, *up(near, *tiers(near), "--decode-label=side=far"))
-    near.wait_for_output(launcher, "up.log", "Serving")
+    flags = *tiers(near), "--decode-label=side=far", "--instruction-set=generic"
+    with far.pretend(features=[]):
+        launcher = near.spawn("up.log", *COMMAND, *up(near, *flags))
+        near.wait_for_output(launcher, "up.log", "Serving")
+    assert "rounding" not in (near.folder / "up.log").read_text()
     assert [worker["host"] for worker in workers(near)] == [near.address, far.address]
 
     short, undisturbed, cut = json.loads(near.run(sys.executable, "-c", CUT_IN_MID_STREAM).stdout)
     tokens, route = short
     assert tokens == reference.greedy(tiny_checkpoint(), PROMPT, 8)
     assert (route["decode_worker"], route["transferred_tokens"], route["recomputed_tokens"]) == ("decode-0", 100, 0)
+    assert route["cached_tokens"] == 0  # The store has this prompt, but from unlike hosts.
     assert cut[0] == undisturbed[0]
     assert "migration" in [event["kind"] for event in cut[1]["events"]]
 

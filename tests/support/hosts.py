@@ -1,5 +1,6 @@
 """Two hosts with their own addresses and processes, joined by one cable, with no route to anywhere else."""
 
+import json
 import os
 import secrets
 import shutil
@@ -68,6 +69,15 @@ class Host:
         process = self.spawn("ray.log", sys.executable, "-c", RAY_START, self.folder / "home", *flags)
         self.wait_for_output(process, "ray.log", "Ray runtime started")
 
+    @contextmanager
+    def pretend(self, features=None, memory_bytes=None):
+        """The processes that start meanwhile find only these processor features, and this much memory."""
+        (self.folder / "machine.json").write_text(json.dumps([features, memory_bytes]))
+        try:
+            yield
+        finally:
+            (self.folder / "machine.json").unlink()
+
     def processes(self, part_of_command):
         roots = [self.init, *(psutil.Process(each.pid) for each in self._started if each.poll() is None)]
         return [each for root in roots for each in root.children(True) if part_of_command in command_of(each)[:200]]
@@ -95,6 +105,8 @@ def two_hosts():
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / "token"), "PYTHONUNBUFFERED": "1"}
         env.pop("RAY_AUTH_TOKEN", None)
+        paths = str(Path(__file__).with_name("other_machine")), env.get("PYTHONPATH")
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         near = Host(scope, "192.0.2.1", folder / "a", env, ("unshare", "--map-root-user"))
         scope.callback(near.switch_off)
         far = Host(scope, "192.0.2.2", folder / "b", env, (*near.as_its_root, "unshare"))

@@ -1,0 +1,263 @@
+"""Decide each worker's engine config: on this host if the cluster has only one, and else on the worker's own node."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+import ray
+
+from cluster.hosts.tasks import plan_host, prepare_host
+from cluster.model_setup import prepare_adapter, resolve_frontend, resolve_model, resolve_revision
+from cluster.runtime.joined_ray import live_nodes
+from cluster.runtime.node_tasks import Node, address_of, run_on
+from cluster.runtime.reservation import Reservation, suits
+from cluster.settings import ClusterSettings
+from cluster.stores.servers import with_host_stores
+from llm_engine.checkpoint.lora.content import stored_adapter
+from llm_engine.kernels.host import host_instruction_sets
+from llm_engine.planning.host_memory import GPU_PROCESS_BYTES, head_store_bytes, memory_limit_bytes
+from llm_engine.planning.unlike_hosts import (
+    cluster_config,
+    common_instruction_set,
+    differences,
+    instruction_set_of,
+    worker_config,
+)
+from llm_engine.spec.config import Adapter, EngineConfig
+from router.settings import Role
+
+GPU_LABEL = "ray.io/accelerator-type"
+SURVEY_TIMEOUT_S = 60.0
+
+
+class Site(NamedTuple):
+    """The workers of one site share a plan. It is a host's processor, or the GPUs of one worker."""
+
+    address: str
+    gpu_ids: tuple[str, ...]
+
+    @classmethod
+    def of(cls, reservation: Reservation) -> "Site":
+        return cls(address_of(reservation.node), reservation.gpu_ids)
+
+    def __str__(self) -> str:
+        return f"{self.address} (GPU {', '.join(self.gpu_ids)})" if self.gpu_ids else self.address
+
+
+class LocalPlans:
+    """On a Ray of our own, this host's one plan covers every worker and each of its GPUs."""
+
+    config: EngineConfig  # of the router, and of the stores on this host
+
+    def __init__(self, settings: ClusterSettings, progress: Callable[[str], None]) -> None:
+        self._settings, self._progress = settings, progress
+        self._degrees: dict[Role, int] = {"prefill": settings.engine.prefill_tp, "decode": settings.engine.decode_tp}
+
+    async def make(self, ray_started: "asyncio.Task[None]") -> None:
+        """Plan for the workers that the cluster starts with, or raise StartError."""
+        settings = self._settings
+        self.config = await resolve_model(
+            settings.engine, settings.front, settings.most_ranks, settings.other_parts, self._progress
+        )
+
+    def new_reservation(self, name: str, role: Role) -> Reservation:
+        """Return what a new worker must reserve."""
+        settings, config = self._settings, self.config
+        return Reservation(name, self._degrees[role], settings.placements[role], config.device, config.ranks_per_gpu)
+
+    def take_reservation(self, name: str) -> Reservation | None:
+        """Hand over the place that this worker was given before the plans were made, if there is one."""
+        return None
+
+    def store_bytes(self, address: str) -> int | None:
+        """Return the largest default size of a store on that host, if it has made a plan."""
+        return self.config.store_bytes
+
+    async def config_for(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+        """Return the config of the worker with this reservation, once its host has the model and these adapters."""
+        return self.config.on_gpus(reservation.gpu_ids)
+
+    async def add_adapter(self, adapter: Adapter, needed: Collection[Adapter]) -> None:
+        """Make an adapter of this host's disk cache ready for every worker to load, beside those still `needed`."""
+        await prepare_adapter(self.config, adapter)
+
+
+class NodePlans(LocalPlans):
+    """On a Ray that is joined, the workers are placed first, and then each site plans for itself.
+
+    The host of `up` joins those plans. Unless it has workers too, it reads only the model's tokenizer.
+    """
+
+    def __init__(self, settings: ClusterSettings, progress: Callable[[str], None]) -> None:
+        super().__init__(settings, progress)
+        self._options = replace(settings.engine, lora=())  # The host of `up` reads adapters, and copies them.
+        self._devices: dict[Role, str] = {}
+        self._reservations: dict[str, Reservation] = {}
+        self._ranks: Counter[Site] = Counter()  # at the start
+        self._plans: dict[Site, EngineConfig] = {}
+        self._prepared: dict[tuple[str, Site], asyncio.Task[EngineConfig]] = {}  # by node id too
+        self._alike = True
+        self._may_use_flash = True
+        self._first_nodes: set[str] = set()
+
+    async def make(self, ray_started: "asyncio.Task[None]") -> None:
+        settings = self._settings
+        revision, _ = await asyncio.gather(resolve_revision(self._options, self._progress), ray_started)
+        self._options = replace(self._options, revision=revision)
+        await self._place_workers()
+        self._progress(f"Reading {self._options.model} on {', '.join(map(str, self._ranks))}")
+        await self._plan_sites()
+        plans = {str(site): plan for site, plan in self._plans.items()}
+        note = await self._note_on_rounding(plans)
+        self._alike = note is None
+        config = cluster_config(plans, self._alike)
+        config = replace(config, prefill_tp=self._degrees["prefill"], decode_tp=self._degrees["decode"])
+        own_bytes = self.store_bytes(ray.util.get_node_ip_address())
+        if own_bytes is None:
+            own_bytes = head_store_bytes(memory_limit_bytes(settings.engine.memory), settings.other_parts)
+        config = replace(config, store_bytes=own_bytes, notes=(*config.notes, *filter(None, [note])))
+        options = replace(settings.engine, revision=revision)
+        self.config = await resolve_frontend(config, options, settings.front, self._progress)
+
+    def new_reservation(self, name: str, role: Role) -> Reservation:
+        return Reservation(name, self._degrees[role], self._settings.placements[role], self._devices[role])
+
+    def take_reservation(self, name: str) -> Reservation | None:
+        return self._reservations.pop(name, None)
+
+    def store_bytes(self, address: str) -> int | None:
+        sizes = (plan.store_bytes for site, plan in self._plans.items() if site.address == address)
+        return min((size for size in sizes if size is not None), default=None)
+
+    async def config_for(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+        key = reservation.node["NodeID"], Site.of(reservation)
+        task = self._prepared.get(key)
+        if task is None or (task.done() and task.exception()):
+            task = self._prepared[key] = asyncio.create_task(self._prepare(reservation, adapters))
+        return await asyncio.shield(task)
+
+    async def add_adapter(self, adapter: Adapter, needed: Collection[Adapter]) -> None:
+        if unfinished := [task for task in self._prepared.values() if not task.done()]:
+            await asyncio.wait(unfinished)
+        nodes = await asyncio.to_thread(live_nodes)
+        ready = ((node_id, task) for (node_id, _), task in self._prepared.items() if node_id in nodes and task.done())
+        configs = {node_id: task.result() for node_id, task in ready if not task.exception()}
+        await asyncio.gather(
+            *(_prepare_on(nodes[node_id], each, [adapter], needed) for node_id, each in configs.items())
+        )
+
+    async def _place_workers(self) -> None:
+        """Give each pool the GPUs of its nodes, if they have any, and reserve a place for each worker."""
+        settings, options = self._settings, self._options
+        nodes = (await asyncio.to_thread(live_nodes)).values()
+        for role, size in settings.pools.items():
+            has_gpus = any(suits(node, settings.placements[role], self._degrees[role], "cuda") for node in nodes)
+            fastest = "cuda" if has_gpus and options.attention_backend != "cpu" else "cpu"
+            self._devices[role] = fastest if options.device == "auto" else options.device
+            for index in range(size):
+                self._reservations[f"{role}-{index}"] = self.new_reservation(f"{role}-{index}", role)
+        self._progress("Placing the workers")
+        await asyncio.gather(*(each.place({}) for each in self._reservations.values()))
+        for each in self._reservations.values():
+            self._ranks[Site.of(each)] += each.degree
+            self._first_nodes.add(each.node["NodeID"])
+
+    async def _plan_sites(self) -> None:
+        settings = self._settings
+        first = {Site.of(each): each for each in self._reservations.values()}
+
+        async def plan(sites: list[Site]) -> None:
+            growth = settings.most_ranks / settings.ranks  # Autoscaling may add workers.
+            tasks = (self._plan(first[site], math.ceil(self._ranks[site] * growth)) for site in sites)
+            self._plans.update(zip(sites, await asyncio.gather(*tasks), strict=True))
+
+        await plan(list(first))
+        # All workers count blocks of one size, and flash-attn alone needs larger ones.
+        flash = [site for site, each in self._plans.items() if each.backend == "flash"]
+        self._may_use_flash = len(flash) == len(self._plans) and set(self._devices.values()) == {"cuda"}
+        if not self._may_use_flash:
+            await plan(flash)
+
+    async def _plan(self, reservation: Reservation, ranks: int, like: EngineConfig | None = None) -> EngineConfig:
+        """Have a site plan for this many ranks. One that comes late computes `like` the cluster, if it can."""
+        settings, options, site = self._settings, self._options, Site.of(reservation)
+        if site.gpu_ids:
+            ranks = reservation.degree
+            options = replace(options, device="cuda", prefill_tp=ranks, decode_tp=ranks)
+        else:
+            ranks = max(ranks, options.prefill_tp, options.decode_tp)
+            options = replace(options, device="cpu")
+        if like:
+            options = replace(options, max_model_len=like.max_model_len)
+        on_head = site.address == ray.util.get_node_ip_address()
+        others = settings.other_parts if on_head else with_host_stores(settings.stores, settings.store_size_bytes)
+        beside = sum(n for at, n in self._ranks.items() if at.address == site.address and at.gpu_ids and at != site)
+        others = others._replace(size_bytes=others.size_bytes + beside * GPU_PROCESS_BYTES)
+        preferred = instruction_set_of(like) if like and self._alike else None
+        arguments = options, ranks, others, site.gpu_ids, preferred, self._may_use_flash
+        return await run_on(reservation.node, plan_host, *arguments, then_exit=True)
+
+    async def _prepare(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+        site = Site.of(reservation)
+        # A node that comes back under the same address may be another machine.
+        if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
+            share = self._settings.most_ranks / len(await asyncio.to_thread(live_nodes))
+            plan = await self._plan(reservation, math.ceil(share), like=self.config)
+        config = worker_config(str(site), plan, self.config, self._alike)
+        await _prepare_on(reservation.node, config, adapters, adapters)
+        return config
+
+    async def _note_on_rounding(self, plans: dict[str, EngineConfig]) -> str | None:
+        """Return what to tell the user if workers differ in their arithmetic, now or where they may be placed later."""
+        settings, first = self._settings, next(iter(plans.values()))
+        nodes = [
+            node
+            for node in (await asyncio.to_thread(live_nodes)).values()
+            if any(suits(node, settings.placements[r], self._degrees[r], self._devices[r]) for r in self._devices)
+        ]
+        causes, remedy = differences(plans), ""
+        if len(set(self._devices.values())) > 1:
+            causes = causes or ["one pool is on GPUs"]
+        elif first.device == "cuda":
+            if len(kinds := {node["Labels"].get(GPU_LABEL, "unknown") for node in nodes}) > 1:
+                causes = causes or [f"the GPUs are {', '.join(sorted(kinds))}"]
+            if self._degrees["prefill"] != self._degrees["decode"]:
+                causes = ["the pools differ in tensor parallelism"]
+        elif not settings.engine.instruction_set and (own := instruction_set_of(first)):
+            found = await _instruction_sets(nodes)
+            lacking = sorted(address for address, names in found.items() if own not in names)
+            if lacking or len({plan.arithmetic for plan in plans.values()}) > 1:
+                causes = causes or [f"a later worker on {', '.join(lacking)} would lack {own}"]
+                remedy = f" --instruction-set {common_instruction_set(found.values())} would make them alike."
+        if not causes:
+            return None
+        return (
+            f"The workers' arithmetic differs ({'; '.join(causes)}), so promise 1, the same tokens on any route, holds "
+            f"only within rounding, and no other cluster or later start hits the KV that they store.{remedy}"
+        )
+
+
+async def _prepare_on(
+    node: Node, config: EngineConfig, adapters: Collection[Adapter], needed: Collection[Adapter]
+) -> None:
+    """Fill a node's disk cache for this config. The adapters are sent, so that it needs no folder or hub for them."""
+    contents = await asyncio.to_thread(lambda: [bytes(stored_adapter(adapter.id)) for adapter in adapters])
+    await run_on(
+        node,
+        prepare_host,
+        replace(config, adapters=tuple(adapters)),
+        contents,
+        [each.id for each in needed],
+        then_exit=True,
+    )
+
+
+async def _instruction_sets(nodes: list[Node]) -> dict[str, list[str]]:
+    """Ask each host what its processor can run. One that does not answer is checked when a worker is placed there."""
+    hosts = {address_of(node): node for node in nodes}
+    asks = (asyncio.wait_for(run_on(node, host_instruction_sets), SURVEY_TIMEOUT_S) for node in hosts.values())
+    answers = await asyncio.gather(*asks, return_exceptions=True)
+    return {address: names for address, names in zip(hosts, answers, strict=True) if isinstance(names, list)}

@@ -1,0 +1,32 @@
+"""Run a function on one Ray node."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from llm_engine.spec.errors import StartError
+
+T = TypeVar("T")
+Node = dict[str, Any]  # as `ray.nodes` lists it
+
+_task: Any = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
+_last_task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(lambda function, *arguments: function(*arguments))
+
+
+def address_of(node: Node) -> str:
+    return node["NodeManagerAddress"]
+
+
+async def run_on(node: Node, function: Callable[..., T], *arguments: object, then_exit: bool = False) -> T:
+    """Return the function's result, or raise StartError. With `then_exit`, its process gives back its memory."""
+    here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    task = (_last_task if then_exit else _task).options(name=function.__name__, scheduling_strategy=here)
+    try:
+        return await task.remote(function, *arguments)
+    except RayTaskError as error:
+        raise StartError(f"the host {address_of(node)} cannot be used: {error.cause}") from error
+    except RayError as error:
+        raise StartError(f"the host {address_of(node)} cannot be used: Ray says {type(error).__name__}") from error
