@@ -21,6 +21,7 @@ from clusterctl import AsyncClient, RequestError, SamplingParams, StructuredOutp
 from kv_store import StoreError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
+from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
 from tests.support.stores import running_store
 
 CONCURRENCY = 8
@@ -132,7 +133,8 @@ class Soak:
 
 def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5):
     with running_store(store_kind, STORE_BYTES) as store:
-        flags = {"model": tiny_checkpoint(family, "bfloat16"), "decode": 2, "disaggregate": "always", "num_blocks": 600}
+        model = (recurrent_checkpoint if family in RECURRENT_FAMILIES else tiny_checkpoint)(family, "bfloat16")
+        flags = {"model": model, "decode": 2, "disaggregate": "always", "num_blocks": 600}
         url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
         with TestCluster(
             home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, **flags
@@ -161,10 +163,13 @@ def main():
     parser.add_argument("--store", choices=["vineyard", "valkey"], default="vineyard")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--family", default="gemma3_text", help="of the tiny model; qwen3_5 has recurrent state")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
-        report = soak(Path(home), arguments.store, arguments.requests, arguments.faults, arguments.seed)
+        report = soak(
+            Path(home), arguments.store, arguments.requests, arguments.faults, arguments.seed, arguments.family
+        )
     print(json.dumps(report, indent=2))
     raise SystemExit("; ".join(problems(report)) or None)
 
