@@ -18,7 +18,6 @@ data:
     decode-resource: worker=1
     placement-timeout: 9m  # for a new pod to be scheduled, and to pull the image
     start-timeout: 20m
-    num-blocks: 2048  # or the KV caches would be sized from the memory of the head's pod
     store: valkey://valkey:6379?size=4GiB
     host: 0.0.0.0
     shutdown-delay: 10s
@@ -79,7 +78,7 @@ spec:
               timeoutSeconds: 5
               failureThreshold: 6
             resources:
-              limits: {cpu: "2", memory: 12Gi}
+              limits: {cpu: "2", memory: 4Gi}
             volumeMounts:
               - {name: config, mountPath: /etc/clusterctl}
         volumes:

@@ -65,7 +65,10 @@ class Doctor:
             try:
                 yield from ((check.__name__, finding) for finding in check())
             except (StartError, UsageError) as error:
-                yield check.__name__, Finding("fail", str(error))
+                if check == self.model and self._options.ray_address:
+                    yield check.__name__, Finding("warn", f"no worker can run on this host: {error}")
+                else:
+                    yield check.__name__, Finding("fail", str(error))
 
     def command(self) -> Iterator[Finding]:
         ours, found = Path(sys.executable).with_name("clusterctl"), shutil.which("clusterctl")

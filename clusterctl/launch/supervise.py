@@ -145,7 +145,8 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
     settings = make_settings(spec, folder, run_folder, ports, admin_key)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
-    await asyncio.to_thread(check_local_model, settings.engine)  # A wrong path starts nothing.
+    if not settings.ray_address:  # Else only the workers' hosts need the weights.
+        await asyncio.to_thread(check_local_model, settings.engine)  # A wrong path starts nothing.
 
     from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
 

@@ -56,6 +56,7 @@ class Load:
     queued_tokens: int = 0  # prompt tokens that it has yet to compute
     last_turn: int = 0  # when it was last chosen
     rates: Rates = field(default_factory=Rates)
+    total_blocks: int = 0  # the size of its own pool, where that is known
     cpu_host: str | None = None  # Workers that compute on the same host's CPU lend each other its cores.
 
 

@@ -24,8 +24,7 @@ class Worker(Load):
     def __init__(
         self, worker_id: str, role: Role, bit: int, link: Link[m.ToRouter, m.ToWorker], config: EngineConfig
     ) -> None:
-        super().__init__(role, bit, config.max_num_seqs, config.num_blocks)
-        self.total_blocks = config.num_blocks
+        super().__init__(role, bit, config.max_num_seqs, config.num_blocks, total_blocks=config.num_blocks)
         self.id, self.link = worker_id, link
         self.remotes: dict[int, RemoteRequest] = {}
         self.report = m.Report(0, 0, 0, 0.0, [], [])

@@ -83,7 +83,7 @@ class Window:
     """The window subtracts the totals of WINDOW_S ago from those of the last tick, so it costs a token nothing."""
 
     def __init__(self, meters: Meters, slots: int, blocks: int) -> None:
-        """`slots` and `blocks` are those of one worker."""
+        """`slots` and `blocks` are those of one worker, unless it has reported its own."""
         self._meters, self._slots, self._blocks = meters, slots, blocks
         self._marks: deque[_Mark] = deque(maxlen=round(WINDOW_S / TICK_S) + 1)
         self._start = _Mark(0.0, Durations(), Durations(), {role: Steps() for role in meters.steps})
@@ -115,7 +115,7 @@ class Window:
         count, busy_s = steps.count - then.steps[role].count, steps.total_s - then.steps[role].total_s
         fixed_s = count * self._meters.fastest_step_s if count else 0.0
         worker_s = len(pool) * max(TICK_S, now.at_s - then.at_s)
-        free = fmean(min(worker.free_slots / self._slots, worker.free_blocks / self._blocks) for worker in pool)
+        free = fmean(min(w.free_slots / self._slots, w.free_blocks / (w.total_blocks or self._blocks)) for w in pool)
         return PoolLoad(
             len(pool),
             _share(busy_s / worker_s),

@@ -112,6 +112,11 @@ def test_the_window_holds_only_the_last_seconds():
     assert (recent.prefill.busy, recent.decode) == (0, PoolLoad(2, busy=0.25, load=0.2, full=0.375, backlog_s=0))
 
 
+def test_each_workers_pool_is_as_full_as_its_own_size_says():
+    workers = [Load("decode", 1, 4, 50, total_blocks=100), Load("decode", 2, 4, 500, total_blocks=1000)]
+    assert Window(Meters(), slots=4, blocks=100).read(workers, 0, 0).decode.full == 0.5
+
+
 def test_a_quantile_of_even_times_is_exact():
     durations = Durations()
     for ms in range(1, 1001):
