@@ -1,7 +1,10 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from llm_engine.core.loader import load_model
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.unlike_hosts import cluster_config, common_instruction_set, differences, worker_config
 from llm_engine.spec.config import EngineOptions
@@ -30,6 +33,14 @@ def test_unlike_hosts_share_keys_that_no_other_cluster_has():
     for place, each in plans.items():
         worker = worker_config(place, each, cluster, alike=False)
         assert (worker.fingerprint, worker.arithmetic) == (cluster.fingerprint, each.arithmetic)
+
+
+@pytest.mark.slow
+def test_a_model_on_the_fallback_loads_under_the_clusters_fingerprint():
+    own = plan(tiny_checkpoint("gpt2"))
+    config = worker_config("a", own, cluster_config({"a": own}, alike=False), alike=False)
+    with closing(load_model(config, CoreShare(1))):
+        assert config.path == "fallback" and config.fingerprint != own.fingerprint
 
 
 def test_a_late_host_may_not_store_other_bits_under_the_keys_of_alike_ones():
