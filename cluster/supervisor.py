@@ -11,11 +11,12 @@ from cluster.adapters import AdapterRegistry
 from cluster.hosts.registry import Hosts
 from cluster.hosts.stores import HostStore, other_hosts
 from cluster.plans import LocalPlans, NodePlans
-from cluster.process.ports import reachable_address
+from cluster.process.ports import check_free, reachable_address
 from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
 from cluster.router_host.child import RouterSetup
 from cluster.router_host.front_service import FrontService
+from cluster.router_host.responses import response_handlers
 from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import JoinedRay
@@ -86,6 +87,7 @@ class Supervisor:
             "add_adapter": self._add_adapter,
             "remove_adapter": self._remove_adapter,
             "store": self._call_store,
+            **response_handlers(),
         }
         self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, dispatch.request_timeout_s)
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
@@ -101,6 +103,8 @@ class Supervisor:
         await asyncio.gather(*parts, self._start_workers(ray_started, worker_setup))
         self._ray_metrics = await asyncio.to_thread(export_url)
         self.endpoints["dashboard"] = self._ray.dashboard_url
+        check_free(settings.front.host, settings.front.grpc_port, "--grpc-port")
+        check_free(settings.front.host, settings.front.http_port, "--http-port")
         await asyncio.gather(*(front.listen() for front in self._fronts))
         self._router.supervised = True
         return self._config
@@ -198,7 +202,10 @@ class Supervisor:
             "engine": {name: getattr(self._config, name) for name in ("path", "quantization", "weight_bytes")},
             "state": self._state,
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
-            "degraded": [self._disk_fault] if self._disk_fault else [],
+            "degraded": [
+                *filter(None, [self._disk_fault]),
+                *(f"{front.name} is being replaced" for front in self._fronts if not front.serving),
+            ],
             "supervisor": {"task_failures": dict(self._background.failures)},
             "router": self._router.describe(),
             "frontends": [front.describe() for front in self._fronts],

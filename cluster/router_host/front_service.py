@@ -6,20 +6,16 @@ from dataclasses import replace
 
 from cluster.process.rpc import ChannelClosedError, Handlers
 from cluster.router_host.child import ChildService, RouterSetup
-from cluster.router_host.responses import response_handlers
 from llm_engine.spec.config import Adapter
 
 CLOSE_S = 10.0
-_RESPONSES = response_handlers()
 
 
 class FrontService(ChildService):
     """This service keeps one front running on the ports that all the fronts share."""
 
     def __init__(self, index: int, setup: RouterSetup, handlers: Handlers, start_timeout_s: float) -> None:
-        super().__init__(
-            f"front-{index}", "cluster.router_host.front_process", {**handlers, **_RESPONSES}, start_timeout_s
-        )
+        super().__init__(f"front-{index}", "cluster.router_host.front_process", handlers, start_timeout_s)
         self._setup = setup
         self.serving = self._listening = False
         self._starting = asyncio.Lock()
