@@ -8,7 +8,6 @@ from bisect import bisect_right
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import SequenceOutput
-from llm_engine.spec.sampling import Output
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 
@@ -35,13 +34,12 @@ class PrefillJob(Job[m.Prefill]):
         self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
         del self._unpublished[:whole]
 
-    def on_tokens(self, outcome: SequenceOutput) -> list[Output]:
+    def on_tokens(self, outcome: SequenceOutput) -> None:
         """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
         sequence = outcome.sequence
         self.request.kv = sequence.reservation
         self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs, outcome.embedding))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
-        return []
 
     def close(self) -> None:
         if self._sequence:

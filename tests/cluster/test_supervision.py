@@ -117,6 +117,7 @@ def test_only_rays_housekeeping_runs_at_low_priority_and_nothing_has_loaded_torc
         up.process("prefill-0"),
         up.process("decode-0"),
         up.find("router_process"),
+        up.find("front_process"),
         up.find("clusterctl.launch.supervise"),
     ]
     assert {process.nice() for process in ours} == {psutil.Process().nice()}
@@ -221,12 +222,13 @@ def test_a_killed_store_comes_back(up):
     up.assert_hands_over("after the store")
 
 
-def test_a_killed_router_fails_its_streams_and_comes_back_on_its_ports_with_the_same_workers(up):
+def test_a_stream_and_the_counters_outlive_a_killed_router_and_the_workers_stay(up, undisturbed):
     before = up.admin.status()
-    with pytest.raises(RequestError) as failure:
-        up.stream_through(psutil.Process(before["router"]["pid"]).kill)
-    assert failure.value.code == "unavailable"
+    tokens, _ = up.stream_through(psutil.Process(before["router"]["pid"]).kill)
+    assert tokens == undisturbed
     after = up.wait_until_whole()
+    assert after["counters"]["generated_tokens"] == before["counters"]["generated_tokens"] + len(tokens)
+    assert after["counters"]["prompt_tokens"] >= before["counters"]["prompt_tokens"] > 0
     assert after["router"]["restarts"] == 1
     assert [worker["pids"] for worker in after["workers"]] == [worker["pids"] for worker in before["workers"]]
     assert up.http.get("/ready").status_code == 200
