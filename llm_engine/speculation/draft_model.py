@@ -22,11 +22,11 @@ DRAFT_SEQUENCES = 8  # A larger batch has few rows to spare.
 DRAFT_CONTEXT_TOKENS, LEAST_CONTEXT_TOKENS = 1024, 64
 _HEAD_TOKENS = 16  # Attention leans on a sequence's first tokens, so the window keeps them.
 _LONGEST_DRAFT = 12
-_POINT_SPREAD = 0.2  # The two models' cumulative distributions differ by about this much.
+_POINT_SPREAD = 0.12  # The two models' cumulative distributions differ by about this much.
 
 # A guess is of a kind by the draft model's confidence in it. The last kind stands for all guesses together.
 _GREEDY_PRIORS = (0.2, 0.35, 0.5, 0.62, 0.78, 0.97, 0.7)
-_SAMPLED_PRIORS = (0.12, 0.28, 0.33, 0.38, 0.5, 0.85, 0.65)
+_SAMPLED_PRIORS = (0.12, 0.2, 0.3, 0.35, 0.42, 0.8, 0.65)
 _KINDS = _ANY = len(_GREEDY_PRIORS) - 1
 _RETRY = 0.02  # In each step without a guess, the rate of all guesses goes this far back to its prior.
 
