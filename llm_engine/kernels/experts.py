@@ -14,13 +14,16 @@ from llm_engine.kernels.codegen.values import Value
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.linear import LEAST_BLOCK_TILES, apply_gate, linear
 from llm_engine.kernels.linear_layers import LinearLayers
+from llm_engine.kernels.lora import SHARED_ROWS, shrink_in_order
 from llm_engine.kernels.quantized import quantize_rows, quantized_linear
 from llm_engine.kernels.routing import EXPERT, FIRST_SLOT, SLOTS
 from llm_engine.kernels.tile import row_tiles
 from llm_engine.spec.decoder import Linear
 
-_KERNELS = {kernel.__name__: kernel for kernel in (linear, quantized_linear, quantize_rows, apply_gate)}
-_WEIGHTS = ("panels", "bias", "order")
+_KERNELS = {
+    kernel.__name__: kernel for kernel in (linear, quantized_linear, quantize_rows, apply_gate, shrink_in_order)
+}
+_WEIGHTS = ("panels", "bias", "order", "entries")
 """These arguments of a kernel differ from expert to expert. Its other arrays have a row for each slot."""
 
 
@@ -63,7 +66,7 @@ def for_each_expert(
         # The kernel takes so many rows as one block, for which its tasks are just the panels.
         most = LEAST_BLOCK_TILES * (isa.linear_tile.rows if name == "linear" else isa.integer_tile_rows)
     else:
-        tasks, most = 1, 1
+        tasks, most = 1, 64 * SHARED_ROWS if name == shrink_in_order.__name__ else 1
     declare_tasks(task, rows.load() * tasks)
     expert, first_slot, slots = (groups[task // tasks, word].load() for word in (EXPERT, FIRST_SLOT, SLOTS))
     own_rows = scratch(np.int32, 1)

@@ -9,7 +9,7 @@ from llm_engine.kernels.codegen.flow import cases, declare_tasks, loop, spans
 from llm_engine.kernels.codegen.values import Value, ceil_div, select
 from llm_engine.kernels.functions import gate_and_up, tanh
 from llm_engine.kernels.host import Instructions
-from llm_engine.kernels.lora import Expand
+from llm_engine.kernels.lora import expand
 from llm_engine.kernels.tile import Tile, even_part, row_tiles
 
 BLOCK_BYTES = 400 << 10
@@ -81,15 +81,13 @@ def linear(
     cap: float | None = None,
     **lora: Any,
 ) -> None:
-    """A task is one panel for one block of rows. With adapters, `lora` holds the arguments of `Expand`."""
+    """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
     (most, vectors), steps = isa.linear_tile, panels.shape[1]
     own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, most, out, activation)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)
     ahead, pace = own.prefetch_plan(panels, step_bytes, streams)
     sums = scratch(np.float32, most, isa.panel)
-    if expand := Expand(isa, own.panel, **lora) if lora else None:
-        expand.prefetch()
     with row_tiles(own.rows, most) as (index, first, height):
         left = source.rows_from(own.first_row + first)
         for tile_rows in cases(height, range(1, most + 1)):
@@ -100,8 +98,8 @@ def linear(
                     columns = [panels[own.panel, step, v * isa.lanes] for v in range(vectors)]
                     tile.step(left, step * panels.pair, columns)
             tile.store(sums)
-        if expand:
-            expand.add_to(sums, own.first_row + first, height)
+        if lora:
+            expand(isa, sums, own.panel, own.first_row + first, height, **lora)
         own.write(sums, first, height, bias, cap)
 
 

@@ -34,6 +34,10 @@ class LinearLayers:
             )
         return Call(embed, self._isa, **arrays, scale=scale)
 
+    def for_experts(self, buffers: Buffers, rows: np.ndarray, places: np.ndarray) -> tuple["LinearLayers", list[Call]]:
+        """Return the layers for `buffers`, in which each token has these `places`, and the kernels to run first."""
+        return LinearLayers(self._isa, self._packed, self._formats, buffers), []
+
     def multiply(
         self, layer: Linear, rows: np.ndarray, source: np.ndarray, out: np.ndarray, cap: float | None = None
     ) -> Iterator[Call]:

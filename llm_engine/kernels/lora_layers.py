@@ -1,7 +1,9 @@
 """These linear layers add each token's LoRA adapter. A model binds them when its first step with an adapter comes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.linear_layers import LinearLayers
-from llm_engine.kernels.lora import ENTRY_WORDS, SLOTS, TILE_WORDS, TILES, shrink
+from llm_engine.kernels.lora import ENTRY_WORDS, TILE_WORDS, shrink, shrink_in_order
 from llm_engine.kernels.lora_packing import PackedAdapter, adaptable_runs
 from llm_engine.kernels.memory import Buffers, zeros
+from llm_engine.kernels.routing import scatter_tokens
 from llm_engine.kernels.step import InputBatch
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
@@ -24,11 +27,11 @@ class _RowsByAdapter:
     """These arrays say which adapter each row of a product has, and group the rows into `shrink`'s tiles."""
 
     def __init__(self, budget: int, most: int) -> None:
-        self.counts, self.tiles = zeros(np.int32, 2), zeros(np.int32, budget, TILE_WORDS)
+        self.tile_count, self.tiles = zeros(np.int32, 1), zeros(np.int32, budget, TILE_WORDS)
         self.slots, self.order = zeros(np.int32, 2, budget)
         self._most = most
 
-    def load(self, slots: np.ndarray, slot_count: int) -> None:
+    def load(self, slots: np.ndarray) -> None:
         self.slots[: len(slots)], self.order[: len(slots)] = slots, slots.argsort(kind="stable")
         start, *sizes = np.bincount(slots, minlength=1).tolist()
         tiles = []
@@ -38,7 +41,7 @@ class _RowsByAdapter:
                 first, end = size * part // parts, size * (part + 1) // parts
                 tiles.append((slot, start + first, end - first))
             start += size
-        self.counts[TILES], self.counts[SLOTS] = len(tiles), slot_count
+        self.tile_count[0] = len(tiles)
         if tiles:
             self.tiles[: len(tiles)] = tiles
 
@@ -58,12 +61,12 @@ class LoraLinearLayers(LinearLayers):
         runs, self._dtype, self._step = adaptable_runs(config), config.layout.dtype, step
         self._places = {run: place for place, run in enumerate(runs)}
         self.adapter = lru_cache(OPEN_ADAPTERS)(partial(PackedAdapter, isa, runs, self._dtype))
-        self._entries = zeros(np.int64, len(runs), config.max_num_seqs + 1, ENTRY_WORDS)
+        self._entries = zeros(np.int64, config.max_num_seqs + 1, len(runs), ENTRY_WORDS)
         self._in_slots: dict[str, PackedAdapter] = {}  # from slot 1 on; it keeps their arrays mapped
         self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.linear_tile.rows) for _ in range(2))
         self._layout: object = None  # that of the last batch
-        widest = max(len(run.parts) for run in runs) * MAX_RANK
-        self._low = buffers.get("low rank", NUMPY_TYPES[isa.operand_dtype], widest)
+        self._most_ranks = max(len(run.parts) for run in runs) * MAX_RANK
+        self._expert_slots: np.ndarray | None = None  # in the layers of experts: the slot of each of their rows
 
     def load(self, batch: Batch) -> None:
         """Take the adapters of a batch that has some."""
@@ -76,13 +79,24 @@ class LoraLinearLayers(LinearLayers):
             self._fill_slots(used)
         slot_of = {adapter_id: slot for slot, adapter_id in enumerate(["", *used])}
         slots = np.repeat([slot_of[each] for each in batch.adapters], np.diff(batch.query_starts))
-        self._every.load(slots, len(slot_of))
-        self._wanted.load(slots[batch.logit_rows], len(slot_of))
+        self._every.load(slots)
+        self._wanted.load(slots[batch.logit_rows])
+
+    def for_experts(self, buffers: Buffers, rows: np.ndarray, places: np.ndarray) -> tuple[LinearLayers, list[Call]]:
+        layers, tokens = copy(self), self._rows_of(rows).slots[:, None]
+        layers._buffers, layers._expert_slots = buffers, buffers.get("adapter slots", np.int32, 1)
+        return layers, [
+            Call(scatter_tokens, self._isa, rows=rows, slots=places, source=tokens, out=layers._expert_slots, size=1)
+        ]
+
+    def _rows_of(self, count: np.ndarray) -> _RowsByAdapter:
+        assert count is self._step.every.count or count is self._step.wanted.count, "the rows are the step's tokens"
+        return self._every if count is self._step.every.count else self._wanted
 
     def _fill_slots(self, adapter_ids: Sequence[str]) -> None:
         self._in_slots = {each: self._in_slots.get(each) or self.adapter(each) for each in adapter_ids}
         for slot, adapter in enumerate(self._in_slots.values(), 1):
-            self._entries[:, slot] = adapter.entries
+            self._entries[slot] = adapter.entries
 
     def _run(
         self,
@@ -98,11 +112,13 @@ class LoraLinearLayers(LinearLayers):
         if run not in self._places:
             yield product
             return
-        assert rows is self._step.every.count or rows is self._step.wanted.count, "the rows are the step's tokens"
-        own = self._every if rows is self._step.every.count else self._wanted
-        entries = self._entries[self._places[run]]
-        shared = {"counts": own.counts, "entries": entries, "low": self._low, "dtype": self._dtype}
-        yield partial(
-            Call, shrink, isa=self._isa, tiles=own.tiles, order=own.order, source=source, inputs=run.inputs, **shared
-        )
-        yield partial(product, slots=own.slots, **shared)
+        low = self._buffers.get("low rank", NUMPY_TYPES[self._isa.operand_dtype], self._most_ranks)
+        shared: dict[str, Any] = {"entries": self._entries[:, self._places[run]], "low": low, "dtype": self._dtype}
+        bind = partial(Call, isa=self._isa, source=source, inputs=run.inputs, **shared)
+        if (slots := self._expert_slots) is not None:
+            yield partial(bind, shrink_in_order, rows=rows, slots=slots)
+        else:
+            own = self._rows_of(rows)
+            yield partial(bind, shrink, tile_count=own.tile_count, tiles=own.tiles, order=own.order)
+            slots = own.slots
+        yield partial(product, slots=slots, **shared)

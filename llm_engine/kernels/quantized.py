@@ -16,7 +16,7 @@ from llm_engine.kernels.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.kernels.functions import multiply_add, reduce
 from llm_engine.kernels.host import Instructions
 from llm_engine.kernels.linear import PanelTask, prefetch
-from llm_engine.kernels.lora import Expand
+from llm_engine.kernels.lora import expand
 from llm_engine.kernels.memory import round_up
 from llm_engine.kernels.norm import TASK_ROWS
 from llm_engine.kernels.tile import row_tiles
@@ -80,15 +80,13 @@ def quantized_linear(
     cap: float | None,
     **lora: Any,
 ) -> None:
-    """A task is one panel for one block of rows. With adapters, `lora` holds the arguments of `Expand`."""
+    """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
     most, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
     own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, most, out, activation)
     group_bytes = -(-panels.shape[1] // groups)
     ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
     half_bytes, whole_bytes = (round_up(-(-group_bytes // parts), streams * LINE_BYTES) for parts in (2, 1))
     sums = scratch(np.float32, most, isa.panel)
-    if expand := Expand(isa, own.panel, **lora) if lora else None:
-        expand.prefetch()
     with row_tiles(own.rows, most) as (index, first, height):
         for tile_rows in cases(height, range(1, most + 1)):
             for row in range(tile_rows):
@@ -106,8 +104,8 @@ def quantized_linear(
                     if tile_rows > 2:
                         sums.keep_in_memory()
                     _accumulate(isa, sums, products, group, steps.start, group.zero - dot.bias, summary, word)
-        if expand:
-            expand.add_to(sums, own.first_row + first, height)
+        if lora:
+            expand(isa, sums, own.panel, own.first_row + first, height, **lora)
         own.write(sums, first, height, bias, cap)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.experts import multiply_experts
-from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.routing import (
     GROUP_WORDS,
     choose_experts,
@@ -49,7 +48,8 @@ def experts_kernels(space: Workspace, moe: MixtureOfExperts, rows: Rows) -> Iter
         yield from space.linears.multiply(moe.shared.gate_up, rows.count, space.normed, gated)
         yield from space.linears.multiply(moe.shared.out, rows.count, gated, space.delta)
 
-    linears = LinearLayers(space.isa, space.weights, space.config.weight_formats, by_slot)
+    linears, preparation = space.linears.for_experts(by_slot, rows.count, slots)
+    yield from preparation
     gate_ups, outs = zip(*moe.experts, strict=True)
     inputs, results = by_slot.get("inputs", space.operand, hidden), by_slot.get("results", np.float32, hidden)
     gated = by_slot.get("gated", space.operand, gate_ups[0].outputs)

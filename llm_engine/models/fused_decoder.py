@@ -111,7 +111,7 @@ class FusedDecoder(TorchDecoder):
                     delta = self._multiply(operation.out, self._multiply(operation.gate_up, x))
                 case _:
                     assert isinstance(operation, MixtureOfExperts), "the planner gives other kinds to the plain decoder"
-                    delta = mix_experts(operation, x, self._multiply)
+                    delta = mix_experts(operation, x, self._multiply, self._adapters)
             delta_norm = sublayer.output_norm
             if self._all_reduce:
                 self._all_reduce(delta := delta.float())

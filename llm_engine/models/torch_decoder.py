@@ -126,6 +126,7 @@ class TorchDecoder(TorchModel):
     def _torch_step(self, positions: Tensor, turns: list[tuple[Tensor, Tensor]]) -> TorchStep:
         return TorchStep(
             config=self._config,
+            adapters=self._adapters,
             spec=self._spec,
             dtype=self._dtype,
             positions=positions,

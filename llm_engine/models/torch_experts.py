@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.models.torch_layers import TorchStep
+from llm_engine.models.torch_lora import TorchAdapters
 from llm_engine.spec.experts import Expert, MixtureOfExperts
 from llm_engine.spec.parts import Linear
 
@@ -14,13 +15,16 @@ def run_experts(step: TorchStep, moe: MixtureOfExperts, x: Tensor) -> Tensor:
     routed = factors = None
     if moe.router_norm and moe.factors and step.stream is not None:
         routed, factors = step.norm(step.stream, moe.router_norm) * x.shape[1] ** -0.5, step.vectors[moe.factors.name]
-    return mix_experts(moe, x, lambda linear, inputs: torch.cat(step.linear(linear, inputs), dim=1), routed, factors)
+    return mix_experts(
+        moe, x, lambda linear, inputs: torch.cat(step.linear(linear, inputs), dim=1), step.adapters, routed, factors
+    )
 
 
 def mix_experts(
     moe: MixtureOfExperts,
     x: Tensor,
     multiply: Callable[[Linear, Tensor], Tensor],
+    adapters: TorchAdapters,
     routed: Tensor | None = None,
     factors: Tensor | None = None,
 ) -> Tensor:
@@ -40,7 +44,9 @@ def mix_experts(
     shares = shares if factors is None else shares * factors[choices]
     by_expert, order = choices.flatten().sort(stable=True)
     used, counts = torch.stack(by_expert.unique_consecutive(return_counts=True)).tolist()
-    groups = x[order // moe.top_k].split(counts)
-    results = torch.cat([apply(moe.experts[number], inputs) for number, inputs in zip(used, groups, strict=True)])
-    total = (results[order.argsort()].unflatten(0, choices.shape) * shares[:, :, None]).sum(1)
+    tokens, results = order // moe.top_k, []
+    for number, own, inputs in zip(used, tokens.split(counts), x[tokens].split(counts), strict=True):
+        with adapters.gathered(own):
+            results.append(apply(moe.experts[number], inputs))
+    total = (torch.cat(results)[order.argsort()].unflatten(0, choices.shape) * shares[:, :, None]).sum(1)
     return total + apply(moe.shared, x) * shared_gates.sigmoid() if moe.shared else total

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.models.base import AllReduce
+from llm_engine.models.torch_lora import TorchAdapters
 from llm_engine.models.torch_recurrence import TorchRecurrence
 from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
 from llm_engine.spec.config import Activation, DecoderSpec, EngineConfig
@@ -43,6 +44,7 @@ class TorchStep:
     vectors: Mapping[str, Tensor]  # the weights of the norms, by their names
     all_reduce: AllReduce | None
     recurrence: TorchRecurrence | None
+    adapters: TorchAdapters
     stream: Tensor | None = None  # the residual stream, which changes in place
     layer_inputs: Tensor | None = None  # [tokens, those of all layers]
 

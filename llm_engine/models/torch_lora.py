@@ -1,5 +1,7 @@
 """On torch, each LoRA adapter of a step is two small products over its own tokens, for each matrix that it changes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ class TorchAdapters:
         self._device, self._dtype = torch.device(config.device), getattr(torch, config.weight_dtype)
         self._loaded: dict[str, _LoadedAdapter] = {}  # the least recently used first
         self.active: list[tuple[_LoadedAdapter, Tensor]] = []  # each with its tokens
+        self._gathered: Tensor | None = None
 
     def begin(self, batch: Batch) -> None:
         """Find the tokens of each of the batch's adapters."""
@@ -44,13 +47,23 @@ class TorchAdapters:
             adapter = self._loaded[adapter_id] = self._loaded.pop(adapter_id, None) or self._load(adapter_id)
             self.active.append((adapter, torch.from_numpy(np.flatnonzero(of_tokens == adapter_id)).to(self._device)))
 
+    @contextmanager
+    def gathered(self, tokens: Tensor) -> Iterator[None]:
+        """Within this scope, the rows of a product are only these of the step's tokens, as for one expert."""
+        self._gathered = tokens
+        try:
+            yield
+        finally:
+            self._gathered = None
+
     def add_to(self, product: Tensor, matrix: Matrix, x: Tensor) -> None:
         """Add the adapters to `product`, [tokens, outputs], which is the base matrix applied to `x`."""
         for adapter, tokens in self.active:
             if factors := adapter.factors.get(matrix):
                 down, up = factors
-                update = functional.linear(functional.linear(x[tokens].to(self._dtype), down), up)
-                product.index_add_(0, tokens, update.to(product.dtype))
+                rows = tokens if self._gathered is None else torch.isin(self._gathered, tokens).nonzero()[:, 0]
+                update = functional.linear(functional.linear(x[rows].to(self._dtype), down), up)
+                product.index_add_(0, rows, update.to(product.dtype))
 
     def _evict_all_but(self, used: list[str]) -> None:
         idle = [adapter_id for adapter_id in self._loaded if adapter_id not in used]

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from llm_engine.checkpoint.lora.content import adaptable_linears, encode_adapter, store_adapter
+from llm_engine.checkpoint.lora.content import encode_adapter, store_adapter
 from llm_engine.checkpoint.lora.peft import read_config, read_updates
 from llm_engine.checkpoint.lora.source import fetch_adapter
+from llm_engine.checkpoint.lora.targets import Targets
 from llm_engine.checkpoint.source import Progress, has_vocabulary
 from llm_engine.spec.adapters import parse_adapters
 from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
-from llm_engine.spec.decoder import decoder_of
 from llm_engine.spec.errors import StartError
 
 
@@ -50,10 +50,5 @@ def import_adapter(
             f"{config.model} runs through Transformers, and that path takes no LoRA adapters; "
             f"merge {source} into it with PEFT's merge_and_unload, and serve that"
         )
-    shapes: dict[str, tuple[int, ...]] = {}
-    for linear in adaptable_linears(decoder_of(config)):
-        for part in linear.parts:  # Several parts may be cut from one of the checkpoint's matrices.
-            outputs, inputs = shapes.get(part.name, (0, 0))
-            shapes[part.name] = max(outputs, part.outputs.stop), max(inputs, part.inputs.stop)
-    updates = read_updates(source, fetch_adapter(source, revision, progress), config.model, shapes)
+    updates = read_updates(source, fetch_adapter(source, revision, progress), Targets(config))
     return Adapter(name, source, store_adapter(encode_adapter(updates)), max(each.rank for each in updates.values()))

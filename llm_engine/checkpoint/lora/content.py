@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from llm_engine.disk_cache import cached_bytes, cached_path
 from llm_engine.spec.decoder import Decoder, Linear, Matrix
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.experts import MixtureOfExperts
 
 CONTENT_VERSION = 1
 MAX_RANK = 512
@@ -41,13 +40,11 @@ Updates = dict[str, LowRank]  # by the names of a `Decoder`'s matrices
 
 
 def adaptable_linears(decoder: Decoder) -> Iterator[Linear]:
-    """Yield the linear layers that an adapter may change: those that every token of a layer goes through."""
+    """Yield the linear layers that an adapter may change: all but the embeddings and the head."""
     if decoder.layer_inputs:
         yield decoder.layer_inputs.projection
     for sublayer in decoder.sublayers:
-        operation = sublayer.operation
-        weights = operation.dense_weights if isinstance(operation, MixtureOfExperts) else operation.weights
-        yield from (each for each in weights if isinstance(each, Linear))
+        yield from (each for each in sublayer.operation.weights if isinstance(each, Linear))
 
 
 def encode_adapter(updates: Updates) -> bytes:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, deserialize
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.lora.content import MAX_RANK, LowRank, Updates
 from llm_engine.checkpoint.lora.source import CONFIG_FILE, WEIGHTS_FILE
+from llm_engine.checkpoint.lora.targets import Target, Targets
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")
@@ -29,12 +30,10 @@ _VARIANTS = (  # Each of these settings, if it is set, changes what the adapter 
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
-_TEXT_MODEL = re.compile(r"^((model|language_model)\.)+")
 _OTHER_MODALITY = re.compile(
     r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
 )
@@ -49,6 +48,7 @@ class LoraConfig(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None  # of the base model
 
@@ -74,36 +74,47 @@ def read_config(source: str, folder: Path) -> LoraConfig:
     return config
 
 
-def read_updates(source: str, folder: Path, model: str, shapes: Mapping[str, tuple[int, ...]]) -> Updates:
-    """Read an adapter for `model`. `shapes` holds [outputs, inputs] of each matrix that an adapter may change."""
+def read_updates(source: str, folder: Path, targets: Targets) -> Updates:
+    """Read an adapter for the model that has these targets, or raise StartError."""
     config, updates = read_config(source, folder), {}
     for module, factors in _read_factors(source, folder).items():
-        name = _TEXT_MODEL.sub("", module)
-        if name not in shapes:
-            if re.search(r"^(lm_head|embed_tokens)|\.experts(\.|$)", name):
-                raise StartError(f"{source} adapts {name}, which is not supported; {_MERGE}")
-            raise StartError(f"{source} adapts {name!r:.200}, which {model} lacks; {_other_base(config)}")
-        rank, (outputs, inputs) = _for_module(config.rank_pattern, module, config.r), shapes[name]
-        if not 0 < rank <= MAX_RANK:
-            raise StartError(f"{source} has the rank {rank:,}, which is not from 1 to {MAX_RANK}; {_MERGE}")
         if len(factors) < 2:
-            raise StartError(f"{source} is incomplete: {name} has only its lora_{min(factors)}; save it again")
-        down, up = factors["A"], factors["B"]
-        if (up.shape[:1], down.shape[1:]) != ((outputs,), (inputs,)):
-            raise StartError(f"{source} does not fit the shape of {name} in {model}; {_other_base(config)}")
-        if (up.shape[1:], down.shape[:1]) != ((rank,), (rank,)):
-            raise StartError(
-                f"{name} of {source} has the rank {len(down)}, but its {CONFIG_FILE} says {rank}; "
-                "use the config that belongs to these weights"
-            )
-        alpha = _for_module(config.alpha_pattern, module, config.lora_alpha)
-        up = up * np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank))
-        if not (np.isfinite(down).all() and np.isfinite(up).all()):
-            raise StartError(f"{name} of {source} holds values that are not finite; use an earlier checkpoint")
-        updates[name] = LowRank(rank, down.data.cast("B"), up.data.cast("B"))
+            raise StartError(f"{source} is incomplete: {module!r:.200} has only its lora_{min(factors)}; save it again")
+        for target in targets.of(module, factors["A"], factors["B"]):
+            _check_fits(source, config, targets, target)
+            updates[target.name] = _scaled(source, config, target)
     if not updates:
         raise StartError(f"{source} adapts no layer of a text model; save it again with PEFT's save_pretrained")
     return updates
+
+
+def _check_fits(source: str, config: LoraConfig, targets: Targets, target: Target) -> None:
+    name, model = target.name, targets.model
+    if name.startswith(("lm_head", "embed_tokens")):
+        raise StartError(f"{source} adapts {name:.200}, which is not supported; {_MERGE}")
+    if name not in targets.shapes:
+        raise StartError(f"{source} adapts {target.module!r:.200}, which {model} lacks; {_other_base(config)}")
+    if (len(target.up), target.down.shape[1]) != targets.shapes[name]:
+        raise StartError(f"{source} does not fit the shape of {name} in {model}; {_other_base(config)}")
+
+
+def _scaled(source: str, config: LoraConfig, target: Target) -> LowRank:
+    """Check a target's rank and values, and fold its scale into `up`."""
+    name, module, down, up = target
+    keys = (module, f"{module}.weight") if config.target_parameters else (module,)
+    rank = _for_module(config.rank_pattern, keys, config.r)
+    if not 0 < rank <= MAX_RANK:
+        raise StartError(f"{source} has the rank {rank:,}, which is not from 1 to {MAX_RANK}; {_MERGE}")
+    if not len(down) == up.shape[1] == rank:
+        raise StartError(
+            f"{name} of {source} has the rank {len(down)}, but its {CONFIG_FILE} says {rank}; "
+            "use the config that belongs to these weights"
+        )
+    alpha = _for_module(config.alpha_pattern, keys, config.lora_alpha)
+    up = np.multiply(up, np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank)), order="C")
+    if not (np.isfinite(down).all() and np.isfinite(up).all()):
+        raise StartError(f"{name} of {source} holds values that are not finite; use an earlier checkpoint")
+    return LowRank(rank, down.data.cast("B"), up.data.cast("B"))
 
 
 def _read_factors(source: str, folder: Path) -> dict[str, dict[str, NDArray[np.float32]]]:
@@ -119,6 +130,8 @@ def _read_factors(source: str, folder: Path) -> dict[str, dict[str, NDArray[np.f
             continue
         if not (match := _FACTOR.fullmatch(name)):
             raise StartError(f"{source} holds {name!r:.200}: {_kind_of_tensor(name)} is not supported; {_MERGE}")
+        if len(tensor["shape"]) != 2:
+            raise StartError(f"{source} adapts {match['module']!r:.200}, which is no linear layer; {_MERGE}")
         factors[match["module"]][match["side"]] = _as_float32(path, tensor)
     return factors
 
@@ -139,9 +152,12 @@ def _as_float32(path: Path, tensor: dict[str, Any]) -> NDArray[np.float32]:
     return values.reshape(tensor["shape"])
 
 
-def _for_module(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """Return the value of the first pattern that matches the last parts of the module's name."""
-    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
+def _for_module(patterns: Mapping[str, T] | None, names: Sequence[str], default: T) -> T:
+    """Return the value of the first pattern that matches the last parts of one of a module's names."""
+    for pattern, value in (patterns or {}).items():
+        if any(re.match(rf"(.*\.)?({pattern})$", name) for name in names):
+            return value
+    return default
 
 
 def _other_base(config: LoraConfig) -> str:

@@ -1,0 +1,63 @@
+"""This module finds which of a decoder's matrices each of an adapter's modules changes."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.checkpoint.lora.content import adaptable_linears
+from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.decoder import decoder_of
+
+Floats = NDArray[np.float32]
+_TEXT_MODEL = re.compile(r"^((model|language_model)\.)+")
+# PEFT wraps a module once for each parameter that it adapts, and the inner wrappers are named `base_layer`.
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)(?:\.base_layer)*")
+
+
+class Target(NamedTuple):
+    """A target is one matrix that an adapter changes, with its factors as they were saved."""
+
+    name: str  # as the `Decoder` has it
+    module: str  # as the adapter's patterns see it
+    down: Floats  # [rank, inputs]
+    up: Floats  # [outputs, rank]
+
+
+class Targets:
+    """This class knows the matrices of a model that an adapter may change."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        assert config.decoder is not None, "this model runs through Transformers"
+        self.model, self._spec = config.model, config.decoder
+        self.shapes: dict[str, tuple[int, int]] = {}
+        for linear in adaptable_linears(decoder_of(config)):
+            for part in linear.parts:  # Several parts may be cut from one of the checkpoint's matrices.
+                outputs, inputs = self.shapes.get(part.name, (0, 0))
+                self.shapes[part.name] = max(outputs, part.outputs.stop), max(inputs, part.inputs.stop)
+
+    def of(self, module: str, down: Floats, up: Floats) -> Iterator[Target]:
+        """Yield the targets of one module. Their names and shapes are for the caller to check."""
+        stacked, experts = _STACKED_EXPERTS.fullmatch(module), self._spec.experts
+        if not (stacked and experts and len(down) % experts.count == up.shape[1] % experts.count == 0):
+            yield Target(self._name(module), module, down, up)
+            return
+        gate, gated, out = experts.projections
+        # Only its shape tells which parameter a wrapper is for.
+        if (down.shape[1], len(up)) == (experts.size, self._spec.hidden_size):
+            parameter, rows = "down_proj", {out: slice(None)}
+        elif self._spec.activation == "swiglu_oai":  # gpt-oss lets gates and ups alternate.
+            parameter, rows = "gate_up_proj", {gate: slice(0, None, 2), gated: slice(1, None, 2)}
+        else:
+            parameter, rows = "gate_up_proj", {gate: slice(experts.size), gated: slice(experts.size, None)}
+        for expert, own_down in enumerate(np.split(down, experts.count)):
+            for projection, own in rows.items():
+                name = self._name(f"{stacked[1]}.{expert}.{projection}")
+                yield Target(name, f"{stacked[1]}.{parameter}", own_down, up[own, expert :: experts.count])
+
+    def _name(self, module: str) -> str:
+        """Transformers calls every mixture `mlp`, whatever its checkpoint does."""
+        name, experts = _TEXT_MODEL.sub("", module), self._spec.experts
+        return name.replace(".mlp.", f".{experts.module}.") if experts and name not in self.shapes else name
