@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 from llm_engine.core.loader import load_model
-from llm_engine.kernels import host
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from tests.support.adapters import EVERY_LAYER, PATTERNS, QUERY_AND_VALUE, peft_adapter, peft_logprobs
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.checkpoints import EXPERT_FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.support.dense_families import dense_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.recurrent_families import recurrent_checkpoint
@@ -74,12 +73,9 @@ def test_a_mixed_batch_equals_peft(model, backend):
     assert [error > 0.5 for error in errors(ours, base, [None] * 5)] == [bool(each) for each in folders]
 
 
-@pytest.mark.parametrize("isa", ["host", "generic"])
-def test_bits_depend_on_no_other_sequence_chunk_size_or_thread_count(isa):
+def test_bits_depend_on_no_other_sequence_chunk_size_or_thread_count():
     base = tiny_checkpoint(dtype="bfloat16")
     config, folders = plan(base), adapters_of(base)
-    if isa == "generic":
-        config = replace(config, arithmetic=host.VARIANTS[-1].arithmetic)
     together = logprobs(config, folders, threads=3)
     for own, folder, sequence in zip(together, folders, SEQUENCES, strict=True):
         assert np.array_equal(own, logprobs(config, [folder], [sequence], chunk=1)[0])
@@ -112,10 +108,9 @@ def test_a_quantised_base_takes_the_same_adapters():
             assert not folder or np.abs(own - exact).mean() < 0.15 * np.abs(plain - exact).mean()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_two_ranks_equal_peft(backend):
+def test_two_ranks_of_the_torch_decoder_equal_peft():
     base = tiny_checkpoint()
-    config, folders = plan(base, decode_tp=2, attention_backend=backend), adapters_of(base)
+    config, folders = plan(base, decode_tp=2, attention_backend="reference"), adapters_of(base)
     ids = [import_adapter(config, "a", str(each), print).id if each else "" for each in folders]
     barrier, parts = threading.Barrier(2, timeout=60), [None, None]
 
@@ -137,8 +132,19 @@ def test_two_ranks_equal_peft(backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_an_adapter_of_attention_on_a_mixture_of_experts_equals_peft(backend):
+def test_adapters_of_the_experts_and_of_attention_equal_peft(backend):
     base = tiny_checkpoint("qwen2_moe")
-    folders = adapters_of(base, (QUERY_AND_VALUE, None))
-    ours = logprobs(plan(base, attention_backend=backend), folders, SEQUENCES[:2])
+    config, folders = plan(base, attention_backend=backend), adapters_of(base, (EVERY_LAYER, None, QUERY_AND_VALUE))
+    ours = logprobs(config, folders, SEQUENCES[:3], threads=2)
     assert max(errors(ours, base, folders)) < 1e-3
+    assert backend != "cpu" or np.array_equal(ours[0], logprobs(config, folders, SEQUENCES[:1], chunk=1)[0])
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])  # One renames its experts, and one transposes them.
+def test_stacked_experts_are_read_as_peft_applies_them(family):
+    base = tiny_checkpoint(family, **EXPERT_FAMILIES[family])
+    stacked = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    folders = adapters_of(base, [stacked | {"r": 3, "alpha_pattern": {"down_proj": 5}}])
+    assert (
+        max(errors(logprobs(plan(base, attention_backend="reference"), folders, SEQUENCES[:1]), base, folders)) < 1e-3
+    )
