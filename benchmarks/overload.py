@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import gc
-import json
 import random
 import statistics
 import time
@@ -57,29 +56,29 @@ class Run:
                 tasks.create_task(self.ask())
 
 
-async def measure(url: str, seconds: float) -> dict[str, float]:
+async def measure(url: str, seconds: float) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
         calm, flood = Run(http), Run(http)
         peak = await calm.rate(asyncio.ensure_future(calm.closed_loop(128)), seconds)
         flooded = await flood.rate(asyncio.ensure_future(flood.open_loop(10 * peak)), seconds)
-    figures = {
-        "peak_per_s": peak,
-        "flooded_per_s": flooded,
-        "refused": len(flood.refusals_ms),
-        "refusal_median_ms": statistics.median(flood.refusals_ms),
-        "refusal_p99_ms": statistics.quantiles(flood.refusals_ms, n=100)[-1],
-        "refusal_longest_ms": max(flood.refusals_ms),
-    }
-    return {name: round(value, 1) for name, value in figures.items()}
+    print(f"peak: {peak:.1f} requests a second")
+    print(f"at ten times that: {flooded:.1f} a second, {flooded / peak:.0%} of the peak (target: at least 90%)")
+    if len(times_ms := flood.refusals_ms) < 2:
+        raise SystemExit("too few requests were refused; raise --seconds, so that the queue fills")
+    print(
+        f"{len(times_ms):,} refused: median {statistics.median(times_ms):.1f} ms, longest {max(times_ms):.1f} ms, "
+        f"p99 {statistics.quantiles(times_ms, n=100)[-1]:.1f} ms (target: at most 50 ms)"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=54, help="of each of the two loads")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--frontends", type=int)
+    arguments = parser.parse_args()
     gc.disable()  # the client's own pauses would count as the cluster's
-    with Cluster(name="overload", grpc_port=0, http_port=0, dashboard_port=0) as cluster:
-        print(json.dumps(asyncio.run(measure(cluster.http_url, seconds))))
+    with Cluster(name="overload", frontends=arguments.frontends, grpc_port=0, http_port=0, dashboard_port=0) as cluster:
+        asyncio.run(measure(cluster.http_url, arguments.seconds))
 
 
 if __name__ == "__main__":

@@ -70,9 +70,9 @@ class KVTransferPlan:
 
         This renews heads last, so after puts it also tells the store which chunks to evict first.
         """
-        chunks = self._names.of(self._layout.whole_rois(0, self.length))
         for tier in self._tiers:
-            if chunks and tier.caching and not tier.spec.owned and not tier.fault:
+            shared = tier.caching and not tier.spec.owned and not tier.fault
+            if shared and (chunks := self._names.of(self._layout.whole_rois(0, self.length))):
                 await tier.look_up(chunks)
 
     def stored_length(self, *workers: Worker, ends: Iterable[int] = ()) -> int:

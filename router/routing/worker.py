@@ -139,7 +139,8 @@ class RemoteRequest:
             case m.SteppingAlone():
                 self.worker.stepping_alone = self.id
         self._on_message(self, message)
-        self.wake()
+        if not isinstance(message, m.Started) and (not isinstance(message, m.Decoded) or message.undelivered):
+            self.wake()
 
     async def until(self, done: Callable[[], object]) -> None:
         """Wait until `done()` is true. Raises RemoteRequestEnded if it no longer can become so."""

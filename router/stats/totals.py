@@ -1,6 +1,7 @@
 """Each process counts by itself, and saves its totals where the others can sum them and its successor goes on."""
 
 import asyncio
+import operator
 import os
 import zlib
 from contextlib import suppress
@@ -69,6 +70,8 @@ class Totals:
             _add([self.counters, self.meters], msgspec.msgpack.decode(record))
         self._earlier_failures = self.counters.task_failures
         self._save_due = False
+        self._summed: dict[str, bytes] = {}  # While the cluster is idle, the records stay the same.
+        self._sum = Counters(), Meters()
 
     def save(self) -> None:
         self._save_due = False
@@ -84,16 +87,17 @@ class Totals:
     def whole(self) -> tuple[Counters, Meters]:
         """Return the sum over all processes. It counts only what is saved, so no later sum is lower."""
         self.save()
-        counters, meters = Counters(), Meters()
-        for record in self._board.read().values():
-            _add([counters, meters], msgspec.msgpack.decode(record))
-        return counters, meters
+        if (records := self._board.read()) != self._summed:
+            self._summed, self._sum = records.copy(), (Counters(), Meters())
+            for record in records.values():
+                _add(list(self._sum), msgspec.msgpack.decode(record))
+        return self._sum
 
 
 def _add(total: Any, plain: Any) -> Any:
     """Add decoded values to the lists, dicts and objects that they were encoded from, and return the sum."""
     if isinstance(plain, list):
-        total[:] = map(_add, total, plain)
+        total[:] = map(operator.add if isinstance(plain[0], int) else _add, total, plain)
     elif isinstance(total, dict):
         for key, value in plain.items():
             total[key] = _add(total.get(key, 0), value)

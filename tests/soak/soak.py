@@ -1,6 +1,6 @@
-"""Mixed requests on a real cluster, while workers and the store are killed, stopped, drained and damaged.
+"""Mixed requests on a real cluster, while its processes and its store are killed, stopped, drained and damaged.
 
-    python -m tests.soak.soak --store valkey --requests 2000 --faults 30
+    python -m tests.soak.soak --store valkey --requests 2000 --faults 40
 
 Every request that is not cancelled or refused must have the tokens of an undisturbed run.
 """
@@ -26,7 +26,7 @@ from tests.support.stores import running_store
 
 CONCURRENCY = 8
 STORE_BYTES = 16 << 20
-FAULTS = ("kill decode", "drain", "damage", "kill prefill", "kill store", "stop")
+FAULTS = ("kill decode", "kill router", "drain", "damage", "kill front", "kill prefill", "kill store", "stop")
 
 
 def mixed_requests(chance, count):
@@ -95,7 +95,8 @@ class Soak:
             served = self.tally["same"]
             wait_until(lambda served=served: self.tally["same"] >= served + CONCURRENCY)
             self.note_memory()
-            workers = self.cluster.status()["workers"]
+            status = self.cluster.status()
+            workers = status["workers"]
             victim = chance.choice([w for w in workers if w["role"] in fault] or workers)
             if fault == "drain":
                 self.cluster.cli("drain", victim["id"])
@@ -105,10 +106,22 @@ class Soak:
                 self.store.kill()
                 self.store.start()
             else:
-                process = psutil.Process(victim["pids"][0])
+                pids = {"kill router": status["router"]["pid"], "kill front": self.front_of_the_client(status)}
+                process = psutil.Process(pids.get(fault, victim["pids"][0]))
                 process.suspend() if fault == "stop" else process.kill()
                 wait_until(lambda process=process: not process.is_running())
             self.tally[f"fault: {fault}"] += 1
+
+    def front_of_the_client(self, status):
+        """Return the pid of a front that this process has a connection to."""
+        ours = {connection.laddr.port for connection in psutil.Process().net_connections() if connection.raddr}
+        pids = [front["pid"] for front in status["frontends"]]
+        return max(
+            pids,
+            key=lambda pid: sum(
+                each.raddr.port in ours for each in psutil.Process(pid).net_connections() if each.raddr
+            ),
+        )
 
     def damage(self):
         for stored in sorted(self.store.scan(), key=lambda stored: stored.last_use)[-30:]:
@@ -117,7 +130,10 @@ class Soak:
                 self.tally["chunks damaged"] += 1
 
     def is_whole(self):
-        status = self.cluster.status()
+        try:
+            status = self.cluster.status()
+        except RequestError:  # Its front was the one that was killed.
+            return False
         return not status["degraded"] and all(worker["state"] == "ready" for worker in status["workers"])
 
     def is_at_rest(self):
@@ -126,9 +142,14 @@ class Soak:
         return not any([*held, status["queued"], status["stores"][0]["leased_bytes"]])
 
     def note_memory(self):
-        """Of the processes that last: a worker's memory goes with it."""
-        router = psutil.Process(self.cluster.status()["router"]["pid"])
-        self.memory_mib.append([process.memory_info().rss >> 20 for process in (router, router.parent())])
+        """Of the routing process, the largest front and the supervisor."""
+        status = self.cluster.status()
+        router, fronts = (
+            psutil.Process(status["router"]["pid"]),
+            [psutil.Process(f["pid"]) for f in status["frontends"]],
+        )
+        groups = [router], fronts, [router.parent()]
+        self.memory_mib.append([max(process.memory_info().rss >> 20 for process in group) for group in groups])
 
 
 def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5):
@@ -137,7 +158,7 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
         flags = {"model": model, "decode": 2, "disaggregate": "always", "num_blocks": 600}
         url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
         with TestCluster(
-            home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, **flags
+            home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, frontends=2, **flags
         ) as cluster:
             run = Soak(cluster, store, seed, requests, faults)
             asyncio.run(run.run())
@@ -148,7 +169,7 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
             return {
                 "tally": dict(sorted(run.tally.items())),
                 "counters": cluster.status()["counters"],
-                "router_and_supervisor_mib": {"first": run.memory_mib[0], "halfway": middle, "last": last},
+                "router_front_and_supervisor_mib": {"first": run.memory_mib[0], "halfway": middle, "last": last},
                 "growth_mib": sum(last) - sum(middle),
             }
 
@@ -162,7 +183,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--store", choices=["vineyard", "valkey"], default="vineyard")
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--faults", type=int, default=40)
     parser.add_argument("--family", default="gemma3_text", help="of the tiny model; qwen3_5 has recurrent state")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

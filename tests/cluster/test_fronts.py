@@ -1,0 +1,115 @@
+"""Several fronts serve one cluster as if they were one, and the Python clients outlive any of them."""
+
+import asyncio
+import socket
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from cluster.process.ports import PortClaims, check_free, split
+from clusterctl import AsyncClient, Client
+from llm_engine.spec.errors import StartError
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import TestCluster, wait_until
+
+PROMPT = list(range(3, 100))
+LONG = {"max_tokens": 500, "ignore_eos": True, "temperature": 1, "n": 2, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def two_fronts(tmp_path_factory):
+    flags = {"model": tiny_checkpoint("gemma3_text", "bfloat16"), "prefill": 0, "num_blocks": 600, "speculate": "off"}
+    with TestCluster(tmp_path_factory.mktemp("fronts"), frontends=2, **flags) as cluster:
+        yield cluster
+
+
+def fronts_of(cluster):
+    status = wait_until(lambda: (status := cluster.status())["degraded"] == [] and status)
+    return [psutil.Process(front["pid"]) for front in status["frontends"]]
+
+
+def client_ports(front):
+    return {connection.raddr.port for connection in front.net_connections() if connection.raddr}
+
+
+def one_connection_to_each(cluster, stack):
+    """Return an HTTP client for each front, which keeps its connection."""
+    fronts, clients = fronts_of(cluster), {}
+    while len(clients) < len(fronts):
+        client = stack.enter_context(httpx.Client(base_url=cluster.http_url, timeout=120, trust_env=False))
+        port = client.get("/live").extensions["network_stream"].get_extra_info("client_addr")[1]
+        clients[next(front for front in fronts if port in client_ports(front))] = client
+    return list(clients.values())
+
+
+def kill_the_front_of_the_stream(cluster, fronts):
+    """Only a stream of this process is open on the gRPC port."""
+    port = split(cluster.endpoint.grpc)[1]
+    ours = {each.laddr.port for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port}
+    next(front for front in fronts if ours & client_ports(front)).kill()
+
+
+def content(deltas):
+    by_sample = sorted(deltas, key=lambda delta: delta.index)
+    return [(delta.index, delta.text, delta.token_ids, delta.logprobs, delta.finish_reason) for delta in by_sample]
+
+
+@pytest.mark.cluster
+def test_any_front_has_the_stored_responses_and_the_whole_metrics(two_fronts):
+    def generated(client):
+        lines = client.get("/metrics").text.splitlines()
+        return float(next(line for line in lines if line.startswith("vllm:generation_tokens_total")).split()[-1])
+
+    with ExitStack() as stack:
+        first, second = one_connection_to_each(two_fronts, stack)
+        before, body = generated(first), {"input": "Hello", "max_output_tokens": 16}
+        opening = first.post("/v1/responses", json=body).json()
+        psutil.Process(two_fronts.status()["router"]["pid"]).kill()
+        following = second.post("/v1/responses", json=body | {"previous_response_id": opening["id"]}).json()
+        assert following["usage"]["input_tokens"] > 2 * opening["usage"]["input_tokens"]
+        made = opening["usage"]["output_tokens"] + following["usage"]["output_tokens"]
+        assert generated(first) == generated(second) == before + made
+        assert second.get(f"/v1/responses/{opening['id']}").json() == opening
+        assert second.delete(f"/v1/responses/{opening['id']}").status_code == 200
+        assert first.get(f"/v1/responses/{opening['id']}").status_code == 404
+
+
+@pytest.mark.cluster
+def test_both_clients_resume_their_streams_when_their_front_dies(two_fronts):
+    address = two_fronts.endpoint.grpc
+
+    async def interrupted_async(fronts):
+        async with AsyncClient(address) as client:
+            deltas = []
+            async for delta in client.stream(PROMPT, seed=7, **LONG):
+                deltas.append(delta)
+                if len(deltas) == 10:
+                    kill_the_front_of_the_stream(two_fronts, fronts)
+            return deltas
+
+    fronts = fronts_of(two_fronts)
+    with Client(address) as client:
+        undisturbed, deltas = list(client.stream(PROMPT, seed=7, **LONG)), []
+        for delta in client.stream(PROMPT, seed=7, **LONG):
+            deltas.append(delta)
+            if len(deltas) == 10:
+                kill_the_front_of_the_stream(two_fronts, fronts)
+    wait_until(lambda: sum(front["restarts"] for front in two_fronts.status()["frontends"]) == 1)
+    for stream in (deltas, asyncio.run(interrupted_async(fronts_of(two_fronts)))):
+        assert content(stream) == content(undisturbed)
+        assert (len({delta.request_id for delta in stream}), stream[-1].usage.completion_tokens) == (1, 1000)
+        assert stream[-1].route.reason == "its client resumed it"
+    wait_until(lambda: not any(worker["blocks_held"] for worker in two_fronts.status()["workers"]))
+    assert two_fronts.status()["counters"]["cancelled"] == 2
+
+
+def test_a_port_is_refused_if_another_cluster_has_claimed_it_or_a_server_would_share_it():
+    first = PortClaims()
+    port = first.claim("127.0.0.1", 0, "--grpc-port")
+    with pytest.raises(StartError, match=f"port {port} is in use"):
+        PortClaims().claim("127.0.0.1", port, "--grpc-port")
+    check_free("127.0.0.1", port, "--grpc-port")
+    with socket.create_server(("127.0.0.1", port), reuse_port=True), pytest.raises(StartError, match="--grpc-port"):
+        check_free("127.0.0.1", port, "--grpc-port")
