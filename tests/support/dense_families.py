@@ -73,6 +73,13 @@ DENSE_FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 96,
     },
+    "gemma4-12b": {name: value for name, value in _GEMMA4.items() if "per_layer" not in name}
+    | {
+        "family": "gemma4_unified_text",
+        "layer_types": [_SLIDING, _FULL],
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+    },
 }
 
 

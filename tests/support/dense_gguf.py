@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from tests.support.gguf_files import tokenizer_metadata, write_file
 
-_ARCHITECTURES = {"olmo3": "olmo2", "ministral3": "mistral3", "gemma4_text": "gemma4"}
+_ARCHITECTURES = {"olmo3": "olmo2", "ministral3": "mistral3", "gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
 _INTERLEAVED = ("smollm3", "granite", "mistral3")
 _SETTINGS = {
     "context_length": "max_position_embeddings",

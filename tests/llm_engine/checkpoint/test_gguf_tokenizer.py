@@ -73,6 +73,32 @@ def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     assert_same_tokens({f"tokenizer.ggml.{key}": value for key, value in stated.items()}, original)
 
 
+def test_gemma_4_lists_its_merges():
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator([MANUAL], trainers.BpeTrainer(vocab_size=700, show_progress=False))
+    merges = json.loads(trained.to_str())["model"]["merges"]
+    pieces = sorted(trained.get_vocab(), key=trained.token_to_id, reverse=True)  # Ids say nothing of the merges' order.
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    original = GemmaTokenizer(
+        vocab={token: index for index, token in enumerate(tokens)}, merges=list(map(tuple, merges))
+    )
+    types = [TokenType.CONTROL] * 5 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * len(pieces)
+    stated = {"model": "gemma4", "tokens": tokens, "merges": list(map(" ".join, merges)), "add_space_prefix": False}
+    stated |= {"token_type": list(map(int, types)), "scores": [-1000.0] * len(tokens)}
+    assert_same_tokens({f"tokenizer.ggml.{key}": value for key, value in stated.items()}, original.backend_tokenizer)
+
+
+@pytest.mark.parametrize(("architecture", "expected"), [("llama", [1, 2, 3, 0, 2]), ("phi3", [1, 3, 0, 2])])
+def test_the_turn_markers_of_phi_3_swallow_the_spaces_after_them(architecture, expected):
+    types = [int(each) for each in (TokenType.CONTROL, TokenType.CONTROL, TokenType.NORMAL, TokenType.NORMAL)]
+    stated = {"model": "llama", "tokens": ["<s>", "<|user|>", "\n", "a"], "scores": [0.0] * 4, "token_type": types}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()} | {
+        "general.architecture": architecture
+    }
+    assert build_tokenizer(Metadata("model", metadata)).encode("<|user|>\na<s>\n").ids == expected
+
+
 @pytest.mark.parametrize("kind", [LlamaTokenizer, GemmaTokenizer])
 def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(kind):
     trained = Tokenizer(models.BPE())

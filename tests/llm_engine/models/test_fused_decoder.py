@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import EXPERT_FAMILIES, TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
+from tests.support.dense_families import DENSE_FAMILIES
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables
 from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on_each_device, recorded_launches
@@ -35,7 +36,13 @@ STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with a
     {1: range(4, 5)},
 ]
 MODELS = {family: {"family": family} for family in TUNED_FAMILIES if family not in EXPERT_FAMILIES} | TUNED_VARIANTS
-INTERPRETED_MODELS = ("gemma3-two-rotaries", "biases-shards-float16")  # Between them they take every branch.
+MODELS |= {name: {"family": name} | each for name, each in DENSE_FAMILIES.items() if "gemma4" not in name}
+INTERPRETED_MODELS = (
+    "gemma3-two-rotaries",
+    "biases-shards-float16",
+    "phi4-mini",
+    "olmo2",
+)  # Between them they take every branch.
 only_on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
 
 
