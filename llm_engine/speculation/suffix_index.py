@@ -13,6 +13,7 @@ from llm_engine.speculation.proposal import MAX_DRAFT_TOKENS, AcceptanceRates, P
 LONGEST_MATCH = 32  # A longer match counts as one of this length.
 RECENT_TOKENS = 1 << 17  # The index of this many recent output tokens takes about 20 MB.
 _KEY_TOKENS = 4
+_LONGEST_REST = 10
 _BREAK = chr(0x10FFFF)  # No vocabulary is this large, so no match runs across it.
 
 # A guess is of a kind by the length of its match. Each kind has a prior chance of being right.
@@ -96,6 +97,7 @@ class SuffixProposer:
         self._prompt_end, self._length = len(self._text), len(prompt)
         self._rates = AcceptanceRates(_PRIORS)
         self._match, self._guess = Match(0, 0), ""
+        self._rests_until = 0  # It does not search again until the sequence has this many tokens.
         self._is_own = False  # The match lies in its own text, and not in a recent output.
 
     def propose(self, token_ids: list[int], most: int, least_chance: float, forced: Sequence[int] = ()) -> Proposal:
@@ -103,6 +105,8 @@ class SuffixProposer:
 
         A grammar allows only the `forced` tokens next, so the guess begins with them.
         """
+        if len(token_ids) < self._rests_until and not forced:
+            return Proposal([], [])
         if len(token_ids) > self._length:
             self._advance(as_text(token_ids[self._length :]))
         match, guess, certain = self._match, self._guess, as_text(forced[:most])
@@ -113,6 +117,8 @@ class SuffixProposer:
             if (chance := chance * rates[kind]) < least_chance:
                 break
             chances.append(chance)
+        if not chances:  # The dearer rows are, the longer a match must grow, so the rarer the searches can be.
+            self._rests_until = len(token_ids) + int(least_chance * _LONGEST_REST)
         return Proposal(list(map(ord, (certain + guess)[: len(chances)])), chances)
 
     def close(self, token_ids: list[int]) -> None:

@@ -17,6 +17,7 @@ from llm_engine.spec.config import EngineOptions
 from llm_engine.speculation.policy import DraftModelCost, StepCost
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, Stream, random_prompt
+from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"dtype": "float32", "token_budget": 48}
@@ -78,9 +79,10 @@ def predicting(requests, answers):
     ]
 
 
-@pytest.mark.parametrize(("family", "num_blocks"), [("llama", 24), ("gemma3_text", 1024)])
+@pytest.mark.parametrize(("family", "num_blocks"), [("llama", 24), ("gemma3_text", 1024), ("qwen3_5", 200)])
 def test_predictions_change_no_bit_with_preemption_windows_or_recurrent_state(family, num_blocks, verified):
-    config = plan_engine(EngineOptions(str(tiny_checkpoint(family)), num_blocks=num_blocks, **OPTIONS))
+    model = recurrent_checkpoint(family) if family in RECURRENT_FAMILIES else tiny_checkpoint(family)
+    config = plan_engine(EngineOptions(str(model), num_blocks=num_blocks, **OPTIONS))
     plain = offline(replace(config, speculate=False), requests := requests_for(config))
     assert not verified
     assert offline(config, predicting(requests, plain)) == plain
@@ -150,6 +152,7 @@ def test_what_cannot_be_a_draft_model_is_refused_by_name(tmp_path):
     for options, cause in (
         ({"speculate": str(other)}, "has another tokenizer"),
         ({"speculate": str(tmp_path / "missing")}, "--speculate takes auto, off, ngram or a draft model"),
+        ({"speculate": str(recurrent_checkpoint())}, "has recurrent state"),
         ({"speculate": model, "attention_backend": "reference"}, "tuned CPU path"),
         ({"speculate": False}, "--speculate must be"),
         ({"draft_quantization": "int8"}, "applies to a draft model"),
