@@ -48,7 +48,8 @@ def drain(cluster: Cluster, worker: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    with Cluster(name="pauses", decode=2, disaggregate="always", grpc_port=0, http_port=0, dashboard_port=0) as cluster:
+    ports: dict[str, Any] = {"grpc_port": 0, "http_port": 0, "dashboard_port": 0}
+    with Cluster(name="pauses", decode=2, disaggregate="always", speculate="off", **ports) as cluster:
         gaps = {fault.__name__: [longest_gap_ms(cluster, fault) for _ in range(RUNS)] for fault in (drain, kill)}
     print(json.dumps({f"{name}_pause_ms": round(statistics.median(runs), 1) for name, runs in gaps.items()}))
 

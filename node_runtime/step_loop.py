@@ -18,7 +18,7 @@ from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
-# A step whose sequences all have grammars waits for their masks, which may force tokens: this share of the last step.
+# If all its sequences decode under grammars, a step waits this share of the last for masks that may force tokens.
 MASK_WAIT_SHARE, LONGEST_MASK_WAIT_S = 0.05, 0.003
 
 
@@ -161,7 +161,7 @@ class StepLoop:
 
     async def _add_drafts(self, step: SchedulerOutput) -> Proposals:
         """Add drafts to a step that is under way, and start on the masks of their rows."""
-        if self._speculate and all(each.mask for each in step.plan.scheduled):
+        if self._speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
             await self._await_masks(step)
         proposals, loop = self.speculator.propose(step), asyncio.get_running_loop()
         if proposals.for_model:

@@ -44,7 +44,7 @@ def test_an_adapter_is_added_used_on_every_front_replaced_and_removed(tiny_clust
         )
         assert [each["source"] for each in json.loads(cli("lora", "list", "--json").stdout)] == [str(second)]
 
-        whole = client.generate(PROMPT, model="tuned", max_tokens=1500, **GREEDY).token_ids
+        whole = client.generate(PROMPT, model="tuned", max_tokens=1500, cache_salt="no draft", **GREEDY).token_ids
         stream = iter(client.stream(PROMPT, model="tuned", max_tokens=1500, **GREEDY))
         begun = next(stream).token_ids
         tiny_cluster.remove_lora("tuned")

@@ -27,8 +27,9 @@ class TestCluster(Cluster):
     __test__ = False
 
     def __init__(self, home, **flags):
-        # A loaded test machine can keep a healthy worker silent for long.
-        super().__init__(**FREE_PORTS | {"worker_timeout": 60} | flags)
+        # A loaded test machine can keep a healthy worker silent for long. And with speculation, a stream that
+        # repeats an earlier answer would end before the fault that a test has in store for it.
+        super().__init__(**FREE_PORTS | {"worker_timeout": 60, "speculate": "off"} | flags)
         self.home = home
         self.env = {"CLUSTERCTL_HOME": str(home), "RAY_metrics_report_interval_ms": "8000"}
 

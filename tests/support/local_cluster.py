@@ -8,6 +8,7 @@ with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks
 
 Keywords are fields of EngineOptions or DispatchSettings. `stores` holds kinds to start, or StoreSpecs.
 With `prefill_tp` or `decode_tp`, the other ranks of a worker are threads too.
+Speculation is off unless `speculate` is given, so that a step is one token and a stream lasts until a test's fault.
 """
 
 import asyncio
@@ -115,7 +116,8 @@ class Stream:
 class LocalCluster:
     def __init__(self, model, prefill=1, decode=1, stores=("vineyard",), threads=1, **options):
         engine_fields = {field.name for field in fields(EngineOptions)}
-        engine = {"num_blocks": 1024} | {name: value for name, value in options.items() if name in engine_fields}
+        engine = {"num_blocks": 1024, "speculate": "off"}
+        engine |= {name: value for name, value in options.items() if name in engine_fields}
         dispatch = {name: value for name, value in options.items() if name not in engine_fields}
         planned = EngineOptions(str(model), **engine)
         self.config = plan_engine(planned, workers=prefill * planned.prefill_tp + decode * planned.decode_tp)

@@ -70,6 +70,17 @@ def test_a_budget_closes_the_reasoning_wherever_the_sample_runs(
     assert (choice.reasoning, choice.text) == ("m" * budget, "m")
 
 
+def test_the_masks_of_a_draft_are_those_of_its_tokens_one_by_one_and_leave_the_sample_as_it_was(marked, monkeypatch):
+    monkeypatch.setattr("llm_engine.frontend.grammar.matcher.DRAFT_CPU_S", 1000)
+    request = asked("<think>\n", thinking_token_budget=2, structured_outputs=STRUCTURES[0][0])
+    draft = [*marked.tokens("m") * 2, *marked.tokens("</think>"), *marked.tokens("[1")]
+    drafting, plain = marked.matcher("hermes", request), marked.matcher("hermes", request)
+    assert drafting.next_mask(0, []) == plain.next_mask(0, [])
+    wanted = [plain.next_mask(0, [token_id]) for token_id in draft]
+    assert list(drafting.draft_masks(0, [*draft, *marked.tokens("}"), *marked.tokens("]")])) == wanted
+    assert drafting.next_mask(0, draft[:1]) == wanted[0]
+
+
 def test_a_template_that_only_opens_the_reasoning_is_understood():
     text = TextProcessor(smollm2_config(), "{{ messages[0].content }}<|im_start|>assistant\n<think>")
     choice, _ = read_tokens(text, Request(Chat(ASK)), text.tokenize("Hm.</think>\n\nHi!"))
