@@ -57,7 +57,7 @@ def hosts():
 
 
 def up(near, *flags, prefill="near"):
-    model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always")
+    model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always", "--speculate=off")
     return ("up", f"--ray-address={near.address}:6379", *model, f"--prefill-label=side={prefill}", *flags)
 
 

@@ -82,6 +82,7 @@ def up(tmp_path_factory):
     flags += ["--store", "valkey" if shutil.which("valkey-server") else "auto", "--store-size=64MiB"]
     flags += ["--store", f"{(home / 'kv').as_uri()}?size=128MiB", "--shutdown-grace=120", "--follow-logs"]
     flags += ["--api-key-file", home / "keys", "--tls-cert", home / "cert.pem", "--tls-key", home / "key.pem"]
+    flags += ["--speculate=off"]  # The long streams repeat, and must last until the harm is done.
     with Harmed(home, *flags, env={"CLUSTERCTL_API_KEY": SECOND_API_KEY, "CLUSTERCTL_ADMIN_KEY": ADMIN_KEY}) as up:
         up.wait_for_output("Serving")
         up.connect()
