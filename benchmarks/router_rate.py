@@ -73,7 +73,6 @@ class FakeWorker:
             while True:
                 for message in await link.receive():
                     self._handle(message)
-                self._flush_soon()
         except ConnectionError:
             stepping.cancel()
 
@@ -92,6 +91,7 @@ class FakeWorker:
                 self._publish(message.remote_id, message.transfers)
             case m.Release():
                 del self._streams[message.remote_id]
+                self._flush_soon()
 
     def _publish(self, remote_id: int, transfers: list[m.Transfer]) -> None:
         if transfers:
@@ -104,7 +104,7 @@ class FakeWorker:
             for remote_id, left in self._owed.items():
                 self._streams[remote_id].emit([Output(0, token(left), None if left > 1 else "length")], drafted=0)
             if self._owed:
-                self._outbox.append(m.Stepped(len(self._owed), len(self._owed), STEP_S))
+                self._send(m.Stepped(len(self._owed), len(self._owed), STEP_S))
             self._owed = {remote_id: left - 1 for remote_id, left in self._owed.items() if left > 1}
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + HEARTBEAT_S
@@ -112,7 +112,8 @@ class FakeWorker:
 
     def _send(self, message: m.ToRouter) -> None:
         self._outbox.append(message)
-        self._flush_soon()
+        if not m.can_wait(message):
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:

@@ -71,7 +71,6 @@ class Node:
             while (frame := await link.receive()) and self._link is link:
                 for message in frame:
                     self._handle(message)
-                self._flush_soon()
         except ConnectionError:
             pass
         except Exception as error:
@@ -92,6 +91,7 @@ class Node:
         if isinstance(message, m.ClearCache):
             self._pool.clear_index()
             self._steps.speculator.clear()
+            self._flush_soon()
         elif isinstance(message, m.Open):
             stream = TokenStream(message, self.fronts, self._send)
             self._requests[message.remote_id] = WorkerRequest(
@@ -99,6 +99,7 @@ class Node:
             )
         elif isinstance(message, m.Release):
             self._requests.pop(message.remote_id).close()
+            self._flush_soon()  # The report tells of the room that this has made.
         elif job := self._jobs.get(type(message)):
             request = self._requests[message.remote_id]
             request.begin(job(request, message))
@@ -116,7 +117,7 @@ class Node:
 
     def _send(self, message: m.ToRouter) -> None:
         self._outbox.append(message)
-        if not isinstance(message, m.Stepped):
+        if not m.can_wait(message):
             self._flush_soon()
 
     def _flush_soon(self) -> None:

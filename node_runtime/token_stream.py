@@ -29,14 +29,14 @@ class FrontLinks:
 class TokenStream:
     """This class sends one request's decoded tokens on their way.
 
-    The routing process is told a sample's new token ids when they complete a chunk, which it may have published, and
+    The routing process is told a sample's new token ids when they complete a chunk for a store's cache, and
     when the sample ends or leaves. It passes on the last output, so that the route is final by then.
     """
 
     def __init__(self, opened: m.Open, fronts: FrontLinks, send: Callable[[m.ToRouter], None]) -> None:
         self._remote_id, self._outboxes, self._send = opened.remote_id, fronts.outboxes, send
         self._front, self._ticket, self._epoch = opened.destination
-        self._prompt_len = len(opened.request.prompt_token_ids)
+        self._prompt_len, self._reports_chunks = len(opened.request.prompt_token_ids), opened.reports_chunks
         self._first_position = len(opened.output_token_ids) + 1
         self._positions: dict[int, int] = {}  # of each sample's next token, in its output
         self._unreported: dict[int, list[int]] = {}
@@ -56,7 +56,7 @@ class TokenStream:
                 self._report(sample, streamed)
                 continue
             outbox.send(streamed)
-            if (self._prompt_len + position) % CHUNK_TOKENS == 0:
+            if self._reports_chunks and (self._prompt_len + position) % CHUNK_TOKENS == 0:
                 self._report(sample)
 
     def report_all(self) -> None:

@@ -72,6 +72,7 @@ class Open(RequestMessage, frozen=True):
     order: float  # lower is admitted sooner and preempted later
     isolated_until: int  # its sequences share no step until they have this many tokens
     destination: Destination
+    reports_chunks: bool = False  # The router wants `Decoded` for each whole chunk, to have it cached.
 
 
 class Reserve(RequestMessage, frozen=True):
@@ -195,7 +196,7 @@ class SteppingAlone(RequestMessage, frozen=True):
 
 
 class Stepped(Message, frozen=True):
-    """A step has ended. This waits for the next frame, so a step that only decodes does not wake the router."""
+    """A step has ended. These are its size and its time."""
 
     tokens: int
     sequences: int
@@ -236,3 +237,8 @@ ToRouter = (
     | Report
     | Crashed
 )
+
+
+def can_wait(message: ToRouter) -> bool:
+    """Tell whether a message may wait for the next frame. So a step that only decodes does not wake the router."""
+    return isinstance(message, Stepped) or (isinstance(message, Started) and not message.recomputed_tokens)

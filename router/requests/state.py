@@ -100,7 +100,8 @@ class RequestState:
         remote = RemoteRequest(worker, on_message, self.context.admission.retry)
         isolated_until = max(sample.isolated_until for sample in samples)
         destination = m.Destination(self._front.id, self._ticket, samples[0].epoch)
-        remote.send(m.Open(remote.id, self.request, list(output_token_ids), self.order, isolated_until, destination))
+        token_ids, caching = list(output_token_ids), self.context.caching
+        remote.send(m.Open(remote.id, self.request, token_ids, self.order, isolated_until, destination, caching))
         self._remotes.append(remote)
         return remote
 

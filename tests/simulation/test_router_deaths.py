@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import replace
 
+import pytest
+
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from tests.simulation.world import World, run
@@ -88,16 +90,17 @@ def test_tokens_that_are_lost_with_a_link_are_made_again():
     small_world(scenario)
 
 
-def test_the_routing_process_hears_of_a_streams_tokens_once_a_chunk():
+@pytest.mark.parametrize("store_cache", [True, False])
+def test_the_routing_process_hears_of_a_streams_tokens_at_most_once_a_chunk(store_cache):
     async def scenario(world):
         await asyncio.sleep(0.5)
         registry, heard = world.dispatcher.registry, []
         handle = registry._handle
         registry._handle = lambda worker, message: (heard.append(type(message).__name__), handle(worker, message))
         assert await world.client(*requests(1, 600)) == "answered"
-        assert heard.count("Decoded") == 620 // 64 + 1
+        assert heard.count("Decoded") == 620 // 64 * store_cache + 1
 
-    small_world(scenario)
+    small_world(scenario, store_cache=store_cache)
 
 
 def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_back():
