@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
@@ -14,7 +15,7 @@ from cluster.router_host.service import RouterService
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.placement import check_room
 from cluster.settings import ClusterSettings
-from cluster.workers.resizing import check_sizes, plan_resize
+from cluster.workers.resizing import check_sizes, first_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
 from cluster.workers.worker import Worker
 from llm_engine.spec.config import Adapter
@@ -56,10 +57,13 @@ class WorkerPools:
         return next((worker for worker in self.workers if worker.name == name), None)
 
     async def start(self, progress: Callable[[str], None]) -> None:
-        if not self._settings.ray_address:  # another's Ray may grow to meet the demand
-            config = self._hosts.setup.config
-            check_room(self._settings.ranks, config.device, ray.cluster_resources(), config.ranks_per_gpu)
-        for role, size in self._settings.pools.items():
+        config, asked = self._hosts.setup.config, self._settings
+        settings = replace(asked, pools=first_sizes(asked.pools, asked.objectives, bool(config.pooling)))
+        if settings.pools != asked.pools:
+            self._note("An embedding model needs no decode workers, so none is started; --prefill adds workers")
+        if not settings.ray_address:  # another's Ray may grow to meet the demand
+            check_room(settings.ranks, config.device, ray.cluster_resources(), config.ranks_per_gpu)
+        for role, size in settings.pools.items():
             for _ in range(size):
                 self._add_worker(role, planned=True)
         progress("Loading the model in " + ", ".join(worker.name for worker in self.workers))
@@ -76,7 +80,9 @@ class WorkerPools:
                 "prefill": now["prefill"] if prefill is None else prefill,
                 "decode": now["decode"] if decode is None else decode,
             }
-            check_sizes(wanted, settings.dispatch.disaggregate, settings.objectives)
+            check_sizes(
+                wanted, settings.dispatch.disaggregate, settings.objectives, bool(self._hosts.setup.config.pooling)
+            )
             ready = {role: sum(worker.state == "ready" for worker in self._pool(role)) for role in now}
             steps = plan_resize(now, wanted, ready if settings.interchangeable else dict.fromkeys(now, 0))
             await self._grow(steps.add)

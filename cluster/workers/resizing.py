@@ -18,10 +18,19 @@ class Steps(NamedTuple):
     remove: list[Role]
 
 
-def check_sizes(pools: Mapping[Role, int], disaggregate: str, objectives: Objectives | None) -> None:
+def first_sizes(asked: Mapping[Role, int], objectives: Objectives | None, embeds: bool) -> dict[Role, int]:
+    """Return the sizes at the start. An embedding model has no decode step, so prefill workers are all it needs."""
+    if embeds and objectives:
+        raise StartError("--ttft-slo and --tpot-slo balance two pools, and an embedding model has one; leave them out")
+    return {**asked, "decode": 0} if embeds and asked["prefill"] else dict(asked)
+
+
+def check_sizes(
+    pools: Mapping[Role, int], disaggregate: str, objectives: Objectives | None, embeds: bool = False
+) -> None:
     """Raise StartError unless the pools may have these sizes."""
     for role, size in pools.items():
-        least = 1 if role == "decode" else 0
+        least = 1 if role == "decode" and not (embeds and pools["prefill"]) else 0
         if not least <= size <= LARGEST_POOL:
             raise StartError(f"--{role} must be from {least} to {LARGEST_POOL}, not {size}")
     if disaggregate == "always" and not pools["prefill"]:

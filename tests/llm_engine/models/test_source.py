@@ -13,6 +13,7 @@ import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.embedding_models import embedding_checkpoint
 from tests.support.gguf_files import write_gguf
 
 COMMIT = "1234567890" * 4
@@ -135,6 +136,43 @@ def test_each_failure_has_its_own_line(hub):
     for line, words in zip(hub.fetch(*expected), expected.values(), strict=True):
         assert words in line
     assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloaded(hub):
+    tiny = hub.models["tiny"]
+
+    def configured(**settings):
+        return tiny | {"config.json": json.dumps(json.loads(tiny["config.json"]) | settings).encode()}
+
+    cases = {
+        "'own', which Transformers": configured(model_type="own"),
+        "ALiBi": configured(model_type="bloom"),
+        "attends in both directions": configured(model_type="bert"),
+        "latent attention": configured(model_type="deepseek_v3", num_key_value_heads=4, head_dim=64),
+        "state-space": configured(model_type="mamba"),
+        "text model cannot be served alone": configured(model_type="llava", text_config={"model_type": "llama"}),
+        "is a classifier": configured(architectures=["LlamaForSequenceClassification"]),
+        "is quantised": configured(model_type="gpt2", quantization_config={"quant_method": "fp8"}),
+        "give --tokenizer": {name: data for name, data in tiny.items() if "tokenizer" not in name},
+        "cannot load the tokenizer": tiny | {"tokenizer.json": b"{}"},
+        "Mistral's own format": {"params.json": b"{}", "consolidated.safetensors": b"weights"},
+        "give the folder of one: checkpoint-9": {f"checkpoint-9/{name}": data for name, data in tiny.items()},
+    }
+    hub.models = {str(place): files for place, files in enumerate(cases.values())}
+    for line, words in zip(hub.fetch(*(f"test/{name}" for name in hub.models)), cases, strict=True):
+        assert words in line
+    assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
+
+
+def test_an_embedding_models_own_files_are_downloaded_even_if_transformers_has_cached_the_rest(hub, tmp_path):
+    folder = embedding_checkpoint()
+    hub.models["embeds"] = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    found = hub.fetch("test/embeds")
+    [snapshot] = tmp_path.glob("hub/*/snapshots/*")
+    assert open_checkpoint("", snapshot).pooling == open_checkpoint("", folder).pooling is not None
+    (snapshot / "modules.json").unlink()
+    assert hub.fetch("test/embeds") == found
+    assert open_checkpoint("", snapshot).pooling
 
 
 def test_offline_a_model_that_is_not_cached_is_refused(hub):
