@@ -43,7 +43,7 @@ class Workspace:
         self.delta = self.buffers.get("delta", np.float32, spec.hidden_size)
         self.normed = self.buffers.get("normed", self.operand, spec.hidden_size)
         self.angles = [zeros(np.float32, config.token_budget, 2, len(r.inverse_frequencies)) for r in spec.rotaries]
-        state = config.layout.state and self.step.kv.state
+        state = self.step.kv.state
         self.states = StateBatch(isa, config, state, self.buffers) if state else None
 
     def norm_weight(self, norm: Norm | None) -> np.ndarray | None:

@@ -51,8 +51,8 @@ class TorchDecoder(TorchModel):
         self._matrices: dict[Matrix, TorchMatrix] = {}
         self._biases: dict[Matrix, Tensor] = {}
         self._adapters = TorchAdapters(config)
-        state = self.kv.state if config.layout.state and isinstance(self.kv, TorchPool) else None
-        self._recurrence = state and TorchRecurrence(state, self._norms, config.layout.state_blocks)
+        state = self.kv.state if isinstance(self.kv, TorchPool) else None
+        self._recurrence = TorchRecurrence(state, self._norms, config.layout.state_blocks) if state else None
         checkpoint = open_weights(config)
         with loading_weights(config) as self._weights:
             for each in self._decoder.weights():

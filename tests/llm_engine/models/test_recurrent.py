@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning import machine
 from llm_engine.spec.decoder import Matrix
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.state import SNAPSHOT_TOKENS
@@ -22,7 +24,7 @@ from tests.support.stepping import Tables
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["cpu", "reference"]
-DOCUMENT = random_prompt(SNAPSHOT_TOKENS + 90)
+DOCUMENT = random_prompt(2 * SNAPSHOT_TOKENS + 90)
 
 
 def cluster_of(family="qwen3_5", **options):
@@ -69,14 +71,19 @@ def test_hits_samples_drains_and_deaths_change_no_bit():
     with cluster_of(decode=2, num_blocks=400) as cluster:
         cold = cluster.generate(DOCUMENT, **asked)
         layout = cluster.config.layout
-        assert cold.route.transferred_bytes == layout.stored_bytes(len(DOCUMENT))
+        assert cold.route.transferred_bytes == len(DOCUMENT) * layout.token_bytes + 2 * layout.state.head_bytes
         assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
+
+        cluster.forget_on_workers()
+        # The state after a prompt's last token is of no use to it, since that token's logits are needed.
+        assert cluster.generate(DOCUMENT[: 2 * SNAPSHOT_TOKENS]).route.cached_tokens == SNAPSHOT_TOKENS
+        assert cluster.call(cluster.dispatcher.cache.pin(DOCUMENT[:-1], "")) == 2 * SNAPSHOT_TOKENS
 
         cluster.forget_on_workers()
         stream = cluster.submit(DOCUMENT, **asked).wait_for(5)
         cluster.call(cluster.dispatcher.drain(stream.route.decode_worker))
         assert scores(stream.result()) == scores(cold)
-        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (SNAPSHOT_TOKENS, 0)
+        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (2 * SNAPSHOT_TOKENS, 0)
 
         stream = cluster.submit(DOCUMENT, **asked).wait_for(5)
         cluster.kill(stream.route.decode_worker)
@@ -98,6 +105,19 @@ def test_a_state_passes_between_degrees_of_tensor_parallelism(family, backend, d
     expected = reference.logprobs(recurrent_checkpoint(family), prompt + reply.token_ids[:-1])[-40:]
     assert (reply.route.disaggregated, reply.route.recomputed_tokens) == (True, 0)
     assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected.max(-1), abs=1e-3)
+
+
+def test_on_a_gpu_the_fused_decoder_steps_aside_by_name(monkeypatch):
+    monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)])
+    config = plan(recurrent_checkpoint(), None, device="cuda")
+    assert config.backend == "reference"
+    assert any("do not cover recurrent layers" in note for note in config.notes)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_torch_decoder_equals_transformers_on_a_gpu():
+    assert worst_error(recurrent_checkpoint(), "reference", device="cuda") < 1e-3
 
 
 def test_more_ranks_than_kv_heads_are_refused():
