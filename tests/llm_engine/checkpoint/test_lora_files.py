@@ -39,6 +39,10 @@ def zeros(*shape):
     return np.zeros(shape, np.float32)
 
 
+def factors(module):
+    return {f"{module}.lora_A.weight": zeros(16, 64), f"{module}.lora_B.weight": zeros(64, 16)}
+
+
 def test_an_llm_answers_with_the_adapter_that_a_call_names():
     base = tiny_checkpoint()
     folders = {"every": peft_adapter(base, **EVERY_LAYER), "some": peft_adapter(base, **PATTERNS)}
@@ -115,13 +119,13 @@ def test_the_id_follows_the_content_alone(tmp_path):
         ({"r": 0}, None, "not from 1 to 512"),
         ({"alpha_pattern": {"(": 2}}, None, "not valid"),
         (None, {"base_model.model.lm_head.weight": zeros(384, 64)}, "modules_to_save"),
-        (None, {"base_model.model.lm_head.lora_A.weight": zeros(16, 64)}, "adapts lm_head"),
+        (None, factors("base_model.model.lm_head"), "adapts lm_head"),
         (None, {"base_model.model.model.embed_tokens.lora_embedding_A": zeros(16, 384)}, "embed_tokens"),
         (None, {f"{QUERY}.base_layer.bias": zeros(64)}, "biases"),
         (None, {f"{QUERY}.lora_A.weight": None}, "only its lora_B"),
         (None, {f"{QUERY}.lora_A.weight": zeros(16, 65)}, "does not fit .* made for"),
         (None, {f"{QUERY}.lora_A.weight": zeros(16, 64) + np.nan}, "not finite"),
-        (None, {f"{QUERY.replace('0', '7')}.lora_A.weight": zeros(16, 64)}, "layers.7.* lacks"),
+        (None, factors(QUERY.replace("0", "7")), "layers.7.* lacks"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, settings, tensors, reason):
