@@ -82,7 +82,7 @@ class EmbeddingProcessor:
         if not len(given):
             raise RequestError("invalid_request", "it is empty; send some text, or at least one token")
         if not isinstance(given, str):
-            return self._fitting(given[:kept])
+            return self._fitting(list(given[:kept]))
         limits.check_unicode(given, "it")
         # Only as much of a long text is tokenized as shows that it is too long.
         while self._text.tokenizer.surely_exceeds(half := given[: len(given) // 2], self._config.max_model_len):

@@ -37,7 +37,8 @@ def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
     """Translate a request for embeddings, whose fields have the names of the record's."""
     _check_known(request)
     limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-    given = _given(request) | {"inputs": [read_prompt(each, "input") for each in request.inputs]}
+    given = _given(request)
+    given["inputs"] = [read_prompt(each, "input") for each in request.inputs]
     return EmbeddingRequest(**given)
 
 

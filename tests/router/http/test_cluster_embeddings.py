@@ -73,7 +73,7 @@ def test_each_input_is_a_request_of_the_prefill_pool(served, client):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"input": [[5] * 3000]}, "context_length_exceeded"),
+        ({"input": [[5] * 3000]}, "more than the limit of 2,048 tokens"),
         ({"input": ["a"] * 2049}, "the limit is 2,048"),
         ({"input": [5, "a"]}, "must be an integer"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
