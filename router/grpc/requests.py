@@ -21,8 +21,8 @@ def read_request(request: pb.GenerateRequest) -> Request:
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request, "prompt")
     params = SamplingParams(**sampling)
-    own = {"model": request.model, "prediction": request.prediction}
-    return Request(prompt, params, add_special_tokens, request.cache_salt, request.priority, **own)
+    salt, priority, prediction = request.cache_salt, request.priority, request.prediction
+    return Request(prompt, params, add_special_tokens, salt, priority, model=request.model, prediction=prediction)
 
 
 def read_resume(request: pb.GenerateRequest) -> AnswerSoFar | None:
