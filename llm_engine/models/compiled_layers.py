@@ -22,9 +22,9 @@ from llm_engine.spec.parts import Norm
 
 
 class PartialSum(NamedTuple):
-    """Among kernels, this marks where the first `count` rows of `values` are replaced by their sum over the ranks."""
+    """Among kernels, this marks where the first `rows` of `values` are replaced by their sum over the ranks."""
 
-    count: np.ndarray
+    rows: np.ndarray  # their count
     values: np.ndarray
 
 
