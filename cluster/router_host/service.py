@@ -53,7 +53,8 @@ class RouterService(ChildService):
                 await self._channel.call("detach", worker_id, cause)
 
     async def drain(self, worker_id: str) -> None:
-        await self._channel.call("drain", worker_id)
+        with suppress(ChannelClosedError):  # The worker is replaced all the same, and its streams go on elsewhere.
+            await self._channel.call("drain", worker_id)
 
     async def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
         async with self._changing:
