@@ -117,7 +117,7 @@ async def _serve() -> None:
         # This comes first, since it is quick and may be refused.
         formats = load_chat_formats(prepare_tokenizer(config), chat_template, parser)
         prepare_model(config, progress)
-        return replace(config, notes=(*config.notes, *start_notes(formats)))
+        return replace(config, notes=(*config.notes, *start_notes(formats, config)))
 
     def revision(model: str, asked: str | None) -> str | None:
         from llm_engine.checkpoint.source import snapshot_commit
@@ -140,7 +140,7 @@ async def _serve() -> None:
         if config.default_adapter:
             import_adapter(config, options.model, options.model, progress, options.revision)
         adapters = tuple(import_adapter(config, *each, progress) for each in check_adapters(options, progress).items())
-        return replace(config, adapters=adapters, notes=(*config.notes, *start_notes(formats)))
+        return replace(config, adapters=adapters, notes=(*config.notes, *start_notes(formats, config)))
 
     def adapter(plain_config: Plain, name: str, source: str) -> Adapter:
         from llm_engine.planning.adapters import import_adapter

@@ -11,6 +11,7 @@ from llm_engine.frontend.tools import history
 from llm_engine.frontend.tools.history import PROBE_TOOL, Messages, probe_chat
 from llm_engine.frontend.tools.json_formats import Harmony
 from llm_engine.frontend.tools.registry import GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError, StartError
 
 TOOL_CALL_PARSERS = ("auto", *TOOL_FORMATS, GENERAL)
@@ -92,6 +93,6 @@ def load_chat_formats(
     return {"tool_use": formats["default"]} | formats if "default" in formats else {}
 
 
-def start_notes(formats: dict[str, ChatFormat]) -> list[str]:
+def start_notes(formats: dict[str, ChatFormat], config: EngineConfig) -> list[str]:
     """Return what the user should be told at start about the formats that `load_chat_formats` gave."""
-    return formats["tool_use"].notes if formats else []
+    return formats["tool_use"].notes if formats and not config.pooling else []

@@ -42,7 +42,7 @@ class TextProcessor:
         self.models = ServedModels(config, served_names)
         resolved = prepare_tokenizer(config)
         self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
-        self.notes = start_notes(self._formats)
+        self.notes = start_notes(self._formats, config)
         self.tokenizer = Tokenizer(resolved.json)
         self._config = config
         self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
