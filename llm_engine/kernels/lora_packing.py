@@ -67,7 +67,7 @@ def _side_by_side(isa: Instructions, run: Linear, updates: Updates) -> tuple[np.
 
 def _windows(up: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cut [vectors, lanes, ranks] to one depth, which covers each vector's nonzero ranks. Return the starts too."""
-    used = up.reshape(len(up), up.shape[1], -1, RANK_STEP).any(axis=(1, 3))  # [vectors, steps]
+    used = np.abs(up).reshape(len(up), up.shape[1], -1, RANK_STEP).max(axis=(1, 3)) > 0  # [vectors, steps]
     steps, first = used.shape[1], used.argmax(axis=1)
     depth = np.where(used.any(axis=1), steps - used[:, ::-1].argmax(axis=1) - first, 1).max()
     # A window must end within the ranks that `shrink` writes, or it would meet another token's stale values.

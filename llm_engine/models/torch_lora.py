@@ -44,7 +44,8 @@ class TorchAdapters:
         used = sorted(set(batch.adapters) - {""})
         self._evict_all_but(used)
         for adapter_id in used:
-            adapter = self._loaded[adapter_id] = self._loaded.pop(adapter_id, None) or self._load(adapter_id)
+            adapter = self._loaded.pop(adapter_id) if adapter_id in self._loaded else self._load(adapter_id)
+            self._loaded[adapter_id] = adapter
             self.active.append((adapter, torch.from_numpy(np.flatnonzero(of_tokens == adapter_id)).to(self._device)))
 
     @contextmanager
