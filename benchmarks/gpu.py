@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,8 +30,7 @@ from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import load_model
-from llm_engine.core.runner import ModelRunner
-from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.overlap import OverlappingScheduler, open_runner, open_scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import SequenceOutput
 from llm_engine.parallel.cores import CoreShare
@@ -108,7 +108,8 @@ class Worker:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, self.model = config, load_model(config, CoreShare())
-        self._runner, self.scheduler = ModelRunner(config, self.model), Scheduler(config)
+        self._runner = open_runner(config, self.model)
+        self.scheduler = open_scheduler(config, self._runner)
         self._random = np.random.default_rng(0)
 
     def group(self, tokens: int, sampling: Sampling) -> SequenceGroup:
@@ -124,6 +125,14 @@ class Worker:
             if outcome.error:
                 raise outcome.error
         return outcomes
+
+    def steady_step_s(self, repeats: int) -> float:
+        """Time decode steps from one's tokens to the next's. A wait for the GPU in between would undo their overlap."""
+        ends = []
+        for _ in range(repeats + 2):  # The first may have been launched with sequences that are gone.
+            self.step()
+            ends.append(time.perf_counter())
+        return statistics.median(end - start for start, end in pairwise(ends[1:]))
 
     def finish(self, sequence: Sequence) -> list[SequenceOutput]:
         self.scheduler.add(sequence)
@@ -190,7 +199,7 @@ def time_decode(worker: Worker, work: Workload, limits: Limits) -> None:
         for batch in work.batches:
             for sequence in scheduler.running[:-batch]:
                 scheduler.remove(sequence)
-            step_s = median_s(worker.step, work.repeats)
+            step_s = worker.steady_step_s(work.repeats)
             kv_bytes = config.layout.token_bytes * sum(len(each.token_ids) for each in scheduler.running)
             print(
                 f"decode, batch {batch}, {name}: {1e3 * step_s:.2f} ms a step, {batch / step_s:,.0f} tokens/s, "
@@ -280,7 +289,8 @@ def run(work: Workload, folder: Path, device: str, backend: str | None) -> bool:
     )
     start, worker = time.perf_counter(), Worker(config := plan_engine(options, measure=measure_worker_bytes))
     print(
-        f"engine: {config.arithmetic}, {config.num_blocks:,} KV blocks, loaded in {time.perf_counter() - start:.0f} s"
+        f"engine: {config.arithmetic}, {config.num_blocks:,} KV blocks, loaded in {time.perf_counter() - start:.0f} s, "
+        f"{'with' if isinstance(worker.scheduler, OverlappingScheduler) else 'without'} overlapped steps"
     )
     with closing(worker.model):
         token_ids, ours = our_logprobs(worker, 2 * work.context)

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
+from llm_engine.core.overlap import open_scheduler
 from llm_engine.core.runner import ModelRunner
-from llm_engine.core.scheduler import Scheduler
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.config import EngineConfig
@@ -34,7 +34,7 @@ class Node:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
-        self.scheduler, self.fronts = Scheduler(config), FrontLinks()
+        self.scheduler, self.fronts = open_scheduler(config, runner), FrontLinks()
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush, draft_model)
         self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")

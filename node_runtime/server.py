@@ -14,7 +14,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.core.loader import load_draft_model, load_model
-from llm_engine.core.runner import ModelRunner
+from llm_engine.core.overlap import open_runner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
@@ -48,7 +48,7 @@ class WorkerServer:
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
         self.model = load_model(config, cores) if degree == 1 else TPModel(config, degree, cores, buffers)
         copier = self.model if isinstance(self.model, TPModel) else KVCopier(buffers, self.model.kv)
-        self.node = Node(config, ModelRunner(config, self.model), copier, cores, jobs, load_draft_model(config, cores))
+        self.node = Node(config, open_runner(config, self.model), copier, cores, jobs, load_draft_model(config, cores))
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self._thread: threading.Thread | None = None

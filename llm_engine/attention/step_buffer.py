@@ -1,5 +1,6 @@
 """A step's inputs reach the device in one copy, into a buffer whose address never changes, as a CUDA graph needs."""
 
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,13 @@ from llm_engine.attention.paging import new_slots
 from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.config import EngineConfig
 from llm_engine.triton_kernels.attention import Work
+
+
+@dataclass(frozen=True)
+class FedBatch(Batch):
+    """This batch takes its tokens from the device, where the host has not yet seen them."""
+
+    drawn_ids: Tensor = field(kw_only=True)  # [tokens], in place of `token_ids`
 
 
 class StepInputs(NamedTuple):
@@ -54,6 +62,8 @@ class StepBuffer:
         decodes, total = self._fill_spans(spans, batch, padding)
         self._sizes = tokens + padding, len(batch.logit_rows), decodes, total
         self._buffer[:size].copy_(staged, non_blocking=True)
+        if isinstance(batch, FedBatch):
+            self._buffer[self._starts[2] : self._starts[2] + tokens] = batch.drawn_ids
 
     def inputs(self) -> StepInputs:
         """Return the views of the step that was loaded last."""

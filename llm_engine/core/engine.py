@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.core.loader import load_draft_model, load_model
-from llm_engine.core.runner import ModelRunner
-from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.overlap import open_runner, open_scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.speculator import Speculator
 from llm_engine.core.step import SampledTokens, SchedulerOutput, SequenceOutput
@@ -37,8 +36,8 @@ class Engine:
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
         cores = cores or CoreShare()
         self._adapter_files = [hold_adapter(adapter.id) for adapter in config.all_adapters]
-        self._runner = ModelRunner(config, load_model(config, cores))
-        self._scheduler = Scheduler(config)
+        self._runner = open_runner(config, load_model(config, cores))
+        self._scheduler = open_scheduler(config, self._runner)
         self._speculator = Speculator(config, self._scheduler, load_draft_model(config, cores))
         self._grammars = GrammarCompiler(config)
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
@@ -85,6 +84,8 @@ class Engine:
             for prefill in prefills:
                 if prefill.reservation:
                     self._scheduler.drop(prefill.reservation)
+            # A step that was launched ahead still pins blocks. Whatever writes them next is queued behind it.
+            self._scheduler.allocator.pool.release(self._scheduler.schedule().pinned)
             self._prompts.clear()
             self._stopped.clear()
 

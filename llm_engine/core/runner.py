@@ -1,5 +1,6 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -71,6 +72,18 @@ class ModelRunner:
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
+        self._apply(plan)
+        batch, tasks, task_ends = self._prepare(plan.scheduled)
+        if self._pooler:
+            sampled = self._pooler.pool(plan.scheduled, self.model.forward(batch))
+        else:
+            sampled = self._divide(plan.scheduled, tasks, self.model.step(batch, tasks), task_ends)
+        if self._states and batch.states:
+            self._states.settle(batch.states, plan.scheduled, sampled)
+        return sampled
+
+    def _apply(self, plan: StepPlan) -> None:
+        """Make the plan's changes to the persistent batch, and its copies of blocks."""
         for row, token_ids, prompt_len, sampling, samples, adapter in plan.admissions:
             states = [SamplerState.after(sampling, sample, token_ids, prompt_len) for sample in samples]
             self._rows[row] = RowState(token_ids, sampling, states, adapter)
@@ -83,20 +96,14 @@ class ModelRunner:
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
-        batch, tasks, task_ends = self._prepare(plan.scheduled)
-        if self._pooler:
-            sampled = self._pooler.pool(plan.scheduled, self.model.forward(batch))
-        else:
-            sampled = self._sample(plan.scheduled, batch, tasks, task_ends)
-        if self._states and batch.states:
-            self._states.settle(batch.states, plan.scheduled, sampled)
-        return sampled
-
-    def _sample(
-        self, all_scheduled: list[ScheduledTokens], batch: Batch, tasks: list[LogitTask], task_ends: list[int]
+    def _divide(
+        self,
+        all_scheduled: list[ScheduledTokens],
+        tasks: list[LogitTask],
+        results: list[Token | RequestError],
+        task_ends: Iterable[int],
     ) -> list[SampledTokens]:
-        """Run the step, and divide the results of its tasks among its rows."""
-        results = self.model.step(batch, tasks)
+        """Divide the results of a step's tasks among its rows."""
         sampled, first = [], 0
         for scheduled, end in zip(all_scheduled, task_ends, strict=True):
             if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):

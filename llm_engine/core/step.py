@@ -60,6 +60,7 @@ class StepPlan:
     new_states: list[tuple[int, list[int]]] = field(default_factory=list)  # a row, and its recurrent state's blocks
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
     scheduled: list[ScheduledTokens] = field(default_factory=list)
+    following: "StepPlan | None" = None  # the next step, if it is to be launched before this one's tokens are known
 
     @property
     def tokens(self) -> int:

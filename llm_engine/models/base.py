@@ -1,7 +1,7 @@
 """This is all that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from llm_engine.sampling.sampler import LogitTask
 from llm_engine.sampling.selection import Floats
@@ -30,6 +30,33 @@ class Model(Protocol):
         """Write the batch's KV, and return its logits or, from an embedding model, its last hidden states."""
 
     def close(self) -> None: ...
+
+
+class NextStep(NamedTuple):
+    """This is a decode step whose tokens are those that the step before it draws."""
+
+    batch: Batch  # Its `token_ids` are placeholders.
+    sources: list[int]  # for each of its sequences, the task of the step before that draws its token
+
+
+class Overlap(Protocol):
+    """An overlap keeps a device busy with the next step while the host handles the tokens of this one."""
+
+    def step(
+        self, batch: Batch | None, tasks: Sequence[LogitTask], following: NextStep | None
+    ) -> list[Token | RequestError]:
+        """Do as `Model.step` does, and launch `following` too. Without a batch, answer from the last `following`.
+
+        On return the batch's KV is written, but that of `following` may not be until the next call returns.
+        """
+
+
+@runtime_checkable
+class OverlappingModel(Model, Protocol):
+    """A model with this attribute may be able to launch a decode step ahead."""
+
+    @property
+    def overlap(self) -> Overlap | None: ...
 
 
 class RecurrentModel(Model, Protocol):

@@ -1,6 +1,7 @@
 """On a GPU, the decoder runs as Triton kernels between cuBLAS products, and its decode steps as CUDA graphs."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from llm_engine.models.base import AllReduce
 from llm_engine.models.decode_graphs import DecodeGraphs
 from llm_engine.models.fused_linear import FusedLinear
 from llm_engine.models.self_check import passes_self_check
+from llm_engine.models.step_overlap import TorchOverlap
 from llm_engine.models.torch_decoder import TorchDecoder
 from llm_engine.models.torch_experts import mix_experts
 from llm_engine.models.torch_layers import adjust_projections
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm
@@ -48,6 +51,7 @@ class FusedDecoder(TorchDecoder):
         )
         self._attention = ReferenceAttention(config, spec.heads, cores, pool)
         self.graphs: DecodeGraphs | None = None
+        self.overlap: TorchOverlap | None = None
         self._start(config)
         self._all_reduce, self.progress = all_reduce, 0
 
@@ -63,7 +67,7 @@ class FusedDecoder(TorchDecoder):
 
     @torch.inference_mode()
     def _start(self, config: EngineConfig) -> None:
-        """Check the kernels, then capture the graphs and check those. A rank checks its own part by itself."""
+        """Check the kernels, the graphs and the overlap of steps in turn. A rank checks its own part by itself."""
 
         def replayed(batch: Batch) -> Tensor:
             attention = self._decode_attention
@@ -81,6 +85,10 @@ class FusedDecoder(TorchDecoder):
         )
         if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
             self.graphs = None
+        if self.graphs and self._sample is sample_on_device:
+            overlap = TorchOverlap(self.device_logits)
+            fed = partial(overlap.probe, vocab_size=config.vocab_size, device=self._device)
+            self.overlap = overlap if passes_self_check(config, "overlapped steps", fed, self.device_logits) else None
 
     def _place(self, linear: Linear) -> None:
         biases = [self._biases.get(part) for part in linear.parts]

@@ -36,11 +36,32 @@ def sample_on_device(logits: Tensor, tasks: Sequence[LogitTask]) -> list[Token |
     if not tasks:
         return []
     _wait_for_masks(logits, tasks)
-    count = max(1, MOST_SCORES // logits.shape[1])
-    parts = [TaskBatch(tasks[first : first + count]) for first in range(0, len(tasks), count)]
-    answers = [answer for part in parts for answer in part.launch(logits)]
-    numbers = iter((torch.cat(answers) if len(answers) > 1 else answers[0]).tolist())
-    return [result for part in parts for result in part.collect(numbers)]
+    sampling = QueuedSampling(logits, tasks)
+    return sampling.collect(sampling.answers)
+
+
+class QueuedSampling:
+    """This is the sampling of one step, which is queued on the device. Only `collect` waits for it."""
+
+    def __init__(self, logits: Tensor, tasks: Sequence[LogitTask]) -> None:
+        count = max(1, MOST_SCORES // logits.shape[1])
+        self._parts = [TaskBatch(tasks[first : first + count]) for first in range(0, len(tasks), count)]
+        self._answers = [part.launch(logits) for part in self._parts]
+        self.answers = _joined([answer for own in self._answers for answer in own])
+
+    def token_ids(self, places: list[int]) -> Tensor:
+        """Return on the device the tokens of the tasks at these places, with token 0 for one that has failed."""
+        token_ids = _joined([own[0] for own in self._answers])
+        return _Rows(places, token_ids).take(token_ids).clamp(min=0)
+
+    def collect(self, answers: Tensor) -> list[Token | RequestError]:
+        """Read the results from `answers`, or from a finished copy of them, and advance the samples' states."""
+        numbers = iter(answers.tolist())
+        return [result for part in self._parts for result in part.collect(numbers)]
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def _wait_for_masks(logits: Tensor, tasks: Sequence[LogitTask]) -> None:
@@ -108,7 +129,7 @@ class TaskBatch:
         self._top = 0
 
     def launch(self, logits: Tensor) -> list[Tensor]:
-        """Queue the work, and return the flat float64 tensors whose numbers `collect` reads."""
+        """Queue the work, and return the flat float64 tensors whose numbers `collect` reads, the token ids first."""
         scores = logits = _Rows([task.row for task in self._tasks], logits).take(logits).float()
         peaks, token_ids = logits.max(1)  # A NaN counts as the largest.
         if self._adjusted:

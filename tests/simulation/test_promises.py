@@ -8,14 +8,16 @@ from tests.simulation.world import World, run
 
 
 def test_every_request_ends_once_with_the_right_tokens_and_nothing_stays_held(seeds):
-    drafted = accepted = 0
+    drafted = accepted = launched_ahead = 0
     for seed in seeds:
         world = run(seed, World.traffic)
         endings, counters = world.endings, world.dispatcher.status().counters
         drafted, accepted = drafted + counters.drafted_tokens, accepted + counters.accepted_tokens
+        launched_ahead += sum(model.overlap.launches for model in world.models if world.overlaps)
         assert endings.total() == 12
         assert set(endings) <= {"answered", "cancelled", "own deadline"}, f"seed {seed}: {endings}"
     assert len(seeds) < 10 or drafted > accepted > 10 * len(seeds), "speculation must have had its part"
+    assert len(seeds) < 10 or launched_ahead > len(seeds), "and so must overlapped steps"
 
 
 def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):

@@ -13,6 +13,7 @@ from unittest.mock import patch
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
 from kv_store.buffer import KVBuffer
+from llm_engine.core.overlap import OverlappingRunner
 from llm_engine.core.runner import ModelRunner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
@@ -30,6 +31,7 @@ from router.stats.totals import TotalsBoard
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
 from tests.support.drafts import fake_draft_model, with_draft_model
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
+from tests.support.fake_overlap import OverlappingFakeModel
 from worker_link.messages import Streamed, ToRouter, ToWorker
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
@@ -43,14 +45,20 @@ class Crash(Exception):
 class WatchedRunner(ModelRunner):
     """This runner shows each step to the scenario, which may crash it."""
 
+    model_class = FakeModel
+
     def __init__(self, config, on_step):
-        super().__init__(config, FakeModel(config))
+        super().__init__(config, self.model_class(config))
         self._on_step = on_step
 
     def execute(self, plan):
         results = super().execute(plan)
         self._on_step([self._rows[each.row].token_ids[: each.end] for each in plan.scheduled])
         return results
+
+
+class WatchedOverlappingRunner(WatchedRunner, OverlappingRunner):
+    model_class = OverlappingFakeModel
 
 
 class World:
@@ -74,6 +82,8 @@ class World:
         if speculation := seed % 3:  # One world in three has none, and one has a draft model too.
             self.config = replace(self.config, speculate=True)
             self.config = with_draft_model(self.config, seed) if speculation == 2 else self.config
+        # Three in four of the worlds that have neither drafts nor recurrent state launch steps ahead, as on a GPU.
+        self.overlaps, self.models = not (speculation or snapshot_tokens or seed % 4 == 1), []
         self.settings = DispatchSettings(
             disaggregate=chance.choice(["always", "always", "auto", "never"]),
             routing=chance.choice(["cache-aware", "least-loaded", "round-robin"]),
@@ -185,6 +195,7 @@ class World:
         await asyncio.sleep(15)
         await self.dispatcher.idle()
         assert not self.problems, self.problems
+        assert not (self.overlaps and any(model.clashes for model in self.models))
         assert self.dispatcher.status().counters.task_failures == self.task_failures
         assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
         assert not any(front.client._requests for front in self.fronts.values())
@@ -227,7 +238,9 @@ class World:
         if old := self.workers.get(name):
             old.running.cancel()
         buffers = [KVBuffer(store, 60) for store in self.stores.values()]
-        runner = WatchedRunner(self.config, lambda batch: self.on_step(batch))
+        runner_class = WatchedOverlappingRunner if self.overlaps else WatchedRunner
+        runner = runner_class(self.config, lambda batch: self.on_step(batch))
+        self.models.append(runner.model)
         copier, jobs = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob)
         node = Node(self.config, runner, copier, CoreShare(1), jobs, fake_draft_model(self.config))
         worker = self.workers[name] = SimpleNamespace(node=node, process=VirtualProcess(), tasks=[], token_links=[])

@@ -17,15 +17,19 @@ from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on
 from tests.support.variants import TUNED_VARIANTS
 
 # isort: split
+from llm_engine.attention import step_buffer
 from llm_engine.attention.triton import TritonAttention
 from llm_engine.core.loader import load_model, prepare_model
-from llm_engine.models import decode_graphs, fused_decoder
+from llm_engine.models import decode_graphs, fused_decoder, torch_model
+from llm_engine.models.base import NextStep
 from llm_engine.models.fused_decoder import FusedDecoder
 from llm_engine.models.torch_decoder import TorchDecoder
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
+from llm_engine.sampling.device_check import checked_sampler
+from llm_engine.sampling.sampler import Score
 from llm_engine.spec.config import EngineOptions
 
 SEQUENCES = np.random.default_rng(0).integers(3, VOCAB_SIZE, (3, 20)).tolist()
@@ -196,6 +200,27 @@ def test_graphs_that_differ_step_aside_and_leave_the_kernels(device, monkeypatch
     monkeypatch.setattr(decode_graphs.DecodeGraphs, "run", lambda self, batch: torch.ones(1, VOCAB_SIZE, device=device))
     with fused(plan(device, token_budget=2)) as subject:
         assert subject.uses_kernels and not subject.graphs and "without CUDA graphs" in caplog.text
+
+
+@on_each_device
+def test_a_step_that_is_launched_ahead_takes_its_tokens_on_the_device(device, monkeypatch):
+    monkeypatch.setattr(torch_model, "choose_sampler", checked_sampler)
+    config = plan(device, token_budget=3)
+    first, second = batches(config, [{0: range(1), 1: range(1), 2: range(1)}, {0: range(1, 2), 2: range(1, 2)}])
+    following = NextStep(replace(second, token_ids=np.zeros(2, np.int32)), sources=[0, 2])
+    tasks = [Score(row, SEQUENCES[row][1], 0) for row in range(3)]  # Each of these "draws" the token that it is given.
+    with fused(config) as subject, plain(config) as expected:
+        ours = subject.overlap.step(first, tasks, following) + subject.overlap.step(None, tasks[:2], None)
+        theirs = expected.step(first, tasks) + expected.step(second, tasks[:2])
+    np.testing.assert_allclose([token.logprob for token in ours], [token.logprob for token in theirs], atol=2e-4)
+
+
+@on_each_device
+def test_overlap_that_feeds_other_tokens_steps_aside_and_leaves_the_graphs(device, monkeypatch, caplog):
+    monkeypatch.setattr(torch_model, "choose_sampler", checked_sampler)
+    monkeypatch.setattr(step_buffer, "FedBatch", type(None))  # The buffer then keeps the placeholders.
+    with fused(plan(device, token_budget=1)) as subject:
+        assert subject.graphs and not subject.overlap and "without overlapped steps" in caplog.text
 
 
 @on_each_device

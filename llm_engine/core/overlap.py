@@ -1,0 +1,118 @@
+"""On a GPU, the next decode step is launched before the host has the tokens of this one.
+
+Only its forward pass is launched ahead, on the drawn ids where they lie. Its sampling is queued in its own turn, from
+the samples' true states, so no token changes. The row of a sequence that turns out to have ended is discarded, as is
+that of any sequence which is removed during a step.
+"""
+
+import numpy as np
+
+from llm_engine.core.runner import ModelRunner
+from llm_engine.core.scheduler import Scheduler
+from llm_engine.core.sequence import Sequence
+from llm_engine.core.step import SampledTokens, ScheduledTokens, SchedulerOutput, StepPlan
+from llm_engine.models.base import Model, NextStep, OverlappingModel
+from llm_engine.sampling.sampler import Draw, LogitTask
+from llm_engine.spec.batch import Batch
+from llm_engine.spec.config import EngineConfig
+
+
+class OverlappingScheduler(Scheduler):
+    """This scheduler plans the step that follows a plain decode step along with it, and then holds to that plan.
+
+    The step ahead pins the blocks that it writes until its own `update`, like any other. So the caller must go on
+    stepping until a step is empty, even if every sequence has ended.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._ahead: SchedulerOutput | None = None
+
+    def schedule(self, alone: Sequence | None = None) -> SchedulerOutput:
+        if alone:
+            return SchedulerOutput() if self._ahead else super().schedule(alone)
+        step = self._ahead or super().schedule()
+        self._ahead = self._plan_after(step)
+        step.plan.following = self._ahead.plan if self._ahead else None
+        return step
+
+    def _plan_after(self, step: SchedulerOutput) -> SchedulerOutput | None:
+        """Plan one more token for the step's sequences, if that is all that the next step could do."""
+        if self.waiting and self._free_rows:
+            return None
+        ahead, size, live = SchedulerOutput(), self._layout.block_size, 0
+        growing: list[tuple[Sequence, int]] = []
+        for sequence, scheduled in zip(step.sequences, step.plan.scheduled, strict=True):
+            if not sequence.tables:
+                continue
+            end, sampling, live = scheduled.end, sequence.sampling, live + 1
+            if sequence.is_prefill or end < len(sequence.token_ids):
+                return None
+            if sampling.grammar is not None or sequence.request.adapter:
+                return None
+            if end + 1 < sequence.prompt_len + sampling.max_tokens:
+                ahead.sequences.append(sequence)
+                ahead.plan.scheduled.append(ScheduledTokens(sequence.row, end, end + 1, end))
+                if not end % size:
+                    growing.append((sequence, end + 1))
+            elif self.waiting:
+                return None  # Its row will be free.
+        if not ahead.sequences or live < len(self.running) or len(growing) * len(self._layout.groups) > self._pool.free:
+            return None
+        for sequence, length in growing:
+            assert sequence.tables
+            self.allocator.trim(sequence.tables)
+            self._grow(sequence, sequence.tables, length, ahead)
+        self._pin([table[-1] for each in ahead.sequences if each.tables for table in each.tables.blocks], ahead)
+        return ahead
+
+
+class OverlappingRunner(ModelRunner):
+    """This runner launches a plan's `following` before it waits for the plan's own tokens."""
+
+    def __init__(self, config: EngineConfig, model: OverlappingModel) -> None:
+        super().__init__(config, model)
+        assert model.overlap
+        self._overlap = model.overlap
+        self._launched: StepPlan | None = None
+
+    def execute(self, plan: StepPlan) -> list[SampledTokens]:
+        is_launched, self._launched = plan is self._launched, plan.following
+        if not (is_launched or plan.following):
+            return super().execute(plan)
+        tasks: list[LogitTask]
+        if is_launched:
+            rows, batch = self._rows, None
+            tasks = [Draw(place, rows[each.row].states[0]) for place, each in enumerate(plan.scheduled)]
+        else:
+            self._apply(plan)
+            batch, tasks, _ = self._prepare(plan.scheduled)
+        results = self._overlap.step(batch, tasks, self._next_step(plan, plan.following) if plan.following else None)
+        return self._divide(plan.scheduled, tasks, results, range(1, len(tasks) + 1))
+
+    def _next_step(self, plan: StepPlan, following: StepPlan) -> NextStep:
+        self._apply(following)
+        rows, count = np.array([each.row for each in following.scheduled], np.int32), len(following.scheduled)
+        batch = Batch(
+            token_ids=np.zeros(count, np.int32),
+            positions=np.array([each.start for each in following.scheduled], np.int32),
+            query_starts=np.arange(count + 1, dtype=np.int32),
+            table_rows=rows,
+            block_tables=self._block_tables,
+            logit_rows=np.arange(count, dtype=np.int32),
+        )
+        if count == len(plan.scheduled):
+            return NextStep(batch, list(range(count)))
+        return NextStep(batch, np.flatnonzero(np.isin([each.row for each in plan.scheduled], rows)).tolist())
+
+
+def open_runner(config: EngineConfig, model: Model) -> ModelRunner:
+    """Return a runner that overlaps steps if the model can. Drafts are made on the host, from each step's tokens."""
+    if isinstance(model, OverlappingModel) and model.overlap and not config.speculate:
+        return OverlappingRunner(config, model)
+    return ModelRunner(config, model)
+
+
+def open_scheduler(config: EngineConfig, runner: ModelRunner) -> Scheduler:
+    """Return the scheduler whose plans suit the runner."""
+    return OverlappingScheduler(config) if isinstance(runner, OverlappingRunner) else Scheduler(config)
