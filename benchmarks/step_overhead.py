@@ -21,7 +21,8 @@ import torch
 
 from cluster.process.garbage_collection import calm_collector
 from decode_node.job import DecodeJob
-from llm_engine.core.runner import ModelRunner
+from llm_engine.core.overlap import open_runner
+from llm_engine.models.step_overlap import TorchOverlap
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.sampling.sampler import LogitTask
@@ -49,10 +50,14 @@ class LogitsOnly:
 
     def __init__(self, rows: int) -> None:
         self._logits = torch.randn(rows, VOCAB)
+        self.overlap = TorchOverlap(self._device_logits)
 
     @torch.inference_mode()
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list:
-        return sample_on_device(self._logits[: len(batch.logit_rows)], tasks)
+        return sample_on_device(self._device_logits(batch), tasks)
+
+    def _device_logits(self, batch: Batch) -> torch.Tensor:
+        return self._logits[: len(batch.logit_rows)]
 
 
 class TimingLink:
@@ -86,7 +91,7 @@ async def step_ms(sampling: Sampling, streams: int) -> list[float]:
         "", "", "", "bfloat16", None, layout, VOCAB, (), "cuda", "reference", "", "",
         max_model_len=2048, token_budget=64 * streams, max_num_seqs=streams, num_blocks=128 * streams,
     )  # fmt: skip
-    node = Node(config, ModelRunner(config, LogitsOnly(streams)), None, CoreShare(1), [DecodeJob])
+    node = Node(config, open_runner(config, LogitsOnly(streams)), None, CoreShare(1), [DecodeJob])
     opening: list[m.ToWorker] = []
     for index in range(streams):
         prompt = [1] * (PROMPT_TOKENS + index % 16)

@@ -1,11 +1,19 @@
 """Every attention backend has this interface."""
 
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from llm_engine.spec.batch import Batch, KVPool
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+@dataclass(frozen=True)
+class FedBatch(Batch):
+    """This batch takes its tokens from the device, where the host has not yet seen them. `StepBuffer` can load it."""
+
+    drawn_ids: "Tensor" = field(kw_only=True)  # [tokens], in place of `token_ids`
 
 
 class Attention(Protocol):

@@ -1,6 +1,5 @@
 """A step's inputs reach the device in one copy, into a buffer whose address never changes, as a CUDA graph needs."""
 
-from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -8,17 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_engine.attention.base import FedBatch
 from llm_engine.attention.paging import new_slots
 from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.config import EngineConfig
 from llm_engine.triton_kernels.attention import Work
-
-
-@dataclass(frozen=True)
-class FedBatch(Batch):
-    """This batch takes its tokens from the device, where the host has not yet seen them."""
-
-    drawn_ids: Tensor = field(kw_only=True)  # [tokens], in place of `token_ids`
 
 
 class StepInputs(NamedTuple):

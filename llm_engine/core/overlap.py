@@ -70,9 +70,9 @@ class OverlappingScheduler(Scheduler):
 class OverlappingRunner(ModelRunner):
     """This runner launches a plan's `following` before it waits for the plan's own tokens."""
 
-    def __init__(self, config: EngineConfig, model: OverlappingModel) -> None:
+    def __init__(self, config: EngineConfig, model: Model) -> None:
         super().__init__(config, model)
-        assert model.overlap
+        assert isinstance(model, OverlappingModel) and model.overlap
         self._overlap = model.overlap
         self._launched: StepPlan | None = None
 

@@ -52,7 +52,7 @@ class Overlap(Protocol):
 
 
 @runtime_checkable
-class OverlappingModel(Model, Protocol):
+class OverlappingModel(Protocol):
     """A model with this attribute may be able to launch a decode step ahead."""
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.attention.step_buffer import FedBatch
+from llm_engine.attention.base import FedBatch
 from llm_engine.models.base import NextStep
 from llm_engine.sampling.device_sampler import QueuedSampling
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState

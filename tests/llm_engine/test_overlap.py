@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from llm_engine.attention.step_buffer import FedBatch
+from llm_engine.attention.base import FedBatch
 from llm_engine.core import engine
 from llm_engine.core.overlap import OverlappingRunner, open_runner, open_scheduler
 from llm_engine.core.sequence import SequenceGroup
