@@ -14,7 +14,7 @@ import psutil
 
 from clusterctl import AsyncClient, Cluster, RequestError
 
-PROMPT_TOKENS, OUTPUT_TOKENS, KILL_AFTER_TOKENS = 96, 96, 24
+PROMPT_TOKENS, OUTPUT_TOKENS, KILL_AFTER_TOKENS = 48, 160, 24
 TARGET_PAUSE_S = 3.0
 
 
