@@ -15,6 +15,7 @@ from llm_engine.models.base import Model, NextStep, OverlappingModel
 from llm_engine.sampling.sampler import Draw, LogitTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.config import EngineConfig
+from llm_engine.spec.sampling import Token
 
 
 class OverlappingScheduler(Scheduler):
@@ -88,7 +89,14 @@ class OverlappingRunner(ModelRunner):
             self._apply(plan)
             batch, tasks, _ = self._prepare(plan.scheduled)
         results = self._overlap.step(batch, tasks, self._next_step(plan, plan.following) if plan.following else None)
-        return self._divide(plan.scheduled, tasks, results, range(1, len(tasks) + 1))
+        sampled = []
+        for scheduled, result in zip(plan.scheduled, results, strict=True):  # Each row has one task.
+            if isinstance(result, Token):
+                self._rows[scheduled.row].token_ids.append(result.id)
+                sampled.append(SampledTokens([result], []))
+            else:
+                sampled.append(SampledTokens([], [], result))
+        return sampled
 
     def _next_step(self, plan: StepPlan, following: StepPlan) -> NextStep:
         self._apply(following)

@@ -1,6 +1,5 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -77,7 +76,7 @@ class ModelRunner:
         if self._pooler:
             sampled = self._pooler.pool(plan.scheduled, self.model.forward(batch))
         else:
-            sampled = self._divide(plan.scheduled, tasks, self.model.step(batch, tasks), task_ends)
+            sampled = self._sample(plan.scheduled, batch, tasks, task_ends)
         if self._states and batch.states:
             self._states.settle(batch.states, plan.scheduled, sampled)
         return sampled
@@ -96,14 +95,11 @@ class ModelRunner:
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
-    def _divide(
-        self,
-        all_scheduled: list[ScheduledTokens],
-        tasks: list[LogitTask],
-        results: list[Token | RequestError],
-        task_ends: Iterable[int],
+    def _sample(
+        self, all_scheduled: list[ScheduledTokens], batch: Batch, tasks: list[LogitTask], task_ends: list[int]
     ) -> list[SampledTokens]:
-        """Divide the results of a step's tasks among its rows."""
+        """Run the step, and divide the results of its tasks among its rows."""
+        results = self.model.step(batch, tasks)
         sampled, first = [], 0
         for scheduled, end in zip(all_scheduled, task_ends, strict=True):
             if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):

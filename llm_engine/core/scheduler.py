@@ -131,6 +131,12 @@ class Scheduler:
         for sequence, scheduled, sampled in zip(step.sequences, step.plan.scheduled, results, strict=True):
             if not sequence.tables:
                 continue  # removed during the step
+            if len(sampled.tokens) == 1 and not (sequence.is_prefill or scheduled.draft):
+                # Nearly every row ends here: it has decoded one token.
+                sequence.token_ids.append(sampled.tokens[0].id)
+                self.allocator.advance(sequence.tables, scheduled.end)
+                outcomes.append(self._conclude(sequence, sampled, None))
+                continue
             if sampled.error:
                 self.remove(sequence)
                 outcomes.append(SequenceOutput(sequence, [], ended=True, error=sampled.error))

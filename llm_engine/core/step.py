@@ -112,4 +112,6 @@ class SequenceOutput(Struct):
     def outputs(self) -> list[Output]:
         """Return the tokens of a decoding sequence as outputs of its sample."""
         sample, last = self.sequence.samples[0], len(self.tokens) - 1
+        if not last:
+            return [Output(sample, self.tokens[0], self.finish_reason)]
         return [Output(sample, token, None if i < last else self.finish_reason) for i, token in enumerate(self.tokens)]

@@ -41,7 +41,7 @@ def bar_stops(scores: Tensor, places: Tensor) -> None:
 def largest(values: Tensor, count: int) -> Tensor:
     """Return the ids of each row's `count` largest values, best first. Of equal values, the lowest id wins."""
     values = values + 0.0  # This turns -0.0 into 0.0.
-    if count > _MOST_TOP_K:
+    if count > _MOST_TOP_K or count == values.shape[1]:
         return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
     # `topk` breaks ties as it likes, so each key holds a float's bits, made to order as integers, and then the id.
     bits, ids = values.view(torch.int32), torch.arange(values.shape[1], device=values.device)

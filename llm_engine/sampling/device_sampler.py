@@ -4,10 +4,12 @@ It draws what `sampler.sample` draws. The two round their exponentials and sums 
 random number lies within that rounding of the boundary between two tokens.
 """
 
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,8 @@ MOST_SCORES = 2**25
 
 _NOT_FINITE = -1  # This stands in for the token of a row whose logits are not finite.
 _MASK_POLL_S = 50e-6
+_PENALTY_ROW = struct.Struct("5d")  # where a row starts, its count of distinct tokens, and its three penalties
+_penalties_of = attrgetter("repetition_penalty", "frequency_penalty", "presence_penalty")
 _plain_token = cache(Token)  # Finding a token is quicker than making one.
 
 
@@ -180,13 +184,13 @@ def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | N
         amounts = _upload(np.concatenate([amounts for _, amounts in biases.values()]), np.float32, scores)
         scores.view(-1).index_add_(0, places, amounts)
     if seen := {start: state.penalties.seen for start, state in states.items() if state.penalties}:
-        ids, counts = _upload(np.concatenate(list(seen.values())), np.int32, scores).unbind(1)
-        table = [
-            (start, len(own), each.repetition_penalty, each.frequency_penalty, each.presence_penalty)
+        pairs = np.frombuffer(bytearray().join(seen.values()), np.int32).reshape(-1, 2)
+        ids, counts = _upload(pairs, np.int32, scores).unbind(1)
+        table = bytearray().join(
+            _PENALTY_ROW.pack(start, len(own) // 2, *_penalties_of(states[start].sampling))
             for start, own in seen.items()
-            for each in [states[start].sampling]
-        ]
-        by_row = _upload(table, np.float64, scores)
+        )
+        by_row = _upload(np.frombuffer(table).reshape(-1, 5), np.float64, scores)
         by_token = by_row.repeat_interleave(by_row[:, 1].long(), dim=0, output_size=len(ids))
         ops.penalize(scores.view(-1), by_token[:, 0].long() + ids, counts, by_token[:, 2:])
     if masks := {row: mask for row, (_, mask) in enumerate(samples) if mask}:

@@ -1,10 +1,10 @@
 """This module applies the repetition, frequency and presence penalties."""
 
 import copy
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.sampling import Sampling
@@ -19,15 +19,10 @@ class Penalties:
     def __init__(self, sampling: Sampling, token_ids: Sequence[int], prompt_len: int) -> None:
         self._sampling = sampling
         ids, places = np.unique(np.asarray(token_ids, dtype=np.int32), return_inverse=True)
-        self._places = {token_id: place for place, token_id in enumerate(ids.tolist())}
-        self._table = np.zeros((2 * len(ids) + 1, 2), np.int32)  # It has spare rows for the tokens to come.
-        self._table[: len(ids), 0] = ids
-        self._table[: len(ids), 1] = np.bincount(places[prompt_len:], minlength=len(ids))
-
-    @property
-    def seen(self) -> NDArray[np.int32]:
-        """Return [distinct tokens, 2]: each id of the prompt or the output, and how often the output has it."""
-        return self._table[: len(self._places)]
+        counts = np.bincount(places[prompt_len:], minlength=len(ids))
+        # These are pairs of int32: each id of the prompt or the output, and how often the output has it.
+        self.seen = array("i", np.stack([ids, counts], axis=1, dtype=np.int32).tobytes())
+        self._places = {token_id: 2 * pair + 1 for pair, token_id in enumerate(ids.tolist())}  # of the counts
 
     @staticmethod
     def wanted(sampling: Sampling) -> bool:
@@ -37,22 +32,20 @@ class Penalties:
     def fork(self) -> "Penalties":
         """Return a copy that counts on by itself."""
         fork = copy.copy(self)
-        fork._places, fork._table = self._places.copy(), self._table.copy()
+        fork._places, fork.seen = self._places.copy(), self.seen[:]
         return fork
 
     def advance(self, token_id: int) -> None:
         """Count one more output token."""
         place = self._places.get(token_id)
         if place is None:
-            place = self._places[token_id] = len(self._places)
-            if place == len(self._table):
-                self._table = np.concatenate([self._table, np.zeros_like(self._table)])
-            self._table[place, 0] = token_id
-        self._table[place, 1] += 1
+            place = self._places[token_id] = len(self.seen) + 1
+            self.seen.extend((token_id, 0))
+        self.seen[place] += 1
 
     def apply(self, scores: Floats) -> None:
         """Penalise a row of scores in place."""
-        sampling, (ids, counts) = self._sampling, self.seen.T
+        sampling, (ids, counts) = self._sampling, np.array(self.seen).reshape(-1, 2).T
         values = scores[ids].astype(np.float64)
         with np.errstate(over="ignore", under="ignore"):
             values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
