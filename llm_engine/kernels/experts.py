@@ -78,5 +78,5 @@ def for_each_expert(
             return array.rows_from(first_slot + first)
 
         own_rows.store(height)
-        moved = {key: own(key, each) if isinstance(each, Array) else each for key, each in arguments.items()}
+        moved: dict[str, Any] = {k: own(k, each) if isinstance(each, Array) else each for k, each in arguments.items()}
         _KERNELS[name](isa, task % tasks, rows=own_rows, **moved)
