@@ -1,6 +1,7 @@
 """Find the server to measure: the one at a URL, or a cluster of ours."""
 
 import os
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from clusterctl.bench.client import Server
@@ -28,12 +29,15 @@ def server_at(url: str, model: str | None) -> Server:
 
 def cluster_server(name: str, address: str | None, model: str | None) -> Server:
     endpoint = locate(name, address)
-    with AdminClient(endpoint) as admin:
-        status = admin.status()
     if (url := endpoint.http) is None:
-        own = urlsplit(status["endpoints"]["http"])
+        with AdminClient(endpoint) as admin:
+            own = urlsplit(admin.status()["endpoints"]["http"])
         # The cluster knows the address that it listens on, which need not be the one that reaches it.
         url = f"{own.scheme}://{endpoint.grpc.rpartition(':')[0]}:{own.port}"
-    return Server(
-        url, model, endpoint.admin_key, endpoint.tls_cert, endpoint.http is not None, describe_cluster(status)
-    )
+    return Server(url, model, endpoint.admin_key, endpoint.tls_cert, pins_cert=endpoint.http is not None)
+
+
+def described_cluster(name: str, address: str | None, model: str | None) -> Server:
+    """Find a cluster, with the description of it that a report gives."""
+    with AdminClient(locate(name, address)) as admin:
+        return replace(cluster_server(name, address, model), cluster=describe_cluster(admin.status()))

@@ -120,7 +120,7 @@ def bench(
     from clusterctl.bench.measure import Plan
     from clusterctl.bench.results import Load, Objectives
     from clusterctl.bench.session import Session
-    from clusterctl.bench.target import cluster_server, server_at
+    from clusterctl.bench.target import described_cluster, server_at
     from clusterctl.bench.trace import read_trace
 
     other_cluster = name != DEFAULT_NAME
@@ -156,7 +156,7 @@ def bench(
     if compare:
         session.compare(layouts(workers or DEFAULT_WORKERS, token_budget or TOKEN_BUDGETS), model, config)
     else:
-        session.measure(cluster_server(name, address, model) if url is None else server_at(url, model))
+        session.measure(described_cluster(name, address, model) if url is None else server_at(url, model))
     session.show(as_json)
     if all(run.failed == run.requests for result in session.report.results for run in result.runs):
         raise UsageError("every request failed; the report gives the causes")
