@@ -45,6 +45,7 @@ class _Sample:
     """The front knows this of one of the request's answers."""
 
     token_ids: list[int] = field(default_factory=list)  # without the prompt
+    resumed: int = 0  # The client brought this many of them along.
     finish_reason: FinishReason | None = None
     epoch: int = 0  # It counts the recalls. A token of an earlier epoch comes from a worker that was given up on.
     early: dict[int, Output] = field(default_factory=dict)  # by position
@@ -58,7 +59,7 @@ class FrontRequest:
         self.ticket, self.request = ticket, request
         self.generation = Generation(request, self._stop, self._cancel)
         self._front, self._counters, self._meters = front, front.totals.counters, front.totals.meters
-        self._samples = [_Sample(list(ids)) for ids in (so_far.token_ids if so_far else [()] * request.n)]
+        self._samples = [_Sample(list(ids), len(ids)) for ids in (so_far.token_ids if so_far else [()] * request.n)]
         for index in so_far.finished if so_far else ():
             self._samples[index].finish_reason = "stop"
         self._loop = asyncio.get_running_loop()
@@ -202,11 +203,13 @@ class FrontRequest:
             meters.whole.add(self._loop.time() - self._arrived_at)
             for sample in self._samples:
                 meters.finish_reasons[sample.finish_reason or "stop"] += 1
-                if sample.last_token_at and self._first_token_at and (gaps := len(sample.token_ids) - 1):
+                gaps = len(sample.token_ids) - sample.resumed - 1
+                if sample.last_token_at and self._first_token_at and gaps:
                     meters.per_output_token.add((sample.last_token_at - self._first_token_at) / gaps)
         if name := self.request.key_name:
             meters.key_requests[name] += 1
-            meters.key_prompt_tokens[name] += len(self.request.prompt_token_ids) * self.admitted
+            given = len(self.request.prompt_token_ids) + sum(sample.resumed for sample in self._samples)
+            meters.key_prompt_tokens[name] += given * self.admitted
             meters.key_generated_tokens[name] += self._generated
         self._front.totals.save()
 

@@ -130,8 +130,9 @@ class RequestState:
     async def recall(self, samples: list[Sample]) -> None:
         """Learn from the front which tokens the samples have, now that their worker is lost."""
         self._recalls.append(answered := asyncio.Event())
-        self._front.send(f.Recall(self._ticket, [sample.index for sample in samples]))
-        await answered.wait()
+        if self.unfinished:  # A front forgets a finished request, and would never answer.
+            self._front.send(f.Recall(self._ticket, [sample.index for sample in samples]))
+            await answered.wait()
 
     def handle(self, message: f.RequestMessage) -> None:
         """Act on a message of the request's front."""
@@ -231,6 +232,9 @@ class RequestState:
             if sample.remote:
                 sample.remote.send(m.Stop(sample.remote.id, sample.index))
                 sample.remote.wake()
+        if not self.unfinished:  # A recall may have crossed this message, and then gets no answer.
+            for answered in self._recalls:
+                answered.set()
 
     def _expire(self) -> None:
         self.end(self.context.settings.deadline_error(self.request))

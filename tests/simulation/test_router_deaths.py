@@ -7,6 +7,8 @@ import pytest
 
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from router.requests.front_messages import Recall
+from router.requests.generation import AnswerSoFar
 from tests.simulation.world import World, run
 from tests.support.fake_model import fake_config
 
@@ -117,3 +119,36 @@ def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_b
         await start()
 
     small_world(scenario, max_queued=2, queue_timeout_s=12)
+
+
+def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_its_front():
+    async def scenario(world):
+        client = world.fronts[0].client
+        generation, handle, recalls = client.submit(*requests(1, 600)), client._handle, []
+
+        def stop_before_a_recall(message):
+            if isinstance(message, Recall):
+                recalls.append(message)
+                generation.stop(0)
+            handle(message)
+
+        client._handle = stop_before_a_recall
+        await until_generated(world, 20)
+        world.workers["decode-0"].running.cancel()
+        await asyncio.sleep(5)
+        assert recalls
+        await asyncio.wait_for(world.dispatcher.idle(), 1)
+
+    small_world(scenario)
+
+
+def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():
+    async def scenario(world):
+        client, request = world.fronts[0].client, replace(*requests(1, 301), key_name="team")
+        with client.submit(request, AnswerSoFar([[5] * 300], [])) as generation:
+            assert len([output async for output in generation]) == 1
+        meters = client.totals.meters
+        assert (meters.key_prompt_tokens["team"], meters.key_generated_tokens["team"]) == (20 + 300, 1)
+        assert not any(meters.per_output_token.counts)
+
+    small_world(scenario)
