@@ -29,7 +29,8 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with self._call(context) as call:
             self._inference.check_model(request.model)
-            asked, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request)))
+            longest = self._inference.config.max_model_len
+            asked, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, longest)))
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
             with await self._inference.start([asked], call, context.time_remaining(), so_far) as reply:
                 await self._stream(reply, context)

@@ -25,11 +25,14 @@ def read_request(request: pb.GenerateRequest) -> Request:
     return Request(prompt, params, add_special_tokens, salt, priority, model=request.model, prediction=prediction)
 
 
-def read_resume(request: pb.GenerateRequest) -> AnswerSoFar | None:
+def read_resume(request: pb.GenerateRequest, max_model_len: int) -> AnswerSoFar | None:
     """Return the part of the answer that the client has already, if it resumes a stream."""
     if not request.HasField("resume"):
         return None
     limits.check_count(len(request.resume.samples), limits.MAX_CHOICES, "samples to resume", "resume")
+    limits.check_count(len(request.resume.finished), limits.MAX_CHOICES, "finished samples", "resume")
+    for sample in request.resume.samples:  # Making millions of Python objects would hold up every thread.
+        limits.check_count(len(sample.ids), max_model_len, "tokens of one sample", "resume")
     return AnswerSoFar([list(sample.ids) for sample in request.resume.samples], sorted(set(request.resume.finished)))
 
 

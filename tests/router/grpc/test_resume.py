@@ -56,6 +56,8 @@ def test_an_unseeded_stream_resumes_from_anywhere_with_the_same_text(stub, sampl
         ([[5]], [0], "leave one unfinished"),
         ([[5]], [-1], "only samples that exist"),
         ([[5] * 30], [], "too many tokens"),
+        ([[5] * 10**5], [], "tokens of one sample"),
+        ([[5]], [0] * 1000, "finished samples"),
         ([[5, 10**6]], [], "outside the vocabulary"),
         ([[-1]], [], "outside the vocabulary"),
     ],
