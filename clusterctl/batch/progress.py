@@ -27,7 +27,8 @@ class BatchProgress:
         self._task = self._bar.add_task(str(self), total=total, completed=done)
 
     def __enter__(self) -> Self:
-        print(self, file=sys.stderr)
+        if self.done < self.total:  # Otherwise the last line says the same at once.
+            print(self, file=sys.stderr)
         self._bar.start()
         return self
 

@@ -75,6 +75,8 @@ def test_lines_go_unstreamed_and_below_interactive_priority(batch, capsys):
     assert batch.run(concurrency=1) == [{"prompt": "a", "priority": 100}, {"prompt": "é\u2028", "priority": -1}]
     assert batch.answers() == [("a", "a"), ("b", "é\u2028")]
     assert "2/2 lines done, 0 failed" in capsys.readouterr().err
+    assert batch.run() == []
+    assert capsys.readouterr().err == "2/2 lines done, 0 failed\n"
 
 
 def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(batch):
