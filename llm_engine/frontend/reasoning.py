@@ -22,12 +22,13 @@ class ReasoningFormat:
         """These strings must reach the parser even if they are special tokens."""
         if self == CHANNELS:
             return ("<|start|>", "<|channel|>", "<|constrain|>", MESSAGE, *_MESSAGE_ENDS)
-        return self.opener, self.closer
+        return "<|channel>" if self == THOUGHT_CHANNEL else self.opener, self.closer
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
 CHANNELS = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>")
-REASONING_FORMATS = (CHANNELS, THINK_TAGS, ReasoningFormat("[THINK]", "[/THINK]"))
+THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>")  # Gemma 4's
+REASONING_FORMATS = (CHANNELS, THOUGHT_CHANNEL, THINK_TAGS, ReasoningFormat("[THINK]", "[/THINK]"))
 
 
 def detect_format(template: str) -> ReasoningFormat | None:

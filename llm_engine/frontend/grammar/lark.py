@@ -73,6 +73,12 @@ class Lark:
         ends = [self.lazy(ANY_TEXT + re.escape(first)), *(f"TEXT {token}" for token in self._token(first))]
         return f"{self._special_tokens(marker)} ({' | '.join(ends)}) {self.marker(marker.removeprefix(first))}"
 
+    def closed(self, pattern: str, marker: str) -> str:
+        """Match a regex, and then a marker that has one part."""
+        text = "TEXT" if pattern == ANY_TEXT else regex(pattern)
+        ends = [self.lazy(f"(?:{pattern}){re.escape(marker)}"), *(f"{text} {token}" for token in self._token(marker))]
+        return self.rule(" | ".join(ends))
+
     def _token(self, text: str) -> list[str]:
         token_id = self._tokenizer.token_id(text)
         return [f"<[{token_id}]>"] if token_id in self._tokenizer.added_ids else []
@@ -87,4 +93,4 @@ class Lark:
 
 def _parts(marker: str) -> list[str]:
     """Split a marker such as `<|channel|>final<|message|>` where its tokens may end."""
-    return [part for part in re.split(r"(<\|\w+\|>)", marker) if part]
+    return [part for part in re.split(r"(<\|\w+\|?>)", marker) if part]

@@ -27,7 +27,7 @@ class QwenXml(ToolFormat):
             key = yield from reader.until(">")
             yield from reader.expect(">")
             yield from reader.accept("\n")
-            reader.write(f"{comma}{_json(key)}: ")
+            reader.write(f"{comma}{as_json(key)}: ")
             yield from self._read_value(reader, known.get(key, ANY_PROPERTY))
             yield from reader.skip()
             comma = ", "
@@ -40,13 +40,13 @@ class QwenXml(ToolFormat):
         reader.write('"' if streams else "")
         while not ((yield from reader.accept("\n</parameter>")) or (yield from reader.accept("</parameter>"))):
             text += (char := (yield from reader.next()))
-            reader.write(_json(char)[1:-1] if streams else "")
+            reader.write(as_json(char)[1:-1] if streams else "")
         if streams:
             reader.write('"')
         else:
-            value = _literal_value(text)
+            value = literal_value(text)
             fits = parameter.admits(value) and not isinstance(value, str)
-            reader.write(_json(value if fits or not parameter.admits(text) else text))
+            reader.write(as_json(value if fits or not parameter.admits(text) else text))
 
     def head(self, name: str) -> list[str]:
         return [re.escape(f"<function={name}>")]
@@ -66,7 +66,7 @@ class QwenXml(ToolFormat):
         """Return the expression for a value and its closing tag."""
         if not parameter.admits(""):
             return f'({" | ".join([lark.json(parameter.schema), *_constants(parameter)])}) "\\n</parameter>"'
-        texts = _strings(parameter, "(?s:.)")
+        texts = string_patterns(parameter, "(?s:.)")
         if "(?s:.){0,}" in texts or parameter.types is None or parameter.types - {"string", "null"}:
             return lark.lazy("(?s:.*)</parameter>")
         if parameter.admits(None):
@@ -87,8 +87,8 @@ class Pythonic(ToolFormat):
         while not (yield from reader.accept(")")):
             key = yield from reader.until("=)")
             yield from reader.expect("=")
-            value = _literal_value((yield from reader.whole_value()))
-            reader.write(f"{comma}{_json(key.strip())}: {_json(value)}")
+            value = literal_value((yield from reader.whole_value()))
+            reader.write(f"{comma}{as_json(key.strip())}: {as_json(value)}")
             yield from reader.skip(WHITESPACE + ",")
             comma = ", "
         reader.write("}")
@@ -113,7 +113,7 @@ class Pythonic(ToolFormat):
         values = [lark.json(parameter.schema), *_constants(parameter)]
         needs_json = any(each.keys() & {"pattern", "format"} for each in parameter.alternatives)
         if not (needs_json or any(re.search(r"['\\\n]", str(each)) for each in parameter.listed_values or ())):
-            texts = _strings(parameter, r"(?:[^'\\\x00-\x1f]|\\['\\nt])")
+            texts = string_patterns(parameter, r"(?:[^'\\\x00-\x1f]|\\['\\nt])")
             values += [regex(f"'{text}'") for text in texts]
         return f"({' | '.join(values)})"
 
@@ -128,7 +128,7 @@ def _constants(parameter: Property) -> list[str]:
     ]
 
 
-def _strings(parameter: Property, char: str) -> list[str]:
+def string_patterns(parameter: Property, char: str) -> list[str]:
     """Return regexes for the strings that a parameter takes, outside JSON. `char` matches one character."""
     texts = []
     for each in parameter.alternatives:
@@ -137,24 +137,24 @@ def _strings(parameter: Property, char: str) -> list[str]:
             texts += [re.escape(value) for value in alone.listed_values if isinstance(value, str)]
         elif alone.admits(""):
             for keyword in each.keys() & {"pattern", "format"}:
-                note_relaxed(f"{keyword} of a string in an XML tool call")
+                note_relaxed(f"{keyword} of a string in a tool call that is not JSON")
             shortest, longest = (each.get(key) for key in ("minLength", "maxLength"))
             counts = f"{shortest if type(shortest) is int else 0},{longest if type(longest) is int else ''}"
             texts.append(f"{char}{{{counts}}}")
     return texts
 
 
-def _literal_value(text: str) -> Any:
+def literal_value(text: str) -> Any:
     """Return the value that `text` writes as JSON or as a Python literal, or else `text` itself."""
     for parse in (json.loads, ast.literal_eval):
         try:
-            value = json.loads(_json(parse(text.strip())))
-            _json(value).encode()
+            value = json.loads(as_json(parse(text.strip())))
+            as_json(value).encode()
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         return value
     return text
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

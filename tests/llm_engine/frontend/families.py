@@ -13,6 +13,7 @@ MARKERS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", "<|other|>"),
     *("<function_calls>", "</function_calls>", "<|tool_call_start|>", "<|tool_call_end|>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
 ]
 
 _JSON = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}}'
@@ -20,6 +21,13 @@ _PYTHON = "{{ name }}({% for key, value in arguments.items() %}{{ key }}={{ valu
 _XML = (
     "<tool_call>\n<function={{ name }}>\n{% for key, value in arguments.items() %}<parameter={{ key }}>\n"
     "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+_GEMMA_VALUE = (
+    '{% macro gemma(value) %}{% if value is string %}<|"|>{{ value }}<|"|>'
+    "{% elif value is mapping %}{{ '{' }}{% for key, each in value | dictsort %}"
+    "{{ key if key.isidentifier() else gemma(key) }}:{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif value is sequence %}[{% for each in value %}{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
 )
 # What comes before the calls, each call, what is between two, and what comes after them.
 SYNTAX = {
@@ -32,6 +40,7 @@ SYNTAX = {
     "pythonic": ("[", _PYTHON, ", ", "]"),
     "lfm2": ("<|tool_call_start|>[", _PYTHON, ", ", "]<|tool_call_end|>"),
     "olmo3": ("<function_calls>", _PYTHON, "\n", "</function_calls>"),
+    "gemma4": (_GEMMA_VALUE, "<|tool_call>call:{{ name }}{{ gemma(arguments) }}<tool_call|>", "", ""),
     "openai": (
         "",
         "<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",

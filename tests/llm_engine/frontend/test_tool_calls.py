@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llm_engine.frontend.grammar.matcher import GrammarMatcher
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.reasoning import ChannelParser
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
@@ -16,7 +17,7 @@ from llm_engine.frontend.tools.parser import ToolCallParser
 from llm_engine.frontend.tools.plan import ToolPlan
 from llm_engine.frontend.tools.registry import TOOL_FORMATS
 from llm_engine.spec.errors import RequestError
-from tests.llm_engine.frontend.families import ASK, EOS, MARKERS, SYNTAX, calls_template
+from tests.llm_engine.frontend.families import ASK, EOS, MARKERS, SYNTAX, calls_template, chat_template
 from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, sentencepiece_config
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
@@ -116,6 +117,8 @@ def test_text_without_a_call_is_left_as_it_is(family, text, size):
             "[get_time(a='it\\'s', b=(True, None))]",
             ("", [("get_time", '{"a": "it\'s", "b": [true, null]}')]),
         ),
+        ("gemma4", "<|tool_call>call:get_time{a:[None,true]}", ("", [("get_time", '{"a": [null, true]}')])),
+        ("gemma4", "<|tool_call>call:get_time{a:[}<tool_call|>", ("}<tool_call|>", [("get_time", '{"a": [')])),
         ("pythonic", "[1] is a citation", None),
         (
             "openai",
@@ -229,3 +232,30 @@ def test_tools_that_cannot_work_are_refused(tmp_path, chat, message):
     text = TextProcessor(sentencepiece_config(tmp_path, "{{ tools }}{{ messages }}"))
     with pytest.raises(RequestError, match=message):
         text.prepare(Request(chat))
+
+
+def test_gemma_4_thinks_in_its_channel_and_then_calls(marked):
+    text = TextProcessor(marked.config, chat_template("gemma4").replace("</think>", "<channel|>"))
+    request = Request(Chat(ASK, [WEATHER], "required"))
+    call = '<|tool_call>call:get_weather{city:<|"|>"Oslo"<|"|>}<tool_call|>'
+    tokens = marked.tokens(f"<|channel>thought\nHm.<channel|>{call}")
+    matcher = GrammarMatcher(marked.compiler, text.prepare(request).engine_request.sampling.grammar)
+    assert EOS in allowed_ids(matcher, tokens)
+    choice, _ = read_tokens(text, request, [*tokens, EOS])
+    assert (choice.reasoning, choice.text) == ("Hm.", "")
+    assert [(each.name, json.loads(each.arguments)) for each in choice.tool_calls] == [
+        ("get_weather", {"city": '"Oslo"'})
+    ]
+
+
+def test_gemma_4_follows_a_schema_that_refers_to_itself(marked):
+    node = {"properties": {"Size": {"type": "integer"}, "kids": {"type": "array", "items": {"$ref": "#/$defs/Node"}}}}
+    node |= {"type": "object", "required": ["Size"]}
+    tool = {"type": "function", "function": {"name": "grow", "parameters": node | {"$defs": {"Node": node}}}}
+
+    def allows(leaf):
+        arguments = {"Size": 1, "kids": [{"Size": 2, "kids": []}, leaf]}
+        call = written("gemma4", [{"name": "grow", "arguments": arguments}])
+        return marked.allows("gemma4", Request(Chat(ASK, [tool])), call)
+
+    assert [allows(leaf) for leaf in ({"Size": 3}, {"Size": "3"}, {})] == [True, False, False]
