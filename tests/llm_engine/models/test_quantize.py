@@ -16,7 +16,8 @@ from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import quantize_model
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning import machine
-from llm_engine.planning.plan import _check_download_fits, plan_engine
+from llm_engine.planning.download import _check_download_fits
+from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.decoder import Linear, decoder_of
