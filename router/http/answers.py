@@ -82,7 +82,11 @@ class AnswerWriter(Writer, Generic[G]):
     def _usage(self) -> responses.Usage:
         usage = self._reply.usage
         prompt, completion, cached = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
-        return responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached))
+        written = responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached))
+        if self._body.prediction:
+            drafted, accepted = self._reply.drafts
+            written.completion_tokens_details = responses.CompletionTokensDetails(accepted, drafted - accepted)
+        return written
 
     def _complete(self, written: responses.Choice, part: CompletionOutput) -> None:
         """Fill in the fields that every kind of choice has."""

@@ -52,6 +52,8 @@ class ErrorFormat:
     body: type = ErrorBody
     # Clients such as LiteLLM and LangChain search for these words, and then trim the prompt and try again.
     overflow_words = "This model's maximum context length is {limit} tokens, and the request exceeds the context window"
+    # Our own message loses this part, which would repeat those words.
+    said_already = re.compile(r" but the limit is \d+( tokens|, the answer included)")
 
     def describe(self, error: Exception) -> tuple[int, object]:
         return describe(error)
@@ -59,7 +61,7 @@ class ErrorFormat:
     def overflow(self, error: RequestError, limit: int) -> RequestError:
         """Reword a context length error as this API's own servers word it."""
         # LiteLLM would take the 429 in "9,429 tokens" for a rate limit.
-        cause = re.sub(r"(?<=\d),(?=\d)", "", error.message)
+        cause = self.said_already.sub("", re.sub(r"(?<=\d),(?=\d)", "", error.message))
         return RequestError(error.code, f"{self.overflow_words.format(limit=limit)}: {cause}", error.param)
 
 

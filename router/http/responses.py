@@ -15,6 +15,13 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    """This counts the drafted tokens of a request that has a prediction, whichever source drafted them."""
+
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(Struct):
     """This counts the tokens of the request. Each prompt counts once, whatever n is."""
 
@@ -22,6 +29,7 @@ class Usage(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
 
 
 class RankedLogprob(Struct):

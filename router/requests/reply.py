@@ -104,6 +104,12 @@ class Reply:
             cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
         )
 
+    @property
+    def drafts(self) -> tuple[int, int]:
+        """Return how many tokens have been drafted for all the choices, and how many of those were accepted."""
+        routes = [route for generation in self._generations for route in generation.routes]
+        return sum(route.drafted_tokens for route in routes), sum(route.accepted_tokens for route in routes)
+
     async def _read(self, prompt: int) -> CompletionOutput:
         """Detokenize a prompt's next token, and stop its sample if a stop string has matched."""
         generation = self._generations[prompt]

@@ -1,5 +1,6 @@
 """This module writes errors as Anthropic's clients expect them."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ class AnthropicErrorFormat(ErrorFormat):
 
     body = MessagesError
     overflow_words = "prompt is too long"
+    said_already = re.compile("^prompt has ")
 
     def describe(self, error: Exception) -> tuple[int, MessagesError]:
         status, body = describe(error)

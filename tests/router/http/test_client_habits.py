@@ -58,6 +58,26 @@ def test_a_prompt_past_the_context_length_has_the_words_that_clients_search_for(
     words = "prompt is too long" if path == "/v1/messages" else "This model's maximum context length is 8192 tokens"
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
     assert error["message"].startswith(words) and ",429" not in error["message"]
+    assert error["message"].count("8192") == error["message"].count("prompt") == 1
+
+
+def test_a_prediction_is_answered_with_the_counts_of_accepted_and_rejected_tokens(scripted, monkeypatch):
+    submit, scripted.dispatcher.script = scripted.dispatcher.submit, [WORD, EOS]
+
+    def submit_with_drafts(*arguments):
+        generation = submit(*arguments)
+        for route in generation.routes:
+            route.drafted_tokens, route.accepted_tokens = 4, 1
+        return generation
+
+    def details(**more):
+        answer = scripted.http.post("/v1/chat/completions", json={"messages": HELLO, "n": 2} | more).json()
+        return ChatCompletion(**answer).usage.completion_tokens_details
+
+    monkeypatch.setattr(scripted.dispatcher, "submit", submit_with_drafts)
+    counts = details(prediction={"type": "content", "content": "two"})
+    assert (counts.accepted_prediction_tokens, counts.rejected_prediction_tokens) == (2, 6)
+    assert details() is None
 
 
 @pytest.mark.parametrize("path", PATHS)
