@@ -24,6 +24,7 @@ VALID = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hello"}]},
     "/v1/responses": {"input": "hello"},
     "/v1/messages": {"messages": [{"role": "user", "content": "hello"}]},
+    "/v1/embeddings": {"input": "hello"},
     "/tokenize": {"messages": [{"role": "user", "content": "hello"}]},
     "/detokenize": {"tokens": [5]},
 }
@@ -39,7 +40,8 @@ def bodies(path, body):
     # The other routes hand the sampling parameters to the same code as completions do.
     own = [name for name in body if path == "/v1/completions" or name not in PARAMETERS]
     tried = [body, *(VALID[path] | {name: body[name]} for name in own)]
-    return [{"max_tokens": 2} | each for each in tried] if path.startswith("/v1") else tried
+    generates = path.startswith("/v1") and path != "/v1/embeddings"
+    return [{"max_tokens": 2} | each for each in tried] if generates else tried
 
 
 def streamed_ids(http):
@@ -88,4 +90,5 @@ def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_
             done.set()
         beside.result()
     untried = ("model", "openapi", "get_response", "delete_response", "count_tokens")
+    untried += ("embed",)  # A model that generates refuses them all.
     assert succeeded >= {each.path for each in OPERATIONS if is_tried(each.path) and each.handler not in untried}
