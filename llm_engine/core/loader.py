@@ -1,10 +1,12 @@
 """These functions build the model that a config calls for, and import only the code of that model."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.checkpoint.quantize import QuantizingWeights
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.disk_cache import cached_path
@@ -29,6 +31,15 @@ def quantize_model(config: EngineConfig, progress: Callable[[str], None]) -> Non
 
 def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda message: None) -> None:
     """Do once, into the disk cache, the slow work that each worker of this host would otherwise repeat."""
+    # This work can outlast `START_S`, and the adapters that the planner has stored cannot be made again from here.
+    with ExitStack() as held:
+        for adapter in config.all_adapters:
+            with suppress(FileNotFoundError):  # A worker's host may get it later.
+                held.enter_context(hold_adapter(adapter.id))
+        _prepare_and_prune(config, progress)
+
+
+def _prepare_and_prune(config: EngineConfig, progress: Callable[[str], None]) -> None:
     limit_bytes = size_limit_bytes()
     quantize_model(config, progress)
     progress("Preparing weights and kernels")
