@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llm_engine.checkpoint.lora.content import encode_adapter, store_adapter
-from llm_engine.checkpoint.lora.peft import read_config, read_updates
+from llm_engine.checkpoint.lora.peft import check_adapter, read_updates
 from llm_engine.checkpoint.lora.source import fetch_adapter
 from llm_engine.checkpoint.lora.targets import Targets
 from llm_engine.checkpoint.source import Progress, has_vocabulary
@@ -16,14 +16,14 @@ def check_adapters(options: EngineOptions, progress: Progress) -> dict[str, str]
     """Refuse what is wrong with `--lora` whatever the model, before that is downloaded. Return the paths by name."""
     sources = parse_adapters(options.lora, [options.model])
     for source in sources.values():
-        read_config(source, fetch_adapter(source, None, progress))
+        check_adapter(source, fetch_adapter(source, None, progress))
     return sources
 
 
 def base_options(options: EngineOptions, progress: Progress) -> EngineOptions:
     """Return the options for the base model of the adapter that `options.model` names."""
     folder = fetch_adapter(options.model, options.revision, progress)
-    config = read_config(options.model, folder)
+    config = check_adapter(options.model, folder)
     if not (base := config.base_model_name_or_path):
         raise StartError(f"{options.model} is an adapter that does not name its base model; {name_base(options)}")
     # A relative path is from wherever the training ran, which is likely to be above the adapter.
@@ -41,14 +41,19 @@ def name_base(options: EngineOptions) -> str:
     return f"to choose its base, give --model BASE --lora NAME={options.model}"
 
 
+def takes_no_adapters(model: str, source: str) -> StartError:
+    """Return the refusal of an adapter for a model that our own decoders do not cover."""
+    return StartError(
+        f"{model} runs through Transformers, and that path takes no LoRA adapters; "
+        f"merge {source} into it with PEFT's merge_and_unload, and serve that"
+    )
+
+
 def import_adapter(
     config: EngineConfig, name: str, source: str, progress: Progress, revision: str | None = None
 ) -> Adapter:
     """Check an adapter, and copy it into the disk cache. Raise StartError if it cannot be served on this model."""
     if config.decoder is None:
-        raise StartError(
-            f"{config.model} runs through Transformers, and that path takes no LoRA adapters; "
-            f"merge {source} into it with PEFT's merge_and_unload, and serve that"
-        )
+        raise takes_no_adapters(config.model, source)
     updates = read_updates(source, fetch_adapter(source, revision, progress), Targets(config))
     return Adapter(name, source, store_adapter(encode_adapter(updates)), max(each.rank for each in updates.values()))

@@ -8,10 +8,13 @@ from llm_engine.checkpoint.source import Progress, check_has_tokenizer, fetch_ch
 from llm_engine.frontend.tokenizer import folder_tokenizer
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
+from llm_engine.planning.adapters import takes_no_adapters
 from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit, format_size
-from llm_engine.spec.config import EngineOptions, Quantization
+from llm_engine.planning.speculation import takes_no_draft_model
+from llm_engine.spec.adapters import split_adapter
+from llm_engine.spec.config import SPECULATION_MODES, EngineOptions, Quantization
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
 
@@ -32,6 +35,11 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
         facts = describe_config(checkpoint)
         check_options_suit(options, facts)
         with_quantization(options, facts)
+        if options.lora and facts.decoder is None:
+            raise takes_no_adapters(model, split_adapter(options.lora[0])[1])
+        has_draft_model = options.speculate not in SPECULATION_MODES
+        if has_draft_model and (facts.decoder is None or checkpoint.pooling or options.device == "cuda"):
+            raise takes_no_draft_model(model)
         if options.tokenizer is None:
             check_has_tokenizer(model, checkpoint.folder)
             folder_tokenizer(model, checkpoint.folder)

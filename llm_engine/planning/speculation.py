@@ -57,12 +57,17 @@ def with_speculation(config: EngineConfig, options: EngineOptions, draft: Engine
     if not draft:
         return replace(config, speculate=options.speculate == "ngram" or (options.speculate == "auto" and suits))
     if not suits:
-        raise StartError(
-            f"a draft model needs a model that generates on the tuned CPU path, which {config.model} does not do here; "
-            "use --speculate ngram or off"
-        )
+        raise takes_no_draft_model(config.model)
     _check_same_tokenizer(config, draft)
     return replace(config, speculate=True, draft=draft)
+
+
+def takes_no_draft_model(model: str) -> StartError:
+    """Return the refusal of a draft model for a served model that does not generate on the tuned path."""
+    return StartError(
+        f"a draft model needs a model that generates on the tuned CPU path, which {model} does not do here; "
+        "use --speculate ngram or off"
+    )
 
 
 def _check_same_tokenizer(config: EngineConfig, draft: EngineConfig) -> None:

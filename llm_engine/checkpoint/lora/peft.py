@@ -3,14 +3,15 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, deserialize
+from safetensors import SafetensorError, deserialize, safe_open
 
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.lora.content import MAX_RANK, LowRank, Updates
@@ -74,6 +75,15 @@ def read_config(source: str, folder: Path) -> LoraConfig:
     return config
 
 
+def check_adapter(source: str, folder: Path) -> LoraConfig:
+    """Return an adapter's settings, or raise StartError if they or its tensors' names rule it out for any model."""
+    config, path = read_config(source, folder), folder / WEIGHTS_FILE
+    with _reading(path), safe_open(path, "numpy") as file:
+        for name in sorted(file.keys()):
+            _as_factor(source, name)
+    return config
+
+
 def read_updates(source: str, folder: Path, targets: Targets) -> Updates:
     """Read an adapter for the model that has these targets, or raise StartError."""
     config, updates = read_config(source, folder), {}
@@ -120,20 +130,33 @@ def _scaled(source: str, config: LoraConfig, target: Target) -> LowRank:
 def _read_factors(source: str, folder: Path) -> dict[str, dict[str, NDArray[np.float32]]]:
     """Return the matrices "A" and "B" by the name of their module. Those for images and sound are left out."""
     path = folder / WEIGHTS_FILE
-    try:
+    with _reading(path):
         tensors = deserialize(path.read_bytes())
-    except (SafetensorError, OSError) as error:
-        raise StartError(f"{path} is damaged or cut short ({error}); save it or download it again") from error
     factors: dict[str, dict[str, NDArray[np.float32]]] = defaultdict(dict)
     for name, tensor in sorted(tensors):
-        if _OTHER_MODALITY.search(name):
+        if not (match := _as_factor(source, name)):
             continue
-        if not (match := _FACTOR.fullmatch(name)):
-            raise StartError(f"{source} holds {name!r:.200}: {_kind_of_tensor(name)} is not supported; {_MERGE}")
         if len(tensor["shape"]) != 2:
             raise StartError(f"{source} adapts {match['module']!r:.200}, which is no linear layer; {_MERGE}")
         factors[match["module"]][match["side"]] = _as_float32(path, tensor)
     return factors
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise StartError(f"{path} is damaged or cut short ({error}); save it or download it again") from error
+
+
+def _as_factor(source: str, name: str) -> re.Match[str] | None:
+    """Return the module and the side of a factor, or None for a tensor of another modality. Refuse any other."""
+    if _OTHER_MODALITY.search(name):
+        return None
+    if not (match := _FACTOR.fullmatch(name)):
+        raise StartError(f"{source} holds {name!r:.200}: {_kind_of_tensor(name)} is not supported; {_MERGE}")
+    return match
 
 
 def _kind_of_tensor(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from safetensors.numpy import load_file, save_file
 from clusterctl import LLM
 from llm_engine.checkpoint import source as model_source
 from llm_engine.checkpoint.lora import source
+from llm_engine.checkpoint.lora.content import store_adapter
+from llm_engine.core import loader
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
+from llm_engine.spec.config import Adapter, EngineOptions
 from llm_engine.spec.errors import RequestError, StartError
 from tests.support.adapters import EVERY_LAYER, PATTERNS, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
@@ -131,6 +134,24 @@ def test_the_id_follows_the_content_alone(tmp_path):
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, settings, tensors, reason):
     with pytest.raises(StartError, match=reason):
         plan(f"a={altered(tmp_path, settings, tensors)}")
+
+
+def test_tensors_that_no_model_could_take_are_refused_before_the_model_is_looked_for(tmp_path):
+    absent = str(tmp_path / "absent")
+    folder = altered(tmp_path, {"base_model_name_or_path": absent}, {"base_model.model.lm_head.weight": zeros(384, 64)})
+    for lora, model in (([f"a={folder}"], absent), ([], folder)):
+        with pytest.raises(StartError, match="modules_to_save"):
+            plan(*lora, model=model)
+
+
+def test_an_adapter_outlives_the_pruning_that_ends_a_long_start(tmp_path, monkeypatch):
+    config = replace(plan(), backend="reference")  # This path has nothing to prepare.
+    monkeypatch.setenv("CLUSTERCTL_CACHE", str(tmp_path))
+    monkeypatch.setenv("CLUSTERCTL_CACHE_SIZE", "1")
+    monkeypatch.setattr(loader, "START_S", -1)
+    served, _ = store_adapter(b"served"), store_adapter(b"forgotten")
+    loader.prepare_model(replace(config, adapters=(Adapter("a", "a", served, 1),)))
+    assert [path.stem for path in tmp_path.glob("adapters/*")] == [served]
 
 
 def test_wrong_names_and_paths_are_refused(tmp_path):

@@ -18,7 +18,7 @@ from tests.support.gguf_files import write_gguf
 
 COMMIT = "1234567890" * 4
 FETCH = """
-import sys
+import json, os, sys
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.source import fetch_tokenizer
 from llm_engine.planning.download import find_checkpoint
@@ -30,7 +30,8 @@ for argument in sys.argv[1:]:
         if model.startswith("tokenizer="):
             print(*sorted(path.name for path in fetch_tokenizer(model.partition("=")[2], None, len).iterdir()))
             continue
-        checkpoint = find_checkpoint(EngineOptions(model, revision or None), lambda message: None)
+        more = json.loads(os.environ.get("OPTIONS", "{}")).get(model, {})
+        checkpoint = find_checkpoint(EngineOptions(model, revision or None, **more), lambda message: None)
         print(checkpoint.folder.name, checkpoint.weights_id)
     except StartError as error:
         print(error)
@@ -154,12 +155,19 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloa
         "is a classifier": configured(architectures=["LlamaForSequenceClassification"]),
         "is quantised": configured(model_type="gpt2", quantization_config={"quant_method": "fp8"}),
         "give --tokenizer": {name: data for name, data in tiny.items() if "tokenizer" not in name},
+        "takes no LoRA adapters; merge ./sql": configured(model_type="gpt2"),
+        "a draft model needs": configured(model_type="gpt2"),
         "cannot load the tokenizer": tiny | {"tokenizer.json": b"{}"},
         "Mistral's own format": {"params.json": b"{}", "consolidated.safetensors": b"weights"},
         "give the folder of one: checkpoint-9": {f"checkpoint-9/{name}": data for name, data in tiny.items()},
     }
     hub.models = {str(place): files for place, files in enumerate(cases.values())}
-    for line, words in zip(hub.fetch(*(f"test/{name}" for name in hub.models)), cases, strict=True):
+    names = {words: f"test/{place}" for place, words in enumerate(cases)}
+    options = {
+        names["takes no LoRA adapters; merge ./sql"]: {"lora": ["a=./sql"]},
+        names["a draft model needs"]: {"speculate": "test/small"},
+    }
+    for line, words in zip(hub.fetch(*names.values(), OPTIONS=json.dumps(options)), cases, strict=True):
         assert words in line
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
 
