@@ -22,8 +22,9 @@ LAUNCHER = """
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Stub
+from llm_engine.spec.layout import KVLayout
 from cluster.stores.servers import plan_stores
-config = Stub(layout=Stub(token_bytes=512), max_model_len=2048)
+config = Stub(layout=KVLayout((None,), 1, 64, "float32"), max_model_len=2048)
 (store,) = plan_stores([sys.argv[1]], None, config, Path(sys.argv[2]), None)
 store.start()
 print(store.spec.url, flush=True)
