@@ -230,8 +230,12 @@ class RouterClient:
         while True:
             with suppress(OSError), closing(await self._dial_worker(*address, self.id)) as link:
                 while True:
-                    for streamed in await link.receive():
-                        if request := self._requests.get(streamed.ticket):
-                            request.receive(streamed)
-                    self.totals.save_soon()
+                    self._deliver(await link.receive())
             await asyncio.sleep(REDIAL_EVERY_S)
+
+    def _deliver(self, frame: list[Streamed]) -> None:
+        """Give each token to its request. No variable of a waiting task may keep a request that has ended."""
+        for streamed in frame:
+            if request := self._requests.get(streamed.ticket):
+                request.receive(streamed)
+        self.totals.save_soon()
