@@ -24,7 +24,7 @@ from llm_engine.spec.config import DecoderSpec, EngineConfig
 from llm_engine.spec.decoder import Attention, DenseMLP, Linear, Norm
 from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.triton_kernels.activation import gated_activation
-from llm_engine.triton_kernels.norm import add_and_norm
+from llm_engine.triton_kernels.norm import add_and_norm, norm_in_place
 from llm_engine.triton_kernels.rotary import rotate_and_store
 
 AttentionBackend = TritonAttention | FlashAttention
@@ -135,6 +135,10 @@ class FusedDecoder(TorchDecoder):
         keys, values = attention.kv.layer_blocks(place)
         qkv = self._multiply(layer.qkv, x)
         q, k, _ = qkv.split([len(part.outputs) for part in layer.qkv.parts], dim=1)
+        if layer.norms_across_heads and self._config.shard.degree == 1:  # Ranks have to exchange their sums.
+            for projection, norm in zip((q, k), layer.norms_across_heads, strict=True):
+                norm_in_place(projection, self._norms[norm.name], self._spec.norm_eps)
+            layer = replace(layer, norms_across_heads=())
         adjust_projections(self._torch_step(inputs.positions[: len(qkv)], []), layer, q, k)
         queries = rotate_and_store(
             qkv,

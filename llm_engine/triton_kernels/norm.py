@@ -1,4 +1,4 @@
-"""This kernel adds a sublayer's result to the residual stream, and norms the sum for the next sublayer."""
+"""These kernels apply RMS norms: to the residual stream with a sublayer's result added, and to part of a projection."""
 
 import torch
 import triton
@@ -58,3 +58,20 @@ def _add_and_norm(
     if weight is not None:
         x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * factors
     tl.store(normed + row, x, inside)
+
+
+def norm_in_place(x: Tensor, weight: Tensor, eps: float) -> None:
+    """Replace each row of `x`, [tokens, size], with its RMS norm. It may be some columns of a wider tensor."""
+    tokens, size = x.shape
+    _norm_in_place[(tokens,)](x, weight, eps, x.stride(0), size, triton.next_power_of_2(size))
+
+
+@triton.jit
+def _norm_in_place(
+    rows: tl.tensor, weight: tl.tensor, eps: float, STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    row = rows + tl.program_id(0).to(tl.int64) * STRIDE + columns
+    x = tl.load(row, inside, 0.0).to(tl.float32)
+    tl.store(row, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * tl.load(weight + columns, inside, 0.0), inside)

@@ -252,7 +252,7 @@ class Trace(TorchDispatchMode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", INTERPRETED_MODELS)
-def test_a_decode_step_has_one_upload_no_wait_and_ten_launches_a_layer(model, monkeypatch):
+def test_a_decode_step_has_one_upload_no_wait_and_at_most_twelve_launches_a_layer(model, monkeypatch):
     """Tensors on the meta device have no values, so a wait for one, or a shape that depends on one, raises an error."""
     monkeypatch.setattr(fused_decoder, "passes_self_check", lambda *arguments: True)
     config = plan("meta", model, dtype="bfloat16", enforce_eager=True)
@@ -260,7 +260,8 @@ def test_a_decode_step_has_one_upload_no_wait_and_ten_launches_a_layer(model, mo
         assert subject.device_logits(batches(config)[2]).shape == (3, VOCAB_SIZE)
     around_the_layers = 12  # the upload, the embedding, the last norm and the logits, with their scale and soft cap
     assert trace.uploads == 1
-    assert len(kernels) + len(trace.launches) <= 10 * len(config.layout.layer_windows) + around_the_layers
+    a_layer = 12 if model == "olmo2" else 10  # OLMo norms its queries and its keys across all heads.
+    assert len(kernels) + len(trace.launches) <= a_layer * len(config.layout.layer_windows) + around_the_layers
 
 
 @only_on_gpu

@@ -19,7 +19,7 @@ from llm_engine.models.fused_linear import FusedLinear
 from llm_engine.models.torch_linear import load_matrix
 from llm_engine.triton_kernels.activation import gated_activation
 from llm_engine.triton_kernels.attention import Work, paged_attention, span_tokens
-from llm_engine.triton_kernels.norm import add_and_norm
+from llm_engine.triton_kernels.norm import add_and_norm, norm_in_place
 from llm_engine.triton_kernels.rotary import rotate_and_store
 
 EPS = 1e-5
@@ -58,6 +58,15 @@ def test_the_residual_is_added_and_normed(device, dtype, adds, sandwich):
     assert (total.dtype, normed.dtype) == (torch.float32, dtype)
     assert_close(total, expected)
     assert_close(normed, norm(expected, weight))
+
+
+@in_each_type
+def test_some_columns_are_normed_in_place_and_the_others_stay(device, dtype):
+    qkv, weight = torch.randn(3, 200, device=device).to(dtype), torch.randn(72, device=device)
+    expected = qkv.double()
+    expected[:, 96:168] = norm(qkv[:, 96:168], weight)
+    norm_in_place(qkv[:, 96:168], weight, EPS)
+    assert_close(qkv, expected)
 
 
 @in_each_type
@@ -185,11 +194,14 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     pages, spans = empty(9, 16, 8, 128), ints[None]
     with recorded_launches(run=False) as launches:
         add_and_norm(floats[None], empty(1, 4096), floats, floats, EPS, torch.bfloat16)
+        norm_in_place(empty(1, 6144)[:, :4096], floats, EPS)
         gated_activation(empty(1, 2 * 14336), "gelu_tanh")
         queries = rotate_and_store(empty(1, 6144), ints, ints, pages, pages, floats, 1.0, floats, floats, EPS)
         paged_attention(queries, pages, pages, Work(spans, spans, ints, ints), 0, 4096, 0.1, 50.0)
         for name, tokens in (("Q2_K", 1), ("Q6_K", 100), ("FP8", 1)):
             matrix = load_matrix(random_matrix(FORMATS[name], inputs=1024), "meta", torch.bfloat16)
             FusedLinear([matrix], [None], torch.bfloat16).multiply(empty(tokens, 1024))
-    kernels = "_add_and_norm _gated_activation _rotate_and_store _attend _merge_splits _quantized_product"
-    assert compile_ahead_of_time(launches) == set(kernels.split())
+    kernels = (
+        "_add_and_norm _norm_in_place _gated_activation _rotate_and_store _attend _merge_splits _quantized_product"
+    )
+    assert compile_ahead_of_time(launches) == {*kernels.split(), "_norm_in_place"}
