@@ -18,7 +18,7 @@ from math import inf
 
 from router.autoscaling import AutoscalingPolicy, Objectives
 from router.routing.policy import Demand, Load, Policy
-from router.settings import DispatchSettings, Role
+from router.settings import Disaggregate, DispatchSettings, Role
 from router.stats.meters import BOUNDS_S, Meters
 from router.stats.recent import TICK_S, Window
 
@@ -85,10 +85,10 @@ def make_load(costs: Costs, workers: int, seconds: float, share: float, seed: in
 
 
 class Simulation:
-    def __init__(self, costs: Costs, workers: int, prefill: int, planned: bool) -> None:
+    def __init__(self, costs: Costs, workers: int, prefill: int, planned: bool, mode: Disaggregate = "auto") -> None:
         self.met = self.moves = 0
         self._costs, self._objectives = costs, costs.objectives(workers)
-        self._settings = DispatchSettings()
+        self._settings = DispatchSettings(mode)
         self._policy = Policy(self._settings, TOKEN_BUDGET, BLOCK_SIZE)
         self._planner = AutoscalingPolicy(self._objectives) if planned else None
         self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i) for i in range(workers)]
@@ -223,17 +223,18 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--load", type=float, default=0.7, help="the share of the workers that the load needs")
     parser.add_argument("--stride", type=int, default=1, help="try only every Nth fixed split")
+    parser.add_argument("--disaggregate", choices=["auto", "always"], default="auto")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     costs = Costs(*(ms / 1e3 for ms in (args.decode_1_ms, args.decode_32_ms, args.prefill_ms, args.copy_ms)))
     workers, objectives = args.workers, costs.objectives(args.workers)
     arrivals = make_load(costs, workers, args.seconds, args.load, args.seed)
     print(f"{len(arrivals):,} requests; first token in {objectives.ttft_s:.2f} s, then {objectives.tpot_s:.3f} s each")
-    planned = Simulation(costs, workers, workers // 2, planned=True)
+    planned = Simulation(costs, workers, workers // 2, planned=True, mode=args.disaggregate)
     print(f"planner, from an even split: {planned.run(arrivals):.1%} met both, with {planned.moves} role changes")
     fixed = {}
     for prefill in range(1, workers, args.stride):
-        fixed[prefill] = Simulation(costs, workers, prefill, planned=False).run(arrivals)
+        fixed[prefill] = Simulation(costs, workers, prefill, planned=False, mode=args.disaggregate).run(arrivals)
         print(f"fixed {prefill}+{workers - prefill}: {fixed[prefill]:.1%}", flush=True)
     best = max(fixed, key=fixed.__getitem__)
     print(f"best fixed split, {best}+{workers - best}: {fixed[best]:.1%}")

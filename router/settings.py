@@ -7,13 +7,14 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 
 Role = Literal["prefill", "decode"]
+Disaggregate = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True)
 class DispatchSettings:
     """These settings govern routing, queueing and deadlines. Most are flags of `clusterctl up`."""
 
-    disaggregate: Literal["auto", "always", "never"] = "auto"
+    disaggregate: Disaggregate = "auto"
     routing: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
     store_cache: bool = True  # whether chunks outlive their hand-off
     request_timeout_s: float = 3600.0
