@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import FREE_PORT_FLAGS, run_cli
 
 ROOT = Path(__file__).parents[1]
@@ -52,6 +53,6 @@ def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(t
     assert [installs_clients(*arguments) for arguments in runs] == [False, False, True, False]
 
 
-def test_a_test_without_the_cluster_marker_cannot_start_ray(tmp_path):
-    done = run_cli("up", "--detach", "--model", tmp_path, *FREE_PORT_FLAGS, check=False)
+def test_a_test_without_the_cluster_marker_cannot_start_ray():
+    done = run_cli("up", "--detach", "--model", tiny_checkpoint(), *FREE_PORT_FLAGS, check=False)
     assert done.returncode and "mark it with @pytest.mark.cluster" in done.stderr
