@@ -131,7 +131,8 @@ def test_cluster_checks_its_arguments_before_it_starts():
         (["logs"], "has no logs"),
     ],
 )
-def test_a_mistake_on_the_command_line_is_one_line(arguments, said):
+def test_a_mistake_on_the_command_line_is_one_line(arguments, said, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path))  # Other tests' failed starts leave logs in the shared one.
     done = run_cli(*arguments, check=False)
     assert done.returncode != 0 and not done.stdout
     assert done.stderr.count("\n") == 1 and said in done.stderr
