@@ -11,9 +11,8 @@ from clusterctl.commands.options import time_option
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.errors import UsageError
 from clusterctl.launch.times import TimeRule
-from llm_engine.planning.sizing import format_size
 from llm_engine.spec.folders import cache_folder
-from llm_engine.spec.sizes import parse_size
+from llm_engine.spec.sizes import format_size, parse_size
 
 disk_cache = typer.Typer(cls=Group, help="Inspect and prune this machine's packed weights and compiled kernels.")
 

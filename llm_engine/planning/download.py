@@ -11,12 +11,13 @@ from llm_engine.planning import machine
 from llm_engine.planning.adapters import takes_no_adapters
 from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import with_quantization
-from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit, format_size
+from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit
 from llm_engine.planning.speculation import takes_no_draft_model
 from llm_engine.spec.adapters import split_adapter
 from llm_engine.spec.config import SPECULATION_MODES, EngineOptions, Quantization
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
+from llm_engine.spec.sizes import format_size
 
 _DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
 

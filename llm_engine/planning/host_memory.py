@@ -11,10 +11,9 @@ from llm_engine.planning.sizing import (
     PoolBudget,
     WeightsDoNotFitError,
     check_weights_fit,
-    format_size,
 )
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.sizes import parse_size
+from llm_engine.spec.sizes import format_size, parse_size
 
 STORE_HEADROOM = 1.5  # A store's server may take this many times what it holds.
 _DEFAULT_SHARE = 0.5  # of the machine, for the whole cluster

@@ -21,7 +21,6 @@ from llm_engine.planning.quantization import rank_weight_bytes, with_quantizatio
 from llm_engine.planning.sizing import (
     MemoryNeeds,
     WeightsDoNotFitError,
-    format_size,
     pool_blocks,
     sequence_limit,
 )
@@ -30,6 +29,7 @@ from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, Instruc
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
+from llm_engine.spec.sizes import format_size
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 _MAX_NUM_SEQS = 256

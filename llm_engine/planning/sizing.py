@@ -7,6 +7,7 @@ from llm_engine.spec.decoder import Matrix, decoder_of
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.experts import MixtureOfExperts
 from llm_engine.spec.layout import DTYPE_BYTES, KVLayout
+from llm_engine.spec.sizes import format_size
 
 MIB, GIB = 2**20, 2**30
 CPU_PROCESS_BYTES = 300 * MIB
@@ -105,8 +106,3 @@ def active_weight_bytes(config: EngineConfig) -> int:
     operations = (sublayer.operation for sublayer in decoder_of(config).sublayers)
     idle = (linear for each in operations if isinstance(each, MixtureOfExperts) for linear in each.idle_weights)
     return config.weight_bytes - sum(len(part.outputs) * row_bytes(part) for linear in idle for part in linear.parts)
-
-
-def format_size(size_bytes: int) -> str:
-    """Write a size for people to read, such as `1.5 GiB`."""
-    return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.1f} MiB"

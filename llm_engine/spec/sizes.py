@@ -1,4 +1,4 @@
-"""This module reads the sizes that users write."""
+"""This module reads the sizes that users write, and writes those that they read."""
 
 import re
 
@@ -18,3 +18,8 @@ def parse_size(text: str) -> int:
     ):
         raise ValueError(f"{text!r} is not a size; write one such as 4GiB or 500MB")
     return size_bytes
+
+
+def format_size(size_bytes: int) -> str:
+    """Write a size for people to read, such as `1.5 GiB`."""
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.1f} MiB"
