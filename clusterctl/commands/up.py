@@ -119,7 +119,7 @@ def _parameter(field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if field.default is True else name,
         help=meta.description + ("" if shown is None or kind is bool else f"  [default: {shown}]"),
-        metavar="|".join(choices(kind)) or meta.extra["metavar"],
+        metavar=meta.extra["metavar"] or "|".join(choices(kind)),
         rich_help_panel=meta.extra["panel"],
         show_default=False,
     )

@@ -9,8 +9,9 @@ from clusterctl.launch.other_servers import BY_COMMAND
 from tests.support.clusters import run_cli
 
 ROOT = typer.main.get_command(app)
-COMMANDS = {name: command for name, command in ROOT.commands.items() if name != "cache"}
-COMMANDS |= {f"cache {name}": command for name, command in ROOT.commands["cache"].commands.items()}
+GROUPS = {name: group for name, group in ROOT.commands.items() if hasattr(group, "commands")}
+COMMANDS = {name: command for name, command in ROOT.commands.items() if name not in GROUPS}
+COMMANDS |= {f"{name} {word}": command for name, group in GROUPS.items() for word, command in group.commands.items()}
 
 
 def parse(name, *arguments):
