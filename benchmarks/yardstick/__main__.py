@@ -19,8 +19,8 @@ from benchmarks.yardstick.servers import Round, Server
 from benchmarks.yardstick.workloads import USUAL, Workload, mixed
 
 SERVERS_HELP = f"""Measure these, with commas between them: clusterctl, baseline, vllm, vllm-N (with steps of N tokens),
-llama.cpp-FORMAT, clusterctl-FORMAT (on the same GGUF file), and the name of any --variant. The formats are
-{", ".join(GGUF_FORMATS)}."""
+llama.cpp-FORMAT, clusterctl-FORMAT (on the same GGUF file, without speculation), and the name of any --variant.
+The formats are {", ".join(GGUF_FORMATS)}."""
 WORKLOADS = [*USUAL, "mixed", "divergence"]
 
 

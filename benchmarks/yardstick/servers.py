@@ -176,7 +176,7 @@ def named(name: str, model: Model, peers: Peers, baseline: Path | None, referenc
         case ["clusterctl"]:
             return this_checkout(model.folder, (), reference)
         case ["clusterctl", weight_format] if weight_format in GGUF_FORMATS:
-            return this_checkout(peers.gguf(model, weight_format), (), reference)
+            return this_checkout(peers.gguf(model, weight_format), ("--speculate", "off"), reference)
         case ["baseline"]:
             if not baseline or not baseline.is_file():
                 raise RuntimeError("baseline needs --baseline, with the Python of another checkout's environment")
