@@ -41,6 +41,7 @@ def paced(body):
         yield event
 
 
+@pytest.mark.slow
 def test_the_workloads_send_their_fixed_requests_and_fill_the_tables_rows():
     def mixed(client):
         return workloads.mixed(client, rate=1000, first_token_ms=1e9, gap_ms=1e9)

@@ -233,6 +233,7 @@ def scripted_cluster(script, tls=None, cert=None):
 
 
 @pytest.mark.parametrize(("interruption", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (None, 1)])
+@pytest.mark.slow
 def test_after_ctrl_c_a_kill_or_the_loss_of_the_cluster_the_rest_is_done_once(batch, interruption, status):
     names, over = [f"r{index:02}" for index in range(30)], threading.Event()
     batch.write(*map(request, names))

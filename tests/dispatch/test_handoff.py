@@ -84,6 +84,7 @@ def test_prompt_logprobs_take_no_hit_and_match_transformers(local):
 
 
 @pytest.mark.parametrize("store_cache", [True, False])
+@pytest.mark.slow
 def test_one_prompt_200_times_leaves_nothing_behind(store_cache):
     prompt = random_prompt(4 * B)
     with LocalCluster(tiny_checkpoint(), num_blocks=8, store_cache=store_cache) as cluster:
@@ -93,6 +94,7 @@ def test_one_prompt_200_times_leaves_nothing_behind(store_cache):
         wait_until(lambda: len(cluster.stores[0].scan()) == store_cache)
 
 
+@pytest.mark.slow
 def test_a_hybrid_prompt_is_right_again_after_evictions_and_with_another_ending():
     model = tiny_checkpoint("gemma3_text", sliding_window=100)
     prompt = random_prompt(300)

@@ -34,6 +34,7 @@ def hit_tokens(cluster):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_hit_gives_the_cold_tokens_and_covers_an_earlier_answer(kind):
     with cluster_on(kind) as cluster:
         question = new_prompt(150)

@@ -67,6 +67,7 @@ def test_a_connector_that_raises_in_a_look_up_fails_no_request(cluster, monkeypa
 
 
 @pytest.mark.parametrize("owned", [True, False])
+@pytest.mark.slow
 def test_a_pinned_prefix_outlives_expiry_on_every_store(owned):
     with running_store("vineyard") as first, running_store("valkey") as second, running_store("file") as third:
         stores = first, second, third

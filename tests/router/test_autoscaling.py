@@ -80,6 +80,7 @@ def test_autoscaling_beats_every_fixed_split_of_pools_that_lend_nothing():
     assert met_when_the_load_shifts(32, True, "always") > best_fixed
 
 
+@pytest.mark.slow
 def test_autoscaling_still_follows_the_load_when_auto_lends_one_pool_to_the_other():
     """Lending lets a well chosen fixed split do better still, but most splits fall far behind."""
     assert met_when_the_load_shifts(48, True, "auto") > 0.8 > 0.5 > met_when_the_load_shifts(48, False, "auto")

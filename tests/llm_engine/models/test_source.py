@@ -111,6 +111,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path):
     found = f"{COMMIT} {open_checkpoint('', tiny_checkpoint(max_shard_size='100KB')).weights_id}"
     assert hub.fetch("test/tiny") == [found]
@@ -124,6 +125,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path):
     assert hub.fetch("test/tiny") == [found]
 
 
+@pytest.mark.slow
 def test_each_failure_has_its_own_line(hub):
     expected = {
         "test/gated": "is gated",
@@ -139,6 +141,7 @@ def test_each_failure_has_its_own_line(hub):
     assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloaded(hub):
     tiny = hub.models["tiny"]
 
@@ -172,6 +175,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloa
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
 
 
+@pytest.mark.slow
 def test_an_embedding_models_own_files_are_downloaded_even_if_transformers_has_cached_the_rest(hub, tmp_path):
     folder = embedding_checkpoint()
     hub.models["embeds"] = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}

@@ -191,6 +191,7 @@ def test_a_failure_in_mid_stream_comes_after_the_tokens_before_it(served, client
     wait_until(lambda: not served.dispatcher.open)
 
 
+@pytest.mark.slow
 def test_a_client_that_hangs_up_in_mid_write_is_no_error(served, client, caplog):
     served.dispatcher.script = [100] * 500
     for _ in range(20):
