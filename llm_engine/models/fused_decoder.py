@@ -16,7 +16,7 @@ from llm_engine.models.self_check import passes_self_check
 from llm_engine.models.step_overlap import TorchOverlap
 from llm_engine.models.torch_decoder import TorchDecoder
 from llm_engine.models.torch_experts import mix_experts
-from llm_engine.models.torch_layers import adjust_projections
+from llm_engine.models.torch_layers import norm_across_heads, scale_queries
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.spec.batch import Batch
@@ -135,11 +135,13 @@ class FusedDecoder(TorchDecoder):
         keys, values = attention.kv.layer_blocks(place)
         qkv = self._multiply(layer.qkv, x)
         q, k, _ = qkv.split([len(part.outputs) for part in layer.qkv.parts], dim=1)
-        if layer.norms_across_heads and self._config.shard.degree == 1:  # Ranks have to exchange their sums.
+        step = self._torch_step(inputs.positions[: len(qkv)], [])
+        if self._config.shard.degree > 1:  # Ranks have to exchange their sums.
+            norm_across_heads(step, layer, q, k)
+        elif layer.norms_across_heads:
             for projection, norm in zip((q, k), layer.norms_across_heads, strict=True):
                 norm_in_place(projection, self._norms[norm.name], self._spec.norm_eps)
-            layer = replace(layer, norms_across_heads=())
-        adjust_projections(self._torch_step(inputs.positions[: len(qkv)], []), layer, q, k)
+        scale_queries(step, q)
         queries = rotate_and_store(
             qkv,
             inputs.positions,

@@ -52,7 +52,8 @@ class TorchStep:
 def run_attention(step: TorchStep, attention: Attention, x: Tensor) -> Tensor:
     q, k, *values = step.linear(attention.qkv, x)
     [v], dim = values or [k], step.config.layout.for_layer(attention.layer).head_dim
-    adjust_projections(step, attention, q, k)
+    norm_across_heads(step, attention, q, k)
+    scale_queries(step, q)
     q, k, v = (part.unflatten(-1, (-1, dim)) for part in (q, k, v))
     v = functional.rms_norm(v.float(), (dim,), eps=step.spec.norm_eps) if step.spec.value_norm else v
     q, gate = q.unflatten(1, (-1, 2)).unbind(2) if attention.gated else (q, None)
@@ -70,8 +71,8 @@ def run_gated_delta(step: TorchStep, layer: GatedDelta, x: Tensor) -> Tensor:
     return step.linear(layer.out, (step.norm(read, layer.norm) * functional.silu(gate)).flatten(1))[0]
 
 
-def adjust_projections(step: TorchStep, attention: Attention, q: Tensor, k: Tensor) -> None:
-    """Apply in place what a family does to all of a token's query and key heads, [tokens, heads * head_dim]."""
+def norm_across_heads(step: TorchStep, attention: Attention, q: Tensor, k: Tensor) -> None:
+    """Norm all of a token's query heads, and all its key heads, in place, if the family does."""
     if attention.norms_across_heads:
         squares = torch.stack([each.float().square().mean(1, keepdim=True) for each in (q, k)])
         if step.all_reduce:
@@ -80,6 +81,10 @@ def adjust_projections(step: TorchStep, attention: Attention, q: Tensor, k: Tens
         parts = attention.qkv.parts[:2]
         for x, factor, norm, part in zip((q, k), factors, attention.norms_across_heads, parts, strict=True):
             x *= factor * step.vectors[norm.name][part.outputs.start : part.outputs.stop]
+
+
+def scale_queries(step: TorchStep, q: Tensor) -> None:
+    """Make the queries, [tokens, heads * head_dim], grow with their position in place, if the family does."""
     if scaling := step.spec.query_scaling:
         q *= 1 + scaling.beta * (step.positions[:, None] // scaling.period).float().log1p()
 

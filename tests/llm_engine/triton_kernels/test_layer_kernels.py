@@ -204,4 +204,4 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     kernels = (
         "_add_and_norm _norm_in_place _gated_activation _rotate_and_store _attend _merge_splits _quantized_product"
     )
-    assert compile_ahead_of_time(launches) == {*kernels.split(), "_norm_in_place"}
+    assert compile_ahead_of_time(launches) == set(kernels.split())
