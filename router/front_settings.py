@@ -17,6 +17,8 @@ class FrontSettings:
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
     allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP front
+    allowed_hosts: tuple[str, ...] = ()  # more `Host` names that a keyless loopback cluster answers to
+    share_cache: bool = False  # whether all tenants share one prefix cache
     served_model_names: tuple[str, ...] = ()  # none: the model's own name
     chat_template: str | None = None  # the template itself, not its path
     tool_call_parser: str = "auto"

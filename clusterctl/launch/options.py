@@ -198,6 +198,11 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Network", "FILE", "Let this file's keys see and change the cluster.")
     ] = None
     allow_no_key: Annotated[bool, flag("Network", None, "Listen beyond loopback without an API key.")] = False
+    share_cache: Annotated[bool, flag("Network", None, "Let all API keys share one prefix cache.")] = False
+    allowed_hosts: Annotated[
+        tuple[Text, ...],
+        flag("Network", "NAME", "Answer to this Host too, on loopback without keys. Repeat it for more."),
+    ] = ()
     allowed_origins: Annotated[
         tuple[Text, ...],
         flag("Network", "ORIGIN", "Let web pages from this origin call HTTP (CORS). Repeat it for more."),

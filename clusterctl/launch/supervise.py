@@ -106,6 +106,8 @@ def make_settings(
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
             allowed_origins=parse_origins(options.allowed_origins),
+            allowed_hosts=options.allowed_hosts,
+            share_cache=options.share_cache,
             served_model_names=options.served_model_name,
             chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
             tool_call_parser=options.tool_call_parser,
