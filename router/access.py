@@ -3,7 +3,8 @@
 import hmac
 import re
 from collections.abc import Sequence
-from hashlib import sha256
+from functools import cache
+from hashlib import scrypt, sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ class Caller(NamedTuple):
 
     digest: bytes = b""
     name: str | None = None
+    is_admin: bool = False
+
+    @property
+    def tenant(self) -> str:
+        """The owner of what the caller leaves behind: the key's name, or else the key. Empty without API keys."""
+        return self.name or (_unnamed_tenant(self.digest) if self.digest else "")
 
 
 class _KeyRing:
@@ -57,8 +64,9 @@ class Access:
         if not self._api.configured:
             return Caller()
         for authorization in authorizations:
-            if caller := self._api.find(authorization) or self._admin.find(authorization):
-                return caller
+            admin = self._admin.find(authorization)
+            if caller := self._api.find(authorization) or admin:
+                return caller._replace(is_admin=admin is not None)
         raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
     def check_admin(self, authorization: str | None) -> None:
@@ -94,3 +102,9 @@ def checked_key(key: str, source: str) -> str:
 def _digest(key: str) -> bytes:
     # Digests have one length, so comparing them does not give away a key's.
     return sha256(key.encode(errors="replace")).digest()
+
+
+@cache  # Only keys that have passed a check come here.
+def _unnamed_tenant(key_digest: bytes) -> str:
+    """Return a key's tenant. It gets stored, so a slow hash makes guesses at the key costly. No name has a colon."""
+    return "key:" + scrypt(key_digest, salt=b"clusterctl tenant 1", n=2**12, r=8, p=1, dklen=16).hex()
