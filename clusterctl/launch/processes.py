@@ -1,5 +1,6 @@
 """Identify and end processes in ways that are safe against the reuse of their pids."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,5 +54,18 @@ def kill_descendants(root: psutil.Process) -> None:
     while time.monotonic() < deadline and (alive := [p for p in root.children(recursive=True) if not has_ended(p)]):
         for process in alive:
             with suppress(psutil.Error):
-                process.kill()
+                try:
+                    _discard_downloads(process)
+                finally:
+                    process.kill()
         time.sleep(POLL_S)
+
+
+def _discard_downloads(process: psutil.Process) -> None:
+    """Delete the part files that a setup process is writing. The hub's client never resumes them."""
+    if "cluster.model_setup" in process.cmdline():  # Listing a worker's files could hang on a store's dead mount.
+        process.suspend()  # so that it begins no other file
+        for file in process.open_files():
+            if file.path.endswith(".incomplete"):
+                with suppress(OSError):
+                    os.unlink(file.path)

@@ -32,3 +32,4 @@ class Event(Struct, frozen=True):
 
     kind: Literal["progress", "note", "ready", "failed"]
     text: str = ""
+    embeds: bool = False  # of `ready`: the model gives embeddings, and no text

@@ -57,7 +57,7 @@ class Events:
         logger.log(logging.ERROR if event.kind == "failed" else logging.INFO, "%s: %s", event.kind, event.text)
         os.set_blocking(self._pipe, event.kind == "ready")  # the one event that the launcher cannot do without
         with suppress(BrokenPipeError, BlockingIOError):  # the launcher has detached, or is suspended
-            line = msgspec.json.encode(Event(event.kind, event.text[:LONGEST_EVENT]))
+            line = msgspec.json.encode(msgspec.structs.replace(event, text=event.text[:LONGEST_EVENT]))
             os.write(self._pipe, line + b"\n")
 
 
@@ -158,7 +158,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     config = await supervisor.start()
     folder.admin_key_file.write_text(admin_key)
     folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.front.tls_cert)))
-    events.send(Event("ready", (*settings.front.served_model_names, config.name)[0]))
+    events.send(Event("ready", (*settings.front.served_model_names, config.name)[0], embeds=bool(config.pooling)))
     await supervisor.serve(stop.wait(), folder.full_disk)
 
 
