@@ -76,7 +76,7 @@ class SequenceGroup:
         self, request: EngineRequest, output_token_ids: Iterable[int] = (), order: float = 0.0, isolated_until: int = 0
     ) -> None:
         self.request, self.token_ids = request, [*request.prompt_token_ids, *output_token_ids]
-        self.chain = TokenChain(self.token_ids, request.cache_salt, request.adapter)
+        self.chain = request.chain(self.token_ids)
         self._order, self._isolated_until = order, isolated_until
 
     def prefill(self, keep: bool, reservation: KVReservation | None = None) -> Sequence:

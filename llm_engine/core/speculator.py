@@ -53,7 +53,7 @@ class Speculator:
         self.clear()
 
     def clear(self) -> None:
-        """Forget all outputs. They are shared between requests exactly when KV is."""
+        """Forget all outputs. Without a prefix cache, none are kept."""
         self._recent = RecentOutputs(RECENT_TOKENS if self._config.prefix_cache else 0)
         self._proposers: dict[Sequence, SuffixProposer] = {}
         self._last_masks: dict[Sequence, tuple[TokenMask, int]] = {}  # each with its sequence's length at the time
@@ -140,7 +140,7 @@ class Speculator:
         if sequence not in self._proposers:
             request = sequence.request
             self._proposers[sequence] = SuffixProposer(
-                request.prompt_token_ids, request.prediction_token_ids, self._recent, sequence.chain.digest(0)
+                request.prompt_token_ids, request.prediction_token_ids, self._recent, sequence.chain.scope
             )
         return self._proposers[sequence]
 

@@ -9,10 +9,15 @@ LINK_TOKENS = 16
 
 
 class TokenChain:
-    """A chain gives the digest of any prefix of `token_ids`, to which its owner may go on appending."""
+    """A chain gives the digest of any prefix of `token_ids`, to which its owner may go on appending.
 
-    def __init__(self, token_ids: Sequence[int], salt: str = "", adapter: str = "") -> None:
-        self._token_ids = token_ids
+    A `tenant` has digests of its own after the first `shared_tokens`, which are whole links.
+    """
+
+    def __init__(
+        self, token_ids: Sequence[int], salt: str = "", adapter: str = "", tenant: str = "", shared_tokens: int = 0
+    ) -> None:
+        self._token_ids, self._tenant, self._shared_tokens = token_ids, tenant, shared_tokens
         # The two seeds begin differently, so that no salt can make the base model's KV pass for an adapter's.
         seed = f"clusterctl adapter chain 1:{adapter}:{salt}" if adapter else f"clusterctl chain 1:{salt}"
         self._links = [sha256(seed.encode()).digest()]
@@ -21,14 +26,19 @@ class TokenChain:
     def length(self) -> int:
         return len(self._token_ids)
 
+    @property
+    def scope(self) -> bytes:
+        """The digest of the cache salt, the adapter and the tenant, whatever the tokens are."""
+        return self._with_tenant(self._links[0])
+
     def fork(self, token_ids: Sequence[int]) -> "TokenChain":
         """Return the chain of a sequence that begins with this one's tokens, reusing the digests so far."""
-        fork = TokenChain(token_ids)
+        fork = TokenChain(token_ids, tenant=self._tenant, shared_tokens=self._shared_tokens)
         fork._links = self._links.copy()
         return fork
 
     def digest(self, end: int) -> bytes:
-        """Return the digest of the cache salt, the adapter and the first `end` tokens."""
+        """Return the digest of the cache salt, the adapter, the first `end` tokens, and any tenant that owns them."""
         links, rest = divmod(end, LINK_TOKENS)
         while len(self._links) <= links:
             self._links.append(self._extend(len(self._links) - 1, LINK_TOKENS))
@@ -37,7 +47,12 @@ class TokenChain:
     def _extend(self, link: int, count: int) -> bytes:
         """Hash the next `count` tokens onto the digest of `link` whole links."""
         start = link * LINK_TOKENS
-        return sha256(self._links[link] + struct.pack(f"<{count}I", *self._token_ids[start : start + count])).digest()
+        before = self._with_tenant(self._links[link]) if start == self._shared_tokens else self._links[link]
+        return sha256(before + struct.pack(f"<{count}I", *self._token_ids[start : start + count])).digest()
+
+    def _with_tenant(self, digest: bytes) -> bytes:
+        # This begins unlike a seed or a link, so that no salt and no tokens can pass for a tenant.
+        return sha256(b"clusterctl tenant 1:" + digest + self._tenant.encode()).digest() if self._tenant else digest
 
 
 def short_digest(digest: bytes) -> int:

@@ -1,7 +1,9 @@
-"""This is the one record of a request. The frontend builds it, and it reaches the scheduler unchanged."""
+"""This is the one record of a request. The frontend builds it, and it reaches the scheduler whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.sampling import Sampling
 
 
@@ -21,6 +23,12 @@ class EngineRequest:
     adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model
     pool_from: int | None = None  # for an embedding: the first position whose hidden state is pooled
     key_name: str | None = None  # the name of the API key, by which usage is counted
+    cache_tenant: str = ""  # whose caches it uses; empty if all callers share them
+    shared_tokens: int = 0  # the length of the pinned or warmed prefix that it starts with, whose KV is everybody's
+
+    def chain(self, token_ids: Sequence[int]) -> TokenChain:
+        """Return the chain that names the KV of `token_ids`, which begin with the prompt."""
+        return TokenChain(token_ids, self.cache_salt, self.adapter, self.cache_tenant, self.shared_tokens)
 
     @property
     def takes_prefix_hits(self) -> bool:

@@ -47,7 +47,7 @@ def longest_match(text: str, suffix: str, known: Match) -> Match:
 
 
 class RecentOutputs:
-    """This index holds the last outputs of a worker. A scope, which is a cache salt and an adapter, sees its own."""
+    """This index holds the last outputs of a worker. Each `TokenChain.scope` sees only its own."""
 
     def __init__(self, most_tokens: int = RECENT_TOKENS) -> None:
         self._most_tokens, self._tokens = most_tokens, 0

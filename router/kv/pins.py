@@ -1,7 +1,8 @@
-"""This module reads and writes pins.json, in which pinned prompts outlive the router."""
+"""This module reads and writes pins.json, in which pinned and warmed prompts outlive the router."""
 
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -22,28 +23,36 @@ class Pin(msgspec.Struct, frozen=True, omit_defaults=True):
         return sha256(msgspec.json.encode(self)).hexdigest()[:12]
 
 
-class PinFile(msgspec.Struct, frozen=True):
+class Prefix(NamedTuple):
+    """The start of a prompt, by its length and its digest in a token chain without a tenant."""
+
+    tokens: int
+    digest: bytes
+
+
+class PinFile(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     pins: list[Pin]
+    warmed: list[Prefix] = []  # oldest first
 
 
-def read_pins(path: Path) -> list[Pin]:
-    if not path.exists():
-        return []
+def read_pins(path: Path | None) -> PinFile:
+    if not path or not path.exists():
+        return PinFile(FORMAT_VERSION, [])
     try:
         content = msgspec.json.decode(path.read_bytes(), type=PinFile)
     except msgspec.DecodeError as error:
         raise StartError(f"{path} is damaged ({error}); delete it to start without pins") from None
     if content.version > FORMAT_VERSION:
         raise StartError(f"{path} was written by a newer clusterctl; upgrade, or delete it to start without pins")
-    return content.pins
+    return content
 
 
-def write_pins(path: Path, pins: list[Pin]) -> None:
+def write_pins(path: Path, pins: list[Pin], warmed: list[Prefix]) -> None:
     draft = path.with_suffix(".new")
     try:
         draft.touch(mode=0o600)
-        draft.write_bytes(msgspec.json.encode(PinFile(FORMAT_VERSION, pins)))
+        draft.write_bytes(msgspec.json.encode(PinFile(FORMAT_VERSION, pins, warmed)))
         draft.replace(path)
     except OSError as error:
         raise RequestError("internal_error", f"cannot write {path}: {error.strerror}; no pin was changed") from None

@@ -12,7 +12,7 @@ from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.kv.pins import Pin, read_pins, write_pins
+from router.kv.pins import Pin, Prefix, read_pins, write_pins
 from router.kv.tier import Tier
 from router.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.requests import front_messages as f
@@ -23,6 +23,7 @@ from worker_link.messages import ClearCache
 
 logger = logging.getLogger("clusterctl.router")
 PIN_CHECK_INTERVAL_S = 5.0
+MAX_WARMED = 1024  # Only the prefixes that were warmed last serve every tenant.
 
 
 class _NoFront:
@@ -46,8 +47,23 @@ class CacheControl:
         self._context, self._launch = context, launch
         self._grid = context.config.layout.hit_tokens
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
-        self._saved = read_pins(self._path) if self._path else []
+        saved = read_pins(self._path)
+        self._saved, self._warmed = saved.pins, saved.warmed
         self._pinned: dict[Pin, ChunkNames] = {}
+
+    def shared_tokens(self, request: EngineRequest) -> int:
+        """Return the length of the longest pinned or warmed prefix that the prompt starts with, or 0.
+
+        Only a whole prefix counts, so that nobody can find out its text a chunk at a time.
+        """
+        pinned = (_prefix(names.chain) for names in self._pinned.values())
+        chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter)
+        matches = (
+            tokens
+            for tokens, digest in (*pinned, *self._warmed)
+            if tokens <= chain.length and chain.digest(tokens) == digest
+        )
+        return max(matches, default=0)
 
     async def stats(self) -> CacheStats:
         counters, hits_by_tier = self._context.totals.counters, self._context.totals.meters.hit_tokens
@@ -58,16 +74,13 @@ class CacheControl:
         return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
 
     async def warm(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
-        """Compute a prompt into the stores. Return how many of its tokens they then hold."""
+        """Compute a prompt into the stores, for every tenant. Return how many of its tokens they then hold."""
         self._require_cache()
-        request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
-        request = EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter)
-        state = self._launch(f.Submit(0, request), front := _NoFront())
-        self._context.totals.counters.requests += 1
-        await state.ended.wait()
-        if front.failed:
-            raise RequestError(front.failed.code, front.failed.message)
-        return self._transfer_plan(state.names).stored_length()
+        stored = await self._compute(token_ids, salt, adapter)
+        prefix = _prefix(TokenChain(self._whole_chunks(token_ids), salt, adapter))
+        others = [other for other in self._warmed if other != prefix]
+        self._save(self._saved, [*others, prefix][-MAX_WARMED:])
+        return stored
 
     async def pin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Warm a prompt's whole chunks and protect them from eviction. Return how many tokens the stores hold."""
@@ -84,11 +97,11 @@ class CacheControl:
             )
         if pin not in self._saved:
             try:
-                self._save([*self._saved, pin])
+                self._save([*self._saved, pin], self._warmed)
             except RequestError:
                 self._release(pin)
                 raise
-        return await self.warm(list(pin.token_ids), salt, adapter)
+        return await self._compute(list(pin.token_ids), salt, adapter)
 
     async def unpin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Remove a pin, and return how many tokens it covered: 0 if there was none."""
@@ -102,7 +115,7 @@ class CacheControl:
         """Remove the pin with this id, as `unpin` does."""
         if not (pin := next((pin for pin in self._saved if pin.id == pin_id), None)):
             return 0
-        self._save([other for other in self._saved if other != pin])
+        self._save([other for other in self._saved if other != pin], self._warmed)
         self._release(pin)
         return len(pin.token_ids)
 
@@ -115,7 +128,7 @@ class CacheControl:
 
     async def clear(self) -> None:
         """Empty every worker's prefix cache and every tier, pins too."""
-        self._save([])
+        self._save([], [])
         self._pinned.clear()
         for worker in self._context.registry.workers.values():
             worker.send(ClearCache())
@@ -144,9 +157,20 @@ class CacheControl:
                 usable = self._context.registry.ready and not all(tier.fault for tier in self._context.tiers)
                 if usable and pin in self._pinned and plan.stored_length() < plan.length:
                     try:
-                        await self.warm(list(pin.token_ids), pin.cache_salt, pin.adapter)
+                        await self._compute(list(pin.token_ids), pin.cache_salt, pin.adapter)
                     except RequestError as error:
                         logger.warning("a pinned prompt could not be computed again: %s", error.message)
+
+    async def _compute(self, token_ids: list[int], salt: str, adapter: str) -> int:
+        """Compute a prompt into the stores, under no tenant. Return how many of its tokens they then hold."""
+        request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
+        request = EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter)
+        state = self._launch(f.Submit(0, request), front := _NoFront())
+        self._context.totals.counters.requests += 1
+        await state.ended.wait()
+        if front.failed:
+            raise RequestError(front.failed.code, front.failed.message)
+        return self._transfer_plan(state.names).stored_length()
 
     def _hold(self, pin: Pin) -> bool:
         """Pin the chunks in every tier that has room, and tell whether any had."""
@@ -163,22 +187,28 @@ class CacheControl:
         return pin in self._pinned
 
     def _pin_of(self, token_ids: list[int], salt: str, adapter: str) -> Pin:
-        whole = len(token_ids) // self._grid * self._grid
-        return Pin(self._context.config.weights_id, salt, tuple(token_ids[:whole]), adapter)
+        return Pin(self._context.config.weights_id, salt, tuple(self._whole_chunks(token_ids)), adapter)
+
+    def _whole_chunks(self, token_ids: list[int]) -> list[int]:
+        return token_ids[: len(token_ids) // self._grid * self._grid]
 
     def _transfer_plan(self, names: ChunkNames) -> KVTransferPlan:
         return KVTransferPlan(self._context.tiers, names, names.chain.length, expires_at=0)
 
-    def _save(self, pins: list[Pin]) -> None:
+    def _save(self, pins: list[Pin], warmed: list[Prefix]) -> None:
         if self._path:
-            write_pins(self._path, pins)
-        self._saved = pins
+            write_pins(self._path, pins, warmed)
+        self._saved, self._warmed = pins, warmed
 
     def _require_cache(self) -> None:
         if not self._context.caching:
             raise RequestError(
                 "invalid_request", "the store is not a cache here; start without --no-store-cache and --no-prefix-cache"
             )
+
+
+def _prefix(chain: TokenChain) -> Prefix:
+    return Prefix(chain.length, chain.digest(chain.length))
 
 
 def _chunks(names: ChunkNames) -> list[Chunk]:

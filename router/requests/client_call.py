@@ -27,10 +27,10 @@ class ClientCall:
         self.caller = Caller()  # It is known once the key has been checked.
         self.submitted = False  # From then on, its `FrontRequest`s count and log how it ends.
 
-    def own(self, request: EngineRequest, place: int | None) -> EngineRequest:
+    def own(self, request: EngineRequest, place: int | None, cache_tenant: str) -> EngineRequest:
         """Name a request after this call. `place` tells apart the prompts of a call that has several."""
         own_id = self.id if place is None else f"{self.id}-{place}"
-        return replace(request, id=own_id, label=self.label, key_name=self.caller.name)
+        return replace(request, id=own_id, label=self.label, key_name=self.caller.name, cache_tenant=cache_tenant)
 
     @contextmanager
     def recording_rejection(self, totals: Totals) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -184,6 +185,9 @@ class Dispatcher:
             raise RequestError("shutting_down", "the cluster is shutting down")
         if submit.routes is None:
             self._context.admission.check_room()
+        if submit.request.cache_tenant:
+            request = replace(submit.request, shared_tokens=self.cache.shared_tokens(submit.request))
+            submit = msgspec.structs.replace(submit, request=request)
         state = RequestState(submit, front, self._context, self._states.pop)
         self._states[state] = None
         state.spawn(RequestLifecycle(state).run())
@@ -201,5 +205,5 @@ class Dispatcher:
     async def _plain_status(self) -> dict[str, Any]:
         return msgspec.to_builtins(self.status()) | {"degraded": self.degraded}
 
-    async def _metrics(self, model_name: str) -> str:
-        return Metrics(self, model_name).text().decode()
+    async def _metrics(self, model_name: str, tenant: str | None = None) -> str:
+        return Metrics(self, model_name, tenant).text().decode()

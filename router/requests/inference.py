@@ -61,6 +61,7 @@ class Inference:
         self.model_names = self.text.models.names
         self._embedder = EmbeddingProcessor(config, self.text)
         self._router, self.totals = router, router.totals
+        self._share_cache = settings.share_cache
         self._grammars = GrammarChecker(config)
         self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
         self._quick_check_executor = _BoundedExecutor("grammar checks", threads=4, max_waiting=256)
@@ -83,6 +84,7 @@ class Inference:
         so_far: AnswerSoFar | None = None,
     ) -> Reply:
         """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
+        tenant = self._cache_tenant(call)
         with ExitStack() as admitted:
             prompts = await self._prepare(requests)
             if so_far:
@@ -91,7 +93,7 @@ class Inference:
                 )
             generations = []
             for place, prompt in enumerate(prompts):
-                request = call.own(prompt.engine_request, None if len(prompts) == 1 else place)
+                request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
                 request = replace(request, timeout_s=timeout_s)
                 generations.append(admitted.enter_context(self._router.submit(request, so_far)))
             reply = Reply(call.id, self.text, prompts, generations)
@@ -106,7 +108,8 @@ class Inference:
         limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
         self._router.check_room()
         prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
-        inputs, call.submitted = [call.own(each, place) for place, each in enumerate(prepared)], True
+        inputs = [call.own(each, place, self._cache_tenant(call)) for place, each in enumerate(prepared)]
+        call.submitted = True
         done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
@@ -128,6 +131,9 @@ class Inference:
         ):
             executor.close()
         self._grammars.close()
+
+    def _cache_tenant(self, call: ClientCall) -> str:
+        return "" if self._share_cache else call.caller.tenant
 
     async def _prepare(self, requests: Sequence[Request]) -> list[ProcessedRequest]:
         """Validate and tokenize the requests off the event loop, and check their grammars."""

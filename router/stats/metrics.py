@@ -27,8 +27,9 @@ class Measured(Protocol):
 class Metrics:
     """This collector must be read on the dispatcher's event loop. No label holds anything that a client sent."""
 
-    def __init__(self, dispatcher: Measured, model_name: str) -> None:
-        self._dispatcher, self._model = dispatcher, {"model_name": model_name}
+    def __init__(self, dispatcher: Measured, model_name: str, tenant: str | None = None) -> None:
+        """With a `tenant`, the series of all the others are left out."""
+        self._dispatcher, self._model, self._tenant = dispatcher, {"model_name": model_name}, tenant
 
     def text(self) -> bytes:
         """Return the body of `/metrics`."""
@@ -38,6 +39,7 @@ class Metrics:
         status, meters = self._dispatcher.status(), self._dispatcher.meters
         yield from self._times(meters)
         yield from self._totals(status, meters)
+        yield from self._usage(meters)
         yield from self._workers(status, meters)
         yield from self._stores(status)
 
@@ -76,16 +78,20 @@ class Metrics:
             yield self._counter(name, meaning, [({}, count)])
         reasons = (({"finished_reason": reason}, count) for reason, count in meters.finish_reasons.items())
         yield self._counter("vllm:request_success", "These choices were finished.", reasons)
-        for name, meaning, label, counts in (
-            ("requests_rejected", "These calls got an error before they were queued.", "code", meters.rejections),
-            ("key_requests", "These requests of a named API key have ended.", "key", meters.key_requests),
-            ("key_prompt_tokens", "A named API key sent these.", "key", meters.key_prompt_tokens),
-            ("key_generation_tokens", "A named API key was sent these.", "key", meters.key_generated_tokens),
-        ):
-            yield self._counter(f"clusterctl_{name}", meaning, (({label: at}, n) for at, n in counts.items()))
+        codes = (({"code": code}, count) for code, count in meters.rejections.items())
+        yield self._counter("clusterctl_requests_rejected", "These calls got an error before they were queued.", codes)
         rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
+
+    def _usage(self, meters: Meters) -> Iterator[Metric]:
+        for name, meaning, counts in (
+            ("clusterctl_key_requests", "These requests of a named API key have ended.", meters.key_requests),
+            ("clusterctl_key_prompt_tokens", "A named API key sent these.", meters.key_prompt_tokens),
+            ("clusterctl_key_generation_tokens", "A named API key was sent these.", meters.key_generated_tokens),
+        ):
+            shown = (({"key": key}, count) for key, count in counts.items() if self._tenant in (None, key))
+            yield self._counter(name, meaning, shown)
 
     def _workers(self, status: Status, meters: Meters) -> Iterator[Metric]:
         workers = [({"worker": worker.id, "role": worker.role}, worker) for worker in status.workers]
