@@ -62,7 +62,7 @@ class Dispatcher:
         calls: dict[str, Callable[..., Awaitable[Any]]] = {}
         calls |= {"status": self._plain_status, "metrics": self._metrics, "cache_stats": cache.stats}
         calls |= {call.__name__: call for call in (cache.warm, cache.pin, cache.unpin, cache.pins, cache.remove_pin)}
-        calls |= {"clear_cache": cache.clear}
+        calls |= {"clear_cache": cache.clear, "ping": self._ping}
         self.fronts = FrontRegistry(self._launch, self._announcement, calls, totals)
         self._secret = secret
         self._admitting = True
@@ -201,6 +201,9 @@ class Dispatcher:
     def _announcement(self) -> f.Announcement:
         addresses = [worker.address for worker in self.registry.workers.values() if worker.address]
         return f.Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+
+    async def _ping(self) -> None:
+        """Do nothing. The answer tells a front that this process runs."""
 
     async def _plain_status(self) -> dict[str, Any]:
         return msgspec.to_builtins(self.status()) | {"degraded": self.degraded}
