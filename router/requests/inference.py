@@ -24,6 +24,7 @@ from router.front_settings import FrontSettings
 from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings, inputs_at_once, run_all
 from router.requests.generation import AnswerSoFar
+from router.requests.logprobs import limit_logprobs
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 
@@ -145,9 +146,7 @@ class Inference:
         # Before any work is spent on a request that would be refused anyway.
         self._router.check_room()
         prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
-        if (alternatives := prompts[0].engine_request.sampling.prompt_logprobs) is not None:
-            scores = sum(len(prompt.engine_request.prompt_token_ids) for prompt in prompts) * n * (alternatives + 1)
-            limits.check_count(scores, limits.MAX_PROMPT_SCORES, "logprobs over all its choices", "prompt")
+        prompts = limit_logprobs(prompts)
         for grammar in filter(None, {prompt.engine_request.sampling.grammar for prompt in prompts}):
             await self._check_grammar(grammar)
         return prompts
