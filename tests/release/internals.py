@@ -66,13 +66,12 @@ def run_model(folder, dtype, token_ids):
 
 
 @contextmanager
-def serving(folder, store, tp=1, pins_file=None):
+def serving(folder, store, options, front_settings):
     """Runs workers, router and both fronts in this process. Yields an HTTP client, the gRPC address, and a function
     that returns the router's part of `status --json` once the cluster is at rest."""
-    options = {"device": "cpu", "num_blocks": 128, "prefill_tp": tp, "decode_tp": tp, "pins_file": pins_file}
     with (
-        LocalCluster(folder, stores=[store], **options) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        LocalCluster(folder, stores=[store], device="cpu", num_blocks=128, **options) as cluster,
+        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, **front_settings) as served,
     ):
 
         def status():

@@ -16,7 +16,7 @@ import yaml
 
 import clusterctl
 from tests.release import goldens, internals, recordings, surface
-from tests.release.checkpoints import write_checkpoint
+from tests.release.checkpoints import write_adapter, write_checkpoint
 from tests.support.clusters import TestCluster
 from tests.support.stores import running_store, valkey_client
 
@@ -26,10 +26,18 @@ version: 1
 name: recorded
 model: organisation/model
 revision: 1e10
+tokenizer: organisation/tokenizer
 device: cpu
 dtype: float16
 attention-backend: reference
 kv-cache-dtype: int8
+quantization: int4
+instruction-set: avx2
+speculate: organisation/draft
+draft-quantization: int8
+lora:
+  sql: organisation/sql-adapter
+  local: ./adapter
 served-model-name: [first, second]
 chat-template: config.yaml
 tool-call-parser: hermes
@@ -41,14 +49,16 @@ decode_tp: 8
 disaggregate: always
 routing: round-robin
 threads: 5
+memory: 8GiB
 max-model-len: 4096
 token-budget: 96
 max-num-seqs: 24
 num-blocks: 700
 gpu-memory-utilization: 0.75
+enforce-eager: true
 no-prefix-cache: true
 ttft-slo: 1.5
-tpot-slo: 0.05
+tpot-slo: 50ms
 min-workers: 4
 max-workers: 9
 ray-address: head.example:6379
@@ -62,7 +72,7 @@ store:
   - file:///var/kv?size=8GiB
 store-size: 2GiB
 store-cache: false
-request-timeout: 900
+request-timeout: 15m
 queue-timeout: 15
 max-queued: 32
 worker-timeout: 20
@@ -72,13 +82,36 @@ shutdown-grace: 12
 host: localhost
 grpc-port: 50052
 http-port: 8001
+frontends: 3
 dashboard-port: 8266
 api-key-file: config.yaml
 admin-key-file: config.yaml
 allow-no-key: yes
+allowed-origins: ["http://localhost:3000"]
 tls-cert: config.yaml
 tls-key: config.yaml
 """
+KEY_FILE = """\
+# Two keys have one name, as during a rotation.
+search-team: first-test-key
+search-team:   second-test-key
+
+ada@example.org: third-test-key
+unnamed-test-key
+colon:without-a-space
+#commented-out-key
+"""
+WRONG_KEYS = ["search-team", "without-a-space", "commented-out-key", "#commented-out-key"]
+CHAT = {"model": "qwen3", "messages": [{"role": "user", "content": "Grüß dich"}], "max_tokens": 2}
+BATCH = [
+    {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": CHAT},
+    {"custom_id": "refused", "url": "/v1/completions", "body": {"prompt": "a", "temperature": -1}},
+    "This line is no request, and has no id.",
+    {"custom_id": "adapter", "url": "/v1/chat/completions", "body": CHAT | {"model": recordings.ADAPTER_NAME}},
+    {"custom_id": "message", "url": "/v1/messages", "body": CHAT},
+    {"custom_id": "cut-off", "url": "/v1/completions", "body": {"prompt": "b", "max_tokens": 2}},
+    {"custom_id": "not-begun", "url": "/v1/completions", "body": {"prompt": "c", "max_tokens": 2}},
+]
 
 
 def record_goldens(scratch):
@@ -103,7 +136,7 @@ def record_kv_and_surface(out, scratch):
     for case in recordings.KV_CASES:
         store = scratch / f"store-{case}"
         with recordings.serving(case, scratch, recordings.folder_store(store)) as (http, _, status):
-            answers[case] = recordings.complete(http)["choices"][0]["token_ids"]
+            answers[case] = recordings.complete(http, case)["choices"][0]["token_ids"]
             at_rest = status()
             if case == "qwen3":
                 for part, lines in surface.describe(http, at_rest).items():
@@ -119,13 +152,33 @@ def record_kv_and_surface(out, scratch):
     write_json(out / "kv.json", {"kernel_version": internals.kernel_version(), "answers": answers, "valkey": valkey})
 
 
+def record_keys(out, scratch):
+    (out / "keys.txt").write_text(KEY_FILE)
+    keys = [line.split()[-1] for line in KEY_FILE.splitlines() if line and not line.startswith("#")]
+    store = recordings.folder_store(scratch / "store-keys")
+    with recordings.serving("qwen3", scratch, store, api_key_file=str(out / "keys.txt")) as (http, _, status):
+        write_json(out / "keys.json", recordings.try_keys(http, status, keys + WRONG_KEYS))
+
+
+def record_batch(out, cluster):
+    """Leaves the output as a kill would, with its last line but one half written."""
+    requests, results = out / "batch-requests.jsonl", out / "batch-results.jsonl"
+    write_lines(requests, (json.dumps(line, ensure_ascii=False) for line in BATCH))
+    cluster.cli("batch", requests, "--output", results, "--concurrency=1")
+    *done, cut_off, _ = results.read_bytes().splitlines(keepends=True)
+    results.write_bytes(b"".join(done) + cut_off[: len(cut_off) // 2])
+
+
 def record_running_cluster(out, scratch):
     (scratch / "prompt.txt").write_text("A pinned prompt must fill one chunk of sixty-four tokens at least.")
     options = {"model": write_checkpoint("qwen3", scratch), "served_model_name": "qwen3", "disaggregate": "always"}
+    options |= {"lora": {recordings.ADAPTER_NAME: write_adapter(scratch)}, "instruction_set": "generic"}
     with TestCluster(scratch / "home", **options) as cluster:
         cluster.cli("cache", "pin", scratch / "prompt.txt", "--as", "text", "--cache-salt", "tenant")
+        cluster.cli("cache", "pin", scratch / "prompt.txt", "--as", "text", "--model", recordings.ADAPTER_NAME)
+        record_batch(out, cluster)
         load = ("--requests=3", "--input-tokens=20", "--output-tokens=4", "--concurrency=1", "--prompt-form=text")
-        cluster.cli("bench", *load, "--ttft-slo=60000", "--tpot-slo=60000", "--out", scratch / "bench")
+        cluster.cli("bench", *load, "--ttft-slo=60s", "--tpot-slo=30s", "--out", scratch / "bench")
         for name, command in (("status", ["status"]), ("cache-stats", ["cache", "stats"])):
             printed = json.loads(cluster.cli(*command, "--json").stdout)
             write_lines(out / f"{name}-fields.txt", sorted(set(surface.json_fields(printed))))
@@ -135,6 +188,13 @@ def record_running_cluster(out, scratch):
     for path, stand_in in ((sys.executable, "python"), (json.loads(state)["run_folder"], "RUN_FOLDER"), (scratch, "")):
         state = state.replace(str(path), stand_in)
     (out / "state.json").write_text(state)
+
+
+def refuse_local_paths(out, scratch):
+    local = (scratch, Path(sys.prefix), Path(clusterctl.__file__).parents[1])
+    for path in out.rglob("*"):
+        if path.is_file() and any(bytes(folder) in path.read_bytes() for folder in local):
+            sys.exit(f"error: {path.relative_to(out)} holds a path of this machine; replace it in {__file__}")
 
 
 def write_json(path, value):
@@ -150,8 +210,8 @@ def released_commit():
     def git(*arguments):
         return subprocess.check_output(["git", *arguments], cwd=Path(clusterctl.__file__).parent, text=True).strip()
 
-    if git("status", "--porcelain", "--untracked-files=no"):
-        sys.exit("error: the checkout has changes; a recording must come from a commit")
+    if git("status", "--porcelain", "--", ":/", ":(top,exclude)tests"):
+        sys.exit("error: the checkout has changes outside tests/; a recording must come from a commit's product")
     return git("rev-parse", "--short=7", "HEAD")
 
 
@@ -168,7 +228,9 @@ def main():
             out.mkdir()
             record_config(out)
             record_kv_and_surface(out, scratch)
+            record_keys(out, scratch)
             record_running_cluster(out, scratch)
+            refuse_local_paths(out, scratch)
             (out / "SHA256SUMS").write_text(recordings.checksums(out))
             shutil.copytree(out, folder)
         record_goldens(scratch)

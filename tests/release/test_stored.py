@@ -8,9 +8,14 @@ import pytest
 
 from clusterctl import Client
 from tests.release import internals, recordings
+from tests.support.clusters import run_cli
 from tests.support.stores import running_store, valkey_client
 
-CHUNK_TOKENS = len(recordings.PROMPT) - 1
+KV_FOLDERS = [folder for release in recordings.RELEASES for folder in sorted((release / "kv").iterdir())]
+
+
+def in_releases_with(name):
+    return pytest.mark.parametrize("release", recordings.releases_with(name), ids=lambda folder: folder.name)
 
 
 def read_json(path):
@@ -36,36 +41,54 @@ def chunk_files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.kv")}
 
 
-@pytest.fixture
-def kv(release):
+def recorded_kv(release):
     recorded = read_json(release / "kv.json")
     if recorded["kernel_version"] != internals.kernel_version():
         pytest.skip("KERNEL_VERSION was raised since this release, which retires its KV")
     return recorded
 
 
-def assert_hit(answer, status, token_ids):
+def assert_hit(answer, status, kv, case):
     (choice,), (store,) = answer["choices"], status["stores"]
-    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == store["hit_tokens"] == CHUNK_TOKENS
-    assert (choice["token_ids"], status["counters"]["recomputed_tokens"]) == (token_ids, 0)
+    cached_tokens = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached_tokens == store["hit_tokens"] == recordings.KV_CASES[case].hit_tokens
+    assert (choice["token_ids"], status["counters"]["recomputed_tokens"]) == (kv["answers"][case], 0)
+
+
+def restore_state(release, home, http, address):
+    """Writes the release's state file as that of a cluster which this process keeps, and which serves here."""
+    state, folder, process = read_json(release / "state.json"), home / "default", psutil.Process()
+    started_s = round(process.create_time() - psutil.boot_time(), 2)
+    state["keeper"] |= {"pid": process.pid, "started_s": started_s, "command": " ".join(process.cmdline())}
+    state["serving"] |= {"grpc": address, "http": str(http.base_url)}
+    folder.mkdir()
+    (folder / "admin.key").write_text(recordings.ADMIN_KEY)
+    (folder / "state.json").write_text(json.dumps(state))
 
 
 def test_no_recording_was_edited(release):
     assert recordings.checksums(release) == (release / "SHA256SUMS").read_text()
 
 
-@pytest.mark.parametrize("case", recordings.KV_CASES)
-def test_kv_in_a_folder_is_a_hit(release, kv, case, checkpoints, tmp_path):
+@pytest.mark.parametrize("folder", KV_FOLDERS, ids=lambda folder: f"{folder.parents[1].name}-{folder.name}")
+def test_kv_in_a_folder_is_a_hit(folder, checkpoints, tmp_path):
+    release, case = folder.parents[1], folder.name
+    kv = recorded_kv(release)
     with recordings.serving(case, checkpoints, restored_store(release, case, tmp_path)) as (http, _, status):
-        assert_hit(recordings.complete(http), status(), kv["answers"][case])
+        hit = recordings.complete(http, case, logprobs=2)
+        assert_hit(hit, status(), kv, case)
+        cold = recordings.complete(http, case, logprobs=2, cache_salt="cold")
+    # Bytes that were read in another order could still give the same four tokens, but not the same bits.
+    assert hit["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
 
 
-def test_kv_in_valkey_is_a_hit(release, kv, checkpoints):
+def test_kv_in_valkey_is_a_hit(release, checkpoints):
+    kv = recorded_kv(release)
     with running_store("valkey") as store, valkey_client(store) as client:
         for key, file in kv["valkey"].items():
             client.set(bytes.fromhex(key), (release / file).read_bytes(), ex=int(store.spec.ttl_s))
         with recordings.serving("qwen3", checkpoints, store.spec) as (http, _, status):
-            assert_hit(recordings.complete(http), status(), kv["answers"]["qwen3"])
+            assert_hit(recordings.complete(http), status(), kv, "qwen3")
 
 
 def test_kv_of_other_arithmetic_is_kept_but_is_no_hit(release, checkpoints, tmp_path):
@@ -76,14 +99,39 @@ def test_kv_of_other_arithmetic_is_kept_but_is_no_hit(release, checkpoints, tmp_
     assert recorded.items() <= chunk_files(tmp_path / "store").items()
 
 
-def test_a_pin_is_in_force(release, checkpoints, tmp_path):
+def test_each_pin_is_in_force(release, checkpoints, tmp_path):
     pins_file, store = shutil.copy(release / "pins.json", tmp_path), recordings.folder_store(tmp_path / "store")
-    (pin,) = read_json(release / "pins.json")["pins"]
-    with recordings.serving("qwen3", checkpoints, store, pins_file=pins_file) as (http, _, status):
-        recordings.complete(http, prompt=pin["token_ids"], cache_salt=pin["cache_salt"])
+    pins = read_json(release / "pins.json")["pins"]
+    with recordings.serving("qwen3-lora", checkpoints, store, pins_file=pins_file) as (http, _, status):
+        for pin in pins:
+            case = "qwen3-lora" if "adapter" in pin else "qwen3"
+            recordings.complete(http, case, prompt=pin["token_ids"], cache_salt=pin["cache_salt"] or None)
         (tier,) = status()["stores"]
-    # Had the pin lost its tokens or its salt, this request's chunk would be another one, and be only cached.
-    assert tier["pinned_bytes"] == sum(map(len, chunk_files(tmp_path / "store").values())) > 0
+    # Had a pin lost its tokens, its salt or its adapter, its request's chunk would be another one, and be only cached.
+    chunks = chunk_files(tmp_path / "store").values()
+    assert (len(chunks), sum(map(len, chunks))) == (len(pins), tier["pinned_bytes"])
+
+
+@in_releases_with("keys.txt")
+def test_a_key_file_lets_the_same_keys_in_under_the_same_names(release, checkpoints, tmp_path):
+    recorded, store = read_json(release / "keys.json"), recordings.folder_store(tmp_path / "store")
+    with recordings.serving("qwen3", checkpoints, store, api_key_file=str(release / "keys.txt")) as (http, _, status):
+        assert recordings.try_keys(http, status, recorded["statuses"]) == recorded
+
+
+@in_releases_with("batch-results.jsonl")
+def test_a_batch_goes_on_from_its_half_written_output(release, checkpoints, tmp_path):
+    requests, results = release / "batch-requests.jsonl", tmp_path / "results.jsonl"
+    shutil.copyfile(release / "batch-results.jsonl", results)
+    *done, _ = results.read_bytes().splitlines()
+    store = recordings.folder_store(tmp_path / "store")
+    with recordings.serving("qwen3-lora", checkpoints, store) as (http, address, _):
+        restore_state(release, tmp_path, http, address)
+        run_cli("batch", requests, "--output", results, env={"CLUSTERCTL_HOME": str(tmp_path)})
+    lines = results.read_bytes().splitlines()
+    assert lines[: len(done)] == done
+    added = sorted((line["custom_id"], line["response"]["status_code"]) for line in map(json.loads, lines[len(done) :]))
+    assert added == [("cut-off", 200), ("not-begun", 200)]
 
 
 def test_each_key_of_a_config_file_means_what_it_meant(release):
@@ -102,16 +150,10 @@ def test_a_state_file_opens_whole(release, tmp_path, monkeypatch):
 
 def test_a_client_finds_a_cluster_by_its_state_file(release, checkpoints, tmp_path, monkeypatch):
     monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path))
-    state, folder, process = read_json(release / "state.json"), tmp_path / "default", psutil.Process()
-    started_s = round(process.create_time() - psutil.boot_time(), 2)
-    state["keeper"] |= {"pid": process.pid, "started_s": started_s, "command": " ".join(process.cmdline())}
-    folder.mkdir()
-    (folder / "admin.key").write_text("key")
-    with recordings.serving("qwen3", checkpoints, recordings.folder_store(tmp_path / "store")) as (_, address, _):
-        state["serving"]["grpc"] = address
-        (folder / "state.json").write_text(json.dumps(state))
+    with recordings.serving("qwen3", checkpoints, recordings.folder_store(tmp_path / "store")) as (http, address, _):
+        restore_state(release, tmp_path, http, address)
         with Client() as client:
-            assert client.model().name == str(checkpoints / "qwen3")
+            assert client.model().name == "qwen3"
 
 
 def test_bench_results_open_whole(release):

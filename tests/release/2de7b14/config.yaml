@@ -1,0 +1,68 @@
+version: 1
+name: recorded
+model: organisation/model
+revision: 1e10
+tokenizer: organisation/tokenizer
+device: cpu
+dtype: float16
+attention-backend: reference
+kv-cache-dtype: int8
+quantization: int4
+instruction-set: avx2
+speculate: organisation/draft
+draft-quantization: int8
+lora:
+  sql: organisation/sql-adapter
+  local: ./adapter
+served-model-name: [first, second]
+chat-template: config.yaml
+tool-call-parser: hermes
+prefill: 2
+decode: 3
+tp: 2
+prefill-tp: 4
+decode_tp: 8
+disaggregate: always
+routing: round-robin
+threads: 5
+memory: 8GiB
+max-model-len: 4096
+token-budget: 96
+max-num-seqs: 24
+num-blocks: 700
+gpu-memory-utilization: 0.75
+enforce-eager: true
+no-prefix-cache: true
+ttft-slo: 1.5
+tpot-slo: 50ms
+min-workers: 4
+max-workers: 9
+ray-address: head.example:6379
+prefill-resource: fast=1
+decode-resource: [large=0.5]
+prefill-label: [zone=a]
+decode-label: [zone=b, rack=7]
+placement-timeout: 45
+store:
+  - vineyard
+  - file:///var/kv?size=8GiB
+store-size: 2GiB
+store-cache: false
+request-timeout: 15m
+queue-timeout: 15
+max-queued: 32
+worker-timeout: 20
+start-timeout: 300
+shutdown-delay: 2
+shutdown-grace: 12
+host: localhost
+grpc-port: 50052
+http-port: 8001
+frontends: 3
+dashboard-port: 8266
+api-key-file: config.yaml
+admin-key-file: config.yaml
+allow-no-key: yes
+allowed-origins: ["http://localhost:3000"]
+tls-cert: config.yaml
+tls-key: config.yaml
