@@ -38,6 +38,7 @@ class ClusterSettings:
     shutdown_grace_s: float
     run_folder: Path
     log_folder: Path
+    allow_no_key: bool = False  # With it, a Ray that has no authentication is joined.
 
     @property
     def ranks(self) -> int:

@@ -8,8 +8,6 @@ from kv_store import chunk_format
 from kv_store.connector import Connector, Failure, Item, StoreError
 from kv_store.keys import Chunk
 
-__all__ = ["Failure", "KVBuffer"]
-
 logger = logging.getLogger(__name__)
 
 PAUSE_S = 0.5

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from kv_store.buffer import Failure
+from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.layout import Roi

@@ -77,9 +77,9 @@ def render(status: dict[str, Any]) -> "RenderableType":
         stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}", store["host"])
     parts = [(worker["id"], worker) for worker in status["workers"]]
     parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
-    parts += [(front["id"], front) for front in status.get("frontends", ())]
+    parts += [(front["id"], front) for front in status["frontends"]]
     counters = {"queued": status["queued"], **status["counters"]}
-    failures = status.get("supervisor", {}).get("task_failures", {})  # an older cluster has no such field
+    failures = status["supervisor"]["task_failures"]
     return Group(
         f"{status['model']}: {status['state']}",
         *(f"  {cause}" for cause in status["degraded"]),
@@ -99,7 +99,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
 
 
 def _speculation(counters: dict[str, int]) -> list[str]:
-    if not (drafted := counters.get("drafted_tokens")):  # an older cluster has no such field
+    if not (drafted := counters["drafted_tokens"]):
         return []
     return [f"Speculation: {counters['accepted_tokens'] / drafted:.0%} of drafted tokens were accepted"]
 

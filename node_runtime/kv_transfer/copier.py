@@ -8,7 +8,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from kv_store.buffer import Failure, KVBuffer
+from kv_store.buffer import KVBuffer
+from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import STAGING_BYTES, ChunkSlots, Ints, KVPool, StagedChunks, StagingKVPool
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kv_store.buffer import Failure
+from kv_store.connector import Failure
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.batch import STAGING_BYTES, Ints
 from llm_engine.spec.chain import TokenChain

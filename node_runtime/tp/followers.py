@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from kv_store.buffer import Failure
+from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import Ints
 from node_runtime.kv_transfer.copier import Traffic

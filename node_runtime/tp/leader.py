@@ -9,7 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
-from kv_store.buffer import Failure, KVBuffer
+from kv_store.buffer import KVBuffer
+from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.core.loader import load_shard
 from llm_engine.models.base import RecurrentModel

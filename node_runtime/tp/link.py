@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 from msgspec import Struct
 
-from kv_store.buffer import Failure
+from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import Batch, Ints, States
 from node_runtime.kv_transfer.copier import Traffic

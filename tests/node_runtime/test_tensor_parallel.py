@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from kv_store.buffer import Failure
+from kv_store.connector import Failure
 from llm_engine.core.engine import Engine
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
