@@ -9,7 +9,6 @@ costs: give those that benchmarks/step.py prints. A step's cost does not grow wi
 import argparse
 import heapq
 import random
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from math import inf
 from router.autoscaling import AutoscalingPolicy, Objectives
 from router.routing.policy import Demand, Load, Policy
 from router.settings import Disaggregate, DispatchSettings, Role
-from router.stats.meters import BOUNDS_S, Meters
+from router.stats.meters import Meters
 from router.stats.recent import TICK_S, Window
 
 TOKEN_BUDGET, SLOTS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
@@ -172,8 +171,7 @@ class Simulation:
         worker.queued_tokens -= tokens
         worker.rates.observe_step(rows + tokens, rows + bool(tokens), seconds)
         self._meters.stepped(worker.role, seconds)
-        self._meters.token_gap.counts[bisect_left(BOUNDS_S, seconds)] += rows
-        self._meters.token_gap.total_s += rows * seconds
+        self._meters.token_gap.add(seconds, rows)
         while tokens:
             request = worker.prompts[0]
             taken = min(tokens, request.uncomputed)

@@ -21,7 +21,9 @@ class Steps(NamedTuple):
 def first_sizes(asked: Mapping[Role, int], objectives: Objectives | None, embeds: bool) -> dict[Role, int]:
     """Return the sizes at the start. An embedding model has no decode step, so prefill workers are all it needs."""
     if embeds and objectives:
-        raise StartError("--ttft-slo and --tpot-slo balance two pools, and an embedding model has one; leave them out")
+        raise StartError(
+            "--ttft-slo, --tpot-slo and --itl-slo balance two pools, and an embedding model has one; leave them out"
+        )
     return {**asked, "decode": 0} if embeds and asked["prefill"] else dict(asked)
 
 

@@ -54,6 +54,8 @@ class RequestRecorder:
     def resumed(self, sample: int, worker: Worker) -> None:
         """Record where a sample goes on that was submitted with tokens."""
         route = self._routes[sample]
+        if route.prefill_worker is None:
+            route.queue_ms = _ms(self._clock() - self._arrived_at)
         route.prefill_worker, route.decode_worker = route.prefill_worker or worker.id, worker.id
         route.reason = route.reason or "its client resumed it"
         self._counters.migrations += 1

@@ -1,45 +1,84 @@
 """A process's measurements are kept here, as totals since the start. One thread has them, so nothing locks."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from math import inf
+from itertools import pairwise
+from math import ceil, inf
+from statistics import fmean
 
 from router.settings import Role
 
 BOUNDS_S = (*(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)), 1000.0)
+"""These are the upper bounds of the buckets that Prometheus is given."""
+BINS_PER_BUCKET = 10
+_BIN_BOUNDS_S = tuple(
+    high - (high - low) * bins_above / BINS_PER_BUCKET
+    for low, high in pairwise((0.0, *BOUNDS_S))
+    for bins_above in reversed(range(BINS_PER_BUCKET))
+)
 
 
 @dataclass(slots=True)
 class Durations:
-    """This histogram is fed once for each token, which prometheus-client's own is several times too slow for."""
+    """This histogram is fed once for each token, which prometheus-client's own is several times too slow for.
 
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))  # up to each bound, then beyond
-    total_s: float = 0.0
+    A duration stands for the mean of its bin, which is at most 7% wide from 1 ms to 1,000 s. So no figure lies outside
+    the durations that were measured.
+    """
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS_S, seconds)] += 1
-        self.total_s += seconds
+    bin_counts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    bin_totals_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def counts(self) -> list[int]:
+        """Count the durations of each bucket, and then those beyond the last."""
+        counts = [0] * (len(BOUNDS_S) + 1)
+        for index, count in self.bin_counts.items():
+            counts[index // BINS_PER_BUCKET] += count
+        return counts
+
+    @property
+    def total_s(self) -> float:
+        return sum(self.bin_totals_s.values())
+
+    def add(self, seconds: float, count: int = 1) -> None:
+        index = bisect_left(_BIN_BOUNDS_S, seconds)
+        self.bin_counts[index] += count
+        self.bin_totals_s[index] += count * seconds
 
     def since(self, earlier: "Durations") -> "Durations":
         """Return the durations that were added after `earlier` was copied."""
-        counts = [now - then for now, then in zip(self.counts, earlier.counts, strict=True)]
-        return Durations(counts, self.total_s - earlier.total_s)
+        added = Durations()
+        for index, count in self.bin_counts.items():
+            if more := count - earlier.bin_counts.get(index, 0):
+                added.bin_counts[index] = more
+                added.bin_totals_s[index] = self.bin_totals_s[index] - earlier.bin_totals_s.get(index, 0.0)
+        return added
 
     def copy(self) -> "Durations":
-        return Durations(self.counts.copy(), self.total_s)
+        return Durations(self.bin_counts.copy(), self.bin_totals_s.copy())
 
     def mean_s(self) -> float | None:
-        return self.total_s / count if (count := sum(self.counts)) else None
+        return self.total_s / count if (count := sum(self.bin_counts.values())) else None
 
-    def quantile_s(self, share: float) -> float | None:
-        """Return a quantile, interpolated within its bucket as Prometheus does it."""
-        rank = share * sum(self.counts)
-        for low, high, count in zip((0.0, *BOUNDS_S), (*BOUNDS_S, BOUNDS_S[-1]), self.counts, strict=True):
-            if count and rank <= count:
-                return low + (high - low) * rank / count
-            rank -= count
-        return None
+    def p90_s(self) -> float | None:
+        """Return the shortest duration that nine tenths do not exceed."""
+        slowest = self._slowest(sum(self.bin_counts.values()) // 10 + 1)
+        return min(slowest, default=None)
+
+    def slowest_tenth_mean_s(self) -> float | None:
+        slowest = self._slowest(ceil(sum(self.bin_counts.values()) / 10))
+        return fmean(slowest, slowest.values()) if slowest else None
+
+    def _slowest(self, wanted: int) -> dict[float, int]:
+        """Return this many of the longest durations, as the number taken from each bin by that bin's mean."""
+        taken = {}
+        for index, count in sorted(self.bin_counts.items(), reverse=True):
+            if wanted > 0:
+                taken[self.bin_totals_s[index] / count] = min(count, wanted)
+            wanted -= count
+        return taken
 
 
 @dataclass(slots=True)

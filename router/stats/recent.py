@@ -39,6 +39,7 @@ class Recent:
     store_leased: float  # the share of the stores that hand-offs hold now
     prefill: PoolLoad
     decode: PoolLoad
+    token_gap_slow_s: float | None = None  # the mean of the slowest tenth of the gaps
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,16 @@ class Window:
         """Combine the window's totals with the load that the workers have now."""
         meters = self._meters
         then, now = (self._marks[0], self._marks[-1]) if self._marks else (self._start, self._start)
+        gaps = now.token_gap.since(then.token_gap)
         return Recent(
-            now.first_token.since(then.first_token).quantile_s(0.9),
-            now.token_gap.since(then.token_gap).mean_s(),
+            now.first_token.since(then.first_token).p90_s(),
+            gaps.mean_s(),
             meters.fastest_step_s if any(steps.count for steps in meters.steps.values()) else None,
             queued,
             store_leased,
             self._pool("prefill", workers, then, now),
             self._pool("decode", workers, then, now),
+            gaps.slowest_tenth_mean_s(),
         )
 
     def _pool(self, role: Role, workers: Sequence[Load], then: _Mark, now: _Mark) -> PoolLoad:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.planner_simulation import Costs, Simulation, make_load
 from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
 from router.routing.policy import Load
-from router.stats.meters import Durations, Meters
+from router.stats.meters import Meters
 from router.stats.recent import PoolLoad, Recent, Window, find_bottleneck
 
 STEP_S = 0.01
@@ -126,10 +126,3 @@ def test_the_window_holds_only_the_last_seconds():
 def test_each_workers_pool_is_as_full_as_its_own_size_says():
     workers = [Load("decode", 1, 4, 50, total_blocks=100), Load("decode", 2, 4, 500, total_blocks=1000)]
     assert Window(Meters(), slots=4, blocks=100).read(workers, 0, 0).decode.full == 0.5
-
-
-def test_a_quantile_of_even_times_is_exact():
-    durations = Durations()
-    for ms in range(1, 1001):
-        durations.add(ms / 1000)
-    assert durations.quantile_s(0.9) == pytest.approx(0.9)
