@@ -35,9 +35,10 @@ from llm_engine.spec.config import DEFAULT_MODEL, EngineConfig, EngineOptions
 from llm_engine.spec.sampling import Output, Token
 from node_runtime.node import HEARTBEAT_S
 from node_runtime.token_stream import FrontLinks, TokenStream
+from router.front_settings import FrontSettings
 from router.requests.dispatcher import Dispatcher
 from router.requests.router_client import RouterClient, dial_router
-from router.server import Fronts, FrontSettings
+from router.server import Fronts
 from router.settings import DispatchSettings
 from router.stats.totals import TotalsFolder
 from router.stored_responses import ResponsesInMemory

@@ -13,8 +13,6 @@ from router.requests.inference import Inference
 from router.requests.router_client import RouterClient
 from router.stored_responses import StoredResponses
 
-__all__ = ["FrontSettings", "Fronts"]
-
 
 class Fronts:
     """The fronts live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""

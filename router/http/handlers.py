@@ -91,7 +91,8 @@ class Handlers:
         await exchange.respond(responses.Detokenized(await self._inference.detokenize(body.tokens)))
 
     async def metrics(self, exchange: Exchange) -> None:
-        text = await self._router.call("metrics", self._inference.model_names[0])
+        tenant = None if exchange.call.caller.is_admin else exchange.call.caller.tenant  # None gives every key's series
+        text = await self._router.call("metrics", self._inference.model_names[0], tenant)
         await exchange.respond_text(text.encode(), CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:

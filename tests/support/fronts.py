@@ -12,9 +12,11 @@ import uvloop
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
+from router.front_settings import FrontSettings
 from router.requests.dispatcher import Dispatcher
 from router.requests.generation import Generation, Output
-from router.server import Fronts, FrontSettings
+from router.server import Fronts
+from router.settings import DispatchSettings
 from router.stats.totals import Totals, TotalsBoard
 from router.stored_responses import ResponsesInMemory
 from tests.support.local_cluster import connect_front
@@ -25,6 +27,7 @@ class ScriptedDispatcher:
 
     def __init__(self):
         self.totals = Totals("front", TotalsBoard(), BackgroundTasks())
+        self.settings = DispatchSettings()
         self.reset()
 
     def reset(self):
