@@ -143,6 +143,7 @@ class FrontRequest:
         if error:
             self._front.send(f.Cancel(self.ticket))
             self.generation.fail(error)
+            self._time_last_stage()
         self._count(error)
         self._log(error)
 
@@ -189,6 +190,15 @@ class FrontRequest:
 
     def _expire(self) -> None:
         self.end(self._front.settings.deadline_error(self.request))
+
+    def _time_last_stage(self) -> None:
+        """Give each route the time so far of the queue or the prefill, if the request has ended in either."""
+        elapsed_ms = (self._loop.time() - self._arrived_at) * 1e3
+        for sample, route in zip(self._samples, self.generation.routes, strict=True):
+            if not route.prefill_worker:
+                route.queue_ms = round(elapsed_ms, 1)
+            elif not (route.prefill_ms or sample.token_ids):
+                route.prefill_ms = round(elapsed_ms - route.queue_ms, 1)
 
     def _count(self, error: RequestError | None) -> None:
         """Count the ending, and save the totals, so that any front shows them by the time that the client asks."""
