@@ -18,7 +18,7 @@ class Chunk(NamedTuple):
 
 
 def chunk_key(fingerprint: str, chain_digest: bytes, roi: Roi, heads: tuple[int, int]) -> bytes:
-    """Return the key. `chain_digest` covers the cache salt and all tokens up to the end of `roi`."""
+    """Return the key. `chain_digest` covers the cache salt, any adapter and tenant, and all tokens to `roi`'s end."""
     return sha256(struct.pack("<5I", *roi, *heads) + chain_digest + fingerprint.encode()).digest()
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.layout import CHUNK_TOKENS
 from llm_engine.spec.sampling import FinishReason
@@ -63,7 +62,7 @@ class RequestState:
             for sample, token_ids in zip(self.samples, so_far.token_ids, strict=True):
                 sample.token_ids = token_ids and request.prompt_token_ids + token_ids
                 sample.finish_reason = "stop" if sample.index in so_far.finished else None
-        chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter)
+        chain = request.chain(request.prompt_token_ids)
         self.names = ChunkNames(context.config, context.settings.kv_shards, chain)
         self.ended = asyncio.Event()
         loop = asyncio.get_running_loop()
