@@ -29,6 +29,8 @@ from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
 
 T = TypeVar("T")
+BURST_REQUESTS = 1024
+"""So many more than `--max-queued` may wait for a thread, since part of a burst goes straight to the workers."""
 
 
 class _BoundedExecutor:
@@ -40,7 +42,8 @@ class _BoundedExecutor:
 
     async def run(self, call: Callable[[], T]) -> T:
         if not self._room:
-            raise RequestError("overloaded", f"too many requests are waiting for {self._work}; retry later")
+            message = f"more than --max-queued requests are waiting for {self._work}; retry later"
+            raise RequestError("overloaded", message)
         self._room -= 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, call)
@@ -64,10 +67,11 @@ class Inference:
         self._router, self.totals = router, router.totals
         self._share_cache = settings.share_cache
         self._grammars = GrammarChecker(config)
-        self._prompt_executor = _BoundedExecutor("tokenizing", threads=4, max_waiting=1024)
-        self._quick_check_executor = _BoundedExecutor("grammar checks", threads=4, max_waiting=256)
-        self._slow_check_executor = _BoundedExecutor("checks of slow grammars", threads=1, max_waiting=256)
-        self._tokenize_executor = _BoundedExecutor("the tokenizer", threads=1, max_waiting=256)
+        executor = partial(_BoundedExecutor, max_waiting=router.settings.max_queued + BURST_REQUESTS)
+        self._prompt_executor = executor("tokenizing", threads=4)
+        self._quick_check_executor = executor("grammar checks", threads=4)
+        self._slow_check_executor = executor("checks of slow grammars", threads=1)
+        self._tokenize_executor = executor("the tokenizer", threads=1)
 
     def check_model(self, name: str | None) -> None:
         """Refuse a model name that is not served. A request need not name a model."""

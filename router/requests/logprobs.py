@@ -11,7 +11,7 @@ MAX_RESPONSE_LOGPROBS = 2**22  # of prompt tokens, output tokens and their alter
 
 
 def limit_logprobs(prompts: Sequence[ProcessedRequest]) -> list[ProcessedRequest]:
-    """Refuse the prompts of one call if they ask for too many logprobs. If they set no `max_tokens`, lower it to fit."""
+    """Refuse a call whose prompts ask for too many logprobs. If it sets no `max_tokens`, lower that to fit."""
     first = prompts[0].engine_request
     prompt_logprobs = 0
     if first.sampling.prompt_logprobs is not None:
