@@ -12,6 +12,7 @@ from llm_engine.checkpoint.fused_experts import ExpertView
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
+from llm_engine.checkpoint.heads import check_generates
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.pooling_config import gguf_pooling, read_pooling
 from llm_engine.checkpoint.quantization_config import read_schemes
@@ -61,6 +62,8 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     files, schemes = checkpoint.open_files("numpy"), read_schemes(name, checkpoint.settings)
     tensors, quantized, views = read_headers(name, files, schemes, checkpoint.settings.get("model_type"))
     _check_sizes(name, checkpoint.settings, tensors)
+    if not checkpoint.pooling:
+        check_generates(name, folder, checkpoint.settings, tensors)
     weights_id = _weights_id(files.paths, *map(repr, schemes))  # The same bytes are other weights under another scheme.
     return replace(checkpoint, tensors=tensors, weights_id=weights_id, quantized=quantized, views=views)
 
@@ -70,8 +73,10 @@ def read_config(name: str, folder: Path) -> Checkpoint:
     check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
     settings = read_json(folder / "config.json")
     check_supported(name, settings)
-    pooling = read_pooling(name, folder, settings)
-    return Checkpoint(name, folder, _tied(settings) if pooling else settings, {}, "", pooling=pooling)
+    if pooling := read_pooling(name, folder, settings):
+        return Checkpoint(name, folder, _tied(settings), {}, "", pooling=pooling)
+    check_generates(name, folder, settings)
+    return Checkpoint(name, folder, settings, {}, "")
 
 
 def check_supported(name: str, settings: dict[str, Any]) -> None:

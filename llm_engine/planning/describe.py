@@ -36,9 +36,7 @@ def describe_config(checkpoint: Checkpoint) -> ModelFacts:
     """Refuse a checkpoint whose weights are yet to be downloaded, or return what its config tells. Sizes are 0."""
     with _explained(checkpoint):
         config = _checked_config(checkpoint)
-        text, stated_class = config.get_text_config(), "".join(config.architectures or ())
-        if stated_class.endswith("Classification") and not getattr(config, "tie_word_embeddings", False):
-            raise StartError(f"{checkpoint.name} is a classifier ({stated_class}); use a model made for generation")
+        text = config.get_text_config()
         try:
             draft = draft_decoder(checkpoint, config)
             decoder, attention, reason = draft.spec, draft.shape, None

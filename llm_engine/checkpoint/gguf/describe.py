@@ -14,6 +14,7 @@ from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor, Tiling
 from llm_engine.checkpoint.gguf.recurrent import with_recurrent_settings, with_recurrent_weights
 from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
+from llm_engine.checkpoint.heads import other_task_error
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP
@@ -26,6 +27,7 @@ _FAMILIES: dict[str, Callable[[ModelFile], Description]] = {  # by model_type, w
     "phi3": phi3,
 }
 _POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by the pooling_type of an embedding model
+_RANKING = 4  # the pooling_type of a reranker or a classifier
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -48,6 +50,11 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     unused = {tensor: (part, info) for part, each in enumerate(headers) for tensor, info in each.tensors.items()}
     if len(unused) != sum(len(each.tensors) for each in headers):
         raise metadata.damaged("two of its parts hold the same tensor")
+    pooling_type = stated.get("pooling_type", int, 0)
+    if pooling_type == _RANKING or any(tensor.startswith("cls.") for tensor in unused):
+        raise other_task_error(name, "its header")
+    if pooling_type not in _POOLING_MODES and stated.get("classifier.output_labels", list[str], None):
+        raise other_task_error(name, "its list of labels")
 
     def find(tensor: str) -> TensorInfo:
         if tensor not in unused:
@@ -87,7 +94,7 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     if unused:
         raise metadata.unsupported(f"the tensor {short_repr(min(unused))} beside those that its settings call for")
     generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
-    if mode := _POOLING_MODES.get(stated.get("pooling_type", int, 0)):
+    if mode := _POOLING_MODES.get(pooling_type):
         settings |= {"pooling_mode": mode}
     return GGUFModel(settings, generation, dict(split_stacks(tensors)))
 

@@ -5,10 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Model
 
+from llm_engine.checkpoint.source import check_local_model
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.gguf_files import write_gguf
 
 
 def refusal(model):
@@ -105,3 +107,43 @@ def test_a_shard_that_is_cut_short_or_missing_is_named(own_checkpoint):
 def test_a_wrong_path_is_not_taken_for_a_hub_id(tmp_path):
     assert "there is no folder" in refusal(tmp_path / "absent")
     assert "is not a GGUF file" in refusal(tiny_checkpoint() / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [
+        ("llama", "LlamaForSequenceClassification"),
+        ("qwen2", "Qwen2ForTokenClassification"),
+        ("qwen2", "Qwen2ForRewardModel"),
+        ("gpt2", "GPT2ForQuestionAnswering"),  # on the fallback
+    ],
+)
+def test_a_model_with_another_head_is_refused_although_its_embeddings_are_tied(own_checkpoint, family, architecture):
+    folder = own_checkpoint({"architectures": [architecture]}, family=family, tie_word_embeddings=True)
+    assert f"another task, as {architecture} shows" in refusal(folder)
+    with pytest.raises(StartError, match=architecture):  # before Ray starts
+        check_local_model(EngineOptions(str(folder)))
+
+
+@pytest.mark.parametrize("architectures", [None, ["Qwen2Model"]])
+def test_where_the_config_names_no_head_the_other_files_tell(own_checkpoint, architectures):
+    folder = own_checkpoint({"architectures": architectures}, family="qwen2")
+    assert plan_engine(EngineOptions(str(folder), device="cpu")).decoder.tied_embeddings
+    (folder / "modules.json").write_text('[{"type": "pylate.models.Dense", "path": "1_Dense"}]')
+    assert "a modules.json without Pooling" in refusal(folder)
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {"score.weight": torch.ones(2, 64)}, path)
+    (folder / "modules.json").unlink()
+    assert "its tensor score.weight" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "alteration",
+    [
+        {"metadata": {"qwen2.pooling_type": 4}},
+        {"metadata": {"qwen2.classifier.output_labels": ["yes", "no"]}},
+        {"tensors": {"cls.output.weight": torch.ones(2, 64).numpy()}},
+    ],
+)
+def test_a_gguf_classifier_is_refused(tmp_path, alteration):
+    assert "is a classifier" in refusal(write_gguf(tiny_checkpoint("qwen2"), tmp_path / "model.gguf", **alteration))
