@@ -6,17 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize, safe_open
 
+from llm_engine.checkpoint.heads import other_task_error
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.lora.content import MAX_RANK, LowRank, Updates
 from llm_engine.checkpoint.lora.source import CONFIG_FILE, WEIGHTS_FILE
-from llm_engine.checkpoint.lora.targets import Target, Targets
+from llm_engine.checkpoint.lora.targets import ColumnLayout, Target, Targets
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ _VARIANTS = (  # Each of these settings, if it is set, changes what the adapter 
     "trainable_token_indices",
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
+_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # values of task_type
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
 _OTHER_MODALITY = re.compile(
     r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
@@ -41,7 +43,18 @@ _OTHER_MODALITY = re.compile(
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16}
 
 
-class LoraConfig(msgspec.Struct):
+class _StatedLayout(msgspec.Struct):
+    up_layout: ColumnLayout | None = msgspec.field(default=None, name="lora_B_layout")
+
+
+class _FusedExperts(_StatedLayout):
+    """This is Unsloth's record of how it has stacked the experts' factors."""
+
+    down_layout: Literal["grouped_by_expert"] | None = msgspec.field(default=None, name="lora_A_layout")
+    parameters: dict[str, _StatedLayout] = {}
+
+
+class LoraConfig(_StatedLayout):
     """These are the settings of `adapter_config.json` that a plain LoRA's output depends on, with PEFT's defaults."""
 
     r: int = 8
@@ -52,6 +65,13 @@ class LoraConfig(msgspec.Struct):
     target_parameters: list[str] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None  # of the base model
+    task_type: str | None = None
+    unsloth_fused_expert_lora: _FusedExperts | None = None
+
+    def layout_of(self, parameter: str) -> ColumnLayout:
+        """Return the order of the columns of B for a stack of experts. The most specific statement counts."""
+        record = self.unsloth_fused_expert_lora or _FusedExperts()
+        return record.parameters.get(parameter, record).up_layout or record.up_layout or self.up_layout or "rank_major"
 
 
 def read_config(source: str, folder: Path) -> LoraConfig:
@@ -59,6 +79,8 @@ def read_config(source: str, folder: Path) -> LoraConfig:
     settings = read_json(folder / CONFIG_FILE)
     if (kind := settings.get("peft_type")) != "LORA":
         raise StartError(f"{source} has the peft_type {kind!r:.40}, and only LORA is supported; {_MERGE}")
+    if (task := settings.get("task_type")) in _OTHER_TASKS:
+        raise other_task_error(source, f"its task_type {task}")
     if variant := next((name for name in _VARIANTS if settings.get(name)), None):
         raise StartError(f"{source} sets {variant}, which is not supported; {_MERGE}")
     if (start := str(settings.get("init_lora_weights")).lower()).startswith(_CHANGES_BASE):
@@ -87,10 +109,15 @@ def check_adapter(source: str, folder: Path) -> LoraConfig:
 def read_updates(source: str, folder: Path, targets: Targets) -> Updates:
     """Read an adapter for the model that has these targets, or raise StartError."""
     config, updates = read_config(source, folder), {}
+    if config.task_type == "FEATURE_EXTRACTION" and not targets.embeds:
+        raise StartError(
+            f"{source} was made for embeddings (its task_type is FEATURE_EXTRACTION), but {targets.model} generates; "
+            "give it a base that sentence-transformers has saved"
+        )
     for module, factors in _read_factors(source, folder).items():
         if len(factors) < 2:
             raise StartError(f"{source} is incomplete: {module!r:.200} has only its lora_{min(factors)}; save it again")
-        for target in targets.of(module, factors["A"], factors["B"]):
+        for target in targets.of(module, factors["A"], factors["B"], config.layout_of):
             _check_fits(source, config, targets, target)
             updates[target.name] = _scaled(source, config, target)
     if not updates:
@@ -136,7 +163,7 @@ def _read_factors(source: str, folder: Path) -> dict[str, dict[str, NDArray[np.f
     for name, tensor in sorted(tensors):
         if not (match := _as_factor(source, name)):
             continue
-        if len(tensor["shape"]) != 2:
+        if len(tensor["shape"]) not in ((2, 3) if match["side"] == "B" else (2,)):
             raise StartError(f"{source} adapts {match['module']!r:.200}, which is no linear layer; {_MERGE}")
         factors[match["module"]][match["side"]] = _as_float32(path, tensor)
     return factors

@@ -1,8 +1,9 @@
 """This module finds which of a decoder's matrices each of an adapter's modules changes."""
 
+import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.decoder import decoder_of
 
 Floats = NDArray[np.float32]
+# The columns of a stack of experts' B matrices: PEFT lets the experts alternate, and Unsloth may keep each together.
+ColumnLayout = Literal["rank_major", "grouped_by_expert"]
 _TEXT_MODEL = re.compile(r"^((model|language_model)\.)+")
 # PEFT wraps a module once for each parameter that it adapts, and the inner wrappers are named `base_layer`.
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)(?:\.base_layer)*")
@@ -32,14 +35,19 @@ class Targets:
     def __init__(self, config: EngineConfig) -> None:
         assert config.decoder is not None, "this model runs through Transformers"
         self.model, self._spec = config.model, config.decoder
+        self.embeds = config.pooling is not None
         self.shapes: dict[str, tuple[int, int]] = {}
         for linear in adaptable_linears(decoder_of(config)):
             for part in linear.parts:  # Several parts may be cut from one of the checkpoint's matrices.
                 outputs, inputs = self.shapes.get(part.name, (0, 0))
                 self.shapes[part.name] = max(outputs, part.outputs.stop), max(inputs, part.inputs.stop)
 
-    def of(self, module: str, down: Floats, up: Floats) -> Iterator[Target]:
-        """Yield the targets of one module. Their names and shapes are for the caller to check."""
+    def of(self, module: str, down: Floats, up: Floats, layout_of: Callable[[str], ColumnLayout]) -> Iterator[Target]:
+        """Yield the targets of one module. Their names and shapes are for the caller to check.
+
+        `layout_of` takes the name of a parameter that stacks experts. A stack's `up` may be [outputs, experts, rank].
+        """
+        is_grouped, up = up.ndim == 3, up.reshape(len(up), math.prod(up.shape[1:]))
         stacked, experts = _STACKED_EXPERTS.fullmatch(module), self._spec.experts
         if not (stacked and experts and len(down) % experts.count == up.shape[1] % experts.count == 0):
             yield Target(self._name(module), module, down, up)
@@ -52,10 +60,14 @@ class Targets:
             parameter, rows = "gate_up_proj", {gate: slice(0, None, 2), gated: slice(1, None, 2)}
         else:
             parameter, rows = "gate_up_proj", {gate: slice(experts.size), gated: slice(experts.size, None)}
+        if is_grouped or layout_of(parameter) == "grouped_by_expert":
+            ups = np.split(up, experts.count, axis=1)
+        else:
+            ups = [up[:, expert :: experts.count] for expert in range(experts.count)]
         for expert, own_down in enumerate(np.split(down, experts.count)):
             for projection, own in rows.items():
                 name = self._name(f"{stacked[1]}.{expert}.{projection}")
-                yield Target(name, f"{stacked[1]}.{parameter}", own_down, up[own, expert :: experts.count])
+                yield Target(name, f"{stacked[1]}.{parameter}", own_down, ups[expert][own])
 
     def _name(self, module: str) -> str:
         """Transformers calls every mixture `mlp`, whatever its checkpoint does."""
