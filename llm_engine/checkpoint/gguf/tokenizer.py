@@ -16,7 +16,8 @@ _MAX_PIECE_CHARS = 256  # SentencePiece merges far shorter ones
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file states one end token where the original had several, so llama.cpp knows the others by name.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
-_END_TOKENS |= {"<turn|>", "<|tool_response>"}  # Gemma 4's
+_END_TOKENS |= {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma's
+_SENTENCEPIECE_END = "</s>"  # To Qwen and Gemma it is an HTML tag, and no control token.
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Its other special tokens swallow the spaces that follow them.
 _HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` ends only one message of an answer.
 
@@ -71,6 +72,9 @@ def end_token_ids(metadata: Metadata, vocab_size: int) -> list[int]:
         raise metadata.damaged(f"it has {len(tokens):,} tokens, but embeddings for {vocab_size:,}")
     ids = [_token_id(stated, name, vocab_size) for name in ("eos", "eot", "eom")]
     names = _END_TOKENS - {"<|end|>"} | _HARMONY_END_TOKENS if _HARMONY_END_TOKENS.issubset(tokens) else _END_TOKENS
+    if _SENTENCEPIECE_END in tokens and "<eos>" not in tokens:
+        place = tokens.index(_SENTENCEPIECE_END)
+        ids += [place] if stated.get("token_type", list[int], [])[place : place + 1] == [TokenType.CONTROL] else []
     return [each for each in ids if each is not None] + [i for i, token in enumerate(tokens) if token in names]
 
 
@@ -176,8 +180,11 @@ def _listed_merges(stated: Metadata, vocabulary: dict[str, int]) -> list[tuple[s
 
 def _merges_by_score(stated: Metadata, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
     """SentencePiece merges first the pair whose result has the highest score."""
-    scores = stated.get("scores", _list_of(float, len(types)))
+    scores = stated.get("scores", _list_of(float, len(types)), [0.0] * len(types))
     pieces = {piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL}
+    # A converter that had only a tokenizer.json writes one score for all. Ids follow the order of the merges too.
+    if len({scores[vocabulary[piece]] for piece in pieces}) == 1:
+        scores = [-index for index in range(len(types))]
     ranked = sorted(
         (-scores[vocabulary[piece]], -cut, cut - len(piece), vocabulary[piece], piece[:cut], piece[cut:])
         for piece in pieces

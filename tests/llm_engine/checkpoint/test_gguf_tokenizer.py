@@ -13,7 +13,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_t
 
 from clusterctl.launch.config import make_launch_spec
 from llm_engine.checkpoint.gguf.metadata import Metadata
-from llm_engine.checkpoint.gguf.tokenizer import build_tokenizer
+from llm_engine.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids
 from llm_engine.checkpoint.source import fetch_checkpoint
 from llm_engine.frontend.tokenizer import prepare_tokenizer
 from llm_engine.planning.plan import plan_engine
@@ -99,8 +99,9 @@ def test_the_turn_markers_of_phi_3_swallow_the_spaces_after_them(architecture, e
     assert build_tokenizer(Metadata("model", metadata)).encode("<|user|>\na<s>\n").ids == expected
 
 
+@pytest.mark.parametrize("has_scores", [True, False])
 @pytest.mark.parametrize("kind", [LlamaTokenizer, GemmaTokenizer])
-def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(kind):
+def test_a_sentencepiece_vocabulary_is_merged_by_its_scores_or_else_by_its_ids(kind, has_scores):
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     trained.train_from_iterator([MANUAL], trainers.BpeTrainer(vocab_size=700, show_progress=False))
@@ -121,13 +122,28 @@ def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(kind):
     stated = {
         "model": "llama",
         "tokens": [*tokens, "[PAD]"],
-        "scores": [-float(index) for index in range(len(tokens) + 1)],
+        "scores": [-float(index) if has_scores else -1000.0 for index in range(len(tokens))] + [-10000.0],
         "token_type": [*(int(each) for each, group in groups.items() for _ in group), int(TokenType.UNUSED)],
         "bos_token_id": 1,
         "add_space_prefix": kind is LlamaTokenizer,
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
     assert_same_tokens(metadata, original.backend_tokenizer, add_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("others", "ends"),
+    [
+        ({"<eos>": TokenType.CONTROL, "</s>": TokenType.USER_DEFINED}, {"<eos>"}),  # Gemma
+        ({"</s>": TokenType.CONTROL}, {"</s>"}),  # a chat fine-tune of Mistral
+        ({"</s>": TokenType.NORMAL}, set()),  # Qwen
+    ],
+)
+def test_the_end_of_text_ends_an_answer_although_the_file_names_the_end_of_a_turn(others, ends):
+    tokens = {"a": TokenType.NORMAL, "<end of a turn>": TokenType.CONTROL} | others
+    stated = {"tokens": list(tokens), "token_type": list(map(int, tokens.values())), "eos_token_id": 1}
+    ids = end_token_ids(Metadata("model", {f"tokenizer.ggml.{key}": value for key, value in stated.items()}), 4)
+    assert {list(tokens)[each] for each in ids} == {"<end of a turn>", *ends}
 
 
 def plan(path, **options):
