@@ -54,17 +54,16 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
         return cached_value(
             "tokenizers", cache_key(folder), ResolvedTokenizer, lambda: _from_gguf(config.model, folder)
         )
-    return folder_tokenizer(config.tokenizer or config.model, folder)
+    return folder_tokenizer(config.tokenizer or config.model, folder, embeds=bool(config.pooling))
 
 
-def folder_tokenizer(name: str, folder: Path) -> ResolvedTokenizer:
+def folder_tokenizer(name: str, folder: Path, embeds: bool = False) -> ResolvedTokenizer:
     """Return the tokenizer whose files are in a folder, or raise `StartError`."""
     digest = xxhash.xxh3_128(version("transformers").encode())
     for source in _source_files(folder):
         digest.update(source.name.encode() + xxhash.xxh3_128_digest(source.read_bytes()))
-    return cached_value(
-        "tokenizers", [FORMAT_VERSION, digest.hexdigest()], ResolvedTokenizer, lambda: _resolve(name, folder)
-    )
+    key = [FORMAT_VERSION, digest.hexdigest(), embeds]
+    return cached_value("tokenizers", key, ResolvedTokenizer, lambda: _resolve(name, folder, embeds))
 
 
 def tokenizer_json(config: EngineConfig) -> str:
@@ -81,7 +80,7 @@ def _from_gguf(name: str, path: Path) -> ResolvedTokenizer:
     return ResolvedTokenizer(build_tokenizer(metadata).to_str(), special_tokens(metadata), chat_templates(metadata))
 
 
-def _resolve(name: str, folder: Path) -> ResolvedTokenizer:
+def _resolve(name: str, folder: Path, embeds: bool) -> ResolvedTokenizer:
     from transformers import AutoTokenizer
 
     remedy = "give --tokenizer a hub id or a folder that has a tokenizer.json"
@@ -103,12 +102,35 @@ def _resolve(name: str, folder: Path) -> ResolvedTokenizer:
         raise StartError(f"{name} has no tokenizer files; {remedy}")
     backend.no_truncation()
     backend.no_padding()
+    if embeds:  # To a model that generates, the same setting is a leftover of training, and would end every prompt.
+        _add_stated_tokens(backend, folder, loaded.bos_token_id, loaded.eos_token_id)
     templates = loaded.chat_template or _processor_template(folder) or tekken.chat_template(folder) or {}
     return ResolvedTokenizer(
         json=backend.to_str(),
         special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
     )
+
+
+def _add_stated_tokens(backend: tokenizers.Tokenizer, folder: Path, bos_id: int | None, eos_id: int | None) -> None:
+    """Follow `add_bos_token` and `add_eos_token` where tokenizer.json lacks them, as Transformers did before 5.
+
+    A model that pools its last token was trained with the end token there.
+    """
+    stated, encoded = optional_json(folder / "tokenizer_config.json"), backend.encode("a")
+    text_places = [place for place, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+    if not text_places:
+        return
+    before, after = encoded.ids[: text_places[0]], encoded.ids[text_places[-1] + 1 :]
+    if stated.get("add_bos_token") and bos_id is not None and not before:
+        before = [bos_id]
+    if stated.get("add_eos_token") and eos_id is not None and not after:
+        after = [eos_id]
+    groups = [
+        {"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))}
+        for name, ids in (("before", before), ("after", after))
+    ]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("before $A after", special_tokens=groups)
 
 
 @contextmanager

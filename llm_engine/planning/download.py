@@ -43,7 +43,7 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
             raise takes_no_draft_model(model)
         if options.tokenizer is None:
             check_has_tokenizer(model, checkpoint.folder)
-            folder_tokenizer(model, checkpoint.folder)
+            folder_tokenizer(model, checkpoint.folder, embeds=bool(checkpoint.pooling))
 
     folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config)
     progress(f"Reading {model}")

@@ -6,9 +6,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, processors
 
 from clusterctl import LLM, RequestError, StartError
 from llm_engine.checkpoint.files import read_config
+from llm_engine.frontend.tokenizer import folder_tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import (
     TEXTS,
@@ -51,6 +53,26 @@ def own_model(tmp_path):
 def test_a_model_like_qwen3_embedding_gives_the_reference_vectors(llm, prompt_name):
     vectors = llm.embed(TEXTS, prompt_name=prompt_name, progress=False).vectors
     assert_close(vectors, expected_vectors(embedding_checkpoint(), prompt_name=prompt_name))
+
+
+@pytest.mark.parametrize("template", ["$A", "<|im_start|> $A", "<|im_start|> $A <|im_end|>"])
+def test_the_tokens_that_the_tokenizers_config_asks_for_are_added_once(own_model, template):
+    """E5-Mistral's tokenizer.json adds only the first, and Transformers 5 goes by that file alone."""
+
+    def surround_texts(template):
+        tokenizer = Tokenizer.from_file(str(own_model / "tokenizer.json"))
+        special = [("<|im_start|>", 1), ("<|im_end|>", 2)]
+        tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=special)
+        tokenizer.save(str(own_model / "tokenizer.json"))
+
+    surround_texts("<|im_start|> $A <|im_end|>")
+    expected = expected_vectors(own_model)
+    surround_texts(template)
+    path = own_model / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"add_bos_token": True, "add_eos_token": True})
+    assert_close(embed(own_model), expected)
+    for_generation = Tokenizer.from_str(folder_tokenizer("model", own_model).json)
+    assert len(for_generation.encode("a").ids) == len(template.split())
 
 
 @pytest.mark.parametrize(
