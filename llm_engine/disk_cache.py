@@ -3,6 +3,7 @@
 Each file ends with a checksum of its name and content. A file that fails it is made again, before anything uses it.
 """
 
+import errno
 import fcntl
 import json
 import logging
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 import xxhash
@@ -42,7 +43,10 @@ def cached_bytes(name: str, make: Callable[[], Pieces]) -> memoryview:
         content = _map_if_intact(path)
         return _create(path, make) if content is None else content
     except OSError as error:
-        raise StartError(f"cannot write {path}: {error}; make room, or set CLUSTERCTL_CACHE elsewhere") from error
+        remedy = "set CLUSTERCTL_CACHE to a folder that can be written"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "make room, or set CLUSTERCTL_CACHE elsewhere"
+        raise StartError(f"cannot write {path}: {error}; {remedy}") from error
 
 
 def cached_value(topic: str, key: object, kind: type[T], compute: Callable[[], T]) -> T:
@@ -51,6 +55,32 @@ def cached_value(topic: str, key: object, kind: type[T], compute: Callable[[], T
     return msgspec.msgpack.decode(
         cached_bytes(f"{topic}/{name}", lambda: [msgspec.msgpack.encode(compute())]), type=kind
     )
+
+
+def hold_file(name: str) -> BinaryIO:
+    """Keep the cache's file `name` from removal until the returned file is closed, or raise FileNotFoundError.
+
+    The lock also binds processes that cannot see this one: those of other users, and of other containers.
+    """
+    path = cached_path(name)
+    while True:
+        file = path.open("rb")
+        fcntl.flock(file, fcntl.LOCK_SH)
+        if _is_open_as(path, file.fileno()):
+            return file
+        file.close()  # It was removed or replaced before the lock was taken.
+
+
+def remove_unless_held(path: Path) -> bool:
+    """Remove a file of the cache unless a process holds it or is writing it, and tell whether it was removed."""
+    with path.open("r+b") as file:  # On NFS, only a writer gets an exclusive lock.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if is_current := _is_open_as(path, file.fileno()):
+            path.unlink()
+        return is_current
 
 
 def write_label(name: str, label: str) -> None:

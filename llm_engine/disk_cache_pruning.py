@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from llm_engine.disk_cache import read_label
+from llm_engine.disk_cache import read_label, remove_unless_held
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import parse_size
@@ -75,7 +75,7 @@ def paths_in_use() -> set[Path]:
 def prune(to_bytes: int, unused_for_s: float = 0) -> list[CacheFile]:
     """Remove files that have been unused for that long, until at most `to_bytes` are left. Return those removed.
 
-    A file that a process has open stays, since removing it would free nothing.
+    A file that a process has open stays, since removing it would free nothing, and so does one that is held.
     """
     files, removed = cache_files(), []
     if (excess_bytes := total_bytes(files) - to_bytes) <= 0:
@@ -84,9 +84,9 @@ def prune(to_bytes: int, unused_for_s: float = 0) -> list[CacheFile]:
     for file in files:
         if excess_bytes > 0 and file.used_at <= latest and file.path not in in_use:
             with suppress(OSError):  # It is another user's, or another process has just removed it.
-                file.path.unlink()
-                excess_bytes -= file.size_bytes
-                removed.append(file)
+                if remove_unless_held(file.path):
+                    excess_bytes -= file.size_bytes
+                    removed.append(file)
     return removed
 
 
