@@ -9,7 +9,7 @@ from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
 
-_RECONNECT_TIMEOUT = TimeRule(usual_to=21_600, allows_zero=True, most=1e6)
+_RECONNECT_TIMEOUT = TimeRule(allows_zero=True, most=1e6)
 
 
 def batch(
