@@ -1,8 +1,8 @@
 """These linear layers add each token's LoRA adapter. A model binds them when its first step with an adapter comes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,13 +60,27 @@ class LoraLinearLayers(LinearLayers):
         super().__init__(isa, packed, config.weight_formats, buffers)
         runs, self._dtype, self._step = adaptable_runs(config), config.layout.dtype, step
         self._places = {run: place for place, run in enumerate(runs)}
-        self.adapter = lru_cache(OPEN_ADAPTERS)(partial(PackedAdapter, isa, runs, self._dtype))
+        self._map = partial(PackedAdapter, isa, runs, self._dtype)
+        self._mapped: dict[str, PackedAdapter] = {}  # the least recently used first
         self._entries = zeros(np.int64, config.max_num_seqs + 1, len(runs), ENTRY_WORDS)
         self._in_slots: dict[str, PackedAdapter] = {}  # from slot 1 on; it keeps their arrays mapped
         self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.linear_tile.rows) for _ in range(2))
         self._layout: object = None  # that of the last batch
         self._most_ranks = max(len(run.parts) for run in runs) * MAX_RANK
         self._expert_slots: np.ndarray | None = None  # in the layers of experts: the slot of each of their rows
+
+    def adapter(self, adapter_id: str) -> PackedAdapter:
+        """Map an adapter, which is packed first if no process of this host has done that."""
+        adapter = self._mapped[adapter_id] = self._mapped.pop(adapter_id, None) or self._map(adapter_id)
+        if len(self._mapped) > OPEN_ADAPTERS:
+            del self._mapped[next(iter(self._mapped))]
+        return adapter
+
+    def drop(self, adapter_ids: Collection[str]) -> None:
+        """Unmap these adapters. The next batch fills its slots anew."""
+        self._in_slots, self._layout = {}, None
+        for adapter_id in adapter_ids:
+            self._mapped.pop(adapter_id, None)
 
     def load(self, batch: Batch) -> None:
         """Take the adapters of a batch that has some."""

@@ -28,8 +28,8 @@ class PackedAdapter:
     """This class maps one adapter's arrays. `entries`, [runs, ENTRY_WORDS], is valid for as long as it lives."""
 
     def __init__(self, isa: Instructions, runs: Sequence[Linear], dtype: DType, adapter_id: str) -> None:
-        identity = (PACKING_VERSION, adapter_id, dtype, isa.lanes, isa.panel, runs)
-        name = f"adapters/packed-{sha256(repr(identity).encode()).hexdigest()[:32]}"
+        identity = (PACKING_VERSION, dtype, isa.lanes, isa.panel, runs)
+        name = f"adapters/{adapter_id}-packed-{sha256(repr(identity).encode()).hexdigest()[:32]}"
         self._arrays = cached_arrays(name, lambda: _pack(isa, runs, dtype, open_adapter(adapter_id)))
         self.entries = np.zeros((len(runs), ENTRY_WORDS), np.int64)
         for index, entry in enumerate(self.entries):

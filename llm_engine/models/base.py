@@ -1,6 +1,6 @@
 """This is all that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from llm_engine.sampling.sampler import LogitTask
@@ -57,6 +57,13 @@ class OverlappingModel(Protocol):
 
     @property
     def overlap(self) -> Overlap | None: ...
+
+
+class AdaptableModel(Model, Protocol):
+    """A model that takes LoRA adapters loads each when a batch first names it."""
+
+    def drop_adapters(self, adapter_ids: Collection[str]) -> None:
+        """Free the memory and the files of these adapters. No step may be under way."""
 
 
 class RecurrentModel(Model, Protocol):

@@ -1,12 +1,13 @@
 """On the tuned CPU path, the decoder is a list of compiled kernels, which one native call runs at each step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.kernels.codegen.jit import Call
 from llm_engine.kernels.lora_layers import LoraLinearLayers
 from llm_engine.kernels.rotary import find_angles
@@ -92,6 +93,11 @@ class CompiledDecoder:
         self._team.run(self._space.states.load_accepted(counts))
         if self._all_reduce:  # The ranks meet, for the states may be published next.
             self._all_reduce(self._space.delta[:1, : self._spec.hidden_size])
+
+    def drop_adapters(self, adapter_ids: Collection[str]) -> None:
+        open_adapter.cache_clear()
+        if isinstance(self._space.linears, LoraLinearLayers):
+            self._space.linears.drop(adapter_ids)
 
     def close(self) -> None:
         self._team.close()

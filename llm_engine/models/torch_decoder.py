@@ -1,6 +1,6 @@
 """The decoder in plain torch runs with the `reference` backend, and is what the fused decoder must equal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -76,6 +76,9 @@ class TorchDecoder(TorchModel):
         if self._all_reduce:
             self._all_reduce(meeting)
         meeting.cpu()  # The states may be published next, so every rank's device must have finished.
+
+    def drop_adapters(self, adapter_ids: Collection[str]) -> None:
+        self._adapters.drop(adapter_ids)
 
     def _load(self, linear: Linear, checkpoint: Weights) -> None:
         for part in linear.parts:

@@ -1,6 +1,6 @@
 """On torch, each LoRA adapter of a step is two small products over its own tokens, for each matrix that it changes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -47,6 +47,13 @@ class TorchAdapters:
             adapter = self._loaded.pop(adapter_id) if adapter_id in self._loaded else self._load(adapter_id)
             self._loaded[adapter_id] = adapter
             self.active.append((adapter, torch.from_numpy(np.flatnonzero(of_tokens == adapter_id)).to(self._device)))
+
+    def drop(self, adapter_ids: Collection[str]) -> None:
+        """Take these adapters off the device."""
+        open_adapter.cache_clear()
+        self.active = []
+        for adapter_id in adapter_ids:
+            self._loaded.pop(adapter_id, None)
 
     @contextmanager
     def gathered(self, tokens: Tensor) -> Iterator[None]:
