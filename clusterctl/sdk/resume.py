@@ -61,8 +61,9 @@ class ResumableStream(Attempts):
         request = self.request
         if not self._id:
             self._id = response.request_id
-            if response.HasField("seed"):  # A cluster that sends none cannot resume, and refuses to.
+            if response.HasField("seed"):  # The only seed that is not sent back is one that the request has.
                 request.sampling.seed = response.seed
+            request.resume.weights_id = response.weights_id
             request.sampling.ClearField("prompt_logprobs")
             request.resume.samples.extend(pb.TokenIds() for _ in range(request.sampling.n or 1))
         request.resume.samples[response.index].ids.extend(response.token_ids)

@@ -11,6 +11,7 @@ from grpc.aio import ServicerContext
 
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.spec.sampling import Token
+from llm_engine.spec.weights_id import weights_id
 from router.access import Access
 from router.grpc.calls import guarded, metadata
 from router.grpc.requests import read_embedding_request, read_prompt, read_request, read_resume
@@ -74,11 +75,13 @@ class InferenceService(InferenceServicer):
                 yield call
 
     async def _stream(self, reply: Reply, context: ServicerContext) -> None:
-        """Write a message for each delta. The first has the seed and the prompt's logprobs, and the last the usage."""
+        """Write a message for each delta. The first also has what a resume needs and the prompt's logprobs."""
         prompt = reply.prompts[0]
         sampling, first = prompt.engine_request.sampling, True
         async for delta in reply:
             response = self._response(reply.id, delta)
+            if first:
+                response.weights_id = weights_id(self._inference.config, prompt.engine_request.adapter)
             if first and sampling.seed != 2**64 - 1:  # Only a client gives that seed, and as -1 it would mean none.
                 response.seed = sampling.seed - 2**64 * (sampling.seed >= 2**63)
             if first and sampling.prompt_logprobs is not None:

@@ -33,7 +33,8 @@ def read_resume(request: pb.GenerateRequest, max_model_len: int) -> AnswerSoFar 
     limits.check_count(len(request.resume.finished), limits.MAX_CHOICES, "finished samples", "resume")
     for sample in request.resume.samples:  # Making millions of Python objects would hold up every thread.
         limits.check_count(len(sample.ids), max_model_len, "tokens of one sample", "resume")
-    return AnswerSoFar([list(sample.ids) for sample in request.resume.samples], sorted(set(request.resume.finished)))
+    token_ids = [list(sample.ids) for sample in request.resume.samples]
+    return AnswerSoFar(token_ids, sorted(set(request.resume.finished)), request.resume.weights_id)
 
 
 def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:

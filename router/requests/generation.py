@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
+from llm_engine.spec.weights_id import model_part
 
 MAX_UNREAD_TOKENS = 32_768
 MAX_EVENTS = 64
@@ -52,6 +53,19 @@ class AnswerSoFar(NamedTuple):
 
     token_ids: list[list[int]]  # for each sample, without the prompt
     finished: list[int]  # the samples that need no more
+    weights_id: str = ""  # of the weights that gave the tokens, as a client names them
+
+    def check_weights(self, served_id: str) -> None:
+        """Refuse to go on with other weights than those that began the answer."""
+        if not self.weights_id and served_id != model_part(served_id):  # An adapter may be replaced at any time.
+            message = "resume needs a weights_id on an adapter; send that of the broken stream's first message"
+            raise RequestError("invalid_request", message, "resume")
+        if self.weights_id and self.weights_id != served_id:
+            message = (
+                f"the answer began on the weights {self.weights_id!r:.80}, but its model now has {served_id!r}; "
+                "send the request again from its start"
+            )
+            raise RequestError("model_not_found", message, "resume")
 
     def check(self, request: EngineRequest, vocab_size: int) -> None:
         """Refuse what cannot be the start of an answer to this request."""

@@ -1,0 +1,24 @@
+"""A weights id names, by content, the weights that give an answer: `MODEL`, or `MODEL+ADAPTER`.
+
+It is the same on every cluster that serves these weights, whatever their names, the machines and the dtype.
+"""
+
+from hashlib import sha256
+
+from llm_engine.spec.config import EngineConfig
+
+WEIGHTS_HEADER = "clusterctl-weights-id"
+_DIGITS = 16
+
+
+def weights_id(config: EngineConfig, adapter_id: str) -> str:
+    """Return the id of the model with this adapter. Batch outputs store it, so what it hashes must stay."""
+    recipe = "" if config.quantizer_version is None else config.quantization
+    default_id = config.default_adapter.id if config.default_adapter else ""
+    model = sha256(f"{config.weights_id} {recipe} {default_id}".encode()).hexdigest()[:_DIGITS]
+    return model if adapter_id == default_id else f"{model}+{adapter_id[:_DIGITS]}"
+
+
+def model_part(weights: str) -> str:
+    """Return the part of a weights id that all adapters of one model share."""
+    return weights.partition("+")[0]
