@@ -115,11 +115,11 @@ def main(arguments: list[str] | None = None) -> None:
         if args.costs:
             args.costs.write_bytes(msgspec.json.encode(costs))
     step_ms, prompt_ms = 1e3 * costs.step_s([(192, 193)]), 1e3 * costs.step_s([(0, 1560)])
-    objectives = Objectives(5 * prompt_ms, args.itl_steps * step_ms)
+    objectives = Objectives(5 * prompt_ms, itl_ms=args.itl_steps * step_ms)
     print(
         f"Simulated. A decode step takes {step_ms:.1f} ms, and 1,560 prompt tokens {prompt_ms:.0f} ms; "
         f"the fit is within {costs.worst_error:.0%} of each measured step. "
-        f"Objectives: TTFT {objectives.ttft_ms:.0f} ms, ITL {objectives.tpot_ms:.0f} ms.\n"
+        f"Objectives: TTFT {objectives.ttft_ms:.0f} ms, ITL {objectives.itl_ms:.0f} ms.\n"
     )
     (compare_modes if args.what == "modes" else compare_routing)(args, costs, objectives)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,8 +95,13 @@ def _merit(result: Result) -> _Merit:
     return _Merit((share, run.output_tokens_per_s), f"{text} and {run.output_tokens_per_s:,.0f} output tokens/s")
 
 
-def recommend(results: Sequence[Result]) -> Recommendation | None:
-    """Name the best layout, beside the best of the other kind. Return None if none served any request well enough."""
+def recommend(results: Sequence[Result], model: str | None = None, config: Path | None = None) -> Recommendation | None:
+    """Give the flags that start the best cluster again, and name the best of the other kind.
+
+    Return None if none served any request well enough, or if the goodput of one is unknown.
+    """
+    if any(result.too_short for result in results):
+        return None
     ranked = sorted((result for result in results if result.runs), key=lambda result: _merit(result).rank, reverse=True)
     if not ranked or not (merit := _merit(ranked[0])).rank[0]:
         return None
@@ -106,4 +112,7 @@ def recommend(results: Sequence[Result]) -> Recommendation | None:
         reason += f" The best {'disaggregated' if colocated else 'colocated'} cluster ({rival.name}) had {other.text}."
         if merit.rank[:-1] == other.rank[:-1] and merit.rank[-1] <= other.rank[-1] * PRECISION:
             reason += f" That is within {PRECISION - 1:.0%}, so another run may choose otherwise."
-    return Recommendation(best.name, reason)
+    shared = [
+        f"{flag} {shlex.quote(str(value))}" for flag, value in (("--model", model), ("--config", config)) if value
+    ]
+    return Recommendation(" ".join([best.name, *shared]), reason)

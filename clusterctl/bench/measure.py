@@ -7,9 +7,9 @@ from time import perf_counter
 
 from rich.progress import Progress
 
-from clusterctl.bench import search
 from clusterctl.bench.client import ClientOptions, LoadClient, Reply, Server, connect, printable
 from clusterctl.bench.results import Load, Objectives, Result, Run
+from clusterctl.bench.search import find_goodput
 from clusterctl.bench.statistics import summarize
 from clusterctl.bench.workloads import Part, Request, schedule, typical
 from clusterctl.errors import UsageError
@@ -23,6 +23,7 @@ class Plan:
     """A plan says what to send, at which load, and against which objectives."""
 
     requests: Sequence[Request]
+    make_requests: Callable[[int], Sequence[Request]] | None  # gives a search runs of any size; None if that is set
     load: Load | None  # None: search if there are objectives, else the rate of `own_rate`
     objectives: Objectives | None
     seed: int
@@ -36,19 +37,20 @@ async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> 
     async with connect(server, plan.client) as client:
         await asyncio.gather(*(_must_serve(client, _WARM_UP, f"{salt}/{n}") for n in range(_WARM_UP_REQUESTS)))
 
-        async def run_at(load: Load) -> Run:
+        async def run_at(load: Load, requests: Sequence[Request]) -> Run:
             # New text for each run, or it would hit what the one before left in the cache.
-            runs.append(await _run(client, plan, load, f"{salt}/run {len(runs)}", progress))
+            runs.append(await _run(client, requests, load, plan.objectives, f"{salt}/run {len(runs)}", progress))
             return runs[-1]
 
+        async def try_rate(rate: float, count: int) -> Run:
+            return await run_at(Load(rate), plan.make_requests(count) if plan.make_requests else plan.requests)
+
+        goodput = None
         if plan.load or not plan.objectives:
-            await run_at(plan.load or Load(await own_rate(client, plan.requests, salt)))
-            return Result(name, printable(client.model), runs, cluster=server.cluster)
-        met_shares: dict[float, float] = {}
-        first_rate = await own_rate(client, plan.requests, salt)
-        while rate := search.next_rate(met_shares, first_rate):
-            met_shares[rate] = (await run_at(Load(rate))).met_share or 0.0
-        return Result(name, printable(client.model), runs, search.goodput(met_shares), cluster=server.cluster)
+            await run_at(plan.load or Load(await own_rate(client, plan.requests, salt)), plan.requests)
+        else:
+            goodput = await find_goodput(try_rate, await own_rate(client, plan.requests, salt))
+        return Result(name, printable(client.model), runs, goodput, cluster=server.cluster)
 
 
 async def own_rate(client: LoadClient, requests: Sequence[Request], salt: str) -> float:
@@ -67,8 +69,15 @@ async def _must_serve(client: LoadClient, request: Request, salt: str) -> Reply:
     return reply
 
 
-async def _run(client: LoadClient, plan: Plan, load: Load, salt: str, progress: Progress) -> Run:
-    bar, failed = progress.add_task(str(load), total=len(plan.requests), failed=0), 0
+async def _run(
+    client: LoadClient,
+    requests: Sequence[Request],
+    load: Load,
+    objectives: Objectives | None,
+    salt: str,
+    progress: Progress,
+) -> Run:
+    bar, failed = progress.add_task(str(load), total=len(requests), failed=0), 0
 
     def count(reply: Reply) -> None:
         nonlocal failed
@@ -76,10 +85,10 @@ async def _run(client: LoadClient, plan: Plan, load: Load, salt: str, progress: 
         progress.update(bar, advance=1, failed=failed)
 
     try:
-        replies = await send_all(client, plan.requests, load, salt, count)
+        replies = await send_all(client, requests, load, salt, count)
     finally:
         progress.remove_task(bar)
-    run = summarize(load, plan.requests, replies, plan.objectives)
+    run = summarize(load, requests, replies, objectives)
     met = "" if run.met_share is None else f", {run.met_share:.0%} met the objectives"
     progress.console.print(f"{load}: {run.requests} requests in {run.duration_s:.1f} s, {run.failed} failed{met}")
     return run

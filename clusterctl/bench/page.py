@@ -69,10 +69,10 @@ class _Figure(NamedTuple):
 
 
 def render_page(report: Report) -> str:
-    objectives = report.objectives or Objectives(None, None)
+    objectives = report.objectives or Objectives()
     colored = list(zip(report.results, cycle(_COLORS)))
     sections = [
-        (details(result, objectives), _timelines(result.shown, color, objectives) if result.runs else [])
+        (details(result), _timelines(result.shown, color, objectives) if result.runs else [])
         for result, color in colored
     ]
     shared = _shared_figures([(result, color) for result, color in colored if result.runs], objectives)
@@ -112,7 +112,8 @@ def _timings(objectives: Objectives) -> list[tuple[str, str, float | None]]:
     """List each plotted time: its caption, its field in a record and its objective."""
     return [
         ("Time to first token (TTFT)", "ttft_ms", objectives.ttft_ms),
-        ("Inter-token latency (ITL), slowest tenth", "slow_gap_ms", objectives.tpot_ms),
+        ("Time per output token (TPOT)", "token_ms", objectives.tpot_ms),
+        ("Inter-token latency (ITL), slowest tenth", "slow_gap_ms", objectives.itl_ms),
     ]
 
 

@@ -1,16 +1,19 @@
 """These records hold what a benchmark found. By their field names, they are the JSON report."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-REPORT_VERSION = 1
+import msgspec
+
+REPORT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Objectives:
     """These are the latency objectives (SLOs). One that is None is met by any request that succeeds."""
 
-    ttft_ms: float | None
-    tpot_ms: float | None  # for a request's `slow_gap_ms`
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None  # for a request's `token_ms`
+    itl_ms: float | None = None  # for its `slow_gap_ms`
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Goodput:
-    """The highest rate at which 90% of requests meet the objectives lies between these two rates."""
+    """The highest rate that the server sustains with 90% of requests within the objectives lies between two rates."""
 
-    rate: float  # the highest that met the objectives; 0 if none did
+    rate: float  # the highest that passed; 0 if none did
     missed_rate: float | None  # the lowest that did not; None if all did
+    too_short: bool = False  # The runs had too few requests to tell where between these it lies.
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,11 @@ class Result:
     goodput: Goodput | None = None
     error: str | None = None  # why it could not be measured
     cluster: str | None = None  # its pools, stores and engine, if it is one of ours
+
+    @property
+    def too_short(self) -> bool:
+        """Tell whether a search's runs were too short to find the goodput."""
+        return self.goodput is not None and self.goodput.too_short
 
     @property
     def shown(self) -> Run:
@@ -122,3 +131,11 @@ class Report:
     recommendation: Recommendation | None
     results: list[Result]
     machine: str | None = None  # on which the benchmark ran
+
+
+def read_report(text: str | bytes) -> Report:
+    """Read a JSON report of any version into today's records."""
+    report = msgspec.json.decode(text, type=Report)
+    if report.version == 1 and report.objectives:  # Its `tpot_ms` bounds the slowest tenth of gaps.
+        report = replace(report, objectives=Objectives(report.objectives.ttft_ms, itl_ms=report.objectives.tpot_ms))
+    return replace(report, version=REPORT_VERSION)

@@ -1,14 +1,35 @@
-"""Search for the goodput, which is the highest rate at which enough requests meet the objectives."""
+"""Search for the goodput: the highest rate that the server sustains with enough requests within the objectives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 
-from clusterctl.bench.results import Goodput
+from clusterctl.bench.results import Goodput, Run
 
 GOOD_SHARE = 0.9
+SUSTAINED_SHARE = 0.9  # of the rate at which requests were sent, that at which they must have been completed
+RUN_LENGTH = 60  # in latencies of a lone request, so that the wait for the last replies is a small part of a run
+MIN_REQUESTS = 20  # fewer cannot show whether nine in ten meet the objectives
 PRECISION = 1.1  # the search ends when a rate that missed is within this factor of one that met
 MAX_DOUBLINGS = 8
 MAX_HALVINGS = 3  # each doubles the time that a run takes
+
+
+async def find_goodput(run_at: Callable[[float, int], Awaitable[Run]], own_rate: float) -> Goodput:
+    """Try rates until the goodput is known, or the runs prove too short to find it.
+
+    `run_at` gets a rate and the number of requests that a run at that rate needs. It may have fewer to send.
+    """
+    met_shares: dict[float, float] = {}
+    while rate := next_rate(met_shares, own_rate):
+        needed = round(RUN_LENGTH * max(1.0, rate / own_rate))
+        run = await run_at(rate, needed)
+        met_share, sustained = run.met_share or 0.0, run.requests_per_s >= SUSTAINED_SHARE * rate
+        if met_share >= GOOD_SHARE and not sustained and run.requests < needed:
+            # A burst of a few requests looks like this, whether or not the server could keep the rate up.
+            return replace(goodput(met_shares), too_short=True)
+        met_shares[rate] = met_share if sustained else 0.0
+    return replace(goodput(met_shares), too_short=run.requests < MIN_REQUESTS)
 
 
 def goodput(met_shares: Mapping[float, float]) -> Goodput:

@@ -61,7 +61,7 @@ class Session:
         with self._progress:
             for result in compare(layouts, model, config, self._plan, self._progress):
                 results = [*self.report.results, result]
-                self._save(replace(self.report, results=results, recommendation=recommend(results)))
+                self._save(replace(self.report, results=results, recommendation=recommend(results, model, config)))
 
     def show(self, as_json: bool) -> None:
         if as_json:

@@ -18,13 +18,12 @@ def describe_machine() -> str:
 
 
 def describe_cluster(status: dict[str, Any]) -> str:
-    """Summarise a cluster's status. A cluster of an earlier release does not report its engine."""
+    """Summarise a cluster's status."""
     roles, hosts = [each["role"] for each in status["workers"]], {each["host"] for each in status["workers"]}
     parts = [
         f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers on "
         + ("one host" if len(hosts) == 1 else f"{len(hosts)} hosts"),
         "stores: " + ", ".join(store["kind"] for store in status["stores"]),
+        f"the {status['engine']['path']} path, with quantization {status['engine']['quantization']}",
     ]
-    if engine := status.get("engine"):
-        parts.append(f"the {engine['path']} path, with quantization {engine['quantization']}")
     return printable("; ".join(parts))

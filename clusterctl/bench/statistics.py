@@ -63,7 +63,11 @@ def record_of(reply: Reply, start_s: float) -> Record:
 
 
 def meets(record: Record, objectives: Objectives) -> bool:
-    pairs = ((record.ttft_ms, objectives.ttft_ms), (record.slow_gap_ms, objectives.tpot_ms))
+    pairs = (
+        (record.ttft_ms, objectives.ttft_ms),
+        (record.token_ms, objectives.tpot_ms),
+        (record.slow_gap_ms, objectives.itl_ms),
+    )
     return record.error is None and all(time is None or limit is None or time <= limit for time, limit in pairs)
 
 

@@ -6,11 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from clusterctl.bench.results import Goodput, Objectives, Report, Result, Run
+from clusterctl.bench.results import Goodput, Report, Result, Run
 
 _SHOWN_CAUSES = 5
 _LATE_MS = 100
-_STEADY_RUN = 5  # in TTFT objectives: arrivals over less time are a burst, not a rate
+_TOO_SHORT = "The runs were too short to find the goodput; leave out --requests, or replay a longer trace."
 
 
 class Table(NamedTuple):
@@ -32,7 +32,11 @@ def overview(report: Report) -> Section:
     """Make the report's opening section. For a comparison, it has a row for each cluster."""
     lines = [f"Run on {report.machine}."] if report.machine else []
     if objectives := report.objectives:
-        limits = (("TTFT", objectives.ttft_ms), ("slowest tenth of a request's ITL", objectives.tpot_ms))
+        limits = (
+            ("TTFT", objectives.ttft_ms),
+            ("TPOT", objectives.tpot_ms),
+            ("slowest tenth of a request's ITL", objectives.itl_ms),
+        )
         lines.append(
             "Objectives: " + "; ".join(f"{what} within {limit:,g} ms" for what, limit in limits if limit) + "."
         )
@@ -41,6 +45,8 @@ def overview(report: Report) -> Section:
         return Section(title, lines, [])
     if report.recommendation:
         lines += [f"Recommended: clusterctl up {report.recommendation.flags}", report.recommendation.reason]
+    elif any(result.too_short for result in report.results):
+        lines.append(f"No layout is recommended. {_TOO_SHORT}")
     else:
         lines.append("No cluster served the workload well enough to recommend; ease the objectives or the load.")
     searched = report.results[0].goodput is not None
@@ -51,19 +57,18 @@ def overview(report: Report) -> Section:
     return Section(title, lines, [Table(["Flags", *(["Goodput, req/s"] if searched else []), *_RUN_HEAD], rows)])
 
 
-def details(result: Result, objectives: Objectives | None) -> Section:
+def details(result: Result) -> Section:
     """Make the section about one server."""
     if result.error:
         return Section(result.name, [f"Not measured: {result.error}"], [])
     run, lines, tables = result.shown, [], []
     if result.cluster:
         lines.append(f"Cluster: {result.cluster}.")
-    if found := result.goodput:
-        lines.append(f"Goodput: {_goodput(found)} requests/s.")
-        if found.rate and objectives and run.records[-1].sent_s * 1e3 < _STEADY_RUN * (objectives.ttft_ms or 0):
-            lines.append("That run was too short for a queue to build up, so this may be too high; raise --requests.")
+    if result.goodput:
+        lines.append(_TOO_SHORT if result.too_short else f"Goodput: {_goodput(result.goodput)} requests/s.")
         runs = sorted(result.runs, key=lambda run: run.load.rate or 0)
-        tables.append(Table(["Load", *_RUN_HEAD], [[str(run.load), *_run_cells(run)] for run in runs]))
+        rows = [[str(run.load), _number(run.requests_per_s), *_run_cells(run)] for run in runs]
+        tables.append(Table(["Load", "Done, req/s", *_RUN_HEAD], rows))
     times = {
         "TTFT": run.ttft_ms,
         "TPOT": run.token_ms,
@@ -77,7 +82,7 @@ def details(result: Result, objectives: Objectives | None) -> Section:
 
 
 def show(report: Report, console: Console) -> None:
-    sections = [details(result, report.objectives) for result in report.results]
+    sections = [details(result) for result in report.results]
     for section in [overview(report), *sections] if len(sections) == 1 else [*sections, overview(report)]:
         console.print()
         console.print(section.title, style="bold")
@@ -94,12 +99,12 @@ def show(report: Report, console: Console) -> None:
             console.print(table)
 
 
-_RUN_HEAD = ["Met", "Failed", "Tokens/s", "TTFT p90, ms", "Slow ITL p90, ms"]
+_RUN_HEAD = ["Met", "Failed", "Tokens/s", "TTFT p90, ms", "TPOT p90, ms", "Slow ITL p90, ms"]
 
 
 def _run_cells(run: Run) -> list[str]:
     met = "-" if run.met_share is None else f"{run.met_share:.0%}"
-    times = [_number(spread.p90) if spread else "-" for spread in (run.ttft_ms, run.slow_gap_ms)]
+    times = [_number(spread.p90) if spread else "-" for spread in (run.ttft_ms, run.token_ms, run.slow_gap_ms)]
     return [met, str(run.failed), _number(run.output_tokens_per_s), *times]
 
 
@@ -140,6 +145,8 @@ def _lengths(tokens: list[int]) -> str:
 def _goodput(found: Goodput | None) -> str:
     if found is None:
         return "-"
+    if found.too_short:
+        return "unknown"
     if found.missed_rate is None:
         return f"at least {found.rate:.3g}"
     return f"{found.rate:.3g}" if found.rate else f"under {found.missed_rate:.3g}"

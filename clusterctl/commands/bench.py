@@ -2,18 +2,19 @@
 
 import math
 import secrets
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_args
 
 import typer
 
 from clusterctl.bench.texts import PROMPTS, TextWorkload, real_text
-from clusterctl.bench.workloads import Workload, synthetic
+from clusterctl.bench.workloads import Request, Workload, synthetic
 from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
-from llm_engine.spec.durations import Unit
 
 DEFAULT_REQUESTS = 60
 DEFAULT_CONCURRENCY = 8
@@ -21,6 +22,7 @@ DEFAULT_BLOCK_TOKENS = 64
 DEFAULT_WORKERS = 2
 WORKLOADS = (*get_args(Workload), *get_args(TextWorkload))
 _MOST = 1_000_000
+_ANY_TIME = TimeRule(most=1e12)
 
 
 def _positive(value: float | None) -> float | None:
@@ -37,8 +39,8 @@ def _count(panel: str, description: str, least: int = 1, most: int = _MOST) -> A
     return _option(panel, "N", description, min=least, max=most)
 
 
-def _time(panel: str, flag: str, description: str, unit: Unit, **usual: Any) -> Any:
-    return time_option(flag, description, TimeRule(unit, most=1e12, **usual), panel)
+def _objective(flag: str, figure: str) -> Any:
+    return time_option(flag, f"Set the objective for {figure}.", _ANY_TIME, "Load", needs_unit=True)
 
 
 def bench(
@@ -54,14 +56,15 @@ def bench(
     ] = "ids",
     ignore_eos: Annotated[bool, _option("Server", None, "Ask for replies of an exact length.")] = True,
     timeout: Annotated[
-        float, _time("Server", "--timeout", "Count a request that takes longer as failed.", "s", usual_to=21_600)
+        float, time_option("--timeout", "Count a request that takes longer as failed.", _ANY_TIME, "Server")
     ] = 600,
     workload: Annotated[
         Literal[Workload, TextWorkload] | None,
         _option("Workload", "|".join(WORKLOADS), "Send this workload. The default is chat."),
     ] = None,
     requests: Annotated[
-        int | None, _count("Workload", "Send N requests in each run. The default is 60, or the whole trace.")
+        int | None,
+        _count("Workload", "Send N requests in each run. The default is 60, more in a search, or the whole trace."),
     ] = None,
     input_tokens: Annotated[int | None, _count("Workload", "Override the workload's prompt length.")] = None,
     output_tokens: Annotated[int | None, _count("Workload", "Override the workload's reply length.")] = None,
@@ -82,19 +85,10 @@ def bench(
         ),
     ] = None,
     concurrency: Annotated[int | None, _count("Load", "Keep N requests running. The default is 8.")] = None,
-    ttft_slo: Annotated[
-        float | None,
-        _time("Load", "--ttft-slo", "Set the objective for the time to first token (TTFT).", "ms", usual_from=31),
-    ] = None,
-    tpot_slo: Annotated[
-        float | None,
-        _time(
-            "Load",
-            "--tpot-slo",
-            "Set the objective for the slowest tenth of a request's inter-token latencies (ITL).",
-            "ms",
-            usual_from=1.01,
-        ),
+    ttft_slo: Annotated[float | None, _objective("--ttft-slo", "the time to first token (TTFT)")] = None,
+    tpot_slo: Annotated[float | None, _objective("--tpot-slo", "a request's mean gap between tokens (TPOT)")] = None,
+    itl_slo: Annotated[
+        float | None, _objective("--itl-slo", "the mean of a request's slowest tenth of gaps (ITL)")
     ] = None,
     compare: Annotated[
         bool, _option("Comparison", None, "Start a cluster of each layout in turn, and recommend one.", "--compare")
@@ -132,25 +126,32 @@ def bench(
     _refuse(not compare, "without --compare", workers=workers, token_budget=token_budget, config=config)
     _refuse(workload == "mixed", "with mixed lengths", input_tokens=input_tokens, output_tokens=output_tokens)
 
-    if trace:
-        work = read_trace(trace, block_tokens or DEFAULT_BLOCK_TOKENS, requests)
-    elif workload in PROMPTS:
+    make_requests: Callable[[int], list[Request]]
+    if workload in PROMPTS:
         _refuse(
             True,
             "with real text, which goes to the chat route",
             input_tokens=input_tokens,
             prompt_form=prompt_form == "text",
         )
-        work, prompt_form = real_text(cast(TextWorkload, workload), requests or DEFAULT_REQUESTS, output_tokens), "chat"
+        make_requests = partial(real_text, cast(TextWorkload, workload), output_tokens=output_tokens)
+        prompt_form = "chat"
     else:
-        work = synthetic(cast(Workload, workload or "chat"), requests or DEFAULT_REQUESTS, input_tokens, output_tokens)
-    objectives = Objectives(ttft_slo, tpot_slo) if ttft_slo or tpot_slo else None
+        lengths = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+        make_requests = partial(synthetic, cast(Workload, workload or "chat"), **lengths)
+    if trace:
+        work = read_trace(trace, block_tokens or DEFAULT_BLOCK_TOKENS, requests)
+    else:
+        work = make_requests(requests or DEFAULT_REQUESTS)
+    limits_ms = [round(limit_s * 1e3, 6) if limit_s else None for limit_s in (ttft_slo, tpot_slo, itl_slo)]
+    objectives = Objectives(*limits_ms) if any(limits_ms) else None
     load = Load(rate, concurrency) if rate or concurrency else None
     # A trace is replayed at the server's own pace, but clusters that are compared must all get the same load.
     if not (load or objectives) and (compare or not trace):
         load = Load(concurrency=DEFAULT_CONCURRENCY)
     seed = secrets.randbits(32) if seed is None else seed
-    plan = Plan(work, load, objectives, seed, ClientOptions(prompt_form, ignore_eos, timeout))
+    client = ClientOptions(prompt_form, ignore_eos, timeout)
+    plan = Plan(work, None if trace or requests else make_requests, load, objectives, seed, client)
 
     session = Session(trace.name if trace else workload or "chat", plan, out)
     if compare:

@@ -17,7 +17,7 @@ from clusterctl.launch.times import TimeRule
 if TYPE_CHECKING:
     from clusterctl.sdk.replies import Route
 
-_TIMEOUT = TimeRule(usual_to=21_600, allows_zero=True, most=1e6)
+_TIMEOUT = TimeRule(allows_zero=True, most=1e6)
 
 
 def generate(

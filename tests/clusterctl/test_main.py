@@ -75,13 +75,17 @@ def test_a_flag_may_repeat_its_value_and_a_list_may_have_several():
     assert (given["decode"], list(given["store"]), given["detach"]) == ("2", ["a", "b"], True)
 
 
-def test_times_take_units_and_a_bare_number_keeps_its_commands_unit(caplog):
-    given = parse("bench", "--ttft-slo=2s", "--tpot-slo=80", "--timeout=5m")
-    assert (given["ttft_slo"], given["tpot_slo"], given["timeout"], parse("bench")["timeout"]) == (2000, 80, 300, 600)
-    assert parse("generate", "hello", "--timeout=500ms")["timeout"] == 0.5
-    assert not caplog.messages
-    assert parse("bench", "--ttft-slo=2")["ttft_slo"] == 2
-    assert "--ttft-slo is 2 milliseconds, since it has no unit; write 2s" in caplog.text
+def test_times_take_units_and_a_bare_number_is_seconds():
+    given = parse("bench", "--ttft-slo=2s", "--tpot-slo=80ms", "--timeout=5m")
+    assert (given["ttft_slo"], given["tpot_slo"], given["timeout"], parse("bench")["timeout"]) == (2, 0.08, 300, 600)
+    assert [parse("generate", "hello", f"--timeout={time}")["timeout"] for time in ("500ms", "30000")] == [0.5, 30000]
+
+
+@pytest.mark.parametrize("flag", ["--ttft-slo", "--tpot-slo", "--itl-slo"])
+def test_bench_refuses_an_objective_without_a_unit(flag):
+    with pytest.raises(typer.BadParameter, match="give it a unit, as in 80ms or 80s") as refused:
+        parse("bench", f"{flag}=80")
+    assert flag in refused.value.format_message()
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -10,7 +10,7 @@ import numpy as np
 
 from clusterctl.__main__ import app
 from clusterctl.bench.page import render_page
-from clusterctl.bench.results import Report
+from clusterctl.bench.results import read_report
 from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.state import StateFolder
 from llm_engine.core.loader import load_model
@@ -100,5 +100,5 @@ def rewrite_state(name):
 
 def reread_bench_report(text):
     """Reads a JSON report, and returns it as it would be written, as JSON and as HTML."""
-    report = msgspec.json.decode(text, type=Report)
+    report = read_report(text)
     return msgspec.json.encode(report), render_page(report)

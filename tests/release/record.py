@@ -178,7 +178,7 @@ def record_running_cluster(out, scratch):
         cluster.cli("cache", "pin", scratch / "prompt.txt", "--as", "text", "--model", recordings.ADAPTER_NAME)
         record_batch(out, cluster)
         load = ("--requests=3", "--input-tokens=20", "--output-tokens=4", "--concurrency=1", "--prompt-form=text")
-        cluster.cli("bench", *load, "--ttft-slo=60s", "--tpot-slo=30s", "--out", scratch / "bench")
+        cluster.cli("bench", *load, "--ttft-slo=60s", "--tpot-slo=20s", "--itl-slo=30s", "--out", scratch / "bench")
         for name, command in (("status", ["status"]), ("cache-stats", ["cache", "stats"])):
             printed = json.loads(cluster.cli(*command, "--json").stdout)
             write_lines(out / f"{name}-fields.txt", sorted(set(surface.json_fields(printed))))

@@ -156,8 +156,11 @@ def test_a_client_finds_a_cluster_by_its_state_file(release, checkpoints, tmp_pa
             assert client.model().name == "qwen3"
 
 
-def test_bench_results_open_whole(release):
+def test_bench_results_open_whole_and_each_objective_bounds_what_it_did(release):
     recorded = read_json(release / "bench.json")
     rewritten, page = internals.reread_bench_report((release / "bench.json").read_text())
+    if recorded.pop("version") == 1:  # This version's `tpot_ms` was for the slowest tenth of gaps.
+        recorded["objectives"] |= {"tpot_ms": None, "itl_ms": recorded["objectives"]["tpot_ms"]}
     assert as_far_as(recorded, json.loads(rewritten)) == recorded
     assert recorded["results"][0]["name"] in page
+    assert f"ITL within {recorded['objectives']['itl_ms']:,g} ms" in page

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from clusterctl.__main__ import app
-from clusterctl.bench import compare
+from clusterctl.bench import compare, search
 from clusterctl.bench.texts import PROMPTS
 from clusterctl.errors import UsageError
 from tests.support.checkpoints import tiny_checkpoint
@@ -50,7 +50,7 @@ def tags(page):
 def test_a_cluster_is_measured_in_each_prompt_form(bench, default_cluster, form):
     printed, report, _ = bench("--prompt-form", form, "--rate", 50, "--json", *SMALL)
     run = only_run(report)
-    assert json.loads(printed) == report and report["version"] == 1
+    assert json.loads(printed) == report and report["version"] == 2
     assert [(record["output_tokens"], record["error"]) for record in run["records"]] == [(4, None)] * 10
     assert 0 < run["ttft_ms"]["p50"] <= run["ttft_ms"]["max"] < run["latency_ms"]["max"]
     if form == "ids":
@@ -86,23 +86,36 @@ def test_a_comparison_measures_the_clusters_that_start_and_reports_those_that_do
     measured, failed = report["results"]
     assert (measured["name"], measured["model"], measured["runs"][0]["failed"]) == (good.flags, "tiny", 0)
     assert "needs a prefill worker" in failed["error"]
+    command = f"clusterctl up {good.flags} --model {tiny_checkpoint()} --config {tmp_path / 'up.yaml'}"
     for text in (printed, page):
-        assert f"Recommended: clusterctl up {good.flags}" in text and "Not measured" in text
+        assert f"Recommended: {command}" in text and "Not measured" in text
 
 
-def test_the_search_finds_where_a_server_starts_to_refuse(bench):
+def test_the_search_lengthens_its_runs_and_finds_where_a_server_starts_to_refuse(bench, monkeypatch):
+    monkeypatch.setattr(search, "SUSTAINED_SHARE", 0)  # A busy machine must not decide which runs pass.
+    monkeypatch.setattr(search, "RUN_LENGTH", 10)
     calls = count()
 
     def script(body):  # five trial requests, then two good runs
-        return whole_answer(body) if next(calls) < 5 + 2 * 10 else (429, "busy")
+        return whole_answer(body) if next(calls) < 5 + 10 + 20 else (429, "busy")
 
     with scripted_server(script) as (url, received):
-        printed, report, page = bench("--url", url, "--ttft-slo", 60_000, "--tpot-slo", 60_000, *SMALL)
+        printed, report, page = bench("--url", url, "--ttft-slo=1m", "--tpot-slo=20s", "--itl-slo=30s", *SMALL[2:])
     (result,) = report["results"]
+    assert report["objectives"] == {"ttft_ms": 60_000, "tpot_ms": 20_000, "itl_ms": 30_000}
     assert [run["met_share"] for run in result["runs"]] == [1, 1, 0, 0, 0, 0]
+    assert [run["requests"] for run in result["runs"]] == [10, 20, 40, 28, 24, 22]
     assert result["goodput"]["rate"] == result["runs"][1]["load"]["rate"]
     assert len({tuple(body["prompt"][:16]) for _, _, body in received}) == len(received)
-    assert "too short for a queue to build up" in printed and tags(page).count("svg") == 5
+    assert "Goodput: " in printed and tags(page).count("svg") == 7
+
+
+def test_a_search_with_a_few_requests_keeps_to_them_and_names_no_goodput(bench):
+    with scripted_server() as (url, _):
+        printed, report, _ = bench("--url", url, "--itl-slo=1m", *SMALL)
+    (result,) = report["results"]
+    assert {run["requests"] for run in result["runs"]} == {10} and result["goodput"]["too_short"]
+    assert "too short to find the goodput" in printed and "Goodput: " not in printed
 
 
 def test_a_trace_with_no_load_given_goes_at_the_server_s_own_pace(bench, tmp_path):

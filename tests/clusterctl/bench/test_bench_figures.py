@@ -1,4 +1,8 @@
+import asyncio
+import heapq
+import shlex
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -7,10 +11,11 @@ from hypothesis import strategies as st
 from clusterctl.bench.client import Reply
 from clusterctl.bench.compare import layouts, recommend
 from clusterctl.bench.plot import Axis, ticks
-from clusterctl.bench.results import Goodput, Load, Objectives, Result, Spread
-from clusterctl.bench.search import goodput, next_rate
+from clusterctl.bench.results import Goodput, Load, Objectives, Report, Result, Spread
+from clusterctl.bench.search import find_goodput, goodput, next_rate
 from clusterctl.bench.statistics import meets, record_of, spread, summarize
-from clusterctl.bench.workloads import synthetic
+from clusterctl.bench.summary import details, overview
+from clusterctl.bench.workloads import schedule, synthetic
 from clusterctl.launch.config import make_launch_spec
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -35,6 +40,22 @@ def search(share_at, first_rate):
     return goodput(shares)
 
 
+def search_a_queue(slots, service_s, objectives, requests=None):
+    """Search for the goodput of a server that works on `slots` requests at once, and so completes slots / service_s."""
+    runs = []
+
+    async def run_at(rate, needed):
+        work, free_s, replies = synthetic("chat", requests or needed, 50, 2), [0.0] * slots, []
+        for sent_s in schedule(work, rate):
+            started_s = max(sent_s, heapq.heappop(free_s))
+            heapq.heappush(free_s, started_s + service_s)
+            replies.append(Reply(sent_s, 50, [started_s, started_s + service_s], 2, ended_s=started_s + service_s))
+        runs.append(summarize(Load(rate), work, replies, objectives))
+        return runs[-1]
+
+    return Result("queue", "m", runs, asyncio.run(find_goodput(run_at, 1 / service_s)))
+
+
 def test_percentiles_are_by_nearest_rank():
     assert spread([None, *range(200, 0, -1)]) == Spread(100.5, 100, 180, 198, 200)
     assert spread([7]) == Spread(7, 7, 7, 7, 7)
@@ -45,8 +66,9 @@ def test_a_freeze_shows_in_the_slowest_tenth_of_the_gaps():
     record = record_of(reply(250, [10] * 18 + [500, 100]), 99)
     assert (record.sent_s, record.ttft_ms, record.latency_ms) == pytest.approx((1, 250, 1030))
     assert (record.token_ms, record.slow_gap_ms) == pytest.approx((39, 300))
-    assert meets(record, Objectives(251, 301)) and meets(record, Objectives(None, 301))
-    assert not meets(record, Objectives(249, 301)) and not meets(record, Objectives(251, 299))
+    assert meets(record, Objectives(251, 40, 301)) and meets(record, Objectives(tpot_ms=40))
+    for missed in (Objectives(249, 40, 301), Objectives(251, 38, 301), Objectives(251, 40, 299)):
+        assert not meets(record, missed)
 
 
 def test_time_per_token_counts_tokens_and_not_events():
@@ -76,6 +98,36 @@ def test_the_search_says_when_it_found_no_edge():
 
 def test_a_lucky_run_above_a_miss_is_not_the_goodput():
     assert goodput({1: 1.0, 2: 0.5, 3: 0.95}) == Goodput(1, 2)
+
+
+@pytest.mark.parametrize("slots", [1, 3, 20])
+def test_a_rate_that_only_fills_the_queue_is_no_goodput_however_loose_the_objectives(slots):
+    result = search_a_queue(slots, 0.5, Objectives(ttft_ms=1e9))
+    assert {run.met_share for run in result.runs} == {1}
+    assert not result.too_short and result.goodput.rate == pytest.approx(slots / 0.5, rel=0.12)
+    assert result.shown.requests_per_s >= 0.9 * result.goodput.rate
+
+
+@pytest.mark.parametrize(("slots", "requests"), [(1, 8), (64, 8), (64, 60)])
+def test_runs_that_are_too_short_give_no_goodput_and_no_recommendation(slots, requests):
+    short = search_a_queue(slots, 0.5, Objectives(ttft_ms=4000), requests)
+    assert short.too_short and short.shown.requests_per_s >= 0.9 * short.goodput.rate
+    results = [search_a_queue(1, 2, Objectives(ttft_ms=4000)), short]
+    assert recommend(results[:1]) and recommend(results) is None
+    fields = {"started": "", "workload": "chat", "seed": 0, "prompt_form": "ids", "objectives": None}
+    opening = overview(Report(**fields, recommendation=None, results=results))
+    assert "too short" in opening.lines[-1] and opening.tables[0].rows[1][1] == "unknown"
+    assert not any(line.startswith("Goodput") for line in details(short).lines)
+
+
+def test_a_set_number_of_requests_is_enough_where_the_objectives_end_the_search():
+    result = search_a_queue(1, 0.5, Objectives(ttft_ms=500), requests=40)
+    assert not result.too_short and 0 < result.goodput.rate < 2
+
+
+def test_the_recommended_flags_name_the_model_and_the_config_file_as_a_shell_needs_them():
+    flags = recommend([Result("--decode 2", "m", [run([reply(1)])])], "org/model", Path("my files/$up.yaml")).flags
+    assert shlex.split(flags) == ["--decode", "2", "--model", "org/model", "--config", "my files/$up.yaml"]
 
 
 def test_every_split_and_colocated_budget_is_tried_and_is_valid_for_up():
