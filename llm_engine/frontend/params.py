@@ -29,12 +29,14 @@ def resolve_sampling(
         values.update(temperature=0.0, top_p=1.0)
     if not 0 < values["top_k"] < config.vocab_size:
         values["top_k"] = 0
-    values["max_tokens"] = _max_tokens(params.max_tokens, config, prompt_tokens)
+    values["max_tokens"] = _max_tokens(params, config, prompt_tokens)
     integer(params.min_tokens, "min_tokens", 0, values["max_tokens"])
     if structured and (params.ignore_eos or params.min_tokens):
         param = "ignore_eos" if params.ignore_eos else "min_tokens"
         message = f"{param} cannot be used with a structured output, which ends when it is complete"
         raise RequestError("invalid_request", message, param)
+    if not (structured or params.min_tokens):
+        values["min_tokens"] = min(_default_min_tokens(config, prompt_tokens), values["max_tokens"])
     for name in ("logprobs", "prompt_logprobs"):
         values[name] = values[name] and min(values[name], config.vocab_size)
     values.update(
@@ -42,6 +44,7 @@ def resolve_sampling(
         stop_token_ids=_stop_token_ids(params, config),
         logit_bias=_logit_bias(params, config),
         grammar=grammar,
+        token_rules=config.token_rules,
     )
     return Sampling(**{name: values[name] for name in _ENGINE_FIELDS})
 
@@ -113,9 +116,9 @@ def real(value: Any, param: str, lowest: float, highest: float) -> float:
     return float(value)
 
 
-def _max_tokens(asked: int | None, config: EngineConfig, prompt_tokens: int) -> int:
+def _max_tokens(params: SamplingParams, config: EngineConfig, prompt_tokens: int) -> int:
     """Return the answer's length limit, or refuse a prompt and an answer that do not fit the model together."""
-    limit = config.max_model_len
+    asked, limit = params.max_tokens, config.max_model_len
     room = limit - prompt_tokens
     if room < 0 or (room == 0 and asked != 0):
         message = (
@@ -124,7 +127,7 @@ def _max_tokens(asked: int | None, config: EngineConfig, prompt_tokens: int) -> 
         )
         raise RequestError("context_length_exceeded", message, "prompt")
     if asked is None:
-        return min(room, int(config.sampling_defaults.get("max_tokens", room)))
+        return min(room, int(max(config.sampling_defaults.get("max_tokens", room), params.min_tokens)))
     if asked > room:
         message = (
             f"prompt has {prompt_tokens:,} tokens and max_tokens is {asked:,}, but the limit for both is {limit:,}; "
@@ -132,6 +135,11 @@ def _max_tokens(asked: int | None, config: EngineConfig, prompt_tokens: int) -> 
         )
         raise RequestError("context_length_exceeded", message, "max_tokens")
     return int(asked)
+
+
+def _default_min_tokens(config: EngineConfig, prompt_tokens: int) -> int:
+    defaults = config.sampling_defaults
+    return int(max(defaults.get("min_tokens", 0), defaults.get("min_length", 0) - prompt_tokens))
 
 
 def _stop_token_ids(params: SamplingParams, config: EngineConfig) -> tuple[int, ...]:

@@ -5,7 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 from llm_engine.checkpoint.files import Checkpoint, IsAdapterError
-from llm_engine.checkpoint.generation_config import end_token_ids, sampling_defaults
+from llm_engine.checkpoint.generation_config import (
+    decoding_notes,
+    end_token_ids,
+    sampling_defaults,
+    stop_strings,
+    token_rules,
+)
 from llm_engine.checkpoint.quantize import QUANTIZER_VERSION
 from llm_engine.checkpoint.source import fetch_tokenizer
 from llm_engine.parallel.sharding import rank_layout
@@ -173,6 +179,7 @@ def _plan(
     max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
     pool_bytes = num_blocks * needs.layout.block_bytes if compute.device == "cpu" else None
     store_bytes, spare_bytes = memory.after_workers(needs, workers, pool_bytes)
+    notes = *facts.notes, *compute.notes, *gpu_notes, *decoding_notes(checkpoint)
     return EngineConfig(
         model=options.model,
         folder=str(checkpoint.folder),
@@ -195,7 +202,9 @@ def _plan(
         num_blocks=num_blocks,
         prefix_cache=options.prefix_cache,
         sampling_defaults=sampling_defaults(checkpoint),
-        notes=(*facts.notes, *compute.notes, *gpu_notes, *_notes(options, facts, needs, max_model_len, gpus)),
+        token_rules=token_rules(checkpoint, facts.vocab_size),
+        stop_strings=stop_strings(checkpoint),
+        notes=(*notes, *_notes(options, facts, needs, max_model_len, gpus)),
         ranks_per_gpu=sharing.ranks_per_gpu,
         share_weights=sharing.share_weights,
         prefill_tp=options.prefill_tp,

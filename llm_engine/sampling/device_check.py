@@ -11,7 +11,7 @@ from torch import Tensor
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score, sample
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, Token
+from llm_engine.spec.sampling import Sampling, Token, TokenRules
 
 logger = logging.getLogger("clusterctl.worker")
 
@@ -26,11 +26,12 @@ EVERY_FEATURE = Sampling(
     repetition_penalty=1.3,
     presence_penalty=0.5,
     frequency_penalty=0.25,
-    logit_bias=((3, 20.0), (2, 30.0)),
+    logit_bias=((3, 20.0), (2, 30.0), (6, 40.0)),
     min_tokens=8,
     stop_token_ids=(2,),
     logprobs=20,
     grammar="",
+    token_rules=TokenRules(barred=((6,),)),
 )
 _VOCAB = 2000
 

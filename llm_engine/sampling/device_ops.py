@@ -29,7 +29,7 @@ def apply_masks(scores: Tensor, masks: Tensor) -> Tensor:
     return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
 
-def bar_stops(scores: Tensor, places: Tensor) -> None:
+def avoid(scores: Tensor, places: Tensor) -> None:
     """Bar the tokens at these places of the flattened scores, except in a row that has no other token left."""
     flat = scores.view(-1)
     held = flat.index_select(0, places)

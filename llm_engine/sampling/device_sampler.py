@@ -22,13 +22,15 @@ from llm_engine.sampling.draw import random_bytes, uniforms
 from llm_engine.sampling.logprobs import non_finite_error
 from llm_engine.sampling.penalties import MAX_SCORE
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState
+from llm_engine.sampling.token_rules import all_barred_error
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
 MOST_SCORES = 2**25
 """This many scores are worked on at a time, which bounds the memory that sampling borrows."""
 
-_NOT_FINITE = -1  # This stands in for the token of a row whose logits are not finite.
+_NOT_FINITE, _ALL_BARRED = -1, -2  # These stand in for the token of a row that has failed.
+_FAILURES = {_NOT_FINITE: non_finite_error, _ALL_BARRED: all_barred_error}
 _MASK_POLL_S = 50e-6
 _PENALTY_ROW = struct.Struct("5d")  # where a row starts, its count of distinct tokens, and its three penalties
 _penalties_of = attrgetter("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -124,7 +126,7 @@ class TaskBatch:
                 self._errors[index] = error
                 continue
             assert (mask is None) == (sampling.grammar is None), "a grammar is enforced by its masks alone"
-            if state.bias or state.penalties or mask or state.generated < sampling.min_tokens:
+            if mask or state.adjusts_scores():
                 self._adjusted[index] = state, mask
             if sampling.temperature > 0:
                 self._random[index] = state
@@ -136,10 +138,13 @@ class TaskBatch:
         """Queue the work, and return the flat float64 tensors whose numbers `collect` reads, the token ids first."""
         scores = logits = _Rows([task.row for task in self._tasks], logits).take(logits).float()
         peaks, token_ids = logits.max(1)  # A NaN counts as the largest.
+        is_all_barred = None
         if self._adjusted:
             rows = _Rows(list(self._adjusted), logits)
             adjusted = _adjusted_scores(rows.take(logits), list(self._adjusted.values()))
-            token_ids = rows.replaced(token_ids, adjusted.argmax(1))
+            best_scores, best_ids = adjusted.max(1)
+            token_ids = rows.replaced(token_ids, best_ids)
+            is_all_barred = rows.replaced(peaks, best_scores) == -torch.inf
             scores = rows.replaced(logits, adjusted) if self._random else logits
         if self._random:
             rows = _Rows(list(self._random), logits)
@@ -147,7 +152,8 @@ class TaskBatch:
         if self._known_ids:
             known = _upload(list(self._known_ids.values()), np.int64, logits)
             token_ids = _Rows(list(self._known_ids), logits).replaced(token_ids, known)
-        answers = [torch.where(peaks.abs() < torch.inf, token_ids, _NOT_FINITE).double()]
+        outcomes = token_ids if is_all_barred is None else token_ids.masked_fill(is_all_barred, _ALL_BARRED)
+        answers = [torch.where(peaks.abs() < torch.inf, outcomes, _NOT_FINITE).double()]
         if self._tops:
             rows, self._top = _Rows(list(self._tops), logits), min(max(self._tops.values()), logits.shape[1])
             scored, ids = rows.take(logits), rows.take(token_ids)[:, None]
@@ -168,20 +174,20 @@ class TaskBatch:
             likeliest = list(zip(map(int, islice(numbers, self._top)), logprobs, strict=True))
             results[index] = Token(token_ids[index], logprob, tuple(likeliest[:top]))
         for index, (task, token_id) in enumerate(zip(self._tasks, token_ids, strict=True)):
-            if token_id == _NOT_FINITE or index in self._errors:
-                results[index] = self._errors.get(index) or non_finite_error()
+            if token_id < 0 or index in self._errors:
+                results[index] = self._errors.get(index) or _FAILURES[token_id]()
             elif isinstance(task, Draw):
                 task.state.advance(token_id)
         return results
 
 
 def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | None]]) -> Tensor:
-    """Apply each row's logit bias, penalties, grammar mask and min_tokens to a copy of the logits."""
+    """Apply each row's biases, penalties, grammar mask, barred tokens and avoided tokens to a copy of the logits."""
     scores, vocab = logits.clamp(-MAX_SCORE, MAX_SCORE).contiguous(), logits.shape[1]
     states = {row * vocab: state for row, (state, _) in enumerate(samples)}  # by where the row starts
-    if biases := {start: state.bias for start, state in states.items() if state.bias}:
-        places = _upload(np.concatenate([start + ids for start, (ids, _) in biases.items()]), np.int64, scores)
-        amounts = _upload(np.concatenate([amounts for _, amounts in biases.values()]), np.float32, scores)
+    if biases := [(start + ids, amounts) for start, state in states.items() for ids, amounts in state.biases()]:
+        places = _upload(np.concatenate([places for places, _ in biases]), np.int64, scores)
+        amounts = _upload(np.concatenate([amounts for _, amounts in biases]), np.float32, scores)
         scores.view(-1).index_add_(0, places, amounts)
     if seen := {start: state.penalties.seen for start, state in states.items() if state.penalties}:
         pairs = np.frombuffer(bytearray().join(seen.values()), np.int32).reshape(-1, 2)
@@ -199,9 +205,10 @@ def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | N
         scores = rows.replaced(
             scores, ops.apply_masks(rows.take(scores), _upload(bits, np.uint8, scores).view(-1, size))
         )
-    too_short = {start: state for start, state in states.items() if state.generated < state.sampling.min_tokens}
-    if stops := [start + stop for start, state in too_short.items() for stop in state.sampling.stop_token_ids]:
-        ops.bar_stops(scores, _upload(stops, np.int64, scores))
+    if barred := [start + each for start, state in states.items() if state.rules for each in state.rules.barred_ids()]:
+        scores.view(-1).index_fill_(0, _upload(barred, np.int64, scores), -torch.inf)
+    if avoided := [start + each for start, state in states.items() for each in state.avoided_ids()]:
+        ops.avoid(scores, _upload(avoided, np.int64, scores))
     return scores
 
 

@@ -1,12 +1,12 @@
 """The sampler chooses each sequence's next token.
 
-The order is: logit bias, penalties, grammar, min_tokens, then what `draw` does. Rows are handled one by
-one, and a state holds only what follows from the tokens so far, so neither the batch nor a move to
-another worker can change a token.
+The order is: biases, penalties, grammar, barred tokens, avoided tokens, then what `draw` does. Rows are
+handled one by one, and a state holds only what follows from the tokens so far, so neither the batch nor
+a move to another worker can change a token.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,8 +17,16 @@ from llm_engine.sampling.draw import draw, uniform
 from llm_engine.sampling.logprobs import non_finite_error, scored_token
 from llm_engine.sampling.penalties import MAX_SCORE, Penalties
 from llm_engine.sampling.selection import Floats, Indexes
+from llm_engine.sampling.token_rules import RuleState, all_barred_error
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token
+
+Bias = tuple[Indexes, Floats]  # distinct ids, and what is added to their scores
+
+
+def _as_bias(pairs: Iterable[tuple[int, float]]) -> Bias:
+    ids, amounts = zip(*pairs, strict=True)
+    return np.array(ids), np.clip(amounts, -MAX_SCORE, MAX_SCORE).astype(np.float32)
 
 
 @dataclass(slots=True)
@@ -28,24 +36,26 @@ class SamplerState:
     sampling: Sampling
     sample_index: int
     generated: int
-    bias: tuple[Indexes, Floats] | None = None
+    bias: Bias | None = None
     penalties: Penalties | None = None
+    rules: RuleState | None = None
 
     @classmethod
     def after(cls, sampling: Sampling, sample_index: int, token_ids: Sequence[int], prompt_len: int) -> Self:
         """Return the state after `token_ids`, which are the prompt and the output so far."""
         state = cls(sampling, sample_index, len(token_ids) - prompt_len)
         if sampling.logit_bias:
-            ids, biases = zip(*sampling.logit_bias, strict=True)
-            state.bias = np.array(ids), np.clip(biases, -MAX_SCORE, MAX_SCORE).astype(np.float32)
+            state.bias = _as_bias(sampling.logit_bias)
         if Penalties.wanted(sampling):
             state.penalties = Penalties(sampling, token_ids, prompt_len)
+        if sampling.token_rules:
+            state.rules = RuleState(sampling.token_rules, token_ids)
         return state
 
     def followed_by(self, token_id: int) -> "SamplerState":
         """Return the state that drawing `token_id` would lead to, and leave this one as it is."""
-        penalties = self.penalties and self.penalties.fork()
-        state = SamplerState(self.sampling, self.sample_index, self.generated, self.bias, penalties)
+        penalties, rules = self.penalties and self.penalties.fork(), self.rules and self.rules.fork()
+        state = SamplerState(self.sampling, self.sample_index, self.generated, self.bias, penalties, rules)
         state.advance(token_id)
         return state
 
@@ -54,6 +64,23 @@ class SamplerState:
         self.generated += 1
         if self.penalties:
             self.penalties.advance(token_id)
+        if self.rules:
+            self.rules.advance(token_id)
+
+    def adjusts_scores(self) -> bool:
+        return bool(self.bias or self.penalties or self.rules) or self.generated < self.sampling.min_tokens
+
+    def biases(self) -> list[Bias]:
+        """Return the request's biases for the next token, and the checkpoint's."""
+        biases = [self.bias] if self.bias else []
+        if self.rules and (amounts := self.rules.biases()):
+            biases.append(_as_bias(amounts.items()))
+        return biases
+
+    def avoided_ids(self) -> list[int]:
+        """Return the tokens that are barred next, unless no other token is left."""
+        stops = self.sampling.stop_token_ids if self.generated < self.sampling.min_tokens else ()
+        return [*stops, *(self.rules.avoided_ids(self.generated) if self.rules else ())]
 
 
 class Draw(Struct):
@@ -111,6 +138,8 @@ def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Toke
         raise non_finite_error()
 
     scores = adjusted_scores(logits, state, mask)
+    if mask and state.rules and scores.max() == -np.inf:
+        raise all_barred_error()
     if sampling.temperature > 0:
         token_id = draw(scores, sampling, uniform(sampling.seed, state.sample_index, state.generated))
     else:
@@ -121,23 +150,25 @@ def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Toke
 
 
 def adjusted_scores(logits: Floats, state: SamplerState, mask: bytes | None = None) -> Floats:
-    """Return `logits` itself if nothing applies, or else a copy in which barred tokens (never all) are -inf."""
-    too_short = state.generated < state.sampling.min_tokens
-    if not (state.bias or state.penalties or mask or too_short):
+    """Return `logits` itself if nothing applies, or else a copy in which barred tokens are -inf.
+
+    Only a mask and the checkpoint's rules together can bar them all.
+    """
+    if not (mask or state.adjusts_scores()):
         return logits
     scores = logits.clip(-MAX_SCORE, MAX_SCORE)
-    if state.bias:
-        ids, biases = state.bias
-        scores[ids] += biases
+    for ids, amounts in state.biases():
+        scores[ids] += amounts
     if state.penalties:
         state.penalties.apply(scores)
     if mask:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little").view(bool)
         scores = np.where(allowed, scores, -np.inf)
-    if too_short:
-        stops = list(state.sampling.stop_token_ids)
-        held = scores[stops]
-        scores[stops] = -np.inf
-        if scores.max() == -np.inf:  # only stopping is left
-            scores[stops] = held
+    if state.rules:
+        scores[state.rules.barred_ids()] = -np.inf
+    if avoided := state.avoided_ids():
+        held = scores[avoided]
+        scores[avoided] = -np.inf
+        if scores.max() == -np.inf:
+            scores[avoided] = held
     return scores

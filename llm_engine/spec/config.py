@@ -8,6 +8,7 @@ from typing import Literal
 from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.layout import DType, KVCacheDType, KVLayout
 from llm_engine.spec.pooling import Pooling
+from llm_engine.spec.sampling import TokenRules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
@@ -190,7 +191,10 @@ class EngineConfig:
     max_num_seqs: int
     num_blocks: int  # usable blocks; the pool has the null block besides
     prefix_cache: bool = True
-    sampling_defaults: dict[str, float] = field(default_factory=dict)  # by the field names of `Sampling`
+    # These are by the field names of `Sampling`, but for `min_length`, which is a `min_tokens` that counts the prompt.
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    token_rules: TokenRules | None = None
+    stop_strings: tuple[str, ...] = ()  # They end an answer as the end tokens do.
     notes: tuple[str, ...] = ()  # what the user should be told at start
     prefill_tp: int = 1  # the ranks of each prefill worker
     decode_tp: int = 1

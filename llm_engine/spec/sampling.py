@@ -35,6 +35,16 @@ class TokenMask:
 
 
 @dataclass(frozen=True)
+class TokenRules:
+    """A checkpoint's generation config sets these rules for every request. They count the prompt and the output."""
+
+    barred: tuple[tuple[int, ...], ...] = ()  # The last token of such a run of ids is never drawn after the others.
+    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # Likewise, the last token's score gets the bias.
+    avoided_first: tuple[int, ...] = ()  # An output does not begin with these.
+    no_repeat_ngram_size: int = 0  # No run of this many tokens comes twice. 0 sets no limit.
+
+
+@dataclass(frozen=True)
 class Sampling:
     """These are a request's sampling parameters as the engine takes them: valid, and with every default filled in.
 
@@ -56,6 +66,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's format
+    token_rules: TokenRules | None = None  # the checkpoint's
 
     def finish_reason(self, token_id: int, generated: int) -> FinishReason | None:
         """Return why the sequence ends with `token_id`, the last of `generated` output tokens, or None."""

@@ -34,6 +34,8 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
 
 
@@ -94,6 +96,7 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     if unused:
         raise metadata.unsupported(f"the tensor {short_repr(min(unused))} beside those that its settings call for")
     generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
+    generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens", list[int], None)
     if mode := _POOLING_MODES.get(pooling_type):
         settings |= {"pooling_mode": mode}
     return GGUFModel(settings, generation, dict(split_stacks(tensors)))

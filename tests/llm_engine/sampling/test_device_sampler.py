@@ -10,7 +10,7 @@ from llm_engine.sampling import device_check, device_ops, device_sampler
 from llm_engine.sampling.device_sampler import TaskBatch, sample_on_device
 from llm_engine.sampling.sampler import Draw, SamplerState, Score, sample
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling
+from llm_engine.spec.sampling import Sampling, TokenRules
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -79,6 +79,11 @@ def random_tasks(seed, vocab, count=24):
             stop_token_ids=tuple(stops),
             logprobs=maybe(None, 0, 2, 20),
             grammar=maybe(None, "a grammar"),
+            token_rules=maybe(
+                None,
+                TokenRules(barred=tuple((each,) for each in stops)),
+                TokenRules(((1,), (2, 3)), (((0,), 4.0), ((4, 5), 9.0)), avoided_first=(0, 6), no_repeat_ngram_size=2),
+            ),
         )
         token_ids = choose.choices(range(vocab), k=choose.randint(1, 6))
         state = SamplerState.after(sampling, choose.randrange(4), token_ids, choose.randint(1, len(token_ids)))
@@ -148,6 +153,6 @@ def test_nothing_before_the_one_copy_waits_for_the_gpu(device):
 @on_each_device
 def test_the_check_at_start_passes_it_and_sets_a_wrong_one_aside(device, monkeypatch, caplog):
     assert device_check.checked_sampler(torch.device(device)) is sample_on_device
-    monkeypatch.setattr(device_ops, "bar_stops", lambda *_: None)
+    monkeypatch.setattr(device_ops, "avoid", lambda *_: None)
     assert device_check.checked_sampler(torch.device(device)) is device_check.sample_on_host
     assert "failed its check" in caplog.text
