@@ -81,7 +81,7 @@ async def dial_for_tokens(host: str, port: int, front: str, secret: str) -> Link
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:
     """Take a connection on a worker. Return the id of the front that made it, or "" for the routing process."""
-    await shake_hands(reader, writer, secret, own_side=b"worker", other_side=b"router")
+    await shake_hands(reader, writer, secret, own_side="worker", other_side="router", listening=True)
     if not (line := await reader.readline()).endswith(b"\n"):
         writer.transport.abort()
         raise ConnectionError(CONNECTION_CLOSED)
@@ -90,30 +90,41 @@ async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, sec
 
 async def _connect(host: str, port: int, secret: str, front: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await asyncio.open_connection(host, port)
-    await shake_hands(reader, writer, secret, own_side=b"router", other_side=b"worker")
+    await shake_hands(reader, writer, secret, own_side="router", other_side="worker", listening=False)
     writer.write(f"{front}\n".encode())
     return reader, writer
 
 
 async def shake_hands(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str, own_side: bytes, other_side: bytes
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    secret: str,
+    own_side: str,
+    other_side: str,
+    listening: bool,
 ) -> None:
-    """Prove to each other, by HMAC of a nonce, that both sides know the secret. Raises ConnectionError."""
+    """Prove to each other that both sides know the secret. Raises ConnectionError.
 
-    def proof(side: bytes, nonce: bytes) -> bytes:
-        return hmac.digest(secret.encode(), side + nonce, "sha256")
+    A proof is an HMAC of its side's name, the listener's address and both nonces. So it cannot be sent back, used on
+    another connection, or passed on by a third party that was dialled in the listener's place.
+    """
+    nonce, proven = secrets.token_bytes(NONCE_BYTES), False
+    address = writer.get_extra_info("sockname" if listening else "peername") or ()  # A reset connection has none.
 
-    nonce = secrets.token_bytes(NONCE_BYTES)
-    expected, proven = proof(other_side, nonce), False
+    def proof(side: str, nonces: list[bytes]) -> bytes:
+        return hmac.digest(secret.encode(), msgspec.msgpack.encode([side, address[:2], nonces]), "sha256")
+
     try:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
             writer.write(nonce)
-            writer.write(proof(own_side, await reader.readexactly(NONCE_BYTES)))
+            other_nonce = await reader.readexactly(NONCE_BYTES)
+            writer.write(proof(own_side, [nonce, other_nonce]))
+            expected = proof(other_side, [other_nonce, nonce])
             proven = hmac.compare_digest(await reader.readexactly(len(expected)), expected)
     except (EOFError, OSError) as error:
-        raise ConnectionError(f"the {other_side.decode()} did not answer") from error
+        raise ConnectionError(f"the {other_side} did not answer") from error
     finally:
         if not proven:
             writer.transport.abort()
     if not proven:
-        raise ConnectionError(f"the {other_side.decode()} does not know this cluster's secret")
+        raise ConnectionError(f"the {other_side} does not know this cluster's secret, or is behind a proxy")

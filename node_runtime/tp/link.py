@@ -94,10 +94,10 @@ def ints(data: bytes) -> Ints:
 
 async def dial(port: int, secret: str) -> LeaderLink:
     reader, writer = await asyncio.open_connection(LOOPBACK, port)
-    await shake_hands(reader, writer, secret, own_side=b"leader", other_side=b"follower")
+    await shake_hands(reader, writer, secret, own_side="leader", other_side="follower", listening=False)
     return StreamLink(reader, writer, ChunksCopied)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> FollowerLink:
-    await shake_hands(reader, writer, secret, own_side=b"follower", other_side=b"leader")
+    await shake_hands(reader, writer, secret, own_side="follower", other_side="leader", listening=True)
     return StreamLink(reader, writer, ToFollower)
