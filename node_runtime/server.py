@@ -80,7 +80,7 @@ class WorkerServer:
 
     def start(self, host: str) -> int:
         """Listen on a free port, and return it."""
-        listener = socket.create_server((host, 0))
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._thread = threading.Thread(target=self._run, args=(listener,), name=self.id, daemon=True)
         self._thread.start()
         return listener.getsockname()[1]

@@ -114,7 +114,7 @@ class Stream:
 
 
 class LocalCluster:
-    def __init__(self, model, prefill=1, decode=1, stores=("vineyard",), threads=1, **options):
+    def __init__(self, model, prefill=1, decode=1, stores=("vineyard",), threads=1, host="127.0.0.1", **options):
         engine_fields = {field.name for field in fields(EngineOptions)}
         engine = {"num_blocks": 1024, "speculate": "off"}
         engine |= {name: value for name, value in options.items() if name in engine_fields}
@@ -126,7 +126,7 @@ class LocalCluster:
         self.followers = {}  # by worker: its ranks from 1 on
         self.workers, self.lost, self.stores = {}, [], []  # `stores`: those that were started here
         self._names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
-        self._wanted_stores, self._threads = stores, threads
+        self._wanted_stores, self._threads, self._host = stores, threads, host
 
     def __enter__(self):
         prepare_model(self.config)
@@ -170,7 +170,7 @@ class LocalCluster:
         ]
         if degree > 1:
             worker.lead([follower.start() for follower in self.followers[name]], PATIENCE_S)
-        self.call(self.dispatcher.attach(name, name.split("-")[0], "127.0.0.1", worker.start("127.0.0.1")))
+        self.call(self.dispatcher.attach(name, name.split("-")[0], self._host, worker.start(self._host)))
 
     def kill(self, name):
         """To the router this is a death: the link closes, and the worker's KV is gone."""
