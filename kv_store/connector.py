@@ -75,6 +75,10 @@ class Connector(ABC):
     def ping(self) -> None:
         """Return if the store can be used, writes included. The router calls this twice a second."""
 
+    def memory_limit_bytes(self) -> int | None:
+        """Return the most that the server may hold, or None if it has no limit or does not tell."""
+        return None
+
     @abstractmethod
     def close(self) -> None:
         """Release the connections and memory. The stored values stay."""

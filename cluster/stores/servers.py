@@ -30,6 +30,8 @@ _DEFAULT_TOKENS = 65_536
 _DEFAULT_SEQUENCES = 4  # A default size holds this many full-length sequences, if that is more.
 _DISK_FACTOR = 8
 _FREE_SHARE = 4  # A default size takes at most a quarter of what is free.
+_SERVER_SHARE = 2  # On the user's server it takes at most half of the limit, since memory fragments.
+_UNKNOWN_SERVER_BYTES = 1 << 30
 
 
 class Store:
@@ -50,6 +52,11 @@ class Store:
         reaper = self._reaper
         return self._launch is None or bool(reaper and reaper.server and reaper.server.poll() is None)
 
+    def ping(self) -> None:
+        """Raise StoreError unless the store answers."""
+        with closing(open_connector(self.spec)) as connector:
+            connector.ping()
+
     def start(self) -> None:
         """Return once the store can be used. One that the cluster owns is started anew, and empty."""
         with self._lock:
@@ -60,7 +67,7 @@ class Store:
                     if self._launch:
                         self._reaper.launch(self._launch)
                 self._wait_for_answer()
-                self._check_permissions()
+                self._check_server()
             except (OSError, StoreError) as error:
                 self.stop()
                 remedy = "" if self.spec.owned else " (check --store)"
@@ -85,14 +92,31 @@ class Store:
                         raise
                 time.sleep(0.02)
 
-    def _check_permissions(self) -> None:
-        """Raise StoreError if the user's server denies a call that a hand-off needs.
+    def _check_server(self) -> None:
+        """Raise StoreError if a server that answers still cannot be used."""
 
-        A full server passes, since the router makes room in it. A folder's ping has written to it already.
+
+class UsersServer(Store):
+    """The user runs this store's server. Its size is final once it has started."""
+
+    def __init__(self, spec: StoreSpec, size_given: bool, least_bytes: int) -> None:
+        super().__init__(spec)
+        self._size_given, self._least_bytes = size_given, least_bytes
+
+    def _check_server(self) -> None:
+        """Try each call that a hand-off needs, and fit a default size to the server.
+
+        A full server passes, since the router makes room in it.
         """
-        if not self.spec.owned and self.spec.kind != "file":
-            with closing(open_connector(self.spec)) as connector:
-                probe_store(connector)
+        with closing(open_connector(self.spec)) as connector:
+            probe_store(connector)
+            if self._size_given:
+                return
+            limit_bytes = connector.memory_limit_bytes()
+        most_bytes = limit_bytes // _SERVER_SHARE if limit_bytes else max(_UNKNOWN_SERVER_BYTES, self._least_bytes)
+        if most_bytes < self._least_bytes:
+            raise StoreError(f"half of its memory limit cannot hold one chunk of KV ({self._least_bytes:,} bytes)")
+        self.spec = replace(self.spec, capacity_bytes=min(self.spec.capacity_bytes, most_bytes))
 
 
 def plan_stores(
@@ -185,7 +209,8 @@ def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None)
     if url.scheme == "file":
         size_bytes = min(size_bytes * _DISK_FACTOR, _free_disk_bytes(Path(unquote(url.path))) // _FREE_SHARE)
     spec = _spec(choice, choice.target, choice.size_bytes or size_bytes)
-    return Store(replace(spec, password=choice.password or password, secret_options=choice.secret_options))
+    spec = replace(spec, password=choice.password or password, secret_options=choice.secret_options)
+    return Store(spec) if url.scheme == "file" else UsersServer(spec, bool(choice.size_bytes), _least_bytes(config))
 
 
 def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
@@ -196,8 +221,7 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
     open_connector(spec).close()
     if any(_location(other) == _location(spec) for other in others):
         raise ValueError("it repeats an earlier tier; leave it out, or give it another ?namespace=")
-    least_bytes = stored_bytes(config.layout.stored_bytes(config.layout.hit_tokens))
-    if spec.capacity_bytes < least_bytes:
+    if spec.capacity_bytes < (least_bytes := _least_bytes(config)):
         raise ValueError(
             f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
             "raise --store-size or --memory"
@@ -206,6 +230,10 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
 
 def _location(spec: StoreSpec) -> object:
     return ValkeyUrl(spec).location if spec.kind == "valkey" else spec.url.rstrip("/"), spec.namespace
+
+
+def _least_bytes(config: EngineConfig) -> int:
+    return stored_bytes(config.layout.stored_bytes(config.layout.hit_tokens))
 
 
 def _wanted_bytes(config: EngineConfig) -> int:

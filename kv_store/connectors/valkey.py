@@ -1,6 +1,7 @@
 """This connector keeps each value in Valkey or Redis, as a string with an expiry."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -78,6 +79,13 @@ class ValkeyConnector(Connector):
             for reply in self._servers.run([("SET", name, "", "PX", 1, "XX") for name in self._ping_names()]):
                 _set_failure(reply)  # A full server is usable: it serves hits, and the ledger can make room in it.
 
+    def memory_limit_bytes(self) -> int | None:
+        """Keys spread evenly over the primaries, so the one with the lowest `maxmemory` fills first."""
+        with self._reporting_errors():
+            replies = [self._servers.run_on(each, [("INFO", "memory")])[0] for each in self._servers.primaries()]
+        limits = [limit for reply in replies if (limit := _maxmemory(reply))]
+        return min(limits) * len(replies) if limits else None
+
     def close(self) -> None:
         self._servers.close()
 
@@ -134,6 +142,12 @@ def _checked(reply: Any) -> Any:
     if isinstance(reply, exceptions.ResponseError):
         raise reply
     return reply
+
+
+def _maxmemory(info: Any) -> int:
+    """Read a reply to INFO, which is an error for a user who may not ask. 0 stands for no limit."""
+    found = re.search(rb"^maxmemory:(\d+)", info, re.MULTILINE) if isinstance(info, bytes) else None
+    return int(found[1]) if found else 0
 
 
 def _milliseconds(ttl_s: float) -> int:

@@ -113,8 +113,10 @@ class VineyardConnector(Connector):
         return [Stored(record.key, record.size_bytes, record.expires_at - self.spec.ttl_s) for record in live]
 
     def ping(self) -> None:
-        with self._borrow() as (server, _):
-            server.call([request("instance_status")])
+        self._status()
+
+    def memory_limit_bytes(self) -> int:
+        return self._status()["memory_limit"]
 
     def close(self) -> None:
         self._pool.close()
@@ -125,8 +127,11 @@ class VineyardConnector(Connector):
             return server.memory()[: self.spec.capacity_bytes * 9 // 8]
 
     def used_bytes(self) -> int:
+        return self._status()["memory_usage"]
+
+    def _status(self) -> dict[str, int]:
         with self._borrow() as (server, _):
-            return server.call([request("instance_status")])[0]["meta"]["memory_usage"]
+            return server.call([request("instance_status")])[0]["meta"]
 
     @contextmanager
     def _borrow(self) -> Iterator[tuple[VineyardConnection, Catalog]]:

@@ -15,9 +15,10 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.sizes import parse_size
 from tests.support.clusters import wait_until
-from tests.support.stores import free_port, require
+from tests.support.stores import PASSWORD, ValkeyNode, free_port, require, running_store
 
 CONFIG = SimpleNamespace(layout=KVLayout((None,) * 2, kv_heads=2, head_dim=16, dtype="float32"), max_model_len=2048)
+LLAMA_8B = SimpleNamespace(layout=KVLayout((None,) * 32, 8, 128, "bfloat16"), max_model_len=131_072)
 LAUNCHER = """
 import sys
 from pathlib import Path
@@ -32,8 +33,8 @@ input()
 """
 
 
-def plan(*stores, size_bytes=None, folder=Path("/tmp/unused"), password=None):
-    return plan_stores(stores, size_bytes, CONFIG, folder, password)
+def plan(*stores, size_bytes=None, folder=Path("/tmp/unused"), password=None, config=CONFIG):
+    return plan_stores(stores, size_bytes, config, folder, password)
 
 
 def place(url):
@@ -152,6 +153,31 @@ def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
     assert plan("vineyard")[0].spec.capacity_bytes == 10 << 20
     with pytest.raises(StartError, match="41 MiB, but 40 MiB is free"):
         plan("vineyard?size=41MiB")
+
+
+def size_once_started(url, **options):
+    (store,) = plan(f"{url}?timeout=30", **{"config": LLAMA_8B, "password": PASSWORD} | options)
+    store.start()
+    return store.spec.capacity_bytes
+
+
+def test_the_default_size_on_a_users_valkey_is_half_its_maxmemory_or_else_modest():
+    with ValkeyNode(f"user least on >{PASSWORD} ~* +set +getex +pexpire +del +scan +strlen +pttl") as server:
+        url = f"valkey://{server.address}"
+        assert size_once_started(url) == 1 << 30
+        server.client.config_set("maxmemory", "6gb")
+        assert size_once_started(url) == 3 << 30
+        assert size_once_started(url, config=CONFIG) == 65_536 * CONFIG.layout.token_bytes
+        assert size_once_started(url, size_bytes=5 << 30) == 5 << 30
+        assert size_once_started(f"valkey://least@{server.address}") == 1 << 30  # It may not ask.
+        server.client.config_set("maxmemory", "10mb")
+        with pytest.raises(StartError, match="half of its memory limit cannot hold one chunk"):
+            size_once_started(url)
+
+
+def test_the_default_size_on_a_users_vineyard_is_half_its_size():
+    with running_store("vineyard", settings=[f"--size={64 << 20}"]) as server:
+        assert size_once_started(server.spec.url) == 32 << 20
 
 
 @pytest.mark.parametrize(
