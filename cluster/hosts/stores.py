@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.process.hangs import hung
 from cluster.process.rpc import CallError
 from cluster.process.service import Service, first_of
 from cluster.runtime.joined_ray import live_nodes, session_folder
@@ -48,8 +49,8 @@ class VineyardActor:
         return getattr(self._connector, method)(*arguments)
 
 
-# `serve` takes one of the actor's threads, and each of the router's calls takes another.
-_Actor: Any = ray.remote(num_cpus=0, max_concurrency=1 + MAX_STORE_CALLS)(VineyardActor)
+# `serve` and the supervisor's ping each take one of the actor's threads, as does each of the router's calls.
+_Actor: Any = ray.remote(num_cpus=0, max_concurrency=2 + MAX_STORE_CALLS)(VineyardActor)
 
 
 class HostStore(Service):
@@ -132,6 +133,9 @@ class HostStore(Service):
             raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
 
     async def _ended(self) -> str:
+        return await first_of(self._exited(), hung(lambda: self._actor.call.remote("ping", [])))
+
+    async def _exited(self) -> str:
         try:
             await self._actor.serve.remote()
         except RayError:

@@ -4,9 +4,11 @@ import asyncio
 import faulthandler
 import logging
 import os
+import signal
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import psutil
 
@@ -24,7 +26,7 @@ async def hung(ping: Callable[[], Awaitable[object]], pid: int | None = None, si
         while silent_s < silence_s:
             await asyncio.sleep(CHECK_EVERY_S)
             silent_s += CHECK_EVERY_S  # Checks are counted, so that a pause of this process is not held against it.
-            stopped = pid is not None and is_stopped(pid)
+            stopped = pid is not None and _is_stopped(pid)
             if stopped and was_stopped:
                 return "its process was stopped"
             was_stopped = stopped
@@ -37,11 +39,13 @@ async def hung(ping: Callable[[], Awaitable[object]], pid: int | None = None, si
         asking.cancel()
 
 
-def is_stopped(pid: int) -> bool:
-    """Tell whether a signal has stopped the process. One that a debugger holds does not count."""
-    with suppress(psutil.Error, OSError):
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
+async def keep_awake(pid: int) -> NoReturn:
+    """Continue a process of this host whenever it has been stopped. This is for one that cannot be replaced."""
+    while True:
+        await asyncio.sleep(CHECK_EVERY_S)
+        if _is_stopped(pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 def exit_if_loop_hangs(silence_s: float = OWN_SILENCE_S) -> None:
@@ -63,4 +67,11 @@ async def _answers(ping: Callable[[], Awaitable[object]]) -> bool:
     with suppress(Exception):
         await ping()
         return True
+    return False
+
+
+def _is_stopped(pid: int) -> bool:
+    """Tell whether a signal has stopped the process. One that a debugger holds does not count."""
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False

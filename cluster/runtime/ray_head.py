@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import ray
 
+from cluster.process.hangs import keep_awake
+from cluster.process.service import first_of
 from cluster.runtime.environment import is_confined
 from cluster.runtime.quiet_ray import make_quiet, system_config
 from llm_engine.spec.errors import StartError
@@ -37,6 +39,9 @@ class RayHead:
 
     async def lost(self) -> str:
         """Wait for the end of a process that Ray cannot go on without, and return its name."""
+        return await first_of(self._ended(), *(keep_awake(process.pid) for process in self._vital.values()))
+
+    async def _ended(self) -> str:
         while True:
             for name, process in self._vital.items():
                 try:

@@ -1,9 +1,11 @@
-"""This service restarts a store server that the cluster owns whenever it exits."""
+"""This service restarts a store server that the cluster owns whenever it exits or hangs."""
 
 import asyncio
 
-from cluster.process.service import Service
+from cluster.process.hangs import hung
+from cluster.process.service import Service, first_of
 from cluster.stores.servers import Store
+from kv_store.spec import StoreSpec
 
 POLL_S = 0.5
 
@@ -11,7 +13,11 @@ POLL_S = 0.5
 class StoreService(Service):
     def __init__(self, store: Store, start_timeout_s: float) -> None:
         super().__init__(f"the {store.spec.kind} store", start_timeout_s)
-        self.store, self.spec = store, store.spec
+        self.store = store
+
+    @property
+    def spec(self) -> StoreSpec:
+        return self.store.spec
 
     def describe(self) -> dict[str, object]:
         return {"pid": self.store.pid, "restarts": self.restarts, "last_error": self.last_error}
@@ -22,6 +28,9 @@ class StoreService(Service):
     async def _ended(self) -> str:
         if self.store.pid is None:
             await asyncio.Event().wait()  # The router finds out by itself when the user's server is back.
+        return await first_of(self._exited(), hung(lambda: asyncio.to_thread(self.store.ping), self.store.pid))
+
+    async def _exited(self) -> str:
         while self.store.alive():
             await asyncio.sleep(POLL_S)
         return "its process ended"
