@@ -31,8 +31,6 @@ def measure(store: str) -> dict[str, float]:
         with AdminClient(cluster.endpoint) as admin:
             for worker in admin.status()["workers"]:
                 admin.drain(worker["id"])  # its replacement has no cache
-                while admin.status()["degraded"]:
-                    time.sleep(0.2)
         time.sleep(2)
         stored = [ask(document) for document in documents][1:]
     assert all(route.cached_tokens == 1535 and not route.recomputed_tokens for _, route in stored)

@@ -11,6 +11,7 @@ from cluster.adapters import AdapterRegistry
 from cluster.hosts.registry import Hosts
 from cluster.hosts.stores import HostStore, other_hosts
 from cluster.plans import LocalPlans, NodePlans
+from cluster.process.hangs import exit_if_loop_hangs
 from cluster.process.ports import check_free, reachable_address
 from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
@@ -51,9 +52,9 @@ class Supervisor:
         self._settings, self._progress, self._note = settings, progress, note
         # Ray opens its folder to everyone, so it gets one inside our private one.
         own_ray = RayHead(settings.run_folder / "ray", settings.dashboard_port)
-        self._ray = JoinedRay(settings.ray_address) if settings.ray_address else own_ray
+        self._ray = JoinedRay(settings.ray_address, settings.allow_no_key) if settings.ray_address else own_ray
         self._secret = secrets.token_hex(32)  # of the links between router and workers
-        self._state = "serving"
+        self._stopping = False
         self._background = BackgroundTasks()
         self._disk_fault: str | None = None
         front = settings.front
@@ -115,6 +116,7 @@ class Supervisor:
         Parts that die during the stop still come back, for the streams that are left. `full_disk` returns a message
         while the disk of the logs is full.
         """
+        exit_if_loop_hangs()
         self._background.start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics))
         self._background.start("watch the state disk", lambda: self._watch_disk(full_disk))
         if objectives := self._settings.objectives:
@@ -187,7 +189,7 @@ class Supervisor:
 
     async def _stop_after(self, stop: Awaitable[object]) -> None:
         await stop
-        self._state = "stopping"
+        self._stopping = True
         delay_s, grace_s = self._settings.shutdown_delay_s, self._settings.shutdown_grace_s
         self._note(f"Stopping; any running requests have up to {delay_s + grace_s:g} s to finish")
         await asyncio.gather(*(front.shut_down(delay_s, grace_s) for front in self._fronts))
@@ -197,13 +199,15 @@ class Supervisor:
         raise StartError(f"Ray's {await self._ray.lost()} ended, and the cluster with it; start it again")
 
     async def _describe(self) -> dict[str, Any]:
+        serves = any(worker.state == "ready" for worker in self._pools.workers)
         return {
             "model": self._config.name,
             "engine": {name: getattr(self._config, name) for name in ("path", "quantization", "weight_bytes")},
-            "state": self._state,
+            "state": "stopping" if self._stopping else "serving" if serves else "unavailable",
             "endpoints": self.endpoints | {"ray_metrics": self._ray_metrics},
             "degraded": [
                 *filter(None, [self._disk_fault]),
+                *([] if serves else ["no worker serves, so requests wait for one or time out"]),
                 *(f"{front.name} is being replaced" for front in self._fronts if not front.serving),
             ],
             "supervisor": {"task_failures": dict(self._background.failures)},
@@ -220,21 +224,23 @@ class Supervisor:
         return await self._host_stores[index].call(method, arguments, timeout_s)
 
     async def _recent(self) -> Recent | None:
-        return await self._router.recent() if self._state == "serving" else None
+        return None if self._stopping else await self._router.recent()
 
     async def _drain(self, worker_id: str) -> None:
-        if not (worker := self._pools.find(worker_id)):
-            names = ", ".join(worker.name for worker in self._pools.workers)
-            raise CallError(f"there is no worker {worker_id!r}; choose from {names}")
-        await worker.drain()
+        self._check_not_stopping()
+        await self._pools.drain(worker_id)
 
     async def _drain_node(self, node: str) -> list[str]:
+        self._check_not_stopping()
         return await self._pools.drain_node(node)
 
     async def _scale(self, prefill: int | None, decode: int | None) -> dict[Role, int]:
-        if self._state != "serving":
-            raise CallError("the cluster is stopping")
+        self._check_not_stopping()
         return await self._pools.scale(prefill, decode)
+
+    def _check_not_stopping(self) -> None:
+        if self._stopping:
+            raise CallError("the cluster is stopping")
 
     async def _add_adapter(self, name: str, source: str) -> Adapter:
         adapter = await self._adapters.add(

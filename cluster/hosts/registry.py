@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -132,7 +132,8 @@ class Hosts:
     def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
         """`stores` holds the stores of other hosts, by their index among the tiers."""
         self.setup, self._stores, self._background = setup, stores, background
-        self.drained: set[str] = set()  # the ids of drained nodes, which get no more workers
+        self.drained: set[str] = set()  # the ids of drained nodes, whose stores have been stopped
+        self.excluded: set[str] = set()  # those and any that are being drained, which get no more workers
         self._own_node = ray.get_runtime_context().get_node_id()
         self.own = Host(ray.util.get_node_ip_address(), setup, stores.keys())
         self.own.note_memory(free_memory_bytes(), (spec for at, spec in enumerate(setup.stores) if at not in stores))
@@ -146,6 +147,16 @@ class Hosts:
         """From now on, place no worker where it would be refused for lack of a shared store."""
         self._only_store_host = self._needs_one_host
 
+    @contextmanager
+    def draining(self, node_ids: set[str]) -> Iterator[None]:
+        """Place no worker on these nodes meanwhile. Unless the block raises, they are then drained for good."""
+        self.excluded |= node_ids
+        try:
+            yield
+            self.drained |= node_ids
+        finally:
+            self.excluded = set(self.drained)
+
     def usable(self, node_ids: Collection[str]) -> bool:
         """Return whether any of these nodes may still be given workers."""
         return self._store_host.node_id in node_ids if self._store_host else not self.drained.issuperset(node_ids)
@@ -153,18 +164,18 @@ class Hosts:
     async def selector(self) -> dict[str, str]:
         """Return the labels that a worker's node must have, whatever the worker's role."""
         if not self._only_store_host:
-            return {NODE_LABEL: f"!in({','.join(sorted(self.drained))})"} if self.drained else {}
+            return {NODE_LABEL: f"!in({','.join(sorted(self.excluded))})"} if self.excluded else {}
         nodes = await asyncio.to_thread(live_nodes)
         if self._store_host and self._store_host.node_id in nodes:
             return {NODE_LABEL: self._store_host.node_id}
         self._store_host = None
         with_store = {node_id for node_id, node in nodes.items() if self._stores_on(node["NodeManagerAddress"])}
-        return {NODE_LABEL: f"in({','.join(sorted(with_store - self.drained | {self._own_node}))})"}
+        return {NODE_LABEL: f"in({','.join(sorted(with_store - self.excluded | {self._own_node}))})"}
 
     async def of(self, node_id: str) -> Host:
         """Return the node's host, which is prepared once for all its workers. Raise StartError if it is unusable."""
         node = (await asyncio.to_thread(live_nodes)).get(node_id)
-        if node is None or node_id in self.drained:
+        if node is None or node_id in self.excluded:
             raise StartError("the node that Ray chose has been lost or drained")
         address = node["NodeManagerAddress"]
         if self._needs_one_host:

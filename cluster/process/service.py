@@ -24,6 +24,7 @@ class Service(ABC):
         self.restarts = self.drains = 0  # A replacement that was asked for counts as a drain.
         self.last_error: str | None = None
         self._start_timeout_s = start_timeout_s
+        self._awaiting_restart: list[asyncio.Future[str | None]] = []
 
     @abstractmethod
     async def _start(self) -> None:
@@ -45,6 +46,11 @@ class Service(ABC):
                 f"{self.name} did not start within {self._start_timeout_s:g} s; raise --start-timeout"
             ) from None
         logger.info("%s is ready", self.name)
+
+    def next_restart(self) -> asyncio.Future[str | None]:
+        """Return a future for the next attempt to replace the service: None once it serves, or why it failed."""
+        self._awaiting_restart.append(outcome := asyncio.get_running_loop().create_future())
+        return outcome
 
     async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
         """After a first `start`, replace the service whenever it ends. No failure, foreseen or not, ends this loop."""
@@ -72,7 +78,11 @@ class Service(ABC):
         await asyncio.sleep(delay_s)
         self.drains += asked
         self.restarts += not asked
-        return cause or await self._attempt(self.start)
+        cause = cause or await self._attempt(self.start)
+        while self._awaiting_restart:
+            if not (outcome := self._awaiting_restart.pop()).cancelled():
+                outcome.set_result(cause)
+        return cause
 
     async def _attempt(self, step: Callable[[], Awaitable[None]]) -> str | None:
         try:

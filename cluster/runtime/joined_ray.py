@@ -12,6 +12,7 @@ import ray
 
 from cluster.process.ports import split
 from cluster.runtime.environment import is_confined
+from cluster.runtime.ray_authentication import check_authentication
 from llm_engine.spec.errors import StartError
 
 SILENCE_S = 15.0
@@ -21,14 +22,16 @@ PROBE_TIMEOUT_S = 5.0
 class JoinedRay:
     """This class joins the Ray at `--ray-address`, and watches that it goes on answering."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, allow_no_key: bool) -> None:
         self.dashboard_url = ""  # if that Ray has one
-        self._address = address
+        self._address, self._allow_no_key = address, allow_no_key
         self._vital = {f"head at {address}": split(address)}
 
     async def start(self, timeout_s: float) -> None:
         if not await _answers(*split(self._address)):  # Ray itself would go on trying for minutes
             raise StartError(f"nothing answers at --ray-address {self._address}; give the address of Ray's head")
+        if not self._allow_no_key:
+            await asyncio.to_thread(check_authentication, self._address)
         try:
             await asyncio.wait_for(asyncio.to_thread(self._join), timeout_s)
         except TimeoutError:

@@ -95,13 +95,27 @@ class WorkerPools:
                 self._note(f"{old_name} is now {donors[-1].name}")
             # Those that serve nothing go first, and then the newest.
             spare = {role: sorted(self._pool(role), key=lambda worker: worker.state != "ready") for role in now}
-            await asyncio.gather(*[self._retire(spare[role].pop()) for role in steps.remove])
+            leaving = [spare[role].pop() for role in steps.remove]
+            if last := self._last_to_serve(leaving):
+                raise CallError(f"no other worker serves, so {last.name} is kept; `clusterctl status` says why")
+            await asyncio.gather(*map(self._retire, leaving))
             if wanted != now:
                 self._note(f"The pools have {wanted['prefill']} prefill and {wanted['decode']} decode workers")
             return self.pools
 
+    async def drain(self, name: str) -> None:
+        """Empty a worker, and return once its replacement serves. Raise CallError if that does not come about."""
+        async with self._changing:
+            if not (worker := self.find(name)):
+                names = ", ".join(each.name for each in self.workers)
+                raise CallError(f"there is no worker {name!r}; choose from {names}")
+            if worker.state != "ready":
+                raise CallError(f"{name} is {worker.state}; only a ready worker can be drained")
+            if failures := await self._replace([worker]):
+                raise CallError(f"{name} is drained, but {failures[0]}")
+
     async def drain_node(self, node: str) -> list[str]:
-        """Empty the node with this address or id, for good. Return the workers that it had."""
+        """Empty the node with this address or id, for good. Return the workers that it had, once they serve again."""
         async with self._changing:
             nodes = await asyncio.to_thread(live_nodes)
             chosen = {node_id for node_id, each in nodes.items() if node in (node_id, each["NodeManagerAddress"])}
@@ -110,16 +124,46 @@ class WorkerPools:
                 raise CallError(f"Ray has no live node {node!r}; choose from {', '.join(addresses)}")
             if not self._hosts.usable(nodes.keys() - chosen):
                 raise CallError(f"{node} is the only node that workers can run on; add one, or use `clusterctl down`")
-            self._hosts.drained |= chosen
             drained: set[str] = set()
-            while there := [worker for worker in self.workers if worker.node_id in chosen]:
-                drained.update(worker.name for worker in there)
-                # All at once, so that no stream moves to a neighbour that is about to go too.
-                await asyncio.gather(*(worker.drain() for worker in there if worker.state == "ready"))
-                await asyncio.sleep(POLL_S)
+            failures: list[str] = []
+            with self._hosts.draining(chosen):
+                while there := [worker for worker in self.workers if worker.node_id in chosen]:
+                    drained.update(worker.name for worker in there)
+                    failures += await self._replace([worker for worker in there if worker.state == "ready"])
+                    await asyncio.sleep(POLL_S)
+            if failures:
+                raise CallError(f"{node} is empty, but {'; '.join(failures)}")
             return sorted(drained)
 
-    async def _grow(self, roles: list[Role]) -> None:
+    async def _replace(self, leaving: list[Worker]) -> list[str]:
+        """Drain these ready workers, and describe each replacement that fails to start.
+
+        If no others serve, one replacement starts first. Its failure raises CallError, and changes nothing.
+        """
+        successors: dict[Worker, Worker] = {}
+        if last := self._last_to_serve(leaving):
+            try:
+                (successors[last],) = await self._grow([last.role])
+            except StartError as error:
+                raise CallError(f"no other worker serves or could start, so {last.name} is kept: {error}") from error
+
+        async def drain(worker: Worker) -> str | None:
+            if worker in successors:
+                await self._retire(worker)
+                await successors[worker].take_over(worker)
+            elif worker.state == "ready" and (cause := await worker.drain()):
+                return f"the replacement of {worker.name} did not start, and is being tried again: {cause}"
+            return None
+
+        # All at once, so that no stream moves to a neighbour that is about to go too.
+        return [failure for failure in await asyncio.gather(*map(drain, leaving)) if failure]
+
+    def _last_to_serve(self, leaving: list[Worker]) -> Worker | None:
+        """Return one of these workers that serves, if none would without them."""
+        ready = [worker for worker in self.workers if worker.state == "ready"]
+        return ready[-1] if ready and set(ready) <= set(leaving) else None
+
+    async def _grow(self, roles: list[Role]) -> list[Worker]:
         """Start a worker for each of these roles. If one fails, withdraw them all."""
         setup = self._hosts.setup
         if roles and not self._settings.ray_address:
@@ -135,6 +179,7 @@ class WorkerPools:
         except ExceptionGroup as failures:
             await asyncio.gather(*map(self._retire, added))
             raise StartError(f"{failures.exceptions[0]}; the pools are as they were") from failures
+        return added
 
     async def _start_and_keep(self, worker: Worker) -> None:
         await worker.start()

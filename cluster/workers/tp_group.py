@@ -61,7 +61,7 @@ class TPGroup:
         planned = reservation is not None
         if reservation is None:
             self._reservation = reservation = self._plans.new_reservation(self._name, self._role)
-            await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.drained))
+            await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.excluded))
         self.node_id = node_id = reservation.node["NodeID"]
         self.host = host = await self._hosts.of(node_id)
         self.config = config = await self._plans.config_for(reservation, self._adapters())

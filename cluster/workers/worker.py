@@ -60,16 +60,22 @@ class Worker(Service):
             self.state = "restarting"
             self._replace_asked.set_result(cause)
 
-    async def drain(self) -> None:
-        """Move the worker's requests to the others, and then have it replaced."""
-        if self.state != "ready":
-            raise CallError(f"{self.name} is {self.state}; only a ready worker can be drained")
-        self.state, replace_asked = "draining", self._replace_asked
+    async def drain(self) -> str | None:
+        """Move a ready worker's requests to the others, and replace it. Return the cause if the new one fails."""
+        self.state, replace_asked, restarted = "draining", self._replace_asked, self.next_restart()
         try:
             await self._router.drain(self.name)
         finally:
             if not replace_asked.done():  # else it died meanwhile, and its replacement must be left alone
                 self.replace(None)
+        return await restarted
+
+    async def take_over(self, drained: "Worker") -> None:
+        """Take over the name and the record of a worker that has been retired in this one's favour."""
+        self.restarts, self.drains = self.restarts + drained.restarts, drained.drains + 1
+        self.last_error = self.last_error or drained.last_error
+        if self.state == "ready":  # One that has died since may keep its own name.
+            await self.change_role(drained.name, self.role)
 
     async def change_role(self, name: str, role: Role) -> None:
         """Move the worker to the other pool. It can do both jobs, so its processes and their KV stay."""

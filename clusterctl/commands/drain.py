@@ -20,7 +20,7 @@ def drain(
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
-    """Move a worker's requests to the others, with their KV, and replace it."""
+    """Move a worker's requests to the others, with their KV, and return once its replacement serves."""
     from clusterctl.sdk.admin_client import AdminClient
 
     if (worker is None) == (node is None):
@@ -28,7 +28,7 @@ def drain(
     with AdminClient(locate(name, address)) as admin:
         if node is not None:
             workers = admin.drain_node(node)
-            print(f"{node} is empty." + (f" Starting elsewhere: {', '.join(workers)}." if workers else ""))
+            print(f"{node} is empty." + (f" Serving elsewhere: {', '.join(workers)}." if workers else ""))
         elif worker is not None:
             admin.drain(worker)
-            print(f"{worker} is drained, and its replacement is starting.")
+            print(f"{worker} is drained, and its replacement serves.")

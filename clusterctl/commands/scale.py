@@ -22,4 +22,7 @@ def scale(
         raise UsageError("give --prefill, --decode or both")
     with AdminClient(locate(name, address)) as admin:
         pools = admin.scale(prefill, decode)
-    print(f"The pools have {pools['prefill']} prefill and {pools['decode']} decode workers.")
+        print(f"The pools have {pools['prefill']} prefill and {pools['decode']} decode workers.")
+        for worker in admin.status()["workers"]:
+            if worker["state"] == "restarting":
+                print(f"{worker['id']} does not serve: {worker['last_error']}")

@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, wait_until
 from tests.support.hosts import two_hosts
-from tests.support.stores import require
+from tests.support.stores import PASSWORD, require
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
@@ -35,7 +35,7 @@ long = dict(max_tokens=1900, temperature=1.0, seed=7, ignore_eos=True)
 with Client() as client, subprocess.Popen(["ip", "-batch", "-"], stdin=subprocess.PIPE) as ip:
     short = client.generate({PROMPT}, max_tokens=8, temperature=0, ignore_eos=True)
     undisturbed = client.generate({PROMPT}, **long)
-    stream = client.stream({PROMPT}, **long)
+    stream = client.stream({PROMPT}, cache_salt="not drafted from the answer before", **long)
     first = [next(stream), next(stream)]
     ip.communicate(b"link set cable down\\n")
     cut = join_deltas([*first, *stream])
@@ -47,7 +47,8 @@ print(json.dumps([[reply.token_ids, asdict(reply.route)] for reply in (short, un
 def hosts():
     require("valkey")
     with two_hosts() as (near, far):
-        server = ("valkey-server", "--bind", near.address, "--port", 7000, "--protected-mode", "no", "--save", "")
+        server = ("valkey-server", "--bind", near.address, "--port", 7000, "--requirepass", PASSWORD, "--save", "")
+        near.env["CLUSTERCTL_STORE_PASSWORD"] = PASSWORD
         near.wait_for_output(near.spawn("valkey.log", *server), "valkey.log", "Ready to accept")
         near.env["RAY_health_check_failure_threshold"] = "2"  # or Ray takes a minute to give a silent node up
         seat = '--resources={"seat": 1, "TPU": 0}'
@@ -57,7 +58,7 @@ def hosts():
 
 
 def up(near, *flags, prefill="near"):
-    model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always", "--speculate=off")
+    model = ("--model", tiny_checkpoint(), "--dtype=float32", "--disaggregate=always")
     return ("up", f"--ray-address={near.address}:6379", *model, f"--prefill-label=side={prefill}", *flags)
 
 
@@ -151,7 +152,9 @@ def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_
 
     assert far.processes("ray::DecodeWorker")
     assert bool(far.processes("vineyardd")) == bool(find_vineyardd())
-    assert places[far.address] in near.cli("drain", "--node", far.address).stdout
+    drained = near.cli("drain", "--node", far.address, check=False)
+    assert drained.returncode == 1
+    assert f"is empty, but the replacement of {places[far.address]} did not start" in drained.stderr
     wait_until(lambda: not far.processes("ray::DecodeWorker"))
     near.cli("scale", "--decode", 1)  # which gives up the replacement that has nowhere to go
     assert "it needs 0.01 CPU" in near.cli("scale", "--decode", 2, check=False).stderr

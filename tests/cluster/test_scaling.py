@@ -1,4 +1,6 @@
-"""The pools of a real cluster are resized while it serves."""
+"""The pools of a real cluster are resized while it serves. The last test leaves it without workers."""
+
+import shutil
 
 import psutil
 import pytest
@@ -16,8 +18,13 @@ TOKENS = 60
 
 
 @pytest.fixture(scope="module")
-def pools(tmp_path_factory):
-    flags = {"model": tiny_checkpoint(), "dtype": "float32", "disaggregate": "always", "routing": "round-robin"}
+def model(tmp_path_factory):
+    return shutil.copytree(tiny_checkpoint(), tmp_path_factory.mktemp("replaceable") / "model")
+
+
+@pytest.fixture(scope="module")
+def pools(tmp_path_factory, model):
+    flags = {"model": model, "dtype": "float32", "disaggregate": "always", "routing": "round-robin"}
     with TestCluster(tmp_path_factory.mktemp("pools"), **flags) as cluster:
         yield cluster
 
@@ -82,3 +89,22 @@ def test_sizes_that_cannot_be_are_refused_and_harm_nothing(pools):
     assert "give --prefill, --decode or both" in pools.cli("scale", check=False).stderr
     assert "the only node" in pools.cli("drain", "--node", "127.0.0.1", check=False).stderr
     assert pids(pools) == before
+
+
+def test_after_the_weights_are_replaced_drains_fail_the_last_worker_stays_and_status_tells(pools, model):
+    last = pids(pools)["prefill-0"]
+    (model / "model.safetensors").unlink()
+    shutil.copy(tiny_checkpoint(seed=1) / "model.safetensors", model)
+    for name, outcome in (("decode-0", "the replacement of decode-0 did not start"), ("prefill-0", "is kept")):
+        drained = pools.cli("drain", name, check=False)
+        assert drained.returncode == 1
+        assert outcome in drained.stderr and "have changed since the start" in drained.stderr
+    assert "decode-0 does not serve" in pools.cli("scale", "--decode", 1).stdout
+    assert pools.status()["state"] == "serving"
+    with pools.client() as client:
+        reply = client.generate(PROMPTS[0], max_tokens=8, temperature=0, ignore_eos=True)
+    assert reply.token_ids == reference.greedy(tiny_checkpoint(), PROMPTS[0], 8)
+
+    psutil.Process(last).kill()
+    wait_until(lambda: pools.status()["state"] == "unavailable")
+    assert "no worker serves" in pools.cli("status").stdout

@@ -118,14 +118,15 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Move a worker's requests to others, with their KV, and replace it. The call returns once it is empty.
+        """Move a worker's requests to others, with their KV, and replace it. The call returns once the replacement
+        serves, and fails if that cannot start. The last worker that serves is kept until then.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DrainNode(self, request, context):
-        """Drain every worker of a Ray node, and place no more there. The call returns once it has none.
+        """Drain every worker of a Ray node, and place no more there. The call returns once they serve elsewhere.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
