@@ -50,7 +50,7 @@ def _apart_from_the_developers_clusters(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """SmolLM2-135M-Instruct in its default dtype, with every prompt handed over through the default store."""
-    with TestCluster(tmp_path_factory.mktemp("cluster"), disaggregate="always", speculate="auto") as running:
+    with TestCluster(tmp_path_factory.mktemp("cluster"), disaggregate="always") as running:
         yield running
 
 
@@ -60,7 +60,5 @@ def tiny_cluster(tmp_path_factory):
     from tests.support.checkpoints import tiny_checkpoint
 
     home = tmp_path_factory.mktemp("tiny-cluster")
-    with TestCluster(
-        home, model=tiny_checkpoint(), dtype="float32", disaggregate="always", speculate="auto"
-    ) as running:
+    with TestCluster(home, model=tiny_checkpoint(), dtype="float32", disaggregate="always") as running:
         yield running

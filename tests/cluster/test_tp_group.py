@@ -70,7 +70,7 @@ def test_one_dead_rank_restarts_the_tp_group_and_its_stream_moves(tp_groups):
     with tp_groups.client() as client:
         undisturbed = client.generate(PROMPT, **LONG).token_ids
         # Far longer than is read, so that it cannot end before the kill.
-        with closing(client.stream(PROMPT, **LONG | {"max_tokens": 1900})) as stream:
+        with closing(client.stream(PROMPT, **LONG | {"max_tokens": 1900}, cache_salt="killed")) as stream:
             tokens = (token for delta in stream for token in delta.token_ids)
             received = list(islice(tokens, 5))
             ranks[1].kill()

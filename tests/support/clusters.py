@@ -22,14 +22,16 @@ COMMAND = (sys.executable, "-m", "clusterctl")
 
 
 class TestCluster(Cluster):
-    """The default cluster of a state folder of its own, on free ports. Commands find it by `env`."""
+    """The default cluster of a state folder of its own, on free ports. Commands find it by `env`.
+
+    A stream that must last until a fault needs a `cache_salt` of its own: one that repeats an answer is drafted whole.
+    """
 
     __test__ = False
 
     def __init__(self, home, **flags):
-        # A loaded test machine can keep a healthy worker silent for long. And with speculation, a stream that
-        # repeats an earlier answer would end before the fault that a test has in store for it.
-        super().__init__(**FREE_PORTS | {"worker_timeout": 60, "speculate": "off"} | flags)
+        # A loaded test machine can keep a healthy worker silent for long.
+        super().__init__(**FREE_PORTS | {"worker_timeout": 60} | flags)
         self.home = home
         self.env = {"CLUSTERCTL_HOME": str(home), "RAY_metrics_report_interval_ms": "8000"}
 
