@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.disk_cache import cached_bytes, cached_path
+from llm_engine.disk_cache import cached_bytes, hold_file
 from llm_engine.spec.decoder import Decoder, Linear, Matrix
 from llm_engine.spec.errors import RequestError
 
@@ -69,8 +69,8 @@ def stored_adapter(adapter_id: str) -> memoryview:
 
 
 def hold_adapter(adapter_id: str) -> BinaryIO:
-    """Open an adapter's copy. No pruning of the disk cache removes it until this file is closed."""
-    return cached_path(f"adapters/{adapter_id}").open("rb")
+    """Open an adapter's copy. Nothing removes it from the disk cache until this file is closed."""
+    return hold_file(f"adapters/{adapter_id}")
 
 
 @lru_cache(OPEN_ADAPTERS)
