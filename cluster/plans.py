@@ -76,7 +76,7 @@ class LocalPlans:
         """Return the largest default size of a store on that host, if it has made a plan."""
         return self.config.store_bytes
 
-    async def config_for(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+    async def config_for(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
         """Return the config of the worker with this reservation, once its host has the model and these adapters."""
         return self.config.on_gpus(reservation.gpu_ids)
 
@@ -132,7 +132,7 @@ class NodePlans(LocalPlans):
         sizes = (plan.store_bytes for site, plan in self._plans.items() if site.address == address)
         return min((size for size in sizes if size is not None), default=None)
 
-    async def config_for(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+    async def config_for(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
         key = reservation.node["NodeID"], Site.of(reservation)
         task = self._prepared.get(key)
         if task is None or (task.done() and task.exception()):
@@ -200,14 +200,15 @@ class NodePlans(LocalPlans):
         arguments = options, ranks, others, site.gpu_ids, preferred, self._may_use_flash
         return await run_on(reservation.node, plan_host, *arguments, then_exit=True)
 
-    async def _prepare(self, reservation: Reservation, adapters: Collection[Adapter]) -> EngineConfig:
+    async def _prepare(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
         site = Site.of(reservation)
         # A node that comes back under the same address may be another machine.
         if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
             share = self._settings.most_ranks / len(await asyncio.to_thread(live_nodes))
             plan = await self._plan(reservation, math.ceil(share), like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
-        await _prepare_on(reservation.node, config, adapters, adapters)
+        needed = adapters()  # Some may have been dropped during the planning.
+        await _prepare_on(reservation.node, config, needed, needed)
         return config
 
     async def _note_on_rounding(self, plans: dict[str, EngineConfig]) -> str | None:

@@ -126,6 +126,12 @@ class ClearCache(Message, frozen=True):
     """Empty the worker's prefix cache."""
 
 
+class KeepAdapters(Message, frozen=True):
+    """Keep these LoRA adapters on the worker's host, and free those that an earlier list had besides."""
+
+    ids: list[str]
+
+
 # The worker sends these.
 
 
@@ -221,7 +227,7 @@ class Crashed(Message, frozen=True):
     cause: str
 
 
-ToWorker = Open | Reserve | Load | Prefill | Resume | Publish | Suspend | Stop | Release | ClearCache
+ToWorker = Open | Reserve | Load | Prefill | Resume | Publish | Suspend | Stop | Release | ClearCache | KeepAdapters
 ToRouter = (
     Reserved
     | Loaded

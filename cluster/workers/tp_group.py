@@ -64,7 +64,7 @@ class TPGroup:
             await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.excluded))
         self.node_id = node_id = reservation.node["NodeID"]
         self.host = host = await self._hosts.of(node_id)
-        self.config = config = await self._plans.config_for(reservation, self._adapters())
+        self.config = config = await self._plans.config_for(reservation, self._adapters)
         if not (planned or self._sized):
             await host.check_room(config, [self._degree])
         self._slots = host.take_slots(config, self._degree)

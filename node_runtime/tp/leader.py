@@ -4,7 +4,7 @@ Every rank's pool has the same blocks, so one scheduler's tables and slots hold 
 that every rank enters only once its KV is written, so whatever rank 0 may then publish, the others may too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
@@ -13,7 +13,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.core.loader import load_shard
-from llm_engine.models.base import RecurrentModel
+from llm_engine.models.base import AdaptableModel, RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import held_kv_heads, shard_config
 from llm_engine.sampling.sampler import LogitTask
@@ -24,7 +24,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from node_runtime.kv_transfer.copier import KVCopier, Traffic
 from node_runtime.tp.followers import Followers
-from node_runtime.tp.link import Accept, CopyBlock, Forward, Join
+from node_runtime.tp.link import Accept, CopyBlock, DropAdapters, Forward, Join
 
 
 class TPModel:
@@ -68,6 +68,10 @@ class TPModel:
     def accept(self, counts: Ints) -> None:
         self.followers.tell(Accept(counts.tobytes()))
         cast(RecurrentModel, self._own).accept(counts)
+
+    def drop_adapters(self, adapter_ids: Collection[str]) -> None:
+        self.followers.tell(DropAdapters(list(adapter_ids)))
+        cast(AdaptableModel, self._own).drop_adapters(adapter_ids)
 
     def copy_chunks(self, tier: int, traffic: Traffic, slots: dict[Chunk, Ints]) -> list[Failure | None]:
         """Have each rank copy its own chunks. A chunk has loaded only if every rank that holds its heads has it."""

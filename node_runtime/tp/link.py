@@ -67,6 +67,12 @@ class Accept(Message, frozen=True):
     counts: bytes
 
 
+class DropAdapters(Message, frozen=True):
+    """Free these LoRA adapters."""
+
+    ids: list[str]
+
+
 class CopyChunks(Message, frozen=True):
     """Copy these chunks, each to or from its slots. The follower answers with `ChunksCopied`."""
 
@@ -83,7 +89,7 @@ class ChunksCopied(Message, frozen=True):
     failures: list[Failure | None]
 
 
-ToFollower = Join | CopyBlock | Forward | Accept | CopyChunks
+ToFollower = Join | CopyBlock | Forward | Accept | DropAdapters | CopyChunks
 LeaderLink = Link[ChunksCopied, ToFollower]  # an empty frame from the follower is its heartbeat
 FollowerLink = Link[ToFollower, ChunksCopied]
 

@@ -109,9 +109,10 @@ class AdminService(AdminServicer):
 
     async def _on_prefix(self, action: str, request: pb.CachePrefixRequest) -> pb.CachePrefixResponse:
         """Apply a cache action to a prefix's tokens, unless they are fewer than one chunk."""
-        salt, adapter = request.cache_salt, self._text.models.adapter_id(request.model)
-        token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-        covered = await self._router.call(action, token_ids, salt, adapter) if len(token_ids) >= CHUNK_TOKENS else 0
+        with self._text.models.resolving():
+            salt, adapter = request.cache_salt, self._text.models.adapter_id(request.model)
+            token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
+            covered = await self._router.call(action, token_ids, salt, adapter) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
 
 
