@@ -14,7 +14,9 @@ from typing import Any
 
 import msgspec
 
+from cluster.process.hangs import keep_awake
 from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
+from cluster.process.service import first_of
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
@@ -67,7 +69,7 @@ async def _call(subject: str, handlers: Handlers, method: str, *arguments: objec
     """Make one call in a new setup process, which reads `subject`. Raise StartError if it fails."""
     channel, process = await RpcChannel.spawn("cluster.model_setup", handlers)
     try:
-        return await channel.call(method, *arguments)
+        return await first_of(channel.call(method, *arguments), keep_awake(process.pid))
     except CallError as error:
         raise StartError(str(error)) from error
     except ChannelClosedError as error:
