@@ -3,6 +3,8 @@
 The kernels use no fast-math, so their bits follow from their LLVM IR and not from the registers that run it. An
 instruction set is therefore emulated by compiling its own lanes and tiles for AVX2. Only the two bfloat16
 instructions have no equal there, and are replaced by what Intel's manual says that they compute.
+
+An emulation's goldens say nothing of a real processor, so real instructions have goldens of their own.
 """
 
 import json
@@ -19,7 +21,7 @@ from tests.release.checkpoints import token_ids, write_checkpoint
 
 FILE = Path(__file__).with_name("goldens.json")
 TOKENS = 530  # This many cross two edges of attention's segments.
-EMULATED = ("avx512-bf16", "avx512", "neon")  # The goldens of the others come from the real instructions.
+EMULATED = ("avx512-bf16", "avx512", "neon")  # The others run on every host with AVX2.
 CASES = [
     (name, model, dtype)
     for name, isa in internals.INSTRUCTION_SETS.items()
@@ -32,6 +34,8 @@ CASES = [
     )
     if dtype.startswith("bfloat16") or not isa.dot
 ]
+# Each is a case, and whether it is emulated.
+RUNS = [(case, False) for case in CASES] + [(case, True) for case in CASES if case[0] in EMULATED]
 AVX2 = internals.INSTRUCTION_SETS["avx2"].features
 
 
@@ -39,12 +43,13 @@ def recorded():
     return json.loads(FILE.read_text())
 
 
-def key(name, model, dtype):
-    return f"version {internals.kernel_version()}, {name}, {model}, {dtype}"
+def key(name, model, dtype, emulated):
+    native = ", native" if name in EMULATED and not emulated else ""
+    return f"version {internals.kernel_version()}, {name}, {model}, {dtype}{native}"
 
 
-def runs_natively(name):
-    return internals.host_features() >= set(internals.INSTRUCTION_SETS[name].features)
+def can_run(name, emulated):
+    return internals.host_features() >= set(AVX2 if emulated else internals.INSTRUCTION_SETS[name].features)
 
 
 def compute(name, model, dtype, parent, emulated):
