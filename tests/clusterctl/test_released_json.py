@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.release import promises
 from tests.release.recordings import RELEASES
 from tests.release.surface import json_fields
 
@@ -11,6 +12,7 @@ from tests.release.surface import json_fields
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("command", ["status", "cache stats"])
 def test_no_field_is_dropped(tiny_cluster, release, command):
-    recorded = (release / f"{command.replace(' ', '-')}-fields.txt").read_text().split()
+    part = f"{command.replace(' ', '-')}-fields"
+    recorded = (release / f"{part}.txt").read_text().split()
     printed = json.loads(tiny_cluster.cli(*command.split(), "--json").stdout)
-    assert set(recorded) - set(json_fields(printed)) == set()
+    assert promises.broken(release, part, recorded, list(json_fields(printed))) == []

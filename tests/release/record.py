@@ -1,7 +1,7 @@
 """Records the stored formats and the public surface of the installed clusterctl.
 
-python -m tests.release.record            # writes tests/release/COMMIT/, and adds the goldens that are missing
-python -m tests.release.record --goldens  # only adds the goldens, as after KERNEL_VERSION was raised
+python -m tests.release.record            # writes COMMIT/ and COMMIT.json here, and adds the missing goldens
+python -m tests.release.record --goldens  # only adds the goldens, as on a new processor or for a new KERNEL_VERSION
 """
 
 import argparse
@@ -10,16 +10,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import yaml
 
 import clusterctl
-from tests.release import goldens, internals, recordings, surface
+from tests.release import goldens, internals, promises, recordings, surface
 from tests.release.checkpoints import write_adapter, write_checkpoint
 from tests.support.clusters import TestCluster
 from tests.support.stores import running_store, valkey_client
 
+CHECKOUT = Path(clusterctl.__file__).parents[1]
+DEVELOPER_PAGES = ("docs/architecture.md", "docs/development.md")
 # Every key has a value here that is not its default.
 CONFIG = """\
 version: 1
@@ -116,9 +119,10 @@ BATCH = [
 
 def record_goldens(scratch):
     known = goldens.recorded() if goldens.FILE.exists() else {}
-    for name, model, dtype in goldens.CASES:
-        if (key := goldens.key(name, model, dtype)) not in known:
-            known[key] = goldens.compute(name, model, dtype, scratch, emulated=name in goldens.EMULATED)
+    for (name, model, dtype), emulated in goldens.RUNS:
+        key = goldens.key(name, model, dtype, emulated)
+        if key not in known and goldens.can_run(name, emulated):
+            known[key] = goldens.compute(name, model, dtype, scratch, emulated)
     write_json(goldens.FILE, known)
 
 
@@ -190,8 +194,18 @@ def record_running_cluster(out, scratch):
     (out / "state.json").write_text(state)
 
 
+def record_documentation(release):
+    """Notes the version of the release's commit, and which names of its surface its user docs leave out."""
+    files = git("ls-tree", "--name-only", release.name, "README.md", "docs/").split()
+    user_pages = [file for file in files if file.endswith(".md") and file not in DEVELOPER_PAGES]
+    parts = {path.stem: path.read_text().splitlines() for path in (release / "surface").iterdir()}
+    undocumented = promises.undocumented_names(parts, [git("show", f"{release.name}:{page}") for page in user_pages])
+    version = tomllib.loads(git("show", f"{release.name}:pyproject.toml"))["project"]["version"]
+    write_json(release.with_suffix(".json"), {"version": version, "undocumented": undocumented})
+
+
 def refuse_local_paths(out, scratch):
-    local = (scratch, Path(sys.prefix), Path(clusterctl.__file__).parents[1])
+    local = (scratch, Path(sys.prefix), CHECKOUT)
     for path in out.rglob("*"):
         if path.is_file() and any(bytes(folder) in path.read_bytes() for folder in local):
             sys.exit(f"error: {path.relative_to(out)} holds a path of this machine; replace it in {__file__}")
@@ -206,11 +220,12 @@ def write_lines(path, lines):
     path.write_text("".join(f"{line}\n" for line in lines))
 
 
-def released_commit():
-    def git(*arguments):
-        return subprocess.check_output(["git", *arguments], cwd=Path(clusterctl.__file__).parent, text=True).strip()
+def git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=CHECKOUT, text=True).strip()
 
-    if git("status", "--porcelain", "--", ":/", ":(top,exclude)tests"):
+
+def released_commit():
+    if git("status", "--porcelain", "--", ":(exclude)tests"):
         sys.exit("error: the checkout has changes outside tests/; a recording must come from a commit's product")
     return git("rev-parse", "--short=7", "HEAD")
 
@@ -233,6 +248,7 @@ def main():
             refuse_local_paths(out, scratch)
             (out / "SHA256SUMS").write_text(recordings.checksums(out))
             shutil.copytree(out, folder)
+            record_documentation(folder)
         record_goldens(scratch)
 
 

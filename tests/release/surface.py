@@ -1,7 +1,7 @@
 """Describes the public surface as lines of text, so that two versions of it can be compared.
 
-A line is a promise, which a later version must still make. A line with DEMANDS in it lists what callers must
-supply, and a later version may only shorten that list.
+A line is a fact that a caller may rely on. A line with DEMANDS in it lists what callers must supply, and a later
+version keeps it if its own list is no longer.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ DEMANDS = " demands:"
 API_MODULES = ("admin_pb2", "admin_pb2_grpc", "inference_pb2", "inference_pb2_grpc", "trailers")
 
 
-def broken_promises(recorded, current):
+def lost_lines(recorded, current):
     """Returns the lines of `recorded` that `current` does not keep."""
     current = set(current)
     demands = defaultdict(list)  # A field that takes several kinds of object has a list for each.
@@ -124,8 +124,6 @@ def _python():
         for module in (clusterctl, kv_store)
         for name in module.__all__
     }
-    replies = vars(importlib.import_module("clusterctl.replies"))
-    yield from (f"clusterctl.replies.{name}" for name, value in replies.items() if dataclasses.is_dataclass(value))
     described = {clusterctl.Reply: "clusterctl.Reply", clusterctl.Delta: "clusterctl.Delta"}
     for path, value in exports.items():
         yield path
