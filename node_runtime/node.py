@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import cast
 
+from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.core.overlap import open_scheduler
 from llm_engine.core.runner import ModelRunner
+from llm_engine.models.base import AdaptableModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.config import EngineConfig
@@ -41,6 +44,8 @@ class Node:
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
         self._requests: dict[int, WorkerRequest] = {}
+        self._adapters = AdapterHolds()
+        self._leaving_adapters: set[str] = set()  # held only until their last steps here have ended
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
         self._outbox: list[m.ToRouter] = []
         self._flush_due = False
@@ -60,6 +65,7 @@ class Node:
         finally:
             self._drop_link()
             self._kv_transfer.close()
+            self._adapters.close()
 
     async def serve(self, link: Link[m.ToWorker, m.ToRouter]) -> None:
         """Serve one router. Its requests end with its link, or when another router takes its place."""
@@ -92,6 +98,11 @@ class Node:
             self._pool.clear_index()
             self._steps.speculator.clear()
             self._flush_soon()
+        elif isinstance(message, m.KeepAdapters):
+            for adapter_id in message.ids:
+                self._adapters.hold(adapter_id)
+            self._leaving_adapters = self._adapters.ids - message.ids
+            self._steps.between_steps(self._drop_adapters)
         elif isinstance(message, m.Open):
             stream = TokenStream(message, self.fronts, self._send)
             self._requests[message.remote_id] = WorkerRequest(
@@ -100,11 +111,20 @@ class Node:
         elif isinstance(message, m.Release):
             self._requests.pop(message.remote_id).close()
             self._flush_soon()  # The report tells of the room that this has made.
+            if self._leaving_adapters:
+                self._steps.between_steps(self._drop_adapters)
         elif job := self._jobs.get(type(message)):
             request = self._requests[message.remote_id]
             request.begin(job(request, message))
         else:
             self._requests[message.remote_id].handle(message)
+
+    def _drop_adapters(self) -> None:
+        """Free the adapters that the cluster no longer needs, but for those of requests that are still open here."""
+        if unused := self._leaving_adapters - {request.group.request.adapter for request in self._requests.values()}:
+            self._leaving_adapters -= unused
+            cast(AdaptableModel, self._steps.runner.model).drop_adapters(unused)
+            self._adapters.release(unused)
 
     def _drop_link(self) -> None:
         """Close the link, and end the requests that came by it."""

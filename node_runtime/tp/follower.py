@@ -16,7 +16,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.core.loader import load_shard
-from llm_engine.models.base import RecurrentModel
+from llm_engine.models.base import AdaptableModel, RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.config import EngineConfig
@@ -28,6 +28,7 @@ from node_runtime.tp.link import (
     ChunksCopied,
     CopyBlock,
     CopyChunks,
+    DropAdapters,
     FollowerLink,
     Forward,
     Join,
@@ -119,6 +120,8 @@ class Follower:
                 self._on_thread("step", self._forward, message)
             case Accept():
                 self._on_thread("step", cast(RecurrentModel, self._model).accept, ints(message.counts))
+            case DropAdapters():
+                self._on_thread("step", cast(AdaptableModel, self._model).drop_adapters, message.ids)
             case CopyChunks():
                 self._on_thread((message.tier, message.traffic), self._copy_chunks, message, link)
 
