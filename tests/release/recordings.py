@@ -46,12 +46,12 @@ def folder_store(path):
 
 
 @contextmanager
-def serving(case, parent, store, version=None, pins_file=None, api_key_file=None):
+def serving(case, parent, store, version=None, pins_file=None, **front_settings):
     """Serves one of `KV_CASES` on the `generic` instruction set, which gives the same bits on every host."""
     model, tp, kv_cache_dtype, adapter, _ = KV_CASES[case]
     options = {"prefill_tp": tp, "decode_tp": tp, "kv_cache_dtype": kv_cache_dtype, "pins_file": pins_file}
     options["lora"] = (f"{ADAPTER_NAME}={write_adapter(parent)}",) if adapter else ()
-    fronts = {"served_model_names": (model,), "admin_keys": (ADMIN_KEY,), "api_key_file": api_key_file}
+    fronts = {"served_model_names": (model,), "admin_keys": (ADMIN_KEY,), **front_settings}
     with (
         internals.only_instruction_set("generic", version),
         internals.serving(write_checkpoint(model, parent), store, options, fronts) as served,

@@ -82,6 +82,12 @@ def test_kv_in_a_folder_is_a_hit(folder, checkpoints, tmp_path):
     assert hit["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
 
 
+def test_kv_is_a_hit_for_an_api_key_where_the_keys_share_the_cache(release, checkpoints, tmp_path):
+    kv, store = recorded_kv(release), restored_store(release, "qwen3", tmp_path)
+    with recordings.serving("qwen3", checkpoints, store, api_keys=("key",), share_cache=True) as (http, _, status):
+        assert_hit(recordings.complete(http, key="key"), status(), kv, "qwen3")
+
+
 def test_kv_in_valkey_is_a_hit(release, checkpoints):
     kv = recorded_kv(release)
     with running_store("valkey") as store, valkey_client(store) as client:
@@ -99,13 +105,15 @@ def test_kv_of_other_arithmetic_is_kept_but_is_no_hit(release, checkpoints, tmp_
     assert recorded.items() <= chunk_files(tmp_path / "store").items()
 
 
-def test_each_pin_is_in_force(release, checkpoints, tmp_path):
+@pytest.mark.parametrize("key", [None, "a-tenant-s-key"])
+def test_each_pin_is_in_force(release, key, checkpoints, tmp_path):
     pins_file, store = shutil.copy(release / "pins.json", tmp_path), recordings.folder_store(tmp_path / "store")
     pins = read_json(release / "pins.json")["pins"]
-    with recordings.serving("qwen3-lora", checkpoints, store, pins_file=pins_file) as (http, _, status):
+    settings = {"pins_file": pins_file, "api_keys": (key,) if key else ()}
+    with recordings.serving("qwen3-lora", checkpoints, store, **settings) as (http, _, status):
         for pin in pins:
             case = "qwen3-lora" if "adapter" in pin else "qwen3"
-            recordings.complete(http, case, prompt=pin["token_ids"], cache_salt=pin["cache_salt"] or None)
+            recordings.complete(http, case, key, prompt=pin["token_ids"], cache_salt=pin["cache_salt"] or None)
         (tier,) = status()["stores"]
     # Had a pin lost its tokens, its salt or its adapter, its request's chunk would be another one, and be only cached.
     chunks = chunk_files(tmp_path / "store").values()
