@@ -48,9 +48,12 @@ class TransformersModel(TorchModel):
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         super().__init__(config, heads, cores)
         model = load_transformers_model(config.model, Path(config.folder), config.weight_dtype, "clusterctl")
+        # Transformers maps the checkpoint's files, which may be overwritten while this serves. So all is copied.
         with loading_weights(config) as self._weights:
             for parameter in model.parameters():
-                parameter.data = self._weights.place(parameter.data.to(self._device))
+                parameter.data = self._weights.place(parameter.data.to(self._device, copy=True))
+        for buffer in model.buffers():
+            buffer.data = buffer.data.clone()
         self._model = (model.base_model if config.pooling else model).to(self._device)
         self._selects_rows = "logits_to_keep" in signature(self._model.forward).parameters
         if config.backend in ("triton", "flash"):

@@ -127,4 +127,4 @@ def load_matrix(matrix: Tensor | QuantizedMatrix, device: torch.device, dtype: t
     """Put what a reader gave on the device. Floats are converted to `dtype`, and codes stay codes."""
     if isinstance(matrix, QuantizedMatrix):
         return PackedMatrix.load(matrix, device)
-    return FloatMatrix(matrix.to(device, dtype))
+    return FloatMatrix(matrix.to(device, dtype, copy=True))  # A reader maps its file, which may be overwritten.
