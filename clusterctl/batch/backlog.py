@@ -6,11 +6,12 @@ from pathlib import Path
 
 from clusterctl.batch.lines import Line, read_lines
 from clusterctl.batch.results import Recorded, ResultFile
+from clusterctl.batch.weights import OutputWeights
 from clusterctl.errors import UsageError
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id UNIQUE, digest, url, body, prefix_key, error);
+    CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id UNIQUE, digest, url, model, body, prefix_key, error);
     CREATE INDEX without_id ON lines (digest) WHERE custom_id IS NULL;
     CREATE TABLE pending (number INTEGER PRIMARY KEY, prefix_key);
 """
@@ -35,11 +36,13 @@ class Backlog:
     def close(self) -> None:
         self._db.close()
 
-    def resume(self, results: ResultFile) -> tuple[int, int]:
+    def resume(self, results: ResultFile, weights: OutputWeights) -> tuple[int, int]:
         """Leave out the lines that have a result. Return how many these are, and how many of them failed."""
         done = failed = 0
-        for result in results.resume():
-            self._db.execute("DELETE FROM pending WHERE number = ?", [self._answered(result, results.path)])
+        for result in results.resume(self._is_pending):
+            number, model = self._answered(result, results.path)
+            weights.add(model, result.weights_id, f"line {result.number} of {results.path}")
+            self._db.execute("DELETE FROM pending WHERE number = ?", [number])
             done, failed = done + 1, failed + result.failed
         return done, failed
 
@@ -50,7 +53,7 @@ class Backlog:
 
     def _add(self, line: Line) -> None:
         try:
-            self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", line)
+            self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", line)
         except sqlite3.IntegrityError:
             (first,) = self._db.execute("SELECT number FROM lines WHERE custom_id = ?", [line.custom_id]).fetchone()
             raise UsageError(
@@ -59,15 +62,20 @@ class Backlog:
             ) from None
         self._db.execute("INSERT INTO pending VALUES (?, ?)", [line.number, line.prefix_key])
 
-    def _answered(self, result: Recorded, output: Path) -> int:
-        """Return the number of the pending line that a result answers, or raise UsageError if there is none."""
-        select = "SELECT number, digest FROM lines JOIN pending USING (number) WHERE "
+    def _is_pending(self, digest: str) -> bool:
+        return bool(
+            self._db.execute("SELECT 1 FROM lines JOIN pending USING (number) WHERE digest = ?", [digest]).fetchone()
+        )
+
+    def _answered(self, result: Recorded, output: Path) -> tuple[int, str]:
+        """Return the number and the model of the pending line that a result answers, or raise UsageError if there is none."""
+        select = "SELECT number, digest, model FROM lines JOIN pending USING (number) WHERE "
         if result.custom_id is None:
             found = self._db.execute(select + "custom_id IS NULL AND digest = ?", [result.digest]).fetchone()
         else:
             found = self._db.execute(select + "custom_id = ?", [result.custom_id]).fetchone()
         if found and result.digest in (None, found[1]):
-            return int(found[0])
+            return found[0], found[2]
         subject = "a line without an id" if result.custom_id is None else repr(result.custom_id)
         if found:
             cause = f"answers another request than {subject} of {self._path}"

@@ -22,6 +22,8 @@ _PREFIX_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "mes
 _PREFIX_BLOCK_BYTES = 128
 _PREFIX_BYTES = 128 * 1024
 _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
+# The first line of an array of objects, of an object that is spread over lines, or of one that wraps an array.
+_DOCUMENT_START = re.compile(r'\[\s*(\{|$)|\{\s*$|\{\s*"\w+"\s*:\s*\[\s*(\{\s*"custom_id"|\{?$)')
 
 
 class Line(NamedTuple):
@@ -31,6 +33,7 @@ class Line(NamedTuple):
     custom_id: str | None
     digest: str  # It identifies what the line asks for, wherever the line stands in the file.
     url: str = ""
+    model: str = ""  # as the body names it
     body: bytes = b""
     prefix_key: bytes = b""  # Lines that are sorted by it stand beside those that share the longest prefix.
     error: str | None = None
@@ -41,13 +44,11 @@ def read_lines(path: Path) -> Iterator[Line]:
     try:
         # A byte that is not UTF-8 becomes a lone surrogate, which fails its own line alone.
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, text in enumerate(_bounded_lines(file), 1):
-                if number == 1 and text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
-                    raise UsageError(f"{path} is UTF-16 text; save it as UTF-8")
-                if number == 1 and text.strip() in ("[", "{"):
-                    raise UsageError(f"{path} is one JSON document; write each request on a line of its own (JSONL)")
-                if text.strip():
-                    yield parse_line(number, text)
+            texts = ((number, text) for number, text in enumerate(_bounded_lines(file), 1) if text.strip())
+            for index, (number, text) in enumerate(texts):
+                if index == 0:
+                    _check_start(path, text.strip())
+                yield parse_line(number, text)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
@@ -62,7 +63,8 @@ def parse_line(number: int, text: str) -> Line:
         fields = json.loads(text)
         url, body = _request(fields)
         digest = _digest(json.dumps([url, body], sort_keys=True))
-        return Line(number, fields["custom_id"], digest, url, _encode(url, body), _prefix_key(body))
+        model = str(body.get("model") or "")
+        return Line(number, fields["custom_id"], digest, url, model, _encode(url, body), _prefix_key(body))
     except json.JSONDecodeError as error:
         cause = f"it is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     except UnicodeError:
@@ -72,6 +74,17 @@ def parse_line(number: int, text: str) -> Line:
     except ValueError as error:
         cause = str(error)
     return Line(number, _custom_id(fields, text), _digest(text), error=f"line {number}: {cause}")
+
+
+def _check_start(path: Path, text: str) -> None:
+    """Refuse a file whose first line shows that it is not JSONL in UTF-8."""
+    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise UsageError(f"{path} is UTF-16 text; save it as UTF-8")
+    if _DOCUMENT_START.match(text):
+        raise UsageError(
+            f"{path} is one JSON document, such as an array; write each request on a line of its own (JSONL), "
+            "as `jq -c '.[]'` does for an array"
+        )
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:

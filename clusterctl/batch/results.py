@@ -2,8 +2,9 @@
 
 import fcntl
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
@@ -15,14 +16,17 @@ from clusterctl.batch.lines import Line
 from clusterctl.errors import UsageError
 
 _OUR_ID = re.compile(r"batch_req_\d+_([0-9a-f]{16})")
+_OUR_OPENING = re.compile(rb'\{"id":"batch_req_\d+_([0-9a-f]{16})","custom_id":')
+_AN_OPENING = b'{"id":"batch_req_1_0000000000000000","custom_id":'
 
 
-class Response(msgspec.Struct):
+class Response(msgspec.Struct, omit_defaults=True):
     """A response is the cluster's answer to one line."""
 
     status_code: int
     request_id: str
     body: Any
+    weights_id: str | None = None  # of the weights that answered
 
 
 class Failure(msgspec.Struct):
@@ -39,13 +43,20 @@ class Recorded(NamedTuple):
     custom_id: str | None
     digest: str | None  # that of the line which it answers; None if another program wrote it
     failed: bool
+    weights_id: str | None
+
+
+class _Response(msgspec.Struct):
+    """A response is read back into this field alone."""
+
+    weights_id: str | None = None
 
 
 class _Result(msgspec.Struct):
     """A result line is read back into these fields alone."""
 
     custom_id: str | None
-    response: dict[str, msgspec.Raw] | None
+    response: _Response | None
     id: str | None = None
     error: Any = None
 
@@ -55,14 +66,20 @@ class ResultFile:
 
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path, self._file = path, file
+        self._size_bytes = os.fstat(file.fileno()).st_size
 
-    def resume(self) -> Iterator[Recorded]:
-        """Yield every whole result. Once all have been taken, remove a last line that was only half written."""
+    def resume(self, is_pending: Callable[[str], bool]) -> Iterator[Recorded]:
+        """Yield every whole result. Once all have been taken, remove a last one that was only half written.
+
+        `is_pending` tells whether the input has a line with some digest that lacks a result.
+        """
         whole_bytes, text = 0, b"\n"
-        with self.path.open("rb") as file:
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
             for number, text in enumerate(file, 1):
-                if not text.endswith(b"\n") and _is_cut_off(text):
-                    self._file.truncate(whole_bytes)
+                if not text.endswith(b"\n") and _is_cut_off(text, is_pending, follows_results=whole_bytes > 0):
+                    self.check_unchanged()
+                    self._size_bytes = self._file.truncate(whole_bytes)
                     return
                 whole_bytes += len(text)
                 if text.strip():
@@ -80,7 +97,21 @@ class ResultFile:
             encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
         self._append(encoded + b"\n")
 
+    def check_unchanged(self) -> None:
+        """Raise UsageError unless the path still names the open file, and nothing else has changed its length."""
+        own = os.fstat(self._file.fileno())
+        try:
+            is_same = os.path.samestat(own, self.path.stat())
+        except OSError:
+            is_same = False
+        if not is_same:
+            raise UsageError(f"{self.path} was replaced, moved or removed during the run, and is left as it is now")
+        if own.st_size != self._size_bytes:
+            raise UsageError(f"another program changed {self.path} during the run, and it is left as it is now")
+
     def _append(self, data: bytes) -> None:
+        self.check_unchanged()
+        self._size_bytes += len(data)
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -92,10 +123,11 @@ class ResultFile:
             result = msgspec.json.decode(text.decode("utf-8-sig"), type=_Result)
         except (ValueError, RecursionError):
             raise UsageError(
-                f"line {number} of {self.path} is not a batch result; remove that line, or choose another --output"
+                f"line {number} of {self.path} is not a batch result for this input; remove that line, or choose another --output"
             ) from None
         ours = _OUR_ID.fullmatch(result.id or "")
-        return Recorded(number, result.custom_id, ours[1] if ours else None, result.error is not None)
+        weights_id = result.response.weights_id if result.response else None
+        return Recorded(number, result.custom_id, ours[1] if ours else None, result.error is not None, weights_id)
 
 
 @contextmanager
@@ -115,10 +147,20 @@ def open_results(path: Path) -> Iterator[ResultFile]:
         yield ResultFile(path, file)
 
 
-def _is_cut_off(text: bytes) -> bool:
-    """Tell whether this is the start of a result. After a power failure, a file may also end in zeros."""
+def _is_cut_off(text: bytes, is_pending: Callable[[str], bool], follows_results: bool) -> bool:
+    """Tell whether this is the start, and no more, of what `write` appends for a pending line."""
+    start = text.rstrip(b"\0")  # After a power failure, a file may end in zeros.
+    if not start:
+        return follows_results
+    if opening := _OUR_OPENING.match(start):
+        return is_pending(opening[1].decode()) and not _is_json(text)
+    # It ends within the opening, if the rest of some other opening completes it.
+    return any(_OUR_OPENING.fullmatch(start + _AN_OPENING[cut:]) for cut in range(1, len(_AN_OPENING)))
+
+
+def _is_json(text: bytes) -> bool:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        return text.startswith((b"{", b"\0"))
-    return False
+        return False
+    return True

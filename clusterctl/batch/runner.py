@@ -13,6 +13,7 @@ from clusterctl.batch.lines import Line
 from clusterctl.batch.results import Failure, Response
 from clusterctl.bench.client import Server, open_session, printable
 from clusterctl.errors import UsageError
+from llm_engine.spec.weights_id import WEIGHTS_HEADER
 
 FIRST_CONCURRENCY = 16
 MAX_CONCURRENCY = 4096
@@ -111,7 +112,8 @@ class Runner:
         body: Any = content.decode(errors="replace")
         if answer.status == 200 or body.startswith("{"):  # A proxy's error may be a page.
             body = msgspec.json.decode(body)
-        return Response(answer.status, answer.headers.get("x-request-id", ""), body)
+        weights_id = answer.headers.get(WEIGHTS_HEADER) if answer.status == 200 else None
+        return Response(answer.status, answer.headers.get("x-request-id", ""), body, weights_id)
 
     async def _until_serving(self) -> None:
         """Wait for two answers to the watch, since the first may have been sent before the failure."""

@@ -25,6 +25,7 @@ from clusterctl.bench.target import cluster_server
 from clusterctl.errors import UsageError
 from clusterctl.launch.processes import ProcessId
 from clusterctl.launch.state import Serving, State, StateFolder
+from llm_engine.spec.weights_id import WEIGHTS_HEADER
 from tests.support.clusters import COMMAND, run_cli, wait_until
 from tests.support.doc_examples import run_examples
 from tests.support.scripted_server import scripted_server
@@ -50,9 +51,9 @@ class Batch:
     def write(self, *texts):
         self.source.write_text("\n".join(texts) + "\n", errors="surrogateescape")
 
-    def run(self, script=echo, concurrency=None):
+    def run(self, script=echo, concurrency=None, weights=lambda body: "base"):
         """Returns the bodies that were sent."""
-        with scripted_server(script) as (url, received):
+        with scripted_server(script, headers=lambda body: {WEIGHTS_HEADER: weights(body)}) as (url, received):
             run_batch(self.source, self.output, Server(url), concurrency, 60)
         return [body for _, _, body in received]
 
@@ -152,10 +153,13 @@ def test_an_output_that_is_cut_at_any_place_is_completed(batch):
     batch.run(concurrency=1)
     whole = batch.output.read_bytes()
     end = whole.index(b"\n")
-    for length in (0, 1, whole.index("é".encode()) + 1, end - 1, end, end + 1, end + 9, len(whole) - 1):
+    for length in (0, 1, 18, 25, 44, whole.index("é".encode()) + 1, end - 1, end, end + 1, end + 9, len(whole) - 1):
         batch.output.write_bytes(whole[:length])
         sent = batch.run(concurrency=1)
         assert (batch.output.read_bytes(), len(sent)) == (whole, 2 - whole[: length + 1].count(b"\n"))
+    for length in (end + 1, end + 9, end + 90):  # as after a power failure
+        batch.output.write_bytes(whole[:length] + bytes(100))
+        assert (len(batch.run()), batch.output.read_bytes()) == (1, whole)
 
 
 def test_lines_may_be_added_and_reordered_between_runs(batch):
@@ -174,6 +178,10 @@ def test_lines_may_be_added_and_reordered_between_runs(batch):
         ([""], "it is empty"),
         (["id,prompt", "a,b"], "holds no request .* line 1: it is not valid JSON"),
         (["[", request("a"), "]"], "one JSON document"),
+        ([f"[{request('a')}, {request('b')}]"], "one JSON document"),
+        (["", f" [ {request('a')},", f"{request('b')},", f"{request('c')}]"], "one JSON document"),
+        (['{"requests": [', f"{request('a')},", request("b"), "]}"], "one JSON document"),
+        ([json.dumps(json.loads(request("a")), indent=2)], "one JSON document"),
         (["\udcff\udcfe{\0"], "UTF-16"),
     ],
 )
@@ -189,7 +197,17 @@ def test_an_input_that_does_not_fit_is_refused_and_the_output_is_kept(batch, tex
 
 def test_an_output_that_is_something_else_or_is_in_use_is_refused(batch):
     batch.write(request("a"))
-    for text in ("my notes", request("a")):
+    of_another_input = '{"id":"batch_req_1_0123456789abcdef","custom_id":"a","resp'
+    for text in (
+        "my notes",
+        request("a"),
+        request("a")[:-9],
+        "{my notes",
+        '{"id":7',
+        "\0\0ftyp",
+        "\0",
+        of_another_input,
+    ):
         batch.output.write_text(text)
         with pytest.raises(UsageError, match=r"line 1 of .* is not a batch result"):
             batch.run()
@@ -200,6 +218,54 @@ def test_an_output_that_is_something_else_or_is_in_use_is_refused(batch):
     batch.output.symlink_to(batch.source)
     with pytest.raises(UsageError, match="same file as the input"):
         batch.run()
+
+
+def replace_by_copy(path):
+    shutil.copy(path, path.with_name("copy")).replace(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replace_by_copy,
+        lambda path: path.unlink(),
+        lambda path: path.write_text(""),
+        lambda path: path.write_text("\n" * 999),
+    ],
+)
+def test_an_output_that_changes_under_the_run_stops_it_and_is_left_alone(batch, change):
+    def content():
+        return batch.output.exists() and batch.output.read_bytes()
+
+    def change_before_the_third(body):
+        if body["prompt"] == "c":
+            change(batch.output)
+            changed.append(content())
+        return echo(body)
+
+    changed = []
+    batch.write(*map(request, "abcd"))
+    with pytest.raises(UsageError, match=r"out\.jsonl.* during the run"):
+        batch.run(change_before_the_third, concurrency=1)
+    assert [content()] == changed
+    batch.run()
+    assert sorted(json.loads(line)["custom_id"] for line in batch.output.read_text().split("\n") if line) == list(
+        "abcd"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "weights"), [("x", "base+other"), ("x", "other+x"), ("y", "other+y"), (None, "other")]
+)
+def test_results_of_other_weights_are_not_added_in_this_run_or_a_later_one(batch, model, weights):
+    batch.write(request("a", model="x"), request("b", model="z"), request("c", model=model))
+    by_prompt = {"a": "base+x", "b": "base+z", "c": weights}
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"the cluster has other weights.*another --output$"):
+            batch.run(concurrency=1, weights=lambda body: by_prompt[body["prompt"]])
+        assert [each["response"]["weights_id"] for each in batch.results()] == ["base+x", "base+z"]
+    batch.run(weights=lambda _: f"base+{model}" if model else "base")
+    assert batch.answers() == [(name, name) for name in "abc"]
 
 
 def test_a_refused_key_stops_the_run_and_records_nothing(batch):
@@ -293,8 +359,9 @@ def test_a_real_cluster_answers_as_it_does_over_http_and_prefixes_hit(tiny_clust
     replies = {name: ChatCompletion.model_validate(response["body"]) for name, response in responses.items()}
     assert sum(reply.usage.prompt_tokens_details.cached_tokens > 64 for reply in replies.values()) >= 4
     for name in map(str, range(8)):
-        direct = httpx.post(tiny_cluster.http_url + url, json=bodies[name], trust_env=False, timeout=120).json()
-        assert replies[name].choices[0].message.content == direct["choices"][0]["message"]["content"]
+        answer = httpx.post(tiny_cluster.http_url + url, json=bodies[name], trust_env=False, timeout=120)
+        assert replies[name].choices[0].message.content == answer.json()["choices"][0]["message"]["content"]
+    assert {each["weights_id"] for each in responses.values()} == {answer.headers[WEIGHTS_HEADER]}
     metrics = httpx.get(f"{tiny_cluster.http_url}/metrics", trust_env=False, timeout=120).content
     assert runner._QUEUED.findall(metrics) == [b"0.0"]
 

@@ -17,11 +17,11 @@ def whole_answer(body):
 
 
 @contextmanager
-def scripted_server(script=whole_answer, model="scripted", tls=None):
+def scripted_server(script=whole_answer, model="scripted", tls=None, headers=lambda body: {}):
     """Yields the URL and the list of (path, headers, body) received.
 
     `script(body)` returns (status, text), or the events to stream: each a dict, or bytes to send as they are.
-    With an `ssl.SSLContext` as `tls`, it serves HTTPS.
+    With an `ssl.SSLContext` as `tls`, it serves HTTPS. `headers(body)` returns those of the answer.
     """
     received = []
 
@@ -35,11 +35,13 @@ def scripted_server(script=whole_answer, model="scripted", tls=None):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             received.append((self.path, self.headers, body))
             with suppress(ConnectionError):
-                self.answer(script(body))
+                self.answer(script(body), headers(body).items())
 
-        def answer(self, answer):
+        def answer(self, answer, own_headers=()):
             status, events = (answer[0], [answer[1].encode()]) if isinstance(answer, tuple) else (200, answer)
             self.send_response(status)
+            for name, value in own_headers:
+                self.send_header(name, value)
             self.end_headers()
             for event in events:
                 self.wfile.write(event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode())
