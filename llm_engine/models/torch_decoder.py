@@ -84,7 +84,7 @@ class TorchDecoder(TorchModel):
         for part in linear.parts:
             self._matrices[part] = load_matrix(checkpoint.matrix(part), self._device, self._dtype)
             if (bias := checkpoint.bias(part)) is not None:
-                self._biases[part] = bias.to(self._device)
+                self._biases[part] = bias.to(self._device, copy=True)
 
     def _place(self, linear: Linear) -> None:
         """Move the matrices that were just loaded to where they will stay."""
