@@ -50,6 +50,7 @@ class CacheControl:
         saved = read_pins(self._path)
         self._saved, self._warmed = saved.pins, saved.warmed
         self._pinned: dict[Pin, ChunkNames] = {}
+        self._adapter_ids = {"", *(adapter.id for adapter in context.config.all_adapters)}  # "" is the model itself.
 
     def shared_tokens(self, request: EngineRequest) -> int:
         """Return the length of the longest pinned or warmed prefix that the prompt starts with, or 0.
@@ -140,9 +141,20 @@ class CacheControl:
                 raise result
 
     def restore_pins(self) -> None:
-        """Put the saved pins of this model in force, as far as they fit."""
+        """Put the saved pins of this model and of its served adapters in force, as far as they fit."""
+        self._restore([pin for pin in self._saved if pin.adapter in self._adapter_ids])
+
+    def set_adapters(self, adapter_ids: list[str]) -> None:
+        """Follow a change of the served adapters. The pin of any other stays saved, but takes no room."""
+        earlier, self._adapter_ids = self._adapter_ids, {"", *adapter_ids}
+        for pin in [pin for pin in self._pinned if pin.adapter not in self._adapter_ids]:
+            self._release(pin)
+        added = self._adapter_ids - earlier
+        self._restore([pin for pin in self._saved if pin.adapter in added])
+
+    def _restore(self, pins: list[Pin]) -> None:
         config = self._context.config
-        for pin in self._saved if self._context.caching else []:
+        for pin in pins if self._context.caching else []:
             if pin.weights_id == config.weights_id and (
                 len(pin.token_ids) > config.max_model_len or not self._hold(pin)
             ):

@@ -30,6 +30,7 @@ from router.stats.metrics import Metrics
 from router.stats.recent import TICK_S, Recent, Window, find_bottleneck
 from router.stats.status import Status, StoreStatus, WorkerStatus
 from router.stats.totals import Totals, TotalsBoard
+from worker_link.messages import KeepAdapters
 from worker_link.stream import StreamLink, dial
 
 
@@ -64,6 +65,7 @@ class Dispatcher:
         calls |= {call.__name__: call for call in (cache.warm, cache.pin, cache.unpin, cache.pins, cache.remove_pin)}
         calls |= {"clear_cache": cache.clear, "ping": self._ping}
         self.fronts = FrontRegistry(self._launch, self._announcement, calls, totals)
+        self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
         self._secret = secret
         self._admitting = True
         self._states: dict[RequestState, None] = {}
@@ -119,6 +121,14 @@ class Dispatcher:
     async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
         """Dial a worker and start to use it. `unreachable` holds the indexes of the stores that its host lacks."""
         self.registry.add(worker_id, role, await dial(host, port, self._secret), unreachable, (host, port))
+        self.registry.workers[worker_id].send(self._keep_adapters)
+
+    def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
+        """Put in force the pins of the served LoRA adapters alone, and have the workers keep the needed ones alone."""
+        self.cache.set_adapters(served_ids)
+        self._keep_adapters = KeepAdapters(needed_ids)
+        for worker in self.registry.workers.values():
+            worker.send(self._keep_adapters)
 
     def detach(self, worker_id: str, cause: str) -> None:
         """Stop using a worker at once. Its streams migrate."""

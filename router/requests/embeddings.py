@@ -21,6 +21,7 @@ class Embeddings:
     vectors: list[Vector]
     routes: list[Route]
     usage: Usage
+    adapter: str  # as in `EngineRequest`
 
 
 def inputs_at_once(config: EngineConfig) -> int:

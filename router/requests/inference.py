@@ -20,6 +20,7 @@ from llm_engine.frontend.request import EmbeddingRequest, Prompt, Request
 from llm_engine.frontend.result import Usage
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.weights_id import weights_id
 from router.front_settings import FrontSettings
 from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings, inputs_at_once, run_all
@@ -90,9 +91,10 @@ class Inference:
     ) -> Reply:
         """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
         tenant = self._cache_tenant(call)
-        with ExitStack() as admitted:
+        with self.text.models.resolving(), ExitStack() as admitted:
             prompts = await self._prepare(requests)
             if so_far:
+                so_far.check_weights(weights_id(self.config, prompts[0].engine_request.adapter))
                 await self._prompt_executor.run(
                     partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
                 )
@@ -112,14 +114,19 @@ class Inference:
         """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
         limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
         self._router.check_room()
-        prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
-        inputs = [call.own(each, place, self._cache_tenant(call)) for place, each in enumerate(prepared)]
-        call.submitted = True
-        done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
+        with self.text.models.resolving():
+            prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
+            inputs = [call.own(each, place, self._cache_tenant(call)) for place, each in enumerate(prepared)]
+            call.submitted = True
+            done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
-        return Embeddings(call.id, vectors, routes, usage)
+        return Embeddings(call.id, vectors, routes, usage, inputs[0].adapter)
+
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters that this front's requests have, or may yet get."""
+        return self.text.models.reachable_ids() | self._router.adapters_in_use()
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))

@@ -94,6 +94,10 @@ class RouterClient:
             self._idle.clear()
             await self._idle.wait()
 
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters of the requests that are under way."""
+        return {each.request.adapter for each in self._requests.values() if each.request.adapter}
+
     def check_room(self) -> None:
         """Raise what `submit` would, before any work is spent on the request. This asks no other process."""
         if not self._admitting:
