@@ -1,6 +1,7 @@
 """A chat format is a chat template, with what was found out at start about its tool calls and its reasoning."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llm_engine.frontend import reasoning
@@ -8,13 +9,15 @@ from llm_engine.frontend.request import Chat
 from llm_engine.frontend.template import ChatTemplate
 from llm_engine.frontend.tokenizer import ResolvedTokenizer
 from llm_engine.frontend.tools import history
-from llm_engine.frontend.tools.history import PROBE_TOOL, Messages, probe_chat
+from llm_engine.frontend.tools.history import PROBE_TOOL, probe_chat
 from llm_engine.frontend.tools.json_formats import Harmony
 from llm_engine.frontend.tools.registry import GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.frontend.turns import Messages, Rewrite, TurnFitter
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError, StartError
 
 TOOL_CALL_PARSERS = ("auto", *TOOL_FORMATS, GENERAL)
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatFormat:
@@ -23,8 +26,13 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate, tool_call_parser: str) -> None:
         self._template = template
         self._is_general = tool_call_parser == GENERAL or not template.reads("tools")
-        system = [{"role": "system", "content": "Be terse."}, {"role": "user", "content": "Hello."}]
-        self._has_system_role = "Be terse." in self._probe(system, None)
+        # A template may ask more of the turns once it has tools to show.
+        self._turns_with_tools = TurnFitter(self._probe)
+        self._turns_without_tools = TurnFitter(partial(self._probe, function=None))
+        hello = [{"role": "user", "content": "Hello."}]
+        self._efforts = [
+            each for each in EFFORTS if self._probe(hello, None, reasoning_effort=each, enable_thinking=True)
+        ]
 
         written = self._probe(probe_chat())
         detected = detect_tool_format(written or template.source)
@@ -34,7 +42,7 @@ class ChatFormat:
         is_harmony = isinstance(self.tool_format, Harmony)
         self.reasoning_format = reasoning.CHANNELS if is_harmony else reasoning.detect_format(template.source)
 
-        self._rewrites: list[Callable[[Messages], Messages]] = []
+        self._rewrites: list[Rewrite] = []
         if "value0" in written and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
             self._rewrites.append(history.with_one_call_per_turn)
         if written and not self._probe(probe_chat(["call_of_another_server"])):
@@ -60,20 +68,34 @@ class ChatFormat:
 
     def render(self, chat: Chat, messages: Messages, tools: list[dict[str, Any]]) -> str:
         """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
-        if not self._is_general:
-            for rewrite in self._rewrites:
-                messages = rewrite(messages)
-            if self._tool_defaults:
-                tools = [tool | {"function": self._tool_defaults | tool["function"]} for tool in tools]
-        elif tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            messages, tools = history.in_general_format(messages, tools, self._has_system_role), []
-        return self._template.render(chat, messages, tools)
+        if self._is_general and (tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages)):
+            messages, tools = history.in_general_format(messages, tools), []
+        turns = self._turns_with_tools if tools else self._turns_without_tools
+        messages = turns.fit(messages, chat.continue_final_message)
+        for rewrite in self._rewrites:
+            messages = rewrite(messages)
+        if self._tool_defaults:
+            tools = [tool | {"function": self._tool_defaults | tool["function"]} for tool in tools]
+        return self._template.render(self._with_effort(chat), messages, tools)
 
-    def _probe(self, messages: Messages, function: dict[str, Any] | None = PROBE_TOOL) -> str:
+    def _with_effort(self, chat: Chat) -> Chat:
+        """Set the template's variables to the nearest effort that it takes. Of two as near, that is the higher."""
+        variables = dict(chat.template_kwargs)
+        effort = variables.get("reasoning_effort") if chat.reasoning_effort is None else chat.reasoning_effort
+        if effort is None:
+            return chat
+        if effort == "none":
+            variables.setdefault("enable_thinking", False)
+        if effort in EFFORTS and self._efforts:
+            asked = EFFORTS.index(effort)
+            effort = min(reversed(self._efforts), key=lambda each: abs(EFFORTS.index(each) - asked))
+        return replace(chat, template_kwargs=variables | {"reasoning_effort": effort})
+
+    def _probe(self, messages: Messages, function: dict[str, Any] | None = PROBE_TOOL, **variables: Any) -> str:
         """Return the template's rendering, or "" if it refuses."""
         tools = [{"type": "function", "function": function}] if function else []
         try:
-            return self._template.render(Chat(messages), messages, tools)
+            return self._template.render(Chat(messages, template_kwargs=variables), messages, tools)
         except RequestError:
             return ""
 

@@ -17,7 +17,7 @@ MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 20
 MAX_PROMPT_SCORES = 2**22  # logprobs of prompt tokens, and of their alternatives, over all choices
 MAX_MESSAGES = 4096
-MAX_TOOLS = 128
+MAX_TOOLS = 2048
 MAX_LABEL_CHARS = 256  # a cache salt or a client's request id
 MAX_PRIORITY = 2**31 - 1
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,6 +12,22 @@ from llm_engine.frontend.limits import check_depth, too_deep
 from llm_engine.spec.errors import RequestError
 
 PART_SEPARATOR = "\n"
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Templates know a turn's reasoning by these names.
+MediaType = Literal[
+    "image",
+    "image_url",
+    "input_image",
+    "audio_url",
+    "input_audio",
+    "video_url",
+    "input_video",
+    "file",
+    "input_file",
+    "document",
+]
+MEDIA_TYPES = get_args(MediaType)
+# A chat's tool results hold only text, so agents such as opencode send a result's images next, under this caption.
+RESULT_CAPTION = re.compile(r"Attached \S+ from tool result")
 ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=128)]
 
 
@@ -21,9 +38,11 @@ class ThinkingPart(Struct):
 
 
 class ContentPart(Struct):
-    """This is one part of a message's content: text, or what a client has kept of the assistant's earlier turn."""
+    """This is one part of a message's content: text, media, or what a client has kept of an earlier answer."""
 
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"]
+    type: Literal[
+        "text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking", MediaType
+    ]
     text: str = ""
     refusal: str | None = None
     thinking: str | list[ThinkingPart] | None = None
@@ -35,7 +54,9 @@ class ContentPart(Struct):
 
     @property
     def words(self) -> str:
-        """Return the part's text, under whichever name its client gave it."""
+        """Return the part's text, under whichever name its client gave it. Media has a note in its place."""
+        if self.type in MEDIA_TYPES:
+            return f"[{_media_name(self.type)} omitted: this model reads only text]"
         thinking = "".join(part.text for part in self.thinking) if isinstance(self.thinking, list) else self.thinking
         return self.text or self.refusal or thinking or self.reasoning or ""
 
@@ -73,13 +94,20 @@ class Message(Struct):
         if isinstance(self.content, list):
             thoughts = [part.words for part in self.content if part.is_reasoning and part.words]
             self.reasoning = self.reasoning or PART_SEPARATOR.join(thoughts) or None
-            self.content = [ContentPart("text", part.words) for part in self.content if not part.is_reasoning]
+            self.content = [part for part in self.content if not part.is_reasoning]
         if self.refusal and not self.content:
             self.content = self.refusal
         if self.function_call and not self.tool_calls:
             self.tool_calls = [PastToolCall(self.function_call)]
         if self.role in ("tool", "function"):
             self.role, self.content = "tool", self.content or ""
+
+    @property
+    def text(self) -> str:
+        """Return the content as the model is shown it."""
+        if isinstance(self.content, list):
+            return PART_SEPARATOR.join(part.words for part in self.content)
+        return self.content or ""
 
 
 class Function(Struct):
@@ -136,22 +164,49 @@ def validation_error(error: msgspec.ValidationError, root: str = "") -> RequestE
     return RequestError("invalid_request", f"{param or 'the request'}: {problem[:200]}", param or None)
 
 
+def read_messages(given: object) -> list[Message]:
+    """Return a chat's messages as checked records. Raise RequestError."""
+    messages: list[Message] = convert(given, list[Message], "messages")
+    check_media(messages, "messages[{}].content[{}]".format)
+    return messages
+
+
+def check_media(messages: Sequence[Message], part_param: Callable[[int, int], str]) -> None:
+    """Refuse media in the user's last message. Elsewhere it gets a note, since a client cannot take it back.
+
+    `part_param` names a part by its message's place and its own.
+    """
+    for place, message in reversed(list(enumerate(messages))):
+        if message.role == "tool":  # The message has been answered already, with a call.
+            return
+        if message.role != "user":
+            continue
+        if not isinstance(message.content, list) or RESULT_CAPTION.match(message.text):
+            return
+        for index, part in enumerate(message.content):
+            if part.type in MEDIA_TYPES:
+                param = f"{part_param(place, index)}.type"
+                problem = f"{part.type!r} is not supported, as this model reads only text"
+                raise RequestError("invalid_request", f"{param}: {problem}; send the message without it", param)
+        return
+
+
+def _media_name(part_type: str) -> str:
+    return part_type.removeprefix("input_").removesuffix("_url")
+
+
 def template_message(message: Message, param: str) -> dict[str, Any]:
     """Return a message as the dict that chat templates read. `param` names it in an error."""
-    content = message.content
-    if isinstance(content, list):
-        content = PART_SEPARATOR.join(part.text for part in content)
-    if content is None and message.role != "assistant":
+    if message.content is None and message.role != "assistant":
         raise RequestError("invalid_request", f"{param} has no content", f"{param}.content")
     reasoning = message.reasoning or message.reasoning_content
     fields = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": content or "",
+        "content": message.text,
         "name": message.name,
         "tool_calls": [_template_call(call, f"{param}.tool_calls") for call in message.tool_calls or ()] or None,
         "tool_call_id": message.tool_call_id,
-        # Templates know a message's reasoning by these three names.
-        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning),
+        **dict.fromkeys(REASONING_FIELDS, reasoning),
     }
     return _present(fields)
 

@@ -1,6 +1,7 @@
 """The text processor turns a user's request into an engine request. The router and `LLM` validate here alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from llm_engine.frontend import limits, params
@@ -8,11 +9,13 @@ from llm_engine.frontend.answer_grammar import AnswerRules
 from llm_engine.frontend.chat_format import ChatFormat, load_chat_formats, start_notes
 from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.frontend.grammar.structure import chosen_structure
-from llm_engine.frontend.messages import Message, Tool, convert, template_message, template_tool
+from llm_engine.frontend.infill import detect_infill_format
+from llm_engine.frontend.messages import Tool, convert, read_messages, template_message, template_tool
 from llm_engine.frontend.prediction import prediction_token_ids
 from llm_engine.frontend.reasoning import expected_reasoning
 from llm_engine.frontend.request import Chat, Prompt, Request
 from llm_engine.frontend.served_models import ServedModels
+from llm_engine.frontend.surrogates import replace_lone_surrogates
 from llm_engine.frontend.tokenizer import Tokenizer, prepare_tokenizer
 from llm_engine.frontend.tools.plan import plan_tools
 from llm_engine.spec.config import EngineConfig
@@ -44,6 +47,7 @@ class TextProcessor:
         self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
         self.notes = start_notes(self._formats, config)
         self.tokenizer = Tokenizer(resolved.json)
+        self._infill = detect_infill_format(self.tokenizer, config.vocab_size)
         self._config = config
         self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
 
@@ -65,7 +69,11 @@ class TextProcessor:
         structure = chosen_structure(request.params.structured_outputs)
         budget = params.thinking_budget(request.params, self._config)
         prompt, tools, reasoning = request.prompt, None, None
-        if isinstance(prompt, Chat):
+        config = self._config
+        if request.suffix:
+            token_ids, end_ids = self._infill_ids(request)
+            config = replace(config, eos_token_ids=(*config.eos_token_ids, *end_ids))
+        elif isinstance(prompt, Chat):
             rendered = self._render(prompt)
             token_ids = self.runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
             tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
@@ -77,7 +85,7 @@ class TextProcessor:
         rules = AnswerRules(structure, tools, reasoning, budget)
         grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
         fitted = params.fitted(request, self._config, len(token_ids))
-        sampling = params.resolve_sampling(fitted, self._config, len(token_ids), grammar, not rules.is_free)
+        sampling = params.resolve_sampling(fitted, config, len(token_ids), grammar, not rules.is_free)
         predicted = prediction_token_ids(request.prediction, self.tokenizer, self._config)
         engine_request = EngineRequest(
             "",
@@ -130,6 +138,24 @@ class TextProcessor:
             raise RequestError("invalid_request", "the prompt is empty; send at least one token", param)
         return token_ids
 
+    def _infill_ids(self, request: Request) -> tuple[list[int], tuple[int, ...]]:
+        """Return the prompt that asks for the text between `prompt` and `suffix`, and the tokens that end it."""
+        if isinstance(request.prompt, Chat) or not isinstance(request.suffix, str):
+            raise RequestError("invalid_request", "suffix must be a text, and goes only with a plain prompt", "suffix")
+        if self._infill is None:
+            message = f"suffix is not supported by {self._config.model}, which has no fill-in-the-middle tokens"
+            raise RequestError("invalid_request", f"{message}; leave it out", "suffix")
+        adds_bos = isinstance(request.prompt, str) and request.add_special_tokens is not False
+        start = self.tokenizer.encode("", adds_bos)
+        prefix = self.runnable_ids(request.prompt, False, "prompt") if len(request.prompt) else []
+        suffix = self.runnable_ids(request.suffix, False, "suffix")
+        if self.tokenizer.token_bytes(self.tokenizer.encode("a", False)[0]).startswith(b" "):
+            # SentencePiece opens a text with a space. The suffix opens none, so it is cut from behind a line break.
+            line_break = self.tokenizer.encode("\n", False)
+            behind = self.tokenizer.encode("\n" + request.suffix, False)
+            suffix = behind[len(line_break) :] if behind[: len(line_break)] == line_break else suffix
+        return self.runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
+
     def _encode(
         self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
     ) -> list[int] | None:
@@ -154,12 +180,12 @@ class TextProcessor:
             raise RequestError("invalid_request", message, "messages")
         limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
         limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
-        messages = convert(chat.messages, list[Message], "messages")
+        messages = read_messages(chat.messages)
         tools = convert(chat.tools, list[Tool], "tools")
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
         uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
         form = self._formats["tool_use" if uses_tools else "default"]
         plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
-        text = form.render(chat, plain, [template_tool(tool) for tool in tools])
+        text = replace_lone_surrogates(form.render(chat, plain, [template_tool(tool) for tool in tools]))
         return _Rendered(text, form, tools, plain[-1]["content"] if chat.continue_final_message else "")

@@ -116,6 +116,7 @@ class Request:
     fit_max_tokens: bool = False  # whether a `max_tokens` that does not fit the context is lowered, and not refused
     model: str = ""  # a served name, such as a LoRA adapter's; empty for the model itself
     prediction: str | Mapping[str, Any] = ""  # the expected answer, as text or in OpenAI's form; it is only a draft
+    suffix: str = ""  # the text after the answer, for a model that can fill in the middle
 
 
 @dataclass(frozen=True)

@@ -100,10 +100,6 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         variables = {"documents": None, **self._special_tokens, **chat.template_kwargs}
-        if chat.reasoning_effort is not None:
-            variables["reasoning_effort"] = chat.reasoning_effort
-        if chat.reasoning_effort == "none":
-            variables.setdefault("enable_thinking", False)
         variables.update(messages=messages, tools=tools or None, add_generation_prompt=chat.add_generation_prompt)
         try:
             return self._template.render(variables)

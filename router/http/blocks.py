@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
+
 from llm_engine.frontend.result import CompletionOutput, ToolCall
+from llm_engine.frontend.surrogates import replace_lone_escapes
 from router.http.streaming import Writer, named_event
 from router.requests.reply import Reply
 
@@ -26,6 +29,14 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Return a call's arguments as an object, which is empty unless they are whole."""
+        try:
+            return msgspec.json.decode(replace_lone_escapes(self.text.encode()), type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            return {}
 
 
 class BlockWriter(Writer):

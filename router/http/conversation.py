@@ -1,9 +1,9 @@
 """The Responses and Messages APIs both send a conversation in pieces, which this module gathers into chat messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
-from llm_engine.frontend.messages import PART_SEPARATOR, CalledFunction, ContentPart, Message, PastToolCall
+from llm_engine.frontend.messages import PART_SEPARATOR, CalledFunction, ContentPart, Message, PastToolCall, check_media
 from llm_engine.spec.errors import RequestError
 
 T = TypeVar("T")
@@ -27,22 +27,27 @@ def joined(texts: Iterable[str]) -> str:
 
 
 class Conversation:
-    """Pieces that follow each other in one role become one message, since many templates insist that roles alternate.
-
-    A turn that the client sends back is thus the same message as the chat API would have had.
-    """
+    """The assistant's reasoning, text and calls that follow each other become one message, as in a chat."""
 
     def __init__(self) -> None:
-        self.messages: list[Message] = []
+        self._messages: list[Message] = []
+        self._part_params: dict[tuple[int, int], str] = {}
 
-    def add_text(self, role: Speaker, text: str) -> None:
-        # Templates refuse a later system message, drop it, or move it to the top, where it would change the prefix.
-        if role == "system" and self.messages and self.messages[-1].role != "system":
-            role = "user"
+    def messages(self) -> list[Message]:
+        """Return the messages, or refuse media in the user's last one under the name that this API has for it."""
+        check_media(self._messages, lambda place, index: self._part_params[place, index])
+        return self._messages
+
+    def add_parts(self, role: Speaker, parts: Mapping[str, ContentPart]) -> None:
+        """Add a message's parts, each under its name in the request."""
+        if role != "assistant":
+            self._messages.append(Message(role, []))
         content = self._turn(role).content
         assert isinstance(content, list)
-        if text:
-            content.append(ContentPart("text", text))
+        for param, part in parts.items():
+            if part.words:
+                self._part_params[len(self._messages) - 1, len(content)] = param
+                content.append(part)
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -55,9 +60,9 @@ class Conversation:
         turn.tool_calls.append(PastToolCall(CalledFunction(name, arguments), call_id, "function"))
 
     def add_result(self, call_id: str, text: str) -> None:
-        self.messages.append(Message("tool", text, tool_call_id=call_id))
+        self._messages.append(Message("tool", text, tool_call_id=call_id))
 
     def _turn(self, role: Speaker) -> Message:
-        if not self.messages or self.messages[-1].role != role:
-            self.messages.append(Message(role, []))
-        return self.messages[-1]
+        if not self._messages or self._messages[-1].role != role:
+            self._messages.append(Message(role, []))
+        return self._messages[-1]

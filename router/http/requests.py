@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
@@ -18,6 +19,7 @@ from llm_engine.frontend.messages import (
     validation_error,
 )
 from llm_engine.frontend.request import PARAMETERS, Chat, Parameter, Prompt, Request, SamplingParams, StructuredOutputs
+from llm_engine.frontend.surrogates import replace_lone_escapes
 from llm_engine.spec.errors import RequestError
 from router.http.conversation import required
 from router.http.fields import check_unknown_fields
@@ -39,7 +41,9 @@ def parse_body(body: bytes, shape: type[B]) -> B:
         message = f"the body has more than {limits.MAX_JSON_PARTS:,} brackets and keys; send less"
         raise RequestError("request_too_large", message)
     try:
-        given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
+        given = msgspec.json.decode(
+            replace_lone_escapes(body.removeprefix(codecs.BOM_UTF8)), type=dict[str, msgspec.Raw]
+        )
         present = {name: value for name, value in given.items() if memoryview(value) != b"null"}
         known = set(shape.__struct_fields__)
         check_unknown_fields({name: value for name, value in present.items() if name not in known})
@@ -49,7 +53,7 @@ def parse_body(body: bytes, shape: type[B]) -> B:
     except RecursionError:
         raise limits.too_deep(None) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        message = f"the body is not valid JSON in UTF-8, or holds a lone surrogate: {error}"
+        message = f"the body is not valid JSON in UTF-8: {error}"
         raise RequestError("invalid_request", message) from None
 
 
@@ -198,10 +202,11 @@ class CompletionRequest(ChoicesBody, kw_only=True):
     def requests(self) -> list[Request]:
         if self.best_of not in (None, 1, self.n):
             raise RequestError("invalid_request", "best_of is not supported; ask for n choices and pick one", "best_of")
-        if self.suffix:
-            raise RequestError("invalid_request", "suffix is not supported; leave it out", "suffix")
+        if self.suffix and self.echo:
+            raise RequestError("invalid_request", "set suffix or echo, not both", "suffix")
         asked = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
-        return self._requests(self._prompts(), prompt_logprobs=max(asked, default=None))
+        requests = self._requests(self._prompts(), prompt_logprobs=max(asked, default=None))
+        return [replace(request, suffix=self.suffix) for request in requests]
 
     def _prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):

@@ -10,8 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from llm_engine.frontend.tools.reader import ID_LENGTH
-
-Messages = list[dict[str, Any]]
+from llm_engine.frontend.turns import Messages, count_leading_system, result_as_user, with_repeats_merged
 
 # The text does not name the tag of results, since a small model then writes its calls and answers in that tag.
 GENERAL_INSTRUCTIONS = """\
@@ -38,28 +37,22 @@ def probe_chat(ids: Sequence[str] = ("a" * ID_LENGTH,), **fields: str) -> Messag
     return [{"role": "user", "content": "Hello."}, called, *results]
 
 
-def in_general_format(messages: Messages, tools: list[dict[str, Any]], has_system_role: bool) -> Messages:
-    """Write the tools, the calls and the results as plain text, in turns that any template takes."""
+def in_general_format(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+    """Write the tools, the calls and the results as plain text."""
     if tools:
         instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-        own = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+        own = count_leading_system(messages)
         messages = [*messages[:own], {"role": "system", "content": instructions}, *messages[own:]]
-    turns: Messages = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
-        elif role == "system" and not has_system_role:
-            role = "user"
-        elif calls := [call["function"] for call in message.get("tool_calls", ())]:
-            content += f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
-        # Many templates insist that the roles alternate.
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += f"\n\n{content}"
-        else:
-            kept = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
-            turns.append(kept | {"role": role, "content": content})
-    return turns
+    return with_repeats_merged(list(map(_as_plain_turn, messages)))
+
+
+def _as_plain_turn(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "tool":
+        return result_as_user(message)
+    turn = dict(message)
+    if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+        turn["content"] += f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+    return turn
 
 
 def with_one_call_per_turn(messages: Messages) -> Messages:

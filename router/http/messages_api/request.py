@@ -2,11 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from llm_engine.frontend.messages import Function, FunctionName, NamedToolChoice, Tool, ToolChoice, ToolName
+from llm_engine.frontend.messages import (
+    ContentPart,
+    Function,
+    FunctionName,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    ToolName,
+)
 from llm_engine.frontend.request import Chat, Request, StructuredOutputs
 from router.http.conversation import Conversation, hosted_tool, joined, required
 from router.http.requests import GenerateBody
@@ -18,15 +27,19 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 class TextBlockParam(Struct):
     """This is a piece of the system prompt or of a tool's result."""
 
-    type: Literal["text", "tool_reference"]
+    type: Literal["text", "tool_reference", "image", "document"]
     text: str = ""
     tool_name: str = ""
+
+    @property
+    def words(self) -> str:
+        return self.tool_name if self.type == "tool_reference" else ContentPart(self.type, self.text).words
 
 
 class BlockParam(Struct):
     """This is one block of a turn. Its type says which fields it has. A thinking block's signature is not checked."""
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "document", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
     thinking: str | None = None
     id: str | None = None
@@ -111,10 +124,10 @@ class MessagesRequest(GenerateBody, kw_only=True):
     def chat(self) -> Chat:
         conversation = Conversation()
         if system := joined(BILLING_LINE.sub("", text) for text in _texts(self.system)):
-            conversation.add_text("system", system)
+            conversation.add_parts("system", {"system": ContentPart("text", system)})
         for place, message in enumerate(self.messages):
             _add_turn(conversation, message, f"messages[{place}]")
-        messages = conversation.messages
+        messages = conversation.messages()
         prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         if prefilled and not messages[-1].content:
             prefilled, messages = False, messages[:-1]
@@ -141,22 +154,35 @@ class MessagesRequest(GenerateBody, kw_only=True):
 
 
 def _texts(content: str | list[TextBlockParam]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.text or block.tool_name for block in content]
+    return [content] if isinstance(content, str) else [block.words for block in content]
 
 
 def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> None:
     blocks = [BlockParam("text", message.content)] if isinstance(message.content, str) else message.content
-    for place, block in enumerate(blocks):
-        at = f"{param}.content[{place}]"
-        if block.type == "text":
-            conversation.add_text(message.role, required(block.text, f"{at}.text"))
-        elif block.type == "thinking":
-            conversation.add_reasoning(block.thinking or "")
-        elif block.type == "tool_use":
-            conversation.add_call(required(block.id, f"{at}.id"), required(block.name, f"{at}.name"), block.input or {})
-        elif block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + joined(_texts(block.content or ""))
-            conversation.add_result(required(block.tool_use_id, f"{at}.tool_use_id"), text)
+    named = [(f"{param}.content[{place}]", block) for place, block in enumerate(blocks)]
+    for is_content, run in groupby(named, lambda each: each[1].type in ("text", "image", "document")):
+        if is_content:
+            conversation.add_parts(message.role, {at: _part(block, at) for at, block in run})
+        else:
+            for at, block in run:
+                _add_block(conversation, block, at)
+
+
+def _part(block: BlockParam, param: str) -> ContentPart:
+    if block.type == "image" or block.type == "document":
+        return ContentPart(block.type)
+    return ContentPart("text", required(block.text, f"{param}.text"))
+
+
+def _add_block(conversation: Conversation, block: BlockParam, param: str) -> None:
+    if block.type == "thinking":
+        conversation.add_reasoning(block.thinking or "")
+    elif block.type == "tool_use":
+        call_id, name = required(block.id, f"{param}.id"), required(block.name, f"{param}.name")
+        conversation.add_call(call_id, name, block.input or {})
+    elif block.type == "tool_result":
+        text = ("Error: " if block.is_error else "") + joined(_texts(block.content or ""))
+        conversation.add_result(required(block.tool_use_id, f"{param}.tool_use_id"), text)
 
 
 def _tool(tool: ToolParam, param: str) -> Tool:

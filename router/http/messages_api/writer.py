@@ -1,7 +1,6 @@
 """This module writes a reply as a message of Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -99,8 +98,4 @@ def _content(block: Block) -> ContentBlock:
         return TextBlock(block.text)
     if block.kind == "reasoning":
         return ThinkingBlock(block.text, SIGNATURE if block.pieces else "")
-    try:
-        arguments = msgspec.json.decode(block.text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):  # This API has no way to show arguments that are not an object.
-        arguments = {}
-    return ToolUseBlock(block.call_id, block.name, arguments)
+    return ToolUseBlock(block.call_id, block.name, block.arguments)

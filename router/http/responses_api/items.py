@@ -1,15 +1,23 @@
 """Items are the pieces of a conversation. A response's output has the same records as a request's input."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType, json
+from msgspec import UNSET, Struct, UnsetType
 
-from llm_engine.frontend.messages import Message
+from llm_engine.frontend.limits import check_depth
+from llm_engine.frontend.messages import ContentPart, Message
 from router.http.conversation import Conversation, joined, required
-from router.http.responses_api.tools import CUSTOM_ARGUMENT, shown_name
+from router.http.responses_api.tools import (
+    CUSTOM_ARGUMENT,
+    SEARCH_TOOL,
+    OfferedTool,
+    ResponseTool,
+    offered_tools,
+    shown_name,
+)
 
 PACKED_PREFIX = "clusterctl.base64."
 ItemType = Literal[
@@ -19,18 +27,37 @@ ItemType = Literal[
     "function_call_output",
     "custom_tool_call",
     "custom_tool_call_output",
+    "tool_search_call",
+    "tool_search_output",
+    "additional_tools",
+    "agent_message",
     "item_reference",
 ]
 
 
 class ItemPart(Struct, omit_defaults=True):
-    """This is one piece of an item's text."""
+    """This is one piece of an item's content. Of media, only the type is kept."""
 
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal[
+        "input_text",
+        "output_text",
+        "text",
+        "refusal",
+        "reasoning_text",
+        "summary_text",
+        "input_image",
+        "input_audio",
+        "input_file",
+    ]
     text: str | None = None
     refusal: str | None = None
     annotations: list[Any] | UnsetType | None = UNSET
     logprobs: list[Any] | UnsetType | None = UNSET
+
+    def chat_part(self) -> ContentPart:
+        if self.type == "input_image" or self.type == "input_audio" or self.type == "input_file":
+            return ContentPart(self.type)
+        return ContentPart("text", self.text or self.refusal or "")
 
 
 class Item(Struct, omit_defaults=True):
@@ -46,9 +73,12 @@ class Item(Struct, omit_defaults=True):
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None  # A tool search has an object.
     input: str | None = None
     output: str | list[ItemPart] | None = None
+    execution: str | None = None
+    tools: list[ResponseTool] | None = None
+    author: str | None = None  # This is the agent that sent an `agent_message`.
 
     @property
     def kind(self) -> ItemType:
@@ -58,14 +88,15 @@ class Item(Struct, omit_defaults=True):
         """Refuse an item that lacks a field which its type needs."""
         for name in _NEEDED.get(self.kind, ()):
             required(getattr(self, name), f"{param}.{name}")
+        check_depth(self.arguments, f"{param}.arguments")
 
 
 _NEEDED = {
     "message": ("role",),
     "function_call": ("call_id", "name"),
     "custom_tool_call": ("call_id", "name"),
-    "function_call_output": ("call_id",),
     "custom_tool_call_output": ("call_id",),
+    "additional_tools": ("tools",),
     "item_reference": ("id",),
 }
 
@@ -75,28 +106,58 @@ def pack_reasoning(text: str) -> str:
     return PACKED_PREFIX + base64.b64encode(text.encode()).decode()
 
 
-def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Message]:
-    """Return the conversation that checked items hold. References must have been replaced by what they name."""
+def chat_messages(instructions: str | None, items: Sequence[Item], num_stored: int = 0) -> list[Message]:
+    """Return the conversation that checked items hold. References must have been replaced by what they name.
+
+    The first `num_stored` items come from a previous response, and the rest are the request's input.
+    """
     conversation = Conversation()
     if instructions:
-        conversation.add_text("system", instructions)
-    for item in items:
-        call_id = item.call_id or ""
-        if item.kind == "message":
-            conversation.add_text(item.role if item.role in ("user", "assistant") else "system", _text(item.content))
-        elif item.kind == "reasoning":
+        conversation.add_parts("system", _parts(instructions, "instructions"))
+    for place, item in enumerate(items, -num_stored):
+        _add_item(conversation, item, f"input[{place}]")
+    return conversation.messages()
+
+
+def brought_tools(items: Sequence[Item], num_stored: int) -> Iterator[OfferedTool]:
+    """Yield the tools that items add to those of the request."""
+    for place, item in enumerate(items, -num_stored):
+        yield from offered_tools(item.tools or (), f"input[{place}].tools")
+
+
+def _add_item(conversation: Conversation, item: Item, param: str) -> None:
+    call_id, name = item.call_id or "", shown_name(item.namespace, item.name or "")
+    match item.kind:
+        case "message":
+            role = item.role if item.role in ("user", "assistant") else "system"
+            conversation.add_parts(role, _parts(item.content, param))
+        case "agent_message":
+            sender = {f"{param}.author": ContentPart("text", f"From {item.author or 'another agent'}:")}
+            conversation.add_parts("user", sender | _parts(item.content, param))
+        case "reasoning":
             conversation.add_reasoning(_text(item.content) or _unpacked(item) or _text(item.summary))
-        elif item.kind in ("function_call", "custom_tool_call"):
-            custom = item.kind == "custom_tool_call"
-            arguments = json.encode({CUSTOM_ARGUMENT: item.input or ""}).decode() if custom else item.arguments
-            conversation.add_call(call_id, shown_name(item.namespace, item.name or ""), arguments or "")
-        else:
+        case "function_call":
+            conversation.add_call(call_id, name, item.arguments or "")
+        case "custom_tool_call":
+            conversation.add_call(call_id, name, {CUSTOM_ARGUMENT: item.input or ""})
+        case "tool_search_call":
+            conversation.add_call(call_id, SEARCH_TOOL, item.arguments or "")
+        case "function_call_output" | "custom_tool_call_output":
             conversation.add_result(call_id, _text(item.output))
-    return conversation.messages
+        case "tool_search_output":  # The model sees their definitions among its tools.
+            names = ", ".join(tool.shown.function.name for tool in offered_tools(item.tools or (), f"{param}.tools"))
+            conversation.add_result(
+                call_id, f"You can now call these tools: {names}" if names else "No tool was found."
+            )
+
+
+def _parts(content: str | list[ItemPart] | None, param: str) -> dict[str, ContentPart]:
+    parts = [ItemPart("text", content)] if isinstance(content, str) else content or ()
+    return {f"{param}.content[{place}]": part.chat_part() for place, part in enumerate(parts)}
 
 
 def _text(content: str | list[ItemPart] | None) -> str:
-    return content if isinstance(content, str) else joined(part.text or part.refusal or "" for part in content or ())
+    return content if isinstance(content, str) else joined(part.chat_part().words for part in content or ())
 
 
 def _unpacked(item: Item) -> str:

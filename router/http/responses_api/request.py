@@ -11,8 +11,8 @@ from llm_engine.frontend.request import Chat, Request, StructuredOutputs
 from llm_engine.spec.errors import RequestError
 from router.http.conversation import hosted_tool, required
 from router.http.requests import GenerateBody, TokenCount, allowed_tools
-from router.http.responses_api.items import Item, chat_messages
-from router.http.responses_api.tools import ResponseTool, offered_tools, shown_name
+from router.http.responses_api.items import Item, brought_tools, chat_messages
+from router.http.responses_api.tools import SEARCH_TOOL, OfferedTool, ResponseTool, offered_tools, shown_name
 
 
 class ToolReference(Struct, omit_defaults=True):
@@ -23,6 +23,8 @@ class ToolReference(Struct, omit_defaults=True):
     namespace: str | None = None
 
     def shown_name(self, param: str) -> str:
+        if self.type == SEARCH_TOOL:
+            return SEARCH_TOOL
         if self.type not in ("function", "custom"):
             raise hosted_tool(self.type, f"{param}.type")
         return shown_name(self.namespace, required(self.name, f"{param}.name"))
@@ -92,12 +94,12 @@ class ResponsesRequest(GenerateBody, kw_only=True):
             message = "include: message.output_text.logprobs is not supported; use /v1/chat/completions for logprobs"
             raise RequestError("invalid_request", message, "include")
         check_depth(self.metadata, "metadata")  # The response repeats it.
-        messages = chat_messages(self.instructions, conversation)
+        messages = chat_messages(self.instructions, conversation, self._num_stored(conversation))
         if not messages:
             raise RequestError("invalid_request", "input is empty; send a text or at least one item", "input")
         chat = Chat(
             messages,
-            *self._tools_and_choice(),
+            *self._tools_and_choice(conversation),
             self.parallel_tool_calls,
             self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
@@ -106,8 +108,19 @@ class ResponsesRequest(GenerateBody, kw_only=True):
         params = self._params(max_tokens=max_tokens, structured_outputs=self._structure(self._format(), "text.format"))
         return [Request(chat, params, None, self.cache_salt, self.priority, fit_max_tokens=True)]
 
-    def _tools_and_choice(self) -> tuple[list[Tool], ToolChoice]:
-        tools, choice = [tool.shown for tool in offered_tools(self.tools)], self.tool_choice
+    def all_tools(self, conversation: Sequence[Item]) -> list[OfferedTool]:
+        """Return the request's tools, and then those that items bring. A tool that comes again replaces itself."""
+        brought = {
+            tool.shown.function.name: tool for tool in brought_tools(conversation, self._num_stored(conversation))
+        }
+        own = [brought.pop(tool.shown.function.name, tool) for tool in offered_tools(self.tools, "tools")]
+        return [*own, *brought.values()]
+
+    def _num_stored(self, conversation: Sequence[Item]) -> int:
+        return len(conversation) - len(self.items())
+
+    def _tools_and_choice(self, conversation: Sequence[Item]) -> tuple[list[Tool], ToolChoice]:
+        tools, choice = [tool.shown for tool in self.all_tools(conversation)], self.tool_choice
         if isinstance(choice, str):
             return tools, choice
         if choice.type == "allowed_tools":

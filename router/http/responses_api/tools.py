@@ -1,4 +1,4 @@
-"""This module shows the Responses API's function tools, custom tools and namespaces to the model as functions."""
+"""This module shows the Responses API's tools of each type, and its namespaces, to the model as functions."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,6 +9,8 @@ from llm_engine.frontend.limits import check_depth
 from llm_engine.frontend.messages import Function, Tool, ToolName
 from router.http.conversation import hosted_tool, joined, required
 
+SEARCH_TOOL = "tool_search"  # This is the type of the tool that finds more tools, and the name that the model sees.
+DEFAULT_NAMESPACE = "functions"  # A tool without a namespace is in this one.
 CUSTOM_ARGUMENT = "input"  # A custom tool takes free text, which the model writes as this one argument.
 CUSTOM_PARAMETERS = {
     "type": "object",
@@ -27,7 +29,7 @@ class CustomFormat(Struct, omit_defaults=True):
 
 
 class CallableTool(Struct, omit_defaults=True):
-    """This offers the model a tool of the type `function` or `custom`."""
+    """This offers the model a tool of the type `function`, `custom` or `tool_search`."""
 
     type: str
     name: ToolName | None = None
@@ -35,6 +37,7 @@ class CallableTool(Struct, omit_defaults=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: CustomFormat | None = None
+    execution: Literal["client", "server"] | None = None
 
 
 class ResponseTool(CallableTool, omit_defaults=True):
@@ -49,27 +52,31 @@ class OfferedTool(NamedTuple):
     shown: Tool
     namespace: str | None
     name: str
-    custom: bool
+    type: str
 
 
 def shown_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    return f"{namespace.rstrip('_')}__{name}" if namespace and namespace != DEFAULT_NAMESPACE else name
 
 
-def offered_tools(tools: Sequence[ResponseTool]) -> Iterator[OfferedTool]:
+def offered_tools(tools: Sequence[ResponseTool], param: str) -> Iterator[OfferedTool]:
+    """Yield each tool of a list, which `param` names in an error."""
     for place, tool in enumerate(tools):
         if tool.type == "namespace":
-            namespace = required(tool.name, f"tools[{place}].name")
+            namespace = required(tool.name, f"{param}[{place}].name")
             for inner, member in enumerate(tool.tools or ()):
-                yield _offered(member, namespace, f"tools[{place}].tools[{inner}]")
+                yield _offered(member, namespace, f"{param}[{place}].tools[{inner}]")
         else:
-            yield _offered(tool, None, f"tools[{place}]")
+            yield _offered(tool, None, f"{param}[{place}]")
 
 
 def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTool:
-    if tool.type not in ("function", "custom"):
+    if tool.type == SEARCH_TOOL and tool.execution == "client":
+        name = SEARCH_TOOL
+    elif tool.type in ("function", "custom"):
+        name = required(tool.name, f"{param}.name")
+    else:
         raise hosted_tool(tool.type, f"{param}.type")
-    name = required(tool.name, f"{param}.name")
     check_depth(tool.parameters, "tools")  # The response repeats even a tool that the model is not shown.
     function = Function(shown_name(namespace, name), tool.description, tool.parameters, tool.strict)
     if tool.type == "custom":
@@ -77,4 +84,4 @@ def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTo
         if tool.format and tool.format.definition:
             rule = f"The {CUSTOM_ARGUMENT} must match this {tool.format.syntax} grammar:"
             function.description = joined((tool.description or "", rule, tool.format.definition))
-    return OfferedTool(Tool("function", function), namespace, name, tool.type == "custom")
+    return OfferedTool(Tool("function", function), namespace, name, tool.type)

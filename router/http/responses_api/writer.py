@@ -1,8 +1,7 @@
 """This module writes a reply as a response of OpenAI's Responses API."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -15,21 +14,29 @@ from router.http.responses_api.items import Item, ItemPart, pack_reasoning
 from router.http.responses_api.request import ReasoningOptions, ResponsesRequest, TextFormat, TextOptions
 from router.http.responses_api.shapes import Response, ResponseEvent
 from router.http.responses_api.store import item_id
-from router.http.responses_api.tools import CUSTOM_ARGUMENT, offered_tools
+from router.http.responses_api.tools import CUSTOM_ARGUMENT, SEARCH_TOOL
 from router.http.streaming import named_event
 from router.requests.reply import Reply
 
 
 class ResponseWriter(BlockWriter):
-    """This writer serves /v1/responses. Each block is one item of the output. `keep` stores the finished response."""
+    """This writer serves /v1/responses. Each block is one item of the output.
+
+    `keep` stores the finished response, and tells whether it could.
+    """
 
     def __init__(
-        self, body: ResponsesRequest, keep: Callable[[Response], Awaitable[None]], reply: Reply, model: str
+        self,
+        body: ResponsesRequest,
+        keep: Callable[[Response], Awaitable[bool]],
+        reply: Reply,
+        model: str,
+        conversation: Sequence[Item] = (),
     ) -> None:
         super().__init__(reply)
         self._keep = keep
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
-        self._tools = {tool.shown.function.name: tool for tool in offered_tools(body.tools)}
+        self._tools = {tool.shown.function.name: tool for tool in body.all_tools(conversation)}
         self._numbers = count()
         self._item = Item()  # This is the item of the open block.
         sampling = reply.prompt(0).engine_request.sampling
@@ -61,6 +68,7 @@ class ResponseWriter(BlockWriter):
         status, body = describe(error)
         detail, response = body.error, self._response
         response.status, response.error = "failed", shapes.ResponseError("server_error", detail.message)
+        response.store = False
         if status < 500:
             response.error.code = "rate_limit_exceeded" if status == 429 else "invalid_prompt"
         # OpenAI's SDKs raise on an event that has `error`, and other clients wait for `response.failed`.
@@ -72,7 +80,9 @@ class ResponseWriter(BlockWriter):
             prefix, item = "msg", Item("message", role="assistant", content=[])
         elif block.kind == "reasoning":
             prefix, item = "rs", Item("reasoning", content=[], summary=[])
-        elif (tool := self._tools[block.name]).custom:
+        elif (tool := self._tools[block.name]).type == SEARCH_TOOL:
+            prefix, item = "tsc", Item("tool_search_call", execution="client", arguments={})
+        elif tool.type == "custom":
             prefix, item = "ctc", Item("custom_tool_call", name=tool.name, namespace=tool.namespace, input="")
         else:
             prefix, item = "fc", Item("function_call", name=tool.name, namespace=tool.namespace, arguments="")
@@ -88,7 +98,7 @@ class ResponseWriter(BlockWriter):
             yield self._item_event("output_text.delta", block, delta=piece, logprobs=[])
         elif block.kind == "reasoning":
             yield self._item_event("reasoning_text.delta", block, delta=piece)
-        elif self._item.type == "function_call":  # A custom tool's input is known only once its JSON is whole.
+        elif self._item.type == "function_call":  # The other calls are known only once their JSON is whole.
             yield self._item_event("function_call_arguments.delta", block, delta=piece)
 
     def _closed(self, block: Block) -> Iterator[ResponseEvent]:
@@ -97,8 +107,10 @@ class ResponseWriter(BlockWriter):
         if item.type == "function_call":
             item.arguments = text
             yield self._item_event("function_call_arguments.done", block, name=item.name, arguments=text)
+        elif item.type == "tool_search_call":
+            item.arguments = block.arguments
         elif item.type == "custom_tool_call":
-            item.input = _custom_input(text)
+            item.input = str(block.arguments.get(CUSTOM_ARGUMENT, ""))
             yield self._item_event("custom_tool_call_input.delta", block, delta=item.input)
             yield self._item_event("custom_tool_call_input.done", block, input=item.input)
         else:
@@ -128,7 +140,7 @@ class ResponseWriter(BlockWriter):
 
     async def commit(self) -> None:
         if self._response.store:
-            await self._keep(self._response)
+            self._response.store = await self._keep(self._finish())
 
     def _announce(self, stage: str) -> bytes:
         return named_event(self._event(stage, response=self._response))
@@ -145,10 +157,3 @@ def _part(block: Block) -> ItemPart:
     if block.kind == "text":
         return ItemPart("output_text", block.text, annotations=[], logprobs=[])
     return ItemPart("reasoning_text", block.text)
-
-
-def _custom_input(arguments: str) -> str:
-    """Return the text that the model gave a custom tool or, if the call was cut short, the call as it stands."""
-    with suppress(msgspec.DecodeError, KeyError):
-        return msgspec.json.decode(arguments, type=dict[str, str])[CUSTOM_ARGUMENT]
-    return arguments

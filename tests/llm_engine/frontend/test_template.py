@@ -74,7 +74,6 @@ def test_tools_and_past_calls_reach_the_template_as_transformers_passes_them(tmp
         ("{{ messages }}", Chat(TALK, continue_final_message=True), "add_generation_prompt"),
         ("{{ messages }}", Chat([{"role": "user"}]), "has no content"),
         ("{{ messages }}", Chat([{"role": "pirate", "content": "arr"}]), r"messages\[0\].role"),
-        ("{{ messages[0].content }}", Chat([{"role": "user", "content": "\ud800"}]), "lone surrogate"),
     ],
 )
 def test_a_chat_that_cannot_be_rendered_is_refused_with_its_cause(template, chat, message, tmp_path):

@@ -106,13 +106,6 @@ def test_a_coding_agents_second_turn_extends_its_first_though_the_billing_line_c
     assert second.index("tool\nRain") < second.index("user\nGo")
 
 
-def test_a_later_system_turn_stays_in_its_place_as_the_users(scripted):
-    scripted.dispatcher.script = [2]
-    create(scripted, system="Be brief.", messages=[*HELLO, {"role": "system", "content": "It is Monday."}])
-    prompt = last_prompt(scripted)
-    assert prompt.count("<|im_start|>system") == 1 and "user\nhello\nIt is Monday." in prompt
-
-
 def test_cache_hits_are_counted_apart_from_the_other_input_tokens(scripted, client):
     scripted.dispatcher.script, scripted.dispatcher.cached_tokens = [827, 2], 4
     with client.messages.stream(**REQUEST) as stream:

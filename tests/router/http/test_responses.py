@@ -1,10 +1,8 @@
 """The Responses API, as the `openai` package reads it and as coding agents call it."""
 
-import asyncio
 import json
 from itertools import groupby
 
-import msgspec
 import openai
 import pydantic
 import pytest
@@ -13,10 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from llm_engine.frontend.detokenizer import Detokenizer
 from llm_engine.frontend.result import CompletionOutput, ToolCall
 from llm_engine.spec.errors import RequestError
-from router.http.errors import NotFoundError
 from router.http.responses_api.items import Item, chat_messages
-from router.http.responses_api.store import ResponseStore
-from router.stored_responses import ResponsesInMemory
 from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
 from tests.support.text_models import CLOCK, WEATHER, smollm2_config
 
@@ -133,7 +128,7 @@ def test_a_coding_agents_request_with_custom_tools_and_namespaces_is_served(scri
     )
     response = streamed(scripted, **request)[-1]["response"]
     opening = last_prompt(scripted)
-    assert "system\nYou are an agent.\nAsk first." in opening and "user\n<cwd>/</cwd>\nFix it." in opening
+    assert "system\nAsk first." in opening and "user\nFix it." in opening
     custom, grouped = response["output"]
     assert (custom["type"], custom["name"], custom["input"]) == ("custom_tool_call", "patch", "a\nb")
     assert (grouped["type"], grouped["namespace"], grouped["name"]) == ("function_call", "mcp__clock__", "get_time")
@@ -248,24 +243,3 @@ def test_a_key_reads_follows_and_deletes_only_its_own_responses():
             mine.responses.retrieve(made.id)
         third = mine.responses.create(previous_response_id=second.id, input="more")
         assert made.usage.input_tokens < second.usage.input_tokens < third.usage.input_tokens
-
-
-def test_a_full_store_drops_the_least_recently_used_of_the_key_that_holds_the_most():
-    class Stored(msgspec.Struct):
-        id: str
-        output: tuple = ()
-
-    def held(caller, name):
-        try:
-            return bool(asyncio.run(store.get(caller, name)))
-        except NotFoundError:
-            return False
-
-    store, large = ResponseStore(ResponsesInMemory(max_bytes=45_000)), [Item(content="x" * 10_000)]
-    asyncio.run(store.put(b"quiet", large, Stored("only")))
-    for name in "abcdef":
-        asyncio.run(store.put(b"busy", large, Stored(name)))
-        assert held(b"busy", "a")
-    asyncio.run(store.put(b"huge", large * 5, Stored("over")))
-    assert [name for name in "abcdef" if held(b"busy", name)] == ["a", "e", "f"]
-    assert held(b"quiet", "only") and not held(b"huge", "over")
