@@ -15,7 +15,6 @@ MAX_STOP_CHARS = 256
 MAX_STOP_TOKENS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 20
-MAX_PROMPT_SCORES = 2**22  # logprobs of prompt tokens, and of their alternatives, over all choices
 MAX_MESSAGES = 4096
 MAX_TOOLS = 2048
 MAX_LABEL_CHARS = 256  # a cache salt or a client's request id

@@ -168,7 +168,7 @@ from llm_engine.frontend.params import resolve_sampling
 from clusterctl.sdk.requests import prompt_request
 from router.http.requests import CompletionRequest, parse_body
 
-config = SimpleNamespace(sampling_defaults={}, vocab_size=9, max_model_len=99, eos_token_ids=())
+config = SimpleNamespace(sampling_defaults={}, vocab_size=9, max_model_len=99, eos_token_ids=(), token_rules=None)
 [over_http] = parse_body(b'{"prompt": "a", "typical_p": 0.25}', CompletionRequest).requests()
 for request in (over_http, prompt_request("a", None, {"typical_p": 0.5}), prompt_request("a", None, {})):
     print(resolve_sampling(request.params, config, 1, None).typical_p)
