@@ -93,6 +93,11 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def checkpoint_stop_strings(params: SamplingParams, config: EngineConfig) -> tuple[str, ...]:
+    """Return the generation config's stop strings, unless the request ignores ends or its structure decides."""
+    return () if params.ignore_eos or params.structured_outputs else config.stop_strings
+
+
 def token_ids(ids: Sequence[int], config: EngineConfig, param: str) -> list[int]:
     """Return `ids` as plain integers, or refuse them if one is outside the vocabulary."""
     if all(type(token_id) is int and 0 <= token_id < config.vocab_size for token_id in ids):
