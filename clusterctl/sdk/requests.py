@@ -13,7 +13,7 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 """Messages are a conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
 
-REQUEST_OPTIONS = ("model", "cache_salt", "priority", "add_special_tokens", "prediction")
+REQUEST_OPTIONS = ("model", "cache_salt", "priority", "add_special_tokens", "prediction", "suffix")
 CHAT_OPTIONS = (
     "tools",
     "tool_choice",

@@ -1,6 +1,7 @@
 """This module writes a reply as an OpenAI chat completion."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec import UNSET
 
@@ -74,7 +75,15 @@ class ChatWriter(AnswerWriter[ChatRequest]):
         return ChatLogprobs(content)
 
     def _described(self, token_id: int, logprob: float | None) -> tuple[str, float, list[int]]:
-        return self._tokenizer.token_text(token_id), finite(logprob), list(self._tokenizer.token_bytes(token_id))
+        if token_id not in self._spellings:
+            self._spellings[token_id] = self._tokenizer.token_text(token_id), [*self._tokenizer.token_bytes(token_id)]
+        text, spelled = self._spellings[token_id]
+        return text, finite(logprob), spelled
+
+    @cached_property
+    def _spellings(self) -> dict[int, tuple[str, list[int]]]:
+        """The text and the bytes of each token so far. Its logprobs share them, which saves most of their memory."""
+        return {}
 
 
 def _as_function_call(choice: Choice, message: AssistantMessage) -> None:

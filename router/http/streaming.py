@@ -78,8 +78,8 @@ class EventStream:
                 if events:
                     self._silent_ticks = 0
                     await exchange.send_events(events)
-            last = writer.closing()
             await writer.commit()
+            last = writer.closing()
         except Exception as error:
             if not self._begun:
                 raise
