@@ -43,15 +43,16 @@ class TokenStream:
 
     def emit(self, outputs: list[Output], drafted: int) -> None:
         """Send the outputs that one step has made for a sample, with a draft of `drafted` tokens."""
-        outbox = self._outboxes.get(self._front)
+        outbox, accepted = self._outboxes.get(self._front), len(outputs) - 1
         for output in outputs:
             assert output.token
             sample = output.sample
             position = self._positions.get(sample, self._first_position)
             self._positions[sample] = position + 1
             self._unreported.setdefault(sample, []).append(output.token.id)
-            draft = (drafted, len(outputs) - 1) if drafted and output is outputs[-1] else None
-            streamed = m.Streamed(self._ticket, self._epoch, position, output, draft)
+            # Each accepted token counts for itself, since a stop string may keep the later ones from the client.
+            draft = (drafted - accepted, 0) if output is outputs[-1] else (1, 1)
+            streamed = m.Streamed(self._ticket, self._epoch, position, output, draft if drafted else None)
             if output.finish_reason or not outbox:
                 self._report(sample, streamed)
                 continue

@@ -269,11 +269,13 @@ class _Answer:
         if self.request.sampling.prompt_logprobs is not None:
             scored = [Token(self.request.prompt_token_ids[0]), *self._first.prompt_logprobs]
         completion_tokens = sum(len(sample.token_ids) for sample in samples)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+        prompt_tokens = len(self.request.prompt_token_ids)
         return Reply(
             **vars(samples[0]),
             samples=samples,
             prompt_logprobs=[self._logprob(token) for token in scored],
-            usage=Usage(len(self.request.prompt_token_ids), completion_tokens, self._first.cached_tokens),
+            usage=Usage(prompt_tokens, completion_tokens, self._first.cached_tokens, reasoning_tokens),
             request_id="",
         )
 

@@ -40,6 +40,7 @@ class Detokenizer:
         self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
         self._tools = ToolCallParser(prepared.tools) if prepared.tools else None
         self._tokens_read = 0
+        self._tokens_placed = 0  # These are known to be reasoning or answer.
 
     def decode(self, token: Token | None, finish_reason: FinishReason | None) -> CompletionOutput:
         """Return the delta that a token adds.
@@ -61,6 +62,7 @@ class Detokenizer:
         delta.text = self._utf8.decode(spelled, finish_reason is not None)
         if self._reasoning:
             delta.reasoning, delta.text = self._reasoning.parse(delta.text, finish_reason is not None)
+            self._count_reasoning(delta)
         if self._stops and self._tokens_read > self._sampling.min_tokens:
             self._cut_at_stop(self._stops, delta)
         for marker in self._prepared.stop_markers:
@@ -72,6 +74,13 @@ class Detokenizer:
             if delta.finish_reason == "stop" and self._tools.calls:
                 delta.finish_reason = "tool_calls"
         return delta
+
+    def _count_reasoning(self, delta: CompletionOutput) -> None:
+        """Count a token that gives no text, such as a marker, with the next one that does."""
+        if delta.reasoning:
+            delta.reasoning_tokens = self._tokens_read - self._tokens_placed
+        if delta.reasoning or delta.text:
+            self._tokens_placed = self._tokens_read
 
     def _cut_at_stop(self, stops: StringScanner, delta: CompletionOutput) -> None:
         delta.text, stop, _ = stops.scan(delta.text)

@@ -26,6 +26,7 @@ class Usage:
     prompt_tokens: int  # Each prompt counts once, whatever n is.
     completion_tokens: int  # This counts all samples together.
     cached_tokens: int
+    reasoning_tokens: int = 0  # of the completion tokens
 
 
 @dataclass(slots=True)
@@ -42,14 +43,18 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: Finish | None = None
     stop_reason: str | int | None = None  # This is the request's stop string or stop token that ended the choice.
+    call_is_cut: bool = False  # The choice ended within its last call.
+    reasoning_tokens: int = 0  # A delta's count takes in the earlier tokens whose reasoning was kept back.
 
     def add(self, delta: "CompletionOutput") -> None:
         """Append the next delta of this choice."""
         self.tokens += delta.tokens
         self.text += delta.text
         self.reasoning += delta.reasoning
+        self.reasoning_tokens += delta.reasoning_tokens
         if delta.tool_calls:
             self.tool_calls = join_tool_calls([*self.tool_calls, *delta.tool_calls])
+        self.call_is_cut = delta.call_is_cut
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
 
 

@@ -82,11 +82,11 @@ class AnswerWriter(Writer, Generic[G]):
     def _usage(self) -> responses.Usage:
         usage = self._reply.usage
         prompt, completion, cached = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
-        written = responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached))
+        details = responses.CompletionTokensDetails(usage.reasoning_tokens)
         if self._body.prediction:
             drafted, accepted = self._reply.drafts
-            written.completion_tokens_details = responses.CompletionTokensDetails(accepted, drafted - accepted)
-        return written
+            details.accepted_prediction_tokens, details.rejected_prediction_tokens = accepted, drafted - accepted
+        return responses.Usage(prompt, completion, prompt + completion, responses.PromptTokensDetails(cached), details)
 
     def _complete(self, written: responses.Choice, part: CompletionOutput) -> None:
         """Fill in the fields that every kind of choice has."""

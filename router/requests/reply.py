@@ -30,7 +30,7 @@ class Reply:
         self._generations = generations
         self._detokenizers = [text.detokenizer(self.prompt(index), index) for index in range(len(prompts) * self.n)]
         self._unfinished = len(self._detokenizers)
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._merged: asyncio.Queue[CompletionOutput | Exception] = asyncio.Queue(MERGED_DELTAS)
         self._mergers = [asyncio.create_task(self._merge(p)) for p in range(len(prompts))] if len(prompts) > 1 else []
 
@@ -50,15 +50,19 @@ class Reply:
         if isinstance(delta, Exception):
             raise delta
         self._completion_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
         self._unfinished -= delta.finish_reason is not None
+        if not self._unfinished:
+            self.close()  # The request is logged and counted before its client learns that it has ended.
         return delta
 
     def replay(self, so_far: AnswerSoFar) -> None:
         """Bring the detokenizers to where the client's stream broke off. Call this before the first delta is read."""
         for detokenizer, token_ids in zip(self._detokenizers, so_far.token_ids, strict=True):
             for token_id in token_ids:
-                detokenizer.decode(Token(token_id), None)
-            self._completion_tokens += len(token_ids)
+                delta = detokenizer.decode(Token(token_id), None)
+                self._completion_tokens += 1
+                self._reasoning_tokens += delta.reasoning_tokens
         self._unfinished -= len(so_far.finished)
 
     async def choices(self) -> list[CompletionOutput]:
@@ -102,6 +106,7 @@ class Reply:
             prompt_tokens=sum(len(prompt.engine_request.prompt_token_ids) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
             cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
+            reasoning_tokens=self._reasoning_tokens,
         )
 
     @property

@@ -30,6 +30,10 @@ async def until_generated(world, tokens):
         await asyncio.sleep(0.005)
 
 
+async def read_all(generation):
+    return [output async for output in generation]
+
+
 def test_running_and_queued_requests_outlive_the_routing_process_and_are_counted_once():
     async def scenario(world):
         endings = asyncio.gather(*map(world.client, requests(7, 200)))
@@ -62,6 +66,7 @@ def test_the_routing_process_may_die_again_and_again_at_any_moment(seeds):
 def test_a_dead_fronts_requests_are_freed_and_the_other_fronts_go_on_undisturbed():
     async def scenario(world):
         lost, kept = (world.fronts[i].client.submit(each) for i, each in enumerate(requests(2, 600)))
+        reading = asyncio.create_task(read_all(kept))
         await until_generated(world, 100)
         counted = world.dispatcher.status().counters.generated_tokens
         world.kill_front(0)
@@ -70,7 +75,7 @@ def test_a_dead_fronts_requests_are_freed_and_the_other_fronts_go_on_undisturbed
         assert [worker.running for worker in status.workers] == [0, 1]
         assert (status.counters.requests, status.counters.cancelled) == (2, 1)
         assert status.counters.generated_tokens > counted
-        assert len([output async for output in kept]) == 600
+        assert len(await reading) == 600
         assert kept.routes[0].events == []
         lost.close()
 
@@ -133,7 +138,8 @@ def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_
             handle(message)
 
         client._handle = stop_before_a_recall
-        await until_generated(world, 20)
+        for _ in range(20):
+            await anext(generation)
         world.workers["decode-0"].running.cancel()
         await asyncio.sleep(5)
         assert recalls
@@ -146,7 +152,7 @@ def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():
     async def scenario(world):
         client, request = world.fronts[0].client, replace(*requests(1, 301), key_name="team")
         with client.submit(request, AnswerSoFar([[5] * 300], [])) as generation:
-            assert len([output async for output in generation]) == 1
+            assert len(await read_all(generation)) == 1
         meters = client.totals.meters
         assert (meters.key_prompt_tokens["team"], meters.key_generated_tokens["team"]) == (20 + 300, 1)
         assert not any(meters.per_output_token.counts)

@@ -62,6 +62,16 @@ def test_reasoning_text_and_calls_come_apart_whole_and_streamed(scripted, client
         assert (choice.finish_reason, answer.model) == ("tool_calls", "second")
 
 
+@pytest.mark.parametrize(("max_tokens", "stop"), [(None, []), (None, ["two"]), (5, [])])
+def test_reasoning_tokens_count_the_reasoning_of_every_choice_whole_and_streamed(scripted, client, max_tokens, stop):
+    thought = len(say(scripted, "<think>\nI need data."))
+    say(scripted, "<think>\nI need data.\n</think>\n\none two three<|im_end|>")
+    request = {"model": "second", "messages": HELLO, "n": 2, "max_tokens": max_tokens, "stop": stop}
+    *_, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    for usage in (client.chat.completions.create(**request).usage, last.usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 2 * (max_tokens or thought + 1)
+
+
 def test_a_token_without_text_is_still_an_event_and_logprobs_carry_its_bytes(scripted):
     ids = say(scripted, "\N{OTTER}!<|im_end|>")
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 2, "return_token_ids": True}
