@@ -49,8 +49,7 @@ def with_results_after_calls(messages: Messages) -> Messages:
 
 def without_empty_answers(messages: Messages) -> Messages:
     """Leave out the assistant's turns that have neither text nor calls."""
-    kept = [each for each in messages if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
-    return kept or messages
+    return [each for each in messages if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
 
 
 def with_one_leading_system(messages: Messages) -> Messages:
