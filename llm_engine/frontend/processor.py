@@ -65,7 +65,7 @@ class TextProcessor:
         params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
         limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
         limits.check_unicode(request.cache_salt, "cache_salt")
-        stops = params.stop_strings(request.params)
+        stops = params.stop_strings(request.params) + params.checkpoint_stop_strings(request.params, self._config)
         structure = chosen_structure(request.params.structured_outputs)
         budget = params.thinking_budget(request.params, self._config)
         prompt, tools, reasoning = request.prompt, None, None
