@@ -12,6 +12,7 @@ import xxhash
 
 from clusterctl.errors import UsageError
 from llm_engine.frontend.limits import MAX_BODY_BYTES
+from llm_engine.frontend.surrogates import replace_lone_escapes
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.
@@ -63,12 +64,17 @@ def parse_line(number: int, text: str) -> Line:
         fields = json.loads(text)
         url, body = _request(fields)
         digest = _digest(json.dumps([url, body], sort_keys=True))
+        encoded = text.encode(errors="surrogatepass")
+        if (repaired := replace_lone_escapes(encoded)) != encoded:
+            repaired_body = json.loads(repaired)["body"]
+            if repaired_body != body:  # Stored outputs know a line with half a surrogate pair by its text.
+                body, digest = repaired_body, _digest(text)
         model = str(body.get("model") or "")
         return Line(number, fields["custom_id"], digest, url, model, _encode(url, body), _prefix_key(body))
     except json.JSONDecodeError as error:
         cause = f"it is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     except UnicodeError:
-        cause = "it is not UTF-8 text, or holds a lone surrogate; save the file as UTF-8"
+        cause = "it is not UTF-8 text; save the file as UTF-8"
     except RecursionError:
         cause = "it is nested too deeply"
     except ValueError as error:

@@ -13,9 +13,10 @@ from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
 from clusterctl.sdk.requests import Messages
 from llm_engine.frontend.limits import check_unicode
-from llm_engine.frontend.messages import PART_SEPARATOR, Message, NamedToolChoice, Tool, ToolChoice, convert
+from llm_engine.frontend.messages import Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
 from llm_engine.frontend.prediction import prediction_text
 from llm_engine.frontend.request import Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
+from llm_engine.frontend.surrogates import replace_lone_surrogates
 from llm_engine.spec.errors import RequestError
 
 
@@ -47,6 +48,7 @@ def generate_request(request: Request) -> pb.GenerateRequest:
         priority=request.priority,
         add_special_tokens=request.add_special_tokens,
         prediction=prediction_text(request.prediction),
+        suffix=request.suffix,
     )
 
 
@@ -105,7 +107,7 @@ def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutput
 def _chat(chat: Chat) -> pb.Chat:
     choice = convert(chat.tool_choice, ToolChoice | None, "tool_choice")
     return pb.Chat(
-        messages=[_message(message) for message in convert(chat.messages, list[Message], "messages")],
+        messages=[_message(message) for message in read_messages(chat.messages)],
         tools=[_tool(tool) for tool in convert(chat.tools, list[Tool], "tools")],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,
@@ -118,14 +120,13 @@ def _chat(chat: Chat) -> pb.Chat:
 
 
 def _message(message: Message) -> pb.Message:
-    content = message.content
-    if content is None and message.role != "assistant":
+    if message.content is None and message.role != "assistant":
         raise ValueError(f"a {message.role} message needs content")
     return pb.Message(
         role=message.role,
-        content=PART_SEPARATOR.join(part.text for part in content) if isinstance(content, list) else content,
+        content=replace_lone_surrogates(message.text),
         name=message.name,
-        reasoning=message.reasoning or message.reasoning_content,
+        reasoning=replace_lone_surrogates(message.reasoning or message.reasoning_content or ""),
         tool_calls=[
             pb.ToolCall(id=call.id, name=call.function.name, arguments_json=_json_text(call.function.arguments))
             for call in message.tool_calls or ()
@@ -138,14 +139,16 @@ def _tool(tool: Tool) -> pb.Tool:
     function = tool.function
     return pb.Tool(
         name=function.name,
-        description=function.description,
+        description=replace_lone_surrogates(function.description or ""),
         parameters_json=_json_text(function.parameters),
         strict=function.strict,
     )
 
 
 def _json_text(value: object) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return replace_lone_surrogates(value)
+    return None if value is None else json.dumps(value)
 
 
 def read_delta(response: pb.GenerateResponse) -> Delta:

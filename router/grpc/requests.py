@@ -21,8 +21,16 @@ def read_request(request: pb.GenerateRequest) -> Request:
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request, "prompt")
     params = SamplingParams(**sampling)
-    salt, priority, prediction = request.cache_salt, request.priority, request.prediction
-    return Request(prompt, params, add_special_tokens, salt, priority, model=request.model, prediction=prediction)
+    return Request(
+        prompt,
+        params,
+        add_special_tokens,
+        request.cache_salt,
+        request.priority,
+        model=request.model,
+        prediction=request.prediction,
+        suffix=request.suffix,
+    )
 
 
 def read_resume(request: pb.GenerateRequest, max_model_len: int) -> AnswerSoFar | None:

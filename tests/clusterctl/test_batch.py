@@ -14,6 +14,7 @@ from itertools import groupby
 import httpx
 import psutil
 import pytest
+import xxhash
 from openai.types.chat import ChatCompletion
 
 from clusterctl.batch import lines, runner
@@ -84,6 +85,14 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(batch):
     batch.source.write_text(f"\ufeff{request('a')}\r\n \r\n\ufeff{request('b')}")
     batch.run()
     assert batch.answers() == [("a", "a"), ("b", "b")]
+
+
+def test_half_a_surrogate_pair_is_replaced_and_a_stored_refusal_of_it_is_still_its_result(batch):
+    batch.write(line := request("a", "cut \ud83d"))
+    assert [body["prompt"] for body in batch.run()] == ["cut \ufffd"]
+    refused = {"id": f"batch_req_1_{xxhash.xxh3_64_hexdigest(line.encode())}", "custom_id": "a", "response": None}
+    batch.output.write_text(json.dumps(refused | {"error": {"code": "invalid_request"}}) + "\n")
+    assert batch.run() == []
 
 
 def test_each_bad_line_gets_its_own_error_once(batch, monkeypatch):
