@@ -1,14 +1,16 @@
 """An adapter's requests give the same tokens on any route, and share KV only with their own adapter."""
 
+import os
+
 import pytest
 
 from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.disk_cache import cached_path
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.spec.errors import RequestError
-from tests.support.adapters import EVERY_LAYER, PATTERNS, peft_adapter, peft_greedy
+from tests.support.adapters import EVERY_LAYER, PATTERNS, adapter_files, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT = random_prompt(150)
@@ -17,6 +19,13 @@ PROMPT = random_prompt(150)
 def imported(cluster, **settings):
     folder = peft_adapter(tiny_checkpoint(), **settings)
     return import_adapter(cluster.config, "a", str(folder), print).id, folder
+
+
+def set_adapters(cluster, served, needed):
+    async def tell():
+        cluster.dispatcher.set_adapters(served, needed)
+
+    cluster.call(tell())
 
 
 def test_mixed_requests_are_handed_over_between_degrees_and_hit_only_their_own_kv():
@@ -52,3 +61,30 @@ def test_a_lost_adapter_fails_its_own_requests_until_it_is_added_again():
         imported(cluster, **PATTERNS | {"seed": 99})
         assert cluster.generate(PROMPT, adapter=adapter).token_ids == peft_greedy(tiny_checkpoint(), folder, PROMPT, 8)
         assert not cluster.lost
+
+
+@pytest.mark.parametrize("options", [{"decode_tp": 2}, {"attention_backend": "reference"}])
+def test_workers_free_an_adapter_after_its_last_request_and_keep_the_others(options):
+    with LocalCluster(tiny_checkpoint(), **options) as cluster:
+        (old, _), (new, folder) = (imported(cluster, **PATTERNS | {"seed": seed}) for seed in (101, 102))
+        set_adapters(cluster, [old, new], [old, new])
+        stream = cluster.submit(PROMPT, 1500, adapter=old).wait_for(2)
+        set_adapters(cluster, [new], [new])
+        expected = peft_greedy(tiny_checkpoint(), folder, PROMPT, 8)
+        assert cluster.generate(PROMPT, adapter=new).token_ids == expected
+        assert cached_path(f"adapters/{old}").exists() or stream.finish_reasons[0]
+        stream.cancel()
+        wait_until(lambda: not adapter_files(old, os.getpid()))
+        assert cluster.generate(PROMPT, adapter=new).token_ids == expected
+        assert not cluster.lost
+
+
+def test_a_pin_is_in_force_only_while_its_adapter_is_served():
+    with LocalCluster(tiny_checkpoint()) as cluster:
+        adapter, cache = imported(cluster, **PATTERNS)[0], cluster.dispatcher.cache
+        set_adapters(cluster, [adapter], [adapter])
+        assert cluster.call(cache.pin(PROMPT, "", adapter)) == 128
+        for served in ([], [adapter]):
+            set_adapters(cluster, served, [adapter])
+            assert [in_force for _, in_force in cluster.call(cache.pins())] == [bool(served)]
+            assert bool(cluster.status().stores[0].pinned_bytes) == bool(served)

@@ -8,6 +8,10 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import psutil
+
+from llm_engine.spec.folders import cache_folder
+
 # Ranks and targets differ, so that a batch mixes entries of every size. No rank of the last fills a vector.
 EVERY_LAYER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 QUERY_AND_VALUE = {"r": 8, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"], "use_rslora": True, "seed": 1}
@@ -44,6 +48,14 @@ def peft_greedy(base, adapter, token_ids, n):
     for _ in range(n):
         output.append(int(peft_logprobs(base, adapter, [*token_ids, *output])[-1].argmax()))
     return output
+
+
+def adapter_files(adapter_id, *pids):
+    """The adapter's files that are in the disk cache, or that one of these processes still has open or mapped."""
+    paths = [str(path) for path in (cache_folder() / "adapters").glob("*")]
+    for process in map(psutil.Process, pids):
+        paths += [each.path for each in (*process.open_files(), *process.memory_maps())]
+    return {path for path in paths if adapter_id in path}
 
 
 def _base(folder):
