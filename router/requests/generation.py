@@ -93,12 +93,18 @@ class Generation:
     A sample's route is final with its last output. Use it in a `with` block: leaving cancels whatever is unfinished.
     """
 
-    def __init__(self, request: EngineRequest, on_stop: Callable[[int], None], on_close: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        request: EngineRequest,
+        on_stop: Callable[[int], None],
+        on_close: Callable[[], None],
+        on_read: Callable[[Output], None] = lambda _: None,
+    ) -> None:
         self.request = request
         self.routes = [Route() for _ in range(request.n)]
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
         self.embedding = b""  # an embedding model's vector, which is set before the one output
-        self._on_stop, self._on_close = on_stop, on_close
+        self._on_stop, self._on_close, self._on_read = on_stop, on_close, on_read
         self._open = set(range(request.n))
         self._unread: deque[Output] = deque()
         self._error: tuple[ErrorCode, str, str | None] | None = None  # not the exception, whose frames hold this
@@ -119,6 +125,7 @@ class Generation:
                 output = self._unread.popleft()
                 if output.finish_reason:
                     self._open.remove(output.sample)
+                self._on_read(output)
                 return output
             if self._error:
                 raise RequestError(*self._error)
@@ -136,7 +143,12 @@ class Generation:
         """Cancel whatever is unfinished."""
         self._on_close()
         # Without these cycles, the request is freed at once and not by the garbage collector.
-        self._on_stop, self._on_close = lambda _: None, lambda: None
+        self._on_stop, self._on_close, self._on_read = lambda _: None, lambda: None, lambda _: None
+
+    @property
+    def error(self) -> RequestError | None:
+        """Return why it has failed, whether on its way here or in its reader's hands."""
+        return RequestError(*self._error) if self._error else None
 
     @property
     def backed_up(self) -> bool:
