@@ -184,8 +184,7 @@ class TextProcessor:
         tools = convert(chat.tools, list[Tool], "tools")
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
-        uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
-        form = self._formats["tool_use" if uses_tools else "default"]
+        form = self._formats["tool_use" if tools else "default"]
         plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
         text = replace_lone_surrogates(form.render(chat, plain, [template_tool(tool) for tool in tools]))
         return _Rendered(text, form, tools, plain[-1]["content"] if chat.continue_final_message else "")

@@ -46,7 +46,6 @@ class BlockWriter(Writer):
         self._reply = reply
         self._blocks: list[Block] = []
         self._last = CompletionOutput(0)
-        self._reasoning_tokens = 0
 
     @abstractmethod
     def _opened(self, block: Block) -> Iterator[Any]: ...
@@ -79,7 +78,6 @@ class BlockWriter(Writer):
             yield from self._add("call", calls[0].arguments)
             calls = calls[1:]
         if delta.reasoning:
-            self._reasoning_tokens = self._reply.usage.completion_tokens
             yield from self._add("reasoning", delta.reasoning)
         if delta.text:
             yield from self._add("text", delta.text)
@@ -88,8 +86,9 @@ class BlockWriter(Writer):
         if delta.finish_reason:
             if not self._blocks:  # Clients expect an answer to have at least one block.
                 yield from self._add("text", "")
-            self._blocks[-1].cut_short = delta.finish_reason == "length"
-            yield from self._closed(self._blocks[-1])
+            last = self._blocks[-1]
+            last.cut_short = delta.call_is_cut if last.kind == "call" else delta.finish_reason == "length"
+            yield from self._closed(last)
 
     def _add(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[Any]:
         blocks = self._blocks

@@ -33,12 +33,19 @@ class ToolUseBlock(Struct, tag="tool_use"):
 ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
+class ThinkingTokens(Struct):
+    """This counts the output tokens up to the end of the reasoning."""
+
+    thinking_tokens: int
+
+
 class MessageUsage(Struct):
     """This counts tokens. The prompt is `input_tokens` and `cache_read_input_tokens` together."""
 
     input_tokens: int
     cache_read_input_tokens: int
     output_tokens: int
+    output_tokens_details: ThinkingTokens
     cache_creation_input_tokens: int = 0
 
 

@@ -17,6 +17,7 @@ from router.http.messages_api.shapes import (
     StopReason,
     TextBlock,
     ThinkingBlock,
+    ThinkingTokens,
     ToolUseBlock,
 )
 from router.http.streaming import named_event
@@ -81,7 +82,7 @@ class MessageWriter(BlockWriter):
             allowed = prompt.engine_request.sampling.max_tokens
             lowered = allowed < (prompt.request.params.max_tokens or 0)
             reason = "model_context_window_exceeded" if lowered else "max_tokens"
-        elif last.finish_reason == "tool_calls":
+        elif last.finish_reason == "tool_calls" and not last.call_is_cut:
             reason = "tool_use"
         elif isinstance(last.stop_reason, str):
             reason, sequence = "stop_sequence", last.stop_reason
@@ -89,7 +90,8 @@ class MessageWriter(BlockWriter):
 
     def _usage(self) -> MessageUsage:
         usage = self._reply.usage
-        return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
+        uncached_tokens, details = usage.prompt_tokens - usage.cached_tokens, ThinkingTokens(usage.reasoning_tokens)
+        return MessageUsage(uncached_tokens, usage.cached_tokens, usage.completion_tokens, details)
 
 
 def _content(block: Block) -> ContentBlock:

@@ -133,7 +133,7 @@ class ResponseWriter(BlockWriter):
             usage.prompt_tokens,
             shapes.InputTokensDetails(usage.cached_tokens),
             usage.completion_tokens,
-            shapes.OutputTokensDetails(self._reasoning_tokens),
+            shapes.OutputTokensDetails(usage.reasoning_tokens),
             usage.prompt_tokens + usage.completion_tokens,
         )
         return response

@@ -206,6 +206,12 @@ def test_a_text_format_is_enforced_and_parsed(scripted, client):
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
         ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, "tool_choice.type", "file_search"),
+        ({"tools": [{"type": "tool_search"}]}, "tools[0].type", "tool_search"),
+        (
+            {"input": [{"role": "user"}, {"type": "additional_tools", "tools": [{"type": "mcp"}]}]},
+            "input[1].tools[0].type",
+            "mcp",
+        ),
         ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "image"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "required"),
