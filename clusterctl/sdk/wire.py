@@ -152,7 +152,6 @@ def _json_text(value: object) -> str | None:
 
 
 def read_delta(response: pb.GenerateResponse) -> Delta:
-    usage = response.usage
     return Delta(
         index=response.index,
         text=response.text,
@@ -164,9 +163,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
         finish_reason=response.finish_reason or None,
         stop_reason=getattr(response, reason) if (reason := response.WhichOneof("stop_reason")) else None,
         route=_read_route(response.route) if response.HasField("route") else None,
-        usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
-        if response.HasField("usage")
-        else None,
+        usage=_read_usage(response.usage) if response.HasField("usage") else None,
         request_id=response.request_id,
     )
 
@@ -175,9 +172,13 @@ def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
     return Embeddings(
         vectors=[list(each.values) for each in response.embeddings],
         routes=[_read_route(each.route) for each in response.embeddings],
-        usage=Usage(response.usage.prompt_tokens, 0, response.usage.cached_tokens),
+        usage=_read_usage(response.usage),
         request_id=response.request_id,
     )
+
+
+def _read_usage(usage: pb.Usage) -> Usage:
+    return Usage(**{field.name: getattr(usage, field.name) for field in fields(Usage)})
 
 
 def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
