@@ -41,6 +41,14 @@ class InfillFormat:
         return [token_id for part in self.layout for token_id in (sides[part] if isinstance(part, Side) else [part])]
 
 
+def without_opening_space(tokenizer: Tokenizer, text: str, token_ids: list[int]) -> list[int]:
+    """Return the ids of a text that goes on from another. SentencePiece opens `token_ids` with a space of its own."""
+    if not tokenizer.token_bytes(tokenizer.encode("a", False)[0]).startswith(b" "):
+        return token_ids
+    line_break, behind = tokenizer.encode("\n", False), tokenizer.encode("\n" + text, False)
+    return behind[len(line_break) :] if behind[: len(line_break)] == line_break else token_ids
+
+
 def detect_infill_format(tokenizer: Tokenizer, vocab_size: int) -> InfillFormat | None:
     """Return the format whose markers are all tokens of the model, if there is one."""
 

@@ -9,7 +9,7 @@ from llm_engine.frontend.answer_grammar import AnswerRules
 from llm_engine.frontend.chat_format import ChatFormat, load_chat_formats, start_notes
 from llm_engine.frontend.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.frontend.grammar.structure import chosen_structure
-from llm_engine.frontend.infill import detect_infill_format
+from llm_engine.frontend.infill import detect_infill_format, without_opening_space
 from llm_engine.frontend.messages import Tool, convert, read_messages, template_message, template_tool
 from llm_engine.frontend.prediction import prediction_token_ids
 from llm_engine.frontend.reasoning import expected_reasoning
@@ -149,11 +149,7 @@ class TextProcessor:
         start = self.tokenizer.encode("", adds_bos)
         prefix = self.runnable_ids(request.prompt, False, "prompt") if len(request.prompt) else []
         suffix = self.runnable_ids(request.suffix, False, "suffix")
-        if self.tokenizer.token_bytes(self.tokenizer.encode("a", False)[0]).startswith(b" "):
-            # SentencePiece opens a text with a space. The suffix opens none, so it is cut from behind a line break.
-            line_break = self.tokenizer.encode("\n", False)
-            behind = self.tokenizer.encode("\n" + request.suffix, False)
-            suffix = behind[len(line_break) :] if behind[: len(line_break)] == line_break else suffix
+        suffix = without_opening_space(self.tokenizer, request.suffix, suffix)
         return self.runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
 
     def _encode(

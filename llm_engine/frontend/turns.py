@@ -10,7 +10,6 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from llm_engine.frontend.messages import REASONING_FIELDS
-from llm_engine.frontend.tools.reader import ID_LENGTH
 
 Turn = dict[str, Any]
 Messages = list[Turn]
@@ -74,6 +73,10 @@ def with_user_first(messages: Messages) -> Messages:
     return [*messages[:count], FILLERS["user"], *messages[count:]]
 
 
+def with_some_user(messages: Messages) -> Messages:
+    return messages if any(message["role"] == "user" for message in messages) else with_user_first(messages)
+
+
 def with_repeats_merged(messages: Messages) -> Messages:
     """Make one turn of those that follow each other in one role. Results stay apart."""
     merged: Messages = []
@@ -135,7 +138,8 @@ RULES: dict[Rewrite, tuple[str, ...]] = {
     with_one_leading_system: ("system system user",),
     with_later_system_as_user: ("user system", "system user assistant system user", "user call tool system"),
     with_system_as_user: ("system user",),
-    with_user_first: ("system", "assistant user", "call tool"),
+    with_user_first: ("assistant user", "call tool user"),
+    with_some_user: ("system", "call tool"),
     with_repeats_merged: ("user user", "user assistant assistant user"),
     with_text_before_calls: ("user text+call",),
     with_alternating_roles: ("user call tool user", "user assistant call tool assistant user"),
@@ -174,7 +178,7 @@ class TurnFitter:
 
 
 def _probe_turn(kind: str, word: str) -> Turn:
-    call_id = "a" * ID_LENGTH
+    call_id = "probecall"  # Mistral's templates need nine characters.
     if kind == "tool":
         return {"role": "tool", "tool_call_id": call_id, "content": word}
     if kind in ("call", "text+call"):

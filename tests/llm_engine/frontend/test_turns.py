@@ -95,6 +95,8 @@ def test_a_system_prompt_that_is_written_only_into_a_final_question_stays_there_
         ("gpt-oss", ("system", "developer", "user"), "<developer>w0w\n\nw1wnull\n<user>w2w\n<assistant>"),
         ("gemma3", ("system", "user", "developer", "user"), "<user>w0w w1w\n\nw2w\n\nw3w\n<assistant>"),
         ("gemma3", ("assistant", "user"), "<user>\n<assistant>w0w\n<user>w1w\n<assistant>"),
+        ("qwen3.5", ("system",), "<effort>xhigh\n<system>nullw0w\n<user>\n<assistant>"),
+        ("qwen3.5", ("assistant", "user"), "<effort>xhigh\n<system>null\n<assistant>w0w\n<user>w1w\n<assistant>"),
         ("ministral3", ("user", "tool", "empty"), "<system>null\n<user>w0w\n\n<tool_response>w1w</tool_response>\n"),
     ],
 )
