@@ -31,6 +31,13 @@ def work_s(costs: Costs, workload: Workload) -> tuple[float, float]:
     return costs.step_s([(cached, length)]), mean.output_tokens * costs.step_s([(length, length + 1)] * 32) / 32
 
 
+def lone_latency_s(costs: Costs, workload: Workload) -> float:
+    """Estimate the seconds that a mean request takes on an idle worker."""
+    mean = typical(synthetic(workload, 256))
+    length = mean.prompt_tokens
+    return costs.step_s([(0, length)]) + mean.output_tokens * costs.step_s([(length, length + 1)])
+
+
 def goodput(met_share: Callable[[float], float], guess: float) -> float:
     """Bracket the goodput to within 5%, starting at a guess, and return the lower end."""
     met: dict[float, float] = {}
@@ -50,8 +57,9 @@ def goodput(met_share: Callable[[float], float], guess: float) -> float:
 
 def compare_modes(args: argparse.Namespace, costs: Costs, objectives: Objectives) -> None:
     def met_share(layout: Layout, workload: Workload, rate: float) -> float:
-        requests = synthetic(workload, max(2, round(rate * args.seconds)))
-        return simulate(layout, costs, requests, rate, objectives).met_share or 0.0
+        seconds = max(args.seconds, search.RUN_LENGTH * lone_latency_s(costs, workload))
+        run = simulate(layout, costs, synthetic(workload, max(2, round(rate * seconds))), rate, objectives)
+        return (run.met_share or 0.0) if args.rate else search.sustained_met_share(run, rate)
 
     print(
         f"The share that meets both at {args.rate:g} requests/s a worker:" if args.rate else "Goodput, in requests/s:"
@@ -101,7 +109,7 @@ def main(arguments: list[str] | None = None) -> None:
     flag("what", choices=["modes", "routing"])
     flag("--workers", type=int, nargs="+", default=[8])
     flag("--workloads", choices=get_args(Workload), nargs="+", default=["chat", "long-document", "agent"])
-    flag("--seconds", type=float, default=30, help="Send requests for this long in a run (default: %(default)s).")
+    flag("--seconds", type=float, default=30, help="Let a run last at least this long (default: %(default)s).")
     flag("--rate", type=float, help="Send this many requests a second for each worker, and do not search.")
     flag("--prefill", type=int, help="Give the prefill pool this many workers, and not its share of the work.")
     flag("--token-budgets", type=int, nargs="+", default=[80, 64, 48], help="Try these for `never`.")

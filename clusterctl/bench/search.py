@@ -24,12 +24,17 @@ async def find_goodput(run_at: Callable[[float, int], Awaitable[Run]], own_rate:
     while rate := next_rate(met_shares, own_rate):
         needed = round(RUN_LENGTH * max(1.0, rate / own_rate))
         run = await run_at(rate, needed)
-        met_share, sustained = run.met_share or 0.0, run.requests_per_s >= SUSTAINED_SHARE * rate
-        if met_share >= GOOD_SHARE and not sustained and run.requests < needed:
-            # A burst of a few requests looks like this, whether or not the server could keep the rate up.
+        share = sustained_met_share(run, rate)
+        if share < GOOD_SHARE <= (run.met_share or 0.0) and run.requests < needed:
+            # A short burst meets the objectives but not its rate, whether or not the server could keep that up.
             return replace(goodput(met_shares), too_short=True)
-        met_shares[rate] = met_share if sustained else 0.0
+        met_shares[rate] = share
     return replace(goodput(met_shares), too_short=run.requests < MIN_REQUESTS)
+
+
+def sustained_met_share(run: Run, rate: float) -> float:
+    """Return the share of requests that met the objectives, or 0 if the server fell behind their rate."""
+    return (run.met_share or 0.0) if run.requests_per_s >= SUSTAINED_SHARE * rate else 0.0
 
 
 def goodput(met_shares: Mapping[float, float]) -> Goodput:
