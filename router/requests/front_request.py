@@ -50,6 +50,8 @@ class _Sample:
     epoch: int = 0  # It counts the recalls. A token of an earlier epoch comes from a worker that was given up on.
     early: dict[int, Output] = field(default_factory=dict)  # by position
     last_token_at: float | None = None
+    read: int = 0  # Its client has this many of them, not counting those that it brought.
+    drafts: dict[int, tuple[int, int] | None] = field(default_factory=dict)  # of the unread tokens, by position
 
 
 class FrontRequest:
@@ -57,7 +59,7 @@ class FrontRequest:
 
     def __init__(self, front: Front, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
         self.ticket, self.request = ticket, request
-        self.generation = Generation(request, self._stop, self._cancel)
+        self.generation = Generation(request, self._stop, self._close, self._count_read)
         self._front, self._counters, self._meters = front, front.totals.counters, front.totals.meters
         self._samples = [_Sample(list(ids), len(ids)) for ids in (so_far.token_ids if so_far else [()] * request.n)]
         for index in so_far.finished if so_far else ():
@@ -65,8 +67,9 @@ class FrontRequest:
         self._loop = asyncio.get_running_loop()
         self._arrived_at = self._loop.time()
         self._first_token_at: float | None = None
-        self._generated = self._submissions = 0
-        self._ended = False
+        self._generated = self._delivered = self._submissions = 0
+        self._ended = self._recorded = False
+        self._total_s = 0.0
         self._deadline = self._loop.call_later(front.settings.timeout_s(request), self._expire)
         self._gap: asyncio.TimerHandle | None = None
 
@@ -119,10 +122,7 @@ class FrontRequest:
         sample = self._samples[output.sample]
         if streamed.epoch != sample.epoch or sample.finish_reason or self._ended:
             return
-        if streamed.draft:
-            for totals in (self._counters, self.generation.routes[output.sample]):
-                totals.drafted_tokens += streamed.draft[0]
-                totals.accepted_tokens += streamed.draft[1]
+        sample.drafts[streamed.position] = streamed.draft
         if streamed.position != len(sample.token_ids):
             sample.early[streamed.position] = output
             self._gap = self._gap or self._loop.call_later(GAP_S, self._check_gap, self._generated)
@@ -135,17 +135,35 @@ class FrontRequest:
         """End the request, once. With an error, its unfinished samples fail, and what it holds is freed."""
         if self._ended:
             return
-        self._ended = True
+        self._ended, self._total_s = True, self._loop.time() - self._arrived_at
         self._front.forget(self)
-        self._deadline.cancel()
         if self._gap:
             self._gap.cancel()
         if error:
             self._front.send(f.Cancel(self.ticket))
             self.generation.fail(error)
             self._time_last_stage()
-        self._count(error)
-        self._log(error)
+            self._record()
+
+    def _record(self) -> None:
+        """Count and log the ending, once. A success waits for its reader, who may yet meet a stop string or fail it."""
+        if not self._recorded:
+            self._recorded = True
+            self._deadline.cancel()
+            self._count(self.generation.error)
+            self._log(self.generation.error)
+
+    def _count_read(self, output: Output) -> None:
+        """Count a token as its reader takes it. So one that follows a stop string or a cancel counts nowhere."""
+        if output.token:
+            sample = self._samples[output.sample]
+            if draft := sample.drafts.pop(sample.resumed + sample.read, None):
+                for totals in (self._counters, self.generation.routes[output.sample]):
+                    totals.drafted_tokens += draft[0]
+                    totals.accepted_tokens += draft[1]
+            sample.read += 1
+            self._delivered += 1
+            self._counters.generated_tokens += 1
 
     def _emit(self, sample: _Sample, output: Output) -> None:
         """Pass a token to the client. Every token goes this way, the first as much as any other."""
@@ -158,7 +176,6 @@ class FrontRequest:
             sample.last_token_at = now
             sample.token_ids.append(output.token.id)
             self._generated += 1
-            self._counters.generated_tokens += 1
         self.generation.push(output)
         if output.finish_reason:
             self._finish(sample, output.finish_reason)
@@ -182,14 +199,16 @@ class FrontRequest:
     def _stop(self, index: int) -> None:
         if not self._samples[index].finish_reason and not self._ended:
             self._front.send(f.Stop(self.ticket, index))
-            self._finish(self._samples[index], "stop")
+        self._finish(self._samples[index], "stop")
 
-    def _cancel(self) -> None:
+    def _close(self) -> None:
         if not self._ended:
-            self.end(RequestError("cancelled", "the request was cancelled"))
+            self.end(self.generation.error or RequestError("cancelled", "the request was cancelled"))
+        self._record()
 
     def _expire(self) -> None:
         self.end(self._front.settings.deadline_error(self.request))
+        self._record()
 
     def _time_last_stage(self) -> None:
         """Give each route the time so far of the queue or the prefill, if the request has ended in either."""
@@ -210,7 +229,7 @@ class FrontRequest:
         elif error:
             counters.failed += 1
         else:
-            meters.whole.add(self._loop.time() - self._arrived_at)
+            meters.whole.add(self._total_s)
             for sample in self._samples:
                 meters.finish_reasons[sample.finish_reason or "stop"] += 1
                 gaps = len(sample.token_ids) - sample.resumed - 1
@@ -220,7 +239,7 @@ class FrontRequest:
             meters.key_requests[name] += 1
             given = len(self.request.prompt_token_ids) + sum(sample.resumed for sample in self._samples)
             meters.key_prompt_tokens[name] += given * self.admitted
-            meters.key_generated_tokens[name] += self._generated
+            meters.key_generated_tokens[name] += self._delivered
         self._front.totals.save()
 
     def _log(self, error: RequestError | None) -> None:
@@ -230,8 +249,8 @@ class FrontRequest:
             "key": self.request.key_name,
             "error": error and error.code,
             "prompt_tokens": len(self.request.prompt_token_ids),
-            "completion_tokens": self._generated,
-            "total_ms": round((self._loop.time() - self._arrived_at) * 1e3, 1),
+            "completion_tokens": self._delivered,
+            "total_ms": round(self._total_s * 1e3, 1),
             "choices": [
                 {"finish_reason": sample.finish_reason, "route": msgspec.to_builtins(route)}
                 for sample, route in zip(self._samples, self.generation.routes, strict=True)
