@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from tokenizers import Tokenizer, processors
 from clusterctl import LLM, RequestError, StartError
 from llm_engine.checkpoint.files import read_config
 from llm_engine.frontend.tokenizer import folder_tokenizer
+from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.config import EngineOptions
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import (
     TEXTS,
@@ -20,6 +23,7 @@ from tests.support.embedding_models import (
     write_json,
 )
 from tests.support.gguf_files import write_dequantized, write_gguf
+from tests.support.rounding import TOLERANCE, RoundedModel
 
 pytestmark = pytest.mark.slow
 EVERY_MODE = "cls max mean mean_sqrt_len_tokens weightedmean lasttoken"
@@ -140,18 +144,30 @@ def test_no_bit_depends_on_the_batch_the_chunks_or_the_cache(modes, hits):
     assert bool(again.usage.cached_tokens) == hits
 
 
-def test_quantised_weights_give_nearly_the_same_vectors():
-    vectors = embed(embedding_checkpoint(), engine={"quantization": "int8"})
-    similarity = (vectors * expected_vectors(embedding_checkpoint())).sum(axis=1)
-    assert 0.99 < similarity.min() < 1 - 1e-6
+def rounded_error(model, floats, **options):
+    """The largest error of the tuned path's vectors, against Transformers with its roundings on `floats`."""
+    rounded = RoundedModel(plan_engine(EngineOptions(str(model), device="cpu", dtype="float32", **options)), floats)
+    tokenizer = Tokenizer.from_file(str(embedding_checkpoint() / "tokenizer.json"))
+
+    def vector(text):
+        hidden = rounded.model.base_model(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state[:, -1]
+        return (hidden / hidden.norm()).numpy()
+
+    texts = TEXTS[:3]  # A vector cannot tell at which token a long text was rounded otherwise.
+    vectors = embed(model, texts, options)
+    return max(rounded.error(own[None], partial(vector, text)) for own, text in zip(vectors, texts, strict=True))
+
+
+def test_quantised_weights_give_the_vectors_of_transformers_with_the_same_roundings():
+    assert rounded_error(embedding_checkpoint(), embedding_checkpoint(), quantization="int8") < TOLERANCE
 
 
 def test_a_gguf_file_pools_as_its_metadata_says(own_model, tmp_path):
     metadata = {"qwen3.pooling_type": 3, "tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.eos_token_id": 0}
     file = write_gguf(tiny_checkpoint("qwen3"), tmp_path / "model.gguf", "Q8_0", metadata)
     shutil.copy(write_dequantized(tiny_checkpoint("qwen3"), file, tmp_path / "plain") / "model.safetensors", own_model)
-    assert_close(embed(file, engine={"attention_backend": "reference"}), expected := expected_vectors(own_model))
-    assert (embed(file) * expected).sum(axis=1).min() > 0.995  # The tuned path rounds its activations.
+    assert_close(embed(file, engine={"attention_backend": "reference"}), expected_vectors(own_model))
+    assert rounded_error(file, own_model) < TOLERANCE
 
 
 @pytest.mark.parametrize(

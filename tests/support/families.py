@@ -10,6 +10,7 @@ from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.rounding import RoundedModel
 from tests.support.stepping import model_logprobs
 
 SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in (7, 24, 90)]
@@ -36,3 +37,8 @@ def worst_error(folder, backend="cpu", **options):
     config = plan(folder, backend, **options)
     assert config.decoder is not None, config.notes
     return np.abs(our_logprobs(config) - their_logprobs(folder)).max()
+
+
+def rounded_error(config, folder=None):
+    """The same for a quantised engine, against Transformers with its roundings on the float checkpoint `folder`."""
+    return RoundedModel(config, folder).sequences_error(our_logprobs(config), SEQUENCES)

@@ -1,16 +1,15 @@
 """Quantised files are served with a hand-off, and agree with Transformers on the values that they stand for."""
 
-import numpy as np
 import pytest
 
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
-from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gguf_files import write_dequantized, write_gguf
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.quantized_checkpoints import awq, block_fp8, compressed, gptq, write_quantized
+from tests.support.rounding import TOLERANCE, RoundedModel
 
 SCHEMES = {
     "W8A8": compressed("int-quantized", strategy="channel"),
@@ -27,11 +26,7 @@ def check_served(model, exact, backend):
         reply = cluster.submit(prompt, 4, logprobs=0, prompt_logprobs=0).result()
     assert reply.route.transferred_tokens > 0
     assert reply.route.recomputed_tokens == 0
-    token_ids = prompt + reply.token_ids
-    expected = reference.logprobs(exact, token_ids[:-1])[np.arange(len(token_ids) - 1), token_ids[1:]]
-    errors = np.abs(expected - [token.logprob for token in [*reply.prompt_logprobs, *reply.tokens[0]]])
-    # The integer kernels round the activations to 8 bits.
-    assert errors.mean() < (0.25 if backend == "cpu" else 1e-3)
+    assert RoundedModel(cluster.config, exact).reply_error(prompt, reply) < TOLERANCE
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cpu", marks=SLOW), "reference"])

@@ -10,13 +10,13 @@ import pytest
 
 from llm_engine.kernels import host
 from llm_engine.kernels.codegen import jit
-from llm_engine.kernels.dot import dot_for
 from llm_engine.kernels.linear_layers import LinearLayers
 from llm_engine.kernels.memory import Buffers
 from llm_engine.kernels.packing import fused_runs, pack_linear
 from llm_engine.kernels.threads import Program, ThreadTeam
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.decoder import Linear, Matrix
+from tests.support.rounding import rounded_activations
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, random_matrix
 
 pytestmark = pytest.mark.slow
@@ -63,22 +63,8 @@ def random_input(seed=1):
     return np.random.default_rng(seed).normal(size=(ROWS, INPUTS)).astype(np.float32)
 
 
-def rounded(x, isa, matrix):
-    """What the kernels should make of the activations, in float64."""
-    dot = dot_for(isa, matrix.format)
-    if dot.operand == np.float32:
-        return x.astype(np.float64)
-    order, limit = np.arange(INPUTS) if matrix.order is None else matrix.order, np.float32(127)
-    groups = np.pad(x[:, order], [(0, 0), (0, -INPUTS % 32)]).reshape(len(x), -1, 32)
-    largest = np.abs(groups).max(axis=-1, keepdims=True)
-    if dot.bounds_pairs:
-        largest = np.maximum(largest, np.abs(groups[..., ::2] + groups[..., 1::2]).max(axis=-1, keepdims=True))
-    result = np.rint(groups * (limit / largest)).astype(np.float64) * largest / limit
-    return result.reshape(len(x), -1)[:, np.argsort(order)]
-
-
 def expected(x, isa, matrix):
-    return rounded(x, isa, matrix) @ matrix.dequantize().T
+    return rounded_activations(x, isa, matrix) @ matrix.dequantize().T
 
 
 def assert_close(ours, exact):

@@ -21,9 +21,10 @@ from tests.support.adapters import peft_adapter, peft_logprobs
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.dense_families import DENSE_FAMILIES, dense_checkpoint, multimodal
 from tests.support.dense_gguf import write_dense_gguf
-from tests.support.families import SEQUENCES, our_logprobs, plan, their_logprobs, worst_error
+from tests.support.families import SEQUENCES, our_logprobs, plan, rounded_error, their_logprobs, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.quantized_checkpoints import gptq, write_quantized
+from tests.support.rounding import TOLERANCE
 from tests.support.stepping import Tables, model_logprobs
 
 pytestmark = pytest.mark.slow
@@ -105,16 +106,13 @@ def test_a_gguf_file_that_we_cannot_follow_is_refused(tmp_path, name, stated, wo
 
 
 @pytest.mark.parametrize("name", DENSE_FAMILIES)
-def test_int8_weights_stay_close(name):
-    config = plan(dense_checkpoint(name), "reference", quantization="int8")
-    assert 0 < np.median(np.abs(our_logprobs(config) - their_logprobs(config.folder))) < 0.15
+def test_int8_weights_equal_transformers_with_the_same_values(name):
+    assert rounded_error(plan(dense_checkpoint(name), "reference", quantization="int8")) < TOLERANCE
 
 
-def test_wide_heads_and_shared_kv_may_be_int8():
-    tuned, plain = (
-        our_logprobs(plan(dense_checkpoint("gemma4-e2b"), each, kv_cache_dtype="int8")) for each in BACKENDS
-    )
-    assert np.abs(tuned - plain).mean() < 0.02
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_wide_heads_and_shared_kv_may_be_int8(backend):
+    assert rounded_error(plan(dense_checkpoint("gemma4-e2b"), backend, kv_cache_dtype="int8")) < TOLERANCE
 
 
 def test_the_table_of_layer_inputs_is_packed_in_bands(monkeypatch):
@@ -122,10 +120,10 @@ def test_the_table_of_layer_inputs_is_packed_in_bands(monkeypatch):
     assert worst_error(dense_checkpoint("gemma4-e2b", seed=1)) < 2e-4
 
 
-@pytest.mark.parametrize(("backend", "most"), [("cpu", 0.15), ("reference", 1e-4)])  # The kernels round activations.
-def test_a_stacked_matrix_of_phi3_may_be_quantised_with_reordered_columns(tmp_path, backend, most):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stacked_matrix_of_phi3_may_be_quantised_with_reordered_columns(tmp_path, backend):
     quantized, exact = write_quantized(dense_checkpoint("phi3"), tmp_path, gptq(bits=8, desc_act=True))
-    assert np.abs(our_logprobs(plan(quantized, backend)) - their_logprobs(exact)).mean() < most
+    assert rounded_error(plan(quantized, backend), exact) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["phi3", "gemma4-e2b"])

@@ -16,9 +16,10 @@ from llm_engine.planning.sizing import active_weight_bytes, describe_weights
 from llm_engine.spec.errors import StartError
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.families import our_logprobs, plan, their_logprobs, worst_error
+from tests.support.families import our_logprobs, plan, rounded_error, their_logprobs, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.quantized_checkpoints import block_fp8, gptq, write_quantized
+from tests.support.rounding import TOLERANCE
 
 pytestmark = pytest.mark.slow
 MODELS = {
@@ -71,16 +72,14 @@ def test_sizes_that_fill_no_vector_and_experts_with_several_blocks_of_tokens():
     assert np.abs(ours - their_logprobs(folder)).max() < 1e-3
 
 
-@pytest.mark.parametrize(("recipe", "limit"), [("int8", 0.15), ("int4", 1.2)])
-def test_experts_are_quantised_at_start_and_routers_are_not(recipe, limit):
-    folder = tiny_checkpoint("qwen2_moe")
-    config = plan(folder, "reference", quantization=recipe)
+@pytest.mark.parametrize(("recipe", "backend"), [("int8", "cpu"), ("int8", "reference"), ("int4", "reference")])
+def test_experts_are_quantised_at_start_and_routers_are_not(recipe, backend):
+    config = plan(tiny_checkpoint("qwen2_moe"), backend, quantization=recipe)
     assert {"layers.0.mlp.experts.5.up_proj", "layers.0.mlp.shared_expert.up_proj"} <= config.weight_formats.keys()
     assert not [name for name in config.weight_formats if name.endswith("gate")]
-    ours = our_logprobs(config)
-    assert typical_error(ours, their_logprobs(folder)) < limit
-    if recipe == "int8":
-        assert typical_error(assert_no_bit_changes(plan(folder, quantization=recipe)), ours) < 0.15
+    assert rounded_error(config) < TOLERANCE
+    if backend == "cpu":
+        assert_no_bit_changes(config)
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts_packed(tmp_path):
@@ -101,7 +100,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts_packed(tmp_path):
     assert plan(source).weight_bytes - config.weight_bytes == 2 * 6 * 3 * 64 * 96 * (4 - 4.25 / 8)
     expected = their_logprobs(unpacked := rewritten(source, tmp_path / "exact", exact))
     assert np.abs(our_logprobs(plan(quantized, "reference")) - expected).max() < 1e-3
-    assert typical_error(our_logprobs(config), expected) < 0.15  # The tuned path rounds activations to 8 bits.
+    assert rounded_error(config, unpacked) < TOLERANCE
     assert worst_error(unpacked) < 1e-3
 
 

@@ -1,11 +1,10 @@
-"""With an int8 KV cache, a request gets the same bits on every route, and stays close to Transformers."""
+"""With an int8 KV cache, a request gets the same bits on every route, and those of Transformers rounded alike."""
 
-import numpy as np
 import pytest
 
-from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.rounding import TOLERANCE, RoundedModel
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"device": "cpu", "dtype": "float32", "kv_cache_dtype": "int8"}
@@ -31,13 +30,11 @@ def test_no_bit_depends_on_a_hand_off_the_chunks_or_a_prefix_hit():
         ("gpt2", {}),
     ],
 )
-def test_a_hand_off_moves_int8_rows_and_stays_close_to_transformers(family, options):
+def test_a_hand_off_moves_int8_rows_and_equals_transformers_with_a_rounded_cache(family, options):
     folder = tiny_checkpoint(family)
     with LocalCluster(folder, token_budget=48, **OPTIONS, **options) as cluster:
-        reply, layout = cluster.generate(PROMPT, max_tokens=12, logprobs=0), cluster.config.layout
+        reply, layout = cluster.generate(PROMPT, max_tokens=12, logprobs=0, prompt_logprobs=0), cluster.config.layout
     tokens = sum((roi.end - roi.start) * len(layout.groups[roi.group].layers) for roi in layout.needed_rois(150))
     assert reply.route.transferred_bytes == tokens * layout.kv_heads * 2 * (layout.head_dim + 4)
     assert reply.route.recomputed_tokens == 0
-    exact = reference.logprobs(folder, PROMPT + reply.token_ids[:-1])[-12:]
-    errors = np.abs(exact[np.arange(12), reply.token_ids] - [token.logprob for token in reply.tokens[0]])
-    assert errors.max() < 0.2
+    assert RoundedModel(cluster.config).reply_error(PROMPT, reply) < TOLERANCE

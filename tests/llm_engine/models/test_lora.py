@@ -19,6 +19,7 @@ from tests.support.checkpoints import EXPERT_FAMILIES, VOCAB_SIZE, tiny_checkpoi
 from tests.support.dense_families import dense_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.recurrent_families import recurrent_checkpoint
+from tests.support.rounding import TOLERANCE, RoundedModel
 from tests.support.stepping import model_logprobs
 from tests.support.variants import TUNED_VARIANTS
 
@@ -102,10 +103,10 @@ def test_a_quantised_base_takes_the_same_adapters():
     config = plan(base, quantization="int8")
     tuned = logprobs(config, folders, threads=2)
     assert np.array_equal(tuned[2], logprobs(config, [folders[2]], [SEQUENCES[2]], chunk=1)[0])
-    for ours in (tuned, logprobs(plan(base, quantization="int8", attention_backend="reference"), folders)):
+    plain = plan(base, quantization="int8", attention_backend="reference")
+    for engine, ours in ((config, tuned), (plain, logprobs(plain, folders))):
         for own, folder, sequence in zip(ours, folders, SEQUENCES, strict=True):
-            exact, plain = (peft_logprobs(base, each, sequence) for each in (folder, None))
-            assert not folder or np.abs(own - exact).mean() < 0.15 * np.abs(plain - exact).mean()
+            assert RoundedModel(engine, adapter=folder).sequences_error(own, [sequence]) < TOLERANCE
 
 
 def test_two_ranks_of_the_torch_decoder_equal_peft():

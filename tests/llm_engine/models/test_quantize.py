@@ -1,6 +1,5 @@
 """These tests follow `--quantization` from the search, through the cache and the plan, to a running engine."""
 
-import shutil
 from hashlib import sha256
 
 import numpy as np
@@ -22,10 +21,10 @@ from llm_engine.planning.sizing import GIB, MIB
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
-from tests.support import reference
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.rounding import TOLERANCE, RoundedModel
 
 BITS = [4, 5, 8]
 
@@ -110,39 +109,23 @@ def test_ranks_hold_parts_of_the_same_weights(recipe):
             np.testing.assert_array_equal(matrix.dequantize(), whole[part.name][np.ix_(part.outputs, part.inputs)])
 
 
-def dequantized_copy(config, target):
-    """Return a float checkpoint of the values that the engine holds, for Transformers to run."""
-    file = shutil.copytree(config.folder, target) / "model.safetensors"
-    tensors = load_file(file)
-    for part, matrix in matrices(config).items():
-        [name] = [name for name in tensors if name.removeprefix("model.") == f"{part.name}.weight"]
-        assert np.linalg.norm(matrix.dequantize() - tensors[name].numpy()) < 0.12 * tensors[name].norm()
-        tensors[name] = torch.from_numpy(matrix.dequantize()).contiguous()
-    save_file(tensors, file, {"format": "pt"})
-    return target
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "recipe", "backend", "degrees", "tolerance"),
+    ("family", "recipe", "backend", "degrees"),
     [
-        ("gemma3_text", "int4", "reference", (2, 1), 1e-3),
-        ("qwen2", "int8", "reference", (1, 1), 1e-3),
-        # The kernels also round the activations to 8 bits, which costs these steep random models about 0.1.
-        ("gemma3_text", "int4", "cpu", (1, 2), 0.25),
-        ("llama", "int8", "cpu", (1, 1), 0.25),
+        ("gemma3_text", "int4", "reference", (2, 1)),
+        ("qwen2", "int8", "reference", (1, 1)),
+        ("gemma3_text", "int4", "cpu", (1, 2)),
+        ("llama", "int8", "cpu", (1, 1)),
     ],
 )
-def test_a_quantised_model_hands_off_and_matches_transformers(family, recipe, backend, degrees, tolerance, tmp_path):
+def test_a_quantised_model_hands_off_and_matches_transformers(family, recipe, backend, degrees):
     folder, prompt = tiny_checkpoint(family, head_dim=16), random_prompt(70)
     options = {"quantization": recipe, "attention_backend": backend, "token_budget": 27, "device": "cpu"}
     with LocalCluster(folder, prefill_tp=degrees[0], decode_tp=degrees[1], **options) as cluster:
         reply = cluster.submit(prompt, 6, logprobs=0, prompt_logprobs=0).result()
     assert reply.route.transferred_tokens > 0 and reply.route.recomputed_tokens == 0
-    token_ids = prompt + reply.token_ids
-    expected = reference.logprobs(dequantized_copy(cluster.config, tmp_path / "copy"), token_ids[:-1])
-    ours = [token.logprob for token in [*reply.prompt_logprobs, *reply.tokens[0]]]
-    assert np.abs(expected[np.arange(len(expected)), token_ids[1:]] - ours).mean() < tolerance
+    assert RoundedModel(cluster.config).reply_error(prompt, reply) < TOLERANCE
 
 
 def test_llm_shows_the_progress_of_its_first_start_only(tmp_path, monkeypatch, capsys):
