@@ -107,6 +107,22 @@ def with_text_before_calls(messages: Messages) -> Messages:
     return turns
 
 
+def with_text_in_answer(messages: Messages) -> Messages:
+    """Move the text of turns with calls into the answer that follows them, once there is one."""
+    turns = list(messages)
+    waiting: list[int] = []
+    for place, message in enumerate(messages):
+        if "tool_calls" in message:
+            waiting.append(place)
+        elif message["role"] == "assistant":
+            texts = [messages[each]["content"] for each in (*waiting, place)]
+            turns[place] = message | {"content": TURN_SEPARATOR.join(filter(None, texts))}
+            for each in waiting:
+                turns[each] = messages[each] | {"content": ""}
+            waiting.clear()
+    return turns
+
+
 def with_alternating_roles(messages: Messages) -> Messages:
     """Add the turns that make the user and the assistant alternate, where calls and results do not count."""
     turns: Messages = []
@@ -142,6 +158,7 @@ RULES: dict[Rewrite, tuple[str, ...]] = {
     with_some_user: ("system", "call tool"),
     with_repeats_merged: ("user user", "user assistant assistant user"),
     with_text_before_calls: ("user text+call",),
+    with_text_in_answer: ("user text+call assistant user",),
     with_alternating_roles: ("user call tool user", "user assistant call tool assistant user"),
     with_system_in_last_user: ("system user call tool",),
 }

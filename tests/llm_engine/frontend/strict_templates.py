@@ -15,18 +15,20 @@ _SHARED = """\
 """
 
 # It skips a later system message, writes a turn's first call alone, and names a result after the last call.
+# It takes the text beside a call for reasoning, which it leaves out once an answer follows.
 GPT_OSS = """\
 <developer>{{ system or "" }}{{ tools | tojson }}
 {% set open = namespace(call=none) %}
-{% for turn in turns if turn.role != "system" %}
+{% for turn in turns %}
     {% if turn.tool_calls %}
         {% if turn.content and turn.thinking %}{{ raise_exception("content or thinking, not both") }}{% endif %}
         {% set open.call = turn.tool_calls[0].function %}
-<assistant>{{ turn.content or turn.thinking }}<tool_call>{{ open.call | tojson }}</tool_call>
+        {% set answers = turns[loop.index:] | selectattr("role", "eq", "assistant") | rejectattr("tool_calls") | list %}
+<assistant>{{ "" if answers else turn.content or turn.thinking }}<tool_call>{{ open.call | tojson }}</tool_call>
     {% elif turn.role == "tool" %}
         {% if not open.call %}{{ raise_exception("a result needs a call") }}{% endif %}
 <{{ open.call.name }}>{{ turn.content }}
-    {% else %}
+    {% elif turn.role != "system" %}
         {% if turn.role == "assistant" %}{% set open.call = none %}{% endif %}
 <{{ turn.role }}>{{ turn.content }}
     {% endif %}

@@ -69,16 +69,17 @@ def test_no_order_of_turns_is_refused_and_every_text_is_shown_once(family):
         assert [word for word in talk.words if text.count(word) != 1] == [], f"seed {seed}"
 
 
-# Nemo moves the system prompt to each new question.
+# Nemo moves the system prompt to each new question, and gpt-oss drops its reasoning at each answer.
 @pytest.mark.parametrize("family", sorted(TEMPLATES.keys() - {"mistral-nemo"}))
 def test_each_prompt_of_an_agent_extends_the_one_before(family):
+    replies = ("calls", "text and calls") if family == "gpt-oss" else ("calls", "text and calls", "assistant")
     for seed in range(40):
         talk, prompts = Talk(seed), []
         talk.add(*talk.chance.choices(("system", "developer"), k=seed % 3), "user")
         for _ in range(5):
             talk.add(*talk.chance.choices(("developer", "user"), k=talk.chance.randint(0, 2)))
             prompts.append(prompt(TEMPLATES[family], talk.messages))
-            talk.add(talk.chance.choice(("assistant", "calls", "text and calls")))
+            talk.add(talk.chance.choice(replies))
             talk.add(*["tool"] * len(talk.unanswered) or ["user"])
         assert all(later.startswith(earlier) for earlier, later in pairwise(prompts)), f"seed {seed}"
 
