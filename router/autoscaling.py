@@ -31,9 +31,10 @@ class Objectives:
     """The objectives are the TTFT and inter-token latency to meet, and the bounds on the number of workers."""
 
     ttft_s: float | None  # for nine requests in ten
-    tpot_s: float | None  # for the mean gap between tokens
+    tpot_s: float | None  # for a request's mean gap between tokens
     min_workers: int  # of both pools together
     max_workers: int
+    itl_s: float | None = None  # for the mean of a request's slowest tenth of gaps
 
 
 class Plan(NamedTuple):
@@ -121,14 +122,25 @@ def _prefill_need(recent: Recent, objectives: Objectives) -> float:
 
 
 def _decode_need(recent: Recent, objectives: Objectives) -> float:
-    pool, aim_s = recent.decode, AIM * (objectives.tpot_s or inf)
+    pool, limit_s = recent.decode, _mean_gap_limit_s(recent, objectives)
+    aim_s = AIM * limit_s
     # A step takes its fixed cost / (1 - load), so this is the load at which steps take `aim_s`.
     most_load = max(SMALL_LOAD, 1 - (recent.fastest_step_s or 0) / aim_s)
     need = pool.workers * pool.load / most_load
     if pool.load > SATURATED:  # near 1 the load no longer tells how much is missing, but the gaps do
         need = max(need, pool.workers * min(2.0, (recent.token_gap_mean_s or 0) / aim_s))
-    if pool.load > SMALL_LOAD and (recent.token_gap_mean_s or 0) > (objectives.tpot_s or inf):
+    if pool.load > SMALL_LOAD and (recent.token_gap_mean_s or 0) > limit_s:
         need = max(need, pool.workers + 0.5)
     if find_bottleneck(recent).part in ("prefill", "store"):
         return need  # its batch slots are held for prompts that are stuck elsewhere
     return max(need, pool.workers * pool.full / AIM, pool.workers + 0.5 if recent.queued else 0)
+
+
+def _mean_gap_limit_s(recent: Recent, objectives: Objectives) -> float:
+    """Return the mean gap that meets both objectives for gaps, if the slowest gaps keep their ratio to the mean.
+
+    The gaps of all running requests are taken together, so that a long answer counts before it ends.
+    """
+    mean_s, slow_s = recent.token_gap_mean_s, recent.token_gap_slow_s
+    ratio = mean_s / slow_s if mean_s and slow_s else 1.0
+    return min(objectives.tpot_s or inf, ratio * (objectives.itl_s or inf))

@@ -68,11 +68,11 @@ def _check_adapters(options: UpOptions) -> None:
 
 
 def _check_autoscaling(options: UpOptions) -> None:
-    if not (options.ttft_slo or options.tpot_slo):
+    if not options.autoscales:
         if options.min_workers or options.max_workers:
-            raise UsageError("--min-workers and --max-workers bound autoscaling; give --ttft-slo or --tpot-slo too")
+            raise UsageError("--min-workers and --max-workers bound autoscaling; give an objective such as --ttft-slo")
     elif options.disaggregate == "never":
-        raise UsageError("--ttft-slo and --tpot-slo size two pools, and --disaggregate never has one; leave it out")
+        raise UsageError("latency objectives size two pools, and --disaggregate never has one; leave it out")
     size = options.prefill + options.decode
     if not (options.min_workers or size) <= size <= (options.max_workers or size):
         raise UsageError(f"--prefill and --decode come to {size}, which is not from --min-workers to --max-workers")
@@ -186,7 +186,7 @@ def _checked(name: str, value: object, folder: Path, label: str) -> Any:
     """Return the value in its field's type. A path is made absolute, since the cluster runs in another folder."""
     if name in TIMES and not (value is None and FIELDS[name].default is None):
         try:
-            return TIMES[name].read(value, label)
+            return TIMES[name].read(value)
         except ValueError as error:
             raise UsageError(f"{label} cannot be {value!r}: {error}") from None
     if isinstance(value, os.PathLike) or (name in ("store_size", "memory") and isinstance(value, int)):

@@ -15,9 +15,9 @@ def flag(panel: str, metavar: str | None, description: str) -> Meta:
     return Meta(description=description, extra={"panel": panel, "metavar": metavar})
 
 
-def time_flag(panel: str, description: str, usual_to: float, allows_zero: bool = False) -> Meta:
-    """Describe a field that holds seconds. A bare number above `usual_to` is likely to be meant as milliseconds."""
-    rule = TimeRule(usual_to=usual_to, allows_zero=allows_zero)
+def time_flag(panel: str, description: str, allows_zero: bool = False) -> Meta:
+    """Describe a field that holds seconds."""
+    rule = TimeRule(allows_zero=allows_zero)
     return Meta(description=description, extra={"panel": panel, "metavar": "TIME", "time": rule})
 
 
@@ -124,11 +124,15 @@ class UpOptions(Struct, frozen=True, kw_only=True):
 
     ttft_slo: Annotated[
         float | None,
-        time_flag("Autoscaling", "Resize the pools to keep the p90 time to first token (TTFT) below this.", 99),
+        time_flag("Autoscaling", "Resize the pools to keep the p90 time to first token (TTFT) below this."),
     ] = None
     tpot_slo: Annotated[
         float | None,
-        time_flag("Autoscaling", "Resize the pools to keep the mean inter-token latency (ITL) below this.", 4),
+        time_flag("Autoscaling", "Resize the pools to keep a request's mean gap between tokens (TPOT) below this."),
+    ] = None
+    itl_slo: Annotated[
+        float | None,
+        time_flag("Autoscaling", "Resize the pools to keep the mean of its slowest tenth of gaps (ITL) below this."),
     ] = None
     min_workers: Annotated[
         Workers | None,
@@ -155,7 +159,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     decode_label: Annotated[
         tuple[Text, ...], flag("Many nodes", "KEY=VALUE", "Place decode workers on nodes with this label.")
     ] = ()
-    placement_timeout: Annotated[float, time_flag("Many nodes", "Give Ray this long to place a worker.", 7200)] = 120
+    placement_timeout: Annotated[float, time_flag("Many nodes", "Give Ray this long to place a worker.")] = 120
 
     store: Annotated[
         tuple[Text, ...],
@@ -167,18 +171,16 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         bool, flag("Store", None, "Keep KV in the store after its hand-off, as by default, or delete it.")
     ] = True
 
-    request_timeout: Annotated[float, time_flag("Limits", "End a request that takes longer than this.", 21_600)] = 3600
-    queue_timeout: Annotated[float, time_flag("Limits", "End a request that waits this long for a worker.", 3600)] = 120
+    request_timeout: Annotated[float, time_flag("Limits", "End a request that takes longer than this.")] = 3600
+    queue_timeout: Annotated[float, time_flag("Limits", "End a request that waits this long for a worker.")] = 120
     max_queued: Annotated[int, Meta(ge=0), flag("Limits", "N", "Let N requests wait, and refuse more.")] = 256
-    worker_timeout: Annotated[float, time_flag("Limits", "Replace a worker that is silent for this long.", 900)] = 10
-    start_timeout: Annotated[
-        float, time_flag("Limits", "Give each process this long to start, downloads aside.", 7200)
-    ] = 600
+    worker_timeout: Annotated[float, time_flag("Limits", "Replace a worker that is silent for this long.")] = 10
+    start_timeout: Annotated[float, time_flag("Limits", "Give each process this long to start, downloads aside.")] = 600
     shutdown_delay: Annotated[
-        float, time_flag("Limits", "On a stop, fail /ready but admit requests for this long.", 900, allows_zero=True)
+        float, time_flag("Limits", "On a stop, fail /ready but admit requests for this long.", allows_zero=True)
     ] = 0
     shutdown_grace: Annotated[
-        float, time_flag("Limits", "After that delay, give requests this long to finish.", 3600, allows_zero=True)
+        float, time_flag("Limits", "After that delay, give requests this long to finish.", allows_zero=True)
     ] = 30
 
     host: Annotated[Text, flag("Network", "ADDRESS", "Listen for gRPC and HTTP on this address.")] = "127.0.0.1"
@@ -197,7 +199,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     admin_key_file: Annotated[
         Text | None, flag("Network", "FILE", "Let this file's keys see and change the cluster.")
     ] = None
-    allow_no_key: Annotated[bool, flag("Network", None, "Listen beyond loopback without an API key.")] = False
+    allow_no_key: Annotated[
+        bool, flag("Network", None, "Listen beyond loopback without an API key, or join a Ray without authentication.")
+    ] = False
     share_cache: Annotated[bool, flag("Network", None, "Let all API keys share one prefix cache.")] = False
     allowed_hosts: Annotated[
         tuple[Text, ...],
@@ -213,3 +217,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     tls_key: Annotated[
         Text | None, flag("Network", "FILE", "Read the certificate's PEM private key from this file.")
     ] = None
+
+    @property
+    def autoscales(self) -> bool:
+        return bool(self.ttft_slo or self.tpot_slo or self.itl_slo)

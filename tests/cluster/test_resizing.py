@@ -39,7 +39,7 @@ def test_scaling_by_hand_keeps_to_the_planners_bounds():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"max_workers": 4}, "give --ttft-slo or --tpot-slo too"),
+        ({"max_workers": 4}, "give an objective such as --ttft-slo"),
         ({"ttft_slo": 1, "min_workers": 3}, "come to 2"),
         ({"tpot_slo": 1, "max_workers": 1}, "come to 2"),
         ({"ttft_slo": 1, "disaggregate": "never"}, "size two pools"),

@@ -99,19 +99,18 @@ def test_a_mistake_in_the_file_is_named(tmp_path, content, said):
     ("text", "seconds"),
     [("3", 3), ("1e-1", 0.1), ("100ms", 0.1), ("2 s", 2), ("5m", 300), ("1h30min", 5400), (".5H", 1800)],
 )
-def test_every_time_takes_a_unit_as_a_key_and_as_an_argument(tmp_path, text, seconds, caplog):
+def test_every_time_takes_a_unit_as_a_key_and_as_an_argument(tmp_path, text, seconds):
     assert set(TIMES) == {field.name for field in fields(UpOptions) if re.search("timeout|slo|shutdown", field.name)}
     for name in TIMES:
         assert getattr(options_of(tmp_path, f"{name}: {text}"), name) == seconds
         for value in (text, timedelta(seconds=seconds)):
             assert getattr(make_launch_spec({name: value}).options, name) == seconds
-    assert not caplog.messages
 
 
-def test_a_bare_number_that_looks_like_milliseconds_is_still_seconds_and_warns(caplog):
-    assert make_launch_spec({"ttft_slo": 2000, "tpot_slo": None, "shutdown_grace": 0}).options.ttft_slo == 2000
-    (warning,) = caplog.messages
-    assert "--ttft-slo is 2,000 seconds, since it has no unit; write 2000ms" in warning
+@pytest.mark.parametrize("objective", ["ttft_slo", "tpot_slo", "itl_slo"])
+def test_any_one_objective_turns_autoscaling_on(objective):
+    options = make_launch_spec({"tpot_slo": None, objective: 2000, "max_workers": 4}).options
+    assert (options.autoscales, getattr(options, objective)) == (True, 2000)
 
 
 def test_cluster_checks_its_arguments_before_it_starts():

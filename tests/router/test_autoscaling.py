@@ -23,9 +23,9 @@ def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
     return replace(Recent(0.5, STEP_S / (1 - load), STEP_S, 0, 0, at_prefill, at_decode), **fields)
 
 
-def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05):
+def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05, itl_s=None):
     """Apply every plan, and return the sizes after each, by time."""
-    policy, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most)), {}
+    policy, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most, itl_s)), {}
     for now_s in range(seconds):
         if plan := policy.decide(now_s, measure(pools, now_s)):
             pools = changes[now_s] = plan.pools["prefill"], plan.pools["decode"]
@@ -52,6 +52,17 @@ def test_short_bursts_change_nothing():
 
 def test_an_objective_that_no_worker_could_meet_adds_none():
     assert not follow((1, 1), lambda pools, _: measured(pools, 0.2, 0.1, first_token_p90_s=9), 600, tpot_s=STEP_S / 2)
+
+
+@pytest.mark.parametrize(
+    ("tpot_s", "itl_s", "sizes"), [(0.1, None, []), (None, 0.1, [(1, 2)]), (0.1, 0.1, [(1, 2)]), (None, 1.0, [])]
+)
+def test_slow_gaps_under_a_good_mean_miss_only_the_itl_objective(tpot_s, itl_s, sizes):
+    def measure(pools, _):
+        recent = measured(pools, 0.5, 0.5)
+        return replace(recent, token_gap_slow_s=5.5 * recent.token_gap_mean_s)
+
+    assert list(follow((1, 1), measure, 600, tpot_s=tpot_s, itl_s=itl_s).values()) == sizes
 
 
 def test_late_first_tokens_grow_a_pool_that_is_often_busy_and_start_one_that_is_empty():
