@@ -12,19 +12,26 @@ import pytest
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
+from tests.support.fronts import http_client, scripted_fronts
 from tests.support.load import steady_load
 from tests.support.stores import free_port, running_store
+from tests.support.text_models import smollm2_config
 
-pytestmark = pytest.mark.cluster
 CONFIG = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 PROMPT, CACHED_PROMPT = list(range(10, 110)), list(range(100, 300))
 
 
+@pytest.fixture(autouse=True)
+def _needs_haproxy():
+    if not HAPROXY:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("haproxy is not installed")
+
+
 @contextmanager
-def balancer(blue, green):
+def balancer(blue_url, green_url):
     address = f"127.0.0.1:{free_port()}"
-    backends = {name: each.http_url.removeprefix("http://") for name, each in (("BLUE", blue), ("GREEN", green))}
+    backends = {name: url.removeprefix("http://") for name, url in (("BLUE", blue_url), ("GREEN", green_url))}
 
     def answers():
         with suppress(httpx.TransportError):
@@ -38,9 +45,25 @@ def balancer(blue, green):
             process.kill()
 
 
+def test_a_client_finds_its_stored_responses_and_moves_when_its_cluster_is_not_ready():
+    def respond(**body):
+        with http_client(url) as http:  # a new connection each time
+            return http.post("/v1/responses", json={"input": "hello", **body})
+
+    config = smollm2_config()
+    with scripted_fronts(config) as blue, scripted_fronts(config) as green, balancer(blue.url, green.url) as url:
+        blue.dispatcher.script = green.dispatcher.script = [827, 2]
+        previous = None
+        for _ in range(10):
+            previous = respond(previous_response_id=previous).raise_for_status().json()["id"]
+        other, own = sorted((blue, green), key=lambda each: len(each.dispatcher.jobs))
+        assert (len(own.dispatcher.jobs), len(other.dispatcher.jobs)) == (10, 0)
+        own.dispatcher.ready = False
+        wait_until(lambda: respond().raise_for_status() and other.dispatcher.jobs)
+
+
+@pytest.mark.cluster
 def test_one_of_two_clusters_goes_down_under_load_and_the_other_has_its_cache(tmp_path):
-    if not HAPROXY:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("haproxy is not installed")
     with running_store("valkey") as store, pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLUSTERCTL_STORE_PASSWORD", store.spec.password)
         flags = {"model": tiny_checkpoint(), "dtype": "float32", "served_model_name": "tiny", "prefill": 0}
@@ -48,7 +71,7 @@ def test_one_of_two_clusters_goes_down_under_load_and_the_other_has_its_cache(tm
         with (
             TestCluster(tmp_path / "blue", shutdown_delay=5, **flags) as blue,
             TestCluster(tmp_path / "green", **flags) as green,
-            balancer(blue, green) as url,
+            balancer(blue.http_url, green.http_url) as url,
             httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
         ):
             with blue.client() as client:
