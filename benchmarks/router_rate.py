@@ -41,7 +41,6 @@ from router.requests.router_client import RouterClient, dial_router
 from router.server import Fronts
 from router.settings import DispatchSettings
 from router.stats.totals import TotalsFolder
-from router.stored_responses import ResponsesInMemory
 from worker_link import messages as m
 from worker_link.stream import Link, accept, dial_for_tokens
 
@@ -156,7 +155,7 @@ async def surroundings(pipe: Connection, arguments: argparse.Namespace) -> None:
 async def front(pipe: Connection, config: EngineConfig, settings: DispatchSettings, folder: Path) -> None:
     dials = partial(dial_router, f"{folder}/socket"), partial(dial_for_tokens, secret=SECRET)
     router = RouterClient("front", settings, TotalsFolder(folder / "totals"), *dials)
-    fronts = Fronts(config, FrontSettings(HOST, 0, 0), router, None, ResponsesInMemory())  # type: ignore[arg-type]
+    fronts = Fronts(config, FrontSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
     await router.start()
     await fronts.start()
     await asyncio.sleep(0.5)  # It dials the workers meanwhile.

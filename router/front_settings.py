@@ -22,6 +22,7 @@ class FrontSettings:
     served_model_names: tuple[str, ...] = ()  # none: the model's own name
     chat_template: str | None = None  # the template itself, not its path
     tool_call_parser: str = "auto"
+    responses_file: str | None = None  # without one, each front keeps its stored responses in memory
     processes: int = 1  # If there are several, they share the ports.
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 from llm_engine.spec.config import Adapter, EngineConfig
 from router.access import Access
 from router.admin import Admin
+from router.body_budget import BodyBudget
 from router.front_settings import FrontSettings
 from router.grpc.server import GrpcFront
 from router.http.server import HttpFront
@@ -17,20 +19,21 @@ from router.stored_responses import StoredResponses
 class Fronts:
     """The fronts live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
-    def __init__(
-        self, config: EngineConfig, settings: FrontSettings, router: RouterClient, admin: Admin, stored: StoredResponses
-    ) -> None:
+    def __init__(self, config: EngineConfig, settings: FrontSettings, router: RouterClient, admin: Admin) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, router)
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
-        self._http = HttpFront(self._inference, router, stored, access, settings)
-        self._grpc = GrpcFront(self._inference, router, admin, access, settings)
+        self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
+        bodies = BodyBudget()
+        self._http = HttpFront(self._inference, router, self._stored, access, bodies, settings)
+        self._grpc = GrpcFront(self._inference, router, admin, access, bodies, settings)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
         """Listen on both ports, or on neither if one fails."""
         async with AsyncExitStack() as started:
             started.callback(self._inference.close)
+            started.callback(self._stored.close)
             self.http_port = await self._http.start()
             started.push_async_callback(self._http.close)
             self.grpc_port = await self._grpc.start()

@@ -1,10 +1,10 @@
 """The routing process and each front are kept running by the class here, which speaks to them through an RPC."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cluster.process.hangs import hung
 from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import Service, first_of
 from kv_store.spec import StoreSpec
@@ -12,9 +12,6 @@ from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.front_settings import FrontSettings
 from router.settings import DispatchSettings
-
-PING_EVERY_S = 2.0
-SILENCE_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -67,20 +64,11 @@ class ChildService(Service):
         return StartError(f"{self.name} could not start: {await self._exited()}; the logs may say why")
 
     async def _ended(self) -> str:
-        return await first_of(self._exited(), self._silent())
+        return await first_of(self._exited(), hung(lambda: self._channel.call("ping"), self._process.pid))
 
     async def _exited(self) -> str:
         status = await self._process.wait()
         return f"its process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
-
-    async def _silent(self) -> str:
-        while True:
-            await asyncio.sleep(PING_EVERY_S)
-            try:
-                with suppress(ChannelClosedError):
-                    await asyncio.wait_for(self._channel.call("ping"), SILENCE_S)
-            except TimeoutError:
-                return f"it did not answer for {SILENCE_S:g} s"
 
     async def _clean_up(self) -> None:
         self._channel.close()

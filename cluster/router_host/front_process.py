@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.process.rpc import CallError, RpcChannel
 from cluster.router_host.child import RouterSetup
-from cluster.router_host.responses import SupervisorResponses
+from cluster.router_host.heartbeats import Heartbeat, WatchfulRouterClient
 from cluster.router_host.status import merge_status
 from llm_engine.spec.config import Adapter
 from router.requests.router_client import RouterClient, dial_router
@@ -34,6 +35,7 @@ class SupervisedFront:
     _fronts: Fronts | None = None
 
     async def run(self) -> None:
+        self._heartbeat = Heartbeat("the supervisor")
         calls = (self.start, self.listen, self.set_adapters, self.shut_down, self.ping)
         self._supervisor = await RpcChannel.parent({call.__name__: call for call in calls})
         await self._supervisor.closed()
@@ -46,14 +48,15 @@ class SupervisedFront:
         watch_open_files()
         logger.info("%s is starting in process %d", name, os.getpid())
         dials = partial(dial_router, setup.socket_path), partial(dial_for_tokens, secret=setup.secret)
-        self._router = RouterClient(name, setup.dispatch, TotalsFolder(setup.totals_folder), *dials)
-        admin, stored = ClusterAdmin(self._supervisor, self._router), SupervisorResponses(self._supervisor)
-        self._fronts = Fronts(setup.config, setup.front, self._router, admin, stored)
+        board = TotalsFolder(setup.totals_folder)
+        self._router = WatchfulRouterClient(self._heartbeat, name, setup.dispatch, board, *dials)
+        self._fronts = Fronts(setup.config, setup.front, self._router, ClusterAdmin(self._ask_supervisor, self._router))
         await self._router.start()
 
     async def listen(self) -> None:
         assert self._fronts
         await self._fronts.start()
+        self._router.watch()  # The supervisor's pings begin now.
         calm_collector()
 
     async def set_adapters(self, adapters: list[object]) -> None:
@@ -74,17 +77,21 @@ class SupervisedFront:
 
     async def ping(self) -> None:
         """Answer, to show that the event loop turns."""
+        self._heartbeat.beat()
+
+    async def _ask_supervisor(self, method: str, *arguments: object) -> Any:
+        return await self._heartbeat.ask(partial(self._supervisor.call, method, *arguments))
 
 
 class ClusterAdmin:
     """This class carries out the admin API's calls in a real cluster, by passing them to the supervisor."""
 
-    def __init__(self, supervisor: RpcChannel, router: RouterClient) -> None:
-        self._supervisor, self._router = supervisor, router
+    def __init__(self, ask_supervisor: Callable[..., Awaitable[Any]], router: RouterClient) -> None:
+        self._ask_supervisor, self._router = ask_supervisor, router
 
     async def status(self) -> dict[str, Any]:
         work = await self._router.call("status")  # This waits for a routing process, so its pid is read afterwards.
-        return merge_status(await self._supervisor.call("describe"), work)
+        return merge_status(await self._ask_supervisor("describe"), work)
 
     async def drain(self, worker_id: str) -> None:
         await self._change("drain", worker_id)
@@ -103,7 +110,7 @@ class ClusterAdmin:
 
     async def _change(self, method: str, *arguments: object) -> Any:
         try:
-            return await self._supervisor.call(method, *arguments)
+            return await self._ask_supervisor(method, *arguments)
         except CallError as error:
             raise ValueError(str(error)) from None
 

@@ -86,8 +86,10 @@ def _watch(supervisor: subprocess.Popen[bytes], signals: int, folder: StateFolde
                 _send(supervisor, b"stop\n")
                 deadline = time.monotonic() + stop_timeout_s
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == supervisor.pid:
+            while (ended := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if os.WIFSTOPPED(ended[1]):
+                    os.kill(ended[0], signal.SIGCONT)  # Nothing can take the supervisor's place.
+                elif ended[0] == supervisor.pid:
                     return int(ended[1] != 0)
     return 0
 

@@ -67,6 +67,7 @@ class StateFolder:
         self.lock_file = self.path / "lock"
         self.admin_key_file = self.path / "admin.key"
         self.dashboard_token_file = self.path / "dashboard.token"
+        self.responses_file = self.path / "responses.sqlite"
         self._state_file = self.path / "state.json"
 
     @classmethod

@@ -32,10 +32,11 @@ from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
+from router import stored_responses
 from router.access import checked_key, read_keys
 from router.autoscaling import Objectives
 from router.front_settings import FrontSettings, default_processes
-from router.http.cors import parse_origins
+from router.http.sites import ANY, parse_hosts, parse_origins
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")
@@ -81,7 +82,7 @@ def make_settings(
         raise StartError(f"--store-size: {error}") from None
     size, wait_s = options.prefill + options.decode, options.placement_timeout
     objectives = Objectives(
-        options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size
+        options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size, options.itl_slo
     )
     return ClusterSettings(
         engine=msgspec.convert(options, EngineOptions, from_attributes=True),
@@ -106,23 +107,25 @@ def make_settings(
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
             allowed_origins=parse_origins(options.allowed_origins),
-            allowed_hosts=options.allowed_hosts,
+            allowed_hosts=parse_hosts(options.allowed_hosts) + (() if is_loopback(options.host) else (ANY,)),
             share_cache=options.share_cache,
             served_model_names=options.served_model_name,
             chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
             tool_call_parser=options.tool_call_parser,
+            responses_file=str(folder.responses_file),
             processes=options.frontends or default_processes(usable_cores()),
         ),
         dashboard_port=0
         if options.ray_address
         else ports.claim("127.0.0.1", options.dashboard_port, "--dashboard-port"),
         ray_address=options.ray_address,
+        allow_no_key=options.allow_no_key,
         pools={"prefill": options.prefill, "decode": options.decode},
         placements={
             "prefill": Placement.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
             "decode": Placement.parse("decode", options.decode_resource, options.decode_label, wait_s),
         },
-        objectives=objectives if options.ttft_slo or options.tpot_slo else None,
+        objectives=objectives if options.autoscales else None,
         threads=options.threads,
         stores=options.store,
         store_size_bytes=store_size_bytes,
@@ -146,6 +149,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     threading.Thread(target=_follow_reaper, args=watch, daemon=True).start()
     ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
     settings = make_settings(spec, folder, run_folder, ports, admin_key)
+    stored_responses.check_file(folder.responses_file)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
     if not settings.ray_address:  # Else only the workers' hosts need the weights.
         await asyncio.to_thread(check_local_model, settings.engine)  # A wrong path starts nothing.

@@ -10,18 +10,23 @@ from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import StartError
 from router.access import Access
 from router.admin import Admin
+from router.body_budget import BodyBudget
 from router.front_settings import FrontSettings
 from router.grpc.admin_service import AdminService
-from router.grpc.calls import MalformedMessages
 from router.grpc.health import ADMIN, INFERENCE, HealthService
 from router.grpc.inference_service import InferenceService
+from router.grpc.reads import MessageReader
 from router.requests.inference import Inference
 from router.requests.router_client import RouterClient
 from router.tls import grpc_credentials, watch_certificate
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
+PENDING_CALLS = 2**14
+"""gRPC cancels calls that pile up before we take them. So many more than `--max-queued` may, and get our answer."""
 OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.http2.bdp_probe", 0),  # Otherwise a call may send megabytes before its turn to be read.
+    ("grpc.server_max_unrequested_time_in_server", 600),  # seconds for which a call may be pending, not the usual 30
     ("grpc.keepalive_time_ms", 60_000),  # ends the requests of a client that vanished without closing
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # a queued request is silent, and its client may ping
 )
@@ -31,9 +36,16 @@ class GrpcFront:
     """The gRPC front owns the server and its services."""
 
     def __init__(
-        self, inference: Inference, router: RouterClient, admin: Admin, access: Access, settings: FrontSettings
+        self,
+        inference: Inference,
+        router: RouterClient,
+        admin: Admin,
+        access: Access,
+        bodies: BodyBudget,
+        settings: FrontSettings,
     ) -> None:
-        self._settings = settings
+        self._settings, self._bodies = settings, bodies
+        self._max_pending = router.settings.max_queued + PENDING_CALLS
         self._inference = InferenceService(inference, access)
         self._admin = AdminService(inference, router, admin, access)
         self._health = HealthService(router)
@@ -43,7 +55,8 @@ class GrpcFront:
         """Listen, and return the port. Raise StartError if it cannot be had."""
         # gRPC shares a port by default, and then any other server on it would silently take some of the calls.
         shared = ("grpc.so_reuseport", int(self._settings.processes > 1))
-        server = grpc.aio.server(interceptors=[MalformedMessages()], options=(*OPTIONS, shared))
+        pending = [(f"grpc.server.max_pending_requests{limit}", self._max_pending) for limit in ("", "_hard_limit")]
+        server = grpc.aio.server(interceptors=[MessageReader(self._bodies)], options=(*OPTIONS, shared, *pending))
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

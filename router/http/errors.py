@@ -21,6 +21,7 @@ STATUSES: dict[ErrorCode, int] = {
     "queue_timeout": 429,
     "cancelled": 499,
     "shutting_down": 503,
+    "unavailable": 503,
     "deadline_exceeded": 504,
 }
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -10,10 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import RequestError
+from router.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare
 from router.http.errors import HEADERS, ErrorFormat
 from router.requests.client_call import ClientCall
 
-BODY_TIMEOUT_S = 60.0
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _encode = msgspec.json.Encoder().encode
 
@@ -21,10 +21,11 @@ _encode = msgspec.json.Encoder().encode
 class Exchange:
     """An exchange reads a body within the limits, notices a hang-up, and answers with JSON or server-sent events."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat, bodies: BodyBudget) -> None:
         self.request, self.errors = Request(scope, receive), errors
         self.call = ClientCall(self.request.headers.get("x-request-id"))
         self.headers = {"x-request-id": label} if (label := self.call.label) else {}  # of the response, whatever it is
+        self.share = BodyShare(bodies)
         self._send = send
 
     def authorizations(self) -> list[str | None]:
@@ -36,11 +37,13 @@ class Exchange:
     async def read_body(self) -> bytes:
         declared, body = int(self.request.headers.get("content-length", 0)), bytearray()
         _check_size(declared)
+        self.share.check(declared)
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for piece in self.request.stream():
+                    _check_size(len(body) + len(piece))
+                    self.share.take(len(piece))
                     body += piece
-                    _check_size(len(body))
         except TimeoutError:
             raise RequestError("client_too_slow", f"the body did not arrive within {BODY_TIMEOUT_S:.0f} s") from None
         except ClientDisconnect:

@@ -53,18 +53,18 @@ class Handlers:
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
-        conversation = await self._responses.conversation(exchange.call.caller.digest, body)
-        keep = partial(self._responses.put, exchange.call.caller.digest, conversation)
+        conversation = await self._responses.conversation(exchange.call.caller.tenant, body, exchange.share)
+        keep = partial(self._responses.put, exchange.call.caller.tenant, conversation)
         await self._generate(exchange, body, partial(body.requests, conversation), partial(ResponseWriter, body, keep))
 
     async def get_response(self, exchange: Exchange) -> None:
         await exchange.respond(
-            await self._responses.get(exchange.call.caller.digest, exchange.request.path_params["response_id"])
+            await self._responses.get(exchange.call.caller.tenant, exchange.request.path_params["response_id"])
         )
 
     async def delete_response(self, exchange: Exchange) -> None:
         response_id = exchange.request.path_params["response_id"]
-        await self._responses.delete(exchange.call.caller.digest, response_id)
+        await self._responses.delete(exchange.call.caller.tenant, response_id)
         await exchange.respond(DeletedResponse(response_id))
 
     async def create_message(self, exchange: Exchange, body: MessagesRequest) -> None:

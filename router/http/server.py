@@ -11,11 +11,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from llm_engine.spec.errors import RequestError, StartError
 from router.access import Access
+from router.body_budget import BodyBudget
 from router.front_settings import FrontSettings
 from router.http.app import build_app
-from router.http.cors import allow_origins
 from router.http.errors import describe
 from router.http.handlers import Handlers
+from router.http.sites import Sites
 from router.requests.inference import Inference
 from router.requests.router_client import RouterClient
 from router.stored_responses import StoredResponses
@@ -70,6 +71,11 @@ class _Protocol(HttpToolsProtocol):
         self._head_bytes = 0
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._head_bytes is None:  # The rest of a refused body is being dropped, and that must end too.
+            self._expect_head(True)
+        super().on_response_complete()
 
     def _parse(self, data: bytes) -> None:
         """Feed the parser. It stops after the head of a request for an upgrade, which is then fed again without it."""
@@ -139,12 +145,13 @@ class HttpFront:
         router: RouterClient,
         stored: StoredResponses,
         access: Access,
+        bodies: BodyBudget,
         settings: FrontSettings,
     ) -> None:
         self._settings = settings
         self._handlers = Handlers(inference, router, stored)
         config = uvicorn.Config(
-            allow_origins(build_app(self._handlers, inference, access), settings.allowed_origins),
+            build_app(self._handlers, inference, access, bodies, Sites(settings)),
             interface="asgi3",
             http=_Protocol,
             ws="none",

@@ -20,7 +20,7 @@ LONG = {"max_tokens": 500, "ignore_eos": True, "temperature": 1, "n": 2, "logpro
 
 @pytest.fixture(scope="module")
 def two_fronts(tmp_path_factory):
-    flags = {"model": tiny_checkpoint("gemma3_text", "bfloat16"), "prefill": 0, "num_blocks": 600, "speculate": "off"}
+    flags = {"model": tiny_checkpoint("gemma3_text", "bfloat16"), "prefill": 0, "num_blocks": 600}
     with TestCluster(tmp_path_factory.mktemp("fronts"), frontends=2, **flags) as cluster:
         yield cluster
 
@@ -83,7 +83,7 @@ def test_both_clients_resume_their_streams_when_their_front_dies(two_fronts):
     async def interrupted_async(fronts):
         async with AsyncClient(address) as client:
             deltas = []
-            async for delta in client.stream(PROMPT, seed=7, **LONG):
+            async for delta in client.stream(PROMPT, seed=7, cache_salt="third", **LONG):
                 deltas.append(delta)
                 if len(deltas) == 10:
                     kill_the_front_of_the_stream(two_fronts, fronts)
@@ -92,7 +92,8 @@ def test_both_clients_resume_their_streams_when_their_front_dies(two_fronts):
     fronts = fronts_of(two_fronts)
     with Client(address) as client:
         undisturbed, deltas = list(client.stream(PROMPT, seed=7, **LONG)), []
-        for delta in client.stream(PROMPT, seed=7, **LONG):
+        # Under the same salt, the repeat would be drafted whole and end before the kill.
+        for delta in client.stream(PROMPT, seed=7, cache_salt="second", **LONG):
             deltas.append(delta)
             if len(deltas) == 10:
                 kill_the_front_of_the_stream(two_fronts, fronts)
@@ -103,6 +104,35 @@ def test_both_clients_resume_their_streams_when_their_front_dies(two_fronts):
         assert stream[-1].route.reason == "its client resumed it"
     wait_until(lambda: not any(worker["blocks_held"] for worker in two_fronts.status()["workers"]))
     assert two_fronts.status()["counters"]["cancelled"] == 2
+
+
+@pytest.mark.cluster
+def test_a_front_hangs_on_neither_a_silent_supervisor_nor_a_silent_routing_process(two_fronts):
+    def readiness():
+        response = http.get("/ready")
+        return response.status_code, response.json()["degraded"]
+
+    routing = psutil.Process(two_fronts.status()["router"]["pid"])
+    supervisor, reaper = routing.parents()[:2]
+    silent = ["the routing process does not answer", "the supervisor does not answer"]
+    with ExitStack() as stack:
+        http, _ = one_connection_to_each(two_fronts, stack)
+        stack.callback(reaper.resume)
+        for process in (reaper, supervisor, routing):  # Each would otherwise continue or replace the next.
+            process.suspend()
+        try:
+            assert http.get("/metrics").json()["error"]["code"] == "unavailable"
+            wait_until(lambda: readiness() == (503, silent))
+        finally:
+            routing.resume()
+        wait_until(lambda: readiness() == (200, silent[1:]))
+        body = {"input": "Hello", "max_output_tokens": 16}
+        first = http.post("/v1/responses", json=body).json()
+        assert http.post("/v1/responses", json=body | {"previous_response_id": first["id"]}).json()["store"]
+        assert silent[1] in two_fronts.cli("scale", "--decode", "2", check=False).stderr
+        reaper.resume()
+        wait_until(lambda: readiness() == (200, []))
+    assert len(two_fronts.status()["workers"]) == 1, "the change that was refused was made later"
 
 
 def test_a_port_is_refused_if_another_cluster_has_claimed_it_or_a_server_would_share_it():

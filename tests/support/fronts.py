@@ -18,7 +18,6 @@ from router.requests.generation import Generation, Output
 from router.server import Fronts
 from router.settings import DispatchSettings
 from router.stats.totals import Totals, TotalsBoard
-from router.stored_responses import ResponsesInMemory
 from tests.support.local_cluster import connect_front
 
 
@@ -78,7 +77,7 @@ def running_fronts(config, dispatcher, loop, **settings):
     async def start():
         client = await connect_front(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
         on_free_ports = FrontSettings(**{"http_port": 0, "grpc_port": 0} | settings)
-        fronts = Fronts(config, on_free_ports, client, None, ResponsesInMemory())
+        fronts = Fronts(config, on_free_ports, client, None)
         await fronts.start()
         return fronts, client
 

@@ -6,6 +6,7 @@ import msgspec
 
 from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import RequestError
+from router.body_budget import BodyShare
 from router.http.errors import NotFoundError
 from router.http.responses_api.items import Item
 from router.http.responses_api.request import ResponsesRequest
@@ -25,31 +26,35 @@ class _Output(msgspec.Struct):
 
 
 class ResponseStore:
-    """This class reads and writes the Responses API's records, in the memory that all the fronts share."""
+    """This class reads and writes the Responses API's records, in the file that all the fronts share."""
 
     def __init__(self, stored: StoredResponses) -> None:
         self._stored = stored
 
-    async def put(self, caller: bytes, conversation: Sequence[Item], response: Response) -> None:
-        """Keep a response, with the conversation that it answers."""
+    async def put(self, tenant: str, conversation: Sequence[Item], response: Response) -> bool:
+        """Keep a response, with the conversation that it answers. Tell whether it was kept."""
         whole = msgspec.json.encode([*conversation, *response.output])
-        await self._stored.put(caller, response.id, msgspec.json.encode(response), whole)
+        return await self._stored.put(tenant, response.id, msgspec.json.encode(response), whole)
 
-    async def get(self, caller: bytes, response_id: str) -> msgspec.Raw:
-        return msgspec.Raw(await self._find(caller, response_id, "response"))
+    async def get(self, tenant: str, response_id: str) -> msgspec.Raw:
+        return msgspec.Raw(await self._find(tenant, response_id, "response"))
 
-    async def delete(self, caller: bytes, response_id: str) -> None:
-        if not await self._stored.delete(caller, response_id):
+    async def delete(self, tenant: str, response_id: str) -> None:
+        if not await self._stored.delete(tenant, response_id):
             raise _not_found(response_id)
 
-    async def conversation(self, caller: bytes, body: ResponsesRequest) -> list[Item]:
-        """Return all that a request asks the model to read: what came before it, and its input with no references."""
+    async def conversation(self, tenant: str, body: ResponsesRequest, share: BodyShare) -> list[Item]:
+        """Return all that a request asks the model to read: what came before it, and its input with no references.
+
+        What is read from the store counts as a part of the request's body, in `share`.
+        """
         items = []
         if body.previous_response_id:
-            previous = await self._find(caller, body.previous_response_id, "conversation", "previous_response_id")
+            previous = await self._find(tenant, body.previous_response_id, "conversation", "previous_response_id")
             if len(previous) > MAX_BODY_BYTES:
                 message = f"the stored conversation is over the limit of {MAX_BODY_BYTES:,} bytes; send a shorter one"
                 raise RequestError("invalid_request", message, "previous_response_id")
+            share.take(len(previous))
             items = msgspec.json.decode(previous, type=list[Item])
         outputs: dict[str, dict[str | None, Item]] = {}  # Each response that is referred to is decoded once.
         for place, item in enumerate(body.items()):
@@ -57,8 +62,9 @@ class ResponseStore:
                 param = f"input[{place}].id"
                 response_id = "resp_" + (item.id or "").partition("_")[2].rpartition("_")[0]
                 if response_id not in outputs:
-                    stored = msgspec.json.decode(await self._find(caller, response_id, "response", param), type=_Output)
-                    outputs[response_id] = {each.id: each for each in stored.output}
+                    stored = await self._find(tenant, response_id, "response", param)
+                    share.take(len(stored))
+                    outputs[response_id] = {each.id: each for each in msgspec.json.decode(stored, type=_Output).output}
                 # Popping it keeps a small body from standing for a huge conversation.
                 if item.id not in outputs[response_id]:
                     raise RequestError("invalid_request", f"{param} names no stored item, or names one twice", param)
@@ -66,8 +72,8 @@ class ResponseStore:
             items.append(item)
         return items
 
-    async def _find(self, caller: bytes, response_id: str, part: Part, param: str | None = None) -> bytes:
-        if (found := await self._stored.get(caller, response_id, part)) is None:
+    async def _find(self, tenant: str, response_id: str, part: Part, param: str | None = None) -> bytes:
+        if (found := await self._stored.get(tenant, response_id, part)) is None:
             raise _not_found(response_id, param)
         return found
 

@@ -32,7 +32,9 @@ def connect(served):
 
 def post_and_read_nothing(served, **body):
     connection, data = connect(served), json.dumps({"prompt": "one"} | body).encode()
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data))
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
+    )
     return connection
 
 
@@ -212,7 +214,7 @@ def test_harmless_fields_a_bom_and_a_null_for_what_is_unsupported_are_accepted(s
 
 def test_a_body_over_the_limit_is_refused_unread(scripted):
     with connect(scripted) as connection:
-        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9000000\r\n\r\n")
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9000000\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
     chunked = scripted.http.post("/tokenize", content=iter([b" " * 2**20] * 9))
     assert (chunked.status_code, chunked.json()["error"]["code"]) == (413, "request_too_large")
@@ -221,7 +223,7 @@ def test_a_body_over_the_limit_is_refused_unread(scripted):
 def test_a_body_that_never_comes_times_out(scripted, monkeypatch):
     monkeypatch.setattr(exchange, "BODY_TIMEOUT_S", 0.05)
     with connect(scripted) as connection:
-        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{")
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
         assert connection.recv(12) == b"HTTP/1.1 408"
 
 

@@ -1,0 +1,102 @@
+"""The bodies in flight share one budget over HTTP and gRPC, and connections that send nothing take none of it."""
+
+import json
+import socket
+import threading
+from contextlib import ExitStack, suppress
+
+import grpc
+import pytest
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
+
+from router import body_budget
+from router.grpc import reads
+from router.http import server
+from tests.support.clusters import wait_until
+from tests.support.fronts import scripted_fronts
+from tests.support.text_models import smollm2_config
+
+BUDGET_BYTES, LARGE_BYTES = 2_500_000, 1_000_000
+SMALL = {"prompt": "one"}
+LARGE = SMALL | {"user": "x" * LARGE_BYTES}
+
+
+@pytest.fixture(scope="module")
+def served():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body_budget, "BUDGET_BYTES", BUDGET_BYTES)
+        with scripted_fronts(smollm2_config()) as served:
+            yield served
+
+
+@pytest.fixture
+def channel(served):
+    with grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}") as channel:
+        yield channel
+
+
+def begin_post(served, declared_bytes, sent=b"", path=b"/tokenize"):
+    connection = socket.create_connection(("127.0.0.1", served.fronts.http_port), timeout=60)
+    connection.sendall(b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (path, declared_bytes, sent))
+    return connection
+
+
+def status_of(served, body):
+    return served.http.post("/tokenize", json=body).status_code
+
+
+def test_a_length_that_is_only_declared_takes_nothing(served):
+    with ExitStack() as idle:
+        for _ in range(20):
+            idle.enter_context(begin_post(served, LARGE_BYTES))
+        assert status_of(served, LARGE) == 200
+
+
+def test_a_body_in_flight_keeps_out_large_requests_of_both_protocols_but_no_small_one(served, channel):
+    stub, body = InferenceStub(channel), json.dumps(LARGE).encode()
+    with begin_post(served, len(body), body[:-1]) as unfinished:
+        wait_until(lambda: served.fronts._grpc._bodies.free_bytes == BUDGET_BYTES - len(body) + 1)
+        with begin_post(served, LARGE_BYTES) as unsent:
+            assert unsent.recv(12) == b"HTTP/1.1 429"
+        chunked = served.http.post("/tokenize", content=iter([body]))
+        assert (chunked.json()["error"]["code"], chunked.headers["retry-after"]) == ("overloaded", "1")
+        with pytest.raises(grpc.RpcError, match="too many large requests") as refused:
+            stub.Tokenize(pb.TokenizeRequest(text=LARGE["user"]))
+        assert refused.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert status_of(served, SMALL) == 200 and stub.Tokenize(pb.TokenizeRequest(text="one")).token_ids
+        unfinished.sendall(body[-1:])
+        assert unfinished.recv(12) == b"HTTP/1.1 200"
+    wait_until(lambda: status_of(served, LARGE) == 200)
+
+
+def test_a_body_counts_while_its_request_waits_and_until_its_client_hangs_up(served):
+    body = json.dumps(LARGE).encode()
+    with begin_post(served, len(body), body, b"/v1/completions"):
+        wait_until(lambda: served.dispatcher.open)
+        assert status_of(served, LARGE) == 429
+    wait_until(lambda: status_of(served, LARGE) == 200)
+
+
+def test_a_refused_body_that_never_ends_loses_its_connection(served, monkeypatch):
+    monkeypatch.setattr(server, "HEAD_TIMEOUT_S", 0.5)
+    with begin_post(served, 2 * BUDGET_BYTES) as connection, suppress(ConnectionError):
+        assert connection.recv(12) == b"HTTP/1.1 429"
+        connection.sendall(b"more")
+        while connection.recv(1024):
+            pass
+
+
+def test_grpc_calls_that_send_nothing_give_way_to_others(channel, monkeypatch):
+    monkeypatch.setattr(reads, "TICK_S", 0.01)
+    done = threading.Event()
+    tokenize = channel.stream_unary("/clusterctl.v1.Inference/Tokenize")
+    idle = [tokenize.future(iter(done.wait, True)) for _ in range(2 * reads.READS_AT_ONCE)]
+    try:
+        wait_until(lambda: sum(call.done() for call in idle) >= reads.READS_AT_ONCE)
+        assert {call.code() for call in idle if call.done()} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+        assert InferenceStub(channel).Tokenize(pb.TokenizeRequest(text="one")).token_ids
+    finally:
+        done.set()
+    wait_until(lambda: all(call.done() for call in idle))
+    assert grpc.StatusCode.INVALID_ARGUMENT in {call.code() for call in idle}, "a call without a message is malformed"
