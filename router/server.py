@@ -45,6 +45,10 @@ class Fronts:
         """Serve exactly these LoRA adapters from now on. Requests that have been prepared keep theirs."""
         self._inference.text.models.set_adapters(adapters)
 
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters that requests have, or may yet get."""
+        return self._inference.adapters_in_use()
+
     def fail_readiness(self) -> None:
         """Tell load balancers to send no more. What still arrives is served."""
         self._http.set_serving(False)

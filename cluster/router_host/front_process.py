@@ -36,7 +36,7 @@ class SupervisedFront:
 
     async def run(self) -> None:
         self._heartbeat = Heartbeat("the supervisor")
-        calls = (self.start, self.listen, self.set_adapters, self.shut_down, self.ping)
+        calls = (self.start, self.listen, self.set_adapters, self.adapters_in_use, self.shut_down, self.ping)
         self._supervisor = await RpcChannel.parent({call.__name__: call for call in calls})
         await self._supervisor.closed()
         os._exit(0)
@@ -62,6 +62,10 @@ class SupervisedFront:
     async def set_adapters(self, adapters: list[object]) -> None:
         assert self._fronts
         self._fronts.set_adapters(msgspec.convert(adapters, list[Adapter]))
+
+    async def adapters_in_use(self) -> set[str]:
+        assert self._fronts
+        return self._fronts.adapters_in_use()
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         if not self._fronts:

@@ -35,6 +35,13 @@ class FrontService(ChildService):
             with suppress(ChannelClosedError):
                 await self._channel.call("set_adapters", adapters)
 
+    async def adapters_in_use(self) -> list[str]:
+        """Return the ids of the adapters that this front's requests have, or may yet get. A dead front has none."""
+        async with self._starting:
+            with suppress(ChannelClosedError):
+                return await self._channel.call("adapters_in_use")
+        return []
+
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         """Fail readiness, admit requests for `delay_s` more, and give them `grace_s` to finish."""
         self._listening = False  # A replacement would admit requests that nothing waits for.

@@ -34,13 +34,13 @@ class SupervisedRouter:
     """This class runs the dispatcher, and its public methods answer the supervisor's calls."""
 
     async def run(self) -> None:
-        own = (self.start, self.shut_down, self.ping, self.metrics, self.recent)
+        own = (self.start, self.shut_down, self.ping, self.metrics, self.recent, self.set_adapters)
         of_workers = (self.attach, self.detach, self.drain, self.reassign, self.retire)
         self._supervisor = await RpcChannel.parent({call.__name__: call for call in (*own, *of_workers)})
         await self._supervisor.closed()
         os._exit(0)
 
-    async def start(self, plain_setup: object, workers: dict[str, list[Any]]) -> None:
+    async def start(self, plain_setup: object, workers: dict[str, list[Any]], adapters: list[list[str]]) -> None:
         """Scan the stores, connect to the workers that an earlier routing process had, and let the fronts in."""
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router", shared=True)
@@ -55,6 +55,7 @@ class SupervisedRouter:
         self._dispatcher = Dispatcher(
             setup.config, setup.dispatch, setup.stores, setup.secret, self._lost, connect, board
         )
+        self._dispatcher.set_adapters(*adapters)
         await self._dispatcher.start()
         self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.name)[0])
         await asyncio.gather(*(self._reattach(worker_id, *place) for worker_id, place in workers.items()))
@@ -83,6 +84,9 @@ class SupervisedRouter:
         with suppress(ValueError):  # it was not serving
             await self._dispatcher.drain(worker_id)
         self._dispatcher.retire(worker_id)
+
+    async def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
+        self._dispatcher.set_adapters(served_ids, needed_ids)
 
     async def recent(self) -> Recent:
         return self._dispatcher.recent()

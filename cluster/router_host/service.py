@@ -29,6 +29,8 @@ class RouterService(ChildService):
         self.supervised = False  # Nothing replaces it before the cluster has started.
         self._setup = setup
         self._attached: dict[str, Attachment] = {}
+        adapter_ids = [adapter.id for adapter in setup.config.all_adapters]
+        self._adapters = adapter_ids, adapter_ids
         self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
         self._started = asyncio.Event()
 
@@ -70,6 +72,13 @@ class RouterService(ChildService):
         with suppress(ChannelClosedError):  # its streams go on elsewhere under the next router
             await self._channel.call("retire", worker_id)
 
+    async def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
+        """Tell this router, and every later one, which LoRA adapters are served, and which the workers must keep."""
+        async with self._changing:
+            self._adapters = served_ids, needed_ids
+            with suppress(ChannelClosedError):
+                await self._channel.call("set_adapters", *self._adapters)
+
     async def recent(self) -> Recent | None:
         """Return the router's latest measurements, or None while it is being replaced."""
         with suppress(ChannelClosedError):
@@ -92,7 +101,7 @@ class RouterService(ChildService):
     async def _start(self) -> None:
         async with self._changing:
             await self._spawn()
-            await self._start_step("start", self._setup, self._attached)
+            await self._start_step("start", self._setup, self._attached, self._adapters)
             self._started.set()
 
     async def _clean_up(self) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from llm_engine.frontend.request import Request
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
 from router.http import responses
 from router.http.chat import ChatWriter
 from router.http.completions import CompletionWriter
@@ -49,6 +50,7 @@ class Handlers:
     async def embed(self, exchange: Exchange, body: EmbeddingsRequest) -> None:
         answer = await self._inference.embed(body.request(), exchange.call)
         exchange.headers.setdefault("x-request-id", answer.id)
+        exchange.headers[WEIGHTS_HEADER] = weights_id(self._inference.config, answer.adapter)
         model = body.model or self._inference.model_names[0]
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
@@ -130,6 +132,8 @@ class Handlers:
         with reply:
             exchange.headers.setdefault("x-request-id", reply.id)
             exchange.headers["request-id"] = reply.id  # Anthropic's clients read this one.
+            adapter = reply.prompts[0].engine_request.adapter
+            exchange.headers[WEIGHTS_HEADER] = weights_id(self._inference.config, adapter)
             writer = make_writer(reply, body.model or self._inference.model_names[0])
             if body.stream:
                 await EventStream(exchange, reply, writer).run()

@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.spec.weights_id import WEIGHTS_HEADER
 from router.front_settings import FrontSettings
 
 ANY = "*"
@@ -78,7 +79,7 @@ class Sites:
             allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             allow_origin_regex=self._origin_pattern.pattern,
-            expose_headers=("x-request-id", "request-id", "retry-after"),
+            expose_headers=("x-request-id", "request-id", "retry-after", WEIGHTS_HEADER),
         )
 
     def _allows_host(self, host: str) -> bool:
