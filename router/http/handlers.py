@@ -57,7 +57,8 @@ class Handlers:
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
         conversation = await self._responses.conversation(exchange.call.caller.tenant, body, exchange.share)
         keep = partial(self._responses.put, exchange.call.caller.tenant, conversation)
-        await self._generate(exchange, body, partial(body.requests, conversation), partial(ResponseWriter, body, keep))
+        make_writer = partial(ResponseWriter, body, keep, conversation=conversation)
+        await self._generate(exchange, body, partial(body.requests, conversation), make_writer)
 
     async def get_response(self, exchange: Exchange) -> None:
         await exchange.respond(
