@@ -1,14 +1,15 @@
 """This module writes the grammar of a chat's whole output: first the reasoning, and then the answer or the calls."""
 
-from collections.abc import Collection
+import re
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any
 
 from llm_engine.frontend.grammar.build import Grammar, ThinkingBudget, build_grammar, grammar_part
-from llm_engine.frontend.grammar.lark import Lark
+from llm_engine.frontend.grammar.lark import Lark, literal
 from llm_engine.frontend.grammar.schema import note_relaxed
 from llm_engine.frontend.grammar.structure import Structure
+from llm_engine.frontend.grammar.text_matcher import Prose, TextRules
 from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.frontend.tools.plan import ToolPlan
@@ -29,21 +30,37 @@ class AnswerRules:
         """Tell whether the answer may be any text, and so may go on for as long as the request likes."""
         return not (self.structure or (self.tools and self.tools.required))
 
-    def grammar(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> str | None:
+    def grammar(self, tokenizer: Tokenizer, _end_ids: object = None) -> str | None:
         """Return the grammar, or None if the output needs none."""
         thinking = self._thinking(tokenizer)
         if not (self.tools or self.reasoning):
             return build_grammar(*self.structure) if self.structure else None
         if not (self.tools or self.structure or thinking):
             return None
-        fallback = self._parts(Lark(tokenizer, end_ids, loose=True), loose=True)
+        fallback = self._parts(Lark(loose=True))
         try:
-            parts = self._parts(Lark(tokenizer, end_ids, loose=False), loose=False)
+            parts = self._parts(Lark(loose=False))
         except RequestError:
             note_relaxed("the parameters of tools that are too large together")
             parts = fallback
         has_json = self.structure is None or self.structure.kind == "json_schema"
-        return Grammar(parts, None if fallback == parts else fallback, has_json, thinking).encode()
+        return Grammar(parts, None if fallback == parts else fallback, has_json, thinking, self._text_rules()).encode()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """These strings must reach the parsers even if they are special tokens."""
+        return (self.tools.format.markers if self.tools else ()) + (
+            self.reasoning.format.markers if self.reasoning else ()
+        )
+
+    @property
+    def _resumes(self) -> bool:
+        """Tell whether text may follow the calls."""
+        return self.is_free and self.tools is not None and self.tools.several and not self.tools.format.ends_turn
+
+    def _text_rules(self) -> TextRules:
+        prose = Prose(*self.tools.openings, self._resumes) if self.tools and self.is_free else None
+        return TextRules(self.markers, self.reasoning, self.structure is not None, prose)
 
     def _thinking(self, tokenizer: Tokenizer) -> ThinkingBudget | None:
         if self.reasoning is None or self.thinking_budget is None:
@@ -53,28 +70,29 @@ class AnswerRules:
         closer_ids = list(dropwhile(lambda token_id: tokenizer.token_bytes(token_id).isspace(), ids))
         return ThinkingBudget(self.reasoning, self.thinking_budget, closer_ids)
 
-    def _parts(self, lark: Lark, loose: bool) -> list[dict[str, Any]]:
-        """Return llguidance's grammars: the one of the whole output, and the request's structure if that uses it."""
-        header = lark.marker(self.reasoning.format.answer_header) if self.reasoning else ""
+    def _parts(self, lark: Lark) -> list[dict[str, Any]]:
+        """Return llguidance's grammars: the one of the output, and the request's structure if that uses it."""
+        header = literal(self.reasoning.format.answer_header) if self.reasoning else ""
         answers, parts = [], []
         if self.structure and not (self.tools and self.tools.required):
             answers.append(f"{header} @answer")
-            parts.append({"name": "answer", **grammar_part(*self.structure, loose)})
+            parts.append({"name": "answer", **grammar_part(*self.structure, lark.loose)})
         if plan := self.tools:
             schemas = {
-                name: {"type": "object"} if loose and name not in plan.strict else schema
+                name: {"type": "object"} if lark.loose and name not in plan.strict else schema
                 for name, schema in plan.schemas.items()
             }
-            if self.is_free:
-                answers.append(plan.format.free_rule(lark, schemas, plan.several, header))
-            else:
-                answers.append(plan.format.forced_rule(lark, schemas, plan.several))
-        start = lark.rule(" | ".join(answers) or f"{header} {lark.text()}")
+            several = plan.several and not plan.format.ends_turn
+            if self.is_free:  # The reasoning and the prose are left to `TextMatcher`.
+                calls = plan.format.opened_rule(lark, schemas, several)
+                return [{"lark_grammar": lark.source(f"{calls} TEXT" if self._resumes else calls)}]
+            answers.append(plan.format.forced_rule(lark, schemas, several))
+        start = lark.rule(" | ".join(answers) or f"{header} TEXT")
         if self.reasoning:
             form = self.reasoning.format
             gap = "" if self.is_free or form.answer_header else r"/\n{1,2}/?"
-            thought = f"{lark.text_until(form.closer)} {gap}"
+            thought = f"{lark.text_until(form.closer)} {literal(form.after_closer)} {gap}"
             if not self.reasoning.opened:
-                thought = f"({lark.marker(form.opener, lazy=not form.answer_header)} {thought})?"
+                thought = f"({lark.lazy(re.escape(form.opener))} {thought})?"
             start = f"{thought} {start}"
         return [{"lark_grammar": lark.source(start)}, *parts]

@@ -38,7 +38,7 @@ class Detokenizer:
         self._utf8 = Utf8Decoder("replace")
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
         self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
-        self._tools = ToolCallParser(prepared.tools) if prepared.tools else None
+        self._tools = ToolCallParser(prepared.tools, self._reasoning) if prepared.tools else None
         self._tokens_read = 0
         self._tokens_placed = 0  # These are known to be reasoning or answer.
 
@@ -55,13 +55,14 @@ class Detokenizer:
             is_stop_token = finish_reason == "stop" and token.id in self._sampling.stop_token_ids
             if is_stop_token and token.id in self._params.stop_token_ids:
                 delta.stop_reason = token.id
-            if token.id not in self._prepared.hidden_ids and (
-                not is_stop_token or self._params.include_stop_str_in_output
-            ):
+            is_hidden = token.id in self._prepared.hidden_ids and not (self._tools and self._tools.in_call)
+            if not is_hidden and (not is_stop_token or self._params.include_stop_str_in_output):
                 spelled = self._tokenizer.token_bytes(token.id)
         delta.text = self._utf8.decode(spelled, finish_reason is not None)
         if self._reasoning:
-            delta.reasoning, delta.text = self._reasoning.parse(delta.text, finish_reason is not None)
+            delta.reasoning, delta.text = self._reasoning.parse(
+                delta.text, finish_reason is not None, finish_reason == "length"
+            )
             self._count_reasoning(delta)
         if self._stops and self._tokens_read > self._sampling.min_tokens:
             self._cut_at_stop(self._stops, delta)
@@ -70,8 +71,10 @@ class Detokenizer:
         if isinstance(delta.stop_reason, str) and self._params.include_stop_str_in_output:
             delta.text += delta.stop_reason
         if self._tools:
-            delta.text, delta.tool_calls = self._tools.parse(delta.text, delta.finish_reason is not None)
-            if delta.finish_reason == "stop" and self._tools.calls:
+            last, cut = delta.finish_reason is not None, delta.finish_reason == "length"
+            delta.text, delta.tool_calls = self._tools.parse(delta.text, last, cut)
+            delta.call_is_cut = last and self._tools.call_is_cut
+            if delta.finish_reason == "stop" and self._tools.calls and not delta.call_is_cut:
                 delta.finish_reason = "tool_calls"
         return delta
 

@@ -1,12 +1,13 @@
 """A reasoning parser separates a thinking model's reasoning from its answer, as the text streams."""
 
-import re
 from dataclasses import dataclass
 
+from llm_engine.frontend.openings import OpeningScanner
 from llm_engine.frontend.stops import StringScanner
 
-MESSAGE, CALL = "<|message|>", "<|call|>"
-_MESSAGE_ENDS = ("<|end|>", "<|return|>", CALL)
+MESSAGE, RECIPIENT = "<|message|>", "to=functions."
+_MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
+_NEXT_MESSAGE = r"<\|(?:end|return|call)\|><\|start\|>"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class ReasoningFormat:
     opener: str
     closer: str
     answer_header: str = ""
+    after_closer: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -26,7 +28,9 @@ class ReasoningFormat:
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
-CHANNELS = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>")
+CHANNELS = ReasoningFormat(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>", "<|channel|>final<|message|>", "assistant"
+)
 THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>")  # Gemma 4's
 REASONING_FORMATS = (CHANNELS, THOUGHT_CHANNEL, THINK_TAGS, ReasoningFormat("[THINK]", "[/THINK]"))
 
@@ -43,12 +47,15 @@ class Reasoning:
     format: ReasoningFormat
     opened: bool  # The prompt ends within the reasoning.
     exact: bool = False  # The answer has a grammar, so only line breaks may be trimmed from its start.
+    call_opening: str = ""  # A tool call ends the reasoning too, and this regex finds one.
 
     def parser(self) -> "TagParser | ChannelParser":
         return ChannelParser() if self.format == CHANNELS else TagParser(self)
 
 
-def expected_reasoning(form: ReasoningFormat | None, prompt: str, begun: str, exact: bool) -> Reasoning | None:
+def expected_reasoning(
+    form: ReasoningFormat | None, prompt: str, begun: str, exact: bool, call_opening: str = ""
+) -> Reasoning | None:
     """Return the reasoning that may follow a prompt. `begun` is the text of a final message that the model goes on."""
     if form is None:
         return None
@@ -56,37 +63,55 @@ def expected_reasoning(form: ReasoningFormat | None, prompt: str, begun: str, ex
         return None if begun or prompt.endswith(form.answer_header) else Reasoning(form, False)
     opened = prompt.rstrip().endswith(form.opener) or (form.opener in begun and form.closer not in begun)
     closed = bool(begun) or prompt.rstrip().endswith(form.closer)
-    return Reasoning(form, opened, exact) if opened or not closed else None
+    return Reasoning(form, opened, exact, call_opening) if opened or not closed else None
 
 
 class TagParser:
     """This parser expects reasoning first or not at all. It drops the white space after each marker."""
 
     def __init__(self, reasoning: Reasoning) -> None:
-        self._opener, self._exact = reasoning.format.opener, reasoning.exact
+        self._format, self._exact = reasoning.format, reasoning.exact
         # This is the text so far, while it may yet be the opener.
         self._start: str | None = None if reasoning.opened else ""
         self.thinking = self._trim = reasoning.opened
+        self.skipped_closer = ""  # If a call ended the reasoning, this marker may still follow.
         self._close = StringScanner([reasoning.format.closer])
+        self._calls = OpeningScanner(reasoning.call_opening) if reasoning.call_opening else None
 
-    def parse(self, text: str, last: bool) -> tuple[str, str]:
-        """Return the reasoning and the answer that `text` adds. `last` marks the end of the sample."""
+    def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, str]:
+        """Return the reasoning and the answer that `text` adds.
+
+        `last` marks the end of the sample. With `cut` that end is the token limit, so a marker's first part is dropped.
+        """
+        ended = last and not cut
         if self._start is not None:
             text, self._start = self._start + text, None
             start = text.lstrip()
-            if start.startswith(self._opener):
-                text, self.thinking, self._trim = start.removeprefix(self._opener), True, True
-            elif self._opener.startswith(start) and not last:
+            if start.startswith(self._format.opener):
+                text, self.thinking, self._trim = start.removeprefix(self._format.opener), True, True
+            elif self._format.opener.startswith(start) and not (ended or (last and not start)):
                 self._start = text
                 return "", ""
         reasoning = ""
         if self.thinking:
-            reasoning, closed, text = self._close.scan(self._trimmed(text))
-            if closed:
-                self.thinking, self._trim = False, True
-            elif last:
-                reasoning += self._close.flush()
+            reasoning, text = self._think(self._trimmed(text), ended)
         return reasoning, self._trimmed(text)
+
+    def _think(self, text: str, ended: bool) -> tuple[str, str]:
+        """Divide the text where the closer or a call ends the reasoning."""
+        reasoning, closer, answer = self._close.scan(text)
+        if self._calls:
+            reasoning, opening, call = self._calls.scan(reasoning)
+            if opening:
+                self.thinking, self.skipped_closer = False, self._format.closer
+                return reasoning, opening + call + (closer or self._close.flush()) + answer
+            if closer or ended:
+                reasoning += self._calls.flush()
+        if closer:
+            self.thinking, self._trim = False, True
+        elif ended:
+            reasoning += self._close.flush()
+        return reasoning, answer
 
     def _trimmed(self, text: str) -> str:
         if self._trim:
@@ -98,28 +123,38 @@ class TagParser:
 class ChannelParser:
     """This parser reads gpt-oss's messages, each a header and a body. The `analysis` channel is the reasoning.
 
-    The headers are left out of the answer, but a message to a function begins with `<|call|>NAME<|message|>` there.
+    The headers are left out of the answer. A message to a function ends the turn, and the answer has all of it from its
+    recipient on.
     """
+
+    skipped_closer = ""
 
     def __init__(self) -> None:
         self.thinking = False
-        self._header: str | None = ""  # This is None within a body.
-        self._ends = StringScanner(_MESSAGE_ENDS)
+        self._header = ""
+        self._body: OpeningScanner | None = None  # This finds the next message, and is None within a header.
+        self._calling = False
 
-    def parse(self, text: str, last: bool) -> tuple[str, str]:
-        """Return the reasoning and the answer that `text` adds. `last` marks the end of the sample."""
+    def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, str]:
+        """Return the reasoning and the answer that `text` adds. The arguments are those of `TagParser.parse`."""
         reasoning = answer = ""
-        while True:
-            if self._header is not None:
+        while not self._calling:
+            if self._body is None:
                 self._header, found, text = (self._header + text).partition(MESSAGE)
                 if not found:
                     return reasoning, answer
-                function = re.search(r"to=functions\.([\w.:-]+)", self._header)
-                answer += f"{CALL}{function[1]}{MESSAGE}" if function else ""
-                self.thinking, self._header = not function and "<|channel|>analysis" in self._header, None
-            body, ended, text = self._ends.scan(text)
-            body += self._ends.flush() if last else ""
+                header, self._header = self._header, ""
+                if RECIPIENT in header:
+                    self._calling, text = True, header[header.index(RECIPIENT) :] + MESSAGE + text
+                    break
+                self.thinking = "<|channel|>analysis" in header
+                # A stray backtick must not keep the reasoning open, for that would lose the answer.
+                self._body = OpeningScanner(_NEXT_MESSAGE, skips_code=not self.thinking)
+            body, boundary, text = self._body.scan(text)
+            if last and not cut and not (held := self._body.flush()).startswith(_MESSAGE_ENDS):
+                body += held
             reasoning, answer = (reasoning + body, answer) if self.thinking else (reasoning, answer + body)
-            if not ended:
+            if not boundary:
                 return reasoning, answer
-            self.thinking, self._header = False, ""
+            self.thinking, self._body = False, None
+        return reasoning, answer + text

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from llm_engine.frontend.request import Request
 from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
@@ -77,7 +78,7 @@ def sentencepiece_config(folder, chat_template=None, markers=(), plain_markers=(
 
 def read_tokens(text, request, token_ids):
     """The choice and the deltas that `request` gives if the model writes `token_ids`, up to their end or a stop."""
-    prepared = text.prepare(request)
+    prepared = text.prepare(request) if isinstance(request, Request) else request
     detokenizer, choice, deltas = text.detokenizer(prepared, 0), CompletionOutput(0), []
     for count, token_id in enumerate(token_ids, 1):
         finish_reason = prepared.engine_request.sampling.finish_reason(token_id, count)

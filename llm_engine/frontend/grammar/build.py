@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from llm_engine.frontend.grammar.schema import relax
+from llm_engine.frontend.grammar.text_matcher import TextRules
 from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.spec.errors import RequestError
 
@@ -33,6 +34,7 @@ class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
     fallback: list[dict[str, Any]] | None = None  # These looser ones apply if `grammars` do not compile.
     bounds_numbers: bool = False
     thinking: ThinkingBudget | None = None
+    text: TextRules | None = None
 
     def encode(self) -> str:
         return _encode_json(msgspec.to_builtins(self))

@@ -16,6 +16,7 @@ import numpy as np
 
 from llm_engine.frontend.grammar.bounds import Allowed, Bounds
 from llm_engine.frontend.grammar.build import Grammar
+from llm_engine.frontend.grammar.text_matcher import TextMatcher
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 
@@ -66,7 +67,8 @@ class GrammarCompiler:
         for parts in filter(None, (grammar.grammars, grammar.fallback)):
             matcher = LLMatcher(self.tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=limits)
             if not matcher.is_error():
-                return Compiled(grammar, matcher, parts is grammar.fallback)
+                start = TextMatcher(matcher, grammar.text, self.tokenizer) if grammar.text else matcher
+                return Compiled(grammar, start, parts is grammar.fallback)
         cause = textwrap.shorten(matcher.get_error(), 400)
         raise RequestError("invalid_request", f"the grammar is not valid or cannot be enforced: {cause}")
 

@@ -67,15 +67,15 @@ def _with_equivalents(node: dict[str, Any], root: dict[str, Any]) -> dict[str, A
         return {"pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]", **node, "format": "uuid"}
     if "propertyNames" not in node or node.keys() & {"properties", "patternProperties"}:
         return node
-    alternatives = _alternatives(node["propertyNames"], root)
-    names, values = Property({}, False, alternatives).listed_values, node.get("additionalProperties", True)
+    choices = alternatives(node["propertyNames"], root)
+    names, values = Property(choices).listed_values, node.get("additionalProperties", True)
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     # Each name repeats the values' schema, which nested records would multiply.
     if names is not None and "propertyNames" not in (text := json.dumps(values)) and len(names) * len(text) < 2**15:
         return rest | {"properties": dict.fromkeys(map(str, names), values), "additionalProperties": False}
-    if len(alternatives) == 1 and isinstance(pattern := alternatives[0].get("pattern"), str):
+    if len(choices) == 1 and isinstance(pattern := choices[0].get("pattern"), str):
         return rest | {"patternProperties": {_without_look_around(pattern): values}, "additionalProperties": False}
-    return rest if alternatives == [{"type": "string"}] else node
+    return rest if choices == [{"type": "string"}] else node
 
 
 def _without_look_around(pattern: str) -> str:
@@ -95,8 +95,6 @@ def _without_look_around(pattern: str) -> str:
 class Property(NamedTuple):
     """This is one property of an object's schema."""
 
-    schema: dict[str, Any]  # This stands alone: it holds whatever it refers to.
-    required: bool
     alternatives: list[dict[str, Any]]  # A value fits one of these, which have no `$ref` or `anyOf` at their top.
 
     @property
@@ -124,35 +122,13 @@ class Property(NamedTuple):
         return types is None or name in types or (name == "integer" and "number" in types)
 
 
-def properties(schema: dict[str, Any]) -> dict[str, Property] | None:
-    """Return the properties of an object's schema, or None if it does not list them."""
-    (top, *others) = _alternatives(schema, schema) or [{}]
-    known, required = top.get("properties"), top.get("required")
-    if others or not isinstance(known, dict) or not (known or top.get("additionalProperties") is False):
-        return None
-    required = set(map(str, required)) if isinstance(required, list) else set()
-    return {
-        key: Property(_standalone(each, schema), key in required, _alternatives(each, schema))
-        for key, each in known.items()
-        if each is not False
-    }
-
-
-def _standalone(part: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """Return a part of a schema as a schema of its own, with the definitions that it may refer to."""
-    if not isinstance(part, dict):
-        return {}
-    references = set(re.findall(r'"\$ref": "#/?([^/"]*)', json.dumps(part)))
-    return {key: root[key] for key in ("$defs", "definitions") if key in references & root.keys()} | part
-
-
 def _listed(schema: dict[str, Any]) -> list[Any] | None:
     if "const" in schema or schema.get("type") == "null":
         return [schema.get("const")]
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """Follow the references and the unions at the top of a schema. One that has too many takes anything."""
     found: list[dict[str, Any]] = []
     waiting = [schema]

@@ -1,7 +1,8 @@
 """A tool format says how one model family writes tool calls: it reads them, and writes their grammar."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +10,8 @@ from llm_engine.frontend.grammar.lark import Lark, literal, regex
 from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, Reading
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by the tool's name
+
+GAP = r"[ \n]{0,2}"  # around a call's tags
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class ToolFormat(ABC):
     bare: bool = False  # An answer may begin with a call that has no opener.
     may_decline: bool = False  # An empty list says that no tool is needed.
     inner_markers: ClassVar[tuple[str, ...]] = ()
+    after_name: ClassVar[str] = ""  # If a head ends with the name, this regex shows that the name is whole.
+    ends_turn: ClassVar[bool] = False  # Nothing may follow a call.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -35,59 +40,71 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def head(self, name: str) -> list[str]:
-        """Return a regex for each lexeme of a call, up to where it has named its tool."""
+        """Return a regex for each lexeme of a call, up to where it has named its tool. `name` is a regex too."""
 
     @abstractmethod
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
         """Return the Lark expression for the rest of a call whose parameters have this schema."""
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        """Read the calls that follow one opener, and their closer."""
+        """Read the calls that follow one opener, and their closer. A call is whole once its end has been read."""
         if self.listed:
             yield from reader.expect("[")
         ended = self.may_decline and (yield from reader.accept("]"))
         while not ended:
+            reader.in_call = False
             yield from self.read_call(reader)
-            reader.drop()
+            reader.in_call = self.listed or bool(self.closer)
             yield from reader.skip(WHITESPACE + ",;")
             ended = yield from (reader.accept("]") if self.listed else reader.sees(self.closer or self.opener))
+        if self.closer:
+            yield from reader.skip()
+            yield from reader.accept(self.closer)
         reader.drop()
-        yield from reader.skip()
-        if (yield from reader.accept(self.closer)):
-            reader.drop()
+
+    def openings(self, names: Iterable[str]) -> tuple[str, str]:
+        """Return the regexes for all that begins a call of one of these tools: anywhere, and at the start of a text.
+
+        An opening takes in the tool's name, so that no mention of the format is taken for a call.
+        """
+        head = "".join(self.head(_any_of(names))) + self.after_name
+        if self.listed:
+            head = rf"\[{GAP}{head}"
+        return f"{re.escape(self.opener)}{GAP}{head}" if self.opener else "", rf"[\s;]*\K{head}" if self.bare else ""
 
     def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         """Return the Lark expression for an answer that is nothing but calls."""
-        before, call, rest = self._parts(lark, schemas, several)
-        return f"{'' if self.bare else lark.marker(self.opener)} {before} {call} {rest}"
+        return self._calls(lark, schemas, "" if self.bare else literal(self.opener), several, several)
 
-    def free_rule(self, lark: Lark, schemas: Schemas, several: bool, header: str) -> str:
-        """Return the Lark expression for any text after `header`, in which a call that has begun must be valid."""
-        before, call, rest = self._parts(lark, schemas, several)
-        opened = lark.text_until(self.opener)
-        answers = [lark.text(self.opener), f"{opened} {before} {call} {rest}"]
-        if self.may_decline:
-            answer = regex(r"\s{0,2}[^\s<](?s:.*)")
-            answers.append(f'{opened} {before} "]" {lark.marker(self.closer)} {answer}')
-        if self.bare:
-            # Without an opener, only a tool's name tells a call from an answer that begins with a bracket.
-            for name, schema in schemas.items():
-                head = lark.lazy(r"\s*" + (r"\[" if self.listed else "") + "".join(self.head(name)))
-                answers.append(f"{head} {lark.rule(self.tail(lark, schema))} {rest}")
-        return f"{header} ({' | '.join(answers)})"
+    def opened_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Return the Lark expression for the calls that one of the `openings` begins."""
+        opener = literal(self.opener) + ("?" if self.bare and self.opener else "")
+        return self._calls(lark, schemas, opener, several, False)
 
-    def _parts(self, lark: Lark, schemas: Schemas, several: bool) -> tuple[str, str, str]:
-        """Return the expressions for what is between the opener and the first call, for a call, and for the rest."""
-        calls = (
-            " ".join([*map(regex, self.head(name)), lark.rule(self.tail(lark, schema))])
-            for name, schema in schemas.items()
-        )
-        call, closer = lark.rule(" | ".join(calls)), lark.marker(self.closer)
-        line = '"\\n"?' if self.listed or self.closer else ""
+    def _calls(self, lark: Lark, schemas: Schemas, opener: str, several: bool, several_openers: bool) -> str:
+        tails = by_expression(schemas, lambda schema: lark.rule(self.tail(lark, schema)))
+        calls = (" ".join([*map(regex, self.head(names)), tail]) for tail, names in tails.items())
+        call, gap, close = lark.rule(" | ".join(calls)), regex(GAP), self._close()
         if self.listed:
-            before, between = f'" "? "[" {line}', regex(r",[ \n]?")
-            after = f'{line} "]" {closer}' + ("?" if closer and self.bare else "")
-        else:
-            before, after = line, f"{line} {closer}"
-            between = literal(self.separator) or f"{after} {line} {lark.marker(self.opener)} {before}"
-        return before, call, lark.rule(f"({between} {call})* {after}" if several else after)
+            more = f"({regex(',' + GAP)} {call})*" if several else ""
+            close = regex(GAP + r"\]") + (f" ({close})?" if self.bare else f" {close}")
+            return f'{opener} {opener and gap} "[" {gap} {call} {more} {close}'
+        more = f"({literal(self.separator)} {call})*" if self.separator and several else ""
+        group = lark.rule(f"{opener} {opener and gap} {call} {more} {close}")
+        return f"{group} ({gap} {group})*" if several_openers and not self.separator else group
+
+    def _close(self) -> str:
+        """Return the expression for what follows the last call's tail."""
+        return regex(GAP + re.escape(self.closer)) if self.closer else ""
+
+
+def by_expression(schemas: Schemas, write: Callable[[dict[str, Any]], str]) -> dict[str, str]:
+    """Map the expression of each schema to a regex for the tools that share it. A parser takes only so many choices."""
+    names: dict[str, list[str]] = {}
+    for name, schema in schemas.items():
+        names.setdefault(write(schema), []).append(name)
+    return {expression: _any_of(each) for expression, each in names.items()}
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, names))})"

@@ -1,26 +1,27 @@
 """Gemma 4 writes a call's arguments like JSON, but with bare keys, and with unescaped strings between two markers."""
 
-import json
 import re
 from typing import Any
 
-from llm_engine.frontend.grammar.lark import ANY_TEXT, Lark, literal
-from llm_engine.frontend.grammar.schema import Property, properties
+from llm_engine.frontend.grammar.lark import Lark, literal
+from llm_engine.frontend.grammar.schema import Property
+from llm_engine.frontend.limits import MAX_JSON_DEPTH
 from llm_engine.frontend.tools.format import ToolFormat
-from llm_engine.frontend.tools.keyword_formats import ANY_PROPERTY, as_json, literal_value, string_patterns
-from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
+from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, NotACallError, RawText, Reading
+from llm_engine.frontend.tools.values import JsonValues, as_json, literal_value, raw_pattern
 
 QUOTE = '<|"|>'
-_SCHEMA_DEPTH = 6  # A schema may refer to itself, so a value that lies deeper may be of any type.
-_MAX_DEPTH = 12
-_SCALARS = {"integer", "number", "boolean", "null"}
-_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_QUOTE = re.escape(QUOTE)
+# A string ends only at a marker after which the arguments go on. Any other marker begins a string within it.
+_STRING = RawText(_QUOTE, r"\s*[,}\]]", _QUOTE)
+_BARE_KEY = r"[^:,<{}\s][^:<{}\n]{0,63}"
 
 
 class Gemma4(ToolFormat):
     """A call is `call:NAME{KEY:VALUE,...}`. It is reported as JSON."""
 
     inner_markers = (QUOTE,)
+    after_name = r"\{"
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         yield from reader.expect("call:")
@@ -31,10 +32,10 @@ class Gemma4(ToolFormat):
         yield from _read_value(reader, 0)
 
     def head(self, name: str) -> list[str]:
-        return [re.escape(f"call:{name}{{")]
+        return [f"call:{name}"]
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
-        return _ValueRules(lark, schema).members(schema, 0)
+        return _GemmaValues(lark, schema).arguments()
 
 
 def _read_value(reader: CallReader, depth: int) -> Reading[None]:
@@ -42,17 +43,16 @@ def _read_value(reader: CallReader, depth: int) -> Reading[None]:
     yield from reader.skip()
     if (yield from reader.accept(QUOTE)):
         reader.write('"')
-        while not (yield from reader.accept(QUOTE)):
-            reader.write(as_json((yield from reader.next()))[1:-1])
+        yield from reader.raw_text(_STRING, lambda text: reader.write(as_json(text)[1:-1]))
         reader.write('"')
-    elif (closer := {"{": "}", "[": "]"}.get((yield from reader.peek()))) and depth <= _MAX_DEPTH:
+    elif (closer := {"{": "}", "[": "]"}.get((yield from reader.peek()))) and depth <= MAX_JSON_DEPTH:
         reader.write((yield from reader.next()))
         comma = ""
         yield from reader.skip()
         while not (yield from reader.accept(closer)):
             reader.write(comma)
             if closer == "}":
-                yield from _read_key(reader)
+                reader.write(as_json((yield from _read_key(reader))) + ": ")
             yield from _read_value(reader, depth + 1)
             yield from reader.skip(WHITESPACE + ",")
             comma = ", "
@@ -63,73 +63,40 @@ def _read_value(reader: CallReader, depth: int) -> Reading[None]:
         raise NotACallError
 
 
-def _read_key(reader: CallReader) -> Reading[None]:
-    if (yield from reader.sees(QUOTE)):
-        yield from _read_value(reader, 0)
+def _read_key(reader: CallReader) -> Reading[str]:
+    key = ""
+    if (yield from reader.accept(QUOTE)):
+        while not (yield from reader.accept(f"{QUOTE}:")):
+            key += yield from reader.next()
     else:
-        reader.write(as_json((yield from reader.until(":")).strip()))
-    yield from reader.expect(":")
-    reader.write(": ")
+        key = (yield from reader.until(":")).strip()
+        yield from reader.expect(":")
+    return key
 
 
-class _ValueRules:
-    """This class writes the grammar of one tool's arguments. Each method returns a Lark expression."""
+class _GemmaValues(JsonValues):
+    """These are the rules of JSON's values, with Gemma's keys and strings."""
 
-    def __init__(self, lark: Lark, schema: dict[str, Any]) -> None:
-        self._lark = lark
-        self._definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        self._known: dict[tuple[str, int], str] = {}
+    def _is_left_to_llguidance(self, schema: dict[str, Any]) -> bool:
+        return False
 
-    def members(self, schema: dict[str, Any], depth: int) -> str:
-        """Match what follows an object's opening brace. Keys come in sorted order, as the template writes them."""
-        lark, known = self._lark, properties(self._definitions | schema)
-        if known is None:
-            member = lark.rule(rf'/[^:,<{{}}\s][^:<{{}}\n]{{0,63}}/ ":" {self._value(ANY_PROPERTY, depth + 1)}')
-            return f'({member} ("," {member})*)? "}}"'
-        # Each is the members from one key on: `first` if none was written before it, and `later` if one was.
-        first = later = '"}"'
-        for key in sorted(known, key=str.lower, reverse=True):
-            name = literal(f"{key}:") if re.fullmatch(r"[\w$@.-]+", key) else f'{self._string(re.escape(key))} ":"'
-            written = lark.rule(f"{name} {self._value(known[key], depth + 1)} {later}")
-            first = written if known[key].required else lark.rule(f"{written} | {first}")
-            later = lark.rule(f'"," {written}' + ("" if known[key].required else f" | {later}"))
-        return first
+    def _strings(self, schema: dict[str, Any]) -> list[str]:
+        pattern, may_hold_marker = raw_pattern(Property([schema]), QUOTE)
+        nested = self.lark.escape(r"\s*[^\s,}\]]") + "?" if may_hold_marker else ""
+        return [self.lark.rule(f"{literal(QUOTE)} {self.lark.lazy(pattern + _QUOTE)} {nested}")]
 
-    def _value(self, parameter: Property, depth: int) -> str:
-        alternatives = (depth <= _SCHEMA_DEPTH and parameter.alternatives) or [{}]
-        if (key := (json.dumps(alternatives), depth)) not in self._known:
-            choices = [choice for each in alternatives for choice in self._choices(each, depth)]
-            self._known[key] = self._lark.rule(" | ".join(choices or self._choices({}, depth)))
-        return self._known[key]
+    def _constant(self, value: Any) -> list[str]:
+        if isinstance(value, list | dict):
+            return self._choices({"type": "array" if isinstance(value, list) else "object"})
+        return [literal(QUOTE + value + QUOTE if isinstance(value, str) else as_json(value))]
 
-    def _choices(self, schema: dict[str, Any], depth: int) -> list[str]:
-        """Return an expression for each kind of value that a schema without unions takes."""
-        alone = Property(schema, False, [schema])
-        choices = [self._string(pattern) for pattern in string_patterns(alone, "(?s:.)")]
-        types = alone.types or {*_SCALARS, "array", "object"}
-        if alone.listed_values is not None:
-            scalars = (each for each in alone.listed_values if not isinstance(each, str | list | dict))
-            choices += [literal(json.dumps(each)) for each in scalars]
-        elif types & _SCALARS:
-            bounds = {key: value for key, value in schema.items() if key in _NUMBER_KEYWORDS}
-            choices.append(self._lark.json({"type": sorted(types & _SCALARS), **bounds}))
-        if "object" in types and depth < _MAX_DEPTH:
-            choices.append(f'"{{" {self.members(schema, depth)}')
-        if "array" in types and depth < _MAX_DEPTH:
-            choices.append(f'"[" {self._items(schema, depth)} "]"')
-        return choices
+    def _key(self, key: str) -> str:
+        return f"({' | '.join(map(literal, _key_spellings(key)))}) / ?/"
 
-    def _items(self, schema: dict[str, Any], depth: int) -> str:
-        least, most = (count if type(count := schema.get(key)) is int else None for key in ("minItems", "maxItems"))
-        if most == 0:
-            return ""
-        # An item is resolved as the one property of an object is.
-        resolved = properties(self._definitions | {"properties": {"item": schema.get("items") or {}}}) or {}
-        item = self._value(ANY_PROPERTY if "prefixItems" in schema else resolved["item"], depth + 1)
-        more = "" if most == 1 else f'("," {item}){{{max((least or 0) - 1, 0)},{most - 1 if most else ""}}}'
-        return f"({item} {more}){'' if least else '?'}"
+    def _other_key(self, known: list[str]) -> str:
+        spellings = [each for key in known for each in _key_spellings(key)]
+        return self.lark.other_than(f"(?:{_BARE_KEY}|{_QUOTE}(?s:.*){_QUOTE}):", spellings) + " / ?/"
 
-    def _string(self, pattern: str) -> str:
-        return (
-            f"{self._lark.marker(QUOTE)} {self._lark.closed(ANY_TEXT if pattern == '(?s:.){0,}' else pattern, QUOTE)}"
-        )
+
+def _key_spellings(key: str) -> list[str]:
+    return [f"{QUOTE}{key}{QUOTE}:", *([f"{key}:"] if re.fullmatch(_BARE_KEY, key) else [])]

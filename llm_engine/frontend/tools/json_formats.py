@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from llm_engine.frontend import reasoning
 from llm_engine.frontend.grammar.lark import Lark, literal, regex
-from llm_engine.frontend.tools.format import Schemas, ToolFormat
+from llm_engine.frontend.reasoning import MESSAGE, RECIPIENT
+from llm_engine.frontend.tools.format import Schemas, ToolFormat, by_expression
 from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
+from llm_engine.frontend.tools.values import SPACE, JsonValues
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,27 @@ class JsonObject(ToolFormat):
 
     def head(self, name: str) -> list[str]:
         # These are the lexemes of a JSON schema's grammar, so that a call and a JSON answer can both stay possible.
-        return [r"\{", '"name"', ": ?", re.escape(json.dumps(name))]
+        return [r"\{", SPACE, '"name"', ": ?", f'"{name}"']
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
-        return f'/, ?/ {literal(json.dumps(self.arguments_key))} /: ?/ {lark.json(schema)} "}}"'
+        # Models mix the two keys up. Some templates write an id after the arguments.
+        keys = " | ".join(literal(json.dumps(key)) for key in dict.fromkeys([self.arguments_key, "arguments"]))
+        comma, close = regex(f",{SPACE}"), regex(SPACE + r"\}")
+        before = lark.rule(f"{comma} ({keys}) /: ?/")
+        after = lark.rule(rf'({comma} /"id": ?"[\w-]{{1,64}}"/)? {close}')
+        return f"{before} {JsonValues(lark, schema).arguments()} {after}"
 
 
 class MistralArgs(ToolFormat):
     """A call is `NAME[ARGS]{...}`. Some models write `[CALL_ID]` and an id after the name."""
 
     inner_markers = ("[CALL_ID]", "[ARGS]")
+    after_name = r"\[(?:CALL_ID|ARGS)\]"
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         name = yield from reader.name()
+        if name not in reader.schemas:
+            raise NotACallError
         if (yield from reader.accept("[CALL_ID]")):
             yield from reader.name()
         yield from reader.expect("[ARGS]")
@@ -63,36 +72,43 @@ class MistralArgs(ToolFormat):
         yield from reader.value(reader.write)
 
     def head(self, name: str) -> list[str]:
-        return [re.escape(name)]
+        return [name]
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
-        return f"({lark.marker('[CALL_ID]')} /[A-Za-z0-9]{{1,9}}/)? {lark.marker('[ARGS]')} {lark.json(schema)}"
+        return f'("[CALL_ID]" /[A-Za-z0-9]{{1,9}}/)? "[ARGS]" {JsonValues(lark, schema).arguments()}'
 
 
 class Harmony(ToolFormat):
-    """A call is a message of gpt-oss to `functions.NAME`. The channel parser shortens its header for `read_call`."""
+    """A call is a message of gpt-oss to `functions.NAME`. The channel parser passes it on from its recipient."""
+
+    ends_turn = True
+    after_name = rf"(?:<\|channel\|>[a-z]{{1,16}})? ?(?:<\|constrain\|>)? ?(?:json|code)?{re.escape(MESSAGE)}"
+
+    def read_calls(self, reader: CallReader) -> Reading[None]:
+        yield from self.read_call(reader)
+        reader.drop()
+        while (yield from reader.peek()):
+            yield from reader.next()
+            reader.drop()
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         name = yield from reader.name()
-        yield from reader.expect(reasoning.MESSAGE)
+        if not (yield from reader.accept_match(self.after_name)):
+            raise NotACallError
         reader.begin_call(name)
         yield from reader.value(reader.write)
 
     def head(self, name: str) -> list[str]:
-        return [re.escape(f" to=functions.{name}")]
+        return [name]
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
-        content_type = f'" "? {lark.marker("<|constrain|>")}? "json"'
-        return f"({content_type})? {lark.marker(reasoning.MESSAGE)} {lark.json(schema)}"
+        return f"{regex(self.after_name)} {JsonValues(lark, schema).arguments()}"
 
     def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
-        # The recipient stands before or after the channel. A call ends the turn, so there is only one.
-        channel, calls = lark.marker("<|channel|>commentary"), []
-        for name, schema in schemas.items():
-            recipient = regex(self.head(name)[0])
-            calls.append(f"({channel} {recipient} | {recipient} {channel}) {self.tail(lark, schema)}")
+        # The recipient stands before or after the channel.
+        channel, calls = '"<|channel|>commentary"', []
+        header_end = regex(rf"(?: ?(?:<\|constrain\|>)?json)?{re.escape(MESSAGE)}")
+        for arguments, names in by_expression(schemas, lambda schema: JsonValues(lark, schema).arguments()).items():
+            recipient = regex(re.escape(f" {RECIPIENT}") + names)
+            calls.append(f"({channel} {recipient} | {recipient} {channel}) {header_end} {arguments}")
         return lark.rule(" | ".join(calls))
-
-    def free_rule(self, lark: Lark, schemas: Schemas, several: bool, header: str) -> str:
-        preamble = f"{lark.marker('<|channel|>commentary<|message|>')} {lark.text_until(reasoning.CHANNELS.closer)}"
-        return f"{header} {lark.text('<|end|>')} | ({preamble})? {self.forced_rule(lark, schemas, several)}"

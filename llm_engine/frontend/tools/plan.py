@@ -23,6 +23,11 @@ class ToolPlan:
     required: bool = False
     strict: frozenset[str] = frozenset()  # The schemas of these tools may not be replaced by any object.
 
+    @property
+    def openings(self) -> tuple[str, str]:
+        """These regexes find the beginning of a call: anywhere, and at the start of an answer."""
+        return self.format.openings(self.schemas)
+
 
 def plan_tools(chat: Chat, tools: Sequence[Tool], form: ToolFormat | None, structured: bool) -> ToolPlan | None:
     """Return the plan, or None if the answer can hold no call. `form` is the model's own format, if it is known."""

@@ -7,7 +7,10 @@ depends on where the tokens end.
 import secrets
 import string
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import regex
 
 from llm_engine.frontend.result import ToolCall
 
@@ -18,9 +21,23 @@ WHITESPACE = " \t\r\n"
 ID_CHARS = string.ascii_letters + string.digits
 ID_LENGTH = 9  # Mistral's templates accept only ids of nine letters and digits.
 
+_compiled = cache(regex.compile)  # The patterns are those of the formats, so they are few.
+
 
 class NotACallError(Exception):
     """The text has ended, or does not go on as the format says."""
+
+
+class RawText(NamedTuple):
+    """These regexes delimit a value that its format writes as it is, with no escapes.
+
+    The value ends where `close` is followed by `then`. It may itself hold values, as a text about the format does: each
+    begins with `nested`, and takes one `close` for itself.
+    """
+
+    close: str
+    then: str
+    nested: str
 
 
 class CallReader:
@@ -55,6 +72,17 @@ class CallReader:
     def accept(self, literal: str) -> Reading[bool]:
         """Consume `literal` if it comes next."""
         return (yield from self.sees(literal)) and bool(self._consume(len(literal)))
+
+    def matches(self, pattern: str) -> Reading[regex.Match[str] | None]:
+        """Return the match of a regex with what comes next, without consuming it."""
+        while (found := _compiled(pattern).match(self.unread, partial=not self.ended)) and found.partial:
+            yield
+        return found
+
+    def accept_match(self, pattern: str) -> Reading[bool]:
+        """Consume the match of a regex if one comes next."""
+        found = yield from self.matches(pattern)
+        return found is not None and bool(self._consume(found.end()))
 
     def expect(self, literal: str) -> Reading[None]:
         """Consume `literal`, which must come next but for white space."""
@@ -99,6 +127,32 @@ class CallReader:
         yield from self.value(chars.append)
         return "".join(chars).strip()
 
+    def raw_text(self, raw: RawText, write: Callable[[str], object]) -> Reading[None]:
+        """Consume a value that has no escapes, and its `close`. Pass its text to `write`.
+
+        A nested value may never be closed. So from the first end that one has taken, the text waits for another end,
+        and is read again as what follows the value if none comes.
+        """
+        any_tag, real_end = f"{raw.close}|{raw.nested}", f"({raw.close})(?:{raw.then})"
+        depth, doubtful = 0, ""
+        while (yield from self.peek()):
+            end, text = None, ""
+            if tag := (yield from self.matches(any_tag)):
+                end, text = (yield from self.matches(real_end)), tag[0]
+                if end and not depth:
+                    write(doubtful)
+                    self._consume(len(end[1]))
+                    return
+                depth = depth + 1 if not end and regex.fullmatch(raw.nested, text) else max(depth - 1, 0)
+            text = self._consume(len(text) or 1)
+            if end or doubtful:
+                doubtful += text
+            else:
+                write(text)
+        if not (close := regex.match(raw.close, doubtful)):
+            raise NotACallError
+        self.unread = doubtful[close.end() :]
+
     def name(self) -> Reading[str]:
         """Consume and return what may be a tool's name."""
         yield from self.skip()
@@ -118,6 +172,10 @@ class CallReader:
     def drop(self) -> None:
         """Forget what is held, because it belonged to a call."""
         self.held, self.in_call = "", False
+
+    def put_back(self, kept: int) -> None:
+        """Make what is held unread again, but for its first `kept` characters."""
+        self.held, self.unread = self.held[:kept], self.held[kept:] + self.unread
 
     def release(self) -> None:
         """Give what is held as plain text, because it proved to be no call."""

@@ -1,9 +1,12 @@
 """How each model family writes calls, and a small template of its kind, independently of the product's formats."""
 
 import json
+from functools import cache
 
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.frontend.processor import TextProcessor
+from llm_engine.frontend.request import Chat
+from llm_engine.frontend.template import ChatTemplate
 from llm_engine.spec.errors import RequestError
 from tests.support.text_models import allowed_ids, sentencepiece_config, spelled_tokens
 
@@ -14,6 +17,7 @@ MARKERS = [
     *("<function_calls>", "</function_calls>", "<|tool_call_start|>", "<|tool_call_end|>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 ]
 
 _JSON = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}}'
@@ -22,9 +26,13 @@ _XML = (
     "<tool_call>\n<function={{ name }}>\n{% for key, value in arguments.items() %}<parameter={{ key }}>\n"
     "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
+_GLM = (
+    "<tool_call>{{ name }}\n{% for key, value in arguments.items() %}<arg_key>{{ key }}</arg_key>\n"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>"
+)
 _GEMMA_VALUE = (
     '{% macro gemma(value) %}{% if value is string %}<|"|>{{ value }}<|"|>'
-    "{% elif value is mapping %}{{ '{' }}{% for key, each in value | dictsort %}"
+    "{% elif value is mapping %}{{ '{' }}{% for key, each in value.items() %}"
     "{{ key if key.isidentifier() else gemma(key) }}:{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}}"
     "{% elif value is sequence %}[{% for each in value %}{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
@@ -37,6 +45,7 @@ SYNTAX = {
     "mistral_args": ("", "[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}", "", ""),
     "llama3_json": ("", _JSON.replace('"arguments"', '"parameters"'), "; ", ""),
     "qwen3_coder": ("", _XML, "\n", ""),
+    "glm45": ("", _GLM, "\n", ""),
     "pythonic": ("[", _PYTHON, ", ", "]"),
     "lfm2": ("<|tool_call_start|>[", _PYTHON, ", ", "]<|tool_call_end|>"),
     "olmo3": ("<function_calls>", _PYTHON, "\n", "</function_calls>"),
@@ -56,6 +65,16 @@ def calls_template(family):
     named = "{% set name, arguments = call.name, call.arguments %}"
     separator = f"{{{{ {json.dumps(between)} if not loop.last }}}}"
     return f"{before}{{% for call in calls %}}{named}{call}{separator}{{% endfor %}}{after}"
+
+
+@cache
+def template(family):
+    return ChatTemplate(calls_template(family), {})
+
+
+def written(family, calls):
+    """As the family's template teaches the model to write them."""
+    return template(family).render(Chat([], template_kwargs={"calls": calls}), [], [])
 
 
 def chat_template(family):

@@ -3,7 +3,7 @@ import pytest
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
 from tests.llm_engine.frontend.families import ASK, EOS
-from tests.support.text_models import CLOCK, allowed_ids, read_tokens, smollm2_config
+from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, smollm2_config
 
 # The family, what its template writes last, what opens and closes the reasoning, and what comes before the answer.
 WAYS = {
@@ -43,13 +43,36 @@ def test_the_structure_and_the_stop_strings_apply_to_the_answer_alone(marked, fa
     assert (choice.text, choice.stop_reason) == ("a ", "STOP")
 
 
-def test_a_call_in_the_reasoning_is_not_the_required_one(marked):
-    call, request = '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>', asked("", [CLOCK], "required")
-    assert not marked.allows("hermes", request, f"<think>{call}</think>")
-    output = f"<think>{call}</think>\n\n{call}"
+CALL = '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>'
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(("opening", "opener"), [("", "<think>"), ("<think>\n", "")])
+def test_a_call_ends_the_reasoning_unless_it_is_quoted(marked, choice, opening, opener):
+    request = asked(opening, [CLOCK], choice)
+    for output, reasoning in {
+        f"Now.{CALL}": "Now.",
+        f"Like `{CALL}`.</think>\n\n{CALL}": f"Like `{CALL}`.",
+        f"After <tool_call>, a name.</think>{CALL}": "After <tool_call>, a name.",
+    }.items():
+        assert marked.allows("hermes", request, opener + output)
+        found, _ = read_tokens(marked.text["hermes"], request, [*marked.tokens(opener + output), EOS])
+        assert (found.reasoning, found.text, len(found.tool_calls)) == (reasoning, "", 1)
+    assert not marked.allows("hermes", request, opener + CALL.replace("{}", '{"hour": 1}'))
+    assert marked.allows("hermes", request, f"{opener}`{CALL}`</think>") == (choice == "auto")
+
+
+def test_a_closer_after_the_call_that_ended_the_reasoning_is_no_text(marked):
+    request, output = asked("", [CLOCK]), f"<think>Now.{CALL}\n</think>\n\nI wrote </think> once."
     assert marked.allows("hermes", request, output)
-    choice, _ = read_tokens(marked.text["hermes"], request, [*marked.tokens(output), EOS])
-    assert (choice.reasoning, len(choice.tool_calls)) == (call, 1)
+    found, _ = read_tokens(marked.text["hermes"], request, [*marked.tokens(output), EOS])
+    assert (found.reasoning, found.text, len(found.tool_calls)) == ("Now.", "I wrote </think> once.", 1)
+
+
+def test_a_budget_does_not_reach_into_a_call_that_ended_the_reasoning(marked):
+    request = asked("<think>\n", [WEATHER], thinking_token_budget=40)
+    begun = marked.tokens('<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo')
+    assert marked.tokens("m")[0] in allowed_ids(marked.matcher("hermes", request), begun)
 
 
 def test_a_template_that_closes_the_reasoning_leaves_no_room_for_it(marked):

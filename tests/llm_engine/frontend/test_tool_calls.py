@@ -1,6 +1,5 @@
 import json
 import random
-from functools import cache
 
 import jsonschema
 import pytest
@@ -12,13 +11,12 @@ from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.reasoning import ChannelParser
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
 from llm_engine.frontend.result import CompletionOutput
-from llm_engine.frontend.template import ChatTemplate
 from llm_engine.frontend.tools.parser import ToolCallParser
 from llm_engine.frontend.tools.plan import ToolPlan
 from llm_engine.frontend.tools.registry import TOOL_FORMATS
 from llm_engine.spec.errors import RequestError
-from tests.llm_engine.frontend.families import ASK, EOS, MARKERS, SYNTAX, calls_template, chat_template
-from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, sentencepiece_config
+from tests.llm_engine.frontend.families import ASK, EOS, MARKERS, SYNTAX, chat_template, written
+from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, sentencepiece_config, smollm2_config
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
 OSLO, BAD = {"name": "get_weather", "arguments": {"city": "Oslo"}}, {"name": "get_weather", "arguments": {"town": 7}}
@@ -48,16 +46,6 @@ json_values = st.recursive(
 )
 
 
-@cache
-def template(family):
-    return ChatTemplate(calls_template(family), {})
-
-
-def written(family, calls):
-    """As the family's template teaches the model to write them."""
-    return template(family).render(Chat([], template_kwargs={"calls": calls}), [], [])
-
-
 def answer(family, text):
     return "<|channel|>final<|message|>" * (family == "openai") + text
 
@@ -84,6 +72,7 @@ def test_every_format_is_tested():
     st.integers(1, 9),
 )
 def test_calls_are_read_back_as_written_however_the_text_is_cut(family, arguments, size):
+    arguments = arguments[:1] if family == "openai" else arguments
     text, found = split(
         family, written(family, [{"name": "get_weather", "arguments": each} for each in arguments]), size
     )
@@ -151,12 +140,13 @@ def test_only_the_first_call_is_reported_without_parallel_calls():
 
 @pytest.mark.parametrize("family", SYNTAX)
 def test_the_format_is_found_from_the_template_and_its_calls_stream(marked, family):
-    text, output = marked.text[family], [*marked.tokens(written(family, [OSLO, TIME])), EOS]
+    calls = [OSLO] if family == "openai" else [OSLO, TIME]  # A call ends gpt-oss's turn.
+    text, output = marked.text[family], [*marked.tokens(written(family, calls)), EOS]
     choice, deltas = read_tokens(text, Request(Chat(ASK, [WEATHER, CLOCK])), output)
-    assert [{"name": call.name, "arguments": json.loads(call.arguments)} for call in choice.tool_calls] == [OSLO, TIME]
+    assert [{"name": call.name, "arguments": json.loads(call.arguments)} for call in choice.tool_calls] == calls
     assert (choice.text, choice.finish_reason, text.notes) == ("", "tool_calls", [])
     assert sum(bool(delta.tool_calls) for delta in deltas) >= 5
-    assert len({call.id for call in choice.tool_calls}) == 2
+    assert len({call.id for call in choice.tool_calls}) == len(calls)
     plain, _ = read_tokens(text, Request(Chat(ASK, [WEATHER, CLOCK], "none")), output)
     assert (plain.tool_calls, plain.finish_reason) == ([], "stop")
 
@@ -170,7 +160,8 @@ def test_text_is_free_but_a_call_that_has_begun_obeys_its_schema(marked, family)
     assert marked.allows(family, request, written(family, [OSLO, TIME])) == (family != "openai")
     assert not marked.allows(family, request, written(family, [BAD]))
     unknown = written(family, [{"name": "launch", "arguments": {}}])
-    assert marked.allows(family, request, unknown) == TOOL_FORMATS[family].bare  # There it is text.
+    assert marked.allows(family, request, unknown)
+    assert read_tokens(marked.text[family], request, [*marked.tokens(unknown), EOS])[0].tool_calls == []
     single = Request(Chat(ASK, [WEATHER, CLOCK], parallel_tool_calls=False))
     assert marked.allows(family, single, written(family, [OSLO]))
     assert not marked.allows(family, single, written(family, [OSLO, TIME]))
@@ -259,3 +250,16 @@ def test_gemma_4_follows_a_schema_that_refers_to_itself(marked):
         return marked.allows("gemma4", Request(Chat(ASK, [tool])), call)
 
     assert [allows(leaf) for leaf in ({"Size": 3}, {"Size": "3"}, {})] == [True, False, False]
+
+
+@pytest.mark.parametrize("family", ["glm45", "qwen3_coder", "smollm2"])
+def test_the_format_is_told_from_the_rendered_call_and_not_from_the_instructions(family):
+    taught = 'Write <tool_call>{function-name}</tool_call>, and never <tool_call>{"name": "f"}</tool_call>.'
+    text, request = TextProcessor(smollm2_config(), taught + chat_template(family)), Request(Chat(ASK, [CLOCK]))
+    assert text.prepare(request).tools.format == TOOL_FORMATS[family]
+
+
+def test_a_template_that_writes_no_past_call_has_the_format_that_it_teaches():
+    template = '{{ tools }} Write <tool_call>\n{"name": NAME}\n</tool_call>. {{ messages[-1].content }}'
+    plan = TextProcessor(smollm2_config(), template).prepare(Request(Chat(ASK, [CLOCK]))).tools
+    assert plan.format == TOOL_FORMATS["hermes"]
