@@ -48,7 +48,7 @@ class Streamed(Struct, frozen=True, array_like=True, gc=False):
     epoch: int
     position: int  # how many tokens of its sample's output come before it
     output: Output
-    draft: tuple[int, int] | None = None  # With the last token of a step: how many were drafted, and accepted.
+    draft: tuple[int, int] | None = None  # What it adds to the counts of drafted and of accepted tokens.
 
 
 class Message(Struct, tag=True, frozen=True, array_like=True):
