@@ -17,7 +17,6 @@ from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
 from cluster.router_host.child import RouterSetup
 from cluster.router_host.front_service import FrontService
-from cluster.router_host.responses import response_handlers
 from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import JoinedRay
@@ -88,7 +87,6 @@ class Supervisor:
             "add_adapter": self._add_adapter,
             "remove_adapter": self._remove_adapter,
             "store": self._call_store,
-            **response_handlers(),
         }
         self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, dispatch.request_timeout_s)
         self._router = RouterService(setup, handlers, settings.start_timeout_s)

@@ -134,7 +134,14 @@ class Foreground:
         wait_until(lambda: all(map(has_ended, self._seen)), timeout_s=30)
         assert not working_in(self.folder)
         assert not (self._run_folder and self._run_folder.exists())
-        assert {path.name for path in self.folder.iterdir()} <= {"lock", "logs", "logs.previous", "pins.json"}
+        kept = {
+            "lock",
+            "logs",
+            "logs.previous",
+            "pins.json",
+            *(f"responses.sqlite{end}" for end in ("", "-wal", "-shm")),
+        }
+        assert {path.name for path in self.folder.iterdir()} <= kept
         wait_until(lambda: set(os.listdir("/dev/shm")) <= self._shared_memory, timeout_s=30)
 
 
