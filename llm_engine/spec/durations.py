@@ -2,9 +2,7 @@
 
 import re
 from fractions import Fraction
-from typing import Literal
 
-Unit = Literal["s", "ms"]
 EXAMPLES = "500ms, 2s, 5m or 1h"
 
 _MILLISECONDS = {
@@ -18,8 +16,8 @@ _PART = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})\s*([a-z]+)\s*
 _LONGEST_TEXT = 64
 
 
-def parse_duration(value: str | float, unit: Unit = "s") -> float:
-    """Return the time in `unit`, which is also what a bare number counts. Raise ValueError if it is no time.
+def parse_duration(value: str | float) -> float:
+    """Return the time in seconds, which is also what a bare number counts. Raise ValueError if it is no time.
 
     The caller checks the range, since a bare number may be negative or not finite.
     """
@@ -29,7 +27,7 @@ def parse_duration(value: str | float, unit: Unit = "s") -> float:
     parts = _PART.findall(text) if len(text) <= _LONGEST_TEXT else []
     if not parts or _PART.sub("", text) or any(name not in _MILLISECONDS for _, name in parts):
         raise ValueError(f"write a time such as {EXAMPLES}")
-    return float(sum(Fraction(number) * _MILLISECONDS[name] for number, name in parts) / _MILLISECONDS[unit])
+    return float(sum(Fraction(number) * _MILLISECONDS[name] for number, name in parts) / 1000)
 
 
 def is_bare_number(value: str | float) -> bool:
