@@ -25,7 +25,7 @@ def time_option(flag: str, description: str, rule: TimeRule, panel: str | None =
         if needs_unit and is_bare_number(value):
             raise typer.BadParameter(f"give it a unit, as in {value}ms or {value}s")
         try:
-            return rule.read(value, flag)
+            return rule.read(value)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
 
