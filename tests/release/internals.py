@@ -1,5 +1,6 @@
 """Everything that the release tests take from internal modules. When those move, only this file follows them."""
 
+import math
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from typing import get_args
@@ -19,6 +20,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import ErrorCode, RequestError
+from router import stored_responses
 from router.grpc.calls import STATUS_CODES
 from router.http.errors import describe
 from tests.support.fronts import running_fronts
@@ -79,6 +81,11 @@ def serving(folder, store, options, front_settings):
             return asdict(cluster.status())
 
         yield served.http, f"127.0.0.1:{served.fronts.grpc_port}", status
+
+
+def responses_of_any_age():
+    """Keeps stored responses from expiring, as those of a recording would."""
+    return mock.patch.object(stored_responses, "MAX_AGE_S", math.inf)
 
 
 def error_codes():

@@ -7,10 +7,12 @@ python -m tests.release.record --goldens  # only adds the goldens, as on a new p
 import argparse
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 import yaml
@@ -62,6 +64,7 @@ enforce-eager: true
 no-prefix-cache: true
 ttft-slo: 1.5
 tpot-slo: 50ms
+itl-slo: 120ms
 min-workers: 4
 max-workers: 9
 ray-address: head.example:6379
@@ -90,6 +93,8 @@ dashboard-port: 8266
 api-key-file: config.yaml
 admin-key-file: config.yaml
 allow-no-key: yes
+share-cache: true
+allowed-hosts: [proxy.example]
 allowed-origins: ["http://localhost:3000"]
 tls-cert: config.yaml
 tls-key: config.yaml
@@ -156,12 +161,29 @@ def record_kv_and_surface(out, scratch):
     write_json(out / "kv.json", {"kernel_version": internals.kernel_version(), "answers": answers, "valkey": valkey})
 
 
-def record_keys(out, scratch):
+def write_key_file(out):
     (out / "keys.txt").write_text(KEY_FILE)
+    return str(out / "keys.txt")
+
+
+def record_keys(out, scratch):
     keys = [line.split()[-1] for line in KEY_FILE.splitlines() if line and not line.startswith("#")]
     store = recordings.folder_store(scratch / "store-keys")
-    with recordings.serving("qwen3", scratch, store, api_key_file=str(out / "keys.txt")) as (http, _, status):
+    with recordings.serving("qwen3", scratch, store, api_key_file=write_key_file(out)) as (http, _, status):
         write_json(out / "keys.json", recordings.try_keys(http, status, keys + WRONG_KEYS))
+
+
+def record_responses(out, scratch):
+    """Stores a response for a named key and for an unnamed one, since the file says whose each is."""
+    store, file = recordings.folder_store(scratch / "store-responses"), scratch / "responses.sqlite"
+    settings = {"api_key_file": write_key_file(out), "responses_file": str(file)}
+    with recordings.serving("qwen3", scratch, store, **settings) as (http, _, _):
+        stored = {key: recordings.respond(http, key) for key in ("first-test-key", "unnamed-test-key")}
+        # A backup has what is still in the write-ahead log too.
+        with closing(sqlite3.connect(file)) as live, closing(sqlite3.connect(out / "responses.sqlite")) as copy:
+            live.backup(copy)
+        reopened = {key: recordings.reopen_response(http, key, stored[key]["id"]) for key in stored}
+    write_json(out / "responses.json", reopened)
 
 
 def record_batch(out, cluster):
@@ -244,6 +266,7 @@ def main():
             record_config(out)
             record_kv_and_surface(out, scratch)
             record_keys(out, scratch)
+            record_responses(out, scratch)
             record_running_cluster(out, scratch)
             refuse_local_paths(out, scratch)
             (out / "SHA256SUMS").write_text(recordings.checksums(out))

@@ -78,6 +78,18 @@ def try_keys(http, status, keys):
     return {"statuses": statuses, "requests": {sample.labels["key"]: sample.value for sample in requests.samples}}
 
 
+def respond(http, key, **fields):
+    body = {"input": "Hi", "max_output_tokens": 16, "temperature": 0} | fields
+    return http.post("/v1/responses", json=body, headers=_bearer(key)).raise_for_status().json()
+
+
+def reopen_response(http, key, response_id):
+    """Returns a stored response, and the length of the prompt that goes on from it."""
+    response = http.get(f"/v1/responses/{response_id}", headers=_bearer(key)).raise_for_status().json()
+    following = respond(http, key, previous_response_id=response_id, store=False)
+    return {"response": response, "next_input_tokens": following["usage"]["input_tokens"]}
+
+
 def _bearer(key):
     return {"authorization": f"Bearer {key}"} if key else {}
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from clusterctl import Client
-from tests.release import internals, recordings
+from tests.release import internals, record, recordings
 from tests.support.clusters import run_cli
 from tests.support.stores import running_store, valkey_client
 
@@ -127,6 +127,25 @@ def test_a_key_file_lets_the_same_keys_in_under_the_same_names(release, checkpoi
         assert recordings.try_keys(http, status, recorded["statuses"]) == recorded
 
 
+@pytest.mark.parametrize(
+    "release",
+    [*recordings.releases_with("responses.sqlite"), None],
+    ids=lambda folder: folder.name if folder else "now",
+)
+def test_a_stored_response_opens_whole_for_its_key_and_can_be_continued(release, checkpoints, tmp_path):
+    if not release:
+        (release := tmp_path / "recording").mkdir()
+        record.record_responses(release, tmp_path)
+    file = shutil.copyfile(release / "responses.sqlite", tmp_path / "restored.sqlite")
+    settings = {"api_key_file": str(release / "keys.txt"), "responses_file": str(file)}
+    with (
+        internals.responses_of_any_age(),
+        recordings.serving("qwen3", checkpoints, recordings.folder_store(tmp_path / "store"), **settings) as (http, *_),
+    ):
+        for key, recorded in read_json(release / "responses.json").items():
+            assert as_far_as(recorded, recordings.reopen_response(http, key, recorded["response"]["id"])) == recorded
+
+
 @in_releases_with("batch-results.jsonl")
 def test_a_batch_goes_on_from_its_half_written_output(release, checkpoints, tmp_path):
     requests, results = release / "batch-requests.jsonl", tmp_path / "results.jsonl"
@@ -145,6 +164,11 @@ def test_a_batch_goes_on_from_its_half_written_output(release, checkpoints, tmp_
 def test_each_key_of_a_config_file_means_what_it_meant(release):
     recorded = json.loads((release / "config-values.json").read_text().replace("FOLDER", str(release)))
     assert as_far_as(recorded, internals.up_options(release / "config.yaml")) == recorded
+
+
+def test_the_next_recording_s_config_file_sets_every_key(tmp_path):
+    record.record_config(tmp_path)
+    assert read_json(tmp_path / "config-values.json").keys() == internals.up_options().keys()
 
 
 def test_a_state_file_opens_whole(release, tmp_path, monkeypatch):
