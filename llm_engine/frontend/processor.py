@@ -78,12 +78,16 @@ class TextProcessor:
             token_ids = self.runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
             tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
             reasoning = expected_reasoning(
-                rendered.format.reasoning_format, rendered.text, rendered.begun, exact=bool(structure)
+                rendered.format.reasoning_format,
+                rendered.text,
+                rendered.begun,
+                bool(structure),
+                tools.openings[0] if tools else "",
             )
         else:
             token_ids = self.runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
         rules = AnswerRules(structure, tools, reasoning, budget)
-        grammar = rules.grammar(self.tokenizer, self._config.eos_token_ids)
+        grammar = rules.grammar(self.tokenizer)
         fitted = params.fitted(request, self._config, len(token_ids))
         sampling = params.resolve_sampling(fitted, config, len(token_ids), grammar, not rules.is_free)
         predicted = prediction_token_ids(request.prediction, self.tokenizer, self._config)
@@ -99,7 +103,7 @@ class TextProcessor:
         )
 
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
-        if markers := (tools.format.markers if tools else ()) + (reasoning.format.markers if reasoning else ()):
+        if markers := rules.markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
         stop_ids = hidden_ids.intersection(each for stop in stops for each in self.tokenizer.encode(stop, False))
         stop_markers = tuple(map(self.tokenizer.token_text, sorted(stop_ids)))

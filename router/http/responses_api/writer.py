@@ -31,7 +31,7 @@ class ResponseWriter(BlockWriter):
         keep: Callable[[Response], Awaitable[bool]],
         reply: Reply,
         model: str,
-        conversation: Sequence[Item] = (),
+        conversation: Sequence[Item],
     ) -> None:
         super().__init__(reply)
         self._keep = keep
