@@ -46,6 +46,8 @@ def chat(
     )
     with Client(address, name=name) as client:
         served = client.model()
+        if served.embedding_dimensions:
+            raise UsageError(f"{served.name} is an embedding model, and cannot chat; ask it for embeddings")
         if not served.has_chat_template:
             raise UsageError(f"{served.name} has no chat template; use `generate`, or `up --chat-template FILE`")
         if sys.stdin.isatty():

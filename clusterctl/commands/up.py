@@ -60,9 +60,10 @@ def up(
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
         events = launch.events()
-        model = _show_start(events, console)
-        if ready := model is not None and not interrupts:
-            print(_welcome(spec, launch.serving(), launch.folder, str(model), detach), flush=True)
+        started = _show_start(events, console)
+        ready = None if interrupts else started
+        if ready:
+            print(_welcome(spec, launch.serving(), launch.folder, ready, detach), flush=True)
             if detach:
                 launch.detach()
                 return
@@ -73,8 +74,8 @@ def up(
         raise typer.Exit(128 + interrupts[0] if interrupts else 1)
 
 
-def _show_start(events: Iterator[Event], console: "Console") -> str | None:
-    """Show the progress. Return the model's name once it is served, or None if the cluster was stopped first."""
+def _show_start(events: Iterator[Event], console: "Console") -> Event | None:
+    """Show the progress. Return the event `ready`, or None if the cluster was stopped first."""
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
@@ -83,7 +84,7 @@ def _show_start(events: Iterator[Event], console: "Console") -> str | None:
     with spinner if console.is_interactive else nullcontext():
         for event in events:
             if event.kind == "ready":
-                return event.text
+                return event
             if event.kind == "progress" and console.is_interactive:
                 spinner.update(step, description=event.text)
             else:
@@ -91,22 +92,33 @@ def _show_start(events: Iterator[Event], console: "Console") -> str | None:
     return None
 
 
-def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, model: str, detach: bool) -> str:
-    question = "Why is the sky blue?"
-    body = json.dumps({"model": model, "prompt": question, "max_tokens": 32})
-    key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if spec.secrets.api_key or spec.options.api_key_file else ""
+def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Event, detach: bool) -> str:
+    examples = "\n  ".join(_examples(spec, serving, folder, ready))
     token = "" if spec.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
     return f"""
-Serving {model}
+Serving {ready.text}
   gRPC       {serving.grpc}
   HTTP       {serving.http}/v1
   Dashboard  {serving.dashboard or "none"}{token}
 
 Try:
-  {folder.command("generate")} "{question}" --route
-  curl {serving.http}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}
+  {examples}
 
 Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
+
+
+def _examples(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Event) -> list[str]:
+    """Return commands that this cluster answers."""
+    question = "Why is the sky blue?"
+    key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if spec.secrets.api_key or spec.options.api_key_file else ""
+
+    def curl(route: str, **fields: object) -> str:
+        body = json.dumps({"model": ready.text, **fields})
+        return f"curl {serving.http}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+
+    if ready.embeds:
+        return [curl("embeddings", input=question)]
+    return [f'{folder.command("generate")} "{question}" --route', curl("completions", prompt=question, max_tokens=32)]
 
 
 def _parameter(field: FieldInfo) -> inspect.Parameter:

@@ -89,4 +89,5 @@ def test_it_does_not_generate(served, client):
         client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "Hello"}])
     with pytest.raises(RequestError, match="is an embedding model"):
         served.client().generate("Hello")
+    assert "is an embedding model" in served.cli("chat", input="Hello\n", check=False).stderr
     assert served.client().model().embedding_dimensions == 64
