@@ -1,10 +1,14 @@
 """This module lists and downloads the files of a repository on the model hub. The hub's client is slow to import."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+PART_SUFFIX = ".incomplete"  # of a file that is being downloaded
 _PARALLEL_DOWNLOADS = 8
+_ABANDONED_AFTER_S = 60
 
 
 def repository_files(repository: str, revision: str | None) -> dict[str, int]:
@@ -28,3 +32,20 @@ def download_files(repository: str, revision: str | None, names: Sequence[str]) 
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(lambda name: hf_hub_download(repository, name, revision=snapshot.name), names[1:]))
     return snapshot
+
+
+def remove_abandoned_parts(repository: str) -> None:
+    """Delete the part files that killed downloads of a repository have left. The hub's client never resumes one.
+
+    On some network file systems a lock does not reach other hosts, so a part must have stopped growing too.
+    """
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+    from huggingface_hub.utils import WeakFileLock
+
+    cache, folder = Path(constants.HF_HUB_CACHE), repo_folder_name(repo_id=repository, repo_type="model")
+    for part in (cache / folder / "blobs").glob(f"*.*{PART_SUFFIX}"):
+        lock = cache / ".locks" / folder / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # Its timeout is an OSError.
+            if time.time() - part.stat().st_mtime > _ABANDONED_AFTER_S:
+                part.unlink()

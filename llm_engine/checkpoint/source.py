@@ -11,7 +11,7 @@ from typing import Any
 from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
-from llm_engine.checkpoint.hub import download_files, repository_files
+from llm_engine.checkpoint.hub import download_files, remove_abandoned_parts, repository_files
 from llm_engine.checkpoint.local import find_local, no_config_error
 from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
 from llm_engine.checkpoint.weight_files import ENTRY_FILES, entry_file, listed_files, weight_files
@@ -115,9 +115,11 @@ def snapshot_commit(path: Path) -> str | None:
 
 
 def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
+    """Return the revision's folder in the hub's cache, if it has one. Every fetch begins here, so this tidies up."""
     from huggingface_hub import snapshot_download
 
     try:
+        remove_abandoned_parts(repository)
         return Path(snapshot_download(repository, revision=revision, allow_patterns=required, local_files_only=True))
     except (OSError, ValueError):
         return None

@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from llm_engine.checkpoint.gguf.describe import describe_headers
 from llm_engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, HeaderCutShort, read_header
 from llm_engine.checkpoint.gguf.names import choose_model, gguf_models, split_parts
-from llm_engine.checkpoint.hub import download_files, repository_files
+from llm_engine.checkpoint.hub import PART_SUFFIX, download_files, repository_files
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 
@@ -43,7 +43,7 @@ def _remote_header(repository: str, revision: str | None, file: str, file_bytes:
     request = get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
     )
-    with request as response, NamedTemporaryFile(buffering=0) as beginning:
+    with request as response, NamedTemporaryFile(buffering=0, suffix=PART_SUFFIX) as beginning:
         hf_raise_for_status(response)
         next_try = _PIECE_BYTES
         for piece in response.iter_bytes(_PIECE_BYTES):

@@ -9,12 +9,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import unquote
 
+import psutil
 import pytest
+from huggingface_hub.utils import WeakFileLock
 
+from clusterctl.launch.processes import kill_descendants
 from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.checkpoint.source import cached_snapshot
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
 from tests.support.gguf_files import write_gguf
+from tests.support.local_cluster import wait_until
 
 COMMIT = "1234567890" * 4
 FETCH = """
@@ -35,6 +40,12 @@ for argument in sys.argv[1:]:
         print(checkpoint.folder.name, checkpoint.weights_id)
     except StartError as error:
         print(error)
+"""
+SET_UP = """
+import asyncio
+from cluster.model_setup import resolve_revision
+from llm_engine.spec.config import EngineOptions
+asyncio.run(resolve_revision(EngineOptions("test/gguf:Q8_0"), len))
 """
 
 
@@ -77,7 +88,9 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and self.server.stalls and self.path.endswith(".gguf") and "Range" not in self.headers:
+            self.connection.recv(1)  # until the client has gone
+        elif self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -88,7 +101,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_checkpoint(max_shard_size="100KB").iterdir()}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.downloads = [], []
+        server.requests, server.downloads, server.stalls = [], [], False
         server.models = {
             "tiny": files | {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"again", "own.py": b"code"},
             "gated": files,
@@ -103,6 +116,7 @@ def hub(tmp_path):
         }
         environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+        server.environment = environment
         server.fetch = lambda *models, **more: subprocess.check_output(
             [sys.executable, "-c", FETCH, *models], env=environment | more, text=True
         ).splitlines()
@@ -224,6 +238,30 @@ def test_a_gguf_type_is_downloaded_once_and_then_found_offline(gguf_hub):
     found, absent = gguf_hub.fetch(f"test/gguf:q8_0@{COMMIT}", "test/gguf:Q6_K", HF_HUB_OFFLINE="1")
     assert found == models["test/gguf:Q8_0"]
     assert absent.startswith("cannot download test/gguf")
+
+
+def test_stopping_a_start_leaves_no_part_of_its_download(gguf_hub, tmp_path):
+    gguf_hub.stalls = True
+    with psutil.Popen([sys.executable, "-c", SET_UP], env=gguf_hub.environment, stderr=subprocess.DEVNULL) as parent:
+        try:
+            wait_until(lambda: any(tmp_path.glob("hub/*/blobs/*.incomplete")))
+        finally:
+            kill_descendants(parent)  # as the reaper does
+    assert not list(tmp_path.glob("hub/*/blobs/*"))
+
+
+def test_the_next_start_removes_the_parts_of_a_killed_download_and_none_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    blobs, locks = tmp_path / "models--test--tiny/blobs", tmp_path / ".locks/models--test--tiny"
+    blobs.mkdir(parents=True)
+    locks.mkdir(parents=True)
+    kept = {"locked.1234abcd.incomplete", "growing.1234abcd.incomplete", "resumable.incomplete", "whole"}
+    for name in (*kept, "killed.1234abcd.incomplete"):
+        (blobs / name).touch()
+        os.utime(blobs / name, None if name.startswith("growing") else (0, 0))
+    with WeakFileLock(locks / "locked.lock"):
+        assert cached_snapshot("test/tiny", None, []) is None
+    assert set(os.listdir(blobs)) == kept
 
 
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(gguf_hub):
