@@ -1,8 +1,12 @@
 """A front takes as many requests as `--max-queued` allows, and only as many logprobs as it can hold."""
 
 import asyncio
+import threading
 
+import grpc
 import pytest
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
 from llm_engine.frontend.request import Request, SamplingParams
 from llm_engine.planning.plan import plan_engine
@@ -48,6 +52,16 @@ def test_a_burst_is_refused_only_beyond_max_queued(config, work, max_queued, ref
     errors = [result for result in asyncio.run(burst()) if result]
     inference.close()
     assert [error.code for error in errors] == ["overloaded"] * refused
+
+
+def test_grpc_cancels_no_call_of_a_burst(served):
+    with grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        stub, all_sent = InferenceStub(channel), threading.Event()
+        stub.GetModel(pb.GetModelRequest())
+        served.loop.call_soon_threadsafe(all_sent.wait, 60)  # The front is busy while the calls arrive.
+        calls = [stub.GetModel.future(pb.GetModelRequest()) for _ in range(2000)]
+        all_sent.set()
+        assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
 @pytest.mark.parametrize(
