@@ -11,7 +11,7 @@ from llm_engine.frontend.tokenizer import ResolvedTokenizer
 from llm_engine.frontend.tools import history
 from llm_engine.frontend.tools.history import PROBE_TOOL, probe_chat
 from llm_engine.frontend.tools.json_formats import Harmony
-from llm_engine.frontend.tools.registry import GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.frontend.tools.registry import FORCED_FORMAT, GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
 from llm_engine.frontend.turns import Messages, Rewrite, TurnFitter
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError, StartError
@@ -42,8 +42,9 @@ class ChatFormat:
         is_harmony = isinstance(self.tool_format, Harmony)
         self.reasoning_format = reasoning.CHANNELS if is_harmony else reasoning.detect_format(template.source)
 
+        self._writes_calls = "value0" in written
         self._rewrites: list[Rewrite] = []
-        if "value0" in written and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
+        if self._writes_calls and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
             self._rewrites.append(history.with_one_call_per_turn)
         if written and not self._probe(probe_chat(["call_of_another_server"])):
             self._rewrites.append(history.with_short_ids)
@@ -70,6 +71,8 @@ class ChatFormat:
         """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
         if self._is_general and (tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages)):
             messages, tools = history.in_general_format(messages, tools), []
+        elif not self._writes_calls:
+            messages = history.with_calls_as_text(messages, self.tool_format or FORCED_FORMAT)
         turns = self._turns_with_tools if tools else self._turns_without_tools
         messages = turns.fit(messages, chat.continue_final_message)
         for rewrite in self._rewrites:

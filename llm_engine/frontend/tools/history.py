@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+from llm_engine.frontend.tools.format import ToolFormat
 from llm_engine.frontend.tools.reader import ID_LENGTH
+from llm_engine.frontend.tools.registry import GENERAL_FORMAT
 from llm_engine.frontend.turns import Messages, count_leading_system, result_as_user, with_repeats_merged
 
 # The text does not name the tag of results, since a small model then writes its calls and answers in that tag.
@@ -43,16 +45,20 @@ def in_general_format(messages: Messages, tools: list[dict[str, Any]]) -> Messag
         instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
         own = count_leading_system(messages)
         messages = [*messages[:own], {"role": "system", "content": instructions}, *messages[own:]]
-    return with_repeats_merged(list(map(_as_plain_turn, messages)))
+    turns = with_calls_as_text(messages, GENERAL_FORMAT)
+    return with_repeats_merged([result_as_user(turn) if turn["role"] == "tool" else turn for turn in turns])
 
 
-def _as_plain_turn(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] == "tool":
-        return result_as_user(message)
-    turn = dict(message)
-    if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
-        turn["content"] += f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
-    return turn
+def with_calls_as_text(messages: Messages, form: ToolFormat) -> Messages:
+    """Write each turn's calls at the end of its text, as JSON objects within the format's tags."""
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())]
+        if calls and form.listed:
+            turn["content"] += f"{form.opener}[{', '.join(calls)}]{form.closer}"
+        else:
+            turn["content"] += "\n".join(f"{form.opener}\n{call}\n{form.closer}".strip() for call in calls)
+    return turns
 
 
 def with_one_call_per_turn(messages: Messages) -> Messages:

@@ -92,6 +92,14 @@ MISTRAL_NEMO = """\
 <{{ turn.role }}>{{ opening }}{{ "" if turn.tool_calls else turn.content }}{{ calls(turn) }}
 {% endfor %}"""
 
+# It teaches a format for calls, but writes no past one.
+SMOLLM3 = """\
+{{ tools | tojson }} Call them so: <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call> {{ system or "" }}
+{% for turn in turns if turn.role != "system" %}
+<{{ turn.role }}>{{ turn.content }}
+{% endfor %}
+<assistant>"""
+
 _OWN = {
     "gpt-oss": GPT_OSS,
     "qwen3.5": QWEN3_5,
@@ -100,5 +108,6 @@ _OWN = {
     "gemma4": GEMMA4,
     "ministral3": MINISTRAL3,
     "mistral-nemo": MISTRAL_NEMO,
+    "smollm3": SMOLLM3,
 }
 TEMPLATES = {family: _SHARED + source for family, source in _OWN.items()}

@@ -110,6 +110,11 @@ def test_a_question_straight_after_a_result_stays_the_users_on_mistrals_template
     assert prompt(TEMPLATES["ministral3"], talk.messages).endswith("<tool>w3w\n<assistant>OK.\n<user>w4w\n")
 
 
+def test_calls_that_the_template_does_not_write_are_shown_in_the_format_that_it_teaches():
+    text = prompt(TEMPLATES["smollm3"], Talk(1).add("user", "calls", "tool").messages)
+    assert '<assistant><tool_call>\n{"name": "get_time", "arguments": {"zone": "w2w"}}\n</tool_call>\n<tool>w3w' in text
+
+
 def test_results_that_come_late_are_named_for_their_own_calls():
     calls = [{"role": "assistant", "tool_calls": [{"id": name, "function": {"name": name}}]} for name in ("one", "two")]
     results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in ("one", "two")]
