@@ -12,16 +12,10 @@ from router.http.conversation import hosted_tool, joined, required
 SEARCH_TOOL = "tool_search"  # This is the type of the tool that finds more tools, and the name that the model sees.
 DEFAULT_NAMESPACE = "functions"  # A tool without a namespace is in this one.
 CUSTOM_ARGUMENT = "input"  # A custom tool takes free text, which the model writes as this one argument.
-CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
-    "required": [CUSTOM_ARGUMENT],
-    "additionalProperties": False,
-}
 
 
 class CustomFormat(Struct, omit_defaults=True):
-    """This describes the text that a custom tool takes. The model is shown the grammar, which is not enforced."""
+    """This describes the text that a custom tool takes. The model is shown the grammar, and held to a regex."""
 
     type: Literal["text", "grammar"]
     syntax: str | None = None
@@ -80,8 +74,16 @@ def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTo
     check_depth(tool.parameters, "tools")  # The response repeats even a tool that the model is not shown.
     function = Function(shown_name(namespace, name), tool.description, tool.parameters, tool.strict)
     if tool.type == "custom":
-        function.parameters, function.strict = CUSTOM_PARAMETERS, True
+        function.parameters, function.strict = _custom_parameters(tool.format), True
         if tool.format and tool.format.definition:
             rule = f"The {CUSTOM_ARGUMENT} must match this {tool.format.syntax} grammar:"
             function.description = joined((tool.description or "", rule, tool.format.definition))
     return OfferedTool(Tool("function", function), namespace, name, tool.type)
+
+
+def _custom_parameters(form: CustomFormat | None) -> dict[str, Any]:
+    text = {"type": "string"}
+    if form and form.syntax == "regex" and form.definition:
+        text["pattern"] = f"^(?:{form.definition})$"
+    properties = {CUSTOM_ARGUMENT: text}
+    return {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT], "additionalProperties": False}

@@ -9,11 +9,15 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from llm_engine.frontend.detokenizer import Detokenizer
+from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.result import CompletionOutput, ToolCall
 from llm_engine.spec.errors import RequestError
+from router.http.requests import parse_body
 from router.http.responses_api.items import Item, chat_messages
+from router.http.responses_api.request import ResponsesRequest
 from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
-from tests.support.text_models import CLOCK, WEATHER, smollm2_config
+from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, allowed_ids, smollm2_config
 
 TOOLS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
 CALLS = (
@@ -105,7 +109,7 @@ def test_every_way_of_sending_a_second_turn_gives_the_chat_apis_prompt(scripted)
 
 
 def test_a_coding_agents_request_with_custom_tools_and_namespaces_is_served(scripted):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": r"a\sb"}}
     group = {"type": "namespace", "name": "mcp__clock__", "description": "A clock", "tools": TOOLS[1:]}
     request = {
         "instructions": "You are an agent.",
@@ -149,6 +153,23 @@ def test_a_coding_agents_request_with_custom_tools_and_namespaces_is_served(scri
     added = last_prompt(scripted).removeprefix(opening)
     assert added.startswith('<tool_call>{"name": "patch", "arguments": {"input": "a\\nb"}}')
     assert '"mcp__clock__get_time"' in added and "Done" in added
+
+
+def test_a_custom_tools_regex_holds_its_whole_input():
+    tool = {"type": "custom", "name": "pick", "format": {"type": "grammar", "syntax": "regex", "definition": "a+|b"}}
+    body = parse_body(
+        json.dumps({"input": "Go", "tools": [tool], "tool_choice": "required"}).encode(), ResponsesRequest
+    )
+    text = TextProcessor(smollm2_config(), HERMES_TEMPLATE)
+    body.chat_template_kwargs = {"enable_thinking": False}
+    grammar = text.prepare(body.requests(body.items())[0]).engine_request.sampling.grammar
+    compiler = GrammarCompiler(smollm2_config())
+
+    def may_follow(written):
+        opened = text.tokenize(f'<tool_call>\n{{"name": "pick", "arguments": {{"input": "{written}')
+        return {text.detokenize([each])[0] for each in allowed_ids(GrammarMatcher(compiler, grammar), opened)}
+
+    assert (may_follow("aa"), may_follow("b")) == ({"a", '"'}, {'"'})
 
 
 def test_a_token_that_ends_a_call_and_goes_on_in_text_keeps_the_call_whole(scripted, monkeypatch):
