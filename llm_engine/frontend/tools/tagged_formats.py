@@ -99,7 +99,7 @@ class Tagged(ToolFormat):
 
     def _member(self, values: PythonValues, key: str, schema: Any) -> Member:
         """Return the expressions for an argument, from its key to the next key or the end of the call."""
-        lark, parameter = values.lark, values.property(schema)
+        lark, parameter = values.lark, values.parameter(schema)
         close, key_end = self.value_gap + self.value_end, regex(self.key_end + self.value_gap)
         more, last = self.key_gap + self.key_start, GAP + self.call_end
         ending = Ending(lark.rule(regex(more)), lark.rule(regex(last)))

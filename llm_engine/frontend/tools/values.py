@@ -40,7 +40,7 @@ class JsonValues:
     def alternatives(self, schema: Any) -> list[dict[str, Any]]:
         return alternatives(schema, self.root) or [{}]
 
-    def property(self, schema: Any) -> Property:
+    def parameter(self, schema: Any) -> Property:
         return Property(self.alternatives(schema))
 
     def value(self, schema: Any) -> str:
