@@ -27,8 +27,8 @@ class MessageReader(grpc.aio.ServerInterceptor):
 
     def __init__(self, bodies: BodyBudget) -> None:
         self._bodies = bodies
-        self._turns = asyncio.Semaphore(READS_AT_ONCE)
-        self._waiting = 0
+        self._reading: set[asyncio.Event] = set()
+        self._waiting: dict[asyncio.Event, None] = {}  # in order of arrival
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if (handler := await continuation(handler_call_details)) is None:
@@ -54,6 +54,14 @@ class MessageReader(grpc.aio.ServerInterceptor):
                 yield request
 
         async def serve(_: object, context: grpc.aio.ServicerContext) -> Any:
+            try:
+                return await respond(context)
+            except grpc.aio.AbortError as error:
+                # gRPC keeps the error in a cycle, where its frames would hold the message until a full collection.
+                error.__context__ = None
+                raise error.with_traceback(None) from None
+
+        async def respond(context: grpc.aio.ServicerContext) -> Any:
             with BodyShare(self._bodies) as share:
                 request = receive_all(context, share) if handler.request_streaming else await receive(context, share)
                 answer = method(request, context)
@@ -86,12 +94,20 @@ class MessageReader(grpc.aio.ServerInterceptor):
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        self._waiting += 1
+        turn = asyncio.Event()
+        self._waiting[turn] = None
+        self._give_turns()
         try:
-            await self._turns.acquire()
-        finally:
-            self._waiting -= 1
-        try:
+            await turn.wait()
             yield
         finally:
-            self._turns.release()
+            self._waiting.pop(turn, None)
+            self._reading.discard(turn)
+            self._give_turns()
+
+    def _give_turns(self) -> None:
+        """Let the newest calls go first, so that a pile of idle ones delays another by one turn at most."""
+        while self._waiting and len(self._reading) < READS_AT_ONCE:
+            turn, _ = self._waiting.popitem()
+            self._reading.add(turn)
+            turn.set()
