@@ -126,7 +126,12 @@ class StoredResponses:
 
     def close(self) -> None:
         """Close the file once the work that has been given is done, without waiting for that."""
-        self._thread.submit(lambda: self._database and self._database.close())
+
+        def disconnect() -> None:
+            if self._database:
+                self._database.close()
+
+        self._thread.submit(disconnect)
         self._thread.shutdown(wait=False)
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:

@@ -13,7 +13,7 @@ class TimeRule:
     allows_zero: bool = False
     most: float = 1e7
 
-    def read(self, value: object, label: str = "") -> float:
+    def read(self, value: object) -> float:
         """Return the time in seconds, or raise ValueError with the remedy."""
         if isinstance(value, timedelta):
             value = f"{value.total_seconds():f}s"

@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import fields
 
+from cluster.process.ports import PortClaims
 from clusterctl import Cluster, UsageError
 from clusterctl.launch.config import TIMES, make_launch_spec
 from clusterctl.launch.options import UpOptions
+from clusterctl.launch.state import StateFolder
+from clusterctl.launch.supervise import make_settings
 from llm_engine.spec.config import EngineOptions
+from router.autoscaling import Objectives
 from router.settings import DispatchSettings
 from tests.support.clusters import run_cli
 
@@ -111,6 +115,17 @@ def test_every_time_takes_a_unit_as_a_key_and_as_an_argument(tmp_path, text, sec
 def test_any_one_objective_turns_autoscaling_on(objective):
     options = make_launch_spec({"tpot_slo": None, objective: 2000, "max_workers": 4}).options
     assert (options.autoscales, getattr(options, objective)) == (True, 2000)
+
+
+@pytest.mark.parametrize(("host", "hosts"), [("127.0.0.1", ("llm.test",)), ("0.0.0.0", ("llm.test", "*"))])
+def test_the_keys_of_a_file_reach_the_clusters_settings(tmp_path, host, hosts):
+    (file := tmp_path / "cluster.yaml").write_text("allowed-hosts: LLM.test:8080\nshare-cache: true\nitl-slo: 80ms\n")
+    ports = {"http_port": 0, "grpc_port": 0, "dashboard_port": 0}
+    spec = make_launch_spec({"host": host, "allow_no_key": True, **ports}, file)
+    settings = make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
+    assert (settings.front.allowed_hosts, settings.front.share_cache) == (hosts, True)
+    assert settings.front.responses_file == str(tmp_path / "responses.sqlite")
+    assert settings.objectives == Objectives(None, None, 2, 2, itl_s=0.08)
 
 
 def test_cluster_checks_its_arguments_before_it_starts():
