@@ -6,7 +6,7 @@ import signal
 import ssl
 import subprocess
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import httpx
@@ -26,6 +26,7 @@ API_KEY, SECOND_API_KEY, ADMIN_KEY = "api-key-in-a-file", "api-key-in-the-enviro
 PROMPT = list(range(10, 210))
 LONG = {"max_tokens": 2000, "temperature": 1.0, "seed": 7, "ignore_eos": True}
 SHUTDOWN_DELAY_S = 5
+STREAMS = count()
 
 
 def model():
@@ -65,7 +66,8 @@ class Harmed(Foreground):
 
     def stream_through(self, harm):
         """Return the tokens and the route of a long stream, during which `harm` is done."""
-        with closing(self.client.stream(PROMPT, **LONG)) as stream:
+        salt = f"stream {next(STREAMS)}"  # Else it would be drafted whole, and end before the harm is done.
+        with closing(self.client.stream(PROMPT, cache_salt=salt, **LONG)) as stream:
             deltas = list(islice(stream, 20))
             harm()
             deltas += stream
@@ -82,7 +84,6 @@ def up(tmp_path_factory):
     flags += ["--store", "valkey" if shutil.which("valkey-server") else "auto", "--store-size=64MiB"]
     flags += ["--store", f"{(home / 'kv').as_uri()}?size=128MiB", "--shutdown-grace=120", "--follow-logs"]
     flags += ["--api-key-file", home / "keys", "--tls-cert", home / "cert.pem", "--tls-key", home / "key.pem"]
-    flags += ["--speculate=off"]  # The long streams repeat, and must last until the harm is done.
     with Harmed(home, *flags, env={"CLUSTERCTL_API_KEY": SECOND_API_KEY, "CLUSTERCTL_ADMIN_KEY": ADMIN_KEY}) as up:
         up.wait_for_output("Serving")
         up.connect()
@@ -175,7 +176,7 @@ def test_a_drained_worker_hands_its_stream_on_and_is_replaced(up, undisturbed):
     tokens, route = up.stream_through(lambda: up.admin.drain("decode-0"))
     assert tokens == undisturbed
     assert (route.decode_worker, route.recomputed_tokens) == ("prefill-0", 0)
-    up.wait_until_whole()
+    assert up.worker("decode-0")["state"] == "ready"
     assert has_ended(old) and up.worker("decode-0")["last_error"] is None
     assert (up.worker("decode-0")["drains"], up.worker("decode-0")["restarts"]) == (1, 0)
     with httpx.Client(base_url=up.admin.status()["endpoints"]["dashboard"], timeout=120) as dashboard:
@@ -234,6 +235,21 @@ def test_a_stream_and_the_counters_outlive_a_killed_router_and_the_workers_stay(
     assert [worker["pids"] for worker in after["workers"]] == [worker["pids"] for worker in before["workers"]]
     assert up.http.get("/ready").status_code == 200
     up.assert_hands_over("after the router")
+
+
+def test_stopped_helpers_are_replaced_and_those_that_cannot_be_are_continued(up, undisturbed):
+    before = up.admin.status()
+    parts = before["router"], *before["frontends"], before["stores"][0]
+    replaced = [psutil.Process(part["pid"]) for part in parts if part["pid"]]
+    continued = [up.find(name) for name in ("clusterctl.launch.supervise", "gcs_server", "raylet/raylet")]
+    tokens, _ = up.stream_through(lambda: [process.suspend() for process in (*replaced, *continued)])
+    assert tokens == undisturbed
+    up.wait_for(lambda: all(map(has_ended, replaced)))
+    after = up.wait_until_whole()
+    assert after["router"]["last_error"] == "its process was stopped"
+    assert not [process for process in continued if process.status() == psutil.STATUS_STOPPED]
+    assert [worker["pids"] for worker in after["workers"]] == [worker["pids"] for worker in before["workers"]]
+    up.assert_hands_over("after the stops")
 
 
 def test_sigterm_fails_readiness_goes_on_admitting_and_lets_streams_finish(up, undisturbed):
