@@ -1,6 +1,6 @@
 # An image for CPU hosts, as one machine or as a node of a Ray. From the repository's root:
-#   docker build -f deploy/Dockerfile -t clusterctl:0.1.0 .
-#   docker run --init --shm-size 4g -e CLUSTERCTL_API_KEY -p 8000:8000 -v clusterctl:/cache clusterctl:0.1.0
+#   docker build -f deploy/Dockerfile -t clusterctl:0.2.0 .
+#   docker run --init --shm-size 4g -e CLUSTERCTL_API_KEY -p 8000:8000 -v clusterctl:/cache clusterctl:0.2.0
 #
 # NOT CHECKED: this file has never been built or run.
 

@@ -52,7 +52,7 @@ spec:
         terminationGracePeriodSeconds: 60
         containers:
           - name: ray-head
-            image: clusterctl:0.1.0
+            image: clusterctl:0.2.0
             env:
               - *auth-mode
               - *auth-token
@@ -94,7 +94,7 @@ spec:
         spec:
           containers:
             - name: ray-worker
-              image: clusterctl:0.1.0
+              image: clusterctl:0.2.0
               env: [*auth-mode, *auth-token]
               resources:
                 limits: {cpu: "4", memory: 8Gi}

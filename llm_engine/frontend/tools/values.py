@@ -48,7 +48,7 @@ class JsonValues:
         text = json.dumps(schema)
         if re.search(r'"\$ref": "[^#]', text):
             return self.lark.json(schema)  # llguidance names the document that it cannot read.
-        name, is_new = self.lark.declare((type(self), text, '"$ref"' in text and self._root_name))
+        name, is_new = self.lark.declare((type(self).__name__, text, '"$ref"' in text and self._root_name))
         if is_new:
             self._waiting.append((name, schema))
         if not self._is_writing:
