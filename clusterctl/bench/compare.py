@@ -112,7 +112,6 @@ def recommend(results: Sequence[Result], model: str | None = None, config: Path 
         reason += f" The best {'disaggregated' if colocated else 'colocated'} cluster ({rival.name}) had {other.text}."
         if merit.rank[:-1] == other.rank[:-1] and merit.rank[-1] <= other.rank[-1] * PRECISION:
             reason += f" That is within {PRECISION - 1:.0%}, so another run may choose otherwise."
-    shared = [
-        f"{flag} {shlex.quote(str(value))}" for flag, value in (("--model", model), ("--config", config)) if value
-    ]
+    given = {"--model": model, "--config": config}
+    shared = [f"{flag} {shlex.quote(str(value))}" for flag, value in given.items() if value]
     return Recommendation(" ".join([best.name, *shared]), reason)

@@ -137,8 +137,8 @@ def bench(
         make_requests = partial(real_text, cast(TextWorkload, workload), output_tokens=output_tokens)
         prompt_form = "chat"
     else:
-        lengths = {"input_tokens": input_tokens, "output_tokens": output_tokens}
-        make_requests = partial(synthetic, cast(Workload, workload or "chat"), **lengths)
+        kind = cast(Workload, workload or "chat")
+        make_requests = partial(synthetic, kind, input_tokens=input_tokens, output_tokens=output_tokens)
     if trace:
         work = read_trace(trace, block_tokens or DEFAULT_BLOCK_TOKENS, requests)
     else:
