@@ -1,63 +1,98 @@
 """The supervisor keeps the list of LoRA adapters here, so that it outlives every router and worker."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import BinaryIO
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn
 
 from cluster.model_setup import resolve_adapter
 from cluster.process.rpc import CallError
-from llm_engine.checkpoint.lora.content import hold_adapter
+from cluster.router_host.front_service import FrontService
+from cluster.router_host.service import RouterService
+from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.spec.adapters import check_count, check_name
 from llm_engine.spec.config import Adapter, EngineConfig
+from llm_engine.spec.errors import StartError
+
+DROP_EVERY_S = 0.5
+IMPORT_ATTEMPTS = 3
 
 
 class AdapterRegistry:
-    """An adapter is copied to every host before any front hears its name. A removal only takes the name away."""
+    """An adapter is copied to every host before any front hears its name, and stays until its last request ends."""
 
-    def __init__(self, config: EngineConfig, served_names: Collection[str], request_timeout_s: float) -> None:
-        self._config, self._model_names, self._timeout_s = config, (*served_names, config.name), request_timeout_s
+    def __init__(
+        self, config: EngineConfig, served_names: Sequence[str], router: RouterService, fronts: Sequence[FrontService]
+    ) -> None:
+        self._config, self._model_names = config, (*served_names, config.name)
+        self._router, self._fronts = router, fronts
         self._served = {adapter.name: adapter for adapter in config.adapters}
-        self._unnamed: dict[Adapter, float] = {}  # with the time until which a request may still use each
+        self._unnamed: dict[str, Adapter] = {}  # by id: replaced, removed, or still being added
         self._adding = asyncio.Lock()
-        self._held: dict[str, BinaryIO] = {}
-        self._hold_needed()
-
-    @property
-    def served(self) -> tuple[Adapter, ...]:
-        return tuple(self._served.values())
+        self._holds = AdapterHolds()
+        for adapter in config.all_adapters:
+            self._holds.hold(adapter.id)
 
     def needed(self) -> tuple[Adapter, ...]:
-        """Return the adapters that a new host must have: those served, and those that requests may still use."""
-        self._unnamed = {adapter: until for adapter, until in self._unnamed.items() if until > time.monotonic()}
-        own = [self._config.default_adapter] if self._config.default_adapter else []
-        return *own, *self.served, *self._unnamed
+        """Return the adapters that every host must have: those served, and those that requests may still use."""
+        return *self._named(), *self._unnamed.values()
 
     async def add(self, name: str, source: str, copy: Callable[[Adapter], Awaitable[None]]) -> Adapter:
         """Check an adapter, `copy` it to the other hosts, and name it. Raise StartError if it cannot be served."""
         check_name(name, self._model_names)
         async with self._adding:
             check_count(len(self._served.keys() | {name}))
-            adapter = await resolve_adapter(self._config, name, source)
-            self._keep(adapter)  # A host that joins during the copy gets it too.
+            adapter = await self._import(name, source)
+            self._unnamed[adapter.id] = adapter  # A host that joins during the copy gets it too.
+            await self._tell_router()  # A worker that was about to drop the same content now keeps it.
             await copy(adapter)
             if replaced := self._served.get(name):
-                self._keep(replaced)
+                self._unnamed[replaced.id] = replaced
             self._served[name] = adapter
+            del self._unnamed[adapter.id]
+            await self._announce()
             return adapter
 
-    def remove(self, name: str) -> None:
+    async def remove(self, name: str) -> None:
         if name not in self._served:
             raise CallError(f"there is no adapter {name!r:.200}; `clusterctl lora list` shows them")
-        self._keep(self._served.pop(name))
+        removed = self._served.pop(name)
+        self._unnamed[removed.id] = removed
+        await self._announce()
 
-    def _keep(self, adapter: Adapter) -> None:
-        self._unnamed[adapter] = time.monotonic() + self._timeout_s
-        self._hold_needed()
+    async def drop_unused(self) -> None:
+        """Have every host drop each adapter that has lost its name, unless a front has a request for it."""
+        async with self._adding:  # What is being added may have the same content.
+            if not (candidates := set(self._unnamed)):
+                return
+            in_use = await asyncio.gather(*(front.adapters_in_use() for front in self._fronts))
+            named = {adapter.id for adapter in self._named()}  # The same content may have a second name.
+            unused = candidates.difference(named, *in_use)
+            for adapter_id in unused | (candidates & named):
+                del self._unnamed[adapter_id]
+            if unused:
+                self._holds.release(unused)
+                await self._tell_router()
 
-    def _hold_needed(self) -> None:
-        """Keep the disk cache from pruning the adapters that are needed, and let it prune the others."""
-        needed = {adapter.id for adapter in self.needed()}
-        for adapter_id in self._held.keys() - needed:
-            self._held.pop(adapter_id).close()
-        self._held |= {adapter_id: hold_adapter(adapter_id) for adapter_id in needed - self._held.keys()}
+    async def maintain(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(DROP_EVERY_S)
+            await self.drop_unused()
+
+    def _named(self) -> tuple[Adapter, ...]:
+        default = [self._config.default_adapter] if self._config.default_adapter else []
+        return *default, *self._served.values()
+
+    async def _import(self, name: str, source: str) -> Adapter:
+        """Copy an adapter into this host's disk cache, and hold it there. Until then another process may remove it."""
+        for _ in range(IMPORT_ATTEMPTS):
+            adapter = await resolve_adapter(self._config, name, source)
+            if self._holds.hold(adapter.id):
+                return adapter
+        raise StartError(f"another process keeps removing the copy of {source} from the disk cache; stop that process")
+
+    async def _announce(self) -> None:
+        served = tuple(self._served.values())
+        await asyncio.gather(self._tell_router(), *(front.set_adapters(served) for front in self._fronts))
+
+    async def _tell_router(self) -> None:
+        await self._router.set_adapters([each.id for each in self._named()], [each.id for each in self.needed()])

@@ -88,11 +88,11 @@ class Supervisor:
             "remove_adapter": self._remove_adapter,
             "store": self._call_store,
         }
-        self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, dispatch.request_timeout_s)
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         self._fronts = [
             FrontService(index, setup, handlers, settings.start_timeout_s) for index in range(settings.front.processes)
         ]
+        self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, self._router, self._fronts)
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
         worker_setup = WorkerSetup(
@@ -117,6 +117,7 @@ class Supervisor:
         exit_if_loop_hangs()
         self._background.start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics))
         self._background.start("watch the state disk", lambda: self._watch_disk(full_disk))
+        self._background.start("drop unused adapters", self._adapters.maintain)
         if objectives := self._settings.objectives:
             self._background.start("autoscale", Autoscaler(objectives, self._pools, self._recent, self._note).run)
         services: list[Service] = [self._router, *self._fronts, *self._stores]
@@ -244,17 +245,12 @@ class Supervisor:
         adapter = await self._adapters.add(
             name, source, lambda new: self._plans.add_adapter(new, self._adapters.needed())
         )
-        await self._announce_adapters()
         self._note(f"Serving the adapter {name}")
         return adapter
 
     async def _remove_adapter(self, name: str) -> None:
-        self._adapters.remove(name)
-        await self._announce_adapters()
+        await self._adapters.remove(name)
         self._note(f"No longer serving the adapter {name}")
-
-    async def _announce_adapters(self) -> None:
-        await asyncio.gather(*(front.set_adapters(self._adapters.served) for front in self._fronts))
 
     async def _lost(self, worker_id: str, cause: str) -> None:
         if worker := self._pools.find(worker_id):

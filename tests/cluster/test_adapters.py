@@ -7,8 +7,9 @@ import httpx
 import pytest
 
 from llm_engine.spec.errors import RequestError
-from tests.support.adapters import EVERY_LAYER, QUERY_AND_VALUE, peft_adapter, peft_greedy
+from tests.support.adapters import EVERY_LAYER, QUERY_AND_VALUE, adapter_files, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import wait_until
 
 PROMPT = list(range(30, 170))
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -16,7 +17,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 def test_an_adapter_is_added_used_on_every_front_replaced_and_removed(tiny_cluster, tmp_path):
     base, cli = tiny_checkpoint(), tiny_cluster.cli
-    first, second = (peft_adapter(base, **each) for each in (EVERY_LAYER, QUERY_AND_VALUE))
+    # A removal deletes the adapter's copy, so these seeds are no other test's.
+    first, second = (peft_adapter(base, **each | {"seed": 103}) for each in (EVERY_LAYER, QUERY_AND_VALUE))
     shutil.copytree(first, tmp_path / "mine")
     assert "serving tuned, of rank 16" in cli("lora", "add", "tuned=mine", cwd=tmp_path).stdout
     shutil.rmtree(tmp_path / "mine")
@@ -38,11 +40,16 @@ def test_an_adapter_is_added_used_on_every_front_replaced_and_removed(tiny_clust
             reply = http.post(f"/v1/{path}", json=body | {"model": "tuned", "temperature": 0}).json()
             assert (reply["model"], read(reply)) == ("tuned", answer)
 
+        pids = [pid for worker in tiny_cluster.status()["workers"] for pid in worker["pids"]]
+        (replaced,) = json.loads(cli("lora", "list", "--json").stdout)
+        assert adapter_files(replaced["id"], *pids)
         tiny_cluster.add_lora("tuned", second)
+        wait_until(lambda: not adapter_files(replaced["id"], *pids))
         assert client.generate(PROMPT, model="tuned", max_tokens=5, **GREEDY).token_ids == peft_greedy(
             base, second, PROMPT, 5
         )
-        assert [each["source"] for each in json.loads(cli("lora", "list", "--json").stdout)] == [str(second)]
+        (listed,) = json.loads(cli("lora", "list", "--json").stdout)
+        assert listed["source"] == str(second)
 
         whole = client.generate(PROMPT, model="tuned", max_tokens=1500, cache_salt="no draft", **GREEDY).token_ids
         stream = iter(client.stream(PROMPT, model="tuned", max_tokens=1500, **GREEDY))
@@ -51,6 +58,7 @@ def test_an_adapter_is_added_used_on_every_front_replaced_and_removed(tiny_clust
         assert [*begun, *(token for delta in stream for token in delta.token_ids)] == whole
         assert http.post("/v1/completions", json={"model": "tuned", "prompt": "hello"}).status_code == 404
         assert len(http.get("/v1/models").json()["data"]) == 1
+        wait_until(lambda: not adapter_files(listed["id"], *pids))
 
 
 def test_a_refused_change_says_why(tiny_cluster, tmp_path):
