@@ -78,7 +78,7 @@ def token_rules(checkpoint: Checkpoint, vocab_size: int) -> TokenRules | None:
     biases = {ids: bias for ids, bias in limits.sequence_bias or () if exists(ids)}
     if any(map(math.isnan, biases.values())):
         raise _wrong(checkpoint, "a sequence_bias that is not a number")
-    barred = [(each,) for each in limits.suppress_tokens or ()]
+    barred: list[tuple[int, ...]] = [(each,) for each in limits.suppress_tokens or ()]
     # As in Transformers, an end token is no bad word.
     barred += [ids for ids in limits.bad_words_ids or () if len(ids) > 1 or ids[0] not in end_ids]
     barred += [ids for ids, bias in biases.items() if bias <= -_MOST_BIAS]
