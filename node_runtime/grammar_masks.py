@@ -5,7 +5,6 @@ A mask is computed while the model runs the step that needs it. If it is late, o
 
 import asyncio
 import logging
-import socket
 from collections import deque
 from collections.abc import Callable
 
@@ -29,15 +28,16 @@ class _MaskProcess:
     """This is the connection to one process of the grammar server, which serves all the samples of one request."""
 
     def __init__(
-        self, connection: socket.socket, on_ready: Callable[[], None], on_lost: Callable[["_MaskProcess"], None]
+        self, process: c.GrammarProcess, on_ready: Callable[[], None], on_lost: Callable[["_MaskProcess"], None]
     ) -> None:
         self.grammar: str | None = None
+        self.tenant = ""  # It keeps the grammars that it has compiled, which no other tenant may be able to time.
         self.sequences: set[Sequence] = set()
-        self.is_retry = False  # It has taken its request over from a process that died.
+        self.attempt = 1  # This also counts the processes that died or stalled on its request.
         self._positions: dict[int, int] = {}  # The process has this many output tokens of each sample.
         self._pending: deque[TokenMask] = deque()
         self._low_priority = False
-        self._socket, self._on_ready, self._on_lost = connection, on_ready, on_lost
+        self._process, self._on_ready, self._on_lost = process, on_ready, on_lost
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
         self._task = asyncio.create_task(self._receive())
@@ -48,7 +48,8 @@ class _MaskProcess:
 
     def start(self, request: EngineRequest) -> None:
         assert request.sampling.grammar is not None
-        self.grammar, self._positions, self.is_retry = request.sampling.grammar, {}, False
+        self.grammar, self.tenant = request.sampling.grammar, request.cache_tenant
+        self._positions, self.attempt = {}, 1
         self._send(c.Start(self.grammar, request.n))
 
     def ask(self, sequence: Sequence, mask: TokenMask) -> None:
@@ -64,28 +65,36 @@ class _MaskProcess:
             self._send(c.DraftMasks(sequence.samples[0], draft.token_ids))
             self._pending += draft.masks
 
+    def watch(self) -> None:
+        """End the process if it owes a mask and has stalled. It is then lost like one that has died."""
+        if self._pending:
+            self._process.give_up_if_stalled()
+
     def close(self) -> None:
         """End the process, even in the middle of a mask."""
         self._task.cancel()
+        self._process.kill()
         if self._writer:
             self._writer.transport.abort()
         else:
-            self._task.add_done_callback(lambda _: self._socket.close())
+            self._task.add_done_callback(lambda _: self._process.close())
 
     def _send(self, message: c.Start | c.NextMask | c.DraftMasks) -> None:
-        if self._writer is None:
+        if self._writer is None or self._unsent:
             self._unsent.append(c.encode_frame(message))
         elif not self._writer.is_closing():
             self._writer.write(c.encode_frame(message))
 
     async def _receive(self) -> None:
         try:
-            reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+            reader, self._writer = await asyncio.open_unix_connection(sock=self._process.socket)
+            self._process.forked(await reader.readexactly(c.PID_BYTES))
             self._writer.writelines(self._unsent)
             self._unsent.clear()
             while True:
                 answer = _decode(await reader.readexactly(int.from_bytes(await reader.readexactly(c.HEADER_BYTES))))
                 self._low_priority = answer.low_priority
+                self._process.answered()
                 self._fill(answer)
         except (OSError, EOFError):
             self._on_lost(self)
@@ -111,6 +120,7 @@ class GrammarMasks:
         self._server, self._on_ready = c.GrammarServer(config), on_ready
         self._busy: dict[int, _MaskProcess] = {}  # The key is the identity of the request.
         self._idle: list[_MaskProcess] = []  # The one that was used last comes last.
+        self._watch_timer: asyncio.TimerHandle | None = None
 
     def request(self, sequence: Sequence) -> None:
         """Start on the mask for the sequence's next token, if it needs one."""
@@ -141,6 +151,8 @@ class GrammarMasks:
         for process in (*self._busy.values(), *self._idle):
             process.close()
         self._busy, self._idle = {}, []
+        if self._watch_timer:
+            self._watch_timer.cancel()
         self._server.close()
 
     def _ask(self, sequence: Sequence, mask: TokenMask) -> None:
@@ -148,12 +160,18 @@ class GrammarMasks:
         try:
             if key not in self._busy:
                 self._busy[key] = self._take_process(sequence.request)
+                self._watch_timer = self._watch_timer or asyncio.get_running_loop().call_later(c.WATCH_S, self._watch)
             self._busy[key].ask(sequence, mask)
         except RequestError as error:
             mask.value = error
 
+    def _watch(self) -> None:
+        for process in self._busy.values():
+            process.watch()
+        self._watch_timer = asyncio.get_running_loop().call_later(c.WATCH_S, self._watch) if self._busy else None
+
     def _on_lost(self, process: _MaskProcess) -> None:
-        """Ask another process for the masks that a dead one owed. A second death ends the request."""
+        """Ask another process for the masks that a dead one owed, unless too many have died on this request."""
         self._busy = {key: other for key, other in self._busy.items() if other is not process}
         # Whatever killed it may be about to kill the idle ones too.
         for other in {process, *self._idle}:
@@ -161,19 +179,21 @@ class GrammarMasks:
         self._idle = []
         for sequence in process.sequences:
             if sequence.mask and sequence.mask.value is None:
-                if process.is_retry:
+                if process.attempt == c.MAX_ATTEMPTS:
                     sequence.mask.value = c.server_stopped()
                     continue
                 self._ask(sequence, sequence.mask)
                 if successor := self._busy.get(id(sequence.request)):
-                    successor.is_retry = True
+                    successor.attempt = process.attempt + 1
         self._on_ready()
 
     def _take_process(self, request: EngineRequest) -> _MaskProcess:
-        """Prefer an idle process that has just compiled the same grammar, then any idle one, then a new one."""
-        self._idle.sort(key=lambda process: process.grammar == request.sampling.grammar)
-        process = (
-            self._idle.pop() if self._idle else _MaskProcess(self._server.connect(), self._on_ready, self._on_lost)
-        )
+        """Prefer a tenant's idle process that has just compiled the same grammar, then any other, then a new one."""
+        own = [process for process in self._idle if process.tenant == request.cache_tenant]
+        if own:
+            process = max(reversed(own), key=lambda each: each.grammar == request.sampling.grammar)
+            self._idle.remove(process)
+        else:
+            process = _MaskProcess(self._server.connect(), self._on_ready, self._on_lost)
         process.start(request)
         return process

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from clusterctl.errors import UsageError
+from clusterctl.sdk.llm_options import checked_options
 from clusterctl.sdk.replies import Embeddings, Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
 from llm_engine.checkpoint.source import check_local_model
@@ -49,6 +50,7 @@ class LLM:
             as the flags of `up`; and prefix_cache.
 
     Raises:
+        UsageError: There is no such option.
         StartError: The model cannot be loaded as asked.
     """
 
@@ -65,6 +67,7 @@ class LLM:
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
+        engine_options = checked_options(engine_options)
         engine_options["speculate"] = fspath(speculate) if isinstance(speculate, PathLike) else speculate
         options = EngineOptions(fspath(model), tokenizer=tokenizer, lora=join_adapters(lora), **engine_options)
         check_local_model(options)
@@ -126,10 +129,11 @@ class LLM:
         """Continue one prompt or many, with no chat template, and give a reply for each, in order.
 
         `params` is one for all the prompts, or one for each. `options` are those of `Client.generate`.
+        As in vLLM, `params` may be given as `sampling_params`, and `progress` as `use_tqdm`.
         An invalid prompt raises RequestError before any is run. With `return_exceptions`, a prompt that is invalid
         or fails gets its RequestError in place of a reply, and the others go on.
         """
-        one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         return self._run(prompt_request, [prompts] if one else prompts, params, options, progress, return_exceptions)
 
     @overload
@@ -173,6 +177,7 @@ class LLM:
 
         An invalid input raises RequestError before any is run.
         """
+        progress = options.pop("use_tqdm", progress)
         request = embedding_request(inputs, options)
         prepared = self._embedder.prepare(request)
         columns = (BarColumn(), MofNCompleteColumn(), "inputs", TimeElapsedColumn())
@@ -200,11 +205,14 @@ class LLM:
         make_request: Callable[..., Request],
         prompts: Sequence[Any],
         params: Params,
-        options: Mapping[str, Any],
+        options: dict[str, Any],
         progress: bool,
         return_exceptions: bool,
     ) -> list[Reply | RequestError]:
         """Validate every prompt, and then run them as one batch."""
+        progress = options.pop("use_tqdm", progress)
+        if params is None:
+            params = options.pop("sampling_params", None)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             message = f"there are {len(prompts)} prompts and {len(each)} SamplingParams; give one, or one for each"
@@ -214,10 +222,10 @@ class LLM:
             answers: list[_Answer | RequestError] = []
             for place, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
                 try:
-                    answer = _Answer(self._text, self._text.prepare(make_request(prompt, own, options)))
-                    if grammar := answer.request.sampling.grammar:
-                        self._grammars.check(grammar)
-                    answers.append(answer)
+                    prepared = self._text.prepare(make_request(prompt, own, options))
+                    if grammar := prepared.engine_request.sampling.grammar:
+                        prepared = prepared.with_grammar(self._grammars.check(grammar))
+                    answers.append(_Answer(self._text, self._grammars, prepared))
                 except RequestError as error:
                     if not return_exceptions:
                         raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
@@ -233,12 +241,19 @@ class LLM:
             task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
 
             def fail(prompt: int, error: RequestError) -> None:
-                answers[prompt].error = error
+                answers[prompt].error = error.with_traceback(None)
 
             requests = [answer.request for answer in answers]
             with closing(running.generate(requests, fail if keep_errors else None)) as outputs:
                 for count, output in enumerate(outputs, 1):
-                    finished = answers[output.prompt].add(output)
+                    try:
+                        finished = answers[output.prompt].add(output)
+                    except RequestError as error:
+                        if not keep_errors:
+                            raise RequestError(error.code, f"prompt {output.prompt}: {error}") from None
+                        fail(output.prompt, error)
+                        running.stop(output.prompt)
+                        continue
                     if finished and not output.finish_reason:
                         running.stop(output.prompt, output.sample)
                     bar.update(task, advance=finished, tokens=count)
@@ -247,8 +262,8 @@ class LLM:
 class _Answer:
     """An answer gathers the samples of one prompt."""
 
-    def __init__(self, text: TextProcessor, prepared: ProcessedRequest) -> None:
-        self.request = prepared.engine_request
+    def __init__(self, text: TextProcessor, grammars: GrammarChecker, prepared: ProcessedRequest) -> None:
+        self.request, self._grammars = prepared.engine_request, grammars
         self.error: RequestError | None = None
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
@@ -256,9 +271,14 @@ class _Answer:
         self._first: engine.EngineOutput | None = None
 
     def add(self, output: engine.EngineOutput) -> bool:
-        """Take a token, and tell whether its sample has finished."""
+        """Take a token, and tell whether its sample has finished. Raise RequestError if it fails its schema."""
         self._first = self._first or output
         delta = self._detokenizers[output.sample].decode(output.token, output.finish_reason)
+        for finished in delta.unchecked:
+            grammar = self.request.sampling.grammar
+            assert grammar
+            if not self._grammars.validate_quickly(grammar, finished):
+                self._grammars.validate(grammar, finished)
         self._choices[output.sample].add(delta)
         return delta.finish_reason is not None
 

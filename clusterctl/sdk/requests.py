@@ -1,10 +1,18 @@
 """This module turns the arguments of a call into a request, for the clients and `LLM` alike."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
-from llm_engine.frontend.request import Chat, EmbeddingRequest, Request, SamplingParams, StructuredOutputs, split_inputs
+from llm_engine.frontend.request import (
+    PARAMETERS,
+    Chat,
+    EmbeddingRequest,
+    Request,
+    SamplingParams,
+    StructuredOutputs,
+    split_inputs,
+)
 from llm_engine.spec.errors import RequestError
 
 Prompt = str | Sequence[int]
@@ -22,6 +30,13 @@ CHAT_OPTIONS = (
     "continue_final_message",
     "reasoning_effort",
 )
+_VLLM_REMEDIES = {
+    "sampling_params": "it is another name for params, so give only one",
+    "lora_request": "name the adapter as model",
+    "prompt_token_ids": "give the list of ids as the prompt",
+    "guided_decoding": "its counterpart here is structured_outputs",
+    "chat_template": "give it to LLM or to the cluster",
+}
 
 
 def prompt_request(prompt: Prompt, params: SamplingParams | None, options: Mapping[str, Any]) -> Request:
@@ -43,7 +58,9 @@ def chat_request(messages: Messages, params: SamplingParams | None, options: Map
 
 def embedding_request(inputs: Prompt | Sequence[Prompt], options: Mapping[str, Any]) -> EmbeddingRequest:
     """Return the request of an `embed` call."""
-    return EmbeddingRequest(split_inputs(inputs), **_given(options))
+    options = _given(options)
+    _check_names(options, [field.name for field in fields(EmbeddingRequest) if field.name != "inputs"])
+    return EmbeddingRequest(split_inputs(inputs), **options)
 
 
 def _holds_texts(prompt: Prompt) -> bool:
@@ -53,12 +70,23 @@ def _holds_texts(prompt: Prompt) -> bool:
 def _request(prompt: Prompt | Chat, params: SamplingParams | None, options: dict[str, Any]) -> Request:
     """Return a request whose sampling parameters are `params`, overridden by the rest of `options`."""
     own = _take(options, REQUEST_OPTIONS)
-    params = replace(params or SamplingParams(), **options)
+    params = params or options.pop("sampling_params", SamplingParams())
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be a clusterctl.SamplingParams, not {type(params)}")
+    _check_names(options, PARAMETERS)
+    params = replace(params, **options)
     if isinstance(params.structured_outputs, Mapping):
         params = replace(params, structured_outputs=StructuredOutputs(**params.structured_outputs))
     if not isinstance(params.structured_outputs, StructuredOutputs | None):
         raise RequestError("invalid_request", "structured_outputs must be a StructuredOutputs", "structured_outputs")
     return Request(prompt, params, **own)
+
+
+def _check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            remedy = _VLLM_REMEDIES.get(name, "see the method's help")
+            raise TypeError(f"this call takes no keyword {name!r}; {remedy}")
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

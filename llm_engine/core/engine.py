@@ -77,7 +77,9 @@ class Engine:
                             EngineOutput(index, sample, token, reason, cached[index], scores, outcome.embedding)
                         )
                 # A caller that stops a sample must get no more of it, though the step may have made more.
-                yield from (each for each in produced if (each.prompt, each.sample) not in self._stopped)
+                for each in produced:
+                    if self._stopped.isdisjoint([(each.prompt, each.sample), (each.prompt, None)]):
+                        yield each
         finally:
             for sequence in self._prompts:
                 self._scheduler.remove(sequence)

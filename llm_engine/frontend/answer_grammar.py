@@ -1,11 +1,19 @@
 """This module writes the grammar of a chat's whole output: first the reasoning, and then the answer or the calls."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
-from typing import Any
+from typing import Any, Self
 
-from llm_engine.frontend.grammar.build import Grammar, ThinkingBudget, build_grammar, grammar_part
+from llm_engine.frontend.grammar.build import (
+    ANSWER,
+    Grammar,
+    ThinkingBudget,
+    build_grammar,
+    grammar_part,
+    loosest_schema,
+    whole_schema,
+)
 from llm_engine.frontend.grammar.lark import Lark, literal
 from llm_engine.frontend.grammar.schema import note_relaxed
 from llm_engine.frontend.grammar.structure import Structure
@@ -30,21 +38,31 @@ class AnswerRules:
         """Tell whether the answer may be any text, and so may go on for as long as the request likes."""
         return not (self.structure or (self.tools and self.tools.required))
 
-    def grammar(self, tokenizer: Tokenizer, _end_ids: object = None) -> str | None:
+    def grammar(self, tokenizer: Tokenizer) -> str | None:
         """Return the grammar, or None if the output needs none."""
         thinking = self._thinking(tokenizer)
         if not (self.tools or self.reasoning):
             return build_grammar(*self.structure) if self.structure else None
         if not (self.tools or self.structure or thinking):
             return None
-        fallback = self._parts(Lark(loose=True))
+        loosest = self._loosest()
+        parts = fallback = last_resort = loosest._parts(Lark(loose=True))
         try:
+            if loosest != self:
+                parts = fallback = self._parts(Lark(loose=True))
             parts = self._parts(Lark(loose=False))
         except RequestError:
             note_relaxed("the parameters of tools that are too large together")
-            parts = fallback
         has_json = self.structure is None or self.structure.kind == "json_schema"
-        return Grammar(parts, None if fallback == parts else fallback, has_json, thinking, self._text_rules()).encode()
+        return Grammar(
+            parts,
+            None if fallback == parts else fallback,
+            has_json,
+            thinking,
+            self._text_rules(),
+            None if last_resort == fallback else last_resort,
+            self._schemas(),
+        ).encode()
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -57,6 +75,20 @@ class AnswerRules:
     def _resumes(self) -> bool:
         """Tell whether text may follow the calls."""
         return self.is_free and self.tools is not None and self.tools.several and not self.tools.format.ends_turn
+
+    def _loosest(self) -> Self:
+        """Return rules that ask nothing of JSON but its type, and leave the rest to the check of its whole schema."""
+        structure = self.structure
+        if structure and structure.kind == "json_schema":
+            structure = structure._replace(value=loosest_schema(structure.value))
+        return replace(self, structure=structure, tools=self.tools and replace(self.tools, strict=frozenset()))
+
+    def _schemas(self) -> dict[str, dict[str, Any]]:
+        """Return the whole schemas that the answer and the calls of strict tools are checked against."""
+        schemas = {name: self.tools.schemas[name] for name in sorted(self.tools.strict)} if self.tools else {}
+        if self.structure and self.structure.kind == "json_schema":
+            schemas[ANSWER] = self.structure.value
+        return {name: whole_schema(schema) for name, schema in schemas.items()}
 
     def _text_rules(self) -> TextRules:
         prose = Prose(*self.tools.openings, self._resumes) if self.tools and self.is_free else None

@@ -1,8 +1,10 @@
 """The detokenizer turns a sample's tokens into text, and finds its reasoning, its stop string and its tool calls."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from llm_engine.frontend.finished_values import FinishedValues
 from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.frontend.request import Request
 from llm_engine.frontend.result import CompletionOutput
@@ -28,6 +30,10 @@ class ProcessedRequest:
     tools: ToolPlan | None
     stop_markers: tuple[str, ...] = ()  # special tokens that add text only for the stop strings that hold them
 
+    def with_grammar(self, grammar: str) -> Self:
+        sampling = replace(self.engine_request.sampling, grammar=grammar)
+        return replace(self, engine_request=replace(self.engine_request, sampling=sampling))
+
 
 class Detokenizer:
     """A detokenizer decodes one sample incrementally, and gives one delta for each token."""
@@ -39,6 +45,9 @@ class Detokenizer:
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
         self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
         self._tools = ToolCallParser(prepared.tools, self._reasoning) if prepared.tools else None
+        has_schema = (wanted := self._params.structured_outputs) is not None and wanted.json is not None
+        strict = prepared.tools.strict if prepared.tools else frozenset()
+        self._finished = FinishedValues(has_schema, strict) if has_schema or strict else None
         self._tokens_read = 0
         self._tokens_placed = 0  # These are known to be reasoning or answer.
 
@@ -76,6 +85,8 @@ class Detokenizer:
             delta.call_is_cut = last and self._tools.call_is_cut
             if delta.finish_reason == "stop" and self._tools.calls and not delta.call_is_cut:
                 delta.finish_reason = "tool_calls"
+        if self._finished:
+            delta.unchecked = tuple(self._finished.add(delta))
         return delta
 
     def _count_reasoning(self, delta: CompletionOutput) -> None:

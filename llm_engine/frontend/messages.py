@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from llm_engine.frontend.grammar.schema import LARK_KEYWORD
 from llm_engine.frontend.limits import check_depth, too_deep
 from llm_engine.spec.errors import RequestError
 
@@ -111,7 +112,7 @@ class Message(Struct):
 
 
 class Function(Struct):
-    """This describes a function that the model may call. With `strict`, a grammar enforces its parameters."""
+    """This describes a function that the model may call. With `strict`, a call must fit its whole schema."""
 
     name: ToolName
     description: str | None = None
@@ -215,7 +216,8 @@ def template_tool(tool: Tool) -> dict[str, Any]:
     """Return a tool as the dict that chat templates read."""
     function = tool.function
     check_depth(function.parameters, "tools")
-    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
+    shown = function.parameters and {key: value for key, value in function.parameters.items() if key != LARK_KEYWORD}
+    fields = {"name": function.name, "description": function.description, "parameters": shown}
     return {"type": "function", "function": _present(fields)}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llm_engine.spec.sampling import Token
 
@@ -29,6 +29,14 @@ class Usage:
     reasoning_tokens: int = 0  # of the completion tokens
 
 
+class Finished(NamedTuple):
+    """This is JSON that must fit its whole schema before the client may have its end."""
+
+    tool: str  # The text is this tool's arguments or, without a name, the answer.
+    text: str
+    may_be_cut: bool = False  # One of the request's own stops ended it, so it need not be whole.
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """This is the output of one choice: either all of it, or the delta that one token adds.
@@ -45,6 +53,7 @@ class CompletionOutput:
     stop_reason: str | int | None = None  # This is the request's stop string or stop token that ended the choice.
     call_is_cut: bool = False  # The choice ended within its last call.
     reasoning_tokens: int = 0  # A delta's count takes in the earlier tokens whose reasoning was kept back.
+    unchecked: tuple[Finished, ...] = ()  # Whoever reads a delta checks these first.
 
     def add(self, delta: "CompletionOutput") -> None:
         """Append the next delta of this choice."""

@@ -1,12 +1,13 @@
 """A reply streams the answer to one request as text: the deltas of all its choices, in the order that they come."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
 from llm_engine.frontend.detokenizer import ProcessedRequest
 from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.result import CompletionOutput, Usage
+from llm_engine.frontend.result import CompletionOutput, Finished, Usage
+from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from router.requests.generation import AnswerSoFar, Generation, Route
 
@@ -25,9 +26,10 @@ class Reply:
         text: TextProcessor,
         prompts: Sequence[ProcessedRequest],
         generations: Sequence[Generation],
+        validate: Callable[[ProcessedRequest, Finished], Awaitable[None]] = lambda *_: asyncio.sleep(0),
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
-        self._generations = generations
+        self._generations, self._validate = generations, validate
         self._detokenizers = [text.detokenizer(self.prompt(index), index) for index in range(len(prompts) * self.n)]
         self._unfinished = len(self._detokenizers)
         self._completion_tokens = self._reasoning_tokens = 0
@@ -116,12 +118,19 @@ class Reply:
         return sum(route.drafted_tokens for route in routes), sum(route.accepted_tokens for route in routes)
 
     async def _read(self, prompt: int) -> CompletionOutput:
-        """Detokenize a prompt's next token, and stop its sample if a stop string has matched."""
+        """Detokenize a prompt's next token. Stop its sample at a stop string, and check any JSON that it finishes."""
         generation = self._generations[prompt]
         sample, token, finish_reason = await anext(generation)
         delta = self._detokenizers[prompt * self.n + sample].decode(token, finish_reason)
         if delta.finish_reason and not finish_reason:
             generation.stop(sample)
+        for finished in delta.unchecked:
+            try:
+                await self._validate(self.prompts[prompt], finished)
+            except RequestError as error:
+                generation.fail(error)
+                generation.close()
+                raise
         return delta
 
     async def _merge(self, prompt: int) -> None:

@@ -124,10 +124,49 @@ def test_progress_goes_to_standard_error_unless_turned_off(llm, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("option", "remedy"),
+    [
+        ("tp", r"use Cluster\(tp="),
+        ("tensor_parallel_size", r"use Cluster\(tp="),
+        ("decode_tp", r"use Cluster\(decode_tp="),
+        ("max_num_batched_tokens", "its counterpart here is token_budget"),
+        ("enable_prefix_caching", "its counterpart here is prefix_cache"),
+        ("trust_remote_code", "leave it out"),
+        ("max_model_length", "did you mean max_model_len"),
+    ],
+)
+def test_an_option_that_it_lacks_is_refused_with_what_to_write(option, remedy):
+    with pytest.raises(UsageError, match=f"LLM has no option '{option}'; .*{remedy}"):
+        LLM(tiny_checkpoint(), **{option: 2})
+
+
+def test_calls_take_the_keywords_of_vllm(llm, capsys):
+    replies = llm.generate(prompts=PROMPTS[:2], sampling_params=[GREEDY, SamplingParams(max_tokens=0)], use_tqdm=False)
+    assert [reply.token_ids for reply in replies] == [reference.greedy(tiny_checkpoint(), PROMPTS[0], 12), []]
+    (reply,) = llm.chat(messages=QUESTION, sampling_params=GREEDY, use_tqdm=False, lora_request=None)
+    assert (len(reply.token_ids), capsys.readouterr().err.count("samples")) == (12, 0)
+    with pytest.raises(TypeError, match="'lora_request'; name the adapter as model"):
+        llm.generate("a", lora_request="x")
+    with pytest.raises(TypeError, match="give only one"):
+        llm.generate("a", GREEDY, sampling_params=GREEDY)
+    with pytest.raises(RequestError, match="one text or one list of token ids"):
+        llm.generate({"prompt": "a"})
+
+
+def test_an_answer_that_fails_its_whole_schema_is_an_error_of_its_own_prompt(llm):
+    twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    params = [SamplingParams(n=2, structured_outputs={"json": twice | {"uniqueItems": each}}) for each in (False, True)]
+    reply, error = llm.generate(["a", "b"], params, return_exceptions=True)
+    assert (reply.text.replace(" ", ""), error.code) == ("[1,1]", "grammar_failed")
+    with pytest.raises(RequestError, match=r"prompt 1: .*non-unique"):
+        llm.generate(["a", "b"], params)
+
+
 def test_a_bad_option_and_a_closed_model_say_so():
     with pytest.raises(StartError, match="must be one of"):
         LLM(tiny_checkpoint(), dtype="int4")
-    llm = LLM(tiny_checkpoint(), dtype="float32", num_blocks=16)
+    llm = LLM(tiny_checkpoint(), dtype="float32", num_blocks=16, tensor_parallel_size=1)
     llm.close()
     llm.close()
     with pytest.raises(UsageError, match="closed"):

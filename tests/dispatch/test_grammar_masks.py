@@ -7,13 +7,14 @@ import psutil
 import pytest
 
 from llm_engine.core.engine import Engine
+from llm_engine.frontend.grammar import connection
 from llm_engine.frontend.grammar.build import build_grammar
 from llm_engine.frontend.grammar.matcher import GrammarCompiler
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
+from tests.support.local_cluster import LocalCluster, Stream, random_prompt, wait_until
 
 PROMPT = random_prompt(70)
 RULED = {
@@ -45,7 +46,8 @@ def _local():
 
 
 @pytest.fixture
-def local(_local):
+def local(_local, monkeypatch):
+    monkeypatch.setattr(connection, "STOPPED_S", 300)  # The tests stop processes to make masks late.
     _local.generate(PROMPT, 3, **RULED)
     yield _local
     _local.wait_until_at_rest()
@@ -99,6 +101,20 @@ def test_a_request_outlives_the_death_of_every_grammar_process(local):
                 process.wait(60)
     assert stream.result().token_ids == expected
     assert local.generate(PROMPT, 10, **RULED).token_ids == expected
+
+
+def test_stopped_processes_are_replaced_and_the_request_goes_on(local, monkeypatch):
+    expected = local.generate(PROMPT, 10, **RULED).token_ids
+    monkeypatch.setattr(connection, "STOPPED_S", 0.1)
+    with frozen(processes := local.grammar_processes()):
+        assert local.generate(PROMPT, 10, **RULED).token_ids == expected
+        wait_until(lambda: not local.grammar_processes() & processes)
+
+
+def test_a_tenant_does_not_get_the_process_in_which_another_has_compiled_its_grammars(local):
+    before = local.grammar_processes()
+    Stream(local, EngineRequest("other", PROMPT, Sampling(3, **RULED), cache_tenant="other")).result()
+    assert len(local.grammar_processes() - before) == len(local.workers)
 
 
 def test_a_grammar_at_a_dead_end_fails_its_own_request(local):

@@ -11,10 +11,10 @@ from tests.support.text_models import smollm2_config
 def test_a_good_grammar_is_served_while_slow_ones_wait_for_their_verdicts(monkeypatch):
     reached, let_through, check = threading.Event(), threading.Event(), checker.GrammarChecker.check
 
-    def held_check(self, grammar):
+    def held_check(self, *arguments):
         reached.set()
         assert let_through.wait(120)
-        check(self, grammar)
+        return check(self, *arguments)
 
     monkeypatch.setattr(checker.GrammarChecker, "check", held_check)
     monkeypatch.setattr(checker, "QUICK_CPU_S", 0.2)

@@ -137,7 +137,7 @@ def test_a_number_outside_its_range_is_refused_by_name_by_every_way(ways, name):
         {"cache_salt": "tenant", "priority": -3, "add_special_tokens": True, "reasoning_effort": "low"},
         {"seed": 2**64 - 7},
         {"prediction": {"type": "content", "content": [{"type": "text", "text": "It is sunny."}]}},
-        {"structured_outputs": {"json": WEATHER["function"]["parameters"]}},
+        {"structured_outputs": {"json": WEATHER["function"]["parameters"]}, "stop_token_ids": [END]},
         {"structured_outputs": {"json_object": True}},
         {"structured_outputs": {"choice": ["yes", "no"]}},
         {"structured_outputs": {"grammar": 'start: "a"+'}},

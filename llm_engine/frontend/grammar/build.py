@@ -1,11 +1,11 @@
 """This module writes a schema, a regex, a choice or a Lark grammar in llguidance's format."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
-from llm_engine.frontend.grammar.schema import relax
+from llm_engine.frontend.grammar.schema import relax, without_annotations
 from llm_engine.frontend.grammar.text_matcher import TextRules
 from llm_engine.frontend.reasoning import Reasoning
 from llm_engine.spec.errors import RequestError
@@ -13,6 +13,7 @@ from llm_engine.spec.errors import RequestError
 GrammarKind = Literal["json_object", "json_schema", "regex", "choice", "lark"]
 
 MAX_GRAMMAR_BYTES = 128 * 1024
+ANSWER = ""  # Among the names of tools, this stands for the answer.
 
 # These replace any options in the schema. With free whitespace, a small model pads its answer until it runs out of
 # tokens. Being lenient, llguidance takes a `oneOf` whose alternatives may overlap as an `anyOf`.
@@ -31,10 +32,24 @@ class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
     """This is all that decides a request's masks. It travels as the text in `Sampling.grammar`."""
 
     grammars: list[dict[str, Any]]  # These are in llguidance's format, and the first may refer to the others.
-    fallback: list[dict[str, Any]] | None = None  # These looser ones apply if `grammars` do not compile.
+    fallback: list[dict[str, Any]] | None = None  # These looser ones apply where `grammars` are too much.
     bounds_numbers: bool = False
     thinking: ThinkingBudget | None = None
     text: TextRules | None = None
+    last_resort: list[dict[str, Any]] | None = None  # These take any JSON, and apply if `fallback` is too much as well.
+    schemas: dict[str, dict[str, Any]] = {}  # Finished JSON is checked against these, by its tool's name or `ANSWER`.
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return msgspec.convert(json.loads(text), cls)
+
+    def looser(self) -> Self | None:
+        """Return the next looser form of this grammar, if it has one."""
+        if self.fallback:
+            return msgspec.structs.replace(self, grammars=self.fallback, fallback=None)
+        if self.last_resort and self.last_resort != self.grammars:
+            return msgspec.structs.replace(self, grammars=self.last_resort, last_resort=None)
+        return None
 
     def encode(self) -> str:
         return _encode_json(msgspec.to_builtins(self))
@@ -43,7 +58,24 @@ class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
 def build_grammar(kind: GrammarKind, value: Any) -> str:
     """Return a grammar. `value` is a schema or its text, a regex, a list of strings or a Lark grammar."""
     part, loose = grammar_part(kind, value), grammar_part(kind, value, loose=True)
-    return Grammar([part], None if loose == part else [loose], bounds_numbers="json_schema" in part).encode()
+    grammar = Grammar([part], None if loose == part else [loose], bounds_numbers="json_schema" in part)
+    if kind == "json_schema":
+        last_resort = [grammar_part(kind, loosest_schema(value))]
+        grammar = msgspec.structs.replace(grammar, last_resort=last_resort, schemas={ANSWER: whole_schema(value)})
+    return grammar.encode()
+
+
+def whole_schema(schema: Any) -> dict[str, Any]:
+    """Return a schema as `Grammar.schemas` holds it."""
+    whole: dict[str, Any] = without_annotations(_as_object(schema))
+    _check_text("json_schema", whole)
+    return whole
+
+
+def loosest_schema(schema: Any) -> dict[str, Any]:
+    """Return the schema of any JSON that has this one's type. A schema over the size limit is refused even so."""
+    _check_text("json_schema", schema)
+    return {key: value for key, value in _as_object(schema).items() if key == "type"}
 
 
 def grammar_part(kind: GrammarKind, value: Any, loose: bool = False) -> dict[str, Any]:
@@ -90,6 +122,10 @@ def _check_text(kind: GrammarKind, value: Any) -> None:
 
 def _enforceable(schema: Any, loose: bool) -> dict[str, Any]:
     """Return the schema as a relaxed dict, with our options in place of its own."""
+    return relax(_as_object(schema), loose) | {"x-guidance": _JSON_OPTIONS}
+
+
+def _as_object(schema: Any) -> dict[str, Any]:
     if isinstance(schema, str):
         try:
             schema = msgspec.json.decode(schema)
@@ -97,7 +133,7 @@ def _enforceable(schema: Any, loose: bool) -> dict[str, Any]:
             raise RequestError("invalid_request", f"the schema is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError("invalid_request", "a JSON schema must be an object")
-    return relax(schema, loose) | {"x-guidance": _JSON_OPTIONS}
+    return schema
 
 
 def _encode_json(value: Any) -> str:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 logger = logging.getLogger("clusterctl.grammar")
 
+LARK_KEYWORD = "x-lark"
+"""This keyword of ours gives the Lark grammars of an object's string properties. It is checked, and never shown."""
+
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "x-guidance"}
 _UNENFORCED = {
     *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
@@ -18,6 +21,9 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 _NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_UNENFORCED_SUBSCHEMAS = {
+    *("not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties")
+}
 _REGEX_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_ALTERNATIVES = 256
@@ -43,7 +49,7 @@ def relax(schema: dict[str, Any], loose: bool = False) -> dict[str, Any]:
     def relaxed_keywords(node: dict[str, Any]) -> dict[str, Any]:
         kept: dict[str, Any] = {}
         for key, value in _with_equivalents(node, schema).items():
-            if key in _ANNOTATIONS or (loose and key in _OFTEN_ENFORCED):
+            if key in _ANNOTATIONS or key == LARK_KEYWORD or (loose and key in _OFTEN_ENFORCED):
                 continue
             too_large = key in _BOUNDS and isinstance(value, int | float) and abs(value) >= 2**63
             if key in _UNENFORCED or too_large or (key == "format" and value not in _FORMATS):
@@ -59,6 +65,23 @@ def relax(schema: dict[str, Any], loose: bool = False) -> dict[str, Any]:
         return kept
 
     return relaxed_keywords(schema)
+
+
+def without_annotations(node: Any) -> Any:
+    """Return a schema with all its rules, but without the notes that only lengthen it, and are often malformed."""
+    if isinstance(node, list):
+        return [without_annotations(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    kept = {key: value for key, value in node.items() if key not in _ANNOTATIONS}
+    for key, value in kept.items():
+        if key in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+            kept[key] = {name: without_annotations(each) for name, each in value.items()}
+        elif key in _SUBSCHEMAS or key in _UNENFORCED_SUBSCHEMAS:
+            kept[key] = without_annotations(value)
+        elif key == "required" and isinstance(value, list) and all(isinstance(name, str) for name in value):
+            kept[key] = list(dict.fromkeys(value))
+    return kept
 
 
 def _with_equivalents(node: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,19 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from llm_engine.frontend.grammar.connection import Answer, Check, DraftMasks, NextMask, Start, encode_frame, read_frame
+from llm_engine.frontend.grammar import validation
+from llm_engine.frontend.grammar.build import Grammar
+from llm_engine.frontend.grammar.connection import (
+    PID_BYTES,
+    Answer,
+    Check,
+    DraftMasks,
+    NextMask,
+    Start,
+    Validate,
+    encode_frame,
+    read_frame,
+)
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -36,7 +48,7 @@ BURST_CPU_S = 0.5
 TOKEN_CPU_S = 0.02
 LOW_PRIORITY = 10
 
-Question = Check | Start | NextMask | DraftMasks
+Question = Check | Validate | Start | NextMask | DraftMasks
 
 
 def main() -> None:
@@ -50,9 +62,11 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
-            if os.fork() == 0:
+            if (pid := os.fork()) == 0:
                 control.close()
                 _run_fork(compiler, connection)
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(pid.to_bytes(PID_BYTES))
 
 
 def _run_fork(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
@@ -87,8 +101,7 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator
     for message in messages:
         try:
             if isinstance(message, Check):
-                yield Answer()
-                yield Answer(is_fallback=_check(compiler, message))
+                yield _within_limits(compiler, message)
             elif isinstance(message, Start):
                 start, matcher, credit_s = message, None, BURST_CPU_S
             elif isinstance(message, DraftMasks):
@@ -109,17 +122,28 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator
             yield Answer(error=(error.code, error.message), low_priority=low_priority)
 
 
-def _check(compiler: GrammarCompiler, check: Check) -> bool:
-    """Raise RequestError for a bad grammar, or tell whether its fallback applies."""
+def _within_limits(compiler: GrammarCompiler, check: Check) -> Answer:
+    """Run a check with a small stack and a timer."""
     if check.low_priority:
         os.nice(LOW_PRIORITY)
     threading.stack_size(CHECK_STACK_BYTES)
     # The timer counts CPU time, so that a busy machine gives the same verdict. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, check.cpu_s)
     try:
-        return ThreadPoolExecutor(1).submit(_walk, compiler, check.grammar).result()
+        return ThreadPoolExecutor(1).submit(_check, compiler, check).result()
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _check(compiler: GrammarCompiler, check: Check) -> Answer:
+    """Raise RequestError for a bad grammar, or for JSON that does not fit its schema."""
+    schemas = Grammar.decode(check.grammar).schemas
+    if isinstance(check, Validate):
+        validation.validate(check.finished, schemas[check.finished.tool])
+        return Answer()
+    for tool, schema in schemas.items():
+        validation.validator(tool, schema)
+    return Answer(is_fallback=_walk(compiler, check.grammar))
 
 
 def _walk(compiler: GrammarCompiler, grammar: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from llm_engine.frontend.grammar.schema import LARK_KEYWORD
 from llm_engine.frontend.limits import check_depth
 from llm_engine.frontend.messages import Function, Tool, ToolName
 from router.http.conversation import hosted_tool, joined, required
@@ -15,7 +16,7 @@ CUSTOM_ARGUMENT = "input"  # A custom tool takes free text, which the model writ
 
 
 class CustomFormat(Struct, omit_defaults=True):
-    """This describes the text that a custom tool takes. The model is shown the grammar, and held to a regex."""
+    """This describes the text that a custom tool takes. The model is shown the grammar, and its calls must match it."""
 
     type: Literal["text", "grammar"]
     syntax: str | None = None
@@ -86,4 +87,7 @@ def _custom_parameters(form: CustomFormat | None) -> dict[str, Any]:
     if form and form.syntax == "regex" and form.definition:
         text["pattern"] = f"^(?:{form.definition})$"
     properties = {CUSTOM_ARGUMENT: text}
-    return {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT], "additionalProperties": False}
+    schema = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT], "additionalProperties": False}
+    if form and form.syntax == "lark" and form.definition:
+        schema[LARK_KEYWORD] = {CUSTOM_ARGUMENT: form.definition}
+    return schema

@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -14,11 +15,12 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from llm_engine.frontend.grammar import server
-from llm_engine.frontend.grammar.build import MAX_GRAMMAR_BYTES, build_grammar, json_rule
+from llm_engine.frontend.grammar import connection, cursor, server
+from llm_engine.frontend.grammar.build import ANSWER, MAX_GRAMMAR_BYTES, build_grammar, json_rule
 from llm_engine.frontend.grammar.checker import GrammarChecker
 from llm_engine.frontend.grammar.connection import NextMask, Start
 from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.frontend.result import Finished
 from llm_engine.frontend.tokenizer import tokenizer_json
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.sampler import Draw, SamplerState, sample
@@ -26,6 +28,7 @@ from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from tests.support.checkpoints import SMOLLM2, VOCAB_SIZE, tiny_checkpoint
+from tests.support.clusters import wait_until
 
 
 def record(**properties):
@@ -120,6 +123,45 @@ def test_a_state_rebuilt_at_every_token_gives_the_same_text(real_model, schema):
     assert real_model.generate(grammar, rebuild=True) == real_model.generate(grammar) is not None
 
 
+@pytest.fixture
+def _little_fuel(monkeypatch):
+    monkeypatch.setattr(cursor, "OWN_LEXER_FUEL", cursor.SHARED_LEXER_FUEL)
+
+
+@pytest.mark.usefixtures("_little_fuel")
+@pytest.mark.parametrize(
+    ("hard", "text"),
+    [
+        ({"type": "string", "pattern": "^.*a.{30}$", "maxLength": 100}, '"ab", "'),  # too much work for the lexer
+        ({"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(600)}}, '{"p1": 1'),  # and parser
+    ],
+)
+def test_a_schema_that_is_too_much_midway_is_relaxed_there_however_the_tokens_arrive(real_model, hard, text):
+    grammar = build_grammar("json_schema", record(first={"const": 1}, hard=hard, last={"const": 2}))
+    token_ids = real_model.tokenizer.encode('{"first": 1, "hard": ' + text).ids
+    stepped = GrammarMatcher(real_model.compiler, grammar)
+    masks = [stepped.next_mask(0, []), *(stepped.next_mask(0, [token_id]) for token_id in token_ids)]
+    assert not stepped.is_fallback
+    for known in range(len(token_ids)):
+        resumed = GrammarMatcher(real_model.compiler, grammar)
+        assert resumed.next_mask(0, token_ids[:known]) == masks[known]
+        drafted = list(resumed.draft_masks(0, token_ids[known:]))
+        assert drafted == masks[known + 1 :][: len(drafted)]
+        assert resumed.next_mask(0, token_ids[known : known + 1]) == masks[known + 1]
+    assert GrammarMatcher(real_model.compiler, grammar).next_mask(0, token_ids) == masks[-1]
+
+
+@pytest.mark.usefixtures("_little_fuel")
+def test_a_sample_that_is_too_much_for_the_lexer_breaks_it_for_no_other(real_model):
+    grammar = build_grammar("lark", 'start: "easy" /[a-z]+/ | "hard" HARD\nHARD: /.*a.{30}/ & /.{0,100}/')
+    easy, hard = (real_model.tokenizer.encode(text).ids for text in ("easy", "hard"))
+    beside = GrammarMatcher(real_model.compiler, grammar)
+    expected = beside.next_mask(0, easy), GrammarMatcher(real_model.compiler, grammar).next_mask(0, easy + hard)
+    with pytest.raises(RequestError, match="too much work"):
+        GrammarMatcher(real_model.compiler, grammar).next_mask(0, hard)
+    assert (GrammarMatcher(real_model.compiler, grammar).next_mask(0, easy), beside.next_mask(0, hard)) == expected
+
+
 def test_json_object_gives_an_object(model):
     texts = [model.generate(build_grammar("json_object", None), seed) for seed in range(10)]
     assert {type(json.loads(text)) for text in texts if text} == {dict}
@@ -205,6 +247,8 @@ def test_a_request_whose_masks_take_long_together_loses_priority_and_nothing_els
         ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ("json_schema", {"$ref": "#"}, "no token can continue"),
         ("json_schema", {"const": float("nan")}, "JSON"),
+        ("json_schema", {"type": "String"}, "not valid: at /type"),
+        ("json_schema", {"pattern": "("}, "not valid"),
         ("json_schema", [], "must be an object"),
         ("json_schema", "{type: null}", "not JSON"),
         pytest.param("json_schema", "[" * 100_000, "not JSON", id="deep text"),
@@ -227,23 +271,35 @@ def test_a_reference_to_another_document_is_refused_and_not_fetched(checker, tmp
     (tmp_path / "schema.json").write_text('{"type": "null"}')
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for url in (f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
-            with pytest.raises(RequestError, match=r"schema\.json"):
-                checker.check(build_grammar("json_schema", {"$ref": url}))
+            for schema in ({"$ref": url}, {"not": {"$ref": url}}):
+                with pytest.raises(RequestError, match=r"schema\.json"):
+                    checker.check(build_grammar("json_schema", schema))
+            checker.check(build_grammar("json_schema", {"$schema": url, "type": "null"}))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-def test_a_grammar_that_overflows_the_stack_or_the_time_is_refused_and_the_next_is_checked(checker):
+def test_a_schema_that_overflows_the_stack_is_relaxed(model, checker):
     links = {str(link): {"items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(1500)}
     deep = {"$ref": "#/$defs/0", "$defs": links | {"1500": {"type": "null"}}}
-    for grammar in (build_grammar("json_schema", deep), build_grammar("regex", "a?" * 30_000)):
-        assert not checker.check_quickly(grammar)
+    grammar = build_grammar("json_schema", deep)
+    assert not checker.check_quickly(grammar)
+    assert checker.check(grammar) == checker.recall(grammar) != grammar
+    assert GrammarMatcher(model.compiler, checker.recall(grammar)).next_mask(0, model.tokenizer.encode("[[1]]").ids)
+
+
+def test_a_regex_that_takes_too_long_is_refused_and_the_next_is_checked(checker):
+    grammar = build_grammar("regex", "a?" * 30_000)
+    for verdict in (checker.check, checker.recall):
         with pytest.raises(RequestError, match="simplify it"):
-            checker.check(grammar)
-        with pytest.raises(RequestError, match="simplify it"):
-            checker.recall(grammar)
+            verdict(grammar)
     checker.check(build_grammar("regex", "after"))
+
+
+def test_a_verdict_is_remembered_for_its_own_tenant(checker):
+    checker.check(grammar := build_grammar("regex", "private"), "one")
+    assert (checker.recall(grammar, "one"), checker.recall(grammar, "other")) == (grammar, None)
 
 
 def test_the_checker_replaces_its_process_and_leaves_none(config):
@@ -258,6 +314,35 @@ def test_the_checker_replaces_its_process_and_leaves_none(config):
     checker.check(build_grammar("regex", "b"))
     checker.close()
     assert new_children() == []
+
+
+@pytest.mark.parametrize("unnoticed", [False, True])
+def test_stopped_processes_are_replaced_and_the_checks_get_their_verdicts(config, monkeypatch, unnoticed):
+    monkeypatch.setattr(connection, "WATCH_S", 0.05)
+    monkeypatch.setattr(connection, "STOPPED_S", 0.1)
+    before, checker = psutil.Process().children(), GrammarChecker(config)
+    with closing(checker):
+        grammar = checker.check(build_grammar("json_schema", {"uniqueItems": True}))
+        while not checker.validate_quickly(grammar, Finished(ANSWER, "[]")):  # This leaves an idle process.
+            pass
+        (parent,) = set(psutil.Process().children()) - set(before)
+        stopped = [parent, *parent.children()]
+        for process in stopped:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        if unnoticed:  # The server is stopped just after it has been handed a connection.
+            monkeypatch.setattr(psutil.Popen, "status", first_running(psutil.Popen.status))
+        with pytest.raises(RequestError, match="non-unique"):
+            checker.validate_quickly(grammar, finished := Finished(ANSWER, "[1, 1]")) or checker.validate(
+                grammar, finished
+            )
+        assert checker.check(other := build_grammar("regex", "new")) == other
+        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in stopped))
+
+
+def first_running(status):
+    calls = count()
+    return lambda process: status(process) if next(calls) else psutil.STATUS_RUNNING
 
 
 def test_a_model_without_an_end_token_refuses_grammars(config):
