@@ -68,7 +68,7 @@ class Backlog:
         )
 
     def _answered(self, result: Recorded, output: Path) -> tuple[int, str]:
-        """Return the number and the model of the pending line that a result answers, or raise UsageError if there is none."""
+        """Return the number and the model of the pending line that a result answers, or raise UsageError."""
         select = "SELECT number, digest, model FROM lines JOIN pending USING (number) WHERE "
         if result.custom_id is None:
             found = self._db.execute(select + "custom_id IS NULL AND digest = ?", [result.digest]).fetchone()

@@ -123,7 +123,8 @@ class ResultFile:
             result = msgspec.json.decode(text.decode("utf-8-sig"), type=_Result)
         except (ValueError, RecursionError):
             raise UsageError(
-                f"line {number} of {self.path} is not a batch result for this input; remove that line, or choose another --output"
+                f"line {number} of {self.path} is not a batch result for this input; "
+                "remove that line, or choose another --output"
             ) from None
         ours = _OUR_ID.fullmatch(result.id or "")
         weights_id = result.response.weights_id if result.response else None

@@ -71,7 +71,8 @@ class LoraLinearLayers(LinearLayers):
 
     def adapter(self, adapter_id: str) -> PackedAdapter:
         """Map an adapter, which is packed first if no process of this host has done that."""
-        adapter = self._mapped[adapter_id] = self._mapped.pop(adapter_id, None) or self._map(adapter_id)
+        adapter = self._mapped.pop(adapter_id) if adapter_id in self._mapped else self._map(adapter_id)
+        self._mapped[adapter_id] = adapter
         if len(self._mapped) > OPEN_ADAPTERS:
             del self._mapped[next(iter(self._mapped))]
         return adapter
