@@ -25,6 +25,7 @@ from router.front_settings import FrontSettings
 from router.requests.client_call import ClientCall
 from router.requests.embeddings import Embeddings, inputs_at_once, run_all
 from router.requests.generation import AnswerSoFar
+from router.requests.grammar_checks import GrammarChecks
 from router.requests.logprobs import limit_logprobs
 from router.requests.reply import Reply
 from router.requests.router_client import RouterClient
@@ -73,6 +74,7 @@ class Inference:
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
+        self._checks = GrammarChecks(self._grammars, self._quick_check_executor.run, self._slow_check_executor.run)
 
     def check_model(self, name: str | None) -> None:
         """Refuse a model name that is not served. A request need not name a model."""
@@ -92,7 +94,7 @@ class Inference:
         """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
         tenant = self._cache_tenant(call)
         with self.text.models.resolving(), ExitStack() as admitted:
-            prompts = await self._prepare(requests)
+            prompts = await self._prepare(requests, tenant)
             if so_far:
                 so_far.check_weights(weights_id(self.config, prompts[0].engine_request.adapter))
                 await self._prompt_executor.run(
@@ -103,7 +105,7 @@ class Inference:
                 request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
                 request = replace(request, timeout_s=timeout_s)
                 generations.append(admitted.enter_context(self._router.submit(request, so_far)))
-            reply = Reply(call.id, self.text, prompts, generations)
+            reply = Reply(call.id, self.text, prompts, generations, self._checks.validate)
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
@@ -147,7 +149,7 @@ class Inference:
     def _cache_tenant(self, call: ClientCall) -> str:
         return "" if self._share_cache else call.caller.tenant
 
-    async def _prepare(self, requests: Sequence[Request]) -> list[ProcessedRequest]:
+    async def _prepare(self, requests: Sequence[Request], tenant: str) -> list[ProcessedRequest]:
         """Validate and tokenize the requests off the event loop, and check their grammars."""
         if not requests:
             raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
@@ -157,14 +159,4 @@ class Inference:
         # Before any work is spent on a request that would be refused anyway.
         self._router.check_room()
         prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
-        prompts = limit_logprobs(prompts)
-        for grammar in filter(None, {prompt.engine_request.sampling.grammar for prompt in prompts}):
-            await self._check_grammar(grammar)
-        return prompts
-
-    async def _check_grammar(self, grammar: str) -> None:
-        """Check a grammar. One that proves slow moves to a queue of its own, where it holds up no ordinary one."""
-        if self._grammars.recall(grammar):
-            return
-        if not await self._quick_check_executor.run(partial(self._grammars.check_quickly, grammar)):
-            await self._slow_check_executor.run(partial(self._grammars.check, grammar))
+        return [await self._checks.checked(prompt, tenant) for prompt in limit_logprobs(prompts)]
