@@ -143,7 +143,9 @@ class TextMatcher:
         token_ids = self._tokenizer.greedy_tokenize(text.encode("latin-1").decode(errors="ignore"))
         self._matcher, self._scanner, self._is_free = self._start.deep_copy(), None, False
         if self._matcher.try_consume_tokens(token_ids) < len(token_ids):
-            self._set_free()
+            self._matcher.compute_bitmask()  # This shows whether it was a limit of llguidance that stopped it.
+            if not self._matcher.is_error():
+                self._set_free()
 
     def _set_free(self) -> None:
         self._matcher, self._is_free = self._control.free_text.deep_copy(), True

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llm_engine.frontend.grammar.build import Grammar
 from llm_engine.frontend.grammar.matcher import GrammarMatcher
+from llm_engine.frontend.grammar.validation import validator
 from llm_engine.frontend.processor import TextProcessor
 from llm_engine.frontend.reasoning import ChannelParser
 from llm_engine.frontend.request import Chat, Request, SamplingParams, StructuredOutputs
@@ -203,8 +205,10 @@ def test_a_tool_whose_schema_cannot_be_enforced_takes_any_arguments_unless_it_is
     function["parameters"]["properties"]["days"] = {"type": "array", "items": {"$ref": "other.json"}}
     matcher = marked.matcher(family, Request(Chat(ASK, [{"type": "function", "function": function}])))
     assert EOS in allowed_ids(matcher, marked.tokens(written(family, [BAD])))
+    strict = Request(Chat(ASK, [{"type": "function", "function": function | {"strict": True}}]))
+    (schema,) = Grammar.decode(marked.text[family].prepare(strict).engine_request.sampling.grammar).schemas.values()
     with pytest.raises(RequestError, match=r"other\.json"):
-        marked.matcher(family, Request(Chat(ASK, [{"type": "function", "function": function | {"strict": True}}])))
+        validator("get_weather", schema)
 
 
 @pytest.mark.parametrize(
