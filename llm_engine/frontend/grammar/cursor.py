@@ -44,7 +44,7 @@ class Compiled:
 
     @cached_property
     def looser(self) -> Compiled | None:
-        return self.looser_grammar and Compiled(self.looser_grammar, self.tokenizer, self._limits)
+        return Compiled(self.looser_grammar, self.tokenizer, self._limits) if self.looser_grammar else None
 
     def shared_matcher(self) -> LLMatcher | TextMatcher:
         self._shared = self._shared or self._compile(SHARED_LEXER_FUEL)
