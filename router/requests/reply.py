@@ -26,7 +26,7 @@ class Reply:
         text: TextProcessor,
         prompts: Sequence[ProcessedRequest],
         generations: Sequence[Generation],
-        validate: Callable[[ProcessedRequest, Finished], Awaitable[None]] = lambda *_: asyncio.sleep(0),
+        validate: Callable[[ProcessedRequest, Finished], Awaitable[None]],
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
         self._generations, self._validate = generations, validate
