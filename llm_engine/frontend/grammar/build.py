@@ -106,18 +106,14 @@ def json_rule(schema: Any, loose: bool = False) -> str:
     return "%json " + _encode_json(schema)
 
 
-def too_large(what: str, size_bytes: int) -> RequestError:
-    message = f"the {what} has {size_bytes:,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}; shorten it"
-    return RequestError("invalid_request", message)
-
-
 def _check_text(kind: GrammarKind, value: Any) -> None:
     try:
         size_bytes = len(_encode_json(value).encode())
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError("invalid_request", f"the {kind} cannot be written as JSON: {error}") from None
     if size_bytes > MAX_GRAMMAR_BYTES:
-        raise too_large(kind, size_bytes)
+        message = f"the {kind} has {size_bytes:,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}; shorten it"
+        raise RequestError("invalid_request", message)
 
 
 def _enforceable(schema: Any, loose: bool) -> dict[str, Any]:
