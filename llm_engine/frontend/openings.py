@@ -45,14 +45,15 @@ class QuotedCode:
 class OpeningScanner:
     """A scanner finds the first match of a regex outside quoted code, and keeps back what may yet become one.
 
-    `at_start` is a second regex, which may match only at the start of the text.
+    The regex may look behind by one character, and the text begins as if after a line break. `at_start` is a second
+    regex, which may match only there.
     """
 
     def __init__(self, pattern: str, at_start: str = "", skips_code: bool = True) -> None:
         self._pattern = regex.compile(pattern or "(?!)")
         self._at_start = regex.compile(at_start) if at_start else None
         self._code = QuotedCode() if skips_code else None
-        self._held = ""
+        self._last_passed, self._held = "\n", ""
 
     def scan(self, piece: str) -> Scan:
         """Take the next piece of the text."""
@@ -62,21 +63,27 @@ class OpeningScanner:
                 return Scan("", found[0], text[found.end() :])
             self._held = text
             return Scan("")
-        self._at_start, passed = None, 0
+        self._at_start = None
+        text, passed = self._last_passed + text, 1
         for found in self._pattern.finditer(text, partial=True):
-            if self._code:
-                self._code.add(text[passed : found.start()])
+            if not found.start():
+                continue
+            self._pass(text[passed : found.start()])
             passed = found.start()
             if found[0] and not (self._code and self._code.is_open):
                 if not found.partial:
-                    return Scan(text[:passed], found[0], text[found.end() :])
+                    return Scan(text[1:passed], found[0], text[found.end() :])
                 self._held = text[passed:]
-                return Scan(text[:passed])
-        if self._code:
-            self._code.add(text[passed:])
-        return Scan(text)
+                return Scan(text[1:passed])
+        self._pass(text[passed:])
+        return Scan(text[1:])
 
     def flush(self) -> str:
         """Return what was kept back, because the text has ended."""
         held, self._held = self._held, ""
         return held
+
+    def _pass(self, text: str) -> None:
+        self._last_passed = text[-1:] or self._last_passed
+        if self._code:
+            self._code.add(text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llm_engine.frontend.openings import OpeningScanner
 from llm_engine.frontend.stops import StringScanner
 
-MESSAGE, RECIPIENT = "<|message|>", "to=functions."
+MESSAGE, RECIPIENT = "<|message|>", "to=functions"
 _MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
 _NEXT_MESSAGE = r"<\|(?:end|return|call)\|><\|start\|>"
 
@@ -124,7 +124,7 @@ class ChannelParser:
     """This parser reads gpt-oss's messages, each a header and a body. The `analysis` channel is the reasoning.
 
     The headers are left out of the answer. A message to a function ends the turn, and the answer has all of it from its
-    recipient on.
+    recipient on, in a line of its own.
     """
 
     skipped_closer = ""
@@ -141,13 +141,12 @@ class ChannelParser:
         while not self._calling:
             if self._body is None:
                 self._header, found, text = (self._header + text).partition(MESSAGE)
+                if (recipient := self._header.find(RECIPIENT)) >= 0:
+                    self._calling, text = True, f"\n{self._header[recipient:]}{found}{text}"
+                    break
                 if not found:
                     return reasoning, answer
-                header, self._header = self._header, ""
-                if RECIPIENT in header:
-                    self._calling, text = True, header[header.index(RECIPIENT) :] + MESSAGE + text
-                    break
-                self.thinking = "<|channel|>analysis" in header
+                self.thinking, self._header = "<|channel|>analysis" in self._header, ""
                 # A stray backtick must not keep the reasoning open, for that would lose the answer.
                 self._body = OpeningScanner(_NEXT_MESSAGE, skips_code=not self.thinking)
             body, boundary, text = self._body.scan(text)

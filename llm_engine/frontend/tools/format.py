@@ -26,6 +26,7 @@ class ToolFormat(ABC):
     bare: bool = False  # An answer may begin with a call that has no opener.
     may_decline: bool = False  # An empty list says that no tool is needed.
     inner_markers: ClassVar[tuple[str, ...]] = ()
+    before_name: ClassVar[str] = ""  # This regex is the start of a head, if that has more than the name.
     after_name: ClassVar[str] = ""  # If a head ends with the name, this regex shows that the name is whole.
     ends_turn: ClassVar[bool] = False  # Nothing may follow a call.
 
@@ -65,12 +66,14 @@ class ToolFormat(ABC):
     def openings(self, names: Iterable[str]) -> tuple[str, str]:
         """Return the regexes for all that begins a call of one of these tools: anywhere, and at the start of a text.
 
-        An opening takes in the tool's name, so that no mention of the format is taken for a call.
+        Within a line an opening takes in the tool's name, so that no mention of the format is taken for a call. At the
+        start of one, where models write their calls, it stops before the name, so that the grammar mends a wrong one.
         """
-        head = "".join(self.head(_any_of(names))) + self.after_name
-        if self.listed:
-            head = rf"\[{GAP}{head}"
-        return f"{re.escape(self.opener)}{GAP}{head}" if self.opener else "", rf"[\s;]*\K{head}" if self.bare else ""
+        bracket = rf"\[{GAP}" if self.listed else ""
+        head = bracket + "".join(self.head(_any_of(names))) + self.after_name
+        opener = re.escape(self.opener) + GAP
+        unnamed = rf"(?<=\n){opener}{bracket}{self.before_name}|" if self.before_name else ""
+        return f"{unnamed}{opener}{head}" if self.opener else "", rf"[\s;]*\K{head}" if self.bare else ""
 
     def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         """Return the Lark expression for an answer that is nothing but calls."""

@@ -21,7 +21,7 @@ class Gemma4(ToolFormat):
     """A call is `call:NAME{KEY:VALUE,...}`. It is reported as JSON."""
 
     inner_markers = (QUOTE,)
-    after_name = r"\{"
+    before_name, after_name = "call", r"\{"
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         yield from reader.expect("call:")

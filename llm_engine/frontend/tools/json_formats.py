@@ -17,6 +17,7 @@ class JsonObject(ToolFormat):
     """A call is `{"name": NAME, "arguments": {...}}`."""
 
     arguments_key: str = "arguments"
+    before_name = rf'\{{{SPACE}"name":'
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         yield from reader.expect("{")
@@ -82,6 +83,7 @@ class Harmony(ToolFormat):
     """A call is a message of gpt-oss to `functions.NAME`. The channel parser passes it on from its recipient."""
 
     ends_turn = True
+    before_name = "functions"
     after_name = rf"(?:<\|channel\|>[a-z]{{1,16}})? ?(?:<\|constrain\|>)? ?(?:json|code)?{re.escape(MESSAGE)}"
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
@@ -92,6 +94,7 @@ class Harmony(ToolFormat):
             reader.drop()
 
     def read_call(self, reader: CallReader) -> Reading[None]:
+        yield from reader.expect("functions.")
         name = yield from reader.name()
         if not (yield from reader.accept_match(self.after_name)):
             raise NotACallError
@@ -99,7 +102,7 @@ class Harmony(ToolFormat):
         yield from reader.value(reader.write)
 
     def head(self, name: str) -> list[str]:
-        return [name]
+        return [rf"functions\.{name}"]
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
         return f"{regex(self.after_name)} {JsonValues(lark, schema).arguments()}"
@@ -109,6 +112,6 @@ class Harmony(ToolFormat):
         channel, calls = '"<|channel|>commentary"', []
         header_end = regex(rf"(?: ?(?:<\|constrain\|>)?json)?{re.escape(MESSAGE)}")
         for arguments, names in by_expression(schemas, lambda schema: JsonValues(lark, schema).arguments()).items():
-            recipient = regex(re.escape(f" {RECIPIENT}") + names)
+            recipient = regex(re.escape(f" {RECIPIENT}.") + names)
             calls.append(f"({channel} {recipient} | {recipient} {channel}) {header_end} {arguments}")
         return lark.rule(" | ".join(calls))

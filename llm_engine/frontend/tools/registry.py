@@ -2,7 +2,6 @@
 
 import re
 
-from llm_engine.frontend import reasoning
 from llm_engine.frontend.tools.format import ToolFormat
 from llm_engine.frontend.tools.gemma4 import Gemma4
 from llm_engine.frontend.tools.json_formats import Harmony, JsonObject, MistralArgs
@@ -24,7 +23,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "lfm2": Pythonic(r"<\|tool_call_start\|>\[probe\(", "<|tool_call_start|>", "<|tool_call_end|>", listed=True),
     "pythonic": Pythonic(r"\[probe\(key=", "<|python_start|>", "<|python_end|>", listed=True, bare=True),
     "gemma4": Gemma4(r"<\|tool_call>call:probe\{", "<|tool_call>", "<tool_call|>"),
-    "openai": Harmony(r"to=functions\.probe", reasoning.RECIPIENT),
+    "openai": Harmony(r"to=functions\.probe", "to="),
 }
 # The general format is taught by our own prompt. Its calls are SmolLM2's, whose template does not teach them.
 GENERAL = "general"

@@ -139,6 +139,7 @@ def _parameters(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str], Any]:
 class QwenXml(Tagged):
     """A call is `<function=NAME>`, with `<parameter=KEY>VALUE</parameter>` for each argument."""
 
+    before_name = "<function"
     key_start = nested = "<parameter="
     key_end, value_end = ">", "</parameter>"
     value_gap, key_gap = r"\n?", r" ?\n{1,2}"

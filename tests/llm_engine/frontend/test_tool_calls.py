@@ -162,8 +162,11 @@ def test_text_is_free_but_a_call_that_has_begun_obeys_its_schema(marked, family)
     assert marked.allows(family, request, written(family, [OSLO, TIME])) == (family != "openai")
     assert not marked.allows(family, request, written(family, [BAD]))
     unknown = written(family, [{"name": "launch", "arguments": {}}])
-    assert marked.allows(family, request, unknown)
-    assert read_tokens(marked.text[family], request, [*marked.tokens(unknown), EOS])[0].tool_calls == []
+    form = TOOL_FORMATS[family]
+    assert marked.allows(family, request, unknown) == (form.bare or not form.before_name)  # There it is text.
+    mention = answer(family, f"It could write {unknown} one day.")
+    assert marked.allows(family, request, mention)
+    assert read_tokens(marked.text[family], request, [*marked.tokens(mention), EOS])[0].tool_calls == []
     single = Request(Chat(ASK, [WEATHER, CLOCK], parallel_tool_calls=False))
     assert marked.allows(family, single, written(family, [OSLO]))
     assert not marked.allows(family, single, written(family, [OSLO, TIME]))
