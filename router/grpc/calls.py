@@ -33,7 +33,7 @@ STATUS_CODES: dict[ErrorCode, StatusCode] = {
     "request_kills_workers": StatusCode.INTERNAL,
     "internal_error": StatusCode.INTERNAL,
 }
-RETRYABLE = ("overloaded", "queue_timeout", "shutting_down")
+RETRYABLE = ("overloaded", "queue_timeout", "shutting_down", "unavailable")
 RETRY_AFTER_S = 1
 # Clients drop trailers of over 8 KiB, status and all, and percent-encoding can triple a message.
 MAX_MESSAGE_BYTES = 1500
