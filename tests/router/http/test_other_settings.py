@@ -88,9 +88,8 @@ def test_a_tool_round_trip(with_tools):
         assert (asked.finish_reason, call.function.parsed_arguments) == ("tool_calls", GetWeather(city="Paris"))
 
         talk += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}]
-        answer = client.chat.completions.create(
-            messages=talk, max_completion_tokens=8, extra_body={"return_token_ids": True}, **request
-        )
+        request |= {"tool_choice": "none", "max_completion_tokens": 8}  # So small a model would call again.
+        answer = client.chat.completions.create(messages=talk, extra_body={"return_token_ids": True}, **request)
     prompt = with_tools.http.post("/detokenize", json={"tokens": answer.prompt_token_ids}).json()["prompt"]
     assert json.dumps({"name": "GetWeather", "arguments": {"city": "Paris"}}) in prompt
     assert "<|im_start|>tool\nSunny, 21 degrees" in prompt
