@@ -74,7 +74,9 @@ class Inference:
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
-        self._checks = GrammarChecks(self._grammars, self._quick_check_executor.run, self._slow_check_executor.run)
+        self._checks = GrammarChecks(
+            self._grammars, self._quick_check_executor.run, self._slow_check_executor.run, router.settings
+        )
 
     def check_model(self, name: str | None) -> None:
         """Refuse a model name that is not served. A request need not name a model."""

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from llm_engine.frontend.grammar import checker
+from router.settings import DispatchSettings
 from tests.support.fronts import scripted_fronts
 from tests.support.text_models import smollm2_config
 
@@ -34,3 +35,13 @@ def test_a_good_grammar_is_served_while_slow_ones_wait_for_their_verdicts(monkey
         finally:
             let_through.set()
         assert [each.result() for each in slow] == [400] * 6
+
+
+def test_a_request_waits_for_a_check_only_until_its_deadline(monkeypatch):
+    let_through = threading.Event()
+    monkeypatch.setattr(checker.GrammarChecker, "check_quickly", lambda *_: let_through.wait(120))
+    monkeypatch.setattr(DispatchSettings, "timeout_s", lambda *_: 0.01)
+    with scripted_fronts(smollm2_config()) as served:
+        response = served.http.post("/v1/completions", json={"prompt": "a", "structured_outputs": {"regex": "a"}})
+        let_through.set()
+    assert (response.status_code, response.json()["error"]["code"]) == (504, "deadline_exceeded")
