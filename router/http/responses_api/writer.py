@@ -69,7 +69,8 @@ class ResponseWriter(BlockWriter):
         detail, response = body.error, self._response
         response.status, response.error = "failed", shapes.ResponseError("server_error", detail.message)
         response.store = False
-        if status < 500:
+        # Codex gives up on an invalid prompt, and asks again after a server's error. Another answer may fit the schema.
+        if status < 500 and detail.code != "grammar_failed":
             response.error.code = "rate_limit_exceeded" if status == 429 else "invalid_prompt"
         # OpenAI's SDKs raise on an event that has `error`, and other clients wait for `response.failed`.
         event = ResponseEvent("error", next(self._numbers), code=detail.code, message=detail.message, error=detail)

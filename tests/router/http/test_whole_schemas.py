@@ -66,7 +66,7 @@ def test_a_bad_call_is_never_whole_in_a_stream_and_no_call_follows_it(scripted):
     pieces = "".join(event["delta"] for event in events if event["type"].endswith("arguments.delta"))
     assert (GOOD + BAD[:-1]).startswith(pieces) and pieces.startswith(GOOD)
     assert [event["item"]["arguments"] for event in events if event["type"].endswith("item.done")] == [GOOD]
-    assert events[-1]["type"] == "response.failed"
+    assert (events[-1]["type"], events[-1]["response"]["error"]["code"]) == ("response.failed", "server_error")
 
 
 @pytest.mark.parametrize(
