@@ -91,7 +91,10 @@ class AnswerRules:
         return {name: whole_schema(schema) for name, schema in schemas.items()}
 
     def _text_rules(self) -> TextRules:
-        prose = Prose(*self.tools.openings, self._resumes) if self.tools and self.is_free else None
+        prose = None
+        if self.tools and self.is_free:
+            openings = self.tools.openings
+            prose = Prose(openings.in_answer, openings.bare, self._resumes)
         return TextRules(self.markers, self.reasoning, self.structure is not None, prose)
 
     def _thinking(self, tokenizer: Tokenizer) -> ThinkingBudget | None:

@@ -7,7 +7,7 @@ import regex
 from llm_engine.frontend.stops import Scan
 
 # A fence opens at the start of a line or, as models also write it, at the end of one.
-_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})|[^`]*(`{3,})[\w+-]*\s*\n", re.ASCII)
+_FENCE = re.compile(r"[\s>]*(`{3,}(?=[^`]*$)|~{3}(?=[\w+-]*\s*$))|[^`]*(`{3,})[\w+-]*\s*\n", re.ASCII)
 _RUN = re.compile("`+")
 
 
@@ -36,7 +36,7 @@ class QuotedCode:
 
     def _fence_after(self, line: str) -> str:
         if self._fence:
-            closes = re.match(rf"\s*{self._fence}{self._fence[0]}*+(?!\w)", line, re.ASCII)
+            closes = re.match(rf"[\s>]*{self._fence}{self._fence[0]}*+(?!\w)", line, re.ASCII)
             return "" if closes else self._fence
         opens = _FENCE.match(line)
         return opens[1] or opens[2] if opens else ""

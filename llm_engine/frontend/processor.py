@@ -82,7 +82,7 @@ class TextProcessor:
                 rendered.text,
                 rendered.begun,
                 bool(structure),
-                tools.openings[0] if tools else "",
+                tools.openings.in_reasoning if tools else "",
             )
         else:
             token_ids = self.runnable_ids(prompt, request.add_special_tokens is not False, "prompt")

@@ -85,9 +85,9 @@ class Lark:
         return self.rule(regex(pattern), "[lazy]")
 
     def other_than(self, pattern: str, excluded: Sequence[str]) -> str:
-        """Match a regex, but none of the `excluded` texts."""
+        """Match a lazy regex, but none of the `excluded` texts."""
         if not excluded:
-            return regex(pattern)
+            return self.lazy(pattern)
         return self.rule(f"{regex(pattern)} & ~({' | '.join(map(literal, excluded))})", "[lazy]")
 
     def escape(self, pattern: str) -> str:

@@ -5,6 +5,7 @@ import logging
 import re
 from functools import cache
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 logger = logging.getLogger("clusterctl.grammar")
 
@@ -26,7 +27,8 @@ _UNENFORCED_SUBSCHEMAS = {
 }
 _REGEX_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MAX_ALTERNATIVES = 256
+_COMBINATIONS = {"$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions"}
+_MAX_STEPS = 512
 
 
 @cache
@@ -128,7 +130,7 @@ class Property(NamedTuple):
 
     @property
     def types(self) -> set[str] | None:
-        """These are the JSON types that it takes, or None if it takes any."""
+        """These are the JSON types that it takes, or None if it takes any or names one that JSON lacks."""
         types: set[str] = set()
         for each in self.alternatives:
             if (values := _listed(each)) is not None:
@@ -137,7 +139,7 @@ class Property(NamedTuple):
                 types.update(map(str, each["type"] if isinstance(each["type"], list) else [each["type"]]))
             else:
                 return None
-        return types
+        return types if types <= {*_TYPE_NAMES.values(), "null"} else None
 
     def admits(self, value: Any) -> bool:
         """Tell whether it takes values of this one's type."""
@@ -148,28 +150,47 @@ class Property(NamedTuple):
 def _listed(schema: dict[str, Any]) -> list[Any] | None:
     if "const" in schema or schema.get("type") == "null":
         return [schema.get("const")]
-    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+    return (schema["enum"] or None) if isinstance(schema.get("enum"), list) else None
 
 
 def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """Follow the references and the unions at the top of a schema. One that has too many takes anything."""
+    """Resolve the references, unions and intersections at the top of a schema. One that has too many takes anything."""
     found: list[dict[str, Any]] = []
-    waiting = [schema]
-    for _ in range(_MAX_ALTERNATIVES):
+    waiting: list[tuple[dict[str, Any], list[Any]]] = [({}, [schema])]  # the keywords so far, and the parts to add
+    for _ in range(_MAX_STEPS):
         if not waiting:
             return found
-        node = waiting.pop(0)
-        if not isinstance(node, dict):
-            found += [] if node is False else [{}]
-        elif isinstance(reference := node.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            waiting.append(target)
-        elif "properties" not in node and isinstance(union := node.get("anyOf", node.get("oneOf")), list):
-            waiting += union
-        elif isinstance(parts := node.get("allOf"), list) and len(parts) == 1:
-            waiting += parts
-        else:
-            found.append(node)
+        merged, parts = waiting.pop(0)
+        if not parts:
+            found += [merged, {"type": "null"}] if merged.get("nullable") is True else [merged]
+        elif isinstance(node := parts[0], dict):
+            merged, parts = _merged(merged, node), parts[1:]
+            if isinstance(reference := node.get("$ref"), str):
+                parts.append(_resolved(reference, root))
+            if isinstance(intersection := node.get("allOf"), list):
+                parts += intersection
+            union = node.get("anyOf", node.get("oneOf"))
+            waiting += [(merged, [*parts, each]) for each in union] if isinstance(union, list) else [(merged, parts)]
+        elif node is not False:
+            waiting.append((merged, parts[1:]))
     return [{}]
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords of both schemas, with the properties of both. Of any other keyword, the second's wins."""
+    merged = first | {key: value for key, value in second.items() if key not in _COMBINATIONS}
+    if all(isinstance(each.get("properties"), dict) for each in (first, second)):
+        merged["properties"] = first["properties"] | second["properties"]
+    if all(isinstance(each.get("required"), list) for each in (first, second)):
+        merged["required"] = first["required"] + second["required"]
+    return merged
+
+
+def _resolved(reference: str, root: dict[str, Any]) -> Any:
+    """Return what a JSON pointer names, or None."""
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(place): each for place, each in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target

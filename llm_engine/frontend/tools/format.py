@@ -4,14 +4,26 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from llm_engine.frontend.grammar.lark import Lark, literal, regex
-from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, Reading
+from llm_engine.frontend.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by the tool's name
 
 GAP = r"[ \n]{0,2}"  # around a call's tags
+
+
+class Openings(NamedTuple):
+    """These regexes find the beginning of a call. One that is empty finds none.
+
+    An opening takes in the tool's name, so that no mention of the format is taken for a call. At the start of an
+    answer's line, where models write their calls, it stops before the name, so that the grammar mends a wrong one.
+    """
+
+    in_reasoning: str
+    in_answer: str
+    bare: str  # at the start of an answer
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class ToolFormat(ABC):
         if self.listed:
             yield from reader.expect("[")
         ended = self.may_decline and (yield from reader.accept("]"))
+        if ended and not (yield from reader.sees(self.closer)):
+            raise NotACallError
         while not ended:
             reader.in_call = False
             yield from self.read_call(reader)
@@ -63,17 +77,14 @@ class ToolFormat(ABC):
             yield from reader.accept(self.closer)
         reader.drop()
 
-    def openings(self, names: Iterable[str]) -> tuple[str, str]:
-        """Return the regexes for all that begins a call of one of these tools: anywhere, and at the start of a text.
-
-        Within a line an opening takes in the tool's name, so that no mention of the format is taken for a call. At the
-        start of one, where models write their calls, it stops before the name, so that the grammar mends a wrong one.
-        """
+    def openings(self, names: Iterable[str]) -> Openings:
+        """Return the regexes for all that begins a call of one of these tools."""
         bracket = rf"\[{GAP}" if self.listed else ""
         head = bracket + "".join(self.head(_any_of(names))) + self.after_name
         opener = re.escape(self.opener) + GAP
         unnamed = rf"(?<=\n){opener}{bracket}{self.before_name}|" if self.before_name else ""
-        return f"{unnamed}{opener}{head}" if self.opener else "", rf"[\s;]*\K{head}" if self.bare else ""
+        named = opener + head if self.opener else ""
+        return Openings(named, named and unnamed + named, rf"[\s;]*\K{head}" if self.bare else "")
 
     def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         """Return the Lark expression for an answer that is nothing but calls."""

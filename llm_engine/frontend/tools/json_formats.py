@@ -17,7 +17,7 @@ class JsonObject(ToolFormat):
     """A call is `{"name": NAME, "arguments": {...}}`."""
 
     arguments_key: str = "arguments"
-    before_name = rf'\{{{SPACE}"name":'
+    before_name = rf'\{{{SPACE}"name": ?"'
 
     def read_call(self, reader: CallReader) -> Reading[None]:
         yield from reader.expect("{")
@@ -89,8 +89,7 @@ class Harmony(ToolFormat):
     def read_calls(self, reader: CallReader) -> Reading[None]:
         yield from self.read_call(reader)
         reader.drop()
-        while (yield from reader.peek()):
-            yield from reader.next()
+        if (yield from reader.accept("<|call|>")):
             reader.drop()
 
     def read_call(self, reader: CallReader) -> Reading[None]:

@@ -54,6 +54,8 @@ class ToolCallParser:
         has_closed = False
         while char := (yield from reader.peek()):
             closer = self._reasoning.skipped_closer if self._reasoning and not has_closed else ""
+            if char == opener[:1] and self._code.is_open and (yield from self._calls_end_the_answer()):
+                self._code = QuotedCode()
             may_be_markup = char in (opener[:1], closer[:1]) and not self._code.is_open
             if may_be_markup and (yield from reader.accept(opener)):
                 yield from self._read_calls()
@@ -67,6 +69,19 @@ class ToolCallParser:
                     reader.release()
         if not reader.calls:
             reader.release()
+
+    def _calls_end_the_answer(self) -> Reading[bool]:
+        """Tell whether all the rest is whole calls. Code would have been closed after them, so they are not quoted."""
+        reader = self._reader
+        if not (yield from reader.sees(self._plan.format.opener)):
+            return False
+        trial, tried = ToolCallParser(self._plan), 0
+        while True:
+            text, _ = trial.parse(reader.unread[tried:], reader.ended)
+            if text or reader.ended:
+                return not text and trial.calls > 0 and not trial.call_is_cut
+            tried = len(reader.unread)
+            yield
 
     def _read_calls(self) -> Reading[None]:
         """Read the calls after an opener. Whatever proves to be none is read again as text."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_engine.frontend.messages import Function, NamedToolChoice, Tool, ToolChoice, convert
 from llm_engine.frontend.request import Chat
-from llm_engine.frontend.tools.format import Schemas, ToolFormat
+from llm_engine.frontend.tools.format import Openings, Schemas, ToolFormat
 from llm_engine.frontend.tools.registry import FORCED_FORMAT
 from llm_engine.spec.errors import RequestError
 
@@ -24,8 +24,7 @@ class ToolPlan:
     strict: frozenset[str] = frozenset()  # The schemas of these tools may not be replaced by any object.
 
     @property
-    def openings(self) -> tuple[str, str]:
-        """These regexes find the beginning of a call: anywhere, and at the start of an answer."""
+    def openings(self) -> Openings:
         return self.format.openings(self.schemas)
 
 

@@ -33,11 +33,13 @@ class RawText(NamedTuple):
 
     The value ends where `close` is followed by `then`. It may itself hold values, as a text about the format does: each
     begins with `nested`, and takes one `close` for itself.
+    Before `or_then`, a `close` ends it only if no later one does.
     """
 
     close: str
     then: str
     nested: str
+    or_then: str = "(?!)"
 
 
 class CallReader:
@@ -136,16 +138,17 @@ class CallReader:
         any_tag, real_end = f"{raw.close}|{raw.nested}", f"({raw.close})(?:{raw.then})"
         depth, doubtful = 0, ""
         while (yield from self.peek()):
-            end, text = None, ""
+            may_end, text = False, ""
             if tag := (yield from self.matches(any_tag)):
                 end, text = (yield from self.matches(real_end)), tag[0]
                 if end and not depth:
                     write(doubtful)
                     self._consume(len(end[1]))
                     return
+                may_end = bool(end or (yield from self.matches(f"{raw.close}(?:{raw.or_then})")))
                 depth = depth + 1 if not end and regex.fullmatch(raw.nested, text) else max(depth - 1, 0)
             text = self._consume(len(text) or 1)
-            if end or doubtful:
+            if may_end or doubtful:
                 doubtful += text
             else:
                 write(text)

@@ -14,6 +14,7 @@ from llm_engine.frontend.tools.reader import CallReader, NotACallError, RawText,
 from llm_engine.frontend.tools.values import PythonValues, as_json, literal_value, object_properties, raw_pattern
 
 _KEY = r"[^<>\n]{1,64}"
+_GAP = r"[ \t\r\n]{0,8}"  # It is wider than a template's, since a tag that is missed becomes a part of the value.
 
 
 class Tagged(ToolFormat):
@@ -27,7 +28,6 @@ class Tagged(ToolFormat):
     key_end: ClassVar[str]  # This and the others but `value_end` are regexes.
     value_end: ClassVar[str]
     value_gap: ClassVar[str]  # before `value_end`
-    key_gap: ClassVar[str]  # before `key_start`
     call_end: ClassVar[str]  # with the closer
     nested: ClassVar[str]  # This begins a value within a value.
 
@@ -37,8 +37,8 @@ class Tagged(ToolFormat):
 
     @cached_property
     def _raw(self) -> RawText:
-        then = f"{self.key_gap}{self.key_start}|{GAP}{self.call_end}"
-        return RawText(self.value_gap + self.value_end, then, self.nested)
+        then = f"{_GAP}(?:{self.key_start}|{self.call_end})"
+        return RawText(self.value_gap + self.value_end, then, self.nested, or_then=_GAP + self.closer)
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
         yield from self.read_call(reader)
@@ -52,7 +52,7 @@ class Tagged(ToolFormat):
         reader.write("{")
         while True:
             yield from reader.skip()
-            if (yield from reader.accept_match(self.call_end)):
+            if (yield from reader.accept_match(f"{self.call_end}|{self.closer}")):
                 if required <= written or not (yield from reader.accept_match(f"\n{self.key_start}")):
                     break
             elif not (yield from reader.accept(self.key_start)):
@@ -101,7 +101,7 @@ class Tagged(ToolFormat):
         """Return the expressions for an argument, from its key to the next key or the end of the call."""
         lark, parameter = values.lark, values.parameter(schema)
         close, key_end = self.value_gap + self.value_end, regex(self.key_end + self.value_gap)
-        more, last = self.key_gap + self.key_start, GAP + self.call_end
+        more, last = _GAP + self.key_start, _GAP + self.call_end
         ending = Ending(lark.rule(regex(more)), lark.rule(regex(last)))
         if not parameter.admits(""):
             return Member(f"{key} {key_end} {values.value(schema)} {regex(close)}", ending)
@@ -113,13 +113,15 @@ class Tagged(ToolFormat):
         if not may_hold_tag:
             gap = self.value_gap.removesuffix("?")  # An optional line break would count as a character.
             return Member(f"{key} {regex(self.key_end + gap)} {lark.lazy(pattern + gap + self.value_end)}", ending)
+        early_closer = "" if self.call_end == self.closer else f"|{close}{_GAP}{self.closer}"
         ending = Ending(
             more=lark.lazy(pattern + close + more),
             last=lark.lazy(pattern + close + last),
             surplus=lark.rule(f"{regex(_KEY)} {key_end}"),
             early=regex(rf"\n{self.key_start}"),
-            # With one more character, `more` wins where it ends with the same tag.
-            escape=lark.escape(f"{pattern}{self.nested}(?s:.)"),
+            # These are the places from which only the end of the text tells where the value ends. With one more
+            # character, `more` wins where it ends with the same tag.
+            escape=lark.escape(f"{pattern}(?:{self.nested}(?s:.){early_closer})"),
         )
         return Member(f"{key} {key_end}", ending)
 
@@ -142,8 +144,8 @@ class QwenXml(Tagged):
     before_name = "<function"
     key_start = nested = "<parameter="
     key_end, value_end = ">", "</parameter>"
-    value_gap, key_gap = r"\n?", r" ?\n{1,2}"
-    call_end = f"</function>{GAP}</tool_call>"
+    value_gap = r"\n?"
+    call_end = f"</function>{_GAP}</tool_call>"
 
     def read_name(self, reader: CallReader) -> Reading[str]:
         yield from reader.expect("<function=")
@@ -161,7 +163,7 @@ class Glm(Tagged):
     inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     key_start, key_end = "<arg_key>", f"</arg_key>{GAP}<arg_value>"
     nested, value_end = "<arg_value>", "</arg_value>"
-    value_gap, key_gap = "", GAP
+    value_gap = ""
     call_end = "</tool_call>"
     after_name = f"{GAP}(?:{key_start}|{call_end})"
 

@@ -17,9 +17,10 @@ _HEX = "[0-9a-fA-F]"
 _SURROGATE_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _UNICODE_ESCAPE = rf"\\u(?:[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_SURROGATE_PAIR})"
 _JSON_CHAR = rf'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|{_UNICODE_ESCAPE})'
+_SMALL_NUMBER = r"/[1-9](\.[0-9]{1,17})?[eE]-0?[1-9][0-9]?/"  # llguidance gives a number with bounds no exponent.
 _SCALARS = {"integer", "number", "boolean", "null"}
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_JSON_ONLY_KEYWORDS = {"allOf", "prefixItems", "patternProperties", "minProperties", "maxProperties"}
+_JSON_ONLY_KEYWORDS = {"prefixItems", "patternProperties", "minProperties", "maxProperties"}
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -77,7 +78,8 @@ class JsonValues:
         """Return an expression for each kind of value that a schema without unions takes."""
         alone = Property([schema])
         if (listed := alone.listed_values) is not None:
-            return [choice for value in listed for choice in self._constant(value)]
+            whole = [int(value) for value in listed if isinstance(value, float) and value.is_integer()]
+            return [choice for value in [*listed, *whole] for choice in self._constant(value)]
         if self._is_left_to_llguidance(schema):
             return [self.lark.json(schema)]
         types = alone.types or {*_SCALARS, "string", "array", "object"}
@@ -85,6 +87,8 @@ class JsonValues:
         if numbers := sorted(types & {"integer", "number"}):
             bounds = {key: value for key, value in schema.items() if key in _NUMBER_KEYWORDS}
             choices.append(self.lark.json({"type": numbers, **bounds}))
+            if "number" in numbers and _takes_all_fractions(bounds):
+                choices.append(_SMALL_NUMBER)
         choices += [choice for value in (True, False, None) if alone.admits(value) for choice in self._constant(value)]
         if "object" in types:
             choices.append(self._object(schema))
@@ -166,6 +170,16 @@ def bounds(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | No
     """Return the values of two keywords that bound a count."""
     low, high = schema.get(least), schema.get(most)
     return low if type(low) is int else 0, high if type(high) is int else None
+
+
+def _takes_all_fractions(keywords: dict[str, Any]) -> bool:
+    """Tell whether the keywords of a number allow all that lie between 0 and 1."""
+    return all(
+        key != "multipleOf"
+        and isinstance(bound, int | float)
+        and (bound <= 0 if key.lower().endswith("minimum") else bound >= 1)
+        for key, bound in keywords.items()
+    )
 
 
 def repeated(char: str, schema: dict[str, Any]) -> str:

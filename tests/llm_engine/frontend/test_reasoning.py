@@ -54,6 +54,7 @@ def test_a_call_ends_the_reasoning_unless_it_is_quoted(marked, choice, opening, 
         f"Now.{CALL}": "Now.",
         f"Like `{CALL}`.</think>\n\n{CALL}": f"Like `{CALL}`.",
         f"After <tool_call>, a name.</think>{CALL}": "After <tool_call>, a name.",
+        f'It is:\n<tool_call>{{"name": "NAME"</think>{CALL}': 'It is:\n<tool_call>{"name": "NAME"',
     }.items():
         assert marked.allows("hermes", request, opener + output)
         found, _ = read_tokens(marked.text["hermes"], request, [*marked.tokens(opener + output), EOS])

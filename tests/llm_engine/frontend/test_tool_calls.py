@@ -98,6 +98,7 @@ def test_text_without_a_call_is_left_as_it_is(family, text, size):
         ("hermes", '<tool_call>{"name": "launch", "arguments": {}}</tool_call>', None),
         ("hermes", json.dumps(OSLO), None),
         ("smollm2", "<tool_call>[]</tool_call>No need.", ("No need.", [])),
+        ("smollm2", "Use <tool_call>[] for none.", None),
         ("mistral", '[TOOL_CALLS][{"name": "get_time", "arguments": {}, "id": "x"}]', ("", [("get_time", "{}")])),
         ("mistral_args", "[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}", ("", [("get_time", "{}")])),
         ("llama3_json", '<|python_tag|>{"name": "get_time", "parameters": {}}', ("", [("get_time", "{}")])),

@@ -217,3 +217,69 @@ def test_a_call_without_escapes_goes_on_for_a_required_argument_and_leaves_out_a
     for output in (continued, extra):
         assert writer.barred(family, output) is None
         assert writer.read(family, output) == ("", [{"name": "write", "arguments": {"path": "a", "content": "a"}}])
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "mistral_args", "openai"])
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "> ```\n> ls\n> ```",
+        "    a[b]\n    ~~~^^^",
+        "```markdown\n```bash\nls\n```\n```",
+        "```\nls```",
+        "It ends with ```",
+        "A ` is",
+    ],
+)
+def test_code_that_seems_open_does_not_hide_the_calls_that_end_the_answer(writer, family, prose):
+    before = f"<|channel|>commentary<|message|>{prose}<|end|><|start|>assistant" if family == "openai" else prose
+    output = before + "\n" * ("is" not in prose and family != "openai") + written(family, [EXAMPLE])
+    assert writer.barred(family, output) is None
+    text, calls = writer.read(family, output)
+    # Within code, the header of gpt-oss's next message has passed for text by the time that the call is known.
+    assert (text.partition("<|end|>")[0], calls) == (prose, [EXAMPLE])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "\n  <parameter=limit>\n1\n</parameter>\n</function>\n</tool_call>",
+        "<parameter=limit>1</parameter></function></tool_call>",
+        "\n<parameter=limit>\n1\n</parameter>\n\n\n</function>\n</tool_call>",
+    ],
+)
+def test_the_white_space_between_tags_is_no_part_of_a_value(writer, rest):
+    output = f"<tool_call>\n<function=read>\n<parameter=path>\na\n</parameter>{rest}"
+    assert writer.barred("qwen3_coder", output) is None
+    assert writer.read("qwen3_coder", output) == ("", [{"name": "read", "arguments": {"path": "a", "limit": 1}}])
+
+
+def test_a_closer_straight_after_a_value_ends_the_call_unless_the_value_goes_on(writer):
+    begun, early = "<tool_call>\n<function=read>\n<parameter=path>\n", "\n</parameter>\n</tool_call>"
+    for rest, path in {f"a{early}": "a", f"a{early}\n</parameter>\n</function>\n</tool_call>": f"a{early}"}.items():
+        assert writer.barred("qwen3_coder", begun + rest) is None
+        assert writer.read("qwen3_coder", begun + rest) == ("", [{"name": "read", "arguments": {"path": path}}])
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4", "pythonic"])
+@pytest.mark.parametrize(
+    ("parameters", "value", "wrong"),
+    [
+        ({"properties": {"a": TEXT}, "required": ["a"], "allOf": [{"title": "T"}]}, "1.10", None),
+        ({"allOf": [{"properties": {"b": TEXT}}, {"properties": {"a": TEXT}, "required": ["a"]}]}, "123", None),
+        ({"properties": {"b/": {"anyOf": [TEXT]}, "a": {"$ref": "#/properties/b~1/anyOf/0"}}}, "true", None),
+        ({"properties": {"a": TEXT | {"anyOf": [{"minLength": 1}]}}}, "7", None),
+        ({"properties": {"a": {"type": "STRING"}}}, "hello", None),
+        ({"properties": {"a": {"type": "object"}}}, {"Content-Type": "v"}, 1),
+        ({"properties": {"a": {"type": "number", "minimum": 0, "maximum": 1}}}, 1e-05, 2),
+        ({"properties": {"a": {"type": "integer", "nullable": True}}}, None, True),
+        ({"properties": {"a": {"enum": [1.0, 2.5]}}}, 1, 3),
+    ],
+)
+def test_a_value_keeps_its_type_under_each_way_of_writing_a_schema(writer, family, parameters, value, wrong):
+    request = Request(Chat(ASK, [{"type": "function", "function": {"name": "f", "parameters": parameters}}]))
+    call = {"name": "f", "arguments": {"a": value}}
+    assert writer.barred(family, written(family, [call]), request) is None
+    assert writer.read(family, written(family, [call]), request) == ("", [call])
+    if wrong is not None:
+        assert writer.barred(family, written(family, [call | {"arguments": {"a": wrong}}]), request)
