@@ -28,6 +28,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import load_model
 from llm_engine.core.overlap import OverlappingScheduler, open_runner, open_scheduler
@@ -37,7 +38,6 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.batch import STAGING_BYTES, ChunkSlots
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.kv_transfer.copier import KVCopier

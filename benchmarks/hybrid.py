@@ -5,9 +5,9 @@ Run it as `python -m benchmarks.hybrid`.
 
 import json
 
+from llm_engine.config import DEFAULT_MODEL
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.config import DEFAULT_MODEL
 from tests.support.checkpoints import hybrid_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt
 

@@ -22,9 +22,9 @@ from safetensors.numpy import save_file
 from benchmarks.yardstick.workloads import Client, Reply, batch
 from clusterctl import Cluster
 from llm_engine.checkpoint.lora.content import adaptable_linears
+from llm_engine.config import DEFAULT_MODEL, EngineConfig, EngineOptions
+from llm_engine.layers.graph import decoder_of
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import DEFAULT_MODEL, EngineConfig, EngineOptions
-from llm_engine.spec.decoder import decoder_of
 
 TARGET_PERCENT = 80
 

@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 from step import make_batch
 
+from llm_engine.backends.cpu.decoder import CompiledDecoder
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.core.loader import quantize_model
-from llm_engine.models.compiled_decoder import CompiledDecoder
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineConfig, EngineOptions
 
 HIDDEN, HEADS, EXPERTS, TOP_K, EXPERT_SIZE = 2048, 16, 64, 8, 1024
 VOCABULARY_PER_LAYER = 50304 // 16  # The output layer keeps the share of a step that it has in the whole model.

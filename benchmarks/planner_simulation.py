@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from router.autoscaling import AutoscalingPolicy, Objectives
-from router.routing.policy import Demand, Load, Policy
+from router.dispatch.autoscaling import AutoscalingPolicy, Objectives
+from router.dispatch.routing.policy import Demand, Load, Policy
 from router.settings import Disaggregate, DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.recent import TICK_S, Window

@@ -16,10 +16,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from llm_engine.cache.layout import KVLayout
+from llm_engine.config import EngineConfig
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.layout import KVLayout
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.stores import running_store

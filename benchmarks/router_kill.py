@@ -1,4 +1,4 @@
-"""Kill the routing process, and then the fronts, under running streams, and measure what their clients see.
+"""Kill the routing process, and then the frontends, under running streams, and measure what their clients see.
 
 python benchmarks/router_kill.py [--streams 32] [--kills 3] [--frontends N]
 """
@@ -55,9 +55,9 @@ async def measure(cluster: Cluster, count: int, kills: int) -> None:
     async with AsyncClient(cluster.endpoint.grpc) as client:
         undisturbed = await run_streams(client, count, "undisturbed", lambda: None)
         print(f"undisturbed: the longest pause is {max(stream.longest_pause_s for stream in undisturbed):.2f} s")
-        for number, victim in enumerate(["the routing process"] * kills + ["every front"]):
+        for number, victim in enumerate(["the routing process"] * kills + ["every frontend"]):
             status = cluster.status()
-            processes = status["frontends"] if victim == "every front" else [status["router"]]
+            processes = status["frontends"] if victim == "every frontend" else [status["router"]]
 
             def kill(processes: list[dict] = processes) -> None:
                 for process in processes:
@@ -65,7 +65,7 @@ async def measure(cluster: Cluster, count: int, kills: int) -> None:
 
             streams = await run_streams(client, count, str(number), kill)
             changed = sum(a.token_ids != b.token_ids for a, b in zip(streams, undisturbed, strict=True))
-            target = "" if victim == "every front" else f" (target: at most {TARGET_PAUSE_S:g} s)"
+            target = "" if victim == "every frontend" else f" (target: at most {TARGET_PAUSE_S:g} s)"
             print(
                 f"{victim} killed under {count} streams: {sum(stream.failed for stream in streams)} failed and "
                 f"{changed} changed (target: 0); the longest pause is "

@@ -1,8 +1,8 @@
-"""Measure the CPU time that each token costs the routing process, and a front that streams it over HTTP.
+"""Measure the CPU time that each token costs the routing process, and a frontend that streams it over HTTP.
 
     python benchmarks/router_rate.py [--streams 256] [--workers 8] [--rounds 4] [--store] [--release FOLDER]
 
-This process is the real routing process, and a second one a real front. A third is the clients and the workers, which
+This process is the real routing process, and a second a real frontend. A third is the clients and the workers, which
 send what real ones do but compute nothing, and so always have tokens waiting. With --store every whole chunk of KV is
 leased and published, to a store that keeps nothing. With --release, the script of that checkout runs too.
 """
@@ -29,16 +29,16 @@ import uvloop
 
 from cluster.process.garbage_collection import calm_collector
 from kv_store.spec import StoreSpec
-from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.config import DEFAULT_MODEL, EngineConfig, EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import DEFAULT_MODEL, EngineConfig, EngineOptions
 from llm_engine.spec.sampling import Output, Token
+from llm_engine.text.tokenizer import prepare_tokenizer
 from node_runtime.node import HEARTBEAT_S
-from node_runtime.token_stream import FrontLinks, TokenStream
-from router.front_settings import FrontSettings
-from router.requests.dispatcher import Dispatcher
-from router.requests.router_client import RouterClient, dial_router
-from router.server import Fronts
+from node_runtime.token_stream import FrontendLinks, TokenStream
+from router.dispatch.dispatcher import Dispatcher
+from router.frontend.router_client import RouterClient, dial_router
+from router.frontend.server import Frontends
+from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings
 from router.stats.totals import TotalsFolder
 from worker_link import messages as m
@@ -60,12 +60,12 @@ class FakeWorker:
     """This worker sends the frames that a `Node` does, with tokens that it makes up."""
 
     def __init__(self) -> None:
-        self._fronts, self._outbox, self._flush_due = FrontLinks(), list[m.ToRouter](), False
+        self._frontends, self._outbox, self._flush_due = FrontendLinks(), list[m.ToRouter](), False
         self._streams, self._owed = dict[int, TokenStream](), dict[int, int]()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        front, link = await accept(reader, writer, SECRET)
-        await (self._fronts.serve(front, link) if front else self._serve_router(link))
+        frontend, link = await accept(reader, writer, SECRET)
+        await (self._frontends.serve(frontend, link) if frontend else self._serve_router(link))
 
     async def _serve_router(self, link: Link[m.ToWorker, m.ToRouter]) -> None:
         self._link, stepping = link, asyncio.create_task(self._step())
@@ -79,7 +79,7 @@ class FakeWorker:
     def _handle(self, message: m.ToWorker) -> None:
         match message:
             case m.Open():
-                self._streams[message.remote_id] = TokenStream(message, self._fronts, self._send)
+                self._streams[message.remote_id] = TokenStream(message, self._frontends, self._send)
             case m.Prefill():
                 self._send(m.Started(message.remote_id, (0,), 0, 0))
                 self._publish(message.remote_id, message.publish)
@@ -152,16 +152,16 @@ async def surroundings(pipe: Connection, arguments: argparse.Namespace) -> None:
     await asyncio.Future()
 
 
-async def front(pipe: Connection, config: EngineConfig, settings: DispatchSettings, folder: Path) -> None:
+async def frontend(pipe: Connection, config: EngineConfig, settings: DispatchSettings, folder: Path) -> None:
     dials = partial(dial_router, f"{folder}/socket"), partial(dial_for_tokens, secret=SECRET)
-    router = RouterClient("front", settings, TotalsFolder(folder / "totals"), *dials)
-    fronts = Fronts(config, FrontSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
+    router = RouterClient("frontend", settings, TotalsFolder(folder / "totals"), *dials)
+    frontends = Frontends(config, FrontendSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
     await router.start()
-    await fronts.start()
+    await frontends.start()
     await asyncio.sleep(0.5)  # It dials the workers meanwhile.
     calm_collector()
     start_cpu_s = time.process_time()
-    pipe.send(fronts.http_port)
+    pipe.send(frontends.http_port)
     await asyncio.to_thread(pipe.recv)
     pipe.send(time.process_time() - start_cpu_s)
     await asyncio.Future()
@@ -191,8 +191,8 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> float:
     await dispatcher.start()
     for index, port in enumerate(await asyncio.to_thread(others.recv)):
         await dispatcher.attach(f"decode-{index}", "decode", HOST, port)
-    await asyncio.start_unix_server(dispatcher.serve_front, folder / "socket")
-    streamer = spawn(front, config, settings, folder)
+    await asyncio.start_unix_server(dispatcher.serve_frontend, folder / "socket")
+    streamer = spawn(frontend, config, settings, folder)
     http_port = await asyncio.to_thread(streamer.recv)
     calm_collector()
 
@@ -201,11 +201,11 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> float:
     tokens = await asyncio.to_thread(others.recv)
     wall_s, routing_us = time.perf_counter() - start_s, 1e6 * (time.process_time() - start_cpu_s) / tokens
     streamer.send(None)
-    front_us = 1e6 * await asyncio.to_thread(streamer.recv) / tokens
+    frontend_us = 1e6 * await asyncio.to_thread(streamer.recv) / tokens
     await dispatcher.close()
     assert tokens == arguments.streams * arguments.rounds * OUTPUT_TOKENS, f"only {tokens:,} tokens arrived"
     print(f"{tokens:,} tokens on {arguments.streams} streams: {tokens / wall_s:,.0f} a second")
-    print(f"the front: {front_us:.1f} µs a token, so each carries {1e6 / front_us:,.0f} a second")
+    print(f"the frontend: {frontend_us:.1f} µs a token, so each carries {1e6 / frontend_us:,.0f} a second")
     print(f"the routing process: {routing_us:.2f} µs a token, so it allows {1e6 / routing_us:,.0f} (target: 400,000)")
     return routing_us
 

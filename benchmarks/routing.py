@@ -10,8 +10,8 @@ import time
 import tracemalloc
 
 from llm_engine.spec.chain import TokenChain, short_digest
-from router.routing.policy import Demand, Load, Policy
-from router.routing.prefix_index import PrefixIndex
+from router.dispatch.routing.policy import Demand, Load, Policy
+from router.dispatch.routing.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 
 BLOCK_SIZE, PROMPT_TOKENS, PROMPTS, HOLDERS = 16, 2048, 200, 4

@@ -14,13 +14,13 @@ from functools import cache
 from typing import NamedTuple
 
 from clusterctl.bench.texts import MOST_OUTPUT_TOKENS, PROMPTS, TextWorkload
+from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.core.engine import Engine
 from llm_engine.core.loader import prepare_model
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Chat, Request, SamplingParams
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.request import EngineRequest
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Chat, Request, SamplingParams
 
 
 class Workload(NamedTuple):

@@ -15,12 +15,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from llm_engine.kernels.host import VARIANTS
-from llm_engine.models.compiled_decoder import CompiledDecoder
+from llm_engine.backends.cpu.decoder import CompiledDecoder
+from llm_engine.backends.cpu.host import VARIANTS
+from llm_engine.config import DEFAULT_MODEL, EngineConfig, EngineOptions
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import DEFAULT_MODEL, EngineConfig, EngineOptions
 
 DECODE_CONTEXT, MOST_ROWS, PROMPT_TOKENS = 192, 32, 1560
 

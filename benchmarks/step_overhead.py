@@ -21,14 +21,14 @@ import torch
 
 from cluster.process.garbage_collection import calm_collector
 from decode_node.job import DecodeJob
+from llm_engine.backends.cuda.overlap import TorchOverlap
+from llm_engine.cache.layout import KVLayout
+from llm_engine.config import EngineConfig
 from llm_engine.core.overlap import open_runner
-from llm_engine.models.step_overlap import TorchOverlap
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.sampling.sampler import LogitTask
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.node import Node
@@ -96,9 +96,12 @@ async def step_ms(sampling: Sampling, streams: int) -> list[float]:
     for index in range(streams):
         prompt = [1] * (PROMPT_TOKENS + index % 16)
         request = EngineRequest(str(index), prompt, replace(sampling, seed=index), cache_salt=str(index))
-        opening += [m.Open(index, request, [], index, 0, m.Destination("front", index, 0)), m.Resume(index, [(0, 1)])]
+        opening += [
+            m.Open(index, request, [], index, 0, m.Destination("frontend", index, 0)),
+            m.Resume(index, [(0, 1)]),
+        ]
     link, running = TimingLink(opening), asyncio.create_task(node.run())
-    node.fronts.outboxes["front"] = Outbox(link)
+    node.frontends.outboxes["frontend"] = Outbox(link)
     await node.serve(link)
     running.cancel()
     await asyncio.wait([running])

@@ -6,11 +6,11 @@ from typing import NoReturn
 
 from cluster.model_setup import resolve_adapter
 from cluster.process.rpc import CallError
-from cluster.router_host.front_service import FrontService
+from cluster.router_host.frontend_service import FrontendService
 from cluster.router_host.service import RouterService
 from llm_engine.checkpoint.lora.holds import AdapterHolds
+from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.adapters import check_count, check_name
-from llm_engine.spec.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 
 DROP_EVERY_S = 0.5
@@ -18,13 +18,17 @@ IMPORT_ATTEMPTS = 3
 
 
 class AdapterRegistry:
-    """An adapter is copied to every host before any front hears its name, and stays until its last request ends."""
+    """An adapter is copied to every host before any frontend hears its name, and stays until its last request ends."""
 
     def __init__(
-        self, config: EngineConfig, served_names: Sequence[str], router: RouterService, fronts: Sequence[FrontService]
+        self,
+        config: EngineConfig,
+        served_names: Sequence[str],
+        router: RouterService,
+        frontends: Sequence[FrontendService],
     ) -> None:
         self._config, self._model_names = config, (*served_names, config.name)
-        self._router, self._fronts = router, fronts
+        self._router, self._frontends = router, frontends
         self._served = {adapter.name: adapter for adapter in config.adapters}
         self._unnamed: dict[str, Adapter] = {}  # by id: replaced, removed, or still being added
         self._adding = asyncio.Lock()
@@ -60,11 +64,11 @@ class AdapterRegistry:
         await self._announce()
 
     async def drop_unused(self) -> None:
-        """Have every host drop each adapter that has lost its name, unless a front has a request for it."""
+        """Have every host drop each adapter that has lost its name, unless a frontend has a request for it."""
         async with self._adding:  # What is being added may have the same content.
             if not (candidates := set(self._unnamed)):
                 return
-            in_use = await asyncio.gather(*(front.adapters_in_use() for front in self._fronts))
+            in_use = await asyncio.gather(*(frontend.adapters_in_use() for frontend in self._frontends))
             named = {adapter.id for adapter in self._named()}  # The same content may have a second name.
             unused = candidates.difference(named, *in_use)
             for adapter_id in unused | (candidates & named):
@@ -92,7 +96,7 @@ class AdapterRegistry:
 
     async def _announce(self) -> None:
         served = tuple(self._served.values())
-        await asyncio.gather(self._tell_router(), *(front.set_adapters(served) for front in self._fronts))
+        await asyncio.gather(self._tell_router(), *(frontend.set_adapters(served) for frontend in self._frontends))
 
     async def _tell_router(self) -> None:
         await self._router.set_adapters([each.id for each in self._named()], [each.id for each in self.needed()])

@@ -17,19 +17,23 @@ import msgspec
 from cluster.process.hangs import keep_awake
 from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import first_of
+from llm_engine.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.planning.host_memory import OtherParts
-from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
-from router.front_settings import FrontSettings
+from router.frontend.settings import FrontendSettings
 
 Plain = dict[str, Any]  # a record as it comes over the channel
 
 
 async def resolve_model(
-    options: EngineOptions, front: FrontSettings, workers: int, others: OtherParts, progress: Callable[[str], None]
+    options: EngineOptions,
+    frontend: FrontendSettings,
+    workers: int,
+    others: OtherParts,
+    progress: Callable[[str], None],
 ) -> EngineConfig:
     """Run the setup process, and return the config that all workers share. `workers` must fit in this host."""
-    arguments = options, workers, others, front.chat_template, front.tool_call_parser
+    arguments = options, workers, others, frontend.chat_template, frontend.tool_call_parser
     return msgspec.convert(await _call(options.model, _showing(progress), "resolve", *arguments), EngineConfig)
 
 
@@ -41,10 +45,10 @@ async def resolve_revision(options: EngineOptions, progress: Callable[[str], Non
 
 
 async def resolve_frontend(
-    config: EngineConfig, options: EngineOptions, front: FrontSettings, progress: Callable[[str], None]
+    config: EngineConfig, options: EngineOptions, frontend: FrontendSettings, progress: Callable[[str], None]
 ) -> EngineConfig:
     """Return a config that other hosts have planned with this host's tokenizer and adapters. No weights are read."""
-    arguments = config, options, front.chat_template, front.tool_call_parser
+    arguments = config, options, frontend.chat_template, frontend.tool_call_parser
     return msgspec.convert(await _call(options.model, _showing(progress), "frontend", *arguments), EngineConfig)
 
 
@@ -81,14 +85,14 @@ async def _call(subject: str, handlers: Handlers, method: str, *arguments: objec
 
 def _tokenizer_files(name: str, revision: str | None, progress: Callable[[str], None]) -> Path:
     """Download no more of a hub model than holds its tokenizer."""
-    from llm_engine.checkpoint.source import fetch_checkpoint, fetch_tokenizer
+    from llm_engine.checkpoint.source.find import fetch_checkpoint, fetch_tokenizer
 
     return (fetch_checkpoint if ":" in name else fetch_tokenizer)(name, revision, progress)
 
 
 def _find_here(name: str, path: str, progress: Callable[[str], None]) -> str:
     """Return the place on this host of the tokenizer that another host has at `path`."""
-    from llm_engine.checkpoint.source import snapshot_commit
+    from llm_engine.checkpoint.source.find import snapshot_commit
 
     if os.path.exists(path):
         return path
@@ -109,9 +113,9 @@ async def _serve() -> None:
     ) -> EngineConfig:
         from llm_engine.core.gpu_memory import measure_worker_bytes
         from llm_engine.core.loader import prepare_model
-        from llm_engine.frontend.chat_format import load_chat_formats, start_notes
-        from llm_engine.frontend.tokenizer import prepare_tokenizer
         from llm_engine.planning.plan import plan_engine
+        from llm_engine.text.chat_format import load_chat_formats, start_notes
+        from llm_engine.text.tokenizer import prepare_tokenizer
 
         config = plan_engine(
             msgspec.convert(options, EngineOptions), workers, progress, measure_worker_bytes, OtherParts(*others)
@@ -122,16 +126,16 @@ async def _serve() -> None:
         return replace(config, notes=(*config.notes, *start_notes(formats, config)))
 
     def revision(model: str, asked: str | None) -> str | None:
-        from llm_engine.checkpoint.source import snapshot_commit
+        from llm_engine.checkpoint.source.find import snapshot_commit
 
         with suppress(StartError):  # The workers' hosts say best what is wrong, and an adapter needs no tokenizer.
             return snapshot_commit(_tokenizer_files(model, asked, progress))
         return asked
 
     def frontend(plain_config: Plain, plain_options: Plain, chat_template: str | None, parser: str) -> EngineConfig:
-        from llm_engine.frontend.chat_format import load_chat_formats, start_notes
-        from llm_engine.frontend.tokenizer import prepare_tokenizer
         from llm_engine.planning.adapters import check_adapters, import_adapter
+        from llm_engine.text.chat_format import load_chat_formats, start_notes
+        from llm_engine.text.tokenizer import prepare_tokenizer
 
         config, options = msgspec.convert(plain_config, EngineConfig), msgspec.convert(plain_options, EngineOptions)
         if config.tokenizer and config.tokenizer_folder:

@@ -16,8 +16,9 @@ from cluster.runtime.node_tasks import Node, address_of, run_on
 from cluster.runtime.reservation import Reservation, suits
 from cluster.settings import ClusterSettings
 from cluster.stores.servers import with_host_stores
+from llm_engine.backends.cpu.host import host_instruction_sets
 from llm_engine.checkpoint.lora.content import stored_adapter
-from llm_engine.kernels.host import host_instruction_sets
+from llm_engine.config import Adapter, EngineConfig
 from llm_engine.planning.host_memory import GPU_PROCESS_BYTES, head_store_bytes, memory_limit_bytes
 from llm_engine.planning.unlike_hosts import (
     cluster_config,
@@ -26,7 +27,6 @@ from llm_engine.planning.unlike_hosts import (
     instruction_set_of,
     worker_config,
 )
-from llm_engine.spec.config import Adapter, EngineConfig
 from router.settings import Role
 
 GPU_LABEL = "ray.io/accelerator-type"
@@ -60,7 +60,7 @@ class LocalPlans:
         """Plan for the workers that the cluster starts with, or raise StartError."""
         settings = self._settings
         self.config = await resolve_model(
-            settings.engine, settings.front, settings.most_ranks, settings.other_parts, self._progress
+            settings.engine, settings.frontend, settings.most_ranks, settings.other_parts, self._progress
         )
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
@@ -120,7 +120,7 @@ class NodePlans(LocalPlans):
             own_bytes = head_store_bytes(memory_limit_bytes(settings.engine.memory), settings.other_parts)
         config = replace(config, store_bytes=own_bytes, notes=(*config.notes, *filter(None, [note])))
         options = replace(settings.engine, revision=revision)
-        self.config = await resolve_frontend(config, options, settings.front, self._progress)
+        self.config = await resolve_frontend(config, options, settings.frontend, self._progress)
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
         return Reservation(name, self._degrees[role], self._settings.placements[role], self._devices[role])

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from cluster.runtime.placement import Placement
 from cluster.stores.servers import with_stores
+from llm_engine.config import EngineOptions
 from llm_engine.planning.host_memory import OtherParts
-from llm_engine.spec.config import EngineOptions
-from router.autoscaling import Objectives
-from router.front_settings import FrontSettings
+from router.dispatch.autoscaling import Objectives
+from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings, Role
 
 # These allow for each process under load, with the pages that it shares counted once.
 OWN_RAY_BYTES = 700 << 20
-HEAD_BYTES = 500 << 20  # for the launcher, the supervisor, the routing process and one front
-FRONT_BYTES = 150 << 20  # for each further front
+HEAD_BYTES = 500 << 20  # for the launcher, the supervisor, the routing process and one frontend
+FRONTEND_BYTES = 150 << 20  # for each further frontend
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ClusterSettings:
 
     engine: EngineOptions
     dispatch: DispatchSettings
-    front: FrontSettings  # with the ports already chosen
+    frontend: FrontendSettings  # with the ports already chosen
     dashboard_port: int
     ray_address: str | None  # of a Ray to join; else we start one
     pools: dict[Role, int]  # at the start
@@ -56,7 +56,7 @@ class ClusterSettings:
     @property
     def other_parts(self) -> OtherParts:
         """Return what takes memory on the host of `up`, besides any workers."""
-        head_bytes = HEAD_BYTES + (self.front.processes - 1) * FRONT_BYTES
+        head_bytes = HEAD_BYTES + (self.frontend.processes - 1) * FRONTEND_BYTES
         return with_stores(head_bytes + (0 if self.ray_address else OWN_RAY_BYTES), self.stores, self.store_size_bytes)
 
     @property

@@ -16,7 +16,7 @@ from cluster.process.ports import check_free, reachable_address
 from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
 from cluster.router_host.child import RouterSetup
-from cluster.router_host.front_service import FrontService
+from cluster.router_host.frontend_service import FrontendService
 from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import JoinedRay
@@ -30,10 +30,10 @@ from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
 from cluster.workers.worker import Worker
 from kv_store.spec import StoreSpec
+from llm_engine.config import Adapter, EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
-from llm_engine.spec.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from router.stats.recent import Recent
@@ -56,10 +56,11 @@ class Supervisor:
         self._stopping = False
         self._background = BackgroundTasks()
         self._disk_fault: str | None = None
-        front = settings.front
+        frontend = settings.frontend
         self.endpoints = {
-            "grpc": reachable_address(front.host, front.grpc_port),
-            "http": ("https://" if front.tls_cert else "http://") + reachable_address(front.host, front.http_port),
+            "grpc": reachable_address(frontend.host, frontend.grpc_port),
+            "http": ("https://" if frontend.tls_cert else "http://")
+            + reachable_address(frontend.host, frontend.http_port),
         }
 
     async def start(self) -> EngineConfig:
@@ -77,7 +78,7 @@ class Supervisor:
         specs = tuple(tier.spec for tier in self._tiers)
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
         folders, proxied = (str(settings.log_folder), str(settings.run_folder)), tuple(self._host_stores)
-        setup = RouterSetup(self._config, dispatch, settings.front, specs, self._secret, *folders, proxied)
+        setup = RouterSetup(self._config, dispatch, settings.frontend, specs, self._secret, *folders, proxied)
         handlers: Handlers = {
             "describe": self._describe,
             "lost": self._lost,
@@ -89,22 +90,25 @@ class Supervisor:
             "store": self._call_store,
         }
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
-        self._fronts = [
-            FrontService(index, setup, handlers, settings.start_timeout_s) for index in range(settings.front.processes)
+        self._frontends = [
+            FrontendService(index, setup, handlers, settings.start_timeout_s)
+            for index in range(settings.frontend.processes)
         ]
-        self._adapters = AdapterRegistry(self._config, settings.front.served_model_names, self._router, self._fronts)
+        self._adapters = AdapterRegistry(
+            self._config, settings.frontend.served_model_names, self._router, self._frontends
+        )
         board = settings.run_folder / "cores"
         CoreShare.create_board(board)
         worker_setup = WorkerSetup(
             self._config, specs, self._secret, settings.threads, board, settings.log_folder, dispatch.worker_timeout_s
         )
-        parts = [part.start() for part in (self._router, *self._fronts)]
+        parts = [part.start() for part in (self._router, *self._frontends)]
         await asyncio.gather(*parts, self._start_workers(ray_started, worker_setup))
         self._ray_metrics = await asyncio.to_thread(export_url)
         self.endpoints["dashboard"] = self._ray.dashboard_url
-        check_free(settings.front.host, settings.front.grpc_port, "--grpc-port")
-        check_free(settings.front.host, settings.front.http_port, "--http-port")
-        await asyncio.gather(*(front.listen() for front in self._fronts))
+        check_free(settings.frontend.host, settings.frontend.grpc_port, "--grpc-port")
+        check_free(settings.frontend.host, settings.frontend.http_port, "--http-port")
+        await asyncio.gather(*(frontend.listen() for frontend in self._frontends))
         self._router.supervised = True
         return self._config
 
@@ -120,7 +124,7 @@ class Supervisor:
         self._background.start("drop unused adapters", self._adapters.maintain)
         if objectives := self._settings.objectives:
             self._background.start("autoscale", Autoscaler(objectives, self._pools, self._recent, self._note).run)
-        services: list[Service] = [self._router, *self._fronts, *self._stores]
+        services: list[Service] = [self._router, *self._frontends, *self._stores]
         await first_of(self._stop_after(stop), self._ray_lost(), *(part.keep_running(self._note) for part in services))
 
     async def _watch_disk(self, full_disk: Callable[[], str | None]) -> NoReturn:
@@ -191,7 +195,7 @@ class Supervisor:
         self._stopping = True
         delay_s, grace_s = self._settings.shutdown_delay_s, self._settings.shutdown_grace_s
         self._note(f"Stopping; any running requests have up to {delay_s + grace_s:g} s to finish")
-        await asyncio.gather(*(front.shut_down(delay_s, grace_s) for front in self._fronts))
+        await asyncio.gather(*(frontend.shut_down(delay_s, grace_s) for frontend in self._frontends))
         await self._router.shut_down()
 
     async def _ray_lost(self) -> NoReturn:
@@ -207,11 +211,11 @@ class Supervisor:
             "degraded": [
                 *filter(None, [self._disk_fault]),
                 *([] if serves else ["no worker serves, so requests wait for one or time out"]),
-                *(f"{front.name} is being replaced" for front in self._fronts if not front.serving),
+                *(f"{frontend.name} is being replaced" for frontend in self._frontends if not frontend.serving),
             ],
             "supervisor": {"task_failures": dict(self._background.failures)},
             "router": self._router.describe(),
-            "frontends": [front.describe() for front in self._fronts],
+            "frontends": [frontend.describe() for frontend in self._frontends],
             "workers": [worker.describe() for worker in sorted(self._pools.workers, key=_in_pool_order)],
             "stores": [
                 {"host": urlsplit(tier.spec.url).hostname or self._hosts.own.address} | tier.describe()

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from clusterctl.sdk.replies import TokenLogprob as TokenLogprob
     from clusterctl.sdk.replies import ToolCall as ToolCall
     from clusterctl.sdk.replies import Usage as Usage
-    from llm_engine.frontend.request import SamplingParams as SamplingParams
-    from llm_engine.frontend.request import StructuredOutputs as StructuredOutputs
     from llm_engine.spec.errors import RequestError as RequestError
     from llm_engine.spec.errors import StartError as StartError
+    from llm_engine.text.request import SamplingParams as SamplingParams
+    from llm_engine.text.request import StructuredOutputs as StructuredOutputs
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
@@ -38,9 +38,9 @@ _MODULES = {
     "Route": "clusterctl.sdk.replies",
     "RouteEvent": "clusterctl.sdk.replies",
     "Sample": "clusterctl.sdk.replies",
-    "SamplingParams": "llm_engine.frontend.request",
+    "SamplingParams": "llm_engine.text.request",
     "StartError": "llm_engine.spec.errors",
-    "StructuredOutputs": "llm_engine.frontend.request",
+    "StructuredOutputs": "llm_engine.text.request",
     "TokenLogprob": "clusterctl.sdk.replies",
     "ToolCall": "clusterctl.sdk.replies",
     "Usage": "clusterctl.sdk.replies",

@@ -4,8 +4,8 @@ import struct
 from hashlib import sha256
 from typing import NamedTuple
 
+from llm_engine.cache.layout import KVLayout, Roi
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import KVLayout, Roi
 
 
 class Chunk(NamedTuple):

@@ -32,6 +32,12 @@ _LABEL_ATTRIBUTE = "user.clusterctl.label"
 logger = logging.getLogger("clusterctl.cache")
 
 
+def source_digest(*patterns: str) -> str:
+    """Return a hash of the engine's source files that match, for the key of something that they compute."""
+    files = [path for pattern in patterns for path in sorted(Path(__file__).parent.glob(pattern))]
+    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def cached_path(name: str) -> Path:
     return cache_folder() / f"{name}.v{FORMAT_VERSION}"
 

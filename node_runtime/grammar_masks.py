@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from llm_engine.config import EngineConfig
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import Draft
-from llm_engine.frontend.grammar import connection as c
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import TokenMask
+from llm_engine.text.grammar import connection as c
 
 logger = logging.getLogger("clusterctl.worker")
 

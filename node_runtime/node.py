@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Sequence
 from typing import cast
 
+from llm_engine.backends.base import AdaptableModel
 from llm_engine.checkpoint.lora.holds import AdapterHolds
+from llm_engine.config import EngineConfig
 from llm_engine.core.overlap import open_scheduler
 from llm_engine.core.runner import ModelRunner
-from llm_engine.models.base import AdaptableModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
-from llm_engine.spec.config import EngineConfig
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
-from node_runtime.token_stream import FrontLinks, TokenStream
+from node_runtime.token_stream import FrontendLinks, TokenStream
 from node_runtime.worker_request import Job, WorkerRequest
 from worker_link import messages as m
 from worker_link.stream import Link
@@ -37,7 +37,7 @@ class Node:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
-        self.scheduler, self.fronts = open_scheduler(config, runner), FrontLinks()
+        self.scheduler, self.frontends = open_scheduler(config, runner), FrontendLinks()
         self._pool = self.scheduler.allocator.pool
         self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush, draft_model)
         self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
@@ -104,7 +104,7 @@ class Node:
             self._leaving_adapters = self._adapters.ids - message.ids
             self._steps.between_steps(self._drop_adapters)
         elif isinstance(message, m.Open):
-            stream = TokenStream(message, self.fronts, self._send)
+            stream = TokenStream(message, self.frontends, self._send)
             self._requests[message.remote_id] = WorkerRequest(
                 message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint
             )

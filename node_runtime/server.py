@@ -13,10 +13,10 @@ from typing import NoReturn
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.overlap import open_runner
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from node_runtime.prefault import Prefaulter, regions_of
@@ -108,8 +108,8 @@ class WorkerServer:
         async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with suppress(ConnectionError, asyncio.CancelledError):
-                front, link = await accept(reader, writer, self._secret)
-                await (self.node.fronts.serve(front, link) if front else self.node.serve(link))
+                frontend, link = await accept(reader, writer, self._secret)
+                await (self.node.frontends.serve(frontend, link) if frontend else self.node.serve(link))
 
         async with await asyncio.start_server(on_connection, sock=listener), asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.node.run())

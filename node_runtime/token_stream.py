@@ -1,29 +1,29 @@
-"""A worker sends decoded tokens straight to their front, and tells the routing process of them only now and then."""
+"""A worker sends decoded tokens straight to their frontend, and tells the routing process of them only now and then."""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.sampling import Output
 from worker_link import messages as m
 from worker_link.stream import Link, Outbox
 
 
-class FrontLinks:
-    """This class holds the links that the fronts have dialled. A front says nothing on them."""
+class FrontendLinks:
+    """This class holds the links that the frontends have dialled. A frontend says nothing on them."""
 
     def __init__(self) -> None:
-        self.outboxes: dict[str, Outbox[m.Streamed]] = {}  # by the front's id
+        self.outboxes: dict[str, Outbox[m.Streamed]] = {}  # by the frontend's id
 
-    async def serve(self, front: str, link: Link[None, m.Streamed]) -> None:
-        """Keep a front's link until it closes."""
-        outbox = self.outboxes[front] = Outbox(link)
+    async def serve(self, frontend: str, link: Link[None, m.Streamed]) -> None:
+        """Keep a frontend's link until it closes."""
+        outbox = self.outboxes[frontend] = Outbox(link)
         try:
             with suppress(ConnectionError), closing(link):
                 await link.receive()
         finally:
-            if self.outboxes.get(front) is outbox:
-                del self.outboxes[front]
+            if self.outboxes.get(frontend) is outbox:
+                del self.outboxes[frontend]
 
 
 class TokenStream:
@@ -33,9 +33,9 @@ class TokenStream:
     when the sample ends or leaves. It passes on the last output, so that the route is final by then.
     """
 
-    def __init__(self, opened: m.Open, fronts: FrontLinks, send: Callable[[m.ToRouter], None]) -> None:
-        self._remote_id, self._outboxes, self._send = opened.remote_id, fronts.outboxes, send
-        self._front, self._ticket, self._epoch = opened.destination
+    def __init__(self, opened: m.Open, frontends: FrontendLinks, send: Callable[[m.ToRouter], None]) -> None:
+        self._remote_id, self._outboxes, self._send = opened.remote_id, frontends.outboxes, send
+        self._frontend, self._ticket, self._epoch = opened.destination
         self._prompt_len, self._reports_chunks = len(opened.request.prompt_token_ids), opened.reports_chunks
         self._first_position = len(opened.output_token_ids) + 1
         self._positions: dict[int, int] = {}  # of each sample's next token, in its output
@@ -43,7 +43,7 @@ class TokenStream:
 
     def emit(self, outputs: list[Output], drafted: int) -> None:
         """Send the outputs that one step has made for a sample, with a draft of `drafted` tokens."""
-        outbox, accepted = self._outboxes.get(self._front), len(outputs) - 1
+        outbox, accepted = self._outboxes.get(self._frontend), len(outputs) - 1
         for output in outputs:
             assert output.token
             sample = output.sample

@@ -1,1 +1,1 @@
-"""The router serves the fronts, and takes each request through its workers."""
+"""The router serves the frontends, and takes each request through its workers."""

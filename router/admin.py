@@ -17,7 +17,7 @@ class Admin(Protocol):
         """Resize the pools, and return the size of each. None keeps a size. Raises ValueError likewise."""
 
     async def add_adapter(self, name: str, source: str) -> dict[str, Any]:
-        """Serve a LoRA adapter on every front, and return its fields. Raises ValueError likewise."""
+        """Serve a LoRA adapter on every frontend, and return its fields. Raises ValueError likewise."""
 
     async def remove_adapter(self, name: str) -> None:
-        """Take an adapter's name off every front. Raises ValueError likewise."""
+        """Take an adapter's name off every frontend. Raises ValueError likewise."""

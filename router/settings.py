@@ -1,4 +1,4 @@
-"""This module holds the settings that the dispatcher and the fronts are given at start."""
+"""This module holds the settings that the dispatcher and the frontends are given at start."""
 
 from dataclasses import dataclass
 from typing import Literal

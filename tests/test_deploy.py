@@ -13,7 +13,7 @@ import yaml
 
 from clusterctl.__main__ import app
 from clusterctl.launch.config import make_launch_spec
-from router.http.operations import OPERATIONS
+from router.frontend.http.operations import OPERATIONS
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 CONFIG, RAY_CLUSTER, SERVICE = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())

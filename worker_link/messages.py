@@ -3,7 +3,7 @@
 The router opens a request on a worker under a `remote_id`, and always releases it. A request that moves, or is handed
 off, has another such id on each worker. What a worker says of a released request is ignored.
 
-Decoded tokens take another way: the worker sends them to the request's front, on a link that the front has dialled.
+Decoded tokens take another way: the worker sends them to the request's frontend, on a link that it has dialled.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
+from llm_engine.cache.layout import Roi
 from llm_engine.spec.errors import ErrorCode
-from llm_engine.spec.layout import Roi
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 
@@ -34,15 +34,15 @@ class TransferResult(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """A destination names the front that takes a request's tokens, and what that front knows them by."""
+    """A destination names the frontend that takes a request's tokens, and what that frontend knows them by."""
 
-    front: str
+    frontend: str
     ticket: int
     epoch: int  # how often the samples have been recalled from a lost worker
 
 
 class Streamed(Struct, frozen=True, array_like=True, gc=False):
-    """This is one decoded token on its way to a front."""
+    """This is one decoded token on its way to a frontend."""
 
     ticket: int
     epoch: int
@@ -177,7 +177,7 @@ class Decoded(RequestMessage, frozen=True):
 
     sample: int
     token_ids: list[int]
-    undelivered: Streamed | None  # the last of them, if the router must pass it on to the front
+    undelivered: Streamed | None  # the last of them, if the router must pass it on to the frontend
 
 
 class Published(RequestMessage, frozen=True):

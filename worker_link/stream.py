@@ -71,16 +71,16 @@ class Outbox(Generic[Out]):
 
 async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
     """Connect the routing process to a worker."""
-    return StreamLink(*await _connect(host, port, secret, front=""), ToRouter)
+    return StreamLink(*await _connect(host, port, secret, frontend=""), ToRouter)
 
 
-async def dial_for_tokens(host: str, port: int, front: str, secret: str) -> Link[Streamed, None]:
-    """Connect a front to a worker."""
-    return StreamLink(*await _connect(host, port, secret, front), Streamed)
+async def dial_for_tokens(host: str, port: int, frontend: str, secret: str) -> Link[Streamed, None]:
+    """Connect a frontend to a worker."""
+    return StreamLink(*await _connect(host, port, secret, frontend), Streamed)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:
-    """Take a connection on a worker. Return the id of the front that made it, or "" for the routing process."""
+    """Take a connection on a worker. Return the id of the frontend that made it, or "" for the routing process."""
     await shake_hands(reader, writer, secret, own_side="worker", other_side="router", listening=True)
     if not (line := await reader.readline()).endswith(b"\n"):
         writer.transport.abort()
@@ -88,10 +88,12 @@ async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, sec
     return line.decode().strip(), StreamLink(reader, writer, ToWorker)
 
 
-async def _connect(host: str, port: int, secret: str, front: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _connect(
+    host: str, port: int, secret: str, frontend: str
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await asyncio.open_connection(host, port)
     await shake_hands(reader, writer, secret, own_side="router", other_side="worker", listening=False)
-    writer.write(f"{front}\n".encode())
+    writer.write(f"{frontend}\n".encode())
     return reader, writer
 
 

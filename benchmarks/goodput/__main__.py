@@ -18,7 +18,7 @@ from benchmarks.goodput.costs import Costs, measure
 from clusterctl.bench import search
 from clusterctl.bench.results import Objectives
 from clusterctl.bench.workloads import Workload, ceiling_tokens, synthetic, typical
-from llm_engine.spec.config import DEFAULT_MODEL
+from llm_engine.config import DEFAULT_MODEL
 from router.settings import DispatchSettings
 
 FIRST_BRACKET = 1.1

@@ -13,17 +13,17 @@ from clusterctl.bench.statistics import summarize
 from clusterctl.bench.workloads import Request, schedule
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
+from llm_engine.cache.layout import KVLayout
 from llm_engine.core.step import SampledTokens, StepPlan
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, Token
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
-from router.requests.dispatcher import Dispatcher
-from router.requests.front_messages import FromFront, ToFront
-from router.requests.router_client import RouterClient
+from router.dispatch.dispatcher import Dispatcher
+from router.frontend.router_client import RouterClient
+from router.messages import FromFrontend, ToFrontend
 from router.settings import DispatchSettings
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import fake_config
@@ -106,24 +106,24 @@ async def _serve(
         dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (f"host-{index}", index))
 
     async def dial_router() -> VirtualLink:
-        at_front, at_router = VirtualLink.pair(ToFront, FromFront)
-        tasks.append(asyncio.create_task(dispatcher.fronts.serve(at_router)))
-        return at_front
+        at_frontend, at_router = VirtualLink.pair(ToFrontend, FromFrontend)
+        tasks.append(asyncio.create_task(dispatcher.frontends.serve(at_router)))
+        return at_frontend
 
-    async def dial_worker(host: str, index: int, front_id: str) -> VirtualLink:
-        at_front, at_worker = VirtualLink.pair(Streamed, None)
-        tasks.append(asyncio.create_task(nodes[index].fronts.serve(front_id, at_worker)))
-        return at_front
+    async def dial_worker(host: str, index: int, frontend_id: str) -> VirtualLink:
+        at_frontend, at_worker = VirtualLink.pair(Streamed, None)
+        tasks.append(asyncio.create_task(nodes[index].frontends.serve(frontend_id, at_worker)))
+        return at_frontend
 
-    front = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
-    await front.start()
+    frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
+    await frontend.start()
 
     async def send(index: int, request: Request, due_s: float) -> Reply:
         await asyncio.sleep(due_s)
         reply = Reply(loop.time(), request.prompt_tokens)
         try:
             sent = EngineRequest(str(index), list(request.symbols("")), Sampling(request.output_tokens))
-            with front.submit(sent) as generation:
+            with frontend.submit(sent) as generation:
                 reply.token_times_s = [loop.time() async for _ in generation]
             reply.output_tokens, reply.cached_tokens = len(reply.token_times_s), generation.routes[0].cached_tokens
         except RequestError as error:
@@ -132,6 +132,6 @@ async def _serve(
         return reply
 
     replies = await asyncio.gather(*map(send, range(len(requests)), requests, schedule(requests, rate)))
-    await front.close()
+    await frontend.close()
     await dispatcher.close()
     return replies

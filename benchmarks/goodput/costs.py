@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from llm_engine.spec.config import EngineOptions
+from llm_engine.config import EngineOptions
 
 DECODES = [(1, 192), (4, 192), (16, 192), (32, 192), (64, 192), (2, 1560), (8, 1560)]  # sequences, and their context
 PREFILLS = [(start, start + tokens) for start in (0, 1280) for tokens in (16, 32, 64, 128, 256)]
@@ -38,7 +38,7 @@ class Costs:
 def measure(model_name: str) -> Costs:
     """Measure one worker that has all of this machine's cores."""
     from benchmarks.step import make_batch
-    from llm_engine.models.compiled_decoder import CompiledDecoder
+    from llm_engine.backends.cpu.decoder import CompiledDecoder
     from llm_engine.parallel.cores import CoreShare
     from llm_engine.planning.plan import plan_engine
 

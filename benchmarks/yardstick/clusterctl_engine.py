@@ -20,11 +20,11 @@ import typer
 from benchmarks.yardstick.divergence import PASSAGE_TOKENS, divergence
 from clusterctl.commands.up import up
 from clusterctl.launch.config import make_launch_spec
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.core.loader import load_model, prepare_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig, EngineOptions
 
 
 def engine_options(up_flags: list[str]) -> EngineOptions:

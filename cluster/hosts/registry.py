@@ -18,11 +18,11 @@ from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.runtime.node_tasks import Node, address_of, run_on
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
 from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import BOARD_SLOTS
 from llm_engine.planning.host_memory import STORE_HEADROOM
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.spec.background import BackgroundTasks
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")

@@ -25,7 +25,7 @@ from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
-from router.kv.tier import MAX_STORE_CALLS
+from router.dispatch.kv.tier import MAX_STORE_CALLS
 
 
 class VineyardActor:

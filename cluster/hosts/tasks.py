@@ -10,9 +10,9 @@ from typing import NamedTuple, cast
 
 from cluster.process.pids import Pid, kill_and_wait, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL
+from llm_engine.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.host_memory import OtherParts
-from llm_engine.spec.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.spec.errors import StartError
 
 LOG_BATCH_BYTES = 4 << 20
@@ -34,8 +34,8 @@ def plan_host(
     may_use_flash: bool,
 ) -> EngineConfig:
     """Fetch the model, and plan for ranks on this host's processor or on these GPUs. The process must end after it."""
+    from llm_engine.backends.cpu.host import host_instruction_sets
     from llm_engine.core.gpu_memory import measure_worker_bytes
-    from llm_engine.kernels.host import host_instruction_sets
     from llm_engine.planning.plan import plan_engine
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
@@ -61,7 +61,7 @@ def prepare_host(config: EngineConfig, adapters: Sequence[bytes], needed_ids: Se
     """
     from llm_engine.checkpoint.lora.content import hold_adapter, store_adapter
     from llm_engine.core.loader import prepare_model
-    from llm_engine.frontend.tokenizer import prepare_tokenizer
+    from llm_engine.text.tokenizer import prepare_tokenizer
 
     for content in adapters:
         store_adapter(content)

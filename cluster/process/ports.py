@@ -12,7 +12,7 @@ class PortClaims:
     """This class holds each port bound but not listening.
 
     Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's many
-    connections can take it, neither during the start nor while a front is being replaced.
+    connections can take it, neither during the start nor while a frontend is being replaced.
     """
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class PortClaims:
         if sys.platform != "linux":
             holder.close()
             return port
-        # Fronts that share a port would share it with another cluster's too. A name that only one can hold prevents it.
+        # A shared port could be shared with another cluster too. A name that only one can hold prevents that.
         self._names.append(name := socket.socket(socket.AF_UNIX))
         try:
             name.bind(f"\0clusterctl {join(address, port)}")

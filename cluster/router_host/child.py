@@ -1,4 +1,4 @@
-"""The routing process and each front are kept running by the class here, which speaks to them through an RPC."""
+"""The routing process and each frontend are kept running by the class here, which speaks to them through an RPC."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,19 +8,19 @@ from cluster.process.hangs import hung
 from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import Service, first_of
 from kv_store.spec import StoreSpec
-from llm_engine.spec.config import EngineConfig
+from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
-from router.front_settings import FrontSettings
+from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings
 
 
 @dataclass(frozen=True)
 class RouterSetup:
-    """The routing process, the fronts and each of their replacements start from this record."""
+    """The routing process, the frontends and each of their replacements start from this record."""
 
     config: EngineConfig
     dispatch: DispatchSettings
-    front: FrontSettings
+    frontend: FrontendSettings
     stores: tuple[StoreSpec, ...]
     secret: str = field(repr=False)
     log_folder: str
@@ -29,7 +29,7 @@ class RouterSetup:
 
     @property
     def socket_path(self) -> str:
-        """The routing process listens here for the fronts."""
+        """The routing process listens here for the frontends."""
         return f"{self.run_folder}/router.sock"
 
     @property

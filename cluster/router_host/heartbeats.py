@@ -1,4 +1,4 @@
-"""A front notices here that the supervisor or the routing process is alive but silent, and stops waiting for it."""
+"""A frontend notices here that the supervisor or the routing process is alive but silent, and stops waiting for it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from cluster.process.hangs import CHECK_EVERY_S
 from cluster.process.service import first_of
 from llm_engine.spec.errors import RequestError
-from router.requests.router_client import RouterClient
+from router.frontend.router_client import RouterClient
 
 T = TypeVar("T")
 TICK_S = 1.0
@@ -17,7 +17,7 @@ PATIENCE_TICKS = 10
 
 
 class Heartbeat:
-    """This class counts a peer's silence in ticks, so that a front which was itself held up does not blame the peer."""
+    """Counts a peer's silence in ticks, so that a frontend which was itself held up does not blame the peer."""
 
     def __init__(self, peer: str) -> None:
         self._fault = f"{peer} does not answer"

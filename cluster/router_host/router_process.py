@@ -19,7 +19,7 @@ from cluster.stores.proxy import StoreProxy
 from kv_store.connector import Connector
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
-from router.requests.dispatcher import Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.settings import Role
 from router.stats.metrics import Metrics
 from router.stats.recent import Recent
@@ -41,7 +41,7 @@ class SupervisedRouter:
         os._exit(0)
 
     async def start(self, plain_setup: object, workers: dict[str, list[Any]], adapters: list[list[str]]) -> None:
-        """Scan the stores, connect to the workers that an earlier routing process had, and let the fronts in."""
+        """Scan the stores, connect to the workers that an earlier routing process had, and let the frontends in."""
         setup = msgspec.convert(plain_setup, RouterSetup)
         start_logging(Path(setup.log_folder), "router", shared=True)
         watch_open_files()
@@ -57,12 +57,12 @@ class SupervisedRouter:
         )
         self._dispatcher.set_adapters(*adapters)
         await self._dispatcher.start()
-        self._metrics = Metrics(self._dispatcher, (*setup.front.served_model_names, setup.config.name)[0])
+        self._metrics = Metrics(self._dispatcher, (*setup.frontend.served_model_names, setup.config.name)[0])
         await asyncio.gather(*(self._reattach(worker_id, *place) for worker_id, place in workers.items()))
         with suppress(TimeoutError):  # With their reports, each stream goes back to the worker that has its KV.
             await asyncio.wait_for(self._dispatcher.registry.all_reported(), REPORT_WAIT_S)
         Path(setup.socket_path).unlink(missing_ok=True)
-        self._server = await asyncio.start_unix_server(self._dispatcher.serve_front, setup.socket_path)
+        self._server = await asyncio.start_unix_server(self._dispatcher.serve_frontend, setup.socket_path)
         calm_collector()
 
     async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: list[int]) -> None:
@@ -92,7 +92,7 @@ class SupervisedRouter:
         return self._dispatcher.recent()
 
     async def shut_down(self) -> None:
-        """Delete what the stores should not keep. The fronts have ended their requests by now."""
+        """Delete what the stores should not keep. The frontends have ended their requests by now."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._dispatcher.idle(), CACHE_FILL_WAIT_S)
         self._server.close()

@@ -15,8 +15,8 @@ from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.process.pids import Pid
 from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import EngineConfig
 from router.settings import Role
 
 logger = logging.getLogger(__name__)

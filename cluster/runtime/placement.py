@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig
 from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning.host_memory import GPU_PROCESS_BYTES
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
 # Workers on one host share its cores among themselves, by who is busy. So Ray need not ration them,

@@ -19,9 +19,9 @@ from kv_store.factory import open_connector
 from kv_store.probe import probe_store
 from kv_store.spec import StoreSpec
 from kv_store.urls import BARE_NAMES, StoreChoice, parse_store
+from llm_engine.config import EngineConfig
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.planning.machine import free_memory_bytes
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
 _START_TIMEOUT_S = 30.0

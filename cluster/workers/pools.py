@@ -18,7 +18,7 @@ from cluster.settings import ClusterSettings
 from cluster.workers.resizing import check_sizes, first_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
 from cluster.workers.worker import Worker
-from llm_engine.spec.config import Adapter
+from llm_engine.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 

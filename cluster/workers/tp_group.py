@@ -16,7 +16,7 @@ from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
 from cluster.runtime.reservation import Reservation
 from cluster.workers.exit_watch import ExitWatch
-from llm_engine.spec.config import Adapter, EngineConfig
+from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.stream import CONNECTION_CLOSED

@@ -9,7 +9,7 @@ from cluster.process.rpc import CallError, ChannelClosedError
 from cluster.process.service import Service, first_of
 from cluster.router_host.service import Attachment, RouterService
 from cluster.workers.tp_group import TPGroup
-from llm_engine.spec.config import EngineConfig
+from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TextIO
 import xxhash
 
 from clusterctl.errors import UsageError
-from llm_engine.frontend.limits import MAX_BODY_BYTES
-from llm_engine.frontend.surrogates import replace_lone_escapes
+from llm_engine.text.limits import MAX_BODY_BYTES
+from llm_engine.text.surrogates import replace_lone_escapes
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.

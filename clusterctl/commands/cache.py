@@ -14,9 +14,9 @@ from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME, locate
 from clusterctl.sdk.requests import chat_request
-from llm_engine.frontend.request import Request
+from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.layout import CHUNK_TOKENS
+from llm_engine.text.request import Request
 
 if TYPE_CHECKING:
     from clusterctl.sdk.admin_client import PrefixAction

@@ -32,7 +32,7 @@ def chat(
 ) -> None:
     """Talk with the model, a line for each turn."""
     from clusterctl.sdk.client import Client
-    from llm_engine.frontend.request import SamplingParams
+    from llm_engine.text.request import SamplingParams
 
     params = SamplingParams(
         max_tokens=max_tokens,

@@ -48,7 +48,7 @@ def generate(
     """Stream the answer to a prompt. It is sent as a chat turn if the model has a chat template."""
     from clusterctl.sdk.client import Client
     from clusterctl.sdk.replies import join_deltas
-    from llm_engine.frontend.request import SamplingParams
+    from llm_engine.text.request import SamplingParams
 
     if logprobs is not None and not as_json:
         raise UsageError("logprobs are printed only as JSON; add --json")

@@ -39,7 +39,7 @@ def status(
             time.sleep(WATCH_EVERY_S)
             try:
                 latest = admin.status()
-            except RequestError as error:  # a front may be on its way back
+            except RequestError as error:  # a frontend may be on its way back
                 typer.echo(error.message, err=True)
                 continue
             if as_json:
@@ -77,7 +77,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
         stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}", store["host"])
     parts = [(worker["id"], worker) for worker in status["workers"]]
     parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
-    parts += [(front["id"], front) for front in status["frontends"]]
+    parts += [(frontend["id"], frontend) for frontend in status["frontends"]]
     counters = {"queued": status["queued"], **status["counters"]}
     failures = status["supervisor"]["task_failures"]
     return Group(

@@ -15,9 +15,9 @@ from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
-from llm_engine.checkpoint.local import means_path
+from llm_engine.checkpoint.source.local import means_path
+from llm_engine.config import SPECULATION_MODES
 from llm_engine.spec.adapters import parse_adapters, split_adapter
-from llm_engine.spec.config import SPECULATION_MODES
 from llm_engine.spec.errors import StartError
 
 CONFIG_VERSION = "1"

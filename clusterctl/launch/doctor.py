@@ -25,17 +25,17 @@ from clusterctl.launch.supervise import make_settings
 from kv_store.connector import Failure, StoreError
 from kv_store.factory import open_connector
 from kv_store.probe import probe_store
-from llm_engine.kernels.host import host_arithmetic
+from llm_engine.backends.cpu.host import host_arithmetic
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.parallel.cores import usable_cores
 from llm_engine.planning.host_memory import NO_OTHER_PARTS
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import describe_weights
-from llm_engine.spec.config import EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import parse_size
-from router.tls import watch_certificate
+from router.frontend.tls import watch_certificate
 
 LOW_DISK_BYTES = 2 << 30
 
@@ -108,10 +108,10 @@ class Doctor:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
         else:
             self._ranks, self._others = settings.most_ranks, settings.other_parts
-        front = settings.front
-        tls = "" if watch_certificate(front.tls_cert, front.tls_key) else "no "
-        keys = "" if front.api_keys or front.api_key_file else "no "
-        yield Finding("ok", f"on {front.host}, with {keys}API keys, and {tls}TLS")
+        frontend = settings.frontend
+        tls = "" if watch_certificate(frontend.tls_cert, frontend.tls_key) else "no "
+        keys = "" if frontend.api_keys or frontend.api_key_file else "no "
+        yield Finding("ok", f"on {frontend.host}, with {keys}API keys, and {tls}TLS")
 
     def ports(self) -> Iterator[Finding]:
         options, claims, own = self._options, PortClaims(), self._ports_of_running_cluster()

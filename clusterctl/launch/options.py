@@ -6,8 +6,8 @@ from msgspec import Meta, Struct
 
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
-from llm_engine.spec.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
-from llm_engine.spec.layout import KVCacheDType
+from llm_engine.cache.layout import KVCacheDType
+from llm_engine.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
 
 
 def flag(panel: str, metavar: str | None, description: str) -> Meta:

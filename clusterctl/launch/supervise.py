@@ -26,17 +26,17 @@ from cluster.settings import ClusterSettings
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, State, StateFolder
-from llm_engine.checkpoint.source import check_local_model
-from llm_engine.frontend.template import read_chat_template
+from llm_engine.checkpoint.source.find import check_local_model
+from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import usable_cores
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
-from router import stored_responses
-from router.access import checked_key, read_keys
-from router.autoscaling import Objectives
-from router.front_settings import FrontSettings, default_processes
-from router.http.sites import ANY, parse_hosts, parse_origins
+from llm_engine.text.template import read_chat_template
+from router.dispatch.autoscaling import Objectives
+from router.frontend import stored_responses
+from router.frontend.access import checked_key, read_keys
+from router.frontend.http.sites import ANY, parse_hosts, parse_origins
+from router.frontend.settings import FrontendSettings, default_processes
 from router.settings import DispatchSettings
 
 logger = logging.getLogger("supervisor")
@@ -96,7 +96,7 @@ def make_settings(
             worker_timeout_s=options.worker_timeout,
             pins_file=str(folder.path / "pins.json"),
         ),
-        front=FrontSettings(
+        frontend=FrontendSettings(
             host=options.host,
             grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
             http_port=ports.claim(options.host, options.http_port, "--http-port"),
@@ -161,8 +161,8 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     )
     config = await supervisor.start()
     folder.admin_key_file.write_text(admin_key)
-    folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.front.tls_cert)))
-    events.send(Event("ready", (*settings.front.served_model_names, config.name)[0], embeds=bool(config.pooling)))
+    folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.frontend.tls_cert)))
+    events.send(Event("ready", (*settings.frontend.served_model_names, config.name)[0], embeds=bool(config.pooling)))
     await supervisor.serve(stop.wait(), folder.full_disk)
 
 

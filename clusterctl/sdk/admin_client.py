@@ -11,8 +11,8 @@ from clusterctl_api.v1.admin_pb2_grpc import AdminStub
 from clusterctl.launch.state import Endpoint
 from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
-from llm_engine.frontend.request import Request
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.request import Request
 
 PrefixAction = Literal["warm", "pin", "unpin"]
 READ_TIMEOUT_S = 20.0

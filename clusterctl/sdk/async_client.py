@@ -16,7 +16,7 @@ from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
 from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
-from llm_engine.frontend.request import SamplingParams
+from llm_engine.text.request import SamplingParams
 
 
 class AsyncClient:

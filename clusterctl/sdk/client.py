@@ -15,13 +15,13 @@ from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
 from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
-from llm_engine.frontend.request import SamplingParams
+from llm_engine.text.request import SamplingParams
 
 
 class Client:
     """A client talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
 
-    If the front that serves a call dies, the call goes on with another, and a stream shows only a pause.
+    If the frontend that serves a call dies, the call goes on with another, and a stream shows only a pause.
 
     Args:
         address: Connect to this HOST:PORT. The default is $CLUSTERCTL_ADDRESS, else this user's cluster `name`.

@@ -12,8 +12,8 @@ from clusterctl_api.v1 import trailers
 
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import Endpoint, locate
-from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import ErrorCode, RequestError
+from llm_engine.text.limits import MAX_BODY_BYTES
 
 # For failures that gRPC itself reports, which carry no code of ours.
 _TRANSPORT_FAILURES: dict[grpc.StatusCode, tuple[ErrorCode, str]] = {
@@ -39,7 +39,7 @@ class Connection:
         is_local = _is_local(_host(endpoint.grpc)) or endpoint.http is not None  # only a local one has a known URL
         self._options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs come in one message
-            ("grpc.max_reconnect_backoff_ms", 1000),  # a front that died is back within seconds
+            ("grpc.max_reconnect_backoff_ms", 1000),  # a frontend that died is back within seconds
             ("grpc.enable_http_proxy", int(not is_local)),
         ]
         self.broken_at = -inf  # when a call last lost its connection, on the monotonic clock
@@ -72,7 +72,7 @@ class Connection:
         return _transport_details(failure).startswith(_UNREACHED)
 
     def has_broken(self, failure: Any) -> bool:
-        """Tell whether a call lost its connection with no word from the cluster, as it does when a front dies."""
+        """Tell whether a call lost its connection with no word from the cluster, as it does when a frontend dies."""
         details = _transport_details(failure)
         return bool(details) and not any(words in details for words in _UNREACHED + _STOPPED)
 

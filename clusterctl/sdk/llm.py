@@ -15,21 +15,21 @@ from clusterctl.errors import UsageError
 from clusterctl.sdk.llm_options import checked_options
 from clusterctl.sdk.replies import Embeddings, Reply, Sample, TokenLogprob, Usage
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
-from llm_engine.checkpoint.source import check_local_model
+from llm_engine.checkpoint.source.find import check_local_model
+from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.core import engine
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import prepare_model, quantize_model
-from llm_engine.frontend.detokenizer import ProcessedRequest
-from llm_engine.frontend.embedding import EmbeddingProcessor
-from llm_engine.frontend.grammar.checker import GrammarChecker
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Request, SamplingParams
-from llm_engine.frontend.result import CompletionOutput
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.adapters import join_adapters
-from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
+from llm_engine.text.detokenizer import ProcessedRequest
+from llm_engine.text.embedding import EmbeddingProcessor
+from llm_engine.text.grammar.checker import GrammarChecker
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Request, SamplingParams
+from llm_engine.text.result import CompletionOutput
 
 log = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -8,7 +8,7 @@ from typing import Any
 from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions
 from clusterctl.launch.other_servers import UP, our_flag
-from llm_engine.spec.config import EngineOptions
+from llm_engine.config import EngineOptions
 
 _DEGREES = ("tp", "prefill_tp", "decode_tp", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 _NAMES = {"chat_template", "tool_call_parser", *(field.name for field in fields(EngineOptions))}.difference(_DEGREES)

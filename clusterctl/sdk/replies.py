@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from llm_engine.frontend.result import ToolCall as ToolCall
-from llm_engine.frontend.result import Usage as Usage
-from llm_engine.frontend.result import join_tool_calls
+from llm_engine.text.result import ToolCall as ToolCall
+from llm_engine.text.result import Usage as Usage
+from llm_engine.text.result import join_tool_calls
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from llm_engine.frontend.request import (
+from llm_engine.spec.errors import RequestError
+from llm_engine.text.request import (
     PARAMETERS,
     Chat,
     EmbeddingRequest,
@@ -13,7 +14,6 @@ from llm_engine.frontend.request import (
     StructuredOutputs,
     split_inputs,
 )
-from llm_engine.spec.errors import RequestError
 
 Prompt = str | Sequence[int]
 """A prompt is text, which is continued as it stands, or token ids."""

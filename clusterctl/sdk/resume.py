@@ -1,4 +1,4 @@
-"""When a front dies, a client repeats its calls on another, and has each stream go on from the tokens that it has."""
+"""When a frontend dies, a client repeats its calls on another, and resumes each stream from the tokens that it has."""
 
 import time
 from dataclasses import replace
@@ -13,7 +13,7 @@ from clusterctl.sdk.replies import Delta
 
 RETRY_EVERY_S = 0.1
 PATIENCE_S = 20.0
-"""After a connection has broken, calls wait this long for a front to come back."""
+"""After a connection has broken, calls wait this long for a frontend to come back."""
 MOST_BREAKS = 3
 """A call is given up after this many broken connections with no progress between them, since it may be their cause."""
 
@@ -40,7 +40,7 @@ class Attempts:
             connection.broken_at, self._breaks = now, self._breaks + 1
             again = self._breaks <= MOST_BREAKS
         else:
-            # The dead front's requests hold their places for a moment, and others have resumed beside this one.
+            # The dead frontend's requests hold their places for a moment, and others have resumed beside this one.
             may_pass = connection.is_unreached(failure) or (self._breaks and error.code == "overloaded")
             again = bool(may_pass) and now < connection.broken_at + PATIENCE_S
         if not again:

@@ -134,7 +134,7 @@ class SentinelService(_Discovered):
 
     def _discover(self) -> list[SlotRange]:
         sentinel = Sentinel([])
-        sentinel.sentinels = self._clients.copy()  # It moves the one that answers to the front, without a lock.
+        sentinel.sentinels = self._clients.copy()  # It moves the one that answers to the frontend, without a lock.
         with suppress(MasterNotFoundError):
             primary = Address(*sentinel.discover_master(self._url.service))
             self._clients = sentinel.sentinels

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from llm_engine.cache.layout import NULL_BLOCK, KVLayout, Roi
 from llm_engine.cache.pool import BlockPool
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import NULL_BLOCK, KVLayout, Roi
 
 Place = tuple[int, int]  # a group, and an index into its table
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from llm_engine.spec.layout import NULL_BLOCK
+from llm_engine.cache.layout import NULL_BLOCK
 
 BlockKey = tuple[bytes, int]  # the chain's digest at the block's end, and its group
 

@@ -5,9 +5,9 @@ whenever its blocks have another use: as a snapshot in the prefix cache, for ano
 """
 
 from llm_engine.cache.allocator import BlockAllocator, BlockTables, Place
+from llm_engine.cache.layout import KVLayout, Roi
 from llm_engine.cache.pool import BlockKey
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import KVLayout, Roi
 
 
 class RecurrentAllocator(BlockAllocator):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from llm_engine.cache.layout import DType
 from llm_engine.spec.formats import WeightFormat
-from llm_engine.spec.layout import DType
 
 FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
-from llm_engine.checkpoint.quantize import QuantizingWeights
-from llm_engine.checkpoint.quantized import QuantizedMatrix
-from llm_engine.checkpoint.safetensors_weights import SafetensorsWeights
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.decoder import Matrix, Norm
+from llm_engine.checkpoint.quantization.quantize import QuantizingWeights
+from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
+from llm_engine.checkpoint.safetensors.weights import SafetensorsWeights
+from llm_engine.config import EngineConfig
+from llm_engine.layers.graph import Matrix, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor

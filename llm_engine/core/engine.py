@@ -5,17 +5,17 @@ from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 from llm_engine.checkpoint.lora.content import hold_adapter
+from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.overlap import open_runner, open_scheduler
 from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.speculator import Speculator
 from llm_engine.core.step import SampledTokens, SchedulerOutput, SequenceOutput
-from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
+from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 
 
 class EngineOutput(NamedTuple):

@@ -14,15 +14,15 @@ from importlib.metadata import distributions
 import msgspec
 import numpy as np
 
+from llm_engine.backends.base import Model
+from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_model, quantize_model
 from llm_engine.disk_cache import cached_value
-from llm_engine.models.base import Model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.machine import Gpu
 from llm_engine.sampling.sampler import Draw, SamplerState, Score
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
 _TIMEOUT_S = 1800

@@ -5,17 +5,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from llm_engine.backends.base import AllReduce, Model
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.lora.content import hold_adapter
-from llm_engine.checkpoint.quantize import QuantizingWeights
+from llm_engine.checkpoint.quantization.quantize import QuantizingWeights
 from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import cached_path
 from llm_engine.disk_cache_pruning import START_S, prune, size_limit_bytes
-from llm_engine.models.base import AllReduce, Model
 from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.facts import fingerprint, model_facts
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from llm_engine.speculation.draft_model import DraftModel, LogitsModel
 
@@ -44,7 +44,7 @@ def _prepare_and_prune(config: EngineConfig, progress: Callable[[str], None]) ->
     quantize_model(config, progress)
     progress("Preparing weights and kernels")
     if config.path == "tuned":
-        from llm_engine.models.compiled_decoder import prepare
+        from llm_engine.backends.cpu.decoder import prepare
 
         for shard in _shards(config):
             prepare(shard)
@@ -69,8 +69,8 @@ def _is_packed(config: EngineConfig) -> bool:
     """Tell whether the disk cache has the weights of every rank, as the tuned CPU path reads them."""
     if config.path != "tuned":
         return False
-    from llm_engine.kernels.host import instructions_for
-    from llm_engine.kernels.packing import packed_name
+    from llm_engine.backends.cpu.host import instructions_for
+    from llm_engine.backends.cpu.packing import packed_name
 
     isa = instructions_for(config.arithmetic)
     return all(each.decoder and cached_path(packed_name(isa, each, each.decoder)).exists() for each in _shards(config))
@@ -91,22 +91,22 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
     if checkpoint.weights_id != config.weights_id:
         raise StartError(f"the weights in {config.folder} have changed since the start; restart the cluster")
     if config.path == "tuned":
-        from llm_engine.models.compiled_decoder import CompiledDecoder
+        from llm_engine.backends.cpu.decoder import CompiledDecoder
 
         return CompiledDecoder(config, cores, all_reduce)
 
     import torch
 
-    from llm_engine.models.torch_decoder import TorchDecoder
+    from llm_engine.backends.torch.decoder import TorchDecoder
 
     try:
         if config.decoder is not None and config.device == "cuda" and config.backend != "reference":
-            from llm_engine.models.fused_decoder import FusedDecoder
+            from llm_engine.backends.cuda.decoder import FusedDecoder
 
             return FusedDecoder(config, config.decoder, cores, all_reduce)
         if config.decoder is not None:
             return TorchDecoder(config, config.decoder, cores, all_reduce)
-        from llm_engine.models.fallback import TransformersModel
+        from llm_engine.backends.transformers import TransformersModel
 
         return TransformersModel(config, _fallback_heads(config, checkpoint), cores)
     except torch.OutOfMemoryError as error:

@@ -7,14 +7,14 @@ that of any sequence which is removed during a step.
 
 import numpy as np
 
+from llm_engine.backends.base import Model, NextStep, OverlappingModel
+from llm_engine.config import EngineConfig
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import SampledTokens, ScheduledTokens, SchedulerOutput, StepPlan
-from llm_engine.models.base import Model, NextStep, OverlappingModel
 from llm_engine.sampling.sampler import Draw, LogitTask
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.sampling import Token
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.checkpoint.tensor_files import open_tensor_file
+from llm_engine.checkpoint.safetensors.tensor_files import open_tensor_file
 from llm_engine.core.step import SampledTokens, ScheduledTokens
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.errors import RequestError

@@ -6,13 +6,13 @@ from typing import cast
 
 import numpy as np
 
+from llm_engine.backends.base import Model, RecurrentModel
+from llm_engine.config import EngineConfig
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
-from llm_engine.models.base import Model, RecurrentModel
 from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token, TokenMask
 

@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from llm_engine.cache.allocator import BlockAllocator, BlockTables
 from llm_engine.cache.recurrent import RecurrentAllocator
+from llm_engine.config import EngineConfig
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
     Admission,
@@ -23,7 +24,6 @@ from llm_engine.core.step import (
     StartedSequence,
 )
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.config import EngineConfig
 
 by_order = attrgetter("order")
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from llm_engine.config import EngineConfig
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, SchedulerOutput
 from llm_engine.sampling.sampler import SamplerState
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import TokenMask
 from llm_engine.speculation.draft_model import DraftModel, ModelProposer

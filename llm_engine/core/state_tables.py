@@ -6,10 +6,10 @@ tentative: the step gives its logits and leaves the state before it, and the run
 
 import numpy as np
 
+from llm_engine.backends.base import RecurrentModel
+from llm_engine.config import EngineConfig
 from llm_engine.core.step import SampledTokens, ScheduledTokens
-from llm_engine.models.base import RecurrentModel
 from llm_engine.spec.batch import States
-from llm_engine.spec.config import EngineConfig
 
 
 class StateTables:

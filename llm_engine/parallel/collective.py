@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from llm_engine.spec.config import EngineConfig
+from llm_engine.config import EngineConfig
 
 LOOPBACK = "127.0.0.1"
 TIMEOUT = timedelta(minutes=30)  # a last resort: a silent rank and a stalled step are noticed far sooner

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from llm_engine.spec.config import DecoderSpec, EngineConfig, Shard
-from llm_engine.spec.decoder import Decoder, describe_decoder
+from llm_engine.cache.layout import KVLayout
+from llm_engine.config import DecoderSpec, EngineConfig, Shard
+from llm_engine.families.facts import ModelFacts
+from llm_engine.layers.graph import Decoder, describe_decoder
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.formats import GROUP
-from llm_engine.spec.layout import KVLayout
 
 
 def possible_degrees(heads: int, kv_heads: int) -> list[int]:

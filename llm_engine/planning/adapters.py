@@ -6,9 +6,9 @@ from llm_engine.checkpoint.lora.content import encode_adapter, store_adapter
 from llm_engine.checkpoint.lora.peft import check_adapter, read_updates
 from llm_engine.checkpoint.lora.source import fetch_adapter
 from llm_engine.checkpoint.lora.targets import Targets
-from llm_engine.checkpoint.source import Progress, has_vocabulary
+from llm_engine.checkpoint.source.find import Progress, has_vocabulary
+from llm_engine.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.adapters import parse_adapters
-from llm_engine.spec.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 
 

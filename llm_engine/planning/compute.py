@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
-from llm_engine.kernels.host import host_arithmetic
+from llm_engine.backends.cpu.host import host_arithmetic
+from llm_engine.cache.layout import DType
+from llm_engine.config import Backend, DecoderSpec, EngineOptions
+from llm_engine.families.facts import AttentionShape, ModelFacts
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
-from llm_engine.spec.config import Backend, DecoderSpec, EngineOptions
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import AttentionShape, ModelFacts
-from llm_engine.spec.layout import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use

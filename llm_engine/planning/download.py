@@ -3,9 +3,10 @@
 from typing import Any
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
-from llm_engine.checkpoint.quantize import LEAST_BITS
-from llm_engine.checkpoint.source import Progress, check_has_tokenizer, fetch_checkpoint
-from llm_engine.frontend.tokenizer import folder_tokenizer
+from llm_engine.checkpoint.quantization.quantize import LEAST_BITS
+from llm_engine.checkpoint.source.find import Progress, check_has_tokenizer, fetch_checkpoint
+from llm_engine.config import SPECULATION_MODES, EngineOptions, Quantization
+from llm_engine.families.facts import ModelFacts
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import takes_no_adapters
@@ -14,10 +15,9 @@ from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit
 from llm_engine.planning.speculation import takes_no_draft_model
 from llm_engine.spec.adapters import split_adapter
-from llm_engine.spec.config import SPECULATION_MODES, EngineOptions, Quantization
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.sizes import format_size
+from llm_engine.text.tokenizer import folder_tokenizer
 
 _DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
 
@@ -70,7 +70,7 @@ def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any]
     try:
         check_weights_fit(model, least_bytes.get(asked, weight_bytes), free_bytes)
     except WeightsDoNotFitError as error:
-        from llm_engine.models.families import FAMILIES  # it imports torch, which a warm start never does
+        from llm_engine.families import FAMILIES  # it imports torch, which a warm start never does
 
         for recipe, size_bytes in least_bytes.items():
             if settings.get("model_type") in FAMILIES and size_bytes * _DOWNLOAD_MARGIN < free_bytes:

@@ -6,14 +6,14 @@ from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 
+from llm_engine.cache.layout import DType, KVLayout
 from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.config import DecoderSpec, Rotary
 from llm_engine.disk_cache import cached_value
-from llm_engine.spec.config import DecoderSpec, Rotary
-from llm_engine.spec.facts import AttentionShape, ModelFacts
-from llm_engine.spec.layout import DType, KVLayout
+from llm_engine.families.facts import AttentionShape, ModelFacts
 
 # A change to one of these files makes the remembered facts stale.
-_READERS = ("planning/describe.py", "planning/probe.py", "models/families/*.py", "spec/*.py")
+_READERS = ("planning/describe.py", "planning/probe.py", "families/*.py", "spec/*.py")
 # Every stored key hashes the fields up to these. A later field is hashed only where it is not at its default, so that
 # adding one leaves the keys of the other models as they are.
 _ALWAYS_HASHED_UP_TO: dict[type, str] = {DecoderSpec: "weight_prefix", Rotary: "scale", AttentionShape: "head_dim"}

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.planning.machine import Gpu
 from llm_engine.planning.sizing import GIB, MIB, MemoryNeeds, PoolBudget, check_weights_fit
 from llm_engine.spec.batch import STAGING_BYTES
-from llm_engine.spec.config import EngineConfig, EngineOptions
 
 MeasureWorker = Callable[[EngineConfig, list[Gpu], Callable[[str], None]], list[int]]
 """It runs a rank's largest steps on the GPUs, and returns for each the bytes taken, with weights but no KV pool."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
+from llm_engine.cache.layout import DTYPE_BYTES, KVCacheDType
 from llm_engine.checkpoint.files import Checkpoint, IsAdapterError
 from llm_engine.checkpoint.generation_config import (
     decoding_notes,
@@ -12,8 +13,10 @@ from llm_engine.checkpoint.generation_config import (
     stop_strings,
     token_rules,
 )
-from llm_engine.checkpoint.quantize import QUANTIZER_VERSION
-from llm_engine.checkpoint.source import fetch_tokenizer
+from llm_engine.checkpoint.quantization.quantize import QUANTIZER_VERSION
+from llm_engine.checkpoint.source.find import fetch_tokenizer
+from llm_engine.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
+from llm_engine.families.facts import ModelFacts
 from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base
@@ -31,10 +34,7 @@ from llm_engine.planning.sizing import (
     sequence_limit,
 )
 from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
-from llm_engine.spec.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
-from llm_engine.spec.layout import DTYPE_BYTES, KVCacheDType
 from llm_engine.spec.sizes import format_size
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}

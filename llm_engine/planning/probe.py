@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, PreTrainedConfig
 
+from llm_engine.backends.transformers import empty_transformers_model, load_transformers_model, run_with_attention
+from llm_engine.cache.layout import DType
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.models.fallback import empty_transformers_model, load_transformers_model, run_with_attention
+from llm_engine.families.facts import AttentionShape
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import AttentionShape
-from llm_engine.spec.layout import DType
 
 _NAME = "clusterctl_probe"
 _TOKENS = 8

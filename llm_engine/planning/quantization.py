@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from math import prod
 
-from llm_engine.checkpoint.quantize import choose_formats
-from llm_engine.checkpoint.quantized import cut_format
+from llm_engine.cache.layout import DTYPE_BYTES, DType
+from llm_engine.checkpoint.quantization.quantize import choose_formats
+from llm_engine.checkpoint.quantization.quantized import cut_format
+from llm_engine.config import EngineOptions
+from llm_engine.families.facts import ModelFacts
+from llm_engine.layers.graph import Linear, Matrix, Norm
 from llm_engine.parallel.sharding import rank_decoder
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.decoder import Linear, Matrix, Norm
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.facts import ModelFacts
 from llm_engine.spec.formats import GROUP
-from llm_engine.spec.layout import DTYPE_BYTES, DType
 
 
 def with_quantization(options: EngineOptions, facts: ModelFacts) -> tuple[ModelFacts, str]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.decoder import Matrix, decoder_of
+from llm_engine.cache.layout import DTYPE_BYTES, KVLayout
+from llm_engine.config import EngineConfig
+from llm_engine.layers.graph import Matrix, decoder_of
+from llm_engine.layers.moe.spec import MixtureOfExperts
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.experts import MixtureOfExperts
-from llm_engine.spec.layout import DTYPE_BYTES, KVLayout
 from llm_engine.spec.sizes import format_size
 
 MIB, GIB = 2**20, 2**30

@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from llm_engine.frontend.tokenizer import tokenizer_json
-from llm_engine.spec.config import SPECULATION_MODES, EngineConfig, EngineOptions
+from llm_engine.config import SPECULATION_MODES, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.speculation.draft_model import DRAFT_CONTEXT_TOKENS, DRAFT_SEQUENCES, LEAST_CONTEXT_TOKENS
+from llm_engine.text.tokenizer import tokenizer_json
 
 
 def plan_draft_model(options: EngineOptions, plan: Callable[[EngineOptions], EngineConfig]) -> EngineConfig | None:

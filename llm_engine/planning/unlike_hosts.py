@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from hashlib import sha256
 
-from llm_engine.kernels.host import quantized_variants
-from llm_engine.spec.config import EngineConfig
+from llm_engine.backends.cpu.host import quantized_variants
+from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
 
 _MODEL_FIELDS = ("weights_id", "decoder", "layout", "vocab_size", "weight_formats", "quantizer_version")

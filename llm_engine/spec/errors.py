@@ -24,7 +24,7 @@ ErrorCode = Literal[
 
 
 class RequestError(Exception):
-    """This error refuses or ends one request. Each front maps `code` to a status of its own protocol."""
+    """This error refuses or ends one request. Each frontend maps `code` to a status of its own protocol."""
 
     def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -5,7 +5,7 @@ It is the same on every cluster that serves these weights, whatever their names,
 
 from hashlib import sha256
 
-from llm_engine.spec.config import EngineConfig
+from llm_engine.config import EngineConfig
 
 WEIGHTS_HEADER = "clusterctl-weights-id"
 _DIGITS = 16

@@ -11,11 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
+from llm_engine.config import EngineConfig
 from llm_engine.sampling.draw import candidates, uniform
 from llm_engine.sampling.sampler import SamplerState, adjusted_scores
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch
-from llm_engine.spec.config import EngineConfig
 from llm_engine.speculation.proposal import AcceptanceRates, Proposal
 
 DRAFT_SEQUENCES = 8  # A larger batch has few rows to spare.

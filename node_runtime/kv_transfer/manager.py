@@ -10,9 +10,9 @@ import numpy as np
 
 from kv_store.connector import Failure
 from llm_engine.cache.allocator import BlockTables
+from llm_engine.cache.layout import NULL_BLOCK
 from llm_engine.spec.batch import STAGING_BYTES, Ints
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import NULL_BLOCK
 from node_runtime.kv_transfer.copier import Copier, Traffic
 from node_runtime.kv_transfer.threads import TransferThreads
 from node_runtime.step_loop import StepLoop

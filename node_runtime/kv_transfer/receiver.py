@@ -7,9 +7,9 @@ from typing import Any
 
 from kv_store.keys import Chunk, chunk_key
 from llm_engine.cache.allocator import Place
+from llm_engine.cache.layout import NULL_BLOCK, Roi
 from llm_engine.core.sequence import KVReservation
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import NULL_BLOCK, Roi
 from node_runtime.kv_transfer.manager import Copy, KVTransferManager
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult

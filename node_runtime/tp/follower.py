@@ -15,11 +15,11 @@ import numpy as np
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
+from llm_engine.backends.base import AdaptableModel, RecurrentModel
+from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_shard
-from llm_engine.models.base import AdaptableModel, RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.background import BackgroundTasks
-from llm_engine.spec.config import EngineConfig
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.kv_transfer.threads import MAX_THREADS
 from node_runtime.tp.link import (

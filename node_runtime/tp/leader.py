@@ -12,14 +12,14 @@ from typing import cast
 from kv_store.buffer import KVBuffer
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
+from llm_engine.backends.base import AdaptableModel, RecurrentModel
+from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_shard
-from llm_engine.models.base import AdaptableModel, RecurrentModel
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import held_kv_heads, shard_config
 from llm_engine.sampling.sampler import LogitTask
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch, Ints, KVPool
-from llm_engine.spec.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from node_runtime.kv_transfer.copier import KVCopier, Traffic

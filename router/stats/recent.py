@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from router.routing.policy import Load
+from router.dispatch.routing.policy import Load
 from router.settings import Role
 from router.stats.meters import Durations, Meters, Steps
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from router.kv.tier import Tier
-from router.routing.worker import Worker
+from router.dispatch.kv.tier import Tier
+from router.dispatch.routing.worker import Worker
 from router.stats.recent import Bottleneck, Recent
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_engine.spec.config import DEFAULT_MODEL
+from llm_engine.config import DEFAULT_MODEL
 from tests.support.doc_examples import ROOT, examples
 
 PYTHON = ROOT / ".venv-clients" / "bin" / "python"

@@ -10,15 +10,15 @@ from cluster.adapters import AdapterRegistry
 from llm_engine import disk_cache_pruning
 from llm_engine.checkpoint.lora.content import store_adapter
 from llm_engine.checkpoint.lora.holds import AdapterHolds
-from llm_engine.frontend.served_models import ServedModels
-from llm_engine.spec.config import Adapter
+from llm_engine.config import Adapter
+from llm_engine.text.served_models import ServedModels
 from tests.support.adapters import adapter_files
 
 CONFIG = SimpleNamespace(name="base", adapters=(), all_adapters=(), default_adapter=None)
 
 
-class Front:
-    """A front's real names, without its process."""
+class Frontend:
+    """A frontend's real names, without its process."""
 
     def __init__(self):
         self.models = ServedModels(CONFIG)
@@ -50,9 +50,9 @@ async def copy_nowhere(adapter):
 
 def test_of_many_replacements_only_the_served_one_and_those_of_requests_are_left():
     async def replace_often():
-        front, router = Front(), Router()
-        registry = AdapterRegistry(CONFIG, (), router, [Front(), front])
-        with front.models.resolving():  # as while a request's prompt is tokenized
+        frontend, router = Frontend(), Router()
+        registry = AdapterRegistry(CONFIG, (), router, [Frontend(), frontend])
+        with frontend.models.resolving():  # as while a request's prompt is tokenized
             used = await registry.add("x", "used", copy_nowhere)
             await registry.add("x", "last", copy_nowhere)
             await registry.drop_unused()

@@ -1,4 +1,4 @@
-"""Adapters are added and removed on a real cluster while it serves, and reach every front."""
+"""Adapters are added and removed on a real cluster while it serves, and reach every frontend."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ PROMPT = list(range(30, 170))
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
-def test_an_adapter_is_added_used_on_every_front_replaced_and_removed(tiny_cluster, tmp_path):
+def test_an_adapter_is_added_used_on_every_frontend_replaced_and_removed(tiny_cluster, tmp_path):
     base, cli = tiny_checkpoint(), tiny_cluster.cli
     # A removal deletes the adapter's copy, so these seeds are no other test's.
     first, second = (peft_adapter(base, **each | {"seed": 103}) for each in (EVERY_LAYER, QUERY_AND_VALUE))

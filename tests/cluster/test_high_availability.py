@@ -12,7 +12,7 @@ import pytest
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
-from tests.support.fronts import http_client, scripted_fronts
+from tests.support.frontends import http_client, scripted_frontends
 from tests.support.load import steady_load
 from tests.support.stores import free_port, running_store
 from tests.support.text_models import smollm2_config
@@ -51,7 +51,7 @@ def test_a_client_finds_its_stored_responses_and_moves_when_its_cluster_is_not_r
             return http.post("/v1/responses", json={"input": "hello", **body})
 
     config = smollm2_config()
-    with scripted_fronts(config) as blue, scripted_fronts(config) as green, balancer(blue.url, green.url) as url:
+    with scripted_frontends(config) as blue, scripted_frontends(config) as green, balancer(blue.url, green.url) as url:
         blue.dispatcher.script = green.dispatcher.script = [827, 2]
         previous = None
         for _ in range(10):

@@ -9,11 +9,11 @@ from cluster.runtime.placement import Placement, bound_stores
 from cluster.runtime.reservation import suits
 from cluster.stores.servers import with_stores
 from kv_store import StoreSpec
-from llm_engine.checkpoint.source import fetch_checkpoint
-from llm_engine.kernels import host
+from llm_engine.backends.cpu import host
+from llm_engine.checkpoint.source.find import fetch_checkpoint
+from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.planning.host_memory import NO_OTHER_PARTS
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cluster.stores.processes import find_vineyardd
-from llm_engine.kernels.host import host_instruction_sets
+from llm_engine.backends.cpu.host import host_instruction_sets
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, wait_until

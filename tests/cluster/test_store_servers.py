@@ -11,8 +11,8 @@ import pytest
 
 from cluster.stores.servers import plan_stores
 from kv_store import StoreSpec
+from llm_engine.cache.layout import KVLayout
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.sizes import parse_size
 from tests.support.clusters import wait_until
 from tests.support.stores import PASSWORD, ValkeyNode, free_port, require, running_store
@@ -23,7 +23,7 @@ LAUNCHER = """
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Stub
-from llm_engine.spec.layout import KVLayout
+from llm_engine.cache.layout import KVLayout
 from cluster.stores.servers import plan_stores
 config = Stub(layout=KVLayout((None,), 1, 64, "float32"), max_model_len=2048)
 (store,) = plan_stores([sys.argv[1]], None, config, Path(sys.argv[2]), None)

@@ -119,7 +119,7 @@ def test_only_rays_housekeeping_runs_at_low_priority_and_nothing_has_loaded_torc
         up.process("prefill-0"),
         up.process("decode-0"),
         up.find("router_process"),
-        up.find("front_process"),
+        up.find("frontend_process"),
         up.find("clusterctl.launch.supervise"),
     ]
     assert {process.nice() for process in ours} == {psutil.Process().nice()}

@@ -12,8 +12,8 @@ from clusterctl.launch.config import TIMES, make_launch_spec
 from clusterctl.launch.options import UpOptions
 from clusterctl.launch.state import StateFolder
 from clusterctl.launch.supervise import make_settings
-from llm_engine.spec.config import EngineOptions
-from router.autoscaling import Objectives
+from llm_engine.config import EngineOptions
+from router.dispatch.autoscaling import Objectives
 from router.settings import DispatchSettings
 from tests.support.clusters import run_cli
 
@@ -123,8 +123,8 @@ def test_the_keys_of_a_file_reach_the_clusters_settings(tmp_path, host, hosts):
     ports = {"http_port": 0, "grpc_port": 0, "dashboard_port": 0}
     spec = make_launch_spec({"host": host, "allow_no_key": True, **ports}, file)
     settings = make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
-    assert (settings.front.allowed_hosts, settings.front.share_cache) == (hosts, True)
-    assert settings.front.responses_file == str(tmp_path / "responses.sqlite")
+    assert (settings.frontend.allowed_hosts, settings.frontend.share_cache) == (hosts, True)
+    assert settings.frontend.responses_file == str(tmp_path / "responses.sqlite")
     assert settings.objectives == Objectives(None, None, 2, 2, itl_s=0.08)
 
 

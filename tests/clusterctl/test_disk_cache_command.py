@@ -6,12 +6,12 @@ import pytest
 from typer.testing import CliRunner
 
 from clusterctl.__main__ import app
-from llm_engine.checkpoint import quantize
+from llm_engine.checkpoint.quantization import quantize
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import prepare_model
 from llm_engine.disk_cache import CHECKSUM_BYTES, cached_bytes, write_label
 from llm_engine.disk_cache_pruning import cache_files
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support.checkpoints import tiny_checkpoint
 
 DAY_S = 86_400

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, processors
 
 from clusterctl import LLM, RequestError, StartError
 from llm_engine.checkpoint.files import read_config
-from llm_engine.frontend.tokenizer import folder_tokenizer
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
+from llm_engine.text.tokenizer import folder_tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import (
     TEXTS,

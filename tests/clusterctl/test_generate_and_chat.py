@@ -12,7 +12,7 @@ import pytest
 from clusterctl import RequestError, Route
 from clusterctl.commands.generate import describe_route
 from tests.support.clusters import COMMAND, run_cli, wait_until
-from tests.support.fronts import scripted_fronts
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import sentencepiece_config
 
 GREEDY = ("--temperature", 0, "--max-tokens", 6)
@@ -76,9 +76,9 @@ def test_the_http_port_in_place_of_the_grpc_port_gives_one_line(tiny_cluster):
 
 
 def test_a_model_without_a_template_gets_raw_text_and_no_chat(tmp_path):
-    with scripted_fronts(sentencepiece_config(tmp_path)) as served:
+    with scripted_frontends(sentencepiece_config(tmp_path)) as served:
         served.dispatcher.script = [3 + byte for byte in "\N{SNOWMAN}".encode()] + [2]
-        address = ("--address", f"127.0.0.1:{served.fronts.grpc_port}")
+        address = ("--address", f"127.0.0.1:{served.frontends.grpc_port}")
         assert run_cli("generate", "a", *address, env={"PYTHONIOENCODING": "ascii"}).stdout == "?\n"
         assert len(served.dispatcher.jobs[0].prompt_token_ids) == 2
         assert "has no chat template" in run_cli("chat", *address, check=False, input="").stderr
@@ -86,9 +86,9 @@ def test_a_model_without_a_template_gets_raw_text_and_no_chat(tmp_path):
 
 def test_chat_remembers_its_turns_until_reset(tmp_path):
     template = "{% for message in messages %}{{ message.role }}:{{ message.content }};{% endfor %}"
-    with scripted_fronts(sentencepiece_config(tmp_path, template)) as served:
+    with scripted_frontends(sentencepiece_config(tmp_path, template)) as served:
         served.dispatcher.script = [3 + ord("o"), 3 + ord("k"), 2]
-        address = f"127.0.0.1:{served.fronts.grpc_port}"
+        address = f"127.0.0.1:{served.frontends.grpc_port}"
         done = run_cli("chat", "--address", address, "--system", "s", input="\ufeffa\r\n\nb\n/reset\nc\n/exit\nd\n")
         sent = [
             served.http.post("/detokenize", json={"tokens": job.prompt_token_ids}) for job in served.dispatcher.jobs
@@ -102,7 +102,7 @@ def test_chat_remembers_its_turns_until_reset(tmp_path):
 
 
 def test_in_a_terminal_chat_streams_and_survives_ctrl_c_and_errors(tmp_path):
-    with scripted_fronts(sentencepiece_config(tmp_path, "{{ messages[-1].content }}")) as served:
+    with scripted_frontends(sentencepiece_config(tmp_path, "{{ messages[-1].content }}")) as served:
         dispatcher, (ours, theirs), shown = served.dispatcher, pty.openpty(), bytearray()
 
         def expect(text):
@@ -114,7 +114,7 @@ def test_in_a_terminal_chat_streams_and_survives_ctrl_c_and_errors(tmp_path):
             wait_until(has_come, timeout_s=60)
             del shown[: shown.index(text) + len(text)]
 
-        command = [*COMMAND, "chat", "--address", f"127.0.0.1:{served.fronts.grpc_port}"]
+        command = [*COMMAND, "chat", "--address", f"127.0.0.1:{served.frontends.grpc_port}"]
         chat = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
         try:
             dispatcher.script = [3 + byte for byte in b"NEVER ENDS"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clusterctl import LLM, RequestError, SamplingParams, StartError, StructuredOutputs, UsageError
-from llm_engine.frontend.grammar.matcher import GrammarMatcher
+from llm_engine.text.grammar.matcher import GrammarMatcher
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 

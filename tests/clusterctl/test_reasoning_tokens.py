@@ -11,7 +11,7 @@ from clusterctl import AsyncClient, Client
 from clusterctl.batch.runner import Runner
 from clusterctl.batch.session import run_batch
 from clusterctl.bench.client import Server
-from tests.support.fronts import say, scripted_fronts
+from tests.support.frontends import say, scripted_frontends
 from tests.support.text_models import HERMES_TEMPLATE, smollm2_config
 
 QUESTION = [{"role": "user", "content": "Is ice cold?"}]
@@ -23,12 +23,12 @@ def test_every_client_gets_the_count(tmp_path, monkeypatch):
         async with AsyncClient(address, timeout_s=120) as client:
             return await client.chat(QUESTION)
 
-    async def nothing_queued(_):  # Scripted fronts have no routing process to give metrics.
+    async def nothing_queued(_):  # Scripted frontends have no routing process to give metrics.
         return 0
 
     monkeypatch.setattr(Runner, "_queued", nothing_queued)
-    with scripted_fronts(smollm2_config(), chat_template=HERMES_TEMPLATE) as served:
-        address = f"127.0.0.1:{served.fronts.grpc_port}"
+    with scripted_frontends(smollm2_config(), chat_template=HERMES_TEMPLATE) as served:
+        address = f"127.0.0.1:{served.frontends.grpc_port}"
         thought, answer = say(served, "<think>Ice is frozen water."), say(served, "</think>Yes")
         served.dispatcher.script = [*thought, *answer, END]
         with Client(address, timeout_s=120) as client:

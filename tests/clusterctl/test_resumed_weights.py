@@ -12,12 +12,12 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
 from clusterctl import AsyncClient, Client, RequestError
+from llm_engine.config import Adapter, EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import Adapter, EngineOptions
 from llm_engine.spec.sampling import Output, Token
 from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.fronts import scripted_fronts
+from tests.support.frontends import scripted_frontends
 
 FIRST, OTHER = (Adapter("x", "somewhere", digit * 64, 8) for digit in "12")
 
@@ -37,7 +37,9 @@ def clusters(config):
         "another model": {"weights_id": "0" * 64},
     }
     with ExitStack() as stack:
-        served = {name: stack.enter_context(scripted_fronts(replace(config, **each))) for name, each in changes.items()}
+        served = {
+            name: stack.enter_context(scripted_frontends(replace(config, **each))) for name, each in changes.items()
+        }
         for name, each in served.items():
             each.dispatcher.script = [5] if name == "began" else [Output(0, Token(6), "length")]
         yield served
@@ -45,7 +47,7 @@ def clusters(config):
 
 @contextmanager
 def balancer(*served):
-    """Yields an address whose connections go to these fronts in turn, and a function that breaks those so far."""
+    """Yields an address whose connections go to these frontends in turn, and a function that breaks those so far."""
     sockets = []
 
     def relay(source, target):
@@ -55,7 +57,7 @@ def balancer(*served):
 
     def accept():
         for each in served:
-            pair = listener.accept()[0], socket.create_connection(("127.0.0.1", each.fronts.grpc_port))
+            pair = listener.accept()[0], socket.create_connection(("127.0.0.1", each.frontends.grpc_port))
             sockets.extend(pair)
             for ends in (pair, pair[::-1]):
                 threading.Thread(target=relay, args=ends, daemon=True).start()
@@ -119,7 +121,7 @@ def test_a_client_goes_on_with_the_same_weights_or_raises(clusters, read, model,
 def test_a_raw_resume_on_an_adapter_must_name_the_weights_of_the_first_message(clusters):
     served = clusters["another machine"]
     request = pb.GenerateRequest(text="Hello", model="x", sampling=pb.Sampling(max_tokens=2))
-    with grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.insecure_channel(f"127.0.0.1:{served.frontends.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel:
         generate = InferenceStub(channel).Generate
         (first,) = generate(request)
         request.resume.samples.add(ids=first.token_ids)

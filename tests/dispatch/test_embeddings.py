@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llm_engine.frontend.embedding import EmbeddingProcessor
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import EmbeddingRequest
 from llm_engine.spec.errors import RequestError
-from router.requests.embeddings import run_all
+from llm_engine.text.embedding import EmbeddingProcessor
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import EmbeddingRequest
+from router.frontend.embeddings import run_all
 from tests.support.embedding_models import TEXTS, embedding_checkpoint, expected_vectors
 from tests.support.local_cluster import LocalCluster, random_prompt
 
@@ -25,7 +25,7 @@ def local_cluster(modes="lasttoken", **options):
 def submit(cluster, inputs, at_once=16):
     prepared = EmbeddingProcessor(cluster.config, TextProcessor(cluster.config)).prepare(EmbeddingRequest(inputs))
     requests = [replace(each, id=f"{id(prepared)}-{place}") for place, each in enumerate(prepared)]
-    return asyncio.run_coroutine_threadsafe(run_all(requests, cluster.front.submit, at_once), cluster.loop)
+    return asyncio.run_coroutine_threadsafe(run_all(requests, cluster.frontend.submit, at_once), cluster.loop)
 
 
 def embed(cluster, inputs, at_once=16):

@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 from llm_engine.core.engine import Engine
-from llm_engine.frontend.grammar import connection
-from llm_engine.frontend.grammar.build import build_grammar
-from llm_engine.frontend.grammar.matcher import GrammarCompiler
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from llm_engine.text.grammar import connection
+from llm_engine.text.grammar.build import build_grammar
+from llm_engine.text.grammar.matcher import GrammarCompiler
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, Stream, random_prompt, wait_until
 
@@ -28,7 +28,7 @@ RULED = {
 def grammar_processes():
     def is_grammar_server(process):
         try:
-            return "llm_engine.frontend.grammar.server" in process.cmdline()
+            return "llm_engine.text.grammar.server" in process.cmdline()
         except psutil.Error:
             return False
 

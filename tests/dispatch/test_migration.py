@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from llm_engine.frontend.grammar.build import build_grammar
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.grammar.build import build_grammar
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 
@@ -97,7 +97,7 @@ def test_cancelled_requests_hold_nothing_though_their_prefill_worker_never_answe
 
 
 def test_a_hung_step_is_noticed_but_a_slow_one_is_not_taken_for_it(monkeypatch):
-    monkeypatch.setattr("router.routing.registry.STALL_TIMEOUTS", 0.01)  # 1.2 s
+    monkeypatch.setattr("router.dispatch.routing.registry.STALL_TIMEOUTS", 0.01)  # 1.2 s
     with LocalCluster(tiny_checkpoint(), prefill=0, decode=2) as cluster:
         model, release, hung = cluster.workers["decode-0"].model, threading.Event(), threading.Event()
 

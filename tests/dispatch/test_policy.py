@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_engine.spec.chain import TokenChain, short_digest
-from router.requests.admission import PRIORITY_RANGE_S, queue_order
-from router.routing.policy import Demand, Load, Policy, Rates
-from router.routing.prefix_index import PrefixIndex
+from router.dispatch.admission import PRIORITY_RANGE_S, queue_order
+from router.dispatch.routing.policy import Demand, Load, Policy, Rates
+from router.dispatch.routing.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 
 

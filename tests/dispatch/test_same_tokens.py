@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from llm_engine.spec.config import DEFAULT_MODEL
+from llm_engine.config import DEFAULT_MODEL
 from tests.support import reference
 from tests.support.local_cluster import LocalCluster
 

@@ -9,8 +9,8 @@ import pytest
 from kv_store.connector import StoreError
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
+from llm_engine.cache.layout import Roi
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import Roi
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, wait_until
 from tests.support.reference import greedy
@@ -162,7 +162,7 @@ def test_the_breaker_stays_open_until_the_worker_that_saw_the_fault_tries_again(
     def fail(*_):
         raise StoreError("gone for a moment")
 
-    monkeypatch.setattr("router.kv.tier.CHECK_INTERVAL_S", 0.01)
+    monkeypatch.setattr("router.dispatch.kv.tier.CHECK_INTERVAL_S", 0.01)
     with cluster_and_store("file") as (cluster, _):
         prompt = new_prompt(150)
         with monkeypatch.context() as patch:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from kv_store.chunk_format import check, payload_of, stored_bytes, write_header
 from kv_store.keys import chunk_key, name_chunks
+from llm_engine.cache.layout import KVLayout, Roi
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import KVLayout, Roi
 
 KEY = bytes(range(32))
 

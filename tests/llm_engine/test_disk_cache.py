@@ -7,15 +7,15 @@ from hashlib import sha256
 import numpy as np
 import pytest
 
+from llm_engine.backends.cpu.codegen import jit
 from llm_engine.checkpoint.files import open_checkpoint
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.disk_cache import cached_bytes
-from llm_engine.frontend.tokenizer import prepare_tokenizer
-from llm_engine.kernels.codegen import jit
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
+from llm_engine.text.tokenizer import prepare_tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stepping import model_logprobs
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llm_engine.cache.layout import KVLayout
 from llm_engine.planning.host_memory import STORE_HEADROOM, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES, GIB, MIB, MemoryNeeds
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import KVLayout
 
 LAYOUT = KVLayout((None,) * 24, kv_heads=32, head_dim=64, dtype="bfloat16")  # of SmolLM2-1.7B
 OTHERS = OtherParts(GIB, 0, 1)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from llm_engine.attention.base import FedBatch
+from llm_engine.backends.cuda.overlap import TorchOverlap
+from llm_engine.backends.torch.attention.base import FedBatch
 from llm_engine.core import engine
 from llm_engine.core.overlap import OverlappingRunner, open_runner, open_scheduler
 from llm_engine.core.sequence import SequenceGroup
-from llm_engine.models.step_overlap import TorchOverlap
 from llm_engine.sampling import device_sampler
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling

@@ -2,8 +2,8 @@
 
 import pytest
 
+from llm_engine.cache.layout import Roi
 from llm_engine.core.sequence import SequenceGroup
-from llm_engine.spec.layout import Roi
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, TokenMask
 from tests.llm_engine.test_scheduler import DOCUMENTS, Bench, origin_of

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from llm_engine.cache.allocator import BlockAllocator
+from llm_engine.cache.layout import KVLayout
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import SequenceGroup
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import KVLayout
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from tests.support.fake_model import FakeModel, expected, fake_config

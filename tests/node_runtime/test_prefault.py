@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from kv_store.connector import Item
+from llm_engine.backends.cpu.memory import zeros
 from llm_engine.cache.pool import BlockPool
-from llm_engine.kernels.memory import zeros
 from llm_engine.parallel.cores import CoreShare
 from node_runtime.prefault import AHEAD_TOKENS, Prefaulter, regions_of
 from tests.support.local_cluster import wait_until

@@ -14,7 +14,7 @@ def test_workers_serve_on_an_ipv6_address():
         pytest.skip("this machine has no IPv6 loopback")
     prompt = random_prompt(70)
     with LocalCluster(tiny_checkpoint(), stores=("file",), host="::1", dtype="float32") as cluster:
-        wait_until(lambda: all(worker.node.fronts.outboxes for worker in cluster.workers.values()))
+        wait_until(lambda: all(worker.node.frontends.outboxes for worker in cluster.workers.values()))
         reply = cluster.generate(prompt, temperature=0)
     assert reply.token_ids == reference.greedy(tiny_checkpoint(), prompt, 8)
     assert (reply.route.transferred_tokens, reply.route.recomputed_tokens) == (70, 0)

@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from kv_store.connector import Failure
+from llm_engine.config import EngineOptions
 from llm_engine.core.engine import Engine
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.tp import link

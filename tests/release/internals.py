@@ -14,16 +14,16 @@ from clusterctl.bench.page import render_page
 from clusterctl.bench.results import read_report
 from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.state import StateFolder
+from llm_engine.backends.cpu import host
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
-from llm_engine.kernels import host
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import ErrorCode, RequestError
-from router import stored_responses
-from router.grpc.calls import STATUS_CODES
-from router.http.errors import describe
-from tests.support.fronts import running_fronts
+from router.frontend import stored_responses
+from router.frontend.grpc.calls import STATUS_CODES
+from router.frontend.http.errors import describe
+from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster
 from tests.support.stepping import Tables
 
@@ -68,19 +68,19 @@ def run_model(folder, dtype, token_ids):
 
 
 @contextmanager
-def serving(folder, store, options, front_settings):
-    """Runs workers, router and both fronts in this process. Yields an HTTP client, the gRPC address, and a function
+def serving(folder, store, options, frontend_settings):
+    """Runs workers, router and both frontends in this process. Yields an HTTP client, the gRPC address, and a function
     that returns the router's part of `status --json` once the cluster is at rest."""
     with (
         LocalCluster(folder, stores=[store], device="cpu", num_blocks=128, **options) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, **front_settings) as served,
+        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, **frontend_settings) as served,
     ):
 
         def status():
             cluster.wait_until_at_rest()
             return asdict(cluster.status())
 
-        yield served.http, f"127.0.0.1:{served.fronts.grpc_port}", status
+        yield served.http, f"127.0.0.1:{served.frontends.grpc_port}", status
 
 
 def responses_of_any_age():

@@ -46,15 +46,15 @@ def folder_store(path):
 
 
 @contextmanager
-def serving(case, parent, store, version=None, pins_file=None, **front_settings):
+def serving(case, parent, store, version=None, pins_file=None, **frontend_settings):
     """Serves one of `KV_CASES` on the `generic` instruction set, which gives the same bits on every host."""
     model, tp, kv_cache_dtype, adapter, _ = KV_CASES[case]
     options = {"prefill_tp": tp, "decode_tp": tp, "kv_cache_dtype": kv_cache_dtype, "pins_file": pins_file}
     options["lora"] = (f"{ADAPTER_NAME}={write_adapter(parent)}",) if adapter else ()
-    fronts = {"served_model_names": (model,), "admin_keys": (ADMIN_KEY,), **front_settings}
+    frontends = {"served_model_names": (model,), "admin_keys": (ADMIN_KEY,), **frontend_settings}
     with (
         internals.only_instruction_set("generic", version),
-        internals.serving(write_checkpoint(model, parent), store, options, fronts) as served,
+        internals.serving(write_checkpoint(model, parent), store, options, frontends) as served,
     ):
         yield served
 

@@ -1,7 +1,7 @@
 import pytest
 
 from llm_engine.spec.errors import RequestError, StartError
-from router.access import Access, read_keys
+from router.frontend.access import Access, read_keys
 
 
 def verdict(check, authorization):

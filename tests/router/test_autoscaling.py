@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
-from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
-from router.routing.policy import Load
+from router.dispatch.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
+from router.dispatch.routing.policy import Load
 from router.stats.meters import Meters
 from router.stats.recent import PoolLoad, Recent, Window, find_bottleneck
 

@@ -11,12 +11,12 @@ import pytest
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
-from router import body_budget
-from router.grpc import reads
-from router.http import server
-from router.requests.client_call import ClientCall
+from router.frontend import body_budget
+from router.frontend.client_call import ClientCall
+from router.frontend.grpc import reads
+from router.frontend.http import server
 from tests.support.clusters import wait_until
-from tests.support.fronts import scripted_fronts
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import smollm2_config
 
 BUDGET_BYTES, LARGE_BYTES = 2_500_000, 1_000_000
@@ -28,7 +28,7 @@ LARGE = SMALL | {"user": "x" * LARGE_BYTES}
 def _served():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(body_budget, "BUDGET_BYTES", BUDGET_BYTES)
-        with scripted_fronts(smollm2_config()) as served:
+        with scripted_frontends(smollm2_config()) as served:
             yield served
 
 
@@ -41,18 +41,18 @@ def served(_served):
 
 @pytest.fixture
 def channel(served):
-    with grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}") as channel:
+    with grpc.insecure_channel(f"127.0.0.1:{served.frontends.grpc_port}") as channel:
         yield channel
 
 
 def begin_post(served, declared_bytes, sent=b"", path=b"/tokenize"):
-    connection = socket.create_connection(("127.0.0.1", served.fronts.http_port), timeout=60)
+    connection = socket.create_connection(("127.0.0.1", served.frontends.http_port), timeout=60)
     connection.sendall(b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (path, declared_bytes, sent))
     return connection
 
 
 def free_bytes(served):
-    return served.fronts._grpc._bodies.free_bytes
+    return served.frontends._grpc._bodies.free_bytes
 
 
 def status_of(served, body):

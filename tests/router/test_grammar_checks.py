@@ -3,9 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from llm_engine.frontend.grammar import checker
+from llm_engine.text.grammar import checker
 from router.settings import DispatchSettings
-from tests.support.fronts import scripted_fronts
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import smollm2_config
 
 
@@ -20,7 +20,7 @@ def test_a_good_grammar_is_served_while_slow_ones_wait_for_their_verdicts(monkey
     monkeypatch.setattr(checker.GrammarChecker, "check", held_check)
     monkeypatch.setattr(checker, "QUICK_CPU_S", 0.2)
     monkeypatch.setattr(checker, "FULL_CPU_S", 0.2)
-    with scripted_fronts(smollm2_config()) as served, ThreadPoolExecutor(6) as clients:
+    with scripted_frontends(smollm2_config()) as served, ThreadPoolExecutor(6) as clients:
         served.dispatcher.script = [2]
 
         def status(regex):
@@ -41,7 +41,7 @@ def test_a_request_waits_for_a_check_only_until_its_deadline(monkeypatch):
     let_through = threading.Event()
     monkeypatch.setattr(checker.GrammarChecker, "check_quickly", lambda *_: let_through.wait(120))
     monkeypatch.setattr(DispatchSettings, "timeout_s", lambda *_: 0.01)
-    with scripted_fronts(smollm2_config()) as served:
+    with scripted_frontends(smollm2_config()) as served:
         response = served.http.post("/v1/completions", json={"prompt": "a", "structured_outputs": {"regex": "a"}})
         let_through.set()
     assert (response.status_code, response.json()["error"]["code"]) == (504, "deadline_exceeded")

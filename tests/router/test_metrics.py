@@ -16,7 +16,7 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import wait_until
-from tests.support.fronts import http_client, running_fronts
+from tests.support.frontends import http_client, running_frontends
 from tests.support.local_cluster import LocalCluster, random_prompt
 
 ROOT = Path(__file__).parents[2]
@@ -171,17 +171,17 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
     name = 'odd "name"\\'
     with (
         LocalCluster(tiny_checkpoint(), max_num_seqs=1, max_queued=1) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, api_keys=("k",), served_model_names=(name,))
+        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, api_keys=("k",), served_model_names=(name,))
         as served,
     ):  # fmt: skip
 
         async def crowd():
             """One runs and one waits."""
-            dispatcher, front = cluster.dispatcher, cluster.front
-            with front.submit(request("a")), front.submit(request("b")):
+            dispatcher, frontend = cluster.dispatcher, cluster.frontend
+            with frontend.submit(request("a")), frontend.submit(request("b")):
                 while not dispatcher.status().queued:
                     await asyncio.sleep(0)
-                with pytest.raises(RequestError), front.submit(request("c")) as refused:
+                with pytest.raises(RequestError), frontend.submit(request("c")) as refused:
                     await anext(refused)
                 return dispatcher.status().bottleneck
 
@@ -198,7 +198,9 @@ def test_rejections_are_counted_by_code_and_usage_by_the_name_of_the_key(tmp_pat
     key, prompt = {"authorization": "Bearer k"}, {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
     with (
         LocalCluster(tiny_checkpoint()) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop, api_key_file=str(tmp_path / "keys")) as served,
+        running_frontends(
+            cluster.config, cluster.dispatcher, cluster.loop, api_key_file=str(tmp_path / "keys")
+        ) as served,
     ):
         post = partial(served.http.post, "/v1/completions")
         answers = [

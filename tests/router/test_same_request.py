@@ -11,11 +11,11 @@ from clusterctl_api.v1 import inference_pb2 as pb
 
 from clusterctl import Client, RequestError, SamplingParams, StructuredOutputs
 from clusterctl.sdk.requests import chat_request, prompt_request
-from llm_engine.frontend import messages
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import PARAMETERS, Chat
 from llm_engine.spec.sampling import Sampling
-from tests.support.fronts import scripted_fronts
+from llm_engine.text import messages
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import PARAMETERS, Chat
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, smollm2_config
 
 END = 2
@@ -54,7 +54,7 @@ def example(parameter):
 
 @pytest.fixture(scope="module")
 def served():
-    with scripted_fronts(smollm2_config(), chat_template=TEMPLATE) as served:
+    with scripted_frontends(smollm2_config(), chat_template=TEMPLATE) as served:
         served.dispatcher.script = [END] * 16
         yield served
 
@@ -84,7 +84,7 @@ def ways(served):
         return prepare(text, (prompt_request if isinstance(prompt, str) else chat_request)(prompt, None, options))
 
     text = TextProcessor(smollm2_config(), TEMPLATE)
-    with pytest.MonkeyPatch.context() as patch, Client(f"127.0.0.1:{served.fronts.grpc_port}") as client:
+    with pytest.MonkeyPatch.context() as patch, Client(f"127.0.0.1:{served.frontends.grpc_port}") as client:
         patch.setattr(TextProcessor, "prepare", recording)
         yield http, grpc, offline
 
@@ -164,9 +164,9 @@ def test_a_new_parameter_needs_only_its_two_declarations_to_reach_the_sampler(tm
         path.write_text(path.read_text().replace("    min_p:", line + "    min_p:"))
     program = """
 from types import SimpleNamespace
-from llm_engine.frontend.params import resolve_sampling
+from llm_engine.text.params import resolve_sampling
 from clusterctl.sdk.requests import prompt_request
-from router.http.requests import CompletionRequest, parse_body
+from router.frontend.http.openai.requests import CompletionRequest, parse_body
 
 config = SimpleNamespace(sampling_defaults={}, vocab_size=9, max_model_len=99, eos_token_ids=(), token_rules=None)
 [over_http] = parse_body(b'{"prompt": "a", "typical_p": 0.25}', CompletionRequest).requests()

@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from llm_engine.spec.errors import RequestError, StartError
-from router import stored_responses
-from router.stored_responses import MAX_AGE_S, StoredResponses, check_file
-from tests.support.fronts import named_events, scripted_fronts
+from router.frontend import stored_responses
+from router.frontend.stored_responses import MAX_AGE_S, StoredResponses, check_file
+from tests.support.frontends import named_events, scripted_frontends
 from tests.support.text_models import smollm2_config
 
 TEXT = b"x" * 10_000
@@ -35,8 +35,8 @@ def on_disk(path):
 
 
 @contextmanager
-def fronts_on(path, **settings):
-    with scripted_fronts(smollm2_config(), responses_file=str(path), **settings) as served:
+def frontends_on(path, **settings):
+    with scripted_frontends(smollm2_config(), responses_file=str(path), **settings) as served:
         served.dispatcher.script = [827, 2]
         yield served
 
@@ -44,12 +44,12 @@ def fronts_on(path, **settings):
 def test_a_tenants_conversation_outlives_a_restart_and_a_change_of_key(path, tmp_path):
     keys = tmp_path / "keys"
     keys.write_text("team: old\n")
-    with fronts_on(path, api_key_file=str(keys)) as served:
+    with frontends_on(path, api_key_file=str(keys)) as served:
         first = served.http.post("/v1/responses", json={"input": "hello"}, headers={"x-api-key": "old"}).json()
         assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("responses.sqlite*")} == {0o600}
     keys.write_text("team: new\nother: theirs\n")
     check_file(path)
-    with fronts_on(path, api_key_file=str(keys)) as served:
+    with frontends_on(path, api_key_file=str(keys)) as served:
         url, body = f"/v1/responses/{first['id']}", {"input": "more", "previous_response_id": first["id"]}
         assert served.http.get(url, headers={"x-api-key": "theirs"}).status_code == 404
         assert served.http.get(url, headers={"x-api-key": "new"}).json() == first and first["store"]
@@ -59,7 +59,7 @@ def test_a_tenants_conversation_outlives_a_restart_and_a_change_of_key(path, tmp
 
 def test_a_response_that_is_not_kept_says_so_and_a_locked_file_is_still_read(path, monkeypatch):
     monkeypatch.setattr(stored_responses, "LOCK_WAIT_S", 0.01)
-    with fronts_on(path) as served, ExitStack() as stack:
+    with frontends_on(path) as served, ExitStack() as stack:
         kept = named_events(served.http.post("/v1/responses", json={"input": "hi", "stream": True}))[-1]["response"]
         stack.enter_context(closing(sqlite3.connect(path))).execute("BEGIN IMMEDIATE")
         body = {"input": "more", "previous_response_id": kept["id"]}
@@ -97,7 +97,7 @@ def test_a_full_store_drops_the_least_recently_used_of_the_tenant_that_holds_the
         assert len(on_disk(path)) < 2 * 90_000
 
 
-def test_fronts_that_make_the_file_at_once_share_it(path):
+def test_frontends_that_make_the_file_at_once_share_it(path):
     async def put_in_each():
         return await asyncio.gather(*(store.put("", str(number), b"{}", TEXT) for number, store in enumerate(stores)))
 

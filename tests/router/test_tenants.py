@@ -15,11 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.access import Access
-from router.requests.cache_control import CacheControl
+from router.dispatch.cache_control import CacheControl
+from router.frontend.access import Access
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
-from tests.support.fronts import running_fronts
+from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.stores import running_store
 
@@ -33,10 +33,10 @@ def new_prompt(length):
 
 
 @contextmanager
-def keyed_fronts(cluster, folder, **options):
+def keyed_frontends(cluster, folder, **options):
     (folder / "keys").write_text(KEY_FILE)
     keys = {"api_key_file": str(folder / "keys"), "admin_keys": ("admin-key",)}
-    with running_fronts(cluster.config, cluster.dispatcher, cluster.loop, **keys, **options) as served:
+    with running_frontends(cluster.config, cluster.dispatcher, cluster.loop, **keys, **options) as served:
         yield served
 
 
@@ -52,8 +52,8 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(cluster, tmp_path_factory):
-    with keyed_fronts(cluster, tmp_path_factory.mktemp("keys"), chat_template=TEMPLATE) as fronts:
-        yield fronts
+    with keyed_frontends(cluster, tmp_path_factory.mktemp("keys"), chat_template=TEMPLATE) as frontends:
+        yield frontends
 
 
 def post(served, key, path, **body):
@@ -114,7 +114,9 @@ def test_every_api_keeps_tenants_apart(served, api):
                 "cache_read_input_tokens"
             ]
         request = pb.GenerateRequest(text=text, sampling=pb.Sampling(max_tokens=1))
-        with grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        with grpc.insecure_channel(
+            f"127.0.0.1:{served.frontends.grpc_port}", [("grpc.enable_http_proxy", 0)]
+        ) as channel:
             (response,) = InferenceStub(channel).Generate(request, metadata=[("authorization", f"Bearer {key}")])
         return response.usage.cached_tokens
 
@@ -126,7 +128,7 @@ def test_embeddings_keep_tenants_apart(tmp_path):
     with (
         running_store("file") as store,
         LocalCluster(embedding_checkpoint(), stores=[store.spec], disaggregate="auto", decode=0) as cluster,
-        keyed_fronts(cluster, tmp_path) as served,
+        keyed_frontends(cluster, tmp_path) as served,
     ):
         prompt = new_prompt(150)
         answers = [post(served, key, "/v1/embeddings", input=prompt) for key in ("red-old", "blue-key", "red-new")]
@@ -142,14 +144,14 @@ def test_a_salt_cannot_stand_for_a_tenant(served):
 def test_a_shared_cache_serves_every_key_with_the_kv_of_a_keyless_cluster(cluster, tmp_path):
     prompt = new_prompt(150)
     cluster.generate(prompt)
-    with keyed_fronts(cluster, tmp_path, share_cache=True) as sharing:
+    with keyed_frontends(cluster, tmp_path, share_cache=True) as sharing:
         assert [cached(sharing, key, prompt) for key in ("red-old", "blue-key")] == [144, 144]
 
 
 @pytest.mark.parametrize("action", ["pin", "warm"])
 def test_the_operators_prefix_serves_every_tenant_and_what_follows_it_does_not(cluster, served, action):
     prefix = new_prompt(140)
-    assert cluster.call(cluster.front.call(action, prefix, "")) == 128
+    assert cluster.call(cluster.frontend.call(action, prefix, "")) == 128
     cluster.forget_on_workers()
     prompt = prefix + new_prompt(100)
     assert [cached(served, key, prompt) for key in ("red-old", "blue-key", "red-new")] == [128, 128, 224]
@@ -160,9 +162,9 @@ def test_the_operators_prefix_serves_every_tenant_and_what_follows_it_does_not(c
 def test_the_longest_pin_counts_until_it_is_removed(cluster, served):
     prefix = new_prompt(192)
     for length in (192, 64):
-        cluster.call(cluster.front.call("pin", prefix[:length], ""))
+        cluster.call(cluster.frontend.call("pin", prefix[:length], ""))
     assert cached(served, "red-old", [*prefix, 5]) == 192
-    cluster.call(cluster.front.call("unpin", prefix, ""))
+    cluster.call(cluster.frontend.call("unpin", prefix, ""))
     assert cached(served, "blue-key", [*prefix, 5]) == 64
 
 
@@ -172,20 +174,20 @@ def test_a_new_routing_process_knows_the_warmed_prefixes_until_the_cache_is_clea
     def shared_after_restart():
         return CacheControl(cluster.dispatcher._context, None).shared_tokens(request)
 
-    cluster.call(cluster.front.call("warm", request.prompt_token_ids[:150], ""))
+    cluster.call(cluster.frontend.call("warm", request.prompt_token_ids[:150], ""))
     assert shared_after_restart() == 128
-    cluster.call(cluster.front.call("clear_cache"))
+    cluster.call(cluster.frontend.call("clear_cache"))
     assert shared_after_restart() == 0
 
 
 def test_a_tenants_stream_migrates_with_its_kv_after_a_pinned_prefix(cluster):
     prompt = new_prompt(150)
-    cluster.call(cluster.front.call("pin", prompt[:64], ""))
+    cluster.call(cluster.frontend.call("pin", prompt[:64], ""))
     request = EngineRequest("moved", prompt, Sampling(600, temperature=0), cache_tenant="red")
 
     async def drain_under_it():
         token_ids = []
-        with cluster.front.submit(request) as generation:
+        with cluster.frontend.submit(request) as generation:
             async for output in generation:
                 token_ids.append(output.token.id)
                 if len(token_ids) == 5:
@@ -205,10 +207,10 @@ def test_an_answer_is_a_draft_for_its_tenant_alone_even_after_a_pinned_prefix(tm
     with (
         running_store("file") as store,
         LocalCluster(tiny_checkpoint(), stores=[store.spec], speculate="auto") as cluster,
-        keyed_fronts(cluster, tmp_path) as served,
+        keyed_frontends(cluster, tmp_path) as served,
     ):
         prompt = new_prompt(70)
-        cluster.call(cluster.front.call("pin", prompt, ""))
+        cluster.call(cluster.frontend.call("pin", prompt, ""))
 
         def accepted(key):  # A sampled answer does not repeat itself, so only another's can be its draft.
             return complete(served, key, prompt, max_tokens=60, temperature=5, seed=1)["route"]["accepted_tokens"]
@@ -232,7 +234,7 @@ def test_a_key_sees_its_own_usage_and_an_admin_key_that_of_all(served):
 
 def test_the_status_that_any_key_may_read_names_no_key(cluster, served):
     complete(served, "blue-key", new_prompt(5))
-    assert "blue" not in str([cluster.call(cluster.front.call(method)) for method in ("status", "cache_stats")])
+    assert "blue" not in str([cluster.call(cluster.frontend.call(method)) for method in ("status", "cache_stats")])
 
 
 def test_the_tenant_of_a_key_without_a_name_is_stable_and_shows_nothing_of_the_key():

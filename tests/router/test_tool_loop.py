@@ -8,7 +8,7 @@ from anthropic import Anthropic
 from openai import OpenAI
 
 from clusterctl import Client
-from tests.support.fronts import running_fronts
+from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster
 
 MODEL = "ibm-granite/granite-4.0-350m"
@@ -26,9 +26,9 @@ def served():
     options = {"dtype": "float32", "max_model_len": 1024, "num_blocks": 256, "threads": 2, "prefill": 0}
     with (
         LocalCluster(MODEL, **options) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as fronts,
+        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as frontends,
     ):
-        yield fronts
+        yield frontends
 
 
 def through_chat(served):
@@ -71,7 +71,7 @@ def through_messages(served):
 
 def through_grpc(served):
     request = {"tools": [{"type": "function", "function": FUNCTION}], "temperature": 0, "max_tokens": 40}
-    with Client(f"127.0.0.1:{served.fronts.grpc_port}") as client:
+    with Client(f"127.0.0.1:{served.frontends.grpc_port}") as client:
         (call,) = client.chat(ASKED, **request).tool_calls
         called = {"role": "assistant", "tool_calls": [{"id": call.id, "function": asdict(call)}]}
         talk = [*ASKED, called, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]

@@ -24,12 +24,12 @@ def test_a_successor_goes_on_from_the_saved_totals_and_any_process_sees_the_sum(
 
 
 def test_half_a_write_leaves_the_reader_with_the_record_before_it(tmp_path):
-    front, router = start("front-0", tmp_path), start("router", tmp_path)
-    front.counters.requests = 5
-    front.save()
+    frontend, router = start("front-0", tmp_path), start("router", tmp_path)
+    frontend.counters.requests = 5
+    frontend.save()
     assert router.whole()[0].requests == 5
     earlier = (tmp_path / "front-0").read_bytes()
-    front.counters.requests = 6
-    front.save()
+    frontend.counters.requests = 6
+    frontend.save()
     (tmp_path / "front-0").write_bytes((tmp_path / "front-0").read_bytes()[:8] + earlier[8:])
     assert router.whole()[0].requests == 5

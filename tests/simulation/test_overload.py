@@ -105,10 +105,10 @@ def test_every_wait_has_a_deadline():
 
 
 def test_a_client_that_never_reads_costs_bounded_memory_and_delays_nobody(monkeypatch):
-    monkeypatch.setattr("router.requests.generation.MAX_UNREAD_TOKENS", 50)
+    monkeypatch.setattr("router.frontend.generation.MAX_UNREAD_TOKENS", 50)
 
     async def scenario(world):
-        unread = world.fronts[0].client.submit(request("asleep", 600))
+        unread = world.frontends[0].client.submit(request("asleep", 600))
         assert await world.client(request("awake")) == "answered"
         outputs = []
         with pytest.raises(RequestError, match="fell too far behind"):

@@ -1,4 +1,4 @@
-"""Streams, the queue and the counters outlive the routing process, and a front's death frees what it held."""
+"""Streams, the queue and the counters outlive the routing process, and a frontend's death frees what it held."""
 
 import asyncio
 from dataclasses import replace
@@ -7,8 +7,8 @@ import pytest
 
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.requests.front_messages import Recall
-from router.requests.generation import AnswerSoFar
+from router.frontend.generation import AnswerSoFar
+from router.messages import Recall
 from tests.simulation.world import World, run
 from tests.support.fake_model import fake_config
 
@@ -21,12 +21,12 @@ def small_world(scenario, **settings):
     world = World(0, faults=False, roomy=True)
     world.config, world.names = fake_config(num_blocks=1024, max_num_seqs=4), ["prefill-0", "decode-0"]
     world.settings = replace(world.settings, disaggregate="always", **settings)
-    world.front_count, world.stop_points, world.fault_rate = 2, [None], 1e-9  # A death may leave a put unreported.
+    world.frontend_count, world.stop_points, world.fault_rate = 2, [None], 1e-9  # A death may leave a put unreported.
     return world.run(scenario)
 
 
 async def until_generated(world, tokens):
-    while sum(front.client.totals.counters.generated_tokens for front in world.fronts.values()) < tokens:
+    while sum(frontend.client.totals.counters.generated_tokens for frontend in world.frontends.values()) < tokens:
         await asyncio.sleep(0.005)
 
 
@@ -63,13 +63,13 @@ def test_the_routing_process_may_die_again_and_again_at_any_moment(seeds):
         assert set(run(seed, scenario).endings) <= {"answered", "own deadline"}, f"seed {seed}"
 
 
-def test_a_dead_fronts_requests_are_freed_and_the_other_fronts_go_on_undisturbed():
+def test_a_dead_frontends_requests_are_freed_and_the_other_frontends_go_on_undisturbed():
     async def scenario(world):
-        lost, kept = (world.fronts[i].client.submit(each) for i, each in enumerate(requests(2, 600)))
+        lost, kept = (world.frontends[i].client.submit(each) for i, each in enumerate(requests(2, 600)))
         reading = asyncio.create_task(read_all(kept))
         await until_generated(world, 100)
         counted = world.dispatcher.status().counters.generated_tokens
-        world.kill_front(0)
+        world.kill_frontend(0)
         await asyncio.sleep(0.3)
         status = world.dispatcher.status()
         assert [worker.running for worker in status.workers] == [0, 1]
@@ -84,7 +84,7 @@ def test_a_dead_fronts_requests_are_freed_and_the_other_fronts_go_on_undisturbed
 
 def test_tokens_that_are_lost_with_a_link_are_made_again():
     async def scenario(world):
-        world.front_count = 1
+        world.frontend_count = 1
         client = asyncio.create_task(world.client(*requests(1, 600)))
         await until_generated(world, 20)
         while not any(link._on_the_way for link in world.workers["decode-0"].token_links):
@@ -115,9 +115,9 @@ def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_b
         start, world._start_router = world._start_router, lambda: asyncio.sleep(0)
         world.kill_router()
         await asyncio.sleep(1)
-        client = world.fronts[0].client
+        client = world.frontends[0].client
         assert (client.ready, client.degraded) == (True, ["the routing process is being replaced"])
-        world.front_count = 1
+        world.frontend_count = 1
         calling = asyncio.create_task(client.call("status"))
         assert await asyncio.gather(*map(world.client, requests(3, 5))) == ["queue_timeout"] * 2 + ["overloaded"]
         assert (calling.exception().code, client.ready) == ("unavailable", False)
@@ -126,9 +126,9 @@ def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_b
     small_world(scenario, max_queued=2, queue_timeout_s=12)
 
 
-def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_its_front():
+def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_its_frontend():
     async def scenario(world):
-        client = world.fronts[0].client
+        client = world.frontends[0].client
         generation, handle, recalls = client.submit(*requests(1, 600)), client._handle, []
 
         def stop_before_a_recall(message):
@@ -150,7 +150,7 @@ def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_
 
 def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():
     async def scenario(world):
-        client, request = world.fronts[0].client, replace(*requests(1, 301), key_name="team")
+        client, request = world.frontends[0].client, replace(*requests(1, 301), key_name="team")
         with client.submit(request, AnswerSoFar([[5] * 300], [])) as generation:
             assert len(await read_all(generation)) == 1
         meters = client.totals.meters

@@ -9,7 +9,7 @@ import pytest
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.requests.generation import AnswerSoFar
+from router.frontend.generation import AnswerSoFar
 from tests.simulation.test_overload import one_slot
 
 REQUEST = EngineRequest("timed", [1, 2, 3], Sampling(4))
@@ -40,7 +40,7 @@ def test_the_wait_in_the_queue(logged_times, ending, so_far, error, queue_ms):
         workers = list(world.dispatcher.registry.workers.values())
         for worker in workers:
             worker.draining = True
-        with world.fronts[0].client.submit(REQUEST, so_far) as generation:
+        with world.frontends[0].client.submit(REQUEST, so_far) as generation:
             await asyncio.sleep(30)
             if ending == "wait":
                 with pytest.raises(RequestError):
@@ -57,7 +57,7 @@ def test_the_wait_in_the_queue(logged_times, ending, so_far, error, queue_ms):
 def test_a_prefill_that_is_cut_short(logged_times):
     async def scenario(world):
         world.dispatcher.registry.workers["prefill-0"].link.send = lambda messages: None
-        with world.fronts[0].client.submit(REQUEST):
+        with world.frontends[0].client.submit(REQUEST):
             await asyncio.sleep(30)
 
     one_slot(scenario)

@@ -79,7 +79,7 @@ def test_a_worker_that_fails_names_the_cause(error, cause):
 
     async def scenario(world):
         world.on_step = on_step
-        with world.fronts[0].client.submit(*requests(1, 20)) as generation:
+        with world.frontends[0].client.submit(*requests(1, 20)) as generation:
             assert len([output async for output in generation]) == 20
         assert generation.routes[0].events[0].cause == cause
 
@@ -88,7 +88,7 @@ def test_a_worker_that_fails_names_the_cause(error, cause):
 
 def test_a_migration_takes_the_cause_that_the_supervisor_finds_later():
     async def scenario(world):
-        with world.fronts[0].client.submit(*requests(1, 200)) as generation:
+        with world.frontends[0].client.submit(*requests(1, 200)) as generation:
             await anext(generation)
             world.workers["decode-0"].running.cancel()
             while not world.lost:

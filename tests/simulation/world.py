@@ -1,4 +1,4 @@
-"""A world runs the real fronts, dispatcher, nodes, scheduler and sampler on a fake model. A seed chooses the rest."""
+"""The real frontends, dispatcher, nodes, scheduler and sampler on a fake model. A seed chooses the rest."""
 
 import asyncio
 import random
@@ -22,10 +22,10 @@ from llm_engine.spec.sampling import Sampling
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
-from router.requests.dispatcher import Dispatcher
-from router.requests.front_messages import FromFront, ToFront
-from router.requests.generation import AnswerSoFar
-from router.requests.router_client import RouterClient
+from router.dispatch.dispatcher import Dispatcher
+from router.frontend.generation import AnswerSoFar
+from router.frontend.router_client import RouterClient
+from router.messages import FromFrontend, ToFrontend
 from router.settings import DispatchSettings
 from router.stats.totals import TotalsBoard
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
@@ -104,8 +104,8 @@ class World:
         self.unreachable = {name: [0] * (len(specs) > 1 and chance.random() < 0.3) for name in self.names}
         self.fault_rate = chance.choice([0.0005, 0.002, 0.006]) if faults else 0
         self.workers, self.clients, self.background, self.problems = {}, [], [], []
-        self.front_count = chance.choice([1, 2, 3]) if faults else 1
-        self.board, self.fronts, self.router = TotalsBoard(), {}, None  # `router` is None while it is replaced
+        self.frontend_count = chance.choice([1, 2, 3]) if faults else 1
+        self.board, self.frontends, self.router = TotalsBoard(), {}, None  # `router` is None while it is replaced
         self.endings, self.lost = Counter(), []
         self.stop_points = [None, None, None, 1, 5]  # after how many tokens a client may stop a sample
         self._ports = count()
@@ -129,12 +129,12 @@ class World:
         for name in self.names:
             self._start_worker(name)
         await self._start_router()
-        for index in range(self.front_count):
-            await self._start_front(index).start()
+        for index in range(self.frontend_count):
+            await self._start_frontend(index).start()
         await scenario(self)
         await self.check_at_rest()
-        for front in self.fronts.values():
-            await front.client.close()
+        for frontend in self.frontends.values():
+            await frontend.client.close()
         await self.dispatcher.close()
 
     async def traffic(self):
@@ -168,9 +168,9 @@ class World:
         got, ended = [[] for _ in wanted], set()
         resumed = False
         while len(ended) < request.n:
-            front = self.fronts[self.random.randrange(self.front_count)]
+            frontend = self.frontends[self.random.randrange(self.frontend_count)]
             try:
-                with front.client.submit(request, AnswerSoFar(got, list(ended)) if resumed else None) as generation:
+                with frontend.client.submit(request, AnswerSoFar(got, list(ended)) if resumed else None) as generation:
                     while len(ended) < request.n:
                         sample, token, finish_reason = await anext(generation)
                         assert sample not in ended, "a sample went on after its end"
@@ -183,12 +183,12 @@ class World:
                             generation.stop(sample)
                         if finish_reason or len(got[sample]) == stop_at[sample]:
                             ended.add(sample)
-                        if not front.process.alive:
+                        if not frontend.process.alive:
                             break  # What it has not yet written is lost with it.
             except RequestError as error:
-                if front.process.alive:
+                if frontend.process.alive:
                     return "own deadline" if request.timeout_s and error.code == "deadline_exceeded" else error.code
-            resumed = True  # as `Client` does when its front has died
+            resumed = True  # as `Client` does when its frontend has died
         return "answered"
 
     async def check_at_rest(self):
@@ -198,7 +198,7 @@ class World:
         assert not (self.overlaps and any(model.clashes for model in self.models))
         assert self.dispatcher.status().counters.task_failures == self.task_failures
         assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
-        assert not any(front.client._requests for front in self.fronts.values())
+        assert not any(frontend.client._requests for frontend in self.frontends.values())
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
@@ -288,33 +288,33 @@ class World:
             self.router = None
             self._spawn(replace(self.dispatcher))
 
-    def _start_front(self, index):
+    def _start_frontend(self, index):
         process = VirtualProcess()
 
         async def dial_router():
             if not self.router:
                 raise ConnectionRefusedError
-            ours, theirs = VirtualLink.pair(ToFront, FromFront)
-            self._spawn(self.dispatcher.fronts.serve(self.router.own(theirs)))
+            ours, theirs = VirtualLink.pair(ToFrontend, FromFrontend)
+            self._spawn(self.dispatcher.frontends.serve(self.router.own(theirs)))
             return process.own(ours)
 
-        async def dial_worker(name, port, front):
+        async def dial_worker(name, port, frontend):
             await asyncio.sleep(self.loop.delay_s(0.002))
             if (worker := self.workers[name]).address != (name, port) or not worker.process.alive:
                 raise ConnectionRefusedError
             ours, theirs = VirtualLink.pair(Streamed, None)
             worker.token_links.append(theirs)
-            worker.tasks.append(self._spawn(worker.node.fronts.serve(front, worker.process.own(theirs))))
+            worker.tasks.append(self._spawn(worker.node.frontends.serve(frontend, worker.process.own(theirs))))
             return process.own(ours)
 
         client = RouterClient(f"front-{index}", self.settings, process.share(self.board), dial_router, dial_worker)
-        self.fronts[index] = SimpleNamespace(client=client, process=process)
+        self.frontends[index] = SimpleNamespace(client=client, process=process)
         return client
 
-    def kill_front(self, index):
-        self.fronts[index].process.kill()
-        self._spawn(self.fronts[index].client.close())
-        self._spawn(self._start_front(index).start())
+    def kill_frontend(self, index):
+        self.frontends[index].process.kill()
+        self._spawn(self.frontends[index].client.close())
+        self._spawn(self._start_frontend(index).start())
 
     def _spawn(self, work):
         """Run a task that may crash only as the scenario says."""
@@ -357,7 +357,7 @@ class World:
             worker.running.cancel,
             lambda: for_a_while(worker.process.freeze),
             self.kill_router,
-            lambda: self.kill_front(chance.randrange(self.front_count)),
+            lambda: self.kill_frontend(chance.randrange(self.frontend_count)),
             lambda: worker.token_links and chance.choice(worker.token_links).break_off(),
             lambda: self.background.append(asyncio.create_task(self.drain(name))),
             lambda: for_a_while(lambda down: setattr(store, "down", down)),

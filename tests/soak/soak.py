@@ -26,7 +26,7 @@ from tests.support.stores import running_store
 
 CONCURRENCY = 8
 STORE_BYTES = 16 << 20
-FAULTS = ("kill decode", "kill router", "drain", "damage", "kill front", "kill prefill", "kill store", "stop")
+FAULTS = ("kill decode", "kill router", "drain", "damage", "kill frontend", "kill prefill", "kill store", "stop")
 
 
 def mixed_requests(chance, count):
@@ -106,16 +106,16 @@ class Soak:
                 self.store.kill()
                 self.store.start()
             else:
-                pids = {"kill router": status["router"]["pid"], "kill front": self.front_of_the_client(status)}
+                pids = {"kill router": status["router"]["pid"], "kill frontend": self.frontend_of_the_client(status)}
                 process = psutil.Process(pids.get(fault, victim["pids"][0]))
                 process.suspend() if fault == "stop" else process.kill()
                 wait_until(lambda process=process: not process.is_running())
             self.tally[f"fault: {fault}"] += 1
 
-    def front_of_the_client(self, status):
-        """Return the pid of a front that this process has a connection to."""
+    def frontend_of_the_client(self, status):
+        """Return the pid of a frontend that this process has a connection to."""
         ours = {connection.laddr.port for connection in psutil.Process().net_connections() if connection.raddr}
-        pids = [front["pid"] for front in status["frontends"]]
+        pids = [frontend["pid"] for frontend in status["frontends"]]
         return max(
             pids,
             key=lambda pid: sum(
@@ -132,7 +132,7 @@ class Soak:
     def is_whole(self):
         try:
             status = self.cluster.status()
-        except RequestError:  # Its front was the one that was killed.
+        except RequestError:  # Its frontend was the one that was killed.
             return False
         return not status["degraded"] and all(worker["state"] == "ready" for worker in status["workers"])
 
@@ -142,13 +142,13 @@ class Soak:
         return not any([*held, status["queued"], status["stores"][0]["leased_bytes"]])
 
     def note_memory(self):
-        """Of the routing process, the largest front and the supervisor."""
+        """Of the routing process, the largest frontend and the supervisor."""
         status = self.cluster.status()
-        router, fronts = (
+        router, frontends = (
             psutil.Process(status["router"]["pid"]),
             [psutil.Process(f["pid"]) for f in status["frontends"]],
         )
-        groups = [router], fronts, [router.parent()]
+        groups = [router], frontends, [router.parent()]
         self.memory_mib.append([max(process.memory_info().rss >> 20 for process in group) for group in groups])
 
 
@@ -169,7 +169,7 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
             return {
                 "tally": dict(sorted(run.tally.items())),
                 "counters": cluster.status()["counters"],
-                "router_front_and_supervisor_mib": {"first": run.memory_mib[0], "halfway": middle, "last": last},
+                "router_frontend_and_supervisor_mib": {"first": run.memory_mib[0], "halfway": middle, "last": last},
                 "growth_mib": sum(last) - sum(middle),
             }
 

@@ -88,7 +88,7 @@ def tiny_checkpoint(family="llama", dtype="float32", **config_overrides) -> Path
 @cache
 def hybrid_checkpoint(window=128) -> Path:
     """SmolLM2-135M's weights, with five window layers to each full one. It equals SmolLM2 inside the window."""
-    from llm_engine.checkpoint.source import fetch_checkpoint
+    from llm_engine.checkpoint.source.find import fetch_checkpoint
 
     source, folder = fetch_checkpoint(SMOLLM2, None, lambda message: None), _new_folder("hybrid")
     config = json.loads((source / "config.json").read_text()) | {

@@ -4,7 +4,7 @@ import random
 from hashlib import sha256
 
 from kv_store.keys import Chunk
-from llm_engine.spec.layout import Roi
+from llm_engine.cache.layout import Roi
 
 
 def make_chunks(numbers, payload_bytes=1000):

@@ -10,11 +10,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import StateShape
+from llm_engine.config import EngineConfig
 from llm_engine.sampling.sampler import Draw, SamplerState
 from llm_engine.sampling.sampler import sample as sample_on_host
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.layout import KVLayout
-from llm_engine.spec.state import StateShape
 
 VOCAB_SIZE = 32
 MODULUS = 2**31 - 1

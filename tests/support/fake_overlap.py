@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from llm_engine.attention.paging import new_slots
+from llm_engine.backends.torch.attention.paging import new_slots
 from llm_engine.sampling.sampler import sample
 from llm_engine.spec.sampling import Token
 from tests.support.fake_model import FakeModel

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import numpy as np
 
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.rounding import RoundedModel

@@ -22,19 +22,19 @@ from dataclasses import fields
 from functools import partial
 
 from decode_node.job import DecodeJob
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import prepare_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.server import WorkerServer
 from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
-from router.requests.dispatcher import Dispatcher
-from router.requests.front_messages import ToFront
-from router.requests.router_client import RouterClient
+from router.dispatch.dispatcher import Dispatcher
+from router.frontend.router_client import RouterClient
+from router.messages import ToFrontend
 from router.settings import DispatchSettings
 from tests.support.stores import running_store
 from worker_link.stream import StreamLink, dial_for_tokens
@@ -56,16 +56,16 @@ def wait_until(condition, timeout_s=60):
     return result
 
 
-async def connect_front(dispatcher):
-    """Return a front's `RouterClient`, connected to a dispatcher on the same event loop."""
+async def connect_frontend(dispatcher):
+    """Return a frontend's `RouterClient`, connected to a dispatcher on the same event loop."""
     serving = []
 
     async def dial_router():
         if serving:
             raise ConnectionError("nothing replaces this dispatcher")
         ours, theirs = socket.socketpair()
-        serving.append(asyncio.create_task(dispatcher.serve_front(*await asyncio.open_unix_connection(sock=theirs))))
-        return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFront)
+        serving.append(asyncio.create_task(dispatcher.serve_frontend(*await asyncio.open_unix_connection(sock=theirs))))
+        return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFrontend)
 
     dials = dial_router, partial(dial_for_tokens, secret=SECRET)
     client = RouterClient(f"front-{next(_ids)}", dispatcher._context.settings, dispatcher.board, *dials)
@@ -79,7 +79,7 @@ class Stream:
     def __init__(self, cluster, request):
         self.tokens = [[] for _ in range(request.n)]
         self.finish_reasons = [None] * request.n
-        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.front, request), cluster.loop)
+        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.frontend, request), cluster.loop)
 
     @property
     def samples(self):
@@ -104,8 +104,8 @@ class Stream:
         self._future.result(PATIENCE_S)
         return self
 
-    async def _read(self, front, request):
-        with front.submit(request) as generation:
+    async def _read(self, frontend, request):
+        with frontend.submit(request) as generation:
             self.routes = generation.routes
             async for sample, token, finish_reason in generation:
                 self.tokens[sample] += [token] if token else []
@@ -146,8 +146,8 @@ class LocalCluster:
             self.dispatcher = Dispatcher(self.config, self.settings, self.specs, SECRET, lambda *a: self.lost.append(a))
             self.call(self.dispatcher.start())
             stack.callback(lambda: self.call(self.dispatcher.close()))
-            self.front = self.call(connect_front(self.dispatcher))
-            stack.callback(lambda: self.call(self.front.close()))
+            self.frontend = self.call(connect_frontend(self.dispatcher))
+            stack.callback(lambda: self.call(self.frontend.close()))
             for name in self._names:
                 self.start_worker(name)
             self._stack = stack.pop_all()
@@ -193,8 +193,8 @@ class LocalCluster:
 
     def wait_until_at_rest(self):
         """Wait until no request, block or lease is held."""
-        self.call(self.front.idle())
-        self.call(self.front.call("status"))  # By its answer, the dispatcher has read all that came before.
+        self.call(self.frontend.idle())
+        self.call(self.frontend.call("status"))  # By its answer, the dispatcher has read all that came before.
         self.call(self.dispatcher.idle())
 
         def at_rest():

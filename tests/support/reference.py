@@ -33,7 +33,7 @@ def _model(folder_or_id, dtype):
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
-    from llm_engine.checkpoint.source import fetch_checkpoint
+    from llm_engine.checkpoint.source.find import fetch_checkpoint
 
     disable_progress_bar()
     folder = fetch_checkpoint(folder_or_id, None, lambda message: None)

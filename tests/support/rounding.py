@@ -10,11 +10,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from llm_engine.backends.cpu.host import instructions_for
+from llm_engine.backends.cpu.products.dot import dot_for
+from llm_engine.cache.layout import hadamard_size
 from llm_engine.checkpoint.weights import open_weights
-from llm_engine.kernels.dot import dot_for
-from llm_engine.kernels.host import instructions_for
-from llm_engine.spec.decoder import Matrix, decoder_of
-from llm_engine.spec.layout import hadamard_size
+from llm_engine.layers.graph import Matrix, decoder_of
 
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
 _NEAR_TIE = 3e-4  # The errors of float32 can carry a value this far, on the scale of its 8-bit code.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from llm_engine.cache.layout import NULL_BLOCK
 from llm_engine.spec.batch import Batch, States
-from llm_engine.spec.layout import NULL_BLOCK
 
 
 class Tables:

@@ -30,7 +30,7 @@ from cluster.stores.servers import Store, plan_stores
 from kv_store import Item, StoreError, StoreSpec
 from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector
-from llm_engine.spec.layout import KVLayout
+from llm_engine.cache.layout import KVLayout
 
 KINDS = ("vineyard", "valkey", "file")
 with suppress(ImportError):  # The tests of a GPU use a folder store, and run without this package.

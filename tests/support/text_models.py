@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from llm_engine.frontend.request import Request
-from llm_engine.frontend.result import CompletionOutput
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.sampling import Token
+from llm_engine.text.request import Request
+from llm_engine.text.result import CompletionOutput
 from tests.support.checkpoints import SMOLLM2
 
 # ChatML with tools and, unless `enable_thinking` is false, reasoning.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_engine.checkpoint.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.spec.formats import WeightFormat
 
 BOTH = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from llm_engine.checkpoint.quantized import MXFP4, QuantizedMatrix, mxfp4_scales
+from llm_engine.checkpoint.quantization.quantized import MXFP4, QuantizedMatrix, mxfp4_scales
 from llm_engine.spec.formats import WeightFormat
 
 Terms = tuple[ndarray, ndarray, ndarray | None, ndarray | None, ndarray | None]

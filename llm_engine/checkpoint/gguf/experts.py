@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from llm_engine.checkpoint.fused_experts import MAX_EXPERTS
 from llm_engine.checkpoint.gguf.architectures import Count, Weight
 from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.records import StoredTensor
+from llm_engine.checkpoint.safetensors.fused_experts import MAX_EXPERTS
 
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj\.(?:weight|bias))")
 _NOT_RENORMALIZED = ("qwen2_moe", "olmoe")  # No file states this, and llama.cpp goes by the architecture too.

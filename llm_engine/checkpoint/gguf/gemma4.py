@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from llm_engine.checkpoint.fused_experts import MAX_EXPERTS
 from llm_engine.checkpoint.gguf.architectures import Count, Positive, Weight
 from llm_engine.checkpoint.gguf.dense import Description, ModelFile
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
+from llm_engine.checkpoint.safetensors.fused_experts import MAX_EXPERTS
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 

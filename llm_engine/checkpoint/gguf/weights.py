@@ -9,13 +9,13 @@ from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
 from llm_engine.checkpoint.gguf.cache_key import cache_key
 from llm_engine.checkpoint.gguf.names import gguf_files
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel
-from llm_engine.checkpoint.quantized import QuantizedMatrix, cut_format
+from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.disk_cache import cached_value
-from llm_engine.spec.decoder import Matrix, Norm
+from llm_engine.layers.graph import Matrix, Norm
+from llm_engine.layers.parts import Parameter
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import WeightFormat
-from llm_engine.spec.parts import Parameter
 
 if TYPE_CHECKING:
     from torch import Tensor

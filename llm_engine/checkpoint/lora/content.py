@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.disk_cache import cached_bytes, hold_file
-from llm_engine.spec.decoder import Decoder, Linear, Matrix
+from llm_engine.layers.graph import Decoder, Linear, Matrix
 from llm_engine.spec.errors import RequestError
 
 CONTENT_VERSION = 1

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.checkpoint.lora.content import adaptable_linears
-from llm_engine.spec.config import EngineConfig
-from llm_engine.spec.decoder import decoder_of
+from llm_engine.config import EngineConfig
+from llm_engine.layers.graph import decoder_of
 
 Floats = NDArray[np.float32]
 # The columns of a stack of experts' B matrices: PEFT lets the experts alternate, and Unsloth may keep each together.

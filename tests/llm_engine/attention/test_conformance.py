@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from llm_engine.attention import int8
-from llm_engine.attention.registry import open_attention
-from llm_engine.kernels import host
-from llm_engine.kernels.host import host_arithmetic
+from llm_engine.backends.cpu import host
+from llm_engine.backends.cpu.host import host_arithmetic
+from llm_engine.backends.torch import int8_kv as int8
+from llm_engine.backends.torch.attention.registry import open_attention
+from llm_engine.cache.layout import KVLayout, Roi
+from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.layout import KVLayout, Roi
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables, steps

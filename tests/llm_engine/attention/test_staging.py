@@ -10,11 +10,11 @@ from kv_store.buffer import KVBuffer
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
-from llm_engine.attention.pool import TorchPool
-from llm_engine.attention.staging import Stager, open_staging
+from llm_engine.backends.torch.pool import TorchPool
+from llm_engine.backends.torch.staging import Stager, open_staging
+from llm_engine.cache.layout import KVLayout
 from llm_engine.spec.batch import ChunkSlots
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.layout import KVLayout
 from node_runtime.kv_transfer import copier
 from tests.support.triton_kernels import compile_ahead_of_time, on_each_device, recorded_launches
 

@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from clusterctl import LLM, RequestError, StartError, StructuredOutputs
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Request, SamplingParams
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.speculation.policy import StepCost
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Request, SamplingParams
 from tests.support import reference
 from tests.support.checkpoints import EOS_ID, VOCAB_SIZE, tiny_checkpoint
 from tests.support.gguf_files import write_gguf

@@ -12,13 +12,13 @@ import torch
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.weights import checkpoint_weights
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
-from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.layers.graph import Matrix
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.decoder import Matrix
 from llm_engine.spec.errors import StartError
+from llm_engine.text.tokenizer import prepare_tokenizer
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
@@ -128,7 +128,7 @@ def test_a_warm_start_imports_no_heavy_package(tmp_path):
     prepare_tokenizer(plan(path))
     program = f"""
 import sys
-from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.text.tokenizer import prepare_tokenizer
 from llm_engine.planning.plan import EngineOptions, plan_engine
 prepare_tokenizer(plan_engine(EngineOptions({str(path)!r}, device="cpu")))
 print(*sorted({{"torch", "transformers", "gguf"}} & sys.modules.keys()))

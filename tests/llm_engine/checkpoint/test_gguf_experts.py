@@ -5,7 +5,7 @@ import pytest
 
 from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
-from llm_engine.checkpoint.quantized import MXFP4
+from llm_engine.checkpoint.quantization.quantized import MXFP4
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import our_logprobs, plan, their_logprobs
 from tests.support.gguf_files import write_gguf

@@ -10,7 +10,7 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
 from llm_engine.checkpoint.gguf.records import Tiling
 from llm_engine.checkpoint.gguf.tokenizer import _BYTE_LEVEL
-from llm_engine.checkpoint.quantized import cut_format
+from llm_engine.checkpoint.quantization.quantized import cut_format
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import SEQUENCES, our_logprobs, plan
 from tests.support.gguf_files import encode, write_gguf

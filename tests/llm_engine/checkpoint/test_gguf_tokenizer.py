@@ -14,11 +14,11 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_t
 from clusterctl.launch.config import make_launch_spec
 from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids
-from llm_engine.checkpoint.source import fetch_checkpoint
-from llm_engine.frontend.tokenizer import prepare_tokenizer
+from llm_engine.checkpoint.source.find import fetch_checkpoint
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
+from llm_engine.text.tokenizer import prepare_tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE, SMOLLM2, tiny_checkpoint
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
 

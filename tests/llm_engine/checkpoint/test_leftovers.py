@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from clusterctl import LLM
 from llm_engine.checkpoint import files
-from llm_engine.checkpoint.local import means_path
-from llm_engine.checkpoint.source import check_local_model
+from llm_engine.checkpoint.source.find import check_local_model
+from llm_engine.checkpoint.source.local import means_path
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint

@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from clusterctl import LLM
-from llm_engine.checkpoint import source as model_source
 from llm_engine.checkpoint.lora import source
 from llm_engine.checkpoint.lora.content import store_adapter
+from llm_engine.checkpoint.source import find as model_source
+from llm_engine.config import Adapter, EngineOptions
 from llm_engine.core import loader
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import Adapter, EngineOptions
 from llm_engine.spec.errors import RequestError, StartError
 from tests.support.adapters import EVERY_LAYER, PATTERNS, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import EXPERT_FAMILIES, tiny_checkpoint

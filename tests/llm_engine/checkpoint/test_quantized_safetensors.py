@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from llm_engine.checkpoint.files import check_supported
 from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineOptions
+from llm_engine.layers.graph import Linear, decoder_of
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantized_checkpoints import awq, block_fp8, compressed, gptq, write_quantized

@@ -2,8 +2,8 @@
 
 import pytest
 
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gguf_files import write_dequantized, write_gguf

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llm_engine.kernels import host
-from llm_engine.kernels.codegen.jit import compile_object
-from llm_engine.models.compiled_decoder import CompiledDecoder, prepare
+from llm_engine.backends.cpu import host
+from llm_engine.backends.cpu.codegen.jit import compile_object
+from llm_engine.backends.cpu.decoder import CompiledDecoder, prepare
+from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM2, TUNED_FAMILIES, VOCAB_SIZE, WINDOW, tiny_checkpoint
@@ -177,8 +177,8 @@ def test_a_prepared_model_loads_without_torch_the_checkpoint_or_the_compiler():
     script = """if True:
         import pickle, sys
         from llm_engine.parallel.cores import CoreShare
-        from llm_engine.kernels.codegen import jit
-        from llm_engine.models.compiled_decoder import CompiledDecoder
+        from llm_engine.backends.cpu.codegen import jit
+        from llm_engine.backends.cpu.decoder import CompiledDecoder
         del jit.compile_object
         model = CompiledDecoder(pickle.load(sys.stdin.buffer), CoreShare(3))  # left open: the exit must not hang
         print("torch" in sys.modules)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from llm_engine.kernels.codegen.arrays import NUMPY_TYPES
-from llm_engine.kernels.codegen.flow import loop
-from llm_engine.kernels.codegen.jit import Call
-from llm_engine.kernels.functions import activate, exp2, tanh
-from llm_engine.kernels.host import VARIANTS, host_features
+from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES
+from llm_engine.backends.cpu.codegen.flow import loop
+from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.functions import activate, exp2, tanh
+from llm_engine.backends.cpu.host import VARIANTS, host_features
 
 RUNNABLE = [isa for isa in VARIANTS if host_features() >= set(isa.features)]
 each_isa = pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)

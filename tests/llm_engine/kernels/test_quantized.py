@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llm_engine.kernels import host
-from llm_engine.kernels.codegen import jit
-from llm_engine.kernels.linear_layers import LinearLayers
-from llm_engine.kernels.memory import Buffers
-from llm_engine.kernels.packing import fused_runs, pack_linear
-from llm_engine.kernels.threads import Program, ThreadTeam
+from llm_engine.backends.cpu import host
+from llm_engine.backends.cpu.codegen import jit
+from llm_engine.backends.cpu.memory import Buffers
+from llm_engine.backends.cpu.packing import fused_runs, pack_linear
+from llm_engine.backends.cpu.products.linear_layers import LinearLayers
+from llm_engine.backends.cpu.threads import Program, ThreadTeam
+from llm_engine.layers.graph import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.decoder import Linear, Matrix
 from tests.support.rounding import rounded_activations
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, random_matrix
 

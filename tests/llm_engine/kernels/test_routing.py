@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llm_engine.kernels.codegen.jit import Call
-from llm_engine.kernels.experts import multiply_experts
-from llm_engine.kernels.host import host_arithmetic, instructions_for
-from llm_engine.kernels.linear_layers import LinearLayers
-from llm_engine.kernels.memory import Buffers
-from llm_engine.kernels.packing import fused_runs, pack_linear
-from llm_engine.kernels.routing import GROUP_WORDS, choose_experts, group_by_expert
-from llm_engine.kernels.threads import Program, ThreadTeam
+from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.host import host_arithmetic, instructions_for
+from llm_engine.backends.cpu.memory import Buffers
+from llm_engine.backends.cpu.packing import fused_runs, pack_linear
+from llm_engine.backends.cpu.products.linear_layers import LinearLayers
+from llm_engine.backends.cpu.threads import Program, ThreadTeam
+from llm_engine.layers.moe.cpu_products import multiply_experts
+from llm_engine.layers.moe.cpu_routing import GROUP_WORDS, choose_experts, group_by_expert
+from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.parts import Linear, Matrix
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, random_matrix
 
 

@@ -7,11 +7,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from llm_engine.kernels.codegen.flow import declare_tasks, loop
-from llm_engine.kernels.codegen.jit import Call, optimise
-from llm_engine.kernels.codegen.values import I32, I64, Value, call
-from llm_engine.kernels.host import VARIANTS, host_arithmetic, instructions_for
-from llm_engine.kernels.threads import MEMBER_WORDS, STATE_WORDS, Program, ThreadTeam, run_helper, run_leader
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop
+from llm_engine.backends.cpu.codegen.jit import Call, optimise
+from llm_engine.backends.cpu.codegen.values import I32, I64, Value, call
+from llm_engine.backends.cpu.host import VARIANTS, host_arithmetic, instructions_for
+from llm_engine.backends.cpu.threads import MEMBER_WORDS, STATE_WORDS, Program, ThreadTeam, run_helper, run_leader
 from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
 
 ISA = instructions_for(host_arithmetic("float32"))

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from llm_engine.backends.cpu import packing
+from llm_engine.cache.layout import KVLayout, Roi, WideHeads
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
-from llm_engine.kernels import packing
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import compute, machine
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.layout import KVLayout, Roi, WideHeads
 from tests.support import reference
 from tests.support.adapters import peft_adapter, peft_logprobs
 from tests.support.checkpoints import tiny_checkpoint

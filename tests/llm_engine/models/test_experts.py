@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from llm_engine.checkpoint.quantized import MXFP4
-from llm_engine.kernels import host
+from llm_engine.backends.cpu import host
+from llm_engine.checkpoint.quantization.quantized import MXFP4
 from llm_engine.planning import machine
 from llm_engine.planning.sizing import active_weight_bytes, describe_weights
 from llm_engine.spec.errors import StartError

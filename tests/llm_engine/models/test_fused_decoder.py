@@ -17,20 +17,22 @@ from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on
 from tests.support.variants import TUNED_VARIANTS
 
 # isort: split
-from llm_engine.attention import step_buffer
-from llm_engine.attention.triton import TritonAttention
+from llm_engine.backends.base import NextStep
+from llm_engine.backends.cuda import decoder as fused_decoder
+from llm_engine.backends.cuda import graphs as decode_graphs
+from llm_engine.backends.cuda import step_buffer
+from llm_engine.backends.cuda.decoder import FusedDecoder
+from llm_engine.backends.cuda.triton_attention import TritonAttention
+from llm_engine.backends.torch import model as torch_model
+from llm_engine.backends.torch.decoder import TorchDecoder
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model, prepare_model
-from llm_engine.models import decode_graphs, fused_decoder, torch_model
-from llm_engine.models.base import NextStep
-from llm_engine.models.fused_decoder import FusedDecoder
-from llm_engine.models.torch_decoder import TorchDecoder
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.device_check import checked_sampler
 from llm_engine.sampling.sampler import Score
-from llm_engine.spec.config import EngineOptions
 
 SEQUENCES = np.random.default_rng(0).integers(3, VOCAB_SIZE, (3, 20)).tolist()
 STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with and without padding.
@@ -77,7 +79,7 @@ def graphs_without_cuda(monkeypatch):
     threads = torch.get_num_threads()
     monkeypatch.setattr(fused_decoder, "DecodeGraphs", graphs)
     if INTERPRETED:  # Even a split without keys takes the interpreter milliseconds.
-        monkeypatch.setattr("llm_engine.triton_kernels.attention._SPLITS", 2)
+        monkeypatch.setattr("llm_engine.backends.cuda.kernels.attention._SPLITS", 2)
     yield
     torch.set_num_threads(threads)
 

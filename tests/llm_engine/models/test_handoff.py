@@ -7,7 +7,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from llm_engine.kernels.codegen import jit
+from llm_engine.backends.cpu.codegen import jit
 from tests.support import reference
 from tests.support.checkpoints import FAMILIES, TUNED_FAMILIES, WINDOW, hybrid_checkpoint, tiny_checkpoint
 from tests.support.flash_double import install_flash_double

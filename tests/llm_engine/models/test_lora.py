@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support.adapters import EVERY_LAYER, PATTERNS, QUERY_AND_VALUE, peft_adapter, peft_logprobs
 from tests.support.checkpoints import EXPERT_FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.support.dense_families import dense_checkpoint

@@ -8,14 +8,14 @@ import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 
+from llm_engine.backends.cpu import host as kernels_host
+from llm_engine.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.core.loader import load_model
-from llm_engine.kernels import host as kernels_host
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import compute, machine
 from llm_engine.planning.machine import Gpu
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import GIB, MIB
-from llm_engine.spec.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import EOS_ID, SMOLLM2, tiny_checkpoint
 

@@ -9,17 +9,17 @@ from gguf import GGMLQuantizationType, GGUFReader, quants
 from safetensors.torch import load_file, save_file
 
 from clusterctl import LLM
-from llm_engine.checkpoint import quantize
-from llm_engine.checkpoint.scale_search import column_importance, quantize_rows, sampled_rows
+from llm_engine.checkpoint.quantization import quantize
+from llm_engine.checkpoint.quantization.scale_search import column_importance, quantize_rows, sampled_rows
 from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import quantize_model
+from llm_engine.layers.graph import Linear, decoder_of
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.download import _check_download_fits
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import GIB, MIB
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.gguf_files import write_gguf

@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from llm_engine.cache.spec import SNAPSHOT_TOKENS
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import load_model
+from llm_engine.layers.graph import Matrix
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import machine
-from llm_engine.spec.decoder import Matrix
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.state import SNAPSHOT_TOKENS
 from tests.support import reference
 from tests.support.families import SEQUENCES, our_logprobs, plan, their_logprobs, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Model
 
-from llm_engine.checkpoint.source import check_local_model
+from llm_engine.checkpoint.source.find import check_local_model
+from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gguf_files import write_gguf

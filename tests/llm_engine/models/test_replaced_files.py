@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stepping import model_logprobs
 

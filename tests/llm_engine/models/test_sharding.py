@@ -7,13 +7,13 @@ import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineOptions
+from llm_engine.layers.graph import Linear, decoder_of
 from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.quantization import rank_weight_bytes
-from llm_engine.spec.config import EngineOptions
-from llm_engine.spec.decoder import Linear, decoder_of
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 

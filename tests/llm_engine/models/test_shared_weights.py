@@ -15,14 +15,14 @@ import numpy as np
 import pytest
 import torch
 
+from llm_engine.backends.torch import shared_weights
+from llm_engine.backends.torch.linear import FloatMatrix
+from llm_engine.backends.torch.shared_weights import SharedWeights
+from llm_engine.config import EngineOptions
 from llm_engine.core import gpu_memory
 from llm_engine.core.loader import load_model
-from llm_engine.models import shared_weights
-from llm_engine.models.shared_weights import SharedWeights
-from llm_engine.models.torch_linear import FloatMatrix
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stepping import model_logprobs
 
@@ -32,9 +32,9 @@ WEIGHTS = [torch.arange(15.0).view(3, 5), torch.arange(7, dtype=torch.uint8), to
 HOLDER = """
 import sys, msgspec
 from llm_engine.core.loader import load_model
-from llm_engine.models.torch_linear import FloatMatrix
+from llm_engine.backends.torch.linear import FloatMatrix
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.config import EngineConfig
+from llm_engine.config import EngineConfig
 model = load_model(msgspec.json.decode(sys.argv[1], type=EngineConfig), CoreShare(1))
 print(model._weights.is_first, flush=True)
 sys.stdin.read()
@@ -115,7 +115,7 @@ def test_a_worker_whose_driver_refuses_keeps_its_own_weights(monkeypatch, caplog
 
 
 def test_stacked_parts_are_shared_once():
-    fused_linear = pytest.importorskip("llm_engine.models.fused_linear")
+    fused_linear = pytest.importorskip("llm_engine.backends.cuda.linear")
     parts = [FloatMatrix(torch.randn(rows, 16)) for rows in (6, 2)]
     with closing(SharedWeights(HostMemory(), "stacked")) as store:
         fused = fused_linear.FusedLinear(parts, [None, None], torch.float32, store)

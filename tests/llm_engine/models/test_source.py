@@ -15,7 +15,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from clusterctl.launch.processes import kill_descendants
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.source import cached_snapshot
+from llm_engine.checkpoint.source.find import cached_snapshot
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
 from tests.support.gguf_files import write_gguf
@@ -25,9 +25,9 @@ COMMIT = "1234567890" * 4
 FETCH = """
 import json, os, sys
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.source import fetch_tokenizer
+from llm_engine.checkpoint.source.find import fetch_tokenizer
 from llm_engine.planning.download import find_checkpoint
-from llm_engine.spec.config import EngineOptions
+from llm_engine.config import EngineOptions
 from llm_engine.spec.errors import StartError
 for argument in sys.argv[1:]:
     model, _, revision = argument.partition("@")
@@ -44,7 +44,7 @@ for argument in sys.argv[1:]:
 SET_UP = """
 import asyncio
 from cluster.model_setup import resolve_revision
-from llm_engine.spec.config import EngineOptions
+from llm_engine.config import EngineOptions
 asyncio.run(resolve_revision(EngineOptions("test/gguf:Q8_0"), len))
 """
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from llm_engine.checkpoint.bit_planes import pack_codes, unpack_codes
-from llm_engine.checkpoint.quantized import QuantizedMatrix
-from llm_engine.models import torch_linear
+from llm_engine.backends.torch import linear as torch_linear
+from llm_engine.checkpoint.quantization.bit_planes import pack_codes, unpack_codes
+from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.spec.formats import WeightFormat
 
 TWO_LEVELS = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}

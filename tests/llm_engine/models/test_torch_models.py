@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from tests.support import reference
 from tests.support.checkpoints import FAMILIES, TUNED_FAMILIES, VOCAB_SIZE, WINDOW, tiny_checkpoint
 from tests.support.flash_double import install_flash_double

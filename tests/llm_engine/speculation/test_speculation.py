@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from clusterctl import LLM, StartError, StructuredOutputs
+from llm_engine.config import EngineOptions
 from llm_engine.core.engine import Engine
 from llm_engine.core.scheduler import Scheduler
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Request, SamplingParams
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.config import EngineOptions
 from llm_engine.speculation.policy import DraftModelCost, StepCost
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Request, SamplingParams
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, Stream, random_prompt
 from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint

@@ -15,12 +15,12 @@ from tests.support.triton_kernels import (
 from tests.support.weight_formats import FORMATS, random_matrix
 
 # isort: split
-from llm_engine.models.fused_linear import FusedLinear
-from llm_engine.models.torch_linear import load_matrix
-from llm_engine.triton_kernels.activation import gated_activation
-from llm_engine.triton_kernels.attention import Work, paged_attention, span_tokens
-from llm_engine.triton_kernels.norm import add_and_norm, norm_in_place
-from llm_engine.triton_kernels.rotary import rotate_and_store
+from llm_engine.backends.cuda.kernels.activation import gated_activation
+from llm_engine.backends.cuda.kernels.attention import Work, paged_attention, span_tokens
+from llm_engine.backends.cuda.kernels.norm import add_and_norm, norm_in_place
+from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
+from llm_engine.backends.cuda.linear import FusedLinear
+from llm_engine.backends.torch.linear import load_matrix
 
 EPS = 1e-5
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.request import Chat
-from router.grpc.prefixes import stable_prefix
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Chat
+from router.frontend.grpc.prefixes import stable_prefix
 from tests.support.text_models import sentencepiece_config, smollm2_config
 
 # Trims each message, and writes the system prompt only within the first user's turn.

@@ -1,4 +1,4 @@
-"""The gRPC front over a scripted dispatcher: what each field, failure and setting does."""
+"""The gRPC frontend over a scripted dispatcher: what each field, failure and setting does."""
 
 import json
 import os
@@ -22,13 +22,13 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from clusterctl import Client, RequestError, UsageError
 from clusterctl.sdk.replies import Route
-from llm_engine.frontend.limits import MAX_BODY_BYTES
 from llm_engine.spec.errors import ErrorCode, StartError
 from llm_engine.spec.sampling import Output, Token
-from router.grpc.calls import STATUS_CODES
-from router.requests import generation
+from llm_engine.text.limits import MAX_BODY_BYTES
+from router.frontend import generation
+from router.frontend.grpc.calls import STATUS_CODES
 from tests.support.clusters import wait_until
-from tests.support.fronts import scripted_fronts
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import HERMES_TEMPLATE, WEATHER, smollm2_config
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
@@ -37,7 +37,7 @@ END = 2
 
 
 def address(served):
-    return f"127.0.0.1:{served.fronts.grpc_port}"
+    return f"127.0.0.1:{served.frontends.grpc_port}"
 
 
 def open_channel(served):
@@ -52,7 +52,7 @@ def failure(call):
 
 @pytest.fixture(scope="module")
 def _served():
-    with scripted_fronts(smollm2_config(), chat_template=HERMES_TEMPLATE) as served:
+    with scripted_frontends(smollm2_config(), chat_template=HERMES_TEMPLATE) as served:
         yield served
 
 
@@ -219,11 +219,11 @@ def test_health_follows_the_dispatcher_and_shows_degradation(served, channel):
 
 
 def test_a_shutdown_fails_health_first_and_then_ends_what_is_open():
-    with scripted_fronts(smollm2_config()) as served:
+    with scripted_frontends(smollm2_config()) as served:
         channel, client = open_channel(served), Client(address(served))
         watch = HealthStub(channel).Watch(HealthCheckRequest())
         assert next(watch).status == SERVING
-        served.fronts.fail_readiness()
+        served.frontends.fail_readiness()
         assert next(watch).status == NOT_SERVING
         served.dispatcher.script = [100]
         stream = client.stream("a")
@@ -233,10 +233,10 @@ def test_a_shutdown_fails_health_first_and_then_ends_what_is_open():
     assert (ended.value.code, served.dispatcher.open) == ("unavailable", {})
 
 
-def test_a_port_that_another_front_listens_on_is_refused(served):
+def test_a_port_that_another_frontend_listens_on_is_refused(served):
     with (
         pytest.raises(StartError, match="--grpc-port"),
-        scripted_fronts(smollm2_config(), grpc_port=served.fronts.grpc_port),
+        scripted_frontends(smollm2_config(), grpc_port=served.frontends.grpc_port),
     ):
         pass
 
@@ -254,7 +254,7 @@ def test_a_client_takes_no_proxy_to_loopback(served):
 
 def test_every_call_checks_its_key():
     settings = {"api_keys": ("user",), "admin_keys": ("root",)}
-    with scripted_fronts(smollm2_config(), **settings) as served, open_channel(served) as channel:
+    with scripted_frontends(smollm2_config(), **settings) as served, open_channel(served) as channel:
 
         def status(method, key):
             call = channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")
@@ -291,7 +291,7 @@ def test_tls_serves_those_who_trust_the_certificate(tmp_path, names):
     stranger, _ = certificate(tmp_path, "stranger", "-addext", f"subjectAltName={names}")
     signed = ("-CA", authority, "-CAkey", authority_key, "-addext", "basicConstraints=CA:FALSE")
     cert, key = certificate(tmp_path, "server", *signed, "-addext", f"subjectAltName={names}")
-    with scripted_fronts(smollm2_config(), tls_cert=cert, tls_key=key) as served:
+    with scripted_frontends(smollm2_config(), tls_cert=cert, tls_key=key) as served:
 
         def reaches(trusted):
             with Client(address(served), tls_cert=trusted) as client:

@@ -7,7 +7,7 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
 from clusterctl.sdk.resume import ResumableStream
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.fronts import running_fronts
+from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster
 
 WORDS = pb.StructuredOutputs(regex="([a-c]{2}é ){40}")
@@ -17,8 +17,8 @@ WORDS = pb.StructuredOutputs(regex="([a-c]{2}é ){40}")
 def stub():
     with (
         LocalCluster(tiny_checkpoint()) as cluster,
-        running_fronts(cluster.config, cluster.dispatcher, cluster.loop) as served,
-        grpc.insecure_channel(f"127.0.0.1:{served.fronts.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel,
+        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        grpc.insecure_channel(f"127.0.0.1:{served.frontends.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         yield InferenceStub(channel)
         cluster.wait_until_at_rest()

@@ -7,9 +7,9 @@ from openai.types.responses import Response
 
 from clusterctl import Client, RequestError
 from clusterctl.sdk.requests import chat_request, prompt_request
-from llm_engine.frontend.processor import TextProcessor
-from tests.llm_engine.frontend.strict_templates import TEMPLATES
-from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
+from llm_engine.text.processor import TextProcessor
+from tests.llm_engine.text.strict_templates import TEMPLATES
+from tests.support.frontends import last_prompt, named_events, say, scripted_frontends
 from tests.support.text_models import sentencepiece_config
 
 END = 2
@@ -62,10 +62,10 @@ def post(served, api, turns, **fields):
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    """Fronts, a client and a text processor, on a template like Mistral's and a tokenizer that fills in the middle."""
+    """Frontends, a client and a processor, on a template like Mistral's and a tokenizer that fills in the middle."""
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     config = sentencepiece_config(tmp_path_factory.mktemp("strict"), TEMPLATES["ministral3"], markers)
-    with scripted_fronts(config) as served, Client(f"127.0.0.1:{served.fronts.grpc_port}") as client:
+    with scripted_frontends(config) as served, Client(f"127.0.0.1:{served.frontends.grpc_port}") as client:
         served.dispatcher.script = [END]
         yield served, client, TextProcessor(config)
 

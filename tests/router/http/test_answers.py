@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
-from tests.support.fronts import events
+from tests.support.frontends import events
 from tests.support.text_models import CLOCK, WEATHER
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of completions

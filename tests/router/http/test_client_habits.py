@@ -11,9 +11,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Output, Token
-from router.http import fields, streaming
+from router.frontend.http import fields, streaming
 from tests.support.clusters import wait_until
-from tests.support.fronts import events, last_prompt, say, scripted_fronts
+from tests.support.frontends import events, last_prompt, say, scripted_frontends
 from tests.support.text_models import CLOCK, WEATHER, smollm2_config
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -39,7 +39,7 @@ def test_a_request_for_an_upgrade_is_answered_in_http_1_1(scripted, chunked, pie
     head += b"HTTP2-Settings: AAEAAEAAAAIAAAAB\r\n"
     framing = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" if chunked else b"Content-Length: %d\r\n\r\n%b"
     sent = head + framing % (len(data), data)
-    with socket.create_connection(("127.0.0.1", scripted.fronts.http_port), timeout=60) as connection:
+    with socket.create_connection(("127.0.0.1", scripted.frontends.http_port), timeout=60) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for _ in range(2):
             for start in range(0, len(sent), piece_bytes):
@@ -117,7 +117,7 @@ def test_past_turns_may_have_thinking_refusals_and_empty_results():
         *HELLO,
     ]
     template = "{% if tools %}<tool_call>{% endif %}{{ messages | tojson }}"
-    with scripted_fronts(smollm2_config(), chat_template=template) as served:
+    with scripted_frontends(smollm2_config(), chat_template=template) as served:
         served.dispatcher.script = [EOS]
         assert chat(served, messages=messages).status_code == 200
         _, thought, result, refused, _ = json.loads(last_prompt(served))

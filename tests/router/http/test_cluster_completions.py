@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from tests.support import reference
 from tests.support.checkpoints import EOS_ID, VOCAB_SIZE, tiny_checkpoint
 from tests.support.clusters import wait_until
-from tests.support.fronts import events
+from tests.support.frontends import events
 
 LIMIT = 2048
 

@@ -42,7 +42,7 @@ def test_openais_client_gets_the_vectors_of_sentence_transformers(served, client
     np.testing.assert_allclose(short, whole / np.linalg.norm(whole), atol=1e-6)
 
 
-def test_every_front_gives_the_same_bits(served, client, tmp_path):
+def test_every_frontend_gives_the_same_bits(served, client, tmp_path):
     options = {"dimensions": 48, "prompt_name": "query", "truncate_prompt_tokens": 100}
     expected = vectors_of(client.embeddings.create(model="tiny", input=TEXTS, extra_body=options))
 

@@ -10,12 +10,12 @@ from http.client import HTTPResponse
 
 import pytest
 
-from llm_engine.frontend import limits
-from llm_engine.frontend.tokenizer import Tokenizer
 from llm_engine.spec.errors import RequestError, StartError
-from router.http import exchange, server
+from llm_engine.text import limits
+from llm_engine.text.tokenizer import Tokenizer
+from router.frontend.http import exchange, server
 from tests.support.clusters import wait_until
-from tests.support.fronts import events, scripted_fronts
+from tests.support.frontends import events, scripted_frontends
 from tests.support.text_models import smollm2_config
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -27,7 +27,7 @@ def complete(served, headers=None, **body):
 
 
 def connect(served):
-    return socket.create_connection(("127.0.0.1", served.fronts.http_port), timeout=60)
+    return socket.create_connection(("127.0.0.1", served.frontends.http_port), timeout=60)
 
 
 def post_and_read_nothing(served, **body):
@@ -275,27 +275,27 @@ def test_readiness_follows_the_dispatcher_and_then_the_shutdown():
         assert (ready.json(), served.http.get("/live").status_code) == (alias.json(), 200)
         return ready.status_code, ready.json()["status"], ready.json()["degraded"]
 
-    with scripted_fronts(smollm2_config()) as served:
+    with scripted_frontends(smollm2_config()) as served:
         assert health() == (200, "ready", [])
         served.dispatcher.degraded = ["the store is down"]
         assert health() == (200, "degraded", ["the store is down"])
         served.dispatcher.ready, served.dispatcher.degraded = False, []
         assert health() == (503, "not_ready", [])
         served.dispatcher.ready, served.dispatcher.script = True, [EOS]
-        served.loop.call_soon_threadsafe(served.fronts.fail_readiness)
+        served.loop.call_soon_threadsafe(served.frontends.fail_readiness)
         assert health() == (503, "not_ready", [])
         assert complete(served).status_code == 200
 
 
 def test_closing_ends_open_requests_and_frees_the_port():
-    with scripted_fronts(smollm2_config()) as served:
-        port = served.fronts.http_port
+    with scripted_frontends(smollm2_config()) as served:
+        port = served.frontends.http_port
         connection = post_and_read_nothing(served)
         wait_until(lambda: served.dispatcher.open)
-        with pytest.raises(StartError, match="--http-port"), scripted_fronts(smollm2_config(), http_port=port):
+        with pytest.raises(StartError, match="--http-port"), scripted_frontends(smollm2_config(), http_port=port):
             pass
     with connection, suppress(ConnectionResetError):
         assert connection.recv(1) == b""
     assert not served.dispatcher.open
-    with scripted_fronts(smollm2_config(), http_port=port) as again:
+    with scripted_frontends(smollm2_config(), http_port=port) as again:
         assert again.http.get("/live").status_code == 200

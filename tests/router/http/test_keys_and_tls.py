@@ -10,9 +10,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from llm_engine.spec.errors import StartError
-from router.http.operations import OPERATIONS
-from router.tls import watch_certificate
-from tests.support.fronts import http_client, scripted_fronts
+from router.frontend.http.operations import OPERATIONS
+from router.frontend.tls import watch_certificate
+from tests.support.frontends import http_client, scripted_frontends
 from tests.support.text_models import smollm2_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of completions
@@ -31,7 +31,7 @@ def certify(folder, *options):
 def secured(tmp_path_factory):
     cert, key = certify(tmp_path_factory.mktemp("tls"), "-nodes")
     with (
-        scripted_fronts(smollm2_config(), tls_cert=cert, tls_key=key, **KEYS) as served,
+        scripted_frontends(smollm2_config(), tls_cert=cert, tls_key=key, **KEYS) as served,
         http_client(served.url, verify=ssl.create_default_context(cafile=cert)) as http,
     ):
         served.dispatcher.script = [827, 2]
@@ -84,10 +84,10 @@ def test_a_renewed_certificate_is_served_on_both_ports_and_a_broken_one_is_not(t
             grpc.ssl_channel_credentials(pem.encode()),
             [("grpc.use_local_subchannel_pool", 1)],
         )
-        with grpc.secure_channel(f"127.0.0.1:{served.fronts.grpc_port}", credentials, own_connection) as channel:
+        with grpc.secure_channel(f"127.0.0.1:{served.frontends.grpc_port}", credentials, own_connection) as channel:
             assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60).status
 
-    with scripted_fronts(smollm2_config(), tls_cert=cert, tls_key=key) as served:
+    with scripted_frontends(smollm2_config(), tls_cert=cert, tls_key=key) as served:
         check_trusting(old := Path(cert).read_text())
         certify(tmp_path, "-nodes")
         check_trusting(new := Path(cert).read_text())

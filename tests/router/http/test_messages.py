@@ -8,7 +8,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from llm_engine.spec.errors import RequestError
-from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
+from tests.support.frontends import last_prompt, named_events, say, scripted_frontends
 from tests.support.text_models import WEATHER, smollm2_config
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -175,7 +175,7 @@ def test_a_failure_in_a_stream_is_an_error_event(scripted, client):
 
 
 def test_the_key_may_be_in_either_header():
-    with scripted_fronts(smollm2_config(), api_keys=("right",)) as served:
+    with scripted_frontends(smollm2_config(), api_keys=("right",)) as served:
 
         def status(headers):
             return served.http.post("/v1/messages/count_tokens", json={"messages": HELLO}, headers=headers).status_code

@@ -8,9 +8,9 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi import checks
 
-from llm_engine.frontend.request import PARAMETERS
-from router.http.operations import OPERATIONS
-from tests.support.fronts import events, http_client
+from llm_engine.text.request import PARAMETERS
+from router.frontend.http.operations import OPERATIONS
+from tests.support.frontends import events, http_client
 
 pytestmark = pytest.mark.slow
 CHECKS = [

@@ -8,15 +8,15 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from llm_engine.frontend.detokenizer import Detokenizer
-from llm_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
-from llm_engine.frontend.processor import TextProcessor
-from llm_engine.frontend.result import CompletionOutput, ToolCall
 from llm_engine.spec.errors import RequestError
-from router.http.requests import parse_body
-from router.http.responses_api.items import Item, chat_messages
-from router.http.responses_api.request import ResponsesRequest
-from tests.support.fronts import last_prompt, named_events, say, scripted_fronts
+from llm_engine.text.detokenizer import Detokenizer
+from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.result import CompletionOutput, ToolCall
+from router.frontend.http.openai.requests import parse_body
+from router.frontend.http.responses.items import Item, chat_messages
+from router.frontend.http.responses.request import ResponsesRequest
+from tests.support.frontends import last_prompt, named_events, say, scripted_frontends
 from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, allowed_ids, smollm2_config
 
 TOOLS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
@@ -253,7 +253,7 @@ def test_what_is_hosted_or_missing_is_refused_by_name(scripted, body, param, nam
 
 
 def test_a_key_reads_follows_and_deletes_only_its_own_responses():
-    with scripted_fronts(smollm2_config(), api_keys=("mine", "theirs")) as served:
+    with scripted_frontends(smollm2_config(), api_keys=("mine", "theirs")) as served:
         served.dispatcher.script = [827, 2]
         mine, theirs = (openai.OpenAI(base_url=f"{served.url}/v1", api_key=key) for key in ("mine", "theirs"))
         made = mine.responses.create(input="hello")

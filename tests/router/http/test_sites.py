@@ -6,10 +6,10 @@ import pytest
 from starlette.datastructures import Headers
 
 from llm_engine.spec.errors import RequestError, StartError
-from router.front_settings import FrontSettings
-from router.http.operations import OPERATIONS
-from router.http.sites import Sites, parse_hosts, parse_origins
-from tests.support.fronts import scripted_fronts
+from router.frontend.http.operations import OPERATIONS
+from router.frontend.http.sites import Sites, parse_hosts, parse_origins
+from router.frontend.settings import FrontendSettings
+from tests.support.frontends import scripted_frontends
 from tests.support.text_models import smollm2_config
 
 BODY = b'{"prompt": "one", "max_tokens": 1}'
@@ -17,7 +17,7 @@ BODY = b'{"prompt": "one", "max_tokens": 1}'
 
 def passes(host, origin=None, **settings):
     with suppress(RequestError):
-        Sites(FrontSettings(**settings)).check(Headers({"host": host} | ({"origin": origin} if origin else {})))
+        Sites(FrontendSettings(**settings)).check(Headers({"host": host} | ({"origin": origin} if origin else {})))
         return True
     return False
 
@@ -81,7 +81,7 @@ def test_an_origin_must_be_the_clusters_own_or_allowed(host, origin, settings, e
 def test_only_the_allowed_origins_pass_a_preflight_and_may_read_an_answer():
     origins = parse_origins(["HTTP://App.test:3000/, https://other.test:443", "vscode-webview://*"])
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-stainless-os"}
-    with scripted_fronts(smollm2_config(), allowed_origins=origins, api_keys=("key",)) as served:
+    with scripted_frontends(smollm2_config(), allowed_origins=origins, api_keys=("key",)) as served:
         for origin, allowed in (
             ("http://app.test:3000", True),
             ("https://other.test", True),

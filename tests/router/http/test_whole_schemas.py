@@ -5,8 +5,8 @@ import json
 import pytest
 
 from clusterctl import Client, RequestError
-from llm_engine.frontend.grammar import checker
-from tests.support.fronts import last_prompt, say
+from llm_engine.text.grammar import checker
+from tests.support.frontends import last_prompt, say
 
 HELLO = [{"role": "user", "content": "hello"}]
 TAGS = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}, "required": ["tags"]}
@@ -52,7 +52,7 @@ def test_only_what_fits_is_served(scripted, path, body, write, stream):
 def test_the_client_raises_the_failure(scripted):
     say(scripted, BAD + "<|im_end|>")
     with (
-        Client(f"127.0.0.1:{scripted.fronts.grpc_port}") as client,
+        Client(f"127.0.0.1:{scripted.frontends.grpc_port}") as client,
         pytest.raises(RequestError, match=r"at /tags: .*non-unique") as failure,
     ):
         client.chat(HELLO, structured_outputs={"json": json.dumps(TAGS)})

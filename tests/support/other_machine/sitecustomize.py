@@ -4,7 +4,7 @@ import json
 import os
 
 if os.path.exists(path := os.path.join(os.environ.get("CLUSTERCTL_HOME", ""), "machine.json")):
-    from llm_engine.kernels import host
+    from llm_engine.backends.cpu import host
     from llm_engine.planning import machine
     from llm_engine.spec.control_groups import MemoryLimit
 

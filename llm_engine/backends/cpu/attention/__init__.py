@@ -1,0 +1,1 @@
+"""Paged attention, for our own decoder and for models that run through Transformers."""

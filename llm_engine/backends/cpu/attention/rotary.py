@@ -1,0 +1,107 @@
+"""These kernels take the QKV projection's output through head norms and rotary embedding (RoPE) into the KV pool."""
+
+import numpy as np
+
+from llm_engine.backends.cpu.attention.int8_kv import hadamard, quantize_into
+from llm_engine.backends.cpu.codegen.arrays import Array, scratch
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
+from llm_engine.backends.cpu.codegen.values import F32, F64, Value, ceil_div, intrinsic, minimum
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.norm import TASK_ROWS, normalise
+from llm_engine.backends.cpu.pages import BLOCK, Page
+
+
+def find_angles(
+    _isa: Instructions, task: Value, rows: Array, positions: Array, frequencies: Array, scale: float, out: Array
+) -> None:
+    """Fill `out`, [tokens, 2 (cos, sin), frequencies], once a step for all the layers."""
+    declare_tasks(task, rows.load())
+    position = positions[task].load().convert("sitofp", F32)
+    with loop(0, out.shape[2]) as index:
+        # The angle is rounded to float32, as it was when the model was trained.
+        angle = (position * frequencies[index].load()).convert("fpext", F64)
+        for place, name in enumerate(("cos", "sin")):
+            out[task, place, index].store(intrinsic(name, angle).convert("fptrunc", F32) * scale)
+
+
+def rotate_and_store(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    positions: Array,
+    sequences: Array,
+    tables: Array,
+    qkv: Array,
+    angles: Array | None,
+    query_norm: Array | None,
+    key_norm: Array | None,
+    queries: Array,
+    pages: Array,
+    dim: int,
+    eps: float,
+) -> None:
+    """Write `queries`, [tokens, query heads of a KV head, dim] for each KV head, and the tokens' K and V."""
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    kv_heads, group = pages.shape[1], queries.shape[2]
+    rotated = scratch(np.float32, dim)
+
+    def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
+        _norm_and_rotate(isa, head, norm, None if angles is None else angles[row], out, dim, eps)
+
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
+        position = positions[row].load()
+        page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
+        key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
+        prepare(key, key_norm, row, rotated)
+        if page.int8:
+            hadamard(rotated, dim)
+            quantize_into(isa, page, position % BLOCK, rotated, value, dim)
+        else:
+            for start, width in spans(dim, isa.lanes):
+                page.store_key(position % BLOCK, start, pages.encode(rotated[start].load(width)))
+                page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
+        with loop(0, group) as member:
+            prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
+            if page.int8:
+                hadamard(queries[head, row, member], dim)
+
+
+def rotate_queries(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    picks: Array | None,
+    source: Array,
+    angles: Array,
+    norm: Array | None,
+    queries: Array,
+    kv_heads: int,
+    dim: int,
+    eps: float,
+    int8: bool,
+) -> None:
+    """Write only `queries`, for a layer that has no KV of its own. Row i of `source` is the token `picks[i]`."""
+    declare_tasks(task, rows.load())
+    token, group = task if picks is None else picks[task].load(), queries.shape[2]
+    with loop(0, kv_heads) as head, loop(0, group) as member:
+        query = queries[head, token, member]
+        _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)
+        if int8:
+            hadamard(query, dim)
+
+
+def _norm_and_rotate(
+    isa: Instructions, head: Array, norm: Array | None, angles: Array | None, out: Array, dim: int, eps: float
+) -> None:
+    """Norm one query or key head in place, and rotate it into `out` by its token's `angles`."""
+    if norm is not None:
+        normalise(isa, head, norm, head, dim, eps)
+    half = 0 if angles is None else angles.shape[1]  # The channels after the first 2 * half do not turn.
+    if angles is not None:
+        for start, width in spans(half, isa.lanes):
+            cos, sin = angles[0, start].load(width), angles[1, start].load(width)
+            low, high = head[start].load(width), head[start + half].load(width)
+            out[start].store(low * cos - high * sin)
+            out[start + half].store(high * cos + low * sin)
+    for start, width in spans(dim - 2 * half, isa.lanes):
+        out[start + 2 * half].store(head[start + 2 * half].load(width))

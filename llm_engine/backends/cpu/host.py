@@ -1,0 +1,129 @@
+"""This module lists the instruction sets that the kernels are written for, and chooses among them."""
+
+import platform
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from llm_engine.cache.layout import DType
+from llm_engine.spec.errors import StartError
+
+KERNEL_VERSION = 1
+"""Raise this whenever a change to the kernels changes any bit of a result: it is part of every KV key."""
+
+
+class TileShape(NamedTuple):
+    """A product keeps a tile of this many sums in registers, which they nearly fill."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Instructions:
+    name: str
+    features: tuple[str, ...]  # what the processor must have, by LLVM's names
+    lanes: int  # float32 values in a vector register
+    linear_tile: TileShape
+    attention_tile: TileShape
+    dot: bool = False  # products take bfloat16 pairs; otherwise they widen to float32
+
+    @property
+    def arithmetic(self) -> str:
+        return f"cpu/{self.name}/{KERNEL_VERSION}"
+
+    @property
+    def panel(self) -> int:
+        """A tile of a linear layer has this many outputs."""
+        return self.lanes * self.linear_tile.vectors
+
+    @property
+    def integer_tile_rows(self) -> int:
+        """A tile of quantised weights has this many rows, which leaves registers for unpacking the codes."""
+        return min(self.linear_tile.rows, 8 if self.lanes == 16 else 5)
+
+    @property
+    def operand_dtype(self) -> DType:
+        """Activations enter a product in this type."""
+        return "bfloat16" if self.dot else "float32"
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+VARIANTS = (  # fastest first
+    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
+    Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(12, 2)),
+    Instructions("avx2", _AVX2, 8, TileShape(5, 2), TileShape(5, 2)),
+    Instructions("neon", ("neon",), 4, TileShape(5, 4), TileShape(5, 4)),
+    Instructions("generic", (), 4, TileShape(4, 2), TileShape(4, 2)),
+)
+
+
+_INTEGER_DOTS = {  # by variant: the suffix of its name, and the feature, for a dot product of bytes
+    "avx512-bf16": ("vnni", "avx512vnni"),
+    "avx512": ("vnni", "avx512vnni"),
+    "avx2": ("vnni", "avxvnni"),
+    "neon": ("dot", "dotprod"),
+}
+
+
+def quantized_variants() -> list[Instructions]:
+    """List the choices for a quantised model, fastest first: each variant with its dot product, and then without."""
+    variants = []
+    for variant in VARIANTS:
+        if variant.name in _INTEGER_DOTS:
+            suffix, feature = _INTEGER_DOTS[variant.name]
+            variants.append(replace(variant, name=f"{variant.name}-{suffix}", features=(*variant.features, feature)))
+        variants.append(variant)
+    return variants
+
+
+@cache
+def host_features() -> frozenset[str]:
+    """Return the features of this host's processor, by LLVM's names."""
+    import llvmlite.binding as llvm  # the router imports this module but never compiles
+
+    always = {"neon"} if platform.machine() in ("arm64", "aarch64") else set()
+    with suppress(RuntimeError):  # LLVM cannot list the features of every Arm host
+        return frozenset(always | {name for name, present in llvm.get_host_cpu_features().items() if present})
+    return frozenset(always)
+
+
+def memory_streams() -> int:
+    """Return how many pages of weights a thread should fetch side by side. It changes no result.
+
+    An Intel core's prefetcher runs only a little way ahead in each page, so one page at a time leaves memory idle.
+    """
+    features = host_features()
+    return 8 if "avx2" in features and "sse4a" not in features else 1  # only AMD has SSE4a
+
+
+def host_arithmetic(
+    dtype: DType, weight_dtype: DType = "bfloat16", quantized: bool = False, instruction_set: str | None = None
+) -> str:
+    """Name the fastest instructions that this host has for an engine of `dtype`, within any `instruction_set`."""
+    features = host_features() if instruction_set is None else _features_of(instruction_set)
+    all_bfloat16 = dtype == weight_dtype == "bfloat16"
+    variants = quantized_variants() if quantized else VARIANTS
+    usable = (each for each in variants if features >= set(each.features) and (all_bfloat16 or not each.dot))
+    return next(usable).arithmetic
+
+
+def host_instruction_sets() -> list[str]:
+    """List the instruction sets that this host can run, fastest first."""
+    return [each.name for each in quantized_variants() if host_features() >= set(each.features)]
+
+
+def _features_of(instruction_set: str) -> frozenset[str]:
+    if instruction_set not in (usable := host_instruction_sets()):
+        raise StartError(f"the processor lacks --instruction-set {instruction_set}; it has {', '.join(usable)}")
+    return next(frozenset(each.features) for each in quantized_variants() if each.name == instruction_set)
+
+
+def instructions_for(arithmetic: str) -> Instructions:
+    """Return the variant that a config names."""
+    for variant in quantized_variants():
+        if variant.arithmetic == arithmetic and host_features() >= set(variant.features):
+            return variant
+    raise StartError(f"this host cannot run the kernels {arithmetic}; use one processor type and version throughout")

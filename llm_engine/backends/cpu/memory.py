@@ -1,0 +1,54 @@
+"""This module allocates the arrays that the kernels work in."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
+    """Append zeros along an axis, until its length is a multiple of `multiple`."""
+    extra = round_up(array.shape[axis], multiple) - array.shape[axis]
+    return np.pad(array, [(0, extra * (each == axis)) for each in range(array.ndim)]) if extra else array
+
+
+def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
+    """Return an array of zeros that is page-aligned, and takes no memory until it is touched."""
+    size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    grain = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES // 4 else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, round_up(size_bytes, grain), flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, mapping)
+
+
+class Buffers:
+    """This class holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
+
+    def __init__(self, rows: int, panel: int) -> None:
+        self._rows, self._panel = rows, panel
+        self._arrays: dict[tuple[str, np.dtype, int], np.ndarray] = {}
+        self._taller: dict[int, Buffers] = {}
+
+    def taller(self, factor: int) -> "Buffers":
+        """Return a second set of buffers, with `factor` rows for each row of these."""
+        return self._taller.setdefault(factor, Buffers(self._rows * factor, self._panel))
+
+    def get(self, purpose: str, dtype: np.dtype | type, width: int) -> np.ndarray:
+        """Return [rows, at least `width`], with room after each row for the rest of a panel that begins in it."""
+        key = purpose, np.dtype(dtype), width
+        if key not in self._arrays:
+            per_line = LINE_BYTES // key[1].itemsize
+            # Rows lie an odd number of cache lines apart, so that those of a tile never compete for one cache set.
+            lines = -(-(width + self._panel) // per_line) | 1
+            self._arrays[key] = zeros(dtype, self._rows, lines * per_line)
+        return self._arrays[key]

@@ -1,0 +1,196 @@
+"""This is the KV pool of the CPU kernels, with the kernel that copies between it and the chunks of a store.
+
+A page is the keys, then the values, of one head of one layer for one block of tokens. Both lie as the right-hand
+side of their product wants them: the keys as [dim / pair, token, pair], and the values as [token / pair, dim, pair].
+The head's size is padded to whole vectors with zeros that are never written. In an int8 page, the codes of the keys
+and those of the values are each followed by their tokens' float32 scales.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from llvmlite import ir
+
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, NUMPY_TYPES, Array
+from llm_engine.backends.cpu.codegen.flow import Variable, finish, loop, spans, when
+from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.codegen.values import (
+    I16,
+    I32,
+    I64,
+    VOID,
+    Index,
+    Value,
+    call,
+    constant,
+    lane_numbers,
+    maximum,
+    type_suffix,
+    vector,
+)
+from llm_engine.backends.cpu.functions import reduce
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.memory import round_up, zeros
+from llm_engine.backends.cpu.state_pages import PagedState
+from llm_engine.cache.layout import SCALE_BYTES, KVLayout
+from llm_engine.spec.batch import Ints
+
+BLOCK = 16
+KEYS, VALUES = 0, 1
+
+
+class Page:
+    """This class finds a token's key and value within one page. Its loads and stores move bits unchanged."""
+
+    def __init__(self, page: Array) -> None:
+        self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
+        self.dim = page.shape[1] // BLOCK - SCALE_BYTES * self.int8
+
+    def key(self, token: Index, dim: Index) -> Array:
+        """Point at one channel of a token's key. `dim` must be the first of a pair."""
+        return self._page[KEYS, dim * BLOCK + token * self._pair]
+
+    def value(self, token: Index, dim: Index) -> Array:
+        """Point at one channel of a token's value. `token` must be the first of a pair."""
+        return self._page[VALUES, token * self.dim + dim * self._pair]
+
+    def scale(self, kind: int, token: Index) -> Array:
+        """Point at the scale of a token's key or value in an int8 page. Those of the later tokens follow it."""
+        return _as_floats(self._page[kind, BLOCK * self.dim])[token]
+
+    def load_key(self, token: Value, dim: Index, width: int) -> Value:
+        word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
+        pairs = [self.key(token, dim + at).load_bits(self._pair) for at in range(0, width, self._pair)]
+        words = vector([pair.reinterpret(word, 1) for pair in pairs])
+        return words.reinterpret(pairs[0].element, len(pairs) * self._pair).shuffle(list(range(width)))
+
+    def store_key(self, token: Value, dim: Index, bits: Value) -> None:
+        count = round_up(bits.lanes, self._pair)
+        word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
+        words = bits.shuffle(list(range(count))).reinterpret(word, count // self._pair)
+        for lane in range(words.lanes):
+            self.key(token, dim + lane * self._pair).store_bits(words.lane(lane))
+
+    def load_value(self, token: Value, dim: Index, width: int) -> Value:
+        if self._pair == 1:
+            return self.value(token, dim).load_bits(width)
+        pairs = self.value(token & -2, dim).load_bits(2 * width).reinterpret(I32, width)
+        return (pairs >> (token % 2 * 16).convert("trunc", I32)).convert("trunc", I16)
+
+    def store_value(self, token: Value, dim: Index, bits: Value) -> None:
+        if self._pair == 1:
+            self.value(token, dim).store_bits(bits)
+            return
+        # Another thread may be writing the pair's other token, so its half must not be touched.
+        doubled = bits.shuffle([lane // 2 for lane in range(2 * bits.lanes)])
+        own = (lane_numbers(doubled.lanes) % 2).equals((token % 2).convert("trunc", I32))
+        target = Value(self.value(token & -2, dim).pointer)
+        call(f"llvm.masked.store.{type_suffix(doubled)}.p0", VOID, doubled, target, Value(I32(2)), own)
+
+
+class PagedKV:
+    """This `KVPool` is an array of pages, whose memory is committed when it is first touched."""
+
+    def __init__(self, isa: Instructions, layout: KVLayout, num_blocks: int) -> None:
+        if layout.block_size != BLOCK:
+            raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {layout.block_size}")
+        self._isa, self._layout = isa, layout
+        count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout)
+        # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
+        spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
+        self._memory = spaced
+        self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
+        self.state = PagedState(isa, layout, self.pages) if layout.state else None
+        self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
+        for group in range(len(layout.groups)):  # Compile the copies now, and not in the middle of a hand-off.
+            self.read(group, np.empty(0, np.int32), range(0), memoryview(bytearray()))
+            self.write(group, np.empty(0, np.int32), range(0), memoryview(b""))
+
+    def _row_size(self, layout: KVLayout) -> int:
+        return round_up(layout.head_dim, self._isa.lanes) + SCALE_BYTES * layout.int8
+
+    def _pages_of(self, group: int) -> np.ndarray:
+        """Return the pool as one group sees it, [blocks, layers, kv_heads, 2, page]. Wide heads have larger pages."""
+        if (own := self._layout.for_group(group)) is self._layout:
+            return self.pages
+        shape = len(self._layout.groups[group].layers), own.kv_heads, 2, BLOCK * self._row_size(own)
+        blocks = self._memory.reshape(len(self._memory), -1)
+        return blocks[:, : math.prod(shape)].reshape(-1, *shape)
+
+    def memory(self) -> np.ndarray:
+        """Return all the pool's memory, so that a worker can touch it ahead of use."""
+        return self._memory
+
+    def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        if self.state and group == self._layout.state_group:
+            return self.state.read(slots, heads, out)
+        return bool(self._transfer(group, slots, heads, out, reading=True))
+
+    def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        if self.state and group == self._layout.state_group:
+            self.state.write(slots, heads, data)
+        else:
+            self._transfer(group, slots, heads, data, reading=False)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.pages[target] = self.pages[source]
+
+    def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
+        layers, own = len(self._layout.groups[group].layers), self._layout.for_group(group)
+        pages, heads = self.group_pages[group], self._layout.own_heads(group, heads)
+        flat = np.frombuffer(buffer, self.pages.dtype)
+        if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size:
+            raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
+        sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
+        slots = np.array(slots, np.int32)
+        return Call(
+            transfer, self._isa, sizes=sizes, slots=slots, pages=pages, flat=flat, dim=own.head_dim, reading=reading
+        )()
+
+
+def transfer(
+    isa: Instructions, _task: Value, sizes: Array, slots: Array, pages: Array, flat: Array, dim: int, reading: bool
+) -> None:
+    """Copy between the pool and `flat`, [layers, 2, heads, tokens, row]. Return whether all it read was finite."""
+    layers, first_head, heads, tokens = (sizes[place].load() for place in range(4))
+    int8 = pages.dtype == np.int8
+    row_size = dim + SCALE_BYTES * int8
+    infinity = (_as_floats(flat) if int8 else flat).encode(constant(np.inf))
+    largest = Variable((infinity & 0).spread(isa.lanes))  # as integers, the magnitudes that are not finite come last
+    token_bytes = pages.strides[2] * pages.dtype.itemsize // BLOCK
+
+    def check(bits: Value) -> None:
+        magnitudes = (bits << 1 >> 1).shuffle([min(lane, bits.lanes) for lane in range(isa.lanes)])
+        largest.set(maximum(largest.get(), magnitudes))
+
+    with loop(0, layers) as layer, loop(0, heads) as head, loop(0, tokens) as token:
+        slot = slots[token].load()
+        with when(slot >= 0):
+            place, offset = pages[slot // BLOCK, layer, first_head + head], slot % BLOCK
+            for line in range(0, token_bytes, LINE_BYTES):  # a share of the page that this block gives next
+                place.skip_bytes((BLOCK + offset) * token_bytes + line).prefetch()
+            page = Page(place)
+            key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * row_size] for kind in (0, 1))
+            for start, width in spans(dim, isa.lanes):
+                if reading:
+                    for row, load in ((key, page.load_key), (value, page.load_value)):
+                        bits = load(offset, start, width)
+                        row[start].store_bits(bits)
+                        if not int8:
+                            check(bits)
+                else:
+                    page.store_key(offset, start, key[start].load_bits(width))
+                    page.store_value(offset, start, value[start].load_bits(width))
+            for kind, row in ((KEYS, key), (VALUES, value)) if int8 else ():
+                in_page, in_row = page.scale(kind, offset), _as_floats(row[dim])
+                if reading:
+                    in_row.store_bits(in_page.load_bits())
+                    check(in_page.load_bits())
+                else:
+                    in_page.store_bits(in_row.load_bits())
+    finish((reduce(maximum, largest.get()) < infinity).convert("zext", I64))
+
+
+def _as_floats(place: Array) -> Array:
+    return replace(place, dtype=np.dtype(np.float32))

@@ -1,0 +1,1 @@
+"""Matrix products on packed weights: floats, quantised formats and LoRA adapters."""

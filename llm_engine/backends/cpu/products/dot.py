@@ -1,0 +1,144 @@
+"""These are the inner products of quantised weights, one class for each way in which a processor can do them.
+
+Each takes a vector whose 32-bit lanes hold four unsigned codes of one output, and four of a token's activations. But
+for FP8, a sum is an exact integer, so the order of its additions cannot change a bit.
+"""
+
+import numpy as np
+
+from llm_engine.backends.cpu.codegen.values import F32, I8, I16, I32, Value, builder, call, constant, vector_of
+from llm_engine.backends.cpu.functions import multiply_add
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
+
+STEP = 4
+"""A step takes this many inputs, as a lane holds this many codes."""
+
+
+class ByteDot:
+    """This multiplies codes by 8-bit activations in portable code. Its subclasses use special instructions."""
+
+    operand: type = np.int8  # the type of a quantised activation
+    bounds_pairs = False  # whether the sum of each two neighbouring activations must be in range too
+
+    def __init__(self, isa: Instructions, largest_code: int) -> None:
+        self.lanes = isa.lanes
+        self.bias = 0  # the sums are those of `code - bias`
+        self.chain = GROUP // STEP  # so many steps may be summed before `widen`
+
+    def terms(self, codes: Value) -> list[Value]:
+        """Split a step's codes into operands, each of which meets one 32-bit word of activations."""
+        return [codes]
+
+    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
+        """Add the products of a term and a word of activations, which every lane holds, to a running sum."""
+        count = STEP * self.lanes
+        products = self._bytes(term).convert("zext", I32) * self._bytes(activations).convert("sext", I32)
+        first, *others = (products.shuffle(list(range(at, count, STEP))) for at in range(STEP))
+        return sum(others, first if total is None else total + first)
+
+    def widen(self, total: Value) -> Value:
+        """Return a running sum as one 32-bit number for each lane."""
+        return total
+
+    def _bytes(self, words: Value) -> Value:
+        return words.reinterpret(I8, STEP * self.lanes)
+
+    def _or_zero(self, total: Value | None) -> Value:
+        return Value(vector_of(I32, self.lanes)(None)) if total is None else total
+
+
+class VnniDot(ByteDot):
+    """AVX-VNNI and AVX-512 VNNI add four products of bytes to a 32-bit sum in one instruction."""
+
+    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+        return call(name, term.raw.type, self._or_zero(total), term, activations)
+
+
+class NeonDot(ByteDot):
+    """Arm's dot product takes signed bytes on both sides, so codes of 8 bits are moved down by 128."""
+
+    def __init__(self, isa: Instructions, largest_code: int) -> None:
+        super().__init__(isa, largest_code)
+        self.bias = 128 if largest_code > 127 else 0
+
+    def terms(self, codes: Value) -> list[Value]:
+        return [self._bytes(codes) + -self.bias]
+
+    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
+        total = self._or_zero(total)
+        return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.raw.type, total, term, self._bytes(activations))
+
+
+class PairDot(ByteDot):
+    """Without VNNI, x86 sums pairs of byte products in 16 bits, where they would saturate or wrap.
+
+    An activation is at most 127 in size, so a step adds at most 2 * 127 * `largest_code` to a 16-bit sum. A chain ends
+    before that can pass 32,767: after 8 steps for codes of 4 bits, 4 for 5 bits, and 2 for 6 bits.
+
+    Codes of 8 bits could pass it in one step, so their activations are scaled until each pair's sum is at most 127 in
+    size too, or 128 once they are rounded. Codes are not negative, so a step then gives at most 255 * 128 = 32,640.
+    """
+
+    def __init__(self, isa: Instructions, largest_code: int) -> None:
+        super().__init__(isa, largest_code)
+        safe_steps = (2**15 - 1) // (2 * 127 * largest_code)
+        self.chain, self.bounds_pairs = min(self.chain, max(1, safe_steps)), safe_steps == 0
+
+    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
+        name = "llvm.x86.avx2.pmadd.ub.sw" if self.lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+        pairs = call(name, vector_of(I16, 2 * self.lanes), self._bytes(term), self._bytes(activations))
+        return pairs if total is None else total + pairs
+
+    def widen(self, total: Value) -> Value:
+        name = "llvm.x86.avx2.pmadd.wd" if self.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return call(name, vector_of(I32, self.lanes), total, Value(I16(1)).spread(total.lanes))
+
+
+class Fp8Dot(ByteDot):
+    """FP8 levels span too many bits for integers, so they are widened to float32 in registers."""
+
+    operand = np.float32
+    HALF_SCALE = 2.0**60
+    """A term is 2 ** 120 times too small. The activations and their group's scale each make up for half of that."""
+
+    def terms(self, codes: Value) -> list[Value]:
+        shift = Value(I32(4)).spread(self.lanes).raw
+        moved = (Value(builder().ashr((codes << 24 - 8 * at).raw, shift)) for at in range(STEP))
+        return [(each & 0x87F00000).convert("bitcast", F32) for each in moved]
+
+    def add(self, total: Value | None, term: Value, activations: Value) -> Value:
+        before = constant(0.0, self.lanes) if total is None else total
+        return multiply_add(term, activations.convert("bitcast", F32), before)
+
+
+def dot_for(isa: Instructions, weight_format: WeightFormat) -> ByteDot:
+    """Choose the fastest product that is exact for this format with these instructions."""
+    table = LEVEL_TABLES.get(weight_format.levels)
+    largest_code = max(table) - min(table) + 1 if table else 2**weight_format.bits - 1
+    kind: type[ByteDot] = ByteDot
+    if weight_format.levels == "fp8":
+        kind = Fp8Dot
+    elif {"avxvnni", "avx512vnni"} & set(isa.features):
+        kind = VnniDot
+    elif "dotprod" in isa.features:
+        kind = NeonDot
+    elif "avx2" in isa.features:
+        kind = PairDot
+    return kind(isa, largest_code)
+
+
+def look_up(isa: Instructions, table: tuple[int, ...], codes: Value) -> Value:
+    """Replace each byte of `codes`, which is below 16, by that entry of a table of unsigned bytes."""
+    count = STEP * isa.lanes
+    indexes = codes.reinterpret(I8, count)
+    entries = Value(indexes.raw.type(list(table) * (count // 16)))
+    if "avx2" in isa.features:
+        name = "llvm.x86.avx2.pshuf.b" if isa.lanes == 8 else "llvm.x86.avx512.pshuf.b.512"
+        found = call(name, indexes.raw.type, entries, indexes)
+    elif "neon" in isa.features:
+        found = call("llvm.aarch64.neon.tbl1.v16i8", indexes.raw.type, entries, indexes)
+    else:
+        found = sum((indexes.equals(code).convert("sext", I8) & entry for code, entry in enumerate(table)), indexes & 0)
+    return found.reinterpret(I32, isa.lanes)

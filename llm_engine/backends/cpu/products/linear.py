@@ -1,0 +1,136 @@
+"""These kernels multiply by 16- and 32-bit weights in panels: [panels, depth / pair, outputs of a panel, pair]."""
+
+from typing import Any
+
+import numpy as np
+
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, loop, spans
+from llm_engine.backends.cpu.codegen.values import Value, ceil_div, select
+from llm_engine.backends.cpu.functions import gate_and_up, tanh
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.products.lora import expand
+from llm_engine.backends.cpu.products.tile import Tile, even_part, row_tiles
+
+BLOCK_BYTES = 400 << 10
+"""A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
+LEAST_BLOCK_TILES = 8
+"""However long its rows are, a block may have this many tiles, which share one reading of each panel."""
+STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
+"""A lone tile prefetches this far ahead. The shorter distance is faster on AMD cores without AVX-512."""
+
+PAGE_BYTES = 4 << 10
+
+
+class PanelTask:
+    """A task of a linear layer multiplies one block of rows by one panel of weights.
+
+    With an `activation`, half of a panel's outputs are gates and the other half are their ups.
+    """
+
+    def __init__(
+        self, isa: Instructions, task: Value, rows: Array, row_bytes: int, most: int, out: Array, activation: str | None
+    ) -> None:
+        """`row_bytes` is the size of one row of input, and `most` is the greatest height of a tile."""
+        self._isa, self._most, self._out, self._activation = isa, most, out, activation
+        self._outputs = isa.panel // 2 if activation else isa.panel
+        blocks, panel_count = (
+            ceil_div(rows.load(), max(LEAST_BLOCK_TILES * most, BLOCK_BYTES // row_bytes)),
+            out.shape[1] // self._outputs,
+        )
+        declare_tasks(task, blocks * panel_count)
+        self.panel = task % panel_count
+        self.first_row, self.rows = even_part(rows.load(), blocks, task // panel_count)
+
+    def prefetch_plan(self, panels: Array, step_bytes: int, streams: int) -> tuple[Array, Value]:
+        """Return where prefetching begins, and how many bytes it advances with each step of each tile.
+
+        A lone tile prefetches just in front of itself. Several tiles share the prefetching of the next panel, so
+        that memory stays busy while they reuse this one.
+        """
+        tiles, panel_bytes = ceil_div(self.rows, self._most), panels.strides[0] * panels.dtype.itemsize
+        distance = SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
+        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
+        return ahead, ceil_div(step_bytes, tiles)
+
+    def write(self, sums: Array, first: Value, height: Value, bias: Array | None, cap: float | None) -> None:
+        """Apply the bias, the activation and the soft cap to a tile's sums, and store the results."""
+        isa, lanes = self._isa, self._isa.lanes
+        with loop(0, height) as row:
+            results = [sums[row, start].load(lanes) for start in range(0, isa.panel, lanes)]
+            if bias is not None:
+                results = [x + bias[self.panel * isa.panel + v * lanes].load(lanes) for v, x in enumerate(results)]
+            if self._activation:
+                gates, ups = results[: len(results) // 2], results[len(results) // 2 :]
+                results = [gate_and_up(self._activation, gate, up) for gate, up in zip(gates, ups, strict=True)]
+            for v, x in enumerate(results):
+                target = self._out[self.first_row + first + row, self.panel * self._outputs + v * lanes]
+                target.store(tanh(x / cap) * cap if cap else x)
+
+
+def linear(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    source: Array,
+    panels: Array,
+    bias: Array | None,
+    out: Array,
+    streams: int,
+    activation: str | None = None,
+    cap: float | None = None,
+    **lora: Any,
+) -> None:
+    """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
+    (most, vectors), steps = isa.linear_tile, panels.shape[1]
+    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, most, out, activation)
+    step_bytes = panels.strides[1] * panels.dtype.itemsize
+    burst_steps = max(1, streams * LINE_BYTES // step_bytes)
+    ahead, pace = own.prefetch_plan(panels, step_bytes, streams)
+    sums = scratch(np.float32, most, isa.panel)
+    with row_tiles(own.rows, most) as (index, first, height):
+        left = source.rows_from(own.first_row + first)
+        for tile_rows in cases(height, range(1, most + 1)):
+            tile = Tile(isa, tile_rows, vectors)
+            for start, count in spans(steps, burst_steps):
+                prefetch(ahead.skip_bytes((index * steps + start) * pace), burst_steps * step_bytes, streams)
+                with loop(start, start + count) as step:
+                    columns = [panels[own.panel, step, v * isa.lanes] for v in range(vectors)]
+                    tile.step(left, step * panels.pair, columns)
+            tile.store(sums)
+        if lora:
+            expand(isa, sums, own.panel, own.first_row + first, height, **lora)
+        own.write(sums, first, height, bias, cap)
+
+
+def apply_gate(
+    isa: Instructions, task: Value, rows: Array, gate: Array, up: Array, out: Array, activation: str
+) -> None:
+    """Compute `activation(gate) * up`, for a gate and an up whose formats differ, and which so share no panel."""
+    declare_tasks(task, rows.load())
+    for start, width in spans(out.shape[1], isa.lanes):
+        out[task, start].store(gate_and_up(activation, gate[task, start].load(width), up[task, start].load(width)))
+
+
+def prefetch(place: Array, size_bytes: int, streams: int) -> None:
+    """Emit one burst of a walk through memory. With several streams, it walks that many pages side by side."""
+    lines = size_bytes // LINE_BYTES
+    if streams > 1:
+        window = streams * PAGE_BYTES
+        walked = place.address % window
+        # It runs one window ahead, since a window is whole only at the end of its walk.
+        place = place.skip_bytes(window - walked + walked // streams)
+    for line in range(lines):
+        place.skip_bytes(line % streams * PAGE_BYTES + line // streams * LINE_BYTES).prefetch()
+
+
+def embed(
+    isa: Instructions, task: Value, rows: Array, token_ids: Array, panels: Array, scale: float, out: Array
+) -> None:
+    """Read each token's row back out of the panels, so that a tied output layer needs no second copy."""
+    declare_tasks(task, rows.load())
+    token = token_ids[task].load()
+    with loop(0, panels.shape[1]) as step:
+        out[task, step * panels.pair].store(
+            panels[token // isa.panel, step, token % isa.panel].load(panels.pair) * scale
+        )

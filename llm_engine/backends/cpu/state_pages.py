@@ -1,0 +1,91 @@
+"""Recurrent state lies in the pages of the KV pool as float32. Kernels copy it out, work on it, and copy it back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from llm_engine.backends.cpu.codegen.arrays import Array
+from llm_engine.backends.cpu.codegen.flow import Repeat, Variable, loop
+from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.codegen.values import VOID, Index, Value, call, minimum
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import FLOAT_BYTES
+from llm_engine.spec.batch import Ints
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """In generated code, this is one KV head's share of one layer's state: a vector that is spread over pages."""
+
+    pages: Array  # [blocks, layers of a block, KV heads, floats]
+    blocks: Array  # of the sequence's state
+    first_page: Value
+    head: Value
+
+    def copy(self, start: Index, count: int, flat: Array, reading: bool) -> None:
+        """Copy `count` floats, from `start` on, into `flat` or out of it."""
+        per_block, page_floats, done = self.pages.shape[1], self.pages.shape[3], Variable(0)
+        with Repeat() as repeat:
+            repeat.leave_if(done.get() >= count)
+            page, inside = self.first_page + (done.get() + start) // page_floats, (done.get() + start) % page_floats
+            run = minimum(count - done.get(), page_floats - inside)
+            paged = self.pages[self.blocks[page // per_block].load(), page % per_block, self.head, inside]
+            target, source = (flat[done.get()], paged) if reading else (paged, flat[done.get()])
+            pointers, volatile = (Value(target.pointer), Value(source.pointer)), Value(ir.IntType(1)(0))
+            call("llvm.memcpy.p0.p0.i64", VOID, *pointers, run * FLOAT_BYTES, volatile)
+            done.set(done.get() + run)
+
+
+class PagedState:
+    """This class views a pool's pages as recurrent state, and copies that to and from the chunks of a store."""
+
+    def __init__(self, isa: Instructions, layout: KVLayout, kv_pages: np.ndarray) -> None:
+        assert layout.state
+        self._isa, self._shape, self._layer_pages = isa, layout.state, layout.state_pages
+        self.pages = kv_pages.reshape(*kv_pages.shape[:3], -1).view(np.float32)
+        assert self.pages.shape[3] == layout.page_floats, "state would overwrite the zeros that pad a head"
+        # Compile both now, and not in the middle of a hand-off.
+        self.read(np.zeros(1, np.int32), range(0), memoryview(bytearray()))
+        self.write(np.zeros(1, np.int32), range(0), memoryview(b""))
+
+    def read(self, blocks: Ints, heads: range, out: memoryview) -> bool:
+        flat = self._transfer(blocks, heads, out, reading=True)
+        return bool(np.isfinite(flat).all())
+
+    def write(self, blocks: Ints, heads: range, data: memoryview) -> None:
+        self._transfer(blocks, heads, data, reading=False)
+
+    def _transfer(self, blocks: Ints, heads: range, buffer: memoryview, reading: bool) -> np.ndarray:
+        if buffer.nbytes != len(heads) * self._shape.head_bytes:
+            raise ValueError(f"{buffer.nbytes} bytes are not the recurrent state of {len(heads)} heads")
+        flat = np.frombuffer(buffer, np.float32)
+        Call(
+            transfer_state,
+            self._isa,
+            heads=np.array([heads.start, len(heads)], np.int64),
+            blocks=np.array(blocks, np.int32),
+            pages=self.pages,
+            flat=flat,
+            sizes=(self._shape.layers, self._layer_pages, self._shape.layer_floats),
+            reading=reading,
+        )()
+        return flat
+
+
+def transfer_state(
+    _isa: Instructions,
+    _task: Value,
+    heads: Array,
+    blocks: Array,
+    pages: Array,
+    flat: Array,
+    sizes: tuple[int, int, int],
+    reading: bool,
+) -> None:
+    """Copy between the pool and `flat`, [heads, layers, floats of a layer]."""
+    layers, layer_pages, floats = sizes
+    with loop(0, heads[1].load()) as head, loop(0, layers) as layer:
+        state = LayerState(pages, blocks, layer * layer_pages, heads[0].load() + head)
+        state.copy(0, floats, flat[(head * layers + layer) * floats], reading)

@@ -1,0 +1,180 @@
+"""This module keeps a step's batch in arrays that stay in place, and binds the attention kernels to them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from llm_engine.backends.cpu.attention.attend import FIRST_ROW, ITEM_WORDS, OUT_ROW, TOKENS, attend, item_tokens
+from llm_engine.backends.cpu.attention.rotary import rotate_and_store, rotate_queries
+from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES, Array
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop
+from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.codegen.values import Index, Value, minimum
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.memory import round_up, zeros
+from llm_engine.backends.cpu.pages import BLOCK, PagedKV
+from llm_engine.config import EngineConfig
+from llm_engine.spec.batch import Batch
+
+
+@dataclass(frozen=True)
+class Rows:
+    """These are the tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
+
+    count: np.ndarray
+    picks: np.ndarray | None  # which of the step's tokens they are; None for all
+    item_count: np.ndarray
+    items: np.ndarray  # attention's work list for them
+
+
+class InputBatch:
+    """This class holds the KV pool and the batch. `every` is all its tokens, and `wanted` those that need logits."""
+
+    def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
+        if config.layout.int8:
+            isa = replace(isa, dot=False)  # Codes are widened to float32, so the queries are float32 too.
+        self._isa, self._layout = isa, config.layout
+        layout, budget = config.layout, config.token_budget
+        self.kv = PagedKV(isa, layout, config.num_blocks)
+        self._counts = counts = zeros(np.int32, 4)
+        self.token_ids, self.positions, self._sequences, self._logit_rows = zeros(np.int32, 4, budget)
+        self._starts = zeros(np.int32, config.max_num_seqs + 1)
+        self._tables = zeros(np.int32, config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
+        items, wanted_items = zeros(np.int32, 2, budget, ITEM_WORDS)
+        self.every = Rows(counts[0:], None, counts[3:], items)
+        self.wanted = Rows(counts[1:], self._logit_rows, counts[1:], wanted_items)
+        self._queries = {  # by the size of a head
+            own.head_dim: zeros(
+                NUMPY_TYPES[isa.operand_dtype],
+                own.kv_heads,
+                budget,
+                heads // own.kv_heads,
+                round_up(own.head_dim, isa.lanes),
+            )
+            for own in set(map(layout.for_group, range(len(layout.groups))))
+        }
+        self.plan = Call(
+            plan,
+            isa,
+            counts=counts,
+            starts=self._starts,
+            logit_rows=self._logit_rows,
+            sequences=self._sequences,
+            items=items,
+            wanted_items=wanted_items,
+            most=min(item_tokens(each.shape[2]) for each in self._queries.values()),
+        )
+
+    def load(self, batch: Batch) -> None:
+        """Copy the batch in. `plan` must run before any other kernel."""
+        tokens, wanted, sequences = len(batch.token_ids), len(batch.logit_rows), len(batch.table_rows)
+        self._counts[:3] = tokens, wanted, sequences
+        self.token_ids[:tokens] = batch.token_ids
+        self.positions[:tokens] = batch.positions
+        self._logit_rows[:wanted] = batch.logit_rows
+        self._starts[: sequences + 1] = batch.query_starts
+        blocks = max(batch.positions.tolist(), default=0) // BLOCK + 1
+        self._tables[:sequences, :, :blocks] = batch.block_tables[batch.table_rows, :, :blocks]
+
+    def store(
+        self,
+        layer: int,
+        qkv: np.ndarray,
+        angles: np.ndarray | None = None,
+        query_norm: np.ndarray | None = None,
+        key_norm: np.ndarray | None = None,
+        eps: float = 0.0,
+    ) -> Call:
+        """Return the kernel that takes every token's queries, keys and values for one layer from `qkv`."""
+        return Call(
+            rotate_and_store,
+            self._isa,
+            rows=self.every.count,
+            qkv=qkv,
+            angles=angles,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            eps=eps,
+            **self._shared(layer),
+        )
+
+    def take_queries(
+        self, layer: int, rows: Rows, source: np.ndarray, angles: np.ndarray, norm: np.ndarray | None, eps: float
+    ) -> Call:
+        """Return the kernel that takes the queries of `rows` from `source`, to attend to the KV that `layer` stored."""
+        dim = self._layout.for_layer(layer).head_dim
+        return Call(
+            rotate_queries,
+            self._isa,
+            rows=rows.count,
+            picks=rows.picks,
+            source=source,
+            angles=angles,
+            norm=norm,
+            queries=self._queries[dim],
+            kv_heads=len(self._queries[dim]),
+            dim=dim,
+            eps=eps,
+            int8=self._layout.int8,
+        )
+
+    def attend(
+        self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None, sinks: np.ndarray | None = None
+    ) -> Call:
+        """Return the kernel that writes one layer's attention output for `rows` into `out`."""
+        return Call(
+            attend,
+            self._isa,
+            item_count=rows.item_count,
+            items=rows.items,
+            out=out,
+            window=self._layout.layer_windows[layer],
+            scale=float(scale),
+            cap=cap and float(cap),
+            sinks=sinks,
+            **self._shared(layer),
+        )
+
+    def _shared(self, layer: int) -> dict[str, object]:
+        """Return the arguments that a layer's two kernels have in common."""
+        group, place = self._layout.layer_places[layer]
+        dim = self._layout.for_layer(layer).head_dim
+        return {
+            "positions": self.positions,
+            "sequences": self._sequences,
+            "tables": self._tables[:, group],
+            "queries": self._queries[dim],
+            "pages": self.kv.group_pages[group][:, place],
+            "dim": dim,
+        }
+
+
+def plan(
+    _isa: Instructions,
+    task: Value,
+    counts: Array,
+    starts: Array,
+    logit_rows: Array,
+    sequences: Array,
+    items: Array,
+    wanted_items: Array,
+    most: int,
+) -> None:
+    """Find each token's sequence, and make attention's two work lists."""
+
+    def add(item: Array, first_row: Value, tokens: Index, out_row: Value) -> None:
+        for word, value in ((FIRST_ROW, first_row), (TOKENS, tokens), (OUT_ROW, out_row)):
+            item[word].store(value)
+
+    declare_tasks(task, 1)
+    listed = Variable(0)
+    with loop(0, counts[2].load()) as sequence:
+        start, end = starts[sequence].load(), starts[sequence + 1].load()
+        with loop(start, end) as row:
+            sequences[row].store(sequence)
+        with loop(start, end, most) as row:
+            add(items[listed.get()], row, minimum(most, end - row), row)
+            listed.set(listed.get() + 1)
+    counts[3].store(listed.get())
+    with loop(0, counts[1].load()) as index:
+        add(wanted_items[index], logit_rows[index].load(), 1, index)

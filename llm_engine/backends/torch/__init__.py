@@ -1,0 +1,1 @@
+"""The decoder in plain torch, on any device, with its weights and its KV pool."""

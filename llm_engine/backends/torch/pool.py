@@ -1,0 +1,123 @@
+"""This KV pool is a torch tensor on any device, with copies to and from chunks in host memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_engine.backends.torch import int8_kv as int8
+from llm_engine.backends.torch.staging import open_staging
+from llm_engine.backends.torch.state import TorchState
+from llm_engine.config import EngineConfig
+from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
+
+
+class TorchPool:
+    """This `KVPool` serves the `reference` and `flash` backends."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._layout = layout = config.layout
+        self.device = torch.device(config.device)
+        on_gpu = self.device.type == "cuda"
+        # flash-attn loads whole tiles, so it must not find a NaN. On a CPU, untouched pages cost no memory.
+        allocate = torch.zeros if on_gpu else torch.empty
+        layers, blocks = (layout.group_size, 2), (config.num_blocks + 1, layout.block_size)
+        # With wide heads, all the KV of a token lies together, so that each group can divide it in its own way.
+        outer = (*blocks, *layers) if layout.wide else (*layers, *blocks)
+        dtype = getattr(torch, layout.kv_dtype)
+        memory = allocate((*outer, layout.kv_heads, layout.row_size), dtype=dtype, device=self.device)
+        self._blocks = memory.movedim((0, 1), (2, 3)) if layout.wide else memory
+        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
+        self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
+        self.state = TorchState(layout, self._blocks) if layout.state else None
+        self._stream = torch.cuda.Stream() if on_gpu else None
+        if on_gpu:
+            torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
+        self._stager = open_staging(layout, self._slots, self) if on_gpu and not layout.wide else None
+
+    def layer_blocks(self, place: int) -> Tensor:
+        """Return [2 (K, V), blocks, block_size, kv_heads, row_size] for the layer at `place` in its group."""
+        return self._blocks[place]
+
+    def store(self, place: int, slots: Tensor, k: Tensor, v: Tensor, group: int = 0) -> None:
+        """Write one layer's keys and values, each [tokens, kv_heads, head_dim], into their slots."""
+        if self._layout.int8:
+            k, v = int8.quantize(k, v)
+        self._group_slots[group][place, 0, slots] = k
+        self._group_slots[group][place, 1, slots] = v
+
+    def gather(self, place: int, slots: Tensor, group: int = 0) -> Tensor:
+        """Return a copy of one layer's keys and values in these slots, [2 (K, V), tokens, kv_heads, head_dim]."""
+        rows = self._group_slots[group][place].index_select(1, slots)
+        return int8.dequantize(rows) if self._layout.int8 else rows
+
+    def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
+        if self.state and group == self._layout.state_group:
+            with self._transfer():
+                return self.state.read(self._to_device(slots), heads, out)
+        region = self._region(group, heads)
+        staged = self._staging(region, len(slots))
+        with self._transfer():
+            values = region[:, :, :, self._to_device(slots)]
+            staged.copy_(values, non_blocking=True)
+            finite = bool((int8.scales_of(values) if self._layout.int8 else values).isfinite().all())
+        np.frombuffer(out, np.uint8)[:] = _bytes_of(staged)
+        return finite
+
+    def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
+        if self.state and group == self._layout.state_group:
+            with self._transfer():
+                self.state.write(self._to_device(slots), heads, data)
+            return
+        region = self._region(group, heads)
+        staged = self._staging(region, len(slots))
+        _bytes_of(staged)[:] = np.frombuffer(data, np.uint8)
+        kept = np.flatnonzero(slots >= 0)
+        with self._transfer():
+            values = staged.to(self.device, non_blocking=True)
+            region[:, :, :, self._to_device(slots[kept])] = values[:, :, :, self._to_device(kept)]
+
+    def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
+        has_state = any(chunk.group == self._layout.state_group for chunk in chunks)
+        return self._stager.stage(chunks) if self._stager and not has_state else None
+
+    def copy_block(self, source: int, target: int) -> None:
+        with self._transfer():
+            self._blocks[:, :, target] = self._blocks[:, :, source]
+
+    def _slots_of(self, group: int) -> Tensor:
+        """Return the pool as one group sees it, which differs from `_slots` only if its heads are wide."""
+        if (own := self._layout.for_group(group)) is self._layout:
+            return self._slots
+        shape = len(self._layout.groups[group].layers), 2, own.kv_heads, own.row_size
+        return self._slots.movedim(2, 0).flatten(1)[:, : math.prod(shape)].unflatten(1, shape).movedim(0, 2)
+
+    def _region(self, group: int, heads: range) -> Tensor:
+        """Return a view of the pool in the order of a chunk: [layers, 2, heads, slots, row_size]."""
+        layers, heads = len(self._layout.groups[group].layers), self._layout.own_heads(group, heads)
+        return self._group_slots[group][:layers, :, :, heads.start : heads.stop].transpose(2, 3)
+
+    def _staging(self, region: Tensor, tokens: int) -> Tensor:
+        # Pinned, so that the GPU copies by itself. Torch keeps freed pinned memory for the next call.
+        shape = (*region.shape[:3], tokens, region.shape[4])
+        return torch.empty(shape, dtype=region.dtype, pin_memory=self._stream is not None)
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        """On a GPU, work beside the running step rather than behind it. The work is complete on leaving."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def _to_device(self, indexes: np.ndarray) -> Tensor:
+        return torch.from_numpy(indexes.astype(np.int64)).to(self.device)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.view(torch.uint8).numpy().reshape(-1)

@@ -1,0 +1,1 @@
+"""Quantised weights in memory, and the quantiser of `--quantization`."""

@@ -1,0 +1,1 @@
+"""Read safetensors and PyTorch files, quantised or not."""

@@ -1,0 +1,227 @@
+"""This module finds a checkpoint's files: on the disk, in the hub's cache, or by downloading them."""
+
+import os
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
+from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
+from llm_engine.checkpoint.gguf.weights import GGUFWeights
+from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
+from llm_engine.checkpoint.source.hub import download_files, remove_abandoned_parts, repository_files
+from llm_engine.checkpoint.source.local import find_local, no_config_error
+from llm_engine.checkpoint.source.weight_files import ENTRY_FILES, entry_file, listed_files, weight_files
+from llm_engine.config import EngineOptions
+from llm_engine.spec.errors import StartError
+
+SizeCheck = Callable[[int, dict[str, Any]], None]
+ConfigCheck = Callable[[Checkpoint], None]
+Progress = Callable[[str], None]
+
+_VOCABULARIES = [
+    "tokenizer.json",
+    "tokenizer.[0-9]*.json",
+    "*.model",
+    "tokenizer.model.v*",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+]
+_SMALL_FILES = [
+    *_VOCABULARIES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "processor_config.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+
+
+def fetch_checkpoint(
+    model: str,
+    revision: str | None,
+    progress: Progress,
+    check_size: SizeCheck = lambda size_bytes, settings: None,
+    check_config: ConfigCheck = lambda checkpoint: None,
+) -> Path:
+    """Return the folder of `model`, or its first GGUF file. The hub is asked only if the cache lacks something.
+
+    Before weights are downloaded, two checks may refuse them. `check_config` is given the checkpoint without its
+    tensors. `check_size` is told the least memory that they can take as stored, and the content of config.json.
+    """
+    if path := find_local(model, revision):
+        return path
+    repository, colon, wanted = model.partition(":")
+    snapshot = cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
+    if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(model, snapshot)):
+        return found
+    if snapshot and not colon and (snapshot / "adapter_model.safetensors").exists():
+        check_not_adapter(model, os.listdir(snapshot))
+    progress(f"Downloading {model}")
+    with explained(repository, revision, "--model"):
+        if not colon:
+            return _download(model, revision, check_size, check_config)
+        from llm_engine.checkpoint.gguf.hub import download_gguf
+
+        return download_gguf(repository, wanted, revision, check_size)
+
+
+def check_local_model(options: EngineOptions) -> None:
+    """Refuse a path that holds no model to serve. This is quick: it reads no weights, and asks no hub."""
+    path = find_local(options.model, options.revision)
+    if path and path.is_file():
+        GGUFWeights(path)
+    elif path and (path / "config.json").exists():  # Any other folder is an adapter.
+        read_config(options.model, path)
+        weight_files(options.model, path)
+        if options.tokenizer is None:
+            check_has_tokenizer(options.model, path)
+
+
+def check_has_tokenizer(model: str, folder: Path) -> None:
+    if not has_vocabulary(folder):
+        raise StartError(f"{model} has no tokenizer files; give --tokenizer the hub id or the folder of its base model")
+
+
+def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) -> Path:
+    """Return the folder of the tokenizer that `--tokenizer` names. No weights are downloaded."""
+    folder: Path | None = Path(os.path.expanduser(tokenizer))
+    if not (tokenizer and folder and os.path.isdir(folder)):
+        if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
+            raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
+        if (cached := cached_snapshot(tokenizer, revision, _SMALL_FILES)) and has_vocabulary(cached):
+            folder = cached
+        else:
+            progress(f"Downloading the tokenizer of {tokenizer}")
+            with explained(tokenizer, revision, "--tokenizer"):
+                names = small_files(repository_files(tokenizer, revision))
+                folder = download_files(tokenizer, revision, names) if names else None
+    if not (folder and has_vocabulary(folder)):
+        raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
+    return folder.resolve()
+
+
+def snapshot_commit(path: Path) -> str | None:
+    """Return the commit that a path in the hub's cache belongs to, even on another host."""
+    return next((each.name for each in (path, *path.parents) if each.parent.name == "snapshots"), None)
+
+
+def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
+    """Return the revision's folder in the hub's cache, if it has one. Every fetch begins here, so this tidies up."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        remove_abandoned_parts(repository)
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=required, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _complete_checkpoint(model: str, folder: Path) -> Path | None:
+    try:
+        weight_files(model, folder)
+    except StartError:
+        return None
+    if _may_lack_modules(model, folder):
+        with suppress(StartError), explained(model, folder.name, "--model"):
+            _download_modules(model, folder, repository_files(model, folder.name))
+    return folder if has_vocabulary(folder) else None
+
+
+def _may_lack_modules(model: str, folder: Path) -> bool:
+    """Tell whether this may be an embedding model that Transformers has cached, without its pooling files."""
+    try:
+        checkpoint = read_config(model, folder)
+        return not checkpoint.pooling and "embed_tokens.weight" in checkpoint.open_files("numpy").names
+    except StartError:
+        return (folder / "modules.json").exists()
+
+
+def _complete_gguf(folder: Path, wanted: str) -> Path | None:
+    found = matching_models(gguf_models(str(path.relative_to(folder)) for path in folder.rglob("*")), wanted)
+    return folder / found[0] if len(found) == 1 and all(map(Path.exists, gguf_files(folder / found[0]))) else None
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(path.exists() for pattern in _VOCABULARIES for path in folder.glob(pattern))
+
+
+def small_files(names: Iterable[str]) -> list[str]:
+    """Choose the files that describe a model and its tokenizer. Those of checkpoints in subfolders are left out."""
+    return [
+        name
+        for name in names
+        if any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in _SMALL_FILES)
+    ]
+
+
+def _download(model: str, revision: str | None, check_size: SizeCheck, check_config: ConfigCheck) -> Path:
+    files = repository_files(model, revision)
+    check_not_adapter(model, files)
+    if not any(name.endswith(".safetensors") or name in ENTRY_FILES for name in files) and (
+        models := gguf_models(files)
+    ):
+        raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
+    if "config.json" not in files:
+        raise no_config_error(model, files)
+    folder = download_files(model, revision, small_files(files))
+    _download_modules(model, folder, files)
+    checkpoint = read_config(model, folder)
+    entry = entry_file(model, checkpoint.settings, files.__contains__)
+    if entry.endswith(".json"):
+        download_files(model, folder.name, [entry])
+    names = listed_files(model, folder, entry)
+    if missing := [name for name in names if name not in files]:
+        raise StartError(f"{model} is incomplete: it has no file {missing[0]}; use another model or --revision")
+    check_config(checkpoint)
+    can_halve = "float32" in (checkpoint.settings.get("dtype"), checkpoint.settings.get("torch_dtype"))
+    check_size(sum(files[name] for name in names) // (2 if can_halve else 1), checkpoint.settings)
+    download_files(model, folder.name, names)
+    return folder
+
+
+def _download_modules(model: str, folder: Path, files: Collection[str]) -> None:
+    """Download the files of sentence-transformers, if the repository has them."""
+    if "modules.json" not in files:
+        return
+    download_files(model, folder.name, [name for name in SETTINGS_FILES if name in files])
+    for module in read_modules(folder)[1:]:
+        config, *weights = (f"{module.path}/{name}" for name in ("config.json", *DENSE_WEIGHTS))
+        if names := [name for name in (config, next(filter(files.__contains__, weights), "")) if name in files]:
+            download_files(model, folder.name, names)
+
+
+@contextmanager
+def explained(model: str, revision: str | None, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's client lets the errors of its transports through
+        raise StartError(_explain(error, model, revision, flag)) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None, flag: str) -> str:
+    from huggingface_hub import errors
+
+    for cause in (error, error.__cause__):
+        match cause:
+            case errors.GatedRepoError():
+                return f"{model} is gated; accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN"
+            case errors.RevisionNotFoundError():
+                return f"{model} has no revision {revision!r}; check --revision"
+            case errors.RepositoryNotFoundError():
+                return f"{model} is neither a folder nor a hub model; check the name, or set HF_TOKEN if it is private"
+            case errors.HFValidationError():
+                return f"{model!r} is neither a folder nor a hub id such as owner/name; check {flag}"
+    detail = textwrap.shorten(str(error.__cause__ or error), 200, placeholder=" ...")
+    remedy = "check its name, the network, the disk and HF_HUB_OFFLINE"
+    return f"cannot download {model} ({detail}), and there is no such folder; {remedy}"

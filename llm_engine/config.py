@@ -1,0 +1,246 @@
+"""These records hold what the user asks of an engine, and what that resolves to for one model on one machine."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from llm_engine.cache.layout import DType, KVCacheDType, KVLayout
+from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.pooling import Pooling
+from llm_engine.spec.sampling import TokenRules
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
+Backend = Literal["cpu", "reference", "triton", "flash"]
+InstructionSet = Literal[
+    "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon", "generic"
+]
+Recipe = Literal["int8", "int4"]
+Quantization = Literal["none", Recipe]
+SPECULATION_MODES = ("auto", "off", "ngram")  # Any other value of `--speculate` names a draft model.
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """These are the user's choices. Where one is None, the planner chooses from the model and the machine."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    attention_backend: Backend | None = None
+    max_model_len: int | None = None
+    token_budget: int | None = None
+    max_num_seqs: int | None = None
+    num_blocks: int | None = None
+    gpu_memory_utilization: float = 0.9
+    prefix_cache: bool = True
+    prefill_tp: int = 1
+    decode_tp: int = 1
+    kv_cache_dtype: KVCacheDType = "auto"
+    quantization: Quantization = "none"
+    tokenizer: str | None = None  # a hub id or a folder, in place of the model's own
+    enforce_eager: bool = False
+    speculate: str = "auto"
+    draft_quantization: Quantization = "none"
+    memory: str | int | None = None  # the most that the cluster may take of a host's memory, such as "8GiB"
+    instruction_set: InstructionSet | None = None
+    lora: tuple[str, ...] = ()  # each is NAME=PATH
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """This describes one rotary position embedding (RoPE), with any scaling already applied."""
+
+    inverse_frequencies: tuple[float, ...]  # float32 values; twice as many leading channels of a head turn
+    scale: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """A query at the position p is multiplied by `1 + beta * log(1 + p // period)`."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """These `layers` have a mixture of experts in place of the MLP. Sizes are the whole model's, on every rank."""
+
+    layers: tuple[int, ...]
+    count: int
+    top_k: int  # Each token takes this many experts.
+    size: int  # the intermediate size of one expert
+    renormalize: bool  # The weights of a token's experts add up to one.
+    shared_size: int = 0  # that of a gated expert which every token takes too, if there is one
+    module: str = "mlp"  # This and the rest are names in the checkpoint.
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    beside_mlp: bool = False  # As in Gemma 4, the layers keep their MLP, and the router has a norm and factors.
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """With this rotation in place of the first of a spec's `rotaries`, sequences can have this many tokens."""
+
+    rotary: Rotary
+    tokens: int
+
+
+@dataclass(frozen=True)
+class FusedRows:
+    """One matrix holds the queries, keys and values, and another the gates and ups. The parts begin at these rows."""
+
+    keys: int
+    values: int
+    ups: int
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """Each layer has an input of its own, of this size, for each of the first `vocab_size` tokens."""
+
+    size: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """A spec configures our one decoder for a checkpoint. The KV layout holds the rest of its shape.
+
+    The fields are hashed into every KV key, so their names must stay.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    norm_eps: float
+    attention_scale: float
+    rotaries: tuple[Rotary, ...]
+    layer_rotaries: tuple[int, ...]  # for each layer: an index into `rotaries`
+    activation: Activation = "silu"
+    norm_offset: float = 0.0  # added to every norm's weight
+    qk_norm: bool = False  # each query and key head is normed before the rotation
+    sandwich_norms: bool = False  # the outputs of attention and MLP are normed too
+    embedding_scale: float = 1.0
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    tied_embeddings: bool = False
+    weight_prefix: str = "model."  # what stands before "layers.0" in the checkpoint's names
+    gated_attention: bool = False  # the query projection also gives a gate for each head's output
+    recurrent_layers: tuple[int, ...] = ()  # these are gated delta layers, whose shape the layout's `state` gives
+    projections_by_head: bool = False  # their projections are fused, and grouped by key head
+    input_norms: bool = True  # False where, of the sandwich, only the norms of the outputs are there
+    qk_norm_sizes: tuple[int, int] | None = None  # set where one norm covers all query heads, and one all key heads
+    query_scaling: QueryScaling | None = None
+    residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual stream
+    logit_scale: float = 1.0
+    experts: ExpertsSpec | None = None
+    attention_sinks: bool = False
+    long_rope: LongRope | None = None
+    fused_rows: FusedRows | None = None
+    value_norm: bool = False  # each value head is normed, without a weight
+    keys_as_values: bool = False  # in full attention layers, the key projection gives the values too
+    kv_sources: tuple[int, ...] = ()  # the last layers have no KV, and read that of these layers
+    double_mlps: tuple[int, ...] = ()  # the MLPs of these layers have twice the intermediate size
+    layer_inputs: LayerInputsSpec | None = None
+    layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a weight
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard says where a rank's heads and MLP columns begin in the whole model. Its config says how many it has."""
+
+    rank: int = 0
+    degree: int = 1
+    first_head: int = 0
+    first_kv_head: int = 0
+    first_column: int = 0
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter is served under a name, and known to the engine by its content alone."""
+
+    name: str
+    source: str  # the folder or the hub id that it was read from
+    id: str  # names the content, of which the disk cache holds a copy
+    rank: int  # the highest among its matrices
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The planner resolves this config once, and it goes as JSON to the router and to every worker."""
+
+    model: str  # as the user named it
+    folder: str  # the checkpoint's files, or its first GGUF file
+    weights_id: str  # names the content of the weights
+    weight_dtype: DType  # as the weights are held in memory
+    decoder: DecoderSpec | None  # None: the model runs through Transformers
+    layout: KVLayout  # its dtype is the engine's
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    device: Literal["cpu", "cuda"]
+    backend: Backend
+    arithmetic: str  # the backend's instructions and kernel version
+    fingerprint: str  # equal fingerprints give equal KV for equal tokens
+    max_model_len: int  # prompt and output together; always fits the pool
+    token_budget: int
+    max_num_seqs: int
+    num_blocks: int  # usable blocks; the pool has the null block besides
+    prefix_cache: bool = True
+    # These are by the field names of `Sampling`, but for `min_length`, which is a `min_tokens` that counts the prompt.
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    token_rules: TokenRules | None = None
+    stop_strings: tuple[str, ...] = ()  # They end an answer as the end tokens do.
+    notes: tuple[str, ...] = ()  # what the user should be told at start
+    prefill_tp: int = 1  # the ranks of each prefill worker
+    decode_tp: int = 1
+    shard: Shard = Shard()  # the whole model, but in the config that a rank derives for itself
+    # The format of each whole matrix that is quantised, by its name in the `Decoder`. Others are in `weight_dtype`.
+    weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
+    quantization: str = "none"  # what users are told of those formats, such as "int4"
+    quantizer_version: int | None = None  # set if the checkpoint holds floats, which `--quantization` quantises
+    weight_bytes: int = 0  # what the whole model's weights take in memory
+    tokenizer: str | None = None  # as the user named it, if it is not the model's own
+    tokenizer_folder: str | None = None  # its files
+    enforce_eager: bool = False  # Decode steps on a GPU launch their kernels one by one, and not as CUDA graphs.
+    ranks_per_gpu: int = 1  # Each has a KV pool of its own.
+    share_weights: bool = False  # The ranks on a GPU map one copy of the weights.
+    speculate: bool = False  # Decode steps verify drafts.
+    draft: "EngineConfig | None" = None  # the draft model, which drafts beside the suffix index
+    store_bytes: int | None = None  # the largest default size of a store in this host's memory
+    spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and ranks, after shared weights
+    gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
+    own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several
+    pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
+    adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
+    default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
+
+    @property
+    def name(self) -> str:
+        """This is what `--model` named."""
+        return self.default_adapter.name if self.default_adapter else self.model
+
+    @property
+    def all_adapters(self) -> tuple[Adapter, ...]:
+        return (self.default_adapter, *self.adapters) if self.default_adapter else self.adapters
+
+    @property
+    def path(self) -> Literal["tuned", "torch", "fallback"]:
+        """The path says what runs the model: the compiled CPU kernels, our decoder in torch, or Transformers."""
+        if self.decoder is None:
+            return "fallback"
+        return "tuned" if self.backend == "cpu" else "torch"
+
+    def on_gpus(self, gpu_ids: Collection[str]) -> "EngineConfig":
+        """Return the config of a worker on these GPUs, with the largest pool that each of them holds."""
+        sizes = (self.gpu_blocks.get(gpu_id, self.num_blocks) for gpu_id in gpu_ids)
+        return replace(self, num_blocks=min(sizes, default=self.num_blocks))
+
+    @property
+    def kv_shards(self) -> int:
+        """Return into how many chunks the store splits the KV heads, so that every rank has whole chunks."""
+        return math.lcm(*(min(degree, self.layout.kv_heads) for degree in (self.prefill_tp, self.decode_tp)))

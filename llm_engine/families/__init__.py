@@ -1,0 +1,7 @@
+"""This package lists the families that our own decoder runs, and turns a config of each into a `DecoderSpec`."""
+
+from llm_engine.families.family import NotTuned
+from llm_engine.families.read import draft_decoder, read_decoder
+from llm_engine.families.table import FAMILIES
+
+__all__ = ["FAMILIES", "NotTuned", "draft_decoder", "read_decoder"]

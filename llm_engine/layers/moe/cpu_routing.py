@@ -1,0 +1,162 @@
+"""These kernels route tokens to experts, sort them by expert, and sum the experts' results for each token.
+
+Each choice of an expert by a token has a slot, which is a row of the experts' inputs and outputs. Which slot it gets
+depends on the batch, but nothing that is computed there does.
+"""
+
+import numpy as np
+
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans, when
+from llm_engine.backends.cpu.codegen.values import (
+    I64,
+    Value,
+    ceil_div,
+    constant,
+    lane_numbers,
+    maximum,
+    minimum,
+    select,
+)
+from llm_engine.backends.cpu.functions import LOG2_E, exp2, multiply_add, reduce, times_sigmoid
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.memory import round_up
+from llm_engine.backends.cpu.norm import TASK_ROWS
+
+EXPERT, FIRST_SLOT, SLOTS, GROUP_WORDS = range(4)
+"""A group is an expert that the step uses, and the run of slots that it works on."""
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+def choose_experts(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    logits: Array,
+    choices: Array,
+    shares: Array,
+    experts: int,
+    renormalize: bool,
+) -> None:
+    """Write each token's best experts to `choices`, [rows, top_k], and their softmax weights to `shares`.
+
+    With `renormalize` the softmax is over the chosen experts, and otherwise over all.
+    """
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    top_k = choices.shape[1]
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+        _top_k(isa, logits[row], experts, choices[row])
+        peak, total = logits[row, choices[row, 0].load()].load(), Variable(0.0)
+        with loop(0, top_k) as rank:
+            share = exp2((logits[row, choices[row, rank].load()].load() - peak) * LOG2_E)
+            shares[row, rank].store(share)
+            total.set(total.get() + share)
+        if not renormalize:
+            totals = Variable(constant(0.0, isa.lanes))
+            for start, width in spans(experts, isa.lanes):
+                terms = exp2((logits[row, start].load(width) - peak) * LOG2_E)
+                totals.set(totals.get() + terms.shuffle([min(lane, width) for lane in range(isa.lanes)]))
+            total.set(reduce(Value.__add__, totals.get()))
+        shares[row].store(shares[row].load(top_k) / total.get())
+
+
+def _top_k(isa: Instructions, logits: Array, experts: int, choices: Array) -> None:
+    """List the experts with the highest logits, best first. Of two equal ones, the lower number wins.
+
+    Each gets an integer key, with its logit above its number. Keys are distinct and ordered even if a logit is a NaN,
+    so the choices are always different experts that exist.
+    """
+    lanes = isa.lanes
+    padded = round_up(experts, lanes)
+    keys = scratch(np.int64, padded)
+    keys[padded - lanes].store(constant(_LOWEST, lanes))
+    for start, width in spans(experts, lanes):
+        bits = logits[start].load_bits(width).convert("sext", I64)
+        numbers = lane_numbers(lanes).shuffle(list(range(width))).convert("zext", I64) + start
+        keys[start].store(select(bits < 0, -(2**31) - bits, bits) << 32 | experts - numbers)
+    previous = Variable(_HIGHEST)
+    with loop(0, choices.shape[0]) as rank:
+        best = Variable(constant(_LOWEST, lanes))
+        with loop(0, padded, lanes) as start:
+            some = keys[start].load(lanes)
+            best.set(maximum(best.get(), select(some < previous.get(), some, _LOWEST)))
+        previous.set(reduce(maximum, best.get()))
+        choices[rank].store(experts - (previous.get() & 0xFFFFFFFF))
+
+
+def group_by_expert(
+    _isa: Instructions,
+    task: Value,
+    rows: Array,
+    choices: Array,
+    slots: Array,
+    groups: Array,
+    group_count: Array,
+    experts: int,
+) -> None:
+    """Give each choice a slot by a counting sort, and list the groups in the order of the experts."""
+    declare_tasks(task, 1)
+    top_k, tally = choices.shape[1], scratch(np.int32, experts)
+    with loop(0, experts) as expert:
+        tally[expert].store(0)
+    with loop(0, rows.load()) as row, loop(0, top_k) as rank:
+        count = tally[choices[row, rank].load()]
+        count.store(count.load() + 1)
+    listed, taken = Variable(0), Variable(0)
+    with loop(0, experts) as expert, when((size := tally[expert].load()) > 0):
+        for word, value in ((EXPERT, expert), (FIRST_SLOT, taken.get()), (SLOTS, size)):
+            groups[listed.get(), word].store(value)
+        tally[expert].store(taken.get())  # From here on, it is the expert's next free slot.
+        listed.set(listed.get() + 1)
+        taken.set(taken.get() + size)
+    group_count.store(listed.get())
+    with loop(0, rows.load()) as row, loop(0, top_k) as rank:
+        free = tally[choices[row, rank].load()]
+        slots[row, rank].store(free.load())
+        free.store(free.load() + 1)
+
+
+def scatter_tokens(
+    _isa: Instructions, task: Value, rows: Array, slots: Array, source: Array, out: Array, size: int
+) -> None:
+    """Copy each token's row of `source` to each of its slots in `out`."""
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, slots.shape[1]) as rank:
+        target = out[slots[row, rank].load()]
+        for start, width in spans(size, LINE_BYTES // source.dtype.itemsize):
+            target[start].store_bits(source[row, start].load_bits(width))
+
+
+def combine_experts(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    slots: Array,
+    shares: Array,
+    results: Array,
+    shared_gates: Array | None,
+    out: Array,
+    size: int,
+) -> None:
+    """Write each token's weighted sum of its experts' results to `out`, adding them from the best expert down.
+
+    With `shared_gates`, `out` holds a shared expert's result. That is the first term, times the sigmoid of its gate.
+    """
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+        terms = [(results[slots[row, rank].load()], shares[row, rank].load()) for rank in range(slots.shape[1])]
+        if shared_gates is not None:
+            terms.insert(0, (out[row], times_sigmoid(1.0, shared_gates[row, 0].load())))
+        for start, width in spans(size, isa.lanes):
+            total = constant(0.0, width)
+            for result, share in terms:
+                total = multiply_add(result[start].load(width), share, total)
+            out[row, start].store(total)
+
+
+def scale_shares(_isa: Instructions, task: Value, rows: Array, choices: Array, factors: Array, shares: Array) -> None:
+    """Multiply the weight of each choice by its expert's own factor."""
+    declare_tasks(task, 1)
+    with loop(0, rows.load()) as row, loop(0, choices.shape[1]) as rank:
+        shares[row, rank].store(shares[row, rank].load() * factors[choices[row, rank].load()].load())

@@ -1,7 +1,0 @@
-"""This package lists the families that our own decoder runs, and turns a config of each into a `DecoderSpec`."""
-
-from llm_engine.models.families.family import NotTuned
-from llm_engine.models.families.read import draft_decoder, read_decoder
-from llm_engine.models.families.table import FAMILIES
-
-__all__ = ["FAMILIES", "NotTuned", "draft_decoder", "read_decoder"]

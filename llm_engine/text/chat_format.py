@@ -1,0 +1,123 @@
+"""A chat format is a chat template, with what was found out at start about its tool calls and its reasoning."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from llm_engine.config import EngineConfig
+from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.text import reasoning
+from llm_engine.text.request import Chat
+from llm_engine.text.template import ChatTemplate
+from llm_engine.text.tokenizer import ResolvedTokenizer
+from llm_engine.text.tools import history
+from llm_engine.text.tools.history import PROBE_TOOL, probe_chat
+from llm_engine.text.tools.json_formats import Harmony
+from llm_engine.text.tools.registry import FORCED_FORMAT, GENERAL, GENERAL_FORMAT, TOOL_FORMATS, detect_tool_format
+from llm_engine.text.turns import Messages, Rewrite, TurnFitter
+
+TOOL_CALL_PARSERS = ("auto", *TOOL_FORMATS, GENERAL)
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class ChatFormat:
+    """The template is asked to render a few small chats, and what it makes of them decides how it is used."""
+
+    def __init__(self, template: ChatTemplate, tool_call_parser: str) -> None:
+        self._template = template
+        self._is_general = tool_call_parser == GENERAL or not template.reads("tools")
+        # A template may ask more of the turns once it has tools to show.
+        self._turns_with_tools = TurnFitter(self._probe)
+        self._turns_without_tools = TurnFitter(partial(self._probe, function=None))
+        hello = [{"role": "user", "content": "Hello."}]
+        self._efforts = [
+            each for each in EFFORTS if self._probe(hello, None, reasoning_effort=each, enable_thinking=True)
+        ]
+
+        written = self._probe(probe_chat())
+        detected = detect_tool_format(written or template.source)
+        # As in vLLM, `mistral` stands for both of Mistral's formats.
+        name = detected if tool_call_parser == "auto" or detected == f"{tool_call_parser}_args" else tool_call_parser
+        self.tool_format = GENERAL_FORMAT if self._is_general else TOOL_FORMATS.get(name or "")
+        is_harmony = isinstance(self.tool_format, Harmony)
+        self.reasoning_format = reasoning.CHANNELS if is_harmony else reasoning.detect_format(template.source)
+
+        self._writes_calls = "value0" in written
+        self._rewrites: list[Rewrite] = []
+        if self._writes_calls and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
+            self._rewrites.append(history.with_one_call_per_turn)
+        if written and not self._probe(probe_chat(["call_of_another_server"])):
+            self._rewrites.append(history.with_short_ids)
+        if written and not self._probe(probe_chat(content="Wait.", thinking="Hm.")):
+            self._rewrites.append(history.with_reasoning_alone)
+        needs_all_fields = written and not self._probe(probe_chat(), {"name": "probe"})
+        self._tool_defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        if not needs_all_fields:
+            self._tool_defaults = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """These sentences tell the user at start if the template's own way of calling tools is not in use."""
+        if not self._template.reads("tools"):
+            return ["The chat template has no tools, so they are shown to the model in the general format."]
+        if self.tool_format is None:
+            return [
+                "The chat template's tool call format is unknown, so `tool_choice: auto` is refused; "
+                f"name it with --tool-call-parser, or choose `{GENERAL}`."
+            ]
+        return []
+
+    def render(self, chat: Chat, messages: Messages, tools: list[dict[str, Any]]) -> str:
+        """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
+        if self._is_general and (tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages)):
+            messages, tools = history.in_general_format(messages, tools), []
+        elif not self._writes_calls:
+            messages = history.with_calls_as_text(messages, self.tool_format or FORCED_FORMAT)
+        turns = self._turns_with_tools if tools else self._turns_without_tools
+        messages = turns.fit(messages, chat.continue_final_message)
+        for rewrite in self._rewrites:
+            messages = rewrite(messages)
+        if self._tool_defaults:
+            tools = [tool | {"function": self._tool_defaults | tool["function"]} for tool in tools]
+        return self._template.render(self._with_effort(chat), messages, tools)
+
+    def _with_effort(self, chat: Chat) -> Chat:
+        """Set the template's variables to the nearest effort that it takes. Of two as near, that is the higher."""
+        variables = dict(chat.template_kwargs)
+        effort = variables.get("reasoning_effort") if chat.reasoning_effort is None else chat.reasoning_effort
+        if effort is None:
+            return chat
+        if effort == "none":
+            variables.setdefault("enable_thinking", False)
+        if effort in EFFORTS and self._efforts:
+            asked = EFFORTS.index(effort)
+            effort = min(reversed(self._efforts), key=lambda each: abs(EFFORTS.index(each) - asked))
+        return replace(chat, template_kwargs=variables | {"reasoning_effort": effort})
+
+    def _probe(self, messages: Messages, function: dict[str, Any] | None = PROBE_TOOL, **variables: Any) -> str:
+        """Return the template's rendering, or "" if it refuses."""
+        tools = [{"type": "function", "function": function}] if function else []
+        try:
+            return self._template.render(Chat(messages, template_kwargs=variables), messages, tools)
+        except RequestError:
+            return ""
+
+
+def load_chat_formats(
+    resolved: ResolvedTokenizer, chat_template: str | None, tool_call_parser: str
+) -> dict[str, ChatFormat]:
+    """Return the formats for chats without and with tools, as "default" and "tool_use", or none without a template."""
+    if tool_call_parser not in TOOL_CALL_PARSERS:
+        choices = ", ".join(TOOL_CALL_PARSERS)
+        raise StartError(f"there is no tool call parser {tool_call_parser!r}; choose one of {choices}")
+    sources = resolved.chat_templates if chat_template is None else {"default": chat_template}
+    formats = {
+        name: ChatFormat(ChatTemplate(sources[name], resolved.special_tokens), tool_call_parser)
+        for name in sources.keys() & {"default", "tool_use"}
+    }
+    return {"tool_use": formats["default"]} | formats if "default" in formats else {}
+
+
+def start_notes(formats: dict[str, ChatFormat], config: EngineConfig) -> list[str]:
+    """Return what the user should be told at start about the formats that `load_chat_formats` gave."""
+    return formats["tool_use"].notes if formats and not config.pooling else []

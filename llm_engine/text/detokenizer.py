@@ -1,0 +1,104 @@
+"""The detokenizer turns a sample's tokens into text, and finds its reasoning, its stop string and its tool calls."""
+
+import codecs
+from dataclasses import dataclass, replace
+from typing import Self
+
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import FinishReason, Token
+from llm_engine.text.finished_values import FinishedValues
+from llm_engine.text.reasoning import Reasoning
+from llm_engine.text.request import Request
+from llm_engine.text.result import CompletionOutput
+from llm_engine.text.stops import StringScanner
+from llm_engine.text.tokenizer import Tokenizer
+from llm_engine.text.tools.parser import ToolCallParser
+from llm_engine.text.tools.plan import ToolPlan
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True)
+class ProcessedRequest:
+    """This is a valid request: what the engine needs to run it, and what a detokenizer needs to read its tokens."""
+
+    request: Request
+    engine_request: EngineRequest
+    stops: tuple[str, ...]
+    hidden_ids: frozenset[int]  # tokens that add no text
+    reasoning: Reasoning | None
+    tools: ToolPlan | None
+    stop_markers: tuple[str, ...] = ()  # special tokens that add text only for the stop strings that hold them
+
+    def with_grammar(self, grammar: str) -> Self:
+        sampling = replace(self.engine_request.sampling, grammar=grammar)
+        return replace(self, engine_request=replace(self.engine_request, sampling=sampling))
+
+
+class Detokenizer:
+    """A detokenizer decodes one sample incrementally, and gives one delta for each token."""
+
+    def __init__(self, tokenizer: Tokenizer, prepared: ProcessedRequest, index: int) -> None:
+        self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
+        self._params, self._sampling = prepared.request.params, prepared.engine_request.sampling
+        self._utf8 = Utf8Decoder("replace")
+        self._stops = StringScanner(prepared.stops) if prepared.stops else None
+        self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
+        self._tools = ToolCallParser(prepared.tools, self._reasoning) if prepared.tools else None
+        has_schema = (wanted := self._params.structured_outputs) is not None and wanted.json is not None
+        strict = prepared.tools.strict if prepared.tools else frozenset()
+        self._finished = FinishedValues(has_schema, strict) if has_schema or strict else None
+        self._tokens_read = 0
+        self._tokens_placed = 0  # These are known to be reasoning or answer.
+
+    def decode(self, token: Token | None, finish_reason: FinishReason | None) -> CompletionOutput:
+        """Return the delta that a token adds.
+
+        If the delta has a finish reason and the token had none, a stop string matched, and the caller must stop the
+        sample.
+        """
+        delta = CompletionOutput(self._index, [] if token is None else [token], finish_reason=finish_reason)
+        spelled = b""
+        if token is not None:
+            self._tokens_read += 1
+            is_stop_token = finish_reason == "stop" and token.id in self._sampling.stop_token_ids
+            if is_stop_token and token.id in self._params.stop_token_ids:
+                delta.stop_reason = token.id
+            is_hidden = token.id in self._prepared.hidden_ids and not (self._tools and self._tools.in_call)
+            if not is_hidden and (not is_stop_token or self._params.include_stop_str_in_output):
+                spelled = self._tokenizer.token_bytes(token.id)
+        delta.text = self._utf8.decode(spelled, finish_reason is not None)
+        if self._reasoning:
+            delta.reasoning, delta.text = self._reasoning.parse(
+                delta.text, finish_reason is not None, finish_reason == "length"
+            )
+            self._count_reasoning(delta)
+        if self._stops and self._tokens_read > self._sampling.min_tokens:
+            self._cut_at_stop(self._stops, delta)
+        for marker in self._prepared.stop_markers:
+            delta.reasoning, delta.text = delta.reasoning.replace(marker, ""), delta.text.replace(marker, "")
+        if isinstance(delta.stop_reason, str) and self._params.include_stop_str_in_output:
+            delta.text += delta.stop_reason
+        if self._tools:
+            last, cut = delta.finish_reason is not None, delta.finish_reason == "length"
+            delta.text, delta.tool_calls = self._tools.parse(delta.text, last, cut)
+            delta.call_is_cut = last and self._tools.call_is_cut
+            if delta.finish_reason == "stop" and self._tools.calls and not delta.call_is_cut:
+                delta.finish_reason = "tool_calls"
+        if self._finished:
+            delta.unchecked = tuple(self._finished.add(delta))
+        return delta
+
+    def _count_reasoning(self, delta: CompletionOutput) -> None:
+        """Count a token that gives no text, such as a marker, with the next one that does."""
+        if delta.reasoning:
+            delta.reasoning_tokens = self._tokens_read - self._tokens_placed
+        if delta.reasoning or delta.text:
+            self._tokens_placed = self._tokens_read
+
+    def _cut_at_stop(self, stops: StringScanner, delta: CompletionOutput) -> None:
+        delta.text, stop, _ = stops.scan(delta.text)
+        if stop:
+            delta.finish_reason, delta.stop_reason = "stop", stop
+        elif delta.finish_reason:
+            delta.text += stops.flush()

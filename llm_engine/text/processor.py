@@ -1,0 +1,190 @@
+"""The text processor turns a user's request into an engine request. The router and `LLM` validate here alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from llm_engine.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from llm_engine.text import limits, params
+from llm_engine.text.answer_grammar import AnswerRules
+from llm_engine.text.chat_format import ChatFormat, load_chat_formats, start_notes
+from llm_engine.text.detokenizer import Detokenizer, ProcessedRequest
+from llm_engine.text.grammar.structure import chosen_structure
+from llm_engine.text.infill import detect_infill_format, without_opening_space
+from llm_engine.text.messages import Tool, convert, read_messages, template_message, template_tool
+from llm_engine.text.prediction import prediction_token_ids
+from llm_engine.text.reasoning import expected_reasoning
+from llm_engine.text.request import Chat, Prompt, Request
+from llm_engine.text.served_models import ServedModels
+from llm_engine.text.surrogates import replace_lone_surrogates
+from llm_engine.text.tokenizer import Tokenizer, prepare_tokenizer
+from llm_engine.text.tools.plan import plan_tools
+
+
+class _Rendered(NamedTuple):
+    """This is a chat as the template wrote it, with the format and the tools that were used."""
+
+    text: str
+    format: ChatFormat
+    tools: list[Tool]
+    begun: str  # This is the text of the final message, if the model is to continue it.
+
+
+class TextProcessor:
+    """The processor validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        served_names: Sequence[str] = (),
+    ) -> None:
+        self.models = ServedModels(config, served_names)
+        resolved = prepare_tokenizer(config)
+        self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
+        self.notes = start_notes(self._formats, config)
+        self.tokenizer = Tokenizer(resolved.json)
+        self._infill = detect_infill_format(self.tokenizer, config.vocab_size)
+        self._config = config
+        self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._formats)
+
+    def prepare(self, request: Request) -> ProcessedRequest:
+        """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
+        if self._config.pooling:
+            message = f"{self._config.model} is an embedding model, and cannot generate; ask it for embeddings"
+            raise RequestError("invalid_request", message, "model")
+        adapter = self.models.adapter_id(request.model)
+        n = params.sample_count(request.params, self._config)
+        params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
+        limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
+        limits.check_unicode(request.cache_salt, "cache_salt")
+        stops = params.stop_strings(request.params) + params.checkpoint_stop_strings(request.params, self._config)
+        structure = chosen_structure(request.params.structured_outputs)
+        budget = params.thinking_budget(request.params, self._config)
+        prompt, tools, reasoning = request.prompt, None, None
+        config = self._config
+        if request.suffix:
+            token_ids, end_ids = self._infill_ids(request)
+            config = replace(config, eos_token_ids=(*config.eos_token_ids, *end_ids))
+        elif isinstance(prompt, Chat):
+            rendered = self._render(prompt)
+            token_ids = self.runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
+            tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
+            reasoning = expected_reasoning(
+                rendered.format.reasoning_format,
+                rendered.text,
+                rendered.begun,
+                bool(structure),
+                tools.openings.in_reasoning if tools else "",
+            )
+        else:
+            token_ids = self.runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
+        rules = AnswerRules(structure, tools, reasoning, budget)
+        grammar = rules.grammar(self.tokenizer)
+        fitted = params.fitted(request, self._config, len(token_ids))
+        sampling = params.resolve_sampling(fitted, config, len(token_ids), grammar, not rules.is_free)
+        predicted = prediction_token_ids(request.prediction, self.tokenizer, self._config)
+        engine_request = EngineRequest(
+            "",
+            token_ids,
+            sampling,
+            n,
+            request.cache_salt,
+            request.priority,
+            adapter=adapter,
+            prediction_token_ids=predicted,
+        )
+
+        hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
+        if markers := rules.markers:
+            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
+        stop_ids = hidden_ids.intersection(each for stop in stops for each in self.tokenizer.encode(stop, False))
+        stop_markers = tuple(map(self.tokenizer.token_text, sorted(stop_ids)))
+        if stop_ids:
+            hidden_ids -= stop_ids
+        return ProcessedRequest(request, engine_request, stops, hidden_ids, reasoning, tools, stop_markers)
+
+    def detokenizer(self, prepared: ProcessedRequest, index: int) -> Detokenizer:
+        """Return a detokenizer for one sample, whose deltas will carry `index`."""
+        return Detokenizer(self.tokenizer, prepared, index)
+
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        """Return the ids that a request with this prompt would run, whether or not they fit the model."""
+        if isinstance(prompt, Chat):
+            prompt, add_special_tokens = self._render(prompt).text, bool(add_special_tokens)
+        token_ids = self._encode(prompt, add_special_tokens is not False, self._most_converted, "prompt")
+        if token_ids is None:
+            message = f"prompt has more tokens than the limit of {self._most_converted:,}; send it in parts"
+            raise RequestError("invalid_request", message, "prompt")
+        return token_ids
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        limits.check_count(len(token_ids), self._most_converted, "ids", "tokens")
+        return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
+
+    def runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+        """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
+        limit = self._config.max_model_len
+        token_ids = self._encode(prompt, add_special_tokens, limit, param)
+        if token_ids is None:
+            size = f"{len(prompt):,} {'characters' if isinstance(prompt, str) else 'tokens'}"
+            remedy = "shorten it, or raise --max-model-len if the model allows"
+            message = f"prompt has {size} but the limit is {limit:,} tokens; {remedy}"
+            raise RequestError("context_length_exceeded", message, param)
+        if not token_ids:
+            raise RequestError("invalid_request", "the prompt is empty; send at least one token", param)
+        return token_ids
+
+    def _infill_ids(self, request: Request) -> tuple[list[int], tuple[int, ...]]:
+        """Return the prompt that asks for the text between `prompt` and `suffix`, and the tokens that end it."""
+        if isinstance(request.prompt, Chat) or not isinstance(request.suffix, str):
+            raise RequestError("invalid_request", "suffix must be a text, and goes only with a plain prompt", "suffix")
+        if self._infill is None:
+            message = f"suffix is not supported by {self._config.model}, which has no fill-in-the-middle tokens"
+            raise RequestError("invalid_request", f"{message}; leave it out", "suffix")
+        adds_bos = isinstance(request.prompt, str) and request.add_special_tokens is not False
+        start = self.tokenizer.encode("", adds_bos)
+        prefix = self.runnable_ids(request.prompt, False, "prompt") if len(request.prompt) else []
+        suffix = self.runnable_ids(request.suffix, False, "suffix")
+        suffix = without_opening_space(self.tokenizer, request.suffix, suffix)
+        return self.runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
+
+    def _encode(
+        self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
+    ) -> list[int] | None:
+        """Return a prompt's ids, or None if it is seen to be over `limit` before the work is done."""
+        if not isinstance(prompt, str):
+            return None if len(prompt) > limit else params.token_ids(prompt, self._config, param)
+        limits.check_unicode(prompt, param)
+        if self.tokenizer.surely_exceeds(prompt, limit):
+            return None
+        token_ids = self.tokenizer.encode(prompt, add_special_tokens)
+        if (highest := max(token_ids, default=0)) >= self._config.vocab_size:
+            token = self.tokenizer.token_text(highest)
+            raise RequestError("invalid_request", f"the model has no embedding for the token {token!r}", param)
+        return token_ids
+
+    def _render(self, chat: Chat) -> _Rendered:
+        """Validate a chat, and apply the chat template that suits it."""
+        if not self.has_chat_template:
+            message = (
+                f"{self._config.model} has no chat template; send a plain prompt, or give one with --chat-template"
+            )
+            raise RequestError("invalid_request", message, "messages")
+        limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
+        limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
+        messages = read_messages(chat.messages)
+        tools = convert(chat.tools, list[Tool], "tools")
+        if not messages:
+            raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
+        form = self._formats["tool_use" if tools else "default"]
+        plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
+        text = replace_lone_surrogates(form.render(chat, plain, [template_tool(tool) for tool in tools]))
+        return _Rendered(text, form, tools, plain[-1]["content"] if chat.continue_final_message else "")

@@ -1,0 +1,76 @@
+"""These records hold an answer as text. The frontends and `LLM` write their own formats from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from llm_engine.spec.sampling import Token
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """This is a tool call or, in a delta, a piece of one. Only the first piece of a call has its id and its name."""
+
+    index: int  # The index counts the calls of one sample.
+    id: str
+    name: str
+    arguments: str  # The arguments are JSON text.
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Usage counts the tokens of one request."""
+
+    prompt_tokens: int  # Each prompt counts once, whatever n is.
+    completion_tokens: int  # This counts all samples together.
+    cached_tokens: int
+    reasoning_tokens: int = 0  # of the completion tokens
+
+
+class Finished(NamedTuple):
+    """This is JSON that must fit its whole schema before the client may have its end."""
+
+    tool: str  # The text is this tool's arguments or, without a name, the answer.
+    text: str
+    may_be_cut: bool = False  # One of the request's own stops ended it, so it need not be whole.
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """This is the output of one choice: either all of it, or the delta that one token adds.
+
+    A delta's text may be empty, or may hold what earlier tokens kept back.
+    """
+
+    index: int  # The index of a choice is prompt * n + sample.
+    tokens: list[Token] = field(default_factory=list)  # A delta has one token, or none if max_tokens is 0.
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: Finish | None = None
+    stop_reason: str | int | None = None  # This is the request's stop string or stop token that ended the choice.
+    call_is_cut: bool = False  # The choice ended within its last call.
+    reasoning_tokens: int = 0  # A delta's count takes in the earlier tokens whose reasoning was kept back.
+    unchecked: tuple[Finished, ...] = ()  # Whoever reads a delta checks these first.
+
+    def add(self, delta: "CompletionOutput") -> None:
+        """Append the next delta of this choice."""
+        self.tokens += delta.tokens
+        self.text += delta.text
+        self.reasoning += delta.reasoning
+        self.reasoning_tokens += delta.reasoning_tokens
+        if delta.tool_calls:
+            self.tool_calls = join_tool_calls([*self.tool_calls, *delta.tool_calls])
+        self.call_is_cut = delta.call_is_cut
+        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+def join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Join the pieces that have the same index into whole calls."""
+    calls: dict[int, ToolCall] = {}
+    for piece in pieces:
+        call = calls.get(piece.index)
+        calls[piece.index] = replace(call, arguments=call.arguments + piece.arguments) if call else piece
+    return list(calls.values())

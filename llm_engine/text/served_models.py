@@ -1,0 +1,47 @@
+"""A request's `model` names either the model itself or one of its LoRA adapters."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llm_engine.config import Adapter, EngineConfig
+from llm_engine.spec.errors import RequestError
+
+
+class ServedModels:
+    """This class resolves a name once for each request, so a later change of the adapters does not reach it."""
+
+    def __init__(self, config: EngineConfig, names: Sequence[str] = ()) -> None:
+        self.names = tuple(names) or (config.name,)  # of the model itself
+        self.adapters = {adapter.name: adapter for adapter in config.adapters}
+        self._default = config.default_adapter.id if config.default_adapter else ""
+        self._outgoing: dict[object, set[str]] = {}  # for each open `resolving`: the ids that have lost a name since
+
+    def set_adapters(self, adapters: Iterable[Adapter]) -> None:
+        earlier, self.adapters = self.adapters, {adapter.name: adapter for adapter in adapters}
+        lost = {adapter.id for name, adapter in earlier.items() if self.adapters.get(name) != adapter}
+        for outgoing in self._outgoing.values():
+            outgoing |= lost
+
+    def adapter_id(self, name: str | None) -> str:
+        """Return the id of the named adapter, or "" for the base model. A request need not name a model."""
+        if not name or name in self.names:
+            return self._default
+        if adapter := self.adapters.get(name):
+            return adapter.id
+        others = ", or for one of its adapters" if self.adapters else ""
+        message = f"the model {name!r:.200} is not served here; ask for {self.names[0]!r}{others}"
+        raise RequestError("model_not_found", message, "model")
+
+    @contextmanager
+    def resolving(self) -> Iterator[None]:
+        """Keep every id that a name resolves to within this scope among the `reachable_ids`, until the scope ends."""
+        scope = object()
+        self._outgoing[scope] = set()
+        try:
+            yield
+        finally:
+            del self._outgoing[scope]
+
+    def reachable_ids(self) -> set[str]:
+        """Return the ids of the adapters that a request which has yet to be submitted may have."""
+        return {adapter.id for adapter in self.adapters.values()}.union(*self._outgoing.values())

@@ -1,0 +1,124 @@
+"""A tool format says how one model family writes tool calls: it reads them, and writes their grammar."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from llm_engine.text.grammar.lark import Lark, literal, regex
+from llm_engine.text.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
+
+Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by the tool's name
+
+GAP = r"[ \n]{0,2}"  # around a call's tags
+
+
+class Openings(NamedTuple):
+    """These regexes find the beginning of a call. One that is empty finds none.
+
+    An opening takes in the tool's name, so that no mention of the format is taken for a call. At the start of an
+    answer's line, where models write their calls, it stops before the name, so that the grammar mends a wrong one.
+    """
+
+    in_reasoning: str
+    in_answer: str
+    bare: str  # at the start of an answer
+
+
+@dataclass(frozen=True)
+class ToolFormat(ABC):
+    """The fields say what surrounds the calls. A subclass says how one call is written."""
+
+    sign: str  # A template has this format if this regex is found in its rendering of `history.probe_chat`.
+    opener: str = ""
+    closer: str = ""
+    listed: bool = False  # The calls are in square brackets, with commas between them.
+    separator: str = ""  # This is between calls that are not listed. Without it, each call has its own opener.
+    bare: bool = False  # An answer may begin with a call that has no opener.
+    may_decline: bool = False  # An empty list says that no tool is needed.
+    inner_markers: ClassVar[tuple[str, ...]] = ()
+    before_name: ClassVar[str] = ""  # This regex is the start of a head, if that has more than the name.
+    after_name: ClassVar[str] = ""  # If a head ends with the name, this regex shows that the name is whole.
+    ends_turn: ClassVar[bool] = False  # Nothing may follow a call.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """These strings must reach the parser even if they are special tokens."""
+        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
+
+    @abstractmethod
+    def read_call(self, reader: CallReader) -> Reading[None]:
+        """Read one call, announce it and write its arguments, or raise NotACallError."""
+
+    @abstractmethod
+    def head(self, name: str) -> list[str]:
+        """Return a regex for each lexeme of a call, up to where it has named its tool. `name` is a regex too."""
+
+    @abstractmethod
+    def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
+        """Return the Lark expression for the rest of a call whose parameters have this schema."""
+
+    def read_calls(self, reader: CallReader) -> Reading[None]:
+        """Read the calls that follow one opener, and their closer. A call is whole once its end has been read."""
+        if self.listed:
+            yield from reader.expect("[")
+        ended = self.may_decline and (yield from reader.accept("]"))
+        if ended and not (yield from reader.sees(self.closer)):
+            raise NotACallError
+        while not ended:
+            reader.in_call = False
+            yield from self.read_call(reader)
+            reader.in_call = self.listed or bool(self.closer)
+            yield from reader.skip(WHITESPACE + ",;")
+            ended = yield from (reader.accept("]") if self.listed else reader.sees(self.closer or self.opener))
+        if self.closer:
+            yield from reader.skip()
+            yield from reader.accept(self.closer)
+        reader.drop()
+
+    def openings(self, names: Iterable[str]) -> Openings:
+        """Return the regexes for all that begins a call of one of these tools."""
+        bracket = rf"\[{GAP}" if self.listed else ""
+        head = bracket + "".join(self.head(_any_of(names))) + self.after_name
+        opener = re.escape(self.opener) + GAP
+        unnamed = rf"(?<=\n){opener}{bracket}{self.before_name}|" if self.before_name else ""
+        named = opener + head if self.opener else ""
+        return Openings(named, named and unnamed + named, rf"[\s;]*\K{head}" if self.bare else "")
+
+    def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Return the Lark expression for an answer that is nothing but calls."""
+        return self._calls(lark, schemas, "" if self.bare else literal(self.opener), several, several)
+
+    def opened_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Return the Lark expression for the calls that one of the `openings` begins."""
+        opener = literal(self.opener) + ("?" if self.bare and self.opener else "")
+        return self._calls(lark, schemas, opener, several, False)
+
+    def _calls(self, lark: Lark, schemas: Schemas, opener: str, several: bool, several_openers: bool) -> str:
+        tails = by_expression(schemas, lambda schema: lark.rule(self.tail(lark, schema)))
+        calls = (" ".join([*map(regex, self.head(names)), tail]) for tail, names in tails.items())
+        call, gap, close = lark.rule(" | ".join(calls)), regex(GAP), self._close()
+        if self.listed:
+            more = f"({regex(',' + GAP)} {call})*" if several else ""
+            close = regex(GAP + r"\]") + (f" ({close})?" if self.bare else f" {close}")
+            return f'{opener} {opener and gap} "[" {gap} {call} {more} {close}'
+        more = f"({literal(self.separator)} {call})*" if self.separator and several else ""
+        group = lark.rule(f"{opener} {opener and gap} {call} {more} {close}")
+        return f"{group} ({gap} {group})*" if several_openers and not self.separator else group
+
+    def _close(self) -> str:
+        """Return the expression for what follows the last call's tail."""
+        return regex(GAP + re.escape(self.closer)) if self.closer else ""
+
+
+def by_expression(schemas: Schemas, write: Callable[[dict[str, Any]], str]) -> dict[str, str]:
+    """Map the expression of each schema to a regex for the tools that share it. A parser takes only so many choices."""
+    names: dict[str, list[str]] = {}
+    for name, schema in schemas.items():
+        names.setdefault(write(schema), []).append(name)
+    return {expression: _any_of(each) for expression, each in names.items()}
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, names))})"

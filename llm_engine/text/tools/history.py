@@ -1,0 +1,115 @@
+"""These functions rewrite a chat's messages, as templates read them, so that a template takes its tools and calls.
+
+Each rewrites a message by what comes no later than its results, so a later turn's prompt extends an earlier one's.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from llm_engine.text.tools.format import ToolFormat
+from llm_engine.text.tools.reader import ID_LENGTH
+from llm_engine.text.tools.registry import GENERAL_FORMAT
+from llm_engine.text.turns import Messages, count_leading_system, result_as_user, with_repeats_merged
+
+# The text does not name the tag of results, since a small model then writes its calls and answers in that tag.
+GENERAL_INSTRUCTIONS = """\
+You can call functions to answer the user. You have access to the following tools:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format, with arguments of the right types:
+<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+After a call you are given its result. Do not repeat the call: tell the user the answer in a plain sentence, \
+with no tags. Do the same if you need no function."""
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}
+
+
+def probe_chat(ids: Sequence[str] = ("a" * ID_LENGTH,), **fields: str) -> Messages:
+    """Return a chat with a call for each id, whose rendering shows how a template treats calls."""
+    calls = [
+        {"id": each, "type": "function", "function": {"name": "probe", "arguments": {"key": f"value{place}"}}}
+        for place, each in enumerate(ids)
+    ]
+    results = [{"role": "tool", "tool_call_id": each, "name": "probe", "content": "Done."} for each in ids]
+    called = {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+    return [{"role": "user", "content": "Hello."}, called, *results]
+
+
+def in_general_format(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+    """Write the tools, the calls and the results as plain text."""
+    if tools:
+        instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+        own = count_leading_system(messages)
+        messages = [*messages[:own], {"role": "system", "content": instructions}, *messages[own:]]
+    turns = with_calls_as_text(messages, GENERAL_FORMAT)
+    return with_repeats_merged([result_as_user(turn) if turn["role"] == "tool" else turn for turn in turns])
+
+
+def with_calls_as_text(messages: Messages, form: ToolFormat) -> Messages:
+    """Write each turn's calls at the end of its text, as JSON objects within the format's tags."""
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())]
+        if calls and form.listed:
+            turn["content"] += f"{form.opener}[{', '.join(calls)}]{form.closer}"
+        else:
+            turn["content"] += "\n".join(f"{form.opener}\n{call}\n{form.closer}".strip() for call in calls)
+    return turns
+
+
+def with_one_call_per_turn(messages: Messages) -> Messages:
+    """Split a turn with several calls into a turn for each, followed by that call's result."""
+    return list(_split_turns(messages))
+
+
+def _split_turns(messages: Messages) -> Iterator[dict[str, Any]]:
+    place = 0
+    while place < len(messages):
+        message, place = messages[place], place + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results = list(takewhile(lambda each: each["role"] == "tool", messages[place:]))
+        place += len(results)
+        order = {call.get("id"): index for index, call in enumerate(calls)}
+        by_id = len(order) == len(calls)
+        answers: dict[int, Messages] = {}
+        for index, result in enumerate(results):
+            in_order = min(index, len(calls) - 1)
+            answers.setdefault(order.get(result.get("tool_call_id"), in_order) if by_id else in_order, []).append(
+                result
+            )
+        for index, call in enumerate(calls):
+            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
+            yield from answers.get(index, ())
+
+
+def with_short_ids(messages: Messages) -> Messages:
+    """Replace each call's id, in the call and in its result, by one of nine letters and digits."""
+
+    def short(call_id: str) -> str:
+        if len(call_id) == ID_LENGTH and call_id.isascii() and call_id.isalnum():
+            return call_id
+        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:ID_LENGTH]
+
+    def rewritten(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        calls = [call | {"id": short(call.get("id", ""))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(rewritten, messages))
+
+
+def with_reasoning_alone(messages: Messages) -> Messages:
+    """Move the text of a turn with calls into its reasoning, if it has both."""
+    return [
+        message | {"content": "", "thinking": f"{message['thinking']}\n{message['content']}"}
+        if message.get("tool_calls") and message.get("thinking") and message["content"]
+        else message
+        for message in messages
+    ]

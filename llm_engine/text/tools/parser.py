@@ -1,0 +1,101 @@
+"""The tool call parser takes tool calls out of an answer as it streams."""
+
+from llm_engine.text.openings import QuotedCode
+from llm_engine.text.reasoning import ChannelParser, TagParser
+from llm_engine.text.result import ToolCall, join_tool_calls
+from llm_engine.text.tools.plan import ToolPlan
+from llm_engine.text.tools.reader import CallReader, NotACallError, Reading
+
+
+class ToolCallParser:
+    """This parser reads one sample. What stands in quoted code, or names no known tool, is given back as text."""
+
+    def __init__(self, plan: ToolPlan, reasoning: TagParser | ChannelParser | None = None) -> None:
+        self._plan, self._reasoning = plan, reasoning
+        self._reader = CallReader(plan.schemas)
+        self._code = QuotedCode()
+        self._broken_call: int | None = None
+        self._reading = self._read_answer()
+
+    @property
+    def calls(self) -> int:
+        return self._reader.calls
+
+    @property
+    def in_call(self) -> bool:
+        return self._reader.in_call
+
+    @property
+    def call_is_cut(self) -> bool:
+        """Tell whether the last call that was reported lacks its end."""
+        last = self.calls - 1 if self._plan.several else 0
+        return last == (self.calls - 1 if self.in_call else self._broken_call)
+
+    def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, list[ToolCall]]:
+        """Return the plain text and the pieces of calls that `text` adds.
+
+        `last` marks the end of the sample. With `cut` that end is the token limit, so what may be markup is dropped.
+        """
+        reader = self._reader
+        reader.unread, reader.ended = reader.unread + text, last and not cut
+        next(self._reading, None)
+        if cut and not (reader.calls or reader.unread or reader.held.strip()):
+            reader.release()
+        text, deltas, reader.text, reader.deltas = reader.text, join_tool_calls(reader.deltas), "", []
+        return text, [
+            each for each in deltas if (each.name or each.arguments) and (self._plan.several or not each.index)
+        ]
+
+    def _read_answer(self) -> Reading[None]:
+        """White space is held, so that what stands around the calls is left out of the text."""
+        reader, opener = self._reader, self._plan.format.opener
+        if self._plan.format.bare:
+            yield from self._read_calls()
+        has_closed = False
+        while char := (yield from reader.peek()):
+            closer = self._reasoning.skipped_closer if self._reasoning and not has_closed else ""
+            if char == opener[:1] and self._code.is_open and (yield from self._calls_end_the_answer()):
+                self._code = QuotedCode()
+            may_be_markup = char in (opener[:1], closer[:1]) and not self._code.is_open
+            if may_be_markup and (yield from reader.accept(opener)):
+                yield from self._read_calls()
+            elif may_be_markup and (yield from reader.accept(closer)):
+                has_closed = True
+                yield from reader.skip()
+                reader.drop()
+            else:
+                self._code.add((yield from reader.next()))
+                if not char.isspace():
+                    reader.release()
+        if not reader.calls:
+            reader.release()
+
+    def _calls_end_the_answer(self) -> Reading[bool]:
+        """Tell whether all the rest is whole calls. Code would have been closed after them, so they are not quoted."""
+        reader = self._reader
+        if not (yield from reader.sees(self._plan.format.opener)):
+            return False
+        trial, tried = ToolCallParser(self._plan), 0
+        while True:
+            text, _ = trial.parse(reader.unread[tried:], reader.ended)
+            if text or reader.ended:
+                return not text and trial.calls > 0 and not trial.call_is_cut
+            tried = len(reader.unread)
+            yield
+
+    def _read_calls(self) -> Reading[None]:
+        """Read the calls after an opener. Whatever proves to be none is read again as text."""
+        reader = self._reader
+        calls_before, opener_end = reader.calls, len(reader.held)
+        try:
+            yield from self._plan.format.read_calls(reader)
+        except NotACallError:
+            if reader.in_call:
+                self._broken_call = reader.calls - 1
+                reader.drop()
+            else:
+                reader.put_back(opener_end if reader.calls == calls_before else 0)
+                self._code.add(reader.held.lstrip())
+                reader.release()
+        if reader.calls > calls_before:
+            self._code = QuotedCode()

@@ -1,0 +1,222 @@
+"""The dispatcher is the heart of the routing process. The frontends hand it requests, and the supervisor workers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from kv_store.connector import Connector
+from kv_store.factory import open_connector
+from kv_store.spec import StoreSpec
+from llm_engine.config import EngineConfig
+from llm_engine.spec.background import BackgroundTasks
+from llm_engine.spec.errors import RequestError
+from router import messages as f
+from router.dispatch.admission import Admission
+from router.dispatch.cache_control import CacheControl
+from router.dispatch.context import Context
+from router.dispatch.frontends import FrontendRegistry
+from router.dispatch.kv.tier import Tier
+from router.dispatch.lifecycle import RequestLifecycle
+from router.dispatch.routing.policy import Policy
+from router.dispatch.routing.registry import WorkerRegistry
+from router.dispatch.routing.worker import Worker
+from router.dispatch.state import Frontend, RequestState
+from router.settings import DispatchSettings, Role
+from router.stats.meters import Meters
+from router.stats.metrics import Metrics
+from router.stats.recent import TICK_S, Recent, Window, find_bottleneck
+from router.stats.status import Status, StoreStatus, WorkerStatus
+from router.stats.totals import Totals, TotalsBoard
+from worker_link.messages import KeepAdapters
+from worker_link.stream import StreamLink, dial
+
+
+class Dispatcher:
+    """This class owns the queue, the workers and the stores, and starts a `RequestLifecycle` for each request."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        settings: DispatchSettings,
+        stores: Sequence[StoreSpec],
+        secret: str,
+        on_lost: Callable[[str, str], None],
+        connect: Callable[[StoreSpec], Connector] = open_connector,
+        board: TotalsBoard | None = None,
+    ) -> None:
+        """`on_lost` is told the id of a worker that must be replaced, and why."""
+        self.board, self._tasks = board or TotalsBoard(), BackgroundTasks()
+        totals = Totals("router", self.board, self._tasks)
+        admission = Admission(settings, lambda: self.frontends.announce_room(admission.full))
+        caching = settings.store_cache and config.prefix_cache
+        tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
+        hooks = on_lost, self._on_change, admission.retry, totals.meters.stepped
+        self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *hooks)
+        policy = Policy(settings, config.token_budget, config.layout.block_size)
+        self._context = Context(config, settings, self.registry, tiers, admission, policy, totals)
+        self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
+        self.cache = cache = CacheControl(self._context, self._launch)
+        # A frontend may make these calls, each by its name. It makes a call again if the routing process dies under it.
+        calls: dict[str, Callable[..., Awaitable[Any]]] = {}
+        calls |= {"status": self._plain_status, "metrics": self._metrics, "cache_stats": cache.stats}
+        calls |= {call.__name__: call for call in (cache.warm, cache.pin, cache.unpin, cache.pins, cache.remove_pin)}
+        calls |= {"clear_cache": cache.clear, "ping": self._ping}
+        self.frontends = FrontendRegistry(self._launch, self._announcement, calls, totals)
+        self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
+        self._secret = secret
+        self._admitting = True
+        self._states: dict[RequestState, None] = {}
+
+    @property
+    def meters(self) -> Meters:
+        """Return the meters of the whole cluster."""
+        return self._context.totals.whole()[1]
+
+    @property
+    def ready(self) -> bool:
+        return self._admitting and bool(self.registry.workers)
+
+    @property
+    def degraded(self) -> list[str]:
+        """List what is not as it should be, in words that may be shown without a key."""
+        stores = [f"the {tier.spec.kind} store is not in use" for tier in self._context.tiers if tier.fault]
+        return stores + [f"{worker_id} is being replaced" for worker_id in sorted(self.registry.absent)]
+
+    async def start(self) -> None:
+        """Check the stores, and start the background tasks."""
+        tiers = self._context.tiers
+        self.cache.restore_pins()  # first, so that adopting a full store does not evict them
+        await asyncio.gather(*(tier.check() for tier in tiers))
+        self._tasks.start("worker watch", self.registry.watch)
+        self._tasks.start("recent figures", self._tick)
+        self._tasks.start("pinned prefixes", self.cache.maintain)
+        for tier in tiers:
+            self._tasks.start(f"{tier.spec.kind} store", tier.maintain)
+
+    async def close(self) -> None:
+        """End every request with an error, and let go of the workers and the stores."""
+        self._admitting = False
+        for state in list(self._states):
+            state.end(RequestError("shutting_down", "the cluster shut down before the request finished"))
+        for worker_id in list(self.registry.workers):
+            self.registry.remove(worker_id, "the cluster shut down")
+        await self._tasks.close()
+        self.frontends.close()
+        for tier in self._context.tiers:
+            await tier.tidy()
+            tier.close()
+
+    async def serve_frontend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve a frontend's connection until it closes."""
+        await self.frontends.serve(StreamLink(reader, writer, f.FromFrontend))
+
+    async def idle(self) -> None:
+        """Wait until no request is under way."""
+        while self._states:
+            await next(iter(self._states)).ended.wait()
+
+    async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
+        """Dial a worker and start to use it. `unreachable` holds the indexes of the stores that its host lacks."""
+        self.registry.add(worker_id, role, await dial(host, port, self._secret), unreachable, (host, port))
+        self.registry.workers[worker_id].send(self._keep_adapters)
+
+    def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
+        """Put in force the pins of the served LoRA adapters alone, and have the workers keep the needed ones alone."""
+        self.cache.set_adapters(served_ids)
+        self._keep_adapters = KeepAdapters(needed_ids)
+        for worker in self.registry.workers.values():
+            worker.send(self._keep_adapters)
+
+    def detach(self, worker_id: str, cause: str) -> None:
+        """Stop using a worker at once. Its streams migrate."""
+        self.registry.detach(worker_id, cause)
+
+    async def drain(self, worker_id: str) -> None:
+        """Move a worker's streams away, and detach it. With nowhere to go, they finish where they are."""
+        worker = self._serving(worker_id)
+        worker.draining = True
+        worker.migrate_streams()
+        if worker.remotes:
+            await worker.emptied.wait()
+        if not worker.lost:
+            self.registry.remove(worker_id, "it was drained")
+
+    def retire(self, worker_id: str) -> None:
+        """Forget a worker that is gone for good, so that its absence is no fault."""
+        self.registry.remove(worker_id, "it was retired")
+        self.registry.absent.discard(worker_id)
+        self._on_change()
+
+    def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
+        """Put a worker in the other pool, under a name that says so. Its streams move if prompts will come."""
+        worker = self._serving(worker_id)
+        worker.id, worker.role = new_id, role
+        self.registry.workers[new_id] = self.registry.workers.pop(worker_id)
+        if role == "prefill" and any(other.role == "decode" for other in self.registry.ready):
+            worker.migrate_streams()
+        self._context.admission.retry()
+
+    def status(self) -> Status:
+        context, recent = self._context, self.recent()
+        counters, meters = context.totals.whole()
+        return Status(
+            [WorkerStatus.of(worker) for worker in self.registry.workers.values()],
+            [StoreStatus.of(tier, meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
+            counters,
+            len(context.admission),
+            recent,
+            find_bottleneck(recent),
+        )
+
+    def recent(self) -> Recent:
+        """Return the figures of the last few seconds."""
+        ledgers = [tier.ledger for tier in self._context.tiers]
+        leased = max((ledger.leased_bytes / ledger.capacity_bytes for ledger in ledgers), default=0.0)
+        return self._window.read(self.registry.ready, len(self._context.admission), leased)
+
+    async def _tick(self) -> None:
+        while True:
+            self._window.tick(asyncio.get_running_loop().time(), self.meters)
+            await asyncio.sleep(TICK_S)
+
+    def _serving(self, worker_id: str) -> Worker:
+        if worker_id not in self.registry.workers:
+            raise ValueError(
+                f"no worker {worker_id!r} is serving; choose from {', '.join(sorted(self.registry.workers))}"
+            )
+        return self.registry.workers[worker_id]
+
+    def _launch(self, submit: f.Submit, frontend: Frontend) -> RequestState:
+        """Start a request. Raises RequestError if the queue is full."""
+        if not self._admitting:
+            raise RequestError("shutting_down", "the cluster is shutting down")
+        if submit.routes is None:
+            self._context.admission.check_room()
+        if submit.request.cache_tenant:
+            request = replace(submit.request, shared_tokens=self.cache.shared_tokens(submit.request))
+            submit = msgspec.structs.replace(submit, request=request)
+        state = RequestState(submit, frontend, self._context, self._states.pop)
+        self._states[state] = None
+        state.spawn(RequestLifecycle(state).run())
+        return state
+
+    def _on_change(self) -> None:
+        """React to a worker or a store that has come or gone."""
+        self._context.admission.retry()
+        self.frontends.announce()
+
+    def _announcement(self) -> f.Announcement:
+        addresses = [worker.address for worker in self.registry.workers.values() if worker.address]
+        return f.Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+
+    async def _ping(self) -> None:
+        """Do nothing. The answer tells a frontend that this process runs."""
+
+    async def _plain_status(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self.status()) | {"degraded": self.degraded}
+
+    async def _metrics(self, model_name: str, tenant: str | None = None) -> str:
+        return Metrics(self, model_name, tenant).text().decode()

@@ -1,0 +1,212 @@
+"""This module tells the life of a request: it is admitted, prefilled, handed off, decoded, and migrated if need be.
+
+It runs in the routing process, which sees few of the tokens: a worker sends them straight to the request's frontend.
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
+from router.dispatch.routing.policy import Demand
+from router.dispatch.routing.worker import RemoteRequest, RemoteRequestEnded
+from router.dispatch.state import RequestState, Sample
+from worker_link import messages as m
+
+
+class Pair(NamedTuple):
+    """A pair is the request as it is open on its prefill worker and on its decode worker."""
+
+    prefill: RemoteRequest
+    decode: RemoteRequest  # the same object, unless the KV is handed off
+
+
+class RequestLifecycle:
+    """This class drives one request. Whatever it takes belongs to the `RequestState`, which frees it at the end."""
+
+    def __init__(self, state: RequestState) -> None:
+        self._state, self._request, self._context = state, state.request, state.context
+
+    async def run(self) -> None:
+        """Start the request. A sample that has tokens already was interrupted, and goes on from them."""
+        state = self._state
+        for sample in state.unfinished:
+            if sample.token_ids:
+                state.spawn(self._resume(sample))
+        if samples := state.unstarted:
+            await self._start(samples)
+
+    async def _resume(self, sample: Sample) -> None:
+        await self._decode(await self._migrate(sample, source=None), [sample])
+
+    async def _start(self, samples: list[Sample]) -> None:
+        """Prefill the request, on another worker each time that one is lost, and then decode the samples."""
+        state, admission, retrying = self._state, self._context.admission, self._state.admitted_before
+        while True:
+            plan = state.transfer_plan(state.names, len(self._request.prompt_token_ids))
+            await plan.look_up()
+            pair = await admission.turn(state.order, partial(self._place, plan, samples), retrying, state.queued_before)
+            try:
+                await self._prefill(pair, plan)
+                break
+            except RemoteRequestEnded:
+                state.note_death(pair.prefill)
+                state.recorder.migrated([sample.index for sample in samples], pair.prefill.worker)
+                pair.prefill.close()
+                pair.decode.close()
+                state.release(plan)
+                retrying = True
+        state.spawn(self._finish_handoff(pair, plan))
+        await self._await_chunks(pair.prefill)
+        await self._decode(pair.decode, samples)
+
+    def _place(self, plan: KVTransferPlan, samples: list[Sample]) -> Pair | None:
+        """Choose the workers, and reserve batch slots, KV blocks and store space; if one is lacking, reserve none."""
+        state, request, policy = self._state, self._request, self._context.policy
+        if state.ended.is_set():
+            return None
+        streams = len(samples) if request.sampling.max_tokens > 1 else 0
+        demand = self._demand(state.names, plan, streams)
+        if not request.takes_prefix_hits:
+            demand = demand._replace(cached={}, stored=0)  # every position must be computed
+        placement = policy.place(self._context.registry.ready, demand)
+        if placement and streams and placement.prefill is not placement.decode:
+            obstacle = plan.obstacle(placement.prefill, placement.decode)
+            if obstacle:
+                placement = policy.place(self._context.registry.ready, demand._replace(obstacle=obstacle))
+        if not placement:
+            return None
+        hands_off = streams > 0 and placement.prefill is not placement.decode
+        if hands_off and not plan.lease_handoff(placement.prefill, placement.decode):
+            return None
+        prefill = state.open_remote(placement.prefill, samples)
+        prefill.charge(tokens=policy.uncached_tokens(placement.prefill, demand))
+        decode = state.open_remote(placement.decode, samples) if hands_off else prefill
+        decode.charge(slots=demand.slots, streams=streams, blocks=policy.new_blocks(decode.worker, demand))
+        state.recorder.placed(placement, decode if hands_off else None)
+        return Pair(prefill, decode)
+
+    async def _prefill(self, pair: Pair, plan: KVTransferPlan) -> None:
+        """Have the prompt computed from its longest stored prefix, and emit the first token of each sample."""
+        prefill, decode = pair
+        sampling = self._request.sampling
+        takes_hits = self._context.caching and self._request.takes_prefix_hits
+        if takes_hits and (stored := plan.prompt_hit(prefill.worker)):
+            prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
+            prefill.send(m.Load(prefill.id, plan.fetch(prefill.worker, stored)))
+        missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
+        publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
+        prefill.working = True
+        keep, workers = decode is prefill and sampling.max_tokens > 1, self._context.registry.ready
+        prefill.send(m.Prefill(prefill.id, keep, publish, self._context.policy.prompt_slice(prefill.worker, workers)))
+        await prefill.until(lambda: prefill.prefilled)
+        assert prefill.prefilled
+        self._state.emit_first(prefill.prefilled)
+
+    async def _prepare_handoff(
+        self, source: RemoteRequest, target: RemoteRequest, plan: KVTransferPlan
+    ) -> list[m.Transfer]:
+        """Have `target` reserve blocks and start loading. Return the chunks that `source` must publish for it."""
+        target.send(m.Reserve(target.id, plan.length))
+        await plan.make_room()
+        with suppress(RemoteRequestEnded):  # the chunks will serve whichever worker takes its place
+            await target.until(lambda: target.lacks is not None)
+        everything = self._context.config.layout.needed_rois(plan.length)
+        present, missing = plan.split(target.worker, everything if target.lacks is None else target.lacks)
+        target.send(m.Load(target.id, present))
+        source.recipient = target
+        return missing
+
+    async def _await_chunks(self, source: RemoteRequest) -> None:
+        """Wait until the recipient has been told of every chunk that it is going to get."""
+        try:
+            await source.until(lambda: not any(transfer.urgent for transfer in source.unpublished))
+        except RemoteRequestEnded:
+            if source.recipient:
+                source.recipient.recompute_cause = f"{source.worker.id} was lost before it had published the KV"
+
+    async def _finish_handoff(self, pair: Pair, plan: KVTransferPlan) -> None:
+        """End the prompt's leases once all is published and loaded. If the decode worker is lost, they stay."""
+        prefill, decode = pair
+        with suppress(RemoteRequestEnded):
+            await prefill.until(lambda: not prefill.unpublished)
+        with suppress(RemoteRequestEnded):
+            if decode is not prefill:
+                prefill.close()
+                await decode.until(lambda: decode.loaded)
+            self._state.release(plan)
+        await plan.look_up()
+
+    async def _decode(self, remote: RemoteRequest, samples: list[Sample]) -> None:
+        """Stream samples from one worker until they finish, or must go on elsewhere."""
+
+        def unfinished() -> list[Sample]:
+            return [sample for sample in samples if not sample.finish_reason]
+
+        try:
+            if unfinished():
+                remote.working = not remote.worker.lost
+                remote.send(m.Resume(remote.id, [(sample.index, sample.token_ids[-1]) for sample in unfinished()]))
+                for sample in samples:
+                    sample.remote = remote
+            await remote.until(lambda: not unfinished() or (remote.asked_to_leave and self._context.registry.ready))
+            if unfinished():
+                remote.send(m.Suspend(remote.id))
+                await remote.until(lambda: remote.suspended)
+        except RemoteRequestEnded:
+            await self._state.recall(unfinished())
+            self._state.note_death(remote)
+        for sample in unfinished():
+            self._state.spawn(self._decode(await self._migrate(sample, remote), [sample]))
+        remote.charge(slots=0, streams=0)
+        with suppress(RemoteRequestEnded):
+            await remote.until(lambda: not remote.unpublished)
+        remote.close()
+
+    async def _migrate(self, sample: Sample, source: RemoteRequest | None) -> RemoteRequest:
+        """Open the sample on another worker, with its KV from `source` if that lives, or else from the stores."""
+        state, names = self._state, self._state.names_of(sample)
+        prompt_len = len(self._request.prompt_token_ids)
+        plan = state.transfer_plan(names, len(sample.token_ids) - 1)
+        admitted = source is not None or state.admitted_before  # A client that resumes waits for room like any other.
+
+        def place() -> RemoteRequest | None:
+            demand = self._demand(names, plan, streams=1)
+            policy, workers = self._context.policy, self._context.registry.ready
+            if not admitted and not policy.place(workers, demand._replace(obstacle="it has tokens already")):
+                return None
+            worker = policy.place_migration(workers, demand)
+            if not worker or state.ended.is_set():
+                return None
+            remote = state.open_remote(worker, [sample], sample.token_ids[prompt_len:-1])
+            remote.charge(slots=1, streams=1, blocks=policy.new_blocks(worker, demand))
+            return remote
+
+        target = await self._context.admission.turn(state.order, place, admitted, state.queued_before)
+        if source:
+            state.recorder.migrated([sample.index], source.worker, target.worker)
+        else:
+            state.recorder.resumed(sample.index, target.worker)
+        if source and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
+            missing = await self._prepare_handoff(source, target, plan)
+            source.send(m.Publish(source.id, sample.index, source.expect(missing)))
+            await self._await_chunks(source)
+        else:
+            target.recompute_cause = f"{source.worker.id} could not hand over its KV" if source else "it was resumed"
+            stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
+            target.send(m.Reserve(target.id, stored))
+            target.send(m.Load(target.id, plan.fetch(target.worker, stored)))
+        state.spawn(self._release_once_loaded(plan, target))
+        return target
+
+    async def _release_once_loaded(self, plan: KVTransferPlan, remote: RemoteRequest) -> None:
+        with suppress(RemoteRequestEnded):
+            await remote.until(lambda: remote.loaded)
+        self._state.release(plan)
+
+    def _demand(self, names: ChunkNames, plan: KVTransferPlan, streams: int) -> Demand:
+        """Describe to the routing policy what the plan's tokens need, and where they are cached."""
+        context, length = self._context, plan.length
+        blocks = context.config.layout.peak_blocks(length + 1)
+        stored = plan.stored_length() if context.caching else 0
+        return Demand(length, streams, blocks, context.registry.index.match(names.chain, length), stored)

@@ -1,0 +1,110 @@
+"""This module checks the API keys and the admin keys of both frontends."""
+
+import hmac
+import re
+from collections.abc import Sequence
+from functools import cache
+from hashlib import scrypt, sha256
+from pathlib import Path
+from typing import NamedTuple
+
+from llm_engine.spec.errors import RequestError, StartError
+from router.frontend.watched_files import WatchedFiles
+
+_NAMED_KEY = re.compile(r"([A-Za-z0-9_.@-]{1,64}):\s+(.*)")
+
+
+class Caller(NamedTuple):
+    """A caller is known by the digest of its key, and by the name that the key's file gives it."""
+
+    digest: bytes = b""
+    name: str | None = None
+    is_admin: bool = False
+
+    @property
+    def tenant(self) -> str:
+        """The owner of what the caller leaves behind: the key's name, or else the key. Empty without API keys."""
+        return self.name or (_unnamed_tenant(self.digest) if self.digest else "")
+
+
+class _KeyRing:
+    """A ring holds the keys of one kind: those that were given, and those that their file has now."""
+
+    def __init__(self, keys: Sequence[str], file: str | None) -> None:
+        given = [Caller(_digest(key)) for key in keys]
+
+        def read() -> list[Caller]:
+            return [Caller(_digest(key), name) for key, name in read_keys(Path(str(file))).items()] + given
+
+        self.configured = bool(keys or file)
+        self._callers = WatchedFiles([file] if file else [], read, given)
+
+    def find(self, authorization: str | None) -> Caller | None:
+        """Return whose key the header holds. The time that this takes does not depend on which it is."""
+        scheme, _, key = (authorization or "").strip().partition(" ")
+        offered = _digest(key.strip())
+        found = [caller for caller in self._callers.current() if hmac.compare_digest(offered, caller.digest)]
+        return found[0] if found and scheme.lower() == "bearer" else None
+
+
+class Access:
+    """This class holds the keys. Each check takes the value of the `authorization` header, and raises RequestError."""
+
+    def __init__(
+        self,
+        api_keys: Sequence[str],
+        admin_keys: Sequence[str],
+        api_key_file: str | None = None,
+        admin_key_file: str | None = None,
+    ) -> None:
+        self._api, self._admin = _KeyRing(api_keys, api_key_file), _KeyRing(admin_keys, admin_key_file)
+
+    def check(self, *authorizations: str | None) -> Caller:
+        """Require an API key or an admin key in one of the values. A cluster without API keys has one open caller."""
+        if not self._api.configured:
+            return Caller()
+        for authorization in authorizations:
+            admin = self._admin.find(authorization)
+            if caller := self._api.find(authorization) or admin:
+                return caller._replace(is_admin=admin is not None)
+        raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
+
+    def check_admin(self, authorization: str | None) -> None:
+        """Require an admin key, even if the cluster has no API keys."""
+        if not self._admin.find(authorization):
+            self.check(authorization)
+            raise RequestError("permission_denied", "this call needs the admin key; set $CLUSTERCTL_ADMIN_KEY")
+
+
+def read_keys(path: Path) -> dict[str, str | None]:
+    """Map each key of a file to its name. A line is `KEY`, `NAME: KEY`, blank, or a comment. No error quotes a key."""
+    try:
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+    except OSError as error:
+        raise StartError(f"cannot read the key file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartError(f"the key file {path} is not UTF-8; save it as UTF-8") from None
+    keys: dict[str, str | None] = {}
+    for number, line in enumerate(lines, 1):
+        if line and not line.startswith("#"):
+            name, key = named.groups() if (named := _NAMED_KEY.fullmatch(line)) else (None, line)
+            keys[checked_key(key, f"line {number} of {path}")] = name
+    return keys
+
+
+def checked_key(key: str, source: str) -> str:
+    """Return the key, or refuse it if a client could not put it in a header."""
+    if not key or not all("!" <= char <= "~" for char in key):
+        raise StartError(f"{source} is not a key: a key is printable ASCII without spaces")
+    return key
+
+
+def _digest(key: str) -> bytes:
+    # Digests have one length, so comparing them does not give away a key's.
+    return sha256(key.encode(errors="replace")).digest()
+
+
+@cache  # Only keys that have passed a check come here.
+def _unnamed_tenant(key_digest: bytes) -> str:
+    """Return a key's tenant. It gets stored, so a slow hash makes guesses at the key costly. No name has a colon."""
+    return "key:" + scrypt(key_digest, salt=b"clusterctl tenant 1", n=2**12, r=8, p=1, dklen=16).hex()

@@ -1,0 +1,40 @@
+"""One budget bounds the request bodies that a frontend holds, over HTTP and gRPC together."""
+
+from llm_engine.spec.errors import RequestError
+
+BUDGET_BYTES = 128 * 2**20
+BODY_TIMEOUT_S = 60.0
+
+
+class BodyBudget:
+    """The budget counts bytes that have arrived, so a length that is merely declared takes nothing from others."""
+
+    def __init__(self) -> None:
+        self.free_bytes = BUDGET_BYTES
+
+
+class BodyShare:
+    """A share is what one request holds of the budget. It lasts as long as the request, as its parsed body does."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget, self._held_bytes = budget, 0
+
+    def __enter__(self) -> "BodyShare":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._budget.free_bytes += self._held_bytes
+        self._held_bytes = 0
+
+    def check(self, more_bytes: int) -> None:
+        """Raise RequestError unless the request may grow by this much.
+
+        It must leave as much free as it holds. So large bodies are refused first, and cannot keep small ones out.
+        """
+        if self._held_bytes + more_bytes > self._budget.free_bytes - more_bytes:
+            raise RequestError("overloaded", "too many large requests are under way; retry later")
+
+    def take(self, size_bytes: int) -> None:
+        self.check(size_bytes)
+        self._budget.free_bytes -= size_bytes
+        self._held_bytes += size_bytes

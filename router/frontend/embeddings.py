@@ -1,0 +1,66 @@
+"""An embedding is a request that ends with its prefill. This module runs one for each input of a call."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llm_engine.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from llm_engine.text.embedding import Vector
+from llm_engine.text.result import Usage
+from router.frontend.generation import Generation, Route
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """This is the answer to one call: a vector and a route for each input."""
+
+    id: str
+    vectors: list[Vector]
+    routes: list[Route]
+    usage: Usage
+    adapter: str  # as in `EngineRequest`
+
+
+def inputs_at_once(config: EngineConfig) -> int:
+    """Return how many of a call's inputs run at a time: enough that short ones fill a step."""
+    return min(config.max_num_seqs, max(16, config.token_budget // 8))
+
+
+async def run_all(
+    requests: Sequence[EngineRequest], submit: Callable[[EngineRequest], Generation], at_once: int
+) -> list[Generation]:
+    """Run the requests to their ends, `at_once` at a time. The first that fails cancels the rest, and raises.
+
+    A call may hold more inputs than the queue, and other clients' requests take turns with them. If the queue is
+    full, fewer run at once; the call is refused only when none of its requests is under way.
+    """
+    finished: dict[int, Generation] = {}
+    pending, under_way = deque(enumerate(requests)), 0
+
+    async def run_in_turn() -> None:
+        nonlocal under_way
+        while pending:
+            place, request = pending.popleft()
+            under_way += 1
+            try:
+                with submit(request) as generation:
+                    await anext(generation)
+                finished[place] = generation
+            except RequestError as error:
+                if error.code != "overloaded" or under_way == 1:
+                    raise
+                pending.appendleft((place, request))
+                return
+            finally:
+                under_way -= 1
+
+    tasks = [asyncio.create_task(run_in_turn()) for _ in range(min(at_once, len(requests)))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return [finished[place] for place in range(len(requests))]

@@ -1,0 +1,1 @@
+"""The gRPC frontend serves `clusterctl.v1`, health checks and reflection."""

@@ -1,0 +1,131 @@
+"""The `Inference` service generates, embeds, tokenizes and detokenizes over gRPC."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+
+from clusterctl_api.v1 import inference_pb2 as pb
+from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
+from grpc.aio import ServicerContext
+
+from llm_engine.spec.sampling import Token
+from llm_engine.spec.weights_id import weights_id
+from llm_engine.text.result import CompletionOutput
+from router.frontend.access import Access
+from router.frontend.client_call import ClientCall
+from router.frontend.embeddings import Embeddings
+from router.frontend.grpc.calls import guarded, metadata
+from router.frontend.grpc.requests import read_embedding_request, read_prompt, read_request, read_resume
+from router.frontend.inference import Inference
+from router.frontend.reply import Reply
+
+
+class InferenceService(InferenceServicer):
+    """This class implements `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
+
+    def __init__(self, inference: Inference, access: Access) -> None:
+        self._inference, self._access = inference, access
+
+    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
+        async with self._call(context) as call:
+            self._inference.check_model(request.model)
+            longest = self._inference.config.max_model_len
+            asked, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, longest)))
+            # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
+            with await self._inference.start([asked], call, context.time_remaining(), so_far) as reply:
+                await self._stream(reply, context)
+
+    async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
+        async with self._call(context) as call:
+            self._inference.check_model(request.model)
+            asked = await asyncio.to_thread(read_embedding_request, request)
+            return await asyncio.to_thread(_embed_response, await self._inference.embed(asked, call))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
+        async with self._call(context):
+            prompt = await asyncio.to_thread(read_prompt, request, "prompt")
+            special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+            return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, special))
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
+        async with self._call(context):
+            return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids))
+
+    async def GetModel(self, request: pb.GetModelRequest, context: ServicerContext) -> pb.GetModelResponse:
+        async with self._call(context):
+            config = self._inference.config
+            return pb.GetModelResponse(
+                name=self._inference.model_names[0],
+                max_model_len=config.max_model_len,
+                vocab_size=config.vocab_size,
+                dtype=config.layout.dtype,
+                eos_token_ids=config.eos_token_ids,
+                has_chat_template=self._inference.text.has_chat_template,
+                embedding_dimensions=config.pooling.dimensions if config.pooling else 0,
+            )
+
+    @asynccontextmanager
+    async def _call(self, context: ServicerContext) -> AsyncIterator[ClientCall]:
+        """Check the call's key, and record a rejection before it becomes a status."""
+        call = ClientCall(metadata(context, "x-request-id"))
+        async with guarded(context):
+            with call.recording_rejection(self._inference.totals):
+                call.caller = self._access.check(metadata(context, "authorization"))
+                yield call
+
+    async def _stream(self, reply: Reply, context: ServicerContext) -> None:
+        """Write a message for each delta. The first also has what a resume needs and the prompt's logprobs."""
+        prompt = reply.prompts[0]
+        sampling, first = prompt.engine_request.sampling, True
+        async for delta in reply:
+            response = self._response(reply.id, delta)
+            if first:
+                response.weights_id = weights_id(self._inference.config, prompt.engine_request.adapter)
+            if first and sampling.seed != 2**64 - 1:  # Only a client gives that seed, and as -1 it would mean none.
+                response.seed = sampling.seed - 2**64 * (sampling.seed >= 2**63)
+            if first and sampling.prompt_logprobs is not None:
+                scored = [Token(prompt.engine_request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
+                await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
+            first = False
+            if delta.finish_reason:
+                response.route.CopyFrom(pb.Route(**asdict(reply.route(delta.index))))
+            if reply.complete:
+                response.usage.CopyFrom(pb.Usage(**asdict(reply.usage)))
+            await context.write(response)
+
+    def _response(self, request_id: str, delta: CompletionOutput) -> pb.GenerateResponse:
+        response = pb.GenerateResponse(
+            request_id=request_id,
+            index=delta.index,
+            text=delta.text,
+            reasoning=delta.reasoning,
+            finish_reason=delta.finish_reason,
+            stop_string=delta.stop_reason if isinstance(delta.stop_reason, str) else None,
+            stop_token_id=delta.stop_reason if isinstance(delta.stop_reason, int) else None,
+        )
+        for part in delta.tool_calls:
+            response.tool_calls.add(index=part.index, id=part.id, name=part.name, arguments_json=part.arguments)
+        for token in delta.tokens:
+            response.token_ids.append(token.id)
+            if token.logprob is not None:
+                response.logprobs.append(self._logprob(token))
+        return response
+
+    def _add_prompt_logprobs(self, response: pb.GenerateResponse, tokens: Sequence[Token]) -> None:
+        response.prompt_logprobs.extend([self._logprob(token) for token in tokens])
+
+    def _logprob(self, token: Token) -> pb.TokenLogprob:
+        return pb.TokenLogprob(
+            token_id=token.id,
+            text=self._inference.text.tokenizer.token_text(token.id),
+            logprob=token.logprob,
+            top=[self._logprob(Token(*other)) for other in token.top],
+        )
+
+
+def _embed_response(answer: Embeddings) -> pb.EmbedResponse:
+    response = pb.EmbedResponse(request_id=answer.id, usage=pb.Usage(**asdict(answer.usage)))
+    for vector, route in zip(answer.vectors, answer.routes, strict=True):
+        response.embeddings.add(values=vector.tolist(), route=pb.Route(**asdict(route)))
+    return response

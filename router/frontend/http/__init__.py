@@ -1,0 +1,1 @@
+"""The HTTP frontend serves the OpenAI-compatible API. `operations` lists its routes."""

@@ -1,0 +1,102 @@
+"""The ASGI application checks each request's site and key, routes it, parses its body, and reports its errors."""
+
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from llm_engine.spec.errors import RequestError
+from router.frontend.access import Access
+from router.frontend.body_budget import BodyBudget
+from router.frontend.http.errors import OPENAI_ERRORS, NotFoundError
+from router.frontend.http.exchange import Exchange
+from router.frontend.http.handlers import Handlers
+from router.frontend.http.messages.errors import ANTHROPIC_ERRORS
+from router.frontend.http.openai.requests import parse_body
+from router.frontend.http.operations import OPERATIONS, Operation
+from router.frontend.http.sites import Sites
+from router.frontend.inference import Inference
+
+PATHS = tuple(dict.fromkeys(operation.path for operation in OPERATIONS))
+
+
+def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget, sites: Sites) -> ASGIApp:
+    async def refuse(error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer a request that reaches no endpoint, in the format of the API that it was meant for."""
+        errors = ANTHROPIC_ERRORS if _tail(scope["path"]).startswith("/messages") else OPENAI_ERRORS
+        exchange = Exchange(scope, receive, send, errors, bodies)
+        exchange.call.record_rejection(error, inference.totals)
+        await exchange.fail(error)
+
+    async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
+        await refuse(_no_route(scope["path"]), scope, receive, send)
+
+    routes = [Route(path, _Endpoint(path, handlers, inference, access, bodies)) for path in PATHS]
+    routed = sites.with_cors(Router(routes, redirect_slashes=False, default=not_found))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            sites.check(Headers(scope=scope))
+        except RequestError as error:
+            await refuse(error, scope, receive, send)
+        else:
+            await routed(scope, receive, send)
+
+    return app
+
+
+class _Endpoint:
+    """An endpoint is the ASGI application of one path."""
+
+    def __init__(self, path: str, handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget) -> None:
+        self._handlers, self._inference, self._access, self._bodies = handlers, inference, access, bodies
+        self._operations = {operation.method: operation for operation in OPERATIONS if operation.path == path}
+        self._errors = next(iter(self._operations.values())).errors
+        if "GET" in self._operations:
+            self._operations["HEAD"] = self._operations["GET"]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, self._errors, self._bodies)
+        try:
+            if operation := self._operations.get(scope["method"]):
+                with exchange.share, exchange.call.recording_rejection(self._inference.totals):
+                    await self._serve(exchange, operation)
+            else:
+                await self._refuse_method(exchange)
+        except Exception as error:
+            await exchange.fail(error)
+
+    async def _serve(self, exchange: Exchange, operation: Operation) -> None:
+        handler = getattr(self._handlers, operation.handler)
+        if operation.needs_key:
+            exchange.call.caller = self._access.check(*exchange.authorizations())
+        if operation.body is None:
+            await handler(exchange)
+            return
+        if operation.generates:
+            self._inference.check_room()
+        body = parse_body(await exchange.read_body(), operation.body)
+        self._inference.check_model(body.model)
+        await exchange.until_hang_up(partial(handler, exchange, body))
+
+    async def _refuse_method(self, exchange: Exchange) -> None:
+        method, allowed = exchange.request.method, ", ".join(self._operations)
+        message = f"{method} is not offered on this route, which takes {allowed}"
+        if method == "OPTIONS":
+            message += "; to let a web page call the cluster, give its origin to --allowed-origins"
+        exchange.call.record_rejection(error := RequestError("invalid_request", message), self._inference.totals)
+        await exchange.respond(self._errors.describe(error)[1], 405, {"allow": allowed})
+
+
+def _no_route(path: str) -> NotFoundError:
+    """Say that a route is not offered or, if only the client's base URL is wrong, which route it meant."""
+    tail = _tail(path)
+    meant = next((known for known in PATHS if known in (tail, f"/v1{tail}")), None)
+    remedy = f"check the base URL, since the route is {meant}" if meant else "/openapi.json lists those that are"
+    return NotFoundError(f"the route {path!r:.200} is not offered; {remedy}")
+
+
+def _tail(path: str) -> str:
+    """Return a path without the `/v1` that a wrong base URL leaves out or doubles."""
+    return "/" + "/".join(part for part in path.split("/") if part not in ("", "v1"))

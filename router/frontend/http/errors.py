@@ -1,0 +1,69 @@
+"""This module writes errors as each API's clients expect them."""
+
+import logging
+import re
+
+from llm_engine.spec.errors import ErrorCode, RequestError
+from router.frontend.http.openai.shapes import ErrorBody, ErrorDetail
+
+log = logging.getLogger(__name__)
+
+STATUSES: dict[ErrorCode, int] = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "grammar_failed": 400,
+    "invalid_api_key": 401,
+    "permission_denied": 403,
+    "model_not_found": 404,
+    "client_too_slow": 408,
+    "request_too_large": 413,
+    "overloaded": 429,
+    "queue_timeout": 429,
+    "cancelled": 499,
+    "shutting_down": 503,
+    "unavailable": 503,
+    "deadline_exceeded": 504,
+}
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+class NotFoundError(RequestError):
+    """The URL names no route, or no stored response."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_request", message)
+
+
+def describe(error: Exception) -> tuple[int, ErrorBody]:
+    """Return the status and the body for any exception. One that is not a RequestError is a bug, and is logged."""
+    if not isinstance(error, RequestError):
+        log.error("a request failed in the HTTP frontend", exc_info=error)
+        error = RequestError("internal_error", "the router failed on this request; see `clusterctl logs`")
+    status = 404 if isinstance(error, NotFoundError) else STATUSES.get(error.code, 500)
+    kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    # A message may quote the client, lone surrogates and all.
+    message = error.message.encode(errors="replace").decode()
+    return status, ErrorBody(ErrorDetail(message, kind, error.param, error.code))
+
+
+class ErrorFormat:
+    """This is OpenAI's way of writing errors. Another API overrides it."""
+
+    body: type = ErrorBody
+    # Clients such as LiteLLM and LangChain search for these words, and then trim the prompt and try again.
+    overflow_words = "This model's maximum context length is {limit} tokens, and the request exceeds the context window"
+    # Our own message loses this part, which would repeat those words.
+    said_already = re.compile(r" but the limit is \d+( tokens|, the answer included)")
+
+    def describe(self, error: Exception) -> tuple[int, object]:
+        return describe(error)
+
+    def overflow(self, error: RequestError, limit: int) -> RequestError:
+        """Reword a context length error as this API's own servers word it."""
+        # LiteLLM would take the 429 in "9,429 tokens" for a rate limit.
+        cause = self.said_already.sub("", re.sub(r"(?<=\d),(?=\d)", "", error.message))
+        return RequestError(error.code, f"{self.overflow_words.format(limit=limit)}: {cause}", error.param)
+
+
+OPENAI_ERRORS = ErrorFormat()

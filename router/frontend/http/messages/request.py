@@ -1,0 +1,192 @@
+"""This module defines the body of the Messages API, and translates it into a chat."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from llm_engine.text.messages import (
+    ContentPart,
+    Function,
+    FunctionName,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    ToolName,
+)
+from llm_engine.text.request import Chat, Request, StructuredOutputs
+from router.frontend.http.conversation import Conversation, hosted_tool, joined, required
+from router.frontend.http.openai.requests import GenerateBody
+
+# Claude Code begins its system prompt with this line. It changes between requests, so no prefix would ever hit.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class TextBlockParam(Struct):
+    """This is a piece of the system prompt or of a tool's result."""
+
+    type: Literal["text", "tool_reference", "image", "document"]
+    text: str = ""
+    tool_name: str = ""
+
+    @property
+    def words(self) -> str:
+        return self.tool_name if self.type == "tool_reference" else ContentPart(self.type, self.text).words
+
+
+class BlockParam(Struct):
+    """This is one block of a turn. Its type says which fields it has. A thinking block's signature is not checked."""
+
+    type: Literal["text", "image", "document", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: str | list[TextBlockParam] | None = None
+    is_error: bool | None = None
+
+
+class MessageParam(Struct):
+    """This is one turn of a conversation."""
+
+    role: Literal["user", "assistant", "system"]
+    content: str | list[BlockParam]
+
+
+class ToolParam(Struct):
+    """This offers the model a tool that the client runs."""
+
+    type: str | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoiceParam(Struct):
+    """This says whether the model may, must or must not use a tool."""
+
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingParam(Struct):
+    """This turns a reasoning model's thinking on or off, and may bound it."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
+class OutputFormat(Struct):
+    """This holds the JSON schema that the answer must fit."""
+
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    """This asks for a structured answer, or for more or less reasoning."""
+
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class MessagesRequest(GenerateBody, kw_only=True):
+    """This asks the model for the next turn of a conversation, or to continue a last turn that is the assistant's."""
+
+    messages: list[MessageParam]
+    system: str | list[TextBlockParam] = ""
+    tools: Sequence[ToolParam] = ()
+    tool_choice: ToolChoiceParam | None = None
+    stop_sequences: Sequence[str] = ()
+    thinking: ThinkingParam | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # This is the earlier name of `output_config.format`.
+    chat_template_kwargs: dict[str, Any] | None = None
+    # These do not change the answer.
+    cache_control: dict[str, Any] | None = None
+    context_management: dict[str, Any] | None = None
+
+    def requests(self) -> list[Request]:
+        form = (self.output_config and self.output_config.format) or self.output_format
+        structure = self._structure(StructuredOutputs(json=form.schema) if form else None, "output_config.format")
+        own: dict[str, Any] = {"stop": self.stop_sequences or self.stop, "structured_outputs": structure}
+        if self.thinking and self.thinking.budget_tokens is not None:
+            own["thinking_token_budget"] = self.thinking.budget_tokens
+        params = self._params(**own)
+        return [Request(self.chat(), params, None, self.cache_salt, self.priority, fit_max_tokens=True)]
+
+    def chat(self) -> Chat:
+        conversation = Conversation()
+        if system := joined(BILLING_LINE.sub("", text) for text in _texts(self.system)):
+            conversation.add_parts("system", {"system": ContentPart("text", system)})
+        for place, message in enumerate(self.messages):
+            _add_turn(conversation, message, f"messages[{place}]")
+        messages = conversation.messages()
+        prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if prefilled and not messages[-1].content:
+            prefilled, messages = False, messages[:-1]
+        # As on Anthropic's own servers, a model thinks only if it is asked to.
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        return Chat(
+            messages,
+            [_tool(tool, f"tools[{place}]") for place, tool in enumerate(self.tools)],
+            self._tool_choice(),
+            not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
+            {"enable_thinking": thinks, **(self.chat_template_kwargs or {})},
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            reasoning_effort=self.output_config.effort if self.output_config else None,
+        )
+
+    def _tool_choice(self) -> ToolChoice | None:
+        choice = self.tool_choice
+        if choice is None:
+            return None
+        if choice.type == "tool":
+            return NamedToolChoice("function", FunctionName(required(choice.name, "tool_choice.name")))
+        return "required" if choice.type == "any" else choice.type
+
+
+def _texts(content: str | list[TextBlockParam]) -> list[str]:
+    return [content] if isinstance(content, str) else [block.words for block in content]
+
+
+def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> None:
+    blocks = [BlockParam("text", message.content)] if isinstance(message.content, str) else message.content
+    named = [(f"{param}.content[{place}]", block) for place, block in enumerate(blocks)]
+    for is_content, run in groupby(named, lambda each: each[1].type in ("text", "image", "document")):
+        if is_content:
+            conversation.add_parts(message.role, {at: _part(block, at) for at, block in run})
+        else:
+            for at, block in run:
+                _add_block(conversation, block, at)
+
+
+def _part(block: BlockParam, param: str) -> ContentPart:
+    if block.type == "image" or block.type == "document":
+        return ContentPart(block.type)
+    return ContentPart("text", required(block.text, f"{param}.text"))
+
+
+def _add_block(conversation: Conversation, block: BlockParam, param: str) -> None:
+    if block.type == "thinking":
+        conversation.add_reasoning(block.thinking or "")
+    elif block.type == "tool_use":
+        call_id, name = required(block.id, f"{param}.id"), required(block.name, f"{param}.name")
+        conversation.add_call(call_id, name, block.input or {})
+    elif block.type == "tool_result":
+        text = ("Error: " if block.is_error else "") + joined(_texts(block.content or ""))
+        conversation.add_result(required(block.tool_use_id, f"{param}.tool_use_id"), text)
+
+
+def _tool(tool: ToolParam, param: str) -> Tool:
+    if tool.type and tool.type != "custom":
+        raise hosted_tool(tool.type, f"{param}.type")
+    name, schema = required(tool.name, f"{param}.name"), required(tool.input_schema, f"{param}.input_schema")
+    return Tool("function", Function(name, tool.description, schema, tool.strict))

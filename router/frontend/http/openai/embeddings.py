@@ -1,0 +1,72 @@
+"""This module holds the body and the answer of OpenAI's /v1/embeddings."""
+
+import base64
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from llm_engine.text.request import EmbeddingRequest, split_inputs
+from router.frontend.embeddings import Embeddings
+from router.frontend.http.openai.requests import Body
+from router.frontend.http.openai.shapes import PromptTokensDetails
+
+
+class EmbeddingsRequest(Body, kw_only=True):
+    """This asks for the embeddings of one or more inputs, each a text or a list of token ids."""
+
+    input: str | list[int | str | list[int]]
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    prompt_name: str | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str = ""
+    priority: int = 0
+    user: str | None = None  # It does not change the answer.
+
+    def request(self) -> EmbeddingRequest:
+        return EmbeddingRequest(
+            split_inputs(self.input),
+            self.dimensions,
+            self.prompt_name,
+            self.truncate_prompt_tokens,
+            self.add_special_tokens,
+            self.cache_salt,
+            self.priority,
+            self.model or "",
+        )
+
+
+class Embedding(Struct, kw_only=True):
+    """This is the vector of one input: numbers, or little-endian float32 values in base64."""
+
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(Struct):
+    """This counts the tokens of all the inputs."""
+
+    prompt_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class EmbeddingList(Struct, kw_only=True):
+    """This holds the embeddings in the order of their inputs."""
+
+    object: Literal["list"] = "list"
+    data: list[Embedding]
+    model: str
+    usage: EmbeddingUsage
+
+
+def embedding_list(answer: Embeddings, body: EmbeddingsRequest, model: str) -> EmbeddingList:
+    as_text = body.encoding_format == "base64"
+    data = [
+        Embedding(index=index, embedding=base64.b64encode(vector.data).decode() if as_text else vector.tolist())
+        for index, vector in enumerate(answer.vectors)
+    ]
+    tokens, details = answer.usage.prompt_tokens, PromptTokensDetails(answer.usage.cached_tokens)
+    return EmbeddingList(data=data, model=model, usage=EmbeddingUsage(tokens, tokens, details))

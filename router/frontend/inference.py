@@ -1,0 +1,164 @@
+"""The one request path under every frontend: it validates, tokenizes and submits a request, and returns a reply.
+
+A frontend only translates: its own format into `Request` records, and the deltas of the `Reply` back.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from llm_engine.config import EngineConfig
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.weights_id import weights_id
+from llm_engine.text import limits, params
+from llm_engine.text.detokenizer import ProcessedRequest
+from llm_engine.text.embedding import EmbeddingProcessor
+from llm_engine.text.grammar.checker import GrammarChecker
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import EmbeddingRequest, Prompt, Request
+from llm_engine.text.result import Usage
+from router.frontend.client_call import ClientCall
+from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
+from router.frontend.generation import AnswerSoFar
+from router.frontend.grammar_checks import GrammarChecks
+from router.frontend.logprobs import limit_logprobs
+from router.frontend.reply import Reply
+from router.frontend.router_client import RouterClient
+from router.frontend.settings import FrontendSettings
+
+T = TypeVar("T")
+BURST_REQUESTS = 1024
+"""So many more than `--max-queued` may wait for a thread, since part of a burst goes straight to the workers."""
+
+
+class _BoundedExecutor:
+    """This is a thread pool with a bounded queue. Each kind of blocking work has one, so none holds up another."""
+
+    def __init__(self, work: str, threads: int, max_waiting: int) -> None:
+        self._work, self._room = work, max_waiting
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=work)
+
+    async def run(self, call: Callable[[], T]) -> T:
+        if not self._room:
+            message = f"more than --max-queued requests are waiting for {self._work}; retry later"
+            raise RequestError("overloaded", message)
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+        finally:
+            self._room += 1
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class Inference:
+    """The frontends call this class on their event loop. Every refusal is a RequestError."""
+
+    def __init__(self, config: EngineConfig, settings: FrontendSettings, router: RouterClient) -> None:
+        self.config = config
+        self.text = TextProcessor(
+            config, settings.chat_template, settings.tool_call_parser, settings.served_model_names
+        )
+        self.model_names = self.text.models.names
+        self._embedder = EmbeddingProcessor(config, self.text)
+        self._router, self.totals = router, router.totals
+        self._share_cache = settings.share_cache
+        self._grammars = GrammarChecker(config)
+        executor = partial(_BoundedExecutor, max_waiting=router.settings.max_queued + BURST_REQUESTS)
+        self._prompt_executor = executor("tokenizing", threads=4)
+        self._quick_check_executor = executor("grammar checks", threads=4)
+        self._slow_check_executor = executor("checks of slow grammars", threads=1)
+        self._tokenize_executor = executor("the tokenizer", threads=1)
+        self._checks = GrammarChecks(
+            self._grammars, self._quick_check_executor.run, self._slow_check_executor.run, router.settings
+        )
+
+    def check_model(self, name: str | None) -> None:
+        """Refuse a model name that is not served. A request need not name a model."""
+        self.text.models.adapter_id(name)
+
+    def check_room(self) -> None:
+        """Refuse if the queue is full, so that a frontend need not read a request in vain."""
+        self._router.check_room()
+
+    async def start(
+        self,
+        requests: Sequence[Request],
+        call: ClientCall,
+        timeout_s: float | None = None,
+        so_far: AnswerSoFar | None = None,
+    ) -> Reply:
+        """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
+        tenant = self._cache_tenant(call)
+        with self.text.models.resolving(), ExitStack() as admitted:
+            prompts = await self._prepare(requests, tenant)
+            if so_far:
+                so_far.check_weights(weights_id(self.config, prompts[0].engine_request.adapter))
+                await self._prompt_executor.run(
+                    partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
+                )
+            generations = []
+            for place, prompt in enumerate(prompts):
+                request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
+                request = replace(request, timeout_s=timeout_s)
+                generations.append(admitted.enter_context(self._router.submit(request, so_far)))
+            reply = Reply(call.id, self.text, prompts, generations, self._checks.validate)
+            if so_far:
+                await asyncio.to_thread(reply.replay, so_far)
+            admitted.pop_all()
+        call.submitted = True
+        return reply
+
+    async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
+        """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
+        limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
+        self._router.check_room()
+        with self.text.models.resolving():
+            prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
+            inputs = [call.own(each, place, self._cache_tenant(call)) for place, each in enumerate(prepared)]
+            call.submitted = True
+            done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
+        routes = [generation.routes[0] for generation in done]
+        usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
+        vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
+        return Embeddings(call.id, vectors, routes, usage, inputs[0].adapter)
+
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters that this frontend's requests have, or may yet get."""
+        return self.text.models.reachable_ids() | self._router.adapters_in_use()
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return await self._tokenize_executor.run(lambda: self.text.detokenize(token_ids))
+
+    def close(self) -> None:
+        for executor in (
+            self._prompt_executor,
+            self._quick_check_executor,
+            self._slow_check_executor,
+            self._tokenize_executor,
+        ):
+            executor.close()
+        self._grammars.close()
+
+    def _cache_tenant(self, call: ClientCall) -> str:
+        return "" if self._share_cache else call.caller.tenant
+
+    async def _prepare(self, requests: Sequence[Request], tenant: str) -> list[ProcessedRequest]:
+        """Validate and tokenize the requests off the event loop, and check their grammars."""
+        if not requests:
+            raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
+        limits.check_count(len(requests), limits.MAX_PROMPTS, "prompts", "prompt")
+        n = params.sample_count(requests[0].params, self.config)
+        limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
+        # Before any work is spent on a request that would be refused anyway.
+        self._router.check_room()
+        prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
+        return [await self._checks.checked(prompt, tenant) for prompt in limit_logprobs(prompts)]

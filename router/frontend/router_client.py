@@ -1,0 +1,245 @@
+"""A frontend reaches the routing process, and hears the workers' tokens, through this module.
+
+It outlives the routing process: the successor is sent every request that is still open, with its tokens so far.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from llm_engine.spec.background import BackgroundTasks
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from router import messages as f
+from router.frontend.generation import AnswerSoFar, Generation
+from router.frontend.request import FrontendRequest
+from router.settings import DispatchSettings
+from router.stats.totals import Totals, TotalsBoard
+from worker_link.messages import Streamed
+from worker_link.stream import Link, Outbox, StreamLink
+
+RECONNECT_EVERY_S = 0.02
+HEAD_START_S = 0.1
+"""A new routing process hears of running requests this much sooner, from all the frontends, than of those that wait."""
+REDIAL_EVERY_S = 1.0
+PATIENCE_S = 10.0
+"""Once the routing process has been away for this long, calls fail, and the frontend says that it is not ready."""
+REPLACED = "the routing process was replaced"
+
+
+async def dial_router(path: str) -> Link[f.ToFrontend, f.FromFrontend]:
+    return StreamLink(*await asyncio.open_unix_connection(path), f.ToFrontend)
+
+
+class _PendingCall(NamedTuple):
+    message: f.Call
+    returned: asyncio.Future[f.Returned]
+
+
+class RouterClient:
+    """This class holds a frontend's requests and its links. It runs on the frontend's event loop."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: DispatchSettings,
+        board: TotalsBoard,
+        dial_router: Callable[[], Awaitable[Link[f.ToFrontend, f.FromFrontend]]],
+        dial_worker: Callable[[str, int, str], Awaitable[Link[Streamed, None]]],
+    ) -> None:
+        """`dial_worker` takes a host, a port and the frontend's id. A dial that fails raises OSError."""
+        self.settings, self._dial_router, self._dial_worker = settings, dial_router, dial_worker
+        self.id = f"{name}-{secrets.token_hex(8)}"  # Tokens for the frontend that this one replaces must not reach it.
+        self._tasks = BackgroundTasks()
+        self.totals = Totals(name, board, self._tasks)
+        self._ids = count()
+        self._requests: dict[int, FrontendRequest] = {}  # by ticket
+        self._calls: dict[int, _PendingCall] = {}
+        self._outbox: Outbox[f.FromFrontend] | None = None  # None while there is no routing process
+        self._announced = f.Announcement(False, [], False, [])
+        self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
+        self._connected, self._idle = asyncio.Event(), asyncio.Event()
+        self._admitting = True
+
+    @property
+    def ready(self) -> bool:
+        return self._admitting and self._announced.ready
+
+    @property
+    def degraded(self) -> list[str]:
+        """List what is not as it should be, in words that may be shown without a key."""
+        return self._announced.degraded + ([] if self._outbox else ["the routing process is being replaced"])
+
+    async def start(self) -> None:
+        """Return once the routing process has answered."""
+        self._tasks.start("link to the routing process", self._stay_connected)
+        await self._connected.wait()
+
+    async def close(self) -> None:
+        """End every request with an error, and close the links."""
+        self.stop_admitting()
+        self._fail_requests(RequestError("shutting_down", "the cluster shut down before the request finished"))
+        await self._tasks.close()
+
+    def stop_admitting(self) -> None:
+        self._admitting = False
+
+    async def idle(self) -> None:
+        """Wait until no request is under way."""
+        while self._requests:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters of the requests that are under way."""
+        return {each.request.adapter for each in self._requests.values() if each.request.adapter}
+
+    def check_room(self) -> None:
+        """Raise what `submit` would, before any work is spent on the request. This asks no other process."""
+        if not self._admitting:
+            error = RequestError("shutting_down", "the cluster is shutting down")
+        elif self._announced.full if self._outbox else self._too_many_wait():
+            error = RequestError("overloaded", "the cluster is full, and so is its queue; retry later")
+        else:
+            return
+        self.totals.counters.refused += 1
+        self.totals.save()
+        raise error
+
+    def submit(self, request: EngineRequest, so_far: AnswerSoFar | None = None) -> Generation:
+        """Start a request, or go on with an answer, and return its stream. Raises RequestError if the queue is full.
+
+        If the queue has filled up just now, the stream raises that error.
+        """
+        self.check_room()
+        self.totals.counters.requests += 1
+        owned = FrontendRequest(self, next(self._ids), request, so_far)
+        self._requests[owned.ticket] = owned
+        if self._outbox:
+            owned.submit("")
+        return owned.generation
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        """Make one of the dispatcher's `calls`, and return its result as plain values. Raises RequestError."""
+        self.totals.save()
+        message = f.Call(next(self._ids), method, list(arguments))
+        pending = self._calls[message.id] = _PendingCall(message, asyncio.get_running_loop().create_future())
+        try:
+            self.send(message)
+            returned = await pending.returned
+        finally:
+            del self._calls[message.id]
+        if returned.error:
+            raise RequestError(*returned.error)
+        return returned.value
+
+    def send(self, message: f.FromFrontend) -> None:
+        """Send a message, if there is a routing process. A successor needs nothing but what it is sent at its start."""
+        if self._outbox:
+            self._outbox.send(message)
+
+    def resubmit(self, request: FrontendRequest, cause: str) -> None:
+        """Give up on a request's ticket, and have it go on under a new one."""
+        self.send(f.Cancel(request.ticket))
+        self._submit_again(request, cause)
+
+    def forget(self, request: FrontendRequest) -> None:
+        del self._requests[request.ticket]
+        if not self._requests:
+            self._idle.set()
+
+    def _submit_again(self, request: FrontendRequest, cause: str) -> None:
+        if self._outbox:
+            del self._requests[request.ticket]
+            request.ticket = next(self._ids)
+            self._requests[request.ticket] = request
+            request.submit(cause)
+
+    def _too_many_wait(self) -> bool:
+        return sum(not request.admitted for request in self._requests.values()) >= max(1, self.settings.max_queued)
+
+    async def _stay_connected(self) -> None:
+        clock = asyncio.get_running_loop().time
+        lost_at = clock()
+        while True:
+            with suppress(OSError), closing(await self._dial_router()) as link:
+                link.send([f.Hello(self.id)])
+                frame = await link.receive()
+                try:
+                    await self._serve(link, frame)
+                finally:
+                    self._outbox, lost_at = None, clock()
+            self._give_up_waiting(clock() - lost_at)
+            await asyncio.sleep(RECONNECT_EVERY_S)
+
+    async def _serve(self, link: Link[f.ToFrontend, f.FromFrontend], frame: list[f.ToFrontend]) -> None:
+        """Tell a new routing process of all that is open, running requests first, and then act on its messages."""
+        outbox = self._outbox = Outbox(link)
+
+        def submit_again(requests: list[FrontendRequest]) -> None:
+            for request in requests:
+                if self._outbox is outbox and request.ticket in self._requests:
+                    self._submit_again(request, REPLACED)
+
+        waiting = [request for request in self._requests.values() if not request.admitted]
+        asyncio.get_running_loop().call_later(HEAD_START_S, submit_again, waiting)
+        submit_again([request for request in self._requests.values() if request.admitted])
+        for pending in self._calls.values():  # Each call may be made twice without harm.
+            self.send(pending.message)
+        while True:
+            for message in frame:
+                self._handle(message)
+            self._connected.set()
+            frame = await link.receive()
+
+    def _handle(self, message: f.ToFrontend) -> None:
+        if isinstance(message, f.Announcement):
+            self._announced = message
+            self._follow(message.workers)
+        elif isinstance(message, f.Returned):
+            if (pending := self._calls.get(message.id)) and not pending.returned.done():
+                pending.returned.set_result(message)
+        elif request := self._requests.get(message.ticket):
+            request.handle(message)
+            self.totals.save_soon()
+
+    def _give_up_waiting(self, away_s: float) -> None:
+        """Fail what has waited too long for a routing process."""
+        message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
+        if away_s > PATIENCE_S:
+            self._announced = f.Announcement(False, [], False, self._announced.workers)
+            for call_id in self._calls:
+                self._handle(f.Returned(call_id, None, ("unavailable", message, None)))
+        if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
+            self._fail_requests(RequestError("queue_timeout", message))
+
+    def _fail_requests(self, error: RequestError) -> None:
+        for request in list(self._requests.values()):
+            request.end(error)
+
+    def _follow(self, addresses: list[tuple[str, int]]) -> None:
+        """Listen to these workers, and soon to no others. The last tokens of one that has left may still come."""
+        for address in addresses:
+            if address not in self._listeners:
+                self._listeners[address] = self._tasks.start("link to a worker", partial(self._listen, address))
+        for address in self._listeners.keys() - set(addresses):
+            asyncio.get_running_loop().call_later(REDIAL_EVERY_S / 2, self._listeners.pop(address).cancel)
+
+    async def _listen(self, address: tuple[str, int]) -> None:
+        """Take one worker's tokens. Until this link is up, the worker sends them through the routing process."""
+        while True:
+            with suppress(OSError), closing(await self._dial_worker(*address, self.id)) as link:
+                while True:
+                    self._deliver(await link.receive())
+            await asyncio.sleep(REDIAL_EVERY_S)
+
+    def _deliver(self, frame: list[Streamed]) -> None:
+        """Give each token to its request. No variable of a waiting task may keep a request that has ended."""
+        for streamed in frame:
+            if request := self._requests.get(streamed.ticket):
+                request.receive(streamed)
+        self.totals.save_soon()

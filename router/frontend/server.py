@@ -1,0 +1,59 @@
+"""This module starts and stops the HTTP and gRPC frontends together, over one request path."""
+
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from llm_engine.config import Adapter, EngineConfig
+from router.admin import Admin
+from router.frontend.access import Access
+from router.frontend.body_budget import BodyBudget
+from router.frontend.grpc.server import GrpcFrontend
+from router.frontend.http.server import HttpFrontend
+from router.frontend.inference import Inference
+from router.frontend.router_client import RouterClient
+from router.frontend.settings import FrontendSettings
+from router.frontend.stored_responses import StoredResponses
+
+
+class Frontends:
+    """The frontends live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
+
+    def __init__(self, config: EngineConfig, settings: FrontendSettings, router: RouterClient, admin: Admin) -> None:
+        self.http_port = self.grpc_port = 0
+        self._inference = Inference(config, settings, router)
+        access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
+        self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
+        bodies = BodyBudget()
+        self._http = HttpFrontend(self._inference, router, self._stored, access, bodies, settings)
+        self._grpc = GrpcFrontend(self._inference, router, admin, access, bodies, settings)
+        self._started = AsyncExitStack()
+
+    async def start(self) -> None:
+        """Listen on both ports, or on neither if one fails."""
+        async with AsyncExitStack() as started:
+            started.callback(self._inference.close)
+            started.callback(self._stored.close)
+            self.http_port = await self._http.start()
+            started.push_async_callback(self._http.close)
+            self.grpc_port = await self._grpc.start()
+            started.push_async_callback(self._grpc.close)
+            self._grpc.set_serving(True)
+            self._started = started.pop_all()
+
+    def set_adapters(self, adapters: Iterable[Adapter]) -> None:
+        """Serve exactly these LoRA adapters from now on. Requests that have been prepared keep theirs."""
+        self._inference.text.models.set_adapters(adapters)
+
+    def adapters_in_use(self) -> set[str]:
+        """Return the ids of the LoRA adapters that requests have, or may yet get."""
+        return self._inference.adapters_in_use()
+
+    def fail_readiness(self) -> None:
+        """Tell load balancers to send no more. What still arrives is served."""
+        self._http.set_serving(False)
+        self._grpc.set_serving(False)
+
+    async def close(self) -> None:
+        """End the streams that are still open. To let them finish, wait for the client to be idle first."""
+        await self._started.aclose()

@@ -1,0 +1,31 @@
+"""These are the settings of the HTTP and gRPC frontends."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class FrontendSettings:
+    """The settings say where the frontends listen, who may call them, and how they render chats."""
+
+    host: str = "127.0.0.1"
+    http_port: int = 8000  # 0 picks a free port
+    grpc_port: int = 50051
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, inference needs no key
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, every admin call is refused
+    api_key_file: str | None = None  # paths of files with more keys, which may change while the cluster serves
+    admin_key_file: str | None = None
+    tls_cert: str | None = None  # paths of PEM files
+    tls_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP frontend
+    allowed_hosts: tuple[str, ...] = ()  # more `Host` names that a keyless loopback cluster answers to
+    share_cache: bool = False  # whether all tenants share one prefix cache
+    served_model_names: tuple[str, ...] = ()  # none: the model's own name
+    chat_template: str | None = None  # the template itself, not its path
+    tool_call_parser: str = "auto"
+    responses_file: str | None = None  # without one, each frontend keeps its stored responses in memory
+    processes: int = 1  # If there are several, they share the ports.
+
+
+def default_processes(cores: int) -> int:
+    """Return how many frontends a host gets. One carries far more tokens than its own cores can make."""
+    return min(max(1, cores // 8), 8)

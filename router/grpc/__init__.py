@@ -1,1 +1,0 @@
-"""The gRPC front serves `clusterctl.v1`, health checks and reflection."""

@@ -1,1 +1,0 @@
-"""The HTTP front serves the OpenAI-compatible API. `operations` lists its routes."""

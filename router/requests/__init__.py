@@ -1,1 +1,0 @@
-"""These modules admit a request and take it from its front to its end."""

@@ -1,0 +1,113 @@
+"""How each model family writes calls, and a small template of its kind, independently of the product's formats."""
+
+import json
+from functools import cache
+
+from llm_engine.spec.errors import RequestError
+from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.text.processor import TextProcessor
+from llm_engine.text.request import Chat
+from llm_engine.text.template import ChatTemplate
+from tests.support.text_models import allowed_ids, sentencepiece_config, spelled_tokens
+
+EOS = 2
+ASK = [{"role": "user", "content": "weather?"}]
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", "<|other|>"),
+    *("<function_calls>", "</function_calls>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+]
+
+_JSON = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}}'
+_PYTHON = "{{ name }}({% for key, value in arguments.items() %}{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}{% endfor %})"  # noqa: E501
+_XML = (
+    "<tool_call>\n<function={{ name }}>\n{% for key, value in arguments.items() %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+_GLM = (
+    "<tool_call>{{ name }}\n{% for key, value in arguments.items() %}<arg_key>{{ key }}</arg_key>\n"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>"
+)
+_GEMMA_VALUE = (
+    '{% macro gemma(value) %}{% if value is string %}<|"|>{{ value }}<|"|>'
+    "{% elif value is mapping %}{{ '{' }}{% for key, each in value.items() %}"
+    "{{ key if key.isidentifier() else gemma(key) }}:{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif value is sequence %}[{% for each in value %}{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
+)
+# What comes before the calls, each call, what is between two, and what comes after them.
+SYNTAX = {
+    "hermes": ("", f"<tool_call>\n{_JSON}\n</tool_call>", "\n", ""),
+    "smollm2": ("<tool_call>[", _JSON, ", ", "]</tool_call>"),
+    "mistral": ("[TOOL_CALLS] [", _JSON, ", ", "]"),
+    "mistral_args": ("", "[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}", "", ""),
+    "llama3_json": ("", _JSON.replace('"arguments"', '"parameters"'), "; ", ""),
+    "qwen3_coder": ("", _XML, "\n", ""),
+    "glm45": ("", _GLM, "\n", ""),
+    "pythonic": ("[", _PYTHON, ", ", "]"),
+    "lfm2": ("<|tool_call_start|>[", _PYTHON, ", ", "]<|tool_call_end|>"),
+    "olmo3": ("<function_calls>", _PYTHON, "\n", "</function_calls>"),
+    "gemma4": (_GEMMA_VALUE, "<|tool_call>call:{{ name }}{{ gemma(arguments) }}<tool_call|>", "", ""),
+    "openai": (
+        "",
+        "<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",
+        "<|end|><|start|>assistant",
+        "",
+    ),
+}
+
+
+def calls_template(family):
+    """Jinja that writes `calls`, each of which has a name and arguments."""
+    before, call, between, after = SYNTAX[family]
+    named = "{% set name, arguments = call.name, call.arguments %}"
+    separator = f"{{{{ {json.dumps(between)} if not loop.last }}}}"
+    return f"{before}{{% for call in calls %}}{named}{call}{separator}{{% endfor %}}{after}"
+
+
+@cache
+def template(family):
+    return ChatTemplate(calls_template(family), {})
+
+
+def written(family, calls):
+    """As the family's template teaches the model to write them."""
+    return template(family).render(Chat([], template_kwargs={"calls": calls}), [], [])
+
+
+def chat_template(family):
+    """A template with tools and, through `opening`, reasoning."""
+    turn = "{% set calls = (message.tool_calls or []) | map(attribute='function') | list %}"
+    turn += (
+        f"{{{{ message.role }}}}: {{{{ message.content }}}}{{% if calls %}}{calls_template(family)}{{% endif %}}</s>"
+    )
+    return (
+        f"{{{{ tools | tojson }}}}{{% for message in messages %}}{turn}{{% endfor %}}{{# </think> #}}{{{{ opening }}}}"
+    )
+
+
+class Model:
+    """A tokenizer whose markers are special tokens, added tokens or spelled out, with a processor for each family."""
+
+    def __init__(self, folder, kind):
+        markers = {"special": (MARKERS, []), "added": ([], MARKERS), "spelled": ([], [])}[kind]
+        self.config = sentencepiece_config(folder, None, *markers)
+        self.compiler = GrammarCompiler(self.config)
+        self.text = {family: TextProcessor(self.config, chat_template(family)) for family in SYNTAX}
+
+    def tokens(self, output):
+        return spelled_tokens(self.text["hermes"], output, MARKERS)
+
+    def matcher(self, family, request):
+        return GrammarMatcher(self.compiler, self.text[family].prepare(request).engine_request.sampling.grammar)
+
+    def allows(self, family, request, output):
+        """Whether the grammar takes each token of `output`, and then the end."""
+        matcher = self.matcher(family, request)
+        assert not matcher.is_fallback
+        try:
+            return EOS in allowed_ids(matcher, self.tokens(output))
+        except RequestError:
+            return False

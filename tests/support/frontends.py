@@ -1,0 +1,139 @@
+"""The real frontends in this process: over a real dispatcher, or over a script for what no model does on demand."""
+
+import asyncio
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+import uvloop
+
+from llm_engine.spec.background import BackgroundTasks
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.sampling import Token
+from router.dispatch.dispatcher import Dispatcher
+from router.frontend.generation import Generation, Output
+from router.frontend.server import Frontends
+from router.frontend.settings import FrontendSettings
+from router.settings import DispatchSettings
+from router.stats.totals import Totals, TotalsBoard
+from tests.support.local_cluster import connect_frontend
+
+
+class ScriptedDispatcher:
+    """Each sample gets the tokens of `script`, up to its end. A RequestError in it fails the job there."""
+
+    def __init__(self):
+        self.totals = Totals("frontend", TotalsBoard(), BackgroundTasks())
+        self.settings = DispatchSettings()
+        self.reset()
+
+    def reset(self):
+        self.ready, self.degraded = True, []
+        self.script, self.refusal, self.room = [], None, 1000
+        self.jobs, self.open, self.stopped = [], {}, []
+        self.cached_tokens, self.worker = 0, None  # Without a worker, a request has not left the queue.
+
+    def check_room(self, priority=0):
+        if len(self.open) >= self.room:
+            raise self.refusal
+
+    def submit(self, job, so_far=None):
+        self.check_room()
+        generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
+        generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
+        self.jobs.append(job)
+        self.open[job.id] = generation
+        for count, step in enumerate(self.script, 1):
+            if isinstance(step, RequestError):
+                generation.fail(step)
+                break
+            if isinstance(step, Output):  # as it stands, however wrong
+                generation.push(step)
+                break
+            token = step if isinstance(step, Token) else Token(step)
+            finish_reason = job.sampling.finish_reason(token.id, count)
+            for sample in range(job.n):
+                generation.push(Output(sample, token, finish_reason))
+            if finish_reason:
+                break
+        return generation
+
+
+@dataclass
+class Served:
+    frontends: Frontends
+    dispatcher: object
+    loop: asyncio.AbstractEventLoop
+    url: str
+    http: httpx.Client
+
+
+@contextmanager
+def running_frontends(config, dispatcher, loop, **settings):
+    """`loop` is the dispatcher's, and runs on another thread. Keywords are fields of FrontendSettings."""
+
+    async def start():
+        client = await connect_frontend(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
+        on_free_ports = FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings)
+        frontends = Frontends(config, on_free_ports, client, None)
+        await frontends.start()
+        return frontends, client
+
+    frontends, client = asyncio.run_coroutine_threadsafe(start(), loop).result(120)
+    url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{frontends.http_port}"
+    try:
+        with http_client(url) as http:
+            yield Served(frontends, dispatcher, loop, url, http)
+    finally:
+        asyncio.run_coroutine_threadsafe(frontends.close(), loop).result(120)
+        if client is not dispatcher:
+            asyncio.run_coroutine_threadsafe(client.close(), loop).result(120)
+
+
+@contextmanager
+def scripted_frontends(config, **settings):
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        with running_frontends(config, ScriptedDispatcher(), loop, **settings) as served:
+            yield served
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def http_client(url, **options):
+    return httpx.Client(base_url=url, timeout=120, trust_env=False, **options)
+
+
+def events(response):
+    """The JSON events of a whole stream, which must end as OpenAI's do."""
+    assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
+    *data, done, nothing = response.text.split("\n\n")
+    assert (done, nothing) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in data if not event.startswith(":")]
+
+
+def named_events(response):
+    """The JSON events of a whole stream in which each is named for its type."""
+    assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream"), response.text
+    frames = [frame.split("\n") for frame in response.text.split("\n\n")[:-1] if not frame.startswith(":")]
+    found = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in found]
+    return found
+
+
+def say(served, text):
+    """Make the scripted model write `text`, and return its token ids."""
+    served.dispatcher.script = served.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    return served.dispatcher.script
+
+
+def last_prompt(served):
+    """The text of the prompt that the scripted model was last given."""
+    token_ids = served.dispatcher.jobs[-1].prompt_token_ids
+    return served.http.post("/detokenize", json={"tokens": token_ids}).json()["prompt"]
