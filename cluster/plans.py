@@ -19,14 +19,14 @@ from cluster.stores.servers import with_host_stores
 from llm_engine.backends.cpu.host import host_instruction_sets
 from llm_engine.checkpoint.lora.content import stored_adapter
 from llm_engine.config import Adapter, EngineConfig
-from llm_engine.planning.host_memory import GPU_PROCESS_BYTES, head_store_bytes, memory_limit_bytes
-from llm_engine.planning.unlike_hosts import (
+from llm_engine.planning.heterogeneous_hosts import (
     cluster_config,
     common_instruction_set,
     differences,
     instruction_set_of,
     worker_config,
 )
+from llm_engine.planning.host_memory import GPU_PROCESS_BYTES, head_store_bytes, memory_limit_bytes
 from router.settings import Role
 
 GPU_LABEL = "ray.io/accelerator-type"

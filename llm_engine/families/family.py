@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.config import DecoderSpec
-from llm_engine.families.facts import AttentionShape
+from llm_engine.model_facts import AttentionShape
 
 
 class NotTuned(Exception):

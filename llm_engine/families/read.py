@@ -11,11 +11,11 @@ from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.config import Activation, DecoderSpec, LongRope, Rotary, Shard
-from llm_engine.families.facts import AttentionShape
 from llm_engine.families.family import Draft, NotTuned
 from llm_engine.families.table import FAMILIES
 from llm_engine.layers.graph import Decoder, describe_decoder
 from llm_engine.layers.parts import Parameter
+from llm_engine.model_facts import AttentionShape
 from llm_engine.spec.errors import StartError
 
 _ACTIVATIONS: dict[str, Activation] = {

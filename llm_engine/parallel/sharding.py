@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from llm_engine.cache.layout import KVLayout
 from llm_engine.config import DecoderSpec, EngineConfig, Shard
-from llm_engine.families.facts import ModelFacts
 from llm_engine.layers.graph import Decoder, describe_decoder
+from llm_engine.model_facts import ModelFacts
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP
 

@@ -9,7 +9,7 @@ from typing import Literal
 from llm_engine.backends.cpu.host import host_arithmetic
 from llm_engine.cache.layout import DType
 from llm_engine.config import Backend, DecoderSpec, EngineOptions
-from llm_engine.families.facts import AttentionShape, ModelFacts
+from llm_engine.model_facts import AttentionShape, ModelFacts
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
 from llm_engine.spec.errors import StartError

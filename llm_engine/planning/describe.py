@@ -13,7 +13,7 @@ from llm_engine.cache.layout import DTYPE_BYTES, DType
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.families import FAMILIES, NotTuned, draft_decoder, read_decoder
-from llm_engine.families.facts import AttentionShape, ModelFacts
+from llm_engine.model_facts import AttentionShape, ModelFacts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention, probe_without_weights
 from llm_engine.planning.sizing import check_weights_fit

@@ -6,7 +6,7 @@ from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantization.quantize import LEAST_BITS
 from llm_engine.checkpoint.source.find import Progress, check_has_tokenizer, fetch_checkpoint
 from llm_engine.config import SPECULATION_MODES, EngineOptions, Quantization
-from llm_engine.families.facts import ModelFacts
+from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import takes_no_adapters

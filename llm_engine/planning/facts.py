@@ -10,7 +10,7 @@ from llm_engine.cache.layout import DType, KVLayout
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.config import DecoderSpec, Rotary
 from llm_engine.disk_cache import cached_value
-from llm_engine.families.facts import AttentionShape, ModelFacts
+from llm_engine.model_facts import AttentionShape, ModelFacts
 
 # A change to one of these files makes the remembered facts stale.
 _READERS = ("planning/describe.py", "planning/probe.py", "families/*.py", "spec/*.py")

@@ -6,7 +6,7 @@ how its prompt was cut into steps. So we choose once, at start, for all sequence
 
 from dataclasses import replace
 
-from llm_engine.families.facts import ModelFacts
+from llm_engine.model_facts import ModelFacts
 
 
 def choose_rotation(facts: ModelFacts, max_model_len: int | None) -> ModelFacts:

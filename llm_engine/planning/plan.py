@@ -16,7 +16,7 @@ from llm_engine.checkpoint.generation_config import (
 from llm_engine.checkpoint.quantization.quantize import QUANTIZER_VERSION
 from llm_engine.checkpoint.source.find import fetch_tokenizer
 from llm_engine.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
-from llm_engine.families.facts import ModelFacts
+from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base

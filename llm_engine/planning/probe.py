@@ -14,7 +14,7 @@ from transformers import AttentionMaskInterface, PreTrainedConfig
 from llm_engine.backends.transformers import empty_transformers_model, load_transformers_model, run_with_attention
 from llm_engine.cache.layout import DType
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.families.facts import AttentionShape
+from llm_engine.model_facts import AttentionShape
 from llm_engine.spec.errors import StartError
 
 _NAME = "clusterctl_probe"

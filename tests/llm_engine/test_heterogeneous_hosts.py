@@ -6,8 +6,8 @@ import pytest
 from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.heterogeneous_hosts import cluster_config, common_instruction_set, differences, worker_config
 from llm_engine.planning.plan import plan_engine
-from llm_engine.planning.unlike_hosts import cluster_config, common_instruction_set, differences, worker_config
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 
