@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from router.dispatch.autoscaling import AutoscalingPolicy, Objectives
-from router.dispatch.routing.policy import Demand, Load, Policy
+from router.autoscaling import AutoscalingPolicy, Objectives
+from router.dispatch.policy import Demand, RoutingPolicy, WorkerLoad
 from router.settings import Disaggregate, DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.recent import TICK_S, Window
@@ -62,7 +62,7 @@ class Request:
         return Demand(self.prompt, 1, (self.prompt + self.output) // BLOCK_SIZE + 1, {}, 0)
 
 
-class Worker(Load):
+class Worker(WorkerLoad):
     def __init__(self, role: Role, bit: int) -> None:
         super().__init__(role, bit, SLOTS, BLOCKS)
         self.prompts: deque[Request] = deque()
@@ -88,7 +88,7 @@ class Simulation:
         self.met = self.moves = 0
         self._costs, self._objectives = costs, costs.objectives(workers)
         self._settings = DispatchSettings(mode)
-        self._policy = Policy(self._settings, TOKEN_BUDGET, BLOCK_SIZE)
+        self._policy = RoutingPolicy(self._settings, TOKEN_BUDGET, BLOCK_SIZE)
         self._planner = AutoscalingPolicy(self._objectives) if planned else None
         self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i) for i in range(workers)]
         self._meters = Meters()

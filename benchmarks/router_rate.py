@@ -47,7 +47,7 @@ from worker_link.stream import Link, accept, dial_for_tokens
 HOST, SECRET = "127.0.0.1", "benchmark"
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 256
 STEP_S = 0.001
-REPORT = m.Report(0, 0, 0, 0.0, [], [])
+REPORT = m.WorkerReport(0, 0, 0, 0.0, [], [])
 RELEASE_SHARE = 0.1
 _prompts = count()
 

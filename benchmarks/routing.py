@@ -1,4 +1,4 @@
-"""Time one routing decision, PrefixIndex.match and Policy.place, with many workers and a full index.
+"""Time one routing decision, PrefixIndex.match and RoutingPolicy.place, with many workers and a full index.
 
 python benchmarks/routing.py [--workers 256] [--blocks 1000000]
 """
@@ -10,14 +10,14 @@ import time
 import tracemalloc
 
 from llm_engine.spec.chain import TokenChain, short_digest
-from router.dispatch.routing.policy import Demand, Load, Policy
-from router.dispatch.routing.prefix_index import PrefixIndex
+from router.dispatch.policy import Demand, RoutingPolicy, WorkerLoad
+from router.dispatch.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 
 BLOCK_SIZE, PROMPT_TOKENS, PROMPTS, HOLDERS = 16, 2048, 200, 4
 
 
-def fill_index(workers: list[Load], prompts: list[list[int]], blocks: int, chance: random.Random) -> PrefixIndex:
+def fill_index(workers: list[WorkerLoad], prompts: list[list[int]], blocks: int, chance: random.Random) -> PrefixIndex:
     """Each prompt is on a few workers, to a random depth. All other blocks are on one worker each."""
     index = PrefixIndex(BLOCK_SIZE)
     for prompt in prompts:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=256)
     parser.add_argument("--blocks", type=int, default=1_000_000)
     arguments, chance = parser.parse_args(), random.Random(0)
-    workers = [Load("decode" if i % 2 else "prefill", 1 << i, 256, 8192) for i in range(arguments.workers)]
+    workers = [WorkerLoad("decode" if i % 2 else "prefill", 1 << i, 256, 8192) for i in range(arguments.workers)]
     for worker in workers:
         if worker.role == "decode":
             worker.requests = worker.streams = chance.randint(1, 64)
@@ -49,7 +49,7 @@ def main() -> None:
     tracemalloc.stop()
     print(f"{len(workers)} workers; {len(index):,} blocks in {size_bytes / 2**20:,.0f} MiB")
 
-    policy, times_s = Policy(DispatchSettings(), 256, BLOCK_SIZE), []
+    policy, times_s = RoutingPolicy(DispatchSettings(), 256, BLOCK_SIZE), []
     for prompt in prompts:
         start = time.perf_counter()
         cached = index.match(TokenChain(prompt), PROMPT_TOKENS)  # a new chain, so the hashing is timed too

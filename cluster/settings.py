@@ -7,7 +7,7 @@ from cluster.runtime.placement import Placement
 from cluster.stores.servers import with_stores
 from llm_engine.config import EngineOptions
 from llm_engine.planning.host_memory import OtherParts
-from router.dispatch.autoscaling import Objectives
+from router.autoscaling import Objectives
 from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings, Role
 

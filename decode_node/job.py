@@ -32,7 +32,7 @@ class DecodeJob(Job[m.Resume]):
 
     def handle(self, message: m.RequestMessage) -> None:
         match message:
-            case m.Stop():
+            case m.StopSample():
                 self._stop(message.sample)
             case m.Publish():
                 self._publish(message.sample, message.transfers)

@@ -153,7 +153,7 @@ class Node:
             changes = [
                 (short_digest(d), entered) for (d, group), entered in self._pool.take_changes().items() if not group
             ]
-            report = m.Report(
+            report = m.WorkerReport(
                 running=len(self.scheduler.running),
                 waiting=len(self.scheduler.waiting),
                 blocks_held=self._pool.held,

@@ -77,7 +77,7 @@ class WorkerRequest:
                 chain = self.group.chain
                 self._receiver = KVReceiver(self.steps, self._kv_transfer, chain, message.length, self._fingerprint)
                 self.send(m.Reserved(self.remote_id, self._receiver.granted, self._receiver.lacks()))
-            case m.Load():
+            case m.LoadChunks():
                 if self._receiver:
                     self._receiver.offer(message.transfers)
             case _:

@@ -9,11 +9,12 @@ from typing import Any
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
-from router.frontend.generation import AnswerSoFar, Route
-from worker_link.messages import Message, Streamed
+from router.frontend.generation import AnswerSoFar
+from router.route import Route
+from worker_link.messages import LinkMessage, Streamed
 
 
-class RequestMessage(Message, frozen=True):
+class RequestMessage(LinkMessage, frozen=True):
     """A message of this kind concerns one request."""
 
     ticket: int
@@ -22,7 +23,7 @@ class RequestMessage(Message, frozen=True):
 # A frontend sends these.
 
 
-class Hello(Message, frozen=True):
+class Hello(LinkMessage, frozen=True):
     """The first message names the frontend, as the workers know it. A frontend that replaces another has a new name."""
 
     frontend: str
@@ -53,7 +54,7 @@ class Recalled(RequestMessage, frozen=True):
     token_ids: dict[int, list[int]]
 
 
-class Call(Message, frozen=True):
+class Call(LinkMessage, frozen=True):
     """Run one of the dispatcher's `calls`. The routing process answers with `Returned`."""
 
     id: int
@@ -64,7 +65,7 @@ class Call(Message, frozen=True):
 # The routing process sends these.
 
 
-class Announcement(Message, frozen=True):
+class Announcement(LinkMessage, frozen=True):
     """Every frontend is told this when it connects, and whenever it changes."""
 
     ready: bool
@@ -106,7 +107,7 @@ class Failed(RequestMessage, frozen=True):
     message: str
 
 
-class Returned(Message, frozen=True):
+class Returned(LinkMessage, frozen=True):
     """A call has ended with a value, or with an error's code, message and parameter."""
 
     id: int

@@ -51,11 +51,11 @@ class Streamed(Struct, frozen=True, array_like=True, gc=False):
     draft: tuple[int, int] | None = None  # What it adds to the counts of drafted and of accepted tokens.
 
 
-class Message(Struct, tag=True, frozen=True, array_like=True):
+class LinkMessage(Struct, tag=True, frozen=True, array_like=True):
     """Every message is encoded as an array that begins with the name of its class."""
 
 
-class RequestMessage(Message, frozen=True):
+class RequestMessage(LinkMessage, frozen=True):
     """A message of this kind concerns one request on the worker."""
 
     remote_id: int
@@ -81,7 +81,7 @@ class Reserve(RequestMessage, frozen=True):
     length: int
 
 
-class Load(RequestMessage, frozen=True):
+class LoadChunks(RequestMessage, frozen=True):
     """Load these chunks of the reservation, which are in the store now."""
 
     transfers: list[Transfer]
@@ -112,7 +112,7 @@ class Suspend(RequestMessage, frozen=True):
     """Stop every resumed sample, and keep its KV for `Publish`. The worker answers with `Suspended`."""
 
 
-class Stop(RequestMessage, frozen=True):
+class StopSample(RequestMessage, frozen=True):
     """End one resumed sample, because its text has met a stop string."""
 
     sample: int
@@ -122,11 +122,11 @@ class Release(RequestMessage, frozen=True):
     """End the request on this worker, and free all that it holds."""
 
 
-class ClearCache(Message, frozen=True):
+class ClearCache(LinkMessage, frozen=True):
     """Empty the worker's prefix cache."""
 
 
-class KeepAdapters(Message, frozen=True):
+class KeepAdapters(LinkMessage, frozen=True):
     """Keep these LoRA adapters on the worker's host, and free those that an earlier list had besides."""
 
     ids: list[str]
@@ -201,7 +201,7 @@ class SteppingAlone(RequestMessage, frozen=True):
     """Until the next `Stepped`, this request is the only thing that the model computes."""
 
 
-class Stepped(Message, frozen=True):
+class Stepped(LinkMessage, frozen=True):
     """A step has ended. These are its size and its time."""
 
     tokens: int
@@ -209,7 +209,7 @@ class Stepped(Message, frozen=True):
     seconds: float
 
 
-class Report(Message, frozen=True):
+class WorkerReport(LinkMessage, frozen=True):
     """The worker's load ends every frame, and by itself is the heartbeat."""
 
     running: int
@@ -221,13 +221,25 @@ class Report(Message, frozen=True):
     blocks_total: int = 0  # the size of its pool
 
 
-class Crashed(Message, frozen=True):
+class Crashed(LinkMessage, frozen=True):
     """The worker cannot go on, and says why before it closes the link."""
 
     cause: str
 
 
-ToWorker = Open | Reserve | Load | Prefill | Resume | Publish | Suspend | Stop | Release | ClearCache | KeepAdapters
+ToWorker = (
+    Open
+    | Reserve
+    | LoadChunks
+    | Prefill
+    | Resume
+    | Publish
+    | Suspend
+    | StopSample
+    | Release
+    | ClearCache
+    | KeepAdapters
+)
 ToRouter = (
     Reserved
     | Loaded
@@ -240,7 +252,7 @@ ToRouter = (
     | Failed
     | SteppingAlone
     | Stepped
-    | Report
+    | WorkerReport
     | Crashed
 )
 

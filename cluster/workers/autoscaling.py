@@ -8,7 +8,7 @@ from typing import NoReturn
 from cluster.process.rpc import CallError
 from cluster.workers.pools import WorkerPools
 from llm_engine.spec.errors import StartError
-from router.dispatch.autoscaling import AutoscalingPolicy, Objectives
+from router.autoscaling import AutoscalingPolicy, Objectives
 from router.stats.recent import Recent
 
 DECIDE_EVERY_S = 1.0

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llm_engine.spec.errors import StartError
-from router.dispatch.autoscaling import OTHER, Objectives
+from router.autoscaling import OTHER, Objectives
 from router.settings import Role
 
 LARGEST_POOL = 128

@@ -32,7 +32,7 @@ from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
 from llm_engine.text.template import read_chat_template
-from router.dispatch.autoscaling import Objectives
+from router.autoscaling import Objectives
 from router.frontend import stored_responses
 from router.frontend.access import checked_key, read_keys
 from router.frontend.http.sites import ANY, parse_hosts, parse_origins

@@ -24,7 +24,7 @@ BATCH_BYTES = 1 << 20
 GONE = Failure("unreadable", "the worker no longer held that KV")
 
 
-class Copy(NamedTuple):
+class ChunkCopy(NamedTuple):
     """A copy is a transfer, with the place of its tokens in the KV pool."""
 
     transfer: Transfer
@@ -62,7 +62,7 @@ class KVTransferManager:
             self._start(chain, batch, traffic, lambda batch, failures: done(_results(batch, failures)))
 
     def load(
-        self, copies: list[Copy], chain: TokenChain, done: Callable[[list[Copy], list[TransferResult]], None]
+        self, copies: list[ChunkCopy], chain: TokenChain, done: Callable[[list[ChunkCopy], list[TransferResult]], None]
     ) -> list[asyncio.Future[list[Failure | None]]]:
         """Start to copy chunks into the pool. `done` hears of each batch, and each future stands for one."""
         return [
@@ -70,15 +70,15 @@ class KVTransferManager:
             for batch in _batches(copies, self._allocator.layout.kv_heads, self._batch_bytes)
         ]
 
-    def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> Copy:
+    def plan_copy(self, transfer: Transfer, blocks: list[int], end: int) -> ChunkCopy:
         """Map a chunk's tokens to slots of `blocks`. Tokens from `end` on, and those of null blocks, take no part."""
         size, roi = self._allocator.layout.block_size, transfer.chunk.roi
         if roi.group == self._allocator.layout.state_group:
-            return Copy(transfer, blocks, np.array(blocks, np.int32))
+            return ChunkCopy(transfer, blocks, np.array(blocks, np.int32))
         positions = np.arange(roi.start, roi.end, dtype=np.int32)
         homes = np.array(blocks, np.int32)[positions // size - roi.start // size]
         slots = np.where((homes != NULL_BLOCK) & (positions < end), homes * size + positions % size, np.int32(-1))
-        return Copy(transfer, blocks, slots)
+        return ChunkCopy(transfer, blocks, slots)
 
     def close(self) -> None:
         for threads in self._threads.values():
@@ -87,9 +87,9 @@ class KVTransferManager:
     def _start(
         self,
         chain: TokenChain,
-        batch: list[Copy],
+        batch: list[ChunkCopy],
         traffic: Traffic,
-        done: Callable[[list[Copy], list[Failure | None]], None],
+        done: Callable[[list[ChunkCopy], list[Failure | None]], None],
     ) -> asyncio.Future[list[Failure | None]]:
         """Run one batch. Never cancel the future: the pins must last as long as the thread touches the blocks."""
         tier, blocks = batch[0].transfer.tier, [block for copy in batch for block in copy.blocks]
@@ -107,13 +107,13 @@ class KVTransferManager:
         return future
 
 
-def _results(batch: list[Copy], failures: list[Failure | None]) -> list[TransferResult]:
+def _results(batch: list[ChunkCopy], failures: list[Failure | None]) -> list[TransferResult]:
     return [TransferResult(copy.transfer, failure) for copy, failure in zip(batch, failures, strict=True)]
 
 
-def _batches(copies: list[Copy], kv_heads: int, batch_bytes: int) -> Iterator[list[Copy]]:
+def _batches(copies: list[ChunkCopy], kv_heads: int, batch_bytes: int) -> Iterator[list[ChunkCopy]]:
     """Yield batches, urgent ones first. Each is for one tier, and is long enough to give every rank some work."""
-    queues: dict[tuple[bool, int], list[Copy]] = defaultdict(list)
+    queues: dict[tuple[bool, int], list[ChunkCopy]] = defaultdict(list)
     for copy in copies:
         queues[not copy.transfer.urgent, copy.transfer.tier].append(copy)
     for _, queue in sorted(queues.items(), key=lambda item: item[0]):

@@ -10,7 +10,7 @@ from llm_engine.cache.allocator import Place
 from llm_engine.cache.layout import NULL_BLOCK, Roi
 from llm_engine.core.sequence import KVReservation
 from llm_engine.spec.chain import TokenChain
-from node_runtime.kv_transfer.manager import Copy, KVTransferManager
+from node_runtime.kv_transfer.manager import ChunkCopy, KVTransferManager
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult
 
@@ -105,7 +105,7 @@ class KVReceiver:
         )
 
     def _on_loaded(
-        self, reservation: KVReservation, asked_at: float, copies: list[Copy], results: list[TransferResult]
+        self, reservation: KVReservation, asked_at: float, copies: list[ChunkCopy], results: list[TransferResult]
     ) -> None:
         """Mark a block as filled once all its tokens have arrived for all KV heads."""
         self.results += results

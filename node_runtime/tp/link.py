@@ -3,35 +3,31 @@
 import asyncio
 
 import numpy as np
-from msgspec import Struct
 
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.spec.batch import Batch, Ints, States
 from node_runtime.kv_transfer.copier import Traffic
+from worker_link.messages import LinkMessage
 from worker_link.stream import Link, StreamLink, shake_hands
 
 LOOPBACK = "127.0.0.1"
 
 
-class Message(Struct, tag=True, frozen=True, array_like=True):
-    """Every message is encoded as an array that begins with the name of its class."""
-
-
-class Join(Message, frozen=True):
+class Join(LinkMessage, frozen=True):
     """Join the collective, whose ranks meet at this path."""
 
     rendezvous: str
 
 
-class CopyBlock(Message, frozen=True):
+class CopyBlock(LinkMessage, frozen=True):
     """Copy one KV block within the pool."""
 
     source: int
     target: int
 
 
-class Forward(Message, frozen=True):
+class Forward(LinkMessage, frozen=True):
     """Run a step on this `Batch`, which comes with only the part of the block tables that it uses."""
 
     token_ids: bytes
@@ -61,19 +57,19 @@ class Forward(Message, frozen=True):
         return Batch(*tokens, rows, block_tables, ints(self.logit_rows), adapters=self.adapters, states=states)
 
 
-class Accept(Message, frozen=True):
+class Accept(LinkMessage, frozen=True):
     """Take this many of the last step's tentative tokens into each sequence's recurrent state."""
 
     counts: bytes
 
 
-class DropAdapters(Message, frozen=True):
+class DropAdapters(LinkMessage, frozen=True):
     """Free these LoRA adapters."""
 
     ids: list[str]
 
 
-class CopyChunks(Message, frozen=True):
+class CopyChunks(LinkMessage, frozen=True):
     """Copy these chunks, each to or from its slots. The follower answers with `ChunksCopied`."""
 
     serial: int
@@ -82,7 +78,7 @@ class CopyChunks(Message, frozen=True):
     slots: list[tuple[Chunk, bytes]]
 
 
-class ChunksCopied(Message, frozen=True):
+class ChunksCopied(LinkMessage, frozen=True):
     """The follower tells how each chunk of the `CopyChunks` with this serial number has fared."""
 
     serial: int

@@ -27,7 +27,7 @@ class _Waiter:
     placed: asyncio.Future[object]
 
 
-class Admission:
+class AdmissionQueue:
     """This queue admits requests strictly in order, so a large one is never passed over for good."""
 
     def __init__(self, settings: DispatchSettings, on_change: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router import messages as f
-from router.dispatch.context import Context
+from router.dispatch.context import DispatchContext
 from router.dispatch.kv.pins import Pin, Prefix, read_pins, write_pins
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
@@ -43,7 +43,7 @@ class _NoFrontend:
 class CacheControl:
     """This class serves `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
 
-    def __init__(self, context: Context, launch: Callable[[f.Submit, Frontend], RequestState]) -> None:
+    def __init__(self, context: DispatchContext, launch: Callable[[f.Submit, Frontend], RequestState]) -> None:
         self._context, self._launch = context, launch
         self._grid = context.config.layout.hit_tokens
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None

@@ -3,24 +3,24 @@
 from dataclasses import dataclass
 
 from llm_engine.config import EngineConfig
-from router.dispatch.admission import Admission
+from router.dispatch.admission import AdmissionQueue
 from router.dispatch.kv.tier import Tier
-from router.dispatch.routing.policy import Policy
-from router.dispatch.routing.registry import WorkerRegistry
+from router.dispatch.policy import RoutingPolicy
+from router.dispatch.worker_registry import WorkerRegistry
 from router.settings import DispatchSettings
 from router.stats.totals import Totals
 
 
 @dataclass(frozen=True)
-class Context:
+class DispatchContext:
     """The dispatcher makes one context, and all its requests share it."""
 
     config: EngineConfig
     settings: DispatchSettings
     registry: WorkerRegistry
     tiers: list[Tier]
-    admission: Admission
-    policy: Policy
+    admission: AdmissionQueue
+    policy: RoutingPolicy
     totals: Totals
 
     @property

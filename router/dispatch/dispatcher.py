@@ -14,16 +14,16 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from router import messages as f
-from router.dispatch.admission import Admission
+from router.dispatch.admission import AdmissionQueue
 from router.dispatch.cache_control import CacheControl
-from router.dispatch.context import Context
+from router.dispatch.context import DispatchContext
 from router.dispatch.frontends import FrontendRegistry
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
-from router.dispatch.routing.policy import Policy
-from router.dispatch.routing.registry import WorkerRegistry
-from router.dispatch.routing.worker import Worker
+from router.dispatch.policy import RoutingPolicy
 from router.dispatch.state import Frontend, RequestState
+from router.dispatch.worker import AttachedWorker
+from router.dispatch.worker_registry import WorkerRegistry
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
@@ -50,13 +50,13 @@ class Dispatcher:
         """`on_lost` is told the id of a worker that must be replaced, and why."""
         self.board, self._tasks = board or TotalsBoard(), BackgroundTasks()
         totals = Totals("router", self.board, self._tasks)
-        admission = Admission(settings, lambda: self.frontends.announce_room(admission.full))
+        admission = AdmissionQueue(settings, lambda: self.frontends.announce_room(admission.full))
         caching = settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
         hooks = on_lost, self._on_change, admission.retry, totals.meters.stepped
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *hooks)
-        policy = Policy(settings, config.token_budget, config.layout.block_size)
-        self._context = Context(config, settings, self.registry, tiers, admission, policy, totals)
+        policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
+        self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self.cache = cache = CacheControl(self._context, self._launch)
         # A frontend may make these calls, each by its name. It makes a call again if the routing process dies under it.
@@ -182,7 +182,7 @@ class Dispatcher:
             self._window.tick(asyncio.get_running_loop().time(), self.meters)
             await asyncio.sleep(TICK_S)
 
-    def _serving(self, worker_id: str) -> Worker:
+    def _serving(self, worker_id: str) -> AttachedWorker:
         if worker_id not in self.registry.workers:
             raise ValueError(
                 f"no worker {worker_id!r} is serving; choose from {', '.join(sorted(self.registry.workers))}"

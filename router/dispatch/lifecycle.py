@@ -8,13 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.routing.policy import Demand
-from router.dispatch.routing.worker import RemoteRequest, RemoteRequestEnded
-from router.dispatch.state import RequestState, Sample
+from router.dispatch.policy import Demand
+from router.dispatch.state import RequestState, SampleState
+from router.dispatch.worker import RemoteRequest, RemoteRequestEnded
 from worker_link import messages as m
 
 
-class Pair(NamedTuple):
+class RemotePair(NamedTuple):
     """A pair is the request as it is open on its prefill worker and on its decode worker."""
 
     prefill: RemoteRequest
@@ -36,10 +36,10 @@ class RequestLifecycle:
         if samples := state.unstarted:
             await self._start(samples)
 
-    async def _resume(self, sample: Sample) -> None:
+    async def _resume(self, sample: SampleState) -> None:
         await self._decode(await self._migrate(sample, source=None), [sample])
 
-    async def _start(self, samples: list[Sample]) -> None:
+    async def _start(self, samples: list[SampleState]) -> None:
         """Prefill the request, on another worker each time that one is lost, and then decode the samples."""
         state, admission, retrying = self._state, self._context.admission, self._state.admitted_before
         while True:
@@ -60,7 +60,7 @@ class RequestLifecycle:
         await self._await_chunks(pair.prefill)
         await self._decode(pair.decode, samples)
 
-    def _place(self, plan: KVTransferPlan, samples: list[Sample]) -> Pair | None:
+    def _place(self, plan: KVTransferPlan, samples: list[SampleState]) -> RemotePair | None:
         """Choose the workers, and reserve batch slots, KV blocks and store space; if one is lacking, reserve none."""
         state, request, policy = self._state, self._request, self._context.policy
         if state.ended.is_set():
@@ -84,16 +84,16 @@ class RequestLifecycle:
         decode = state.open_remote(placement.decode, samples) if hands_off else prefill
         decode.charge(slots=demand.slots, streams=streams, blocks=policy.new_blocks(decode.worker, demand))
         state.recorder.placed(placement, decode if hands_off else None)
-        return Pair(prefill, decode)
+        return RemotePair(prefill, decode)
 
-    async def _prefill(self, pair: Pair, plan: KVTransferPlan) -> None:
+    async def _prefill(self, pair: RemotePair, plan: KVTransferPlan) -> None:
         """Have the prompt computed from its longest stored prefix, and emit the first token of each sample."""
         prefill, decode = pair
         sampling = self._request.sampling
         takes_hits = self._context.caching and self._request.takes_prefix_hits
         if takes_hits and (stored := plan.prompt_hit(prefill.worker)):
             prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
-            prefill.send(m.Load(prefill.id, plan.fetch(prefill.worker, stored)))
+            prefill.send(m.LoadChunks(prefill.id, plan.fetch(prefill.worker, stored)))
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
         publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
@@ -113,7 +113,7 @@ class RequestLifecycle:
             await target.until(lambda: target.lacks is not None)
         everything = self._context.config.layout.needed_rois(plan.length)
         present, missing = plan.split(target.worker, everything if target.lacks is None else target.lacks)
-        target.send(m.Load(target.id, present))
+        target.send(m.LoadChunks(target.id, present))
         source.recipient = target
         return missing
 
@@ -125,7 +125,7 @@ class RequestLifecycle:
             if source.recipient:
                 source.recipient.recompute_cause = f"{source.worker.id} was lost before it had published the KV"
 
-    async def _finish_handoff(self, pair: Pair, plan: KVTransferPlan) -> None:
+    async def _finish_handoff(self, pair: RemotePair, plan: KVTransferPlan) -> None:
         """End the prompt's leases once all is published and loaded. If the decode worker is lost, they stay."""
         prefill, decode = pair
         with suppress(RemoteRequestEnded):
@@ -137,10 +137,10 @@ class RequestLifecycle:
             self._state.release(plan)
         await plan.look_up()
 
-    async def _decode(self, remote: RemoteRequest, samples: list[Sample]) -> None:
+    async def _decode(self, remote: RemoteRequest, samples: list[SampleState]) -> None:
         """Stream samples from one worker until they finish, or must go on elsewhere."""
 
-        def unfinished() -> list[Sample]:
+        def unfinished() -> list[SampleState]:
             return [sample for sample in samples if not sample.finish_reason]
 
         try:
@@ -163,7 +163,7 @@ class RequestLifecycle:
             await remote.until(lambda: not remote.unpublished)
         remote.close()
 
-    async def _migrate(self, sample: Sample, source: RemoteRequest | None) -> RemoteRequest:
+    async def _migrate(self, sample: SampleState, source: RemoteRequest | None) -> RemoteRequest:
         """Open the sample on another worker, with its KV from `source` if that lives, or else from the stores."""
         state, names = self._state, self._state.names_of(sample)
         prompt_len = len(self._request.prompt_token_ids)
@@ -195,7 +195,7 @@ class RequestLifecycle:
             target.recompute_cause = f"{source.worker.id} could not hand over its KV" if source else "it was resumed"
             stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
             target.send(m.Reserve(target.id, stored))
-            target.send(m.Load(target.id, plan.fetch(target.worker, stored)))
+            target.send(m.LoadChunks(target.id, plan.fetch(target.worker, stored)))
         state.spawn(self._release_once_loaded(plan, target))
         return target
 

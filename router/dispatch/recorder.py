@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from router import messages as f
-from router.dispatch.context import Context
-from router.dispatch.routing.policy import Placement
-from router.dispatch.routing.worker import RemoteRequest, Worker
-from router.frontend.generation import Route, RouteEvent
+from router.dispatch.context import DispatchContext
+from router.dispatch.policy import Placement
+from router.dispatch.worker import AttachedWorker, RemoteRequest
+from router.route import Route, RouteEvent
 from worker_link import messages as m
 
 
 class RequestRecorder:
     """This class is told all that happens to one request in the routing process. It only records."""
 
-    def __init__(self, submit: f.Submit, context: Context, send: Callable[[f.ToFrontend], None]) -> None:
+    def __init__(self, submit: f.Submit, context: DispatchContext, send: Callable[[f.ToFrontend], None]) -> None:
         self._request, self._ticket, self._send = submit.request, submit.ticket, send
         self._routes = submit.routes or [Route() for _ in range(submit.request.n)]
         self._totals, self._counters, self._meters = context.totals, context.totals.counters, context.totals.meters
@@ -27,7 +27,7 @@ class RequestRecorder:
         self._hits_counted = self._unsent = False
         self._fetched: dict[int, int] = {}
         self._handoff: RemoteRequest | None = None
-        self._losses: list[tuple[RouteEvent, Worker]] = []
+        self._losses: list[tuple[RouteEvent, AttachedWorker]] = []
 
     def send_routes(self) -> None:
         """Send the routes to the frontend now, if they have changed. Call it before a message that may end a sample."""
@@ -39,7 +39,7 @@ class RequestRecorder:
             self._send(f.Routed(self._ticket, self._routes))
             self._totals.save_soon()
 
-    def placed(self, placement: Placement[Worker], handoff: RemoteRequest | None) -> None:
+    def placed(self, placement: Placement[AttachedWorker], handoff: RemoteRequest | None) -> None:
         """Record the choice of workers. `handoff` is the request on the decode worker, if KV is handed off to it."""
         if self._routes[0].prefill_worker is None:
             self._placed_at = self._clock()
@@ -51,7 +51,7 @@ class RequestRecorder:
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
         self._changed()
 
-    def resumed(self, sample: int, worker: Worker) -> None:
+    def resumed(self, sample: int, worker: AttachedWorker) -> None:
         """Record where a sample goes on that was submitted with tokens."""
         route = self._routes[sample]
         if route.prefill_worker is None:
@@ -61,7 +61,7 @@ class RequestRecorder:
         self._counters.migrations += 1
         self._changed()
 
-    def migrated(self, samples: Iterable[int], away_from: Worker, to: Worker | None = None) -> None:
+    def migrated(self, samples: Iterable[int], away_from: AttachedWorker, to: AttachedWorker | None = None) -> None:
         """Record that samples leave a worker. `to` is None for a prefill that goes back to the queue."""
         for sample in samples:
             event = RouteEvent("migration", away_from.id, away_from.lost or "it is being drained")

@@ -15,11 +15,11 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import FinishReason
 from router import messages as f
 from router.dispatch.admission import queue_order
-from router.dispatch.context import Context
+from router.dispatch.context import DispatchContext
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.recorder import RequestRecorder
-from router.dispatch.routing.worker import RemoteRequest, RemoteRequestEnded, Worker
 from router.dispatch.suspects import DeathRecord
+from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from worker_link import messages as m
 
 
@@ -34,7 +34,7 @@ class Frontend(Protocol):
 
 
 @dataclass(eq=False)
-class Sample:
+class SampleState:
     """A sample is one of the request's `n` answers. Each migrates by itself."""
 
     index: int
@@ -50,14 +50,14 @@ class RequestState:
     """This class owns all that a request holds. Whichever way the request goes, `end` frees that, once."""
 
     def __init__(
-        self, submit: f.Submit, frontend: Frontend, context: Context, on_end: Callable[["RequestState"], None]
+        self, submit: f.Submit, frontend: Frontend, context: DispatchContext, on_end: Callable[["RequestState"], None]
     ) -> None:
         self.request = request = submit.request
         self.context, self._frontend, self._ticket, self._on_end = context, frontend, submit.ticket, on_end
         self.queued_before = submit.routes is not None  # These two tell of an earlier submission.
         self.admitted_before = any(route.prefill_worker for route in submit.routes or ())
         self.recorder = RequestRecorder(submit, context, frontend.send)
-        self.samples = [Sample(index) for index in range(request.n)]
+        self.samples = [SampleState(index) for index in range(request.n)]
         if so_far := submit.so_far:
             for sample, token_ids in zip(self.samples, so_far.token_ids, strict=True):
                 sample.token_ids = token_ids and request.prompt_token_ids + token_ids
@@ -77,11 +77,11 @@ class RequestState:
         self._deaths = DeathRecord()
 
     @property
-    def unfinished(self) -> list[Sample]:
+    def unfinished(self) -> list[SampleState]:
         return [sample for sample in self.samples if not sample.finish_reason]
 
     @property
-    def unstarted(self) -> list[Sample]:
+    def unstarted(self) -> list[SampleState]:
         """List the samples that still need their first token."""
         return [sample for sample in self.unfinished if not sample.token_ids]
 
@@ -93,7 +93,9 @@ class RequestState:
             task.cancel()
         task.add_done_callback(self._on_task_done)
 
-    def open_remote(self, worker: Worker, samples: list[Sample], output_token_ids: Iterable[int] = ()) -> RemoteRequest:
+    def open_remote(
+        self, worker: AttachedWorker, samples: list[SampleState], output_token_ids: Iterable[int] = ()
+    ) -> RemoteRequest:
         """Open the request on a worker, for these samples. It stays open until it is closed, or the request ends."""
         on_message = partial(self._on_message, [sample.index for sample in samples])
         remote = RemoteRequest(worker, on_message, self.context.admission.retry)
@@ -126,7 +128,7 @@ class RequestState:
         self.recorder.send_routes()
         self._frontend.send(f.Prefilled(self._ticket, outputs, prefilled.prompt_logprobs, prefilled.embedding))
 
-    async def recall(self, samples: list[Sample]) -> None:
+    async def recall(self, samples: list[SampleState]) -> None:
         """Learn from the frontend which tokens the samples have, now that their worker is lost."""
         self._recalls.append(answered := asyncio.Event())
         if self.unfinished:  # A frontend forgets a finished request, and would never answer.
@@ -151,7 +153,7 @@ class RequestState:
         if self.unfinished:  # else the cache is still being filled, and that ends by itself
             self.end(RequestError("cancelled", "the request was cancelled"))
 
-    def names_of(self, sample: Sample) -> ChunkNames:
+    def names_of(self, sample: SampleState) -> ChunkNames:
         """Return the names of the sample's KV chunks, which cover its output too."""
         sample.names = sample.names or self.names.fork(sample.token_ids)
         return sample.names
@@ -225,11 +227,11 @@ class RequestState:
         self.release(plan)
         await plan.look_up()
 
-    def _stop(self, sample: Sample) -> None:
+    def _stop(self, sample: SampleState) -> None:
         if not sample.finish_reason:
             sample.finish_reason = "stop"
             if sample.remote:
-                sample.remote.send(m.Stop(sample.remote.id, sample.index))
+                sample.remote.send(m.StopSample(sample.remote.id, sample.index))
                 sample.remote.wake()
         if not self.unfinished:  # A recall may have crossed this message, and then gets no answer.
             for answered in self._recalls:

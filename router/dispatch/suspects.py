@@ -5,7 +5,7 @@ suspects, so that the next death can be blamed on one request. After a few good 
 """
 
 from llm_engine.spec.errors import RequestError
-from router.dispatch.routing.worker import RemoteRequest, Worker
+from router.dispatch.worker import AttachedWorker, RemoteRequest
 
 DEATHS_TO_SUSPECT = 2
 DEATHS_ALONE_TO_END = 2
@@ -19,7 +19,7 @@ class DeathRecord:
     """This class remembers the workers that died while they computed one request."""
 
     def __init__(self) -> None:
-        self._deaths: dict[Worker, bool] = {}  # whether it was computing this request alone
+        self._deaths: dict[AttachedWorker, bool] = {}  # whether it was computing this request alone
 
     def note(self, remote: RemoteRequest) -> int:
         """Count the death of `remote`'s worker, and return how many tokens the request must now make alone.

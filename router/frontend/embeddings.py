@@ -10,7 +10,8 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.text.embedding import Vector
 from llm_engine.text.result import Usage
-from router.frontend.generation import Generation, Route
+from router.frontend.generation import Generation
+from router.route import Route
 
 
 @dataclass(frozen=True)

@@ -3,49 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 from llm_engine.spec.weights_id import model_part
+from router.route import Route
 
 MAX_UNREAD_TOKENS = 32_768
-MAX_EVENTS = 64
-
-
-@dataclass
-class RouteEvent:
-    """An event is something that interrupted a sample, on the named worker."""
-
-    kind: Literal["migration", "preemption", "recompute"]
-    worker: str
-    cause: str
-
-
-@dataclass
-class Route:
-    """A route tells where one sample ran and what that cost. Users see these fields by name."""
-
-    prefill_worker: str | None = None
-    decode_worker: str | None = None
-    disaggregated: bool = False
-    reason: str = ""  # why the prompt was prefilled where it was
-    cached_tokens: int = 0
-    transferred_tokens: int = 0
-    transferred_bytes: int = 0
-    recomputed_tokens: int = 0
-    queue_ms: float = 0.0
-    prefill_ms: float = 0.0
-    handoff_ms: float = 0.0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those drafted
-    events: list[RouteEvent] = field(default_factory=list)
-
-    def add(self, event: RouteEvent) -> None:
-        if len(self.events) < MAX_EVENTS:
-            self.events.append(event)
 
 
 class AnswerSoFar(NamedTuple):

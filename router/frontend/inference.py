@@ -1,6 +1,6 @@
 """The one request path under every frontend: it validates, tokenizes and submits a request, and returns a reply.
 
-A frontend only translates: its own format into `Request` records, and the deltas of the `Reply` back.
+A frontend only translates: its own format into `Request` records, and the deltas of the `ReplyStream` back.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
 from router.frontend.generation import AnswerSoFar
 from router.frontend.grammar_checks import GrammarChecks
 from router.frontend.logprobs import limit_logprobs
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
 
@@ -92,7 +92,7 @@ class Inference:
         call: ClientCall,
         timeout_s: float | None = None,
         so_far: AnswerSoFar | None = None,
-    ) -> Reply:
+    ) -> ReplyStream:
         """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
         tenant = self._cache_tenant(call)
         with self.text.models.resolving(), ExitStack() as admitted:
@@ -107,7 +107,7 @@ class Inference:
                 request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
                 request = replace(request, timeout_s=timeout_s)
                 generations.append(admitted.enter_context(self._router.submit(request, so_far)))
-            reply = Reply(call.id, self.text, prompts, generations, self._checks.validate)
+            reply = ReplyStream(call.id, self.text, prompts, generations, self._checks.validate)
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()

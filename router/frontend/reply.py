@@ -9,12 +9,13 @@ from llm_engine.spec.sampling import Token
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.result import CompletionOutput, Finished, Usage
-from router.frontend.generation import AnswerSoFar, Generation, Route
+from router.frontend.generation import AnswerSoFar, Generation
+from router.route import Route
 
 MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the frontend sees a slow reader
 
 
-class Reply:
+class ReplyStream:
     """Iterate over a reply for its deltas. That raises RequestError if any prompt fails.
 
     Use it in a `with` block, since leaving cancels what is unfinished. A choice's index is prompt * n + sample.

@@ -16,7 +16,8 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
 from router import messages as f
-from router.frontend.generation import AnswerSoFar, Generation, RouteEvent
+from router.frontend.generation import AnswerSoFar, Generation
+from router.route import RouteEvent
 from router.settings import DispatchSettings
 from router.stats.totals import Totals
 from worker_link.messages import Streamed

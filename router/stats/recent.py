@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from router.dispatch.routing.policy import Load
+from router.dispatch.policy import WorkerLoad
 from router.settings import Role
 from router.stats.meters import Durations, Meters, Steps
 
@@ -95,7 +95,7 @@ class Window:
         steps = {role: replace(steps) for role, steps in meters.steps.items()}
         self._marks.append(_Mark(now_s, meters.first_token.copy(), meters.token_gap.copy(), steps))
 
-    def read(self, workers: Sequence[Load], queued: int, store_leased: float) -> Recent:
+    def read(self, workers: Sequence[WorkerLoad], queued: int, store_leased: float) -> Recent:
         """Combine the window's totals with the load that the workers have now."""
         meters = self._meters
         then, now = (self._marks[0], self._marks[-1]) if self._marks else (self._start, self._start)
@@ -111,7 +111,7 @@ class Window:
             gaps.slowest_tenth_mean_s(),
         )
 
-    def _pool(self, role: Role, workers: Sequence[Load], then: _Mark, now: _Mark) -> PoolLoad:
+    def _pool(self, role: Role, workers: Sequence[WorkerLoad], then: _Mark, now: _Mark) -> PoolLoad:
         if not (pool := [worker for worker in workers if worker.role == role]):
             return PoolLoad(0, 0.0, 0.0, 0.0, 0.0)
         steps = now.steps[role]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from router.dispatch.kv.tier import Tier
-from router.dispatch.routing.worker import Worker
+from router.dispatch.worker import AttachedWorker
 from router.stats.recent import Bottleneck, Recent
 
 
@@ -42,7 +42,7 @@ class WorkerStatus:
     blocks_total: int
 
     @classmethod
-    def of(cls, worker: Worker) -> Self:
+    def of(cls, worker: AttachedWorker) -> Self:
         report, state = worker.report, "draining" if worker.draining else "ready"
         return cls(
             worker.id, worker.role, state, report.running, report.waiting, report.blocks_held, worker.total_blocks

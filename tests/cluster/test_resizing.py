@@ -11,7 +11,7 @@ from cluster.workers.resizing import check_sizes, plan_resize
 from clusterctl.errors import UsageError
 from clusterctl.launch.config import make_launch_spec
 from llm_engine.spec.errors import StartError
-from router.dispatch.autoscaling import Objectives
+from router.autoscaling import Objectives
 from router.stats.recent import PoolLoad, Recent
 
 POOLS = st.fixed_dictionaries({"prefill": st.integers(0, 5), "decode": st.integers(1, 5)})

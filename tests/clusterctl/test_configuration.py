@@ -13,7 +13,7 @@ from clusterctl.launch.options import UpOptions
 from clusterctl.launch.state import StateFolder
 from clusterctl.launch.supervise import make_settings
 from llm_engine.config import EngineOptions
-from router.dispatch.autoscaling import Objectives
+from router.autoscaling import Objectives
 from router.settings import DispatchSettings
 from tests.support.clusters import run_cli
 

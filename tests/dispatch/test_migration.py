@@ -97,7 +97,7 @@ def test_cancelled_requests_hold_nothing_though_their_prefill_worker_never_answe
 
 
 def test_a_hung_step_is_noticed_but_a_slow_one_is_not_taken_for_it(monkeypatch):
-    monkeypatch.setattr("router.dispatch.routing.registry.STALL_TIMEOUTS", 0.01)  # 1.2 s
+    monkeypatch.setattr("router.dispatch.worker_registry.STALL_TIMEOUTS", 0.01)  # 1.2 s
     with LocalCluster(tiny_checkpoint(), prefill=0, decode=2) as cluster:
         model, release, hung = cluster.workers["decode-0"].model, threading.Event(), threading.Event()
 

@@ -6,18 +6,18 @@ from hypothesis import strategies as st
 
 from llm_engine.spec.chain import TokenChain, short_digest
 from router.dispatch.admission import PRIORITY_RANGE_S, queue_order
-from router.dispatch.routing.policy import Demand, Load, Policy, Rates
-from router.dispatch.routing.prefix_index import PrefixIndex
+from router.dispatch.policy import Demand, Rates, RoutingPolicy, WorkerLoad
+from router.dispatch.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 
 
 def workers(*roles):
-    return [Load(role, 1 << i, free_slots=8, free_blocks=1000) for i, role in enumerate(roles)]
+    return [WorkerLoad(role, 1 << i, free_slots=8, free_blocks=1000) for i, role in enumerate(roles)]
 
 
 def place(pool, tokens=1000, cached=None, stored=0, obstacle=None, **settings):
     demand = Demand(tokens, 1, tokens // 16 + 1, cached or {}, stored, obstacle)
-    placement = Policy(DispatchSettings(**settings), 256, 16).place(pool, demand)
+    placement = RoutingPolicy(DispatchSettings(**settings), 256, 16).place(pool, demand)
     return placement and (pool.index(placement.prefill), pool.index(placement.decode))
 
 
@@ -88,7 +88,7 @@ def test_only_auto_slices_prompts_and_a_slice_costs_two_lone_steps():
     pool = workers("prefill", "decode")
     for tokens, seconds in ((32, 0.1), *[(1, 0.02)] * 40, (32, 0.1)):
         pool[1].rates.observe_step(tokens, tokens, seconds)
-    policies = [Policy(DispatchSettings(mode), 256, 16) for mode in ("auto", "always", "never")]
+    policies = [RoutingPolicy(DispatchSettings(mode), 256, 16) for mode in ("auto", "always", "never")]
     assert [policy.prompt_slice(pool[1], pool) for policy in policies] == [80, None, None]
 
 

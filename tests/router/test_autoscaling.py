@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
-from router.dispatch.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
-from router.dispatch.routing.policy import Load
+from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
+from router.dispatch.policy import WorkerLoad
 from router.stats.meters import Meters
 from router.stats.recent import PoolLoad, Recent, Window, find_bottleneck
 
@@ -118,7 +118,10 @@ def test_the_bottleneck(recent, part):
 
 
 def test_the_window_holds_only_the_last_seconds():
-    meters, workers = Meters(), [Load("prefill", 1, 4, 100), Load("decode", 2, 1, 50), Load("decode", 4, 4, 100)]
+    meters, workers = (
+        Meters(),
+        [WorkerLoad("prefill", 1, 4, 100), WorkerLoad("decode", 2, 1, 50), WorkerLoad("decode", 4, 4, 100)],
+    )
     window = Window(meters, slots=4, blocks=100)
     assert window.read(workers, 0, 0).token_gap_mean_s is None
     for second in range(40):
@@ -135,5 +138,5 @@ def test_the_window_holds_only_the_last_seconds():
 
 
 def test_each_workers_pool_is_as_full_as_its_own_size_says():
-    workers = [Load("decode", 1, 4, 50, total_blocks=100), Load("decode", 2, 4, 500, total_blocks=1000)]
+    workers = [WorkerLoad("decode", 1, 4, 50, total_blocks=100), WorkerLoad("decode", 2, 4, 500, total_blocks=1000)]
     assert Window(Meters(), slots=4, blocks=100).read(workers, 0, 0).decode.full == 0.5

@@ -11,7 +11,7 @@ from router.dispatch.kv.tier import Tier
 from worker_link.messages import Transfer
 
 
-class Worker(Protocol):
+class StoreUser(Protocol):
     """A plan knows of a worker only which tiers it cannot reach."""
 
     unreachable: frozenset[int]
@@ -51,12 +51,12 @@ class KVTransferPlan:
         self._handoff_tier: Tier | None = None
         self._evicted: list[bytes] = []  # Their deletes make the room that the hand-off has leased.
 
-    def obstacle(self, *workers: Worker) -> str | None:
+    def obstacle(self, *workers: StoreUser) -> str | None:
         """Say why no tier can take a hand-off between the workers, however long it waits; or return None."""
         obstacles = [self._obstacle_in(tier) for tier in self._reached_by(*workers)] or ["the pair shares no store"]
         return obstacles[0] if all(obstacles) else None
 
-    def lease_handoff(self, source: Worker, target: Worker) -> bool:
+    def lease_handoff(self, source: StoreUser, target: StoreUser) -> bool:
         """Take room for all that `target` needs to go on, in the fastest tier that can ever have it."""
         tier = next((tier for tier in self._reached_by(source, target) if not self._obstacle_in(tier)), None)
         self._handoff_tier = tier
@@ -75,24 +75,24 @@ class KVTransferPlan:
             if shared and (chunks := self._names.of(self._layout.whole_rois(0, self.length))):
                 await tier.look_up(chunks)
 
-    def stored_length(self, *workers: Worker, ends: Iterable[int] = ()) -> int:
+    def stored_length(self, *workers: StoreUser, ends: Iterable[int] = ()) -> int:
         """Return the longest stored prefix that a worker could go on from: one of `ends`, or one on the grid."""
         tiers = self._reached_by(*workers)
         found = [end for end in ends if self._first_gap(tiers, end) is None]
         return max([self._longest_on_grid(tiers, self.length), *found])
 
-    def prompt_hit(self, worker: Worker) -> int:
+    def prompt_hit(self, worker: StoreUser) -> int:
         """Return the longest stored prefix that a prefill could start from, although it must compute the last token.
 
         A chunk's last token can be left out, but recurrent state cannot be taken back by one.
         """
         return self._longest_on_grid(self._reached_by(worker), self.length - bool(self._layout.state))
 
-    def fetch(self, worker: Worker, length: int) -> list[Transfer]:
+    def fetch(self, worker: StoreUser, length: int) -> list[Transfer]:
         """Lease the chunks of a stored prefix, for a worker to load."""
         return self.split(worker, self._layout.needed_rois(length))[0]
 
-    def split(self, worker: Worker, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
+    def split(self, worker: StoreUser, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
         """Split the chunks that a worker lacks into those that it can load now, and those to be published for it."""
         present, missing, tiers = [], [], self._reached_by(worker)
         for chunk in self._names.of(rois):
@@ -103,7 +103,7 @@ class KVTransferPlan:
                 missing.append(Transfer(self._handoff_tier.index, chunk))
         return present, missing
 
-    def cache_fills(self, worker: Worker, start: int, besides: Iterable[Transfer] = ()) -> list[Transfer]:
+    def cache_fills(self, worker: StoreUser, start: int, besides: Iterable[Transfer] = ()) -> list[Transfer]:
         """Lease and return the whole chunks after `start` that each tier lacks, as far as it has room.
 
         Earlier chunks are leased too, so that they count as used more recently than the tail.
@@ -145,7 +145,7 @@ class KVTransferPlan:
         tier.tidy_soon()
         return tier.ledger.lease(self, [tier.claim(chunk) for chunk in chunks], self._expires_at)
 
-    def _reached_by(self, *workers: Worker) -> list[Tier]:
+    def _reached_by(self, *workers: StoreUser) -> list[Tier]:
         return [tier for tier in self._tiers if not any(tier.index in worker.unreachable for worker in workers)]
 
     def _longest_on_grid(self, tiers: list[Tier], at_most: int) -> int:

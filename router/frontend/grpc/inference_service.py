@@ -18,7 +18,7 @@ from router.frontend.embeddings import Embeddings
 from router.frontend.grpc.calls import guarded, metadata
 from router.frontend.grpc.requests import read_embedding_request, read_prompt, read_request, read_resume
 from router.frontend.inference import Inference
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 
 class InferenceService(InferenceServicer):
@@ -74,7 +74,7 @@ class InferenceService(InferenceServicer):
                 call.caller = self._access.check(metadata(context, "authorization"))
                 yield call
 
-    async def _stream(self, reply: Reply, context: ServicerContext) -> None:
+    async def _stream(self, reply: ReplyStream, context: ServicerContext) -> None:
         """Write a message for each delta. The first also has what a resume needs and the prompt's logprobs."""
         prompt = reply.prompts[0]
         sampling, first = prompt.engine_request.sampling, True

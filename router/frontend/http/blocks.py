@@ -10,7 +10,7 @@ import msgspec
 from llm_engine.text.result import CompletionOutput, ToolCall
 from llm_engine.text.surrogates import replace_lone_escapes
 from router.frontend.http.streaming import Writer, named_event
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -42,7 +42,7 @@ class Block:
 class BlockWriter(Writer):
     """This writer keeps one block open at a time. A subclass gives its API's events for each step in a block's life."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyStream) -> None:
         self._reply = reply
         self._blocks: list[Block] = []
         self._last = CompletionOutput(0)

@@ -31,7 +31,7 @@ from router.frontend.http.responses.store import ResponseStore
 from router.frontend.http.responses.writer import ResponseWriter
 from router.frontend.http.streaming import EventStream, Writer
 from router.frontend.inference import Inference
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
 from router.frontend.stored_responses import StoredResponses
 from router.stats.metrics import CONTENT_TYPE
@@ -126,7 +126,7 @@ class Handlers:
         exchange: Exchange,
         body: GenerateBody,
         translate: Callable[[], Sequence[Request]],
-        make_writer: Callable[[Reply, str], Writer],
+        make_writer: Callable[[ReplyStream, str], Writer],
     ) -> None:
         """Submit the requests that a body translates into, and write the reply whole or as a stream."""
         requests = [replace(request, model=body.model or "") for request in translate()]

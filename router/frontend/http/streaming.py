@@ -8,7 +8,7 @@ import msgspec
 
 from llm_engine.text.result import CompletionOutput
 from router.frontend.http.exchange import Exchange
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 TICK_S = 1.0
 KEEP_ALIVE_TICKS = 4  # The shortest common read timeout is httpx's 5 s.
@@ -59,7 +59,7 @@ class EventStream:
     A request that times out in the queue therefore gets a real status, and one with a long prompt gets keep-alives.
     """
 
-    def __init__(self, exchange: Exchange, reply: Reply, writer: Writer) -> None:
+    def __init__(self, exchange: Exchange, reply: ReplyStream, writer: Writer) -> None:
         self._exchange, self._reply, self._writer = exchange, reply, writer
         self._begun = False
         self._silent_ticks = 0

@@ -21,7 +21,7 @@ from router.frontend.http.messages.shapes import (
     ToolUseBlock,
 )
 from router.frontend.http.streaming import named_event
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 SIGNATURE = "dW5zaWduZWQ="  # This is "unsigned" in Base64.
 
@@ -31,7 +31,7 @@ class MessageWriter(BlockWriter):
 
     keep_alive = named_event(MessageEvent("ping"))
 
-    def __init__(self, reply: Reply, model: str) -> None:
+    def __init__(self, reply: ReplyStream, model: str) -> None:
         super().__init__(reply)
         self._model = model
 

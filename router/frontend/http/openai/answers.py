@@ -15,7 +15,7 @@ from router.frontend.http.errors import describe
 from router.frontend.http.openai import shapes as responses
 from router.frontend.http.openai.requests import ChoicesBody, StreamOptions
 from router.frontend.http.streaming import Writer, encode
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 G = TypeVar("G", bound=ChoicesBody)
 DONE = b"data: [DONE]\n\n"
@@ -36,7 +36,7 @@ class AnswerWriter(Writer, Generic[G]):
 
     id_prefix: str
 
-    def __init__(self, body: G, tokenizer: Tokenizer, reply: Reply, model: str) -> None:
+    def __init__(self, body: G, tokenizer: Tokenizer, reply: ReplyStream, model: str) -> None:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
         self._id, self._created, self._model = self.id_prefix + reply.id, int(time.time()), model
         self._options = body.stream_options or StreamOptions()

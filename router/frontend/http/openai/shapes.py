@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.text.result import Finish
-from router.frontend.generation import Route
+from router.route import Route
 
 
 class PromptTokensDetails(Struct):

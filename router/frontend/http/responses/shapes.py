@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from router.frontend.generation import Route
 from router.frontend.http.openai.shapes import ErrorDetail
 from router.frontend.http.responses.items import Item, ItemPart
 from router.frontend.http.responses.request import ReasoningOptions, ResponseToolChoice, TextOptions
 from router.frontend.http.responses.tools import ResponseTool
+from router.route import Route
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 

@@ -16,7 +16,7 @@ from router.frontend.http.responses.shapes import Response, ResponseEvent
 from router.frontend.http.responses.store import item_id
 from router.frontend.http.responses.tools import CUSTOM_ARGUMENT, SEARCH_TOOL
 from router.frontend.http.streaming import named_event
-from router.frontend.reply import Reply
+from router.frontend.reply import ReplyStream
 
 
 class ResponseWriter(BlockWriter):
@@ -29,7 +29,7 @@ class ResponseWriter(BlockWriter):
         self,
         body: ResponsesRequest,
         keep: Callable[[Response], Awaitable[bool]],
-        reply: Reply,
+        reply: ReplyStream,
         model: str,
         conversation: Sequence[Item],
     ) -> None:

@@ -8,8 +8,8 @@ from itertools import count
 from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
 from router.dispatch.kv.tier import Tier
-from router.dispatch.routing.prefix_index import PrefixIndex
-from router.dispatch.routing.worker import Worker
+from router.dispatch.prefix_index import PrefixIndex
+from router.dispatch.worker import AttachedWorker
 from router.settings import Role
 from worker_link import messages as m
 from worker_link.stream import Link
@@ -35,17 +35,17 @@ class WorkerRegistry:
         on_step: Callable[[Role, float], None],
     ) -> None:
         """`on_lost` hears of a worker that must be replaced, and `on_change` of each that comes or goes."""
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, AttachedWorker] = {}
         self.absent: set[str] = set()  # workers that were lost or drained, and are not yet replaced
         self.index = PrefixIndex(config.layout.hit_tokens if config.layout.state else config.layout.block_size)
         self._config, self._tiers, self._timeout_s = config, tiers, timeout_s
         self._tasks, self._on_lost, self._on_change, self._on_step = tasks, on_lost, on_change, on_step
         self._on_report = on_report
-        self._unexplained: dict[str, Worker] = {}  # lost workers, until the supervisor says what became of them
-        self._readers: dict[Worker, asyncio.Task[None]] = {}
+        self._unexplained: dict[str, AttachedWorker] = {}  # lost workers, until the supervisor says what became of them
+        self._readers: dict[AttachedWorker, asyncio.Task[None]] = {}
 
     @property
-    def ready(self) -> list[Worker]:
+    def ready(self) -> list[AttachedWorker]:
         """List the workers that may be given new requests."""
         return [worker for worker in self.workers.values() if not worker.draining]
 
@@ -61,7 +61,7 @@ class WorkerRegistry:
         self.remove(worker_id, "it was replaced")
         taken = {worker.bit for worker in self.workers.values()}
         bit = next(1 << i for i in count() if 1 << i not in taken)
-        worker = self.workers[worker_id] = Worker(worker_id, role, bit, link, self._config)
+        worker = self.workers[worker_id] = AttachedWorker(worker_id, role, bit, link, self._config)
         worker.unreachable, worker.address = frozenset(unreachable), address
         worker.cpu_host = address[0] if address and self._config.device == "cpu" else None
         self.absent.discard(worker_id)
@@ -106,13 +106,13 @@ class WorkerRegistry:
                 elif worker.report.stalled_s > STALL_TIMEOUTS * self._timeout_s:
                     self._lose(worker, f"its step made no progress for {worker.report.stalled_s:.0f} s")
 
-    def _lose(self, worker: Worker, cause: str) -> None:
+    def _lose(self, worker: AttachedWorker, cause: str) -> None:
         logger.warning("%s is lost: %s", worker.id, cause)
         self.remove(worker.id, cause)
         self._unexplained[worker.id] = worker
         self._on_lost(worker.id, cause)
 
-    async def _read(self, worker: Worker) -> None:
+    async def _read(self, worker: AttachedWorker) -> None:
         try:
             while True:
                 for message in await worker.link.receive():
@@ -126,12 +126,12 @@ class WorkerRegistry:
             self._lose(worker, "a message from it could not be handled")
             raise
 
-    def _handle(self, worker: Worker, message: m.RequestMessage | m.Stepped | m.Report) -> None:
+    def _handle(self, worker: AttachedWorker, message: m.RequestMessage | m.Stepped | m.WorkerReport) -> None:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
             worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
             self._on_step(worker.role, message.seconds)
-        elif isinstance(message, m.Report):
+        elif isinstance(message, m.WorkerReport):
             worker.on_report(message)
             self.index.update(worker.bit, message.cached, message.evicted)
             self._on_report()

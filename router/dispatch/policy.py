@@ -44,7 +44,7 @@ class Rates:
 
 
 @dataclass(eq=False)
-class Load:
+class WorkerLoad:
     """A load is what the router has given one worker."""
 
     role: Role
@@ -76,7 +76,7 @@ class Demand(NamedTuple):
         return max(1, self.streams)
 
 
-W = TypeVar("W", bound=Load)
+W = TypeVar("W", bound=WorkerLoad)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Placement(Generic[W]):
     reason: str
 
 
-class Policy:
+class RoutingPolicy:
     """This class decides whether to disaggregate a request, and which workers serve it."""
 
     def __init__(self, settings: DispatchSettings, token_budget: int, block_size: int) -> None:
@@ -125,7 +125,7 @@ class Policy:
         candidates = [worker for worker in pool if self._has_room(worker, demand)] or pool
         return self._best(candidates, lambda worker: self._colocated_s(worker, demand)) if candidates else None
 
-    def prompt_slice(self, worker: Load, workers: Sequence[Load]) -> int | None:
+    def prompt_slice(self, worker: WorkerLoad, workers: Sequence[WorkerLoad]) -> int | None:
         """Return how many prompt tokens the worker may compute in a step that also decodes, if that is limited."""
         roles = {each.role for each in workers}
         if self._settings.disaggregate != "auto" or len(roles) < 2:
@@ -133,11 +133,11 @@ class Policy:
         step_s = min(each.rates.step_s for each in workers if each.role == "decode")
         return max(LEAST_SLICE_TOKENS, round(QUIET_STEPS * step_s / worker.rates.token_s))
 
-    def uncached_tokens(self, worker: Load, demand: Demand) -> int:
+    def uncached_tokens(self, worker: WorkerLoad, demand: Demand) -> int:
         """Return how many tokens the worker would have to compute. The last one always is computed."""
         return max(1, demand.tokens - max(demand.cached.get(worker.bit, 0), demand.stored))
 
-    def new_blocks(self, worker: Load, demand: Demand) -> int:
+    def new_blocks(self, worker: WorkerLoad, demand: Demand) -> int:
         """Return how many KV blocks the request would take beyond those that the worker caches for it."""
         return demand.blocks - demand.cached.get(worker.bit, 0) // self._block_size
 
@@ -161,7 +161,7 @@ class Policy:
                 return self._colocate(idle, demand, "the decode pool is crowded")
         return None
 
-    def _crowded(self, worker: Load, step_s: float) -> bool:
+    def _crowded(self, worker: WorkerLoad, step_s: float) -> bool:
         return worker.streams > 0 and worker.rates.gap_s > CROWDED_STEPS * step_s
 
     def _colocate(self, workers: Sequence[W], demand: Demand, reason: str) -> Placement[W] | None:
@@ -180,34 +180,34 @@ class Policy:
                 return min(workers, key=lambda worker: (worker.queued_tokens + worker.streams, worker.last_turn))
         return min(workers, key=lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_turn))
 
-    def _has_room(self, worker: Load, demand: Demand) -> bool:
+    def _has_room(self, worker: WorkerLoad, demand: Demand) -> bool:
         """Tell whether the request fits. An idle worker takes any, so that one with many samples can run at all."""
         fits = demand.slots <= worker.free_slots and self.new_blocks(worker, demand) <= worker.free_blocks
         return fits or not worker.requests
 
-    def _undisturbed(self, worker: Load, demand: Demand, step_s: float) -> bool:
+    def _undisturbed(self, worker: WorkerLoad, demand: Demand, step_s: float) -> bool:
         """Tell whether a decode worker can prefill the prompt with no marked pause in its streams."""
         tokens = worker.queued_tokens + self.uncached_tokens(worker, demand)
         if not worker.streams:
             return tokens <= self._token_budget  # a longer one would hold up the streams that come next
         return tokens * worker.rates.token_s <= QUIET_STEPS * step_s
 
-    def _first_token_s(self, worker: Load, demand: Demand) -> float:
+    def _first_token_s(self, worker: WorkerLoad, demand: Demand) -> float:
         """Estimate the time to first token (TTFT) on a worker."""
         loaded = max(0, demand.stored - demand.cached.get(worker.bit, 0))
         computed = worker.queued_tokens + self.uncached_tokens(worker, demand)
         return computed * worker.rates.token_s + loaded * worker.rates.load_token_s
 
-    def _decode_s(self, worker: Load, demand: Demand) -> float:
+    def _decode_s(self, worker: WorkerLoad, demand: Demand) -> float:
         """Estimate the time that loading the KV, and sharing the worker's steps, would add."""
         loaded = demand.tokens - demand.cached.get(worker.bit, 0)
         return (
             loaded * worker.rates.load_token_s + self._crowding_s(worker) + worker.queued_tokens * worker.rates.token_s
         )
 
-    def _colocated_s(self, worker: Load, demand: Demand) -> float:
+    def _colocated_s(self, worker: WorkerLoad, demand: Demand) -> float:
         return self._first_token_s(worker, demand) + self._crowding_s(worker)
 
-    def _crowding_s(self, worker: Load) -> float:
+    def _crowding_s(self, worker: WorkerLoad) -> float:
         """Estimate the time that the worker's other streams would add to an answer."""
         return TYPICAL_OUTPUT_TOKENS * worker.streams * worker.rates.token_s

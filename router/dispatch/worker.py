@@ -6,7 +6,7 @@ from itertools import count
 
 from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
-from router.dispatch.routing.policy import Load
+from router.dispatch.policy import WorkerLoad
 from router.settings import Role
 from worker_link import messages as m
 from worker_link.stream import Link, Outbox
@@ -18,7 +18,7 @@ class RemoteRequestEnded(Exception):
     """The remote request was closed, or its worker was lost, before what was awaited."""
 
 
-class Worker(Load):
+class AttachedWorker(WorkerLoad):
     """This class stands for one worker that the router has a link to. A replacement is a new object."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Worker(Load):
         super().__init__(role, bit, config.max_num_seqs, config.num_blocks, total_blocks=config.num_blocks)
         self.id, self.link = worker_id, link
         self.remotes: dict[int, RemoteRequest] = {}
-        self.report = m.Report(0, 0, 0, 0.0, [], [])
+        self.report = m.WorkerReport(0, 0, 0, 0.0, [], [])
         self.unreachable: frozenset[int] = frozenset()  # tiers that belong to other hosts
         self.draining = False
         self.lost: str | None = None  # the cause
@@ -37,7 +37,7 @@ class Worker(Load):
         self.address: tuple[str, int] | None = None  # where the frontends dial it
         self.send: Callable[[m.ToWorker], None] = Outbox(link).send
 
-    def on_report(self, report: m.Report) -> None:
+    def on_report(self, report: m.WorkerReport) -> None:
         self.free_blocks += self.report.blocks_held - report.blocks_held
         if report.blocks_total:  # Each worker's pool is sized on its own host. The config has the smallest.
             self.free_blocks += report.blocks_total - self.total_blocks
@@ -62,7 +62,7 @@ class RemoteRequest:
 
     def __init__(
         self,
-        worker: Worker,
+        worker: AttachedWorker,
         on_message: Callable[["RemoteRequest", m.RequestMessage], None],
         on_close: Callable[[], None],
     ) -> None:
@@ -173,7 +173,7 @@ class RemoteRequest:
         """Tell the recipient of a hand-off to load each chunk as soon as it is in the store."""
         self.unpublished.difference_update(result.transfer for result in results)
         if (recipient := self.recipient) and (urgent := [result for result in results if result.transfer.urgent]):
-            recipient.send(m.Load(recipient.id, [transfer for transfer, failure in urgent if not failure]))
+            recipient.send(m.LoadChunks(recipient.id, [transfer for transfer, failure in urgent if not failure]))
             recipient.recompute_cause = _first_failure(urgent) or recipient.recompute_cause
 
 

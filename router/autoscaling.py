@@ -37,7 +37,7 @@ class Objectives:
     itl_s: float | None = None  # for the mean of a request's slowest tenth of gaps
 
 
-class Plan(NamedTuple):
+class ScalingPlan(NamedTuple):
     """A plan gives the size that each pool should have, and the reason that users see."""
 
     pools: dict[Role, int]
@@ -53,7 +53,7 @@ class AutoscalingPolicy:
         self._since_s = 0.0
         self._needs: deque[tuple[float, dict[Role, float]]] = deque()  # since the pools last changed
 
-    def decide(self, now_s: float, recent: Recent) -> Plan | None:
+    def decide(self, now_s: float, recent: Recent) -> ScalingPlan | None:
         """Return a plan, or None to change nothing. Call this every second or two, unless a worker is missing."""
         pools: dict[Role, int] = {"prefill": recent.prefill.workers, "decode": recent.decode.workers}
         if pools != self._pools:
@@ -69,7 +69,7 @@ class AutoscalingPolicy:
             self._pools = {}  # whether or not it is carried out, the next plan rests on new measurements
         return plan
 
-    def _grow(self, now_s: float) -> Plan | None:
+    def _grow(self, now_s: float) -> ScalingPlan | None:
         """Move workers to the pool that is short, and add what is still missing."""
         lately = [needs for at_s, needs in self._needs if at_s >= now_s - SHORT_FOR_S]
         pools, least = self._pools.copy(), {role: min(needs[role] for needs in lately) for role in OTHER}
@@ -90,9 +90,9 @@ class AutoscalingPolicy:
             pools[short] += 1
         pools[short] += max(0, min(room, self._largest_change(), ceil(need) - pools[short]))
         reason = f"the {short} pool has work for {need:.1f} workers, and had {self._pools[short]}"
-        return None if pools == self._pools else Plan(pools, reason)
+        return None if pools == self._pools else ScalingPlan(pools, reason)
 
-    def _shrink(self) -> Plan | None:
+    def _shrink(self) -> ScalingPlan | None:
         """Remove the workers that a pool has not needed for SHRINK_AFTER_S."""
         pools = self._pools.copy()
         keep = {role: max(1.0, REMOVAL_BAND * max(needs[role] for _, needs in self._needs)) for role in pools}
@@ -100,7 +100,7 @@ class AutoscalingPolicy:
             role = max(pools, key=lambda role: pools[role] - keep[role])
             if pools[role] - 1 >= keep[role]:
                 pools[role] -= 1
-        return None if pools == self._pools else Plan(pools, f"workers have been spare for {SHRINK_AFTER_S:g} s")
+        return None if pools == self._pools else ScalingPlan(pools, f"workers have been spare for {SHRINK_AFTER_S:g} s")
 
     def _largest_change(self) -> int:
         return max(1, int(LARGEST_CHANGE * sum(self._pools.values())))

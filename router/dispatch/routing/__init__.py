@@ -1,1 +1,0 @@
-"""These modules know the workers, and choose those that serve a request."""
