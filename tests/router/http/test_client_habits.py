@@ -194,8 +194,8 @@ def test_an_admitted_stream_is_kept_alive_until_its_first_token(scripted, monkey
 @pytest.mark.parametrize("path", PATHS)
 def test_a_stream_that_times_out_in_the_queue_gets_a_real_status(scripted, monkeypatch, path):
     monkeypatch.setattr(streaming, "TICK_S", 0.001)
-    asked, admitted = [], streaming.Reply.admitted.fget
-    monkeypatch.setattr(streaming.Reply, "admitted", property(lambda reply: asked.append(1) or admitted(reply)))
+    asked, admitted = [], streaming.ReplyStream.admitted.fget
+    monkeypatch.setattr(streaming.ReplyStream, "admitted", property(lambda reply: asked.append(1) or admitted(reply)))
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(scripted.http.post, path, json=body_for(path, stream=True))
         wait_until(lambda: len(asked) > 2 * streaming.KEEP_ALIVE_TICKS)
