@@ -1,8 +1,9 @@
-"""A process's measurements are kept here, as totals since the start. One thread has them, so nothing locks."""
+"""The measurements of one process, as totals since the start. One thread has them, so nothing locks."""
 
+import operator
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import astuple, dataclass, field
 from itertools import pairwise
 from math import ceil, inf
 from statistics import fmean
@@ -10,7 +11,7 @@ from statistics import fmean
 from router.settings import Role
 
 BOUNDS_S = (*(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)), 1000.0)
-"""These are the upper bounds of the buckets that Prometheus is given."""
+"""The upper bounds of the buckets that Prometheus is given."""
 BINS_PER_BUCKET = 10
 _BIN_BOUNDS_S = tuple(
     high - (high - low) * bins_above / BINS_PER_BUCKET
@@ -19,16 +20,40 @@ _BIN_BOUNDS_S = tuple(
 )
 
 
+@dataclass
+class Counters:
+    """The counts that `status` shows, since the start of the cluster."""
+
+    requests: int = 0
+    refused: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    transferred_tokens: int = 0
+    transferred_bytes: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    migrations: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    task_failures: int = 0  # of the router's background tasks, each of which was then started again
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(*map(operator.add, astuple(self), astuple(other)))
+
+
 @dataclass(slots=True)
 class Durations:
-    """This histogram is fed once for each token, which prometheus-client's own is several times too slow for.
+    """A histogram of times, with bins that are fine enough for percentiles.
 
     A duration stands for the mean of its bin, which is at most 7% wide from 1 ms to 1,000 s. So no figure lies outside
     the durations that were measured.
     """
 
-    bin_counts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
-    bin_totals_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    bin_counts: dict[int, int] = field(default_factory=dict)
+    bin_totals_s: dict[int, float] = field(default_factory=dict)
 
     @property
     def counts(self) -> list[int]:
@@ -44,8 +69,13 @@ class Durations:
 
     def add(self, seconds: float, count: int = 1) -> None:
         index = bisect_left(_BIN_BOUNDS_S, seconds)
-        self.bin_counts[index] += count
-        self.bin_totals_s[index] += count * seconds
+        self.bin_counts[index] = self.bin_counts.get(index, 0) + count
+        self.bin_totals_s[index] = self.bin_totals_s.get(index, 0.0) + count * seconds
+
+    def merge(self, other: "Durations") -> None:
+        for index, count in other.bin_counts.items():
+            self.bin_counts[index] = self.bin_counts.get(index, 0) + count
+            self.bin_totals_s[index] = self.bin_totals_s.get(index, 0.0) + other.bin_totals_s[index]
 
     def since(self, earlier: "Durations") -> "Durations":
         """Return the durations that were added after `earlier` was copied."""
@@ -83,26 +113,51 @@ class Durations:
 
 @dataclass(slots=True)
 class Steps:
-    """These totals cover the steps of all the workers that were in one pool at the time."""
+    """The steps of all the workers that were in one pool at the time."""
 
     count: int = 0
     total_s: float = 0.0
 
 
+@dataclass(slots=True)
 class Meters:
-    """This class holds the latency histograms, and the step totals of each pool."""
+    """The latency histograms, the counts that have a label, and the steps of each pool."""
 
-    def __init__(self) -> None:
-        self.first_token, self.token_gap, self.per_output_token = Durations(), Durations(), Durations()
-        self.queue, self.prefill, self.handoff, self.whole = Durations(), Durations(), Durations(), Durations()
-        self.finish_reasons: Counter[str] = Counter(stop=0, length=0)
-        self.rejections: Counter[str] = Counter()  # calls that ended before they were submitted, by their error's code
-        self.key_requests: Counter[str] = Counter()  # These three are by the API key's name.
-        self.key_prompt_tokens: Counter[str] = Counter()
-        self.key_generated_tokens: Counter[str] = Counter()
-        self.hit_tokens: Counter[int] = Counter()  # by tier
-        self.steps: dict[Role, Steps] = {"prefill": Steps(), "decode": Steps()}
-        self.fastest_step_s = inf  # stands for what any step costs, however few tokens it has
+    first_token: Durations = field(default_factory=Durations)
+    token_gap: Durations = field(default_factory=Durations)
+    per_output_token: Durations = field(default_factory=Durations)
+    queue: Durations = field(default_factory=Durations)
+    prefill: Durations = field(default_factory=Durations)
+    handoff: Durations = field(default_factory=Durations)
+    whole: Durations = field(default_factory=Durations)
+    finish_reasons: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0))
+    rejections: Counter[str] = field(default_factory=Counter)  # calls that were never submitted, by error code
+    key_requests: Counter[str] = field(default_factory=Counter)  # These three are by the API key's name.
+    key_prompt_tokens: Counter[str] = field(default_factory=Counter)
+    key_generated_tokens: Counter[str] = field(default_factory=Counter)
+    hit_tokens: Counter[int] = field(default_factory=Counter)  # by tier
+    steps: dict[Role, Steps] = field(default_factory=lambda: {"prefill": Steps(), "decode": Steps()})
+    fastest_step_s: float = inf  # stands for what any step costs, however few tokens it has
+
+    def merge(self, other: "Meters") -> None:
+        """Add the measurements of another process."""
+        self.first_token.merge(other.first_token)
+        self.token_gap.merge(other.token_gap)
+        self.per_output_token.merge(other.per_output_token)
+        self.queue.merge(other.queue)
+        self.prefill.merge(other.prefill)
+        self.handoff.merge(other.handoff)
+        self.whole.merge(other.whole)
+        self.finish_reasons.update(other.finish_reasons)
+        self.rejections.update(other.rejections)
+        self.key_requests.update(other.key_requests)
+        self.key_prompt_tokens.update(other.key_prompt_tokens)
+        self.key_generated_tokens.update(other.key_generated_tokens)
+        self.hit_tokens.update(other.hit_tokens)
+        for role, steps in other.steps.items():
+            self.steps[role].count += steps.count
+            self.steps[role].total_s += steps.total_s
+        self.fastest_step_s = min(self.fastest_step_s, other.fastest_step_s)
 
     def stepped(self, role: Role, seconds: float) -> None:
         steps = self.steps[role]

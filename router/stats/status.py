@@ -5,28 +5,8 @@ from typing import Self
 
 from router.dispatch.kv.tier import Tier
 from router.dispatch.worker import AttachedWorker
+from router.stats.meters import Counters
 from router.stats.recent import Bottleneck, Recent
-
-
-@dataclass
-class Counters:
-    """These totals count from the start of the cluster."""
-
-    requests: int = 0
-    refused: int = 0
-    failed: int = 0
-    cancelled: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    transferred_tokens: int = 0
-    transferred_bytes: int = 0
-    recomputed_tokens: int = 0
-    preemptions: int = 0
-    migrations: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    task_failures: int = 0  # of the router's background tasks, each of which was then started again
 
 
 @dataclass(frozen=True)

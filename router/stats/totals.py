@@ -1,24 +1,25 @@
-"""Each process counts by itself, and saves its totals where the others can sum them and its successor goes on."""
+"""Each process counts by itself, and saves its totals where the others can sum them and its successor goes on.
+
+MEASURED
+"""
 
 import asyncio
-import operator
 import os
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from llm_engine.spec.background import BackgroundTasks
-from router.stats.meters import Meters
-from router.stats.status import Counters
+from router.stats.meters import Counters, Meters
 
 SAVE_DELAY_S = 0.1
+_decode = msgspec.msgpack.Decoder(tuple[Counters, Meters], dec_hook=lambda counter, counts: counter(counts)).decode
 
 
 class TotalsBoard:
-    """A board holds the last record of each process. This one serves parts that share a process."""
+    """The last saved record of each process, in memory, for parts that share a process."""
 
     def __init__(self) -> None:
         self._records: dict[str, bytes] = {}
@@ -31,10 +32,10 @@ class TotalsBoard:
 
 
 class TotalsFolder(TotalsBoard):
-    """This board has a file for each process: a checksum, a length and the record.
+    """The last saved record of each process, in a file of its own, after its checksum and its length.
 
     Nothing is locked, since a process may be stopped at any moment. A reader that meets half a write uses the record
-    that it read before.
+    that it read before. RENAME
     """
 
     def __init__(self, folder: Path) -> None:
@@ -61,13 +62,12 @@ class TotalsFolder(TotalsBoard):
 
 
 class Totals:
-    """These are the counters and meters of one process, which start from those of the last process of its name."""
+    """The counters and meters of one process, which start from those of the last process of its name."""
 
     def __init__(self, name: str, board: TotalsBoard, tasks: BackgroundTasks) -> None:
-        self.counters, self.meters = Counters(), Meters()
         self._name, self._board, self._tasks = name, board, tasks
-        if record := board.read().get(name):
-            _add([self.counters, self.meters], msgspec.msgpack.decode(record))
+        saved = board.read().get(name)
+        self.counters, self.meters = _decode(saved) if saved else (Counters(), Meters())
         self._earlier_failures = self.counters.task_failures
         self._save_due = False
         self._summed: dict[str, bytes] = {}  # While the cluster is idle, the records stay the same.
@@ -76,7 +76,7 @@ class Totals:
     def save(self) -> None:
         self._save_due = False
         self.counters.task_failures = self._earlier_failures + self._tasks.failures.total()
-        self._board.write(self._name, msgspec.msgpack.encode([self.counters, vars(self.meters)]))
+        self._board.write(self._name, msgspec.msgpack.encode((self.counters, self.meters)))
 
     def save_soon(self) -> None:
         """Save within SAVE_DELAY_S. A process that is killed loses only what it has counted in that time."""
@@ -88,22 +88,10 @@ class Totals:
         """Return the sum over all processes. It counts only what is saved, so no later sum is lower."""
         self.save()
         if (records := self._board.read()) != self._summed:
-            self._summed, self._sum = records.copy(), (Counters(), Meters())
-            for record in records.values():
-                _add(list(self._sum), msgspec.msgpack.decode(record))
+            all_counters, all_meters = Counters(), Meters()
+            for counters, meters in map(_decode, records.values()):
+                all_counters += counters
+                all_meters.merge(meters)
+            self._summed = records.copy()
+            self._sum = all_counters, all_meters
         return self._sum
-
-
-def _add(total: Any, plain: Any) -> Any:
-    """Add decoded values to the lists, dicts and objects that they were encoded from, and return the sum."""
-    if isinstance(plain, list):
-        total[:] = map(operator.add if isinstance(plain[0], int) else _add, total, plain)
-    elif isinstance(total, dict):
-        for key, value in plain.items():
-            total[key] = _add(total.get(key, 0), value)
-    elif isinstance(plain, dict):
-        for name, value in plain.items():
-            setattr(total, name, (min if name == "fastest_step_s" else _add)(getattr(total, name), value))
-    else:
-        return total + plain
-    return total

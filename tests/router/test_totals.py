@@ -1,6 +1,10 @@
 """Totals add up over processes, and outlive each of them."""
 
+from collections import Counter
+from dataclasses import fields
+
 from llm_engine.spec.background import BackgroundTasks
+from router.stats.meters import Counters, Durations, Meters
 from router.stats.totals import Totals, TotalsFolder
 
 
@@ -21,6 +25,30 @@ def test_a_successor_goes_on_from_the_saved_totals_and_any_process_sees_the_sum(
     assert (counters.requests, sum(meters.token_gap.counts), meters.token_gap.total_s) == (9, 3, 0.06)
     assert (meters.finish_reasons, meters.hit_tokens) == ({"stop": 0, "length": 3}, {1: 192})
     assert (meters.steps["decode"].count, meters.fastest_step_s) == (3, 0.25)
+
+
+def test_no_counter_or_meter_is_left_out_of_the_sum(tmp_path):
+    def count_everything(counters, meters):
+        for step, field in enumerate(fields(Counters), 1):
+            if field.name != "task_failures":  # which the background tasks count
+                setattr(counters, field.name, getattr(counters, field.name) + step)
+        for step, field in enumerate(fields(Meters), 1):
+            meter = getattr(meters, field.name)
+            if isinstance(meter, Durations):
+                meter.add(step)
+            elif isinstance(meter, Counter):
+                meter["label"] += step
+            else:
+                assert field.name in ("steps", "fastest_step_s")
+        meters.stepped("prefill", 0.5)
+
+    expected = Counters(), Meters()
+    for name in ("front-0", "front-1"):
+        totals = start(name, tmp_path)
+        count_everything(totals.counters, totals.meters)
+        count_everything(*expected)
+        totals.save()
+    assert start("router", tmp_path).whole() == expected
 
 
 def test_half_a_write_leaves_the_reader_with_the_record_before_it(tmp_path):
