@@ -1,6 +1,5 @@
-"""These classes change how Typer parses every command and prints its `--help`."""
+"""What every command adds to Typer's parsing and to its `--help`."""
 
-import copy
 import textwrap
 from collections import defaultdict
 from typing import Any
@@ -20,19 +19,32 @@ class FlagError(typer.TyperException):
 
 
 class Command(TyperCommand):
-    """A command refuses two values for one flag, knows other servers' flags, and has help that cuts no name."""
+    """A command that refuses two values for one flag, knows other servers' flags, and has help that cuts no name."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        try:
-            given = self._every_value(ctx, args)
-        except typer.TyperException as error:
-            if type(error).__name__ == "NoSuchOption":
-                self._point_to_our_flag(ctx, args)
-            raise
-        for option in self.params:
-            if isinstance(option, TyperOption) and not option.multiple and len(set(given.get(option.name, ()))) > 1:
-                raise FlagError(self._conflict(option, given[option.name]))
-        return super().parse_args(ctx, args)
+    def make_parser(self, ctx: Any) -> Any:
+        """Return a parser that keeps every value of a flag, and checks them. Typer's own takes the last in silence."""
+        options = [each for each in self.params if isinstance(each, TyperOption) and not each.multiple]
+        for option in options:
+            option.multiple = True
+        parser: Any = super().make_parser(ctx)
+        for option in options:
+            option.multiple = False
+        parse = parser.parse_args
+
+        def parse_and_check(args: list[str]) -> Any:
+            try:
+                values, rest, order = parse(list(args))
+            except typer.TyperException as error:
+                if type(error).__name__ == "NoSuchOption":
+                    self._point_to_our_flag(ctx, args)
+                raise
+            for option in options:
+                if option.name in values:
+                    values[option.name] = self._only_value(option, values[option.name])
+            return values, rest, order
+
+        parser.parse_args = parse_and_check
+        return parser
 
     def get_short_help_str(self, limit: int = 45) -> str:
         """Return the first sentence whole, for the list of commands."""
@@ -56,23 +68,17 @@ class Command(TyperCommand):
                 fits = len(name) <= _NAME_COLUMNS
                 formatter.write(f"{name}{text[len(name) :]}\n" if fits else f"{name.rstrip()}\n{text}\n")
 
-    def _every_value(self, ctx: Any, args: list[str]) -> dict[Any, Any]:
-        """Parse as if every flag could be repeated, since Typer keeps only the last value of one that cannot."""
-        twin = copy.copy(self)
-        twin.params = [copy.copy(parameter) for parameter in self.params]
-        for parameter in twin.params:
-            parameter.multiple = isinstance(parameter, TyperOption)
-        return twin.make_parser(ctx).parse_args(list(args))[0]
-
-    def _conflict(self, option: TyperOption, values: list[object]) -> str:
+    def _only_value(self, option: TyperOption, values: list[object]) -> object:
         flag = option.opts[0]
+        first, *others = dict.fromkeys(values)
+        if not others:
+            return first
         if option.secondary_opts:
-            return f"{flag} and {option.secondary_opts[0]} contradict each other; keep one"
-        first, second, *_ = dict.fromkeys(values)
+            raise FlagError(f"{flag} and {option.secondary_opts[0]} contradict each other; keep one")
         remedy = "keep one"
         if flag == "--model" and self.name != "bench":
             remedy = "a cluster serves one model, so start a cluster for each, with its own --name and ports"
-        return f"{flag} takes one value, but was given {first!r} and {second!r}; {remedy}"
+        raise FlagError(f"{flag} takes one value, but was given {first!r} and {others[0]!r}; {remedy}")
 
     def _point_to_our_flag(self, ctx: Any, args: list[str]) -> None:
         known = {flag for option in self.get_params(ctx) for flag in (*option.opts, *option.secondary_opts)}
