@@ -10,19 +10,22 @@ if TYPE_CHECKING:
     from clusterctl.sdk.replies import Delta
 
 
-def _flag(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description, rich_help_panel="Sampling (the defaults are the model's)")
+def _flag(kind: Any, metavar: str, description: str) -> Any:
+    panel = "Sampling (the defaults are the model's)"
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=description, rich_help_panel=panel)]
 
 
+SAMPLING_FLAGS = {
+    "max_tokens": _flag(int, "N", "End the answer after N tokens."),
+    "temperature": _flag(float, "T", "Sample at this temperature; 0 is greedy."),
+    "top_k": _flag(int, "K", "Sample from the K likeliest tokens."),
+    "top_p": _flag(float, "P", "Sample from the likeliest tokens that add up to this probability."),
+    "min_p": _flag(float, "P", "Leave out tokens below this share of the best one's probability."),
+    "repetition_penalty": _flag(float, "X", "Set it above 1 to make tokens that have occurred less likely."),
+    "seed": _flag(int, "N", "Seed the sampling. The same seed gives the same answer."),
+    "stop": _flag(list[str], "TEXT", "End the answer before this text. Repeat it for several."),
+}
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="Send this system prompt first.")]
-MaxTokens = Annotated[int | None, _flag("N", "End the answer after N tokens.")]
-Temperature = Annotated[float | None, _flag("T", "Sample at this temperature; 0 is greedy.")]
-TopK = Annotated[int | None, _flag("K", "Sample from the K likeliest tokens.")]
-TopP = Annotated[float | None, _flag("P", "Sample from the likeliest tokens that add up to this probability.")]
-MinP = Annotated[float | None, _flag("P", "Leave out tokens below this share of the best one's probability.")]
-RepetitionPenalty = Annotated[float | None, _flag("X", "Set it above 1 to make tokens that have occurred less likely.")]
-Seed = Annotated[int | None, _flag("N", "Seed the sampling. The same seed gives the same answer.")]
-Stop = Annotated[list[str] | None, _flag("TEXT", "End the answer before this text. Repeat it for several.")]
 Model = Annotated[str, typer.Option(metavar="NAME", help="Use the LoRA adapter that is served under this name.")]
 CacheSalt = Annotated[
     str, typer.Option(metavar="TEXT", help="Share cached prefixes only with requests that have this salt.")

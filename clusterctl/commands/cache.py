@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clusterctl.commands.answers import CacheSalt, Model
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Json, Name, open_admin
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
-from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.sdk.requests import chat_request
 from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.errors import RequestError
@@ -56,18 +56,12 @@ Forms = Annotated[
 
 
 @cache.command(cls=Command)
-def stats(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    name: Name = DEFAULT_NAME,
-    address: Address = None,
-) -> None:
+def stats(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """Show what each tier holds, and how often it hits."""
     from rich.console import Console
     from rich.table import Table
 
-    from clusterctl.sdk.admin_client import AdminClient
-
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         found = admin.cache_stats()
     if as_json:
         print(json.dumps(_fields(found) | {"stores": [_fields(store) for store in found.stores]}, indent=2))
@@ -84,8 +78,10 @@ def stats(
     Console(markup=False).print(table)
 
 
-@cache.command(cls=Command)
-def warm(
+@cache.command("pin", cls=Command, help="Warm a prompt, and keep it from eviction.")
+@cache.command("warm", cls=Command, help="Compute a prompt now, so that requests that start with it hit.")
+def warm_or_pin(
+    context: typer.Context,
     file: File,
     forms: Forms = None,
     cache_salt: CacheSalt = "",
@@ -93,21 +89,7 @@ def warm(
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
-    """Compute a prompt now, so that requests that start with it hit."""
-    _apply("warm", file, forms, cache_salt, model, name, address)
-
-
-@cache.command(cls=Command)
-def pin(
-    file: File,
-    forms: Forms = None,
-    cache_salt: CacheSalt = "",
-    model: Model = "",
-    name: Name = DEFAULT_NAME,
-    address: Address = None,
-) -> None:
-    """Warm a prompt, and keep it from eviction."""
-    _apply("pin", file, forms, cache_salt, model, name, address)
+    _apply("pin" if context.info_name == "pin" else "warm", file, forms, cache_salt, model, name, address)
 
 
 @cache.command(cls=Command)
@@ -124,12 +106,10 @@ def unpin(
     address: Address = None,
 ) -> None:
     """Let a pinned prompt be evicted again."""
-    from clusterctl.sdk.admin_client import AdminClient
-
     if file is not None and not pin_ids:
         _apply("unpin", file, forms, cache_salt, model, name, address)
     elif pin_ids and not (file or forms or cache_salt or model):
-        with AdminClient(locate(name, address)) as admin:
+        with open_admin(name, address) as admin:
             for pin_id in pin_ids:
                 print(f"unpinned {admin.remove_pin(pin_id):,} tokens")
     else:
@@ -137,15 +117,9 @@ def unpin(
 
 
 @cache.command(cls=Command)
-def pins(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    name: Name = DEFAULT_NAME,
-    address: Address = None,
-) -> None:
+def pins(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """List the pinned prompts."""
-    from clusterctl.sdk.admin_client import AdminClient
-
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         found = admin.pins()
     if as_json:
         print(json.dumps([_fields(each) for each in found], indent=2))
@@ -162,9 +136,7 @@ def pins(
 @cache.command(cls=Command)
 def clear(name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """Forget every cached prefix, in the workers and in each tier, and every pin."""
-    from clusterctl.sdk.admin_client import AdminClient
-
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         admin.clear_cache()
     print("cleared the cache")
 
@@ -173,12 +145,10 @@ def _apply(
     action: "PrefixAction", file: str, forms: list[Form] | None, salt: str, model: str, name: str, address: str | None
 ) -> None:
     """Warm, pin or unpin a file's prompt in each form, and print how many tokens that covered."""
-    from clusterctl.sdk.admin_client import AdminClient
-
-    text, endpoint = read_prompt(file), locate(name, address)
+    text = read_prompt(file)
     past = {"warm": "warmed", "pin": "pinned", "unpin": "unpinned"}[action]
     covered = longest = 0
-    with AdminClient(endpoint) as admin:
+    with open_admin(name, address) as admin:
         for form in dict.fromkeys(forms or _DEFAULT_FORMS):
             try:
                 done = admin.cache_prefix(action, replace(_request(form, text, salt, file), model=model))
@@ -189,7 +159,8 @@ def _apply(
                 print(f"not {past} {_LABELS[form]}: {error}")
                 continue
             print(f"{past} {done.covered_tokens:,} of {done.prefix_tokens:,} tokens {_LABELS[form]}")
-            covered, longest = covered + done.covered_tokens, max(longest, done.prefix_tokens)
+            covered += done.covered_tokens
+            longest = max(longest, done.prefix_tokens)
     if longest < CHUNK_TOKENS and not covered:
         raise UsageError(
             f"nothing was {past}: the store keeps whole chunks of {CHUNK_TOKENS} tokens; use a longer prompt"

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from io import TextIOWrapper
-from typing import cast
+from typing import Any, cast
 
 from clusterctl.commands import answers
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Name, with_flags
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
 from llm_engine.spec.errors import RequestError
@@ -15,35 +15,19 @@ from llm_engine.spec.errors import RequestError
 HELP = "/reset starts over, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 
 
+@with_flags(answers.SAMPLING_FLAGS)
 def chat(
     system: answers.System = None,
-    max_tokens: answers.MaxTokens = None,
-    temperature: answers.Temperature = None,
-    top_k: answers.TopK = None,
-    top_p: answers.TopP = None,
-    min_p: answers.MinP = None,
-    repetition_penalty: answers.RepetitionPenalty = None,
-    seed: answers.Seed = None,
-    stop: answers.Stop = None,
     model: answers.Model = "",
     cache_salt: answers.CacheSalt = "",
     name: Name = DEFAULT_NAME,
     address: Address = None,
+    **sampling: Any,
 ) -> None:
     """Talk with the model, a line for each turn."""
     from clusterctl.sdk.client import Client
-    from llm_engine.text.request import SamplingParams
 
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop or (),
-    )
+    options = {"model": model, "cache_salt": cache_salt, **sampling}
     with Client(address, name=name) as client:
         served = client.model()
         if served.embedding_dimensions:
@@ -57,15 +41,11 @@ def chat(
             if line == "/reset":
                 messages = answers.opening(system)
                 continue
-            turn, answer = {"role": "user", "content": line}, ""
+            turn = {"role": "user", "content": line}
+            answer = ""
             try:
                 # An answer that was stopped stays in the conversation as far as the user has seen it.
-                with (
-                    suppress(KeyboardInterrupt),
-                    closing(
-                        client.stream_chat([*messages, turn], params, model=model, cache_salt=cache_salt)
-                    ) as deltas,
-                ):
+                with suppress(KeyboardInterrupt), closing(client.stream_chat([*messages, turn], **options)) as deltas:
                     for delta in answers.echo(deltas):
                         answer += delta.text
             except RequestError as error:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from clusterctl.commands.options import time_option
+from clusterctl.commands.options import Json, time_option
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.errors import UsageError
 from clusterctl.launch.times import TimeRule
@@ -18,7 +18,7 @@ disk_cache = typer.Typer(cls=Group, help="Inspect and prune this machine's packe
 
 
 @disk_cache.command(cls=Command)
-def show(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def show(as_json: Json = False) -> None:
     """Show what the disk cache holds, and its limit."""
     from rich.console import Console
     from rich.table import Table

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Name, open_admin
 from clusterctl.errors import UsageError
-from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME
 
 
 def drain(
@@ -21,11 +21,9 @@ def drain(
     address: Address = None,
 ) -> None:
     """Move a worker's requests to the others, with their KV, and return once its replacement serves."""
-    from clusterctl.sdk.admin_client import AdminClient
-
     if (worker is None) == (node is None):
         raise UsageError("name either a worker or a --node")
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         if node is not None:
             workers = admin.drain_node(node)
             print(f"{node} is empty." + (f" Serving elsewhere: {', '.join(workers)}." if workers else ""))

@@ -3,12 +3,12 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from clusterctl.commands import answers
-from clusterctl.commands.options import Address, Name, time_option
+from clusterctl.commands.options import Address, Name, time_option, with_flags
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _TIMEOUT = TimeRule(allows_zero=True, most=1e6)
 
 
+@with_flags(answers.SAMPLING_FLAGS)
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Send this prompt, or standard input if it is -.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
@@ -28,14 +29,6 @@ def generate(
     show_route: Annotated[
         bool, typer.Option("--route", help="After the answer, print which workers served it.")
     ] = False,
-    max_tokens: answers.MaxTokens = None,
-    temperature: answers.Temperature = None,
-    top_k: answers.TopK = None,
-    top_p: answers.TopP = None,
-    min_p: answers.MinP = None,
-    repetition_penalty: answers.RepetitionPenalty = None,
-    seed: answers.Seed = None,
-    stop: answers.Stop = None,
     logprobs: Annotated[
         int | None, typer.Option(metavar="N", help="Add logprobs to the JSON, each with N alternatives.")
     ] = None,
@@ -44,38 +37,23 @@ def generate(
     timeout: Annotated[float | None, time_option("--timeout", "Give up after this long.", _TIMEOUT)] = None,
     name: Name = DEFAULT_NAME,
     address: Address = None,
+    **sampling: Any,
 ) -> None:
     """Stream the answer to a prompt. It is sent as a chat turn if the model has a chat template."""
     from clusterctl.sdk.client import Client
     from clusterctl.sdk.replies import join_deltas
-    from llm_engine.text.request import SamplingParams
 
     if logprobs is not None and not as_json:
         raise UsageError("logprobs are printed only as JSON; add --json")
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop or (),
-        logprobs=logprobs,
-    )
+    options = {"model": model, "cache_salt": cache_salt, "logprobs": logprobs, **sampling}
     with Client(address, name=name, timeout_s=timeout) as client:
         text = read_prompt(prompt) if prompt == "-" else prompt
         if not text:
             raise UsageError("the prompt is empty; give some text")
         if not raw and client.model().has_chat_template:
-            deltas = client.stream_chat(
-                [*answers.opening(system), {"role": "user", "content": text}],
-                params,
-                model=model,
-                cache_salt=cache_salt,
-            )
+            deltas = client.stream_chat([*answers.opening(system), {"role": "user", "content": text}], **options)
         elif system is None:
-            deltas = client.stream(text, params, model=model, cache_salt=cache_salt)
+            deltas = client.stream(text, **options)
         else:
             raise UsageError("--system needs a chat template, and this prompt is sent as raw text; leave it out")
         reply = join_deltas(deltas if as_json else answers.echo(deltas))
@@ -85,7 +63,7 @@ def generate(
         return
     if show_route and reply.route:
         print(f"\n{describe_route(reply.route)}")
-    if reply.finish_reason == "length" and max_tokens is None:
+    if reply.finish_reason == "length" and sampling["max_tokens"] is None:
         print("the answer was cut off at the model's length", file=sys.stderr)
 
 

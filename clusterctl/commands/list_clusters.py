@@ -1,15 +1,14 @@
 """`clusterctl list` shows this user's clusters on this machine."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from clusterctl.commands.options import Json
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import StateFolder
 
 
-def list_clusters(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def list_clusters(as_json: Json = False) -> None:
     """List your clusters on this machine. One that has stopped still has its logs and pins."""
     from rich.console import Console
     from rich.table import Table

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Json, Name, open_admin
 from clusterctl.commands.parsing import Command, Group
 from clusterctl.launch.config import located_adapter
-from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME
 
 lora = typer.Typer(cls=Group, help="Change the cluster's LoRA adapters while it serves.")
 
@@ -23,10 +23,8 @@ def add(
     address: Address = None,
 ) -> None:
     """Serve an adapter under a name, in place of any that has that name."""
-    from clusterctl.sdk.admin_client import AdminClient
-
     adapter_name, source = located_adapter(adapter, Path.cwd())
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         added = admin.add_adapter(adapter_name, source)
     print(f"serving {added['name']}, of rank {added['rank']}, from {added['source']}")
 
@@ -38,23 +36,15 @@ def remove(
     address: Address = None,
 ) -> None:
     """Stop serving an adapter. Requests that already use it finish with it."""
-    from clusterctl.sdk.admin_client import AdminClient
-
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         admin.remove_adapter(adapter)
     print(f"removed {adapter}")
 
 
 @lora.command("list", cls=Command)
-def list_adapters(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    name: Name = DEFAULT_NAME,
-    address: Address = None,
-) -> None:
+def list_adapters(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = None) -> None:
     """List the adapters that are served."""
-    from clusterctl.sdk.admin_client import AdminClient
-
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         adapters = admin.adapters()
     if as_json:
         print(json.dumps(adapters, indent=2))

@@ -1,12 +1,19 @@
-"""Several commands share these flags."""
+"""The flags that several commands share."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from clusterctl.launch.state import locate
 from clusterctl.launch.times import TimeRule
 from llm_engine.spec.durations import is_bare_number
 
+if TYPE_CHECKING:
+    from clusterctl.sdk.admin_client import AdminClient
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Name = Annotated[str, typer.Option("--name", metavar="NAME", help="Use this machine's cluster of this name.")]
 Address = Annotated[
     str | None,
@@ -16,6 +23,27 @@ Address = Annotated[
         help="Use the cluster at this gRPC address. The default is $CLUSTERCTL_ADDRESS.",
     ),
 ]
+
+
+def open_admin(name: str, address: str | None) -> "AdminClient":
+    """Return a client of the cluster that `--name` and `--address` choose."""
+    from clusterctl.sdk.admin_client import AdminClient  # gRPC is slow to import.
+
+    return AdminClient(locate(name, address))
+
+
+def with_flags(flags: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """Give a command these flags, by name and annotation, as its `**` parameter. Each is None unless it is given."""
+
+    def decorate(command: Any) -> Any:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for name, kind in flags.items():
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
 
 
 def time_option(flag: str, description: str, rule: TimeRule, panel: str | None = None, needs_unit: bool = False) -> Any:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.commands.options import Address, Name
+from clusterctl.commands.options import Address, Name, open_admin
 from clusterctl.errors import UsageError
-from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.launch.state import DEFAULT_NAME
 
 
 def scale(
@@ -16,11 +16,9 @@ def scale(
     address: Address = None,
 ) -> None:
     """Change the sizes of the pools, while they serve."""
-    from clusterctl.sdk.admin_client import AdminClient
-
     if prefill is None and decode is None:
         raise UsageError("give --prefill, --decode or both")
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         pools = admin.scale(prefill, decode)
         print(f"The pools have {pools['prefill']} prefill and {pools['decode']} decode workers.")
         for worker in admin.status()["workers"]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clusterctl.commands.options import Address, Name
-from clusterctl.launch.state import DEFAULT_NAME, locate
+from clusterctl.commands.options import Address, Name, open_admin
+from clusterctl.launch.state import DEFAULT_NAME
 from llm_engine.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -26,10 +26,8 @@ def status(
     """Show the pools, the bottleneck, queues, memory, stores and counters."""
     from rich.console import Console
 
-    from clusterctl.sdk.admin_client import AdminClient
-
     console = Console(markup=False, highlight=False, emoji=False)
-    with AdminClient(locate(name, address)) as admin:
+    with open_admin(name, address) as admin:
         first = admin.status()
         if as_json:
             print(json.dumps(first, indent=None if watch else 2), flush=True)

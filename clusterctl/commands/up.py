@@ -1,6 +1,5 @@
 """`clusterctl up` launches a cluster and shows its progress. Its flags are made from the fields of `UpOptions`."""
 
-import inspect
 import json
 import shlex
 import signal
@@ -13,6 +12,7 @@ import typer
 from msgspec.structs import FieldInfo, fields
 
 from clusterctl.commands.logs import following_logs
+from clusterctl.commands.options import with_flags
 from clusterctl.errors import UsageError
 from clusterctl.launch.options import UpOptions, choices
 from clusterctl.launch.spec import Event, LaunchSpec
@@ -22,13 +22,40 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
+def _flag(field: FieldInfo) -> Any:
+    """Return the annotation of a field's flag. It has no default and no check, which `make_launch_spec` applies."""
+    kind, *_, meta = get_args(field.type)
+    name = "--" + field.name.replace("_", "-")
+    repeats = get_origin(kind) is tuple
+    typed: Any = list[str] if repeats else bool if kind is bool else str
+    shown = (" ".join(field.default) or None) if repeats else field.default
+    option = typer.Option(
+        f"{name}/--no-{name[2:]}" if field.default is True else name,
+        help=meta.description + ("" if shown is None or kind is bool else f"  [default: {shown}]"),
+        metavar=meta.extra["metavar"] or "|".join(choices(kind)),
+        rich_help_panel=meta.extra["panel"],
+        show_default=False,
+    )
+    return Annotated[typed | None, option]
+
+
+UP_FLAGS = {field.name: _flag(field) for field in fields(UpOptions)}
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Read options from this YAML file, whose keys are the flags' names. Flags win."),
+]
+
+
+def spec_from_flags(flags: dict[str, Any], config: Path | None) -> LaunchSpec:
+    """Return the launch spec of the flags that were given, over the config file."""
+    from clusterctl.launch.config import make_launch_spec
+
+    return make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
+
+
+@with_flags(UP_FLAGS)
 def up(
-    config: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Read options from this YAML file, whose keys are the flags' names. Flags win."
-        ),
-    ] = None,
+    config: ConfigFile = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Exit once the cluster serves, and leave it running.")
     ] = False,
@@ -40,12 +67,11 @@ def up(
     """Start a cluster. A TIME may have a unit, as in 500ms, 2s or 5m; a bare number is seconds."""
     from rich.console import Console
 
-    from clusterctl.launch.config import make_launch_spec
     from clusterctl.launch.launcher import Launch
 
     if detach and follow_logs:
         raise UsageError("--follow-logs cannot be used with --detach; use `clusterctl logs --follow` afterwards")
-    spec = make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
+    spec = spec_from_flags(flags, config)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     interrupts: list[int] = []
 
@@ -119,26 +145,3 @@ def _examples(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Ev
     if ready.embeds:
         return [curl("embeddings", input=question)]
     return [f'{folder.command("generate")} "{question}" --route', curl("completions", prompt=question, max_tokens=32)]
-
-
-def _parameter(field: FieldInfo) -> inspect.Parameter:
-    """Make a flag that is None unless given, so that the config file shows through. `make_launch_spec` checks it."""
-    kind, *_, meta = get_args(field.type)
-    name = "--" + field.name.replace("_", "-")
-    repeats = get_origin(kind) is tuple
-    typed: Any = list[str] if repeats else bool if kind is bool else str
-    shown = (" ".join(field.default) or None) if repeats else field.default
-    option = typer.Option(
-        f"{name}/--no-{name[2:]}" if field.default is True else name,
-        help=meta.description + ("" if shown is None or kind is bool else f"  [default: {shown}]"),
-        metavar=meta.extra["metavar"] or "|".join(choices(kind)),
-        rich_help_panel=meta.extra["panel"],
-        show_default=False,
-    )
-    annotation = Annotated[typed | None, option]
-    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-_parameters = [*list(inspect.signature(up).parameters.values())[:-1], *map(_parameter, fields(UpOptions))]
-up.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
-up.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}

@@ -114,14 +114,13 @@ class Doctor:
         yield Finding("ok", f"on {frontend.host}, with {keys}API keys, and {tls}TLS")
 
     def ports(self) -> Iterator[Finding]:
-        options, claims, own = self._options, PortClaims(), self._ports_of_running_cluster()
-        for host, port, flag in (
-            (options.host, options.grpc_port, "--grpc-port"),
-            (options.host, options.http_port, "--http-port"),
-            *([] if options.ray_address else [("127.0.0.1", options.dashboard_port, "--dashboard-port")]),
-        ):
-            if options.ray_address and flag == "--dashboard-port":
-                continue  # a Ray that is joined has its own
+        options = self._options
+        wanted = [(options.host, options.grpc_port, "--grpc-port"), (options.host, options.http_port, "--http-port")]
+        if not options.ray_address:  # A Ray that is joined has its own dashboard.
+            wanted.append(("127.0.0.1", options.dashboard_port, "--dashboard-port"))
+        claims = PortClaims()
+        own = self._ports_of_running_cluster()
+        for host, port, flag in wanted:
             if port in own:
                 yield Finding("ok", f"{flag} {port} is in use by this cluster, which is running")
                 continue

@@ -14,6 +14,7 @@ from clusterctl.launch.state import Endpoint
 from llm_engine.spec.errors import StartError
 
 if TYPE_CHECKING:
+    from clusterctl.sdk.admin_client import AdminClient
     from clusterctl.sdk.client import Client
 
 logger = logging.getLogger("clusterctl")
@@ -77,31 +78,28 @@ class Cluster:
 
     def status(self) -> dict[str, Any]:
         """Return what `clusterctl status --json` prints."""
-        from clusterctl.sdk.admin_client import AdminClient
-
-        with AdminClient(self._running()) as admin:
+        with self._admin() as admin:
             return admin.status()
 
     def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
         """Return once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
-        from clusterctl.sdk.admin_client import AdminClient
-
-        with AdminClient(self._running()) as admin:
+        with self._admin() as admin:
             admin.scale(prefill, decode)
 
     def add_lora(self, name: str, path: str | Path) -> None:
         """Serve a LoRA adapter under a name, as `clusterctl lora add` does. A refusal raises RequestError."""
-        from clusterctl.sdk.admin_client import AdminClient
-
-        with AdminClient(self._running()) as admin:
+        with self._admin() as admin:
             admin.add_adapter(*located_adapter(f"{name}={path}", Path.cwd()))
 
     def remove_lora(self, name: str) -> None:
         """Stop serving a LoRA adapter, as `clusterctl lora remove` does. A refusal raises RequestError."""
+        with self._admin() as admin:
+            admin.remove_adapter(name)
+
+    def _admin(self) -> "AdminClient":
         from clusterctl.sdk.admin_client import AdminClient
 
-        with AdminClient(self._running()) as admin:
-            admin.remove_adapter(name)
+        return AdminClient(self._running())
 
     def _running(self) -> Endpoint:
         if not self._scope:
