@@ -55,6 +55,7 @@ def confine(home: Path, token_file: Path | None) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # or Ray sets it to the actor's share of CPUs
 
 
-def is_confined() -> bool:
-    """Return whether `confine` has run, without which Ray must not be started or joined."""
-    return (Path.home() / CLOUD_CONFIG).is_file() and RAY_SETTINGS.items() <= os.environ.items()
+def check_confined() -> None:
+    """Raise RuntimeError unless `confine` has run, without which Ray must not be started or joined."""
+    if not ((Path.home() / CLOUD_CONFIG).is_file() and RAY_SETTINGS.items() <= os.environ.items()):
+        raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from cluster.process.ports import split
-from cluster.runtime.environment import is_confined
+from cluster.runtime.environment import check_confined
 from cluster.runtime.ray_authentication import check_authentication
 from llm_engine.spec.errors import StartError
 
@@ -49,8 +49,7 @@ class JoinedRay:
             await asyncio.sleep(1)
 
     def _join(self) -> None:
-        if not is_confined():
-            raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")
+        check_confined()
         try:
             # A namespace of our own, since other clusters on this Ray give their actors the same names.
             namespace = f"clusterctl-{secrets.token_hex(4)}"
@@ -61,8 +60,7 @@ class JoinedRay:
                 f"Python and Ray, and the same $RAY_AUTH_MODE and token: {error}"
             ) from error
         self.dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else ""
-        own_id = ray.get_runtime_context().get_node_id()
-        node = next(node for node in ray.nodes() if node["NodeID"] == own_id)
+        node = live_nodes()[ray.get_runtime_context().get_node_id()]
         self._vital["node on this host"] = node["NodeManagerAddress"], node["NodeManagerPort"]
 
 

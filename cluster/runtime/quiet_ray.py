@@ -12,51 +12,44 @@ from typing import Any
 
 from ray._private import parameter, ray_constants, services
 
-# There is one node, whose processes the supervisor watches itself.
-_SYSTEM_CONFIG = {
-    "raylet_report_resources_period_milliseconds": 1000,
-    "raylet_check_gc_period_milliseconds": 10_000,
-    "gcs_pull_resource_loads_period_milliseconds": 30_000,
-    "ray_syncer_message_refresh_interval_ms": 30_000,
-    "health_check_period_ms": 15_000,
-    "object_manager_timer_freq_ms": 5000,
-    "free_objects_period_milliseconds": 10_000,
-    "local_fs_monitor_interval_ms": 10_000,
-    "kill_idle_workers_interval_ms": 5000,
-    "core_worker_internal_heartbeat_ms": 10_000,
-    "report_worker_backlog_interval_ms": 10_000,
-    "task_events_report_interval_ms": 5000,
-    "ray_events_report_interval_ms": 5000,
-    "io_context_event_loop_lag_collection_interval_ms": -1,
-    "io_context_monitor_probe_interval_ms": 10_000,
-    "debug_dump_period_milliseconds": 300_000,
-    "event_stats": False,
-    "metrics_report_interval_ms": 20_000,
-    "raylet_death_check_interval_milliseconds": 10_000,
-    "raylet_liveness_self_check_interval_ms": 60_000,
-    "raylet_check_for_unexpected_worker_disconnect_interval_ms": 5000,
-    "grpc_client_check_connection_status_interval_milliseconds": 1000,
-}
-DASHBOARD_SETTINGS = {
-    "REPORTER_UPDATE_INTERVAL_MS": "15000",
-    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "30",
-    "GCS_CHECK_ALIVE_INTERVAL_SECONDS": "30",
-    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "5",
+# There is one node, whose processes the supervisor watches itself. Ray ignores a variable that it does not know.
+QUIET_SETTINGS = {
+    "RAY_raylet_report_resources_period_milliseconds": 1000,
+    "RAY_raylet_check_gc_period_milliseconds": 10_000,
+    "RAY_gcs_pull_resource_loads_period_milliseconds": 30_000,
+    "RAY_ray_syncer_message_refresh_interval_ms": 30_000,
+    "RAY_health_check_period_ms": 15_000,
+    "RAY_object_manager_timer_freq_ms": 5000,
+    "RAY_free_objects_period_milliseconds": 10_000,
+    "RAY_local_fs_monitor_interval_ms": 10_000,
+    "RAY_kill_idle_workers_interval_ms": 5000,
+    "RAY_core_worker_internal_heartbeat_ms": 10_000,
+    "RAY_report_worker_backlog_interval_ms": 10_000,
+    "RAY_task_events_report_interval_ms": 5000,
+    "RAY_ray_events_report_interval_ms": 5000,
+    "RAY_io_context_event_loop_lag_collection_interval_ms": -1,
+    "RAY_io_context_monitor_probe_interval_ms": 10_000,
+    "RAY_debug_dump_period_milliseconds": 300_000,
+    "RAY_event_stats": 0,
+    "RAY_metrics_report_interval_ms": 20_000,
+    "RAY_raylet_death_check_interval_milliseconds": 10_000,
+    "RAY_raylet_liveness_self_check_interval_ms": 60_000,
+    "RAY_raylet_check_for_unexpected_worker_disconnect_interval_ms": 5000,
+    "RAY_grpc_client_check_connection_status_interval_milliseconds": 1000,
+    "REPORTER_UPDATE_INTERVAL_MS": 15_000,
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": 30,
+    "GCS_CHECK_ALIVE_INTERVAL_SECONDS": 30,
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": 5,
 }
 # Each of these is a process. Those left out serve Ray Data, Serve and Train, and usage statistics.
 DASHBOARD_MODULES = ("NodeHead", "StateHead", "ReportHead", "JobHead", "EventHead", "MetricsHead")
 MODULE_CHECK_EVERY_S = 30.0
 
 
-def system_config() -> dict[str, object]:
-    """Return the settings of Ray's own processes, but for any that the user has set in the environment."""
-    return {name: value for name, value in _SYSTEM_CONFIG.items() if f"RAY_{name}" not in os.environ}
-
-
 def make_quiet() -> None:
     """Change how this process starts Ray, in the ways for which `ray.init` has no argument."""
-    for name, value in DASHBOARD_SETTINGS.items():
-        os.environ.setdefault(name, value)
+    for name, value in QUIET_SETTINGS.items():
+        os.environ.setdefault(name, str(value))
     # With its agent's fixed port, a second Ray's dashboard shows no logs. The log monitor polls ten times a second for
     # a driver that takes no logs, and the other monitor is an autoscaler with nothing to scale.
     parameter.RayParams = partial(

@@ -11,8 +11,8 @@ import ray
 
 from cluster.process.hangs import keep_awake
 from cluster.process.service import first_of
-from cluster.runtime.environment import is_confined
-from cluster.runtime.quiet_ray import make_quiet, system_config
+from cluster.runtime.environment import check_confined
+from cluster.runtime.quiet_ray import make_quiet
 from llm_engine.spec.errors import StartError
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,7 @@ class RayHead:
             await asyncio.sleep(1)
 
     def _start(self) -> None:
-        if not is_confined():
-            raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")
+        check_confined()
         make_quiet()
         for attempt in range(1, START_ATTEMPTS + 1):
             try:
@@ -87,7 +86,6 @@ class RayHead:
             dashboard_port=self._dashboard_port,
             log_to_driver=False,
             logging_level=logging.ERROR,
-            _system_config=system_config(),
             _temp_dir=str(self._folder),
         )
 

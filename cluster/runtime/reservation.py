@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -25,7 +24,13 @@ def suits(node: Node, placement: Placement, degree: int, device: str) -> bool:
     """Tell whether a worker could be placed on this node if it were empty."""
     needs = worker_resources(device) | placement.resources
     fits = all(node["Resources"].get(name, 0) >= degree * each for name, each in needs.items())
-    return fits and node_labels_match_selector(node["Labels"], placement.labels)
+    return fits and all(_matches(node["Labels"].get(key), selector) for key, selector in placement.labels.items())
+
+
+def _matches(label: str | None, selector: str) -> bool:
+    """Apply one of Ray's label selectors: `a`, `!a`, `in(a,b)` or `!in(a,b)`. Ray's own matcher is private."""
+    values = selector.removeprefix("!").removeprefix("in(").removesuffix(")").split(",")
+    return (label in values) != selector.startswith("!")
 
 
 class Reservation:
