@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cluster.runtime.placement import Placement
+from cluster.runtime.placement import PlacementRule
 from cluster.stores.servers import with_stores
 from llm_engine.config import EngineOptions
 from llm_engine.planning.host_memory import OtherParts
@@ -27,7 +27,7 @@ class ClusterSettings:
     dashboard_port: int
     ray_address: str | None  # of a Ray to join; else we start one
     pools: dict[Role, int]  # at the start
-    placements: dict[Role, Placement]
+    placements: dict[Role, PlacementRule]
     objectives: Objectives | None  # with them, autoscaling sizes the pools
     threads: int | None
     stores: tuple[str, ...] = field(repr=False)  # names or URLs, which may hold a password

@@ -23,7 +23,7 @@ from clusterctl.commands.generate import generate
 from clusterctl.commands.list_clusters import list_clusters
 from clusterctl.commands.logs import logs
 from clusterctl.commands.lora import lora
-from clusterctl.commands.parsing import Command, Group
+from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
 from clusterctl.commands.up import up
@@ -31,7 +31,7 @@ from clusterctl.errors import UsageError
 from llm_engine.spec.errors import RequestError, StartError
 
 # Rich's tables would cut long flag names in a narrow terminal, so the help is plain text.
-app = typer.Typer(cls=Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(cls=CommandGroup, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _show_version(asked: bool) -> None:

@@ -16,7 +16,7 @@ import msgspec
 from benchmarks.goodput.cluster import Layout, simulate
 from benchmarks.goodput.costs import Costs, measure
 from clusterctl.bench import search
-from clusterctl.bench.results import Objectives
+from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.workloads import Workload, ceiling_tokens, synthetic, typical
 from llm_engine.config import DEFAULT_MODEL
 from router.settings import DispatchSettings
@@ -55,7 +55,7 @@ def goodput(met_share: Callable[[float], float], guess: float) -> float:
             return found.rate
 
 
-def compare_modes(args: argparse.Namespace, costs: Costs, objectives: Objectives) -> None:
+def compare_modes(args: argparse.Namespace, costs: Costs, objectives: LatencySlos) -> None:
     def met_share(layout: Layout, workload: Workload, rate: float) -> float:
         seconds = max(args.seconds, search.RUN_LENGTH * lone_latency_s(costs, workload))
         run = simulate(layout, costs, synthetic(workload, max(2, round(rate * seconds))), rate, objectives)
@@ -81,7 +81,7 @@ def compare_modes(args: argparse.Namespace, costs: Costs, objectives: Objectives
         print(f"| {workers} | {workload} | {split} | {never:.3g} ({budget}) | {always:.3g} | {auto:.3g} |", flush=True)
 
 
-def compare_routing(args: argparse.Namespace, costs: Costs, objectives: Objectives) -> None:
+def compare_routing(args: argparse.Namespace, costs: Costs, objectives: LatencySlos) -> None:
     print("| Workers | Store cache | Routing | Requests/s | Median TTFT, ms | ÷ round-robin | Cached prompt tokens |")
     print("| --- " * 7 + "|")
     for workers in args.workers:
@@ -123,7 +123,7 @@ def main(arguments: list[str] | None = None) -> None:
         if args.costs:
             args.costs.write_bytes(msgspec.json.encode(costs))
     step_ms, prompt_ms = 1e3 * costs.step_s([(192, 193)]), 1e3 * costs.step_s([(0, 1560)])
-    objectives = Objectives(5 * prompt_ms, itl_ms=args.itl_steps * step_ms)
+    objectives = LatencySlos(5 * prompt_ms, itl_ms=args.itl_steps * step_ms)
     print(
         f"Simulated. A decode step takes {step_ms:.1f} ms, and 1,560 prompt tokens {prompt_ms:.0f} ms; "
         f"the fit is within {costs.worst_error:.0%} of each measured step. "

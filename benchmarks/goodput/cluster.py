@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 from benchmarks.goodput.costs import Costs
-from clusterctl.bench.client import Reply
-from clusterctl.bench.results import Load, Objectives, Run
+from clusterctl.bench.client import TimedReply
+from clusterctl.bench.results import LatencySlos, OfferedLoad, Run
 from clusterctl.bench.statistics import summarize
-from clusterctl.bench.workloads import Request, schedule
+from clusterctl.bench.workloads import BenchRequest, schedule
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
 from llm_engine.cache.layout import KVLayout
@@ -82,16 +82,20 @@ class TimedWorker:
         return [None] * len(slots)
 
 
-def simulate(layout: Layout, costs: Costs, requests: Sequence[Request], rate: float, objectives: Objectives) -> Run:
+def simulate(
+    layout: Layout, costs: Costs, requests: Sequence[BenchRequest], rate: float, objectives: LatencySlos
+) -> Run:
     """Send the requests at this rate to a new cluster, and summarise them as `clusterctl bench` does."""
     loop = TimedLoop(random.Random(0))
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return summarize(Load(rate), requests, runner.run(_serve(loop, layout, costs, requests, rate)), objectives)
+        return summarize(
+            OfferedLoad(rate), requests, runner.run(_serve(loop, layout, costs, requests, rate)), objectives
+        )
 
 
 async def _serve(
-    loop: TimedLoop, layout: Layout, costs: Costs, requests: Sequence[Request], rate: float
-) -> list[Reply]:
+    loop: TimedLoop, layout: Layout, costs: Costs, requests: Sequence[BenchRequest], rate: float
+) -> list[TimedReply]:
     sizes = {"num_blocks": POOL_TOKENS // KV_LAYOUT.block_size, "token_budget": layout.token_budget}
     config = replace(fake_config(max_num_seqs=256, **sizes), layout=KV_LAYOUT, max_model_len=8192, vocab_size=256)
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
@@ -118,9 +122,9 @@ async def _serve(
     frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
     await frontend.start()
 
-    async def send(index: int, request: Request, due_s: float) -> Reply:
+    async def send(index: int, request: BenchRequest, due_s: float) -> TimedReply:
         await asyncio.sleep(due_s)
-        reply = Reply(loop.time(), request.prompt_tokens)
+        reply = TimedReply(loop.time(), request.prompt_tokens)
         try:
             sent = EngineRequest(str(index), list(request.symbols("")), Sampling(request.output_tokens))
             with frontend.submit(sent) as generation:

@@ -19,7 +19,7 @@ CPUS_PER_WORKER = 0.01
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacementRule:
     """This record says where the workers of one role may run."""
 
     resources: dict[str, float]  # of Ray, for each rank, over those of `worker_resources`
@@ -27,7 +27,7 @@ class Placement:
     timeout_s: float
 
     @classmethod
-    def parse(cls, role: str, resources: Sequence[str], labels: Sequence[str], timeout_s: float) -> "Placement":
+    def parse(cls, role: str, resources: Sequence[str], labels: Sequence[str], timeout_s: float) -> "PlacementRule":
         """Read the values of the role's resource and label flags, or raise StartError."""
         amounts = {}
         for name, text in _pairs(resources, f"--{role}-resource", "NAME=AMOUNT").items():

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.node_tasks import Node
-from cluster.runtime.placement import Placement, worker_resources
+from cluster.runtime.placement import PlacementRule, worker_resources
 from llm_engine.spec.errors import StartError
 
 POLL_S = 0.05
@@ -20,7 +20,7 @@ POLL_S = 0.05
 _gpu_ids: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: [str(each) for each in ray.get_gpu_ids()])
 
 
-def suits(node: Node, placement: Placement, degree: int, device: str) -> bool:
+def suits(node: Node, placement: PlacementRule, degree: int, device: str) -> bool:
     """Tell whether a worker could be placed on this node if it were empty."""
     needs = worker_resources(device) | placement.resources
     fits = all(node["Resources"].get(name, 0) >= degree * each for name, each in needs.items())
@@ -39,7 +39,7 @@ class Reservation:
     node: Node
     gpu_ids: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them on that node
 
-    def __init__(self, name: str, degree: int, placement: Placement, device: str, ranks_per_gpu: int = 1) -> None:
+    def __init__(self, name: str, degree: int, placement: PlacementRule, device: str, ranks_per_gpu: int = 1) -> None:
         self.degree, self._name, self._placement = degree, name, placement
         self._resources = worker_resources(device, ranks_per_gpu) | placement.resources
         self._group: PlacementGroup | None = None

@@ -16,7 +16,7 @@ _REAPER_SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -KILL 0'
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServerCommand:
     arguments: tuple[str, ...]
     settings: str = field(default="", repr=False)  # These go to standard input, which other users cannot read.
 
@@ -39,7 +39,7 @@ class Reaper:
         )
         self.server: subprocess.Popen[bytes] | None = None
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: ServerCommand) -> None:
         with (self._folder / "log").open("wb") as log:
             self.server = subprocess.Popen(
                 launch.arguments,
@@ -78,16 +78,16 @@ def find_vineyardd() -> Path | None:
         return None
 
 
-def vineyard_launch(spec: StoreSpec, socket: Path) -> Launch:
+def vineyard_launch(spec: StoreSpec, socket: Path) -> ServerCommand:
     program = find_vineyardd()
     if program is None:
         raise StartError("Vineyard is not installed (it needs Linux and Python 3.12 or older); use --store auto")
     # By default it would open an unauthenticated port on all addresses, and leave logs in /tmp.
     flags = ("--meta=local", "--rpc=false", "--logtostderr")
-    return Launch((str(program), f"--socket={socket}", f"--size={server_bytes(spec.capacity_bytes)}", *flags))
+    return ServerCommand((str(program), f"--socket={socket}", f"--size={server_bytes(spec.capacity_bytes)}", *flags))
 
 
-def valkey_launch(spec: StoreSpec, socket: Path) -> Launch:
+def valkey_launch(spec: StoreSpec, socket: Path) -> ServerCommand:
     program = shutil.which("valkey-server")
     if program is None:
         raise StartError(
@@ -104,4 +104,4 @@ def valkey_launch(spec: StoreSpec, socket: Path) -> Launch:
         f"maxmemory {server_bytes(spec.capacity_bytes)}",
         "maxmemory-policy noeviction",  # The ledger knows what is leased, and Valkey does not.
     )
-    return Launch((str(Path(program).absolute()), "-"), "\n".join(settings) + "\n")
+    return ServerCommand((str(Path(program).absolute()), "-"), "\n".join(settings) + "\n")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from cluster.stores.processes import Launch, Reaper, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
+from cluster.stores.processes import Reaper, ServerCommand, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import StoreError
 from kv_store.connectors.valkey_url import ValkeyUrl
@@ -37,7 +37,7 @@ _UNKNOWN_SERVER_BYTES = 1 << 30
 class Store:
     """A store is one tier. It has a `folder` if the cluster owns it, and a `launch` if it also has a server."""
 
-    def __init__(self, spec: StoreSpec, folder: Path | None = None, launch: Launch | None = None) -> None:
+    def __init__(self, spec: StoreSpec, folder: Path | None = None, launch: ServerCommand | None = None) -> None:
         self.spec, self._folder, self._launch = spec, folder, launch
         self._reaper: Reaper | None = None
         self._lock = threading.RLock()

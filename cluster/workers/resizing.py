@@ -10,7 +10,7 @@ from router.settings import Role
 LARGEST_POOL = 128
 
 
-class Steps(NamedTuple):
+class ResizeSteps(NamedTuple):
     """Each list has the role of every worker that is to be added, to be moved to that role, or to be removed."""
 
     add: list[Role]
@@ -44,9 +44,9 @@ def check_sizes(
         )
 
 
-def plan_resize(now: Mapping[Role, int], wanted: Mapping[Role, int], movable: Mapping[Role, int]) -> Steps:
+def plan_resize(now: Mapping[Role, int], wanted: Mapping[Role, int], movable: Mapping[Role, int]) -> ResizeSteps:
     """Plan a resize that moves workers where it can. `movable` counts those of each pool that could change role."""
-    steps, lacks = Steps([], [], []), {role: wanted[role] - now[role] for role in now}
+    steps, lacks = ResizeSteps([], [], []), {role: wanted[role] - now[role] for role in now}
     for role, donor in OTHER.items():
         moves = max(0, min(lacks[role], -lacks[donor], movable[donor]))
         steps.move_to.extend([role] * moves)

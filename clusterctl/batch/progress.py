@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
 from clusterctl.batch.lines import Line
-from clusterctl.batch.results import Failure, Response
+from clusterctl.batch.results import LineFailure, LineResponse
 from clusterctl.bench.client import printable
 
 LOG_INTERVAL_S = 10.0
@@ -43,7 +43,7 @@ class BatchProgress:
             text += f", {self._output_tokens / (monotonic() - self._started_s):,.0f} output tokens/s"
         return text
 
-    def add(self, line: Line, response: Response | None, failure: Failure | None) -> None:
+    def add(self, line: Line, response: LineResponse | None, failure: LineFailure | None) -> None:
         """Count a result. The first failure is shown at once, since all lines may share its cause."""
         self.done, self._failed = self.done + 1, self._failed + (failure is not None)
         if response and not failure:

@@ -20,7 +20,7 @@ _OUR_OPENING = re.compile(rb'\{"id":"batch_req_\d+_([0-9a-f]{16})","custom_id":'
 _AN_OPENING = b'{"id":"batch_req_1_0000000000000000","custom_id":'
 
 
-class Response(msgspec.Struct, omit_defaults=True):
+class LineResponse(msgspec.Struct, omit_defaults=True):
     """A response is the cluster's answer to one line."""
 
     status_code: int
@@ -29,7 +29,7 @@ class Response(msgspec.Struct, omit_defaults=True):
     weights_id: str | None = None  # of the weights that answered
 
 
-class Failure(msgspec.Struct):
+class LineFailure(msgspec.Struct):
     """A failure says why a line has no answer."""
 
     code: str
@@ -87,7 +87,7 @@ class ResultFile:
         if not text.endswith(b"\n"):
             self._append(b"\n")
 
-    def write(self, line: Line, response: Response | None, failure: Failure | None) -> None:
+    def write(self, line: Line, response: LineResponse | None, failure: LineFailure | None) -> None:
         """Append a line's result. Its id holds the line's number, and the digest by which a later run knows it."""
         result_id = f"batch_req_{line.number}_{line.digest}"
         result = {"id": result_id, "custom_id": line.custom_id, "response": response, "error": failure}

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from clusterctl.batch.lines import Line
-from clusterctl.batch.results import Failure, Response
+from clusterctl.batch.results import LineFailure, LineResponse
 from clusterctl.bench.client import Server, open_session, printable
 from clusterctl.errors import UsageError
 from llm_engine.spec.weights_id import WEIGHTS_HEADER
@@ -25,7 +25,7 @@ MAX_ATTEMPTS = 3  # for a line that breaks its connection, or meets an internal 
 
 _QUEUED = re.compile(rb"^clusterctl_requests_queued(?:\{.*\})? (\S+)$", re.MULTILINE)
 _CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-Record = Callable[[Line, Response | None, Failure | None], None]
+RecordResult = Callable[[Line, LineResponse | None, LineFailure | None], None]
 
 
 def next_concurrency(concurrency: int, running: int, queued: int) -> int:
@@ -43,7 +43,7 @@ def next_concurrency(concurrency: int, running: int, queued: int) -> int:
 class Runner:
     """A runner gives each line exactly one result. What says nothing about the line itself is retried."""
 
-    def __init__(self, server: Server, record: Record, most: int | None, reconnect_timeout_s: float) -> None:
+    def __init__(self, server: Server, record: RecordResult, most: int | None, reconnect_timeout_s: float) -> None:
         self._server, self._record, self._reconnect_timeout_s = server, record, reconnect_timeout_s
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each running line holds a socket.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -61,7 +61,7 @@ class Runner:
                 async with asyncio.TaskGroup() as answers:
                     for line in lines:
                         if line.error:
-                            self._record(line, None, Failure("invalid_request", line.error))
+                            self._record(line, None, LineFailure("invalid_request", line.error))
                             await asyncio.sleep(0)  # Ctrl-C takes effect only here.
                             continue
                         while self._running >= self._concurrency or self._held_bytes > MAX_HELD_BYTES:
@@ -81,7 +81,7 @@ class Runner:
         self._running, self._held_bytes = self._running - 1, self._held_bytes - len(line.body)
         self._room.set()
 
-    async def _outcome(self, line: Line) -> tuple[Response | None, Failure | None]:
+    async def _outcome(self, line: Line) -> tuple[LineResponse | None, LineFailure | None]:
         attempts = 0
         while True:
             response = None
@@ -92,7 +92,7 @@ class Runner:
                 await self._until_serving()
                 continue
             except (*_CONNECTION_ERRORS, msgspec.DecodeError) as error:
-                failure = Failure("connection_lost", f"the cluster gave no whole answer: {printable(str(error))}")
+                failure = LineFailure("connection_lost", f"the cluster gave no whole answer: {printable(str(error))}")
             if response and response.status_code == 429:
                 self._concurrency = max(1, min(self._concurrency, self._running) - 1)
                 await asyncio.sleep(RETRY_S)
@@ -105,7 +105,7 @@ class Runner:
             else:
                 return response, failure
 
-    async def _post(self, line: Line) -> Response:
+    async def _post(self, line: Line) -> LineResponse:
         async with self._http.post(self._server.url + line.url, data=line.body, allow_redirects=False) as answer:
             _check_key(answer)
             content = await answer.read()
@@ -113,7 +113,7 @@ class Runner:
         if answer.status == 200 or body.startswith("{"):  # A proxy's error may be a page.
             body = msgspec.json.decode(body)
         weights_id = answer.headers.get(WEIGHTS_HEADER) if answer.status == 200 else None
-        return Response(answer.status, answer.headers.get("x-request-id", ""), body, weights_id)
+        return LineResponse(answer.status, answer.headers.get("x-request-id", ""), body, weights_id)
 
     async def _until_serving(self) -> None:
         """Wait for two answers to the watch, since the first may have been sent before the failure."""
@@ -153,11 +153,11 @@ def _check_key(answer: aiohttp.ClientResponse) -> None:
         raise UsageError("the cluster refuses the key; with --address, set $CLUSTERCTL_API_KEY")
 
 
-def _failure(response: Response) -> Failure | None:
+def _failure(response: LineResponse) -> LineFailure | None:
     """Return the error of a response in OpenAI's or Anthropic's form, or None if it succeeded."""
     if response.status_code == 200:
         return None
     error = response.body.get("error") if isinstance(response.body, dict) else None
     if not isinstance(error, dict):
-        return Failure("http_error", f"HTTP {response.status_code}")
-    return Failure(str(error.get("code") or error.get("type")), str(error.get("message")))
+        return LineFailure("http_error", f"HTTP {response.status_code}")
+    return LineFailure(str(error.get("code") or error.get("type")), str(error.get("message")))

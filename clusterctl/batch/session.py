@@ -9,7 +9,7 @@ from pathlib import Path
 from clusterctl.batch.backlog import Backlog
 from clusterctl.batch.lines import Line
 from clusterctl.batch.progress import BatchProgress
-from clusterctl.batch.results import Failure, Response, open_results
+from clusterctl.batch.results import LineFailure, LineResponse, open_results
 from clusterctl.batch.runner import Runner
 from clusterctl.batch.weights import MixedWeightsError, OutputWeights
 from clusterctl.bench.client import Server
@@ -29,7 +29,7 @@ def run_batch(source: Path, output: Path, server: Server, concurrency: int | Non
             closing(backlog.pending()) as lines,
         ):
 
-            def record(line: Line, response: Response | None, failure: Failure | None) -> None:
+            def record(line: Line, response: LineResponse | None, failure: LineFailure | None) -> None:
                 if response:
                     weights.add(line.model, response.weights_id, "the cluster")
                 results.write(line, response, failure)

@@ -16,7 +16,7 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from clusterctl.bench.workloads import Request
+from clusterctl.bench.workloads import BenchRequest
 from clusterctl.errors import UsageError
 
 PromptForm = Literal["ids", "text", "chat"]
@@ -49,7 +49,7 @@ class ClientOptions:
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """This record notes how one request went.
 
     Times are `perf_counter` readings, and counts are the server's if it has any.
@@ -109,10 +109,10 @@ class LoadClient:
         self._http, self._options, self.model = http, options, model
         self._url = url + ("/v1/chat/completions" if options.prompt_form == "chat" else "/v1/completions")
 
-    async def send(self, request: Request, salt: str) -> Reply:
+    async def send(self, request: BenchRequest, salt: str) -> TimedReply:
         """Send a request and read its stream. A failure is not raised: it is the reply's `error`."""
         body = msgspec.json.encode(self._body(request, salt))
-        reply = Reply(perf_counter(), request.prompt_tokens)
+        reply = TimedReply(perf_counter(), request.prompt_tokens)
         try:
             async with self._http.post(self._url, data=body, allow_redirects=False) as response:
                 await _check_status(response)
@@ -124,7 +124,7 @@ class LoadClient:
         reply.ended_s = perf_counter()
         return reply
 
-    def _body(self, request: Request, salt: str) -> dict[str, Any]:
+    def _body(self, request: BenchRequest, salt: str) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if request.text:  # The prompts repeat, so a salt of its own hides each request from the others.
@@ -196,7 +196,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
         raise _Failure(f"HTTP {response.status}: {_message(error or body.decode(errors='replace') or response.reason)}")
 
 
-async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, reply: TimedReply) -> None:
     """Fill in the reply's token times and counts from the response's events."""
     times_s, usage, finished_s = reply.token_times_s, _Usage(), None
     async for line in response.content:

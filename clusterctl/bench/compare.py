@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from rich.progress import Progress
 
 from clusterctl.bench.client import Server
-from clusterctl.bench.measure import Plan, measure
+from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.results import Recommendation, Result
 from clusterctl.bench.search import PRECISION
 from clusterctl.bench.setup import describe_cluster
@@ -53,7 +53,7 @@ def layouts(workers: int, token_budgets: Sequence[int]) -> list[Layout]:
 
 
 def compare(
-    candidates: Sequence[Layout], model: str | None, config: Path | None, plan: Plan, progress: Progress
+    candidates: Sequence[Layout], model: str | None, config: Path | None, plan: BenchPlan, progress: Progress
 ) -> Iterator[Result]:
     """Measure one cluster at a time.
 

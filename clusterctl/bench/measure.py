@@ -7,59 +7,61 @@ from time import perf_counter
 
 from rich.progress import Progress
 
-from clusterctl.bench.client import ClientOptions, LoadClient, Reply, Server, connect, printable
-from clusterctl.bench.results import Load, Objectives, Result, Run
+from clusterctl.bench.client import ClientOptions, LoadClient, Server, TimedReply, connect, printable
+from clusterctl.bench.results import LatencySlos, OfferedLoad, Result, Run
 from clusterctl.bench.search import find_goodput
 from clusterctl.bench.statistics import summarize
-from clusterctl.bench.workloads import Part, Request, schedule, typical
+from clusterctl.bench.workloads import BenchRequest, Part, schedule, typical
 from clusterctl.errors import UsageError
 
-_WARM_UP = Request((Part("warm-up", 16),), output_tokens=4, arrival=0)
+_WARM_UP = BenchRequest((Part("warm-up", 16),), output_tokens=4, arrival=0)
 _WARM_UP_REQUESTS = 4  # at once, so that several workers get one
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """A plan says what to send, at which load, and against which objectives."""
 
-    requests: Sequence[Request]
-    make_requests: Callable[[int], Sequence[Request]] | None  # gives a search runs of any size; None if that is set
-    load: Load | None  # None: search if there are objectives, else the rate of `own_rate`
-    objectives: Objectives | None
+    requests: Sequence[BenchRequest]
+    make_requests: (
+        Callable[[int], Sequence[BenchRequest]] | None
+    )  # gives a search runs of any size; None if that is set
+    load: OfferedLoad | None  # None: search if there are objectives, else the rate of `own_rate`
+    objectives: LatencySlos | None
     seed: int
     client: ClientOptions
 
 
-async def measure(name: str, server: Server, plan: Plan, progress: Progress) -> Result:
+async def measure(name: str, server: Server, plan: BenchPlan, progress: Progress) -> Result:
     """Warm the server up and carry out the plan. Raise UsageError if it fails before the first run."""
     runs: list[Run] = []
     salt = f"{plan.seed}/{name}"
     async with connect(server, plan.client) as client:
         await asyncio.gather(*(_must_serve(client, _WARM_UP, f"{salt}/{n}") for n in range(_WARM_UP_REQUESTS)))
 
-        async def run_at(load: Load, requests: Sequence[Request]) -> Run:
+        async def run_at(load: OfferedLoad, requests: Sequence[BenchRequest]) -> Run:
             # New text for each run, or it would hit what the one before left in the cache.
             runs.append(await _run(client, requests, load, plan.objectives, f"{salt}/run {len(runs)}", progress))
             return runs[-1]
 
         async def try_rate(rate: float, count: int) -> Run:
-            return await run_at(Load(rate), plan.make_requests(count) if plan.make_requests else plan.requests)
+            return await run_at(OfferedLoad(rate), plan.make_requests(count) if plan.make_requests else plan.requests)
 
         goodput = None
         if plan.load or not plan.objectives:
-            await run_at(plan.load or Load(await own_rate(client, plan.requests, salt)), plan.requests)
+            await run_at(plan.load or OfferedLoad(await own_rate(client, plan.requests, salt)), plan.requests)
         else:
             goodput = await find_goodput(try_rate, await own_rate(client, plan.requests, salt))
         return Result(name, printable(client.model), runs, goodput, cluster=server.cluster)
 
 
-async def own_rate(client: LoadClient, requests: Sequence[Request], salt: str) -> float:
+async def own_rate(client: LoadClient, requests: Sequence[BenchRequest], salt: str) -> float:
     """Return the rate at which the server would finish typical requests if it took them one at a time."""
     reply = await _must_serve(client, typical(requests), salt)
     return 1 / (reply.ended_s - reply.sent_s)
 
 
-async def _must_serve(client: LoadClient, request: Request, salt: str) -> Reply:
+async def _must_serve(client: LoadClient, request: BenchRequest, salt: str) -> TimedReply:
     reply = await client.send(request, salt)
     if reply.error is not None:
         raise UsageError(
@@ -71,15 +73,15 @@ async def _must_serve(client: LoadClient, request: Request, salt: str) -> Reply:
 
 async def _run(
     client: LoadClient,
-    requests: Sequence[Request],
-    load: Load,
-    objectives: Objectives | None,
+    requests: Sequence[BenchRequest],
+    load: OfferedLoad,
+    objectives: LatencySlos | None,
     salt: str,
     progress: Progress,
 ) -> Run:
     bar, failed = progress.add_task(str(load), total=len(requests), failed=0), 0
 
-    def count(reply: Reply) -> None:
+    def count(reply: TimedReply) -> None:
         nonlocal failed
         failed += reply.error is not None
         progress.update(bar, advance=1, failed=failed)
@@ -95,13 +97,17 @@ async def _run(
 
 
 async def send_all(
-    client: LoadClient, requests: Sequence[Request], load: Load, salt: str, on_reply: Callable[[Reply], None]
-) -> list[Reply]:
+    client: LoadClient,
+    requests: Sequence[BenchRequest],
+    load: OfferedLoad,
+    salt: str,
+    on_reply: Callable[[TimedReply], None],
+) -> list[TimedReply]:
     """Start the requests in order: each at its time, or when the concurrency allows."""
     slots = asyncio.Semaphore(load.concurrency or len(requests))
     offsets_s = schedule(requests, load.rate) if load.rate else [0.0] * len(requests)
 
-    async def send(request: Request, due_s: float) -> Reply:
+    async def send(request: BenchRequest, due_s: float) -> TimedReply:
         reply = await client.send(request, salt)
         slots.release()
         on_reply(reply)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jinja2 import Environment
 
 from clusterctl.bench.plot import Axis, Series, plot
-from clusterctl.bench.results import Objectives, Report, Result, Run
+from clusterctl.bench.results import BenchReport, LatencySlos, Result, Run
 from clusterctl.bench.search import GOOD_SHARE
 from clusterctl.bench.summary import details, overview
 
@@ -68,8 +68,8 @@ class _Figure(NamedTuple):
     svg: str
 
 
-def render_page(report: Report) -> str:
-    objectives = report.objectives or Objectives()
+def render_page(report: BenchReport) -> str:
+    objectives = report.objectives or LatencySlos()
     colored = list(zip(report.results, cycle(_COLORS)))
     sections = [
         (details(result), _timelines(result.shown, color, objectives) if result.runs else [])
@@ -80,7 +80,7 @@ def render_page(report: Report) -> str:
     return template.render(report=report, overview=overview(report), colored=colored, shared=shared, sections=sections)
 
 
-def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: Objectives) -> list[_Figure]:
+def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: LatencySlos) -> list[_Figure]:
     """Draw the plots that have a line for each result."""
     figures, searched = [], any(result.goodput for result, _ in colored)
     for caption, figure, limit_ms in _timings(objectives):
@@ -97,7 +97,7 @@ def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: Objective
     return figures
 
 
-def _timelines(run: Run, color: str, objectives: Objectives) -> list[_Figure]:
+def _timelines(run: Run, color: str, objectives: LatencySlos) -> list[_Figure]:
     """Draw each request's times against the moment at which it was sent."""
     figures = []
     failed = Series([(record.sent_s, 0) for record in run.records if record.error], _FAILED_COLOR, "dots")
@@ -108,7 +108,7 @@ def _timelines(run: Run, color: str, objectives: Objectives) -> list[_Figure]:
     return figures
 
 
-def _timings(objectives: Objectives) -> list[tuple[str, str, float | None]]:
+def _timings(objectives: LatencySlos) -> list[tuple[str, str, float | None]]:
     """List each plotted time: its caption, its field in a record and its objective."""
     return [
         ("Time to first token (TTFT)", "ttft_ms", objectives.ttft_ms),

@@ -8,7 +8,7 @@ REPORT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Objectives:
+class LatencySlos:
     """These are the latency objectives (SLOs). One that is None is met by any request that succeeds."""
 
     ttft_ms: float | None = None
@@ -17,7 +17,7 @@ class Objectives:
 
 
 @dataclass(frozen=True)
-class Load:
+class OfferedLoad:
     """A load has either a rate or a concurrency."""
 
     rate: float | None = None  # requests a second, whatever the server does
@@ -28,7 +28,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     """A record measures one request. A failed one has an `error` and no times but `sent_s`."""
 
     sent_s: float  # from the start of the run
@@ -57,7 +57,7 @@ class Spread:
 class Run:
     """A run is the workload, sent once at one load."""
 
-    load: Load
+    load: OfferedLoad
     duration_s: float
     requests: int
     failed: int
@@ -75,7 +75,7 @@ class Run:
     gap_ms: Spread | None  # of all requests' gaps together
     latency_ms: Spread | None
     late_ms: float  # the furthest that the client fell behind its schedule
-    records: list[Record]
+    records: list[RequestRecord]
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Recommendation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class BenchReport:
     """A report is the top level of the JSON file."""
 
     version: int = REPORT_VERSION
@@ -127,15 +127,15 @@ class Report:
     workload: str  # its name, or its trace's
     seed: int
     prompt_form: str
-    objectives: Objectives | None
+    objectives: LatencySlos | None
     recommendation: Recommendation | None
     results: list[Result]
     machine: str | None = None  # on which the benchmark ran
 
 
-def read_report(text: str | bytes) -> Report:
+def read_report(text: str | bytes) -> BenchReport:
     """Read a JSON report of any version into today's records."""
-    report = msgspec.json.decode(text, type=Report)
+    report = msgspec.json.decode(text, type=BenchReport)
     if report.version == 1 and report.objectives:  # Its `tpot_ms` bounds the slowest tenth of gaps.
-        report = replace(report, objectives=Objectives(report.objectives.ttft_ms, itl_ms=report.objectives.tpot_ms))
+        report = replace(report, objectives=LatencySlos(report.objectives.ttft_ms, itl_ms=report.objectives.tpot_ms))
     return replace(report, version=REPORT_VERSION)

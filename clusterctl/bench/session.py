@@ -12,9 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from clusterctl.bench.client import Server
 from clusterctl.bench.compare import Layout, compare, recommend
-from clusterctl.bench.measure import Plan, measure
+from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.page import render_page
-from clusterctl.bench.results import Report
+from clusterctl.bench.results import BenchReport
 from clusterctl.bench.setup import describe_machine
 from clusterctl.bench.summary import show
 from clusterctl.errors import UsageError
@@ -23,7 +23,7 @@ from clusterctl.errors import UsageError
 class Session:
     """A session measures, shows its progress, and keeps the reports on disk up to date."""
 
-    def __init__(self, workload: str, plan: Plan, out: Path | None) -> None:
+    def __init__(self, workload: str, plan: BenchPlan, out: Path | None) -> None:
         now = datetime.now().astimezone()
         out = out or Path()
         if out.is_dir():
@@ -40,7 +40,7 @@ class Session:
         self._progress = Progress(
             *columns, TimeElapsedColumn(), console=console, refresh_per_second=2, disable=not console.is_terminal
         )
-        self.report = Report(
+        self.report = BenchReport(
             started=now.isoformat(timespec="seconds"),
             workload=workload,
             seed=plan.seed,
@@ -70,7 +70,7 @@ class Session:
             show(self.report, Console(markup=False, emoji=False, highlight=False))
         self._progress.console.print(f"\nWrote {self._json_file} and {self._html_file}")
 
-    def _save(self, report: Report) -> None:
+    def _save(self, report: BenchReport) -> None:
         self.report = report
         try:
             self._json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report), indent=1))

@@ -6,12 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from clusterctl.bench.client import Reply
-from clusterctl.bench.results import Load, Objectives, Record, Run, Spread
-from clusterctl.bench.workloads import Request, ceiling_tokens
+from clusterctl.bench.client import TimedReply
+from clusterctl.bench.results import LatencySlos, OfferedLoad, RequestRecord, Run, Spread
+from clusterctl.bench.workloads import BenchRequest, ceiling_tokens
 
 
-def summarize(load: Load, requests: Sequence[Request], replies: Sequence[Reply], objectives: Objectives | None) -> Run:
+def summarize(
+    load: OfferedLoad, requests: Sequence[BenchRequest], replies: Sequence[TimedReply], objectives: LatencySlos | None
+) -> Run:
     start_s = min(reply.sent_s for reply in replies)
     duration_s = max(reply.ended_s for reply in replies) - start_s
     records = [record_of(reply, start_s) for reply in replies]
@@ -43,13 +45,13 @@ def summarize(load: Load, requests: Sequence[Request], replies: Sequence[Reply],
     )
 
 
-def record_of(reply: Reply, start_s: float) -> Record:
+def record_of(reply: TimedReply, start_s: float) -> RequestRecord:
     """Compute one request's times from the moments at which its tokens came."""
     if reply.error is not None:
-        return Record(reply.sent_s - start_s, reply.prompt_tokens, error=reply.error)
+        return RequestRecord(reply.sent_s - start_s, reply.prompt_tokens, error=reply.error)
     gaps_ms = sorted(_gaps_ms(reply))
     slowest_ms = gaps_ms[-max(1, len(gaps_ms) // 10) :]
-    return Record(
+    return RequestRecord(
         sent_s=reply.sent_s - start_s,
         prompt_tokens=reply.prompt_tokens,
         output_tokens=reply.output_tokens,
@@ -62,7 +64,7 @@ def record_of(reply: Reply, start_s: float) -> Record:
     )
 
 
-def meets(record: Record, objectives: Objectives) -> bool:
+def meets(record: RequestRecord, objectives: LatencySlos) -> bool:
     pairs = (
         (record.ttft_ms, objectives.ttft_ms),
         (record.token_ms, objectives.tpot_ms),
@@ -79,5 +81,5 @@ def spread(values: Iterable[float | None]) -> Spread | None:
     return Spread(float(known.mean()), *np.percentile(known, [50, 90, 99, 100], method="inverted_cdf").tolist())
 
 
-def _gaps_ms(reply: Reply) -> list[float]:
+def _gaps_ms(reply: TimedReply) -> list[float]:
     return [(later - earlier) * 1e3 for earlier, later in pairwise(reply.token_times_s)]

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from clusterctl.bench.results import Goodput, Report, Result, Run
+from clusterctl.bench.results import BenchReport, Goodput, Result, Run
 
 _SHOWN_CAUSES = 5
 _LATE_MS = 100
@@ -28,7 +28,7 @@ class Section(NamedTuple):
     tables: list[Table]
 
 
-def overview(report: Report) -> Section:
+def overview(report: BenchReport) -> Section:
     """Make the report's opening section. For a comparison, it has a row for each cluster."""
     lines = [f"Run on {report.machine}."] if report.machine else []
     if objectives := report.objectives:
@@ -81,7 +81,7 @@ def details(result: Result) -> Section:
     return Section(result.name, lines + _run_lines(run), tables)
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: BenchReport, console: Console) -> None:
     sections = [details(result) for result in report.results]
     for section in [overview(report), *sections] if len(sections) == 1 else [*sections, overview(report)]:
         console.print()

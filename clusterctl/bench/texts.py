@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import cycle
 from typing import Literal
 
-from clusterctl.bench.workloads import Part, Request, synthetic
+from clusterctl.bench.workloads import BenchRequest, Part, synthetic
 
 TextWorkload = Literal["edit", "extract", "open-chat"]
 MOST_OUTPUT_TOKENS = 512
@@ -181,7 +181,7 @@ PROMPTS: dict[TextWorkload, tuple[str, ...]] = {
 }
 
 
-def real_text(workload: TextWorkload, count: int, output_tokens: int | None = None) -> list[Request]:
+def real_text(workload: TextWorkload, count: int, output_tokens: int | None = None) -> list[BenchRequest]:
     """Make `count` requests with Poisson arrivals, which go round the workload's prompts."""
     shapes = synthetic("chat", count, output_tokens=output_tokens or MOST_OUTPUT_TOKENS)
     return [

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from clusterctl.bench.workloads import Part, Request
+from clusterctl.bench.workloads import BenchRequest, Part
 from clusterctl.errors import UsageError
 
 TRACE_BLOCK_TOKENS = 512
@@ -21,7 +21,7 @@ class _Line(msgspec.Struct):
     hash_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
 
 
-def read_trace(path: Path, block_tokens: int, count: int | None = None) -> list[Request]:
+def read_trace(path: Path, block_tokens: int, count: int | None = None) -> list[BenchRequest]:
     """Return the first `count` requests, by arrival. An id becomes `block_tokens` tokens, and outputs shrink alike."""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -36,7 +36,7 @@ def read_trace(path: Path, block_tokens: int, count: int | None = None) -> list[
     return sorted(requests, key=lambda request: request.arrival)
 
 
-def _request(path: Path, number: int, text: str, block_tokens: int) -> Request:
+def _request(path: Path, number: int, text: str, block_tokens: int) -> BenchRequest:
     try:
         line = msgspec.json.decode(text.strip(), type=_Line, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -45,6 +45,6 @@ def _request(path: Path, number: int, text: str, block_tokens: int) -> Request:
             "each line must be a JSON object with timestamp, output_length and hash_ids"
         ) from None
     output_tokens = max(1, math.ceil(line.output_length * block_tokens / TRACE_BLOCK_TOKENS))
-    return Request(
+    return BenchRequest(
         tuple(Part(f"block {block}", block_tokens) for block in line.hash_ids), output_tokens, line.timestamp
     )

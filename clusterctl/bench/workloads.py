@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     """A request of a workload has lengths and an arrival. Unless it has a real text, it gets one when it is sent."""
 
     parts: tuple[Part, ...]
@@ -61,7 +61,7 @@ _SHAPES: dict[Workload, tuple[Shape, ...]] = {
 
 def synthetic(
     workload: Workload, count: int, input_tokens: int | None = None, output_tokens: int | None = None
-) -> list[Request]:
+) -> list[BenchRequest]:
     """Make `count` requests with Poisson arrivals."""
     pattern, kinds = random.Random(0), _SHAPES[workload]
     shapes = pattern.sample([kinds[index % len(kinds)] for index in range(count)], count)
@@ -78,7 +78,7 @@ def synthetic(
             name, turn = conversations[index]
             history = (Part(f"{name}, turn {earlier}", length) for earlier in range(turn + 1))
             parts = (Part("system", AGENT_SYSTEM_TOKENS), Part(name, AGENT_TASK_TOKENS), *history)
-        requests.append(Request(parts, output_tokens or shape.output_tokens, arrivals[index]))
+        requests.append(BenchRequest(parts, output_tokens or shape.output_tokens, arrivals[index]))
     return requests
 
 
@@ -92,14 +92,14 @@ def _agent_turns(count: int, pattern: random.Random) -> list[tuple[str, int]]:
     return order
 
 
-def schedule(requests: Sequence[Request], rate: float) -> list[float]:
+def schedule(requests: Sequence[BenchRequest], rate: float) -> list[float]:
     """Return the seconds from the start to each request, so that the mean gap is 1 / `rate`."""
     first, span = requests[0].arrival, requests[-1].arrival - requests[0].arrival
     stretch = (len(requests) - 1) / rate / span if span else 0.0
     return [(request.arrival - first) * stretch for request in requests]
 
 
-def ceiling_tokens(requests: Sequence[Request]) -> int:
+def ceiling_tokens(requests: Sequence[BenchRequest]) -> int:
     """Count the prompt tokens that a cache which never forgot would hit, with the requests one after another."""
     prefixes: dict[tuple[int, Part], int] = {}  # (the prefix before, a part) -> the prefix that they make
     hits = 0
@@ -111,7 +111,7 @@ def ceiling_tokens(requests: Sequence[Request]) -> int:
     return hits
 
 
-def typical(requests: Sequence[Request]) -> Request:
+def typical(requests: Sequence[BenchRequest]) -> BenchRequest:
     """Make a request of the mean lengths."""
     prompt_tokens = sum(request.prompt_tokens for request in requests) // len(requests)
     output_tokens = sum(request.output_tokens for request in requests) // len(requests)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, cast, get_args
 import typer
 
 from clusterctl.bench.texts import PROMPTS, TextWorkload, real_text
-from clusterctl.bench.workloads import Request, Workload, synthetic
+from clusterctl.bench.workloads import BenchRequest, Workload, synthetic
 from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
@@ -111,8 +111,8 @@ def bench(
     """Measure a server under load. With an objective and no --rate or --concurrency, search for its goodput."""
     from clusterctl.bench.client import ClientOptions
     from clusterctl.bench.compare import TOKEN_BUDGETS, layouts
-    from clusterctl.bench.measure import Plan
-    from clusterctl.bench.results import Load, Objectives
+    from clusterctl.bench.measure import BenchPlan
+    from clusterctl.bench.results import LatencySlos, OfferedLoad
     from clusterctl.bench.session import Session
     from clusterctl.bench.target import described_cluster, server_at
     from clusterctl.bench.trace import read_trace
@@ -126,7 +126,7 @@ def bench(
     _refuse(not compare, "without --compare", workers=workers, token_budget=token_budget, config=config)
     _refuse(workload == "mixed", "with mixed lengths", input_tokens=input_tokens, output_tokens=output_tokens)
 
-    make_requests: Callable[[int], list[Request]]
+    make_requests: Callable[[int], list[BenchRequest]]
     if workload in PROMPTS:
         _refuse(
             True,
@@ -144,14 +144,14 @@ def bench(
     else:
         work = make_requests(requests or DEFAULT_REQUESTS)
     limits_ms = [round(limit_s * 1e3, 6) if limit_s else None for limit_s in (ttft_slo, tpot_slo, itl_slo)]
-    objectives = Objectives(*limits_ms) if any(limits_ms) else None
-    load = Load(rate, concurrency) if rate or concurrency else None
+    objectives = LatencySlos(*limits_ms) if any(limits_ms) else None
+    load = OfferedLoad(rate, concurrency) if rate or concurrency else None
     # A trace is replayed at the server's own pace, but clusters that are compared must all get the same load.
     if not (load or objectives) and (compare or not trace):
-        load = Load(concurrency=DEFAULT_CONCURRENCY)
+        load = OfferedLoad(concurrency=DEFAULT_CONCURRENCY)
     seed = secrets.randbits(32) if seed is None else seed
     client = ClientOptions(prompt_form, ignore_eos, timeout)
-    plan = Plan(work, None if trace or requests else make_requests, load, objectives, seed, client)
+    plan = BenchPlan(work, None if trace or requests else make_requests, load, objectives, seed, client)
 
     session = Session(trace.name if trace else workload or "chat", plan, out)
     if compare:

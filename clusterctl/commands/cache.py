@@ -9,7 +9,7 @@ import typer
 
 from clusterctl.commands.answers import CacheSalt, Model
 from clusterctl.commands.options import Address, Json, Name, open_admin
-from clusterctl.commands.parsing import Command, Group
+from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
@@ -21,7 +21,7 @@ from llm_engine.text.request import Request
 if TYPE_CHECKING:
     from clusterctl.sdk.admin_client import PrefixAction
 
-cache = typer.Typer(cls=Group, help="Inspect and control the cluster's prefix cache.")
+cache = typer.Typer(cls=CommandGroup, help="Inspect and control the cluster's prefix cache.")
 
 
 class Form(StrEnum):

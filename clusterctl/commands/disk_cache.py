@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from clusterctl.commands.options import Json, time_option
-from clusterctl.commands.parsing import Command, Group
+from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.errors import UsageError
 from clusterctl.launch.times import TimeRule
 from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import format_size, parse_size
 
-disk_cache = typer.Typer(cls=Group, help="Inspect and prune this machine's packed weights and compiled kernels.")
+disk_cache = typer.Typer(cls=CommandGroup, help="Inspect and prune this machine's packed weights and compiled kernels.")
 
 
 @disk_cache.command(cls=Command)

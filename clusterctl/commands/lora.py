@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from clusterctl.commands.options import Address, Json, Name, open_admin
-from clusterctl.commands.parsing import Command, Group
+from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.launch.config import located_adapter
 from clusterctl.launch.state import DEFAULT_NAME
 
-lora = typer.Typer(cls=Group, help="Change the cluster's LoRA adapters while it serves.")
+lora = typer.Typer(cls=CommandGroup, help="Change the cluster's LoRA adapters while it serves.")
 
 
 @lora.command(cls=Command)

@@ -87,7 +87,7 @@ class Command(TyperCommand):
                 raise FlagError(f"there is no {flag} here; `{self.name}` has {ours}")
 
 
-class Group(TyperGroup):
+class CommandGroup(TyperGroup):
     """A group of commands prints its help when it is given none of them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -21,7 +21,7 @@ from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.process.ports import PortClaims, is_loopback
 from cluster.runtime.environment import confine
-from cluster.runtime.placement import Placement
+from cluster.runtime.placement import PlacementRule
 from cluster.settings import ClusterSettings
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
@@ -122,8 +122,8 @@ def make_settings(
         allow_no_key=options.allow_no_key,
         pools={"prefill": options.prefill, "decode": options.decode},
         placements={
-            "prefill": Placement.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
-            "decode": Placement.parse("decode", options.decode_resource, options.decode_label, wait_s),
+            "prefill": PlacementRule.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
+            "decode": PlacementRule.parse("decode", options.decode_resource, options.decode_label, wait_s),
         },
         objectives=objectives if options.autoscales else None,
         threads=options.threads,

@@ -5,7 +5,7 @@ import pytest
 from cluster.hosts.registry import Host
 from cluster.hosts.tasks import plan_host, read_logs
 from cluster.model_setup import _find_here
-from cluster.runtime.placement import Placement, bound_stores
+from cluster.runtime.placement import PlacementRule, bound_stores
 from cluster.runtime.reservation import suits
 from cluster.stores.servers import with_stores
 from kv_store import StoreSpec
@@ -54,10 +54,10 @@ def test_the_memory_limit_admits_the_planned_workers_beside_their_store_and_no_m
 
 def test_a_node_suits_a_worker_by_its_labels_its_resources_and_its_gpus():
     node = {"Resources": {"CPU": 8, "GPU": 2, "seat": 1}, "Labels": {"pool": "big"}}
-    assert suits(node, Placement({}, {"pool": "in(big,small)"}, 1), 2, "cuda")
-    assert not suits(node, Placement({}, {"pool": "!big"}, 1), 1, "cpu")
-    assert not suits(node, Placement({"seat": 1}, {}, 1), 2, "cpu")
-    assert not suits(node, Placement({}, {}, 1), 3, "cuda")
+    assert suits(node, PlacementRule({}, {"pool": "in(big,small)"}, 1), 2, "cuda")
+    assert not suits(node, PlacementRule({}, {"pool": "!big"}, 1), 1, "cpu")
+    assert not suits(node, PlacementRule({"seat": 1}, {}, 1), 2, "cpu")
+    assert not suits(node, PlacementRule({}, {}, 1), 3, "cuda")
 
 
 def test_logs_are_read_once_each_across_a_rotation(tmp_path):
@@ -85,7 +85,9 @@ def test_folders_sockets_and_loopback_are_bound_to_their_host():
 
 
 def test_resources_and_labels_are_read_or_refused_by_name():
-    assert Placement.parse("decode", ["CPU = 8"], ["zone=in(a,b)"], 1) == Placement({"CPU": 8}, {"zone": "in(a,b)"}, 1)
+    assert PlacementRule.parse("decode", ["CPU = 8"], ["zone=in(a,b)"], 1) == PlacementRule(
+        {"CPU": 8}, {"zone": "in(a,b)"}, 1
+    )
     for wrong in (["seat"], ["seat=many"], ["seat=nan"], ["seat=0"], ["GPU=2"], ["seat=1", "seat=2"]):
         with pytest.raises(StartError, match="--decode-resource"):
-            Placement.parse("decode", wrong, [], 1)
+            PlacementRule.parse("decode", wrong, [], 1)

@@ -25,7 +25,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cluster.stores.processes import Launch, find_vineyardd, valkey_launch, vineyard_launch
+from cluster.stores.processes import ServerCommand, find_vineyardd, valkey_launch, vineyard_launch
 from cluster.stores.servers import Store, plan_stores
 from kv_store import Item, StoreError, StoreSpec
 from kv_store.connectors.vineyard_ipc import VineyardConnection, request
@@ -114,9 +114,9 @@ def running_store(kind, capacity_bytes=64 << 20, settings=(), **spec_fields):
     launch = None
     if kind == "valkey":
         launch = valkey_launch(spec, path)
-        launch = Launch(launch.arguments, launch.settings + "".join(f"{line}\n" for line in settings))
+        launch = ServerCommand(launch.arguments, launch.settings + "".join(f"{line}\n" for line in settings))
     elif kind == "vineyard":
-        launch = Launch((*vineyard_launch(spec, path).arguments, *settings))
+        launch = ServerCommand((*vineyard_launch(spec, path).arguments, *settings))
     store = RunningStore(spec, folder, launch)
     try:
         store.start()

@@ -6,11 +6,11 @@ import pytest
 
 from clusterctl.bench.client import ClientOptions, Server, connect
 from clusterctl.bench.measure import send_all
-from clusterctl.bench.results import Load
+from clusterctl.bench.results import OfferedLoad
 from clusterctl.bench.workloads import schedule, synthetic
 from tests.support.scripted_server import scripted_server, token, whole_answer
 
-ONE_AT_A_TIME = Load(concurrency=1)
+ONE_AT_A_TIME = OfferedLoad(concurrency=1)
 
 
 def send(url, count=1, load=ONE_AT_A_TIME, **options):
@@ -73,7 +73,7 @@ def test_a_silent_server_fails_by_the_timeout():
 def test_arrivals_keep_their_schedule_without_waiting_for_replies():
     everyone, started_s = threading.Barrier(120), time.perf_counter()  # more than a usual connection pool
     with scripted_server(lambda body: (everyone.wait(60), whole_answer(body))[1]) as (url, _):
-        replies = send(url, 120, Load(rate=400))
+        replies = send(url, 120, OfferedLoad(rate=400))
     assert [reply.error for reply in replies] == [None] * 120
     for reply, offset_s in zip(replies, schedule(synthetic("chat", 120), 400), strict=True):
         assert reply.sent_s >= started_s + offset_s - 1e-3
@@ -82,7 +82,7 @@ def test_arrivals_keep_their_schedule_without_waiting_for_replies():
 def test_a_fixed_concurrency_is_reached_and_never_passed():
     three = threading.Barrier(3)
     with scripted_server(lambda body: (three.wait(60), whole_answer(body))[1]) as (url, _):
-        replies = send(url, 12, Load(concurrency=3))
+        replies = send(url, 12, OfferedLoad(concurrency=3))
     assert max(sum(other.sent_s <= reply.sent_s < other.ended_s for other in replies) for reply in replies) == 3
     assert [reply.error for reply in replies] == [None] * 12
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.bench.client import Reply
+from clusterctl.bench.client import TimedReply
 from clusterctl.bench.compare import layouts, recommend
 from clusterctl.bench.plot import Axis, ticks
-from clusterctl.bench.results import Goodput, Load, Objectives, Report, Result, Spread
+from clusterctl.bench.results import BenchReport, Goodput, LatencySlos, OfferedLoad, Result, Spread
 from clusterctl.bench.search import find_goodput, goodput, next_rate
 from clusterctl.bench.statistics import meets, record_of, spread, summarize
 from clusterctl.bench.summary import details, overview
@@ -19,16 +19,16 @@ from clusterctl.bench.workloads import schedule, synthetic
 from clusterctl.launch.config import make_launch_spec
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
-FAILED = Reply(100, 50, [100.001, 100.002], ended_s=100.5, error="HTTP 429: busy")
+FAILED = TimedReply(100, 50, [100.001, 100.002], ended_s=100.5, error="HTTP 429: busy")
 
 
 def reply(ttft_ms, gaps_ms=(), tokens=None):
     times_s = [100 + ms / 1e3 for ms in accumulate([ttft_ms, *gaps_ms])]
-    return Reply(100, 50, times_s, tokens or len(times_s), cached_tokens=16, ended_s=times_s[-1])
+    return TimedReply(100, 50, times_s, tokens or len(times_s), cached_tokens=16, ended_s=times_s[-1])
 
 
 def run(replies, load=None, objectives=None):
-    return summarize(load or Load(concurrency=1), synthetic("chat", len(replies), 50, 3), replies, objectives)
+    return summarize(load or OfferedLoad(concurrency=1), synthetic("chat", len(replies), 50, 3), replies, objectives)
 
 
 def search(share_at, first_rate):
@@ -49,8 +49,8 @@ def search_a_queue(slots, service_s, objectives, requests=None):
         for sent_s in schedule(work, rate):
             started_s = max(sent_s, heapq.heappop(free_s))
             heapq.heappush(free_s, started_s + service_s)
-            replies.append(Reply(sent_s, 50, [started_s, started_s + service_s], 2, ended_s=started_s + service_s))
-        runs.append(summarize(Load(rate), work, replies, objectives))
+            replies.append(TimedReply(sent_s, 50, [started_s, started_s + service_s], 2, ended_s=started_s + service_s))
+        runs.append(summarize(OfferedLoad(rate), work, replies, objectives))
         return runs[-1]
 
     return Result("queue", "m", runs, asyncio.run(find_goodput(run_at, 1 / service_s)))
@@ -66,8 +66,8 @@ def test_a_freeze_shows_in_the_slowest_tenth_of_the_gaps():
     record = record_of(reply(250, [10] * 18 + [500, 100]), 99)
     assert (record.sent_s, record.ttft_ms, record.latency_ms) == pytest.approx((1, 250, 1030))
     assert (record.token_ms, record.slow_gap_ms) == pytest.approx((39, 300))
-    assert meets(record, Objectives(251, 40, 301)) and meets(record, Objectives(tpot_ms=40))
-    for missed in (Objectives(249, 40, 301), Objectives(251, 38, 301), Objectives(251, 40, 299)):
+    assert meets(record, LatencySlos(251, 40, 301)) and meets(record, LatencySlos(tpot_ms=40))
+    for missed in (LatencySlos(249, 40, 301), LatencySlos(251, 38, 301), LatencySlos(251, 40, 299)):
         assert not meets(record, missed)
 
 
@@ -77,7 +77,7 @@ def test_time_per_token_counts_tokens_and_not_events():
 
 def test_failures_count_against_the_objectives_and_not_in_the_times():
     replies = [reply(100, [10, 10]), reply(1980, [10, 10]), reply(100), FAILED]
-    figures = run(replies, objectives=Objectives(500, 50))
+    figures = run(replies, objectives=LatencySlos(500, 50))
     assert (figures.requests, figures.failed, figures.failures) == (4, 1, {"HTTP 429: busy": 1})
     assert (figures.met_share, figures.short, figures.cached_tokens, figures.prompt_tokens) == (0.5, 1, 48, 150)
     assert (figures.requests_per_s, figures.output_tokens_per_s) == pytest.approx((1.5, 3.5))
@@ -102,7 +102,7 @@ def test_a_lucky_run_above_a_miss_is_not_the_goodput():
 
 @pytest.mark.parametrize("slots", [1, 3, 20])
 def test_a_rate_that_only_fills_the_queue_is_no_goodput_however_loose_the_objectives(slots):
-    result = search_a_queue(slots, 0.5, Objectives(ttft_ms=1e9))
+    result = search_a_queue(slots, 0.5, LatencySlos(ttft_ms=1e9))
     assert {run.met_share for run in result.runs} == {1}
     assert not result.too_short and result.goodput.rate == pytest.approx(slots / 0.5, rel=0.12)
     assert result.shown.requests_per_s >= 0.9 * result.goodput.rate
@@ -110,18 +110,18 @@ def test_a_rate_that_only_fills_the_queue_is_no_goodput_however_loose_the_object
 
 @pytest.mark.parametrize(("slots", "requests"), [(1, 8), (64, 8), (64, 60)])
 def test_runs_that_are_too_short_give_no_goodput_and_no_recommendation(slots, requests):
-    short = search_a_queue(slots, 0.5, Objectives(ttft_ms=4000), requests)
+    short = search_a_queue(slots, 0.5, LatencySlos(ttft_ms=4000), requests)
     assert short.too_short and short.shown.requests_per_s >= 0.9 * short.goodput.rate
-    results = [search_a_queue(1, 2, Objectives(ttft_ms=4000)), short]
+    results = [search_a_queue(1, 2, LatencySlos(ttft_ms=4000)), short]
     assert recommend(results[:1]) and recommend(results) is None
     fields = {"started": "", "workload": "chat", "seed": 0, "prompt_form": "ids", "objectives": None}
-    opening = overview(Report(**fields, recommendation=None, results=results))
+    opening = overview(BenchReport(**fields, recommendation=None, results=results))
     assert "too short" in opening.lines[-1] and opening.tables[0].rows[1][1] == "unknown"
     assert not any(line.startswith("Goodput") for line in details(short).lines)
 
 
 def test_a_set_number_of_requests_is_enough_where_the_objectives_end_the_search():
-    result = search_a_queue(1, 0.5, Objectives(ttft_ms=500), requests=40)
+    result = search_a_queue(1, 0.5, LatencySlos(ttft_ms=500), requests=40)
     assert not result.too_short and 0 < result.goodput.rate < 2
 
 
@@ -154,7 +154,7 @@ def test_the_highest_goodput_is_recommended_beside_the_best_colocated_rival():
     assert recommended(0, 0, 0) is None
 
 
-@pytest.mark.parametrize("load", [Load(rate=2), Load(concurrency=2)])
+@pytest.mark.parametrize("load", [OfferedLoad(rate=2), OfferedLoad(concurrency=2)])
 def test_a_fast_cluster_that_fails_requests_is_not_recommended(load):
     replies = {"failing": [reply(1, [1]), FAILED], "slow": [reply(900, [9])] * 2, "good": [reply(700, [9])] * 2}
     assert recommend([Result(name, "m", [run(sent, load)]) for name, sent in replies.items()]).flags == "good"
