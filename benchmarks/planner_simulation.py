@@ -17,9 +17,9 @@ from math import inf
 
 from router.autoscaling import AutoscalingPolicy, Objectives
 from router.dispatch.policy import Demand, RoutingPolicy, WorkerLoad
+from router.dispatch.window import TICK_S, Window
 from router.settings import Disaggregate, DispatchSettings, Role
 from router.stats.meters import Meters
-from router.stats.recent import TICK_S, Window
 
 TOKEN_BUDGET, SLOTS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
 MEASURED_PROMPT = 1560

@@ -22,12 +22,13 @@ from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.policy import RoutingPolicy
 from router.dispatch.state import Frontend, RequestState
+from router.dispatch.window import TICK_S, Window
 from router.dispatch.worker import AttachedWorker
 from router.dispatch.worker_registry import WorkerRegistry
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
-from router.stats.recent import TICK_S, Recent, Window, find_bottleneck
+from router.stats.recent import Recent, find_bottleneck
 from router.stats.status import Status, StoreStatus, WorkerStatus
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import KeepAdapters
