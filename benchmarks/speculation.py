@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from clusterctl.bench.texts import MOST_OUTPUT_TOKENS, PROMPTS, TextWorkload
+from clusterctl.bench.texts import MAX_OUTPUT_TOKENS, PROMPTS, TextWorkload
 from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.core.engine import Engine
 from llm_engine.core.loader import prepare_model
@@ -89,7 +89,7 @@ def main() -> int:
     def plain_answer(prompt: str, temperature: float, seed: int) -> Answer:
         return answer(engine("off"), request(prompt, temperature, seed))
 
-    def request(prompt: str, temperature: float, seed: int, most_tokens: int = MOST_OUTPUT_TOKENS) -> EngineRequest:
+    def request(prompt: str, temperature: float, seed: int, most_tokens: int = MAX_OUTPUT_TOKENS) -> EngineRequest:
         params = SamplingParams(temperature=temperature, seed=seed, max_tokens=most_tokens)
         chat = Chat([{"role": "user", "content": prompt}])
         return text.prepare(Request(chat, params, cache_salt=str(time.time_ns()))).engine_request

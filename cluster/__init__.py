@@ -1,1 +1,1 @@
-"""This package starts, places and supervises a cluster's processes. It is the only one that imports Ray."""
+"""Start, place and supervise a cluster's processes. No other package imports Ray."""

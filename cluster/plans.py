@@ -34,7 +34,7 @@ SURVEY_TIMEOUT_S = 60.0
 
 
 class Site(NamedTuple):
-    """The workers of one site share a plan. It is a host's processor, or the GPUs of one worker."""
+    """A host's processor, or the GPUs of one worker. The workers of one site share a plan."""
 
     address: str
     gpu_ids: tuple[str, ...]
@@ -48,7 +48,7 @@ class Site(NamedTuple):
 
 
 class LocalPlans:
-    """On a Ray of our own, this host's one plan covers every worker and each of its GPUs."""
+    """The plan for a Ray of our own, which covers every worker and each of its GPUs."""
 
     config: EngineConfig  # of the router, and of the stores on this host
 
@@ -60,7 +60,7 @@ class LocalPlans:
         """Plan for the workers that the cluster starts with, or raise StartError."""
         settings = self._settings
         self.config = await resolve_model(
-            settings.engine, settings.frontend, settings.most_ranks, settings.other_parts, self._progress
+            settings.engine, settings.frontend, settings.max_ranks, settings.other_parts, self._progress
         )
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
@@ -86,7 +86,7 @@ class LocalPlans:
 
 
 class NodePlans(LocalPlans):
-    """On a Ray that is joined, the workers are placed first, and then each site plans for itself.
+    """The plans for a Ray that is joined. The workers are placed first, and then each site plans for itself.
 
     The host of `up` joins those plans. Unless it has workers too, it reads only the model's tokenizer.
     """
@@ -170,7 +170,7 @@ class NodePlans(LocalPlans):
         first = {Site.of(each): each for each in self._reservations.values()}
 
         async def plan(sites: list[Site]) -> None:
-            growth = settings.most_ranks / settings.ranks  # Autoscaling may add workers.
+            growth = settings.max_ranks / settings.ranks  # Autoscaling may add workers.
             tasks = (self._plan(first[site], math.ceil(self._ranks[site] * growth)) for site in sites)
             self._plans.update(zip(sites, await asyncio.gather(*tasks), strict=True))
 
@@ -204,7 +204,7 @@ class NodePlans(LocalPlans):
         site = Site.of(reservation)
         # A node that comes back under the same address may be another machine.
         if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
-            share = self._settings.most_ranks / len(await asyncio.to_thread(live_nodes))
+            share = self._settings.max_ranks / len(await asyncio.to_thread(live_nodes))
             plan = await self._plan(reservation, math.ceil(share), like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
         needed = adapters()  # Some may have been dropped during the planning.
@@ -213,13 +213,15 @@ class NodePlans(LocalPlans):
 
     async def _note_on_rounding(self, plans: dict[str, EngineConfig]) -> str | None:
         """Return what to tell the user if workers differ in their arithmetic, now or where they may be placed later."""
-        settings, first = self._settings, next(iter(plans.values()))
+        settings = self._settings
+        first = next(iter(plans.values()))
         nodes = [
             node
             for node in (await asyncio.to_thread(live_nodes)).values()
             if any(suits(node, settings.placements[r], self._degrees[r], self._devices[r]) for r in self._devices)
         ]
-        causes, remedy = differences(plans), ""
+        causes = differences(plans)
+        remedy = ""
         if len(set(self._devices.values())) > 1:
             causes = causes or ["one pool is on GPUs"]
         elif first.device == "cuda":
@@ -246,14 +248,8 @@ async def _prepare_on(
 ) -> None:
     """Fill a node's disk cache for this config. The adapters are sent, so that it needs no folder or hub for them."""
     contents = await asyncio.to_thread(lambda: [bytes(stored_adapter(adapter.id)) for adapter in adapters])
-    await run_on(
-        node,
-        prepare_host,
-        replace(config, adapters=tuple(adapters)),
-        contents,
-        [each.id for each in needed],
-        then_exit=True,
-    )
+    config = replace(config, adapters=tuple(adapters))
+    await run_on(node, prepare_host, config, contents, [each.id for each in needed], then_exit=True)
 
 
 async def _instruction_sets(nodes: list[Node]) -> dict[str, list[str]]:

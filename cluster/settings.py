@@ -1,4 +1,4 @@
-"""The supervisor is given these settings at its start."""
+"""The settings that the supervisor starts from."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ FRONTEND_BYTES = 150 << 20  # for each further frontend
 
 @dataclass(frozen=True)
 class ClusterSettings:
-    """This record holds the checked options of `up`, grouped by the part of the cluster that uses them."""
+    """The checked options of `up`, grouped by the part of the cluster that uses them."""
 
     engine: EngineOptions
     dispatch: DispatchSettings
@@ -46,12 +46,12 @@ class ClusterSettings:
         return self.pools["prefill"] * self.engine.prefill_tp + self.pools["decode"] * self.engine.decode_tp
 
     @property
-    def most_ranks(self) -> int:
+    def max_ranks(self) -> int:
         """Count the ranks that memory is planned for, which covers the largest pools of autoscaling."""
         if not self.objectives:
             return self.ranks
-        least, most = sorted((self.engine.prefill_tp, self.engine.decode_tp))
-        return max(self.ranks, least + (self.objectives.max_workers - 1) * most)
+        min_degree, max_degree = sorted((self.engine.prefill_tp, self.engine.decode_tp))
+        return max(self.ranks, min_degree + (self.objectives.max_workers - 1) * max_degree)
 
     @property
     def other_parts(self) -> OtherParts:

@@ -1,4 +1,4 @@
-"""The names below are the public Python API. Every module of this package is internal."""
+"""The public Python API. Every module of this package is internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

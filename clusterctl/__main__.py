@@ -1,4 +1,4 @@
-"""This module is the `clusterctl` command. It lists the subcommands, and turns their errors into one line."""
+"""The `clusterctl` command: list the subcommands, and turn their errors into one line."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The command line shows this error as one line, with no traceback."""
+"""The error that the command line shows as one line, with no traceback."""
 
 
 class UsageError(Exception):

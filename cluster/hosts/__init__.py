@@ -1,1 +1,1 @@
-"""These modules prepare each host that workers are placed on."""
+"""The hosts that workers are placed on."""

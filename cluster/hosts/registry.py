@@ -32,7 +32,7 @@ CLEAR_TIMEOUT_S = 5.0  # the host may be gone, which Ray takes much longer to no
 
 
 class Host:
-    """This class stands for the host of `up`, whose files and processes the supervisor can reach by itself."""
+    """The host of `up`, whose files and processes the supervisor can reach by itself."""
 
     def __init__(self, address: str, setup: WorkerSetup, unreachable: Collection[int]) -> None:
         self.address, self.setup = address, setup
@@ -83,7 +83,7 @@ class Host:
 
 
 class OtherHost(Host):
-    """Any other host has its own core board and logs, and is reached through Ray tasks."""
+    """Any other host. It has its own core board and logs, and is reached through Ray tasks."""
 
     def __init__(self, node: Node, setup: WorkerSetup, own_stores: Collection[int]) -> None:
         folder = session_folder(node) / f"clusterctl-{secrets.token_hex(4)}"
@@ -103,9 +103,8 @@ class OtherHost(Host):
         while await asyncio.to_thread(lambda: self._node["NodeID"] in live_nodes()):
             with suppress(StartError):
                 while True:
-                    for name, (position, text) in (
-                        await self._run(read_logs, self.setup.log_folder, positions)
-                    ).items():
+                    added = await self._run(read_logs, self.setup.log_folder, positions)
+                    for name, (position, text) in added.items():
                         append_log(self._copies / name, text)
                         positions[name] = position
                     await asyncio.sleep(LOGS_EVERY_S)
@@ -120,14 +119,14 @@ class OtherHost(Host):
 
 
 class StoreHost(NamedTuple):
-    """All workers must run on this host, since no store serves more than one."""
+    """The host on which all workers must run, when no store serves more than one."""
 
     address: str
     node_id: str
 
 
 class Hosts:
-    """This registry says on which Ray nodes a worker may be placed, and gives the prepared `Host` of a node."""
+    """The Ray nodes on which a worker may be placed, and the prepared `Host` of each."""
 
     def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
         """`stores` holds the stores of other hosts, by their index among the tiers."""

@@ -1,4 +1,4 @@
-"""These functions run on a worker's own host: in a thread on the host of `up`, and as Ray tasks elsewhere."""
+"""Functions that run on a worker's own host: in a thread on the host of `up`, and as Ray tasks elsewhere."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ LOG_BATCH_BYTES = 4 << 20
 
 
 class LogPosition(NamedTuple):
-    """A log file has been copied up to this point. The inode shows when the file has been rotated."""
+    """How far a log file has been copied. The inode shows when the file has been rotated."""
 
     inode: int
     offset: int

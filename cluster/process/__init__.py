@@ -1,1 +1,1 @@
-"""These modules hold what all of a cluster's processes need: calls, logs, ports and restarts."""
+"""What all of a cluster's processes need: logs, ports and restarts."""

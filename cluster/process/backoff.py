@@ -6,7 +6,7 @@ STABLE_AFTER_S = 30.0
 
 
 class Backoff:
-    """The first restart comes at once. Each further one in quick succession doubles the wait."""
+    """Exponential backoff. The first restart comes at once, and each further one in quick succession waits longer."""
 
     def __init__(self, stable_after_s: float = STABLE_AFTER_S) -> None:
         self._stable_after_s, self._delay_s = stable_after_s, 0.0

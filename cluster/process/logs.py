@@ -16,7 +16,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class LineFormatter(logging.Formatter):
-    """A record becomes one line with its time and source; a request's record becomes one JSON object."""
+    """Format a record as one line with its time and source, or a request's record as one JSON object."""
 
     def __init__(self, source: str) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class LineFormatter(logging.Formatter):
 
 
 class SharedFileHandler(WatchedFileHandler):
-    """Several processes append to this handler's file. Whichever fills it moves it aside, and the others notice."""
+    """A log file that several processes append to. Whichever fills it moves it aside, and the others notice."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

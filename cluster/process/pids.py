@@ -14,7 +14,7 @@ CLOCK_SLACK_S = 2.0  # the time of the boot is known only to a second
 
 
 class Pid(NamedTuple):
-    """A process is known by its number and its start time, which tells it from a later one with that number."""
+    """A process's number and its start time, which tells it from a later process with that number."""
 
     number: int
     started: float

@@ -9,7 +9,7 @@ from llm_engine.spec.errors import StartError
 
 
 class PortClaims:
-    """This class holds each port bound but not listening.
+    """The cluster's ports, each bound but not listening.
 
     Linux lets the real server listen on such a port, and never hands it out as a free one. So none of Ray's many
     connections can take it, neither during the start nor while a frontend is being replaced.

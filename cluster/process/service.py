@@ -1,4 +1,4 @@
-"""Workers, the router and stores are all started and kept running by the `Service` class here."""
+"""Start a worker, a store or one of the router's processes, and keep it running."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Service(ABC):
-    """A service is a part of the cluster that is started within a deadline, and replaced whenever it ends."""
+    """A part of the cluster that is started within a deadline, and replaced whenever it ends."""
 
     stable_after_s = STABLE_AFTER_S  # After serving for this long, it is replaced without a delay.
 
@@ -49,7 +49,8 @@ class Service(ABC):
 
     def next_restart(self) -> asyncio.Future[str | None]:
         """Return a future for the next attempt to replace the service: None once it serves, or why it failed."""
-        self._awaiting_restart.append(outcome := asyncio.get_running_loop().create_future())
+        outcome = asyncio.get_running_loop().create_future()
+        self._awaiting_restart.append(outcome)
         return outcome
 
     async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
@@ -67,17 +68,20 @@ class Service(ABC):
                 if cause is not None:
                     self.last_error, delay_s = cause, backoff.delay_s(served_s)
                     report(f"{self.name}: {cause}; restarting " + (f"in {delay_s:g} s" if delay_s else "now"))
-                cause, served_s = await self._restart(delay_s, asked=cause is None), 0.0
+                cause = await self._restart(delay_s, asked=cause is None)
                 if cause is None:
                     break
+                served_s = 0.0
             report(f"{self.name} is back")
 
     async def _restart(self, delay_s: float, asked: bool) -> str | None:
         """Try once, and return the cause if that fails. The delay passes in either case."""
         cause = await self._attempt(self._clean_up)
         await asyncio.sleep(delay_s)
-        self.drains += asked
-        self.restarts += not asked
+        if asked:
+            self.drains += 1
+        else:
+            self.restarts += 1
         cause = cause or await self._attempt(self.start)
         while self._awaiting_restart:
             if not (outcome := self._awaiting_restart.pop()).cancelled():

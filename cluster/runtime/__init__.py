@@ -1,1 +1,1 @@
-"""These modules start or join Ray, and define its actors and their placement."""
+"""Start or join Ray, and define its actors and their placement."""

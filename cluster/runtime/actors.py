@@ -26,7 +26,7 @@ WAKE_SIGNAL = signal.SIGURG  # It makes `serve` return. A process that does not 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """Every worker of a cluster, and every replacement, starts from this record."""
+    """What every worker of a cluster, and every replacement, starts from."""
 
     config: EngineConfig
     stores: tuple[StoreSpec, ...]
@@ -42,7 +42,7 @@ class WorkerSetup:
 
 
 class WorkerActor:
-    """This actor is one rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
+    """One rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
 
     def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
         self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
@@ -122,9 +122,9 @@ class WorkerActor:
 # The dashboard and `ps` show an actor's class.
 @ray.remote
 class PrefillWorker(WorkerActor):
-    """A worker that starts in the prefill pool has this class."""
+    """A rank of a worker that starts in the prefill pool."""
 
 
 @ray.remote
 class DecodeWorker(WorkerActor):
-    """A worker that starts in the decode pool has this class."""
+    """A rank of a worker that starts in the decode pool."""

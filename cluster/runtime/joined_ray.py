@@ -20,7 +20,7 @@ PROBE_TIMEOUT_S = 5.0
 
 
 class JoinedRay:
-    """This class joins the Ray at `--ray-address`, and watches that it goes on answering."""
+    """The Ray at `--ray-address`, which is joined and then watched."""
 
     def __init__(self, address: str, allow_no_key: bool) -> None:
         self.dashboard_url = ""  # if that Ray has one

@@ -20,7 +20,7 @@ CPUS_PER_WORKER = 0.01
 
 @dataclass(frozen=True)
 class PlacementRule:
-    """This record says where the workers of one role may run."""
+    """Where the workers of one role may run."""
 
     resources: dict[str, float]  # of Ray, for each rank, over those of `worker_resources`
     labels: dict[str, str]  # a selector of Ray's nodes

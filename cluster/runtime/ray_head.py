@@ -23,7 +23,7 @@ HOUSEKEEPING_NICENESS = 10  # a tenth of a busy core: it yields to workers, yet 
 
 
 class RayHead:
-    """This class starts a Ray head on loopback, and watches its vital processes."""
+    """A Ray head on loopback, which is started and then watched."""
 
     def __init__(self, folder: Path, dashboard_port: int) -> None:
         self._folder, self._dashboard_port = folder, dashboard_port

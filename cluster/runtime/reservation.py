@@ -34,7 +34,7 @@ def _matches(label: str | None, selector: str) -> bool:
 
 
 class Reservation:
-    """This is a placement group with a bundle for each rank, all on one node."""
+    """A placement group with a bundle for each rank, all on one node."""
 
     node: Node
     gpu_ids: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them on that node
@@ -61,7 +61,7 @@ class Reservation:
             async with asyncio.timeout(timeout_s):
                 while (table := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
                     await asyncio.sleep(POLL_S)
-            return await self._look_around(table["bundles_to_node_id"][0])
+            return await self._find_node(table["bundles_to_node_id"][0])
         free = await asyncio.to_thread(ray.available_resources)
         sums = ", ".join(f"{degree * each:g} {name} ({free.get(name, 0):g} free)" for name, each in bundle.items())
         tied = "".join(f", labelled {key}={value}" for key, value in labels.items())
@@ -85,7 +85,7 @@ class Reservation:
             await asyncio.to_thread(remove_placement_group, self._group)
         self._group = None
 
-    async def _look_around(self, node_id: str) -> None:
+    async def _find_node(self, node_id: str) -> None:
         """Find the node that Ray has chosen, and its GPUs, which Ray tells only to a task that runs on them."""
         if not (node := (await asyncio.to_thread(live_nodes)).get(node_id)):
             raise StartError("the node that Ray chose has been lost or drained")

@@ -1,1 +1,1 @@
-"""These modules start and supervise the store servers that a cluster owns."""
+"""Start and supervise the store servers that a cluster owns."""

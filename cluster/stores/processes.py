@@ -1,4 +1,4 @@
-"""This module launches the store servers that the cluster owns, and makes sure that they exit with it."""
+"""Launch the store servers that the cluster owns, and make sure that they exit with it."""
 
 import importlib.metadata
 import shutil
@@ -22,7 +22,7 @@ class ServerCommand:
 
 
 class Reaper:
-    """A reaper owns a private folder, and perhaps a server in it. It removes both when this process exits.
+    """The owner of a private folder, and perhaps of a server in it. It removes both when this process exits.
 
     The server has its own process group, so that Ctrl-C leaves it to serve while the cluster drains.
     """
@@ -39,10 +39,10 @@ class Reaper:
         )
         self.server: subprocess.Popen[bytes] | None = None
 
-    def launch(self, launch: ServerCommand) -> None:
+    def launch(self, command: ServerCommand) -> None:
         with (self._folder / "log").open("wb") as log:
             self.server = subprocess.Popen(
-                launch.arguments,
+                command.arguments,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -52,7 +52,7 @@ class Reaper:
             )
         assert self.server.stdin
         with self.server.stdin, suppress(BrokenPipeError):
-            self.server.stdin.write(launch.settings.encode())
+            self.server.stdin.write(command.settings.encode())
 
     def last_log_line(self) -> str:
         lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()

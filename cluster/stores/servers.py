@@ -1,4 +1,4 @@
-"""This module turns `--store` into tiers, and starts and stops the stores that the cluster owns."""
+"""Turn `--store` into tiers, and start and stop the stores that the cluster owns."""
 
 import os
 import secrets
@@ -35,10 +35,10 @@ _UNKNOWN_SERVER_BYTES = 1 << 30
 
 
 class Store:
-    """A store is one tier. It has a `folder` if the cluster owns it, and a `launch` if it also has a server."""
+    """One tier. It has a `folder` if the cluster owns it, and a `command` if it also has a server."""
 
-    def __init__(self, spec: StoreSpec, folder: Path | None = None, launch: ServerCommand | None = None) -> None:
-        self.spec, self._folder, self._launch = spec, folder, launch
+    def __init__(self, spec: StoreSpec, folder: Path | None = None, command: ServerCommand | None = None) -> None:
+        self.spec, self._folder, self._command = spec, folder, command
         self._reaper: Reaper | None = None
         self._lock = threading.RLock()
 
@@ -50,7 +50,7 @@ class Store:
     def alive(self) -> bool:
         """Return False if the cluster's own server has exited. The router finds out whether a store answers."""
         reaper = self._reaper
-        return self._launch is None or bool(reaper and reaper.server and reaper.server.poll() is None)
+        return self._command is None or bool(reaper and reaper.server and reaper.server.poll() is None)
 
     def ping(self) -> None:
         """Raise StoreError unless the store answers."""
@@ -64,8 +64,8 @@ class Store:
             try:
                 if self._folder:
                     self._reaper = Reaper(self._folder)
-                    if self._launch:
-                        self._reaper.launch(self._launch)
+                    if self._command:
+                        self._reaper.launch(self._command)
                 self._wait_for_answer()
                 self._check_server()
             except (OSError, StoreError) as error:
@@ -80,7 +80,7 @@ class Store:
                 reaper.close()
 
     def _wait_for_answer(self) -> None:
-        deadline = time.monotonic() + (_START_TIMEOUT_S if self._launch else 0)
+        deadline = time.monotonic() + (_START_TIMEOUT_S if self._command else 0)
         with closing(open_connector(self.spec)) as connector:
             while True:
                 try:
@@ -97,11 +97,11 @@ class Store:
 
 
 class UsersServer(Store):
-    """The user runs this store's server. Its size is final once it has started."""
+    """A store whose server the user runs. Its size is final once it has started."""
 
-    def __init__(self, spec: StoreSpec, size_given: bool, least_bytes: int) -> None:
+    def __init__(self, spec: StoreSpec, size_given: bool, min_bytes: int) -> None:
         super().__init__(spec)
-        self._size_given, self._least_bytes = size_given, least_bytes
+        self._size_given, self._min_bytes = size_given, min_bytes
 
     def _check_server(self) -> None:
         """Try each call that a hand-off needs, and fit a default size to the server.
@@ -113,10 +113,10 @@ class UsersServer(Store):
             if self._size_given:
                 return
             limit_bytes = connector.memory_limit_bytes()
-        most_bytes = limit_bytes // _SERVER_SHARE if limit_bytes else max(_UNKNOWN_SERVER_BYTES, self._least_bytes)
-        if most_bytes < self._least_bytes:
-            raise StoreError(f"half of its memory limit cannot hold one chunk of KV ({self._least_bytes:,} bytes)")
-        self.spec = replace(self.spec, capacity_bytes=min(self.spec.capacity_bytes, most_bytes))
+        max_bytes = limit_bytes // _SERVER_SHARE if limit_bytes else max(_UNKNOWN_SERVER_BYTES, self._min_bytes)
+        if max_bytes < self._min_bytes:
+            raise StoreError(f"half of its memory limit cannot hold one chunk of KV ({self._min_bytes:,} bytes)")
+        self.spec = replace(self.spec, capacity_bytes=min(self.spec.capacity_bytes, max_bytes))
 
 
 def plan_stores(
@@ -125,11 +125,11 @@ def plan_stores(
     config: EngineConfig,
     run_folder: Path,
     password: str | None,
-    most_bytes: int | None = None,
+    max_bytes: int | None = None,
 ) -> list[Store]:
     """Return the tiers without starting them. `size_bytes` and `password` are for those that name none.
 
-    A store in memory that is given no size takes at most `most_bytes`.
+    A store in memory that is given no size takes at most `max_bytes`.
     """
     planned: list[Store] = []
     memory_bytes = free_memory_bytes()
@@ -139,7 +139,7 @@ def plan_stores(
             choice = replace(choice, size_bytes=choice.size_bytes or size_bytes)
             if choice.target in BARE_NAMES:
                 folder = run_folder.absolute() / f"store-{number}"
-                store = _plan_owned(choice, config, folder, memory_bytes, most_bytes)
+                store = _plan_owned(choice, config, folder, memory_bytes, max_bytes)
                 memory_bytes -= 0 if store.spec.kind == "file" else store.spec.capacity_bytes
             else:
                 store = _plan_given(choice, config, password)
@@ -166,9 +166,9 @@ def with_host_stores(stores: Sequence[str], size_bytes: int | None) -> OtherPart
     return with_stores(0, [text for text in stores if not text.strip().startswith("valkey")], size_bytes)
 
 
-def capacity_on_host(text: str, size_bytes: int | None, config: EngineConfig, most_bytes: int) -> int:
-    """Return the size of this `--store` on another host, whose plan leaves it `most_bytes` by default."""
-    return parse_store(text).size_bytes or size_bytes or min(_wanted_bytes(config), most_bytes)
+def capacity_on_host(text: str, size_bytes: int | None, config: EngineConfig, max_bytes: int) -> int:
+    """Return the size of this `--store` on another host, whose plan leaves it `max_bytes` by default."""
+    return parse_store(text).size_bytes or size_bytes or min(_wanted_bytes(config), max_bytes)
 
 
 def socket_in(folder: Path) -> Path:
@@ -183,14 +183,14 @@ def _is_folder(choice: StoreChoice) -> bool:
 
 
 def _plan_owned(
-    choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int, most_bytes: int | None
+    choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int, max_bytes: int | None
 ) -> Store:
     if _is_folder(choice):
         size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
         return Store(replace(_spec(choice, folder.as_uri(), size_bytes), owned=True), folder)
 
-    most_bytes = memory_bytes if most_bytes is None else most_bytes
-    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE, most_bytes)
+    max_bytes = memory_bytes if max_bytes is None else max_bytes
+    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE, max_bytes)
     if size_bytes > memory_bytes:
         raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
     socket = socket_in(folder)
@@ -210,7 +210,7 @@ def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None)
         size_bytes = min(size_bytes * _DISK_FACTOR, _free_disk_bytes(Path(unquote(url.path))) // _FREE_SHARE)
     spec = _spec(choice, choice.target, choice.size_bytes or size_bytes)
     spec = replace(spec, password=choice.password or password, secret_options=choice.secret_options)
-    return Store(spec) if url.scheme == "file" else UsersServer(spec, bool(choice.size_bytes), _least_bytes(config))
+    return Store(spec) if url.scheme == "file" else UsersServer(spec, bool(choice.size_bytes), _min_bytes(config))
 
 
 def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
@@ -221,9 +221,9 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
     open_connector(spec).close()
     if any(_location(other) == _location(spec) for other in others):
         raise ValueError("it repeats an earlier tier; leave it out, or give it another ?namespace=")
-    if spec.capacity_bytes < (least_bytes := _least_bytes(config)):
+    if spec.capacity_bytes < (min_bytes := _min_bytes(config)):
         raise ValueError(
-            f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({least_bytes:,} bytes); "
+            f"{spec.capacity_bytes:,} bytes cannot hold one chunk of this model's KV ({min_bytes:,} bytes); "
             "raise --store-size or --memory"
         )
 
@@ -232,7 +232,7 @@ def _location(spec: StoreSpec) -> object:
     return ValkeyUrl(spec).location if spec.kind == "valkey" else spec.url.rstrip("/"), spec.namespace
 
 
-def _least_bytes(config: EngineConfig) -> int:
+def _min_bytes(config: EngineConfig) -> int:
     return stored_bytes(config.layout.stored_bytes(config.layout.hit_tokens))
 
 

@@ -1,4 +1,4 @@
-"""This service restarts a store server that the cluster owns whenever it exits or hangs."""
+"""Restart a store server that the cluster owns whenever it exits or hangs."""
 
 import asyncio
 

@@ -1,1 +1,1 @@
-"""These modules keep the pools of workers running, and resize them."""
+"""Keep the pools of workers running, and resize them."""

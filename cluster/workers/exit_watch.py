@@ -14,7 +14,7 @@ PIDFD_INFO = struct.Struct("Q52xi")  # the mask of the fields that are wanted or
 
 
 class ExitWatch:
-    """This class watches one process of this host. It must be made while that process lives."""
+    """A watch on one process of this host. It must be made while that process lives."""
 
     def __init__(self, pid: int) -> None:
         self._oom_kills = _oom_kills()

@@ -26,7 +26,7 @@ POLL_S = 0.2
 
 
 class WorkerPools:
-    """This class owns all the workers. Changes to the pools run one at a time."""
+    """All the workers. Changes to the pools run one at a time."""
 
     def __init__(
         self,

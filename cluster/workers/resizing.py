@@ -11,7 +11,7 @@ LARGEST_POOL = 128
 
 
 class ResizeSteps(NamedTuple):
-    """Each list has the role of every worker that is to be added, to be moved to that role, or to be removed."""
+    """The role of each worker that is to be added, to be moved to that role, or to be removed."""
 
     add: list[Role]
     move_to: list[Role]

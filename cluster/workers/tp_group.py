@@ -27,7 +27,7 @@ EXIT_WAIT_S = 1.0  # A connection closes a moment before the kernel has the exit
 
 
 class TPGroup:
-    """The ranks of a group start together and end together. A restarted worker gets a new group."""
+    """The ranks of one worker, which start together and end together. A restarted worker gets a new group."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""This package runs a file in OpenAI's batch format on a cluster, for `clusterctl batch`."""
+"""Run a file in OpenAI's batch format on a cluster, for `clusterctl batch`."""

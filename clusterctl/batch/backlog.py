@@ -1,4 +1,4 @@
-"""The backlog keeps a batch's lines in a temporary SQLite database, so that memory does not grow with the file."""
+"""Keep a batch's lines in a temporary SQLite database, so that memory does not grow with the file."""
 
 import sqlite3
 from collections.abc import Generator
@@ -18,7 +18,7 @@ _SCHEMA = """
 
 
 class Backlog:
-    """A backlog holds the lines of one input file, and knows which of them lack a result."""
+    """The lines of one input file, and which of them lack a result."""
 
     def __init__(self, path: Path) -> None:
         """Read the whole file. Raises UsageError if it repeats an id, or holds no request at all."""
@@ -29,7 +29,8 @@ class Backlog:
         for line in read_lines(path):
             self._add(line)
             self.total += 1
-            has_ids, first_error = has_ids or line.custom_id is not None, first_error or line.error
+            has_ids = has_ids or line.custom_id is not None
+            first_error = first_error or line.error
         if not has_ids:
             raise UsageError(f"{path} holds no request in OpenAI's batch format; {first_error or 'it is empty'}")
 
@@ -43,7 +44,8 @@ class Backlog:
             number, model = self._answered(result, results.path)
             weights.add(model, result.weights_id, f"line {result.number} of {results.path}")
             self._db.execute("DELETE FROM pending WHERE number = ?", [number])
-            done, failed = done + 1, failed + result.failed
+            done += 1
+            failed += result.failed
         return done, failed
 
     def pending(self) -> Generator[Line, None, None]:

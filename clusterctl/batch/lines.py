@@ -28,7 +28,7 @@ _DOCUMENT_START = re.compile(r'\[\s*(\{|$)|\{\s*$|\{\s*"\w+"\s*:\s*\[\s*(\{\s*"c
 
 
 class Line(NamedTuple):
-    """A line holds the request to send, or the error that says why there is none."""
+    """The request of one input line, or the error that says why there is none."""
 
     number: int
     custom_id: str | None
@@ -56,7 +56,8 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def parse_line(number: int, text: str) -> Line:
     """Check one line, and make the body to send."""
-    too_long, text = len(text) > MAX_LINE_CHARS, text.strip().removeprefix("\ufeff")  # Joined files keep their marks.
+    too_long = len(text) > MAX_LINE_CHARS
+    text = text.strip().removeprefix("\ufeff")  # Joined files keep their marks.
     fields = None
     try:
         if too_long:

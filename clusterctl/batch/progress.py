@@ -15,7 +15,7 @@ LOG_INTERVAL_S = 10.0
 
 
 class BatchProgress:
-    """This context manager shows how many lines are done, how many failed, and how fast tokens come."""
+    """Show how many lines are done, how many failed, and how fast tokens come."""
 
     def __init__(self, total: int, done: int, failed: int) -> None:
         self.total, self.done, self._failed = total, done, failed
@@ -45,8 +45,10 @@ class BatchProgress:
 
     def add(self, line: Line, response: LineResponse | None, failure: LineFailure | None) -> None:
         """Count a result. The first failure is shown at once, since all lines may share its cause."""
-        self.done, self._failed = self.done + 1, self._failed + (failure is not None)
-        if response and not failure:
+        self.done += 1
+        if failure:
+            self._failed += 1
+        elif response:
             usage = response.body.get("usage") or {}
             self._output_tokens += usage.get("completion_tokens") or usage.get("output_tokens") or 0
         if failure and not self._has_shown_failure:

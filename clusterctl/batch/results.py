@@ -21,7 +21,7 @@ _AN_OPENING = b'{"id":"batch_req_1_0000000000000000","custom_id":'
 
 
 class LineResponse(msgspec.Struct, omit_defaults=True):
-    """A response is the cluster's answer to one line."""
+    """The cluster's answer to one line."""
 
     status_code: int
     request_id: str
@@ -30,14 +30,14 @@ class LineResponse(msgspec.Struct, omit_defaults=True):
 
 
 class LineFailure(msgspec.Struct):
-    """A failure says why a line has no answer."""
+    """Why a line has no answer."""
 
     code: str
     message: str
 
 
 class Recorded(NamedTuple):
-    """This record describes a result that an earlier run wrote."""
+    """A result that an earlier run wrote."""
 
     number: int  # its line in the output file
     custom_id: str | None
@@ -47,13 +47,13 @@ class Recorded(NamedTuple):
 
 
 class _Response(msgspec.Struct):
-    """A response is read back into this field alone."""
+    """The one field of a response that is read back."""
 
     weights_id: str | None = None
 
 
 class _Result(msgspec.Struct):
-    """A result line is read back into these fields alone."""
+    """The fields of a result line that are read back."""
 
     custom_id: str | None
     response: _Response | None
@@ -62,7 +62,7 @@ class _Result(msgspec.Struct):
 
 
 class ResultFile:
-    """This class reads what earlier runs have written, and appends each new result as one line."""
+    """The output file, with what earlier runs have written. Each new result is appended as one line."""
 
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path, self._file = path, file

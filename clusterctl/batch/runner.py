@@ -41,14 +41,16 @@ def next_concurrency(concurrency: int, running: int, queued: int) -> int:
 
 
 class Runner:
-    """A runner gives each line exactly one result. What says nothing about the line itself is retried."""
+    """Give each line exactly one result. A failure that says nothing about the line itself is retried."""
 
-    def __init__(self, server: Server, record: RecordResult, most: int | None, reconnect_timeout_s: float) -> None:
+    def __init__(
+        self, server: Server, record: RecordResult, max_concurrency: int | None, reconnect_timeout_s: float
+    ) -> None:
         self._server, self._record, self._reconnect_timeout_s = server, record, reconnect_timeout_s
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each running line holds a socket.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        self._most = min(most or MAX_CONCURRENCY, hard // 2)
-        self._concurrency = min(FIRST_CONCURRENCY, self._most)
+        self._max_concurrency = min(max_concurrency or MAX_CONCURRENCY, hard // 2)
+        self._concurrency = min(FIRST_CONCURRENCY, self._max_concurrency)
         self._running = self._held_bytes = 0
         self._room = asyncio.Event()
         self._polled = asyncio.Condition()
@@ -67,7 +69,8 @@ class Runner:
                         while self._running >= self._concurrency or self._held_bytes > MAX_HELD_BYTES:
                             self._room.clear()
                             await self._room.wait()
-                        self._running, self._held_bytes = self._running + 1, self._held_bytes + len(line.body)
+                        self._running += 1
+                        self._held_bytes += len(line.body)
                         answers.create_task(self._answer(line))
                 watch.cancel()
         except ExceptionGroup as group:
@@ -78,7 +81,8 @@ class Runner:
 
     async def _answer(self, line: Line) -> None:
         self._record(line, *await self._outcome(line))
-        self._running, self._held_bytes = self._running - 1, self._held_bytes - len(line.body)
+        self._running -= 1
+        self._held_bytes -= len(line.body)
         self._room.set()
 
     async def _outcome(self, line: Line) -> tuple[LineResponse | None, LineFailure | None]:
@@ -134,7 +138,8 @@ class Runner:
                     raise UsageError(f"the cluster at {self._server.url} does not answer ({cause})") from None
             else:
                 answered_s = clock()
-                self._concurrency = min(self._most, next_concurrency(self._concurrency, self._running, queued))
+                wanted = next_concurrency(self._concurrency, self._running, queued)
+                self._concurrency = min(wanted, self._max_concurrency)
                 self._room.set()
                 async with self._polled:
                     self._polled.notify_all()

@@ -11,7 +11,7 @@ class MixedWeightsError(UsageError):
 
 
 class OutputWeights:
-    """This class remembers the weights that gave an output's results."""
+    """The weights that gave an output's results."""
 
     def __init__(self, output: Path) -> None:
         self._output = output

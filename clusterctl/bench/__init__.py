@@ -1,1 +1,1 @@
-"""These modules put any OpenAI-compatible server under load for `clusterctl bench`, and report how it did."""
+"""Put any OpenAI-compatible server under load for `clusterctl bench`, and report how it did."""

@@ -29,7 +29,7 @@ _MAX_ERROR_BYTES = 4096
 
 @dataclass(frozen=True)
 class Server:
-    """This record says how to reach the server that is measured."""
+    """How to reach the server that is measured."""
 
     url: str  # what stands before /v1
     model: str | None = None  # None: the first that it lists
@@ -41,7 +41,7 @@ class Server:
 
 @dataclass(frozen=True)
 class ClientOptions:
-    """These options say how each request is sent."""
+    """How each request is sent."""
 
     prompt_form: PromptForm = "ids"
     ignore_eos: bool = True
@@ -50,10 +50,7 @@ class ClientOptions:
 
 @dataclass
 class TimedReply:
-    """This record notes how one request went.
-
-    Times are `perf_counter` readings, and counts are the server's if it has any.
-    """
+    """How one request went. Times are `perf_counter` readings, and counts are the server's if it has any."""
 
     sent_s: float
     prompt_tokens: int
@@ -88,7 +85,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Event(msgspec.Struct):
-    """A server-sent event is decoded into this struct and those above, which hold only the fields that we use."""
+    """The fields of a server-sent event that we use."""
 
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
@@ -103,7 +100,7 @@ class _Failure(Exception):
 
 
 class LoadClient:
-    """This client sends a workload's requests to one server."""
+    """A client that sends a workload's requests to one server."""
 
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str, options: ClientOptions) -> None:
         self._http, self._options, self.model = http, options, model
@@ -198,7 +195,9 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 async def _read_stream(response: aiohttp.ClientResponse, reply: TimedReply) -> None:
     """Fill in the reply's token times and counts from the response's events."""
-    times_s, usage, finished_s = reply.token_times_s, _Usage(), None
+    times_s = reply.token_times_s
+    usage = _Usage()
+    finished_s = None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue

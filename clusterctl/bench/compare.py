@@ -25,7 +25,7 @@ _COLOCATED = "--disaggregate never"
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout holds the options of `up` in which the compared clusters differ."""
+    """The options of `up` in which the compared clusters differ."""
 
     disaggregate: Literal["auto", "always", "never"]
     prefill: int
@@ -55,10 +55,7 @@ def layouts(workers: int, token_budgets: Sequence[int]) -> list[Layout]:
 def compare(
     candidates: Sequence[Layout], model: str | None, config: Path | None, plan: BenchPlan, progress: Progress
 ) -> Iterator[Result]:
-    """Measure one cluster at a time.
-
-    A failure of the first means wrong options, and is raised; later ones are results.
-    """
+    """Measure one cluster at a time. A failure of the first means wrong options, and is raised; others are results."""
     private: dict[str, Any] = {"name": f"bench-{os.getpid()}", "host": "127.0.0.1", "tls_cert": None, "tls_key": None}
     private |= {"grpc_port": 0, "http_port": 0, "dashboard_port": 0, "shutdown_delay": 0, "shutdown_grace": 0}
     for index, layout in enumerate(candidates):
@@ -76,7 +73,7 @@ def compare(
 
 
 class _Merit(NamedTuple):
-    """Results are ranked by this record, which also says why in words."""
+    """What results are ranked by, in figures and in words."""
 
     rank: tuple[float, ...]  # higher is better; its last figure is the one that `text` ends with
     text: str

@@ -20,7 +20,7 @@ _WARM_UP_REQUESTS = 4  # at once, so that several workers get one
 
 @dataclass(frozen=True)
 class BenchPlan:
-    """A plan says what to send, at which load, and against which objectives."""
+    """What to send, at which load, and against which objectives."""
 
     requests: Sequence[BenchRequest]
     make_requests: (

@@ -11,7 +11,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 496, 12, 254
 
 
 class Series(NamedTuple):
-    """A series is one set of points, and how they are drawn."""
+    """One set of points, and how they are drawn."""
 
     points: Sequence[tuple[float, float]]
     color: str
@@ -19,7 +19,7 @@ class Series(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """This record describes one axis of a plot."""
+    """One axis of a plot."""
 
     label: str
     log: bool = False
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class _Scale:
-    """A scale maps a value to its position along an axis."""
+    """The map from a value to its position along an axis."""
 
     ticks: list[float]
     log: bool

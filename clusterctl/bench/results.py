@@ -1,4 +1,4 @@
-"""These records hold what a benchmark found. By their field names, they are the JSON report."""
+"""What a benchmark found. The names of the fields are those of the JSON report."""
 
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +9,7 @@ REPORT_VERSION = 2
 
 @dataclass(frozen=True)
 class LatencySlos:
-    """These are the latency objectives (SLOs). One that is None is met by any request that succeeds."""
+    """The latency objectives. One that is None is met by any request that succeeds."""
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None  # for a request's `token_ms`
@@ -18,7 +18,7 @@ class LatencySlos:
 
 @dataclass(frozen=True)
 class OfferedLoad:
-    """A load has either a rate or a concurrency."""
+    """Either a rate or a concurrency."""
 
     rate: float | None = None  # requests a second, whatever the server does
     concurrency: int | None = None
@@ -29,7 +29,7 @@ class OfferedLoad:
 
 @dataclass(frozen=True)
 class RequestRecord:
-    """A record measures one request. A failed one has an `error` and no times but `sent_s`."""
+    """The measurements of one request. A failed one has an `error` and no times but `sent_s`."""
 
     sent_s: float  # from the start of the run
     prompt_tokens: int
@@ -44,7 +44,7 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class Spread:
-    """A spread summarises the distribution of one time."""
+    """The distribution of one time."""
 
     mean: float
     p50: float
@@ -55,7 +55,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Run:
-    """A run is the workload, sent once at one load."""
+    """The workload, sent once at one load."""
 
     load: OfferedLoad
     duration_s: float
@@ -80,7 +80,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Goodput:
-    """The highest rate that the server sustains with 90% of requests within the objectives lies between two rates."""
+    """Bounds on the highest rate that the server sustains with 90% of requests within the objectives."""
 
     rate: float  # the highest that passed; 0 if none did
     missed_rate: float | None  # the lowest that did not; None if all did
@@ -89,7 +89,7 @@ class Goodput:
 
 @dataclass(frozen=True)
 class Result:
-    """A result holds the runs of one server, or of one of the clusters that are compared."""
+    """The runs of one server, or of one of the clusters that are compared."""
 
     name: str  # its URL, or its flags for `up`
     model: str | None = None
@@ -112,7 +112,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Recommendation:
-    """A comparison ends by recommending these flags for `up`."""
+    """The flags for `up` that a comparison recommends."""
 
     flags: str
     reason: str
@@ -120,7 +120,7 @@ class Recommendation:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchReport:
-    """A report is the top level of the JSON file."""
+    """The top level of the JSON file."""
 
     version: int = REPORT_VERSION
     started: str  # ISO 8601

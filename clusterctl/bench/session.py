@@ -21,7 +21,7 @@ from clusterctl.errors import UsageError
 
 
 class Session:
-    """A session measures, shows its progress, and keeps the reports on disk up to date."""
+    """Measure, show the progress, and keep the reports on disk up to date."""
 
     def __init__(self, workload: str, plan: BenchPlan, out: Path | None) -> None:
         now = datetime.now().astimezone()

@@ -1,4 +1,4 @@
-"""A report says in these words what was measured, and where."""
+"""Describe what was measured, and where, for the report."""
 
 import platform
 import re

@@ -14,14 +14,14 @@ _TOO_SHORT = "The runs were too short to find the goodput; leave out --requests,
 
 
 class Table(NamedTuple):
-    """A table's cells are already formatted as text."""
+    """A table whose cells are already formatted as text."""
 
     head: list[str]
     rows: list[list[str]]
 
 
 class Section(NamedTuple):
-    """A section is one titled part of the report."""
+    """One titled part of the report."""
 
     title: str
     lines: list[str]

@@ -1,4 +1,4 @@
-"""These workloads send real text, since random ids say nothing about speculation. Their answers end by themselves."""
+"""Workloads of real text, since random ids say nothing about speculation. Their answers end by themselves."""
 
 from dataclasses import replace
 from itertools import cycle
@@ -7,7 +7,7 @@ from typing import Literal
 from clusterctl.bench.workloads import BenchRequest, Part, synthetic
 
 TextWorkload = Literal["edit", "extract", "open-chat"]
-MOST_OUTPUT_TOKENS = 512
+MAX_OUTPUT_TOKENS = 512
 
 _FILES = (
     (
@@ -183,7 +183,7 @@ PROMPTS: dict[TextWorkload, tuple[str, ...]] = {
 
 def real_text(workload: TextWorkload, count: int, output_tokens: int | None = None) -> list[BenchRequest]:
     """Make `count` requests with Poisson arrivals, which go round the workload's prompts."""
-    shapes = synthetic("chat", count, output_tokens=output_tokens or MOST_OUTPUT_TOKENS)
+    shapes = synthetic("chat", count, output_tokens=output_tokens or MAX_OUTPUT_TOKENS)
     return [
         replace(shape, parts=(Part(shape.parts[0].name, len(text) // 4),), text=text)
         for shape, text in zip(shapes, cycle(PROMPTS[workload]))

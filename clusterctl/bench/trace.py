@@ -14,7 +14,7 @@ TRACE_BLOCK_TOKENS = 512
 
 
 class _Line(msgspec.Struct):
-    """A line of the trace must have these fields."""
+    """The fields that a line of the trace must have."""
 
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e20)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=10**9)]

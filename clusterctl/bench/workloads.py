@@ -17,7 +17,7 @@ AGENT_SYSTEM_TOKENS, AGENT_TASK_TOKENS = 512, 256
 
 
 class Part(NamedTuple):
-    """A part is a run of prompt tokens. Parts of one name have the same tokens."""
+    """A run of prompt tokens. Parts of one name have the same tokens."""
 
     name: str
     tokens: int
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class BenchRequest:
-    """A request of a workload has lengths and an arrival. Unless it has a real text, it gets one when it is sent."""
+    """The lengths and the arrival of one request. Unless it has a real text, it gets one when it is sent."""
 
     parts: tuple[Part, ...]
     output_tokens: int
@@ -42,7 +42,7 @@ class BenchRequest:
 
 
 class Shape(NamedTuple):
-    """A shape gives the lengths of one kind of request."""
+    """The lengths of one kind of request."""
 
     input_tokens: int
     output_tokens: int
@@ -106,7 +106,8 @@ def ceiling_tokens(requests: Sequence[BenchRequest]) -> int:
     for request in requests:
         prefix = -1
         for part in request.parts:
-            hits += part.tokens * ((prefix, part) in prefixes)
+            if (prefix, part) in prefixes:
+                hits += part.tokens
             prefix = prefixes.setdefault((prefix, part), len(prefixes))
     return hits
 

@@ -1,1 +1,1 @@
-"""Each command has a module here, which imports what is slow to import only when the command runs."""
+"""One module for each command, which imports what is slow to import only when the command runs."""

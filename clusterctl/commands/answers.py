@@ -1,4 +1,4 @@
-"""`generate` and `chat` share these sampling flags, and this way of printing an answer as it streams."""
+"""What `generate` and `chat` share: their sampling flags, and the printing of an answer as it streams."""
 
 import sys
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""`clusterctl batch` takes its flags here, and hands the work to `clusterctl.batch`."""
+"""The flags of `clusterctl batch`, whose work `clusterctl.batch` does."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.launch.times import TimeRule
 
-_RECONNECT_TIMEOUT = TimeRule(allows_zero=True, most=1e6)
+_RECONNECT_TIMEOUT = TimeRule(allows_zero=True, max_s=1e6)
 
 
 def batch(

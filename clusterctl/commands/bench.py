@@ -1,4 +1,4 @@
-"""`clusterctl bench` checks its flags here, and hands the measuring to `clusterctl.bench`."""
+"""The flags of `clusterctl bench`, whose measuring `clusterctl.bench` does."""
 
 import math
 import secrets
@@ -21,8 +21,8 @@ DEFAULT_CONCURRENCY = 8
 DEFAULT_BLOCK_TOKENS = 64
 DEFAULT_WORKERS = 2
 WORKLOADS = (*get_args(Workload), *get_args(TextWorkload))
-_MOST = 1_000_000
-_ANY_TIME = TimeRule(most=1e12)
+_MAX_COUNT = 1_000_000
+_ANY_TIME = TimeRule(max_s=1e12)
 
 
 def _positive(value: float | None) -> float | None:
@@ -35,8 +35,8 @@ def _option(panel: str, metavar: str | None, description: str, *names: str, **ch
     return typer.Option(*names, metavar=metavar, help=description, rich_help_panel=panel, **checks)
 
 
-def _count(panel: str, description: str, least: int = 1, most: int = _MOST) -> Any:
-    return _option(panel, "N", description, min=least, max=most)
+def _count(panel: str, description: str, minimum: int = 1, maximum: int = _MAX_COUNT) -> Any:
+    return _option(panel, "N", description, min=minimum, max=maximum)
 
 
 def _objective(flag: str, figure: str) -> Any:
@@ -70,7 +70,7 @@ def bench(
     output_tokens: Annotated[int | None, _count("Workload", "Override the workload's reply length.")] = None,
     trace: Annotated[Path | None, _option("Workload", "FILE", "Replay a trace in Mooncake's format.")] = None,
     block_tokens: Annotated[
-        int | None, _count("Workload", "Send N tokens for each 512 in the trace. The default is 64.", most=512)
+        int | None, _count("Workload", "Send N tokens for each 512 in the trace. The default is 64.", maximum=512)
     ] = None,
     seed: Annotated[
         int | None, _option("Workload", "N", "Seed the prompts' text. The default is a new seed.", min=0)
@@ -128,12 +128,8 @@ def bench(
 
     make_requests: Callable[[int], list[BenchRequest]]
     if workload in PROMPTS:
-        _refuse(
-            True,
-            "with real text, which goes to the chat route",
-            input_tokens=input_tokens,
-            prompt_form=prompt_form == "text",
-        )
+        situation = "with real text, which goes to the chat route"
+        _refuse(True, situation, input_tokens=input_tokens, prompt_form=prompt_form == "text")
         make_requests = partial(real_text, cast(TextWorkload, workload), output_tokens=output_tokens)
         prompt_form = "chat"
     else:

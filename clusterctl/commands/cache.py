@@ -25,7 +25,7 @@ cache = typer.Typer(cls=CommandGroup, help="Inspect and control the cluster's pr
 
 
 class Form(StrEnum):
-    """Later requests send the prompt in one of these forms. A chat template puts other tokens before it in each."""
+    """How later requests will send the prompt. A chat template puts other tokens before it in each form."""
 
     TEXT = "text"
     SYSTEM = "system"

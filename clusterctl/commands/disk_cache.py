@@ -63,7 +63,7 @@ def prune(
     unused_for: Annotated[
         float | None,
         time_option(
-            "--unused-for", "Remove only what has not been used for this long, such as 30d.", TimeRule(most=1e9)
+            "--unused-for", "Remove only what has not been used for this long, such as 30d.", TimeRule(max_s=1e9)
         ),
     ] = None,
 ) -> None:

@@ -17,7 +17,7 @@ from clusterctl.launch.times import TimeRule
 if TYPE_CHECKING:
     from clusterctl.sdk.replies import Route
 
-_TIMEOUT = TimeRule(allows_zero=True, most=1e6)
+_TIMEOUT = TimeRule(allows_zero=True, max_s=1e6)
 
 
 @with_flags(answers.SAMPLING_FLAGS)

@@ -13,7 +13,7 @@ TIME = re.compile(rb'(?:\{"time": ")?(\d{4}-\d\d-\d\dT[\d:.]+Z)')
 
 
 class LogReader:
-    """This class reads a log folder, or only what one source wrote or what concerns one request."""
+    """A reader of a log folder, or of only what one source wrote or what concerns one request."""
 
     def __init__(self, folder: Path, source: str | None = None, request: str | None = None) -> None:
         self._folder, self._source = folder, source

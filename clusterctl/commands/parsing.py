@@ -88,7 +88,7 @@ class Command(TyperCommand):
 
 
 class CommandGroup(TyperGroup):
-    """A group of commands prints its help when it is given none of them."""
+    """A group of commands that prints its help when it is given none of them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if not args:

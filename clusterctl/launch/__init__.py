@@ -1,1 +1,1 @@
-"""These modules turn options into a running cluster, and record where it can be found."""
+"""Turn options into a running cluster, and record where it can be found."""

@@ -1,4 +1,4 @@
-"""This module is the process behind `clusterctl doctor`. It takes the steps of `up` but for starting Ray."""
+"""The process behind `clusterctl doctor`. It takes the steps of `up`, except that it starts no Ray."""
 
 import os
 import platform
@@ -41,14 +41,14 @@ LOW_DISK_BYTES = 2 << 30
 
 
 class Finding(NamedTuple):
-    """Any finding but `ok` ends with its remedy. Only a `fail` keeps `up` from starting."""
+    """What a check found. Any but `ok` ends with its remedy, and only a `fail` keeps `up` from starting."""
 
     level: Literal["ok", "warn", "fail"]
     text: str
 
 
 class Doctor:
-    """Each public method after `findings` is one check, whose name is printed beside what it finds."""
+    """The checks. Each public method after `findings` is one, whose name is printed beside what it finds."""
 
     def __init__(self, spec: LaunchSpec, scratch: Path) -> None:
         self._spec, self._options, self._scratch = spec, spec.options, scratch
@@ -82,7 +82,8 @@ class Doctor:
             yield Finding("warn", f"another clusterctl, {found}, is first on PATH (Kubernetes has one too); {remedy}")
 
     def machine(self) -> Iterator[Finding]:
-        cores, kernels = usable_cores(), host_arithmetic("bfloat16").split("/")[1]
+        cores = usable_cores()
+        kernels = host_arithmetic("bfloat16").split("/")[1]
         system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
         yield Finding("ok", f"{system}, {cores} cores, {kernels} kernels")
         if kernels == "generic":
@@ -107,7 +108,7 @@ class Doctor:
         if settings.ray_address:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
         else:
-            self._ranks, self._others = settings.most_ranks, settings.other_parts
+            self._ranks, self._others = settings.max_ranks, settings.other_parts
         frontend = settings.frontend
         tls = "" if watch_certificate(frontend.tls_cert, frontend.tls_key) else "no "
         keys = "" if frontend.api_keys or frontend.api_key_file else "no "
@@ -153,8 +154,8 @@ class Doctor:
         options, size_bytes = self._options, None
         with suppress(ValueError):  # `options` has reported it
             size_bytes = parse_size(options.store_size) if options.store_size else None
-        password, most_bytes = self._spec.secrets.store_password, self._config.store_bytes
-        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password, most_bytes):
+        password, max_bytes = self._spec.secrets.store_password, self._config.store_bytes
+        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password, max_bytes):
             try:
                 store.start()
                 yield _try_writing(store)
@@ -189,7 +190,8 @@ def _size(size_bytes: int) -> str:
 
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # for names that the locale cannot encode
-    spec, failures = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec), 0
+    spec = msgspec.json.decode(sys.stdin.buffer.read(), type=LaunchSpec)
+    failures = 0
     with tempfile.TemporaryDirectory(prefix="clusterctl-") as scratch:
         for check, (level, text) in Doctor(spec, Path(scratch)).findings():
             print(f"{level:<5} {check:<8} {' '.join(text.split())}", flush=True)

@@ -21,7 +21,7 @@ FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PAT
 
 
 class Launch:
-    """A launched cluster ends at once when this scope or this process does, unless it was detached."""
+    """A launched cluster, which ends at once when this scope or this process does, unless it was detached."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         self.folder = folder = StateFolder(spec.options.name)

@@ -1,4 +1,4 @@
-"""These tables give our name for each flag that users of vLLM, SGLang and llama.cpp type from habit.
+"""Our name for each flag that users of vLLM, SGLang and llama.cpp type from habit.
 
 A key is our flag, and its value lists theirs without the leading dashes. Theirs are never accepted in place of ours,
 since few mean exactly the same: an error message points to ours.

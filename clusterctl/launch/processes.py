@@ -14,7 +14,7 @@ KILL_TIMEOUT_S = 20.0
 
 @dataclass(frozen=True)
 class ProcessId:
-    """This record identifies one process for good, so it can be stored in a file."""
+    """What identifies one process for good, so that it can be stored in a file."""
 
     pid: int
     started_s: float  # since boot, which unlike the time of day never jumps

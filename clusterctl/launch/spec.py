@@ -1,4 +1,4 @@
-"""These records pass between the launcher and its cluster, as JSON lines on pipes that no one else can read."""
+"""The records between the launcher and its cluster, sent as JSON lines on pipes that no one else can read."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ SECRET_VARIABLES = ("CLUSTERCTL_API_KEY", "CLUSTERCTL_ADMIN_KEY", "CLUSTERCTL_ST
 
 
 class Secrets(Struct, frozen=True):
-    """This record holds the values of SECRET_VARIABLES, which the cluster's processes do not inherit."""
+    """The values of SECRET_VARIABLES, which the cluster's processes do not inherit."""
 
     api_key: str | None
     admin_key: str | None
@@ -21,14 +21,14 @@ class Secrets(Struct, frozen=True):
 
 
 class LaunchSpec(Struct, frozen=True):
-    """A cluster is started from this record alone."""
+    """All that a cluster is started from."""
 
     options: UpOptions
     secrets: Secrets
 
 
 class Event(Struct, frozen=True):
-    """The supervisor tells the launcher of its progress with these. The text of `ready` is the model's name."""
+    """The supervisor's progress, for the launcher. The text of `ready` is the model's name."""
 
     kind: Literal["progress", "note", "ready", "failed"]
     text: str = ""

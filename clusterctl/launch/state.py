@@ -24,7 +24,7 @@ PROBE_BYTES = 256 << 10  # more than the files that a cluster removes as it ends
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A client needs these facts to reach a cluster."""
+    """What a client needs to reach a cluster."""
 
     grpc: str  # HOST:PORT
     http: str | None = None  # a URL; unknown for a cluster that was named by its address
@@ -37,7 +37,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Serving:
-    """A cluster publishes these addresses once it is ready."""
+    """The addresses that a cluster publishes once it is ready."""
 
     grpc: str
     http: str
@@ -47,7 +47,7 @@ class Serving:
 
 @dataclass(frozen=True)
 class State:
-    """This record is the content of state.json, which exists while the cluster runs."""
+    """The content of state.json, which exists while the cluster runs."""
 
     reaper: ProcessId  # stored under REAPER_KEY
     run_folder: str  # sockets and other files that end with the cluster
@@ -56,7 +56,7 @@ class State:
 
 
 class StateFolder:
-    """This class names the files of one cluster. Only their owner may read them."""
+    """The files of one cluster. Only their owner may read them."""
 
     def __init__(self, name: str, path: Path | None = None) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):

@@ -1,4 +1,4 @@
-"""This module is the supervisor's process, which runs the cluster that a launch spec describes.
+"""The supervisor's process, which runs the cluster that a launch spec describes.
 
 Its stdin brings the launch spec, then "stop", and ends if the reaper is killed. Events go out on its stdout.
 """
@@ -45,7 +45,7 @@ LONGEST_EVENT = 600  # characters: a pipe takes 4,096 bytes whole or not at all
 
 
 class Events:
-    """This class takes over stdout, and sends events to the launcher on it."""
+    """The pipe of events to the launcher, which takes over stdout."""
 
     def __init__(self) -> None:
         # What libraries and children print must not come between the events.
@@ -80,7 +80,8 @@ def make_settings(
         store_size_bytes = parse_size(options.store_size) if options.store_size else None
     except ValueError as error:
         raise StartError(f"--store-size: {error}") from None
-    size, wait_s = options.prefill + options.decode, options.placement_timeout
+    size = options.prefill + options.decode
+    wait_s = options.placement_timeout
     objectives = Objectives(
         options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size, options.itl_slo
     )
@@ -147,7 +148,9 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     watch = folder, state, lambda: loop.call_soon_threadsafe(stop.set)
     threading.Thread(target=_follow_reaper, args=watch, daemon=True).start()
-    ports, admin_key, run_folder = PortClaims(), secrets.token_urlsafe(32), Path(state.run_folder)
+    ports = PortClaims()  # held for as long as the cluster runs
+    admin_key = secrets.token_urlsafe(32)
+    run_folder = Path(state.run_folder)
     settings = make_settings(spec, folder, run_folder, ports, admin_key)
     stored_responses.check_file(folder.responses_file)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
@@ -179,7 +182,9 @@ def _follow_reaper(folder: StateFolder, state: State, stop: Callable[[], object]
 
 
 def main() -> None:
-    folder, events, status = StateFolder(sys.argv[1], Path.cwd()), Events(), 1
+    folder = StateFolder(sys.argv[1], Path.cwd())
+    events = Events()
+    status = 1
     start_logging(folder.logs, "supervisor")
     watch_open_files()
     try:
@@ -194,11 +199,8 @@ def main() -> None:
         events.send(Event("failed", str(error)))
     except Exception as error:
         logger.exception("the supervisor failed")
-        events.send(
-            Event(
-                "failed", f"the supervisor failed with {type(error).__name__}: {error}; see `{folder.command('logs')}`"
-            )
-        )
+        cause = f"the supervisor failed with {type(error).__name__}: {error}"
+        events.send(Event("failed", f"{cause}; see `{folder.command('logs')}`"))
     # The reaper ends every process at once, which is quicker and surer than waiting for Ray's threads.
     _exiting.acquire()
     os._exit(status)

@@ -8,10 +8,10 @@ from llm_engine.spec.durations import EXAMPLES, parse_duration
 
 @dataclass(frozen=True)
 class TimeRule:
-    """This record says which times one flag takes, in seconds."""
+    """The times that one flag takes, in seconds."""
 
     allows_zero: bool = False
-    most: float = 1e7
+    max_s: float = 1e7
 
     def read(self, value: object) -> float:
         """Return the time in seconds, or raise ValueError with the remedy."""
@@ -20,7 +20,7 @@ class TimeRule:
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise ValueError(f"write a time such as {EXAMPLES}")
         time = parse_duration(value)
-        if not (0 < time <= self.most or (time == 0 and self.allows_zero)):
+        if not (0 < time <= self.max_s or (time == 0 and self.allows_zero)):
             least = "0 or more" if self.allows_zero else "above 0"
-            raise ValueError(f"give a time that is {least}, and at most {self.most:,.0f} seconds")
+            raise ValueError(f"give a time that is {least}, and at most {self.max_s:,.0f} seconds")
         return time

@@ -1,1 +1,1 @@
-"""These modules implement the public Python API. Import its names from `clusterctl`."""
+"""The implementation of the public Python API. Import its names from `clusterctl`."""

@@ -1,4 +1,4 @@
-"""The commands and `Cluster` call the gRPC `Admin` service through this module."""
+"""The client of the gRPC `Admin` service, for the commands and `Cluster`."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ CHANGE_TIMEOUT_S = 3600.0
 
 
 class AdminClient:
-    """This client shows and changes a cluster. Every method raises RequestError if its call fails."""
+    """A client that shows and changes a cluster. Every method raises RequestError if its call fails."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._connection = Connection(endpoint)

@@ -1,4 +1,4 @@
-"""This module holds the asyncio client of a running cluster."""
+"""The asyncio client of a running cluster."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -20,7 +20,7 @@ from llm_engine.text.request import SamplingParams
 
 
 class AsyncClient:
-    """This is `Client` for asyncio, with the same arguments and methods. Cancelling a task cancels its request."""
+    """`Client` for asyncio, with the same arguments and methods. Cancelling a task cancels its request."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""This module holds the blocking Python client of a running cluster."""
+"""The blocking Python client of a running cluster."""
 
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -19,7 +19,7 @@ from llm_engine.text.request import SamplingParams
 
 
 class Client:
-    """A client talks to a cluster over gRPC. Threads may share one. A request that fails raises `RequestError`.
+    """A gRPC client of a cluster. Threads may share one. A request that fails raises `RequestError`.
 
     If the frontend that serves a call dies, the call goes on with another, and a stream shows only a pause.
 

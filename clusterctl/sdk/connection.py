@@ -1,4 +1,4 @@
-"""Every client opens its gRPC channel to a cluster here, and has a failed call explained here."""
+"""Open a client's gRPC channel to a cluster, and explain a failed call."""
 
 import ipaddress
 from dataclasses import replace
@@ -28,7 +28,7 @@ _STOPPED = ("cancelling all calls", "server shutdown")
 
 
 class Connection:
-    """A connection holds the address, key and TLS settings from which channels to one cluster are opened."""
+    """The address, key and TLS settings from which channels to one cluster are opened."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         key = (endpoint.admin_key or "").strip()

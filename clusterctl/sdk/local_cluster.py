@@ -21,7 +21,7 @@ logger = logging.getLogger("clusterctl")
 
 
 class Cluster:
-    """The cluster serves while the `with` block runs, and never outlives this process.
+    """A cluster that serves while the `with` block runs, and never outlives this process.
 
     The keyword arguments are the flags of `clusterctl up`, with underscores: `Cluster(decode=2, http_port=0)`.
     A wrong one raises UsageError, and a failed start StartError. Progress goes to the logger "clusterctl".

@@ -1,4 +1,4 @@
-"""A Python caller gets these records back: deltas as they stream, or the reply that they add up to."""
+"""What a Python caller gets back: deltas as they stream, or the reply that they add up to."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from llm_engine.text.result import join_tool_calls
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A token's logprob is the model's own, before temperature, penalties or a grammar."""
+    """A token and the model's own logprob of it, before temperature, penalties or a grammar."""
 
     token_id: int
     text: str
@@ -21,7 +21,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class RouteEvent:
-    """Something interrupted a sample on this worker, and the sample went on."""
+    """An interruption of a sample on one worker, after which the sample went on."""
 
     kind: str  # "migration", "preemption" or "recompute"
     worker: str
@@ -30,7 +30,7 @@ class RouteEvent:
 
 @dataclass(frozen=True)
 class Route:
-    """A route says where one sample ran in a cluster, and what that cost."""
+    """Where one sample ran in a cluster, and what that cost."""
 
     prefill_worker: str | None
     decode_worker: str | None
@@ -50,7 +50,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Delta:
-    """A delta holds what one step adds to the sample `index`."""
+    """What one step adds to the sample `index`."""
 
     index: int
     text: str
@@ -68,7 +68,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Sample:
-    """A sample is one of the `n` answers to a prompt."""
+    """One of the `n` answers to a prompt."""
 
     text: str
     reasoning: str
@@ -82,7 +82,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Reply(Sample):
-    """A reply is the whole answer to one prompt. The fields that it has as a `Sample` are those of `samples[0]`."""
+    """The whole answer to one prompt. The fields that it has as a `Sample` are those of `samples[0]`."""
 
     samples: list[Sample] = field(repr=False)
     prompt_logprobs: list[TokenLogprob]
@@ -92,7 +92,7 @@ class Reply(Sample):
 
 @dataclass(frozen=True)
 class Embeddings:
-    """This is the answer to one call of `embed`."""
+    """The answer to one call of `embed`."""
 
     vectors: list[list[float]] = field(repr=False)  # one for each input, in order
     routes: list[Route]  # likewise; empty from `LLM`, which has no cluster
@@ -102,7 +102,7 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """This record describes the model that a cluster serves."""
+    """The model that a cluster serves."""
 
     name: str
     max_model_len: int

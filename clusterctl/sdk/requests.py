@@ -1,4 +1,4 @@
-"""This module turns the arguments of a call into a request, for the clients and `LLM` alike."""
+"""Turn the arguments of a call into a request, for the clients and `LLM` alike."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace

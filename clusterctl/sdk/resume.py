@@ -14,12 +14,12 @@ from clusterctl.sdk.replies import Delta
 RETRY_EVERY_S = 0.1
 PATIENCE_S = 20.0
 """After a connection has broken, calls wait this long for a frontend to come back."""
-MOST_BREAKS = 3
+MAX_BREAKS = 3
 """A call is given up after this many broken connections with no progress between them, since it may be their cause."""
 
 
 class Attempts:
-    """This class decides whether one call is made again. All its attempts share one deadline."""
+    """The attempts at one call, which share one deadline."""
 
     def __init__(self, connection: Connection, timeout_s: float | None) -> None:
         self._connection = connection
@@ -37,8 +37,9 @@ class Attempts:
         connection, now = self._connection, time.monotonic()
         error = connection.explain(failure)
         if connection.has_broken(failure):
-            connection.broken_at, self._breaks = now, self._breaks + 1
-            again = self._breaks <= MOST_BREAKS
+            connection.broken_at = now
+            self._breaks += 1
+            again = self._breaks <= MAX_BREAKS
         else:
             # The dead frontend's requests hold their places for a moment, and others have resumed beside this one.
             may_pass = connection.is_unreached(failure) or (self._breaks and error.code == "overloaded")
@@ -48,7 +49,7 @@ class Attempts:
 
 
 class ResumableStream(Attempts):
-    """This class reads a stream's messages, and keeps `request` ready to go on from the last one."""
+    """The attempts at one stream. Its `request` is always ready to go on from the last message."""
 
     def __init__(self, connection: Connection, timeout_s: float | None, request: pb.GenerateRequest) -> None:
         super().__init__(connection, timeout_s)
@@ -69,6 +70,7 @@ class ResumableStream(Attempts):
         request.resume.samples[response.index].ids.extend(response.token_ids)
         if response.finish_reason:
             request.resume.finished.append(response.index)
-        self.complete, self._breaks = response.HasField("usage"), 0
+        self.complete = response.HasField("usage")
+        self._breaks = 0
         delta = wire.read_delta(response)
         return delta if delta.request_id == self._id else replace(delta, request_id=self._id)

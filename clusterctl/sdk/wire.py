@@ -1,4 +1,4 @@
-"""This module translates between the Python API's records and the gRPC messages."""
+"""Translate between the Python API's records and the gRPC messages."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -1,1 +1,1 @@
-"""These modules measure the router, for `status`, the metrics and the autoscaler."""
+"""The router's measurements, for `status`, the metrics and the autoscaler."""

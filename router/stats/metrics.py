@@ -1,4 +1,4 @@
-"""This module exports the router's measurements to Prometheus, under vLLM's names where they mean the same."""
+"""Export the router's measurements to Prometheus, under vLLM's names where they mean the same."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
@@ -16,7 +16,7 @@ Series = Iterable[tuple[Mapping[str, str], float]]
 
 
 class Measured(Protocol):
-    """The metrics read this much of the dispatcher."""
+    """What the metrics read of the dispatcher."""
 
     @property
     def meters(self) -> Meters: ...
@@ -25,7 +25,7 @@ class Measured(Protocol):
 
 
 class Metrics:
-    """This collector must be read on the dispatcher's event loop. No label holds anything that a client sent."""
+    """A collector, to be read on the dispatcher's event loop. No label holds anything that a client sent."""
 
     def __init__(self, dispatcher: Measured, model_name: str, tenant: str | None = None) -> None:
         """With a `tenant`, the series of all the others are left out."""

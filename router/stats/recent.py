@@ -11,7 +11,7 @@ CROWDED = 0.7
 
 @dataclass(frozen=True)
 class PoolLoad:
-    """These figures are means over one pool's workers. Shares are from 0 to 1."""
+    """Means over one pool's workers. Shares are from 0 to 1."""
 
     workers: int
     busy: float  # the share of the time spent in steps; one stream is enough to make it 1
@@ -22,7 +22,7 @@ class PoolLoad:
 
 @dataclass(frozen=True)
 class Recent:
-    """These figures cover the last WINDOW_S, and users see them by name. A time is None if nothing was timed."""
+    """The figures of the last WINDOW_S, which users see by name. A time is None if nothing was timed."""
 
     first_token_p90_s: float | None
     token_gap_mean_s: float | None
@@ -36,7 +36,7 @@ class Recent:
 
 @dataclass(frozen=True)
 class Bottleneck:
-    """A bottleneck is the part that holds the cluster back, if any does."""
+    """The part that holds the cluster back, if any does."""
 
     part: Literal["prefill", "decode", "store"] | None
     reason: str
