@@ -1,10 +1,10 @@
 """Identify and kill processes in a way that is safe against the reuse of their pids."""
 
-import os
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -17,37 +17,42 @@ class Pid(NamedTuple):
     """A process's number and its start time, which tells it from a later process with that number."""
 
     number: int
-    started: float
+    started: float  # since boot, which unlike the time of day never jumps
 
     @classmethod
-    def own(cls) -> "Pid":
-        return cls(os.getpid(), _started(psutil.Process()))
+    def of(cls, process: psutil.Process) -> "Pid":
+        return cls(process.pid, process.create_time() - psutil.boot_time())
 
-
-def send_signal(pids: Sequence[Pid], number: int) -> list[psutil.Process]:
-    """Signal those of these processes of this host that still live, and return them."""
-    signalled = []
-    for pid in pids:
+    def find(self) -> psutil.Process | None:
+        """Return the process, on this host, unless it has ended."""
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(pid.number)
-            if abs(_started(process) - pid.started) < CLOCK_SLACK_S:
-                process.send_signal(number)
-                signalled.append(process)
-    return signalled
+            process = psutil.Process(self.number)
+            if abs(Pid.of(process).started - self.started) < CLOCK_SLACK_S and _holds_memory(process):
+                return process
+        return None
+
+
+def send_signal(pids: Sequence[Pid], number: int) -> None:
+    """Signal those of these processes of this host that still live."""
+    for process in filter(None, map(Pid.find, pids)):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def kill_and_wait(pids: Sequence[Pid]) -> None:
     """Kill these processes of this host, and wait until they have given back their memory."""
+    send_signal(pids, signal.SIGKILL)
     deadline = time.monotonic() + EXIT_TIMEOUT_S
-    for process in send_signal(pids, signal.SIGKILL):
-        with suppress(psutil.NoSuchProcess):
-            while _holds_memory(process) and time.monotonic() < deadline:
-                time.sleep(0.02)
+    while any(map(Pid.find, pids)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def count_oom_kills() -> int:
+    """Count the processes of this host that Linux has killed for lack of memory. It does not say which they were."""
+    with suppress(OSError):
+        return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines())).get("oom_kill", 0))
+    return 0
 
 
 def _holds_memory(process: psutil.Process) -> bool:
-    return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-
-
-def _started(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()  # since boot, which unlike the time of day never jumps
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

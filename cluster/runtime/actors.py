@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 
+import psutil
 import ray
 
 from cluster.process.garbage_collection import calm_collector
@@ -53,7 +54,7 @@ class WorkerActor:
         return self._title
 
     def pid(self) -> Pid:
-        return Pid.own()
+        return Pid.of(psutil.Process())
 
     def load(self, setup: WorkerSetup, slot: int) -> None:
         """Load this rank's shard of the model. `slot` is its place on the host's core board."""

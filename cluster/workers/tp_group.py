@@ -11,19 +11,16 @@ from ray.exceptions import RayError, RayTaskError
 
 from cluster.hosts.registry import Host, Hosts
 from cluster.plans import LocalPlans
-from cluster.process.pids import Pid
+from cluster.process.pids import Pid, count_oom_kills
 from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
 from cluster.runtime.reservation import Reservation
-from cluster.workers.exit_watch import ExitWatch
 from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.stream import CONNECTION_CLOSED
 
 ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWorker}
-POLL_S = 0.05
-EXIT_WAIT_S = 1.0  # A connection closes a moment before the kernel has the exit status.
 
 
 class TPGroup:
@@ -48,7 +45,7 @@ class TPGroup:
         self._actors: list[Any] = []
         self._slots: list[int] = []  # of the host's core board
         self._pids: list[Pid] = []
-        self._exits: list[ExitWatch] = []  # by rank, if the group runs on the host of `up`
+        self._oom_kills = count_oom_kills()
 
     @property
     def pids(self) -> list[int]:
@@ -72,8 +69,6 @@ class TPGroup:
         setup = replace(host.setup, config=config)
         try:
             self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
-            if host is self._hosts.own:
-                self._exits = [ExitWatch(pid) for pid in self.pids]
             ranks = zip(self._actors, self._slots, strict=True)
             await asyncio.gather(*(actor.load.remote(setup, slot) for actor, slot in ranks))
             leader, *followers = self._actors
@@ -82,7 +77,7 @@ class TPGroup:
         except RayTaskError as error:
             raise StartError(f"{self._name} cannot start on {host.address}: {error.cause}") from error
         except RayError as error:
-            cause = await self.explain(None)
+            cause = self.explain(None)
             raise StartError(f"{self._name} died while it loaded the model: {cause}; see its log") from error
 
     async def rename(self, name: str) -> None:
@@ -97,29 +92,25 @@ class TPGroup:
         """Wait for the first rank to end."""
         await first_of(*map(self._rank_ended, range(len(self._actors))))
 
-    async def explain(self, reported: str | None) -> str:
+    def explain(self, reported: str | None) -> str:
         """Name the cause of the group's end. `reported` is what the router saw, or was told by the worker."""
-        codes: list[int | None] = []
-        for _ in range(round(EXIT_WAIT_S / POLL_S)):
-            codes = [watch.exit_code() for watch in self._exits]
-            # A signal outweighs any report, since one rank's death makes the others fail too.
-            if killed := [rank for rank, code in enumerate(codes) if code is not None and code < 0]:
-                return self._describe_exit(killed[0])
-            if None not in codes:
-                break
-            await asyncio.sleep(POLL_S)
-        if reported and reported != CONNECTION_CLOSED:
+        if self.host is not self._hosts.own:
+            return reported or "its process ended"
+        # A follower never exits by itself. Its death outweighs any report, since it makes rank 0 fail too.
+        if dead := [rank for rank, pid in enumerate(self._pids) if rank > 0 and pid.find() is None]:
+            ending = f"its rank {dead[0]} ended"
+        elif reported and reported != CONNECTION_CLOSED:
             return reported
-        if exited := [rank for rank, code in enumerate(codes) if code is not None]:
-            return self._describe_exit(exited[0])
-        return f"its process {self._exits[0].describe()}" if self._exits else reported or "its process ended"
+        else:
+            ending = "its process ended"
+        if count_oom_kills() > self._oom_kills:
+            ending += ", probably by the kernel's out-of-memory killer"
+        return ending
 
     async def clean_up(self) -> None:
         """End whatever is left of the group, however far its start, or an earlier call, came."""
         for actor in self._actors:
             ray.kill(actor)
-        while self._exits:
-            self._exits.pop().close()
         slots, self._slots = self._slots, []
         if self.host and slots:
             await self.host.release(slots, self._pids)
@@ -131,9 +122,6 @@ class TPGroup:
         title = f"{self._name} rank {rank}" if self._degree > 1 else self._name
         actor_class = ACTOR_CLASSES[self._role].options(name=title, **reservation.actor_options(rank))
         return actor_class.remote(self._name, title, rank, self._degree)
-
-    def _describe_exit(self, rank: int) -> str:
-        return f"its {'process' if self._degree == 1 else f'rank {rank}'} {self._exits[rank].describe()}"
 
     async def _rank_ended(self, rank: int) -> None:
         with suppress(RayError):

@@ -107,7 +107,7 @@ class Worker(Service):
         if reported is None and not self._replace_asked.cancelled():
             return None  # It was drained.
         self.state = "restarting"
-        return await self._tp_group.explain(reported)
+        return self._tp_group.explain(reported)
 
     async def _clean_up(self) -> None:
         self.state = "restarting"

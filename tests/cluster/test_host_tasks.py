@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from ray._raylet import node_labels_match_selector
 
 from cluster.hosts.registry import Host
 from cluster.hosts.tasks import plan_host, read_logs
@@ -58,6 +59,14 @@ def test_a_node_suits_a_worker_by_its_labels_its_resources_and_its_gpus():
     assert not suits(node, PlacementRule({}, {"pool": "!big"}, 1), 1, "cpu")
     assert not suits(node, PlacementRule({"seat": 1}, {}, 1), 2, "cpu")
     assert not suits(node, PlacementRule({}, {}, 1), 3, "cuda")
+
+
+@pytest.mark.parametrize("selector", ["a", "!a", "in(a,b)", "!in(a,b)", "in(b, a)", "!in(b)", "index"])
+@pytest.mark.parametrize("labels", [{}, {"pool": "a"}, {"pool": "b"}, {"pool": "index"}])
+def test_labels_are_matched_as_ray_matches_them(selector, labels):
+    node = {"Resources": {"CPU": 1}, "Labels": labels}
+    rule = PlacementRule({}, {"pool": selector}, 1)
+    assert suits(node, rule, 1, "cpu") == node_labels_match_selector(labels, rule.labels)
 
 
 def test_logs_are_read_once_each_across_a_rotation(tmp_path):

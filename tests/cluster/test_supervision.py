@@ -193,7 +193,7 @@ def test_a_killed_worker_costs_its_stream_nothing_and_comes_back(up, undisturbed
     up.wait_until_whole()
     after = up.worker("decode-0")
     assert after["restarts"] == before["restarts"] + 1
-    assert after["last_error"].startswith(("its process was killed by signal 9", "its process ended"))
+    assert after["last_error"].startswith("its process ended")
     reply = up.assert_hands_over("after a kill")
     assert f"in process {before['pids'][0]}" in up.cli("logs", "decode-0").stdout
     lines = up.cli("logs", "--request", reply.request_id).stdout.splitlines()

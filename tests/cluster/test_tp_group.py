@@ -12,7 +12,7 @@ from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.processes import has_ended
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import KERNEL_TELLS_EXITS, TestCluster, wait_until
+from tests.support.clusters import TestCluster, wait_until
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
@@ -79,7 +79,6 @@ def test_one_dead_rank_restarts_the_tp_group_and_its_stream_moves(tp_groups):
     assert received == undisturbed
     wait_until(lambda: (now := worker(tp_groups, "decode-0"))["restarts"] and now["state"] == "ready")
     assert all(map(has_ended, ranks))
-    if KERNEL_TELLS_EXITS:
-        assert worker(tp_groups, "decode-0")["last_error"].startswith("its rank 1 was killed by signal 9")
+    assert worker(tp_groups, "decode-0")["last_error"].startswith("its rank 1 ended")
     assert [(each["restarts"], len(each["pids"])) for each in tp_groups.status()["workers"]] == [(0, 2), (1, 2)]
     assert_hands_over(tp_groups, "after the restart")
