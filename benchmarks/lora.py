@@ -23,7 +23,6 @@ from benchmarks.yardstick.workloads import Client, Reply, batch
 from clusterctl import Cluster
 from llm_engine.checkpoint.lora.content import adaptable_linears
 from llm_engine.config import DEFAULT_MODEL, EngineConfig, EngineOptions
-from llm_engine.layers.graph import decoder_of
 from llm_engine.planning.plan import plan_engine
 
 TARGET_PERCENT = 80
@@ -43,7 +42,7 @@ class TakingTurns(Client):
 def write_adapter(folder: Path, config: EngineConfig, rank: int, seed: int) -> Path:
     """Save a random adapter for every linear layer, as PEFT would."""
     random, tensors = np.random.default_rng(seed), {}
-    for linear in adaptable_linears(decoder_of(config)):
+    for linear in adaptable_linears(config.graph):
         for part in linear.parts:
             for side, shape in (("A", (rank, part.shape[1])), ("B", (part.shape[0], rank))):
                 name = f"base_model.model.model.{part.name}.lora_{side}.weight"

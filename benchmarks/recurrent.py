@@ -84,7 +84,7 @@ def main() -> None:
         with LocalCluster(folder, stores=[store.spec], threads=None, num_blocks=2500, max_model_len=8192) as cluster:
             config = cluster.config
             hybrid = requests_in_pool(config, config.layout)
-            full = requests_in_pool(config, replace(config.layout, layer_windows=(None,) * layers, state=None))
+            full = requests_in_pool(config, replace(config.layout, caches=(config.layout.page,) * layers))
             print(f"Requests in one pool: {hybrid} against {full}, or {hybrid / full:.2f} x (target: at least 3 x)")
             ask(cluster, 0, "The first question")
             ask(cluster, 1, "A second question, from the worker's cache")

@@ -23,6 +23,7 @@ from cluster.process.garbage_collection import calm_collector
 from decode_node.job import DecodeJob
 from llm_engine.backends.cuda.overlap import TorchOverlap
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.config import EngineConfig
 from llm_engine.core.overlap import open_runner
 from llm_engine.parallel.cores import CoreShare
@@ -86,7 +87,7 @@ class TimingLink:
 
 async def step_ms(sampling: Sampling, streams: int) -> list[float]:
     """Return the mean CPU time of a step in each run of 16, in which every stream fills one block."""
-    layout = KVLayout((None,) * 32, 8, 128, "bfloat16")
+    layout = KVLayout((KV(8, 128),) * 32, "bfloat16")
     config = EngineConfig(
         "", "", "", "bfloat16", None, layout, VOCAB, (), "cuda", "reference", "", "",
         max_model_len=2048, token_budget=64 * streams, max_num_seqs=streams, num_blocks=128 * streams,

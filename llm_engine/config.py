@@ -1,17 +1,19 @@
-"""These records hold what the user asks of an engine, and what that resolves to for one model on one machine."""
+"""What the user asks of an engine, and what that resolves to for one model on one machine."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from llm_engine.cache.layout import DType, KVCacheDType, KVLayout
+from llm_engine.cache.layout import KVCacheDType, KVLayout
+from llm_engine.cache.spec import DType
+from llm_engine.layers.graph import Decoder
+from llm_engine.layers.parts import Shard
 from llm_engine.spec.formats import WeightFormat
 from llm_engine.spec.pooling import Pooling
 from llm_engine.spec.sampling import TokenRules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 Backend = Literal["cpu", "reference", "triton", "flash"]
 InstructionSet = Literal[
     "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon", "generic"
@@ -23,7 +25,7 @@ SPECULATION_MODES = ("auto", "off", "ngram")  # Any other value of `--speculate`
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """These are the user's choices. Where one is None, the planner chooses from the model and the machine."""
+    """The user's choices. Where one is None, the planner chooses from the model and the machine."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
@@ -50,117 +52,6 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
-class Rotary:
-    """This describes one rotary position embedding (RoPE), with any scaling already applied."""
-
-    inverse_frequencies: tuple[float, ...]  # float32 values; twice as many leading channels of a head turn
-    scale: float = 1.0  # multiplies cos and sin
-
-
-@dataclass(frozen=True)
-class QueryScaling:
-    """A query at the position p is multiplied by `1 + beta * log(1 + p // period)`."""
-
-    beta: float
-    period: int
-
-
-@dataclass(frozen=True)
-class ExpertsSpec:
-    """These `layers` have a mixture of experts in place of the MLP. Sizes are the whole model's, on every rank."""
-
-    layers: tuple[int, ...]
-    count: int
-    top_k: int  # Each token takes this many experts.
-    size: int  # the intermediate size of one expert
-    renormalize: bool  # The weights of a token's experts add up to one.
-    shared_size: int = 0  # that of a gated expert which every token takes too, if there is one
-    module: str = "mlp"  # This and the rest are names in the checkpoint.
-    router: str = "gate"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    beside_mlp: bool = False  # As in Gemma 4, the layers keep their MLP, and the router has a norm and factors.
-
-
-@dataclass(frozen=True)
-class LongRope:
-    """With this rotation in place of the first of a spec's `rotaries`, sequences can have this many tokens."""
-
-    rotary: Rotary
-    tokens: int
-
-
-@dataclass(frozen=True)
-class FusedRows:
-    """One matrix holds the queries, keys and values, and another the gates and ups. The parts begin at these rows."""
-
-    keys: int
-    values: int
-    ups: int
-
-
-@dataclass(frozen=True)
-class LayerInputsSpec:
-    """Each layer has an input of its own, of this size, for each of the first `vocab_size` tokens."""
-
-    size: int
-    vocab_size: int
-
-
-@dataclass(frozen=True)
-class DecoderSpec:
-    """A spec configures our one decoder for a checkpoint. The KV layout holds the rest of its shape.
-
-    The fields are hashed into every KV key, so their names must stay.
-    """
-
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    norm_eps: float
-    attention_scale: float
-    rotaries: tuple[Rotary, ...]
-    layer_rotaries: tuple[int, ...]  # for each layer: an index into `rotaries`
-    activation: Activation = "silu"
-    norm_offset: float = 0.0  # added to every norm's weight
-    qk_norm: bool = False  # each query and key head is normed before the rotation
-    sandwich_norms: bool = False  # the outputs of attention and MLP are normed too
-    embedding_scale: float = 1.0
-    attention_softcap: float | None = None
-    logit_softcap: float | None = None
-    tied_embeddings: bool = False
-    weight_prefix: str = "model."  # what stands before "layers.0" in the checkpoint's names
-    gated_attention: bool = False  # the query projection also gives a gate for each head's output
-    recurrent_layers: tuple[int, ...] = ()  # these are gated delta layers, whose shape the layout's `state` gives
-    projections_by_head: bool = False  # their projections are fused, and grouped by key head
-    input_norms: bool = True  # False where, of the sandwich, only the norms of the outputs are there
-    qk_norm_sizes: tuple[int, int] | None = None  # set where one norm covers all query heads, and one all key heads
-    query_scaling: QueryScaling | None = None
-    residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual stream
-    logit_scale: float = 1.0
-    experts: ExpertsSpec | None = None
-    attention_sinks: bool = False
-    long_rope: LongRope | None = None
-    fused_rows: FusedRows | None = None
-    value_norm: bool = False  # each value head is normed, without a weight
-    keys_as_values: bool = False  # in full attention layers, the key projection gives the values too
-    kv_sources: tuple[int, ...] = ()  # the last layers have no KV, and read that of these layers
-    double_mlps: tuple[int, ...] = ()  # the MLPs of these layers have twice the intermediate size
-    layer_inputs: LayerInputsSpec | None = None
-    layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a weight
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A shard says where a rank's heads and MLP columns begin in the whole model. Its config says how many it has."""
-
-    rank: int = 0
-    degree: int = 1
-    first_head: int = 0
-    first_kv_head: int = 0
-    first_column: int = 0
-
-
-@dataclass(frozen=True)
 class Adapter:
     """A LoRA adapter is served under a name, and known to the engine by its content alone."""
 
@@ -178,7 +69,7 @@ class EngineConfig:
     folder: str  # the checkpoint's files, or its first GGUF file
     weights_id: str  # names the content of the weights
     weight_dtype: DType  # as the weights are held in memory
-    decoder: DecoderSpec | None  # None: the model runs through Transformers
+    decoder: Decoder | None  # None: the model runs through Transformers
     layout: KVLayout  # its dtype is the engine's
     vocab_size: int
     eos_token_ids: tuple[int, ...]
@@ -198,7 +89,7 @@ class EngineConfig:
     notes: tuple[str, ...] = ()  # what the user should be told at start
     prefill_tp: int = 1  # the ranks of each prefill worker
     decode_tp: int = 1
-    shard: Shard = Shard()  # the whole model, but in the config that a rank derives for itself
+    shard: Shard = field(default_factory=Shard)  # the whole model, but in the config that a rank derives for itself
     # The format of each whole matrix that is quantised, by its name in the `Decoder`. Others are in `weight_dtype`.
     weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
     quantization: str = "none"  # what users are told of those formats, such as "int4"
@@ -221,12 +112,18 @@ class EngineConfig:
 
     @property
     def name(self) -> str:
-        """This is what `--model` named."""
+        """What `--model` named."""
         return self.default_adapter.name if self.default_adapter else self.model
 
     @property
     def all_adapters(self) -> tuple[Adapter, ...]:
         return (self.default_adapter, *self.adapters) if self.default_adapter else self.adapters
+
+    @property
+    def graph(self) -> Decoder:
+        """The decoder of a model that does not run through Transformers."""
+        assert self.decoder is not None, "this model runs through Transformers"
+        return self.decoder
 
     @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:

@@ -14,6 +14,7 @@ from clusterctl.bench.workloads import BenchRequest, schedule
 from decode_node.job import DecodeJob
 from kv_store import StoreSpec
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.core.step import SampledTokens, StepPlan
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
@@ -29,7 +30,7 @@ from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import fake_config
 from worker_link.messages import Streamed, ToRouter, ToWorker
 
-KV_LAYOUT = KVLayout((None,) * 30, kv_heads=3, head_dim=64, dtype="bfloat16")  # SmolLM2-135M's
+KV_LAYOUT = KVLayout((KV(kv_heads=3, head_dim=64),) * 30, "bfloat16")  # SmolLM2-135M's
 POOL_TOKENS, STORE_TOKENS = 65_536, 65_536  # for each worker
 LINK_S = 1e-4
 NETWORK_BYTE_S = 8 / 10e9  # KV crosses a network of 10 Gbit/s, to the store and again from it.

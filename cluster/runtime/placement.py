@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
-from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning.host_memory import GPU_PROCESS_BYTES
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES
 from llm_engine.spec.errors import StartError
@@ -76,7 +75,7 @@ def rank_bytes(config: EngineConfig, degree: int) -> int:
     """Return the memory that one more rank takes of its host, once its KV cache is full."""
     if config.device == "cuda":
         return GPU_PROCESS_BYTES
-    size_bytes = CPU_PROCESS_BYTES + config.num_blocks * rank_layout(config.layout, degree).block_bytes
+    size_bytes = CPU_PROCESS_BYTES + config.num_blocks * config.layout.split(degree).block_bytes
     if config.draft:
         size_bytes += config.draft.num_blocks * config.draft.layout.block_bytes // degree  # rank 0 alone has this pool
     if config.path == "tuned":

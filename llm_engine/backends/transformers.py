@@ -29,7 +29,7 @@ from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.files import read_config
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare

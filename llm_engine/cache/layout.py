@@ -1,27 +1,23 @@
-"""A layout gives the shape of a model's KV: its layer groups, its blocks in the pool and its chunks in the store.
+"""How the caches of a model's layers lie in the blocks of one pool, and in the chunks of a store.
 
-A row is one token's key, or its value, in one head. It holds `head_dim` numbers in the engine's dtype, or else is in
-the int8 KV format: `head_dim` int8 codes, and then one float32 scale by which to multiply them. The scale is the
-row's largest magnitude over `INT8_MAX`, so a row depends on no other token or head. Keys have a few outlier channels
-that would make the scale coarse, so a Hadamard transform spreads those over the channels before a key is quantised.
+A row of KV holds `head_dim` numbers in the engine's dtype, or else is in the int8 KV format: `head_dim` int8 codes, and
+then one float32 scale by which to multiply them. The scale is the row's largest magnitude over `INT8_MAX`, so a row
+depends on no other token or head. Keys have a few outlier channels that would make the scale coarse, so a Hadamard
+transform spreads those over the channels before a key is quantised.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from math import ceil
 from typing import Literal, NamedTuple
 
-from llm_engine.cache.spec import FLOAT_BYTES, StateShape
+from llm_engine.cache.spec import CHUNK_TOKENS, FLOAT_BYTES, KV, CacheSpec, DType, KVDType, State
 
-DType = Literal["float32", "bfloat16", "float16"]
-DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
-CHUNK_TOKENS = 64
 NULL_BLOCK = 0
 
 KVCacheDType = Literal["auto", "int8"]
-SCALE_BYTES = 4
 INT8_MAX = 127
 INT8_LEAST_PEAK = 2.0**-64  # A row's largest magnitude counts as at least this, so that no scale is zero.
 
@@ -49,156 +45,155 @@ class Roi(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """A group is some layers of one attention type, full or sliding-window, that share a block table."""
+    """Layers that have the same spec of KV, and share a block table."""
 
     layers: tuple[int, ...]
-    window: int | None  # None for full attention
+    kv: KV
     grain: int = CHUNK_TOKENS  # a whole number of chunks, and of blocks
+
+    @property
+    def window(self) -> int | None:
+        return self.kv.window
 
     def first_needed_token(self, computed: int) -> int:
         """Return the first position whose KV is kept for the token that follows the first `computed`.
 
-        That token sees itself and the window - 1 before it. Rounding down to the grain means
-        that a worker holds whole chunks, and so can always publish its window.
+        Rounding down to the grain means that a worker holds whole chunks, and so can always publish its window.
         """
-        if self.window is None:
-            return 0
-        return max(0, computed - self.window + 1) // self.grain * self.grain
-
-
-@dataclass(frozen=True)
-class WideHeads:
-    """In some models the full attention layers have larger KV heads than the window layers, and perhaps fewer.
-
-    Ranks and chunks count the heads of the window layers all the same, and take wide heads whole.
-    """
-
-    head_dim: int
-    spans: int = 1  # A wide head goes with this many KV heads of a window layer.
+        return self.kv.first_needed_token(computed) // self.grain * self.grain
 
 
 @dataclass(frozen=True)
 class KVLayout:
-    """A layout answers every question about the size of a model's KV, in tokens, blocks and bytes."""
+    """A layout answers every question about the size of a model's cache, in tokens, blocks and bytes.
 
-    layer_windows: tuple[int | None, ...]  # for each layer: its sliding window, or None for full attention
-    kv_heads: int
-    head_dim: int
+    A block is made of pages, and a page is one KV head of one layer. The layers with the smallest heads set its size.
+    """
+
+    caches: tuple[CacheSpec | None, ...]  # for each layer; None for one that keeps nothing
     dtype: DType
     block_size: int = 16
     int8: bool = False  # The KV is held in the int8 format, and not in `dtype`.
-    state: StateShape | None = None  # of the recurrent layers, which `layer_windows` leaves out
-    wide: WideHeads | None = None  # If it is set, `kv_heads` and `head_dim` describe the window layers only.
 
-    def for_layer(self, layer: int) -> "KVLayout":
-        """Return a layout that has this layer's own KV heads, by which to size its rows."""
-        if self.wide is None or self.layer_windows[layer] is not None:
-            return self
-        return replace(self, kv_heads=self.kv_heads // self.wide.spans, head_dim=self.wide.head_dim, wide=None)
+    def split(self, degree: int) -> "KVLayout":
+        """Return the layout of one rank's pool."""
+        return replace(self, caches=tuple(cache and cache.split(degree) for cache in self.caches))
 
-    def for_group(self, group: int) -> "KVLayout":
-        return self.for_layer(self.groups[group].layers[0])
+    @cached_property
+    def kv(self) -> dict[int, KV]:
+        """The spec of each layer that keeps keys and values."""
+        return {layer: cache for layer, cache in enumerate(self.caches) if isinstance(cache, KV)}
+
+    @cached_property
+    def state(self) -> dict[int, State]:
+        """The spec of each recurrent layer."""
+        return {layer: cache for layer, cache in enumerate(self.caches) if isinstance(cache, State)}
+
+    @cached_property
+    def page(self) -> KV:
+        """The KV whose heads take one page each. Ranks and chunks count these heads, and take wider ones whole."""
+        return min(self.kv.values(), key=lambda kv: kv.head_dim)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.page.kv_heads
+
+    @property
+    def kv_dtype(self) -> KVDType:
+        """The type of the elements in the pool and in a chunk."""
+        return "int8" if self.int8 else self.dtype
+
+    @property
+    def page_bytes(self) -> int:
+        return self.block_size * self.page.head_bytes(self.kv_dtype)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.group_size * self.kv_heads * self.page_bytes
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return sum(kv.token_bytes(self.kv_dtype) for kv in self.kv.values())
 
     def own_heads(self, group: int, heads: range) -> range:
         """Return which of a group's own KV heads a chunk or a rank with these `heads` holds."""
-        spans = self.kv_heads // self.for_group(group).kv_heads
-        return range(heads.start // spans, heads.stop // spans)
+        ratio = self.kv_heads // self.groups[group].kv.kv_heads
+        return range(heads.start // ratio, heads.stop // ratio)
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
-        """Return the groups, full attention first. The last of a type may have fewer layers than fit in a block."""
-        groups, grain = [], max(CHUNK_TOKENS, self.block_size)
-        for window in sorted(set(self.layer_windows), key=lambda window: window or 0):
-            layers = tuple(layer for layer, own in enumerate(self.layer_windows) if own == window)
-            size = self.group_size // self._room(window)
-            groups += [LayerGroup(layers[first : first + size], window, grain) for first in range(0, len(layers), size)]
+        """The groups, full attention first. The last of a spec may have fewer layers than fit in a block."""
+        groups = []
+        grain = max(CHUNK_TOKENS, self.block_size)
+        for kv in sorted(dict.fromkeys(self.kv.values()), key=lambda kv: kv.window or 0):
+            layers = tuple(layer for layer, own in self.kv.items() if own == kv)
+            size = self.group_size // self._room(kv)
+            groups += [LayerGroup(layers[first : first + size], kv, grain) for first in range(0, len(layers), size)]
         return tuple(groups)
 
     @cached_property
     def group_size(self) -> int:
-        """Return how many layers one block of the pool holds, if their heads are not wide."""
-        windows = set(self.layer_windows)
-        rarest = min(self.layer_windows.count(window) * self._room(window) for window in windows)
-        return ceil(max(rarest, *map(self._room, windows)))
+        """How many layers of the smallest heads one block holds."""
+        specs = list(self.kv.values())
+        rarest = min(specs.count(kv) * self._room(kv) for kv in specs)
+        return math.ceil(max(rarest, *map(self._room, specs)))
 
-    def _room(self, window: int | None) -> Fraction:
-        """Return the room that one layer of this type takes in a block, in layers whose heads are not wide."""
-        if self.wide is None or window is not None:
-            return Fraction(1)
-        return Fraction(self.wide.head_dim, self.head_dim * self.wide.spans)
+    def _room(self, kv: KV) -> Fraction:
+        """Return the room that one layer takes in a block, in layers of the smallest heads."""
+        return Fraction(kv.kv_heads * kv.head_dim, self.page.kv_heads * self.page.head_dim)
 
     @cached_property
     def layer_places(self) -> dict[int, tuple[int, int]]:
-        """Map each layer to its group, and to its place within that group's blocks."""
+        """Each layer's group, and its place within that group's blocks."""
         return {layer: (g, place) for g, group in enumerate(self.groups) for place, layer in enumerate(group.layers)}
 
     @property
     def padded_layers(self) -> int:
-        """Return how many layers' worth of the pool is unused, because the groups are not all full."""
-        return len(self.groups) * self.group_size - ceil(sum(map(self._room, self.layer_windows)))
-
-    @property
-    def kv_dtype(self) -> DType | Literal["int8"]:
-        """This is the type of the elements in the pool and in a chunk."""
-        return "int8" if self.int8 else self.dtype
-
-    @property
-    def row_size(self) -> int:
-        """A row has this many elements of `kv_dtype`, counting the bytes of an int8 row's scale."""
-        return self.head_dim + SCALE_BYTES * self.int8
-
-    @property
-    def head_bytes(self) -> int:
-        """Return the size of one token's key and value, in one head of one layer."""
-        return 2 * self.row_size * (1 if self.int8 else DTYPE_BYTES[self.dtype])
-
-    @cached_property
-    def token_bytes(self) -> int:
-        return sum(each.kv_heads * each.head_bytes for each in map(self.for_layer, range(len(self.layer_windows))))
-
-    @property
-    def block_bytes(self) -> int:
-        return self.group_size * self.kv_heads * self.block_size * self.head_bytes
+        """How many layers' worth of the pool is unused, because the groups are not all full."""
+        return len(self.groups) * self.group_size - math.ceil(sum(map(self._room, self.kv.values())))
 
     @property
     def state_group(self) -> int:
-        """Recurrent state is the cache group after those of attention. It has a list of blocks, and no block table."""
+        """Recurrent state is the cache group after those of KV. It has a list of blocks, and no block table."""
         return len(self.groups)
 
     @cached_property
-    def page_floats(self) -> int:
-        """A page is one KV head of one layer in a block, and holds this many numbers of recurrent state."""
-        return self.block_size * self.head_bytes // FLOAT_BYTES
-
-    @cached_property
-    def state_pages(self) -> int:
-        """One layer's state takes this many pages of each KV head. Layers fill the blocks one after another."""
-        return -(-self.state.layer_floats // self.page_floats) if self.state else 0
+    def state_pages(self) -> dict[int, range]:
+        """The pages that each recurrent layer takes for each KV head. Layers fill the blocks one after another."""
+        pages, first = {}, 0
+        for layer, state in self.state.items():
+            pages[layer] = range(first, first + math.ceil(state.head_floats * FLOAT_BYTES / self.page_bytes))
+            first = pages[layer].stop
+        return pages
 
     @cached_property
     def state_blocks(self) -> int:
-        return -(-self.state.layers * self.state_pages // self.group_size) if self.state else 0
+        return math.ceil(sum(map(len, self.state_pages.values())) / self.group_size)
 
-    @property
+    @cached_property
+    def state_head_bytes(self) -> int:
+        """The size of one KV head's part of the state of all layers."""
+        return sum(state.head_floats for state in self.state.values()) * FLOAT_BYTES
+
+    @cached_property
     def hit_tokens(self) -> int:
         """The length of a prefix that is found in a store is a multiple of this."""
-        return self.state.snapshot_tokens if self.state else CHUNK_TOKENS
+        return math.lcm(*(cache.hit_tokens for cache in self.caches if cache))
 
     def stored_bytes(self, tokens: int) -> int:
         """Return the size of the payloads that a store caches for this many tokens, snapshots included."""
-        snapshot_bytes = self.kv_heads * self.state.head_bytes if self.state else 0
-        return tokens * self.token_bytes + tokens // self.hit_tokens * snapshot_bytes
+        snapshots = tokens // self.hit_tokens
+        return tokens * self.token_bytes + snapshots * self.kv_heads * self.state_head_bytes
 
     def roi_bytes(self, roi: Roi, heads: int) -> int:
         """Return the size of a chunk's payload that holds `heads` KV heads of the region."""
-        if self.state and roi.group == self.state_group:
-            return heads * self.state.head_bytes
+        if roi.group == self.state_group:
+            return heads * self.state_head_bytes
         return heads * (roi.end - roi.start) * self._group_token_bytes[roi.group] // self.kv_heads
 
     @cached_property
     def _group_token_bytes(self) -> list[int]:
-        layouts = map(self.for_group, range(len(self.groups)))
-        return [len(g.layers) * own.kv_heads * own.head_bytes for g, own in zip(self.groups, layouts, strict=True)]
+        return [len(group.layers) * group.kv.token_bytes(self.kv_dtype) for group in self.groups]
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -1,55 +1,95 @@
-"""This is the shape of recurrent state: what the gated delta layers of a sequence keep in place of keys and values.
+"""What one layer keeps for a sequence: the KV of all its tokens, that of a window, or a state of fixed size.
 
-State is float32 whatever the engine's dtype, since its rounding errors would add up from token to token. It is divided
-among the KV heads, so that ranks and chunks split it as they split KV. One layer's share for one KV head holds, in
-this order:
-
-- the convolution's last inputs, [key heads, conv_size - 1 (oldest first), channels (query, key, values)];
-- the matrices of the delta rule, [value heads, strips, key_dim, strip_size], where a strip is some value channels.
+A cache spec gives its bytes, the first token that it needs, the grid on which it can be a hit, and how tensor
+parallelism splits it. The allocator, the scheduler and the stores know no more of a layer than that.
 """
 
 import math
-from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
 
+import msgspec
+from msgspec.structs import replace
+
+DType = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+KVDType = DType | Literal["int8"]
+SCALE_BYTES = 4  # of a row in the int8 KV format
 FLOAT_BYTES = 4
+CHUNK_TOKENS = 64
 SNAPSHOT_TOKENS = 512
 
 
-@dataclass(frozen=True)
-class StateShape:
-    """Heads are counted for each KV head. The fields are hashed into every KV key, so their names must stay."""
+class _Cache(msgspec.Struct, frozen=True, tag=True):
+    """Every cache is divided by KV heads, among ranks and among a store's chunks."""
 
-    layers: int
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_size: int
-    snapshot_tokens: int = SNAPSHOT_TOKENS  # the grid on which state is cached; a whole number of chunks and blocks
+    kv_heads: int
 
-    @property
-    def values_per_key(self) -> int:
-        """This many value heads share one key head."""
-        return self.value_heads // self.key_heads
+    def can_split(self, degree: int) -> bool:
+        return self.kv_heads % degree == 0
 
-    @property
-    def channels(self) -> int:
-        """The convolution has this many channels for each key head."""
-        return 2 * self.key_dim + self.values_per_key * self.value_dim
+    def split(self, degree: int) -> Self:
+        """Return the spec of one rank among `degree`."""
+        return replace(self, kv_heads=max(1, self.kv_heads // degree))
+
+
+class KV(_Cache, frozen=True):
+    """Keys and values, of every token or of a sliding window. A row is one token's key, or its value, in one head."""
+
+    head_dim: int
+    window: int | None = None  # None for full attention
 
     @property
-    def strip_size(self) -> int:
-        return math.gcd(self.value_dim, 32)
+    def hit_tokens(self) -> int:
+        """The grid on which a store can have it."""
+        return CHUNK_TOKENS
+
+    def first_needed_token(self, computed: int) -> int:
+        """Return the first position that the next token sees: itself, and the window - 1 tokens before it."""
+        return 0 if self.window is None else max(0, computed - self.window + 1)
+
+    def row_size(self, dtype: KVDType) -> int:
+        """Return the elements in a row, counting the bytes of an int8 row's scale."""
+        return self.head_dim + SCALE_BYTES if dtype == "int8" else self.head_dim
+
+    def head_bytes(self, dtype: KVDType) -> int:
+        """Return the size of one token's key and value in one head."""
+        element_bytes = 1 if dtype == "int8" else DTYPE_BYTES[dtype]
+        return 2 * self.row_size(dtype) * element_bytes
+
+    def token_bytes(self, dtype: KVDType) -> int:
+        return self.kv_heads * self.head_bytes(dtype)
+
+    def can_split(self, degree: int) -> bool:
+        """With more ranks than heads, several ranks hold a copy of one head."""
+        return super().can_split(degree) or degree % self.kv_heads == 0
+
+
+class StateTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of the part that goes with one KV head
 
     @property
-    def conv_floats(self) -> int:
-        return self.key_heads * (self.conv_size - 1) * self.channels
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class State(_Cache, frozen=True):
+    """The state of a recurrent layer: named tensors that only that layer understands. It needs no earlier token.
+
+    It is float32 whatever the engine's dtype, since its rounding errors would add up from token to token.
+    """
+
+    tensors: tuple[StateTensor, ...]  # in the order in which they are stored
+    hit_tokens: int = SNAPSHOT_TOKENS  # the grid of its snapshots; a whole number of chunks and of blocks
 
     @property
-    def layer_floats(self) -> int:
-        return self.conv_floats + self.value_heads * self.key_dim * self.value_dim
+    def head_floats(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
 
-    @property
-    def head_bytes(self) -> int:
-        """Return the size of one KV head's share of all the layers."""
-        return self.layers * self.layer_floats * FLOAT_BYTES
+    def offset(self, name: str) -> int:
+        """Return where a tensor begins among the floats of one KV head."""
+        place = [tensor.name for tensor in self.tensors].index(name)
+        return sum(tensor.size for tensor in self.tensors[:place])
+
+
+CacheSpec = KV | State

@@ -13,9 +13,10 @@ from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import cached_path
 from llm_engine.disk_cache_pruning import START_S, prune, size_limit_bytes
+from llm_engine.fingerprint import fingerprint
 from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
-from llm_engine.planning.facts import fingerprint, model_facts
+from llm_engine.planning.facts import model_facts
 from llm_engine.spec.errors import StartError
 from llm_engine.speculation.draft_model import DraftModel, LogitsModel
 
@@ -73,7 +74,7 @@ def _is_packed(config: EngineConfig) -> bool:
     from llm_engine.backends.cpu.packing import packed_name
 
     isa = instructions_for(config.arithmetic)
-    return all(each.decoder and cached_path(packed_name(isa, each, each.decoder)).exists() for each in _shards(config))
+    return all(cached_path(packed_name(isa, each)).exists() for each in _shards(config))
 
 
 def load_shard(config: EngineConfig, cores: CoreShare) -> tuple[Model, "Collective"]:
@@ -103,9 +104,9 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
         if config.decoder is not None and config.device == "cuda" and config.backend != "reference":
             from llm_engine.backends.cuda.decoder import FusedDecoder
 
-            return FusedDecoder(config, config.decoder, cores, all_reduce)
+            return FusedDecoder(config, cores, all_reduce)
         if config.decoder is not None:
-            return TorchDecoder(config, config.decoder, cores, all_reduce)
+            return TorchDecoder(config, cores, all_reduce)
         from llm_engine.backends.transformers import TransformersModel
 
         return TransformersModel(config, _fallback_heads(config, checkpoint), cores)
@@ -131,4 +132,4 @@ def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:
         raise StartError(
             "the model's config.json, Transformers or torch has changed since the start; restart the cluster"
         )
-    return facts.attention.heads
+    return facts.query_heads

@@ -1,4 +1,4 @@
-"""This package lists the families that our own decoder runs, and turns a config of each into a `DecoderSpec`."""
+"""The families that our own decoder runs, and how a config of each becomes a `Decoder`."""
 
 from llm_engine.families.family import NotTuned
 from llm_engine.families.read import draft_decoder, read_decoder

@@ -1,56 +1,67 @@
-"""These are the ways in which dense families depart from Llama."""
+"""The ways in which dense families depart from Llama."""
 
-from llm_engine.config import FusedRows, QueryScaling, Rotary
+import dataclasses
+
+from msgspec.structs import replace
+
 from llm_engine.families.family import Draft
+from llm_engine.layers.attention.spec import Attention, QueryScaling
+from llm_engine.layers.graph import Rotary
+from llm_engine.layers.mlp.spec import MLP
 
 
 def head_norms(draft: Draft) -> Draft:
-    """Each query and key head is normed before the rotation."""
-    return draft.with_spec(qk_norm=True)
+    return draft.with_each(Attention, head_norms=("q_norm", "k_norm"))
+
+
+def norms_across_heads(draft: Draft) -> Draft:
+    return draft.with_each(Attention, norms_across_heads=True)
 
 
 def window_on_every_layer(draft: Draft) -> Draft:
-    return draft.with_shape(layer_windows=(draft.config.sliding_window,) * len(draft.shape.layer_windows))
+    return draft.with_each(Attention, window=draft.config.sliding_window)
+
+
+def pre_and_post_norms(draft: Draft) -> Draft:
+    mixer = "input_layernorm", "post_attention_layernorm"
+    return draft.with_norms(mixer, ("pre_feedforward_layernorm", "post_feedforward_layernorm"))
+
+
+def post_norms_only(draft: Draft) -> Draft:
+    return draft.with_norms((None, "post_attention_layernorm"), (None, "post_feedforward_layernorm"))
+
+
+def norms_add_one(draft: Draft) -> Draft:
+    """A GGUF file has it added already."""
+    return draft.with_decoder(norm_offset=0.0 if draft.checkpoint.gguf else 1.0)
 
 
 def gemma(draft: Draft) -> Draft:
-    """Gemma scales its embeddings and caps its scores. Its norms add one, and also follow each operation."""
-    return draft.with_spec(
-        norm_offset=float(not draft.checkpoint.gguf),  # a GGUF file has it added already
-        sandwich_norms=True,
-        embedding_scale=draft.config.hidden_size**0.5,
-        attention_softcap=draft.config.attn_logit_softcapping,
-        logit_softcap=draft.config.final_logit_softcapping,
+    """Every Gemma has norms after its operations too, scales its embeddings, and may cap its logits."""
+    config = draft.config
+    return pre_and_post_norms(draft).with_decoder(
+        embedding_scale=config.hidden_size**0.5, logit_softcap=config.final_logit_softcapping
     )
+
+
+def attention_softcap(draft: Draft) -> Draft:
+    return draft.with_each(Attention, softcap=draft.config.attn_logit_softcapping)
 
 
 def granite(draft: Draft) -> Draft:
     """Granite multiplies its embeddings, what each sublayer adds, and its logits by constants."""
-    return draft.with_spec(
-        embedding_scale=float(draft.config.embedding_multiplier),
-        residual_scale=float(draft.config.residual_multiplier),
-        logit_scale=1 / draft.config.logits_scaling,
-    )
+    config = draft.config
+    draft = draft.with_sublayers(lambda each: dataclasses.replace(each, scale=float(config.residual_multiplier)))
+    return draft.with_decoder(embedding_scale=float(config.embedding_multiplier), logit_scale=1 / config.logits_scaling)
 
 
 def layers_without_rotation(draft: Draft) -> Draft:
     """Some layers have no position embedding (NoPE), which is a rotation whose frequencies are all zero."""
-    spec, turns = draft.spec, draft.config.no_rope_layers  # Despite the name, 1 stands for a layer that has RoPE.
-    return draft.with_spec(
-        rotaries=(*spec.rotaries, Rotary((0.0,) * (draft.shape.head_dim // 2))),
-        layer_rotaries=tuple(own if turns[i] else len(spec.rotaries) for i, own in enumerate(spec.layer_rotaries)),
-    )
-
-
-def norms_across_heads(draft: Draft) -> Draft:
-    """One norm covers all the query heads of a token, and another all its key heads."""
-    shape = draft.shape
-    return draft.with_spec(qk_norm_sizes=(shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim))
-
-
-def norms_on_outputs(draft: Draft) -> Draft:
-    """Attention and the MLP read the residual stream as it is, and their results are normed."""
-    return draft.with_spec(sandwich_norms=True, input_norms=False)
+    rotaries = draft.decoder.rotaries
+    has_rope = draft.config.no_rope_layers  # Despite the name, 1 stands for a layer that has RoPE.
+    no_rotation = Rotary((0.0,) * (draft.each(Attention)[0].head_dim // 2))
+    draft = draft.with_decoder(rotaries=(*rotaries, no_rotation))
+    return draft.replacing(Attention, lambda own: own if has_rope[own.layer] else replace(own, rotary=len(rotaries)))
 
 
 def query_scaling(draft: Draft) -> Draft:
@@ -58,12 +69,11 @@ def query_scaling(draft: Draft) -> Draft:
     rope = draft.config.rope_parameters
     if draft.config.model_type != "ministral3" or not (beta := rope.get("llama_4_scaling_beta")):
         return draft
-    return draft.with_spec(query_scaling=QueryScaling(float(beta), rope["original_max_position_embeddings"]))
+    return draft.with_each(Attention, query_scaling=QueryScaling(float(beta), rope["original_max_position_embeddings"]))
 
 
 def phi3(draft: Draft) -> Draft:
     """Phi-3 stacks its projections. Some of its configs state a window that no sequence can fill."""
-    shape, window = draft.shape, draft.config.sliding_window
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    draft = draft.with_spec(fused_rows=FusedRows(queries, queries + keys, draft.spec.intermediate_size))
+    draft = draft.with_each(Attention, fused=True).with_each(MLP, fused=True)
+    window = draft.config.sliding_window
     return window_on_every_layer(draft) if window and window < draft.config.max_position_embeddings else draft

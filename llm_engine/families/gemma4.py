@@ -1,80 +1,81 @@
-"""These are the ways in which Gemma 4 departs from Llama."""
+"""The ways in which Gemma 4 departs from the earlier Gemmas. Its norms do not add one."""
 
-from llm_engine.cache.layout import WideHeads
-from llm_engine.config import ExpertsSpec, LayerInputsSpec
-from llm_engine.families.family import Draft, NotTuned
-from llm_engine.spec.errors import StartError
+import dataclasses
 
-_VECTOR_CHANNELS = 16  # Heads of two sizes take turns in a block, so neither may leave padding in its pages.
+from msgspec.structs import replace
 
-
-def norms_and_scales(draft: Draft) -> Draft:
-    """Gemma 4 norms its values too, and ends each layer with a factor. Its norms do not add one."""
-    config = draft.config
-    if config.use_bidirectional_attention == "all":
-        raise NotTuned("the setting use_bidirectional_attention")
-    return draft.with_spec(
-        sandwich_norms=True,
-        qk_norm=True,
-        value_norm=True,
-        layer_scalars=True,
-        embedding_scale=config.hidden_size**0.5,
-        logit_softcap=config.final_logit_softcapping,
-    )
+from llm_engine.families.experts import mixture
+from llm_engine.families.family import VECTOR_CHANNELS, Draft, NotTuned
+from llm_engine.layers.attention.spec import Attention
+from llm_engine.layers.graph import Branch, Sublayer
+from llm_engine.layers.layer_inputs.spec import LayerInputGate, LayerInputs
+from llm_engine.layers.mlp.spec import MLP
 
 
 def wide_heads(draft: Draft) -> Draft:
     """The full attention layers have larger heads, perhaps fewer KV heads, and perhaps one matrix for K and V."""
-    attentions, heads = [layer.self_attn for layer in draft.skeleton.layers], draft.shape.heads
-    shapes = {(each.is_sliding, each.head_dim, heads // each.num_key_value_groups) for each in attentions}
-    if len(shapes) != len({each.is_sliding for each in attentions}):
+    if draft.config.use_bidirectional_attention == "all":
+        raise NotTuned("the setting use_bidirectional_attention")
+    shapes = {(each.window is not None, each.head_dim, each.kv_heads) for each in draft.each(Attention)}
+    if len(shapes) != len({is_sliding for is_sliding, _, _ in shapes}):
         raise NotTuned("layers of one type with different heads")
-    (_, wide_dim, wide_count), (_, dim, count) = min(shapes), max(shapes)
-    draft = draft.with_spec(keys_as_values=draft.config.attention_k_eq_v).with_shape(head_dim=dim, kv_heads=count)
-    if (wide_dim, wide_count) == (dim, count):
-        return draft
-    if count % wide_count or wide_dim <= dim or dim % _VECTOR_CHANNELS or wide_dim % _VECTOR_CHANNELS:
+    _, wide_dim, wide_count = min(shapes)
+    _, dim, count = max(shapes)
+    fits_pages = count % wide_count == 0 and wide_dim > dim and wide_dim % VECTOR_CHANNELS == dim % VECTOR_CHANNELS == 0
+    if (wide_dim, wide_count) != (dim, count) and not fits_pages:
         raise NotTuned(f"{wide_count} KV heads of size {wide_dim} beside {count} of size {dim}")
-    return draft.with_shape(wide=WideHeads(wide_dim, count // wide_count))
+    draft = draft.with_each(Attention, value_norms=True)
+    if not draft.config.attention_k_eq_v:
+        return draft
+    return draft.replacing(Attention, lambda attention: replace(attention, keys_as_values=attention.window is None))
 
 
 def shared_kv(draft: Draft) -> Draft:
     """The last layers have no KV. Each reads that of the last layer of its type which has, and may have a wider MLP."""
-    config, windows = draft.config, draft.shape.layer_windows
-    own = len(windows) - config.num_kv_shared_layers
-    last_of_type = {window: layer for layer, window in enumerate(windows[:own])}
-    return draft.with_shape(layer_windows=windows[:own]).with_spec(
-        kv_sources=tuple(last_of_type[window] for window in windows[own:]),
-        double_mlps=tuple(range(own, len(windows))) if config.use_double_wide_mlp else (),
-    )
+    first = draft.config.num_hidden_layers - draft.config.num_kv_shared_layers
+    last_of_type = {attention.window: attention.layer for attention in draft.each(Attention)[:first]}
 
+    def sharing(attention: Attention) -> Attention:
+        return attention if attention.layer < first else replace(attention, shared_kv=last_of_type[attention.window])
 
-def layer_inputs(draft: Draft) -> Draft:
-    config = draft.config
-    if not (size := getattr(draft.skeleton, "hidden_size_per_layer_input", 0)):
+    draft = draft.replacing(Attention, sharing)
+    if not draft.config.use_double_wide_mlp:
         return draft
-    if config.vocab_size_per_layer_input < config.vocab_size:
-        raise NotTuned("tokens that have no per-layer input")
-    return draft.with_spec(layer_inputs=LayerInputsSpec(size, config.vocab_size_per_layer_input))
+    return draft.replacing(MLP, lambda mlp: replace(mlp, doubled=mlp.layer >= first))
 
 
 def experts_beside_mlp(draft: Draft) -> Draft:
     config = draft.config
-    if not hasattr(draft.skeleton.layers[0], "experts"):
-        return draft
-    if not 1 <= config.top_k_experts <= config.num_experts:
-        raise StartError(
-            f"config.json of {draft.checkpoint.name} gives each token {config.top_k_experts:,} of "
-            f"{config.num_experts:,} experts; use the config that belongs to these weights"
-        )
-    experts = ExpertsSpec(
-        layers=tuple(range(config.num_hidden_layers)),
-        count=config.num_experts,
-        top_k=config.top_k_experts,
-        size=config.moe_intermediate_size,
-        renormalize=True,
-        module="",
-        router="router.proj",
-        beside_mlp=True,
-    )
-    return draft.with_spec(experts=experts)
+
+    def with_experts(sublayer: Sublayer) -> Sublayer:
+        [branch] = sublayer.branches
+        if not isinstance(mlp := branch.operation, MLP):
+            return sublayer
+        fields = {"size": config.moe_intermediate_size, "renormalize": True, "scaled_router": True}
+        names = {"module": "", "router_name": "router.proj"}
+        experts = mixture(draft, mlp, config.num_experts, config.top_k_experts, **fields, **names)
+        after_mlp = draft.norm(mlp.layer, "post_feedforward_layernorm_1")
+        before_experts = draft.norm(mlp.layer, "pre_feedforward_layernorm_2")
+        after_experts = draft.norm(mlp.layer, "post_feedforward_layernorm_2")
+        branches = Branch(branch.input_norm, mlp, after_mlp), Branch(before_experts, experts, after_experts)
+        return Sublayer(branches, joint_norm=branch.output_norm)
+
+    return draft.with_sublayers(with_experts) if hasattr(draft.skeleton.layers[0], "experts") else draft
+
+
+def layer_inputs_and_factors(draft: Draft) -> Draft:
+    """A layer may have a third sublayer, for an input of its own. It ends by multiplying the stream by a factor."""
+    config, hidden_size = draft.config, draft.decoder.hidden_size
+    inputs = None
+    if size := getattr(draft.skeleton, "hidden_size_per_layer_input", 0):
+        if (vocab_size := config.vocab_size_per_layer_input) < config.vocab_size:
+            raise NotTuned("tokens that have no per-layer input")
+        inputs = LayerInputs(config.num_hidden_layers, size, vocab_size, layer=0, hidden_size=hidden_size)
+    sublayers: list[Sublayer] = []
+    for layer, mlp in enumerate(draft.each(MLP)):
+        sublayers += draft.decoder.sublayers[2 * layer : 2 * layer + 2]
+        if inputs:
+            gate = LayerInputGate(inputs, mlp.activation, layer=layer, hidden_size=hidden_size)
+            sublayers.append(Sublayer((Branch(None, gate, draft.norm(layer, "post_per_layer_input_norm")),)))
+        sublayers[-1] = dataclasses.replace(sublayers[-1], factor_name=f"layers.{layer}.layer_scalar")
+    return draft.with_decoder(sublayers=tuple(sublayers), preludes=(inputs,) if inputs else ())

@@ -1,4 +1,4 @@
-"""This module reads a checkpoint as a Llama, lets its family correct that, and then checks its tensors."""
+"""Read a checkpoint as a Llama, let its family correct that, and then check its tensors."""
 
 from dataclasses import replace
 
@@ -10,12 +10,13 @@ from llm_engine.checkpoint.gguf.records import LONG_ROPE_DIVISORS
 from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
-from llm_engine.config import Activation, DecoderSpec, LongRope, Rotary, Shard
-from llm_engine.families.family import Draft, NotTuned
+from llm_engine.families.family import Draft, Family, NotTuned
 from llm_engine.families.table import FAMILIES
-from llm_engine.layers.graph import Decoder, describe_decoder
-from llm_engine.layers.parts import Parameter
-from llm_engine.model_facts import AttentionShape
+from llm_engine.layers.attention.spec import Attention
+from llm_engine.layers.graph import Branch, Decoder, LongRope, Rotary, Sublayer
+from llm_engine.layers.mlp.spec import MLP
+from llm_engine.layers.parts import Norm, Parameter
+from llm_engine.spec.activations import Activation
 from llm_engine.spec.errors import StartError
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -27,20 +28,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 _FIXED_ROTARIES = {"default", "linear", "llama3", "yarn", "proportional"}  # Others change with a sequence's length.
 
 
-def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> tuple[DecoderSpec, AttentionShape]:
+def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Decoder:
     """Describe the model for our decoder. Raise `NotTuned` if that cannot run it, or `StartError` if nothing can."""
     draft = draft_decoder(checkpoint, whole_config)
-    config = draft.config
-    spec, shape, prefix = draft.spec, draft.shape, draft.spec.weight_prefix
-    decoder = describe_decoder(spec, shape.layout("float32"), config.vocab_size, Shard())
+    decoder, prefix = draft.decoder, draft.decoder.weight_prefix
     if not checkpoint.gguf:  # its tensors were checked with its header
         _check_tensors(checkpoint, prefix, decoder, draft.skeleton)
-    has_head = not spec.tied_embeddings
+    has_head = not decoder.tied_embeddings
     if not has_head and not whole_config.tie_word_embeddings:
         raise StartError(f"{checkpoint.name} has no tensor lm_head.weight; use a checkpoint made for generation")
     if has_head and whole_config.tie_word_embeddings and _head_repeats_embedding(checkpoint, prefix, decoder):
-        spec = replace(spec, tied_embeddings=True)
-    return spec, shape
+        return replace(decoder, tied_embeddings=True)
+    return decoder
 
 
 def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Draft:
@@ -57,40 +56,58 @@ def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Dra
     layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     if others := set(layer_types) - set(family.layer_types):
         raise NotTuned(f"layers of the type {min(others)}")
-    draft = _as_llama(checkpoint, config, layer_types)
+    draft = _as_llama(checkpoint, config, family, layer_types)
     for depart in family.departures:
         draft = depart(draft)
     return draft
 
 
-def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, layer_types: list[str]) -> Draft:
-    activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
+def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, layer_types: list[str]) -> Draft:
+    setting = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
+    activation = getattr(config, setting, "silu")
     if activation not in _ACTIVATIONS:
         raise NotTuned(f"the activation {activation}")
     with torch.device("meta"):
         skeleton = AutoModel.from_config(config, trust_remote_code=False)
-    attentions = [getattr(layer, "self_attn", None) for layer in skeleton.layers]
-    attention = next(filter(None, attentions))
     layer_rotaries = _rotaries(skeleton, layer_types, checkpoint.gguf.rope_divisors() if checkpoint.gguf else None)
     rotaries = tuple(dict.fromkeys(layer_rotaries))
+    hidden_size, heads = config.hidden_size, config.num_attention_heads
+    mlp_size = getattr(config, "intermediate_size", 0)  # A mixture of experts may have no dense MLP.
+
+    modules = [getattr(layer, "self_attn", None) for layer in skeleton.layers]
+    if not any(modules):
+        raise NotTuned("a model without attention")
+    sublayers = []
+    for layer, own_module in enumerate(modules):
+        module = own_module or next(filter(None, modules))  # A departure replaces a mixer that is not attention.
+        attention = Attention(
+            layer=layer,
+            hidden_size=hidden_size,
+            heads=heads,
+            kv_heads=heads // module.num_key_value_groups,
+            head_dim=module.head_dim,
+            scale=module.scaling,
+            rotary=rotaries.index(layer_rotaries[layer]),
+            window=getattr(module, "sliding_window", None),
+        )
+        mlp = MLP(mlp_size, _ACTIVATIONS[activation], layer=layer, hidden_size=hidden_size)
+        sublayers += [Sublayer((Branch(None, operation),)) for operation in (attention, mlp)]
+
     anchor = "embed_tokens.weight"
     prefix = next((name.removesuffix(anchor) for name in checkpoint.tensors if name.endswith(anchor)), "model.")
-    spec = DecoderSpec(
-        hidden_size=config.hidden_size,
-        intermediate_size=getattr(config, "intermediate_size", 0),  # A mixture of experts may have no dense MLP.
-        heads=config.num_attention_heads,
-        norm_eps=config.rms_norm_eps,
-        attention_scale=attention.scaling,
+    decoder = Decoder(
+        hidden_size=hidden_size,
+        vocab_size=config.vocab_size,
+        sublayers=tuple(sublayers),
+        norm=Norm("norm", hidden_size),
+        norm_eps=getattr(config, family.eps_setting),
         rotaries=rotaries,
-        layer_rotaries=tuple(map(rotaries.index, layer_rotaries)),
-        activation=_ACTIVATIONS[activation],
         tied_embeddings=not any(name.endswith("lm_head.weight") for name in checkpoint.tensors),
         weight_prefix=prefix,
         long_rope=_long_rope(checkpoint, config),
     )
-    windows = tuple(getattr(each, "sliding_window", None) for each in attentions)
-    shape = AttentionShape(windows, spec.heads, spec.heads // attention.num_key_value_groups, attention.head_dim)
-    return Draft(checkpoint, config, skeleton, spec, shape)
+    draft = Draft(checkpoint, config, skeleton, decoder)
+    return draft.with_norms(("input_layernorm", None), ("post_attention_layernorm", None))
 
 
 def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], divisors: tuple[float, ...] | None) -> list[Rotary]:

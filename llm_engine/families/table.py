@@ -1,13 +1,21 @@
-"""This is the table of architectures: the families that our own decoder runs, by their `model_type`."""
+"""The table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.families import dense, experts, gemma4, recurrent
+from llm_engine.families import dense, experts, gemma4, qwen3_5
 from llm_engine.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
 _GEMMA3_UNLESS = (_BIDIRECTIONAL, "attn_logit_softcapping")
-_QWEN3_5 = Family((recurrent.gated_delta, experts.experts), layer_types=recurrent.LAYER_TYPES)
+_GEMMA3 = (dense.gemma, dense.norms_add_one, dense.head_norms)
+_QWEN3_5 = Family((qwen3_5.gated_delta, experts.experts), layer_types=qwen3_5.LAYER_TYPES)
 _GEMMA4 = Family(
-    (gemma4.norms_and_scales, gemma4.wide_heads, gemma4.shared_kv, gemma4.layer_inputs, gemma4.experts_beside_mlp)
+    (
+        dense.gemma,
+        dense.head_norms,
+        gemma4.wide_heads,
+        gemma4.shared_kv,
+        gemma4.experts_beside_mlp,
+        gemma4.layer_inputs_and_factors,
+    )
 )
 
 FAMILIES = {
@@ -21,20 +29,20 @@ FAMILIES = {
     "phi3": Family((dense.phi3,)),
     "smollm3": Family((dense.layers_without_rotation,)),
     "granite": Family((dense.granite,)),
-    "olmo2": Family((dense.norms_on_outputs, dense.norms_across_heads)),
-    "olmo3": Family((dense.norms_on_outputs, dense.norms_across_heads)),
+    "olmo2": Family((dense.post_norms_only, dense.norms_across_heads)),
+    "olmo3": Family((dense.post_norms_only, dense.norms_across_heads)),
     "qwen2_moe": Family((experts.experts, experts.windows_by_layer_type)),
     "qwen3_moe": Family((experts.experts, dense.head_norms)),
     "mixtral": Family((experts.experts, experts.mixtral, dense.window_on_every_layer)),
     "olmoe": Family((experts.experts, dense.norms_across_heads), unless=("clip_qkv",)),
     "gpt_oss": Family((experts.experts, experts.gpt_oss)),
-    "gemma2": Family((dense.gemma,), unless=(_BIDIRECTIONAL,)),
-    "gemma3_text": Family((dense.gemma, dense.head_norms), unless=_GEMMA3_UNLESS),
-    "gemma3": Family((dense.gemma, dense.head_norms), unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
+    "gemma2": Family((dense.gemma, dense.norms_add_one, dense.attention_softcap), unless=(_BIDIRECTIONAL,)),
+    "gemma3_text": Family(_GEMMA3, unless=_GEMMA3_UNLESS),
+    "gemma3": Family(_GEMMA3, unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), _GEMMA4),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
-    "qwen3_next": Family((*_QWEN3_5.departures, recurrent.projections_by_head), layer_types=recurrent.LAYER_TYPES),
+    "qwen3_next": Family((*_QWEN3_5.departures, qwen3_5.projections_by_head), layer_types=qwen3_5.LAYER_TYPES),
 }

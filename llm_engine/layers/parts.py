@@ -1,43 +1,41 @@
-"""Every kind of layer is made of these parts. Their names are those of a checkpoint, as `decoder` explains."""
+"""The weights that every layer is made of.
+
+Names are those of Transformers, without the checkpoint's prefix and the final `.weight`.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
-from llm_engine.cache.layout import KVLayout
-from llm_engine.config import Activation, DecoderSpec, Shard
+from llm_engine.spec.activations import Activation
+from llm_engine.spec.formats import GROUP
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm has one weight for each of its `size` inputs."""
+    """An RMS norm, with one weight for each of its `size` inputs."""
 
     name: str
     size: int
 
-    def offset(self, spec: DecoderSpec) -> float:
-        """Return what is added to the checkpoint's values."""
-        return spec.norm_offset
-
 
 @dataclass(frozen=True)
 class Parameter(Norm):
-    """Any other small tensor is held as a norm's weight is: flat, in float32. Its name is whole, with any `.weight`."""
+    """Any other small tensor, held as a norm's weight is: flat, in float32. Its name is whole, with any `.weight`."""
 
     shape: tuple[int, ...]  # in the checkpoint
     rows: tuple[range, ...]  # the parts of its first dimension that a rank holds, one after another
 
     @classmethod
-    def cut(cls, name: str, shape: tuple[int, ...], rows: tuple[range, ...]) -> "Parameter":
+    def of(cls, name: str, shape: tuple[int, ...], *rows: range) -> "Parameter":
+        """Return these rows of a tensor, or all of it."""
+        rows = rows or (range(shape[0]),)
         return cls(name, sum(map(len, rows)) * math.prod(shape[1:]), shape, rows)
-
-    def offset(self, spec: DecoderSpec) -> float:
-        return 0.0
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A rank holds these rows and columns of one of the checkpoint's matrices, which are [outputs, inputs]."""
+    """The rows and columns that a rank holds of one of the checkpoint's matrices, which are [outputs, inputs]."""
 
     name: str
     outputs: range
@@ -66,35 +64,41 @@ class Linear:
 
     @property
     def outputs(self) -> int:
-        return sum(len(part.outputs) for part in self.parts) // (2 if self.activation else 1)
+        rows = sum(len(part.outputs) for part in self.parts)
+        return rows // 2 if self.activation else rows
 
 
-class Operation(Protocol):
-    """An operation is what a sublayer computes, such as attention or an MLP."""
+Weight = Norm | Linear
 
-    @property
-    def weights(self) -> tuple[Norm | Linear | None, ...]:
-        """Return its norms and linear layers, in the order in which a step reads them."""
+
+class GatedMLP(NamedTuple):
+    gate_up: Linear
+    out: Linear
 
 
 @dataclass(frozen=True)
-class LayerParts:
-    """This names the parts of one layer on one rank. The spec and the layout count only that rank's share."""
+class Shard:
+    """One rank among those of tensor parallelism. By default it is the whole model."""
 
-    index: int
-    spec: DecoderSpec
-    layout: KVLayout
-    shard: Shard
+    rank: int = 0
+    degree: int = 1
+    first_kv_head: int = 0
+    quantized: bool = False
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        """Return a norm, by default one over the residual stream."""
-        return Norm(f"layers.{self.index}.{name}", size or self.spec.hidden_size)
+    def heads(self, count: int) -> range:
+        """Return this rank's heads. With more ranks than heads, several hold the same one."""
+        first = count * self.rank // self.degree
+        return range(first, first + max(1, count // self.degree))
 
-    def split_by_output(self, name: str, outputs: range) -> Matrix:
-        """Return these rows of a matrix that reads the residual stream."""
-        return Matrix(f"layers.{self.index}.{name}", outputs, range(self.spec.hidden_size))
+    def columns(self, count: int, whole_groups: bool) -> range:
+        """Return this rank's columns of an MLP. Quantised weights can be cut only between groups."""
+        unit = GROUP if whole_groups and count >= self.degree * GROUP else 1
+        units = math.ceil(count / unit)
+        first = units * self.rank // self.degree * unit
+        end = units * (self.rank + 1) // self.degree * unit
+        return range(min(first, count), min(end, count))
 
-    def split_by_input(self, name: str, inputs: range) -> Linear:
-        """Return these columns of a matrix that writes to the residual stream. The ranks' results are summed."""
-        hidden = range(self.spec.hidden_size)
-        return Linear((Matrix(f"layers.{self.index}.{name}", hidden, inputs, adds_bias=self.shard.rank == 0),))
+
+def channels_of(heads: range, width: int, offset: int = 0) -> range:
+    """Return the rows of a matrix that these heads take, if each has `width` and the first head starts at `offset`."""
+    return range(offset + heads.start * width, offset + heads.stop * width)

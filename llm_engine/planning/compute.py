@@ -1,15 +1,15 @@
 """This module chooses how a model is computed: the device, the number formats and the attention backend."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 from llm_engine.backends.cpu.host import host_arithmetic
-from llm_engine.cache.layout import DType
-from llm_engine.config import Backend, DecoderSpec, EngineOptions
-from llm_engine.model_facts import AttentionShape, ModelFacts
+from llm_engine.backends.cuda.support import graph_obstacle, unsupported_feature
+from llm_engine.cache.spec import DType
+from llm_engine.config import Backend, EngineOptions
+from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
 from llm_engine.spec.errors import StartError
@@ -17,13 +17,6 @@ from llm_engine.spec.errors import StartError
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
-# A model that has one of these runs on the plain torch decoder, since the fused one lacks it.
-_BEYOND_FUSED: dict[str, Callable[[DecoderSpec, AttentionShape], object]] = {
-    "recurrent layers": lambda spec, shape: spec.recurrent_layers,
-    "attention sinks": lambda spec, shape: spec.attention_sinks,
-    "gated attention": lambda spec, shape: spec.gated_attention,
-    "the layers of Gemma 4": lambda spec, shape: spec.value_norm,
-}
 
 
 @dataclass(frozen=True)
@@ -59,8 +52,8 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
         arithmetic += f"/triton-{_installed('triton')}/{_TRITON_KERNEL_VERSION}"
         if max(options.prefill_tp, options.decode_tp) > 1 and not options.enforce_eager:
             notes.append("Workers with tensor parallelism run without CUDA graphs, as with --enforce-eager.")
-        elif facts.decoder and facts.decoder.experts and not options.enforce_eager:
-            notes.append("A mixture of experts runs without CUDA graphs, with separate products for each expert.")
+        elif facts.decoder and not options.enforce_eager and (note := graph_obstacle(facts.decoder)):
+            notes.append(note)
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
     return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 
@@ -100,7 +93,7 @@ def _backend(
         notes.append(f"The model runs in plain torch, with the slow `reference` backend: {obstacles['triton']}.")
         return "reference"
     # Through Transformers, flash-attn would decode too, and a window keeps it off its fast path for that.
-    slow_decode = facts.decoder is None and any(facts.attention.layer_windows)
+    slow_decode = facts.decoder is None and any(kv.window for kv in facts.layout.kv.values())
     return "triton" if obstacles["flash"] or slow_decode else "flash"
 
 
@@ -108,15 +101,14 @@ def _triton_obstacle(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu])
     """Say why the Triton kernels cannot be used, or return None if they can."""
     if options.kv_cache_dtype == "int8":
         return "the GPU kernels cannot read the pages of --kv-cache-dtype int8"
-    for feature, is_in in _BEYOND_FUSED.items():
-        if facts.decoder and is_in(facts.decoder, facts.attention):
-            return f"the GPU kernels do not cover {feature}"
-    if facts.attention.head_dim > 256:
-        return f"the GPU kernels take head sizes up to 256, not {facts.attention.head_dim}"
     if any(gpu.generation < _AMPERE for gpu in gpus):
         return "the GPU kernels need an Ampere GPU or a later one"
     if _installed("triton") is None:
         return "Triton is not installed, although a CUDA build of torch for Linux brings it"
+    if facts.decoder and (feature := unsupported_feature(facts.decoder)):
+        return f"the GPU kernels do not cover {feature}"
+    if (head_dim := facts.layout.page.head_dim) > 256:
+        return f"the GPU kernels take head sizes up to 256, not {head_dim}"
     return None
 
 
@@ -124,8 +116,8 @@ def _flash_obstacle(facts: ModelFacts, dtype: DType) -> str | None:
     """Say why flash-attn cannot be used, or return None if it can."""
     if dtype == "float32":
         return "flash-attn needs --dtype bfloat16 or float16"
-    if facts.attention.head_dim % 8:
-        return f"flash-attn takes head sizes that are multiples of 8, not {facts.attention.head_dim}"
+    if (head_dim := facts.layout.page.head_dim) % 8:
+        return f"flash-attn takes head sizes that are multiples of 8, not {head_dim}"
     # Later generations install a module of the same name, with another interface.
     if (found := _installed("flash-attn")) is None:
         return "flash-attn 2 is not installed; install clusterctl[flash]"

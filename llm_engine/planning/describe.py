@@ -9,11 +9,11 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from transformers import __version__ as transformers_version
 
 from llm_engine.backends.transformers import load_config
-from llm_engine.cache.layout import DTYPE_BYTES, DType
+from llm_engine.cache.spec import DTYPE_BYTES, DType
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.families import FAMILIES, NotTuned, draft_decoder, read_decoder
-from llm_engine.model_facts import AttentionShape, ModelFacts
+from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention, probe_without_weights
 from llm_engine.planning.sizing import check_weights_fit
@@ -38,12 +38,12 @@ def describe_config(checkpoint: Checkpoint) -> ModelFacts:
         config = _checked_config(checkpoint)
         text = config.get_text_config()
         try:
-            draft = draft_decoder(checkpoint, config)
-            decoder, attention, reason = draft.spec, draft.shape, None
+            decoder, reason = draft_decoder(checkpoint, config).decoder, None
         except NotTuned as error:
             _check_fallback(checkpoint, config, error)
-            decoder, attention, reason = None, AttentionShape((), 1, 1, 0), str(error)
-        return ModelFacts(decoder, reason, attention, text.vocab_size, _context(text)[0], 0, "float32", ())
+            decoder, reason = None, str(error)
+        heads, caches = (decoder.query_heads, decoder.caches) if decoder else (1, ())
+        return ModelFacts(decoder, reason, heads, caches, text.vocab_size, _context(text)[0], 0, "float32", ())
 
 
 @contextmanager
@@ -63,10 +63,10 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     config = _checked_config(checkpoint)
     text = config.get_text_config()
     try:
-        (decoder, attention), reason = read_decoder(checkpoint, config), None
+        decoder, reason = read_decoder(checkpoint, config), None
     except NotTuned as error:
         _check_fallback(checkpoint, config, error)
-        decoder, attention, reason = None, None, str(error)
+        decoder, reason = None, str(error)
     prefix = decoder.weight_prefix if decoder else ""
     tied = decoder is not None and decoder.tied_embeddings
     tensors = {
@@ -77,13 +77,17 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     widened = _ROUTERS if checkpoint.gguf else ()
     dtype = _stored_dtype(checkpoint.name, {name: each for name, each in tensors.items() if not name.endswith(widened)})
     parameters = sum(prod(header.shape) for header in tensors.values())
-    if attention is None:
+    if decoder:
+        heads, caches = decoder.query_heads, decoder.caches
+    else:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
-        attention = probe_attention(checkpoint, dtype)
+        heads, caches = probe_attention(checkpoint, dtype)
     context_tokens, notes = _context(text)
     notes = () if decoder and decoder.long_rope else notes  # The planner says which of its rotations is taken.
     formats = {decoder_name(name, prefix): header.format for name, header in tensors.items() if header.format}
-    return ModelFacts(decoder, reason, attention, text.vocab_size, context_tokens, parameters, dtype, notes, formats)
+    return ModelFacts(
+        decoder, reason, heads, caches, text.vocab_size, context_tokens, parameters, dtype, notes, formats
+    )
 
 
 def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
@@ -122,7 +126,7 @@ def _check_fallback(checkpoint: Checkpoint, config: PreTrainedConfig, error: Not
     if _STATEFUL_LAYERS.intersection(layer_types):
         raise StartError(
             f"{checkpoint.name} has state-space or recurrent layers, which only the tuned decoder supports, and "
-            f"that does not cover {error}; use Qwen3.5, Qwen3-Next or a model with attention only"
+            f"that does not cover {error}; use a family that it lists, or a model with attention only"
         ) from error
     if checkpoint.settings.get("quantization_config") or checkpoint.quantized or checkpoint.gguf:
         raise StartError(

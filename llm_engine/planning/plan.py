@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from llm_engine.cache.layout import DTYPE_BYTES, KVCacheDType
+from llm_engine.cache.layout import KVCacheDType, KVLayout
+from llm_engine.cache.spec import DTYPE_BYTES
 from llm_engine.checkpoint.files import Checkpoint, IsAdapterError
 from llm_engine.checkpoint.generation_config import (
     decoding_notes,
@@ -16,13 +17,13 @@ from llm_engine.checkpoint.generation_config import (
 from llm_engine.checkpoint.quantization.quantize import QUANTIZER_VERSION
 from llm_engine.checkpoint.source.find import fetch_tokenizer
 from llm_engine.config import Backend, EngineConfig, EngineOptions, InstructionSet, Quantization
+from llm_engine.fingerprint import fingerprint
 from llm_engine.model_facts import ModelFacts
-from llm_engine.parallel.sharding import rank_layout
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.download import check_options_suit, find_checkpoint
-from llm_engine.planning.facts import fingerprint, model_facts
+from llm_engine.planning.facts import model_facts
 from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.long_rope import choose_rotation
@@ -152,13 +153,13 @@ def _plan(
     quantizer_version = None if facts.weight_formats == stored.weight_formats else QUANTIZER_VERSION
     degrees = options.prefill_tp, options.decode_tp
     compute = choose_compute(options, facts, gpus, workers)
-    layout = facts.attention.layout(compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
+    layout = KVLayout(facts.caches, compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
     rank_bytes = {n: rank_weight_bytes(options.model, facts, compute.weight_dtype, n) for n in {1, *degrees}}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
     needs = MemoryNeeds(
         model=options.model,
-        layout=rank_layout(layout, min(degrees)),
+        layout=layout.split(min(degrees)),
         weight_bytes=max(rank_bytes[min(degrees)]),
         shared_weight_bytes=sum(sum(rank_bytes[n]) for n in set(degrees)) if maps_weights else None,
         vocab_size=facts.vocab_size,

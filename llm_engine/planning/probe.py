@@ -5,16 +5,15 @@ A config does not tell this reliably: each model reads its own settings in its o
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, PreTrainedConfig
 
 from llm_engine.backends.transformers import empty_transformers_model, load_transformers_model, run_with_attention
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import KV, DType
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.model_facts import AttentionShape
 from llm_engine.spec.errors import StartError
 
 _NAME = "clusterctl_probe"
@@ -22,11 +21,16 @@ _TOKENS = 8
 _TOLERANCE = 0.02  # of the logits' norm; above the rounding of 16 bits
 
 
+class ProbedAttention(NamedTuple):
+    query_heads: int
+    caches: tuple[KV, ...]  # for each call of attention
+
+
 class _Unsupported(Exception):
     """The message completes the sentence "The model ..."."""
 
 
-def probe_attention(checkpoint: Checkpoint, dtype: DType) -> AttentionShape:
+def probe_attention(checkpoint: Checkpoint, dtype: DType) -> ProbedAttention:
     """Return the shape of the model's attention, or raise `StartError` if ours cannot reproduce it."""
     AttentionMaskInterface.register(_NAME, _mask)
     model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
@@ -56,19 +60,19 @@ def _refusal(checkpoint: Checkpoint, error: _Unsupported) -> StartError:
 
 
 @torch.inference_mode()
-def _probe(model: Any, **more: Tensor) -> AttentionShape:
+def _probe(model: Any, **more: Tensor) -> ProbedAttention:
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise _Unsupported(f"has layers of the type {min(others)}")
 
-    def run(order: Tensor) -> tuple[Tensor, list[AttentionShape]]:
-        layers: list[AttentionShape] = []
+    def run(order: Tensor) -> tuple[Tensor, list[tuple[int, KV]]]:
+        layers: list[tuple[int, KV]] = []
         token_ids = (order + 1) * (config.vocab_size // (2 * _TOKENS))
         return run_with_attention(model, partial(_attend, layers), token_ids, order, **more).float(), layers
 
     order = torch.arange(_TOKENS)
     logits, layers = run(order)
-    shapes = {(layer.heads, layer.kv_heads, layer.head_dim) for layer in layers}
+    shapes = {(heads, kv.kv_heads, kv.head_dim) for heads, kv in layers}
     if not shapes:
         raise _Unsupported("has no attention or a kind of its own, such as ALiBi")
     if len(shapes) > 1:
@@ -79,7 +83,7 @@ def _probe(model: Any, **more: Tensor) -> AttentionShape:
     difference = (run(shuffled)[0] - logits[shuffled]).norm(dim=-1) / logits[shuffled].norm(dim=-1)
     if difference.median() > _TOLERANCE:
         raise _Unsupported("mixes or places its tokens outside attention")
-    return AttentionShape(tuple(layer.layer_windows[0] for layer in layers), *shapes.pop())
+    return ProbedAttention(layers[0][0], tuple(kv for _, kv in layers))
 
 
 def _mask(
@@ -95,9 +99,9 @@ def _mask(
 
 
 def _attend(
-    layers: list[AttentionShape], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    layers: list[tuple[int, KV]], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> Tensor:
-    """Check one layer's call and add its shape to `layers`."""
+    """Check one layer's call and add its query heads and its cache to `layers`."""
     if not hasattr(mask, "window"):
         raise _Unsupported("builds its own attention mask, as for ALiBi")
     if options.get("s_aux") is not None:
@@ -108,6 +112,6 @@ def _attend(
     tokens, heads, head_dim = q.shape
     if k.shape != v.shape or k.shape[::2] != (tokens, head_dim):
         raise _Unsupported("has keys and values of different sizes, as in latent attention")
-    layers.append(AttentionShape((mask.window,), heads, k.shape[1], head_dim))
+    layers.append((heads, KV(k.shape[1], head_dim, mask.window)))
     # Any function of one token's own query, key and value will do.
     return q.tanh() + (k.tanh() + v).repeat_interleave(heads // k.shape[1], dim=1)

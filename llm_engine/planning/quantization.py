@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import replace
 from math import prod
 
-from llm_engine.cache.layout import DTYPE_BYTES, DType
+from llm_engine.cache.spec import DTYPE_BYTES, DType
 from llm_engine.checkpoint.quantization.quantize import choose_formats
 from llm_engine.checkpoint.quantization.quantized import cut_format
 from llm_engine.config import EngineOptions
-from llm_engine.layers.graph import Linear, Matrix, Norm
+from llm_engine.layers.parts import Linear, Matrix, Norm
 from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import rank_decoder
 from llm_engine.spec.errors import StartError

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from llm_engine.cache.layout import DTYPE_BYTES, KVLayout
+from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import DTYPE_BYTES
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import Matrix, decoder_of
-from llm_engine.layers.moe.spec import MixtureOfExperts
+from llm_engine.layers.parts import Matrix
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import format_size
 
@@ -103,6 +103,5 @@ def active_weight_bytes(config: EngineConfig) -> int:
         stored = config.weight_formats.get(part.name)
         return stored.row_bytes(len(part.inputs)) if stored else len(part.inputs) * DTYPE_BYTES[config.weight_dtype]
 
-    operations = (sublayer.operation for sublayer in decoder_of(config).sublayers)
-    idle = (linear for each in operations if isinstance(each, MixtureOfExperts) for linear in each.idle_weights)
+    idle = (linear for operation in config.decoder.operations for linear in operation.idle_weights)
     return config.weight_bytes - sum(len(part.outputs) * row_bytes(part) for linear in idle for part in linear.parts)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from llm_engine.cache.layout import DTYPE_BYTES, DType
+from llm_engine.cache.spec import DTYPE_BYTES, DType
 
 GROUP = 32
 """Activations are quantised in groups of this many inputs, and weights are packed in the same groups."""

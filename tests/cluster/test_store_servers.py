@@ -12,20 +12,22 @@ import pytest
 from cluster.stores.servers import plan_stores
 from kv_store import StoreSpec
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
 from tests.support.clusters import wait_until
 from tests.support.stores import PASSWORD, ValkeyNode, free_port, require, running_store
 
-CONFIG = SimpleNamespace(layout=KVLayout((None,) * 2, kv_heads=2, head_dim=16, dtype="float32"), max_model_len=2048)
-LLAMA_8B = SimpleNamespace(layout=KVLayout((None,) * 32, 8, 128, "bfloat16"), max_model_len=131_072)
+CONFIG = SimpleNamespace(layout=KVLayout((KV(2, 16),) * 2, "float32"), max_model_len=2048)
+LLAMA_8B = SimpleNamespace(layout=KVLayout((KV(8, 128),) * 32, "bfloat16"), max_model_len=131_072)
 LAUNCHER = """
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Stub
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from cluster.stores.servers import plan_stores
-config = Stub(layout=KVLayout((None,), 1, 64, "float32"), max_model_len=2048)
+config = Stub(layout=KVLayout((KV(1, 64),), "float32"), max_model_len=2048)
 (store,) = plan_stores([sys.argv[1]], None, config, Path(sys.argv[2]), None)
 store.start()
 print(store.spec.url, flush=True)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kv_store.chunk_format import check, payload_of, stored_bytes, write_header
 from kv_store.keys import chunk_key, name_chunks
 from llm_engine.cache.layout import KVLayout, Roi
+from llm_engine.cache.spec import KV
 from llm_engine.spec.chain import TokenChain
 
 KEY = bytes(range(32))
@@ -31,7 +32,7 @@ def test_the_bytes_of_version_1_never_change():
 def test_keys_never_change():
     fields = struct.pack("<5I", 1, 64, 128, 0, 3)
     assert chunk_key("model", KEY, Roi(1, 64, 128), (0, 3)) == sha256(fields + KEY + b"model").digest()
-    layout = KVLayout((None,), kv_heads=2, head_dim=8, dtype="float32")
+    layout = KVLayout((KV(kv_heads=2, head_dim=8),), "float32")
     (chunk,) = name_chunks("model", layout, TokenChain(range(70), "salt"), Roi(0, 64, 70))
     assert chunk.key.hex() == "d968be5f4181339c8521be8c49fc5e01e8d5482ff451990c191272926b7ab7ff"
 

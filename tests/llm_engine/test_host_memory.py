@@ -3,11 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.planning.host_memory import STORE_HEADROOM, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.sizing import CPU_PROCESS_BYTES, GIB, MIB, MemoryNeeds
 from llm_engine.spec.errors import StartError
 
-LAYOUT = KVLayout((None,) * 24, kv_heads=32, head_dim=64, dtype="bfloat16")  # of SmolLM2-1.7B
+LAYOUT = KVLayout((KV(kv_heads=32, head_dim=64),) * 24, "bfloat16")  # of SmolLM2-1.7B
 OTHERS = OtherParts(GIB, 0, 1)
 
 

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from llm_engine.cache.allocator import BlockAllocator
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import SequenceGroup
@@ -223,14 +224,14 @@ def test_blank_blocks_go_first_and_then_tails_before_heads():
 
 
 def test_uneven_layer_counts_are_padded():
-    layout = KVLayout((8, 8, None, 8, 8, None, 8), 2, 4, "bfloat16")
+    layout = KVLayout(tuple(KV(2, 4, window) for window in (8, 8, None, 8, 8, None, 8)), "bfloat16")
     assert [group.layers for group in layout.groups] == [(2, 5), (0, 1), (3, 4), (6,)]
     assert layout.padded_layers == 1
 
 
 def test_a_hybrid_pool_takes_over_four_and_a_half_times_the_long_requests():
     def reservations(windows):
-        layout = KVLayout(windows, 3, 64, "bfloat16")
+        layout = KVLayout(tuple(KV(3, 64, window) for window in windows), "bfloat16")
         scheduler = Scheduler(fake_config(windows, num_blocks=(2 << 30) // layout.block_bytes))
         return sum(bool(scheduler.reserve(TokenChain([i] * 4096), 4096, imminent=False)) for i in range(150))
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from llm_engine.cache.layout import KVLayout
-from llm_engine.cache.spec import StateShape
+from llm_engine.cache.spec import KV, State, StateTensor
 from llm_engine.config import EngineConfig
 from llm_engine.sampling.sampler import Draw, SamplerState
 from llm_engine.sampling.sampler import sample as sample_on_host
@@ -26,8 +26,10 @@ def fake_config(
     windows=(None,), num_blocks=64, token_budget=64, max_num_seqs=8, block_size=16, prefix_cache=True, snapshot_tokens=0
 ):
     """With `snapshot_tokens`, the model has three recurrent layers too, and that is the grid of their snapshots."""
-    state = StateShape(3, 1, 1, 2, 2, 2, max(snapshot_tokens, block_size)) if snapshot_tokens else None
-    layout = KVLayout(tuple(windows), kv_heads=2, head_dim=1, dtype="float32", block_size=block_size, state=state)
+    caches = [KV(kv_heads=2, head_dim=1, window=window) for window in windows]
+    if snapshot_tokens:
+        caches += [State(2, (StateTensor("hash", (10,)),), max(snapshot_tokens, block_size))] * 3
+    layout = KVLayout(tuple(caches), "float32", block_size)
     return EngineConfig(
         model="fake",
         folder="",

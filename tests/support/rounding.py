@@ -14,7 +14,7 @@ from llm_engine.backends.cpu.host import instructions_for
 from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.cache.layout import hadamard_size
 from llm_engine.checkpoint.weights import open_weights
-from llm_engine.layers.graph import Matrix, decoder_of
+from llm_engine.layers.parts import Matrix
 
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
 _NEAR_TIE = 3e-4  # The errors of float32 can carry a value this far, on the scale of its 8-bit code.
@@ -63,7 +63,7 @@ class RoundedModel(TorchFunctionMode):
         unmatched = set(config.weight_formats)
         for parameter, name, values in self._quantized_parts():
             unmatched.discard(name)
-            matrix = open_weights(config).matrix(Matrix(name, *map(range, decoder_of(config).shapes()[name])))
+            matrix = open_weights(config).matrix(Matrix(name, *map(range, config.graph.shapes()[name])))
             self._matrices[parameter.untyped_storage().data_ptr()] = matrix
             if config.quantizer_version:
                 held = torch.from_numpy(matrix.dequantize())

@@ -31,6 +31,7 @@ from kv_store import Item, StoreError, StoreSpec
 from kv_store.connectors.vineyard_ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 
 KINDS = ("vineyard", "valkey", "file")
 with suppress(ImportError):  # The tests of a GPU use a folder store, and run without this package.
@@ -131,7 +132,7 @@ def valkey_client(store):
 
 def planned_store(text, password=None):
     """Return the tier that `--store text` gives."""
-    config = SimpleNamespace(layout=KVLayout((None,), 1, 64, "float32"), max_model_len=2048)
+    config = SimpleNamespace(layout=KVLayout((KV(1, 64),), "float32"), max_model_len=2048)
     return plan_stores([text], 64 << 20, config, Path("/tmp/unused"), password)[0]
 
 

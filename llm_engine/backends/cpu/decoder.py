@@ -1,6 +1,6 @@
 """On the tuned CPU path, the decoder is a list of compiled kernels, which one native call runs at each step."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -11,18 +11,11 @@ from llm_engine.backends.base import AllReduce
 from llm_engine.backends.cpu.attention.rotary import find_angles
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.products.lora_layers import LoraLinearLayers
-from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
-from llm_engine.backends.cpu.workspace import PartialSum, Workspace, attention_kernels, mlp_kernels
+from llm_engine.backends.cpu.workspace import Kernels, PartialSum, Workspace
 from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.config import EngineConfig
-from llm_engine.layers.gated_delta.cpu import gated_delta_kernels
-from llm_engine.layers.gated_delta.spec import GatedDelta
-from llm_engine.layers.graph import Attention, DenseMLP, Sublayer, decoder_of
-from llm_engine.layers.layer_inputs.cpu import input_gate_kernels, layer_inputs_kernels, shared_attention_kernels
-from llm_engine.layers.layer_inputs.spec import LayerInputGate, SharedAttention
-from llm_engine.layers.moe.cpu import experts_kernels
-from llm_engine.layers.moe.spec import MixtureOfExperts
+from llm_engine.layers.operation import implementation
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.sampler import LogitTask, sample
 from llm_engine.sampling.selection import Floats
@@ -31,14 +24,6 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
 Segments = list[tuple[Program, PartialSum]]
-_KERNELS: dict[type, Callable[[Workspace, Any, Rows], Iterator[Call | PartialSum]]] = {  # by the kind of operation
-    Attention: attention_kernels,
-    GatedDelta: gated_delta_kernels,
-    DenseMLP: mlp_kernels,
-    MixtureOfExperts: experts_kernels,
-    SharedAttention: shared_attention_kernels,
-    LayerInputGate: input_gate_kernels,
-}
 
 
 def prepare(config: EngineConfig) -> None:
@@ -49,15 +34,14 @@ def prepare(config: EngineConfig) -> None:
 
 
 class CompiledDecoder:
-    """This is a `Model`. As one rank of several, it runs the list in segments, and sums over the ranks between them."""
+    """A `Model`. As one rank of several, it runs the list in segments, and sums over the ranks between them."""
 
     def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
-        assert config.decoder is not None, "this model runs through Transformers"
-        self._config, self._spec, self._decoder = config, config.decoder, decoder_of(config)
-        self._space = space = Workspace(config, self._spec)
+        self._config, self._decoder = config, config.graph
+        self._space = space = Workspace(config)
         self._step, self.kv = space.step, space.step.kv
         # An embedding model gives its last hidden states in place of logits.
-        self._outputs = self._spec.hidden_size if config.pooling else config.vocab_size
+        self._outputs = self._decoder.hidden_size if config.pooling else config.vocab_size
         self._logits = space.buffers.get("logits", np.float32, self._outputs)
 
         self._all_reduce = all_reduce
@@ -92,7 +76,7 @@ class CompiledDecoder:
         assert self._space.states
         self._team.run(self._space.states.load_accepted(counts))
         if self._all_reduce:  # The ranks meet, for the states may be published next.
-            self._all_reduce(self._space.delta[:1, : self._spec.hidden_size])
+            self._all_reduce(self._space.delta[:1, : self._decoder.hidden_size])
 
     def drop_adapters(self, adapter_ids: Collection[str]) -> None:
         open_adapter.cache_clear()
@@ -121,65 +105,54 @@ class CompiledDecoder:
                 calls = []
         return segments, Program(calls)
 
-    def _kernels(self) -> Iterator[Call | PartialSum]:
+    def _kernels(self) -> Kernels:
         """Yield the kernels in order, with a mark wherever the ranks sum their results."""
-        decoder, space, step = self._decoder, self._space, self._step
+        decoder, space = self._decoder, self._space
         yield from self._inputs()
-        if decoder.layer_inputs:
-            yield from layer_inputs_kernels(space, decoder.layer_inputs)
-        previous, rows = None, step.every
-        last_to_store = decoder.layers[-1 - len(self._spec.kv_sources)].mixer
+        rows = self._step.every
+        last_with_cache = [operation for operation in decoder.operations if operation.cache][-1]
+        branch_sum = space.buffers.get("sum of branches", np.float32, decoder.hidden_size)
+        addition: dict[str, Any] = {}  # A sublayer's result is added by the kernel that norms the next one's input.
         for sublayer in decoder.sublayers:
-            yield from self._add_and_norm(rows, previous, space.norm_weight(sublayer.input_norm), space.normed)
-            if sublayer is last_to_store:  # Once all KV is written, a token matters only if its logits are wanted.
-                rows = step.wanted
-            yield from _KERNELS[type(sublayer.operation)](space, sublayer.operation, rows)
-            if sublayer.summed:
-                yield PartialSum(rows.count, space.delta[:, : self._spec.hidden_size])
-            previous = sublayer
+            for branch in sublayer.branches:
+                operation = branch.operation
+                yield space.add_norm(rows, space.residual, space.normed, space.vector(branch.input_norm), **addition)
+                addition = {}
+                if operation is last_with_cache:  # Once all KV is written, only the tokens that need logits matter.
+                    rows = self._step.wanted
+                yield from implementation(type(operation), "cpu").kernels(operation, space, rows)
+                if not operation.replicated:
+                    yield PartialSum(rows.count, space.delta[:, : decoder.hidden_size])
+                output_weight = space.vector(branch.output_norm)
+                if branch is not sublayer.branches[0]:
+                    yield space.add_norm(rows, branch_sum, space.delta, delta=space.delta, delta_weight=output_weight)
+                elif sublayer.joint_norm:
+                    yield space.add_norm(rows, space.delta, branch_sum, output_weight)
+            addition = {
+                "delta": space.delta,
+                "delta_weight": space.vector(sublayer.joint_norm or branch.output_norm),
+                "delta_scale": sublayer.scale,
+                "factor": space.vector(sublayer.factor),
+            }
         weight = space.weights[decoder.norm.name]
         if decoder.head and self._config.pooling:
-            yield from self._add_and_norm(rows, previous, weight, self._logits)
+            yield space.add_norm(rows, space.residual, self._logits, weight, **addition)
         elif decoder.head:
-            yield from self._add_and_norm(rows, previous, weight * self._spec.logit_scale, space.normed)
+            yield space.add_norm(rows, space.residual, space.normed, weight * decoder.logit_scale, **addition)
             yield from space.linears.multiply(
-                decoder.head, rows.count, space.normed, self._logits, self._spec.logit_softcap
+                decoder.head, rows.count, space.normed, self._logits, decoder.logit_softcap
             )
 
-    def _inputs(self) -> Iterator[Call]:
-        spec, step = self._spec, self._step
+    def _inputs(self) -> Kernels:
+        """Yield the kernels that plan the step, embed its tokens, find their angles, and run the preludes."""
+        decoder, space, step = self._decoder, self._space, self._step
         yield step.plan
-        yield self._space.linears.embed(
-            self._decoder.embedding, step.every.count, step.token_ids, spec.embedding_scale, self._space.residual
+        yield space.linears.embed(
+            decoder.embedding, step.every.count, step.token_ids, decoder.embedding_scale, space.residual
         )
-        for rotary, angles in zip(spec.rotaries, self._space.angles, strict=True):
-            yield Call(
-                find_angles,
-                self._space.isa,
-                rows=step.every.count,
-                positions=step.positions,
-                frequencies=np.array(rotary.inverse_frequencies, np.float32),
-                scale=rotary.scale,
-                out=angles,
-            )
-
-    def _add_and_norm(
-        self, rows: Rows, previous: Sublayer | None, weight: np.ndarray | None, out: np.ndarray
-    ) -> Iterator[Call]:
-        """Yield the kernels that add the previous sublayer's result to the residual stream, and norm the sum."""
-        space, addition = self._space, dict[str, object]()
-        if previous:
-            held = space.buffers.get("held", np.float32, self._spec.hidden_size)
-            delta_weight = space.norm_weight(previous.output_norm)
-            if previous.joint_norm:
-                yield space.add_norm(rows, held, space.delta, delta=space.delta, delta_weight=delta_weight)
-                delta_weight = space.norm_weight(previous.joint_norm)
-            if previous.held:
-                yield space.add_norm(rows, space.delta, held, delta_weight)
-            else:
-                addition = {"delta": space.delta, "delta_weight": delta_weight}
-                addition |= {
-                    "delta_scale": self._spec.residual_scale,
-                    "factor": space.norm_weight(previous.stream_factor),
-                }
-        yield space.add_norm(rows, space.residual, out, weight, **addition)
+        for rotary, angles in zip(decoder.rotaries, space.angles, strict=True):
+            frequencies = np.array(rotary.inverse_frequencies, np.float32)
+            arrays = {"positions": step.positions, "frequencies": frequencies, "out": angles}
+            yield space.call(find_angles, step.every, **arrays, scale=rotary.scale)
+        for prelude in decoder.preludes:
+            yield from implementation(type(prelude), "cpu").prelude_kernels(prelude, space)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import DType
 from llm_engine.spec.errors import StartError
 
 KERNEL_VERSION = 1

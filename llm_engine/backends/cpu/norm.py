@@ -5,15 +5,14 @@ from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import Value, ceil_div, minimum
 from llm_engine.backends.cpu.functions import inverse_rms
 from llm_engine.backends.cpu.host import Instructions
-
-TASK_ROWS = 8
+from llm_engine.backends.cpu.rows import TASK_ROWS, token_of
 
 
 def add_norm(
     isa: Instructions,
     task: Value,
     rows: Array,
-    picks: Array | None,
+    row_indices: Array | None,
     residual: Array,
     delta: Array | None,
     delta_weight: Array | None,
@@ -26,12 +25,12 @@ def add_norm(
 ) -> None:
     """Add `delta` to the residual, normed first if it has a weight, and then write the sum's norm to `out`.
 
-    `factor` multiplies the sum, and without a `weight`, `out` gets the sum itself. With `picks`, row i of `delta` and
-    `out` belongs to row `picks[i]` of the residual.
+    `factor` multiplies the sum, and without a `weight`, `out` gets the sum itself. Row i of `delta` and `out`
+    belongs to row `row_indices[i]` of the residual.
     """
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
-        stream = residual[row if picks is None else picks[row].load()]
+        stream = residual[token_of(row, row_indices)]
         if delta is not None:
             if delta_weight is not None:
                 normalise(isa, delta[row], delta_weight, delta[row], size, eps)

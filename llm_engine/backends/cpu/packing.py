@@ -16,12 +16,13 @@ from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import HUGE_PAGE_BYTES, pad
 from llm_engine.backends.cpu.products.blocks import pack_panels
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
-from llm_engine.checkpoint.weights import Weights, open_weights
-from llm_engine.config import DecoderSpec, EngineConfig
+from llm_engine.checkpoint.reader import Weights
+from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import cached_bytes, write_label
-from llm_engine.layers.graph import Linear, Norm, decoder_of
+from llm_engine.layers.parts import Linear, Norm
 from llm_engine.spec.formats import WeightFormat
 
 if TYPE_CHECKING:
@@ -31,17 +32,18 @@ PACKING_VERSION = 2
 _BAND_PANELS = 512
 
 
-def packed_weights(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> dict[str, np.ndarray]:
+def packed_weights(isa: Instructions, config: EngineConfig) -> dict[str, np.ndarray]:
     """Return read-only arrays by the names of the decoder's weights. Only the call that packs them needs torch."""
-    name = packed_name(isa, config, spec)
-    arrays = cached_arrays(name, lambda: _pack(isa, config, spec))
+    name = packed_name(isa, config)
+    arrays = cached_arrays(name, lambda: _pack(isa, config))
     write_label(name, f"{config.model} in {config.quantization if config.weight_formats else config.weight_dtype}")
     return arrays
 
 
-def packed_name(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> str:
+def packed_name(isa: Instructions, config: EngineConfig) -> str:
     """Return the name of the packed weights in the disk cache."""
-    shaping = (spec.weight_prefix, spec.norm_offset, list(decoder_of(config).weights()), config.weight_formats)
+    decoder = config.graph
+    shaping = (decoder.weight_prefix, decoder.norm_offset, list(decoder.weights()), config.weight_formats)
     identity = (PACKING_VERSION, config.weights_id, config.weight_dtype, config.quantizer_version, isa.panel, shaping)
     return f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
 
@@ -84,15 +86,17 @@ def _serialise(arrays: Iterator[tuple[str, np.ndarray]]) -> Iterator[bytes]:
     yield bytes(pending) + json.dumps(index).encode() + (written + len(pending)).to_bytes(8, "little")
 
 
-def _pack(isa: Instructions, config: EngineConfig, spec: DecoderSpec) -> Iterator[tuple[str, np.ndarray]]:
+def _pack(isa: Instructions, config: EngineConfig) -> Iterator[tuple[str, np.ndarray]]:
     """The arrays come in the order of their use, so that prefetching past the end of one begins on the next."""
-    weights, decoder = open_weights(config), decoder_of(config)
+    weights, decoder = open_weights(config), config.graph
+    tables = [table for prelude in decoder.preludes for table in prelude.tables]
     for each in decoder.weights():
         if isinstance(each, Norm):
-            yield each.name, weights.norm(each).numpy() + each.offset(spec)
-        elif decoder.layer_inputs and each is decoder.layer_inputs.embedding:
-            # This table is half of its model, and packing holds several copies, so it is packed in bands.
-            [table], rows = each.parts, _BAND_PANELS * isa.panel
+            yield each.name, weights.norm(each).numpy() + decoder.offset_of(each)
+        elif each in tables:
+            # Such a table can be half of its model, and packing holds several copies, so it is packed in bands.
+            [table] = each.parts
+            rows = _BAND_PANELS * isa.panel
             for start in table.outputs[::rows]:
                 band = Linear((replace(table, outputs=table.outputs[start : start + rows]),))
                 yield from pack_linear(isa, band, weights, config.weight_dtype)

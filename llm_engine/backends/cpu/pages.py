@@ -33,7 +33,8 @@ from llm_engine.backends.cpu.functions import reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up, zeros
 from llm_engine.backends.cpu.state_pages import PagedState
-from llm_engine.cache.layout import SCALE_BYTES, KVLayout
+from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV, SCALE_BYTES
 from llm_engine.spec.batch import Ints
 
 BLOCK = 16
@@ -96,7 +97,7 @@ class PagedKV:
         if layout.block_size != BLOCK:
             raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {layout.block_size}")
         self._isa, self._layout = isa, layout
-        count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout)
+        count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout.page)
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
         spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
         self._memory = spaced
@@ -107,12 +108,14 @@ class PagedKV:
             self.read(group, np.empty(0, np.int32), range(0), memoryview(bytearray()))
             self.write(group, np.empty(0, np.int32), range(0), memoryview(b""))
 
-    def _row_size(self, layout: KVLayout) -> int:
-        return round_up(layout.head_dim, self._isa.lanes) + SCALE_BYTES * layout.int8
+    def _row_size(self, kv: KV) -> int:
+        padded = round_up(kv.head_dim, self._isa.lanes)
+        return padded + SCALE_BYTES if self._layout.int8 else padded
 
     def _pages_of(self, group: int) -> np.ndarray:
         """Return the pool as one group sees it, [blocks, layers, kv_heads, 2, page]. Wide heads have larger pages."""
-        if (own := self._layout.for_group(group)) is self._layout:
+        own = self._layout.groups[group].kv
+        if own.head_dim == self._layout.page.head_dim:
             return self.pages
         shape = len(self._layout.groups[group].layers), own.kv_heads, 2, BLOCK * self._row_size(own)
         blocks = self._memory.reshape(len(self._memory), -1)
@@ -137,10 +140,10 @@ class PagedKV:
         self.pages[target] = self.pages[source]
 
     def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
-        layers, own = len(self._layout.groups[group].layers), self._layout.for_group(group)
+        layers, own = len(self._layout.groups[group].layers), self._layout.groups[group].kv
         pages, heads = self.group_pages[group], self._layout.own_heads(group, heads)
         flat = np.frombuffer(buffer, self.pages.dtype)
-        if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size:
+        if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size(self._layout.kv_dtype):
             raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
         sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
         slots = np.array(slots, np.int32)

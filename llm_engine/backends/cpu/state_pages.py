@@ -21,15 +21,17 @@ class LayerState:
 
     pages: Array  # [blocks, layers of a block, KV heads, floats]
     blocks: Array  # of the sequence's state
-    first_page: Value
+    first_page: Index
     head: Value
 
     def copy(self, start: Index, count: int, flat: Array, reading: bool) -> None:
         """Copy `count` floats, from `start` on, into `flat` or out of it."""
-        per_block, page_floats, done = self.pages.shape[1], self.pages.shape[3], Variable(0)
+        _, per_block, _, page_floats = self.pages.shape
+        done = Variable(0)
         with Repeat() as repeat:
             repeat.leave_if(done.get() >= count)
-            page, inside = self.first_page + (done.get() + start) // page_floats, (done.get() + start) % page_floats
+            page = (done.get() + start) // page_floats + self.first_page
+            inside = (done.get() + start) % page_floats
             run = minimum(count - done.get(), page_floats - inside)
             paged = self.pages[self.blocks[page // per_block].load(), page % per_block, self.head, inside]
             target, source = (flat[done.get()], paged) if reading else (paged, flat[done.get()])
@@ -42,10 +44,10 @@ class PagedState:
     """This class views a pool's pages as recurrent state, and copies that to and from the chunks of a store."""
 
     def __init__(self, isa: Instructions, layout: KVLayout, kv_pages: np.ndarray) -> None:
-        assert layout.state
-        self._isa, self._shape, self._layer_pages = isa, layout.state, layout.state_pages
+        self._isa, self._head_bytes = isa, layout.state_head_bytes
+        self._layers = tuple((layout.state_pages[layer].start, own.head_floats) for layer, own in layout.state.items())
         self.pages = kv_pages.reshape(*kv_pages.shape[:3], -1).view(np.float32)
-        assert self.pages.shape[3] == layout.page_floats, "state would overwrite the zeros that pad a head"
+        assert self.pages[0, 0, 0].nbytes == layout.page_bytes, "state would overwrite the zeros that pad a head"
         # Compile both now, and not in the middle of a hand-off.
         self.read(np.zeros(1, np.int32), range(0), memoryview(bytearray()))
         self.write(np.zeros(1, np.int32), range(0), memoryview(b""))
@@ -58,7 +60,7 @@ class PagedState:
         self._transfer(blocks, heads, data, reading=False)
 
     def _transfer(self, blocks: Ints, heads: range, buffer: memoryview, reading: bool) -> np.ndarray:
-        if buffer.nbytes != len(heads) * self._shape.head_bytes:
+        if buffer.nbytes != len(heads) * self._head_bytes:
             raise ValueError(f"{buffer.nbytes} bytes are not the recurrent state of {len(heads)} heads")
         flat = np.frombuffer(buffer, np.float32)
         Call(
@@ -68,7 +70,7 @@ class PagedState:
             blocks=np.array(blocks, np.int32),
             pages=self.pages,
             flat=flat,
-            sizes=(self._shape.layers, self._layer_pages, self._shape.layer_floats),
+            layers=self._layers,
             reading=reading,
         )()
         return flat
@@ -81,11 +83,14 @@ def transfer_state(
     blocks: Array,
     pages: Array,
     flat: Array,
-    sizes: tuple[int, int, int],
+    layers: tuple[tuple[int, int], ...],
     reading: bool,
 ) -> None:
-    """Copy between the pool and `flat`, [heads, layers, floats of a layer]."""
-    layers, layer_pages, floats = sizes
-    with loop(0, heads[1].load()) as head, loop(0, layers) as layer:
-        state = LayerState(pages, blocks, layer * layer_pages, heads[0].load() + head)
-        state.copy(0, floats, flat[(head * layers + layer) * floats], reading)
+    """Copy between the pool and `flat`, [heads, floats of all layers]. A layer is its first page and its floats."""
+    head_floats = sum(floats for _, floats in layers)
+    with loop(0, heads[1].load()) as head:
+        offset = 0
+        for first_page, floats in layers:
+            state = LayerState(pages, blocks, first_page, heads[0].load() + head)
+            state.copy(0, floats, flat[head * head_floats + offset], reading)
+            offset += floats

@@ -1,31 +1,49 @@
-"""This module keeps a step's recurrent states in arrays that stay in place, and binds their kernels to them."""
+"""A step's recurrent states, in arrays that stay in place, for the kernels of any recurrent layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from llm_engine.backends.cpu.codegen.arrays import Array
+from llm_engine.backends.cpu.codegen.flow import spans, when
 from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.codegen.values import Index, Value, constant
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import Buffers, zeros
-from llm_engine.backends.cpu.state_pages import PagedState
+from llm_engine.backends.cpu.rows import gather_rows
+from llm_engine.backends.cpu.state_pages import LayerState, PagedState
 from llm_engine.backends.cpu.threads import Program
 from llm_engine.config import EngineConfig
-from llm_engine.layers.gated_delta.cpu_kernels import (
-    FIRST_ROW,
-    KEPT,
-    RESUMES,
-    ROWS,
-    SPAN_WORDS,
-    convolve,
-    copy_rows,
-    delta_rule,
-)
-from llm_engine.layers.gated_delta.spec import GatedDelta
 from llm_engine.spec.batch import Batch, Ints, States
+
+# A sequence's span is its rows, how many of them its state keeps, and whether it has a state to start from.
+FIRST_ROW, ROWS, KEPT, RESUMES = range(SPAN_WORDS := 4)
+
+
+class Span:
+    """In generated code: one sequence's rows of a step. It loads `count` floats of the state into `held`."""
+
+    def __init__(self, words: Array, state: LayerState, start: Index, held: Array, count: int, lanes: int) -> None:
+        self.first = words[FIRST_ROW].load()
+        self.end = self.first + words[ROWS].load()
+        self._last_kept = self.first + words[KEPT].load() - 1
+        self._state = state
+        self._place = start, count, held
+        with when(words[RESUMES].load() > 0):
+            state.copy(*self._place, reading=True)
+        with when(words[RESUMES].load().equals(0)):
+            for at, width in spans(count, lanes):
+                held[at].store(constant(0.0, width))
+
+    def save_after(self, row: Value) -> None:
+        """Write the state back, if `row` is the last that it keeps."""
+        with when(row.equals(self._last_kept)):
+            self._state.copy(*self._place, reading=False)
 
 
 class StateBatch:
-    """Each layer sets the projections of tentative tokens aside. Accepting them runs the same two kernels on those."""
+    """Each layer sets the projections of tentative tokens aside. Accepting them runs its recurrence again on those."""
 
     def __init__(self, isa: Instructions, config: EngineConfig, pool: PagedState, buffers: Buffers) -> None:
         self._isa, self._layout, self._pool, self._buffers = isa, config.layout, pool, buffers
@@ -39,56 +57,50 @@ class StateBatch:
     def load(self, batch: Batch) -> None:
         count, starts = len(batch.table_rows), batch.query_starts
         blocks, tentative = batch.states or States.null(count, self._layout.state_blocks)
-        self._sequences[0], self._blocks[:count] = count, blocks
-        spans = self._spans[:count]
-        spans[:, FIRST_ROW], spans[:, ROWS] = starts[:-1], np.diff(starts)
-        spans[:, KEPT], spans[:, RESUMES] = spans[:, ROWS] - tentative, batch.positions[starts[:-1]] > 0
-        rows = [
-            row for end, n in zip(starts[1:].tolist(), tentative.tolist(), strict=True) for row in range(end - n, end)
-        ]
-        self._tentative_count[0], self._tentative_rows[: len(rows)] = len(rows), rows
+        self._sequences[0] = count
+        self._blocks[:count] = blocks
+        own = self._spans[:count]
+        own[:, FIRST_ROW] = starts[:-1]
+        own[:, ROWS] = np.diff(starts)
+        own[:, KEPT] = own[:, ROWS] - tentative
+        own[:, RESUMES] = batch.positions[starts[:-1]] > 0
+        ends = zip(starts[1:].tolist(), tentative.tolist(), strict=True)
+        rows = [row for end, tokens in ends for row in range(end - tokens, end)]
+        self._tentative_count[0] = len(rows)
+        self._tentative_rows[: len(rows)] = rows
 
     def load_accepted(self, counts: Ints) -> Program:
         """Replace the step by the first `counts` tentative tokens of each sequence, and return what takes them in."""
-        spans, chosen = self._spans[: len(counts)], np.flatnonzero(counts)
-        tentative = spans[:, ROWS] - spans[:, KEPT]
-        spans[:, FIRST_ROW] = np.cumsum(tentative) - tentative
-        spans[:, RESUMES] |= spans[:, KEPT] > 0
-        spans[:, ROWS] = spans[:, KEPT] = counts
+        own, chosen = self._spans[: len(counts)], np.flatnonzero(counts)
+        tentative = own[:, ROWS] - own[:, KEPT]
+        own[:, FIRST_ROW] = np.cumsum(tentative) - tentative
+        own[:, RESUMES] |= own[:, KEPT] > 0
+        own[:, ROWS] = own[:, KEPT] = counts
         self._sequences[0] = len(chosen)
-        self._spans[: len(chosen)], self._blocks[: len(chosen)] = spans[chosen], self._blocks[chosen]
+        self._spans[: len(chosen)] = own[chosen]
+        self._blocks[: len(chosen)] = self._blocks[chosen]
         self._replay = self._replay or Program([call for calls in self._replays.values() for call in calls])
         return self._replay
 
-    def mix(
-        self, layer: GatedDelta, weights: Mapping[str, np.ndarray], projected: np.ndarray, out: np.ndarray
-    ) -> Iterator[Call]:
-        """Yield the kernels that take every token through the layer's state, and write what it reads to `out`."""
-        shape, size = layer.shape, layer.projection.outputs
-        state = {
+    def arguments(self, layer: int) -> dict[str, Any]:
+        """Return the arguments from which a layer's kernel makes its `LayerState` and its `Span`."""
+        return {
             "sequences": self._sequences,
             "all_spans": self._spans,
             "blocks": self._blocks,
             "pages": self._pool.pages,
-            "first_page": np.array([layer.layer * self._layout.state_pages], np.int32),
-            "mixed": self._buffers.get("convolved", np.float32, layer.key_heads * shape.channels),
-            "gates": self._buffers.get("decay and beta", np.float32, 2 * layer.value_heads),
-            "shape": shape,
+            "first_page": np.array([self._layout.state_pages[layer].start], np.int32),
         }
-        taps = weights[layer.conv.name].reshape(-1, shape.conv_size)[layer.conv_order()].transpose(0, 2, 1).copy()
-        rates = np.exp(weights[layer.log_rate.name].astype(np.float64))
-        decays = np.stack([rates, weights[layer.decay_bias.name]], axis=1).astype(np.float32)
 
-        def kernels(source: np.ndarray) -> list[Call]:
-            return [
-                Call(
-                    convolve, self._isa, **state, projected=source, weights=taps, decays=decays, columns=layer.columns
-                ),
-                Call(delta_rule, self._isa, **state, out=out),
-            ]
+    def advance(
+        self, layer: int, projected: np.ndarray, size: int, recurrence: Callable[[np.ndarray], list[Call]]
+    ) -> Iterator[Call]:
+        """Yield the kernels that take every token through a layer's state.
 
-        aside = self._buffers.get(f"tentative {layer.layer}", np.float32, size)
-        self._replays.setdefault(layer.layer, kernels(aside))
-        rows, picks = self._tentative_count, self._tentative_rows
-        yield Call(copy_rows, self._isa, rows=rows, picks=picks, source=projected, out=aside, size=size)
-        yield from kernels(projected)
+        `recurrence` binds them to a source whose rows have `size` columns, as those of `projected` have.
+        """
+        aside = self._buffers.get(f"tentative {layer}", np.float32, size)
+        self._replays.setdefault(layer, recurrence(aside))
+        tentative = {"rows": self._tentative_count, "row_indices": self._tentative_rows}
+        yield Call(gather_rows, self._isa, **tentative, source=projected, out=aside, size=size)
+        yield from recurrence(projected)

@@ -22,7 +22,7 @@ class Rows:
     """These are the tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
 
     count: np.ndarray
-    picks: np.ndarray | None  # which of the step's tokens they are; None for all
+    indices: np.ndarray | None  # which of the step's tokens they are; None for all
     item_count: np.ndarray
     items: np.ndarray  # attention's work list for them
 
@@ -51,7 +51,7 @@ class InputBatch:
                 heads // own.kv_heads,
                 round_up(own.head_dim, isa.lanes),
             )
-            for own in set(map(layout.for_group, range(len(layout.groups))))
+            for own in set(layout.kv.values())
         }
         self.plan = Call(
             plan,
@@ -62,7 +62,7 @@ class InputBatch:
             sequences=self._sequences,
             items=items,
             wanted_items=wanted_items,
-            most=min(item_tokens(each.shape[2]) for each in self._queries.values()),
+            max_rows=min(item_tokens(each.shape[2]) for each in self._queries.values()),
         )
 
     def load(self, batch: Batch) -> None:
@@ -102,12 +102,12 @@ class InputBatch:
         self, layer: int, rows: Rows, source: np.ndarray, angles: np.ndarray, norm: np.ndarray | None, eps: float
     ) -> Call:
         """Return the kernel that takes the queries of `rows` from `source`, to attend to the KV that `layer` stored."""
-        dim = self._layout.for_layer(layer).head_dim
+        dim = self._layout.kv[layer].head_dim
         return Call(
             rotate_queries,
             self._isa,
             rows=rows.count,
-            picks=rows.picks,
+            row_indices=rows.indices,
             source=source,
             angles=angles,
             norm=norm,
@@ -128,7 +128,7 @@ class InputBatch:
             item_count=rows.item_count,
             items=rows.items,
             out=out,
-            window=self._layout.layer_windows[layer],
+            window=self._layout.kv[layer].window,
             scale=float(scale),
             cap=cap and float(cap),
             sinks=sinks,
@@ -138,7 +138,7 @@ class InputBatch:
     def _shared(self, layer: int) -> dict[str, object]:
         """Return the arguments that a layer's two kernels have in common."""
         group, place = self._layout.layer_places[layer]
-        dim = self._layout.for_layer(layer).head_dim
+        dim = self._layout.kv[layer].head_dim
         return {
             "positions": self.positions,
             "sequences": self._sequences,
@@ -158,7 +158,7 @@ def plan(
     sequences: Array,
     items: Array,
     wanted_items: Array,
-    most: int,
+    max_rows: int,
 ) -> None:
     """Find each token's sequence, and make attention's two work lists."""
 
@@ -172,8 +172,8 @@ def plan(
         start, end = starts[sequence].load(), starts[sequence + 1].load()
         with loop(start, end) as row:
             sequences[row].store(sequence)
-        with loop(start, end, most) as row:
-            add(items[listed.get()], row, minimum(most, end - row), row)
+        with loop(start, end, max_rows) as row:
+            add(items[listed.get()], row, minimum(max_rows, end - row), row)
             listed.set(listed.get() + 1)
     counts[3].store(listed.get())
     with loop(0, counts[1].load()) as index:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import DType
 from llm_engine.config import EngineConfig
 from llm_engine.spec.batch import Batch
 

@@ -19,7 +19,7 @@ class TritonAttention:
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
         self.kv = kv or TorchPool(config)
         self._layout = layout = config.layout
-        longest_span = span_tokens(heads // layout.kv_heads, layout.head_dim, getattr(torch, layout.dtype))
+        longest_span = span_tokens(heads // layout.kv_heads, layout.page.head_dim, getattr(torch, layout.dtype))
         self.buffer = StepBuffer(config, longest_span)
 
     def begin(self, batch: Batch, padding: int = 0) -> None:

@@ -1,12 +1,10 @@
-"""The decoder in plain torch runs with the `reference` backend, and is what the fused decoder must equal."""
+"""The decoder in plain torch. It runs with the `reference` backend, and is what the fused decoder must equal."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from llm_engine.backends.base import AllReduce
 from llm_engine.backends.torch.linear import TorchMatrix, load_matrix
@@ -14,68 +12,56 @@ from llm_engine.backends.torch.lora import TorchAdapters
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
-from llm_engine.backends.torch.step import ACTIVATIONS, TorchStep, run_attention, run_gated_delta, run_mlp
-from llm_engine.checkpoint.weights import Weights, open_weights
-from llm_engine.config import DecoderSpec, EngineConfig
-from llm_engine.layers.gated_delta.spec import GatedDelta
-from llm_engine.layers.gated_delta.torch import TorchRecurrence
-from llm_engine.layers.graph import Attention, DenseMLP, Linear, Matrix, Norm, decoder_of
-from llm_engine.layers.layer_inputs.spec import LayerInputGate, SharedAttention
-from llm_engine.layers.layer_inputs.torch import find_layer_inputs, run_input_gate, run_shared_attention
-from llm_engine.layers.moe.spec import MixtureOfExperts
-from llm_engine.layers.moe.torch import run_experts
+from llm_engine.backends.torch.state_step import TorchStates
+from llm_engine.backends.torch.step import ACTIVATIONS, TorchStep
+from llm_engine.checkpoint.reader import Weights
+from llm_engine.checkpoint.weights import open_weights
+from llm_engine.config import EngineConfig
+from llm_engine.layers.graph import Branch
+from llm_engine.layers.operation import implementation
+from llm_engine.layers.parts import Linear, Matrix, Norm
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch, Ints
-
-_OPERATIONS: dict[type, Callable[[TorchStep, Any, Tensor], Tensor]] = {  # by the kind of operation
-    Attention: run_attention,
-    GatedDelta: run_gated_delta,
-    DenseMLP: run_mlp,
-    MixtureOfExperts: run_experts,
-    SharedAttention: run_shared_attention,
-    LayerInputGate: run_input_gate,
-}
 
 
 class TorchDecoder(TorchModel):
     """It keeps the residual stream and the norms in float32, and multiplies in the weights' type."""
 
-    def __init__(
-        self, config: EngineConfig, spec: DecoderSpec, cores: CoreShare, all_reduce: AllReduce | None = None
-    ) -> None:
-        super().__init__(config, spec.heads, cores)
-        self._config, self._spec, self._decoder = config, spec, decoder_of(config)
-        self._all_reduce, self._dtype = all_reduce, getattr(torch, config.weight_dtype)
-        self._frequencies = [torch.tensor(each.inverse_frequencies, device=self._device) for each in spec.rotaries]
-        self._norms: dict[str, Tensor] = {}
+    def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
+        super().__init__(config, config.graph.query_heads, cores)
+        self._config, self._decoder, self._all_reduce = config, config.graph, all_reduce
+        self._head = self._decoder.head
+        self._dtype = getattr(torch, config.weight_dtype)
+        self._frequencies = [torch.tensor(r.inverse_frequencies, device=self._device) for r in self._decoder.rotaries]
+        self._vectors: dict[str, Tensor] = {}
         self._matrices: dict[Matrix, TorchMatrix] = {}
         self._biases: dict[Matrix, Tensor] = {}
         self._adapters = TorchAdapters(config)
         state = self.kv.state if isinstance(self.kv, TorchPool) else None
-        self._recurrence = TorchRecurrence(state, self._norms, config.layout.state_blocks) if state else None
+        self._states = TorchStates(state, config.layout.state_blocks, self._device) if state else None
         checkpoint = open_weights(config)
         with loading_weights(config) as self._weights:
             for each in self._decoder.weights():
                 if isinstance(each, Norm):
-                    self._norms[each.name] = checkpoint.norm(each).to(self._device) + each.offset(spec)
+                    self._vectors[each.name] = checkpoint.norm(each).to(self._device) + self._decoder.offset_of(each)
                 else:
                     self._load(each, checkpoint)
                     self._place(each)
 
     def device_logits(self, batch: Batch) -> Tensor:
         self._adapters.begin(batch)
-        if self._recurrence:
-            self._recurrence.begin(batch, self._device)
+        if self._states:
+            self._states.begin(batch)
         return super().device_logits(batch)
 
     @torch.inference_mode()
     def accept(self, counts: Ints) -> None:
-        assert self._recurrence
-        self._recurrence.accept(counts)
-        meeting = torch.zeros(1, self._spec.hidden_size, device=self._device)
+        assert self._states
+        self._states.accept(counts)
+        barrier = torch.zeros(1, self._decoder.hidden_size, device=self._device)
         if self._all_reduce:
-            self._all_reduce(meeting)
-        meeting.cpu()  # The states may be published next, so every rank's device must have finished.
+            self._all_reduce(barrier)
+        barrier.cpu()  # The states may be published next, so every rank's device must have finished.
 
     def drop_adapters(self, adapter_ids: Collection[str]) -> None:
         self._adapters.drop(adapter_ids)
@@ -92,66 +78,69 @@ class TorchDecoder(TorchModel):
             self._matrices[part] = self._weights.place_matrix(self._matrices[part])
 
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-        spec, decoder = self._spec, self._decoder
-        angles = [positions[:, None, None].float() * frequencies for frequencies in self._frequencies]
-        turns = [(a.cos() * each.scale, a.sin() * each.scale) for a, each in zip(angles, spec.rotaries, strict=True)]
-        hidden = self._matrices[decoder.embedding.parts[0]].rows(token_ids) * spec.embedding_scale  # [tokens, hidden]
-        step = replace(self._torch_step(positions, turns), stream=hidden)
-        if inputs := decoder.layer_inputs:
-            own_rows = self._matrices[inputs.embedding.parts[0]].rows(token_ids)
-            step = replace(step, layer_inputs=find_layer_inputs(step, inputs, own_rows, hidden))
+        decoder = self._decoder
+        step = TorchStep(**self._begin_step(token_ids, positions), linear=self._linear)
+        for rotary, frequencies in zip(decoder.rotaries, self._frequencies, strict=True):
+            angles = positions[:, None, None].float() * frequencies
+            step.cos_sin.append((angles.cos() * rotary.scale, angles.sin() * rotary.scale))
+        for prelude in decoder.preludes:
+            step.prelude_results[prelude] = implementation(type(prelude), "torch").run_prelude(prelude, step)
+
+        hidden = step.residual
         for sublayer in decoder.sublayers:
-            operation = sublayer.operation
-            delta = _OPERATIONS[type(operation)](step, operation, self._norm(hidden, sublayer.input_norm))
-            if self._all_reduce and sublayer.summed:
-                self._all_reduce(delta := delta.float())
-            delta = self._norm(delta, sublayer.output_norm)
-            if sublayer.held:
-                held = delta
-                continue
-            if sublayer.joint_norm:
-                delta = self._norm(held + delta, sublayer.joint_norm)
-            hidden.add_(delta, alpha=spec.residual_scale)
-            if sublayer.stream_factor:
-                hidden *= self._norms[sublayer.stream_factor.name]
-        if not decoder.head:
+            first, *others = (self._run_branch(branch, step) for branch in sublayer.branches)
+            hidden.add_(step.norm(sum(others, first), sublayer.joint_norm), alpha=sublayer.scale)
+            if sublayer.factor:
+                hidden *= step.vector(sublayer.factor)
+
+        if not self._head:
             return hidden[:0]
-        if self._config.pooling:
-            return self._norm(hidden[rows], decoder.norm)
-        logits = self._linear(decoder.head, self._norm(hidden[rows], decoder.norm))[0].float()
-        return self._finish_logits(logits)
+        normed = step.norm(hidden[rows], decoder.norm)
+        return normed if self._config.pooling else self._finish_logits(self._linear(self._head, normed).float())
+
+    def _begin_step(self, token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
+        """Embed the tokens, and return the fields of a `TorchStep` that do not depend on how products are made."""
+
+        def look_up(table: Linear) -> Tensor:
+            return self._matrices[table.parts[0]].rows(token_ids)
+
+        residual = look_up(self._decoder.embedding)
+        if self._decoder.embedding_scale != 1:
+            residual *= self._decoder.embedding_scale
+        return {
+            "decoder": self._decoder,
+            "dtype": self._dtype,
+            "positions": positions,
+            "residual": residual,
+            "look_up": look_up,
+            "attend": self._attend,
+            "vectors": self._vectors,
+            "all_reduce": self._all_reduce,
+            "states": self._states,
+            "adapters": self._adapters,
+        }
+
+    def _run_branch(self, branch: Branch, step: TorchStep) -> Tensor:
+        operation = branch.operation
+        x = step.norm(step.residual, branch.input_norm)
+        result = implementation(type(operation), "torch").run(operation, step, x)
+        if self._all_reduce and not operation.replicated:
+            result = result.float()
+            self._all_reduce(result)
+        return step.norm(result, branch.output_norm)
 
     def _finish_logits(self, logits: Tensor) -> Tensor:
-        scale, cap = self._spec.logit_scale, self._spec.logit_softcap
+        scale, cap = self._decoder.logit_scale, self._decoder.logit_softcap
         logits = logits if scale == 1 else logits.float().mul_(scale)
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
 
-    def _torch_step(self, positions: Tensor, turns: list[tuple[Tensor, Tensor]]) -> TorchStep:
-        return TorchStep(
-            config=self._config,
-            adapters=self._adapters,
-            spec=self._spec,
-            dtype=self._dtype,
-            positions=positions,
-            turns=turns,
-            linear=self._linear,
-            norm=self._norm,
-            attend=self._attend,
-            vectors=self._norms,
-            all_reduce=self._all_reduce,
-            recurrence=self._recurrence,
-        )
-
-    def _linear(self, linear: Linear, x: Tensor) -> list[Tensor]:
-        """Return the product with each part, or with an activation, the one gated product."""
-        x, products = x.to(self._dtype), []
+    def _linear(self, linear: Linear, x: Tensor) -> Tensor:
+        x = x.to(self._dtype)
+        products = []
         for part in linear.parts:
-            product, bias = self._matrices[part].multiply(x), self._biases.get(part)
+            product = self._matrices[part].multiply(x)
             self._adapters.add_to(product, part, x)
-            products.append(product if bias is None else product + bias)
-        return [ACTIVATIONS[linear.activation](*products)] if linear.activation else products
-
-    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        if norm is None:
-            return x
-        return functional.rms_norm(x.float(), (norm.size,), self._norms[norm.name], self._spec.norm_eps)
+            products.append(product + self._biases[part] if part in self._biases else product)
+        if linear.activation:
+            return ACTIVATIONS[linear.activation](*products)
+        return torch.cat(products, dim=1) if len(products) > 1 else products[0]

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from llm_engine.cache.layout import INT8_LEAST_PEAK, INT8_MAX, SCALE_BYTES, hadamard_size
+from llm_engine.cache.layout import INT8_LEAST_PEAK, INT8_MAX, hadamard_size
+from llm_engine.cache.spec import SCALE_BYTES
 
 
 def quantize(keys: Tensor, values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from llm_engine.checkpoint.lora.content import adaptable_linears, open_adapter
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import Matrix, decoder_of
+from llm_engine.layers.parts import Matrix
 from llm_engine.spec.batch import Batch
 
 IDLE_BYTES = 512 << 20
@@ -80,7 +80,7 @@ class TorchAdapters:
 
     def _load(self, adapter_id: str) -> _LoadedAdapter:
         updates, factors = open_adapter(adapter_id), {}
-        for linear in adaptable_linears(decoder_of(self._config)):
+        for linear in adaptable_linears(self._config.graph):
             for part in linear.parts:
                 if part.name in updates:
                     down, up = updates[part.name].cut(part)

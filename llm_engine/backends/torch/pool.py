@@ -25,18 +25,21 @@ class TorchPool:
         # flash-attn loads whole tiles, so it must not find a NaN. On a CPU, untouched pages cost no memory.
         allocate = torch.zeros if on_gpu else torch.empty
         layers, blocks = (layout.group_size, 2), (config.num_blocks + 1, layout.block_size)
-        # With wide heads, all the KV of a token lies together, so that each group can divide it in its own way.
-        outer = (*blocks, *layers) if layout.wide else (*layers, *blocks)
+        # With heads of two sizes, all the KV of a token lies together, so that each group can divide it in its own way.
+        wide = any(kv.head_dim != layout.page.head_dim for kv in layout.kv.values())
+        outer = (*blocks, *layers) if wide else (*layers, *blocks)
         dtype = getattr(torch, layout.kv_dtype)
-        memory = allocate((*outer, layout.kv_heads, layout.row_size), dtype=dtype, device=self.device)
-        self._blocks = memory.movedim((0, 1), (2, 3)) if layout.wide else memory
+        memory = allocate(
+            (*outer, layout.kv_heads, layout.page.row_size(layout.kv_dtype)), dtype=dtype, device=self.device
+        )
+        self._blocks = memory.movedim((0, 1), (2, 3)) if wide else memory
         self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
         self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
         self.state = TorchState(layout, self._blocks) if layout.state else None
         self._stream = torch.cuda.Stream() if on_gpu else None
         if on_gpu:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer
-        self._stager = open_staging(layout, self._slots, self) if on_gpu and not layout.wide else None
+        self._stager = open_staging(layout, self._slots, self) if on_gpu and not wide else None
 
     def layer_blocks(self, place: int) -> Tensor:
         """Return [2 (K, V), blocks, block_size, kv_heads, row_size] for the layer at `place` in its group."""
@@ -90,9 +93,10 @@ class TorchPool:
 
     def _slots_of(self, group: int) -> Tensor:
         """Return the pool as one group sees it, which differs from `_slots` only if its heads are wide."""
-        if (own := self._layout.for_group(group)) is self._layout:
+        own = self._layout.groups[group].kv
+        if own.head_dim == self._layout.page.head_dim:
             return self._slots
-        shape = len(self._layout.groups[group].layers), 2, own.kv_heads, own.row_size
+        shape = len(self._layout.groups[group].layers), 2, own.kv_heads, own.row_size(self._layout.kv_dtype)
         return self._slots.movedim(2, 0).flatten(1)[:, : math.prod(shape)].unflatten(1, shape).movedim(0, 2)
 
     def _region(self, group: int, heads: range) -> Tensor:

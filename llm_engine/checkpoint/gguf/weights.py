@@ -12,8 +12,7 @@ from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.disk_cache import cached_value
-from llm_engine.layers.graph import Matrix, Norm
-from llm_engine.layers.parts import Parameter
+from llm_engine.layers.parts import Matrix, Norm, Parameter
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import WeightFormat
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.disk_cache import cached_bytes, hold_file
-from llm_engine.layers.graph import Decoder, Linear, Matrix
+from llm_engine.layers.graph import Decoder
+from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.spec.errors import RequestError
 
 CONTENT_VERSION = 1
@@ -41,10 +42,8 @@ Updates = dict[str, LowRank]  # by the names of a `Decoder`'s matrices
 
 def adaptable_linears(decoder: Decoder) -> Iterator[Linear]:
     """Yield the linear layers that an adapter may change: all but the embeddings and the head."""
-    if decoder.layer_inputs:
-        yield decoder.layer_inputs.projection
-    for sublayer in decoder.sublayers:
-        yield from (each for each in sublayer.operation.weights if isinstance(each, Linear))
+    for operation in (*decoder.preludes, *decoder.operations):
+        yield from (each for each in operation.weights if isinstance(each, Linear) and each not in operation.tables)
 
 
 def encode_adapter(updates: Updates) -> bytes:

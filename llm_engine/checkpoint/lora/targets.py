@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from llm_engine.checkpoint.lora.content import adaptable_linears
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import decoder_of
+from llm_engine.layers.moe.spec import MixtureOfExperts
 
 Floats = NDArray[np.float32]
 # The columns of a stack of experts' B matrices: PEFT lets the experts alternate, and Unsloth may keep each together.
@@ -33,11 +33,11 @@ class Targets:
     """This class knows the matrices of a model that an adapter may change."""
 
     def __init__(self, config: EngineConfig) -> None:
-        assert config.decoder is not None, "this model runs through Transformers"
-        self.model, self._spec = config.model, config.decoder
+        self.model = config.model
+        self._experts = next((each for each in config.graph.operations if isinstance(each, MixtureOfExperts)), None)
         self.embeds = config.pooling is not None
         self.shapes: dict[str, tuple[int, int]] = {}
-        for linear in adaptable_linears(decoder_of(config)):
+        for linear in adaptable_linears(config.graph):
             for part in linear.parts:  # Several parts may be cut from one of the checkpoint's matrices.
                 outputs, inputs = self.shapes.get(part.name, (0, 0))
                 self.shapes[part.name] = max(outputs, part.outputs.stop), max(inputs, part.inputs.stop)
@@ -48,15 +48,15 @@ class Targets:
         `layout_of` takes the name of a parameter that stacks experts. A stack's `up` may be [outputs, experts, rank].
         """
         is_grouped, up = up.ndim == 3, up.reshape(len(up), math.prod(up.shape[1:]))
-        stacked, experts = _STACKED_EXPERTS.fullmatch(module), self._spec.experts
+        stacked, experts = _STACKED_EXPERTS.fullmatch(module), self._experts
         if not (stacked and experts and len(down) % experts.count == up.shape[1] % experts.count == 0):
             yield Target(self._name(module), module, down, up)
             return
         gate, gated, out = experts.projections
         # Only its shape tells which parameter a wrapper is for.
-        if (down.shape[1], len(up)) == (experts.size, self._spec.hidden_size):
+        if (down.shape[1], len(up)) == (experts.size, experts.hidden_size):
             parameter, rows = "down_proj", {out: slice(None)}
-        elif self._spec.activation == "swiglu_oai":  # gpt-oss lets gates and ups alternate.
+        elif experts.activation == "swiglu_oai":  # gpt-oss lets gates and ups alternate.
             parameter, rows = "gate_up_proj", {gate: slice(0, None, 2), gated: slice(1, None, 2)}
         else:
             parameter, rows = "gate_up_proj", {gate: slice(experts.size), gated: slice(experts.size, None)}
@@ -71,5 +71,5 @@ class Targets:
 
     def _name(self, module: str) -> str:
         """Transformers calls every mixture `mlp`, whatever its checkpoint does."""
-        name, experts = _TEXT_MODEL.sub("", module), self._spec.experts
+        name, experts = _TEXT_MODEL.sub("", module), self._experts
         return name.replace(".mlp.", f".{experts.module}.") if experts and name not in self.shapes else name

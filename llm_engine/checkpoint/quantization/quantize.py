@@ -4,7 +4,7 @@ A recipe chooses a format for each matrix. Each whole matrix is then quantised o
 cuts its part from that. So the weights are the same for every degree of tensor parallelism and on every device.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -18,19 +18,17 @@ from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantization.bit_planes import pack_codes, unpack_codes
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.checkpoint.quantization.scale_search import column_importance, quantize_rows, sampled_rows
+from llm_engine.checkpoint.reader import Weights
 from llm_engine.checkpoint.tensors import decoder_name
-from llm_engine.config import EngineConfig, Recipe, Shard
+from llm_engine.config import EngineConfig, Recipe
 from llm_engine.disk_cache import cached_bytes, cached_path, write_label
-from llm_engine.layers.gated_delta.spec import GatedDelta
-from llm_engine.layers.graph import Decoder, DenseMLP, Linear, Matrix, Norm, describe_decoder
-from llm_engine.layers.moe.spec import Expert, MixtureOfExperts
+from llm_engine.layers.graph import Decoder
+from llm_engine.layers.parts import Linear, Matrix, Norm, Shard
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from llm_engine.checkpoint.weights import Weights
 
 QUANTIZER_VERSION = 1
 """Raise this whenever a change here or to the search changes any code or scale: it is part of every KV key."""
@@ -45,16 +43,14 @@ _PROGRESS_STEP_PERCENT = 5
 
 def choose_formats(recipe: Recipe, decoder: Decoder) -> dict[str, WeightFormat]:
     """Return the format of each matrix of a whole decoder, which follows from its role and its layer."""
-    # A router is small, and an error in it would change the choice of experts, so it keeps its floats.
-    routers = {each.operation.router for each in decoder.sublayers if isinstance(each.operation, MixtureOfExperts)}
-    linears = [each for each in decoder.weights() if isinstance(each, Linear) and each not in routers]
-    # No later layer averages out the errors of the last MLP and of the output layer.
-    sensitive = {*decoder.layers[-1].feed_forward.operation.weights, decoder.head}
+    floats = {part for operation in decoder.operations for part in operation.unquantized}
+    # No later layer averages out the errors of the last feed-forward layer and of the output layer.
+    first_operations = [sublayer.branches[0].operation for sublayer in decoder.sublayers]
+    last_feed_forward = [operation for operation in first_operations if operation.mlps][-1]
+    sensitive = {*last_feed_forward.weights, decoder.head}
+    linears = [each for each in decoder.weights() if isinstance(each, Linear)]
     bits = {linear: 8 if recipe == "int8" else 5 if linear in sensitive else 4 for linear in linears}
-    # So do the few rows that give a recurrent layer's decay and beta, whose errors would add up in its state.
-    deltas = [each.operation for each in decoder.sublayers if isinstance(each.operation, GatedDelta)]
-    exact = {part for layer in deltas for part in layer.projection.parts if len(part.outputs) <= 2 * layer.value_heads}
-    return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts if part not in exact}
+    return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts if part not in floats}
 
 
 def _format(bits: int) -> WeightFormat:
@@ -69,16 +65,15 @@ def _format(bits: int) -> WeightFormat:
 class QuantizingWeights:
     """These `Weights` give a float checkpoint's matrices in the config's formats."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, open_floats: Callable[[], "Weights"]) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, open_floats: Callable[[], Weights]) -> None:
         """A reader maps its files, so `open_floats` opens a new one now and then, and the old pages are freed."""
-        assert config.decoder is not None
         if config.quantizer_version != QUANTIZER_VERSION:
             raise StartError("this host would quantise the model differently; use one version of clusterctl throughout")
         self._config, self._open_floats = config, open_floats
         self._vectors, self._reader, self._read_weights = open_floats(), open_floats(), 0
-        self._norm_offset, prefix = config.decoder.norm_offset, config.decoder.weight_prefix
+        self._norm_offset, prefix = config.graph.norm_offset, config.graph.weight_prefix
         self._shapes = {decoder_name(name, prefix): each.shape for name, each in checkpoint.tensors.items()}
-        self._clues = _input_clues(describe_decoder(config.decoder, config.layout, config.vocab_size, Shard()))
+        self._clues = _input_clues(config.graph.for_shard(Shard()))
         identity = (QUANTIZER_VERSION, config.weights_id, config.weight_formats, self._norm_offset)
         self._cache_key = sha256(repr(identity).encode()).hexdigest()[:32]
 
@@ -182,15 +177,12 @@ def _input_clues(decoder: Decoder) -> dict[str, _InputClues]:
     """Return the clues for each matrix that has some. The attention's output and an untied embedding have none."""
     assert decoder.head
     clues = {decoder.head.name: _InputClues(decoder.head.name, decoder.norm, is_head=True)}
-    for sublayer in decoder.sublayers:
-        operation = sublayer.operation
-        mlps: Sequence[DenseMLP | Expert] = [operation] if isinstance(operation, DenseMLP) else []
-        if isinstance(operation, MixtureOfExperts):
-            mlps = [*operation.experts, *filter(None, [operation.shared])]
+    for branch in decoder.branches:
+        operation, mlps = branch.operation, branch.operation.mlps
         first = next(each for each in operation.weights if isinstance(each, Linear))
         for parts in [mlp.gate_up.parts for mlp in mlps] or [first.parts]:
             # Of the parts, the last (the value or up projection) follows the size of its inputs most closely.
-            clues |= {part.name: _InputClues(parts[-1].name, sublayer.input_norm) for part in parts}
+            clues |= {part.name: _InputClues(parts[-1].name, branch.input_norm) for part in parts}
         clues |= {mlp.out.name: _InputClues(mlp.out.name, None) for mlp in mlps}
     return clues
 

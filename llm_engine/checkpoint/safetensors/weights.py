@@ -10,8 +10,7 @@ from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.checkpoint.safetensors.headers import contradiction
 from llm_engine.checkpoint.safetensors.schemes import Contradiction
 from llm_engine.checkpoint.tensors import decoder_name
-from llm_engine.layers.graph import Matrix, Norm
-from llm_engine.layers.parts import Parameter
+from llm_engine.layers.parts import Matrix, Norm, Parameter
 
 if TYPE_CHECKING:
     from torch import Tensor

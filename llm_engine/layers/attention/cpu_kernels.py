@@ -1,10 +1,11 @@
-"""These kernels change the QKV projection's output in place before it is rotated, as some families need."""
+"""The kernels that only some families' attention needs, before the rotation or after the softmax."""
 
 from llm_engine.backends.cpu.codegen.arrays import Array
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import F32, F64, Value, intrinsic
-from llm_engine.backends.cpu.functions import inverse_rms, sum_of_squares
+from llm_engine.backends.cpu.functions import inverse_rms, sum_of_squares, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.rows import token_of
 
 
 def find_squares(
@@ -57,3 +58,35 @@ def norm_values(
         factor = inverse_rms(source[task, first], dim, eps)
         for start, width in spans(dim, isa.lanes):
             out[task, first + start].store(source[task, first + start].load(width) * factor)
+
+
+def drop_gates(
+    isa: Instructions, task: Value, rows: Array, projected: Array, qkv: Array, heads: int, dim: int, size: int
+) -> None:
+    """Copy the queries, keys and values, `size` numbers in all, from a row in which a gate follows each query."""
+    declare_tasks(task, rows.load())
+    with loop(0, heads) as head:
+        for at, width in spans(dim, isa.lanes):
+            qkv[task, head * dim + at].store(projected[task, 2 * head * dim + at].load(width))
+    for at, width in spans(size - heads * dim, isa.lanes):
+        qkv[task, heads * dim + at].store(projected[task, 2 * heads * dim + at].load(width))
+
+
+def gate_heads(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    row_indices: Array | None,
+    attended: Array,
+    projected: Array,
+    out: Array,
+    heads: int,
+    dim: int,
+) -> None:
+    """Gate each head of `attended`. Its row i belongs to row `row_indices[i]` of `projected`."""
+    declare_tasks(task, rows.load())
+    gates = projected[token_of(task, row_indices)]
+    with loop(0, heads) as head:
+        for at, width in spans(dim, isa.lanes):
+            gate = gates[(2 * head + 1) * dim + at].load(width)
+            out[task, head * dim + at].store(times_sigmoid(attended[task, head * dim + at].load(width), gate))

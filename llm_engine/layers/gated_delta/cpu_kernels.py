@@ -1,4 +1,4 @@
-"""These kernels run a gated delta layer, which `spec/gated_delta.py` describes.
+"""The code of a gated delta layer's kernels.
 
 They take a sequence's tokens one at a time, with the same float32 operations for each, and what passes from one step
 to the next is exactly what passes from one token to the next. So the bits do not depend on how a sequence is cut into
@@ -10,37 +10,18 @@ import math
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans, when
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import F32, F64, Value, call, constant, maximum, minimum
 from llm_engine.backends.cpu.functions import LOG2_E, exp2, inverse_rms, multiply_add, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.rows import token_of
 from llm_engine.backends.cpu.state_pages import LayerState
-from llm_engine.cache.spec import FLOAT_BYTES, StateShape
-from llm_engine.layers.gated_delta.spec import UNIT_EPS, Columns, Stride
+from llm_engine.backends.cpu.state_step import Span
+from llm_engine.cache.spec import FLOAT_BYTES
+from llm_engine.layers.gated_delta.spec import UNIT_EPS, Columns, DeltaShape, Stride
 
-# A sequence's span is its rows, how many of them its state keeps, and whether it has a state to start from.
-FIRST_ROW, ROWS, KEPT, RESUMES = range(SPAN_WORDS := 4)
 DECAY, BETA = 0, 1
 _ROWS_AHEAD = 2
-
-
-class _Span:
-    """This is one sequence's part of a step, for a kernel that holds `count` floats of its state in `held`."""
-
-    def __init__(self, words: Array, state: LayerState, start: Value, held: Array, count: int, lanes: int) -> None:
-        self.first = words[FIRST_ROW].load()
-        self.end, self._last_kept = self.first + words[ROWS].load(), self.first + words[KEPT].load() - 1
-        self._state, self._place = state, (start, count, held)
-        with when(words[RESUMES].load() > 0):
-            state.copy(*self._place, reading=True)
-        with when(words[RESUMES].load().equals(0)):
-            for at, width in spans(count, lanes):
-                held[at].store(constant(0.0, width))
-
-    def save_after(self, row: Value) -> None:
-        """Write the state back, if `row` is the last that it keeps."""
-        with when(row.equals(self._last_kept)):
-            self._state.copy(*self._place, reading=False)
 
 
 def convolve(
@@ -56,7 +37,7 @@ def convolve(
     decays: Array,
     mixed: Array,
     gates: Array,
-    shape: StateShape,
+    shape: DeltaShape,
     columns: Columns,
 ) -> None:
     """Write each key head's query, key and values to `mixed`, and each value head's decay and beta to `gates`.
@@ -68,7 +49,7 @@ def convolve(
     sequence, head = task // key_heads, task % key_heads
     state = LayerState(pages, blocks[sequence], first_page.load(), head // shape.key_heads)
     inputs = scratch(np.float32, past * channels)  # the last ones, oldest first
-    span = _Span(
+    span = Span(
         all_spans[sequence], state, head % shape.key_heads * past * channels, inputs, past * channels, isa.lanes
     )
     dim, sizes = shape.key_dim, (shape.key_dim, shape.key_dim, channels - 2 * shape.key_dim)
@@ -78,10 +59,10 @@ def convolve(
             for at, width in spans(size, isa.lanes):
                 channel = index * dim + at
                 window = [inputs[tap * channels + channel].load(width) for tap in range(past)]
-                window.append(_share(projected[row], stride, head)[at].load(width))
+                window.append(_of_head(projected[row], stride, head)[at].load(width))
                 # Rows lie too far apart for the processor's own prefetcher.
                 for ahead in (
-                    _share(projected[row + _ROWS_AHEAD], stride, head)[at],
+                    _of_head(projected[row + _ROWS_AHEAD], stride, head)[at],
                     mixed[row + _ROWS_AHEAD, head * channels + channel],
                 ):
                     ahead.prefetch()
@@ -97,10 +78,10 @@ def convolve(
                 vector[at].store(vector[at].load(width) * factor)
         with loop(0, shape.values_per_key) as member:
             own = head * shape.values_per_key + member
-            step = _softplus(_share(projected[row], columns.decay, head)[member].load() + decays[own, 1].load())
+            step = _softplus(_of_head(projected[row], columns.decay, head)[member].load() + decays[own, 1].load())
             gates[row, 2 * own + DECAY].store(exp2(step * decays[own, 0].load() * -LOG2_E))
             gates[row, 2 * own + BETA].store(
-                times_sigmoid(1.0, _share(projected[row], columns.beta, head)[member].load())
+                times_sigmoid(1.0, _of_head(projected[row], columns.beta, head)[member].load())
             )
 
 
@@ -115,11 +96,13 @@ def delta_rule(
     mixed: Array,
     gates: Array,
     out: Array,
-    shape: StateShape,
+    shape: DeltaShape,
+    offset: int,
 ) -> None:
     """Run each value head's matrix through its sequence's rows, and write what their queries read to `out`.
 
     Value channels do not meet, so one strip of them at a time stays in the first-level cache for all the rows.
+    The matrices begin at `offset` in the state.
     """
     value_heads, dim, width = pages.shape[2] * shape.value_heads, shape.key_dim, shape.strip_size
     declare_tasks(task, sequences.load() * value_heads)
@@ -141,8 +124,8 @@ def delta_rule(
         return sum((total.get() for total in sums[1:]), sums[0].get())
 
     with loop(0, shape.value_dim, width) as channel:
-        start = shape.conv_floats + (head % shape.value_heads * shape.value_dim + channel) * dim
-        span = _Span(all_spans[sequence], state, start, matrix, dim * width, isa.lanes)
+        start = offset + (head % shape.value_heads * shape.value_dim + channel) * dim
+        span = Span(all_spans[sequence], state, start, matrix, dim * width, isa.lanes)
         with loop(span.first, span.end) as row:
             query = mixed[row, head // shape.values_per_key * shape.channels]
             key, value = query[dim], query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
@@ -163,36 +146,30 @@ def norm_and_gate(
     isa: Instructions,
     task: Value,
     rows: Array,
-    picks: Array | None,
+    row_indices: Array | None,
     read: Array,
     projected: Array,
     weight: Array,
     out: Array,
     value_heads: int,
-    shape: StateShape,
+    shape: DeltaShape,
     gate: Stride,
     eps: float,
 ) -> None:
-    """Norm each head of what the queries have read, and gate it. With `picks`, row i of `out` is for `picks[i]`."""
+    """Norm each head of what the queries have read, and gate it. Row i of `out` is token `row_indices[i]`."""
     declare_tasks(task, rows.load())
-    row, dim = task if picks is None else picks[task].load(), shape.value_dim
+    row = token_of(task, row_indices)
+    dim = shape.value_dim
     with loop(0, value_heads) as head:
         own = read[row, head * dim]
-        gates = _share(projected[row], gate, head // shape.values_per_key)[head % shape.values_per_key * dim]
+        gates = _of_head(projected[row], gate, head // shape.values_per_key)[head % shape.values_per_key * dim]
         factor = inverse_rms(own, dim, eps)
         for at, width in spans(dim, isa.lanes):
             normed, x = own[at].load(width) * factor * weight[at].load(width), gates[at].load(width)
             out[task, head * dim + at].store(normed * times_sigmoid(x, x))
 
 
-def copy_rows(isa: Instructions, task: Value, rows: Array, picks: Array, source: Array, out: Array, size: int) -> None:
-    """Copy row `picks[i]` of `source` to row i of `out`."""
-    declare_tasks(task, rows.load())
-    for at, width in spans(size, isa.lanes):
-        out[task, at].store(source[picks[task].load(), at].load(width))
-
-
-def _share(row: Array, stride: Stride, key_head: Value) -> Array:
+def _of_head(row: Array, stride: Stride, key_head: Value) -> Array:
     return row[stride.start + key_head * stride.step]
 
 

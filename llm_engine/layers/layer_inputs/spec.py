@@ -1,94 +1,75 @@
-"""Gemma 4 has two operations of its own: attention to an earlier layer's KV, and a gate on an input for each layer."""
+"""Each layer of a Gemma 4 has an input of its own (a per-layer embedding, PLE), which a gate adds to the stream."""
 
-from dataclasses import dataclass
+from functools import cached_property
 
-from llm_engine.config import Activation, DecoderSpec
-from llm_engine.layers.parts import LayerParts, Linear, Matrix, Norm
-
-
-@dataclass(frozen=True)
-class SharedAttention:
-    """This attention has only queries. It reads the keys and values that an earlier `layer` has stored."""
-
-    layer: int
-    query: Linear
-    query_norm: Norm
-    rotary: int  # an index into the spec's `rotaries`
-    scale: float
-    out: Linear
-
-    @property
-    def weights(self) -> tuple[Norm | Linear, ...]:
-        return self.query, self.query_norm, self.out
+from llm_engine.layers.operation import Operation, Terms
+from llm_engine.layers.parts import Linear, Matrix, Norm, Weight
+from llm_engine.spec.activations import Activation
 
 
-@dataclass(frozen=True)
-class LayerInputs:
-    """Each layer has an input of its own (a per-layer embedding, PLE). Both matrices hold those of all layers in turn.
+class LayerInputs(Operation, frozen=True):
+    """The prelude that finds the inputs. Both its matrices hold those of all layers in turn.
 
-    The input is the token's row of `embedding`, plus the normed `projection` of its main embedding, over root two.
+    An input is the token's row of `embedding`, plus the normed `projection` of its main embedding, over root two.
     """
 
-    embedding: Linear
-    projection: Linear
-    norm: Norm
+    title = "per-layer embeddings"
+
+    layers: int
+    size: int
+    vocab_size: int
+
+    @cached_property
+    def embedding(self) -> Linear:
+        return Linear((Matrix("embed_tokens_per_layer", range(self.vocab_size), range(self.layers * self.size)),))
+
+    @cached_property
+    def projection(self) -> Linear:
+        return Linear((Matrix("per_layer_model_projection", range(self.layers * self.size), range(self.hidden_size)),))
+
+    @cached_property
+    def norm(self) -> Norm:
+        return Norm("per_layer_projection_norm", self.size)
 
     @property
-    def weights(self) -> tuple[Norm | Linear, ...]:
+    def weights(self) -> tuple[Weight, ...]:
         return self.embedding, self.projection, self.norm
 
-
-@dataclass(frozen=True)
-class LayerInputGate:
-    """This operation returns `out(activation(gate(x)) * the layer's input)`. Every rank computes all of it."""
-
-    channels: range  # where the layer's input lies among those of all layers
-    gate: Linear
-    activation: Activation
-    inputs: LayerInputs
-    out: Linear
+    @property
+    def tables(self) -> tuple[Linear, ...]:
+        return (self.embedding,)
 
     @property
-    def weights(self) -> tuple[Linear, ...]:
+    def terms(self) -> Terms:
+        return {"layer_inputs": {"size": self.size, "vocab_size": self.vocab_size}}
+
+
+class LayerInputGate(Operation, frozen=True):
+    """It returns `out(activation(gate(x)) * the layer's input)`."""
+
+    title = "per-layer embeddings"
+    replicated = True
+
+    inputs: LayerInputs
+    activation: Activation
+
+    @property
+    def channels(self) -> slice:
+        """Where the layer's input lies among those of all layers."""
+        return slice(self.layer * self.inputs.size, (self.layer + 1) * self.inputs.size)
+
+    @cached_property
+    def gate(self) -> Linear:
+        return Linear((self._input_matrix("per_layer_input_gate", range(self.inputs.size)),))
+
+    @cached_property
+    def out(self) -> Linear:
+        return self._output_linear("per_layer_projection", range(self.inputs.size))
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
         return self.gate, self.out
 
-
-def describe_shared_attention(parts: LayerParts) -> SharedAttention | None:
-    """Return this rank's part of the layer's attention, or None if the layer has KV of its own."""
-    spec, shard = parts.spec, parts.shard
-    if (place := parts.index - len(spec.layer_rotaries) + len(spec.kv_sources)) < 0:
-        return None
-    dim = parts.layout.for_layer(source := spec.kv_sources[place]).head_dim
-    queries = range(shard.first_head * dim, (shard.first_head + spec.heads) * dim)
-    return SharedAttention(
-        layer=source,
-        query=Linear((parts.split_by_output("self_attn.q_proj", queries),)),
-        query_norm=parts.norm("self_attn.q_norm", dim),
-        rotary=spec.layer_rotaries[parts.index],
-        scale=spec.attention_scale,
-        out=parts.split_by_input("self_attn.o_proj", queries),
-    )
-
-
-def describe_layer_inputs(spec: DecoderSpec) -> LayerInputs | None:
-    if not (sizes := spec.layer_inputs):
-        return None
-    channels = range(len(spec.layer_rotaries) * sizes.size)
-    return LayerInputs(
-        embedding=Linear((Matrix("embed_tokens_per_layer", range(sizes.vocab_size), channels),)),
-        projection=Linear((Matrix("per_layer_model_projection", channels, range(spec.hidden_size)),)),
-        norm=Norm("per_layer_projection_norm", sizes.size),
-    )
-
-
-def describe_input_gate(parts: LayerParts) -> LayerInputGate | None:
-    if not (inputs := describe_layer_inputs(parts.spec)):
-        return None
-    size = inputs.norm.size
-    return LayerInputGate(
-        channels=range(parts.index * size, (parts.index + 1) * size),
-        gate=Linear((parts.split_by_output("per_layer_input_gate", range(size)),)),
-        activation=parts.spec.activation,
-        inputs=inputs,
-        out=parts.split_by_input("per_layer_projection", range(size)),
-    )
+    @property
+    def terms(self) -> Terms:
+        return {"activation": self.activation}

@@ -17,8 +17,8 @@ from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import SHARED_ROWS, shrink_in_order
 from llm_engine.backends.cpu.products.quantized import quantize_rows, quantized_linear
 from llm_engine.backends.cpu.products.tile import row_tiles
-from llm_engine.layers.graph import Linear
 from llm_engine.layers.moe.cpu_routing import EXPERT, FIRST_SLOT, SLOTS
+from llm_engine.layers.parts import Linear
 
 _KERNELS = {
     kernel.__name__: kernel for kernel in (linear, quantized_linear, quantize_rows, apply_gate, shrink_in_order)
@@ -64,13 +64,13 @@ def for_each_expert(
     if "panels" in arguments:
         tasks = arguments["out"].shape[1] // (isa.panel // 2 if arguments["activation"] else isa.panel)
         # The kernel takes so many rows as one block, for which its tasks are just the panels.
-        most = LEAST_BLOCK_TILES * (isa.linear_tile.rows if name == "linear" else isa.integer_tile_rows)
+        max_rows = LEAST_BLOCK_TILES * (isa.linear_tile.rows if name == "linear" else isa.integer_tile_rows)
     else:
-        tasks, most = 1, 64 * SHARED_ROWS if name == shrink_in_order.__name__ else 1
+        tasks, max_rows = 1, 64 * SHARED_ROWS if name == shrink_in_order.__name__ else 1
     declare_tasks(task, rows.load() * tasks)
     expert, first_slot, slots = (groups[task // tasks, word].load() for word in (EXPERT, FIRST_SLOT, SLOTS))
     own_rows = scratch(np.int32, 1)
-    with when(addresses[expert, 0].load() > 0), row_tiles(slots, most) as (_, first, height):
+    with when(addresses[expert, 0].load() > 0), row_tiles(slots, max_rows) as (_, first, height):
 
         def own(argument: str, array: Array) -> Array:
             if argument in _WEIGHTS:

@@ -1,4 +1,4 @@
-"""These kernels route tokens to experts, sort them by expert, and sum the experts' results for each token.
+"""Kernels that route tokens to experts, sort them by expert, and sum the experts' results for each token.
 
 Each choice of an expert by a token has a slot, which is a row of the experts' inputs and outputs. Which slot it gets
 depends on the batch, but nothing that is computed there does.
@@ -6,7 +6,7 @@ depends on the batch, but nothing that is computed there does.
 
 import numpy as np
 
-from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans, when
 from llm_engine.backends.cpu.codegen.values import (
     I64,
@@ -21,7 +21,7 @@ from llm_engine.backends.cpu.codegen.values import (
 from llm_engine.backends.cpu.functions import LOG2_E, exp2, multiply_add, reduce, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
-from llm_engine.backends.cpu.norm import TASK_ROWS
+from llm_engine.backends.cpu.rows import TASK_ROWS
 
 EXPERT, FIRST_SLOT, SLOTS, GROUP_WORDS = range(4)
 """A group is an expert that the step uses, and the run of slots that it works on."""
@@ -35,11 +35,11 @@ def choose_experts(
     rows: Array,
     logits: Array,
     choices: Array,
-    shares: Array,
+    routing_weights: Array,
     experts: int,
     renormalize: bool,
 ) -> None:
-    """Write each token's best experts to `choices`, [rows, top_k], and their softmax weights to `shares`.
+    """Write each token's best experts to `choices`, [rows, top_k], and their softmax weights to `routing_weights`.
 
     With `renormalize` the softmax is over the chosen experts, and otherwise over all.
     """
@@ -49,16 +49,16 @@ def choose_experts(
         _top_k(isa, logits[row], experts, choices[row])
         peak, total = logits[row, choices[row, 0].load()].load(), Variable(0.0)
         with loop(0, top_k) as rank:
-            share = exp2((logits[row, choices[row, rank].load()].load() - peak) * LOG2_E)
-            shares[row, rank].store(share)
-            total.set(total.get() + share)
+            weight = exp2((logits[row, choices[row, rank].load()].load() - peak) * LOG2_E)
+            routing_weights[row, rank].store(weight)
+            total.set(total.get() + weight)
         if not renormalize:
             totals = Variable(constant(0.0, isa.lanes))
             for start, width in spans(experts, isa.lanes):
                 terms = exp2((logits[row, start].load(width) - peak) * LOG2_E)
                 totals.set(totals.get() + terms.shuffle([min(lane, width) for lane in range(isa.lanes)]))
             total.set(reduce(Value.__add__, totals.get()))
-        shares[row].store(shares[row].load(top_k) / total.get())
+        routing_weights[row].store(routing_weights[row].load(top_k) / total.get())
 
 
 def _top_k(isa: Instructions, logits: Array, experts: int, choices: Array) -> None:
@@ -117,23 +117,12 @@ def group_by_expert(
         free.store(free.load() + 1)
 
 
-def scatter_tokens(
-    _isa: Instructions, task: Value, rows: Array, slots: Array, source: Array, out: Array, size: int
-) -> None:
-    """Copy each token's row of `source` to each of its slots in `out`."""
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, slots.shape[1]) as rank:
-        target = out[slots[row, rank].load()]
-        for start, width in spans(size, LINE_BYTES // source.dtype.itemsize):
-            target[start].store_bits(source[row, start].load_bits(width))
-
-
 def combine_experts(
     isa: Instructions,
     task: Value,
     rows: Array,
     slots: Array,
-    shares: Array,
+    routing_weights: Array,
     results: Array,
     shared_gates: Array | None,
     out: Array,
@@ -145,18 +134,22 @@ def combine_experts(
     """
     declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
-        terms = [(results[slots[row, rank].load()], shares[row, rank].load()) for rank in range(slots.shape[1])]
+        terms = [
+            (results[slots[row, rank].load()], routing_weights[row, rank].load()) for rank in range(slots.shape[1])
+        ]
         if shared_gates is not None:
             terms.insert(0, (out[row], times_sigmoid(1.0, shared_gates[row, 0].load())))
         for start, width in spans(size, isa.lanes):
             total = constant(0.0, width)
-            for result, share in terms:
-                total = multiply_add(result[start].load(width), share, total)
+            for result, weight in terms:
+                total = multiply_add(result[start].load(width), weight, total)
             out[row, start].store(total)
 
 
-def scale_shares(_isa: Instructions, task: Value, rows: Array, choices: Array, factors: Array, shares: Array) -> None:
+def scale_weights(
+    _isa: Instructions, task: Value, rows: Array, choices: Array, factors: Array, routing_weights: Array
+) -> None:
     """Multiply the weight of each choice by its expert's own factor."""
     declare_tasks(task, 1)
     with loop(0, rows.load()) as row, loop(0, choices.shape[1]) as rank:
-        shares[row, rank].store(shares[row, rank].load() * factors[choices[row, rank].load()].load())
+        routing_weights[row, rank].store(routing_weights[row, rank].load() * factors[choices[row, rank].load()].load())

@@ -1,52 +1,31 @@
-"""This module computes a mixture of experts in torch, with one product for each expert that the step uses."""
-
-from collections.abc import Callable
+"""A mixture of experts in plain torch, with one product for each expert that the step uses."""
 
 import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.lora import TorchAdapters
 from llm_engine.backends.torch.step import TorchStep
-from llm_engine.layers.moe.spec import Expert, MixtureOfExperts
-from llm_engine.layers.parts import Linear
+from llm_engine.layers.moe.spec import MixtureOfExperts
+from llm_engine.layers.parts import GatedMLP
 
 
-def run_experts(step: TorchStep, moe: MixtureOfExperts, x: Tensor) -> Tensor:
-    routed = factors = None
-    if moe.router_norm and moe.factors and step.stream is not None:
-        routed, factors = step.norm(step.stream, moe.router_norm) * x.shape[1] ** -0.5, step.vectors[moe.factors.name]
-    return mix_experts(
-        moe, x, lambda linear, inputs: torch.cat(step.linear(linear, inputs), dim=1), step.adapters, routed, factors
-    )
+def run(moe: MixtureOfExperts, step: TorchStep, x: Tensor) -> Tensor:
+    def apply(expert: GatedMLP, inputs: Tensor) -> Tensor:
+        return step.linear(expert.out, step.linear(expert.gate_up, inputs))
 
-
-def mix_experts(
-    moe: MixtureOfExperts,
-    x: Tensor,
-    multiply: Callable[[Linear, Tensor], Tensor],
-    adapters: TorchAdapters,
-    routed: Tensor | None = None,
-    factors: Tensor | None = None,
-) -> Tensor:
-    """Return float32 [tokens, hidden]. The host waits once for the routing, so no CUDA graph can hold this.
-
-    The router reads `routed` if it is given, and `factors` multiply the experts' weights.
-    """
-
-    def apply(expert: Expert, inputs: Tensor) -> Tensor:
-        return multiply(expert.out, multiply(expert.gate_up, inputs))
-
-    logits, shared_gates = (
-        multiply(moe.router, x if routed is None else routed).float().tensor_split([len(moe.experts)], dim=1)
-    )
+    routed = step.norm(step.residual, moe.router_norm) * moe.hidden_size**-0.5 if moe.router_norm else x
+    logits, shared_gates = step.linear(moe.router, routed).float().tensor_split([moe.count], dim=1)
     best, choices = logits.topk(moe.top_k)  # each [tokens, top_k]
-    shares = best.softmax(-1) if moe.renormalize else logits.softmax(-1).gather(1, choices)
-    shares = shares if factors is None else shares * factors[choices]
+    routing_weights = best.softmax(-1) if moe.renormalize else logits.softmax(-1).gather(1, choices)
+    if moe.expert_factors:
+        routing_weights = routing_weights * step.vector(moe.expert_factors)[choices]
+
     by_expert, order = choices.flatten().sort(stable=True)
     used, counts = torch.stack(by_expert.unique_consecutive(return_counts=True)).tolist()
-    tokens, results = order // moe.top_k, []
-    for number, own, inputs in zip(used, tokens.split(counts), x[tokens].split(counts), strict=True):
-        with adapters.gathered(own):
+    tokens = order // moe.top_k
+    results = []
+    for number, own_tokens, inputs in zip(used, tokens.split(counts), x[tokens].split(counts), strict=True):
+        with step.adapters.gathered(own_tokens):
             results.append(apply(moe.experts[number], inputs))
-    total = (torch.cat(results)[order.argsort()].unflatten(0, choices.shape) * shares[:, :, None]).sum(1)
+    by_token = torch.cat(results)[order.argsort()].unflatten(0, choices.shape)  # [tokens, top_k, hidden]
+    total = (by_token * routing_weights[:, :, None]).sum(1)
     return total + apply(moe.shared, x) * shared_gates.sigmoid() if moe.shared else total

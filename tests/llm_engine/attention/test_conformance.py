@@ -14,6 +14,7 @@ from llm_engine.backends.cpu.host import host_arithmetic
 from llm_engine.backends.torch import int8_kv as int8
 from llm_engine.backends.torch.attention.registry import open_attention
 from llm_engine.cache.layout import KVLayout, Roi
+from llm_engine.cache.spec import KV
 from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
@@ -131,7 +132,10 @@ def rig(request, monkeypatch):
         plan_engine(EngineOptions(str(tiny_checkpoint()), device="cpu", token_budget=1024, max_model_len=1024)),
         decoder=None,
         layout=KVLayout(
-            WINDOWS, KV_HEADS, HEAD_DIM, dtype, 256 if backend == "flash" else 16, kv_cache_dtype == "int8"
+            tuple(KV(KV_HEADS, HEAD_DIM, window) for window in WINDOWS),
+            dtype,
+            256 if backend == "flash" else 16,
+            kv_cache_dtype == "int8",
         ),
         weight_dtype=dtype,
         device=device,

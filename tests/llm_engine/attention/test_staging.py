@@ -13,6 +13,7 @@ from kv_store.spec import StoreSpec
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.staging import Stager, open_staging
 from llm_engine.cache.layout import KVLayout
+from llm_engine.cache.spec import KV
 from llm_engine.spec.batch import ChunkSlots
 from llm_engine.spec.chain import TokenChain
 from node_runtime.kv_transfer import copier
@@ -23,7 +24,8 @@ BLOCKS, TOKENS = 12, 70
 
 def make_pool(device, dtype="bfloat16", filled=True):
     """The pool has three layer groups, of which the last is short of a layer. It stages on any device."""
-    layout = KVLayout((None, None, 99, 99, 99), 2, 24, "float16" if dtype == "int8" else dtype, int8=dtype == "int8")
+    caches = tuple(KV(2, 24, window) for window in (None, None, 99, 99, 99))
+    layout = KVLayout(caches, "float16" if dtype == "int8" else dtype, int8=dtype == "int8")
     pool = TorchPool(SimpleNamespace(layout=layout, device=device, num_blocks=3 * BLOCKS))
     pool._stager = open_staging(layout, pool._slots.zero_(), pool)
     assert pool._stager
@@ -106,7 +108,7 @@ def test_a_kernel_that_moves_other_bytes_steps_aside_with_a_warning(device, monk
 
 @pytest.mark.slow
 def test_the_kernel_compiles_for_ampere_and_hopper():
-    layout = KVLayout((None,), 8, 128, "bfloat16")
+    layout = KVLayout((KV(8, 128),), "bfloat16")
     stager = Stager(layout, torch.zeros(1, 2, 64, 8, 128, dtype=torch.bfloat16))
     staged = stager.stage([ChunkSlots(0, np.arange(64, dtype=np.int32), range(8))])
     with recorded_launches(run=False) as launches:

@@ -14,7 +14,7 @@ from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.weights import checkpoint_weights
 from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
-from llm_engine.layers.graph import Matrix
+from llm_engine.layers.parts import Matrix
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError

@@ -8,7 +8,7 @@ import pytest
 
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.gguf.describe import describe_files
-from llm_engine.layers.graph import Matrix
+from llm_engine.layers.parts import Matrix
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gguf_files import write_gguf

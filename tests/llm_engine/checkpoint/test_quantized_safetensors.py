@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from llm_engine.checkpoint.files import check_supported
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineOptions
-from llm_engine.layers.graph import Linear, decoder_of
+from llm_engine.layers.parts import Linear
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError
@@ -52,7 +52,7 @@ def plan(folder):
 
 def read_all(config):
     weights = open_weights(config)
-    parts = [part for each in decoder_of(config).weights() if isinstance(each, Linear) for part in each.parts]
+    parts = [part for each in config.graph.weights() if isinstance(each, Linear) for part in each.parts]
     return {part: weights.matrix(part) for part in parts if part.name in config.weight_formats}
 
 

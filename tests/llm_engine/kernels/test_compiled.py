@@ -57,7 +57,7 @@ def open_model(config, threads=1):
     """Every slot of the pool starts as a stale NaN, which must never reach a result."""
     model, layout = CompiledDecoder(config, CoreShare(threads)), config.layout
     slots = np.arange((config.num_blocks + 1) * layout.block_size, dtype=np.int32)
-    size_bytes = len(layout.groups[0].layers) * layout.kv_heads * len(slots) * layout.head_bytes
+    size_bytes = len(layout.groups[0].layers) * layout.kv_heads * len(slots) * layout.page.head_bytes(layout.kv_dtype)
     model.kv.write(0, slots, range(layout.kv_heads), memoryview(b"\xff" * size_bytes))
     return closing(model)
 

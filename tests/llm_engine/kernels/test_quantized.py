@@ -14,7 +14,7 @@ from llm_engine.backends.cpu.memory import Buffers
 from llm_engine.backends.cpu.packing import fused_runs, pack_linear
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
-from llm_engine.layers.graph import Linear, Matrix
+from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
 from tests.support.rounding import rounded_activations
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, random_matrix

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from llm_engine.backends.cpu import packing
-from llm_engine.cache.layout import KVLayout, Roi, WideHeads
+from llm_engine.cache.layout import KVLayout, Roi
+from llm_engine.cache.spec import KV
 from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
@@ -198,9 +199,7 @@ def test_on_a_gpu_only_gemma_4_leaves_the_fused_decoder(monkeypatch, name, backe
     [(12, 3, 1, 1, 0), (20, 4, 2, 1, 4), (25, 5, 8, 4, 2), (50, 10, 16, 4, 0), (40, 8, 8, 8, 0), (1, 1, 2, 1, 1)],
 )
 def test_every_group_of_wide_heads_fits_in_a_block(windows, fulls, kv_heads, spans, padded, int8):
-    layout = KVLayout(
-        (512,) * windows + (None,) * fulls, kv_heads, 256, "bfloat16", 16, int8, wide=WideHeads(512, spans)
-    )
+    layout = KVLayout((KV(kv_heads, 256, 512),) * windows + (KV(kv_heads // spans, 512),) * fulls, "bfloat16", 16, int8)
     sizes = [layout.roi_bytes(Roi(group, 0, 16), kv_heads) for group in range(len(layout.groups))]
     assert max(sizes) <= layout.block_bytes
     row_bytes = (lambda dim: dim + 4) if int8 else (lambda dim: 2 * dim)

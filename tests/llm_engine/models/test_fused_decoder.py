@@ -93,11 +93,11 @@ def plan(device, model="llama", **options):
 
 
 def fused(config, all_reduce=None):
-    return closing(FusedDecoder(config, config.decoder, CoreShare(1), all_reduce))
+    return closing(FusedDecoder(config, CoreShare(1), all_reduce))
 
 
 def plain(config, all_reduce=None):
-    return closing(TorchDecoder(replace(config, backend="reference"), config.decoder, CoreShare(1), all_reduce))
+    return closing(TorchDecoder(replace(config, backend="reference"), CoreShare(1), all_reduce))
 
 
 def batches(config, steps=STEPS):
@@ -125,7 +125,7 @@ def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
     with fused(config) as subject:
         assert subject.uses_kernels and [subject.graphs.covers(batch) for batch in steps] == [False, False, True, True]
         assert_equals_plain(subject, config, steps)
-        assert subject.progress >= len(steps) * len(config.layout.layer_windows)
+        assert subject.progress >= len(steps) * len(config.layout.caches)
 
 
 @on_each_device
@@ -168,7 +168,7 @@ def test_flash_attn_reads_prompts_and_our_kernels_decode_from_its_pages(device, 
         assert subject.uses_kernels and not subject.graphs
         with recorded_launches() as launches:
             assert_equals_plain(subject, config, batches(config, STEPS[:3]), tolerance=0.1)
-    assert sum(launch["kernel"].endswith(":_attend") for launch in launches) == len(config.layout.layer_windows)
+    assert sum(launch["kernel"].endswith(":_attend") for launch in launches) == len(config.layout.caches)
 
 
 @on_each_device
@@ -178,7 +178,7 @@ def test_a_rank_starts_without_the_others_and_then_sums_what_a_plain_rank_sums(d
         assert subject.uses_kernels and not subject.graphs and not ours
         for model in (subject, expected):
             assert len(model.forward(batches(config)[0])) == 0
-    assert len(ours) == 2 * len(config.layout.layer_windows)
+    assert len(ours) == 2 * len(config.layout.caches)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
@@ -263,7 +263,7 @@ def test_a_decode_step_has_one_upload_no_wait_and_at_most_twelve_launches_a_laye
     around_the_layers = 12  # the upload, the embedding, the last norm and the logits, with their scale and soft cap
     assert trace.uploads == 1
     a_layer = 12 if model == "olmo2" else 10  # OLMo norms its queries and its keys across all heads.
-    assert len(kernels) + len(trace.launches) <= a_layer * len(config.layout.layer_windows) + around_the_layers
+    assert len(kernels) + len(trace.launches) <= a_layer * len(config.layout.caches) + around_the_layers
 
 
 @only_on_gpu

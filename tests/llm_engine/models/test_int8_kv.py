@@ -35,6 +35,6 @@ def test_a_hand_off_moves_int8_rows_and_equals_transformers_with_a_rounded_cache
     with LocalCluster(folder, token_budget=48, **OPTIONS, **options) as cluster:
         reply, layout = cluster.generate(PROMPT, max_tokens=12, logprobs=0, prompt_logprobs=0), cluster.config.layout
     tokens = sum((roi.end - roi.start) * len(layout.groups[roi.group].layers) for roi in layout.needed_rois(150))
-    assert reply.route.transferred_bytes == tokens * layout.kv_heads * 2 * (layout.head_dim + 4)
+    assert reply.route.transferred_bytes == tokens * layout.kv_heads * 2 * (layout.page.head_dim + 4)
     assert reply.route.recomputed_tokens == 0
     assert RoundedModel(cluster.config).reply_error(PROMPT, reply) < TOLERANCE

@@ -14,7 +14,7 @@ from llm_engine.checkpoint.quantization.scale_search import column_importance, q
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineOptions
 from llm_engine.core.loader import quantize_model
-from llm_engine.layers.graph import Linear, decoder_of
+from llm_engine.layers.parts import Linear
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.download import _check_download_fits
@@ -34,7 +34,7 @@ def plan(model, workers=4, **options):
 
 
 def matrices(config):
-    weights, linears = open_weights(config), [each for each in decoder_of(config).weights() if isinstance(each, Linear)]
+    weights, linears = open_weights(config), [each for each in config.graph.weights() if isinstance(each, Linear)]
     return {part: weights.matrix(part) for linear in linears for part in linear.parts}
 
 

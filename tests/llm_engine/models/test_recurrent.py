@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from llm_engine.cache.spec import SNAPSHOT_TOKENS
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import load_model
-from llm_engine.layers.graph import Matrix
+from llm_engine.layers.parts import Matrix
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import machine
 from llm_engine.spec.errors import StartError
@@ -71,7 +71,7 @@ def test_hits_samples_drains_and_deaths_change_no_bit():
     with cluster_of(decode=2, num_blocks=400) as cluster:
         cold = cluster.generate(DOCUMENT, **asked)
         layout = cluster.config.layout
-        assert cold.route.transferred_bytes == len(DOCUMENT) * layout.token_bytes + 2 * layout.state.head_bytes
+        assert cold.route.transferred_bytes == len(DOCUMENT) * layout.token_bytes + 2 * layout.state_head_bytes
         assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
 
         cluster.forget_on_workers()
@@ -111,7 +111,7 @@ def test_on_a_gpu_the_fused_decoder_steps_aside_by_name(monkeypatch):
     monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)])
     config = plan(recurrent_checkpoint(), None, device="cuda")
     assert config.backend == "reference"
-    assert any("do not cover recurrent layers" in note for note in config.notes)
+    assert any("do not cover gated delta layers" in note for note in config.notes)
 
 
 @pytest.mark.gpu

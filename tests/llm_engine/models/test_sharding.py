@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from llm_engine.cache.spec import KV, State
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineOptions
-from llm_engine.layers.graph import Linear, decoder_of
+from llm_engine.layers.parts import Linear
+from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import held_kv_heads, possible_degrees, shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.facts import model_facts
@@ -24,8 +26,13 @@ def plan(prefill_tp, decode_tp, family="llama", **options):
 
 
 def test_possible_degrees():
-    assert possible_degrees(heads=9, kv_heads=3) == [1, 3, 9]
-    assert possible_degrees(heads=12, kv_heads=4) == [1, 2, 4, 12]
+    def degrees(heads, *caches):
+        return possible_degrees(ModelFacts(None, None, heads, caches, 0, 0, 0, "float32", ()))
+
+    assert degrees(9, KV(3, 16)) == [1, 3, 9]
+    assert degrees(12, KV(4, 16)) == [1, 2, 4, 12]
+    assert degrees(12, KV(4, 16), State(4, ())) == [1, 2, 4]
+    assert degrees(12, KV(4, 16, 8), KV(2, 32)) == [1, 2]
 
 
 @pytest.mark.parametrize("degrees", [(3, 1), (1, 8)])
@@ -47,7 +54,7 @@ def test_each_pair_of_degrees_has_its_own_keys():
 
 def test_the_store_is_split_so_that_every_rank_has_whole_chunks():
     config = plan(1, 1)
-    config = replace(config, layout=replace(config.layout, kv_heads=6))
+    config = replace(config, layout=replace(config.layout, caches=(KV(6, 16),)))
     pairs = [(1, 1), (2, 1), (2, 3), (12, 1)]
     assert [replace(config, prefill_tp=p, decode_tp=d).kv_shards for p, d in pairs] == [1, 2, 6, 6]
 
@@ -58,7 +65,7 @@ def test_a_rank_reads_only_its_shard():
     assert [list(held_kv_heads(rank)) for rank in ranks] == [[0], [0], [1], [1]]
     weights, linears = (
         open_weights(config),
-        [w for w in decoder_of(ranks[0]).weights() if isinstance(w, Linear)],
+        [w for w in ranks[0].graph.weights() if isinstance(w, Linear)],
     )
     held = sum(weights.matrix(part).numel() for linear in linears for part in linear.parts)
     facts = model_facts(open_checkpoint(config.model, folder))

@@ -144,7 +144,7 @@ def test_models_on_shared_weights_answer_as_on_their_own(family, quantization, m
         assert "differ" not in caplog.text
         before = own.progress
         gpu_memory.run_largest_steps(own, config)
-        assert own.progress - before == 2 * len(config.layout.layer_windows)
+        assert own.progress - before == 2 * len(config.layout.caches)
 
 
 @pytest.mark.gpu

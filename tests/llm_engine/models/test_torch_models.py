@@ -91,7 +91,7 @@ def test_only_the_rows_asked_for_get_logits(family, rows):
     with closing(load_model(config, CoreShare(1))) as model:
         whole = model.forward(batch).copy()
         some = model.forward(replace(batch, logit_rows=np.array(rows, np.int32)))
-        assert model.progress == 2 * len(config.layout.layer_windows)
+        assert model.progress == 2 * len(config.layout.caches)
     np.testing.assert_allclose(some, whole[rows], atol=1e-5, strict=True)
 
 

@@ -164,8 +164,8 @@ class _Segment:
 
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
         """Fill `scores` with the products of `height` queries and the segment's keys."""
-        isa, (most, vectors) = self._isa, self._isa.attention_tile
-        for rows in cases(height, range(1, most + 1)):
+        isa, (max_rows, vectors) = self._isa, self._isa.attention_tile
+        for rows in cases(height, range(1, max_rows + 1)):
             with loop(0, self.width, vectors * isa.lanes) as start:
                 tokens = [start + v * isa.lanes for v in range(vectors)]
                 pages = [self._page(self._key_pages, token // BLOCK) for token in tokens]
@@ -184,8 +184,8 @@ class _Segment:
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
         """Add the segment's values, times their weights, to `height` rows of `sums`."""
-        isa, (most, vectors) = self._isa, self._isa.attention_tile
-        for rows in cases(height, range(1, most + 1)):
+        isa, (max_rows, vectors) = self._isa, self._isa.attention_tile
+        for rows in cases(height, range(1, max_rows + 1)):
             for start, width in spans(self._dim, vectors * isa.lanes):
                 tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
                 with loop(0, self._blocks) as index:
@@ -247,11 +247,13 @@ class _Int8Segment(_Segment):
 class _Softmax:
     """An online softmax keeps each row's highest score, and relative to it the total weight and weighted values."""
 
-    def __init__(self, isa: Instructions, most: int, rows: Value, dim: int, scale: float, cap: float | None) -> None:
+    def __init__(
+        self, isa: Instructions, max_rows: int, rows: Value, dim: int, scale: float, cap: float | None
+    ) -> None:
         self._isa, self._scale, self._cap = isa, scale, cap
         self._to_exponent = (cap or scale) * LOG2_E
-        self._peaks, self._totals = scratch(np.float32, most), scratch(np.float32, most, isa.lanes)
-        self.sums = scratch(np.float32, most, dim)
+        self._peaks, self._totals = scratch(np.float32, max_rows), scratch(np.float32, max_rows, isa.lanes)
+        self.sums = scratch(np.float32, max_rows, dim)
         with loop(0, rows) as row:
             self._peaks[row].store(-1e30)  # finite, since a row may see none of its task's first segment
             self._totals[row].store(constant(0.0, isa.lanes))

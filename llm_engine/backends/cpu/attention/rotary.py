@@ -7,8 +7,9 @@ from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import F32, F64, Value, ceil_div, intrinsic, minimum
 from llm_engine.backends.cpu.host import Instructions
-from llm_engine.backends.cpu.norm import TASK_ROWS, normalise
+from llm_engine.backends.cpu.norm import normalise
 from llm_engine.backends.cpu.pages import BLOCK, Page
+from llm_engine.backends.cpu.rows import TASK_ROWS, token_of
 
 
 def find_angles(
@@ -70,7 +71,7 @@ def rotate_queries(
     isa: Instructions,
     task: Value,
     rows: Array,
-    picks: Array | None,
+    row_indices: Array | None,
     source: Array,
     angles: Array,
     norm: Array | None,
@@ -80,9 +81,10 @@ def rotate_queries(
     eps: float,
     int8: bool,
 ) -> None:
-    """Write only `queries`, for a layer that has no KV of its own. Row i of `source` is the token `picks[i]`."""
+    """Write only `queries`, for a layer that has no KV of its own. Row i of `source` is the token `row_indices[i]`."""
     declare_tasks(task, rows.load())
-    token, group = task if picks is None else picks[task].load(), queries.shape[2]
+    token = token_of(task, row_indices)
+    group = queries.shape[2]
     with loop(0, kv_heads) as head, loop(0, group) as member:
         query = queries[head, token, member]
         _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)

@@ -29,13 +29,20 @@ class PanelTask:
     """
 
     def __init__(
-        self, isa: Instructions, task: Value, rows: Array, row_bytes: int, most: int, out: Array, activation: str | None
+        self,
+        isa: Instructions,
+        task: Value,
+        rows: Array,
+        row_bytes: int,
+        max_rows: int,
+        out: Array,
+        activation: str | None,
     ) -> None:
-        """`row_bytes` is the size of one row of input, and `most` is the greatest height of a tile."""
-        self._isa, self._most, self._out, self._activation = isa, most, out, activation
+        """`row_bytes` is the size of one row of input, and `max_rows` is the greatest height of a tile."""
+        self._isa, self._max_rows, self._out, self._activation = isa, max_rows, out, activation
         self._outputs = isa.panel // 2 if activation else isa.panel
         blocks, panel_count = (
-            ceil_div(rows.load(), max(LEAST_BLOCK_TILES * most, BLOCK_BYTES // row_bytes)),
+            ceil_div(rows.load(), max(LEAST_BLOCK_TILES * max_rows, BLOCK_BYTES // row_bytes)),
             out.shape[1] // self._outputs,
         )
         declare_tasks(task, blocks * panel_count)
@@ -48,7 +55,7 @@ class PanelTask:
         A lone tile prefetches just in front of itself. Several tiles share the prefetching of the next panel, so
         that memory stays busy while they reuse this one.
         """
-        tiles, panel_bytes = ceil_div(self.rows, self._most), panels.strides[0] * panels.dtype.itemsize
+        tiles, panel_bytes = ceil_div(self.rows, self._max_rows), panels.strides[0] * panels.dtype.itemsize
         distance = SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
         ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
         return ahead, ceil_div(step_bytes, tiles)
@@ -82,15 +89,15 @@ def linear(
     **lora: Any,
 ) -> None:
     """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
-    (most, vectors), steps = isa.linear_tile, panels.shape[1]
-    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, most, out, activation)
+    (max_rows, vectors), steps = isa.linear_tile, panels.shape[1]
+    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, max_rows, out, activation)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)
     ahead, pace = own.prefetch_plan(panels, step_bytes, streams)
-    sums = scratch(np.float32, most, isa.panel)
-    with row_tiles(own.rows, most) as (index, first, height):
+    sums = scratch(np.float32, max_rows, isa.panel)
+    with row_tiles(own.rows, max_rows) as (index, first, height):
         left = source.rows_from(own.first_row + first)
-        for tile_rows in cases(height, range(1, most + 1)):
+        for tile_rows in cases(height, range(1, max_rows + 1)):
             tile = Tile(isa, tile_rows, vectors)
             for start, count in spans(steps, burst_steps):
                 prefetch(ahead.skip_bytes((index * steps + start) * pace), burst_steps * step_bytes, streams)

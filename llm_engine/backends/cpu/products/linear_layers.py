@@ -13,7 +13,7 @@ from llm_engine.backends.cpu.packing import fused_runs
 from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.backends.cpu.products.linear import apply_gate, embed, linear
 from llm_engine.backends.cpu.products.quantized import SUMMARY_WORDS, quantize_rows, quantized_embed, quantized_linear
-from llm_engine.layers.graph import Linear
+from llm_engine.layers.parts import Linear
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 

@@ -14,11 +14,11 @@ from llm_engine.backends.cpu.memory import Buffers, zeros
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import ENTRY_WORDS, TILE_WORDS, shrink, shrink_in_order
 from llm_engine.backends.cpu.products.lora_packing import PackedAdapter, adaptable_runs
+from llm_engine.backends.cpu.rows import scatter_rows
 from llm_engine.backends.cpu.step import InputBatch
 from llm_engine.checkpoint.lora.content import MAX_RANK, OPEN_ADAPTERS
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import Linear
-from llm_engine.layers.moe.cpu_routing import scatter_tokens
+from llm_engine.layers.parts import Linear
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.formats import WeightFormat
 
@@ -26,17 +26,17 @@ from llm_engine.spec.formats import WeightFormat
 class _RowsByAdapter:
     """These arrays say which adapter each row of a product has, and group the rows into `shrink`'s tiles."""
 
-    def __init__(self, budget: int, most: int) -> None:
+    def __init__(self, budget: int, max_rows: int) -> None:
         self.tile_count, self.tiles = zeros(np.int32, 1), zeros(np.int32, budget, TILE_WORDS)
         self.slots, self.order = zeros(np.int32, 2, budget)
-        self._most = most
+        self._max_rows = max_rows
 
     def load(self, slots: np.ndarray) -> None:
         self.slots[: len(slots)], self.order[: len(slots)] = slots, slots.argsort(kind="stable")
         start, *sizes = np.bincount(slots, minlength=1).tolist()
         tiles = []
         for slot, size in enumerate(sizes, 1):
-            parts = -(-size // self._most)
+            parts = -(-size // self._max_rows)
             for part in range(parts):
                 first, end = size * part // parts, size * (part + 1) // parts
                 tiles.append((slot, start + first, end - first))
@@ -101,7 +101,7 @@ class LoraLinearLayers(LinearLayers):
         layers, tokens = copy(self), self._rows_of(rows).slots[:, None]
         layers._buffers, layers._expert_slots = buffers, buffers.get("adapter slots", np.int32, 1)
         return layers, [
-            Call(scatter_tokens, self._isa, rows=rows, slots=places, source=tokens, out=layers._expert_slots, size=1)
+            Call(scatter_rows, self._isa, rows=rows, slots=places, source=tokens, out=layers._expert_slots, size=1)
         ]
 
     def _rows_of(self, count: np.ndarray) -> _RowsByAdapter:

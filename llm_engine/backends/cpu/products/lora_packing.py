@@ -10,17 +10,17 @@ from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import pad
 from llm_engine.backends.cpu.packing import cached_arrays, fused_runs, in_panels
 from llm_engine.backends.cpu.products.lora import DOWN, DOWN_VECTORS, ENTRY_WORDS, RANK_STEP, STARTS, UP, UP_DEPTH
-from llm_engine.cache.layout import DType
+from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.lora.content import Updates, adaptable_linears, open_adapter
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import Linear, decoder_of
+from llm_engine.layers.parts import Linear
 
 PACKING_VERSION = 1
 
 
 def adaptable_runs(config: EngineConfig) -> list[Linear]:
     """List the products that an adapter may change. Each is one kernel of the base model."""
-    linears = adaptable_linears(decoder_of(config))
+    linears = adaptable_linears(config.graph)
     return [run for linear in linears for run, _ in fused_runs(linear, config.weight_formats)]
 
 

@@ -24,12 +24,12 @@ from llm_engine.backends.cpu.codegen.values import (
 from llm_engine.backends.cpu.functions import multiply_add, reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
-from llm_engine.backends.cpu.norm import TASK_ROWS
 from llm_engine.backends.cpu.products.blocks import STEPS, Group, groups_of
 from llm_engine.backends.cpu.products.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.backends.cpu.products.linear import PanelTask, prefetch
 from llm_engine.backends.cpu.products.lora import expand
 from llm_engine.backends.cpu.products.tile import row_tiles
+from llm_engine.backends.cpu.rows import TASK_ROWS
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 SCALE, SUM, FIRST_HALF, SECOND_HALF, SUMMARY_WORDS = range(5)
@@ -91,14 +91,14 @@ def quantized_linear(
     **lora: Any,
 ) -> None:
     """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
-    most, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
-    own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, most, out, activation)
+    max_rows, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
+    own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, max_rows, out, activation)
     group_bytes = -(-panels.shape[1] // groups)
     ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
     half_bytes, whole_bytes = (round_up(-(-group_bytes // parts), streams * LINE_BYTES) for parts in (2, 1))
-    sums = scratch(np.float32, most, isa.panel)
-    with row_tiles(own.rows, most) as (index, first, height):
-        for tile_rows in cases(height, range(1, most + 1)):
+    sums = scratch(np.float32, max_rows, isa.panel)
+    with row_tiles(own.rows, max_rows) as (index, first, height):
+        for tile_rows in cases(height, range(1, max_rows + 1)):
             for row in range(tile_rows):
                 sums[row].store(constant(0.0, isa.panel))
             for number, group in groups_of(isa, weight_format, panels[own.panel], inputs):

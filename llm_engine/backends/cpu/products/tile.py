@@ -64,8 +64,8 @@ def even_part(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:
 
 
 @contextmanager
-def row_tiles(rows: Value, most: int) -> Iterator[tuple[Value, Value, Value]]:
+def row_tiles(rows: Value, max_rows: int) -> Iterator[tuple[Value, Value, Value]]:
     """Loop over (index, first row, height). The heights are even, as a low tile cannot hide its latency."""
-    tiles = ceil_div(rows, most)
+    tiles = ceil_div(rows, max_rows)
     with loop(0, tiles) as index:
         yield index, *even_part(rows, tiles, index)

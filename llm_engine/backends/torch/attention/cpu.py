@@ -19,8 +19,8 @@ class CpuAttention:
         isa, layout = instructions_for(config.arithmetic), config.layout
         self._step = InputBatch(isa, config, heads)
         self.kv = self._step.kv
-        self._qkv = zeros(np.float32, config.token_budget, (heads + 2 * layout.kv_heads) * layout.head_dim)
-        self._out = zeros(np.float32, config.token_budget, heads * layout.head_dim)
+        self._qkv = zeros(np.float32, config.token_budget, (heads + 2 * layout.kv_heads) * layout.page.head_dim)
+        self._out = zeros(np.float32, config.token_budget, heads * layout.page.head_dim)
         self._programs: dict[tuple[int, float, float | None], Program] = {}
         self._team = ThreadTeam(isa, cores)
 

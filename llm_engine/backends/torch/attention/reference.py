@@ -63,10 +63,12 @@ class ReferenceAttention:
                     scores = (scores / cap).tanh() * cap
                 distance = positions[:, None] - span.positions
                 hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-                shares = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+                probabilities = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
                 if sinks is not None:
-                    shares *= (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[:2], 1, 1)).sigmoid()
-                outputs.append(torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1, 2))
+                    probabilities *= (
+                        scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[:2], 1, 1)
+                    ).sigmoid()
+                outputs.append(torch.einsum("hgqk,khd->qhgd", probabilities, values).flatten(1, 2))
         return torch.cat(outputs).to(q.dtype)
 
     def close(self) -> None:
