@@ -1,6 +1,6 @@
 """The table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.families import dense, experts, gemma4, qwen3_5
+from llm_engine.families import dense, experts, gemma4, lfm2, qwen3_5
 from llm_engine.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
@@ -45,4 +45,7 @@ FAMILIES = {
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_next": Family((*_QWEN3_5.departures, qwen3_5.projections_by_head), layer_types=qwen3_5.LAYER_TYPES),
+    "lfm2": Family(
+        (lfm2.names, lfm2.short_convolutions), layer_types=("full_attention", "conv"), eps_setting="norm_eps"
+    ),
 }

@@ -1,0 +1,1 @@
+"""The gated short convolution of LFM2."""

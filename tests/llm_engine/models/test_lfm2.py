@@ -1,0 +1,105 @@
+"""LFM2 equals Transformers, and gives the same bits however the state of its convolutions has travelled."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from llm_engine.cache.spec import SNAPSHOT_TOKENS
+from llm_engine.core.loader import load_model
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning import machine
+from llm_engine.spec.errors import StartError
+from tests.support import reference
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.families import SEQUENCES, our_logprobs, plan, rounded_error, worst_error
+from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.rounding import TOLERANCE
+from tests.support.stepping import Tables
+
+pytestmark = pytest.mark.slow
+BACKENDS = ["cpu", "reference"]
+DOCUMENT = random_prompt(SNAPSHOT_TOKENS + 90)
+
+
+def lfm2(**changes):
+    """As the published configs do, it lists its attention layers, and states an MLP size that is then adjusted."""
+    settings = {"num_hidden_layers": 4, "full_attn_idxs": [2], "block_ff_dim": 140, "block_multiple_of": 32}
+    return tiny_checkpoint("lfm2", num_key_value_heads=2, **settings | changes)
+
+
+def scores(reply):
+    return [[(token.id, token.logprob) for token in tokens] for tokens in reply.tokens]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("changes", [{}, {"conv_bias": True, "conv_L_cache": 5}], ids=["usual", "biased"])
+def test_it_equals_transformers(changes, backend):
+    assert worst_error(lfm2(**changes), backend) < 1e-3
+
+
+def test_the_bits_do_not_depend_on_the_cuts_or_the_threads():
+    config = plan(lfm2())
+    whole = our_logprobs(config, chunk=90)
+    for chunk, threads in ((1, 1), (2, 2), (13, 3)):
+        assert np.array_equal(our_logprobs(config, chunk, threads), whole)
+
+
+def test_int8_weights_equal_transformers_with_the_same_values():
+    assert rounded_error(plan(lfm2(), quantization="int8")) < TOLERANCE
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tentative_tokens_enter_the_state_only_as_far_as_they_are_accepted(backend):
+    config, tokens = plan(lfm2(), backend), [SEQUENCES[2]] * 4
+    tables = Tables(config, 4, 30)
+    ends, tentative, accepted = (11, 9, 3, 11), (1, 5, 3, 0), (0, 1, 2, 0)
+    with closing(load_model(config, CoreShare(1))) as model:
+        expected = model.forward(tables.batch({0: range(12)}, tokens))[-1].copy()
+        batch = tables.batch(dict(enumerate(map(range, ends))), tokens)
+        model.forward(replace(batch, states=batch.states._replace(tentative=np.array(tentative, np.int32))))
+        model.accept(np.array(accepted, np.int32))
+        rest = tables.batch({i: range(ends[i] - tentative[i] + accepted[i], 12) for i in range(4)}, tokens)
+        for logits in model.forward(rest)[rest.query_starts[1:] - 1]:
+            np.testing.assert_allclose(logits, expected, rtol=0, atol=0 if backend == "cpu" else 1e-3)
+
+
+def test_a_hand_off_a_hit_from_the_store_and_a_drain_change_no_bit():
+    asked = {"max_tokens": 300, "n": 2, "temperature": 1.0, "seed": 3, "logprobs": 0}
+    with LocalCluster(lfm2(), device="cpu", num_blocks=200, decode=2) as cluster:
+        cold = cluster.generate(DOCUMENT, **asked)
+        assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
+
+        cluster.forget_on_workers()
+        stream = cluster.submit(DOCUMENT, **asked).wait_for(5)
+        cluster.call(cluster.dispatcher.drain(stream.route.decode_worker))
+        assert scores(stream.result()) == scores(cold)
+        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (SNAPSHOT_TOKENS, 0)
+        cluster.wait_until_at_rest()
+
+
+@pytest.mark.parametrize(("backend", "degrees"), [("cpu", (1, 2)), ("reference", (2, 1))])
+def test_a_state_passes_between_degrees_of_tensor_parallelism(backend, degrees):
+    options = {"attention_backend": backend, "prefill_tp": degrees[0], "decode_tp": degrees[1]}
+    with LocalCluster(lfm2(), device="cpu", num_blocks=200, **options) as cluster:
+        cluster.generate(DOCUMENT, 1)
+        reply = cluster.generate(DOCUMENT, 20, logprobs=0)
+    route = reply.route
+    assert (route.disaggregated, route.cached_tokens, route.recomputed_tokens) == (True, SNAPSHOT_TOKENS, 0)
+    expected = reference.logprobs(lfm2(), DOCUMENT + reply.token_ids[:-1])[-20:]
+    assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected.max(-1), abs=1e-3)
+
+
+def test_on_a_gpu_it_runs_in_plain_torch_and_says_why(monkeypatch):
+    monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)])
+    config = plan(lfm2(), None, device="cuda")
+    assert config.backend == "reference"
+    assert any("do not cover short convolutions" in note for note in config.notes)
+
+
+def test_what_its_state_cannot_fit_is_refused():
+    with pytest.raises(StartError, match="short convolutions with these heads"):
+        plan(lfm2(hidden_size=48))
+    with pytest.raises(StartError, match="a model without attention"):
+        plan(lfm2(full_attn_idxs=[]))
