@@ -1,4 +1,4 @@
-"""These functions list the files of the disk cache, and remove the least recently used."""
+"""List the files of the disk cache, and remove the least recently used."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""These modules build a model that the runner can step: compiled for the CPU, or in torch."""
+"""Each backend walks a decoder's graph once, and gives a model that the runner can step."""

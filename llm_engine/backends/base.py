@@ -1,4 +1,4 @@
-"""This is all that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
+"""All that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -33,7 +33,7 @@ class Model(Protocol):
 
 
 class NextStep(NamedTuple):
-    """This is a decode step whose tokens are those that the step before it draws."""
+    """A decode step whose tokens are those that the step before it draws."""
 
     batch: Batch  # Its `token_ids` are placeholders.
     sources: list[int]  # for each of its sequences, the task of the step before that draws its token

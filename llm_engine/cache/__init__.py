@@ -1,1 +1,1 @@
-"""This package tracks which blocks of the KV pool hold what. It touches no tensor and does no I/O."""
+"""What each layer caches, and which blocks of the pool hold it. Nothing here touches a tensor or does I/O."""

@@ -11,7 +11,7 @@ Place = tuple[int, int]  # a group, and an index into its table
 
 @dataclass(eq=False)
 class BlockTables:
-    """These are one sequence's block tables. A place that its sliding window has left holds the null block."""
+    """One sequence's block tables. A place that its sliding window has left holds the null block."""
 
     chain: TokenChain
     blocks: list[list[int]]  # [groups][places]
@@ -74,7 +74,8 @@ class BlockAllocator:
     def fork(self, tables: BlockTables, chain: TokenChain) -> tuple[BlockTables, list[tuple[int, int]]]:
         """Share the full blocks, and replace a part-filled last one. The caller copies each (source, target) pair."""
         whole = tables.computed // self.layout.block_size
-        fork, copies = BlockTables(chain, [table[:whole] for table in tables.blocks], tables.computed), []
+        fork = BlockTables(chain, [table[:whole] for table in tables.blocks], tables.computed)
+        copies = []
         for table, forked in zip(tables.blocks, fork.blocks, strict=True):
             self.pool.retain(forked)
             if tables.computed % self.layout.block_size:

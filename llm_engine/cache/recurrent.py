@@ -1,4 +1,4 @@
-"""This allocator adds recurrent state to the KV of each sequence, in blocks of the same pool.
+"""An allocator that adds recurrent state to the KV of each sequence, in blocks of the same pool.
 
 A step writes a running state in place. Nothing else may read that state meanwhile, so a sequence moves on to a copy
 whenever its blocks have another use: as a snapshot in the prefix cache, for another sample, or for a transfer.

@@ -1,1 +1,1 @@
-"""These modules find a checkpoint's files and read them."""
+"""Find a checkpoint's files and read them."""

@@ -1,4 +1,4 @@
-"""This module learns what it can of a checkpoint from its files alone, without torch or Transformers."""
+"""What a checkpoint's files alone tell of it, without torch or Transformers."""
 
 import os
 import re

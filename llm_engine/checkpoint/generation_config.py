@@ -1,4 +1,4 @@
-"""This module reads what a checkpoint's generation config says of sampling, and of how an answer ends."""
+"""Read what a checkpoint's generation config says of sampling, and of how an answer ends."""
 
 import math
 from pathlib import Path
@@ -34,7 +34,7 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class _Limits(Struct):
-    """These are the settings that bound an answer's tokens and its length."""
+    """The settings that bound an answer's tokens and its length."""
 
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None

@@ -1,4 +1,4 @@
-"""This module refuses a checkpoint that was made neither to generate nor to embed.
+"""Refuse a checkpoint that was made neither to generate nor to embed.
 
 With tied embeddings such a checkpoint has every tensor that generating needs, so nothing else would stop it.
 """

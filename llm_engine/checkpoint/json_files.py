@@ -1,4 +1,4 @@
-"""These functions read a checkpoint's JSON files, in any encoding that an editor may save, or raise `StartError`."""
+"""Read a checkpoint's JSON files, in any encoding that an editor may save, or raise `StartError`."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module reads how an embedding model pools, from the files that sentence-transformers saves beside it."""
+"""Read how an embedding model pools, from the files that sentence-transformers saves beside it."""
 
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args

@@ -1,4 +1,4 @@
-"""This module measures what a worker takes of a GPU's memory besides its KV pool, by running its largest steps.
+"""Measure what a worker takes of a GPU's memory besides its KV pool, by running its largest steps.
 
 The steps run in a process of their own, since a process keeps some of a GPU's memory until it exits.
 """
@@ -56,7 +56,8 @@ def run_largest_steps(model: Model, config: EngineConfig) -> None:
     def batch(spans: list[range]) -> Batch:
         positions = np.concatenate(spans, dtype=np.int32)
         starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
-        rows, tokens = np.arange(len(spans), dtype=np.int32), np.arange(len(positions), dtype=np.int32)
+        rows = np.arange(len(spans), dtype=np.int32)
+        tokens = np.arange(len(positions), dtype=np.int32)
         return Batch(tokens % config.vocab_size, positions, starts, rows, tables, tokens)
 
     prompt = range(max(0, longest - config.token_budget), longest)

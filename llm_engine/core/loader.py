@@ -1,4 +1,4 @@
-"""These functions build the model that a config calls for, and import only the code of that model."""
+"""Build the model that a config calls for, and import only the code of that model."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress

@@ -1,1 +1,1 @@
-"""These modules divide work among cores, and a model among tensor-parallel ranks."""
+"""Divide work among cores, and a model among tensor-parallel ranks."""

@@ -15,7 +15,7 @@ TIMEOUT = timedelta(minutes=30)  # a last resort: a silent rank and a stalled st
 
 
 class Collective:
-    """This is one rank's end of a process group. It avoids torch's global group, so a process may hold several."""
+    """One rank's end of a process group. It avoids torch's global group, so a process may hold several."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._shard, self._device = config.shard, config.device

@@ -1,1 +1,1 @@
-"""These modules resolve options, a checkpoint and a machine into one `EngineConfig`."""
+"""Resolve options, a checkpoint and a machine into one `EngineConfig`."""

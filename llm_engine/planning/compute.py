@@ -1,4 +1,4 @@
-"""This module chooses how a model is computed: the device, the number formats and the attention backend."""
+"""Choose how a model is computed: the device, the number formats and the attention backend."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _AMPERE = 8
 
 @dataclass(frozen=True)
 class ComputeConfig:
-    """These are the fields of an `EngineConfig` that decide its arithmetic, with notes on them for the user."""
+    """The fields of an `EngineConfig` that decide its arithmetic, with notes on them for the user."""
 
     device: Literal["cpu", "cuda"]
     backend: Backend

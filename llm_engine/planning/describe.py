@@ -1,4 +1,4 @@
-"""This module reads a checkpoint with Transformers, and chooses our decoder, the fallback or a refusal."""
+"""Read a checkpoint with Transformers, and choose our decoder, the fallback or a refusal."""
 
 import re
 from collections.abc import Iterator

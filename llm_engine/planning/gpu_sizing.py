@@ -1,4 +1,4 @@
-"""These pure functions share a host's GPUs among its workers, and size the KV pool for the memory that is left."""
+"""Share a host's GPUs among its workers, and size the KV pool for the memory that is left."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""These pure functions join the plans that each host has made for itself into one cluster, however the hosts differ.
+"""Join the plans that each host has made for itself into one cluster, however the hosts differ.
 
 KV has the same form on every processor, so any worker can go on from any other's. Its last bits differ, though.
 """

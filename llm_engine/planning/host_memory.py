@@ -1,4 +1,4 @@
-"""These pure functions divide a host's memory among a cluster's processes, KV pools and stores."""
+"""Divide a host's memory among a cluster's processes, KV pools and stores."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,7 +38,7 @@ NO_OTHER_PARTS = OtherParts()
 
 @dataclass(frozen=True)
 class HostMemory:
-    """This record holds what a host has, and what the cluster's workers must leave to its other parts."""
+    """What a host has, and what the cluster's workers must leave to its other parts."""
 
     free_bytes: int
     total_bytes: int

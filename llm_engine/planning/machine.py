@@ -1,4 +1,4 @@
-"""These functions find the memory and the GPUs that this host can give to workers."""
+"""Find the memory and the GPUs that this host can give to workers."""
 
 import json
 import os

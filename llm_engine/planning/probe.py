@@ -1,4 +1,4 @@
-"""This module runs a Transformers model on a few tokens, to learn its attention and check that ours can replace it.
+"""Run a Transformers model on a few tokens, to learn its attention and check that ours can replace it.
 
 A config does not tell this reliably: each model reads its own settings in its own way.
 """

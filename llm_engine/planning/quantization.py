@@ -1,4 +1,4 @@
-"""This module decides which matrices of a model are quantised, in which formats, and what they then take."""
+"""Decide which matrices of a model are quantised, in which formats, and what they then take."""
 
 from collections import Counter
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""These pure functions size a worker's KV pool, and find the longest sequence that it can hold."""
+"""Size a worker's KV pool, and find the longest sequence that it can hold."""
 
 from dataclasses import dataclass
 
@@ -90,7 +90,8 @@ def sequence_limit(needs: MemoryNeeds, num_blocks: int, explicit: bool) -> int:
 def describe_weights(config: EngineConfig) -> str:
     """Say what the model's weights take in memory, and in which format."""
     kind = config.quantization if config.weight_formats else config.weight_dtype
-    whole, active_bytes = f"{format_size(config.weight_bytes)} in {kind}", active_weight_bytes(config)
+    whole = f"{format_size(config.weight_bytes)} in {kind}"
+    active_bytes = active_weight_bytes(config)
     return whole if active_bytes == config.weight_bytes else f"{whole}, with {format_size(active_bytes)} active"
 
 

@@ -1,4 +1,4 @@
-"""This module resolves `--speculate`: whether decode steps verify drafts, and which model makes them, if any."""
+"""Resolve `--speculate`: whether decode steps verify drafts, and which model makes them, if any."""
 
 import json
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""This package holds the plain records and pure functions that every process shares. It imports no tensor library."""
+"""The plain records and pure functions that every process shares. It imports no tensor library."""

@@ -1,4 +1,4 @@
-"""These functions read the `NAME=PATH` by which a user gives a LoRA adapter."""
+"""Read the `NAME=PATH` by which a user gives a LoRA adapter."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping

@@ -11,7 +11,7 @@ LONGEST_DELAY_S = 30.0
 
 
 class BackgroundTasks:
-    """This class owns a set of background tasks, and keeps each running until it returns or is cancelled."""
+    """Owns a set of background tasks, and keeps each running until it returns or is cancelled."""
 
     def __init__(self) -> None:
         self.failures: Counter[str] = Counter()  # how often each task has raised, by its name

@@ -13,7 +13,7 @@ STAGING_BYTES = 128 << 20
 
 
 class States(NamedTuple):
-    """This record says where the recurrent state of each sequence of a batch lies, and how far the step takes it.
+    """Where the recurrent state of each sequence of a batch lies, and how far the step takes it.
 
     A state is read unless its sequence starts at position 0, and is written in place.
     """
@@ -69,7 +69,7 @@ class KVPool(Protocol):
 
 
 class ChunkSlots(NamedTuple):
-    """This record says where a chunk lies in a pool, as the arguments of `KVPool.read` do."""
+    """Where a chunk lies in a pool, as the arguments of `KVPool.read` do."""
 
     group: int
     slots: Ints

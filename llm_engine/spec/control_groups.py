@@ -1,4 +1,4 @@
-"""This module reads the limits that Linux control groups, of version 1 or 2, put on this process."""
+"""Read the limits that Linux control groups, of version 1 or 2, put on this process."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""These are the errors that users see. Each says what happened and what to do."""
+"""The errors that users see. Each says what happened and what to do."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ ErrorCode = Literal[
 
 
 class RequestError(Exception):
-    """This error refuses or ends one request. Each frontend maps `code` to a status of its own protocol."""
+    """An error that refuses or ends one request. Each frontend maps `code` to a status of its own protocol."""
 
     def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""This module says where derived files are kept between runs."""
+"""Say where derived files are kept between runs."""
 
 import os
 from pathlib import Path

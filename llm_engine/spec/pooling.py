@@ -1,4 +1,4 @@
-"""These records say how an embedding model turns an input into one vector."""
+"""How an embedding model turns an input into one vector."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,7 +19,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Pooling:
-    """This is what a checkpoint's sentence-transformers files, or a GGUF file's metadata, ask for."""
+    """What a checkpoint's sentence-transformers files, or a GGUF file's metadata, ask for."""
 
     modes: tuple[PoolingMode, ...]  # Their results are concatenated.
     dimensions: int  # of the final vector

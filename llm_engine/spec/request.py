@@ -1,4 +1,4 @@
-"""This is the one record of a request. The frontend builds it, and it reaches the scheduler whole."""
+"""The one record of a request. The frontend builds it, and it reaches the scheduler whole."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""These records say how the engine samples tokens and when a sequence ends, and hold the tokens that it gives."""
+"""How the engine samples tokens and when a sequence ends, and the tokens that it gives."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Token(NamedTuple):
-    """This is one token. Its logprobs are the model's own, before temperature, penalties or a grammar."""
+    """One token. Its logprobs are the model's own, before temperature, penalties or a grammar."""
 
     id: int
     logprob: float | None = None  # None unless asked for
@@ -46,7 +46,7 @@ class TokenRules:
 
 @dataclass(frozen=True)
 class Sampling:
-    """These are a request's sampling parameters as the engine takes them: valid, and with every default filled in.
+    """A request's sampling parameters as the engine takes them: valid, and with every default filled in.
 
     The frontend fills each field from the field of the same name in `SamplingParams`.
     """

@@ -1,4 +1,4 @@
-"""This module reads the sizes that users write, and writes those that they read."""
+"""Read the sizes that users write, and write those that they read."""
 
 import re
 

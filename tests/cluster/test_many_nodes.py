@@ -181,7 +181,7 @@ def test_kv_crosses_hosts_a_stream_outlives_its_host_and_losing_the_head_ends_up
     tokens, route = short
     assert tokens == reference.greedy(tiny_checkpoint(), PROMPT, 8)
     assert (route["decode_worker"], route["transferred_tokens"], route["recomputed_tokens"]) == ("decode-0", 100, 0)
-    assert route["cached_tokens"] == 0  # The store has this prompt, but from unlike hosts.
+    assert route["cached_tokens"] == 0  # The store has this prompt, but from heterogeneous hosts.
     assert cut[0] == undisturbed[0]
     assert "migration" in [event["kind"] for event in cut[1]["events"]]
 

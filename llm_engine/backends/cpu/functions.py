@@ -1,4 +1,4 @@
-"""These are elementary functions and reductions on float32 vectors. Outside a reduction, lanes never meet."""
+"""Elementary functions and reductions on float32 vectors. Outside a reduction, lanes never meet."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module lists the instruction sets that the kernels are written for, and chooses among them."""
+"""List the instruction sets that the kernels are written for, and choose among them."""
 
 import platform
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module allocates the arrays that the kernels work in."""
+"""Allocate the arrays that the kernels work in."""
 
 import math
 import mmap
@@ -32,7 +32,7 @@ def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
 
 
 class Buffers:
-    """This class holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
+    """Holds a step's activations. Layers share each buffer, which so stays in the processor's cache."""
 
     def __init__(self, rows: int, panel: int) -> None:
         self._rows, self._panel = rows, panel

@@ -1,4 +1,4 @@
-"""This kernel adds each sublayer's output to the residual stream, and applies the next sublayer's RMS norm."""
+"""Add each sublayer's output to the residual stream, and apply the next sublayer's RMS norm."""
 
 from llm_engine.backends.cpu.codegen.arrays import Array
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans

@@ -1,4 +1,4 @@
-"""This is the KV pool of the CPU kernels, with the kernel that copies between it and the chunks of a store.
+"""The KV pool of the CPU kernels, with the kernel that copies between it and the chunks of a store.
 
 A page is the keys, then the values, of one head of one layer for one block of tokens. Both lie as the right-hand
 side of their product wants them: the keys as [dim / pair, token, pair], and the values as [token / pair, dim, pair].
@@ -42,7 +42,7 @@ KEYS, VALUES = 0, 1
 
 
 class Page:
-    """This class finds a token's key and value within one page. Its loads and stores move bits unchanged."""
+    """Finds a token's key and value within one page. Its loads and stores move bits unchanged."""
 
     def __init__(self, page: Array) -> None:
         self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
@@ -91,7 +91,7 @@ class Page:
 
 
 class PagedKV:
-    """This `KVPool` is an array of pages, whose memory is committed when it is first touched."""
+    """A `KVPool` made of an array of pages, whose memory is committed when it is first touched."""
 
     def __init__(self, isa: Instructions, layout: KVLayout, num_blocks: int) -> None:
         if layout.block_size != BLOCK:

@@ -35,13 +35,14 @@ class LayerState:
             run = minimum(count - done.get(), page_floats - inside)
             paged = self.pages[self.blocks[page // per_block].load(), page % per_block, self.head, inside]
             target, source = (flat[done.get()], paged) if reading else (paged, flat[done.get()])
-            pointers, volatile = (Value(target.pointer), Value(source.pointer)), Value(ir.IntType(1)(0))
+            pointers = (Value(target.pointer), Value(source.pointer))
+            volatile = Value(ir.IntType(1)(0))
             call("llvm.memcpy.p0.p0.i64", VOID, *pointers, run * FLOAT_BYTES, volatile)
             done.set(done.get() + run)
 
 
 class PagedState:
-    """This class views a pool's pages as recurrent state, and copies that to and from the chunks of a store."""
+    """Views a pool's pages as recurrent state, and copies that to and from the chunks of a store."""
 
     def __init__(self, isa: Instructions, layout: KVLayout, kv_pages: np.ndarray) -> None:
         self._isa, self._head_bytes = isa, layout.state_head_bytes

@@ -1,4 +1,4 @@
-"""This module keeps a step's batch in arrays that stay in place, and binds the attention kernels to them."""
+"""Keep a step's batch in arrays that stay in place, and bind the attention kernels to them."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from llm_engine.spec.batch import Batch
 
 @dataclass(frozen=True)
 class Rows:
-    """These are the tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
+    """The tokens that a kernel works on. Counts are arrays of one, since they change from step to step."""
 
     count: np.ndarray
     indices: np.ndarray | None  # which of the step's tokens they are; None for all
@@ -28,7 +28,7 @@ class Rows:
 
 
 class InputBatch:
-    """This class holds the KV pool and the batch. `every` is all its tokens, and `wanted` those that need logits."""
+    """Holds the KV pool and the batch. `every` is all its tokens, and `wanted` those that need logits."""
 
     def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
         if config.layout.int8:
@@ -67,7 +67,9 @@ class InputBatch:
 
     def load(self, batch: Batch) -> None:
         """Copy the batch in. `plan` must run before any other kernel."""
-        tokens, wanted, sequences = len(batch.token_ids), len(batch.logit_rows), len(batch.table_rows)
+        tokens = len(batch.token_ids)
+        wanted = len(batch.logit_rows)
+        sequences = len(batch.table_rows)
         self._counts[:3] = tokens, wanted, sequences
         self.token_ids[:tokens] = batch.token_ids
         self.positions[:tokens] = batch.positions

@@ -59,7 +59,8 @@ class ThreadTeam:
     """A team is the calling thread and its helpers, which stay in native code and sleep between programs."""
 
     def __init__(self, isa: Instructions, cores: CoreShare) -> None:
-        self._state, members = zeros(np.int64, STATE_WORDS), zeros(np.int64, cores.threads, MEMBER_WORDS)
+        self._state = zeros(np.int64, STATE_WORDS)
+        members = zeros(np.int64, cores.threads, MEMBER_WORDS)
         self._state[[THREADS, SLOT, CORES]] = cores.threads, cores.slot, cores.host_cores
         libc = ctypes.CDLL(None)
         for member in members:
@@ -153,7 +154,8 @@ def stop_helpers(_isa: Instructions, _task: Value, state: Array, members: Array)
 def _share_of_cores(state: Array, board: Array) -> Value:
     """Each busy worker gets an equal part, up to its threads. What is left over goes to the lowest slots."""
     flags = Value(builder().load(board.pointer, typ=ir.VectorType(ir.IntType(8), BOARD_SLOTS)))
-    slots, own = lane_numbers(BOARD_SLOTS).convert("trunc", I16), state[SLOT].load().convert("trunc", I16)
+    slots = lane_numbers(BOARD_SLOTS).convert("trunc", I16)
+    own = state[SLOT].load().convert("trunc", I16)
     before, after = (
         call(f"llvm.vector.reduce.add.v{BOARD_SLOTS}i8", flags.element, select(side, flags, 0)).convert("zext", I64)
         for side in (slots < own, slots > own)

@@ -16,7 +16,7 @@ from llm_engine.spec.errors import StartError
 
 
 class _Step(NamedTuple):
-    """These are flash-attn's arguments for one layer group in one step."""
+    """Flash-attn's arguments for one layer group in one step."""
 
     new_slots: Tensor  # [tokens]
     query_starts: Tensor  # [sequences + 1]
@@ -27,7 +27,7 @@ class _Step(NamedTuple):
 
 
 class FlashAttention:
-    """This `Attention` gives flash-attn the blocks of a `TorchPool`, which it reads in place."""
+    """An `Attention` that gives flash-attn the blocks of a `TorchPool`, which it reads in place."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         try:

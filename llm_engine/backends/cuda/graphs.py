@@ -47,7 +47,7 @@ class DecodeGraphs:
 
 
 class GraphRecorder:
-    """This class captures graphs that never run at the same time, and so can share one memory pool."""
+    """Captures graphs that never run at the same time, and so can share one memory pool."""
 
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""This module queues a step's sampling, the copy of its tokens and the next forward pass, and waits for the copy."""
+"""Queue a step's sampling, the copy of its tokens and the next forward pass, and wait for the copy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from llm_engine.spec.sampling import Sampling, Token
 
 
 class TorchOverlap:
-    """This `Overlap` queues everything on one stream, so the next step may reuse the buffer of this one's logits."""
+    """An `Overlap` that queues everything on one stream, so the next step may reuse the buffer of this one's logits."""
 
     def __init__(self, device_logits: Callable[[Batch], Tensor]) -> None:
         """`device_logits` queues a step without waiting for the device, and takes a `FedBatch` too."""

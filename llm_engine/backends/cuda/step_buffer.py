@@ -74,7 +74,8 @@ class StepBuffer:
     def _fill_spans(self, spans: Ints, batch: Batch, padding: int) -> tuple[int, int]:
         """Write the decode spans and then the prefill spans, and return where each kind ends."""
         starts = np.concatenate([batch.query_starts, len(batch.token_ids) + 1 + np.arange(padding)])
-        positions, lengths = np.concatenate([batch.positions, np.zeros(padding, np.int32)]), np.diff(starts)
+        positions = np.concatenate([batch.positions, np.zeros(padding, np.int32)])
+        lengths = np.diff(starts)
         groups, single = len(self._layout.groups), np.flatnonzero(lengths == 1)
         spans[: len(single)].T[:] = starts[single], lengths[single], positions[starts[single]], single * groups
         prefills = [

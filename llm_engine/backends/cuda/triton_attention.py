@@ -12,7 +12,7 @@ from llm_engine.spec.batch import Batch
 
 
 class TritonAttention:
-    """This `Attention` reads pages of any size, so it can also work on the pool `kv` of another backend."""
+    """An `Attention` that reads pages of any size, so it can also work on the pool `kv` of another backend."""
 
     inputs: StepInputs  # of the step that began last
 

@@ -1,4 +1,4 @@
-"""These functions give GPU memory that several processes can map, through the CUDA driver's virtual memory calls.
+"""Give GPU memory that several processes can map, through the CUDA driver's virtual memory calls.
 
 The driver frees such memory when its last file descriptor and mapping are gone. The memory of torch's own CUDA IPC
 belongs to the process that allocated it instead, so every other worker would depend on that one.
@@ -19,7 +19,7 @@ _NO_FLAGS = c_uint64(0)
 
 
 class _Properties(ctypes.Structure):
-    """This is the driver's `CUmemAllocationProp`."""
+    """The driver's `CUmemAllocationProp`."""
 
     _fields_ = (
         ("type", c_int),
@@ -31,12 +31,13 @@ class _Properties(ctypes.Structure):
 
 
 class CudaMemory:
-    """This class is the `SharedMemory` of the current GPU."""
+    """The `SharedMemory` of the current GPU."""
 
     def __init__(self, size_bytes: int) -> None:
         torch.cuda.synchronize()  # The driver's calls need the context that this makes current.
         self._driver, self._index = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_device()
-        self._properties, grain = _Properties(_PINNED, _FILE_DESCRIPTOR, (_DEVICE, self._index)), c_size_t()
+        self._properties = _Properties(_PINNED, _FILE_DESCRIPTOR, (_DEVICE, self._index))
+        grain = c_size_t()
         self._call("cuMemGetAllocationGranularity", byref(grain), byref(self._properties), 0)
         self._size = c_size_t(-(-size_bytes // grain.value) * grain.value)
         self.name = str(torch.cuda.get_device_properties(self._index).uuid)

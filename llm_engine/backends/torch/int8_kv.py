@@ -1,4 +1,4 @@
-"""These functions convert keys and values to and from the int8 KV format of `spec/layout.py`, in torch."""
+"""Convert keys and values to and from the int8 KV format of `cache/layout.py`, in torch."""
 
 import torch
 from torch import Tensor

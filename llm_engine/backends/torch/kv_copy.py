@@ -1,4 +1,4 @@
-"""This kernel gathers many chunks of KV from the paged pool into one buffer, or scatters them back."""
+"""Gather many chunks of KV from the paged pool into one buffer, or scatter them back."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""These classes hold one matrix of the torch decoder on its device, either as floats or quantised."""
+"""Hold one matrix of the torch decoder on its device, either as floats or quantised."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -82,7 +82,8 @@ class PackedMatrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         """Multiply [tokens, inputs] by the matrix, rounded to the type of `x`, and return [tokens, outputs]."""
-        x, step = x if self.order is None else x[:, self.order], max(1, _EXPANDED_WEIGHTS // self.inputs)
+        x = x if self.order is None else x[:, self.order]
+        step = max(1, _EXPANDED_WEIGHTS // self.inputs)
         spans = (slice(start, start + step) for start in range(0, len(self.codes), step))
         return torch.cat([functional.linear(x, self._expand(rows).to(x.dtype)) for rows in spans], dim=1)
 
@@ -107,7 +108,8 @@ class PackedMatrix:
             multipliers = self.scale_multipliers, self.offset_multipliers
             of_scales, of_offsets = (None if each is None else each[rows] for each in multipliers)
         else:
-            of_scales, of_offsets = self.nibble_multipliers[rows] & 15, self.nibble_multipliers[rows] >> 4
+            of_scales = self.nibble_multipliers[rows] & 15
+            of_offsets = self.nibble_multipliers[rows] >> 4
         weights = self.levels[self._unpack(self.codes[rows])] * per_input(self.scales, of_scales)
         return weights if self.offsets is None else weights + per_input(self.offsets, of_offsets)
 

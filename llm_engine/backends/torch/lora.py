@@ -19,14 +19,14 @@ IDLE_BYTES = 512 << 20
 
 
 class _LoadedAdapter(NamedTuple):
-    """This is one tensor-parallel rank's part of an adapter, on the device."""
+    """One tensor-parallel rank's part of an adapter, on the device."""
 
     factors: dict[Matrix, tuple[Tensor, Tensor]]  # [rank, inputs] and [outputs, rank]
     size_bytes: int
 
 
 class TorchAdapters:
-    """This class loads adapters onto the device as steps need them, and applies those of the present step."""
+    """Loads adapters onto the device as steps need them, and applies those of the present step."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config

@@ -1,4 +1,4 @@
-"""This KV pool is a torch tensor on any device, with copies to and from chunks in host memory."""
+"""A KV pool in a torch tensor on any device, with copies to and from chunks in host memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
 
 
 class TorchPool:
-    """This `KVPool` serves the `reference` and `flash` backends."""
+    """A `KVPool` that serves the `reference` and `flash` backends."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._layout = layout = config.layout

@@ -37,7 +37,7 @@ _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
 
 class SharedMemory(Protocol):
-    """This is one device's memory of a given size, which passes between processes as a file descriptor."""
+    """One device's memory of a given size, which passes between processes as a file descriptor."""
 
     name: str  # It is the same in every process that has this device.
 

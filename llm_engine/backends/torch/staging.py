@@ -80,7 +80,7 @@ class Stager:
 
 
 class PinnedChunks:
-    """This class is `StagedChunks`. Torch keeps its pinned memory, once freed, for the next batch."""
+    """A `StagedChunks`. Torch keeps its pinned memory, once freed, for the next batch."""
 
     def __init__(self, stager: Stager, chunks: Sequence[ChunkSlots]) -> None:
         self._stager, self._chunks = stager, chunks

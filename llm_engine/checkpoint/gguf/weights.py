@@ -1,4 +1,4 @@
-"""This module opens a GGUF model and reads its tensors. The disk cache remembers what the headers say."""
+"""Open a GGUF model and read its tensors. The disk cache remembers what the headers say."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -9,7 +9,7 @@ from llm_engine.disk_cache import cached_path, remove_unless_held
 
 
 class AdapterHolds:
-    """These are one process's holds on adapters."""
+    """One process's holds on adapters."""
 
     def __init__(self) -> None:
         self._files: dict[str, BinaryIO | None] = {}  # by id; None if this host lacks the adapter

@@ -1,4 +1,4 @@
-"""This module reads a LoRA adapter as PEFT saves it, and refuses what would not give PEFT's output."""
+"""Read a LoRA adapter as PEFT saves it, and refuse what would not give PEFT's output."""
 
 import math
 import re
@@ -48,14 +48,14 @@ class _StatedLayout(msgspec.Struct):
 
 
 class _FusedExperts(_StatedLayout):
-    """This is Unsloth's record of how it has stacked the experts' factors."""
+    """Unsloth's record of how it has stacked the experts' factors."""
 
     down_layout: Literal["grouped_by_expert"] | None = msgspec.field(default=None, name="lora_A_layout")
     parameters: dict[str, _StatedLayout] = {}
 
 
 class LoraConfig(_StatedLayout):
-    """These are the settings of `adapter_config.json` that a plain LoRA's output depends on, with PEFT's defaults."""
+    """The settings of `adapter_config.json` that a plain LoRA's output depends on, with PEFT's defaults."""
 
     r: int = 8
     lora_alpha: float = 8

@@ -1,4 +1,4 @@
-"""This module finds an adapter's files: in a folder, in the hub's cache, or by downloading them."""
+"""Find an adapter's files: in a folder, in the hub's cache, or by downloading them."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module finds which of a decoder's matrices each of an adapter's modules changes."""
+"""Find which of a decoder's matrices each of an adapter's modules changes."""
 
 import math
 import re
@@ -30,7 +30,7 @@ class Target(NamedTuple):
 
 
 class Targets:
-    """This class knows the matrices of a model that an adapter may change."""
+    """Knows the matrices of a model that an adapter may change."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.model = config.model

@@ -86,7 +86,8 @@ class QuantizingWeights:
     def matrix(self, matrix: Matrix) -> "Tensor | QuantizedMatrix":
         if matrix.name not in self._config.weight_formats:
             return self._vectors.matrix(matrix)
-        weight_format, inputs = self._config.weight_formats[matrix.name], self._shapes[matrix.name][1]
+        weight_format = self._config.weight_formats[matrix.name]
+        inputs = self._shapes[matrix.name][1]
         rows = self._cached_rows(matrix.name)[matrix.outputs.start : matrix.outputs.stop]
         terms = {name: rows[name] for name in rows.dtype.names or ()}
         terms["codes"] = unpack_codes(rows["codes"], weight_format.bits, inputs)
@@ -124,13 +125,15 @@ class QuantizingWeights:
 
     def _quantize(self, name: str, record: np.dtype, threads: int) -> Iterator[bytes]:
         """Yield the records of a whole matrix's rows, in order."""
-        (outputs, inputs), weight_format = self._shapes[name], self._config.weight_formats[name]
+        outputs, inputs = self._shapes[name]
+        weight_format = self._config.weight_formats[name]
         importance, span = self._importance(name, inputs), max(1, _SPAN_WEIGHTS // inputs)
         floats = self._floats(name)
 
         def quantize_span(start: int) -> bytes:
             values = self._finite(name, floats[start : start + span])
-            quantized, rows = quantize_rows(values, importance, weight_format), np.empty(len(values), record)
+            quantized = quantize_rows(values, importance, weight_format)
+            rows = np.empty(len(values), record)
             packed = replace(quantized, codes=pack_codes(quantized.codes, weight_format.bits))
             for term in record.names or ():
                 rows[term] = getattr(packed, term)

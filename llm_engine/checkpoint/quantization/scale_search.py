@@ -1,4 +1,4 @@
-"""This module rounds float weights to a `WeightFormat`, and searches the scales that lose the least.
+"""Round float weights to a `WeightFormat`, and search the scales that lose the least.
 
 The KV fingerprint names only the recipe, so every host must find the same codes. Each step here is therefore one IEEE
 operation on each element, a minimum or a maximum; sums are spelled out, and no BLAS is called.
@@ -38,7 +38,9 @@ def quantize_rows(weights: np.ndarray, importance: np.ndarray, weight_format: We
 
     Each row is rounded by itself. The format has a multiplier for each group of inputs, and bfloat16 scales.
     """
-    (outputs, inputs), zero, top = weights.shape, weight_format.zero, 2**weight_format.bits - 1
+    outputs, inputs = weights.shape
+    zero = weight_format.zero
+    top = 2**weight_format.bits - 1
     padding = -inputs % GROUP
     values = _by_group(np.pad(weights, ((0, 0), (0, padding))) if padding else weights)  # [GROUP, groups]
     costs = np.tile(_by_group(np.pad(importance, (0, padding))[None]), outputs)

@@ -1,4 +1,4 @@
-"""This module reads the headers of a checkpoint's files, and finds the quantised matrices among their tensors."""
+"""Read the headers of a checkpoint's files, and find the quantised matrices among their tensors."""
 
 from collections import defaultdict
 from dataclasses import dataclass

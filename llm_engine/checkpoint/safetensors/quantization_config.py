@@ -1,4 +1,4 @@
-"""This module reads the `quantization_config` of a config.json, and refuses by name what no scheme of ours reads.
+"""Read the `quantization_config` of a config.json, and refuse by name what no scheme of ours reads.
 
 What it says of activations and of the KV cache is left aside: the engine has its own number formats for those.
 """
@@ -86,7 +86,8 @@ def _compressed_tensors(stated: dict[str, Any]) -> list[Scheme]:
         packed, size = layout == "pack-quantized", weights.get("group_size")
         strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
         _one_of("the strategy", strategy, ("channel", "group") if packed else ("tensor", "channel", "group", "block"))
-        rows, group = None if strategy == "tensor" else 1, _group(size) if strategy == "group" else None
+        rows = None if strategy == "tensor" else 1
+        group = _group(size) if strategy == "group" else None
         if strategy == "block":
             rows, group = _block(weights.get("block_structure"))
         if packed and fp8:

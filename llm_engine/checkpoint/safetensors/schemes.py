@@ -146,7 +146,8 @@ class GPTQ(Scheme):
         return outputs, words * 32 // self.bits
 
     def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
-        (outputs, inputs), groups = shape, self._groups(shape)
+        outputs, inputs = shape
+        groups = self._groups(shape)
         zero_points = _integers((groups, self._words(outputs)))
         return {
             "qweight": _integers((self._words(inputs), outputs)),
@@ -174,7 +175,8 @@ class AWQ(Scheme):
         return words * 8, inputs
 
     def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
-        (outputs, inputs), groups = shape, self._groups(shape)
+        outputs, inputs = shape
+        groups = self._groups(shape)
         zero_points = _integers((groups, outputs // 8))
         return {
             "qweight": _integers((inputs, outputs // 8)),
@@ -205,7 +207,8 @@ class PackedIntegers(Scheme):
         return outputs, inputs
 
     def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
-        (outputs, inputs), groups = shape, self._groups(shape)
+        outputs, inputs = shape
+        groups = self._groups(shape)
         expected = {
             "weight_packed": _integers((outputs, self._words(inputs))),
             "weight_scale": _floats((outputs, groups)),

@@ -1,4 +1,4 @@
-"""This module opens files of tensors: safetensors files, and those that `torch.save` wrote, which are read alike."""
+"""Open files of tensors: safetensors files, and those that `torch.save` wrote, which are read alike."""
 
 import pickle
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ _Headers = dict[str, tuple[str, list[int]]]
 
 
 class TensorFiles:
-    """This class reads all of a checkpoint's files as one, and knows each tensor by its usual name."""
+    """Reads all of a checkpoint's files as one, and knows each tensor by its usual name."""
 
     def __init__(self, paths: list[Path], framework: Literal["numpy", "pt"], tied: bool, headless: bool) -> None:
         self.paths, files = paths, [open_tensor_file(path, framework) for path in paths]
@@ -57,7 +57,7 @@ def open_tensor_file(path: Path, framework: Literal["numpy", "pt"]) -> Any:
 
 
 class TorchFile:
-    """This class has the methods of `safe_open`. Its headers come from the disk cache, so they need no torch."""
+    """Has the methods of `safe_open`. Its headers come from the disk cache, so they need no torch."""
 
     def __init__(self, path: Path, framework: Literal["numpy", "pt"]) -> None:
         self._path, self._framework, stat = path, framework, path.stat()

@@ -1,4 +1,4 @@
-"""This module reads a decoder's tensors from safetensors or PyTorch files, sharded or not, quantised or not."""
+"""Read a decoder's tensors from safetensors or PyTorch files, sharded or not, quantised or not."""
 
 from functools import partial
 from typing import TYPE_CHECKING

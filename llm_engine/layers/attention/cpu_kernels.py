@@ -33,7 +33,8 @@ def norm_across_heads(
     """Apply one RMS norm to all the query heads, and one to all the key heads. `squares` is a sum over the ranks."""
     declare_tasks(task, rows.load())
     for place, (first, size, weight) in enumerate(((0, queries, query_weight), (queries, keys, key_weight))):
-        row, factor = qkv[task, first], 1.0 / intrinsic("sqrt", squares[task, place].load() / float(ranks) + eps)
+        row = qkv[task, first]
+        factor = 1.0 / intrinsic("sqrt", squares[task, place].load() / float(ranks) + eps)
         for start, width in spans(size, isa.lanes):
             row[start].store(row[start].load(width) * factor * weight[start].load(width))
 

@@ -44,7 +44,9 @@ def convolve(
 
     `weights` is [key heads, conv_size, channels], and `decays` is [value heads, 2 (rate, bias)].
     """
-    key_heads, channels, past = pages.shape[2] * shape.key_heads, shape.channels, shape.conv_size - 1
+    key_heads = pages.shape[2] * shape.key_heads
+    channels = shape.channels
+    past = shape.conv_size - 1
     declare_tasks(task, sequences.load() * key_heads)
     sequence, head = task // key_heads, task % key_heads
     state = LayerState(pages, blocks[sequence], first_page.load(), head // shape.key_heads)
@@ -128,7 +130,8 @@ def delta_rule(
         span = Span(all_spans[sequence], state, start, matrix, dim * width, isa.lanes)
         with loop(span.first, span.end) as row:
             query = mixed[row, head // shape.values_per_key * shape.channels]
-            key, value = query[dim], query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
+            key = query[dim]
+            value = query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
             decay, beta = (gates[row, 2 * head + kind].load() for kind in (DECAY, BETA))
             ahead_bytes = _ROWS_AHEAD * mixed.strides[0] * FLOAT_BYTES
             for at in range(0, 2 * dim * FLOAT_BYTES, LINE_BYTES):

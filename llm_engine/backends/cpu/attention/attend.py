@@ -1,4 +1,4 @@
-"""This kernel computes causal attention over the KV pages in place, with an online softmax.
+"""Compute causal attention over the KV pages in place, with an online softmax.
 
 The keys are taken in segments on a fixed grid of absolute positions, and a key that a query may not see adds an
 exact zero. So a query's result has the same bits whichever other queries share its task.
@@ -164,7 +164,8 @@ class _Segment:
 
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
         """Fill `scores` with the products of `height` queries and the segment's keys."""
-        isa, (max_rows, vectors) = self._isa, self._isa.attention_tile
+        isa = self._isa
+        max_rows, vectors = self._isa.attention_tile
         for rows in cases(height, range(1, max_rows + 1)):
             with loop(0, self.width, vectors * isa.lanes) as start:
                 tokens = [start + v * isa.lanes for v in range(vectors)]
@@ -184,7 +185,8 @@ class _Segment:
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
         """Add the segment's values, times their weights, to `height` rows of `sums`."""
-        isa, (max_rows, vectors) = self._isa, self._isa.attention_tile
+        isa = self._isa
+        max_rows, vectors = self._isa.attention_tile
         for rows in cases(height, range(1, max_rows + 1)):
             for start, width in spans(self._dim, vectors * isa.lanes):
                 tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
@@ -218,7 +220,7 @@ class _Segment:
 
 
 class _Int8Segment(_Segment):
-    """This segment multiplies by int8 codes. A key's scale goes on its score, and a value's scale on its weight."""
+    """A segment that multiplies by int8 codes. A key's scale goes on its score, and a value's scale on its weight."""
 
     def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
         super().__init__(isa, pages, tables, operand)
@@ -228,7 +230,8 @@ class _Int8Segment(_Segment):
     def _hide_stale(self, key_range: KeyRange) -> None:
         """Gather the segment's scales, with zeros outside the range. Stale codes are finite, and so do no harm."""
         with loop(0, self.width // BLOCK) as index:
-            page, following = Page(self._page(self._key_pages, index)), self._page(self._next_pages, index)
+            page = Page(self._page(self._key_pages, index))
+            following = self._page(self._next_pages, index)
             position = lane_numbers(BLOCK) + (self.origin + index * BLOCK).convert("trunc", I32)
             inside = _between(position, key_range.begin, key_range.end)
             for kind in (KEYS, VALUES):
@@ -252,7 +255,8 @@ class _Softmax:
     ) -> None:
         self._isa, self._scale, self._cap = isa, scale, cap
         self._to_exponent = (cap or scale) * LOG2_E
-        self._peaks, self._totals = scratch(np.float32, max_rows), scratch(np.float32, max_rows, isa.lanes)
+        self._peaks = scratch(np.float32, max_rows)
+        self._totals = scratch(np.float32, max_rows, isa.lanes)
         self.sums = scratch(np.float32, max_rows, dim)
         with loop(0, rows) as row:
             self._peaks[row].store(-1e30)  # finite, since a row may see none of its task's first segment

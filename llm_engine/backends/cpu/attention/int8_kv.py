@@ -1,4 +1,4 @@
-"""These parts of a kernel write a token's key and value in the int8 KV format of `spec/layout.py`."""
+"""The parts of a kernel that write a token's key and value in the int8 KV format of `cache/layout.py`."""
 
 from llm_engine.backends.cpu.codegen.arrays import Array
 from llm_engine.backends.cpu.codegen.flow import Variable, loop, spans

@@ -1,4 +1,4 @@
-"""These kernels take the QKV projection's output through head norms and rotary embedding (RoPE) into the KV pool."""
+"""Take the QKV projection's output through head norms and rotary embedding (RoPE) into the KV pool."""
 
 import numpy as np
 

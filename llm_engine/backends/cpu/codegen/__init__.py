@@ -1,1 +1,1 @@
-"""This package is a small language over LLVM IR, and its compiler. It knows nothing of models."""
+"""A small language over LLVM IR, and its compiler. It knows nothing of models."""

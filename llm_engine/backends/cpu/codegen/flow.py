@@ -1,4 +1,4 @@
-"""These are the variables, branches and loops of generated code. Python's own `if` and `for` unroll instead."""
+"""The variables, branches and loops of generated code. Python's own `if` and `for` unroll instead."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

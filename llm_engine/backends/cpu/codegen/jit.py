@@ -1,4 +1,4 @@
-"""This module compiles a kernel for its arguments, keeps the machine code on disk, and loads it into the process.
+"""Compile a kernel for its arguments, keep the machine code on disk, and load it into the process.
 
 A kernel is `def name(isa, task, **arguments)`. An argument that is a NumPy array arrives as an `Array`; any other
 is a constant of the generated code. The result is the C function `int64 f(int64 *addresses, int64 task)`.
@@ -31,7 +31,7 @@ _SOURCE_DIGEST = source_digest("backends/cpu/**/*.py", "layers/**/*.py", "cache/
 
 
 class ArrayType(NamedTuple):
-    """This is what compiled code fixes about an array: its type, its strides, and all but its first dimension."""
+    """What compiled code fixes about an array: its type, its strides, and all but its first dimension."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class ArrayType(NamedTuple):
 
 
 class Specialisation(NamedTuple):
-    """This is all that the generated code depends on, and so it is the key of the kernel cache."""
+    """All that the generated code depends on, and so the key of the kernel cache."""
 
     kernel: Kernel
     isa: Instructions

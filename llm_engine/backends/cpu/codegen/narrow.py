@@ -1,4 +1,4 @@
-"""These functions convert between float32 and the bits of bfloat16 or float16. Narrowing rounds to nearest even."""
+"""Convert between float32 and the bits of bfloat16 or float16. Narrowing rounds to nearest even."""
 
 from llm_engine.backends.cpu.codegen.values import BF16, EMITTER, F16, F32, I16, I32, Value, minimum, select
 

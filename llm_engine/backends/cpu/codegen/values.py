@@ -30,7 +30,7 @@ Index: TypeAlias = "Value | int"
 
 
 class Emitter(NamedTuple):
-    """This is the state of the kernel that is being emitted."""
+    """The state of the kernel that is being emitted."""
 
     builder: ir.IRBuilder
     isa: Instructions

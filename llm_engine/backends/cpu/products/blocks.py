@@ -1,4 +1,4 @@
-"""This is how quantised weights lie in memory: `pack_panels` writes that layout, and `Group` reads it in a kernel.
+"""How quantised weights lie in memory: `pack_panels` writes that layout, and `Group` reads it in a kernel.
 
 A panel holds a few neighbouring outputs as one stream of blocks along the inputs. A block begins with each output's
 scale, then its offset, then its multipliers for each sub-block. The codes follow, group by group. Their bits are split
@@ -54,7 +54,8 @@ def pack_panels(parts: list[QuantizedMatrix], in_panels: Callable[[list[np.ndarr
 
     pieces = []
     for block, first in enumerate(range(0, groups, per_block)):
-        count, first_sub_block = min(per_block, groups - first), block * _sub_blocks(weight_format, per_block)
+        count = min(per_block, groups - first)
+        first_sub_block = block * _sub_blocks(weight_format, per_block)
         pieces += [each[:, block] for each in floats]
         pieces += [each[:, first_sub_block:][:, : _sub_blocks(weight_format, count)] for each in multipliers]
         pieces.append(words[:, first : first + count])
@@ -134,7 +135,8 @@ def groups_of(
 ) -> Iterator[tuple[Value, Group]]:
     """Emit the caller's loop body for each group of a panel, in the order of the inputs, and yield its number too."""
     block_inputs = weight_format.block_inputs(inputs)
-    per_block, block_bytes = block_inputs // GROUP, weight_format.row_bytes(block_inputs) * isa.panel
+    per_block = block_inputs // GROUP
+    block_bytes = weight_format.row_bytes(block_inputs) * isa.panel
     for first, count in spans(-(-inputs // GROUP), per_block):
         block = panel.skip_bytes(first // per_block * block_bytes)
         with loop(0, count) as index:

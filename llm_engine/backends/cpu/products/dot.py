@@ -1,4 +1,4 @@
-"""These are the inner products of quantised weights, one class for each way in which a processor can do them.
+"""The inner products of quantised weights, one class for each way in which a processor can do them.
 
 Each takes a vector whose 32-bit lanes hold four unsigned codes of one output, and four of a token's activations. But
 for FP8, a sum is an exact integer, so the order of its additions cannot change a bit.

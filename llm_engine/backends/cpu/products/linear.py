@@ -1,4 +1,4 @@
-"""These kernels multiply by 16- and 32-bit weights in panels: [panels, depth / pair, outputs of a panel, pair]."""
+"""Multiply by 16- and 32-bit weights in panels: [panels, depth / pair, outputs of a panel, pair]."""
 
 from typing import Any
 
@@ -55,7 +55,8 @@ class PanelTask:
         A lone tile prefetches just in front of itself. Several tiles share the prefetching of the next panel, so
         that memory stays busy while they reuse this one.
         """
-        tiles, panel_bytes = ceil_div(self.rows, self._max_rows), panels.strides[0] * panels.dtype.itemsize
+        tiles = ceil_div(self.rows, self._max_rows)
+        panel_bytes = panels.strides[0] * panels.dtype.itemsize
         distance = SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
         ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
         return ahead, ceil_div(step_bytes, tiles)
@@ -89,7 +90,8 @@ def linear(
     **lora: Any,
 ) -> None:
     """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
-    (max_rows, vectors), steps = isa.linear_tile, panels.shape[1]
+    max_rows, vectors = isa.linear_tile
+    steps = panels.shape[1]
     own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, max_rows, out, activation)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)

@@ -1,4 +1,4 @@
-"""These kernels add each token's own LoRA adapter to a linear layer: `up @ (down @ x)`.
+"""Add each token's own LoRA adapter to a linear layer: `up @ (down @ x)`.
 
 `shrink` multiplies by `down`, once for all the tokens that share an adapter. `expand` multiplies by `up` inside the
 layer's own kernel, where the sums are at hand and come before the activation. Each output is one chain of additions
@@ -87,7 +87,8 @@ def _shrink_tile(
 ) -> None:
     pair = pair_of(NUMPY_TYPES[dtype])
     steps = -(-inputs // pair)
-    down, left = _array_at(entry[DOWN], dtype, steps, isa.lanes * pair), cast(Array, _GatheredRows(source, rows))
+    down = _array_at(entry[DOWN], dtype, steps, isa.lanes * pair)
+    left = cast(Array, _GatheredRows(source, rows))
     with loop(0, entry[DOWN_VECTORS].load()) as vector:
         tile = Tile(isa, len(rows), 1)
         with loop(0, steps) as step:
@@ -110,7 +111,8 @@ def expand(
     """Add `up @ low` to a linear layer's sums for one panel, [height, panel], of the rows from `first_row` on."""
     vectors = range(isa.linear_tile.vectors)
     for entry, first, count in _adapted_runs(slots.rows_from(first_row), entries, height):
-        depth, starts = entry[UP_DEPTH].load(), _array_at(entry[STARTS], "int32", len(vectors))[panel]
+        depth = entry[UP_DEPTH].load()
+        starts = _array_at(entry[STARTS], "int32", len(vectors))[panel]
         up = _array_at(entry[UP], dtype)[panel * depth * isa.panel]
         lefts = [low.rows_from(first_row + first, starts[v].load()) for v in vectors]
         targets = [sums.rows_from(first, v * isa.lanes) for v in vectors]

@@ -25,7 +25,7 @@ def adaptable_runs(config: EngineConfig) -> list[Linear]:
 
 
 class PackedAdapter:
-    """This class maps one adapter's arrays. `entries`, [runs, ENTRY_WORDS], is valid for as long as it lives."""
+    """Maps one adapter's arrays. `entries`, [runs, ENTRY_WORDS], is valid for as long as it lives."""
 
     def __init__(self, isa: Instructions, runs: Sequence[Linear], dtype: DType, adapter_id: str) -> None:
         identity = (PACKING_VERSION, dtype, isa.lanes, isa.panel, runs)

@@ -1,4 +1,4 @@
-"""These kernels multiply by quantised weights, which stay packed in memory.
+"""Multiply by quantised weights, which stay packed in memory.
 
 Each token's activations are quantised by themselves, in groups along the inputs. A sum within a group is exact, and
 the groups are added in the order of the inputs. So a token's result has the same bits in any batch and on any thread.
@@ -183,7 +183,9 @@ def quantized_embed(
     row = scratch(np.float32, round_up(inputs, GROUP))
     for number, group in groups_of(isa, weight_format, panels[token // isa.panel], inputs):
         for step in range(STEPS):
-            codes, factor, offset = group.codes(step, column), group.scale(step, column), group.offset(step, column)
+            codes = group.codes(step, column)
+            factor = group.scale(step, column)
+            offset = group.offset(step, column)
             if weight_format.levels == "fp8":
                 levels = [term * Fp8Dot.HALF_SCALE**2 for term in Fp8Dot(isa, 255).terms(codes)]
             else:

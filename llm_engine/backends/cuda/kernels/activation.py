@@ -1,4 +1,4 @@
-"""This kernel computes the gated activation of an MLP."""
+"""Compute the gated activation of an MLP."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""These kernels compute causal attention over the paged KV pool, with sliding windows and soft caps.
+"""Compute causal attention over the paged KV pool, with sliding windows and soft caps.
 
 Keys are read in tiles that begin at multiples of the tile's length, counted from the start of the sequence. For a
 decoding token, tile t belongs to split t % `_SPLITS`, and a second kernel merges the splits. So the order of each sum
@@ -46,7 +46,8 @@ def paged_attention(
     cap: float | None,
 ) -> Tensor:
     """Return the attention of each query, whose own key and value must be in the pool already."""
-    (_, heads, head_dim), (_, page, kv_heads, _) = queries.shape, keys.shape
+    _, heads, head_dim = queries.shape
+    _, page, kv_heads, _ = keys.shape
     sharing, columns, out = heads // kv_heads, _padded(head_dim), torch.empty_like(queries)
     inputs = queries, keys, values, work.tables, work.width, group, scale
     shape = kv_heads, sharing, head_dim, columns, page, window, cap, _key_tile(head_dim, queries.dtype)
@@ -98,7 +99,9 @@ def _attend(
     SPLITS: tl.constexpr,
 ) -> None:
     """A program handles one split of one KV head for one span. Its rows are each token's query heads in turn."""
-    span, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    span = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(1)
     first_token, tokens = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
     first_position = tl.load(spans + 4 * span + 2)
     table = tables + (tl.load(spans + 4 * span + 3) + group) * tl.load(width)

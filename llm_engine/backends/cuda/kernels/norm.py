@@ -1,4 +1,4 @@
-"""These kernels apply RMS norms: to the residual stream with a sublayer's result added, and to part of a projection."""
+"""Apply RMS norms: to the residual stream with a sublayer's result added, and to part of a projection."""
 
 import torch
 import triton

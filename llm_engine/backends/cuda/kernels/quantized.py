@@ -1,4 +1,4 @@
-"""This kernel multiplies by a quantised matrix of any `WeightFormat`, and expands its weights only in registers.
+"""Multiply by a quantised matrix of any `WeightFormat`, and expand its weights only in registers.
 
 The tensors are those of the torch decoder's `PackedMatrix`. One program sums over all of an output's inputs, in order.
 """
@@ -31,7 +31,8 @@ def quantized_product(
     order: Tensor | None,
 ) -> None:
     """Fill `out` with the product of `x` and the weights, which are rounded to the type of `x`."""
-    (tokens, outputs), block = out.shape, format.block_inputs(inputs)
+    tokens, outputs = out.shape
+    block = format.block_inputs(inputs)
     tile_tokens, tile_outputs, tile_inputs, warps = next(tile for most, *tile in _TILES if tokens <= most)
     if order is not None and tokens > tile_tokens:  # Many tokens are reordered faster once than in every program.
         x, order = x.index_select(1, order), None

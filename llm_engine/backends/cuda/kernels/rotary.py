@@ -1,4 +1,4 @@
-"""This kernel norms and rotates the query and key heads (RoPE), and writes the keys and values into the KV pool."""
+"""Norm and rotate the query and key heads (RoPE), and write the keys and values into the KV pool."""
 
 import torch
 import triton
@@ -61,7 +61,8 @@ def _rotate_and_store(
     target = (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * (2 * HALF)
     columns = tl.arange(0, COLUMNS)
     angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + columns, columns < TURNING, 0.0)
-    cos, sin = tl.where(columns < TURNING, tl.cos(angles) * scale, 1.0)[None, :], (tl.sin(angles) * scale)[None, :]
+    cos = tl.where(columns < TURNING, tl.cos(angles) * scale, 1.0)[None, :]
+    sin = (tl.sin(angles) * scale)[None, :]
 
     first = kv_head * (SHARING * 2 * HALF)
     own_queries = queries + token * (SHARING * KV_HEADS * 2 * HALF) + first

@@ -1,1 +1,1 @@
-"""This package computes paged attention for the models that run on torch, with one backend in each file."""
+"""Compute paged attention for the models that run on torch, with one backend in each file."""

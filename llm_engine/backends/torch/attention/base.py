@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FedBatch(Batch):
-    """This batch takes its tokens from the device, where the host has not yet seen them. `StepBuffer` can load it."""
+    """A batch that takes its tokens from the device, where the host has not yet seen them. `StepBuffer` can load it."""
 
     drawn_ids: "Tensor" = field(kw_only=True)  # [tokens], in place of `token_ids`
 

@@ -13,7 +13,7 @@ from llm_engine.spec.batch import Batch
 
 
 class CpuAttention:
-    """This `Attention` copies each layer's queries, keys and values into the arrays of the compiled kernels."""
+    """An `Attention` that copies each layer's queries, keys and values into the arrays of the compiled kernels."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         isa, layout = instructions_for(config.arithmetic), config.layout

@@ -1,4 +1,4 @@
-"""These functions work out where a step's tokens, and the keys that they see, lie in the KV pool."""
+"""Work out where a step's tokens, and the keys that they see, lie in the KV pool."""
 
 from typing import NamedTuple
 

@@ -24,7 +24,7 @@ class _Span(NamedTuple):
 
 
 class ReferenceAttention:
-    """This `Attention` gathers each sequence's keys and values from the pool, and attends in float32."""
+    """An `Attention` that gathers each sequence's keys and values from the pool, and attends in float32."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
         self.kv = kv or TorchPool(config)
