@@ -12,7 +12,7 @@ from importlib.metadata import version
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.layers.graph import Decoder, Rotary, Sublayer
+from llm_engine.layers.graph import Decoder, Rotary
 from llm_engine.layers.operation import Terms, unless
 from llm_engine.model_facts import ModelFacts
 from llm_engine.spec.formats import WeightFormat
@@ -58,24 +58,18 @@ def _decoder_terms(decoder: Decoder) -> Terms:
         "logit_softcap": decoder.logit_softcap,
         "tied_embeddings": decoder.tied_embeddings,
         "weight_prefix": decoder.weight_prefix,
+        "logit_scale": unless(1.0, decoder.logit_scale),
+        "input_norms": unless(True, any(branch.input_norm for branch in decoder.branches)),
+        "sandwich_norms": any(branch.output_norm for branch in decoder.branches),
+        "layer_scalars": unless(False, any(sublayer.factor for sublayer in decoder.sublayers)),
     }
-    has_input_norms = any(branch.input_norm for branch in decoder.branches)
-    _merge(terms, {"logit_scale": unless(1.0, decoder.logit_scale), "input_norms": unless(True, has_input_norms)})
     if long_rope := decoder.long_rope:
         terms["long_rope"] = {"rotary": _rotary_terms(long_rope.rotary), "tokens": long_rope.tokens}
     for sublayer in decoder.sublayers:
-        _merge(terms, _sublayer_terms(sublayer))
+        _merge(terms, {"residual_scale": unless(1.0, sublayer.scale)})
     for operation in (*decoder.preludes, *decoder.operations):
         _merge(terms, operation.terms)
-    return {"attention_softcap": None} | terms  # Version 1 writes this one even where it is None.
-
-
-def _sublayer_terms(sublayer: Sublayer) -> Terms:
-    return {
-        "sandwich_norms": any(branch.output_norm for branch in sublayer.branches),
-        "residual_scale": unless(1.0, sublayer.scale),
-        "layer_scalars": bool(sublayer.factor_name) or None,
-    }
+    return {"attention_softcap": None, "logit_softcap": None} | _written(terms)  # Version 1 always writes these two.
 
 
 def _rotary_terms(rotary: Rotary) -> Terms:
@@ -93,7 +87,7 @@ def _cache_terms(layout: KVLayout, query_heads: int) -> Terms:
     for kv in layout.kv.values():
         if (kv.kv_heads, kv.head_dim) != (page.kv_heads, page.head_dim):
             _merge(terms, {"wide": {"head_dim": kv.head_dim, "spans": unless(1, page.kv_heads // kv.kv_heads)}})
-    return terms
+    return _written(terms)
 
 
 def _format_terms(stored: WeightFormat) -> Terms:
@@ -113,11 +107,17 @@ def _format_terms(stored: WeightFormat) -> Terms:
 
 
 def _merge(terms: Terms, more: Terms) -> None:
-    """Add the terms that are not None. Lists are joined, and all other values must agree."""
+    """Add one layer's terms. Lists are joined, and all other values must agree with those of the other layers."""
     for name, value in more.items():
         if isinstance(value, dict):
             _merge(terms.setdefault(name, {}), value)
         elif isinstance(value, list):
             terms[name] = terms.get(name, []) + value
-        elif value is not None and terms.setdefault(name, value) != value:
+        elif terms.setdefault(name, value) != value:
             raise ValueError(f"the layers differ in {name}, so each must give it as a list")
+
+
+def _written(terms: Terms) -> Terms:
+    """Leave out the terms that are None or empty."""
+    terms = {name: _written(value) if isinstance(value, dict) else value for name, value in terms.items()}
+    return {name: value for name, value in terms.items() if value not in (None, [], {})}

@@ -24,10 +24,7 @@ def wide_heads(draft: Draft) -> Draft:
     fits_pages = count % wide_count == 0 and wide_dim > dim and wide_dim % VECTOR_CHANNELS == dim % VECTOR_CHANNELS == 0
     if (wide_dim, wide_count) != (dim, count) and not fits_pages:
         raise NotTuned(f"{wide_count} KV heads of size {wide_dim} beside {count} of size {dim}")
-    draft = draft.with_each(Attention, value_norms=True)
-    if not draft.config.attention_k_eq_v:
-        return draft
-    return draft.replacing(Attention, lambda attention: replace(attention, keys_as_values=attention.window is None))
+    return draft.with_each(Attention, value_norms=True, keys_as_values=draft.config.attention_k_eq_v)
 
 
 def shared_kv(draft: Draft) -> Draft:

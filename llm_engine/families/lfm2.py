@@ -23,7 +23,7 @@ def short_convolutions(draft: Draft) -> Draft:
             return attention
         if attention.head_dim % VECTOR_CHANNELS or config.hidden_size % attention.kv_heads or config.conv_L_cache < 2:
             raise NotTuned("short convolutions with these heads or this length")
-        place = {"layer": attention.layer, "hidden_size": attention.hidden_size}
-        return ShortConv(attention.kv_heads, config.conv_L_cache, config.conv_bias, **place)
+        size, layer = config.conv_L_cache, attention.layer
+        return ShortConv(attention.kv_heads, size, config.conv_bias, layer=layer, hidden_size=config.hidden_size)
 
     return draft.replacing(Attention, mixer)

@@ -36,7 +36,7 @@ class Operation(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True, 
     def terms(self) -> Terms:
         """All that shapes its arithmetic, for the fingerprint. These names are stored, and never change.
 
-        None is left out. The lists of all layers are joined, and other values must agree between layers.
+        The lists of all layers are joined, other values must agree between layers, and None or empty ones are left out.
         """
         raise NotImplementedError
 

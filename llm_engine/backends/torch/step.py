@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,8 +45,8 @@ class TorchStep:
     cos_sin: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # for each rotary: [tokens, 1, frequencies]
     prelude_results: dict[Operation, Tensor] = field(default_factory=dict)
 
-    def vector(self, norm: Norm | None) -> Tensor | None:
-        """Return the values of a norm or a parameter that a layer may have."""
+    def vector(self, norm: Norm | None) -> Any:
+        """Return the values of a norm or a parameter, or None for one that the layer lacks."""
         return self.vectors[norm.name] if norm else None
 
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:

@@ -70,6 +70,6 @@ def _before_rotation(layer: Attention, space: Workspace, qkv: np.ndarray) -> Ker
         yield space.call(scale_queries, every, **arrays, queries=query_size, beta=scaling.beta, period=scaling.period)
     if layer.value_norms:
         values = qkv[:, query_size + key_size :]
-        source = qkv[:, query_size:] if layer.keys_as_values else values
+        source = qkv[:, layer.qkv.outputs - key_size :]  # the last projection, which may be the keys
         heads = key_size // layer.head_dim
         yield space.call(norm_values, every, source=source, out=values, heads=heads, dim=layer.head_dim, eps=eps)

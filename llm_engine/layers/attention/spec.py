@@ -31,7 +31,7 @@ class Attention(Operation, frozen=True):
     query_scaling: QueryScaling | None = None
     gates: bool = False  # A gate follows each query head in the projection. Its sigmoid multiplies the head's output.
     sinks: bool = False  # Each head has one more score, which takes a part of every softmax and adds no value.
-    keys_as_values: bool = False  # The key projection gives the values too.
+    keys_as_values: bool = False  # Unless there is a window, the key projection gives the values too.
     shared_kv: int | None = None  # It has only queries, and reads the KV of this earlier layer.
     fused: bool = False  # One matrix holds the queries, the keys and then the values.
     out_name: str = "o_proj"
@@ -56,7 +56,7 @@ class Attention(Operation, frozen=True):
         rows = [("q_proj", channels_of(self.query_rows, 2) if self.gates else self.query_rows)]
         if self.shared_kv is None:
             rows.append(("k_proj", self.key_rows))
-        if self.shared_kv is None and not self.keys_as_values:
+        if self.shared_kv is None and (self.window or not self.keys_as_values):
             rows.append(("v_proj", self.key_rows))
         if self.fused:
             keys_and_values = (channels_of(self.key_rows, 1, offset) for offset in self._fused_offsets)
@@ -103,7 +103,7 @@ class Attention(Operation, frozen=True):
     @property
     def terms(self) -> Terms:
         """The heads and the window are among the terms of the cache."""
-        scaling = self.query_scaling
+        beta, period = self.query_scaling or (None, None)
         first_key, first_value = self._fused_offsets
         return {
             "attention_scale": self.scale,
@@ -112,10 +112,10 @@ class Attention(Operation, frozen=True):
             "qk_norm": self.head_norms is not None,
             "qk_norm_sizes": tuple(norm.size for norm in self.wide_norms) or None,
             "value_norm": self.value_norms or None,
-            "query_scaling": scaling and {"beta": scaling.beta, "period": scaling.period},
+            "query_scaling": {"beta": beta, "period": period},
             "gated_attention": self.gates or None,
             "attention_sinks": self.sinks or None,
             "keys_as_values": self.keys_as_values or None,
-            "kv_sources": None if self.shared_kv is None else [self.shared_kv],
-            "fused_rows": {"keys": first_key, "values": first_value} if self.fused else None,
+            "kv_sources": [] if self.shared_kv is None else [self.shared_kv],
+            "fused_rows": {"keys": first_key, "values": first_value} if self.fused else {},
         }

@@ -46,6 +46,6 @@ class MLP(Operation, frozen=True):
         return {
             "intermediate_size": self.size,
             "activation": self.activation,
-            "double_mlps": [self.layer] if self.doubled else None,
-            "fused_rows": {"ups": self.size} if self.fused else None,
+            "double_mlps": [self.layer] if self.doubled else [],
+            "fused_rows": {"ups": self.size} if self.fused else {},
         }

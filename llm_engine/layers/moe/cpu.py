@@ -1,6 +1,7 @@
 """The kernels of a mixture of experts on the tuned CPU path."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
         routed = by_token.get("routed", space.operand, hidden)
         yield space.add_norm(rows, space.residual, routed, space.weights[moe.router_norm.name] * hidden**-0.5)
     yield from space.linears.multiply(moe.router, rows.count, routed, logits)
-    routing = {"choices": choices, "routing_weights": weights}
+    routing: dict[str, Any] = {"choices": choices, "routing_weights": weights}
     yield call(choose_experts, logits=logits, **routing, experts=moe.count, renormalize=moe.renormalize)
     if moe.expert_factors:
         yield call(scale_weights, factors=space.vector(moe.expert_factors), **routing)
