@@ -54,7 +54,7 @@ class ContentPart(Struct):
         return self.type in ("thinking", "reasoning", "redacted_thinking")
 
     @property
-    def words(self) -> str:
+    def shown_text(self) -> str:
         """Return the part's text, under whichever name its client gave it. Media has a note in its place."""
         if self.type in MEDIA_TYPES:
             return f"[{_media_name(self.type)} omitted: this model reads only text]"
@@ -93,7 +93,7 @@ class Message(Struct):
     def __post_init__(self) -> None:
         """Bring the forms that clients send down to one, so that nothing later has to know the others."""
         if isinstance(self.content, list):
-            thoughts = [part.words for part in self.content if part.is_reasoning and part.words]
+            thoughts = [part.shown_text for part in self.content if part.is_reasoning and part.shown_text]
             self.reasoning = self.reasoning or PART_SEPARATOR.join(thoughts) or None
             self.content = [part for part in self.content if not part.is_reasoning]
         if self.refusal and not self.content:
@@ -107,7 +107,7 @@ class Message(Struct):
     def text(self) -> str:
         """Return the content as the model is shown it."""
         if isinstance(self.content, list):
-            return PART_SEPARATOR.join(part.words for part in self.content)
+            return PART_SEPARATOR.join(part.shown_text for part in self.content)
         return self.content or ""
 
 

@@ -1,4 +1,4 @@
-"""This module checks the API keys and the admin keys of both frontends."""
+"""The API keys and admin keys, which the HTTP and gRPC servers both check here."""
 
 import hmac
 import re
@@ -15,7 +15,7 @@ _NAMED_KEY = re.compile(r"([A-Za-z0-9_.@-]{1,64}):\s+(.*)")
 
 
 class Caller(NamedTuple):
-    """A caller is known by the digest of its key, and by the name that the key's file gives it."""
+    """The holder of a key: the key's digest, and the name that the key's file gives it."""
 
     digest: bytes = b""
     name: str | None = None
@@ -23,12 +23,12 @@ class Caller(NamedTuple):
 
     @property
     def tenant(self) -> str:
-        """The owner of what the caller leaves behind: the key's name, or else the key. Empty without API keys."""
+        """The owner of the caller's cache and responses: the key's name, or else the key. Empty without API keys."""
         return self.name or (_unnamed_tenant(self.digest) if self.digest else "")
 
 
 class _KeyRing:
-    """A ring holds the keys of one kind: those that were given, and those that their file has now."""
+    """The keys of one kind: those that were given, and those that their file has now."""
 
     def __init__(self, keys: Sequence[str], file: str | None) -> None:
         given = [Caller(_digest(key)) for key in keys]
@@ -48,7 +48,7 @@ class _KeyRing:
 
 
 class Access:
-    """This class holds the keys. Each check takes the value of the `authorization` header, and raises RequestError."""
+    """The cluster's keys. Each check takes values of the `authorization` header, and raises RequestError."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Access:
         self._api, self._admin = _KeyRing(api_keys, api_key_file), _KeyRing(admin_keys, admin_key_file)
 
     def check(self, *authorizations: str | None) -> Caller:
-        """Require an API key or an admin key in one of the values. A cluster without API keys has one open caller."""
+        """Require an API key or an admin key in one of the values, unless the cluster has no API keys."""
         if not self._api.configured:
             return Caller()
         for authorization in authorizations:

@@ -7,14 +7,14 @@ BODY_TIMEOUT_S = 60.0
 
 
 class BodyBudget:
-    """The budget counts bytes that have arrived, so a length that is merely declared takes nothing from others."""
+    """The bytes that are left. Only those that have arrived count, not a length that is merely declared."""
 
     def __init__(self) -> None:
         self.free_bytes = BUDGET_BYTES
 
 
 class BodyShare:
-    """A share is what one request holds of the budget. It lasts as long as the request, as its parsed body does."""
+    """What one request holds of the budget. It lasts as long as the request, as its parsed body does."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget, self._held_bytes = budget, 0

@@ -1,4 +1,4 @@
-"""This module starts and stops the HTTP and gRPC frontends together, over one request path."""
+"""The HTTP and gRPC servers of one frontend, which start and stop together and share one request path."""
 
 from collections.abc import Iterable
 from contextlib import AsyncExitStack

@@ -1,11 +1,11 @@
-"""These are the settings of the HTTP and gRPC frontends."""
+"""The settings of the HTTP and gRPC servers."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class FrontendSettings:
-    """The settings say where the frontends listen, who may call them, and how they render chats."""
+    """Where the frontends listen, who may call them, and how they render chats."""
 
     host: str = "127.0.0.1"
     http_port: int = 8000  # 0 picks a free port

@@ -1,4 +1,4 @@
-"""Both frontends take their certificate from this module, which gives each new connection the newest good one."""
+"""The certificate of the HTTP and gRPC servers. Each new connection gets the newest valid one."""
 
 import ssl
 from pathlib import Path
@@ -11,7 +11,7 @@ from router.frontend.watched_files import WatchedFiles
 
 
 class Certificate(NamedTuple):
-    """A certificate and its key are held here in the form that each frontend needs."""
+    """A certificate and its key, in the form that each server needs."""
 
     http: ssl.SSLContext
     grpc: grpc.ServerCertificateConfiguration

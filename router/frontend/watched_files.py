@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class WatchedFiles(Generic[T]):
-    """This class holds what was last read from some files. A change that `read` refuses leaves that in force."""
+    """What was last read from some files. If `read` refuses a change, the earlier value stays."""
 
     def __init__(self, paths: Sequence[str], read: Callable[[], T], initial: T) -> None:
         self._paths, self._read, self._value = paths, read, initial

@@ -1,4 +1,4 @@
-"""Every gRPC call goes through this module, which checks its key and gives it a status if it fails."""
+"""What every gRPC call shares: the check of its key, and the status that it gets if it fails."""
 
 import asyncio
 import logging

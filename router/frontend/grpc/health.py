@@ -1,4 +1,4 @@
-"""This module answers standard gRPC health checks from what the routing process has last announced."""
+"""Standard gRPC health checks, answered from what the routing process has last announced."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,7 +17,7 @@ WATCH_INTERVAL_S = 0.2
 
 
 class HealthService(health_pb2_grpc.HealthServicer):
-    """This class implements `grpc.health.v1.Health`."""
+    """The service `grpc.health.v1.Health`."""
 
     def __init__(self, router: RouterClient) -> None:
         self.serving = False
@@ -37,10 +37,11 @@ class HealthService(health_pb2_grpc.HealthServicer):
     async def Watch(
         self, request: HealthCheckRequest, context: grpc.aio.ServicerContext
     ) -> AsyncIterator[HealthCheckResponse]:
-        told = None
+        last_sent = None
         while not self._closed:
-            if (state := self._state(request.service)) != told:
-                yield (told := state)
+            if (state := self._state(request.service)) != last_sent:
+                last_sent = state
+                yield state
             await asyncio.sleep(WATCH_INTERVAL_S)
 
     def _state(self, service: str) -> HealthCheckResponse:

@@ -22,7 +22,7 @@ from router.frontend.reply import ReplyStream
 
 
 class InferenceService(InferenceServicer):
-    """This class implements `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
+    """The service `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
 
     def __init__(self, inference: Inference, access: Access) -> None:
         self._inference, self._access = inference, access
@@ -30,17 +30,17 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with self._call(context) as call:
             self._inference.check_model(request.model)
-            longest = self._inference.config.max_model_len
-            asked, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, longest)))
+            max_len = self._inference.config.max_model_len
+            parsed, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, max_len)))
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
-            with await self._inference.start([asked], call, context.time_remaining(), so_far) as reply:
+            with await self._inference.start([parsed], call, context.time_remaining(), so_far) as reply:
                 await self._stream(reply, context)
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
         async with self._call(context) as call:
             self._inference.check_model(request.model)
-            asked = await asyncio.to_thread(read_embedding_request, request)
-            return await asyncio.to_thread(_embed_response, await self._inference.embed(asked, call))
+            parsed = await asyncio.to_thread(read_embedding_request, request)
+            return await asyncio.to_thread(_embed_response, await self._inference.embed(parsed, call))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         async with self._call(context):
@@ -76,16 +76,18 @@ class InferenceService(InferenceServicer):
 
     async def _stream(self, reply: ReplyStream, context: ServicerContext) -> None:
         """Write a message for each delta. The first also has what a resume needs and the prompt's logprobs."""
-        prompt = reply.prompts[0]
-        sampling, first = prompt.engine_request.sampling, True
+        request, first = reply.prompts[0].engine_request, True
+        sampling = request.sampling
         async for delta in reply:
             response = self._response(reply.id, delta)
             if first:
-                response.weights_id = weights_id(self._inference.config, prompt.engine_request.adapter)
+                response.weights_id = weights_id(self._inference.config, request.adapter)
             if first and sampling.seed != 2**64 - 1:  # Only a client gives that seed, and as -1 it would mean none.
-                response.seed = sampling.seed - 2**64 * (sampling.seed >= 2**63)
+                response.seed = (
+                    sampling.seed if sampling.seed < 2**63 else sampling.seed - 2**64
+                )  # The field is signed.
             if first and sampling.prompt_logprobs is not None:
-                scored = [Token(prompt.engine_request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
+                scored = [Token(request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
                 await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
             first = False
             if delta.finish_reason:
@@ -104,8 +106,8 @@ class InferenceService(InferenceServicer):
             stop_string=delta.stop_reason if isinstance(delta.stop_reason, str) else None,
             stop_token_id=delta.stop_reason if isinstance(delta.stop_reason, int) else None,
         )
-        for part in delta.tool_calls:
-            response.tool_calls.add(index=part.index, id=part.id, name=part.name, arguments_json=part.arguments)
+        for piece in delta.tool_calls:
+            response.tool_calls.add(index=piece.index, id=piece.id, name=piece.name, arguments_json=piece.arguments)
         for token in delta.tokens:
             response.token_ids.append(token.id)
             if token.logprob is not None:

@@ -1,4 +1,4 @@
-"""This module finds which tokens to warm or pin for the start of prompts that are yet to come."""
+"""Which tokens to warm or pin, given the start of prompts that are yet to come."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -12,11 +12,8 @@ ENDINGS = ("\n\na", " b", "c")
 
 def stable_prefix(text: TextProcessor, start: Prompt, cache_salt: str) -> list[int]:
     """Return the tokens that all prompts which begin with `start` share, with or without its trailing space."""
-    scoring = SamplingParams(max_tokens=0)
-    prompts = [
-        text.prepare(Request(whole, scoring, cache_salt=cache_salt)).engine_request.prompt_token_ids
-        for whole in _continuations(start)
-    ]
+    requests = [Request(each, SamplingParams(max_tokens=0), cache_salt=cache_salt) for each in _continuations(start)]
+    prompts = [text.prepare(request).engine_request.prompt_token_ids for request in requests]
     return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))]
 
 

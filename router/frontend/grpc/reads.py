@@ -1,4 +1,4 @@
-"""Every request message is read here: in its turn, within the budget for bodies, and with a clear error if bad."""
+"""The reading of request messages: a few at a time, within the budget for bodies, and with a clear error."""
 
 import asyncio
 import inspect
@@ -19,7 +19,7 @@ TURN_TICKS = 10  # A turn is counted in ticks, so that a pause of the frontend i
 
 
 class MessageReader(grpc.aio.ServerInterceptor):
-    """This interceptor has gRPC treat every call as a stream of bytes, so that it reads nothing until it is asked to.
+    """An interceptor that makes every call a stream of bytes, so that gRPC reads nothing until it is asked.
 
     gRPC tells a message's size only once all of it is in memory. So few are read at once, while flow control holds the
     others back, and one that is slow is refused if another waits.

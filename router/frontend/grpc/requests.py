@@ -1,4 +1,4 @@
-"""This module translates gRPC messages into the request path's records. That path checks their values."""
+"""The translation of gRPC messages into the request path's records. That path checks their values."""
 
 import json
 from typing import Any
@@ -14,16 +14,14 @@ from router.frontend.generation import AnswerSoFar
 
 def read_request(request: pb.GenerateRequest) -> Request:
     """Translate a request, or refuse it if it has fields that this version does not know."""
-    _check_known(request)
-    sampling = _given(request.sampling)
+    _refuse_unknown_fields(request)
+    sampling = _set_fields(request.sampling)
     if "structured_outputs" in sampling:
         sampling["structured_outputs"] = _structured_outputs(request.sampling.structured_outputs)
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
-    prompt = read_prompt(request, "prompt")
-    params = SamplingParams(**sampling)
     return Request(
-        prompt,
-        params,
+        read_prompt(request, "prompt"),
+        SamplingParams(**sampling),
         add_special_tokens,
         request.cache_salt,
         request.priority,
@@ -47,9 +45,9 @@ def read_resume(request: pb.GenerateRequest, max_model_len: int) -> AnswerSoFar 
 
 def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
     """Translate a request for embeddings, whose fields have the names of the record's."""
-    _check_known(request)
+    _refuse_unknown_fields(request)
     limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-    given = _given(request)
+    given = _set_fields(request)
     given["inputs"] = [read_prompt(each, "input") for each in request.inputs]
     return EmbeddingRequest(**given)
 
@@ -67,7 +65,7 @@ def read_prompt(request: Any, oneof: str) -> Prompt:
     raise RequestError("invalid_request", f"the request has no {oneof}; set one of {names}", oneof)
 
 
-def _check_known(request: Message) -> None:
+def _refuse_unknown_fields(request: Message) -> None:
     size = request.ByteSize()
     request.DiscardUnknownFields()
     if request.ByteSize() != size:
@@ -75,13 +73,13 @@ def _check_known(request: Message) -> None:
         raise RequestError("invalid_request", message)
 
 
-def _given(message: Message) -> dict[str, Any]:
+def _set_fields(message: Message) -> dict[str, Any]:
     """Return the fields that the client set, by name."""
     return {field.name: value for field, value in message.ListFields()}
 
 
 def _structured_outputs(wanted: pb.StructuredOutputs) -> StructuredOutputs:
-    given = _given(wanted)
+    given = _set_fields(wanted)
     if "choice" in given:
         given["choice"] = list(wanted.choice.options)
     return StructuredOutputs(json=given.pop("json_schema", None), **given)
@@ -92,7 +90,7 @@ def _chat(chat: pb.Chat) -> Chat:
     limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
     _check_parts(chat)
     named = {"type": "function", "function": {"name": chat.tool_name}}
-    given = _given(chat)
+    given = _set_fields(chat)
     return Chat(
         messages=[_message(message) for message in chat.messages],
         tools=[_tool(tool) for tool in chat.tools],
@@ -122,18 +120,13 @@ def _message(message: pb.Message) -> dict[str, Any]:
         {"id": call.id or None, "function": {"name": call.name, "arguments": call.arguments_json}}
         for call in message.tool_calls
     ]
-    return _given(message) | {"content": message.content, "tool_calls": calls}
+    return _set_fields(message) | {"content": message.content, "tool_calls": calls}
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
     parameters = _json_object(tool.parameters_json, "parameters_json")
-    function = {
-        "name": tool.name,
-        "description": tool.description or None,
-        "parameters": parameters,
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": function}
+    function = {"name": tool.name, "description": tool.description or None, "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": tool.strict}}
 
 
 def _json_object(text: str, param: str) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ from router.frontend.tls import grpc_credentials, watch_certificate
 
 CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finished
 PENDING_CALLS = 2**14
-"""gRPC cancels calls that pile up before we take them. So many more than `--max-queued` may, and get our answer."""
+"""gRPC cancels calls that pile up before we take them. It keeps this many beyond `--max-queued` for us to answer."""
 OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     ("grpc.http2.bdp_probe", 0),  # Otherwise a call may send megabytes before its turn to be read.
@@ -33,7 +33,7 @@ OPTIONS = (
 
 
 class GrpcFrontend:
-    """The gRPC frontend owns the server and its services."""
+    """The gRPC server and its services."""
 
     def __init__(
         self,

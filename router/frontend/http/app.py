@@ -9,11 +9,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llm_engine.spec.errors import RequestError
 from router.frontend.access import Access
 from router.frontend.body_budget import BodyBudget
+from router.frontend.http.body import parse_body
 from router.frontend.http.errors import OPENAI_ERRORS, NotFoundError
 from router.frontend.http.exchange import Exchange
 from router.frontend.http.handlers import Handlers
 from router.frontend.http.messages.errors import ANTHROPIC_ERRORS
-from router.frontend.http.openai.requests import parse_body
 from router.frontend.http.operations import OPERATIONS, Operation
 from router.frontend.http.sites import Sites
 from router.frontend.inference import Inference
@@ -24,7 +24,7 @@ PATHS = tuple(dict.fromkeys(operation.path for operation in OPERATIONS))
 def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget, sites: Sites) -> ASGIApp:
     async def refuse(error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request that reaches no endpoint, in the format of the API that it was meant for."""
-        errors = ANTHROPIC_ERRORS if _tail(scope["path"]).startswith("/messages") else OPENAI_ERRORS
+        errors = ANTHROPIC_ERRORS if _without_v1(scope["path"]).startswith("/messages") else OPENAI_ERRORS
         exchange = Exchange(scope, receive, send, errors, bodies)
         exchange.call.record_rejection(error, inference.totals)
         await exchange.fail(error)
@@ -32,7 +32,7 @@ def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         await refuse(_no_route(scope["path"]), scope, receive, send)
 
-    routes = [Route(path, _Endpoint(path, handlers, inference, access, bodies)) for path in PATHS]
+    routes = [Route(path, _PathApp(path, handlers, inference, access, bodies)) for path in PATHS]
     routed = sites.with_cors(Router(routes, redirect_slashes=False, default=not_found))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,8 +46,8 @@ def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: 
     return app
 
 
-class _Endpoint:
-    """An endpoint is the ASGI application of one path."""
+class _PathApp:
+    """The ASGI application of one path, for all its methods."""
 
     def __init__(self, path: str, handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget) -> None:
         self._handlers, self._inference, self._access, self._bodies = handlers, inference, access, bodies
@@ -85,18 +85,19 @@ class _Endpoint:
         message = f"{method} is not offered on this route, which takes {allowed}"
         if method == "OPTIONS":
             message += "; to let a web page call the cluster, give its origin to --allowed-origins"
-        exchange.call.record_rejection(error := RequestError("invalid_request", message), self._inference.totals)
+        error = RequestError("invalid_request", message)
+        exchange.call.record_rejection(error, self._inference.totals)
         await exchange.respond(self._errors.describe(error)[1], 405, {"allow": allowed})
 
 
 def _no_route(path: str) -> NotFoundError:
     """Say that a route is not offered or, if only the client's base URL is wrong, which route it meant."""
-    tail = _tail(path)
-    meant = next((known for known in PATHS if known in (tail, f"/v1{tail}")), None)
+    bare = _without_v1(path)
+    meant = next((known for known in PATHS if known in (bare, f"/v1{bare}")), None)
     remedy = f"check the base URL, since the route is {meant}" if meant else "/openapi.json lists those that are"
     return NotFoundError(f"the route {path!r:.200} is not offered; {remedy}")
 
 
-def _tail(path: str) -> str:
+def _without_v1(path: str) -> str:
     """Return a path without the `/v1` that a wrong base URL leaves out or doubles."""
     return "/" + "/".join(part for part in path.split("/") if part not in ("", "v1"))

@@ -1,4 +1,4 @@
-"""The Responses and Messages APIs both give an answer as a list of blocks, which this module cuts a reply into."""
+"""The blocks into which the Responses and Messages APIs both divide an answer."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from llm_engine.text.surrogates import replace_lone_escapes
 from router.frontend.http.streaming import Writer, named_event
 from router.frontend.reply import ReplyStream
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
-    """A block is one run of reasoning, one run of text, or one tool call."""
+    """One run of reasoning, one run of text, or one tool call."""
 
     index: int
-    kind: Kind
+    kind: BlockKind
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)  # A call's pieces are those of its arguments.
@@ -40,12 +40,12 @@ class Block:
 
 
 class BlockWriter(Writer):
-    """This writer keeps one block open at a time. A subclass gives its API's events for each step in a block's life."""
+    """A writer that keeps one block open at a time. A subclass gives its API's events for a block."""
 
     def __init__(self, reply: ReplyStream) -> None:
         self._reply = reply
         self._blocks: list[Block] = []
-        self._last = CompletionOutput(0)
+        self._last_delta = CompletionOutput(0)
 
     @abstractmethod
     def _opened(self, block: Block) -> Iterator[Any]: ...
@@ -70,8 +70,8 @@ class BlockWriter(Writer):
         return b"".join(map(named_event, self._read(delta)))
 
     def _read(self, delta: CompletionOutput) -> Iterator[Any]:
-        """Add a delta to the blocks, and yield the events that tell of it."""
-        self._last = delta
+        """Add a delta to the blocks, and yield the events that report it."""
+        self._last_delta = delta
         calls = delta.tool_calls
         # One token may hold the end of a call and then text.
         while calls and not calls[0].id:
@@ -90,7 +90,7 @@ class BlockWriter(Writer):
             last.cut_short = delta.call_is_cut if last.kind == "call" else delta.finish_reason == "length"
             yield from self._closed(last)
 
-    def _add(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[Any]:
+    def _add(self, kind: BlockKind, piece: str, call: ToolCall | None = None) -> Iterator[Any]:
         blocks = self._blocks
         if not blocks or blocks[-1].kind != kind or (call and call.id):
             if blocks:

@@ -1,10 +1,11 @@
-"""This module writes errors as each API's clients expect them."""
+"""The HTTP status and the body of each error. Routes use OpenAI's format unless their API has its own."""
 
 import logging
 import re
 
+from msgspec import Struct
+
 from llm_engine.spec.errors import ErrorCode, RequestError
-from router.frontend.http.openai.shapes import ErrorBody, ErrorDetail
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,21 @@ TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_
 HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
+class ErrorDetail(Struct):
+    """An error. `code` is stable, and `param` names the field at fault."""
+
+    message: str
+    type: str
+    param: str | None
+    code: ErrorCode
+
+
+class ErrorBody(Struct):
+    """The body of an error response."""
+
+    error: ErrorDetail
+
+
 class NotFoundError(RequestError):
     """The URL names no route, or no stored response."""
 
@@ -48,22 +64,24 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
 
 
 class ErrorFormat:
-    """This is OpenAI's way of writing errors. Another API overrides it."""
+    """OpenAI's way of writing errors. Another API subclasses it."""
 
     body: type = ErrorBody
     # Clients such as LiteLLM and LangChain search for these words, and then trim the prompt and try again.
-    overflow_words = "This model's maximum context length is {limit} tokens, and the request exceeds the context window"
+    context_length_phrase = (
+        "This model's maximum context length is {limit} tokens, and the request exceeds the context window"
+    )
     # Our own message loses this part, which would repeat those words.
-    said_already = re.compile(r" but the limit is \d+( tokens|, the answer included)")
+    redundant_part = re.compile(r" but the limit is \d+( tokens|, the answer included)")
 
     def describe(self, error: Exception) -> tuple[int, object]:
         return describe(error)
 
-    def overflow(self, error: RequestError, limit: int) -> RequestError:
+    def reword_context_length(self, error: RequestError, limit: int) -> RequestError:
         """Reword a context length error as this API's own servers word it."""
         # LiteLLM would take the 429 in "9,429 tokens" for a rate limit.
-        cause = self.said_already.sub("", re.sub(r"(?<=\d),(?=\d)", "", error.message))
-        return RequestError(error.code, f"{self.overflow_words.format(limit=limit)}: {cause}", error.param)
+        cause = self.redundant_part.sub("", re.sub(r"(?<=\d),(?=\d)", "", error.message))
+        return RequestError(error.code, f"{self.context_length_phrase.format(limit=limit)}: {cause}", error.param)
 
 
 OPENAI_ERRORS = ErrorFormat()

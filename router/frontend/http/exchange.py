@@ -1,4 +1,4 @@
-"""An exchange is one HTTP request and its response."""
+"""One HTTP request and its response."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,21 +15,21 @@ from router.frontend.client_call import ClientCall
 from router.frontend.http.errors import HEADERS, ErrorFormat
 
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
-_encode = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder().encode
 
 
 class Exchange:
-    """An exchange reads a body within the limits, notices a hang-up, and answers with JSON or server-sent events."""
+    """One request: it reads the body within the limits, notices a hang-up, and sends JSON or events."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat, bodies: BodyBudget) -> None:
         self.request, self.errors = Request(scope, receive), errors
         self.call = ClientCall(self.request.headers.get("x-request-id"))
-        self.headers = {"x-request-id": label} if (label := self.call.label) else {}  # of the response, whatever it is
+        self.headers = {"x-request-id": self.call.label} if self.call.label else {}  # sent with any response
         self.share = BodyShare(bodies)
         self._send = send
 
     def authorizations(self) -> list[str | None]:
-        """Return what the client offers as its key. Anthropic's clients send `x-api-key`, and some send both."""
+        """Return each `authorization` value on offer. Anthropic's clients send `x-api-key`, and some send both."""
         headers = self.request.headers
         key = headers.get("x-api-key")
         return [headers.get("authorization"), key and f"Bearer {key}"]
@@ -65,7 +65,7 @@ class Exchange:
             del answering  # its error's traceback holds this frame
 
     async def respond(self, body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
-        response = Response(_encode(body), status, {**self.headers, **(headers or {})}, "application/json")
+        response = Response(encode(body), status, {**self.headers, **(headers or {})}, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
 
     async def respond_text(self, body: bytes, content_type: str) -> None:

@@ -1,4 +1,4 @@
-"""This module decides what becomes of a field that a body does not have: it is refused, or ignored and logged."""
+"""What becomes of a request field that its route does not have: it is refused, or ignored and logged."""
 
 import logging
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from llm_engine.spec.errors import RequestError
 log = logging.getLogger(__name__)
 
 MAX_LOGGED_FIELDS = 256
-_STRUCTURES = "guided_json guided_regex guided_choice guided_grammar structural_tag grammar json_schema regex ebnf"
-_OTHERS = """
+_STRUCTURED = "guided_json guided_regex guided_choice guided_grammar structural_tag grammar json_schema regex ebnf"
+_OTHER = """
     allowed_token_ids bad_words logits_processors truncate_prompt_tokens prompt_embeds lora_path lora_request
     chat_template documents repeat_penalty typical_p tfs_z top_a mirostat mirostat_mode dry_multiplier xtc_probability
     length_penalty no_repeat_ngram_size num_beams max_new_tokens n_predict num_predict
@@ -21,7 +21,7 @@ _OTHERS = """
     tools functions response_format max_completion_tokens max_output_tokens stop_sequences previous_response_id
 """
 # These would change the answer. They belong to other servers, to hosted services, or to another of our routes.
-REMEDIES = dict.fromkeys(_OTHERS.split(), "leave it out") | dict.fromkeys(_STRUCTURES.split(), "use structured_outputs")
+REMEDIES = dict.fromkeys(_OTHER.split(), "leave it out") | dict.fromkeys(_STRUCTURED.split(), "use structured_outputs")
 REMEDIES["prompt"] = "send it as messages or input, or use /v1/completions"
 # These change nothing at 1. All others change nothing when they are zero, false or empty.
 NEUTRAL_AT_ONE = ("n", "best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z")

@@ -1,4 +1,4 @@
-"""The handlers do the work of each HTTP route."""
+"""The handler of each HTTP route."""
 
 import asyncio
 import time
@@ -9,21 +9,15 @@ from functools import partial
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
 from llm_engine.text.request import Request
+from router.frontend.http import service
+from router.frontend.http.body import GenerateBody
 from router.frontend.http.exchange import Exchange
 from router.frontend.http.messages.request import MessagesRequest
 from router.frontend.http.messages.shapes import TokenCount
 from router.frontend.http.messages.writer import MessageWriter
-from router.frontend.http.openai import shapes as responses
-from router.frontend.http.openai.chat import ChatWriter
-from router.frontend.http.openai.completions import CompletionWriter
+from router.frontend.http.openai.chat import ChatRequest, ChatWriter
+from router.frontend.http.openai.completions import CompletionRequest, CompletionWriter
 from router.frontend.http.openai.embeddings import EmbeddingsRequest, embedding_list
-from router.frontend.http.openai.requests import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    GenerateBody,
-    TokenizeRequest,
-)
 from router.frontend.http.openapi import openapi_document
 from router.frontend.http.responses.request import ResponsesRequest
 from router.frontend.http.responses.shapes import DeletedResponse
@@ -38,7 +32,7 @@ from router.stats.metrics import CONTENT_TYPE
 
 
 class Handlers:
-    """This class has one method for each route. It is called once the key has been checked and the body parsed."""
+    """One method for each route, which is called once the key has been checked and the body parsed."""
 
     def __init__(self, inference: Inference, router: RouterClient, stored: StoredResponses) -> None:
         self.serving = True
@@ -61,15 +55,15 @@ class Handlers:
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
     async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
-        conversation = await self._responses.conversation(exchange.call.caller.tenant, body, exchange.share)
-        keep = partial(self._responses.put, exchange.call.caller.tenant, conversation)
-        make_writer = partial(ResponseWriter, body, keep, conversation=conversation)
+        tenant = exchange.call.caller.tenant
+        conversation = await self._responses.conversation(tenant, body, exchange.share)
+        store = partial(self._responses.put, tenant, conversation)
+        make_writer = partial(ResponseWriter, body, store, conversation=conversation)
         await self._generate(exchange, body, partial(body.requests, conversation), make_writer)
 
     async def get_response(self, exchange: Exchange) -> None:
-        await exchange.respond(
-            await self._responses.get(exchange.call.caller.tenant, exchange.request.path_params["response_id"])
-        )
+        response_id = exchange.request.path_params["response_id"]
+        await exchange.respond(await self._responses.get(exchange.call.caller.tenant, response_id))
 
     async def delete_response(self, exchange: Exchange) -> None:
         response_id = exchange.request.path_params["response_id"]
@@ -84,20 +78,20 @@ class Handlers:
 
     async def models(self, exchange: Exchange) -> None:
         names = (*self._inference.model_names, *self._inference.text.models.adapters)
-        await exchange.respond(responses.ModelList([self._model(name) for name in names]))
+        await exchange.respond(service.ModelList([self._model(name) for name in names]))
 
     async def model(self, exchange: Exchange) -> None:
         name = exchange.request.path_params["model"]
         self._inference.check_model(name)
         await (exchange.respond(self._model(name)) if name else self.models(exchange))
 
-    async def tokenize(self, exchange: Exchange, body: TokenizeRequest) -> None:
-        ids = await self._inference.tokenize(body.subject(), body.add_special_tokens)
+    async def tokenize(self, exchange: Exchange, body: service.TokenizeRequest) -> None:
+        ids = await self._inference.tokenize(body.text_or_chat(), body.add_special_tokens)
         names = await asyncio.to_thread(list, map(self._tokenizer.token_text, ids)) if body.return_token_strs else None
-        await exchange.respond(responses.Tokenized(len(ids), self._inference.config.max_model_len, ids, names))
+        await exchange.respond(service.Tokenized(len(ids), self._inference.config.max_model_len, ids, names))
 
-    async def detokenize(self, exchange: Exchange, body: DetokenizeRequest) -> None:
-        await exchange.respond(responses.Detokenized(await self._inference.detokenize(body.tokens)))
+    async def detokenize(self, exchange: Exchange, body: service.DetokenizeRequest) -> None:
+        await exchange.respond(service.Detokenized(await self._inference.detokenize(body.tokens)))
 
     async def metrics(self, exchange: Exchange) -> None:
         tenant = None if exchange.call.caller.is_admin else exchange.call.caller.tenant  # None gives every key's series
@@ -105,21 +99,21 @@ class Handlers:
         await exchange.respond_text(text.encode(), CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:
-        await exchange.respond(responses.Liveness())
+        await exchange.respond(service.Liveness())
 
     async def ready(self, exchange: Exchange) -> None:
         degraded = self._router.degraded
         if self.serving and self._router.ready:
-            await exchange.respond(responses.Readiness("degraded" if degraded else "ready", degraded))
+            await exchange.respond(service.Readiness("degraded" if degraded else "ready", degraded))
         else:
-            await exchange.respond(responses.Readiness("not_ready", degraded), 503)
+            await exchange.respond(service.Readiness("not_ready", degraded), 503)
 
     async def openapi(self, exchange: Exchange) -> None:
         await exchange.respond(openapi_document())
 
-    def _model(self, name: str) -> responses.Model:
+    def _model(self, name: str) -> service.Model:
         parent = None if name in self._inference.model_names else self._inference.model_names[0]
-        return responses.Model(name, self._started_at, self._inference.config.max_model_len, parent=parent)
+        return service.Model(name, self._started_at, self._inference.config.max_model_len, parent=parent)
 
     async def _generate(
         self,
@@ -134,7 +128,7 @@ class Handlers:
             reply = await self._inference.start(requests, exchange.call)
         except RequestError as error:
             if error.code == "context_length_exceeded":
-                raise exchange.errors.overflow(error, self._inference.config.max_model_len) from None
+                raise exchange.errors.reword_context_length(error, self._inference.config.max_model_len) from None
             raise
         with reply:
             exchange.headers.setdefault("x-request-id", reply.id)

@@ -1,4 +1,4 @@
-"""This module makes the OpenAPI document from the records that the routes really parse and send."""
+"""The OpenAPI document, made from the records that the routes parse and send."""
 
 import re
 from functools import cache
@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from router.frontend.http.openai.shapes import Readiness
 from router.frontend.http.operations import OPERATIONS, Operation
+from router.frontend.http.service import Readiness
 
 Json = dict[str, Any]
 KEY_SCHEMES = {
@@ -24,9 +24,8 @@ def openapi_document() -> Json:
     schemas = dict(zip(types, references, strict=True))
     paths: dict[str, Json] = {}
     for operation in OPERATIONS:
-        paths.setdefault(operation.path.replace(":path", ""), {})[operation.method.lower()] = _describe(
-            operation, schemas
-        )
+        methods = paths.setdefault(operation.path.replace(":path", ""), {})
+        methods[operation.method.lower()] = _describe(operation, schemas)
         if operation.body:
             _allow_nulls(components[operation.body.__name__])
     return {

@@ -1,14 +1,16 @@
-"""This is the table of routes, from which both the application and its OpenAPI document are made."""
+"""The table of routes, from which both the application and its OpenAPI document are made."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from router.frontend.http import service
+from router.frontend.http.body import Body
 from router.frontend.http.errors import OPENAI_ERRORS, ErrorFormat
 from router.frontend.http.messages.errors import ANTHROPIC_ERRORS
 from router.frontend.http.messages.request import MessagesRequest
 from router.frontend.http.messages.shapes import BlockEvent, MessageAnswer, MessageEvent, TokenCount
-from router.frontend.http.openai import requests
-from router.frontend.http.openai import shapes as responses
+from router.frontend.http.openai.chat import ChatCompletion, ChatCompletionChunk, ChatRequest
+from router.frontend.http.openai.completions import Completion, CompletionRequest
 from router.frontend.http.openai.embeddings import EmbeddingList, EmbeddingsRequest
 from router.frontend.http.responses.request import ResponsesRequest
 from router.frontend.http.responses.shapes import DeletedResponse, Response, ResponseEvent
@@ -16,13 +18,13 @@ from router.frontend.http.responses.shapes import DeletedResponse, Response, Res
 
 @dataclass(frozen=True)
 class Operation:
-    """An operation describes one route. It takes POST if it has a body, and otherwise GET or DELETE."""
+    """One route. It takes POST if it has a body, and otherwise GET or DELETE."""
 
     path: str
     handler: str  # a method of `Handlers`
     summary: str
     response: Any
-    body: type[requests.Body] | None = None
+    body: type[Body] | None = None
     events: tuple[type, ...] = ()  # what it streams, if it can
     needs_key: bool = True
     deletes: bool = False
@@ -42,17 +44,17 @@ OPERATIONS = (
         "/v1/chat/completions",
         "chat",
         "Answer a conversation",
-        responses.ChatCompletion,
-        requests.ChatRequest,
-        (responses.ChatCompletionChunk,),
+        ChatCompletion,
+        ChatRequest,
+        (ChatCompletionChunk,),
     ),
     Operation(
         "/v1/completions",
         "complete",
         "Continue one or more prompts",
-        responses.Completion,
-        requests.CompletionRequest,
-        (responses.Completion,),
+        Completion,
+        CompletionRequest,
+        (Completion,),
     ),
     Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest),
     Operation("/v1/responses", "create_response", "Respond to input", Response, ResponsesRequest, (ResponseEvent,)),
@@ -75,13 +77,13 @@ OPERATIONS = (
         MessagesRequest,
         errors=ANTHROPIC_ERRORS,
     ),
-    Operation("/v1/models", "models", "List the names of the model", responses.ModelList),
-    Operation("/v1/models/{model:path}", "model", "Describe the model", responses.Model),
-    Operation("/tokenize", "tokenize", "Turn text or messages into ids", responses.Tokenized, requests.TokenizeRequest),
-    Operation("/detokenize", "detokenize", "Turn ids into text", responses.Detokenized, requests.DetokenizeRequest),
+    Operation("/v1/models", "models", "List the names of the model", service.ModelList),
+    Operation("/v1/models/{model:path}", "model", "Describe the model", service.Model),
+    Operation("/tokenize", "tokenize", "Turn text or messages into ids", service.Tokenized, service.TokenizeRequest),
+    Operation("/detokenize", "detokenize", "Turn ids into text", service.Detokenized, service.DetokenizeRequest),
     Operation("/metrics", "metrics", "Metrics for Prometheus", str),
-    Operation("/live", "live", "Whether the router runs", responses.Liveness, needs_key=False),
-    Operation("/ready", "ready", "Whether requests can be served", responses.Readiness, needs_key=False),
-    Operation("/health", "ready", "The same as /ready", responses.Readiness, needs_key=False),
+    Operation("/live", "live", "Whether the router runs", service.Liveness, needs_key=False),
+    Operation("/ready", "ready", "Whether requests can be served", service.Readiness, needs_key=False),
+    Operation("/health", "ready", "The same as /ready", service.Readiness, needs_key=False),
     Operation("/openapi.json", "openapi", "This document", dict[str, Any], needs_key=False),
 )

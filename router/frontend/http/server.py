@@ -30,7 +30,7 @@ CLOSE_GRACE_S = 1
 
 
 class _Protocol(HttpToolsProtocol):
-    """This protocol limits the size of a request's headers and the wait for them, which Uvicorn does not.
+    """Uvicorn's protocol, with limits on the size of a request's headers and on the wait for them.
 
     It also declines an upgrade, such as to h2c, by answering in HTTP/1.1. Uvicorn would lose that request's body.
     """
@@ -40,14 +40,14 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_head(True)
+        self._set_head_deadline(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._expect_head(False)
+        self._set_head_deadline(False)
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
-        self._expect_head(True)
+        self._set_head_deadline(True)
         super().on_message_begin()
 
     def data_received(self, data: bytes) -> None:
@@ -63,7 +63,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._expect_head(False)
+        self._set_head_deadline(False)
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 
@@ -74,7 +74,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._head_bytes is None:  # The rest of a refused body is being dropped, and that must end too.
-            self._expect_head(True)
+            self._set_head_deadline(True)
         super().on_response_complete()
 
     def _parse(self, data: bytes) -> None:
@@ -85,9 +85,8 @@ class _Protocol(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserError:
-                self._refuse(
-                    "the request is not valid HTTP/1.1; check the client, and that it uses this port's protocol"
-                )
+                remedy = "check the client, and that it uses this port's protocol"
+                self._refuse(f"the request is not valid HTTP/1.1; {remedy}")
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if (method := self.parser.get_method()) == b"CONNECT":
@@ -106,15 +105,15 @@ class _Protocol(HttpToolsProtocol):
             self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
             self.transport.close()
 
-    def _expect_head(self, expected: bool) -> None:
+    def _set_head_deadline(self, running: bool) -> None:
         """Start or cancel the deadline for a request's headers."""
         if self._head_deadline:
             self._head_deadline.cancel()
-        self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort) if expected else None
+        self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort) if running else None
 
 
-class _Server(uvicorn.Server):
-    """This is a Uvicorn server that installs no signal handlers, and does not poll for its end."""
+class _UvicornServer(uvicorn.Server):
+    """A Uvicorn server that installs no signal handlers, and does not poll for its end."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -137,7 +136,7 @@ class _Server(uvicorn.Server):
 
 
 class HttpFrontend:
-    """The HTTP frontend owns the listening socket and the server on it."""
+    """The listening socket, and the HTTP server on it."""
 
     def __init__(
         self,
@@ -166,7 +165,7 @@ class HttpFrontend:
         config.load()
         if certificate := watch_certificate(settings.tls_cert, settings.tls_key):
             config.ssl = http_context(certificate)
-        self._server = _Server(config)
+        self._server = _UvicornServer(config)
         self._serving: asyncio.Task[None] | None = None
 
     async def start(self) -> int:

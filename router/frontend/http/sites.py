@@ -28,7 +28,7 @@ LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.docker\.internal|host\.containe
 
 def parse_origins(given: Sequence[str]) -> tuple[str, ...]:
     """Return origins as browsers write them, or raise StartError. Each value may list several, with commas."""
-    origins = [re.sub(r"(?<!/)/$", "", origin) for origin in _listed(given)]
+    origins = [re.sub(r"(?<!/)/$", "", origin) for origin in _split_commas(given)]
     for origin in origins:
         if not ORIGIN.fullmatch(origin):
             raise StartError(f"--allowed-origins cannot be {origin!r}; give one such as http://localhost:3000, or *")
@@ -38,9 +38,9 @@ def parse_origins(given: Sequence[str]) -> tuple[str, ...]:
 def parse_hosts(given: Sequence[str]) -> tuple[str, ...]:
     """Return host names without their ports, or raise StartError. Each value may list several, with commas."""
     names = []
-    for host in _listed(given):
+    for host in _split_commas(given):
         is_bare_ipv6 = host.count(":") > 1 and "[" not in host
-        name = ANY if host == ANY else _name_in(f"[{host}]" if is_bare_ipv6 else host)
+        name = ANY if host == ANY else _host_name(f"[{host}]" if is_bare_ipv6 else host)
         if not name:
             raise StartError(f"--allowed-hosts cannot be {host!r}; give a name such as llm.example.com, or *")
         names.append(name)
@@ -48,7 +48,7 @@ def parse_hosts(given: Sequence[str]) -> tuple[str, ...]:
 
 
 class Sites:
-    """This class holds the allowed origins and host names."""
+    """The allowed origins and host names."""
 
     def __init__(self, settings: FrontendSettings) -> None:
         self._origins = settings.allowed_origins
@@ -85,7 +85,7 @@ class Sites:
     def _allows_host(self, host: str) -> bool:
         if self._takes_any_host:
             return True
-        name = _name_in(host.lower())
+        name = _host_name(host.lower())
         return name in self._hosts or _is_local(name)
 
     def _allows_origin(self, origin: str, host: str) -> bool:
@@ -93,7 +93,7 @@ class Sites:
         return origin in own or bool(self._origin_pattern.fullmatch(origin))
 
 
-def _listed(given: Sequence[str]) -> list[str]:
+def _split_commas(given: Sequence[str]) -> list[str]:
     return [each.strip().lower() for value in given for each in value.split(",")]
 
 
@@ -101,7 +101,7 @@ def _without_default_port(origin: str) -> str:
     return DEFAULT_PORT.sub(r"\1\2", origin)
 
 
-def _name_in(host: str) -> str:
+def _host_name(host: str) -> str:
     """Return the name or the address in `NAME[:PORT]`, or "" if it is malformed."""
     found = HOST.fullmatch(host)
     return found[1].strip("[]").removesuffix(".") if found else ""

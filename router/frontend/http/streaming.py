@@ -1,18 +1,15 @@
-"""This module sends a reply as server-sent events, in the format of whichever API's writer it is given."""
+"""Server-sent events: the stream of a reply, and the interface through which each API writes it."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from typing import Any
 
-import msgspec
-
 from llm_engine.text.result import CompletionOutput
-from router.frontend.http.exchange import Exchange
+from router.frontend.http.exchange import Exchange, encode
 from router.frontend.reply import ReplyStream
 
 TICK_S = 1.0
 KEEP_ALIVE_TICKS = 4  # The shortest common read timeout is httpx's 5 s.
-encode = msgspec.json.Encoder().encode
 
 
 def named_event(event: Any) -> bytes:
@@ -21,7 +18,7 @@ def named_event(event: Any) -> bytes:
 
 
 class Writer(ABC):
-    """A writer turns one reply into one API's answer: a whole body, or the bytes of a stream's events."""
+    """The interface that turns one reply into one API's answer: a whole body, or the bytes of events."""
 
     keep_alive = b": keep-alive\n\n"
 
@@ -46,7 +43,7 @@ class Writer(ABC):
         """Return the events that end a stream once the reply is complete."""
 
     async def commit(self) -> None:  # noqa: B027 (most writers keep nothing)
-        """Store what a later request may ask for. The answer is complete, and the client has yet to learn that."""
+        """Store what a later request may ask for. It is called before the client learns that the answer is whole."""
 
     @abstractmethod
     def failure(self, error: Exception) -> bytes:
@@ -54,7 +51,7 @@ class Writer(ABC):
 
 
 class EventStream:
-    """A stream holds back its status until the first token, or until the first tick at which it has been admitted.
+    """A streamed response, whose status waits for the first token, or the first tick after admission.
 
     A request that times out in the queue therefore gets a real status, and one with a long prompt gets keep-alives.
     """
@@ -72,9 +69,8 @@ class EventStream:
             async for delta in self._reply:
                 if not self._begun:
                     await self._begin()
-                events = (
-                    await asyncio.to_thread(writer.events, delta) if writer.is_slow(delta) else writer.events(delta)
-                )
+                is_slow = writer.is_slow(delta)
+                events = await asyncio.to_thread(writer.events, delta) if is_slow else writer.events(delta)
                 if events:
                     self._silent_ticks = 0
                     await exchange.send_events(events)

@@ -13,7 +13,7 @@ from llm_engine.text.detokenizer import Detokenizer
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.result import CompletionOutput, ToolCall
-from router.frontend.http.openai.requests import parse_body
+from router.frontend.http.body import parse_body
 from router.frontend.http.responses.items import Item, chat_messages
 from router.frontend.http.responses.request import ResponsesRequest
 from tests.support.frontends import last_prompt, named_events, say, scripted_frontends

@@ -1,1 +1,1 @@
-"""This package translates Anthropic's Messages API onto the request path."""
+"""Anthropic's Messages API."""

@@ -1,18 +1,17 @@
-"""This module writes errors as Anthropic's clients expect them."""
+"""Errors as Anthropic's clients expect them."""
 
 import re
 from typing import Literal
 
 from msgspec import Struct
 
-from router.frontend.http.errors import TYPES, ErrorFormat, describe
-from router.frontend.http.openai.shapes import ErrorDetail
+from router.frontend.http.errors import TYPES, ErrorDetail, ErrorFormat, describe
 
 ANTHROPIC_TYPES = TYPES | {404: "not_found_error", 503: "overloaded_error", 504: "timeout_error"}
 
 
 class MessagesError(Struct):
-    """Every error of the Messages API has this body, which is also a stream's last event if it fails."""
+    """The body of an error of the Messages API, which is also the last event of a stream that fails."""
 
     error: ErrorDetail
     type: Literal["error"] = "error"
@@ -22,8 +21,8 @@ class AnthropicErrorFormat(ErrorFormat):
     """Anthropic's errors have other types than OpenAI's. They keep our `code` and `param`."""
 
     body = MessagesError
-    overflow_words = "prompt is too long"
-    said_already = re.compile("^prompt has ")
+    context_length_phrase = "prompt is too long"
+    redundant_part = re.compile("^prompt has ")
 
     def describe(self, error: Exception) -> tuple[int, MessagesError]:
         status, body = describe(error)

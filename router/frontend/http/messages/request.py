@@ -1,4 +1,4 @@
-"""This module defines the body of the Messages API, and translates it into a chat."""
+"""The request body of the Messages API, and its translation into a chat."""
 
 import re
 from collections.abc import Sequence
@@ -7,37 +7,29 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from llm_engine.text.messages import (
-    ContentPart,
-    Function,
-    FunctionName,
-    NamedToolChoice,
-    Tool,
-    ToolChoice,
-    ToolName,
-)
+from llm_engine.text.messages import ContentPart, Function, FunctionName, NamedToolChoice, Tool, ToolChoice, ToolName
 from llm_engine.text.request import Chat, Request, StructuredOutputs
-from router.frontend.http.conversation import Conversation, hosted_tool, joined, required
-from router.frontend.http.openai.requests import GenerateBody
+from router.frontend.http.body import GenerateBody, required
+from router.frontend.http.conversation import Conversation, hosted_tool_error, join_texts
 
 # Claude Code begins its system prompt with this line. It changes between requests, so no prefix would ever hit.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class TextBlockParam(Struct):
-    """This is a piece of the system prompt or of a tool's result."""
+    """A piece of the system prompt or of a tool's result."""
 
     type: Literal["text", "tool_reference", "image", "document"]
     text: str = ""
     tool_name: str = ""
 
     @property
-    def words(self) -> str:
-        return self.tool_name if self.type == "tool_reference" else ContentPart(self.type, self.text).words
+    def shown_text(self) -> str:
+        return self.tool_name if self.type == "tool_reference" else ContentPart(self.type, self.text).shown_text
 
 
 class BlockParam(Struct):
-    """This is one block of a turn. Its type says which fields it has. A thinking block's signature is not checked."""
+    """One block of a turn. Its type says which fields it has. A thinking block's signature is not checked."""
 
     type: Literal["text", "image", "document", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
@@ -51,14 +43,14 @@ class BlockParam(Struct):
 
 
 class MessageParam(Struct):
-    """This is one turn of a conversation."""
+    """One turn of a conversation."""
 
     role: Literal["user", "assistant", "system"]
     content: str | list[BlockParam]
 
 
 class ToolParam(Struct):
-    """This offers the model a tool that the client runs."""
+    """A tool that the model may call, and that the client runs."""
 
     type: str | None = None
     name: ToolName | None = None
@@ -68,7 +60,7 @@ class ToolParam(Struct):
 
 
 class ToolChoiceParam(Struct):
-    """This says whether the model may, must or must not use a tool."""
+    """Whether the model may, must or must not use a tool."""
 
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
@@ -76,28 +68,28 @@ class ToolChoiceParam(Struct):
 
 
 class ThinkingParam(Struct):
-    """This turns a reasoning model's thinking on or off, and may bound it."""
+    """Whether a reasoning model thinks, and for how many tokens at most."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 class OutputFormat(Struct):
-    """This holds the JSON schema that the answer must fit."""
+    """The JSON schema that the answer must fit."""
 
     type: Literal["json_schema"]
     schema: dict[str, Any]
 
 
 class OutputConfig(Struct):
-    """This asks for a structured answer, or for more or less reasoning."""
+    """The format of the answer, and the reasoning effort."""
 
     format: OutputFormat | None = None
     effort: str | None = None
 
 
 class MessagesRequest(GenerateBody, kw_only=True):
-    """This asks the model for the next turn of a conversation, or to continue a last turn that is the assistant's."""
+    """A request for the next turn of a conversation, or to continue a last turn that is the assistant's."""
 
     messages: list[MessageParam]
     system: str | list[TextBlockParam] = ""
@@ -113,34 +105,35 @@ class MessagesRequest(GenerateBody, kw_only=True):
     context_management: dict[str, Any] | None = None
 
     def requests(self) -> list[Request]:
-        form = (self.output_config and self.output_config.format) or self.output_format
-        structure = self._structure(StructuredOutputs(json=form.schema) if form else None, "output_config.format")
-        own: dict[str, Any] = {"stop": self.stop_sequences or self.stop, "structured_outputs": structure}
+        output_format = (self.output_config and self.output_config.format) or self.output_format
+        native = StructuredOutputs(json=output_format.schema) if output_format else None
+        structured_outputs = self._structured_outputs(native, "output_config.format")
+        overrides: dict[str, Any] = {"stop": self.stop_sequences or self.stop, "structured_outputs": structured_outputs}
         if self.thinking and self.thinking.budget_tokens is not None:
-            own["thinking_token_budget"] = self.thinking.budget_tokens
-        params = self._params(**own)
-        return [Request(self.chat(), params, None, self.cache_salt, self.priority, fit_max_tokens=True)]
+            overrides["thinking_token_budget"] = self.thinking.budget_tokens
+        params = self._params(**overrides)
+        return [Request(self.chat(), params, cache_salt=self.cache_salt, priority=self.priority, fit_max_tokens=True)]
 
     def chat(self) -> Chat:
         conversation = Conversation()
-        if system := joined(BILLING_LINE.sub("", text) for text in _texts(self.system)):
+        if system := join_texts(BILLING_LINE.sub("", text) for text in _texts(self.system)):
             conversation.add_parts("system", {"system": ContentPart("text", system)})
         for place, message in enumerate(self.messages):
             _add_turn(conversation, message, f"messages[{place}]")
         messages = conversation.messages()
-        prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
-        if prefilled and not messages[-1].content:
-            prefilled, messages = False, messages[:-1]
+        continues = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if continues and not messages[-1].content:
+            continues, messages = False, messages[:-1]
         # As on Anthropic's own servers, a model thinks only if it is asked to.
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         return Chat(
             messages,
             [_tool(tool, f"tools[{place}]") for place, tool in enumerate(self.tools)],
             self._tool_choice(),
-            not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
-            {"enable_thinking": thinks, **(self.chat_template_kwargs or {})},
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
+            parallel_tool_calls=not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
+            template_kwargs={"enable_thinking": thinks, **(self.chat_template_kwargs or {})},
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
             reasoning_effort=self.output_config.effort if self.output_config else None,
         )
 
@@ -154,7 +147,7 @@ class MessagesRequest(GenerateBody, kw_only=True):
 
 
 def _texts(content: str | list[TextBlockParam]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.words for block in content]
+    return [content] if isinstance(content, str) else [block.shown_text for block in content]
 
 
 def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> None:
@@ -162,10 +155,10 @@ def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> 
     named = [(f"{param}.content[{place}]", block) for place, block in enumerate(blocks)]
     for is_content, run in groupby(named, lambda each: each[1].type in ("text", "image", "document")):
         if is_content:
-            conversation.add_parts(message.role, {at: _part(block, at) for at, block in run})
+            conversation.add_parts(message.role, {path: _part(block, path) for path, block in run})
         else:
-            for at, block in run:
-                _add_block(conversation, block, at)
+            for path, block in run:
+                _add_block(conversation, block, path)
 
 
 def _part(block: BlockParam, param: str) -> ContentPart:
@@ -181,12 +174,12 @@ def _add_block(conversation: Conversation, block: BlockParam, param: str) -> Non
         call_id, name = required(block.id, f"{param}.id"), required(block.name, f"{param}.name")
         conversation.add_call(call_id, name, block.input or {})
     elif block.type == "tool_result":
-        text = ("Error: " if block.is_error else "") + joined(_texts(block.content or ""))
+        text = ("Error: " if block.is_error else "") + join_texts(_texts(block.content or ""))
         conversation.add_result(required(block.tool_use_id, f"{param}.tool_use_id"), text)
 
 
 def _tool(tool: ToolParam, param: str) -> Tool:
     if tool.type and tool.type != "custom":
-        raise hosted_tool(tool.type, f"{param}.type")
+        raise hosted_tool_error(tool.type, f"{param}.type")
     name, schema = required(tool.name, f"{param}.name"), required(tool.input_schema, f"{param}.input_schema")
     return Tool("function", Function(name, tool.description, schema, tool.strict))

@@ -1,4 +1,4 @@
-"""This module defines the bodies and the events that clients of the Messages API receive."""
+"""The bodies and the events that clients of the Messages API receive."""
 
 from typing import Any, Literal
 
@@ -10,20 +10,20 @@ StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "mod
 
 
 class TextBlock(Struct, tag="text"):
-    """This holds text of the answer."""
+    """Text of the answer."""
 
     text: str
 
 
 class ThinkingBlock(Struct, tag="thinking"):
-    """This holds the model's reasoning. Clients need a signature to keep the block, but it proves nothing."""
+    """The model's reasoning. Clients need a signature to keep the block, but it proves nothing."""
 
     thinking: str
     signature: str
 
 
 class ToolUseBlock(Struct, tag="tool_use"):
-    """This is a tool call."""
+    """A tool call."""
 
     id: str
     name: str
@@ -34,13 +34,13 @@ ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
 class ThinkingTokens(Struct):
-    """This counts the output tokens up to the end of the reasoning."""
+    """The number of output tokens up to the end of the reasoning."""
 
     thinking_tokens: int
 
 
 class MessageUsage(Struct):
-    """This counts tokens. The prompt is `input_tokens` and `cache_read_input_tokens` together."""
+    """Token counts. The prompt is `input_tokens` and `cache_read_input_tokens` together."""
 
     input_tokens: int
     cache_read_input_tokens: int
@@ -50,7 +50,7 @@ class MessageUsage(Struct):
 
 
 class Stop(Struct, kw_only=True):
-    """This says why the answer ended, and where it ran."""
+    """Why the answer ended, and where it ran."""
 
     stop_reason: StopReason | None = None
     stop_sequence: str | None = None
@@ -58,7 +58,7 @@ class Stop(Struct, kw_only=True):
 
 
 class MessageAnswer(Stop, kw_only=True):
-    """This is the assistant's turn."""
+    """The assistant's turn."""
 
     id: str
     type: Literal["message"] = "message"
@@ -69,7 +69,7 @@ class MessageAnswer(Stop, kw_only=True):
 
 
 class BlockDelta(Struct):
-    """This adds to a block. It has the one field that goes with its type."""
+    """An addition to a block. It has the one field that goes with its type."""
 
     type: Literal["text_delta", "thinking_delta", "signature_delta", "input_json_delta"]
     text: str | UnsetType = UNSET
@@ -79,7 +79,7 @@ class BlockDelta(Struct):
 
 
 class MessageEvent(Struct):
-    """This event begins or ends the message, or only keeps the connection alive."""
+    """An event that begins or ends the message, or only keeps the connection alive."""
 
     type: Literal["message_start", "message_delta", "message_stop", "ping"]
     message: MessageAnswer | UnsetType = UNSET
@@ -88,7 +88,7 @@ class MessageEvent(Struct):
 
 
 class BlockEvent(Struct):
-    """This event begins, extends or ends one block."""
+    """An event that begins, extends or ends one block."""
 
     type: Literal["content_block_start", "content_block_delta", "content_block_stop"]
     index: int
@@ -97,6 +97,6 @@ class BlockEvent(Struct):
 
 
 class TokenCount(Struct):
-    """This counts the tokens of a prompt."""
+    """The number of tokens in a prompt."""
 
     input_tokens: int

@@ -1,4 +1,4 @@
-"""This module writes a reply as a message of Anthropic's Messages API."""
+"""The writer of the Messages API."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ SIGNATURE = "dW5zaWduZWQ="  # This is "unsigned" in Base64.
 
 
 class MessageWriter(BlockWriter):
-    """This writer serves /v1/messages."""
+    """The writer of /v1/messages."""
 
     keep_alive = named_event(MessageEvent("ping"))
 
@@ -60,22 +60,19 @@ class MessageWriter(BlockWriter):
 
     def _closed(self, block: Block) -> Iterator[BlockEvent]:
         if block.kind == "reasoning":
-            yield BlockEvent(
-                "content_block_delta", block.index, delta=BlockDelta("signature_delta", signature=SIGNATURE)
-            )
+            signature = BlockDelta("signature_delta", signature=SIGNATURE)
+            yield BlockEvent("content_block_delta", block.index, delta=signature)
         yield BlockEvent("content_block_stop", block.index)
 
     def _finish(self) -> MessageAnswer:
         return self._message(list(map(_content, self._blocks)), self._stop())
 
     def _message(self, content: list[ContentBlock], stop: Stop) -> MessageAnswer:
-        ending = msgspec.structs.asdict(stop)
-        return MessageAnswer(
-            id=f"msg_{self._reply.id}", model=self._model, content=content, usage=self._usage(), **ending
-        )
+        message_id, ending = f"msg_{self._reply.id}", msgspec.structs.asdict(stop)
+        return MessageAnswer(id=message_id, model=self._model, content=content, usage=self._usage(), **ending)
 
     def _stop(self) -> Stop:
-        last, prompt = self._last, self._reply.prompt(0)
+        last, prompt = self._last_delta, self._reply.prompt(0)
         reason: StopReason = "end_turn"
         sequence = None
         if last.finish_reason == "length":

@@ -1,4 +1,4 @@
-"""This module holds the body and the answer of OpenAI's /v1/embeddings."""
+"""OpenAI's /v1/embeddings: the request's body and the answer's records."""
 
 import base64
 from typing import Annotated, Literal
@@ -7,12 +7,12 @@ from msgspec import Meta, Struct
 
 from llm_engine.text.request import EmbeddingRequest, split_inputs
 from router.frontend.embeddings import Embeddings
-from router.frontend.http.openai.requests import Body
-from router.frontend.http.openai.shapes import PromptTokensDetails
+from router.frontend.http.body import Body
+from router.frontend.http.openai.choices import PromptTokensDetails
 
 
 class EmbeddingsRequest(Body, kw_only=True):
-    """This asks for the embeddings of one or more inputs, each a text or a list of token ids."""
+    """A request for the embeddings of one or more inputs, each a text or a list of token ids."""
 
     input: str | list[int | str | list[int]]
     dimensions: Annotated[int, Meta(ge=1)] | None = None
@@ -38,7 +38,7 @@ class EmbeddingsRequest(Body, kw_only=True):
 
 
 class Embedding(Struct, kw_only=True):
-    """This is the vector of one input: numbers, or little-endian float32 values in base64."""
+    """The vector of one input: numbers, or little-endian float32 values in base64."""
 
     object: Literal["embedding"] = "embedding"
     index: int
@@ -46,7 +46,7 @@ class Embedding(Struct, kw_only=True):
 
 
 class EmbeddingUsage(Struct):
-    """This counts the tokens of all the inputs."""
+    """The token count of all the inputs."""
 
     prompt_tokens: int
     total_tokens: int
@@ -54,7 +54,7 @@ class EmbeddingUsage(Struct):
 
 
 class EmbeddingList(Struct, kw_only=True):
-    """This holds the embeddings in the order of their inputs."""
+    """The embeddings, in the order of their inputs."""
 
     object: Literal["list"] = "list"
     data: list[Embedding]

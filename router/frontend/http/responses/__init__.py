@@ -1,1 +1,1 @@
-"""This package translates OpenAI's Responses API onto the request path."""
+"""OpenAI's Responses API."""

@@ -9,7 +9,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from llm_engine.text.limits import check_depth
 from llm_engine.text.messages import ContentPart, Message
-from router.frontend.http.conversation import Conversation, joined, required
+from router.frontend.http.body import required
+from router.frontend.http.conversation import Conversation, join_texts
 from router.frontend.http.responses.tools import (
     CUSTOM_ARGUMENT,
     SEARCH_TOOL,
@@ -36,7 +37,7 @@ ItemType = Literal[
 
 
 class ItemPart(Struct, omit_defaults=True):
-    """This is one piece of an item's content. Of media, only the type is kept."""
+    """One piece of an item's content. Of media, only the type is kept."""
 
     type: Literal[
         "input_text",
@@ -61,7 +62,7 @@ class ItemPart(Struct, omit_defaults=True):
 
 
 class Item(Struct, omit_defaults=True):
-    """An item's type says which fields it has. One without a type is a message or, without a role too, a reference."""
+    """An item, whose type says which fields it has. With no type it is a message or, with no role too, a reference."""
 
     type: ItemType | None = None
     id: str | None = None
@@ -86,12 +87,12 @@ class Item(Struct, omit_defaults=True):
 
     def check(self, param: str) -> None:
         """Refuse an item that lacks a field which its type needs."""
-        for name in _NEEDED.get(self.kind, ()):
+        for name in _REQUIRED_FIELDS.get(self.kind, ()):
             required(getattr(self, name), f"{param}.{name}")
         check_depth(self.arguments, f"{param}.arguments")
 
 
-_NEEDED = {
+_REQUIRED_FIELDS = {
     "message": ("role",),
     "function_call": ("call_id", "name"),
     "custom_tool_call": ("call_id", "name"),
@@ -119,7 +120,7 @@ def chat_messages(instructions: str | None, items: Sequence[Item], num_stored: i
     return conversation.messages()
 
 
-def brought_tools(items: Sequence[Item], num_stored: int) -> Iterator[OfferedTool]:
+def tools_in_items(items: Sequence[Item], num_stored: int) -> Iterator[OfferedTool]:
     """Yield the tools that items add to those of the request."""
     for place, item in enumerate(items, -num_stored):
         yield from offered_tools(item.tools or (), f"input[{place}].tools")
@@ -135,7 +136,7 @@ def _add_item(conversation: Conversation, item: Item, param: str) -> None:
             sender = {f"{param}.author": ContentPart("text", f"From {item.author or 'another agent'}:")}
             conversation.add_parts("user", sender | _parts(item.content, param))
         case "reasoning":
-            conversation.add_reasoning(_text(item.content) or _unpacked(item) or _text(item.summary))
+            conversation.add_reasoning(_text(item.content) or _unpack_reasoning(item) or _text(item.summary))
         case "function_call":
             conversation.add_call(call_id, name, item.arguments or "")
         case "custom_tool_call":
@@ -145,10 +146,9 @@ def _add_item(conversation: Conversation, item: Item, param: str) -> None:
         case "function_call_output" | "custom_tool_call_output":
             conversation.add_result(call_id, _text(item.output))
         case "tool_search_output":  # The model sees their definitions among its tools.
-            names = ", ".join(tool.shown.function.name for tool in offered_tools(item.tools or (), f"{param}.tools"))
-            conversation.add_result(
-                call_id, f"You can now call these tools: {names}" if names else "No tool was found."
-            )
+            names = ", ".join(tool.shown_name for tool in offered_tools(item.tools or (), f"{param}.tools"))
+            result = f"You can now call these tools: {names}" if names else "No tool was found."
+            conversation.add_result(call_id, result)
 
 
 def _parts(content: str | list[ItemPart] | None, param: str) -> dict[str, ContentPart]:
@@ -157,10 +157,10 @@ def _parts(content: str | list[ItemPart] | None, param: str) -> dict[str, Conten
 
 
 def _text(content: str | list[ItemPart] | None) -> str:
-    return content if isinstance(content, str) else joined(part.chat_part().words for part in content or ())
+    return content if isinstance(content, str) else join_texts(part.chat_part().shown_text for part in content or ())
 
 
-def _unpacked(item: Item) -> str:
+def _unpack_reasoning(item: Item) -> str:
     """Return the reasoning that `pack_reasoning` packed. Another server's cannot be read, and is left out."""
     if item.encrypted_content and item.encrypted_content.startswith(PACKED_PREFIX):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""This module defines the body of the Responses API, and translates it into a chat."""
+"""The request body of the Responses API, and its translation into a chat."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,14 +9,14 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_depth
 from llm_engine.text.messages import FunctionName, NamedToolChoice, Tool, ToolChoice
 from llm_engine.text.request import Chat, Request, StructuredOutputs
-from router.frontend.http.conversation import hosted_tool, required
-from router.frontend.http.openai.requests import GenerateBody, TokenCount, allowed_tools
-from router.frontend.http.responses.items import Item, brought_tools, chat_messages
+from router.frontend.http.body import GenerateBody, MaxTokens, allowed_tools, required
+from router.frontend.http.conversation import hosted_tool_error
+from router.frontend.http.responses.items import Item, chat_messages, tools_in_items
 from router.frontend.http.responses.tools import SEARCH_TOOL, OfferedTool, ResponseTool, offered_tools, shown_name
 
 
 class ToolReference(Struct, omit_defaults=True):
-    """This names one of the request's tools."""
+    """The name of one of the request's tools."""
 
     type: str
     name: str | None = None
@@ -26,19 +26,19 @@ class ToolReference(Struct, omit_defaults=True):
         if self.type == SEARCH_TOOL:
             return SEARCH_TOOL
         if self.type not in ("function", "custom"):
-            raise hosted_tool(self.type, f"{param}.type")
+            raise hosted_tool_error(self.type, f"{param}.type")
         return shown_name(self.namespace, required(self.name, f"{param}.name"))
 
 
 class ResponseToolChoice(ToolReference, omit_defaults=True):
-    """This makes the model call one tool or, with the type `allowed_tools`, limits it to some."""
+    """The one tool to call or, with the type `allowed_tools`, the tools to choose from."""
 
     mode: Literal["auto", "required"] | None = None
     tools: list[ToolReference] | None = None
 
 
 class TextFormat(Struct, omit_defaults=True):
-    """This asks for plain text, any JSON object, or JSON that fits a schema."""
+    """The answer's format: plain text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -48,26 +48,26 @@ class TextFormat(Struct, omit_defaults=True):
 
 
 class TextOptions(Struct, omit_defaults=True):
-    """This holds the format of the answer. The verbosity is ignored."""
+    """The format of the answer. The verbosity is ignored."""
 
     format: TextFormat | None = None
     verbosity: str | None = None
 
 
 class ReasoningOptions(Struct):
-    """This asks for more or less reasoning. Reasoning is given in full, and never summarized."""
+    """The reasoning effort. Reasoning is given in full, and never summarized."""
 
     effort: str | None = None
 
 
 class ResponsesRequest(GenerateBody, kw_only=True):
-    """This asks the model to respond to some input, which may follow a stored response."""
+    """A request to respond to some input, which may follow a stored response."""
 
     input: str | list[Item] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    max_output_tokens: TokenCount | None = None
+    max_output_tokens: MaxTokens | None = None
     tools: Sequence[ResponseTool] = ()
     tool_choice: Literal["none", "auto", "required"] | ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -105,16 +105,15 @@ class ResponsesRequest(GenerateBody, kw_only=True):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
         max_tokens = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
-        params = self._params(max_tokens=max_tokens, structured_outputs=self._structure(self._format(), "text.format"))
-        return [Request(chat, params, None, self.cache_salt, self.priority, fit_max_tokens=True)]
+        structured_outputs = self._structured_outputs(self._format(), "text.format")
+        params = self._params(max_tokens=max_tokens, structured_outputs=structured_outputs)
+        return [Request(chat, params, cache_salt=self.cache_salt, priority=self.priority, fit_max_tokens=True)]
 
     def all_tools(self, conversation: Sequence[Item]) -> list[OfferedTool]:
-        """Return the request's tools, and then those that items bring. A tool that comes again replaces itself."""
-        brought = {
-            tool.shown.function.name: tool for tool in brought_tools(conversation, self._num_stored(conversation))
-        }
-        own = [brought.pop(tool.shown.function.name, tool) for tool in offered_tools(self.tools, "tools")]
-        return [*own, *brought.values()]
+        """Return the request's tools, and then those that items add. A tool that comes again keeps its position."""
+        added = {tool.shown_name: tool for tool in tools_in_items(conversation, self._num_stored(conversation))}
+        listed = [added.pop(tool.shown_name, tool) for tool in offered_tools(self.tools, "tools")]
+        return [*listed, *added.values()]
 
     def _num_stored(self, conversation: Sequence[Item]) -> int:
         return len(conversation) - len(self.items())

@@ -1,11 +1,11 @@
-"""This module defines the bodies and the events that clients of the Responses API receive."""
+"""The bodies and the events that clients of the Responses API receive."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from router.frontend.http.openai.shapes import ErrorDetail
+from router.frontend.http.errors import ErrorDetail
 from router.frontend.http.responses.items import Item, ItemPart
 from router.frontend.http.responses.request import ReasoningOptions, ResponseToolChoice, TextOptions
 from router.frontend.http.responses.tools import ResponseTool
@@ -15,20 +15,20 @@ Status = Literal["in_progress", "completed", "incomplete", "failed"]
 
 
 class InputTokensDetails(Struct):
-    """This counts the input tokens that came from the prefix cache."""
+    """The number of input tokens that came from the prefix cache."""
 
     cached_tokens: int
     cache_write_tokens: int = 0
 
 
 class OutputTokensDetails(Struct):
-    """This counts the output tokens up to the end of the reasoning."""
+    """The number of output tokens up to the end of the reasoning."""
 
     reasoning_tokens: int
 
 
 class ResponseUsage(Struct):
-    """This counts the tokens of a response."""
+    """The token counts of a response."""
 
     input_tokens: int
     input_tokens_details: InputTokensDetails
@@ -38,20 +38,20 @@ class ResponseUsage(Struct):
 
 
 class IncompleteDetails(Struct):
-    """This says why a response was cut short."""
+    """Why a response was cut short."""
 
     reason: Literal["max_output_tokens"] = "max_output_tokens"
 
 
 class ResponseError(Struct):
-    """This says why a response failed, in the few codes that OpenAI's clients know."""
+    """Why a response failed, in the few codes that OpenAI's clients know."""
 
     code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
     message: str
 
 
 class Response(Struct, kw_only=True):
-    """This is the model's response, with the settings of its request."""
+    """The model's response, with the settings of its request."""
 
     id: str
     object: Literal["response"] = "response"
@@ -79,7 +79,7 @@ class Response(Struct, kw_only=True):
 
 
 class ResponseEvent(Struct, omit_defaults=True):
-    """This is one event of a streamed response. Its type says which fields it has."""
+    """One event of a streamed response. Its type says which fields it has."""
 
     type: str
     sequence_number: int
@@ -101,7 +101,7 @@ class ResponseEvent(Struct, omit_defaults=True):
 
 
 class DeletedResponse(Struct):
-    """This says that a stored response has been deleted."""
+    """The confirmation that a stored response has been deleted."""
 
     id: str
     object: Literal["response"] = "response"

@@ -1,4 +1,4 @@
-"""The response store keeps finished responses, so that a later request can follow them."""
+"""Finished responses, kept so that a later request can follow them or refer to their items."""
 
 from collections.abc import Sequence
 
@@ -19,14 +19,14 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
-class _Output(msgspec.Struct):
-    """This reads only the output of a stored response."""
+class _StoredOutput(msgspec.Struct):
+    """A stored response, of which only the output is decoded."""
 
     output: list[Item]
 
 
 class ResponseStore:
-    """This class reads and writes the Responses API's records, in the file that all the frontends share."""
+    """The Responses API's records, encoded into and decoded from `StoredResponses`."""
 
     def __init__(self, stored: StoredResponses) -> None:
         self._stored = stored
@@ -56,7 +56,7 @@ class ResponseStore:
                 raise RequestError("invalid_request", message, "previous_response_id")
             share.take(len(previous))
             items = msgspec.json.decode(previous, type=list[Item])
-        outputs: dict[str, dict[str | None, Item]] = {}  # Each response that is referred to is decoded once.
+        outputs: dict[str, dict[str | None, Item]] = {}  # by response id, so that each response is decoded once
         for place, item in enumerate(body.items()):
             if item.kind == "item_reference":
                 param = f"input[{place}].id"
@@ -64,7 +64,8 @@ class ResponseStore:
                 if response_id not in outputs:
                     stored = await self._find(tenant, response_id, "response", param)
                     share.take(len(stored))
-                    outputs[response_id] = {each.id: each for each in msgspec.json.decode(stored, type=_Output).output}
+                    output = msgspec.json.decode(stored, type=_StoredOutput).output
+                    outputs[response_id] = {each.id: each for each in output}
                 # Popping it keeps a small body from standing for a huge conversation.
                 if item.id not in outputs[response_id]:
                     raise RequestError("invalid_request", f"{param} names no stored item, or names one twice", param)

@@ -1,4 +1,4 @@
-"""This module shows the Responses API's tools of each type, and its namespaces, to the model as functions."""
+"""The Responses API's tools, of each type and namespace, as the functions that the model is shown."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,7 +8,8 @@ from msgspec import Struct
 from llm_engine.text.grammar.schema import LARK_KEYWORD
 from llm_engine.text.limits import check_depth
 from llm_engine.text.messages import Function, Tool, ToolName
-from router.frontend.http.conversation import hosted_tool, joined, required
+from router.frontend.http.body import required
+from router.frontend.http.conversation import hosted_tool_error, join_texts
 
 SEARCH_TOOL = "tool_search"  # This is the type of the tool that finds more tools, and the name that the model sees.
 DEFAULT_NAMESPACE = "functions"  # A tool without a namespace is in this one.
@@ -16,7 +17,7 @@ CUSTOM_ARGUMENT = "input"  # A custom tool takes free text, which the model writ
 
 
 class CustomFormat(Struct, omit_defaults=True):
-    """This describes the text that a custom tool takes. The model is shown the grammar, and its calls must match it."""
+    """The text that a custom tool takes. The model is shown the grammar, and its calls must match it."""
 
     type: Literal["text", "grammar"]
     syntax: str | None = None
@@ -24,7 +25,7 @@ class CustomFormat(Struct, omit_defaults=True):
 
 
 class CallableTool(Struct, omit_defaults=True):
-    """This offers the model a tool of the type `function`, `custom` or `tool_search`."""
+    """A tool of the type `function`, `custom` or `tool_search`."""
 
     type: str
     name: ToolName | None = None
@@ -36,18 +37,22 @@ class CallableTool(Struct, omit_defaults=True):
 
 
 class ResponseTool(CallableTool, omit_defaults=True):
-    """This offers one tool or, with the type `namespace`, a group of them."""
+    """One tool or, with the type `namespace`, a group of them."""
 
     tools: list[CallableTool] | None = None
 
 
 class OfferedTool(NamedTuple):
-    """This is a tool as the model sees it, with what the client knows it by."""
+    """A tool as the model is shown it, and the namespace, name and type that the client knows it by."""
 
     shown: Tool
     namespace: str | None
     name: str
     type: str
+
+    @property
+    def shown_name(self) -> str:
+        return self.shown.function.name
 
 
 def shown_name(namespace: str | None, name: str) -> str:
@@ -71,14 +76,14 @@ def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTo
     elif tool.type in ("function", "custom"):
         name = required(tool.name, f"{param}.name")
     else:
-        raise hosted_tool(tool.type, f"{param}.type")
+        raise hosted_tool_error(tool.type, f"{param}.type")
     check_depth(tool.parameters, "tools")  # The response repeats even a tool that the model is not shown.
     function = Function(shown_name(namespace, name), tool.description, tool.parameters, tool.strict)
     if tool.type == "custom":
         function.parameters, function.strict = _custom_parameters(tool.format), True
         if tool.format and tool.format.definition:
             rule = f"The {CUSTOM_ARGUMENT} must match this {tool.format.syntax} grammar:"
-            function.description = joined((tool.description or "", rule, tool.format.definition))
+            function.description = join_texts((tool.description or "", rule, tool.format.definition))
     return OfferedTool(Tool("function", function), namespace, name, tool.type)
 
 

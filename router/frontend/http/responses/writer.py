@@ -1,4 +1,4 @@
-"""This module writes a reply as a response of OpenAI's Responses API."""
+"""The writer of the Responses API."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -20,24 +20,24 @@ from router.frontend.reply import ReplyStream
 
 
 class ResponseWriter(BlockWriter):
-    """This writer serves /v1/responses. Each block is one item of the output.
+    """The writer of /v1/responses. Each block is one item of the output.
 
-    `keep` stores the finished response, and tells whether it could.
+    `store` stores the finished response, and tells whether it could.
     """
 
     def __init__(
         self,
         body: ResponsesRequest,
-        keep: Callable[[Response], Awaitable[bool]],
+        store: Callable[[Response], Awaitable[bool]],
         reply: ReplyStream,
         model: str,
         conversation: Sequence[Item],
     ) -> None:
         super().__init__(reply)
-        self._keep = keep
+        self._store = store
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
-        self._tools = {tool.shown.function.name: tool for tool in body.all_tools(conversation)}
-        self._numbers = count()
+        self._tools = {tool.shown_name: tool for tool in body.all_tools(conversation)}
+        self._sequence_numbers = count()
         self._item = Item()  # This is the item of the open block.
         sampling = reply.prompt(0).engine_request.sampling
         self._response = Response(
@@ -59,10 +59,10 @@ class ResponseWriter(BlockWriter):
         )
 
     def opening(self) -> bytes:
-        return self._announce("created") + self._announce("in_progress")
+        return self._status_event("created") + self._status_event("in_progress")
 
     def closing(self) -> bytes:
-        return self._announce(self._finish().status)
+        return self._status_event(self._finish().status)
 
     def failure(self, error: Exception) -> bytes:
         status, body = describe(error)
@@ -73,8 +73,9 @@ class ResponseWriter(BlockWriter):
         if status < 500 and detail.code != "grammar_failed":
             response.error.code = "rate_limit_exceeded" if status == 429 else "invalid_prompt"
         # OpenAI's SDKs raise on an event that has `error`, and other clients wait for `response.failed`.
-        event = ResponseEvent("error", next(self._numbers), code=detail.code, message=detail.message, error=detail)
-        return named_event(event) + self._announce("failed")
+        number = next(self._sequence_numbers)
+        event = ResponseEvent("error", number, code=detail.code, message=detail.message, error=detail)
+        return named_event(event) + self._status_event("failed")
 
     def _opened(self, block: Block) -> Iterator[ResponseEvent]:
         if block.kind == "text":
@@ -128,7 +129,7 @@ class ResponseWriter(BlockWriter):
     def _finish(self) -> Response:
         response, usage = self._response, self._reply.usage
         response.status, response.route = "completed", self._reply.route(0)
-        if self._last.finish_reason == "length":
+        if self._last_delta.finish_reason == "length":
             response.status, response.incomplete_details = "incomplete", shapes.IncompleteDetails()
         response.usage = shapes.ResponseUsage(
             usage.prompt_tokens,
@@ -141,13 +142,13 @@ class ResponseWriter(BlockWriter):
 
     async def commit(self) -> None:
         if self._response.store:
-            self._response.store = await self._keep(self._finish())
+            self._response.store = await self._store(self._finish())
 
-    def _announce(self, stage: str) -> bytes:
-        return named_event(self._event(stage, response=self._response))
+    def _status_event(self, status: str) -> bytes:
+        return named_event(self._event(status, response=self._response))
 
     def _event(self, name: str, /, **fields: Any) -> ResponseEvent:
-        return ResponseEvent(f"response.{name}", next(self._numbers), **fields)
+        return ResponseEvent(f"response.{name}", next(self._sequence_numbers), **fields)
 
     def _item_event(self, name: str, block: Block, /, **fields: Any) -> ResponseEvent:
         content_index = None if block.kind == "call" else 0
