@@ -21,7 +21,7 @@ from llm_engine.text.grammar import connection as c
 logger = logging.getLogger("clusterctl.worker")
 
 IDLE_PROCESSES = 16  # These are kept for later requests, with the grammars that they have compiled.
-_decode = msgspec.msgpack.Decoder(c.Answer).decode
+_decode = msgspec.msgpack.Decoder(c.GrammarReply).decode
 
 
 class _MaskProcess:
@@ -102,7 +102,7 @@ class _MaskProcess:
             logger.exception("reading a grammar's masks failed, so another process takes over")
             self._on_lost(self)
 
-    def _fill(self, answer: c.Answer) -> None:
+    def _fill(self, answer: c.GrammarReply) -> None:
         mask = self._pending.popleft()
         mask.forced = answer.forced
         mask.value = RequestError(*answer.error) if answer.error else answer.mask or None

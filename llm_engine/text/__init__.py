@@ -1,1 +1,1 @@
-"""The frontend turns a request into token ids, and tokens back into text. It imports no tensor library."""
+"""Text in and out: a request becomes token ids, and tokens become text. No tensor library is imported here."""

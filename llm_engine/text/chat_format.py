@@ -1,4 +1,4 @@
-"""A chat format is a chat template, with what was found out at start about its tool calls and its reasoning."""
+"""A chat template, with what was found out at start about its tool calls and its reasoning."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,10 +18,11 @@ from llm_engine.text.turns import Messages, Rewrite, TurnFitter
 
 TOOL_CALL_PARSERS = ("auto", *TOOL_FORMATS, GENERAL)
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EMPTY_TOOL_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatFormat:
-    """The template is asked to render a few small chats, and what it makes of them decides how it is used."""
+    """How one template is used, which is decided by rendering a few small chats (probes) with it."""
 
     def __init__(self, template: ChatTemplate, tool_call_parser: str) -> None:
         self._template = template
@@ -34,30 +35,28 @@ class ChatFormat:
             each for each in EFFORTS if self._probe(hello, None, reasoning_effort=each, enable_thinking=True)
         ]
 
-        written = self._probe(probe_chat())
-        detected = detect_tool_format(written or template.source)
+        rendered = self._probe(probe_chat())
+        detected = detect_tool_format(rendered or template.source)
         # As in vLLM, `mistral` stands for both of Mistral's formats.
         name = detected if tool_call_parser == "auto" or detected == f"{tool_call_parser}_args" else tool_call_parser
         self.tool_format = GENERAL_FORMAT if self._is_general else TOOL_FORMATS.get(name or "")
         is_harmony = isinstance(self.tool_format, Harmony)
         self.reasoning_format = reasoning.CHANNELS if is_harmony else reasoning.detect_format(template.source)
 
-        self._writes_calls = "value0" in written
+        self._writes_calls = "value0" in rendered  # The probe's calls have the arguments value0, value1 and so on.
         self._rewrites: list[Rewrite] = []
         if self._writes_calls and "value1" not in self._probe(probe_chat(["a" * 9, "b" * 9])):
             self._rewrites.append(history.with_one_call_per_turn)
-        if written and not self._probe(probe_chat(["call_of_another_server"])):
+        if rendered and not self._probe(probe_chat(["call_of_another_server"])):
             self._rewrites.append(history.with_short_ids)
-        if written and not self._probe(probe_chat(content="Wait.", thinking="Hm.")):
+        if rendered and not self._probe(probe_chat(content="Wait.", thinking="Hm.")):
             self._rewrites.append(history.with_reasoning_alone)
-        needs_all_fields = written and not self._probe(probe_chat(), {"name": "probe"})
-        self._tool_defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        if not needs_all_fields:
-            self._tool_defaults = {}
+        needs_all_fields = rendered and not self._probe(probe_chat(), {"name": "probe"})
+        self._tool_defaults = EMPTY_TOOL_FIELDS if needs_all_fields else {}
 
     @property
     def notes(self) -> list[str]:
-        """These sentences tell the user at start if the template's own way of calling tools is not in use."""
+        """What to tell the user at start if the template's own way of calling tools is not in use."""
         if not self._template.reads("tools"):
             return ["The chat template has no tools, so they are shown to the model in the general format."]
         if self.tool_format is None:
@@ -82,7 +81,7 @@ class ChatFormat:
         return self._template.render(self._with_effort(chat), messages, tools)
 
     def _with_effort(self, chat: Chat) -> Chat:
-        """Set the template's variables to the nearest effort that it takes. Of two as near, that is the higher."""
+        """Give the template the nearest reasoning effort that it takes. Of two as near, the higher wins."""
         variables = dict(chat.template_kwargs)
         effort = variables.get("reasoning_effort") if chat.reasoning_effort is None else chat.reasoning_effort
         if effort is None:

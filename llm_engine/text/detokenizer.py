@@ -1,16 +1,19 @@
 """The detokenizer turns a sample's tokens into text, and finds its reasoning, its stop string and its tool calls."""
 
 import codecs
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+import msgspec
+
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Token
-from llm_engine.text.finished_values import FinishedValues
+from llm_engine.text.grammar.build import ANSWER
 from llm_engine.text.reasoning import Reasoning
 from llm_engine.text.request import Request
-from llm_engine.text.result import CompletionOutput
-from llm_engine.text.stops import StringScanner
+from llm_engine.text.result import CompletionOutput, Finished
+from llm_engine.text.scanners import StringScanner
 from llm_engine.text.tokenizer import Tokenizer
 from llm_engine.text.tools.parser import ToolCallParser
 from llm_engine.text.tools.plan import ToolPlan
@@ -20,7 +23,7 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 @dataclass(frozen=True)
 class ProcessedRequest:
-    """This is a valid request: what the engine needs to run it, and what a detokenizer needs to read its tokens."""
+    """A valid request: what the engine needs to run it, and what a detokenizer needs to read its tokens."""
 
     request: Request
     engine_request: EngineRequest
@@ -36,7 +39,7 @@ class ProcessedRequest:
 
 
 class Detokenizer:
-    """A detokenizer decodes one sample incrementally, and gives one delta for each token."""
+    """The incremental decoder of one sample, which gives one delta for each token."""
 
     def __init__(self, tokenizer: Tokenizer, prepared: ProcessedRequest, index: int) -> None:
         self._tokenizer, self._prepared, self._index = tokenizer, prepared, index
@@ -45,11 +48,12 @@ class Detokenizer:
         self._stops = StringScanner(prepared.stops) if prepared.stops else None
         self._reasoning = prepared.reasoning.parser() if prepared.reasoning else None
         self._tools = ToolCallParser(prepared.tools, self._reasoning) if prepared.tools else None
-        has_schema = (wanted := self._params.structured_outputs) is not None and wanted.json is not None
+        structured = self._params.structured_outputs
+        has_schema = structured is not None and structured.json is not None
         strict = prepared.tools.strict if prepared.tools else frozenset()
-        self._finished = FinishedValues(has_schema, strict) if has_schema or strict else None
+        self._json = _JsonCollector(has_schema, strict) if has_schema or strict else None
         self._tokens_read = 0
-        self._tokens_placed = 0  # These are known to be reasoning or answer.
+        self._tokens_classified = 0  # those that are known to be reasoning or answer
 
     def decode(self, token: Token | None, finish_reason: FinishReason | None) -> CompletionOutput:
         """Return the delta that a token adds.
@@ -58,7 +62,7 @@ class Detokenizer:
         sample.
         """
         delta = CompletionOutput(self._index, [] if token is None else [token], finish_reason=finish_reason)
-        spelled = b""
+        token_bytes = b""
         if token is not None:
             self._tokens_read += 1
             is_stop_token = finish_reason == "stop" and token.id in self._sampling.stop_token_ids
@@ -66,12 +70,11 @@ class Detokenizer:
                 delta.stop_reason = token.id
             is_hidden = token.id in self._prepared.hidden_ids and not (self._tools and self._tools.in_call)
             if not is_hidden and (not is_stop_token or self._params.include_stop_str_in_output):
-                spelled = self._tokenizer.token_bytes(token.id)
-        delta.text = self._utf8.decode(spelled, finish_reason is not None)
+                token_bytes = self._tokenizer.token_bytes(token.id)
+        delta.text = self._utf8.decode(token_bytes, finish_reason is not None)
         if self._reasoning:
-            delta.reasoning, delta.text = self._reasoning.parse(
-                delta.text, finish_reason is not None, finish_reason == "length"
-            )
+            last, cut = finish_reason is not None, finish_reason == "length"
+            delta.reasoning, delta.text = self._reasoning.parse(delta.text, last, cut)
             self._count_reasoning(delta)
         if self._stops and self._tokens_read > self._sampling.min_tokens:
             self._cut_at_stop(self._stops, delta)
@@ -83,18 +86,18 @@ class Detokenizer:
             last, cut = delta.finish_reason is not None, delta.finish_reason == "length"
             delta.text, delta.tool_calls = self._tools.parse(delta.text, last, cut)
             delta.call_is_cut = last and self._tools.call_is_cut
-            if delta.finish_reason == "stop" and self._tools.calls and not delta.call_is_cut:
+            if delta.finish_reason == "stop" and self._tools.num_calls and not delta.call_is_cut:
                 delta.finish_reason = "tool_calls"
-        if self._finished:
-            delta.unchecked = tuple(self._finished.add(delta))
+        if self._json:
+            delta.unchecked = tuple(self._json.add(delta))
         return delta
 
     def _count_reasoning(self, delta: CompletionOutput) -> None:
         """Count a token that gives no text, such as a marker, with the next one that does."""
         if delta.reasoning:
-            delta.reasoning_tokens = self._tokens_read - self._tokens_placed
+            delta.reasoning_tokens = self._tokens_read - self._tokens_classified
         if delta.reasoning or delta.text:
-            self._tokens_placed = self._tokens_read
+            self._tokens_classified = self._tokens_read
 
     def _cut_at_stop(self, stops: StringScanner, delta: CompletionOutput) -> None:
         delta.text, stop, _ = stops.scan(delta.text)
@@ -102,3 +105,44 @@ class Detokenizer:
             delta.finish_reason, delta.stop_reason = "stop", stop
         elif delta.finish_reason:
             delta.text += stops.flush()
+
+
+class _JsonCollector:
+    """Collects the JSON that must be checked: an answer with a schema, and calls of `strict` tools."""
+
+    def __init__(self, has_schema: bool, strict: Collection[str]) -> None:
+        self._strict = strict
+        self._answer: list[str] | None = [] if has_schema else None
+        self._tool: str | None = None  # the strict tool whose call is unfinished
+        self._arguments = ""
+
+    def add(self, delta: CompletionOutput) -> Iterator[Finished]:
+        """Yield what a delta finishes. A client may run a call once its arguments close, so that finishes it."""
+        for piece in delta.tool_calls:
+            if piece.id:
+                yield from self._end_call()
+                self._answer = None
+                self._tool = piece.name if piece.name in self._strict else None
+            if self._tool is not None:
+                self._arguments += piece.arguments
+                if "}" in piece.arguments and _is_json(self._arguments):
+                    yield from self._end_call()
+        if delta.finish_reason and not delta.call_is_cut:
+            yield from self._end_call()
+        if self._answer is not None:
+            self._answer.append(delta.text)
+            if delta.finish_reason == "stop":
+                yield Finished(ANSWER, "".join(self._answer), may_be_cut=delta.stop_reason is not None)
+
+    def _end_call(self) -> Iterator[Finished]:
+        if self._tool is not None:
+            yield Finished(self._tool, self._arguments)
+        self._tool, self._arguments = None, ""
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""This module lays out a fill-in-the-middle prompt, from which a model writes what belongs between two texts."""
+"""Fill-in-the-middle prompts, from which a model writes what belongs between two texts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,11 +42,11 @@ class InfillFormat:
 
 
 def without_opening_space(tokenizer: Tokenizer, text: str, token_ids: list[int]) -> list[int]:
-    """Return the ids of a text that goes on from another. SentencePiece opens `token_ids` with a space of its own."""
+    """Return the ids of a text that continues another, without the space that SentencePiece puts first."""
     if not tokenizer.token_bytes(tokenizer.encode("a", False)[0]).startswith(b" "):
         return token_ids
-    line_break, behind = tokenizer.encode("\n", False), tokenizer.encode("\n" + text, False)
-    return behind[len(line_break) :] if behind[: len(line_break)] == line_break else token_ids
+    line_break, after_break = tokenizer.encode("\n", False), tokenizer.encode("\n" + text, False)
+    return after_break[len(line_break) :] if after_break[: len(line_break)] == line_break else token_ids
 
 
 def detect_infill_format(tokenizer: Tokenizer, vocab_size: int) -> InfillFormat | None:

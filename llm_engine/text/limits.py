@@ -1,4 +1,4 @@
-"""These limits bound what one request may hold, on any frontend. docs/http.md lists them."""
+"""The limits on what one request may hold, over any API. docs/http.md lists them."""
 
 from llm_engine.spec.errors import RequestError
 

@@ -1,4 +1,4 @@
-"""This module defines OpenAI's chat messages and tools, and turns them into the values that a chat template expects."""
+"""OpenAI's chat messages and tools, and their conversion into the values that a chat template expects."""
 
 import json
 import re
@@ -33,13 +33,13 @@ ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=1
 
 
 class ThinkingPart(Struct):
-    """This is one piece of a thinking part, as Mistral's clients divide it."""
+    """One piece of a thinking part, as Mistral's clients divide it."""
 
     text: str = ""
 
 
 class ContentPart(Struct):
-    """This is one part of a message's content: text, media, or what a client has kept of an earlier answer."""
+    """One part of a message's content: text, media, or what a client has kept of an earlier answer."""
 
     type: Literal[
         "text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking", MediaType
@@ -57,20 +57,21 @@ class ContentPart(Struct):
     def shown_text(self) -> str:
         """Return the part's text, under whichever name its client gave it. Media has a note in its place."""
         if self.type in MEDIA_TYPES:
-            return f"[{_media_name(self.type)} omitted: this model reads only text]"
+            medium = self.type.removeprefix("input_").removesuffix("_url")
+            return f"[{medium} omitted: this model reads only text]"
         thinking = "".join(part.text for part in self.thinking) if isinstance(self.thinking, list) else self.thinking
         return self.text or self.refusal or thinking or self.reasoning or ""
 
 
 class CalledFunction(Struct):
-    """This names the function of an earlier tool call, with its arguments as JSON text or as an object."""
+    """The function of an earlier tool call, with its arguments as JSON text or as an object."""
 
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastToolCall(Struct):
-    """This is a tool call that the assistant made in an earlier turn."""
+    """A tool call that the assistant made in an earlier turn."""
 
     function: CalledFunction
     id: str | None = None
@@ -78,7 +79,7 @@ class PastToolCall(Struct):
 
 
 class Message(Struct):
-    """This is one turn of a conversation. Unknown fields are ignored, since clients send back whole messages."""
+    """One turn of a conversation. Unknown fields are ignored, since clients send back whole messages."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
@@ -91,7 +92,7 @@ class Message(Struct):
     function_call: CalledFunction | None = None  # This and the role `function` are the legacy forms of tool use.
 
     def __post_init__(self) -> None:
-        """Bring the forms that clients send down to one, so that nothing later has to know the others."""
+        """Normalize the forms that clients send, so that later code knows only one."""
         if isinstance(self.content, list):
             thoughts = [part.shown_text for part in self.content if part.is_reasoning and part.shown_text]
             self.reasoning = self.reasoning or PART_SEPARATOR.join(thoughts) or None
@@ -112,7 +113,7 @@ class Message(Struct):
 
 
 class Function(Struct):
-    """This describes a function that the model may call. With `strict`, a call must fit its whole schema."""
+    """A function that the model may call. With `strict`, a call must fit its whole schema."""
 
     name: ToolName
     description: str | None = None
@@ -121,20 +122,20 @@ class Function(Struct):
 
 
 class Tool(Struct):
-    """This offers the model one function."""
+    """One function that the model is offered."""
 
     type: Literal["function"]
     function: Function
 
 
 class FunctionName(Struct):
-    """This names one of the request's functions."""
+    """The name of one of the request's functions."""
 
     name: str
 
 
 class NamedToolChoice(Struct):
-    """This tool choice makes the model call the named function."""
+    """A tool choice that makes the model call the named function."""
 
     type: Literal["function"]
     function: FunctionName
@@ -153,8 +154,8 @@ def convert(value: object, shape: Any, param: str) -> Any:
 
 def validation_error(error: msgspec.ValidationError, root: str = "") -> RequestError:
     """Return a refusal that names the field at fault, which msgspec gives only within its message."""
-    problem, _, place = str(error).partition(" - at ")
-    path = root + place.rpartition("`$")[2].rstrip("`")
+    problem, _, location = str(error).partition(" - at ")
+    path = root + location.rpartition("`$")[2].rstrip("`")
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         path += f".{field[2]}"
         unknown = "this parameter is not supported; check its spelling, or leave it out"
@@ -175,25 +176,21 @@ def read_messages(given: object) -> list[Message]:
 def check_media(messages: Sequence[Message], part_param: Callable[[int, int], str]) -> None:
     """Refuse media in the user's last message. Elsewhere it gets a note, since a client cannot take it back.
 
-    `part_param` names a part by its message's place and its own.
+    `part_param` names a part by its message's index and its own.
     """
-    for place, message in reversed(list(enumerate(messages))):
+    for message_index, message in reversed(list(enumerate(messages))):
         if message.role == "tool":  # The message has been answered already, with a call.
             return
         if message.role != "user":
             continue
         if not isinstance(message.content, list) or RESULT_CAPTION.match(message.text):
             return
-        for index, part in enumerate(message.content):
+        for part_index, part in enumerate(message.content):
             if part.type in MEDIA_TYPES:
-                param = f"{part_param(place, index)}.type"
+                param = f"{part_param(message_index, part_index)}.type"
                 problem = f"{part.type!r} is not supported, as this model reads only text"
                 raise RequestError("invalid_request", f"{param}: {problem}; send the message without it", param)
         return
-
-
-def _media_name(part_type: str) -> str:
-    return part_type.removeprefix("input_").removesuffix("_url")
 
 
 def template_message(message: Message, param: str) -> dict[str, Any]:
@@ -209,7 +206,7 @@ def template_message(message: Message, param: str) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         **dict.fromkeys(REASONING_FIELDS, reasoning),
     }
-    return _present(fields)
+    return _without_nones(fields)
 
 
 def template_tool(tool: Tool) -> dict[str, Any]:
@@ -218,13 +215,13 @@ def template_tool(tool: Tool) -> dict[str, Any]:
     check_depth(function.parameters, "tools")
     shown = function.parameters and {key: value for key, value in function.parameters.items() if key != LARK_KEYWORD}
     fields = {"name": function.name, "description": function.description, "parameters": shown}
-    return {"type": "function", "function": _present(fields)}
+    return {"type": "function", "function": _without_nones(fields)}
 
 
 def _template_call(call: PastToolCall, param: str) -> dict[str, Any]:
     # OpenAI's arguments are JSON text, but templates write them with `tojson`.
-    arguments = call.function.arguments or {}
-    if isinstance(text := arguments, str):
+    arguments = text = call.function.arguments or {}
+    if isinstance(text, str):
         try:
             arguments = json.loads(text) or {}
         except RecursionError:
@@ -236,9 +233,9 @@ def _template_call(call: PastToolCall, param: str) -> dict[str, Any]:
             arguments = {"invalid_arguments": text}
     check_depth(arguments, param)
     function = {"name": call.function.name, "arguments": arguments}
-    return _present({"id": call.id, "type": "function", "function": function})
+    return _without_nones({"id": call.id, "type": "function", "function": function})
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:
     """Drop the fields that are None, because templates test whether a key is there and would print a None."""
     return {name: value for name, value in fields.items() if value is not None}

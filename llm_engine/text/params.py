@@ -1,4 +1,4 @@
-"""This module checks a user's sampling parameters and fills in their defaults, so that none can raise in a step."""
+"""The checks and the defaults of a user's sampling parameters, so that none can raise in a step."""
 
 import secrets
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from llm_engine.text import limits
-from llm_engine.text.request import PARAMETERS, Parameter, Request, SamplingParams
+from llm_engine.text.request import PARAMETERS, EmbeddingRequest, ParameterSpec, Request, SamplingParams
 
 GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 _ENGINE_FIELDS = [field.name for field in fields(Sampling)]
@@ -30,7 +30,7 @@ def resolve_sampling(
     if not 0 < values["top_k"] < config.vocab_size:
         values["top_k"] = 0
     values["max_tokens"] = _max_tokens(params, config, prompt_tokens)
-    integer(params.min_tokens, "min_tokens", 0, values["max_tokens"])
+    checked_int(params.min_tokens, "min_tokens", 0, values["max_tokens"])
     if structured and (params.ignore_eos or params.min_tokens):
         param = "ignore_eos" if params.ignore_eos else "min_tokens"
         message = f"{param} cannot be used with a structured output, which ends when it is complete"
@@ -49,12 +49,18 @@ def resolve_sampling(
     return Sampling(**{name: values[name] for name in _ENGINE_FIELDS})
 
 
-def fitted(request: Request, config: EngineConfig, prompt_tokens: int) -> SamplingParams:
+def with_fitted_max_tokens(request: Request, config: EngineConfig, prompt_tokens: int) -> SamplingParams:
     """Return the request's parameters, with `max_tokens` lowered to what the prompt leaves if the request allows it."""
     asked, room = request.params.max_tokens, config.max_model_len - prompt_tokens
     if request.fit_max_tokens and asked is not None and 0 < room < asked:
         return replace(request.params, max_tokens=room)
     return request.params
+
+
+def check_priority_and_salt(request: Request | EmbeddingRequest) -> None:
+    checked_int(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
+    limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
+    limits.check_unicode(request.cache_salt, "cache_salt")
 
 
 def sample_count(params: SamplingParams, config: EngineConfig) -> int:
@@ -68,7 +74,7 @@ def thinking_budget(params: SamplingParams, config: EngineConfig) -> int | None:
     return None if budget == -1 else budget
 
 
-def _value(parameter: Parameter, params: SamplingParams, config: EngineConfig) -> Any:
+def _value(parameter: ParameterSpec, params: SamplingParams, config: EngineConfig) -> Any:
     """Return the request's value, or else the checkpoint's, or else the declared default. A number is checked."""
     name, bounds, value = parameter.name, parameter.range, getattr(params, parameter.name)
     if bounds is None:
@@ -78,11 +84,12 @@ def _value(parameter: Parameter, params: SamplingParams, config: EngineConfig) -
         if value is None:
             return None
         value = parameter.type(value)
-    return (integer if parameter.type is int else real)(value, name, bounds.lowest, bounds.highest)
+    check = checked_int if parameter.type is int else checked_float
+    return check(value, name, bounds.lowest, bounds.highest)
 
 
-def stop_strings(params: SamplingParams) -> tuple[str, ...]:
-    """Return the request's stop strings, checked."""
+def stop_strings(params: SamplingParams, config: EngineConfig) -> tuple[str, ...]:
+    """Return the request's stop strings, checked, and the checkpoint's unless it ignores ends or is structured."""
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
     limits.check_count(len(stops), limits.MAX_STOP_STRINGS, "strings", "stop")
     for stop in stops:
@@ -90,22 +97,17 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
             raise RequestError("invalid_request", "each stop must be a string of one character or more", "stop")
         limits.check_count(len(stop), limits.MAX_STOP_CHARS, "characters in one string", "stop")
         limits.check_unicode(stop, "stop")
-    return tuple(stops)
+    return tuple(stops) if params.ignore_eos or params.structured_outputs else (*stops, *config.stop_strings)
 
 
-def checkpoint_stop_strings(params: SamplingParams, config: EngineConfig) -> tuple[str, ...]:
-    """Return the generation config's stop strings, unless the request ignores ends or its structure decides."""
-    return () if params.ignore_eos or params.structured_outputs else config.stop_strings
-
-
-def token_ids(ids: Sequence[int], config: EngineConfig, param: str) -> list[int]:
+def checked_token_ids(ids: Sequence[int], config: EngineConfig, param: str) -> list[int]:
     """Return `ids` as plain integers, or refuse them if one is outside the vocabulary."""
     if all(type(token_id) is int and 0 <= token_id < config.vocab_size for token_id in ids):
         return list(ids)
-    return [integer(token_id, param, 0, config.vocab_size - 1, f"each token id in {param}") for token_id in ids]
+    return [checked_int(token_id, param, 0, config.vocab_size - 1, f"each token id in {param}") for token_id in ids]
 
 
-def integer(value: Any, param: str, lowest: float, highest: float, subject: str | None = None) -> int:
+def checked_int(value: Any, param: str, lowest: float, highest: float, subject: str | None = None) -> int:
     """Return `value` as a plain integer, or refuse it if it is none or is out of range."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
         message = f"{subject or param} must be an integer from {lowest} to {highest}, not {value!r:.40}"
@@ -113,7 +115,7 @@ def integer(value: Any, param: str, lowest: float, highest: float, subject: str 
     return int(value)
 
 
-def real(value: Any, param: str, lowest: float, highest: float) -> float:
+def checked_float(value: Any, param: str, lowest: float, highest: float) -> float:
     """Return `value` as a plain float, or refuse it if it is no number or is out of range."""
     if isinstance(value, bool) or not isinstance(value, Real) or value < lowest or not value <= highest:
         message = f"{param} must be a number from {lowest} to {highest}, not {value!r:.40}"
@@ -150,12 +152,13 @@ def _default_min_tokens(config: EngineConfig, prompt_tokens: int) -> int:
 def _stop_token_ids(params: SamplingParams, config: EngineConfig) -> tuple[int, ...]:
     """Return the request's stop tokens, with the model's end tokens unless it ignores them."""
     limits.check_count(len(params.stop_token_ids), limits.MAX_STOP_TOKENS, "ids", "stop_token_ids")
-    own = token_ids(params.stop_token_ids, config, "stop_token_ids")
-    return tuple(sorted({*own, *(() if params.ignore_eos else config.eos_token_ids)}))
+    own = checked_token_ids(params.stop_token_ids, config, "stop_token_ids")
+    end_ids = () if params.ignore_eos else config.eos_token_ids
+    return tuple(sorted({*own, *end_ids}))
 
 
 def _logit_bias(params: SamplingParams, config: EngineConfig) -> tuple[tuple[int, float], ...]:
     biases = params.logit_bias or {}
     limits.check_count(len(biases), limits.MAX_LOGIT_BIASES, "entries", "logit_bias")
-    values = [real(bias, "logit_bias", -100, 100) for bias in biases.values()]
-    return tuple(zip(token_ids(list(biases), config, "logit_bias"), values, strict=True))
+    values = [checked_float(bias, "logit_bias", -100, 100) for bias in biases.values()]
+    return tuple(zip(checked_token_ids(list(biases), config, "logit_bias"), values, strict=True))

@@ -11,7 +11,7 @@ from llm_engine.text import limits, params
 from llm_engine.text.answer_grammar import AnswerRules
 from llm_engine.text.chat_format import ChatFormat, load_chat_formats, start_notes
 from llm_engine.text.detokenizer import Detokenizer, ProcessedRequest
-from llm_engine.text.grammar.structure import chosen_structure
+from llm_engine.text.grammar.build import requested_constraint
 from llm_engine.text.infill import detect_infill_format, without_opening_space
 from llm_engine.text.messages import Tool, convert, read_messages, template_message, template_tool
 from llm_engine.text.prediction import prediction_token_ids
@@ -24,16 +24,16 @@ from llm_engine.text.tools.plan import plan_tools
 
 
 class _Rendered(NamedTuple):
-    """This is a chat as the template wrote it, with the format and the tools that were used."""
+    """A chat as the template wrote it, with the format and the tools that were used."""
 
     text: str
     format: ChatFormat
     tools: list[Tool]
-    begun: str  # This is the text of the final message, if the model is to continue it.
+    continued: str  # the text of the final message, if the model is to continue it
 
 
 class TextProcessor:
-    """The processor validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
+    """Validates, renders and tokenizes requests. It is thread-safe, and refuses with RequestError."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class TextProcessor:
         self.tokenizer = Tokenizer(resolved.json)
         self._infill = detect_infill_format(self.tokenizer, config.vocab_size)
         self._config = config
-        self._most_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
+        self._max_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
 
     @property
     def has_chat_template(self) -> bool:
@@ -57,51 +57,45 @@ class TextProcessor:
 
     def prepare(self, request: Request) -> ProcessedRequest:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
-        if self._config.pooling:
-            message = f"{self._config.model} is an embedding model, and cannot generate; ask it for embeddings"
+        config = self._config
+        if config.pooling:
+            message = f"{config.model} is an embedding model, and cannot generate; ask it for embeddings"
             raise RequestError("invalid_request", message, "model")
         adapter = self.models.adapter_id(request.model)
-        n = params.sample_count(request.params, self._config)
-        params.integer(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
-        limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
-        limits.check_unicode(request.cache_salt, "cache_salt")
-        stops = params.stop_strings(request.params) + params.checkpoint_stop_strings(request.params, self._config)
-        structure = chosen_structure(request.params.structured_outputs)
-        budget = params.thinking_budget(request.params, self._config)
-        prompt, tools, reasoning = request.prompt, None, None
-        config = self._config
+        n = params.sample_count(request.params, config)
+        params.check_priority_and_salt(request)
+        stops = params.stop_strings(request.params, config)
+        constraint = requested_constraint(request.params.structured_outputs)
+        thinking_budget = params.thinking_budget(request.params, config)
+
+        tools = reasoning = None
         if request.suffix:
             token_ids, end_ids = self._infill_ids(request)
             config = replace(config, eos_token_ids=(*config.eos_token_ids, *end_ids))
-        elif isinstance(prompt, Chat):
-            rendered = self._render(prompt)
-            token_ids = self.runnable_ids(rendered.text, bool(request.add_special_tokens), "messages")
-            tools = plan_tools(prompt, rendered.tools, rendered.format.tool_format, bool(structure))
-            reasoning = expected_reasoning(
-                rendered.format.reasoning_format,
-                rendered.text,
-                rendered.begun,
-                bool(structure),
-                tools.openings.in_reasoning if tools else "",
-            )
+        elif isinstance(request.prompt, Chat):
+            text, chat_format, offered, continued = self._render(request.prompt)
+            token_ids = self._runnable_ids(text, bool(request.add_special_tokens), "messages")
+            tools = plan_tools(request.prompt, offered, chat_format.tool_format, bool(constraint))
+            opening = tools.openings.in_reasoning if tools else ""
+            reasoning = expected_reasoning(chat_format.reasoning_format, text, continued, bool(constraint), opening)
         else:
-            token_ids = self.runnable_ids(prompt, request.add_special_tokens is not False, "prompt")
-        rules = AnswerRules(structure, tools, reasoning, budget)
+            token_ids = self._runnable_ids(request.prompt, request.add_special_tokens is not False, "prompt")
+
+        rules = AnswerRules(constraint, tools, reasoning, thinking_budget)
         grammar = rules.grammar(self.tokenizer)
-        fitted = params.fitted(request, self._config, len(token_ids))
-        sampling = params.resolve_sampling(fitted, config, len(token_ids), grammar, not rules.is_free)
-        predicted = prediction_token_ids(request.prediction, self.tokenizer, self._config)
+        fitted = params.with_fitted_max_tokens(request, config, len(token_ids))
         engine_request = EngineRequest(
             "",
             token_ids,
-            sampling,
+            params.resolve_sampling(fitted, config, len(token_ids), grammar, structured=not rules.is_free),
             n,
             request.cache_salt,
             request.priority,
             adapter=adapter,
-            prediction_token_ids=predicted,
+            prediction_token_ids=prediction_token_ids(request.prediction, self.tokenizer, config),
         )
 
+        # Special tokens add no text, but for those that a parser or a stop string must see.
         hidden_ids = self.tokenizer.special_ids if request.params.skip_special_tokens else frozenset()
         if markers := rules.markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, markers))
@@ -119,17 +113,17 @@ class TextProcessor:
         """Return the ids that a request with this prompt would run, whether or not they fit the model."""
         if isinstance(prompt, Chat):
             prompt, add_special_tokens = self._render(prompt).text, bool(add_special_tokens)
-        token_ids = self._encode(prompt, add_special_tokens is not False, self._most_converted, "prompt")
+        token_ids = self._encode(prompt, add_special_tokens is not False, self._max_converted, "prompt")
         if token_ids is None:
-            message = f"prompt has more tokens than the limit of {self._most_converted:,}; send it in parts"
+            message = f"prompt has more tokens than the limit of {self._max_converted:,}; send it in parts"
             raise RequestError("invalid_request", message, "prompt")
         return token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        limits.check_count(len(token_ids), self._most_converted, "ids", "tokens")
-        return self.tokenizer.decode(params.token_ids(token_ids, self._config, "tokens"))
+        limits.check_count(len(token_ids), self._max_converted, "ids", "tokens")
+        return self.tokenizer.decode(params.checked_token_ids(token_ids, self._config, "tokens"))
 
-    def runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+    def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
         """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
         limit = self._config.max_model_len
         token_ids = self._encode(prompt, add_special_tokens, limit, param)
@@ -151,17 +145,17 @@ class TextProcessor:
             raise RequestError("invalid_request", f"{message}; leave it out", "suffix")
         adds_bos = isinstance(request.prompt, str) and request.add_special_tokens is not False
         start = self.tokenizer.encode("", adds_bos)
-        prefix = self.runnable_ids(request.prompt, False, "prompt") if len(request.prompt) else []
-        suffix = self.runnable_ids(request.suffix, False, "suffix")
+        prefix = self._runnable_ids(request.prompt, False, "prompt") if len(request.prompt) else []
+        suffix = self._runnable_ids(request.suffix, False, "suffix")
         suffix = without_opening_space(self.tokenizer, request.suffix, suffix)
-        return self.runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
+        return self._runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
 
     def _encode(
         self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
     ) -> list[int] | None:
         """Return a prompt's ids, or None if it is seen to be over `limit` before the work is done."""
         if not isinstance(prompt, str):
-            return None if len(prompt) > limit else params.token_ids(prompt, self._config, param)
+            return None if len(prompt) > limit else params.checked_token_ids(prompt, self._config, param)
         limits.check_unicode(prompt, param)
         if self.tokenizer.surely_exceeds(prompt, limit):
             return None
@@ -174,17 +168,15 @@ class TextProcessor:
     def _render(self, chat: Chat) -> _Rendered:
         """Validate a chat, and apply the chat template that suits it."""
         if not self.has_chat_template:
-            message = (
-                f"{self._config.model} has no chat template; send a plain prompt, or give one with --chat-template"
-            )
-            raise RequestError("invalid_request", message, "messages")
+            remedy = "send a plain prompt, or give one with --chat-template"
+            raise RequestError("invalid_request", f"{self._config.model} has no chat template; {remedy}", "messages")
         limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
         limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
         messages = read_messages(chat.messages)
         tools = convert(chat.tools, list[Tool], "tools")
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
-        form = self._formats["tool_use" if tools else "default"]
-        plain = [template_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
-        text = replace_lone_surrogates(form.render(chat, plain, [template_tool(tool) for tool in tools]))
-        return _Rendered(text, form, tools, plain[-1]["content"] if chat.continue_final_message else "")
+        chat_format = self._formats["tool_use" if tools else "default"]
+        turns = [template_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        text = replace_lone_surrogates(chat_format.render(chat, turns, [template_tool(tool) for tool in tools]))
+        return _Rendered(text, chat_format, tools, turns[-1]["content"] if chat.continue_final_message else "")

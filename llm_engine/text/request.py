@@ -1,4 +1,4 @@
-"""These records hold a request as a user states it. Every frontend translates its own format into them."""
+"""A request as a user states it. Every API translates its own format into these records."""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ INT64_MAX = 2**63 - 1
 
 @dataclass(frozen=True)
 class Range:
-    """A numeric parameter must lie from `lowest` to `highest`, both included."""
+    """The bounds of a numeric parameter, both included."""
 
     lowest: int | float
     highest: int | float = INT64_MAX
@@ -21,7 +21,7 @@ class Range:
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputs:
-    """This says what the output must match. Set exactly one field."""
+    """What the output must match. Set exactly one field."""
 
     json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
     json_object: bool = False
@@ -32,7 +32,7 @@ class StructuredOutputs:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """These parameters say how an answer is sampled and when it ends.
+    """How an answer is sampled, and when it ends.
 
     A parameter that is None takes the value in the checkpoint's generation config, or else its `Range`'s default.
     """
@@ -64,8 +64,8 @@ class SamplingParams:
     thinking_token_budget: Annotated[int | None, Range(-1)] = None
 
 
-class Parameter(NamedTuple):
-    """A parameter holds what one field of `SamplingParams` declares."""
+class ParameterSpec(NamedTuple):
+    """The declaration of one field of `SamplingParams`."""
 
     name: str
     type: Any  # The type leaves out None. It is int or float if the parameter has a range.
@@ -73,10 +73,10 @@ class Parameter(NamedTuple):
     range: Range | None
 
 
-def _parameter(name: str, hint: Any) -> Parameter:
+def _parameter(name: str, hint: Any) -> ParameterSpec:
     default = getattr(SamplingParams, name)
     hint, bounds = get_args(hint) if hasattr(hint, "__metadata__") else (hint, None)
-    return Parameter(name, get_args(hint)[0] if default is None else hint, default, bounds)
+    return ParameterSpec(name, get_args(hint)[0] if default is None else hint, default, bounds)
 
 
 PARAMETERS = {
@@ -86,7 +86,7 @@ PARAMETERS = {
 
 @dataclass(frozen=True)
 class Chat:
-    """A chat is a conversation that the model's chat template turns into a prompt.
+    """A conversation, which the model's chat template turns into a prompt.
 
     Messages, tools and the tool choice have OpenAI's shapes: plain JSON, or the records of `messages.py`.
     """
@@ -106,7 +106,7 @@ Prompt = str | Sequence[int] | Chat
 
 @dataclass(frozen=True)
 class Request:
-    """A request asks for `params.n` answers to one prompt. It has not been validated."""
+    """A request for `params.n` answers to one prompt. It has not been validated."""
 
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)
@@ -121,7 +121,7 @@ class Request:
 
 @dataclass(frozen=True)
 class EmbeddingRequest:
-    """This asks for one vector for each input, which is a text or token ids. It has not been validated."""
+    """A request for one vector for each input, which is a text or token ids. It has not been validated."""
 
     inputs: Sequence[str | Sequence[int]]
     dimensions: int | None = None

@@ -1,4 +1,4 @@
-"""These records hold an answer as text. The frontends and `LLM` write their own formats from them."""
+"""An answer as text. The APIs and `LLM` write their own formats from these records."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,35 +11,35 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class ToolCall:
-    """This is a tool call or, in a delta, a piece of one. Only the first piece of a call has its id and its name."""
+    """A tool call or, in a delta, a piece of one. Only the first piece of a call has its id and its name."""
 
-    index: int  # The index counts the calls of one sample.
+    index: int  # among the calls of one sample
     id: str
     name: str
-    arguments: str  # The arguments are JSON text.
+    arguments: str  # JSON text
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Usage counts the tokens of one request."""
+    """The token counts of one request."""
 
     prompt_tokens: int  # Each prompt counts once, whatever n is.
-    completion_tokens: int  # This counts all samples together.
+    completion_tokens: int  # of all samples together
     cached_tokens: int
     reasoning_tokens: int = 0  # of the completion tokens
 
 
 class Finished(NamedTuple):
-    """This is JSON that must fit its whole schema before the client may have its end."""
+    """Finished JSON, which must fit its whole schema before the client is sent its end."""
 
-    tool: str  # The text is this tool's arguments or, without a name, the answer.
+    tool: str  # the tool whose arguments the text is, or "" if it is the answer
     text: str
     may_be_cut: bool = False  # One of the request's own stops ended it, so it need not be whole.
 
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """This is the output of one choice: either all of it, or the delta that one token adds.
+    """The output of one choice: either all of it, or the delta that one token adds.
 
     A delta's text may be empty, or may hold what earlier tokens kept back.
     """
@@ -50,10 +50,10 @@ class CompletionOutput:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: Finish | None = None
-    stop_reason: str | int | None = None  # This is the request's stop string or stop token that ended the choice.
+    stop_reason: str | int | None = None  # the request's stop string or stop token that ended the choice
     call_is_cut: bool = False  # The choice ended within its last call.
-    reasoning_tokens: int = 0  # A delta's count takes in the earlier tokens whose reasoning was kept back.
-    unchecked: tuple[Finished, ...] = ()  # Whoever reads a delta checks these first.
+    reasoning_tokens: int = 0  # A delta's count includes the earlier tokens whose reasoning was kept back.
+    unchecked: tuple[Finished, ...] = ()  # The reader of a delta checks these before it passes the delta on.
 
     def add(self, delta: "CompletionOutput") -> None:
         """Append the next delta of this choice."""

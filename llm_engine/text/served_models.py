@@ -8,19 +8,19 @@ from llm_engine.spec.errors import RequestError
 
 
 class ServedModels:
-    """This class resolves a name once for each request, so a later change of the adapters does not reach it."""
+    """The served names. A request resolves its name once, so a later change of adapters does not reach it."""
 
     def __init__(self, config: EngineConfig, names: Sequence[str] = ()) -> None:
         self.names = tuple(names) or (config.name,)  # of the model itself
         self.adapters = {adapter.name: adapter for adapter in config.adapters}
         self._default = config.default_adapter.id if config.default_adapter else ""
-        self._outgoing: dict[object, set[str]] = {}  # for each open `resolving`: the ids that have lost a name since
+        self._replaced_ids: dict[object, set[str]] = {}  # for each open `resolving`: ids that have since lost a name
 
     def set_adapters(self, adapters: Iterable[Adapter]) -> None:
         earlier, self.adapters = self.adapters, {adapter.name: adapter for adapter in adapters}
-        lost = {adapter.id for name, adapter in earlier.items() if self.adapters.get(name) != adapter}
-        for outgoing in self._outgoing.values():
-            outgoing |= lost
+        unnamed = {adapter.id for name, adapter in earlier.items() if self.adapters.get(name) != adapter}
+        for replaced_ids in self._replaced_ids.values():
+            replaced_ids |= unnamed
 
     def adapter_id(self, name: str | None) -> str:
         """Return the id of the named adapter, or "" for the base model. A request need not name a model."""
@@ -36,12 +36,12 @@ class ServedModels:
     def resolving(self) -> Iterator[None]:
         """Keep every id that a name resolves to within this scope among the `reachable_ids`, until the scope ends."""
         scope = object()
-        self._outgoing[scope] = set()
+        self._replaced_ids[scope] = set()
         try:
             yield
         finally:
-            del self._outgoing[scope]
+            del self._replaced_ids[scope]
 
     def reachable_ids(self) -> set[str]:
         """Return the ids of the adapters that a request which has yet to be submitted may have."""
-        return {adapter.id for adapter in self.adapters.values()}.union(*self._outgoing.values())
+        return {adapter.id for adapter in self.adapters.values()}.union(*self._replaced_ids.values())

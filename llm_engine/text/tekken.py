@@ -1,4 +1,4 @@
-"""Mistral's models have a tokenizer in mistral-common's format, tekken.json. This module reads it without that package.
+"""A reader of tekken.json, the tokenizer format of Mistral's models, that does not need mistral-common.
 
 mistral-common has no chat template, but writes each prompt in code, by the tokenizer's version.
 """
@@ -69,12 +69,14 @@ def load(folder: Path) -> Any:
 
     if "special_tokens" not in optional_json(folder / FILE):
         raise ValueError(f"its {FILE} is of an old kind, which does not list its special tokens")
-    stated = folder / "chat_template.jinja"
-    template = stated.read_text("utf-8") if stated.exists() else ""  # Without one, Transformers would look further.
+    template_file = folder / "chat_template.jinja"
+    template = (
+        template_file.read_text("utf-8") if template_file.exists() else ""
+    )  # Without one, Transformers would look further.
     loaded = convert_tekken_tokenizer(str(folder / FILE), template)
-    first = [(loaded.bos_token, loaded.bos_token_id)]
+    bos = [(loaded.bos_token, loaded.bos_token_id)]
     loaded.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        f"{loaded.bos_token} $A", special_tokens=first
+        f"{loaded.bos_token} $A", special_tokens=bos
     )
     return loaded
 

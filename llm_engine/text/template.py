@@ -1,4 +1,4 @@
-"""This module renders chat templates exactly as Transformers does, without importing it."""
+"""Chat templates, rendered exactly as Transformers does, without importing it."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.text.limits import check_depth
 from llm_engine.text.request import Chat
 
-OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 END_MARK = "END_OF_THE_FINAL_MESSAGE"
 
 
@@ -60,7 +60,7 @@ def read_chat_template(path: Path) -> str:
 
 
 class ChatTemplate:
-    """This is one compiled Jinja chat template, which runs in a sandbox."""
+    """One compiled Jinja chat template, which runs in a sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self._special_tokens = source, special_tokens
@@ -69,10 +69,8 @@ class ChatTemplate:
             self._variables = {name.name for name in tree.find_all(jinja2.nodes.Name) if name.ctx == "load"}
             self._template = _ENVIRONMENT.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
-            cause = f"line {error.lineno}: {error.message}"
-            raise StartError(
-                f"the chat template is not valid Jinja ({cause}); give another with --chat-template"
-            ) from None
+            problem = f"the chat template is not valid Jinja (line {error.lineno}: {error.message})"
+            raise StartError(f"{problem}; give another with --chat-template") from None
 
     def reads(self, variable: str) -> bool:
         """Tell whether the template mentions a variable, such as `tools`."""
@@ -81,11 +79,10 @@ class ChatTemplate:
     def render(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         """Return the prompt's text. `messages` and `tools` are those of `chat`, as templates expect them."""
         check_depth(chat.template_kwargs, "chat_template_kwargs")
-        for name in OWN_VARIABLES:
+        for name in RESERVED_VARIABLES:
             if name in chat.template_kwargs:
-                raise RequestError(
-                    "invalid_request", f"chat_template_kwargs may not set {name}", "chat_template_kwargs"
-                )
+                message = f"chat_template_kwargs may not set {name}"
+                raise RequestError("invalid_request", message, "chat_template_kwargs")
         if not chat.continue_final_message:
             return self._render(chat, messages, tools)
         param = "continue_final_message"

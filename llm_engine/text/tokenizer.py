@@ -1,4 +1,4 @@
-"""This module loads a checkpoint's tokenizer. Transformers resolves it once, and after that it loads from a cache."""
+"""A checkpoint's tokenizer. Transformers resolves it once, and after that it loads from a cache."""
 
 import codecs
 import re
@@ -31,7 +31,7 @@ SOURCE_FILES = (
     "additional_chat_templates/*.jinja",
 )
 SLICE_CHARS = 2**16
-CUT_TOKENS = 256  # more than cutting a text in two can add to its tokens
+SLICE_ERROR_TOKENS = 256  # more than cutting a text in two can add to its tokens
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
@@ -40,7 +40,7 @@ _BYTE_OF_CHAR = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE el
 
 
 class ResolvedTokenizer(msgspec.Struct, frozen=True):
-    """This is all that the cache keeps of a tokenizer."""
+    """All that the cache keeps of a tokenizer."""
 
     json: str  # in the format of the `tokenizers` library
     special_tokens: dict[str, str]  # by the names that templates use, such as bos_token
@@ -51,9 +51,8 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
     """Return the resolved tokenizer. Transformers is imported only if the cache has not seen these files."""
     folder = Path(config.tokenizer_folder or config.folder)
     if folder.is_file():
-        return cached_value(
-            "tokenizers", cache_key(folder), ResolvedTokenizer, lambda: _from_gguf(config.model, folder)
-        )
+        key = cache_key(folder)
+        return cached_value("tokenizers", key, ResolvedTokenizer, lambda: _from_gguf(config.model, folder))
     return folder_tokenizer(config.tokenizer or config.model, folder, embeds=bool(config.pooling))
 
 
@@ -103,7 +102,7 @@ def _resolve(name: str, folder: Path, embeds: bool) -> ResolvedTokenizer:
     backend.no_truncation()
     backend.no_padding()
     if embeds:  # To a model that generates, the same setting is a leftover of training, and would end every prompt.
-        _add_stated_tokens(backend, folder, loaded.bos_token_id, loaded.eos_token_id)
+        _add_bos_and_eos(backend, folder, loaded.bos_token_id, loaded.eos_token_id)
     templates = loaded.chat_template or _processor_template(folder) or tekken.chat_template(folder) or {}
     return ResolvedTokenizer(
         json=backend.to_str(),
@@ -112,16 +111,16 @@ def _resolve(name: str, folder: Path, embeds: bool) -> ResolvedTokenizer:
     )
 
 
-def _add_stated_tokens(backend: tokenizers.Tokenizer, folder: Path, bos_id: int | None, eos_id: int | None) -> None:
+def _add_bos_and_eos(backend: tokenizers.Tokenizer, folder: Path, bos_id: int | None, eos_id: int | None) -> None:
     """Follow `add_bos_token` and `add_eos_token` where tokenizer.json lacks them, as Transformers did before 5.
 
     A model that pools its last token was trained with the end token there.
     """
     stated, encoded = optional_json(folder / "tokenizer_config.json"), backend.encode("a")
-    text_places = [place for place, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
-    if not text_places:
+    text_indices = [index for index, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+    if not text_indices:
         return
-    before, after = encoded.ids[: text_places[0]], encoded.ids[text_places[-1] + 1 :]
+    before, after = encoded.ids[: text_indices[0]], encoded.ids[text_indices[-1] + 1 :]
     if stated.get("add_bos_token") and bos_id is not None and not before:
         before = [bos_id]
     if stated.get("add_eos_token") and eos_id is not None and not after:
@@ -138,7 +137,8 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """Give a copy of the tokenizer's files without the mark that some editors add, which Transformers cannot read."""
     with TemporaryDirectory() as clean:
         for source in _source_files(folder):
-            (copy := clean / source.relative_to(folder)).parent.mkdir(exist_ok=True)
+            copy = clean / source.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
         yield Path(clean)
 
@@ -161,16 +161,12 @@ def _processor_template(folder: Path) -> str | dict[str, str] | None:
 
 
 class Tokenizer:
-    """The tokenizer is thread-safe. It gives no text for ids that the model has and it lacks."""
+    """A thread-safe tokenizer. It gives no text for ids that the model has and it lacks."""
 
     def __init__(self, json: str) -> None:
         self._backend = tokenizers.Tokenizer.from_str(json)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.added_ids = frozenset(added)
-        # No text of a grammar matches these, because llguidance takes any added token in angle brackets as special.
-        tags = (token_id for token_id, token in added.items() if token.content[0] + token.content[-1] == "<>")
-        self.control_ids = self.special_ids.union(tags)
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_chars = len(self.decode(self._anchor))
@@ -187,7 +183,7 @@ class Tokenizer:
         if len(text) <= SLICE_CHARS:
             return False
         starts = range(0, len(text), SLICE_CHARS)
-        counts = (len(self.encode(text[start : start + SLICE_CHARS], False)) - CUT_TOKENS for start in starts)
+        counts = (len(self.encode(text[start : start + SLICE_CHARS], False)) - SLICE_ERROR_TOKENS for start in starts)
         return any(total > limit for total in accumulate(counts))
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -200,18 +196,18 @@ class Tokenizer:
         """Return what the token adds to a text that has already begun. That may be a part of a character."""
         found = self._bytes.get(token_id)
         if found is None:
-            found = self._bytes[token_id] = self._spell(token_id)
+            found = self._bytes[token_id] = self._decode_bytes(token_id)
         return found
 
     def token_text(self, token_id: int) -> str:
         """Return the token's name for a list of logprobs. A part of a character is written as OpenAI writes it."""
-        spelled = self.token_bytes(token_id)
+        token_bytes = self.token_bytes(token_id)
         try:
-            return spelled.decode()
+            return token_bytes.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
-    def _spell(self, token_id: int) -> bytes:
+    def _decode_bytes(self, token_id: int) -> bytes:
         # Some decoders drop the space that opens a text, so another token goes first.
         text = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)[self._anchor_chars :]
         if "\ufffd" in text and (entry := self._backend.id_to_token(token_id)):

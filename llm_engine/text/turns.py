@@ -1,4 +1,4 @@
-"""This module fits the order of a conversation's turns to a chat template, for every API.
+"""Rewrites that fit the order of a conversation's turns to a chat template, for every API.
 
 Each rule has a few small chats and a rewrite. A template that refuses one of the chats, or leaves a turn out, gets the
 rewrite; any other gets its turns as they came. Rewrites keep what they can of the start of a conversation, so that a
@@ -31,7 +31,7 @@ def result_as_user(result: Turn) -> Turn:
 
 def with_results_after_calls(messages: Messages) -> Messages:
     """Move each result up to the turn that called for it. One whose call is gone becomes the user's."""
-    groups: list[Messages] = []  # Each is a turn and its results.
+    groups: list[Messages] = []  # each a turn and its results
     group_of_call: dict[str, Messages] = {}
     for message in messages:
         if message["role"] != "tool":
@@ -111,12 +111,12 @@ def with_text_in_answer(messages: Messages) -> Messages:
     """Move the text of turns with calls into the answer that follows them, once there is one."""
     turns = list(messages)
     waiting: list[int] = []
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if "tool_calls" in message:
-            waiting.append(place)
+            waiting.append(index)
         elif message["role"] == "assistant":
-            texts = [messages[each]["content"] for each in (*waiting, place)]
-            turns[place] = message | {"content": TURN_SEPARATOR.join(filter(None, texts))}
+            texts = [messages[each]["content"] for each in (*waiting, index)]
+            turns[index] = message | {"content": TURN_SEPARATOR.join(filter(None, texts))}
             for each in waiting:
                 turns[each] = messages[each] | {"content": ""}
             waiting.clear()
@@ -139,7 +139,7 @@ def with_alternating_roles(messages: Messages) -> Messages:
 def with_system_in_last_user(messages: Messages) -> Messages:
     """Put the system prompt into the user's last turn, as some templates do only if that turn is the final one."""
     count = count_leading_system(messages)
-    users = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not users or users[-1] == len(messages) - 1:
         return messages
     last = users[-1]
@@ -188,18 +188,18 @@ class TurnFitter:
 
     def _shows(self, chat: str) -> bool:
         """Tell whether the template writes every turn of one of the rules' chats, in order."""
-        words = [(kind, "" if kind == "empty" else f"turn{place}text") for place, kind in enumerate(chat.split())]
-        prompt = self._render([_probe_turn(kind, word) for kind, word in words])
-        places = [prompt.find(word) for _, word in words if word]
-        return -1 not in places and places == sorted(places)
+        texts = [(kind, "" if kind == "empty" else f"turn{index}text") for index, kind in enumerate(chat.split())]
+        prompt = self._render([_probe_turn(kind, text) for kind, text in texts])
+        offsets = [prompt.find(text) for _, text in texts if text]
+        return -1 not in offsets and offsets == sorted(offsets)
 
 
-def _probe_turn(kind: str, word: str) -> Turn:
+def _probe_turn(kind: str, text: str) -> Turn:
     call_id = "probecall"  # Mistral's templates need nine characters.
     if kind == "tool":
-        return {"role": "tool", "tool_call_id": call_id, "content": word}
+        return {"role": "tool", "tool_call_id": call_id, "content": text}
     if kind in ("call", "text+call"):
-        content, value = ("", word) if kind == "call" else (word, "value")
+        content, value = ("", text) if kind == "call" else (text, "value")
         call = {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
         return {"role": "assistant", "content": content, "tool_calls": [call]}
-    return {"role": "assistant" if kind == "empty" else kind, "content": word}
+    return {"role": "assistant" if kind == "empty" else kind, "content": text}

@@ -1,4 +1,4 @@
-"""These bounds narrow a grammar's mask where a grammar cannot count: the tokens of reasoning, and a number's digits.
+"""Bounds narrow a grammar's mask where a grammar cannot count: the tokens of reasoning, and a number's digits.
 
 Each follows from a sample's tokens alone, so a sample that moves to another worker gets the same masks.
 """
@@ -23,13 +23,13 @@ Allowed = NDArray[np.uint8]  # [vocab], 1 for a token that may come next
 
 
 class NumberBound:
-    """This bound ends a JSON number's run of digits once it is long enough, if the grammar lets it end."""
+    """Ends a JSON number's run of digits once it is long enough, if the grammar lets it end."""
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer, self._tail = tokenizer, b""
 
-    def advance(self, spelled: bytes) -> None:
-        self._tail = (self._tail + spelled)[-MAX_DIGITS:]
+    def advance(self, token_bytes: bytes) -> None:
+        self._tail = (self._tail + token_bytes)[-MAX_DIGITS:]
 
     def narrow(self, allowed: Allowed) -> None:
         # A quote may follow the digits of a string or of free text, and never those of a number.
@@ -41,31 +41,32 @@ class NumberBound:
 
 
 class ThinkingBound:
-    """This bound allows only the tokens of the reasoning's closer, once the reasoning has used its budget."""
+    """Allows only the tokens of the reasoning's closer, once the reasoning has used its budget."""
 
     def __init__(self, budget: ThinkingBudget) -> None:
         self._budget, self._parser = budget, budget.reasoning.parser()
-        self._used = self._forced = 0
+        self._num_thought = self._num_forced = 0  # tokens of the reasoning, and of its closer
 
-    def advance(self, token_id: int, spelled: bytes) -> None:
+    def advance(self, token_id: int, token_bytes: bytes) -> None:
         if self._parser.thinking:
-            closing = self._used >= self._budget.tokens and token_id == self._next_of_closer
-            self._used, self._forced = self._used + 1, self._forced + 1 if closing else 0
-        self._parser.parse(spelled.decode(errors="replace"), last=False)
+            closing = self._num_thought >= self._budget.tokens and token_id == self._next_closer_id
+            self._num_thought += 1
+            self._num_forced = self._num_forced + 1 if closing else 0
+        self._parser.parse(token_bytes.decode(errors="replace"), last=False)
 
     @property
-    def _next_of_closer(self) -> int:
-        return self._budget.closer_ids[self._forced % len(self._budget.closer_ids)]
+    def _next_closer_id(self) -> int:
+        return self._budget.closer_ids[self._num_forced % len(self._budget.closer_ids)]
 
     def narrow(self, allowed: Allowed) -> None:
         # The grammar bars the closer only within a character, which the model may then finish.
-        if self._parser.thinking and self._used >= self._budget.tokens and allowed[self._next_of_closer]:
+        if self._parser.thinking and self._num_thought >= self._budget.tokens and allowed[self._next_closer_id]:
             allowed[:] = 0
-            allowed[self._next_of_closer] = 1
+            allowed[self._next_closer_id] = 1
 
 
 class Bounds:
-    """These are the bounds that a grammar asks for, as one sample's tokens have left them."""
+    """The bounds that a grammar asks for, in the state that one sample's tokens have left them in."""
 
     def __init__(self, grammar: Grammar, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -73,11 +74,11 @@ class Bounds:
         self._thinking = ThinkingBound(grammar.thinking) if grammar.thinking else None
 
     def advance(self, token_id: int) -> None:
-        spelled = self._tokenizer.decode_bytes([token_id])
+        token_bytes = self._tokenizer.decode_bytes([token_id])
         if self._numbers:
-            self._numbers.advance(spelled)
+            self._numbers.advance(token_bytes)
         if self._thinking:
-            self._thinking.advance(token_id, spelled)
+            self._thinking.advance(token_id, token_bytes)
 
     def narrow(self, allowed: Allowed) -> None:
         if self._numbers:

@@ -1,16 +1,18 @@
-"""This module writes a schema, a regex, a choice or a Lark grammar in llguidance's format."""
+"""Grammars in llguidance's format, written from a schema, a regex, a choice or a Lark grammar."""
 
 import json
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.schema import relax, without_annotations
 from llm_engine.text.grammar.text_matcher import TextRules
+from llm_engine.text.limits import check_count, check_depth, too_deep
 from llm_engine.text.reasoning import Reasoning
+from llm_engine.text.request import StructuredOutputs
 
-GrammarKind = Literal["json_object", "json_schema", "regex", "choice", "lark"]
+GrammarKind = Literal["json_schema", "regex", "choice", "lark"]
 
 MAX_GRAMMAR_BYTES = 128 * 1024
 ANSWER = ""  # Among the names of tools, this stands for the answer.
@@ -20,8 +22,15 @@ ANSWER = ""  # Among the names of tools, this stands for the answer.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
 
 
+class Constraint(NamedTuple):
+    """One kind of structured output, with its schema, regex, choices or grammar."""
+
+    kind: GrammarKind
+    value: Any
+
+
 class ThinkingBudget(msgspec.Struct, frozen=True):
-    """A budget ends the reasoning with `closer_ids` once it has this many tokens."""
+    """The number of tokens after which the reasoning is ended, with `closer_ids`."""
 
     reasoning: Reasoning
     tokens: int
@@ -29,14 +38,14 @@ class ThinkingBudget(msgspec.Struct, frozen=True):
 
 
 class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
-    """This is all that decides a request's masks. It travels as the text in `Sampling.grammar`."""
+    """All that decides a request's masks. It travels as the text in `Sampling.grammar`."""
 
-    grammars: list[dict[str, Any]]  # These are in llguidance's format, and the first may refer to the others.
-    fallback: list[dict[str, Any]] | None = None  # These looser ones apply where `grammars` are too much.
+    grammars: list[dict[str, Any]]  # in llguidance's format; the first may refer to the others
+    fallback: list[dict[str, Any]] | None = None  # looser ones, for where `grammars` exceed llguidance's limits
     bounds_numbers: bool = False
     thinking: ThinkingBudget | None = None
     text: TextRules | None = None
-    last_resort: list[dict[str, Any]] | None = None  # These take any JSON, and apply if `fallback` is too much as well.
+    last_resort: list[dict[str, Any]] | None = None  # ones that take any JSON, for where `fallback` exceeds them too
     schemas: dict[str, dict[str, Any]] = {}  # Finished JSON is checked against these, by its tool's name or `ANSWER`.
 
     @classmethod
@@ -55,6 +64,26 @@ class Grammar(msgspec.Struct, frozen=True, omit_defaults=True):
         return _encode_json(msgspec.to_builtins(self))
 
 
+def requested_constraint(wanted: StructuredOutputs | None) -> Constraint | None:
+    """Return the one constraint that `wanted` sets, or refuse it if it sets none or several."""
+    if wanted is None:
+        return None
+    schema = _parse_schema(wanted.json) if isinstance(wanted.json, str) else wanted.json
+    check_depth(schema, "schema")
+    constraints = (
+        Constraint("json_schema", schema),
+        Constraint("json_schema", {"type": "object"} if wanted.json_object else None),
+        Constraint("regex", wanted.regex),
+        Constraint("choice", wanted.choice),
+        Constraint("lark", wanted.grammar),
+    )
+    given = [constraint for constraint in constraints if constraint.value is not None]
+    if len(given) != 1:
+        message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar"
+        raise RequestError("invalid_request", message, "structured_outputs")
+    return given[0]
+
+
 def build_grammar(kind: GrammarKind, value: Any) -> str:
     """Return a grammar. `value` is a schema or its text, a regex, a list of strings or a Lark grammar."""
     part, loose = grammar_part(kind, value), grammar_part(kind, value, loose=True)
@@ -68,21 +97,19 @@ def build_grammar(kind: GrammarKind, value: Any) -> str:
 def whole_schema(schema: Any) -> dict[str, Any]:
     """Return a schema as `Grammar.schemas` holds it."""
     whole: dict[str, Any] = without_annotations(_as_object(schema))
-    _check_text("json_schema", whole)
+    _check_size("json_schema", whole)
     return whole
 
 
 def loosest_schema(schema: Any) -> dict[str, Any]:
     """Return the schema of any JSON that has this one's type. A schema over the size limit is refused even so."""
-    _check_text("json_schema", schema)
+    _check_size("json_schema", schema)
     return {key: value for key, value in _as_object(schema).items() if key == "type"}
 
 
 def grammar_part(kind: GrammarKind, value: Any, loose: bool = False) -> dict[str, Any]:
     """Return one of llguidance's grammars. `loose` is as in `schema.relax`."""
-    if kind == "json_object":
-        kind, value = "json_schema", {"type": "object"}
-    _check_text(kind, value)
+    _check_size(kind, value)
     if kind == "json_schema":
         return {"json_schema": _enforceable(value, loose)}
     if kind == "choice":
@@ -102,11 +129,21 @@ def grammar_part(kind: GrammarKind, value: Any, loose: bool = False) -> dict[str
 def json_rule(schema: Any, loose: bool = False) -> str:
     """Return the body of a Lark rule that holds JSON to `schema` as strictly as a `json_schema` grammar does."""
     schema = _enforceable(schema, loose)
-    _check_text("json_schema", schema)
+    _check_size("json_schema", schema)
     return "%json " + _encode_json(schema)
 
 
-def _check_text(kind: GrammarKind, value: Any) -> None:
+def _parse_schema(text: str) -> Any:
+    check_count(len(text), MAX_GRAMMAR_BYTES, "characters", "structured_outputs")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise too_deep("schema") from None
+    except ValueError as error:
+        raise RequestError("invalid_request", f"the schema is not JSON: {error}", "structured_outputs") from None
+
+
+def _check_size(kind: GrammarKind, value: Any) -> None:
     try:
         size_bytes = len(_encode_json(value).encode())
     except (ValueError, TypeError, RecursionError) as error:

@@ -8,16 +8,9 @@ import msgspec
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.grammar import connection
 from llm_engine.text.grammar.build import Grammar
-from llm_engine.text.grammar.connection import (
-    MAX_ATTEMPTS,
-    Answer,
-    Check,
-    GrammarProcess,
-    GrammarServer,
-    Validate,
-    server_stopped,
-)
+from llm_engine.text.grammar.connection import Check, GrammarProcess, GrammarReply, GrammarServer, Validate
 from llm_engine.text.grammar.schema import note_relaxed
 from llm_engine.text.result import Finished
 
@@ -29,7 +22,7 @@ TOO_SLOW = f"the answer is nested too deeply or takes over {FULL_CPU_S:g} s to c
 
 
 class GrammarChecker:
-    """The checker is thread-safe, and its checks run side by side.
+    """A thread-safe client of the grammar server, whose checks run side by side.
 
     There are three ways to a verdict on a grammar, from the quickest to the surest. Each returns the grammar to use,
     which is a looser one if this is too slow to compile, or raises RequestError if there is none. The first two
@@ -38,43 +31,44 @@ class GrammarChecker:
 
     def __init__(self, config: EngineConfig) -> None:
         self._server = GrammarServer(config)
-        self._verdicts: OrderedDict[tuple[str, str], tuple[str, str]] = OrderedDict()  # a grammar, or else a problem
+        self._verdicts: OrderedDict[tuple[str, str], tuple[str, str]] = OrderedDict()  # (grammar to use, problem)
         self._idle: list[GrammarProcess] = []  # These have only checked answers, of which they keep nothing.
         self._lock = threading.Lock()
 
     def recall(self, grammar: str, tenant: str = "") -> str | None:
-        """Give the verdict on a grammar that was checked lately. This does not block."""
+        """Return the verdict on a grammar that was checked lately. This does not block."""
         with self._lock:
             if (tenant, grammar) not in self._verdicts:
                 return None
             self._verdicts.move_to_end((tenant, grammar))
-            return _passed(*self._verdicts[tenant, grammar])
+            return _grammar_or_raise(*self._verdicts[tenant, grammar])
 
     def check_quickly(self, grammar: str, tenant: str = "") -> str | None:
-        """Give the verdict if it takes little CPU time."""
+        """Return the verdict if it takes little CPU time."""
         if known := self.recall(grammar, tenant):
             return known
-        answer = self._ask(Check(grammar, QUICK_CPU_S, low_priority=False))
-        return self._decide(tenant, grammar, grammar, answer) if answer else None
+        reply = self._ask(Check(grammar, QUICK_CPU_S, low_priority=False))
+        return self._record_verdict(tenant, grammar, grammar, reply) if reply else None
 
     def check(self, grammar: str, tenant: str = "") -> str:
-        """Give the verdict, at a priority below the model's."""
+        """Return the verdict, which is reached at a priority below the model's."""
         if known := self.recall(grammar, tenant):
             return known
         tried = grammar
-        while not (answer := self._ask(Check(tried, FULL_CPU_S, low_priority=True))):
+        while not (reply := self._ask(Check(tried, FULL_CPU_S, low_priority=True))):
             if not (looser := Grammar.decode(tried).looser()):
-                return self._decide(tenant, grammar, tried, Answer(error=("invalid_request", TOO_COMPLEX)))
+                reply = GrammarReply(error=("invalid_request", TOO_COMPLEX))
+                break
             tried = looser.encode()
-        return self._decide(tenant, grammar, tried, answer)
+        return self._record_verdict(tenant, grammar, tried, reply)
 
     def validate_quickly(self, grammar: str, finished: Finished) -> bool:
         """Raise RequestError for JSON that does not fit its whole schema. Return False if telling would take long."""
-        return _fits(self._ask(Validate(grammar, QUICK_CPU_S, False, finished)))
+        return _was_validated(self._ask(Validate(grammar, QUICK_CPU_S, False, finished)))
 
     def validate(self, grammar: str, finished: Finished) -> None:
         """Raise RequestError for JSON that does not fit its whole schema, at a priority below the model's."""
-        if not _fits(self._ask(Validate(grammar, FULL_CPU_S, True, finished))):
+        if not _was_validated(self._ask(Validate(grammar, FULL_CPU_S, True, finished))):
             raise RequestError("grammar_failed", TOO_SLOW)
 
     def close(self) -> None:
@@ -82,10 +76,10 @@ class GrammarChecker:
         while self._idle:
             self._idle.pop().close()
 
-    def _ask(self, question: Check) -> Answer | None:
+    def _ask(self, question: Check) -> GrammarReply | None:
         """Return None if the question crashed its process or ran out of time. A process that stalls is replaced."""
         reusable = isinstance(question, Validate) and not question.low_priority
-        for _ in range(MAX_ATTEMPTS):
+        for _ in range(connection.MAX_ATTEMPTS):
             with self._lock:
                 idle = self._idle.pop() if reusable and self._idle else None
             with suppress(OSError), ExitStack() as unless_kept:
@@ -95,27 +89,27 @@ class GrammarChecker:
                 if reusable:
                     self._idle.append(process)
                     unless_kept.pop_all()
-                return msgspec.msgpack.decode(body, type=Answer)
-        raise server_stopped()
+                return msgspec.msgpack.decode(body, type=GrammarReply)
+        raise connection.server_stopped()
 
-    def _decide(self, tenant: str, grammar: str, tried: str, answer: Answer) -> str:
-        problem = answer.error[1] if answer.error else ""
-        if not problem and (answer.is_fallback or tried != grammar):
+    def _record_verdict(self, tenant: str, grammar: str, tried: str, reply: GrammarReply) -> str:
+        problem = reply.error[1] if reply.error else ""
+        if not problem and (reply.is_fallback or tried != grammar):
             note_relaxed("a pattern, a count of properties, or a schema that is too complex")
         with self._lock:
             self._verdicts[tenant, grammar] = tried, problem
             if len(self._verdicts) > REMEMBERED_VERDICTS:
                 self._verdicts.popitem(last=False)
-        return _passed(tried, problem)
+        return _grammar_or_raise(tried, problem)
 
 
-def _passed(grammar: str, problem: str) -> str:
+def _grammar_or_raise(grammar: str, problem: str) -> str:
     if problem:
         raise RequestError("invalid_request", problem)
     return grammar
 
 
-def _fits(answer: Answer | None) -> bool:
-    if answer and answer.error:
-        raise RequestError(*answer.error)
-    return answer is not None
+def _was_validated(reply: GrammarReply | None) -> bool:
+    if reply and reply.error:
+        raise RequestError(*reply.error)
+    return reply is not None

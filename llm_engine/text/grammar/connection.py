@@ -1,4 +1,8 @@
-"""This module starts the grammar server, connects to it, and defines the messages on such a connection."""
+"""The client's side of the grammar server: starting it, connecting to it, and the messages on a connection.
+
+A frame has the bytes of `worker_link`'s: its length, and then MessagePack. That code cannot serve here, since it lies
+above the engine and needs an event loop, and a check blocks on a plain socket while it watches its process.
+"""
 
 import socket
 import subprocess
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
 import msgspec
@@ -23,16 +27,16 @@ T = TypeVar("T")
 
 HEADER_BYTES = 4
 PID_BYTES = 4  # A connection begins with the id of its process, which the server sends. Nothing is asked before that.
-MAX_ATTEMPTS = 3  # So many processes may die or stall on one request.
+MAX_ATTEMPTS = 3  # A request fails once this many processes have died or stalled on it.
 WATCH_S = 0.5  # A process that owes an answer is looked at this often.
 # It is given up after this long without CPU time: the first if a signal has stopped it, and the second in any case.
 STOPPED_S, STALLED_S = 2.0, 30.0
 
 
 class Check(Struct, tag=True):
-    """This asks whether a grammar can be enforced.
+    """A question: whether a grammar can be enforced.
 
-    The connection closes without an `Answer` if the check crashes, or has used `cpu_s` seconds of CPU time.
+    The connection closes without a reply if the check crashes, or has used `cpu_s` seconds of CPU time.
     """
 
     grammar: str
@@ -41,34 +45,34 @@ class Check(Struct, tag=True):
 
 
 class Validate(Check, tag=True):
-    """This asks whether finished JSON fits the whole schema that the grammar holds for it, under the same limits."""
+    """A question: whether finished JSON fits the grammar's whole schema for it, under the same limits."""
 
     finished: Finished
 
 
 class Start(Struct, tag=True):
-    """This begins a request, in place of the connection's last one. It has no answer."""
+    """The start of a request, in place of the connection's last one. It has no reply."""
 
     grammar: str
     n: int
 
 
 class NextMask(Struct, tag=True):
-    """This asks for a sample's next mask. `token_ids` are those that the sample has gained since it last asked."""
+    """A question: a sample's next mask. `token_ids` are the sample's tokens since its last question."""
 
     sample: int
     token_ids: list[int]
 
 
 class DraftMasks(Struct, tag=True):
-    """This asks for the mask after each token of a draft. Each has an `Answer`, which is empty if there is no mask."""
+    """A question: the mask after each token of a draft. Each has a reply, which is empty if there is no mask."""
 
     sample: int
     token_ids: list[int]
 
 
-class Answer(Struct):
-    """An answer holds a mask or an error. Answers come in the order of their questions."""
+class GrammarReply(Struct):
+    """A mask, a verdict or an error. Replies come in the order of their questions."""
 
     mask: bytes = b""
     error: tuple[ErrorCode, str] | None = None
@@ -82,21 +86,14 @@ def encode_frame(message: Struct) -> bytes:
     return len(body).to_bytes(HEADER_BYTES) + body
 
 
-def read_frame(stream: BinaryIO) -> bytes:
-    """Return the body of the next frame, or no bytes if the connection has closed."""
-    size = int.from_bytes(stream.read(HEADER_BYTES))
-    body = stream.read(size)
-    return body if len(body) == size else b""
-
-
 def server_stopped() -> RequestError:
     return RequestError("internal_error", "the grammar's process stopped; send the request again")
 
 
 class GrammarProcess:
-    """This is the connection to one process of the grammar server, and the watch on that process.
+    """The connection to one process of the grammar server, which it watches for stalls.
 
-    Until the server has forked it, the watch is on the server.
+    Until the server has forked that process, the server is watched instead.
     """
 
     def __init__(self, connection: socket.socket, server: psutil.Process, stop_server: Callable[[], None]) -> None:
@@ -122,7 +119,8 @@ class GrammarProcess:
             cpu_s = sum(watched.cpu_times()[:2])
             if self._progress is None or self._progress[0] != cpu_s:
                 self._progress = cpu_s, now
-            if now - self._progress[1] >= (STOPPED_S if watched.status() == psutil.STATUS_STOPPED else STALLED_S):
+            limit_s = STOPPED_S if watched.status() == psutil.STATUS_STOPPED else STALLED_S
+            if now - self._progress[1] >= limit_s:
                 if not self._fork:
                     self._stop_server()
                 self.kill()
@@ -130,7 +128,7 @@ class GrammarProcess:
         return False
 
     def ask(self, question: Check) -> bytes:
-        """Wait for the answer's body, which is empty if the question ends the process. Any other loss is an OSError."""
+        """Wait for the reply's body, which is empty if the question ends the process. Any other loss is an OSError."""
         self.socket.settimeout(WATCH_S)
         self.answered()
         if not self._fork:
@@ -139,7 +137,8 @@ class GrammarProcess:
             self.forked(pid)
         unsent = memoryview(encode_frame(question))
         while unsent:
-            unsent = unsent[self._watching(partial(self.socket.send, unsent)) :]
+            sent_bytes = self._wait_unless_stalled(partial(self.socket.send, unsent))
+            unsent = unsent[sent_bytes:]
         return self._read(int.from_bytes(self._read(HEADER_BYTES)))
 
     def kill(self) -> None:
@@ -155,15 +154,15 @@ class GrammarProcess:
         self.socket.close()
 
     def _read(self, size: int) -> bytes:
-        """Return so many bytes, or none if the connection closes first."""
+        """Return `size` bytes, or none if the connection closes first."""
         data = b""
         while len(data) < size:
-            if not (piece := self._watching(partial(self.socket.recv, size - len(data)))):
+            if not (piece := self._wait_unless_stalled(partial(self.socket.recv, size - len(data)))):
                 return b""
             data += piece
         return data
 
-    def _watching(self, wait: Callable[[], T]) -> T:
+    def _wait_unless_stalled(self, wait: Callable[[], T]) -> T:
         while True:
             try:
                 return wait()
@@ -173,7 +172,7 @@ class GrammarProcess:
 
 
 class GrammarServer:
-    """This is a thread-safe handle on the grammar server, which forks a process for each connection.
+    """A thread-safe handle on the grammar server, which forks a process for each connection.
 
     The server starts with the first connection, and again if it has died or stalled. It ends with `close` or with this
     process.
@@ -233,7 +232,8 @@ class GrammarServer:
 
     def _stop(self) -> None:
         if self._running:
-            (process, control), self._running = self._running, None
+            process, control = self._running
+            self._running = None
             control.close()
             with suppress(psutil.NoSuchProcess):
                 process.kill()

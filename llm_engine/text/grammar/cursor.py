@@ -1,8 +1,8 @@
-"""A cursor follows one sample through the strictest form of its grammar that is not too much for llguidance.
+"""A cursor follows one sample through the strictest form of its grammar that stays within llguidance's limits.
 
 The form must follow from the tokens alone, or a request would get other tokens on another route. But all copies of a
-matcher share one lexer, whose work depends on what it has done before, and which one excess breaks for them all. So
-the shared lexer only ever gives masks, under a low limit. Whether a form is too much is decided by a lexer of the
+matcher share one lexer, whose work depends on what it has done before, and which breaks for all at a limit. So
+the shared lexer only ever gives masks, under a low limit. Whether a form exceeds them is decided by a lexer of the
 sample's own, which goes through its tokens from the start.
 """
 
@@ -28,14 +28,14 @@ OVER_A_LIMIT = re.compile("Too many items|Current row has|lexer error")
 
 
 class SampleLimits(NamedTuple):
-    """One sample may use this much. Nothing is counted in time, so a grammar does the same on any host."""
+    """What one sample may use. Nothing is counted in time, so a grammar does the same on any host."""
 
     items: int  # the parser's Earley items, for each token
     lexer_states: int
 
 
-class Compiled:
-    """This is one form of a grammar. Its matchers are in error if it does not compile."""
+class CompiledGrammar:
+    """One form of a grammar. Its matchers are in error if it does not compile."""
 
     def __init__(self, grammar: Grammar, tokenizer: LLTokenizer, limits: SampleLimits) -> None:
         self.grammar, self.tokenizer, self._limits = grammar, tokenizer, limits
@@ -43,8 +43,8 @@ class Compiled:
         self._shared: LLMatcher | TextMatcher | None = None
 
     @cached_property
-    def looser(self) -> Compiled | None:
-        return Compiled(self.looser_grammar, self.tokenizer, self._limits) if self.looser_grammar else None
+    def looser(self) -> CompiledGrammar | None:
+        return CompiledGrammar(self.looser_grammar, self.tokenizer, self._limits) if self.looser_grammar else None
 
     def shared_matcher(self) -> LLMatcher | TextMatcher:
         self._shared = self._shared or self._compile(SHARED_LEXER_FUEL)
@@ -69,24 +69,26 @@ class Compiled:
 
 
 class Cursor:
-    """This is where one sample stands in its grammar. Its `matcher` is in error once it cannot go on."""
+    """Where one sample stands in its grammar. Its `matcher` is in error once it cannot go on."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledGrammar) -> None:
         self.matcher, self.bounds = compiled.shared_matcher(), Bounds(compiled.grammar, compiled.tokenizer)
-        self._compiled, self._has_own_lexer, self._is_draft = compiled, False, False
+        self._compiled = compiled
+        self._has_own_lexer = self._is_draft = False
         self._token_ids: list[int] = []
         self._position = 0  # The matcher has consumed this many of them.
         self._form_start = 0  # This form has applied from this position on.
-        self._unmasked = 0  # This is the first position whose mask the matcher has not computed.
+        self._first_unmasked = 0  # the first position whose mask the matcher has not computed
 
     def for_draft(self) -> Cursor | None:
         """Return a copy that only tries tokens. There is none beside a sample's own lexer, which it would change."""
         if self._has_own_lexer:
             return None
-        twin, tokenizer = copy.copy(self), self._compiled.tokenizer
-        twin.matcher, twin.bounds = self.matcher.deep_copy(), copy.deepcopy(self.bounds, {id(tokenizer): tokenizer})
-        twin._token_ids, twin._is_draft = self._token_ids.copy(), True
-        return twin
+        clone, tokenizer = copy.copy(self), self._compiled.tokenizer
+        clone.matcher = self.matcher.deep_copy()
+        clone.bounds = copy.deepcopy(self.bounds, {id(tokenizer): tokenizer})  # The tokenizer stays shared.
+        clone._token_ids, clone._is_draft = self._token_ids.copy(), True
+        return clone
 
     def advance(self, token_ids: Sequence[int]) -> bytes:
         """Consume tokens, and return llguidance's mask for the next one."""
@@ -100,13 +102,13 @@ class Cursor:
 
     def _catch_up(self) -> bytes:
         for token_id in self._token_ids[self._position :]:
-            # A mask that nobody asks for may be the one that is too much, and would have been on another route.
-            if self._compiled.looser_grammar and self._position >= self._unmasked:
+            # A mask that nobody asks for may be the one that exceeds a limit, as it would have on another route.
+            if self._compiled.looser_grammar and self._position >= self._first_unmasked:
                 self.matcher.compute_bitmask()
             if not self.matcher.consume_token(token_id):
                 return b""
             self._position += 1
-        self._unmasked = self._position + 1
+        self._first_unmasked = self._position + 1
         return self.matcher.compute_bitmask()
 
     def _start_over(self) -> bool:
@@ -123,5 +125,5 @@ class Cursor:
             self.matcher, self._has_own_lexer = looser.shared_matcher(), False
         else:
             return False
-        self._position, self._unmasked = 0, self._form_start
+        self._position, self._first_unmasked = 0, self._form_start
         return True

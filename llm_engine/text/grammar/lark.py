@@ -1,4 +1,4 @@
-"""This builder writes a grammar in llguidance's Lark dialect, from text, markers and JSON schemas.
+"""A builder of grammars in llguidance's Lark dialect, from text, markers and JSON schemas.
 
 The lexer is greedy and never goes back. So text that must end at a marker is a lazy lexeme, which wins as soon as it
 matches. A marker is written as its text, even if it is a token of its own: `TextMatcher` spells such tokens out.
@@ -29,7 +29,7 @@ def regex(pattern: str) -> str:
 
 
 class Ending(NamedTuple):
-    """These are the expressions that may follow a member of a set."""
+    """The expressions that may follow a member of a set."""
 
     more: str  # before another member
     last: str  # after the last member
@@ -39,15 +39,15 @@ class Ending(NamedTuple):
 
 
 class Member(NamedTuple):
-    """This is one member of a set, such as a key with its value."""
+    """One member of a set, such as a key with its value."""
 
-    written: str
+    expression: str
     ending: Ending
     required: bool = False
 
 
 class Lark:
-    """Each method returns an expression, and adds the rules that it needs. `loose` is as in `schema.relax`."""
+    """A grammar being built. Each method adds rules and returns an expression. `loose` is as in `schema.relax`."""
 
     def __init__(self, loose: bool) -> None:
         self.loose = loose
@@ -114,24 +114,24 @@ class Lark:
             return f"{name}::0x0"
         ordered = sorted(members, key=lambda member: not member.required)
         counted, uncounted = ordered[:_PARAMETER_BITS], [*ordered[_PARAMETER_BITS:], *filter(None, [other])]
-        required = sum(member.required for member in counted)
-        is_complete, is_full = f"is_ones([0:{required}])", f"is_ones([0:{len(counted)}])"
+        num_required = sum(member.required for member in counted)
+        is_complete, is_full = f"is_ones([0:{num_required}])", f"is_ones([0:{len(counted)}])"
         endings = dict.fromkeys(member.ending for member in [*counted, *uncounted])
-        after = {ending: f"{name}_{place}" for place, ending in enumerate(endings)}
+        after = {ending: f"{name}_{index}" for index, ending in enumerate(endings)}
         choices = [
-            f"{member.written} {after[member.ending]}::set_bit({bit}) %if bit_clear({bit})"
+            f"{member.expression} {after[member.ending]}::set_bit({bit}) %if bit_clear({bit})"
             for bit, member in enumerate(counted)
         ]
-        choices += [f"{member.written} {after[member.ending]}::_" for member in uncounted]
+        choices += [f"{member.expression} {after[member.ending]}::_" for member in uncounted]
         self.define(f"{name}::_", " | ".join(choices))
         for ending, rule in after.items():
             choices = [
                 f"{ending.more} {name}::_" + ("" if uncounted else f" %if not({is_full})"),
-                ending.last + (f" %if {is_complete}" if required else ""),
+                ending.last + (f" %if {is_complete}" if num_required else ""),
             ]
             if ending.surplus and not uncounted:
                 choices.append(f"{ending.more} {ending.surplus} {rule}::_ %if {is_full}")
-            if ending.early and required:
+            if ending.early and num_required:
                 choices.append(f"{ending.last} {ending.early} {name}::_ %if not({is_complete})")
             self.define(f"{rule}::_", " | ".join(filter(None, [*choices, ending.escape])))
         return f"{name}::0x0"

@@ -1,4 +1,4 @@
-"""This module compiles grammars and computes their token masks. It imports llguidance when it first needs it."""
+"""Compiled grammars and their token masks. llguidance is imported when it is first needed."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.bounds import Allowed
 from llm_engine.text.grammar.build import Grammar
-from llm_engine.text.grammar.cursor import OVER_A_LIMIT, Compiled, Cursor, SampleLimits
+from llm_engine.text.grammar.cursor import OVER_A_LIMIT, CompiledGrammar, Cursor, SampleLimits
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 CACHED_GRAMMARS = 32
-REQUEST_ITEMS = 400_000  # The samples of a request share these for each token.
+REQUEST_ITEMS = 400_000  # Earley items for each token, which the samples of a request share
 SAMPLE_ITEMS = 50_000  # One sample may use no more than this, which is llguidance's default.
-REQUEST_LEXER_STATES = 250_000  # They share these too, of which each takes a kilobyte or two.
+REQUEST_LEXER_STATES = 250_000  # The samples share these too. Each state takes a kilobyte or two.
 MIN_LEXER_STATES = 20_000
 DRAFT_CPU_S = 0.01  # The masks of one draft end here, so that a slow grammar's next mask is not held up.
 
 
 class GrammarCompiler:
-    """The compiler keeps the model's vocabulary in llguidance's form, and the grammars that were last used."""
+    """The model's vocabulary in llguidance's form, and a cache of the grammars that were last used."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -49,9 +49,9 @@ class GrammarCompiler:
         except ValueError as error:
             raise RequestError("invalid_request", f"this model cannot follow a grammar: {error}") from None
 
-    def _compile(self, text: str, limits: SampleLimits) -> tuple[Compiled, bool]:
+    def _compile(self, text: str, limits: SampleLimits) -> tuple[CompiledGrammar, bool]:
         """Return the strictest form of a grammar that compiles, and whether that is a looser one."""
-        first = compiled = Compiled(Grammar.decode(text), self.tokenizer, limits)
+        first = compiled = CompiledGrammar(Grammar.decode(text), self.tokenizer, limits)
         while cause := compiled.shared_matcher().get_error():
             # Any JSON is no remedy for a schema that nothing can satisfy.
             if ("Unsatisfiable" in cause and not compiled.grammar.fallback) or not compiled.looser:
@@ -62,7 +62,7 @@ class GrammarCompiler:
 
 
 class GrammarMatcher:
-    """A matcher follows the `n` samples of one request through its grammar. Its methods raise RequestError."""
+    """Follows the `n` samples of one request through its grammar. Its methods raise RequestError."""
 
     def __init__(self, compiler: GrammarCompiler, grammar: str, n: int = 1) -> None:
         self._config = compiler.config
@@ -70,7 +70,7 @@ class GrammarMatcher:
         self._compiled, self.is_fallback = compiler.compile(grammar, limits)
         self._samples: dict[int, Cursor] = {}
         self._only_tokens: dict[int, int | None] = {}  # for each sample: the token that its last mask allowed alone
-        self.positions = [0] * n  # This is the number of tokens that each sample has consumed.
+        self.positions = [0] * n  # the number of tokens that each sample has consumed
 
     def next_mask(self, sample: int, token_ids: Sequence[int]) -> bytes:
         """Consume a sample's new tokens, and return one bit for each token of the vocabulary, lowest bit first.

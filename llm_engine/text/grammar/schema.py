@@ -1,4 +1,4 @@
-"""This module relaxes a JSON schema to what a grammar can enforce, and tells what its properties take."""
+"""JSON schemas: relaxing one to what a grammar can enforce, and finding what values its properties take."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from urllib.parse import unquote
 logger = logging.getLogger("clusterctl.grammar")
 
 LARK_KEYWORD = "x-lark"
-"""This keyword of ours gives the Lark grammars of an object's string properties. It is checked, and never shown."""
+"""Our own keyword for the Lark grammars of an object's string properties. It is checked, and never shown."""
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "x-guidance"}
 _UNENFORCED = {
@@ -107,10 +107,10 @@ def _without_look_around(pattern: str) -> str:
     """Return a regex without its look-ahead, look-behind and word boundaries, so that it matches no less."""
     kept, depth = [], 0
     for part in _REGEX_PARTS.findall(pattern):
-        if depth:
-            depth += part.startswith("(") - (part == ")")
+        if depth:  # within a look-around
+            depth += 1 if part.startswith("(") else -1 if part == ")" else 0
         elif part.startswith("(?") or part in (r"\b", r"\B"):
-            depth = int(part.startswith("("))
+            depth = 1 if part.startswith("(") else 0
             note_relaxed("look-around in a pattern")
         else:
             kept.append(part)
@@ -118,19 +118,19 @@ def _without_look_around(pattern: str) -> str:
 
 
 class Property(NamedTuple):
-    """This is one property of an object's schema."""
+    """One property of an object's schema."""
 
     alternatives: list[dict[str, Any]]  # A value fits one of these, which have no `$ref` or `anyOf` at their top.
 
     @property
     def listed_values(self) -> list[Any] | None:
-        """These are all the values that it takes, if its schema lists them."""
+        """All the values that it takes, if its schema lists them."""
         lists = [_listed(each) for each in self.alternatives]
         return None if None in lists else [value for values in lists for value in values or ()]
 
     @property
     def types(self) -> set[str] | None:
-        """These are the JSON types that it takes, or None if it takes any or names one that JSON lacks."""
+        """The JSON types that it takes, or None if it takes any or names one that JSON lacks."""
         types: set[str] = set()
         for each in self.alternatives:
             if (values := _listed(each)) is not None:
@@ -191,6 +191,6 @@ def _resolved(reference: str, root: dict[str, Any]) -> Any:
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(target, list):
-            target = {str(place): each for place, each in enumerate(target)}
+            target = {str(index): each for index, each in enumerate(target)}
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target

@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import msgspec
@@ -24,19 +25,10 @@ import numpy as np
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.grammar import connection as wire
 from llm_engine.text.grammar import validation
 from llm_engine.text.grammar.build import Grammar
-from llm_engine.text.grammar.connection import (
-    PID_BYTES,
-    Answer,
-    Check,
-    DraftMasks,
-    NextMask,
-    Start,
-    Validate,
-    encode_frame,
-    read_frame,
-)
+from llm_engine.text.grammar.connection import Check, DraftMasks, GrammarReply, NextMask, Start, Validate
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 
 CHECKED_TOKENS = 8
@@ -66,7 +58,7 @@ def main() -> None:
                 control.close()
                 _run_fork(compiler, connection)
             with contextlib.suppress(ConnectionError):
-                connection.sendall(pid.to_bytes(PID_BYTES))
+                connection.sendall(pid.to_bytes(wire.PID_BYTES))
 
 
 def _run_fork(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
@@ -83,10 +75,10 @@ def _run_fork(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
 
 def _serve(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
     try:
-        stream, decode = connection.makefile("rb"), msgspec.msgpack.Decoder(Question).decode
-        for answer in answers(compiler, map(decode, iter(lambda: read_frame(stream), b""))):
-            connection.sendall(encode_frame(answer))
-    except ConnectionError:
+        frames = iter(Connection(os.dup(connection.fileno())).recv_bytes, None)
+        for reply in replies(compiler, map(msgspec.msgpack.Decoder(Question).decode, frames)):
+            connection.sendall(wire.encode_frame(reply))
+    except (EOFError, OSError):  # The other end has hung up.
         pass
     except BaseException:
         traceback.print_exc()
@@ -94,7 +86,7 @@ def _serve(compiler: GrammarCompiler, connection: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator[Answer]:
+def replies(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator[GrammarReply]:
     """Answer the messages of one connection, in order."""
     matcher: GrammarMatcher | None = None
     low_priority, credit_s = False, 0.0
@@ -107,7 +99,7 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator
             elif isinstance(message, DraftMasks):
                 masks = matcher.draft_masks(message.sample, message.token_ids) if matcher else iter(())
                 for _ in message.token_ids:
-                    yield Answer(next(masks, b""), low_priority=low_priority)
+                    yield GrammarReply(next(masks, b""), low_priority=low_priority)
             else:
                 matcher = matcher or GrammarMatcher(compiler, start.grammar, start.n)
                 started_s = time.thread_time()
@@ -117,12 +109,12 @@ def answers(compiler: GrammarCompiler, messages: Iterator[Question]) -> Iterator
                 if credit_s < 0 and not low_priority:
                     low_priority = True
                     os.nice(LOW_PRIORITY)
-                yield Answer(mask, low_priority=low_priority, forced=matcher.forced_tokens(message.sample))
+                yield GrammarReply(mask, low_priority=low_priority, forced=matcher.forced_tokens(message.sample))
         except RequestError as error:
-            yield Answer(error=(error.code, error.message), low_priority=low_priority)
+            yield GrammarReply(error=(error.code, error.message), low_priority=low_priority)
 
 
-def _within_limits(compiler: GrammarCompiler, check: Check) -> Answer:
+def _within_limits(compiler: GrammarCompiler, check: Check) -> GrammarReply:
     """Run a check with a small stack and a timer."""
     if check.low_priority:
         os.nice(LOW_PRIORITY)
@@ -135,20 +127,21 @@ def _within_limits(compiler: GrammarCompiler, check: Check) -> Answer:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _check(compiler: GrammarCompiler, check: Check) -> Answer:
+def _check(compiler: GrammarCompiler, check: Check) -> GrammarReply:
     """Raise RequestError for a bad grammar, or for JSON that does not fit its schema."""
     schemas = Grammar.decode(check.grammar).schemas
     if isinstance(check, Validate):
         validation.validate(check.finished, schemas[check.finished.tool])
-        return Answer()
+        return GrammarReply()
     for tool, schema in schemas.items():
         validation.validator(tool, schema)
-    return Answer(is_fallback=_walk(compiler, check.grammar))
+    return GrammarReply(is_fallback=_try_first_tokens(compiler, check.grammar))
 
 
-def _walk(compiler: GrammarCompiler, grammar: str) -> bool:
-    """Go a few tokens into the grammar, because much of the compiling is put off until a mask needs it."""
-    matcher, choose, token_ids = GrammarMatcher(compiler, grammar), random.Random(0).choice, list[int]()
+def _try_first_tokens(compiler: GrammarCompiler, grammar: str) -> bool:
+    """Compute a few masks, since much compiling waits for one, and tell whether a looser form is in use."""
+    matcher, choose = GrammarMatcher(compiler, grammar), random.Random(0).choice
+    token_ids: list[int] = []
     for _ in range(CHECKED_TOKENS):
         allowed = np.unpackbits(np.frombuffer(matcher.next_mask(0, token_ids), np.uint8), bitorder="little")
         token_ids = [int(choose(allowed.nonzero()[0].tolist()))]

@@ -1,4 +1,4 @@
-"""This matcher holds a chat's output to its grammar as the parsers will read it: as text, in which prose is free.
+"""A matcher that holds a chat's output to its grammar as the parsers will read it: as text, in which prose is free.
 
 It does two things that llguidance cannot. A control token, such as `<tool_call>`, matches as its text, so a value may
 hold one. And the grammar of a call applies only from where a whole opening stands outside quoted code.
@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.text.openings import OpeningScanner
 from llm_engine.text.reasoning import Reasoning
+from llm_engine.text.scanners import OpeningScanner
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,7 +26,7 @@ _NEEDS_ESCAPE = re.compile(r"""["'\\\x00-\x1f]""")
 
 
 class Prose(msgspec.Struct, frozen=True):
-    """The answer is free text, and the grammar is that of the calls which these regexes find in it."""
+    """The regexes that find calls in an answer of free text. The grammar applies only to those calls."""
 
     opening: str
     opening_at_start: str
@@ -34,7 +34,7 @@ class Prose(msgspec.Struct, frozen=True):
 
 
 class TextRules(msgspec.Struct, frozen=True):
-    """This says how the text of an output is divided between the grammar and prose."""
+    """How the text of an output is divided between the grammar and prose."""
 
     markers: tuple[str, ...]
     reasoning: Reasoning | None
@@ -43,7 +43,7 @@ class TextRules(msgspec.Struct, frozen=True):
 
 
 class _ControlTokens(NamedTuple):
-    """These are the tokens that no text of a grammar matches, without the end tokens."""
+    """The tokens that no text of a grammar matches, without the end tokens."""
 
     ids: frozenset[int]
     plain_bits: NDArray[np.uint8]  # those that a quoted string takes as they are, of which there may be thousands
@@ -68,13 +68,15 @@ def _control_tokens(tokenizer: LLTokenizer) -> _ControlTokens:
 
 
 class TextMatcher:
-    """This matcher has the methods of the `LLMatcher` that it wraps. Its state follows from the tokens alone."""
+    """A wrapper with the methods of an `LLMatcher`. Its state follows from the tokens alone."""
 
     def __init__(self, start: LLMatcher, rules: TextRules, tokenizer: LLTokenizer) -> None:
         self._start, self._rules, self._tokenizer = start, rules, tokenizer
         self._control = _control_tokens(tokenizer)
         marker_ids = {token_id for marker in rules.markers for token_id in tokenizer.tokenize_str(marker)}
-        tried_alone = marker_ids & self._control.ids | (frozenset() if rules.structured else self._control.other_ids)
+        tried_alone = marker_ids & self._control.ids  # Each mask tests the text of each of these tokens.
+        if not rules.structured:
+            tried_alone |= self._control.other_ids
         self._spellings = {token_id: self._spelling(token_id) for token_id in tried_alone}
         self._reasoning = rules.reasoning.parser() if rules.reasoning else None
         self._scanner: OpeningScanner | None = None  # This looks for a call, in prose.
@@ -83,10 +85,10 @@ class TextMatcher:
             self._begin_prose(rules.prose)
 
     def deep_copy(self) -> TextMatcher:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        twin._reasoning, twin._scanner = copy.deepcopy((self._reasoning, self._scanner))
-        return twin
+        clone = copy.copy(self)
+        clone._matcher = self._matcher.deep_copy()
+        clone._reasoning, clone._scanner = copy.deepcopy((self._reasoning, self._scanner))
+        return clone
 
     def consume_token(self, token_id: int) -> bool:
         if not self._matcher.consume_tokens(self._spelling(token_id)):
@@ -113,11 +115,11 @@ class TextMatcher:
     def compute_bitmask(self) -> bytes:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         is_thinking = self._reasoning and self._reasoning.thinking
-        if (is_thinking or not self._rules.structured) and self._takes(self._control.plain_probe):
+        if (is_thinking or not self._rules.structured) and self._accepts(self._control.plain_probe):
             bits |= self._control.plain_bits
         for token_id, spelling in self._spellings.items():
-            place, bit = divmod(token_id, 8)
-            bits[place] = bits[place] & ~np.uint8(1 << bit) | self._takes(spelling) << bit
+            byte, bit = token_id // 8, np.uint8(1 << token_id % 8)
+            bits[byte] = bits[byte] | bit if self._accepts(spelling) else bits[byte] & ~bit
         return bits.tobytes()
 
     def compute_ff_tokens(self) -> list[int]:
@@ -133,7 +135,7 @@ class TextMatcher:
         return self._matcher.get_error()
 
     def _begin_prose(self, prose: Prose, end_of_call: str = "") -> None:
-        """The token that ends a call may also begin the next one."""
+        """Look for the next call. The token that ended the last one may also begin it."""
         self._set_free()
         self._scanner = OpeningScanner(prose.opening, prose.opening_at_start)
         self._scanner.scan(end_of_call[len(end_of_call.rstrip("<[; \n")) :])
@@ -161,5 +163,5 @@ class TextMatcher:
             return [token_id]
         return self._tokenizer.greedy_tokenize(self._tokenizer.decode_str([token_id]))
 
-    def _takes(self, token_ids: list[int]) -> bool:
+    def _accepts(self, token_ids: list[int]) -> bool:
         return not self._matcher.is_error() and self._matcher.validate_tokens(token_ids) == len(token_ids)

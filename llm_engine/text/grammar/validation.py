@@ -1,4 +1,4 @@
-"""This module checks a finished answer, or a call's arguments, against the whole schema.
+"""The check of a finished answer, or of a call's arguments, against the whole schema.
 
 A schema can make that take any time, so only the grammar server's processes run it.
 """
@@ -27,7 +27,7 @@ _DRAFTS = (
 )
 
 
-class _Pattern:
+class _PatternKeyword:
     """The keyword `pattern`, with regexes too that JavaScript or Python take and the standard does not."""
 
     def __init__(self, parent_schema: dict[str, Any], value: str, schema_path: list[str | int]) -> None:
@@ -42,7 +42,7 @@ class _Pattern:
             raise ValueError(f"{json.dumps(instance)} does not match {json.dumps(self._pattern)}")
 
 
-class _Lark:
+class _LarkKeyword:
     """The keyword that holds string properties to Lark grammars."""
 
     def __init__(self, parent_schema: dict[str, Any], value: dict[str, str], schema_path: list[str | int]) -> None:
@@ -56,14 +56,14 @@ class _Lark:
     def validate(self, instance: Any) -> None:
         for name, start in self._starts.items():
             if isinstance(instance, dict) and isinstance(text := instance.get(name), str):
-                matcher, spelled = start.deep_copy(), text.encode()
-                matched = len(list(takewhile(matcher.consume_token, spelled)))
-                if matched < len(spelled) or not matcher.is_accepting():
+                matcher, encoded = start.deep_copy(), text.encode()
+                matched = len(list(takewhile(matcher.consume_token, encoded)))
+                if matched < len(encoded) or not matcher.is_accepting():
                     raise ValueError(f"{name} leaves its Lark grammar at byte {matched}")
 
 
 _BYTES = LLTokenizer("byte")
-_KEYWORDS: dict[str, Any] = {"pattern": _Pattern, LARK_KEYWORD: _Lark}
+_KEYWORDS: dict[str, Any] = {"pattern": _PatternKeyword, LARK_KEYWORD: _LarkKeyword}
 
 
 def validator(tool: str, schema: dict[str, Any]) -> jsonschema_rs.Validator:

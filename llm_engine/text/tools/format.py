@@ -15,10 +15,10 @@ GAP = r"[ \n]{0,2}"  # around a call's tags
 
 
 class Openings(NamedTuple):
-    """These regexes find the beginning of a call. One that is empty finds none.
+    """The regexes that find the beginning of a call. One that is empty finds none.
 
-    An opening takes in the tool's name, so that no mention of the format is taken for a call. At the start of an
-    answer's line, where models write their calls, it stops before the name, so that the grammar mends a wrong one.
+    An opening includes the tool's name, so that no mention of the format is taken for a call. At the start of an
+    answer's line, where models write their calls, it stops before the name, so that the grammar bars a wrong one.
     """
 
     in_reasoning: str
@@ -28,9 +28,9 @@ class Openings(NamedTuple):
 
 @dataclass(frozen=True)
 class ToolFormat(ABC):
-    """The fields say what surrounds the calls. A subclass says how one call is written."""
+    """One way of writing calls. The fields say what surrounds the calls, and a subclass how one is written."""
 
-    sign: str  # A template has this format if this regex is found in its rendering of `history.probe_chat`.
+    signature: str  # A template has this format if this regex is in its rendering of `history.probe_chat`.
     opener: str = ""
     closer: str = ""
     listed: bool = False  # The calls are in square brackets, with commas between them.
@@ -44,7 +44,7 @@ class ToolFormat(ABC):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """These strings must reach the parser even if they are special tokens."""
+        """The strings that must reach the parser even if they are special tokens."""
         return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
 
     @abstractmethod
@@ -84,28 +84,29 @@ class ToolFormat(ABC):
         opener = re.escape(self.opener) + GAP
         unnamed = rf"(?<=\n){opener}{bracket}{self.before_name}|" if self.before_name else ""
         named = opener + head if self.opener else ""
-        return Openings(named, named and unnamed + named, rf"[\s;]*\K{head}" if self.bare else "")
+        bare = rf"[\s;]*\K{head}" if self.bare else ""
+        return Openings(in_reasoning=named, in_answer=unnamed + named if named else "", bare=bare)
 
-    def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+    def forced_rule(self, lark: Lark, schemas: Schemas, parallel: bool) -> str:
         """Return the Lark expression for an answer that is nothing but calls."""
-        return self._calls(lark, schemas, "" if self.bare else literal(self.opener), several, several)
+        return self._calls(lark, schemas, "" if self.bare else literal(self.opener), parallel, repeats_opener=parallel)
 
-    def opened_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+    def opened_rule(self, lark: Lark, schemas: Schemas, parallel: bool) -> str:
         """Return the Lark expression for the calls that one of the `openings` begins."""
         opener = literal(self.opener) + ("?" if self.bare and self.opener else "")
-        return self._calls(lark, schemas, opener, several, False)
+        return self._calls(lark, schemas, opener, parallel, repeats_opener=False)
 
-    def _calls(self, lark: Lark, schemas: Schemas, opener: str, several: bool, several_openers: bool) -> str:
+    def _calls(self, lark: Lark, schemas: Schemas, opener: str, parallel: bool, repeats_opener: bool) -> str:
         tails = by_expression(schemas, lambda schema: lark.rule(self.tail(lark, schema)))
         calls = (" ".join([*map(regex, self.head(names)), tail]) for tail, names in tails.items())
         call, gap, close = lark.rule(" | ".join(calls)), regex(GAP), self._close()
         if self.listed:
-            more = f"({regex(',' + GAP)} {call})*" if several else ""
+            more = f"({regex(',' + GAP)} {call})*" if parallel else ""
             close = regex(GAP + r"\]") + (f" ({close})?" if self.bare else f" {close}")
             return f'{opener} {opener and gap} "[" {gap} {call} {more} {close}'
-        more = f"({literal(self.separator)} {call})*" if self.separator and several else ""
+        more = f"({literal(self.separator)} {call})*" if self.separator and parallel else ""
         group = lark.rule(f"{opener} {opener and gap} {call} {more} {close}")
-        return f"{group} ({gap} {group})*" if several_openers and not self.separator else group
+        return f"{group} ({gap} {group})*" if repeats_opener and not self.separator else group
 
     def _close(self) -> str:
         """Return the expression for what follows the last call's tail."""

@@ -75,7 +75,7 @@ def _read_key(reader: CallReader) -> Reading[str]:
 
 
 class _GemmaValues(JsonValues):
-    """These are the rules of JSON's values, with Gemma's keys and strings."""
+    """The rules of JSON's values, with Gemma's keys and strings."""
 
     def _is_left_to_llguidance(self, schema: dict[str, Any]) -> bool:
         return False

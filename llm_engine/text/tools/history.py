@@ -1,11 +1,11 @@
-"""These functions rewrite a chat's messages, as templates read them, so that a template takes its tools and calls.
+"""Rewrites of a chat's messages, as templates read them, so that a template takes its tools and calls.
 
-Each rewrites a message by what comes no later than its results, so a later turn's prompt extends an earlier one's.
+A message's rewrite depends on nothing after its results, so a later turn's prompt extends an earlier one's.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -31,8 +31,8 @@ PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": _PARAMET
 def probe_chat(ids: Sequence[str] = ("a" * ID_LENGTH,), **fields: str) -> Messages:
     """Return a chat with a call for each id, whose rendering shows how a template treats calls."""
     calls = [
-        {"id": each, "type": "function", "function": {"name": "probe", "arguments": {"key": f"value{place}"}}}
-        for place, each in enumerate(ids)
+        {"id": each, "type": "function", "function": {"name": "probe", "arguments": {"key": f"value{index}"}}}
+        for index, each in enumerate(ids)
     ]
     results = [{"role": "tool", "tool_call_id": each, "name": "probe", "content": "Done."} for each in ids]
     called = {"role": "assistant", "content": "", "tool_calls": calls, **fields}
@@ -43,49 +43,49 @@ def in_general_format(messages: Messages, tools: list[dict[str, Any]]) -> Messag
     """Write the tools, the calls and the results as plain text."""
     if tools:
         instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-        own = count_leading_system(messages)
-        messages = [*messages[:own], {"role": "system", "content": instructions}, *messages[own:]]
+        num_system = count_leading_system(messages)
+        messages = [*messages[:num_system], {"role": "system", "content": instructions}, *messages[num_system:]]
     turns = with_calls_as_text(messages, GENERAL_FORMAT)
     return with_repeats_merged([result_as_user(turn) if turn["role"] == "tool" else turn for turn in turns])
 
 
-def with_calls_as_text(messages: Messages, form: ToolFormat) -> Messages:
+def with_calls_as_text(messages: Messages, tool_format: ToolFormat) -> Messages:
     """Write each turn's calls at the end of its text, as JSON objects within the format's tags."""
     turns = [dict(message) for message in messages]
     for turn in turns:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())]
-        if calls and form.listed:
-            turn["content"] += f"{form.opener}[{', '.join(calls)}]{form.closer}"
+        if calls and tool_format.listed:
+            turn["content"] += f"{tool_format.opener}[{', '.join(calls)}]{tool_format.closer}"
         else:
-            turn["content"] += "\n".join(f"{form.opener}\n{call}\n{form.closer}".strip() for call in calls)
+            turn["content"] += "\n".join(
+                f"{tool_format.opener}\n{call}\n{tool_format.closer}".strip() for call in calls
+            )
     return turns
 
 
 def with_one_call_per_turn(messages: Messages) -> Messages:
     """Split a turn with several calls into a turn for each, followed by that call's result."""
-    return list(_split_turns(messages))
-
-
-def _split_turns(messages: Messages) -> Iterator[dict[str, Any]]:
-    place = 0
-    while place < len(messages):
-        message, place = messages[place], place + 1
+    turns: Messages = []
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        position += 1
         if len(calls := message.get("tool_calls", ())) < 2:
-            yield message
+            turns.append(message)
             continue
-        results = list(takewhile(lambda each: each["role"] == "tool", messages[place:]))
-        place += len(results)
-        order = {call.get("id"): index for index, call in enumerate(calls)}
-        by_id = len(order) == len(calls)
-        answers: dict[int, Messages] = {}
+        results = list(takewhile(lambda each: each["role"] == "tool", messages[position:]))
+        position += len(results)
+        index_of_id = {call.get("id"): index for index, call in enumerate(calls)}
+        if len(index_of_id) < len(calls):  # Ids that repeat say nothing, so the results are matched in order.
+            index_of_id = {}
+        results_of_call: list[Messages] = [[] for _ in calls]
         for index, result in enumerate(results):
             in_order = min(index, len(calls) - 1)
-            answers.setdefault(order.get(result.get("tool_call_id"), in_order) if by_id else in_order, []).append(
-                result
-            )
+            results_of_call[index_of_id.get(result.get("tool_call_id"), in_order)].append(result)
         for index, call in enumerate(calls):
-            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
-            yield from answers.get(index, ())
+            turn = {"role": "assistant", "content": ""} if index else message
+            turns += [turn | {"tool_calls": [call]}, *results_of_call[index]]
+    return turns
 
 
 def with_short_ids(messages: Messages) -> Messages:

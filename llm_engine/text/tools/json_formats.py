@@ -1,4 +1,4 @@
-"""These tool formats write a call's arguments as one JSON object."""
+"""The tool formats that write a call's arguments as one JSON object."""
 
 import json
 import re
@@ -106,7 +106,7 @@ class Harmony(ToolFormat):
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
         return f"{regex(self.after_name)} {JsonValues(lark, schema).arguments()}"
 
-    def forced_rule(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+    def forced_rule(self, lark: Lark, schemas: Schemas, parallel: bool) -> str:
         # The recipient stands before or after the channel.
         channel, calls = '"<|channel|>commentary"', []
         header_end = regex(rf"(?: ?(?:<\|constrain\|>)?json)?{re.escape(MESSAGE)}")

@@ -1,14 +1,14 @@
 """The tool call parser takes tool calls out of an answer as it streams."""
 
-from llm_engine.text.openings import QuotedCode
 from llm_engine.text.reasoning import ChannelParser, TagParser
 from llm_engine.text.result import ToolCall, join_tool_calls
+from llm_engine.text.scanners import QuotedCode
 from llm_engine.text.tools.plan import ToolPlan
 from llm_engine.text.tools.reader import CallReader, NotACallError, Reading
 
 
 class ToolCallParser:
-    """This parser reads one sample. What stands in quoted code, or names no known tool, is given back as text."""
+    """The parser of one sample. What stands in quoted code, or names no known tool, is given back as text."""
 
     def __init__(self, plan: ToolPlan, reasoning: TagParser | ChannelParser | None = None) -> None:
         self._plan, self._reasoning = plan, reasoning
@@ -18,8 +18,8 @@ class ToolCallParser:
         self._reading = self._read_answer()
 
     @property
-    def calls(self) -> int:
-        return self._reader.calls
+    def num_calls(self) -> int:
+        return self._reader.num_calls
 
     @property
     def in_call(self) -> bool:
@@ -28,8 +28,9 @@ class ToolCallParser:
     @property
     def call_is_cut(self) -> bool:
         """Tell whether the last call that was reported lacks its end."""
-        last = self.calls - 1 if self._plan.several else 0
-        return last == (self.calls - 1 if self.in_call else self._broken_call)
+        last_reported = self.num_calls - 1 if self._plan.parallel else 0
+        unfinished = self.num_calls - 1 if self.in_call else self._broken_call
+        return last_reported == unfinished
 
     def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, list[ToolCall]]:
         """Return the plain text and the pieces of calls that `text` adds.
@@ -37,17 +38,18 @@ class ToolCallParser:
         `last` marks the end of the sample. With `cut` that end is the token limit, so what may be markup is dropped.
         """
         reader = self._reader
-        reader.unread, reader.ended = reader.unread + text, last and not cut
+        reader.unread += text
+        reader.ended = last and not cut
         next(self._reading, None)
-        if cut and not (reader.calls or reader.unread or reader.held.strip()):
+        if cut and not (reader.num_calls or reader.unread or reader.held.strip()):
             reader.release()
-        text, deltas, reader.text, reader.deltas = reader.text, join_tool_calls(reader.deltas), "", []
-        return text, [
-            each for each in deltas if (each.name or each.arguments) and (self._plan.several or not each.index)
-        ]
+        text, pieces = reader.text, join_tool_calls(reader.deltas)
+        reader.text, reader.deltas = "", []
+        pieces = [piece for piece in pieces if piece.name or piece.arguments]
+        return text, pieces if self._plan.parallel else [piece for piece in pieces if piece.index == 0]
 
     def _read_answer(self) -> Reading[None]:
-        """White space is held, so that what stands around the calls is left out of the text."""
+        """Read the whole answer. White space is held, so that what stands around calls is left out."""
         reader, opener = self._reader, self._plan.format.opener
         if self._plan.format.bare:
             yield from self._read_calls()
@@ -67,7 +69,7 @@ class ToolCallParser:
                 self._code.add((yield from reader.next()))
                 if not char.isspace():
                     reader.release()
-        if not reader.calls:
+        if not reader.num_calls:
             reader.release()
 
     def _calls_end_the_answer(self) -> Reading[bool]:
@@ -79,23 +81,23 @@ class ToolCallParser:
         while True:
             text, _ = trial.parse(reader.unread[tried:], reader.ended)
             if text or reader.ended:
-                return not text and trial.calls > 0 and not trial.call_is_cut
+                return not text and trial.num_calls > 0 and not trial.call_is_cut
             tried = len(reader.unread)
             yield
 
     def _read_calls(self) -> Reading[None]:
         """Read the calls after an opener. Whatever proves to be none is read again as text."""
         reader = self._reader
-        calls_before, opener_end = reader.calls, len(reader.held)
+        calls_before, opener_end = reader.num_calls, len(reader.held)
         try:
             yield from self._plan.format.read_calls(reader)
         except NotACallError:
             if reader.in_call:
-                self._broken_call = reader.calls - 1
+                self._broken_call = reader.num_calls - 1
                 reader.drop()
             else:
-                reader.put_back(opener_end if reader.calls == calls_before else 0)
+                reader.put_back(opener_end if reader.num_calls == calls_before else 0)
                 self._code.add(reader.held.lstrip())
                 reader.release()
-        if reader.calls > calls_before:
+        if reader.num_calls > calls_before:
             self._code = QuotedCode()

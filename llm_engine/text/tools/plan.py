@@ -1,4 +1,4 @@
-"""This module decides, from a request's tools and tool choice, which calls its answer may or must hold."""
+"""Which calls an answer may or must hold, given the request's tools and tool choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ _OTHER_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "$r
 
 @dataclass(frozen=True)
 class ToolPlan:
-    """A plan tells the grammar which calls to allow, and the tool call parser what to look for."""
+    """The calls that the grammar allows, and that the tool call parser looks for."""
 
     format: ToolFormat
     schemas: Schemas  # of the tools that may be called
-    several: bool  # whether more than one call is allowed
+    parallel: bool  # whether more than one call is allowed
     required: bool = False
     strict: frozenset[str] = frozenset()  # The schemas of these tools may not be replaced by any object.
 
@@ -28,24 +28,25 @@ class ToolPlan:
         return self.format.openings(self.schemas)
 
 
-def plan_tools(chat: Chat, tools: Sequence[Tool], form: ToolFormat | None, structured: bool) -> ToolPlan | None:
-    """Return the plan, or None if the answer can hold no call. `form` is the model's own format, if it is known."""
+def plan_tools(chat: Chat, tools: Sequence[Tool], native: ToolFormat | None, structured: bool) -> ToolPlan | None:
+    """Return the plan, or None if the answer can hold no call. `native` is the model's own format, if it is known."""
     choice = convert(chat.tool_choice, ToolChoice | None, "tool_choice") or "auto"
     functions = [tool.function for tool in tools]
     if len({function.name for function in functions}) < len(functions):
         raise RequestError("invalid_request", "two tools have the same name", "tools")
     if choice == "none" or (choice == "auto" and not functions):
         return None
-    if choice == "auto" and form is None and not structured:
+    if choice == "auto" and native is None and not structured:
         raise _bad_choice("this model's way of calling tools is unknown; set --tool-call-parser, or require a call")
-    several = chat.parallel_tool_calls
+    parallel = chat.parallel_tool_calls
     if isinstance(choice, NamedToolChoice):
-        functions, several = [function for function in functions if function.name == choice.function.name], False
+        functions = [function for function in functions if function.name == choice.function.name]
+        parallel = False
     if not functions:
         raise _bad_choice("tool_choice asks for a tool that is not in tools")
     schemas = {function.name: _schema(function) for function in functions}
     strict = frozenset(function.name for function in functions if function.strict)
-    return ToolPlan(form or FORCED_FORMAT, schemas, several, choice != "auto", strict)
+    return ToolPlan(native or FORCED_FORMAT, schemas, parallel, required=choice != "auto", strict=strict)
 
 
 def _schema(function: Function) -> dict[str, Any]:

@@ -29,11 +29,10 @@ class NotACallError(Exception):
 
 
 class RawText(NamedTuple):
-    """These regexes delimit a value that its format writes as it is, with no escapes.
+    """The regexes that delimit a value which its format writes as it is, with no escapes.
 
     The value ends where `close` is followed by `then`. It may itself hold values, as a text about the format does: each
-    begins with `nested`, and takes one `close` for itself.
-    Before `or_then`, a `close` ends it only if no later one does.
+    begins with `nested`, and takes one `close`. Before `or_then`, a `close` ends it only if no later one does.
     """
 
     close: str
@@ -43,15 +42,15 @@ class RawText(NamedTuple):
 
 
 class CallReader:
-    """A reader holds what it has consumed until that proves to be plain text or a part of a call."""
+    """Reads a stream, and holds what it has consumed until that proves to be plain text or a part of a call."""
 
     def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
         self.schemas = schemas  # of each tool's parameters, by the tool's name
         self.unread, self.ended = "", False
-        self.held = ""
-        self.text = ""
-        self.deltas: list[ToolCall] = []
-        self.calls, self.in_call = 0, False
+        self.held = ""  # consumed, and not yet known to be plain text
+        self.text = ""  # plain text that the parser has yet to take
+        self.deltas: list[ToolCall] = []  # pieces of calls, likewise
+        self.num_calls, self.in_call = 0, False
 
     def peek(self) -> Reading[str]:
         """Return the next character without consuming it, or "" at the end of the text."""
@@ -118,8 +117,10 @@ class CallReader:
                 quote = "" if char == quote else quote
             elif char in "\"'":
                 quote = char
-            else:
-                depth += (char in "([{") - (char in ")]}")
+            elif char in "([{":
+                depth += 1
+            elif char in ")]}":
+                depth -= 1
             if not (depth or quote) and char in "\"')]}":
                 return
 
@@ -136,25 +137,25 @@ class CallReader:
         and is read again as what follows the value if none comes.
         """
         any_tag, real_end = f"{raw.close}|{raw.nested}", f"({raw.close})(?:{raw.then})"
-        depth, doubtful = 0, ""
+        depth, undecided = 0, ""
         while (yield from self.peek()):
             may_end, text = False, ""
             if tag := (yield from self.matches(any_tag)):
                 end, text = (yield from self.matches(real_end)), tag[0]
                 if end and not depth:
-                    write(doubtful)
+                    write(undecided)
                     self._consume(len(end[1]))
                     return
                 may_end = bool(end or (yield from self.matches(f"{raw.close}(?:{raw.or_then})")))
                 depth = depth + 1 if not end and regex.fullmatch(raw.nested, text) else max(depth - 1, 0)
             text = self._consume(len(text) or 1)
-            if may_end or doubtful:
-                doubtful += text
+            if may_end or undecided:
+                undecided += text
             else:
                 write(text)
-        if not (close := regex.match(raw.close, doubtful)):
+        if not (close := regex.match(raw.close, undecided)):
             raise NotACallError
-        self.unread = doubtful[close.end() :]
+        self.unread = undecided[close.end() :]
 
     def name(self) -> Reading[str]:
         """Consume and return what may be a tool's name."""
@@ -165,19 +166,21 @@ class CallReader:
         """Announce a call, unless the request has no such tool."""
         if not isinstance(name, str) or name not in self.schemas:
             raise NotACallError
-        self.deltas.append(ToolCall(self.calls, "".join(secrets.choice(ID_CHARS) for _ in range(ID_LENGTH)), name, ""))
-        self.calls, self.in_call, self.held = self.calls + 1, True, ""
+        call_id = "".join(secrets.choice(ID_CHARS) for _ in range(ID_LENGTH))
+        self.deltas.append(ToolCall(self.num_calls, call_id, name, ""))
+        self.num_calls += 1
+        self.held, self.in_call = "", True
 
     def write(self, arguments: str) -> None:
         """Add JSON text to the arguments of the call that has begun."""
-        self.deltas.append(ToolCall(self.calls - 1, "", "", arguments))
+        self.deltas.append(ToolCall(self.num_calls - 1, "", "", arguments))
 
     def drop(self) -> None:
         """Forget what is held, because it belonged to a call."""
         self.held, self.in_call = "", False
 
     def put_back(self, kept: int) -> None:
-        """Make what is held unread again, but for its first `kept` characters."""
+        """Make what is held unread again, except its first `kept` characters."""
         self.held, self.unread = self.held[:kept], self.held[kept:] + self.unread
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""This table names the tool formats, as `--tool-call-parser` takes them. The names are vLLM's where it has one."""
+"""The tool formats, by the names that `--tool-call-parser` takes. The names are vLLM's where it has one."""
 
 import re
 
@@ -9,7 +9,7 @@ from llm_engine.text.tools.pythonic import Pythonic
 from llm_engine.text.tools.tagged_formats import Glm, QwenXml
 
 _TAGS = ("<tool_call>", "</tool_call>")
-_LLAMA_SIGN = r'"name": "probe", "parameters": \{"key"'
+_LLAMA = r'"name": "probe", "parameters": \{"key"'
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "qwen3_coder": QwenXml(r"<tool_call>\s*<function=probe>", *_TAGS),
@@ -18,7 +18,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "smollm2": JsonObject(r"<tool_call>\s*\[[^<]*value0", *_TAGS, listed=True, may_decline=True),
     "mistral": JsonObject(r"\[TOOL_CALLS\]\s*\[[^\]]*value0", "[TOOL_CALLS]", listed=True),
     "mistral_args": MistralArgs(r"\[TOOL_CALLS\]probe\[(CALL_ID|ARGS)\]", "[TOOL_CALLS]"),
-    "llama3_json": JsonObject(_LLAMA_SIGN, "<|python_tag|>", separator="; ", bare=True, arguments_key="parameters"),
+    "llama3_json": JsonObject(_LLAMA, "<|python_tag|>", separator="; ", bare=True, arguments_key="parameters"),
     "olmo3": Pythonic(r"<function_calls>probe\(", "<function_calls>", "</function_calls>", separator="\n"),
     "lfm2": Pythonic(r"<\|tool_call_start\|>\[probe\(", "<|tool_call_start|>", "<|tool_call_end|>", listed=True),
     "pythonic": Pythonic(r"\[probe\(key=", "<|python_start|>", "<|python_end|>", listed=True, bare=True),
@@ -36,5 +36,6 @@ _TAUGHT = {"hermes": r"""<tool_call>\s*\{\s*["'](name|arguments)""", "smollm2": 
 
 def detect_tool_format(rendered_probe: str) -> str | None:
     """Return the name of the format in which a template wrote the probe's call, or None if it is none of ours."""
-    signs = {name: form.sign for name, form in TOOL_FORMATS.items()} if "value0" in rendered_probe else _TAUGHT
-    return next((name for name, sign in signs.items() if re.search(sign, rendered_probe)), None)
+    wrote_call = "value0" in rendered_probe
+    signatures = {name: each.signature for name, each in TOOL_FORMATS.items()} if wrote_call else _TAUGHT
+    return next((name for name, signature in signatures.items() if re.search(signature, rendered_probe)), None)

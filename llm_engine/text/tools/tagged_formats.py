@@ -1,4 +1,4 @@
-"""These tool formats put each argument's key and value between tags. The arguments are reported as JSON.
+"""The tool formats that put each argument's key and value between tags. The arguments are reported as JSON.
 
 A string has no quotes and no escapes, so only the schema gives a value's type.
 """
@@ -45,7 +45,8 @@ class Tagged(ToolFormat):
         reader.drop()
 
     def read_call(self, reader: CallReader) -> Reading[None]:
-        reader.begin_call(name := (yield from self.read_name(reader)))
+        name = yield from self.read_name(reader)
+        reader.begin_call(name)
         root = reader.schemas[name]
         known, required, others = _parameters(root)
         written: set[str] = set()
@@ -61,7 +62,7 @@ class Tagged(ToolFormat):
             if not (yield from reader.accept_match(self.key_end)):
                 raise NotACallError
             if key in written or (schema := known.get(key, others)) is False:
-                yield from reader.raw_text(self._raw, len)
+                yield from reader.raw_text(self._raw, lambda _: None)  # The value is skipped.
             else:
                 reader.write(f"{', ' if written else ''}{as_json(key)}: ")
                 written.add(key)
@@ -81,7 +82,8 @@ class Tagged(ToolFormat):
         if not parameter.admits("") and (yield from reader.peek()) in ("[", "{"):
             yield from reader.value(pieces.append)  # Its strings have quotes, so no tag in them ends it.
         yield from reader.raw_text(self._raw, pieces.append)
-        value = literal_value(text := "".join(pieces))
+        text = "".join(pieces)
+        value = literal_value(text)
         fits = parameter.admits(value) and not isinstance(value, str)
         reader.write(as_json(value if fits or not parameter.admits(text) else text))
 
@@ -91,9 +93,7 @@ class Tagged(ToolFormat):
         members = [
             self._member(values, literal(key), each)._replace(required=key in required) for key, each in known.items()
         ]
-        other = None
-        if others is not False:
-            other = self._member(values, regex(_KEY), others)
+        other = None if others is False else self._member(values, regex(_KEY), others)
         choices = [f"{regex(GAP + self.key_start)} {lark.any_order(members, other)}"] if members or other else []
         return " | ".join(choices if required else [*choices, regex(GAP + self.call_end)])
 

@@ -1,4 +1,4 @@
-"""This module writes the grammar of a tool's arguments, for the formats that nest values as JSON does.
+"""The grammar of a tool's arguments, for the formats that nest values as JSON does.
 
 llguidance's own JSON grammar takes an object's keys only in the schema's order, and a model keeps to none.
 """
@@ -25,7 +25,7 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class JsonValues:
-    """These are the rules for one tool. Each method returns a Lark expression, and subclasses vary the syntax."""
+    """The rules for one tool's values. Each method returns a Lark expression, and subclasses vary the syntax."""
 
     def __init__(self, lark: Lark, schema: dict[str, Any]) -> None:
         self.lark, self.root = lark, relax(schema, lark.loose)
@@ -107,18 +107,19 @@ class JsonValues:
         return f'"{{" {self.members(schema, "}", self._key, self._other_key)}'
 
     def _array(self, schema: dict[str, Any]) -> str:
-        least, most = bounds(schema, "minItems", "maxItems")
+        min_items, max_items = _count_bounds(schema, "minItems", "maxItems")
         close = self._close("]")
-        if most == 0:
+        if max_items == 0:
             return f'"[" {close}'
         item = self.value({} if "prefixItems" in schema else schema.get("items", {}))
-        more = "" if most == 1 else f"({self._comma} {item}){{{max(least - 1, 0)},{most - 1 if most else ''}}}"
-        return f'"[" ({self._space} {item} {more}){"" if least else "?"} {close}'
+        repeats = f"{{{max(min_items - 1, 0)},{max_items - 1 if max_items else ''}}}"
+        more = "" if max_items == 1 else f"({self._comma} {item}){repeats}"
+        return f'"[" ({self._space} {item} {more}){"" if min_items else "?"} {close}'
 
     def _strings(self, schema: dict[str, Any]) -> list[str]:
         if schema.keys() & {"pattern", "format"}:
             return [self.lark.json(schema | {"type": "string"})]
-        return [self.lark.rule(regex(f'"{repeated(_JSON_CHAR, schema)}"'))]
+        return [self.lark.rule(regex(f'"{_repeated(_JSON_CHAR, schema)}"'))]
 
     def _constant(self, value: Any) -> list[str]:
         if isinstance(value, list | dict):
@@ -154,7 +155,7 @@ def _python_string(schema: dict[str, Any]) -> str:
     escaped = "[\"'\\\\bfnrt]" if "maxLength" in schema else r"[^\x00-\x1f0-7xuUN]"
     escape = rf"\\{escaped}|\\x{_HEX}{{2}}|{_UNICODE_ESCAPE}"
     chars = {quote: rf"(?:[^{quote}\\\x00-\x08\x0b-\x1f]|{escape})" for quote in "\"'"}
-    return "|".join(f"{quote}{repeated(char, schema)}{quote}" for quote, char in chars.items())
+    return "|".join(f"{quote}{_repeated(char, schema)}{quote}" for quote, char in chars.items())
 
 
 def object_properties(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str], Any]:
@@ -166,9 +167,9 @@ def object_properties(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str],
     return {key: others or {} for key in required} | known, set(required), others
 
 
-def bounds(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | None]:
+def _count_bounds(schema: dict[str, Any], min_keyword: str, max_keyword: str) -> tuple[int, int | None]:
     """Return the values of two keywords that bound a count."""
-    low, high = schema.get(least), schema.get(most)
+    low, high = schema.get(min_keyword), schema.get(max_keyword)
     return low if type(low) is int else 0, high if type(high) is int else None
 
 
@@ -182,9 +183,9 @@ def _takes_all_fractions(keywords: dict[str, Any]) -> bool:
     )
 
 
-def repeated(char: str, schema: dict[str, Any]) -> str:
+def _repeated(char: str, schema: dict[str, Any]) -> str:
     """Return the regex for as many characters as a string's schema allows."""
-    shortest, longest = bounds(schema, "minLength", "maxLength")
+    shortest, longest = _count_bounds(schema, "minLength", "maxLength")
     return f"{char}{{{shortest},{'' if longest is None else longest}}}"
 
 
@@ -192,14 +193,15 @@ def raw_pattern(parameter: Property, close: str) -> tuple[str, bool]:
     """Return the regex for a string that is written without escapes, and whether it may hold the tag `close`."""
     patterns, may_hold = [], False
     for each in parameter.alternatives:
-        alone, (_, longest) = Property([each]), bounds(each, "minLength", "maxLength")
+        alone = Property([each])
+        _, longest = _count_bounds(each, "minLength", "maxLength")
         if alone.listed_values is not None:
             patterns += [re.escape(value) for value in alone.listed_values if isinstance(value, str)]
         elif alone.admits("") and longest is not None and longest < len(close):
-            patterns.append(repeated("(?s:.)", each))
+            patterns.append(_repeated("(?s:.)", each))
         elif alone.admits(""):
-            # A least length would take the tag after a shorter string for more of it.
-            patterns.append(repeated("(?s:.)", {"maxLength": longest}))
+            # With a minimum length, the tag after a shorter string would be read as more of the string.
+            patterns.append(_repeated("(?s:.)", {"maxLength": longest}))
             may_hold = True
     return f"(?:{'|'.join(patterns)})", may_hold
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.reasoning import THINK_TAGS, Reasoning
 from llm_engine.text.request import Chat, Request, SamplingParams, StructuredOutputs
-from llm_engine.text.stops import StringScanner
+from llm_engine.text.scanners import StringScanner
 from tests.support.text_models import HERMES_TEMPLATE, read_tokens, sentencepiece_config, smollm2_config
 
 quick = settings(max_examples=300, derandomize=True, deadline=None)

@@ -21,10 +21,11 @@ from llm_engine.sampling.sampler import Draw, SamplerState, sample
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from llm_engine.text.grammar import connection, cursor, server
-from llm_engine.text.grammar.build import ANSWER, MAX_GRAMMAR_BYTES, build_grammar, json_rule
+from llm_engine.text.grammar.build import ANSWER, MAX_GRAMMAR_BYTES, build_grammar, json_rule, requested_constraint
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.grammar.connection import NextMask, Start
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
+from llm_engine.text.request import StructuredOutputs
 from llm_engine.text.result import Finished
 from llm_engine.text.tokenizer import tokenizer_json
 from tests.support.checkpoints import SMOLLM2, VOCAB_SIZE, tiny_checkpoint
@@ -163,7 +164,10 @@ def test_a_sample_that_is_too_much_for_the_lexer_breaks_it_for_no_other(real_mod
 
 
 def test_json_object_gives_an_object(model):
-    texts = [model.generate(build_grammar("json_object", None), seed) for seed in range(10)]
+    texts = [
+        model.generate(build_grammar(*requested_constraint(StructuredOutputs(json_object=True))), seed)
+        for seed in range(10)
+    ]
     assert {type(json.loads(text)) for text in texts if text} == {dict}
 
 
@@ -236,7 +240,7 @@ def test_a_request_whose_masks_take_long_together_loses_priority_and_nothing_els
     monkeypatch.setattr(server, "os", SimpleNamespace(nice=niced.append))
     steps = [[], *[[model.tokenizer.token_to_id("a")]] * 30]
     asked = [NextMask(index, token_ids) for token_ids in steps for index in range(n)]
-    answers = list(server.answers(model.compiler, iter([Start(build_grammar("regex", "a+"), n), *asked])))
+    answers = list(server.replies(model.compiler, iter([Start(build_grammar("regex", "a+"), n), *asked])))
     assert (niced, answers[-1].low_priority) == (lowered, bool(lowered))
     assert len([answer for answer in answers if answer.mask]) == len(asked)
 
