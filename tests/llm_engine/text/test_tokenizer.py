@@ -82,7 +82,7 @@ def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
 def test_the_router_loads_a_prepared_tokenizer_without_torch_or_transformers():
     prepare_tokenizer(smollm2_config())
     program = (
-        "import sys, msgspec, router.server\n"
+        "import sys, msgspec, router.frontend.server\n"
         "from llm_engine.config import EngineConfig\n"
         "from llm_engine.text.processor import TextProcessor\n"
         "from llm_engine.text.request import Chat\n"
