@@ -157,7 +157,7 @@ def test_a_chat_is_the_same_request_by_every_way(ways, options):
 def test_a_new_parameter_needs_only_its_two_declarations_to_reach_the_sampler(tmp_path):
     copytree(Path(sys.modules[Sampling.__module__].__file__).parents[1], tmp_path / "llm_engine")
     for file, line in (
-        ("frontend/request.py", "    typical_p: Annotated[float | None, Range(0, 1, default=1.0)] = None\n"),
+        ("text/request.py", "    typical_p: Annotated[float | None, Range(0, 1, default=1.0)] = None\n"),
         ("spec/sampling.py", "    typical_p: float = 1.0\n"),
     ):
         path = tmp_path / "llm_engine" / file
@@ -166,7 +166,8 @@ def test_a_new_parameter_needs_only_its_two_declarations_to_reach_the_sampler(tm
 from types import SimpleNamespace
 from llm_engine.text.params import resolve_sampling
 from clusterctl.sdk.requests import prompt_request
-from router.frontend.http.openai.requests import CompletionRequest, parse_body
+from router.frontend.http.body import parse_body
+from router.frontend.http.openai.completions import CompletionRequest
 
 config = SimpleNamespace(sampling_defaults={}, vocab_size=9, max_model_len=99, eos_token_ids=(), token_rules=None)
 [over_http] = parse_body(b'{"prompt": "a", "typical_p": 0.25}', CompletionRequest).requests()
