@@ -21,7 +21,7 @@ from llm_engine.disk_cache import cached_value
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.machine import Gpu
-from llm_engine.sampling.sampler import Draw, SamplerState, Score
+from llm_engine.sampling.sampler import SamplerState, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import StartError
 
@@ -64,10 +64,10 @@ def run_largest_steps(model: Model, config: EngineConfig) -> None:
     if config.pooling:
         model.forward(batch([prompt]))
         return
-    model.step(batch([prompt]), [Score(row, 0, EVERY_FEATURE.logprobs or 0) for row in range(len(prompt))])
+    model.step(batch([prompt]), [ScoreTask(row, 0, EVERY_FEATURE.logprobs or 0) for row in range(len(prompt))])
     mask, rows = b"\xff" * config.vocab_size, range(config.max_num_seqs)
     costliest = replace(EVERY_FEATURE, top_k=config.vocab_size - 1)
-    draws = [Draw(row, SamplerState.after(costliest, 0, [0], 1), lambda: mask) for row in rows]
+    draws = [SampleTask(row, SamplerState.after(costliest, 0, [0], 1), lambda: mask) for row in rows]
     model.step(batch([range(1)] * len(rows)), draws)
 
 

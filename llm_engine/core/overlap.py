@@ -13,7 +13,7 @@ from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import SampledTokens, ScheduledTokens, SchedulerOutput, StepPlan
-from llm_engine.sampling.sampler import Draw, LogitTask
+from llm_engine.sampling.sampler import LogitTask, SampleTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.sampling import Token
 
@@ -84,7 +84,7 @@ class OverlappingRunner(ModelRunner):
         tasks: list[LogitTask]
         if is_launched:
             rows, batch = self._rows, None
-            tasks = [Draw(place, rows[each.row].states[0]) for place, each in enumerate(plan.scheduled)]
+            tasks = [SampleTask(place, rows[each.row].states[0]) for place, each in enumerate(plan.scheduled)]
         else:
             self._apply(plan)
             batch, tasks, _ = self._prepare(plan.scheduled)

@@ -11,7 +11,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
-from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score
+from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token, TokenMask
@@ -53,7 +53,7 @@ def _draft_tasks(draft: Draft, state: SamplerState, first_row: int) -> list[Logi
     tasks: list[LogitTask] = []
     for index, token_id in enumerate(draft.token_ids):
         state, reader = state.followed_by(token_id), _MaskReader(draft.masks[index]) if draft.masks else None
-        tasks.append(Draw(first_row + index, state, reader, reader.is_ready if reader else None, token_id))
+        tasks.append(SampleTask(first_row + index, state, reader, reader.is_ready if reader else None, token_id))
     return tasks
 
 
@@ -102,7 +102,7 @@ class ModelRunner:
         results = self.model.step(batch, tasks)
         sampled, first = [], 0
         for scheduled, end in zip(all_scheduled, task_ends, strict=True):
-            if end - first == 1 and isinstance(tasks[first], Draw) and isinstance(token := results[first], Token):
+            if end - first == 1 and isinstance(tasks[first], SampleTask) and isinstance(token := results[first], Token):
                 self._rows[scheduled.row].token_ids.append(token.id)
                 sampled.append(SampledTokens([token], []))
             elif scheduled.draft:
@@ -123,7 +123,7 @@ class ModelRunner:
             row, start, end = self._rows[scheduled.row], scheduled.start, scheduled.end
             if start + 1 == len(row.token_ids) and len(row.states) == 1 and not (scheduled.mask or scheduled.draft):
                 # This is a plain decode, which is nearly every row, so it is spared the general case's slices.
-                tasks.append(Draw(len(logit_rows), row.states[0]))
+                tasks.append(SampleTask(len(logit_rows), row.states[0]))
                 logit_rows.append(len(token_ids))
                 token_ids.append(row.token_ids[start])
                 positions.append(start)
@@ -152,11 +152,11 @@ class ModelRunner:
         """The logits of known tokens score the prompt, and those of the last token draw the next for each sample."""
         row = self._rows[scheduled.row]
         targets, top = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1], row.sampling.prompt_logprobs or 0
-        tasks: list[LogitTask] = [Score(first_row + index, target, top) for index, target in enumerate(targets)]
+        tasks: list[LogitTask] = [ScoreTask(first_row + index, target, top) for index, target in enumerate(targets)]
         if scheduled.end == len(row.token_ids):
             reader = _MaskReader(scheduled.mask) if scheduled.mask else None
             is_ready = reader.is_ready if reader else None
-            tasks += [Draw(first_row + len(targets), state, reader, is_ready) for state in row.states]
+            tasks += [SampleTask(first_row + len(targets), state, reader, is_ready) for state in row.states]
         if scheduled.draft:
             tasks += _draft_tasks(scheduled.draft, row.states[0], first_row + 1)
         return tasks
@@ -167,7 +167,7 @@ class ModelRunner:
         """Keep a row's tokens for as long as its draft has foretold them, and the first that it has not."""
         row, tokens = self._rows[scheduled.row], list[Token]()
         for task, result in zip(tasks, results, strict=True):
-            assert isinstance(task, Draw)
+            assert isinstance(task, SampleTask)
             # An error in a later row is left to the next step, which meets it as a step without a draft would.
             if isinstance(result, RequestError) or (tokens and task.drafted != tokens[-1].id):
                 break
@@ -189,7 +189,7 @@ class ModelRunner:
             if isinstance(result, RequestError):
                 error = error or result
             else:
-                (sampled.tokens if isinstance(task, Draw) else sampled.prompt_logprobs).append(result)
+                (sampled.tokens if isinstance(task, SampleTask) else sampled.prompt_logprobs).append(result)
         if isinstance(error, _MaskNotReady):
             return SampledTokens([], sampled.prompt_logprobs, deferred=True)
         if error:

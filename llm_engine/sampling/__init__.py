@@ -1,1 +1,1 @@
-"""This package turns a row of logits into a token and its logprobs."""
+"""From a row of logits to a token and its logprobs, on the host or on a GPU."""

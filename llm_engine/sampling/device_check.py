@@ -1,4 +1,4 @@
-"""A worker holds the device sampler to the host's sampler once, at its start."""
+"""The check, at a worker's start, that the device sampler agrees with the host's."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.sampling.device_sampler import sample_on_device
-from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState, Score, sample
+from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask, sample
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token, TokenRules
 
@@ -41,10 +41,8 @@ def sample_on_host(logits: Tensor, tasks: Sequence[LogitTask]) -> list[Token | R
 
 
 def choose_sampler(device: torch.device) -> TensorSampler:
-    """Return the device sampler for a GPU, unless it fails or draws other tokens there. This also warms it up."""
-    if device.type == "cpu":
-        return sample_on_host
-    return checked_sampler(device)
+    """Return the device sampler for a GPU, unless it fails or samples other tokens there. This also warms it up."""
+    return sample_on_host if device.type == "cpu" else checked_sampler(device)
 
 
 def checked_sampler(device: torch.device) -> TensorSampler:
@@ -52,8 +50,8 @@ def checked_sampler(device: torch.device) -> TensorSampler:
     logits = torch.from_numpy(np.random.default_rng(0).normal(0, 3, (6, _VOCAB)).astype(np.float32))
     logits[5, 7] = torch.nan
     try:
-        ours, plain = sample_on_device(logits.to(device), _tasks()), sample_on_host(logits, _tasks())
-        np.testing.assert_allclose(_numbers(ours), _numbers(plain), rtol=0, atol=1e-4)
+        on_device = _numbers(sample_on_device(logits.to(device), _tasks()))
+        np.testing.assert_allclose(on_device, _numbers(sample_on_host(logits, _tasks())), rtol=0, atol=1e-4)
     except Exception as error:
         logger.warning("tokens are sampled on the host, which is slow, since the GPU failed its check: %r", error)
         return sample_on_host
@@ -61,13 +59,13 @@ def checked_sampler(device: torch.device) -> TensorSampler:
 
 
 def _tasks() -> list[LogitTask]:
-    def draw(row: int, sampling: Sampling) -> Draw:
+    def task(row: int, sampling: Sampling) -> SampleTask:
         read_mask = None if sampling.grammar is None else lambda: b"\x5d" * (_VOCAB // 8)
-        return Draw(row, SamplerState.after(replace(sampling, seed=row), 0, [3, 4, 4, 5], 1), read_mask)
+        return SampleTask(row, SamplerState.after(replace(sampling, seed=row), 0, [3, 4, 4, 5], 1), read_mask)
 
     greedy, top_p = Sampling(9), Sampling(9, temperature=1.5, top_p=0.9)
     samplings = [greedy, top_p, EVERY_FEATURE, replace(EVERY_FEATURE, temperature=0), greedy, top_p]
-    return [Score(0, 7, 3), *(draw(row, sampling) for row, sampling in enumerate(samplings))]
+    return [ScoreTask(0, 7, 3), *(task(row, sampling) for row, sampling in enumerate(samplings))]
 
 
 def _numbers(results: list[Token | RequestError]) -> list[float]:

@@ -1,6 +1,6 @@
 """The device sampler answers all of a step's tasks where the logits are, and brings only the answers to the host.
 
-It draws what `sampler.sample` draws. The two round their exponentials and sums differently, so they can part where a
+Its tokens are those of `sampler.sample`. The two round exponentials and sums differently, so they can differ where a
 random number lies within that rounding of the boundary between two tokens.
 """
 
@@ -18,17 +18,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from llm_engine.sampling import device_ops as ops
-from llm_engine.sampling.draw import random_bytes, uniforms
+from llm_engine.sampling.distribution import random_bytes, uniforms
 from llm_engine.sampling.logprobs import non_finite_error
 from llm_engine.sampling.penalties import MAX_SCORE
-from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState
+from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask
 from llm_engine.sampling.token_rules import all_barred_error
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
-MOST_SCORES = 2**25
-"""This many scores are worked on at a time, which bounds the memory that sampling borrows."""
-
+MAX_BATCH_SCORES = 2**25  # This many are worked on at a time, which bounds the memory that sampling needs.
 _NOT_FINITE, _ALL_BARRED = -1, -2  # These stand in for the token of a row that has failed.
 _FAILURES = {_NOT_FINITE: non_finite_error, _ALL_BARRED: all_barred_error}
 _MASK_POLL_S = 50e-6
@@ -47,18 +45,18 @@ def sample_on_device(logits: Tensor, tasks: Sequence[LogitTask]) -> list[Token |
 
 
 class QueuedSampling:
-    """This is the sampling of one step, which is queued on the device. Only `collect` waits for it."""
+    """The sampling of one step, queued on the device. Only `collect` waits for it."""
 
     def __init__(self, logits: Tensor, tasks: Sequence[LogitTask]) -> None:
-        count = max(1, MOST_SCORES // logits.shape[1])
+        count = max(1, MAX_BATCH_SCORES // logits.shape[1])
         self._parts = [TaskBatch(tasks[first : first + count]) for first in range(0, len(tasks), count)]
         self._answers = [part.launch(logits) for part in self._parts]
         self.answers = _joined([answer for own in self._answers for answer in own])
 
-    def token_ids(self, places: list[int]) -> Tensor:
-        """Return on the device the tokens of the tasks at these places, with token 0 for one that has failed."""
+    def token_ids(self, task_indices: list[int]) -> Tensor:
+        """Return on the device the tokens of the tasks at these indices, with token 0 for one that has failed."""
         token_ids = _joined([own[0] for own in self._answers])
-        return _Rows(places, token_ids).take(token_ids).clamp(min=0)
+        return _Rows(task_indices, token_ids).take(token_ids).clamp(min=0)
 
     def collect(self, answers: Tensor) -> list[Token | RequestError]:
         """Read the results from `answers`, or from a finished copy of them, and advance the samples' states."""
@@ -72,7 +70,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 def _wait_for_masks(logits: Tensor, tasks: Sequence[LogitTask]) -> None:
     """Give late grammar masks until the GPU has finished the logits, which is as long as they get on a CPU."""
-    checks = [task.is_mask_ready for task in tasks if isinstance(task, Draw) and task.is_mask_ready]
+    checks = [task.is_mask_ready for task in tasks if isinstance(task, SampleTask) and task.is_mask_ready]
     if logits.is_cuda:
         for is_ready in checks:
             while not is_ready() and not torch.cuda.current_stream().query():
@@ -90,7 +88,7 @@ def _column(values: ArrayLike, dtype: DTypeLike, like: Tensor) -> Tensor:
 
 
 class _Rows:
-    """These are the rows of a tensor to which one feature applies. Where that is all of them, nothing is copied."""
+    """The rows of a tensor to which one feature applies. Where that is all of them, nothing is copied."""
 
     def __init__(self, rows: list[int], of: Tensor) -> None:
         self._index = None if rows == list(range(len(of))) else _upload(rows, np.int64, of)
@@ -104,7 +102,7 @@ class _Rows:
 
 
 class TaskBatch:
-    """A batch sorts its tasks by what they need, queues that work on the device, and reads the answers."""
+    """Tasks that are answered together, sorted by the work that they need."""
 
     def __init__(self, tasks: Sequence[LogitTask]) -> None:
         self._tasks = tasks
@@ -115,7 +113,7 @@ class TaskBatch:
         self._adjusted: dict[int, tuple[SamplerState, bytes | None]] = {}
         self._random: dict[int, SamplerState] = {}
         for index, task in enumerate(tasks):
-            if not isinstance(task, Draw):
+            if not isinstance(task, SampleTask):
                 self._known_ids[index], self._tops[index] = task.token_id, task.top
                 continue
             state = task.state
@@ -132,7 +130,7 @@ class TaskBatch:
                 self._random[index] = state
             if sampling.logprobs is not None:
                 self._tops[index] = sampling.logprobs
-        self._top = 0
+        self._max_top = 0
 
     def launch(self, logits: Tensor) -> list[Tensor]:
         """Queue the work, and return the flat float64 tensors whose numbers `collect` reads, the token ids first."""
@@ -148,47 +146,49 @@ class TaskBatch:
             scores = rows.replaced(logits, adjusted) if self._random else logits
         if self._random:
             rows = _Rows(list(self._random), logits)
-            token_ids = rows.replaced(token_ids, _draw(rows.take(scores), list(self._random.values())))
+            token_ids = rows.replaced(token_ids, _sample_randomly(rows.take(scores), list(self._random.values())))
         if self._known_ids:
             known = _upload(list(self._known_ids.values()), np.int64, logits)
             token_ids = _Rows(list(self._known_ids), logits).replaced(token_ids, known)
         outcomes = token_ids if is_all_barred is None else token_ids.masked_fill(is_all_barred, _ALL_BARRED)
         answers = [torch.where(peaks.abs() < torch.inf, outcomes, _NOT_FINITE).double()]
         if self._tops:
-            rows, self._top = _Rows(list(self._tops), logits), min(max(self._tops.values()), logits.shape[1])
+            self._max_top = min(max(self._tops.values()), logits.shape[1])
+            rows = _Rows(list(self._tops), logits)
             scored, ids = rows.take(logits), rows.take(token_ids)[:, None]
-            if self._top:
-                ids = torch.cat([ids, ops.largest(scored, self._top)], dim=1)
+            if self._max_top:
+                ids = torch.cat([ids, ops.largest(scored, self._max_top)], dim=1)
             answers.append(torch.cat([ops.logprobs(scored, ids), ids[:, 1:].double()], dim=1).flatten())
         return answers
 
     def collect(self, numbers: Iterator[Any]) -> list[Token | RequestError]:
-        """Take this batch's share of the numbers, and advance the state of each sample that has drawn a token."""
+        """Take this batch's share of the numbers, and advance the state of each sample that has a new token."""
         token_ids = list(map(int, islice(numbers, len(self._tasks))))
         results: list[Token | RequestError] = list(map(_plain_token, token_ids))
         for index, top in self._tops.items():
-            if not self._top:
+            if not self._max_top:
                 results[index] = Token(token_ids[index], next(numbers))
                 continue
-            logprob, *logprobs = islice(numbers, 1 + self._top)
-            likeliest = list(zip(map(int, islice(numbers, self._top)), logprobs, strict=True))
+            logprob, *logprobs = islice(numbers, 1 + self._max_top)
+            likeliest = list(zip(map(int, islice(numbers, self._max_top)), logprobs, strict=True))
             results[index] = Token(token_ids[index], logprob, tuple(likeliest[:top]))
         for index, (task, token_id) in enumerate(zip(self._tasks, token_ids, strict=True)):
             if token_id < 0 or index in self._errors:
                 results[index] = self._errors.get(index) or _FAILURES[token_id]()
-            elif isinstance(task, Draw):
+            elif isinstance(task, SampleTask):
                 task.state.advance(token_id)
         return results
 
 
 def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | None]]) -> Tensor:
     """Apply each row's biases, penalties, grammar mask, barred tokens and avoided tokens to a copy of the logits."""
-    scores, vocab = logits.clamp(-MAX_SCORE, MAX_SCORE).contiguous(), logits.shape[1]
+    vocab = logits.shape[1]
+    scores = logits.clamp(-MAX_SCORE, MAX_SCORE).contiguous()
     states = {row * vocab: state for row, (state, _) in enumerate(samples)}  # by where the row starts
     if biases := [(start + ids, amounts) for start, state in states.items() for ids, amounts in state.biases()]:
-        places = _upload(np.concatenate([places for places, _ in biases]), np.int64, scores)
+        indices = _upload(np.concatenate([indices for indices, _ in biases]), np.int64, scores)
         amounts = _upload(np.concatenate([amounts for _, amounts in biases]), np.float32, scores)
-        scores.view(-1).index_add_(0, places, amounts)
+        scores.view(-1).index_add_(0, indices, amounts)
     if seen := {start: state.penalties.seen for start, state in states.items() if state.penalties}:
         pairs = np.frombuffer(bytearray().join(seen.values()), np.int32).reshape(-1, 2)
         ids, counts = _upload(pairs, np.int32, scores).unbind(1)
@@ -200,11 +200,11 @@ def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | N
         by_token = by_row.repeat_interleave(by_row[:, 1].long(), dim=0, output_size=len(ids))
         ops.penalize(scores.view(-1), by_token[:, 0].long() + ids, counts, by_token[:, 2:])
     if masks := {row: mask for row, (_, mask) in enumerate(samples) if mask}:
-        rows, size = _Rows(list(masks), scores), -(-vocab // 8)
-        bits = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
-        scores = rows.replaced(
-            scores, ops.apply_masks(rows.take(scores), _upload(bits, np.uint8, scores).view(-1, size))
-        )
+        mask_bytes = -(-vocab // 8)
+        joined = bytearray().join(mask[:mask_bytes].ljust(mask_bytes, b"\0") for mask in masks.values())
+        bits = _upload(joined, np.uint8, scores).view(-1, mask_bytes)
+        rows = _Rows(list(masks), scores)
+        scores = rows.replaced(scores, ops.apply_masks(rows.take(scores), bits))
     if barred := [start + each for start, state in states.items() if state.rules for each in state.rules.barred_ids()]:
         scores.view(-1).index_fill_(0, _upload(barred, np.int64, scores), -torch.inf)
     if avoided := [start + each for start, state in states.items() for each in state.avoided_ids()]:
@@ -212,20 +212,23 @@ def _adjusted_scores(logits: Tensor, samples: list[tuple[SamplerState, bytes | N
     return scores
 
 
-def _draw(scores: Tensor, states: list[SamplerState]) -> Tensor:
-    """Apply each row's temperature, top-k, top-p and min-p, and draw its token."""
-    vocab, samplings = scores.shape[1], [state.sampling for state in states]
+def _sample_randomly(scores: Tensor, states: list[SamplerState]) -> Tensor:
+    """Apply each row's temperature, top-k, top-p and min-p, and sample its token."""
+    vocab = scores.shape[1]
+    samplings = [state.sampling for state in states]
     temperatures = np.clip([each.temperature for each in samplings], 1e-30, 1e30)
     weights = (scores - scores.amax(1, keepdim=True)).div_(_column(temperatures, np.float32, scores)).exp_()
     if top_k := {row: each.top_k for row, each in enumerate(samplings) if 0 < each.top_k < vocab}:
-        rows, counts = _Rows(list(top_k), scores), _column(list(top_k.values()), np.int64, scores)
+        rows = _Rows(list(top_k), scores)
+        counts = _column(list(top_k.values()), np.int64, scores)
         kept = ops.keep_top_k(rows.take(weights), rows.take(scores), counts, max(top_k.values()))
         weights = rows.replaced(weights, kept)
     if top_p := {row: each.top_p for row, each in enumerate(samplings) if each.top_p < 1}:
-        rows, shares = _Rows(list(top_p), scores), _column(list(top_p.values()), np.float64, scores)
-        most = max(top_k[row] for row in top_p) if top_p.keys() <= top_k.keys() else vocab
-        weights = rows.replaced(weights, ops.keep_top_p(rows.take(weights), shares, most))
+        rows = _Rows(list(top_p), scores)
+        limits = _column(list(top_p.values()), np.float64, scores)
+        max_count = max(top_k[row] for row in top_p) if top_p.keys() <= top_k.keys() else vocab
+        weights = rows.replaced(weights, ops.keep_top_p(rows.take(weights), limits, max_count))
     if any(min_p := [each.min_p for each in samplings]):
         weights.masked_fill_(weights < _column(min_p, np.float32, scores), 0)
-    points = uniforms([random_bytes(state.sampling.seed, state.sample_index, state.generated) for state in states])
-    return ops.draw(weights, _column(points, np.float64, scores))
+    quantiles = uniforms([random_bytes(state.sampling.seed, state.sample_index, state.generated) for state in states])
+    return ops.sample_tokens(weights, _column(quantiles, np.float64, scores))

@@ -1,4 +1,4 @@
-"""These functions compute logprobs from the model's own logits, before any sampling parameter applies."""
+"""Logprobs, which come from the model's own logits before any sampling parameter applies."""
 
 import math
 
@@ -8,8 +8,7 @@ from llm_engine.sampling.selection import Floats, largest
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
-LEAST_LOGPROB = -9999.0
-"""This stands for minus infinity, which JSON cannot hold. OpenAI's API uses the same number."""
+MIN_LOGPROB = -9999.0  # In place of minus infinity, which JSON cannot hold. OpenAI's API uses the same number.
 
 
 def scored_token(logits: Floats, token_id: int, top: int) -> Token:
@@ -19,7 +18,7 @@ def scored_token(logits: Floats, token_id: int, top: int) -> Token:
         log_total = math.log(np.exp(shifted).sum())
 
     def logprob(index: int) -> float:
-        return max(float(shifted[index]) - log_total, LEAST_LOGPROB)
+        return max(float(shifted[index]) - log_total, MIN_LOGPROB)
 
     likeliest = sorted(largest(logits, top).tolist(), key=lambda index: -logits[index]) if top else []
     return Token(token_id, logprob(token_id), tuple((index, logprob(index)) for index in likeliest))

@@ -1,8 +1,7 @@
 """The sampler chooses each sequence's next token.
 
-The order is: biases, penalties, grammar, barred tokens, avoided tokens, then what `draw` does. Rows are
-handled one by one, and a state holds only what follows from the tokens so far, so neither the batch nor
-a move to another worker can change a token.
+The order is: biases, penalties, grammar, barred tokens, avoided tokens, then `sample_token`. Rows are handled one by
+one, and a state follows from the tokens so far, so neither the batch nor a move to another worker can change a token.
 """
 
 import math
@@ -13,7 +12,7 @@ from typing import Self
 import numpy as np
 from msgspec import Struct
 
-from llm_engine.sampling.draw import draw, uniform
+from llm_engine.sampling.distribution import sample_token, uniform
 from llm_engine.sampling.logprobs import non_finite_error, scored_token
 from llm_engine.sampling.penalties import MAX_SCORE, Penalties
 from llm_engine.sampling.selection import Floats, Indexes
@@ -31,7 +30,7 @@ def _as_bias(pairs: Iterable[tuple[int, float]]) -> Bias:
 
 @dataclass(slots=True)
 class SamplerState:
-    """This is all that the sampler knows of one sample. `generated` counts its output tokens."""
+    """All that the sampler knows of one sample. `generated` counts its output tokens."""
 
     sampling: Sampling
     sample_index: int
@@ -53,14 +52,15 @@ class SamplerState:
         return state
 
     def followed_by(self, token_id: int) -> "SamplerState":
-        """Return the state that drawing `token_id` would lead to, and leave this one as it is."""
-        penalties, rules = self.penalties and self.penalties.fork(), self.rules and self.rules.fork()
+        """Return the state that sampling `token_id` would lead to, and leave this one as it is."""
+        penalties = self.penalties.fork() if self.penalties else None
+        rules = self.rules.fork() if self.rules else None
         state = SamplerState(self.sampling, self.sample_index, self.generated, self.bias, penalties, rules)
         state.advance(token_id)
         return state
 
     def advance(self, token_id: int) -> None:
-        """Record the token that was drawn."""
+        """Record the token that was sampled."""
         self.generated += 1
         if self.penalties:
             self.penalties.advance(token_id)
@@ -83,28 +83,28 @@ class SamplerState:
         return [*stops, *(self.rules.avoided_ids(self.generated) if self.rules else ())]
 
 
-class Draw(Struct):
-    """This task draws a sample's next token from one row of a step's logits, and advances its state."""
+class SampleTask(Struct):
+    """A task to choose a sample's next token from one row of a step's logits, and to advance its state."""
 
     row: int
     state: SamplerState
     # For a sample with a grammar, this returns its token mask or raises RequestError. Call it as late as possible.
     read_mask: Callable[[], bytes] | None = None
     is_mask_ready: Callable[[], bool] | None = None  # Unlike `read_mask`, it may be asked early and often.
-    # For a drafted row, this is its token. Unless the task before has drawn that, the answer is unused and may be any.
+    # For a drafted row, its token. Unless the task before has sampled that token, this task's result is ignored.
     drafted: int | None = None
 
 
-class Score(Struct):
-    """This task finds the logprob of a known token in one row of a step's logits, and the `top` likeliest tokens."""
+class ScoreTask(Struct):
+    """A task to find the logprob of a known token in one row of a step's logits, and the `top` likeliest tokens."""
 
     row: int
     token_id: int
     top: int
 
 
-LogitTask = Draw | Score
-_UNUSED = Token(-1)
+LogitTask = SampleTask | ScoreTask
+_IGNORED = Token(-1)
 
 
 def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
@@ -112,21 +112,17 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
     results: list[Token | RequestError] = []
     for task in tasks:
         try:
-            if isinstance(task, Draw) and task.drafted is not None and not _is_token(results[-1], task.drafted):
-                results.append(_UNUSED)
-            elif isinstance(task, Draw):
-                results.append(_next_token(logits[task.row], task.state, task.read_mask() if task.read_mask else None))
-            elif math.isfinite(logits[task.row].max()):
+            if isinstance(task, ScoreTask):
+                if not math.isfinite(logits[task.row].max()):
+                    raise non_finite_error()
                 results.append(scored_token(logits[task.row], task.token_id, task.top))
+            elif task.drafted is None or (isinstance(results[-1], Token) and results[-1].id == task.drafted):
+                results.append(_next_token(logits[task.row], task.state, task.read_mask() if task.read_mask else None))
             else:
-                raise non_finite_error()
+                results.append(_IGNORED)
         except RequestError as error:
             results.append(error)
     return results
-
-
-def _is_token(result: Token | RequestError, token_id: int) -> bool:
-    return isinstance(result, Token) and result.id == token_id
 
 
 def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Token:
@@ -141,7 +137,7 @@ def _next_token(logits: Floats, state: SamplerState, mask: bytes | None) -> Toke
     if mask and state.rules and scores.max() == -np.inf:
         raise all_barred_error()
     if sampling.temperature > 0:
-        token_id = draw(scores, sampling, uniform(sampling.seed, state.sample_index, state.generated))
+        token_id = sample_token(scores, sampling, uniform(sampling.seed, state.sample_index, state.generated))
     else:
         token_id = best if scores is logits else int(scores.argmax())
 
@@ -167,8 +163,8 @@ def adjusted_scores(logits: Floats, state: SamplerState, mask: bytes | None = No
     if state.rules:
         scores[state.rules.barred_ids()] = -np.inf
     if avoided := state.avoided_ids():
-        held = scores[avoided]
+        saved = scores[avoided]
         scores[avoided] = -np.inf
         if scores.max() == -np.inf:
-            scores[avoided] = held
+            scores[avoided] = saved
     return scores

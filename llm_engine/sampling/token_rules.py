@@ -1,4 +1,4 @@
-"""This module finds the tokens that a checkpoint's `TokenRules` bar or bias after a sample's tokens so far."""
+"""The tokens that a checkpoint's `TokenRules` bar or bias after a sample's tokens so far."""
 
 import copy
 from array import array
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class _ByPrefix(Generic[T]):
-    """This table holds values, each of which applies when a text ends with its prefix of tokens."""
+    """Values, each of which applies when a sequence ends with its prefix of tokens."""
 
     def __init__(self, entries: Iterable[tuple[tuple[int, ...], T]]) -> None:
         self._values: dict[tuple[int, ...], list[T]] = {}
@@ -36,14 +36,15 @@ def _tables(rules: TokenRules) -> tuple[_ByPrefix[int], _ByPrefix[tuple[int, flo
 
 
 class RuleState:
-    """This class follows the prompt and the output of one sample through the rules."""
+    """The prompt and the output of one sample, and what the rules say of its next token."""
 
     def __init__(self, rules: TokenRules, token_ids: Sequence[int]) -> None:
-        self._rules, self._token_ids = rules, array("i", token_ids)
+        self._rules = rules
+        self._token_ids = array("i", token_ids)
         self._barred, self._biases = _tables(rules)
 
     def fork(self) -> "RuleState":
-        """Return a copy that goes on by itself."""
+        """Return a copy that advances independently."""
         fork = copy.copy(self)
         fork._token_ids = self._token_ids[:]
         return fork

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from llm_engine.config import EngineConfig
-from llm_engine.sampling.draw import candidates, uniform
+from llm_engine.sampling.distribution import candidates, uniform
 from llm_engine.sampling.sampler import SamplerState, adjusted_scores
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.batch import Batch

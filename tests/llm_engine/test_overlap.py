@@ -67,7 +67,7 @@ def random_request(chance, seed):
 @pytest.mark.parametrize("windows", [(None,), (None, 8)])
 @pytest.mark.parametrize("blocks", [9, 64])
 def test_overlapped_steps_give_the_tokens_and_logprobs_of_plain_ones(windows, blocks, monkeypatch):
-    monkeypatch.setattr(device_sampler, "MOST_SCORES", 3 * VOCAB_SIZE)  # So a batch is sampled in two parts.
+    monkeypatch.setattr(device_sampler, "MAX_BATCH_SCORES", 3 * VOCAB_SIZE)  # So a batch is sampled in two parts.
     config, chance = fake_config(windows, blocks * len(windows), token_budget=32, max_num_seqs=4), random.Random(blocks)
     requests = [random_request(chance, seed) for seed in range(14)]
     subject = engine_of(model := TensorModel(config), config, monkeypatch)

@@ -13,7 +13,7 @@ import numpy as np
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV, State, StateTensor
 from llm_engine.config import EngineConfig
-from llm_engine.sampling.sampler import Draw, SamplerState
+from llm_engine.sampling.sampler import SamplerState, SampleTask
 from llm_engine.sampling.sampler import sample as sample_on_host
 
 VOCAB_SIZE = 32
@@ -77,7 +77,7 @@ def expected(config, prompt, sampling, sample=0):
         if config.layout.state:
             total += reduce(_next_value, [*prompt, *output], _FIRST_STATE)
         read_mask = partial(fake_mask, output) if sampling.grammar else None
-        [token] = sample_on_host(_LOGITS, [Draw(total % len(_LOGITS), state, read_mask)])
+        [token] = sample_on_host(_LOGITS, [SampleTask(total % len(_LOGITS), state, read_mask)])
         output += (pending := [token.id])
         if sampling.finish_reason(token.id, len(output)):
             break

@@ -10,7 +10,7 @@ from torch import Tensor
 from llm_engine.backends.base import NextStep
 from llm_engine.backends.torch.attention.base import FedBatch
 from llm_engine.sampling.device_sampler import QueuedSampling
-from llm_engine.sampling.sampler import Draw, LogitTask, SamplerState
+from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, Token
@@ -44,7 +44,7 @@ class TorchOverlap:
             return self._device_logits(batch)
         token_ids = batch.token_ids.tolist()
         self._logits = torch.nn.functional.one_hot(torch.tensor([0, *token_ids]), vocab_size).float().to(device)
-        tasks = [Draw(row, SamplerState(Sampling(1), 0, 0)) for row in range(len(self._logits))]
+        tasks = [SampleTask(row, SamplerState(Sampling(1), 0, 0)) for row in range(len(self._logits))]
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids))
         drawn = self.step(None, tasks, NextStep(blank, list(range(1, len(tasks)))))
         if drawn[1:] != list(map(Token, token_ids)):

@@ -32,7 +32,7 @@ from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.device_check import checked_sampler
-from llm_engine.sampling.sampler import Score
+from llm_engine.sampling.sampler import ScoreTask
 
 SEQUENCES = np.random.default_rng(0).integers(3, VOCAB_SIZE, (3, 20)).tolist()
 STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with and without padding.
@@ -210,7 +210,9 @@ def test_a_step_that_is_launched_ahead_takes_its_tokens_on_the_device(device, mo
     config = plan(device, token_budget=3)
     first, second = batches(config, [{0: range(1), 1: range(1), 2: range(1)}, {0: range(1, 2), 2: range(1, 2)}])
     following = NextStep(replace(second, token_ids=np.zeros(2, np.int32)), sources=[0, 2])
-    tasks = [Score(row, SEQUENCES[row][1], 0) for row in range(3)]  # Each of these "draws" the token that it is given.
+    tasks = [
+        ScoreTask(row, SEQUENCES[row][1], 0) for row in range(3)
+    ]  # Each of these "draws" the token that it is given.
     with fused(config) as subject, plain(config) as expected:
         ours = subject.overlap.step(first, tasks, following) + subject.overlap.step(None, tasks[:2], None)
         theirs = expected.step(first, tasks) + expected.step(second, tasks[:2])

@@ -8,7 +8,7 @@ import torch
 
 from llm_engine.sampling import device_check, device_ops, device_sampler
 from llm_engine.sampling.device_sampler import TaskBatch, sample_on_device
-from llm_engine.sampling.sampler import Draw, SamplerState, Score, sample
+from llm_engine.sampling.sampler import SamplerState, SampleTask, ScoreTask, sample
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling, TokenRules
 
@@ -62,7 +62,7 @@ def random_tasks(seed, vocab, count=24):
     for _ in range(count):
         row, stops = choose.randrange(ROWS), choose.sample(range(vocab), 2)
         if share < 1 and choose.random() < 0.2:
-            tasks.append(Score(row, choose.randrange(vocab), choose.choice([0, 3, 20])))
+            tasks.append(ScoreTask(row, choose.randrange(vocab), choose.choice([0, 3, 20])))
             continue
         sampling = Sampling(
             99,
@@ -87,7 +87,7 @@ def random_tasks(seed, vocab, count=24):
         )
         token_ids = choose.choices(range(vocab), k=choose.randint(1, 6))
         state = SamplerState.after(sampling, choose.randrange(4), token_ids, choose.randint(1, len(token_ids)))
-        tasks.append(Draw(row, state, mask_reader(stops) if sampling.grammar else None))
+        tasks.append(SampleTask(row, state, mask_reader(stops) if sampling.grammar else None))
     return tasks
 
 
@@ -105,7 +105,7 @@ def assert_same(ours, plain):
 @pytest.mark.parametrize("vocab", [7, 256, 1301])
 def test_it_draws_what_the_host_draws_step_after_step(device, vocab, monkeypatch):
     for seed in range(20):
-        monkeypatch.setattr(device_sampler, "MOST_SCORES", vocab * (10 if seed % 4 == 0 else 99))
+        monkeypatch.setattr(device_sampler, "MAX_BATCH_SCORES", vocab * (10 if seed % 4 == 0 else 99))
         ours, plain = random_tasks(seed, vocab), random_tasks(seed, vocab)
         for step in range(3):
             logits = random_logits([seed, step], vocab)
@@ -128,13 +128,13 @@ def test_it_draws_what_the_host_draws_from_a_real_vocabulary_in_bfloat16(device)
 def test_no_point_draws_a_token_of_no_weight(device, point):
     weights = torch.zeros(1, 700, device=device)
     weights[0, [300, 301, 600]] = torch.tensor([0.1, 0.9, 1.0], device=device)
-    token_id = device_ops.draw(weights, torch.tensor([[point]], dtype=torch.float64, device=device))
+    token_id = device_ops.sample_tokens(weights, torch.tensor([[point]], dtype=torch.float64, device=device))
     assert token_id.item() == (600 if point else 300)
 
 
 def test_nothing_before_the_one_copy_reads_a_value():
     """A tensor on the meta device has a shape and no values, so reading one, or a shape that depends on one, raises."""
-    batch = TaskBatch([*random_tasks(0, 1301, 60), Score(0, 1, 20)])
+    batch = TaskBatch([*random_tasks(0, 1301, 60), ScoreTask(0, 1, 20)])
     answers = batch.launch(torch.empty(ROWS, 1301, device="meta"))
     assert sum(map(len, answers)) == 61 + len(batch._tops) * (1 + 2 * 20)
 

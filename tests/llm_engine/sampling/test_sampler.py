@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as reference
 
 from llm_engine.sampling import sampler
-from llm_engine.sampling.draw import candidates, draw, uniform
-from llm_engine.sampling.logprobs import LEAST_LOGPROB
+from llm_engine.sampling.distribution import candidates, sample_token, uniform
+from llm_engine.sampling.logprobs import MIN_LOGPROB
 from llm_engine.sampling.sampler import SamplerState, adjusted_scores
 from llm_engine.sampling.selection import largest, nucleus
 from llm_engine.spec.sampling import Sampling, Token
@@ -41,12 +41,12 @@ def random_logits(rows=1, seed=0, spread=3.0):
     return (np.random.default_rng(seed).standard_normal((rows, VOCAB)) * spread).astype(np.float32)
 
 
-def draw_rows(logits, states):
-    return sampler.sample(logits, [sampler.Draw(row, state) for row, state in enumerate(states)])
+def sample_rows(logits, states):
+    return sampler.sample(logits, [sampler.SampleTask(row, state) for row, state in enumerate(states)])
 
 
 def score(logits, token_ids, top):
-    return sampler.sample(logits, [sampler.Score(row, token_id, top) for row, token_id in enumerate(token_ids)])
+    return sampler.sample(logits, [sampler.ScoreTask(row, token_id, top) for row, token_id in enumerate(token_ids)])
 
 
 def start(sampling, output=(), sample_index=0):
@@ -55,7 +55,7 @@ def start(sampling, output=(), sample_index=0):
 
 def run(sampling, logits, sample_index=0):
     state = start(sampling, sample_index=sample_index)
-    return [draw_rows(row[None], [state])[0] for row in logits]
+    return [sample_rows(row[None], [state])[0] for row in logits]
 
 
 def probabilities(logits, state):
@@ -117,7 +117,7 @@ def test_selection_agrees_with_a_stable_sort_where_values_tie(levels, count, sha
 def test_draws_follow_the_distribution(varied):
     logits, sampling, draws = random_logits(spread=1.5)[0], Sampling(1, temperature=0.8), 6000
     fixed = {"seed": 0, "sample_index": 0, "position": 0}
-    drawn = [draw(logits, sampling, uniform(**fixed | {varied: value})) for value in range(draws)]
+    drawn = [sample_token(logits, sampling, uniform(**fixed | {varied: value})) for value in range(draws)]
     expected = torch.tensor(logits / 0.8).softmax(0).numpy() * draws
     observed, common = np.bincount(drawn, minlength=VOCAB), expected >= 5
     expected, observed = (np.append(counts[common], counts[~common].sum()) for counts in (expected, observed))
@@ -129,7 +129,7 @@ def test_draws_follow_the_distribution(varied):
 def test_the_ends_of_the_range_never_draw_a_barred_token(point, expected):
     scores = np.full(VOCAB, -np.inf, dtype=np.float32)
     scores[[300, 601]] = 1.0
-    assert draw(scores, Sampling(1, temperature=1.0), point) == expected
+    assert sample_token(scores, Sampling(1, temperature=1.0), point) == expected
 
 
 def test_each_seed_and_sample_has_its_own_repeatable_tokens():
@@ -142,7 +142,7 @@ def test_each_seed_and_sample_has_its_own_repeatable_tokens():
 def test_a_row_does_not_depend_on_its_batch_and_is_left_unchanged():
     logits = random_logits(4)
     samplings = [EVERYTHING, Sampling(1), Sampling(1, temperature=1.0, top_p=0.5), replace(EVERYTHING, temperature=0)]
-    together = draw_rows(logits, [start(sampling) for sampling in samplings])
+    together = sample_rows(logits, [start(sampling) for sampling in samplings])
     assert np.array_equal(logits, random_logits(4))
     assert together == [run(sampling, [row])[0] for sampling, row in zip(samplings, logits, strict=True)]
     assert together[1] == Token(logits[1].argmax())
@@ -152,7 +152,7 @@ def test_a_rebuilt_state_goes_on_like_an_advanced_one():
     logits = random_logits(spread=6.0).repeat(40, axis=0)  # so that tokens repeat, and the penalties matter
     tokens = run(EVERYTHING, logits)
     ids = [token.id for token in tokens]
-    assert [draw_rows(logits[:1], [start(EVERYTHING, ids[:done])])[0] for done in range(40)] == tokens
+    assert [sample_rows(logits[:1], [start(EVERYTHING, ids[:done])])[0] for done in range(40)] == tokens
     assert len(set(ids)) < len(ids) - 5
 
 
@@ -166,9 +166,9 @@ def test_a_stop_token_waits_for_min_tokens(temperature):
 @pytest.mark.parametrize(("place", "value"), [(0, np.nan), (VOCAB - 1, np.nan), (9, np.inf), (slice(None), -np.inf)])
 def test_non_finite_logits_fail_their_own_row_only(sampling, place, value):
     logits = random_logits(3)
-    healthy = draw_rows(logits, [start(sampling) for _ in logits])
+    healthy = sample_rows(logits, [start(sampling) for _ in logits])
     logits[1, place] = value
-    results = draw_rows(logits, [start(sampling) for _ in logits])
+    results = sample_rows(logits, [start(sampling) for _ in logits])
     assert results[1].code == score(logits, [0, 0, 0], 1)[1].code == "non_finite_logits"
     assert results[::2] == healthy[::2]
 
@@ -216,4 +216,4 @@ def test_logprobs_are_those_of_the_raw_logits():
 
 def test_an_impossible_token_has_a_finite_logprob():
     logits = np.array([[0.0, -np.inf]], dtype=np.float32)
-    assert score(logits, [1], 5) == [Token(1, LEAST_LOGPROB, ((0, 0.0), (1, LEAST_LOGPROB)))]
+    assert score(logits, [1], 5) == [Token(1, MIN_LOGPROB, ((0, 0.0), (1, MIN_LOGPROB)))]

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
-from llm_engine.sampling.sampler import Draw, SamplerState, sample
+from llm_engine.sampling.sampler import SamplerState, SampleTask, sample
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from llm_engine.text.grammar import connection, cursor, server
@@ -72,7 +72,7 @@ class Model:
                 state = SamplerState.after(sampling, 0, ids, 2)
                 matcher = GrammarMatcher(self.compiler, grammar)
             read_mask = partial(matcher.next_mask, 0, ids[2 + matcher.positions[0] :])
-            (token,) = sample(self.logits, [Draw(0, state, read_mask)])
+            (token,) = sample(self.logits, [SampleTask(0, state, read_mask)])
             if isinstance(token, RequestError):
                 raise token
             if token.id in sampling.stop_token_ids:
@@ -210,7 +210,10 @@ def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one(model,
 def test_a_grammar_failure_is_reported_for_its_own_row(model):
     plain, digits = Sampling(9), Sampling(9, grammar=build_grammar("regex", r"\d+"))
     departs = partial(GrammarMatcher(model.compiler, digits.grammar).next_mask, 0, [model.tokenizer.token_to_id("x")])
-    draws = [Draw(0, SamplerState.after(digits, 0, [40], 1), departs), Draw(0, SamplerState.after(plain, 0, [40], 1))]
+    draws = [
+        SampleTask(0, SamplerState.after(digits, 0, [40], 1), departs),
+        SampleTask(0, SamplerState.after(plain, 0, [40], 1)),
+    ]
     departed, token = sample(model.logits, draws)
     assert (departed.code, token.id) == ("grammar_failed", model.logits.argmax())
 

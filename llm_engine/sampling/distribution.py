@@ -1,4 +1,4 @@
-"""These functions draw one token from a row of scores, with temperature, top-k, top-p, min-p and a seed."""
+"""Random sampling from a row of scores: temperature, top-k, top-p, min-p and the seeded random numbers."""
 
 import struct
 from hashlib import blake2b
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from llm_engine.sampling.selection import Floats, Indexes, largest, nucleus
 from llm_engine.spec.sampling import Sampling
 
-_RUN = 256  # weights that are summed together in the draw's first pass
-_HASHER, _KEY = blake2b(digest_size=8), struct.Struct("<3Q")
+BUCKET_SIZE = 256  # The first pass of `sample_token` sums this many weights together.
+_HASHER = blake2b(digest_size=8)
+_KEY = struct.Struct("<3Q")
 
 
 def uniform(seed: int, sample_index: int, position: int) -> float:
@@ -30,7 +31,7 @@ def random_bytes(seed: int, sample_index: int, position: int) -> bytes:
 
 
 def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floats]:
-    """Return the ids that may be drawn (None for all) and their weights, of which the largest is 1."""
+    """Return the ids that may be sampled (None for all) and their weights, of which the largest is 1."""
     ids = None
     if 0 < sampling.top_k < len(scores):
         ids = largest(scores, sampling.top_k)
@@ -46,22 +47,23 @@ def candidates(scores: Floats, sampling: Sampling) -> tuple[Indexes | None, Floa
     return ids, weights
 
 
-def draw(scores: Floats, sampling: Sampling, point: float) -> int:
-    """Return the token at `point` of the cumulative distribution, which is in id order."""
+def sample_token(scores: Floats, sampling: Sampling, quantile: float) -> int:
+    """Return the token at `quantile` of the cumulative distribution, which is in id order."""
     ids, weights = candidates(scores, sampling)
-    # A running sum over the vocabulary is slow, so find the run first and then the token within it.
-    run, point = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), point)
-    place = run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], point)[0]
-    return place if ids is None else int(ids[place])
+    # A running sum over the vocabulary is slow, so find the bucket first and then the token within it.
+    bucket, within = _locate(np.add.reduceat(weights, np.arange(0, len(weights), BUCKET_SIZE)), quantile)
+    start = bucket * BUCKET_SIZE
+    index = start + _locate(weights[start : start + BUCKET_SIZE], within)[0]
+    return index if ids is None else int(ids[index])
 
 
-def _keep(ids: Indexes | None, weights: Floats, places: Indexes) -> tuple[Indexes, Floats]:
-    return places if ids is None else ids[places], weights[places]
+def _keep(ids: Indexes | None, weights: Floats, indices: Indexes) -> tuple[Indexes, Floats]:
+    return indices if ids is None else ids[indices], weights[indices]
 
 
-def _locate(weights: Floats, point: float) -> tuple[int, float]:
-    """Return which weight covers the fraction `point` of the total, and how far into it. That weight is never 0."""
+def _locate(weights: Floats, quantile: float) -> tuple[int, float]:
+    """Return which weight covers `quantile` of the total, and how far into it. That weight is never 0."""
     ends = np.cumsum(weights, dtype=np.float64)
-    target = min(point * ends[-1], np.nextafter(ends[-1], 0))
-    place = int(np.searchsorted(ends, target, side="right"))
-    return place, float((target - (ends[place - 1] if place else 0.0)) / weights[place])
+    target = min(quantile * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(np.searchsorted(ends, target, side="right"))
+    return index, float((target - (ends[index - 1] if index else 0.0)) / weights[index])
