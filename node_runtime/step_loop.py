@@ -119,7 +119,9 @@ class StepLoop:
         try:
             while True:
                 # Suspects of earlier crashes take turns with each other, and with the batch of all the others.
-                suspects = [s for s in self.scheduler.running + self.scheduler.waiting if s.isolated_until and s.alone]
+                suspects = [
+                    s for s in self.scheduler.running + self.scheduler.waiting if s.isolated_until and s.is_isolated
+                ]
                 worked = not suspects and await self._step(None)
                 for suspect in suspects:
                     worked |= await self._step(suspect)

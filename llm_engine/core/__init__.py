@@ -1,1 +1,1 @@
-"""The core of the engine schedules sequences and runs each step on a model."""
+"""The scheduler, the model runner, and the step driver that joins them."""

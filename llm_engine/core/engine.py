@@ -61,7 +61,7 @@ class Engine:
                 step = self._scheduler.schedule()
                 self._fill_masks(step, matchers)
                 for start in step.started:
-                    cached.setdefault(self._prompts[start.sequence], start.found_tokens)
+                    cached.setdefault(self._prompts[start.sequence], start.cached_tokens)
                 results = self._execute(step, matchers) if step.sequences else []
                 produced = []
                 for outcome in self._scheduler.update(step, results, on_computed=lambda _: None):

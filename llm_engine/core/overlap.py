@@ -1,8 +1,7 @@
 """On a GPU, the next decode step is launched before the host has the tokens of this one.
 
-Only its forward pass is launched ahead, on the drawn ids where they lie. Its sampling is queued in its own turn, from
-the samples' true states, so no token changes. The row of a sequence that turns out to have ended is discarded, as is
-that of any sequence which is removed during a step.
+Only its forward pass is launched ahead, on the sampled ids on the device. Its sampling is queued a step later, from
+the samples' true states, so no token changes. The row of a sequence that has ended or was removed is discarded.
 """
 
 import numpy as np
@@ -19,7 +18,7 @@ from llm_engine.spec.sampling import Token
 
 
 class OverlappingScheduler(Scheduler):
-    """This scheduler plans the step that follows a plain decode step along with it, and then holds to that plan.
+    """A scheduler that plans a plain decode step together with the next one, and then keeps to that plan.
 
     The step ahead pins the blocks that it writes until its own `update`, like any other. So the caller must go on
     stepping until a step is empty, even if every sequence has ended.
@@ -41,12 +40,15 @@ class OverlappingScheduler(Scheduler):
         """Plan one more token for the step's sequences, if that is all that the next step could do."""
         if self.waiting and self._free_rows:
             return None
-        ahead, size, live = SchedulerOutput(), self._layout.block_size, 0
-        growing: list[tuple[Sequence, int]] = []
+        ahead = SchedulerOutput()
+        block_size = self._layout.block_size
+        num_running = 0
+        growing: list[tuple[Sequence, int]] = []  # those that need a new block, with their new lengths
         for sequence, scheduled in zip(step.sequences, step.plan.scheduled, strict=True):
             if not sequence.tables:
                 continue
-            end, sampling, live = scheduled.end, sequence.sampling, live + 1
+            num_running += 1
+            end, sampling = scheduled.end, sequence.sampling
             if sequence.is_prefill or end < len(sequence.token_ids):
                 return None
             if sampling.grammar is not None or sequence.request.adapter:
@@ -54,11 +56,12 @@ class OverlappingScheduler(Scheduler):
             if end + 1 < sequence.prompt_len + sampling.max_tokens:
                 ahead.sequences.append(sequence)
                 ahead.plan.scheduled.append(ScheduledTokens(sequence.row, end, end + 1, end))
-                if not end % size:
+                if end % block_size == 0:
                     growing.append((sequence, end + 1))
             elif self.waiting:
                 return None  # Its row will be free.
-        if not ahead.sequences or live < len(self.running) or len(growing) * len(self._layout.groups) > self._pool.free:
+        num_new_blocks = len(growing) * len(self._layout.groups)
+        if not ahead.sequences or num_running < len(self.running) or num_new_blocks > self._pool.free:
             return None
         for sequence, length in growing:
             assert sequence.tables
@@ -69,7 +72,7 @@ class OverlappingScheduler(Scheduler):
 
 
 class OverlappingRunner(ModelRunner):
-    """This runner launches a plan's `following` before it waits for the plan's own tokens."""
+    """A runner that launches a plan's `following` before it waits for the plan's own tokens."""
 
     def __init__(self, config: EngineConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -78,13 +81,14 @@ class OverlappingRunner(ModelRunner):
         self._launched: StepPlan | None = None
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
-        is_launched, self._launched = plan is self._launched, plan.following
+        is_launched = plan is self._launched
+        self._launched = plan.following
         if not (is_launched or plan.following):
             return super().execute(plan)
         tasks: list[LogitTask]
         if is_launched:
-            rows, batch = self._rows, None
-            tasks = [SampleTask(place, rows[each.row].states[0]) for place, each in enumerate(plan.scheduled)]
+            batch = None
+            tasks = [SampleTask(index, self._rows[each.row].states[0]) for index, each in enumerate(plan.scheduled)]
         else:
             self._apply(plan)
             batch, tasks, _ = self._prepare(plan.scheduled)
@@ -100,17 +104,17 @@ class OverlappingRunner(ModelRunner):
 
     def _next_step(self, plan: StepPlan, following: StepPlan) -> NextStep:
         self._apply(following)
-        rows, count = np.array([each.row for each in following.scheduled], np.int32), len(following.scheduled)
+        rows = np.array([each.row for each in following.scheduled], np.int32)
         batch = Batch(
-            token_ids=np.zeros(count, np.int32),
+            token_ids=np.zeros(len(rows), np.int32),
             positions=np.array([each.start for each in following.scheduled], np.int32),
-            query_starts=np.arange(count + 1, dtype=np.int32),
+            query_starts=np.arange(len(rows) + 1, dtype=np.int32),
             table_rows=rows,
             block_tables=self._block_tables,
-            logit_rows=np.arange(count, dtype=np.int32),
+            logit_rows=np.arange(len(rows), dtype=np.int32),
         )
-        if count == len(plan.scheduled):
-            return NextStep(batch, list(range(count)))
+        if len(rows) == len(plan.scheduled):
+            return NextStep(batch, list(range(len(rows))))
         return NextStep(batch, np.flatnonzero(np.isin([each.row for each in plan.scheduled], rows)).tolist())
 
 

@@ -31,10 +31,11 @@ _ACTIVATIONS: dict[DenseActivation, Transform] = {
 
 
 class _Accumulator:
-    """An accumulator holds what one pooling mode needs of the hidden states so far."""
+    """What one pooling mode needs of the hidden states so far."""
 
     def __init__(self, mode: PoolingMode) -> None:
-        self._mode, self._weight = mode, 0
+        self._mode = mode
+        self._weight = 0
         self._value: Doubles | None = None
 
     def add(self, hidden: Floats, first_position: int) -> None:
@@ -57,14 +58,14 @@ class _Accumulator:
 
 
 class Pooler:
-    """A pooler keeps the accumulators of each row of the persistent batch, from one chunk to the next."""
+    """The accumulators of each row of the persistent batch, kept from one chunk to the next."""
 
     def __init__(self, pooling: Pooling, folder: Path) -> None:
         self._modes = pooling.modes
         self._transforms = [
             _dense(each, folder) if each.kind == "dense" else _normalize for each in pooling.projections
         ]
-        self._rows: dict[int, tuple[int, list[_Accumulator]]] = {}
+        self._rows: dict[int, tuple[int, list[_Accumulator]]] = {}  # each with its input's length
 
     def admit(self, row: int, length: int) -> None:
         """Begin an input of `length` tokens in a row. One that was preempted begins again."""
@@ -75,12 +76,12 @@ class Pooler:
         results, first = [], 0
         for scheduled in all_scheduled:
             length, accumulators = self._rows[scheduled.row]
-            count = max(0, scheduled.end - scheduled.logits_from)
+            num_tokens = max(0, scheduled.end - scheduled.logits_from)
             with np.errstate(all="ignore"):
                 for accumulator in accumulators:
-                    accumulator.add(hidden[first : first + count], scheduled.logits_from)
+                    accumulator.add(hidden[first : first + num_tokens], scheduled.logits_from)
                 results.append(self._finish(accumulators) if scheduled.end == length else SampledTokens([], []))
-            first += count
+            first += num_tokens
         return results
 
     def _finish(self, accumulators: list[_Accumulator]) -> SampledTokens:

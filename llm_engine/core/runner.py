@@ -10,7 +10,7 @@ from llm_engine.backends.base import Model, RecurrentModel
 from llm_engine.config import EngineConfig
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
-from llm_engine.core.step import Draft, SampledTokens, ScheduledTokens, StepPlan
+from llm_engine.core.step import SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import RequestError
@@ -19,7 +19,7 @@ from llm_engine.spec.sampling import Sampling, Token, TokenMask
 
 @dataclass
 class RowState:
-    """This is what the runner remembers of the sequence in one row of the persistent batch."""
+    """What the runner remembers of the sequence in one row of the persistent batch."""
 
     token_ids: list[int]
     sampling: Sampling
@@ -28,11 +28,11 @@ class RowState:
 
 
 class _MaskNotReady(RequestError):
-    """This error ends a draw before it has changed any state. It never leaves the runner."""
+    """An error that ends a task before it has changed any state. It never leaves the runner."""
 
 
 class _MaskReader:
-    """This reads a mask once in a step, so that either all the samples of a row are drawn or none is."""
+    """A mask as a step first reads it, so that either all the samples of a row get a token or none does."""
 
     def __init__(self, mask: TokenMask) -> None:
         self._mask = mask
@@ -41,24 +41,19 @@ class _MaskReader:
     def is_ready(self) -> bool:
         return self._mask.value is not None
 
-    def __call__(self) -> bytes:
+    def read(self) -> bytes:
         self._value = self._value or self._mask.value or _MaskNotReady("internal_error", "the mask is not ready")
         if isinstance(self._value, RequestError):
             raise self._value.with_traceback(None)
         return self._value
 
 
-def _draft_tasks(draft: Draft, state: SamplerState, first_row: int) -> list[LogitTask]:
-    """Draw from each drafted token's logits, with the state and the mask that the sample has if it gets that far."""
-    tasks: list[LogitTask] = []
-    for index, token_id in enumerate(draft.token_ids):
-        state, reader = state.followed_by(token_id), _MaskReader(draft.masks[index]) if draft.masks else None
-        tasks.append(SampleTask(first_row + index, state, reader, reader.is_ready if reader else None, token_id))
-    return tasks
+def _sample_task(row: int, state: SamplerState, mask: _MaskReader | None, drafted: int | None = None) -> SampleTask:
+    return SampleTask(row, state, mask.read if mask else None, mask.is_ready if mask else None, drafted)
 
 
 class ModelRunner:
-    """A runner turns each plan into a batch and sampling tasks for its model. One thread uses it at a time."""
+    """A runner that turns each plan into a `Batch` and tasks for its logits. One thread uses it at a time."""
 
     def __init__(self, config: EngineConfig, model: Model) -> None:
         self.model = model
@@ -83,9 +78,10 @@ class ModelRunner:
 
     def _apply(self, plan: StepPlan) -> None:
         """Make the plan's changes to the persistent batch, and its copies of blocks."""
-        for row, token_ids, prompt_len, sampling, samples, adapter in plan.admissions:
-            states = [SamplerState.after(sampling, sample, token_ids, prompt_len) for sample in samples]
-            self._rows[row] = RowState(token_ids, sampling, states, adapter)
+        for row, request, token_ids, samples in plan.admissions:
+            prompt_len = len(request.prompt_token_ids)
+            states = [SamplerState.after(request.sampling, sample, token_ids, prompt_len) for sample in samples]
+            self._rows[row] = RowState(token_ids, request.sampling, states, request.adapter)
             if self._pooler:
                 self._pooler.admit(row, len(token_ids))
         for row, group, first, blocks in plan.new_blocks:
@@ -105,7 +101,7 @@ class ModelRunner:
             if end - first == 1 and isinstance(tasks[first], SampleTask) and isinstance(token := results[first], Token):
                 self._rows[scheduled.row].token_ids.append(token.id)
                 sampled.append(SampledTokens([token], []))
-            elif scheduled.draft:
+            elif scheduled.draft and isinstance(results[first], Token):
                 sampled.append(self._verify(scheduled, tasks[first:end], results[first:end]))
             else:
                 sampled.append(self._collect(scheduled, tasks[first:end], results[first:end]))
@@ -122,7 +118,7 @@ class ModelRunner:
         for scheduled in all_scheduled:
             row, start, end = self._rows[scheduled.row], scheduled.start, scheduled.end
             if start + 1 == len(row.token_ids) and len(row.states) == 1 and not (scheduled.mask or scheduled.draft):
-                # This is a plain decode, which is nearly every row, so it is spared the general case's slices.
+                # The fast path of nearly every row: a plain decode needs no slices.
                 tasks.append(SampleTask(len(logit_rows), row.states[0]))
                 logit_rows.append(len(token_ids))
                 token_ids.append(row.token_ids[start])
@@ -149,23 +145,28 @@ class ModelRunner:
         return batch, tasks, task_ends
 
     def _tasks(self, scheduled: ScheduledTokens, first_row: int) -> list[LogitTask]:
-        """The logits of known tokens score the prompt, and those of the last token draw the next for each sample."""
+        """Return a row's tasks: to score its prompt, to sample after its last token, and after each drafted one."""
         row = self._rows[scheduled.row]
-        targets, top = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1], row.sampling.prompt_logprobs or 0
+        targets = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1]
+        top = row.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [ScoreTask(first_row + index, target, top) for index, target in enumerate(targets)]
         if scheduled.end == len(row.token_ids):
-            reader = _MaskReader(scheduled.mask) if scheduled.mask else None
-            is_ready = reader.is_ready if reader else None
-            tasks += [SampleTask(first_row + len(targets), state, reader, is_ready) for state in row.states]
-        if scheduled.draft:
-            tasks += _draft_tasks(scheduled.draft, row.states[0], first_row + 1)
+            mask = _MaskReader(scheduled.mask) if scheduled.mask else None
+            tasks += [_sample_task(first_row + len(targets), state, mask) for state in row.states]
+        if draft := scheduled.draft:
+            state = row.states[0]
+            for index, token_id in enumerate(draft.token_ids):
+                state = state.followed_by(token_id)  # as the sample has it if the draft is right so far
+                mask = _MaskReader(draft.masks[index]) if draft.masks else None
+                tasks.append(_sample_task(first_row + 1 + index, state, mask, token_id))
         return tasks
 
     def _verify(
         self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]
     ) -> SampledTokens:
-        """Keep a row's tokens for as long as its draft has foretold them, and the first that it has not."""
-        row, tokens = self._rows[scheduled.row], list[Token]()
+        """Keep a row's sampled tokens up to and including the first that differs from its draft."""
+        row = self._rows[scheduled.row]
+        tokens: list[Token] = []
         for task, result in zip(tasks, results, strict=True):
             assert isinstance(task, SampleTask)
             # An error in a later row is left to the next step, which meets it as a step without a draft would.
@@ -175,24 +176,19 @@ class ModelRunner:
             row.states[0] = task.state
             if row.sampling.finish_reason(result.id, task.state.generated):
                 break
-        if not tokens:
-            return self._collect(scheduled, tasks[:1], results[:1])
         row.token_ids += [token.id for token in tokens]
         return SampledTokens(tokens, [], accepted=len(tokens) - 1)
 
     def _collect(
         self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]
     ) -> SampledTokens:
-        """Sort one row's results into its drawn tokens and its prompt's logprobs, or find its error."""
-        sampled, error = SampledTokens([], []), None
+        """Sort one row's results into its prompt's logprobs and its sampled tokens, or return its first error."""
+        sampled = SampledTokens([], [])
         for task, result in zip(tasks, results, strict=True):
+            if isinstance(result, _MaskNotReady):
+                return SampledTokens([], sampled.prompt_logprobs, deferred=True)
             if isinstance(result, RequestError):
-                error = error or result
-            else:
-                (sampled.tokens if isinstance(task, SampleTask) else sampled.prompt_logprobs).append(result)
-        if isinstance(error, _MaskNotReady):
-            return SampledTokens([], sampled.prompt_logprobs, deferred=True)
-        if error:
-            return SampledTokens([], [], error)
+                return SampledTokens([], [], result)
+            (sampled.tokens if isinstance(task, SampleTask) else sampled.prompt_logprobs).append(result)
         self._rows[scheduled.row].token_ids += [token.id for token in sampled.tokens[:1]]
         return sampled

@@ -1,67 +1,65 @@
-"""The scheduler works on these records: sequences, and KV that is set aside for sequences to come."""
+"""What the scheduler works on: sequences, and KV that is set aside for sequences to come."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import Sampling, Token, TokenMask
+from llm_engine.spec.sampling import Token, TokenMask
 
 
 @dataclass(eq=False)
 class KVReservation:
-    """A reservation is KV that no running sequence owns: blocks for a transfer, or those that a sequence left."""
+    """KV that no running sequence owns: blocks for a transfer, or those that a sequence has left."""
 
-    tables: BlockTables | None  # None once it is used up, or was evicted for running sequences
-    imminent: bool = False  # its sequences are about to be added, so it is evicted only for running ones
-    waiters: int = 0  # waiting sequences that start from it
+    tables: BlockTables | None  # None once it is used up or evicted
+    imminent: bool = False  # Its sequences are about to be added, so it is evicted only for running ones.
+    num_waiting: int = 0  # the waiting sequences that start from it
 
 
-@dataclass(eq=False, slots=True)
 class Sequence:
-    """A sequence is one row of the batch: either a request's prefill, or the decoding of one of its samples."""
+    """One row of the batch: either a request's prefill, or the decoding of one of its samples."""
 
-    request: EngineRequest
-    token_ids: list[int]  # the prompt, then the output
-    chain: TokenChain  # over `token_ids`
-    samples: tuple[int, ...]  # the indexes to draw for; a prefill draws all its first tokens from one row
-    order: float = 0.0  # lower is admitted sooner and preempted later
-    isolated_until: int = 0  # it shares no step until it has this many tokens
-    keep: bool = False  # a prefill whose KV is left in `reservation`
-    reservation: KVReservation | None = None  # where it starts from, if that beats the prefix cache
-    computed_before: int = 0  # tokens that were computed once already, here or elsewhere
-    prompt_logprobs: list[Token] = field(default_factory=list)
-    mask: TokenMask | None = None  # for its next token, if it has a grammar
-    # These two are set while it runs.
-    tables: BlockTables | None = None
-    row: int = -1
-    is_prefill: bool = field(init=False)  # a prefill ends with its first tokens
-    prompt_len: int = field(init=False)
-    sampling: Sampling = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.prompt_len, self.sampling = len(self.request.prompt_token_ids), self.request.sampling
-        self.is_prefill = len(self.token_ids) == self.prompt_len
+    def __init__(
+        self, group: "SequenceGroup", token_ids: list[int], chain: TokenChain, samples: tuple[int, ...]
+    ) -> None:
+        self.group = group
+        self.request = group.request
+        self.sampling = group.request.sampling
+        self.order = group.order  # Lower is started sooner and preempted later.
+        self.isolated_until = group.isolated_until  # It shares no step until it has this many tokens.
+        self.token_ids = token_ids  # the prompt, then the output
+        self.chain = chain  # the hashes of `token_ids`
+        self.samples = samples  # A prefill samples the first token of each of these indices from one row of logits.
+        self.prompt_len = len(group.request.prompt_token_ids)
+        self.is_prefill = len(token_ids) == self.prompt_len  # A prefill ends with its first tokens.
+        self.keep_kv = False  # Such a prefill leaves its KV in `reservation`.
+        self.reservation: KVReservation | None = None  # where it starts from, unless the prefix cache has more
+        self.computed_before = 0  # tokens that were computed once already, here or elsewhere
+        self.prompt_logprobs: list[Token] = []
+        self.mask: TokenMask | None = None  # for its next token, if it has a grammar
+        self.tables: BlockTables | None = None  # set while it runs, as `row` is
+        self.row = -1
 
     @property
-    def alone(self) -> bool:
-        """Tell whether it must have its steps to itself, so that a crash can be blamed on it."""
+    def is_isolated(self) -> bool:
+        """Whether it must have its steps to itself, so that a crash can be blamed on it."""
         return len(self.token_ids) < self.isolated_until
 
     @property
     def needs_mask(self) -> bool:
-        """Tell whether it has a grammar, and nobody has yet started on the mask for its next token."""
+        """Whether it has a grammar, and the mask for its next token has not been requested yet."""
         return self.sampling.grammar is not None and self.mask is None and bool(self.samples)
 
     @property
     def awaits_mask(self) -> bool:
-        """Tell whether it must sit steps out, because its mask has missed one and is still not ready."""
+        """Whether it must skip steps, because its mask has missed one and is still not ready."""
         return self.mask is not None and self.mask.missed and self.mask.value is None
 
     @property
-    def first_unscored(self) -> int:
-        """Return the first position whose logits are still needed, or whose hidden state is pooled."""
+    def first_needed_logits(self) -> int:
+        """The first position whose logits are still needed, or whose hidden state is pooled."""
         if self.request.pool_from is not None:
             return self.request.pool_from
         if self.is_prefill and self.sampling.prompt_logprobs is not None:
@@ -70,33 +68,27 @@ class Sequence:
 
 
 class SequenceGroup:
-    """A group makes the sequences of one request. They start from its prompt, and from any output made elsewhere."""
+    """The maker of one request's sequences. They start from its prompt, and from any output made elsewhere."""
 
     def __init__(
         self, request: EngineRequest, output_token_ids: Iterable[int] = (), order: float = 0.0, isolated_until: int = 0
     ) -> None:
-        self.request, self.token_ids = request, [*request.prompt_token_ids, *output_token_ids]
+        self.request, self.order, self.isolated_until = request, order, isolated_until
+        self.token_ids = [*request.prompt_token_ids, *output_token_ids]
         self.chain = request.chain(self.token_ids)
-        self._order, self._isolated_until = order, isolated_until
 
     def prefill(self, keep: bool, reservation: KVReservation | None = None) -> Sequence:
-        """Make the sequence that computes the prompt and draws the first token of every sample."""
-        request = self.request
-        samples = tuple(range(request.n if request.sampling.max_tokens else 0))
-        return Sequence(
-            request, self.token_ids, self.chain, samples, self._order, self._isolated_until, keep, reservation
-        )
+        """Make the sequence that computes the prompt and the first token of every sample, and may `keep` its KV."""
+        num_samples = self.request.n if self.request.sampling.max_tokens else 0
+        sequence = Sequence(self, self.token_ids, self.chain, tuple(range(num_samples)))
+        sequence.keep_kv = keep
+        sequence.reservation = reservation
+        return sequence
 
     def resume(self, sample: int, token_id: int, reservation: KVReservation | None) -> Sequence:
         """Make the sequence that goes on after `token_id`. All KV before that token was computed somewhere."""
         token_ids = [*self.token_ids, token_id]
-        return Sequence(
-            self.request,
-            token_ids,
-            self.chain.fork(token_ids),
-            (sample,),
-            self._order,
-            self._isolated_until,
-            reservation=reservation,
-            computed_before=len(self.token_ids),
-        )
+        sequence = Sequence(self, token_ids, self.chain.fork(token_ids), (sample,))
+        sequence.computed_before = len(self.token_ids)
+        sequence.reservation = reservation
+        return sequence

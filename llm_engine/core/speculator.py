@@ -36,7 +36,7 @@ def _takes_drafts(sequence: Sequence, scheduled: ScheduledTokens) -> bool:
     """Tell whether a sequence decodes in this step. A crash's suspect takes none, as each token must be a good step."""
     if sequence.is_prefill or not sequence.tables or scheduled.start + 1 < len(sequence.token_ids):
         return False
-    return not (sequence.alone or (scheduled.mask and isinstance(scheduled.mask.value, RequestError)))
+    return not (sequence.is_isolated or (scheduled.mask and isinstance(scheduled.mask.value, RequestError)))
 
 
 class Speculator:

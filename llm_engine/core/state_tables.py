@@ -1,4 +1,4 @@
-"""For a model with recurrent state, the runner keeps each row's state blocks here, and settles tentative tokens.
+"""The runner's tables of recurrent state, for a model that has any.
 
 Attention can compute a token twice, but a state takes each token in only once. So a token that may be taken back is
 tentative: the step gives its logits and leaves the state before it, and the runner then accepts it or not.
@@ -13,7 +13,7 @@ from llm_engine.spec.batch import States
 
 
 class StateTables:
-    """These are the state blocks of the persistent batch."""
+    """The state blocks of each row of the persistent batch."""
 
     def __init__(self, config: EngineConfig, model: RecurrentModel) -> None:
         self._blocks = np.zeros((config.max_num_seqs, config.layout.state_blocks), np.int32)
@@ -25,19 +25,15 @@ class StateTables:
 
     def of(self, all_scheduled: list[ScheduledTokens]) -> States:
         """Describe a step's states. A draft is tentative, and so is a token that a late mask would defer."""
-        tentative = [_drafted(each) + (each.mask is not None and each.mask.value is None) for each in all_scheduled]
+        tentative = [each.num_drafted + (1 if each.mask and each.mask.value is None else 0) for each in all_scheduled]
         return States(self._blocks[[each.row for each in all_scheduled]], np.array(tentative, np.int32))
 
     def settle(self, states: States, all_scheduled: list[ScheduledTokens], all_sampled: list[SampledTokens]) -> None:
         """Take into the states the tentative tokens that the scheduler will count as computed."""
         taken_back = [
-            _drafted(scheduled) - sampled.accepted + sampled.deferred
+            scheduled.end + scheduled.num_drafted - scheduled.computed_after(sampled)
             for scheduled, sampled in zip(all_scheduled, all_sampled, strict=True)
         ]
         accepted = states.tentative - np.array(taken_back, np.int32)
         if accepted.any():
             self._model.accept(accepted)
-
-
-def _drafted(scheduled: ScheduledTokens) -> int:
-    return len(scheduled.draft.token_ids) if scheduled.draft else 0

@@ -1,4 +1,4 @@
-"""These records carry one step from the scheduler to the model runner, and its results back.
+"""The records that carry one step from the scheduler to the model runner, and its results back.
 
 Those that every sequence needs at every step are structs, which are several times quicker to make than named tuples.
 """
@@ -10,38 +10,37 @@ from msgspec import Struct
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import FinishReason, Output, Sampling, Token, TokenMask
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
 
 
-class Admission(NamedTuple):
-    """A sequence takes a row of the runner, replacing whatever was there."""
+class AdmittedRow(NamedTuple):
+    """A sequence that takes a row of the runner's batch, in place of whatever was there."""
 
     row: int
+    request: EngineRequest
     token_ids: list[int]
-    prompt_len: int
-    sampling: Sampling
     samples: tuple[int, ...]
-    adapter: str = ""
 
 
 class NewBlocks(NamedTuple):
-    """These blocks go into one row's block table for a layer group, from `first_place` on."""
+    """Blocks for one row's block table of a layer group, from `first_index` on."""
 
     row: int
     group: int
-    first_place: int
+    first_index: int
     blocks: list[int]
 
 
 class Draft(Struct):
-    """A draft is a guess at the tokens that follow a row's last one. The step computes them too, to verify them."""
+    """A guess at the tokens that follow a row's last one. The step computes them too, to verify them."""
 
     token_ids: list[int]
     masks: list[TokenMask]  # for the token after each of those, if the row has a grammar
 
 
 class ScheduledTokens(Struct):
-    """A step computes these tokens of a row, from `start` up to `end`, with logits from `logits_from` on."""
+    """The tokens of a row that a step computes: from `start` up to `end`, with logits from `logits_from` on."""
 
     row: int
     start: int
@@ -50,12 +49,21 @@ class ScheduledTokens(Struct):
     mask: TokenMask | None = None  # for the token that follows, if the row has a grammar
     draft: Draft | None = None  # at the positions from `end` on
 
+    @property
+    def num_drafted(self) -> int:
+        return len(self.draft.token_ids) if self.draft else 0
+
+    def computed_after(self, sampled: "SampledTokens") -> int:
+        """Return how many of the row's tokens count as computed after the step."""
+        # Logits are not kept, so a sequence whose mask was late computes its last token again.
+        return self.end - 1 if sampled.deferred else self.end + sampled.accepted
+
 
 @dataclass
 class StepPlan:
-    """A plan holds only what changed since the last step, because the runner remembers the rest."""
+    """The runner's work in one step. It holds only what has changed, because the runner remembers the rest."""
 
-    admissions: list[Admission] = field(default_factory=list)
+    admissions: list[AdmittedRow] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     new_states: list[tuple[int, list[int]]] = field(default_factory=list)  # a row, and its recurrent state's blocks
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
@@ -69,27 +77,27 @@ class StepPlan:
 
 
 class SampledTokens(Struct):
-    """This is the runner's result for one `ScheduledTokens`."""
+    """The runner's result for one `ScheduledTokens`."""
 
     tokens: list[Token]  # once the row has no more tokens to compute: one for each sample, or a run after a draft
     prompt_logprobs: list[Token]
     error: RequestError | None = None
-    deferred: bool = False  # the row's token mask was not ready, so nothing was drawn
+    deferred: bool = False  # the row's token mask was not ready, so nothing was sampled
     accepted: int = 0  # This many tokens of the row's draft begin `tokens`, and have their KV. One more follows them.
     embedding: bytes = b""  # from an embedding model, once the row has no more tokens to compute
 
 
 class StartedSequence(NamedTuple):
-    """This sequence joins the running batch in a step, for the first time or after a preemption."""
+    """A sequence that joins the running batch in a step, for the first time or after a preemption."""
 
     sequence: Sequence
-    found_tokens: int  # what it did not have to compute
-    recomputed_tokens: int
+    cached_tokens: int  # whose KV was there
+    recomputed_tokens: int  # whose KV was computed before, and is lost
 
 
 @dataclass
 class SchedulerOutput:
-    """This holds the plan for the runner, and what the scheduler decided while it made that plan."""
+    """The plan for the runner, and what the scheduler decided while it made that plan."""
 
     plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[Sequence] = field(default_factory=list)  # one for each of `plan.scheduled`
@@ -99,14 +107,14 @@ class SchedulerOutput:
 
 
 class SequenceOutput(Struct):
-    """This says what a step did for one sequence."""
+    """What a step did for one sequence."""
 
     sequence: Sequence
     tokens: list[Token]
     ended: bool
     finish_reason: FinishReason | None = None  # None for a prefill: each of its tokens has its own
-    error: RequestError | None = None
     drafted: int = 0  # the tokens of the draft that the step verified
+    error: RequestError | None = None
     embedding: bytes = b""
 
     def outputs(self) -> list[Output]:

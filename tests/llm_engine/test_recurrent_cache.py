@@ -14,7 +14,7 @@ GRID = 128
 
 def found_tokens(bench, prompt):
     bench.add(origin_of(prompt))
-    return bench.run()[0].started[0].found_tokens
+    return bench.run()[0].started[0].cached_tokens
 
 
 @pytest.mark.parametrize(("shared", "more", "found"), [(127, 9, 0), (128, 0, 0), (128, 1, 128), (300, 9, 256)])

@@ -202,7 +202,7 @@ def test_a_hit_stops_short_of_the_last_token_and_respects_the_salt(length, salt,
     bench.add(origin_of(DOCUMENTS[0][:80]))
     bench.run()
     bench.add(origin_of(DOCUMENTS[0][:length], salt=salt))
-    assert bench.run()[0].started[0].found_tokens == found
+    assert bench.run()[0].started[0].cached_tokens == found
 
 
 def test_samples_share_their_prompts_blocks():
