@@ -7,7 +7,6 @@ from typing import cast
 from llm_engine.backends.base import AdaptableModel
 from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.config import EngineConfig
-from llm_engine.core.overlap import open_scheduler
 from llm_engine.core.runner import ModelRunner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
@@ -37,9 +36,9 @@ class Node:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
-        self.scheduler, self.frontends = open_scheduler(config, runner), FrontendLinks()
+        self._steps = StepLoop(config, runner, cores, self._send, self._flush, draft_model)
+        self.scheduler, self.frontends = self._steps.scheduler, FrontendLinks()
         self._pool = self.scheduler.allocator.pool
-        self._steps = StepLoop(config, self.scheduler, runner, cores, self._send, self._flush, draft_model)
         self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}

@@ -1,4 +1,4 @@
-"""The step loop runs continuous batching. The scheduler stays on the event loop; only the model runs beside it."""
+"""A worker's step loop. The scheduler stays on the event loop, and only the model runs on a thread beside it."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import Protocol
 
 from llm_engine.config import EngineConfig
+from llm_engine.core.driver import StepDriver
 from llm_engine.core.runner import ModelRunner
-from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import KVReservation, Sequence
-from llm_engine.core.speculator import Proposals, Speculator
 from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
@@ -18,12 +17,12 @@ from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
-# If all its sequences decode under grammars, a step waits this share of the last for masks that may force tokens.
-MASK_WAIT_SHARE, LONGEST_MASK_WAIT_S = 0.05, 0.003
+MASK_WAIT_FRACTION = 0.05  # of the last step's time
+MAX_MASK_WAIT_S = 0.003
 
 
 class Owner(Protocol):
-    """An owner is the job that a sequence belongs to."""
+    """The job that a sequence belongs to."""
 
     @property
     def remote_id(self) -> int: ...
@@ -32,28 +31,27 @@ class Owner(Protocol):
         """React to a step that has computed more of a prompt."""
 
     def on_tokens(self, outcome: SequenceOutput) -> None:
-        """Take the tokens that a step has drawn, and send them on."""
+        """Take the tokens that a step has sampled, and send them on."""
 
 
 class StepLoop:
-    """This class steps the model while there is work, and gives each sequence's tokens to its owner."""
+    """A loop that steps the model while there is work, and gives each sequence's tokens to its owner."""
 
     def __init__(
         self,
         config: EngineConfig,
-        scheduler: Scheduler,
         runner: ModelRunner,
         cores: CoreShare,
         send: Callable[[ToRouter], None],
         flush: Callable[[], None],
         draft_model: DraftModel | None = None,
     ) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self.speculator = Speculator(config, scheduler, draft_model)
-        self._speculate, self._mask_wait_s = config.speculate, 0.0
-        self._cores, self._send, self._flush = cores, send, flush
-        self._owners: dict[Sequence, Owner] = {}
+        self.runner, self._cores, self._send, self._flush = runner, cores, send, flush
         self._masks = GrammarMasks(config, self.wake)
+        self._driver = StepDriver(config, runner, self._masks, draft_model)
+        self.scheduler, self.speculator = self._driver.scheduler, self._driver.speculator
+        self._speculate = config.speculate
+        self._owners: dict[Sequence, Owner] = {}
         self._model_thread = ThreadPoolExecutor(1, "step")
         self._changed = asyncio.Event()
         self._after_step: list[Callable[[], None]] = []
@@ -62,20 +60,17 @@ class StepLoop:
 
     def add(self, sequence: Sequence, owner: Owner) -> None:
         self._owners[sequence] = owner
-        self._masks.request(sequence)
-        self.scheduler.add(sequence)
+        self._driver.add(sequence)
         self.wake()
 
     def remove(self, sequence: Sequence) -> None:
         if self._owners.pop(sequence, None):
-            self._masks.release(sequence)
-            self.scheduler.remove(sequence)
+            self._driver.remove(sequence)
             self.wake()
 
     def suspend(self, sequence: Sequence) -> KVReservation | None:
         """Take a sequence out between two steps, and return its KV. Return None if it has ended."""
-        self._masks.release(sequence)
-        return self.scheduler.suspend(sequence) if self._owners.pop(sequence, None) else None
+        return self._driver.suspend(sequence) if self._owners.pop(sequence, None) else None
 
     def between_steps(self, callback: Callable[[], None]) -> None:
         """Call back as soon as no step is under way. Until then, a new sequence's tables may be ahead of its KV."""
@@ -109,8 +104,8 @@ class StepLoop:
         """Return for how long the current step has finished no layer."""
         if self._progress is None:
             return 0.0
-        now, count = asyncio.get_running_loop().time(), self.runner.model.progress
-        if count != self._progress[0]:
+        now = asyncio.get_running_loop().time()
+        if (count := self.runner.model.progress) != self._progress[0]:
             self._progress = count, now
         return now - self._progress[1]
 
@@ -119,9 +114,8 @@ class StepLoop:
         try:
             while True:
                 # Suspects of earlier crashes take turns with each other, and with the batch of all the others.
-                suspects = [
-                    s for s in self.scheduler.running + self.scheduler.waiting if s.isolated_until and s.is_isolated
-                ]
+                sequences = self.scheduler.running + self.scheduler.waiting
+                suspects = [each for each in sequences if each.isolated_until and each.is_isolated]
                 worked = not suspects and await self._step(None)
                 for suspect in suspects:
                     worked |= await self._step(suspect)
@@ -136,46 +130,44 @@ class StepLoop:
             self.speculator.close()
 
     async def _step(self, alone: Sequence | None) -> bool:
-        """Run one step, of the shared batch or of the sequence `alone`, and tell whether there was work."""
-        loop, step = asyncio.get_running_loop(), self.scheduler.schedule(alone)
+        """Run one step, of the shared batch or of the sequence `alone`, and return whether there was work."""
+        step = self.scheduler.schedule(alone)
         self._announce(step)
         if step.sequences:
             if alone:
                 self._send(SteppingAlone(self._owners[alone].remote_id))
                 self._flush()
-            self._cores.set_busy(True)
-            self._progress = self.runner.model.progress, (start := loop.time())
-            proposals = await self._add_drafts(step)
-            drafted_at = loop.time()
-            results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
-            self._progress = None
-            self.speculator.observe(step, proposals, results, model_s := loop.time() - drafted_at)
-            self._mask_wait_s = min(MASK_WAIT_SHARE * model_s, LONGEST_MASK_WAIT_S)
-            outcomes = self.scheduler.update(step, results, lambda s: self._owners[s].on_computed(s))
-            self._deliver(outcomes)
-            self._send(Stepped(step.plan.tokens, len(step.sequences), loop.time() - start))
+            await self._execute(step)
             if alone:
-                self._flush()  # else a crash in the next step could be blamed on this one
+                self._flush()  # Otherwise a crash in the next step could be blamed on this one.
             while self._after_step:
                 self._after_step.pop()()
         self.wake()
         return bool(step.sequences or step.preempted)
 
-    async def _add_drafts(self, step: SchedulerOutput) -> Proposals:
-        """Add drafts to a step that is under way, and start on the masks of their rows."""
+    async def _execute(self, step: SchedulerOutput) -> None:
+        """Run a step's model calls on their thread, and pass each output to its owner."""
+        loop = asyncio.get_running_loop()
+        self._cores.set_busy(True)
+        start_s = loop.time()
+        self._progress = self.runner.model.progress, start_s
         if self._speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
             await self._await_masks(step)
-        proposals, loop = self.speculator.propose(step), asyncio.get_running_loop()
-        if proposals.for_model:
-            await loop.run_in_executor(self._model_thread, self.speculator.run_draft_model, proposals, loop.time)
-        for sequence, draft in self.speculator.add_drafts(step, proposals):
-            if draft.masks:
-                self._masks.request_draft(sequence, draft)
-        return proposals
+        for model_call in self._driver.execute(step, loop.time):
+            await loop.run_in_executor(self._model_thread, model_call)
+        self._progress = None
+        for output in self._driver.update(step, lambda sequence: self._owners[sequence].on_computed(sequence)):
+            owner = self._owners.pop(output.sequence) if output.ended else self._owners[output.sequence]
+            if output.error:
+                self._send(Failed(owner.remote_id, output.error.code, output.error.message))
+            else:
+                owner.on_tokens(output)
+        self._send(Stepped(step.plan.tokens, len(step.sequences), loop.time() - start_s))
 
     async def _await_masks(self, step: SchedulerOutput) -> None:
+        """Wait a moment for the step's masks, since the tokens that they force make the best drafts."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._mask_wait_s):
+            async with asyncio.timeout(min(MASK_WAIT_FRACTION * self._driver.model_s, MAX_MASK_WAIT_S)):
                 for each in step.plan.scheduled:
                     while each.mask and each.mask.value is None:
                         each.mask.awaited = True
@@ -185,19 +177,5 @@ class StepLoop:
         """Tell the router which sequences the step preempts and starts."""
         for sequence in step.preempted:
             self._send(Preempted(self._owners[sequence].remote_id, sequence.samples))
-        for sequence, found, recomputed in step.started:
-            self._send(Started(self._owners[sequence].remote_id, sequence.samples, found, recomputed))
-
-    def _deliver(self, outcomes: list[SequenceOutput]) -> None:
-        """Pass each outcome to its owner."""
-        for outcome in outcomes:
-            sequence = outcome.sequence
-            owner = self._owners.pop(sequence) if outcome.ended else self._owners[sequence]
-            if outcome.ended:
-                self._masks.release(sequence)
-            elif sequence.sampling.grammar is not None:
-                self._masks.request(sequence)
-            if outcome.error:
-                self._send(Failed(owner.remote_id, outcome.error.code, outcome.error.message))
-            else:
-                owner.on_tokens(outcome)
+        for sequence, cached_tokens, recomputed_tokens in step.started:
+            self._send(Started(self._owners[sequence].remote_id, sequence.samples, cached_tokens, recomputed_tokens))

@@ -278,7 +278,7 @@ class Scheduler:
                 sequence.mask.missed = True
             elif has_caught_up:
                 outputs.append(self._output(sequence, sampled, scheduled.num_drafted))
-        self._pool.release(step.pinned)
+        self.unpin(step)
         return outputs
 
     def _output(self, sequence: Sequence, sampled: SampledTokens, num_drafted: int) -> SequenceOutput:
@@ -364,6 +364,10 @@ class Scheduler:
         """Keep blocks from being reused until the step is over, even if their sequence is removed."""
         self._pool.retain(blocks)
         step.pinned += blocks
+
+    def unpin(self, step: SchedulerOutput) -> None:
+        self._pool.release(step.pinned)
+        step.pinned = []
 
     def _committed_blocks(self) -> int:
         """Count the blocks that running sequences will still take for the tokens that they have already."""

@@ -73,7 +73,7 @@ def test_overlapped_steps_give_the_tokens_and_logprobs_of_plain_ones(windows, bl
     subject = engine_of(model := TensorModel(config), config, monkeypatch)
     ours = answers(subject.generate(requests))
     plain = answers(engine_of(FakeModel(config), config, monkeypatch).generate(requests))
-    assert model.fed_rows >= blocks // 3 and subject._scheduler.allocator.pool.held == 0
+    assert model.fed_rows >= blocks // 3 and subject._driver.scheduler.allocator.pool.held == 0
     assert ours.keys() == plain.keys()
     for key, tokens in plain.items():
         assert [token.id for token in ours[key]] == [token.id for token in tokens]
@@ -96,7 +96,7 @@ def test_a_batch_that_is_abandoned_holds_no_block_and_harms_no_later_one(monkeyp
     while not model.fed_rows:
         next(outputs)
     outputs.close()
-    assert subject._scheduler.allocator.pool.held == 0
+    assert subject._driver.scheduler.allocator.pool.held == 0
     assert [each.token.id for each in subject.generate([request])] == expected(config, [1, 2, 3], request.sampling)
 
 
