@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from llm_engine.backends.base import AllReduce, Model
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
@@ -18,7 +18,7 @@ from llm_engine.parallel.cores import CoreShare, usable_cores
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.facts import model_facts
 from llm_engine.spec.errors import StartError
-from llm_engine.speculation.draft_model import DraftModel, LogitsModel
+from llm_engine.speculation.draft_model import DraftModel
 
 if TYPE_CHECKING:
     from llm_engine.parallel.collective import Collective
@@ -121,7 +121,7 @@ def load_draft_model(config: EngineConfig, cores: CoreShare) -> DraftModel | Non
     """Load the draft model that `--speculate` named, if it named one. The planner has put it on the tuned path."""
     if not config.draft:
         return None
-    return DraftModel(config.draft, cast(LogitsModel, load_model(config.draft, cores)), config.vocab_size)
+    return DraftModel(config.draft, load_model(config.draft, cores), config.vocab_size)
 
 
 def _fallback_heads(config: EngineConfig, checkpoint: Checkpoint) -> int:

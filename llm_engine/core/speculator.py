@@ -16,16 +16,16 @@ from llm_engine.sampling.sampler import SamplerState
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import TokenMask
 from llm_engine.speculation.draft_model import DraftModel, ModelProposer
-from llm_engine.speculation.policy import DraftModelCost, StepCost, draft_lengths, least_chance
+from llm_engine.speculation.policy import DraftModelCost, StepCost, break_even_chance, draft_lengths
 from llm_engine.speculation.proposal import MAX_DRAFT_TOKENS, Proposal
 from llm_engine.speculation.suffix_index import RECENT_TOKENS, RecentOutputs, SuffixProposer
 
-_GOOD_FREE_DRAFT = 1.5  # A free draft that promises this many tokens spares its sequence the draft model.
+_GOOD_MATCH_TOKENS = 1.5  # A suffix match that promises this many tokens spares its sequence the draft model.
 
 
 @dataclass
 class Proposals:
-    """These are the proposals for one step, each by the place of its sequence in that step."""
+    """The proposals for one step, each by the index of its sequence in that step."""
 
     rows: int  # of the step, before any draft
     made: dict[int, Proposal] = field(default_factory=dict)
@@ -33,17 +33,14 @@ class Proposals:
 
 
 def _takes_drafts(sequence: Sequence, scheduled: ScheduledTokens) -> bool:
-    """Tell whether a sequence decodes in this step. A crash's suspect takes none, as each token must be a good step."""
+    """Return whether a row decodes and may have a draft. An isolated one must survive a step for each token."""
     if sequence.is_prefill or not sequence.tables or scheduled.start + 1 < len(sequence.token_ids):
         return False
     return not (sequence.is_isolated or (scheduled.mask and isinstance(scheduled.mask.value, RequestError)))
 
 
 class Speculator:
-    """Between `Scheduler.schedule` and the step, call `propose`, `run_draft_model` and `add_drafts`; then `observe`.
-
-    Only `run_draft_model` takes time, and only it may run on another thread.
-    """
+    """The proposers of the running sequences. Only `run_draft_model` takes time, and may run on another thread."""
 
     def __init__(self, config: EngineConfig, scheduler: Scheduler, draft_model: DraftModel | None = None) -> None:
         self._config, self._scheduler, self._draft_model = config, scheduler, draft_model
@@ -59,33 +56,36 @@ class Speculator:
         self._last_masks: dict[Sequence, tuple[TokenMask, int]] = {}  # each with its sequence's length at the time
 
     def propose(self, step: SchedulerOutput) -> Proposals:
-        """Make the free drafts for a step's decoding sequences, and note which of them the draft model should serve."""
-        proposals = Proposals(rows := step.plan.tokens)
+        """Propose suffix matches for a step's decoding sequences, and note which the draft model should serve."""
         if not self._config.speculate:
-            return proposals
+            return Proposals(0)
         self._forget_ended()
-        spare, floor = min(self._config.token_budget - rows, MAX_DRAFT_TOKENS), least_chance(self._cost, rows)
-        for place, (sequence, scheduled) in enumerate(zip(step.sequences, step.plan.scheduled, strict=True)):
+        proposals = Proposals(step.plan.tokens)
+        spare_rows = min(self._config.token_budget - proposals.rows, MAX_DRAFT_TOKENS)
+        min_chance = break_even_chance(self._cost, proposals.rows)
+        for index, (sequence, scheduled) in enumerate(zip(step.sequences, step.plan.scheduled, strict=True)):
             if not _takes_drafts(sequence, scheduled):
                 continue
-            most = min(spare, sequence.prompt_len + sequence.sampling.max_tokens - scheduled.end - 1)
+            max_tokens = min(spare_rows, sequence.prompt_len + sequence.sampling.max_tokens - scheduled.end - 1)
             forced = self._forced(sequence, scheduled.mask) if scheduled.mask else ()
-            proposal = self._proposer(sequence).propose(sequence.token_ids, most, floor, forced)
+            proposal = self._proposer(sequence).propose(sequence.token_ids, max_tokens, min_chance, forced)
             if proposal.token_ids:
-                proposals.made[place] = proposal
-            if self._draft_model and most and not forced and sum(proposal.chances) < _GOOD_FREE_DRAFT:
-                self._ask_model(self._draft_model, sequence, most, place, proposals)
+                proposals.made[index] = proposal
+            if self._draft_model and max_tokens and not forced and sum(proposal.chances) < _GOOD_MATCH_TOKENS:
+                proposer = self._model_proposers.get(sequence) or self._open_slot(self._draft_model, sequence)
+                if proposer:
+                    proposals.for_model[index] = proposer, max_tokens
         return proposals
 
     def run_draft_model(self, proposals: Proposals, clock: Callable[[], float]) -> None:
-        """Add the draft model's proposals, wherever they promise more than the free ones."""
+        """Add the draft model's proposals, wherever they promise more than the suffix matches."""
         assert self._draft_model
         row_price, pass_price = self._model_cost.prices(self._cost, proposals.rows)
         made = self._draft_model.propose(list(proposals.for_model.values()), row_price, pass_price, clock)
-        self._model_cost.drafted(self._draft_model.pass_s)
-        for place, proposal in zip(proposals.for_model, made, strict=True):
-            if sum(proposal.chances) > (sum(proposals.made[place].chances) if place in proposals.made else 0):
-                proposals.made[place] = proposal
+        for index, proposal in zip(proposals.for_model, made, strict=True):
+            matched = proposals.made.get(index)
+            if sum(proposal.chances) > (sum(matched.chances) if matched else 0):
+                proposals.made[index] = proposal
 
     def add_drafts(self, step: SchedulerOutput, proposals: Proposals) -> list[tuple[Sequence, Draft]]:
         """Put as much of each proposal into the step as pays, and return those drafts. The caller fills their masks."""
@@ -94,13 +94,13 @@ class Speculator:
         drafts = []
         chances = [proposal.chances for proposal in proposals.made.values()]
         lengths = draft_lengths(chances, self._cost, proposals.rows, self._config.token_budget - proposals.rows)
-        for (place, proposal), length in zip(proposals.made.items(), lengths, strict=True):
+        for (index, proposal), length in zip(proposals.made.items(), lengths, strict=True):
             if length:
-                self._scheduler.add_draft(step, place, proposal.token_ids[:length])
-            if draft := step.plan.scheduled[place].draft:
-                if step.plan.scheduled[place].mask:
+                self._scheduler.add_draft(step, index, proposal.token_ids[:length])
+            if draft := step.plan.scheduled[index].draft:
+                if step.plan.scheduled[index].mask:
                     draft.masks = [TokenMask() for _ in draft.token_ids]
-                drafts.append((step.sequences[place], draft))
+                drafts.append((step.sequences[index], draft))
         return drafts
 
     def observe(
@@ -109,12 +109,12 @@ class Speculator:
         """Learn the cost of a row from the time that the served model took for a step."""
         if not self._config.speculate:
             return
-        plain_rows, scheduled = proposals.rows, step.plan.scheduled
-        rows = plain_rows + sum([len(draft.token_ids) for place in proposals.made if (draft := scheduled[place].draft)])
-        self._cost.observe(plain_rows, rows, seconds)
-        if proposals.for_model:
-            speed_up = 1 + sum([result.accepted for result in results]) / plain_rows
-            self._model_cost.stepped(speed_up, seconds, seconds / self._cost.ratio(rows, plain_rows))
+        rows = proposals.rows + sum([step.plan.scheduled[index].num_drafted for index in proposals.made])
+        self._cost.observe(proposals.rows, rows, seconds)
+        if self._draft_model and proposals.for_model:
+            tokens_per_row = 1 + sum([result.accepted for result in results]) / proposals.rows
+            plain_s = seconds / self._cost.ratio(rows, proposals.rows)
+            self._model_cost.observe(tokens_per_row, seconds, plain_s, self._draft_model.pass_s)
 
     def close(self) -> None:
         if self._draft_model:
@@ -144,12 +144,9 @@ class Speculator:
             )
         return self._proposers[sequence]
 
-    def _ask_model(self, model: DraftModel, sequence: Sequence, most: int, place: int, proposals: Proposals) -> None:
-        """List a sequence for the draft model, if that has a slot for it."""
-        if sequence not in self._model_proposers:
-            sampling, token_ids = sequence.sampling, sequence.token_ids
-            state = partial(SamplerState.after, sampling, sequence.samples[0], token_ids, sequence.prompt_len)
-            if not (proposer := model.open(token_ids, state, greedy=sampling.temperature == 0)):
-                return
+    def _open_slot(self, model: DraftModel, sequence: Sequence) -> ModelProposer | None:
+        sampling, token_ids = sequence.sampling, sequence.token_ids
+        state = partial(SamplerState.after, sampling, sequence.samples[0], token_ids, sequence.prompt_len)
+        if proposer := model.open(token_ids, state, greedy=sampling.temperature == 0):
             self._model_proposers[sequence] = proposer
-        proposals.for_model[place] = self._model_proposers[sequence], most
+        return proposer

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from llm_engine.config import SPECULATION_MODES, EngineConfig, EngineOptions
 from llm_engine.spec.errors import StartError
-from llm_engine.speculation.draft_model import DRAFT_CONTEXT_TOKENS, DRAFT_SEQUENCES, LEAST_CONTEXT_TOKENS
+from llm_engine.speculation.draft_model import DRAFT_CONTEXT_TOKENS, DRAFT_SEQUENCES, MIN_CONTEXT_TOKENS
 from llm_engine.text.tokenizer import tokenizer_json
 
 
@@ -37,7 +37,7 @@ def plan_draft_model(options: EngineOptions, plan: Callable[[EngineOptions], Eng
         (draft.pooling, "it is an embedding model"),
         (draft.default_adapter, "it is a LoRA adapter"),
         (draft.layout.state, "it has recurrent state"),
-        (draft.max_model_len < LEAST_CONTEXT_TOKENS, f"its context has fewer than {LEAST_CONTEXT_TOKENS} tokens"),
+        (draft.max_model_len < MIN_CONTEXT_TOKENS, f"its context has fewer than {MIN_CONTEXT_TOKENS} tokens"),
     ):
         if unfit:
             raise StartError(f"{options.speculate} cannot be a draft model, since {cause}")

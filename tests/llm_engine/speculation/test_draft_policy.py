@@ -44,8 +44,7 @@ def test_even_certain_drafts_stretch_the_step_of_a_batch_only_a_little():
 
 
 def test_a_pass_of_the_draft_model_is_priced_by_its_measured_time():
-    model_cost = DraftModelCost(weight_share=0.01)
+    model_cost = DraftModelCost(relative_size=0.01)
     for _ in range(200):
-        model_cost.drafted([0.03])
-        model_cost.stepped(tokens=1, seconds=0.1, plain_s=0.1)
+        model_cost.observe(tokens=1, seconds=0.1, plain_s=0.1, pass_s=[0.03])
     assert model_cost.prices(StepCost(), plain_rows=1)[1] == pytest.approx(0.3, rel=0.01)

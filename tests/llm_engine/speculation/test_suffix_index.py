@@ -70,7 +70,7 @@ def test_an_output_serves_later_sequences_of_its_own_scope_only():
 
 
 def test_the_recent_outputs_keep_within_their_bound_and_the_oldest_go_first():
-    recent = RecentOutputs(most_tokens=800)
+    recent = RecentOutputs(max_tokens=800)
     outputs = [as_text(range(100 * number, 100 * number + 100)) for number in range(50)]
     for number, output in enumerate(outputs):
         recent.add(bytes([number]), output)
