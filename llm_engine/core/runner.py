@@ -1,6 +1,5 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -10,21 +9,11 @@ from llm_engine.backends.base import Model, RecurrentModel
 from llm_engine.config import EngineConfig
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
-from llm_engine.core.step import SampledTokens, ScheduledTokens, StepPlan
+from llm_engine.core.step import RowState, SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, Token, TokenMask
-
-
-@dataclass
-class RowState:
-    """What the runner remembers of the sequence in one row of the persistent batch."""
-
-    token_ids: list[int]
-    sampling: Sampling
-    states: list[SamplerState]  # one for each sample
-    adapter: str
+from llm_engine.spec.sampling import Token, TokenMask
 
 
 class _MaskNotReady(RequestError):
@@ -78,16 +67,17 @@ class ModelRunner:
 
     def _apply(self, plan: StepPlan) -> None:
         """Make the plan's changes to the persistent batch, and its copies of blocks."""
-        for row, request, token_ids, samples in plan.admissions:
-            prompt_len = len(request.prompt_token_ids)
-            states = [SamplerState.after(request.sampling, sample, token_ids, prompt_len) for sample in samples]
-            self._rows[row] = RowState(token_ids, request.sampling, states, request.adapter)
+        for new in plan.admissions:
+            sampling, prompt_len = new.request.sampling, len(new.request.prompt_token_ids)
+            new.states = [SamplerState.after(sampling, sample, new.token_ids, prompt_len) for sample in new.samples]
+            self._rows[new.row] = new
             if self._pooler:
-                self._pooler.admit(row, len(token_ids))
+                self._pooler.admit(new.row, len(new.token_ids))
         for row, group, first, blocks in plan.new_blocks:
             self._block_tables[row, group, first : first + len(blocks)] = blocks
         if self._states:
-            self._states.update(plan.new_states)
+            for row, blocks in plan.new_states:
+                self._states.blocks[row] = blocks
         for source, target in plan.copies:
             self.model.kv.copy_block(source, target)
 
@@ -131,7 +121,7 @@ class ModelRunner:
                 logit_rows += range(starts[-1] + scheduled.logits_from - start, len(token_ids))
             starts.append(len(token_ids))
             task_ends.append(len(tasks))
-        adapters = [self._rows[scheduled.row].adapter for scheduled in all_scheduled]
+        adapters = [self._rows[scheduled.row].request.adapter for scheduled in all_scheduled]
         batch = Batch(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
@@ -139,7 +129,7 @@ class ModelRunner:
             table_rows=np.array([scheduled.row for scheduled in all_scheduled], np.int32),
             block_tables=self._block_tables,
             logit_rows=np.array(logit_rows, np.int32),
-            states=self._states.of(all_scheduled) if self._states else None,
+            states=self._states.for_step(all_scheduled) if self._states else None,
             adapters=tuple(adapters) if any(adapters) else (),
         )
         return batch, tasks, task_ends
@@ -148,7 +138,7 @@ class ModelRunner:
         """Return a row's tasks: to score its prompt, to sample after its last token, and after each drafted one."""
         row = self._rows[scheduled.row]
         targets = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1]
-        top = row.sampling.prompt_logprobs or 0
+        top = row.request.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [ScoreTask(first_row + index, target, top) for index, target in enumerate(targets)]
         if scheduled.end == len(row.token_ids):
             mask = _MaskReader(scheduled.mask) if scheduled.mask else None
@@ -174,7 +164,7 @@ class ModelRunner:
                 break
             tokens.append(result)
             row.states[0] = task.state
-            if row.sampling.finish_reason(result.id, task.state.generated):
+            if row.request.sampling.finish_reason(result.id, task.state.generated):
                 break
         row.token_ids += [token.id for token in tokens]
         return SampledTokens(tokens, [], accepted=len(tokens) - 1)

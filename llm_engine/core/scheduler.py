@@ -19,9 +19,9 @@ from llm_engine.cache.recurrent import RecurrentAllocator
 from llm_engine.config import EngineConfig
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
-    AdmittedRow,
     Draft,
     NewBlocks,
+    RowState,
     SampledTokens,
     ScheduledTokens,
     SchedulerOutput,
@@ -207,7 +207,7 @@ class Scheduler:
         num_recomputed_tokens = max(0, sequence.computed_before - tables.computed)
         step.started.append(StartedSequence(sequence, tables.computed, num_recomputed_tokens))
         token_ids = sequence.token_ids.copy()  # The runner has its own, on another thread.
-        step.plan.admissions.append(AdmittedRow(sequence.row, sequence.request, token_ids, sequence.samples))
+        step.plan.admissions.append(RowState(sequence.row, sequence.request, token_ids, sequence.samples, []))
         for group, table in enumerate(tables.blocks):
             step.plan.new_blocks.append(NewBlocks(sequence.row, group, 0, table.copy()))
 

@@ -16,17 +16,13 @@ class StateTables:
     """The state blocks of each row of the persistent batch."""
 
     def __init__(self, config: EngineConfig, model: RecurrentModel) -> None:
-        self._blocks = np.zeros((config.max_num_seqs, config.layout.state_blocks), np.int32)
+        self.blocks = np.zeros((config.max_num_seqs, config.layout.state_blocks), np.int32)
         self._model = model
 
-    def update(self, new_states: list[tuple[int, list[int]]]) -> None:
-        for row, blocks in new_states:
-            self._blocks[row] = blocks
-
-    def of(self, all_scheduled: list[ScheduledTokens]) -> States:
+    def for_step(self, all_scheduled: list[ScheduledTokens]) -> States:
         """Describe a step's states. A draft is tentative, and so is a token that a late mask would defer."""
         tentative = [each.num_drafted + (1 if each.mask and each.mask.value is None else 0) for each in all_scheduled]
-        return States(self._blocks[[each.row for each in all_scheduled]], np.array(tentative, np.int32))
+        return States(self.blocks[[each.row for each in all_scheduled]], np.array(tentative, np.int32))
 
     def settle(self, states: States, all_scheduled: list[ScheduledTokens], all_sampled: list[SampledTokens]) -> None:
         """Take into the states the tentative tokens that the scheduler will count as computed."""

@@ -9,18 +9,20 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from llm_engine.core.sequence import Sequence
+from llm_engine.sampling.sampler import SamplerState
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
 
 
-class AdmittedRow(NamedTuple):
-    """A sequence that takes a row of the runner's batch, in place of whatever was there."""
+class RowState(Struct):
+    """The runner's own record of a sequence, which it keeps until another sequence is admitted to the row."""
 
     row: int
     request: EngineRequest
     token_ids: list[int]
     samples: tuple[int, ...]
+    states: list[SamplerState]  # The runner makes one for each sample.
 
 
 class NewBlocks(NamedTuple):
@@ -63,7 +65,7 @@ class ScheduledTokens(Struct):
 class StepPlan:
     """The runner's work in one step. It holds only what has changed, because the runner remembers the rest."""
 
-    admissions: list[AdmittedRow] = field(default_factory=list)
+    admissions: list[RowState] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     new_states: list[tuple[int, list[int]]] = field(default_factory=list)  # a row, and its recurrent state's blocks
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks

@@ -23,11 +23,6 @@ class Penalties:
         self.seen = array("i", np.stack([ids, counts], axis=1, dtype=np.int32).tobytes())
         self._count_index = {token_id: 2 * pair + 1 for pair, token_id in enumerate(ids.tolist())}  # in `seen`
 
-    @staticmethod
-    def wanted(sampling: Sampling) -> bool:
-        """Tell whether any penalty is set."""
-        return (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) != (1, 0, 0)
-
     def fork(self) -> "Penalties":
         """Return a copy that counts independently."""
         fork = copy.copy(self)

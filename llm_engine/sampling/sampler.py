@@ -45,7 +45,7 @@ class SamplerState:
         state = cls(sampling, sample_index, len(token_ids) - prompt_len)
         if sampling.logit_bias:
             state.bias = _as_bias(sampling.logit_bias)
-        if Penalties.wanted(sampling):
+        if sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
             state.penalties = Penalties(sampling, token_ids, prompt_len)
         if sampling.token_rules:
             state.rules = RuleState(sampling.token_rules, token_ids)
