@@ -1,4 +1,4 @@
-"""A worker asks the grammar server for each sequence's next token mask here, and never waits for one.
+"""A worker's token masks, which it asks the grammar server for and never waits for.
 
 A mask is computed while the model runs the step that needs it. If it is late, only its own sequence waits.
 """
@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from llm_engine.config import EngineConfig
-from llm_engine.core.sequence import Sequence
+from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import Draft
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
@@ -25,7 +25,7 @@ _decode = msgspec.msgpack.Decoder(c.GrammarReply).decode
 
 
 class _MaskProcess:
-    """This is the connection to one process of the grammar server, which serves all the samples of one request."""
+    """The connection to one process of the grammar server, which serves all the samples of one request."""
 
     def __init__(
         self, process: c.GrammarProcess, on_ready: Callable[[], None], on_lost: Callable[["_MaskProcess"], None]
@@ -49,7 +49,8 @@ class _MaskProcess:
     def start(self, request: EngineRequest) -> None:
         assert request.sampling.grammar is not None
         self.grammar, self.tenant = request.sampling.grammar, request.cache_tenant
-        self._positions, self.attempt = {}, 1
+        self._positions.clear()
+        self.attempt = 1
         self._send(c.Start(self.grammar, request.n))
 
     def ask(self, sequence: Sequence, mask: TokenMask) -> None:
@@ -60,10 +61,8 @@ class _MaskProcess:
         self.sequences.add(sequence)
 
     def ask_draft(self, sequence: Sequence, draft: Draft) -> None:
-        """Ask for a draft's masks, unless this process has taken over since the sequence last asked for its own."""
-        if sequence in self.sequences:
-            self._send(c.DraftMasks(sequence.samples[0], draft.token_ids))
-            self._pending += draft.masks
+        self._send(c.DraftMasks(sequence.samples[0], draft.token_ids))
+        self._pending += draft.masks
 
     def watch(self) -> None:
         """End the process if it owes a mask and has stalled. It is then lost like one that has died."""
@@ -111,41 +110,42 @@ class _MaskProcess:
 
 
 class GrammarMasks:
-    """This class gives each request with a grammar one process, so that its work is shared by all its samples.
+    """A `MaskSource` that gives each request with a grammar one process, whose work all its samples share.
 
-    It lives on the worker's event loop, and calls `on_ready` when a sequence that has sat out can go on.
+    It lives on the worker's event loop, and calls `on_ready` when a sequence that has skipped steps can go on.
     """
 
     def __init__(self, config: EngineConfig, on_ready: Callable[[], None]) -> None:
         self._server, self._on_ready = c.GrammarServer(config), on_ready
-        self._busy: dict[int, _MaskProcess] = {}  # The key is the identity of the request.
+        self._busy: dict[SequenceGroup, _MaskProcess] = {}
         self._idle: list[_MaskProcess] = []  # The one that was used last comes last.
         self._watch_timer: asyncio.TimerHandle | None = None
 
     def request(self, sequence: Sequence) -> None:
         """Start on the mask for the sequence's next token, if it needs one."""
-        if not sequence.needs_mask:
-            return
-        sequence.mask = TokenMask()
-        self._ask(sequence, sequence.mask)
+        if sequence.needs_mask:
+            sequence.mask = TokenMask()
+            self._ask(sequence, sequence.mask)
 
     def request_draft(self, sequence: Sequence, draft: Draft) -> None:
         """Start on the masks of a draft's rows. One that is not ready in time only ends the draft there."""
-        if process := self._busy.get(id(sequence.request)):
+        # A process that has taken over since the sequence asked for its own mask does not know its tokens.
+        if (process := self._busy.get(sequence.group)) and sequence in process.sequences:
             process.ask_draft(sequence, draft)
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended. A request's last sequence frees its process."""
-        if process := self._busy.get(id(sequence.request)):
-            process.sequences.discard(sequence)
-            if not process.sequences:
-                del self._busy[id(sequence.request)]
-                if not process.reusable:
-                    process.close()
-                    return
+        if not (process := self._busy.get(sequence.group)):
+            return
+        process.sequences.discard(sequence)
+        if not process.sequences:
+            del self._busy[sequence.group]
+            if process.reusable:
                 self._idle.append(process)
-                if len(self._idle) > IDLE_PROCESSES:
-                    self._idle.pop(0).close()
+            else:
+                process.close()
+            if len(self._idle) > IDLE_PROCESSES:
+                self._idle.pop(0).close()
 
     def close(self) -> None:
         for process in (*self._busy.values(), *self._idle):
@@ -156,12 +156,11 @@ class GrammarMasks:
         self._server.close()
 
     def _ask(self, sequence: Sequence, mask: TokenMask) -> None:
-        key = id(sequence.request)
         try:
-            if key not in self._busy:
-                self._busy[key] = self._take_process(sequence.request)
+            if sequence.group not in self._busy:
+                self._busy[sequence.group] = self._take_process(sequence.request)
                 self._watch_timer = self._watch_timer or asyncio.get_running_loop().call_later(c.WATCH_S, self._watch)
-            self._busy[key].ask(sequence, mask)
+            self._busy[sequence.group].ask(sequence, mask)
         except RequestError as error:
             mask.value = error
 
@@ -172,7 +171,7 @@ class GrammarMasks:
 
     def _on_lost(self, process: _MaskProcess) -> None:
         """Ask another process for the masks that a dead one owed, unless too many have died on this request."""
-        self._busy = {key: other for key, other in self._busy.items() if other is not process}
+        self._busy = {group: other for group, other in self._busy.items() if other is not process}
         # Whatever killed it may be about to kill the idle ones too.
         for other in {process, *self._idle}:
             other.close()
@@ -183,7 +182,7 @@ class GrammarMasks:
                     sequence.mask.value = c.server_stopped()
                     continue
                 self._ask(sequence, sequence.mask)
-                if successor := self._busy.get(id(sequence.request)):
+                if successor := self._busy.get(sequence.group):
                     successor.attempt = process.attempt + 1
         self._on_ready()
 

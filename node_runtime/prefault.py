@@ -1,4 +1,4 @@
-"""This module has the system provide a worker's KV memory a little before it is needed.
+"""Prefaulting: the system provides the pages of a worker's KV memory a little before they are needed.
 
 The first touch of a page can cost more than computing the KV that fills it, above all in a virtual machine. So the
 pool and the store are touched a fixed distance ahead of use, whenever no worker of the host has anything else to do.
@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -20,55 +19,43 @@ from llm_engine.cache.pool import BlockPool
 from llm_engine.parallel.cores import CoreShare
 
 AHEAD_TOKENS = 8192
-MOST_AHEAD_BYTES = 192 << 20  # A model with larger KV also computes for longer, so a page fault matters less to it.
+MAX_AHEAD_BYTES = 192 << 20  # A model with larger KV also computes for longer, so a page fault matters less to it.
 PIECE_BYTES = 2 << 20
 HEAD_START_S = 4.0
 CHECK_EVERY_S = 0.5
 MADV_POPULATE_WRITE = 23  # of Linux 5.14. It changes no byte, so it may run beside a step.
 
 
-@runtime_checkable
-class HasMemory(Protocol):
-    """A KV pool with this method has memory that can be prefaulted."""
-
-    def memory(self) -> np.ndarray:
-        """Return the memory, which is contiguous and page-aligned, and is used from its start."""
-
-
-@runtime_checkable
-class MemoryStore(HasMemory, Protocol):
-    """A connector with these methods has memory that can be prefaulted."""
-
-    def used_bytes(self) -> int:
-        """Return how much of the memory holds values."""
-
-
 @dataclass
 class Region:
-    """This memory fills from its start. It is asked for each time, since a reference would outlive a store's end."""
+    """Memory that is contiguous and page-aligned, and fills from its start."""
 
-    memory: Callable[[], np.ndarray]
+    memory: Callable[[], np.ndarray]  # It is asked for each time, since a reference would outlive a store's end.
     used_bytes: Callable[[], int]
     touched_bytes: int = 0
 
 
 def regions_of(kv: object, blocks: BlockPool, connectors: Iterable[object]) -> list[Region]:
-    """List the memory of a KV pool, whose blocks are handed out in order, and that of the stores."""
+    """List the regions of the KV pool, whose blocks are handed out in order, and of the stores that expose any."""
     regions = []
-    if isinstance(kv, HasMemory):
+    if hasattr(kv, "memory"):
         block_bytes = kv.memory().nbytes // (blocks.size + 1)
         regions.append(Region(kv.memory, lambda: blocks.filled * block_bytes))
-    return regions + [Region(each.memory, each.used_bytes) for each in connectors if isinstance(each, MemoryStore)]
+    for connector in connectors:
+        if hasattr(connector, "memory") and hasattr(connector, "used_bytes"):
+            regions.append(Region(connector.memory, connector.used_bytes))
+    return regions
 
 
 class Prefaulter:
-    """A thread keeps the regions touched ahead of their use. It pauses while any worker of the host is busy."""
+    """A thread that touches the regions ahead of their use. It pauses while any worker of the host is busy."""
 
     def __init__(self, regions: list[Region], token_bytes: int, cores: CoreShare, progress: Callable[[], int]) -> None:
         """`progress` returns a count that changes with each of the worker's steps."""
         self._regions, self._cores, self._progress = regions, cores, progress
-        self._ahead_bytes = min(AHEAD_TOKENS * token_bytes, MOST_AHEAD_BYTES)
-        self._caught_up, self._closed = threading.Event(), threading.Event()
+        self._ahead_bytes = min(AHEAD_TOKENS * token_bytes, MAX_AHEAD_BYTES)
+        self._caught_up = threading.Event()
+        self._closed = threading.Event()
         self._madvise = ctypes.CDLL(None).madvise  # unlike mmap's own, it lets go of the GIL
         self._madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -83,7 +70,7 @@ class Prefaulter:
         self._closed.set()
 
     def _run(self) -> None:
-        done_at = None
+        done_at = None  # the progress at which all regions were far enough ahead
         while self._regions and not self._closed.is_set():
             if (progress := self._progress()) != done_at and not self._cores.any_busy:
                 for region in self._regions:

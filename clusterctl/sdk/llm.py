@@ -17,7 +17,7 @@ from clusterctl.sdk.replies import Embeddings, Reply, Sample, TokenLogprob, Usag
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
 from llm_engine.checkpoint.source.find import check_local_model
 from llm_engine.config import DEFAULT_MODEL, EngineOptions
-from llm_engine.core import engine
+from llm_engine.core.engine import Engine, EngineOutput
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.planning.plan import plan_engine
@@ -75,10 +75,11 @@ class LLM:
         self._text = TextProcessor(config, chat_template, tool_call_parser)
         for note in (*config.notes, *self._text.notes):
             log.warning(note)
-        self._grammars, self._embedder = GrammarChecker(config), EmbeddingProcessor(config, self._text)
+        self._grammars = GrammarChecker(config)
+        self._embedder = EmbeddingProcessor(config, self._text)
         quantize_model(config, self._console.print)
         prepare_model(config)
-        self._engine: engine.Engine | None = engine.Engine(config)
+        self._engine: Engine | None = Engine(config)
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -133,8 +134,8 @@ class LLM:
         An invalid prompt raises RequestError before any is run. With `return_exceptions`, a prompt that is invalid
         or fails gets its RequestError in place of a reply, and the others go on.
         """
-        one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        return self._run(prompt_request, [prompts] if one else prompts, params, options, progress, return_exceptions)
+        single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        return self._run(prompt_request, [prompts] if single else prompts, params, options, progress, return_exceptions)
 
     @overload
     def chat(
@@ -180,22 +181,24 @@ class LLM:
         progress = options.pop("use_tqdm", progress)
         request = embedding_request(inputs, options)
         prepared = self._embedder.prepare(request)
-        columns = (BarColumn(), MofNCompleteColumn(), "inputs", TimeElapsedColumn())
         vectors: list[list[float]] = [[]] * len(prepared)
         cached_tokens = 0
         with (
             self._lock,
-            Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar,
+            self._progress_bar("inputs", progress) as bar,
             closing(self._open_engine().generate(prepared)) as outputs,
         ):
             for output in bar.track(outputs, len(prepared)):
                 vectors[output.prompt] = self._embedder.vector(output.embedding, request.dimensions).tolist()
                 cached_tokens += output.cached_tokens
-        return Embeddings(
-            vectors, [], Usage(sum(len(each.prompt_token_ids) for each in prepared), 0, cached_tokens), ""
-        )
+        prompt_tokens = sum(len(each.prompt_token_ids) for each in prepared)
+        return Embeddings(vectors, [], Usage(prompt_tokens, 0, cached_tokens), "")
 
-    def _open_engine(self) -> engine.Engine:
+    def _progress_bar(self, label: str, shown: bool) -> Progress:
+        columns = (BarColumn(), MofNCompleteColumn(), label, TimeElapsedColumn())
+        return Progress(*columns, console=self._console, disable=not shown, redirect_stdout=False)
+
+    def _open_engine(self) -> Engine:
         if self._engine is None:
             raise UsageError("this LLM is closed; make a new one")
         return self._engine
@@ -213,54 +216,50 @@ class LLM:
         progress = options.pop("use_tqdm", progress)
         if params is None:
             params = options.pop("sampling_params", None)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            message = f"there are {len(prompts)} prompts and {len(each)} SamplingParams; give one, or one for each"
+        listed = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(listed) != len(prompts):
+            message = f"there are {len(prompts)} prompts and {len(listed)} SamplingParams; give one, or one for each"
             raise RequestError("invalid_request", message)
         with self._lock:
-            running = self._open_engine()
+            engine = self._open_engine()
             answers: list[_Answer | RequestError] = []
-            for place, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            for index, (prompt, own_params) in enumerate(zip(prompts, listed, strict=True)):
                 try:
-                    prepared = self._text.prepare(make_request(prompt, own, options))
+                    prepared = self._text.prepare(make_request(prompt, own_params, options))
                     if grammar := prepared.engine_request.sampling.grammar:
                         prepared = prepared.with_grammar(self._grammars.check(grammar))
                     answers.append(_Answer(self._text, self._grammars, prepared))
                 except RequestError as error:
                     if not return_exceptions:
-                        raise RequestError(error.code, f"prompt {place}: {error}", error.param) from None
+                        raise RequestError(error.code, f"prompt {index}: {error}", error.param) from None
                     answers.append(error.with_traceback(None))
             valid = [answer for answer in answers if isinstance(answer, _Answer)]
-            self._fill(running, valid, progress, return_exceptions)
+            self._run_batch(engine, valid, progress, return_exceptions)
         return [answer.error or answer.reply() if isinstance(answer, _Answer) else answer for answer in answers]
 
-    def _fill(self, running: engine.Engine, answers: list["_Answer"], progress: bool, keep_errors: bool) -> None:
-        """Run the batch, and hand each token to its answer."""
-        columns = (BarColumn(), MofNCompleteColumn(), "samples, {task.fields[tokens]:,} tokens", TimeElapsedColumn())
-        with Progress(*columns, console=self._console, disable=not progress, redirect_stdout=False) as bar:
+    def _run_batch(self, engine: Engine, answers: list["_Answer"], progress: bool, keep_errors: bool) -> None:
+        def fail(prompt: int, error: RequestError) -> None:
+            answers[prompt].error = error.with_traceback(None)
+
+        outputs = engine.generate([answer.request for answer in answers], fail if keep_errors else None)
+        with self._progress_bar("samples, {task.fields[tokens]:,} tokens", progress) as bar, closing(outputs):
             task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
-
-            def fail(prompt: int, error: RequestError) -> None:
-                answers[prompt].error = error.with_traceback(None)
-
-            requests = [answer.request for answer in answers]
-            with closing(running.generate(requests, fail if keep_errors else None)) as outputs:
-                for count, output in enumerate(outputs, 1):
-                    try:
-                        finished = answers[output.prompt].add(output)
-                    except RequestError as error:
-                        if not keep_errors:
-                            raise RequestError(error.code, f"prompt {output.prompt}: {error}") from None
-                        fail(output.prompt, error)
-                        running.stop(output.prompt)
-                        continue
-                    if finished and not output.finish_reason:
-                        running.stop(output.prompt, output.sample)
-                    bar.update(task, advance=finished, tokens=count)
+            for num_tokens, output in enumerate(outputs, 1):
+                try:
+                    finished = answers[output.prompt].add(output)
+                except RequestError as error:
+                    if not keep_errors:
+                        raise RequestError(error.code, f"prompt {output.prompt}: {error}") from None
+                    fail(output.prompt, error)
+                    engine.stop(output.prompt)
+                    continue
+                if finished and not output.finish_reason:  # Its text has ended it, as with a stop string.
+                    engine.stop(output.prompt, output.sample)
+                bar.update(task, advance=1 if finished else 0, tokens=num_tokens)
 
 
 class _Answer:
-    """An answer gathers the samples of one prompt."""
+    """The samples of one prompt, as they grow."""
 
     def __init__(self, text: TextProcessor, grammars: GrammarChecker, prepared: ProcessedRequest) -> None:
         self.request, self._grammars = prepared.engine_request, grammars
@@ -268,10 +267,10 @@ class _Answer:
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
         self._choices = [CompletionOutput(index) for index in range(self.request.n)]
-        self._first: engine.EngineOutput | None = None
+        self._first: EngineOutput | None = None
 
-    def add(self, output: engine.EngineOutput) -> bool:
-        """Take a token, and tell whether its sample has finished. Raise RequestError if it fails its schema."""
+    def add(self, output: EngineOutput) -> bool:
+        """Take a token, and return whether its sample has finished. Raise RequestError if it fails its schema."""
         self._first = self._first or output
         delta = self._detokenizers[output.sample].decode(output.token, output.finish_reason)
         for finished in delta.unchecked:

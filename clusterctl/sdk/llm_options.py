@@ -1,4 +1,4 @@
-"""This module checks the names of `LLM`'s keyword arguments, and says what to write for one that it lacks."""
+"""The names of `LLM`'s keyword arguments, and what to write in place of one that it lacks."""
 
 import difflib
 from collections.abc import Mapping
