@@ -24,6 +24,7 @@ from llm_engine.planning.machine import Gpu
 from llm_engine.sampling.sampler import SamplerState, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.sampling import TokenMask
 
 _TIMEOUT_S = 1800
 _BLOCKS_PER_GROUP = 8  # A model's checks at start need a few. Every token of the measured steps shares one.
@@ -67,7 +68,7 @@ def run_largest_steps(model: Model, config: EngineConfig) -> None:
     model.step(batch([prompt]), [ScoreTask(row, 0, EVERY_FEATURE.logprobs or 0) for row in range(len(prompt))])
     mask, rows = b"\xff" * config.vocab_size, range(config.max_num_seqs)
     costliest = replace(EVERY_FEATURE, top_k=config.vocab_size - 1)
-    draws = [SampleTask(row, SamplerState.after(costliest, 0, [0], 1), lambda: mask) for row in rows]
+    draws = [SampleTask(row, SamplerState.after(costliest, 0, [0], 1), TokenMask(mask)) for row in rows]
     model.step(batch([range(1)] * len(rows)), draws)
 
 

@@ -10,35 +10,10 @@ from llm_engine.config import EngineConfig
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import RowState, SampledTokens, ScheduledTokens, StepPlan
-from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask
+from llm_engine.sampling.sampler import LogitTask, MaskNotReady, SampleTask, ScoreTask
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Token, TokenMask
-
-
-class _MaskNotReady(RequestError):
-    """An error that ends a task before it has changed any state. It never leaves the runner."""
-
-
-class _MaskReader:
-    """A mask as a step first reads it, so that either all the samples of a row get a token or none does."""
-
-    def __init__(self, mask: TokenMask) -> None:
-        self._mask = mask
-        self._value: bytes | RequestError | None = None
-
-    def is_ready(self) -> bool:
-        return self._mask.value is not None
-
-    def read(self) -> bytes:
-        self._value = self._value or self._mask.value or _MaskNotReady("internal_error", "the mask is not ready")
-        if isinstance(self._value, RequestError):
-            raise self._value.with_traceback(None)
-        return self._value
-
-
-def _sample_task(row: int, state: SamplerState, mask: _MaskReader | None, drafted: int | None = None) -> SampleTask:
-    return SampleTask(row, state, mask.read if mask else None, mask.is_ready if mask else None, drafted)
+from llm_engine.spec.sampling import Token
 
 
 class ModelRunner:
@@ -68,8 +43,7 @@ class ModelRunner:
     def _apply(self, plan: StepPlan) -> None:
         """Make the plan's changes to the persistent batch, and its copies of blocks."""
         for new in plan.admissions:
-            sampling, prompt_len = new.request.sampling, len(new.request.prompt_token_ids)
-            new.states = [SamplerState.after(sampling, sample, new.token_ids, prompt_len) for sample in new.samples]
+            new.reset_states()
             self._rows[new.row] = new
             if self._pooler:
                 self._pooler.admit(new.row, len(new.token_ids))
@@ -141,14 +115,13 @@ class ModelRunner:
         top = row.request.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [ScoreTask(first_row + index, target, top) for index, target in enumerate(targets)]
         if scheduled.end == len(row.token_ids):
-            mask = _MaskReader(scheduled.mask) if scheduled.mask else None
-            tasks += [_sample_task(first_row + len(targets), state, mask) for state in row.states]
+            tasks += [SampleTask(first_row + len(targets), state, scheduled.mask) for state in row.states]
         if draft := scheduled.draft:
             state = row.states[0]
             for index, token_id in enumerate(draft.token_ids):
                 state = state.followed_by(token_id)  # as the sample has it if the draft is right so far
-                mask = _MaskReader(draft.masks[index]) if draft.masks else None
-                tasks.append(_sample_task(first_row + 1 + index, state, mask, token_id))
+                mask = draft.masks[index] if draft.masks else None
+                tasks.append(SampleTask(first_row + 1 + index, state, mask, token_id))
         return tasks
 
     def _verify(
@@ -173,12 +146,15 @@ class ModelRunner:
         self, scheduled: ScheduledTokens, tasks: list[LogitTask], results: list[Token | RequestError]
     ) -> SampledTokens:
         """Sort one row's results into its prompt's logprobs and its sampled tokens, or return its first error."""
+        row = self._rows[scheduled.row]
         sampled = SampledTokens([], [])
         for task, result in zip(tasks, results, strict=True):
-            if isinstance(result, _MaskNotReady):
+            if isinstance(result, MaskNotReady):
+                if len(row.states) > 1:  # The mask may have come in time for the later samples.
+                    row.reset_states()
                 return SampledTokens([], sampled.prompt_logprobs, deferred=True)
             if isinstance(result, RequestError):
                 return SampledTokens([], [], result)
             (sampled.tokens if isinstance(task, SampleTask) else sampled.prompt_logprobs).append(result)
-        self._rows[scheduled.row].token_ids += [token.id for token in sampled.tokens[:1]]
+        row.token_ids += [token.id for token in sampled.tokens[:1]]
         return sampled

@@ -22,7 +22,12 @@ class RowState(Struct):
     request: EngineRequest
     token_ids: list[int]
     samples: tuple[int, ...]
-    states: list[SamplerState]  # The runner makes one for each sample.
+    states: list[SamplerState]  # one for each sample, once the runner has the row
+
+    def reset_states(self) -> None:
+        """Give each sample the sampler state that follows from the row's tokens."""
+        sampling, prompt_len = self.request.sampling, len(self.request.prompt_token_ids)
+        self.states = [SamplerState.after(sampling, sample, self.token_ids, prompt_len) for sample in self.samples]
 
 
 class NewBlocks(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, ScoreTask, sample
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, Token, TokenRules
+from llm_engine.spec.sampling import Sampling, Token, TokenMask, TokenRules
 
 logger = logging.getLogger("clusterctl.worker")
 
@@ -60,8 +60,8 @@ def checked_sampler(device: torch.device) -> TensorSampler:
 
 def _tasks() -> list[LogitTask]:
     def task(row: int, sampling: Sampling) -> SampleTask:
-        read_mask = None if sampling.grammar is None else lambda: b"\x5d" * (_VOCAB // 8)
-        return SampleTask(row, SamplerState.after(replace(sampling, seed=row), 0, [3, 4, 4, 5], 1), read_mask)
+        mask = None if sampling.grammar is None else TokenMask(b"\x5d" * (_VOCAB // 8))
+        return SampleTask(row, SamplerState.after(replace(sampling, seed=row), 0, [3, 4, 4, 5], 1), mask)
 
     greedy, top_p = Sampling(9), Sampling(9, temperature=1.5, top_p=0.9)
     samplings = [greedy, top_p, EVERY_FEATURE, replace(EVERY_FEATURE, temperature=0), greedy, top_p]

@@ -21,7 +21,7 @@ from llm_engine.sampling import device_ops as ops
 from llm_engine.sampling.distribution import random_bytes, uniforms
 from llm_engine.sampling.logprobs import non_finite_error
 from llm_engine.sampling.penalties import MAX_SCORE
-from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask
+from llm_engine.sampling.sampler import LogitTask, SamplerState, SampleTask, read_mask
 from llm_engine.sampling.token_rules import all_barred_error
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
@@ -70,10 +70,10 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 def _wait_for_masks(logits: Tensor, tasks: Sequence[LogitTask]) -> None:
     """Give late grammar masks until the GPU has finished the logits, which is as long as they get on a CPU."""
-    checks = [task.is_mask_ready for task in tasks if isinstance(task, SampleTask) and task.is_mask_ready]
+    masks = [task.mask for task in tasks if isinstance(task, SampleTask) and task.mask]
     if logits.is_cuda:
-        for is_ready in checks:
-            while not is_ready() and not torch.cuda.current_stream().query():
+        for mask in masks:
+            while mask.value is None and not torch.cuda.current_stream().query():
                 time.sleep(_MASK_POLL_S)
 
 
@@ -119,7 +119,7 @@ class TaskBatch:
             state = task.state
             sampling = state.sampling
             try:
-                mask = task.read_mask() if task.read_mask else None
+                mask = read_mask(task.mask) if task.mask else None
             except RequestError as error:
                 self._errors[index] = error
                 continue

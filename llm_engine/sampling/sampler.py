@@ -5,7 +5,7 @@ one, and a state follows from the tokens so far, so neither the batch nor a move
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,7 +18,7 @@ from llm_engine.sampling.penalties import MAX_SCORE, Penalties
 from llm_engine.sampling.selection import Floats, Indexes
 from llm_engine.sampling.token_rules import RuleState, all_barred_error
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, Token
+from llm_engine.spec.sampling import Sampling, Token, TokenMask
 
 Bias = tuple[Indexes, Floats]  # distinct ids, and what is added to their scores
 
@@ -88,9 +88,7 @@ class SampleTask(Struct):
 
     row: int
     state: SamplerState
-    # For a sample with a grammar, this returns its token mask or raises RequestError. Call it as late as possible.
-    read_mask: Callable[[], bytes] | None = None
-    is_mask_ready: Callable[[], bool] | None = None  # Unlike `read_mask`, it may be asked early and often.
+    mask: TokenMask | None = None  # if the sample has a grammar
     # For a drafted row, its token. Unless the task before has sampled that token, this task's result is ignored.
     drafted: int | None = None
 
@@ -107,6 +105,18 @@ LogitTask = SampleTask | ScoreTask
 _IGNORED = Token(-1)
 
 
+class MaskNotReady(RequestError):
+    """The result of a task whose mask was late. Its state is unchanged, and the runner defers its row."""
+
+
+def read_mask(mask: TokenMask) -> bytes:
+    """Return a mask's bits, or raise its error. It is computed beside the step, so read it as late as possible."""
+    value = mask.value or MaskNotReady("internal_error", "the mask is not ready")
+    if isinstance(value, RequestError):
+        raise value.with_traceback(None)
+    return value
+
+
 def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
     """Answer each task on the host, from `logits` [rows, vocab], which stay unchanged."""
     results: list[Token | RequestError] = []
@@ -117,7 +127,7 @@ def sample(logits: Floats, tasks: Sequence[LogitTask]) -> list[Token | RequestEr
                     raise non_finite_error()
                 results.append(scored_token(logits[task.row], task.token_id, task.top))
             elif task.drafted is None or (isinstance(results[-1], Token) and results[-1].id == task.drafted):
-                results.append(_next_token(logits[task.row], task.state, task.read_mask() if task.read_mask else None))
+                results.append(_next_token(logits[task.row], task.state, read_mask(task.mask) if task.mask else None))
             else:
                 results.append(_IGNORED)
         except RequestError as error:

@@ -13,10 +13,11 @@ from llm_engine.cache.spec import KV
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import SequenceGroup
+from llm_engine.sampling.sampler import sample as sample_on_host
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import Sampling
-from tests.support.fake_model import FakeModel, expected, fake_config
+from llm_engine.spec.sampling import Sampling, TokenMask
+from tests.support.fake_model import FakeModel, expected, fake_config, fake_mask
 
 DOCUMENTS = [[(i * i + d) % 31 for i in range(400)] for d in range(2)]
 
@@ -254,3 +255,21 @@ def test_a_prompt_is_sliced_only_while_a_stream_shares_its_steps():
     bench.add(origin_of(DOCUMENTS[1][:200], order=1))
     sizes = [sorted(each.end - each.start for each in step.plan.scheduled) for step in bench.run()]
     assert sizes[:4] == [[32], [1, 7], [1, 8], [32]]  # A running sequence has one token besides the slice.
+
+
+def test_a_mask_that_arrives_between_two_samples_of_a_prefill_changes_no_token(monkeypatch):
+    bench, sampling = Bench(), Sampling(1, temperature=2.0, grammar="fake")
+    sequence = bench.add(SequenceGroup(EngineRequest("", [1, 2, 3], sampling, n=8)))
+    sequence.mask, model = TokenMask(), bench.runner.model
+
+    def step(batch, tasks):
+        logits = model.forward(batch)
+        first = sample_on_host(logits, tasks[:1])
+        sequence.mask.value = fake_mask([])
+        return first + sample_on_host(logits, tasks[1:])
+
+    monkeypatch.setattr(model, "step", step)
+    bench.begin(), bench.finish()
+    [sampled] = bench.runner.execute(bench.begin().plan)
+    wanted = [expected(bench.config, [1, 2, 3], sampling, index) for index in range(8)]
+    assert [[token.id] for token in sampled.tokens] == wanted

@@ -5,7 +5,7 @@ or read after its release changes the tokens, and `expected` gives them without 
 a hash too, which a token that is left out or taken in twice changes.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +15,7 @@ from llm_engine.cache.spec import KV, State, StateTensor
 from llm_engine.config import EngineConfig
 from llm_engine.sampling.sampler import SamplerState, SampleTask
 from llm_engine.sampling.sampler import sample as sample_on_host
+from llm_engine.spec.sampling import TokenMask
 
 VOCAB_SIZE = 32
 MODULUS = 2**31 - 1
@@ -76,8 +77,8 @@ def expected(config, prompt, sampling, sample=0):
             total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
         if config.layout.state:
             total += reduce(_next_value, [*prompt, *output], _FIRST_STATE)
-        read_mask = partial(fake_mask, output) if sampling.grammar else None
-        [token] = sample_on_host(_LOGITS, [SampleTask(total % len(_LOGITS), state, read_mask)])
+        mask = TokenMask(fake_mask(output)) if sampling.grammar else None
+        [token] = sample_on_host(_LOGITS, [SampleTask(total % len(_LOGITS), state, mask)])
         output += (pending := [token.id])
         if sampling.finish_reason(token.id, len(output)):
             break

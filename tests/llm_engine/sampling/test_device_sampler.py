@@ -10,7 +10,7 @@ from llm_engine.sampling import device_check, device_ops, device_sampler
 from llm_engine.sampling.device_sampler import TaskBatch, sample_on_device
 from llm_engine.sampling.sampler import SamplerState, SampleTask, ScoreTask, sample
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling, TokenRules
+from llm_engine.spec.sampling import Sampling, TokenMask, TokenRules
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -46,17 +46,11 @@ def random_tasks(seed, vocab, count=24):
     def maybe(default, *values):
         return choose.choice(values) if choose.random() < share else default
 
-    def mask_reader(stops):
+    def random_mask(stops):
         allowed = np.zeros(vocab + 40, bool)
         allowed[choose.choice([stops, choose.sample(range(vocab), vocab // 2)])] = True
-        late, mask = choose.random() < 0.1, np.packbits(allowed, bitorder="little").tobytes()
-
-        def read_mask():
-            if late:
-                raise RequestError("grammar_failed", "no mask")
-            return mask
-
-        return read_mask
+        fails, mask = choose.random() < 0.1, np.packbits(allowed, bitorder="little").tobytes()
+        return TokenMask(RequestError("grammar_failed", "no mask") if fails else mask)
 
     tasks = []
     for _ in range(count):
@@ -87,7 +81,7 @@ def random_tasks(seed, vocab, count=24):
         )
         token_ids = choose.choices(range(vocab), k=choose.randint(1, 6))
         state = SamplerState.after(sampling, choose.randrange(4), token_ids, choose.randint(1, len(token_ids)))
-        tasks.append(SampleTask(row, state, mask_reader(stops) if sampling.grammar else None))
+        tasks.append(SampleTask(row, state, random_mask(stops) if sampling.grammar else None))
     return tasks
 
 

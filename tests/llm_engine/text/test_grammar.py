@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -19,7 +18,7 @@ from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.sampler import SamplerState, SampleTask, sample
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.sampling import Sampling
+from llm_engine.spec.sampling import Sampling, TokenMask
 from llm_engine.text.grammar import connection, cursor, server
 from llm_engine.text.grammar.build import ANSWER, MAX_GRAMMAR_BYTES, build_grammar, json_rule, requested_constraint
 from llm_engine.text.grammar.checker import GrammarChecker
@@ -71,8 +70,8 @@ class Model:
             if rebuild or len(ids) == 2:
                 state = SamplerState.after(sampling, 0, ids, 2)
                 matcher = GrammarMatcher(self.compiler, grammar)
-            read_mask = partial(matcher.next_mask, 0, ids[2 + matcher.positions[0] :])
-            (token,) = sample(self.logits, [SampleTask(0, state, read_mask)])
+            mask = TokenMask(matcher.next_mask(0, ids[2 + matcher.positions[0] :]))
+            (token,) = sample(self.logits, [SampleTask(0, state, mask)])
             if isinstance(token, RequestError):
                 raise token
             if token.id in sampling.stop_token_ids:
@@ -209,9 +208,10 @@ def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one(model,
 
 def test_a_grammar_failure_is_reported_for_its_own_row(model):
     plain, digits = Sampling(9), Sampling(9, grammar=build_grammar("regex", r"\d+"))
-    departs = partial(GrammarMatcher(model.compiler, digits.grammar).next_mask, 0, [model.tokenizer.token_to_id("x")])
+    with pytest.raises(RequestError) as failure:
+        GrammarMatcher(model.compiler, digits.grammar).next_mask(0, [model.tokenizer.token_to_id("x")])
     draws = [
-        SampleTask(0, SamplerState.after(digits, 0, [40], 1), departs),
+        SampleTask(0, SamplerState.after(digits, 0, [40], 1), TokenMask(failure.value)),
         SampleTask(0, SamplerState.after(plain, 0, [40], 1)),
     ]
     departed, token = sample(model.logits, draws)
