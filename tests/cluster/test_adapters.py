@@ -16,11 +16,11 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def test_an_adapter_is_added_used_on_every_frontend_replaced_and_removed(tiny_cluster, tmp_path):
-    base, cli = tiny_checkpoint(), tiny_cluster.cli
+    base = tiny_checkpoint()
     # A removal deletes the adapter's copy, so these seeds are no other test's.
     first, second = (peft_adapter(base, **each | {"seed": 103}) for each in (EVERY_LAYER, QUERY_AND_VALUE))
     shutil.copytree(first, tmp_path / "mine")
-    assert "serving tuned, of rank 16" in cli("lora", "add", "tuned=mine", cwd=tmp_path).stdout
+    assert "serving tuned, of rank 16" in tiny_cluster.cli("lora", "add", "tuned=mine", cwd=tmp_path).stdout
     shutil.rmtree(tmp_path / "mine")
     with tiny_cluster.client() as client, httpx.Client(base_url=tiny_cluster.http_url, timeout=120) as http:
         models = http.get("/v1/models").json()["data"]
@@ -41,14 +41,14 @@ def test_an_adapter_is_added_used_on_every_frontend_replaced_and_removed(tiny_cl
             assert (reply["model"], read(reply)) == ("tuned", answer)
 
         pids = [pid for worker in tiny_cluster.status()["workers"] for pid in worker["pids"]]
-        (replaced,) = json.loads(cli("lora", "list", "--json").stdout)
+        (replaced,) = json.loads(tiny_cluster.call("lora", "list", "--json").stdout)
         assert adapter_files(replaced["id"], *pids)
         tiny_cluster.add_lora("tuned", second)
         wait_until(lambda: not adapter_files(replaced["id"], *pids))
         assert client.generate(PROMPT, model="tuned", max_tokens=5, **GREEDY).token_ids == peft_greedy(
             base, second, PROMPT, 5
         )
-        (listed,) = json.loads(cli("lora", "list", "--json").stdout)
+        (listed,) = json.loads(tiny_cluster.call("lora", "list", "--json").stdout)
         assert listed["source"] == str(second)
 
         whole = client.generate(PROMPT, model="tuned", max_tokens=1500, cache_salt="no draft", **GREEDY).token_ids

@@ -66,6 +66,11 @@ def tiers(near):
     return "--store=auto", f"--store=valkey://{near.address}:7000?timeout=20"
 
 
+def poll(condition, timeout_s=120):
+    """Wait for a condition that starts a command each time."""
+    return wait_until(condition, timeout_s, every_s=1)
+
+
 def workers(near):
     return json.loads(near.cli("status", "--json").stdout)["workers"]
 
@@ -116,7 +121,7 @@ def test_a_pair_on_another_host_hands_over_through_a_vineyard_of_its_own(hosts):
 
     (server,) = far.processes("vineyardd")
     server.kill()
-    wait_until(lambda: (store := store_on(far, near))["restarts"] and store["pid"] and store["state"] == "ready")
+    poll(lambda: (store := store_on(far, near))["restarts"] and store["pid"] and store["state"] == "ready")
     check_hand_over("again")
 
     near.cli("down")
@@ -148,7 +153,7 @@ def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_
     near.cli(*up(near, "--detach", *tiers(near), "--decode=2", "--decode-resource=seat=1", *limits))
     places = {worker["host"]: worker["id"] for worker in workers(near) if worker["role"] == "decode"}
     assert places.keys() == {near.address, far.address}
-    wait_until(lambda: f"{places[far.address]} INFO loading" in near.cli("logs").stdout)
+    poll(lambda: f"{places[far.address]} INFO loading" in near.cli("logs").stdout)
 
     assert far.processes("ray::DecodeWorker")
     assert bool(far.processes("vineyardd")) == bool(find_vineyardd())
@@ -188,7 +193,7 @@ def test_kv_crosses_hosts_a_stream_outlives_its_host_and_losing_the_head_ends_up
     def degraded():
         return json.loads(near.cli("status", "--json").stdout)["degraded"]
 
-    wait_until(lambda: degraded() == ["decode-0 is being replaced"], 300)  # the lost host's store is no fault
+    poll(lambda: degraded() == ["decode-0 is being replaced"], 300)  # the lost host's store is no fault
     near.cli("cache", "clear")
 
     (head,) = near.processes("gcs_server")

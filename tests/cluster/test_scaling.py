@@ -49,7 +49,7 @@ def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
 
     first = pids(pools)
     with pools.client() as client, steady_load(ask) as load:
-        assert "2 prefill and 2 decode" in pools.cli("scale", "--prefill", 2, "--decode", 2).stdout
+        assert "2 prefill and 2 decode" in pools.call("scale", "--prefill", 2, "--decode", 2).stdout
         grown = pids(pools)
         assert list(grown) == ["prefill-0", "prefill-1", "decode-0", "decode-1"]
         added = [psutil.Process(grown[name]) for name in ("prefill-1", "decode-1")]
@@ -59,7 +59,7 @@ def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
         pools.scale(prefill=3, decode=1)
         assert pids(pools) == first | {"prefill-1": grown["prefill-1"], "prefill-2": grown["decode-1"]}
         load.wait_for(lambda route: route.prefill_worker == "prefill-2")
-        wait_until(lambda: "prefill-2 INFO was decode-1" in pools.cli("logs", "prefill-2", check=False).stdout)
+        wait_until(lambda: "prefill-2 INFO was decode-1" in pools.call("logs", "prefill-2", check=False).stdout)
         pools.scale(prefill=2, decode=2)
         assert pids(pools) == grown
         load.wait_for(lambda route: route.decode_worker == "decode-1")
@@ -86,8 +86,8 @@ def test_sizes_that_cannot_be_are_refused_and_harm_nothing(pools):
     for sizes, cause in refusals:
         with pytest.raises(RequestError, match=cause):
             pools.scale(**sizes)
-    assert "give --prefill, --decode or both" in pools.cli("scale", check=False).stderr
-    assert "the only node" in pools.cli("drain", "--node", "127.0.0.1", check=False).stderr
+    assert "give --prefill, --decode or both" in pools.call("scale", check=False).stderr
+    assert "the only node" in pools.call("drain", "--node", "127.0.0.1", check=False).stderr
     assert pids(pools) == before
 
 
@@ -96,10 +96,10 @@ def test_after_the_weights_are_replaced_drains_fail_the_last_worker_stays_and_st
     (model / "model.safetensors").unlink()
     shutil.copy(tiny_checkpoint(seed=1) / "model.safetensors", model)
     for name, outcome in (("decode-0", "the replacement of decode-0 did not start"), ("prefill-0", "is kept")):
-        drained = pools.cli("drain", name, check=False)
+        drained = pools.call("drain", name, check=False)
         assert drained.returncode == 1
         assert outcome in drained.stderr and "have changed since the start" in drained.stderr
-    assert "decode-0 does not serve" in pools.cli("scale", "--decode", 1).stdout
+    assert "decode-0 does not serve" in pools.call("scale", "--decode", 1).stdout
     assert pools.status()["state"] == "serving"
     with pools.client() as client:
         reply = client.generate(PROMPTS[0], max_tokens=8, temperature=0, ignore_eos=True)
@@ -107,4 +107,4 @@ def test_after_the_weights_are_replaced_drains_fail_the_last_worker_stays_and_st
 
     psutil.Process(last).kill()
     wait_until(lambda: pools.status()["state"] == "unavailable")
-    assert "no worker serves" in pools.cli("status").stdout
+    assert "no worker serves" in pools.call("status").stdout

@@ -100,7 +100,7 @@ def test_up_and_status_describe_the_cluster(up):
     up.assert_hands_over("first")
     # Two layers of K and V, two heads of 16 numbers, four bytes each: 512 bytes a token.
     assert "64 MiB, room for 131,072 tokens" in up.output and "128 MiB, room for 262,144 tokens" in up.output
-    status = json.loads(up.cli("status", "--json").stdout)
+    status = json.loads(up.call("status", "--json").stdout)
     stored_bytes = pytest.approx(sum(path.stat().st_size for path in model().glob("*.safetensors")), rel=0.05)
     assert status["engine"] == {"path": "tuned", "quantization": "none", "weight_bytes": stored_bytes}
     assert status["model"] == str(model()) and status["endpoints"]["http"].startswith("https://127.0.0.1:")
@@ -110,7 +110,7 @@ def test_up_and_status_describe_the_cluster(up):
     ]
     assert (status["stores"][1]["kind"], status["stores"][1]["pid"]) == ("file", None)
     assert status["counters"]["transferred_tokens"] >= len(PROMPT)
-    table = up.cli("status").stdout
+    table = up.call("status").stdout
     assert "decode-0" in table and "Hit rate" in table
 
 
@@ -145,9 +145,9 @@ def test_the_logs_are_on_stdout_and_their_tail_can_be_printed(up):
     headers = {"x-request-id": "on-stdout", "x-api-key": API_KEY}
     up.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers=headers)
     up.wait_for_output('"label": "on-stdout"')
-    everything = up.cli("logs", "decode-0").stdout.splitlines()
-    assert up.cli("logs", "decode-0", "--tail", "1").stdout.splitlines() == everything[-1:]
-    [listed] = json.loads(up.cli("list", "--json").stdout)
+    everything = up.call("logs", "decode-0").stdout.splitlines()
+    assert up.call("logs", "decode-0", "--tail", "1").stdout.splitlines() == everything[-1:]
+    [listed] = json.loads(up.call("list", "--json").stdout)
     assert listed == {"name": "default", "state": "serving", "http": up.endpoint.http, "grpc": up.endpoint.grpc}
 
 
@@ -195,8 +195,8 @@ def test_a_killed_worker_costs_its_stream_nothing_and_comes_back(up, undisturbed
     assert after["restarts"] == before["restarts"] + 1
     assert after["last_error"].startswith("its process ended")
     reply = up.assert_hands_over("after a kill")
-    assert f"in process {before['pids'][0]}" in up.cli("logs", "decode-0").stdout
-    lines = up.cli("logs", "--request", reply.request_id).stdout.splitlines()
+    assert f"in process {before['pids'][0]}" in up.call("logs", "decode-0").stdout
+    lines = up.call("logs", "--request", reply.request_id).stdout.splitlines()
     assert {json.loads(line)["source"] if line[0] == "{" else line.split()[1] for line in lines} == {
         "router",
         "prefill-0",

@@ -1,4 +1,4 @@
-"""`clusterctl cache`, run as a user runs it. Each test has a salt of its own, so that it starts cold."""
+"""`clusterctl cache` on a real cluster. Each test has a salt of its own, so that it starts cold."""
 
 import json
 
@@ -36,34 +36,34 @@ def cached_tokens(client, salt):
 
 
 def stats(cluster):
-    return json.loads(cluster.cli("cache", "stats", "--json").stdout)
+    return json.loads(cluster.call("cache", "stats", "--json").stdout)
 
 
 def test_a_warmed_file_hits_for_completions_and_chats_until_cleared(tiny_cluster, client, rules):
-    assert tiny_cluster.cli("cache", "warm", rules, "--cache-salt", "warm").stdout.count("warmed") == 3
+    assert tiny_cluster.call("cache", "warm", rules, "--cache-salt", "warm").stdout.count("warmed") == 3
     assert min(cached_tokens(client, "warm")) >= len(client.tokenize(RULES)) // 64 * 64 > 128
     assert cached_tokens(client, "another tenant") == [0, 0, 0]
-    assert stats(tiny_cluster)["stores"][0]["kind"] in tiny_cluster.cli("cache", "stats").stdout
-    tiny_cluster.cli("cache", "clear")
+    assert stats(tiny_cluster)["stores"][0]["kind"] in tiny_cluster.call("cache", "stats").stdout
+    tiny_cluster.call("cache", "clear")
     assert cached_tokens(client, "warm") == [0, 0, 0]
 
 
 def test_a_pin_holds_room_until_unpinned(tiny_cluster, client, rules):
     arguments = (rules, "--cache-salt", "pin", "--as", "system")
-    tiny_cluster.cli("cache", "pin", *arguments)
+    tiny_cluster.call("cache", "pin", *arguments)
     assert stats(tiny_cluster)["stores"][0]["pinned_bytes"] > 0
     assert [count > 128 for count in cached_tokens(client, "pin")] == [False, True, False]
-    tiny_cluster.cli("cache", "unpin", *arguments)
+    tiny_cluster.call("cache", "unpin", *arguments)
     assert stats(tiny_cluster)["stores"][0]["pinned_bytes"] == 0
 
 
 def test_a_pin_whose_file_has_changed_is_listed_and_removed_by_its_id(tiny_cluster, rules):
-    tiny_cluster.cli("cache", "pin", rules, "--cache-salt", "by id", "--as", "text")
+    tiny_cluster.call("cache", "pin", rules, "--cache-salt", "by id", "--as", "text")
     rules.write_text("Something else")
-    [pin] = json.loads(tiny_cluster.cli("cache", "pins", "--json").stdout)
+    [pin] = json.loads(tiny_cluster.call("cache", "pins", "--json").stdout)
     assert (pin["cache_salt"], pin["in_force"], pin["tokens"] % 64) == ("by id", True, 0)
     assert pin["start"] and RULES.startswith(pin["start"])
-    said = tiny_cluster.cli("cache", "unpin", "--id", pin["id"], "--id", pin["id"], check=False)
+    said = tiny_cluster.call("cache", "unpin", "--id", pin["id"], "--id", pin["id"], check=False)
     assert (said.stdout, "there is no pin" in said.stderr) == (f"unpinned {pin['tokens']} tokens\n", True)
     assert stats(tiny_cluster)["stores"][0]["pinned_bytes"] == 0
 
@@ -111,7 +111,7 @@ def test_a_file_that_holds_no_prompt_is_refused_with_the_cause(tmp_path, content
 def test_a_pin_that_cannot_be_saved_names_the_file_and_holds_nothing(tiny_cluster, rules):
     (obstacle := tiny_cluster.home / "default" / "pins.new").mkdir()
     try:
-        said = tiny_cluster.cli("cache", "pin", rules, "--as", "text", check=False).stderr
+        said = tiny_cluster.call("cache", "pin", rules, "--as", "text", check=False).stderr
     finally:
         obstacle.rmdir()
     assert "pins.json: Is a directory; no pin was changed" in said

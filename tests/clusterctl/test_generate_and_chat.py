@@ -36,7 +36,9 @@ def test_generate_answers_a_question_with_the_real_model(cluster):
 
 
 def test_generate_json_has_the_tokens_and_the_route(tiny_cluster, answer):
-    reply = json.loads(tiny_cluster.cli("generate", "why", "--system", "be", *GREEDY, "--json", "--logprobs", 1).stdout)
+    reply = json.loads(
+        tiny_cluster.call("generate", "why", "--system", "be", *GREEDY, "--json", "--logprobs", 1).stdout
+    )
     assert reply["token_ids"] == answer([{"role": "system", "content": "be"}, user("why")]).token_ids
     assert [entry["token_id"] for entry in reply["logprobs"]] == reply["token_ids"]
     assert (reply["route"]["decode_worker"], reply["route"]["events"]) == ("decode-0", [])
@@ -65,7 +67,7 @@ def test_generate_continues_raw_text_from_standard_input_at_an_address(tiny_clus
     ],
 )
 def test_a_mistake_gives_one_line(tiny_cluster, arguments, said):
-    done = tiny_cluster.cli("generate", *arguments, check=False)
+    done = tiny_cluster.call("generate", *arguments, check=False)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert said in done.stderr
 

@@ -14,5 +14,5 @@ from tests.release.surface import json_fields
 def test_no_field_is_dropped(tiny_cluster, release, command):
     part = f"{command.replace(' ', '-')}-fields"
     recorded = (release / f"{part}.txt").read_text().split()
-    printed = json.loads(tiny_cluster.cli(*command.split(), "--json").stdout)
+    printed = json.loads(tiny_cluster.call(*command.split(), "--json").stdout)
     assert promises.broken(release, part, recorded, list(json_fields(printed))) == []

@@ -1,16 +1,18 @@
 """Real clusters for tests, started only as a user would start them."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 
 from clusterctl import Cluster
 from clusterctl.launch.processes import has_ended
@@ -42,6 +44,9 @@ class TestCluster(Cluster):
     def cli(self, *arguments, **options):
         return run_cli(*arguments, env=self.env | options.pop("env", {}), **options)
 
+    def call(self, *arguments, check=True):
+        return call_cli(*arguments, env=self.env, check=check)
+
 
 def with_free_ports(*flags):
     """Adds a flag for each port that `flags` does not set, since `up` refuses two values for one."""
@@ -58,12 +63,35 @@ def run_cli(*arguments, env=None, check=True, **options):
     return done
 
 
-def wait_until(condition, timeout_s=120):
+def call_cli(*arguments, env=None, check=True):
+    """The same in this process, which saves its start. It is for a command that reads no input and takes no signal."""
+    from clusterctl.__main__ import main
+
+    command = ["clusterctl", *map(str, arguments)]
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.dict(os.environ, env or {}),
+        mock.patch.object(sys, "argv", command),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    status = ended.value.code or 0
+    if isinstance(status, str):  # Python prints such a message as it exits.
+        print(status, file=stderr)
+        status = 1
+    done = subprocess.CompletedProcess(command, status, *(each.buffer.getvalue().decode() for each in (stdout, stderr)))
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def wait_until(condition, timeout_s=120, every_s=0.1):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"not within {timeout_s} s"
-        time.sleep(0.1)
+        time.sleep(every_s)
     return value
 
 
@@ -99,6 +127,9 @@ class Foreground:
 
     def cli(self, *arguments, **options):
         return run_cli(*arguments, env=self.env | options.pop("env", {}), **options)
+
+    def call(self, *arguments, check=True):
+        return call_cli(*arguments, env=self.env, check=check)
 
     def wait_for(self, condition):
         def check():

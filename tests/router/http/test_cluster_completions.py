@@ -200,5 +200,5 @@ def test_a_hang_up_frees_the_workers(tiny, tiny_cluster):
     with tiny.stream("POST", "/v1/completions", json=body) as response:
         request_id = response.headers["x-request-id"]
     wait_until(lambda: at_rest(tiny_cluster))
-    logged = wait_until(lambda: tiny_cluster.cli("logs", "--request", request_id).stdout)
+    logged = wait_until(lambda: tiny_cluster.call("logs", "--request", request_id).stdout)
     assert json.dumps("cancelled") in logged
