@@ -8,8 +8,10 @@ Every request that is not cancelled or refused must have the tokens of an undist
 import argparse
 import asyncio
 import json
+import math
 import random
 import tempfile
+import time
 from collections import Counter
 from contextlib import aclosing, suppress
 from itertools import cycle
@@ -25,6 +27,7 @@ from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_check
 from tests.support.stores import running_store
 
 CONCURRENCY = 8
+REQUESTS_AT_A_FAULT = 3 * CONCURRENCY  # This many start without a pause, from the moment of each fault.
 STORE_BYTES = 16 << 20
 FAULTS = ("kill decode", "kill router", "drain", "damage", "kill frontend", "kill prefill", "kill store", "stop")
 
@@ -46,9 +49,11 @@ def mixed_requests(chance, count):
 
 
 class Soak:
-    def __init__(self, cluster, store, seed, requests, faults):
+    def __init__(self, cluster, store, seed, requests, faults, pause_s):
         self.cluster, self.store, self.chance = cluster, store, random.Random(seed)
         self.requests, self.faults = requests, faults
+        self.pause_s = pause_s
+        self.first_paused_request = math.inf
         self.kinds = list(mixed_requests(self.chance, min(200, max(12, requests // 4))))
         self.tally, self.memory_mib = Counter(), []
 
@@ -72,6 +77,7 @@ class Soak:
 
     async def keep_asking(self):
         while self.tally["requests"] < self.requests or not self.harm.done():
+            await self.pause_during_recovery()
             self.tally["requests"] += 1
             kind, salt = self.chance.randrange(len(self.kinds)), str(self.tally["requests"] // 50)
             if self.tally["requests"] % 10 == 0:
@@ -87,17 +93,25 @@ class Soak:
             else:
                 self.tally["same" if answer == self.undisturbed[kind] else "failed: other tokens"] += 1
 
+    async def pause_during_recovery(self):
+        """Leave the cores to a process that is being replaced, for `pause_s` or until the cluster is whole."""
+        deadline = time.monotonic() + self.pause_s
+        while self.tally["requests"] >= self.first_paused_request and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
     def do_harm(self):
         chance = random.Random(self.chance.random())
         for _, fault in zip(range(self.faults), cycle(FAULTS)):
             # Each fault finds the cluster whole, and serving again.
             wait_until(self.is_whole)
+            self.first_paused_request = math.inf
             served = self.tally["same"]
             wait_until(lambda served=served: self.tally["same"] >= served + CONCURRENCY)
             self.note_memory()
             status = self.cluster.status()
             workers = status["workers"]
             victim = chance.choice([w for w in workers if w["role"] in fault] or workers)
+            self.first_paused_request = self.tally["requests"] + REQUESTS_AT_A_FAULT
             if fault == "drain":
                 self.cluster.cli("drain", victim["id"])
             elif fault == "damage":
@@ -152,7 +166,7 @@ class Soak:
         self.memory_mib.append([max(process.memory_info().rss >> 20 for process in group) for group in groups])
 
 
-def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5):
+def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5, pause_s=0):
     with running_store(store_kind, STORE_BYTES) as store:
         model = (recurrent_checkpoint if family in RECURRENT_FAMILIES else tiny_checkpoint)(family, "bfloat16")
         flags = {"model": model, "decode": 2, "disaggregate": "always", "num_blocks": 600}
@@ -160,7 +174,7 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
         with TestCluster(
             home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, frontends=2, **flags
         ) as cluster:
-            run = Soak(cluster, store, seed, requests, faults)
+            run = Soak(cluster, store, seed, requests, faults, pause_s)
             asyncio.run(run.run())
             wait_until(run.is_whole)
             wait_until(run.is_at_rest)
