@@ -1,4 +1,4 @@
-# The other scripts source this file. It sets $root and $venv, and defines `prepare_venv`.
+# The other scripts source this file. It sets $root and $venv, and defines the functions that install things.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
@@ -15,14 +15,20 @@ find_python() {
     return 1
 }
 
-# Makes or refreshes .venv. `prepare_venv serving` installs what a cluster needs, and `prepare_venv dev` the tools too.
-prepare_venv() {
-    local python checksum stamp package
+make_venv() {
+    local python
     if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
         python=$(find_python)
         echo "Making $venv" >&2
         "$python" -m venv --clear "$venv"
     fi
+}
+
+# Makes or refreshes .venv. `prepare_venv serving` installs what a cluster needs, and `prepare_venv dev` the tools too.
+# Further arguments go to pip.
+prepare_venv() {
+    local checksum stamp package
+    make_venv
 
     # The folder counts too: a virtual environment holds absolute paths, and breaks when it is moved.
     checksum=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
@@ -34,7 +40,7 @@ prepare_venv() {
         "$stamp" | "$checksum") return ;; # An installation with the tools serves too.
     esac
     echo "Installing into $venv; the first time takes some minutes" >&2
-    (cd "$root" && "$venv/bin/python" -m pip install --constraint constraints.txt --editable "$package") >&2
+    (cd "$root" && "$venv/bin/python" -m pip install "${@:2}" --constraint constraints.txt --editable "$package") >&2
     echo "$stamp" >"$venv/installed"
 }
 
@@ -45,12 +51,25 @@ prepare_clients() {
     [ "$(cat "$clients/installed" 2>/dev/null)" != "$stamp" ] || return 0
     echo "Installing the clients into $clients" >&2
     if "$venv/bin/python" -m venv --clear "$clients" >&2 &&
-        "$clients/bin/python" -m pip install --quiet --no-deps --requirement "$requirements" >&2; then
+        "$clients/bin/python" -m pip install --quiet --no-compile --no-deps --requirement "$requirements" >&2; then
         echo "$stamp" >"$clients/installed"
     else
         rm -rf "$clients"
         return 1
     fi
+}
+
+has_tools() { command -v valkey-server >/dev/null && command -v grpcurl >/dev/null; }
+
+# Installs valkey-server and grpcurl into .tools if they are missing, and fails if they still are.
+prepare_tools() {
+    if ! has_tools && command -v micromamba >/dev/null; then
+        echo "Installing valkey-server and grpcurl into $root/.tools" >&2
+        rm -rf "$root/.tools"
+        micromamba create --yes --quiet --prefix "$root/.tools" --override-channels --channel conda-forge \
+            valkey-server grpcurl >&2
+    fi
+    has_tools
 }
 
 export PATH=$PATH:$root/.tools/bin

@@ -1,14 +1,30 @@
-"""The scripts install what they need and no more, and the quick tests cannot start Ray."""
+"""The scripts install what they need and no more, the tests are shared out well, and the quick ones start no Ray."""
 
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import FREE_PORT_FLAGS, run_cli
 
 ROOT = Path(__file__).parents[1]
+TESTS_THAT_NAME_THEIR_PROCESS = """
+import pytest
+
+@pytest.fixture
+def cluster():
+    return "shared"
+
+@pytest.mark.parametrize("number", range(4))
+def test_alone(request, worker_id, number):
+    (request.path.parent / f"{request.path.stem} {worker_id}.ran").touch()
+
+@pytest.mark.parametrize("number", range(4))
+def test_on_the_cluster(request, worker_id, cluster, number):
+    (request.path.parent / f"{cluster} {worker_id}.ran").touch()
+"""
 
 
 def test_up_installs_for_serving_test_adds_the_tools_and_neither_installs_twice(tmp_path):
@@ -51,6 +67,17 @@ def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(t
 
     runs = [["--quick"], ["tests/router"], [], ["tests/clients"]]
     assert [installs_clients(*arguments) for arguments in runs] == [False, False, True, False]
+
+
+def test_each_file_and_all_users_of_the_shared_clusters_stay_in_one_process(tmp_path):
+    for name in ("test_a", "test_b"):
+        (tmp_path / f"{name}.py").write_text(TESTS_THAT_NAME_THEIR_PROCESS)
+    command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-p", "conftest", "-p", "tests.conftest"]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([*command, "-n", "2", "--dist=loadgroup"], cwd=tmp_path, env=env, check=True)
+    groups, processes = zip(*sorted(path.stem.split() for path in tmp_path.glob("*.ran")), strict=True)
+    assert groups == ("shared", "test_a", "test_b")
+    assert set(processes) == {"gw0", "gw1"}
 
 
 def test_a_test_without_the_cluster_marker_cannot_start_ray():

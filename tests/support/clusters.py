@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -19,7 +18,6 @@ from clusterctl.launch.processes import has_ended
 
 FREE_PORTS = {"grpc_port": 0, "http_port": 0, "dashboard_port": 0}
 FREE_PORT_FLAGS = ("--grpc-port=0", "--http-port=0", "--dashboard-port=0")
-KERNEL_TELLS_EXITS = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)  # of another's child
 COMMAND = (sys.executable, "-m", "clusterctl")
 
 
