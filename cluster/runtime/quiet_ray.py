@@ -1,12 +1,10 @@
-"""Make our private Ray poll seldom. Its defaults suit many nodes and short tasks, and take a tenth of an idle core.
+"""Make our private Ray small and quiet. Its defaults suit many nodes and short tasks, and take a tenth of an idle core.
 
-Run as a module, this is Ray's dashboard process: it takes the path of Ray's own script, and that script's arguments.
+`ray.init` has no argument for two of the changes, so they are patches. Without them Ray runs five more processes, which
+take 155 MiB, 1.5% of an idle core and 1.5 s of CPU at each start.
 """
 
-import asyncio
 import os
-import runpy
-import sys
 from functools import partial
 from typing import Any
 
@@ -43,11 +41,10 @@ QUIET_SETTINGS = {
 }
 # Each of these is a process. Those left out serve Ray Data, Serve and Train, and usage statistics.
 DASHBOARD_MODULES = ("NodeHead", "StateHead", "ReportHead", "JobHead", "EventHead", "MetricsHead")
-MODULE_CHECK_EVERY_S = 30.0
 
 
 def make_quiet() -> None:
-    """Change how this process starts Ray, in the ways for which `ray.init` has no argument."""
+    """Change how this process starts Ray. A setting that the user has made in the environment stays."""
     for name, value in QUIET_SETTINGS.items():
         os.environ.setdefault(name, str(value))
     # With its agent's fixed port, a second Ray's dashboard shows no logs. The log monitor polls ten times a second for
@@ -59,27 +56,7 @@ def make_quiet() -> None:
 
     def start(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
         if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            modules = f"--modules-to-load={','.join(DASHBOARD_MODULES)}"
-            command = [command[0], "-P", "-m", __name__, *command[1:], modules]
+            command = [*command, f"--modules-to-load={','.join(DASHBOARD_MODULES)}"]
         return start_process(command, process_type, *arguments, **options)
 
     services.start_ray_process = start
-
-
-def _run_dashboard() -> None:
-    """Run the dashboard, which would otherwise send each of its modules an HTTP request every second."""
-    from ray.dashboard.subprocesses.handle import SubprocessModuleHandle
-
-    check = SubprocessModuleHandle._do_once_health_check
-
-    async def check_seldom(handle: Any) -> None:
-        await asyncio.sleep(MODULE_CHECK_EVERY_S)
-        await check(handle)
-
-    SubprocessModuleHandle._do_once_health_check = check_seldom
-    del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
-
-
-if __name__ == "__main__":
-    _run_dashboard()
