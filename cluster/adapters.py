@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
 from cluster.model_setup import resolve_adapter
-from cluster.process.rpc import CallError
 from cluster.router_host.frontend_service import FrontendService
 from cluster.router_host.service import RouterService
 from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.adapters import check_count, check_name
 from llm_engine.spec.errors import StartError
+from worker_link.rpc import CallError
 
 DROP_EVERY_S = 0.5
 IMPORT_ATTEMPTS = 3

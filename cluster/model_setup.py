@@ -8,89 +8,152 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
+from cluster.process.children import channel_to_parent, spawn_child
 from cluster.process.hangs import keep_awake
-from cluster.process.rpc import CallError, ChannelClosedError, Handlers, RpcChannel
 from cluster.process.service import first_of
 from llm_engine.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.errors import StartError
 from router.frontend.settings import FrontendSettings
+from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall
 
-Plain = dict[str, Any]  # a record as it comes over the channel
-
-
-async def resolve_model(
-    options: EngineOptions,
-    frontend: FrontendSettings,
-    workers: int,
-    others: OtherParts,
-    progress: Callable[[str], None],
-) -> EngineConfig:
-    """Run the setup process, and return the config that all workers share. `workers` must fit in this host."""
-    arguments = options, workers, others, frontend.chat_template, frontend.tool_call_parser
-    return msgspec.convert(await _call(options.model, _showing(progress), "resolve", *arguments), EngineConfig)
+Progress = Callable[[str], None]
 
 
-async def resolve_revision(options: EngineOptions, progress: Callable[[str], None]) -> str | None:
+class ShowProgress(RpcCall[None], frozen=True):
+    line: str
+
+
+class SetupCall(RpcCall[Result], frozen=True):
+    """The one call that a setup process answers. Each imports what it needs only there."""
+
+    def run(self, progress: Progress) -> Result:
+        raise NotImplementedError
+
+    async def run_in_child(self, subject: str, progress: Progress = lambda _: None) -> Result:
+        """Run in a new setup process, which reads `subject`. Raise StartError if that fails."""
+        handlers = [ShowProgress.handled_by(lambda call: progress(call.line))]
+        channel, process = await spawn_child("cluster.model_setup", handlers)
+        try:
+            return await first_of(channel.call(self), keep_awake(process.pid))
+        except CallError as error:
+            raise StartError(str(error)) from error
+        except ChannelClosedError as error:
+            status = await process.wait()
+            raise StartError(f"reading {subject} crashed with status {status}; is there enough memory?") from error
+        finally:
+            channel.close()
+
+
+class ResolveModel(SetupCall[EngineConfig], frozen=True):
+    """Return the config that all workers share."""
+
+    options: EngineOptions
+    frontend: FrontendSettings
+    workers: int  # They must fit in this host.
+    others: OtherParts
+
+    def run(self, progress: Progress) -> EngineConfig:
+        from llm_engine.core.gpu_memory import measure_worker_bytes
+        from llm_engine.core.loader import prepare_model
+        from llm_engine.planning.plan import plan_engine
+
+        config = plan_engine(self.options, self.workers, progress, measure_worker_bytes, self.others)
+        notes = _prepare_text(config, self.frontend)  # This comes first, since it is quick and may be refused.
+        prepare_model(config, progress)
+        return replace(config, notes=notes)
+
+
+class ResolveRevision(SetupCall[str | None], frozen=True):
+    model: str
+    revision: str | None
+
+    def run(self, progress: Progress) -> str | None:
+        from llm_engine.checkpoint.source.find import snapshot_commit
+
+        with suppress(StartError):  # The workers' hosts say best what is wrong, and an adapter needs no tokenizer.
+            return snapshot_commit(_tokenizer_files(self.model, self.revision, progress))
+        return self.revision
+
+
+class ResolveFrontend(SetupCall[EngineConfig], frozen=True):
+    """Return a config that other hosts have planned with this host's tokenizer and adapters. No weights are read."""
+
+    config: EngineConfig
+    options: EngineOptions
+    frontend: FrontendSettings
+
+    def run(self, progress: Progress) -> EngineConfig:
+        from llm_engine.planning.adapters import check_adapters, import_adapter
+
+        config, options = self.config, self.options
+        if config.tokenizer and config.tokenizer_folder:
+            config = replace(config, tokenizer_folder=_find_here(config.tokenizer, config.tokenizer_folder, progress))
+        else:
+            config = replace(config, folder=_find_here(config.model, config.folder, progress))
+        notes = _prepare_text(config, self.frontend)
+        if config.default_adapter:
+            import_adapter(config, options.model, options.model, progress, options.revision)
+        adapters = tuple(import_adapter(config, *each, progress) for each in check_adapters(options, progress).items())
+        return replace(config, adapters=adapters, notes=notes)
+
+
+class ResolveAdapter(SetupCall[Adapter], frozen=True):
+    config: EngineConfig
+    name: str
+    source: str
+
+    def run(self, progress: Progress) -> Adapter:
+        from llm_engine.planning.adapters import import_adapter
+
+        return import_adapter(self.config, self.name, self.source, progress)
+
+
+class PrepareModel(SetupCall[None], frozen=True):
+    config: EngineConfig
+
+    def run(self, progress: Progress) -> None:
+        from llm_engine.core.loader import prepare_model
+
+        prepare_model(self.config)
+
+
+async def resolve_revision(options: EngineOptions, progress: Progress) -> str | None:
     """Return the commit of a hub model, which every host must then take. For a GGUF file, this downloads it."""
     if os.path.isabs(options.model):
         return options.revision
-    return await _call(options.model, _showing(progress), "revision", options.model, options.revision)
-
-
-async def resolve_frontend(
-    config: EngineConfig, options: EngineOptions, frontend: FrontendSettings, progress: Callable[[str], None]
-) -> EngineConfig:
-    """Return a config that other hosts have planned with this host's tokenizer and adapters. No weights are read."""
-    arguments = config, options, frontend.chat_template, frontend.tool_call_parser
-    return msgspec.convert(await _call(options.model, _showing(progress), "frontend", *arguments), EngineConfig)
+    return await ResolveRevision(options.model, options.revision).run_in_child(options.model, progress)
 
 
 async def resolve_adapter(config: EngineConfig, name: str, source: str) -> Adapter:
-    """Run the setup process for a LoRA adapter, which checks it and copies it into this host's disk cache."""
-    return msgspec.convert(await _call(source, {}, "adapter", config, name, source), Adapter)
+    """Check a LoRA adapter, and copy it into this host's disk cache."""
+    return await ResolveAdapter(config, name, source).run_in_child(source)
 
 
 async def prepare_adapter(config: EngineConfig, adapter: Adapter) -> None:
     """Pack an adapter for this host's workers."""
-    await _call(adapter.name, {}, "prepare", replace(config, adapters=(adapter,)))
+    await PrepareModel(replace(config, adapters=(adapter,))).run_in_child(adapter.name)
 
 
-def _showing(progress: Callable[[str], None]) -> Handlers:
-    async def show(line: str) -> None:
-        progress(line)
+def _prepare_text(config: EngineConfig, frontend: FrontendSettings) -> tuple[str, ...]:
+    """Cache the tokenizer and check the chat formats. Return the config's notes, with theirs."""
+    from llm_engine.text.chat_format import load_chat_formats, start_notes
+    from llm_engine.text.tokenizer import prepare_tokenizer
 
-    return {"progress": show}
-
-
-async def _call(subject: str, handlers: Handlers, method: str, *arguments: object) -> Any:
-    """Make one call in a new setup process, which reads `subject`. Raise StartError if it fails."""
-    channel, process = await RpcChannel.spawn("cluster.model_setup", handlers)
-    try:
-        return await first_of(channel.call(method, *arguments), keep_awake(process.pid))
-    except CallError as error:
-        raise StartError(str(error)) from error
-    except ChannelClosedError as error:
-        status = await process.wait()
-        raise StartError(f"reading {subject} crashed with status {status}; is there enough memory?") from error
-    finally:
-        channel.close()
+    formats = load_chat_formats(prepare_tokenizer(config), frontend.chat_template, frontend.tool_call_parser)
+    return *config.notes, *start_notes(formats, config)
 
 
-def _tokenizer_files(name: str, revision: str | None, progress: Callable[[str], None]) -> Path:
+def _tokenizer_files(name: str, revision: str | None, progress: Progress) -> Path:
     """Download no more of a hub model than holds its tokenizer."""
     from llm_engine.checkpoint.source.find import fetch_checkpoint, fetch_tokenizer
 
     return (fetch_checkpoint if ":" in name else fetch_tokenizer)(name, revision, progress)
 
 
-def _find_here(name: str, path: str, progress: Callable[[str], None]) -> str:
+def _find_here(name: str, path: str, progress: Progress) -> str:
     """Return the place on this host of the tokenizer that another host has at `path`."""
     from llm_engine.checkpoint.source.find import snapshot_commit
 
@@ -106,61 +169,13 @@ async def _serve() -> None:
     loop = asyncio.get_running_loop()
 
     def progress(line: str) -> None:
-        loop.call_soon_threadsafe(channel.tell, "progress", line)
+        loop.call_soon_threadsafe(channel.tell, ShowProgress(line))
 
-    def resolve(
-        options: dict[str, Any], workers: int, others: list[int], chat_template: str | None, parser: str
-    ) -> EngineConfig:
-        from llm_engine.core.gpu_memory import measure_worker_bytes
-        from llm_engine.core.loader import prepare_model
-        from llm_engine.planning.plan import plan_engine
-        from llm_engine.text.chat_format import load_chat_formats, start_notes
-        from llm_engine.text.tokenizer import prepare_tokenizer
+    async def run(call: SetupCall[Result]) -> Result:
+        return await asyncio.to_thread(call.run, progress)
 
-        config = plan_engine(
-            msgspec.convert(options, EngineOptions), workers, progress, measure_worker_bytes, OtherParts(*others)
-        )
-        # This comes first, since it is quick and may be refused.
-        formats = load_chat_formats(prepare_tokenizer(config), chat_template, parser)
-        prepare_model(config, progress)
-        return replace(config, notes=(*config.notes, *start_notes(formats, config)))
-
-    def revision(model: str, asked: str | None) -> str | None:
-        from llm_engine.checkpoint.source.find import snapshot_commit
-
-        with suppress(StartError):  # The workers' hosts say best what is wrong, and an adapter needs no tokenizer.
-            return snapshot_commit(_tokenizer_files(model, asked, progress))
-        return asked
-
-    def frontend(plain_config: Plain, plain_options: Plain, chat_template: str | None, parser: str) -> EngineConfig:
-        from llm_engine.planning.adapters import check_adapters, import_adapter
-        from llm_engine.text.chat_format import load_chat_formats, start_notes
-        from llm_engine.text.tokenizer import prepare_tokenizer
-
-        config, options = msgspec.convert(plain_config, EngineConfig), msgspec.convert(plain_options, EngineOptions)
-        if config.tokenizer and config.tokenizer_folder:
-            config = replace(config, tokenizer_folder=_find_here(config.tokenizer, config.tokenizer_folder, progress))
-        else:
-            config = replace(config, folder=_find_here(config.model, config.folder, progress))
-        formats = load_chat_formats(prepare_tokenizer(config), chat_template, parser)
-        if config.default_adapter:
-            import_adapter(config, options.model, options.model, progress, options.revision)
-        adapters = tuple(import_adapter(config, *each, progress) for each in check_adapters(options, progress).items())
-        return replace(config, adapters=adapters, notes=(*config.notes, *start_notes(formats, config)))
-
-    def adapter(plain_config: Plain, name: str, source: str) -> Adapter:
-        from llm_engine.planning.adapters import import_adapter
-
-        return import_adapter(msgspec.convert(plain_config, EngineConfig), name, source, lambda _: None)
-
-    def prepare(plain_config: Plain) -> None:
-        from llm_engine.core.loader import prepare_model
-
-        prepare_model(msgspec.convert(plain_config, EngineConfig))
-
-    calls: list[Callable[..., object]] = [resolve, revision, frontend, adapter, prepare]
-    channel = await RpcChannel.parent({call.__name__: partial(asyncio.to_thread, call) for call in calls})
-    await channel.closed()
+    channel = await channel_to_parent([call_class.handled_by(run) for call_class in SetupCall.__subclasses__()])
+    await channel.run()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import ray
 
 from cluster.hosts.tasks import plan_host, prepare_host
-from cluster.model_setup import prepare_adapter, resolve_frontend, resolve_model, resolve_revision
+from cluster.model_setup import ResolveFrontend, ResolveModel, prepare_adapter, resolve_revision
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.node_tasks import Node, address_of, run_on
 from cluster.runtime.reservation import Reservation, suits
@@ -59,9 +59,8 @@ class LocalPlans:
     async def make(self, ray_started: "asyncio.Task[None]") -> None:
         """Plan for the workers that the cluster starts with, or raise StartError."""
         settings = self._settings
-        self.config = await resolve_model(
-            settings.engine, settings.frontend, settings.max_ranks, settings.other_parts, self._progress
-        )
+        call = ResolveModel(settings.engine, settings.frontend, settings.max_ranks, settings.other_parts)
+        self.config = await call.run_in_child(settings.engine.model, self._progress)
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
         """Return what a new worker must reserve."""
@@ -120,7 +119,9 @@ class NodePlans(LocalPlans):
             own_bytes = head_store_bytes(memory_limit_bytes(settings.engine.memory), settings.other_parts)
         config = replace(config, store_bytes=own_bytes, notes=(*config.notes, *filter(None, [note])))
         options = replace(settings.engine, revision=revision)
-        self.config = await resolve_frontend(config, options, settings.frontend, self._progress)
+        self.config = await ResolveFrontend(config, options, settings.frontend).run_in_child(
+            options.model, self._progress
+        )
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
         return Reservation(name, self._degrees[role], self._settings.placements[role], self._devices[role])

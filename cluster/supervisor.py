@@ -13,9 +13,8 @@ from cluster.hosts.stores import HostStore, other_hosts
 from cluster.plans import LocalPlans, NodePlans
 from cluster.process.hangs import exit_if_loop_hangs
 from cluster.process.ports import check_free, reachable_address
-from cluster.process.rpc import CallError, Handlers
 from cluster.process.service import Service, first_of
-from cluster.router_host.child import RouterSetup
+from cluster.router_host.calls import ReplaceLostWorker, RouterSetup
 from cluster.router_host.frontend_service import FrontendService
 from cluster.router_host.service import RouterService
 from cluster.runtime.actors import WorkerSetup
@@ -24,6 +23,7 @@ from cluster.runtime.node_tasks import Node, address_of
 from cluster.runtime.ray_head import RayHead
 from cluster.runtime.ray_metrics import export_url, mirror_metrics
 from cluster.settings import ClusterSettings
+from cluster.stores import proxy
 from cluster.stores.servers import capacity_on_host, plan_stores
 from cluster.stores.service import StoreService
 from cluster.workers.autoscaling import Autoscaler
@@ -35,8 +35,9 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
-from router.settings import Role
+from router.frontend import admin
 from router.stats.recent import Recent
+from worker_link.rpc import CallError, Result
 
 DISK_CHECK_EVERY_S = 5.0
 
@@ -79,16 +80,16 @@ class Supervisor:
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
         folders, proxied = (str(settings.log_folder), str(settings.run_folder)), tuple(self._host_stores)
         setup = RouterSetup(self._config, dispatch, settings.frontend, specs, self._secret, *folders, proxied)
-        handlers: Handlers = {
-            "describe": self._describe,
-            "lost": self._lost,
-            "drain": self._drain,
-            "drain_node": self._drain_node,
-            "scale": self._scale,
-            "add_adapter": self._add_adapter,
-            "remove_adapter": self._remove_adapter,
-            "store": self._call_store,
-        }
+        handlers = [
+            admin.DescribeProcesses.handled_by(lambda _: self._describe()),
+            admin.DrainWorker.handled_by(lambda call: self._changeable_pools().drain(call.worker_id)),
+            admin.DrainNode.handled_by(lambda call: self._changeable_pools().drain_node(call.node)),
+            admin.ScalePools.handled_by(lambda call: self._changeable_pools().scale(call.prefill, call.decode)),
+            admin.AddAdapter.handled_by(lambda call: self._add_adapter(call.name, call.source)),
+            admin.RemoveAdapter.handled_by(lambda call: self._remove_adapter(call.name)),
+            ReplaceLostWorker.handled_by(self._replace_lost_worker),
+            *(call_class.handled_by(self._call_store) for call_class in proxy.STORE_CALLS),
+        ]
         self._router = RouterService(setup, handlers, settings.start_timeout_s)
         self._frontends = [
             FrontendService(index, setup, handlers, settings.start_timeout_s)
@@ -201,7 +202,7 @@ class Supervisor:
     async def _ray_lost(self) -> NoReturn:
         raise StartError(f"Ray's {await self._ray.lost()} ended, and the cluster with it; start it again")
 
-    async def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         serves = any(worker.state == "ready" for worker in self._pools.workers)
         return {
             "model": self._config.name,
@@ -223,27 +224,16 @@ class Supervisor:
             ],
         }
 
-    async def _call_store(self, index: int, method: str, arguments: list[Any], timeout_s: float) -> object:
-        return await self._host_stores[index].call(method, arguments, timeout_s)
+    async def _call_store(self, call: proxy.StoreCall[Result]) -> Result:
+        return await self._host_stores[call.tier].call(call)
 
     async def _recent(self) -> Recent | None:
         return None if self._stopping else await self._router.recent()
 
-    async def _drain(self, worker_id: str) -> None:
-        self._check_not_stopping()
-        await self._pools.drain(worker_id)
-
-    async def _drain_node(self, node: str) -> list[str]:
-        self._check_not_stopping()
-        return await self._pools.drain_node(node)
-
-    async def _scale(self, prefill: int | None, decode: int | None) -> dict[Role, int]:
-        self._check_not_stopping()
-        return await self._pools.scale(prefill, decode)
-
-    def _check_not_stopping(self) -> None:
+    def _changeable_pools(self) -> WorkerPools:
         if self._stopping:
             raise CallError("the cluster is stopping")
+        return self._pools
 
     async def _add_adapter(self, name: str, source: str) -> Adapter:
         adapter = await self._adapters.add(
@@ -256,9 +246,9 @@ class Supervisor:
         await self._adapters.remove(name)
         self._note(f"No longer serving the adapter {name}")
 
-    async def _lost(self, worker_id: str, cause: str) -> None:
-        if worker := self._pools.find(worker_id):
-            worker.replace(cause)
+    def _replace_lost_worker(self, call: ReplaceLostWorker) -> None:
+        if worker := self._pools.find(call.worker_id):
+            worker.replace(call.cause)
 
 
 def _in_pool_order(worker: Worker) -> tuple[bool, int, str]:

@@ -4,14 +4,13 @@ A frontend submits a request under a `ticket` of its own choice. To submit the r
 so whatever is still on its way under the old ticket is ignored.
 """
 
-from typing import Any
-
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 from router.frontend.generation import AnswerSoFar
 from router.route import Route
 from worker_link.messages import LinkMessage, Streamed
+from worker_link.rpc import RpcMessage
 
 
 class RequestMessage(LinkMessage, frozen=True):
@@ -52,14 +51,6 @@ class Recalled(RequestMessage, frozen=True):
     """These are all the tokens that the frontend has of each sample that it was asked about."""
 
     token_ids: dict[int, list[int]]
-
-
-class Call(LinkMessage, frozen=True):
-    """Run one of the dispatcher's `calls`. The routing process answers with `Returned`."""
-
-    id: int
-    method: str
-    arguments: list[Any]
 
 
 # The routing process sends these.
@@ -107,13 +98,5 @@ class Failed(RequestMessage, frozen=True):
     message: str
 
 
-class Returned(LinkMessage, frozen=True):
-    """A call has ended with a value, or with an error's code, message and parameter."""
-
-    id: int
-    value: Any
-    error: tuple[ErrorCode, str, str | None] | None = None
-
-
-FromFrontend = Hello | Submit | Stop | Cancel | Recalled | Call
-ToFrontend = Announcement | Routed | Prefilled | Relayed | Recall | Failed | Returned
+FromFrontend = Hello | Submit | Stop | Cancel | Recalled | RpcMessage
+ToFrontend = Announcement | Routed | Prefilled | Relayed | Recall | Failed | RpcMessage

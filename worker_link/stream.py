@@ -1,4 +1,4 @@
-"""A link sends frames of messages over TCP. A worker is dialled, and each side proves that it knows the secret."""
+"""The one message framing between processes, and the handshake in which both ends prove that they know the secret."""
 
 import asyncio
 import hmac
@@ -18,7 +18,7 @@ CONNECTION_CLOSED = "its connection closed without warning"
 
 
 class Link(Protocol[In, Out]):
-    """A link is one end of a connection. It receives frames of `In` messages, and sends frames of `Out`."""
+    """One end of a connection. It receives frames of `In` messages, and sends frames of `Out`."""
 
     async def receive(self) -> list[In]:
         """Wait for the next frame. Raises ConnectionError once the link is gone."""
@@ -30,7 +30,7 @@ class Link(Protocol[In, Out]):
 
 
 class StreamLink(Generic[In, Out]):
-    """This link encodes a frame as its length in four bytes, and then a MessagePack list of messages."""
+    """A link that encodes a frame as its length in four bytes, and then a MessagePack list of messages."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader, self._writer = reader, writer
@@ -82,10 +82,8 @@ async def dial_for_tokens(host: str, port: int, frontend: str, secret: str) -> L
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:
     """Take a connection on a worker. Return the id of the frontend that made it, or "" for the routing process."""
     await shake_hands(reader, writer, secret, own_side="worker", other_side="router", listening=True)
-    if not (line := await reader.readline()).endswith(b"\n"):
-        writer.transport.abort()
-        raise ConnectionError(CONNECTION_CLOSED)
-    return line.decode().strip(), StreamLink(reader, writer, ToWorker)
+    (frontend,) = await StreamLink[str, None](reader, writer, str).receive()
+    return frontend, StreamLink(reader, writer, ToWorker)
 
 
 async def _connect(
@@ -93,7 +91,7 @@ async def _connect(
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await asyncio.open_connection(host, port)
     await shake_hands(reader, writer, secret, own_side="router", other_side="worker", listening=False)
-    writer.write(f"{frontend}\n".encode())
+    StreamLink[None, str](reader, writer, None).send([frontend])
     return reader, writer
 
 

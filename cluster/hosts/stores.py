@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.process.hangs import hung
-from cluster.process.rpc import CallError
 from cluster.process.service import Service, first_of
 from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.stores.processes import vineyard_launch
+from cluster.stores.proxy import StoreCall
 from cluster.stores.servers import Store, socket_in
 from cluster.stores.service import POLL_S
 from kv_store.factory import open_connector
@@ -26,6 +25,7 @@ from kv_store.spec import StoreSpec
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
 from router.dispatch.kv.tier import MAX_STORE_CALLS
+from worker_link.rpc import CallError, Result
 
 
 class VineyardActor:
@@ -43,10 +43,11 @@ class VineyardActor:
             time.sleep(POLL_S)
         self._store.stop()
 
-    def call(self, method: str, arguments: list[Any]) -> object:
-        if arguments:
-            arguments[0] = msgspec.convert(arguments[0], list[bytes])  # the keys came as JSON
-        return getattr(self._connector, method)(*arguments)
+    def ping(self) -> None:
+        self._connector.ping()
+
+    def call(self, call: StoreCall[Result]) -> Result:
+        return call.run(self._connector)
 
 
 # `serve` and the supervisor's ping each take one of the actor's threads, as does each of the router's calls.
@@ -92,15 +93,15 @@ class HostStore(Service):
                     raise
                 self._restart_loop = self._background.start(f"watch {self.name}", self._keep)
 
-    async def call(self, method: str, arguments: list[Any], timeout_s: float) -> object:
-        """Make a call for the router's `StoreProxy`. Return None if the store is unused, or raise CallError."""
+    async def call(self, call: StoreCall[Result]) -> Result:
+        """Make a call for the router's `StoreProxy`. Raise CallError if it fails."""
         unreported, self._loss_unreported = self._loss_unreported, False  # one failure makes the router list it anew
         if unreported or (self._restart_loop and not self._pid):
             raise CallError(f"its server on {self.address} has ended")
         if not self._restart_loop:
-            return None
+            return call.run(None)
         try:
-            return await asyncio.wait_for(self._actor.call.remote(method, arguments), timeout_s)
+            return await asyncio.wait_for(self._actor.call.remote(call), call.timeout_s)
         except RayTaskError as error:
             raise CallError(f"on {self.address}: {error.cause}") from None
         except (RayError, TimeoutError):
@@ -133,7 +134,7 @@ class HostStore(Service):
             raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
 
     async def _ended(self) -> str:
-        return await first_of(self._exited(), hung(lambda: self._actor.call.remote("ping", [])))
+        return await first_of(self._exited(), hung(lambda: self._actor.ping.remote()))
 
     async def _exited(self) -> str:
         try:

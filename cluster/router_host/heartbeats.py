@@ -4,20 +4,21 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from cluster.process.hangs import CHECK_EVERY_S
 from cluster.process.service import first_of
 from llm_engine.spec.errors import RequestError
+from router.calls import Ping
 from router.frontend.router_client import RouterClient
+from worker_link.rpc import Result, RpcCall
 
-T = TypeVar("T")
 TICK_S = 1.0
 PATIENCE_TICKS = 10
 
 
 class Heartbeat:
-    """Counts a peer's silence in ticks, so that a frontend which was itself held up does not blame the peer."""
+    """A peer's silence, counted in ticks so that a frontend which was itself held up does not blame the peer."""
 
     def __init__(self, peer: str) -> None:
         self._fault = f"{peer} does not answer"
@@ -39,7 +40,7 @@ class Heartbeat:
             if self._silent_ticks >= PATIENCE_TICKS:
                 self._lost.set()
 
-    async def ask(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def ask(self, call: Callable[[], Awaitable[Result]]) -> Result:
         """Wait for a call for as long as the peer is heard. A silent peer is sent none, as it would act on it later."""
         if self._lost.is_set():
             await self._give_up()
@@ -51,7 +52,7 @@ class Heartbeat:
 
 
 class WatchfulRouterClient(RouterClient):
-    """This client's readiness and calls take account of both heartbeats. Each request has a deadline of its own.
+    """A client whose readiness and calls take account of both heartbeats. Each request has a deadline of its own.
 
     Requests are served without the supervisor, so its silence only degrades the cluster.
     """
@@ -74,12 +75,12 @@ class WatchfulRouterClient(RouterClient):
         self._tasks.start("watch the routing process", self._routing.watch)
         self._tasks.start("ping the routing process", self._ping)
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        return await self._routing.ask(partial(super().call, method, *arguments))
+    async def call(self, call: RpcCall[Result]) -> Result:
+        return await self._routing.ask(partial(super().call, call))
 
     async def _ping(self) -> NoReturn:
         while True:
             with suppress(RequestError):
-                await super().call("ping")
+                await super().call(Ping())
                 self._routing.beat()
             await asyncio.sleep(CHECK_EVERY_S)

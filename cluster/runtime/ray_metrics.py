@@ -9,7 +9,7 @@ import ray
 from ray.util.metrics import Gauge
 
 from cluster.process.ports import join
-from cluster.process.rpc import CallError
+from worker_link.rpc import CallError
 
 MIRROR_SHARE = 0.75  # of the time between two of Ray's exports, each of which forgets the values that it has sent
 Sample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value

@@ -5,11 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from cluster.process.rpc import CallError
 from cluster.workers.pools import WorkerPools
 from llm_engine.spec.errors import StartError
 from router.autoscaling import AutoscalingPolicy, Objectives
 from router.stats.recent import Recent
+from worker_link.rpc import CallError
 
 DECIDE_EVERY_S = 1.0
 

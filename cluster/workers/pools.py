@@ -10,7 +10,6 @@ import ray
 
 from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
-from cluster.process.rpc import CallError
 from cluster.router_host.service import RouterService
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.placement import check_room
@@ -21,6 +20,7 @@ from cluster.workers.worker import Worker
 from llm_engine.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.settings import Role
+from worker_link.rpc import CallError
 
 POLL_S = 0.2
 

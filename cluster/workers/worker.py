@@ -5,13 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
-from cluster.process.rpc import CallError, ChannelClosedError
 from cluster.process.service import Service, first_of
-from cluster.router_host.service import Attachment, RouterService
+from cluster.router_host.calls import Attachment
+from cluster.router_host.service import RouterService
 from cluster.workers.tp_group import TPGroup
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
+from worker_link.rpc import CallError, ChannelClosedError
 
 
 class Worker(Service):

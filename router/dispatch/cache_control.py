@@ -13,12 +13,13 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router import messages as f
+from router.calls import ListedPin, PrefixCall
 from router.dispatch.context import DispatchContext
 from router.dispatch.kv.pins import Pin, Prefix, read_pins, write_pins
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.state import Frontend, RequestState
-from router.stats.status import CacheStats, StoreStatus
+from router.stats.status import CacheStats
 from worker_link.messages import ClearCache
 
 logger = logging.getLogger("clusterctl.router")
@@ -66,11 +67,9 @@ class CacheControl:
         )
         return max(matches, default=0)
 
-    async def stats(self) -> CacheStats:
+    def stats(self) -> CacheStats:
         counters, hits_by_tier = self._context.totals.counters, self._context.totals.meters.hit_tokens
-        stores = [
-            StoreStatus.of(tier, hits_by_tier[tier.index], counters.prompt_tokens) for tier in self._context.tiers
-        ]
+        stores = [tier.status(hits_by_tier[tier.index], counters.prompt_tokens) for tier in self._context.tiers]
         hits, rate = counters.cached_tokens, counters.cached_tokens / max(1, counters.prompt_tokens)
         return CacheStats(counters.prompt_tokens, hits, rate, hits - sum(store.hit_tokens for store in stores), stores)
 
@@ -104,15 +103,19 @@ class CacheControl:
                 raise
         return await self._compute(list(pin.token_ids), salt, adapter)
 
-    async def unpin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
+    def unpin(self, token_ids: list[int], salt: str, adapter: str = "") -> int:
         """Remove a pin, and return how many tokens it covered: 0 if there was none."""
-        return await self.remove_pin(self._pin_of(token_ids, salt, adapter).id)
+        return self.remove_pin(self._pin_of(token_ids, salt, adapter).id)
 
-    async def pins(self) -> list[tuple[Pin, bool]]:
-        """List the saved pins, oldest first, and say of each whether it is in force."""
-        return [(pin, pin in self._pinned) for pin in self._saved]
+    def pins(self) -> list[ListedPin]:
+        return [
+            ListedPin(
+                pin.id, pin.weights_id, PrefixCall([*pin.token_ids], pin.cache_salt, pin.adapter), pin in self._pinned
+            )
+            for pin in self._saved
+        ]
 
-    async def remove_pin(self, pin_id: str) -> int:
+    def remove_pin(self, pin_id: str) -> int:
         """Remove the pin with this id, as `unpin` does."""
         if not (pin := next((pin for pin in self._saved if pin.id == pin_id), None)):
             return 0

@@ -1,9 +1,8 @@
 """The dispatcher is the heart of the routing process. The frontends hand it requests, and the supervisor workers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
@@ -13,6 +12,7 @@ from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
+from router import calls
 from router import messages as f
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.cache_control import CacheControl
@@ -29,9 +29,10 @@ from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
 from router.stats.recent import Recent, find_bottleneck
-from router.stats.status import Status, StoreStatus, WorkerStatus
+from router.stats.status import Status
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import KeepAdapters
+from worker_link.rpc import Handler
 from worker_link.stream import StreamLink, dial
 
 
@@ -59,13 +60,8 @@ class Dispatcher:
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
-        self.cache = cache = CacheControl(self._context, self._launch)
-        # A frontend may make these calls, each by its name. It makes a call again if the routing process dies under it.
-        calls: dict[str, Callable[..., Awaitable[Any]]] = {}
-        calls |= {"status": self._plain_status, "metrics": self._metrics, "cache_stats": cache.stats}
-        calls |= {call.__name__: call for call in (cache.warm, cache.pin, cache.unpin, cache.pins, cache.remove_pin)}
-        calls |= {"clear_cache": cache.clear, "ping": self._ping}
-        self.frontends = FrontendRegistry(self._launch, self._announcement, calls, totals)
+        self.cache = CacheControl(self._context, self._launch)
+        self.frontends = FrontendRegistry(self._launch, self._announcement, self._call_handlers(), totals)
         self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
         self._secret = secret
         self._admitting = True
@@ -164,8 +160,8 @@ class Dispatcher:
         context, recent = self._context, self.recent()
         counters, meters = context.totals.whole()
         return Status(
-            [WorkerStatus.of(worker) for worker in self.registry.workers.values()],
-            [StoreStatus.of(tier, meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
+            [worker.status() for worker in self.registry.workers.values()],
+            [tier.status(meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
             counters,
             len(context.admission),
             recent,
@@ -213,11 +209,17 @@ class Dispatcher:
         addresses = [worker.address for worker in self.registry.workers.values() if worker.address]
         return f.Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
 
-    async def _ping(self) -> None:
-        """Do nothing. The answer tells a frontend that this process runs."""
-
-    async def _plain_status(self) -> dict[str, Any]:
-        return msgspec.to_builtins(self.status()) | {"degraded": self.degraded}
-
-    async def _metrics(self, model_name: str, tenant: str | None = None) -> str:
-        return Metrics(self, model_name, tenant).text().decode()
+    def _call_handlers(self) -> list[Handler]:
+        cache = self.cache
+        return [
+            calls.Ping.handled_by(lambda _: None),
+            calls.GetStatus.handled_by(lambda _: (self.status(), self.degraded)),
+            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name, call.tenant).text()),
+            calls.GetCacheStats.handled_by(lambda _: cache.stats()),
+            calls.WarmPrefix.handled_by(lambda call: cache.warm(call.token_ids, call.cache_salt, call.adapter)),
+            calls.PinPrefix.handled_by(lambda call: cache.pin(call.token_ids, call.cache_salt, call.adapter)),
+            calls.UnpinPrefix.handled_by(lambda call: cache.unpin(call.token_ids, call.cache_salt, call.adapter)),
+            calls.ListPins.handled_by(lambda _: cache.pins()),
+            calls.RemovePin.handled_by(lambda call: cache.remove_pin(call.pin_id)),
+            calls.ClearAllCaches.handled_by(lambda _: cache.clear()),
+        ]

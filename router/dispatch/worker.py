@@ -8,6 +8,7 @@ from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
 from router.dispatch.policy import WorkerLoad
 from router.settings import Role
+from router.stats.status import WorkerStatus
 from worker_link import messages as m
 from worker_link.stream import Link, Outbox
 
@@ -36,6 +37,11 @@ class AttachedWorker(WorkerLoad):
         self.emptied, self.reported = asyncio.Event(), asyncio.Event()
         self.address: tuple[str, int] | None = None  # where the frontends dial it
         self.send: Callable[[m.ToWorker], None] = Outbox(link).send
+
+    def status(self) -> WorkerStatus:
+        state = "draining" if self.draining else "ready"
+        load = self.report
+        return WorkerStatus(self.id, self.role, state, load.running, load.waiting, load.blocks_held, self.total_blocks)
 
     def on_report(self, report: m.WorkerReport) -> None:
         self.free_blocks += self.report.blocks_held - report.blocks_held

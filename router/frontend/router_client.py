@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
 
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
@@ -20,7 +19,8 @@ from router.frontend.request import FrontendRequest
 from router.settings import DispatchSettings
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import Streamed
-from worker_link.stream import Link, Outbox, StreamLink
+from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall, RpcChannel
+from worker_link.stream import Link, StreamLink
 
 RECONNECT_EVERY_S = 0.02
 HEAD_START_S = 0.1
@@ -33,11 +33,6 @@ REPLACED = "the routing process was replaced"
 
 async def dial_router(path: str) -> Link[f.ToFrontend, f.FromFrontend]:
     return StreamLink(*await asyncio.open_unix_connection(path), f.ToFrontend)
-
-
-class _PendingCall(NamedTuple):
-    message: f.Call
-    returned: asyncio.Future[f.Returned]
 
 
 class RouterClient:
@@ -58,8 +53,8 @@ class RouterClient:
         self.totals = Totals(name, board, self._tasks)
         self._ids = count()
         self._requests: dict[int, FrontendRequest] = {}  # by ticket
-        self._calls: dict[int, _PendingCall] = {}
-        self._outbox: Outbox[f.FromFrontend] | None = None  # None while there is no routing process
+        self._channel: RpcChannel | None = None  # None while there is no routing process
+        self._outage: str | None = None  # why calls fail, once it has been away for PATIENCE_S
         self._announced = f.Announcement(False, [], False, [])
         self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
         self._connected, self._idle = asyncio.Event(), asyncio.Event()
@@ -72,7 +67,7 @@ class RouterClient:
     @property
     def degraded(self) -> list[str]:
         """List what is not as it should be, in words that may be shown without a key."""
-        return self._announced.degraded + ([] if self._outbox else ["the routing process is being replaced"])
+        return self._announced.degraded + ([] if self._channel else ["the routing process is being replaced"])
 
     async def start(self) -> None:
         """Return once the routing process has answered."""
@@ -102,7 +97,7 @@ class RouterClient:
         """Raise what `submit` would, before any work is spent on the request. This asks no other process."""
         if not self._admitting:
             error = RequestError("shutting_down", "the cluster is shutting down")
-        elif self._announced.full if self._outbox else self._too_many_wait():
+        elif self._announced.full if self._channel else self._too_many_wait():
             error = RequestError("overloaded", "the cluster is full, and so is its queue; retry later")
         else:
             return
@@ -119,28 +114,29 @@ class RouterClient:
         self.totals.counters.requests += 1
         owned = FrontendRequest(self, next(self._ids), request, so_far)
         self._requests[owned.ticket] = owned
-        if self._outbox:
+        if self._channel:
             owned.submit("")
         return owned.generation
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        """Make one of the dispatcher's `calls`, and return its result as plain values. Raises RequestError."""
+    async def call(self, call: RpcCall[Result]) -> Result:
+        """Make one of the calls of `router/calls.py`, again if the routing process dies. Raises RequestError."""
         self.totals.save()
-        message = f.Call(next(self._ids), method, list(arguments))
-        pending = self._calls[message.id] = _PendingCall(message, asyncio.get_running_loop().create_future())
-        try:
-            self.send(message)
-            returned = await pending.returned
-        finally:
-            del self._calls[message.id]
-        if returned.error:
-            raise RequestError(*returned.error)
-        return returned.value
+        while not self._outage:
+            try:
+                if self._channel:
+                    return await self._channel.call(call)
+            except CallError as error:
+                message = str(error) if error.code else "the routing process failed; see `clusterctl logs router`"
+                raise RequestError(error.code or "internal_error", message) from None
+            except ChannelClosedError:
+                pass
+            await asyncio.sleep(RECONNECT_EVERY_S)
+        raise RequestError("unavailable", self._outage)
 
     def send(self, message: f.FromFrontend) -> None:
         """Send a message, if there is a routing process. A successor needs nothing but what it is sent at its start."""
-        if self._outbox:
-            self._outbox.send(message)
+        if self._channel:
+            self._channel.send(message)
 
     def resubmit(self, request: FrontendRequest, cause: str) -> None:
         """Give up on a request's ticket, and have it go on under a new one."""
@@ -153,7 +149,7 @@ class RouterClient:
             self._idle.set()
 
     def _submit_again(self, request: FrontendRequest, cause: str) -> None:
-        if self._outbox:
+        if self._channel:
             del self._requests[request.ticket]
             request.ticket = next(self._ids)
             self._requests[request.ticket] = request
@@ -166,54 +162,47 @@ class RouterClient:
         clock = asyncio.get_running_loop().time
         lost_at = clock()
         while True:
-            with suppress(OSError), closing(await self._dial_router()) as link:
-                link.send([f.Hello(self.id)])
-                frame = await link.receive()
+            with suppress(OSError):
+                channel = RpcChannel(await self._dial_router())
+                channel.send(f.Hello(self.id))
                 try:
-                    await self._serve(link, frame)
+                    await channel.run(partial(self._handle, channel))
                 finally:
-                    self._outbox, lost_at = None, clock()
+                    if self._channel:
+                        self._channel, lost_at = None, clock()
             self._give_up_waiting(clock() - lost_at)
             await asyncio.sleep(RECONNECT_EVERY_S)
 
-    async def _serve(self, link: Link[f.ToFrontend, f.FromFrontend], frame: list[f.ToFrontend]) -> None:
-        """Tell a new routing process of all that is open, running requests first, and then act on its messages."""
-        outbox = self._outbox = Outbox(link)
-
-        def submit_again(requests: list[FrontendRequest]) -> None:
-            for request in requests:
-                if self._outbox is outbox and request.ticket in self._requests:
-                    self._submit_again(request, REPLACED)
-
-        waiting = [request for request in self._requests.values() if not request.admitted]
-        asyncio.get_running_loop().call_later(HEAD_START_S, submit_again, waiting)
-        submit_again([request for request in self._requests.values() if request.admitted])
-        for pending in self._calls.values():  # Each call may be made twice without harm.
-            self.send(pending.message)
-        while True:
-            for message in frame:
-                self._handle(message)
-            self._connected.set()
-            frame = await link.receive()
-
-    def _handle(self, message: f.ToFrontend) -> None:
+    def _handle(self, channel: RpcChannel, message: f.Announcement | f.RequestMessage) -> None:
         if isinstance(message, f.Announcement):
             self._announced = message
             self._follow(message.workers)
-        elif isinstance(message, f.Returned):
-            if (pending := self._calls.get(message.id)) and not pending.returned.done():
-                pending.returned.set_result(message)
+            if not self._channel:
+                self._use_new_router(channel)
         elif request := self._requests.get(message.ticket):
             request.handle(message)
             self.totals.save_soon()
+
+    def _use_new_router(self, channel: RpcChannel) -> None:
+        """Submit all that is open to a routing process that has just answered, running requests first."""
+
+        def submit_again(requests: list[FrontendRequest]) -> None:
+            for request in requests:
+                if self._channel is channel and request.ticket in self._requests:
+                    self._submit_again(request, REPLACED)
+
+        self._channel, self._outage = channel, None
+        waiting = [request for request in self._requests.values() if not request.admitted]
+        asyncio.get_running_loop().call_later(HEAD_START_S, submit_again, waiting)
+        submit_again([request for request in self._requests.values() if request.admitted])
+        self._connected.set()
 
     def _give_up_waiting(self, away_s: float) -> None:
         """Fail what has waited too long for a routing process."""
         message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
         if away_s > PATIENCE_S:
             self._announced = f.Announcement(False, [], False, self._announced.workers)
-            for call_id in self._calls:
-                self._handle(f.Returned(call_id, None, ("unavailable", message, None)))
+            self._outage = message
         if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
             self._fail_requests(RequestError("queue_timeout", message))
 

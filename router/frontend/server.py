@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from llm_engine.config import Adapter, EngineConfig
-from router.admin import Admin
 from router.frontend.access import Access
+from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
 from router.frontend.grpc.server import GrpcFrontend
 from router.frontend.http.server import HttpFrontend
@@ -19,7 +19,9 @@ from router.frontend.stored_responses import StoredResponses
 class Frontends:
     """The frontends live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontendSettings, router: RouterClient, admin: Admin) -> None:
+    def __init__(
+        self, config: EngineConfig, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient
+    ) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, router)
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)

@@ -8,9 +8,9 @@ from unittest.mock import AsyncMock
 import pytest
 
 from cluster.hosts.registry import Hosts
-from cluster.process.rpc import CallError
 from cluster.workers import pools as pools_module
 from llm_engine.spec.errors import StartError
+from worker_link.rpc import CallError
 
 NODES = {"a": {"NodeManagerAddress": "192.0.2.1"}, "b": {"NodeManagerAddress": "192.0.2.2"}}
 

@@ -1,12 +1,8 @@
 import asyncio
-import socket
 import subprocess
 import sys
 
-import pytest
-
 from cluster.process import backoff
-from cluster.process.rpc import CallError, ChannelClosedError, RpcChannel
 from cluster.process.service import Service, first_of
 from llm_engine.spec.errors import StartError
 
@@ -107,27 +103,3 @@ except OSError:
 def test_a_process_gets_its_hard_limit_of_open_files_and_logs_when_they_run_out():
     said = subprocess.run([sys.executable, "-c", OUT_OF_FILES], capture_output=True, text=True, check=True).stdout
     assert "of its 64 open files in use" in said and "ulimit -n" in said
-
-
-def test_every_call_ends_with_its_result_its_error_or_the_channels_end():
-    async def divide(a, b):
-        return a / b
-
-    async def scenario():
-        ours, theirs = socket.socketpair()
-        caller = await RpcChannel.over(ours, {})
-        callee = await RpcChannel.over(
-            theirs, {"divide": divide, "hang": asyncio.Event().wait, "unsendable": lambda: asyncio.sleep(0, object())}
-        )
-        hanging = asyncio.create_task(caller.call("hang"))
-        assert await asyncio.gather(caller.call("divide", 6, 3), caller.call("divide", 1, 4)) == [2, 0.25]
-        with pytest.raises(CallError, match="by zero"):
-            await caller.call("divide", 1, 0)
-        with pytest.raises(CallError, match="unsupported"):
-            await caller.call("unsendable")
-        callee.close()
-        for call in (hanging, caller.call("divide", 1, 1)):
-            with pytest.raises(ChannelClosedError):
-                await call
-
-    asyncio.run(scenario())

@@ -8,6 +8,7 @@ from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.disk_cache import cached_path
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.spec.errors import RequestError
+from router.calls import ListPins
 from tests.support.adapters import EVERY_LAYER, PATTERNS, adapter_files, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
@@ -86,5 +87,5 @@ def test_a_pin_is_in_force_only_while_its_adapter_is_served():
         assert cluster.call(cache.pin(PROMPT, "", adapter)) == 128
         for served in ([], [adapter]):
             set_adapters(cluster, served, [adapter])
-            assert [in_force for _, in_force in cluster.call(cache.pins())] == [bool(served)]
+            assert [pin.in_force for pin in cluster.call(cluster.frontend.call(ListPins()))] == [bool(served)]
             assert bool(cluster.status().stores[0].pinned_bytes) == bool(served)

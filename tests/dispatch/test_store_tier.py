@@ -15,7 +15,7 @@ from tests.support.stores import running_store
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def local():
     with running_store("file") as store, LocalCluster(tiny_checkpoint(), stores=[store.spec], dtype="float32") as own:
         yield own
 
@@ -40,30 +40,30 @@ def first_call_blocked(method):
 
 
 @pytest.mark.parametrize("method", ["touch", "delete", "put", "get"])
-def test_a_slow_store_call_holds_up_no_other_request(cluster, method):
+def test_a_slow_store_call_holds_up_no_other_request(local, method):
     with first_call_blocked(method) as begun:
-        slow = cluster.submit(new_prompt(150), 4)
+        slow = local.submit(new_prompt(150), 4)
         assert begun.wait(60)
-        route = cluster.generate(new_prompt(150), 4, timeout_s=20).route
+        route = local.generate(new_prompt(150), 4, timeout_s=20).route
         assert (route.transferred_tokens, route.recomputed_tokens) == (150, 0)
     assert (slow.result().route.transferred_tokens, slow.route.recomputed_tokens) == (150, 0)
-    cluster.wait_until_at_rest()
+    local.wait_until_at_rest()
 
 
-def test_a_connector_that_raises_is_logged_and_its_tier_recovers(cluster, caplog, monkeypatch):
+def test_a_connector_that_raises_is_logged_and_its_tier_recovers(local, caplog, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FileConnector, "ping", lambda _: 1 / 0)
         wait_until(lambda: "ZeroDivisionError" in caplog.text, 20)
-        wait_for_state(cluster, "degraded")
-        assert ask(cluster, new_prompt(150)).route.recomputed_tokens == 0
-    assert_healthy(cluster)
+        wait_for_state(local, "degraded")
+        assert ask(local, new_prompt(150)).route.recomputed_tokens == 0
+    assert_healthy(local)
 
 
-def test_a_connector_that_raises_in_a_look_up_fails_no_request(cluster, monkeypatch):
+def test_a_connector_that_raises_in_a_look_up_fails_no_request(local, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FileConnector, "touch", lambda *_: 1 / 0)
-        assert ask(cluster, new_prompt(150)).route.recomputed_tokens == 0
-    assert_healthy(cluster)
+        assert ask(local, new_prompt(150)).route.recomputed_tokens == 0
+    assert_healthy(local)
 
 
 @pytest.mark.parametrize("owned", [True, False])
@@ -73,16 +73,16 @@ def test_a_pinned_prefix_outlives_expiry_on_every_store(owned):
         stores = first, second, third
         for store in stores:
             store.spec = replace(store.spec, ttl_s=3, owned=owned)
-        with LocalCluster(tiny_checkpoint(), stores=[store.spec for store in stores], dtype="float32") as cluster:
+        with LocalCluster(tiny_checkpoint(), stores=[store.spec for store in stores], dtype="float32") as local:
             pinned = new_prompt(128)
-            assert cluster.call(cluster.dispatcher.cache.pin(pinned, "")) == 128
-            cluster.wait_until_at_rest()
-            for name in list(cluster.workers):
-                cluster.kill(name)  # Nothing can now compute the prefix again.
+            assert local.call(local.dispatcher.cache.pin(pinned, "")) == 128
+            local.wait_until_at_rest()
+            for name in list(local.workers):
+                local.kill(name)  # Nothing can now compute the prefix again.
             for store in stores:  # This value is written after the pin, so it expires after an unrenewed pin would.
                 with store.connector() as connector:
                     assert connector.put([Item(bytes(32), 64)], lambda *_: True, 3) == [None]
             wait_until(lambda: all(chunk.key != bytes(32) for store in stores for chunk in store.scan()))
             assert [len(store.scan()) for store in stores] == [2, 2, 2]
-            cluster.start_worker("prefill-9")
-            assert cluster.generate([*pinned, 5], 1).route.cached_tokens == 128
+            local.start_worker("prefill-9")
+            assert local.generate([*pinned, 5], 1).route.cached_tokens == 128

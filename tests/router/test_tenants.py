@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from router.calls import ClearAllCaches, GetCacheStats, GetStatus, PinPrefix, UnpinPrefix, WarmPrefix
 from router.dispatch.cache_control import CacheControl
 from router.frontend.access import Access
 from tests.support.checkpoints import tiny_checkpoint
@@ -33,15 +34,15 @@ def new_prompt(length):
 
 
 @contextmanager
-def keyed_frontends(cluster, folder, **options):
+def keyed_frontends(local, folder, **options):
     (folder / "keys").write_text(KEY_FILE)
     keys = {"api_key_file": str(folder / "keys"), "admin_keys": ("admin-key",)}
-    with running_frontends(cluster.config, cluster.dispatcher, cluster.loop, **keys, **options) as served:
+    with running_frontends(local.config, local.dispatcher, local.loop, **keys, **options) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def local(tmp_path_factory):
     pins_file = str(tmp_path_factory.mktemp("state") / "pins.json")
     with (
         running_store("file") as store,
@@ -51,8 +52,8 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(cluster, tmp_path_factory):
-    with keyed_frontends(cluster, tmp_path_factory.mktemp("keys"), chat_template=TEMPLATE) as frontends:
+def served(local, tmp_path_factory):
+    with keyed_frontends(local, tmp_path_factory.mktemp("keys"), chat_template=TEMPLATE) as frontends:
         yield frontends
 
 
@@ -78,22 +79,22 @@ def test_keys_share_a_prefix_only_under_one_name(served):
     assert [cached(served, key, prompt) for key in ("red-new", *keys)] == [144] * 6
 
 
-def test_a_hand_off_moves_a_tenants_whole_prompt_and_the_store_keeps_it_apart(cluster, served):
+def test_a_hand_off_moves_a_tenants_whole_prompt_and_the_store_keeps_it_apart(local, served):
     prompt = new_prompt(150)
     red = complete(served, "red-old", prompt)
-    cluster.forget_on_workers()
+    local.forget_on_workers()
     blue = complete(served, "blue-key", prompt)
     assert [(each["route"]["cached_tokens"], each["route"]["transferred_tokens"]) for each in (red, blue)] == [
         (0, 150)
     ] * 2
-    assert red["token_ids"] == blue["token_ids"] == cluster.generate(prompt, 4, temperature=0).token_ids
+    assert red["token_ids"] == blue["token_ids"] == local.generate(prompt, 4, temperature=0).token_ids
     assert cached(served, "red-new", prompt) >= 128
 
 
-def test_an_answer_is_cached_for_its_tenant_alone(cluster, served):
+def test_an_answer_is_cached_for_its_tenant_alone(local, served):
     prompt = new_prompt(10)
     next_turn = prompt + complete(served, "red-old", prompt, max_tokens=130)["token_ids"]
-    cluster.forget_on_workers()
+    local.forget_on_workers()
     assert (cached(served, "blue-key", next_turn), cached(served, "red-old", next_turn)) == (0, 128)
 
 
@@ -127,8 +128,8 @@ def test_every_api_keeps_tenants_apart(served, api):
 def test_embeddings_keep_tenants_apart(tmp_path):
     with (
         running_store("file") as store,
-        LocalCluster(embedding_checkpoint(), stores=[store.spec], disaggregate="auto", decode=0) as cluster,
-        keyed_frontends(cluster, tmp_path) as served,
+        LocalCluster(embedding_checkpoint(), stores=[store.spec], disaggregate="auto", decode=0) as local,
+        keyed_frontends(local, tmp_path) as served,
     ):
         prompt = new_prompt(150)
         answers = [post(served, key, "/v1/embeddings", input=prompt) for key in ("red-old", "blue-key", "red-new")]
@@ -141,76 +142,76 @@ def test_a_salt_cannot_stand_for_a_tenant(served):
     assert [cached(served, "blue-key", prompt, cache_salt=salt) for salt in ("red", ":red", "red:")] == [0, 0, 0]
 
 
-def test_a_shared_cache_serves_every_key_with_the_kv_of_a_keyless_cluster(cluster, tmp_path):
+def test_a_shared_cache_serves_every_key_with_the_kv_of_a_keyless_cluster(local, tmp_path):
     prompt = new_prompt(150)
-    cluster.generate(prompt)
-    with keyed_frontends(cluster, tmp_path, share_cache=True) as sharing:
+    local.generate(prompt)
+    with keyed_frontends(local, tmp_path, share_cache=True) as sharing:
         assert [cached(sharing, key, prompt) for key in ("red-old", "blue-key")] == [144, 144]
 
 
-@pytest.mark.parametrize("action", ["pin", "warm"])
-def test_the_operators_prefix_serves_every_tenant_and_what_follows_it_does_not(cluster, served, action):
+@pytest.mark.parametrize("action", [PinPrefix, WarmPrefix])
+def test_the_operators_prefix_serves_every_tenant_and_what_follows_it_does_not(local, served, action):
     prefix = new_prompt(140)
-    assert cluster.call(cluster.frontend.call(action, prefix, "")) == 128
-    cluster.forget_on_workers()
+    assert local.call(local.frontend.call(action(prefix))) == 128
+    local.forget_on_workers()
     prompt = prefix + new_prompt(100)
     assert [cached(served, key, prompt) for key in ("red-old", "blue-key", "red-new")] == [128, 128, 224]
     assert cached(served, "blue-key", prefix[:127] + new_prompt(20)) == 0
     assert cached(served, "blue-key", prompt, cache_salt="another") == 0
 
 
-def test_the_longest_pin_counts_until_it_is_removed(cluster, served):
+def test_the_longest_pin_counts_until_it_is_removed(local, served):
     prefix = new_prompt(192)
     for length in (192, 64):
-        cluster.call(cluster.frontend.call("pin", prefix[:length], ""))
+        local.call(local.frontend.call(PinPrefix(prefix[:length])))
     assert cached(served, "red-old", [*prefix, 5]) == 192
-    cluster.call(cluster.frontend.call("unpin", prefix, ""))
+    local.call(local.frontend.call(UnpinPrefix(prefix)))
     assert cached(served, "blue-key", [*prefix, 5]) == 64
 
 
-def test_a_new_routing_process_knows_the_warmed_prefixes_until_the_cache_is_cleared(cluster):
+def test_a_new_routing_process_knows_the_warmed_prefixes_until_the_cache_is_cleared(local):
     request = EngineRequest("", new_prompt(200), Sampling(1))
 
     def shared_after_restart():
-        return CacheControl(cluster.dispatcher._context, None).shared_tokens(request)
+        return CacheControl(local.dispatcher._context, None).shared_tokens(request)
 
-    cluster.call(cluster.frontend.call("warm", request.prompt_token_ids[:150], ""))
+    local.call(local.frontend.call(WarmPrefix(request.prompt_token_ids[:150])))
     assert shared_after_restart() == 128
-    cluster.call(cluster.frontend.call("clear_cache"))
+    local.call(local.frontend.call(ClearAllCaches()))
     assert shared_after_restart() == 0
 
 
-def test_a_tenants_stream_migrates_with_its_kv_after_a_pinned_prefix(cluster):
+def test_a_tenants_stream_migrates_with_its_kv_after_a_pinned_prefix(local):
     prompt = new_prompt(150)
-    cluster.call(cluster.frontend.call("pin", prompt[:64], ""))
+    local.call(local.frontend.call(PinPrefix(prompt[:64])))
     request = EngineRequest("moved", prompt, Sampling(600, temperature=0), cache_tenant="red")
 
     async def drain_under_it():
         token_ids = []
-        with cluster.frontend.submit(request) as generation:
+        with local.frontend.submit(request) as generation:
             async for output in generation:
                 token_ids.append(output.token.id)
                 if len(token_ids) == 5:
                     worker = generation.routes[0].decode_worker
-                    drained = asyncio.create_task(cluster.dispatcher.drain(worker))
+                    drained = asyncio.create_task(local.dispatcher.drain(worker))
         await drained
         return token_ids, generation.routes[0], worker
 
-    token_ids, route, worker = cluster.call(drain_under_it())
-    cluster.kill(worker)
-    cluster.start_worker(worker)
+    token_ids, route, worker = local.call(drain_under_it())
+    local.kill(worker)
+    local.start_worker(worker)
     assert ([event.kind for event in route.events], route.cached_tokens) == (["migration"], 64)
-    assert token_ids == cluster.generate(prompt, 600, temperature=0).token_ids
+    assert token_ids == local.generate(prompt, 600, temperature=0).token_ids
 
 
 def test_an_answer_is_a_draft_for_its_tenant_alone_even_after_a_pinned_prefix(tmp_path):
     with (
         running_store("file") as store,
-        LocalCluster(tiny_checkpoint(), stores=[store.spec], speculate="auto") as cluster,
-        keyed_frontends(cluster, tmp_path) as served,
+        LocalCluster(tiny_checkpoint(), stores=[store.spec], speculate="auto") as local,
+        keyed_frontends(local, tmp_path) as served,
     ):
         prompt = new_prompt(70)
-        cluster.call(cluster.frontend.call("pin", prompt, ""))
+        local.call(local.frontend.call(PinPrefix(prompt)))
 
         def accepted(key):  # A sampled answer does not repeat itself, so only another's can be its draft.
             return complete(served, key, prompt, max_tokens=60, temperature=5, seed=1)["route"]["accepted_tokens"]
@@ -232,9 +233,9 @@ def test_a_key_sees_its_own_usage_and_an_admin_key_that_of_all(served):
     assert names("admin-key") == {"red", "blue"}
 
 
-def test_the_status_that_any_key_may_read_names_no_key(cluster, served):
+def test_the_status_that_any_key_may_read_names_no_key(local, served):
     complete(served, "blue-key", new_prompt(5))
-    assert "blue" not in str([cluster.call(cluster.frontend.call(method)) for method in ("status", "cache_stats")])
+    assert "blue" not in str([local.call(local.frontend.call(each)) for each in (GetStatus(), GetCacheStats())])
 
 
 def test_the_tenant_of_a_key_without_a_name_is_stable_and_shows_nothing_of_the_key():

@@ -7,6 +7,7 @@ import pytest
 
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from router.calls import GetStatus
 from router.frontend.generation import AnswerSoFar
 from router.messages import Recall
 from tests.simulation.world import World, run
@@ -118,7 +119,7 @@ def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_b
         client = world.frontends[0].client
         assert (client.ready, client.degraded) == (True, ["the routing process is being replaced"])
         world.frontend_count = 1
-        calling = asyncio.create_task(client.call("status"))
+        calling = asyncio.create_task(client.call(GetStatus()))
         assert await asyncio.gather(*map(world.client, requests(3, 5))) == ["queue_timeout"] * 2 + ["overloaded"]
         assert (calling.exception().code, client.ready) == ("unavailable", False)
         await start()
@@ -131,11 +132,11 @@ def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_
         client = world.frontends[0].client
         generation, handle, recalls = client.submit(*requests(1, 600)), client._handle, []
 
-        def stop_before_a_recall(message):
+        def stop_before_a_recall(channel, message):
             if isinstance(message, Recall):
                 recalls.append(message)
                 generation.stop(0)
-            handle(message)
+            handle(channel, message)
 
         client._handle = stop_before_a_recall
         for _ in range(20):

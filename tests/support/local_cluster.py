@@ -32,6 +32,7 @@ from llm_engine.spec.sampling import Sampling
 from node_runtime.server import WorkerServer
 from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
+from router.calls import Ping
 from router.dispatch.dispatcher import Dispatcher
 from router.frontend.router_client import RouterClient
 from router.messages import ToFrontend
@@ -194,7 +195,7 @@ class LocalCluster:
     def wait_until_at_rest(self):
         """Wait until no request, block or lease is held."""
         self.call(self.frontend.idle())
-        self.call(self.frontend.call("status"))  # By its answer, the dispatcher has read all that came before.
+        self.call(self.frontend.call(Ping()))  # By its answer, the dispatcher has read all that came before.
         self.call(self.dispatcher.idle())
 
         def at_rest():

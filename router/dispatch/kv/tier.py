@@ -17,6 +17,7 @@ from kv_store.chunk_format import stored_bytes
 from kv_store.connector import Connector, Failure, Stored, StoreError
 from kv_store.keys import Chunk
 from kv_store.ledger import Claim, Ledger
+from router.stats.status import StoreStatus
 
 logger = logging.getLogger("clusterctl.router")
 T = TypeVar("T")
@@ -48,6 +49,12 @@ class Tier:
     def deleting(self) -> set[bytes]:
         """These keys are being deleted, so a put of one could be undone."""
         return set().union(*self._deletes.values())
+
+    def status(self, hit_tokens: int, prompt_tokens: int) -> StoreStatus:
+        ledger = self.ledger
+        sizes = ledger.capacity_bytes, ledger.leased_bytes, ledger.cached_bytes, ledger.pinned_bytes
+        state = "degraded" if self.fault else "ready"
+        return StoreStatus(self.spec.kind, state, self.fault, *sizes, hit_tokens, hit_tokens / max(1, prompt_tokens))
 
     def claim(self, chunk: Chunk) -> Claim:
         return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=self.caching and chunk.roi.on_grid)

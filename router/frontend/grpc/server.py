@@ -8,8 +8,8 @@ from grpc_reflection.v1alpha import reflection
 
 from llm_engine.spec.errors import StartError
 from llm_engine.text.limits import MAX_BODY_BYTES
-from router.admin import Admin
 from router.frontend.access import Access
+from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
 from router.frontend.grpc.admin_service import AdminService
 from router.frontend.grpc.health import ADMIN, INFERENCE, HealthService
@@ -39,7 +39,7 @@ class GrpcFrontend:
         self,
         inference: Inference,
         router: RouterClient,
-        admin: Admin,
+        admin: SupervisorClient,
         access: Access,
         bodies: BodyBudget,
         settings: FrontendSettings,

@@ -9,6 +9,7 @@ from functools import partial
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
 from llm_engine.text.request import Request
+from router.calls import GetMetricsText
 from router.frontend.http import service
 from router.frontend.http.body import GenerateBody
 from router.frontend.http.exchange import Exchange
@@ -95,8 +96,8 @@ class Handlers:
 
     async def metrics(self, exchange: Exchange) -> None:
         tenant = None if exchange.call.caller.is_admin else exchange.call.caller.tenant  # None gives every key's series
-        text = await self._router.call("metrics", self._inference.model_names[0], tenant)
-        await exchange.respond_text(text.encode(), CONTENT_TYPE)
+        text = await self._router.call(GetMetricsText(self._inference.model_names[0], tenant))
+        await exchange.respond_text(text, CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:
         await exchange.respond(service.Liveness())

@@ -1,0 +1,121 @@
+"""The calls between the supervisor and the router's processes, and the record that each process starts from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kv_store.spec import StoreSpec
+from llm_engine.config import Adapter, EngineConfig
+from router.frontend.settings import FrontendSettings
+from router.settings import DispatchSettings, Role
+from router.stats.recent import Recent
+from worker_link.rpc import RpcCall
+
+MetricSample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value
+
+
+@dataclass(frozen=True)
+class RouterSetup:
+    """The routing process, the frontends and each of their replacements start from this record."""
+
+    config: EngineConfig
+    dispatch: DispatchSettings
+    frontend: FrontendSettings
+    stores: tuple[StoreSpec, ...]
+    secret: str = field(repr=False)
+    log_folder: str
+    run_folder: str  # Only the cluster's user can enter it.
+    proxied: tuple[int, ...]  # the stores on other hosts, which the routing process reaches through the supervisor
+
+    @property
+    def socket_path(self) -> str:
+        """The routing process listens here for the frontends."""
+        return f"{self.run_folder}/router.sock"
+
+    @property
+    def totals_folder(self) -> Path:
+        return Path(self.run_folder, "totals")
+
+
+class Attachment(NamedTuple):
+    """What the routing process needs to connect to a worker."""
+
+    role: Role
+    host: str
+    port: int
+    unreachable: tuple[int, ...]  # the stores that its host cannot use
+
+
+# The supervisor calls the routing process.
+
+
+class SetAdapterIds(RpcCall[None], frozen=True):
+    served_ids: list[str]
+    needed_ids: list[str]  # those that the workers must keep
+
+
+class StartRouter(RpcCall[None], frozen=True):
+    setup: RouterSetup
+    workers: dict[str, Attachment]  # those that an earlier routing process had
+    adapters: SetAdapterIds
+
+
+class AttachWorker(RpcCall[None], frozen=True):
+    worker_id: str
+    attachment: Attachment
+
+
+class DetachWorker(RpcCall[None], frozen=True):
+    worker_id: str
+    cause: str
+
+
+class EmptyWorker(RpcCall[None], frozen=True):
+    worker_id: str
+    for_good: bool  # It is not going to be replaced, so its absence is no fault.
+
+
+class ReassignWorker(RpcCall[None], frozen=True):
+    worker_id: str
+    new_id: str
+    role: Role
+
+
+class GetRecent(RpcCall[Recent], frozen=True): ...
+
+
+class GetMetricSamples(RpcCall[list[MetricSample]], frozen=True): ...
+
+
+class StopRouter(RpcCall[None], frozen=True): ...
+
+
+# The supervisor calls a frontend.
+
+
+class StartFrontend(RpcCall[None], frozen=True):
+    name: str
+    setup: RouterSetup
+
+
+class OpenPorts(RpcCall[None], frozen=True): ...
+
+
+class ServeAdapters(RpcCall[None], frozen=True):
+    adapters: tuple[Adapter, ...]
+
+
+class GetAdaptersInUse(RpcCall[set[str]], frozen=True): ...
+
+
+class StopFrontend(RpcCall[None], frozen=True):
+    delay_s: float  # for which it fails readiness, but still admits requests
+    grace_s: float  # for which its requests may then run
+
+
+# The routing process calls the supervisor.
+
+
+class ReplaceLostWorker(RpcCall[None], frozen=True):
+    worker_id: str
+    cause: str

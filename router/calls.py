@@ -1,0 +1,59 @@
+"""The calls that a frontend makes to the routing process. It repeats one whose process dies, so each is idempotent."""
+
+from typing import NamedTuple
+
+from router.stats.status import CacheStats, Status
+from worker_link.rpc import RpcCall
+
+
+class Ping(RpcCall[None], frozen=True):
+    """Do nothing. The answer shows that the process's event loop turns."""
+
+
+class GetStatus(RpcCall[tuple[Status, list[str]]], frozen=True):
+    """Return the status, and what is degraded."""
+
+
+class GetMetricsText(RpcCall[bytes], frozen=True):
+    model_name: str
+    tenant: str | None  # None gives the series of every tenant
+
+
+class GetCacheStats(RpcCall[CacheStats], frozen=True):
+    """Return how often the prefix cache was hit, and where."""
+
+
+class PrefixCall(RpcCall[int], frozen=True):
+    """A call on a prompt's prefix. It returns how many of the tokens it has covered."""
+
+    token_ids: list[int]
+    cache_salt: str = ""
+    adapter: str = ""
+
+
+class WarmPrefix(PrefixCall, frozen=True): ...
+
+
+class PinPrefix(PrefixCall, frozen=True): ...
+
+
+class UnpinPrefix(PrefixCall, frozen=True): ...
+
+
+class ListedPin(NamedTuple):
+    id: str
+    weights_id: str
+    prefix: PrefixCall
+    in_force: bool
+
+
+class ListPins(RpcCall[list[ListedPin]], frozen=True):
+    """Return the saved pins, oldest first."""
+
+
+class RemovePin(RpcCall[int], frozen=True):
+    pin_id: str
+
+
+class ClearAllCaches(RpcCall[None], frozen=True):
+    """Empty every worker's prefix cache and every store, pins too."""
