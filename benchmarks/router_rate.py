@@ -83,7 +83,8 @@ class FakeWorker:
             case m.Prefill():
                 self._send(m.Started(message.remote_id, (0,), 0, 0))
                 self._publish(message.remote_id, message.publish)
-                self._send(m.Prefilled(message.remote_id, [token(0)], []))
+                self._streams[message.remote_id].send_first([Output(0, token(0), None)], m.PromptResult(0, [], b""))
+                self._send(m.Prefilled(message.remote_id, [token(0).id]))
             case m.Resume():
                 self._send(m.Started(message.remote_id, (0,), 0, 0))
                 self._owed[message.remote_id] = OUTPUT_TOKENS - 1
@@ -102,7 +103,8 @@ class FakeWorker:
         while True:
             await asyncio.sleep(STEP_S)
             for remote_id, left in self._owed.items():
-                self._streams[remote_id].emit([Output(0, token(left), None if left > 1 else "length")], drafted=0)
+                output = Output(0, token(left), None if left > 1 else "length")
+                self._streams[remote_id].send_decoded([output], drafted=0)
             if self._owed:
                 self._send(m.Stepped(len(self._owed), len(self._owed), STEP_S))
             self._owed = {remote_id: left - 1 for remote_id, left in self._owed.items() if left > 1}

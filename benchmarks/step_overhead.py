@@ -76,7 +76,7 @@ class TimingLink:
 
     def send(self, messages: list[Any]) -> None:
         msgspec.msgpack.encode(messages)
-        if isinstance(messages[0], m.Streamed):
+        if isinstance(messages[0], m.StreamedToken):
             self.times.append(time.process_time())
         if len(self.times) > WARM_UP_STEPS + STEPS:
             self._done.set()
@@ -98,7 +98,7 @@ async def step_ms(sampling: Sampling, streams: int) -> list[float]:
         prompt = [1] * (PROMPT_TOKENS + index % 16)
         request = EngineRequest(str(index), prompt, replace(sampling, seed=index), cache_salt=str(index))
         opening += [
-            m.Open(index, request, [], index, 0, m.Destination("frontend", index, 0)),
+            m.Open(index, request, [], index, 0, "frontend", index),
             m.Resume(index, [(0, 1)]),
         ]
     link, running = TimingLink(opening), asyncio.create_task(node.run())

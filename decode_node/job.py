@@ -11,7 +11,7 @@ from worker_link import messages as m
 
 
 class DecodeJob(Job[m.Resume]):
-    """This job runs one sequence for each sample."""
+    """A job that runs one sequence for each sample."""
 
     starts_with = m.Resume
 
@@ -42,7 +42,7 @@ class DecodeJob(Job[m.Resume]):
                 super().handle(message)
 
     def on_tokens(self, outcome: SequenceOutput) -> None:
-        self.request.stream.emit(outcome.outputs(), outcome.drafted)
+        self.request.stream.send_decoded(outcome.outputs(), outcome.drafted)
 
     def close(self) -> None:
         for sequence in self._sequences.values():

@@ -27,6 +27,9 @@ class Owner(Protocol):
     @property
     def remote_id(self) -> int: ...
 
+    def on_started(self, cached_tokens: int) -> None:
+        """React to a sequence that has joined the batch, with this many tokens that it need not compute."""
+
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
@@ -178,4 +181,5 @@ class StepLoop:
         for sequence in step.preempted:
             self._send(Preempted(self._owners[sequence].remote_id, sequence.samples))
         for sequence, cached_tokens, recomputed_tokens in step.started:
+            self._owners[sequence].on_started(cached_tokens)
             self._send(Started(self._owners[sequence].remote_id, sequence.samples, cached_tokens, recomputed_tokens))

@@ -38,6 +38,9 @@ class Job(ABC, Generic[Start]):
         """Act on a message that concerns this job. It may come before `start`."""
         raise TypeError(f"{type(self).__name__} takes no {type(message).__name__}")
 
+    def on_started(self, cached_tokens: int) -> None:
+        """React to a sequence that has joined the batch, with this many tokens that it need not compute."""
+
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
@@ -85,7 +88,7 @@ class WorkerRequest:
                 self._job.handle(message)
 
     def begin(self, job: Job) -> None:
-        """Start a job once its grammar is compiled and its KV is loaded. Any earlier job has ended by now."""
+        """Start a job once its frontend is connected and its KV is loaded. Any earlier job has ended by now."""
         self._job, self._starting = job, asyncio.create_task(self._start(job))
 
     def once_started(self, callback: Callable[[], None]) -> None:
@@ -113,6 +116,7 @@ class WorkerRequest:
     async def _start(self, job: Job) -> None:
         request = self.group.request
         try:
+            await self.stream.wait_for_frontend()
             if request.adapter:  # If it is lost, that must end this request, and not a step.
                 await asyncio.to_thread(open_adapter, request.adapter)
             if receiver := self._receiver:

@@ -13,7 +13,7 @@ from worker_link import messages as m
 
 
 class PrefillJob(Job[m.Prefill]):
-    """This job runs one sequence, which all the request's samples share."""
+    """A job that runs one sequence, which all the request's samples share."""
 
     starts_with = m.Prefill
 
@@ -21,11 +21,16 @@ class PrefillJob(Job[m.Prefill]):
         super().__init__(request, message)
         self._sequence: Sequence | None = None
         self._unpublished = sorted(message.publish, key=_end_of)
+        self._cached_tokens: int | None = None
 
     def start(self) -> None:
         self.request.steps.scheduler.prompt_slice = self.message.prompt_slice
         self._sequence = self.request.group.prefill(self.message.keep, self.request.kv)
         self.request.steps.add(self._sequence, self)
+
+    def on_started(self, cached_tokens: int) -> None:
+        if self._cached_tokens is None:  # After a preemption it finds its own work.
+            self._cached_tokens = cached_tokens
 
     def on_computed(self, sequence: Sequence) -> None:
         """Publish the chunks that this step has completed, before a sliding window releases their blocks."""
@@ -38,7 +43,10 @@ class PrefillJob(Job[m.Prefill]):
         """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
         sequence = outcome.sequence
         self.request.kv = sequence.reservation
-        self.request.send(m.Prefilled(self.remote_id, outcome.tokens, sequence.prompt_logprobs, outcome.embedding))
+        outputs = sequence.sampling.first_outputs(outcome.tokens, sequence.request.n)
+        prompt = m.PromptResult(self._cached_tokens or 0, sequence.prompt_logprobs, outcome.embedding)
+        self.request.stream.send_first(outputs, prompt)
+        self.request.send(m.Prefilled(self.remote_id, [token.id for token in outcome.tokens]))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
 
     def close(self) -> None:

@@ -1,22 +1,30 @@
-"""A frontend and the routing process exchange these messages.
+"""The messages about requests between a frontend and the routing process. No token travels in them to a client.
 
 A frontend submits a request under a `ticket` of its own choice. To submit the request again, it takes a new one,
 so whatever is still on its way under the old ticket is ignored.
 """
 
+from typing import NamedTuple
+
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.request import EngineRequest
-from llm_engine.spec.sampling import Output, Token
-from router.frontend.generation import AnswerSoFar
 from router.route import Route
-from worker_link.messages import LinkMessage, Streamed
+from worker_link.messages import LinkMessage
 from worker_link.rpc import RpcMessage
 
 
-class RequestMessage(LinkMessage, frozen=True):
-    """A message of this kind concerns one request."""
+class TicketMessage(LinkMessage, frozen=True):
+    """A message about one request."""
 
     ticket: int
+
+
+class EarlierSubmission(NamedTuple):
+    """The submission that a new one replaces. The request keeps its place, and a full queue does not refuse it."""
+
+    ticket: int
+    routes: list[Route]  # for a routing process that has not seen the request
+    cause: str  # empty after `Interrupted`, whose cause the routing process knows
 
 
 # A frontend sends these.
@@ -28,29 +36,24 @@ class Hello(LinkMessage, frozen=True):
     frontend: str
 
 
-class Submit(RequestMessage, frozen=True):
-    """Run a request, from its start or from the answer that it has so far."""
+class Submit(TicketMessage, frozen=True):
+    """Run a request from the tokens that its frontend has."""
 
     request: EngineRequest
+    output_token_ids: list[list[int]]  # for each sample
+    finished: list[int]  # the samples that need no more
     age_s: float = 0.0  # since it arrived at the frontend
-    so_far: AnswerSoFar | None = None
-    routes: list[Route] | None = None  # It has these only if it was submitted before, and then it is not refused.
+    earlier: EarlierSubmission | None = None
 
 
-class Stop(RequestMessage, frozen=True):
+class FinishSample(TicketMessage, frozen=True):
     """End one sample, because its text has met a stop string."""
 
     sample: int
 
 
-class Cancel(RequestMessage, frozen=True):
+class Cancel(TicketMessage, frozen=True):
     """End the request, and free all that it holds."""
-
-
-class Recalled(RequestMessage, frozen=True):
-    """These are all the tokens that the frontend has of each sample that it was asked about."""
-
-    token_ids: dict[int, list[int]]
 
 
 # The routing process sends these.
@@ -65,38 +68,23 @@ class Announcement(LinkMessage, frozen=True):
     workers: list[tuple[str, int]]  # A frontend dials these addresses for its tokens.
 
 
-class Routed(RequestMessage, frozen=True):
-    """These are the routes of the request's samples by now."""
+class RouteUpdate(TicketMessage, frozen=True):
+    """The routes of the request's samples by now."""
 
     routes: list[Route]
+    finished: list[int]  # the samples that have ended, whose routes are final
 
 
-class Prefilled(RequestMessage, frozen=True):
-    """The prompt is computed, and these are the first outputs."""
-
-    outputs: list[Output]
-    prompt_logprobs: list[Token]
-    embedding: bytes
+class Interrupted(TicketMessage, frozen=True):
+    """A worker of the request is lost. Submit the request again."""
 
 
-class Relayed(RequestMessage, frozen=True):
-    """Output that did not go straight to the frontend: it is a sample's last, or the worker had no link to it."""
-
-    streamed: Streamed
-
-
-class Recall(RequestMessage, frozen=True):
-    """These samples have lost their worker. Take no more of its tokens, and answer with `Recalled`."""
-
-    samples: list[int]
-
-
-class Failed(RequestMessage, frozen=True):
+class RequestFailed(TicketMessage, frozen=True):
     """The request has ended with this error."""
 
     code: ErrorCode
     message: str
 
 
-FromFrontend = Hello | Submit | Stop | Cancel | Recalled | RpcMessage
-ToFrontend = Announcement | Routed | Prefilled | Relayed | Recall | Failed | RpcMessage
+FromFrontend = Hello | Submit | FinishSample | Cancel | RpcMessage
+ToFrontend = Announcement | RouteUpdate | Interrupted | RequestFailed | RpcMessage

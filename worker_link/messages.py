@@ -1,9 +1,7 @@
-"""The router and a worker exchange these messages.
+"""The messages between the routing process and a worker, and the tokens that a worker sends to a frontend.
 
 The router opens a request on a worker under a `remote_id`, and always releases it. A request that moves, or is handed
 off, has another such id on each worker. What a worker says of a released request is ignored.
-
-Decoded tokens take another way: the worker sends them to the request's frontend, on a link that it has dialled.
 """
 
 from typing import NamedTuple
@@ -19,7 +17,7 @@ from llm_engine.spec.sampling import Output, Token
 
 
 class Transfer(NamedTuple):
-    """A transfer is one KV chunk that is to be published to a store, or loaded from it."""
+    """One KV chunk that is to be published to a store, or loaded from it."""
 
     tier: int  # an index into the cluster's stores
     chunk: Chunk
@@ -27,28 +25,28 @@ class Transfer(NamedTuple):
 
 
 class TransferResult(NamedTuple):
-    """A result tells how one transfer ended."""
+    """How one transfer ended."""
 
     transfer: Transfer
     failure: Failure | None
 
 
-class Destination(NamedTuple):
-    """A destination names the frontend that takes a request's tokens, and what that frontend knows them by."""
+class PromptResult(NamedTuple):
+    """What a prefill gives besides the first tokens."""
 
-    frontend: str
+    cached_tokens: int  # The route has them too, but a stream's opening event does not wait for it.
+    logprobs: list[Token]
+    embedding: bytes  # from an embedding model: little-endian float32 values
+
+
+class StreamedToken(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """One output on its way to a frontend, on the link that the frontend has dialled."""
+
     ticket: int
-    epoch: int  # how often the samples have been recalled from a lost worker
-
-
-class Streamed(Struct, frozen=True, array_like=True, gc=False):
-    """This is one decoded token on its way to a frontend."""
-
-    ticket: int
-    epoch: int
     position: int  # how many tokens of its sample's output come before it
     output: Output
     draft: tuple[int, int] | None = None  # What it adds to the counts of drafted and of accepted tokens.
+    prompt: PromptResult | None = None  # comes with a prefill's first output
 
 
 class LinkMessage(Struct, tag=True, frozen=True, array_like=True):
@@ -56,7 +54,7 @@ class LinkMessage(Struct, tag=True, frozen=True, array_like=True):
 
 
 class RequestMessage(LinkMessage, frozen=True):
-    """A message of this kind concerns one request on the worker."""
+    """A message about one request on the worker."""
 
     remote_id: int
 
@@ -71,7 +69,8 @@ class Open(RequestMessage, frozen=True):
     output_token_ids: list[int]  # of a sample that moves here: all but its last token
     order: float  # lower is admitted sooner and preempted later
     isolated_until: int  # its sequences share no step until they have this many tokens
-    destination: Destination
+    frontend: str  # the id of the frontend that takes its tokens; empty if it only fills the cache
+    ticket: int  # what that frontend knows it by
     reports_chunks: bool = False  # The router wants `Decoded` for each whole chunk, to have it cached.
 
 
@@ -167,17 +166,15 @@ class Preempted(RequestMessage, frozen=True):
 class Prefilled(RequestMessage, frozen=True):
     """The prompt is computed, and each sample has its first token."""
 
-    tokens: list[Token]
-    prompt_logprobs: list[Token]
-    embedding: bytes = b""  # from an embedding model: little-endian float32 values
+    token_ids: list[int]
 
 
 class Decoded(RequestMessage, frozen=True):
-    """A sample has made these tokens since it was last spoken of. They complete a chunk, or it has ended or stopped."""
+    """The sample's tokens since the last report. They complete a chunk, or it has ended or been suspended."""
 
     sample: int
     token_ids: list[int]
-    undelivered: Streamed | None  # the last of them, if the router must pass it on to the frontend
+    finished: bool
 
 
 class Published(RequestMessage, frozen=True):

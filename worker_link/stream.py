@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from worker_link.messages import Streamed, ToRouter, ToWorker
+from worker_link.messages import StreamedToken, ToRouter, ToWorker
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -56,7 +56,7 @@ class Outbox(Generic[Out]):
     """An outbox sends all the messages of one turn of the event loop in one frame."""
 
     def __init__(self, link: Link[Any, Out]) -> None:
-        self._link = link
+        self.link = link
         self._messages: list[Out] = []
 
     def send(self, message: Out) -> None:
@@ -66,7 +66,7 @@ class Outbox(Generic[Out]):
 
     def _flush(self) -> None:
         frame, self._messages = self._messages, []
-        self._link.send(frame)
+        self.link.send(frame)
 
 
 async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
@@ -74,9 +74,9 @@ async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
     return StreamLink(*await _connect(host, port, secret, frontend=""), ToRouter)
 
 
-async def dial_for_tokens(host: str, port: int, frontend: str, secret: str) -> Link[Streamed, None]:
+async def dial_for_tokens(host: str, port: int, frontend: str, secret: str) -> Link[StreamedToken, None]:
     """Connect a frontend to a worker."""
-    return StreamLink(*await _connect(host, port, secret, frontend), Streamed)
+    return StreamLink(*await _connect(host, port, secret, frontend), StreamedToken)
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:

@@ -28,7 +28,7 @@ from router.messages import FromFrontend, ToFrontend
 from router.settings import DispatchSettings
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
 from tests.support.fake_model import fake_config
-from worker_link.messages import Streamed, ToRouter, ToWorker
+from worker_link.messages import StreamedToken, ToRouter, ToWorker
 
 KV_LAYOUT = KVLayout((KV(kv_heads=3, head_dim=64),) * 30, "bfloat16")  # SmolLM2-135M's
 POOL_TOKENS, STORE_TOKENS = 65_536, 65_536  # for each worker
@@ -116,7 +116,7 @@ async def _serve(
         return at_frontend
 
     async def dial_worker(host: str, index: int, frontend_id: str) -> VirtualLink:
-        at_frontend, at_worker = VirtualLink.pair(Streamed, None)
+        at_frontend, at_worker = VirtualLink.pair(StreamedToken, None)
         tasks.append(asyncio.create_task(nodes[index].frontends.serve(frontend_id, at_worker)))
         return at_frontend
 

@@ -5,7 +5,7 @@ import math
 from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from llm_engine.spec.errors import RequestError
 from router.settings import DispatchSettings
@@ -24,7 +24,7 @@ def queue_order(arrival_s: float, priority: int) -> float:
 class _Waiter:
     order: float
     attempt: Callable[[], object]
-    placed: asyncio.Future[object]
+    placed: asyncio.Future[Any]
 
 
 class AdmissionQueue:
@@ -51,13 +51,13 @@ class AdmissionQueue:
         if self.full:
             raise self._overloaded()
 
-    async def turn(
+    async def admit(
         self, order: float, attempt: Callable[[], T | None], admitted_before: bool, queued_before: bool = False
     ) -> T:
         """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs.
 
         A request that was `admitted_before` has lost its worker: it goes first, even into a full queue. One that
-        was `queued_before` by an earlier routing process gets its place back.
+        was `queued_before`, under an earlier submission, gets its place back.
         """
         order = -math.inf if admitted_before else order
         if (not self._waiters or order < self._waiters[0].order) and (placed := attempt()):
@@ -70,17 +70,18 @@ class AdmissionQueue:
         waiter = _Waiter(order, attempt, loop.create_future())
         insort(self._waiters, waiter, key=lambda waiter: waiter.order)
         self._on_change()
+        limit_s = self._settings.queue_timeout_s
         try:
-            await asyncio.wait([waiter.placed], timeout=self._settings.queue_timeout_s)
+            async with asyncio.timeout(limit_s):
+                return await waiter.placed
+        except TimeoutError:
+            message = f"no worker had room within {limit_s:g} s; retry later, or add workers"
+            raise RequestError("queue_timeout", message) from None
         finally:
-            if not waiter.placed.done():
+            if waiter.placed.cancelled():
                 self._waiters.remove(waiter)
                 self.retry()
             self._on_change()
-        if not waiter.placed.done():
-            limit = self._settings.queue_timeout_s
-            raise RequestError("queue_timeout", f"no worker had room within {limit:g} s; retry later, or add workers")
-        return waiter.placed.result()  # type: ignore[return-value]
 
     def retry(self) -> None:
         """Try the head of the queue again soon. Call this whenever room may have appeared."""
@@ -90,7 +91,8 @@ class AdmissionQueue:
 
     def _admit(self) -> None:
         self._retry_due = False
-        while self._waiters:
+        # A waiter that has given up must take nothing. It is about to leave, and then has the queue tried again.
+        while self._waiters and not self._waiters[0].placed.cancelled():
             try:
                 placed = self._waiters[0].attempt()
             except Exception as error:  # it fails that request, which would otherwise block the queue

@@ -12,13 +12,12 @@ from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router import messages as f
 from router.calls import ListedPin, PrefixCall
-from router.dispatch.context import DispatchContext
 from router.dispatch.kv.pins import Pin, Prefix, read_pins, write_pins
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.state import Frontend, RequestState
+from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
+from router.messages import RequestFailed, Submit, ToFrontend
 from router.stats.status import CacheStats
 from worker_link.messages import ClearCache
 
@@ -27,24 +26,10 @@ PIN_CHECK_INTERVAL_S = 5.0
 MAX_WARMED = 1024  # Only the prefixes that were warmed last serve every tenant.
 
 
-class _NoFrontend:
-    """This stands in for the frontend of a request that asks for no tokens, and keeps its error."""
-
-    id = ""
-    failed: f.Failed | None = None
-
-    def send(self, message: f.ToFrontend) -> None:
-        if isinstance(message, f.Failed):
-            self.failed = message
-
-    def forget(self, ticket: int) -> None:
-        pass
-
-
 class CacheControl:
     """This class serves `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
 
-    def __init__(self, context: DispatchContext, launch: Callable[[f.Submit, Frontend], RequestState]) -> None:
+    def __init__(self, context: DispatchContext, launch: Callable[[Submit, ConnectedFrontend], RequestState]) -> None:
         self._context, self._launch = context, launch
         self._grid = context.config.layout.hit_tokens
         self._path = Path(context.settings.pins_file) if context.settings.pins_file else None
@@ -180,11 +165,12 @@ class CacheControl:
         """Compute a prompt into the stores, under no tenant. Return how many of its tokens they then hold."""
         request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
         request = EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter)
-        state = self._launch(f.Submit(0, request), frontend := _NoFrontend())
+        received: list[ToFrontend] = []
+        state = self._launch(Submit(0, request, [[]], []), ConnectedFrontend(received.append))
         self._context.totals.counters.requests += 1
         await state.ended.wait()
-        if frontend.failed:
-            raise RequestError(frontend.failed.code, frontend.failed.message)
+        if received and isinstance(failed := received[-1], RequestFailed):
+            raise RequestError(failed.code, failed.message)
         return self._transfer_plan(state.names).stored_length()
 
     def _hold(self, pin: Pin) -> bool:

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-import msgspec
-
 from kv_store.connector import Connector
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
@@ -13,18 +11,17 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from router import calls
-from router import messages as f
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.cache_control import CacheControl
-from router.dispatch.context import DispatchContext
 from router.dispatch.frontends import FrontendRegistry
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.policy import RoutingPolicy
-from router.dispatch.state import Frontend, RequestState
+from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
 from router.dispatch.window import TICK_S, Window
 from router.dispatch.worker import AttachedWorker
 from router.dispatch.worker_registry import WorkerRegistry
+from router.messages import Announcement, FromFrontend, Submit
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
@@ -53,12 +50,12 @@ class Dispatcher:
         self.board, self._tasks = board or TotalsBoard(), BackgroundTasks()
         totals = Totals("router", self.board, self._tasks)
         admission = AdmissionQueue(settings, lambda: self.frontends.announce_room(admission.full))
-        caching = settings.store_cache and config.prefix_cache
+        caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
         hooks = on_lost, self._on_change, admission.retry, totals.meters.stepped
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *hooks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
-        self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals)
+        self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals, caching)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self.cache = CacheControl(self._context, self._launch)
         self.frontends = FrontendRegistry(self._launch, self._announcement, self._call_handlers(), totals)
@@ -108,7 +105,7 @@ class Dispatcher:
 
     async def serve_frontend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve a frontend's connection until it closes."""
-        await self.frontends.serve(StreamLink(reader, writer, f.FromFrontend))
+        await self.frontends.serve(StreamLink(reader, writer, FromFrontend))
 
     async def idle(self) -> None:
         """Wait until no request is under way."""
@@ -186,18 +183,22 @@ class Dispatcher:
             )
         return self.registry.workers[worker_id]
 
-    def _launch(self, submit: f.Submit, frontend: Frontend) -> RequestState:
-        """Start a request. Raises RequestError if the queue is full."""
-        if not self._admitting:
-            raise RequestError("shutting_down", "the cluster is shutting down")
-        if submit.routes is None:
-            self._context.admission.check_room()
-        if submit.request.cache_tenant:
-            request = replace(submit.request, shared_tokens=self.cache.shared_tokens(submit.request))
-            submit = msgspec.structs.replace(submit, request=request)
-        state = RequestState(submit, frontend, self._context, self._states.pop)
-        self._states[state] = None
-        state.spawn(RequestLifecycle(state).run())
+    def _launch(self, submit: Submit, frontend: ConnectedFrontend) -> RequestState:
+        """Start a request, or start it again from what its frontend has. Raises RequestError if the queue is full."""
+        state = frontend.requests.get(submit.earlier.ticket) if submit.earlier else None
+        if not state:
+            if not self._admitting:
+                raise RequestError("shutting_down", "the cluster is shutting down")
+            if not submit.earlier:
+                self._context.admission.check_room()
+            request = submit.request
+            if request.cache_tenant:
+                request = replace(request, shared_tokens=self.cache.shared_tokens(request))
+            state = RequestState(request, submit, frontend, self._context, self._states.pop)
+            self._states[state] = None
+        lifecycle = RequestLifecycle(state, submit)
+        state.take_submission(submit)
+        state.spawn(lifecycle.run())
         return state
 
     def _on_change(self) -> None:
@@ -205,9 +206,9 @@ class Dispatcher:
         self._context.admission.retry()
         self.frontends.announce()
 
-    def _announcement(self) -> f.Announcement:
-        addresses = [worker.address for worker in self.registry.workers.values() if worker.address]
-        return f.Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+    def _announcement(self) -> Announcement:
+        addresses = [worker.address for worker in self.registry.workers.values()]
+        return Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
 
     def _call_handlers(self) -> list[Handler]:
         cache = self.cache

@@ -1,6 +1,7 @@
-"""This module tells the life of a request: it is admitted, prefilled, handed off, decoded, and migrated if need be.
+"""The life of one submission of a request: it is admitted, prefilled, handed off and decoded.
 
 It runs in the routing process, which sees few of the tokens: a worker sends them straight to the request's frontend.
+If a worker is lost, `RemoteRequestEnded` ends the submission, and the frontend submits what it has.
 """
 
 from contextlib import suppress
@@ -11,60 +12,50 @@ from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.policy import Demand
 from router.dispatch.state import RequestState, SampleState
 from router.dispatch.worker import RemoteRequest, RemoteRequestEnded
+from router.messages import Submit
 from worker_link import messages as m
 
 
 class RemotePair(NamedTuple):
-    """A pair is the request as it is open on its prefill worker and on its decode worker."""
+    """The request as it is open on its prefill worker and on its decode worker."""
 
     prefill: RemoteRequest
     decode: RemoteRequest  # the same object, unless the KV is handed off
 
 
 class RequestLifecycle:
-    """This class drives one request. Whatever it takes belongs to the `RequestState`, which frees it at the end."""
+    """The driver of one submission. Whatever it takes belongs to the `RequestState`, which frees it at the end."""
 
-    def __init__(self, state: RequestState) -> None:
+    def __init__(self, state: RequestState, submit: Submit) -> None:
         self._state, self._request, self._context = state, state.request, state.context
+        self._queued_before, self._admitted_before = submit.earlier is not None, state.recorder.admitted
+        self._lost_worker = state.lost_worker
 
     async def run(self) -> None:
-        """Start the request. A sample that has tokens already was interrupted, and goes on from them."""
+        """Prefill the request and decode its samples. A sample that has tokens already goes on from them."""
         state = self._state
         for sample in state.unfinished:
             if sample.token_ids:
                 state.spawn(self._resume(sample))
-        if samples := state.unstarted:
-            await self._start(samples)
-
-    async def _resume(self, sample: SampleState) -> None:
-        await self._decode(await self._migrate(sample, source=None), [sample])
-
-    async def _start(self, samples: list[SampleState]) -> None:
-        """Prefill the request, on another worker each time that one is lost, and then decode the samples."""
-        state, admission, retrying = self._state, self._context.admission, self._state.admitted_before
-        while True:
-            plan = state.transfer_plan(state.names, len(self._request.prompt_token_ids))
-            await plan.look_up()
-            pair = await admission.turn(state.order, partial(self._place, plan, samples), retrying, state.queued_before)
-            try:
-                await self._prefill(pair, plan)
-                break
-            except RemoteRequestEnded:
-                state.note_death(pair.prefill)
-                state.recorder.migrated([sample.index for sample in samples], pair.prefill.worker)
-                pair.prefill.close()
-                pair.decode.close()
-                state.release(plan)
-                retrying = True
+        if not (samples := state.unstarted):
+            return
+        plan = state.transfer_plan(state.names, len(self._request.prompt_token_ids))
+        await plan.look_up()
+        place = partial(self._place, plan, samples)
+        pair = await self._context.admission.admit(state.order, place, self._admitted_before, self._queued_before)
+        await self._prefill(pair, plan, samples)
+        if pair.decode is not pair.prefill:
+            state.handoff_plan = plan
         state.spawn(self._finish_handoff(pair, plan))
         await self._await_chunks(pair.prefill)
         await self._decode(pair.decode, samples)
 
+    async def _resume(self, sample: SampleState) -> None:
+        await self._decode(await self._migrate(sample, source=None), [sample])
+
     def _place(self, plan: KVTransferPlan, samples: list[SampleState]) -> RemotePair | None:
         """Choose the workers, and reserve batch slots, KV blocks and store space; if one is lacking, reserve none."""
         state, request, policy = self._state, self._request, self._context.policy
-        if state.ended.is_set():
-            return None
         streams = len(samples) if request.sampling.max_tokens > 1 else 0
         demand = self._demand(state.names, plan, streams)
         if not request.takes_prefix_hits:
@@ -86,8 +77,8 @@ class RequestLifecycle:
         state.recorder.placed(placement, decode if hands_off else None)
         return RemotePair(prefill, decode)
 
-    async def _prefill(self, pair: RemotePair, plan: KVTransferPlan) -> None:
-        """Have the prompt computed from its longest stored prefix, and emit the first token of each sample."""
+    async def _prefill(self, pair: RemotePair, plan: KVTransferPlan, samples: list[SampleState]) -> None:
+        """Have the prompt computed from its longest stored prefix, and note the first token of each sample."""
         prefill, decode = pair
         sampling = self._request.sampling
         takes_hits = self._context.caching and self._request.takes_prefix_hits
@@ -97,11 +88,16 @@ class RequestLifecycle:
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
         publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
-        keep, workers = decode is prefill and sampling.max_tokens > 1, self._context.registry.ready
-        prefill.send(m.Prefill(prefill.id, keep, publish, self._context.policy.prompt_slice(prefill.worker, workers)))
+        keep = decode is prefill and sampling.max_tokens > 1
+        prompt_slice = self._context.policy.prompt_slice(prefill.worker, self._context.registry.ready)
+        prefill.send(m.Prefill(prefill.id, keep, publish, prompt_slice))
         await prefill.until(lambda: prefill.prefilled)
         assert prefill.prefilled
-        self._state.emit_first(prefill.prefilled)
+        for sample in samples:
+            first = prefill.prefilled.token_ids[sample.index : sample.index + 1]  # none if `max_tokens` is 0
+            sample.token_ids = self._request.prompt_token_ids + first
+            if not first or sampling.finish_reason(first[0], generated=1):
+                self._state.finish(sample)
 
     async def _prepare_handoff(
         self, source: RemoteRequest, target: RemoteRequest, plan: KVTransferPlan
@@ -138,24 +134,21 @@ class RequestLifecycle:
         await plan.look_up()
 
     async def _decode(self, remote: RemoteRequest, samples: list[SampleState]) -> None:
-        """Stream samples from one worker until they finish, or must go on elsewhere."""
+        """Stream samples from one worker until they finish, or move on because it is drained."""
 
         def unfinished() -> list[SampleState]:
-            return [sample for sample in samples if not sample.finish_reason]
+            return [sample for sample in samples if not sample.finished]
 
-        try:
-            if unfinished():
-                remote.working = not remote.worker.lost
-                remote.send(m.Resume(remote.id, [(sample.index, sample.token_ids[-1]) for sample in unfinished()]))
-                for sample in samples:
-                    sample.remote = remote
-            await remote.until(lambda: not unfinished() or (remote.asked_to_leave and self._context.registry.ready))
-            if unfinished():
-                remote.send(m.Suspend(remote.id))
-                await remote.until(lambda: remote.suspended)
-        except RemoteRequestEnded:
-            await self._state.recall(unfinished())
-            self._state.note_death(remote)
+        if unfinished():
+            remote.working = not remote.worker.lost
+            remote.send(m.Resume(remote.id, [(sample.index, sample.token_ids[-1]) for sample in unfinished()]))
+            for sample in samples:
+                sample.remote = remote
+        await remote.until(lambda: not unfinished() or (remote.asked_to_leave and self._context.registry.ready))
+        if unfinished():
+            remote.send(m.Suspend(remote.id))
+            await remote.until(lambda: remote.suspended)
+        remote.working = False
         for sample in unfinished():
             self._state.spawn(self._decode(await self._migrate(sample, remote), [sample]))
         remote.charge(slots=0, streams=0)
@@ -168,7 +161,7 @@ class RequestLifecycle:
         state, names = self._state, self._state.names_of(sample)
         prompt_len = len(self._request.prompt_token_ids)
         plan = state.transfer_plan(names, len(sample.token_ids) - 1)
-        admitted = source is not None or state.admitted_before  # A client that resumes waits for room like any other.
+        admitted = source is not None or self._admitted_before  # A client that resumes waits for room like any other.
 
         def place() -> RemoteRequest | None:
             demand = self._demand(names, plan, streams=1)
@@ -176,15 +169,15 @@ class RequestLifecycle:
             if not admitted and not policy.place(workers, demand._replace(obstacle="it has tokens already")):
                 return None
             worker = policy.place_migration(workers, demand)
-            if not worker or state.ended.is_set():
+            if not worker:
                 return None
             remote = state.open_remote(worker, [sample], sample.token_ids[prompt_len:-1])
             remote.charge(slots=1, streams=1, blocks=policy.new_blocks(worker, demand))
             return remote
 
-        target = await self._context.admission.turn(state.order, place, admitted, state.queued_before)
+        target = await self._context.admission.admit(state.order, place, admitted, self._queued_before)
         if source:
-            state.recorder.migrated([sample.index], source.worker, target.worker)
+            state.recorder.migrated(sample.index, source.worker, target.worker)
         else:
             state.recorder.resumed(sample.index, target.worker)
         if source and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
@@ -192,7 +185,8 @@ class RequestLifecycle:
             source.send(m.Publish(source.id, sample.index, source.expect(missing)))
             await self._await_chunks(source)
         else:
-            target.recompute_cause = f"{source.worker.id} could not hand over its KV" if source else "it was resumed"
+            left = source.worker if source else self._lost_worker
+            target.recompute_cause = f"{left.id} could not hand over its KV" if left else "it was resumed"
             stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
             target.send(m.Reserve(target.id, stored))
             target.send(m.LoadChunks(target.id, plan.fetch(target.worker, stored)))

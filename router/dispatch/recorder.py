@@ -1,43 +1,57 @@
-"""The recorder keeps a request's routes, and counts what it costs the workers and the stores."""
+"""Keep a request's routes, and count what it costs the workers and the stores."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 
-from router import messages as f
-from router.dispatch.context import DispatchContext
 from router.dispatch.policy import Placement
 from router.dispatch.worker import AttachedWorker, RemoteRequest
+from router.messages import Submit
 from router.route import Route, RouteEvent
+from router.stats.totals import Totals
 from worker_link import messages as m
 
 
-class RequestRecorder:
-    """This class is told all that happens to one request in the routing process. It only records."""
+class RouteRecorder:
+    """The record of all that happens to one request in the routing process. It decides nothing."""
 
-    def __init__(self, submit: f.Submit, context: DispatchContext, send: Callable[[f.ToFrontend], None]) -> None:
-        self._request, self._ticket, self._send = submit.request, submit.ticket, send
-        self._routes = submit.routes or [Route() for _ in range(submit.request.n)]
-        self._totals, self._counters, self._meters = context.totals, context.totals.counters, context.totals.meters
-        self._loop = asyncio.get_running_loop()
-        self._clock = self._loop.time
-        self._placed_at = self._clock()
-        self._arrived_at = self._placed_at - submit.age_s
+    def __init__(self, submit: Submit, arrived_at: float, totals: Totals, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self._routes = submit.earlier.routes if submit.earlier else [Route() for _ in range(submit.request.n)]
+        self._prompt_len = len(submit.request.prompt_token_ids)
+        self._counters, self._meters = totals.counters, totals.meters
+        self._clock = asyncio.get_running_loop().time
+        self._arrived_at, self._placed_at = arrived_at, self._clock()
         self._first_token_at: float | None = None
-        self._prefilling = not (submit.so_far and all(submit.so_far.token_ids))
-        self._hits_counted = self._unsent = False
+        self._prefilling = self._hits_counted = False
         self._fetched: dict[int, int] = {}
         self._handoff: RemoteRequest | None = None
         self._losses: list[tuple[RouteEvent, AttachedWorker]] = []
 
-    def send_routes(self) -> None:
-        """Send the routes to the frontend now, if they have changed. Call it before a message that may end a sample."""
+    @property
+    def admitted(self) -> bool:
+        """Whether the request has ever been given a worker."""
+        return any(route.prefill_worker for route in self._routes)
+
+    def current_routes(self) -> list[Route]:
         for event, worker in self._losses:
-            if worker.lost and event.cause != worker.lost:  # The supervisor has found the true cause since.
-                event.cause, self._unsent = worker.lost, True
-        if self._unsent:
-            self._unsent = False
-            self._send(f.Routed(self._ticket, self._routes))
-            self._totals.save_soon()
+            event.cause = worker.lost or event.cause  # The supervisor may have found the true cause since.
+        return self._routes
+
+    def submitted(self, submit: Submit, lost: AttachedWorker | None) -> None:
+        """Record a submission. If it repeats an earlier one, its unfinished samples have had to leave their workers."""
+        unfinished = [index for index in range(len(self._routes)) if index not in submit.finished]
+        self._prefilling = not all(submit.output_token_ids[index] for index in unfinished)
+        if not submit.earlier:
+            return
+        for index in unfinished:
+            route = self._routes[index]
+            if lost:
+                self._leave(index, lost)
+            elif route.decode_worker:
+                route.add(RouteEvent("migration", route.decode_worker, submit.earlier.cause or "a worker was lost"))
+        if lost and self._prefilling:  # A sample with tokens is counted as it resumes.
+            self._counters.migrations += 1
+        self.on_change()
 
     def placed(self, placement: Placement[AttachedWorker], handoff: RemoteRequest | None) -> None:
         """Record the choice of workers. `handoff` is the request on the decode worker, if KV is handed off to it."""
@@ -49,7 +63,7 @@ class RequestRecorder:
             route.prefill_worker, route.decode_worker = placement.prefill.id, placement.decode.id
             route.disaggregated, route.reason = placement.prefill is not placement.decode, placement.reason
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
-        self._changed()
+        self.on_change()
 
     def resumed(self, sample: int, worker: AttachedWorker) -> None:
         """Record where a sample goes on that was submitted with tokens."""
@@ -59,16 +73,12 @@ class RequestRecorder:
         route.prefill_worker, route.decode_worker = route.prefill_worker or worker.id, worker.id
         route.reason = route.reason or "its client resumed it"
         self._counters.migrations += 1
-        self._changed()
+        self.on_change()
 
-    def migrated(self, samples: Iterable[int], away_from: AttachedWorker, to: AttachedWorker | None = None) -> None:
-        """Record that samples leave a worker. `to` is None for a prefill that goes back to the queue."""
-        for sample in samples:
-            event = RouteEvent("migration", away_from.id, away_from.lost or "it is being drained")
-            self._event(sample, event)
-            if away_from.lost:
-                self._losses.append((event, away_from))
-            self._routes[sample].decode_worker = to.id if to else None
+    def migrated(self, sample: int, source: AttachedWorker, target: AttachedWorker) -> None:
+        """Record that a sample moves away from a worker that is drained, or that changes its pool."""
+        self._leave(sample, source)
+        self._routes[sample].decode_worker = target.id
         self._counters.migrations += 1
 
     def observe(self, remote: RemoteRequest, samples: Iterable[int], message: m.RequestMessage) -> None:
@@ -92,17 +102,19 @@ class RequestRecorder:
                 self._meters.prefill.add(self._first_token_at - self._placed_at)
                 for route in self._routes:
                     route.prefill_ms = _ms(self._first_token_at - self._placed_at)
-                self._changed()
+                self.on_change()
 
-    def _changed(self) -> None:
-        if not self._unsent:
-            self._unsent = True
-            self._loop.call_soon(self.send_routes)
+    def _leave(self, sample: int, worker: AttachedWorker) -> None:
+        event = RouteEvent("migration", worker.id, worker.lost or "it is being drained")
+        self._event(sample, event)
+        self._routes[sample].decode_worker = None
+        if worker.lost:
+            self._losses.append((event, worker))
 
     def _count_hits(self, found_tokens: int) -> None:
         """Count a prefix cache hit, and credit it to the tiers that it was loaded from."""
         self._hits_counted = True
-        self._counters.prompt_tokens += len(self._request.prompt_token_ids)
+        self._counters.prompt_tokens += self._prompt_len
         self._counters.cached_tokens += found_tokens
         for route in self._routes:
             route.cached_tokens = found_tokens
@@ -124,7 +136,7 @@ class RequestRecorder:
             route.transferred_bytes += size
             if handoff_s is not None:
                 route.handoff_ms = _ms(handoff_s)
-        self._changed()
+        self.on_change()
 
     def _recomputed(self, remote: RemoteRequest, samples: Iterable[int], tokens: int) -> None:
         if tokens:
@@ -136,7 +148,7 @@ class RequestRecorder:
 
     def _event(self, sample: int, event: RouteEvent) -> None:
         self._routes[sample].add(event)
-        self._changed()
+        self.on_change()
 
 
 def _ms(seconds: float) -> float:

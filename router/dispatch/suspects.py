@@ -1,4 +1,4 @@
-"""This module finds a request that kills workers, at little cost to the innocent requests in its batch.
+"""Find a request that kills workers, at little cost to the innocent requests in its batch.
 
 A request that was being computed when two workers died is a suspect: it gets steps of its own, in turns with the other
 suspects, so that the next death can be blamed on one request. After a few good tokens it joins the batch again.
@@ -16,22 +16,27 @@ kills only now and then is caught too."""
 
 
 class DeathRecord:
-    """This class remembers the workers that died while they computed one request."""
+    """The workers that died while they computed one request."""
 
     def __init__(self) -> None:
         self._deaths: dict[AttachedWorker, bool] = {}  # whether it was computing this request alone
+        self._probation_due = False
 
-    def note(self, remote: RemoteRequest) -> int:
-        """Count the death of `remote`'s worker, and return how many tokens the request must now make alone.
-
-        Raises RequestError if the request looks like the cause of the deaths.
-        """
+    def note(self, remote: RemoteRequest) -> None:
+        """Count the death of `remote`'s worker, if the request was in the step that was under way."""
         worker = remote.worker
-        if not remote.working or worker.stepping_alone not in (None, remote.id):
-            return 0  # it was not in the step that was under way
-        self._deaths[worker] = self._deaths.get(worker, False) or worker.stepping_alone == remote.id
-        deaths = len(self._deaths)
-        if sum(self._deaths.values()) >= DEATHS_ALONE_TO_END or deaths >= DEATHS_TO_END:
-            message = f"{deaths} workers died while computing this request, so it is not tried again"
-            raise RequestError("request_kills_workers", message)
-        return PROBATION_TOKENS ** (deaths - DEATHS_TO_SUSPECT + 1) if deaths >= DEATHS_TO_SUSPECT else 0
+        if remote.working and worker.stepping_alone in (None, remote.id):
+            self._deaths[worker] = self._deaths.get(worker, False) or worker.stepping_alone == remote.id
+            self._probation_due = len(self._deaths) >= DEATHS_TO_SUSPECT
+
+    def error(self) -> RequestError | None:
+        """Return the error that ends the request, if it looks like the cause of the deaths."""
+        if sum(self._deaths.values()) < DEATHS_ALONE_TO_END and len(self._deaths) < DEATHS_TO_END:
+            return None
+        message = f"{len(self._deaths)} workers died while computing this request, so it is not tried again"
+        return RequestError("request_kills_workers", message)
+
+    def take_probation(self) -> int:
+        """Return how many tokens the request must make alone for the latest death, once for each death."""
+        due, self._probation_due = self._probation_due, False
+        return PROBATION_TOKENS ** (len(self._deaths) - DEATHS_TO_SUSPECT + 1) if due else 0

@@ -18,12 +18,21 @@ _remote_ids = count()
 class RemoteRequestEnded(Exception):
     """The remote request was closed, or its worker was lost, before what was awaited."""
 
+    def __init__(self, worker: "AttachedWorker") -> None:
+        self.worker = worker
+
 
 class AttachedWorker(WorkerLoad):
     """This class stands for one worker that the router has a link to. A replacement is a new object."""
 
     def __init__(
-        self, worker_id: str, role: Role, bit: int, link: Link[m.ToRouter, m.ToWorker], config: EngineConfig
+        self,
+        worker_id: str,
+        role: Role,
+        bit: int,
+        link: Link[m.ToRouter, m.ToWorker],
+        address: tuple[str, int],
+        config: EngineConfig,
     ) -> None:
         super().__init__(role, bit, config.max_num_seqs, config.num_blocks, total_blocks=config.num_blocks)
         self.id, self.link = worker_id, link
@@ -35,7 +44,7 @@ class AttachedWorker(WorkerLoad):
         self.stepping_alone: int | None = None  # the id of the remote request that has the current step to itself
         self.silent_s = 0.0
         self.emptied, self.reported = asyncio.Event(), asyncio.Event()
-        self.address: tuple[str, int] | None = None  # where the frontends dial it
+        self.address = address  # where the frontends dial it
         self.send: Callable[[m.ToWorker], None] = Outbox(link).send
 
     def status(self) -> WorkerStatus:
@@ -76,7 +85,7 @@ class RemoteRequest:
         self.lacks: list[Roi] | None = None  # what the worker must load, once it has answered a reservation
         self.loaded = self.suspended = self.closed = False
         self.asked_to_leave = False  # its streams should move, once they have somewhere to go
-        self.working = False  # it has been asked to compute
+        self.working = False  # it has been asked to compute, and has not yet stopped
         self.prefilled: m.Prefilled | None = None
         self.recipient: RemoteRequest | None = None  # is told of each urgent chunk that this one publishes
         self.recompute_cause: str | None = None  # why KV that it should have had may be missing
@@ -136,7 +145,7 @@ class RemoteRequest:
             case m.Preempted():
                 self.recompute_cause = "it was preempted"
             case m.Prefilled():
-                self.prefilled = message
+                self.prefilled, self.working = message, False
                 self.charge(blocks=0, tokens=0)
             case m.Published():
                 self._on_published(message.results)
@@ -145,14 +154,14 @@ class RemoteRequest:
             case m.SteppingAlone():
                 self.worker.stepping_alone = self.id
         self._on_message(self, message)
-        if not isinstance(message, m.Started) and (not isinstance(message, m.Decoded) or message.undelivered):
+        if not isinstance(message, m.Started | m.Decoded):
             self.wake()
 
     async def until(self, done: Callable[[], object]) -> None:
         """Wait until `done()` is true. Raises RemoteRequestEnded if it no longer can become so."""
         while not done():
             if self.closed or self.worker.lost:
-                raise RemoteRequestEnded(self.worker.lost)
+                raise RemoteRequestEnded(self.worker)
             await self._changed.wait()
 
     def wake(self) -> None:

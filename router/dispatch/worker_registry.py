@@ -54,16 +54,16 @@ class WorkerRegistry:
         worker_id: str,
         role: Role,
         link: Link[m.ToRouter, m.ToWorker],
-        unreachable: Iterable[int] = (),
-        address: tuple[str, int] | None = None,
+        unreachable: Iterable[int],
+        address: tuple[str, int],
     ) -> None:
         """Start to use a worker, in place of any earlier one with its id."""
         self.remove(worker_id, "it was replaced")
         taken = {worker.bit for worker in self.workers.values()}
         bit = next(1 << i for i in count() if 1 << i not in taken)
-        worker = self.workers[worker_id] = AttachedWorker(worker_id, role, bit, link, self._config)
-        worker.unreachable, worker.address = frozenset(unreachable), address
-        worker.cpu_host = address[0] if address and self._config.device == "cpu" else None
+        worker = self.workers[worker_id] = AttachedWorker(worker_id, role, bit, link, address, self._config)
+        worker.unreachable = frozenset(unreachable)
+        worker.cpu_host = address[0] if self._config.device == "cpu" else None
         self.absent.discard(worker_id)
         self._unexplained.pop(worker_id, None)
         self._readers[worker] = self._tasks.start(f"link to {worker_id}", lambda: self._read(worker))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from llm_engine.spec.errors import ErrorCode, RequestError
@@ -12,10 +12,12 @@ from llm_engine.spec.weights_id import model_part
 from router.route import Route
 
 MAX_UNREAD_TOKENS = 32_768
+ROUTE_WAIT_S = 1.0
+"""A sample's last output waits this long for its final route, which comes from the routing process."""
 
 
 class AnswerSoFar(NamedTuple):
-    """An interrupted request goes on from this."""
+    """What a client has of an interrupted answer, which goes on from there."""
 
     token_ids: list[list[int]]  # for each sample, without the prompt
     finished: list[int]  # the samples that need no more
@@ -54,7 +56,7 @@ class AnswerSoFar(NamedTuple):
 
 
 class Generation:
-    """This class yields the samples' outputs as they come. Iterating raises RequestError if the request fails.
+    """The samples' outputs as they come. Iterating raises RequestError if the request fails.
 
     A sample's route is final with its last output. Use it in a `with` block: leaving cancels whatever is unfinished.
     """
@@ -69,9 +71,11 @@ class Generation:
         self.request = request
         self.routes = [Route() for _ in range(request.n)]
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
+        self.prefill_cached_tokens = 0  # as the first output tells them, which may be ahead of the routes
         self.embedding = b""  # an embedding model's vector, which is set before the one output
         self._on_stop, self._on_close, self._on_read = on_stop, on_close, on_read
         self._open = set(range(request.n))
+        self.unsettled_routes = set(range(request.n))  # the samples whose routes are not yet final
         self._unread: deque[Output] = deque()
         self._error: tuple[ErrorCode, str, str | None] | None = None  # not the exception, whose frames hold this
         self._changed = asyncio.Event()
@@ -88,6 +92,8 @@ class Generation:
     async def __anext__(self) -> Output:
         while self._open:
             if self._unread:
+                if self._unread[0].finish_reason:
+                    await self._wait_for_route(self._unread[0].sample)
                 output = self._unread.popleft()
                 if output.finish_reason:
                     self._open.remove(output.sample)
@@ -99,11 +105,12 @@ class Generation:
             await self._changed.wait()
         raise StopAsyncIteration
 
-    def stop(self, sample: int) -> None:
+    async def stop(self, sample: int) -> None:
         """End one sample as a success, because its text met a stop string. No more of it is yielded."""
         self._open.discard(sample)
         self._unread = deque(output for output in self._unread if output.sample != sample)
         self._on_stop(sample)
+        await self._wait_for_route(sample)
 
     def close(self) -> None:
         """Cancel whatever is unfinished."""
@@ -129,3 +136,17 @@ class Generation:
         """Make the iteration raise `error`, after the outputs that are still unread."""
         self._error = error.code, error.message, error.param
         self._changed.set()
+
+    def settle_routes(self, samples: Iterable[int]) -> None:
+        """Mark the routes of these samples as final."""
+        self.unsettled_routes.difference_update(samples)
+        self._changed.set()
+
+    async def _wait_for_route(self, sample: int) -> None:
+        try:
+            async with asyncio.timeout(ROUTE_WAIT_S):
+                while sample in self.unsettled_routes and not self._error:
+                    self._changed.clear()
+                    await self._changed.wait()
+        except TimeoutError:
+            self.unsettled_routes.clear()  # The routing process is away, so the other samples need not wait either.

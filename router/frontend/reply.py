@@ -108,7 +108,7 @@ class ReplyStream:
         return Usage(
             prompt_tokens=sum(len(prompt.engine_request.prompt_token_ids) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
-            cached_tokens=sum(generation.routes[0].cached_tokens for generation in self._generations),
+            cached_tokens=sum(each.routes[0].cached_tokens or each.prefill_cached_tokens for each in self._generations),
             reasoning_tokens=self._reasoning_tokens,
         )
 
@@ -124,7 +124,7 @@ class ReplyStream:
         sample, token, finish_reason = await anext(generation)
         delta = self._detokenizers[prompt * self.n + sample].decode(token, finish_reason)
         if delta.finish_reason and not finish_reason:
-            generation.stop(sample)
+            await generation.stop(sample)
         for finished in delta.unchecked:
             try:
                 await self._validate(self.prompts[prompt], finished)

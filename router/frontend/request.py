@@ -1,7 +1,6 @@
-"""A frontend owns each of its requests through this module: it keeps the tokens, from which the request can resume.
+"""A frontend's record of one request. It keeps the tokens, from which the request goes on after any loss.
 
-Tokens come from the workers, and the first and the last through the routing process. So each names its position, and
-one that is early waits here for those before it.
+There is one recovery for a lost worker, a lost token and a lost routing process: `submit` is called again.
 """
 
 import asyncio
@@ -15,120 +14,129 @@ import msgspec
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
-from router import messages as f
 from router.frontend.generation import AnswerSoFar, Generation
-from router.route import RouteEvent
+from router.messages import (
+    Cancel,
+    EarlierSubmission,
+    FinishSample,
+    FromFrontend,
+    Interrupted,
+    RequestFailed,
+    RouteUpdate,
+    Submit,
+    TicketMessage,
+)
 from router.settings import DispatchSettings
 from router.stats.totals import Totals
-from worker_link.messages import Streamed
+from worker_link.messages import StreamedToken
 
 request_log = logging.getLogger("clusterctl.requests")
-GAP_S = 2.0
-"""A token that is this much later than the one after it was lost with a link."""
+TOKEN_WAIT_S = 2.0
+"""A token that is known to exist, and has not come for this long, was lost with a link."""
 MAX_SUBMISSIONS = 20
+"""This does not count those after a lost worker, which the routing process limits by a rule of its own."""
 
 
-class Frontend(Protocol):
-    """A request needs this much of its frontend's `RouterClient`."""
+class RequestSender(Protocol):
+    """What a request needs of its frontend's `RouterClient`."""
 
     settings: DispatchSettings
     totals: Totals
 
-    def send(self, message: f.FromFrontend) -> None: ...
+    def send(self, message: FromFrontend) -> None: ...
 
-    def resubmit(self, request: "FrontendRequest", cause: str) -> None: ...
+    def submit_again(self, request: "FrontendRequest", cause: str) -> None: ...
 
     def forget(self, request: "FrontendRequest") -> None: ...
 
 
 @dataclass(slots=True)
-class _Sample:
-    """The frontend knows this of one of the request's answers."""
+class _ReceivedSample:
+    """What the frontend has of one of the request's answers."""
 
     token_ids: list[int] = field(default_factory=list)  # without the prompt
     resumed: int = 0  # The client brought this many of them along.
+    read: int = 0  # Its client has this many of them, not counting those that it brought.
     finish_reason: FinishReason | None = None
-    epoch: int = 0  # It counts the recalls. A token of an earlier epoch comes from a worker that was given up on.
+    # After a hand-off, the new worker's tokens may be read before the last ones on the old worker's link.
     early: dict[int, Output] = field(default_factory=dict)  # by position
     last_token_at: float | None = None
-    read: int = 0  # Its client has this many of them, not counting those that it brought.
     drafts: dict[int, tuple[int, int] | None] = field(default_factory=dict)  # of the unread tokens, by position
 
 
 class FrontendRequest:
-    """This class passes a request's tokens to its `Generation` in order, and counts and logs how the request ends."""
+    """A request that passes its tokens to its `Generation` in order, and counts and logs how it ends."""
 
-    def __init__(self, frontend: Frontend, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
+    def __init__(self, sender: RequestSender, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
         self.ticket, self.request = ticket, request
         self.generation = Generation(request, self._stop, self._close, self._count_read)
-        self._frontend, self._counters, self._meters = frontend, frontend.totals.counters, frontend.totals.meters
-        self._samples = [_Sample(list(ids), len(ids)) for ids in (so_far.token_ids if so_far else [()] * request.n)]
-        for index in so_far.finished if so_far else ():
+        self._sender, self._counters, self._meters = sender, sender.totals.counters, sender.totals.meters
+        so_far = so_far or AnswerSoFar([[]] * request.n, [])
+        self._samples = [_ReceivedSample(list(token_ids), resumed=len(token_ids)) for token_ids in so_far.token_ids]
+        for index in so_far.finished:
             self._samples[index].finish_reason = "stop"
         self._loop = asyncio.get_running_loop()
         self._arrived_at = self._loop.time()
         self._first_token_at: float | None = None
         self._generated = self._delivered = self._submissions = 0
+        self._finished_at_router: list[int] = []  # the samples that the routing process has seen end
         self._ended = self._recorded = False
         self._total_s = 0.0
-        self._deadline = self._loop.call_later(frontend.settings.timeout_s(request), self._expire)
-        self._gap: asyncio.TimerHandle | None = None
+        self._deadline = self._loop.call_later(sender.settings.timeout_s(request), self._expire)
+        self._token_timer: asyncio.TimerHandle | None = None
 
     @property
     def admitted(self) -> bool:
-        """Tell whether it has ever been given a worker."""
+        """Whether it has ever been given a worker."""
         return any(route.prefill_worker for route in self.generation.routes)
 
-    def submit(self, cause: str) -> None:
+    def submit(self, ticket: int, cause: str = "") -> None:
         """Have the routing process run the request from the tokens that are here. `cause` explains a repetition."""
-        if self._submissions == MAX_SUBMISSIONS:
-            self.end(RequestError("internal_error", f"the request was interrupted {MAX_SUBMISSIONS} times: {cause}"))
-            return
-        for sample, route in zip(self._samples, self.generation.routes, strict=True):
-            sample.epoch, sample.early = 0, {}
-            if route.decode_worker and not sample.finish_reason:
-                route.add(RouteEvent("migration", route.decode_worker, cause))
-        finished = [index for index, sample in enumerate(self._samples) if sample.finish_reason]
+        earlier = EarlierSubmission(self.ticket, self.generation.routes, cause) if self._submissions else None
+        self.ticket, self._finished_at_router = ticket, []
+        self._stop_watching()
+        for sample in self._samples:
+            sample.early.clear()
         token_ids = [sample.token_ids.copy() for sample in self._samples]
-        so_far = AnswerSoFar(token_ids, finished) if any(token_ids) or finished else None
-        routes = self.generation.routes if self._submissions else None
-        self._submissions += 1
-        self._frontend.send(f.Submit(self.ticket, self.request, self._loop.time() - self._arrived_at, so_far, routes))
+        finished = [index for index, sample in enumerate(self._samples) if sample.finish_reason]
+        age_s = self._loop.time() - self._arrived_at
+        self._sender.send(Submit(ticket, self.request, token_ids, finished, age_s, earlier))
+        if cause or not earlier:
+            self._submissions += 1
+        if self._submissions > MAX_SUBMISSIONS:
+            self.end(RequestError("internal_error", f"the request was interrupted {MAX_SUBMISSIONS} times: {cause}"))
 
-    def handle(self, message: f.RequestMessage) -> None:
+    def handle(self, message: TicketMessage) -> None:
         """Act on a message of the routing process."""
         match message:
-            case f.Routed():
+            case RouteUpdate():
                 for new, old in zip(message.routes, self.generation.routes, strict=True):  # Drafts are counted here.
                     new.drafted_tokens, new.accepted_tokens = old.drafted_tokens, old.accepted_tokens
                 self.generation.routes[:] = message.routes
-            case f.Prefilled():
-                self.generation.prompt_logprobs, self.generation.embedding = message.prompt_logprobs, message.embedding
-                self._meters.first_token.add(self._loop.time() - self._arrived_at)
-                for output in message.outputs:
-                    self.receive(Streamed(self.ticket, 0, 0, output))
-            case f.Relayed():
-                self.receive(message.streamed)
-            case f.Recall():
-                for index in message.samples:
-                    self._samples[index].epoch += 1
-                    self._samples[index].early.clear()
-                self._frontend.send(f.Recalled(self.ticket, {i: self._samples[i].token_ids for i in message.samples}))
-            case f.Failed():
+                self.generation.settle_routes(message.finished)
+                self._finished_at_router = message.finished
+                self._watch_for_lost_tokens()
+                self._end_if_done()
+            case Interrupted():
+                self._sender.submit_again(self, cause="")
+            case RequestFailed():
                 self.end(RequestError(message.code, message.message))
 
-    def receive(self, streamed: Streamed) -> None:
-        """Take a token, by whichever way it has come."""
-        output = streamed.output
-        sample = self._samples[output.sample]
-        if streamed.epoch != sample.epoch or sample.finish_reason or self._ended:
-            return
+    def receive(self, streamed: StreamedToken) -> None:
+        """Take a token from a worker."""
+        if prompt := streamed.prompt:
+            self.generation.prefill_cached_tokens = prompt.cached_tokens
+            self.generation.prompt_logprobs, self.generation.embedding = prompt.logprobs, prompt.embedding
+            self._meters.first_token.add(self._loop.time() - self._arrived_at)
+        sample = self._samples[streamed.output.sample]
+        if sample.finish_reason or streamed.position < len(sample.token_ids):
+            return  # A prefill draws for every sample, even for one that has tokens already.
         sample.drafts[streamed.position] = streamed.draft
-        if streamed.position != len(sample.token_ids):
-            sample.early[streamed.position] = output
-            self._gap = self._gap or self._loop.call_later(GAP_S, self._check_gap, self._generated)
+        if streamed.position > len(sample.token_ids):
+            sample.early[streamed.position] = streamed.output
+            self._watch_for_lost_tokens()
             return
-        self._emit(sample, output)
+        self._emit(sample, streamed.output)
         while sample.early and not self._ended and (following := sample.early.pop(len(sample.token_ids), None)):
             self._emit(sample, following)
 
@@ -137,11 +145,12 @@ class FrontendRequest:
         if self._ended:
             return
         self._ended, self._total_s = True, self._loop.time() - self._arrived_at
-        self._frontend.forget(self)
-        if self._gap:
-            self._gap.cancel()
+        self._sender.forget(self)
+        self.generation.settle_routes(range(self.request.n))
+        self._stop_watching()
         if error:
-            self._frontend.send(f.Cancel(self.ticket))
+            self._sender.send(Cancel(self.ticket))
+        if error and not all(sample.finish_reason for sample in self._samples):
             self.generation.fail(error)
             self._time_last_stage()
             self._record()
@@ -166,7 +175,7 @@ class FrontendRequest:
             self._delivered += 1
             self._counters.generated_tokens += 1
 
-    def _emit(self, sample: _Sample, output: Output) -> None:
+    def _emit(self, sample: _ReceivedSample, output: Output) -> None:
         """Pass a token to the client. Every token goes this way, the first as much as any other."""
         if output.token:
             now = self._loop.time()
@@ -183,32 +192,44 @@ class FrontendRequest:
         elif self.generation.backed_up:
             self.end(RequestError("client_too_slow", "the client fell too far behind in reading the stream"))
 
-    def _finish(self, sample: _Sample, reason: FinishReason) -> None:
-        sample.finish_reason, sample.early = reason, {}
-        if all(other.finish_reason for other in self._samples):
+    def _finish(self, sample: _ReceivedSample, reason: FinishReason) -> None:
+        sample.finish_reason = reason
+        sample.early.clear()
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
+        """End once every sample has both its last token and its final route."""
+        if len(self._finished_at_router) == self.request.n and all(sample.finish_reason for sample in self._samples):
             self.end(None)
 
-    def _check_gap(self, generated_before: int) -> None:
-        """Submit the request again if a token is still missing, and none has come since the last check."""
-        self._gap = None
-        if any(sample.early for sample in self._samples):
-            if self._generated == generated_before:
-                self._frontend.resubmit(self, "its tokens were lost on their way to the frontend")
-            else:
-                self._gap = self._loop.call_later(GAP_S, self._check_gap, self._generated)
+    def _watch_for_lost_tokens(self, generated_before: int | None = None) -> None:
+        """Submit the request again if a token is missing, and none has come in the last TOKEN_WAIT_S."""
+        if generated_before is not None:
+            self._stop_watching()
+        lacks_last = any(not self._samples[index].finish_reason for index in self._finished_at_router)
+        if self._token_timer or not (lacks_last or any(sample.early for sample in self._samples)):
+            return
+        if self._generated == generated_before:
+            self._sender.submit_again(self, "its tokens were lost on their way to the frontend")
+        else:
+            self._token_timer = self._loop.call_later(TOKEN_WAIT_S, self._watch_for_lost_tokens, self._generated)
+
+    def _stop_watching(self) -> None:
+        if self._token_timer:
+            self._token_timer.cancel()
+        self._token_timer = None
 
     def _stop(self, index: int) -> None:
         if not self._samples[index].finish_reason and not self._ended:
-            self._frontend.send(f.Stop(self.ticket, index))
+            self._sender.send(FinishSample(self.ticket, index))
         self._finish(self._samples[index], "stop")
 
     def _close(self) -> None:
-        if not self._ended:
-            self.end(self.generation.error or RequestError("cancelled", "the request was cancelled"))
+        self.end(self.generation.error or RequestError("cancelled", "the request was cancelled"))
         self._record()
 
     def _expire(self) -> None:
-        self.end(self._frontend.settings.deadline_error(self.request))
+        self.end(self._sender.settings.deadline_error(self.request))
         self._record()
 
     def _time_last_stage(self) -> None:
@@ -239,9 +260,9 @@ class FrontendRequest:
         if name := self.request.key_name:
             meters.key_requests[name] += 1
             given = len(self.request.prompt_token_ids) + sum(sample.resumed for sample in self._samples)
-            meters.key_prompt_tokens[name] += given * self.admitted
+            meters.key_prompt_tokens[name] += given if self.admitted else 0
             meters.key_generated_tokens[name] += self._delivered
-        self._frontend.totals.save()
+        self._sender.totals.save()
 
     def _log(self, error: RequestError | None) -> None:
         line = {

@@ -13,12 +13,12 @@ from itertools import count
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
-from router import messages as f
 from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.request import FrontendRequest
+from router.messages import Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
 from router.settings import DispatchSettings
 from router.stats.totals import Totals, TotalsBoard
-from worker_link.messages import Streamed
+from worker_link.messages import StreamedToken
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall, RpcChannel
 from worker_link.stream import Link, StreamLink
 
@@ -31,8 +31,8 @@ PATIENCE_S = 10.0
 REPLACED = "the routing process was replaced"
 
 
-async def dial_router(path: str) -> Link[f.ToFrontend, f.FromFrontend]:
-    return StreamLink(*await asyncio.open_unix_connection(path), f.ToFrontend)
+async def dial_router(path: str) -> Link[ToFrontend, FromFrontend]:
+    return StreamLink(*await asyncio.open_unix_connection(path), ToFrontend)
 
 
 class RouterClient:
@@ -43,19 +43,19 @@ class RouterClient:
         name: str,
         settings: DispatchSettings,
         board: TotalsBoard,
-        dial_router: Callable[[], Awaitable[Link[f.ToFrontend, f.FromFrontend]]],
-        dial_worker: Callable[[str, int, str], Awaitable[Link[Streamed, None]]],
+        dial_router: Callable[[], Awaitable[Link[ToFrontend, FromFrontend]]],
+        dial_worker: Callable[[str, int, str], Awaitable[Link[StreamedToken, None]]],
     ) -> None:
         """`dial_worker` takes a host, a port and the frontend's id. A dial that fails raises OSError."""
         self.settings, self._dial_router, self._dial_worker = settings, dial_router, dial_worker
         self.id = f"{name}-{secrets.token_hex(8)}"  # Tokens for the frontend that this one replaces must not reach it.
         self._tasks = BackgroundTasks()
         self.totals = Totals(name, board, self._tasks)
-        self._ids = count()
+        self._tickets = count()
         self._requests: dict[int, FrontendRequest] = {}  # by ticket
         self._channel: RpcChannel | None = None  # None while there is no routing process
         self._outage: str | None = None  # why calls fail, once it has been away for PATIENCE_S
-        self._announced = f.Announcement(False, [], False, [])
+        self._announced = Announcement(False, [], False, [])
         self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
         self._connected, self._idle = asyncio.Event(), asyncio.Event()
         self._admitting = True
@@ -97,7 +97,7 @@ class RouterClient:
         """Raise what `submit` would, before any work is spent on the request. This asks no other process."""
         if not self._admitting:
             error = RequestError("shutting_down", "the cluster is shutting down")
-        elif self._announced.full if self._channel else self._too_many_wait():
+        elif self._queue_is_full():
             error = RequestError("overloaded", "the cluster is full, and so is its queue; retry later")
         else:
             return
@@ -112,10 +112,10 @@ class RouterClient:
         """
         self.check_room()
         self.totals.counters.requests += 1
-        owned = FrontendRequest(self, next(self._ids), request, so_far)
+        owned = FrontendRequest(self, next(self._tickets), request, so_far)
         self._requests[owned.ticket] = owned
         if self._channel:
-            owned.submit("")
+            owned.submit(owned.ticket)
         return owned.generation
 
     async def call(self, call: RpcCall[Result]) -> Result:
@@ -133,30 +133,28 @@ class RouterClient:
             await asyncio.sleep(RECONNECT_EVERY_S)
         raise RequestError("unavailable", self._outage)
 
-    def send(self, message: f.FromFrontend) -> None:
+    def send(self, message: FromFrontend) -> None:
         """Send a message, if there is a routing process. A successor needs nothing but what it is sent at its start."""
         if self._channel:
             self._channel.send(message)
 
-    def resubmit(self, request: FrontendRequest, cause: str) -> None:
-        """Give up on a request's ticket, and have it go on under a new one."""
-        self.send(f.Cancel(request.ticket))
-        self._submit_again(request, cause)
+    def submit_again(self, request: FrontendRequest, cause: str) -> None:
+        """Have a request go on under a new ticket. Without a routing process, it waits for the successor."""
+        if self._channel:
+            ticket = next(self._tickets)
+            self._requests[ticket] = self._requests.pop(request.ticket)
+            request.submit(ticket, cause)
 
     def forget(self, request: FrontendRequest) -> None:
         del self._requests[request.ticket]
         if not self._requests:
             self._idle.set()
 
-    def _submit_again(self, request: FrontendRequest, cause: str) -> None:
+    def _queue_is_full(self) -> bool:
         if self._channel:
-            del self._requests[request.ticket]
-            request.ticket = next(self._ids)
-            self._requests[request.ticket] = request
-            request.submit(cause)
-
-    def _too_many_wait(self) -> bool:
-        return sum(not request.admitted for request in self._requests.values()) >= max(1, self.settings.max_queued)
+            return self._announced.full
+        waiting = [request for request in self._requests.values() if not request.admitted]
+        return len(waiting) >= max(1, self.settings.max_queued)
 
     async def _stay_connected(self) -> None:
         clock = asyncio.get_running_loop().time
@@ -164,7 +162,7 @@ class RouterClient:
         while True:
             with suppress(OSError):
                 channel = RpcChannel(await self._dial_router())
-                channel.send(f.Hello(self.id))
+                channel.send(Hello(self.id))
                 try:
                     await channel.run(partial(self._handle, channel))
                 finally:
@@ -173,8 +171,8 @@ class RouterClient:
             self._give_up_waiting(clock() - lost_at)
             await asyncio.sleep(RECONNECT_EVERY_S)
 
-    def _handle(self, channel: RpcChannel, message: f.Announcement | f.RequestMessage) -> None:
-        if isinstance(message, f.Announcement):
+    def _handle(self, channel: RpcChannel, message: Announcement | TicketMessage) -> None:
+        if isinstance(message, Announcement):
             self._announced = message
             self._follow(message.workers)
             if not self._channel:
@@ -186,22 +184,22 @@ class RouterClient:
     def _use_new_router(self, channel: RpcChannel) -> None:
         """Submit all that is open to a routing process that has just answered, running requests first."""
 
-        def submit_again(requests: list[FrontendRequest]) -> None:
+        def submit_all(requests: list[FrontendRequest]) -> None:
             for request in requests:
                 if self._channel is channel and request.ticket in self._requests:
-                    self._submit_again(request, REPLACED)
+                    self.submit_again(request, REPLACED)
 
         self._channel, self._outage = channel, None
         waiting = [request for request in self._requests.values() if not request.admitted]
-        asyncio.get_running_loop().call_later(HEAD_START_S, submit_again, waiting)
-        submit_again([request for request in self._requests.values() if request.admitted])
+        asyncio.get_running_loop().call_later(HEAD_START_S, submit_all, waiting)
+        submit_all([request for request in self._requests.values() if request.admitted])
         self._connected.set()
 
     def _give_up_waiting(self, away_s: float) -> None:
         """Fail what has waited too long for a routing process."""
         message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
         if away_s > PATIENCE_S:
-            self._announced = f.Announcement(False, [], False, self._announced.workers)
+            self._announced = Announcement(False, [], False, self._announced.workers)
             self._outage = message
         if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
             self._fail_requests(RequestError("queue_timeout", message))
@@ -219,14 +217,14 @@ class RouterClient:
             asyncio.get_running_loop().call_later(REDIAL_EVERY_S / 2, self._listeners.pop(address).cancel)
 
     async def _listen(self, address: tuple[str, int]) -> None:
-        """Take one worker's tokens. Until this link is up, the worker sends them through the routing process."""
+        """Take one worker's tokens. Until this link is up, the worker starts none of this frontend's requests."""
         while True:
             with suppress(OSError), closing(await self._dial_worker(*address, self.id)) as link:
                 while True:
                     self._deliver(await link.receive())
             await asyncio.sleep(REDIAL_EVERY_S)
 
-    def _deliver(self, frame: list[Streamed]) -> None:
+    def _deliver(self, frame: list[StreamedToken]) -> None:
         """Give each token to its request. No variable of a waiting task may keep a request that has ended."""
         for streamed in frame:
             if request := self._requests.get(streamed.ticket):

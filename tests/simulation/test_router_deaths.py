@@ -8,8 +8,8 @@ import pytest
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.calls import GetStatus
-from router.frontend.generation import AnswerSoFar
-from router.messages import Recall
+from router.frontend.generation import ROUTE_WAIT_S, AnswerSoFar
+from router.messages import Interrupted, RouteUpdate
 from tests.simulation.world import World, run
 from tests.support.fake_model import fake_config
 
@@ -33,6 +33,18 @@ async def until_generated(world, tokens):
 
 async def read_all(generation):
     return [output async for output in generation]
+
+
+def hold_back(world, message_class):
+    """Keep the routing process's messages of one class from the first frontend's requests, and return them."""
+    client, held = world.frontends[0].client, []
+
+    def send(messages, real=client._channel._link.other.send):
+        held.extend(each for each in messages if isinstance(each, message_class))
+        real([each for each in messages if not isinstance(each, message_class)])
+
+    client._channel._link.other.send = send
+    return held
 
 
 def test_running_and_queued_requests_outlive_the_routing_process_and_are_counted_once():
@@ -129,24 +141,85 @@ def test_requests_and_calls_end_with_a_named_error_if_no_routing_process_comes_b
 
 def test_a_stream_that_stops_just_as_its_worker_dies_leaves_nothing_waiting_for_its_frontend():
     async def scenario(world):
-        client = world.frontends[0].client
-        generation, handle, recalls = client.submit(*requests(1, 600)), client._handle, []
-
-        def stop_before_a_recall(channel, message):
-            if isinstance(message, Recall):
-                recalls.append(message)
-                generation.stop(0)
-            handle(channel, message)
-
-        client._handle = stop_before_a_recall
+        generation = world.frontends[0].client.submit(*requests(1, 600))
         for _ in range(20):
             await anext(generation)
+        held = hold_back(world, Interrupted)
         world.workers["decode-0"].running.cancel()
-        await asyncio.sleep(5)
-        assert recalls
+        while not held:
+            await asyncio.sleep(0.001)
+        await generation.stop(0)
         await asyncio.wait_for(world.dispatcher.idle(), 1)
 
     small_world(scenario)
+
+
+def test_every_token_goes_straight_to_the_frontend_and_only_the_last_waits_briefly_for_its_route():
+    async def scenario(world):
+        await asyncio.sleep(0.5)
+        hold_back(world, RouteUpdate)
+        with world.frontends[0].client.submit(*requests(1, 5)) as generation:
+            start, times = world.loop.time(), [world.loop.time() async for _ in generation]
+        assert times[3] - start < ROUTE_WAIT_S / 2
+        assert times[4] - times[3] == pytest.approx(ROUTE_WAIT_S, rel=0.2)
+        assert generation.error is None
+
+    small_world(scenario)
+
+
+@pytest.mark.parametrize("stop_at", [None, 1])
+def test_the_route_is_final_with_the_closing_event(stop_at):
+    async def scenario(world):
+        with world.frontends[0].client.submit(*requests(1, 2)) as generation:
+            await anext(generation)
+            await (generation.stop(0) if stop_at else anext(generation))
+            route = generation.routes[0]
+            assert route.prefill_ms > 0 and (stop_at or route.transferred_tokens == 20)
+
+    small_world(scenario)
+
+
+def test_a_prefix_hit_is_known_with_the_first_token():
+    async def scenario(world):
+        await world.client(*requests(1, 5))
+        hold_back(world, RouteUpdate)
+        with world.frontends[0].client.submit(*requests(1, 5)) as generation:
+            await anext(generation)
+            assert generation.prefill_cached_tokens == 16
+
+    small_world(scenario)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 3])
+def test_an_answer_that_is_lost_whole_is_made_again(max_tokens):
+    async def scenario(world):
+        await asyncio.sleep(0.5)
+        world.frontend_count = 1
+        links = [link for worker in world.workers.values() for link in worker.token_links]
+        for link in links:
+            link.send = lambda messages: None
+        client = asyncio.create_task(world.client(*requests(1, max_tokens)))
+        await asyncio.sleep(1)
+        await world.dispatcher.idle()
+        for link in links:
+            link.close()
+        assert await client == "answered"
+
+    small_world(scenario)
+
+
+def test_a_hand_off_keeps_its_chunks_for_the_worker_that_replaces_a_lost_one():
+    async def scenario(world):
+        with world.frontends[0].client.submit(*requests(1, 5)) as generation:
+            while not world.dispatcher.registry.workers["decode-0"].requests:
+                await asyncio.sleep(1e-4)
+            world.workers["decode-0"].running.cancel()
+            assert len(await read_all(generation)) == 5
+        route = generation.routes[0]
+        assert [(event.kind, event.worker) for event in route.events] == [("migration", "decode-0")]
+        assert (route.recomputed_tokens, world.dispatcher.status().counters.migrations) == (0, 1)
+
+    small_world(scenario, store_cache=False)
 
 
 def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():

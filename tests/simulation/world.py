@@ -32,7 +32,7 @@ from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, Vir
 from tests.support.drafts import fake_draft_model, with_draft_model
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 from tests.support.fake_overlap import OverlappingFakeModel
-from worker_link.messages import Streamed, ToRouter, ToWorker
+from worker_link.messages import StreamedToken, ToRouter, ToWorker
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
 SNAPSHOT_TOKENS = [0, 64, 0, 0, 128, 0, 0]  # by seed: two worlds in seven have recurrent state
@@ -180,7 +180,7 @@ class World:
                         assert got[sample] == wanted[sample][: len(got[sample])], f"{request.id} has a wrong token"
                         assert (finish_reason is not None) == (got[sample] == wanted[sample])
                         if len(got[sample]) == stop_at[sample]:
-                            generation.stop(sample)
+                            await generation.stop(sample)
                         if finish_reason or len(got[sample]) == stop_at[sample]:
                             ended.add(sample)
                         if not frontend.process.alive:
@@ -302,7 +302,7 @@ class World:
             await asyncio.sleep(self.loop.delay_s(0.002))
             if (worker := self.workers[name]).address != (name, port) or not worker.process.alive:
                 raise ConnectionRefusedError
-            ours, theirs = VirtualLink.pair(Streamed, None)
+            ours, theirs = VirtualLink.pair(StreamedToken, None)
             worker.token_links.append(theirs)
             worker.tasks.append(self._spawn(worker.node.frontends.serve(frontend, worker.process.own(theirs))))
             return process.own(ours)

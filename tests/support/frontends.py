@@ -42,6 +42,7 @@ class ScriptedDispatcher:
     def submit(self, job, so_far=None):
         self.check_room()
         generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
+        generation.settle_routes(range(job.n))
         generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
         self.jobs.append(job)
         self.open[job.id] = generation
