@@ -121,7 +121,7 @@ class Simulation:
             request, prefill = self._queue.popleft(), placement.prefill
             request.uncomputed, request.owed = request.prompt, request.output - 1
             self._assign(request, placement.decode)
-            prefill.last_turn = next(self._serial)
+            prefill.last_chosen = next(self._serial)
             prefill.queued_tokens += request.prompt
             prefill.prompts.append(request)
             self._step(prefill)
@@ -133,7 +133,7 @@ class Simulation:
                 worker.streams += change
                 worker.free_slots -= change
                 worker.free_blocks -= change * request.demand.blocks
-                worker.last_turn = next(self._serial)
+                worker.last_chosen = next(self._serial)
         request.home = home
 
     def _hand_over(self, request: Request) -> None:

@@ -42,7 +42,7 @@ from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings
 from router.stats.totals import TotalsFolder
 from worker_link import messages as m
-from worker_link.stream import Link, accept, dial_for_tokens
+from worker_link.stream import Link, accept, dial
 
 HOST, SECRET = "127.0.0.1", "benchmark"
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 256
@@ -155,7 +155,7 @@ async def surroundings(pipe: Connection, arguments: argparse.Namespace) -> None:
 
 
 async def frontend(pipe: Connection, config: EngineConfig, settings: DispatchSettings, folder: Path) -> None:
-    dials = partial(dial_router, f"{folder}/socket"), partial(dial_for_tokens, secret=SECRET)
+    dials = partial(dial_router, f"{folder}/socket"), partial(dial, secret=SECRET)
     router = RouterClient("frontend", settings, TotalsFolder(folder / "totals"), *dials)
     frontends = Frontends(config, FrontendSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
     await router.start()

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
 from cluster.model_setup import resolve_adapter
-from cluster.router_host.frontend_service import FrontendService
-from cluster.router_host.service import RouterService
+from cluster.router_host.services import FrontendService, RouterService
 from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.adapters import check_count, check_name

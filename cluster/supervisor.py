@@ -15,8 +15,7 @@ from cluster.process.hangs import exit_if_loop_hangs
 from cluster.process.ports import check_free, reachable_address
 from cluster.process.service import Service, first_of
 from cluster.router_host.calls import ReplaceLostWorker, RouterSetup
-from cluster.router_host.frontend_service import FrontendService
-from cluster.router_host.service import RouterService
+from cluster.router_host.services import FrontendService, RouterService
 from cluster.runtime.actors import WorkerSetup
 from cluster.runtime.joined_ray import JoinedRay
 from cluster.runtime.node_tasks import Node, address_of

@@ -1,1 +1,1 @@
-"""This package holds the decode job, which resumes samples and streams their tokens."""
+"""The decode job, which resumes samples and streams their tokens."""

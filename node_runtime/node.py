@@ -1,4 +1,4 @@
-"""A node is a worker without its socket. It takes the router's messages to their requests, and batches the answers."""
+"""A node: a worker without its socket. It takes the router's messages to their requests, and batches the answers."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ MAX_ERROR_CHARS = 200
 
 
 class Node:
-    """This class joins the scheduler, the step loop and the KV transfers of one worker to a router's link."""
+    """One worker's scheduler, step loop and KV transfers, joined to a router's link."""
 
     def __init__(
         self,
@@ -149,16 +149,15 @@ class Node:
         """Send the waiting messages as one frame, which ends with a report of the load and the prefix cache."""
         frame, self._outbox, self._flush_due = self._outbox, [], False
         if self._link:
-            changes = [
-                (short_digest(d), entered) for (d, group), entered in self._pool.take_changes().items() if not group
-            ]
+            changes = self._pool.take_changes()
+            first_group = [(digest, entered) for (digest, group), entered in changes.items() if group == 0]
             report = m.WorkerReport(
                 running=len(self.scheduler.running),
                 waiting=len(self.scheduler.waiting),
                 blocks_held=self._pool.held,
                 stalled_s=self._steps.stalled_s(),
-                cached=[digest for digest, entered in changes if entered],
-                evicted=[digest for digest, entered in changes if not entered],
+                cached=[short_digest(digest) for digest, entered in first_group if entered],
+                evicted=[short_digest(digest) for digest, entered in first_group if not entered],
                 blocks_total=self._pool.size,
             )
             self._link.send([*frame, report])

@@ -30,7 +30,7 @@ REPORT_TIMEOUT_S = 1.0
 
 
 class WorkerServer:
-    """This class runs the node on an event loop and a thread of its own. A failure there ends the process."""
+    """A server that runs the node on an event loop and a thread of its own. A failure there ends the process."""
 
     def __init__(
         self,

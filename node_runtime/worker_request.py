@@ -23,7 +23,7 @@ Start = TypeVar("Start", bound=m.RequestMessage)
 
 
 class Job(ABC, Generic[Start]):
-    """A job is the prefill or the decoding of one request. It owns its sequences. Every worker can do both jobs."""
+    """The prefill or the decoding of one request. It owns its sequences. Every worker can do both jobs."""
 
     starts_with: ClassVar[type[m.RequestMessage]]  # the class of the message that asks for this job
 
@@ -54,7 +54,7 @@ class Job(ABC, Generic[Start]):
 
 
 class WorkerRequest:
-    """This class owns all that a request holds on this worker, and `close` frees it."""
+    """The owner of all that a request holds on this worker. `close` frees it."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""This package holds the prefill job, which computes a prompt and publishes its KV."""
+"""The prefill job, which computes a prompt and publishes its KV."""

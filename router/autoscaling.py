@@ -28,7 +28,7 @@ OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
 @dataclass(frozen=True)
 class Objectives:
-    """The objectives are the TTFT and inter-token latency to meet, and the bounds on the number of workers."""
+    """The TTFT and inter-token latency to meet, and the bounds on the number of workers."""
 
     ttft_s: float | None  # for nine requests in ten
     tpot_s: float | None  # for a request's mean gap between tokens
@@ -38,14 +38,14 @@ class Objectives:
 
 
 class ScalingPlan(NamedTuple):
-    """A plan gives the size that each pool should have, and the reason that users see."""
+    """The size that each pool should have, and the reason that users see."""
 
     pools: dict[Role, int]
     reason: str
 
 
 class AutoscalingPolicy:
-    """This class grows a pool that has been short for seconds, and shrinks one that has been spare for minutes."""
+    """A policy that grows a pool that has been short for seconds, and shrinks one long spare."""
 
     def __init__(self, objectives: Objectives) -> None:
         self._objectives = objectives

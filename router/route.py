@@ -8,7 +8,7 @@ MAX_EVENTS = 64
 
 @dataclass
 class RouteEvent:
-    """An event is something that interrupted a sample, on the named worker."""
+    """Something that interrupted a sample, on the named worker."""
 
     kind: Literal["migration", "preemption", "recompute"]
     worker: str
@@ -17,7 +17,7 @@ class RouteEvent:
 
 @dataclass
 class Route:
-    """A route tells where one sample ran and what that cost. Users see these fields by name."""
+    """Where one sample ran and what that cost. Users see these fields by name."""
 
     prefill_worker: str | None = None
     decode_worker: str | None = None

@@ -1,4 +1,4 @@
-"""This module holds the settings that the dispatcher and the frontends are given at start."""
+"""The settings that the dispatcher and the frontends are given at start."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ Disaggregate = Literal["auto", "always", "never"]
 
 @dataclass(frozen=True)
 class DispatchSettings:
-    """These settings govern routing, queueing and deadlines. Most are flags of `clusterctl up`."""
+    """The settings of routing, queueing and deadlines. Most are flags of `clusterctl up`."""
 
     disaggregate: Disaggregate = "auto"
     routing: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"

@@ -1,1 +1,1 @@
-"""This package holds the link between the router and one worker, and the messages that travel on it."""
+"""The links between the cluster's processes: their one framing, a worker's messages, and the control plane's RPC."""

@@ -14,7 +14,7 @@ Out = TypeVar("Out")
 HANDSHAKE_TIMEOUT_S = 30
 NONCE_BYTES = 32
 CONNECTION_CLOSED = "its connection closed without warning"
-"""This is all that one end knows when the other is killed. The supervisor then looks for the true cause."""
+"""All that one end knows when the other is killed. The supervisor then looks for the true cause."""
 
 
 class Link(Protocol[In, Out]):
@@ -53,7 +53,7 @@ class StreamLink(Generic[In, Out]):
 
 
 class Outbox(Generic[Out]):
-    """An outbox sends all the messages of one turn of the event loop in one frame."""
+    """A buffer that sends all the messages of one turn of the event loop in one frame."""
 
     def __init__(self, link: Link[Any, Out]) -> None:
         self.link = link
@@ -69,14 +69,13 @@ class Outbox(Generic[Out]):
         self.link.send(frame)
 
 
-async def dial(host: str, port: int, secret: str) -> Link[ToRouter, ToWorker]:
-    """Connect the routing process to a worker."""
-    return StreamLink(*await _connect(host, port, secret, frontend=""), ToRouter)
-
-
-async def dial_for_tokens(host: str, port: int, frontend: str, secret: str) -> Link[StreamedToken, None]:
-    """Connect a frontend to a worker."""
-    return StreamLink(*await _connect(host, port, secret, frontend), StreamedToken)
+async def dial(host: str, port: int, frontend: str = "", *, secret: str) -> Link[Any, Any]:
+    """Connect to a worker: as the frontend with this id, for its tokens, or else as the routing process."""
+    reader, writer = await asyncio.open_connection(host, port)
+    await shake_hands(reader, writer, secret, own_side="router", other_side="worker", listening=False)
+    link = StreamLink[Any, Any](reader, writer, StreamedToken if frontend else ToRouter)
+    link.send([frontend])
+    return link
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> tuple[str, Link[Any, Any]]:
@@ -84,15 +83,6 @@ async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, sec
     await shake_hands(reader, writer, secret, own_side="worker", other_side="router", listening=True)
     (frontend,) = await StreamLink[str, None](reader, writer, str).receive()
     return frontend, StreamLink(reader, writer, ToWorker)
-
-
-async def _connect(
-    host: str, port: int, secret: str, frontend: str
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    reader, writer = await asyncio.open_connection(host, port)
-    await shake_hands(reader, writer, secret, own_side="router", other_side="worker", listening=False)
-    StreamLink[None, str](reader, writer, None).send([frontend])
-    return reader, writer
 
 
 async def shake_hands(

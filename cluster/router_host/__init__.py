@@ -1,1 +1,1 @@
-"""These modules run the router in a process of its own."""
+"""The router's processes, and the supervisor's side of them."""

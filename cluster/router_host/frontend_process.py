@@ -14,13 +14,12 @@ from cluster.process.garbage_collection import calm_collector
 from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.router_host import calls
-from cluster.router_host.heartbeats import Heartbeat, WatchfulRouterClient
 from router.calls import Ping
-from router.frontend.router_client import dial_router
+from router.frontend.router_client import RouterClient, dial_router
 from router.frontend.server import Frontends
 from router.stats.totals import TotalsFolder
 from worker_link.rpc import Result, RpcCall
-from worker_link.stream import dial_for_tokens
+from worker_link.stream import dial
 
 logger = logging.getLogger("router")
 FLUSH_S = 0.1
@@ -32,37 +31,37 @@ class SupervisedFrontend:
     _listening = False
 
     async def run(self) -> None:
-        self._heartbeat = Heartbeat("the supervisor")
         handlers = [
             calls.StartFrontend.handled_by(lambda call: self._start(call.name, call.setup)),
             calls.OpenPorts.handled_by(lambda _: self._open_ports()),
             calls.ServeAdapters.handled_by(lambda call: self._frontends.set_adapters(call.adapters)),
             calls.GetAdaptersInUse.handled_by(lambda _: self._frontends.adapters_in_use()),
             calls.StopFrontend.handled_by(self._stop),
-            Ping.handled_by(lambda _: self._heartbeat.beat()),
+            Ping.handled_by(lambda _: self._router.supervisor_heartbeat.beat()),
         ]
         self._supervisor = await channel_to_parent(handlers)
         await self._supervisor.run()
         os._exit(0)
 
     async def call(self, call: RpcCall[Result]) -> Result:
-        return await self._heartbeat.ask(partial(self._supervisor.call, call))
+        async with self._router.supervisor_heartbeat.while_heard():
+            return await self._supervisor.call(call)
 
     async def _start(self, name: str, setup: calls.RouterSetup) -> None:
         """Load the tokenizer, and connect to the routing process."""
         start_logging(Path(setup.log_folder), "router", shared=True)
         watch_open_files()
         logger.info("%s is starting in process %d", name, os.getpid())
-        dials = partial(dial_router, setup.socket_path), partial(dial_for_tokens, secret=setup.secret)
+        dials = partial(dial_router, setup.socket_path), partial(dial, secret=setup.secret)
         board = TotalsFolder(setup.totals_folder)
-        self._router = WatchfulRouterClient(self._heartbeat, name, setup.dispatch, board, *dials)
+        self._router: RouterClient = RouterClient(name, setup.dispatch, board, *dials)
         self._frontends: Frontends = Frontends(setup.config, setup.frontend, self._router, self)
         await self._router.start()
 
     async def _open_ports(self) -> None:
         self._listening = True
         await self._frontends.start()
-        self._router.watch()  # The supervisor's pings begin now.
+        self._router.watch_supervisor()  # The supervisor's pings begin now.
         calm_collector()
 
     async def _stop(self, call: calls.StopFrontend) -> None:

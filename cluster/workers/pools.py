@@ -10,7 +10,7 @@ import ray
 
 from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
-from cluster.router_host.service import RouterService
+from cluster.router_host.services import RouterService
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.placement import check_room
 from cluster.settings import ClusterSettings

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from cluster.process.service import Service, first_of
 from cluster.router_host.calls import Attachment
-from cluster.router_host.service import RouterService
+from cluster.router_host.services import RouterService
 from cluster.workers.tp_group import TPGroup
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError

@@ -1,1 +1,1 @@
-"""These modules move KV between a worker's pool and the stores."""
+"""Transfers of KV between a worker's pool and the stores."""

@@ -46,7 +46,7 @@ class _StoreThreads(threading.local):
 
 
 class KVCopier:
-    """This class copies chunks to and from the KV pool of its own process."""
+    """A copier of chunks to and from the KV pool of its own process."""
 
     def __init__(self, buffers: Sequence[KVBuffer], kv: KVPool, first_head: int = 0) -> None:
         """`first_head` is the number, in the whole model, of the pool's first KV head."""
@@ -73,9 +73,8 @@ class KVCopier:
                     failures += (self._load if traffic == "load" else self._publish)(buffer, list(batch), staged)
             except Exception as error:
                 logger.exception("could not copy KV between the GPU and the host")
-                failures += [Failure("unreadable", f"the copy to or from the GPU raised {type(error).__name__}")] * len(
-                    batch
-                )
+                cause = f"the copy to or from the GPU raised {type(error).__name__}"
+                failures += [Failure("unreadable", cause)] * len(batch)
         return failures
 
     def _copy_singly(self, buffer: KVBuffer, traffic: Traffic, places: dict[Chunk, ChunkSlots]) -> list[Failure | None]:

@@ -1,10 +1,11 @@
 """The manager runs a worker's KV transfers beside its steps. Blocks are pinned for as long as a copy lasts."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from llm_engine.cache.layout import NULL_BLOCK
 from llm_engine.spec.batch import STAGING_BYTES, Ints
 from llm_engine.spec.chain import TokenChain
 from node_runtime.kv_transfer.copier import Copier, Traffic
-from node_runtime.kv_transfer.threads import TransferThreads
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult
 
+T = TypeVar("T")
+
+MAX_THREADS = 4
+"""The copies compete with the model for cores, so further sequences share these threads."""
 BATCH_BYTES = 1 << 20
 """On a CPU, small chunks share a call to the store. Large ones go singly, so that the reader can start early."""
 
@@ -25,15 +29,43 @@ GONE = Failure("unreadable", "the worker no longer held that KV")
 
 
 class ChunkCopy(NamedTuple):
-    """A copy is a transfer, with the place of its tokens in the KV pool."""
+    """A transfer, with the place of its tokens in the KV pool."""
 
     transfer: Transfer
     blocks: list[int]  # those that the chunk's tokens fall in; a null block is skipped
     slots: Ints
 
 
+class TransferThreads:
+    """Threads on which one owner's slow store call delays no other. Each owner's calls run in order on one of them."""
+
+    def __init__(self) -> None:
+        # An executor starts its thread on first use.
+        self._pending: dict[ThreadPoolExecutor, Counter[Hashable]] = {
+            ThreadPoolExecutor(1, "kv"): Counter() for _ in range(MAX_THREADS)
+        }
+
+    def run(self, owner: Hashable, call: Callable[[], T]) -> asyncio.Future[T]:
+        # The thread that the owner uses already, or else the least busy one.
+        thread, pending = min(self._pending.items(), key=lambda item: (owner not in item[1], item[1].total()))
+        pending[owner] += 1
+
+        def finish(_: object) -> None:
+            pending[owner] -= 1
+            if not pending[owner]:
+                del pending[owner]
+
+        future = asyncio.get_running_loop().run_in_executor(thread, call)
+        future.add_done_callback(finish)
+        return future
+
+    def close(self) -> None:
+        for thread in self._pending:
+            thread.shutdown(cancel_futures=True)
+
+
 class KVTransferManager:
-    """This class batches publishes and loads, and runs them on threads. Call it on the worker's event loop."""
+    """Publishes and loads, in batches on threads. Call it on the worker's event loop."""
 
     def __init__(self, copier: Copier, steps: StepLoop, on_gpu: bool = False) -> None:
         self._batch_bytes = STAGING_BYTES if on_gpu else BATCH_BYTES

@@ -18,7 +18,7 @@ RESERVATION_S = 60.0
 
 
 class KVReceiver:
-    """This class receives the KV of a sequence's first `length` tokens. A reservation that is not used expires."""
+    """The receiver of the KV of a sequence's first `length` tokens. A reservation that is not used expires."""
 
     def __init__(
         self, steps: StepLoop, kv_transfer: KVTransferManager, chain: TokenChain, length: int, fingerprint: str

@@ -1,4 +1,4 @@
-"""A follower is a rank other than 0. It steps its shard and copies its KV as the leader says, and decides nothing."""
+"""A follower: a rank other than 0. It steps its shard and copies its KV as the leader says, and decides nothing."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ from llm_engine.core.loader import load_shard
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.background import BackgroundTasks
 from node_runtime.kv_transfer.copier import KVCopier
-from node_runtime.kv_transfer.threads import MAX_THREADS
+from node_runtime.kv_transfer.manager import MAX_THREADS
 from node_runtime.tp.link import (
     LOOPBACK,
     Accept,

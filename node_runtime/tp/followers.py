@@ -18,7 +18,7 @@ logger = logging.getLogger("clusterctl.worker")
 
 
 class Followers:
-    """This class sends the leader's orders to the followers, and notices when one is lost. Any thread may call it."""
+    """The leader's links to the followers, which notice when one is lost. Any thread may call it."""
 
     def __init__(self, ports: Sequence[int], secret: str, silence_s: float, on_lost: Callable[[str], object]) -> None:
         """`ports` are those of ranks 1 and up. `on_lost` hears of a dead or silent one, and must end the group."""

@@ -28,7 +28,7 @@ from node_runtime.tp.link import Accept, CopyBlock, DropAdapters, Forward, Join
 
 
 class TPModel:
-    """This class is a `Model` and a `Copier`, once its followers have joined it."""
+    """A `Model` and a `Copier`, once its followers have joined it."""
 
     def __init__(self, config: EngineConfig, degree: int, cores: CoreShare, buffers: Sequence[KVBuffer]) -> None:
         shards = [shard_config(config, rank, degree) for rank in range(degree)]
@@ -96,7 +96,7 @@ class TPModel:
 
 
 class _TPPool:
-    """This class wraps rank 0's KV pool, so that the other ranks repeat each copy of a block."""
+    """Rank 0's KV pool, wrapped so that the other ranks repeat each copy of a block."""
 
     def __init__(self, own: KVPool, tp_group: TPModel) -> None:
         self._own, self._tp_group = own, tp_group

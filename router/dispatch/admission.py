@@ -28,7 +28,7 @@ class _Waiter:
 
 
 class AdmissionQueue:
-    """This queue admits requests strictly in order, so a large one is never passed over for good."""
+    """A queue that admits requests strictly in order, so a large one is never passed over for good."""
 
     def __init__(self, settings: DispatchSettings, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the queue has grown or shrunk."""

@@ -1,4 +1,4 @@
-"""This module warms, pins and clears the cluster's prefix cache."""
+"""Warm, pin and clear the cluster's prefix cache."""
 
 import asyncio
 import logging
@@ -14,7 +14,6 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.calls import ListedPin, PrefixCall
 from router.dispatch.kv.pins import Pin, Prefix, read_pins, write_pins
-from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
 from router.messages import RequestFailed, Submit, ToFrontend
@@ -27,7 +26,7 @@ MAX_WARMED = 1024  # Only the prefixes that were warmed last serve every tenant.
 
 
 class CacheControl:
-    """This class serves `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
+    """The server of `clusterctl cache`. It warms a prompt by launching a request for no tokens."""
 
     def __init__(self, context: DispatchContext, launch: Callable[[Submit, ConnectedFrontend], RequestState]) -> None:
         self._context, self._launch = context, launch
@@ -163,8 +162,8 @@ class CacheControl:
 
     async def _compute(self, token_ids: list[int], salt: str, adapter: str) -> int:
         """Compute a prompt into the stores, under no tenant. Return how many of its tokens they then hold."""
-        request_id, scoring = f"warm-{secrets.token_hex(8)}", Sampling(max_tokens=0)
-        request = EngineRequest(request_id, token_ids, scoring, cache_salt=salt, adapter=adapter)
+        request_id = f"warm-{secrets.token_hex(8)}"
+        request = EngineRequest(request_id, token_ids, Sampling(max_tokens=0), cache_salt=salt, adapter=adapter)
         received: list[ToFrontend] = []
         state = self._launch(Submit(0, request, [[]], []), ConnectedFrontend(received.append))
         self._context.totals.counters.requests += 1
@@ -179,12 +178,10 @@ class CacheControl:
         chain = TokenChain(pin.token_ids, pin.cache_salt, pin.adapter)
         names = ChunkNames(context.config, context.settings.kv_shards, chain)
 
-        def pin_in(tier: Tier) -> bool:
+        for tier in context.tiers:
             tier.tidy_soon()
-            return tier.ledger.pin([tier.claim(chunk) for chunk in _chunks(names)])
-
-        if sum(map(pin_in, context.tiers)):
-            self._pinned[pin] = names
+            if tier.ledger.pin([tier.claim(chunk) for chunk in _chunks(names)]):
+                self._pinned[pin] = names
         return pin in self._pinned
 
     def _pin_of(self, token_ids: list[int], salt: str, adapter: str) -> Pin:

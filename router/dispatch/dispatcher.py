@@ -1,4 +1,4 @@
-"""The dispatcher is the heart of the routing process. The frontends hand it requests, and the supervisor workers."""
+"""The routing process's main object. It gets requests from the frontends, and workers from the supervisor."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +34,7 @@ from worker_link.stream import StreamLink, dial
 
 
 class Dispatcher:
-    """This class owns the queue, the workers and the stores, and starts a `RequestLifecycle` for each request."""
+    """The owner of the queue, the workers and the stores. It starts a `RequestLifecycle` for each submission."""
 
     def __init__(
         self,
@@ -47,13 +47,14 @@ class Dispatcher:
         board: TotalsBoard | None = None,
     ) -> None:
         """`on_lost` is told the id of a worker that must be replaced, and why."""
-        self.board, self._tasks = board or TotalsBoard(), BackgroundTasks()
+        self.board = board or TotalsBoard()
+        self._tasks = BackgroundTasks()
         totals = Totals("router", self.board, self._tasks)
         admission = AdmissionQueue(settings, lambda: self.frontends.announce_room(admission.full))
         caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
-        hooks = on_lost, self._on_change, admission.retry, totals.meters.stepped
-        self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *hooks)
+        callbacks = on_lost, self._on_change, admission.retry, totals.meters.stepped
+        self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals, caching)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
@@ -114,7 +115,8 @@ class Dispatcher:
 
     async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
         """Dial a worker and start to use it. `unreachable` holds the indexes of the stores that its host lacks."""
-        self.registry.add(worker_id, role, await dial(host, port, self._secret), unreachable, (host, port))
+        link = await dial(host, port, secret=self._secret)
+        self.registry.add(worker_id, role, link, unreachable, (host, port))
         self.registry.workers[worker_id].send(self._keep_adapters)
 
     def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:

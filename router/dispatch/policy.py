@@ -22,7 +22,7 @@ SMOOTHING = 0.2
 
 @dataclass
 class Rates:
-    """A worker's speeds are measured while it serves. The first guesses only have to be in proportion."""
+    """A worker's speeds, measured while it serves. The first guesses only have to be in proportion."""
 
     token_s: float = 5e-4  # computing one more token in a step
     step_s: float = 1e-2  # a step that decodes one stream, or as few as it has had
@@ -45,7 +45,7 @@ class Rates:
 
 @dataclass(eq=False)
 class WorkerLoad:
-    """A load is what the router has given one worker."""
+    """What the router has given one worker."""
 
     role: Role
     bit: int  # its mark in the prefix index
@@ -54,14 +54,14 @@ class WorkerLoad:
     requests: int = 0
     streams: int = 0  # samples that decode here, or soon will
     queued_tokens: int = 0  # prompt tokens that it has yet to compute
-    last_turn: int = 0  # when it was last chosen
+    last_chosen: int = 0  # counts up over all the workers
     rates: Rates = field(default_factory=Rates)
     total_blocks: int = 0  # the size of its own pool, where that is known
     cpu_host: str | None = None  # Workers that compute on the same host's CPU lend each other its cores.
 
 
 class Demand(NamedTuple):
-    """A demand is what one request needs, and where its prefix is cached."""
+    """What one request needs, and where its prefix is cached."""
 
     tokens: int
     streams: int  # the samples to decode; 0 if the request ends with its prefill
@@ -81,7 +81,7 @@ W = TypeVar("W", bound=WorkerLoad)
 
 @dataclass(frozen=True)
 class Placement(Generic[W]):
-    """A placement names the two workers of a request, which may be the same, and the reason that users see."""
+    """The two workers of a request, which may be the same, and the reason that users see."""
 
     prefill: W
     decode: W
@@ -89,7 +89,7 @@ class Placement(Generic[W]):
 
 
 class RoutingPolicy:
-    """This class decides whether to disaggregate a request, and which workers serve it."""
+    """The choice of whether to disaggregate a request, and of the workers that serve it."""
 
     def __init__(self, settings: DispatchSettings, token_budget: int, block_size: int) -> None:
         self._settings, self._token_budget, self._block_size = settings, token_budget, block_size
@@ -144,15 +144,14 @@ class RoutingPolicy:
     def _keep_together(self, prefills: Sequence[W], decodes: Sequence[W], demand: Demand) -> Placement[W] | None:
         """Colocate a request for `auto`, if its prompt is short or if one pool has time that the other lacks."""
         step_s = min(worker.rates.step_s for worker in decodes)
-        calm = [w for w in decodes if self._has_room(w, demand) and not self._crowded(w, step_s)]
-        if quiet := [worker for worker in calm if self._undisturbed(worker, demand, step_s)]:
+        uncrowded = [w for w in decodes if self._has_room(w, demand) and not self._crowded(w, step_s)]
+        if quiet := [worker for worker in uncrowded if self._undisturbed(worker, demand, step_s)]:
             return self._colocate(quiet, demand, "its uncached part disturbs no running stream")
         if (host := prefills[0].cpu_host) and all(worker.cpu_host == host for worker in (*prefills, *decodes)):
             return None  # An idle pool lends its cores to the other already.
         wait_s = min(self._first_token_s(worker, demand) for worker in prefills)
-        if wait_s > BACKED_UP_STEPS * step_s and (
-            sooner := [worker for worker in calm if SLICED_SLOWDOWN * self._first_token_s(worker, demand) < wait_s]
-        ):
+        sooner = [worker for worker in uncrowded if SLICED_SLOWDOWN * self._first_token_s(worker, demand) < wait_s]
+        if wait_s > BACKED_UP_STEPS * step_s and sooner:
             return self._colocate(sooner, demand, "the prefill pool is backed up")
         if demand.streams and all(self._crowded(worker, step_s) for worker in decodes):
             streams, gap_s = min(w.streams for w in decodes), min(w.rates.gap_s for w in decodes)
@@ -175,10 +174,10 @@ class RoutingPolicy:
         """Choose among workers as `--routing` says."""
         match self._settings.routing:
             case "round-robin":
-                return min(workers, key=lambda worker: worker.last_turn)
+                return min(workers, key=lambda worker: worker.last_chosen)
             case "least-loaded":
-                return min(workers, key=lambda worker: (worker.queued_tokens + worker.streams, worker.last_turn))
-        return min(workers, key=lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_turn))
+                return min(workers, key=lambda worker: (worker.queued_tokens + worker.streams, worker.last_chosen))
+        return min(workers, key=lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_chosen))
 
     def _has_room(self, worker: WorkerLoad, demand: Demand) -> bool:
         """Tell whether the request fits. An idle worker takes any, so that one with many samples can run at all."""
@@ -201,9 +200,8 @@ class RoutingPolicy:
     def _decode_s(self, worker: WorkerLoad, demand: Demand) -> float:
         """Estimate the time that loading the KV, and sharing the worker's steps, would add."""
         loaded = demand.tokens - demand.cached.get(worker.bit, 0)
-        return (
-            loaded * worker.rates.load_token_s + self._crowding_s(worker) + worker.queued_tokens * worker.rates.token_s
-        )
+        queued_s = worker.queued_tokens * worker.rates.token_s
+        return loaded * worker.rates.load_token_s + self._crowding_s(worker) + queued_s
 
     def _colocated_s(self, worker: WorkerLoad, demand: Demand) -> float:
         return self._first_token_s(worker, demand) + self._crowding_s(worker)

@@ -6,7 +6,7 @@ from llm_engine.spec.chain import TokenChain, short_digest
 
 
 class PrefixIndex:
-    """This class maps a block's digest to its holders, one bit for each worker. It has no entry for other blocks."""
+    """A map from a block's digest to its holders, one bit for each worker. It has no entry for other blocks."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size

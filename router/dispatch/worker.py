@@ -1,4 +1,4 @@
-"""This module is the router's side of one worker: its link, its load, and the requests that are open on it."""
+"""The routing process's side of one worker: its link, its load, and the requests that are open on it."""
 
 import asyncio
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class RemoteRequestEnded(Exception):
 
 
 class AttachedWorker(WorkerLoad):
-    """This class stands for one worker that the router has a link to. A replacement is a new object."""
+    """One worker that the router has a link to. A replacement is a new object."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class AttachedWorker(WorkerLoad):
 
 
 class RemoteRequest:
-    """This class mirrors a request that is open on one worker. It counts towards the worker's load until it closes."""
+    """The mirror of a request that is open on one worker. It counts towards the worker's load until it closes."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class RemoteRequest:
         self._changed = asyncio.Event()
         worker.remotes[self.id] = self
         worker.requests += 1
-        worker.last_turn = self.id + 1
+        worker.last_chosen = self.id + 1
         worker.emptied.clear()
 
     def charge(

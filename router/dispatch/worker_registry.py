@@ -1,4 +1,4 @@
-"""The registry holds the workers that the router has links to. It reads what they say, and notices a loss."""
+"""The workers that the routing process has links to. It reads what they say, and notices a loss."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ STALL_TIMEOUTS = 6
 
 
 class WorkerRegistry:
-    """This class passes each worker's messages to their requests, to the prefix index and to the tiers."""
+    """A registry that passes each worker's messages to their requests, to the prefix index and to the tiers."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ _OUR_PARAMETER = re.compile(r"[a-z_]{1,40}(\[\d{1,9}\])?")  # What follows it ma
 
 
 class ClientCall:
-    """A call is one HTTP or gRPC request. `label` is the client's own id for it."""
+    """One HTTP or gRPC request. `label` is the client's own id for it."""
 
     def __init__(self, label: str | None) -> None:
         self.id = secrets.token_hex(12)

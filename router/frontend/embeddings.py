@@ -16,7 +16,7 @@ from router.route import Route
 
 @dataclass(frozen=True)
 class Embeddings:
-    """This is the answer to one call: a vector and a route for each input."""
+    """The answer to one call: a vector and a route for each input."""
 
     id: str
     vectors: list[Vector]

@@ -20,11 +20,10 @@ from llm_engine.text.embedding import EmbeddingProcessor
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import EmbeddingRequest, Prompt, Request
-from llm_engine.text.result import Usage
+from llm_engine.text.result import Finished, Usage
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
 from router.frontend.generation import AnswerSoFar
-from router.frontend.grammar_checks import GrammarChecks
 from router.frontend.logprobs import limit_logprobs
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
@@ -36,7 +35,7 @@ BURST_REQUESTS = 1024
 
 
 class _BoundedExecutor:
-    """This is a thread pool with a bounded queue. Each kind of blocking work has one, so none holds up another."""
+    """A thread pool with a bounded queue. Each kind of blocking work has one, so none holds up another."""
 
     def __init__(self, work: str, threads: int, max_waiting: int) -> None:
         self._work, self._room = work, max_waiting
@@ -57,7 +56,7 @@ class _BoundedExecutor:
 
 
 class Inference:
-    """The frontends call this class on their event loop. Every refusal is a RequestError."""
+    """The request path, which the frontends call on their event loop. Every refusal is a RequestError."""
 
     def __init__(self, config: EngineConfig, settings: FrontendSettings, router: RouterClient) -> None:
         self.config = config
@@ -74,9 +73,6 @@ class Inference:
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
-        self._checks = GrammarChecks(
-            self._grammars, self._quick_check_executor.run, self._slow_check_executor.run, router.settings
-        )
 
     def check_model(self, name: str | None) -> None:
         """Refuse a model name that is not served. A request need not name a model."""
@@ -107,7 +103,7 @@ class Inference:
                 request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
                 request = replace(request, timeout_s=timeout_s)
                 generations.append(admitted.enter_context(self._router.submit(request, so_far)))
-            reply = ReplyStream(call.id, self.text, prompts, generations, self._checks.validate)
+            reply = ReplyStream(call.id, self.text, prompts, generations, self._validate)
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
@@ -161,4 +157,28 @@ class Inference:
         # Before any work is spent on a request that would be refused anyway.
         self._router.check_room()
         prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
-        return [await self._checks.checked(prompt, tenant) for prompt in limit_logprobs(prompts)]
+        return [await self._check_grammar(prompt, tenant) for prompt in limit_logprobs(prompts)]
+
+    async def _check_grammar(self, prompt: ProcessedRequest, tenant: str) -> ProcessedRequest:
+        """Return a request with a grammar that can be enforced, or refuse it."""
+        if not (grammar := prompt.engine_request.sampling.grammar):
+            return prompt
+        quick = partial(self._grammars.check_quickly, grammar, tenant)
+        slow = partial(self._grammars.check, grammar, tenant)
+        return prompt.with_grammar(self._grammars.recall(grammar, tenant) or await self._run_check(prompt, quick, slow))
+
+    async def _validate(self, prompt: ProcessedRequest, finished: Finished) -> None:
+        """Raise RequestError unless an answer or a call fits its whole schema."""
+        grammar = prompt.engine_request.sampling.grammar
+        assert grammar
+        quick = partial(self._grammars.validate_quickly, grammar, finished)
+        await self._run_check(prompt, quick, partial(self._grammars.validate, grammar, finished))
+
+    async def _run_check(self, prompt: ProcessedRequest, quick: Callable[[], T | None], slow: Callable[[], T]) -> T:
+        """Return the quick check's result. Without one, run the slow check on threads where it holds up no other."""
+        settings = self._router.settings
+        try:
+            async with asyncio.timeout(settings.timeout_s(prompt.engine_request)):
+                return await self._quick_check_executor.run(quick) or await self._slow_check_executor.run(slow)
+        except TimeoutError:
+            raise settings.deadline_error(prompt.engine_request) from None

@@ -16,7 +16,7 @@ MERGED_DELTAS = 64  # beyond these, tokens wait in their generation, where the f
 
 
 class ReplyStream:
-    """Iterate over a reply for its deltas. That raises RequestError if any prompt fails.
+    """The deltas of an answer. Iterating raises RequestError if any prompt fails.
 
     Use it in a `with` block, since leaving cancels what is unfinished. A choice's index is prompt * n + sample.
     """

@@ -1,6 +1,6 @@
-"""A frontend reaches the routing process, and hears the workers' tokens, through this module.
+"""A frontend's links: to the routing process, and to each worker for its tokens.
 
-It outlives the routing process: the successor is sent every request that is still open, with its tokens so far.
+A frontend outlives the routing process: the successor is sent every request that is still open, with its tokens so far.
 """
 
 import asyncio
@@ -13,7 +13,9 @@ from itertools import count
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
+from router.calls import Ping
 from router.frontend.generation import AnswerSoFar, Generation
+from router.frontend.heartbeat import Heartbeat
 from router.frontend.request import FrontendRequest
 from router.messages import Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
 from router.settings import DispatchSettings
@@ -26,8 +28,9 @@ RECONNECT_EVERY_S = 0.02
 HEAD_START_S = 0.1
 """A new routing process hears of running requests this much sooner, from all the frontends, than of those that wait."""
 REDIAL_EVERY_S = 1.0
+PING_EVERY_S = 2.0
 PATIENCE_S = 10.0
-"""Once the routing process has been away for this long, calls fail, and the frontend says that it is not ready."""
+"""Requests wait for a new routing process for this long, or for the queue's timeout if that is longer."""
 REPLACED = "the routing process was replaced"
 
 
@@ -36,7 +39,7 @@ async def dial_router(path: str) -> Link[ToFrontend, FromFrontend]:
 
 
 class RouterClient:
-    """This class holds a frontend's requests and its links. It runs on the frontend's event loop."""
+    """A frontend's requests and its links. It runs on the frontend's event loop."""
 
     def __init__(
         self,
@@ -54,7 +57,8 @@ class RouterClient:
         self._tickets = count()
         self._requests: dict[int, FrontendRequest] = {}  # by ticket
         self._channel: RpcChannel | None = None  # None while there is no routing process
-        self._outage: str | None = None  # why calls fail, once it has been away for PATIENCE_S
+        self._heartbeat = Heartbeat("the routing process")
+        self.supervisor_heartbeat = Heartbeat("the supervisor")  # Requests are served without it.
         self._announced = Announcement(False, [], False, [])
         self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
         self._connected, self._idle = asyncio.Event(), asyncio.Event()
@@ -62,17 +66,23 @@ class RouterClient:
 
     @property
     def ready(self) -> bool:
-        return self._admitting and self._announced.ready
+        return self._admitting and self._announced.ready and not self._heartbeat.faults
 
     @property
     def degraded(self) -> list[str]:
         """List what is not as it should be, in words that may be shown without a key."""
-        return self._announced.degraded + ([] if self._channel else ["the routing process is being replaced"])
+        replaced = [] if self._channel else ["the routing process is being replaced"]
+        return self._announced.degraded + replaced + self._heartbeat.faults + self.supervisor_heartbeat.faults
 
     async def start(self) -> None:
         """Return once the routing process has answered."""
         self._tasks.start("link to the routing process", self._stay_connected)
         await self._connected.wait()
+        self._tasks.start("watch the routing process", self._heartbeat.watch)
+        self._tasks.start("ping the routing process", self._ping)
+
+    def watch_supervisor(self) -> None:
+        self._tasks.start("watch the supervisor", self.supervisor_heartbeat.watch)
 
     async def close(self) -> None:
         """End every request with an error, and close the links."""
@@ -121,17 +131,12 @@ class RouterClient:
     async def call(self, call: RpcCall[Result]) -> Result:
         """Make one of the calls of `router/calls.py`, again if the routing process dies. Raises RequestError."""
         self.totals.save()
-        while not self._outage:
-            try:
-                if self._channel:
-                    return await self._channel.call(call)
-            except CallError as error:
-                message = str(error) if error.code else "the routing process failed; see `clusterctl logs router`"
-                raise RequestError(error.code or "internal_error", message) from None
-            except ChannelClosedError:
-                pass
-            await asyncio.sleep(RECONNECT_EVERY_S)
-        raise RequestError("unavailable", self._outage)
+        try:
+            async with self._heartbeat.while_heard():
+                return await self._call_until_answered(call)
+        except CallError as error:
+            message = str(error) if error.code else "the routing process failed; see `clusterctl logs router`"
+            raise RequestError(error.code or "internal_error", message) from None
 
     def send(self, message: FromFrontend) -> None:
         """Send a message, if there is a routing process. A successor needs nothing but what it is sent at its start."""
@@ -156,6 +161,19 @@ class RouterClient:
         waiting = [request for request in self._requests.values() if not request.admitted]
         return len(waiting) >= max(1, self.settings.max_queued)
 
+    async def _call_until_answered(self, call: RpcCall[Result]) -> Result:
+        while True:
+            with suppress(ChannelClosedError):
+                if self._channel:
+                    return await self._channel.call(call)
+            await asyncio.sleep(RECONNECT_EVERY_S)
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(PING_EVERY_S)
+            await self._call_until_answered(Ping())
+            self._heartbeat.beat()
+
     async def _stay_connected(self) -> None:
         clock = asyncio.get_running_loop().time
         lost_at = clock()
@@ -168,7 +186,10 @@ class RouterClient:
                 finally:
                     if self._channel:
                         self._channel, lost_at = None, clock()
-            self._give_up_waiting(clock() - lost_at)
+            away_s = clock() - lost_at
+            if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
+                message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
+                self._fail_requests(RequestError("queue_timeout", message))
             await asyncio.sleep(RECONNECT_EVERY_S)
 
     def _handle(self, channel: RpcChannel, message: Announcement | TicketMessage) -> None:
@@ -189,20 +210,12 @@ class RouterClient:
                 if self._channel is channel and request.ticket in self._requests:
                     self.submit_again(request, REPLACED)
 
-        self._channel, self._outage = channel, None
+        self._channel = channel
+        self._heartbeat.beat()
         waiting = [request for request in self._requests.values() if not request.admitted]
         asyncio.get_running_loop().call_later(HEAD_START_S, submit_all, waiting)
         submit_all([request for request in self._requests.values() if request.admitted])
         self._connected.set()
-
-    def _give_up_waiting(self, away_s: float) -> None:
-        """Fail what has waited too long for a routing process."""
-        message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
-        if away_s > PATIENCE_S:
-            self._announced = Announcement(False, [], False, self._announced.workers)
-            self._outage = message
-        if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
-            self._fail_requests(RequestError("queue_timeout", message))
 
     def _fail_requests(self, error: RequestError) -> None:
         for request in list(self._requests.values()):

@@ -37,7 +37,7 @@ def test_a_worker_that_was_measured_faster_is_preferred():
 
 def test_round_robin_ignores_load():
     pool = workers("prefill", "prefill", "decode")
-    pool[0].last_turn, pool[1].queued_tokens = 1, 10_000
+    pool[0].last_chosen, pool[1].queued_tokens = 1, 10_000
     assert place(pool, routing="round-robin") == (1, 2)
 
 

@@ -38,7 +38,7 @@ from router.frontend.router_client import RouterClient
 from router.messages import ToFrontend
 from router.settings import DispatchSettings
 from tests.support.stores import running_store
-from worker_link.stream import StreamLink, dial_for_tokens
+from worker_link.stream import StreamLink, dial
 
 SECRET = "a secret for tests"
 PATIENCE_S = 200
@@ -68,7 +68,7 @@ async def connect_frontend(dispatcher):
         serving.append(asyncio.create_task(dispatcher.serve_frontend(*await asyncio.open_unix_connection(sock=theirs))))
         return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFrontend)
 
-    dials = dial_router, partial(dial_for_tokens, secret=SECRET)
+    dials = dial_router, partial(dial, secret=SECRET)
     client = RouterClient(f"front-{next(_ids)}", dispatcher._context.settings, dispatcher.board, *dials)
     await client.start()
     return client

@@ -35,12 +35,12 @@ def worker():
 def test_a_link_needs_the_same_secret():
     async def scenario():
         async with worker() as (port, accepted):
-            link = await dial("127.0.0.1", port, SECRET)
+            link = await dial("127.0.0.1", port, secret=SECRET)
             assert (await accepted.get())[0] == ""
             link.close()
         async with worker() as (port, accepted):
             with pytest.raises(ConnectionError):
-                await dial("127.0.0.1", port, "another secret")
+                await dial("127.0.0.1", port, secret="another secret")
             assert isinstance(await accepted.get(), ConnectionError)
 
     asyncio.run(scenario())
@@ -54,7 +54,7 @@ def test_a_proof_that_is_sent_back_is_refused():
     async def scenario():
         async with listening(echo) as (port, _):
             with pytest.raises(ConnectionError, match="does not know this cluster's secret"):
-                await dial("127.0.0.1", port, SECRET)
+                await dial("127.0.0.1", port, secret=SECRET)
 
     asyncio.run(scenario())
 
@@ -71,7 +71,7 @@ def test_proofs_that_are_relayed_are_refused_at_both_ends():
     async def scenario():
         async with worker() as (worker_port, accepted), listening(partial(relay, worker_port)) as (port, _):
             with pytest.raises(ConnectionError, match="does not know this cluster's secret"):
-                await dial("127.0.0.1", port, SECRET)
+                await dial("127.0.0.1", port, secret=SECRET)
             assert "does not know this cluster's secret" in str(await accepted.get())
 
     asyncio.run(scenario())

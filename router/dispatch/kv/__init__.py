@@ -1,1 +1,1 @@
-"""These modules plan KV transfers, and keep track of the stores and the pinned prefixes."""
+"""The plans of KV transfers, the stores' ledgers, and the pinned prefixes."""

@@ -1,4 +1,4 @@
-"""This module reads and writes pins.json, in which pinned and warmed prompts outlive the router."""
+"""Read and write pins.json, in which pinned and warmed prompts outlive the router."""
 
 from hashlib import sha256
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A Tier is one store as the router sees it: its ledger, the deletes that the ledger orders, and a circuit breaker.
+"""A tier: one store as the router sees it: its ledger, the deletes that the ledger orders, and a circuit breaker.
 
 No lock is held over a store call, so a slow call delays only those who need its result. Instead, a call that reads
 the store's contents ignores what it learns about chunks that were written or deleted while it ran.
@@ -47,7 +47,7 @@ class Tier:
 
     @property
     def deleting(self) -> set[bytes]:
-        """These keys are being deleted, so a put of one could be undone."""
+        """The keys that are being deleted. A put of one could be undone."""
         return set().union(*self._deletes.values())
 
     def status(self, hit_tokens: int, prompt_tokens: int) -> StoreStatus:

@@ -12,13 +12,13 @@ from worker_link.messages import Transfer
 
 
 class StoreUser(Protocol):
-    """A plan knows of a worker only which tiers it cannot reach."""
+    """A worker, of which a plan knows only the tiers that it cannot reach."""
 
     unreachable: frozenset[int]
 
 
 class ChunkNames:
-    """This class names the chunks of one growing sequence, and hashes each only once."""
+    """The names of the chunks of one growing sequence, each hashed only once."""
 
     def __init__(self, config: EngineConfig, shards: int, chain: TokenChain) -> None:
         self.layout, self.chain = config.layout, chain
@@ -42,7 +42,7 @@ class ChunkNames:
 
 
 class KVTransferPlan:
-    """A plan covers a sequence's first `length` tokens. It owns its leases, which `release` ends."""
+    """A plan for a sequence's first `length` tokens. It owns its leases, which `release` ends."""
 
     def __init__(self, tiers: Sequence[Tier], names: ChunkNames, length: int, expires_at: float) -> None:
         self.length = length
@@ -86,7 +86,8 @@ class KVTransferPlan:
 
         A chunk's last token can be left out, but recurrent state cannot be taken back by one.
         """
-        return self._longest_on_grid(self._reached_by(worker), self.length - bool(self._layout.state))
+        at_most = self.length - 1 if self._layout.state else self.length
+        return self._longest_on_grid(self._reached_by(worker), at_most)
 
     def fetch(self, worker: StoreUser, length: int) -> list[Transfer]:
         """Lease the chunks of a stored prefix, for a worker to load."""
@@ -94,7 +95,8 @@ class KVTransferPlan:
 
     def split(self, worker: StoreUser, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
         """Split the chunks that a worker lacks into those that it can load now, and those to be published for it."""
-        present, missing, tiers = [], [], self._reached_by(worker)
+        present, missing = [], []
+        tiers = self._reached_by(worker)
         for chunk in self._names.of(rois):
             if tier := _find(tiers, chunk):
                 present.append(Transfer(tier.index, chunk))
@@ -108,7 +110,8 @@ class KVTransferPlan:
 
         Earlier chunks are leased too, so that they count as used more recently than the tail.
         """
-        chunks, fills = self._names.of(self._layout.whole_rois(0, self.length)), []
+        chunks = self._names.of(self._layout.whole_rois(0, self.length))
+        fills = []
         for tier in self._reached_by(worker):
             if tier.caching and not tier.fault:
                 taken = {transfer.chunk.key for transfer in besides if transfer.tier == tier.index} | tier.deleting

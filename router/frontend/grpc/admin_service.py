@@ -23,7 +23,7 @@ from worker_link.rpc import CallError, Result, RpcCall
 
 
 class AdminService(AdminServicer):
-    """This class implements `Admin`. A change runs to its end even if the caller hangs up, since half would do harm."""
+    """The implementation of `Admin`. A change runs to its end even if the caller hangs up, since half would do harm."""
 
     def __init__(
         self, inference: Inference, router: RouterClient, supervisor: admin.SupervisorClient, access: Access
