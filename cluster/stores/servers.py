@@ -14,7 +14,6 @@ from urllib.parse import quote, unquote, urlsplit
 from cluster.stores.processes import Reaper, ServerCommand, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import StoreError
-from kv_store.connectors.valkey_url import ValkeyUrl
 from kv_store.factory import open_connector
 from kv_store.probe import probe_store
 from kv_store.spec import StoreSpec
@@ -229,7 +228,11 @@ def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -
 
 
 def _location(spec: StoreSpec) -> object:
-    return ValkeyUrl(spec).location if spec.kind == "valkey" else spec.url.rstrip("/"), spec.namespace
+    if spec.kind != "valkey":
+        return spec.url.rstrip("/"), spec.namespace
+    from kv_store.connectors.valkey.url import ValkeyUrl  # Only this store needs valkey-py, which is slow to import.
+
+    return ValkeyUrl(spec).location, spec.namespace
 
 
 def _min_bytes(config: EngineConfig) -> int:

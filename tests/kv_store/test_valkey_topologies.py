@@ -119,7 +119,7 @@ def test_calls_span_the_slots_and_nodes_of_a_cluster(shards):
 
 
 def test_a_slot_is_followed_while_it_migrates_and_after_it_has_moved(shards, monkeypatch):
-    monkeypatch.setattr("kv_store.connectors.valkey_servers.REFRESH_INTERVAL_S", 600)  # Only redirects can tell.
+    monkeypatch.setattr("kv_store.connectors.valkey.topology.REFRESH_INTERVAL_S", 600)  # Only redirects can tell.
     chunks = make_chunks(range(20), 200_000)
     name = name_of(chunks[7], "move")
     with closing(open_connector(replace(shards.spec, namespace="move"))) as connector:

@@ -16,8 +16,8 @@ import pytest
 from kv_store import StoreError, StoreSpec
 from kv_store.buffer import KVBuffer
 from kv_store.chunk_format import stored_bytes
-from kv_store.connectors.vineyard_catalog import Catalog
-from kv_store.connectors.vineyard_ipc import VineyardConnection, request
+from kv_store.connectors.vineyard.catalog import Catalog
+from kv_store.connectors.vineyard.ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 from kv_store.ledger import Claim, Ledger
 from llm_engine.spec.errors import StartError

@@ -28,7 +28,7 @@ import pytest
 from cluster.stores.processes import ServerCommand, find_vineyardd, valkey_launch, vineyard_launch
 from cluster.stores.servers import Store, plan_stores
 from kv_store import Item, StoreError, StoreSpec
-from kv_store.connectors.vineyard_ipc import VineyardConnection, request
+from kv_store.connectors.vineyard.ipc import VineyardConnection, request
 from kv_store.factory import open_connector
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV

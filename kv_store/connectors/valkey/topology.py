@@ -12,8 +12,8 @@ from valkey.connection import ConnectionPool
 from valkey.crc import VALKEY_CLUSTER_HASH_SLOTS, key_slot
 from valkey.sentinel import MasterNotFoundError, Sentinel
 
-from kv_store.connectors.valkey_connection import Command, StoreConnection, make_pool
-from kv_store.connectors.valkey_url import Address, ValkeyUrl
+from kv_store.connectors.valkey.connection import Command, StoreConnection, make_pool
+from kv_store.connectors.valkey.url import Address, ValkeyUrl
 
 CLIENT_ERRORS = (exceptions.ValkeyError, OSError, ValueError)
 REFRESH_INTERVAL_S = 1.0

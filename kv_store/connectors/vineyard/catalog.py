@@ -23,7 +23,7 @@ from typing import NamedTuple
 import psutil
 
 from kv_store.connectors.batching import by_count
-from kv_store.connectors.vineyard_ipc import NOT_FOUND, Message, VineyardConnection, request
+from kv_store.connectors.vineyard.ipc import NOT_FOUND, Message, VineyardConnection, request
 
 _ABANDONED_AFTER_S = 600.0
 _DIGITS = "0123456789abcdef"  # A listing has no cursor, so objects are spread over types to keep replies short.

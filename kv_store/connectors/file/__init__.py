@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import ScratchBuffer, by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
-from kv_store.connectors.folder import Folder
+from kv_store.connectors.file.folder import Folder
 from kv_store.connectors.timeout import TimeoutRunner
 from kv_store.spec import StoreSpec
 

@@ -12,9 +12,9 @@ from valkey import exceptions
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import ScratchBuffer, by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
-from kv_store.connectors.valkey_connection import Command, ValueTooLargeError
-from kv_store.connectors.valkey_servers import CLIENT_ERRORS, SERVERS
-from kv_store.connectors.valkey_url import Address, ValkeyUrl
+from kv_store.connectors.valkey.connection import Command, ValueTooLargeError
+from kv_store.connectors.valkey.topology import CLIENT_ERRORS, SERVERS
+from kv_store.connectors.valkey.url import Address, ValkeyUrl
 from kv_store.spec import StoreSpec
 
 # This is the least that proto-max-bulk-len can be, so a value that breaks that limit is alone in its batch.

@@ -10,8 +10,8 @@ import numpy as np
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
-from kv_store.connectors.vineyard_catalog import Catalog, Record
-from kv_store.connectors.vineyard_ipc import (
+from kv_store.connectors.vineyard.catalog import Catalog, Record
+from kv_store.connectors.vineyard.ipc import (
     NOT_FOUND,
     OUT_OF_MEMORY,
     ConnectionPool,

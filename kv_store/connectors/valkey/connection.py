@@ -22,7 +22,7 @@ from valkey.connection import (
 )
 
 from kv_store.connectors.timeout import TimeoutRunner
-from kv_store.connectors.valkey_url import Address, Login, Mode, TLSSettings, ValkeyUrl
+from kv_store.connectors.valkey.url import Address, Login, Mode, TLSSettings, ValkeyUrl
 
 Command = tuple[bytes | memoryview | str | int, ...]
 
