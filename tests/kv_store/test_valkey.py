@@ -4,14 +4,14 @@ import threading
 import traceback
 import tracemalloc
 import zlib
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import msgspec
 import pytest
 import valkey
 
-from kv_store import StoreError, StoreSpec
+from kv_store import Item, StoreError, StoreSpec
 from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.probe import probe_store
@@ -219,17 +219,47 @@ def test_a_plain_url_for_a_tls_port_gets_a_hint(server):
     assert "valkeys://" in ping_error(server, url=server.urls["tls"].replace("valkeys", "valkey").partition("?")[0])
 
 
-def test_a_server_of_another_kind_is_named():
+@contextmanager
+def scripted_server(*replies):
+    """Yield a connector whose server answers its requests with `replies`, and then closes the connection."""
+
     def answer():
         with listener.accept()[0] as peer:
-            peer.recv(1024)
-            peer.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            for reply in replies:
+                peer.recv(1024)
+                peer.sendall(reply)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=answer, daemon=True).start()
         spec = StoreSpec(f"valkey://127.0.0.1:{listener.getsockname()[1]}", 1, timeout_s=30)
-        with closing(open_connector(spec)) as connector, pytest.raises(StoreError, match="does not speak"):
-            connector.ping()
+        with closing(open_connector(spec)) as connector:
+            yield connector
+
+
+def test_a_server_of_another_kind_is_named():
+    with (
+        scripted_server(b"HTTP/1.1 400 Bad Request\r\n\r\n") as connector,
+        pytest.raises(StoreError, match="does not speak"),
+    ):
+        connector.ping()
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (b"$10", "closed by server"),
+        (b"$10\r\nhalf", "closed by server"),
+        (b"$10\r\n0123456789", "closed by server"),
+        (b"$20\r\nhalf", "closed by server"),
+        (b"-LOADING it is loading\r\n", "it is loading"),
+        (b"?\r\n", "does not speak"),
+    ],
+)
+def test_a_reply_that_is_cut_short_or_no_value_is_never_consumed(reply, message):
+    hello, consumed = b"*0\r\n", []
+    with scripted_server(hello, reply) as connector, pytest.raises(StoreError, match=message):
+        connector.get([Item(bytes(32), 10)], lambda index, _: consumed.append(index), 60)
+    assert consumed == []
 
 
 def test_a_name_server_that_hangs_is_given_up_on(monkeypatch):
