@@ -1,4 +1,4 @@
-"""This connector keeps each value in Valkey or Redis, as a string with an expiry."""
+"""The connector for Valkey and Redis, which keeps each value as a string with an expiry."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import ScratchBuffer, by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
 from kv_store.connectors.valkey.connection import Command, ValueTooLargeError
-from kv_store.connectors.valkey.topology import CLIENT_ERRORS, SERVERS
+from kv_store.connectors.valkey.topology import CLIENT_ERRORS, TOPOLOGIES
 from kv_store.connectors.valkey.url import Address, ValkeyUrl
 from kv_store.spec import StoreSpec
 
@@ -26,7 +26,7 @@ class ValkeyConnector(Connector):
     def __init__(self, spec: StoreSpec) -> None:
         super().__init__(spec)
         url = ValkeyUrl(spec)
-        self._servers = SERVERS[url.mode](url)
+        self._topology = TOPOLOGIES[url.mode](url)
         self._prefix = f"{spec.namespace}:v1:".encode()
         self._scratch = ScratchBuffer()
 
@@ -40,7 +40,7 @@ class ValkeyConnector(Connector):
             }
             try:
                 with self._reporting_errors():
-                    outcomes = [_set_failure(reply) for reply in self._servers.run(list(commands.values()))]
+                    outcomes = [_set_failure(reply) for reply in self._topology.run(list(commands.values()))]
             except ValueTooLargeError:
                 detail = f"a chunk of {items[min(batch)].size_bytes:,} bytes exceeds Valkey's proto-max-bulk-len"
                 outcomes = [Failure("refused", detail)] * len(commands)
@@ -54,7 +54,7 @@ class ValkeyConnector(Connector):
             views = self._scratch.views(batch)
             commands = [("GETEX", self._name(item.key), "PX", _milliseconds(ttl_s)) for item in batch.values()]
             with self._reporting_errors():
-                failures += map(_get_failure, self._servers.run(commands, list(views.values())), batch.values())
+                failures += map(_get_failure, self._topology.run(commands, list(views.values())), batch.values())
             for index, view in views.items():
                 if failures[index] is None:
                     consume(index, view)
@@ -70,24 +70,24 @@ class ValkeyConnector(Connector):
 
     def scan(self) -> list[Stored]:
         with self._reporting_errors():
-            found = {chunk.key: chunk for primary in self._servers.primaries() for chunk in self._scan_on(primary)}
+            found = {chunk.key: chunk for primary in self._topology.primaries() for chunk in self._scan_on(primary)}
         return list(found.values())  # SCAN may have named a key twice.
 
     def ping(self) -> None:
         """Send each primary a write that stores nothing. PING also succeeds on a replica, and for a read-only user."""
         with self._reporting_errors():
-            for reply in self._servers.run([("SET", name, "", "PX", 1, "XX") for name in self._ping_names()]):
+            for reply in self._topology.run([("SET", name, "", "PX", 1, "XX") for name in self._ping_names()]):
                 _set_failure(reply)  # A full server is usable: it serves hits, and the ledger can make room in it.
 
     def memory_limit_bytes(self) -> int | None:
-        """Keys spread evenly over the primaries, so the one with the lowest `maxmemory` fills first."""
+        """Return the lowest `maxmemory` times the number of primaries, since keys spread evenly over them."""
         with self._reporting_errors():
-            replies = [self._servers.run_on(each, [("INFO", "memory")])[0] for each in self._servers.primaries()]
+            replies = [self._topology.run_on(each, [("INFO", "memory")])[0] for each in self._topology.primaries()]
         limits = [limit for reply in replies if (limit := _maxmemory(reply))]
         return min(limits) * len(replies) if limits else None
 
     def close(self) -> None:
-        self._servers.close()
+        self._topology.close()
 
     def _name(self, key: bytes) -> bytes:
         return self._prefix + key.hex().encode()
@@ -95,29 +95,30 @@ class ValkeyConnector(Connector):
     def _ping_names(self) -> list[bytes]:
         """Return the name of an absent key on each primary."""
         names: dict[Address, bytes] = {}
-        primaries = self._servers.primaries()
+        primaries = self._topology.primaries()
         for number in range(_PING_KEY_TRIES):
             name = self._prefix + b"ping-%d" % number
-            names.setdefault(self._servers.primary_of(name), name)
+            names.setdefault(self._topology.primary_of(name), name)
             if len(names) >= len(primaries):
                 break
         return list(names.values())
 
     def _scan_on(self, primary: Address) -> Iterator[Stored]:
-        pattern, cursor = self._prefix + b"[0-9a-f]" * 64, None
+        pattern = self._prefix + b"[0-9a-f]" * 64
+        cursor = None
         while cursor != b"0":
             scan = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string")
-            cursor, names = _checked(self._servers.run_on(primary, [scan])[0])
+            cursor, names = _checked(self._topology.run_on(primary, [scan])[0])
             replies = self._run([(command, name) for name in names for command in ("STRLEN", "PTTL")])
-            for name, size_bytes, left_ms in zip(names, replies[::2], replies[1::2], strict=True):
+            for name, size_bytes, ttl_ms in zip(names, replies[::2], replies[1::2], strict=True):
                 if size_bytes:
-                    last_use = time.time() + left_ms / 1000 - self.spec.ttl_s
+                    last_use = time.time() + ttl_ms / 1000 - self.spec.ttl_s
                     yield Stored(bytes.fromhex(name[-64:].decode()), size_bytes, last_use)
 
     def _run(self, commands: Sequence[Command]) -> list[Any]:
         """Run small commands, none of which may fail."""
         with self._reporting_errors():
-            return [_checked(reply) for batch in by_count(commands) for reply in self._servers.run(batch)]
+            return [_checked(reply) for batch in by_count(commands) for reply in self._topology.run(batch)]
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -125,7 +126,7 @@ class ValkeyConnector(Connector):
         try:
             yield
         except CLIENT_ERRORS as error:
-            self._servers.reset()
+            self._topology.reset()
             cause = _cause_of(error)
             raise unavailable(self.spec, cause) from cause
 

@@ -1,4 +1,4 @@
-"""These classes send each command to the primary that holds its key: a lone server, a Sentinel's, or a Cluster's."""
+"""Send each command to the primary that holds its key: a single server, a Sentinel's, or a Cluster's."""
 
 import threading
 from bisect import bisect_left
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from valkey import Valkey, exceptions
-from valkey.connection import ConnectionPool
+from valkey import ConnectionPool, Valkey, exceptions
+from valkey.cluster import parse_cluster_slots
 from valkey.crc import VALKEY_CLUSTER_HASH_SLOTS, key_slot
 from valkey.sentinel import MasterNotFoundError, Sentinel
 
@@ -25,24 +25,36 @@ class SlotRange(NamedTuple):
     primary: Address
 
 
-class Standalone:
-    """One server holds every key. The subclasses differ in how they discover the primaries."""
+class Topology:
+    """The primaries of a store, and the connections to them. Here the URL's one server holds every key.
+
+    Where the primaries can change, a background thread asks for them every second. Waiting for an error would not do:
+    after a planned failover, the old primary still takes writes for a while.
+    """
 
     def __init__(self, url: ValkeyUrl) -> None:
         self._url = url
         self._pools: dict[Address, ConnectionPool] = {}
+        self._slot_map: list[SlotRange] = []
+        self._outdated = True
+        self._closed = threading.Event()
+        if url.mode != "standalone":
+            threading.Thread(target=self._refresh, name="valkey-refresh", daemon=True).start()
 
     def slot_map(self) -> list[SlotRange]:
         """Return the primary of each range of hash slots, in the order of the slots."""
-        return _all_slots(self._url.seeds[0])
+        if self._outdated:
+            self._slot_map = self._discover()
+            self._outdated = False
+        return self._slot_map
 
     def primaries(self) -> set[Address]:
         return {primary for _, primary in self.slot_map()}
 
     def primary_of(self, name: bytes) -> Address:
         ranges = self.slot_map()
-        place = bisect_left(ranges, key_slot(name), key=lambda slots: slots.last_slot)
-        return ranges[min(place, len(ranges) - 1)].primary
+        index = bisect_left(ranges, key_slot(name), key=lambda slots: slots.last_slot)
+        return ranges[min(index, len(ranges) - 1)].primary
 
     def run(self, commands: Sequence[Command], targets: Sequence[memoryview | None] = ()) -> list[Any]:
         """Run commands whose first argument is their only key, as `StoreConnection.run_pipeline` does."""
@@ -67,74 +79,35 @@ class Standalone:
 
     def reset(self) -> None:
         """Close the idle connections and forget the primaries, so that the next call starts afresh."""
+        self._outdated = True
         for pool in list(self._pools.values()):
             pool.disconnect(inuse_connections=False)
 
     def close(self) -> None:
+        self._closed.set()
         self.reset()
 
-
-class _Discovered(Standalone):
-    """The primaries can change, so a background thread asks for them every second.
-
-    Waiting for an error would not do: after a planned failover, the old primary still takes writes for a while.
-    """
-
-    def __init__(self, url: ValkeyUrl) -> None:
-        super().__init__(url)
-        self._slot_map: list[SlotRange] = []
-        self._outdated = True
-        self._stop_refreshing: threading.Event | None = None
-        self._starting = threading.Lock()
-
-    def slot_map(self) -> list[SlotRange]:
-        if self._outdated:
-            self._refresh()
-            with self._starting:
-                if not self._stop_refreshing:
-                    stop = self._stop_refreshing = threading.Event()
-                    threading.Thread(target=self._keep_fresh, args=(stop,), name="valkey-refresh", daemon=True).start()
-        return self._slot_map
-
-    def reset(self) -> None:
-        self._outdated = True
-        super().reset()
-
-    def close(self) -> None:
-        with self._starting:
-            if self._stop_refreshing:
-                self._stop_refreshing.set()
-            self._stop_refreshing = None
-        super().close()
-
     def _discover(self) -> list[SlotRange]:
-        raise NotImplementedError
+        return _all_slots(self._url.seeds[0])
 
     def _refresh(self) -> None:
-        self._slot_map = self._discover()
-        self._outdated = False
-
-    def _keep_fresh(self, stop: threading.Event) -> None:
-        while not stop.wait(REFRESH_INTERVAL_S):
-            with suppress(*CLIENT_ERRORS):  # The known primaries may still work. If not, the next call reports why.
-                self._slot_map = self._discover()
+        while not self._closed.wait(REFRESH_INTERVAL_S):
+            if self._slot_map:  # A connector that has not been used does no I/O.
+                with suppress(*CLIENT_ERRORS):  # The known primaries may still work. If not, the next call says why.
+                    self._slot_map = self._discover()
 
 
-class SentinelService(_Discovered):
-    """The primary that the sentinels name holds every key."""
+class SentinelTopology(Topology):
+    """The one primary that the sentinels name."""
 
     def __init__(self, url: ValkeyUrl) -> None:
         super().__init__(url)
-        self._clients = [Valkey(connection_pool=make_pool(url, seed, "sentinel")) for seed in url.seeds]
-
-    def close(self) -> None:
-        super().close()
-        for client in self._clients:
-            client.connection_pool.disconnect(inuse_connections=False)
+        self._pools = {seed: make_pool(url, seed, "sentinel") for seed in url.seeds}
+        self._clients = [Valkey(connection_pool=pool) for pool in self._pools.values()]
 
     def _discover(self) -> list[SlotRange]:
         sentinel = Sentinel([])
-        sentinel.sentinels = self._clients.copy()  # It moves the one that answers to the frontend, without a lock.
+        sentinel.sentinels = self._clients.copy()  # It moves the one that answers to the front, without a lock.
         with suppress(MasterNotFoundError):
             primary = Address(*sentinel.discover_master(self._url.service))
             self._clients = sentinel.sentinels
@@ -143,10 +116,12 @@ class SentinelService(_Discovered):
         raise exceptions.ConnectionError(f"the sentinels know no working primary of the service {self._url.service!r}")
 
 
-class Cluster(_Discovered):
-    """Each primary holds the keys of its hash slots.
+class ClusterTopology(Topology):
+    """The primaries of a Valkey Cluster, each with the keys of its hash slots.
 
-    valkey-py's `ValkeyCluster` is not used, because its pipelines cannot receive values into given buffers.
+    `ValkeyCluster` 6.2 is not used. Even with retries off, it waits for a hung primary once more for each of its keys
+    in a pipeline (9 timeouts for 8 keys). It raises AttributeError while a slot migrates to a new node, and it needs
+    the right to run COMMAND.
     """
 
     def __init__(self, url: ValkeyUrl) -> None:
@@ -160,8 +135,8 @@ class Cluster(_Discovered):
             by_primary[self.primary_of(cast(bytes, command[1]))].append(index)
         replies: list[Any] = [None] * len(commands)
         for primary, indexes in by_primary.items():
-            own = self.run_on(primary, [commands[i] for i in indexes], [targets[i] for i in indexes])
-            for index, reply in zip(indexes, own, strict=True):
+            answers = self.run_on(primary, [commands[i] for i in indexes], [targets[i] for i in indexes])
+            for index, reply in zip(indexes, answers, strict=True):
                 replies[index] = self._follow_redirects(reply, primary, commands[index], targets[index])
         return replies
 
@@ -173,7 +148,7 @@ class Cluster(_Discovered):
             if isinstance(reply, exceptions.MovedError):
                 self._outdated = True
                 (reply,) = self.run_on(node, [command], [target])
-            else:  # The slot is being migrated, and its new primary serves only those who say that they were sent.
+            else:  # The slot is being migrated, and its new primary serves only a command that follows ASKING.
                 reply = self.run_on(node, [("ASKING",), command], [None, target])[1]
         return reply
 
@@ -192,17 +167,13 @@ class Cluster(_Discovered):
             raise reply
         if not reply:
             raise exceptions.ConnectionError("no node of the cluster has been assigned a hash slot")
-        # Each range lists its primary and then its replicas. A node with no host name shares that of the one asked.
-        holders = {
-            last_slot: [Address((host or b"").decode() or node.host, port) for host, port, *_ in members]
-            for _, last_slot, *members in reply
-        }
-        known = [member for members in holders.values() for member in members]
-        self._nodes = list(dict.fromkeys([node, *self._url.seeds, *known]))
-        return sorted(SlotRange(last_slot, members[0]) for last_slot, members in holders.items())
+        shards = parse_cluster_slots(reply, current_host=node.host)
+        members = [Address(*member) for shard in shards.values() for member in (shard["primary"], *shard["replicas"])]
+        self._nodes = list(dict.fromkeys([node, *self._url.seeds, *members]))
+        return sorted(SlotRange(last_slot, Address(*shard["primary"])) for (_, last_slot), shard in shards.items())
 
 
-SERVERS = {"standalone": Standalone, "sentinel": SentinelService, "cluster": Cluster}
+TOPOLOGIES = {"standalone": Topology, "sentinel": SentinelTopology, "cluster": ClusterTopology}
 
 
 def _all_slots(primary: Address) -> list[SlotRange]:

@@ -1,4 +1,7 @@
-"""This module reads a Valkey URL. It takes the schemes and option names of valkey-py, plus Sentinel and Cluster."""
+"""A Valkey URL, with the schemes and option names of valkey-py.
+
+valkey-py's `parse_url` takes no Sentinel, Cluster or list of hosts, and reads the path `/1/2` as database 12.
+"""
 
 import re
 import ssl
@@ -28,11 +31,12 @@ _IGNORED_OPTIONS = (
     "retry_on_timeout",
 )
 _VERIFY_MODES = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL, "required": ssl.CERT_REQUIRED}
-_TRUE, _FALSE = ("1", "t", "true", "y", "yes", "on", "enabled"), ("0", "f", "false", "n", "no", "off", "disabled")
+_TRUE = ("1", "t", "true", "y", "yes", "on", "enabled")
+_FALSE = ("0", "f", "false", "n", "no", "off", "disabled")
 
 
 class Address(NamedTuple):
-    host: str  # This is the path of a Unix socket if there is no port.
+    host: str  # the path of a Unix socket, if there is no port
     port: int | None
 
 
@@ -43,7 +47,7 @@ class Login:
 
 
 class TLSSettings:
-    """These settings make the TLS context that all connections share. Their files are read on first use."""
+    """The settings of the TLS context that all connections share. Their files are read on first use."""
 
     def __init__(self, options: dict[str, str]) -> None:
         for name in _TLS_PATHS:
@@ -56,7 +60,8 @@ class TLSSettings:
         verify = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
         if verify not in _VERIFY_MODES:
             raise ValueError("ssl_cert_reqs is required, optional or none")
-        self._options, self._verify_mode = options, _VERIFY_MODES[verify]
+        self._options = options
+        self._verify_mode = _VERIFY_MODES[verify]
         self._check_hostname = _flag(options, "ssl_check_hostname", default=True) and verify != "none"
 
     @cached_property
@@ -84,19 +89,23 @@ class TLSSettings:
 
 
 class ValkeyUrl:
-    """A parsed URL says which servers to ask first, and how to connect to any server. A bad URL raises ValueError."""
+    """The servers to ask first (the seeds), and how to connect to any server. A bad URL raises ValueError."""
 
     def __init__(self, spec: StoreSpec) -> None:
         url = urlsplit(spec.url)
         base, _, variant = url.scheme.partition("+")
         if variant not in _MODES:
             raise ValueError(f"{base} can be followed by +sentinel, +cluster or +unix, but not by +{variant}")
-        self.mode, uses_tls = _MODES[variant], base in ("valkeys", "rediss")
-        known = (*_OPTIONS, *_TLS_OPTIONS * uses_tls, *_SENTINEL_OPTIONS * (self.mode == "sentinel"))
+        self.mode = _MODES[variant]
+        uses_tls = base in ("valkeys", "rediss")
+        known: tuple[str, ...] = (*_OPTIONS, *_TLS_OPTIONS) if uses_tls else _OPTIONS
+        if self.mode == "sentinel":
+            known += _SENTINEL_OPTIONS
         options = {name: value for name, value in spec.options(*known, *_IGNORED_OPTIONS).items() if value}
 
-        hosts, path = url.netloc.rpartition("@")[2], unquote(url.path)
-        self.service, path_db = "", ""
+        hosts = url.netloc.rpartition("@")[2]
+        path = unquote(url.path)
+        self.service = path_db = ""
         if "unix" in (base, variant) or (not hosts and path and not variant and not uses_tls):
             if hosts or not path.startswith("/") or uses_tls or self.mode != "standalone":
                 raise ValueError("a Unix socket needs its absolute path, and takes no TLS: write unix:///path/to.sock")
@@ -119,7 +128,7 @@ class ValkeyUrl:
 
     @property
     def location(self) -> tuple[object, ...]:
-        """Two URLs with the same location name the same database, however they are spelled."""
+        """A value that is equal for all URLs of one database, however they are spelled."""
         return frozenset(self.seeds), self.service, self.db
 
     def _read_path(self, scheme: str, path: str) -> tuple[str, str]:
@@ -143,6 +152,6 @@ def _address(text: str, default_port: int) -> Address:
 def _flag(options: dict[str, str], name: str, default: bool) -> bool:
     if name not in options:
         return default
-    if options[name].lower() not in _TRUE + _FALSE:
+    if (value := options[name].lower()) not in _TRUE + _FALSE:
         raise ValueError(f"{name} is true or false")
-    return options[name].lower() in _TRUE
+    return value in _TRUE
