@@ -1,4 +1,4 @@
-"""This package keeps KV chunks in a store. It holds their keys, their format, the connectors and the ledger.
+"""KV chunks in a store: their keys, their format, the connectors and the ledger.
 
 The names here are public: they are all that a connector needs. Every submodule is internal.
 """

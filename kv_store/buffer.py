@@ -1,4 +1,4 @@
-"""A KVBuffer moves chunks into and out of one store. It reports whatever goes wrong as the failure of a chunk."""
+"""Move chunks into and out of one store, and report whatever goes wrong as the failure of a chunk."""
 
 import logging
 import time
@@ -15,13 +15,15 @@ PAUSE_S = 0.5
 
 
 class KVBuffer:
-    """Any thread may call a buffer. The callbacks run on the calling thread, and must not keep their views."""
+    """The chunks of one store, for any thread. Callbacks run on the calling thread, and must not keep their views."""
 
     def __init__(self, connector: Connector, ttl_s: float) -> None:
-        self._connector, self._ttl_s = connector, ttl_s
-        self._outage: tuple[float, Failure] | None = None  # Calls fail at once until this time, for this reason.
+        self._connector = connector
+        self._ttl_s = ttl_s
+        self._outage: Failure | None = None
+        self._outage_ends_at = 0.0
 
-    def insert(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, memoryview], bool]) -> list[Failure | None]:
+    def put(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, memoryview], bool]) -> list[Failure | None]:
         """Store the payloads that `fill` writes. `fill` may be skipped for a chunk that the store already has."""
 
         def fill_value(index: int, value: memoryview) -> bool:
@@ -36,13 +38,8 @@ class KVBuffer:
 
         return self._call(chunks, lambda items: self._connector.put(items, fill_value, self._ttl_s))
 
-    def drop_select(
-        self, chunks: Sequence[Chunk], consume: Callable[[Chunk, memoryview], None]
-    ) -> list[Failure | None]:
-        """Pass each intact payload to `consume`. Only the result says whether what `consume` saw may be used.
-
-        This call deletes nothing: the ledger drops the chunks once their leases end.
-        """
+    def get(self, chunks: Sequence[Chunk], consume: Callable[[Chunk, memoryview], None]) -> list[Failure | None]:
+        """Pass each intact payload to `consume`. Only the result says whether what `consume` saw may be used."""
         checks: list[Failure | None] = [Failure("missing", "the store returned nothing")] * len(chunks)
 
         def consume_value(index: int, value: memoryview) -> None:
@@ -61,8 +58,8 @@ class KVBuffer:
         self, chunks: Sequence[Chunk], call: Callable[[list[Item]], list[Failure | None]]
     ) -> list[Failure | None]:
         # Chunks that queued up behind a timeout must not each wait out another.
-        if self._outage and time.monotonic() < self._outage[0]:
-            return [self._outage[1]] * len(chunks)
+        if self._outage and time.monotonic() < self._outage_ends_at:
+            return [self._outage] * len(chunks)
         try:
             return call([Item(chunk.key, chunk_format.stored_bytes(chunk.payload_bytes)) for chunk in chunks])
         except StoreError as error:
@@ -70,5 +67,6 @@ class KVBuffer:
         except Exception as error:
             logger.exception("the %s connector failed", self._connector.spec.kind)
             failure = Failure("unavailable", f"the connector raised {type(error).__name__}")
-        self._outage = (time.monotonic() + PAUSE_S, failure)
+        self._outage = failure
+        self._outage_ends_at = time.monotonic() + PAUSE_S
         return [failure] * len(chunks)

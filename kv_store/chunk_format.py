@@ -29,12 +29,12 @@ def check(key: bytes, value: memoryview) -> Failure | None:
     """Return why the value's payload must not be used for `key`, or None if it is intact."""
     if len(value) < _HEADER.size:
         return Failure("damaged", "the chunk is shorter than its header")
-    magic, version, own_key, payload_bytes, checksum = _HEADER.unpack_from(value)
+    magic, version, stored_key, payload_bytes, checksum = _HEADER.unpack_from(value)
     if magic != MAGIC:
         return Failure("damaged", "the value is not a chunk")
     if version != VERSION:
         return Failure("missing", f"the chunk has format version {version}, not {VERSION}")
-    if own_key != key or stored_bytes(payload_bytes) != len(value):
+    if stored_key != key or stored_bytes(payload_bytes) != len(value):
         return Failure("damaged", "the chunk's header names another key or size")
     if checksum != _checksum(payload_of(value)):
         return Failure("damaged", "the chunk's checksum does not match")

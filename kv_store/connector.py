@@ -1,4 +1,4 @@
-"""This module defines what a store must offer: a few batched calls on bytes."""
+"""What a store must offer: a few batched calls on bytes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A failure says why one key was not written or read."""
+    """Why one key was not written or read."""
 
     kind: Literal["missing", "damaged", "refused", "unavailable", "unreadable"]
     detail: str
@@ -34,7 +34,7 @@ class StoreError(Exception):
 
 
 class Connector(ABC):
-    """A connector gives access to one namespace of one store.
+    """Access to one namespace of one store.
 
     A connector connects on use, and again after a failure. Several threads call it at once. Any call
     raises StoreError if the store is out of reach, or makes no progress for `spec.timeout_s`.
@@ -76,7 +76,7 @@ class Connector(ABC):
         """Return if the store can be used, writes included. The router calls this twice a second."""
 
     def memory_limit_bytes(self) -> int | None:
-        """Return the most that the server may hold, or None if it has no limit or does not tell."""
+        """Return the server's memory limit, or None if it has none or does not tell."""
         return None
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""This module finds the connector for a URL among the installed entry points."""
+"""Find the connector for a URL among the installed entry points."""
 
 from importlib.metadata import entry_points
 from urllib.parse import urlsplit
@@ -6,15 +6,14 @@ from urllib.parse import urlsplit
 from kv_store.connector import Connector
 from kv_store.spec import StoreSpec
 
-ENTRY_POINT_GROUP = "clusterctl.connectors"
-
 
 def open_connector(spec: StoreSpec) -> Connector:
     """Make the connector, which does not connect yet. Raise ValueError if no connector takes the URL.
 
     A scheme such as `valkey+sentinel` goes to the connector named `valkey`, unless one has the whole name.
     """
-    scheme, installed = urlsplit(spec.url).scheme, entry_points(group=ENTRY_POINT_GROUP)
+    scheme = urlsplit(spec.url).scheme
+    installed = entry_points(group="clusterctl.connectors")
     name = scheme if scheme in installed.names else scheme.partition("+")[0]
     if name not in installed.names:
         raise ValueError(f"no connector takes {scheme}://; the installed ones are {', '.join(sorted(installed.names))}")

@@ -1,4 +1,4 @@
-"""This module derives the key under which a chunk is stored."""
+"""The key under which a chunk is stored."""
 
 import struct
 from hashlib import sha256
@@ -9,11 +9,11 @@ from llm_engine.spec.chain import TokenChain
 
 
 class Chunk(NamedTuple):
-    """A chunk is one value in a store: a region of one sequence's KV, for one rank's heads."""
+    """One value in a store: a region of one sequence's KV, for one rank's heads."""
 
     key: bytes
     roi: Roi
-    heads: tuple[int, int]  # These are the rank's first KV head, and one past its last.
+    heads: tuple[int, int]  # the rank's first KV head, and one past its last
     payload_bytes: int
 
 
@@ -24,8 +24,8 @@ def chunk_key(fingerprint: str, chain_digest: bytes, roi: Roi, heads: tuple[int,
 
 def name_chunks(fingerprint: str, layout: KVLayout, chain: TokenChain, roi: Roi, shards: int = 1) -> list[Chunk]:
     """Return the chunks that together hold `roi`, when the cluster splits its KV heads into `shards` ranks."""
-    width, digest = layout.kv_heads // shards, chain.digest(roi.end)
-    ranks = [(first, first + width) for first in range(0, layout.kv_heads, width)]
-    return [
-        Chunk(chunk_key(fingerprint, digest, roi, heads), roi, heads, layout.roi_bytes(roi, width)) for heads in ranks
-    ]
+    heads_per_rank = layout.kv_heads // shards
+    payload_bytes = layout.roi_bytes(roi, heads_per_rank)
+    digest = chain.digest(roi.end)
+    head_ranges = [(first, first + heads_per_rank) for first in range(0, layout.kv_heads, heads_per_rank)]
+    return [Chunk(chunk_key(fingerprint, digest, roi, heads), roi, heads, payload_bytes) for heads in head_ranges]

@@ -1,4 +1,4 @@
-"""The ledger records who needs each chunk of one store. It decides every eviction and delete, and does no I/O."""
+"""Who needs each chunk of one store. The ledger decides every eviction and delete, and does no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,26 +11,22 @@ from kv_store.connector import Stored
 class Claim(NamedTuple):
     key: bytes
     size_bytes: int
-    keep: bool  # If this is true, the chunk is cached after its last lease.
+    keep: bool  # whether the chunk is cached after its last lease
 
 
 @dataclass(slots=True)
-class _Entry:
+class _HeldChunk:
     size_bytes: int
     keep: bool = False
     stored: bool = False
     leases: int = 0
     pinned: bool = False
 
-    @property
-    def held(self) -> bool:
-        return self.leases > 0 or self.pinned
-
 
 @dataclass(slots=True)
 class _Lease:
     expires_at: float
-    claimed: dict[bytes, None] = field(default_factory=dict)  # These are all its keys so far, in token order.
+    claimed: dict[bytes, None] = field(default_factory=dict)  # all its keys so far, in token order
     held: set[bytes] = field(default_factory=set)
 
 
@@ -41,10 +37,10 @@ class Ledger:
         self.capacity_bytes = capacity_bytes
         self.leased_bytes = 0
         self.pinned_bytes = 0  # A chunk can be both leased and pinned.
-        self.cached_bytes = 0  # These chunks are neither leased nor pinned.
+        self.cached_bytes = 0  # of chunks that are neither leased nor pinned
         self._held_bytes = 0
-        self._held: dict[bytes, _Entry] = {}
-        self._cached: OrderedDict[bytes, int] = OrderedDict()  # It maps keys to sizes, least recently used first.
+        self._held: dict[bytes, _HeldChunk] = {}
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # sizes by key, least recently used first
         self._leases: dict[Hashable, _Lease] = {}
         self._to_delete: dict[bytes, bool] = {}  # True marks a bad value, whose delete no lease may cancel.
 
@@ -63,7 +59,8 @@ class Ledger:
             if claim.key not in lease.held:
                 lease.held.add(claim.key)
                 lease.claimed[claim.key] = None
-                self.leased_bytes += 0 if entry.leases else entry.size_bytes
+                if not entry.leases:
+                    self.leased_bytes += entry.size_bytes
                 entry.leases += 1
         self._evict()
         return True
@@ -77,8 +74,9 @@ class Ledger:
                 lease.held.remove(key)
                 entry = self._held[key]
                 entry.leases -= 1
-                self.leased_bytes -= 0 if entry.leases else entry.size_bytes
-                self._settle(key)
+                if not entry.leases:
+                    self.leased_bytes -= entry.size_bytes
+                self._drop_if_unheld(key)
         if not lease.held:
             del self._leases[owner]
             # Early chunks are loaded and released first, but must be evicted last: later ones depend on them.
@@ -123,7 +121,8 @@ class Ledger:
             return False
         for claim in claims:
             entry = self._hold(claim)
-            self.pinned_bytes += 0 if entry.pinned else entry.size_bytes
+            if not entry.pinned:
+                self.pinned_bytes += entry.size_bytes
             entry.pinned = True
         self._evict()
         return True
@@ -138,20 +137,22 @@ class Ledger:
             if entry and entry.pinned:
                 entry.pinned = False
                 self.pinned_bytes -= entry.size_bytes
-                self._settle(key)
+                self._drop_if_unheld(key)
 
     def adopt(self, stored: Sequence[Stored]) -> None:
         """Replace what is known to be stored by a scan's result. Chunks that were known count as used last."""
-        found = {
+        scanned = {
             chunk.key: chunk.size_bytes
             for chunk in sorted(stored, key=lambda chunk: chunk.last_use)
             if chunk.key not in self._to_delete
         }
         for key, entry in self._held.items():
-            entry.stored = found.pop(key, None) is not None
-        known, self._cached, self.cached_bytes = self._cached, OrderedDict(found), sum(found.values())
+            entry.stored = scanned.pop(key, None) is not None
+        known = self._cached
+        self._cached = OrderedDict(scanned)
+        self.cached_bytes = sum(scanned.values())
         for key in known:
-            if key in found:
+            if key in scanned:
                 self._cached.move_to_end(key)
         self._evict()
 
@@ -170,21 +171,22 @@ class Ledger:
 
     def take_deletes(self) -> list[bytes]:
         """Return the keys that the caller must now delete, and forget them."""
-        keys, self._to_delete = self._to_delete, {}
-        return list(keys)
+        keys = list(self._to_delete)
+        self._to_delete.clear()
+        return keys
 
     def _fits(self, claims: Sequence[Claim]) -> bool:
         new = {key: size for key, size, _ in claims if key not in self._held}
         return self._held_bytes + sum(new.values()) <= self.capacity_bytes
 
-    def _hold(self, claim: Claim) -> _Entry:
+    def _hold(self, claim: Claim) -> _HeldChunk:
         key, size_bytes, keep = claim
         if key not in self._held:
             if self._cached.get(key, size_bytes) != size_bytes:
                 self.forget(key)  # A scan found a value of another size under this key.
-            cached = self._cached.pop(key, None) is not None
-            self.cached_bytes -= size_bytes if cached else 0
-            self._held[key] = _Entry(size_bytes, keep=cached, stored=cached)
+            cached = key in self._cached
+            self.cached_bytes -= self._cached.pop(key, 0)
+            self._held[key] = _HeldChunk(size_bytes, keep=cached, stored=cached)
             self._held_bytes += size_bytes
             if self._to_delete.get(key) is False:
                 del self._to_delete[key]
@@ -192,9 +194,9 @@ class Ledger:
         entry.keep |= keep
         return entry
 
-    def _settle(self, key: bytes) -> None:
+    def _drop_if_unheld(self, key: bytes) -> None:
         entry = self._held[key]
-        if entry.held:
+        if entry.leases or entry.pinned:
             return
         del self._held[key]
         self._held_bytes -= entry.size_bytes
@@ -211,8 +213,8 @@ class Ledger:
     def _evict(self) -> None:
         self._shrink_cache(self.capacity_bytes - self._held_bytes)
 
-    def _shrink_cache(self, most_bytes: int) -> None:
-        while self.cached_bytes > most_bytes:
+    def _shrink_cache(self, max_bytes: int) -> None:
+        while self.cached_bytes > max_bytes:
             key, size_bytes = self._cached.popitem(last=False)
             self.cached_bytes -= size_bytes
             self._to_delete[key] = False

@@ -1,4 +1,4 @@
-"""This module checks a store by writing to it, since a store that answers may still refuse to keep a value."""
+"""Check a store by writing to it, since a store that answers may still refuse to keep a value."""
 
 import secrets
 

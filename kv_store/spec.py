@@ -1,4 +1,4 @@
-"""A StoreSpec says where one tier's store is, and what its limits are."""
+"""Where one tier's store is, and what its limits are."""
 
 import math
 from dataclasses import dataclass, field
@@ -41,12 +41,12 @@ def kind_of(scheme: str) -> str:
     return "valkey" if scheme.partition("+")[0] in ("valkey", "valkeys", "redis", "rediss", "unix") else scheme
 
 
-def parse_seconds(name: str, value: str | float, most: int = MAX_TIMEOUT_S) -> float:
+def parse_seconds(name: str, value: str | float, max_s: int = MAX_TIMEOUT_S) -> float:
     """Read the URL option `name` as a duration. Raise ValueError if it is not one."""
     try:
         seconds = parse_duration(value)
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds <= most:
-        raise ValueError(f"{name} is a number of seconds or a time such as 5m, above 0 and at most {most:,} s")
+    if not 0 < seconds <= max_s:
+        raise ValueError(f"{name} is a number of seconds or a time such as 5m, above 0 and at most {max_s:,} s")
     return seconds

@@ -1,4 +1,4 @@
-"""This module parses the value of `--store`. No message quotes that value, since it may hold a password."""
+"""Parse the value of `--store`. No message quotes that value, since it may hold a password."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _LOGIN_OPTION = re.compile(r"(^|&)\w*(username|password)=[^&]*")
 
 @dataclass(frozen=True, repr=False)
 class StoreChoice:
-    target: str  # This is a bare name, or a URL without its passwords and the options below.
+    target: str  # a bare name, or a URL without its passwords and the options below.
     username: str | None
     password: str | None
     size_bytes: int | None
@@ -49,10 +49,11 @@ def parse_store(text: str) -> StoreChoice:
     built_in = kind_of(url.scheme) in _KINDS_WITH_LOGIN
     secrets = {name: options.pop(name) for name in _SECRET_OPTIONS if built_in and name in options}
     query_password = secrets.pop("password", None)
-    place = (f"{url.username}@" if url.username else "") + url.netloc.rpartition("@")[2]
+    hosts = url.netloc.rpartition("@")[2]
+    netloc = f"{url.username}@{hosts}" if url.username else hosts
     query = f"?{urlencode(options, safe='/')}" if options else ""
     return StoreChoice(
-        target=f"{url.scheme}://{place}{url.path}{query}" if url.scheme else url.path,
+        target=f"{url.scheme}://{netloc}{url.path}{query}" if url.scheme else url.path,
         username=url.username or (options.get("username") if built_in else None),
         password=unquote(url.password or "") or query_password or None,
         size_bytes=None if size is None else parse_size(size),
@@ -71,7 +72,8 @@ def _split(text: str) -> SplitResult:
             urlsplit(f"//{host}").port  # noqa: B018 - Reading the port checks it.
     except ValueError:
         raise ValueError("its host or port is not valid; in a password, write / ? # [ ] in %-encoding") from None
-    if not ("://" in text or text.strip().startswith("unix:/") if url.scheme else url.path in BARE_NAMES):
+    is_url = "://" in text or text.strip().startswith("unix:/")
+    if not (is_url if url.scheme else url.path in BARE_NAMES):
         raise ValueError(f"it must be {', '.join(BARE_NAMES)} or a URL, such as valkey://HOST:6379 or file:///folder")
     if "#" in text or (url.netloc and url.scheme != "file" and "@" in url.path + _LOGIN_OPTION.sub("", url.query)):
         raise ValueError("write # as %23, and in a password write / as %2F and ? as %3F")

@@ -1,1 +1,1 @@
-"""This package holds the built-in connectors and the parts that they share."""
+"""The built-in connectors, a folder for each store, and the parts that they share."""

@@ -1,4 +1,4 @@
-"""The built-in connectors report their common failures in these words."""
+"""The failures that the built-in connectors have in common."""
 
 from kv_store.connector import Failure, Item, StoreError
 from kv_store.spec import StoreSpec

@@ -1,4 +1,4 @@
-"""This module adds a timeout to system calls that have none, such as DNS look-ups and I/O on a hung file system."""
+"""A timeout for system calls that have none, such as DNS look-ups and I/O on a hung file system."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class TimeoutRunner:
-    """A runner does blocking work on a helper thread, which it abandons if the work stops making progress."""
+    """Run blocking work on another thread, and abandon that thread if the work stops making progress."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s

@@ -80,8 +80,8 @@ class KVCopier:
     def _copy_singly(self, buffer: KVBuffer, traffic: Traffic, places: dict[Chunk, ChunkSlots]) -> list[Failure | None]:
         """Copy each chunk straight between the pool and the store's memory."""
         if traffic == "load":
-            return buffer.drop_select(list(places), lambda chunk, data: self._kv.write(*places[chunk], data))
-        return buffer.insert(list(places), lambda chunk, out: self._kv.read(*places[chunk], out))
+            return buffer.get(list(places), lambda chunk, data: self._kv.write(*places[chunk], data))
+        return buffer.put(list(places), lambda chunk, out: self._kv.read(*places[chunk], out))
 
     def _publish(self, buffer: KVBuffer, chunks: list[Chunk], staged: StagedChunks) -> list[Failure | None]:
         payloads = {c: data for c, data, finite in zip(chunks, staged.payloads, staged.gather(), strict=True) if finite}
@@ -91,12 +91,12 @@ class KVCopier:
                 _copy(payloads[chunk], out)
             return chunk in payloads
 
-        return self._threads.spread(chunks, lambda share: buffer.insert(share, fill))
+        return self._threads.spread(chunks, lambda share: buffer.put(share, fill))
 
     def _load(self, buffer: KVBuffer, chunks: list[Chunk], staged: StagedChunks) -> list[Failure | None]:
         payloads = dict(zip(chunks, staged.payloads, strict=True))
         failures = self._threads.spread(
-            chunks, lambda share: buffer.drop_select(share, lambda chunk, data: _copy(data, payloads[chunk]))
+            chunks, lambda share: buffer.get(share, lambda chunk, data: _copy(data, payloads[chunk]))
         )
         staged.scatter([index for index, failure in enumerate(failures) if not failure])
         return failures

@@ -48,7 +48,7 @@ def test_after_an_outage_calls_fail_at_once_for_a_while(connector, monkeypatch):
 
 def test_a_bug_in_a_connector_is_an_outage(connector):
     connector.error = KeyError("oops")
-    (failure,) = KVBuffer(connector, 60).insert(make_chunks([1]), fill)
+    (failure,) = KVBuffer(connector, 60).put(make_chunks([1]), fill)
     assert failure == ("unavailable", "the connector raised KeyError")
 
 

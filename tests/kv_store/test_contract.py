@@ -75,8 +75,8 @@ def test_payloads_are_aligned(buffer):
         addresses.append(np.frombuffer(view, np.uint8).ctypes.data)
         return True
 
-    buffer.insert(chunks, note)
-    buffer.drop_select(chunks, note)
+    buffer.put(chunks, note)
+    buffer.get(chunks, note)
     assert [address % 64 for address in addresses] == [0] * 6
 
 
@@ -88,14 +88,14 @@ def test_a_chunk_that_cannot_be_filled_is_not_stored(buffer):
             raise RuntimeError("the device is gone")
         return fill(chunk, view) and chunk != declined
 
-    assert kinds(buffer.insert(chunks, picky)) == [None, "unreadable", "unreadable", None]
+    assert kinds(buffer.put(chunks, picky)) == [None, "unreadable", "unreadable", None]
     assert get(buffer, [good, declined, broken, last]) == [None, "missing", "missing", None]
 
 
 def test_a_consumer_that_raises_harms_no_other_chunk(buffer):
     chunks = make_chunks(range(3))
     put(buffer, chunks)
-    assert kinds(buffer.drop_select(chunks, lambda chunk, _: 1 / (chunk != chunks[1]))) == [None, "unreadable", None]
+    assert kinds(buffer.get(chunks, lambda chunk, _: 1 / (chunk != chunks[1]))) == [None, "unreadable", None]
 
 
 def test_two_writers_of_one_key_both_succeed_and_leave_one_value(connector, buffer):
@@ -106,7 +106,7 @@ def test_two_writers_of_one_key_both_succeed_and_leave_one_value(connector, buff
         return fill(chunk, view)
 
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(lambda _: buffer.insert(chunks, fill_together), range(2))) == [[None], [None]]
+        assert list(pool.map(lambda _: buffer.put(chunks, fill_together), range(2))) == [[None], [None]]
     assert put(buffer, chunks) == get(buffer, chunks) == [None]
     assert len(connector.scan()) == 1
 
@@ -133,7 +133,7 @@ def test_a_damaged_chunk_is_never_consumed_and_can_be_replaced(store):
         buffer, chunks, seen = KVBuffer(connector, TTL_S), make_chunks(range(3)), []
         put(buffer, chunks)
         store.damage(chunks[1].key)
-        assert kinds(buffer.drop_select(chunks, lambda chunk, _: seen.append(chunk))) == [None, "damaged", None]
+        assert kinds(buffer.get(chunks, lambda chunk, _: seen.append(chunk))) == [None, "damaged", None]
         assert chunks[1] not in seen
         connector.delete([chunks[1].key])
         assert put(buffer, chunks) == get(buffer, chunks) == [None] * 3
@@ -226,7 +226,7 @@ def test_a_restart_between_two_calls_fails_neither(kind):
 def test_a_server_killed_in_mid_put_is_unavailable_until_it_is_back(kind):
     with running_store(kind) as store, store.connector() as connector:
         buffer, chunks = KVBuffer(connector, TTL_S), make_chunks([1], 2_000_000)
-        assert kinds(buffer.insert(chunks, lambda *both: store.kill() or fill(*both))) == ["unavailable"]
+        assert kinds(buffer.put(chunks, lambda *both: store.kill() or fill(*both))) == ["unavailable"]
         with pytest.raises(StoreError, match="refused"):
             connector.ping()
         store.start()
@@ -241,7 +241,7 @@ def test_a_server_killed_in_mid_put_is_unavailable_until_it_is_back(kind):
 def test_what_does_not_fit_is_refused_by_the_limits_name(kind, settings, limit):
     with running_store(kind, 6 << 20, settings) as store, store.connector() as connector:
         buffer, chunks = KVBuffer(connector, TTL_S), make_chunks([1]) + make_chunks([2], 8 << 20)
-        small, large = buffer.insert(chunks, fill)
+        small, large = buffer.put(chunks, fill)
         assert small is None
         assert large.kind == "refused"
         assert limit in large.detail

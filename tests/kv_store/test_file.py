@@ -104,7 +104,7 @@ print(connector.put([Item(bytes(32), 9000)], lambda *_: True, 600))
 
 def test_a_read_that_hangs_gives_up(tmp_path):
     chunks = make_chunks([1])
-    open_folder(tmp_path)[1].insert(chunks, fill)
+    open_folder(tmp_path)[1].put(chunks, fill)
     (file,) = files(tmp_path)
     file.unlink()
     os.mkfifo(file)  # opening it blocks, as on a dead network mount

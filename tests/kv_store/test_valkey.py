@@ -144,7 +144,7 @@ def test_a_large_value_is_not_copied_on_its_way(server):
         buffer = KVBuffer(connector, 60)
         put(buffer, chunks)
         tracemalloc.start()
-        failures = buffer.insert(chunks, lambda *_: True) + buffer.drop_select(chunks, lambda *_: None)
+        failures = buffer.put(chunks, lambda *_: True) + buffer.get(chunks, lambda *_: None)
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert failures == [None, None]
@@ -162,7 +162,7 @@ def test_a_chunk_over_the_servers_limit_is_refused_by_name_and_the_rest_pass(ser
     chunks = make_chunks([1], 900_000) + make_chunks([2], 8_000_000) + make_chunks([3], 1 << 20) + make_chunks([4])
     with server.connector(url=server.urls[way], namespace=way) as connector:
         buffer = KVBuffer(connector, 60)
-        first, *large, last = buffer.insert(chunks, fill)
+        first, *large, last = buffer.put(chunks, fill)
         assert first is last is None
         assert all(failure.kind == "refused" and "proto-max-bulk-len" in failure.detail for failure in large), large
         assert get(buffer, chunks) == [None, "missing", "missing", None]

@@ -59,7 +59,7 @@ def test_ten_times_the_capacity_passes_through_and_leaves_nothing(store):
             claims = [Claim(chunk.key, stored_bytes(chunk.payload_bytes), chunk != chunks[-1]) for chunk in chunks]
             assert ledger.lease(turn, claims, 0.0)
             connector.delete(ledger.take_deletes())
-            assert kinds(buffer.insert(chunks[:1], lambda *_: False)) == ["unreadable"]
+            assert kinds(buffer.put(chunks[:1], lambda *_: False)) == ["unreadable"]
             assert put(buffer, chunks) == get(buffer, chunks) == [None] * 4
             for claim in claims if turn % 5 else ():  # a cancelled request confirms nothing
                 ledger.confirm(claim)
@@ -75,7 +75,7 @@ def test_ten_times_the_capacity_passes_through_and_leaves_nothing(store):
 def test_the_loser_of_a_race_frees_its_blob(store):
     with store.connector() as connector:
         buffer, chunks = KVBuffer(connector, 60), make_chunks([1])
-        assert buffer.insert(chunks, lambda *both: put(buffer, chunks) and fill(*both)) == [None]
+        assert buffer.put(chunks, lambda *both: put(buffer, chunks) and fill(*both)) == [None]
     assert vineyard_used_bytes(store) == stored_bytes(1000)
 
 
@@ -94,7 +94,7 @@ def test_what_a_dead_writer_held_is_freed(store, found_by):
 def test_a_sweep_spares_a_live_writer(store):
     with store.connector() as connector:
         buffer, chunks = KVBuffer(connector, 60), make_chunks([1])
-        assert buffer.insert(chunks, lambda *both: connector.scan() or fill(*both)) == [None]
+        assert buffer.put(chunks, lambda *both: connector.scan() or fill(*both)) == [None]
         assert get(buffer, chunks) == [None]
 
 
@@ -109,7 +109,7 @@ def test_a_chunk_whose_memory_is_reused_in_mid_read_fails(store):
             put(buffer, make_chunks([2]))
             changed.append(bytes(view) != before)
 
-        assert kinds(buffer.drop_select(chunks, overwrite)) == ["missing"]
+        assert kinds(buffer.get(chunks, overwrite)) == ["missing"]
         assert changed == [True]
 
 
@@ -142,7 +142,7 @@ def test_the_official_client_lists_and_reads_our_chunks_while_we_write(store):
         buffer, old, new, seen = KVBuffer(connector, 60), make_chunks(range(3)), make_chunks([7]), []
         put(buffer, old)
         connector.touch([old[0].key], 600)
-        assert buffer.insert(new, lambda *both: seen.append(read_all()) or fill(*both)) == [None]
+        assert buffer.put(new, lambda *both: seen.append(read_all()) or fill(*both)) == [None]
         assert seen == [digests(old)]
         assert read_all() == digests(old + new)
 

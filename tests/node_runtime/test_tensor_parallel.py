@@ -107,7 +107,7 @@ def test_a_chunk_that_one_rank_could_not_load_is_recomputed_by_all(four_ranks, m
     for name in ("decode-0", "decode-1"):
         # Rank 1 holds the same head as rank 0, which loads it well.
         [buffer] = four_ranks.followers[name][0]._copier._buffers
-        monkeypatch.setattr(buffer, "drop_select", lambda chunks, _: [Failure("missing", "lost")] * len(chunks))
+        monkeypatch.setattr(buffer, "get", lambda chunks, _: [Failure("missing", "lost")] * len(chunks))
     reply = four_ranks.generate(prompt, NEW_TOKENS, logprobs=0, cache_salt="harmed")
     assert (reply.tokens, reply.route.recomputed_tokens) == (expected, len(prompt))
 

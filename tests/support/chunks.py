@@ -26,13 +26,13 @@ def kinds(failures):
 
 def put(buffer, chunks):
     """The kind of each chunk's failure, or None."""
-    return kinds(buffer.insert(chunks, fill))
+    return kinds(buffer.put(chunks, fill))
 
 
 def get(buffer, chunks):
     """As `put`. Whatever loads must be the chunk's own payload."""
     seen = {}
-    failures = buffer.drop_select(chunks, lambda chunk, view: seen.update({chunk: bytes(view)}))
+    failures = buffer.get(chunks, lambda chunk, view: seen.update({chunk: bytes(view)}))
     for chunk, failure in zip(chunks, failures, strict=True):
         assert failure or seen[chunk] == payload(chunk)
     return kinds(failures)

@@ -1,4 +1,4 @@
-"""This connector keeps each value in a file, for URLs of the form file:///folder.
+"""The connector for URLs of the form file:///folder, which keeps each value in a file.
 
 A disk can hang, so its calls go through `run_with_timeout`. `fill` and `consume` stay on the caller's thread,
 where they cannot run after the call has timed out.
@@ -22,6 +22,7 @@ from kv_store.spec import StoreSpec
 T = TypeVar("T")
 
 _BATCH_BYTES = 2 << 20  # A batch stays in the processor's cache between the read, the check and the copy.
+_TICK_S = 1e-6  # Each key of a call expires this much before the last, which keeps their order.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -34,7 +35,8 @@ class FileConnector(Connector):
             raise ValueError("a folder needs its absolute path, after three slashes: file:///path/to/folder")
         self._root = Path(unquote(url.path), f"{spec.namespace}.v1")
         self._folder = Folder(self._root, spec.capacity_bytes, spec.ttl_s)
-        self._runner, self._scratch = TimeoutRunner(spec.timeout_s), ScratchBuffer()
+        self._runner = TimeoutRunner(spec.timeout_s)
+        self._scratch = ScratchBuffer()
 
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
         failures: list[Failure | None] = [UNREADABLE] * len(items)
@@ -61,7 +63,7 @@ class FileConnector(Connector):
         expires_at = time.time() + ttl_s
         for batch in by_size(items, _BATCH_BYTES):
             views = self._scratch.views(batch)
-            failures += self._run(self._read(items[i], view, expires_at - i * 1e-6) for i, view in views.items())
+            failures += self._run(self._read(items[i], view, expires_at - i * _TICK_S) for i, view in views.items())
             for index, view in views.items():
                 if failures[index] is None:
                     consume(index, view)
@@ -69,13 +71,13 @@ class FileConnector(Connector):
 
     def touch(self, keys: Sequence[bytes], ttl_s: float) -> list[bool]:
         expires_at = time.time() + ttl_s
-        return self._run(self._folder.touch(key, expires_at - place * 1e-6) for place, key in enumerate(keys))
+        return self._run(self._folder.touch(key, expires_at - index * _TICK_S) for index, key in enumerate(keys))
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._run(map(self._folder.delete, by_count(keys)))
 
     def scan(self) -> list[Stored]:
-        return [chunk for chunks in self._run(self._folder.count()) for chunk in chunks]
+        return [chunk for chunks in self._run(self._folder.scan()) for chunk in chunks]
 
     def ping(self) -> None:
         self._run(map(self._folder.delete, [[]]))  # This takes the lock, and writes the usage file.

@@ -1,7 +1,7 @@
-"""A Folder keeps chunk files within a byte budget. Any number of processes can share it.
+"""A folder of chunk files within a byte budget, which any number of processes can share.
 
 Files lie in 256 subfolders. The file `usage` holds the bytes in each subfolder, and its lock covers every
-rename and delete. So the total is exact, and a recount holds the lock for one subfolder at a time.
+rename and delete. So the total is exact, and a scan holds the lock for one subfolder at a time.
 A file expires `ttl_s` after its modification time.
 """
 
@@ -25,9 +25,11 @@ _STALE_TEMP_S = 600.0
 
 class Folder:
     def __init__(self, root: Path, budget_bytes: int, ttl_s: float) -> None:
-        self._root, self._temp = root, root / "tmp"
-        self._budget_bytes, self._ttl_s = budget_bytes, ttl_s
-        self._oldest: list[Stored] = []  # The last count found these; the oldest file comes last.
+        self._root = root
+        self._temp = root / "tmp"
+        self._budget_bytes = budget_bytes
+        self._ttl_s = ttl_s
+        self._eviction_candidates: list[Stored] = []  # from the last scan, with the oldest file last
 
     def path(self, key: bytes) -> str:
         return f"{self._root}/{key[0]:02x}/{key.hex()}.kv"
@@ -54,7 +56,7 @@ class Folder:
             with open(temp, "wb") as file:
                 file.write(value)
             while not self._commit(temp, key, len(value)):
-                yield from self._find_oldest()
+                yield from self._find_candidates()
         except BaseException:
             temp.unlink(missing_ok=True)
             raise
@@ -66,16 +68,16 @@ class Folder:
             for key in keys:
                 self._remove(key, usage)
 
-    def count(self) -> Iterator[list[Stored]]:
+    def scan(self) -> Iterator[list[Stored]]:
         """Yield each subfolder's live files. Remove those that have expired, and correct `usage`."""
         for temp in self._temp.iterdir():
             with suppress(FileNotFoundError):
                 if time.time() - temp.stat().st_mtime > _STALE_TEMP_S:
                     temp.unlink()
-        for shard in range(256):
+        for subfolder in range(256):
             with self._usage() as usage:
-                live = list(self._sweep(shard))
-                usage[shard] = sum(chunk.size_bytes for chunk in live)
+                live = list(self._sweep(subfolder))
+                usage[subfolder] = sum(chunk.size_bytes for chunk in live)
             yield live
 
     def prepare(self) -> None:
@@ -98,25 +100,27 @@ class Folder:
             return True
 
     def _evict(self, usage: list[int], key: bytes, size_bytes: int) -> None:
-        while self._oldest and sum(usage) + size_bytes - self._size(key) > self._budget_bytes:
-            victim = self._oldest.pop()
+        while self._eviction_candidates and sum(usage) + size_bytes - self._size(key) > self._budget_bytes:
+            victim = self._eviction_candidates.pop()
             with suppress(FileNotFoundError):
                 if os.stat(self.path(victim.key)).st_mtime == victim.last_use:
                     self._remove(victim.key, usage)
 
-    def _find_oldest(self) -> Iterator[None]:
+    def _find_candidates(self) -> Iterator[None]:
         # A cluster's ledger keeps within the budget, so this is for clusters that share the folder.
         live: list[Stored] = []
-        for chunks in self.count():
+        for chunks in self.scan():
             live += chunks
             yield
-        # One count serves many evictions, so that their cost does not grow with the folder.
-        self._oldest = heapq.nsmallest(len(live) // 4 + 1, live, key=lambda chunk: chunk.last_use)[::-1]
+        # One scan serves many evictions, so that their cost does not grow with the folder.
+        oldest = heapq.nsmallest(len(live) // 4 + 1, live, key=lambda chunk: chunk.last_use)
+        self._eviction_candidates = oldest[::-1]
 
-    def _sweep(self, shard: int) -> Iterator[Stored]:
-        with suppress(FileNotFoundError), os.scandir(self._root / f"{shard:02x}") as entries:
+    def _sweep(self, subfolder: int) -> Iterator[Stored]:
+        name = f"{subfolder:02x}"
+        with suppress(FileNotFoundError), os.scandir(self._root / name) as entries:
             for entry in entries:
-                if _CHUNK_NAME.fullmatch(entry.name) and entry.name.startswith(f"{shard:02x}") and entry.is_file():
+                if _CHUNK_NAME.fullmatch(entry.name) and entry.name.startswith(name) and entry.is_file():
                     status = entry.stat()
                     if self.is_expired(status.st_mtime):
                         os.unlink(entry)

@@ -1,4 +1,4 @@
-"""This connector keeps each value as a blob in vineyardd's shared memory, where it is written and read in place."""
+"""The connector for Vineyard. Each value is a blob in vineyardd's shared memory, written and read in index."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,21 +10,21 @@ import numpy as np
 from kv_store.connector import Connector, Consume, Failure, Fill, Item, Stored
 from kv_store.connectors.batching import by_count, by_size
 from kv_store.connectors.failures import MISSING, UNREADABLE, unavailable, wrong_size
-from kv_store.connectors.vineyard.catalog import Catalog, Record
+from kv_store.connectors.vineyard.catalog import Catalog, ChunkRecord
 from kv_store.connectors.vineyard.ipc import (
     NOT_FOUND,
     OUT_OF_MEMORY,
-    ConnectionPool,
-    Message,
+    JSONObject,
     VineyardConnection,
+    VineyardPool,
     request,
 )
 from kv_store.spec import StoreSpec
 
 _BATCH_BYTES = 64 << 20
 _PREFAULT_CHUNKS = 8
-_SWEEP_EVERY_S = 5.0
-_EXPIRY_GRAIN_S = 60.0  # A renewal costs the server as much as a put, so a smaller change is skipped.
+_SWEEP_INTERVAL_S = 5.0
+_MIN_RENEWAL_S = 60.0  # A renewal costs the server as much as a put, so a smaller change is skipped.
 # vineyardd's table of sealed blobs grows far faster than their number: 40,000 take 400 MB, and it stalls for seconds as
 # it grows. Sealing serves only other clients, so a private server that can hold more chunks than this goes without.
 _MAX_SEALED_CHUNKS = 10_000
@@ -40,7 +40,7 @@ class VineyardConnector(Connector):
             raise ValueError("Vineyard is reached by its socket on this host: write vineyard:///path/to.sock")
         username = unquote(url.username or "") or options.get("username", "")
         password = (spec.password or "") if username else ""  # Without a user, the password is meant for another tier.
-        self._pool = ConnectionPool(lambda: VineyardConnection(unquote(url.path), spec.timeout_s, username, password))
+        self._pool = VineyardPool(lambda: VineyardConnection(unquote(url.path), spec.timeout_s, username, password))
         self._next_sweep = 0.0
 
     def put(self, items: Sequence[Item], fill: Fill, ttl_s: float) -> list[Failure | None]:
@@ -55,13 +55,13 @@ class VineyardConnector(Connector):
                     failures[index] = _FULL
                 if not blobs:
                     continue
-                sealed = [blob["object_id"] for blob in blobs.values() if self._seals(blob["data_size"])]
-                draft_id, records = catalog.hold([blob["object_id"] for blob in blobs.values()], sealed), []
+                sealed = [blob["object_id"] for blob in blobs.values() if self._should_seal(blob["data_size"])]
+                draft_id = catalog.hold([blob["object_id"] for blob in blobs.values()], sealed)
+                records = []
                 for index, blob in blobs.items():
                     if fill(index, server.view(blob)):
-                        records.append(
-                            Record(items[index].key, blob["object_id"], blob["data_size"], time.time() + ttl_s)
-                        )
+                        expires_at = time.time() + ttl_s
+                        records.append(ChunkRecord(items[index].key, blob["object_id"], blob["data_size"], expires_at))
                     else:
                         failures[index] = UNREADABLE
                 catalog.publish(records, draft_id, sealed)
@@ -73,18 +73,19 @@ class VineyardConnector(Connector):
         failures: list[Failure | None] = [MISSING] * len(items)
         with self._borrow() as (server, catalog):
             for batch in by_size(items, _BATCH_BYTES):
-                records = _live(catalog.find([item.key for item in batch.values()]).values())
-                blobs, seen = _open_blobs(server, records), {}
+                records = _unexpired(catalog.find([item.key for item in batch.values()]).values())
+                blobs = _open_blobs(server, records)
+                consumed = {}
                 for index, item in batch.items():
                     if (blob := blobs.get(item.key)) and blob["data_size"] != item.size_bytes:
                         failures[index] = wrong_size(blob["data_size"], item)
                     elif blob:
                         consume(index, server.view(blob).toreadonly())
-                        seen[index] = blob["object_id"]
+                        consumed[index] = blob["object_id"]
                 # A delete does not wait for readers, and the memory is reused at once. Blob ids are not.
-                checks = [request("exists", id=blob_id) for blob_id in seen.values()]
+                checks = [request("exists", id=blob_id) for blob_id in consumed.values()]
                 releases = [request("release", object_id=record.blob_id) for record in records]
-                for index, reply in zip(seen, server.call(checks + releases, NOT_FOUND), strict=False):
+                for index, reply in zip(consumed, server.call(checks + releases, NOT_FOUND), strict=False):
                     failures[index] = None if reply.get("exists") else MISSING
                 catalog.renew(_renewed(records, ttl_s))
         return failures
@@ -94,7 +95,7 @@ class VineyardConnector(Connector):
         with self._borrow() as (_, catalog):
             for batch in by_count(keys[::-1]):
                 found = catalog.find(batch)
-                records = _live(found[key] for key in batch if key in found)
+                records = _unexpired(found[key] for key in batch if key in found)
                 catalog.renew(_renewed(records, ttl_s))
                 present.update(record.key for record in records)
         return [key in present for key in keys]
@@ -108,7 +109,7 @@ class VineyardConnector(Connector):
         with self._borrow() as (_, catalog):
             catalog.sweep_drafts()
             records = list(catalog.records())
-        live = _live(records)
+        live = _unexpired(records)
         self.delete([record.key for record in set(records) - set(live)])
         return [Stored(record.key, record.size_bytes, record.expires_at - self.spec.ttl_s) for record in live]
 
@@ -141,39 +142,41 @@ class VineyardConnector(Connector):
         except (OSError, ValueError) as error:
             raise unavailable(self.spec, error) from error
 
-    def _seals(self, size_bytes: int) -> bool:
+    def _should_seal(self, size_bytes: int) -> bool:
         return not self.spec.owned or self.spec.capacity_bytes <= _MAX_SEALED_CHUNKS * size_bytes
 
-    def _allocate(self, server: VineyardConnection, catalog: Catalog, items: dict[int, Item]) -> dict[int, Message]:
+    def _allocate(self, server: VineyardConnection, catalog: Catalog, items: dict[int, Item]) -> dict[int, JSONObject]:
         """Create blobs for as many items as fit."""
         requests = [request("create_buffer", size=item.size_bytes) for item in items.values()]
         replies = server.call(requests, OUT_OF_MEMORY)
         blobs = {index: reply["created"] for index, reply in zip(items, replies, strict=True) if "created" in reply}
         if len(blobs) < len(items) and time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + _SWEEP_EVERY_S
+            self._next_sweep = time.monotonic() + _SWEEP_INTERVAL_S
             catalog.sweep_drafts()
             blobs |= self._allocate(server, catalog, {index: items[index] for index in items if index not in blobs})
         return blobs
 
 
-def _live(records: Iterable[Record]) -> list[Record]:
+def _unexpired(records: Iterable[ChunkRecord]) -> list[ChunkRecord]:
     now = time.time()
     return [record for record in records if record.expires_at > now]
 
 
-def _renewed(records: Iterable[Record], ttl_s: float) -> list[Record]:
-    expires_at, grain_s = time.time() + ttl_s, min(_EXPIRY_GRAIN_S, ttl_s / 100)
+def _renewed(records: Iterable[ChunkRecord], ttl_s: float) -> list[ChunkRecord]:
+    """Return the records that are worth renewing, with new expiries that keep their order."""
+    expires_at = time.time() + ttl_s
+    min_change_s = min(_MIN_RENEWAL_S, ttl_s / 100)
     return [
-        record._replace(expires_at=expires_at + place * 1e-6)
-        for place, record in enumerate(records)
-        if abs(record.expires_at - expires_at) > grain_s
+        record._replace(expires_at=expires_at + index * 1e-6)
+        for index, record in enumerate(records)
+        if abs(record.expires_at - expires_at) > min_change_s
     ]
 
 
-def _open_blobs(server: VineyardConnection, records: Sequence[Record]) -> dict[bytes, Message]:
+def _open_blobs(server: VineyardConnection, records: Sequence[ChunkRecord]) -> dict[bytes, JSONObject]:
     if not records:
         return {}
-    numbered = {str(place): record.blob_id for place, record in enumerate(records)}
+    numbered = {str(index): record.blob_id for index, record in enumerate(records)}
     (reply,) = server.call([request("get_buffers", num=len(records), unsafe=True, **numbered)])
     keys = {record.blob_id: record.key for record in records}
     return {keys[blob["object_id"]]: blob for blob in reply["payloads"]}

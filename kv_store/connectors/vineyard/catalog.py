@@ -1,4 +1,4 @@
-"""The catalog finds blobs by key in vineyardd's metadata, with atomic operations that do not slow as it grows.
+"""Find blobs by key in vineyardd's metadata, with atomic operations that do not slow as it grows.
 
 Vineyard's names will not do (it copies the whole table for each look-up), nor its labels (one that races a delete
 leaves a stub that breaks every listing). But an object that is created as a member of another keeps the id
@@ -15,7 +15,7 @@ draft exists, and filled afterwards: only its record makes it visible to readers
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
@@ -23,13 +23,13 @@ from typing import NamedTuple
 import psutil
 
 from kv_store.connectors.batching import by_count
-from kv_store.connectors.vineyard.ipc import NOT_FOUND, Message, VineyardConnection, request
+from kv_store.connectors.vineyard.ipc import NOT_FOUND, JSONObject, VineyardConnection, request
 
 _ABANDONED_AFTER_S = 600.0
 _DIGITS = "0123456789abcdef"  # A listing has no cursor, so objects are spread over types to keep replies short.
 
 
-class Record(NamedTuple):
+class ChunkRecord(NamedTuple):
     key: bytes
     blob_id: int
     size_bytes: int
@@ -38,21 +38,22 @@ class Record(NamedTuple):
 
 class Catalog:
     def __init__(self, server: VineyardConnection, namespace: str) -> None:
-        self._server, self._prefix = server, f"clusterctl::v1::{namespace}::"
+        self._server = server
+        self._prefix = f"clusterctl::v1::{namespace}::"
 
-    def find(self, keys: Sequence[bytes]) -> dict[bytes, Record]:
+    def find(self, keys: Sequence[bytes]) -> dict[bytes, ChunkRecord]:
         """Return the records of the keys that have one, even if it has expired."""
         (reply,) = self._server.call([request("get_data", id=self._ids(keys), sync_remote=False, wait=False)])
         return _records((reply["content"] or {}).values())
 
-    def records(self) -> Iterable[Record]:
+    def records(self) -> Iterable[ChunkRecord]:
         for digit in _DIGITS:
             objects = self._list(f"{digit}::*")
             records = _records(objects)
             # A renewal that raced a delete has no record.
-            orphans = [found for found in objects if bytes.fromhex(found["key"]) not in records]
+            orphans = [stored for stored in objects if bytes.fromhex(stored["key"]) not in records]
             for batch in by_count(orphans):
-                self._server.call([_delete([_id_of(found) for found in batch])], NOT_FOUND)
+                self._server.call([_delete([_id_of(stored) for stored in batch])], NOT_FOUND)
             yield from records.values()
 
     def hold(self, blob_ids: Sequence[int], sealed: Sequence[int]) -> int:
@@ -60,7 +61,7 @@ class Catalog:
         seals = [request("seal", object_id=blob_id) for blob_id in sealed]
         return self._server.call([*seals, self._draft(map(self._blob, blob_ids))])[-1]["id"]
 
-    def publish(self, records: Sequence[Record], draft_id: int, sealed: Sequence[int]) -> None:
+    def publish(self, records: Sequence[ChunkRecord], draft_id: int, sealed: Sequence[int]) -> None:
         """Create the records, and delete the draft. That frees each blob which got no record."""
         objects = [
             self._keyed("Record", key, nbytes=size_bytes, expires=expires_at, blob=self._blob(blob_id))
@@ -71,7 +72,7 @@ class Catalog:
         releases = [request("release", object_id=blob_id) for blob_id in sealed]
         self._server.call([*releases, _delete([created["id"]], deep=False), _delete([draft_id])], NOT_FOUND)
 
-    def renew(self, records: Sequence[Record]) -> None:
+    def renew(self, records: Sequence[ChunkRecord]) -> None:
         """Give each stored record the expiry that it has here."""
         if records:
             objects = [self._keyed("Renewal", r.key, of=r.blob_id, expires=r.expires_at) for r in records]
@@ -88,7 +89,7 @@ class Catalog:
             if dead or time.time() - draft["made"] > _ABANDONED_AFTER_S:
                 self._server.call([_delete([_id_of(draft)])], NOT_FOUND)
 
-    def _list(self, pattern: str) -> Sequence[Message]:
+    def _list(self, pattern: str) -> Sequence[JSONObject]:
         reply = self._server.call_slow(request("list_data", pattern=self._prefix + pattern, regex=False, limit=1 << 40))
         return list((reply["content"] or {}).values())
 
@@ -99,44 +100,45 @@ class Catalog:
         digest = sha256((self._prefix + kind).encode() + key).digest()
         return int.from_bytes(digest[:8]) >> 1  # The top bit of an id marks a blob.
 
-    def _keyed(self, kind: str, key: bytes, **fields: object) -> Message:
-        number, typename = self._id(kind, key), f"{self._prefix}{key.hex()[0]}::{kind}"
-        return self._object(typename, id=f"o{number:016x}", signature=number, key=key.hex(), **fields)
+    def _keyed(self, kind: str, key: bytes, **fields: object) -> JSONObject:
+        object_id = self._id(kind, key)
+        typename = f"{self._prefix}{key.hex()[0]}::{kind}"
+        return self._object(typename, id=f"o{object_id:016x}", signature=object_id, key=key.hex(), **fields)
 
-    def _draft(self, members: Iterable[Message]) -> Message:
-        named = {f"member{place}": member for place, member in enumerate(members)}
+    def _draft(self, members: Iterable[JSONObject]) -> JSONObject:
+        named = {f"member{index}": member for index, member in enumerate(members)}
         draft = self._object(self._prefix + "Draft", pid=os.getpid(), pids=_pid_namespace(), made=time.time(), **named)
         return request("create_data", content=draft)
 
-    def _blob(self, blob_id: int) -> Message:
+    def _blob(self, blob_id: int) -> JSONObject:
         return self._object("vineyard::Blob", id=f"o{blob_id:016x}")
 
-    def _object(self, typename: str, **fields: object) -> Message:
+    def _object(self, typename: str, **fields: object) -> JSONObject:
         return {"typename": typename, "instance_id": self._server.instance_id, "transient": True, **fields}
 
 
-def _records(objects: Iterable[Message]) -> dict[bytes, Record]:
-    objects = list(objects)
-    renewed: dict[int, float] = {found["of"]: found["expires"] for found in objects if "of" in found}
-    records = [
-        Record(bytes.fromhex(found["key"]), blob_id, found["nbytes"], renewed.get(blob_id) or found["expires"])
-        for found in objects
-        if "blob" in found and (blob_id := _id_of(found["blob"]))
-    ]
-    return {record.key: record for record in records}
+def _records(objects: Collection[JSONObject]) -> dict[bytes, ChunkRecord]:
+    """Return the records among these objects by key, each with the expiry of its renewal if it has one."""
+    renewals: dict[int, float] = {stored["of"]: stored["expires"] for stored in objects if "of" in stored}
+    records = {}
+    for stored in objects:
+        if "blob" in stored and (blob_id := _id_of(stored["blob"])):
+            key = bytes.fromhex(stored["key"])
+            records[key] = ChunkRecord(key, blob_id, stored["nbytes"], renewals.get(blob_id) or stored["expires"])
+    return records
 
 
-def _id_of(found: Message) -> int:
-    return int(found["id"][1:], 16)
+def _id_of(stored: JSONObject) -> int:
+    return int(stored["id"][1:], 16)
 
 
-def _delete(ids: Sequence[int], deep: bool = True) -> Message:
+def _delete(ids: Sequence[int], deep: bool = True) -> JSONObject:
     """Return a delete request. A deep one also deletes the members that no other object has."""
     return request("del_data", id=ids, force=False, deep=deep, memory_trim=False, fastpath=False)
 
 
 def _pid_namespace() -> str:
-    """Name this process's PID namespace. A process id says nothing about a writer in another container."""
+    """Return this process's PID namespace. A process id says nothing about a writer in another container."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
     return ""

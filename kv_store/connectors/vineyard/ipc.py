@@ -1,8 +1,7 @@
-"""This client speaks vineyardd's IPC protocol: length-prefixed JSON, and shared memory passed as file descriptors.
+"""A client for vineyardd's IPC protocol: length-prefixed JSON, and shared memory passed as file descriptors.
 
-The official Python client is not used, because it holds the GIL while it waits for the server, and has no timeouts.
-A hung vineyardd would freeze every thread of a worker, its decode loop included. The tests hold this client to the
-official one, which must be able to list and read what this one writes.
+The official Python client has no timeouts, and holds the GIL while it waits: with the server stopped for 30 s, no other
+thread ran once. That would freeze a worker's decode loop. The tests check that it can list and read what this writes.
 """
 
 import mmap
@@ -20,14 +19,14 @@ from weakref import WeakValueDictionary
 import msgspec
 import numpy as np
 
-Message = dict[str, Any]
+JSONObject = dict[str, Any]
 
 NOT_FOUND = 12
 OUT_OF_MEMORY = 41
 _PROTOCOL_VERSION = "0.24.2"
 _LENGTH = struct.Struct("=Q")
 
-_SLOW_FACTOR = 10
+_LISTING_TIMEOUT_FACTOR = 10
 _PREFAULT_DELAY_S = 0.02  # By then a hand-off has been read.
 
 
@@ -48,12 +47,12 @@ class _SharedMemory(mmap.mmap):
 _mappings: WeakValueDictionary[tuple[int, int], _SharedMemory] = WeakValueDictionary()
 
 
-def request(name: str, **fields: object) -> Message:
+def request(name: str, **fields: object) -> JSONObject:
     return {"type": f"{name}_request", **fields}
 
 
 class VineyardConnection:
-    """One thread at a time uses a connection. It raises OSError, or ValueError if the server reports an error."""
+    """A connection for one thread at a time. It raises OSError, or ValueError if the server reports an error."""
 
     def __init__(self, path: str, timeout_s: float, username: str = "", password: str = "") -> None:
         self.sock = socket.socket(socket.AF_UNIX)
@@ -61,7 +60,7 @@ class VineyardConnection:
         self._timeout_s = timeout_s
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
-        self._memory: dict[int, _SharedMemory] = {}  # The keys are the server's descriptor numbers.
+        self._memory: dict[int, _SharedMemory] = {}  # by the server's descriptor number
         try:
             self.sock.connect(path)
             self.instance_id = self._register(username, password)
@@ -69,7 +68,7 @@ class VineyardConnection:
             self.close()
             raise
 
-    def call(self, requests: Sequence[Message], tolerate: int | None = None) -> list[Message]:
+    def call(self, requests: Sequence[JSONObject], tolerate: int | None = None) -> list[JSONObject]:
         """Send all the requests at once, and return their replies. An error code other than `tolerate` raises."""
         replies = self._exchange(requests)
         for reply in replies:
@@ -77,15 +76,15 @@ class VineyardConnection:
                 raise ValueError(f"vineyardd answered {reply.get('message')!r}")
         return replies
 
-    def call_slow(self, slow_request: Message) -> Message:
+    def call_slow(self, slow_request: JSONObject) -> JSONObject:
         """Send a request that walks the whole store. A server that has just answered gets a longer timeout for it."""
         self.call([request("instance_status")])
-        self.sock.settimeout(self._timeout_s * _SLOW_FACTOR)
+        self.sock.settimeout(self._timeout_s * _LISTING_TIMEOUT_FACTOR)
         (reply,) = self.call([slow_request])
         self.sock.settimeout(self._timeout_s)
         return reply
 
-    def view(self, blob: Message) -> memoryview:
+    def view(self, blob: JSONObject) -> memoryview:
         start = blob["data_offset"]
         return memoryview(self._memory[blob["store_fd"]])[start : start + blob["data_size"]]
 
@@ -95,7 +94,7 @@ class VineyardConnection:
         self.call([request("drop_buffer", id=reply["created"]["object_id"])])
         return np.frombuffer(self._memory[reply["created"]["store_fd"]], np.uint8)
 
-    def prefault_after(self, blob: Message, size_bytes: int) -> None:
+    def prefault_after(self, blob: JSONObject, size_bytes: int) -> None:
         """Prefault the memory after `blob` in the background. While the store fills, the next blobs land there.
 
         A page fault costs many times the copy into the page, and the last put of a hand-off is waited for.
@@ -127,20 +126,21 @@ class VineyardConnection:
             )
         if reply.get("code"):  # The server's own message is left out, because it could quote the password.
             raise ValueError(f"vineyardd refused the password of the user {username!r}")
-        series, version = _PROTOCOL_VERSION.rpartition(".")[0], str(reply.get("version"))
+        series = _PROTOCOL_VERSION.rpartition(".")[0]
+        version = str(reply.get("version"))
         if not version.startswith(f"{series}."):
             raise ValueError(f"vineyardd has version {version!r}, but clusterctl needs {series}")
         return reply["instance_id"]
 
-    def _exchange(self, requests: Sequence[Message]) -> list[Message]:
+    def _exchange(self, requests: Sequence[JSONObject]) -> list[JSONObject]:
         if requests:
             bodies = map(msgspec.json.encode, requests)
             self.sock.sendall(b"".join(_LENGTH.pack(len(body)) + body for body in bodies))
         return [self._read_reply() for _ in requests]
 
-    def _read_reply(self) -> Message:
+    def _read_reply(self) -> JSONObject:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        reply: Message = msgspec.json.decode(self._read(length), type=dict)
+        reply: JSONObject = msgspec.json.decode(self._read(length), type=dict)
         # Memory that this connection has not seen follows the reply: one byte that carries each descriptor.
         for number in reply.get("fds", [reply.get("fd", -1)]):
             if number != -1:
@@ -170,8 +170,8 @@ class VineyardConnection:
             os.close(descriptor)
 
 
-class ConnectionPool:
-    """A pool lends each thread a connection of its own, so that a slow call delays no other."""
+class VineyardPool:
+    """A pool that lends each thread a connection of its own, so that a slow call delays no other."""
 
     def __init__(self, connect: Callable[[], VineyardConnection]) -> None:
         self._connect = connect
@@ -194,12 +194,10 @@ class ConnectionPool:
                 self._idle.pop().close()
 
     def _take(self) -> VineyardConnection:
-        try:
+        with suppress(IndexError):
             connection = self._idle.pop()
-        except IndexError:
-            return self._connect()
-        if not connection.closed_by_server():
-            return connection
-        connection.close()
-        self.close()
-        return self._connect()  # The server may have restarted.
+            if not connection.closed_by_server():
+                return connection
+            connection.close()
+            self.close()  # The server may have restarted.
+        return self._connect()

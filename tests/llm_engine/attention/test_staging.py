@@ -90,7 +90,7 @@ def test_a_staged_hand_off_stores_the_plain_bytes_and_fails_only_the_bad_chunks(
     assert [failure and failure.kind for failure in published] == [None, "unreadable", None, None, None, None]
     assert [failure and failure.kind for failure in loaded] == [None, "missing", None, None, None, None]
     stored = {}
-    buffer.drop_select(chunks, lambda chunk, data: stored.update({chunk: bytes(data)}))
+    buffer.get(chunks, lambda chunk, data: stored.update({chunk: bytes(data)}))
     for chunk, failure in zip(chunks, loaded, strict=True):
         place, size = (chunk.roi.group, slots[chunk], range(2)), chunk.payload_bytes
         expected = bytes(size) if failure else read(source, place, size)[0]
