@@ -1,1 +1,1 @@
-"""These modules read GGUF, llama.cpp's format, which holds a model's config, tokenizer and weights in one file."""
+"""GGUF, llama.cpp's format, which holds a model's config, tokenizer and weights in one file."""

@@ -1,4 +1,4 @@
-"""This is the table of GGUF's quantised types. Each has a `WeightFormat`, and a function that unpacks its blocks.
+"""The table of GGUF's quantised types. Each has a `WeightFormat`, and a function that unpacks its blocks.
 
 A function takes the bytes, [blocks, bytes of a block], and returns the terms of the format, each [blocks, ...].
 """
@@ -14,11 +14,11 @@ from llm_engine.checkpoint.quantization.quantized import MXFP4, QuantizedMatrix,
 from llm_engine.spec.formats import WeightFormat
 
 Terms = tuple[ndarray, ndarray, ndarray | None, ndarray | None, ndarray | None]
-"""These are the codes, the scales, the offsets and the two multipliers, in the order of `QuantizedMatrix`."""
+"""The codes, the scales, the offsets and the two multipliers, in the order of `QuantizedMatrix`."""
 
 
 class BlockType(NamedTuple):
-    """A type's blocks hold the same values as our `format` does."""
+    """A quantised type, whose blocks hold the same values as `format` does."""
 
     format: WeightFormat
     unpack: Callable[[ndarray], Terms]
@@ -29,13 +29,12 @@ def unpack_rows(type_name: str, rows: ndarray, inputs: int) -> QuantizedMatrix:
     weight_format, unpack = BLOCK_TYPES[type_name]
     blocks = rows.reshape(len(rows) * inputs // weight_format.block_inputs(inputs), -1)
     codes, scales, *others = unpack(blocks)
-    offsets, *multipliers = (None if each is None else each.reshape(len(rows), -1) for each in others)
-    return QuantizedMatrix(
-        weight_format, codes.reshape(-1, inputs), scales.reshape(len(rows), -1), offsets, *multipliers
-    )
+    codes = codes.reshape(-1, inputs)
+    offsets, *multipliers = (None if term is None else term.reshape(len(rows), -1) for term in others)
+    return QuantizedMatrix(weight_format, codes, scales.reshape(len(rows), -1), offsets, *multipliers)
 
 
-def _fields(packed: ndarray, bits: int, run: int) -> ndarray:
+def _bit_fields(packed: ndarray, bits: int, run: int) -> ndarray:
     """Split bytes into fields of `bits` bits. Of each `run` bytes, all the lowest fields come first, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = packed.reshape(len(packed), -1, 1, run) >> shifts
@@ -43,73 +42,74 @@ def _fields(packed: ndarray, bits: int, run: int) -> ndarray:
     return fields.reshape(len(packed), -1)
 
 
-def _half(blocks: ndarray, start: int) -> ndarray:
+def _fp16(blocks: ndarray, start: int) -> ndarray:
     return blocks[:, start : start + 2].view(np.float16).astype(np.float32)
 
 
 def _five_bits(packed: ndarray) -> ndarray:
-    return _fields(packed[:, 4:], 4, 16) | np.unpackbits(packed[:, :4], axis=1, bitorder="little") << 4
+    return _bit_fields(packed[:, 4:], 4, 16) | np.unpackbits(packed[:, :4], axis=1, bitorder="little") << 4
 
 
 def _six_bit_multipliers(packed: ndarray) -> tuple[ndarray, ndarray]:
     """Return the eight multipliers of the scale and the eight of the offset that 12 bytes hold."""
-    low, rest = packed[:, :8], _fields(packed[:, 8:], 4, 4)
-    first, last = low & 63, rest | low >> 6 << 4
+    first = packed[:, :8] & 63  # four of each kind, whose bytes also hold the top two bits of the other four
+    last = _bit_fields(packed[:, 8:], 4, 4) | (packed[:, :8] >> 6) << 4
     return np.hstack([first[:, :4], last[:, :4]]).view(np.int8), np.hstack([first[:, 4:], last[:, 4:]])
 
 
 def _q8_0(blocks: ndarray) -> Terms:
-    return blocks[:, 2:] ^ 128, _half(blocks, 0), None, None, None
+    return blocks[:, 2:] ^ 128, _fp16(blocks, 0), None, None, None
 
 
 def _q4_0(blocks: ndarray) -> Terms:
-    return _fields(blocks[:, 2:], 4, 16), _half(blocks, 0), None, None, None
+    return _bit_fields(blocks[:, 2:], 4, 16), _fp16(blocks, 0), None, None, None
 
 
 def _q4_1(blocks: ndarray) -> Terms:
-    return _fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2), None, None
+    return _bit_fields(blocks[:, 4:], 4, 16), _fp16(blocks, 0), _fp16(blocks, 2), None, None
 
 
 def _q5_0(blocks: ndarray) -> Terms:
-    return _five_bits(blocks[:, 2:]), _half(blocks, 0), None, None, None
+    return _five_bits(blocks[:, 2:]), _fp16(blocks, 0), None, None, None
 
 
 def _q5_1(blocks: ndarray) -> Terms:
-    return _five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2), None, None
+    return _five_bits(blocks[:, 4:]), _fp16(blocks, 0), _fp16(blocks, 2), None, None
 
 
 def _q2_k(blocks: ndarray) -> Terms:
-    codes, both = _fields(blocks[:, 16:80], 2, 32), blocks[:, :16]
-    return codes, _half(blocks, 80), -_half(blocks, 82), (both & 15).view(np.int8), both >> 4
+    codes = _bit_fields(blocks[:, 16:80], 2, 32)
+    return codes, _fp16(blocks, 80), -_fp16(blocks, 82), (blocks[:, :16] & 15).view(np.int8), blocks[:, :16] >> 4
 
 
 def _q3_k(blocks: ndarray) -> Terms:
-    codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
-    multipliers = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
-    return codes, _half(blocks, 108), None, multipliers.view(np.int8) - 32, None
+    codes = _bit_fields(blocks[:, 32:96], 2, 32) | _bit_fields(blocks[:, :32], 1, 32) << 2
+    multipliers = _bit_fields(blocks[:, 96:104], 4, 8) | _bit_fields(blocks[:, 104:108], 2, 4) << 4
+    return codes, _fp16(blocks, 108), None, multipliers.view(np.int8) - 32, None
 
 
 def _q4_k(blocks: ndarray) -> Terms:
-    return _fields(blocks[:, 16:], 4, 32), _half(blocks, 0), -_half(blocks, 2), *_six_bit_multipliers(blocks[:, 4:16])
+    codes = _bit_fields(blocks[:, 16:], 4, 32)
+    return codes, _fp16(blocks, 0), -_fp16(blocks, 2), *_six_bit_multipliers(blocks[:, 4:16])
 
 
 def _q5_k(blocks: ndarray) -> Terms:
-    codes = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4
-    return codes, _half(blocks, 0), -_half(blocks, 2), *_six_bit_multipliers(blocks[:, 4:16])
+    codes = _bit_fields(blocks[:, 48:], 4, 32) | _bit_fields(blocks[:, 16:48], 1, 32) << 4
+    return codes, _fp16(blocks, 0), -_fp16(blocks, 2), *_six_bit_multipliers(blocks[:, 4:16])
 
 
 def _q6_k(blocks: ndarray) -> Terms:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
-    return codes, _half(blocks, 208), None, blocks[:, 192:208].astype(np.int8), None
+    codes = _bit_fields(blocks[:, :128], 4, 64) | _bit_fields(blocks[:, 128:192], 2, 32) << 4
+    return codes, _fp16(blocks, 208), None, blocks[:, 192:208].astype(np.int8), None
 
 
 def _iq4_xs(blocks: ndarray) -> Terms:
-    multipliers = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
-    return _fields(blocks[:, 8:], 4, 16), _half(blocks, 0), None, multipliers.view(np.int8) - 32, None
+    multipliers = _bit_fields(blocks[:, 4:8], 4, 1) | _bit_fields(blocks[:, 2:4], 2, 1) << 4
+    return _bit_fields(blocks[:, 8:], 4, 16), _fp16(blocks, 0), None, multipliers.view(np.int8) - 32, None
 
 
 def _mxfp4(blocks: ndarray) -> Terms:
-    return _fields(blocks[:, 1:], 4, 16), mxfp4_scales(blocks[:, :1]), None, None, None
+    return _bit_fields(blocks[:, 1:], 4, 16), mxfp4_scales(blocks[:, :1]), None, None, None
 
 
 _K_SYMMETRIC = WeightFormat(6, 256, zero=32, sub_block=16, scale_multipliers=True)

@@ -1,4 +1,4 @@
-"""What is learnt from a GGUF model's headers is kept in the disk cache, under the key that this module makes."""
+"""The key under which the disk cache keeps what a GGUF model's headers say."""
 
 from hashlib import sha256
 from pathlib import Path
@@ -9,7 +9,7 @@ from llm_engine.spec.errors import StartError
 
 def cache_key(path: Path) -> list[object]:
     """Return a key that changes with any file of the model at `path`, and with the code that reads it."""
-    code = sha256(b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))))
+    code = sha256(b"".join(module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py"))))
     key: list[object] = [code.hexdigest()]
     for part in gguf_files(path):
         if not part.is_file():

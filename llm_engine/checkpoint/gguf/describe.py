@@ -1,9 +1,8 @@
-"""This module checks that the headers of a GGUF model agree with each other, and gathers what they say."""
+"""Check that the headers of a GGUF model agree with each other, and gather what they say."""
 
 from collections.abc import Callable
 from pathlib import Path
 from reprlib import repr as short_repr
-from typing import Any
 
 from llm_engine.checkpoint.gguf.architectures import expected_weights, find_architecture
 from llm_engine.checkpoint.gguf.dense import Description, ModelFile, granite, ministral3, olmo2, phi3
@@ -40,7 +39,7 @@ _SAMPLING = {
 
 
 def describe_files(files: list[Path]) -> GGUFModel:
-    """Describe the model in these files, or raise `StartError` if it is damaged or we cannot run it."""
+    """Describe the model in these files, or raise `StartError` if it is damaged or cannot be run."""
     return describe_headers(str(files[0]), [read_header(path, str(path)) for path in files])
 
 
@@ -48,14 +47,14 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
     """Describe a model from the header of each of its parts. No weights are needed."""
     metadata = Metadata(name, headers[0].metadata)
     _check_parts(name, headers)
-    architecture, stated = find_architecture(metadata)
-    unused = {tensor: (part, info) for part, each in enumerate(headers) for tensor, info in each.tensors.items()}
-    if len(unused) != sum(len(each.tensors) for each in headers):
+    architecture, hparams = find_architecture(metadata)
+    unused = {tensor: (part, info) for part, header in enumerate(headers) for tensor, info in header.tensors.items()}
+    if len(unused) != sum(len(header.tensors) for header in headers):
         raise metadata.damaged("two of its parts hold the same tensor")
-    pooling_type = stated.get("pooling_type", int, 0)
+    pooling_type = hparams.get("pooling_type", int, 0)
     if pooling_type == _RANKING or any(tensor.startswith("cls.") for tensor in unused):
         raise other_task_error(name, "its header")
-    if pooling_type not in _POOLING_MODES and stated.get("classifier.output_labels", list[str], None):
+    if pooling_type not in _POOLING_MODES and hparams.get("classifier.output_labels", list[str], None):
         raise other_task_error(name, "its list of labels")
 
     def find(tensor: str) -> TensorInfo:
@@ -63,9 +62,7 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
             raise metadata.damaged(f"it has no tensor {tensor}")
         return unused[tensor][1]
 
-    def take(
-        tensor: str, shape: tuple[int, ...], interleaved: bool = False, tiling: Tiling | None = None
-    ) -> StoredTensor:
+    def take(tensor: str, shape: tuple[int, ...], interleaved: bool, tiling: Tiling | None = None) -> StoredTensor:
         info = find(tensor)
         if shape not in (info.shape, (1, *info.shape)):  # A matrix of one row is stored as a vector.
             raise metadata.damaged(f"{tensor} has the shape {list(info.shape)}, but its settings give {list(shape)}")
@@ -77,25 +74,28 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
 
     vocab_size = find("token_embd.weight").shape[0]
     describe_family = _FAMILIES.get(architecture.model_type, ModelFile.as_llama)
-    (settings, weights), tensors = describe_family(ModelFile(architecture, stated, vocab_size, set(unused))), {}
+    settings, weights = describe_family(ModelFile(architecture, hparams, vocab_size, set(unused)))
     if architecture.recurrent:
-        blocks, settings = settings["num_hidden_layers"], with_recurrent_settings(stated, settings)
-        further = tuple(f"blk.{index}." for index in range(settings["num_hidden_layers"], blocks))
-        unused = {tensor: place for tensor, place in unused.items() if not tensor.startswith(further)}
+        blocks = settings["num_hidden_layers"]
+        settings = with_recurrent_settings(hparams, settings)
+        extra_blocks = tuple(f"blk.{index}." for index in range(settings["num_hidden_layers"], blocks))
+        unused = {tensor: place for tensor, place in unused.items() if not tensor.startswith(extra_blocks)}
         weights = expected_weights(architecture, settings)
     if architecture.experts:
-        settings = with_expert_settings(stated, settings, unused)
+        settings = with_expert_settings(hparams, settings, unused)
         weights = with_expert_weights(weights, settings)
+    tensors = {}
     for weight in with_recurrent_weights(weights, settings) if architecture.recurrent else weights:
         stored_name = weight.stored_name + weight.suffix
         tensors[weight.name + weight.suffix] = take(stored_name, weight.shape, weight.interleaved, weight.tiling)
         if weight.name.endswith(("_proj", ".router")) and (bias := f"{weight.stored_name}.bias") in unused:
             tensors[f"{weight.name}.bias"] = take(bias, weight.shape[:-1], weight.interleaved)
     if "rope_freqs.weight" in unused:
-        tensors[ROPE_DIVISORS] = take("rope_freqs.weight", (settings["head_dim"] // 2,))
+        tensors[ROPE_DIVISORS] = take("rope_freqs.weight", (settings["head_dim"] // 2,), interleaved=False)
     if unused:
         raise metadata.unsupported(f"the tensor {short_repr(min(unused))} beside those that its settings call for")
-    generation = _sampling_defaults(metadata) | {"eos_token_id": end_token_ids(metadata, vocab_size)}
+    generation = {name: metadata.get(f"general.sampling.{key}", int | float, None) for key, name in _SAMPLING.items()}
+    generation["eos_token_id"] = end_token_ids(metadata, vocab_size)
     generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens", list[int], None)
     if mode := _POOLING_MODES.get(pooling_type):
         settings |= {"pooling_mode": mode}
@@ -103,19 +103,15 @@ def describe_headers(name: str, headers: list[Header]) -> GGUFModel:
 
 
 def _check_parts(name: str, headers: list[Header]) -> None:
+    total = sum(len(header.tensors) for header in headers)
     for index, header in enumerate(headers):
         split = Metadata(name, header.metadata).under("split")
-        number, count = split.get("no", int, 0), split.get("count", int, 0) or 1
+        number = split.get("no", int, 0)
+        count = split.get("count", int, 0) or 1
         if (number, count) != (index, len(headers)):
             raise StartError(
                 f"{name} is split, and the file named as part {index + 1} of {len(headers)} says that it is part "
                 f"{number + 1} of {count}; keep all the parts in one folder, named like model-00001-of-00002.gguf"
             )
-        total = sum(len(each.tensors) for each in headers)
         if (claimed := split.get("tensors.count", int, total)) != total:
             raise split.damaged(f"it claims {claimed:,} tensors, but its parts hold {total:,}")
-
-
-def _sampling_defaults(metadata: Metadata) -> dict[str, Any]:
-    stated = metadata.under("general.sampling")
-    return {name: stated.get(key, int | float, None) for key, name in _SAMPLING.items()}

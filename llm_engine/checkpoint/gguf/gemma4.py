@@ -1,48 +1,45 @@
-"""This module describes a GGUF file of Gemma 4, whose layers differ in their heads, their MLPs and their KV."""
+"""Gemma 4, whose layers differ in their heads, their MLPs and their KV."""
 
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
-
-from llm_engine.checkpoint.gguf.architectures import Count, Positive, Weight
+from llm_engine.checkpoint.gguf.architectures import FULL, SLIDING, Weight, layer_types, unscaled_rope
 from llm_engine.checkpoint.gguf.dense import Description, ModelFile
+from llm_engine.checkpoint.gguf.metadata import Count, Positive
 from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
 from llm_engine.checkpoint.safetensors.fused_experts import MAX_EXPERTS
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
-
 
 def gemma4(file: ModelFile) -> Description:
-    """The file stops some channels of the full layers from turning by dividing their frequencies by a huge number."""
-    stated, slides = file.stated, file.for_each_layer("attention.sliding_window_pattern", bool)
-    kv_heads = dict(zip(slides, file.for_each_layer("attention.head_count_kv", Count), strict=True))
-    columns = file.for_each_layer("feed_forward_length", Count)
-    shared = stated.get("attention.shared_kv_layers", Annotated[int, Meta(ge=0, lt=len(slides))], 0)
-    if slides[-1] or len(set(slides[: len(slides) - shared])) < 2:
-        raise stated.unsupported("an order of window and full layers that no Gemma 4 has")
-    settings, _ = file.as_llama({"attention.head_count_kv": kv_heads[True], "feed_forward_length": columns[0]})
-    local = {"rope_type": "default", "rope_theta": stated.get("rope.freq_base_swa", Positive, 10000.0)}
+    """Read a Gemma 4. For the channels that a full layer does not rotate, the file has huge frequency divisors."""
+    hparams = file.hparams
+    is_sliding = file.for_each_layer("attention.sliding_window_pattern", bool)
+    kv_heads = dict(zip(is_sliding, file.for_each_layer("attention.head_count_kv", Count), strict=True))
+    mlp_sizes = file.for_each_layer("feed_forward_length", Count)
+    shared_layers = hparams.integer("attention.shared_kv_layers", 0, len(is_sliding) - 1, default=0)
+    if is_sliding[-1] or len(set(is_sliding[: len(is_sliding) - shared_layers])) < 2:
+        raise hparams.unsupported("an order of window and full layers that no Gemma 4 has")
+    settings, _ = file.as_llama({"attention.head_count_kv": kv_heads[True], "feed_forward_length": mlp_sizes[0]})
     settings |= {
-        "layer_types": [_SLIDING if each else _FULL for each in slides],
-        "sliding_window": stated.get("attention.sliding_window", Count),
-        "head_dim": stated.get("attention.key_length_swa", Count),
+        "layer_types": layer_types(is_sliding),
+        "sliding_window": hparams.get("attention.sliding_window", Count),
+        "head_dim": hparams.get("attention.key_length_swa", Count),
         "global_head_dim": settings["head_dim"],
         "num_global_key_value_heads": kv_heads[False],
-        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in file.tensors,
-        "num_kv_shared_layers": shared,
-        "use_double_wide_mlp": columns[-1] != columns[0],
-        "hidden_size_per_layer_input": stated.get("embedding_length_per_layer_input", Annotated[int, Meta(ge=0)], 0),
+        "attention_k_eq_v": f"blk.{is_sliding.index(False)}.attn_v.weight" not in file.tensors,
+        "num_kv_shared_layers": shared_layers,
+        "use_double_wide_mlp": mlp_sizes[-1] != mlp_sizes[0],
+        "hidden_size_per_layer_input": hparams.integer("embedding_length_per_layer_input", 0, default=0),
         "vocab_size_per_layer_input": file.vocab_size,
-        "final_logit_softcapping": stated.get("final_logit_softcapping", Positive, None),
-        "rope_parameters": {_FULL: settings["rope_parameters"], _SLIDING: local},
+        "final_logit_softcapping": hparams.get("final_logit_softcapping", Positive, None),
+        "rope_parameters": {FULL: settings["rope_parameters"], SLIDING: unscaled_rope(hparams, "rope.freq_base_swa")},
     }
-    if experts := stated.get("expert_count", Annotated[int, Meta(ge=0, le=MAX_EXPERTS)], 0):
+    if experts := hparams.integer("expert_count", 0, MAX_EXPERTS, default=0):
         settings |= {
             "enable_moe_block": True,
             "num_experts": experts,
-            "top_k_experts": stated.get("expert_used_count", Annotated[int, Meta(ge=1, le=experts)]),
-            "moe_intermediate_size": stated.get("expert_feed_forward_length", Count),
+            "top_k_experts": hparams.integer("expert_used_count", 1, experts),
+            "moe_intermediate_size": hparams.get("expert_feed_forward_length", Count),
         }
     return settings, _weights(settings, file.tensors)
 
@@ -59,35 +56,38 @@ def _weights(settings: dict[str, Any], tensors: Collection[str]) -> Iterator[Wei
         yield Weight("per_layer_model_proj", "per_layer_model_projection", (layers * size, hidden))
         yield Weight("per_layer_proj_norm", "per_layer_projection_norm", (size,))
     for index in range(layers):
-        own = {name.removeprefix(f"blk.{index}.").removesuffix(".weight") for name in tensors}
-        shares = index >= layers - settings["num_kv_shared_layers"]
-        sliding = settings["layer_types"][index] == _SLIDING
-        for each in (*_attention(settings, sliding, shares, own), *_feed_forward(settings, shares, own)):
-            yield each._replace(stored_name=f"blk.{index}.{each.stored_name}", name=f"layers.{index}.{each.name}")
+        stored = {name.removeprefix(f"blk.{index}.").removesuffix(".weight") for name in tensors}
+        shares_kv = index >= layers - settings["num_kv_shared_layers"]
+        sliding = settings["layer_types"][index] == SLIDING
+        for weight in (*_attention(settings, sliding, shares_kv, stored), *_feed_forward(settings, shares_kv, stored)):
+            yield weight.in_layer(index)
 
 
-def _attention(settings: dict[str, Any], sliding: bool, shares: bool, stored: Collection[str]) -> Iterator[Weight]:
-    hidden, dim = settings["hidden_size"], settings["head_dim" if sliding else "global_head_dim"]
-    keys_as_values = settings["attention_k_eq_v"] and not sliding
-    queries = settings["num_attention_heads"] * dim
-    keys = settings["num_global_key_value_heads" if keys_as_values else "num_key_value_heads"] * dim
-    yield Weight("attn_norm", "input_layernorm", (hidden,))
-    yield Weight("attn_q", "self_attn.q_proj", (queries, hidden))
-    yield Weight("attn_q_norm", "self_attn.q_norm", (dim,))
-    yield Weight("attn_output", "self_attn.o_proj", (hidden, queries))
-    yield Weight("post_attention_norm", "post_attention_layernorm", (hidden,))
-    kv = [Weight("attn_k", "self_attn.k_proj", (keys, hidden)), Weight("attn_k_norm", "self_attn.k_norm", (dim,))]
-    if not keys_as_values:
-        kv.append(Weight("attn_v", "self_attn.v_proj", (keys, hidden)))
-    yield from (each for each in kv if not shares or each.stored_name in stored)  # A file may have them unused.
-
-
-def _feed_forward(settings: dict[str, Any], shares: bool, stored: Collection[str]) -> Iterator[Weight]:
+def _attention(settings: dict[str, Any], sliding: bool, shares_kv: bool, stored: Collection[str]) -> Iterator[Weight]:
     hidden = settings["hidden_size"]
-    columns = settings["intermediate_size"] * (2 if shares and settings["use_double_wide_mlp"] else 1)
+    dim = settings["head_dim" if sliding else "global_head_dim"]
+    keys_as_values = settings["attention_k_eq_v"] and not sliding
+    q_size = settings["num_attention_heads"] * dim
+    kv_size = settings["num_global_key_value_heads" if keys_as_values else "num_key_value_heads"] * dim
+    yield Weight("attn_norm", "input_layernorm", (hidden,))
+    yield Weight("attn_q", "self_attn.q_proj", (q_size, hidden))
+    yield Weight("attn_q_norm", "self_attn.q_norm", (dim,))
+    yield Weight("attn_output", "self_attn.o_proj", (hidden, q_size))
+    yield Weight("post_attention_norm", "post_attention_layernorm", (hidden,))
+    kv = [Weight("attn_k", "self_attn.k_proj", (kv_size, hidden)), Weight("attn_k_norm", "self_attn.k_norm", (dim,))]
+    if not keys_as_values:
+        kv.append(Weight("attn_v", "self_attn.v_proj", (kv_size, hidden)))
+    # A layer that shares another's KV needs none of these, but a file may still have them.
+    yield from (weight for weight in kv if not shares_kv or weight.stored_name in stored)
+
+
+def _feed_forward(settings: dict[str, Any], shares_kv: bool, stored: Collection[str]) -> Iterator[Weight]:
+    hidden = settings["hidden_size"]
+    mlp_size = settings["intermediate_size"] * (2 if shares_kv and settings["use_double_wide_mlp"] else 1)
     yield Weight("ffn_norm", "pre_feedforward_layernorm", (hidden,))
-    yield from (Weight(f"ffn_{each}", f"mlp.{each}_proj", (columns, hidden)) for each in ("gate", "up"))
-    yield Weight("ffn_down", "mlp.down_proj", (hidden, columns))
+    yield Weight("ffn_gate", "mlp.gate_proj", (mlp_size, hidden))
+    yield Weight("ffn_up", "mlp.up_proj", (mlp_size, hidden))
+    yield Weight("ffn_down", "mlp.down_proj", (hidden, mlp_size))
     yield Weight("post_ffw_norm", "post_feedforward_layernorm", (hidden,))
     yield Weight("layer_output_scale.weight", "layer_scalar", (1,), suffix="")
     if size := settings["hidden_size_per_layer_input"]:
@@ -96,9 +96,8 @@ def _feed_forward(settings: dict[str, Any], shares: bool, stored: Collection[str
         yield Weight("post_norm", "post_per_layer_input_norm", (hidden,))
     if count := settings.get("num_experts"):
         size = settings["moe_intermediate_size"]
-        for name, rows in (
-            {"gate_up": 2 * size} if "ffn_gate_up_exps" in stored else {"gate": size, "up": size}
-        ).items():
+        stacks = {"gate_up": 2 * size} if "ffn_gate_up_exps" in stored else {"gate": size, "up": size}
+        for name, rows in stacks.items():
             yield Weight(f"ffn_{name}_exps", f"experts.{name}_proj", (count, rows, hidden))
         yield Weight("ffn_down_exps", "experts.down_proj", (count, hidden, size))
         yield Weight("ffn_down_exps.scale", "router.per_expert_scale", (count,), suffix="")

@@ -1,10 +1,8 @@
-"""This module finds the GGUF model that `REPO:TYPE` names, in the hub's cache or by downloading it."""
+"""Download the GGUF model that `REPO:TYPE` names, once its headers show that it can run."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
@@ -12,44 +10,44 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from llm_engine.checkpoint.gguf.describe import describe_headers
 from llm_engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, HeaderCutShort, read_header
 from llm_engine.checkpoint.gguf.names import choose_model, gguf_models, split_parts
-from llm_engine.checkpoint.source.hub import PART_SUFFIX, download_files, repository_files
+from llm_engine.checkpoint.source.hub import PART_SUFFIX, SizeCheck, download_files, repository_files
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
 
 _PIECE_BYTES = 1 << 20
 
 
-def download_gguf(
-    repository: str, wanted: str, revision: str | None, check_size: Callable[[int, dict[str, Any]], None]
-) -> Path:
-    """Download the model of the type `wanted` and return its first file, unless its headers show that it cannot run."""
+def download_gguf(repository: str, wanted: str, revision: str | None, check_size: SizeCheck) -> Path:
+    """Download the model of the type `wanted`, and return its first file."""
     sizes = repository_files(repository, revision)
     parts = split_parts(choose_model(repository, gguf_models(sizes), wanted))
     if missing := [part for part in parts if part not in sizes]:
         raise StartError(f"{repository} is incomplete: it has no file {missing[0]}; choose another type")
     headers = [_remote_header(repository, revision, part, sizes[part]) for part in parts]
     model = describe_headers(f"{repository}/{parts[0]}", headers)
-    tensors, settings = model.tensors.values(), model.settings
-    if any(each.type not in FLOAT_DTYPES for each in tensors):
+    tensors = model.tensors.values()
+    settings = model.settings
+    if any(tensor.type not in FLOAT_DTYPES for tensor in tensors):
         settings = settings | {"quantization_config": {"quant_method": "gguf"}}  # it cannot be made smaller
-    check_size(sum((each.end - each.start) // (2 if each.type == "F32" else 1) for each in tensors), settings)
+    check_size(sum((tensor.end - tensor.start) // (2 if tensor.type == "F32" else 1) for tensor in tensors), settings)
     return download_files(repository, revision, parts) / parts[0]
 
 
 def _remote_header(repository: str, revision: str | None, file: str, file_bytes: int) -> Header:
     """Read the beginning of a file on the hub, and stop soon after its header, whose length nothing states."""
-    url, name = hf_hub_url(repository, file, revision=revision), f"{repository}/{file}"
+    url = hf_hub_url(repository, file, revision=revision)
+    name = f"{repository}/{file}"
     headers = build_hf_headers() | {"Range": f"bytes=0-{MAX_HEADER_BYTES - 1}"}
     request = get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
     )
     with request as response, NamedTemporaryFile(buffering=0, suffix=PART_SUFFIX) as beginning:
         hf_raise_for_status(response)
-        next_try = _PIECE_BYTES
+        next_attempt_bytes = _PIECE_BYTES
         for piece in response.iter_bytes(_PIECE_BYTES):
             beginning.write(piece)
-            if beginning.tell() >= next_try:
-                next_try *= 2
+            if beginning.tell() >= next_attempt_bytes:
+                next_attempt_bytes *= 2
                 with suppress(HeaderCutShort):
                     return read_header(Path(beginning.name), name, file_bytes)
         return read_header(Path(beginning.name), name, file_bytes)

@@ -1,19 +1,22 @@
-"""A GGUF file's settings are read through this class, so that each is checked where it is used."""
+"""A GGUF file's settings, each checked where it is used."""
 
 from dataclasses import dataclass
 from reprlib import repr as short_repr
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from llm_engine.spec.errors import StartError
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """These are the settings of the file `name` whose keys begin with `prefix`."""
+    """The settings of the file `name` whose keys begin with `prefix`."""
 
     name: str
     values: dict[str, Any]
@@ -31,6 +34,10 @@ class Metadata:
         except msgspec.ValidationError as error:
             raise self.damaged(f"its {key} cannot be {short_repr(self.values[key])}") from error
 
+    def integer(self, key: str, minimum: int, maximum: int | None = None, default: int = _REQUIRED) -> int:
+        """Return a setting that must lie within these bounds."""
+        return self.get(key, Annotated[int, msgspec.Meta(ge=minimum, le=maximum)], default)
+
     def under(self, prefix: str) -> "Metadata":
         """Return the settings whose keys go on with `prefix` and a dot."""
         return Metadata(self.name, self.values, f"{self.prefix}{prefix}.")
@@ -40,5 +47,5 @@ class Metadata:
         return StartError(f"{self.name} is damaged: {problem}; download or convert it again")
 
     def unsupported(self, feature: str, remedy: str = "use the model's safetensors checkpoint") -> StartError:
-        """Return the error for a sound file that we cannot run."""
+        """Return the error for a valid file that cannot be run."""
         return StartError(f"{self.name} has {feature}, which is not supported in GGUF files; {remedy}")

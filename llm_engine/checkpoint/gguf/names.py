@@ -1,4 +1,4 @@
-"""The name of a GGUF file tells its quantisation type, and whether it is one part of a split model."""
+"""The names of GGUF files, which tell the quantisation type and the parts of a split model."""
 
 import re
 from collections.abc import Iterable
@@ -35,19 +35,19 @@ def matching_models(models: list[str], wanted: str) -> list[str]:
     """Return the models of the type `wanted`, or the one that it names, in any case."""
     wanted = _stem(wanted)
     by_name = [name for name in models if _stem(name) == wanted]
-    ending = tuple(separator + wanted for separator in "-./")
-    return by_name or [name for name in models if _type(name) == wanted or _stem(name).endswith(ending)]
+    endings = tuple(separator + wanted for separator in "-./")
+    return by_name or [name for name in models if _type(name) == wanted or _stem(name).endswith(endings)]
 
 
 def choose_model(repository: str, models: list[str], wanted: str) -> str:
     """Return the one model that `wanted` selects, or raise `StartError` with the choices."""
     if not models:
         raise StartError(f"{repository} has no GGUF files; leave out :{wanted}")
-    found = matching_models(models, wanted)
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise StartError(f"{repository} has several {wanted} files; give {repository}:FILE with {' or '.join(found)}")
+    matches = matching_models(models, wanted)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise StartError(f"{repository} has several {wanted} files; give {repository}:FILE with {' or '.join(matches)}")
     raise StartError(f"{repository} has no GGUF file of the type {wanted!r}; {type_choices(repository, models)}")
 
 

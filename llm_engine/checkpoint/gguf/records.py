@@ -1,4 +1,4 @@
-"""These records hold all that a start needs to know of a GGUF model, apart from its vocabulary."""
+"""All that a start needs to know of a GGUF model, apart from its vocabulary."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 ROPE_DIVISORS = "rope_divisors"
-"""This tensor divides each rotary frequency. It is how a GGUF file states Llama 3's rotary scaling."""
+"""The tensor that divides each rotary frequency, which is how a GGUF file states Llama 3's rotary scaling."""
 LONG_ROPE_DIVISORS = "long_rope_divisors"
-"""This one takes its place in LongRoPE's rotation for long sequences."""
+"""The tensor that takes its place in LongRoPE's rotation for long sequences."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """Along an axis, from `first` on, a file has each key head's first value head, then each one's second, and so on.
+    """A file's order of value heads, along an axis and from `first` on.
 
-    Transformers keeps the value heads of one key head together.
+    The file has each key head's first value head, then each one's second. Transformers keeps a key head's together.
     """
 
     axis: int
@@ -31,7 +31,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor lies from `start` to `end` in one part of the model."""
+    """A tensor that lies from `start` to `end` in one part of the model."""
 
     part: int
     type: str  # as GGUF names it: "Q4_K"
@@ -44,7 +44,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class GGUFModel:
-    """A model is described as Transformers would describe it."""
+    """A model, as Transformers would describe it."""
 
     settings: dict[str, Any]  # as in config.json
     generation: dict[str, Any]  # as in generation_config.json

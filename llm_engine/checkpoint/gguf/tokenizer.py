@@ -1,4 +1,4 @@
-"""This module rebuilds a model's original tokenizer from the vocabulary in its GGUF file."""
+"""Rebuild a model's original tokenizer from the vocabulary in its GGUF file."""
 
 from dataclasses import dataclass
 from reprlib import repr as short_repr
@@ -23,66 +23,64 @@ _HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` ends o
 
 
 @dataclass(frozen=True)
-class _ByteLevel:
-    """A byte-level tokenizer cuts text into words before it merges their bytes. A file only names the rule."""
+class _PreTokenizer:
+    """How a byte-level tokenizer cuts text into words before it merges their bytes. A file only names the rule."""
 
     pattern: str | None = None  # None for GPT-2's
     single_digits: bool = False
-    composes: bool = False  # text is first normalised to NFC
-    whole_words: bool = False  # a word that is in the vocabulary is taken without merging
+    nfc: bool = False  # text is first normalised to NFC
+    ignore_merges: bool = False  # a word that is in the vocabulary is taken without merging
     adds_bos: bool = False  # unless the file says otherwise
 
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _OTHERS, _SPACES])
-_QWEN2 = "|".join([_WORDS, r"\p{N}", _OTHERS, _SPACES])
+_WORD = _LEAD + r"\p{L}+"
+_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = "|".join([_CONTRACTION, _WORD, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES])
+_QWEN2 = "|".join([_CONTRACTION, _WORD, r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES])
 _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # Marks are letters.
-_TEKKEN = "|".join(
-    [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]
-)
-_O200K = "|".join(
-    [
-        *(f"{_LEAD}{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")),
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        _SPACES,
-    ]
-)
+_TEKKEN = "|".join([*_CASED_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES])
+_O200K_WORDS = [f"{word}{_CONTRACTION}?" for word in _CASED_WORDS]
+_O200K = "|".join([*_O200K_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*", _SPACES])
 _BYTE_LEVEL = {  # by tokenizer.ggml.pre
-    "gpt-2": _ByteLevel(),
-    "olmo": _ByteLevel(composes=True),
-    "gpt-4o": _ByteLevel(_O200K, whole_words=True),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _ByteLevel(single_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _ByteLevel(_LLAMA3, whole_words=True, adds_bos=True)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), _ByteLevel(_LLAMA3)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _ByteLevel(_QWEN2, composes=True)),
-    "qwen35": _ByteLevel(_QWEN35, composes=True),
-    "tekken": _ByteLevel(_TEKKEN, whole_words=True, adds_bos=True),
+    "gpt-2": _PreTokenizer(),
+    "olmo": _PreTokenizer(nfc=True),
+    "gpt-4o": _PreTokenizer(_O200K, ignore_merges=True),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer(single_digits=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_LLAMA3, ignore_merges=True, adds_bos=True)),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer(_LLAMA3)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_QWEN2, nfc=True)),
+    "qwen35": _PreTokenizer(_QWEN35, nfc=True),
+    "tekken": _PreTokenizer(_TEKKEN, ignore_merges=True, adds_bos=True),
 }
 
 
 def end_token_ids(metadata: Metadata, vocab_size: int) -> list[int]:
     """Return the tokens that end a sequence, and check that the vocabulary fits the model's `vocab_size`."""
-    stated = metadata.under("tokenizer.ggml")
-    tokens = stated.get("tokens", list[str], [])
+    settings = metadata.under("tokenizer.ggml")
+    tokens = settings.get("tokens", list[str], [])
     if len(tokens) > vocab_size:
         raise metadata.damaged(f"it has {len(tokens):,} tokens, but embeddings for {vocab_size:,}")
-    ids = [_token_id(stated, name, vocab_size) for name in ("eos", "eot", "eom")]
-    names = _END_TOKENS - {"<|end|>"} | _HARMONY_END_TOKENS if _HARMONY_END_TOKENS.issubset(tokens) else _END_TOKENS
+    ids = [_token_id(settings, name, vocab_size) for name in ("eos", "eot", "eom")]
+    names = _END_TOKENS
+    if _HARMONY_END_TOKENS.issubset(tokens):
+        names = (names - {"<|end|>"}) | _HARMONY_END_TOKENS
     if _SENTENCEPIECE_END in tokens and "<eos>" not in tokens:
-        place = tokens.index(_SENTENCEPIECE_END)
-        ids += [place] if stated.get("token_type", list[int], [])[place : place + 1] == [TokenType.CONTROL] else []
-    return [each for each in ids if each is not None] + [i for i, token in enumerate(tokens) if token in names]
+        index = tokens.index(_SENTENCEPIECE_END)
+        if settings.get("token_type", list[int], [])[index : index + 1] == [TokenType.CONTROL]:
+            ids.append(index)
+    ids += [index for index, token in enumerate(tokens) if token in names]
+    return [token_id for token_id in ids if token_id is not None]
 
 
 def special_tokens(metadata: Metadata) -> dict[str, str]:
     """Return the special tokens by the names that chat templates use."""
-    stated = metadata.under("tokenizer.ggml")
-    tokens = stated.get("tokens", list[str])
-    ids = {name: _token_id(stated, key, len(tokens)) for name, key in _SPECIAL_TOKENS.items()}
+    settings = metadata.under("tokenizer.ggml")
+    tokens = settings.get("tokens", list[str])
+    ids = {name: _token_id(settings, key, len(tokens)) for name, key in _SPECIAL_TOKENS.items()}
     return {name: tokens[token_id] for name, token_id in ids.items() if token_id is not None}
 
 
@@ -94,93 +92,91 @@ def chat_templates(metadata: Metadata) -> dict[str, str]:
 
 def build_tokenizer(metadata: Metadata) -> Tokenizer:
     """Return the tokenizer, or raise `StartError` if the file does not say enough to give the original's tokens."""
-    stated = metadata.under("tokenizer.ggml")
-    if (kind := stated.get("model", str, "none")) not in ("gpt2", "llama", "gemma4"):
+    settings = metadata.under("tokenizer.ggml")
+    if (kind := settings.get("model", str, "none")) not in ("gpt2", "llama", "gemma4"):
         raise metadata.unsupported(f"a tokenizer of the kind {short_repr(kind)}", _REMEDY)
-    tokens = stated.get("tokens", Annotated[list[str], Meta(min_length=1)])
-    types = stated.get("token_type", _list_of(int, len(tokens)), [TokenType.NORMAL] * len(tokens))
+    tokens = list(settings.get("tokens", Annotated[list[str], Meta(min_length=1)]))
+    types = settings.get("token_type", _list_of(int, len(tokens)), [TokenType.NORMAL] * len(tokens))
     # The converter pads the vocabulary to the size of the embedding, with tokens that the original does not have.
-    used = 1 + max((index for index, each in enumerate(types) if each != TokenType.UNUSED), default=0)
+    used = 1 + max((index for index, token_type in enumerate(types) if token_type != TokenType.UNUSED), default=0)
     if kind == "llama":
         # Gemma's runs of spaces are tokens that are matched in the text, where a space is still a space.
-        tokens = [
-            " " * len(token) if each == TokenType.USER_DEFINED and len(token) > 1 and not token.strip(_SPACE) else token
-            for token, each in zip(tokens, types, strict=True)
-        ]
+        for index, token in enumerate(tokens):
+            if types[index] == TokenType.USER_DEFINED and len(token) > 1 and not token.strip(_SPACE):
+                tokens[index] = " " * len(token)
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:used])))}
-    tokenizer, adds_bos = (
-        _byte_level(stated, vocabulary) if kind == "gpt2" else _sentencepiece(stated, vocabulary, types)
-    )
-    strips = kind == "llama" and metadata.get("general.architecture", str, "") == "phi3"
-    tokenizer.add_tokens(
-        [
-            AddedToken(
-                token,
-                special=each != TokenType.USER_DEFINED,
-                normalized=False,
-                rstrip=strips and token not in _PHI3_UNSTRIPPED,
-            )
-            for token, each in zip(tokens, types, strict=True)
-            if each in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        ]
-    )
-    added = {
+    if kind == "gpt2":
+        tokenizer, adds_bos = _byte_level(settings, vocabulary)
+    else:
+        tokenizer, adds_bos = _sentencepiece(settings, vocabulary, types), True
+    is_phi3 = kind == "llama" and metadata.get("general.architecture", str, "") == "phi3"
+    added_tokens = []
+    for token, token_type in zip(tokens, types, strict=True):
+        special = token_type in (TokenType.CONTROL, TokenType.UNKNOWN)
+        if special or token_type == TokenType.USER_DEFINED:
+            rstrip = is_phi3 and token not in _PHI3_UNSTRIPPED
+            added_tokens.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
+    tokenizer.add_tokens(added_tokens)
+    markers = {
         name: {"id": name, "ids": [token_id], "tokens": [tokens[token_id]]}
         for name, default in (("bos", adds_bos), ("eos", False))
-        if stated.get(f"add_{name}_token", bool, default)
-        and (token_id := _token_id(stated, name, len(tokens))) is not None
+        if settings.get(f"add_{name}_token", bool, default)
+        and (token_id := _token_id(settings, name, len(tokens))) is not None
     }
-    sequence = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in added]
-    tokenizer.post_processor = processors.TemplateProcessing(single=sequence, special_tokens=list(added.values()))
+    template = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in markers]
+    tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=list(markers.values()))
     return tokenizer
 
 
-def _byte_level(stated: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+def _byte_level(settings: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     """Return a tokenizer of GPT-2's kind, and whether such a one usually begins a text with a token."""
-    if (name := stated.get("pre", str, "default")) not in _BYTE_LEVEL:
-        raise stated.unsupported(f"the pre-tokenizer {short_repr(name)}", _REMEDY)
-    rule, merges = _BYTE_LEVEL[name], _listed_merges(stated, vocabulary)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
-    if rule.composes:
+    if (name := settings.get("pre", str, "default")) not in _BYTE_LEVEL:
+        raise settings.unsupported(f"the pre-tokenizer {short_repr(name)}", _REMEDY)
+    rule = _BYTE_LEVEL[name]
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, _listed_merges(settings, vocabulary), ignore_merges=rule.ignore_merges)
+    )
+    if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if rule.single_digits else []
     if rule.pattern:
         steps.append(pre_tokenizers.Split(Regex(rule.pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule.pattern is None))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, rule.adds_bos
 
 
-def _sentencepiece(stated: Metadata, vocabulary: dict[str, int], types: list[int]) -> tuple[Tokenizer, bool]:
+def _sentencepiece(settings: Metadata, vocabulary: dict[str, int], types: list[int]) -> Tokenizer:
     """Return a tokenizer of Llama 2's or Gemma's kind, which merges characters and falls back on bytes."""
-    lists_merges = stated.get("model", str) == "gemma4"
-    merges = _listed_merges(stated, vocabulary) if lists_merges else _merges_by_score(stated, vocabulary, types)
+    lists_merges = settings.get("model", str) == "gemma4"
+    merges = _listed_merges(settings, vocabulary) if lists_merges else _merges_by_score(settings, vocabulary, types)
     unknown = next((token for token, index in vocabulary.items() if types[index] == TokenType.UNKNOWN), None)
     options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, fuse_unk=True, byte_fallback=True, **options))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if stated.get("add_space_prefix", bool, True):
+    if settings.get("add_space_prefix", bool, True):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
         steps.append(decoders.Strip(" ", left=1))
     else:
         tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
     tokenizer.decoder = decoders.Sequence(steps)
-    return tokenizer, True
+    return tokenizer
 
 
-def _listed_merges(stated: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(settings: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
-    for merge in stated.get("merges", list[str]):
+    for merge in settings.get("merges", list[str]):
         left, _, right = merge.partition(" ")
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise stated.damaged(f"its tokenizer has the merge {short_repr(merge)}, but not the tokens for it")
+            raise settings.damaged(f"its tokenizer has the merge {short_repr(merge)}, but not the tokens for it")
         merges.append((left, right))
     return merges
 
 
-def _merges_by_score(stated: Metadata, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
-    """SentencePiece merges first the pair whose result has the highest score."""
-    scores = stated.get("scores", _list_of(float, len(types)), [0.0] * len(types))
+def _merges_by_score(settings: Metadata, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
+    """Return the merges in SentencePiece's order, in which the pair whose result scores highest comes first."""
+    scores = settings.get("scores", _list_of(float, len(types)), [0.0] * len(types))
     pieces = {piece for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL}
     # A converter that had only a tokenizer.json writes one score for all. Ids follow the order of the merges too.
     if len({scores[vocabulary[piece]] for piece in pieces}) == 1:
@@ -194,13 +190,13 @@ def _merges_by_score(stated: Metadata, vocabulary: dict[str, int], types: list[i
     return [(left, right) for *_, left, right in ranked]
 
 
-def _token_id(stated: Metadata, name: str, tokens: int) -> int | None:
+def _token_id(settings: Metadata, name: str, vocab_size: int) -> int | None:
     # Some converters write -1, signed or not, for a token that the model lacks.
-    token_id = stated.get(f"{name}_token_id", int, -1)
+    token_id = settings.get(f"{name}_token_id", int, -1)
     if token_id in (-1, 2**32 - 1):
         return None
-    if not 0 <= token_id < tokens:
-        raise stated.damaged(f"its {name}_token_id is {token_id:,}, but it has {tokens:,} tokens")
+    if not 0 <= token_id < vocab_size:
+        raise settings.damaged(f"its {name}_token_id is {token_id:,}, but it has {vocab_size:,} tokens")
     return token_id
 
 

@@ -1,4 +1,4 @@
-"""This module finds a checkpoint's files: on the disk, in the hub's cache, or by downloading them."""
+"""Find a checkpoint or a tokenizer, and download what the disk and the hub's cache lack."""
 
 import os
 import textwrap
@@ -6,19 +6,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
-from llm_engine.checkpoint.source.hub import download_files, remove_abandoned_parts, repository_files
+from llm_engine.checkpoint.source.hub import SizeCheck, download_files, remove_abandoned_parts, repository_files
 from llm_engine.checkpoint.source.local import find_local, no_config_error
-from llm_engine.checkpoint.source.weight_files import ENTRY_FILES, entry_file, listed_files, weight_files
+from llm_engine.checkpoint.source.weight_files import entry_file, has_weight_files, listed_files, weight_files
 from llm_engine.config import EngineOptions
 from llm_engine.spec.errors import StartError
 
-SizeCheck = Callable[[int, dict[str, Any]], None]
 ConfigCheck = Callable[[Checkpoint], None]
 Progress = Callable[[str], None]
 
@@ -61,8 +59,8 @@ def fetch_checkpoint(
         return path
     repository, colon, wanted = model.partition(":")
     snapshot = cached_snapshot(repository, revision, [] if colon else _SMALL_FILES)
-    if found := snapshot and (_complete_gguf(snapshot, wanted) if colon else _complete_checkpoint(model, snapshot)):
-        return found
+    if snapshot and (path := _gguf_if_complete(snapshot, wanted) if colon else _folder_if_complete(model, snapshot)):
+        return path
     if snapshot and not colon and (snapshot / "adapter_model.safetensors").exists():
         check_not_adapter(model, os.listdir(snapshot))
     progress(f"Downloading {model}")
@@ -93,17 +91,15 @@ def check_has_tokenizer(model: str, folder: Path) -> None:
 
 def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) -> Path:
     """Return the folder of the tokenizer that `--tokenizer` names. No weights are downloaded."""
-    folder: Path | None = Path(os.path.expanduser(tokenizer))
-    if not (tokenizer and folder and os.path.isdir(folder)):
-        if tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
-            raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
-        if (cached := cached_snapshot(tokenizer, revision, _SMALL_FILES)) and has_vocabulary(cached):
-            folder = cached
-        else:
-            progress(f"Downloading the tokenizer of {tokenizer}")
-            with explained(tokenizer, revision, "--tokenizer"):
-                names = small_files(repository_files(tokenizer, revision))
-                folder = download_files(tokenizer, revision, names) if names else None
+    if tokenizer and os.path.isdir(path := os.path.expanduser(tokenizer)):
+        folder: Path | None = Path(path)
+    elif tokenizer.startswith(("/", ".", "~")) or os.path.exists(tokenizer):
+        raise StartError(f"--tokenizer: there is no folder {tokenizer}; give one with tokenizer.json, or a hub id")
+    elif not ((folder := cached_snapshot(tokenizer, revision, _SMALL_FILES)) and has_vocabulary(folder)):
+        progress(f"Downloading the tokenizer of {tokenizer}")
+        with explained(tokenizer, revision, "--tokenizer"):
+            names = small_files(repository_files(tokenizer, revision))
+            folder = download_files(tokenizer, revision, names) if names else None
     if not (folder and has_vocabulary(folder)):
         raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
     return folder.resolve()
@@ -111,7 +107,7 @@ def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) ->
 
 def snapshot_commit(path: Path) -> str | None:
     """Return the commit that a path in the hub's cache belongs to, even on another host."""
-    return next((each.name for each in (path, *path.parents) if each.parent.name == "snapshots"), None)
+    return next((folder.name for folder in (path, *path.parents) if folder.parent.name == "snapshots"), None)
 
 
 def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
@@ -125,7 +121,7 @@ def cached_snapshot(repository: str, revision: str | None, required: list[str]) 
         return None
 
 
-def _complete_checkpoint(model: str, folder: Path) -> Path | None:
+def _folder_if_complete(model: str, folder: Path) -> Path | None:
     try:
         weight_files(model, folder)
     except StartError:
@@ -137,7 +133,7 @@ def _complete_checkpoint(model: str, folder: Path) -> Path | None:
 
 
 def _may_lack_modules(model: str, folder: Path) -> bool:
-    """Tell whether this may be an embedding model that Transformers has cached, without its pooling files."""
+    """Return whether this may be an embedding model that Transformers has cached, without its pooling files."""
     try:
         checkpoint = read_config(model, folder)
         return not checkpoint.pooling and "embed_tokens.weight" in checkpoint.open_files("numpy").names
@@ -145,9 +141,9 @@ def _may_lack_modules(model: str, folder: Path) -> bool:
         return (folder / "modules.json").exists()
 
 
-def _complete_gguf(folder: Path, wanted: str) -> Path | None:
-    found = matching_models(gguf_models(str(path.relative_to(folder)) for path in folder.rglob("*")), wanted)
-    return folder / found[0] if len(found) == 1 and all(map(Path.exists, gguf_files(folder / found[0]))) else None
+def _gguf_if_complete(folder: Path, wanted: str) -> Path | None:
+    models = matching_models(gguf_models(str(path.relative_to(folder)) for path in folder.rglob("*")), wanted)
+    return folder / models[0] if len(models) == 1 and all(map(Path.exists, gguf_files(folder / models[0]))) else None
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -166,9 +162,7 @@ def small_files(names: Iterable[str]) -> list[str]:
 def _download(model: str, revision: str | None, check_size: SizeCheck, check_config: ConfigCheck) -> Path:
     files = repository_files(model, revision)
     check_not_adapter(model, files)
-    if not any(name.endswith(".safetensors") or name in ENTRY_FILES for name in files) and (
-        models := gguf_models(files)
-    ):
+    if not has_weight_files(files) and (models := gguf_models(files)):
         raise StartError(f"{model} holds GGUF files; {type_choices(model, models)}")
     if "config.json" not in files:
         raise no_config_error(model, files)
@@ -182,8 +176,8 @@ def _download(model: str, revision: str | None, check_size: SizeCheck, check_con
     if missing := [name for name in names if name not in files]:
         raise StartError(f"{model} is incomplete: it has no file {missing[0]}; use another model or --revision")
     check_config(checkpoint)
-    can_halve = "float32" in (checkpoint.settings.get("dtype"), checkpoint.settings.get("torch_dtype"))
-    check_size(sum(files[name] for name in names) // (2 if can_halve else 1), checkpoint.settings)
+    is_float32 = "float32" in (checkpoint.settings.get("dtype"), checkpoint.settings.get("torch_dtype"))
+    check_size(sum(files[name] for name in names) // (2 if is_float32 else 1), checkpoint.settings)
     download_files(model, folder.name, names)
     return folder
 
@@ -194,8 +188,8 @@ def _download_modules(model: str, folder: Path, files: Collection[str]) -> None:
         return
     download_files(model, folder.name, [name for name in SETTINGS_FILES if name in files])
     for module in read_modules(folder)[1:]:
-        config, *weights = (f"{module.path}/{name}" for name in ("config.json", *DENSE_WEIGHTS))
-        if names := [name for name in (config, next(filter(files.__contains__, weights), "")) if name in files]:
+        weights = [path for name in DENSE_WEIGHTS if (path := f"{module.path}/{name}") in files]
+        if names := [name for name in (f"{module.path}/config.json", *weights[:1]) if name in files]:
             download_files(model, folder.name, names)
 
 

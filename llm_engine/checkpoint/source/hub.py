@@ -1,10 +1,13 @@
-"""This module lists and downloads the files of a repository on the model hub. The hub's client is slow to import."""
+"""The model hub: its repositories, its cache and its errors. Its client is slow to import."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+SizeCheck = Callable[[int, dict[str, Any]], None]
 
 PART_SUFFIX = ".incomplete"  # of a file that is being downloaded
 _PARALLEL_DOWNLOADS = 8
@@ -43,7 +46,8 @@ def remove_abandoned_parts(repository: str) -> None:
     from huggingface_hub.file_download import repo_folder_name
     from huggingface_hub.utils import WeakFileLock
 
-    cache, folder = Path(constants.HF_HUB_CACHE), repo_folder_name(repo_id=repository, repo_type="model")
+    cache = Path(constants.HF_HUB_CACHE)
+    folder = repo_folder_name(repo_id=repository, repo_type="model")
     for part in (cache / folder / "blobs").glob(f"*.*{PART_SUFFIX}"):
         lock = cache / ".locks" / folder / f"{part.name.partition('.')[0]}.lock"
         with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # Its timeout is an OSError.

@@ -1,16 +1,17 @@
-"""This module tells a path from a hub id, and says what is wrong with a path that holds no model."""
+"""Tell a path from a hub id, and say what is wrong with a path that holds no model."""
 
 import os
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
+from posixpath import basename, dirname
 
 from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models
-from llm_engine.checkpoint.source.weight_files import ENTRY_FILES, mistral_format_error
+from llm_engine.checkpoint.source.weight_files import has_weight_files, mistral_format_error
 from llm_engine.spec.errors import StartError
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -25,13 +26,13 @@ def find_local(model: str, revision: str | None) -> Path | None:
     if not means_path(model, Path.cwd()):
         return None
     kind = "file" if model.lower().endswith(".gguf") else "folder"
-    if close := get_close_matches(path.name, _entries(path.parent), n=1):
-        raise StartError(f"there is no {kind} {model}; did you mean {path.parent / close[0]}?")
+    if similar := get_close_matches(path.name, _entries(path.parent), n=1):
+        raise StartError(f"there is no {kind} {model}; did you mean {path.parent / similar[0]}?")
     raise StartError(f"there is no {kind} {model}; give a checkpoint's folder, a GGUF file, a hub id or REPO:TYPE")
 
 
 def means_path(model: str, working_folder: Path) -> bool:
-    """Tell whether a name that is not on the disk was meant to be, and so is not worth a try at the hub."""
+    """Return whether a name that is not on the disk was meant as a path, and so is not worth a try at the hub."""
     repository, colon, _ = model.partition(":")
     if model.startswith(("/", ".", "~")) or (not colon and model.lower().endswith(".gguf")):
         return True
@@ -40,33 +41,33 @@ def means_path(model: str, working_folder: Path) -> bool:
         return False
     if "/" in name or name.startswith("checkpoint-"):
         return True
-    return any(_is_typo(name, each) for each in _entries(working_folder / owner))
+    return any(_is_typo(name, entry) for entry in _entries(working_folder / owner))
 
 
 def no_config_error(model: str, files: Collection[str]) -> StartError:
     """Return the error for a folder or a repository without a config.json. `files` are those at any depth."""
     if "params.json" in files and any(name.startswith("consolidated") for name in files):
         return mistral_format_error(model)
-    inner = {folder for name in files for folder, _, file in [name.rpartition("/")] if folder and file in _CONFIGS}
-    if not inner:
+    subfolders = {dirname(name) for name in files if dirname(name) and basename(name) in _CONFIGS}
+    if not subfolders:
         return StartError(f"{model} has no config.json; give a checkpoint in Transformers format, or a GGUF file")
-    latest = sorted(inner, key=lambda name: (_numbers(name), name))[-_MOST_LISTED:]
-    listed = ", ".join(["...", *latest] if len(inner) > len(latest) else latest)
+    latest = sorted(subfolders, key=lambda name: (_numbers(name), name))[-_MAX_LISTED:]
+    listed = ", ".join(["...", *latest] if len(subfolders) > len(latest) else latest)
     return StartError(f"{model} has no config.json, but holds checkpoints; give the folder of one: {listed}")
 
 
 def _in_folder(model: str, folder: Path) -> Path:
     """Return the folder, or else its one GGUF model if it has no other weights."""
     names = _entries(folder)
-    models = [] if any(name.endswith(".safetensors") or name in ENTRY_FILES for name in names) else gguf_models(names)
+    models = [] if has_weight_files(names) else gguf_models(names)
     if len(models) > 1:
         raise StartError(f"{model} holds several GGUF models; give the path of one: {', '.join(models)}")
     if models:
         return _first_gguf_file(folder / models[0])
     if not any(name in names for name in _CONFIGS):
         # The second pattern finds the snapshots in a model's folder of the hub's cache.
-        inner = [path for pattern in ("*/*config.json", "snapshots/*/config.json") for path in folder.glob(pattern)]
-        raise no_config_error(model, [*names, *(path.relative_to(folder).as_posix() for path in inner)])
+        configs = [path for pattern in ("*/*config.json", "snapshots/*/config.json") for path in folder.glob(pattern)]
+        raise no_config_error(model, [*names, *(path.relative_to(folder).as_posix() for path in configs)])
     return folder
 
 
@@ -80,16 +81,16 @@ def _first_gguf_file(path: Path) -> Path:
 
 
 def _is_typo(typed: str, name: str) -> bool:
-    """Tell whether a letter is missing, added or misplaced.
+    """Return whether a letter is missing, added or misplaced.
 
     Downloads are often kept as OWNER/NAME, so another letter or number means another model, as in 1b-it and 4b-pt.
     """
     short, long = sorted((typed.lower(), name.lower()), key=len)
     if len(short) == len(long):
-        alike = sorted(short) == sorted(long)
+        is_close = sorted(short) == sorted(long)
     else:
-        alike = any(long[:place] + long[place + 1 :] == short for place in range(len(long)))
-    return alike and _numbers(typed) == _numbers(name)
+        is_close = any(long[:index] + long[index + 1 :] == short for index in range(len(long)))
+    return is_close and _numbers(typed) == _numbers(name)
 
 
 def _entries(folder: Path) -> list[str]:

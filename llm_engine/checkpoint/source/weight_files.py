@@ -1,8 +1,8 @@
-"""This module chooses the files that hold a checkpoint's weights, as Transformers' `from_pretrained` chooses them."""
+"""Choose the files that hold a checkpoint's weights, as Transformers' `from_pretrained` chooses them."""
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,18 @@ from llm_engine.spec.errors import StartError
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
+def has_weight_files(names: Iterable[str]) -> bool:
+    """Return whether any of these files holds weights in a format of Transformers."""
+    return any(name.endswith(".safetensors") or name in ENTRY_FILES for name in names)
+
+
 def entry_file(name: str, settings: dict[str, Any], exists: Callable[[str], bool]) -> str:
     """Return the one file of weights, or the index of several. Raise `StartError` if there is none."""
-    stated = settings.get("transformers_weights")
-    if stated is not None and not (isinstance(stated, str) and _is_inside(stated) and exists(stated)):
-        raise StartError(f"config.json of {name} has the transformers_weights {stated!r}, but it has no such file")
-    if found := stated or next(filter(exists, ENTRY_FILES), None):
-        return found
+    configured = settings.get("transformers_weights")
+    if configured is not None and not (isinstance(configured, str) and _is_inside(configured) and exists(configured)):
+        raise StartError(f"config.json of {name} has the transformers_weights {configured!r}, but it has no such file")
+    if entry := configured or next(filter(exists, ENTRY_FILES), None):
+        return entry
     if exists("consolidated.safetensors") or exists("consolidated.safetensors.index.json"):
         raise mistral_format_error(name)
     raise StartError(
