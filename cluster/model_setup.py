@@ -71,7 +71,7 @@ class ResolveRevision(SetupCall[str | None], frozen=True):
     revision: str | None
 
     def run(self, progress: Progress) -> str | None:
-        from llm_engine.checkpoint.source.find import snapshot_commit
+        from llm_engine.checkpoint.source.hub import snapshot_commit
 
         with suppress(StartError):  # The workers' hosts say best what is wrong, and an adapter needs no tokenizer.
             return snapshot_commit(_tokenizer_files(self.model, self.revision, progress))
@@ -155,7 +155,7 @@ def _tokenizer_files(name: str, revision: str | None, progress: Progress) -> Pat
 
 def _find_here(name: str, path: str, progress: Progress) -> str:
     """Return the place on this host of the tokenizer that another host has at `path`."""
-    from llm_engine.checkpoint.source.find import snapshot_commit
+    from llm_engine.checkpoint.source.hub import snapshot_commit
 
     if os.path.exists(path):
         return path

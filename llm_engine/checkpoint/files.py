@@ -8,8 +8,8 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_engine.checkpoint.gguf.names import gguf_files
-from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
+from llm_engine.checkpoint.gguf.files import gguf_files
+from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.heads import check_generates
 from llm_engine.checkpoint.json_files import read_json
@@ -18,8 +18,8 @@ from llm_engine.checkpoint.safetensors.fused_experts import ExpertView
 from llm_engine.checkpoint.safetensors.headers import QuantizedModule, read_headers
 from llm_engine.checkpoint.safetensors.quantization_config import read_schemes
 from llm_engine.checkpoint.safetensors.tensor_files import TensorFiles
-from llm_engine.checkpoint.source.weight_files import weight_files
 from llm_engine.checkpoint.tensors import TensorHeader
+from llm_engine.checkpoint.weight_files import weight_files
 from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.pooling import Pooling

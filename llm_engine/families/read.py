@@ -6,7 +6,7 @@ import torch
 from transformers import ROPE_INIT_FUNCTIONS, AutoModel, PreTrainedConfig, PreTrainedModel
 
 from llm_engine.checkpoint.files import Checkpoint
-from llm_engine.checkpoint.gguf.records import LONG_ROPE_DIVISORS
+from llm_engine.checkpoint.gguf.model import LONG_ROPE_DIVISORS
 from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights

@@ -13,7 +13,7 @@ import msgspec
 import tokenizers
 import xxhash
 
-from llm_engine.checkpoint.gguf.cache_key import cache_key
+from llm_engine.checkpoint.gguf.files import cache_key
 from llm_engine.checkpoint.json_files import optional_json
 from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import cached_value

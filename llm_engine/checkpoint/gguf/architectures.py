@@ -9,7 +9,7 @@ from reprlib import repr as short_repr
 from typing import Any, NamedTuple
 
 from llm_engine.checkpoint.gguf.metadata import Count, Metadata, Positive
-from llm_engine.checkpoint.gguf.records import Tiling
+from llm_engine.checkpoint.gguf.model import Tiling
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _YARN_SETTINGS = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}

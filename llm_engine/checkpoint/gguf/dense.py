@@ -7,7 +7,7 @@ from typing import Any
 from llm_engine.checkpoint.gguf import architectures
 from llm_engine.checkpoint.gguf.architectures import FULL, SLIDING, Architecture, Weight, layer_types, read_window
 from llm_engine.checkpoint.gguf.metadata import Count, Metadata, Positive
-from llm_engine.checkpoint.gguf.records import LONG_ROPE_DIVISORS, ROPE_DIVISORS
+from llm_engine.checkpoint.gguf.model import LONG_ROPE_DIVISORS, ROPE_DIVISORS
 
 Description = tuple[dict[str, Any], Iterable[Weight]]
 """What a model's config.json would hold, and the weights that must go with that."""

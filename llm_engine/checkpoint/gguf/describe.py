@@ -10,7 +10,7 @@ from llm_engine.checkpoint.gguf.experts import split_stacks, with_expert_setting
 from llm_engine.checkpoint.gguf.gemma4 import gemma4
 from llm_engine.checkpoint.gguf.header import Header, TensorInfo, read_header
 from llm_engine.checkpoint.gguf.metadata import Metadata
-from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel, StoredTensor, Tiling
+from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS, GGUFModel, StoredTensor, Tiling
 from llm_engine.checkpoint.gguf.recurrent import with_recurrent_settings, with_recurrent_weights
 from llm_engine.checkpoint.gguf.tokenizer import end_token_ids
 from llm_engine.checkpoint.heads import other_task_error

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_engine.checkpoint.gguf.architectures import Weight
 from llm_engine.checkpoint.gguf.metadata import Count, Metadata
-from llm_engine.checkpoint.gguf.records import StoredTensor
+from llm_engine.checkpoint.gguf.model import StoredTensor
 from llm_engine.checkpoint.safetensors.fused_experts import MAX_EXPERTS
 
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj\.(?:weight|bias))")

@@ -6,7 +6,7 @@ from typing import Any
 from llm_engine.checkpoint.gguf.architectures import FULL, SLIDING, Weight, layer_types, unscaled_rope
 from llm_engine.checkpoint.gguf.dense import Description, ModelFile
 from llm_engine.checkpoint.gguf.metadata import Count, Positive
-from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS
+from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS
 from llm_engine.checkpoint.safetensors.fused_experts import MAX_EXPERTS
 
 

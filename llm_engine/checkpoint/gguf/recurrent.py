@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_engine.checkpoint.gguf.architectures import FULL, Weight
 from llm_engine.checkpoint.gguf.metadata import Count, Metadata
-from llm_engine.checkpoint.gguf.records import Tiling
+from llm_engine.checkpoint.gguf.model import Tiling
 
 
 def with_recurrent_settings(hparams: Metadata, settings: dict[str, Any]) -> dict[str, Any]:

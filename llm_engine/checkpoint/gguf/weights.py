@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
-from llm_engine.checkpoint.gguf.cache_key import cache_key
-from llm_engine.checkpoint.gguf.names import gguf_files
-from llm_engine.checkpoint.gguf.records import ROPE_DIVISORS, GGUFModel
+from llm_engine.checkpoint.gguf.files import cache_key, gguf_files
+from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS, GGUFModel
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.disk_cache import cached_value

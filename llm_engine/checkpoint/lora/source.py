@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from llm_engine.checkpoint.source.find import Progress, cached_snapshot, explained, small_files
-from llm_engine.checkpoint.source.hub import download_files, repository_files
+from llm_engine.checkpoint.source.find import Progress, small_files
+from llm_engine.checkpoint.source.hub import cached_snapshot, download_files, explained, repository_files
 from llm_engine.spec.errors import StartError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

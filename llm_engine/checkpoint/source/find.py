@@ -1,19 +1,18 @@
 """Find a checkpoint or a tokenizer, and download what the disk and the hub's cache lack."""
 
 import os
-import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
-from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models, matching_models, type_choices
+from llm_engine.checkpoint.gguf.files import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
-from llm_engine.checkpoint.source.hub import SizeCheck, download_files, remove_abandoned_parts, repository_files
+from llm_engine.checkpoint.source.hub import SizeCheck, cached_snapshot, download_files, explained, repository_files
 from llm_engine.checkpoint.source.local import find_local, no_config_error
-from llm_engine.checkpoint.source.weight_files import entry_file, has_weight_files, listed_files, weight_files
+from llm_engine.checkpoint.weight_files import entry_file, has_weight_files, listed_files, weight_files
 from llm_engine.config import EngineOptions
 from llm_engine.spec.errors import StartError
 
@@ -67,7 +66,7 @@ def fetch_checkpoint(
     with explained(repository, revision, "--model"):
         if not colon:
             return _download(model, revision, check_size, check_config)
-        from llm_engine.checkpoint.gguf.hub import download_gguf
+        from llm_engine.checkpoint.source.gguf_download import download_gguf
 
         return download_gguf(repository, wanted, revision, check_size)
 
@@ -103,22 +102,6 @@ def fetch_tokenizer(tokenizer: str, revision: str | None, progress: Progress) ->
     if not (folder and has_vocabulary(folder)):
         raise StartError(f"--tokenizer: {tokenizer} has no tokenizer files; give a model that has a tokenizer.json")
     return folder.resolve()
-
-
-def snapshot_commit(path: Path) -> str | None:
-    """Return the commit that a path in the hub's cache belongs to, even on another host."""
-    return next((folder.name for folder in (path, *path.parents) if folder.parent.name == "snapshots"), None)
-
-
-def cached_snapshot(repository: str, revision: str | None, required: list[str]) -> Path | None:
-    """Return the revision's folder in the hub's cache, if it has one. Every fetch begins here, so this tidies up."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        remove_abandoned_parts(repository)
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=required, local_files_only=True))
-    except (OSError, ValueError):
-        return None
 
 
 def _folder_if_complete(model: str, folder: Path) -> Path | None:
@@ -191,31 +174,3 @@ def _download_modules(model: str, folder: Path, files: Collection[str]) -> None:
         weights = [path for name in DENSE_WEIGHTS if (path := f"{module.path}/{name}") in files]
         if names := [name for name in (f"{module.path}/config.json", *weights[:1]) if name in files]:
             download_files(model, folder.name, names)
-
-
-@contextmanager
-def explained(model: str, revision: str | None, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except StartError:
-        raise
-    except Exception as error:  # the hub's client lets the errors of its transports through
-        raise StartError(_explain(error, model, revision, flag)) from error
-
-
-def _explain(error: Exception, model: str, revision: str | None, flag: str) -> str:
-    from huggingface_hub import errors
-
-    for cause in (error, error.__cause__):
-        match cause:
-            case errors.GatedRepoError():
-                return f"{model} is gated; accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN"
-            case errors.RevisionNotFoundError():
-                return f"{model} has no revision {revision!r}; check --revision"
-            case errors.RepositoryNotFoundError():
-                return f"{model} is neither a folder nor a hub model; check the name, or set HF_TOKEN if it is private"
-            case errors.HFValidationError():
-                return f"{model!r} is neither a folder nor a hub id such as owner/name; check {flag}"
-    detail = textwrap.shorten(str(error.__cause__ or error), 200, placeholder=" ...")
-    remedy = "check its name, the network, the disk and HF_HUB_OFFLINE"
-    return f"cannot download {model} ({detail}), and there is no such folder; {remedy}"

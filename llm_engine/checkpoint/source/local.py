@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from posixpath import basename, dirname
 
-from llm_engine.checkpoint.gguf.names import gguf_files, gguf_models
-from llm_engine.checkpoint.source.weight_files import has_weight_files, mistral_format_error
+from llm_engine.checkpoint.gguf.files import gguf_files, gguf_models
+from llm_engine.checkpoint.weight_files import has_weight_files, mistral_format_error
 from llm_engine.spec.errors import StartError
 
 _MAX_LISTED = 8

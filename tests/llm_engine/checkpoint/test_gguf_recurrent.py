@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
-from llm_engine.checkpoint.gguf.records import Tiling
+from llm_engine.checkpoint.gguf.model import Tiling
 from llm_engine.checkpoint.gguf.tokenizer import _BYTE_LEVEL
 from llm_engine.checkpoint.quantization.quantized import cut_format
 from tests.support.checkpoints import tiny_checkpoint

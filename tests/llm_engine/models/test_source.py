@@ -15,7 +15,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from clusterctl.launch.processes import kill_descendants
 from llm_engine.checkpoint.files import open_checkpoint
-from llm_engine.checkpoint.source.find import cached_snapshot
+from llm_engine.checkpoint.source.hub import cached_snapshot
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
 from tests.support.gguf_files import write_gguf

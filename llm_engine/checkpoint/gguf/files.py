@@ -1,7 +1,8 @@
-"""The names of GGUF files, which tell the quantisation type and the parts of a split model."""
+"""The files of a GGUF model. Their names tell its quantisation type, and the parts of a split model."""
 
 import re
 from collections.abc import Iterable
+from hashlib import sha256
 from pathlib import Path, PurePosixPath
 
 from llm_engine.spec.errors import StartError
@@ -20,6 +21,18 @@ def split_parts(name: str) -> list[str]:
 def gguf_files(path: Path) -> list[Path]:
     """List the files of the model that `path` belongs to, whether or not they exist."""
     return [path.with_name(name) for name in split_parts(path.name)]
+
+
+def cache_key(path: Path) -> list[object]:
+    """Return a disk cache key that changes with any file of the model at `path`, and with the code that reads it."""
+    code = sha256(b"".join(module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py"))))
+    key: list[object] = [code.hexdigest()]
+    for part in gguf_files(path):
+        if not part.is_file():
+            raise StartError(f"{path} is incomplete: {part.name} is missing; download it into the same folder")
+        stat = part.stat()
+        key.append([str(part), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return key
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:

@@ -8,8 +8,8 @@ from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from llm_engine.checkpoint.gguf.describe import describe_headers
+from llm_engine.checkpoint.gguf.files import choose_model, gguf_models, split_parts
 from llm_engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, HeaderCutShort, read_header
-from llm_engine.checkpoint.gguf.names import choose_model, gguf_models, split_parts
 from llm_engine.checkpoint.source.hub import PART_SUFFIX, SizeCheck, download_files, repository_files
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
