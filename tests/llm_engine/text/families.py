@@ -2,12 +2,14 @@
 
 import json
 from functools import cache
+from unittest import mock
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat
 from llm_engine.text.template import ChatTemplate
+from llm_engine.text.tokenizer import Tokenizer
 from tests.support.text_models import allowed_ids, sentencepiece_config, spelled_tokens
 
 EOS = 2
@@ -88,6 +90,26 @@ def chat_template(family):
     )
 
 
+_shared_tokenizer = cache(Tokenizer)
+
+
+def processor(config, template):
+    """A processor that loads its tokenizer only if no other has."""
+    with mock.patch("llm_engine.text.processor.Tokenizer", _shared_tokenizer):
+        return TextProcessor(config, template)
+
+
+_prepared = {}
+
+
+def prepared(text, request):
+    """What a processor makes of a request, which is worked out once however many outputs are tried against it."""
+    key = text, repr(request)
+    if key not in _prepared:
+        _prepared[key] = text.prepare(request)
+    return _prepared[key]
+
+
 class Model:
     """A tokenizer whose markers are special tokens, added tokens or spelled out, with a processor for each family."""
 
@@ -95,13 +117,13 @@ class Model:
         markers = {"special": (MARKERS, []), "added": ([], MARKERS), "spelled": ([], [])}[kind]
         self.config = sentencepiece_config(folder, None, *markers)
         self.compiler = GrammarCompiler(self.config)
-        self.text = {family: TextProcessor(self.config, chat_template(family)) for family in SYNTAX}
+        self.text = {family: processor(self.config, chat_template(family)) for family in SYNTAX}
 
     def tokens(self, output):
         return spelled_tokens(self.text["hermes"], output, MARKERS)
 
     def matcher(self, family, request):
-        return GrammarMatcher(self.compiler, self.text[family].prepare(request).engine_request.sampling.grammar)
+        return GrammarMatcher(self.compiler, prepared(self.text[family], request).engine_request.sampling.grammar)
 
     def allows(self, family, request, output):
         """Whether the grammar takes each token of `output`, and then the end."""

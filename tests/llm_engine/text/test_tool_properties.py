@@ -9,10 +9,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
-from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat, Request
 from llm_engine.text.tokenizer import tokenizer_json
-from tests.llm_engine.text.families import ASK, MARKERS, SYNTAX, chat_template, written
+from tests.llm_engine.text.families import ASK, MARKERS, SYNTAX, chat_template, prepared, processor, written
 from tests.support.text_models import read_tokens, smollm2_config
 
 TEXT = {"type": "string"}
@@ -49,7 +48,7 @@ class Writer:
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         self.config = replace(smollm2_config(), folder=str(folder), vocab_size=tokenizer.get_vocab_size())
         self.compiler = GrammarCompiler(self.config)
-        self.text = cache(lambda family: TextProcessor(self.config, chat_template(family)))
+        self.text = cache(lambda family: processor(self.config, chat_template(family)))
 
     def tokens(self, family, output):
         return [*self.text(family).tokenizer.encode(output, False), self.config.eos_token_ids[0]]
@@ -57,7 +56,7 @@ class Writer:
     def barred(self, family, output, request=REQUEST):
         """The text up to the first token that its mask bars, or None."""
         text, token_ids = self.text(family), self.tokens(family, output)
-        matcher = GrammarMatcher(self.compiler, text.prepare(request).engine_request.sampling.grammar)
+        matcher = GrammarMatcher(self.compiler, prepared(text, request).engine_request.sampling.grammar)
         assert not matcher.is_fallback
         for place, token_id in enumerate(token_ids):
             if not matcher.next_mask(0, token_ids[:place][-1:])[token_id // 8] >> token_id % 8 & 1:
@@ -65,7 +64,8 @@ class Writer:
         return None
 
     def read(self, family, output, request=REQUEST):
-        choice, _ = read_tokens(self.text(family), request, self.tokens(family, output))
+        text = self.text(family)
+        choice, _ = read_tokens(text, prepared(text, request), self.tokens(family, output))
         assert not choice.call_is_cut
         return choice.text, [{"name": call.name, "arguments": json.loads(call.arguments)} for call in choice.tool_calls]
 
@@ -142,12 +142,12 @@ def test_the_grammar_takes_each_answer_and_the_parser_gives_back_what_was_meant(
 @pytest.mark.parametrize("family", SYNTAX)
 def test_at_every_token_limit_no_markup_is_text_and_only_a_whole_call_passes_for_whole(writer, family):
     chance, text = random.Random(family), writer.text(family)
-    prepared = text.prepare(REQUEST)
+    request = prepared(text, REQUEST)
     for _ in range(4):
         output, prose, calls = some_answer(chance, family)
         token_ids = writer.tokens(family, output)[:-1]
         for limit in range(1, len(token_ids) + 1):
-            choice, _ = read_tokens(text, prepared, token_ids[:limit])
+            choice, _ = read_tokens(text, request, token_ids[:limit])
             assert choice.finish_reason == "length"
             assert prose.startswith(choice.text.rstrip()), (output, limit)
             assert [call.name for call in choice.tool_calls] == [call["name"] for call in calls][

@@ -7,9 +7,9 @@ from itertools import count, pairwise
 import pytest
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat
 from llm_engine.text.template import ChatTemplate
+from tests.llm_engine.text import families
 from tests.llm_engine.text.strict_templates import TEMPLATES
 from tests.support.text_models import CLOCK, HERMES_TEMPLATE, smollm2_config
 
@@ -18,7 +18,7 @@ KINDS = ("system", "developer", "user", "assistant", "empty", "calls", "text and
 
 @cache
 def processor(template):
-    return TextProcessor(smollm2_config(), template)
+    return families.processor(smollm2_config(), template)
 
 
 def prompt(template, messages, tools=(CLOCK,), **options):
