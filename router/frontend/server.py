@@ -8,8 +8,8 @@ from llm_engine.config import Adapter, EngineConfig
 from router.frontend.access import Access
 from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
-from router.frontend.grpc.server import GrpcFrontend
-from router.frontend.http.server import HttpFrontend
+from router.frontend.grpc.server import GrpcServer
+from router.frontend.http.server import HttpServer
 from router.frontend.inference import Inference
 from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
@@ -17,7 +17,7 @@ from router.frontend.stored_responses import StoredResponses
 
 
 class Frontends:
-    """The frontends live on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
+    """Both servers, on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
     def __init__(
         self, config: EngineConfig, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient
@@ -27,8 +27,8 @@ class Frontends:
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
         bodies = BodyBudget()
-        self._http = HttpFrontend(self._inference, router, self._stored, access, bodies, settings)
-        self._grpc = GrpcFrontend(self._inference, router, admin, access, bodies, settings)
+        self._http = HttpServer(self._inference, router, self._stored, access, bodies, settings)
+        self._grpc = GrpcServer(self._inference, router, admin, access, bodies, settings)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:

@@ -1,1 +1,1 @@
-"""The gRPC frontend serves `clusterctl.v1`, health checks and reflection."""
+"""The gRPC server, with `clusterctl.v1`, health checks and reflection."""

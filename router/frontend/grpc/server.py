@@ -1,4 +1,4 @@
-"""The gRPC frontend runs a `grpc.aio` server on its process's event loop."""
+"""The gRPC server, which runs `grpc.aio` on its frontend's event loop."""
 
 import grpc
 from clusterctl_api.v1.admin_pb2_grpc import add_AdminServicer_to_server
@@ -32,8 +32,8 @@ OPTIONS = (
 )
 
 
-class GrpcFrontend:
-    """The gRPC server and its services."""
+class GrpcServer:
+    """A `grpc.aio` server and its services."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The HTTP frontend serves the OpenAI-compatible API. `operations` lists its routes."""
+"""The HTTP server. `operations` lists its routes. Each API has a folder, and what they share lies beside those."""

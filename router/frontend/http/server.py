@@ -1,4 +1,4 @@
-"""The HTTP frontend runs Uvicorn as one task of its process's event loop."""
+"""The HTTP server, which runs Uvicorn as one task of its frontend's event loop."""
 
 import asyncio
 import contextlib
@@ -131,12 +131,12 @@ class _UvicornServer(uvicorn.Server):
                     await self._stopped.wait()
 
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
-        """Leave the process's signals to whoever runs the frontends."""
+        """Leave the process's signals to whoever runs the frontend."""
         return contextlib.nullcontext()
 
 
-class HttpFrontend:
-    """The listening socket, and the HTTP server on it."""
+class HttpServer:
+    """The listening socket, and Uvicorn on it."""
 
     def __init__(
         self,

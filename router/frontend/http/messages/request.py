@@ -118,8 +118,8 @@ class MessagesRequest(GenerateBody, kw_only=True):
         conversation = Conversation()
         if system := join_texts(BILLING_LINE.sub("", text) for text in _texts(self.system)):
             conversation.add_parts("system", {"system": ContentPart("text", system)})
-        for place, message in enumerate(self.messages):
-            _add_turn(conversation, message, f"messages[{place}]")
+        for index, message in enumerate(self.messages):
+            _add_turn(conversation, message, f"messages[{index}]")
         messages = conversation.messages()
         continues = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         if continues and not messages[-1].content:
@@ -128,7 +128,7 @@ class MessagesRequest(GenerateBody, kw_only=True):
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         return Chat(
             messages,
-            [_tool(tool, f"tools[{place}]") for place, tool in enumerate(self.tools)],
+            [_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)],
             self._tool_choice(),
             parallel_tool_calls=not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
             template_kwargs={"enable_thinking": thinks, **(self.chat_template_kwargs or {})},
@@ -152,7 +152,7 @@ def _texts(content: str | list[TextBlockParam]) -> list[str]:
 
 def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> None:
     blocks = [BlockParam("text", message.content)] if isinstance(message.content, str) else message.content
-    named = [(f"{param}.content[{place}]", block) for place, block in enumerate(blocks)]
+    named = [(f"{param}.content[{index}]", block) for index, block in enumerate(blocks)]
     for is_content, run in groupby(named, lambda each: each[1].type in ("text", "image", "document")):
         if is_content:
             conversation.add_parts(message.role, {path: _part(block, path) for path, block in run})

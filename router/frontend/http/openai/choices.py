@@ -71,14 +71,14 @@ class ChoicesBody(LogprobsBody, kw_only=True):
         return [Request(prompt, *shared, prediction=self.prediction or "") for prompt in prompts]
 
     def _format(self) -> StructuredOutputs | None:
-        form = self.response_format
-        if form is None or form.type == "text":
+        response_format = self.response_format
+        if response_format is None or response_format.type == "text":
             return None
-        if (form.type == "json_schema") != (form.json_schema is not None):
+        if (response_format.type == "json_schema") != (response_format.json_schema is not None):
             message = "response_format must hold json_schema if, and only if, that is its type"
             raise RequestError("invalid_request", message, "response_format.json_schema")
-        if form.json_schema:
-            return StructuredOutputs(json=form.json_schema.schema)
+        if response_format.json_schema:
+            return StructuredOutputs(json=response_format.json_schema.schema)
         return StructuredOutputs(json_object=True)
 
 

@@ -115,15 +115,15 @@ def chat_messages(instructions: str | None, items: Sequence[Item], num_stored: i
     conversation = Conversation()
     if instructions:
         conversation.add_parts("system", _parts(instructions, "instructions"))
-    for place, item in enumerate(items, -num_stored):
-        _add_item(conversation, item, f"input[{place}]")
+    for index, item in enumerate(items, -num_stored):
+        _add_item(conversation, item, f"input[{index}]")
     return conversation.messages()
 
 
 def tools_in_items(items: Sequence[Item], num_stored: int) -> Iterator[OfferedTool]:
     """Yield the tools that items add to those of the request."""
-    for place, item in enumerate(items, -num_stored):
-        yield from offered_tools(item.tools or (), f"input[{place}].tools")
+    for index, item in enumerate(items, -num_stored):
+        yield from offered_tools(item.tools or (), f"input[{index}].tools")
 
 
 def _add_item(conversation: Conversation, item: Item, param: str) -> None:
@@ -153,7 +153,7 @@ def _add_item(conversation: Conversation, item: Item, param: str) -> None:
 
 def _parts(content: str | list[ItemPart] | None, param: str) -> dict[str, ContentPart]:
     parts = [ItemPart("text", content)] if isinstance(content, str) else content or ()
-    return {f"{param}.content[{place}]": part.chat_part() for place, part in enumerate(parts)}
+    return {f"{param}.content[{index}]": part.chat_part() for index, part in enumerate(parts)}
 
 
 def _text(content: str | list[ItemPart] | None) -> str:

@@ -84,8 +84,8 @@ class ResponsesRequest(GenerateBody, kw_only=True):
         """Return the input as checked items."""
         if isinstance(self.input, str):
             return [Item("message", role="user", content=self.input)] if self.input else []
-        for place, item in enumerate(self.input):
-            item.check(f"input[{place}]")
+        for index, item in enumerate(self.input):
+            item.check(f"input[{index}]")
         return self.input
 
     def requests(self, conversation: Sequence[Item]) -> list[Request]:
@@ -128,9 +128,9 @@ class ResponsesRequest(GenerateBody, kw_only=True):
         return tools, NamedToolChoice("function", FunctionName(choice.shown_name("tool_choice")))
 
     def _format(self) -> StructuredOutputs | None:
-        form = self.text.format if self.text else None
-        if form is None or form.type == "text":
+        text_format = self.text.format if self.text else None
+        if text_format is None or text_format.type == "text":
             return None
-        if form.type == "json_object":
+        if text_format.type == "json_object":
             return StructuredOutputs(json_object=True)
-        return StructuredOutputs(json=required(form.schema, "text.format.schema"))
+        return StructuredOutputs(json=required(text_format.schema, "text.format.schema"))

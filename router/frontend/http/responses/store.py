@@ -57,9 +57,9 @@ class ResponseStore:
             share.take(len(previous))
             items = msgspec.json.decode(previous, type=list[Item])
         outputs: dict[str, dict[str | None, Item]] = {}  # by response id, so that each response is decoded once
-        for place, item in enumerate(body.items()):
+        for index, item in enumerate(body.items()):
             if item.kind == "item_reference":
-                param = f"input[{place}].id"
+                param = f"input[{index}].id"
                 response_id = "resp_" + (item.id or "").partition("_")[2].rpartition("_")[0]
                 if response_id not in outputs:
                     stored = await self._find(tenant, response_id, "response", param)

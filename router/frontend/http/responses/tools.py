@@ -61,13 +61,13 @@ def shown_name(namespace: str | None, name: str) -> str:
 
 def offered_tools(tools: Sequence[ResponseTool], param: str) -> Iterator[OfferedTool]:
     """Yield each tool of a list, which `param` names in an error."""
-    for place, tool in enumerate(tools):
+    for index, tool in enumerate(tools):
         if tool.type == "namespace":
-            namespace = required(tool.name, f"{param}[{place}].name")
-            for inner, member in enumerate(tool.tools or ()):
-                yield _offered(member, namespace, f"{param}[{place}].tools[{inner}]")
+            namespace = required(tool.name, f"{param}[{index}].name")
+            for member_index, member in enumerate(tool.tools or ()):
+                yield _offered(member, namespace, f"{param}[{index}].tools[{member_index}]")
         else:
-            yield _offered(tool, None, f"{param}[{place}]")
+            yield _offered(tool, None, f"{param}[{index}]")
 
 
 def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTool:
@@ -87,12 +87,12 @@ def _offered(tool: CallableTool, namespace: str | None, param: str) -> OfferedTo
     return OfferedTool(Tool("function", function), namespace, name, tool.type)
 
 
-def _custom_parameters(form: CustomFormat | None) -> dict[str, Any]:
+def _custom_parameters(custom_format: CustomFormat | None) -> dict[str, Any]:
     text = {"type": "string"}
-    if form and form.syntax == "regex" and form.definition:
-        text["pattern"] = f"^(?:{form.definition})$"
+    if custom_format and custom_format.syntax == "regex" and custom_format.definition:
+        text["pattern"] = f"^(?:{custom_format.definition})$"
     properties = {CUSTOM_ARGUMENT: text}
     schema = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT], "additionalProperties": False}
-    if form and form.syntax == "lark" and form.definition:
-        schema[LARK_KEYWORD] = {CUSTOM_ARGUMENT: form.definition}
+    if custom_format and custom_format.syntax == "lark" and custom_format.definition:
+        schema[LARK_KEYWORD] = {CUSTOM_ARGUMENT: custom_format.definition}
     return schema
