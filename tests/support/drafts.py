@@ -10,7 +10,8 @@ from tests.support.fake_model import VOCAB_SIZE, FakeModel
 
 def with_draft_model(config, seed=0):
     """Every fourth seed gives the draft model so short a context that its window must move."""
-    layout, tokens = replace(config.layout, state=None), 64 if seed % 4 == 3 else 768
+    layout = replace(config.layout, caches=tuple(config.layout.kv.values()))  # A draft model has no recurrent state.
+    tokens = 64 if seed % 4 == 3 else 768
     blocks = 3 * len(layout.groups) * layout.blocks_for(tokens)
     draft = replace(
         config, layout=layout, max_model_len=tokens, max_num_seqs=3, num_blocks=blocks, token_budget=100, weight_bytes=1
