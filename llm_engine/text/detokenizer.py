@@ -12,7 +12,7 @@ from llm_engine.spec.sampling import FinishReason, Token
 from llm_engine.text.grammar.build import ANSWER
 from llm_engine.text.reasoning import Reasoning
 from llm_engine.text.request import Request
-from llm_engine.text.result import CompletionOutput, Finished
+from llm_engine.text.result import CompletionOutput, FinishedJson
 from llm_engine.text.scanners import StringScanner
 from llm_engine.text.tokenizer import Tokenizer
 from llm_engine.text.tools.parser import ToolCallParser
@@ -116,7 +116,7 @@ class _JsonCollector:
         self._tool: str | None = None  # the strict tool whose call is unfinished
         self._arguments = ""
 
-    def add(self, delta: CompletionOutput) -> Iterator[Finished]:
+    def add(self, delta: CompletionOutput) -> Iterator[FinishedJson]:
         """Yield what a delta finishes. A client may run a call once its arguments close, so that finishes it."""
         for piece in delta.tool_calls:
             if piece.id:
@@ -132,11 +132,11 @@ class _JsonCollector:
         if self._answer is not None:
             self._answer.append(delta.text)
             if delta.finish_reason == "stop":
-                yield Finished(ANSWER, "".join(self._answer), may_be_cut=delta.stop_reason is not None)
+                yield FinishedJson(ANSWER, "".join(self._answer), may_be_cut=delta.stop_reason is not None)
 
-    def _end_call(self) -> Iterator[Finished]:
+    def _end_call(self) -> Iterator[FinishedJson]:
         if self._tool is not None:
-            yield Finished(self._tool, self._arguments)
+            yield FinishedJson(self._tool, self._arguments)
         self._tool, self._arguments = None, ""
 
 

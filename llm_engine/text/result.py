@@ -29,7 +29,7 @@ class Usage:
     reasoning_tokens: int = 0  # of the completion tokens
 
 
-class Finished(NamedTuple):
+class FinishedJson(NamedTuple):
     """Finished JSON, which must fit its whole schema before the client is sent its end."""
 
     tool: str  # the tool whose arguments the text is, or "" if it is the answer
@@ -53,7 +53,7 @@ class CompletionOutput:
     stop_reason: str | int | None = None  # the request's stop string or stop token that ended the choice
     call_is_cut: bool = False  # The choice ended within its last call.
     reasoning_tokens: int = 0  # A delta's count includes the earlier tokens whose reasoning was kept back.
-    unchecked: tuple[Finished, ...] = ()  # The reader of a delta checks these before it passes the delta on.
+    unchecked: tuple[FinishedJson, ...] = ()  # The reader of a delta checks these before it passes the delta on.
 
     def add(self, delta: "CompletionOutput") -> None:
         """Append the next delta of this choice."""

@@ -20,7 +20,7 @@ from llm_engine.text.embedding import EmbeddingProcessor
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import EmbeddingRequest, Prompt, Request
-from llm_engine.text.result import Finished, Usage
+from llm_engine.text.result import FinishedJson, Usage
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
 from router.frontend.generation import AnswerSoFar
@@ -167,7 +167,7 @@ class Inference:
         slow = partial(self._grammars.check, grammar, tenant)
         return prompt.with_grammar(self._grammars.recall(grammar, tenant) or await self._run_check(prompt, quick, slow))
 
-    async def _validate(self, prompt: ProcessedRequest, finished: Finished) -> None:
+    async def _validate(self, prompt: ProcessedRequest, finished: FinishedJson) -> None:
         """Raise RequestError unless an answer or a call fits its whole schema."""
         grammar = prompt.engine_request.sampling.grammar
         assert grammar

@@ -8,7 +8,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.processor import TextProcessor
-from llm_engine.text.result import CompletionOutput, Finished, Usage
+from llm_engine.text.result import CompletionOutput, FinishedJson, Usage
 from router.frontend.generation import AnswerSoFar, Generation
 from router.route import Route
 
@@ -27,7 +27,7 @@ class ReplyStream:
         text: TextProcessor,
         prompts: Sequence[ProcessedRequest],
         generations: Sequence[Generation],
-        validate: Callable[[ProcessedRequest, Finished], Awaitable[None]],
+        validate: Callable[[ProcessedRequest, FinishedJson], Awaitable[None]],
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
         self._generations, self._validate = generations, validate

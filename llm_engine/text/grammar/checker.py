@@ -12,7 +12,7 @@ from llm_engine.text.grammar import connection
 from llm_engine.text.grammar.build import Grammar
 from llm_engine.text.grammar.connection import Check, GrammarProcess, GrammarReply, GrammarServer, Validate
 from llm_engine.text.grammar.schema import note_relaxed
-from llm_engine.text.result import Finished
+from llm_engine.text.result import FinishedJson
 
 QUICK_CPU_S = 0.05  # An ordinary schema takes a fraction of this.
 FULL_CPU_S = 2.0
@@ -62,11 +62,11 @@ class GrammarChecker:
             tried = looser.encode()
         return self._record_verdict(tenant, grammar, tried, reply)
 
-    def validate_quickly(self, grammar: str, finished: Finished) -> bool:
+    def validate_quickly(self, grammar: str, finished: FinishedJson) -> bool:
         """Raise RequestError for JSON that does not fit its whole schema. Return False if telling would take long."""
         return _was_validated(self._ask(Validate(grammar, QUICK_CPU_S, False, finished)))
 
-    def validate(self, grammar: str, finished: Finished) -> None:
+    def validate(self, grammar: str, finished: FinishedJson) -> None:
         """Raise RequestError for JSON that does not fit its whole schema, at a priority below the model's."""
         if not _was_validated(self._ask(Validate(grammar, FULL_CPU_S, True, finished))):
             raise RequestError("grammar_failed", TOO_SLOW)

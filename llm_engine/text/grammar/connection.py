@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import ErrorCode, RequestError
-from llm_engine.text.result import Finished
+from llm_engine.text.result import FinishedJson
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Check(Struct, tag=True):
 class Validate(Check, tag=True):
     """A question: whether finished JSON fits the grammar's whole schema for it, under the same limits."""
 
-    finished: Finished
+    finished: FinishedJson
 
 
 class Start(Struct, tag=True):

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.build import ANSWER
 from llm_engine.text.grammar.schema import LARK_KEYWORD
-from llm_engine.text.result import Finished
+from llm_engine.text.result import FinishedJson
 
 # Schemas often name no draft, or the wrong one. The newest in which a schema is valid knows the most of its keywords.
 _DRAFTS = (
@@ -78,7 +78,7 @@ def validator(tool: str, schema: dict[str, Any]) -> jsonschema_rs.Validator:
     raise RequestError("invalid_request", f"the schema{whose} is not valid: {problems[0]}")
 
 
-def validate(finished: Finished, schema: dict[str, Any]) -> None:
+def validate(finished: FinishedJson, schema: dict[str, Any]) -> None:
     """Raise RequestError unless the text is JSON that fits the schema."""
     what = "the answer" if finished.tool == ANSWER else f"the call of {finished.tool}"
     try:

@@ -25,7 +25,7 @@ from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.grammar.connection import NextMask, Start
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.request import StructuredOutputs
-from llm_engine.text.result import Finished
+from llm_engine.text.result import FinishedJson
 from llm_engine.text.tokenizer import tokenizer_json
 from tests.support.checkpoints import SMOLLM2, VOCAB_SIZE, tiny_checkpoint
 from tests.support.clusters import wait_until
@@ -330,7 +330,7 @@ def test_stopped_processes_are_replaced_and_the_checks_get_their_verdicts(config
     before, checker = psutil.Process().children(), GrammarChecker(config)
     with closing(checker):
         grammar = checker.check(build_grammar("json_schema", {"uniqueItems": True}))
-        while not checker.validate_quickly(grammar, Finished(ANSWER, "[]")):  # This leaves an idle process.
+        while not checker.validate_quickly(grammar, FinishedJson(ANSWER, "[]")):  # This leaves an idle process.
             pass
         (parent,) = set(psutil.Process().children()) - set(before)
         stopped = [parent, *parent.children()]
@@ -340,7 +340,7 @@ def test_stopped_processes_are_replaced_and_the_checks_get_their_verdicts(config
         if unnoticed:  # The server is stopped just after it has been handed a connection.
             monkeypatch.setattr(psutil.Popen, "status", first_running(psutil.Popen.status))
         with pytest.raises(RequestError, match="non-unique"):
-            checker.validate_quickly(grammar, finished := Finished(ANSWER, "[1, 1]")) or checker.validate(
+            checker.validate_quickly(grammar, finished := FinishedJson(ANSWER, "[1, 1]")) or checker.validate(
                 grammar, finished
             )
         assert checker.check(other := build_grammar("regex", "new")) == other

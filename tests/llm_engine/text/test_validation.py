@@ -5,7 +5,7 @@ import pytest
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.build import ANSWER, whole_schema
 from llm_engine.text.grammar.validation import validate
-from llm_engine.text.result import Finished
+from llm_engine.text.result import FinishedJson
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ from llm_engine.text.result import Finished
     ],
 )
 def test_every_keyword_holds(schema, good, bad):
-    validate(Finished(ANSWER, good), whole_schema(schema))
+    validate(FinishedJson(ANSWER, good), whole_schema(schema))
     with pytest.raises(RequestError) as failure:
-        validate(Finished(ANSWER, bad), whole_schema(schema))
+        validate(FinishedJson(ANSWER, bad), whole_schema(schema))
     assert failure.value.code == "grammar_failed"
