@@ -1,4 +1,4 @@
-"""The supervisor keeps the list of LoRA adapters here, so that it outlives every router and worker."""
+"""The list of LoRA adapters, which the supervisor keeps so that it outlives every router and worker."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence

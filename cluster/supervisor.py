@@ -27,7 +27,7 @@ from cluster.stores.servers import capacity_on_host, plan_stores
 from cluster.stores.service import StoreService
 from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
-from cluster.workers.worker import Worker
+from cluster.workers.worker import WorkerService
 from kv_store.spec import StoreSpec
 from llm_engine.config import Adapter, EngineConfig
 from llm_engine.parallel.cores import CoreShare
@@ -42,7 +42,7 @@ DISK_CHECK_EVERY_S = 5.0
 
 
 class Supervisor:
-    """The supervisor owns Ray, the stores, the router's processes and the workers, and answers the admin calls.
+    """The owner of Ray, the stores, the router's processes and the workers. It answers the admin calls.
 
     It ends no process at the end: whoever runs it kills all its descendants, however it ended.
     """
@@ -57,10 +57,10 @@ class Supervisor:
         self._background = BackgroundTasks()
         self._disk_fault: str | None = None
         frontend = settings.frontend
+        scheme = "https" if frontend.tls_cert else "http"
         self.endpoints = {
             "grpc": reachable_address(frontend.host, frontend.grpc_port),
-            "http": ("https://" if frontend.tls_cert else "http://")
-            + reachable_address(frontend.host, frontend.http_port),
+            "http": f"{scheme}://{reachable_address(frontend.host, frontend.http_port)}",
         }
 
     async def start(self) -> EngineConfig:
@@ -77,7 +77,8 @@ class Supervisor:
         await self._start_stores()
         specs = tuple(tier.spec for tier in self._tiers)
         dispatch = replace(settings.dispatch, kv_shards=self._config.kv_shards)
-        folders, proxied = (str(settings.log_folder), str(settings.run_folder)), tuple(self._host_stores)
+        folders = str(settings.log_folder), str(settings.run_folder)
+        proxied = tuple(self._host_stores)
         setup = RouterSetup(self._config, dispatch, settings.frontend, specs, self._secret, *folders, proxied)
         handlers = [
             admin.DescribeProcesses.handled_by(lambda _: self._describe()),
@@ -163,8 +164,8 @@ class Supervisor:
     def _host_store(self, text: str, spec: StoreSpec, node: Node) -> HostStore:
         """Return another host's tier of this `--store`. Unless that host has made a plan, it has this host's size."""
         settings = self._settings
-        if (most_bytes := self._plans.store_bytes(address_of(node))) is not None:
-            size_bytes = capacity_on_host(text, settings.store_size_bytes, self._config, most_bytes)
+        if (max_bytes := self._plans.store_bytes(address_of(node))) is not None:
+            size_bytes = capacity_on_host(text, settings.store_size_bytes, self._config, max_bytes)
             spec = replace(spec, capacity_bytes=size_bytes)
         return HostStore(spec, node, self._note, self._background, settings.start_timeout_s)
 
@@ -177,7 +178,8 @@ class Supervisor:
         )
         await self._pools.start(self._progress)
         blocks = {worker.name: worker.config.num_blocks for worker in self._pools.workers if worker.config}
-        layout, longest = setup.config.layout, f"a request may have {setup.config.max_model_len:,}"
+        layout = setup.config.layout
+        longest = f"a request may have {setup.config.max_model_len:,}"
         for size in dict.fromkeys(blocks.values()):
             names = [name for name in blocks if blocks[name] == size]
             cache = f"{'int8 ' if layout.int8 else ''}KV cache"
@@ -250,5 +252,5 @@ class Supervisor:
             worker.replace(call.cause)
 
 
-def _in_pool_order(worker: Worker) -> tuple[bool, int, str]:
+def _in_pool_order(worker: WorkerService) -> tuple[bool, int, str]:
     return worker.role != "prefill", len(worker.name), worker.name

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.process.hangs import hung
 from cluster.process.service import Service, first_of
 from cluster.runtime.joined_ray import live_nodes, session_folder
+from cluster.runtime.node_tasks import result_from
 from cluster.stores.processes import vineyard_launch
 from cluster.stores.proxy import StoreCall
 from cluster.stores.servers import Store, socket_in
@@ -29,7 +30,7 @@ from worker_link.rpc import CallError, Result
 
 
 class VineyardActor:
-    """This actor owns a host's Vineyard server, which ends with it, and makes the router's calls to it."""
+    """The owner of a host's Vineyard server, which ends with it. It makes the router's calls to that server."""
 
     def start(self, spec: StoreSpec, socket: Path) -> int | None:
         self._store = Store(spec, socket.parent, vineyard_launch(spec, socket))
@@ -55,7 +56,7 @@ _Actor: Any = ray.remote(num_cpus=0, max_concurrency=2 + MAX_STORE_CALLS)(Vineya
 
 
 class HostStore(Service):
-    """Another host's Vineyard runs from that host's first worker until the host is lost or drained."""
+    """Another host's Vineyard, which runs from that host's first worker until the host is lost or drained."""
 
     def __init__(
         self,
@@ -126,12 +127,7 @@ class HostStore(Service):
         if not (node_id := await self._node_id()):
             raise StartError(f"{self.address} has been lost or drained")
         self._actor = _Actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote()
-        try:
-            self._pid = await self._actor.start.remote(self.spec, self._socket)
-        except RayTaskError as error:
-            raise StartError(f"the host {self.address} cannot be used: {error.cause}") from error
-        except RayError as error:
-            raise StartError(f"the host {self.address} cannot be used: Ray says {type(error).__name__}") from error
+        self._pid = await result_from(self.address, self._actor.start.remote(self.spec, self._socket))
 
     async def _ended(self) -> str:
         return await first_of(self._exited(), hung(lambda: self._actor.ping.remote()))

@@ -1,6 +1,6 @@
 """Run a function on one Ray node."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import ray
@@ -24,9 +24,13 @@ async def run_on(node: Node, function: Callable[..., T], *arguments: object, the
     """Return the function's result, or raise StartError. With `then_exit`, its process gives back its memory."""
     here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
     task = (_last_task if then_exit else _task).options(name=function.__name__, scheduling_strategy=here)
+    return await result_from(address_of(node), task.remote(function, *arguments))
+
+
+async def result_from(address: str, call: Awaitable[T]) -> T:
+    """Return the result of a Ray call that runs at `address`, or raise StartError."""
     try:
-        return await task.remote(function, *arguments)
-    except RayTaskError as error:
-        raise StartError(f"the host {address_of(node)} cannot be used: {error.cause}") from error
+        return await call
     except RayError as error:
-        raise StartError(f"the host {address_of(node)} cannot be used: Ray says {type(error).__name__}") from error
+        cause = error.cause if isinstance(error, RayTaskError) else f"Ray says {type(error).__name__}"
+        raise StartError(f"the host {address} cannot be used: {cause}") from error

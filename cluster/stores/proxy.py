@@ -1,4 +1,4 @@
-"""The router reaches a store on another host through this proxy, which goes by way of the supervisor and Ray."""
+"""The router's way to a store on another host, through the supervisor and Ray."""
 
 import asyncio
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ STORE_CALLS: list[type[StoreCall[Any]]] = [TouchKeys, DeleteKeys, ScanStore, Pin
 
 
 class StoreProxy(Connector):
-    """A proxy is made on the event loop, and called from other threads."""
+    """A connector that is made on the event loop, and called from other threads."""
 
     def __init__(self, spec: StoreSpec, index: int, supervisor: RpcChannel) -> None:
         super().__init__(spec)

@@ -15,7 +15,7 @@ DECIDE_EVERY_S = 1.0
 
 
 class Autoscaler:
-    """This class runs autoscaling in the supervisor, with one decision a second."""
+    """The supervisor's autoscaling loop, which makes one decision a second."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Autoscaler:
         measure: Callable[[], Awaitable[Recent | None]],
         note: Callable[[str], None],
     ) -> None:
-        self._planner, self._pools, self._measure, self._note = AutoscalingPolicy(objectives), pools, measure, note
+        self._policy, self._pools, self._measure, self._note = AutoscalingPolicy(objectives), pools, measure, note
 
     async def run(self) -> NoReturn:
         while True:
@@ -36,7 +36,7 @@ class Autoscaler:
         recent = await self._measure()
         if recent is None or not self._pools.steady:  # a pool that lacks a worker for a moment would mislead it
             return
-        if plan := self._planner.decide(now_s, recent):
+        if plan := self._policy.decide(now_s, recent):
             prefill, decode = plan.pools["prefill"], plan.pools["decode"]
             self._note(f"Autoscaling wants {prefill} prefill and {decode} decode workers: {plan.reason}")
             try:

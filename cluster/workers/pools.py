@@ -16,7 +16,7 @@ from cluster.runtime.placement import check_room
 from cluster.settings import ClusterSettings
 from cluster.workers.resizing import check_sizes, first_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
-from cluster.workers.worker import Worker
+from cluster.workers.worker import WorkerService
 from llm_engine.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.settings import Role
@@ -39,9 +39,9 @@ class WorkerPools:
     ) -> None:
         """`adapters` lists those that a new worker's host must have."""
         self._plans, self._adapters = plans, adapters
-        self.workers: list[Worker] = []
+        self.workers: list[WorkerService] = []
         self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
-        self._restart_loops: dict[Worker, asyncio.Task[NoReturn]] = {}
+        self._restart_loops: dict[WorkerService, asyncio.Task[NoReturn]] = {}
         self._changing = asyncio.Lock()
 
     @property
@@ -53,7 +53,7 @@ class WorkerPools:
         """Tell whether every worker is ready, and no change is under way."""
         return not self._changing.locked() and all(worker.state == "ready" for worker in self.workers)
 
-    def find(self, name: str) -> Worker | None:
+    def find(self, name: str) -> WorkerService | None:
         return next((worker for worker in self.workers if worker.name == name), None)
 
     async def start(self, progress: Callable[[str], None]) -> None:
@@ -135,19 +135,19 @@ class WorkerPools:
                 raise CallError(f"{node} is empty, but {'; '.join(failures)}")
             return sorted(drained)
 
-    async def _replace(self, leaving: list[Worker]) -> list[str]:
+    async def _replace(self, leaving: list[WorkerService]) -> list[str]:
         """Drain these ready workers, and describe each replacement that fails to start.
 
         If no others serve, one replacement starts first. Its failure raises CallError, and changes nothing.
         """
-        successors: dict[Worker, Worker] = {}
+        successors: dict[WorkerService, WorkerService] = {}
         if last := self._last_to_serve(leaving):
             try:
                 (successors[last],) = await self._grow([last.role])
             except StartError as error:
                 raise CallError(f"no other worker serves or could start, so {last.name} is kept: {error}") from error
 
-        async def drain(worker: Worker) -> str | None:
+        async def drain(worker: WorkerService) -> str | None:
             if worker in successors:
                 await self._retire(worker)
                 await successors[worker].take_over(worker)
@@ -158,12 +158,12 @@ class WorkerPools:
         # All at once, so that no stream moves to a neighbour that is about to go too.
         return [failure for failure in await asyncio.gather(*map(drain, leaving)) if failure]
 
-    def _last_to_serve(self, leaving: list[Worker]) -> Worker | None:
+    def _last_to_serve(self, leaving: list[WorkerService]) -> WorkerService | None:
         """Return one of these workers that serves, if none would without them."""
         ready = [worker for worker in self.workers if worker.state == "ready"]
         return ready[-1] if ready and set(ready) <= set(leaving) else None
 
-    async def _grow(self, roles: list[Role]) -> list[Worker]:
+    async def _grow(self, roles: list[Role]) -> list[WorkerService]:
         """Start a worker for each of these roles. If one fails, withdraw them all."""
         setup = self._hosts.setup
         if roles and not self._settings.ray_address:
@@ -181,11 +181,11 @@ class WorkerPools:
             raise StartError(f"{failures.exceptions[0]}; the pools are as they were") from failures
         return added
 
-    async def _start_and_keep(self, worker: Worker) -> None:
+    async def _start_and_keep(self, worker: WorkerService) -> None:
         await worker.start()
         self._keep(worker)
 
-    def _add_worker(self, role: Role, planned: bool) -> Worker:
+    def _add_worker(self, role: Role, planned: bool) -> WorkerService:
         """Add a worker that has yet to start. `planned` says that this host's memory was planned with it."""
         settings = self._settings
 
@@ -193,20 +193,22 @@ class WorkerPools:
             sized = (planned or replacement) and not settings.ray_address  # There, it may be placed on any host.
             return TPGroup(name, role, self._hosts, self._plans, self._adapters, sized)
 
-        self.workers.append(Worker(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s))
+        self.workers.append(
+            WorkerService(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s)
+        )
         return self.workers[-1]
 
-    def _keep(self, worker: Worker) -> None:
+    def _keep(self, worker: WorkerService) -> None:
         self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
 
-    async def _retire(self, worker: Worker) -> None:
+    async def _retire(self, worker: WorkerService) -> None:
         if restart_loop := self._restart_loops.pop(worker, None):
             restart_loop.cancel()
             await asyncio.wait([restart_loop])
         await worker.retire()
         self.workers.remove(worker)
 
-    def _pool(self, role: Role) -> list[Worker]:
+    def _pool(self, role: Role) -> list[WorkerService]:
         return [worker for worker in self.workers if worker.role == role]
 
     def _free_name(self, role: Role) -> str:

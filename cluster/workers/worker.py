@@ -1,4 +1,4 @@
-"""The supervisor keeps one named worker of a pool running through this module."""
+"""Keep one named worker of a pool running."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from router.settings import Role
 from worker_link.rpc import CallError, ChannelClosedError
 
 
-class Worker(Service):
-    """A worker keeps its name, such as decode-0, while the groups of actors that run it are replaced."""
+class WorkerService(Service):
+    """A worker that keeps its name, such as decode-0, while the groups of actors that run it are replaced."""
 
     def __init__(
         self,
@@ -63,7 +63,9 @@ class Worker(Service):
 
     async def drain(self) -> str | None:
         """Move a ready worker's requests to the others, and replace it. Return the cause if the new one fails."""
-        self.state, replace_asked, restarted = "draining", self._replace_asked, self.next_restart()
+        self.state = "draining"
+        replace_asked = self._replace_asked
+        restarted = self.next_restart()
         try:
             await self._router.drain(self.name)
         finally:
@@ -71,9 +73,10 @@ class Worker(Service):
                 self.replace(None)
         return await restarted
 
-    async def take_over(self, drained: "Worker") -> None:
+    async def take_over(self, drained: "WorkerService") -> None:
         """Take over the name and the record of a worker that has been retired in this one's favour."""
-        self.restarts, self.drains = self.restarts + drained.restarts, drained.drains + 1
+        self.restarts += drained.restarts
+        self.drains = drained.drains + 1
         self.last_error = self.last_error or drained.last_error
         if self.state == "ready":  # One that has died since may keep its own name.
             await self.change_role(drained.name, self.role)

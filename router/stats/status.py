@@ -1,4 +1,4 @@
-"""The dispatcher describes itself in these records. Users see their fields by name."""
+"""The records in which the dispatcher describes itself. Users see their fields by name."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from router.stats.recent import Bottleneck, Recent
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    """This record shows one worker as it last reported."""
+    """One worker, as it last reported."""
 
     id: str
     role: str
@@ -21,7 +21,7 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class StoreStatus:
-    """This record shows one tier's health and its ledger."""
+    """One tier's health and its ledger."""
 
     kind: str
     state: str
@@ -36,7 +36,7 @@ class StoreStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """This record is the router's part of `clusterctl status`."""
+    """The router's part of `clusterctl status`."""
 
     workers: list[WorkerStatus]
     stores: list[StoreStatus]
@@ -48,7 +48,7 @@ class Status:
 
 @dataclass(frozen=True)
 class CacheStats:
-    """This record tells how often the prefix cache was hit, and where."""
+    """How often the prefix cache was hit, and where."""
 
     prompt_tokens: int
     hit_tokens: int
