@@ -23,7 +23,7 @@ import psutil
 
 from clusterctl.launch.processes import ProcessId, kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
-from clusterctl.launch.state import State, StateFolder
+from clusterctl.launch.state import ClusterState, StateFolder
 
 DETACH = b"detach\n"
 PR_SET_CHILD_SUBREAPER = 36
@@ -50,7 +50,7 @@ def run_reaper(folder: StateFolder) -> int:
     status = 1
     try:
         fcntl.flock(os.open(run_folder, os.O_RDONLY), fcntl.LOCK_SH)  # systemd's cleaner of /tmp spares a locked folder
-        folder.write(State(ProcessId.of(psutil.Process()), str(run_folder), stop_timeout_s))
+        folder.write(ClusterState(ProcessId.of(psutil.Process()), str(run_folder), stop_timeout_s))
         command = [sys.executable, "-P", "-m", "clusterctl.launch.supervise", *sys.argv[1:]]
         supervisor = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
         _send(supervisor, line)

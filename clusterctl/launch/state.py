@@ -46,7 +46,7 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class State:
+class ClusterState:
     """The content of state.json, which exists while the cluster runs."""
 
     reaper: ProcessId  # stored under REAPER_KEY
@@ -75,19 +75,21 @@ class StateFolder:
         """Return the folder of every cluster that this user has started here, by name."""
         return [cls(lock_file.parent.name) for lock_file in sorted(_home().glob("*/lock"))]
 
-    def read(self) -> State | None:
+    def read(self) -> ClusterState | None:
         try:
             fields = json.loads(self._state_file.read_text())
             if fields["version"] != STATE_VERSION:
                 raise UsageError(f"cluster {self.name!r} was started by another version of clusterctl; use that one")
             serving = fields["serving"] and Serving(**fields["serving"])
-            return State(ProcessId(**fields[REAPER_KEY]), fields["run_folder"], fields["stop_timeout_s"], serving)
+            return ClusterState(
+                ProcessId(**fields[REAPER_KEY]), fields["run_folder"], fields["stop_timeout_s"], serving
+            )
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"cannot read {self._state_file} ({error}); delete it if no cluster runs") from error
 
-    def write(self, state: State) -> None:
+    def write(self, state: ClusterState) -> None:
         draft = self._state_file.with_suffix(".tmp")
         fields = asdict(state)
         draft.write_text(json.dumps({"version": STATE_VERSION, REAPER_KEY: fields.pop("reaper"), **fields}, indent=2))

@@ -25,7 +25,7 @@ from cluster.runtime.placement import PlacementRule
 from cluster.settings import ClusterSettings
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
-from clusterctl.launch.state import Serving, State, StateFolder
+from clusterctl.launch.state import ClusterState, Serving, StateFolder
 from llm_engine.checkpoint.source.find import check_local_model
 from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import usable_cores
@@ -143,7 +143,7 @@ def _keys(from_environment: str | None, variable: str) -> tuple[str, ...]:
     return (checked_key(from_environment.strip(), variable),) if from_environment else ()
 
 
-async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events: Events) -> None:
+async def supervise(spec: LaunchSpec, folder: StateFolder, state: ClusterState, events: Events) -> None:
     """Start the cluster, publish its endpoints, and serve until it is stopped."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     watch = folder, state, lambda: loop.call_soon_threadsafe(stop.set)
@@ -169,7 +169,7 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: State, events:
     await supervisor.serve(stop.wait(), folder.full_disk)
 
 
-def _follow_reaper(folder: StateFolder, state: State, stop: Callable[[], object]) -> None:
+def _follow_reaper(folder: StateFolder, state: ClusterState, stop: Callable[[], object]) -> None:
     """Pass on the reaper's "stop". If the reaper is killed, clean up in its place."""
     while os.read(sys.stdin.fileno(), 1024):
         stop()

@@ -25,7 +25,7 @@ from clusterctl.bench.client import Server
 from clusterctl.bench.target import cluster_server
 from clusterctl.errors import UsageError
 from clusterctl.launch.processes import ProcessId
-from clusterctl.launch.state import Serving, State, StateFolder
+from clusterctl.launch.state import ClusterState, Serving, StateFolder
 from llm_engine.spec.weights_id import WEIGHTS_HEADER
 from tests.support.clusters import COMMAND, run_cli, wait_until
 from tests.support.doc_examples import run_examples
@@ -302,7 +302,7 @@ def scripted_cluster(script, tls=None, cert=None):
     folder.path.mkdir(exist_ok=True)
     folder.admin_key_file.write_text("key")
     with scripted_server(script, tls=tls) as (url, received):
-        folder.write(State(ProcessId.of(psutil.Process()), "", 0, Serving("", url, "", cert)))
+        folder.write(ClusterState(ProcessId.of(psutil.Process()), "", 0, Serving("", url, "", cert)))
         yield received
     shutil.rmtree(folder.path)
 

@@ -9,7 +9,7 @@ import pytest
 from clusterctl import UsageError
 from clusterctl.commands.down import down
 from clusterctl.launch.processes import ProcessId
-from clusterctl.launch.state import Serving, State, StateFolder, locate
+from clusterctl.launch.state import ClusterState, Serving, StateFolder, locate
 
 
 @pytest.fixture
@@ -32,14 +32,14 @@ def bystander():
 def test_down_spares_a_process_that_has_the_reapers_pid_now(folder, bystander, tmp_path, difference):
     (tmp_path / "run").mkdir()
     reaper = replace(ProcessId.of(psutil.Process(bystander.pid)), **difference)
-    folder.write(State(reaper, str(tmp_path / "run"), 1))
+    folder.write(ClusterState(reaper, str(tmp_path / "run"), 1))
     down()
     assert bystander.poll() is None
     assert folder.read() is None and not (tmp_path / "run").exists()
 
 
 def test_a_cluster_is_found_once_it_serves(folder, bystander):
-    state = State(ProcessId.of(psutil.Process(bystander.pid)), "", 1)
+    state = ClusterState(ProcessId.of(psutil.Process(bystander.pid)), "", 1)
     folder.write(state)
     with pytest.raises(UsageError, match="still starting"):
         locate()
