@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from llm_engine.backends.cpu import host
 from llm_engine.planning.machine import has_gpu_driver
 from tests.support.clusters import TestCluster
+from tests.support.tiles import with_low_tiles
 
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,6 +24,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu_driver() else "1")
 # An idle thread of torch or NumPy would spin, on a core that another test's process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Torch then takes far fewer page faults for a large tensor.
 
 # Importing torch and Transformers makes a million lasting objects, which frequent collections would visit in vain.
 gc.set_threshold(20_000)
@@ -29,6 +32,10 @@ gc.set_threshold(20_000)
 NO_RAY = Path(__file__).parent / "support" / "no_ray"
 SHARED_CLUSTERS = {"cluster", "tiny_cluster"}
 CLUSTERS_TO_STOP = pytest.StashKey[list]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_tiles: compiles the kernels that users get, not those with low tiles")
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be in place before `-m` reads them.
@@ -67,10 +74,12 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Ray only ever starts in a child process. This is a hook so that it also covers fixtures of a wider scope."""
+    """Apply the test's markers. This is a hook so that it also covers fixtures of a wider scope."""
     with pytest.MonkeyPatch.context() as patch:
-        if not item.get_closest_marker("cluster"):
+        if not item.get_closest_marker("cluster"):  # Ray only ever starts in a child process.
             patch.setenv("PYTHONPATH", str(NO_RAY), prepend=os.pathsep)
+        if not item.get_closest_marker("full_tiles"):  # A child process always has full tiles.
+            patch.setattr(host, "VARIANTS", tuple(map(with_low_tiles, host.VARIANTS)))
         return (yield)
 
 

@@ -10,7 +10,7 @@ from llm_engine.config import DEFAULT_MODEL
 from tests.support import reference
 from tests.support.local_cluster import LocalCluster
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full_tiles]
 MAX_TOKENS = 24
 SAMPLINGS = [{}, {"temperature": 0.9, "top_p": 0.95, "seed": 11, "repetition_penalty": 1.1}]
 
@@ -81,4 +81,4 @@ def test_float32_equals_transformers_through_each_store(store):
 
 @cache
 def transformers_logprobs(token_ids):
-    return reference.logprobs(DEFAULT_MODEL, token_ids)[-8:].copy()
+    return reference.last_logprobs(DEFAULT_MODEL, token_ids, 8)

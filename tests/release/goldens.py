@@ -62,8 +62,9 @@ def compute(name, model, dtype, parent, emulated):
 def _emulating(name):
     """The compiled kernels are cached by their features, so they are never mistaken for the native ones."""
     parse = llvm.parse_assembly
+    low_tiles = can_run(name, emulated=False)  # Other tests then run the full tiles, on the real instructions.
     with (
-        internals.only_instruction_set(name, features=AVX2),
+        internals.only_instruction_set(name, low_tiles=low_tiles, features=AVX2),
         mock.patch.object(llvm, "parse_assembly", lambda text: parse(_without_bfloat16(text))),
     ):
         yield

@@ -26,6 +26,7 @@ from router.frontend.http.errors import describe
 from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster
 from tests.support.stepping import Tables
+from tests.support.tiles import with_low_tiles
 
 COMMAND_LINE = app
 INSTRUCTION_SETS = {isa.name: isa for isa in host.VARIANTS}
@@ -40,9 +41,11 @@ def kernel_version():
 
 
 @contextmanager
-def only_instruction_set(name, version=None, **changes):
+def only_instruction_set(name, version=None, low_tiles=False, **changes):
     """Makes the engines of this process use one instruction set, with `changes` to its fields."""
     isa = replace(INSTRUCTION_SETS[name], **changes)
+    if low_tiles:
+        isa = with_low_tiles(isa)
     with mock.patch.multiple(host, VARIANTS=(isa,), KERNEL_VERSION=version or host.KERNEL_VERSION):
         yield
 

@@ -18,7 +18,7 @@ FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": SCHEMA}
 ASKED = [{"role": "user", "content": "How warm is it in Oslo?"}]
 RESULT = '{"celsius": 17}'
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full_tiles]
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
+_PIECE_TOKENS = 256
+
 
 def greedy(folder_or_id, token_ids, n) -> list[int]:
     """The `n` likeliest next tokens in turn, in float32. An end token does not stop it."""
@@ -26,6 +28,20 @@ def logprobs(folder_or_id, token_ids, dtype="float32") -> np.ndarray:
     with torch.inference_mode():
         logits = _model(str(folder_or_id), dtype)(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
         return logits.float().log_softmax(-1).numpy()
+
+
+def last_logprobs(folder_or_id, token_ids, n) -> np.ndarray:
+    """The last `n` rows of `logprobs`. A long sequence goes in pieces, which halves the work of eager attention."""
+    import torch
+
+    model, cache = _model(str(folder_or_id), "float32"), None
+    earlier, last = list(token_ids[:-n]), list(token_ids[-n:])
+    pieces = [earlier[start : start + _PIECE_TOKENS] for start in range(0, len(earlier), _PIECE_TOKENS)]
+    with torch.inference_mode():
+        for piece in (*pieces, last):
+            result = model(torch.tensor([piece]), cache=cache, use_cache=True, logits_to_keep=n)
+            cache = result.cache
+        return result.logits[0].log_softmax(-1).numpy()
 
 
 @lru_cache(maxsize=3)

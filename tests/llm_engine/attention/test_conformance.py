@@ -22,7 +22,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables, steps
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full_tiles]
 HEADS, KV_HEADS, HEAD_DIM, WINDOW, SCALE = 6, 3, 24, 8, 0.3
 # Groups of two layers: (1, 4) full, (0, 2) window, (3,) window and padded.
 WINDOWS = (WINDOW, None, WINDOW, WINDOW, None)

@@ -93,12 +93,14 @@ def test_each_setting_of_a_config_is_followed(variant):
 
 
 @pytest.mark.slow
+@pytest.mark.full_tiles
 def test_float16_costs_no_more_than_it_costs_transformers():
     assert_matches_transformers(plan(tiny_checkpoint("qwen2", "float16")))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("isa", "dtype"), SETUPS, ids=lambda each: getattr(each, "name", each))
+@pytest.mark.full_tiles
 class TestEachInstructionSet:
     def test_awkward_sizes_match_transformers(self, isa, dtype):
         assert_matches_transformers(awkward_config(isa, dtype))
@@ -125,7 +127,7 @@ class TestEachInstructionSet:
 
 
 @pytest.mark.slow
-@pytest.mark.slow
+@pytest.mark.full_tiles
 def test_no_bit_of_an_int8_cache_depends_on_chunks_batches_or_threads():
     config = plan(tiny_checkpoint(dtype="bfloat16", **AWKWARD), kv_cache_dtype="int8")
     alone = np.concatenate([run(config, [sequence], chunk=len(sequence)) for sequence in SEQUENCES])
@@ -171,6 +173,7 @@ def test_kernels_that_this_host_lacks_are_refused():
         prepare(replace(plan(tiny_checkpoint()), arithmetic="cpu/avx2/0"))
 
 
+@pytest.mark.full_tiles
 def test_a_prepared_model_loads_without_torch_the_checkpoint_or_the_compiler():
     config = plan(tiny_checkpoint())
     prepare(config)
@@ -188,6 +191,7 @@ def test_a_prepared_model_loads_without_torch_the_checkpoint_or_the_compiler():
 
 
 @pytest.mark.slow
+@pytest.mark.full_tiles
 def test_a_real_model_is_exact_in_float32_and_no_worse_than_transformers_in_bfloat16():
     from tokenizers import Tokenizer
 

@@ -17,6 +17,7 @@ from llm_engine.backends.cpu.threads import Program, ThreadTeam
 from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
 from tests.support.rounding import rounded_activations
+from tests.support.tiles import with_low_tiles
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, random_matrix
 
 pytestmark = pytest.mark.slow
@@ -72,8 +73,7 @@ def assert_close(ours, exact):
 
 
 CASES = [(BEST, name) for name in FORMATS]
-# Low tiles compile in a fraction of the time.
-OTHERS = [replace(isa, linear_tile=isa.linear_tile._replace(rows=2)) for isa in RUNNABLE if isa != BEST and not isa.dot]
+OTHERS = [with_low_tiles(isa) for isa in RUNNABLE if isa != BEST and not isa.dot]
 CASES += [(isa, name) for isa in OTHERS for name in ("Q8_0", "Q6_K", "IQ4_XS")]
 
 
@@ -92,7 +92,7 @@ def test_a_product_is_right_and_no_bit_of_it_depends_on_the_batch_or_the_threads
 def test_a_change_of_any_bit_needs_a_new_kernel_version(name, digest):
     if VARIANTS[name] not in RUNNABLE:
         pytest.skip(f"this host lacks {name}")
-    isa = replace(VARIANTS[name], linear_tile=VARIANTS[name].linear_tile._replace(rows=2))
+    isa = with_low_tiles(VARIANTS[name])
     x = (np.arange(ROWS * INPUTS, dtype=np.float32).reshape(ROWS, -1) * 37 % 1009 - 500) / 64
     products = [Rig(isa, random_matrix(FORMATS[each])).multiply(x) for each in ("Q8_0", "Q6_K", "Q4_K")]
     assert (host.KERNEL_VERSION, sha256(np.array(products).tobytes()).hexdigest()[:16]) == (1, digest)

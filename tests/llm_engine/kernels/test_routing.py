@@ -1,7 +1,6 @@
 """The kernels that choose each token's experts, sort the choices by expert, and run each expert."""
 
 from contextlib import closing
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,17 +25,17 @@ def run(isa, calls):
 
 
 def route(logits, top_k, renormalize):
-    """Return the choices, their shares and their slots, and the groups."""
+    """Return the choices, their routing weights and their slots, and the groups."""
     isa, (rows, experts) = instructions_for(host_arithmetic("float32")), logits.shape
-    choices, slots, shares = (np.zeros((rows, top_k), kind) for kind in (np.int32, np.int32, np.float32))
+    choices, slots, weights = (np.zeros((rows, top_k), kind) for kind in (np.int32, np.int32, np.float32))
     groups, count = np.zeros((experts, GROUP_WORDS), np.int32), np.zeros(1, np.int32)
     shared = {"rows": np.array([rows], np.int32), "choices": choices, "experts": experts}
     calls = [
-        Call(choose_experts, isa, logits=logits, shares=shares, renormalize=renormalize, **shared),
+        Call(choose_experts, isa, logits=logits, routing_weights=weights, renormalize=renormalize, **shared),
         Call(group_by_expert, isa, slots=slots, groups=groups, group_count=count, **shared),
     ]
     run(isa, calls)
-    return choices, shares, slots, groups[: count[0]]
+    return choices, weights, slots, groups[: count[0]]
 
 
 @pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(1, 1, False), (67, 5, False), (128, 8, True)])
@@ -44,11 +43,11 @@ def test_each_used_expert_is_listed_once_with_the_slots_of_all_its_tokens(expert
     for seed in range(20):
         random = np.random.default_rng(seed)
         logits = (random.integers(-40, 10 - seed, (seed + 1, experts)) / 4).astype(np.float32)  # with many ties
-        choices, shares, slots, groups = route(logits, top_k, renormalize)
+        choices, weights, slots, groups = route(logits, top_k, renormalize)
         assert np.array_equal(choices, np.argsort(-logits, kind="stable")[:, :top_k])
         chosen = np.take_along_axis(np.exp(logits), choices, 1)
         totals = (chosen if renormalize else np.exp(logits)).sum(1, keepdims=True)
-        np.testing.assert_allclose(shares, chosen / totals, rtol=1e-5)
+        np.testing.assert_allclose(weights, chosen / totals, rtol=1e-5)
         used, sizes = np.unique(choices, return_counts=True)
         assert np.array_equal(groups, np.stack([used, sizes.cumsum() - sizes, sizes], 1))
         assert np.array_equal(slots.flatten(), choices.flatten().argsort(kind="stable").argsort())
@@ -64,7 +63,6 @@ def test_logits_that_are_no_numbers_still_choose_different_experts_that_exist():
 @pytest.mark.slow
 def test_an_expert_gives_the_bits_of_a_plain_layer_whatever_the_formats_of_the_others():
     isa = instructions_for(host_arithmetic("float32", quantized=True))
-    isa = replace(isa, linear_tile=isa.linear_tile._replace(rows=2))  # Low tiles compile in a fraction of the time.
     kinds = ["Q4_K", "GPTQ", "Q4_K", "Q4_K", "GPTQ"]  # With GPTQ's `desc_act`, gate and up are multiplied apart.
     layers = [
         Linear(tuple(Matrix(f"{number}.{part}", range(OUTPUTS), range(INPUTS)) for part in ("gate", "up")), "silu")

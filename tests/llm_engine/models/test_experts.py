@@ -60,6 +60,7 @@ def test_each_family_equals_transformers(model, backend):
     assert worst_error(tiny_checkpoint(**MODELS[model]), backend) < 1e-3
 
 
+@pytest.mark.full_tiles
 def test_no_bit_depends_on_chunks_batches_or_threads():
     folder = tiny_checkpoint("qwen2_moe", "bfloat16")
     ours = assert_no_bit_changes(plan(folder, dtype="bfloat16"))

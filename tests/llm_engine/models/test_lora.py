@@ -74,6 +74,7 @@ def test_a_mixed_batch_equals_peft(model, backend):
     assert [error > 0.5 for error in errors(ours, base, [None] * 5)] == [bool(each) for each in folders]
 
 
+@pytest.mark.full_tiles
 def test_bits_depend_on_no_other_sequence_chunk_size_or_thread_count():
     base = tiny_checkpoint(dtype="bfloat16")
     config, folders = plan(base), adapters_of(base)

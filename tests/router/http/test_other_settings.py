@@ -18,6 +18,8 @@ from tests.support.frontends import named_events, running_frontends
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
 from tests.support.text_models import HERMES_TEMPLATE
 
+pytestmark = pytest.mark.full_tiles  # The real model runs faster with them.
+
 
 class GetWeather(pydantic.BaseModel):
     """The weather in a city."""
