@@ -62,10 +62,14 @@ def _group_for_xdist(items):
         item.add_marker(pytest.mark.xdist_group(name))
         groups.setdefault(name, []).append(item)
 
-    def slowness(group):
-        return [any(item.get_closest_marker(marker) for item in group) for marker in ("cluster", "slow")]
+    slowest_first = sorted(groups.values(), key=lambda group: max(map(_slowness, group)), reverse=True)
+    items[:] = [item for group in slowest_first for item in group]
 
-    items[:] = [item for group in sorted(groups.values(), key=slowness, reverse=True) for item in group]
+
+def _slowness(item):
+    if item.get_closest_marker("cluster"):
+        return 2
+    return 1 if item.get_closest_marker("slow") or "seeds" in item.fixturenames else 0
 
 
 def pytest_collection_finish():

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import FREE_PORT_FLAGS, run_cli
 
@@ -25,48 +27,68 @@ def test_alone(request, worker_id, number):
 def test_on_the_cluster(request, worker_id, cluster, number):
     (request.path.parent / f"{cluster} {worker_id}.ran").touch()
 """
+PROGRAM_THAT_ECHOES = """#!/bin/sh
+echo "${0##*/} $*"
+[ "$2" != venv ] || install -D "$0" "$4/bin/python"
+[ "${0##*/}" != "$FAILING" ]
+"""
 
 
-def test_up_installs_for_serving_test_adds_the_tools_and_neither_installs_twice(tmp_path):
-    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    for name in ("pyproject.toml", "constraints.txt"):
-        shutil.copy(ROOT / name, tmp_path)
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs a script in a copy of the checkout, in which every program only prints its command line."""
+    for name in ("scripts", ".ci"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("pyproject.toml", "constraints.txt", "tests/clients/requirements.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)
-    for name in ("python", "valkey-server", "grpcurl"):
-        (programs / name).write_text('#!/bin/sh\necho "$@"\n')
+    for name in ("python", "ruff", "lint-imports", "mypy", "valkey-server", "grpcurl", "ip", "strace", "haproxy"):
+        (programs / name).write_text(PROGRAM_THAT_ECHOES)
         (programs / name).chmod(0o755)
 
+    def run(script, *arguments, failing=""):
+        env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "FAILING": failing}
+        done = subprocess.run([tmp_path / script, *arguments], env=env, capture_output=True, text=True)
+        assert bool(done.returncode) == bool(failing), done.stderr
+        return done
+
+    return run
+
+
+def installs(done):
+    return [line.split()[-1] for line in done.stderr.splitlines() if line.startswith("python -m pip install")]
+
+
+def test_up_installs_for_serving_test_adds_the_tools_and_neither_installs_twice(run_script, tmp_path):
     def installed_by(script):
-        env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-        done = subprocess.run(
-            [tmp_path / "scripts" / script, "--quick"], env=env, capture_output=True, text=True, check=True
-        )
-        return [line.split()[-1] for line in done.stderr.splitlines() if line.startswith("-m pip install")]
+        return installs(run_script(f"scripts/{script}", "--quick"))
 
     assert [installed_by(script) for script in ("up", "up", "test", "up", "test")] == [["."], [], [".[dev]"], [], []]
     (tmp_path / "constraints.txt").write_text("numpy==2\n")
     assert [installed_by(script) for script in ("up", "test")] == [["."], [".[dev]"]]
 
 
-def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(tmp_path):
-    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    for name in ("pyproject.toml", "constraints.txt", "tests/clients/requirements.txt"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / name)
-    programs = tmp_path / ".venv" / "bin"
-    programs.mkdir(parents=True)
-    for name in ("python", "valkey-server", "grpcurl"):
-        (programs / name).write_text('#!/bin/sh\necho "$@"\n[ "$2" != venv ] || install -D "$0" "$4/bin/python"\n')
-        (programs / name).chmod(0o755)
-
-    def installs_clients(*arguments):
-        env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-        done = subprocess.run([tmp_path / "scripts/test", *arguments], env=env, capture_output=True, check=True)
-        return b"requirements.txt" in done.stderr
-
+def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(run_script):
     runs = [["--quick"], ["tests/router"], [], ["tests/clients"]]
-    assert [installs_clients(*arguments) for arguments in runs] == [False, False, True, False]
+    installed = ["requirements.txt" in run_script("scripts/test", *arguments).stderr for arguments in runs]
+    assert installed == [False, False, True, False]
+
+
+def test_the_whole_suite_runs_in_several_processes_and_a_part_in_one(run_script):
+    for arguments, processes in [([], "auto"), (["--quick"], "auto"), (["tests/"], "auto"), (["tests/router"], "0")]:
+        assert f"-m pytest -n {processes} " in run_script("scripts/test", *arguments).stdout
+
+
+def test_ci_installs_everything_once_and_runs_the_tests_unless_a_linter_fails(run_script):
+    done = run_script(".ci/run")
+    assert sorted(Path(each).name for each in installs(done)) == [".[dev]", "requirements.txt"]
+    *linters, tests = (line.strip() for line in done.stdout.splitlines() if "import pip" not in line)
+    assert linters == ["ruff check", "ruff format --check", "lint-imports", "mypy"]
+    assert tests.startswith("python -m pytest -n auto ")
+    for linter in ("ruff", "lint-imports", "mypy"):
+        assert "pytest" not in run_script(".ci/run", failing=linter).stdout
 
 
 def test_each_file_and_all_users_of_the_shared_clusters_stay_in_one_process(tmp_path):
