@@ -225,7 +225,8 @@ class FrontendRequest:
         self._finish(self._samples[index], "stop")
 
     def _close(self) -> None:
-        self.end(self.generation.error or RequestError("cancelled", "the request was cancelled"))
+        if not self._ended:
+            self.end(self.generation.error or RequestError("cancelled", "the request was cancelled"))
         self._record()
 
     def _expire(self) -> None:
