@@ -193,7 +193,7 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> float:
     await dispatcher.start()
     for index, port in enumerate(await asyncio.to_thread(others.recv)):
         await dispatcher.attach(f"decode-{index}", "decode", HOST, port)
-    await asyncio.start_unix_server(dispatcher.serve_frontend, folder / "socket")
+    await asyncio.start_unix_server(dispatcher.accept_frontend, folder / "socket")
     streamer = spawn(frontend, config, settings, folder)
     http_port = await asyncio.to_thread(streamer.recv)
     calm_collector()

@@ -112,7 +112,7 @@ async def _serve(
 
     async def dial_router() -> VirtualLink:
         at_frontend, at_router = VirtualLink.pair(ToFrontend, FromFrontend)
-        tasks.append(asyncio.create_task(dispatcher.frontends.serve(at_router)))
+        tasks.append(asyncio.create_task(dispatcher.serve_frontend(at_router)))
         return at_frontend
 
     async def dial_worker(host: str, index: int, frontend_id: str) -> VirtualLink:

@@ -71,7 +71,7 @@ class SupervisedRouter:
         with suppress(TimeoutError):  # With their reports, each stream goes back to the worker that has its KV.
             await asyncio.wait_for(self._dispatcher.registry.all_reported(), REPORT_WAIT_S)
         Path(setup.socket_path).unlink(missing_ok=True)
-        self._server = await asyncio.start_unix_server(self._dispatcher.serve_frontend, setup.socket_path)
+        self._server = await asyncio.start_unix_server(self._dispatcher.accept_frontend, setup.socket_path)
         calm_collector()
 
     async def _empty_worker(self, call: calls.EmptyWorker) -> None:

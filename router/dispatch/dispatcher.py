@@ -1,8 +1,10 @@
 """The routing process's main object. It gets requests from the frontends, and workers from the supervisor."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kv_store.connector import Connector
 from kv_store.factory import open_connector
@@ -13,7 +15,6 @@ from llm_engine.spec.errors import RequestError
 from router import calls
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.cache_control import CacheControl
-from router.dispatch.frontends import FrontendRegistry
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.policy import RoutingPolicy
@@ -21,7 +22,7 @@ from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestSta
 from router.dispatch.window import TICK_S, Window
 from router.dispatch.worker import AttachedWorker
 from router.dispatch.worker_registry import WorkerRegistry
-from router.messages import Announcement, FromFrontend, Submit
+from router.messages import Announcement, Cancel, FinishSample, FromFrontend, Hello, RequestFailed, Submit, ToFrontend
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
@@ -29,8 +30,10 @@ from router.stats.recent import Recent, find_bottleneck
 from router.stats.status import Status
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import KeepAdapters
-from worker_link.rpc import Handler
-from worker_link.stream import StreamLink, dial
+from worker_link.rpc import Handler, RpcChannel
+from worker_link.stream import Link, StreamLink, dial
+
+logger = logging.getLogger("clusterctl.router")
 
 
 class Dispatcher:
@@ -50,7 +53,7 @@ class Dispatcher:
         self.board = board or TotalsBoard()
         self._tasks = BackgroundTasks()
         totals = Totals("router", self.board, self._tasks)
-        admission = AdmissionQueue(settings, lambda: self.frontends.announce_room(admission.full))
+        admission = AdmissionQueue(settings, self._announce_room)
         caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
         callbacks = on_lost, self._on_change, admission.retry, totals.meters.stepped
@@ -59,7 +62,8 @@ class Dispatcher:
         self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals, caching)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self.cache = CacheControl(self._context, self._launch)
-        self.frontends = FrontendRegistry(self._launch, self._announcement, self._call_handlers(), totals)
+        self._frontend_channels: list[RpcChannel] = []
+        self._announced = Announcement(ready=False, degraded=[], full=False, workers=[])
         self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
         self._secret = secret
         self._admitting = True
@@ -99,14 +103,31 @@ class Dispatcher:
         for worker_id in list(self.registry.workers):
             self.registry.remove(worker_id, "the cluster shut down")
         await self._tasks.close()
-        self.frontends.close()
+        for channel in self._frontend_channels:
+            channel.close()
         for tier in self._context.tiers:
             await tier.tidy()
             tier.close()
 
-    async def serve_frontend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Serve a frontend's connection until it closes."""
-        await self.frontends.serve(StreamLink(reader, writer, FromFrontend))
+    async def accept_frontend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        await self.serve_frontend(StreamLink(reader, writer, FromFrontend))
+
+    async def serve_frontend(self, link: Link[FromFrontend, ToFrontend]) -> None:
+        """Serve one frontend until its link closes, which ends its requests."""
+        self._announce()
+        channel = RpcChannel(link, self._call_handlers())
+        frontend = ConnectedFrontend(channel.send)
+        self._frontend_channels.append(channel)
+        channel.send(self._announced)
+        try:
+            await channel.run(partial(self._handle, frontend))
+        finally:
+            self._frontend_channels.remove(channel)
+            for state in [state for state in frontend.requests.values() if state.unfinished]:
+                logger.warning("request %s is cancelled, because its frontend is gone", state.request.id)
+                self._context.totals.counters.cancelled += 1
+                state.cancel()
+            self._context.totals.save()
 
     async def idle(self) -> None:
         """Wait until no request is under way."""
@@ -185,6 +206,20 @@ class Dispatcher:
             )
         return self.registry.workers[worker_id]
 
+    def _handle(self, frontend: ConnectedFrontend, message: Hello | Submit | FinishSample | Cancel) -> None:
+        match message:
+            case Hello():
+                frontend.id = message.frontend
+            case Submit():
+                try:
+                    self._launch(message, frontend)
+                except RequestError as error:
+                    frontend.send(RequestFailed(message.ticket, error.code, error.message))
+            case FinishSample() if state := frontend.requests.get(message.ticket):
+                state.stop(state.samples[message.sample])
+            case Cancel() if state := frontend.requests.get(message.ticket):
+                state.cancel()
+
     def _launch(self, submit: Submit, frontend: ConnectedFrontend) -> RequestState:
         """Start a request, or start it again from what its frontend has. Raises RequestError if the queue is full."""
         state = frontend.requests.get(submit.earlier.ticket) if submit.earlier else None
@@ -206,11 +241,20 @@ class Dispatcher:
     def _on_change(self) -> None:
         """React to a worker or a store that has come or gone."""
         self._context.admission.retry()
-        self.frontends.announce()
+        self._announce()
 
-    def _announcement(self) -> Announcement:
+    def _announce(self) -> None:
+        """Tell the frontends how the cluster stands, if that has changed."""
         addresses = [worker.address for worker in self.registry.workers.values()]
-        return Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+        announcement = Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+        if announcement != self._announced:
+            self._announced = announcement
+            for channel in self._frontend_channels:
+                channel.send(announcement)
+
+    def _announce_room(self) -> None:
+        if self._announced.full != self._context.admission.full:
+            self._announce()
 
     def _call_handlers(self) -> list[Handler]:
         cache = self.cache

@@ -295,7 +295,7 @@ class World:
             if not self.router:
                 raise ConnectionRefusedError
             ours, theirs = VirtualLink.pair(ToFrontend, FromFrontend)
-            self._spawn(self.dispatcher.frontends.serve(self.router.own(theirs)))
+            self._spawn(self.dispatcher.serve_frontend(self.router.own(theirs)))
             return process.own(ours)
 
         async def dial_worker(name, port, frontend):

@@ -65,7 +65,9 @@ async def connect_frontend(dispatcher):
         if serving:
             raise ConnectionError("nothing replaces this dispatcher")
         ours, theirs = socket.socketpair()
-        serving.append(asyncio.create_task(dispatcher.serve_frontend(*await asyncio.open_unix_connection(sock=theirs))))
+        serving.append(
+            asyncio.create_task(dispatcher.accept_frontend(*await asyncio.open_unix_connection(sock=theirs)))
+        )
         return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFrontend)
 
     dials = dial_router, partial(dial, secret=SECRET)
