@@ -111,13 +111,16 @@ class ResolveAdapter(SetupCall[Adapter], frozen=True):
         return import_adapter(self.config, self.name, self.source, progress)
 
 
-class PrepareModel(SetupCall[None], frozen=True):
+class PrepareAdapter(SetupCall[None], frozen=True):
+    """Pack an adapter for this host's workers."""
+
     config: EngineConfig
+    adapter: Adapter
 
     def run(self, progress: Progress) -> None:
         from llm_engine.core.loader import prepare_model
 
-        prepare_model(self.config)
+        prepare_model(replace(self.config, adapters=(self.adapter,)))
 
 
 async def resolve_revision(options: EngineOptions, progress: Progress) -> str | None:
@@ -130,11 +133,6 @@ async def resolve_revision(options: EngineOptions, progress: Progress) -> str | 
 async def resolve_adapter(config: EngineConfig, name: str, source: str) -> Adapter:
     """Check a LoRA adapter, and copy it into this host's disk cache."""
     return await ResolveAdapter(config, name, source).run_in_child(source)
-
-
-async def prepare_adapter(config: EngineConfig, adapter: Adapter) -> None:
-    """Pack an adapter for this host's workers."""
-    await PrepareModel(replace(config, adapters=(adapter,))).run_in_child(adapter.name)
 
 
 def _prepare_text(config: EngineConfig, frontend: FrontendSettings) -> tuple[str, ...]:

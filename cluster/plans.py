@@ -10,7 +10,7 @@ from typing import NamedTuple
 import ray
 
 from cluster.hosts.tasks import plan_host, prepare_host
-from cluster.model_setup import ResolveFrontend, ResolveModel, prepare_adapter, resolve_revision
+from cluster.model_setup import PrepareAdapter, Progress, ResolveFrontend, ResolveModel, resolve_revision
 from cluster.runtime.joined_ray import live_nodes
 from cluster.runtime.node_tasks import Node, address_of, run_on
 from cluster.runtime.reservation import Reservation, suits
@@ -32,6 +32,8 @@ from router.settings import Role
 GPU_LABEL = "ray.io/accelerator-type"
 SURVEY_TIMEOUT_S = 60.0
 
+NeededAdapters = Callable[[], Collection[Adapter]]  # It lists those that every host must have now.
+
 
 class Site(NamedTuple):
     """A host's processor, or the GPUs of one worker. The workers of one site share a plan."""
@@ -52,8 +54,9 @@ class LocalPlans:
 
     config: EngineConfig  # of the router, and of the stores on this host
 
-    def __init__(self, settings: ClusterSettings, progress: Callable[[str], None]) -> None:
-        self._settings, self._progress = settings, progress
+    def __init__(self, settings: ClusterSettings, progress: Progress, adapters: NeededAdapters) -> None:
+        self.reservations: dict[str, Reservation] = {}  # the places given before the plans were made, by worker
+        self._settings, self._progress, self._adapters = settings, progress, adapters
         self._degrees: dict[Role, int] = {"prefill": settings.engine.prefill_tp, "decode": settings.engine.decode_tp}
 
     async def make(self, ray_started: "asyncio.Task[None]") -> None:
@@ -67,21 +70,17 @@ class LocalPlans:
         settings, config = self._settings, self.config
         return Reservation(name, self._degrees[role], settings.placements[role], config.device, config.ranks_per_gpu)
 
-    def take_reservation(self, name: str) -> Reservation | None:
-        """Hand over the place that this worker was given before the plans were made, if there is one."""
-        return None
-
     def store_bytes(self, address: str) -> int | None:
         """Return the largest default size of a store on that host, if it has made a plan."""
         return self.config.store_bytes
 
-    async def config_for(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
-        """Return the config of the worker with this reservation, once its host has the model and these adapters."""
+    async def config_for(self, reservation: Reservation) -> EngineConfig:
+        """Return the config of the worker with this reservation, once its host has the model and the adapters."""
         return self.config.on_gpus(reservation.gpu_ids)
 
-    async def add_adapter(self, adapter: Adapter, needed: Collection[Adapter]) -> None:
-        """Make an adapter of this host's disk cache ready for every worker to load, beside those still `needed`."""
-        await prepare_adapter(self.config, adapter)
+    async def add_adapter(self, adapter: Adapter) -> None:
+        """Make an adapter of this host's disk cache ready for every worker to load."""
+        await PrepareAdapter(self.config, adapter).run_in_child(adapter.name)
 
 
 class NodePlans(LocalPlans):
@@ -90,11 +89,10 @@ class NodePlans(LocalPlans):
     The host of `up` joins those plans. Unless it has workers too, it reads only the model's tokenizer.
     """
 
-    def __init__(self, settings: ClusterSettings, progress: Callable[[str], None]) -> None:
-        super().__init__(settings, progress)
+    def __init__(self, settings: ClusterSettings, progress: Progress, adapters: NeededAdapters) -> None:
+        super().__init__(settings, progress, adapters)
         self._options = replace(settings.engine, lora=())  # The host of `up` reads adapters, and copies them.
         self._devices: dict[Role, str] = {}
-        self._reservations: dict[str, Reservation] = {}
         self._ranks: Counter[Site] = Counter()  # at the start
         self._plans: dict[Site, EngineConfig] = {}
         self._prepared: dict[tuple[str, Site], asyncio.Task[EngineConfig]] = {}  # by node id too
@@ -126,29 +124,24 @@ class NodePlans(LocalPlans):
     def new_reservation(self, name: str, role: Role) -> Reservation:
         return Reservation(name, self._degrees[role], self._settings.placements[role], self._devices[role])
 
-    def take_reservation(self, name: str) -> Reservation | None:
-        return self._reservations.pop(name, None)
-
     def store_bytes(self, address: str) -> int | None:
         sizes = (plan.store_bytes for site, plan in self._plans.items() if site.address == address)
         return min((size for size in sizes if size is not None), default=None)
 
-    async def config_for(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
+    async def config_for(self, reservation: Reservation) -> EngineConfig:
         key = reservation.node["NodeID"], Site.of(reservation)
         task = self._prepared.get(key)
         if task is None or (task.done() and task.exception()):
-            task = self._prepared[key] = asyncio.create_task(self._prepare(reservation, adapters))
+            task = self._prepared[key] = asyncio.create_task(self._prepare(reservation))
         return await asyncio.shield(task)
 
-    async def add_adapter(self, adapter: Adapter, needed: Collection[Adapter]) -> None:
+    async def add_adapter(self, adapter: Adapter) -> None:
         if unfinished := [task for task in self._prepared.values() if not task.done()]:
             await asyncio.wait(unfinished)
         nodes = await asyncio.to_thread(live_nodes)
         ready = ((node_id, task) for (node_id, _), task in self._prepared.items() if node_id in nodes and task.done())
         configs = {node_id: task.result() for node_id, task in ready if not task.exception()}
-        await asyncio.gather(
-            *(_prepare_on(nodes[node_id], each, [adapter], needed) for node_id, each in configs.items())
-        )
+        await asyncio.gather(*(self._prepare_on(nodes[node_id], each, [adapter]) for node_id, each in configs.items()))
 
     async def _place_workers(self) -> None:
         """Give each pool the GPUs of its nodes, if they have any, and reserve a place for each worker."""
@@ -159,16 +152,16 @@ class NodePlans(LocalPlans):
             fastest = "cuda" if has_gpus and options.attention_backend != "cpu" else "cpu"
             self._devices[role] = fastest if options.device == "auto" else options.device
             for index in range(size):
-                self._reservations[f"{role}-{index}"] = self.new_reservation(f"{role}-{index}", role)
+                self.reservations[f"{role}-{index}"] = self.new_reservation(f"{role}-{index}", role)
         self._progress("Placing the workers")
-        await asyncio.gather(*(each.place({}) for each in self._reservations.values()))
-        for each in self._reservations.values():
+        await asyncio.gather(*(each.place({}) for each in self.reservations.values()))
+        for each in self.reservations.values():
             self._ranks[Site.of(each)] += each.degree
             self._first_nodes.add(each.node["NodeID"])
 
     async def _plan_sites(self) -> None:
         settings = self._settings
-        first = {Site.of(each): each for each in self._reservations.values()}
+        first = {Site.of(each): each for each in self.reservations.values()}
 
         async def plan(sites: list[Site]) -> None:
             growth = settings.max_ranks / settings.ranks  # Autoscaling may add workers.
@@ -201,16 +194,22 @@ class NodePlans(LocalPlans):
         arguments = options, ranks, others, site.gpu_ids, preferred, self._may_use_flash
         return await run_on(reservation.node, plan_host, *arguments, then_exit=True)
 
-    async def _prepare(self, reservation: Reservation, adapters: Callable[[], Collection[Adapter]]) -> EngineConfig:
+    async def _prepare(self, reservation: Reservation) -> EngineConfig:
         site = Site.of(reservation)
         # A node that comes back under the same address may be another machine.
         if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
             share = self._settings.max_ranks / len(await asyncio.to_thread(live_nodes))
             plan = await self._plan(reservation, math.ceil(share), like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
-        needed = adapters()  # Some may have been dropped during the planning.
-        await _prepare_on(reservation.node, config, needed, needed)
+        await self._prepare_on(reservation.node, config, self._adapters())  # The planning may have outlasted some.
         return config
+
+    async def _prepare_on(self, node: Node, config: EngineConfig, adapters: Collection[Adapter]) -> None:
+        """Fill a node's disk cache for this config. The adapters are sent, so that it needs no folder or hub."""
+        needed_ids = [each.id for each in self._adapters()]
+        contents = await asyncio.to_thread(lambda: [bytes(stored_adapter(adapter.id)) for adapter in adapters])
+        config = replace(config, adapters=tuple(adapters))
+        await run_on(node, prepare_host, config, contents, needed_ids, then_exit=True)
 
     async def _note_on_rounding(self, plans: dict[str, EngineConfig]) -> str | None:
         """Return what to tell the user if workers differ in their arithmetic, now or where they may be placed later."""
@@ -242,15 +241,6 @@ class NodePlans(LocalPlans):
             f"The workers' arithmetic differs ({'; '.join(causes)}), so promise 1, the same tokens on any route, holds "
             f"only within rounding, and no other cluster or later start hits the KV that they store.{remedy}"
         )
-
-
-async def _prepare_on(
-    node: Node, config: EngineConfig, adapters: Collection[Adapter], needed: Collection[Adapter]
-) -> None:
-    """Fill a node's disk cache for this config. The adapters are sent, so that it needs no folder or hub for them."""
-    contents = await asyncio.to_thread(lambda: [bytes(stored_adapter(adapter.id)) for adapter in adapters])
-    config = replace(config, adapters=tuple(adapters))
-    await run_on(node, prepare_host, config, contents, [each.id for each in needed], then_exit=True)
 
 
 async def _instruction_sets(nodes: list[Node]) -> dict[str, list[str]]:

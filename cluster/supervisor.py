@@ -68,7 +68,8 @@ class Supervisor:
         settings = self._settings
         self._progress(f"Starting Ray and reading {settings.engine.model}")
         ray_started = asyncio.create_task(self._ray.start(settings.start_timeout_s))
-        self._plans = (NodePlans if settings.ray_address else LocalPlans)(settings, self._progress)
+        plans_class = NodePlans if settings.ray_address else LocalPlans
+        self._plans = plans_class(settings, self._progress, lambda: self._adapters.needed())
         await self._plans.make(ray_started)
         self._config = self._plans.config
         self._note(f"Weights: {describe_weights(self._config)}")
@@ -173,9 +174,7 @@ class Supervisor:
         self._progress("Starting Ray and the router")
         await ray_started
         self._hosts = Hosts(setup, self._host_stores, self._background)
-        self._pools = WorkerPools(
-            self._settings, self._hosts, self._plans, self._adapters.needed, self._router, self._note
-        )
+        self._pools = WorkerPools(self._settings, self._hosts, self._plans, self._router, self._note)
         await self._pools.start(self._progress)
         blocks = {worker.name: worker.config.num_blocks for worker in self._pools.workers if worker.config}
         layout = setup.config.layout
@@ -237,9 +236,7 @@ class Supervisor:
         return self._pools
 
     async def _add_adapter(self, name: str, source: str) -> Adapter:
-        adapter = await self._adapters.add(
-            name, source, lambda new: self._plans.add_adapter(new, self._adapters.needed())
-        )
+        adapter = await self._adapters.add(name, source, self._plans.add_adapter)
         self._note(f"Serving the adapter {name}")
         return adapter
 

@@ -1,7 +1,6 @@
 """Start the workers of the prefill and decode pools, keep them running, and change how many there are."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import NoReturn
@@ -9,6 +8,7 @@ from typing import NoReturn
 import ray
 
 from cluster.hosts.registry import Hosts
+from cluster.model_setup import Progress
 from cluster.plans import LocalPlans
 from cluster.router_host.services import RouterService
 from cluster.runtime.joined_ray import live_nodes
@@ -17,7 +17,6 @@ from cluster.settings import ClusterSettings
 from cluster.workers.resizing import check_sizes, first_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
 from cluster.workers.worker import WorkerService
-from llm_engine.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.rpc import CallError
@@ -29,16 +28,9 @@ class WorkerPools:
     """All the workers. Changes to the pools run one at a time."""
 
     def __init__(
-        self,
-        settings: ClusterSettings,
-        hosts: Hosts,
-        plans: LocalPlans,
-        adapters: Callable[[], Collection[Adapter]],
-        router: RouterService,
-        note: Callable[[str], None],
+        self, settings: ClusterSettings, hosts: Hosts, plans: LocalPlans, router: RouterService, note: Progress
     ) -> None:
-        """`adapters` lists those that a new worker's host must have."""
-        self._plans, self._adapters = plans, adapters
+        self._plans = plans
         self.workers: list[WorkerService] = []
         self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
         self._restart_loops: dict[WorkerService, asyncio.Task[NoReturn]] = {}
@@ -56,7 +48,7 @@ class WorkerPools:
     def find(self, name: str) -> WorkerService | None:
         return next((worker for worker in self.workers if worker.name == name), None)
 
-    async def start(self, progress: Callable[[str], None]) -> None:
+    async def start(self, progress: Progress) -> None:
         config, asked = self._hosts.setup.config, self._settings
         settings = replace(asked, pools=first_sizes(asked.pools, asked.objectives, bool(config.pooling)))
         if settings.pools != asked.pools:
@@ -191,7 +183,7 @@ class WorkerPools:
 
         def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
             sized = (planned or replacement) and not settings.ray_address  # There, it may be placed on any host.
-            return TPGroup(name, role, self._hosts, self._plans, self._adapters, sized)
+            return TPGroup(name, role, self._hosts, self._plans, sized)
 
         self.workers.append(
             WorkerService(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s)
@@ -212,5 +204,5 @@ class WorkerPools:
         return [worker for worker in self.workers if worker.role == role]
 
     def _free_name(self, role: Role) -> str:
-        names: Iterator[str] = (f"{role}-{index}" for index in count())
+        names = (f"{role}-{index}" for index in count())
         return next(name for name in names if not self.find(name))

@@ -1,7 +1,6 @@
 """Run the tensor-parallel ranks of one worker: an actor for each, all in one Ray placement group."""
 
 import asyncio
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from cluster.process.pids import Pid, count_oom_kills
 from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
 from cluster.runtime.reservation import Reservation
-from llm_engine.config import Adapter, EngineConfig
+from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.stream import CONNECTION_CLOSED
@@ -26,20 +25,12 @@ ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWork
 class TPGroup:
     """The ranks of one worker, which start together and end together. A restarted worker gets a new group."""
 
-    def __init__(
-        self,
-        name: str,
-        role: Role,
-        hosts: Hosts,
-        plans: LocalPlans,
-        adapters: Callable[[], Collection[Adapter]],
-        sized: bool,
-    ) -> None:
-        """`adapters` lists those that its host must have. `sized` says that its memory is known to be there."""
+    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans, sized: bool) -> None:
+        """`sized` says that its memory is known to be there."""
         self.host: Host | None = None
         self.node_id: str | None = None
         self.config: EngineConfig | None = None
-        self._name, self._role, self._sized, self._adapters = name, role, sized, adapters
+        self._name, self._role, self._sized = name, role, sized
         self._hosts, self._plans, self._degree = hosts, plans, hosts.setup.degree(role)
         self._reservation: Reservation | None = None
         self._actors: list[Any] = []
@@ -54,14 +45,14 @@ class TPGroup:
 
     async def start(self) -> tuple[Host, int]:
         """Place and load the ranks, or raise StartError. Return the host and port for the router to connect to."""
-        self._reservation = reservation = self._plans.take_reservation(self._name)
+        self._reservation = reservation = self._plans.reservations.pop(self._name, None)
         planned = reservation is not None
         if reservation is None:
             self._reservation = reservation = self._plans.new_reservation(self._name, self._role)
             await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.excluded))
         self.node_id = node_id = reservation.node["NodeID"]
         self.host = host = await self._hosts.of(node_id)
-        self.config = config = await self._plans.config_for(reservation, self._adapters)
+        self.config = config = await self._plans.config_for(reservation)
         if not (planned or self._sized):
             await host.check_room(config, [self._degree])
         self._slots = host.take_slots(config, self._degree)

@@ -35,7 +35,7 @@ class World:
         monkeypatch.setattr(pools_module, "TPGroup", self._group)
         monkeypatch.setattr(pools_module, "live_nodes", lambda: NODES)
         monkeypatch.setattr(pools_module, "POLL_S", 0)
-        self.pools = pools_module.WorkerPools(settings, self.hosts, None, tuple, AsyncMock(), lambda line: None)
+        self.pools = pools_module.WorkerPools(settings, self.hosts, None, AsyncMock(), lambda line: None)
 
     def run(self, scenario):
         async def started():
