@@ -176,7 +176,7 @@ class Supervisor:
         self._hosts = Hosts(setup, self._host_stores, self._background)
         self._pools = WorkerPools(self._settings, self._hosts, self._plans, self._router, self._note)
         await self._pools.start(self._progress)
-        blocks = {worker.name: worker.config.num_blocks for worker in self._pools.workers if worker.config}
+        blocks = {each.name: each.tp_group.config.num_blocks for each in self._pools.workers if each.tp_group.config}
         layout = setup.config.layout
         longest = f"a request may have {setup.config.max_model_len:,}"
         for size in dict.fromkeys(blocks.values()):

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 import ray
 
 from cluster.hosts.stores import HostStore
-from cluster.hosts.tasks import LogPosition, create_board, kill_ranks, read_logs, wake_ranks
+from cluster.hosts.tasks import LogPosition, create_board, kill_ranks, read_logs
 from cluster.process.logs import append_log
-from cluster.process.pids import Pid
-from cluster.runtime.actors import WorkerSetup
+from cluster.process.pids import Pid, send_signal
+from cluster.runtime.actors import WAKE_SIGNAL, WorkerSetup
 from cluster.runtime.joined_ray import live_nodes, session_folder
 from cluster.runtime.node_tasks import Node, address_of, run_on
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
@@ -68,7 +68,7 @@ class Host:
     async def wake(self, pids: Sequence[Pid]) -> None:
         """Make a worker's actors take the calls that wait for them. A host that is gone is no error."""
         with suppress(StartError, TimeoutError):
-            await asyncio.wait_for(self._run(wake_ranks, pids), CLEAR_TIMEOUT_S)
+            await asyncio.wait_for(self._run(send_signal, pids, WAKE_SIGNAL), CLEAR_TIMEOUT_S)
 
     async def release(self, slots: Sequence[int], pids: Sequence[Pid]) -> None:
         """Kill a worker's ranks, and free their slots."""

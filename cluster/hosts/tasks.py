@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from cluster.process.pids import Pid, kill_and_wait, send_signal
-from cluster.runtime.actors import WAKE_SIGNAL
+from cluster.process.pids import Pid, kill_and_wait
 from llm_engine.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.host_memory import OtherParts
@@ -77,11 +76,6 @@ def create_board(board: Path) -> None:
     """Make the folder of this host's logs, with the core board in it."""
     board.parent.mkdir(mode=0o700, exist_ok=True)
     CoreShare.create_board(board)
-
-
-def wake_ranks(pids: Sequence[Pid]) -> None:
-    """Make the actors of these ranks take the calls that wait for them."""
-    send_signal(pids, WAKE_SIGNAL)
 
 
 def kill_ranks(pids: Sequence[Pid], board: Path, slots: Sequence[int]) -> None:

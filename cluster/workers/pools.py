@@ -119,7 +119,7 @@ class WorkerPools:
             drained: set[str] = set()
             failures: list[str] = []
             with self._hosts.draining(chosen):
-                while there := [worker for worker in self.workers if worker.node_id in chosen]:
+                while there := [worker for worker in self.workers if worker.tp_group.node_id in chosen]:
                     drained.update(worker.name for worker in there)
                     failures += await self._replace([worker for worker in there if worker.state == "ready"])
                     await asyncio.sleep(POLL_S)

@@ -9,7 +9,6 @@ from cluster.process.service import Service, first_of
 from cluster.router_host.calls import Attachment
 from cluster.router_host.services import RouterService
 from cluster.workers.tp_group import TPGroup
-from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.rpc import CallError, ChannelClosedError
@@ -31,25 +30,17 @@ class WorkerService(Service):
         self.role = role
         self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
         self._new_tp_group, self._router = new_tp_group, router
-        self._tp_group: TPGroup | None = None
+        self.tp_group = new_tp_group(name, role, False)
         self._replace_asked: asyncio.Future[str | None] = asyncio.Future()
-
-    @property
-    def node_id(self) -> str | None:
-        return self._tp_group.node_id if self._tp_group else None
-
-    @property
-    def config(self) -> EngineConfig | None:
-        return self._tp_group.config if self._tp_group else None
 
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.name,
             "role": self.role,
             "state": self.state,
-            "host": self._tp_group.host.address if self._tp_group and self._tp_group.host else None,
-            "pids": self._tp_group.pids if self._tp_group else [],
-            "arithmetic": self.config.arithmetic if self.config else None,
+            "host": self.tp_group.host.address if self.tp_group.host else None,
+            "pids": self.tp_group.pids,
+            "arithmetic": self.tp_group.config.arithmetic if self.tp_group.config else None,
             "restarts": self.restarts,
             "drains": self.drains,
             "last_error": self.last_error,
@@ -83,22 +74,21 @@ class WorkerService(Service):
 
     async def change_role(self, name: str, role: Role) -> None:
         """Move the worker to the other pool. It can do both jobs, so its processes and their KV stay."""
-        assert self._tp_group
         await self._router.reassign(self.name, name, role)
         self.name, self.role = name, role
-        await self._tp_group.rename(name)
+        await self.tp_group.rename(name)
 
     async def retire(self) -> None:
         """Drain the worker, and end it for good. Its `keep_running` must have been cancelled."""
         self.state = "draining"
         await self._router.retire(self.name)
-        if self._tp_group:
-            await self._tp_group.clean_up()
+        await self.tp_group.clean_up()
 
     async def _start(self) -> None:
         self._replace_asked = asyncio.Future()
-        self._tp_group = self._new_tp_group(self.name, self.role, self.restarts + self.drains > 0)
-        host, port = await self._tp_group.start()
+        if self.restarts or self.drains:
+            self.tp_group = self._new_tp_group(self.name, self.role, True)
+        host, port = await self.tp_group.start()
         try:
             await self._router.attach(self.name, Attachment(self.role, host.address, port, host.unreachable))
         except CallError as error:
@@ -106,16 +96,14 @@ class WorkerService(Service):
         self.state = "ready"
 
     async def _ended(self) -> str | None:
-        assert self._tp_group
-        reported = await first_of(self._replace_asked, self._tp_group.ended())
+        reported = await first_of(self._replace_asked, self.tp_group.ended())
         if reported is None and not self._replace_asked.cancelled():
             return None  # It was drained.
         self.state = "restarting"
-        return self._tp_group.explain(reported)
+        return self.tp_group.explain(reported)
 
     async def _clean_up(self) -> None:
         self.state = "restarting"
-        if self._tp_group:
-            await self._tp_group.clean_up()
+        await self.tp_group.clean_up()
         with suppress(ChannelClosedError):
             await self._router.detach(self.name, self.last_error or "replaced")

@@ -102,7 +102,7 @@ def test_a_node_with_every_worker_is_drained_only_once_one_serves_elsewhere(monk
         world.failure = None
         assert await world.pools.drain_node("192.0.2.1") == ["decode-0", "prefill-0"]
         assert world.serving().keys() == before.keys() and world.fewest > 0
-        assert ({worker.node_id for worker in world.pools.workers}, world.hosts.drained) == ({"b"}, {"a"})
+        assert ({worker.tp_group.node_id for worker in world.pools.workers}, world.hosts.drained) == ({"b"}, {"a"})
 
     world = World(monkeypatch, prefill=1, decode=1)
     world.run(scenario)
