@@ -11,8 +11,7 @@ import ray
 
 from cluster.hosts.tasks import plan_host, prepare_host
 from cluster.model_setup import PrepareAdapter, Progress, ResolveFrontend, ResolveModel, resolve_revision
-from cluster.runtime.joined_ray import live_nodes
-from cluster.runtime.node_tasks import Node, address_of, run_on
+from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on
 from cluster.runtime.reservation import Reservation, suits
 from cluster.settings import ClusterSettings
 from cluster.stores.servers import with_host_stores

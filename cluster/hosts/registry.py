@@ -14,8 +14,7 @@ from cluster.hosts.tasks import LogPosition, create_board, kill_ranks, read_logs
 from cluster.process.logs import append_log
 from cluster.process.pids import Pid, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL, WorkerSetup
-from cluster.runtime.joined_ray import live_nodes, session_folder
-from cluster.runtime.node_tasks import Node, address_of, run_on
+from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on, session_folder
 from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
@@ -92,12 +91,14 @@ class OtherHost(Host):
         self._node, self._copies, self._own_stores = node, setup.log_folder, own_stores
         self._log_positions: dict[str, LogPosition] = {}
 
-    async def prepare(self) -> None:
-        """Make its core board, and measure its free memory."""
+    async def prepare(self, background: BackgroundTasks) -> Host:
+        """Make its core board, measure its free memory, and begin to copy its logs."""
         await self._run(create_board, self.setup.core_board)
         self.note_memory(await self._run(free_memory_bytes), (self.setup.stores[index] for index in self._own_stores))
+        background.start(f"copy the logs of {self.address}", self._copy_logs)
+        return self
 
-    async def copy_logs(self) -> None:
+    async def _copy_logs(self) -> None:
         """Copy its workers' logs into the log folder of `up`, for as long as the host lives."""
         positions = self._log_positions
         while await asyncio.to_thread(lambda: self._node["NodeID"] in live_nodes()):
@@ -184,7 +185,8 @@ class Hosts:
         stores = self._stores_on(address)
         task = self._others.get(node_id)
         if task is None or (task.done() and task.exception()):
-            task = self._others[node_id] = asyncio.create_task(self._prepare(OtherHost(node, self.setup, stores)))
+            preparing = OtherHost(node, self.setup, stores).prepare(self._background)
+            task = self._others[node_id] = asyncio.create_task(preparing)
         host = await asyncio.shield(task)
         for index in stores:
             await self._stores[index].open(self.drained)
@@ -203,8 +205,3 @@ class Hosts:
                 f"a worker on {outsider.address} would share no store with the others, since no --store serves more "
                 "than one host; add --store valkey://HOST:PORT"
             )
-
-    async def _prepare(self, host: OtherHost) -> Host:
-        await host.prepare()
-        self._background.start(f"copy the logs of {host.address}", host.copy_logs)
-        return host

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.model_setup import Progress
 from cluster.process.hangs import hung
 from cluster.process.service import Service, first_of
-from cluster.runtime.joined_ray import live_nodes, session_folder
-from cluster.runtime.node_tasks import result_from
+from cluster.runtime.node_tasks import Node, live_nodes, result_from, session_folder
 from cluster.stores.processes import vineyard_launch
 from cluster.stores.proxy import StoreCall
 from cluster.stores.servers import Store, socket_in
@@ -59,12 +59,7 @@ class HostStore(Service):
     """Another host's Vineyard, which runs from that host's first worker until the host is lost or drained."""
 
     def __init__(
-        self,
-        like: StoreSpec,
-        node: dict[str, Any],
-        note: Callable[[str], None],
-        background: BackgroundTasks,
-        start_timeout_s: float,
+        self, like: StoreSpec, node: Node, note: Progress, background: BackgroundTasks, start_timeout_s: float
     ) -> None:
         self.address: str = node["NodeManagerAddress"]
         super().__init__(f"the vineyard store on {self.address}", start_timeout_s)
@@ -146,7 +141,7 @@ class HostStore(Service):
         self._actor = self._pid = None
 
 
-def other_hosts() -> list[dict[str, Any]]:
+def other_hosts() -> list[Node]:
     """Return one live Ray node of each host but this one."""
     nodes = {node["NodeManagerAddress"]: node for node in live_nodes().values()}
     return [nodes[address] for address in sorted(nodes.keys() - {ray.util.get_node_ip_address()})]

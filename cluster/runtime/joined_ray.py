@@ -3,20 +3,22 @@
 import asyncio
 import errno
 import logging
+import os
 import secrets
 import time
-from pathlib import Path
-from typing import Any
 
+import grpc
 import ray
 
 from cluster.process.ports import split
 from cluster.runtime.environment import check_confined
-from cluster.runtime.ray_authentication import check_authentication
+from cluster.runtime.node_tasks import own_node
 from llm_engine.spec.errors import StartError
 
 SILENCE_S = 15.0
 PROBE_TIMEOUT_S = 5.0
+AUTHENTICATION_TIMEOUT_S = 30.0
+GET_CLUSTER_ID = "/ray.rpc.NodeInfoGcsService/GetClusterId"  # Every client's first call; it takes an empty message.
 
 
 class JoinedRay:
@@ -31,7 +33,7 @@ class JoinedRay:
         if not await _answers(*split(self._address)):  # Ray itself would go on trying for minutes
             raise StartError(f"nothing answers at --ray-address {self._address}; give the address of Ray's head")
         if not self._allow_no_key:
-            await asyncio.to_thread(check_authentication, self._address)
+            await asyncio.to_thread(_check_authentication, self._address)
         try:
             await asyncio.wait_for(asyncio.to_thread(self._join), timeout_s)
         except TimeoutError:
@@ -60,17 +62,8 @@ class JoinedRay:
                 f"Python and Ray, and the same $RAY_AUTH_MODE and token: {error}"
             ) from error
         self.dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else ""
-        node = live_nodes()[ray.get_runtime_context().get_node_id()]
+        node = own_node()
         self._vital["node on this host"] = node["NodeManagerAddress"], node["NodeManagerPort"]
-
-
-def live_nodes() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-
-
-def session_folder(node: dict[str, Any]) -> Path:
-    """Return the folder of Ray's own files on that node, which the host's owner already cleans up."""
-    return Path(node["RayletSocketName"]).parents[1]
 
 
 async def _answers(host: str, port: int) -> bool:
@@ -80,3 +73,26 @@ async def _answers(host: str, port: int) -> bool:
         return getattr(error, "errno", None) == errno.EMFILE  # our own lack of open files is not Ray's silence
     writer.close()
     return True
+
+
+def _check_authentication(address: str) -> None:
+    """Call the head without credentials, and raise StartError unless it turns the call away.
+
+    Our own settings do not tell, since an open Ray ignores a token.
+    """
+    with grpc.insecure_channel(f"dns:///{address}", [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary(GET_CLUSTER_ID)(b"", timeout=AUTHENTICATION_TIMEOUT_S)
+        except grpc.RpcError as error:
+            # With TLS, Ray takes only clients that have a certificate, and so drops this connection.
+            uses_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+            if error.code() == (grpc.StatusCode.UNAVAILABLE if uses_tls else grpc.StatusCode.UNAUTHENTICATED):
+                return
+            raise StartError(
+                f"--ray-address {address} does not answer as Ray's head would ({error.code().name}); "
+                "give the head's address, and the same $RAY_USE_TLS"
+            ) from None
+    raise StartError(
+        f"Ray at {address} has no authentication, so whoever reaches it can run code on its hosts and read the "
+        "prompts; start it and `up` with RAY_AUTH_MODE=token and one token, or say --allow-no-key"
+    )

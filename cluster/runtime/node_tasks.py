@@ -1,6 +1,7 @@
-"""Run a function on one Ray node."""
+"""List Ray's nodes, and run a function on one of them."""
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -14,6 +15,19 @@ Node = dict[str, Any]  # as `ray.nodes` lists it
 
 _task: Any = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
 _last_task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(lambda function, *arguments: function(*arguments))
+
+
+def live_nodes() -> dict[str, Node]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def own_node() -> Node:
+    return live_nodes()[ray.get_runtime_context().get_node_id()]
+
+
+def session_folder(node: Node) -> Path:
+    """Return the folder of Ray's own files on that node, which the host's owner already cleans up."""
+    return Path(node["RayletSocketName"]).parents[1]
 
 
 def address_of(node: Node) -> str:

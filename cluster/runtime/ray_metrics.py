@@ -9,6 +9,7 @@ import ray
 from ray.util.metrics import Gauge
 
 from cluster.process.ports import join
+from cluster.runtime.node_tasks import own_node
 from worker_link.rpc import CallError
 
 MIRROR_SHARE = 0.75  # of the time between two of Ray's exports, each of which forgets the values that it has sent
@@ -17,8 +18,7 @@ Sample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value
 
 def export_url() -> str:
     """Return the metrics URL of the Ray agent on this host, to which this process reports."""
-    own_id = ray.get_runtime_context().get_node_id()
-    node = next(node for node in ray.nodes() if node["NodeID"] == own_id)
+    node = own_node()
     return f"http://{join(node['NodeManagerAddress'], node['MetricsExportPort'])}/metrics"
 
 

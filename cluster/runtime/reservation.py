@@ -10,8 +10,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.runtime.joined_ray import live_nodes
-from cluster.runtime.node_tasks import Node
+from cluster.runtime.node_tasks import Node, live_nodes
 from cluster.runtime.placement import PlacementRule, worker_resources
 from llm_engine.spec.errors import StartError
 

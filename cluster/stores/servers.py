@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from cluster.stores.processes import Reaper, ServerCommand, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
@@ -186,7 +187,7 @@ def _plan_owned(
 ) -> Store:
     if _is_folder(choice):
         size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
-        return Store(replace(_spec(choice, folder.as_uri(), size_bytes), owned=True), folder)
+        return Store(_spec(choice, folder.as_uri(), size_bytes, owned=True), folder)
 
     max_bytes = memory_bytes if max_bytes is None else max_bytes
     size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE, max_bytes)
@@ -194,10 +195,9 @@ def _plan_owned(
         raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
     socket = socket_in(folder)
     if choice.target == "valkey":
-        spec = replace(_spec(choice, f"valkey://{quote(str(socket))}", size_bytes), owned=True)
-        spec = replace(spec, password=secrets.token_hex(32))
+        spec = _spec(choice, f"valkey://{quote(str(socket))}", size_bytes, owned=True, password=secrets.token_hex(32))
         return Store(spec, socket.parent, valkey_launch(spec, socket))
-    spec = replace(_spec(choice, f"vineyard://{quote(str(socket))}", size_bytes), owned=True)
+    spec = _spec(choice, f"vineyard://{quote(str(socket))}", size_bytes, owned=True)
     return Store(spec, socket.parent, vineyard_launch(spec, socket))
 
 
@@ -212,8 +212,8 @@ def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None)
     return Store(spec) if url.scheme == "file" else UsersServer(spec, bool(choice.size_bytes), _min_bytes(config))
 
 
-def _spec(choice: StoreChoice, url: str, size_bytes: int) -> StoreSpec:
-    return StoreSpec(url, size_bytes, choice.namespace, ttl_s=choice.ttl_s, timeout_s=choice.timeout_s)
+def _spec(choice: StoreChoice, url: str, size_bytes: int, **more: Any) -> StoreSpec:
+    return StoreSpec(url, size_bytes, choice.namespace, ttl_s=choice.ttl_s, timeout_s=choice.timeout_s, **more)
 
 
 def _check(spec: StoreSpec, config: EngineConfig, others: Sequence[StoreSpec]) -> None:

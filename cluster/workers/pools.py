@@ -11,7 +11,7 @@ from cluster.hosts.registry import Hosts
 from cluster.model_setup import Progress
 from cluster.plans import LocalPlans
 from cluster.router_host.services import RouterService
-from cluster.runtime.joined_ray import live_nodes
+from cluster.runtime.node_tasks import live_nodes
 from cluster.runtime.placement import check_room
 from cluster.settings import ClusterSettings
 from cluster.workers.resizing import check_sizes, first_sizes, plan_resize

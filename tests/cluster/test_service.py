@@ -2,13 +2,13 @@ import asyncio
 import subprocess
 import sys
 
-from cluster.process import backoff
+from cluster.process import service
 from cluster.process.service import Service, first_of
 from llm_engine.spec.errors import StartError
 
 
 def test_quick_deaths_wait_ever_longer_until_one_life_lasts():
-    waits = backoff.Backoff()
+    waits = service.Backoff()
     assert [waits.delay_s(served_s) for served_s in (1, 1, 0, 0, 0, 0, 0, 0, 60, 1)] == [
         0,
         1,
@@ -47,7 +47,7 @@ class Scripted(Service):
 
 
 def test_a_part_is_started_again_until_it_serves_and_a_drain_is_no_error(monkeypatch):
-    monkeypatch.setattr(backoff, "FIRST_DELAY_S", 0.01)
+    monkeypatch.setattr(service, "FIRST_DELAY_S", 0.01)
     part, said = Scripted(["fails", "hangs", "serves", "serves"], ["killed", None]), []
     asyncio.run(first_of(part.keep_running(said.append), part.finished.wait()))
     late = "part did not start within 0.05 s; raise --start-timeout"
@@ -72,7 +72,7 @@ def test_a_failure_that_nobody_foresaw_is_logged_and_counted_and_the_part_comes_
 
         return run
 
-    monkeypatch.setattr(backoff, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(service, "FIRST_DELAY_S", 0.001)
     part, said = Scripted(["serves"], []), []
     part._ended, part._clean_up, part._start = map(failing_once, (part._ended, part._clean_up, part._start))
     asyncio.run(first_of(part.keep_running(said.append), part.finished.wait()))
