@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -64,17 +64,17 @@ def stats(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = N
     with open_admin(name, address) as admin:
         found = admin.cache_stats()
     if as_json:
-        print(json.dumps(_fields(found) | {"stores": [_fields(store) for store in found.stores]}, indent=2))
+        print(json.dumps(found, indent=2))
         return
     print(
-        f"{found.hit_tokens:,} of {found.prompt_tokens:,} prompt tokens were cached ({found.hit_rate:.1%}), "
-        f"{found.worker_hit_tokens:,} of them in a worker's own pool."
+        f"{found['hit_tokens']:,} of {found['prompt_tokens']:,} prompt tokens were cached ({found['hit_rate']:.1%}), "
+        f"{found['worker_hit_tokens']:,} of them in a worker's own pool."
     )
     table = Table("store", "state", "capacity", "cached", "pinned", "leased", "hits", "rate", box=None)
-    for store in found.stores:
-        sizes = (store.capacity_bytes, store.cached_bytes, store.pinned_bytes, store.leased_bytes)
-        hits = (f"{store.hit_tokens:,}", f"{store.hit_rate:.1%}")
-        table.add_row(store.kind, store.state, *(f"{size / 2**20:,.0f} MiB" for size in sizes), *hits)
+    for store in found["stores"]:
+        sizes = (store[f"{part}_bytes"] for part in ("capacity", "cached", "pinned", "leased"))
+        hits = (f"{store['hit_tokens']:,}", f"{store['hit_rate']:.1%}")
+        table.add_row(store["kind"], store["state"], *(f"{size / 2**20:,.0f} MiB" for size in sizes), *hits)
     Console(markup=False).print(table)
 
 
@@ -122,13 +122,13 @@ def pins(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = No
     with open_admin(name, address) as admin:
         found = admin.pins()
     if as_json:
-        print(json.dumps([_fields(each) for each in found], indent=2))
+        print(json.dumps(found, indent=2))
         return
     for each in found:
-        salt = f", salt {each.cache_salt!r}" if each.cache_salt else ""
-        adapter = f", adapter {each.adapter_id[:12]}" if each.adapter_id else ""
-        state = "" if each.in_force else ", not in force"
-        print(f"{each.id}  {each.tokens:,} tokens{salt}{adapter}{state}  {each.start!r}")
+        salt = f", salt {each['cache_salt']!r}" if each["cache_salt"] else ""
+        adapter = f", adapter {each['adapter_id'][:12]}" if each["adapter_id"] else ""
+        state = "" if each["in_force"] else ", not in force"
+        print(f"{each['id']}  {each['tokens']:,} tokens{salt}{adapter}{state}  {each['start']!r}")
     if not found:
         print("Nothing is pinned.")
 
@@ -181,8 +181,3 @@ def _request(form: Form, text: str, salt: str, file: str) -> Request:
     body = body if isinstance(body, dict) else {"messages": body}
     options = {name: body.get(name) for name in ("tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")}
     return chat_request(body.get("messages", {}), None, options | {"cache_salt": salt or body.get("cache_salt")})
-
-
-def _fields(message: Any) -> dict[str, Any]:
-    """Return a message's fields as a dict. Protobuf's own JSON would turn 64-bit counts into strings."""
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from platformdirs import user_state_path
@@ -28,11 +28,8 @@ class Endpoint:
 
     grpc: str  # HOST:PORT
     http: str | None = None  # a URL; unknown for a cluster that was named by its address
-    admin_key: str | None = None  # also opens every call that an API key opens
+    admin_key: str | None = field(default=None, repr=False)  # also opens every call that an API key opens
     tls_cert: str | None = None  # the PEM file to trust; None means no TLS
-
-    def __repr__(self) -> str:
-        return f"Endpoint(grpc={self.grpc!r}, http={self.http!r}, tls_cert={self.tls_cert!r})"
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,10 @@ class AdminClient:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._channel.close()
 
-    def status(self, timeout_s: float = READ_TIMEOUT_S) -> dict[str, Any]:
-        return json.loads(self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout_s).status_json)
+    def status(self) -> dict[str, Any]:
+        return json.loads(self._call(self._stub.GetStatus, pb.GetStatusRequest(), READ_TIMEOUT_S).status_json)
 
     def drain(self, worker_id: str) -> None:
         self._call(self._stub.Drain, pb.DrainRequest(worker=worker_id), CHANGE_TIMEOUT_S)
@@ -53,15 +50,16 @@ class AdminClient:
         pools = self._call(self._stub.Scale, request, CHANGE_TIMEOUT_S)
         return {"prefill": pools.prefill, "decode": pools.decode}
 
-    def cache_stats(self) -> pb.GetCacheStatsResponse:
-        return self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S)
+    def cache_stats(self) -> dict[str, Any]:
+        stats = self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S)
+        return _fields(stats) | {"stores": [_fields(store) for store in stats.stores]}
 
     def cache_prefix(self, action: PrefixAction, request: Request) -> pb.CachePrefixResponse:
         methods = {"warm": self._stub.WarmCache, "pin": self._stub.PinCache, "unpin": self._stub.UnpinCache}
         return self._call(methods[action], wire.prefix_request(request), CHANGE_TIMEOUT_S)
 
-    def pins(self) -> list[pb.PinInfo]:
-        return list(self._call(self._stub.ListPins, pb.ListPinsRequest(), READ_TIMEOUT_S).pins)
+    def pins(self) -> list[dict[str, Any]]:
+        return [_fields(pin) for pin in self._call(self._stub.ListPins, pb.ListPinsRequest(), READ_TIMEOUT_S).pins]
 
     def remove_pin(self, pin_id: str) -> int:
         return self._call(self._stub.RemovePin, pb.RemovePinRequest(id=pin_id), CHANGE_TIMEOUT_S).covered_tokens
@@ -71,15 +69,14 @@ class AdminClient:
 
     def add_adapter(self, name: str, source: str) -> dict[str, Any]:
         request = wire.build(pb.AddAdapterRequest, name=name, source=source)
-        return _adapter(self._call(self._stub.AddAdapter, request, CHANGE_TIMEOUT_S))
+        return _fields(self._call(self._stub.AddAdapter, request, CHANGE_TIMEOUT_S))
 
     def remove_adapter(self, name: str) -> None:
         self._call(self._stub.RemoveAdapter, wire.build(pb.RemoveAdapterRequest, name=name), CHANGE_TIMEOUT_S)
 
     def adapters(self) -> list[dict[str, Any]]:
-        return list(
-            map(_adapter, self._call(self._stub.ListAdapters, pb.ListAdaptersRequest(), READ_TIMEOUT_S).adapters)
-        )
+        listed = self._call(self._stub.ListAdapters, pb.ListAdaptersRequest(), READ_TIMEOUT_S)
+        return [_fields(each) for each in listed.adapters]
 
     def _call(self, method: Callable[..., Any], request: object, timeout_s: float) -> Any:
         try:
@@ -88,5 +85,6 @@ class AdminClient:
             raise self._connection.explain(failure) from None
 
 
-def _adapter(info: pb.AdapterInfo) -> dict[str, Any]:
-    return {"name": info.name, "source": info.source, "id": info.id, "rank": info.rank}
+def _fields(message: Any) -> dict[str, Any]:
+    """Return a message's fields as a dict. Protobuf's own JSON would turn 64-bit counts into strings."""
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
-from clusterctl.sdk.requests import Messages
+from clusterctl.sdk.requests import REQUEST_OPTIONS, Messages
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_unicode
 from llm_engine.text.messages import Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
 from llm_engine.text.prediction import prediction_text
 from llm_engine.text.request import Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
 from llm_engine.text.surrogates import replace_lone_surrogates
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -39,17 +41,10 @@ def generate_request(request: Request) -> pb.GenerateRequest:
     # The proto's seed is signed, and the router takes a seed modulo 2**64. Only -1 has another meaning.
     if isinstance(request.params.seed, Integral) and 2**63 <= int(request.params.seed) < 2**64 - 1:
         sampling["seed"] = int(request.params.seed) - 2**64
-    return build(
-        pb.GenerateRequest,
-        **_prompt(request.prompt),
-        sampling=build(pb.Sampling, **sampling),
-        model=request.model,
-        cache_salt=request.cache_salt,
-        priority=request.priority,
-        add_special_tokens=request.add_special_tokens,
-        prediction=prediction_text(request.prediction),
-        suffix=request.suffix,
-    )
+    prompt, encoded = _prompt(request.prompt), build(pb.Sampling, **sampling)
+    options = {name: getattr(request, name) for name in REQUEST_OPTIONS}
+    options["prediction"] = prediction_text(request.prediction)
+    return build(pb.GenerateRequest, **prompt, sampling=encoded, **options)
 
 
 def embed_request(request: EmbeddingRequest) -> pb.EmbedRequest:
@@ -163,7 +158,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
         finish_reason=response.finish_reason or None,
         stop_reason=getattr(response, reason) if (reason := response.WhichOneof("stop_reason")) else None,
         route=_read_route(response.route) if response.HasField("route") else None,
-        usage=_read_usage(response.usage) if response.HasField("usage") else None,
+        usage=_read(Usage, response.usage) if response.HasField("usage") else None,
         request_id=response.request_id,
     )
 
@@ -172,13 +167,14 @@ def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
     return Embeddings(
         vectors=[list(each.values) for each in response.embeddings],
         routes=[_read_route(each.route) for each in response.embeddings],
-        usage=_read_usage(response.usage),
+        usage=_read(Usage, response.usage),
         request_id=response.request_id,
     )
 
 
-def _read_usage(usage: pb.Usage) -> Usage:
-    return Usage(**{field.name: getattr(usage, field.name) for field in fields(Usage)})
+def _read(record: type[T], message: Any, **converted: Any) -> T:
+    """Return a dataclass with the message's fields of the same names, but for those that are given `converted`."""
+    return record(**{field.name: getattr(message, field.name) for field in fields(cast(Any, record))} | converted)
 
 
 def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
@@ -187,21 +183,9 @@ def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
 
 
 def _read_route(route: pb.Route) -> Route:
-    values = {field.name: getattr(route, field.name) for field in fields(Route)}
-    values["prefill_worker"] = route.prefill_worker or None
-    values["decode_worker"] = route.decode_worker or None
-    values["events"] = [RouteEvent(event.kind, event.worker, event.cause) for event in route.events]
-    return Route(**values)
+    workers = {"prefill_worker": route.prefill_worker or None, "decode_worker": route.decode_worker or None}
+    return _read(Route, route, events=[_read(RouteEvent, event) for event in route.events], **workers)
 
 
 def read_model(model: pb.GetModelResponse) -> ModelInfo:
-    eos_token_ids = list(model.eos_token_ids)
-    return ModelInfo(
-        model.name,
-        model.max_model_len,
-        model.vocab_size,
-        model.dtype,
-        eos_token_ids,
-        model.has_chat_template,
-        model.embedding_dimensions,
-    )
+    return _read(ModelInfo, model, eos_token_ids=list(model.eos_token_ids))
