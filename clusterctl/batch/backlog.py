@@ -5,8 +5,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from clusterctl.batch.lines import Line, read_lines
-from clusterctl.batch.results import Recorded, ResultFile
-from clusterctl.batch.weights import OutputWeights
+from clusterctl.batch.results import OutputWeights, Recorded, ResultFile
 from clusterctl.errors import UsageError
 
 _SCHEMA = """

@@ -9,9 +9,8 @@ from pathlib import Path
 from clusterctl.batch.backlog import Backlog
 from clusterctl.batch.lines import Line
 from clusterctl.batch.progress import BatchProgress
-from clusterctl.batch.results import LineFailure, LineResponse, open_results
+from clusterctl.batch.results import LineFailure, LineResponse, MixedWeightsError, OutputWeights, open_results
 from clusterctl.batch.runner import Runner
-from clusterctl.batch.weights import MixedWeightsError, OutputWeights
 from clusterctl.bench.client import Server
 from clusterctl.errors import UsageError
 

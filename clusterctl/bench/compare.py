@@ -14,7 +14,7 @@ from clusterctl.bench.client import Server
 from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.results import Recommendation, Result
 from clusterctl.bench.search import PRECISION
-from clusterctl.bench.setup import describe_cluster
+from clusterctl.bench.target import describe_cluster
 from clusterctl.errors import UsageError
 from clusterctl.sdk.local_cluster import Cluster
 from llm_engine.spec.errors import StartError

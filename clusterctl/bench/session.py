@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import platform
+import re
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
+import psutil
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -15,7 +18,6 @@ from clusterctl.bench.compare import Layout, compare, recommend
 from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.page import render_page
 from clusterctl.bench.results import BenchReport
-from clusterctl.bench.setup import describe_machine
 from clusterctl.bench.summary import show
 from clusterctl.errors import UsageError
 
@@ -48,7 +50,7 @@ class Session:
             objectives=plan.objectives,
             recommendation=None,
             results=[],
-            machine=describe_machine(),
+            machine=_describe_machine(),
         )
 
     def measure(self, server: Server) -> None:
@@ -77,3 +79,10 @@ class Session:
             self._html_file.write_text(render_page(report), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot write {error.filename or 'the reports'}: {error.strerror}") from None
+
+
+def _describe_machine() -> str:
+    cpu_info = Path("/proc/cpuinfo")
+    named = cpu_info.exists() and re.search(r"^model name\s*: (.*)$", cpu_info.read_text(), re.MULTILINE)
+    memory_gib = psutil.virtual_memory().total / 2**30
+    return f"{psutil.cpu_count()} threads of {named[1] if named else platform.machine()}, with {memory_gib:.0f} GiB"

@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 from urllib.parse import urlsplit
 
-from clusterctl.bench.client import Server
-from clusterctl.bench.setup import describe_cluster
+from clusterctl.bench.client import Server, printable
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import locate
 from clusterctl.sdk.admin_client import AdminClient
@@ -41,3 +41,15 @@ def described_cluster(name: str, address: str | None, model: str | None) -> Serv
     """Find a cluster, with the description of it that a report gives."""
     with AdminClient(locate(name, address)) as admin:
         return replace(cluster_server(name, address, model), cluster=describe_cluster(admin.status()))
+
+
+def describe_cluster(status: dict[str, Any]) -> str:
+    """Summarise a cluster's status."""
+    roles, hosts = [each["role"] for each in status["workers"]], {each["host"] for each in status["workers"]}
+    parts = [
+        f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers on "
+        + ("one host" if len(hosts) == 1 else f"{len(hosts)} hosts"),
+        "stores: " + ", ".join(store["kind"] for store in status["stores"]),
+        f"the {status['engine']['path']} path, with quantization {status['engine']['quantization']}",
+    ]
+    return printable("; ".join(parts))

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from clusterctl.commands.options import Address, Name, time_option
+from clusterctl.launch.options import TimeRule
 from clusterctl.launch.state import DEFAULT_NAME
-from clusterctl.launch.times import TimeRule
 
 _RECONNECT_TIMEOUT = TimeRule(allows_zero=True, max_s=1e6)
 

@@ -13,8 +13,8 @@ from clusterctl.bench.texts import PROMPTS, TextWorkload, real_text
 from clusterctl.bench.workloads import BenchRequest, Workload, synthetic
 from clusterctl.commands.options import Address, Name, time_option
 from clusterctl.errors import UsageError
+from clusterctl.launch.options import TimeRule
 from clusterctl.launch.state import DEFAULT_NAME
-from clusterctl.launch.times import TimeRule
 
 DEFAULT_REQUESTS = 60
 DEFAULT_CONCURRENCY = 8

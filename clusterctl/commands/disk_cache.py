@@ -10,7 +10,7 @@ import typer
 from clusterctl.commands.options import Json, time_option
 from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.errors import UsageError
-from clusterctl.launch.times import TimeRule
+from clusterctl.launch.options import TimeRule
 from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import format_size, parse_size
 

@@ -11,8 +11,8 @@ from clusterctl.commands import answers
 from clusterctl.commands.options import Address, Name, time_option, with_flags
 from clusterctl.commands.prompt_file import read_prompt
 from clusterctl.errors import UsageError
+from clusterctl.launch.options import TimeRule
 from clusterctl.launch.state import DEFAULT_NAME
-from clusterctl.launch.times import TimeRule
 
 if TYPE_CHECKING:
     from clusterctl.sdk.replies import Route

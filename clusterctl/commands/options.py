@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from clusterctl.launch.options import TimeRule
 from clusterctl.launch.state import locate
-from clusterctl.launch.times import TimeRule
 from llm_engine.spec.durations import is_bare_number
 
 if TYPE_CHECKING:
