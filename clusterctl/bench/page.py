@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import cycle
-from typing import NamedTuple
 
 from jinja2 import Environment
 
@@ -42,8 +41,8 @@ polyline { fill: none; stroke-width: 2 } circle { fill-opacity: .75 }
 </table></div>{% endfor %}
 {% endmacro %}
 {% macro grid(figures) %}<div class="plots">
-{% for figure in figures %}
-<figure><figcaption>{{ figure.caption }}</figcaption>{{ figure.svg|safe }}</figure>{% endfor %}
+{% for caption, svg in figures %}
+<figure><figcaption>{{ caption }}</figcaption>{{ svg|safe }}</figure>{% endfor %}
 </div>{% endmacro %}
 <h1>{{ overview.title }}</h1>
 <p class="aside">clusterctl bench, {{ report.started }}, seed {{ report.seed }}.
@@ -63,9 +62,7 @@ polyline { fill: none; stroke-width: 2 } circle { fill-opacity: .75 }
 """
 
 
-class _Figure(NamedTuple):
-    caption: str
-    svg: str
+_Figure = tuple[str, str]  # its caption and its SVG
 
 
 def render_page(report: BenchReport) -> str:
@@ -86,14 +83,14 @@ def _shared_figures(colored: Sequence[tuple[Result, str]], objectives: LatencySl
     for caption, figure, limit_ms in _timings(objectives):
         series = [Series(_cumulative(result.shown, figure), color, "line") for result, color in colored]
         svg = plot(series, Axis("ms", log=True, objective=limit_ms), Axis("% of requests, at most this", top=100))
-        figures.append(_Figure(caption + (", at the goodput" if searched else ""), svg))
+        figures.append((caption + (", at the goodput" if searched else ""), svg))
     if searched:
         series = [
             Series(sorted((run.load.rate or 0, 100 * (run.met_share or 0)) for run in result.runs), color, "both")
             for result, color in colored
         ]
         svg = plot(series, Axis("requests/s", log=True), Axis("% of requests", top=100, objective=100 * GOOD_SHARE))
-        figures.insert(0, _Figure("Requests that met the objectives", svg))
+        figures.insert(0, ("Requests that met the objectives", svg))
     return figures
 
 
@@ -104,7 +101,7 @@ def _timelines(run: Run, color: str, objectives: LatencySlos) -> list[_Figure]:
     for caption, figure, limit_ms in _timings(objectives):
         points = [(record.sent_s, ms) for record in run.records if (ms := getattr(record, figure)) is not None]
         svg = plot([Series(points, color, "dots"), failed], Axis("sent at, s"), Axis("ms", objective=limit_ms))
-        figures.append(_Figure(f"{caption}, request by request" + (" (red: failed)" if run.failed else ""), svg))
+        figures.append((f"{caption}, request by request" + (" (red: failed)" if run.failed else ""), svg))
     return figures
 
 

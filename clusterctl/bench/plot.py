@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from html import escape
 from typing import Literal, NamedTuple
 
@@ -27,19 +27,11 @@ class Axis(NamedTuple):
     objective: float | None = None  # drawn as a dashed line
 
 
-@dataclass(frozen=True)
-class _Scale:
-    """The map from a value to its position along an axis."""
-
-    ticks: list[float]
-    log: bool
-    start: float
-    end: float
-
-    def __call__(self, value: float) -> float:
-        low, high = self.ticks[0], self.ticks[-1]
-        share = math.log(max(value, low) / low, high / low) if self.log else value / high
-        return round(self.start + share * (self.end - self.start), 1)
+def _position(marks: Sequence[float], log: bool, start: float, end: float, value: float) -> float:
+    """Return where a value lies along an axis that has these ticks, and runs from `start` to `end`."""
+    low, high = marks[0], marks[-1]
+    share = math.log(max(value, low) / low, high / low) if log else value / high
+    return round(start + share * (end - start), 1)
 
 
 def ticks(axis: Axis, values: Sequence[float]) -> list[float]:
@@ -62,17 +54,19 @@ def _round_numbers(low: float, high: float, leads: Sequence[int]) -> list[float]
 
 def plot(series: Sequence[Series], x_axis: Axis, y_axis: Axis) -> str:
     points = [point for one in series for point in one.points]
-    x = _Scale(ticks(x_axis, [point[0] for point in points]), x_axis.log, _LEFT, _RIGHT)
-    y = _Scale(ticks(y_axis, [point[1] for point in points]), y_axis.log, _BOTTOM, _TOP)
+    x_ticks = ticks(x_axis, [point[0] for point in points])
+    y_ticks = ticks(y_axis, [point[1] for point in points])
+    x = partial(_position, x_ticks, x_axis.log, _LEFT, _RIGHT)
+    y = partial(_position, y_ticks, y_axis.log, _BOTTOM, _TOP)
     x_label, y_label = escape(x_axis.label), escape(y_axis.label)
     marks = [
         f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 8}">{x_label}</text>',
         f'<text transform="translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)">{y_label}</text>',
     ]
-    for tick in x.ticks:
+    for tick in x_ticks:
         marks.append(f'<path class="grid" d="M{x(tick)} {_TOP}V{_BOTTOM}"/>')
         marks.append(f'<text x="{x(tick)}" y="{_BOTTOM + 17}">{tick:,.7g}</text>')
-    for tick in y.ticks:
+    for tick in y_ticks:
         marks.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
         marks.append(f'<text class="left" x="{_LEFT - 6}" y="{y(tick) + 4}">{tick:,.7g}</text>')
     if x_axis.objective:

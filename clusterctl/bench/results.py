@@ -1,8 +1,6 @@
 """What a benchmark found. The names of the fields are those of the JSON report."""
 
-from dataclasses import dataclass, field, replace
-
-import msgspec
+from dataclasses import dataclass, field
 
 REPORT_VERSION = 2
 
@@ -131,11 +129,3 @@ class BenchReport:
     recommendation: Recommendation | None
     results: list[Result]
     machine: str | None = None  # on which the benchmark ran
-
-
-def read_report(text: str | bytes) -> BenchReport:
-    """Read a JSON report of any version into today's records."""
-    report = msgspec.json.decode(text, type=BenchReport)
-    if report.version == 1 and report.objectives:  # Its `tpot_ms` bounds the slowest tenth of gaps.
-        report = replace(report, objectives=LatencySlos(report.objectives.ttft_ms, itl_ms=report.objectives.tpot_ms))
-    return replace(report, version=REPORT_VERSION)

@@ -11,7 +11,7 @@ import numpy as np
 
 from clusterctl.__main__ import app
 from clusterctl.bench.page import render_page
-from clusterctl.bench.results import read_report
+from clusterctl.bench.results import REPORT_VERSION, BenchReport, LatencySlos
 from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.state import StateFolder
 from llm_engine.backends.cpu import host
@@ -106,6 +106,14 @@ def rewrite_state(name):
     """Reads a cluster's state.json and writes it again."""
     folder = StateFolder(name)
     folder.write(folder.read())
+
+
+def read_report(text):
+    """Reads a JSON report of any version into today's records."""
+    report = msgspec.json.decode(text, type=BenchReport)
+    if report.version == 1 and report.objectives:  # Its `tpot_ms` bounds the slowest tenth of gaps.
+        report = replace(report, objectives=LatencySlos(report.objectives.ttft_ms, itl_ms=report.objectives.tpot_ms))
+    return replace(report, version=REPORT_VERSION)
 
 
 def reread_bench_report(text):
