@@ -7,6 +7,7 @@ from typing import Any
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.request import (
     PARAMETERS,
+    REQUEST_OPTIONS,
     Chat,
     EmbeddingRequest,
     Request,
@@ -21,7 +22,6 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 """Messages are a conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
 
-REQUEST_OPTIONS = ("model", "cache_salt", "priority", "add_special_tokens", "prediction", "suffix")
 CHAT_OPTIONS = (
     "tools",
     "tool_choice",

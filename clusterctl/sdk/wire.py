@@ -11,12 +11,12 @@ from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
-from clusterctl.sdk.requests import REQUEST_OPTIONS, Messages
+from clusterctl.sdk.requests import Messages
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_unicode
 from llm_engine.text.messages import Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
 from llm_engine.text.prediction import prediction_text
-from llm_engine.text.request import Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
+from llm_engine.text.request import REQUEST_OPTIONS, Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
 from llm_engine.text.surrogates import replace_lone_surrogates
 
 T = TypeVar("T")

@@ -119,6 +119,10 @@ class Request:
     suffix: str = ""  # the text after the answer, for a model that can fill in the middle
 
 
+# The fields of `Request` that are keywords of the Python API, and fields of the gRPC request, under the same names.
+REQUEST_OPTIONS = ("model", "cache_salt", "priority", "add_special_tokens", "prediction", "suffix")
+
+
 @dataclass(frozen=True)
 class EmbeddingRequest:
     """A request for one vector for each input, which is a text or token ids. It has not been validated."""

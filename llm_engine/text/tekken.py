@@ -70,9 +70,8 @@ def load(folder: Path) -> Any:
     if "special_tokens" not in optional_json(folder / FILE):
         raise ValueError(f"its {FILE} is of an old kind, which does not list its special tokens")
     template_file = folder / "chat_template.jinja"
-    template = (
-        template_file.read_text("utf-8") if template_file.exists() else ""
-    )  # Without one, Transformers would look further.
+    # Without a template, Transformers would look further.
+    template = template_file.read_text("utf-8") if template_file.exists() else ""
     loaded = convert_tekken_tokenizer(str(folder / FILE), template)
     bos = [(loaded.bos_token, loaded.bos_token_id)]
     loaded.backend_tokenizer.post_processor = processors.TemplateProcessing(

@@ -28,7 +28,7 @@ class NumberBound:
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer, self._tail = tokenizer, b""
 
-    def advance(self, token_bytes: bytes) -> None:
+    def advance(self, token_id: int, token_bytes: bytes) -> None:
         self._tail = (self._tail + token_bytes)[-MAX_DIGITS:]
 
     def narrow(self, allowed: Allowed) -> None:
@@ -65,23 +65,7 @@ class ThinkingBound:
             allowed[self._next_closer_id] = 1
 
 
-class Bounds:
-    """The bounds that a grammar asks for, in the state that one sample's tokens have left them in."""
-
-    def __init__(self, grammar: Grammar, tokenizer: LLTokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._numbers = NumberBound(tokenizer) if grammar.bounds_numbers else None
-        self._thinking = ThinkingBound(grammar.thinking) if grammar.thinking else None
-
-    def advance(self, token_id: int) -> None:
-        token_bytes = self._tokenizer.decode_bytes([token_id])
-        if self._numbers:
-            self._numbers.advance(token_bytes)
-        if self._thinking:
-            self._thinking.advance(token_id, token_bytes)
-
-    def narrow(self, allowed: Allowed) -> None:
-        if self._numbers:
-            self._numbers.narrow(allowed)
-        if self._thinking:
-            self._thinking.narrow(allowed)
+def new_bounds(grammar: Grammar, tokenizer: LLTokenizer) -> list[NumberBound | ThinkingBound]:
+    """Return the bounds that a grammar asks for, for one sample."""
+    numbers = [NumberBound(tokenizer)] if grammar.bounds_numbers else []
+    return [*numbers, ThinkingBound(grammar.thinking)] if grammar.thinking else [*numbers]

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from llm_engine.text.grammar.bounds import Bounds
+from llm_engine.text.grammar.bounds import new_bounds
 from llm_engine.text.grammar.build import Grammar
 from llm_engine.text.grammar.text_matcher import TextMatcher
 
@@ -72,7 +72,7 @@ class Cursor:
     """Where one sample stands in its grammar. Its `matcher` is in error once it cannot go on."""
 
     def __init__(self, compiled: CompiledGrammar) -> None:
-        self.matcher, self.bounds = compiled.shared_matcher(), Bounds(compiled.grammar, compiled.tokenizer)
+        self.matcher, self.bounds = compiled.shared_matcher(), new_bounds(compiled.grammar, compiled.tokenizer)
         self._compiled = compiled
         self._has_own_lexer = self._is_draft = False
         self._token_ids: list[int] = []
@@ -93,8 +93,9 @@ class Cursor:
     def advance(self, token_ids: Sequence[int]) -> bytes:
         """Consume tokens, and return llguidance's mask for the next one."""
         self._token_ids += token_ids
-        for token_id in token_ids:
-            self.bounds.advance(token_id)
+        for bound in self.bounds:
+            for token_id in token_ids:
+                bound.advance(token_id, self._compiled.tokenizer.decode_bytes([token_id]))
         mask = self._catch_up()
         while self.matcher.is_error() and self._start_over():
             mask = self._catch_up()

@@ -112,7 +112,8 @@ class GrammarMatcher:
         allowed[end_ids] = cursor.matcher.is_accepting()
         if not allowed.view(bool).any():
             raise self._failure("")
-        cursor.bounds.narrow(allowed)
+        for bound in cursor.bounds:
+            bound.narrow(allowed)
         return allowed
 
     def _failure(self, error: str) -> RequestError:

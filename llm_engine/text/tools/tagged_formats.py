@@ -99,7 +99,7 @@ class Tagged(ToolFormat):
 
     def _member(self, values: PythonValues, key: str, schema: Any) -> Member:
         """Return the expressions for an argument, from its key to the next key or the end of the call."""
-        lark, parameter = values.lark, values.parameter(schema)
+        lark, parameter = values.lark, Property(values.alternatives(schema))
         close, key_end = self.value_gap + self.value_end, regex(self.key_end + self.value_gap)
         more, last = _GAP + self.key_start, _GAP + self.call_end
         ending = Ending(lark.rule(regex(more)), lark.rule(regex(last)))

@@ -41,9 +41,6 @@ class JsonValues:
     def alternatives(self, schema: Any) -> list[dict[str, Any]]:
         return alternatives(schema, self.root) or [{}]
 
-    def parameter(self, schema: Any) -> Property:
-        return Property(self.alternatives(schema))
-
     def value(self, schema: Any) -> str:
         """Match a value under a part of the tool's schema."""
         text = json.dumps(schema)

@@ -1,7 +1,8 @@
 """The `Inference` service generates, embeds, tokenizes and detokenizes over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import ctypes
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 
@@ -83,12 +84,10 @@ class InferenceService(InferenceServicer):
             if first:
                 response.weights_id = weights_id(self._inference.config, request.adapter)
             if first and sampling.seed != 2**64 - 1:  # Only a client gives that seed, and as -1 it would mean none.
-                response.seed = (
-                    sampling.seed if sampling.seed < 2**63 else sampling.seed - 2**64
-                )  # The field is signed.
+                response.seed = ctypes.c_int64(sampling.seed).value  # The field is signed.
             if first and sampling.prompt_logprobs is not None:
                 scored = [Token(request.prompt_token_ids[0]), *reply.prompt_logprobs(0)]
-                await asyncio.to_thread(self._add_prompt_logprobs, response, scored)
+                await asyncio.to_thread(response.prompt_logprobs.extend, map(self._logprob, scored))
             first = False
             if delta.finish_reason:
                 response.route.CopyFrom(pb.Route(**asdict(reply.route(delta.index))))
@@ -113,9 +112,6 @@ class InferenceService(InferenceServicer):
             if token.logprob is not None:
                 response.logprobs.append(self._logprob(token))
         return response
-
-    def _add_prompt_logprobs(self, response: pb.GenerateResponse, tokens: Sequence[Token]) -> None:
-        response.prompt_logprobs.extend([self._logprob(token) for token in tokens])
 
     def _logprob(self, token: Token) -> pb.TokenLogprob:
         return pb.TokenLogprob(

@@ -8,7 +8,15 @@ from google.protobuf.message import Message
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.text import limits
-from llm_engine.text.request import Chat, EmbeddingRequest, Prompt, Request, SamplingParams, StructuredOutputs
+from llm_engine.text.request import (
+    REQUEST_OPTIONS,
+    Chat,
+    EmbeddingRequest,
+    Prompt,
+    Request,
+    SamplingParams,
+    StructuredOutputs,
+)
 from router.frontend.generation import AnswerSoFar
 
 
@@ -18,17 +26,8 @@ def read_request(request: pb.GenerateRequest) -> Request:
     sampling = _set_fields(request.sampling)
     if "structured_outputs" in sampling:
         sampling["structured_outputs"] = _structured_outputs(request.sampling.structured_outputs)
-    add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
-    return Request(
-        read_prompt(request, "prompt"),
-        SamplingParams(**sampling),
-        add_special_tokens,
-        request.cache_salt,
-        request.priority,
-        model=request.model,
-        prediction=request.prediction,
-        suffix=request.suffix,
-    )
+    options = {name: value for name, value in _set_fields(request).items() if name in REQUEST_OPTIONS}
+    return Request(read_prompt(request, "prompt"), SamplingParams(**sampling), **options)
 
 
 def read_resume(request: pb.GenerateRequest, max_model_len: int) -> AnswerSoFar | None:

@@ -74,7 +74,7 @@ class _PathApp:
         if operation.body is None:
             await handler(exchange)
             return
-        if operation.generates:
+        if operation.events:  # It generates.
             self._inference.check_room()
         body = parse_body(await exchange.read_body(), operation.body)
         self._inference.check_model(body.model)

@@ -34,10 +34,6 @@ class Operation:
     def method(self) -> str:
         return "POST" if self.body else "DELETE" if self.deletes else "GET"
 
-    @property
-    def generates(self) -> bool:
-        return bool(self.events)
-
 
 OPERATIONS = (
     Operation(

@@ -25,16 +25,8 @@ class EmbeddingsRequest(Body, kw_only=True):
     user: str | None = None  # It does not change the answer.
 
     def request(self) -> EmbeddingRequest:
-        return EmbeddingRequest(
-            split_inputs(self.input),
-            self.dimensions,
-            self.prompt_name,
-            self.truncate_prompt_tokens,
-            self.add_special_tokens,
-            self.cache_salt,
-            self.priority,
-            self.model or "",
-        )
+        shared = {name: getattr(self, name) for name in EmbeddingRequest.__annotations__ if hasattr(self, name)}
+        return EmbeddingRequest(split_inputs(self.input), **shared | {"model": self.model or ""})
 
 
 class Embedding(Struct, kw_only=True):
