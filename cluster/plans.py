@@ -200,7 +200,8 @@ class NodePlans(LocalPlans):
             share = self._settings.max_ranks / len(await asyncio.to_thread(live_nodes))
             plan = await self._plan(reservation, math.ceil(share), like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
-        await self._prepare_on(reservation.node, config, self._adapters())  # The planning may have outlasted some.
+        needed = self._adapters()  # Some may have been dropped during the planning.
+        await self._prepare_on(reservation.node, config, needed)
         return config
 
     async def _prepare_on(self, node: Node, config: EngineConfig, adapters: Collection[Adapter]) -> None:

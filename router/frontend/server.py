@@ -9,7 +9,10 @@ from router.frontend.access import Access
 from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
 from router.frontend.grpc.server import GrpcServer
+from router.frontend.http.app import build_app
+from router.frontend.http.handlers import Handlers
 from router.frontend.http.server import HttpServer
+from router.frontend.http.sites import Sites
 from router.frontend.inference import Inference
 from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
@@ -27,7 +30,8 @@ class Frontends:
         access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
         bodies = BodyBudget()
-        self._http = HttpServer(self._inference, router, self._stored, access, bodies, settings)
+        self._handlers = Handlers(self._inference, router, self._stored)
+        self._http = HttpServer(build_app(self._handlers, self._inference, access, bodies, Sites(settings)), settings)
         self._grpc = GrpcServer(self._inference, router, admin, access, bodies, settings)
         self._started = AsyncExitStack()
 
@@ -40,7 +44,7 @@ class Frontends:
             started.push_async_callback(self._http.close)
             self.grpc_port = await self._grpc.start()
             started.push_async_callback(self._grpc.close)
-            self._grpc.set_serving(True)
+            self._grpc.health.serving = True
             self._started = started.pop_all()
 
     def set_adapters(self, adapters: Iterable[Adapter]) -> None:
@@ -53,8 +57,8 @@ class Frontends:
 
     def fail_readiness(self) -> None:
         """Tell load balancers to send no more. What still arrives is served."""
-        self._http.set_serving(False)
-        self._grpc.set_serving(False)
+        self._handlers.serving = False
+        self._grpc.health.serving = False
 
     async def close(self) -> None:
         """End the streams that are still open. To let them finish, wait for the client to be idle first."""

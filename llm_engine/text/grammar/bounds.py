@@ -67,5 +67,7 @@ class ThinkingBound:
 
 def new_bounds(grammar: Grammar, tokenizer: LLTokenizer) -> list[NumberBound | ThinkingBound]:
     """Return the bounds that a grammar asks for, for one sample."""
-    numbers = [NumberBound(tokenizer)] if grammar.bounds_numbers else []
-    return [*numbers, ThinkingBound(grammar.thinking)] if grammar.thinking else [*numbers]
+    bounds: list[NumberBound | ThinkingBound] = [NumberBound(tokenizer)] if grammar.bounds_numbers else []
+    if grammar.thinking:
+        bounds.append(ThinkingBound(grammar.thinking))
+    return bounds

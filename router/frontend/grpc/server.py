@@ -48,7 +48,7 @@ class GrpcServer:
         self._max_pending = router.settings.max_queued + PENDING_CALLS
         self._inference = InferenceService(inference, access)
         self._admin = AdminService(inference, router, admin, access)
-        self._health = HealthService(router)
+        self.health = HealthService(router)
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:
@@ -59,19 +59,15 @@ class GrpcServer:
         server = grpc.aio.server(interceptors=[MessageReader(self._bodies)], options=(*OPTIONS, shared, *pending))
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection((INFERENCE, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         port = self._listen(server)
         await server.start()
         self._server = server
         return port
 
-    def set_serving(self, serving: bool) -> None:
-        """Change what health checks say, and nothing else."""
-        self._health.serving = serving
-
     async def close(self) -> None:
-        self._health.close()
+        self.health.close()
         if self._server:
             await self._server.stop(CLOSE_GRACE_S)
 

@@ -7,19 +7,12 @@ import socket
 import httptools
 import msgspec
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from llm_engine.spec.errors import RequestError, StartError
-from router.frontend.access import Access
-from router.frontend.body_budget import BodyBudget
-from router.frontend.http.app import build_app
 from router.frontend.http.errors import describe
-from router.frontend.http.handlers import Handlers
-from router.frontend.http.sites import Sites
-from router.frontend.inference import Inference
-from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
-from router.frontend.stored_responses import StoredResponses
 from router.frontend.tls import http_context, watch_certificate
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -138,19 +131,10 @@ class _UvicornServer(uvicorn.Server):
 class HttpServer:
     """The listening socket, and Uvicorn on it."""
 
-    def __init__(
-        self,
-        inference: Inference,
-        router: RouterClient,
-        stored: StoredResponses,
-        access: Access,
-        bodies: BodyBudget,
-        settings: FrontendSettings,
-    ) -> None:
+    def __init__(self, app: ASGIApp, settings: FrontendSettings) -> None:
         self._settings = settings
-        self._handlers = Handlers(inference, router, stored)
         config = uvicorn.Config(
-            build_app(self._handlers, inference, access, bodies, Sites(settings)),
+            app,
             interface="asgi3",
             http=_Protocol,
             ws="none",
@@ -173,10 +157,6 @@ class HttpServer:
         listener = _listen(self._settings.host, self._settings.http_port, shared=self._settings.processes > 1)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return listener.getsockname()[1]
-
-    def set_serving(self, serving: bool) -> None:
-        """Change what /ready says, and nothing else."""
-        self._handlers.serving = serving
 
     async def close(self) -> None:
         """Stop listening, and end the connections that are still open after a short grace."""

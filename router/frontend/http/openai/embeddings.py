@@ -1,6 +1,7 @@
 """OpenAI's /v1/embeddings: the request's body and the answer's records."""
 
 import base64
+from dataclasses import fields
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -25,7 +26,7 @@ class EmbeddingsRequest(Body, kw_only=True):
     user: str | None = None  # It does not change the answer.
 
     def request(self) -> EmbeddingRequest:
-        shared = {name: getattr(self, name) for name in EmbeddingRequest.__annotations__ if hasattr(self, name)}
+        shared = {each.name: getattr(self, each.name) for each in fields(EmbeddingRequest) if each.name != "inputs"}
         return EmbeddingRequest(split_inputs(self.input), **shared | {"model": self.model or ""})
 
 
