@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
-from cluster.model_setup import resolve_adapter
+from cluster.model_setup import ResolveAdapter
 from cluster.router_host.services import FrontendService, RouterService
 from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.config import Adapter, EngineConfig
@@ -88,7 +88,7 @@ class AdapterRegistry:
     async def _import(self, name: str, source: str) -> Adapter:
         """Copy an adapter into this host's disk cache, and hold it there. Until then another process may remove it."""
         for _ in range(IMPORT_ATTEMPTS):
-            adapter = await resolve_adapter(self._config, name, source)
+            adapter = await ResolveAdapter(self._config, name, source).run_in_child(source)
             if self._holds.hold(adapter.id):
                 return adapter
         raise StartError(f"another process keeps removing the copy of {source} from the disk cache; stop that process")

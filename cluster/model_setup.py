@@ -101,6 +101,8 @@ class ResolveFrontend(SetupCall[EngineConfig], frozen=True):
 
 
 class ResolveAdapter(SetupCall[Adapter], frozen=True):
+    """Check a LoRA adapter, and copy it into this host's disk cache."""
+
     config: EngineConfig
     name: str
     source: str
@@ -128,11 +130,6 @@ async def resolve_revision(options: EngineOptions, progress: Progress) -> str | 
     if os.path.isabs(options.model):
         return options.revision
     return await ResolveRevision(options.model, options.revision).run_in_child(options.model, progress)
-
-
-async def resolve_adapter(config: EngineConfig, name: str, source: str) -> Adapter:
-    """Check a LoRA adapter, and copy it into this host's disk cache."""
-    return await ResolveAdapter(config, name, source).run_in_child(source)
 
 
 def _prepare_text(config: EngineConfig, frontend: FrontendSettings) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ class Detokenizer:
             is_stop_token = finish_reason == "stop" and token.id in self._sampling.stop_token_ids
             if is_stop_token and token.id in self._params.stop_token_ids:
                 delta.stop_reason = token.id
-            is_hidden = token.id in self._prepared.hidden_ids and not (self._tools and self._tools.in_call)
+            is_hidden = token.id in self._prepared.hidden_ids and not (self._tools and self._tools.reader.in_call)
             if not is_hidden and (not is_stop_token or self._params.include_stop_str_in_output):
                 token_bytes = self._tokenizer.token_bytes(token.id)
         delta.text = self._utf8.decode(token_bytes, finish_reason is not None)
@@ -86,7 +86,7 @@ class Detokenizer:
             last, cut = delta.finish_reason is not None, delta.finish_reason == "length"
             delta.text, delta.tool_calls = self._tools.parse(delta.text, last, cut)
             delta.call_is_cut = last and self._tools.call_is_cut
-            if delta.finish_reason == "stop" and self._tools.num_calls and not delta.call_is_cut:
+            if delta.finish_reason == "stop" and self._tools.reader.num_calls and not delta.call_is_cut:
                 delta.finish_reason = "tool_calls"
         if self._json:
             delta.unchecked = tuple(self._json.add(delta))

@@ -37,11 +37,11 @@ class Router:
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    async def resolve_adapter(config, name, source):
-        return Adapter(name, source, store_adapter(source.encode()), 8)
+    async def resolve(call, source):
+        return Adapter(call.name, source, store_adapter(source.encode()), 8)
 
     monkeypatch.setenv("CLUSTERCTL_CACHE", str(tmp_path))
-    monkeypatch.setattr(adapters, "resolve_adapter", resolve_adapter)
+    monkeypatch.setattr(adapters.ResolveAdapter, "run_in_child", resolve)
 
 
 async def copy_nowhere(adapter):

@@ -12,24 +12,16 @@ class ToolCallParser:
 
     def __init__(self, plan: ToolPlan, reasoning: TagParser | ChannelParser | None = None) -> None:
         self._plan, self._reasoning = plan, reasoning
-        self._reader = CallReader(plan.schemas)
+        self.reader = CallReader(plan.schemas)
         self._code = QuotedCode()
         self._broken_call: int | None = None
         self._reading = self._read_answer()
 
     @property
-    def num_calls(self) -> int:
-        return self._reader.num_calls
-
-    @property
-    def in_call(self) -> bool:
-        return self._reader.in_call
-
-    @property
     def call_is_cut(self) -> bool:
         """Tell whether the last call that was reported lacks its end."""
-        last_reported = self.num_calls - 1 if self._plan.parallel else 0
-        unfinished = self.num_calls - 1 if self.in_call else self._broken_call
+        last_reported = self.reader.num_calls - 1 if self._plan.parallel else 0
+        unfinished = self.reader.num_calls - 1 if self.reader.in_call else self._broken_call
         return last_reported == unfinished
 
     def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, list[ToolCall]]:
@@ -37,7 +29,7 @@ class ToolCallParser:
 
         `last` marks the end of the sample. With `cut` that end is the token limit, so what may be markup is dropped.
         """
-        reader = self._reader
+        reader = self.reader
         reader.unread += text
         reader.ended = last and not cut
         next(self._reading, None)
@@ -50,7 +42,7 @@ class ToolCallParser:
 
     def _read_answer(self) -> Reading[None]:
         """Read the whole answer. White space is held, so that what stands around calls is left out."""
-        reader, opener = self._reader, self._plan.format.opener
+        reader, opener = self.reader, self._plan.format.opener
         if self._plan.format.bare:
             yield from self._read_calls()
         has_closed = False
@@ -74,20 +66,20 @@ class ToolCallParser:
 
     def _calls_end_the_answer(self) -> Reading[bool]:
         """Tell whether all the rest is whole calls. Code would have been closed after them, so they are not quoted."""
-        reader = self._reader
+        reader = self.reader
         if not (yield from reader.sees(self._plan.format.opener)):
             return False
         trial, tried = ToolCallParser(self._plan), 0
         while True:
             text, _ = trial.parse(reader.unread[tried:], reader.ended)
             if text or reader.ended:
-                return not text and trial.num_calls > 0 and not trial.call_is_cut
+                return not text and trial.reader.num_calls > 0 and not trial.call_is_cut
             tried = len(reader.unread)
             yield
 
     def _read_calls(self) -> Reading[None]:
         """Read the calls after an opener. Whatever proves to be none is read again as text."""
-        reader = self._reader
+        reader = self.reader
         calls_before, opener_end = reader.num_calls, len(reader.held)
         try:
             yield from self._plan.format.read_calls(reader)
