@@ -27,7 +27,8 @@ class EmbeddingsRequest(Body, kw_only=True):
 
     def request(self) -> EmbeddingRequest:
         shared = {each.name: getattr(self, each.name) for each in fields(EmbeddingRequest) if each.name != "inputs"}
-        return EmbeddingRequest(split_inputs(self.input), **shared | {"model": self.model or ""})
+        shared["model"] = self.model or ""
+        return EmbeddingRequest(split_inputs(self.input), **shared)
 
 
 class Embedding(Struct, kw_only=True):
