@@ -8,7 +8,7 @@ from llm_engine.families.family import Draft, NotTuned
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.mlp.spec import MLP
 from llm_engine.layers.moe.spec import MixtureOfExperts
-from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
+from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT
 from llm_engine.spec.errors import StartError
 
 

@@ -15,8 +15,7 @@ from llm_engine.families.table import FAMILIES
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.graph import Branch, Decoder, LongRope, Rotary, Sublayer
 from llm_engine.layers.mlp.spec import MLP
-from llm_engine.layers.parts import Norm, Parameter
-from llm_engine.spec.activations import Activation
+from llm_engine.layers.parts import Activation, Norm, Parameter
 from llm_engine.spec.errors import StartError
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -22,6 +22,9 @@ class Operation(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True, 
 
     title: ClassVar[str]  # for messages to the user
     replicated: ClassVar[bool] = False  # Each rank computes the whole result, and not a part to be summed.
+    # The optional fields that its GPU kernels follow, so that a new one is not supported until it is named here.
+    cuda_options: ClassVar[tuple[str, ...] | None] = None  # None: a model with this layer runs in plain torch
+    graph_obstacle: ClassVar[str | None] = None  # a note for the user, if no CUDA graph can hold it
 
     layer: int
     hidden_size: int
@@ -93,6 +96,8 @@ def unless(usual: T, value: T) -> T | None:
 
 @cache
 def implementation(kind: type[Operation], backend: Literal["cpu", "torch", "cuda"]) -> Any:
-    """Return the module beside a kind's `spec.py` that computes it on a backend, or None if it has none."""
-    name = f"{kind.__module__.removesuffix('.spec')}.{backend}"
-    return import_module(name) if find_spec(name) else None
+    """Return the module beside a kind's `spec.py` that computes it. Without a `cuda.py`, a GPU takes `torch.py`."""
+    folder = kind.__module__.removesuffix(".spec")
+    if backend == "cuda" and not find_spec(f"{folder}.cuda"):
+        backend = "torch"
+    return import_module(f"{folder}.{backend}")

@@ -5,10 +5,14 @@ Names are those of Transformers, without the checkpoint's prefix and the final `
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from llm_engine.spec.activations import Activation
 from llm_engine.spec.formats import GROUP
+
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
+# The last is `gate * sigmoid(alpha * gate) * (up + 1)`, with the gate clamped from above, and the up from both sides.
+SWIGLU_ALPHA = 1.702
+SWIGLU_LIMIT = 7.0
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
+import msgspec
+
 from llm_engine.backends.cpu.host import host_arithmetic
-from llm_engine.backends.cuda.support import graph_obstacle, unsupported_feature
 from llm_engine.cache.spec import DType
 from llm_engine.config import Backend, EngineOptions
+from llm_engine.layers.graph import Decoder
 from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
@@ -52,8 +54,8 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
         arithmetic += f"/triton-{_installed('triton')}/{_TRITON_KERNEL_VERSION}"
         if max(options.prefill_tp, options.decode_tp) > 1 and not options.enforce_eager:
             notes.append("Workers with tensor parallelism run without CUDA graphs, as with --enforce-eager.")
-        elif facts.decoder and not options.enforce_eager and (note := graph_obstacle(facts.decoder)):
-            notes.append(note)
+        elif facts.decoder and not options.enforce_eager and facts.decoder.graph_obstacle:
+            notes.append(facts.decoder.graph_obstacle)
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
     return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 
@@ -101,14 +103,28 @@ def _triton_obstacle(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu])
     """Say why the Triton kernels cannot be used, or return None if they can."""
     if options.kv_cache_dtype == "int8":
         return "the GPU kernels cannot read the pages of --kv-cache-dtype int8"
+    if facts.decoder and (feature := _unsupported_feature(facts.decoder)):
+        return f"the GPU kernels do not cover {feature}"
+    if (head_dim := facts.layout.page.head_dim) > 256:
+        return f"the GPU kernels take head sizes up to 256, not {head_dim}"
     if any(gpu.generation < _AMPERE for gpu in gpus):
         return "the GPU kernels need an Ampere GPU or a later one"
     if _installed("triton") is None:
         return "Triton is not installed, although a CUDA build of torch for Linux brings it"
-    if facts.decoder and (feature := unsupported_feature(facts.decoder)):
-        return f"the GPU kernels do not cover {feature}"
-    if (head_dim := facts.layout.page.head_dim) > 256:
-        return f"the GPU kernels take head sizes up to 256, not {head_dim}"
+    return None
+
+
+def _unsupported_feature(decoder: Decoder) -> str | None:
+    """Name something in the decoder that the GPU kernels do not cover, if there is anything."""
+    for operation in (*decoder.preludes, *decoder.operations):
+        if operation.cuda_options is None:
+            return operation.title
+        for field in msgspec.structs.fields(operation):
+            is_set = not field.required and getattr(operation, field.name) != field.default
+            if is_set and field.name not in operation.cuda_options:
+                return f"{operation.title} with {field.name.replace('_', ' ')}"
+    if any(len(sublayer.branches) > 1 or sublayer.factor for sublayer in decoder.sublayers):
+        return "sublayers that stand side by side or scale the residual stream"
     return None
 
 

@@ -17,7 +17,7 @@ from llm_engine.backends.cpu.codegen.values import (
     minimum,
     select,
 )
-from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
+from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 LOG2_E = math.log2(math.e)
 # Polynomials for 2 ** x on [-0.5, 0.5], highest power first. Relative errors: 1e-7; and 1e-4, for bfloat16 results.

@@ -13,7 +13,6 @@ from llm_engine.backends.cuda.linear import FusedLinear
 from llm_engine.backends.cuda.overlap import TorchOverlap
 from llm_engine.backends.cuda.self_check import passes_self_check
 from llm_engine.backends.cuda.step import AttentionBackend, CudaStep
-from llm_engine.backends.cuda.support import graph_obstacle
 from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.decoder import TorchDecoder
@@ -74,7 +73,7 @@ class FusedDecoder(TorchDecoder):
         self._head = self._decoder.head
         wants_graphs = (
             self.uses_kernels
-            and not (config.enforce_eager or config.pooling or graph_obstacle(self._decoder))
+            and not (config.enforce_eager or config.pooling or self._decoder.graph_obstacle)
             and config.shard.degree == 1
         )
         if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
@@ -122,7 +121,7 @@ class FusedDecoder(TorchDecoder):
             delta_norm, scale = branch.output_norm, sublayer.scale
             if branch.operation.query_heads:
                 self.progress += 1
-            if self._all_reduce:
+            if self._all_reduce and not branch.operation.replicated:
                 delta = delta.float()
                 self._all_reduce(delta)
         if not self._head:

@@ -13,8 +13,7 @@ from llm_engine.backends.torch.lora import TorchAdapters
 from llm_engine.backends.torch.state_step import TorchStates
 from llm_engine.layers.graph import Decoder
 from llm_engine.layers.operation import Operation
-from llm_engine.layers.parts import Linear, Norm
-from llm_engine.spec.activations import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Linear, Norm
 
 
 def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:

@@ -8,9 +8,6 @@ from llm_engine.backends.cuda.step import CudaStep
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.attention.torch import norm_across_heads, scale_queries
 
-OPTIONS = {"window", "softcap", "head_norms", "norms_across_heads", "query_scaling", "fused", "out_name"}
-GRAPH_OBSTACLE = None
-
 
 def run(layer: Attention, step: CudaStep, x: Tensor) -> Tensor:
     qkv = step.linear(layer.qkv, x)

@@ -17,6 +17,7 @@ class QueryScaling(NamedTuple):
 
 class Attention(Operation, frozen=True):
     title = "attention"
+    cuda_options = ("window", "softcap", "head_norms", "norms_across_heads", "query_scaling", "fused", "out_name")
 
     heads: int
     kv_heads: int

@@ -3,8 +3,7 @@
 from functools import cached_property
 
 from llm_engine.layers.operation import Operation, Terms
-from llm_engine.layers.parts import Linear, Matrix, Norm, Weight
-from llm_engine.spec.activations import Activation
+from llm_engine.layers.parts import Activation, Linear, Matrix, Norm, Weight
 
 
 class LayerInputs(Operation, frozen=True):

@@ -3,12 +3,12 @@
 from functools import cached_property
 
 from llm_engine.layers.operation import Operation, Terms
-from llm_engine.layers.parts import GatedMLP, Linear, Weight, channels_of
-from llm_engine.spec.activations import Activation
+from llm_engine.layers.parts import Activation, GatedMLP, Linear, Weight, channels_of
 
 
 class MLP(Operation, frozen=True):
     title = "MLPs"
+    cuda_options = ("doubled", "fused", "module", "projections")
 
     size: int
     activation: Activation

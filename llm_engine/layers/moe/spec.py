@@ -7,12 +7,13 @@ parallelism every rank has the whole router, and some columns of every expert.
 from functools import cached_property
 
 from llm_engine.layers.operation import Operation, Terms, unless
-from llm_engine.layers.parts import GatedMLP, Linear, Matrix, Parameter, Weight
-from llm_engine.spec.activations import Activation
+from llm_engine.layers.parts import Activation, GatedMLP, Linear, Matrix, Parameter, Weight
 
 
 class MixtureOfExperts(Operation, frozen=True):
     title = "mixtures of experts"
+    cuda_options = ("shared_size", "module", "router_name", "projections")
+    graph_obstacle = "A mixture of experts runs without CUDA graphs, with separate products for each expert."
 
     count: int
     top_k: int

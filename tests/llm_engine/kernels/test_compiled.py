@@ -1,5 +1,6 @@
 """The decoder on the tuned path, stepped by hand."""
 
+import ast
 import pickle
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import llm_engine
 from llm_engine.backends.cpu import host
+from llm_engine.backends.cpu.codegen import jit
 from llm_engine.backends.cpu.codegen.jit import compile_object
 from llm_engine.backends.cpu.decoder import CompiledDecoder, prepare
 from llm_engine.config import EngineOptions
@@ -207,3 +210,18 @@ def test_a_real_model_is_exact_in_float32_and_no_worse_than_transformers_in_bflo
     assert ours.mean() <= theirs.mean()
     wide = np.abs(run(plan(SMOLLM2, num_blocks=64, dtype="float32"), sequences, threads=2) - exact)
     assert wide.max() < 1e-3
+
+
+def test_cached_kernels_are_keyed_by_every_file_that_gives_them_a_constant():
+    root = Path(llm_engine.__file__).parent
+    hashed = {path for pattern in jit._SOURCES for path in root.glob(pattern)}
+    kernel_files = [path for path in hashed if "codegen.values import" in path.read_text()]
+    imports = [node for path in kernel_files for node in ast.parse(path.read_text()).body]
+    givers = {
+        root.parent / f"{node.module.replace('.', '/')}.py"
+        for node in imports
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("llm_engine.")
+        if any(each.name.isupper() for each in node.names)
+    }
+    assert root / "spec/formats.py" in givers
+    assert givers <= hashed

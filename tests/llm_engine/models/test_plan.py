@@ -341,3 +341,21 @@ def test_an_instruction_set_holds_back_a_host_that_has_more(monkeypatch):
     assert arithmetic("avx512-bf16", instruction_set="avx512-bf16") == "avx512"  # The model is in float32.
     with pytest.raises(StartError, match="lacks --instruction-set avx512; it has avx2, generic"):
         arithmetic("avx2", instruction_set="avx512")
+
+
+def test_a_warm_plan_for_a_gpu_imports_neither_torch_nor_triton():
+    folder = str(tiny_checkpoint("mixtral"))
+    plan_engine(EngineOptions(folder))
+    script = f"""
+import sys
+from llm_engine.config import EngineOptions
+from llm_engine.planning import compute, machine
+from llm_engine.planning.plan import plan_engine
+import subprocess
+import sys
+machine.find_gpus = lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)]
+compute._installed = {{"triton": "3.0"}}.get
+assert plan_engine(EngineOptions({folder!r}, device="cuda")).backend == "triton"
+assert not {{"torch", "triton"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -26,8 +26,9 @@ Kernel = Callable[..., None]
 SIGNATURE = ir.FunctionType(I64, [POINTER, I64])
 _NativeFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
 _LOCK = threading.Lock()
+_SOURCES = ("backends/cpu/**/*.py", "layers/**/*.py", "cache/*.py", "spec/formats.py", "parallel/cores.py")
 # Taken at import, so that it names the code that is running even if the package is upgraded later.
-_SOURCE_DIGEST = source_digest("backends/cpu/**/*.py", "layers/**/*.py", "cache/layout.py")
+_SOURCE_DIGEST = source_digest(*_SOURCES)
 
 
 class ArrayType(NamedTuple):

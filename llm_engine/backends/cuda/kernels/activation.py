@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.spec.activations import Activation
+from llm_engine.layers.parts import Activation
 
 _BLOCK = 1024
 
