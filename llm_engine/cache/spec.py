@@ -86,10 +86,5 @@ class State(_Cache, frozen=True):
     def head_floats(self) -> int:
         return sum(tensor.size for tensor in self.tensors)
 
-    def offset(self, name: str) -> int:
-        """Return where a tensor begins among the floats of one KV head."""
-        place = [tensor.name for tensor in self.tensors].index(name)
-        return sum(tensor.size for tensor in self.tensors[:place])
-
 
 CacheSpec = KV | State

@@ -1,11 +1,11 @@
 """Add each sublayer's output to the residual stream, and apply the next sublayer's RMS norm."""
 
 from llm_engine.backends.cpu.codegen.arrays import Array
-from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
-from llm_engine.backends.cpu.codegen.values import Value, ceil_div, minimum
+from llm_engine.backends.cpu.codegen.flow import spans
+from llm_engine.backends.cpu.codegen.values import Value
 from llm_engine.backends.cpu.functions import inverse_rms
 from llm_engine.backends.cpu.host import Instructions
-from llm_engine.backends.cpu.rows import TASK_ROWS, token_of
+from llm_engine.backends.cpu.rows import task_rows, token_of
 
 
 def add_norm(
@@ -14,12 +14,12 @@ def add_norm(
     rows: Array,
     row_indices: Array | None,
     residual: Array,
-    delta: Array | None,
-    delta_weight: Array | None,
     weight: Array | None,
     out: Array,
     size: int,
     eps: float,
+    delta: Array | None = None,
+    delta_weight: Array | None = None,
     delta_scale: float = 1.0,
     factor: Array | None = None,
 ) -> None:
@@ -28,8 +28,7 @@ def add_norm(
     `factor` multiplies the sum, and without a `weight`, `out` gets the sum itself. Row i of `delta` and `out`
     belongs to row `row_indices[i]` of the residual.
     """
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+    with task_rows(task, rows) as row:
         stream = residual[token_of(row, row_indices)]
         if delta is not None:
             if delta_weight is not None:

@@ -104,7 +104,8 @@ class PagedKV:
         self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
         self.state = PagedState(isa, layout, self.pages) if layout.state else None
         self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
-        for group in range(len(layout.groups)):  # Compile the copies now, and not in the middle of a hand-off.
+        # Compile the copies now, and not in the middle of a hand-off.
+        for group in range(layout.state_group + 1 if layout.state else len(layout.groups)):
             self.read(group, np.empty(0, np.int32), range(0), memoryview(bytearray()))
             self.write(group, np.empty(0, np.int32), range(0), memoryview(b""))
 
@@ -126,30 +127,25 @@ class PagedKV:
         return self._memory
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
-        if self.state and group == self._layout.state_group:
-            return self.state.read(slots, heads, out)
-        return bool(self._transfer(group, slots, heads, out, reading=True))
+        return self._transfer(group, slots, heads, out, reading=True)
 
     def write(self, group: int, slots: Ints, heads: range, data: memoryview) -> None:
-        if self.state and group == self._layout.state_group:
-            self.state.write(slots, heads, data)
-        else:
-            self._transfer(group, slots, heads, data, reading=False)
+        self._transfer(group, slots, heads, data, reading=False)
 
     def copy_block(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
 
-    def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> int:
+    def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> bool:
+        if self.state and group == self._layout.state_group:
+            return self.state.transfer(slots, heads, buffer, reading)
         layers, own = len(self._layout.groups[group].layers), self._layout.groups[group].kv
         pages, heads = self.group_pages[group], self._layout.own_heads(group, heads)
         flat = np.frombuffer(buffer, self.pages.dtype)
         if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size(self._layout.kv_dtype):
             raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
         sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
-        slots = np.array(slots, np.int32)
-        return Call(
-            transfer, self._isa, sizes=sizes, slots=slots, pages=pages, flat=flat, dim=own.head_dim, reading=reading
-        )()
+        arrays = {"sizes": sizes, "slots": np.array(slots, np.int32), "pages": pages, "flat": flat}
+        return bool(Call(transfer, self._isa, **arrays, dim=own.head_dim, reading=reading)())
 
 
 def transfer(

@@ -1,4 +1,7 @@
-"""Kernels that copy whole rows between buffers."""
+"""How kernels find their rows, and those that copy whole rows between buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
@@ -6,6 +9,14 @@ from llm_engine.backends.cpu.codegen.values import Value, ceil_div, minimum
 from llm_engine.backends.cpu.host import Instructions
 
 TASK_ROWS = 8
+
+
+@contextmanager
+def task_rows(task: Value, rows: Array) -> Iterator[Value]:
+    """Declare a task for every few rows, and loop over the rows of this one."""
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+        yield row
 
 
 def token_of(row: Value, row_indices: Array | None) -> Value:
@@ -26,8 +37,7 @@ def scatter_rows(
     _isa: Instructions, task: Value, rows: Array, slots: Array, source: Array, out: Array, size: int
 ) -> None:
     """Copy each row of `source` to each of its `slots` in `out`."""
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, slots.shape[1]) as rank:
+    with task_rows(task, rows) as row, loop(0, slots.shape[1]) as rank:
         target = out[slots[row, rank].load()]
         for start, width in spans(size, LINE_BYTES // source.dtype.itemsize):
             target[start].store_bits(source[row, start].load_bits(width))

@@ -49,18 +49,9 @@ class PagedState:
         self._layers = tuple((layout.state_pages[layer].start, own.head_floats) for layer, own in layout.state.items())
         self.pages = kv_pages.reshape(*kv_pages.shape[:3], -1).view(np.float32)
         assert self.pages[0, 0, 0].nbytes == layout.page_bytes, "state would overwrite the zeros that pad a head"
-        # Compile both now, and not in the middle of a hand-off.
-        self.read(np.zeros(1, np.int32), range(0), memoryview(bytearray()))
-        self.write(np.zeros(1, np.int32), range(0), memoryview(b""))
 
-    def read(self, blocks: Ints, heads: range, out: memoryview) -> bool:
-        flat = self._transfer(blocks, heads, out, reading=True)
-        return bool(np.isfinite(flat).all())
-
-    def write(self, blocks: Ints, heads: range, data: memoryview) -> None:
-        self._transfer(blocks, heads, data, reading=False)
-
-    def _transfer(self, blocks: Ints, heads: range, buffer: memoryview, reading: bool) -> np.ndarray:
+    def transfer(self, blocks: Ints, heads: range, buffer: memoryview, reading: bool) -> bool:
+        """Copy a state into `buffer` or out of it. Return whether all that was read is finite."""
         if buffer.nbytes != len(heads) * self._head_bytes:
             raise ValueError(f"{buffer.nbytes} bytes are not the recurrent state of {len(heads)} heads")
         flat = np.frombuffer(buffer, np.float32)
@@ -74,7 +65,7 @@ class PagedState:
             layers=self._layers,
             reading=reading,
         )()
-        return flat
+        return not reading or bool(np.isfinite(flat).all())
 
 
 def transfer_state(

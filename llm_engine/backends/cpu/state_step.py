@@ -1,12 +1,13 @@
 """A step's recurrent states, in arrays that stay in place, for the kernels of any recurrent layer."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import Array
-from llm_engine.backends.cpu.codegen.flow import spans, when
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans, when
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Index, Value, constant
 from llm_engine.backends.cpu.host import Instructions
@@ -21,25 +22,38 @@ from llm_engine.spec.batch import Batch, Ints, States
 FIRST_ROW, ROWS, KEPT, RESUMES = range(SPAN_WORDS := 4)
 
 
-class Span:
-    """In generated code: one sequence's rows of a step. It loads `count` floats of the state into `held`."""
+class StateTask:
+    """In generated code, a task takes one head of one sequence through that sequence's rows."""
 
-    def __init__(self, words: Array, state: LayerState, start: Index, held: Array, count: int, lanes: int) -> None:
-        self.first = words[FIRST_ROW].load()
-        self.end = self.first + words[ROWS].load()
-        self._last_kept = self.first + words[KEPT].load() - 1
-        self._state = state
-        self._place = start, count, held
-        with when(words[RESUMES].load() > 0):
-            state.copy(*self._place, reading=True)
-        with when(words[RESUMES].load().equals(0)):
-            for at, width in spans(count, lanes):
+    def __init__(self, isa: Instructions, task: Value, heads_per_kv_head: int, arrays: Mapping[str, Array]) -> None:
+        """Declare the kernel's tasks. `arrays` are those that `StateBatch.advance` has bound."""
+        heads = arrays["pages"].shape[2] * heads_per_kv_head
+        declare_tasks(task, arrays["sequences"].load() * heads)
+        self._sequence, self.head = task // heads, task % heads
+        self._lanes, self._spans = isa.lanes, arrays["all_spans"]
+        blocks, first_page = arrays["blocks"][self._sequence], arrays["first_page"].load()
+        self._state = LayerState(arrays["pages"], blocks, first_page, self.head // heads_per_kv_head)
+
+    @contextmanager
+    def rows(self, start: Index, held: Array) -> Iterator[Value]:
+        """Loop over the rows, while `held` stands for the state of the head's KV head from the float `start` on."""
+        span, count = self._spans[self._sequence], held.shape[0]
+        first = span[FIRST_ROW].load()
+        end = first + span[ROWS].load()
+        self._last_kept = first + span[KEPT].load() - 1
+        self._copy = partial(self._state.copy, start, count, held)
+        with when(span[RESUMES].load() > 0):
+            self._copy(reading=True)
+        with when(span[RESUMES].load().equals(0)):
+            for at, width in spans(count, self._lanes):
                 held[at].store(constant(0.0, width))
+        with loop(first, end) as row:
+            yield row
 
     def save_after(self, row: Value) -> None:
         """Write the state back, if `row` is the last that it keeps."""
         with when(row.equals(self._last_kept)):
-            self._state.copy(*self._place, reading=False)
+            self._copy(reading=False)
 
 
 class StateBatch:
@@ -82,25 +96,23 @@ class StateBatch:
         self._replay = self._replay or Program([call for calls in self._replays.values() for call in calls])
         return self._replay
 
-    def arguments(self, layer: int) -> dict[str, Any]:
-        """Return the arguments from which a layer's kernel makes its `LayerState` and its `Span`."""
-        return {
+    def advance(
+        self, layer: int, projected: np.ndarray, size: int, recurrence: Callable[..., list[Call]]
+    ) -> Iterator[Call]:
+        """Yield the kernels that take every token through a layer's state.
+
+        `recurrence(source, **state)` binds them to a source whose rows have `size` columns, as those of `projected`
+        have, and to the arrays from which each makes its `StateTask`.
+        """
+        state = {
             "sequences": self._sequences,
             "all_spans": self._spans,
             "blocks": self._blocks,
             "pages": self._pool.pages,
             "first_page": np.array([self._layout.state_pages[layer].start], np.int32),
         }
-
-    def advance(
-        self, layer: int, projected: np.ndarray, size: int, recurrence: Callable[[np.ndarray], list[Call]]
-    ) -> Iterator[Call]:
-        """Yield the kernels that take every token through a layer's state.
-
-        `recurrence` binds them to a source whose rows have `size` columns, as those of `projected` have.
-        """
         aside = self._buffers.get(f"tentative {layer}", np.float32, size)
-        self._replays.setdefault(layer, recurrence(aside))
+        self._replays.setdefault(layer, recurrence(aside, **state))
         tentative = {"rows": self._tentative_count, "row_indices": self._tentative_rows}
         yield Call(gather_rows, self._isa, **tentative, source=projected, out=aside, size=size)
-        yield from recurrence(projected)
+        yield from recurrence(projected, **state)

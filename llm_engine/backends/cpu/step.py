@@ -78,64 +78,22 @@ class InputBatch:
         blocks = max(batch.positions.tolist(), default=0) // BLOCK + 1
         self._tables[:sequences, :, :blocks] = batch.block_tables[batch.table_rows, :, :blocks]
 
-    def store(
-        self,
-        layer: int,
-        qkv: np.ndarray,
-        angles: np.ndarray | None = None,
-        query_norm: np.ndarray | None = None,
-        key_norm: np.ndarray | None = None,
-        eps: float = 0.0,
-    ) -> Call:
-        """Return the kernel that takes every token's queries, keys and values for one layer from `qkv`."""
-        return Call(
-            rotate_and_store,
-            self._isa,
-            rows=self.every.count,
-            qkv=qkv,
-            angles=angles,
-            query_norm=query_norm,
-            key_norm=key_norm,
-            eps=eps,
-            **self._shared(layer),
-        )
+    def store(self, layer: int, **arguments: object) -> Call:
+        """Bind `rotate_and_store`, which takes every token's queries, keys and values for one layer."""
+        return Call(rotate_and_store, self._isa, rows=self.every.count, **arguments, **self._shared(layer))
 
-    def take_queries(
-        self, layer: int, rows: Rows, source: np.ndarray, angles: np.ndarray, norm: np.ndarray | None, eps: float
-    ) -> Call:
-        """Return the kernel that takes the queries of `rows` from `source`, to attend to the KV that `layer` stored."""
+    def take_queries(self, layer: int, rows: Rows, **arguments: object) -> Call:
+        """Bind `rotate_queries`, which takes the queries of `rows`, to attend to the KV that `layer` stored."""
         dim = self._layout.kv[layer].head_dim
+        target = {"queries": self._queries[dim], "kv_heads": len(self._queries[dim]), "int8": self._layout.int8}
         return Call(
-            rotate_queries,
-            self._isa,
-            rows=rows.count,
-            row_indices=rows.indices,
-            source=source,
-            angles=angles,
-            norm=norm,
-            queries=self._queries[dim],
-            kv_heads=len(self._queries[dim]),
-            dim=dim,
-            eps=eps,
-            int8=self._layout.int8,
+            rotate_queries, self._isa, rows=rows.count, row_indices=rows.indices, dim=dim, **target, **arguments
         )
 
-    def attend(
-        self, layer: int, rows: Rows, out: np.ndarray, scale: float, cap: float | None, sinks: np.ndarray | None = None
-    ) -> Call:
-        """Return the kernel that writes one layer's attention output for `rows` into `out`."""
-        return Call(
-            attend,
-            self._isa,
-            item_count=rows.item_count,
-            items=rows.items,
-            out=out,
-            window=self._layout.kv[layer].window,
-            scale=float(scale),
-            cap=cap and float(cap),
-            sinks=sinks,
-            **self._shared(layer),
-        )
+    def attend(self, layer: int, rows: Rows, **arguments: object) -> Call:
+        """Bind `attend`, which writes one layer's attention output for `rows`."""
+        work = {"item_count": rows.item_count, "items": rows.items}
+        return Call(attend, self._isa, **work, window=self._layout.kv[layer].window, **arguments, **self._shared(layer))
 
     def _shared(self, layer: int) -> dict[str, object]:
         """Return the arguments that a layer's two kernels have in common."""

@@ -67,5 +67,5 @@ class Workspace:
             out=out,
             size=self.decoder.hidden_size,
             eps=self.decoder.norm_eps,
-            **{"delta": None, "delta_weight": None} | addition,
+            **addition,
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm_engine.checkpoint.quantization.bit_planes import pack_codes, planes_of
+from llm_engine.checkpoint.quantization.bit_planes import pack_codes, plane_columns
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, exponents_of, levels_of
 from llm_engine.spec.formats import WeightFormat
 
@@ -116,7 +116,7 @@ class PackedMatrix:
     def _unpack(self, packed: Tensor) -> Tensor:
         """Return the codes of these rows as int32 [rows, inputs]."""
         codes = packed.new_zeros(len(packed), self.inputs)
-        for width, shift, columns in planes_of(self.format.bits, self.inputs):
+        for width, shift, columns in plane_columns(self.format.bits, self.inputs):
             places = torch.arange(0, 8, width, dtype=torch.uint8, device=packed.device)
             codes |= (packed[:, columns, None] >> places & 2**width - 1).flatten(1)[:, : self.inputs] << shift
         return codes.int()

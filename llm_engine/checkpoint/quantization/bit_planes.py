@@ -4,36 +4,26 @@ A code of 6 bits has its low 4 bits in one plane and its high 2 in the next. Wit
 byte, and the first takes its lowest bits. A row holds its planes one after another, and is padded to whole groups.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from llm_engine.spec.formats import GROUP
 
 
-class Plane(NamedTuple):
-    """A plane holds `width` bits of each code, from bit `shift` up, in these `columns` of a row's bytes."""
-
-    width: int
-    shift: int
-    columns: slice
+def planes_of(bits: int) -> list[tuple[int, int]]:
+    """List each plane's width and the place of its lowest bit in a code, with the lowest bits first."""
+    return [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
 
 
-def planes_of(bits: int, inputs: int) -> list[Plane]:
-    """List the planes of a row of `inputs` codes, with the lowest bits first."""
-    planes, shift, bytes_per_bit = [], 0, -(-inputs // GROUP) * GROUP // 8
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            planes.append(Plane(width, shift, slice(shift * bytes_per_bit, (shift + width) * bytes_per_bit)))
-            shift += width
-    return planes
+def plane_columns(bits: int, inputs: int) -> list[tuple[int, int, slice]]:
+    """Add to each plane which bytes it takes in a row of `inputs` codes."""
+    per_bit = -(-inputs // GROUP) * GROUP // 8
+    return [(width, shift, slice(shift * per_bit, (shift + width) * per_bit)) for width, shift in planes_of(bits)]
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     """Turn uint8 [outputs, inputs] into uint8 [outputs, padded inputs * bits / 8]."""
-    planes = planes_of(bits, codes.shape[1])
-    packed = np.zeros((len(codes), planes[-1].columns.stop), np.uint8)
-    for width, shift, columns in planes:
+    packed = np.zeros((len(codes), -(-codes.shape[1] // GROUP) * GROUP * bits // 8), np.uint8)
+    for width, shift, columns in plane_columns(bits, codes.shape[1]):
         for place in range(8 // width):
             fields = codes[:, place :: 8 // width] >> shift & 2**width - 1
             packed[:, columns][:, : fields.shape[1]] |= fields << place * width
@@ -43,7 +33,7 @@ def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
 def unpack_codes(packed: np.ndarray, bits: int, inputs: int) -> np.ndarray:
     """Return the uint8 [outputs, inputs] that `pack_codes` was given."""
     codes = np.zeros((len(packed), packed.shape[1] * 8 // bits), np.uint8)
-    for width, shift, columns in planes_of(bits, inputs):
+    for width, shift, columns in plane_columns(bits, inputs):
         for place in range(8 // width):
             codes[:, place :: 8 // width] |= (packed[:, columns] >> place * width & 2**width - 1) << shift
     return codes[:, :inputs]

@@ -20,16 +20,17 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
     taps = taps.transpose(0, 2, 1).copy()
     rates = np.exp(space.weights[layer.log_rate.name].astype(np.float64))
     decays = np.stack([rates, space.weights[layer.decay_bias.name]], axis=1).astype(np.float32)
-    shared = space.states.arguments(layer.layer) | {
+    shared = {
         "mixed": buffers.get("convolved", np.float32, layer.key_heads * shape.channels),
         "gates": buffers.get("decay and beta", np.float32, 2 * layer.value_heads),
         "shape": shape,
     }
 
-    def recurrence(source: np.ndarray) -> list[Call]:
+    def recurrence(source: np.ndarray, **state: np.ndarray) -> list[Call]:
+        mixing = {"projected": source, "weights": taps, "decays": decays, "columns": layer.columns}
         return [
-            Call(convolve, space.isa, **shared, projected=source, weights=taps, decays=decays, columns=layer.columns),
-            Call(delta_rule, space.isa, **shared, out=read, offset=layer.cache.offset("matrices")),
+            Call(convolve, space.isa, **mixing, **shared, **state),
+            Call(delta_rule, space.isa, out=read, **shared, **state),
         ]
 
     yield from space.linears.multiply(layer.projection, space.step.every.count, space.normed, projected)

@@ -15,8 +15,7 @@ from llm_engine.backends.cpu.codegen.values import F32, F64, Value, call, consta
 from llm_engine.backends.cpu.functions import LOG2_E, exp2, inverse_rms, multiply_add, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.rows import token_of
-from llm_engine.backends.cpu.state_pages import LayerState
-from llm_engine.backends.cpu.state_step import Span
+from llm_engine.backends.cpu.state_step import StateTask
 from llm_engine.cache.spec import FLOAT_BYTES
 from llm_engine.layers.gated_delta.spec import UNIT_EPS, Columns, DeltaShape, Stride
 
@@ -27,11 +26,6 @@ _ROWS_AHEAD = 2
 def convolve(
     isa: Instructions,
     task: Value,
-    sequences: Array,
-    all_spans: Array,
-    blocks: Array,
-    pages: Array,
-    first_page: Array,
     projected: Array,
     weights: Array,
     decays: Array,
@@ -39,23 +33,19 @@ def convolve(
     gates: Array,
     shape: DeltaShape,
     columns: Columns,
+    **state: Array,
 ) -> None:
     """Write each key head's query, key and values to `mixed`, and each value head's decay and beta to `gates`.
 
     `weights` is [key heads, conv_size, channels], and `decays` is [value heads, 2 (rate, bias)].
     """
-    key_heads = pages.shape[2] * shape.key_heads
     channels = shape.channels
     past = shape.conv_size - 1
-    declare_tasks(task, sequences.load() * key_heads)
-    sequence, head = task // key_heads, task % key_heads
-    state = LayerState(pages, blocks[sequence], first_page.load(), head // shape.key_heads)
+    work = StateTask(isa, task, shape.key_heads, state)
+    head = work.head
     inputs = scratch(np.float32, past * channels)  # the last ones, oldest first
-    span = Span(
-        all_spans[sequence], state, head % shape.key_heads * past * channels, inputs, past * channels, isa.lanes
-    )
     dim, sizes = shape.key_dim, (shape.key_dim, shape.key_dim, channels - 2 * shape.key_dim)
-    with loop(span.first, span.end) as row:
+    with work.rows(head % shape.key_heads * past * channels, inputs) as row:
         out = mixed[row, head * channels]
         for index, (stride, size) in enumerate(zip(columns, sizes, strict=False)):
             for at, width in spans(size, isa.lanes):
@@ -73,7 +63,7 @@ def convolve(
                     total = multiply_add(window[tap], weights[head, tap, channel].load(width), total)
                     inputs[(tap - 1) * channels + channel].store(window[tap])
                 out[channel].store(times_sigmoid(total, total))
-        span.save_after(row)
+        work.save_after(row)
         for vector, scale in ((out, 1 / dim), (out[dim], 1 / math.sqrt(dim))):  # the query, and the key
             factor = inverse_rms(vector, dim, UNIT_EPS / dim) * scale
             for at, width in spans(dim, isa.lanes):
@@ -90,26 +80,20 @@ def convolve(
 def delta_rule(
     isa: Instructions,
     task: Value,
-    sequences: Array,
-    all_spans: Array,
-    blocks: Array,
-    pages: Array,
-    first_page: Array,
     mixed: Array,
     gates: Array,
     out: Array,
     shape: DeltaShape,
-    offset: int,
+    **state: Array,
 ) -> None:
     """Run each value head's matrix through its sequence's rows, and write what their queries read to `out`.
 
     Value channels do not meet, so one strip of them at a time stays in the first-level cache for all the rows.
-    The matrices begin at `offset` in the state.
     """
-    value_heads, dim, width = pages.shape[2] * shape.value_heads, shape.key_dim, shape.strip_size
-    declare_tasks(task, sequences.load() * value_heads)
-    sequence, head = task // value_heads, task % value_heads
-    state = LayerState(pages, blocks[sequence], first_page.load(), head // shape.value_heads)
+    dim, width = shape.key_dim, shape.strip_size
+    offset = shape.key_heads * (shape.conv_size - 1) * shape.channels  # The matrices follow the convolution's inputs.
+    work = StateTask(isa, task, shape.value_heads, state)
+    head = work.head
     matrix, chains = scratch(np.float32, dim * width), math.gcd(dim, isa.lanes // 4)  # Several sums hide the latency.
 
     def product(vector: Array, update: tuple[Array, Value, Value] | None = None) -> Value:
@@ -127,8 +111,7 @@ def delta_rule(
 
     with loop(0, shape.value_dim, width) as channel:
         start = offset + (head % shape.value_heads * shape.value_dim + channel) * dim
-        span = Span(all_spans[sequence], state, start, matrix, dim * width, isa.lanes)
-        with loop(span.first, span.end) as row:
+        with work.rows(start, matrix) as row:
             query = mixed[row, head // shape.values_per_key * shape.channels]
             key = query[dim]
             value = query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
@@ -142,7 +125,7 @@ def delta_rule(
             gates[row + _ROWS_AHEAD, 2 * head].prefetch()
             change = (value.load(width) - product(key) * decay) * beta
             out[row, head * shape.value_dim + channel].store(product(query, (key, decay, change)))
-            span.save_after(row)
+            work.save_after(row)
 
 
 def norm_and_gate(

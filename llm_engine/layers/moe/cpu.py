@@ -1,7 +1,6 @@
 """The kernels of a mixture of experts on the tuned CPU path."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -9,13 +8,7 @@ from llm_engine.backends.cpu.rows import scatter_rows
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
 from llm_engine.layers.moe.cpu_products import multiply_experts
-from llm_engine.layers.moe.cpu_routing import (
-    GROUP_WORDS,
-    choose_experts,
-    combine_experts,
-    group_by_expert,
-    scale_weights,
-)
+from llm_engine.layers.moe.cpu_routing import GROUP_WORDS, choose_experts, combine_experts, group_by_expert
 from llm_engine.layers.moe.spec import MixtureOfExperts
 
 
@@ -35,10 +28,8 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
         routed = by_token.get("routed", space.operand, hidden)
         yield space.add_norm(rows, space.residual, routed, space.weights[moe.router_norm.name] * hidden**-0.5)
     yield from space.linears.multiply(moe.router, rows.count, routed, logits)
-    routing: dict[str, Any] = {"choices": choices, "routing_weights": weights}
-    yield call(choose_experts, logits=logits, **routing, experts=moe.count, renormalize=moe.renormalize)
-    if moe.expert_factors:
-        yield call(scale_weights, factors=space.vector(moe.expert_factors), **routing)
+    choose = partial(call, choose_experts, experts=moe.count, renormalize=moe.renormalize)
+    yield choose(logits=logits, choices=choices, routing_weights=weights, factors=space.vector(moe.expert_factors))
     yield call(group_by_expert, choices=choices, slots=slots, groups=groups, group_count=group_count, experts=moe.count)
 
     if moe.shared:

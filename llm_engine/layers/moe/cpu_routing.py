@@ -11,17 +11,15 @@ from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, 
 from llm_engine.backends.cpu.codegen.values import (
     I64,
     Value,
-    ceil_div,
     constant,
     lane_numbers,
     maximum,
-    minimum,
     select,
 )
 from llm_engine.backends.cpu.functions import LOG2_E, exp2, multiply_add, reduce, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
-from llm_engine.backends.cpu.rows import TASK_ROWS
+from llm_engine.backends.cpu.rows import task_rows
 
 EXPERT, FIRST_SLOT, SLOTS, GROUP_WORDS = range(4)
 """A group is an expert that the step uses, and the run of slots that it works on."""
@@ -38,14 +36,15 @@ def choose_experts(
     routing_weights: Array,
     experts: int,
     renormalize: bool,
+    factors: Array | None = None,
 ) -> None:
     """Write each token's best experts to `choices`, [rows, top_k], and their softmax weights to `routing_weights`.
 
-    With `renormalize` the softmax is over the chosen experts, and otherwise over all.
+    With `renormalize` the softmax is over the chosen experts, and otherwise over all. `factors` has a number
+    for each expert, which then multiplies its weight.
     """
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     top_k = choices.shape[1]
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+    with task_rows(task, rows) as row:
         _top_k(isa, logits[row], experts, choices[row])
         peak, total = logits[row, choices[row, 0].load()].load(), Variable(0.0)
         with loop(0, top_k) as rank:
@@ -59,6 +58,10 @@ def choose_experts(
                 totals.set(totals.get() + terms.shuffle([min(lane, width) for lane in range(isa.lanes)]))
             total.set(reduce(Value.__add__, totals.get()))
         routing_weights[row].store(routing_weights[row].load(top_k) / total.get())
+        if factors is not None:
+            with loop(0, top_k) as rank:
+                place = routing_weights[row, rank]
+                place.store(place.load() * factors[choices[row, rank].load()].load())
 
 
 def _top_k(isa: Instructions, logits: Array, experts: int, choices: Array) -> None:
@@ -132,8 +135,7 @@ def combine_experts(
 
     With `shared_gates`, `out` holds a shared expert's result. That is the first term, times the sigmoid of its gate.
     """
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+    with task_rows(task, rows) as row:
         terms = [
             (results[slots[row, rank].load()], routing_weights[row, rank].load()) for rank in range(slots.shape[1])
         ]
@@ -144,12 +146,3 @@ def combine_experts(
             for result, weight in terms:
                 total = multiply_add(result[start].load(width), weight, total)
             out[row, start].store(total)
-
-
-def scale_weights(
-    _isa: Instructions, task: Value, rows: Array, choices: Array, factors: Array, routing_weights: Array
-) -> None:
-    """Multiply the weight of each choice by its expert's own factor."""
-    declare_tasks(task, 1)
-    with loop(0, rows.load()) as row, loop(0, choices.shape[1]) as rank:
-        routing_weights[row, rank].store(routing_weights[row, rank].load() * factors[choices[row, rank].load()].load())

@@ -6,14 +6,13 @@ They take a sequence's tokens one at a time, so the bits do not depend on how it
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
-from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, spans
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Value, constant
 from llm_engine.backends.cpu.functions import multiply_add
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.rows import token_of
-from llm_engine.backends.cpu.state_pages import LayerState
-from llm_engine.backends.cpu.state_step import Span
+from llm_engine.backends.cpu.state_step import StateTask
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
 from llm_engine.layers.short_conv.spec import ShortConv
@@ -26,16 +25,16 @@ def kernels(layer: ShortConv, space: Workspace, rows: Rows) -> Kernels:
     projected = space.buffers.get("projected", np.float32, 3 * channels)
     convolved = space.buffers.get("convolved", np.float32, channels)
     gated = space.buffers.get("attended", space.operand, channels)
-    arguments = space.states.arguments(layer.layer) | {
+    arguments = {
         "taps": space.weights[layer.taps.name].reshape(channels, layer.size).T.copy(),
         "bias": space.vector(layer.bias),
         "out": convolved,
         "size": layer.size,
-        "channels": channels,
+        "head_channels": layer.head_channels,
     }
 
-    def recurrence(source: np.ndarray) -> list[Call]:
-        return [Call(convolve_gated, space.isa, projected=source, **arguments)]
+    def recurrence(source: np.ndarray, **state: np.ndarray) -> list[Call]:
+        return [Call(convolve_gated, space.isa, projected=source, **arguments, **state)]
 
     yield from space.linears.multiply(layer.projection, space.step.every.count, space.normed, projected)
     yield from space.states.advance(layer.layer, projected, 3 * channels, recurrence)
@@ -47,29 +46,21 @@ def kernels(layer: ShortConv, space: Workspace, rows: Rows) -> Kernels:
 def convolve_gated(
     isa: Instructions,
     task: Value,
-    sequences: Array,
-    all_spans: Array,
-    blocks: Array,
-    pages: Array,
-    first_page: Array,
     projected: Array,
     taps: Array,
     bias: Array | None,
     out: Array,
     size: int,
-    channels: int,
+    head_channels: int,
+    **state: Array,
 ) -> None:
     """Write `conv(B * x)` to `out`. A task is one KV head of one sequence, and `taps` is [size, channels]."""
-    heads, past = pages.shape[2], size - 1
-    head_channels = channels // heads
-    declare_tasks(task, sequences.load() * heads)
-    sequence, head = task // heads, task % heads
-    state = LayerState(pages, blocks[sequence], first_page.load(), head)
+    past, channels = size - 1, taps.shape[1]
+    work = StateTask(isa, task, 1, state)
     inputs = scratch(np.float32, past * head_channels)  # the last ones, oldest first
-    span = Span(all_spans[sequence], state, 0, inputs, past * head_channels, isa.lanes)
-    with loop(span.first, span.end) as row:
+    with work.rows(0, inputs) as row:
         for at, width in spans(head_channels, isa.lanes):
-            channel = head * head_channels + at
+            channel = work.head * head_channels + at
             window = [inputs[tap * head_channels + at].load(width) for tap in range(past)]
             window.append(projected[row, channel].load(width) * projected[row, 2 * channels + channel].load(width))
             total = constant(0.0, width) if bias is None else bias[channel].load(width)
@@ -78,7 +69,7 @@ def convolve_gated(
             out[row, channel].store(total)
             for tap, value in enumerate(window[1:]):
                 inputs[tap * head_channels + at].store(value)
-        span.save_after(row)
+        work.save_after(row)
 
 
 def gate_output(

@@ -2,14 +2,28 @@
 
 import numpy as np
 
-from llm_engine.backends.cpu.attention.int8_kv import hadamard, quantize_into
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
-from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
-from llm_engine.backends.cpu.codegen.values import F32, F64, Value, ceil_div, intrinsic, minimum
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans
+from llm_engine.backends.cpu.codegen.values import (
+    F32,
+    F64,
+    I8,
+    I32,
+    Value,
+    constant,
+    intrinsic,
+    lane_numbers,
+    maximum,
+    select,
+)
+from llm_engine.backends.cpu.functions import reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.norm import normalise
-from llm_engine.backends.cpu.pages import BLOCK, Page
-from llm_engine.backends.cpu.rows import TASK_ROWS, token_of
+from llm_engine.backends.cpu.pages import BLOCK, KEYS, VALUES, Page
+from llm_engine.backends.cpu.rows import task_rows, token_of
+from llm_engine.cache.layout import INT8_LEAST_PEAK, INT8_MAX, hadamard_size
+
+_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
 
 
 def find_angles(
@@ -33,30 +47,29 @@ def rotate_and_store(
     sequences: Array,
     tables: Array,
     qkv: Array,
-    angles: Array | None,
-    query_norm: Array | None,
-    key_norm: Array | None,
     queries: Array,
     pages: Array,
     dim: int,
-    eps: float,
+    angles: Array | None = None,
+    query_norm: Array | None = None,
+    key_norm: Array | None = None,
+    eps: float = 0.0,
 ) -> None:
     """Write `queries`, [tokens, query heads of a KV head, dim] for each KV head, and the tokens' K and V."""
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
     kv_heads, group = pages.shape[1], queries.shape[2]
     rotated = scratch(np.float32, dim)
 
     def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
         _norm_and_rotate(isa, head, norm, None if angles is None else angles[row], out, dim, eps)
 
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row, loop(0, kv_heads) as head:
+    with task_rows(task, rows) as row, loop(0, kv_heads) as head:
         position = positions[row].load()
         page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
         prepare(key, key_norm, row, rotated)
         if page.int8:
-            hadamard(rotated, dim)
-            quantize_into(isa, page, position % BLOCK, rotated, value, dim)
+            _hadamard(rotated, dim)
+            _quantize_into(isa, page, position % BLOCK, rotated, value, dim)
         else:
             for start, width in spans(dim, isa.lanes):
                 page.store_key(position % BLOCK, start, pages.encode(rotated[start].load(width)))
@@ -64,7 +77,7 @@ def rotate_and_store(
         with loop(0, group) as member:
             prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
             if page.int8:
-                hadamard(queries[head, row, member], dim)
+                _hadamard(queries[head, row, member], dim)
 
 
 def rotate_queries(
@@ -89,7 +102,7 @@ def rotate_queries(
         query = queries[head, token, member]
         _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)
         if int8:
-            hadamard(query, dim)
+            _hadamard(query, dim)
 
 
 def _norm_and_rotate(
@@ -107,3 +120,34 @@ def _norm_and_rotate(
             out[start + half].store(high * cos + low * sin)
     for start, width in spans(dim - 2 * half, isa.lanes):
         out[start + 2 * half].store(head[start + 2 * half].load(width))
+
+
+def _hadamard(head: Array, dim: int) -> None:
+    """Apply the orthonormal Hadamard transform in place. Done to a query and to a key, it keeps their product."""
+    size = hadamard_size(dim)
+    with loop(0, dim, size) as start:
+        x = head[start].load(size)
+        for stage in range(size.bit_length() - 1):
+            signs = select((lane_numbers(size) & 1 << stage).equals(0), constant(1.0, size), -1.0)
+            x = x.shuffle([lane ^ 1 << stage for lane in range(size)]) + x * signs
+        head[start].store(x * size**-0.5)
+
+
+def _quantize_into(isa: Instructions, page: Page, token: Value, key: Array, value: Array, dim: int) -> None:
+    """Write the codes and the scales of one token's key and value into a page, in the format of `cache/layout.py`."""
+    for kind, row, store in ((KEYS, key, page.store_key), (VALUES, value, page.store_value)):
+        scale = _peak(isa, row, dim) * (1 / INT8_MAX)
+        page.scale(kind, token).store(scale)
+        for start, width in spans(dim, isa.lanes):
+            store(
+                token, start, (row[start].load(width) / scale + _ROUNDER).convert("bitcast", I32).convert("trunc", I8)
+            )
+
+
+def _peak(isa: Instructions, row: Array, dim: int) -> Value:
+    """Return the largest magnitude. The bits are compared as integers, so that a NaN wins and reaches the scale."""
+    peaks = Variable(constant(INT8_LEAST_PEAK, isa.lanes).convert("bitcast", I32))
+    for start, width in spans(dim, isa.lanes):
+        magnitudes = row[start].load_bits(width) << 1 >> 1
+        peaks.set(maximum(peaks.get(), magnitudes.shuffle([min(lane, width) for lane in range(isa.lanes)])))
+    return reduce(maximum, peaks.get()).convert("bitcast", F32)

@@ -3,6 +3,7 @@
 A panel holds a few neighbouring outputs as one stream of blocks along the inputs. A block begins with each output's
 scale, then its offset, then its multipliers for each sub-block. The codes follow, group by group. Their bits are split
 into planes of 8, 4, 2 or 1, and a 32-bit word of a plane holds one output's bits for as many steps as fit.
+The place of a plane's lowest bit in a code is also the index of its first word.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,15 +17,11 @@ from llm_engine.backends.cpu.codegen.values import F32, I32, Index, Value
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import pad
 from llm_engine.backends.cpu.products.dot import STEP, look_up
+from llm_engine.checkpoint.quantization.bit_planes import planes_of
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, exponents_of
 from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
 
 STEPS = GROUP // STEP
-
-
-def _planes(bits: int) -> list[tuple[int, int]]:
-    """List each plane's width and the place of its lowest bit in a code, which is also the index of its first word."""
-    return [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
 
 
 def pack_panels(parts: list[QuantizedMatrix], in_panels: Callable[[list[np.ndarray]], np.ndarray]) -> np.ndarray:
@@ -47,7 +44,7 @@ def pack_panels(parts: list[QuantizedMatrix], in_panels: Callable[[list[np.ndarr
     codes = pad(in_panels([part.codes for part in parts]), 2, GROUP).view(np.uint32)
     steps = codes.reshape(len(codes), -1, groups, STEPS).transpose(3, 0, 2, 1)  # [step, panels, groups, outputs]
     words = np.zeros((len(codes), groups, weight_format.bits, codes.shape[1]), np.uint32)
-    for width, lowest in _planes(weight_format.bits):
+    for width, lowest in planes_of(weight_format.bits):
         for step in range(STEPS):
             word, shift = divmod(step * width, 8)
             words[:, :, lowest + word] |= (steps[step] >> lowest & (2**width - 1) * 0x01010101) << shift
@@ -89,7 +86,7 @@ class Group:
     def codes(self, step: int, column: Index) -> Value:
         """Return four codes in each lane. But for FP8, a code's level is the code minus `zero`."""
         isa, planes = self._isa, []
-        for width, lowest in _planes(self._format.bits):
+        for width, lowest in planes_of(self._format.bits):
             word, shift = divmod(step * width, 8)
             place = self._words.skip_bytes(((lowest + word) * isa.panel + column) * STEP)
             bits = place.load_bits(STEP * isa.lanes).reinterpret(I32, isa.lanes)

@@ -55,7 +55,7 @@ class LinearLayers:
         for run, weight_format in runs:
             # The last panel of a run may spill into the columns of the next run, which then overwrites them.
             width = round_up(run.outputs, self._isa.panel // (2 if run.activation else 1))
-            yield from self._run(run, weight_format, rows, source, target[:, start : start + width], cap)
+            yield from self._run(run, weight_format, source, rows=rows, out=target[:, start : start + width], cap=cap)
             start += run.outputs
         if gated_apart:
             gate, up, gated = target, target[:, layer.outputs :], out[:, : layer.outputs]
@@ -64,24 +64,18 @@ class LinearLayers:
             )
 
     def _run(
-        self,
-        run: Linear,
-        weight_format: WeightFormat | None,
-        rows: np.ndarray,
-        source: np.ndarray,
-        out: np.ndarray,
-        cap: float | None,
+        self, run: Linear, weight_format: WeightFormat | None, source: np.ndarray, rows: np.ndarray, **result: Any
     ) -> Iterator[partial[Call]]:
+        """Yield the kernels of parts that have one format. The last is the product, and takes `result`."""
         product = partial(
             Call,
             isa=self._isa,
             rows=rows,
             panels=self._packed[run.name],
             bias=self._packed.get(f"{run.name}.bias"),
-            out=out,
             streams=memory_streams(),
             activation=run.activation,
-            cap=cap,
+            **result,
         )
         if weight_format is None:
             yield partial(product, linear, source=source)

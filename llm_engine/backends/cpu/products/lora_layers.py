@@ -114,15 +114,9 @@ class LoraLinearLayers(LinearLayers):
             self._entries[slot] = adapter.entries
 
     def _run(
-        self,
-        run: Linear,
-        weight_format: WeightFormat | None,
-        rows: np.ndarray,
-        source: np.ndarray,
-        out: np.ndarray,
-        cap: float | None,
+        self, run: Linear, weight_format: WeightFormat | None, source: np.ndarray, rows: np.ndarray, **result: Any
     ) -> Iterator[partial[Call]]:
-        *before, product = super()._run(run, weight_format, rows, source, out, cap)
+        *before, product = super()._run(run, weight_format, source, rows, **result)
         yield from before
         if run not in self._places:
             yield product

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, loop, spans, when
+from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, spans, when
 from llm_engine.backends.cpu.codegen.values import (
     F32,
     I32,
     Value,
-    ceil_div,
     constant,
     in_register,
     maximum,
-    minimum,
     vector,
 )
 from llm_engine.backends.cpu.functions import multiply_add, reduce
@@ -29,7 +27,7 @@ from llm_engine.backends.cpu.products.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.backends.cpu.products.linear import PanelTask, prefetch
 from llm_engine.backends.cpu.products.lora import expand
 from llm_engine.backends.cpu.products.tile import row_tiles
-from llm_engine.backends.cpu.rows import TASK_ROWS
+from llm_engine.backends.cpu.rows import task_rows
 from llm_engine.spec.formats import GROUP, WeightFormat
 
 SCALE, SUM, FIRST_HALF, SECOND_HALF, SUMMARY_WORDS = range(5)
@@ -50,8 +48,7 @@ def quantize_rows(
     bounds_pairs: bool,
 ) -> None:
     """Fill `activations` [rows, inputs] and `summaries` [rows, groups * SUMMARY_WORDS] from `source`."""
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+    with task_rows(task, rows) as row:
         for start, width in spans(inputs, GROUP):
             if order is None:
                 x = source[row, start].load(width)

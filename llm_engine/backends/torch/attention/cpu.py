@@ -33,8 +33,8 @@ class CpuAttention:
     ) -> torch.Tensor:
         step, key, tokens = self._step, (layer, scale, cap), len(q)
         if key not in self._programs:
-            calls = [step.store(layer, self._qkv), step.attend(layer, step.every, self._out, scale, cap)]
-            self._programs[key] = Program(calls)
+            attend = step.attend(layer, step.every, out=self._out, scale=float(scale), cap=cap and float(cap))
+            self._programs[key] = Program([step.store(layer, qkv=self._qkv), attend])
         torch.from_numpy(self._qkv[:tokens]).copy_(torch.cat([q, k, v], dim=1).flatten(1))
         self._team.run(self._programs[key])
         return torch.from_numpy(self._out[:tokens]).view(q.shape).to(q.dtype, copy=True)
