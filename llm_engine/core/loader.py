@@ -37,23 +37,19 @@ def prepare_model(config: EngineConfig, progress: Callable[[str], None] = lambda
         for adapter in config.all_adapters:
             with suppress(FileNotFoundError):  # A worker's host may get it later.
                 held.enter_context(hold_adapter(adapter.id))
-        _prepare_and_prune(config, progress)
+        limit_bytes = size_limit_bytes()
+        quantize_model(config, progress)
+        progress("Preparing weights and kernels")
+        if config.path == "tuned":
+            from llm_engine.backends.cpu.decoder import prepare
 
-
-def _prepare_and_prune(config: EngineConfig, progress: Callable[[str], None]) -> None:
-    limit_bytes = size_limit_bytes()
-    quantize_model(config, progress)
-    progress("Preparing weights and kernels")
-    if config.path == "tuned":
-        from llm_engine.backends.cpu.decoder import prepare
-
-        for shard in _shards(config):
-            prepare(shard)
-        if weights := _quantizing_weights(config):
-            weights.empty_cache()  # The packed copy is all that workers read.
-    if config.draft:
-        prepare_model(config.draft, lambda message: progress(f"Draft model: {message}"))
-    prune(limit_bytes, unused_for_s=START_S)
+            for shard in _shards(config):
+                prepare(shard)
+            if weights := _quantizing_weights(config):
+                weights.empty_cache()  # The packed copy is all that workers read.
+        if config.draft:
+            prepare_model(config.draft, lambda message: progress(f"Draft model: {message}"))
+        prune(limit_bytes, unused_for_s=START_S)
 
 
 def _quantizing_weights(config: EngineConfig) -> QuantizingWeights | None:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from llm_engine.config import EngineConfig
-from llm_engine.layers.graph import Decoder
 from llm_engine.layers.parts import Shard
 from llm_engine.model_facts import ModelFacts
 from llm_engine.spec.errors import StartError
@@ -37,12 +36,6 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
     raise StartError(
         f"a tensor-parallel degree of {degree} cannot split {parts}; choose from {', '.join(map(str, possible))}"
     )
-
-
-def rank_decoder(facts: ModelFacts, rank: int = 0, degree: int = 1) -> Decoder:
-    """Describe one rank's part of a model that our own decoder runs. By default, that is the whole model."""
-    assert facts.decoder is not None
-    return facts.decoder.for_shard(Shard(rank, degree, quantized=bool(facts.weight_formats)))
 
 
 def shard_config(config: EngineConfig, rank: int, degree: int) -> EngineConfig:

@@ -1,8 +1,7 @@
 """Read a checkpoint with Transformers, and choose our decoder, the fallback or a refusal."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -12,7 +11,9 @@ from llm_engine.backends.transformers import load_config
 from llm_engine.cache.spec import DTYPE_BYTES, DType
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
-from llm_engine.families import FAMILIES, NotTuned, draft_decoder, read_decoder
+from llm_engine.families.family import NotTuned
+from llm_engine.families.read import draft_decoder, read_decoder
+from llm_engine.families.table import FAMILIES
 from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention, probe_without_weights
@@ -26,30 +27,24 @@ _WEIGHT = re.compile(r"(weight[^.]*|_blocks)$")
 _ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.shared_expert_gate.weight")
 
 
-def describe(checkpoint: Checkpoint) -> ModelFacts:
-    """Return the facts of a checkpoint, or raise `StartError` if it cannot run."""
-    with _explained(checkpoint):
-        return _describe(checkpoint)
+def describe(checkpoint: Checkpoint, has_weights: bool = True) -> ModelFacts:
+    """Return the facts of a checkpoint, or raise `StartError` if it cannot run.
 
-
-def describe_config(checkpoint: Checkpoint) -> ModelFacts:
-    """Refuse a checkpoint whose weights are yet to be downloaded, or return what its config tells. Sizes are 0."""
-    with _explained(checkpoint):
+    Before its weights are downloaded, the facts are what its config tells, and the sizes are 0.
+    """
+    try:
         config = _checked_config(checkpoint)
         text = config.get_text_config()
         try:
-            decoder, reason = draft_decoder(checkpoint, config).decoder, None
+            decoder = read_decoder(checkpoint, config) if has_weights else draft_decoder(checkpoint, config).decoder
+            reason, heads, caches = None, decoder.query_heads, decoder.caches
         except NotTuned as error:
             _check_fallback(checkpoint, config, error)
-            decoder, reason = None, str(error)
-        heads, caches = (decoder.query_heads, decoder.caches) if decoder else (1, ())
-        return ModelFacts(decoder, reason, heads, caches, text.vocab_size, _context(text)[0], 0, "float32", ())
-
-
-@contextmanager
-def _explained(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
+            decoder, reason, heads, caches = None, str(error), 1, ()
+        context_tokens, notes = _context(text)
+        notes = () if decoder and decoder.long_rope else notes  # The planner says which of its rotations is taken.
+        facts = ModelFacts(decoder, reason, heads, caches, text.vocab_size, context_tokens, 0, "float32", notes)
+        return _with_weights(checkpoint, facts) if has_weights else facts
     except StartError:
         raise
     except Exception as error:  # Transformers rejects a config with errors of many types
@@ -59,14 +54,9 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def _describe(checkpoint: Checkpoint) -> ModelFacts:
-    config = _checked_config(checkpoint)
-    text = config.get_text_config()
-    try:
-        decoder, reason = read_decoder(checkpoint, config), None
-    except NotTuned as error:
-        _check_fallback(checkpoint, config, error)
-        decoder, reason = None, str(error)
+def _with_weights(checkpoint: Checkpoint, facts: ModelFacts) -> ModelFacts:
+    """Add what the tensors tell: their size, type and formats, and for the fallback the shape of its attention."""
+    decoder = facts.decoder
     prefix = decoder.weight_prefix if decoder else ""
     tied = decoder is not None and decoder.tied_embeddings
     tensors = {
@@ -77,17 +67,12 @@ def _describe(checkpoint: Checkpoint) -> ModelFacts:
     widened = _ROUTERS if checkpoint.gguf else ()
     dtype = _stored_dtype(checkpoint.name, {name: each for name, each in tensors.items() if not name.endswith(widened)})
     parameters = sum(prod(header.shape) for header in tensors.values())
-    if decoder:
-        heads, caches = decoder.query_heads, decoder.caches
-    else:
+    if decoder is None:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
         heads, caches = probe_attention(checkpoint, dtype)
-    context_tokens, notes = _context(text)
-    notes = () if decoder and decoder.long_rope else notes  # The planner says which of its rotations is taken.
+        facts = replace(facts, query_heads=heads, caches=caches)
     formats = {decoder_name(name, prefix): header.format for name, header in tensors.items() if header.format}
-    return ModelFacts(
-        decoder, reason, heads, caches, text.vocab_size, context_tokens, parameters, dtype, notes, formats
-    )
+    return replace(facts, parameters=parameters, stored_dtype=dtype, weight_formats=formats)
 
 
 def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:

@@ -31,9 +31,9 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
             _check_download_fits(model, weight_bytes, settings, options.quantization)
 
     def check_config(checkpoint: Checkpoint) -> None:
-        from llm_engine.planning.describe import describe_config  # It imports torch, which a warm start never does.
+        from llm_engine.planning.describe import describe  # It imports torch, which a warm start never does.
 
-        facts = describe_config(checkpoint)
+        facts = describe(checkpoint, has_weights=False)
         check_options_suit(options, facts)
         with_quantization(options, facts)
         if options.lora and facts.decoder is None:
@@ -70,7 +70,7 @@ def _check_download_fits(model: str, weight_bytes: int, settings: dict[str, Any]
     try:
         check_weights_fit(model, least_bytes.get(asked, weight_bytes), free_bytes)
     except WeightsDoNotFitError as error:
-        from llm_engine.families import FAMILIES  # it imports torch, which a warm start never does
+        from llm_engine.families.table import FAMILIES  # it imports torch, which a warm start never does
 
         for recipe, size_bytes in least_bytes.items():
             if settings.get("model_type") in FAMILIES and size_bytes * _DOWNLOAD_MARGIN < free_bytes:

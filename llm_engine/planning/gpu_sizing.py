@@ -1,7 +1,7 @@
 """Share a host's GPUs among its workers, and size the KV pool for the memory that is left."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.planning.machine import Gpu
@@ -17,31 +17,17 @@ _ESTIMATED_STEP_BYTES = 2 * GIB  # for activations, attention scores and the lib
 _FRAGMENTATION = 1.1  # Steps of other shapes leave gaps in torch's cache.
 
 
-@dataclass(frozen=True)
-class GpuSharing:
-    """This many ranks run on each GPU, with one copy of the weights between them or one each."""
-
-    ranks_per_gpu: int = 1
-    share_weights: bool = False
-
-    @classmethod
-    def choose(cls, gpus: list[Gpu], ranks: int) -> "GpuSharing":
-        per_gpu = -(-ranks // len(gpus))
-        return cls(per_gpu, per_gpu > 1 and all(gpu.shares_memory for gpu in gpus))
-
-    def notes(self, gpus: int, ranks: int) -> list[str]:
-        """List what the user should be told at start."""
-        notes = []
-        if self.ranks_per_gpu > 1:
-            weights = (
-                "one copy of the weights"
-                if self.share_weights
-                else "a copy of the weights each, as its driver requires"
-            )
-            notes.append(f"Up to {self.ranks_per_gpu} workers share a GPU, with {weights}.")
-        if idle := gpus + (-ranks // self.ranks_per_gpu):
-            notes.append(f"{idle} of {gpus} GPUs stay idle; raise --prefill, --decode or --tp to use them.")
-        return notes
+def share_gpus(gpus: list[Gpu], ranks: int) -> tuple[int, bool, list[str]]:
+    """Return the ranks on each GPU, whether they map one copy of the weights, and notes for the user."""
+    per_gpu = math.ceil(ranks / len(gpus))
+    share_weights = per_gpu > 1 and all(gpu.shares_memory for gpu in gpus)
+    notes = []
+    if per_gpu > 1:
+        weights = "one copy of the weights" if share_weights else "a copy of the weights each, as its driver requires"
+        notes.append(f"Up to {per_gpu} workers share a GPU, with {weights}.")
+    if idle := len(gpus) - math.ceil(ranks / per_gpu):
+        notes.append(f"{idle} of {len(gpus)} GPUs stay idle; raise --prefill, --decode or --tp to use them.")
+    return per_gpu, share_weights, notes
 
 
 def gpus_needed(options: EngineOptions, ranks: int) -> int:
@@ -50,9 +36,9 @@ def gpus_needed(options: EngineOptions, ranks: int) -> int:
 
 
 def gpu_pool_budget(
-    needs: MemoryNeeds, gpu: Gpu, options: EngineOptions, sharing: GpuSharing, measured_bytes: int | None
+    needs: MemoryNeeds, gpu: Gpu, options: EngineOptions, ranks: int, share_weights: bool, measured_bytes: int | None
 ) -> PoolBudget:
-    """Size the pool of each rank on this GPU. Without `measured_bytes`, estimate a step."""
+    """Size the pool of each of the `ranks` on this GPU. Without `measured_bytes`, estimate a step."""
     reserved = 1 - options.gpu_memory_utilization
     usable = max(0, gpu.free_bytes - int(gpu.total_bytes * reserved))
     if measured_bytes is None:
@@ -60,8 +46,7 @@ def gpu_pool_budget(
     else:
         each = int(_FRAGMENTATION * max(0, measured_bytes - needs.weight_bytes)) + _CONTEXT_BYTES + 2 * STAGING_BYTES
         each += _COLLECTIVE_BYTES if max(options.prefill_tp, options.decode_tp) > 1 else 0
-    ranks = sharing.ranks_per_gpu
-    weights = needs.weight_bytes * (1 if sharing.share_weights else ranks)
+    weights = needs.weight_bytes * (1 if share_weights else ranks)
     check_weights_fit(needs.model, weights, usable, ranks * each, "GPU memory")
     left = (usable - weights - ranks * each) // ranks
     return PoolBudget(left, left)

@@ -24,7 +24,7 @@ from llm_engine.planning.adapters import base_options, check_adapters, import_ad
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.download import check_options_suit, find_checkpoint
 from llm_engine.planning.facts import model_facts
-from llm_engine.planning.gpu_sizing import GpuSharing, MeasureWorker, gpu_pool_budget
+from llm_engine.planning.gpu_sizing import MeasureWorker, gpu_pool_budget, share_gpus
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
@@ -106,22 +106,18 @@ def _plan_model(
     memory = HostMemory(machine.free_memory_bytes(), machine.total_memory_bytes(), limit_bytes, others)
     host = _Host(workers, memory, gpus)
 
-    def plan_measured() -> EngineConfig:
-        config = _plan(options, host, checkpoint, facts, [0] * len(gpus) if measure else None)
-        if config.device == "cuda" and measure:
-            return _plan(options, host, checkpoint, facts, measure(config, gpus, progress))
-        return config
-
     def plan_on_any_device() -> EngineConfig:
         try:
-            return plan_measured()
+            config = _plan(options, host, checkpoint, facts, [0] * len(gpus) if measure else None)
+            if config.device == "cuda" and measure:
+                return _plan(options, host, checkpoint, facts, measure(config, gpus, progress))
+            return config
         except WeightsDoNotFitError as error:
             if options.device != "auto" or not 0 < len(gpus) < workers:
                 raise
             config = _plan(replace(options, device="cpu"), host, checkpoint, facts)
-            return replace(
-                config, notes=(*config.notes, f"Running on the CPU and leaving the GPUs idle: {error.problem}.")
-            )
+            note = f"Running on the CPU and leaving the GPUs idle: {error.problem}."
+            return replace(config, notes=(*config.notes, note))
 
     try:
         config = plan_on_any_device()
@@ -167,12 +163,14 @@ def _plan(
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
     )
-    sharing, gpu_notes, gpu_blocks = GpuSharing(), [], {}
+    ranks_per_gpu, share_weights, gpu_blocks = 1, False, {}
+    notes = [*facts.notes, *compute.notes]
     if compute.device == "cuda":
-        sharing = GpuSharing.choose(gpus, workers)
-        gpu_notes = sharing.notes(len(gpus), workers)
+        ranks_per_gpu, share_weights, gpu_notes = share_gpus(gpus, workers)
+        notes += gpu_notes
         for index, gpu in enumerate(gpus):
-            budget = gpu_pool_budget(needs, gpu, options, sharing, measured_bytes[index] if measured_bytes else None)
+            measured = measured_bytes[index] if measured_bytes else None
+            budget = gpu_pool_budget(needs, gpu, options, ranks_per_gpu, share_weights, measured)
             gpu_blocks[gpu.id] = pool_blocks(needs, budget, options.num_blocks)
         num_blocks = min(gpu_blocks.values())  # A request may come to any of them.
     else:
@@ -180,7 +178,6 @@ def _plan(
     max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
     pool_bytes = num_blocks * needs.layout.block_bytes if compute.device == "cpu" else None
     store_bytes, spare_bytes = memory.after_workers(needs, workers, pool_bytes)
-    notes = *facts.notes, *compute.notes, *gpu_notes, *decoding_notes(checkpoint)
     return EngineConfig(
         model=options.model,
         folder=str(checkpoint.folder),
@@ -205,9 +202,9 @@ def _plan(
         sampling_defaults=sampling_defaults(checkpoint),
         token_rules=token_rules(checkpoint, facts.vocab_size),
         stop_strings=stop_strings(checkpoint),
-        notes=(*notes, *_notes(options, facts, needs, max_model_len, gpus)),
-        ranks_per_gpu=sharing.ranks_per_gpu,
-        share_weights=sharing.share_weights,
+        notes=(*notes, *decoding_notes(checkpoint), *_notes(options, facts, needs, max_model_len, gpus)),
+        ranks_per_gpu=ranks_per_gpu,
+        share_weights=share_weights,
         prefill_tp=options.prefill_tp,
         decode_tp=options.decode_tp,
         weight_formats=facts.weight_formats,

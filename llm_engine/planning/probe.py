@@ -5,7 +5,7 @@ A config does not tell this reliably: each model reads its own settings in its o
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +21,12 @@ _TOKENS = 8
 _TOLERANCE = 0.02  # of the logits' norm; above the rounding of 16 bits
 
 
-class ProbedAttention(NamedTuple):
-    query_heads: int
-    caches: tuple[KV, ...]  # for each call of attention
-
-
 class _Unsupported(Exception):
     """The message completes the sentence "The model ..."."""
 
 
-def probe_attention(checkpoint: Checkpoint, dtype: DType) -> ProbedAttention:
-    """Return the shape of the model's attention, or raise `StartError` if ours cannot reproduce it."""
+def probe_attention(checkpoint: Checkpoint, dtype: DType) -> tuple[int, tuple[KV, ...]]:
+    """Return the query heads, and the cache of each call of attention. Raise `StartError` if ours cannot serve."""
     AttentionMaskInterface.register(_NAME, _mask)
     model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
     try:
@@ -60,7 +55,7 @@ def _refusal(checkpoint: Checkpoint, error: _Unsupported) -> StartError:
 
 
 @torch.inference_mode()
-def _probe(model: Any, **more: Tensor) -> ProbedAttention:
+def _probe(model: Any, **more: Tensor) -> tuple[int, tuple[KV, ...]]:
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise _Unsupported(f"has layers of the type {min(others)}")
@@ -83,7 +78,7 @@ def _probe(model: Any, **more: Tensor) -> ProbedAttention:
     difference = (run(shuffled)[0] - logits[shuffled]).norm(dim=-1) / logits[shuffled].norm(dim=-1)
     if difference.median() > _TOLERANCE:
         raise _Unsupported("mixes or places its tokens outside attention")
-    return ProbedAttention(layers[0][0], tuple(kv for _, kv in layers))
+    return layers[0][0], tuple(kv for _, kv in layers)
 
 
 def _mask(

@@ -4,13 +4,12 @@ from collections import Counter
 from dataclasses import replace
 from math import prod
 
-from llm_engine.cache.spec import DTYPE_BYTES, DType
+from llm_engine.cache.spec import DTYPE_BYTES, FLOAT_BYTES, DType
 from llm_engine.checkpoint.quantization.quantize import choose_formats
 from llm_engine.checkpoint.quantization.quantized import cut_format
 from llm_engine.config import EngineOptions
-from llm_engine.layers.parts import Linear, Matrix, Norm
+from llm_engine.layers.parts import Linear, Matrix, Norm, Shard
 from llm_engine.model_facts import ModelFacts
-from llm_engine.parallel.sharding import rank_decoder
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import GROUP
 
@@ -30,14 +29,14 @@ def with_quantization(options: EngineOptions, facts: ModelFacts) -> tuple[ModelF
             f"{options.model} is already quantised ({stored}), and --quantization {asked} would round it again; "
             "leave the flag out, or use the model's 16-bit checkpoint"
         )
-    return replace(facts, weight_formats=choose_formats(asked, rank_decoder(facts))), asked
+    return replace(facts, weight_formats=choose_formats(asked, facts.decoder)), asked
 
 
 def rank_weight_bytes(model: str, facts: ModelFacts, weight_dtype: DType, degree: int = 1) -> list[int]:
     """Return the memory that each rank's weights take. Raise `StartError` if a format cannot be split that way."""
     if facts.decoder is None:
         return [facts.parameters * DTYPE_BYTES[weight_dtype]]
-    whole_shapes = rank_decoder(facts).shapes()
+    whole_shapes = facts.decoder.shapes()
 
     def matrix_bytes(part: Matrix) -> int:
         if not (stored := facts.weight_formats.get(part.name)):
@@ -51,19 +50,18 @@ def rank_weight_bytes(model: str, facts: ModelFacts, weight_dtype: DType, degree
         return len(part.outputs) * own.row_bytes(len(part.inputs))
 
     def weight_bytes(weight: Norm | Linear) -> int:
-        return (
-            weight.size * DTYPE_BYTES["float32"] if isinstance(weight, Norm) else sum(map(matrix_bytes, weight.parts))
-        )
+        return weight.size * FLOAT_BYTES if isinstance(weight, Norm) else sum(map(matrix_bytes, weight.parts))
 
-    return [sum(map(weight_bytes, rank_decoder(facts, rank, degree).weights())) for rank in range(degree)]
+    shards = (Shard(rank, degree, quantized=bool(facts.weight_formats)) for rank in range(degree))
+    return [sum(map(weight_bytes, facts.decoder.for_shard(shard).weights())) for shard in shards]
 
 
 def _stored_quantization(facts: ModelFacts) -> str:
     """Name a checkpoint's own quantisation by the kind of code that most of its weights have, such as `int4`."""
-    if not facts.weight_formats:
+    if not (facts.decoder and facts.weight_formats):
         return "none"
     weights: Counter[str] = Counter()
-    for name, shape in rank_decoder(facts).shapes().items():
+    for name, shape in facts.decoder.shapes().items():
         if stored := facts.weight_formats.get(name):
             weights[{"fp8": "fp8", "fp4": "mxfp4"}.get(stored.levels, f"int{stored.bits}")] += prod(shape)
     return weights.most_common(1)[0][0]

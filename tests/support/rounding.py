@@ -15,6 +15,7 @@ from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.cache.layout import hadamard_size
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.layers.parts import Matrix
+from tests.support.weight_formats import dequantize
 
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
 _NEAR_TIE = 3e-4  # The errors of float32 can carry a value this far, on the scale of its 8-bit code.
@@ -66,7 +67,7 @@ class RoundedModel(TorchFunctionMode):
             matrix = open_weights(config).matrix(Matrix(name, *map(range, config.graph.shapes()[name])))
             self._matrices[parameter.untyped_storage().data_ptr()] = matrix
             if config.quantizer_version:
-                held = torch.from_numpy(matrix.dequantize())
+                held = torch.from_numpy(dequantize(matrix))
                 assert 0 < (held - values).norm() < {"int8": 0.01, "int4": 0.12}[config.quantization] * values.norm()
                 values.copy_(held)
         assert not unmatched

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
+from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, levels_of
 from llm_engine.spec.formats import WeightFormat
 
 BOTH = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}
@@ -39,3 +39,20 @@ def random_matrix(weight_format, seed=0, outputs=OUTPUTS, inputs=INPUTS):
         random.integers(0, highest, sub_blocks, np.uint8) if weight_format.offset_multipliers else None,
         random.permutation(inputs).astype(np.int32) if weight_format.permuted else None,
     )
+
+
+def dequantize(matrix):
+    """Return the weights of a `QuantizedMatrix` as float32 [outputs, inputs]."""
+    inputs = matrix.codes.shape[1]
+    block = matrix.format.block_inputs(inputs)
+
+    def per_input(values, multipliers):
+        spread = np.repeat(values, block, axis=1)[:, :inputs]
+        if multipliers is None:
+            return spread
+        return spread * np.repeat(multipliers, matrix.format.sub_block or block, axis=1)[:, :inputs]
+
+    weights = levels_of(matrix.format)[matrix.codes] * per_input(matrix.scales, matrix.scale_multipliers)
+    if matrix.offsets is not None:
+        weights += per_input(matrix.offsets, matrix.offset_multipliers)
+    return weights if matrix.order is None else weights[:, np.argsort(matrix.order)]

@@ -5,15 +5,17 @@ from torch import Tensor
 
 from llm_engine.backends.cuda.kernels.attention import paged_attention, span_tokens
 from llm_engine.backends.cuda.step_buffer import StepBuffer, StepInputs
+from llm_engine.backends.torch.attention.base import Attention
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 
 
-class TritonAttention:
-    """An `Attention` that reads pages of any size, so it can also work on the pool `kv` of another backend."""
+class TritonAttention(Attention):
+    """It reads pages of any size, so it can also work on the pool `kv` of another backend."""
 
+    kv: TorchPool
     inputs: StepInputs  # of the step that began last
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
@@ -36,6 +38,3 @@ class TritonAttention:
         group, place = self._layout.layer_places[layer]
         keys, values = self.kv.layer_blocks(place)
         return paged_attention(q, keys, values, self.inputs.work, group, self._layout.groups[group].window, scale, cap)
-
-    def close(self) -> None:
-        """There is nothing to stop."""

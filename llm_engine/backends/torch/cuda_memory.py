@@ -31,7 +31,7 @@ class _Properties(ctypes.Structure):
 
 
 class CudaMemory:
-    """The `SharedMemory` of the current GPU."""
+    """Memory of a given size on the current GPU, which passes between processes as a file descriptor."""
 
     def __init__(self, size_bytes: int) -> None:
         torch.cuda.synchronize()  # The driver's calls need the context that this makes current.
@@ -40,9 +40,10 @@ class CudaMemory:
         grain = c_size_t()
         self._call("cuMemGetAllocationGranularity", byref(grain), byref(self._properties), 0)
         self._size = c_size_t(-(-size_bytes // grain.value) * grain.value)
-        self.name = str(torch.cuda.get_device_properties(self._index).uuid)
+        self.name = str(torch.cuda.get_device_properties(self._index).uuid)  # the same in every process
 
     def create(self) -> int:
+        """Allocate the memory, and return its descriptor."""
         handle, descriptor = c_uint64(), c_int()
         self._call("cuMemCreate", byref(handle), self._size, byref(self._properties), _NO_FLAGS)
         try:
@@ -52,6 +53,7 @@ class CudaMemory:
         return descriptor.value
 
     def map(self, descriptor: int) -> Tensor:
+        """Return the memory as a tensor of bytes."""
         handle, address = c_uint64(), c_uint64()
         self._call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _FILE_DESCRIPTOR)
         try:
@@ -65,6 +67,7 @@ class CudaMemory:
         return torch.as_tensor(mapping, device=f"cuda:{self._index}")
 
     def seal(self, mapped: Tensor) -> None:
+        """Wait for all writes to the mapping, forbid any more, and free the memory that they came from."""
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         self._set_access(c_uint64(mapped.data_ptr()), _READ)

@@ -12,9 +12,9 @@ from llm_engine.backends.torch.lora import TorchAdapters
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
-from llm_engine.backends.torch.state_step import TorchStates
+from llm_engine.backends.torch.state import StepStates
 from llm_engine.backends.torch.step import ACTIVATIONS, TorchStep
-from llm_engine.checkpoint.reader import Weights
+from llm_engine.checkpoint.tensors import Weights
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineConfig
 from llm_engine.layers.graph import Branch
@@ -38,7 +38,7 @@ class TorchDecoder(TorchModel):
         self._biases: dict[Matrix, Tensor] = {}
         self._adapters = TorchAdapters(config)
         state = self.kv.state if isinstance(self.kv, TorchPool) else None
-        self._states = TorchStates(state, config.layout.state_blocks, self._device) if state else None
+        self._states = StepStates(state, config.layout.state_blocks, self._device) if state else None
         checkpoint = open_weights(config)
         with loading_weights(config) as self._weights:
             for each in self._decoder.weights():

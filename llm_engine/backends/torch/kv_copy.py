@@ -1,23 +1,15 @@
 """Gather many chunks of KV from the paged pool into one buffer, or scatter them back."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from llm_engine.cache.spec import KVDType
 
 CHUNK_FIELDS = 6
 """A chunk is described by its first row in the buffer, first slot index, tokens, layers, first head and heads."""
 
 _TOKENS = 32
-
-
-class Exponents(NamedTuple):
-    """These 16-bit words of a row hold the exponent of a float, which is not finite if all the mask's bits are set."""
-
-    first: int
-    stride: int
-    mask: int
 
 
 def copy_chunks(
@@ -27,10 +19,18 @@ def copy_chunks(
     slots: Tensor,  # int64 [the tokens of all chunks]; -1 is skipped
     most_tokens: int,
     not_finite: Tensor | None,  # int16 [chunks]
-    exponents: Exponents,
+    dtype: KVDType,
 ) -> None:
     """Scatter the buffer if `not_finite` is None. Otherwise gather, and set the flag of each chunk that needs it."""
     layers, _, pool_slots, heads, words = pool.shape
+    # Which words of a row hold the exponent of a float (the first, and the stride), and its mask. A float is not
+    # finite if all those bits are set. In an int8 row, only the scale is a float.
+    exponents = {
+        "bfloat16": (0, 1, 0x7F80),
+        "float16": (0, 1, 0x7C00),
+        "float32": (1, 2, 0x7F80),
+        "int8": (words - 1, 1, 0x7F80),
+    }[dtype]
     grid = len(chunks), layers * 2 * heads, triton.cdiv(most_tokens, _TOKENS)
     _copy_chunks[grid](
         pool, buffer, chunks, slots, not_finite, pool_slots, heads, words, triton.next_power_of_2(words), _TOKENS,

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import Attention, open_attention
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
-from llm_engine.backends.torch.attention.registry import open_attention
 from llm_engine.backends.torch.shared_weights import WeightStore
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare

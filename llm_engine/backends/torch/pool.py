@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llm_engine.backends.torch import int8_kv as int8
 from llm_engine.backends.torch.staging import open_staging
-from llm_engine.backends.torch.state import TorchState
+from llm_engine.backends.torch.state import StatePages
 from llm_engine.config import EngineConfig
 from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
 
@@ -35,7 +35,7 @@ class TorchPool:
         self._blocks = memory.movedim((0, 1), (2, 3)) if wide else memory
         self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
         self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
-        self.state = TorchState(layout, self._blocks) if layout.state else None
+        self.state = StatePages(layout, self._blocks) if layout.state else None
         self._stream = torch.cuda.Stream() if on_gpu else None
         if on_gpu:
             torch.cuda.synchronize()  # or the zeros could land on top of the first transfer

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from hashlib import sha256
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -34,21 +34,6 @@ _PADDING_BYTES = 8 << 20
 _COMPARED = 64 << 20  # Comparing bytes borrows as many again, so this many are compared at a time.
 _MEETING_TRIES, _RETRY_S = 100, 0.05
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
-
-
-class SharedMemory(Protocol):
-    """One device's memory of a given size, which passes between processes as a file descriptor."""
-
-    name: str  # It is the same in every process that has this device.
-
-    def create(self) -> int:
-        """Allocate the memory, and return its descriptor."""
-
-    def map(self, descriptor: int) -> Tensor:
-        """Return the memory as a tensor of bytes."""
-
-    def seal(self, mapped: Tensor) -> None:
-        """Wait for all writes to the mapping, forbid any more, and free the memory that they came from."""
 
 
 class WeightStore:
@@ -70,7 +55,7 @@ class WeightStore:
 class SharedWeights(WeightStore):
     """Every worker places the same tensors in the same order, so each finds them at the same offsets."""
 
-    def __init__(self, memory: SharedMemory, key: str) -> None:
+    def __init__(self, memory: CudaMemory, key: str) -> None:
         """Wait for a worker that is filling the memory, if there is one. Raise OSError if it cannot be shared."""
         self._memory, self._offset, self._private_bytes = memory, 0, 0
         self._thread: threading.Thread | None = None

@@ -25,12 +25,6 @@ class Stager:
 
         self.layout, self._pool, self._copy_chunks = layout, slots.view(torch.int16), kv_copy.copy_chunks
         self.row_words, self.pinned = self._pool.shape[-1], slots.is_cuda
-        self._exponents = {
-            "bfloat16": kv_copy.Exponents(0, 1, 0x7F80),
-            "float16": kv_copy.Exponents(0, 1, 0x7C00),
-            "float32": kv_copy.Exponents(1, 2, 0x7F80),
-            "int8": kv_copy.Exponents(self.row_words - 1, 1, 0x7F80),  # Only the row's scale is a float.
-        }[layout.kv_dtype]
         self._stream = torch.cuda.Stream(priority=-1) if slots.is_cuda else None
         self._lock = threading.Lock()  # With it, the GPU holds one staging buffer however many threads copy.
 
@@ -65,7 +59,7 @@ class Stager:
         indexes = torch.from_numpy(np.concatenate([table.ravel(), *(chunk.slots for chunk in chunks)], dtype=np.int64))
         indexes = indexes.to(self._pool.device, non_blocking=True)
         described, slots = indexes[: table.size].view(table.shape), indexes[table.size :]
-        self._copy_chunks(self._pool, buffer, described, slots, max(counts), not_finite, self._exponents)
+        self._copy_chunks(self._pool, buffer, described, slots, max(counts), not_finite, self.layout.kv_dtype)
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:

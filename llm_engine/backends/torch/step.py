@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from llm_engine.backends.base import AllReduce
 from llm_engine.backends.torch.lora import TorchAdapters
-from llm_engine.backends.torch.state_step import TorchStates
+from llm_engine.backends.torch.state import StepStates
 from llm_engine.layers.graph import Decoder
 from llm_engine.layers.operation import Operation
 from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Linear, Norm
@@ -39,7 +39,7 @@ class TorchStep:
     attend: Callable[..., Tensor]  # as an attention backend does
     vectors: Mapping[str, Tensor]  # the norms and the parameters, by their names
     all_reduce: AllReduce | None
-    states: TorchStates | None
+    states: StepStates | None
     adapters: TorchAdapters
     cos_sin: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # for each rotary: [tokens, 1, frequencies]
     prelude_results: dict[Operation, Tensor] = field(default_factory=dict)

@@ -36,11 +36,8 @@ class Targets:
         self.model = config.model
         self._experts = next((each for each in config.graph.operations if isinstance(each, MixtureOfExperts)), None)
         self.embeds = config.pooling is not None
-        self.shapes: dict[str, tuple[int, int]] = {}
-        for linear in adaptable_linears(config.graph):
-            for part in linear.parts:  # Several parts may be cut from one of the checkpoint's matrices.
-                outputs, inputs = self.shapes.get(part.name, (0, 0))
-                self.shapes[part.name] = max(outputs, part.outputs.stop), max(inputs, part.inputs.stop)
+        shapes = config.graph.shapes()
+        self.shapes = {part.name: shapes[part.name] for each in adaptable_linears(config.graph) for part in each.parts}
 
     def of(self, module: str, down: Floats, up: Floats, layout_of: Callable[[str], ColumnLayout]) -> Iterator[Target]:
         """Yield the targets of one module. Their names and shapes are for the caller to check.

@@ -22,22 +22,6 @@ class QuantizedMatrix:
     offset_multipliers: np.ndarray | None = None  # uint8 [outputs, sub-blocks]
     order: np.ndarray | None = None  # int32 [inputs]: column j of the codes multiplies input order[j]
 
-    def dequantize(self) -> np.ndarray:
-        """Return the weights as float32 [outputs, inputs]."""
-        inputs = self.codes.shape[1]
-        block = self.format.block_inputs(inputs)
-
-        def per_input(values: np.ndarray, multipliers: np.ndarray | None) -> np.ndarray:
-            spread = np.repeat(values, block, axis=1)[:, :inputs]
-            if multipliers is None:
-                return spread
-            return spread * np.repeat(multipliers, self.format.sub_block or block, axis=1)[:, :inputs]
-
-        weights = levels_of(self.format)[self.codes] * per_input(self.scales, self.scale_multipliers)
-        if self.offsets is not None:
-            weights += per_input(self.offsets, self.offset_multipliers)
-        return weights if self.order is None else weights[:, np.argsort(self.order)]
-
     def cut(self, outputs: range, inputs: range) -> "QuantizedMatrix":
         """Return one rank's part. `cut_format` must allow these inputs."""
         whole, rows = self.codes.shape[1], slice(outputs.start, outputs.stop)

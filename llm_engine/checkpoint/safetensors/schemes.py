@@ -12,6 +12,8 @@ from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader
 from llm_engine.spec.formats import WeightFormat
 
 Shape = tuple[int, int]  # outputs, inputs
+Parts = Mapping[str, TensorHeader]  # a module's tensors, by the last part of their names
+Unpacked = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # codes, scales, and any zero points
 Load = Callable[[str], np.ndarray]
 """This reads a tensor of the module by the last part of its name. Scales come as float32, and FP8 as its bytes."""
 
@@ -40,11 +42,11 @@ class Scheme(ABC):
     scales_name: ClassVar[str]
     groups_name: ClassVar[str] = "g_idx"  # this optional tensor gives each input's group
 
-    def stores(self, parts: Mapping[str, TensorHeader]) -> bool:
+    def stores(self, parts: Parts) -> bool:
         """Tell whether a module with these tensors is quantised in this way."""
         return self.codes_name in parts and parts[self.codes_name].dtype not in FLOAT_DTYPES
 
-    def describe(self, parts: Mapping[str, TensorHeader], load: Load) -> TensorHeader:
+    def describe(self, parts: Parts, load: Load) -> TensorHeader:
         """Return the header of the module's matrix, or raise `Contradiction`. No weights are read."""
         if len(stored := parts[self.codes_name].shape) != self.codes_dimensions or not all(stored):
             raise Contradiction(f"{self.codes_name} is not a matrix")
@@ -60,7 +62,7 @@ class Scheme(ABC):
                 raise Contradiction(f"{name} is {found.dtype} {list(found.shape)}, not {wanted}")
         return TensorHeader(parts[self.codes_name].dtype, shape, self._format(shape, parts, load))
 
-    def _format(self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load) -> WeightFormat:
+    def _format(self, shape: Shape, parts: Parts, load: Load) -> WeightFormat:
         fp8 = parts[self.codes_name].dtype == "F8_E4M3"
         return WeightFormat(
             self.bits,
@@ -73,7 +75,7 @@ class Scheme(ABC):
             permuted=self.groups_name in parts and self._is_permuted(load(self.groups_name)),
         )
 
-    def read(self, header: TensorHeader, parts: Mapping[str, TensorHeader], load: Load) -> QuantizedMatrix:
+    def read(self, header: TensorHeader, parts: Parts, load: Load) -> QuantizedMatrix:
         """Return the whole matrix that `describe` gave this header, or raise `Contradiction`."""
         assert header.format
         shape = header.shape[0], header.shape[1]
@@ -91,24 +93,22 @@ class Scheme(ABC):
         return QuantizedMatrix(header.format, codes, scales, -scales, None, np.ascontiguousarray(zero_points), order)
 
     @abstractmethod
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         """Return the shape of the matrix."""
 
     @abstractmethod
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         """Return the tensors that store a matrix of this shape."""
 
     @abstractmethod
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         """Return the codes, [outputs, inputs], and the scales and zero points, [outputs, groups]."""
 
     @property
     def _middle(self) -> int:
         return 2 ** (self.bits - 1)
 
-    def _scales_name(self, parts: Mapping[str, TensorHeader]) -> str:
+    def _scales_name(self, parts: Parts) -> str:
         return self.scales_name
 
     def _groups(self, shape: Shape) -> int:
@@ -141,23 +141,20 @@ class GPTQ(Scheme):
 
     codes_name, scales_name = "qweight", "scales"
 
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         words, outputs = parts["qweight"].shape
         return outputs, words * 32 // self.bits
 
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         outputs, inputs = shape
         groups = self._groups(shape)
-        zero_points = _integers((groups, self._words(outputs)))
         return {
             "qweight": _integers((self._words(inputs), outputs)),
             "scales": _floats((groups, outputs)),
-            "qzeros": zero_points,
+            "qzeros": _integers((groups, self._words(outputs))),
         }
 
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         zero_points = (self._split_words(load("qzeros"), shape[0]).T + self.zero_shift) & (2**self.bits - 1)
         if self.symmetric and (zero_points != self._middle).any():
             raise Contradiction("qzeros does not agree with `sym` and `checkpoint_format`")
@@ -170,23 +167,20 @@ class AWQ(Scheme):
 
     codes_name, scales_name = "qweight", "scales"
 
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         inputs, words = parts["qweight"].shape
         return words * 8, inputs
 
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         outputs, inputs = shape
         groups = self._groups(shape)
-        zero_points = _integers((groups, outputs // 8))
         return {
             "qweight": _integers((inputs, outputs // 8)),
             "scales": _floats((groups, outputs)),
-            "qzeros": zero_points,
+            "qzeros": _integers((groups, outputs // 8)),
         }
 
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         places = np.arange(shape[0]).reshape(-1, 2, 4).swapaxes(1, 2).flatten()
         codes, zero_points = (self._split_words(load(name), shape[0]).T[places] for name in ("qweight", "qzeros"))
         return codes, load("scales").T, zero_points
@@ -198,7 +192,7 @@ class PackedIntegers(Scheme):
 
     codes_name, scales_name, groups_name = "weight_packed", "weight_scale", "weight_g_idx"
 
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         if parts.get("weight_shape") not in (TensorHeader("I64", (2,)), TensorHeader("I32", (2,))):
             raise Contradiction("weight_shape is missing or is not two integers")
         outputs, inputs = load("weight_shape").tolist()
@@ -206,7 +200,7 @@ class PackedIntegers(Scheme):
             raise Contradiction(f"weight_shape is {[outputs, inputs]}")
         return outputs, inputs
 
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         outputs, inputs = shape
         groups = self._groups(shape)
         expected = {
@@ -217,9 +211,7 @@ class PackedIntegers(Scheme):
             expected if self.symmetric else expected | {"weight_zero_point": _integers((self._words(outputs), groups))}
         )
 
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         zero_points = None if self.symmetric else self._split_words(load("weight_zero_point").T, shape[0]).T
         return self._split_words(load("weight_packed"), shape[1]), load("weight_scale"), zero_points
 
@@ -233,14 +225,14 @@ class OneBytePerWeight(Scheme):
 
     codes_name, scales_name, groups_name = "weight", "weight_scale", "weight_g_idx"
 
-    def _scales_name(self, parts: Mapping[str, TensorHeader]) -> str:
+    def _scales_name(self, parts: Parts) -> str:
         return "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"  # both are multiplied by
 
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         outputs, inputs = parts["weight"].shape
         return outputs, inputs
 
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         grid = -(-shape[0] // (self.scale_rows or shape[0])), self._groups(shape)
         shapes = [grid, *([grid[:1]] if grid[1] == 1 else []), *([()] if grid == (1, 1) else [])]
         expected = {
@@ -249,9 +241,7 @@ class OneBytePerWeight(Scheme):
         }
         return expected if self.symmetric else expected | {"weight_zero_point": Expected(("I8",), tuple(shapes))}
 
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         def for_each_row(values: np.ndarray) -> np.ndarray:
             return values.reshape(-1, self._groups(shape))[np.arange(shape[0]) // (self.scale_rows or shape[0])]
 
@@ -274,20 +264,18 @@ class Mxfp4(Scheme):
 
     codes_name, scales_name, codes_dimensions = "blocks", "scales", 3
 
-    def _format(self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load) -> WeightFormat:
+    def _format(self, shape: Shape, parts: Parts, load: Load) -> WeightFormat:
         return MXFP4
 
-    def _shape(self, parts: Mapping[str, TensorHeader], load: Load) -> Shape:
+    def _shape(self, parts: Parts, load: Load) -> Shape:
         outputs, blocks, _ = parts["blocks"].shape
         return outputs, blocks * 32
 
-    def _expected(self, shape: Shape, parts: Mapping[str, TensorHeader]) -> dict[str, Expected]:
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         grid = shape[0], self._groups(shape)
         return {"blocks": Expected(("U8",), ((*grid, 16),)), "scales": Expected(("U8",), (grid,))}
 
-    def _unpack(
-        self, shape: Shape, parts: Mapping[str, TensorHeader], load: Load
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         return self._split_words(load("blocks").reshape(shape[0], -1), shape[1]), mxfp4_scales(load("scales")), None
 
 

@@ -12,7 +12,7 @@ import torch
 from llm_engine.backends.cpu import host
 from llm_engine.backends.cpu.host import host_arithmetic
 from llm_engine.backends.torch import int8_kv as int8
-from llm_engine.backends.torch.attention.registry import open_attention
+from llm_engine.backends.torch.attention.base import open_attention
 from llm_engine.cache.layout import KVLayout, Roi
 from llm_engine.cache.spec import KV
 from llm_engine.config import EngineOptions

@@ -23,6 +23,7 @@ from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.stepping import model_logprobs
+from tests.support.weight_formats import dequantize
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 10000.0}
@@ -64,7 +65,7 @@ def test_each_type_has_exactly_the_values_that_the_gguf_package_reads(tmp_path, 
     expected, checkpoint = gguf.dequantize(stored.data, stored.tensor_type), open_checkpoint("model", path)
     for outputs, inputs in [(range(256), range(512)), (range(8, 40), range(96, 416))]:
         found = checkpoint_weights(checkpoint, "").matrix(Matrix("layers.0.mlp.down_proj", outputs, inputs))
-        values = found.float().numpy() if isinstance(found, torch.Tensor) else found.dequantize()
+        values = found.float().numpy() if isinstance(found, torch.Tensor) else dequantize(found)
         np.testing.assert_array_equal(values, expected[np.ix_(outputs, inputs)])
     if weight_format := checkpoint.tensors["layers.0.mlp.down_proj.weight"].format:
         assert weight_format.row_bytes(512) * 256 <= 1.05 * stored.n_bytes
@@ -110,7 +111,7 @@ def test_a_split_model_is_found_from_any_part_and_from_its_folder(tmp_path, monk
         assert plan(typed).folder == str(first)
     head = Matrix("layers.1.self_attn.v_proj", range(32), range(64))
     from_parts, from_whole = (checkpoint_weights(open_checkpoint("", path), "").matrix(head) for path in (first, whole))
-    np.testing.assert_array_equal(from_parts.dequantize(), from_whole.dequantize())
+    np.testing.assert_array_equal(dequantize(from_parts), dequantize(from_whole))
 
     first.with_name("model-00003-of-00003.gguf").unlink()
     with pytest.raises(StartError, match=r"model-00003-of-00003\.gguf is missing"):

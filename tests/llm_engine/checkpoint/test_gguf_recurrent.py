@@ -14,6 +14,7 @@ from llm_engine.checkpoint.quantization.quantized import cut_format
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import SEQUENCES, our_logprobs, plan
 from tests.support.gguf_files import encode, write_gguf
+from tests.support.weight_formats import dequantize
 
 SETTINGS = {
     "context_length": 2048,
@@ -93,7 +94,7 @@ def test_value_heads_change_columns_with_their_exact_values(type_name):
     own = cut_format(BLOCK_TYPES[type_name].format, range(128, 256), 768)
     found = unpack_rows(type_name, stored, 768).take_inputs(Tiling(1, 0, 2, 128).sources(768), own)
     heads = gguf.dequantize(stored, gguf.GGMLQuantizationType[type_name]).reshape(3, 6, 128)
-    np.testing.assert_array_equal(found.dequantize(), heads[:, [0, 2, 4, 1, 3, 5]].reshape(3, -1))
+    np.testing.assert_array_equal(dequantize(found), heads[:, [0, 2, 4, 1, 3, 5]].reshape(3, -1))
 
 
 def test_words_are_split_as_transformers_splits_them():

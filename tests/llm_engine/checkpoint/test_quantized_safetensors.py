@@ -16,6 +16,7 @@ from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantized_checkpoints import awq, block_fp8, compressed, gptq, write_quantized
+from tests.support.weight_formats import dequantize
 
 SCHEMES = {
     "W8A8": compressed("int-quantized", strategy="channel"),
@@ -72,7 +73,7 @@ def test_each_scheme_has_exactly_the_values_that_it_stands_for(tmp_path, scheme)
     second_rank = {} if scheme == "GPTQ-desc_act" else read_all(shard_config(config, 1, 2))
     for part, matrix in (whole | second_rank).items():
         values = expected[f"model.{part.name}.weight"].numpy()[np.ix_(part.outputs, part.inputs)]
-        np.testing.assert_array_equal(matrix.dequantize(), values)
+        np.testing.assert_array_equal(dequantize(matrix), values)
         assert matrix.codes.dtype == np.uint8
         assert matrix.scales.dtype == np.float32
 

@@ -18,7 +18,7 @@ from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
 from tests.support.rounding import rounded_activations
 from tests.support.tiles import with_low_tiles
-from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, random_matrix
+from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, dequantize, random_matrix
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def random_input(seed=1):
 
 
 def expected(x, isa, matrix):
-    return rounded_activations(x, isa, matrix) @ matrix.dequantize().T
+    return rounded_activations(x, isa, matrix) @ dequantize(matrix).T
 
 
 def assert_close(ours, exact):
@@ -101,7 +101,7 @@ def test_a_change_of_any_bit_needs_a_new_kernel_version(name, digest):
 @pytest.mark.parametrize("name", ["Q8_0", "Q2_K", "Q4_K", "IQ4_XS", "FP8"])
 def test_an_embedding_reads_back_exactly(name):
     matrix, token_ids = random_matrix(FORMATS[name]), np.array([0, 36, 9, 17, 31], np.int32)
-    assert np.array_equal(Rig(BEST, matrix).embed(token_ids), matrix.dequantize()[token_ids])
+    assert np.array_equal(Rig(BEST, matrix).embed(token_ids), dequantize(matrix)[token_ids])
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q6_K", "Q8_0"])
@@ -136,7 +136,7 @@ def test_a_ranks_part_has_the_same_values(name):
     matrix = random_matrix(FORMATS[name], inputs=768)
     for inputs in (range(384), range(384, 768), range(96, 192), range(512, 768)):
         part = matrix.cut(range(3, 20), inputs)
-        assert np.array_equal(part.dequantize(), matrix.dequantize()[3:20, inputs.start : inputs.stop])
+        assert np.array_equal(dequantize(part), dequantize(matrix)[3:20, inputs.start : inputs.stop])
         layer = Linear((Matrix("0", range(3, 20), inputs),))
         assert fused_runs(layer, {"0": matrix.format}) == [(layer, part.format)]
 

@@ -351,8 +351,6 @@ import sys
 from llm_engine.config import EngineOptions
 from llm_engine.planning import compute, machine
 from llm_engine.planning.plan import plan_engine
-import subprocess
-import sys
 machine.find_gpus = lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)]
 compute._installed = {{"triton": "3.0"}}.get
 assert plan_engine(EngineOptions({folder!r}, device="cuda")).backend == "triton"

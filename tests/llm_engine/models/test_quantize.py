@@ -25,6 +25,7 @@ from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.rounding import TOLERANCE, RoundedModel
+from tests.support.weight_formats import dequantize
 
 BITS = [4, 5, 8]
 
@@ -53,7 +54,7 @@ def test_the_search_loses_less_than_llama_cpps_rounding_in_fewer_bytes(bits, pee
     weights, kind = bell_shaped(64, 1024), GGMLQuantizationType[peer]
     ours, theirs = rounded(weights, bits), quants.quantize(weights, kind)
     assert ours.format.row_bytes(1024) < theirs.shape[1]
-    errors = [np.square(each - weights).mean() for each in (ours.dequantize(), quants.dequantize(theirs, kind))]
+    errors = [np.square(each - weights).mean() for each in (dequantize(ours), quants.dequantize(theirs, kind))]
     assert errors[0] < 0.9 * errors[1]
 
 
@@ -64,7 +65,7 @@ def test_odd_rows_stay_within_a_step(bits):
     weights[4] *= 1e-20
     weights[5] *= 1e12
     with np.errstate(all="raise", under="ignore"):
-        errors = np.abs(rounded(weights, bits).dequantize() - weights)
+        errors = np.abs(dequantize(rounded(weights, bits)) - weights)
     assert (errors.max(1) <= np.abs(weights).max(1) * 4 / 2**bits + 1e-28).all()
 
 
@@ -72,7 +73,7 @@ def test_a_column_of_small_weights_is_rounded_more_exactly():
     weights = bell_shaped(256, 64)
     weights[:, 5] /= 4
     importance = column_importance(weights, either_way=False)
-    errors = np.square(rounded(weights, 4, importance).dequantize() - weights).mean(0)
+    errors = np.square(dequantize(rounded(weights, 4, importance)) - weights).mean(0)
     assert errors[5] < 0.4 * errors.mean()
 
 
@@ -81,7 +82,7 @@ def test_this_version_of_the_quantizer_gives_these_codes_on_every_host():
     weights, digest = bell_shaped(33, 200), sha256()
     for bits in BITS:
         importance = column_importance(weights[sampled_rows(33)], either_way=bits == 5)
-        digest.update(rounded(weights, bits, importance).dequantize().tobytes())
+        digest.update(dequantize(rounded(weights, bits, importance)).tobytes())
     assert (quantize.QUANTIZER_VERSION, digest.hexdigest()[:16]) == (1, "22b9f5199d5d00ff")
 
 
@@ -103,10 +104,10 @@ def test_the_cache_is_the_same_for_any_threads_and_spans_and_is_filled_once(tmp_
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
 def test_ranks_hold_parts_of_the_same_weights(recipe):
     config = plan(tiny_checkpoint("qwen2", intermediate_size=98), quantization=recipe, decode_tp=2)
-    whole = {part.name: matrix.dequantize() for part, matrix in matrices(config).items()}
+    whole = {part.name: dequantize(matrix) for part, matrix in matrices(config).items()}
     for rank in range(2):
         for part, matrix in matrices(shard_config(config, rank, 2)).items():
-            np.testing.assert_array_equal(matrix.dequantize(), whole[part.name][np.ix_(part.outputs, part.inputs)])
+            np.testing.assert_array_equal(dequantize(matrix), whole[part.name][np.ix_(part.outputs, part.inputs)])
 
 
 @pytest.mark.slow
@@ -203,4 +204,4 @@ def test_a_gguf_file_of_floats_is_quantised_like_its_checkpoint(tmp_path):
     models = tiny_checkpoint(), write_gguf(tiny_checkpoint(), tmp_path / "model.gguf")
     from_folder, from_file = (matrices(plan(model, quantization="int4")) for model in models)
     for part, matrix in from_folder.items():
-        np.testing.assert_array_equal(from_file[part].dequantize(), matrix.dequantize())
+        np.testing.assert_array_equal(dequantize(from_file[part]), dequantize(matrix))

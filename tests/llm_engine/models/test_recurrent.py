@@ -21,6 +21,7 @@ from tests.support.families import SEQUENCES, our_logprobs, plan, their_logprobs
 from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
 from tests.support.stepping import Tables
+from tests.support.weight_formats import dequantize
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["cpu", "reference"]
@@ -131,7 +132,7 @@ def test_quantised_weights_equal_transformers_with_the_same_values(tmp_path):
     weights = open_weights(config)
     for name in config.weight_formats:
         stored = f"{config.decoder.weight_prefix * (name != 'lm_head')}{name}.weight"
-        tensors[stored] = weights.matrix(Matrix(name, *map(range, tensors[stored].shape))).dequantize()
+        tensors[stored] = dequantize(weights.matrix(Matrix(name, *map(range, tensors[stored].shape))))
     save_file(tensors, shutil.copytree(source, tmp_path / "rounded") / "model.safetensors", {"format": "pt"})
     kinds = {name.rpartition(".")[2] for name in config.weight_formats if ".linear_attn." in name}
     assert kinds == {"in_proj_qkv", "in_proj_z", "out_proj"}

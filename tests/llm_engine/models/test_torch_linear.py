@@ -8,6 +8,7 @@ from llm_engine.backends.torch import linear as torch_linear
 from llm_engine.checkpoint.quantization.bit_planes import pack_codes, unpack_codes
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.spec.formats import WeightFormat
+from tests.support.weight_formats import dequantize
 
 TWO_LEVELS = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}
 FORMATS = [
@@ -42,7 +43,7 @@ def random_matrix(stored, inputs):
 def test_a_packed_matrix_multiplies_like_its_values(stored, inputs, monkeypatch):
     monkeypatch.setattr(torch_linear, "_EXPANDED_WEIGHTS", 3 * inputs)
     matrix = random_matrix(stored, inputs)
-    packed, values = torch_linear.load_matrix(matrix, torch.device("cpu"), torch.float32), matrix.dequantize()
+    packed, values = torch_linear.load_matrix(matrix, torch.device("cpu"), torch.float32), dequantize(matrix)
     np.testing.assert_array_equal(packed.rows(torch.tensor([6, 0, 6])), values[[6, 0, 6]])
     np.testing.assert_array_equal(packed.multiply(torch.eye(inputs)), values.T)
     assert packed.multiply(torch.zeros(0, inputs)).shape == (0, OUTPUTS)

@@ -21,6 +21,7 @@ from llm_engine.backends.cuda.kernels.norm import add_and_norm, norm_in_place
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.linear import FusedLinear
 from llm_engine.backends.torch.linear import load_matrix
+from tests.support.weight_formats import dequantize
 
 EPS = 1e-5
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -162,7 +163,7 @@ def test_a_token_attends_to_the_same_bits_in_any_chunk_and_batch(device):
 def test_a_quantised_product_equals_the_product_with_the_expanded_weights(device, dtype, name):
     matrix = random_matrix(FORMATS[name])
     linear = FusedLinear([load_matrix(matrix, device, dtype)], [None], dtype)
-    weights = torch.from_numpy(matrix.dequantize()).to(device, dtype).double()
+    weights = torch.from_numpy(dequantize(matrix)).to(device, dtype).double()
     for tokens in (3, 19, 130):
         x = torch.randn(tokens, weights.shape[1], device=device).to(dtype) / 16
         expected = x.double() @ weights.T
@@ -173,7 +174,7 @@ def test_a_quantised_product_equals_the_product_with_the_expanded_weights(device
 def test_the_parts_of_a_layer_are_stacked_as_far_as_their_formats_allow(device):
     names = ["Q4_K", "Q4_K", "Q6_K", "GPTQ", "GPTQ"]  # The last two have their columns in different orders.
     matrices = [random_matrix(FORMATS[name], seed, 5 + seed, 70) for seed, name in enumerate(names)]
-    dense = [torch.randn(4, 70), *(torch.from_numpy(matrix.dequantize()) for matrix in matrices)]
+    dense = [torch.randn(4, 70), *(torch.from_numpy(dequantize(matrix)) for matrix in matrices)]
     parts = [load_matrix(matrix, device, torch.float32) for matrix in (dense[0], *matrices)]
     biases = [torch.randn(len(each), device=device) if index % 2 else None for index, each in enumerate(dense)]
     linear, x = FusedLinear(parts, biases, torch.float32), torch.randn(2, 70, device=device) / 16

@@ -7,13 +7,14 @@ from llm_engine.backends.cpu.host import instructions_for
 from llm_engine.backends.cpu.memory import zeros
 from llm_engine.backends.cpu.step import InputBatch
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
+from llm_engine.backends.torch.attention.base import Attention
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 
 
-class CpuAttention:
-    """An `Attention` that copies each layer's queries, keys and values into the arrays of the compiled kernels."""
+class CpuAttention(Attention):
+    """It copies each layer's queries, keys and values into the arrays of the compiled kernels."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:
         isa, layout = instructions_for(config.arithmetic), config.layout

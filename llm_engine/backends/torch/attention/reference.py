@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_engine.backends.torch.attention.base import Attention
 from llm_engine.backends.torch.attention.paging import Context, contexts, new_slots
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.config import EngineConfig
@@ -23,8 +24,10 @@ class _Span(NamedTuple):
     positions: Tensor  # [keys]; the last of them are the queries' own
 
 
-class ReferenceAttention:
-    """An `Attention` that gathers each sequence's keys and values from the pool, and attends in float32."""
+class ReferenceAttention(Attention):
+    """It gathers each sequence's keys and values from the pool, and attends in float32."""
+
+    kv: TorchPool
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
         self.kv = kv or TorchPool(config)
@@ -70,9 +73,6 @@ class ReferenceAttention:
                     ).sigmoid()
                 outputs.append(torch.einsum("hgqk,khd->qhgd", probabilities, values).flatten(1, 2))
         return torch.cat(outputs).to(q.dtype)
-
-    def close(self) -> None:
-        """There is nothing to stop."""
 
     def _span(self, context: Context) -> _Span:
         size = self._layout.block_size
