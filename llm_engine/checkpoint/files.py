@@ -72,18 +72,13 @@ def read_config(name: str, folder: Path) -> Checkpoint:
     """Describe a folder without any tensors, which need not be there yet. Raise `StartError` if it cannot run."""
     check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
     settings = read_json(folder / "config.json")
-    check_supported(name, settings)
+    read_schemes(name, settings)
+    if settings.get("is_encoder_decoder"):
+        raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
     if pooling := read_pooling(name, folder, settings):
         return Checkpoint(name, folder, _tied(settings), {}, "", pooling=pooling)
     check_generates(name, folder, settings)
     return Checkpoint(name, folder, settings, {}, "")
-
-
-def check_supported(name: str, settings: dict[str, Any]) -> None:
-    """Raise `StartError` if config.json alone shows that the model cannot run."""
-    read_schemes(name, settings)
-    if settings.get("is_encoder_decoder"):
-        raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
 
 
 def _open_gguf(name: str, path: Path) -> Checkpoint:

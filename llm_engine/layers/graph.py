@@ -71,11 +71,6 @@ class Sublayer:
     def factor(self) -> Parameter | None:
         return Parameter.of(self.factor_name, (1,)) if self.factor_name else None
 
-    def weights(self) -> Iterator[Weight | None]:
-        for branch in self.branches:
-            yield from (branch.input_norm, *branch.operation.weights, branch.output_norm)
-        yield from (self.joint_norm, self.factor)
-
 
 @dataclass(frozen=True)
 class Decoder:
@@ -136,7 +131,9 @@ class Decoder:
         for prelude in self.preludes:
             yield from filter(None, prelude.weights)
         for sublayer in self.sublayers:
-            yield from filter(None, sublayer.weights())
+            for branch in sublayer.branches:
+                yield from filter(None, (branch.input_norm, *branch.operation.weights, branch.output_norm))
+            yield from filter(None, (sublayer.joint_norm, sublayer.factor))
         yield from filter(None, dict.fromkeys((self.norm, self.head, self.embedding)))
 
     def offset_of(self, norm: Norm) -> float:

@@ -40,7 +40,7 @@ class FusedLinear:
             if isinstance(stack, FloatMatrix):
                 out[:, start:end] = functional.linear(x, stack.weights, bias)
             else:
-                quantized_product(x, out[:, start:end], bias, **vars(stack))
+                quantized_product(x, stack, bias, out[:, start:end])
         return out
 
 

@@ -1,7 +1,7 @@
 """Hold one matrix of the torch decoder on its device, either as floats or quantised."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -55,11 +55,8 @@ class PackedMatrix:
     def load(cls, matrix: QuantizedMatrix, device: torch.device) -> Self:
         """Pack a matrix and copy it to the device."""
 
-        def tensor(values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
-            return torch.from_numpy(values.copy()).to(device, dtype)
-
-        def optional(values: np.ndarray | None, dtype: torch.dtype | None = None) -> Tensor | None:
-            return None if values is None else tensor(values, dtype)
+        def tensor(values: np.ndarray | None, dtype: torch.dtype | None = None) -> Any:
+            return None if values is None else torch.from_numpy(values.copy()).to(device, dtype)
 
         stored, e8m0 = matrix.format, matrix.format.scale_dtype == "e8m0"
         scale_dtype = torch.uint8 if e8m0 else getattr(torch, stored.scale_dtype)
@@ -73,11 +70,11 @@ class PackedMatrix:
             codes=tensor(pack_codes(matrix.codes, stored.bits)),
             levels=tensor(levels_of(stored)),
             scales=tensor(exponents_of(matrix.scales) if e8m0 else matrix.scales, scale_dtype),
-            offsets=optional(matrix.offsets, scale_dtype),
-            scale_multipliers=optional(of_scales),
-            offset_multipliers=optional(of_offsets),
-            nibble_multipliers=optional(nibbles),
-            order=optional(matrix.order),
+            offsets=tensor(matrix.offsets, scale_dtype),
+            scale_multipliers=tensor(of_scales),
+            offset_multipliers=tensor(of_offsets),
+            nibble_multipliers=tensor(nibbles),
+            order=tensor(matrix.order),
         )
 
     def multiply(self, x: Tensor) -> Tensor:

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from llm_engine.backends.torch.attention.base import Attention, open_attention
-from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.shared_weights import WeightStore
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
@@ -70,15 +70,11 @@ class TorchModel(ABC):
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         """[rows, vocab_size], calling `_attend` once for each layer."""
 
-    def _attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, sinks: Tensor | None = None
-    ) -> Tensor:
+    def _attend(self, *arguments: Any) -> Tensor:
+        """Attend for one layer. Our decoder always has the reference backend, which takes more arguments."""
         self.progress += 1
         self._take_core_share()
-        if sinks is None:
-            return self._attention.attend(layer, q, k, v, scale, cap)
-        assert isinstance(self._attention, ReferenceAttention), "the planner chooses no other backend for sinks"
-        return self._attention.attend(layer, q, k, v, scale, cap, sinks)
+        return self._attention.attend(*arguments)
 
     def _take_core_share(self) -> None:
         if (threads := self._cores.share()) != torch.get_num_threads():

@@ -1,12 +1,29 @@
-"""The kernels of a gated delta layer on the tuned CPU path."""
+"""The kernels of a gated delta layer on the tuned CPU path.
+
+They take a sequence's tokens one at a time, with the same float32 operations for each, and what passes from one step
+to the next is exactly what passes from one token to the next. So the bits do not depend on how a sequence is cut into
+steps, and decoding equals prefill. The blockwise form that GPUs use would round differently at every cut.
+"""
+
+import math
 
 import numpy as np
 
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.jit import Call
+from llm_engine.backends.cpu.codegen.values import F32, F64, Value, call, constant, maximum, minimum
+from llm_engine.backends.cpu.functions import LOG2_E, exp2, inverse_rms, multiply_add, times_sigmoid
+from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.rows import token_of
+from llm_engine.backends.cpu.state_step import StateTask
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
-from llm_engine.layers.gated_delta.cpu_kernels import convolve, delta_rule, norm_and_gate
-from llm_engine.layers.gated_delta.spec import GatedDelta
+from llm_engine.cache.spec import FLOAT_BYTES
+from llm_engine.layers.gated_delta.spec import UNIT_EPS, Columns, DeltaShape, GatedDelta, Stride
+
+DECAY, BETA = 0, 1
+_ROWS_AHEAD = 2
 
 
 def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
@@ -49,3 +66,144 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
         eps=space.decoder.norm_eps,
     )
     yield from space.linears.multiply(layer.out, rows.count, gated, space.delta)
+
+
+def convolve(
+    isa: Instructions,
+    task: Value,
+    projected: Array,
+    weights: Array,
+    decays: Array,
+    mixed: Array,
+    gates: Array,
+    shape: DeltaShape,
+    columns: Columns,
+    **state: Array,
+) -> None:
+    """Write each key head's query, key and values to `mixed`, and each value head's decay and beta to `gates`.
+
+    `weights` is [key heads, conv_size, channels], and `decays` is [value heads, 2 (rate, bias)].
+    """
+    channels = shape.channels
+    past = shape.conv_size - 1
+    work = StateTask(isa, task, shape.key_heads, state)
+    head = work.head
+    inputs = scratch(np.float32, past * channels)  # the last ones, oldest first
+    dim, sizes = shape.key_dim, (shape.key_dim, shape.key_dim, channels - 2 * shape.key_dim)
+    with work.rows(head % shape.key_heads * past * channels, inputs) as row:
+        out = mixed[row, head * channels]
+        for index, (stride, size) in enumerate(zip(columns, sizes, strict=False)):
+            for at, width in spans(size, isa.lanes):
+                channel = index * dim + at
+                window = [inputs[tap * channels + channel].load(width) for tap in range(past)]
+                window.append(_of_head(projected[row], stride, head)[at].load(width))
+                # Rows lie too far apart for the processor's own prefetcher.
+                for ahead in (
+                    _of_head(projected[row + _ROWS_AHEAD], stride, head)[at],
+                    mixed[row + _ROWS_AHEAD, head * channels + channel],
+                ):
+                    ahead.prefetch()
+                total = window[0] * weights[head, 0, channel].load(width)
+                for tap in range(1, past + 1):
+                    total = multiply_add(window[tap], weights[head, tap, channel].load(width), total)
+                    inputs[(tap - 1) * channels + channel].store(window[tap])
+                out[channel].store(times_sigmoid(total, total))
+        work.save_after(row)
+        for vector, scale in ((out, 1 / dim), (out[dim], 1 / math.sqrt(dim))):  # the query, and the key
+            factor = inverse_rms(vector, dim, UNIT_EPS / dim) * scale
+            for at, width in spans(dim, isa.lanes):
+                vector[at].store(vector[at].load(width) * factor)
+        with loop(0, shape.values_per_key) as member:
+            own = head * shape.values_per_key + member
+            step = _softplus(_of_head(projected[row], columns.decay, head)[member].load() + decays[own, 1].load())
+            gates[row, 2 * own + DECAY].store(exp2(step * decays[own, 0].load() * -LOG2_E))
+            gates[row, 2 * own + BETA].store(
+                times_sigmoid(1.0, _of_head(projected[row], columns.beta, head)[member].load())
+            )
+
+
+def delta_rule(
+    isa: Instructions,
+    task: Value,
+    mixed: Array,
+    gates: Array,
+    out: Array,
+    shape: DeltaShape,
+    **state: Array,
+) -> None:
+    """Run each value head's matrix through its sequence's rows, and write what their queries read to `out`.
+
+    Value channels do not meet, so one strip of them at a time stays in the first-level cache for all the rows.
+    """
+    dim, width = shape.key_dim, shape.strip_size
+    offset = shape.key_heads * (shape.conv_size - 1) * shape.channels  # The matrices follow the convolution's inputs.
+    work = StateTask(isa, task, shape.value_heads, state)
+    head = work.head
+    matrix, chains = scratch(np.float32, dim * width), math.gcd(dim, isa.lanes // 4)  # Several sums hide the latency.
+
+    def product(vector: Array, update: tuple[Array, Value, Value] | None = None) -> Value:
+        """Return `vector . S`, after S has decayed and taken in `key x change` if `update` gives those."""
+        sums = [Variable(constant(0.0, width)) for _ in range(chains)]
+        with loop(0, dim, chains) as first:
+            for chain, total in enumerate(sums):
+                line = matrix[(first + chain) * width].load(width)
+                if update:
+                    key, decay, change = update
+                    line = multiply_add(change, key[first + chain].load(), line * decay)
+                    matrix[(first + chain) * width].store(line)
+                total.set(multiply_add(line, vector[first + chain].load(), total.get()))
+        return sum((total.get() for total in sums[1:]), sums[0].get())
+
+    with loop(0, shape.value_dim, width) as channel:
+        start = offset + (head % shape.value_heads * shape.value_dim + channel) * dim
+        with work.rows(start, matrix) as row:
+            query = mixed[row, head // shape.values_per_key * shape.channels]
+            key = query[dim]
+            value = query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
+            decay, beta = (gates[row, 2 * head + kind].load() for kind in (DECAY, BETA))
+            ahead_bytes = _ROWS_AHEAD * mixed.strides[0] * FLOAT_BYTES
+            for at in range(0, 2 * dim * FLOAT_BYTES, LINE_BYTES):
+                query.skip_bytes(ahead_bytes + at).prefetch()
+            for at in range(0, width * FLOAT_BYTES, LINE_BYTES):
+                value.skip_bytes(ahead_bytes + at).prefetch()
+                out[row + _ROWS_AHEAD, head * shape.value_dim + channel].skip_bytes(at).prefetch()
+            gates[row + _ROWS_AHEAD, 2 * head].prefetch()
+            change = (value.load(width) - product(key) * decay) * beta
+            out[row, head * shape.value_dim + channel].store(product(query, (key, decay, change)))
+            work.save_after(row)
+
+
+def norm_and_gate(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    row_indices: Array | None,
+    read: Array,
+    projected: Array,
+    weight: Array,
+    out: Array,
+    value_heads: int,
+    shape: DeltaShape,
+    gate: Stride,
+    eps: float,
+) -> None:
+    """Norm each head of what the queries have read, and gate it. Row i of `out` is token `row_indices[i]`."""
+    declare_tasks(task, rows.load())
+    row = token_of(task, row_indices)
+    dim = shape.value_dim
+    with loop(0, value_heads) as head:
+        own = read[row, head * dim]
+        gates = _of_head(projected[row], gate, head // shape.values_per_key)[head % shape.values_per_key * dim]
+        factor = inverse_rms(own, dim, eps)
+        for at, width in spans(dim, isa.lanes):
+            normed, x = own[at].load(width) * factor * weight[at].load(width), gates[at].load(width)
+            out[task, head * dim + at].store(normed * times_sigmoid(x, x))
+
+
+def _of_head(row: Array, stride: Stride, key_head: Value) -> Array:
+    return row[stride.start + key_head * stride.step]
+
+
+def _softplus(x: Value) -> Value:
+    small = exp2(minimum(x, 0.0 - x) * LOG2_E).convert("fpext", F64)
+    return maximum(0.0, x) + call("log1p", F64, small).convert("fptrunc", F32)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from llm_engine.checkpoint.files import check_supported
+from llm_engine.checkpoint.files import read_config
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineOptions
 from llm_engine.layers.parts import Linear
@@ -117,9 +117,10 @@ def with_weights(layout="pack-quantized", **weights):
         (with_weights() | {"config_groups": ["a"]}, "malformed"),
     ],
 )
-def test_other_schemes_are_refused_from_the_config_alone(config, words):
+def test_other_schemes_are_refused_from_the_config_alone(tmp_path, config, words):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
     with pytest.raises(StartError, match=words):
-        check_supported("model", {"quantization_config": config})
+        read_config("model", tmp_path)
 
 
 @pytest.mark.parametrize(

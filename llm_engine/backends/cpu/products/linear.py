@@ -36,9 +36,16 @@ class PanelTask:
         row_bytes: int,
         max_rows: int,
         out: Array,
+        bias: Array | None,
         activation: str | None,
+        cap: float | None,
+        **lora: Any,
     ) -> None:
-        """`row_bytes` is the size of one row of input, and `max_rows` is the greatest height of a tile."""
+        """`row_bytes` is the size of one row of input, and `max_rows` is the greatest height of a tile.
+
+        With adapters, `lora` holds the last arguments of `expand`.
+        """
+        self._bias, self._cap, self._lora = bias, cap, lora
         self._isa, self._max_rows, self._out, self._activation = isa, max_rows, out, activation
         self._outputs = isa.panel // 2 if activation else isa.panel
         blocks, panel_count = (
@@ -61,9 +68,11 @@ class PanelTask:
         ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
         return ahead, ceil_div(step_bytes, tiles)
 
-    def write(self, sums: Array, first: Value, height: Value, bias: Array | None, cap: float | None) -> None:
-        """Apply the bias, the activation and the soft cap to a tile's sums, and store the results."""
-        isa, lanes = self._isa, self._isa.lanes
+    def write(self, sums: Array, first: Value, height: Value) -> None:
+        """Apply the adapters, the bias, the activation and the soft cap to a tile's sums, and store the results."""
+        isa, lanes, bias, cap = self._isa, self._isa.lanes, self._bias, self._cap
+        if self._lora:
+            expand(isa, sums, self.panel, self.first_row + first, height, **self._lora)
         with loop(0, height) as row:
             results = [sums[row, start].load(lanes) for start in range(0, isa.panel, lanes)]
             if bias is not None:
@@ -77,22 +86,12 @@ class PanelTask:
 
 
 def linear(
-    isa: Instructions,
-    task: Value,
-    rows: Array,
-    source: Array,
-    panels: Array,
-    bias: Array | None,
-    out: Array,
-    streams: int,
-    activation: str | None = None,
-    cap: float | None = None,
-    **lora: Any,
+    isa: Instructions, task: Value, rows: Array, source: Array, panels: Array, streams: int, **result: Any
 ) -> None:
-    """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
+    """A task is one panel for one block of rows. `result` holds the last arguments of `PanelTask`."""
     max_rows, vectors = isa.linear_tile
     steps = panels.shape[1]
-    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, max_rows, out, activation)
+    own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, max_rows, **result)
     step_bytes = panels.strides[1] * panels.dtype.itemsize
     burst_steps = max(1, streams * LINE_BYTES // step_bytes)
     ahead, pace = own.prefetch_plan(panels, step_bytes, streams)
@@ -107,9 +106,7 @@ def linear(
                     columns = [panels[own.panel, step, v * isa.lanes] for v in range(vectors)]
                     tile.step(left, step * panels.pair, columns)
             tile.store(sums)
-        if lora:
-            expand(isa, sums, own.panel, own.first_row + first, height, **lora)
-        own.write(sums, first, height, bias, cap)
+        own.write(sums, first, height)
 
 
 def apply_gate(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -47,44 +47,26 @@ class _GatheredRows:
 
 
 def shrink(
-    isa: Instructions,
-    task: Value,
-    tile_count: Array,
-    tiles: Array,
-    order: Array,
-    entries: Array,
-    source: Array,
-    low: Array,
-    inputs: int,
-    dtype: str,
+    isa: Instructions, task: Value, tile_count: Array, tiles: Array, order: Array, entries: Array, **product: Any
 ) -> None:
-    """Fill `low` [rows, ranks] from `source`. A task is one tile, and `dtype` is that of the adapters' matrices."""
+    """Run `_shrink_tile` with the arguments in `product`. A task is one tile."""
     declare_tasks(task, tile_count.load())
     entry, first = entries[tiles[task, SLOT].load()], tiles[task, FIRST].load()
     for height in cases(tiles[task, HEIGHT].load(), range(1, isa.linear_tile.rows + 1)):
-        _shrink_tile(isa, entry, [order[first + row].load() for row in range(height)], source, low, inputs, dtype)
+        _shrink_tile(isa, entry, [order[first + row].load() for row in range(height)], **product)
 
 
-def shrink_in_order(
-    isa: Instructions,
-    task: Value,
-    rows: Array,
-    slots: Array,
-    entries: Array,
-    source: Array,
-    low: Array,
-    inputs: int,
-    dtype: str,
-) -> None:
+def shrink_in_order(isa: Instructions, task: Value, rows: Array, slots: Array, entries: Array, **product: Any) -> None:
     """Do as `shrink` for the rows of one expert, which only the step itself knows, and so have no tiles."""
     declare_tasks(task, 1)
     for entry, first, count in _adapted_runs(slots, entries, rows.load()):
-        _shrink_tile(isa, entry, [first + row for row in range(count)], source, low, inputs, dtype)
+        _shrink_tile(isa, entry, [first + row for row in range(count)], **product)
 
 
 def _shrink_tile(
     isa: Instructions, entry: Array, rows: list[Value], source: Array, low: Array, inputs: int, dtype: str
 ) -> None:
+    """Fill these `rows` of `low`, [rows, ranks], from `source`. `dtype` is that of the adapters' matrices."""
     pair = pair_of(NUMPY_TYPES[dtype])
     steps = -(-inputs // pair)
     down = _array_at(entry[DOWN], dtype, steps, isa.lanes * pair)

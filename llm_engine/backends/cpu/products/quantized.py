@@ -25,7 +25,6 @@ from llm_engine.backends.cpu.memory import round_up
 from llm_engine.backends.cpu.products.blocks import STEPS, Group, groups_of
 from llm_engine.backends.cpu.products.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.backends.cpu.products.linear import PanelTask, prefetch
-from llm_engine.backends.cpu.products.lora import expand
 from llm_engine.backends.cpu.products.tile import row_tiles
 from llm_engine.backends.cpu.rows import task_rows
 from llm_engine.spec.formats import GROUP, WeightFormat
@@ -78,18 +77,14 @@ def quantized_linear(
     activations: Array,
     summaries: Array,
     panels: Array,
-    bias: Array | None,
-    out: Array,
     weight_format: WeightFormat,
     inputs: int,
     streams: int,
-    activation: str | None,
-    cap: float | None,
-    **lora: Any,
+    **result: Any,
 ) -> None:
-    """A task is one panel for one block of rows. With adapters, `lora` holds the last arguments of `expand`."""
+    """A task is one panel for one block of rows. `result` holds the last arguments of `PanelTask`."""
     max_rows, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
-    own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, max_rows, out, activation)
+    own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, max_rows, **result)
     group_bytes = -(-panels.shape[1] // groups)
     ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
     half_bytes, whole_bytes = (round_up(-(-group_bytes // parts), streams * LINE_BYTES) for parts in (2, 1))
@@ -111,9 +106,7 @@ def quantized_linear(
                     if tile_rows > 2:
                         sums.keep_in_memory()
                     _accumulate(isa, sums, products, group, steps.start, group.zero - dot.bias, summary, word)
-        if lora:
-            expand(isa, sums, own.panel, own.first_row + first, height, **lora)
-        own.write(sums, first, height, bias, cap)
+        own.write(sums, first, height)
 
 
 def _multiply(isa: Instructions, dot: ByteDot, group: Group, steps: range, left: Array, rows: int) -> list[list[Value]]:

@@ -1,6 +1,6 @@
 """Multiply by a quantised matrix of any `WeightFormat`, and expand its weights only in registers.
 
-The tensors are those of the torch decoder's `PackedMatrix`. One program sums over all of an output's inputs, in order.
+One program sums over all of an output's inputs, in order.
 """
 
 import torch
@@ -8,47 +8,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.spec.formats import GROUP, WeightFormat
+from llm_engine.backends.torch.linear import PackedMatrix
+from llm_engine.spec.formats import GROUP
 
 # Each row has the most tokens that it is for, and then a tile's tokens, outputs and inputs, and the warps.
 _TILES = ((16, 16, 32, 256, 4), (64, 64, 64, 128, 4), (float("inf"), 128, 128, 64, 8))
 
 
-def quantized_product(
-    x: Tensor,  # [tokens, inputs], contiguous
-    out: Tensor,  # [tokens, outputs], which may be some columns of a wider tensor
-    bias: Tensor | None,
-    *,
-    format: WeightFormat,
-    inputs: int,
-    codes: Tensor,
-    levels: Tensor,
-    scales: Tensor,
-    offsets: Tensor | None,
-    scale_multipliers: Tensor | None,
-    offset_multipliers: Tensor | None,
-    nibble_multipliers: Tensor | None,
-    order: Tensor | None,
-) -> None:
-    """Fill `out` with the product of `x` and the weights, which are rounded to the type of `x`."""
+def quantized_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+    """Fill `out` with the product of `x` and the weights, which are rounded to the type of `x`.
+
+    `x` is a contiguous [tokens, inputs]. `out` is [tokens, outputs], and may be some columns of a wider tensor.
+    """
     tokens, outputs = out.shape
-    block = format.block_inputs(inputs)
+    format, order = matrix.format, matrix.order
+    block = format.block_inputs(matrix.inputs)
     tile_tokens, tile_outputs, tile_inputs, warps = next(tile for most, *tile in _TILES if tokens <= most)
     if order is not None and tokens > tile_tokens:  # Many tokens are reordered faster once than in every program.
         x, order = x.index_select(1, order), None
-    multipliers = scale_multipliers, offset_multipliers, nibble_multipliers
+    weights = matrix.codes.view(torch.int32), matrix.levels, matrix.scales, matrix.offsets
+    multipliers = matrix.scale_multipliers, matrix.offset_multipliers, matrix.nibble_multipliers
     _quantized_product[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs)](
-        *(x, out, bias, codes.view(torch.int32), levels, scales, offsets, *multipliers, order, tokens),
+        *(x, out, bias, *weights, *multipliers, order, tokens),
         OUT_STRIDE=out.stride(0),
         OUTPUTS=outputs,
-        INPUTS=inputs,
-        PLANE_WORDS=codes.shape[1] // (4 * format.bits),
+        INPUTS=matrix.inputs,
+        PLANE_WORDS=matrix.codes.shape[1] // (4 * format.bits),
         BITS=format.bits,
         ZERO=format.zero,
         LEVELS=format.levels,
         E8M0=format.scale_dtype == "e8m0",
         BLOCK=block,
-        BLOCKS=scales.shape[1],
+        BLOCKS=matrix.scales.shape[1],
         SUB_BLOCK=format.sub_block or block,
         SUB_BLOCKS=max(0 if each is None else each.shape[1] for each in multipliers),
         RUN=format.sub_block or GROUP,
