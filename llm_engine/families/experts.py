@@ -36,7 +36,7 @@ def experts(draft: Draft) -> Draft:
             mlp,
             module.experts.num_experts,
             config.num_experts_per_tok,
-            size=module.experts.down_proj[0].numel() // config.hidden_size,
+            size=module.experts.down_proj.shape[1:].numel() // config.hidden_size,
             renormalize=getattr(config, "norm_topk_prob", True),
             shared_size=config.shared_expert_intermediate_size if hasattr(module, "shared_expert") else 0,
         )

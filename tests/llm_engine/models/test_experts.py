@@ -166,3 +166,8 @@ def test_a_gpu_says_what_it_runs_more_slowly(monkeypatch):
 def test_a_config_at_odds_with_the_experts_is_refused(tmp_path, settings, words):
     with pytest.raises(StartError, match=words):
         plan(rewritten(tiny_checkpoint("qwen2_moe"), tmp_path / "model", **settings))
+
+
+def test_a_config_without_experts_is_refused_by_their_count(tmp_path):
+    with pytest.raises(StartError, match="2 of 0 experts"):
+        plan(rewritten(tiny_checkpoint("olmoe"), tmp_path / "model", num_experts=0))
