@@ -19,8 +19,8 @@ def wide_heads(draft: Draft) -> Draft:
     shapes = {(each.window is not None, each.head_dim, each.kv_heads) for each in draft.each(Attention)}
     if len(shapes) != len({is_sliding for is_sliding, _, _ in shapes}):
         raise NotTuned("layers of one type with different heads")
-    _, wide_dim, wide_count = min(shapes)
-    _, dim, count = max(shapes)
+    _, wide_dim, wide_count = min(shapes)  # of the full attention layers, since False sorts first
+    _, dim, count = max(shapes)  # of the sliding ones
     fits_pages = count % wide_count == 0 and wide_dim > dim and wide_dim % VECTOR_CHANNELS == dim % VECTOR_CHANNELS == 0
     if (wide_dim, wide_count) != (dim, count) and not fits_pages:
         raise NotTuned(f"{wide_count} KV heads of size {wide_dim} beside {count} of size {dim}")

@@ -140,7 +140,7 @@ def _long_rope(checkpoint: Checkpoint, config: PreTrainedConfig) -> LongRope | N
 def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skeleton: PreTrainedModel) -> None:
     """Raise unless the checkpoint holds the decoder's weights, and just those biases that the config calls for."""
     whole = {each.name for each in decoder.weights() if isinstance(each, Parameter)}
-    expected = {prefix + name + ".weight" * (name not in whole): shape for name, shape in decoder.shapes().items()}
+    expected = {prefix + (n if n in whole else f"{n}.weight"): shape for n, shape in decoder.shapes().items()}
     biases = {name: TensorHeader("F32", tuple(p.shape)) for name, p in skeleton.named_parameters() if "bias" in name}
     split_fused_experts(biases, skeleton.config.model_type)
     expected |= {prefix + name: each.shape for name, each in biases.items() if name.endswith(".bias")}
@@ -157,10 +157,8 @@ def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skelet
     for name in checkpoint.tensors:
         # Our decoder adds every bias that it finds, whereas Transformers goes by the config.
         # GPTQ writes one for every matrix, and its own kernels add them too.
-        stray = (
-            name.endswith(".bias") and name not in expected and name.removesuffix(".bias") not in checkpoint.quantized
-        )
-        if stray and name.startswith(f"{prefix}layers."):
+        is_layer_bias = name.startswith(f"{prefix}layers.") and name.endswith(".bias")
+        if is_layer_bias and name not in expected and name.removesuffix(".bias") not in checkpoint.quantized:
             raise NotTuned(f"the tensor {name}, which the config does not call for")
 
 

@@ -98,10 +98,8 @@ class Decoder:
 
     @cached_property
     def head(self) -> Linear | None:
-        own = Linear((Matrix("lm_head", range(self.vocab_size), range(self.hidden_size)),))
-        if not self.has_head:
-            return None
-        return self.embedding if self.tied_embeddings else own
+        name = "embed_tokens" if self.tied_embeddings else "lm_head"
+        return Linear((Matrix(name, range(self.vocab_size), range(self.hidden_size)),)) if self.has_head else None
 
     @cached_property
     def branches(self) -> list[Branch]:

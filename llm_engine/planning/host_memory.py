@@ -52,7 +52,7 @@ class HostMemory:
         left_bytes = self.free_bytes - weight_bytes - process_bytes
         room_bytes = self._room(needs, weight_bytes, process_bytes)
         if self.limit_bytes:
-            most_bytes = int(room_bytes * (1 - _STORE_FLOOR_SHARE * bool(self.others.unsized_stores)))
+            most_bytes = int(room_bytes * (1 - _STORE_FLOOR_SHARE)) if self.others.unsized_stores else room_bytes
             most_default_bytes = most_bytes
         else:
             most_bytes, most_default_bytes = left_bytes, int(left_bytes * _MOST_SHARE)

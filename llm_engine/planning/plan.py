@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from functools import partial
+from typing import Any, get_args
 
 from llm_engine.cache.layout import KVCacheDType, KVLayout
 from llm_engine.cache.spec import DTYPE_BYTES
@@ -45,14 +46,6 @@ _SMALLER_WEIGHTS: tuple[dict[str, Any], ...] = (  # the most exact first
     {"quantization": "int8"},
     {"quantization": "int4"},
 )
-
-
-class _Host(NamedTuple):
-    """A plan is made for this many workers or ranks, on this memory and these GPUs."""
-
-    workers: int
-    memory: HostMemory
-    gpus: list[machine.Gpu]
 
 
 def plan_engine(
@@ -104,18 +97,18 @@ def _plan_model(
         facts = replace(facts, context_tokens=min(facts.context_tokens, checkpoint.pooling.max_tokens))
     gpus = [] if options.device == "cpu" else machine.find_gpus()
     memory = HostMemory(machine.free_memory_bytes(), machine.total_memory_bytes(), limit_bytes, others)
-    host = _Host(workers, memory, gpus)
+    plan = partial(_plan, workers, memory, gpus, checkpoint, facts)
 
     def plan_on_any_device() -> EngineConfig:
         try:
-            config = _plan(options, host, checkpoint, facts, [0] * len(gpus) if measure else None)
+            config = plan(options, [0] * len(gpus) if measure else None)
             if config.device == "cuda" and measure:
-                return _plan(options, host, checkpoint, facts, measure(config, gpus, progress))
+                return plan(options, measure(config, gpus, progress))
             return config
         except WeightsDoNotFitError as error:
             if options.device != "auto" or not 0 < len(gpus) < workers:
                 raise
-            config = _plan(replace(options, device="cpu"), host, checkpoint, facts)
+            config = plan(replace(options, device="cpu"))
             note = f"Running on the CPU and leaving the GPUs idle: {error.problem}."
             return replace(config, notes=(*config.notes, note))
 
@@ -124,7 +117,7 @@ def _plan_model(
     except WeightsDoNotFitError as error:
         for change in _SMALLER_WEIGHTS:
             try:
-                size = format_size(_plan(replace(options, **change), host, checkpoint, facts).weight_bytes)
+                size = format_size(plan(replace(options, **change)).weight_bytes)
             except StartError:
                 continue
             flag = " ".join(f"--{name} {value}" for name, value in change.items())
@@ -137,14 +130,15 @@ def _plan_model(
 
 
 def _plan(
-    options: EngineOptions,
-    host: _Host,
+    workers: int,
+    memory: HostMemory,
+    gpus: list[machine.Gpu],
     checkpoint: Checkpoint,
     stored: ModelFacts,
+    options: EngineOptions,
     measured_bytes: list[int] | None = None,
 ) -> EngineConfig:
     """Choose the formats and the arithmetic, and size the KV pool for the memory that the weights leave."""
-    workers, memory, gpus = host
     facts, quantization = with_quantization(options, stored)
     quantizer_version = None if facts.weight_formats == stored.weight_formats else QUANTIZER_VERSION
     degrees = options.prefill_tp, options.decode_tp

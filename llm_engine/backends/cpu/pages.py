@@ -46,7 +46,7 @@ class Page:
 
     def __init__(self, page: Array) -> None:
         self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
-        self.dim = page.shape[1] // BLOCK - SCALE_BYTES * self.int8
+        self.dim = page.shape[1] // BLOCK - (SCALE_BYTES if self.int8 else 0)
 
     def key(self, token: Index, dim: Index) -> Array:
         """Point at one channel of a token's key. `dim` must be the first of a pair."""
@@ -99,9 +99,9 @@ class PagedKV:
         self._isa, self._layout = isa, layout
         count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout.page)
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
-        spaced = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, count + (count % 16 == 0), 2, BLOCK * row_size)
-        self._memory = spaced
-        self.pages = spaced[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
+        spacing = count + 1 if count % 16 == 0 else count
+        self._memory = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, spacing, 2, BLOCK * row_size)
+        self.pages = self._memory[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
         self.state = PagedState(isa, layout, self.pages) if layout.state else None
         self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
         # Compile the copies now, and not in the middle of a hand-off.
@@ -154,7 +154,7 @@ def transfer(
     """Copy between the pool and `flat`, [layers, 2, heads, tokens, row]. Return whether all it read was finite."""
     layers, first_head, heads, tokens = (sizes[place].load() for place in range(4))
     int8 = pages.dtype == np.int8
-    row_size = dim + SCALE_BYTES * int8
+    row_size = dim + SCALE_BYTES if int8 else dim
     infinity = (_as_floats(flat) if int8 else flat).encode(constant(np.inf))
     largest = Variable((infinity & 0).spread(isa.lanes))  # as integers, the magnitudes that are not finite come last
     token_bytes = pages.strides[2] * pages.dtype.itemsize // BLOCK

@@ -85,10 +85,8 @@ class InputBatch:
     def take_queries(self, layer: int, rows: Rows, **arguments: object) -> Call:
         """Bind `rotate_queries`, which takes the queries of `rows`, to attend to the KV that `layer` stored."""
         dim = self._layout.kv[layer].head_dim
-        target = {"queries": self._queries[dim], "kv_heads": len(self._queries[dim]), "int8": self._layout.int8}
-        return Call(
-            rotate_queries, self._isa, rows=rows.count, row_indices=rows.indices, dim=dim, **target, **arguments
-        )
+        arguments |= {"queries": self._queries[dim], "kv_heads": len(self._queries[dim]), "int8": self._layout.int8}
+        return Call(rotate_queries, self._isa, rows=rows.count, row_indices=rows.indices, dim=dim, **arguments)
 
     def attend(self, layer: int, rows: Rows, **arguments: object) -> Call:
         """Bind `attend`, which writes one layer's attention output for `rows`."""

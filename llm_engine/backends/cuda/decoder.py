@@ -119,7 +119,7 @@ class FusedDecoder(TorchDecoder):
             hidden, x = add_then_norm(branch.input_norm)
             delta = implementation(type(branch.operation), "cuda").run(branch.operation, step, x)
             delta_norm, scale = branch.output_norm, sublayer.scale
-            if branch.operation.query_heads:
+            if branch.operation.cache:  # once a layer
                 self.progress += 1
             if self._all_reduce and not branch.operation.replicated:
                 delta = delta.float()

@@ -71,7 +71,7 @@ class TorchModel(ABC):
         """[rows, vocab_size], calling `_attend` once for each layer."""
 
     def _attend(self, *arguments: Any) -> Tensor:
-        """Attend for one layer. Our decoder always has the reference backend, which takes more arguments."""
+        """Attend for one layer. Only the reference backend takes sinks, and the planner chooses no other for them."""
         self.progress += 1
         self._take_core_share()
         return self._attention.attend(*arguments)

@@ -74,7 +74,7 @@ def quantize_rows(weights: np.ndarray, importance: np.ndarray, weight_format: We
         np.multiply(values, 1 / scale, out=scaled)
         centred = np.rint((scale * (top / 2 - zero) - (low + high) / 2) / offset_unit)
         for offset_try in offset_tries:
-            offset_multiplier = np.clip(centred + offset_try, 0, largest * weight_format.offsets)
+            offset_multiplier = np.clip(centred + offset_try, 0, largest if weight_format.offsets else 0)
             np.add(scaled, offset_unit * offset_multiplier / scale, out=exact)
             np.rint(exact, out=rounded).clip(-zero, top - zero, out=rounded)
             exact -= rounded

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from zipfile import is_zipfile
@@ -61,7 +62,6 @@ class TorchFile:
 
     def __init__(self, path: Path, framework: Literal["numpy", "pt"]) -> None:
         self._path, self._framework, stat = path, framework, path.stat()
-        self._loaded: dict[str, Tensor] | None = None
         key = [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
         self.headers = cached_value("torch-files", key, _Headers, self._read_headers)
 
@@ -72,33 +72,30 @@ class TorchFile:
         return _Slice(self, name)
 
     def get_tensor(self, name: str) -> Any:
-        tensor = self._tensors()[name]
+        tensor = self._tensors[name]
         return tensor.numpy() if self._framework == "numpy" else tensor
 
     def _read_headers(self) -> _Headers:
-        dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in self._tensors().items()}
-        return {
-            name: (_DTYPE_NAMES.get(kind, kind), list(self._tensors()[name].shape)) for name, kind in dtypes.items()
-        }
+        dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in self._tensors.items()}
+        return {name: (_DTYPE_NAMES.get(kind, kind), list(self._tensors[name].shape)) for name, kind in dtypes.items()}
 
+    @cached_property
     def _tensors(self) -> dict[str, "Tensor"]:
         import torch
 
-        if self._loaded is None:
-            try:
-                # `weights_only` refuses a pickle that would run code. Only the zip format can be mapped.
-                content = torch.load(self._path, "cpu", weights_only=True, mmap=is_zipfile(self._path))
-            except pickle.UnpicklingError as error:
-                raise StartError(
-                    f"{self._path} is damaged, or holds more than tensors, and its code is never run; "
-                    "use the model's safetensors checkpoint"
-                ) from error
-            except Exception as error:  # A damaged pickle fails in many ways.
-                raise _damaged(self._path, error) from error
-            if not isinstance(content, Mapping):
-                raise StartError(f"{self._path} holds no tensors by name; save the model with save_pretrained")
-            self._loaded = {name: each.detach() for name, each in content.items() if isinstance(each, torch.Tensor)}
-        return self._loaded
+        try:
+            # `weights_only` refuses a pickle that would run code. Only the zip format can be mapped.
+            content = torch.load(self._path, "cpu", weights_only=True, mmap=is_zipfile(self._path))
+        except pickle.UnpicklingError as error:
+            raise StartError(
+                f"{self._path} is damaged, or holds more than tensors, and its code is never run; "
+                "use the model's safetensors checkpoint"
+            ) from error
+        except Exception as error:  # A damaged pickle fails in many ways.
+            raise _damaged(self._path, error) from error
+        if not isinstance(content, Mapping):
+            raise StartError(f"{self._path} holds no tensors by name; save the model with save_pretrained")
+        return {name: each.detach() for name, each in content.items() if isinstance(each, torch.Tensor)}
 
 
 class _Slice:

@@ -24,8 +24,8 @@ def run(layer: Attention, step: TorchStep, x: Tensor) -> Tensor:
         v = keys_and_values[-1]
         if layer.value_norms:
             v = functional.rms_norm(v.float(), (layer.head_dim,), eps=step.decoder.norm_eps)
-        sinks = step.vector(layer.sink_scores)
-        attended = step.attend(layer.layer, q, k, v.to(step.dtype), layer.scale, layer.softcap, sinks)
+        sinks = [step.vector(layer.sink_scores)] if layer.sinks else []
+        attended = step.attend(layer.layer, q, k, v.to(step.dtype), layer.scale, layer.softcap, *sinks)
     else:
         attended = step.attend(layer.shared_kv, q, None, None, layer.scale, layer.softcap)
 
