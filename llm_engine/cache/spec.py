@@ -5,7 +5,7 @@ parallelism splits it. The allocator, the scheduler and the stores know no more 
 """
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -37,11 +37,7 @@ class KV(_Cache, frozen=True):
 
     head_dim: int
     window: int | None = None  # None for full attention
-
-    @property
-    def hit_tokens(self) -> int:
-        """The grid on which a store can have it."""
-        return CHUNK_TOKENS
+    hit_tokens: ClassVar[int] = CHUNK_TOKENS  # the grid on which a store can have it
 
     def first_needed_token(self, computed: int) -> int:
         """Return the first position that the next token sees: itself, and the window - 1 tokens before it."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantization.quantize import QuantizingWeights
+from llm_engine.checkpoint.reader import Weights
 from llm_engine.checkpoint.safetensors.weights import SafetensorsWeights
-from llm_engine.checkpoint.tensors import Weights
 from llm_engine.config import EngineConfig
 
 

@@ -14,7 +14,7 @@ from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
 from llm_engine.backends.torch.state import StepStates
 from llm_engine.backends.torch.step import ACTIVATIONS, TorchStep
-from llm_engine.checkpoint.tensors import Weights
+from llm_engine.checkpoint.reader import Weights
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineConfig
 from llm_engine.layers.graph import Branch

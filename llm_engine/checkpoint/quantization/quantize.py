@@ -18,7 +18,8 @@ from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantization.bit_planes import pack_codes, unpack_codes
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.checkpoint.quantization.scale_search import column_importance, quantize_rows, sampled_rows
-from llm_engine.checkpoint.tensors import Weights, decoder_name
+from llm_engine.checkpoint.reader import Weights
+from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.config import EngineConfig, Recipe
 from llm_engine.disk_cache import cached_bytes, cached_path, write_label
 from llm_engine.layers.graph import Decoder
