@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llm_engine.cache.layout import KVCacheDType, KVLayout
-from llm_engine.cache.spec import DType
 from llm_engine.layers.graph import Decoder
 from llm_engine.layers.parts import Shard
-from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.formats import DType, WeightFormat
 from llm_engine.spec.pooling import Pooling
 from llm_engine.spec.sampling import TokenRules
 

@@ -10,12 +10,11 @@ from hashlib import sha256
 from importlib.metadata import version
 
 from llm_engine.cache.layout import KVLayout
-from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.layers.graph import Decoder, Rotary
 from llm_engine.layers.operation import Terms, unless
 from llm_engine.model_facts import ModelFacts
-from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.formats import DType, WeightFormat
 
 
 def fingerprint(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from llm_engine.cache.layout import KVLayout
-from llm_engine.cache.spec import CacheSpec, DType
+from llm_engine.cache.spec import CacheSpec
 from llm_engine.layers.graph import Decoder
-from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.formats import DType, WeightFormat
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import msgspec
 
 from clusterctl.batch.lines import Line
 from clusterctl.errors import UsageError
-from llm_engine.spec.weights_id import model_part
+from llm_engine.weights_id import model_part
 
 _OUR_ID = re.compile(r"batch_req_\d+_([0-9a-f]{16})")
 _OUR_OPENING = re.compile(rb'\{"id":"batch_req_\d+_([0-9a-f]{16})","custom_id":')

@@ -13,7 +13,7 @@ from clusterctl.batch.lines import Line
 from clusterctl.batch.results import LineFailure, LineResponse
 from clusterctl.bench.client import Server, open_session, printable
 from clusterctl.errors import UsageError
-from llm_engine.spec.weights_id import WEIGHTS_HEADER
+from llm_engine.weights_id import WEIGHTS_HEADER
 
 FIRST_CONCURRENCY = 16
 MAX_CONCURRENCY = 4096

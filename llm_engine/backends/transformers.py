@@ -29,12 +29,12 @@ from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
-from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.files import read_config
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DType
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 """It takes q, k and v as [tokens, heads, head_dim], the mask, and the other arguments that the model gave."""

@@ -13,7 +13,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from llm_engine.cache.spec import CHUNK_TOKENS, FLOAT_BYTES, KV, CacheSpec, DType, KVDType, State
+from llm_engine.cache.spec import CHUNK_TOKENS, FLOAT_BYTES, KV, CacheSpec, KVDType, State
+from llm_engine.spec.formats import DType
 
 NULL_BLOCK = 0
 

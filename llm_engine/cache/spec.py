@@ -10,8 +10,8 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import msgspec
 from msgspec.structs import replace
 
-DType = Literal["float32", "bfloat16", "float16"]
-DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+from llm_engine.spec.formats import DTYPE_BYTES, DType
+
 KVDType = DType | Literal["int8"]
 SCALE_BYTES = 4  # of a row in the int8 KV format
 FLOAT_BYTES = 4

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from llm_engine.cache.spec import DType
-from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.formats import DType, WeightFormat
 
 FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from llm_engine.families.family import Draft, NotTuned
+from llm_engine.families.family import DecoderDraft, NotTuned
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.mlp.spec import MLP
 from llm_engine.layers.moe.spec import MixtureOfExperts
@@ -12,7 +12,7 @@ from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT
 from llm_engine.spec.errors import StartError
 
 
-def mixture(draft: Draft, mlp: MLP, count: int, top_k: int, **fields: Any) -> MixtureOfExperts:
+def mixture(draft: DecoderDraft, mlp: MLP, count: int, top_k: int, **fields: Any) -> MixtureOfExperts:
     """Return the mixture for the layer of `mlp`, or raise `StartError` if the config cannot be the checkpoint's."""
     if not 1 <= top_k <= count <= (len(draft.checkpoint.tensors) or count):
         raise StartError(
@@ -23,7 +23,7 @@ def mixture(draft: Draft, mlp: MLP, count: int, top_k: int, **fields: Any) -> Mi
     return MixtureOfExperts(count, top_k, dense_size=mlp.size, **fields)
 
 
-def experts(draft: Draft) -> Draft:
+def experts(draft: DecoderDraft) -> DecoderDraft:
     """Some or all of the MLPs are mixtures of experts, perhaps with a shared one, under the names that Qwen uses."""
     config = draft.config
 
@@ -44,7 +44,7 @@ def experts(draft: Draft) -> Draft:
     return draft.replacing(MLP, with_experts)
 
 
-def mixtral(draft: Draft) -> Draft:
+def mixtral(draft: DecoderDraft) -> DecoderDraft:
     """Mixtral always renormalises. It has names of its own too, which Transformers drops if it saves experts fused."""
     draft = draft.with_each(MixtureOfExperts, renormalize=True)
     if any(".block_sparse_moe." in name for name in draft.checkpoint.tensors):
@@ -54,7 +54,7 @@ def mixtral(draft: Draft) -> Draft:
     return draft
 
 
-def gpt_oss(draft: Draft) -> Draft:
+def gpt_oss(draft: DecoderDraft) -> DecoderDraft:
     """gpt-oss has attention sinks and an activation of its own, and always renormalises its experts' weights."""
     for setting, ours in {"swiglu_alpha": SWIGLU_ALPHA, "swiglu_limit": SWIGLU_LIMIT}.items():
         if getattr(draft.config, setting, ours) != ours:
@@ -63,7 +63,7 @@ def gpt_oss(draft: Draft) -> Draft:
     return draft.with_each(Attention, sinks=True)
 
 
-def windows_by_layer_type(draft: Draft) -> Draft:
+def windows_by_layer_type(draft: DecoderDraft) -> DecoderDraft:
     """Qwen2-MoE states its windows only in its config's `layer_types`."""
     config = draft.config
     windows = [config.sliding_window if each == "sliding_attention" else None for each in config.layer_types]

@@ -22,7 +22,7 @@ class NotTuned(Exception):
 
 
 @dataclass(frozen=True)
-class Draft:
+class DecoderDraft:
     """A checkpoint read as if it were a Llama, together with what it was read from."""
 
     checkpoint: Checkpoint
@@ -66,7 +66,7 @@ class Draft:
         return self.with_decoder(sublayers=tuple(map(change, self.decoder.sublayers)))
 
 
-Departure = Callable[[Draft], Draft]
+Departure = Callable[[DecoderDraft], DecoderDraft]
 
 
 @dataclass(frozen=True)

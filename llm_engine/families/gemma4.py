@@ -5,14 +5,14 @@ import dataclasses
 from msgspec.structs import replace
 
 from llm_engine.families.experts import mixture
-from llm_engine.families.family import VECTOR_CHANNELS, Draft, NotTuned
+from llm_engine.families.family import VECTOR_CHANNELS, DecoderDraft, NotTuned
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.graph import Branch, Sublayer
 from llm_engine.layers.layer_inputs.spec import LayerInputGate, LayerInputs
 from llm_engine.layers.mlp.spec import MLP
 
 
-def wide_heads(draft: Draft) -> Draft:
+def wide_heads(draft: DecoderDraft) -> DecoderDraft:
     """The full attention layers have larger heads, perhaps fewer KV heads, and perhaps one matrix for K and V."""
     if draft.config.use_bidirectional_attention == "all":
         raise NotTuned("the setting use_bidirectional_attention")
@@ -27,7 +27,7 @@ def wide_heads(draft: Draft) -> Draft:
     return draft.with_each(Attention, value_norms=True, keys_as_values=draft.config.attention_k_eq_v)
 
 
-def shared_kv(draft: Draft) -> Draft:
+def shared_kv(draft: DecoderDraft) -> DecoderDraft:
     """The last layers have no KV. Each reads that of the last layer of its type which has, and may have a wider MLP."""
     first = draft.config.num_hidden_layers - draft.config.num_kv_shared_layers
     last_of_type = {attention.window: attention.layer for attention in draft.each(Attention)[:first]}
@@ -41,7 +41,7 @@ def shared_kv(draft: Draft) -> Draft:
     return draft.replacing(MLP, lambda mlp: replace(mlp, doubled=mlp.layer >= first))
 
 
-def experts_beside_mlp(draft: Draft) -> Draft:
+def experts_beside_mlp(draft: DecoderDraft) -> DecoderDraft:
     config = draft.config
 
     def with_experts(sublayer: Sublayer) -> Sublayer:
@@ -60,7 +60,7 @@ def experts_beside_mlp(draft: Draft) -> Draft:
     return draft.with_sublayers(with_experts) if hasattr(draft.skeleton.layers[0], "experts") else draft
 
 
-def layer_inputs_and_factors(draft: Draft) -> Draft:
+def layer_inputs_and_factors(draft: DecoderDraft) -> DecoderDraft:
     """A layer may have a third sublayer, for an input of its own. It ends by multiplying the stream by a factor."""
     config, hidden_size = draft.config, draft.decoder.hidden_size
     inputs = None

@@ -1,7 +1,7 @@
 """The ways in which Qwen3.5 and Qwen3-Next depart from Llama: most of their layers are recurrent."""
 
 from llm_engine.families import dense
-from llm_engine.families.family import VECTOR_CHANNELS, Draft, NotTuned
+from llm_engine.families.family import VECTOR_CHANNELS, DecoderDraft, NotTuned
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.gated_delta.spec import DeltaShape, GatedDelta
 from llm_engine.layers.mlp.spec import MLP
@@ -9,7 +9,7 @@ from llm_engine.layers.mlp.spec import MLP
 LAYER_TYPES = ("full_attention", "linear_attention")
 
 
-def gated_delta(draft: Draft) -> Draft:
+def gated_delta(draft: DecoderDraft) -> DecoderDraft:
     """Gated delta layers stand between those of attention, which is gated too. The norms add one."""
     config = draft.config
 
@@ -29,5 +29,5 @@ def gated_delta(draft: Draft) -> Draft:
     return dense.norms_add_one(dense.head_norms(draft)).with_each(Attention, gates=True).replacing(Attention, mixer)
 
 
-def projections_by_head(draft: Draft) -> Draft:
+def projections_by_head(draft: DecoderDraft) -> DecoderDraft:
     return draft.with_each(GatedDelta, grouped_by_head=True)

@@ -10,7 +10,7 @@ from llm_engine.checkpoint.gguf.model import LONG_ROPE_DIVISORS
 from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weights import checkpoint_weights
-from llm_engine.families.family import Draft, Family, NotTuned
+from llm_engine.families.family import DecoderDraft, Family, NotTuned
 from llm_engine.families.table import FAMILIES
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.graph import Branch, Decoder, LongRope, Rotary, Sublayer
@@ -41,7 +41,7 @@ def read_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Deco
     return decoder
 
 
-def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Draft:
+def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> DecoderDraft:
     """Describe the model from its config, or raise `NotTuned`. The checkpoint need not have its tensors yet."""
     family = FAMILIES.get(whole_config.model_type)
     if family is None:
@@ -61,7 +61,7 @@ def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Dra
     return draft
 
 
-def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, layer_types: list[str]) -> Draft:
+def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, layer_types: list[str]) -> DecoderDraft:
     setting = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
     activation = getattr(config, setting, "silu")
     if activation not in _ACTIVATIONS:
@@ -105,7 +105,7 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
         weight_prefix=prefix,
         long_rope=_long_rope(checkpoint, config),
     )
-    draft = Draft(checkpoint, config, skeleton, decoder)
+    draft = DecoderDraft(checkpoint, config, skeleton, decoder)
     return draft.with_norms(("input_layernorm", None), ("post_attention_layernorm", None))
 
 

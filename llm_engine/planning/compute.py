@@ -8,13 +8,13 @@ from typing import Literal
 import msgspec
 
 from llm_engine.backends.cpu.host import host_arithmetic
-from llm_engine.cache.spec import DType
 from llm_engine.config import Backend, EngineOptions
 from llm_engine.layers.graph import Decoder
 from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.machine import Gpu
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
 _TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use

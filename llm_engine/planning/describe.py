@@ -8,7 +8,6 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from transformers import __version__ as transformers_version
 
 from llm_engine.backends.transformers import load_config
-from llm_engine.cache.spec import DTYPE_BYTES, DType
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.families.family import NotTuned
@@ -19,6 +18,7 @@ from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention, probe_without_weights
 from llm_engine.planning.sizing import check_weights_fit
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DTYPE_BYTES, DType
 
 _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
 _UNSTATED_CONTEXT_TOKENS = 2048

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, get_args
 
 from llm_engine.cache.layout import KVCacheDType, KVLayout
-from llm_engine.cache.spec import DTYPE_BYTES
 from llm_engine.checkpoint.files import Checkpoint, IsAdapterError
 from llm_engine.checkpoint.generation_config import (
     decoding_notes,
@@ -37,6 +36,7 @@ from llm_engine.planning.sizing import (
 )
 from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DTYPE_BYTES
 from llm_engine.spec.sizes import format_size
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}

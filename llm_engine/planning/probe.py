@@ -12,9 +12,10 @@ from torch import Tensor
 from transformers import AttentionMaskInterface, PreTrainedConfig
 
 from llm_engine.backends.transformers import empty_transformers_model, load_transformers_model, run_with_attention
-from llm_engine.cache.spec import KV, DType
+from llm_engine.cache.spec import KV
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DType
 
 _NAME = "clusterctl_probe"
 _TOKENS = 8

@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import replace
 from math import prod
 
-from llm_engine.cache.spec import DTYPE_BYTES, FLOAT_BYTES, DType
+from llm_engine.cache.spec import FLOAT_BYTES
 from llm_engine.checkpoint.quantization.quantize import choose_formats
 from llm_engine.checkpoint.quantization.quantized import cut_format
 from llm_engine.config import EngineOptions
 from llm_engine.layers.parts import Linear, Matrix, Norm, Shard
 from llm_engine.model_facts import ModelFacts
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.formats import GROUP
+from llm_engine.spec.formats import DTYPE_BYTES, GROUP, DType
 
 
 def with_quantization(options: EngineOptions, facts: ModelFacts) -> tuple[ModelFacts, str]:

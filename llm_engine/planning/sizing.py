@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from llm_engine.cache.layout import KVLayout
-from llm_engine.cache.spec import DTYPE_BYTES
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Matrix
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DTYPE_BYTES
 from llm_engine.spec.sizes import format_size
 
 MIB, GIB = 2**20, 2**30

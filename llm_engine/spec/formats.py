@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from llm_engine.cache.spec import DTYPE_BYTES, DType
-
+DType = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 GROUP = 32
 """Activations are quantised in groups of this many inputs, and weights are packed in the same groups."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
-from llm_engine.spec.weights_id import model_part
+from llm_engine.weights_id import model_part
 from router.route import Route
 
 MAX_UNREAD_TOKENS = 32_768

@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.weights_id import weights_id
 from llm_engine.text import limits, params
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor
@@ -21,6 +20,7 @@ from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import EmbeddingRequest, Prompt, Request
 from llm_engine.text.result import FinishedJson, Usage
+from llm_engine.weights_id import weights_id
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
 from router.frontend.generation import AnswerSoFar

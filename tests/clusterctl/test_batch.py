@@ -26,7 +26,7 @@ from clusterctl.bench.target import cluster_server
 from clusterctl.errors import UsageError
 from clusterctl.launch.processes import ProcessId
 from clusterctl.launch.state import ClusterState, Serving, StateFolder
-from llm_engine.spec.weights_id import WEIGHTS_HEADER
+from llm_engine.weights_id import WEIGHTS_HEADER
 from tests.support.clusters import COMMAND, run_cli, wait_until
 from tests.support.doc_examples import run_examples
 from tests.support.scripted_server import scripted_server

@@ -15,7 +15,7 @@ from clusterctl import AsyncClient, Client, RequestError
 from llm_engine.config import Adapter, EngineOptions
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.sampling import Output, Token
-from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
+from llm_engine.weights_id import WEIGHTS_HEADER, weights_id
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.frontends import scripted_frontends
 

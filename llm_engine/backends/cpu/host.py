@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from llm_engine.cache.spec import DType
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.formats import DType
 
 KERNEL_VERSION = 1
 """Raise this whenever a change to the kernels changes any bit of a result: it is part of every KV key."""

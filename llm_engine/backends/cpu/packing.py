@@ -16,14 +16,13 @@ from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import HUGE_PAGE_BYTES, pad
 from llm_engine.backends.cpu.products.blocks import pack_panels
-from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.reader import Weights
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import cached_bytes, write_label
 from llm_engine.layers.parts import Linear, Norm
-from llm_engine.spec.formats import WeightFormat
+from llm_engine.spec.formats import DType, WeightFormat
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.cache.spec import DType
 from llm_engine.config import EngineConfig
 from llm_engine.spec.batch import Batch
+from llm_engine.spec.formats import DType
 
 logger = logging.getLogger("clusterctl.engine")
 Forward = Callable[[Batch], Tensor]

@@ -11,8 +11,8 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceServicer
 from grpc.aio import ServicerContext
 
 from llm_engine.spec.sampling import Token
-from llm_engine.spec.weights_id import weights_id
 from llm_engine.text.result import CompletionOutput
+from llm_engine.weights_id import weights_id
 from router.frontend.access import Access
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.weights_id import WEIGHTS_HEADER, weights_id
 from llm_engine.text.request import Request
+from llm_engine.weights_id import WEIGHTS_HEADER, weights_id
 from router.calls import GetMetricsText
 from router.frontend.http import service
 from router.frontend.http.body import GenerateBody

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from llm_engine.spec.errors import RequestError, StartError
-from llm_engine.spec.weights_id import WEIGHTS_HEADER
+from llm_engine.weights_id import WEIGHTS_HEADER
 from router.frontend.settings import FrontendSettings
 
 ANY = "*"

@@ -190,7 +190,7 @@ def test_on_a_gpu_only_gemma_4_leaves_the_fused_decoder(monkeypatch, name, backe
     monkeypatch.setattr(compute, "_installed", lambda name: "3.6")
     config = plan_engine(EngineOptions(str(dense_checkpoint(name)), device="cuda"))
     assert config.backend == backend
-    assert any("the layers of Gemma 4" in note for note in config.notes) == (backend == "reference")
+    assert any("do not cover" in note for note in config.notes) == (backend == "reference")
 
 
 @pytest.mark.parametrize("int8", [False, True])

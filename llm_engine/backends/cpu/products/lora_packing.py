@@ -10,10 +10,10 @@ from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import pad
 from llm_engine.backends.cpu.packing import cached_arrays, fused_runs, in_panels
 from llm_engine.backends.cpu.products.lora import DOWN, DOWN_VECTORS, ENTRY_WORDS, RANK_STEP, STARTS, UP, UP_DEPTH
-from llm_engine.cache.spec import DType
 from llm_engine.checkpoint.lora.content import Updates, adaptable_linears, open_adapter
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Linear
+from llm_engine.spec.formats import DType
 
 PACKING_VERSION = 1
 
