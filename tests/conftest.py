@@ -76,6 +76,10 @@ def pytest_collection_finish():
     gc.freeze()  # No collection need visit what the imports made.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would otherwise report its frozen objects as leaks at exit.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Apply the test's markers. This is a hook so that it also covers fixtures of a wider scope."""
