@@ -126,9 +126,10 @@ def test_a_row_that_is_not_finite_stays_so_and_harms_no_other():
 @pytest.mark.parametrize("names", [("Q4_0", "Q4_0"), ("Q4_0", "Q8_0"), ("GPTQ", "GPTQ")])
 def test_the_parts_of_a_layer_may_differ_in_format(names):
     matrices, x = [random_matrix(FORMATS[name], seed) for seed, name in enumerate(names)], random_input()
-    gate, up = (expected(x, BEST, matrix) for matrix in matrices)
-    assert_close(Rig(BEST, *matrices).multiply(x), np.hstack([gate, up]))
-    assert_close(Rig(BEST, *matrices, activation="silu").multiply(x), gate / (1 + np.exp(-gate)) * up)
+    isa = with_low_tiles(BEST)
+    gate, up = (expected(x, isa, matrix) for matrix in matrices)
+    assert_close(Rig(isa, *matrices).multiply(x), np.hstack([gate, up]))
+    assert_close(Rig(isa, *matrices, activation="silu").multiply(x), gate / (1 + np.exp(-gate)) * up)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "GPTQ"])
