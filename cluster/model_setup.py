@@ -5,21 +5,18 @@ This runs in a process of its own, so that the memory of Transformers is given b
 
 import asyncio
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from cluster.process.children import channel_to_parent, spawn_child
 from cluster.process.hangs import keep_awake
-from cluster.process.service import first_of
+from cluster.process.service import Progress, first_of
 from llm_engine.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.errors import StartError
 from router.frontend.settings import FrontendSettings
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall
-
-Progress = Callable[[str], None]
 
 
 class ShowProgress(RpcCall[None], frozen=True):

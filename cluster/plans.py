@@ -10,7 +10,8 @@ from typing import NamedTuple
 import ray
 
 from cluster.hosts.tasks import plan_host, prepare_host
-from cluster.model_setup import PrepareAdapter, Progress, ResolveFrontend, ResolveModel, resolve_revision
+from cluster.model_setup import PrepareAdapter, ResolveFrontend, ResolveModel, resolve_revision
+from cluster.process.service import Progress
 from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on
 from cluster.runtime.reservation import Reservation, suits
 from cluster.settings import ClusterSettings

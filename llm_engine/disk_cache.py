@@ -18,9 +18,9 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 import xxhash
+from platformdirs import user_cache_path
 
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.folders import cache_folder
 
 T = TypeVar("T")
 Pieces = Iterable[bytes | memoryview]
@@ -36,6 +36,11 @@ def source_digest(*patterns: str) -> str:
     """Return a hash of the engine's source files that match, for the key of something that they compute."""
     files = [path for pattern in patterns for path in sorted(Path(__file__).parent.glob(pattern))]
     return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def cache_folder() -> Path:
+    """Return the folder of packed weights, compiled kernels and facts about checkpoints. It is safe to delete."""
+    return Path(os.environ.get("CLUSTERCTL_CACHE") or user_cache_path("clusterctl"))
 
 
 def cached_path(name: str) -> Path:

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from llm_engine.disk_cache import read_label, remove_unless_held
+from llm_engine.disk_cache import cache_folder, read_label, remove_unless_held
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import parse_size
 
 SIZE_VARIABLE = "CLUSTERCTL_CACHE_SIZE"

@@ -13,9 +13,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.model_setup import Progress
 from cluster.process.hangs import hung
-from cluster.process.service import Service, first_of
+from cluster.process.service import Progress, Service, first_of
 from cluster.runtime.node_tasks import Node, live_nodes, result_from, session_folder
 from cluster.stores.processes import vineyard_launch
 from cluster.stores.proxy import StoreCall

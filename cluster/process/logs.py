@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from datetime import UTC, datetime
-from logging.handlers import RotatingFileHandler, WatchedFileHandler
+from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 FILE_BYTES = 32 << 20
@@ -53,14 +53,10 @@ def append_log(path: Path, text: bytes) -> None:
         file.write(text)
 
 
-def start_logging(folder: Path, source: str, also_to_stderr: bool = False, shared: bool = False) -> None:
-    """Log to `source`.log, which may be `shared`. The Ray dashboard shows what an actor writes to stderr."""
+def start_logging(folder: Path, source: str, also_to_stderr: bool = False) -> None:
+    """Log to `source`.log, which other processes may share. The Ray dashboard shows what an actor writes to stderr."""
     path = folder / f"{source}.log"
-    handlers: list[logging.Handler] = [
-        SharedFileHandler(path, encoding="utf-8")
-        if shared
-        else RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
-    ]
+    handlers: list[logging.Handler] = [SharedFileHandler(path, encoding="utf-8")]
     if also_to_stderr:
         handlers.append(logging.StreamHandler(sys.stderr))
     for handler in handlers:

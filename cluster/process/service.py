@@ -11,6 +11,7 @@ from llm_engine.spec.errors import StartError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+Progress = Callable[[str], None]
 FIRST_DELAY_S = 1.0
 LONGEST_DELAY_S = 30.0
 STABLE_AFTER_S = 30.0
@@ -68,7 +69,7 @@ class Service(ABC):
         self._awaiting_restart.append(outcome)
         return outcome
 
-    async def keep_running(self, report: Callable[[str], None]) -> NoReturn:
+    async def keep_running(self, report: Progress) -> NoReturn:
         """After a first `start`, replace the service whenever it ends. No failure, foreseen or not, ends this loop."""
         backoff = Backoff(self.stable_after_s)
         while True:

@@ -49,7 +49,7 @@ class SupervisedFrontend:
 
     async def _start(self, name: str, setup: calls.RouterSetup) -> None:
         """Load the tokenizer, and connect to the routing process."""
-        start_logging(Path(setup.log_folder), "router", shared=True)
+        start_logging(Path(setup.log_folder), "router")
         watch_open_files()
         logger.info("%s is starting in process %d", name, os.getpid())
         dials = partial(dial_router, setup.socket_path), partial(dial, secret=setup.secret)

@@ -53,7 +53,7 @@ class SupervisedRouter:
     async def _start(self, call: calls.StartRouter) -> None:
         """Scan the stores, connect to the workers that an earlier routing process had, and let the frontends in."""
         self._setup = setup = call.setup
-        start_logging(Path(setup.log_folder), "router", shared=True)
+        start_logging(Path(setup.log_folder), "router")
         watch_open_files()
         logger.info("the routing process is starting in process %d", os.getpid())
 

@@ -5,8 +5,8 @@ import secrets
 import site
 from pathlib import Path
 
+from llm_engine.disk_cache import cache_folder
 from llm_engine.parallel.cores import usable_cores
-from llm_engine.spec.folders import cache_folder
 
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",

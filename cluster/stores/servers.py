@@ -15,8 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from cluster.stores.processes import Reaper, ServerCommand, find_vineyardd, server_bytes, valkey_launch, vineyard_launch
 from kv_store.chunk_format import stored_bytes
 from kv_store.connector import StoreError
-from kv_store.factory import open_connector
-from kv_store.probe import probe_store
+from kv_store.factory import open_connector, probe_store
 from kv_store.spec import StoreSpec
 from kv_store.urls import BARE_NAMES, StoreChoice, parse_store
 from llm_engine.config import EngineConfig

@@ -8,8 +8,8 @@ from typing import NoReturn
 import ray
 
 from cluster.hosts.registry import Hosts
-from cluster.model_setup import Progress
 from cluster.plans import LocalPlans
+from cluster.process.service import Progress
 from cluster.router_host.services import RouterService
 from cluster.runtime.node_tasks import live_nodes
 from cluster.runtime.placement import check_room

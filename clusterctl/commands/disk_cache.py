@@ -11,7 +11,7 @@ from clusterctl.commands.options import Json, time_option
 from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.errors import UsageError
 from clusterctl.launch.options import TimeRule
-from llm_engine.spec.folders import cache_folder
+from llm_engine.disk_cache import cache_folder
 from llm_engine.spec.sizes import format_size, parse_size
 
 disk_cache = typer.Typer(cls=CommandGroup, help="Inspect and prune this machine's packed weights and compiled kernels.")

@@ -23,17 +23,16 @@ from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
 from clusterctl.launch.supervise import make_settings
 from kv_store.connector import Failure, StoreError
-from kv_store.factory import open_connector
-from kv_store.probe import probe_store
+from kv_store.factory import open_connector, probe_store
 from llm_engine.backends.cpu.host import host_arithmetic
 from llm_engine.config import EngineConfig, EngineOptions
+from llm_engine.disk_cache import cache_folder
 from llm_engine.parallel.cores import usable_cores
 from llm_engine.planning.host_memory import NO_OTHER_PARTS
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.folders import cache_folder
 from llm_engine.spec.sizes import parse_size
 from router.frontend.tls import watch_certificate
 

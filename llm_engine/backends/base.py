@@ -21,7 +21,7 @@ class Model(Protocol):
 
     @property
     def progress(self) -> int:
-        """This count changes at least once a layer, so that another thread can tell a slow step from a hung one."""
+        """It changes at each attention layer, so that another thread can tell a slow step from a hung one."""
 
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         """Write the batch's KV, and answer each task from its row of the batch's logits."""

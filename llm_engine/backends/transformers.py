@@ -24,7 +24,7 @@ from transformers import (
 from transformers.utils import logging
 
 from llm_engine.backends.cuda.self_check import passes_self_check
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import AttentionBackend
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
@@ -64,7 +64,7 @@ class TransformersModel(TorchModel):
     def _check_attention(self, config: EngineConfig, heads: int) -> None:
         """Change to the reference backend, on the same pool, if the chosen one fails or differs from it."""
 
-        def logits_with(attention: Attention, batch: Batch) -> Tensor:
+        def logits_with(attention: AttentionBackend, batch: Batch) -> Tensor:
             self._attention = attention
             return self.device_logits(batch)
 

@@ -10,7 +10,6 @@ from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import takes_no_adapters
-from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit
 from llm_engine.planning.speculation import takes_no_draft_model
@@ -52,7 +51,7 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
 
 def check_options_suit(options: EngineOptions, facts: ModelFacts) -> None:
     """Refuse a context or a tensor-parallel degree that the model cannot have."""
-    facts = choose_rotation(facts, options.max_model_len)
+    facts = facts.for_context(options.max_model_len)
     if options.max_model_len and options.max_model_len > facts.context_tokens:
         raise StartError(
             f"--max-model-len {options.max_model_len} is more than the {facts.context_tokens:,} tokens that "

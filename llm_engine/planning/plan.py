@@ -26,14 +26,8 @@ from llm_engine.planning.download import check_options_suit, find_checkpoint
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.gpu_sizing import MeasureWorker, gpu_pool_budget, share_gpus
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
-from llm_engine.planning.long_rope import choose_rotation
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
-from llm_engine.planning.sizing import (
-    MemoryNeeds,
-    WeightsDoNotFitError,
-    pool_blocks,
-    sequence_limit,
-)
+from llm_engine.planning.sizing import MemoryNeeds, WeightsDoNotFitError, pool_blocks, sequence_limit
 from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES
@@ -92,7 +86,7 @@ def _plan_model(
     checkpoint = find_checkpoint(options, progress)
     facts = model_facts(checkpoint)
     check_options_suit(options, facts)
-    facts = choose_rotation(facts, options.max_model_len)
+    facts = facts.for_context(options.max_model_len)
     if checkpoint.pooling and checkpoint.pooling.max_tokens and not options.max_model_len:
         facts = replace(facts, context_tokens=min(facts.context_tokens, checkpoint.pooling.max_tokens))
     gpus = [] if options.device == "cpu" else machine.find_gpus()

@@ -13,8 +13,7 @@ import valkey
 
 from kv_store import Item, StoreError, StoreSpec
 from kv_store.buffer import KVBuffer
-from kv_store.factory import open_connector
-from kv_store.probe import probe_store
+from kv_store.factory import open_connector, probe_store
 from llm_engine.spec.errors import StartError
 from tests.support.chunks import fill, get, make_chunks, payload, put
 from tests.support.stores import ValkeyNode, free_port, planned_store, running_store, valkey_client

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import msgspec
@@ -11,6 +11,7 @@ import pytest
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.fingerprint import fingerprint
 from llm_engine.planning.facts import model_facts
+from llm_engine.spec.formats import WeightFormat
 from tests.support.checkpoints import EXPERT_FAMILIES, TUNED_FAMILIES, tiny_checkpoint
 from tests.support.dense_families import DENSE_FAMILIES, dense_checkpoint
 from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
@@ -64,3 +65,11 @@ def test_each_number_and_switch_of_a_layer_is_in_the_fingerprint_or_the_shapes_o
             with suppress(ValueError):  # The fingerprint refuses layers that disagree.
                 edited = replace(facts, decoder=decoder, caches=decoder.caches)
                 assert (fingerprint_of(checkpoint, edited), decoder.shapes()) != unchanged, field
+
+
+def test_each_field_of_a_weight_format_is_in_the_fingerprint():
+    checkpoint, facts = read("llama")
+    usual = WeightFormat(4, 32)
+    formats = [usual, *(replace(usual, **{field.name: "other"}) for field in fields(usual))]
+    found = {fingerprint_of(checkpoint, replace(facts, weight_formats={"lm_head": each})) for each in formats}
+    assert len(found) == len(formats)

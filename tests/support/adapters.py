@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from llm_engine.spec.folders import cache_folder
+from llm_engine.disk_cache import cache_folder
 
 # Ranks and targets differ, so that a batch mixes entries of every size. No rank of the last fills a vector.
 EVERY_LAYER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}

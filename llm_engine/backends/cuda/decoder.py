@@ -12,7 +12,7 @@ from llm_engine.backends.cuda.kernels.norm import add_and_norm
 from llm_engine.backends.cuda.linear import FusedLinear
 from llm_engine.backends.cuda.overlap import TorchOverlap
 from llm_engine.backends.cuda.self_check import passes_self_check
-from llm_engine.backends.cuda.step import AttentionBackend, CudaStep
+from llm_engine.backends.cuda.step import CudaStep, GpuAttention
 from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.decoder import TorchDecoder
@@ -34,14 +34,11 @@ class FusedDecoder(TorchDecoder):
     def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
         self._linears: dict[str, FusedLinear] = {}
         super().__init__(config, cores)
-        assert isinstance(self._attention, AttentionBackend)
+        assert isinstance(self._attention, GpuAttention)
         heads, pool = self._decoder.query_heads, self._attention.kv
         self._prefill_attention = self._attention
-        self._decode_attention = (
-            self._attention
-            if isinstance(self._attention, TritonAttention)
-            else TritonAttention(config, heads, cores, pool)
-        )
+        own_kernels = self._attention if isinstance(self._attention, TritonAttention) else None
+        self._decode_attention = own_kernels or TritonAttention(config, heads, cores, pool)
         self._attention = ReferenceAttention(config, heads, cores, pool)
         self.graphs: DecodeGraphs | None = None
         self.overlap: TorchOverlap | None = None
@@ -96,7 +93,7 @@ class FusedDecoder(TorchDecoder):
             attention.begin(batch)
         return self._run(attention, self._decode_attention.inputs.logit_rows).float()
 
-    def _run(self, attention: AttentionBackend, rows: Tensor | None) -> Tensor:
+    def _run(self, attention: GpuAttention, rows: Tensor | None) -> Tensor:
         """Queue the step that has begun, and return the logits of these rows, or of all."""
         inputs = self._decode_attention.inputs
         step = CudaStep(

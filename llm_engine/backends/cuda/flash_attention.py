@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import AttentionBackend
 from llm_engine.backends.torch.attention.paging import contexts, new_slots
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.cache.layout import NULL_BLOCK
@@ -17,7 +17,7 @@ from llm_engine.spec.batch import Batch
 from llm_engine.spec.errors import StartError
 
 
-class FlashAttention(Attention):
+class FlashAttention(AttentionBackend):
     """It gives flash-attn the blocks of a `TorchPool`, which it reads in place."""
 
     kv: TorchPool

@@ -10,7 +10,7 @@ from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch.step import TorchStep
 from llm_engine.cache.layout import KVLayout
 
-AttentionBackend = TritonAttention | FlashAttention
+GpuAttention = TritonAttention | FlashAttention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +19,5 @@ class CudaStep(TorchStep):
 
     layout: KVLayout
     inputs: StepInputs
-    attention: AttentionBackend
+    attention: GpuAttention
     frequencies: list[Tensor]  # of each rotary

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from llm_engine.backends.cuda.kernels.attention import paged_attention, span_tokens
 from llm_engine.backends.cuda.step_buffer import StepBuffer, StepInputs
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import AttentionBackend
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 
 
-class TritonAttention(Attention):
+class TritonAttention(AttentionBackend):
     """It reads pages of any size, so it can also work on the pool `kv` of another backend."""
 
     kv: TorchPool

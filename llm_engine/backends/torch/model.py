@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.attention.base import Attention, open_attention
+from llm_engine.backends.torch.attention.base import AttentionBackend, open_attention
 from llm_engine.backends.torch.shared_weights import WeightStore
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
@@ -27,7 +27,7 @@ class TorchModel(ABC):
         self._cores = cores
         self._weights = WeightStore()  # A model that loads into shared memory replaces this.
         self._sample = choose_sampler(self._device)
-        self._attention: Attention = open_attention(config, heads, cores)
+        self._attention: AttentionBackend = open_attention(config, heads, cores)
 
     @property
     def kv(self) -> KVPool:

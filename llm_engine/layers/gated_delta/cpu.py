@@ -123,13 +123,7 @@ def convolve(
 
 
 def delta_rule(
-    isa: Instructions,
-    task: Value,
-    mixed: Array,
-    gates: Array,
-    out: Array,
-    shape: DeltaShape,
-    **state: Array,
+    isa: Instructions, task: Value, mixed: Array, gates: Array, out: Array, shape: DeltaShape, **state: Array
 ) -> None:
     """Run each value head's matrix through its sequence's rows, and write what their queries read to `out`.
 

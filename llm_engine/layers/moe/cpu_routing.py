@@ -8,14 +8,7 @@ import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans, when
-from llm_engine.backends.cpu.codegen.values import (
-    I64,
-    Value,
-    constant,
-    lane_numbers,
-    maximum,
-    select,
-)
+from llm_engine.backends.cpu.codegen.values import I64, Value, constant, lane_numbers, maximum, select
 from llm_engine.backends.cpu.functions import LOG2_E, exp2, multiply_add, reduce, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up

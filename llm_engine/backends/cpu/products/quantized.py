@@ -10,15 +10,7 @@ import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, spans, when
-from llm_engine.backends.cpu.codegen.values import (
-    F32,
-    I32,
-    Value,
-    constant,
-    in_register,
-    maximum,
-    vector,
-)
+from llm_engine.backends.cpu.codegen.values import F32, I32, Value, constant, in_register, maximum, vector
 from llm_engine.backends.cpu.functions import multiply_add, reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up

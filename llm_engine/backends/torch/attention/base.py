@@ -24,7 +24,7 @@ class FedBatch(Batch):
     drawn_ids: Tensor = field(kw_only=True)  # [tokens], in place of `token_ids`
 
 
-class Attention:
+class AttentionBackend:
     """A backend owns the KV pool. It is built as `Backend(config, heads, cores)`, with the count of query heads."""
 
     kv: KVPool
@@ -45,6 +45,6 @@ class Attention:
         """Stop any threads."""
 
 
-def open_attention(config: EngineConfig, heads: int, cores: CoreShare) -> Attention:
+def open_attention(config: EngineConfig, heads: int, cores: CoreShare) -> AttentionBackend:
     """Build the config's backend, with its KV pool, for a model of `heads` query heads."""
     return resolve_name(_BACKENDS[config.backend])(config, heads, cores)

@@ -7,13 +7,13 @@ from llm_engine.backends.cpu.host import instructions_for
 from llm_engine.backends.cpu.memory import zeros
 from llm_engine.backends.cpu.step import InputBatch
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import AttentionBackend
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
 
 
-class CpuAttention(Attention):
+class CpuAttention(AttentionBackend):
     """It copies each layer's queries, keys and values into the arrays of the compiled kernels."""
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare) -> None:

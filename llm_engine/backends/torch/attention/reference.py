@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.attention.base import Attention
+from llm_engine.backends.torch.attention.base import AttentionBackend
 from llm_engine.backends.torch.attention.paging import Context, contexts, new_slots
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.config import EngineConfig
@@ -24,7 +24,7 @@ class _Span(NamedTuple):
     positions: Tensor  # [keys]; the last of them are the queries' own
 
 
-class ReferenceAttention(Attention):
+class ReferenceAttention(AttentionBackend):
     """It gathers each sequence's keys and values from the pool, and attends in float32."""
 
     kv: TorchPool
