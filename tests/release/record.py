@@ -24,7 +24,13 @@ from tests.support.clusters import TestCluster
 from tests.support.stores import running_store, valkey_client
 
 CHECKOUT = Path(clusterctl.__file__).parents[1]
-DEVELOPER_PAGES = ("docs/architecture.md", "docs/development.md", "docs/kernels.md", "docs/layers.md")
+DEVELOPER_PAGES = (
+    "docs/architecture.md",
+    "docs/development.md",
+    "docs/glossary.md",
+    "docs/kernels.md",
+    "docs/layers.md",
+)
 # Every key has a value here that is not its default.
 CONFIG = """\
 version: 1
