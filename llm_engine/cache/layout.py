@@ -16,9 +16,8 @@ from typing import Literal, NamedTuple
 from llm_engine.cache.spec import CHUNK_TOKENS, FLOAT_BYTES, KV, CacheSpec, KVDType, State
 from llm_engine.spec.formats import DType
 
-NULL_BLOCK = 0
-
 KVCacheDType = Literal["auto", "int8"]
+NULL_BLOCK = 0
 INT8_MAX = 127
 INT8_LEAST_PEAK = 2.0**-64  # A row's largest magnitude counts as at least this, so that no scale is zero.
 

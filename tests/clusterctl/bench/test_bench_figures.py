@@ -160,6 +160,16 @@ def test_a_fast_cluster_that_fails_requests_is_not_recommended(load):
     assert recommend([Result(name, "m", [run(sent, load)]) for name, sent in replies.items()]).flags == "good"
 
 
+def test_a_cluster_that_fell_behind_a_set_rate_is_not_recommended():
+    def results(rate):
+        replies = {"--disaggregate auto": [reply(400, [9])] * 2, "--disaggregate never": [reply(900, [9])] * 2}
+        return [Result(name, "m", [run(sent, OfferedLoad(rate=rate))]) for name, sent in replies.items()]
+
+    assert recommend(results(100)) is None
+    kept_up = recommend(results(4))
+    assert kept_up.flags == "--disaggregate auto" and "only 2.2 requests/s, below the set rate" in kept_up.reason
+
+
 @seeded
 @given(st.lists(st.floats(1e-3, 1e6) | st.just(0.0), max_size=4), st.booleans())
 def test_an_axis_spans_its_values(values, log):
