@@ -24,11 +24,13 @@ def longest_gap_ms(cluster: Cluster, fault: Callable[[Cluster, dict[str, Any]], 
     prompt, arrivals = random.choices(range(1000, 30000), k=480), []
 
     def strike() -> None:
-        fault(cluster, next(worker for worker in cluster.status()["workers"] if worker["running"]))
+        while not (busy := [worker for worker in cluster.status()["workers"] if worker["running"]]):
+            time.sleep(0.05)  # A worker reports its load only now and then.
+        fault(cluster, busy[0])
 
-    striker = threading.Thread(target=strike)
+    striker = threading.Thread(target=strike, daemon=True)
     with cluster.client() as client:
-        for delta in client.stream(prompt, max_tokens=200, temperature=0, ignore_eos=True):
+        for delta in client.stream(prompt, max_tokens=1000, temperature=0, ignore_eos=True):
             arrivals.append(time.perf_counter())
             route = delta.route
             if len(arrivals) == 20:
