@@ -42,15 +42,9 @@ def test_the_examples_of_the_docs_run(with_tools, tmp_path):
     address = {"http://127.0.0.1:8000": with_tools.url}
     pages = ("http", "tools", "responses", "messages")
     output = "".join(run_examples(f"docs/{page}.md", tmp_path, replace=address) for page in pages)
-    for expected in (
-        '"text_completion"',
-        "data: [DONE]",
-        "in_europe=",
-        'get_weather {"city"',
-        "cached_tokens=",
-        "input_tokens=",
-    ):
+    for expected in ('"text_completion"', "data: [DONE]", "in_europe=", "cached_tokens=", "input_tokens="):
         assert expected in output
+    assert re.search(r'get_weather {\s*"city": ?"(Oslo|Paris)"\s*}', output)
 
 
 def test_a_second_turn_hits_the_cache_and_is_counted_in_every_api():
