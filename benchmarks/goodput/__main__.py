@@ -59,7 +59,7 @@ def compare_modes(args: argparse.Namespace, costs: Costs, objectives: LatencySlo
     def met_share(layout: Layout, workload: Workload, rate: float) -> float:
         seconds = max(args.seconds, search.RUN_LENGTH * lone_latency_s(costs, workload))
         run = simulate(layout, costs, synthetic(workload, max(2, round(rate * seconds))), rate, objectives)
-        return (run.met_share or 0.0) if args.rate else search.sustained_met_share(run, rate)
+        return (run.met_share or 0.0) if args.rate or search.sustains(run, rate) else 0.0
 
     print(
         f"The share that meets both at {args.rate:g} requests/s a worker:" if args.rate else "Goodput, in requests/s:"

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from clusterctl.bench.client import Server
 from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.results import Recommendation, Result
-from clusterctl.bench.search import PRECISION, SUSTAINED_SHARE
+from clusterctl.bench.search import PRECISION, sustains
 from clusterctl.bench.target import describe_cluster
 from clusterctl.errors import UsageError
 from clusterctl.sdk.local_cluster import Cluster
@@ -88,7 +88,7 @@ def _merit(result: Result) -> _Merit:
     else:
         share, text = run.met_share, f"{run.met_share:.0%} of requests within the objectives"
     if run.load.rate and run.latency_ms:  # at a set rate, every server that keeps up has the same throughput
-        if run.requests_per_s < SUSTAINED_SHARE * run.load.rate:
+        if not sustains(run, run.load.rate):
             return _Merit((0.0, run.requests_per_s), f"only {run.requests_per_s:.3g} requests/s, below the set rate")
         return _Merit((share, 1 / run.latency_ms.p90), f"{text} and a p90 latency of {run.latency_ms.p90:,.0f} ms")
     return _Merit((share, run.output_tokens_per_s), f"{text} and {run.output_tokens_per_s:,.0f} output tokens/s")

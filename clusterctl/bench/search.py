@@ -24,7 +24,7 @@ async def find_goodput(run_at: Callable[[float, int], Awaitable[Run]], own_rate:
     while rate := next_rate(met_shares, own_rate):
         needed = round(RUN_LENGTH * max(1.0, rate / own_rate))
         run = await run_at(rate, needed)
-        share = sustained_met_share(run, rate)
+        share = (run.met_share or 0.0) if sustains(run, rate) else 0.0
         if share < GOOD_SHARE <= (run.met_share or 0.0) and run.requests < needed:
             # A short burst meets the objectives but not its rate, whether or not the server could keep that up.
             return replace(goodput(met_shares), too_short=True)
@@ -32,9 +32,9 @@ async def find_goodput(run_at: Callable[[float, int], Awaitable[Run]], own_rate:
     return replace(goodput(met_shares), too_short=run.requests < MIN_REQUESTS)
 
 
-def sustained_met_share(run: Run, rate: float) -> float:
-    """Return the share of requests that met the objectives, or 0 if the server fell behind their rate."""
-    return (run.met_share or 0.0) if run.requests_per_s >= SUSTAINED_SHARE * rate else 0.0
+def sustains(run: Run, rate: float) -> bool:
+    """Tell whether the server kept up with the rate at which the run's requests were sent."""
+    return run.requests_per_s >= SUSTAINED_SHARE * rate
 
 
 def goodput(met_shares: Mapping[float, float]) -> Goodput:
