@@ -27,9 +27,9 @@ def new_slots(batch: Batch, group: int, block_size: int) -> NDArray[np.int64]:
 
 def contexts(batch: Batch, group: int, layout: KVLayout) -> list[Context]:
     """Return the context of each of the batch's sequences in one layer group."""
-    window, found = layout.groups[group].window, []
+    kv, found = layout.groups[group].kv, []
     for row, first, stop in zip(batch.table_rows, batch.query_starts[:-1], batch.query_starts[1:], strict=True):
-        start = 0 if window is None else max(0, int(batch.positions[first]) - window + 1)
+        start = kv.first_needed_token(int(batch.positions[first]))
         end = int(batch.positions[stop - 1]) + 1
         blocks = batch.block_tables[row, group, start // layout.block_size : layout.blocks_for(end)]
         found.append(Context(slice(int(first), int(stop)), start, end, blocks))
