@@ -1,10 +1,18 @@
-"""Tiny checkpoints of the families with recurrent layers, under the tensor names of the published ones."""
+"""Tiny checkpoints of the families with recurrent layers, under the published tensor names, and their checks."""
 
 import json
 import shutil
+from contextlib import closing
+from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
+from llm_engine.core.loader import load_model
+from llm_engine.parallel.cores import CoreShare
 from tests.support.checkpoints import _new_folder, tiny_checkpoint
+from tests.support.families import SEQUENCES
+from tests.support.stepping import Tables
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _TEXT = {
@@ -57,3 +65,20 @@ def recurrent_checkpoint(family="qwen3_5", dtype="float32"):
         (folder / "config.json").write_text(json.dumps(settings))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def scores(reply):
+    return [[(token.id, token.logprob) for token in tokens] for tokens in reply.tokens]
+
+
+def check_tentative_tokens(config, ends, tentative, accepted):
+    """Four sequences take back what they do not accept, go on to token 12, and give the logits of a plain run."""
+    tokens, tables = [SEQUENCES[2]] * 4, Tables(config, 4, 30)
+    with closing(load_model(config, CoreShare(1))) as model:
+        expected = model.forward(tables.batch({0: range(12)}, tokens))[-1].copy()
+        batch = tables.batch(dict(enumerate(map(range, ends))), tokens)
+        model.forward(replace(batch, states=batch.states._replace(tentative=np.array(tentative, np.int32))))
+        model.accept(np.array(accepted, np.int32))
+        rest = tables.batch({i: range(ends[i] - tentative[i] + accepted[i], 12) for i in range(4)}, tokens)
+        for logits in model.forward(rest)[rest.query_starts[1:] - 1]:
+            np.testing.assert_allclose(logits, expected, rtol=0, atol=0 if config.backend == "cpu" else 1e-3)

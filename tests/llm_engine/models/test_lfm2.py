@@ -1,22 +1,17 @@
 """LFM2 equals Transformers, and gives the same bits however the state of its convolutions has travelled."""
 
-from contextlib import closing
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from llm_engine.cache.spec import SNAPSHOT_TOKENS
-from llm_engine.core.loader import load_model
-from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import machine
 from llm_engine.spec.errors import StartError
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.families import SEQUENCES, our_logprobs, plan, rounded_error, worst_error
+from tests.support.families import our_logprobs, plan, rounded_error, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.recurrent_families import check_tentative_tokens, scores
 from tests.support.rounding import TOLERANCE
-from tests.support.stepping import Tables
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["cpu", "reference"]
@@ -27,10 +22,6 @@ def lfm2(**changes):
     """As the published configs do, it lists its attention layers, and states an MLP size that is then adjusted."""
     settings = {"num_hidden_layers": 4, "full_attn_idxs": [2], "block_ff_dim": 140, "block_multiple_of": 32}
     return tiny_checkpoint("lfm2", num_key_value_heads=2, **settings | changes)
-
-
-def scores(reply):
-    return [[(token.id, token.logprob) for token in tokens] for tokens in reply.tokens]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -52,17 +43,8 @@ def test_int8_weights_equal_transformers_with_the_same_values():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_tentative_tokens_enter_the_state_only_as_far_as_they_are_accepted(backend):
-    config, tokens = plan(lfm2(), backend), [SEQUENCES[2]] * 4
-    tables = Tables(config, 4, 30)
-    ends, tentative, accepted = (11, 9, 3, 11), (1, 5, 3, 0), (0, 1, 2, 0)
-    with closing(load_model(config, CoreShare(1))) as model:
-        expected = model.forward(tables.batch({0: range(12)}, tokens))[-1].copy()
-        batch = tables.batch(dict(enumerate(map(range, ends))), tokens)
-        model.forward(replace(batch, states=batch.states._replace(tentative=np.array(tentative, np.int32))))
-        model.accept(np.array(accepted, np.int32))
-        rest = tables.batch({i: range(ends[i] - tentative[i] + accepted[i], 12) for i in range(4)}, tokens)
-        for logits in model.forward(rest)[rest.query_starts[1:] - 1]:
-            np.testing.assert_allclose(logits, expected, rtol=0, atol=0 if backend == "cpu" else 1e-3)
+    config = plan(lfm2(), backend)
+    check_tentative_tokens(config, ends=(11, 9, 3, 11), tentative=(1, 5, 3, 0), accepted=(0, 1, 2, 0))
 
 
 def test_a_hand_off_a_hit_from_the_store_and_a_drain_change_no_bit():

@@ -1,8 +1,6 @@
 """Models with gated delta layers equal Transformers, and give the same bits however their state has travelled."""
 
 import shutil
-from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,16 +9,13 @@ from safetensors.numpy import load_file, save_file
 
 from llm_engine.cache.spec import SNAPSHOT_TOKENS
 from llm_engine.checkpoint.weights import open_weights
-from llm_engine.core.loader import load_model
 from llm_engine.layers.parts import Matrix
-from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import machine
 from llm_engine.spec.errors import StartError
 from tests.support import reference
-from tests.support.families import SEQUENCES, our_logprobs, plan, their_logprobs, worst_error
+from tests.support.families import our_logprobs, plan, their_logprobs, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt
-from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
-from tests.support.stepping import Tables
+from tests.support.recurrent_families import RECURRENT_FAMILIES, check_tentative_tokens, recurrent_checkpoint, scores
 from tests.support.weight_formats import dequantize
 
 pytestmark = pytest.mark.slow
@@ -31,10 +26,6 @@ DOCUMENT = random_prompt(2 * SNAPSHOT_TOKENS + 90)
 def cluster_of(family="qwen3_5", **options):
     """The sizes are those of `plan`, so that both use the same compiled kernels."""
     return LocalCluster(recurrent_checkpoint(family), **{"device": "cpu", "num_blocks": 200} | options)
-
-
-def scores(reply):
-    return [[(token.id, token.logprob) for token in tokens] for tokens in reply.tokens]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -54,17 +45,8 @@ def test_the_bits_do_not_depend_on_the_cuts_or_the_threads(options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_tentative_tokens_enter_the_state_only_as_far_as_they_are_accepted(backend):
-    config, tokens = plan(recurrent_checkpoint(), backend), [SEQUENCES[2]] * 4
-    tables, tolerance = Tables(config, 4, 30), 0 if backend == "cpu" else 1e-3
-    ends, tentative, accepted = (9, 9, 3, 9), (5, 5, 3, 0), (0, 3, 2, 0)
-    with closing(load_model(config, CoreShare(1))) as model:
-        expected = model.forward(tables.batch({0: range(12)}, tokens))[-1].copy()
-        batch = tables.batch(dict(enumerate(map(range, ends))), tokens)
-        model.forward(replace(batch, states=batch.states._replace(tentative=np.array(tentative, np.int32))))
-        model.accept(np.array(accepted, np.int32))
-        rest = tables.batch({i: range(ends[i] - tentative[i] + accepted[i], 12) for i in range(4)}, tokens)
-        for logits in model.forward(rest)[rest.query_starts[1:] - 1]:
-            np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance)
+    config = plan(recurrent_checkpoint(), backend)
+    check_tentative_tokens(config, ends=(9, 9, 3, 9), tentative=(5, 5, 3, 0), accepted=(0, 3, 2, 0))
 
 
 def test_hits_samples_drains_and_deaths_change_no_bit():
