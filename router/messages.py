@@ -7,6 +7,7 @@ so whatever is still on its way under the old ticket is ignored.
 from typing import NamedTuple
 
 from llm_engine.spec.errors import ErrorCode
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from router.route import Route
 from worker_link.messages import LinkMessage
@@ -66,6 +67,7 @@ class Announcement(LinkMessage, frozen=True):
     degraded: list[str]
     full: bool  # A new request would be refused.
     workers: list[tuple[str, int]]  # A frontend dials these addresses for its tokens.
+    objectives: Objectives = Objectives()  # those in force: the user's, and for the rest those from measured costs
 
 
 class RouteUpdate(TicketMessage, frozen=True):

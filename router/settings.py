@@ -1,13 +1,24 @@
 """The settings that the dispatcher and the frontends are given at start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 
 Role = Literal["prefill", "decode"]
 Disaggregate = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True)
+class TenantSettings:
+    """One entry of the config file's `tenants`. None sets no limit."""
+
+    weight: float = 1.0
+    max_concurrency: int | None = None
+    tokens_per_minute: int | None = None
+    min_priority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ class DispatchSettings:
     worker_timeout_s: float = 10.0  # a worker that is silent for this long is given up on
     kv_shards: int = 1  # into how many ranges of KV heads a chunk is split, for tensor parallelism
     pins_file: str | None = None  # where pins outlive the router
+    objectives: Objectives = field(default_factory=Objectives)  # those that the user gave
+    tenants: dict[str, TenantSettings] = field(default_factory=dict)  # by the names in the key file
 
     def timeout_s(self, request: EngineRequest) -> float:
         """Return how long a request may take, by its own deadline and the cluster's."""

@@ -1,9 +1,10 @@
 """The one record of a request. The frontend builds it, and it reaches the scheduler whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.sampling import Sampling
 
 
@@ -25,6 +26,9 @@ class EngineRequest:
     key_name: str | None = None  # the name of the API key, by which usage is counted
     cache_tenant: str = ""  # whose caches it uses; empty if all callers share them
     shared_tokens: int = 0  # the length of the pinned or warmed prefix that it starts with, whose KV is everybody's
+    tenant: str = ""  # whose share of the cluster it uses; empty on a cluster without API keys
+    fairness_id: str = ""  # which part of that share
+    objectives: Objectives = field(default_factory=Objectives)  # its own, which go before the cluster's
 
     def chain(self, token_ids: Sequence[int]) -> TokenChain:
         """Return the chain that names the KV of `token_ids`, which begin with the prompt."""

@@ -246,7 +246,8 @@ class Dispatcher:
     def _announce(self) -> None:
         """Tell the frontends how the cluster stands, if that has changed."""
         addresses = [worker.address for worker in self.registry.workers.values()]
-        announcement = Announcement(self.ready, self.degraded, self._context.admission.full, addresses)
+        full, objectives = self._context.admission.full, self._context.policy.objectives
+        announcement = Announcement(self.ready, self.degraded, full, addresses, objectives)
         if announcement != self._announced:
             self._announced = announcement
             for channel in self._frontend_channels:

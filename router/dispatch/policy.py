@@ -93,6 +93,7 @@ class RoutingPolicy:
 
     def __init__(self, settings: DispatchSettings, token_budget: int, block_size: int) -> None:
         self._settings, self._token_budget, self._block_size = settings, token_budget, block_size
+        self.objectives = settings.objectives
 
     def place(self, workers: Sequence[W], demand: Demand) -> Placement[W] | None:
         """Choose a prefill worker and a decode worker, or return None if the request must wait for room."""
