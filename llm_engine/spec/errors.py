@@ -10,6 +10,7 @@ ErrorCode = Literal[
     "invalid_api_key",
     "permission_denied",
     "overloaded",
+    "rate_limited",  # by a limit of the tenant's own
     "queue_timeout",
     "shutting_down",
     "deadline_exceeded",
@@ -26,9 +27,12 @@ ErrorCode = Literal[
 class RequestError(Exception):
     """An error that refuses or ends one request. Each frontend maps `code` to a status of its own protocol."""
 
-    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, code: ErrorCode, message: str, param: str | None = None, retry_after_s: float | None = None
+    ) -> None:
+        """`retry_after_s` is how long the client should wait before it tries again, where that is known."""
         super().__init__(message)
-        self.code, self.message, self.param = code, message, param
+        self.code, self.message, self.param, self.retry_after_s = code, message, param, retry_after_s
 
 
 class StartError(Exception):

@@ -30,7 +30,14 @@ class ClientCall:
     def own(self, request: EngineRequest, place: int | None, cache_tenant: str) -> EngineRequest:
         """Name a request after this call. `place` tells apart the prompts of a call that has several."""
         own_id = self.id if place is None else f"{self.id}-{place}"
-        return replace(request, id=own_id, label=self.label, key_name=self.caller.name, cache_tenant=cache_tenant)
+        return replace(
+            request,
+            id=own_id,
+            label=self.label,
+            key_name=self.caller.name,
+            cache_tenant=cache_tenant,
+            tenant=self.caller.tenant,
+        )
 
     @contextmanager
     def recording_rejection(self, totals: Totals) -> Iterator[None]:

@@ -77,7 +77,8 @@ class Generation:
         self._open = set(range(request.n))
         self.unsettled_routes = set(range(request.n))  # the samples whose routes are not yet final
         self._unread: deque[Output] = deque()
-        self._error: tuple[ErrorCode, str, str | None] | None = None  # not the exception, whose frames hold this
+        # Not the exception itself, whose frames hold this object.
+        self._error: tuple[ErrorCode, str, str | None, float | None] | None = None
         self._changed = asyncio.Event()
 
     def __enter__(self) -> Self:
@@ -134,7 +135,7 @@ class Generation:
 
     def fail(self, error: RequestError) -> None:
         """Make the iteration raise `error`, after the outputs that are still unread."""
-        self._error = error.code, error.message, error.param
+        self._error = error.code, error.message, error.param, error.retry_after_s
         self._changed.set()
 
     def settle_routes(self, samples: Iterable[int]) -> None:

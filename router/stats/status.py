@@ -17,6 +17,7 @@ class WorkerStatus:
     waiting: int
     blocks_held: int
     blocks_total: int
+    works_as: str = ""  # the role whose work it does now, which may be the other pool's for a while
 
 
 @dataclass(frozen=True)

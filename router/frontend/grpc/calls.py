@@ -23,6 +23,7 @@ STATUS_CODES: dict[ErrorCode, StatusCode] = {
     "invalid_api_key": StatusCode.UNAUTHENTICATED,
     "permission_denied": StatusCode.PERMISSION_DENIED,
     "overloaded": StatusCode.RESOURCE_EXHAUSTED,
+    "rate_limited": StatusCode.RESOURCE_EXHAUSTED,
     "queue_timeout": StatusCode.RESOURCE_EXHAUSTED,
     "shutting_down": StatusCode.UNAVAILABLE,
     "unavailable": StatusCode.UNAVAILABLE,
@@ -33,7 +34,7 @@ STATUS_CODES: dict[ErrorCode, StatusCode] = {
     "request_kills_workers": StatusCode.INTERNAL,
     "internal_error": StatusCode.INTERNAL,
 }
-RETRYABLE = ("overloaded", "queue_timeout", "shutting_down", "unavailable")
+RETRYABLE = ("overloaded", "rate_limited", "queue_timeout", "shutting_down", "unavailable")
 RETRY_AFTER_S = 1
 # Clients drop trailers of over 8 KiB, status and all, and percent-encoding can triple a message.
 MAX_MESSAGE_BYTES = 1500

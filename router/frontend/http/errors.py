@@ -19,6 +19,7 @@ STATUSES: dict[ErrorCode, int] = {
     "client_too_slow": 408,
     "request_too_large": 413,
     "overloaded": 429,
+    "rate_limited": 429,
     "queue_timeout": 429,
     "cancelled": 499,
     "shutting_down": 503,
