@@ -85,6 +85,8 @@ class FakeWorker:
                 self._publish(message.remote_id, message.publish)
                 self._streams[message.remote_id].send_first([Output(0, token(0), None)], m.PromptResult(0, [], b""))
                 self._send(m.Prefilled(message.remote_id, [token(0).id]))
+                if message.staying:
+                    self._handle(m.Resume(message.remote_id, []))
             case m.Resume():
                 self._send(m.Started(message.remote_id, (0,), 0, 0))
                 self._owed[message.remote_id] = OUTPUT_TOKENS - 1

@@ -105,16 +105,13 @@ class Node:
         elif isinstance(message, m.Open):
             stream = TokenStream(message, self.frontends, self._send)
             self._requests[message.remote_id] = WorkerRequest(
-                message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint
+                message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint, self._jobs
             )
         elif isinstance(message, m.Release):
             self._requests.pop(message.remote_id).close()
             self._flush_soon()  # The report tells of the room that this has made.
             if self._leaving_adapters:
                 self._steps.between_steps(self._drop_adapters)
-        elif job := self._jobs.get(type(message)):
-            request = self._requests[message.remote_id]
-            request.begin(job(request, message))
         else:
             self._requests[message.remote_id].handle(message)
 

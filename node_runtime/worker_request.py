@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Generic, TypeVar
 
 from llm_engine.cache.allocator import BlockTables
@@ -64,18 +64,23 @@ class WorkerRequest:
         send: Callable[[m.ToRouter], None],
         stream: TokenStream,
         fingerprint: str,
+        jobs: Mapping[type[m.RequestMessage], type[Job]],
     ) -> None:
+        """`jobs` has the class of each job, by the message that starts it."""
         self.remote_id, self.steps, self.send, self.stream = opened.remote_id, steps, send, stream
         self.group = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
         self.kv: KVReservation | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
-        self._kv_transfer, self._fingerprint = kv_transfer, fingerprint
+        self._kv_transfer, self._fingerprint, self._jobs = kv_transfer, fingerprint, jobs
         self._receiver: KVReceiver | None = None
         self._job: Job | None = None
         self._starting: asyncio.Task[None] | None = None
 
     def handle(self, message: m.RequestMessage) -> None:
-        """Reserve or load KV, which either job may start from. Pass any other message to the current job."""
+        """Start a job, or reserve or load the KV that it starts from. Pass any other message to the current job."""
         match message:
+            case m.Prefill() | m.Resume():
+                self._job = self._jobs[type(message)](self, message)
+                self._starting = asyncio.create_task(self._start(self._job))
             case m.Reserve():
                 chain = self.group.chain
                 self._receiver = KVReceiver(self.steps, self._kv_transfer, chain, message.length, self._fingerprint)
@@ -87,9 +92,10 @@ class WorkerRequest:
                 assert self._job, "the router sends it only after the message that starts the job"
                 self._job.handle(message)
 
-    def begin(self, job: Job) -> None:
-        """Start a job once its frontend is connected and its KV is loaded. Any earlier job has ended by now."""
-        self._job, self._starting = job, asyncio.create_task(self._start(job))
+    def resume_now(self, samples: list[tuple[int, int]]) -> None:
+        """Go on from a prefill that has just ended here, so that its samples miss no step."""
+        self._job = self._jobs[m.Resume](self, m.Resume(self.remote_id, samples))
+        self._job.start()
 
     def once_started(self, callback: Callable[[], None]) -> None:
         """Call back when the current job has started, or has failed to."""
@@ -114,6 +120,7 @@ class WorkerRequest:
             self._receiver.close()
 
     async def _start(self, job: Job) -> None:
+        """Start a job once its frontend is connected and its KV is loaded."""
         request = self.group.request
         try:
             await self.stream.wait_for_frontend()

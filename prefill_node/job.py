@@ -1,7 +1,7 @@
 """The prefill job computes a prompt from whatever prefix is cached, and draws the first token of every sample.
 
 It publishes each KV chunk as soon as that is whole, so the transfer to the decode worker overlaps with the next step.
-If the request decodes on this same worker, the job leaves the prompt's KV in place for the decode job.
+If the request decodes on this same worker, the job leaves the prompt's KV in place and starts the decode job.
 """
 
 from bisect import bisect_right
@@ -25,7 +25,7 @@ class PrefillJob(Job[m.Prefill]):
 
     def start(self) -> None:
         self.request.steps.scheduler.prompt_slice = self.message.prompt_slice
-        self._sequence = self.request.group.prefill(self.message.keep, self.request.kv)
+        self._sequence = self.request.group.prefill(bool(self.message.staying), self.request.kv)
         self.request.steps.add(self._sequence, self)
 
     def on_started(self, cached_tokens: int) -> None:
@@ -40,7 +40,7 @@ class PrefillJob(Job[m.Prefill]):
         del self._unpublished[:whole]
 
     def on_tokens(self, outcome: SequenceOutput) -> None:
-        """Send the first tokens, and keep the prompt's KV if the samples are to resume here."""
+        """Send the first tokens, and resume the samples that stay here."""
         sequence = outcome.sequence
         self.request.kv = sequence.reservation
         outputs = sequence.sampling.first_outputs(outcome.tokens, sequence.request.n)
@@ -48,6 +48,9 @@ class PrefillJob(Job[m.Prefill]):
         self.request.stream.send_first(outputs, prompt)
         self.request.send(m.Prefilled(self.remote_id, [token.id for token in outcome.tokens]))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
+        firsts = [outputs[sample] for sample in self.message.staying]
+        if samples := [(first.sample, first.token.id) for first in firsts if first.token and not first.finish_reason]:
+            self.request.resume_now(samples)
 
     def close(self) -> None:
         if self._sequence:

@@ -89,7 +89,7 @@ class LoadChunks(RequestMessage, frozen=True):
 class Prefill(RequestMessage, frozen=True):
     """Compute the prompt, and publish on the way. The worker answers with `Prefilled`, and with `Published`."""
 
-    keep: bool  # the samples will resume on this worker
+    staying: list[int]  # These samples resume on this worker with the next step, and need no `Resume`.
     publish: list[Transfer]
     prompt_slice: int | None = None  # From now on, a step that also decodes takes at most this many prompt tokens.
 

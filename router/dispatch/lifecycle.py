@@ -78,9 +78,8 @@ class RequestLifecycle:
         return RemotePair(prefill, decode)
 
     async def _prefill(self, pair: RemotePair, plan: KVTransferPlan, samples: list[SampleState]) -> None:
-        """Have the prompt computed from its longest stored prefix, and note the first token of each sample."""
+        """Have the prompt computed from its longest stored prefix, up to the first token of each sample."""
         prefill, decode = pair
-        sampling = self._request.sampling
         takes_hits = self._context.caching and self._request.takes_prefix_hits
         if takes_hits and (stored := plan.prompt_hit(prefill.worker)):
             prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
@@ -88,16 +87,10 @@ class RequestLifecycle:
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
         publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
-        keep = decode is prefill and sampling.max_tokens > 1
+        stays = decode is prefill and self._request.sampling.max_tokens > 1
         prompt_slice = self._context.policy.prompt_slice(prefill.worker, self._context.registry.ready)
-        prefill.send(m.Prefill(prefill.id, keep, publish, prompt_slice))
+        prefill.send(m.Prefill(prefill.id, [sample.index for sample in samples if stays], publish, prompt_slice))
         await prefill.until(lambda: prefill.prefilled)
-        assert prefill.prefilled
-        for sample in samples:
-            first = prefill.prefilled.token_ids[sample.index : sample.index + 1]  # none if `max_tokens` is 0
-            sample.token_ids = self._request.prompt_token_ids + first
-            if not first or sampling.finish_reason(first[0], generated=1):
-                self._state.finish(sample)
 
     async def _prepare_handoff(
         self, source: RemoteRequest, target: RemoteRequest, plan: KVTransferPlan
@@ -141,9 +134,12 @@ class RequestLifecycle:
 
         if unfinished():
             remote.working = not remote.worker.lost
-            remote.send(m.Resume(remote.id, [(sample.index, sample.token_ids[-1]) for sample in unfinished()]))
+            if not remote.prefilled:  # else the worker has resumed them by itself
+                remote.send(m.Resume(remote.id, [(sample.index, sample.token_ids[-1]) for sample in unfinished()]))
             for sample in samples:
                 sample.remote = remote
+                if sample.finished and remote.prefilled:
+                    remote.send(m.StopSample(remote.id, sample.index))  # Its first token may have met a stop string.
         await remote.until(lambda: not unfinished() or (remote.asked_to_leave and self._context.registry.ready))
         if unfinished():
             remote.send(m.Suspend(remote.id))

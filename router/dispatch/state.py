@@ -234,6 +234,16 @@ class RequestState:
             self._on_decoded(remote, message)
         else:
             self.recorder.observe(remote, samples, message)
+        if isinstance(message, m.Prefilled):
+            self._on_prefilled(samples, message)
+
+    def _on_prefilled(self, samples: list[int], prefilled: m.Prefilled) -> None:
+        """Take note of the first tokens. The next message may already have more."""
+        for sample in (self.samples[index] for index in samples):
+            first = prefilled.token_ids[sample.index : sample.index + 1]  # none if `max_tokens` is 0
+            sample.token_ids = self.request.prompt_token_ids + first
+            if not first or self.request.sampling.finish_reason(first[0], generated=1):
+                self.finish(sample)
 
     def _on_decoded(self, remote: RemoteRequest, decoded: m.Decoded) -> None:
         """Take note of a sample's tokens, and have the chunk that they complete published to the prefix cache."""
