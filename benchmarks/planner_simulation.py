@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from router.autoscaling import AutoscalingPolicy, Objectives
+from router.autoscaling import AutoscalingPolicy, ScalingTargets
 from router.dispatch.policy import Demand, RoutingPolicy, WorkerLoad
 from router.dispatch.window import TICK_S, Window
 from router.settings import Disaggregate, DispatchSettings, Role
@@ -42,9 +42,9 @@ class Costs:
         decoding_s = self.decode_1_s + (rows - 1) * self.row_s if rows else 0
         return max(self.decode_1_s, decoding_s + prompt_tokens * self.prefill_s / MEASURED_PROMPT)
 
-    def objectives(self, workers: int) -> Objectives:
+    def objectives(self, workers: int) -> ScalingTargets:
         """The objectives are three times the longest prompt's time alone, and the step of a batch of 32."""
-        return Objectives(3 * 1.5 * self.prefill_s, self.decode_32_s, workers, workers)
+        return ScalingTargets(3 * 1.5 * self.prefill_s, self.decode_32_s, workers, workers)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from cluster.runtime.placement import PlacementRule
 from cluster.stores.servers import with_stores
 from llm_engine.config import EngineOptions
 from llm_engine.planning.host_memory import OtherParts
-from router.autoscaling import Objectives
+from router.autoscaling import ScalingTargets
 from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings, Role
 
@@ -28,7 +28,7 @@ class ClusterSettings:
     ray_address: str | None  # of a Ray to join; else we start one
     pools: dict[Role, int]  # at the start
     placements: dict[Role, PlacementRule]
-    objectives: Objectives | None  # with them, autoscaling sizes the pools
+    autoscaling: ScalingTargets | None  # None keeps the pools as they are sized
     threads: int | None
     stores: tuple[str, ...] = field(repr=False)  # names or URLs, which may hold a password
     store_size_bytes: int | None
@@ -48,10 +48,10 @@ class ClusterSettings:
     @property
     def max_ranks(self) -> int:
         """Count the ranks that memory is planned for, which covers the largest pools of autoscaling."""
-        if not self.objectives:
+        if not self.autoscaling:
             return self.ranks
         min_degree, max_degree = sorted((self.engine.prefill_tp, self.engine.decode_tp))
-        return max(self.ranks, min_degree + (self.objectives.max_workers - 1) * max_degree)
+        return max(self.ranks, min_degree + (self.autoscaling.max_workers - 1) * max_degree)
 
     @property
     def other_parts(self) -> OtherParts:

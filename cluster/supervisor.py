@@ -27,6 +27,7 @@ from cluster.stores.servers import capacity_on_host, plan_stores
 from cluster.stores.service import StoreService
 from cluster.workers.autoscaling import Autoscaler
 from cluster.workers.pools import WorkerPools
+from cluster.workers.resizing import usable_targets
 from cluster.workers.worker import WorkerService
 from kv_store.spec import StoreSpec
 from llm_engine.config import Adapter, EngineConfig
@@ -72,6 +73,8 @@ class Supervisor:
         self._plans = plans_class(settings, self._progress, lambda: self._adapters.needed())
         await self._plans.make(ray_started)
         self._config = self._plans.config
+        targets = usable_targets(settings.autoscaling, bool(self._config.pooling))
+        self._settings = replace(settings, autoscaling=targets)
         self._note(f"Weights: {describe_weights(self._config)}")
         for note in self._config.notes:
             self._note(note)
@@ -124,8 +127,8 @@ class Supervisor:
         self._background.start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics))
         self._background.start("watch the state disk", lambda: self._watch_disk(full_disk))
         self._background.start("drop unused adapters", self._adapters.maintain)
-        if objectives := self._settings.objectives:
-            self._background.start("autoscale", Autoscaler(objectives, self._pools, self._recent, self._note).run)
+        if targets := self._settings.autoscaling:
+            self._background.start("autoscale", Autoscaler(targets, self._pools, self._recent, self._note).run)
         services: list[Service] = [self._router, *self._frontends, *self._stores]
         await first_of(self._stop_after(stop), self._ray_lost(), *(part.keep_running(self._note) for part in services))
 

@@ -27,7 +27,7 @@ OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
 
 @dataclass(frozen=True)
-class Objectives:
+class ScalingTargets:
     """The TTFT and inter-token latency to meet, and the bounds on the number of workers."""
 
     ttft_s: float | None  # for nine requests in ten
@@ -47,8 +47,8 @@ class ScalingPlan(NamedTuple):
 class AutoscalingPolicy:
     """A policy that grows a pool that has been short for seconds, and shrinks one long spare."""
 
-    def __init__(self, objectives: Objectives) -> None:
-        self._objectives = objectives
+    def __init__(self, targets: ScalingTargets) -> None:
+        self._targets = targets
         self._pools: dict[Role, int] = {}
         self._since_s = 0.0
         self._needs: deque[tuple[float, dict[Role, float]]] = deque()  # since the pools last changed
@@ -59,7 +59,7 @@ class AutoscalingPolicy:
         if pools != self._pools:
             self._pools, self._since_s = pools, now_s
             self._needs.clear()
-        self._needs.append((now_s, workers_needed(recent, self._objectives)))
+        self._needs.append((now_s, workers_needed(recent, self._targets)))
         while self._needs[0][0] < now_s - SHRINK_AFTER_S:
             self._needs.popleft()
         plan = self._grow(now_s) if now_s - self._since_s >= SETTLE_S else None
@@ -78,7 +78,7 @@ class AutoscalingPolicy:
         if need <= pools[short]:
             return None
         donor_need = DEAD_BAND * max(needs[donor] for needs in lately)
-        room = self._objectives.max_workers - sum(pools.values())
+        room = self._targets.max_workers - sum(pools.values())
         # A saturated pool hides how much it lacks. Moves are cheap, so they go on until the two have like headroom.
         # The donor is left short only if no worker can be added, and even then with enough for its work.
         while 2 * (pools[donor] - 1) >= max(1, self._pools[donor] - 1):
@@ -96,7 +96,7 @@ class AutoscalingPolicy:
         """Remove the workers that a pool has not needed for SHRINK_AFTER_S."""
         pools = self._pools.copy()
         keep = {role: max(1.0, REMOVAL_BAND * max(needs[role] for _, needs in self._needs)) for role in pools}
-        for _ in range(min(self._largest_change(), sum(pools.values()) - self._objectives.min_workers)):
+        for _ in range(min(self._largest_change(), sum(pools.values()) - self._targets.min_workers)):
             role = max(pools, key=lambda role: pools[role] - keep[role])
             if pools[role] - 1 >= keep[role]:
                 pools[role] -= 1
@@ -106,13 +106,13 @@ class AutoscalingPolicy:
         return max(1, int(LARGEST_CHANGE * sum(self._pools.values())))
 
 
-def workers_needed(recent: Recent, objectives: Objectives) -> dict[Role, float]:
+def workers_needed(recent: Recent, targets: ScalingTargets) -> dict[Role, float]:
     """Estimate how many workers each pool needs for the recent load."""
-    return {"prefill": _prefill_need(recent, objectives), "decode": _decode_need(recent, objectives)}
+    return {"prefill": _prefill_need(recent, targets), "decode": _decode_need(recent, targets)}
 
 
-def _prefill_need(recent: Recent, objectives: Objectives) -> float:
-    pool, limit_s = recent.prefill, objectives.ttft_s or inf
+def _prefill_need(recent: Recent, targets: ScalingTargets) -> float:
+    pool, limit_s = recent.prefill, targets.ttft_s or inf
     late = (recent.first_token_p90_s or 0) > limit_s
     if not pool.workers:
         return 1.0 if late else 0.0
@@ -121,8 +121,8 @@ def _prefill_need(recent: Recent, objectives: Objectives) -> float:
     return max(need, pool.workers + 0.5) if late and pool.busy > 0.5 else need
 
 
-def _decode_need(recent: Recent, objectives: Objectives) -> float:
-    pool, limit_s = recent.decode, _mean_gap_limit_s(recent, objectives)
+def _decode_need(recent: Recent, targets: ScalingTargets) -> float:
+    pool, limit_s = recent.decode, _mean_gap_limit_s(recent, targets)
     aim_s = AIM * limit_s
     # A step takes its fixed cost / (1 - load), so this is the load at which steps take `aim_s`.
     most_load = max(SMALL_LOAD, 1 - (recent.fastest_step_s or 0) / aim_s)
@@ -136,11 +136,11 @@ def _decode_need(recent: Recent, objectives: Objectives) -> float:
     return max(need, pool.workers * pool.full / AIM, pool.workers + 0.5 if recent.queued else 0)
 
 
-def _mean_gap_limit_s(recent: Recent, objectives: Objectives) -> float:
+def _mean_gap_limit_s(recent: Recent, targets: ScalingTargets) -> float:
     """Return the mean gap that meets both objectives for gaps, if the slowest gaps keep their ratio to the mean.
 
     The gaps of all running requests are taken together, so that a long answer counts before it ends.
     """
     mean_s, slow_s = recent.token_gap_mean_s, recent.token_gap_slow_s
     ratio = mean_s / slow_s if mean_s and slow_s else 1.0
-    return min(objectives.tpot_s or inf, ratio * (objectives.itl_s or inf))
+    return min(targets.tpot_s or inf, ratio * (targets.itl_s or inf))

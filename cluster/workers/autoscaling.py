@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from cluster.workers.pools import WorkerPools
 from llm_engine.spec.errors import StartError
-from router.autoscaling import AutoscalingPolicy, Objectives
+from router.autoscaling import AutoscalingPolicy, ScalingTargets
 from router.stats.recent import Recent
 from worker_link.rpc import CallError
 
@@ -19,12 +19,12 @@ class Autoscaler:
 
     def __init__(
         self,
-        objectives: Objectives,
+        targets: ScalingTargets,
         pools: WorkerPools,
         measure: Callable[[], Awaitable[Recent | None]],
         note: Callable[[str], None],
     ) -> None:
-        self._policy, self._pools, self._measure, self._note = AutoscalingPolicy(objectives), pools, measure, note
+        self._policy, self._pools, self._measure, self._note = AutoscalingPolicy(targets), pools, measure, note
 
     async def run(self) -> NoReturn:
         while True:

@@ -50,7 +50,7 @@ class WorkerPools:
 
     async def start(self, progress: Progress) -> None:
         config, asked = self._hosts.setup.config, self._settings
-        settings = replace(asked, pools=first_sizes(asked.pools, asked.objectives, bool(config.pooling)))
+        settings = replace(asked, pools=first_sizes(asked.pools, bool(config.pooling)))
         if settings.pools != asked.pools:
             self._note("An embedding model needs no decode workers, so none is started; --prefill adds workers")
         if not settings.ray_address:  # another's Ray may grow to meet the demand
@@ -73,7 +73,7 @@ class WorkerPools:
                 "decode": now["decode"] if decode is None else decode,
             }
             check_sizes(
-                wanted, settings.dispatch.disaggregate, settings.objectives, bool(self._hosts.setup.config.pooling)
+                wanted, settings.dispatch.disaggregate, settings.autoscaling, bool(self._hosts.setup.config.pooling)
             )
             ready = {role: sum(worker.state == "ready" for worker in self._pool(role)) for role in now}
             steps = plan_resize(now, wanted, ready if settings.interchangeable else dict.fromkeys(now, 0))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llm_engine.spec.errors import StartError
-from router.autoscaling import OTHER, Objectives
+from router.autoscaling import OTHER, ScalingTargets
 from router.settings import Role
 
 LARGEST_POOL = 128
@@ -18,17 +18,23 @@ class ResizeSteps(NamedTuple):
     remove: list[Role]
 
 
-def first_sizes(asked: Mapping[Role, int], objectives: Objectives | None, embeds: bool) -> dict[Role, int]:
+def first_sizes(asked: Mapping[Role, int], embeds: bool) -> dict[Role, int]:
     """Return the sizes at the start. An embedding model has no decode step, so prefill workers are all it needs."""
-    if embeds and objectives:
-        raise StartError(
-            "--ttft-slo, --tpot-slo and --itl-slo balance two pools, and an embedding model has one; leave them out"
-        )
     return {**asked, "decode": 0} if embeds and asked["prefill"] else dict(asked)
 
 
+def usable_targets(targets: ScalingTargets | None, embeds: bool) -> ScalingTargets | None:
+    """Return what autoscaling aims at. It sizes two pools, so an embedding model has none of it."""
+    if embeds and targets and targets.min_workers != targets.max_workers:
+        raise StartError(
+            "--min-workers and --max-workers bound autoscaling; it sizes two pools, and an embedding model has one, "
+            "so leave them out"
+        )
+    return None if embeds else targets
+
+
 def check_sizes(
-    pools: Mapping[Role, int], disaggregate: str, objectives: Objectives | None, embeds: bool = False
+    pools: Mapping[Role, int], disaggregate: str, targets: ScalingTargets | None, embeds: bool = False
 ) -> None:
     """Raise StartError unless the pools may have these sizes."""
     for role, size in pools.items():
@@ -37,10 +43,10 @@ def check_sizes(
             raise StartError(f"--{role} must be from {least} to {LARGEST_POOL}, not {size}")
     if disaggregate == "always" and not pools["prefill"]:
         raise StartError("--disaggregate always needs a prefill worker; raise --prefill")
-    if objectives and not objectives.min_workers <= sum(pools.values()) <= objectives.max_workers:
+    if targets and not targets.min_workers <= sum(pools.values()) <= targets.max_workers:
         raise StartError(
             f"--prefill and --decode come to {sum(pools.values())} workers, but --min-workers is "
-            f"{objectives.min_workers} and --max-workers is {objectives.max_workers}"
+            f"{targets.min_workers} and --max-workers is {targets.max_workers}"
         )
 
 

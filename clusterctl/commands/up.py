@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
-from msgspec.structs import FieldInfo, fields
+from msgspec.structs import FieldInfo
 
 from clusterctl.commands.logs import following_logs
 from clusterctl.commands.options import with_flags
 from clusterctl.errors import UsageError
-from clusterctl.launch.options import UpOptions, choices
+from clusterctl.launch.options import FLAGS, choices
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, StateFolder
 
@@ -39,7 +39,7 @@ def _flag(field: FieldInfo) -> Any:
     return Annotated[typed | None, option]
 
 
-UP_FLAGS = {field.name: _flag(field) for field in fields(UpOptions)}
+UP_FLAGS = {field.name: _flag(field) for field in FLAGS}
 ConfigFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read options from this YAML file, whose keys are the flags' names. Flags win."),

@@ -12,9 +12,10 @@ import yaml
 from msgspec.structs import fields, replace
 
 from clusterctl.errors import UsageError
-from clusterctl.launch.options import UpOptions, choices
+from clusterctl.launch.options import FLAGS, UpOptions, choices
 from clusterctl.launch.other_servers import UP, our_flag
 from clusterctl.launch.spec import SECRET_VARIABLES, LaunchSpec, Secrets
+from clusterctl.launch.tenants import read_tenants
 from llm_engine.checkpoint.source.local import means_path
 from llm_engine.config import SPECULATION_MODES
 from llm_engine.spec.adapters import parse_adapters, split_adapter
@@ -24,7 +25,7 @@ CONFIG_VERSION = "1"
 FILE_BYTES = 1 << 20
 FIELDS = {field.name: field for field in fields(UpOptions)}
 SWITCHES = {name for name, field in FIELDS.items() if isinstance(field.default, bool)}
-TIMES = {name: rule for name, field in FIELDS.items() if (rule := get_args(field.type)[-1].extra.get("time"))}
+TIMES = {field.name: rule for field in FLAGS if (rule := get_args(field.type)[-1].extra.get("time"))}
 FILE_OPTIONS = ("chat_template", "api_key_file", "admin_key_file", "tls_cert", "tls_key")
 
 
@@ -34,7 +35,8 @@ def make_launch_spec(flags: Mapping[str, Any], config_file: str | Path | None = 
     given = {}
     for name, value in flags.items():
         name = _known(name, "")
-        given[name] = _checked(name, value, Path.cwd(), "--" + name.replace("_", "-"))
+        flag = "--" + name.replace("_", "-")
+        given[name] = read_tenants(value) if name == "tenants" else _checked(name, value, Path.cwd(), flag)
     values = _with_degrees(_read_config(path) if path else {}) | _with_degrees(given)
     if values.get("prefill") == 0:
         values.setdefault("prefill_tp", values.get("decode_tp", 1))  # an empty pool must not shape the KV or the memory
@@ -68,11 +70,10 @@ def _check_adapters(options: UpOptions) -> None:
 
 
 def _check_autoscaling(options: UpOptions) -> None:
-    if not options.autoscales:
-        if options.min_workers or options.max_workers:
-            raise UsageError("--min-workers and --max-workers bound autoscaling; give an objective such as --ttft-slo")
-    elif options.disaggregate == "never":
-        raise UsageError("latency objectives size two pools, and --disaggregate never has one; leave it out")
+    if (options.min_workers or options.max_workers) and not options.autoscales:
+        one_pool = "it sizes two pools, and --disaggregate never has one, so leave them out"
+        remedy = one_pool if options.disaggregate == "never" else "give an objective such as --ttft-slo"
+        raise UsageError(f"--min-workers and --max-workers bound autoscaling; {remedy}")
     size = options.prefill + options.decode
     if not (options.min_workers or size) <= size <= (options.max_workers or size):
         raise UsageError(f"--prefill and --decode come to {size}, which is not from --min-workers to --max-workers")
@@ -135,7 +136,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         name = name[3:] if negated else _known(name, place)
         if name in values:
             raise UsageError(f"{place}{key.value} is set twice; keep one")
-        if not _is_null(node):
+        if name == "tenants":
+            values[name] = read_tenants(node, path)
+        elif not _is_null(node):
             value = _checked(name, _plain(node, name), path.parent, place + key.value)
             values[name] = not value if negated else value
     return values

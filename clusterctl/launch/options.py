@@ -5,11 +5,14 @@ from datetime import timedelta
 from typing import Annotated, Literal, get_args, get_origin
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from clusterctl.launch.state import DEFAULT_NAME
 from llm_engine.cache.layout import KVCacheDType
 from llm_engine.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
 from llm_engine.spec.durations import EXAMPLES, parse_duration
+from llm_engine.spec.objectives import Objectives
+from router.settings import TenantSettings
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class UpOptions(Struct, frozen=True, kw_only=True):
-    """Each field is a flag of `up`, a key of the config file and an argument of `Cluster`. Times are in seconds."""
+    """Each field is a key of the config file, an argument of `Cluster` and, but for `tenants`, a flag of `up`.
+
+    Times are in seconds.
+    """
 
     name: Annotated[Text, flag("Options", "NAME", "Name the cluster, so that several can share a machine.")] = (
         DEFAULT_NAME
@@ -146,15 +152,15 @@ class UpOptions(Struct, frozen=True, kw_only=True):
 
     ttft_slo: Annotated[
         float | None,
-        time_flag("Autoscaling", "Resize the pools to keep the p90 time to first token (TTFT) below this."),
+        time_flag("Objectives", "Keep a request's time to first token (TTFT) below this."),
     ] = None
     tpot_slo: Annotated[
         float | None,
-        time_flag("Autoscaling", "Resize the pools to keep a request's mean gap between tokens (TPOT) below this."),
+        time_flag("Objectives", "Keep a request's mean gap between tokens (TPOT) below this."),
     ] = None
     itl_slo: Annotated[
         float | None,
-        time_flag("Autoscaling", "Resize the pools to keep the mean of its slowest tenth of gaps (ITL) below this."),
+        time_flag("Objectives", "Keep the mean of its slowest tenth of gaps (ITL) below this."),
     ] = None
     min_workers: Annotated[
         Workers | None,
@@ -240,6 +246,16 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Network", "FILE", "Read the certificate's PEM private key from this file.")
     ] = None
 
+    tenants: dict[str, TenantSettings] = {}
+
+    @property
+    def objectives(self) -> Objectives:
+        return Objectives(self.ttft_slo, self.tpot_slo, self.itl_slo)
+
     @property
     def autoscales(self) -> bool:
-        return bool(self.ttft_slo or self.tpot_slo or self.itl_slo)
+        """Tell whether objectives size the pools. `--disaggregate never` has one pool, which they do not size."""
+        return self.objectives != Objectives() and self.disaggregate != "never"
+
+
+FLAGS = tuple(field for field in fields(UpOptions) if field.name != "tenants")

@@ -4,6 +4,7 @@ Its stdin brings the launch spec, then "stop", and ends if the reaper is killed.
 """
 
 import asyncio
+import difflib
 import logging
 import os
 import secrets
@@ -23,6 +24,7 @@ from cluster.process.ports import PortClaims, is_loopback
 from cluster.runtime.environment import confine
 from cluster.runtime.placement import PlacementRule
 from cluster.settings import ClusterSettings
+from clusterctl.launch.options import UpOptions
 from clusterctl.launch.processes import kill_descendants
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import ClusterState, Serving, StateFolder
@@ -32,7 +34,7 @@ from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
 from llm_engine.text.template import read_chat_template
-from router.autoscaling import Objectives
+from router.autoscaling import ScalingTargets
 from router.frontend import stored_responses
 from router.frontend.access import checked_key, read_keys
 from router.frontend.http.sites import ANY, parse_hosts, parse_origins
@@ -67,10 +69,13 @@ def make_settings(
 ) -> ClusterSettings:
     """Read the files that the options name, claim the ports, and return the settings. `key` is this run's admin key."""
     options = spec.options
+    names: set[str] = set()
     for file in filter(None, (options.api_key_file, options.admin_key_file)):
-        if not read_keys(Path(file)):
+        if not (keys := read_keys(Path(file))):
             raise StartError(f"the key file {file} holds no key; write one key a line")
+        names.update(filter(None, keys.values()))
     api_keys = _keys(spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
+    _check_tenants(options, names, bool(api_keys or options.api_key_file))
     if not (is_loopback(options.host) or api_keys or options.api_key_file or options.allow_no_key):
         raise StartError(
             f"--host {options.host} lets other machines in; give --api-key-file or $CLUSTERCTL_API_KEY, "
@@ -82,7 +87,7 @@ def make_settings(
         raise StartError(f"--store-size: {error}") from None
     size = options.prefill + options.decode
     wait_s = options.placement_timeout
-    objectives = Objectives(
+    targets = ScalingTargets(
         options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size, options.itl_slo
     )
     return ClusterSettings(
@@ -96,6 +101,8 @@ def make_settings(
             max_queued=options.max_queued,
             worker_timeout_s=options.worker_timeout,
             pins_file=str(folder.path / "pins.json"),
+            objectives=options.objectives,
+            tenants=options.tenants,
         ),
         frontend=FrontendSettings(
             host=options.host,
@@ -126,7 +133,7 @@ def make_settings(
             "prefill": PlacementRule.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
             "decode": PlacementRule.parse("decode", options.decode_resource, options.decode_label, wait_s),
         },
-        objectives=objectives if options.autoscales else None,
+        autoscaling=targets if options.autoscales else None,
         threads=options.threads,
         stores=options.store,
         store_size_bytes=store_size_bytes,
@@ -137,6 +144,18 @@ def make_settings(
         run_folder=run_folder,
         log_folder=folder.logs,
     )
+
+
+def _check_tenants(options: UpOptions, key_names: set[str], has_api_keys: bool) -> None:
+    """Refuse settings that would apply to nobody, since a misspelt name would leave its tenant without limits."""
+    if options.tenants and not has_api_keys:
+        raise StartError("tenants are told apart by their API keys; give --api-key-file, with lines of `NAME: KEY`")
+    for name in options.tenants:
+        if name not in key_names:
+            close = difflib.get_close_matches(name, key_names, n=1)
+            file = options.api_key_file or "an --api-key-file"
+            remedy = f"did you mean {close[0]}?" if close else f"add a line `NAME: KEY` to {file}, or remove the tenant"
+            raise StartError(f"tenants has {name!r:.80}, but no key has that name; {remedy}")
 
 
 def _keys(from_environment: str | None, variable: str) -> tuple[str, ...]:

@@ -1,8 +1,9 @@
 """The API keys and admin keys, which the HTTP and gRPC servers both check here."""
 
 import hmac
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from hashlib import scrypt, sha256
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from llm_engine.spec.errors import RequestError, StartError
 from router.frontend.watched_files import WatchedFiles
 
+logger = logging.getLogger("clusterctl.router")
 _NAMED_KEY = re.compile(r"([A-Za-z0-9_.@-]{1,64}):\s+(.*)")
 
 
@@ -30,14 +32,20 @@ class Caller(NamedTuple):
 class _KeyRing:
     """The keys of one kind: those that were given, and those that their file has now."""
 
-    def __init__(self, keys: Sequence[str], file: str | None) -> None:
+    def __init__(self, keys: Sequence[str], file: str | None, tenants: Collection[str]) -> None:
         given = [Caller(_digest(key)) for key in keys]
+        self._tenants: set[str] = set()  # those that have settings, and a key in the file
 
         def read() -> list[Caller]:
-            return [Caller(_digest(key), name) for key, name in read_keys(Path(str(file))).items()] + given
+            names = read_keys(Path(str(file)))
+            for name in sorted(self._tenants.difference(names.values())):
+                logger.warning("%s no longer has a key named %r, so that entry of `tenants` is unused", file, name)
+            self._tenants = {name for name in names.values() if name and name in tenants}
+            return [Caller(_digest(key), name) for key, name in names.items()] + given
 
         self.configured = bool(keys or file)
         self._callers = WatchedFiles([file] if file else [], read, given)
+        self._callers.current()
 
     def find(self, authorization: str | None) -> Caller | None:
         """Return whose key the header holds. The time that this takes does not depend on which it is."""
@@ -56,8 +64,11 @@ class Access:
         admin_keys: Sequence[str],
         api_key_file: str | None = None,
         admin_key_file: str | None = None,
+        tenants: Collection[str] = (),
     ) -> None:
-        self._api, self._admin = _KeyRing(api_keys, api_key_file), _KeyRing(admin_keys, admin_key_file)
+        """`tenants` are the names that have settings. A key file that loses one is still used, with a warning."""
+        self._api = _KeyRing(api_keys, api_key_file, tenants)
+        self._admin = _KeyRing(admin_keys, admin_key_file, tenants)
 
     def check(self, *authorizations: str | None) -> Caller:
         """Require an API key or an admin key in one of the values, unless the cluster has no API keys."""

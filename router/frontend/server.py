@@ -27,7 +27,8 @@ class Frontends:
     ) -> None:
         self.http_port = self.grpc_port = 0
         self._inference = Inference(config, settings, router)
-        access = Access(settings.api_keys, settings.admin_keys, settings.api_key_file, settings.admin_key_file)
+        key_files = settings.api_key_file, settings.admin_key_file
+        access = Access(settings.api_keys, settings.admin_keys, *key_files, router.settings.tenants)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
         bodies = BodyBudget()
         self._handlers = Handlers(self._inference, router, self._stored)

@@ -27,7 +27,7 @@ class World:
             pools={"prefill": prefill, "decode": decode},
             dispatch=SimpleNamespace(disaggregate="auto"),
             ray_address="joined",
-            objectives=None,
+            autoscaling=None,
             interchangeable=True,
             start_timeout_s=60,
         )

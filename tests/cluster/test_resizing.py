@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.workers.autoscaling import Autoscaler
-from cluster.workers.resizing import check_sizes, plan_resize
+from cluster.workers.resizing import check_sizes, plan_resize, usable_targets
 from clusterctl.errors import UsageError
 from clusterctl.launch.config import make_launch_spec
 from llm_engine.spec.errors import StartError
-from router.autoscaling import Objectives
+from router.autoscaling import ScalingTargets
 from router.stats.recent import PoolLoad, Recent
 
 POOLS = st.fixed_dictionaries({"prefill": st.integers(0, 5), "decode": st.integers(1, 5)})
@@ -29,11 +29,18 @@ def test_the_steps_reach_the_sizes_and_start_no_worker_that_a_move_could_spare(n
 
 
 def test_scaling_by_hand_keeps_to_the_planners_bounds():
-    objectives = Objectives(1.0, None, 2, 4)
-    check_sizes({"prefill": 1, "decode": 3}, "auto", objectives)
+    targets = ScalingTargets(1.0, None, 2, 4)
+    check_sizes({"prefill": 1, "decode": 3}, "auto", targets)
     for decode in (1, 5):
         with pytest.raises(StartError, match="--min-workers is 2 and --max-workers is 4"):
-            check_sizes({"prefill": 0, "decode": decode}, "auto", objectives)
+            check_sizes({"prefill": 0, "decode": decode}, "auto", targets)
+
+
+def test_objectives_size_no_pool_of_an_embedding_model():
+    fixed = ScalingTargets(1.0, None, 2, 2)
+    assert (usable_targets(fixed, embeds=False), usable_targets(fixed, embeds=True)) == (fixed, None)
+    with pytest.raises(StartError, match="an embedding model has one"):
+        usable_targets(ScalingTargets(1.0, None, 2, 4), embeds=True)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +49,7 @@ def test_scaling_by_hand_keeps_to_the_planners_bounds():
         ({"max_workers": 4}, "give an objective such as --ttft-slo"),
         ({"ttft_slo": 1, "min_workers": 3}, "come to 2"),
         ({"tpot_slo": 1, "max_workers": 1}, "come to 2"),
-        ({"ttft_slo": 1, "disaggregate": "never"}, "size two pools"),
+        ({"ttft_slo": 1, "disaggregate": "never", "max_workers": 4}, "--disaggregate never has one"),
         ({"decode_label": "side=far"}, "give --ray-address"),
         *(({"ray_address": text}, "give the head's") for text in ("auto", "local", "ray://head:10001", "head:99999")),
     ],
@@ -68,7 +75,7 @@ def test_a_plan_waits_for_a_steady_cluster_and_one_that_fails_is_only_noted():
             await scaler.step(now_s)
 
     pools = SimpleNamespace(steady=False, scale=scale)
-    scaler = Autoscaler(Objectives(1.0, None, 2, 3), pools, measure, notes.append)
+    scaler = Autoscaler(ScalingTargets(1.0, None, 2, 3), pools, measure, notes.append)
     asyncio.run(run(range(60)))
     assert asked == []
     pools.steady = True

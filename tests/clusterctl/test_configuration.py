@@ -3,18 +3,22 @@ import re
 from datetime import timedelta
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import fields
 
 from cluster.process.ports import PortClaims
 from clusterctl import Cluster, UsageError
 from clusterctl.launch.config import TIMES, make_launch_spec
-from clusterctl.launch.options import UpOptions
+from clusterctl.launch.options import FLAGS, UpOptions
+from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
 from clusterctl.launch.supervise import make_settings
 from llm_engine.config import EngineOptions
-from router.autoscaling import Objectives
-from router.settings import DispatchSettings
+from llm_engine.spec.errors import StartError
+from llm_engine.spec.objectives import Objectives
+from router.autoscaling import ScalingTargets
+from router.settings import DispatchSettings, TenantSettings
 from tests.support.clusters import run_cli
 
 CLEAN = "version: 1\ndecode: 2\nrevision: 1e10\nstore: [vineyard, 'file:///kv']\nno-prefix-cache: true\n"
@@ -91,6 +95,22 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
         ("tls-key: missing.pem", "there is no readable file"),
         ("tls-key: cluster.yaml", "go together"),
         ("prefill: 0\ndisaggregate: always", "needs a prefill worker"),
+        ("tenants: [a, b]", "line 1: tenants must be a mapping"),
+        ("tenants:\n  a: 3", "line 2: the tenant 'a' must be a mapping"),
+        ("tenants:\n  a:\n  weight: 3", "line 3: the tenant 'weight' must be a mapping"),
+        ("tenants:\n  a: {}\n  a: {}", "line 3: tenants has 'a' twice"),
+        ("tenants: {a: {min-priority: 1, min_priority: 2}}", "has min_priority twice"),
+        ("tenants:\n  a:\n    wieght: 2", "line 3: the tenant 'a' has no field 'wieght'; did you mean weight?"),
+        ("tenants: {a: {models: [chat]}}", "its fields are weight, max-concurrency, tokens-per-minute, min-priority"),
+        ("tenants: {a: {tokens-per-minute: 200,000}}", "write numbers without commas"),
+        ("tenants: {a: {weight:2}}", "put a space after the colon"),
+        ("tenants: {a: {tokens-per-minute: 200k}}", "cannot be '200k': give a whole number above 0"),
+        ("tenants: {a: {tokens-per-minute: 200.000}}", "cannot be '200.000'"),
+        *(
+            (f"tenants: {{a: {{weight: {bad}}}}}", "from 0.001 to 1000")
+            for bad in ("0", "-1", "nan", "inf", "yes", "[1]")
+        ),
+        *((f"tenants: {{a: {{max-concurrency: {bad}}}}}", "for no limit") for bad in ("0", "1.5", "1e99")),
     ],
     ids=lambda value: ascii(value[:24]),
 )
@@ -125,12 +145,56 @@ def test_the_keys_of_a_file_reach_the_clusters_settings(tmp_path, host, hosts):
     settings = make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
     assert (settings.frontend.allowed_hosts, settings.frontend.share_cache) == (hosts, True)
     assert settings.frontend.responses_file == str(tmp_path / "responses.sqlite")
-    assert settings.objectives == Objectives(None, None, 2, 2, itl_s=0.08)
+    assert settings.autoscaling == ScalingTargets(None, None, 2, 2, itl_s=0.08)
+
+
+def settings_of(tmp_path, **flags):
+    """Return the settings that the supervisor makes of the launch spec, which reaches it as JSON."""
+    spec = make_launch_spec({"http_port": 0, "grpc_port": 0, "dashboard_port": 0, **flags})
+    spec = msgspec.json.decode(msgspec.json.encode(spec), type=LaunchSpec)
+    return make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
+
+
+@pytest.mark.parametrize("mode", ["auto", "always", "never"])
+def test_objectives_reach_the_router_in_every_mode_and_size_only_two_pools(tmp_path, mode):
+    settings = settings_of(tmp_path, disaggregate=mode, ttft_slo="2s", itl_slo="80ms")
+    assert settings.dispatch.objectives == Objectives(2.0, None, 0.08)
+    assert settings.autoscaling == (None if mode == "never" else ScalingTargets(2.0, None, 2, 2, 0.08))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "tenants:\n  nightly: {weight: 0.2, max-concurrency: 64, tokens-per-minute: 200000, min-priority: 0}\n  007:",
+        "tenants:\r\n  '007': {weight: }\r\n  nightly:\r\n    weight: .2\r\n    max_concurrency: '64'\r\n"
+        "    tokens_per_minute: 200_000\r\n    min_priority: +0\r\n",
+    ],
+)
+def test_tenants_read_the_same_from_a_file_and_from_an_argument(tmp_path, content):
+    expected = {"nightly": TenantSettings(0.2, 64, 200_000, 0), "007": TenantSettings()}
+    assert options_of(tmp_path, content).tenants == expected
+    (keys := tmp_path / "keys").write_text("nightly: a\n007: b\nother: c\n")
+    given = {"nightly": {"weight": 0.2, "max-concurrency": 64, "tokens_per_minute": 2e5, "min_priority": 0}, "007": {}}
+    assert settings_of(tmp_path, api_key_file=keys, tenants=given).dispatch.tenants == expected
+
+
+def test_a_tenant_needs_a_key_of_its_name(tmp_path):
+    (keys := tmp_path / "keys").write_text("nightly: a\nunnamed-key\n")
+    for flags, said in (
+        ({"tenants": {"nightly": {}}}, "give --api-key-file"),
+        ({"tenants": {"nightly": {}}, "admin_key_file": keys}, "give --api-key-file"),
+        ({"tenants": {"Nightly": {}}, "api_key_file": keys}, "no key has that name; did you mean nightly?"),
+        ({"tenants": {"search": {}}, "api_key_file": keys}, f"add a line `NAME: KEY` to {keys}"),
+    ):
+        with pytest.raises(StartError, match=re.escape(said)):
+            settings_of(tmp_path, **flags)
 
 
 def test_cluster_checks_its_arguments_before_it_starts():
     with pytest.raises(UsageError, match="did you mean decode"):
         Cluster(decoders=2)
+    with pytest.raises(UsageError, match="weight of the tenant 'a' cannot be True"):
+        Cluster(tenants={"a": {"weight": True}})
     with pytest.raises(UsageError, match="not running"):
         Cluster(store_size=1 << 24).status()
 
@@ -156,12 +220,13 @@ def test_the_flags_default_to_what_the_engine_and_the_router_do():
     options = UpOptions()
     for field in [*dataclasses.fields(EngineOptions), *dataclasses.fields(DispatchSettings)]:
         if field.name not in ("kv_shards", "pins_file"):
-            assert getattr(options, field.name.removesuffix("_s")) == field.default
+            default = field.default_factory() if field.default is dataclasses.MISSING else field.default
+            assert getattr(options, field.name.removesuffix("_s")) == default
 
 
 def test_the_manual_has_every_flag_with_its_default():
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-    for field in fields(UpOptions):
+    for field in FLAGS:
         flag = ("--no-" if field.default is True else "--") + field.name.replace("_", "-")
         row = re.search(rf"^\| `{flag}[ `].*", manual, re.MULTILINE)
         assert row, flag

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
-from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, Objectives
+from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, ScalingTargets
 from router.dispatch.policy import WorkerLoad
 from router.dispatch.window import Window
 from router.stats.meters import Meters
@@ -26,7 +26,7 @@ def measured(pools, prefill_work=0.0, decode_work=0.0, **fields):
 
 def follow(pools, measure, seconds, least=2, most=8, tpot_s=0.05, itl_s=None):
     """Apply every plan, and return the sizes after each, by time."""
-    policy, changes = AutoscalingPolicy(Objectives(2.0, tpot_s, least, most, itl_s)), {}
+    policy, changes = AutoscalingPolicy(ScalingTargets(2.0, tpot_s, least, most, itl_s)), {}
     for now_s in range(seconds):
         if plan := policy.decide(now_s, measure(pools, now_s)):
             pools = changes[now_s] = plan.pools["prefill"], plan.pools["decode"]
