@@ -1,135 +1,138 @@
-"""Print the goodput of `never`, `always` and `auto`, and the TTFT of each routing policy. All figures are simulated.
-
-Each worker is timed as if it had this machine to itself. The objectives are a TTFT within five times that of a lone
-prompt of 1,560 tokens, and a slowest tenth of gaps within `--itl-steps` decode steps of a lone stream.
-"""
+"""Measure goodput. Every command but `real` simulates, with each worker timed as if it had this machine to itself."""
 
 import argparse
-from collections.abc import Callable
-from functools import partial
-from itertools import product
+import gc
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 
 from benchmarks.goodput.cluster import Layout, simulate
 from benchmarks.goodput.costs import Costs, measure
-from clusterctl.bench import search
+from benchmarks.goodput.grid import CELLS, MODES, Cell, Grid, slos_of
+from benchmarks.goodput.ladder import rate_of, rung_of
+from benchmarks.goodput.trials import commonest
+from clusterctl.bench.predict import Work
 from clusterctl.bench.results import LatencySlos
-from clusterctl.bench.workloads import Workload, ceiling_tokens, synthetic, typical
+from clusterctl.bench.workloads import synthetic
 from llm_engine.config import DEFAULT_MODEL
 from router.settings import DispatchSettings
 
-FIRST_BRACKET = 1.1
+CELL_COLUMNS = ["Workers", "Workload", "ITL, steps", "TTFT, prompts"]
+TARGET_RATIO, WINNING_RATIO = 0.95, 1.2
 
 
-def work_s(costs: Costs, workload: Workload) -> tuple[float, float]:
-    """Estimate a mean request's seconds of prefill, and of decode in a batch of 32."""
-    mean = typical(requests := synthetic(workload, 256))
-    length, cached = mean.prompt_tokens, ceiling_tokens(requests) // len(requests)
-    return costs.step_s([(cached, length)]), mean.output_tokens * costs.step_s([(length, length + 1)] * 32) / 32
+def print_row(*fields: object) -> None:
+    print("|", " | ".join(map(str, fields)), "|", flush=True)
 
 
-def lone_latency_s(costs: Costs, workload: Workload) -> float:
-    """Estimate the seconds that a mean request takes on an idle worker."""
-    mean = typical(synthetic(workload, 256))
-    length = mean.prompt_tokens
-    return costs.step_s([(0, length)]) + mean.output_tokens * costs.step_s([(length, length + 1)])
+def print_head(*columns: str) -> None:
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
 
 
-def goodput(met_share: Callable[[float], float], guess: float) -> float:
-    """Bracket the goodput to within 5%, starting at a guess, and return the lower end."""
-    met: dict[float, float] = {}
-    rate = guess
-    while True:
-        met[rate] = met_share(rate)
-        found = search.goodput(met)
-        if found.missed_rate is None:
-            rate *= FIRST_BRACKET ** len(met)
-        elif not found.rate and rate > guess / 20:
-            rate /= FIRST_BRACKET ** len(met)
-        elif found.rate and found.missed_rate > 1.05 * found.rate:
-            rate = (found.rate * found.missed_rate) ** 0.5
-        else:
-            return found.rate
-
-
-def compare_modes(args: argparse.Namespace, costs: Costs, objectives: LatencySlos) -> None:
-    def met_share(layout: Layout, workload: Workload, rate: float) -> float:
-        seconds = max(args.seconds, search.RUN_LENGTH * lone_latency_s(costs, workload))
-        run = simulate(layout, costs, synthetic(workload, max(2, round(rate * seconds))), rate, objectives)
-        return (run.met_share or 0.0) if args.rate or search.sustains(run, rate) else 0.0
-
+def load_costs(folder: Path | None) -> Costs:
+    """Return the costs that the folder's runs were timed with. Measure them if it has none yet."""
+    if folder and (folder / "costs.json").exists():
+        costs = msgspec.json.decode((folder / "costs.json").read_bytes(), type=Costs)
+    else:
+        costs = measure(DEFAULT_MODEL)
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "costs.json").write_bytes(msgspec.json.encode(costs))
+    lone = slos_of(costs, 1, 1)
     print(
-        f"The share that meets both at {args.rate:g} requests/s a worker:" if args.rate else "Goodput, in requests/s:"
+        f"Simulated. A decode step takes {lone.itl_ms:.1f} ms, and 1,560 prompt tokens {lone.ttft_ms:.0f} ms; "
+        f"the fit is within {costs.worst_error:.0%} of each measured step.\n"
     )
-    print("| Workers | Workload | Prefill + decode | `never` (token budget) | `always` | `auto` |")
-    print("| --- " * 6 + "|")
-    for workers, workload in product(args.workers, args.workloads):
-        prefill_s, decode_s = work_s(costs, workload)
-        prefill = args.prefill or min(max(1, round(workers * prefill_s / (prefill_s + decode_s))), workers - 1)
-        layouts = [Layout(DispatchSettings(mode), prefill, workers - prefill) for mode in ("always", "auto")]
-        layouts += [Layout(DispatchSettings("never"), 0, workers, budget) for budget in args.token_budgets]
-        figures = [0.9 * workers / (prefill_s + decode_s)]  # Each search starts from the result before it.
-        for layout in layouts:
-            at = partial(met_share, layout, workload)
-            figures.append(at(workers * args.rate) if args.rate else goodput(at, figures[-1] or figures[0]))
-        _, always, auto, *nevers = figures
-        never, budget = max(zip(nevers, args.token_budgets, strict=True))
-        split = f"{prefill} + {workers - prefill}"
-        print(f"| {workers} | {workload} | {split} | {never:.3g} ({budget}) | {always:.3g} | {auto:.3g} |", flush=True)
+    return costs
 
 
-def compare_routing(args: argparse.Namespace, costs: Costs, objectives: LatencySlos) -> None:
-    print("| Workers | Store cache | Routing | Requests/s | Median TTFT, ms | ÷ round-robin | Cached prompt tokens |")
-    print("| --- " * 7 + "|")
+def chosen_cells(args: argparse.Namespace) -> list[Cell]:
+    filters = args.workers, args.workloads, args.itl_steps, args.ttft_prompts
+    return [cell for cell in CELLS if all(value in allowed for value, allowed in zip(cell, filters, strict=True))]
+
+
+def compare_modes(args: argparse.Namespace) -> None:
+    """Print the goodput of `never` at its best token budget, of `always` at its best split, and of `auto`."""
+    grid, ratios = Grid(load_costs(args.results), args.results), []
+    print_head(*CELL_COLUMNS, "`never` (token budget)", "`always` (prefill workers)", "`auto`", "`auto` ÷ the best")
+    for cell in chosen_cells(args):
+        never, always, auto = (grid.search(cell, m) if m in args.modes else grid.known(cell, m) for m in MODES)
+        best = max(never.rate, always.rate)
+        compared = best and (auto.rate or "auto" in args.modes)
+        if compared:
+            ratios.append(auto.rate / best)
+        baselines = (f"{each.rate:.3g} ({each.setting})" if each.rate else "0" for each in (never, always))
+        print_row(*cell, *baselines, f"{auto.rate:.3g}", f"{ratios[-1]:.2f}" if compared else "")
+    if ratios:
+        print(
+            f"\nIn requests/s. `auto` has at least {TARGET_RATIO} of the best in "
+            f"{sum(ratio >= TARGET_RATIO for ratio in ratios)} of {len(ratios)} cells (target: all), and at least "
+            f"{WINNING_RATIO} in {sum(ratio >= WINNING_RATIO for ratio in ratios)} (target: some)."
+        )
+
+
+def probe_auto(args: argparse.Namespace) -> None:
+    """Run `auto` once in each cell, at a multiple of the best goodput that `modes` has found, and say what missed."""
+    grid = Grid(load_costs(args.results), args.results)
+    print_head(*CELL_COLUMNS, "Rate", "Passes", "Met", "Missed TTFT", "Missed ITL", "Failed", "Sustained", "Routes")
+    for cell in chosen_cells(args):
+        if best := max(grid.known(cell, mode).rate for mode in ("never", "always")):
+            rate = rate_of(rung_of(args.times * best))
+            outcome, reasons = grid.run(cell, "auto", cell.workers // 2, rate)
+            misses, passes = outcome.misses[cell.objectives], "yes" if outcome.passes(cell.objectives) else "NO"
+            met = f"{outcome.met_share(cell.objectives):.1%} of {outcome.requests}"
+            counts = misses.ttft, misses.itl, outcome.failed
+            print_row(*cell, f"{rate:.3g}", passes, met, *counts, f"{outcome.sustained_share:.0%}", commonest(reasons))
+
+
+def compare_routing(args: argparse.Namespace) -> None:
+    """Print the TTFT of each routing policy on the agent workload."""
+    costs = load_costs(args.results)
+    work = Work.of(synthetic("agent", 256), costs.step_s)
+    print_head("Workers", "Store cache", "Routing", "Requests/s", "Median TTFT, ms", "÷ round-robin", "Cached tokens")
     for workers in args.workers:
-        rate = 0.25 * workers / sum(work_s(costs, "agent"))  # Round-robin without a store can still keep up with it.
+        rate = 0.25 * work.colocated_rate(workers, 256, LatencySlos())  # Round-robin without a store keeps up with it.
         requests = synthetic("agent", round(rate * args.seconds))
         for store_cache in (True, False):
             medians_ms = []
             for routing in ("round-robin", "least-loaded", "cache-aware"):
                 settings = DispatchSettings(routing=routing, store_cache=store_cache)
-                run = simulate(
-                    Layout(settings, workers // 2, workers - workers // 2), costs, requests, rate, objectives
-                )
+                layout = Layout(settings, workers // 2, workers - workers // 2)
+                run = simulate(layout, costs, requests, rate, LatencySlos())
                 assert run.ttft_ms and run.cached_tokens is not None and not run.failed, run.failures
                 medians_ms.append(run.ttft_ms.p50)
-                print(
-                    f"| {workers} | {'on' if store_cache else 'off'} | {routing} | {rate:.3g} | {medians_ms[-1]:.0f} "
-                    f"| {medians_ms[-1] / medians_ms[0]:.2f} | {run.cached_tokens / run.prompt_tokens:.0%} |",
-                    flush=True,
-                )
+                times = f"{medians_ms[-1]:.0f}", f"{medians_ms[-1] / medians_ms[0]:.2f}"
+                cached = f"{run.cached_tokens / run.prompt_tokens:.0%}"
+                print_row(workers, "on" if store_cache else "off", routing, f"{rate:.3g}", *times, cached)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.goodput", description=__doc__)
-    flag = parser.add_argument
-    flag("what", choices=["modes", "routing"])
-    flag("--workers", type=int, nargs="+", default=[8])
-    flag("--workloads", choices=get_args(Workload), nargs="+", default=["chat", "long-document", "agent"])
-    flag("--seconds", type=float, default=30, help="Let a run last at least this long (default: %(default)s).")
-    flag("--rate", type=float, help="Send this many requests a second for each worker, and do not search.")
-    flag("--prefill", type=int, help="Give the prefill pool this many workers, and not its share of the work.")
-    flag("--token-budgets", type=int, nargs="+", default=[80, 64, 48], help="Try these for `never`.")
-    flag("--itl-steps", type=float, default=10, help="Set the ITL objective (default: %(default)s).")
-    flag("--costs", type=Path, metavar="FILE", help="Keep the measured costs here, and use them if they exist.")
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, run, needs_results: bool = False) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        keep = "Keep the measured costs and the runs here, and go on from those that exist."
+        subparser.add_argument("--results", type=Path, required=needs_results, metavar="FOLDER", help=keep)
+        return subparser
+
+    modes, probe = command("modes", compare_modes), command("probe", probe_auto, needs_results=True)
+    for flag, values in zip(
+        ("--workers", "--workloads", "--itl-steps", "--ttft-prompts"), zip(*CELLS, strict=True), strict=True
+    ):
+        choices = sorted(set(values))
+        for each in (modes, probe):
+            each.add_argument(flag, type=type(choices[0]), nargs="+", choices=choices, default=choices)
+    modes.add_argument("--modes", nargs="*", choices=MODES, default=MODES, help="Search only for these.")
+    probe.add_argument("--times", type=float, default=TARGET_RATIO, help="The multiple (default: %(default)s).")
+    routing = command("routing", compare_routing)
+    routing.add_argument("--workers", type=int, nargs="+", default=[8])
+    routing.add_argument("--seconds", type=float, default=30, help="The length of a run (default: %(default)s).")
     args = parser.parse_args(arguments)
-    if args.costs and args.costs.exists():
-        costs = msgspec.json.decode(args.costs.read_bytes(), type=Costs)
-    else:
-        costs = measure(DEFAULT_MODEL)
-        if args.costs:
-            args.costs.write_bytes(msgspec.json.encode(costs))
-    step_ms, prompt_ms = 1e3 * costs.step_s([(192, 193)]), 1e3 * costs.step_s([(0, 1560)])
-    objectives = LatencySlos(5 * prompt_ms, itl_ms=args.itl_steps * step_ms)
-    print(
-        f"Simulated. A decode step takes {step_ms:.1f} ms, and 1,560 prompt tokens {prompt_ms:.0f} ms; "
-        f"the fit is within {costs.worst_error:.0%} of each measured step. "
-        f"Objectives: TTFT {objectives.ttft_ms:.0f} ms, ITL {objectives.itl_ms:.0f} ms.\n"
-    )
-    (compare_modes if args.what == "modes" else compare_routing)(args, costs, objectives)
+    gc.set_threshold(200_000)  # A simulation makes many objects, and few cycles.
+    args.run(args)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """A simulated cluster has the real router, schedulers and KV transfers. Only its models and its clock are not."""
 
 import asyncio
-import random
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import TypeVar
 
+from benchmarks.goodput.clock import SimulatedLink, SimulatedLoop
 from benchmarks.goodput.costs import Costs
 from clusterctl.bench.client import TimedReply
 from clusterctl.bench.results import LatencySlos, OfferedLoad, Run
@@ -26,55 +27,51 @@ from router.dispatch.dispatcher import Dispatcher
 from router.frontend.router_client import RouterClient
 from router.messages import FromFrontend, ToFrontend
 from router.settings import DispatchSettings
-from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualStore
+from tests.simulation.virtual import VirtualStore
 from tests.support.fake_model import fake_config
-from worker_link.messages import StreamedToken, ToRouter, ToWorker
+from worker_link.messages import ToRouter, ToWorker
+
+T = TypeVar("T")
 
 KV_LAYOUT = KVLayout((KV(kv_heads=3, head_dim=64),) * 30, "bfloat16")  # SmolLM2-135M's
 POOL_TOKENS, STORE_TOKENS = 65_536, 65_536  # for each worker
-LINK_S = 1e-4
+MAX_NUM_SEQS, DEFAULT_TOKEN_BUDGET = 256, 256
+IDLE_HEARTBEAT_S = 2.0
 NETWORK_BYTE_S = 8 / 10e9  # KV crosses a network of 10 Gbit/s, to the store and again from it.
+TOKEN = Token(1)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout holds the options in which the simulated clusters differ."""
+    """The options in which the simulated clusters differ."""
 
     settings: DispatchSettings
     prefill: int
     decode: int
-    token_budget: int = 256
+    token_budget: int = DEFAULT_TOKEN_BUDGET
 
 
-class TimedLoop(VirtualLoop):
-    """A call on a thread takes as long as it says, by setting `spent_s`."""
+@dataclass
+class RoutedReply(TimedReply):
+    """A reply, and why its request ran where it did."""
 
-    spent_s = 0.0
-
-    def delay_s(self, usual_s: float) -> float:
-        return LINK_S
-
-    def run_in_executor(self, executor, function, *arguments):
-        future, self.spent_s = self.create_future(), 0.0
-        result = function(*arguments)
-        end = self._busy_until[executor] = max(self.now, self._busy_until.get(executor, 0)) + self.spent_s
-        self.call_at(end, lambda: future.done() or future.set_result(result))
-        return future
+    reason: str = ""
 
 
 class TimedWorker:
-    """This class stands in for a worker's model runner and its KV copier."""
+    """A stand-in for a worker's model runner and its KV copier."""
 
     model = SimpleNamespace(progress=0)
 
-    def __init__(self, loop: TimedLoop, costs: Costs, store: VirtualStore) -> None:
+    def __init__(self, loop: SimulatedLoop, costs: Costs, store: VirtualStore) -> None:
         self._loop, self._costs, self._store = loop, costs, store
-        self._lengths: dict[int, int] = {}
+        self._lengths: dict[int, int] = {}  # by row
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
-        self._lengths |= {each.row: len(each.token_ids) for each in plan.admissions}
-        self._loop.spent_s = self._costs.step_s((each.start, each.end) for each in plan.scheduled)
-        return [SampledTokens([Token(1)] * (each.end >= self._lengths[each.row]), []) for each in plan.scheduled]
+        for each in plan.admissions:
+            self._lengths[each.row] = len(each.token_ids)
+        self._loop.spent_s = self._costs.step_s([(each.start, each.end) for each in plan.scheduled])
+        return [SampledTokens([TOKEN] if each.end >= self._lengths[each.row] else [], []) for each in plan.scheduled]
 
     def copy_chunks(self, tier: int, traffic: str, slots: dict) -> list[None]:
         self._loop.spent_s = sum(chunk.payload_bytes for chunk in slots) * (self._costs.copy_byte_s + NETWORK_BYTE_S)
@@ -83,60 +80,89 @@ class TimedWorker:
         return [None] * len(slots)
 
 
+@dataclass(frozen=True)
+class SimulatedCluster:
+    """A running cluster, as a scenario sees it."""
+
+    frontend: RouterClient
+    dispatcher: Dispatcher
+
+    async def send(self, name: str, request: BenchRequest, tenant: str = "") -> RoutedReply:
+        """Send a request, and note when its tokens come. A failure is the reply's `error`."""
+        clock = asyncio.get_running_loop().time
+        reply = RoutedReply(clock(), request.prompt_tokens)
+        sent = EngineRequest(name, list(request.symbols(tenant)), Sampling(request.output_tokens), tenant=tenant)
+        try:
+            with self.frontend.submit(sent) as generation:
+                reply.token_times_s = [clock() async for _ in generation]
+            reply.output_tokens = len(reply.token_times_s)
+            reply.cached_tokens, reply.reason = generation.routes[0].cached_tokens, generation.routes[0].reason
+        except RequestError as error:
+            reply.error = error.code
+        reply.ended_s = clock()
+        return reply
+
+
 def simulate(
     layout: Layout, costs: Costs, requests: Sequence[BenchRequest], rate: float, objectives: LatencySlos
 ) -> Run:
     """Send the requests at this rate to a new cluster, and summarise them as `clusterctl bench` does."""
-    loop = TimedLoop(random.Random(0))
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return summarize(
-            OfferedLoad(rate), requests, runner.run(_serve(loop, layout, costs, requests, rate)), objectives
-        )
+
+    async def scenario(cluster: SimulatedCluster) -> list[RoutedReply]:
+        async def send(index: int, due_s: float) -> RoutedReply:
+            await asyncio.sleep(due_s)
+            return await cluster.send(str(index), requests[index])
+
+        return await asyncio.gather(*map(send, range(len(requests)), schedule(requests, rate)))
+
+    return summarize(OfferedLoad(rate), requests, run_simulated(layout, costs, scenario), objectives)
+
+
+def run_simulated(layout: Layout, costs: Costs, scenario: Callable[[SimulatedCluster], Awaitable[T]]) -> T:
+    """Start a cluster, and return what the scenario makes of it. A worker's crash is raised."""
+    loop = SimulatedLoop()
+    return loop.run(_serve(loop, layout, costs, scenario))
 
 
 async def _serve(
-    loop: TimedLoop, layout: Layout, costs: Costs, requests: Sequence[BenchRequest], rate: float
-) -> list[TimedReply]:
-    sizes = {"num_blocks": POOL_TOKENS // KV_LAYOUT.block_size, "token_budget": layout.token_budget}
-    config = replace(fake_config(max_num_seqs=256, **sizes), layout=KV_LAYOUT, max_model_len=8192, vocab_size=256)
+    loop: SimulatedLoop, layout: Layout, costs: Costs, scenario: Callable[[SimulatedCluster], Awaitable[T]]
+) -> T:
+    config = fake_config(
+        num_blocks=POOL_TOKENS // KV_LAYOUT.block_size,
+        token_budget=layout.token_budget,
+        max_num_seqs=min(MAX_NUM_SEQS, layout.token_budget),
+    )
+    config = replace(config, layout=KV_LAYOUT, max_model_len=8192, vocab_size=256)
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
     store = VirtualStore(StoreSpec("simulated://", len(roles) * STORE_TOKENS * KV_LAYOUT.token_bytes, owned=True))
     dispatcher = Dispatcher(config, layout.settings, [store.spec], "", print, lambda _: store)
-    await dispatcher.start()
-    nodes, tasks = [], []
-    for index, role in enumerate(roles):
-        worker, (at_router, at_worker) = TimedWorker(loop, costs, store), VirtualLink.pair(ToRouter, ToWorker)
-        nodes.append(node := Node(config, worker, worker, CoreShare(1, host_cores=1), (PrefillJob, DecodeJob)))
-        tasks += [asyncio.create_task(node.run()), asyncio.create_task(node.serve(at_worker))]
-        dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (f"host-{index}", index))
+    workers = [TimedWorker(loop, costs, store) for _ in roles]
+    nodes = [Node(config, each, each, CoreShare(1, host_cores=1), (PrefillJob, DecodeJob)) for each in workers]
+    tasks = []
 
-    async def dial_router() -> VirtualLink:
-        at_frontend, at_router = VirtualLink.pair(ToFrontend, FromFrontend)
-        tasks.append(asyncio.create_task(dispatcher.serve_frontend(at_router)))
+    async def dial_router() -> SimulatedLink:
+        at_frontend, at_router = SimulatedLink.pair(loop, ToFrontend, FromFrontend)
+        tasks.append(group.create_task(dispatcher.serve_frontend(at_router)))
         return at_frontend
 
-    async def dial_worker(host: str, index: int, frontend_id: str) -> VirtualLink:
-        at_frontend, at_worker = VirtualLink.pair(StreamedToken, None)
-        tasks.append(asyncio.create_task(nodes[index].frontends.serve(frontend_id, at_worker)))
+    async def dial_worker(host: str, index: int, frontend_id: str) -> SimulatedLink:
+        at_frontend, at_worker = SimulatedLink.pair(loop)  # Nobody changes a token, so it needs no copy.
+        tasks.append(group.create_task(nodes[index].frontends.serve(frontend_id, at_worker)))
         return at_frontend
 
-    frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
-    await frontend.start()
-
-    async def send(index: int, request: BenchRequest, due_s: float) -> TimedReply:
-        await asyncio.sleep(due_s)
-        reply = TimedReply(loop.time(), request.prompt_tokens)
-        try:
-            sent = EngineRequest(str(index), list(request.symbols("")), Sampling(request.output_tokens))
-            with frontend.submit(sent) as generation:
-                reply.token_times_s = [loop.time() async for _ in generation]
-            reply.output_tokens, reply.cached_tokens = len(reply.token_times_s), generation.routes[0].cached_tokens
-        except RequestError as error:
-            reply.error = error.code
-        reply.ended_s = loop.time()
-        return reply
-
-    replies = await asyncio.gather(*map(send, range(len(requests)), requests, schedule(requests, rate)))
-    await frontend.close()
-    await dispatcher.close()
-    return replies
+    async with asyncio.TaskGroup() as group:
+        await dispatcher.start()
+        for index, (role, node) in enumerate(zip(roles, nodes, strict=True)):
+            node.idle_heartbeat_s = IDLE_HEARTBEAT_S
+            at_router, at_worker = SimulatedLink.pair(loop, ToRouter, ToWorker)
+            tasks += [group.create_task(node.run()), group.create_task(node.serve(at_worker))]
+            dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (f"host-{index}", index))
+        frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
+        await frontend.start()
+        result = await scenario(SimulatedCluster(frontend, dispatcher))
+        await asyncio.sleep(0.01)  # The router hears of the requests that the scenario has cancelled.
+        await frontend.close()
+        await dispatcher.close()
+        for task in tasks:
+            task.cancel()
+    return result

@@ -4,6 +4,7 @@ import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import mul
 
 import numpy as np
 
@@ -32,7 +33,11 @@ class Costs:
     worst_error: float  # the share by which the fit misses a measured step, at most
 
     def step_s(self, spans: Iterable[tuple[int, int]]) -> float:
-        return sum(seconds * count for seconds, count in zip(self.feature_s, features(spans), strict=True))
+        return sum(map(mul, self.feature_s, features(spans)))
+
+
+ZEN_5 = Costs([6.70044e-3, 3.00791e-4, 9.08175e-7, 2.11716e-4, 1.07119e-7], 1.64738e-10, 0.134)
+"""SmolLM2-135M in bf16, as measured on two cores of an AMD EPYC (Zen 5)."""
 
 
 def measure(model_name: str) -> Costs:

@@ -1,15 +1,23 @@
-"""The simulated cluster is checked against times that follow from its costs."""
+"""The simulated cluster is checked against times that follow from its costs, and the searches against known answers."""
+
+import asyncio
+import random
 
 import pytest
 
-from benchmarks.goodput.__main__ import goodput
+from benchmarks.goodput.clock import SimulatedLoop
 from benchmarks.goodput.cluster import Layout, simulate
 from benchmarks.goodput.costs import Costs
+from benchmarks.goodput.grid import Cell, Grid
+from benchmarks.goodput.ladder import best_layout, highest_rung, rate_of
+from benchmarks.goodput.trials import Misses, Outcome, Trial, Trials, offer
+from clusterctl.bench.client import TimedReply
 from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.workloads import synthetic
 from router.settings import DispatchSettings
 
 COSTS = Costs([0.01, 0.001, 0, 0.001, 0], 0, 0)
+OBJECTIVES = {"loose": LatencySlos(5000, itl_ms=500), "strict": LatencySlos(500, itl_ms=50)}
 
 
 @pytest.mark.parametrize(("mode", "prefill"), [("never", 0), ("always", 1), ("auto", 1)])
@@ -21,6 +29,74 @@ def test_a_lone_request_takes_the_time_of_its_steps(mode, prefill):
     assert run.gap_ms.p50 == pytest.approx(11, rel=0.01)
 
 
-@pytest.mark.parametrize("guess", [2, 9.9, 40])
-def test_the_search_brackets_the_rate_at_which_requests_start_to_miss(guess):
-    assert 10 / 1.05 <= goodput(lambda rate: float(rate <= 10), guess) <= 10
+@pytest.mark.parametrize("first", [-50, -3, 9, 10, 11, 70])
+def test_the_search_finds_the_last_rung_that_passes(first):
+    assert highest_rung(lambda rung: rung <= 10, first, lowest=-20) == 10
+    assert highest_rung(lambda rung: rung <= -21, first, lowest=-20) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_climbs_to_the_best_layout_from_any_other(seed):
+    pattern = random.Random(seed)
+    peak, start = pattern.randrange(12), pattern.randrange(12)
+
+    def passes(layout, rung):
+        return rung <= 30 - 3 * abs(layout - peak)
+
+    proposed = [(start, pattern.randrange(-10, 50))]
+    assert best_layout(passes, proposed, lambda layout: [layout - 1, layout + 1], lowest=-10) == (peak, 30)
+
+
+def offer_to(ttft_s, gap_s, rate, wanted=(), one_at_a_time=False):
+    server = asyncio.Semaphore(1 if one_at_a_time else 1000)
+
+    async def send(index, request):
+        clock = asyncio.get_running_loop().time
+        reply = TimedReply(clock(), request.prompt_tokens, output_tokens=2)
+        async with server:
+            for delay_s in (ttft_s, gap_s):
+                await asyncio.sleep(delay_s)
+                reply.token_times_s.append(clock())
+        return reply
+
+    return SimulatedLoop().run(offer(send, synthetic("chat", 100), rate, OBJECTIVES, wanted))
+
+
+def test_one_run_is_judged_by_every_objective():
+    outcome = offer_to(ttft_s=0.1, gap_s=0.1, rate=1, wanted=["loose"])
+    assert outcome.misses == {"loose": Misses(), "strict": Misses(either=100, itl=100)}
+    assert (outcome.passes("loose"), outcome.passes("strict")) == (True, False)
+
+
+def test_a_run_ends_once_it_cannot_pass_and_says_nothing_of_looser_objectives():
+    outcome = offer_to(ttft_s=1, gap_s=0.01, rate=1, wanted=["strict"])
+    assert (outcome.ended, outcome.misses["strict"]) == (11, Misses(either=11, ttft=11))
+    assert (outcome.passes("loose"), outcome.passes("strict")) == (None, False)
+
+
+def test_a_backlog_within_the_objectives_is_not_goodput():
+    outcome = offer_to(ttft_s=0.02, gap_s=0.02, rate=50, one_at_a_time=True)
+    assert outcome.met_share("loose") == 1
+    assert outcome.sustained_share == pytest.approx(0.5, rel=0.05)
+    assert outcome.passes("loose") is False
+
+
+def test_a_rung_that_passed_above_one_that_failed_does_not_count(tmp_path):
+    trials = Trials(tmp_path / "trials.jsonl")
+    for rung, missed in ((3, 10), (5, 11), (6, 0)):
+        trials.add(Trial("case", "layout", rung, Outcome(100, {"strict": Misses(missed)}, 100, 0, 1.0)))
+    again = Trials(tmp_path / "trials.jsonl")
+    assert [again.passes("case", "layout", rung, "strict") for rung in range(2, 7)] == [True, True, None, False, False]
+    assert again.best("case", "strict") == ("layout", 3)
+
+
+def test_the_grid_brackets_a_goodput_and_repeats_no_run(tmp_path, monkeypatch):
+    requests = synthetic("long-document", 30, output_tokens=2, input_tokens=512)
+    monkeypatch.setattr(Grid, "_make_requests", lambda *_: requests)
+    cell, grid = Cell(2, "long-document", 3, 2), Grid(COSTS, tmp_path)
+    found = grid.search(cell, "always")
+    rates = found.rate, found.rate * rate_of(1)
+    assert [grid.run(cell, "always", 1, rate)[0].passes(cell.objectives) for rate in rates] == [True, False]
+    assert found.rate < 1 / (2 * 0.266) / 0.9  # what the prefill worker can do, and the backlog that the rule allows
+    monkeypatch.delattr(Grid, "run")
+    assert Grid(COSTS, tmp_path).search(cell, "always") == found
