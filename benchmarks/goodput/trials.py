@@ -1,6 +1,7 @@
 """Run a workload once at one rate, judge it by several objectives at once, and keep the outcome in a file."""
 
 import asyncio
+import math
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -134,9 +135,10 @@ class Trials:
             for trial in self.all
             if (trial.case, trial.layout) == (case, layout)
         ]
-        if any(verdict is False and tried <= rung for tried, verdict in verdicts):
+        failed = min((tried for tried, verdict in verdicts if verdict is False), default=math.inf)
+        if rung >= failed:
             return False
-        return True if any(verdict and tried >= rung for tried, verdict in verdicts) else None
+        return True if any(verdict and rung <= tried < failed for tried, verdict in verdicts) else None
 
     def first_failure(self, case: str, layout: str, objectives: str) -> Trial:
         """Return the slowest trial of a layout that failed."""
