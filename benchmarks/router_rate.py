@@ -108,7 +108,7 @@ class FakeWorker:
                 output = Output(0, token(left), None if left > 1 else "length")
                 self._streams[remote_id].send_decoded([output], drafted=0)
             if self._owed:
-                self._send(m.Stepped(len(self._owed), len(self._owed), STEP_S))
+                self._send(m.Stepped(STEP_S, 0.0, 0.0))
             self._owed = {remote_id: left - 1 for remote_id, left in self._owed.items() if left > 1}
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + HEARTBEAT_S

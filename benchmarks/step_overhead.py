@@ -30,6 +30,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.sampling.sampler import LogitTask
 from llm_engine.spec.batch import Batch
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.node import Node
@@ -98,7 +99,7 @@ async def step_ms(sampling: Sampling, streams: int) -> list[float]:
         prompt = [1] * (PROMPT_TOKENS + index % 16)
         request = EngineRequest(str(index), prompt, replace(sampling, seed=index), cache_salt=str(index))
         opening += [
-            m.Open(index, request, [], index, 0, "frontend", index),
+            m.Open(index, request, [], Precedence(due_s=index), 0, "frontend", index),
             m.Resume(index, [(0, 1)]),
         ]
     link, running = TimingLink(opening), asyncio.create_task(node.run())

@@ -50,6 +50,10 @@ class Node:
         self._flush_due = False
         self.idle_heartbeat_s = HEARTBEAT_S  # It may be raised for a router that waits long enough.
 
+    async def calibrate(self) -> None:
+        """Take the first measurements of the worker's costs, before `run`."""
+        await self._steps.calibrate()
+
     async def run(self) -> None:
         """Step and send heartbeats until cancelled. Any failure is reported, and must end the worker's process."""
         try:
@@ -71,7 +75,7 @@ class Node:
         self._drop_link()
         self._link = link
         self._pool.report_whole_index()
-        self._flush()
+        self._flush(is_first=True)
         try:
             while (frame := await link.receive()) and self._link is link:
                 for message in frame:
@@ -142,7 +146,7 @@ class Node:
             self._flush_due = True
             asyncio.get_running_loop().call_soon(self._flush)
 
-    def _flush(self) -> None:
+    def _flush(self, is_first: bool = False) -> None:
         """Send the waiting messages as one frame, which ends with a report of the load and the prefix cache."""
         frame, self._outbox, self._flush_due = self._outbox, [], False
         if self._link:
@@ -156,6 +160,7 @@ class Node:
                 cached=[short_digest(digest) for digest, entered in first_group if entered],
                 evicted=[short_digest(digest) for digest, entered in first_group if not entered],
                 blocks_total=self._pool.size,
+                costs=self._steps.take_costs(even_if_old=is_first),
             )
             self._link.send([*frame, report])
 

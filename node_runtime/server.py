@@ -51,6 +51,7 @@ class WorkerServer:
         self.node = Node(config, open_runner(config, self.model), copier, cores, jobs, load_draft_model(config, cores))
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
+        self._calibrated = threading.Event()
         self._thread: threading.Thread | None = None
         self._token_bytes = config.layout.token_bytes
         self._prefaulter: Prefaulter | None = None
@@ -79,10 +80,11 @@ class WorkerServer:
         os._exit(1)
 
     def start(self, host: str) -> int:
-        """Listen on a free port, and return it."""
+        """Measure the worker's costs, listen on a free port, and return it."""
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._thread = threading.Thread(target=self._run, args=(listener,), name=self.id, daemon=True)
         self._thread.start()
+        self._calibrated.wait()
         return listener.getsockname()[1]
 
     def close(self) -> None:
@@ -111,6 +113,8 @@ class WorkerServer:
                 frontend, link = await accept(reader, writer, self._secret)
                 await (self.node.frontends.serve(frontend, link) if frontend else self.node.serve(link))
 
+        await self.node.calibrate()
+        self._calibrated.set()
         async with await asyncio.start_server(on_connection, sock=listener), asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.node.run())
             await self._closing.wait()

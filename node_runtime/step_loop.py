@@ -4,21 +4,26 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from math import inf
 from typing import Protocol
 
 from llm_engine.config import EngineConfig
+from llm_engine.core.calibration import calibration_batches
+from llm_engine.core.cost_model import CostModel
 from llm_engine.core.driver import StepDriver
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.costs import StepShape, WorkerCosts
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
 MASK_WAIT_FRACTION = 0.05  # of the last step's time
 MAX_MASK_WAIT_S = 0.003
+COSTS_REPORT_STEPS = 16
 
 
 class Owner(Protocol):
@@ -53,7 +58,9 @@ class StepLoop:
         self._masks = GrammarMasks(config, self.wake)
         self._driver = StepDriver(config, runner, self._masks, draft_model)
         self.scheduler, self.speculator = self._driver.scheduler, self._driver.speculator
-        self._speculate = config.speculate
+        self._config = config
+        self._cost_model = CostModel(config, cores.threads, cores.host_cores)
+        self._unreported_steps = 0
         self._owners: dict[Sequence, Owner] = {}
         self._model_thread = ThreadPoolExecutor(1, "step")
         self._changed = asyncio.Event()
@@ -112,6 +119,31 @@ class StepLoop:
             self._progress = count, now
         return now - self._progress[1]
 
+    def take_costs(self, even_if_old: bool) -> WorkerCosts | None:
+        """Return the fitted costs, if enough steps have been timed since they were last taken."""
+        if self._unreported_steps < COSTS_REPORT_STEPS and not even_if_old:
+            return None
+        self._unreported_steps = 0
+        return self._cost_model.report()
+
+    async def calibrate(self) -> None:
+        """Time a few steps of made-up sequences, before `run`. Each shape comes twice, and its quicker time counts."""
+        loop = asyncio.get_running_loop()
+        times: dict[StepShape, float] = {}
+        self._cores.set_busy(True)
+        for sequences in calibration_batches(self._config, self.scheduler):
+            for sequence in sequences:
+                self.scheduler.add(sequence)
+            while (step := self.scheduler.schedule()).sequences or step.preempted:
+                if step.sequences:
+                    start_s = loop.time()
+                    results = await loop.run_in_executor(self._model_thread, self.runner.execute, step.plan)
+                    self.scheduler.update(step, results, lambda _: None)
+                    shape = step.plan.shape._replace(row_context=0)  # The contexts differ by a token or two.
+                    times[shape] = min(loop.time() - start_s, times.get(shape, inf))
+        self._cost_model.calibrate(times, self._cores.share())
+        self._cores.set_busy(False)
+
     async def run(self) -> None:
         """Step until cancelled. An error of a step ends the loop, since the KV pool can no longer be trusted."""
         try:
@@ -134,6 +166,9 @@ class StepLoop:
 
     async def _step(self, alone: Sequence | None) -> bool:
         """Run one step, of the shared batch or of the sequence `alone`, and return whether there was work."""
+        clock, threads = asyncio.get_running_loop().time, self._cores.share()
+        start_s = clock()
+        self.scheduler.costs = self._cost_model.costs(threads)
         step = self.scheduler.schedule(alone)
         self._announce(step)
         if step.sequences:
@@ -141,6 +176,7 @@ class StepLoop:
                 self._send(SteppingAlone(self._owners[alone].remote_id))
                 self._flush()
             await self._execute(step)
+            self._record(step.plan.shape, clock() - start_s, threads)
             if alone:
                 self._flush()  # Otherwise a crash in the next step could be blamed on this one.
             while self._after_step:
@@ -152,9 +188,8 @@ class StepLoop:
         """Run a step's model calls on their thread, and pass each output to its owner."""
         loop = asyncio.get_running_loop()
         self._cores.set_busy(True)
-        start_s = loop.time()
-        self._progress = self.runner.model.progress, start_s
-        if self._speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
+        self._progress = self.runner.model.progress, loop.time()
+        if self._config.speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
             await self._await_masks(step)
         for model_call in self._driver.execute(step, loop.time):
             await loop.run_in_executor(self._model_thread, model_call)
@@ -165,7 +200,14 @@ class StepLoop:
                 self._send(Failed(owner.remote_id, output.error.code, output.error.message))
             else:
                 owner.on_tokens(output)
-        self._send(Stepped(step.plan.tokens, len(step.sequences), loop.time() - start_s))
+
+    def _record(self, shape: StepShape, seconds: float, threads: int) -> None:
+        """Fit the costs to a step that has ended, and tell the router where its time went."""
+        self._cost_model.observe(shape, seconds, threads, self._cores.share())
+        self._unreported_steps += 1
+        costs = self.scheduler.costs
+        streams_s = costs.decode_s(shape.rows, shape.row_context) - costs.step_s
+        self._send(Stepped(seconds, costs.seconds(shape) - streams_s - costs.step_s, streams_s))
 
     async def _await_masks(self, step: SchedulerOutput) -> None:
         """Wait a moment for the step's masks, since the tokens that they force make the best drafts."""

@@ -68,7 +68,10 @@ class WorkerRequest:
     ) -> None:
         """`jobs` has the class of each job, by the message that starts it."""
         self.remote_id, self.steps, self.send, self.stream = opened.remote_id, steps, send, stream
-        self.group = SequenceGroup(opened.request, opened.output_token_ids, opened.order, opened.isolated_until)
+        self.group = SequenceGroup(
+            opened.request, opened.output_token_ids, opened.precedence, opened.isolated_until, opened.min_slice
+        )
+        self.limit_steps(opened.step_limit_s)
         self.kv: KVReservation | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
         self._kv_transfer, self._fingerprint, self._jobs = kv_transfer, fingerprint, jobs
         self._receiver: KVReceiver | None = None
@@ -104,12 +107,21 @@ class WorkerRequest:
 
     def publish(self, transfers: list[m.Transfer], chain: TokenChain, tables: BlockTables | None) -> None:
         """Copy chunks to the stores in the background, and tell the router how each has ended."""
-        self._kv_transfer.publish(transfers, chain, tables, lambda ended: self.send(m.Published(self.remote_id, ended)))
+
+        def report(results: list[m.TransferResult], seconds: float) -> None:
+            self.send(m.Published(self.remote_id, results, seconds))
+
+        self._kv_transfer.publish(transfers, chain, tables, report)
+
+    def limit_steps(self, seconds: float) -> None:
+        """Keep the worker's steps within this time, for as long as the request is open."""
+        self.steps.scheduler.step_limits_s[self] = seconds
 
     def log(self, what: str) -> None:
         logger.info("request %s: %s", self.group.request.id, what)
 
     def close(self) -> None:
+        del self.steps.scheduler.step_limits_s[self]
         if self._starting:
             self._starting.cancel()
         if self._job:

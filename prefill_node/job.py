@@ -6,6 +6,7 @@ If the request decodes on this same worker, the job leaves the prompt's KV in pl
 
 from bisect import bisect_right
 
+from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.core.sequence import Sequence
 from llm_engine.core.step import SequenceOutput
 from node_runtime.worker_request import Job, WorkerRequest
@@ -22,9 +23,9 @@ class PrefillJob(Job[m.Prefill]):
         self._sequence: Sequence | None = None
         self._unpublished = sorted(message.publish, key=_end_of)
         self._cached_tokens: int | None = None
+        self._reported_chunks = 0
 
     def start(self) -> None:
-        self.request.steps.scheduler.prompt_slice = self.message.prompt_slice
         self._sequence = self.request.group.prefill(bool(self.message.staying), self.request.kv)
         self.request.steps.add(self._sequence, self)
 
@@ -35,9 +36,13 @@ class PrefillJob(Job[m.Prefill]):
     def on_computed(self, sequence: Sequence) -> None:
         """Publish the chunks that this step has completed, before a sliding window releases their blocks."""
         assert sequence.tables
-        whole = bisect_right(self._unpublished, sequence.tables.computed, key=_end_of)
-        self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
-        del self._unpublished[:whole]
+        computed = sequence.tables.computed
+        if whole := bisect_right(self._unpublished, computed, key=_end_of):
+            self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
+            del self._unpublished[:whole]
+        if computed // CHUNK_TOKENS > self._reported_chunks:
+            self._reported_chunks = computed // CHUNK_TOKENS
+            self.request.send(m.Computed(self.remote_id, computed))
 
     def on_tokens(self, outcome: SequenceOutput) -> None:
         """Send the first tokens, and resume the samples that stay here."""
@@ -48,6 +53,7 @@ class PrefillJob(Job[m.Prefill]):
         self.request.stream.send_first(outputs, prompt)
         self.request.send(m.Prefilled(self.remote_id, [token.id for token in outcome.tokens]))
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
+        self.request.limit_steps(self.message.stream_limit_s)
         firsts = [outputs[sample] for sample in self.message.staying]
         if samples := [(first.sample, first.token.id) for first in firsts if first.token and not first.finish_reason]:
             self.request.resume_now(samples)

@@ -4,6 +4,7 @@ The router opens a request on a worker under a `remote_id`, and always releases 
 off, has another such id on each worker. What a worker says of a released request is ignored.
 """
 
+from math import inf
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,7 +12,9 @@ from msgspec import Struct
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
 from llm_engine.cache.layout import Roi
+from llm_engine.spec.costs import WorkerCosts
 from llm_engine.spec.errors import ErrorCode
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 
@@ -67,11 +70,13 @@ class Open(RequestMessage, frozen=True):
 
     request: EngineRequest
     output_token_ids: list[int]  # of a sample that moves here: all but its last token
-    order: float  # lower is admitted sooner and preempted later
+    precedence: Precedence
     isolated_until: int  # its sequences share no step until they have this many tokens
     frontend: str  # the id of the frontend that takes its tokens; empty if it only fills the cache
     ticket: int  # what that frontend knows it by
     reports_chunks: bool = False  # The router wants `Decoded` for each whole chunk, to have it cached.
+    step_limit_s: float = inf  # From now on, prompts and drafts fill no step beyond this predicted time.
+    min_slice: int = 1  # As a step's first prompt, it gets this many tokens whatever the limits.
 
 
 class Reserve(RequestMessage, frozen=True):
@@ -91,7 +96,7 @@ class Prefill(RequestMessage, frozen=True):
 
     staying: list[int]  # These samples resume on this worker with the next step, and need no `Resume`.
     publish: list[Transfer]
-    prompt_slice: int | None = None  # From now on, a step that also decodes takes at most this many prompt tokens.
+    stream_limit_s: float = inf  # the request's limit on steps once its prompt is computed
 
 
 class Resume(RequestMessage, frozen=True):
@@ -163,6 +168,12 @@ class Preempted(RequestMessage, frozen=True):
     samples: tuple[int, ...]
 
 
+class Computed(RequestMessage, frozen=True):
+    """The prompt is computed up to here. This comes once for each chunk at most."""
+
+    tokens: int
+
+
 class Prefilled(RequestMessage, frozen=True):
     """The prompt is computed, and each sample has its first token."""
 
@@ -181,6 +192,7 @@ class Published(RequestMessage, frozen=True):
     """These publishes have ended. This comes even after a release, since the ledger must learn of every chunk."""
 
     results: list[TransferResult]
+    seconds: float = 0.0  # spent on them
 
 
 class Suspended(RequestMessage, frozen=True):
@@ -199,11 +211,11 @@ class SteppingAlone(RequestMessage, frozen=True):
 
 
 class Stepped(LinkMessage, frozen=True):
-    """A step has ended. These are its size and its time."""
+    """A step has ended. These are its time, and the parts of that which its prompts and its streams added."""
 
-    tokens: int
-    sequences: int
     seconds: float
+    prompts_s: float
+    streams_s: float
 
 
 class WorkerReport(LinkMessage, frozen=True):
@@ -216,6 +228,7 @@ class WorkerReport(LinkMessage, frozen=True):
     cached: list[int]  # short digests of the first group's blocks that entered the prefix index
     evicted: list[int]
     blocks_total: int = 0  # the size of its pool
+    costs: WorkerCosts | None = None  # in the first report, and then whenever they may have changed
 
 
 class Crashed(LinkMessage, frozen=True):
@@ -242,6 +255,7 @@ ToRouter = (
     | Loaded
     | Started
     | Preempted
+    | Computed
     | Prefilled
     | Decoded
     | Published

@@ -14,6 +14,7 @@ from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import Draft, SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
@@ -55,7 +56,7 @@ class Engine:
         step = SchedulerOutput()
         try:
             for prompt, request in enumerate(requests):
-                self._add(SequenceGroup(request, order=prompt).prefill(keep=True), prompt)
+                self._add(SequenceGroup(request, precedence=Precedence(due_s=prompt)).prefill(keep=True), prompt)
             while self._prompts:
                 if not (step := self._driver.scheduler.schedule()).sequences:
                     continue  # It has only preempted.

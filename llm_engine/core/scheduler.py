@@ -1,9 +1,11 @@
-"""Continuous batching with chunked prefill, under one token budget for each step.
+"""Continuous batching with chunked prefill, under one budget of tokens and time for each step.
 
 A sequence has tokens, and KV for the first `tables.computed` of them. `schedule` plans a step that closes this gap:
 
 1. Each running sequence gets one token. One that has more to compute, such as a prompt, takes them from the budget.
-2. If the blocks run out, reservations are evicted, and then running sequences are preempted, the last in order first.
+   Prompts get them by their `Precedence`, so one that waits may pass one that is under way.
+2. If the blocks run out, reservations are evicted, and then running sequences are preempted: those of the tenant that
+   holds the most for its weight, and the last in order first.
 3. Unless one was preempted, waiting sequences start in order, while there are rows, blocks and budget.
 
 `update` then applies the step's results. The scheduler holds no tensors and does no I/O. Any method but `suspend` may
@@ -11,12 +13,16 @@ be called while a step executes.
 """
 
 from bisect import insort
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from math import inf
 from operator import attrgetter
 
 from llm_engine.cache.allocator import BlockAllocator, BlockTables
 from llm_engine.cache.recurrent import RecurrentAllocator
 from llm_engine.config import EngineConfig
+from llm_engine.core.budget import StepBudget
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
     Draft,
@@ -29,6 +35,7 @@ from llm_engine.core.step import (
     StartedSequence,
 )
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.costs import StepCosts
 
 
 class Scheduler:
@@ -37,9 +44,10 @@ class Scheduler:
     def __init__(self, config: EngineConfig) -> None:
         allocator_class = RecurrentAllocator if config.layout.state else BlockAllocator
         self.allocator = allocator_class(config.layout, config.num_blocks, config.prefix_cache)
-        self.running: list[Sequence] = []  # sorted by `order`, as `waiting` is
-        self.waiting: list[Sequence] = []
-        self.prompt_slice: int | None = None  # the most prompt tokens in a step that also decodes
+        self.running: list[Sequence] = []  # The last is preempted first.
+        self.waiting: list[Sequence] = []  # sorted by `order`
+        self.step_limits_s: dict[Hashable, float] = {}  # by owner. Prompts and drafts fill a step up to the least.
+        self.costs = StepCosts()
         self._layout = config.layout
         self._pool = self.allocator.pool
         self._token_budget = config.token_budget
@@ -75,28 +83,65 @@ class Scheduler:
 
     def schedule(self, alone: Sequence | None = None) -> SchedulerOutput:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
+        if self._pool.free < self._pool.size // 2:
+            _sort_for_preemption(self.running)
         running, waiting = _eligible(self.running, alone), _eligible(self.waiting, alone)
         if any(group.window for group in self._layout.groups):
             for sequence in running:
                 assert sequence.tables
                 self.allocator.trim(sequence.tables)
 
-        token_budget = self._token_budget - len(running)
         # A stream that arrives with its KV gets its one token at once, and not after a prompt that is under way.
-        resuming = [sequence for sequence in waiting if sequence.reservation and not sequence.is_prefill]
-        num_resuming = min(len(resuming), len(self._free_rows), token_budget)
-        token_budget -= num_resuming
-        if self.prompt_slice and (num_resuming or any(not sequence.is_prefill for sequence in running)):
-            token_budget = min(token_budget, self.prompt_slice)
+        resuming = [each for each in waiting if each.reservation and each.reservation.tables and not each.is_prefill]
+        del resuming[len(self._free_rows) :]
+        budget = self._budget_beside(running + resuming)
+        prompts = [each for each in running if each.tables and len(each.token_ids) - each.tables.computed > 1]
+        starting = [each for each in waiting if each not in resuming] if resuming else waiting
+        starting = _by_precedence(starting) if self._free_rows else []
 
         step = SchedulerOutput()
-        token_budget = self._schedule_running(running, token_budget, step)
+        self._schedule_running(running, self._slices(prompts, starting, budget), budget, step)
         if not step.preempted:
-            self._schedule_waiting(waiting, token_budget + num_resuming, step)
+            self._schedule_waiting(resuming, starting, budget, step)
+        step.draft_rows = budget.draft_rows
         return step
 
-    def _schedule_running(self, running: list[Sequence], token_budget: int, step: SchedulerOutput) -> int:
-        """Give each running sequence one token, and any more from `token_budget`. Return what is left of that."""
+    def _budget_beside(self, sequences: list[Sequence]) -> StepBudget:
+        """Return what is left of a step once each of these has one token."""
+        seconds = min(self.step_limits_s.values(), default=inf)
+        if seconds < inf:
+            seconds -= self.costs.decode_s(len(sequences), sum([len(each.token_ids) for each in sequences]))
+        return StepBudget(self._token_budget - len(sequences), seconds, self.costs)
+
+    def _slices(self, prompts: list[Sequence], waiting: list[Sequence], budget: StepBudget) -> dict[Sequence, int]:
+        """Return the further tokens of each running prompt, which leave room for waiting prompts that go before it."""
+        if not prompts:
+            return {}
+        slices: dict[Sequence, int] = {}
+        left = replace(budget)
+        startable = [] if self._short_of_blocks else waiting[: len(self._free_rows)]
+        for sequence in _by_precedence(prompts + startable):
+            if sequence.tables:
+                start = sequence.tables.computed + 1
+                count = slices[sequence] = left.slice(sequence, start)
+            else:
+                start = self._known_tokens(sequence)
+                count = left.slice(sequence, start)
+            left.spend(sequence, start, count)
+            if len(slices) == len(prompts):
+                break
+        return slices
+
+    def _known_tokens(self, sequence: Sequence) -> int:
+        """Count the tokens of a waiting sequence whose KV is here."""
+        reserved = sequence.reservation.tables if sequence.reservation else None
+        num_cached_tokens = self.allocator.longest_hit(sequence.chain, sequence.first_needed_logits)
+        return max(num_cached_tokens, reserved.computed if reserved else 0)
+
+    def _schedule_running(
+        self, running: list[Sequence], slices: dict[Sequence, int], budget: StepBudget, step: SchedulerOutput
+    ) -> None:
+        """Give each running sequence one token, and each prompt its slice besides."""
         block_size = self._layout.block_size
         last_blocks = []
         for sequence in running:
@@ -110,12 +155,12 @@ class Scheduler:
                 step.sequences.append(sequence)
                 step.plan.scheduled.append(ScheduledTokens(sequence.row, start, end, start, sequence.mask))
                 continue
-            num_scheduled_tokens = self.allocator.step_tokens(tables, min(end - start, 1 + token_budget))
+            num_scheduled_tokens = self.allocator.step_tokens(tables, 1 + slices.get(sequence, 0))
             end = start + num_scheduled_tokens
-            if self._make_room(sequence, tables, end, step) and self._schedule_tokens(sequence, tables, end, step):
-                token_budget -= num_scheduled_tokens - 1
+            has_room = self._make_room(sequence, tables, end, step)
+            if has_room and self._schedule_tokens(sequence, tables, end, step) and num_scheduled_tokens > 1:
+                budget.spend(sequence, start + 1, num_scheduled_tokens - 1)
         self._pin(last_blocks, step)
-        return token_budget
 
     def _make_room(self, sequence: Sequence, tables: BlockTables, length: int, step: SchedulerOutput) -> bool:
         """Free blocks for `length` tokens, by eviction and then preemption. Return whether the sequence can run."""
@@ -134,11 +179,14 @@ class Scheduler:
                 return False
         return True
 
-    def _schedule_waiting(self, waiting: list[Sequence], token_budget: int, step: SchedulerOutput) -> None:
-        """Start waiting sequences in order, while there are rows, blocks and budget."""
+    def _schedule_waiting(
+        self, resuming: list[Sequence], starting: list[Sequence], budget: StepBudget, step: SchedulerOutput
+    ) -> None:
+        """Start waiting sequences in order, while there are rows, blocks and budget. The resuming ones need none."""
         self._short_of_blocks = False
-        for sequence in waiting:
-            if not token_budget or not self._free_rows:
+        for index, sequence in enumerate(resuming + starting):
+            is_resuming = index < len(resuming)
+            if not self._free_rows or not (is_resuming or budget.slice(sequence, 0)):
                 break
             if self._short_of_blocks and not (sequence.reservation and sequence.reservation.tables):
                 continue  # Only a sequence that has its blocks may pass one that waits for blocks.
@@ -149,11 +197,13 @@ class Scheduler:
                 self._short_of_blocks = True
                 continue
             self._start(sequence, tables, step)
-            num_new_tokens = len(sequence.token_ids) - tables.computed
-            num_scheduled_tokens = self.allocator.step_tokens(tables, min(num_new_tokens, token_budget))
-            is_scheduled = self._schedule_tokens(sequence, tables, tables.computed + num_scheduled_tokens, step)
+            start = tables.computed
+            num_scheduled_tokens = 1
+            if not is_resuming:
+                num_scheduled_tokens = self.allocator.step_tokens(tables, max(1, budget.slice(sequence, start)))
+                budget.spend(sequence, start, num_scheduled_tokens)
+            is_scheduled = self._schedule_tokens(sequence, tables, start + num_scheduled_tokens, step)
             assert is_scheduled, "a sequence starts only if there is room to copy its state"
-            token_budget -= num_scheduled_tokens
 
     def _allocate(self, sequence: Sequence, step: SchedulerOutput) -> BlockTables | None:
         """Return tables with the KV that exists of a waiting sequence, or None if there is no room for the rest."""
@@ -375,6 +425,24 @@ class Scheduler:
 
     def _missing_blocks(self, tables: BlockTables, length: int) -> int:
         return max(0, self._layout.peak_blocks(length) - tables.held)
+
+
+def _by_precedence(sequences: list[Sequence]) -> list[Sequence]:
+    """Sort sequences by their tenant's load, as the highest that any of them was told, and then by their order."""
+    if len({each.precedence.tenant for each in sequences}) < 2:
+        return sorted(sequences, key=attrgetter("order"))
+    loads: dict[str, float] = {}
+    for each in sequences:
+        loads[each.precedence.tenant] = max(each.precedence.load, loads.get(each.precedence.tenant, 0.0))
+    return sorted(sequences, key=lambda each: (loads[each.precedence.tenant], each.order))
+
+
+def _sort_for_preemption(running: list[Sequence]) -> None:
+    """Sort sequences by the tokens that their tenant holds for its weight, and then by their order."""
+    held: defaultdict[str, float] = defaultdict(float)
+    for each in running:
+        held[each.precedence.tenant] += len(each.token_ids) / each.precedence.weight
+    running.sort(key=lambda each: (held[each.precedence.tenant], each.order))
 
 
 def _eligible(sequences: list[Sequence], alone: Sequence | None) -> list[Sequence]:

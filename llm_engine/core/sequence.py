@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Token, TokenMask
 
@@ -27,7 +28,8 @@ class Sequence:
         self.group = group
         self.request = group.request
         self.sampling = group.request.sampling
-        self.order = group.order  # Lower is started sooner and preempted later.
+        self.precedence = group.precedence
+        self.order = group.precedence.order  # Within a tenant, lower is started sooner and preempted later.
         self.isolated_until = group.isolated_until  # It shares no step until it has this many tokens.
         self.token_ids = token_ids  # the prompt, then the output
         self.chain = chain  # the hashes of `token_ids`
@@ -71,9 +73,16 @@ class SequenceGroup:
     """The maker of one request's sequences. They start from its prompt, and from any output made elsewhere."""
 
     def __init__(
-        self, request: EngineRequest, output_token_ids: Iterable[int] = (), order: float = 0.0, isolated_until: int = 0
+        self,
+        request: EngineRequest,
+        output_token_ids: Iterable[int] = (),
+        precedence: Precedence | None = None,
+        isolated_until: int = 0,
+        min_slice: int = 1,
     ) -> None:
-        self.request, self.order, self.isolated_until = request, order, isolated_until
+        """As the first prompt of a step, it gets `min_slice` tokens even if the step has no time left."""
+        self.request, self.precedence = request, precedence or Precedence()
+        self.isolated_until, self.min_slice = isolated_until, min_slice
         self.token_ids = [*request.prompt_token_ids, *output_token_ids]
         self.chain = request.chain(self.token_ids)
 

@@ -61,7 +61,7 @@ class Speculator:
             return Proposals(0)
         self._forget_ended()
         proposals = Proposals(step.plan.tokens)
-        spare_rows = min(self._config.token_budget - proposals.rows, MAX_DRAFT_TOKENS)
+        spare_rows = min(step.draft_rows, MAX_DRAFT_TOKENS)
         min_chance = break_even_chance(self._cost, proposals.rows)
         for index, (sequence, scheduled) in enumerate(zip(step.sequences, step.plan.scheduled, strict=True)):
             if not _takes_drafts(sequence, scheduled):
@@ -93,7 +93,7 @@ class Speculator:
             return []
         drafts = []
         chances = [proposal.chances for proposal in proposals.made.values()]
-        lengths = draft_lengths(chances, self._cost, proposals.rows, self._config.token_budget - proposals.rows)
+        lengths = draft_lengths(chances, self._cost, proposals.rows, step.draft_rows)
         for (index, proposal), length in zip(proposals.made.items(), lengths, strict=True):
             if length:
                 self._scheduler.add_draft(step, index, proposal.token_ids[:length])

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from llm_engine.core.sequence import Sequence
 from llm_engine.sampling.sampler import SamplerState
+from llm_engine.spec.costs import StepShape
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
@@ -82,6 +83,12 @@ class StepPlan:
         """Count the tokens that the step computes, without its drafts."""
         return sum([each.end - each.start for each in self.scheduled])
 
+    @property
+    def shape(self) -> StepShape:
+        """Describe the step to the cost model. A drafted token is a row that reads no context of its own."""
+        shape = StepShape.of([(each.start, each.end) for each in self.scheduled])
+        return shape._replace(rows=shape.rows + sum([each.num_drafted for each in self.scheduled if each.draft]))
+
 
 class SampledTokens(Struct):
     """The runner's result for one `ScheduledTokens`."""
@@ -111,6 +118,7 @@ class SchedulerOutput:
     started: list[StartedSequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
     pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
+    draft_rows: int = 0  # how many drafted tokens the step has room and time for
 
 
 class SequenceOutput(Struct):

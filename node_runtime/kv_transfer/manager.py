@@ -78,9 +78,17 @@ class KVTransferManager:
         transfers: list[Transfer],
         chain: TokenChain,
         tables: BlockTables | None,
-        done: Callable[[list[TransferResult]], None],
+        done: Callable[[list[TransferResult], float], None],
     ) -> None:
-        """Start to copy chunks to the stores. `done` hears of every transfer exactly once."""
+        """Start to copy chunks to the stores. `done` hears of every transfer exactly once, and of its batch's time."""
+        clock = asyncio.get_running_loop().time
+        busy_since = clock()
+
+        def on_published(batch: list[ChunkCopy], failures: list[Failure | None]) -> None:
+            nonlocal busy_since
+            done(_results(batch, failures), clock() - busy_since)
+            busy_since = clock()
+
         copies, gone = [], []
         for transfer in transfers:
             if blocks := self._allocator.locate(chain, tables, transfer.chunk.roi):
@@ -88,10 +96,10 @@ class KVTransferManager:
             else:
                 gone.append(TransferResult(transfer, GONE))
         if gone:
-            done(gone)
+            done(gone, 0.0)
         for batch in _batches(copies, self._allocator.layout.kv_heads, self._batch_bytes):
             traffic: Traffic = "publish" if batch[0].transfer.urgent else "fill"
-            self._start(chain, batch, traffic, lambda batch, failures: done(_results(batch, failures)))
+            self._start(chain, batch, traffic, on_published)
 
     def load(
         self, copies: list[ChunkCopy], chain: TokenChain, done: Callable[[list[ChunkCopy], list[TransferResult]], None]

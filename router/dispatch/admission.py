@@ -11,18 +11,13 @@ from llm_engine.spec.errors import RequestError
 from router.settings import DispatchSettings
 
 T = TypeVar("T")
-PRIORITY_STEP_S = 5.0
-PRIORITY_RANGE_S = 30.0
-
-
-def queue_order(arrival_s: float, priority: int) -> float:
-    """Shift an arrival by its priority, but by a bounded time, so that no request starves."""
-    return arrival_s + PRIORITY_RANGE_S * math.tanh(math.asinh(priority) * PRIORITY_STEP_S / PRIORITY_RANGE_S)
+Order = tuple[float, float]
 
 
 @dataclass(eq=False)
 class _Waiter:
-    order: float
+    order: Order
+    current_order: Callable[[], Order]
     attempt: Callable[[], object]
     placed: asyncio.Future[Any]
 
@@ -52,22 +47,30 @@ class AdmissionQueue:
             raise self._overloaded()
 
     async def admit(
-        self, order: float, attempt: Callable[[], T | None], admitted_before: bool, queued_before: bool = False
+        self,
+        current_order: Callable[[], Order],
+        attempt: Callable[[], T | None],
+        admitted_before: bool,
+        queued_before: bool = False,
     ) -> T:
         """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs.
 
         A request that was `admitted_before` has lost its worker: it goes first, even into a full queue. One that
         was `queued_before`, under an earlier submission, gets its place back.
         """
-        order = -math.inf if admitted_before else order
-        if (not self._waiters or order < self._waiters[0].order) and (placed := attempt()):
-            return placed
+        if admitted_before:
+            current_order = lambda: (-math.inf, 0.0)  # noqa: E731
+        tried = None
+        while (order := current_order()) != tried and (not self._waiters or order < self._waiters[0].order):
+            if placed := attempt():
+                return placed
+            tried = order
         if len(self._waiters) >= self._settings.max_queued and not (admitted_before or queued_before):
             raise self._overloaded()
         loop = asyncio.get_running_loop()
         if not self._waiters:
             self._moved_at = loop.time()
-        waiter = _Waiter(order, attempt, loop.create_future())
+        waiter = _Waiter(order, current_order, attempt, loop.create_future())
         insort(self._waiters, waiter, key=lambda waiter: waiter.order)
         self._on_change()
         limit_s = self._settings.queue_timeout_s
@@ -99,7 +102,11 @@ class AdmissionQueue:
                 self._waiters.pop(0).placed.set_exception(error)
                 continue
             if not placed:
-                return
+                if (order := self._waiters[0].current_order()) == self._waiters[0].order:
+                    return
+                self._waiters[0].order = order
+                self._waiters.sort(key=lambda waiter: waiter.order)
+                continue
             self._waiters.pop(0).placed.set_result(placed)
             now = asyncio.get_running_loop().time()
             self._interval_s += 0.02 * (now - self._moved_at - self._interval_s)

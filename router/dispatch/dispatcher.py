@@ -29,7 +29,7 @@ from router.stats.metrics import Metrics
 from router.stats.recent import Recent, find_bottleneck
 from router.stats.status import Status
 from router.stats.totals import Totals, TotalsBoard
-from worker_link.messages import KeepAdapters
+from worker_link.messages import KeepAdapters, Stepped
 from worker_link.rpc import Handler, RpcChannel
 from worker_link.stream import Link, StreamLink, dial
 
@@ -56,7 +56,7 @@ class Dispatcher:
         admission = AdmissionQueue(settings, self._announce_room)
         caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
-        callbacks = on_lost, self._on_change, admission.retry, totals.meters.stepped
+        callbacks = on_lost, self._on_change, admission.retry, self._on_step
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals, caching)
@@ -170,11 +170,11 @@ class Dispatcher:
     def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
         """Put a worker in the other pool, under a name that says so. Its streams move if prompts will come."""
         worker = self._serving(worker_id)
-        worker.id, worker.role = new_id, role
+        worker.id, worker.role, worker.works_as = new_id, role, role
         self.registry.workers[new_id] = self.registry.workers.pop(worker_id)
         if role == "prefill" and any(other.role == "decode" for other in self.registry.ready):
             worker.migrate_streams()
-        self._context.admission.retry()
+        self._on_change()
 
     def status(self) -> Status:
         context, recent = self._context, self.recent()
@@ -197,6 +197,7 @@ class Dispatcher:
     async def _tick(self) -> None:
         while True:
             self._window.tick(asyncio.get_running_loop().time(), self.meters)
+            self._on_change()
             await asyncio.sleep(TICK_S)
 
     def _serving(self, worker_id: str) -> AttachedWorker:
@@ -238,8 +239,13 @@ class Dispatcher:
         state.spawn(lifecycle.run())
         return state
 
+    def _on_step(self, role: Role, step: Stepped) -> None:
+        self._context.totals.meters.stepped(role, step.seconds)
+        self._context.policy.balance.observe(step.prompts_s, step.streams_s)
+
     def _on_change(self) -> None:
-        """React to a worker or a store that has come or gone."""
+        """React to a worker or a store that has come or gone, or to the time that has passed."""
+        self._context.policy.update(self.registry.ready, asyncio.get_running_loop().time())
         self._context.admission.retry()
         self._announce()
 

@@ -4,14 +4,18 @@ It runs in the routing process, which sees few of the tokens: a worker sends the
 If a worker is lost, `RemoteRequestEnded` ends the submission, and the frontend submits what it has.
 """
 
+import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
+from router.dispatch.forecast import Demand
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.policy import Demand
+from router.dispatch.policy import Placement, Wait
 from router.dispatch.state import RequestState, SampleState
-from router.dispatch.worker import RemoteRequest, RemoteRequestEnded
+from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.messages import Submit
 from worker_link import messages as m
 
@@ -21,6 +25,7 @@ class RemotePair(NamedTuple):
 
     prefill: RemoteRequest
     decode: RemoteRequest  # the same object, unless the KV is handed off
+    placement: Placement[AttachedWorker]
 
 
 class RequestLifecycle:
@@ -42,13 +47,16 @@ class RequestLifecycle:
         plan = state.transfer_plan(state.names, len(self._request.prompt_token_ids))
         await plan.look_up()
         place = partial(self._place, plan, samples)
-        pair = await self._context.admission.admit(state.order, place, self._admitted_before, self._queued_before)
+        pair = await self._context.admission.admit(self._order, place, self._admitted_before, self._queued_before)
         await self._prefill(pair, plan, samples)
         if pair.decode is not pair.prefill:
             state.handoff_plan = plan
         state.spawn(self._finish_handoff(pair, plan))
         await self._await_chunks(pair.prefill)
         await self._decode(pair.decode, samples)
+
+    def _order(self) -> tuple[int, float]:
+        return self._state.precedence.order
 
     async def _resume(self, sample: SampleState) -> None:
         await self._decode(await self._migrate(sample, source=None), [sample])
@@ -59,37 +67,39 @@ class RequestLifecycle:
         streams = len(samples) if request.sampling.max_tokens > 1 else 0
         demand = self._demand(state.names, plan, streams)
         if not request.takes_prefix_hits:
-            demand = demand._replace(cached={}, stored=0)  # every position must be computed
-        placement = policy.place(self._context.registry.ready, demand)
-        if placement and streams and placement.prefill is not placement.decode:
+            demand = replace(demand, cached={}, stored=())  # every position must be computed
+        workers, now_s = self._context.registry.ready, asyncio.get_running_loop().time()
+        placement = policy.place(workers, demand, now_s)
+        if isinstance(placement, Placement) and streams and placement.prefill is not placement.decode:
             obstacle = plan.obstacle(placement.prefill, placement.decode)
             if obstacle:
-                placement = policy.place(self._context.registry.ready, demand._replace(obstacle=obstacle))
-        if not placement:
+                placement = policy.place(workers, replace(demand, obstacle=obstacle), now_s)
+        if isinstance(placement, Wait):
+            state.is_late |= placement is Wait.TURN
             return None
         hands_off = streams > 0 and placement.prefill is not placement.decode
         if hands_off and not plan.lease_handoff(placement.prefill, placement.decode):
             return None
-        prefill = state.open_remote(placement.prefill, samples)
-        prefill.charge(tokens=policy.uncached_tokens(placement.prefill, demand))
-        decode = state.open_remote(placement.decode, samples) if hands_off else prefill
-        decode.charge(slots=demand.slots, streams=streams, blocks=policy.new_blocks(decode.worker, demand))
+        prefill = decode = state.open_remote(placement.prefill, samples, placement, placement.prompt_limit_s)
+        prefill.charge_prompt(placement.prompt)
+        if hands_off and placement.streams:
+            decode = state.open_remote(placement.decode, samples, placement, placement.streams.limit_s)
+        decode.charge(slots=demand.slots, blocks=policy.new_blocks(decode.worker, demand))
+        decode.charge_streams(placement.streams)
         state.recorder.placed(placement, decode if hands_off else None)
-        return RemotePair(prefill, decode)
+        return RemotePair(prefill, decode, placement)
 
     async def _prefill(self, pair: RemotePair, plan: KVTransferPlan, samples: list[SampleState]) -> None:
         """Have the prompt computed from its longest stored prefix, up to the first token of each sample."""
-        prefill, decode = pair
-        takes_hits = self._context.caching and self._request.takes_prefix_hits
-        if takes_hits and (stored := plan.prompt_hit(prefill.worker)):
+        prefill, decode, placement = pair
+        if stored := plan.prompt_hit(prefill.worker, at_most=placement.load_tokens):
             prefill.send(m.Reserve(prefill.id, min(stored, plan.length - 1)))  # the last token's logits are needed
             prefill.send(m.LoadChunks(prefill.id, plan.fetch(prefill.worker, stored)))
         missing = [] if decode is prefill else await self._prepare_handoff(prefill, decode, plan)
         publish = prefill.expect(missing + plan.cache_fills(prefill.worker, 0, besides=missing))
         prefill.working = True
-        stays = decode is prefill and self._request.sampling.max_tokens > 1
-        prompt_slice = self._context.policy.prompt_slice(prefill.worker, self._context.registry.ready)
-        prefill.send(m.Prefill(prefill.id, [sample.index for sample in samples if stays], publish, prompt_slice))
+        staying = [sample.index for sample in samples] if prefill.streams else []
+        prefill.send(m.Prefill(prefill.id, staying, publish, prefill.streams.limit_s if prefill.streams else inf))
         await prefill.until(lambda: prefill.prefilled)
 
     async def _prepare_handoff(
@@ -116,7 +126,7 @@ class RequestLifecycle:
 
     async def _finish_handoff(self, pair: RemotePair, plan: KVTransferPlan) -> None:
         """End the prompt's leases once all is published and loaded. If the decode worker is lost, they stay."""
-        prefill, decode = pair
+        prefill, decode, _ = pair
         with suppress(RemoteRequestEnded):
             await prefill.until(lambda: not prefill.unpublished)
         with suppress(RemoteRequestEnded):
@@ -147,7 +157,8 @@ class RequestLifecycle:
         remote.working = False
         for sample in unfinished():
             self._state.spawn(self._decode(await self._migrate(sample, remote), [sample]))
-        remote.charge(slots=0, streams=0)
+        remote.charge(slots=0)
+        remote.charge_streams(None)
         with suppress(RemoteRequestEnded):
             await remote.until(lambda: not remote.unpublished)
         remote.close()
@@ -159,31 +170,35 @@ class RequestLifecycle:
         plan = state.transfer_plan(names, len(sample.token_ids) - 1)
         admitted = source is not None or self._admitted_before  # A client that resumes waits for room like any other.
 
-        def place() -> RemoteRequest | None:
+        def place() -> tuple[RemoteRequest, Placement[AttachedWorker]] | None:
             demand = self._demand(names, plan, streams=1)
             policy, workers = self._context.policy, self._context.registry.ready
-            if not admitted and not policy.place(workers, demand._replace(obstacle="it has tokens already")):
+            placement = policy.place_resume(workers, demand, asyncio.get_running_loop().time(), must_fit=not admitted)
+            if not placement or not placement.streams:
                 return None
-            worker = policy.place_migration(workers, demand)
-            if not worker:
-                return None
-            remote = state.open_remote(worker, [sample], sample.token_ids[prompt_len:-1])
-            remote.charge(slots=1, streams=1, blocks=policy.new_blocks(worker, demand))
-            return remote
+            output = sample.token_ids[prompt_len:-1]
+            remote = state.open_remote(placement.decode, [sample], placement, placement.streams.limit_s, output)
+            remote.charge(slots=1, blocks=policy.new_blocks(placement.decode, demand))
+            remote.charge_streams(placement.streams)
+            return remote, placement
 
-        target = await self._context.admission.admit(state.order, place, admitted, self._queued_before)
+        target, placement = await self._context.admission.admit(self._order, place, admitted, self._queued_before)
         if source:
             state.recorder.migrated(sample.index, source.worker, target.worker)
         else:
             state.recorder.resumed(sample.index, target.worker)
-        if source and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
+        if source and placement.loads and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
             missing = await self._prepare_handoff(source, target, plan)
             source.send(m.Publish(source.id, sample.index, source.expect(missing)))
             await self._await_chunks(source)
         else:
             left = source.worker if source else self._lost_worker
             target.recompute_cause = f"{left.id} could not hand over its KV" if left else "it was resumed"
-            stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
+            if placement.loads:
+                stored = plan.stored_length(target.worker, ends=(plan.length, prompt_len))
+            else:
+                target.recompute_cause = "computing its KV was quicker than loading it"
+                stored = plan.prompt_hit(target.worker, at_most=placement.load_tokens)
             target.send(m.Reserve(target.id, stored))
             target.send(m.LoadChunks(target.id, plan.fetch(target.worker, stored)))
         state.spawn(self._release_once_loaded(plan, target))
@@ -197,6 +212,19 @@ class RequestLifecycle:
     def _demand(self, names: ChunkNames, plan: KVTransferPlan, streams: int) -> Demand:
         """Describe to the routing policy what the plan's tokens need, and where they are cached."""
         context, length = self._context, plan.length
-        blocks = context.config.layout.peak_blocks(length + 1)
-        stored = plan.stored_length() if context.caching else 0
-        return Demand(length, streams, blocks, context.registry.index.match(names.chain, length), stored)
+        request, now_s = self._request, asyncio.get_running_loop().time()
+        publish_token_s, load_token_s = plan.handoff_token_s(now_s)
+        return Demand(
+            tokens=length,
+            streams=streams,
+            blocks=context.config.layout.peak_blocks(length + 1),
+            cached=context.registry.index.match(names.chain, length),
+            stored=plan.stored_prefixes(now_s) if context.caching else (),
+            output_tokens=len(request.prompt_token_ids) + request.sampling.max_tokens - length,
+            objectives=request.objectives,
+            precedence=self._state.precedence,
+            waited_s=now_s - self._state.arrived_at,
+            is_late=self._state.is_late,
+            publish_token_s=publish_token_s,
+            load_token_s=load_token_s,
+        )

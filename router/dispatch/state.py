@@ -13,11 +13,12 @@ from typing import Any
 from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
-from router.dispatch.admission import AdmissionQueue, queue_order
+from router.dispatch.admission import AdmissionQueue
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.policy import RoutingPolicy
+from router.dispatch.policy import Placement, RoutingPolicy
 from router.dispatch.recorder import RouteRecorder
 from router.dispatch.suspects import DeathRecord
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
@@ -77,7 +78,9 @@ class RequestState:
         loop = asyncio.get_running_loop()
         arrived_at = loop.time() - submit.age_s
         self.request, self.context = request, context
-        self.order = queue_order(arrived_at, request.priority)
+        self.arrived_at = arrived_at
+        self.is_late = False  # It can meet its TTFT nowhere.
+        self._due_after_s = [context.policy.due_after_s(request.objectives, is_late) for is_late in (False, True)]
         self.samples = [SampleState(index) for index in range(request.n)]
         self.names = ChunkNames(context.config, context.settings.kv_shards, request.chain(request.prompt_token_ids))
         self.recorder = RouteRecorder(submit, arrived_at, context.totals, self._send_routes_soon)
@@ -92,6 +95,10 @@ class RequestState:
         self._transfer_plans: dict[KVTransferPlan, None] = {}
         self._deaths = DeathRecord()
         self._routes_due = False
+
+    @property
+    def precedence(self) -> Precedence:
+        return Precedence(self.request.priority, self.arrived_at + self._due_after_s[self.is_late], self.request.tenant)
 
     @property
     def unfinished(self) -> list[SampleState]:
@@ -128,14 +135,20 @@ class RequestState:
         task.add_done_callback(self._on_task_done)
 
     def open_remote(
-        self, worker: AttachedWorker, samples: list[SampleState], output_token_ids: Iterable[int] = ()
+        self,
+        worker: AttachedWorker,
+        samples: list[SampleState],
+        placement: Placement[AttachedWorker],
+        step_limit_s: float,
+        output_token_ids: Iterable[int] = (),
     ) -> RemoteRequest:
         """Open the request on a worker, for these samples. It stays open until it is closed, or the request ends."""
         on_message = partial(self._on_message, [sample.index for sample in samples])
         remote = RemoteRequest(worker, on_message, self.context.admission.retry)
         isolated_until = max(sample.isolated_until for sample in samples)
-        sequence = self.request, list(output_token_ids), self.order, isolated_until
-        remote.send(m.Open(remote.id, *sequence, self._frontend.id, self._ticket, self.context.caching))
+        sequence = self.request, list(output_token_ids), placement.prompt.precedence, isolated_until
+        route = self._frontend.id, self._ticket, self.context.caching
+        remote.send(m.Open(remote.id, *sequence, *route, step_limit_s, placement.min_slice))
         self._remotes.append(remote)
         return remote
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from router.dispatch.policy import WorkerLoad
+from router.dispatch.load import WorkerLoad
 from router.settings import Role
 from router.stats.meters import Durations, Meters, Steps
 from router.stats.recent import WINDOW_S, PoolLoad, Recent
@@ -68,7 +68,7 @@ class Window:
             _share(busy_s / worker_s),
             _share((busy_s - fixed_s) / worker_s),
             _share(1 - free),
-            fmean(worker.queued_tokens * worker.rates.token_s for worker in pool),
+            fmean(worker.queued_s for worker in pool),
         )
 
 

@@ -6,7 +6,7 @@ from itertools import count
 
 from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
-from router.dispatch.policy import WorkerLoad
+from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
 from router.settings import Role
 from router.stats.status import WorkerStatus
 from worker_link import messages as m
@@ -50,13 +50,16 @@ class AttachedWorker(WorkerLoad):
     def status(self) -> WorkerStatus:
         state = "draining" if self.draining else "ready"
         load = self.report
-        return WorkerStatus(self.id, self.role, state, load.running, load.waiting, load.blocks_held, self.total_blocks)
+        blocks = load.blocks_held, self.total_blocks
+        return WorkerStatus(self.id, self.role, state, load.running, load.waiting, *blocks, self.works_as)
 
     def on_report(self, report: m.WorkerReport) -> None:
         self.free_blocks += self.report.blocks_held - report.blocks_held
         if report.blocks_total:  # Each worker's pool is sized on its own host. The config has the smallest.
             self.free_blocks += report.blocks_total - self.total_blocks
             self.total_blocks = report.blocks_total
+        if report.costs:
+            self.set_costs(report.costs)
         self.report, self.silent_s = report, 0.0
         self.reported.set()
 
@@ -91,34 +94,30 @@ class RemoteRequest:
         self.recompute_cause: str | None = None  # why KV that it should have had may be missing
         self.unpublished: set[m.Transfer] = set()
         self._on_message, self._on_close = on_message, on_close
-        self._slots = self._streams = self._blocks = self._tokens = 0
+        self.streams: Streams | None = None
+        self._slots = self._blocks = 0
         self._changed = asyncio.Event()
         worker.remotes[self.id] = self
         worker.requests += 1
         worker.last_chosen = self.id + 1
         worker.emptied.clear()
 
-    def charge(
-        self,
-        *,
-        slots: int | None = None,
-        streams: int | None = None,
-        blocks: int | None = None,
-        tokens: int | None = None,
-    ) -> None:
-        """Set its part of the worker's load: batch slots, streams, blocks not yet reported, and tokens to prefill."""
+    def charge(self, *, slots: int | None = None, blocks: int | None = None) -> None:
+        """Set its part of the worker's room: batch slots, and blocks that are not yet reported."""
         if slots is not None:
             self.worker.free_slots -= slots - self._slots
             self._slots = slots
-        if streams is not None:
-            self.worker.streams += streams - self._streams
-            self._streams = streams
         if blocks is not None:
             self.worker.free_blocks -= blocks - self._blocks
             self._blocks = blocks
-        if tokens is not None:
-            self.worker.queued_tokens += tokens - self._tokens
-            self._tokens = tokens
+
+    def charge_prompt(self, prompt: QueuedPrompt | None) -> None:
+        self.worker.set_prompt(self, prompt)
+
+    def charge_streams(self, streams: Streams | None) -> None:
+        if streams != self.streams:
+            self.streams = streams
+            self.worker.set_streams(self, streams)
 
     def send(self, message: m.ToWorker) -> None:
         """Send a message about this request, unless it has been released."""
@@ -138,15 +137,24 @@ class RemoteRequest:
                 if message.granted:
                     self.charge(blocks=0)
             case m.Loaded():
+                if self.streams and self.streams.is_handed_off:
+                    self._start_streams()
                 self.loaded = True
                 self.recompute_cause = _first_failure(message.results) or self.recompute_cause
             case m.Started() if self.prefilled or self.loaded:
                 self.charge(blocks=0)
+            case m.Computed() if prompt := self.worker.prompts.get(self):
+                self.charge_prompt(prompt._replace(start=message.tokens))
+            case m.Decoded() if self.streams:
+                grown = self.streams.grown(len(message.token_ids))
+                self.charge_streams(grown.without_one() if message.finished else grown)
             case m.Preempted():
                 self.recompute_cause = "it was preempted"
             case m.Prefilled():
                 self.prefilled, self.working = message, False
-                self.charge(blocks=0, tokens=0)
+                self.charge(blocks=0)
+                self.charge_prompt(None)
+                self._start_streams()
             case m.Published():
                 self._on_published(message.results)
             case m.Suspended():
@@ -154,7 +162,7 @@ class RemoteRequest:
             case m.SteppingAlone():
                 self.worker.stepping_alone = self.id
         self._on_message(self, message)
-        if not isinstance(message, m.Started | m.Decoded):
+        if not isinstance(message, m.Started | m.Computed | m.Decoded):
             self.wake()
 
     async def until(self, done: Callable[[], object]) -> None:
@@ -173,7 +181,9 @@ class RemoteRequest:
         if self.closed:
             return
         self.send(m.Release(self.id))
-        self.charge(slots=0, streams=0, blocks=0, tokens=0)
+        self.charge(slots=0, blocks=0)
+        self.charge_prompt(None)
+        self.charge_streams(None)
         self.closed = True
         del self.worker.remotes[self.id]
         self.worker.requests -= 1
@@ -183,6 +193,10 @@ class RemoteRequest:
         self._on_close()
         # Without this cycle, the request is freed at once and not by the garbage collector.
         self._on_message = lambda *_: None
+
+    def _start_streams(self) -> None:
+        if self.streams:
+            self.charge_streams(self.streams.started(asyncio.get_running_loop().time()))
 
     def _on_published(self, results: list[m.TransferResult]) -> None:
         """Tell the recipient of a hand-off to load each chunk as soon as it is in the store."""

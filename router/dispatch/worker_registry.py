@@ -7,6 +7,7 @@ from itertools import count
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
+from router.dispatch.kv.speed import TransferSpeed
 from router.dispatch.kv.tier import Tier
 from router.dispatch.prefix_index import PrefixIndex
 from router.dispatch.worker import AttachedWorker
@@ -32,7 +33,7 @@ class WorkerRegistry:
         on_lost: Callable[[str, str], None],
         on_change: Callable[[], None],
         on_report: Callable[[], None],
-        on_step: Callable[[Role, float], None],
+        on_step: Callable[[Role, m.Stepped], None],
     ) -> None:
         """`on_lost` hears of a worker that must be replaced, and `on_change` of each that comes or goes."""
         self.workers: dict[str, AttachedWorker] = {}
@@ -63,7 +64,11 @@ class WorkerRegistry:
         bit = next(1 << i for i in count() if 1 << i not in taken)
         worker = self.workers[worker_id] = AttachedWorker(worker_id, role, bit, link, address, self._config)
         worker.unreachable = frozenset(unreachable)
-        worker.cpu_host = address[0] if self._config.device == "cpu" else None
+        if self._config.device == "cpu":
+            for other in self.workers.values():
+                if other is not worker and other.address[0] == address[0]:
+                    worker.neighbours.append(other)
+                    other.neighbours.append(worker)
         self.absent.discard(worker_id)
         self._unexplained.pop(worker_id, None)
         self._readers[worker] = self._tasks.start(f"link to {worker_id}", lambda: self._read(worker))
@@ -75,6 +80,8 @@ class WorkerRegistry:
         """Stop using a worker. With its link closed, one that wakes again can write into no stream."""
         if worker := self.workers.pop(worker_id, None):
             worker.lost = cause
+            while worker.neighbours:
+                worker.neighbours.pop().neighbours.remove(worker)
             worker.link.close()
             worker.wake_remotes()
             worker.emptied.set()
@@ -129,10 +136,12 @@ class WorkerRegistry:
     def _handle(self, worker: AttachedWorker, message: m.RequestMessage | m.Stepped | m.WorkerReport) -> None:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
-            worker.rates.observe_step(message.tokens, message.sequences, message.seconds)
-            self._on_step(worker.role, message.seconds)
+            self._on_step(worker.role, message)
         elif isinstance(message, m.WorkerReport):
+            is_first = not worker.reported.is_set()
             worker.on_report(message)
+            if is_first:
+                self._on_change()  # Its costs are known now.
             self.index.update(worker.bit, message.cached, message.evicted)
             self._on_report()
         else:
@@ -141,10 +150,18 @@ class WorkerRegistry:
                     self._tiers[transfer.tier].on_put(
                         transfer.chunk, failure, awaited=message.remote_id in worker.remotes
                     )
+                self._observe_speed(message, lambda tier: tier.publish_speed)
             elif isinstance(message, m.Loaded):
                 for transfer, failure in message.results:
                     self._tiers[transfer.tier].on_get(transfer.chunk, failure)
-                if message.seconds and (tokens := sum(message.tokens.values())):
-                    worker.rates.observe_load(tokens, message.seconds)
+                self._observe_speed(message, lambda tier: tier.load_speed)
             if remote := worker.remotes.get(message.remote_id):
                 remote.handle(message)
+
+    def _observe_speed(self, message: m.Published | m.Loaded, speed_of: Callable[[Tier], TransferSpeed]) -> None:
+        """Count the time of transfers that a request has waited for against the slowest of their tiers."""
+        moved = [transfer for transfer, failure in message.results if transfer.urgent and not failure]
+        if moved and len(moved) == len(message.results):
+            speed = speed_of(self._tiers[max(transfer.tier for transfer in moved)])
+            size_bytes = sum(transfer.chunk.payload_bytes for transfer in moved)
+            speed.observe(size_bytes, message.seconds, asyncio.get_running_loop().time())

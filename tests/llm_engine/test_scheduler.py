@@ -15,6 +15,8 @@ from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import SequenceGroup
 from llm_engine.sampling.sampler import sample as sample_on_host
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.costs import StepCosts
+from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, TokenMask
 from tests.support.fake_model import FakeModel, expected, fake_config, fake_mask
@@ -22,8 +24,9 @@ from tests.support.fake_model import FakeModel, expected, fake_config, fake_mask
 DOCUMENTS = [[(i * i + d) % 31 for i in range(400)] for d in range(2)]
 
 
-def origin_of(prompt, max_tokens=4, order=0.0, salt="", n=1):
-    return SequenceGroup(EngineRequest("", prompt, Sampling(max_tokens, temperature=1.0), n, salt), order=order)
+def origin_of(prompt, max_tokens=4, order=0.0, salt="", n=1, **precedence):
+    request = EngineRequest("", prompt, Sampling(max_tokens, temperature=1.0), n, salt)
+    return SequenceGroup(request, precedence=Precedence(due_s=order, **precedence))
 
 
 class Bench:
@@ -179,7 +182,7 @@ def test_a_long_prompt_is_cut_to_the_budget_and_running_streams_go_first():
     bench.begin(), bench.finish()
     bench.add(origin_of(DOCUMENTS[0][:70], order=-1))
     counts = [[each.end - each.start for each in step.plan.scheduled] for step in bench.run()]
-    assert counts[:4] == [[32], [31, 1], [7, 1], [1, 1]]
+    assert counts[:4] == [[1, 31], [31, 1], [8, 1], [1, 1]]
 
     bench.add(origin_of([1, 2, 3], max_tokens=9))
     for _ in range(2):
@@ -193,7 +196,7 @@ def test_memory_pressure_preempts_the_newest_sequence():
     bench = Bench(num_blocks=6, prefix_cache=False)
     for order in range(2):
         bench.add(origin_of([order] * 30, max_tokens=40, order=order))
-    assert {sequence.order for step in bench.run() for sequence in step.preempted} == {1}
+    assert {sequence.precedence.due_s for step in bench.run() for sequence in step.preempted} == {1}
     assert bench.answered == 2
 
 
@@ -248,13 +251,64 @@ def test_a_stream_does_not_wait_for_its_second_token_behind_the_next_prompt():
     assert sizes[:5] == [[32], [8, 24], [1, 31], [1, 31], [1, 31]]
 
 
-def test_a_prompt_is_sliced_only_while_a_stream_shares_its_steps():
+def sizes_of(steps):
+    return [sorted(each.end - each.start for each in step.plan.scheduled) for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "sizes"), [(20.5, [[1, 9], [1, 9]]), (11.5, [[1, 1], [1, 2]]), (99, [[1, 31]] * 2)]
+)
+def test_a_prompt_fills_a_step_up_to_the_limit_and_never_stops(limit_s, sizes):
     bench = Bench(token_budget=32)
-    bench.scheduler.prompt_slice = 7
+    bench.scheduler.costs = StepCosts(10, 1, 0, 1, 0)
     bench.add(origin_of(DOCUMENTS[0][:32], max_tokens=3, order=0))
     bench.add(origin_of(DOCUMENTS[1][:200], order=1))
-    sizes = [sorted(each.end - each.start for each in step.plan.scheduled) for step in bench.run()]
-    assert sizes[:4] == [[32], [1, 7], [1, 8], [32]]  # A running sequence has one token besides the slice.
+    assert sizes_of([bench.begin()]) == [[32]]
+    bench.finish()
+    bench.scheduler.step_limits_s["stream"] = limit_s
+    assert sizes_of(bench.run())[:2] == sizes
+
+
+def test_slices_shrink_as_the_context_of_their_prompt_grows():
+    bench = Bench(token_budget=64)
+    costs = bench.scheduler.costs = StepCosts(10, 1, 0, 1, 0.01)
+    bench.scheduler.step_limits_s["stream"] = 60
+    bench.add(origin_of(DOCUMENTS[0], max_tokens=2))
+    times = [costs.seconds(step.plan.shape) for step in bench.run()]
+    assert all(54 < time < 65 for time in times[:-2]) and len(times) > 20
+
+
+@pytest.mark.parametrize("first", [{"priority": -1}, {"tenant": "light", "load": 1}])
+def test_a_waiting_prompt_passes_one_that_is_under_way(first):
+    bench = Bench(token_budget=32)
+    bench.add(origin_of(DOCUMENTS[0][:200], max_tokens=2, load=9))
+    bench.begin(), bench.finish()
+    bench.add(origin_of(DOCUMENTS[1][:70], max_tokens=2, order=5, **first))
+    assert sizes_of(bench.run())[:3] == [[1, 31], [1, 31], [8, 24]]
+
+
+def test_a_tenant_cannot_pass_another_by_priority():
+    bench = Bench(token_budget=32)
+    light = bench.add(origin_of(DOCUMENTS[0][:100], tenant="light", load=1, priority=9))
+    bench.add(origin_of(DOCUMENTS[1][:100], tenant="heavy", load=5, priority=-9))
+    assert bench.begin().sequences == [light]
+
+
+def test_an_urgent_prompt_has_whole_steps_to_itself():
+    bench = Bench(token_budget=32)
+    bench.scheduler.step_limits_s["stream"] = 0.0
+    bench.add(origin_of(DOCUMENTS[0][:200], max_tokens=2, load=9))
+    bench.add(origin_of(DOCUMENTS[1][:40], max_tokens=2, tenant="light", urgent=True))
+    assert sizes_of(bench.run())[:2] == [[32], [8]]
+
+
+@pytest.mark.parametrize(("weight", "victim"), [(1, "many"), (4, "one")])
+def test_memory_pressure_preempts_from_the_tenant_that_holds_most_for_its_weight(weight, victim):
+    bench = Bench(num_blocks=10, prefix_cache=False)
+    for order in range(2):
+        bench.add(origin_of([order] * 30, max_tokens=40, order=order, tenant="many", weight=weight))
+    bench.add(origin_of([5] * 30, max_tokens=40, order=2, tenant="one"))
+    assert next(each for step in bench.run() for each in step.preempted).precedence.tenant == victim
 
 
 def test_a_mask_that_arrives_between_two_samples_of_a_prefill_changes_no_token(monkeypatch):

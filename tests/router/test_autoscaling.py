@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.planner_simulation import Costs, Simulation, make_load
 from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, ScalingTargets
-from router.dispatch.policy import WorkerLoad
+from router.dispatch.load import WorkerLoad
 from router.dispatch.window import Window
 from router.stats.meters import Meters
 from router.stats.recent import PoolLoad, Recent, find_bottleneck

@@ -203,7 +203,7 @@ class World:
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
         for load in self.dispatcher.registry.workers.values():
-            assert (load.requests, load.streams, load.queued_tokens) == (0, 0, 0)
+            assert (load.requests, load.rows, load.queued_tokens) == (0, 0, 0)
             assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
         for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
             assert (status.state, status.leased_bytes) == ("ready", 0)

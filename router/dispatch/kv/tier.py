@@ -17,6 +17,7 @@ from kv_store.chunk_format import stored_bytes
 from kv_store.connector import Connector, Failure, Stored, StoreError
 from kv_store.keys import Chunk
 from kv_store.ledger import Claim, Ledger
+from router.dispatch.kv.speed import TransferSpeed
 from router.stats.status import StoreStatus
 
 logger = logging.getLogger("clusterctl.router")
@@ -35,6 +36,7 @@ class Tier:
         self.index, self.spec, self.caching = index, connector.spec, caching
         self.ledger = Ledger(self.spec.capacity_bytes)
         self.fault: str | None = None  # While this is set, the breaker is open and no request uses this tier.
+        self.publish_speed, self.load_speed = TransferSpeed(), TransferSpeed()
         self._connector, self._on_change = connector, on_change
         self._threads = ThreadPoolExecutor(MAX_STORE_CALLS, "store")
         self._deletes: dict[asyncio.Task[bool], set[bytes]] = {}  # These are under way, each with its keys.

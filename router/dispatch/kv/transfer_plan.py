@@ -7,6 +7,7 @@ from kv_store.keys import Chunk, name_chunks
 from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
 from llm_engine.spec.chain import TokenChain
+from router.dispatch.forecast import StoredPrefix
 from router.dispatch.kv.tier import Tier
 from worker_link.messages import Transfer
 
@@ -81,22 +82,45 @@ class KVTransferPlan:
         found = [end for end in ends if self._first_gap(tiers, end) is None]
         return max([self._longest_on_grid(tiers, self.length), *found])
 
-    def prompt_hit(self, worker: StoreUser) -> int:
+    def stored_prefixes(self, now_s: float) -> list[StoredPrefix]:
+        """List the longest prefix in the first tier, in the first two, and so on, each with the time to load it."""
+        prefixes: list[StoredPrefix] = []
+        for count, tier in enumerate(self._tiers, 1):
+            before = prefixes[-1] if prefixes else StoredPrefix(0, 0.0)
+            if (tokens := self._longest_on_grid(list(self._tiers[:count]), self.length)) > before.tokens:
+                more_bytes = max(0, self._needed_bytes(tokens) - self._needed_bytes(before.tokens))
+                prefixes.append(StoredPrefix(tokens, before.load_s + more_bytes * tier.load_speed.byte_s(now_s)))
+        return prefixes
+
+    def handoff_token_s(self, now_s: float) -> tuple[float, float]:
+        """Return the times to publish and to load one token's share of a hand-off, in the first tier that works."""
+        if not (tier := next((tier for tier in self._tiers if not tier.fault), None)):
+            return 0.0, 0.0
+        token_bytes = self._needed_bytes(self.length) / self.length
+        return token_bytes * tier.publish_speed.byte_s(now_s), token_bytes * tier.load_speed.byte_s(now_s)
+
+    def prompt_hit(self, worker: StoreUser, at_most: int) -> int:
         """Return the longest stored prefix that a prefill could start from, although it must compute the last token.
 
         A chunk's last token can be left out, but recurrent state cannot be taken back by one.
         """
-        at_most = self.length - 1 if self._layout.state else self.length
+        at_most = min(at_most, self.length - 1 if self._layout.state else self.length)
         return self._longest_on_grid(self._reached_by(worker), at_most)
 
     def fetch(self, worker: StoreUser, length: int) -> list[Transfer]:
         """Lease the chunks of a stored prefix, for a worker to load."""
-        return self.split(worker, self._layout.needed_rois(length))[0]
+        return self._split(self._reached_by(worker), self._layout.needed_rois(length))[0]
 
     def split(self, worker: StoreUser, rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
-        """Split the chunks that a worker lacks into those that it can load now, and those to be published for it."""
+        """Split the chunks that a worker lacks into those that it can load now, and those to be published for it.
+
+        A chunk that only a slower tier has is published too, which is quicker.
+        """
+        last = self._handoff_tier.index if self._handoff_tier else len(self._tiers)
+        return self._split([tier for tier in self._reached_by(worker) if tier.index <= last], rois)
+
+    def _split(self, tiers: list[Tier], rois: Iterable[Roi]) -> tuple[list[Transfer], list[Transfer]]:
         present, missing = [], []
-        tiers = self._reached_by(worker)
         for chunk in self._names.of(rois):
             if tier := _find(tiers, chunk):
                 present.append(Transfer(tier.index, chunk))
@@ -135,6 +159,10 @@ class KVTransferPlan:
 
     def _needed(self) -> list[Chunk]:
         return self._names.of(self._layout.needed_rois(self.length))
+
+    def _needed_bytes(self, length: int) -> int:
+        rois = self._layout.needed_rois(length) if length else []
+        return sum([self._layout.roi_bytes(roi, self._layout.kv_heads) for roi in rois])
 
     def _obstacle_in(self, tier: Tier) -> str | None:
         if tier.fault:
