@@ -14,7 +14,8 @@ from llm_engine.spec.costs import StepCosts, StepShape, WorkerCosts
 _PRIOR_ERROR = 0.7
 _MIN_NOISE = 0.01
 _HOST_DRIFT = 0.01  # of all the costs together, from one observation to the next
-_OWN_DRIFT = 0.005  # of each by itself
+_OWN_DRIFT = 0.005  # of each against that of a step
+_MAX_OWN_DRIFT = 0.1  # in all, so that a long run of like steps leaves the other costs in proportion
 
 _MAX_DEPARTURE = log(10)
 """A cost that the steps say little about stays within this of its first ratio to a step, so that it can recover."""
@@ -31,7 +32,6 @@ class _Fit:
         self._logs = np.log(prior)
         self._prior_ratios = self._logs - self._logs[0]
         self._covariance = _PRIOR_ERROR**2 * np.eye(len(prior))
-        self._drift = _HOST_DRIFT**2 + _OWN_DRIFT**2 * np.eye(len(prior))
         self._noise = 0.1**2
 
     def observe(self, shape: StepShape, seconds: float) -> None:
@@ -46,7 +46,10 @@ class _Fit:
         logs = self._logs + spread * (error / variance)
         expected = logs[0] + self._prior_ratios
         self._logs = np.minimum(np.maximum(logs, expected - _MAX_DEPARTURE), expected + _MAX_DEPARTURE)
-        self._covariance += self._drift - np.outer(spread, spread / variance)
+        self._covariance += _HOST_DRIFT**2 - np.outer(spread, spread / variance)
+        for term in range(1, len(shape)):
+            if self._covariance[term, term] < _MAX_OWN_DRIFT**2:
+                self._covariance[term, term] += _OWN_DRIFT**2
         self.costs = StepCosts(*np.exp(self._logs).tolist())
 
 
