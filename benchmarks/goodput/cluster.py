@@ -132,7 +132,7 @@ async def _serve(
         token_budget=layout.token_budget,
         max_num_seqs=min(MAX_NUM_SEQS, layout.token_budget),
     )
-    config = replace(config, layout=KV_LAYOUT, max_model_len=8192, vocab_size=256)
+    config = replace(config, layout=KV_LAYOUT, max_model_len=8192, vocab_size=256, weight_bytes=269_000_000)
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
     store = VirtualStore(StoreSpec("simulated://", len(roles) * STORE_TOKENS * KV_LAYOUT.token_bytes, owned=True))
     dispatcher = Dispatcher(config, layout.settings, [store.spec], "", print, lambda _: store)
@@ -151,6 +151,7 @@ async def _serve(
         return at_frontend
 
     async with asyncio.TaskGroup() as group:
+        await asyncio.gather(*(node.calibrate() for node in nodes))
         await dispatcher.start()
         for index, (role, node) in enumerate(zip(roles, nodes, strict=True)):
             node.idle_heartbeat_s = IDLE_HEARTBEAT_S
