@@ -55,13 +55,15 @@ class DecodeJob(Job[m.Resume]):
         self._stopped.add(sample)
         if sequence := self._sequences.get(sample):
             self.request.steps.remove(sequence)
+        self.request.stream.report_rest(sample)
+        self.request.send(m.Stopped(self.remote_id, sample))
 
     def _suspend(self) -> None:
         """Take the samples out of the batch, and keep their KV until the router releases the request."""
         for sample, sequence in self._sequences.items():
             if reservation := self.request.steps.suspend(sequence):
                 self._suspended[sample] = reservation
-        self.request.stream.report_all()
+            self.request.stream.report_rest(sample)
         self.request.send(m.Suspended(self.remote_id))
 
     def _publish(self, sample: int, transfers: list[m.Transfer]) -> None:

@@ -35,8 +35,8 @@ class FrontendLinks:
 class TokenStream:
     """One request's tokens on their way. If the link breaks they are lost, and the frontend submits the request again.
 
-    The routing process is told a sample's new token ids only when they complete a chunk for a store's cache, and when
-    the sample ends or leaves.
+    The routing process is told a sample's new token ids only when they complete a chunk, and when the sample ends or
+    leaves.
     """
 
     def __init__(self, opened: m.Open, frontends: FrontendLinks, send: Callable[[m.ToRouter], None]) -> None:
@@ -74,12 +74,12 @@ class TokenStream:
                 outbox.send(m.StreamedToken(opened.ticket, position, output, draft if drafted else None))
             if output.finish_reason:
                 self._report(sample, finished=True)
-            elif opened.reports_chunks and (self._prompt_len + position) % CHUNK_TOKENS == 0:
+            elif (self._prompt_len + position) % CHUNK_TOKENS == 0:
                 self._report(sample)
 
-    def report_all(self) -> None:
-        """Tell the routing process of every token, so that the samples can go on elsewhere."""
-        for sample in list(self._unreported):
+    def report_rest(self, sample: int) -> None:
+        """Tell the routing process of a sample's every token, so that it can go on elsewhere."""
+        if sample in self._unreported:
             self._report(sample)
 
     def _report(self, sample: int, finished: bool = False) -> None:

@@ -55,7 +55,8 @@ class PrefillJob(Job[m.Prefill]):
         self.request.log(f"prefilled {sequence.prompt_len} tokens")
         self.request.limit_steps(self.message.stream_limit_s)
         firsts = [outputs[sample] for sample in self.message.staying]
-        if samples := [(first.sample, first.token.id) for first in firsts if first.token and not first.finish_reason]:
+        samples = [(first.sample, first.token.id) for first in firsts if first.token and not first.finish_reason]
+        if firsts:
             self.request.resume_now(samples)
 
     def close(self) -> None:

@@ -46,18 +46,38 @@ class Submit(TicketMessage, frozen=True):
     age_s: float = 0.0  # since it arrived at the frontend
     earlier: EarlierSubmission | None = None
 
+    @property
+    def input_tokens(self) -> int:
+        """The prompt's tokens, and those that it goes on from."""
+        return len(self.request.prompt_token_ids) + sum(map(len, self.output_token_ids))
+
 
 class FinishSample(TicketMessage, frozen=True):
     """End one sample, because its text has met a stop string."""
 
     sample: int
+    tokens: int = 0  # how many it has made, which its tenant is charged for
 
 
 class Cancel(TicketMessage, frozen=True):
     """End the request, and free all that it holds."""
 
+    tokens: tuple[int, ...] = ()  # how many each sample has made
+
 
 # The routing process sends these.
+
+
+class Refusal(NamedTuple):
+    """The new requests of one tenant that a full queue refuses."""
+
+    priority: int  # Any lower priority is refused.
+    fairness_ids: list[str] | None  # At that very priority these are refused, or all if None.
+
+    def applies_to(self, fairness_id: str, priority: int) -> bool:
+        if priority != self.priority:
+            return priority > self.priority
+        return self.fairness_ids is None or fairness_id in self.fairness_ids
 
 
 class Announcement(LinkMessage, frozen=True):
@@ -65,7 +85,7 @@ class Announcement(LinkMessage, frozen=True):
 
     ready: bool
     degraded: list[str]
-    full: bool  # A new request would be refused.
+    refusals: dict[str, Refusal]  # by tenant; empty unless the queue is full
     workers: list[tuple[str, int]]  # A frontend dials these addresses for its tokens.
     objectives: Objectives = Objectives()  # those in force: the user's, and for the rest those from measured costs
 
@@ -86,6 +106,7 @@ class RequestFailed(TicketMessage, frozen=True):
 
     code: ErrorCode
     message: str
+    retry_after_s: float | None = None
 
 
 FromFrontend = Hello | Submit | FinishSample | Cancel | RpcMessage

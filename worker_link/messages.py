@@ -74,7 +74,6 @@ class Open(RequestMessage, frozen=True):
     isolated_until: int  # its sequences share no step until they have this many tokens
     frontend: str  # the id of the frontend that takes its tokens; empty if it only fills the cache
     ticket: int  # what that frontend knows it by
-    reports_chunks: bool = False  # The router wants `Decoded` for each whole chunk, to have it cached.
     step_limit_s: float = inf  # From now on, prompts and drafts fill no step beyond this predicted time.
     min_slice: int = 1  # As a step's first prompt, it gets this many tokens whatever the limits.
 
@@ -117,7 +116,7 @@ class Suspend(RequestMessage, frozen=True):
 
 
 class StopSample(RequestMessage, frozen=True):
-    """End one resumed sample, because its text has met a stop string."""
+    """End one resumed sample, for a stop string or a preemption. The worker answers with `Stopped`."""
 
     sample: int
 
@@ -181,7 +180,7 @@ class Prefilled(RequestMessage, frozen=True):
 
 
 class Decoded(RequestMessage, frozen=True):
-    """The sample's tokens since the last report. They complete a chunk, or it has ended or been suspended."""
+    """The sample's tokens since the last report. They complete a chunk, or it has ended or left the batch."""
 
     sample: int
     token_ids: list[int]
@@ -197,6 +196,12 @@ class Published(RequestMessage, frozen=True):
 
 class Suspended(RequestMessage, frozen=True):
     """The request's samples make no more tokens here."""
+
+
+class Stopped(RequestMessage, frozen=True):
+    """The sample makes no more tokens here, and all that it has made are reported."""
+
+    sample: int
 
 
 class Failed(RequestMessage, frozen=True):
@@ -260,6 +265,7 @@ ToRouter = (
     | Decoded
     | Published
     | Suspended
+    | Stopped
     | Failed
     | SteppingAlone
     | Stepped

@@ -29,6 +29,8 @@ class EngineRequest:
     tenant: str = ""  # whose share of the cluster it uses; empty on a cluster without API keys
     fairness_id: str = ""  # which part of that share
     objectives: Objectives = field(default_factory=Objectives)  # its own, which go before the cluster's
+    call_id: str = ""  # set if its client's call has other prompts too; a tenant's limits count them as one
+    call_tokens: int = 0  # the prompt tokens of that whole call
 
     def chain(self, token_ids: Sequence[int]) -> TokenChain:
         """Return the chain that names the KV of `token_ids`, which begin with the prompt."""

@@ -1,116 +1,173 @@
 """Requests wait in this bounded queue, holding nothing, until workers and stores have room for them."""
 
 import asyncio
-import math
-from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
+from router.dispatch.tenants.fair_queue import Entry, FairQueue
+from router.dispatch.tenants.shares import Claim
+from router.messages import Refusal
 from router.settings import DispatchSettings
 
 T = TypeVar("T")
-Order = tuple[float, float]
+
+
+class Standing(Enum):
+    """What has become of a request before it joins the queue."""
+
+    NEW = auto()
+    QUEUED = auto()  # It was queued under an earlier submission, so a full queue takes it back.
+    ADMITTED = auto()  # It lost its worker before its first token. It is never shed.
+    PREEMPTED = auto()  # It is never shed, and only its deadline ends its wait.
+    DISPLACED = auto()  # It is a stream that has lost its worker, and needs no room. It goes before all others.
 
 
 @dataclass(eq=False)
-class _Waiter:
-    order: Order
-    current_order: Callable[[], Order]
+class _Waiter(Entry):
     attempt: Callable[[], object]
+    take_back: Callable[[], object]
     placed: asyncio.Future[Any]
+    has_waited: bool = False
 
 
 class AdmissionQueue:
-    """A queue that admits requests strictly in order, so a large one is never passed over for good."""
+    """A queue that admits requests in the order of a `FairQueue`, and ends the wait of those that it sheds."""
 
     def __init__(self, settings: DispatchSettings, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when the queue has grown or shrunk."""
+        """`on_change` is called when `refusals` has changed."""
+        self.refusals: dict[str, Refusal] = {}  # by the tenant's name; empty unless the queue is full
         self._settings, self._on_change = settings, on_change
-        self._waiters: list[_Waiter] = []
-        self._interval_s = 0.0  # the mean time between admissions while requests wait
+        self._queue: FairQueue[_Waiter] = FairQueue()
+        self._displaced: dict[_Waiter, None] = {}
+        self._interval_s = 0.0  # the mean time between admissions while new requests wait
         self._moved_at = 0.0
         self._retry_due = False
 
     def __len__(self) -> int:
-        return len(self._waiters)
+        return len(self._queue) + len(self._displaced)
 
-    @property
-    def full(self) -> bool:
-        """Tell whether a new request would find no room in the queue, or would time out in it."""
-        settings, waiting = self._settings, len(self._waiters)
-        return waiting >= max(1, settings.max_queued) or waiting * self._interval_s > settings.queue_timeout_s
-
-    def check_room(self) -> None:
-        if self.full:
+    def check_room(self, request: EngineRequest) -> None:
+        """Raise RequestError for a new request that a full queue would shed at once."""
+        refusal = self.refusals.get(request.tenant)
+        if refusal and refusal.applies_to(request.fairness_id, request.priority):
             raise self._overloaded()
 
     async def admit(
         self,
-        current_order: Callable[[], Order],
+        claim: Claim,
+        standing: Standing,
         attempt: Callable[[], T | None],
-        admitted_before: bool,
-        queued_before: bool = False,
+        take_back: Callable[[], T | None] = lambda: None,
     ) -> T:
-        """Wait until `attempt`, which is tried only at the head of the queue, has taken what it needs.
+        """Wait until the request has what it needs. Both functions are tried only at the head of its tenant's queue.
 
-        A request that was `admitted_before` has lost its worker: it goes first, even into a full queue. One that
-        was `queued_before`, under an earlier submission, gets its place back.
+        `attempt` takes free room, in the tenant's turn. `take_back` preempts, and need not wait for that turn.
         """
-        if admitted_before:
-            current_order = lambda: (-math.inf, 0.0)  # noqa: E731
-        tried = None
-        while (order := current_order()) != tried and (not self._waiters or order < self._waiters[0].order):
-            if placed := attempt():
-                return placed
-            tried = order
-        if len(self._waiters) >= self._settings.max_queued and not (admitted_before or queued_before):
-            raise self._overloaded()
         loop = asyncio.get_running_loop()
-        if not self._waiters:
+        waiter = _Waiter(claim, standing in (Standing.NEW, Standing.QUEUED), attempt, take_back, loop.create_future())
+        if not self._queue.num_new:
             self._moved_at = loop.time()
-        waiter = _Waiter(order, current_order, attempt, loop.create_future())
-        insort(self._waiters, waiter, key=lambda waiter: waiter.order)
-        self._on_change()
+        if standing is Standing.DISPLACED:
+            self._displaced[waiter] = None
+        else:
+            self._queue.push(waiter, loop.time())
+        if standing is Standing.DISPLACED or self._queue.head(claim.tenant) is waiter:
+            claim.tenant.next_search_s = 0.0
+            self._admit()
+        if not waiter.placed.done() and standing is Standing.NEW and self._is_full_at(self._queue.num_new - 1):
+            self._settle(self._queue.to_shed(waiter), self._overloaded())
+        self._update_refusals()
+        if waiter.placed.done():
+            return waiter.placed.result()
+        waiter.has_waited = True
         limit_s = self._settings.queue_timeout_s
         try:
-            async with asyncio.timeout(limit_s):
+            async with asyncio.timeout(None if standing is Standing.PREEMPTED else limit_s):
                 return await waiter.placed
         except TimeoutError:
             message = f"no worker had room within {limit_s:g} s; retry later, or add workers"
             raise RequestError("queue_timeout", message) from None
         finally:
             if waiter.placed.cancelled():
-                self._waiters.remove(waiter)
+                self._settle(waiter, None)
+                self._update_refusals()
                 self.retry()
-            self._on_change()
 
     def retry(self) -> None:
-        """Try the head of the queue again soon. Call this whenever room may have appeared."""
-        if self._waiters and not self._retry_due:
+        """Try the heads of the queue again soon. Call this whenever room may have appeared."""
+        if not self._retry_due and len(self):
             self._retry_due = True
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
         self._retry_due = False
-        # A waiter that has given up must take nothing. It is about to leave, and then has the queue tried again.
-        while self._waiters and not self._waiters[0].placed.cancelled():
-            try:
-                placed = self._waiters[0].attempt()
-            except Exception as error:  # it fails that request, which would otherwise block the queue
-                self._waiters.pop(0).placed.set_exception(error)
-                continue
-            if not placed:
-                if (order := self._waiters[0].current_order()) == self._waiters[0].order:
-                    return
-                self._waiters[0].order = order
-                self._waiters.sort(key=lambda waiter: waiter.order)
-                continue
-            self._waiters.pop(0).placed.set_result(placed)
+        moved = False
+        while self._try_next():
+            moved = True
+        if moved:
+            self._update_refusals()
+
+    def _try_next(self) -> bool:
+        """Try the waiters that may go next, until one has left or moved. Return whether one has."""
+        if self._displaced:
+            waiter = next(iter(self._displaced))
+            return self._try(waiter, waiter.attempt)
+        now_s = asyncio.get_running_loop().time()
+        blocked: list[_Waiter] = []
+        for head in self._queue.heads():
+            if all(other.lets_pass(head, now_s) for other in blocked):
+                waiters = dict.fromkeys([self._queue.overdue(head.claim.tenant, now_s) or head, head])
+                if any(self._try(waiter, waiter.attempt) or self._queue.reorder(waiter) for waiter in waiters):
+                    for other in blocked:
+                        other.passed_at_s = other.passed_at_s or now_s
+                    return True
+            if self._try(head, head.take_back):
+                return True
+            blocked.append(head)
+        return False
+
+    def _try(self, waiter: _Waiter, place: Callable[[], object]) -> bool:
+        """Return whether the waiter has left the queue, as it does if `place` succeeds or raises."""
+        try:
+            outcome = waiter.placed.cancelled() or place()  # A waiter that has given up must take nothing.
+        except Exception as error:  # it fails that request, which would otherwise block the queue
+            outcome = error
+        if not outcome:
+            return False
+        if waiter.has_waited and waiter.is_new and not waiter.placed.cancelled():
             now = asyncio.get_running_loop().time()
             self._interval_s += 0.02 * (now - self._moved_at - self._interval_s)
             self._moved_at = now
+        self._settle(waiter, outcome)
+        return True
+
+    def _settle(self, waiter: _Waiter, outcome: object) -> None:
+        """Take a waiter out of the queue, if it is still there, and give it its result or its error."""
+        if waiter in self._displaced:
+            del self._displaced[waiter]
+        elif waiter in self._queue:
+            self._queue.remove(waiter)
+        if waiter.placed.done():
+            return
+        if isinstance(outcome, Exception):
+            waiter.placed.set_exception(outcome)
+        else:
+            waiter.placed.set_result(outcome)
+
+    def _is_full_at(self, num_new: int) -> bool:
+        """Tell whether a request behind so many would find no room in the queue, or would time out in it."""
+        settings = self._settings
+        return num_new >= settings.max_queued or num_new * self._interval_s > settings.queue_timeout_s
+
+    def _update_refusals(self) -> None:
+        refusals = self._queue.refusals() if self._is_full_at(self._queue.num_new) else {}
+        if refusals != self.refusals:
+            self.refusals = refusals
+            self._on_change()
 
     def _overloaded(self) -> RequestError:
-        return RequestError("overloaded", f"the cluster is full and {len(self._waiters)} requests wait; retry later")
+        return RequestError("overloaded", f"the cluster is full and {len(self)} requests wait; retry later")

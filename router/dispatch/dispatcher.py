@@ -18,7 +18,9 @@ from router.dispatch.cache_control import CacheControl
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.policy import RoutingPolicy
+from router.dispatch.preemption import Preemptor
 from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
+from router.dispatch.tenants.shares import Tenants
 from router.dispatch.window import TICK_S, Window
 from router.dispatch.worker import AttachedWorker
 from router.dispatch.worker_registry import WorkerRegistry
@@ -53,21 +55,23 @@ class Dispatcher:
         self.board = board or TotalsBoard()
         self._tasks = BackgroundTasks()
         totals = Totals("router", self.board, self._tasks)
-        admission = AdmissionQueue(settings, self._announce_room)
+        admission = AdmissionQueue(settings, self._announce)
         caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
         callbacks = on_lost, self._on_change, admission.retry, self._on_step
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
-        self._context = DispatchContext(config, settings, self.registry, tiers, admission, policy, totals, caching)
+        parts = self.registry, tiers, admission, Tenants(settings.tenants), policy, totals
+        self._context = DispatchContext(config, settings, *parts, caching)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self.cache = CacheControl(self._context, self._launch)
         self._frontend_channels: list[RpcChannel] = []
-        self._announced = Announcement(ready=False, degraded=[], full=False, workers=[])
+        self._announced = Announcement(ready=False, degraded=[], refusals={}, workers=[])
         self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
         self._secret = secret
         self._admitting = True
         self._states: dict[RequestState, None] = {}
+        self._preemptor = Preemptor(self._context, self._states)
 
     @property
     def meters(self) -> Meters:
@@ -215,26 +219,28 @@ class Dispatcher:
                 try:
                     self._launch(message, frontend)
                 except RequestError as error:
-                    frontend.send(RequestFailed(message.ticket, error.code, error.message))
+                    frontend.send(RequestFailed(message.ticket, error.code, error.message, error.retry_after_s))
             case FinishSample() if state := frontend.requests.get(message.ticket):
-                state.stop(state.samples[message.sample])
+                state.stop(state.samples[message.sample], message.tokens)
             case Cancel() if state := frontend.requests.get(message.ticket):
-                state.cancel()
+                state.cancel(message.tokens)
 
     def _launch(self, submit: Submit, frontend: ConnectedFrontend) -> RequestState:
-        """Start a request, or start it again from what its frontend has. Raises RequestError if the queue is full."""
+        """Start a request, or start it again from what its frontend has. Raises RequestError if it is refused."""
         state = frontend.requests.get(submit.earlier.ticket) if submit.earlier else None
         if not state:
             if not self._admitting:
                 raise RequestError("shutting_down", "the cluster is shutting down")
-            if not submit.earlier:
-                self._context.admission.check_room()
             request = submit.request
+            if not submit.earlier:
+                now_s = asyncio.get_running_loop().time()
+                self._context.tenants.get(request.tenant, now_s).limits.check(request, submit.input_tokens, now_s)
+                self._context.admission.check_room(request)
             if request.cache_tenant:
                 request = replace(request, shared_tokens=self.cache.shared_tokens(request))
             state = RequestState(request, submit, frontend, self._context, self._states.pop)
             self._states[state] = None
-        lifecycle = RequestLifecycle(state, submit)
+        lifecycle = RequestLifecycle(state, submit, self._preemptor)
         state.take_submission(submit)
         state.spawn(lifecycle.run())
         return state
@@ -252,16 +258,12 @@ class Dispatcher:
     def _announce(self) -> None:
         """Tell the frontends how the cluster stands, if that has changed."""
         addresses = [worker.address for worker in self.registry.workers.values()]
-        full, objectives = self._context.admission.full, self._context.policy.objectives
-        announcement = Announcement(self.ready, self.degraded, full, addresses, objectives)
+        refusals, objectives = self._context.admission.refusals, self._context.policy.objectives
+        announcement = Announcement(self.ready, self.degraded, refusals, addresses, objectives)
         if announcement != self._announced:
             self._announced = announcement
             for channel in self._frontend_channels:
                 channel.send(announcement)
-
-    def _announce_room(self) -> None:
-        if self._announced.full != self._context.admission.full:
-            self._announce()
 
     def _call_handlers(self) -> list[Handler]:
         cache = self.cache

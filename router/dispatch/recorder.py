@@ -26,11 +26,16 @@ class RouteRecorder:
         self._fetched: dict[int, int] = {}
         self._handoff: RemoteRequest | None = None
         self._losses: list[tuple[RouteEvent, AttachedWorker]] = []
+        self._left_workers: dict[int, str] = {}  # where each sample was before it had to wait for room
 
     @property
     def admitted(self) -> bool:
         """Whether the request has ever been given a worker."""
         return any(route.prefill_worker for route in self._routes)
+
+    def awaits_room(self, sample: int) -> bool:
+        """Tell whether a sample was admitted and now has no worker, as a successor of this process can tell too."""
+        return self.admitted and not self._routes[sample].decode_worker
 
     def current_routes(self) -> list[Route]:
         for event, worker in self._losses:
@@ -45,7 +50,7 @@ class RouteRecorder:
             return
         for index in unfinished:
             route = self._routes[index]
-            if lost:
+            if lost and route.decode_worker:
                 self._leave(index, lost)
             elif route.decode_worker:
                 route.add(RouteEvent("migration", route.decode_worker, submit.earlier.cause or "a worker was lost"))
@@ -65,15 +70,27 @@ class RouteRecorder:
             route.queue_ms = _ms(self._placed_at - self._arrived_at)
         self.on_change()
 
-    def resumed(self, sample: int, worker: AttachedWorker) -> None:
-        """Record where a sample goes on that was submitted with tokens."""
+    def resumed(self, sample: int, worker: AttachedWorker, was_preempted: bool) -> None:
+        """Record where a sample goes on that was preempted, or was submitted with tokens."""
         route = self._routes[sample]
         if route.prefill_worker is None:
             route.queue_ms = _ms(self._clock() - self._arrived_at)
         route.prefill_worker, route.decode_worker = route.prefill_worker or worker.id, worker.id
         route.reason = route.reason or "its client resumed it"
-        self._counters.migrations += 1
+        if not was_preempted:
+            self._counters.migrations += 1
         self.on_change()
+
+    def preempted(self, sample: int, worker: AttachedWorker, cause: str) -> None:
+        """Record that a sample gives up its room on a worker, and waits."""
+        self._counters.preemptions += 1
+        self._event(sample, RouteEvent("preemption", worker.id, cause))
+        self._routes[sample].decode_worker, self._left_workers[sample] = None, worker.id
+
+    def finished(self, sample: int) -> None:
+        """Give a sample its last worker back, if it ended just as it was preempted."""
+        route = self._routes[sample]
+        route.decode_worker = route.decode_worker or self._left_workers.get(sample, route.prefill_worker)
 
     def migrated(self, sample: int, source: AttachedWorker, target: AttachedWorker) -> None:
         """Record that a sample moves away from a worker that is drained, or that changes its pool."""

@@ -4,7 +4,7 @@
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +18,20 @@ from llm_engine.spec.request import EngineRequest
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
+from router.dispatch.load import Streams
 from router.dispatch.policy import Placement, RoutingPolicy
 from router.dispatch.recorder import RouteRecorder
 from router.dispatch.suspects import DeathRecord
+from router.dispatch.tenants.shares import Claim, Tenants
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.dispatch.worker_registry import WorkerRegistry
 from router.messages import Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
 from router.settings import DispatchSettings
 from router.stats.totals import Totals
 from worker_link import messages as m
+
+MAX_RESTARTS = 2
+"""A request is preempted this often at most before its first token, since its prompt may be computed anew each time."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class DispatchContext:
     registry: WorkerRegistry
     tiers: list[Tier]
     admission: AdmissionQueue
+    tenants: Tenants
     policy: RoutingPolicy
     totals: Totals
     caching: bool  # whether the stores keep chunks after their hand-off
@@ -59,7 +65,12 @@ class SampleState:
     index: int
     token_ids: list[int] = field(default_factory=list)  # from its first token on: the prompt, then the output heard of
     names: ChunkNames | None = None
-    remote: RemoteRequest | None = None
+    seat: RemoteRequest | None = None  # where it has a batch slot, from its placement on
+    seated_at_s: float = 0.0
+    remote: RemoteRequest | None = None  # where it decodes
+    preempted: bool = False  # It has given up its seat, and must wait for room to get another.
+    waiting: asyncio.Task[None] | None = None  # the task that waits for that room
+    charged_tokens: int = 0  # the output that its tenant has been charged for
     finished: bool = False
     isolated_until: int = 0  # as a suspect, it shares no step until it has this many tokens
 
@@ -78,9 +89,8 @@ class RequestState:
         loop = asyncio.get_running_loop()
         arrived_at = loop.time() - submit.age_s
         self.request, self.context = request, context
-        self.arrived_at = arrived_at
-        self.is_late = False  # It can meet its TTFT nowhere.
-        self._due_after_s = [context.policy.due_after_s(request.objectives, is_late) for is_late in (False, True)]
+        self.claim = Claim(context.tenants, request, arrived_at, loop.time())
+        self.set_due(is_late=False)
         self.samples = [SampleState(index) for index in range(request.n)]
         self.names = ChunkNames(context.config, context.settings.kv_shards, request.chain(request.prompt_token_ids))
         self.recorder = RouteRecorder(submit, arrived_at, context.totals, self._send_routes_soon)
@@ -94,11 +104,20 @@ class RequestState:
         self._remotes: list[RemoteRequest] = []
         self._transfer_plans: dict[KVTransferPlan, None] = {}
         self._deaths = DeathRecord()
-        self._routes_due = False
+        self._routes_due = self._interrupted = False
+        self._restarts = 0
+        self._clock = loop.time
+        self._charged_input = 0 if submit.earlier else submit.input_tokens
+        self.claim.tenant.limits.spend(self._charged_input, loop.time())
+        for sample, output in zip(self.samples, submit.output_token_ids, strict=True):
+            sample.charged_tokens = len(output)
+            sample.preempted = self.recorder.awaits_room(sample.index)
 
     @property
     def precedence(self) -> Precedence:
-        return Precedence(self.request.priority, self.arrived_at + self._due_after_s[self.is_late], self.request.tenant)
+        claim, tenant = self.claim, self.claim.tenant
+        is_urgent = self.context.tenants.is_under_share(tenant)
+        return Precedence(claim.priority, claim.due_s, tenant.name, tenant.weight, tenant.load, is_urgent)
 
     @property
     def unfinished(self) -> list[SampleState]:
@@ -109,18 +128,34 @@ class RequestState:
         """The samples that still need their first token."""
         return [sample for sample in self.unfinished if not sample.token_ids]
 
+    @property
+    def can_restart(self) -> bool:
+        """Whether it may be preempted as a whole before its first token."""
+        return self._restarts < MAX_RESTARTS and not any(sample.token_ids for sample in self.samples)
+
+    def set_due(self, is_late: bool) -> None:
+        """Set its place in the order, which is later once it can meet its TTFT nowhere."""
+        self.is_late = is_late
+        self.claim.due_s = self.claim.arrived_at_s + self.context.policy.due_after_s(self.request.objectives, is_late)
+
     def take_submission(self, submit: Submit) -> None:
         """Drop the work on any earlier submission, and set the samples to the tokens that the frontend has."""
         self._stop_work()
         self._frontend.requests.pop(self._ticket, None)
-        self._ticket = submit.ticket
+        self._ticket, self._interrupted = submit.ticket, False
         self._frontend.requests[submit.ticket] = self
+        if self.claim.is_closed:  # Its last tokens were lost on their way.
+            self.claim = Claim(self.context.tenants, self.request, self.claim.arrived_at_s, self._clock())
+            self.set_due(self.is_late)
         prompt = self.request.prompt_token_ids
         probation_tokens = self._deaths.take_probation()
         for sample, output in zip(self.samples, submit.output_token_ids, strict=True):
             sample.token_ids = prompt + output if output else []
             sample.names = sample.remote = None
             sample.finished = sample.index in submit.finished
+            self._charge_output(sample, len(output))
+            if sample.finished:
+                self.recorder.finished(sample.index)
             if probation_tokens:
                 sample.isolated_until = len(prompt) + len(output) + probation_tokens
         if self.unstarted and self.handoff_plan:
@@ -128,11 +163,12 @@ class RequestState:
         self.recorder.submitted(submit, self.lost_worker)
         self.lost_worker = None
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` as a task of the request, which lasts until all its tasks are done, or one fails."""
         task = asyncio.create_task(work)
         self._tasks.append(task)
         task.add_done_callback(self._on_task_done)
+        return task
 
     def open_remote(
         self,
@@ -147,10 +183,36 @@ class RequestState:
         remote = RemoteRequest(worker, on_message, self.context.admission.retry)
         isolated_until = max(sample.isolated_until for sample in samples)
         sequence = self.request, list(output_token_ids), placement.prompt.precedence, isolated_until
-        route = self._frontend.id, self._ticket, self.context.caching
-        remote.send(m.Open(remote.id, *sequence, *route, step_limit_s, placement.min_slice))
+        remote.send(m.Open(remote.id, *sequence, self._frontend.id, self._ticket, step_limit_s, placement.min_slice))
         self._remotes.append(remote)
         return remote
+
+    def seat(self, samples: list[SampleState], remote: RemoteRequest, streams: Streams | None) -> None:
+        """Give samples their batch slots on a worker. Without streams, they take one slot in all."""
+        remote.charge(slots=streams.rows if streams else 1)
+        remote.charge_streams(streams)
+        for sample in samples:
+            self._unseat(sample)
+            sample.seat, sample.seated_at_s, sample.preempted = remote, self._clock(), False
+            if sample.finished:  # It has met a stop string while it moved.
+                self._unseat(sample)
+
+    def preempt(self, samples: list[SampleState], cause: str) -> None:
+        """Take their seat from samples that share one. The lifecycle stops them there, and has them wait for room."""
+        remote = samples[0].seat
+        assert remote
+        for sample in samples:
+            self.leave_waiting(sample, remote, cause)
+        remote.wake()
+        if not (samples[0].token_ids or any(sample.seat is remote for sample in self.samples)):
+            self._restarts += 1
+            self._ask_for_resubmission()  # Its first tokens may be on their way to the frontend.
+
+    def leave_waiting(self, sample: SampleState, remote: RemoteRequest, cause: str) -> None:
+        """Leave a sample of an admitted request without a seat, so that it must wait for room."""
+        self._unseat(sample)
+        sample.preempted = True
+        self.recorder.preempted(sample.index, remote.worker, cause)
 
     def transfer_plan(self, names: ChunkNames, length: int) -> KVTransferPlan:
         """Make a plan for the KV of the first `length` tokens. Its leases end with the request at the latest."""
@@ -172,19 +234,29 @@ class RequestState:
     def finish(self, sample: SampleState) -> None:
         """End a sample, and send the route that its closing event waits for."""
         sample.finished = True
+        self.recorder.finished(sample.index)
+        self._unseat(sample)
         if sample.remote:
             sample.remote.wake()
+        if sample.waiting:
+            sample.waiting.cancel()
+        if not self.unfinished:
+            self.claim.close(self._clock())  # Its client may send the next request before the cache is filled.
         self._send_routes_soon()
 
-    def stop(self, sample: SampleState) -> None:
-        """End a sample whose text has met a stop string."""
+    def stop(self, sample: SampleState, tokens: int) -> None:
+        """End a sample whose text has met a stop string, after so many tokens."""
+        self._charge_output(sample, tokens)
         if sample.remote and not sample.finished:
             sample.remote.send(m.StopSample(sample.remote.id, sample.index))
         self.finish(sample)
-        if self.lost_worker and not self.unfinished:
+        if self._interrupted and not self.unfinished:
             self.end(None)
 
-    def cancel(self) -> None:
+    def cancel(self, tokens: Sequence[int] = ()) -> None:
+        """End the request for its client. `tokens` is how many each sample has made, if that is known."""
+        for sample, count in zip(self.samples, tokens, strict=False):
+            self._charge_output(sample, count)
         if self.unfinished:  # else the cache is still being filled, and that ends by itself
             self.end(RequestError("cancelled", "the request was cancelled"))
 
@@ -198,15 +270,26 @@ class RequestState:
         self._timer.cancel()
         self.handoff_plan = None
         self._stop_work()
+        self.claim.close(self._clock())
+        if not self.recorder.admitted:
+            self.claim.tenant.limits.spend(-self._charged_input, self._clock())
         self._send_routes()
         self.recorder.on_change = lambda: None  # Without this cycle, the request needs no garbage collector.
         if self.unfinished:
             error = error or RequestError("internal_error", "the request ended without an answer")
             self._frontend.send(RequestFailed(self._ticket, error.code, error.message))
 
+    def _unseat(self, sample: SampleState) -> None:
+        if sample.seat:
+            sample.seat.free_slot()
+            sample.seat = None
+            self.context.admission.retry()
+
     def _stop_work(self) -> None:
         while self._tasks:
             self._tasks.pop().cancel()
+        for sample in self.samples:
+            sample.seat = sample.waiting = None
         while self._remotes:
             self._remotes.pop().close()
         for plan in list(self._transfer_plans):
@@ -222,8 +305,18 @@ class RequestState:
             self.end(error)
         else:
             self.lost_worker = worker
-            self._stop_work()
-            self._frontend.send(Interrupted(self._ticket))
+            self._ask_for_resubmission()
+
+    def _ask_for_resubmission(self) -> None:
+        self._interrupted = True
+        self._stop_work()
+        self._frontend.send(Interrupted(self._ticket))
+
+    def _charge_output(self, sample: SampleState, tokens: int) -> None:
+        """Charge the tenant for a sample's first `tokens` output tokens, each only once."""
+        if tokens > sample.charged_tokens:
+            self.claim.charge_output(tokens - sample.charged_tokens, self._clock())
+            sample.charged_tokens = tokens
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
@@ -245,6 +338,9 @@ class RequestState:
             self.end(RequestError(message.code, message.message))
         elif isinstance(message, m.Decoded):
             self._on_decoded(remote, message)
+        elif isinstance(message, m.Stopped):
+            if self.samples[message.sample].remote is remote:
+                self.samples[message.sample].remote = None
         else:
             self.recorder.observe(remote, samples, message)
         if isinstance(message, m.Prefilled):
@@ -255,6 +351,7 @@ class RequestState:
         for sample in (self.samples[index] for index in samples):
             first = prefilled.token_ids[sample.index : sample.index + 1]  # none if `max_tokens` is 0
             sample.token_ids = self.request.prompt_token_ids + first
+            self._charge_output(sample, len(first))
             if not first or self.request.sampling.finish_reason(first[0], generated=1):
                 self.finish(sample)
 
@@ -264,6 +361,7 @@ class RequestState:
         if sample.finished:
             return  # it was stopped while these tokens were on their way
         sample.token_ids += decoded.token_ids
+        self._charge_output(sample, len(sample.token_ids) - len(self.request.prompt_token_ids))
         if decoded.finished:
             self.finish(sample)
         computed = len(sample.token_ids) - 1

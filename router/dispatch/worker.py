@@ -1,7 +1,8 @@
 """The routing process's side of one worker: its link, its load, and the requests that are open on it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 
 from llm_engine.cache.layout import Roi
@@ -119,6 +120,23 @@ class RemoteRequest:
             self.streams = streams
             self.worker.set_streams(self, streams)
 
+    def free_slot(self) -> None:
+        """Take one stream out of the worker's load or, if it has none, its one slot."""
+        self.charge_streams(self.streams.without_one() if self.streams else None)
+        self.charge(slots=self.streams.rows if self.streams else 0)
+
+    @contextmanager
+    def without_slots(self, count: int) -> Iterator[None]:
+        """Take some of its streams out of the worker's load for a moment."""
+        slots, streams = self._slots, self.streams
+        for _ in range(count):
+            self.free_slot()
+        try:
+            yield
+        finally:
+            self.charge(slots=slots)
+            self.charge_streams(streams)
+
     def send(self, message: m.ToWorker) -> None:
         """Send a message about this request, unless it has been released."""
         if not self.closed:
@@ -146,8 +164,7 @@ class RemoteRequest:
             case m.Computed() if prompt := self.worker.prompts.get(self):
                 self.charge_prompt(prompt._replace(start=message.tokens))
             case m.Decoded() if self.streams:
-                grown = self.streams.grown(len(message.token_ids))
-                self.charge_streams(grown.without_one() if message.finished else grown)
+                self.charge_streams(self.streams.grown(len(message.token_ids)))
             case m.Preempted():
                 self.recompute_cause = "it was preempted"
             case m.Prefilled():

@@ -120,7 +120,7 @@ class FrontendRequest:
             case Interrupted():
                 self._sender.submit_again(self, cause="")
             case RequestFailed():
-                self.end(RequestError(message.code, message.message))
+                self.end(RequestError(message.code, message.message, retry_after_s=message.retry_after_s))
 
     def receive(self, streamed: StreamedToken) -> None:
         """Take a token from a worker."""
@@ -149,7 +149,7 @@ class FrontendRequest:
         self.generation.settle_routes(range(self.request.n))
         self._stop_watching()
         if error:
-            self._sender.send(Cancel(self.ticket))
+            self._sender.send(Cancel(self.ticket, tuple(len(sample.token_ids) for sample in self._samples)))
         if error and not all(sample.finish_reason for sample in self._samples):
             self.generation.fail(error)
             self._time_last_stage()
@@ -221,7 +221,7 @@ class FrontendRequest:
 
     def _stop(self, index: int) -> None:
         if not self._samples[index].finish_reason and not self._ended:
-            self._sender.send(FinishSample(self.ticket, index))
+            self._sender.send(FinishSample(self.ticket, index, len(self._samples[index].token_ids)))
         self._finish(self._samples[index], "stop")
 
     def _close(self) -> None:

@@ -18,7 +18,7 @@ from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.heartbeat import Heartbeat
 from router.frontend.request import FrontendRequest
 from router.messages import Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
-from router.settings import DispatchSettings
+from router.settings import DispatchSettings, TenantSettings
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import StreamedToken
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall, RpcChannel
@@ -59,7 +59,7 @@ class RouterClient:
         self._channel: RpcChannel | None = None  # None while there is no routing process
         self._heartbeat = Heartbeat("the routing process")
         self.supervisor_heartbeat = Heartbeat("the supervisor")  # Requests are served without it.
-        self._announced = Announcement(False, [], False, [])
+        self._announced = Announcement(False, [], {}, [])
         self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
         self._connected, self._idle = asyncio.Event(), asyncio.Event()
         self._admitting = True
@@ -103,11 +103,14 @@ class RouterClient:
         """Return the ids of the LoRA adapters of the requests that are under way."""
         return {each.request.adapter for each in self._requests.values() if each.request.adapter}
 
-    def check_room(self) -> None:
-        """Raise what `submit` would, before any work is spent on the request. This asks no other process."""
+    def check_room(self, tenant: str = "", fairness_id: str = "", priority: int | None = None) -> None:
+        """Raise what `submit` would, before any work is spent on the request. This asks no other process.
+
+        While its priority is not known, a request is refused only if it would be at the best that its tenant may use.
+        """
         if not self._admitting:
             error = RequestError("shutting_down", "the cluster is shutting down")
-        elif self._queue_is_full():
+        elif self._queue_is_full(tenant, fairness_id, priority):
             error = RequestError("overloaded", "the cluster is full, and so is its queue; retry later")
         else:
             return
@@ -120,7 +123,7 @@ class RouterClient:
 
         If the queue has filled up just now, the stream raises that error.
         """
-        self.check_room()
+        self.check_room(request.tenant, request.fairness_id, request.priority)
         self.totals.counters.requests += 1
         owned = FrontendRequest(self, next(self._tickets), request, so_far)
         self._requests[owned.ticket] = owned
@@ -155,11 +158,15 @@ class RouterClient:
         if not self._requests:
             self._idle.set()
 
-    def _queue_is_full(self) -> bool:
-        if self._channel:
-            return self._announced.full
-        waiting = [request for request in self._requests.values() if not request.admitted]
-        return len(waiting) >= max(1, self.settings.max_queued)
+    def _queue_is_full(self, tenant: str, fairness_id: str, priority: int | None) -> bool:
+        if not self._channel:
+            waiting = [each for each in self._requests.values() if each.request.tenant == tenant and not each.admitted]
+            return len(waiting) >= max(1, self.settings.max_queued)
+        if not (refusal := self._announced.refusals.get(tenant)):
+            return False
+        if priority is None:
+            priority = self.settings.tenants.get(tenant, TenantSettings()).min_priority
+        return priority is not None and refusal.applies_to(fairness_id, priority)
 
     async def _call_until_answered(self, call: RpcCall[Result]) -> Result:
         while True:

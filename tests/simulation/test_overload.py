@@ -46,7 +46,7 @@ def test_requests_that_end_with_their_prefill_are_queued_bounded_and_timed_out(m
         endings = asyncio.gather(*map(world.client, long))
         await until_some_wait(world)
         assert world.dispatcher.status().queued == 3
-        running = 2 if disaggregate == "never" else 1
+        running = 1 if disaggregate == "always" else 2
         assert await endings == ["answered"] * running + ["queue_timeout"] * 3 + ["overloaded"] * (7 - running)
         assert world.dispatcher.status().counters.refused == 10 - running
 
@@ -72,7 +72,7 @@ def test_a_lower_priority_number_goes_first():
             order.append(priority)
 
         await asyncio.gather(*map(client, [9, 3, 0, -2, 1]))
-        assert order == [9, -2, 0, 1, 3]
+        assert order == [-2, 0, 1, 3, 9]  # The first was preempted.
 
     one_slot(scenario)
 

@@ -22,6 +22,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_stays_held(se
 
 def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):
     async def scenario(world):
+        world.tenants, world.fairness_ids, world.priorities = [""], [""], [0]  # So nobody may preempt.
         traffic = asyncio.create_task(world.traffic())
         for name in world.names * 2:
             await asyncio.sleep(0.1)

@@ -118,7 +118,7 @@ def test_the_routing_process_hears_of_a_streams_tokens_at_most_once_a_chunk(stor
         handle = registry._handle
         registry._handle = lambda worker, message: (heard.append(type(message).__name__), handle(worker, message))
         assert await world.client(*requests(1, 600)) == "answered"
-        assert heard.count("Decoded") == 620 // 64 * store_cache + 1
+        assert heard.count("Decoded") == 620 // 64 + 1
 
     small_world(scenario, store_cache=store_cache)
 

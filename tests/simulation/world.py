@@ -26,7 +26,7 @@ from router.dispatch.dispatcher import Dispatcher
 from router.frontend.generation import AnswerSoFar
 from router.frontend.router_client import RouterClient
 from router.messages import FromFrontend, ToFrontend
-from router.settings import DispatchSettings
+from router.settings import DispatchSettings, TenantSettings
 from router.stats.totals import TotalsBoard
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
 from tests.support.drafts import fake_draft_model, with_draft_model
@@ -112,6 +112,10 @@ class World:
         self.task_failures = 0  # how many the scenario provokes
         self.on_step = lambda batch: None  # it sees the tokens of each sequence of a step, and may raise Crash
         self.documents = [chance.choices(range(VOCAB_SIZE), k=400) for _ in range(2)]
+        self.tenants = chance.choice([[""], ["a", "b"], ["a", "b", "c"]])
+        self.fairness_ids, self.priorities = ["", "", "x", "y"], [-1, 0, 1]
+        weights = {name: TenantSettings(weight=chance.choice([0.2, 1.0, 1.0, 3.0])) for name in self.tenants if name}
+        self.settings = replace(self.settings, tenants=weights)
 
     def run(self, scenario):
         loop = VirtualLoop(self.random)
@@ -205,6 +209,10 @@ class World:
         for load in self.dispatcher.registry.workers.values():
             assert (load.requests, load.rows, load.queued_tokens) == (0, 0, 0)
             assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
+        tenants = self.dispatcher._context.tenants
+        assert not (tenants.active or tenants.waiting or self.dispatcher.status().queued)
+        for tenant in tenants._known.values():
+            assert not (tenant.open_tokens or tenant.ids.active or tenant.ids.waiting or tenant.limits._open_calls)
         for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
             assert (status.state, status.leased_bytes) == ("ready", 0)
             if not self.fault_rate:
@@ -225,9 +233,11 @@ class World:
             prompt_logprobs=0 if chance.random() < 0.1 else None,
         )
         timeout_s = chance.random() if chance.random() < 0.05 else None
+        priority = chance.choice(self.priorities)
         request = EngineRequest(
-            f"request-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", chance.randint(-1, 1), timeout_s
+            f"request-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", priority, timeout_s
         )
+        request = replace(request, tenant=chance.choice(self.tenants), fairness_id=chance.choice(self.fairness_ids))
         if not (self.config.speculate and number % 2):
             return request
         # It predicts its first sample, with a wrong token now and then.

@@ -1,0 +1,162 @@
+"""The work that each tenant and each of its fairness ids has had done, and what each has open.
+
+Work is counted in weighted tokens, as in the virtual token counter of arXiv 2401.00588.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from llm_engine.spec.request import EngineRequest
+from router.dispatch.tenants.limits import TenantLimits
+from router.settings import TenantSettings
+
+OUTPUT_WEIGHT = 2
+"""An output token counts as this many prompt tokens."""
+TYPICAL_OUTPUT_TOKENS = 64
+LIGHTER_BY = 4.0
+"""A tenant is lighter than one that has this many times its load."""
+PRESENT_S = 30.0
+"""A tenant is expected back for this long after its last request has ended."""
+
+
+@dataclass(eq=False)
+class Share:
+    """A tenant, or one fairness id of a tenant."""
+
+    name: str
+    weight: float = 1.0
+    work: float = 0.0  # the weighted tokens done for it, over its weight
+    open_tokens: int = 0  # the expected weighted tokens of its open requests
+    open: Counter[int] = field(default_factory=Counter)  # its requests, running or waiting, by priority
+    queued: Counter[int] = field(default_factory=Counter)  # those that wait to be admitted at all, by priority
+    num_waiting: int = 0  # its entries in the queue, preempted streams too
+    waiting_since_s: float = 0.0  # since when it has always had some
+
+    @property
+    def load(self) -> float:
+        """All that it has open, over its weight."""
+        return self.open_tokens / self.weight
+
+    def is_lighter_than(self, other: "Share") -> bool:
+        return LIGHTER_BY * self.load <= other.load
+
+
+class Peers:
+    """Shares that take turns with each other: all the tenants, or the fairness ids of one."""
+
+    def __init__(self) -> None:
+        self.active: dict[str, Share] = {}  # those with open requests
+        self.waiting: dict[Share, None] = {}
+        self._most_work = 0.0
+
+    def charge(self, share: Share, weighted_tokens: int) -> None:
+        share.work += weighted_tokens / share.weight
+        self._most_work = max(self._most_work, share.work)
+
+    def add_waiting(self, share: Share, now_s: float) -> None:
+        """Count an entry in the queue. A share earns no credit while it does not wait, and no debt while none does."""
+        if not share.num_waiting:
+            share.work = max(share.work, min((each.work for each in self.waiting), default=self._most_work))
+            share.waiting_since_s = now_s
+            self.waiting[share] = None
+        share.num_waiting += 1
+
+    def remove_waiting(self, share: Share) -> None:
+        share.num_waiting -= 1
+        if not share.num_waiting:
+            del self.waiting[share]
+
+
+@dataclass(eq=False, kw_only=True)
+class Tenant(Share):
+    """A tenant's share. Its fairness ids divide it, and each is forgotten with its last open request."""
+
+    limits: TenantLimits
+    ids: Peers = field(default_factory=Peers)
+    idle_since_s: float = 0.0
+    next_search_s: float = 0.0  # It has searched for streams to preempt in vain, and pauses until then.
+
+
+class Tenants(Peers):
+    """Every tenant that has sent a request. The keys bound their number."""
+
+    def __init__(self, settings: Mapping[str, TenantSettings]) -> None:
+        super().__init__()
+        self._settings = settings
+        self._known: dict[str, Tenant] = {}
+        self._present: dict[str, Tenant] = {}  # those that are active, or were until lately
+
+    def get(self, name: str, now_s: float) -> Tenant:
+        if name not in self._known:
+            settings = self._settings.get(name, TenantSettings())
+            self._known[name] = Tenant(name, settings.weight, limits=TenantLimits(settings, now_s))
+        self._present[name] = self._known[name]
+        return self._known[name]
+
+    def is_under_share(self, tenant: Tenant) -> bool:
+        """Tell whether another tenant floods the queue, and this one is lighter."""
+        return any(tenant.is_lighter_than(other) for other in self.waiting if other is not tenant)
+
+    def is_over_share(self, tenant: Tenant, now_s: float) -> bool:
+        """Tell whether the tenant has more waiting than the request being placed, and a lighter one is about."""
+        if tenant.num_waiting <= 1:
+            return False
+        for gone in [each for each in self._present.values() if not each.open]:
+            if now_s - gone.idle_since_s > PRESENT_S:
+                del self._present[gone.name]
+        return any(other.is_lighter_than(tenant) for other in self._present.values() if other is not tenant)
+
+
+class Claim:
+    """One request's part in its tenant's share and limits, from its arrival until its last token."""
+
+    def __init__(self, tenants: Tenants, request: EngineRequest, arrived_at_s: float, now_s: float) -> None:
+        self.tenant = tenants.get(request.tenant, now_s)
+        self.part = self.tenant.ids.active.get(request.fairness_id) or Share(request.fairness_id)
+        self.priority, self.arrived_at_s = request.priority, arrived_at_s
+        self.due_s = arrived_at_s  # Within a priority, the earliest goes first.
+        self.waiting_since_s = now_s  # when it last joined the queue
+        self.is_closed = False
+        self.levels = ((tenants, self.tenant), (self.tenant.ids, self.part))
+        self._tenants = tenants
+        self._call: Hashable = request.call_id or object()
+        output_tokens = request.n * min(request.sampling.max_tokens, TYPICAL_OUTPUT_TOKENS)
+        self._open_tokens = len(request.prompt_token_ids) + OUTPUT_WEIGHT * output_tokens
+        self.tenant.limits.open(self._call)
+        for peers, share in self.levels:
+            peers.active[share.name] = share
+            share.open[self.priority] += 1
+            share.open_tokens += self._open_tokens
+
+    @property
+    def has_other_tenants(self) -> bool:
+        """Whether another tenant has open requests."""
+        return len(self._tenants.active) > 1
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether any open request might have to give way to this one."""
+        return self.has_other_tenants or len(self.tenant.ids.active) > 1 or max(self.tenant.open) > self.priority
+
+    def charge_prompt(self, tokens: int) -> None:
+        """Count prompt tokens that are about to be computed. The limits have counted the prompt at its arrival."""
+        for peers, share in self.levels:
+            peers.charge(share, tokens)
+
+    def charge_output(self, tokens: int, now_s: float) -> None:
+        self.tenant.limits.spend(tokens, now_s)
+        for peers, share in self.levels:
+            peers.charge(share, OUTPUT_WEIGHT * tokens)
+
+    def close(self, now_s: float) -> None:
+        """Stop counting the request as open. A second call does nothing."""
+        if self.is_closed:
+            return
+        self.is_closed, self.tenant.idle_since_s = True, now_s
+        self.tenant.limits.close(self._call, now_s - self.arrived_at_s)
+        for peers, share in self.levels:
+            share.open -= Counter([self.priority])
+            share.open_tokens -= self._open_tokens
+            if not share.open:
+                del peers.active[share.name]
