@@ -32,10 +32,11 @@ class Call:
 
 
 class SimulatedLoop(asyncio.AbstractEventLoop):
-    """A call on a thread is made at once, and takes as long as it says by setting `spent_s`."""
+    """A call on a thread is made at once, and says how long it takes by setting `spent_s` or `ends_with`."""
 
     def __init__(self) -> None:
         self.now = self.spent_s = 0.0
+        self.ends_with: asyncio.Future[None] | None = None
         self._ready: deque[Call] = deque()
         self._timers: list[tuple[float, int, Call]] = []
         self._order = count()
@@ -88,10 +89,14 @@ class SimulatedLoop(asyncio.AbstractEventLoop):
         return asyncio.Task(coro, loop=self, name=name)
 
     def run_in_executor(self, executor, function, *arguments):
-        future, self.spent_s = self.create_future(), 0.0
+        future = self.create_future()
+        self.spent_s, self.ends_with = 0.0, None
         result = function(*arguments)
-        end = self._busy_until[executor] = max(self.now, self._busy_until.get(executor, 0)) + self.spent_s
-        self.call_at(end, settle, future, result)
+        if self.ends_with:
+            self.ends_with.add_done_callback(lambda _: settle(future, result))
+        else:
+            end = self._busy_until[executor] = max(self.now, self._busy_until.get(executor, 0)) + self.spent_s
+            self.call_at(end, settle, future, result)
         return future
 
     def get_debug(self) -> bool:

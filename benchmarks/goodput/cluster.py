@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import TypeVar
 
 from benchmarks.goodput.clock import SimulatedLink, SimulatedLoop
-from benchmarks.goodput.costs import Costs
+from benchmarks.goodput.costs import Costs, SharedCosts
+from benchmarks.goodput.hosts import OwnHosts, SharedHost
 from clusterctl.bench.client import TimedReply
 from clusterctl.bench.results import LatencySlos, OfferedLoad, Run
 from clusterctl.bench.statistics import summarize
@@ -17,7 +18,7 @@ from kv_store import StoreSpec
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV
 from llm_engine.core.step import SampledTokens, StepPlan
-from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.costs import StepShape
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling, Token
@@ -37,7 +38,6 @@ KV_LAYOUT = KVLayout((KV(kv_heads=3, head_dim=64),) * 30, "bfloat16")  # SmolLM2
 POOL_TOKENS, STORE_TOKENS = 65_536, 65_536  # for each worker
 MAX_NUM_SEQS, DEFAULT_TOKEN_BUDGET = 256, 256
 IDLE_HEARTBEAT_S = 2.0
-NETWORK_BYTE_S = 8 / 10e9  # KV crosses a network of 10 Gbit/s, to the store and again from it.
 TOKEN = Token(1)
 
 
@@ -63,18 +63,18 @@ class TimedWorker:
 
     model = SimpleNamespace(progress=0)
 
-    def __init__(self, loop: SimulatedLoop, costs: Costs, store: VirtualStore) -> None:
-        self._loop, self._costs, self._store = loop, costs, store
+    def __init__(self, index: int, hosts: OwnHosts | SharedHost, store: VirtualStore) -> None:
+        self._index, self._hosts, self._store = index, hosts, store
         self._lengths: dict[int, int] = {}  # by row
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         for each in plan.admissions:
             self._lengths[each.row] = len(each.token_ids)
-        self._loop.spent_s = self._costs.step_s([(each.start, each.end) for each in plan.scheduled])
+        self._hosts.step(self._index, StepShape.of([(each.start, each.end) for each in plan.scheduled]))
         return [SampledTokens([TOKEN] if each.end >= self._lengths[each.row] else [], []) for each in plan.scheduled]
 
     def copy_chunks(self, tier: int, traffic: str, slots: dict) -> list[None]:
-        self._loop.spent_s = sum(chunk.payload_bytes for chunk in slots) * (self._costs.copy_byte_s + NETWORK_BYTE_S)
+        self._hosts.copy(sum(chunk.payload_bytes for chunk in slots))
         if traffic != "load":
             self._store.values |= {chunk.key: b"" for chunk in slots}
         return [None] * len(slots)
@@ -86,12 +86,16 @@ class SimulatedCluster:
 
     frontend: RouterClient
     dispatcher: Dispatcher
+    hosts: OwnHosts | SharedHost
 
     async def send(self, name: str, request: BenchRequest, tenant: str = "") -> RoutedReply:
         """Send a request, and note when its tokens come. A failure is the reply's `error`."""
         clock = asyncio.get_running_loop().time
         reply = RoutedReply(clock(), request.prompt_tokens)
         sent = EngineRequest(name, list(request.symbols(tenant)), Sampling(request.output_tokens), tenant=tenant)
+        if request_s := self.hosts.request_s:
+            self.hosts.interrupt(request_s)
+            await asyncio.sleep(request_s)
         try:
             with self.frontend.submit(sent) as generation:
                 reply.token_times_s = [clock() async for _ in generation]
@@ -104,7 +108,7 @@ class SimulatedCluster:
 
 
 def simulate(
-    layout: Layout, costs: Costs, requests: Sequence[BenchRequest], rate: float, objectives: LatencySlos
+    layout: Layout, costs: Costs | SharedCosts, requests: Sequence[BenchRequest], rate: float, objectives: LatencySlos
 ) -> Run:
     """Send the requests at this rate to a new cluster, and summarise them as `clusterctl bench` does."""
 
@@ -118,14 +122,22 @@ def simulate(
     return summarize(OfferedLoad(rate), requests, run_simulated(layout, costs, scenario), objectives)
 
 
-def run_simulated(layout: Layout, costs: Costs, scenario: Callable[[SimulatedCluster], Awaitable[T]]) -> T:
-    """Start a cluster, and return what the scenario makes of it. A worker's crash is raised."""
+def run_simulated(
+    layout: Layout, costs: Costs | SharedCosts, scenario: Callable[[SimulatedCluster], Awaitable[T]]
+) -> T:
+    """Start a cluster, and return what the scenario makes of it. A worker's crash is raised.
+
+    With `Costs` each worker has a host to itself, and with `SharedCosts` all share two cores.
+    """
     loop = SimulatedLoop()
     return loop.run(_serve(loop, layout, costs, scenario))
 
 
 async def _serve(
-    loop: SimulatedLoop, layout: Layout, costs: Costs, scenario: Callable[[SimulatedCluster], Awaitable[T]]
+    loop: SimulatedLoop,
+    layout: Layout,
+    costs: Costs | SharedCosts,
+    scenario: Callable[[SimulatedCluster], Awaitable[T]],
 ) -> T:
     config = fake_config(
         num_blocks=POOL_TOKENS // KV_LAYOUT.block_size,
@@ -136,9 +148,11 @@ async def _serve(
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
     store = VirtualStore(StoreSpec("simulated://", len(roles) * STORE_TOKENS * KV_LAYOUT.token_bytes, owned=True))
     dispatcher = Dispatcher(config, layout.settings, [store.spec], "", print, lambda _: store)
-    workers = [TimedWorker(loop, costs, store) for _ in roles]
-    nodes = [Node(config, each, each, CoreShare(1, host_cores=1), (PrefillJob, DecodeJob)) for each in workers]
-    tasks = []
+    hosts = (SharedHost if isinstance(costs, SharedCosts) else OwnHosts)(loop, costs, len(roles))
+    nodes, tasks = [], []
+    for index, cores in enumerate(hosts.cores):
+        worker = TimedWorker(index, hosts, store)
+        nodes.append(Node(config, worker, worker, cores, (PrefillJob, DecodeJob)))
 
     async def dial_router() -> SimulatedLink:
         at_frontend, at_router = SimulatedLink.pair(loop, ToFrontend, FromFrontend)
@@ -157,10 +171,10 @@ async def _serve(
             node.idle_heartbeat_s = IDLE_HEARTBEAT_S
             at_router, at_worker = SimulatedLink.pair(loop, ToRouter, ToWorker)
             tasks += [group.create_task(node.run()), group.create_task(node.serve(at_worker))]
-            dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (f"host-{index}", index))
+            dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (hosts.names[index], index))
         frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
         await frontend.start()
-        result = await scenario(SimulatedCluster(frontend, dispatcher))
+        result = await scenario(SimulatedCluster(frontend, dispatcher, hosts))
         await asyncio.sleep(0.01)  # The router hears of the requests that the scenario has cancelled.
         await frontend.close()
         await dispatcher.close()

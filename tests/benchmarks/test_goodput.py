@@ -2,21 +2,23 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.goodput.clock import SimulatedLoop
 from benchmarks.goodput.cluster import Layout, simulate
-from benchmarks.goodput.costs import Costs
+from benchmarks.goodput.costs import Costs, SharedCosts
 from benchmarks.goodput.grid import Cell, Grid
 from benchmarks.goodput.ladder import best_layout, highest_rung, rate_of
 from benchmarks.goodput.trials import Misses, Outcome, Trial, Trials, offer
 from clusterctl.bench.client import TimedReply
 from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.workloads import synthetic
+from llm_engine.spec.costs import StepCosts
 from router.settings import DispatchSettings
 
-COSTS = Costs([0.01, 0.001, 0, 0.001, 0], 0, 0)
+COSTS = Costs(StepCosts(0.01, 0.001, 0, 0.001, 0), 0, 0)
 OBJECTIVES = {"loose": LatencySlos(5000, itl_ms=500), "strict": LatencySlos(500, itl_ms=50)}
 
 
@@ -27,6 +29,25 @@ def test_a_lone_request_takes_the_time_of_its_steps(mode, prefill):
     assert (run.failed, run.met_share, run.cached_tokens) == (0, 1, 0)
     assert run.ttft_ms.p50 == pytest.approx(2 * (10 + 256), rel=0.01)
     assert run.gap_ms.p50 == pytest.approx(11, rel=0.01)
+
+
+def shared(**overheads):
+    """One thread takes twice as long as two, and nothing else takes time unless it is named."""
+    one_thread = Costs(StepCosts(*(2 * cost for cost in COSTS.step)), 0, 0)
+    return replace(SharedCosts(COSTS, one_thread, 0, 0, 0, 0, 0, 0), **overheads)
+
+
+def test_a_step_slows_down_while_another_worker_takes_its_core():
+    requests = synthetic("long-document", 2, input_tokens=256, output_tokens=1)
+    run = simulate(Layout(DispatchSettings("never", "round-robin"), 0, 2), shared(), requests, 10, LatencySlos())
+    # Each computes for 100 ms on two cores, and the other 166 ms of its one step at half that speed.
+    assert [record.ttft_ms for record in run.records] == pytest.approx([100 + 2 * 166] * 2, rel=0.01)
+
+
+def test_a_stream_on_shared_cores_pays_for_python_and_for_its_client():
+    costs = shared(worker_step_s=0.002, frame_s=0.003, token_s=0.004)
+    run = simulate(Layout(DispatchSettings("never"), 0, 2), costs, synthetic("chat", 2), 0.1, LatencySlos())
+    assert run.gap_ms.p50 == pytest.approx(11 + 2 + 3 + 4, rel=0.01)
 
 
 @pytest.mark.parametrize("first", [-50, -3, 9, 10, 11, 70])
