@@ -109,6 +109,8 @@ class Supervisor:
         )
         parts = [part.start() for part in (self._router, *self._frontends)]
         await asyncio.gather(*parts, self._start_workers(ray_started, worker_setup))
+        if objectives := await self._router.objectives():
+            self._note(f"Objectives: {objectives.summary}")
         self._ray_metrics = await asyncio.to_thread(export_url)
         self.endpoints["dashboard"] = self._ray.dashboard_url
         check_free(settings.frontend.host, settings.frontend.grpc_port, "--grpc-port")

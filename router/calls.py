@@ -15,8 +15,9 @@ class GetStatus(RpcCall[tuple[Status, list[str]]], frozen=True):
 
 
 class GetMetricsText(RpcCall[bytes], frozen=True):
+    """Return the series of the whole cluster, which name no tenant."""
+
     model_name: str
-    tenant: str | None  # None gives the series of every tenant
 
 
 class GetCacheStats(RpcCall[CacheStats], frozen=True):

@@ -9,6 +9,7 @@ from llm_engine.config import Adapter, EngineConfig
 from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings, Role
 from router.stats.recent import Recent
+from router.stats.status import ObjectivesStatus
 from worker_link.rpc import RpcCall
 
 MetricSample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, value
@@ -82,6 +83,9 @@ class ReassignWorker(RpcCall[None], frozen=True):
 
 
 class GetRecent(RpcCall[Recent], frozen=True): ...
+
+
+class GetObjectives(RpcCall[ObjectivesStatus], frozen=True): ...
 
 
 class GetMetricSamples(RpcCall[list[MetricSample]], frozen=True): ...

@@ -19,12 +19,14 @@ from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from router.calls import Ping
 from router.dispatch.dispatcher import Dispatcher
-from router.stats.metrics import Metrics
-from router.stats.totals import TotalsFolder
+from router.stats.metrics import Metrics, TenantMetrics
+from router.stats.status import ObjectivesStatus
+from router.stats.totals import TotalsFolder, sum_tenants
 from worker_link.rpc import CallError
 
 logger = logging.getLogger("router")
 REPORT_WAIT_S = 0.2
+COSTS_WAIT_S = 5.0
 CACHE_FILL_WAIT_S = 5.0
 
 
@@ -42,6 +44,7 @@ class SupervisedRouter:
             calls.ReassignWorker.handled_by(self._reassign),
             calls.SetAdapterIds.handled_by(self._set_adapters),
             calls.GetRecent.handled_by(lambda _: self._dispatcher.recent()),
+            calls.GetObjectives.handled_by(lambda _: self._objectives()),
             calls.GetMetricSamples.handled_by(lambda _: self._metric_samples()),
             calls.StopRouter.handled_by(lambda _: self._stop()),
             Ping.handled_by(lambda _: None),
@@ -96,9 +99,16 @@ class SupervisedRouter:
         self._server.close()
         await self._dispatcher.close()
 
+    async def _objectives(self) -> ObjectivesStatus:
+        """Return the objectives, once the workers have reported the costs from which some may be taken."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._dispatcher.registry.all_reported(), COSTS_WAIT_S)
+        return self._dispatcher.status().objectives
+
     def _metric_samples(self) -> list[calls.MetricSample]:
         model_names = self._setup.frontend.served_model_names or [self._setup.config.name]
-        families = Metrics(self._dispatcher, model_names[0]).collect()
+        tenants = TenantMetrics(sum_tenants(self._dispatcher.board), model_names[0])
+        families = [*Metrics(self._dispatcher, model_names[0]).collect(), *tenants.collect()]
         return [(s.name, family.documentation, s.labels, s.value) for family in families for s in family.samples]
 
     async def _reattach(self, worker_id: str, attachment: calls.Attachment) -> None:

@@ -15,6 +15,7 @@ from llm_engine.spec.errors import StartError
 from router.calls import Ping
 from router.settings import Role
 from router.stats.recent import Recent
+from router.stats.status import ObjectivesStatus
 from worker_link.rpc import CallError, ChannelClosedError, Handler, Result, RpcCall
 
 CLOSE_S = 10.0
@@ -121,6 +122,10 @@ class RouterService(ChildService):
     async def recent(self) -> Recent | None:
         """Return the router's latest measurements, or None while it is being replaced."""
         return await self._call_if_running(calls.GetRecent())
+
+    async def objectives(self) -> ObjectivesStatus | None:
+        """Return the objectives in force, or None while the router is being replaced."""
+        return await self._call_if_running(calls.GetObjectives())
 
     async def metrics(self) -> list[MetricSample]:
         """Return the router's metric samples, or none while it is being replaced."""

@@ -20,7 +20,8 @@ MAX_CONCURRENCY = 4096
 MAX_HELD_BYTES = 256 * 2**20  # in the bodies of all running requests
 SPARE_REQUESTS = 4  # This many may wait in the router, so that a slot never stays free.
 POLL_S = 0.5
-RETRY_S = 1.0
+RETRY_S = 1.0  # after a 429 that names no time
+HOLD_S = 10.0  # After a refusal by the tenant's own limit, concurrency does not grow for this much longer.
 MAX_ATTEMPTS = 3  # for a line that breaks its connection, or meets an internal error, while the cluster serves
 
 _QUEUED = re.compile(rb"^clusterctl_requests_queued(?:\{.*\})? (\S+)$", re.MULTILINE)
@@ -31,7 +32,7 @@ RecordResult = Callable[[Line, LineResponse | None, LineFailure | None], None]
 def next_concurrency(concurrency: int, running: int, queued: int) -> int:
     """Return how many lines to keep under way, given how many requests of anyone's wait in the router.
 
-    Priority moves a request back by a bounded time only, so a long queue of lines would delay interactive requests.
+    A longer queue would make the batch no faster, and its lines would time out in it.
     """
     if queued > SPARE_REQUESTS:
         return max(1, min(concurrency, running - queued + SPARE_REQUESTS))
@@ -53,6 +54,8 @@ class Runner:
         self._concurrency = min(FIRST_CONCURRENCY, self._max_concurrency)
         self._running = self._held_bytes = 0
         self._room = asyncio.Event()
+        self._turn = asyncio.Lock()  # Lines get their places in the order in which they ask.
+        self._held_until_s = 0.0
         self._polled = asyncio.Condition()
 
     async def run(self, lines: Iterable[Line]) -> None:
@@ -66,10 +69,8 @@ class Runner:
                             self._record(line, None, LineFailure("invalid_request", line.error))
                             await asyncio.sleep(0)  # Ctrl-C takes effect only here.
                             continue
-                        while self._running >= self._concurrency or self._held_bytes > MAX_HELD_BYTES:
-                            self._room.clear()
-                            await self._room.wait()
-                        self._running += 1
+                        await self._until(lambda: self._held_bytes <= MAX_HELD_BYTES)
+                        await self._take_place()
                         self._held_bytes += len(line.body)
                         answers.create_task(self._answer(line))
                 watch.cancel()
@@ -78,6 +79,28 @@ class Runner:
             while isinstance(first, ExceptionGroup):
                 first = first.exceptions[0]
             raise first from None
+
+    async def _until(self, has_room: Callable[[], bool]) -> None:
+        while not has_room():
+            self._room.clear()
+            await self._room.wait()
+
+    async def _take_place(self) -> None:
+        async with self._turn:
+            await self._until(lambda: self._running < self._concurrency)
+            self._running += 1
+
+    async def _back_off(self, wait_s: float, failure: LineFailure | None) -> None:
+        """Wait after a 429. The line gives up its place, which is closed, unless it is the only one."""
+        if failure and failure.code == "rate_limited":
+            self._held_until_s = asyncio.get_running_loop().time() + wait_s + HOLD_S
+        self._concurrency = max(1, min(self._concurrency, self._running - 1))
+        if self._running == 1:
+            await asyncio.sleep(wait_s)
+        else:
+            self._running -= 1
+            await asyncio.sleep(wait_s)
+            await self._take_place()
 
     async def _answer(self, line: Line) -> None:
         self._record(line, *await self._outcome(line))
@@ -90,7 +113,7 @@ class Runner:
         while True:
             response = None
             try:
-                response = await self._post(line)
+                response, retry_after_s = await self._post(line)
                 failure = _failure(response)
             except aiohttp.ClientConnectorError:
                 await self._until_serving()
@@ -98,8 +121,7 @@ class Runner:
             except (*_CONNECTION_ERRORS, msgspec.DecodeError) as error:
                 failure = LineFailure("connection_lost", f"the cluster gave no whole answer: {printable(str(error))}")
             if response and response.status_code == 429:
-                self._concurrency = max(1, min(self._concurrency, self._running) - 1)
-                await asyncio.sleep(RETRY_S)
+                await self._back_off(retry_after_s, failure)
             elif response and response.status_code in (502, 503):
                 await self._until_serving()
             elif failure and failure.code in ("connection_lost", "internal_error"):
@@ -109,7 +131,8 @@ class Runner:
             else:
                 return response, failure
 
-    async def _post(self, line: Line) -> LineResponse:
+    async def _post(self, line: Line) -> tuple[LineResponse, float]:
+        """Return the response, and how long to wait if it is a 429."""
         async with self._http.post(self._server.url + line.url, data=line.body, allow_redirects=False) as answer:
             _check_key(answer)
             content = await answer.read()
@@ -117,7 +140,9 @@ class Runner:
         if answer.status == 200 or body.startswith("{"):  # A proxy's error may be a page.
             body = msgspec.json.decode(body)
         weights_id = answer.headers.get(WEIGHTS_HEADER) if answer.status == 200 else None
-        return LineResponse(answer.status, answer.headers.get("x-request-id", ""), body, weights_id)
+        wait = answer.headers.get("retry-after", "")
+        retry_after_s = float(wait) if re.fullmatch(r"[1-9]\d{0,3}", wait) else RETRY_S
+        return LineResponse(answer.status, answer.headers.get("x-request-id", ""), body, weights_id), retry_after_s
 
     async def _until_serving(self) -> None:
         """Wait for two answers to the watch, since the first may have been sent before the failure."""
@@ -139,7 +164,8 @@ class Runner:
             else:
                 answered_s = clock()
                 wanted = next_concurrency(self._concurrency, self._running, queued)
-                self._concurrency = min(wanted, self._max_concurrency)
+                is_held = answered_s < self._held_until_s
+                self._concurrency = min(wanted, self._concurrency if is_held else self._max_concurrency)
                 self._room.set()
                 async with self._polled:
                     self._polled.notify_all()

@@ -28,7 +28,7 @@ def chat(
     from clusterctl.sdk.client import Client
 
     options = {"model": model, "cache_salt": cache_salt, **sampling}
-    with Client(address, name=name) as client:
+    with Client(address, name=name, max_retries=0) as client:
         served = client.model()
         if served.embedding_dimensions:
             raise UsageError(f"{served.name} is an embedding model, and cannot chat; ask it for embeddings")

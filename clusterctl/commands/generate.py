@@ -46,7 +46,7 @@ def generate(
     if logprobs is not None and not as_json:
         raise UsageError("logprobs are printed only as JSON; add --json")
     options = {"model": model, "cache_salt": cache_salt, "logprobs": logprobs, **sampling}
-    with Client(address, name=name, timeout_s=timeout) as client:
+    with Client(address, name=name, timeout_s=timeout, max_retries=0) as client:
         text = read_prompt(prompt) if prompt == "-" else prompt
         if not text:
             raise UsageError("the prompt is empty; give some text")

@@ -23,7 +23,7 @@ def status(
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
-    """Show the pools, the bottleneck, queues, memory, stores and counters."""
+    """Show the objectives, the pools, the bottleneck, queues, memory, stores, tenants and counters."""
     from rich.console import Console
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -58,9 +58,10 @@ def render(status: dict[str, Any]) -> "RenderableType":
         "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID", box=None, pad_edge=False
     )
     for worker in status["workers"]:
+        works_as = worker.get("works_as")
         workers.add_row(
             worker["id"],
-            worker["state"],
+            worker["state"] + (f", works as {works_as}" if works_as and works_as != worker["role"] else ""),
             str(worker["running"]),
             str(worker["waiting"]),
             f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
@@ -83,17 +84,58 @@ def render(status: dict[str, Any]) -> "RenderableType":
         *(f"  {cause}" for cause in status["degraded"]),
         *(f"{kind:<12} {address}" for kind, address in status["endpoints"].items()),
         "",
+        *_objectives(status),
         *_recent(status["recent"], status["bottleneck"]),
         "",
         workers,
         "",
         stores,
         "",
+        *_tenants(status.get("tenants", [])),
         Columns([f"{name.replace('_', ' ')}: {count:,}" for name, count in counters.items()], padding=(0, 3)),
         *_speculation(status["counters"]),
         *(f"The supervisor's task {task!r} has failed {count:,} times." for task, count in failures.items()),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
+
+
+def _objectives(status: dict[str, Any]) -> list[str]:
+    if not (objectives := status.get("objectives")):  # With --address, the cluster may be of an earlier version.
+        return []
+    lines = [f"Objectives: {objectives['summary']}"]
+    if judged := objectives["met"] + objectives["missed"]:
+        recent_share = status["recent"]["met_share"]
+        recent = "" if recent_share is None else f", and {_share(recent_share)} in the last 10 s"
+        lines.append(f"Met by {_share(objectives['met_share'])} of {judged:,} requests since the start{recent}")
+    return lines
+
+
+def _tenants(tenants: list[dict[str, Any]]) -> list["RenderableType"]:
+    from rich.table import Column, Table
+
+    titles = "Tenant", "Requests", "Tokens in", "Tokens out", "Refused", "TTFT p90", "ITL p90", "Met"
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    refusals = []
+    for tenant in tenants:
+        counts = tenant["requests"], tenant["prompt_tokens"], tenant["generated_tokens"]
+        table.add_row(
+            tenant["name"],
+            *(f"{count:,}" for count in (*counts, sum(tenant["refusals"].values()))),
+            _time(tenant["ttft_p90_s"]),
+            _time(tenant["itl_p90_s"]),
+            _share(tenant["met_share"]),
+        )
+        if reasons := ", ".join(f"{count:,} {code}" for code, count in sorted(tenant["refusals"].items())):
+            refusals.append(f"Refusals of {tenant['name']}: {reasons}")
+    return [table, *refusals, ""] if tenants else []
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:,.0f} ms"
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
 
 
 def _speculation(counters: dict[str, int]) -> list[str]:
@@ -110,7 +152,7 @@ def _recent(recent: dict[str, Any], bottleneck: dict[str, Any]) -> list["Rendera
         pool = recent[role]
         shares = (f"{pool[share]:.0%}" for share in ("busy", "load", "full"))
         pools.add_row(role, str(pool["workers"]), *shares, f"{pool['backlog_s']:.1f} s")
-    first, gap = (f"{s * 1e3:,.0f} ms" if (s := recent[key]) is not None else "-" for key in TIMES)
+    first, gap = (_time(recent[key]) for key in TIMES)
     return [
         f"Bottleneck: {bottleneck['part'] or 'none'}; {bottleneck['reason']}",
         f"Last 10 s: TTFT (p90) {first}, ITL (mean) {gap}",

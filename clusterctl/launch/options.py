@@ -12,7 +12,6 @@ from llm_engine.cache.layout import KVCacheDType
 from llm_engine.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
 from llm_engine.spec.durations import EXAMPLES, parse_duration
 from llm_engine.spec.objectives import Objectives
-from router.settings import TenantSettings
 
 
 @dataclass(frozen=True)
@@ -246,7 +245,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Network", "FILE", "Read the certificate's PEM private key from this file.")
     ] = None
 
-    tenants: dict[str, TenantSettings] = {}
+    tenants: dict[str, dict[str, int | float]] = {}  # for each name, fields of the router's `TenantSettings`
 
     @property
     def objectives(self) -> Objectives:

@@ -39,7 +39,7 @@ from router.frontend import stored_responses
 from router.frontend.access import checked_key, read_keys
 from router.frontend.http.sites import ANY, parse_hosts, parse_origins
 from router.frontend.settings import FrontendSettings, default_processes
-from router.settings import DispatchSettings
+from router.settings import DispatchSettings, TenantSettings
 
 logger = logging.getLogger("supervisor")
 _exiting = threading.Lock()  # so that one thread cannot exit while another is still clearing up
@@ -102,7 +102,7 @@ def make_settings(
             worker_timeout_s=options.worker_timeout,
             pins_file=str(folder.path / "pins.json"),
             objectives=options.objectives,
-            tenants=options.tenants,
+            tenants=msgspec.convert(options.tenants, dict[str, TenantSettings]),
         ),
         frontend=FrontendSettings(
             host=options.host,

@@ -10,7 +10,6 @@ from msgspec import Meta
 
 from clusterctl.errors import UsageError
 from llm_engine.text.limits import MAX_PRIORITY
-from router.settings import TenantSettings
 
 _Limit = Annotated[int, Meta(ge=1, le=2**53)]
 _FIELDS: dict[str, tuple[Any, str]] = {  # the type of each field, and the same in words
@@ -24,7 +23,7 @@ _FIELDS: dict[str, tuple[Any, str]] = {  # the type of each field, and the same 
 }
 
 
-def read_tenants(given: object, file: object = None) -> dict[str, TenantSettings]:
+def read_tenants(given: object, file: object = None) -> dict[str, dict[str, Any]]:
     """Return each tenant's settings, or raise UsageError. `given` is a mapping, or a YAML node of `file`."""
     tenants = {}
     for name, fields, place in _entries(given, "tenants", "{nightly: {weight: 0.5}}", file):
@@ -34,7 +33,7 @@ def read_tenants(given: object, file: object = None) -> dict[str, TenantSettings
     return tenants
 
 
-def _read_tenant(given: object, tenant: str, file: object) -> TenantSettings:
+def _read_tenant(given: object, tenant: str, file: object) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value, place in _entries(given, tenant, "{weight: 0.5, max-concurrency: 64}", file):
         name = key.replace("_", "-")
@@ -43,7 +42,7 @@ def _read_tenant(given: object, tenant: str, file: object) -> TenantSettings:
         if name in values:
             raise UsageError(f"{place}{tenant} has {key} twice; keep one")
         values[name] = None if _is_null(value) else _number(value, name, f"{place}{key} of {tenant}")
-    return TenantSettings(**{name.replace("-", "_"): value for name, value in values.items() if value is not None})
+    return {name.replace("-", "_"): value for name, value in values.items() if value is not None}
 
 
 def _entries(given: object, label: str, example: str, file: object) -> Iterator[tuple[str, object, str]]:

@@ -1,7 +1,7 @@
 """The asyncio client of a running cluster."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
-from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
+from clusterctl.sdk.resume import Attempts, ResumableStream
 from llm_engine.text.request import SamplingParams
 
 
@@ -30,9 +30,11 @@ class AsyncClient:
         api_key: str | None = None,
         tls_cert: str | Path | None = None,
         timeout_s: float | None = None,
+        max_retries: int = 2,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._connection = Connection.find(name, address, api_key, tls_cert)
-        self._timeout_s = timeout_s
+        self._connection = Connection.find(name, address, api_key, tls_cert, headers)
+        self._timeout_s, self._max_retries = timeout_s, max_retries
 
     # A channel belongs to the loop that opens it, and callers often make their client before their loop runs.
     @cached_property
@@ -91,25 +93,26 @@ class AsyncClient:
         return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:
-        stream = ResumableStream(self._connection, self._timeout_s, request)
-        while not stream.complete:
+        stream = ResumableStream(self._connection, self._timeout_s, request, self._max_retries)
+        while True:
             call = self._stub.Generate(stream.request, **stream.options)
             try:
                 async for response in call:
                     yield stream.read(response)
                 return
             except grpc.RpcError as failure:
-                if not stream.complete:
-                    stream.failed(failure)
+                if stream.complete:
+                    return
+                wait_s = stream.failed(failure)
             finally:
                 call.cancel()
-            await asyncio.sleep(RETRY_EVERY_S)
+            await asyncio.sleep(wait_s)
 
     async def _call(self, method: Callable[..., Any], request: object) -> Any:
-        attempts = Attempts(self._connection, self._timeout_s)
+        attempts = Attempts(self._connection, self._timeout_s, self._max_retries)
         while True:
             try:
                 return await method(request, **attempts.options)
             except grpc.RpcError as failure:
-                attempts.failed(failure)
-            await asyncio.sleep(RETRY_EVERY_S)
+                wait_s = attempts.failed(failure)
+            await asyncio.sleep(wait_s)

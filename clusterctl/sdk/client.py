@@ -1,7 +1,7 @@
 """The blocking Python client of a running cluster."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
 from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
 from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
-from clusterctl.sdk.resume import RETRY_EVERY_S, Attempts, ResumableStream
+from clusterctl.sdk.resume import Attempts, ResumableStream
 from llm_engine.text.request import SamplingParams
 
 
@@ -28,6 +28,8 @@ class Client:
         api_key: Send this key. The default is the local cluster's or, with an address, the one in the environment.
         tls_cert: Use TLS, and trust this PEM file.
         timeout_s: Give each call this deadline. By default only the cluster's own applies.
+        max_retries: Repeat a call this often if it is `rate_limited`, after the wait that the cluster names.
+        headers: Send these with each call, such as `{"x-llm-d-slo-ttft-ms": "500"}`.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class Client:
         api_key: str | None = None,
         tls_cert: str | Path | None = None,
         timeout_s: float | None = None,
+        max_retries: int = 2,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._connection = Connection.find(name, address, api_key, tls_cert)
+        self._connection = Connection.find(name, address, api_key, tls_cert, headers)
         self._channel = self._connection.open()
         self._stub = InferenceStub(self._channel)
-        self._timeout_s = timeout_s
+        self._timeout_s, self._max_retries = timeout_s, max_retries
 
     def __enter__(self) -> Self:
         return self
@@ -104,25 +108,26 @@ class Client:
         return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:
-        stream = ResumableStream(self._connection, self._timeout_s, request)
-        while not stream.complete:
+        stream = ResumableStream(self._connection, self._timeout_s, request, self._max_retries)
+        while True:
             call = self._stub.Generate(stream.request, **stream.options)
             try:
                 for response in call:
                     yield stream.read(response)
                 return
             except grpc.RpcError as failure:
-                if not stream.complete:
-                    stream.failed(failure)
+                if stream.complete:
+                    return
+                wait_s = stream.failed(failure)
             finally:
                 call.cancel()
-            time.sleep(RETRY_EVERY_S)
+            time.sleep(wait_s)
 
     def _call(self, method: Callable[..., Any], request: object) -> Any:
-        attempts = Attempts(self._connection, self._timeout_s)
+        attempts = Attempts(self._connection, self._timeout_s, self._max_retries)
         while True:
             try:
                 return method(request, **attempts.options)
             except grpc.RpcError as failure:
-                attempts.failed(failure)
-            time.sleep(RETRY_EVERY_S)
+                wait_s = attempts.failed(failure)
+            time.sleep(wait_s)

@@ -1,6 +1,8 @@
 """Open a client's gRPC channel to a cluster, and explain a failed call."""
 
 import ipaddress
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -30,12 +32,13 @@ _STOPPED = ("cancelling all calls", "server shutdown")
 class Connection:
     """The address, key and TLS settings from which channels to one cluster are opened."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, headers: Mapping[str, str] | None = None) -> None:
         key = (endpoint.admin_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UsageError("the key holds characters that no key has; keys are printable ASCII")
         self.address = endpoint.grpc
-        self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        authorization = [("authorization", f"Bearer {key}")] if key else []
+        self.metadata = (*authorization, *(_metadata_entry(*header) for header in (headers or {}).items()))
         is_local = _is_local(_host(endpoint.grpc)) or endpoint.http is not None  # only a local one has a known URL
         self._options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs come in one message
@@ -52,10 +55,18 @@ class Connection:
                 self._options.append(("grpc.ssl_target_name_override", names[0].replace("*", "any")))
 
     @classmethod
-    def find(cls, name: str, address: str | None, key: str | None, tls_cert: str | Path | None) -> Self:
+    def find(
+        cls,
+        name: str,
+        address: str | None,
+        key: str | None,
+        tls_cert: str | Path | None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Self:
         """Look for a cluster as the commands do. A key or certificate that is given wins over the one found."""
         found = locate(name, address)
-        return cls(replace(found, admin_key=key or found.admin_key, tls_cert=str(tls_cert or found.tls_cert or "")))
+        found = replace(found, admin_key=key or found.admin_key, tls_cert=str(tls_cert or found.tls_cert or ""))
+        return cls(found, headers)
 
     def open(self) -> grpc.Channel:
         if self._credentials:
@@ -80,7 +91,8 @@ class Connection:
         """Turn the `grpc.RpcError` of a call on one of this connection's channels into our own error."""
         trailing = {name: value for name, value in failure.trailing_metadata() or ()}  # noqa: C416 (no mapping)
         if code := trailing.get(trailers.ERROR_CODE):
-            return RequestError(code, failure.details(), trailing.get(trailers.ERROR_PARAM))
+            wait_s = float(trailing[trailers.RETRY_AFTER]) if trailers.RETRY_AFTER in trailing else None
+            return RequestError(code, failure.details(), trailing.get(trailers.ERROR_PARAM), wait_s)
         if known := _TRANSPORT_FAILURES.get(failure.code()):
             return RequestError(known[0], f"the request to {self.address} {known[1]}")
         return RequestError(
@@ -88,6 +100,15 @@ class Connection:
             f"no answer from a cluster at {self.address} ({failure.details()}); check that it runs, that this is "
             f"its gRPC port, and that it {'uses this certificate' if self._credentials else 'does not use TLS'}",
         )
+
+
+def _metadata_entry(name: str, value: object) -> tuple[str, str]:
+    name, text = name.lower(), str(value)
+    if not (re.fullmatch(r"[a-z0-9_.-]+", name) and text.isascii() and text.isprintable()):
+        raise UsageError(
+            f"gRPC cannot send the header {name!r}; give it a plain name, and printable ASCII as its value"
+        )
+    return name, text
 
 
 def _transport_details(failure: Any) -> str:

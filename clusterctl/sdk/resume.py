@@ -1,4 +1,7 @@
-"""When a frontend dies, a client repeats its calls on another, and resumes each stream from the tokens that it has."""
+"""A client repeats a call that its tenant's limit refused, and one whose frontend died.
+
+It resumes a stream from the tokens that it has.
+"""
 
 import time
 from dataclasses import replace
@@ -21,8 +24,8 @@ MAX_BREAKS = 3
 class Attempts:
     """The attempts at one call, which share one deadline."""
 
-    def __init__(self, connection: Connection, timeout_s: float | None) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, timeout_s: float | None, max_retries: int = 0) -> None:
+        self._connection, self._retries_left = connection, max_retries
         self._deadline = inf if timeout_s is None else time.monotonic() + timeout_s
         self._breaks = 0
 
@@ -32,8 +35,8 @@ class Attempts:
         left_s = None if self._deadline == inf else self._deadline - time.monotonic()
         return {"timeout": left_s, "metadata": self._connection.metadata}
 
-    def failed(self, failure: Any) -> None:
-        """Return if the call should be made again after RETRY_EVERY_S. Otherwise raise its RequestError."""
+    def failed(self, failure: Any) -> float:
+        """Return how long to wait before the call is made again, or raise its RequestError."""
         connection, now = self._connection, time.monotonic()
         error = connection.explain(failure)
         if connection.has_broken(failure):
@@ -42,17 +45,27 @@ class Attempts:
             again = self._breaks <= MAX_BREAKS
         else:
             # The dead frontend's requests hold their places for a moment, and others have resumed beside this one.
-            may_pass = connection.is_unreached(failure) or (self._breaks and error.code == "overloaded")
+            may_pass = connection.is_unreached(failure) or (
+                self._breaks and error.code in ("overloaded", "rate_limited")
+            )
             again = bool(may_pass) and now < connection.broken_at + PATIENCE_S
+        wait_s = RETRY_EVERY_S
+        if error.code == "rate_limited":
+            wait_s = error.retry_after_s or wait_s
+            self._retries_left -= 1
+            again = (again or self._retries_left >= 0) and now + wait_s < self._deadline
         if not again:
             raise error from None
+        return wait_s
 
 
 class ResumableStream(Attempts):
     """The attempts at one stream. Its `request` is always ready to go on from the last message."""
 
-    def __init__(self, connection: Connection, timeout_s: float | None, request: pb.GenerateRequest) -> None:
-        super().__init__(connection, timeout_s)
+    def __init__(
+        self, connection: Connection, timeout_s: float | None, request: pb.GenerateRequest, max_retries: int = 0
+    ) -> None:
+        super().__init__(connection, timeout_s, max_retries)
         self.request = request
         self.complete = False
         self._id = ""

@@ -1,5 +1,6 @@
 """The errors that users see. Each says what happened and what to do."""
 
+from math import ceil
 from typing import Literal
 
 ErrorCode = Literal[
@@ -22,6 +23,10 @@ ErrorCode = Literal[
     "internal_error",
     "unavailable",  # raised by clients, when the cluster cannot be reached
 ]
+REFUSALS: tuple[ErrorCode, ...] = ("overloaded", "rate_limited", "queue_timeout")
+"""A request with one of these errors found no room, and may be sent again."""
+MAX_RETRY_AFTER_S = 60
+"""Older SDKs of OpenAI and Anthropic ignore a longer `Retry-After`, and OpenAI's newer ones give up above 120 s."""
 
 
 class RequestError(Exception):
@@ -33,6 +38,11 @@ class RequestError(Exception):
         """`retry_after_s` is how long the client should wait before it tries again, where that is known."""
         super().__init__(message)
         self.code, self.message, self.param, self.retry_after_s = code, message, param, retry_after_s
+
+    @property
+    def retry_after_header(self) -> str:
+        """The wait in whole seconds, as `Retry-After` and gRPC's trailer give it."""
+        return str(max(1, ceil(min(self.retry_after_s or 0, MAX_RETRY_AFTER_S))))
 
 
 class StartError(Exception):

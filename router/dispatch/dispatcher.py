@@ -29,7 +29,7 @@ from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 from router.stats.metrics import Metrics
 from router.stats.recent import Recent, find_bottleneck
-from router.stats.status import Status
+from router.stats.status import ObjectivesStatus, Status
 from router.stats.totals import Totals, TotalsBoard
 from worker_link.messages import KeepAdapters, Stepped
 from worker_link.rpc import Handler, RpcChannel
@@ -190,6 +190,7 @@ class Dispatcher:
             len(context.admission),
             recent,
             find_bottleneck(recent),
+            ObjectivesStatus.of(context.policy.objectives, context.settings.objectives, meters.verdicts),
         )
 
     def recent(self) -> Recent:
@@ -270,7 +271,7 @@ class Dispatcher:
         return [
             calls.Ping.handled_by(lambda _: None),
             calls.GetStatus.handled_by(lambda _: (self.status(), self.degraded)),
-            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name, call.tenant).text()),
+            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name).text()),
             calls.GetCacheStats.handled_by(lambda _: cache.stats()),
             calls.WarmPrefix.handled_by(lambda call: cache.warm(call.token_ids, call.cache_salt, call.adapter)),
             calls.PinPrefix.handled_by(lambda call: cache.pin(call.token_ids, call.cache_salt, call.adapter)),

@@ -1,6 +1,6 @@
 """Turn the totals into the figures of the last few seconds. There is no I/O here, and no clock."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from router.dispatch.load import WorkerLoad
 from router.settings import Role
+from router.stats.attainment import met_share
 from router.stats.meters import Durations, Meters, Steps
 from router.stats.recent import WINDOW_S, PoolLoad, Recent
 
@@ -21,6 +22,7 @@ class _Mark(NamedTuple):
     first_token: Durations
     token_gap: Durations
     steps: dict[Role, Steps]
+    verdicts: Counter[str]
 
 
 class Window:
@@ -30,13 +32,15 @@ class Window:
         """`slots` and `blocks` are those of one worker, unless it has reported its own."""
         self._meters, self._slots, self._blocks = meters, slots, blocks
         self._marks: deque[_Mark] = deque(maxlen=round(WINDOW_S / TICK_S) + 1)
-        self._start = _Mark(0.0, Durations(), Durations(), {role: Steps() for role in meters.steps})
+        self._start = _Mark(0.0, Durations(), Durations(), {role: Steps() for role in meters.steps}, Counter())
 
     def tick(self, now_s: float, whole: Meters | None = None) -> None:
         """Take a copy of the totals, or of their sum over all processes. Call this every TICK_S."""
         meters = whole or self._meters
         steps = {role: replace(steps) for role, steps in meters.steps.items()}
-        self._marks.append(_Mark(now_s, meters.first_token.copy(), meters.token_gap.copy(), steps))
+        self._marks.append(
+            _Mark(now_s, meters.first_token.copy(), meters.token_gap.copy(), steps, meters.verdicts.copy())
+        )
 
     def read(self, workers: Sequence[WorkerLoad], queued: int, store_leased: float) -> Recent:
         """Combine the window's totals with the load that the workers have now."""
@@ -52,6 +56,7 @@ class Window:
             self._pool("prefill", workers, then, now),
             self._pool("decode", workers, then, now),
             gaps.slowest_tenth_mean_s(),
+            met_share(now.verdicts - then.verdicts),
         )
 
     def _pool(self, role: Role, workers: Sequence[WorkerLoad], then: _Mark, now: _Mark) -> PoolLoad:

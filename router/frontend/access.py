@@ -28,6 +28,11 @@ class Caller(NamedTuple):
         """The owner of the caller's cache and responses: the key's name, or else the key. Empty without API keys."""
         return self.name or (_unnamed_tenant(self.digest) if self.digest else "")
 
+    @property
+    def visible_tenant(self) -> str | None:
+        """The one tenant whose figures the caller may see, or None for those of all."""
+        return None if self.is_admin else self.tenant
+
 
 class _KeyRing:
     """The keys of one kind: those that were given, and those that their file has now."""

@@ -1,8 +1,12 @@
 """One budget bounds the request bodies that a frontend holds, over HTTP and gRPC together."""
 
+from collections import Counter
+
 from llm_engine.spec.errors import RequestError
 
 BUDGET_BYTES = 128 * 2**20
+TENANT_TO_FREE = 3
+"""A tenant may hold this many times what it leaves free, so one alone leaves a quarter to the others."""
 BODY_TIMEOUT_S = 60.0
 
 
@@ -11,12 +15,14 @@ class BodyBudget:
 
     def __init__(self) -> None:
         self.free_bytes = BUDGET_BYTES
+        self.held_bytes: Counter[str] = Counter()  # by tenant
 
 
 class BodyShare:
     """What one request holds of the budget. It lasts as long as the request, as its parsed body does."""
 
-    def __init__(self, budget: BodyBudget) -> None:
+    def __init__(self, budget: BodyBudget, tenant: str = "") -> None:
+        self.tenant = tenant  # It may be set until the first bytes are taken.
         self._budget, self._held_bytes = budget, 0
 
     def __enter__(self) -> "BodyShare":
@@ -24,6 +30,7 @@ class BodyShare:
 
     def __exit__(self, *_: object) -> None:
         self._budget.free_bytes += self._held_bytes
+        self._budget.held_bytes[self.tenant] -= self._held_bytes
         self._held_bytes = 0
 
     def check(self, more_bytes: int) -> None:
@@ -31,10 +38,13 @@ class BodyShare:
 
         It must leave as much free as it holds. So large bodies are refused first, and cannot keep small ones out.
         """
-        if self._held_bytes + more_bytes > self._budget.free_bytes - more_bytes:
+        free_bytes = self._budget.free_bytes - more_bytes
+        tenant_bytes = self._budget.held_bytes[self.tenant] + more_bytes
+        if self._held_bytes + more_bytes > free_bytes or (self.tenant and tenant_bytes > TENANT_TO_FREE * free_bytes):
             raise RequestError("overloaded", "too many large requests are under way; retry later")
 
     def take(self, size_bytes: int) -> None:
         self.check(size_bytes)
         self._budget.free_bytes -= size_bytes
+        self._budget.held_bytes[self.tenant] += size_bytes
         self._held_bytes += size_bytes

@@ -4,18 +4,22 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from llm_engine.spec.errors import RequestError
+from llm_engine.spec.errors import REFUSALS, RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.text.limits import MAX_LABEL_CHARS
 from router.frontend.access import Caller
-from router.stats.totals import Totals
+from router.frontend.llm_d_headers import read_headers
+from router.frontend.router_client import RouterClient
+from router.settings import DispatchSettings, TenantSettings
 
 request_log = logging.getLogger("clusterctl.requests")
-_OUR_PARAMETER = re.compile(r"[a-z_]{1,40}(\[\d{1,9}\])?")  # What follows it may be a key of the client's own.
+# What follows one of our names may be a key of the client's own.
+_OUR_PARAMETER = re.compile(r"x-llm-d-[a-z-]{1,40}$|[a-z_]{1,40}(\[\d{1,9}\])?")
 
 
 class ClientCall:
@@ -26,31 +30,61 @@ class ClientCall:
         self.label = label[:MAX_LABEL_CHARS] if label else None
         self.caller = Caller()  # It is known once the key has been checked.
         self.submitted = False  # From then on, its `FrontendRequest`s count and log how it ends.
+        self.fairness_id = ""
+        self._objectives = Objectives()
+        self._is_judged = False
 
-    def own(self, request: EngineRequest, place: int | None, cache_tenant: str) -> EngineRequest:
-        """Name a request after this call. `place` tells apart the prompts of a call that has several."""
-        own_id = self.id if place is None else f"{self.id}-{place}"
-        return replace(
-            request,
-            id=own_id,
-            label=self.label,
-            key_name=self.caller.name,
-            cache_tenant=cache_tenant,
-            tenant=self.caller.tenant,
-        )
+    def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
+        """Take the headers of a call that runs the model. Only such a call is judged by objectives."""
+        self._objectives, self.fairness_id = read_headers(headers)
+        self._is_judged = True
+
+    def priority(self, asked: int, settings: DispatchSettings) -> int:
+        """Return the priority that a request gets, which is no more urgent than its tenant's `min-priority`."""
+        bound = settings.tenants.get(self.caller.tenant, TenantSettings()).min_priority
+        return asked if bound is None else max(asked, bound)
+
+    def own(
+        self, requests: Sequence[EngineRequest], cache_tenant: str, settings: DispatchSettings
+    ) -> list[EngineRequest]:
+        """Name the requests after this call, and give them its tenant and its headers."""
+        call_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        is_alone = len(requests) == 1
+        return [
+            replace(
+                request,
+                id=self.id if is_alone else f"{self.id}-{place}",
+                call_id="" if is_alone else self.id,
+                call_tokens=0 if is_alone else call_tokens,
+                label=self.label,
+                key_name=self.caller.name,
+                cache_tenant=cache_tenant,
+                tenant=self.caller.tenant,
+                fairness_id=self.fairness_id,
+                objectives=self._objectives,
+                priority=self.priority(request.priority, settings),
+            )
+            for place, request in enumerate(requests)
+        ]
 
     @contextmanager
-    def recording_rejection(self, totals: Totals) -> Iterator[None]:
+    def recording_rejection(self, router: RouterClient) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
             if not self.submitted:
-                self.record_rejection(error, totals)
+                self.record_rejection(error, router)
             raise
 
-    def record_rejection(self, error: RequestError, totals: Totals) -> None:
+    def record_rejection(self, error: RequestError, router: RouterClient) -> None:
         """Count and log an error. Its message may quote the prompt, so that is left out."""
+        totals = router.totals
         totals.meters.rejections[error.code] += 1
+        if error.code in REFUSALS:
+            if self.caller.name:
+                totals.tenant(self.caller.name).refusals[error.code] += 1
+            if self._is_judged and self._objectives.over(router.objectives) != Objectives():
+                totals.count_verdict(self.caller.name, met=False)
         totals.save()
         param = _OUR_PARAMETER.match(error.param or "")
         line = {"id": self.id, "label": self.label, "key": self.caller.name, "error": error.code}

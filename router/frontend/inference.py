@@ -5,7 +5,6 @@ A frontend only translates: its own format into `Request` records, and the delta
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.request import EngineRequest
 from llm_engine.text import limits, params
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor
@@ -23,7 +23,8 @@ from llm_engine.text.result import FinishedJson, Usage
 from llm_engine.weights_id import weights_id
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
-from router.frontend.generation import AnswerSoFar
+from router.frontend.executor import FairExecutor
+from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.logprobs import limit_logprobs
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
@@ -32,27 +33,6 @@ from router.frontend.settings import FrontendSettings
 T = TypeVar("T")
 BURST_REQUESTS = 1024
 """So many more than `--max-queued` may wait for a thread, since part of a burst goes straight to the workers."""
-
-
-class _BoundedExecutor:
-    """A thread pool with a bounded queue. Each kind of blocking work has one, so none holds up another."""
-
-    def __init__(self, work: str, threads: int, max_waiting: int) -> None:
-        self._work, self._room = work, max_waiting
-        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=work)
-
-    async def run(self, call: Callable[[], T]) -> T:
-        if not self._room:
-            message = f"more than --max-queued requests are waiting for {self._work}; retry later"
-            raise RequestError("overloaded", message)
-        self._room -= 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, call)
-        finally:
-            self._room += 1
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
 
 class Inference:
@@ -65,10 +45,11 @@ class Inference:
         )
         self.model_names = self.text.models.names
         self._embedder = EmbeddingProcessor(config, self.text)
-        self._router, self.totals = router, router.totals
+        self.router = router
         self._share_cache = settings.share_cache
         self._grammars = GrammarChecker(config)
-        executor = partial(_BoundedExecutor, max_waiting=router.settings.max_queued + BURST_REQUESTS)
+        # Each kind of blocking work has its own threads, so none holds up another.
+        executor = partial(FairExecutor, max_waiting=router.settings.max_queued + BURST_REQUESTS)
         self._prompt_executor = executor("tokenizing", threads=4)
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
@@ -78,9 +59,10 @@ class Inference:
         """Refuse a model name that is not served. A request need not name a model."""
         self.text.models.adapter_id(name)
 
-    def check_room(self) -> None:
-        """Refuse if the queue is full, so that a frontend need not read a request in vain."""
-        self._router.check_room()
+    def check_room(self, call: ClientCall, priority: int | None = None) -> None:
+        """Refuse what the router would, so that a frontend need not read or tokenize a request in vain."""
+        bounded = None if priority is None else call.priority(priority, self.router.settings)
+        self.router.check_room(call.caller.tenant, call.fairness_id, bounded)
 
     async def start(
         self,
@@ -90,20 +72,16 @@ class Inference:
         so_far: AnswerSoFar | None = None,
     ) -> ReplyStream:
         """Admit all of `requests`, which share one n, or none. A single one may go on from an answer `so_far`."""
-        tenant = self._cache_tenant(call)
         with self.text.models.resolving(), ExitStack() as admitted:
-            prompts = await self._prepare(requests, tenant)
+            prompts = await self._prepare(requests, call)
             if so_far:
                 so_far.check_weights(weights_id(self.config, prompts[0].engine_request.adapter))
                 await self._prompt_executor.run(
-                    partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
+                    call.caller.tenant, partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
                 )
-            generations = []
-            for place, prompt in enumerate(prompts):
-                request = call.own(prompt.engine_request, None if len(prompts) == 1 else place, tenant)
-                request = replace(request, timeout_s=timeout_s)
-                generations.append(admitted.enter_context(self._router.submit(request, so_far)))
-            reply = ReplyStream(call.id, self.text, prompts, generations, self._validate)
+            owned = self._own([replace(prompt.engine_request, timeout_s=timeout_s) for prompt in prompts], call)
+            generations = [admitted.enter_context(self.router.submit(request, so_far)) for request in owned]
+            reply = ReplyStream(call.id, self.text, prompts, generations, partial(self._validate, call))
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
@@ -113,12 +91,17 @@ class Inference:
     async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
         """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
         limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-        self._router.check_room()
-        with self.text.models.resolving():
-            prepared = await self._prompt_executor.run(partial(self._embedder.prepare, request))
-            inputs = [call.own(each, place, self._cache_tenant(call)) for place, each in enumerate(prepared)]
+        self.check_room(call, request.priority)
+
+        def submit(one_input: EngineRequest) -> Generation:
+            generation = self.router.submit(one_input)
             call.submitted = True
-            done = await run_all(inputs, self._router.submit, inputs_at_once(self.config))
+            return generation
+
+        with self.text.models.resolving():
+            prepared = await self._prompt_executor.run(call.caller.tenant, partial(self._embedder.prepare, request))
+            inputs = self._own(prepared, call)
+            done = await run_all(inputs, submit, inputs_at_once(self.config))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
@@ -126,13 +109,15 @@ class Inference:
 
     def adapters_in_use(self) -> set[str]:
         """Return the ids of the LoRA adapters that this frontend's requests have, or may yet get."""
-        return self.text.models.reachable_ids() | self._router.adapters_in_use()
+        return self.text.models.reachable_ids() | self.router.adapters_in_use()
 
-    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return await self._tokenize_executor.run(lambda: self.text.tokenize(prompt, add_special_tokens))
+    async def tokenize(self, prompt: Prompt, call: ClientCall, add_special_tokens: bool | None = None) -> list[int]:
+        return await self._tokenize_executor.run(
+            call.caller.tenant, lambda: self.text.tokenize(prompt, add_special_tokens)
+        )
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await self._tokenize_executor.run(lambda: self.text.detokenize(token_ids))
+    async def detokenize(self, token_ids: Sequence[int], call: ClientCall) -> str:
+        return await self._tokenize_executor.run(call.caller.tenant, lambda: self.text.detokenize(token_ids))
 
     def close(self) -> None:
         for executor in (
@@ -147,7 +132,10 @@ class Inference:
     def _cache_tenant(self, call: ClientCall) -> str:
         return "" if self._share_cache else call.caller.tenant
 
-    async def _prepare(self, requests: Sequence[Request], tenant: str) -> list[ProcessedRequest]:
+    def _own(self, requests: Sequence[EngineRequest], call: ClientCall) -> list[EngineRequest]:
+        return call.own(requests, self._cache_tenant(call), self.router.settings)
+
+    async def _prepare(self, requests: Sequence[Request], call: ClientCall) -> list[ProcessedRequest]:
         """Validate and tokenize the requests off the event loop, and check their grammars."""
         if not requests:
             raise RequestError("invalid_request", "the list of prompts is empty; send at least one", "prompt")
@@ -155,30 +143,35 @@ class Inference:
         n = params.sample_count(requests[0].params, self.config)
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
-        self._router.check_room()
-        prompts = await self._prompt_executor.run(lambda: [self.text.prepare(request) for request in requests])
-        return [await self._check_grammar(prompt, tenant) for prompt in limit_logprobs(prompts)]
+        self.check_room(call, requests[0].priority)
+        prompts = await self._prompt_executor.run(call.caller.tenant, lambda: list(map(self.text.prepare, requests)))
+        return [await self._check_grammar(prompt, call) for prompt in limit_logprobs(prompts)]
 
-    async def _check_grammar(self, prompt: ProcessedRequest, tenant: str) -> ProcessedRequest:
+    async def _check_grammar(self, prompt: ProcessedRequest, call: ClientCall) -> ProcessedRequest:
         """Return a request with a grammar that can be enforced, or refuse it."""
         if not (grammar := prompt.engine_request.sampling.grammar):
             return prompt
+        tenant = self._cache_tenant(call)
         quick = partial(self._grammars.check_quickly, grammar, tenant)
         slow = partial(self._grammars.check, grammar, tenant)
-        return prompt.with_grammar(self._grammars.recall(grammar, tenant) or await self._run_check(prompt, quick, slow))
+        checked = self._grammars.recall(grammar, tenant) or await self._run_check(call, prompt, quick, slow)
+        return prompt.with_grammar(checked)
 
-    async def _validate(self, prompt: ProcessedRequest, finished: FinishedJson) -> None:
+    async def _validate(self, call: ClientCall, prompt: ProcessedRequest, finished: FinishedJson) -> None:
         """Raise RequestError unless an answer or a call fits its whole schema."""
         grammar = prompt.engine_request.sampling.grammar
         assert grammar
         quick = partial(self._grammars.validate_quickly, grammar, finished)
-        await self._run_check(prompt, quick, partial(self._grammars.validate, grammar, finished))
+        await self._run_check(call, prompt, quick, partial(self._grammars.validate, grammar, finished))
 
-    async def _run_check(self, prompt: ProcessedRequest, quick: Callable[[], T | None], slow: Callable[[], T]) -> T:
+    async def _run_check(
+        self, call: ClientCall, prompt: ProcessedRequest, quick: Callable[[], T | None], slow: Callable[[], T]
+    ) -> T:
         """Return the quick check's result. Without one, run the slow check on threads where it holds up no other."""
-        settings = self._router.settings
+        settings, tenant = self.router.settings, call.caller.tenant
         try:
             async with asyncio.timeout(settings.timeout_s(prompt.engine_request)):
-                return await self._quick_check_executor.run(quick) or await self._slow_check_executor.run(slow)
+                result = await self._quick_check_executor.run(tenant, quick)
+                return result or await self._slow_check_executor.run(tenant, slow)
         except TimeoutError:
             raise settings.deadline_error(prompt.engine_request) from None

@@ -6,12 +6,15 @@ There is one recovery for a lost worker, a lost token and a lost routing process
 import asyncio
 import json
 import logging
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
 
-from llm_engine.spec.errors import RequestError
+from llm_engine.spec.errors import REFUSALS, RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
 from router.frontend.generation import AnswerSoFar, Generation
@@ -27,12 +30,15 @@ from router.messages import (
     TicketMessage,
 )
 from router.settings import DispatchSettings
+from router.stats.attainment import Latencies, latencies
 from router.stats.totals import Totals
 from worker_link.messages import StreamedToken
 
 request_log = logging.getLogger("clusterctl.requests")
 TOKEN_WAIT_S = 2.0
 """A token that is known to exist, and has not come for this long, was lost with a link."""
+DEADLINE_SLACK_S = 0.1
+"""gRPC cancels a call at its deadline, before our own timer runs out. A cancel this close to it is a timeout."""
 MAX_SUBMISSIONS = 20
 """This does not count those after a lost worker, which the routing process limits by a rule of its own."""
 
@@ -42,6 +48,9 @@ class RequestSender(Protocol):
 
     settings: DispatchSettings
     totals: Totals
+
+    @property
+    def objectives(self) -> Objectives: ...
 
     def send(self, message: FromFrontend) -> None: ...
 
@@ -61,6 +70,7 @@ class _ReceivedSample:
     # After a hand-off, the new worker's tokens may be read before the last ones on the old worker's link.
     early: dict[int, Output] = field(default_factory=dict)  # by position
     last_token_at: float | None = None
+    gaps_s: MutableSequence[float] = field(default_factory=lambda: array("d"))
     drafts: dict[int, tuple[int, int] | None] = field(default_factory=dict)  # of the unread tokens, by position
 
 
@@ -127,7 +137,10 @@ class FrontendRequest:
         if prompt := streamed.prompt:
             self.generation.prefill_cached_tokens = prompt.cached_tokens
             self.generation.prompt_logprobs, self.generation.embedding = prompt.logprobs, prompt.embedding
-            self._meters.first_token.add(self._loop.time() - self._arrived_at)
+            now = self._loop.time()
+            self._meters.first_token.add(now - self._arrived_at)
+            if self._first_token_at is None:  # An embedding has no token.
+                self._first_token_at = now
         sample = self._samples[streamed.output.sample]
         if sample.finish_reason or streamed.position < len(sample.token_ids):
             return  # A prefill draws for every sample, even for one that has tokens already.
@@ -180,7 +193,9 @@ class FrontendRequest:
         if output.token:
             now = self._loop.time()
             if sample.last_token_at is not None:
-                self._meters.token_gap.add(now - sample.last_token_at)
+                gap_s = now - sample.last_token_at
+                self._meters.token_gap.add(gap_s)
+                sample.gaps_s.append(gap_s)
             elif self._first_token_at is None:
                 self._first_token_at = now
             sample.last_token_at = now
@@ -247,7 +262,7 @@ class FrontendRequest:
         counters, meters = self._counters, self._meters
         if error and error.code == "cancelled":
             counters.cancelled += 1
-        elif error and error.code in ("overloaded", "queue_timeout"):
+        elif error and error.code in REFUSALS:
             counters.refused += 1
         elif error:
             counters.failed += 1
@@ -255,15 +270,32 @@ class FrontendRequest:
             meters.whole.add(self._total_s)
             for sample in self._samples:
                 meters.finish_reasons[sample.finish_reason or "stop"] += 1
-                gaps = len(sample.token_ids) - sample.resumed - 1
-                if sample.last_token_at and self._first_token_at and gaps:
-                    meters.per_output_token.add((sample.last_token_at - self._first_token_at) / gaps)
+                if sample.gaps_s:
+                    meters.per_output_token.add(sum(sample.gaps_s) / len(sample.gaps_s))
+        ttft_s = None if self._first_token_at is None else self._first_token_at - self._arrived_at
+        times = latencies(ttft_s, [sample.gaps_s for sample in self._samples])
+        self._judge(error, times)
         if name := self.request.key_name:
-            meters.key_requests[name] += 1
-            given = len(self.request.prompt_token_ids) + sum(sample.resumed for sample in self._samples)
-            meters.key_prompt_tokens[name] += given if self.admitted else 0
-            meters.key_generated_tokens[name] += self._delivered
+            self._count_for_tenant(name, error, times)
         self._sender.totals.save()
+
+    def _judge(self, error: RequestError | None, times: Latencies) -> None:
+        """Count whether it met its objectives, if it has any. Every error is a miss, but a cancel does not count."""
+        objectives = self.request.objectives.over(self._sender.objectives)
+        timed_out = self._total_s >= self._sender.settings.timeout_s(self.request) - DEADLINE_SLACK_S
+        was_cancelled = error is not None and error.code == "cancelled" and not timed_out
+        if objectives != Objectives() and not was_cancelled:
+            self._sender.totals.count_verdict(self.request.key_name, met=not error and times.meet(objectives))
+
+    def _count_for_tenant(self, name: str, error: RequestError | None, times: Latencies) -> None:
+        tenant = self._sender.totals.tenant(name)
+        tenant.requests += 1
+        if self.admitted:
+            tenant.prompt_tokens += len(self.request.prompt_token_ids) + sum(each.resumed for each in self._samples)
+        tenant.generated_tokens += self._delivered
+        tenant.add_latencies(times)
+        if error and error.code in REFUSALS:
+            tenant.refusals[error.code] += 1
 
     def _log(self, error: RequestError | None) -> None:
         line = {

@@ -12,6 +12,7 @@ from itertools import count
 
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from router.calls import Ping
 from router.frontend.generation import AnswerSoFar, Generation
@@ -67,6 +68,11 @@ class RouterClient:
     @property
     def ready(self) -> bool:
         return self._admitting and self._announced.ready and not self._heartbeat.faults
+
+    @property
+    def objectives(self) -> Objectives:
+        """The cluster's objectives in force."""
+        return self._announced.objectives
 
     @property
     def degraded(self) -> list[str]:

@@ -119,6 +119,10 @@ class Steps:
     total_s: float = 0.0
 
 
+def no_verdicts() -> Counter[str]:
+    return Counter(met=0, missed=0)
+
+
 @dataclass(slots=True)
 class Meters:
     """The latency histograms, the counts that have a label, and the steps of each pool."""
@@ -132,9 +136,7 @@ class Meters:
     whole: Durations = field(default_factory=Durations)
     finish_reasons: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0))
     rejections: Counter[str] = field(default_factory=Counter)  # calls that were never submitted, by error code
-    key_requests: Counter[str] = field(default_factory=Counter)  # These three are by the API key's name.
-    key_prompt_tokens: Counter[str] = field(default_factory=Counter)
-    key_generated_tokens: Counter[str] = field(default_factory=Counter)
+    verdicts: Counter[str] = field(default_factory=no_verdicts)  # requests that met, or missed, their objectives
     hit_tokens: Counter[int] = field(default_factory=Counter)  # by tier
     steps: dict[Role, Steps] = field(default_factory=lambda: {"prefill": Steps(), "decode": Steps()})
     fastest_step_s: float = inf  # stands for what any step costs, however few tokens it has
@@ -150,9 +152,7 @@ class Meters:
         self.whole.merge(other.whole)
         self.finish_reasons.update(other.finish_reasons)
         self.rejections.update(other.rejections)
-        self.key_requests.update(other.key_requests)
-        self.key_prompt_tokens.update(other.key_prompt_tokens)
-        self.key_generated_tokens.update(other.key_generated_tokens)
+        self.verdicts.update(other.verdicts)
         self.hit_tokens.update(other.hit_tokens)
         for role, steps in other.steps.items():
             self.steps[role].count += steps.count

@@ -1,5 +1,6 @@
 """Export the router's measurements to Prometheus, under vLLM's names where they mean the same."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Protocol
@@ -9,10 +10,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from router.stats.meters import BOUNDS_S, Durations, Meters
-from router.stats.status import Status
+from router.stats.status import Status, limits_s
+from router.stats.tenants import TenantMeters
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 Series = Iterable[tuple[Mapping[str, str], float]]
+_BOUNDS = [floatToGoString(bound_s) for bound_s in BOUNDS_S]
 
 
 class Measured(Protocol):
@@ -24,22 +27,85 @@ class Measured(Protocol):
     def status(self) -> Status: ...
 
 
-class Metrics:
-    """A collector, to be read on the dispatcher's event loop. No label holds anything that a client sent."""
+class _Collector(ABC):
+    """Series that all have the model's name as a label. No label holds anything that a client sent."""
 
-    def __init__(self, dispatcher: Measured, model_name: str, tenant: str | None = None) -> None:
-        """With a `tenant`, the series of all the others are left out."""
-        self._dispatcher, self._model, self._tenant = dispatcher, {"model_name": model_name}, tenant
+    def __init__(self, model_name: str) -> None:
+        self._model = {"model_name": model_name}
+
+    @abstractmethod
+    def collect(self) -> Iterator[Metric]: ...
 
     def text(self) -> bytes:
-        """Return the body of `/metrics`."""
+        """Return this part of the body of `/metrics`."""
         return generate_latest(self)
+
+    def _histogram(
+        self, name: str, meaning: str, series: Iterable[tuple[Mapping[str, str], Durations]], stride: int = 1
+    ) -> Metric:
+        """With a `stride` of 2, every second bound is left out."""
+        family = HistogramMetricFamily(name, meaning)
+        for labels, durations in series:
+            labels = {**self._model, **labels}
+            *counts, total = accumulate(durations.counts)
+            for bound, count in (*zip(_BOUNDS[::stride], counts[::stride], strict=True), ("+Inf", total)):
+                family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+            family.add_sample(f"{name}_count", labels, total)
+            family.add_sample(f"{name}_sum", labels, durations.total_s)
+        return family
+
+    def _counter(self, name: str, meaning: str, series: Series) -> Metric:
+        return self._filled(CounterMetricFamily(name, meaning), f"{name}_total", series)
+
+    def _gauge(self, name: str, meaning: str, series: Series) -> Metric:
+        return self._filled(GaugeMetricFamily(name, meaning), name, series)
+
+    def _filled(self, family: Metric, name: str, series: Series) -> Metric:
+        for labels, value in series:
+            family.add_sample(name, {**self._model, **labels}, float(value))
+        return family
+
+
+class TenantMetrics(_Collector):
+    """The series of some tenants. A frontend makes them, since the routing process has no time for thousands."""
+
+    def __init__(self, tenants: Mapping[str, TenantMeters], model_name: str) -> None:
+        super().__init__(model_name)
+        self._tenants = [({"key": name}, meters) for name, meters in tenants.items()]
+
+    def collect(self) -> Iterator[Metric]:
+        tenants = self._tenants
+        for name, meaning, field in (
+            ("clusterctl_key_requests", "These requests of a named API key have ended.", "requests"),
+            ("clusterctl_key_prompt_tokens", "A named API key sent these.", "prompt_tokens"),
+            ("clusterctl_key_generation_tokens", "A named API key was sent these.", "generated_tokens"),
+        ):
+            yield self._counter(name, meaning, ((at, getattr(meters, field)) for at, meters in tenants))
+        refusals = ((at | {"code": code}, count) for at, meters in tenants for code, count in meters.refusals.items())
+        yield self._counter("clusterctl_key_requests_refused", "A named API key was told to retry these.", refusals)
+        verdicts = ((at | {"verdict": v}, count) for at, meters in tenants for v, count in meters.verdicts.items())
+        yield self._counter("clusterctl_key_objective_requests", "These met their objectives, or missed.", verdicts)
+        for kind, meaning in (
+            ("ttft", "This is the TTFT of a named API key's request."),
+            ("tpot", "This is that request's mean gap between tokens."),
+            ("itl", "This is the mean of its slowest tenth of gaps."),
+        ):
+            durations = ((at, getattr(meters, kind)) for at, meters in tenants)
+            yield self._histogram(f"clusterctl_key_{kind}_seconds", meaning, durations, stride=2)
+
+
+class Metrics(_Collector):
+    """The series of the whole cluster, to be read on the dispatcher's event loop."""
+
+    def __init__(self, dispatcher: Measured, model_name: str) -> None:
+        super().__init__(model_name)
+        self._dispatcher = dispatcher
 
     def collect(self) -> Iterator[Metric]:
         status, meters = self._dispatcher.status(), self._dispatcher.meters
         yield from self._times(meters)
         yield from self._totals(status, meters)
-        yield from self._usage(meters)
+        yield from self._objectives(status, meters)
         yield from self._workers(status, meters)
         yield from self._stores(status)
 
@@ -53,7 +119,7 @@ class Metrics:
             ("vllm:request_prefill_time_seconds", "This runs from the queue to the first token.", meters.prefill),
             ("clusterctl_handoff_time_seconds", "This is the KV transfer after the first token.", meters.handoff),
         ):
-            yield self._histogram(name, meaning, durations)
+            yield self._histogram(name, meaning, [({}, durations)])
 
     def _totals(self, status: Status, meters: Meters) -> Iterator[Metric]:
         counters = status.counters
@@ -84,14 +150,18 @@ class Metrics:
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
 
-    def _usage(self, meters: Meters) -> Iterator[Metric]:
-        for name, meaning, counts in (
-            ("clusterctl_key_requests", "These requests of a named API key have ended.", meters.key_requests),
-            ("clusterctl_key_prompt_tokens", "A named API key sent these.", meters.key_prompt_tokens),
-            ("clusterctl_key_generation_tokens", "A named API key was sent these.", meters.key_generated_tokens),
-        ):
-            shown = (({"key": key}, count) for key, count in counts.items() if self._tenant in (None, key))
-            yield self._counter(name, meaning, shown)
+    def _objectives(self, status: Status, meters: Meters) -> Iterator[Metric]:
+        objectives = status.objectives
+        limits = (
+            ({"objective": kind, "source": "measured" if kind in objectives.measured else "given"}, limit_s)
+            for kind, limit_s in limits_s(objectives).items()
+        )
+        yield self._gauge("clusterctl_objective_seconds", "This is an objective in force.", limits)
+        verdicts = (({"verdict": verdict}, count) for verdict, count in meters.verdicts.items())
+        yield self._counter("clusterctl_objective_requests", "These met their objectives, or missed them.", verdicts)
+        shares = {"all": objectives.met_share, "recent": status.recent.met_share}
+        known = (({"window": window}, share) for window, share in shares.items() if share is not None)
+        yield self._gauge("clusterctl_objective_met_share", "This share of requests met their objectives.", known)
 
     def _workers(self, status: Status, meters: Meters) -> Iterator[Metric]:
         workers = [({"worker": worker.id, "role": worker.role}, worker) for worker in status.workers]
@@ -122,20 +192,3 @@ class Metrics:
         yield self._gauge(
             "clusterctl_store_up", "This is 1 while a tier is in use.", ((at, s.state == "ready") for at, s in stores)
         )
-
-    def _histogram(self, name: str, meaning: str, durations: Durations) -> Metric:
-        family = HistogramMetricFamily(name, meaning, labels=list(self._model))
-        buckets = list(zip([*map(floatToGoString, BOUNDS_S), "+Inf"], accumulate(durations.counts), strict=True))
-        family.add_metric(list(self._model.values()), buckets, durations.total_s)
-        return family
-
-    def _counter(self, name: str, meaning: str, series: Series) -> Metric:
-        return self._filled(CounterMetricFamily(name, meaning), f"{name}_total", series)
-
-    def _gauge(self, name: str, meaning: str, series: Series) -> Metric:
-        return self._filled(GaugeMetricFamily(name, meaning), name, series)
-
-    def _filled(self, family: Metric, name: str, series: Series) -> Metric:
-        for labels, value in series:
-            family.add_sample(name, {**self._model, **labels}, float(value))
-        return family

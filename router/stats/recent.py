@@ -32,6 +32,7 @@ class Recent:
     prefill: PoolLoad
     decode: PoolLoad
     token_gap_slow_s: float | None = None  # the mean of the slowest tenth of the gaps
+    met_share: float | None = None  # of the requests that ended, and had objectives
 
 
 @dataclass(frozen=True)

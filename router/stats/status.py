@@ -1,7 +1,10 @@
 """The records in which the dispatcher describes itself. Users see their fields by name."""
 
+from collections import Counter
 from dataclasses import dataclass
 
+from llm_engine.spec.objectives import Objectives
+from router.stats.attainment import met_share
 from router.stats.meters import Counters
 from router.stats.recent import Bottleneck, Recent
 
@@ -36,6 +39,40 @@ class StoreStatus:
 
 
 @dataclass(frozen=True)
+class ObjectivesStatus:
+    """The objectives in force, and how many requests have met theirs since the start."""
+
+    ttft_s: float | None
+    tpot_s: float | None
+    itl_s: float | None
+    measured: list[str]  # those of "ttft", "tpot" and "itl" that were taken from measured costs
+    summary: str  # the same in words, as `up` and `status` print them
+    met: int
+    missed: int
+    met_share: float | None
+
+    @classmethod
+    def of(cls, in_force: Objectives, given: Objectives, verdicts: Counter[str]) -> "ObjectivesStatus":
+        measured = [kind for kind in limits_s(in_force) if kind not in limits_s(given)]
+        summary = ", ".join(
+            f"{kind.upper()} {_time(limit_s)}{' (from measured costs)' if kind in measured else ''}"
+            for kind, limit_s in limits_s(in_force).items()
+        )
+        counts = verdicts["met"], verdicts["missed"], met_share(verdicts)
+        return cls(in_force.ttft_s, in_force.tpot_s, in_force.itl_s, measured, summary or "none", *counts)
+
+
+def limits_s(objectives: Objectives | ObjectivesStatus) -> dict[str, float]:
+    """Return the objectives that are set, by their kind."""
+    every = {"ttft": objectives.ttft_s, "tpot": objectives.tpot_s, "itl": objectives.itl_s}
+    return {kind: limit_s for kind, limit_s in every.items() if limit_s}
+
+
+def _time(seconds: float) -> str:
+    return f"{round(seconds, 2):g} s" if seconds >= 1 else f"{seconds * 1e3:.4g} ms"
+
+
+@dataclass(frozen=True)
 class Status:
     """The router's part of `clusterctl status`."""
 
@@ -45,6 +82,7 @@ class Status:
     queued: int
     recent: Recent
     bottleneck: Bottleneck
+    objectives: ObjectivesStatus
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ for each token, where these take 4 calls and 0.3 µs. Its buckets also lack the 
 import asyncio
 import os
 import zlib
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +16,14 @@ import msgspec
 
 from llm_engine.spec.background import BackgroundTasks
 from router.stats.meters import Counters, Meters
+from router.stats.tenants import TenantMeters
 
 SAVE_DELAY_S = 0.1
+MAX_OPEN_FILES = 64
+TENANT_MARK = "+"
+"""A tenant has records of its own, named TENANT+PROCESS, so a save costs the same however many tenants there are."""
 _decode = msgspec.msgpack.Decoder(tuple[Counters, Meters], dec_hook=lambda counter, counts: counter(counts)).decode
+_decode_tenant = msgspec.msgpack.Decoder(TenantMeters, dec_hook=lambda counter, counts: counter(counts)).decode
 
 
 class TotalsBoard:
@@ -28,8 +35,9 @@ class TotalsBoard:
     def write(self, name: str, record: bytes) -> None:
         self._records[name] = record
 
-    def read(self) -> dict[str, bytes]:
-        return self._records
+    def read(self, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+        """Return the records whose names are wanted."""
+        return {name: record for name, record in list(self._records.items()) if wanted(name)}
 
 
 class TotalsFolder(TotalsBoard):
@@ -44,23 +52,36 @@ class TotalsFolder(TotalsBoard):
         super().__init__()
         folder.mkdir(exist_ok=True)
         self._folder = folder
-        self._files: dict[str, int] = {}
+        self._files: dict[str, int] = {}  # The process's own file is among the first, which stay open.
+        self._written: set[str] = set()
 
     def write(self, name: str, record: bytes) -> None:
         super().write(name, record)
+        self._written.add(name)
         with suppress(OSError):  # The disk is full, which the supervisor reports.
             if name not in self._files:
+                if len(self._files) >= MAX_OPEN_FILES:
+                    os.close(self._files.popitem()[1])
                 self._files[name] = os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o600)
             os.pwrite(self._files[name], zlib.crc32(record).to_bytes(4) + len(record).to_bytes(4) + record, 0)
 
-    def read(self) -> dict[str, bytes]:
+    def read(self, wanted: Callable[[str], bool]) -> dict[str, bytes]:
         with suppress(OSError):
-            for name in set(os.listdir(self._folder)) - self._files.keys():
+            for name in set(filter(wanted, os.listdir(self._folder))) - self._written:
                 content = (self._folder / name).read_bytes()
                 record = content[8 : 8 + int.from_bytes(content[4:8])]
                 if record and zlib.crc32(record).to_bytes(4) == content[:4]:
                     self._records[name] = record
-        return self._records
+        return super().read(wanted)
+
+
+def sum_tenants(board: TotalsBoard, only: str | None = None) -> dict[str, TenantMeters]:
+    """Return each tenant's sum over all processes, or that of `only` this one."""
+    sums: dict[str, TenantMeters] = defaultdict(TenantMeters)
+    records = board.read(lambda name: TENANT_MARK in name and only in (None, name.partition(TENANT_MARK)[0]))
+    for name, record in sorted(records.items()):
+        sums[name.partition(TENANT_MARK)[0]].merge(_decode_tenant(record))
+    return dict(sums)
 
 
 class Totals:
@@ -68,17 +89,37 @@ class Totals:
 
     def __init__(self, name: str, board: TotalsBoard, tasks: BackgroundTasks) -> None:
         self._name, self._board, self._tasks = name, board, tasks
-        saved = board.read().get(name)
+        records = board.read(lambda each: each.rpartition(TENANT_MARK)[2] == name)
+        saved = records.pop(name, None)
+        self._tenants = {each.partition(TENANT_MARK)[0]: _decode_tenant(record) for each, record in records.items()}
+        self._changed_tenants: set[str] = set()
         self.counters, self.meters = _decode(saved) if saved else (Counters(), Meters())
         self._earlier_failures = self.counters.task_failures
         self._save_due = False
         self._summed: dict[str, bytes] = {}  # While the cluster is idle, the records stay the same.
         self._sum = Counters(), Meters()
 
+    def tenant(self, name: str) -> TenantMeters:
+        """Return a tenant's meters in this process, to be changed before the next save."""
+        self._changed_tenants.add(name)
+        if name not in self._tenants:
+            self._tenants[name] = TenantMeters()
+        return self._tenants[name]
+
+    def count_verdict(self, key_name: str | None, met: bool) -> None:
+        """Count a request that has met its objectives, or missed them."""
+        verdict = "met" if met else "missed"
+        self.meters.verdicts[verdict] += 1
+        if key_name:
+            self.tenant(key_name).verdicts[verdict] += 1
+
     def save(self) -> None:
         self._save_due = False
         self.counters.task_failures = self._earlier_failures + self._tasks.failures.total()
         self._board.write(self._name, msgspec.msgpack.encode((self.counters, self.meters)))
+        while self._changed_tenants:
+            tenant = self._changed_tenants.pop()
+            self._board.write(tenant + TENANT_MARK + self._name, msgspec.msgpack.encode(self._tenants[tenant]))
 
     def save_soon(self) -> None:
         """Save within SAVE_DELAY_S. A process that is killed loses only what it has counted in that time."""
@@ -89,11 +130,14 @@ class Totals:
     def whole(self) -> tuple[Counters, Meters]:
         """Return the sum over all processes. It counts only what is saved, so no later sum is lower."""
         self.save()
-        if (records := self._board.read()) != self._summed:
+        if (records := self._board.read(lambda name: TENANT_MARK not in name)) != self._summed:
             all_counters, all_meters = Counters(), Meters()
             for counters, meters in map(_decode, records.values()):
                 all_counters += counters
                 all_meters.merge(meters)
-            self._summed = records.copy()
+            self._summed = records
             self._sum = all_counters, all_meters
         return self._sum
+
+    def whole_tenants(self, only: str | None = None) -> dict[str, TenantMeters]:
+        return sum_tenants(self._board, only)

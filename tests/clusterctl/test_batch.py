@@ -6,6 +6,7 @@ import signal
 import ssl
 import subprocess
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -133,6 +134,26 @@ def test_overload_is_retried_without_end_and_a_fault_three_times(batch):
     batch.run(lambda body: scripts[body["prompt"]].pop() if scripts[body["prompt"]] else echo(body))
     codes = {each["custom_id"]: each["error"] and each["error"]["code"] for each in batch.results()}
     assert (codes, any(scripts.values())) == ({"busy": None, "cut": None, "broken": "internal_error"}, False)
+
+
+def test_a_batch_keeps_to_its_tenants_concurrency_and_waits_as_long_as_it_is_told(batch):
+    places, refused_at, waits_s = threading.Semaphore(3), {}, []
+
+    def limited(body):
+        if (since := refused_at.pop(body["prompt"], None)) is not None:
+            waits_s.append(time.monotonic() - since)
+        if not places.acquire(blocking=False):
+            refused_at[body["prompt"]] = time.monotonic()
+            return refusal(429, "rate_limited")
+        time.sleep(0.01)
+        places.release()
+        return echo(body)
+
+    batch.write(*(request(f"r{index}") for index in range(100)))
+    with scripted_server(limited, headers=lambda body: {"Retry-After": "1"}) as (url, _):
+        run_batch(batch.source, batch.output, Server(url), None, 60)
+    assert [each["error"] for each in batch.results()] == [None] * 100
+    assert all(wait_s >= 1 for wait_s in waits_s) and len(waits_s) <= 2 * runner.FIRST_CONCURRENCY
 
 
 def test_concurrency_grows_until_the_cluster_is_full(batch):

@@ -148,9 +148,9 @@ def test_the_keys_of_a_file_reach_the_clusters_settings(tmp_path, host, hosts):
     assert settings.autoscaling == ScalingTargets(None, None, 2, 2, itl_s=0.08)
 
 
-def settings_of(tmp_path, **flags):
+def settings_of(tmp_path, file=None, **flags):
     """Return the settings that the supervisor makes of the launch spec, which reaches it as JSON."""
-    spec = make_launch_spec({"http_port": 0, "grpc_port": 0, "dashboard_port": 0, **flags})
+    spec = make_launch_spec({"http_port": 0, "grpc_port": 0, "dashboard_port": 0, **flags}, file)
     spec = msgspec.json.decode(msgspec.json.encode(spec), type=LaunchSpec)
     return make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
 
@@ -172,8 +172,9 @@ def test_objectives_reach_the_router_in_every_mode_and_size_only_two_pools(tmp_p
 )
 def test_tenants_read_the_same_from_a_file_and_from_an_argument(tmp_path, content):
     expected = {"nightly": TenantSettings(0.2, 64, 200_000, 0), "007": TenantSettings()}
-    assert options_of(tmp_path, content).tenants == expected
+    (file := tmp_path / "cluster.yaml").write_bytes(content.encode())
     (keys := tmp_path / "keys").write_text("nightly: a\n007: b\nother: c\n")
+    assert settings_of(tmp_path, file, api_key_file=keys).dispatch.tenants == expected
     given = {"nightly": {"weight": 0.2, "max-concurrency": 64, "tokens_per_minute": 2e5, "min_priority": 0}, "007": {}}
     assert settings_of(tmp_path, api_key_file=keys, tenants=given).dispatch.tenants == expected
 

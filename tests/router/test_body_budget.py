@@ -11,6 +11,7 @@ import pytest
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 
+from llm_engine.spec.errors import RequestError
 from router.frontend import body_budget
 from router.frontend.client_call import ClientCall
 from router.frontend.grpc import reads
@@ -136,3 +137,14 @@ def test_grpc_calls_that_send_nothing_give_way_to_others(channel, monkeypatch):
         done.set()
     wait_until(lambda: all(call.done() for call in idle))
     assert grpc.StatusCode.INVALID_ARGUMENT in {call.code() for call in idle}, "a call without a message is malformed"
+
+
+def test_many_bodies_of_one_tenant_leave_room_for_another():
+    budget = body_budget.BodyBudget()
+    whole_bytes = budget.free_bytes
+    with ExitStack() as held:
+        with pytest.raises(RequestError, match="too many large requests"):
+            for _ in range(1000):
+                held.enter_context(body_budget.BodyShare(budget, "flood")).take(whole_bytes // 1000)
+        held.enter_context(body_budget.BodyShare(budget, "light")).take(whole_bytes // 10)
+    assert (budget.free_bytes, budget.held_bytes.total()) == (whole_bytes, 0)

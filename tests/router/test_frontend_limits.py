@@ -42,7 +42,7 @@ def test_a_burst_is_refused_only_beyond_max_queued(config, work, max_queued, ref
 
     async def call():
         if work == "tokenize":
-            await inference.tokenize([5])
+            await inference.tokenize([5], ClientCall(None))
         else:
             (await inference.start([Request([5], SamplingParams(max_tokens=1))], ClientCall(None))).close()
 

@@ -5,7 +5,8 @@ from dataclasses import fields
 
 from llm_engine.spec.background import BackgroundTasks
 from router.stats.meters import Counters, Durations, Meters
-from router.stats.totals import Totals, TotalsFolder
+from router.stats.tenants import TenantMeters
+from router.stats.totals import MAX_OPEN_FILES, Totals, TotalsFolder
 
 
 def start(name, folder):
@@ -61,3 +62,28 @@ def test_half_a_write_leaves_the_reader_with_the_record_before_it(tmp_path):
     frontend.save()
     (tmp_path / "front-0").write_bytes((tmp_path / "front-0").read_bytes()[:8] + earlier[8:])
     assert router.whole()[0].requests == 5
+
+
+def test_tenants_add_up_over_processes_and_successors_however_many_they_are(tmp_path):
+    names = [f"team-{index}" for index in range(2 * MAX_OPEN_FILES)] + ["..", "front-0"]
+    expected = TenantMeters()
+
+    def count(meters):
+        for step, field in enumerate(fields(TenantMeters), 1):
+            meter = getattr(meters, field.name)
+            if isinstance(meter, Durations):
+                meter.add(step)
+            elif isinstance(meter, Counter):
+                meter["label"] += step
+            else:
+                setattr(meters, field.name, meter + step)
+
+    for process in ("front-0", "front-0", "front-1"):
+        totals = start(process, tmp_path)
+        count(expected)
+        for name in names:
+            count(totals.tenant(name))
+        totals.save()
+    reader = start("front-2", tmp_path)
+    assert reader.whole_tenants() == dict.fromkeys(names, expected)
+    assert (reader.whole_tenants("team-1"), reader.whole_tenants("")) == ({"team-1": expected}, {})

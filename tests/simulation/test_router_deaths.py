@@ -227,8 +227,8 @@ def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():
         client, request = world.frontends[0].client, replace(*requests(1, 301), key_name="team")
         with client.submit(request, AnswerSoFar([[5] * 300], [])) as generation:
             assert len(await read_all(generation)) == 1
-        meters = client.totals.meters
-        assert (meters.key_prompt_tokens["team"], meters.key_generated_tokens["team"]) == (20 + 300, 1)
+        meters, tenant = client.totals.meters, client.totals.tenant("team")
+        assert (tenant.prompt_tokens, tenant.generated_tokens) == (20 + 300, 1)
         assert not any(meters.per_output_token.counts)
 
     small_world(scenario)

@@ -11,6 +11,7 @@ import uvloop
 
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.sampling import Token
 from router.dispatch.dispatcher import Dispatcher
 from router.frontend.generation import Generation, Output
@@ -26,7 +27,7 @@ class ScriptedDispatcher:
 
     def __init__(self):
         self.totals = Totals("frontend", TotalsBoard(), BackgroundTasks())
-        self.settings = DispatchSettings()
+        self.settings, self.objectives = DispatchSettings(), Objectives()
         self.reset()
 
     def reset(self):
@@ -35,7 +36,7 @@ class ScriptedDispatcher:
         self.jobs, self.open, self.stopped = [], {}, []
         self.cached_tokens, self.worker = 0, None  # Without a worker, a request has not left the queue.
 
-    def check_room(self, priority=0):
+    def check_room(self, tenant="", fairness_id="", priority=None):
         if len(self.open) >= self.room:
             raise self.refusal
 
@@ -72,13 +73,13 @@ class Served:
 
 
 @contextmanager
-def running_frontends(config, dispatcher, loop, **settings):
+def running_frontends(config, dispatcher, loop, supervisor=None, **settings):
     """`loop` is the dispatcher's, and runs on another thread. Keywords are fields of FrontendSettings."""
 
     async def start():
         client = await connect_frontend(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
         on_free_ports = FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings)
-        frontends = Frontends(config, on_free_ports, client, None)
+        frontends = Frontends(config, on_free_ports, client, supervisor)
         await frontends.start()
         return frontends, client
 

@@ -14,11 +14,12 @@ from llm_engine.spec.errors import RequestError
 from router import calls
 from router.frontend import admin
 from router.frontend.access import Access
-from router.frontend.grpc.calls import guarded
+from router.frontend.grpc.calls import guarded, metadata
 from router.frontend.grpc.prefixes import stable_prefix
 from router.frontend.grpc.requests import read_prompt
 from router.frontend.inference import Inference
 from router.frontend.router_client import RouterClient
+from router.stats.tenants import describe_tenants
 from worker_link.rpc import CallError, Result, RpcCall
 
 
@@ -32,11 +33,14 @@ class AdminService(AdminServicer):
         self._weights_id = inference.config.weights_id
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
-        async with guarded(context, self._access.check):
+        async with guarded(context):
+            only = self._access.check(metadata(context, "authorization")).visible_tenant
             # This waits for a routing process, so that its pid is read afterwards.
             status, degraded = await self._router.call(calls.GetStatus())
             processes = await self._supervisor.call(admin.DescribeProcesses())
             merged = admin.merge_status(processes, msgspec.to_builtins(status) | {"degraded": degraded})
+            meters = self._router.totals.whole_tenants(only)
+            merged["tenants"] = describe_tenants(meters, self._router.settings.tenants, only)
             return pb.GetStatusResponse(status_json=json.dumps(merged))
 
     async def Drain(self, request: pb.DrainRequest, context: ServicerContext) -> pb.DrainResponse:

@@ -10,7 +10,7 @@ import grpc
 from clusterctl_api.v1 import trailers
 from grpc import StatusCode
 
-from llm_engine.spec.errors import ErrorCode, RequestError
+from llm_engine.spec.errors import REFUSALS, ErrorCode, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,7 @@ STATUS_CODES: dict[ErrorCode, StatusCode] = {
     "request_kills_workers": StatusCode.INTERNAL,
     "internal_error": StatusCode.INTERNAL,
 }
-RETRYABLE = ("overloaded", "rate_limited", "queue_timeout", "shutting_down", "unavailable")
-RETRY_AFTER_S = 1
+RETRYABLE = (*REFUSALS, "shutting_down", "unavailable")
 # Clients drop trailers of over 8 KiB, status and all, and percent-encoding can triple a message.
 MAX_MESSAGE_BYTES = 1500
 
@@ -69,6 +68,6 @@ async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> None:
     if error.param:
         trailing.append((trailers.ERROR_PARAM, quote(error.param, safe="[]", errors="replace")[:200]))
     if error.code in RETRYABLE:
-        trailing.append((trailers.RETRY_AFTER, str(RETRY_AFTER_S)))
+        trailing.append((trailers.RETRY_AFTER, error.retry_after_header))
     message = error.message.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
     await context.abort(STATUS_CODES[error.code], message, tuple(trailing))

@@ -30,6 +30,8 @@ class InferenceService(InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with self._call(context) as call:
+            call.read_headers(context.invocation_metadata() or ())
+            self._inference.check_room(call)
             self._inference.check_model(request.model)
             max_len = self._inference.config.max_model_len
             parsed, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, max_len)))
@@ -39,19 +41,21 @@ class InferenceService(InferenceServicer):
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
         async with self._call(context) as call:
+            call.read_headers(context.invocation_metadata() or ())
+            self._inference.check_room(call)
             self._inference.check_model(request.model)
             parsed = await asyncio.to_thread(read_embedding_request, request)
             return await asyncio.to_thread(_embed_response, await self._inference.embed(parsed, call))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
-        async with self._call(context):
+        async with self._call(context) as call:
             prompt = await asyncio.to_thread(read_prompt, request, "prompt")
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-            return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, special))
+            return pb.TokenizeResponse(token_ids=await self._inference.tokenize(prompt, call, special))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
-        async with self._call(context):
-            return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids))
+        async with self._call(context) as call:
+            return pb.DetokenizeResponse(text=await self._inference.detokenize(request.token_ids, call))
 
     async def GetModel(self, request: pb.GetModelRequest, context: ServicerContext) -> pb.GetModelResponse:
         async with self._call(context):
@@ -71,7 +75,7 @@ class InferenceService(InferenceServicer):
         """Check the call's key, and record a rejection before it becomes a status."""
         call = ClientCall(metadata(context, "x-request-id"))
         async with guarded(context):
-            with call.recording_rejection(self._inference.totals):
+            with call.recording_rejection(self._inference.router):
                 call.caller = self._access.check(metadata(context, "authorization"))
                 yield call
 

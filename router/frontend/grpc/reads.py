@@ -10,8 +10,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from llm_engine.spec.errors import RequestError
+from router.frontend.access import Access
 from router.frontend.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare
-from router.frontend.grpc.calls import abort
+from router.frontend.grpc.calls import abort, metadata
 
 READS_AT_ONCE = 8
 TICK_S = 0.1
@@ -25,8 +26,8 @@ class MessageReader(grpc.aio.ServerInterceptor):
     others back, and one that is slow is refused if another waits.
     """
 
-    def __init__(self, bodies: BodyBudget) -> None:
-        self._bodies = bodies
+    def __init__(self, bodies: BodyBudget, access: Access) -> None:
+        self._bodies, self._access = bodies, access
         self._reading: set[asyncio.Event] = set()
         self._waiting: dict[asyncio.Event, None] = {}  # in order of arrival
 
@@ -62,7 +63,7 @@ class MessageReader(grpc.aio.ServerInterceptor):
                 raise error.with_traceback(None) from None
 
         async def respond(context: grpc.aio.ServicerContext) -> Any:
-            with BodyShare(self._bodies) as share:
+            with BodyShare(self._bodies, self._tenant(context)) as share:
                 request = receive_all(context, share) if handler.request_streaming else await receive(context, share)
                 answer = method(request, context)
                 if not inspect.isasyncgen(answer):
@@ -74,6 +75,12 @@ class MessageReader(grpc.aio.ServerInterceptor):
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(serve, response_serializer=handler.response_serializer)
         return grpc.stream_unary_rpc_method_handler(serve, response_serializer=handler.response_serializer)
+
+    def _tenant(self, context: grpc.aio.ServicerContext) -> str:
+        try:
+            return self._access.check(metadata(context, "authorization")).tenant
+        except RequestError:
+            return ""  # The service refuses the call, if it needs a key.
 
     async def _read(self, context: grpc.aio.ServicerContext) -> Any:
         """Return the bytes of the call's next message, or EOF. Raise RequestError if they are too slow to come."""

@@ -44,7 +44,7 @@ class GrpcServer:
         bodies: BodyBudget,
         settings: FrontendSettings,
     ) -> None:
-        self._settings, self._bodies = settings, bodies
+        self._settings, self._bodies, self._access = settings, bodies, access
         self._max_pending = router.settings.max_queued + PENDING_CALLS
         self._inference = InferenceService(inference, access)
         self._admin = AdminService(inference, router, admin, access)
@@ -56,7 +56,8 @@ class GrpcServer:
         # gRPC shares a port by default, and then any other server on it would silently take some of the calls.
         shared = ("grpc.so_reuseport", int(self._settings.processes > 1))
         pending = [(f"grpc.server.max_pending_requests{limit}", self._max_pending) for limit in ("", "_hard_limit")]
-        server = grpc.aio.server(interceptors=[MessageReader(self._bodies)], options=(*OPTIONS, shared, *pending))
+        reader = MessageReader(self._bodies, self._access)
+        server = grpc.aio.server(interceptors=[reader], options=(*OPTIONS, shared, *pending))
         add_InferenceServicer_to_server(self._inference, server)
         add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)

@@ -26,7 +26,7 @@ def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: 
         """Answer a request that reaches no endpoint, in the format of the API that it was meant for."""
         errors = ANTHROPIC_ERRORS if _without_v1(scope["path"]).startswith("/messages") else OPENAI_ERRORS
         exchange = Exchange(scope, receive, send, errors, bodies)
-        exchange.call.record_rejection(error, inference.totals)
+        exchange.call.record_rejection(error, inference.router)
         await exchange.fail(error)
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
@@ -60,7 +60,7 @@ class _PathApp:
         exchange = Exchange(scope, receive, send, self._errors, self._bodies)
         try:
             if operation := self._operations.get(scope["method"]):
-                with exchange.share, exchange.call.recording_rejection(self._inference.totals):
+                with exchange.share, exchange.call.recording_rejection(self._inference.router):
                     await self._serve(exchange, operation)
             else:
                 await self._refuse_method(exchange)
@@ -74,8 +74,10 @@ class _PathApp:
         if operation.body is None:
             await handler(exchange)
             return
-        if operation.events:  # It generates.
-            self._inference.check_room()
+        exchange.share.tenant = exchange.call.caller.tenant
+        if operation.runs_model:
+            exchange.call.read_headers(exchange.request.headers.items())
+            self._inference.check_room(exchange.call)
         body = parse_body(await exchange.read_body(), operation.body)
         self._inference.check_model(body.model)
         await exchange.until_hang_up(partial(handler, exchange, body))
@@ -86,7 +88,7 @@ class _PathApp:
         if method == "OPTIONS":
             message += "; to let a web page call the cluster, give its origin to --allowed-origins"
         error = RequestError("invalid_request", message)
-        exchange.call.record_rejection(error, self._inference.totals)
+        exchange.call.record_rejection(error, self._inference.router)
         await exchange.respond(self._errors.describe(error)[1], 405, {"allow": allowed})
 
 

@@ -27,7 +27,6 @@ STATUSES: dict[ErrorCode, int] = {
     "deadline_exceeded": 504,
 }
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 class ErrorDetail(Struct):
@@ -62,6 +61,12 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
     # A message may quote the client, lone surrogates and all.
     message = error.message.encode(errors="replace").decode()
     return status, ErrorBody(ErrorDetail(message, kind, error.param, error.code))
+
+
+def error_headers(error: Exception, status: int) -> dict[str, str]:
+    if isinstance(error, RequestError) and status in (429, 503):
+        return {"retry-after": error.retry_after_header}
+    return {"www-authenticate": "Bearer"} if status == 401 else {}
 
 
 class ErrorFormat:

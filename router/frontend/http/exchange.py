@@ -12,7 +12,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import MAX_BODY_BYTES
 from router.frontend.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare
 from router.frontend.client_call import ClientCall
-from router.frontend.http.errors import HEADERS, ErrorFormat
+from router.frontend.http.errors import ErrorFormat, error_headers
 
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 encode = msgspec.json.Encoder().encode
@@ -81,7 +81,7 @@ class Exchange:
     async def fail(self, error: Exception) -> None:
         """Answer with the error's status. A stream that has begun reports its own errors."""
         status, body = self.errors.describe(error)
-        await self.respond(body, status, HEADERS.get(status))
+        await self.respond(body, status, error_headers(error, status))
 
 
 def _check_size(size_bytes: int) -> None:

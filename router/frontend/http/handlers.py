@@ -29,7 +29,7 @@ from router.frontend.inference import Inference
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
 from router.frontend.stored_responses import StoredResponses
-from router.stats.metrics import CONTENT_TYPE
+from router.stats.metrics import CONTENT_TYPE, TenantMetrics
 
 
 class Handlers:
@@ -75,7 +75,7 @@ class Handlers:
         await self._generate(exchange, body, body.requests, MessageWriter)
 
     async def count_tokens(self, exchange: Exchange, body: MessagesRequest) -> None:
-        await exchange.respond(TokenCount(len(await self._inference.tokenize(body.chat()))))
+        await exchange.respond(TokenCount(len(await self._inference.tokenize(body.chat(), exchange.call))))
 
     async def models(self, exchange: Exchange) -> None:
         names = (*self._inference.model_names, *self._inference.text.models.adapters)
@@ -87,16 +87,18 @@ class Handlers:
         await (exchange.respond(self._model(name)) if name else self.models(exchange))
 
     async def tokenize(self, exchange: Exchange, body: service.TokenizeRequest) -> None:
-        ids = await self._inference.tokenize(body.text_or_chat(), body.add_special_tokens)
+        ids = await self._inference.tokenize(body.text_or_chat(), exchange.call, body.add_special_tokens)
         names = await asyncio.to_thread(list, map(self._tokenizer.token_text, ids)) if body.return_token_strs else None
         await exchange.respond(service.Tokenized(len(ids), self._inference.config.max_model_len, ids, names))
 
     async def detokenize(self, exchange: Exchange, body: service.DetokenizeRequest) -> None:
-        await exchange.respond(service.Detokenized(await self._inference.detokenize(body.tokens)))
+        await exchange.respond(service.Detokenized(await self._inference.detokenize(body.tokens, exchange.call)))
 
     async def metrics(self, exchange: Exchange) -> None:
-        tenant = None if exchange.call.caller.is_admin else exchange.call.caller.tenant  # None gives every key's series
-        text = await self._router.call(GetMetricsText(self._inference.model_names[0], tenant))
+        model_name = self._inference.model_names[0]
+        text = await self._router.call(GetMetricsText(model_name))
+        tenants = self._router.totals.whole_tenants(exchange.call.caller.visible_tenant)
+        text += await asyncio.to_thread(TenantMetrics(tenants, model_name).text)
         await exchange.respond_text(text, CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:

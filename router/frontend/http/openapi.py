@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from router.frontend import llm_d_headers as llm_d
 from router.frontend.http.operations import OPERATIONS, Operation
 from router.frontend.http.service import Readiness
 
@@ -15,6 +16,20 @@ KEY_SCHEMES = {
     "key": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
+_MILLISECONDS = {"anyOf": [{"const": 0}, {"type": "number", "minimum": 1, "maximum": llm_d.MAX_OBJECTIVE_MS}]}
+SCHEDULING_HEADERS = [
+    {"name": name, "in": "header", "description": description, "schema": schema}
+    for name, description, schema in (
+        (llm_d.TTFT_HEADER, "The objective for the time to the first token, in ms; 0 sets none", _MILLISECONDS),
+        (llm_d.TPOT_HEADER, "The objective for the mean gap between tokens, in ms; 0 sets none", _MILLISECONDS),
+        (
+            llm_d.FAIRNESS_HEADER,
+            "The part of its tenant's share that the request uses",
+            {"type": "string", "maxLength": llm_d.MAX_FAIRNESS_ID_CHARS},
+        ),
+    )
+]
+RETRY_AFTER = {"description": "The seconds to wait", "schema": {"type": "integer", "minimum": 1}}
 
 
 @cache
@@ -64,6 +79,12 @@ def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
         described["security"] = [*({name: []} for name in KEY_SCHEMES), {}]  # a cluster without keys needs none
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
+    if operation.runs_model:
+        described["parameters"] = SCHEDULING_HEADERS
+        responses["429"] = responses["default"] | {
+            "description": "The cluster is full, or the tenant is at a limit",
+            "headers": {"Retry-After": RETRY_AFTER},
+        }
     if named := re.search(r"{(\w+)", operation.path):
         described["parameters"] = [{"name": named[1], "in": "path", "required": True, "schema": {"type": "string"}}]
     return described

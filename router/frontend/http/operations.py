@@ -26,6 +26,7 @@ class Operation:
     response: Any
     body: type[Body] | None = None
     events: tuple[type, ...] = ()  # what it streams, if it can
+    runs_model: bool = False
     needs_key: bool = True
     deletes: bool = False
     errors: ErrorFormat = OPENAI_ERRORS
@@ -43,6 +44,7 @@ OPERATIONS = (
         ChatCompletion,
         ChatRequest,
         (ChatCompletionChunk,),
+        runs_model=True,
     ),
     Operation(
         "/v1/completions",
@@ -51,9 +53,18 @@ OPERATIONS = (
         Completion,
         CompletionRequest,
         (Completion,),
+        runs_model=True,
     ),
-    Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest),
-    Operation("/v1/responses", "create_response", "Respond to input", Response, ResponsesRequest, (ResponseEvent,)),
+    Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest, runs_model=True),
+    Operation(
+        "/v1/responses",
+        "create_response",
+        "Respond to input",
+        Response,
+        ResponsesRequest,
+        (ResponseEvent,),
+        runs_model=True,
+    ),
     Operation("/v1/responses/{response_id}", "get_response", "Get a stored response", Response),
     Operation("/v1/responses/{response_id}", "delete_response", "Delete a response", DeletedResponse, deletes=True),
     Operation(
@@ -63,6 +74,7 @@ OPERATIONS = (
         MessageAnswer,
         MessagesRequest,
         (MessageEvent, BlockEvent),
+        runs_model=True,
         errors=ANTHROPIC_ERRORS,
     ),
     Operation(
