@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from llm_engine.cache.layout import CHUNK_TOKENS
@@ -16,6 +15,8 @@ NOTICEABLE_S = 0.05
 """A transfer leaves the worker free, so it is given up for computing only if it takes this much longer."""
 LEAST_STEPS, LEAST_OWN_STEPS = 1.25, 2.0
 """No limit is below this many of its streams' lone steps, so that prompts go on. A request's own gets the second."""
+SHORT_STEPS = 2.0
+"""A slice of a prompt is short if it takes no more than this many times a step's fixed cost."""
 
 W = TypeVar("W", bound=WorkerLoad)
 
@@ -60,28 +61,54 @@ class PrefillOption(NamedTuple, Generic[W]):
     load_tokens: int  # the length of the stored prefix that is worth loading, if any is
     start: int  # the first token to compute
     work_s: float  # of its own tokens
-    queued_s: float  # of the tokens before them
     first_token_s: float
 
 
+class Home(NamedTuple, Generic[W]):
+    """How the streams would fare on one worker."""
+
+    worker: W
+    streams: Streams | None  # None if the request ends with its prefill
+    fits: bool  # They would meet their objectives there, and so would the worker's other requests.
+
+
+@dataclass(frozen=True)
 class Forecast:
     """The predictions for one request at one moment."""
 
-    def __init__(self, demand: Demand, objectives: Objectives, min_slice: int, token_budget: int, now_s: float) -> None:
-        """`objectives` are those that it is scheduled by, its own among them."""
-        self.demand, self.objectives, self.now_s = demand, objectives, now_s
-        self._slices = range(token_budget if demand.precedence.urgent else min_slice, token_budget)
+    demand: Demand
+    objectives: Objectives  # those that it is scheduled by, its own among them
+    limits_are_kept: bool  # No stream starts where it does not fit, so none can leave a prompt without time for long.
+    token_budget: int
+    now_s: float
 
-    def prefill(self, worker: W, costs: StepCosts) -> PrefillOption[W]:
+    def short_slice(self, worker: WorkerLoad) -> int:
+        costs = worker.costs_alone
+        return max(1, min(round(SHORT_STEPS * costs.step_s / costs.token_s), self.token_budget))
+
+    def min_slice(self, worker: WorkerLoad) -> int:
+        """Return how many of its prompt's tokens a step takes even if that has no time left."""
+        return 1 if self.limits_are_kept else self.short_slice(worker)
+
+    def prefill(self, worker: W) -> PrefillOption[W]:
         """Predict the first token on a worker, from its own cache or from the stored prefix that is quickest."""
-        demand, cached = self.demand, self.demand.cached_on(worker)
+        demand, costs, cached = self.demand, worker.costs_now, self.demand.cached_on(worker)
         queued_s = worker.work_before_s(demand.precedence, costs)
-        best = self._prefill_from(worker, costs, queued_s, cached, load_tokens=0, load_s=0.0)
+        slices = range(self.token_budget if demand.precedence.urgent else self.min_slice(worker), self.token_budget)
+
+        def option(load_tokens: int, load_s: float) -> PrefillOption[W]:
+            start = min(max(cached, load_tokens), demand.tokens - 1)  # The last token always is computed.
+            work_s = costs.prompt_s(start, demand.tokens)
+            computing_s = worker.compute_s(queued_s + work_s, costs, slices, self.now_s)
+            own_s = computing_s * work_s / (queued_s + work_s)  # It loads while the prompts before it are computed.
+            return PrefillOption(worker, load_tokens, start, work_s, max(computing_s, load_s + own_s))
+
+        best = option(0, 0.0)
         for tokens, load_s in demand.stored:
-            if tokens > max(cached, best.load_tokens):
-                option = self._prefill_from(worker, costs, queued_s, tokens, tokens, load_s * (1 - cached / tokens))
-                if option.first_token_s < best.first_token_s + NOTICEABLE_S:
-                    best = option
+            if tokens > cached:
+                loading = option(tokens, load_s * (1 - cached / tokens))
+                if loading.first_token_s < best.first_token_s + NOTICEABLE_S:
+                    best = loading
         return best
 
     def handoff_s(self, prefill: PrefillOption[W], target: WorkerLoad) -> float:
@@ -89,9 +116,9 @@ class Forecast:
         demand = self.demand
         quicker_s, slower_s = sorted((demand.publish_token_s, demand.load_token_s))
         lacking, computed = demand.tokens - demand.cached_on(target), demand.tokens - prefill.start
-        of_last_step_s = min(lacking, computed, self._slices.stop) * slower_s + CHUNK_TOKENS * quicker_s
-        behind_s = max(lacking * demand.load_token_s - prefill.first_token_s, computed * slower_s - prefill.work_s)
-        return max(of_last_step_s, behind_s)
+        of_last_step_s = min(lacking, computed, self.token_budget) * slower_s + CHUNK_TOKENS * quicker_s
+        loads_behind_s = lacking * demand.load_token_s - prefill.first_token_s
+        return max(of_last_step_s, loads_behind_s, min(lacking, computed) * slower_s - prefill.work_s)
 
     def moving_pays(self, option: PrefillOption[W]) -> bool:
         """Tell whether a stream's KV is moved to this worker sooner than it is computed there."""
@@ -99,42 +126,48 @@ class Forecast:
         moving_s = (demand.tokens - option.start) * max(demand.publish_token_s, demand.load_token_s)
         return moving_s < option.first_token_s + NOTICEABLE_S
 
-    def streams(self, worker: WorkerLoad, costs: StepCosts, starts_s: float, handoff_s: float | None) -> Streams:
-        """Describe the request's streams on a worker. `handoff_s` is None if they are prefilled there."""
+    def staying(self, worker: W, starts_s: float) -> Home[W]:
+        """Predict the streams on the worker that computes their KV."""
+        costs = worker.costs_now
+        streams = self._streams(worker, costs, starts_s, handoff_s=None)
+        return Home(worker, streams, self._fit_in_steps(worker, costs, streams))
+
+    def handed_off(self, prefill: PrefillOption[W], worker: W, handoff_s: float, is_forced: bool) -> Home[W]:
+        """Predict the streams on another worker than that of their prefill. If `is_forced`, they cannot stay."""
+        busy_neighbours = sum([each.is_busy or each is prefill.worker for each in worker.neighbours])
+        costs = worker.measured.beside(busy_neighbours)
+        streams = self._streams(worker, costs, self.now_s + prefill.first_token_s, handoff_s)
+        breaks_objective = self._limit_s(worker, handoff_s) < streams.limit_s <= self._limit_s(worker, None)
+        fits = (is_forced or not breaks_objective) and self._fit_in_steps(worker, costs, streams)
+        return Home(worker, streams, fits and not self._delay_prompts(worker, costs, streams))
+
+    def _streams(self, worker: WorkerLoad, costs: StepCosts, starts_s: float, handoff_s: float | None) -> Streams:
         demand = self.demand
         foreseen = demand.streams * min(demand.output_tokens, TYPICAL_OUTPUT_TOKENS) * 2 // 3
         context = demand.streams * demand.tokens + foreseen
         lone_s = costs.decode_s(demand.streams, context)
-        limit_s = self.step_limit_s(worker, handoff_s)
-        if self.step_limit_s(worker, None) < lone_s:  # No schedule meets its objective, so others do not pay for it.
+        limit_s = self._limit_s(worker, handoff_s)
+        if self._limit_s(worker, None) < lone_s:  # No schedule meets its objective, so others do not pay for that.
             limit_s = lone_s + EFFICIENT_STEPS * costs.step_s
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)
         ends_s = max(starts_s, self.now_s) + demand.output_tokens * limit_s
         return Streams(demand.streams, context, limit_s, starts_s, ends_s, handoff_s is not None, foreseen)
 
-    def step_limit_s(self, worker: WorkerLoad, handoff_s: float | None) -> float:
+    def _limit_s(self, worker: WorkerLoad, handoff_s: float | None) -> float:
         return step_limit_s(self.objectives, self.demand.output_tokens, worker.measured.slowdown, handoff_s)
 
-    def fits(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
+    def _fit_in_steps(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
         """Tell whether the worker's steps, with these streams, stay within their limit and that of the others."""
         limit_s = min(streams.limit_s, worker.limit_s)
-        return limit_s == inf or worker.longest_decode_s(streams, costs, self.now_s) <= limit_s
+        if costs.decode_s(worker.rows + streams.rows, worker.context + streams.context) <= limit_s:
+            return True  # even if none of the others ends first
+        return worker.longest_decode_s(streams, costs, self.now_s) <= limit_s
 
-    def delays_prompts(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
+    def _delay_prompts(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
         """Tell whether these streams would make the last of the worker's timely prompts miss its TTFT."""
-        timely = [each.precedence for each in worker.prompts.values() if each.is_timely]
-        if not timely:
+        if not (timely := [each.precedence for each in worker.prompts.values() if each.is_timely]):
             return False
         last = max(timely, key=lambda precedence: precedence.due_s)
-        work_s = worker.work_before_s(last, costs)
-        return self.now_s + worker.compute_s(work_s, costs, self._slices, self.now_s, streams) > last.due_s
-
-    def _prefill_from(
-        self, worker: W, costs: StepCosts, queued_s: float, known: int, load_tokens: int, load_s: float
-    ) -> PrefillOption[W]:
-        start = min(known, self.demand.tokens - 1)  # The last token always is computed.
-        work_s = costs.prompt_s(start, self.demand.tokens)
-        first_token_s = worker.compute_s(queued_s + work_s, costs, self._slices, self.now_s)
-        if load_s:  # The load goes on while the worker computes the prompts before it.
-            first_token_s = max(first_token_s, load_s + first_token_s * work_s / (queued_s + work_s))
-        return PrefillOption(worker, load_tokens, start, work_s, queued_s, first_token_s)
+        slices = range(self.min_slice(worker), self.token_budget)
+        first_token_s = worker.compute_s(worker.work_before_s(last, costs), costs, slices, self.now_s, streams)
+        return self.now_s + first_token_s > last.due_s

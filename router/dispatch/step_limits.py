@@ -12,15 +12,17 @@ MARGIN = 0.98
 EFFICIENT_STEPS = 10
 """A step that takes this many times its fixed cost is within a tenth of the worker's highest throughput."""
 DEFAULT_PROMPTS, DEFAULT_PROMPT_TOKENS = 5, 2048
-LEAST_DEFAULTS = Objectives(ttft_s=1.0, itl_s=0.05)
+LEAST_TTFT_S, LEAST_ITL_S = 1.0, 0.05
 """Nobody notices less, so the defaults give up no throughput for it."""
 
 
-def default_objectives(costs: StepCosts) -> Objectives:
+def default_objectives(costs: StepCosts, earlier: Objectives) -> Objectives:
     """Return the objectives for a user who gave none: five lone prompts of 2,048 tokens, and ten lone steps."""
     ttft_s = DEFAULT_PROMPTS * (costs.step_s + costs.prompt_s(0, DEFAULT_PROMPT_TOKENS))
     itl_s = EFFICIENT_STEPS * costs.decode_s(1, 0)
-    return Objectives(_rounded(ttft_s, LEAST_DEFAULTS.ttft_s), itl_s=_rounded(itl_s, LEAST_DEFAULTS.itl_s))
+    return Objectives(
+        _settled(max(ttft_s, LEAST_TTFT_S), earlier.ttft_s), itl_s=_settled(max(itl_s, LEAST_ITL_S), earlier.itl_s)
+    )
 
 
 def step_limit_s(objectives: Objectives, output_tokens: int, slowdown: float, handoff_s: float | None) -> float:
@@ -38,5 +40,6 @@ def step_limit_s(objectives: Objectives, output_tokens: int, slowdown: float, ha
     return MARGIN * min(limit_s(objectives.tpot_s, gaps), limit_s(objectives.itl_s, max(1, gaps // 10)) / slowdown)
 
 
-def _rounded(seconds: float, least_s: float | None) -> float:
-    return max(float(f"{seconds:.2g}"), least_s or 0.0)
+def _settled(seconds: float, earlier_s: float | None) -> float:
+    """Round a default, or keep the earlier one unless the costs have changed by half."""
+    return earlier_s if earlier_s and 2 / 3 < seconds / earlier_s < 3 / 2 else float(f"{seconds:.2g}")
