@@ -2,7 +2,7 @@
 
     python benchmarks/planner_simulation.py [--decode-1-ms MS --decode-32-ms MS --prefill-ms MS --copy-ms MS]
 
-The routing policy, the window of measurements and the planner are the real ones. Workers are their step
+The routing policy, the window of measurements and the planner are the real ones, under `always`. Workers are their step
 costs: give those that benchmarks/step.py prints. A step's cost does not grow with its context here.
 """
 
@@ -15,10 +15,13 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
+from llm_engine.spec.costs import StepCosts, WorkerCosts
 from router.autoscaling import AutoscalingPolicy, ScalingTargets
-from router.dispatch.policy import Demand, RoutingPolicy, WorkerLoad
+from router.dispatch.forecast import Demand
+from router.dispatch.load import Streams, WorkerLoad
+from router.dispatch.policy import Placement, RoutingPolicy
 from router.dispatch.window import TICK_S, Window
-from router.settings import Disaggregate, DispatchSettings, Role
+from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters
 
 TOKEN_BUDGET, SLOTS, BLOCKS, BLOCK_SIZE = 256, 256, 5800, 16  # those of the default model on a CPU
@@ -59,13 +62,15 @@ class Request:
 
     @property
     def demand(self) -> Demand:
-        return Demand(self.prompt, 1, (self.prompt + self.output) // BLOCK_SIZE + 1, {}, 0)
+        return Demand(self.prompt, 1, (self.prompt + self.output) // BLOCK_SIZE + 1)
 
 
 class Worker(WorkerLoad):
-    def __init__(self, role: Role, bit: int) -> None:
+    def __init__(self, role: Role, bit: int, costs: Costs) -> None:
         super().__init__(role, bit, SLOTS, BLOCKS)
-        self.prompts: deque[Request] = deque()
+        token_s = costs.prefill_s / MEASURED_PROMPT
+        self.set_costs(WorkerCosts({1: StepCosts(costs.decode_1_s - costs.row_s, costs.row_s, 0.0, token_s, 0.0)}))
+        self.waiting: deque[Request] = deque()
         self.joining: list[Request] = []
         self.batch: list[tuple[int, int, Request]] = []  # a heap, by the step that ends each
         self.steps = 0
@@ -84,13 +89,13 @@ def make_load(costs: Costs, workers: int, seconds: float, share: float, seed: in
 
 
 class Simulation:
-    def __init__(self, costs: Costs, workers: int, prefill: int, planned: bool, mode: Disaggregate = "auto") -> None:
+    def __init__(self, costs: Costs, workers: int, prefill: int, planned: bool) -> None:
         self.met = self.moves = 0
         self._costs, self._objectives = costs, costs.objectives(workers)
-        self._settings = DispatchSettings(mode)
+        self._settings = DispatchSettings("always")
         self._policy = RoutingPolicy(self._settings, TOKEN_BUDGET, BLOCK_SIZE)
         self._planner = AutoscalingPolicy(self._objectives) if planned else None
-        self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i) for i in range(workers)]
+        self._workers = [Worker("prefill" if i < prefill else "decode", 1 << i, costs) for i in range(workers)]
         self._meters = Meters()
         self._window = Window(self._meters, SLOTS, BLOCKS)
         self._queue: deque[Request] = deque()
@@ -117,20 +122,23 @@ class Simulation:
         self._admit()
 
     def _admit(self) -> None:
-        while self._queue and (placement := self._policy.place(self._workers, self._queue[0].demand)):
+        while self._queue:
+            placement = self._policy.place(self._workers, self._queue[0].demand, self._now_s)
+            if not isinstance(placement, Placement):
+                return
             request, prefill = self._queue.popleft(), placement.prefill
             request.uncomputed, request.owed = request.prompt, request.output - 1
             self._assign(request, placement.decode)
             prefill.last_chosen = next(self._serial)
-            prefill.queued_tokens += request.prompt
-            prefill.prompts.append(request)
+            prefill.set_prompt(request, placement.prompt)
+            prefill.waiting.append(request)
             self._step(prefill)
 
     def _assign(self, request: Request, home: Worker | None) -> None:
         for worker, change in ((request.home, -1), (home, 1)):
             if worker:
                 worker.requests += change
-                worker.streams += change
+                worker.set_streams(request, Streams(1, 0) if change > 0 else None)
                 worker.free_slots -= change
                 worker.free_blocks -= change * request.demand.blocks
                 worker.last_chosen = next(self._serial)
@@ -163,21 +171,22 @@ class Simulation:
         while worker.batch:
             last_step, _, request = worker.batch.pop()
             request.owed = last_step - worker.steps
-            self._assign(request, self._policy.place_migration(self._workers, request.demand))
+            placement = self._policy.place_resume(self._workers, request.demand, self._now_s, must_fit=False)
+            self._assign(request, placement and placement.decode)
             self._hand_over(request)
 
     def _stepped(self, worker: Worker, rows: int, tokens: int, seconds: float) -> None:
         worker.steps += 1
-        worker.queued_tokens -= tokens
-        worker.rates.observe_step(rows + tokens, rows + bool(tokens), seconds)
         self._meters.stepped(worker.role, seconds)
         self._meters.token_gap.add(seconds, rows)
         while tokens:
-            request = worker.prompts[0]
+            request = worker.waiting[0]
             taken = min(tokens, request.uncomputed)
             tokens, request.uncomputed = tokens - taken, request.uncomputed - taken
+            prompt = worker.prompts[request]._replace(start=request.prompt - request.uncomputed)
+            worker.set_prompt(request, prompt if request.uncomputed else None)
             if not request.uncomputed:
-                self._prefilled(worker.prompts.popleft(), worker)
+                self._prefilled(worker.waiting.popleft(), worker)
         while worker.batch and worker.batch[0][0] <= worker.steps:
             self._finish(heapq.heappop(worker.batch)[2])
         worker.stepping = False
@@ -208,7 +217,7 @@ class Simulation:
         for index, worker in enumerate(self._workers):
             role: Role = "prefill" if index < prefill else "decode"
             self.moves += role != worker.role
-            worker.role = role
+            worker.role = worker.works_as = role
 
 
 def main() -> None:
@@ -221,18 +230,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--load", type=float, default=0.7, help="the share of the workers that the load needs")
     parser.add_argument("--stride", type=int, default=1, help="try only every Nth fixed split")
-    parser.add_argument("--disaggregate", choices=["auto", "always"], default="auto")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     costs = Costs(*(ms / 1e3 for ms in (args.decode_1_ms, args.decode_32_ms, args.prefill_ms, args.copy_ms)))
     workers, objectives = args.workers, costs.objectives(args.workers)
     arrivals = make_load(costs, workers, args.seconds, args.load, args.seed)
     print(f"{len(arrivals):,} requests; first token in {objectives.ttft_s:.2f} s, then {objectives.tpot_s:.3f} s each")
-    planned = Simulation(costs, workers, workers // 2, planned=True, mode=args.disaggregate)
+    planned = Simulation(costs, workers, workers // 2, planned=True)
     print(f"planner, from an even split: {planned.run(arrivals):.1%} met both, with {planned.moves} role changes")
     fixed = {}
     for prefill in range(1, workers, args.stride):
-        fixed[prefill] = Simulation(costs, workers, prefill, planned=False, mode=args.disaggregate).run(arrivals)
+        fixed[prefill] = Simulation(costs, workers, prefill, planned=False).run(arrivals)
         print(f"fixed {prefill}+{workers - prefill}: {fixed[prefill]:.1%}", flush=True)
     best = max(fixed, key=fixed.__getitem__)
     print(f"best fixed split, {best}+{workers - best}: {fixed[best]:.1%}")

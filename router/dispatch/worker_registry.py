@@ -136,7 +136,7 @@ class WorkerRegistry:
     def _handle(self, worker: AttachedWorker, message: m.RequestMessage | m.Stepped | m.WorkerReport) -> None:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
-            self._on_step(worker.role, message)
+            self._on_step(worker.works_as, message)
         elif isinstance(message, m.WorkerReport):
             is_first = not worker.reported.is_set()
             worker.on_report(message)

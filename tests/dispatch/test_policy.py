@@ -270,14 +270,15 @@ def test_a_predicted_first_token_matches_a_count_of_the_steps(seed):
     lives = [(chance.randint(1, 8), chance.choice([-inf, chance.random()]), 1 + 2 * chance.random()) for _ in range(4)]
     for rows, starts_s, ends_s in lives:
         worker.set_streams(object(), Streams(rows, 0, 0.03, starts_s, ends_s))
-    tokens = left = chance.randint(500, 5000)
+    left = tokens = chance.randint(500, 5000)
     now_s = 0.0
     while left > 0:
         rows = sum(rows for rows, starts_s, ends_s in lives if starts_s <= now_s < ends_s)
         step = min(left, (0.03 - COSTS.decode_s(rows, 0)) / COSTS.token_s if rows else 256)
         now_s += COSTS.decode_s(rows, 0) + step * COSTS.token_s
         left -= step
-    assert worker.compute_s(tokens * COSTS.token_s, COSTS, range(1, 256), 0.0) == pytest.approx(now_s, abs=0.1)
+    predicted_s = worker.compute_s(tokens * COSTS.token_s, COSTS, range(1, 256), 0.0)
+    assert predicted_s == pytest.approx(now_s, abs=COSTS.step_s + COSTS.prompt_s(0, 256))  # within one whole step
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,15 +1,23 @@
 """These tests run the autoscaling policy and the bottleneck on made-up measurements, and in a closed loop."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.goodput.cluster import Layout, run_simulated
+from benchmarks.goodput.costs import ZEN_5
+from benchmarks.goodput.trials import offer
 from benchmarks.planner_simulation import Costs, Simulation, make_load
+from clusterctl.bench.results import LatencySlos
+from clusterctl.bench.workloads import synthetic
+from llm_engine.spec.objectives import Objectives
 from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, ScalingTargets
 from router.dispatch.load import WorkerLoad
 from router.dispatch.window import Window
+from router.settings import DispatchSettings
 from router.stats.meters import Meters
 from router.stats.recent import PoolLoad, Recent, find_bottleneck
 
@@ -80,22 +88,42 @@ def test_under_steady_work_the_pools_come_to_rest_within_the_bounds(prefill, dec
     assert len({(prefill, decode), *changes.values()}) == len(changes) + 1, "it came back to sizes that it had left"
 
 
-def met_when_the_load_shifts(prefill, planned, mode):
+def met_when_the_load_shifts(prefill, planned):
     costs = Costs(decode_1_s=0.06, decode_32_s=0.24, prefill_s=10, copy_s=0.07)
     arrivals = make_load(costs, workers=64, seconds=400, share=0.7, seed=0)
-    return Simulation(costs, 64, prefill, planned, mode).run(arrivals)
+    return Simulation(costs, 64, prefill, planned).run(arrivals)
 
 
 @pytest.mark.slow
 def test_autoscaling_beats_every_fixed_split_of_pools_that_lend_nothing():
-    best_fixed = max(met_when_the_load_shifts(prefill, False, "always") for prefill in range(8, 64, 8))
-    assert met_when_the_load_shifts(32, True, "always") > best_fixed
+    best_fixed = max(met_when_the_load_shifts(prefill, False) for prefill in range(8, 64, 8))
+    assert met_when_the_load_shifts(32, True) > best_fixed
 
 
 @pytest.mark.slow
-def test_autoscaling_still_follows_the_load_when_auto_lends_one_pool_to_the_other():
-    """Lending lets a well chosen fixed split do better still, but most splits fall far behind."""
-    assert met_when_the_load_shifts(48, True, "auto") > 0.8 > 0.5 > met_when_the_load_shifts(48, False, "auto")
+@pytest.mark.parametrize(("workload", "rate", "first", "last"), [("chat", 22, 3, {1, 2}), ("long-document", 5, 1, {3})])
+def test_autoscaling_still_follows_the_load_when_auto_lends_one_pool_to_the_other(workload, rate, first, last):
+    requests, scaler = synthetic(workload, 40 * rate), AutoscalingPolicy(ScalingTargets(2.5, None, 4, 4, 0.036))
+
+    async def autoscale(dispatcher):
+        while True:
+            await asyncio.sleep(1)
+            if plan := scaler.decide(asyncio.get_running_loop().time(), dispatcher.recent()):
+                for index, worker in enumerate(sorted(dispatcher.registry.ready, key=lambda worker: worker.bit)):
+                    role = "prefill" if index < plan.pools["prefill"] else "decode"
+                    if role != worker.role:
+                        dispatcher.reassign(worker.id, f"{role}-{index}", role)
+
+    async def scenario(cluster):
+        scaling = asyncio.create_task(autoscale(cluster.dispatcher))
+        slos = {"both": LatencySlos(2500, itl_ms=36)}
+        outcome = await offer(lambda index, request: cluster.send(str(index), request), requests, rate, slos)
+        scaling.cancel()
+        return outcome.met_share("both"), sum(worker.role == "prefill" for worker in cluster.dispatcher.registry.ready)
+
+    settings = DispatchSettings(objectives=Objectives(ttft_s=2.5, itl_s=0.036))
+    met_share, prefill = run_simulated(Layout(settings, first, 4 - first), ZEN_5, scenario)
+    assert met_share > 0.9 and prefill in last
 
 
 FULL = PoolLoad(1, 1, 0.1, 1, 0)
