@@ -213,7 +213,7 @@ def main() -> None:
         keys = Path(folder, "keys")
         keys.write_text("".join(f"{name}: {name}-key\n" for name in WEIGHTS))
         flags = {"api_key_file": keys, "tenants": {name: {"weight": weight} for name, weight in WEIGHTS.items()}}
-        flags |= {"disaggregate": arguments.disaggregate, "speculate": False}
+        flags |= {"disaggregate": arguments.disaggregate, "speculate": "off"}
         with Cluster(name="fairness", grpc_port=0, http_port=0, dashboard_port=0, **flags) as cluster:
             for workload in arguments.workloads:
                 asyncio.run(measure_over_http(cluster.http_url, workload, arguments.seconds or 27))

@@ -18,7 +18,6 @@ from router.dispatch.cache_control import CacheControl
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.policy import RoutingPolicy
-from router.dispatch.preemption import Preemptor
 from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
 from router.dispatch.tenants.shares import Tenants
 from router.dispatch.window import TICK_S, Window
@@ -71,7 +70,6 @@ class Dispatcher:
         self._secret = secret
         self._admitting = True
         self._states: dict[RequestState, None] = {}
-        self._preemptor = Preemptor(self._context, self._states)
 
     @property
     def meters(self) -> Meters:
@@ -241,7 +239,7 @@ class Dispatcher:
                 request = replace(request, shared_tokens=self.cache.shared_tokens(request))
             state = RequestState(request, submit, frontend, self._context, self._states.pop)
             self._states[state] = None
-        lifecycle = RequestLifecycle(state, submit, self._preemptor)
+        lifecycle = RequestLifecycle(state, submit)
         state.take_submission(submit)
         state.spawn(lifecycle.run())
         return state

@@ -17,7 +17,7 @@ from router.dispatch.admission import Standing
 from router.dispatch.forecast import Demand
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.policy import Placement, Wait
-from router.dispatch.preemption import Preemptor
+from router.dispatch.preemption import take_back
 from router.dispatch.state import RequestState, SampleState
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.messages import Submit
@@ -37,10 +37,10 @@ class RemotePair(NamedTuple):
 class RequestLifecycle:
     """The driver of one submission. Whatever it takes belongs to the `RequestState`, which frees it at the end."""
 
-    def __init__(self, state: RequestState, submit: Submit, preemptor: Preemptor) -> None:
+    def __init__(self, state: RequestState, submit: Submit) -> None:
         self._state, self._request, self._context = state, state.request, state.context
         self._queued_before, self._admitted_before = submit.earlier is not None, state.recorder.admitted
-        self._preemptor, self._clock = preemptor, asyncio.get_running_loop().time
+        self._clock = asyncio.get_running_loop().time
         self._lost_worker = state.lost_worker
 
     async def run(self) -> None:
@@ -88,8 +88,8 @@ class RequestLifecycle:
         `lacks_room` asks about one stream, which is as much as a request takes by preemption at a time.
         """
         claim, blocks = self._state.claim, self._context.config.layout.peak_blocks(plan.length + 1)
-        take_back = partial(self._preemptor.take_back, claim, blocks, lacks_room, partial(place, True))
-        return await self._context.admission.admit(claim, standing, lambda: place(claim.has_other_tenants), take_back)
+        preempt = partial(take_back, self._context, claim, blocks, lacks_room, partial(place, True))
+        return await self._context.admission.admit(claim, standing, lambda: place(claim.has_other_tenants), preempt)
 
     def _choose(self, plan: KVTransferPlan, demand: Demand) -> Placement[AttachedWorker] | Wait:
         """Ask the policy for the prompt's workers. This changes nothing."""
@@ -199,7 +199,7 @@ class RequestLifecycle:
             return [sample for sample in samples if sample.remote is remote and not sample.finished]
 
         def preempted() -> list[SampleState]:
-            return [sample for sample in running() if sample.seat is not remote]
+            return [sample for sample in running() if not sample.is_seated_at(remote)]
 
         self._start_samples(remote, samples)
         remote.working = bool(running()) and not remote.worker.lost
@@ -225,7 +225,7 @@ class RequestLifecycle:
         for sample in samples:
             if sample.finished or sample.remote is remote:
                 continue
-            if sample.seat is remote:
+            if sample.is_seated_at(remote):
                 sample.remote = remote
                 resumed.append((sample.index, sample.token_ids[-1]))
             else:

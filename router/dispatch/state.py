@@ -22,7 +22,7 @@ from router.dispatch.load import Streams
 from router.dispatch.policy import Placement, RoutingPolicy
 from router.dispatch.recorder import RouteRecorder
 from router.dispatch.suspects import DeathRecord
-from router.dispatch.tenants.shares import Claim, Tenants
+from router.dispatch.tenants.shares import Claim, Holding, Tenants
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.dispatch.worker_registry import WorkerRegistry
 from router.messages import Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
@@ -65,14 +65,32 @@ class SampleState:
     index: int
     token_ids: list[int] = field(default_factory=list)  # from its first token on: the prompt, then the output heard of
     names: ChunkNames | None = None
-    seat: RemoteRequest | None = None  # where it has a batch slot, from its placement on
-    seated_at_s: float = 0.0
+    seat: "Seat | None" = None  # its batch slot, from its placement on
     remote: RemoteRequest | None = None  # where it decodes
     preempted: bool = False  # It has given up its seat, and must wait for room to get another.
     waiting: asyncio.Task[None] | None = None  # the task that waits for that room
     charged_tokens: int = 0  # the output that its tenant has been charged for
     finished: bool = False
     isolated_until: int = 0  # as a suspect, it shares no step until it has this many tokens
+
+    def is_seated_at(self, remote: RemoteRequest) -> bool:
+        return self.seat is not None and self.seat.remote is remote
+
+
+@dataclass(eq=False)
+class Seat(Holding):
+    """The batch slot of one sample, or of all the samples of a request that ends with its prefill."""
+
+    state: "RequestState"
+    remote: RemoteRequest
+    samples: list[SampleState]
+    has_prompt: bool  # The samples on one worker share their prompt's blocks, which count for the first.
+
+    @property
+    def can_yield(self) -> bool:
+        if self.remote.asked_to_leave or self.remote.worker.lost:
+            return False
+        return bool(self.samples[0].token_ids) or not self.has_prompt or self.state.can_restart
 
 
 class RequestState:
@@ -191,20 +209,21 @@ class RequestState:
         """Give samples their batch slots on a worker. Without streams, they take one slot in all."""
         remote.charge(slots=streams.rows if streams else 1)
         remote.charge_streams(streams)
-        for sample in samples:
-            self._unseat(sample)
-            sample.seat, sample.seated_at_s, sample.preempted = remote, self._clock(), False
-            if sample.finished:  # It has met a stop string while it moved.
+        for place, sharing in enumerate([[sample] for sample in samples] if streams else [samples]):
+            seat = Seat(self.claim, self._clock(), self, remote, sharing, has_prompt=place == 0)
+            for sample in sharing:
                 self._unseat(sample)
+                sample.seat, sample.preempted = seat, False
+            self._count_blocks(seat)
+            if sharing[0].finished:  # It has met a stop string while it moved.
+                self._unseat(sharing[0])
 
-    def preempt(self, samples: list[SampleState], cause: str) -> None:
-        """Take their seat from samples that share one. The lifecycle stops them there, and has them wait for room."""
-        remote = samples[0].seat
-        assert remote
-        for sample in samples:
-            self.leave_waiting(sample, remote, cause)
-        remote.wake()
-        if not (samples[0].token_ids or any(sample.seat is remote for sample in self.samples)):
+    def preempt(self, seat: Seat, cause: str) -> None:
+        """Take a seat away. The lifecycle stops its sample on the worker, and has it wait for room."""
+        for sample in seat.samples:
+            self.leave_waiting(sample, seat.remote, cause)
+        seat.remote.wake()
+        if seat.has_prompt and not seat.samples[0].token_ids:
             self._restarts += 1
             self._ask_for_resubmission()  # Its first tokens may be on their way to the frontend.
 
@@ -279,17 +298,25 @@ class RequestState:
             error = error or RequestError("internal_error", "the request ended without an answer")
             self._frontend.send(RequestFailed(self._ticket, error.code, error.message))
 
+    def _count_blocks(self, seat: Seat) -> None:
+        peak_blocks, prompt_len = self.context.config.layout.peak_blocks, len(self.request.prompt_token_ids)
+        blocks = peak_blocks(max(prompt_len, len(seat.samples[0].token_ids)) + 1)
+        seat.claim.hold(seat, blocks if seat.has_prompt else blocks - peak_blocks(prompt_len) + 1)
+
     def _unseat(self, sample: SampleState) -> None:
-        if sample.seat:
-            sample.seat.free_slot()
-            sample.seat = None
+        if seat := sample.seat:
+            for sharing in seat.samples:
+                sharing.seat = None
+            seat.claim.release(seat)
+            seat.remote.free_slot()
             self.context.admission.retry()
 
     def _stop_work(self) -> None:
         while self._tasks:
             self._tasks.pop().cancel()
         for sample in self.samples:
-            sample.seat = sample.waiting = None
+            self._unseat(sample)
+            sample.waiting = None
         while self._remotes:
             self._remotes.pop().close()
         for plan in list(self._transfer_plans):
@@ -362,6 +389,8 @@ class RequestState:
             return  # it was stopped while these tokens were on their way
         sample.token_ids += decoded.token_ids
         self._charge_output(sample, len(sample.token_ids) - len(self.request.prompt_token_ids))
+        if sample.seat:
+            self._count_blocks(sample.seat)
         if decoded.finished:
             self.finish(sample)
         computed = len(sample.token_ids) - 1

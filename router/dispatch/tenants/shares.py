@@ -21,6 +21,15 @@ PRESENT_S = 30.0
 
 
 @dataclass(eq=False)
+class Holding:
+    """One batch slot of a request, and the KV blocks that go with it."""
+
+    claim: "Claim"
+    since_s: float
+    blocks: int = field(default=0, init=False)
+
+
+@dataclass(eq=False)
 class Share:
     """A tenant, or one fairness id of a tenant."""
 
@@ -32,6 +41,8 @@ class Share:
     queued: Counter[int] = field(default_factory=Counter)  # those that wait to be admitted at all, by priority
     num_waiting: int = 0  # its entries in the queue, preempted streams too
     waiting_since_s: float = 0.0  # since when it has always had some
+    holdings: dict[Holding, None] = field(default_factory=dict, repr=False)
+    blocks: int = 0  # of those holdings
 
     @property
     def load(self) -> float:
@@ -148,6 +159,18 @@ class Claim:
         self.tenant.limits.spend(tokens, now_s)
         for peers, share in self.levels:
             peers.charge(share, OUTPUT_WEIGHT * tokens)
+
+    def hold(self, holding: Holding, blocks: int) -> None:
+        """Count a holding, or change its number of blocks."""
+        for _, share in self.levels:
+            share.holdings[holding] = None
+            share.blocks += blocks - holding.blocks
+        holding.blocks = blocks
+
+    def release(self, holding: Holding) -> None:
+        for _, share in self.levels:
+            del share.holdings[holding]
+            share.blocks -= holding.blocks
 
     def close(self, now_s: float) -> None:
         """Stop counting the request as open. A second call does nothing."""

@@ -4,16 +4,15 @@
 2. It then takes from its own requests of a lower priority.
 3. Within a priority, a fairness id takes from the tenant's other ids, as in 1.
 
-Rules 1 and 3 only take back what was idle: a stream that was admitted while the claimant's share waited has won its
-room in turn, and keeps it until its own share is far ahead in work. So two shares that both flood do not thrash.
+A stream that was admitted while the claimant waited has won its room in turn. It keeps that room, unless its share
+gets far ahead in work. So two shares that both flood do not thrash.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
-from router.dispatch.tenants.shares import Claim, Share
+from router.dispatch.tenants.shares import Claim, Holding, Share, Tenants
 
 FAR_AHEAD_TOKENS = 8192
 MAX_PREEMPTED = 1024
@@ -27,89 +26,56 @@ class Room(NamedTuple):
     blocks: int
 
 
-@dataclass(eq=False)
-class Holding:
-    """The room that one stream has on one worker, or that a request without streams has."""
-
-    claim: Claim
-    worker: Hashable
-    room: Room
-    since_s: float
-    can_yield: bool
-
-
-H = TypeVar("H", bound=Holding)
-_Rank = tuple[int, float, int, float]  # The victim with the highest goes first.
-
-
-def choose_victims(claim: Claim, need: Room, holdings: Sequence[H], total: Room) -> list[list[H]]:
-    """List, for each worker that has some, all the holdings that may give way, in order. The best worker is first."""
-    held = _Held(holdings, total)
-    by_worker: defaultdict[Hashable, list[H]] = defaultdict(list)
-    for holding in sorted(holdings, key=lambda each: (each.claim.priority, each.claim.arrived_at_s)):
-        if holding.can_yield:
-            by_worker[holding.worker].append(holding)
-    choices = [list(_victims_among(candidates, claim, need, held)) for candidates in by_worker.values()]
-    ranked = sorted(filter(None, choices), key=lambda choice: choice[0][0], reverse=True)
-    return [[holding for _, holding in choice] for choice in ranked]
-
-
-class _Held:
-    """What each tenant and each fairness id holds in the whole cluster."""
-
-    def __init__(self, holdings: Sequence[Holding], total: Room) -> None:
-        self._total = total
-        self._slots: Counter[Share] = Counter()
-        self._blocks: Counter[Share] = Counter()
-        for holding in holdings:
-            for _, share in holding.claim.levels:
-                self._slots[share] += holding.room.slots
-                self._blocks[share] += holding.room.blocks
-
-    def size(self, share: Share, more: Room) -> float:
-        """Return the larger of its parts of the slots and of the blocks, over its weight, if it held `more`."""
-        slots = (self._slots[share] + more.slots) / self._total.slots
-        blocks = (self._blocks[share] + more.blocks) / self._total.blocks
-        return round(max(slots, blocks) / share.weight, 12)
-
-
-def _victims_among(candidates: list[H], claim: Claim, need: Room, held: _Held) -> Iterator[tuple[_Rank, H]]:
-    """Apply the three rules to one worker's holdings, which are sorted so that the first to give way is last."""
-
-    def ranked(rule: int, size: float, holding: H) -> tuple[_Rank, H]:
-        return (-rule, size, holding.claim.priority, holding.claim.arrived_at_s), holding
-
-    for size, holding in _over_their_share(candidates, lambda each: each.tenant, claim, need, held):
-        yield ranked(1, size, holding)
-    if claim.tenant.num_waiting - claim.tenant.queued.total() >= MAX_PREEMPTED:
+def victims(
+    claim: Claim, blocks: int, tenants: Tenants, total: Room, can_yield: Callable[[Holding], bool]
+) -> Iterator[Holding]:
+    """Yield, in order, all the holdings that may give way to one stream that needs so many blocks."""
+    tenant = claim.tenant
+    yield from _over_their_share(tenant, tenants.active.values(), blocks, total, can_yield)
+    if tenant.num_waiting - tenant.queued.total() >= MAX_PREEMPTED:
         return
-    own = [holding for holding in candidates if holding.claim.tenant is claim.tenant]
-    for holding in reversed(own):
-        # One that was admitted while the claimant waited was overdue.
-        if holding.claim.priority > claim.priority and holding.since_s <= claim.waiting_since_s:
-            yield ranked(2, 0.0, holding)
-    equals = [holding for holding in own if holding.claim.priority == claim.priority]
-    for size, holding in _over_their_share(equals, lambda each: each.part, claim, need, held):
-        yield ranked(3, size, holding)
+    if max(tenant.open) > claim.priority:
+        for holding in _last_first(tenant):
+            if holding.claim.priority <= claim.priority:
+                break
+            if holding.since_s <= claim.waiting_since_s and can_yield(holding):
+                yield holding
+
+    def is_equal(holding: Holding) -> bool:
+        return holding.claim.priority == claim.priority and can_yield(holding)
+
+    yield from _over_their_share(claim.part, tenant.ids.active.values(), blocks, total, is_equal)
 
 
 def _over_their_share(
-    candidates: list[H], share_of: Callable[[Claim], Share], claim: Claim, need: Room, held: _Held
-) -> Iterator[tuple[float, H]]:
-    """Take holdings from whichever share is then the largest, and give each with that share's size."""
-    claimant = share_of(claim)
-    by_share: defaultdict[Share, list[H]] = defaultdict(list)
-    for holding in candidates:
-        share = share_of(holding.claim)
+    claimant: Share, peers: Iterable[Share], blocks: int, total: Room, can_yield: Callable[[Holding], bool]
+) -> Iterator[Holding]:
+    """Take holdings from whichever share is then the largest."""
+
+    def size(share: Share, held: Room) -> float:
+        """Return the larger of its parts of the slots and of the blocks, over its weight."""
+        return round(max(held.slots / total.slots, held.blocks / total.blocks) / share.weight, 12)
+
+    def candidates(share: Share) -> Iterator[Holding]:
         is_far_ahead = (share.work - claimant.work) * share.weight > FAR_AHEAD_TOKENS
-        if share is not claimant and (holding.since_s <= claimant.waiting_since_s or is_far_ahead):
-            by_share[share].append(holding)
-    wanted = held.size(claimant, need)
-    change = dict.fromkeys(by_share, Room(0, 0))
-    sizes = {share: held.size(share, change[share]) for share in by_share}
-    while sizes and sizes[share := max(sizes, key=sizes.__getitem__)] > wanted:
-        holding = by_share[share].pop()
-        yield sizes.pop(share), holding
-        if by_share[share]:
-            change[share] = Room(change[share].slots - holding.room.slots, change[share].blocks - holding.room.blocks)
-            sizes[share] = held.size(share, change[share])
+        for holding in _last_first(share):
+            if (is_far_ahead or holding.since_s <= claimant.waiting_since_s) and can_yield(holding):
+                yield holding
+
+    wanted = size(claimant, Room(len(claimant.holdings) + 1, claimant.blocks + blocks))
+    held = {share: Room(len(share.holdings), share.blocks) for share in peers if share is not claimant}
+    remaining = {share: candidates(share) for share in held}
+    while held:
+        share = max(held, key=lambda each: size(each, held[each]))
+        if size(share, held[share]) <= wanted:
+            return
+        if holding := next(remaining[share], None):
+            held[share] = Room(held[share].slots - 1, held[share].blocks - holding.blocks)
+            yield holding
+        else:
+            del held[share]
+
+
+def _last_first(share: Share) -> Iterator[Holding]:
+    """Order a share's holdings by the lowest priority, and then the newest request and its last sample."""
+    return reversed(sorted(share.holdings, key=attrgetter("claim.priority", "claim.arrived_at_s")))  # noqa: C413
