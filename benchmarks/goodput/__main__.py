@@ -2,43 +2,49 @@
 
 import argparse
 import gc
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from benchmarks.goodput.cluster import Layout, simulate
-from benchmarks.goodput.costs import Costs, measure
-from benchmarks.goodput.grid import CELLS, MODES, Cell, Grid, slos_of
+from benchmarks.goodput.costs import Costs, SharedCosts, measure, measure_shared
+from benchmarks.goodput.grid import CELLS, MODES, TTFT_PROMPTS, Cell, Grid, slos_of
 from benchmarks.goodput.ladder import rate_of, rung_of
-from benchmarks.goodput.trials import commonest
+from benchmarks.goodput.picture import draw
+from benchmarks.goodput.real import KINDS, Case, Comparison, Servers, Simulator
+from benchmarks.goodput.tables import print_head, print_row
+from benchmarks.goodput.trials import Trials, commonest
+from benchmarks.yardstick.model import Model
+from benchmarks.yardstick.peers import add_peers_flag
 from clusterctl.bench.predict import Work
 from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.workloads import synthetic
 from llm_engine.config import DEFAULT_MODEL
+from llm_engine.parallel.cores import usable_cores
 from router.settings import DispatchSettings
 
+T = TypeVar("T")
 CELL_COLUMNS = ["Workers", "Workload", "ITL, steps", "TTFT, prompts"]
 TARGET_RATIO, WINNING_RATIO = 0.95, 1.2
+REAL_OBJECTIVES = [(3.5, 8), (10, 4)]  # the ITL in lone steps, and the TTFT in lone prompts
 
 
-def print_row(*fields: object) -> None:
-    print("|", " | ".join(map(str, fields)), "|", flush=True)
-
-
-def print_head(*columns: str) -> None:
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
+def measured_once(folder: Path | None, kind: type[T], measure_costs: Callable[[str], T]) -> T:
+    """Return the costs that the folder's runs belong to. Measure them if it has none yet."""
+    if folder is None:
+        return measure_costs(DEFAULT_MODEL)
+    file = folder / ("costs.json" if kind is Costs else "shared-costs.json")
+    if not file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(msgspec.json.encode(measure_costs(DEFAULT_MODEL)))
+    return msgspec.json.decode(file.read_bytes(), type=kind)
 
 
 def load_costs(folder: Path | None) -> Costs:
-    """Return the costs that the folder's runs were timed with. Measure them if it has none yet."""
-    if folder and (folder / "costs.json").exists():
-        costs = msgspec.json.decode((folder / "costs.json").read_bytes(), type=Costs)
-    else:
-        costs = measure(DEFAULT_MODEL)
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "costs.json").write_bytes(msgspec.json.encode(costs))
+    costs = measured_once(folder, Costs, measure)
     lone = slos_of(costs, 1, 1)
     print(
         f"Simulated. A decode step takes {lone.itl_ms:.1f} ms, and 1,560 prompt tokens {lone.ttft_ms:.0f} ms; "
@@ -86,10 +92,36 @@ def probe_auto(args: argparse.Namespace) -> None:
             print_row(*cell, f"{rate:.3g}", passes, met, *counts, f"{outcome.sustained_share:.0%}", commonest(reasons))
 
 
+def draw_grid(args: argparse.Namespace) -> None:
+    """Draw goodput against the ITL objective, from the runs of `modes`. Runs that are missing are made."""
+    grid = Grid(load_costs(args.results), args.results)
+    args.output.write_text(draw(lambda cell, mode: grid.search(cell, mode).rate, args.workers, args.ttft_prompts))
+
+
+def compare_real(args: argparse.Namespace) -> None:
+    """Measure real servers on this machine's two cores, with objectives that follow from its costs just now."""
+    if usable_cores() != 2:
+        raise SystemExit("this comparison is for two cores; choose two with `taskset`")
+    costs = measured_once(args.results, SharedCosts, measure_shared)
+    for cores, each in (("both cores", costs.alone), ("one core", costs.beside)):
+        lone = slos_of(each, 1, 1)
+        print(f"With {cores}, a decode step takes {lone.itl_ms:.1f} ms, and 1,560 prompt tokens {lone.ttft_ms:.0f} ms.")
+    cases = [Case.of(costs, *pair, args.requests) for pair in args.objectives or REAL_OBJECTIVES]
+    simulator = Simulator(costs, Trials(args.results / "simulated.jsonl"))
+    with closing(Servers(Model.fetch(DEFAULT_MODEL), args.peers, args.results)) as servers:
+        comparison = Comparison(Trials(args.results / "real.jsonl"), simulator, servers.run)
+        for case in cases:
+            comparison.search_ours(case, [kind for kind in args.servers if kind != "vllm"])
+        for step_tokens in args.vllm_steps if "vllm" in args.servers else ():
+            for case in cases:
+                comparison.search_vllm(case, step_tokens, args.vllm_floor)
+    comparison.report(cases)
+
+
 def compare_routing(args: argparse.Namespace) -> None:
     """Print the TTFT of each routing policy on the agent workload."""
     costs = load_costs(args.results)
-    work = Work.of(synthetic("agent", 256), costs.step_s)
+    work = Work.of(synthetic("agent", 256), costs.step)
     print_head("Workers", "Store cache", "Routing", "Requests/s", "Median TTFT, ms", "÷ round-robin", "Cached tokens")
     for workers in args.workers:
         rate = 0.25 * work.colocated_rate(workers, 256, LatencySlos())  # Round-robin without a store keeps up with it.
@@ -127,6 +159,20 @@ def main(arguments: list[str] | None = None) -> None:
             each.add_argument(flag, type=type(choices[0]), nargs="+", choices=choices, default=choices)
     modes.add_argument("--modes", nargs="*", choices=MODES, default=MODES, help="Search only for these.")
     probe.add_argument("--times", type=float, default=TARGET_RATIO, help="The multiple (default: %(default)s).")
+    flag = command("plot", draw_grid, needs_results=True).add_argument
+    flag("--workers", type=int, choices=[2, 8], default=8)
+    flag("--ttft-prompts", type=int, choices=TTFT_PROMPTS, default=5)
+    flag("--output", type=Path, default=Path("docs/goodput.svg"), metavar="FILE", help="Default: %(default)s.")
+    real = command("real", compare_real, needs_results=True)
+    flag = real.add_argument
+    flag("--servers", nargs="*", choices=KINDS, default=KINDS, help="Search only among these.")
+    pair = f"Use these objectives, in lone steps and lone prompts. Repeat it; the default is {REAL_OBJECTIVES}."
+    flag("--objectives", type=float, nargs=2, action="append", metavar=("ITL", "TTFT"), help=pair)
+    flag("--requests", type=int, help="Send this many in a run, and not enough for 60 latencies of a lone request.")
+    flag("--vllm-steps", type=int, nargs="+", default=[32, 96], help="Try these step sizes (default: %(default)s).")
+    floor = "Try vLLM at no less than this share of our goodput (default: %(default)s)."
+    flag("--vllm-floor", type=float, default=0.5, metavar="SHARE", help=floor)
+    add_peers_flag(real)
     routing = command("routing", compare_routing)
     routing.add_argument("--workers", type=int, nargs="+", default=[8])
     routing.add_argument("--seconds", type=float, default=30, help="The length of a run (default: %(default)s).")

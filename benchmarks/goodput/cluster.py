@@ -88,11 +88,11 @@ class SimulatedCluster:
     dispatcher: Dispatcher
     hosts: OwnHosts | SharedHost
 
-    async def send(self, name: str, request: BenchRequest, tenant: str = "") -> RoutedReply:
+    async def send(self, name: object, request: BenchRequest, tenant: str = "") -> RoutedReply:
         """Send a request, and note when its tokens come. A failure is the reply's `error`."""
         clock = asyncio.get_running_loop().time
         reply = RoutedReply(clock(), request.prompt_tokens)
-        sent = EngineRequest(name, list(request.symbols(tenant)), Sampling(request.output_tokens), tenant=tenant)
+        sent = EngineRequest(str(name), list(request.symbols(tenant)), Sampling(request.output_tokens), tenant=tenant)
         if request_s := self.hosts.request_s:
             self.hosts.interrupt(request_s)
             await asyncio.sleep(request_s)
@@ -115,7 +115,7 @@ def simulate(
     async def scenario(cluster: SimulatedCluster) -> list[RoutedReply]:
         async def send(index: int, due_s: float) -> RoutedReply:
             await asyncio.sleep(due_s)
-            return await cluster.send(str(index), requests[index])
+            return await cluster.send(index, requests[index])
 
         return await asyncio.gather(*map(send, range(len(requests)), schedule(requests, rate)))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.goodput.cluster import DEFAULT_TOKEN_BUDGET, Layout, SimulatedCluster, run_simulated
 from benchmarks.goodput.costs import Costs
 from benchmarks.goodput.ladder import best_layout, rate_of, rung_of
-from benchmarks.goodput.trials import Outcome, Trial, Trials, offer
+from benchmarks.goodput.trials import Misses, Outcome, Trial, Trials, offer
 from clusterctl.bench.client import TimedReply
 from clusterctl.bench.predict import Work
 from clusterctl.bench.results import LatencySlos
@@ -59,6 +59,19 @@ def objectives_of(slos: LatencySlos) -> Objectives:
     return Objectives(ttft_s=slos.ttft_ms / 1e3, itl_s=slos.itl_ms / 1e3)
 
 
+def fitting_budget(work: Work, slos: LatencySlos) -> int:
+    """Return the largest of `TOKEN_BUDGETS` whose steps should meet the objectives."""
+    return max((budget for budget in TOKEN_BUDGETS if budget <= work.fitting_budget(slos)), default=TOKEN_BUDGETS[0])
+
+
+def budget_neighbours(budget: int, misses: Misses, reach: int) -> list[int]:
+    """List the nearest budgets that could mend a run: a smaller one shortens gaps, and a larger one speeds prompts."""
+    place = TOKEN_BUDGETS.index(budget)
+    smaller = TOKEN_BUDGETS[:place][::-1][:reach] if misses.itl else ()
+    larger = TOKEN_BUDGETS[place + 1 :][:reach] if misses.ttft or not misses.itl else ()
+    return [*smaller, *larger]
+
+
 @dataclass(frozen=True)
 class Found:
     """The goodput of one mode in one cell."""
@@ -74,7 +87,7 @@ class Grid:
         self._costs = costs
         self._trials = {mode: Trials(folder and folder / f"{mode}.jsonl") for mode in MODES}
         self._slos = {cell.objectives: slos_of(costs, cell.itl_steps, cell.ttft_prompts) for cell in CELLS}
-        self._work = cache(lambda workload: Work.of(synthetic(workload, 256), costs.step_s))
+        self._work = cache(lambda workload: Work.of(synthetic(workload, 256), costs.step))
         self._requests = cache(self._make_requests)
 
     def search(self, cell: Cell, mode: Disaggregate) -> Found:
@@ -90,7 +103,7 @@ class Grid:
 
         proposed = [(setting, rung_of(rate)) for setting, rate in self._proposed(cell, mode) if rate]
         lowest = rung_of(LOWEST_SHARE * self._capacity(cell.workers, cell.workload))
-        best = best_layout(passes, proposed, lambda setting: self._neighbors(cell, mode, setting), lowest)
+        best = best_layout(passes, proposed, lambda setting: self._neighbours(cell, mode, setting), lowest)
         return Found(rate_of(best[1]), best[0]) if best else Found(0.0)
 
     def known(self, cell: Cell, mode: Disaggregate) -> Found:
@@ -115,7 +128,7 @@ class Grid:
 
         async def scenario(cluster: SimulatedCluster) -> Outcome:
             async def send(index: int, request: BenchRequest) -> TimedReply:
-                reply = await cluster.send(str(index), request)
+                reply = await cluster.send(index, request)
                 reasons.append(reply.reason)
                 return reply
 
@@ -133,8 +146,8 @@ class Grid:
             yield workers // 2, known.rate or baseline or self._capacity(workers, cell.workload) / 2
             return
         if mode == "never":
-            fitting = [budget for budget in TOKEN_BUDGETS if budget <= work.fitting_budget(slos)] or TOKEN_BUDGETS[:1]
-            rates = {each: work.colocated_rate(workers, each, slos) for each in (fitting[-1], DEFAULT_TOKEN_BUDGET)}
+            budgets = fitting_budget(work, slos), DEFAULT_TOKEN_BUDGET
+            rates = {budget: work.colocated_rate(workers, budget, slos) for budget in budgets}
         else:
             rates = {
                 prefill: work.disaggregated_rate(prefill, workers - prefill, DEFAULT_TOKEN_BUDGET, slos)
@@ -147,23 +160,15 @@ class Grid:
             ranked.append((known.setting, known.rate))
         yield from ranked
 
-    def _neighbors(self, cell: Cell, mode: Disaggregate, setting: int) -> list[int]:
+    def _neighbours(self, cell: Cell, mode: Disaggregate, setting: int) -> list[int]:
         """List the settings that must do no better for this one to count as the best."""
         if mode == "auto":
             return []
         if mode == "always":
-            settings = range(1, cell.workers)
             offsets = [1, -1, 3, -3] if cell.workers > 8 else [1, -1]
-        else:
-            # A larger budget computes prompts sooner, and a smaller one shortens gaps.
-            failure = self._trials[mode].first_failure(cell.case, self._name(cell, mode, setting), cell.objectives)
-            misses = failure.outcome.misses[cell.objectives]
-            settings = TOKEN_BUDGETS
-            offsets = [-1, -2] if misses.itl else []
-            if misses.ttft or not misses.itl:
-                offsets += [1, 2]
-        places = [settings.index(setting) + offset for offset in offsets]
-        return [settings[place] for place in places if 0 <= place < len(settings)]
+            return [setting + offset for offset in offsets if 0 < setting + offset < cell.workers]
+        failure = self._trials[mode].first_failure(cell.case, self._name(cell, mode, setting), cell.objectives)
+        return budget_neighbours(setting, failure.outcome.misses[cell.objectives], reach=2)
 
     def _capacity(self, workers: int, workload: Workload) -> float:
         return self._work(workload).colocated_rate(workers, DEFAULT_TOKEN_BUDGET, LatencySlos())

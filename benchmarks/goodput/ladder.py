@@ -47,7 +47,7 @@ def highest_rung(passes: Callable[[int], bool], first: int, lowest: int) -> int 
 def best_layout(
     passes: Callable[[T, int], bool],
     proposed: Iterable[tuple[T, int]],
-    neighbors: Callable[[T], Iterable[T]],
+    neighbours: Callable[[T], Iterable[T]],
     lowest: int,
 ) -> tuple[T, int] | None:
     """Return the best layout and its rung, such that neither it, its neighbours nor those proposed pass the next.
@@ -63,7 +63,7 @@ def best_layout(
             best = layout, rung
     while best:
         layout, rung = best
-        winner = next((rival for rival in [*neighbors(layout), *rivals] if passes(rival, rung + 1)), None)
+        winner = next((rival for rival in [*neighbours(layout), *rivals] if passes(rival, rung + 1)), None)
         if winner is None:
             break
         best = winner, highest_rung(lambda rung, layout=winner: passes(layout, rung), rung + 1, rung + 1)

@@ -140,14 +140,14 @@ class Trials:
             return False
         return True if any(verdict and rung <= tried < failed for tried, verdict in verdicts) else None
 
-    def first_failure(self, case: str, layout: str, objectives: str) -> Trial:
+    def first_failure(self, case: str, layout: str, objectives: str) -> Trial | None:
         """Return the slowest trial of a layout that failed."""
         failed = [
             trial
             for trial in self.all
             if (trial.case, trial.layout) == (case, layout) and trial.outcome.passes(objectives) is False
         ]
-        return min(failed, key=lambda trial: trial.rung)
+        return min(failed, key=lambda trial: trial.rung, default=None)
 
     def best(self, case: str, objectives: str, layout: str | None = None) -> tuple[str, int] | None:
         """Return the layout and the rung of the fastest trial that passed."""

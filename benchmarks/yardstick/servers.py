@@ -45,6 +45,12 @@ class HttpServer:
     cwd: Path | None = None
 
     def run(self, turn: Round, log: Path, record: Callable[[Figures], None]) -> None:
+        with self.serving(log) as url:
+            asyncio.run(measure(url, list(turn.workloads.values()), turn.number, record))
+
+    @contextmanager
+    def serving(self, log: Path) -> Iterator[str]:
+        """Run the server while the block does, and give its URL."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         with tempfile.TemporaryDirectory() as home:
@@ -52,7 +58,7 @@ class HttpServer:
             env = {"CLUSTERCTL_HOME": home, **self.env}
             with _running([*self.command, str(port)], log, env, self.cwd) as process:
                 self._wait_until_ready(process, port)
-                asyncio.run(measure(f"http://127.0.0.1:{port}", list(turn.workloads.values()), turn.number, record))
+                yield f"http://127.0.0.1:{port}"
 
     def _wait_until_ready(self, process: subprocess.Popen[bytes], port: int) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -144,7 +150,7 @@ def this_checkout(model: Path, flags: Sequence[str], reference: Path | None) -> 
     return Scored(clusterctl(model, flags), InProcess(lambda _: [*scorer, "--model", model, *flags]))
 
 
-def vllm(model: Model, peers: Peers, step_tokens: str | None) -> Server:
+def vllm(model: Model, peers: Peers, step_tokens: str | None) -> HttpServer:
     python, tcmalloc = peers.python("vllm"), ctypes.util.find_library("tcmalloc_minimal")
     if not tcmalloc:
         raise RuntimeError("vLLM is slow without tcmalloc; install it (libtcmalloc-minimal4 on Debian)")
@@ -158,7 +164,11 @@ def vllm(model: Model, peers: Peers, step_tokens: str | None) -> Server:
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
     }
-    steps = ["--max-num-batched-tokens", step_tokens, "--max-num-seqs", "32"] if step_tokens else []
+    steps = (
+        ["--max-num-batched-tokens", step_tokens, "--max-num-seqs", str(min(32, int(step_tokens)))]
+        if step_tokens
+        else []
+    )
     serve: Command = [python.with_name("vllm"), "serve", model.folder, "--dtype", dtype, *steps]
     return HttpServer([*serve, "--host", "127.0.0.1", "--port"], "/health", env)
 

@@ -4,16 +4,15 @@ The estimates only choose what is worth running, and at which rate to begin. The
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.search import GOOD_SHARE
 from clusterctl.bench.workloads import BenchRequest, ceiling_tokens
-
-StepTime = Callable[[Iterable[tuple[int, int]]], float]
-"""The seconds of a step, given the positions from which and up to which each of its sequences is computed."""
+from llm_engine.spec.costs import StepCosts
 
 MAX_UTILIZATION = 0.95
 BATCH_HEADROOM = 0.7  # the mean batch over the largest that meets the objective, since the number of streams varies
@@ -31,22 +30,18 @@ class Work:
     slowest_token_s: float  # of a prompt: the last of the longest
 
     @classmethod
-    def of(cls, requests: Sequence[BenchRequest], step_time: StepTime) -> Self:
-        step_s, count = step_time([]), len(requests)
-        cached_share = ceiling_tokens(requests) / sum(request.prompt_tokens for request in requests)
-        prompts = [(int(cached_share * request.prompt_tokens), request.prompt_tokens) for request in requests]
-        longest = max(request.prompt_tokens for request in requests)
-        output_s = 0.0
-        for request in requests:
-            context = request.prompt_tokens + request.output_tokens // 2
-            output_s += request.output_tokens * (step_time([(context, context + 1)]) - step_s)
+    def of(cls, requests: Sequence[BenchRequest], costs: StepCosts) -> Self:
+        lengths = [request.prompt_tokens for request in requests]
+        cached_share = ceiling_tokens(requests) / sum(lengths)
+        prompts = [(int(cached_share * length), length) for length in lengths]
+        outputs = [(request.output_tokens, request.prompt_tokens + request.output_tokens // 2) for request in requests]
         return cls(
-            step_s=step_s,
-            prompt_tokens=sum(end - start for start, end in prompts) / count,
-            prompt_s=(step_time(prompts) - step_s) / count,
-            output_tokens=sum(request.output_tokens for request in requests) / count,
-            output_s=output_s / count,
-            slowest_token_s=(step_time([(longest, longest + 2)]) - step_s) / 2,  # A single token would be a decode.
+            step_s=costs.step_s,
+            prompt_tokens=fmean(end - start for start, end in prompts),
+            prompt_s=fmean(costs.prompt_s(start, end) for start, end in prompts),
+            output_tokens=fmean(tokens for tokens, _ in outputs),
+            output_s=fmean(tokens * (costs.decode_s(1, context) - costs.step_s) for tokens, context in outputs),
+            slowest_token_s=costs.prompt_s(max(lengths), max(lengths) + 1),
         )
 
     @property
