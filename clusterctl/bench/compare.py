@@ -1,75 +1,80 @@
-"""Run one workload on each disaggregated and colocated layout of the same cores, and say which to choose."""
+"""Run one workload on the promising disaggregated and colocated layouts of the same cores, and say which to choose."""
 
 import asyncio
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from rich.progress import Progress
 
 from clusterctl.bench.client import Server
+from clusterctl.bench.layouts import Layout, Rival, auto_layout, rivals
 from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.results import Recommendation, Result
-from clusterctl.bench.search import PRECISION, sustains
+from clusterctl.bench.search import PRECISION, Estimate, sustains
 from clusterctl.bench.target import describe_cluster
 from clusterctl.errors import UsageError
 from clusterctl.sdk.local_cluster import Cluster
 from llm_engine.spec.errors import StartError
 
-TOKEN_BUDGETS = (32, 128, 512)
 _COLOCATED = "--disaggregate never"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The options of `up` in which the compared clusters differ."""
+class Comparison:
+    """What the compared clusters have in common."""
 
-    disaggregate: Literal["auto", "always", "never"]
-    prefill: int
-    decode: int
-    token_budget: int | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    @property
-    def flags(self) -> str:
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.options.items())
+    workers: int
+    token_budgets: Sequence[int]  # to try in colocated mode; without any, the workers' costs choose
+    model: str | None
+    config: Path | None
 
 
-def layouts(workers: int, token_budgets: Sequence[int]) -> list[Layout]:
-    """List every split of the workers into prefill and decode, and the colocated rivals.
+def compare(comparison: Comparison, plan: BenchPlan, progress: Progress) -> Iterator[Result]:
+    """Measure `auto`, and then the rivals that its workers' costs suggest, one cluster at a time.
 
-    A colocated worker's token budget trades its inter-token latency (ITL) for its time to first token (TTFT), so each
-    budget is tried. So is a single worker, which has all the cores and one batch.
+    A failure of the first cluster means wrong options, and is raised. That of another is a result.
     """
-    modes: tuple[Literal["auto", "always"], ...] = ("auto", "always")
-    split = [Layout(mode, prefill, workers - prefill) for prefill in range(1, workers) for mode in modes]
-    return split + [Layout("never", 0, count, budget) for count in (workers, 1) for budget in token_budgets]
+
+    def find_rivals(cluster: Cluster) -> list[Rival]:
+        return rivals(cluster.status(), plan.requests, plan.objectives, comparison.token_budgets)
+
+    def measure_cluster(layout: Layout, cluster: Cluster, estimate: Estimate) -> Result:
+        described = describe_cluster(cluster.status())
+        server = Server(cluster.http_url, api_key=cluster.endpoint.admin_key, cluster=described)
+        return asyncio.run(measure(layout.flags, server, replace(plan, estimate=estimate), progress))
+
+    first = auto_layout(comparison.workers, plan.objectives)
+    progress.console.print(f"Cluster 1: {first.flags}")
+    with _private_cluster(comparison, first) as cluster:
+        result = measure_cluster(first, cluster, Estimate(find_rivals(cluster)[0].rate))
+        others = find_rivals(cluster)  # By now the workers have fitted their costs to this workload.
+    yield result
+    best_rate = _known_goodput(result)
+    # `auto` should be as good as the best rival, so its goodput shows by how much the predictions are off.
+    correction = best_rate / others[0].rate or 1.0
+    for number, (layout, predicted_rate) in enumerate(others, 2):
+        progress.console.print(f"Cluster {number} of {len(others) + 1}: {layout.flags}")
+        try:
+            with _private_cluster(comparison, layout) as cluster:
+                result = measure_cluster(layout, cluster, Estimate(correction * predicted_rate, best_rate / PRECISION))
+        except (StartError, UsageError) as error:
+            result = Result(layout.flags, error=str(error))
+        best_rate = max(best_rate, _known_goodput(result))
+        yield result
 
 
-def compare(
-    candidates: Sequence[Layout], model: str | None, config: Path | None, plan: BenchPlan, progress: Progress
-) -> Iterator[Result]:
-    """Measure one cluster at a time. A failure of the first means wrong options, and is raised; others are results."""
+def _private_cluster(comparison: Comparison, layout: Layout) -> Cluster:
     private: dict[str, Any] = {"name": f"bench-{os.getpid()}", "host": "127.0.0.1", "tls_cert": None, "tls_key": None}
     private |= {"grpc_port": 0, "http_port": 0, "dashboard_port": 0, "shutdown_delay": 0, "shutdown_grace": 0}
-    for index, layout in enumerate(candidates):
-        progress.console.print(f"Cluster {index + 1} of {len(candidates)}: {layout.flags}")
-        try:
-            with Cluster(model, config=config, **private, **layout.options) as cluster:
-                described = describe_cluster(cluster.status())
-                server = Server(cluster.http_url, api_key=cluster.endpoint.admin_key, cluster=described)
-                result = asyncio.run(measure(layout.flags, server, plan, progress))
-        except (StartError, UsageError) as error:
-            if index == 0:
-                raise
-            result = Result(layout.flags, error=str(error))
-        yield result
+    return Cluster(comparison.model, config=comparison.config, **private, **layout.options)
+
+
+def _known_goodput(result: Result) -> float:
+    return result.goodput.rate if result.goodput and not result.too_short else 0.0
 
 
 class _Merit(NamedTuple):
@@ -80,8 +85,9 @@ class _Merit(NamedTuple):
 
 
 def _merit(result: Result) -> _Merit:
-    if result.goodput:
-        return _Merit((result.goodput.rate,), f"a goodput of {result.goodput.rate:.3g} requests/s")
+    if found := result.goodput:
+        rate = f"of {found.rate:.3g}" if found.rate else f"under {found.missed_rate or 0:.3g}"
+        return _Merit((found.rate,), f"a goodput {rate} requests/s")
     run = result.shown
     if run.met_share is None:
         share, text = 1 - run.failed / run.requests, f"{run.failed} failures"

@@ -9,8 +9,8 @@ from rich.progress import Progress
 
 from clusterctl.bench.client import ClientOptions, LoadClient, Server, TimedReply, connect, printable
 from clusterctl.bench.results import LatencySlos, OfferedLoad, Result, Run
-from clusterctl.bench.search import find_goodput
-from clusterctl.bench.statistics import summarize
+from clusterctl.bench.search import GOOD_SHARE, MIN_REQUESTS, Estimate, find_goodput
+from clusterctl.bench.statistics import meets, record_of, summarize
 from clusterctl.bench.workloads import BenchRequest, Part, schedule, typical
 from clusterctl.errors import UsageError
 
@@ -30,6 +30,7 @@ class BenchPlan:
     objectives: LatencySlos | None
     seed: int
     client: ClientOptions
+    estimate: Estimate | None = None  # With one, a search starts near it, and a run ends once it cannot pass.
 
 
 async def measure(name: str, server: Server, plan: BenchPlan, progress: Progress) -> Result:
@@ -41,7 +42,7 @@ async def measure(name: str, server: Server, plan: BenchPlan, progress: Progress
 
         async def run_at(load: OfferedLoad, requests: Sequence[BenchRequest]) -> Run:
             # New text for each run, or it would hit what the one before left in the cache.
-            runs.append(await _run(client, requests, load, plan.objectives, f"{salt}/run {len(runs)}", progress))
+            runs.append(await _run(client, requests, load, plan, f"{salt}/run {len(runs)}", progress))
             return runs[-1]
 
         async def try_rate(rate: float, count: int) -> Run:
@@ -51,7 +52,7 @@ async def measure(name: str, server: Server, plan: BenchPlan, progress: Progress
         if plan.load or not plan.objectives:
             await run_at(plan.load or OfferedLoad(await own_rate(client, plan.requests, salt)), plan.requests)
         else:
-            goodput = await find_goodput(try_rate, await own_rate(client, plan.requests, salt))
+            goodput = await find_goodput(try_rate, await own_rate(client, plan.requests, salt), plan.estimate)
         return Result(name, printable(client.model), runs, goodput, cluster=server.cluster)
 
 
@@ -75,22 +76,28 @@ async def _run(
     client: LoadClient,
     requests: Sequence[BenchRequest],
     load: OfferedLoad,
-    objectives: LatencySlos | None,
+    plan: BenchPlan,
     salt: str,
     progress: Progress,
 ) -> Run:
-    bar, failed = progress.add_task(str(load), total=len(requests), failed=0), 0
+    bar = progress.add_task(str(load), total=len(requests), failed=0)
+    failed = missed = 0
+
+    def is_hopeless(sent: int) -> bool:
+        may_end = plan.estimate is not None and plan.load is None and sent >= MIN_REQUESTS
+        return may_end and (len(requests) - missed) / len(requests) < GOOD_SHARE
 
     def count(reply: TimedReply) -> None:
-        nonlocal failed
+        nonlocal failed, missed
         failed += reply.error is not None
+        missed += plan.objectives is not None and not meets(record_of(reply, 0.0), plan.objectives)
         progress.update(bar, advance=1, failed=failed)
 
     try:
-        replies = await send_all(client, requests, load, salt, count)
+        replies = await send_all(client, requests, load, salt, count, is_hopeless)
     finally:
         progress.remove_task(bar)
-    run = summarize(load, requests, replies, objectives)
+    run = summarize(load, requests[: len(replies)], replies, plan.objectives)
     met = "" if run.met_share is None else f", {run.met_share:.0%} met the objectives"
     progress.console.print(f"{load}: {run.requests} requests in {run.duration_s:.1f} s, {run.failed} failed{met}")
     return run
@@ -102,8 +109,9 @@ async def send_all(
     load: OfferedLoad,
     salt: str,
     on_reply: Callable[[TimedReply], None],
+    is_over: Callable[[int], bool] = lambda _: False,
 ) -> list[TimedReply]:
-    """Start the requests in order: each at its time, or when the concurrency allows."""
+    """Start the requests in order, each at its time or when the concurrency allows, until `is_over(sent)`."""
     slots = asyncio.Semaphore(load.concurrency or len(requests))
     offsets_s = schedule(requests, load.rate) if load.rate else [0.0] * len(requests)
 
@@ -113,10 +121,13 @@ async def send_all(
         on_reply(reply)
         return replace(reply, late_s=max(0.0, reply.sent_s - due_s)) if load.rate else reply
 
-    start_s, tasks = perf_counter(), []
+    start_s = perf_counter()
+    tasks: list[asyncio.Task[TimedReply]] = []
     async with asyncio.TaskGroup() as group:
         for request, offset_s in zip(requests, offsets_s, strict=True):
             await asyncio.sleep(start_s + offset_s - perf_counter())
+            if is_over(len(tasks)):
+                break
             await slots.acquire()
             tasks.append(group.create_task(send(request, start_s + offset_s)))
     return [task.result() for task in tasks]

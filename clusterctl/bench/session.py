@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from clusterctl.bench.client import Server
-from clusterctl.bench.compare import Layout, compare, recommend
+from clusterctl.bench.compare import Comparison, compare, recommend
 from clusterctl.bench.measure import BenchPlan, measure
 from clusterctl.bench.page import render_page
 from clusterctl.bench.results import BenchReport
@@ -58,12 +58,13 @@ class Session:
             result = asyncio.run(measure(server.url, server, self._plan, self._progress))
         self._save(replace(self.report, results=[result]))
 
-    def compare(self, layouts: list[Layout], model: str | None, config: Path | None) -> None:
+    def compare(self, comparison: Comparison) -> None:
         """Measure each layout. Save after each, so that an interrupted comparison keeps what it has."""
         with self._progress:
-            for result in compare(layouts, model, config, self._plan, self._progress):
+            for result in compare(comparison, self._plan, self._progress):
                 results = [*self.report.results, result]
-                self._save(replace(self.report, results=results, recommendation=recommend(results, model, config)))
+                recommendation = recommend(results, comparison.model, comparison.config)
+                self._save(replace(self.report, results=results, recommendation=recommendation))
 
     def show(self, as_json: bool) -> None:
         if as_json:

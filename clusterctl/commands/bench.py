@@ -91,14 +91,14 @@ def bench(
         float | None, _objective("--itl-slo", "the mean of a request's slowest tenth of gaps (ITL)")
     ] = None,
     compare: Annotated[
-        bool, _option("Comparison", None, "Start a cluster of each layout in turn, and recommend one.", "--compare")
+        bool, _option("Comparison", None, "Measure the promising layouts in turn, and recommend one.", "--compare")
     ] = False,
     workers: Annotated[
         int | None, _count("Comparison", "Split N workers between the pools. The default is 2.", 2, 128)
     ] = None,
     token_budget: Annotated[
         list[int] | None,
-        _count("Comparison", "Try this budget in colocated mode. Repeat it; the default is 32, 128 and 512."),
+        _count("Comparison", "Try this budget in colocated mode. Repeat it; by default, measured costs choose."),
     ] = None,
     config: Annotated[
         Path | None, _option("Comparison", "FILE", "Read the clusters' other options from this config file.")
@@ -110,7 +110,7 @@ def bench(
 ) -> None:
     """Measure a server under load. With an objective and no --rate or --concurrency, search for its goodput."""
     from clusterctl.bench.client import ClientOptions
-    from clusterctl.bench.compare import TOKEN_BUDGETS, layouts
+    from clusterctl.bench.compare import Comparison
     from clusterctl.bench.measure import BenchPlan
     from clusterctl.bench.results import LatencySlos, OfferedLoad
     from clusterctl.bench.session import Session
@@ -151,7 +151,7 @@ def bench(
 
     session = Session(trace.name if trace else workload or "chat", plan, out)
     if compare:
-        session.compare(layouts(workers or DEFAULT_WORKERS, token_budget or TOKEN_BUDGETS), model, config)
+        session.compare(Comparison(workers or DEFAULT_WORKERS, token_budget or (), model, config))
     else:
         session.measure(described_cluster(name, address, model) if url is None else server_at(url, model))
     session.show(as_json)

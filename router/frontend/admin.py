@@ -6,7 +6,7 @@ from llm_engine.config import Adapter
 from router.settings import Role
 from worker_link.rpc import Result, RpcCall
 
-NO_WORK = {"running": 0, "waiting": 0, "blocks_held": 0, "blocks_total": 0, "works_as": ""}
+NO_WORK = {"running": 0, "waiting": 0, "blocks_held": 0, "blocks_total": 0, "works_as": "", "costs": {}}
 
 
 class SupervisorClient(Protocol):

@@ -1,7 +1,7 @@
 """The records in which the dispatcher describes itself. Users see their fields by name."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llm_engine.spec.objectives import Objectives
 from router.stats.attainment import met_share
@@ -21,6 +21,8 @@ class WorkerStatus:
     blocks_held: int
     blocks_total: int
     works_as: str = ""  # the role whose work it does now, which may be the other pool's for a while
+    # Its `StepCosts`: "alone", and "shared" for while the other workers of its host are busy.
+    costs: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

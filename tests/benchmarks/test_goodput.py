@@ -3,6 +3,8 @@
 import asyncio
 import random
 from dataclasses import replace
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
@@ -11,6 +13,8 @@ from benchmarks.goodput.cluster import Layout, simulate
 from benchmarks.goodput.costs import Costs, SharedCosts
 from benchmarks.goodput.grid import Cell, Grid
 from benchmarks.goodput.ladder import best_layout, highest_rung, rate_of
+from benchmarks.goodput.picture import draw
+from benchmarks.goodput.real import Case, Comparison, Setting
 from benchmarks.goodput.trials import Misses, Outcome, Trial, Trials, offer
 from clusterctl.bench.client import TimedReply
 from clusterctl.bench.results import LatencySlos
@@ -121,3 +125,43 @@ def test_the_grid_brackets_a_goodput_and_repeats_no_run(tmp_path, monkeypatch):
     assert found.rate < 1 / (2 * 0.266) / 0.9  # what the prefill worker can do, and the backlog that the rule allows
     monkeypatch.delattr(Grid, "run")
     assert Grid(COSTS, tmp_path).search(cell, "always") == found
+
+
+def test_real_searches_take_turns_bracket_the_best_and_resume(tmp_path, capsys):
+    case = Case("strict", OBJECTIVES["strict"], [])
+    goodput_rungs = {Setting("auto"): 20, Setting("always"): 5, Setting("never-1", 32): 14, Setting("never-1", 37): 16}
+    simulated = {
+        "auto": (Setting("auto"), 18),
+        "always": (Setting("always"), 8),
+        "never-1": (Setting("never-1", 32), 15),
+    }
+    simulator = SimpleNamespace(best=lambda _, kind: simulated[kind], rung=lambda *_: 18)
+    runs = []
+
+    def run(_, setting, rung):
+        runs.append((setting, rung))
+        missed = 0 if rung <= goodput_rungs.get(setting, -99) else 11
+        return Outcome(100, {"strict": Misses(missed, ttft=missed)}, 100, 0, 1.0)
+
+    for _ in range(2):
+        comparison = Comparison(Trials(tmp_path / "real.jsonl"), simulator, run)
+        comparison.search_ours(case, list(simulated))
+        comparison.search_vllm(case, 32, lowest_share=0.5)
+    assert len(set(runs)) == len(runs)
+    assert [setting.kind for setting, _ in runs[:4]] == ["auto", "never-1"] * 2
+    assert [rung for setting, rung in runs if setting.kind in ("always", "vllm")] == [17, 5]
+    comparison.report([case])
+    printed = capsys.readouterr().out
+    assert (
+        f"{1.05**4:.2f} times the goodput of the best" in printed and "over 2.08 times the goodput of vLLM" in printed
+    )
+
+
+def test_the_picture_has_a_point_for_each_cell_and_higher_goodput_lies_higher():
+    rates = {"never": 1, "always": 2, "auto": 3}
+    picture = ElementTree.fromstring(draw(lambda cell, mode: rates[mode], 8, 5))
+    heights = {
+        mode: [float(dot.get("cy")) for dot in picture.iterfind(f"{{*}}circle[@class='{mode}']")] for mode in rates
+    }
+    assert [len(each) for each in heights.values()] == [16] * 3
+    assert max(heights["auto"]) < min(heights["always"]) <= max(heights["always"]) < min(heights["never"])

@@ -1,14 +1,20 @@
+import asyncio
 import json
 import re
 from html.parser import HTMLParser
 from itertools import count
+from unittest.mock import AsyncMock
 
 import pytest
+from rich.progress import Progress
 from typer.testing import CliRunner
 
 from clusterctl.__main__ import app
-from clusterctl.bench import compare, search
+from clusterctl.bench import compare, layouts, measure, search
+from clusterctl.bench.client import ClientOptions, Server
+from clusterctl.bench.results import Goodput, LatencySlos
 from clusterctl.bench.texts import PROMPTS
+from clusterctl.bench.workloads import synthetic
 from clusterctl.errors import UsageError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.scripted_server import scripted_server, whole_answer
@@ -78,11 +84,19 @@ def test_prompts_that_are_too_long_are_failures_with_the_cluster_s_cause(bench, 
 
 @pytest.mark.cluster
 def test_a_comparison_measures_the_clusters_that_start_and_reports_those_that_do_not(bench, tmp_path, monkeypatch):
-    good, bad = compare.Layout("never", 0, 1, 32), compare.Layout("always", 0, 2)
-    monkeypatch.setattr(compare, "layouts", lambda *_: [good, bad])  # each start takes several seconds
+    good, bad, chosen = layouts.auto_layout(2, LatencySlos(itl_ms=30_000)), layouts.Layout("always", 0, 2), []
+
+    def only_a_bad_rival(status, *arguments):  # Each start takes several seconds.
+        assert all(worker["costs"]["alone"]["step_s"] > 0 for worker in status["workers"])
+        chosen[:] = layouts.rivals(status, *arguments)
+        return [layouts.Rival(bad, 1.0)]
+
+    monkeypatch.setattr(compare, "rivals", only_a_bad_rival)
     monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path / "home"))
     (tmp_path / "up.yaml").write_text("dtype: float32\nserved-model-name: tiny\nworker-timeout: 60\n")
-    printed, report, page = bench("--compare", "--model", tiny_checkpoint(), "--config", tmp_path / "up.yaml", *SMALL)
+    shared = "--model", tiny_checkpoint(), "--config", tmp_path / "up.yaml"
+    printed, report, page = bench("--compare", *shared, "--itl-slo=30s", "--concurrency=2", *SMALL)
+    assert {rival.layout.disaggregate for rival in chosen} == {"always", "never"}
     measured, failed = report["results"]
     assert (measured["name"], measured["model"], measured["runs"][0]["failed"]) == (good.flags, "tiny", 0)
     assert "needs a prefill worker" in failed["error"]
@@ -108,6 +122,18 @@ def test_the_search_lengthens_its_runs_and_finds_where_a_server_starts_to_refuse
     assert result["goodput"]["rate"] == result["runs"][1]["load"]["rate"]
     assert len({tuple(body["prompt"][:16]) for _, _, body in received}) == len(received)
     assert "Goodput: " in printed and tags(page).count("svg") == 7
+
+
+def test_a_comparison_stops_sending_once_a_run_cannot_pass(monkeypatch):
+    monkeypatch.setattr(measure, "own_rate", AsyncMock(return_value=100))
+    calls, requests = count(), synthetic("chat", 100, 8, 2)
+    estimate = search.Estimate(rate=40, lowest_rate=50)
+    plan = measure.BenchPlan(requests, None, None, LatencySlos(60_000), 0, ClientOptions(), estimate)
+    with scripted_server(lambda body: whole_answer(body) if next(calls) < 4 else (429, "busy")) as (url, _):
+        result = asyncio.run(measure.measure("server", Server(url), plan, Progress(disable=True)))
+    (run,) = result.runs
+    assert search.MIN_REQUESTS <= run.requests == run.failed < 100
+    assert result.goodput == Goodput(0, 50)
 
 
 def test_a_search_with_a_few_requests_keeps_to_them_and_names_no_goodput(bench):

@@ -1,22 +1,26 @@
 import asyncio
 import heapq
+import math
 import shlex
 from itertools import accumulate
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.bench.client import TimedReply
-from clusterctl.bench.compare import layouts, recommend
+from clusterctl.bench.compare import recommend
+from clusterctl.bench.layouts import auto_layout, rivals
 from clusterctl.bench.plot import Axis, ticks
 from clusterctl.bench.results import BenchReport, Goodput, LatencySlos, OfferedLoad, Result, Spread
-from clusterctl.bench.search import find_goodput, goodput, next_rate
+from clusterctl.bench.search import Estimate, find_goodput, goodput, next_rate
 from clusterctl.bench.statistics import meets, record_of, spread, summarize
 from clusterctl.bench.summary import details, overview
-from clusterctl.bench.workloads import schedule, synthetic
+from clusterctl.bench.workloads import Workload, schedule, synthetic
 from clusterctl.launch.config import make_launch_spec
+from llm_engine.spec.costs import StepCosts
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 FAILED = TimedReply(100, 50, [100.001, 100.002], ended_s=100.5, error="HTTP 429: busy")
@@ -33,14 +37,14 @@ def run(replies, load=None, objectives=None):
 
 def search(share_at, first_rate):
     shares = {}
-    while rate := next_rate(shares, first_rate):
+    while rate := next_rate(shares, first_rate, 2, first_rate / 8):
         assert rate not in shares
         shares[rate] = share_at(rate)
     assert len(shares) <= 12
     return goodput(shares)
 
 
-def search_a_queue(slots, service_s, objectives, requests=None):
+def search_a_queue(slots, service_s, objectives, requests=None, estimate=None):
     """Search for the goodput of a server that works on `slots` requests at once, and so completes slots / service_s."""
     runs = []
 
@@ -53,7 +57,7 @@ def search_a_queue(slots, service_s, objectives, requests=None):
         runs.append(summarize(OfferedLoad(rate), work, replies, objectives))
         return runs[-1]
 
-    return Result("queue", "m", runs, asyncio.run(find_goodput(run_at, 1 / service_s)))
+    return Result("queue", "m", runs, asyncio.run(find_goodput(run_at, 1 / service_s, estimate)))
 
 
 def test_percentiles_are_by_nearest_rank():
@@ -130,18 +134,63 @@ def test_the_recommended_flags_name_the_model_and_the_config_file_as_a_shell_nee
     assert shlex.split(flags) == ["--decode", "2", "--model", "org/model", "--config", "my files/$up.yaml"]
 
 
-def test_every_split_and_colocated_budget_is_tried_and_is_valid_for_up():
-    tried = layouts(3, [32, 512])
-    assert sorted(tuple(layout.options.values()) for layout in tried) == [
-        *[(mode, prefill, 3 - prefill) for mode in ("always", "auto") for prefill in (1, 2)],
-        *[("never", 0, decode, budget) for decode in (1, 3) for budget in (32, 512)],
+def status_of(workers, shares_cores=False):
+    """A step takes 10 ms, and each token in it 1 ms more. Workers that share cores take twice as long."""
+    alone = StepCosts(0.01, 0.001, 0, 0.001, 0)
+    shared = StepCosts(*(2 * cost for cost in alone)) if shares_cores else alone
+    return {"workers": [{"costs": {"alone": alone._asdict(), "shared": shared._asdict()}}] * workers}
+
+
+def test_auto_is_told_the_objectives_in_flags_that_up_takes():
+    layout = auto_layout(3, LatencySlos(ttft_ms=3_600_000, itl_ms=12.5))
+    assert layout.flags == "--disaggregate auto --prefill 1 --decode 2 --ttft-slo 3600000ms --itl-slo 12.5ms"
+    options = make_launch_spec(layout.options).options
+    assert (options.ttft_slo, options.tpot_slo, options.itl_slo) == (3600, None, 0.0125)
+
+
+@pytest.mark.parametrize(("workload", "prefill"), [("long-document", 15), ("chat", 7)])
+def test_the_costs_choose_one_split_and_one_budget(workload, prefill):
+    # A document is 1,596 ms of prefill to 43 of decode. A chat is 133 to 146.
+    chosen = rivals(status_of(16), synthetic(workload, 8), LatencySlos(20_000, itl_ms=110), [])
+    layouts = {rival.layout.disaggregate: rival.layout for rival in chosen}
+    assert len(chosen) == 2 and abs(layouts["always"].prefill - prefill) <= (workload == "chat")
+    assert 80 <= layouts["never"].token_budget <= 100  # A step of 100 tokens takes 110 ms.
+
+
+def test_given_budgets_are_all_tried_and_on_one_worker_too_if_cores_are_shared():
+    chosen = rivals(status_of(2, shares_cores=True), synthetic("chat", 8), None, [32, 512])
+    assert sorted(tuple(rival.layout.options.values()) for rival in chosen) == [
+        ("always", 1, 1),
+        *[("never", 0, decode, budget) for decode in (1, 2) for budget in (32, 512)],
     ]
-    assert [make_launch_spec(layout.options).options.decode for layout in tried] == [layout.decode for layout in tried]
-    assert tried[-1].flags == "--disaggregate never --prefill 0 --decode 1 --token-budget 512"
+
+
+@seeded
+@given(
+    st.sampled_from(get_args(Workload)),
+    st.builds(LatencySlos, *[st.none() | st.floats(1e-3, 1e9)] * 3),
+    st.integers(2, 9),
+    st.integers(1, 2),
+)
+def test_any_objectives_give_rivals_with_a_rate_and_a_usable_budget(workload, objectives, workers, tokens):
+    chosen = rivals(status_of(workers, True), synthetic(workload, 4, tokens, tokens), objectives, [])
+    assert len(chosen) == 3 and all(0 < rival.rate < math.inf for rival in chosen)
+    assert all(rival.layout.token_budget is None or 4 <= rival.layout.token_budget <= 2048 for rival in chosen)
+
+
+def test_a_search_near_an_estimate_takes_three_runs_and_one_under_the_lowest_rate_takes_one():
+    objectives = LatencySlos(ttft_ms=1000)
+    found = search_a_queue(20, 0.5, objectives)
+    near = search_a_queue(20, 0.5, objectives, estimate=Estimate(0.95 * found.goodput.rate))
+    assert len(near.runs) == 3 < len(found.runs) / 2
+    assert near.goodput.rate == pytest.approx(found.goodput.rate, rel=0.1)
+    beaten = search_a_queue(20, 0.5, objectives, estimate=Estimate(30, lowest_rate=60))
+    assert (len(beaten.runs), beaten.goodput) == (1, Goodput(0, 60))
 
 
 def test_the_highest_goodput_is_recommended_beside_the_best_colocated_rival():
-    names, runs = [layout.flags for layout in layouts(2, [32, 512])], [run([reply(1)])]
+    names = [f"--disaggregate {mode}" for mode in ("auto", "always", "never --decode 2", "never --decode 1", "never")]
+    runs = [run([reply(1)])]
 
     def recommended(*rates):
         results = [Result(name, "m", runs, Goodput(rate, 9)) for name, rate in zip(names, rates, strict=False)]
@@ -151,6 +200,7 @@ def test_the_highest_goodput_is_recommended_beside_the_best_colocated_rival():
     assert clear.flags == names[1] and f"colocated cluster ({names[3]}) had a goodput of 1 " in clear.reason
     assert close.flags == names[2] and f"disaggregated cluster ({names[1]})" in close.reason
     assert "within 10%" in close.reason and "within 10%" not in clear.reason
+    assert "had a goodput under 9 requests/s" in recommended(10, 0, 0, 0).reason
     assert recommended(0, 0, 0) is None
 
 
