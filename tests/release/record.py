@@ -104,6 +104,8 @@ allowed-hosts: [proxy.example]
 allowed-origins: ["http://localhost:3000"]
 tls-cert: config.yaml
 tls-key: config.yaml
+tenants:
+  search-team: {weight: 0.2, max-concurrency: 64, tokens-per-minute: 200000, min-priority: 5}
 """
 KEY_FILE = """\
 # Two keys have one name, as during a rotation.

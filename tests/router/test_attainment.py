@@ -1,5 +1,6 @@
 """Requests are judged by their objectives as `bench` judges them, and counted by tenant."""
 
+import asyncio
 import io
 import json
 from itertools import accumulate
@@ -17,13 +18,16 @@ from clusterctl.commands.status import render
 from clusterctl.launch.state import Endpoint
 from clusterctl.sdk.admin_client import AdminClient
 from llm_engine.spec.objectives import Objectives
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Sampling
 from router.frontend.llm_d_headers import TPOT_HEADER, TTFT_HEADER
+from router.frontend.request import DEADLINE_SLACK_S, FrontendRequest
 from router.settings import TenantSettings
 from router.stats.attainment import latencies
 from router.stats.meters import no_verdicts
 from router.stats.status import ObjectivesStatus
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.frontends import running_frontends
+from tests.support.frontends import ScriptedDispatcher, running_frontends
 from tests.support.local_cluster import LocalCluster, wait_until
 
 TIMES_S = st.integers(1, 64).map(lambda count: count / 64)
@@ -148,3 +152,15 @@ def test_the_text_of_status_shows_them_and_a_worker_that_serves_the_other_pool(s
         "Refusals of blue: 2 rate_limited",
     ):
         assert part in text.getvalue()
+
+
+@pytest.mark.parametrize(("timeout_s", "missed"), [(None, 0), (DEADLINE_SLACK_S, 1)])
+def test_a_cancel_does_not_count_unless_it_is_the_clients_deadline(timeout_s, missed):
+    sender = ScriptedDispatcher()
+    sender.objectives, sender.send, sender.forget = Objectives(500.0), lambda _: None, lambda _: None
+
+    async def cancel():
+        FrontendRequest(sender, 0, EngineRequest("a", [5], Sampling(8), timeout_s=timeout_s), None).generation.close()
+
+    asyncio.run(cancel())
+    assert sender.totals.meters.verdicts == {"met": 0, "missed": missed}

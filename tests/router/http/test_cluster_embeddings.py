@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    flags = {"served_model_name": "tiny", "dtype": "float32", "token_budget": 32, "num_blocks": 256}
+    flags = {"served_model_name": "tiny", "dtype": "float32", "token_budget": 32, "num_blocks": 256, "ttft_slo": "10m"}
     with TestCluster(tmp_path_factory.mktemp("embeddings"), model=embedding_checkpoint(), **flags) as running:
         yield running
 
@@ -40,6 +40,14 @@ def test_openais_client_gets_the_vectors_of_sentence_transformers(served, client
     [short] = vectors_of(client.embeddings.create(model="tiny", input=TEXTS[0], dimensions=8))
     whole = np.array(vectors_of(answer)[0][:8])
     np.testing.assert_allclose(short, whole / np.linalg.norm(whole), atol=1e-6)
+
+
+def test_each_input_is_judged_by_its_ttft(served, client):
+    before = served.status()["objectives"]
+    client.embeddings.create(model="tiny", input=TEXTS)
+    client.embeddings.create(model="tiny", input=[9] * 200, extra_headers={"x-llm-d-slo-ttft-ms": "1"})
+    after = served.status()["objectives"]
+    assert (after["ttft_s"], after["met"] - before["met"], after["missed"] - before["missed"]) == (600, len(TEXTS), 1)
 
 
 def test_every_frontend_gives_the_same_bits(served, client, tmp_path):
