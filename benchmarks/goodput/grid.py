@@ -1,7 +1,6 @@
 """The goodput of `never`, `always` and `auto` on simulated clusters, over a grid of objectives and workloads."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -25,6 +24,7 @@ WORKLOADS: tuple[Workload, ...] = ("chat", "long-document", "agent", "mixed")
 ITL_STEPS, TTFT_PROMPTS = (10, 5, 3, 2), (5, 2)  # The loosest come first, since their runs settle the most.
 TOKEN_BUDGETS = (4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 21, 24, 28, 32, 37, 42, 48, 56, 64, 74, 84, 96, 112, 128, 160, 192)
 TOKEN_BUDGETS += (224, 256, 320, 384, 512)
+SMALLER_CLUSTER = {8: 2, 64: 8}  # whose results say where a search begins
 MIN_REQUESTS = 300
 LOWEST_SHARE = 1 / 64  # A goodput under this share of the capacity counts as none.
 
@@ -137,14 +137,26 @@ class Grid:
 
         return run_simulated(layout, self._costs, scenario), reasons
 
-    def _proposed(self, cell: Cell, mode: Disaggregate) -> Iterable[tuple[int, float]]:
-        """Yield settings with their likely rates: the best that is known, and then the cost model's choices."""
-        work, slos, workers = self._work(cell.workload), self._slos[cell.objectives], cell.workers
+    def _proposed(self, cell: Cell, mode: Disaggregate) -> list[tuple[int, float]]:
+        """List settings with their likely rates: the cost model's choices, and the best that is known."""
         known = self.known(cell, mode)
         if mode == "auto":
             baseline = max(self.known(cell, other).rate for other in ("never", "always"))
-            yield workers // 2, known.rate or baseline or self._capacity(workers, cell.workload) / 2
-            return
+            return [(cell.workers // 2, known.rate or baseline or self._capacity(cell.workers, cell.workload) / 2)]
+        ranked = self._predicted(cell, mode)
+        smaller = cell._replace(workers=SMALLER_CLUSTER.get(cell.workers, 0))
+        if (found := self.known(smaller, mode)).rate:
+            # A smaller cluster has shown the best budget, and by how much the model is off.
+            rate = ranked[0][1] * found.rate / self._predicted(smaller, mode)[0][1]
+            rate = min(rate, self._capacity(cell.workers, cell.workload))
+            ranked.insert(0, (found.setting if mode == "never" else ranked[0][0], rate))
+        place = 0 if known.rate >= 0.9 * ranked[0][1] else len(ranked)
+        ranked.insert(place, (known.setting, known.rate))
+        return ranked
+
+    def _predicted(self, cell: Cell, mode: Disaggregate) -> list[tuple[int, float]]:
+        """Return the two settings that the cost model likes best, with their rates."""
+        work, slos, workers = self._work(cell.workload), self._slos[cell.objectives], cell.workers
         if mode == "never":
             budgets = fitting_budget(work, slos), DEFAULT_TOKEN_BUDGET
             rates = {budget: work.colocated_rate(workers, budget, slos) for budget in budgets}
@@ -153,12 +165,7 @@ class Grid:
                 prefill: work.disaggregated_rate(prefill, workers - prefill, DEFAULT_TOKEN_BUDGET, slos)
                 for prefill in range(1, workers)
             }
-        ranked = sorted(rates.items(), key=lambda item: -item[1])[:2]
-        if known.rate >= 0.7 * ranked[0][1]:
-            ranked.insert(0, (known.setting, known.rate))
-        else:
-            ranked.append((known.setting, known.rate))
-        yield from ranked
+        return sorted(rates.items(), key=lambda item: -item[1])[:2]
 
     def _neighbours(self, cell: Cell, mode: Disaggregate, setting: int) -> list[int]:
         """List the settings that must do no better for this one to count as the best."""
@@ -168,7 +175,8 @@ class Grid:
             offsets = [1, -1, 3, -3] if cell.workers > 8 else [1, -1]
             return [setting + offset for offset in offsets if 0 < setting + offset < cell.workers]
         failure = self._trials[mode].first_failure(cell.case, self._name(cell, mode, setting), cell.objectives)
-        return budget_neighbours(setting, failure.outcome.misses[cell.objectives], reach=2)
+        reach = 1 if cell.workers in SMALLER_CLUSTER else 2
+        return budget_neighbours(setting, failure.outcome.misses[cell.objectives], reach)
 
     def _capacity(self, workers: int, workload: Workload) -> float:
         return self._work(workload).colocated_rate(workers, DEFAULT_TOKEN_BUDGET, LatencySlos())
