@@ -58,7 +58,7 @@ class StepLoop:
         self._masks = GrammarMasks(config, self.wake)
         self._driver = StepDriver(config, runner, self._masks, draft_model)
         self.scheduler, self.speculator = self._driver.scheduler, self._driver.speculator
-        self._config = config
+        self.config = config
         self._cost_model = CostModel(config, cores.threads, cores.host_cores)
         self._unreported_steps = 0
         self._owners: dict[Sequence, Owner] = {}
@@ -131,7 +131,7 @@ class StepLoop:
         loop = asyncio.get_running_loop()
         times: dict[StepShape, float] = {}
         self._cores.set_busy(True)
-        for sequences in calibration_batches(self._config, self.scheduler):
+        for sequences in calibration_batches(self.config, self.scheduler):
             for sequence in sequences:
                 self.scheduler.add(sequence)
             while (step := self.scheduler.schedule()).sequences or step.preempted:
@@ -189,7 +189,7 @@ class StepLoop:
         loop = asyncio.get_running_loop()
         self._cores.set_busy(True)
         self._progress = self.runner.model.progress, loop.time()
-        if self._config.speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
+        if self.config.speculate and all(sequence.mask and not sequence.is_prefill for sequence in step.sequences):
             await self._await_masks(step)
         for model_call in self._driver.execute(step, loop.time):
             await loop.run_in_executor(self._model_thread, model_call)

@@ -71,7 +71,7 @@ class WorkerRequest:
         self.group = SequenceGroup(
             opened.request, opened.output_token_ids, opened.precedence, opened.isolated_until, opened.min_slice
         )
-        self.limit_steps(opened.step_limit_s)
+        self._step_limit_s = opened.step_limit_s
         self.kv: KVReservation | None = None  # the KV of the group's tokens: loaded from a store, or kept by a prefill
         self._kv_transfer, self._fingerprint, self._jobs = kv_transfer, fingerprint, jobs
         self._receiver: KVReceiver | None = None
@@ -82,6 +82,7 @@ class WorkerRequest:
         """Start a job, or reserve or load the KV that it starts from. Pass any other message to the current job."""
         match message:
             case m.Prefill() | m.Resume():
+                self.limit_steps(self._step_limit_s)
                 self._job = self._jobs[type(message)](self, message)
                 self._starting = asyncio.create_task(self._start(self._job))
             case m.Reserve():
@@ -91,6 +92,8 @@ class WorkerRequest:
             case m.LoadChunks():
                 if self._receiver:
                     self._receiver.offer(message.transfers)
+                    if self._receiver.unoffered_tokens <= m.near_handoff_tokens(self.steps.config.token_budget):
+                        self.limit_steps(self._step_limit_s)
             case _:
                 assert self._job, "the router sends it only after the message that starts the job"
                 self._job.handle(message)
@@ -121,7 +124,7 @@ class WorkerRequest:
         logger.info("request %s: %s", self.group.request.id, what)
 
     def close(self) -> None:
-        del self.steps.scheduler.step_limits_s[self]
+        self.steps.scheduler.step_limits_s.pop(self, None)
         if self._starting:
             self._starting.cancel()
         if self._job:

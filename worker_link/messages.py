@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
-from llm_engine.cache.layout import Roi
+from llm_engine.cache.layout import CHUNK_TOKENS, Roi
 from llm_engine.spec.costs import WorkerCosts
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.precedence import Precedence
@@ -74,7 +74,7 @@ class Open(RequestMessage, frozen=True):
     isolated_until: int  # its sequences share no step until they have this many tokens
     frontend: str  # the id of the frontend that takes its tokens; empty if it only fills the cache
     ticket: int  # what that frontend knows it by
-    step_limit_s: float = inf  # From now on, prompts and drafts fill no step beyond this predicted time.
+    step_limit_s: float = inf  # on the predicted time of steps, once its job starts or its hand-off is near
     min_slice: int = 1  # As a step's first prompt, it gets this many tokens whatever the limits.
 
 
@@ -272,6 +272,11 @@ ToRouter = (
     | WorkerReport
     | Crashed
 )
+
+
+def near_handoff_tokens(token_budget: int) -> int:
+    """Return how many tokens before its end a hand-off is near: one step of the target, and one that reports it."""
+    return 2 * token_budget + CHUNK_TOKENS
 
 
 def can_wait(message: ToRouter) -> bool:

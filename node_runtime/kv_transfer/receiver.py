@@ -35,6 +35,7 @@ class KVReceiver:
         self._arrived: Counter[Place] = Counter()  # tokens times heads; for recurrent state, heads
         self._tokens: list[Counter[int]] = [Counter() for _ in self._layout.groups]  # by group, then tier
         self._reservation = steps.try_reserve(chain, length) or KVReservation(None)
+        self._cached_tokens = min((roi.start for roi in self.lacks()), default=length)
         self._expiry = asyncio.get_running_loop().call_later(RESERVATION_S, self.close)
 
     @property
@@ -46,6 +47,11 @@ class KVReceiver:
     def granted(self) -> bool:
         """Tell whether the reservation has its blocks."""
         return self._reservation.tables is not None
+
+    @property
+    def unoffered_tokens(self) -> int:
+        """Count the tokens after the last that it has, or has been offered."""
+        return self._length - max([self._cached_tokens, *(each.chunk.roi.end for each in self._offered.values())])
 
     def lacks(self) -> list[Roi]:
         """List the parts of the KV that the worker's own prefix cache does not have."""

@@ -10,6 +10,7 @@ from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
 from router.dispatch.load import Streams, WorkerLoad
 from router.dispatch.step_limits import EFFICIENT_STEPS, TYPICAL_OUTPUT_TOKENS, step_limit_s
+from worker_link.messages import near_handoff_tokens
 
 NOTICEABLE_S = 0.05
 """A transfer leaves the worker free, so it is given up for computing only if it takes this much longer."""
@@ -100,6 +101,7 @@ class Forecast:
             start = min(max(cached, load_tokens), demand.tokens - 1)  # The last token always is computed.
             work_s = costs.prompt_s(start, demand.tokens)
             computing_s = worker.compute_s(queued_s + work_s, costs, slices, self.now_s)
+            computing_s -= max(0.0, min(self.now_s - worker.progress_at_s, queued_s))  # That much is done unreported.
             own_s = computing_s * work_s / (queued_s + work_s)  # It loads while the prompts before it are computed.
             return PrefillOption(worker, load_tokens, start, work_s, max(computing_s, load_s + own_s))
 
@@ -137,6 +139,8 @@ class Forecast:
         busy_neighbours = sum([each.is_busy or each is prefill.worker for each in worker.neighbours])
         costs = worker.measured.beside(busy_neighbours)
         streams = self._streams(worker, costs, self.now_s + prefill.first_token_s, handoff_s)
+        near_share = near_handoff_tokens(self.token_budget) / (self.demand.tokens - prefill.start)
+        streams = streams._replace(lead_s=prefill.first_token_s if near_share >= 1 else near_share * prefill.work_s)
         breaks_objective = self._limit_s(worker, handoff_s) < streams.limit_s <= self._limit_s(worker, None)
         fits = (is_forced or not breaks_objective) and self._fit_in_steps(worker, costs, streams)
         return Home(worker, streams, fits and not self._delay_prompts(worker, costs, streams))
@@ -151,7 +155,7 @@ class Forecast:
             limit_s = lone_s + EFFICIENT_STEPS * costs.step_s
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)
         ends_s = max(starts_s, self.now_s) + demand.output_tokens * limit_s
-        return Streams(demand.streams, context, limit_s, starts_s, ends_s, handoff_s is not None, foreseen)
+        return Streams(demand.streams, context, limit_s, starts_s, ends_s, foreseen=foreseen)
 
     def _limit_s(self, worker: WorkerLoad, handoff_s: float | None) -> float:
         return step_limit_s(self.objectives, self.demand.output_tokens, worker.measured.slowdown, handoff_s)

@@ -3,8 +3,8 @@
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from heapq import merge
 from math import inf
-from operator import itemgetter
 from typing import NamedTuple
 
 from llm_engine.spec.costs import StepCosts, WorkerCosts
@@ -29,7 +29,7 @@ class Streams(NamedTuple):
     limit_s: float = inf  # the longest step that meets their objective
     starts_s: float = -inf  # This is predicted while their prompt is computed, and -inf once they have started.
     ends_s: float = inf  # if they use all their `max_tokens`
-    is_handed_off: bool = False  # Then their limit holds before they start, since they may come during any step.
+    lead_s: float = 0.0  # Before a hand-off, their limit holds for this long already.
     foreseen: int = 0  # the part of `context` that they have yet to generate
 
     def started(self, now_s: float) -> "Streams":
@@ -44,6 +44,15 @@ class Streams(NamedTuple):
     def without_one(self) -> "Streams | None":
         rows = self.rows - 1
         return self._replace(rows=rows, context=self.context * rows // self.rows) if rows else None
+
+
+class _Change(NamedTuple):
+    """What comes or goes at a time."""
+
+    at_s: float
+    rows: int
+    context: int
+    limits: int  # requests that limit the steps
 
 
 @dataclass(eq=False)
@@ -65,14 +74,15 @@ class WorkerLoad:
         self.prompts: dict[object, QueuedPrompt] = {}  # by owner
         self.queued_tokens = self.rows = self.context = 0  # sums over its prompts and its streams
         self._streams: dict[object, Streams] = {}
-        self._changes: list[tuple[float, int, int]] = []  # sorted: a time, and the rows and context that come or go
-        self._started_rows = self._started_context = 0
+        self._changes: list[_Change] = []  # sorted
+        self._started = _Change(-inf, 0, 0, 0)  # the sums over the streams that have started
+        self.progress_at_s = inf  # when it last told how far its prompts are, or was given its first
         self.set_costs(self.measured)
         self.is_measured = False  # Until it reports, its costs are a guess.
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.prompts or self._started_rows)
+        return bool(self.prompts or self._started.rows)
 
     @property
     def costs_now(self) -> StepCosts:
@@ -117,12 +127,11 @@ class WorkerLoad:
         A step has as many prompt tokens as fit in the streams' limit, within the bounds of `slices`.
         """
         limit_s = min(self.limit_s, added.limit_s) if added else self.limit_s
-        awaits_handoff = bool(added) or any(each.is_handed_off for each in self._streams.values())
         least_s, most_s = slices.start * costs.token_s, slices.stop * costs.token_s
         at_s, decode_s = now_s, costs.step_s
-        for until_s, rows, context in self._periods(now_s, added):
+        for until_s, rows, context, limits in self._periods(now_s, added):
             decode_s = costs.decode_s(rows, context)
-            slice_s = max(least_s, min(limit_s - decode_s, most_s)) if rows or awaits_handoff else most_s
+            slice_s = max(least_s, min(limit_s - decode_s, most_s)) if limits else most_s
             speed = slice_s / (slice_s + decode_s)
             if work_s <= speed * (until_s - at_s):
                 at_s += work_s / speed
@@ -133,8 +142,8 @@ class WorkerLoad:
 
     def longest_decode_s(self, added: Streams, costs: StepCosts, now_s: float) -> float:
         """Predict the longest step, without prompts and drafts, in the life of new streams."""
-        longest_s, unstarted_rows, rows_before = 0.0, self.rows - self._started_rows, self._started_rows
-        for until_s, rows, context in self._periods(now_s):
+        longest_s, unstarted_rows, rows_before = 0.0, self.rows - self._started.rows, self._started.rows
+        for until_s, rows, context, _ in self._periods(now_s):
             unstarted_rows -= max(0, rows - rows_before)
             rows_before = rows
             if until_s > added.starts_s:
@@ -143,25 +152,25 @@ class WorkerLoad:
                     break
         return longest_s
 
-    def _periods(self, now_s: float, added: Streams | None = None) -> Iterator[tuple[float, int, int]]:
-        """Yield the end of each period from now on, with the rows and the context that are decoded in it."""
-        rows, context = self._started_rows, self._started_context
-        changes = sorted([*self._changes, *_changes_of(added)], key=itemgetter(0)) if added else self._changes
-        for at_s, more_rows, more_context in changes:
-            if at_s > now_s:
-                yield at_s, rows, context
-            elif more_rows < 0:
+    def _periods(self, now_s: float, added: Streams | None = None) -> Iterator[tuple[float, int, int, int]]:
+        """Yield the end of each period from now on, with the sums of the changes before it."""
+        _, rows, context, limits = self._started
+        for change in merge(self._changes, _changes_of(added)) if added else self._changes:
+            if change.at_s > now_s:
+                yield change.at_s, rows, context, limits
+            elif change.rows < 0:
                 continue  # It should have ended, so its end is unknown.
-            rows += more_rows
-            context += more_context
-        yield inf, rows, context
+            rows += change.rows
+            context += change.context
+            limits += change.limits
+        yield inf, rows, context, limits
 
     def _count(self, streams: Streams, sign: int) -> None:
         self.rows += sign * streams.rows
         self.context += sign * streams.context
         if streams.starts_s == -inf:
-            self._started_rows += sign * streams.rows
-            self._started_context += sign * streams.context
+            _, rows, context, limits = self._started
+            self._started = _Change(-inf, rows + sign * streams.rows, context + sign * streams.context, limits + sign)
 
     def _summarize(self) -> None:
         """Keep the rough figures by which the few workers are picked whose times are worth predicting."""
@@ -173,6 +182,9 @@ class WorkerLoad:
         self.wait_s = (self.queued_s + 10 * self.decode_s) / spare_share
 
 
-def _changes_of(streams: Streams) -> list[tuple[float, int, int]]:
-    start = [(streams.starts_s, streams.rows, streams.context)] if streams.starts_s > -inf else []
-    return [*start, (streams.ends_s, -streams.rows, -streams.context)]
+def _changes_of(streams: Streams) -> list[_Change]:
+    rows, context, starts_s = streams.rows, streams.context, streams.starts_s
+    end = _Change(streams.ends_s, -rows, -context, -1)
+    if starts_s == -inf:
+        return [end]
+    return [_Change(starts_s - streams.lead_s, 0, 0, 1), _Change(starts_s, rows, context, 0), end]

@@ -94,7 +94,7 @@ class RoutingPolicy:
         slack_s = TTFT_MARGIN * (forecast.objectives.ttft_s or inf) - demand.waited_s
         timely = [option for option in options if option.first_token_s <= slack_s]
         if not timely and waits_for.ttft_s:
-            options = self._nearly_idle(options)
+            options = self._short_of_late_prompts(options)
         if not timely and not (demand.is_late and options):
             return Wait.TURN
 
@@ -165,17 +165,22 @@ class RoutingPolicy:
         options = self._selection.ranked([forecast.prefill(worker) for worker in workers], colocated=not pools.decode)
         own_pool = [option for option in options if option.worker.works_as == "prefill"]
         free = [each for each in own_pool if not each.worker.is_busy or self._settings.routing != "cache-aware"]
-        if pools.reason or not free:
+        if pools.reason or not free or forecast.demand.is_late:
             return options
         # While the prefill pool has a free worker, the decode pool is asked first only for what disturbs no stream.
         handed_off_s = free[0].first_token_s + forecast.handoff_s(free[0], free[0].worker) + NOTICEABLE_S
         harmless = [each for each in options if _is_harmless(each, forecast) and each.first_token_s <= handed_off_s]
         return list(dict.fromkeys(harmless + own_pool + options))
 
-    def _nearly_idle(self, options: list[PrefillOption[W]]) -> list[PrefillOption[W]]:
-        """Keep the workers that will soon be out of prompts, unless waiting for a quicker one is far better."""
-        quick = [each for each in options if each.first_token_s <= 2 * min(other.first_token_s for other in options)]
-        return [option for option in quick if option.worker.queued_tokens <= self._token_budget]
+    def _short_of_late_prompts(self, options: list[PrefillOption[W]]) -> list[PrefillOption[W]]:
+        """Keep the workers with no more than a step of late prompts, unless waiting for a quicker one is far better."""
+
+        def late_tokens(worker: WorkerLoad) -> int:
+            return sum([each.end - each.start for each in worker.prompts.values() if not each.is_timely])
+
+        soonest_s = min(option.first_token_s for option in options)
+        quick = [option for option in options if option.first_token_s <= 2 * soonest_s]
+        return [option for option in quick if late_tokens(option.worker) <= self._token_budget]
 
     def _pairs(
         self, options: list[PrefillOption[W]], targets: list[W], may_stay: bool, forecast: Forecast
@@ -197,14 +202,15 @@ class RoutingPolicy:
     def _placement(
         self, option: PrefillOption[W], home: Home[W], forecast: Forecast, reason: str, is_timely: bool
     ) -> Placement[W]:
-        demand, worker, precedence = forecast.demand, option.worker, forecast.demand.precedence
-        if demand.is_late and self._waits_for(demand).ttft_s:  # It has waited for its turn, so none passes it now.
-            due_s = forecast.now_s + self.due_after_s(demand.objectives, is_late=False)
-            precedence = precedence._replace(due_s=min(precedence.due_s, due_s))
-        prompt = QueuedPrompt(option.start, demand.tokens, precedence, is_timely and bool(forecast.objectives.ttft_s))
+        demand, worker, streams = forecast.demand, option.worker, home.streams
+        if streams and not is_timely and demand.is_late:
+            streams = streams._replace(ends_s=inf)  # Other prompts may pass it, so its time is unknown.
+        prompt = QueuedPrompt(
+            option.start, demand.tokens, demand.precedence, is_timely and bool(forecast.objectives.ttft_s)
+        )
         limit_s = EFFICIENT_STEPS * worker.costs_now.step_s if demand.over_share else inf
         min_slice = forecast.min_slice(worker)
-        return Placement(worker, home.worker, reason, prompt, home.streams, option.load_tokens, min_slice, limit_s)
+        return Placement(worker, home.worker, reason, prompt, streams, option.load_tokens, min_slice, limit_s)
 
 
 def _is_harmless(option: PrefillOption[W], forecast: Forecast) -> bool:

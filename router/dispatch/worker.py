@@ -114,6 +114,8 @@ class RemoteRequest:
             self._blocks = blocks
 
     def charge_prompt(self, prompt: QueuedPrompt | None) -> None:
+        if self in self.worker.prompts or (prompt and not self.worker.prompts):
+            self.worker.progress_at_s = asyncio.get_running_loop().time()
         self.worker.set_prompt(self, prompt)
 
     def charge_streams(self, streams: Streams | None) -> None:
@@ -156,7 +158,7 @@ class RemoteRequest:
                 if message.granted:
                     self.charge(blocks=0)
             case m.Loaded():
-                if self.streams and self.streams.is_handed_off:
+                if self not in self.worker.prompts:
                     self._start_streams()
                 self.loaded = True
                 self.recompute_cause = _first_failure(message.results) or self.recompute_cause
