@@ -49,7 +49,7 @@ def main() -> None:
     workers = [WorkerLoad("decode" if i % 2 else "prefill", 1 << i, 256, 8192) for i in range(arguments.workers)]
     for worker in workers:
         for owner in range(chance.randint(16, 64) if worker.role == "decode" else 0):
-            worker.set_streams(owner, Streams(1, 1000, 0.09, ends_s=10 * chance.random()))
+            worker.set_streams(owner, Streams(1, 1000, 0.09, 10 * chance.random(), starts_s=0.0))
         for owner in range(chance.randint(1, 4)):
             worker.set_prompt(owner, QueuedPrompt(0, chance.randint(1, PROMPT_TOKENS), Precedence(due_s=9), True))
         worker.requests = worker.rows + len(worker.prompts)

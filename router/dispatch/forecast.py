@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.costs import StepCosts
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
-from router.dispatch.load import Streams, WorkerLoad
+from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.pools import UsefulShares
 from router.dispatch.step_limits import EFFICIENT_STEPS, TYPICAL_OUTPUT_TOKENS, step_limit_s
+from router.dispatch.timeline import Outlook, play
 from worker_link.messages import near_handoff_tokens
 
 NOTICEABLE_S = 0.05
@@ -60,9 +63,13 @@ class PrefillOption(NamedTuple, Generic[W]):
 
     worker: W
     load_tokens: int  # the length of the stored prefix that is worth loading, if any is
-    start: int  # the first token to compute
+    prompt: QueuedPrompt  # what is left to compute
     work_s: float  # of its own tokens
     first_token_s: float
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt.end - self.prompt.start
 
 
 class Home(NamedTuple, Generic[W]):
@@ -94,16 +101,13 @@ class Forecast:
     def prefill(self, worker: W) -> PrefillOption[W]:
         """Predict the first token on a worker, from its own cache or from the stored prefix that is quickest."""
         demand, costs, cached = self.demand, worker.costs_now, self.demand.cached_on(worker)
-        queued_s = worker.work_before_s(demand.precedence, costs)
-        slices = range(self.token_budget if demand.precedence.urgent else self.min_slice(worker), self.token_budget)
 
         def option(load_tokens: int, load_s: float) -> PrefillOption[W]:
             start = min(max(cached, load_tokens), demand.tokens - 1)  # The last token always is computed.
-            work_s = costs.prompt_s(start, demand.tokens)
-            computing_s = worker.compute_s(queued_s + work_s, costs, slices, self.now_s)
-            computing_s -= max(0.0, min(self.now_s - worker.progress_at_s, queued_s))  # That much is done unreported.
-            own_s = computing_s * work_s / (queued_s + work_s)  # It loads while the prompts before it are computed.
-            return PrefillOption(worker, load_tokens, start, work_s, max(computing_s, load_s + own_s))
+            prompt, work_s = QueuedPrompt(start, demand.tokens, demand.precedence), costs.prompt_s(start, demand.tokens)
+            computing_s = self._play(worker, costs, prompt, None).first_token_s
+            own_s = computing_s * work_s / (worker.queued_s + work_s)  # It loads while earlier prompts are computed.
+            return PrefillOption(worker, load_tokens, prompt, work_s, max(computing_s, load_s + own_s))
 
         best = option(0, 0.0)
         for tokens, load_s in demand.stored:
@@ -117,7 +121,7 @@ class Forecast:
         """Predict the time from the first token until `target` has the KV. Most of it moves during the prefill."""
         demand = self.demand
         quicker_s, slower_s = sorted((demand.publish_token_s, demand.load_token_s))
-        lacking, computed = demand.tokens - demand.cached_on(target), demand.tokens - prefill.start
+        lacking, computed = demand.tokens - demand.cached_on(target), prefill.tokens
         of_last_step_s = min(lacking, computed, self.token_budget) * slower_s + CHUNK_TOKENS * quicker_s
         loads_behind_s = lacking * demand.load_token_s - prefill.first_token_s
         return max(of_last_step_s, loads_behind_s, min(lacking, computed) * slower_s - prefill.work_s)
@@ -125,27 +129,43 @@ class Forecast:
     def moving_pays(self, option: PrefillOption[W]) -> bool:
         """Tell whether a stream's KV is moved to this worker sooner than it is computed there."""
         demand = self.demand
-        moving_s = (demand.tokens - option.start) * max(demand.publish_token_s, demand.load_token_s)
+        moving_s = option.tokens * max(demand.publish_token_s, demand.load_token_s)
         return moving_s < option.first_token_s + NOTICEABLE_S
 
-    def staying(self, worker: W, starts_s: float) -> Home[W]:
+    def staying(self, prefill: PrefillOption[W]) -> Home[W]:
         """Predict the streams on the worker that computes their KV."""
-        costs = worker.costs_now
-        streams = self._streams(worker, costs, starts_s, handoff_s=None)
-        return Home(worker, streams, self._fit_in_steps(worker, costs, streams))
+        worker, costs = prefill.worker, prefill.worker.costs_now
+        streams = self._streams(worker, costs, handoff_s=None)
+        limit_s = min(streams.limit_s, worker.limit_s)
+        all_at_once_s = costs.decode_s(worker.rows + streams.rows, worker.context + streams.context)
+        fits = (
+            all_at_once_s <= limit_s or self._play(worker, costs, prefill.prompt, streams).longest_decode_s <= limit_s
+        )
+        return Home(worker, streams, fits)
 
     def handed_off(self, prefill: PrefillOption[W], worker: W, handoff_s: float, is_forced: bool) -> Home[W]:
         """Predict the streams on another worker than that of their prefill. If `is_forced`, they cannot stay."""
-        busy_neighbours = sum([each.is_busy or each is prefill.worker for each in worker.neighbours])
-        costs = worker.measured.beside(busy_neighbours)
-        streams = self._streams(worker, costs, self.now_s + prefill.first_token_s, handoff_s)
-        near_share = near_handoff_tokens(self.token_budget) / (self.demand.tokens - prefill.start)
-        streams = streams._replace(lead_s=prefill.first_token_s if near_share >= 1 else near_share * prefill.work_s)
-        breaks_objective = self._limit_s(worker, handoff_s) < streams.limit_s <= self._limit_s(worker, None)
-        fits = (is_forced or not breaks_objective) and self._fit_in_steps(worker, costs, streams)
-        return Home(worker, streams, fits and not self._delay_prompts(worker, costs, streams))
+        costs = worker.measured.beside(sum([each.is_busy or each is prefill.worker for each in worker.neighbours]))
+        near_share = near_handoff_tokens(self.token_budget) / prefill.tokens
+        lead_s = prefill.first_token_s if near_share >= 1 else near_share * prefill.work_s
+        streams = self._streams(worker, costs, handoff_s)
+        streams = streams._replace(starts_s=self.now_s + prefill.first_token_s, lead_s=lead_s)
+        if (limit_s := min(streams.limit_s, worker.limit_s)) == inf:
+            return Home(worker, streams, True)
+        if self._limit_s(worker, handoff_s) < streams.limit_s <= self._limit_s(worker, None) and not is_forced:
+            return Home(worker, streams, False)  # The hand-off itself would break their objective.
+        outlook = self._play(worker, costs, None, streams)
+        return Home(worker, streams, outlook.longest_decode_s <= limit_s and not outlook.makes_late)
 
-    def _streams(self, worker: WorkerLoad, costs: StepCosts, starts_s: float, handoff_s: float | None) -> Streams:
+    def useful_shares(self, prefill: PrefillOption[W]) -> UsefulShares:
+        worker, costs = prefill.worker, prefill.worker.costs_now
+        full_s = costs.step_s + costs.prompt_s(0, self.token_budget)
+        limits_s = full_s, self._limit_s(worker, None), self._limit_s(worker, self.handoff_s(prefill, worker))
+        return UsefulShares(
+            *(1 - costs.step_s / max(min(each, full_s), LEAST_STEPS * costs.step_s) for each in limits_s)
+        )
+
+    def _streams(self, worker: WorkerLoad, costs: StepCosts, handoff_s: float | None) -> Streams:
         demand = self.demand
         foreseen = demand.streams * min(demand.output_tokens, TYPICAL_OUTPUT_TOKENS) * 2 // 3
         context = demand.streams * demand.tokens + foreseen
@@ -154,24 +174,11 @@ class Forecast:
         if self._limit_s(worker, None) < lone_s:  # No schedule meets its objective, so others do not pay for that.
             limit_s = lone_s + EFFICIENT_STEPS * costs.step_s
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)
-        ends_s = max(starts_s, self.now_s) + demand.output_tokens * limit_s
-        return Streams(demand.streams, context, limit_s, starts_s, ends_s, foreseen=foreseen)
+        return Streams(demand.streams, context, limit_s, demand.output_tokens * limit_s, foreseen=foreseen)
 
     def _limit_s(self, worker: WorkerLoad, handoff_s: float | None) -> float:
         return step_limit_s(self.objectives, self.demand.output_tokens, worker.measured.slowdown, handoff_s)
 
-    def _fit_in_steps(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
-        """Tell whether the worker's steps, with these streams, stay within their limit and that of the others."""
-        limit_s = min(streams.limit_s, worker.limit_s)
-        if costs.decode_s(worker.rows + streams.rows, worker.context + streams.context) <= limit_s:
-            return True  # even if none of the others ends first
-        return worker.longest_decode_s(streams, costs, self.now_s) <= limit_s
-
-    def _delay_prompts(self, worker: WorkerLoad, costs: StepCosts, streams: Streams) -> bool:
-        """Tell whether these streams would make the last of the worker's timely prompts miss its TTFT."""
-        if not (timely := [each.precedence for each in worker.prompts.values() if each.is_timely]):
-            return False
-        last = max(timely, key=lambda precedence: precedence.due_s)
-        slices = range(self.min_slice(worker), self.token_budget)
-        first_token_s = worker.compute_s(worker.work_before_s(last, costs), costs, slices, self.now_s, streams)
-        return self.now_s + first_token_s > last.due_s
+    def _play(self, worker: WorkerLoad, costs: StepCosts, prompt: QueuedPrompt | None, new: Streams | None) -> Outlook:
+        least = self.token_budget if prompt and self.demand.precedence.urgent else self.min_slice(worker)
+        return play(worker, costs, range(least, self.token_budget), self.now_s, prompt, new)

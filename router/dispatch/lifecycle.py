@@ -130,6 +130,8 @@ class RequestLifecycle:
         decode.charge(blocks=policy.new_blocks(decode.worker, demand))
         if not state.recorder.admitted:
             state.claim.charge_prompt(placement.prompt.end - placement.prompt.start)
+        if placement.streams:
+            policy.balance.observe_shares(placement.shares)
         state.recorder.placed(placement, None if decode is prefill else decode)
         num_seated = demand.streams or len(samples)
         state.seat(samples[:num_seated], decode, placement.streams)

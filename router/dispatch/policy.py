@@ -17,7 +17,7 @@ from typing import Generic, NamedTuple
 from llm_engine.spec.objectives import Objectives
 from router.dispatch.forecast import NOTICEABLE_S, Demand, Forecast, Home, PrefillOption, W
 from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
-from router.dispatch.pools import PoolBalance
+from router.dispatch.pools import PoolBalance, UsefulShares
 from router.dispatch.selection import WorkerSelection
 from router.dispatch.step_limits import EFFICIENT_STEPS, default_objectives
 from router.settings import DispatchSettings
@@ -46,6 +46,7 @@ class Placement(Generic[W]):
     load_tokens: int  # the longest stored prefix to load
     min_slice: int
     prompt_limit_s: float  # on the steps that compute its prompt
+    shares: UsefulShares
     loads: bool = True  # for a stream that moves: whether moving its KV is quicker than computing it again
 
 
@@ -118,7 +119,7 @@ class RoutingPolicy:
 
         def pairs(candidates: list[W]) -> list[tuple[PrefillOption[W], Home[W]]]:
             options = [forecast.prefill(worker) for worker in selection.for_streams(candidates, demand)]
-            return [(each, forecast.staying(each.worker, -inf)) for each in selection.ranked(options, colocated=True)]
+            return [(each, forecast.staying(each)) for each in selection.ranked(options, colocated=True)]
 
         with_room = pairs(selection.with_room(pool, demand)) + pairs(selection.with_room(others, demand))
         allowed = [(option, home) for option, home in with_room if home.fits]
@@ -128,7 +129,9 @@ class RoutingPolicy:
             return None
         option, home = allowed[0]
         placement = self._placement(option, home, forecast, reason="", is_timely=False)
-        return replace(placement, min_slice=forecast.short_slice(home.worker), loads=forecast.moving_pays(option))
+        streams = home.streams and home.streams.started(now_s)
+        min_slice, loads = forecast.short_slice(home.worker), forecast.moving_pays(option)
+        return replace(placement, streams=streams, min_slice=min_slice, loads=loads)
 
     def _waits_for(self, demand: Demand) -> Objectives:
         """Return the objectives that keep a request in the queue: those that were given, until it might time out."""
@@ -195,7 +198,7 @@ class RoutingPolicy:
             others = [worker for worker in targets if worker is not source]
             for worker in itself + others if source.works_as == "decode" else others + itself:
                 if worker is source:
-                    yield option, forecast.staying(worker, forecast.now_s + option.first_token_s)
+                    yield option, forecast.staying(option)
                 elif (handoff_s := forecast.handoff_s(option, worker)) < option.work_s + NOTICEABLE_S or not may_stay:
                     yield option, forecast.handed_off(option, worker, handoff_s, is_forced=not may_stay)
 
@@ -203,21 +206,31 @@ class RoutingPolicy:
         self, option: PrefillOption[W], home: Home[W], forecast: Forecast, reason: str, is_timely: bool
     ) -> Placement[W]:
         demand, worker, streams = forecast.demand, option.worker, home.streams
-        if streams and not is_timely and demand.is_late:
-            streams = streams._replace(ends_s=inf)  # Other prompts may pass it, so its time is unknown.
-        prompt = QueuedPrompt(
-            option.start, demand.tokens, demand.precedence, is_timely and bool(forecast.objectives.ttft_s)
-        )
+        if streams and streams.lead_s is not None and not is_timely:
+            streams = streams._replace(
+                lasts_s=inf
+            )  # Other prompts may pass it, so the time of its hand-off is unknown.
+        prompt = option.prompt._replace(is_timely=is_timely and bool(forecast.objectives.ttft_s))
         limit_s = EFFICIENT_STEPS * worker.costs_now.step_s if demand.over_share else inf
         min_slice = forecast.min_slice(worker)
-        return Placement(worker, home.worker, reason, prompt, streams, option.load_tokens, min_slice, limit_s)
+        return Placement(
+            worker,
+            home.worker,
+            reason,
+            prompt,
+            streams,
+            option.load_tokens,
+            min_slice,
+            limit_s,
+            forecast.useful_shares(option),
+        )
 
 
 def _is_harmless(option: PrefillOption[W], forecast: Forecast) -> bool:
     """Tell whether a prompt hardly lengthens a step of a decode worker, or takes one step of an idle one."""
     worker = option.worker
     most_tokens = forecast.short_slice(worker) if worker.rows else forecast.token_budget
-    return worker.works_as == "decode" and worker.queued_tokens + forecast.demand.tokens - option.start <= most_tokens
+    return worker.works_as == "decode" and worker.queued_tokens + option.tokens <= most_tokens
 
 
 def _reason(option: PrefillOption[W], home: Home[W], forecast: Forecast, is_timely: bool) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import exp
+from typing import NamedTuple
 
 from router.dispatch.load import WorkerLoad
 
@@ -9,6 +10,16 @@ MEMORY_S = 3.0
 """Work counts for less by a factor of e after this long."""
 BUSY_SHARE = 0.5
 """While neither pool needs more than this share of its time, each keeps its own workers."""
+PACKING = 0.85
+"""Streams come and go at random, so they fill only this share of the decode pool."""
+
+
+class UsefulShares(NamedTuple):
+    """The share of a step that is not its fixed cost. A stricter limit on steps leaves less."""
+
+    without_streams: float = 1.0
+    with_own_streams: float = 1.0
+    with_handoffs: float = 1.0
 
 
 class PoolBalance:
@@ -17,11 +28,16 @@ class PoolBalance:
     def __init__(self) -> None:
         self._prompts_s = self._streams_s = 0.0
         self._at_s: float | None = None
+        self._shares = UsefulShares()
 
     def observe(self, prompts_s: float, streams_s: float) -> None:
         """Take the time that prompts and streams have added to a step."""
         self._prompts_s += prompts_s
         self._streams_s += streams_s
+
+    def observe_shares(self, shares: UsefulShares) -> None:
+        """Take what the objectives of a request that was placed leave of a step."""
+        self._shares = UsefulShares(*(old + (new - old) / 8 for old, new in zip(self._shares, shares, strict=True)))
 
     def divide(self, workers: Sequence[WorkerLoad], now_s: float) -> None:
         """Set each worker's `works_as`. The same workers are lent each time, so that their streams can end."""
@@ -29,15 +45,22 @@ class PoolBalance:
         self._prompts_s, self._streams_s, self._at_s = kept * self._prompts_s, kept * self._streams_s, now_s
         prefill = sum(worker.role == "prefill" for worker in workers)
         if 0 < prefill < len(workers):
-            prefill = self._prefill_workers(workers, prefill)
+            prefill = self._prefill_workers(len(workers), prefill)
         for place, worker in enumerate(sorted(workers, key=lambda worker: (worker.role != "prefill", worker.bit))):
             worker.works_as = "prefill" if place < prefill else "decode"
 
-    def _prefill_workers(self, workers: Sequence[WorkerLoad], prefill: int) -> int:
-        # A worker with streams spends part of each step on the fixed cost, and more of it under a stricter limit.
-        shares = [max(0.2, 1 - each.costs_alone.step_s / each.limit_s) for each in workers if each.rows] or [1.0]
-        for_streams = self._streams_s / MEMORY_S * len(shares) / sum(shares)
-        for_prompts = self._prompts_s / MEMORY_S
-        if for_prompts <= BUSY_SHARE * prefill and for_streams <= BUSY_SHARE * (len(workers) - prefill):
-            return prefill
-        return min(round(len(workers) * for_prompts / (for_prompts + for_streams)), len(workers) - 1)
+    def _prefill_workers(self, workers: int, own: int) -> int:
+        """Return the size of the prefill pool with which the recent work could grow most. With 0, all is colocated."""
+        prompts, streams, shares = self._prompts_s / MEMORY_S, self._streams_s / MEMORY_S, self._shares
+        for_streams = max(streams / shares.with_handoffs, 1e-9)
+        if prompts / shares.without_streams <= BUSY_SHARE * own and for_streams <= BUSY_SHARE * (workers - own):
+            return own
+
+        def growth(prefill: int) -> float:
+            if not prefill:
+                return workers * shares.with_own_streams / (prompts + streams)
+            decode = workers - prefill  # Prompts take whatever time its streams leave.
+            useful = prefill * shares.without_streams + decode * shares.with_handoffs
+            return min(useful / (prompts + streams), PACKING * decode / for_streams)
+
+        return max(range(workers), key=growth)

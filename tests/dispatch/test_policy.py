@@ -15,6 +15,7 @@ from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
 from router.dispatch.policy import MAX_LATE_DELAY_S, RoutingPolicy, Wait
 from router.dispatch.prefix_index import PrefixIndex
 from router.dispatch.step_limits import step_limit_s
+from router.dispatch.timeline import play
 from router.settings import DispatchSettings
 
 COSTS = StepCosts(0.01, 5e-4, 0.0, 5e-4, 0.0)
@@ -33,7 +34,7 @@ def give(worker, tokens=0, rows=0, limit_s=0.1, ends_s=inf, **precedence):
     if tokens:
         worker.set_prompt(object(), QueuedPrompt(0, tokens, Precedence(**precedence), "due_s" in precedence))
     if rows:
-        worker.set_streams(object(), Streams(rows, 100 * rows, limit_s, ends_s=ends_s))
+        worker.set_streams(object(), Streams(rows, 100 * rows, limit_s, ends_s, starts_s=0.0))
 
 
 def policy_for(pool, **settings):
@@ -267,9 +268,9 @@ def test_one_pool_does_both_jobs_while_the_other_is_empty(role):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_predicted_first_token_matches_a_count_of_the_steps(seed):
     chance, [worker] = random.Random(seed), workers("decode")
-    lives = [(chance.randint(1, 8), chance.choice([-inf, chance.random()]), 1 + 2 * chance.random()) for _ in range(4)]
+    lives = [(chance.randint(1, 8), chance.choice([0.0, chance.random()]), 1 + 2 * chance.random()) for _ in range(4)]
     for rows, starts_s, ends_s in lives:
-        worker.set_streams(object(), Streams(rows, 0, 0.03, starts_s, ends_s))
+        worker.set_streams(object(), Streams(rows, 0, 0.03, ends_s - starts_s, starts_s, 0.0 if starts_s else None))
     left = tokens = chance.randint(500, 5000)
     now_s = 0.0
     while left > 0:
@@ -277,7 +278,7 @@ def test_a_predicted_first_token_matches_a_count_of_the_steps(seed):
         step = min(left, (0.03 - COSTS.decode_s(rows, 0)) / COSTS.token_s if rows else 256)
         now_s += COSTS.decode_s(rows, 0) + step * COSTS.token_s
         left -= step
-    predicted_s = worker.compute_s(tokens * COSTS.token_s, COSTS, range(1, 256), 0.0)
+    predicted_s = play(worker, COSTS, range(1, 256), 0.0, QueuedPrompt(0, tokens, Precedence()), None).first_token_s
     assert predicted_s == pytest.approx(now_s, abs=COSTS.step_s + COSTS.prompt_s(0, 256))  # within one whole step
 
 
