@@ -122,7 +122,7 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     decode_tp: Annotated[Degree, flag("Workers", "N", "Override --tp for decode workers.")] = 1
     disaggregate: Annotated[
         Literal["auto", "always", "never"],
-        flag("Workers", None, "Choose when a prompt goes to a prefill worker. With auto, a short one does not."),
+        flag("Workers", None, "Choose when a prompt goes to a prefill worker. With auto, the objectives decide."),
     ] = "auto"
     routing: Annotated[
         Literal["cache-aware", "least-loaded", "round-robin"],
