@@ -12,6 +12,8 @@ BUSY_SHARE = 0.5
 """While neither pool needs more than this share of its time, each keeps its own workers."""
 PACKING = 0.85
 """Streams come and go at random, so they fill only this share of the decode pool."""
+COLOCATED_GAIN = 1.05
+"""Two pools give shorter gaps and quicker first tokens, so they are given up only for this much more throughput."""
 
 
 class UsefulShares(NamedTuple):
@@ -58,7 +60,7 @@ class PoolBalance:
 
         def growth(prefill: int) -> float:
             if not prefill:
-                return workers * shares.with_own_streams / (prompts + streams)
+                return workers * shares.with_own_streams / (prompts + streams) / COLOCATED_GAIN
             decode = workers - prefill  # Prompts take whatever time its streams leave.
             useful = prefill * shares.without_streams + decode * shares.with_handoffs
             return min(useful / (prompts + streams), PACKING * decode / for_streams)

@@ -1,6 +1,7 @@
 """The routing policy on made-up workers, whose steps cost 10 ms, and 0.5 ms more for each row or prompt token."""
 
 import random
+from itertools import count
 from math import inf
 
 import pytest
@@ -13,6 +14,7 @@ from router.dispatch.forecast import Demand, StoredPrefix
 from router.dispatch.kv.speed import TransferSpeed
 from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
 from router.dispatch.policy import MAX_LATE_DELAY_S, RoutingPolicy, Wait
+from router.dispatch.pools import UsefulShares
 from router.dispatch.prefix_index import PrefixIndex
 from router.dispatch.step_limits import step_limit_s
 from router.dispatch.timeline import play
@@ -20,6 +22,7 @@ from router.settings import DispatchSettings
 
 COSTS = StepCosts(0.01, 5e-4, 0.0, 5e-4, 0.0)
 STRICT, LOOSE = Objectives(ttft_s=2.0, itl_s=0.03), Objectives(ttft_s=2.0, itl_s=0.1)
+SECONDS = count(1)
 
 
 def workers(*roles):
@@ -240,14 +243,29 @@ def test_default_objectives_follow_the_costs_but_not_their_noise():
     assert policy_for(workers("decode")).objectives.ttft_s == 5.2
 
 
+def shift(pool, policy, prompts_s, streams_s):
+    for _ in range(20):
+        policy.balance.observe_shares(UsefulShares(0.95, 0.7, 0.6))
+        policy.balance.observe(prompts_s, streams_s)
+        policy.update(pool, next(SECONDS))
+    return "".join(worker.works_as[0] for worker in pool)
+
+
 def test_the_pools_shift_with_the_work_and_return_at_rest():
     pool = workers(*["prefill"] * 4, *["decode"] * 4)
-    policy, now_s = policy_for(pool), 0.0
-    for prompts_s, streams_s, prefill in ((6.5, 0.9, 7), (1.8, 5.6, 2), (0.5, 1.0, 4)):
-        for _ in range(20):
-            policy.balance.observe(prompts_s, streams_s)
-            policy.update(pool, now_s := now_s + 1)
-        assert [worker.works_as for worker in pool] == ["prefill"] * prefill + ["decode"] * (8 - prefill)
+    policy = policy_for(pool)
+    assert [shift(pool, policy, *work) for work in ((6.0, 0.4), (2.6, 2.2), (0.5, 1.0))] == [
+        "pppppppd",
+        "pppddddd",
+        "ppppdddd",
+    ]
+
+
+def test_two_workers_are_colocated_if_one_cannot_hold_the_streams():
+    pool = workers("prefill", "decode")
+    policy = policy_for(pool)
+    assert [shift(pool, policy, *work) for work in ((1.0, 0.2), (0.4, 0.9))] == ["pd", "dd"]
+    assert "pool is empty" not in policy.place(pool, demand_of(), 0.0).reason
 
 
 def test_no_prefill_is_spent_while_no_worker_has_room_for_its_stream():
