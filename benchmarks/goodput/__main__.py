@@ -4,6 +4,7 @@ import argparse
 import gc
 from collections.abc import Callable
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
@@ -108,10 +109,17 @@ def compare_real(args: argparse.Namespace) -> None:
         print(f"With {cores}, a decode step takes {lone.itl_ms:.1f} ms, and 1,560 prompt tokens {lone.ttft_ms:.0f} ms.")
     cases = [Case.of(costs, *pair, args.requests) for pair in args.objectives or REAL_OBJECTIVES]
     simulator = Simulator(costs, Trials(args.results / "simulated.jsonl"))
+    ours = [kind for kind in args.servers if kind != "vllm"]
+    for case, kind in product(cases, ours):
+        setting, rung = simulator.best(case, kind)
+        rate = 0 if rung is None else rate_of(rung)
+        print(f"{case.name}; {setting}: {rate:.3g} requests/s, simulated on {len(case.requests)} requests.", flush=True)
+    if args.simulate_only:
+        return
     with closing(Servers(Model.fetch(DEFAULT_MODEL), args.peers, args.results)) as servers:
         comparison = Comparison(Trials(args.results / "real.jsonl"), simulator, servers.run)
         for case in cases:
-            comparison.search_ours(case, [kind for kind in args.servers if kind != "vllm"])
+            comparison.search_ours(case, ours)
         for step_tokens in args.vllm_steps if "vllm" in args.servers else ():
             for case in cases:
                 comparison.search_vllm(case, step_tokens, args.vllm_floor)
@@ -166,6 +174,7 @@ def main(arguments: list[str] | None = None) -> None:
     real = command("real", compare_real, needs_results=True)
     flag = real.add_argument
     flag("--servers", nargs="*", choices=KINDS, default=KINDS, help="Search only among these.")
+    flag("--simulate-only", action="store_true", help="Start no server.")
     pair = f"Use these objectives, in lone steps and lone prompts. Repeat it; the default is {REAL_OBJECTIVES}."
     flag("--objectives", type=float, nargs=2, action="append", metavar=("ITL", "TTFT"), help=pair)
     flag("--requests", type=int, help="Send this many in a run, and not enough for 60 latencies of a lone request.")
