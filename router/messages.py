@@ -26,6 +26,7 @@ class EarlierSubmission(NamedTuple):
     ticket: int
     routes: list[Route]  # for a routing process that has not seen the request
     cause: str  # empty after `Interrupted`, whose cause the routing process knows
+    charged: list[int]  # The samples that had ended there. Their tokens are charged already, even if they were lost.
 
 
 # A frontend sends these.

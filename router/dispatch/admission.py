@@ -81,11 +81,11 @@ class AdmissionQueue:
         if not waiter.placed.done() and standing is Standing.NEW and self._is_full_at(self._queue.num_new - 1):
             self._settle(self._queue.to_shed(waiter), self._overloaded())
         self._update_refusals()
-        if waiter.placed.done():
-            return waiter.placed.result()
-        waiter.has_waited = True
         limit_s = self._settings.queue_timeout_s
         try:
+            if waiter.placed.done():
+                return waiter.placed.result()
+            waiter.has_waited = True
             async with asyncio.timeout(None if standing is Standing.PREEMPTED else limit_s):
                 return await waiter.placed
         except TimeoutError:
@@ -96,6 +96,7 @@ class AdmissionQueue:
                 self._settle(waiter, None)
                 self._update_refusals()
                 self.retry()
+            del waiter  # Its error's traceback holds this frame.
 
     def retry(self) -> None:
         """Try the heads of the queue again soon. Call this whenever room may have appeared."""

@@ -317,7 +317,8 @@ class RequestLifecycle:
             precedence=state.precedence,
             waited_s=now_s - state.claim.arrived_at_s,
             is_late=state.is_late,
-            over_share=context.tenants.is_over_share(state.claim.tenant, now_s),
+            is_contended=bool(context.tenants.others(state.claim.tenant, now_s)),
+            lighter_prompt_tokens=context.tenants.lighter_prompt_tokens(state.claim.tenant, now_s),
             publish_token_s=publish_token_s,
             load_token_s=load_token_s,
         )

@@ -128,7 +128,8 @@ class RequestState:
         self._charged_input = 0 if submit.earlier else submit.input_tokens
         self.claim.tenant.limits.spend(self._charged_input, loop.time())
         for sample, output in zip(self.samples, submit.output_token_ids, strict=True):
-            sample.charged_tokens = len(output)
+            is_charged = submit.earlier and sample.index in submit.earlier.charged
+            sample.charged_tokens = request.sampling.max_tokens if is_charged else len(output)
             sample.preempted = self.recorder.awaits_room(sample.index)
 
     @property

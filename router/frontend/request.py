@@ -102,7 +102,8 @@ class FrontendRequest:
 
     def submit(self, ticket: int, cause: str = "") -> None:
         """Have the routing process run the request from the tokens that are here. `cause` explains a repetition."""
-        earlier = EarlierSubmission(self.ticket, self.generation.routes, cause) if self._submissions else None
+        last = EarlierSubmission(self.ticket, self.generation.routes, cause, self._finished_at_router)
+        earlier = last if self._submissions else None
         self.ticket, self._finished_at_router = ticket, []
         self._stop_watching()
         for sample in self._samples:

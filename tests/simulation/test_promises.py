@@ -1,6 +1,7 @@
 """Promises 2 to 4 of docs/architecture.md hold under deaths, delays, losses and cancels."""
 
 import asyncio
+from collections import Counter
 
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
@@ -8,21 +9,24 @@ from tests.simulation.world import World, run
 
 
 def test_every_request_ends_once_with_the_right_tokens_and_nothing_stays_held(seeds):
-    drafted = accepted = launched_ahead = 0
+    drafted = accepted = launched_ahead = preempted = 0
+    refusals = Counter()
     for seed in seeds:
         world = run(seed, World.traffic)
         endings, counters = world.endings, world.dispatcher.status().counters
         drafted, accepted = drafted + counters.drafted_tokens, accepted + counters.accepted_tokens
         launched_ahead += sum(model.overlap.launches for model in world.models if world.overlaps)
+        preempted += counters.preemptions
+        refusals += world.retries
         assert endings.total() == 12
         assert set(endings) <= {"answered", "cancelled", "own deadline"}, f"seed {seed}: {endings}"
     assert len(seeds) < 10 or drafted > accepted > 10 * len(seeds), "speculation must have had its part"
     assert len(seeds) < 10 or launched_ahead > len(seeds), "and so must overlapped steps"
+    assert len(seeds) < 30 or (preempted and refusals["overloaded"] and refusals["rate_limited"]), "and contention"
 
 
 def test_a_healthy_cluster_recomputes_nothing_even_while_it_is_drained(seeds):
     async def scenario(world):
-        world.tenants, world.fairness_ids, world.priorities = [""], [""], [0]  # So nobody may preempt.
         traffic = asyncio.create_task(world.traffic())
         for name in world.names * 2:
             await asyncio.sleep(0.1)

@@ -28,6 +28,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         super().__init__(selector)
         selector.loop, self.now, self.random, self.on_turn = self, 0.0, random, lambda: None
         self._busy_until = {}
+        self.extra_s = 0.0  # A call on a thread adds to this, to take longer.
 
     def time(self):
         return self.now
@@ -43,11 +44,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         end = self._busy_until[executor] = start + self.delay_s(0.002)
 
         def run():
+            self.extra_s = 0.0
             try:
                 settle, outcome = future.set_result, function(*arguments)
             except Exception as error:
                 settle, outcome = future.set_exception, error
-            self.call_at(end, lambda: future.done() or settle(outcome))
+            self.call_at(end + self.extra_s, lambda: future.done() or settle(outcome))
 
         self.call_at(start, run)
         return future
@@ -178,10 +180,16 @@ class VirtualStore(Connector):
     def __init__(self, spec):
         super().__init__(spec)
         self.values, self.down, self.full = {}, False, False
+        self.item_s = 0.0  # what it takes besides, to put or to get one value
 
     def put(self, items, fill, ttl_s):
-        self.ping()
+        self._serve(items)
         return [self._put(index, item, fill) for index, item in enumerate(items)]
+
+    def _serve(self, items):
+        self.ping()
+        if self.item_s:
+            asyncio.get_running_loop().extra_s += self.item_s * len(items)
 
     def _put(self, index, item, fill):
         if self.full:
@@ -194,7 +202,7 @@ class VirtualStore(Connector):
         return None
 
     def get(self, items, consume, ttl_s):
-        self.ping()
+        self._serve(items)
         for index, item in enumerate(items):
             if item.key in self.values:
                 consume(index, memoryview(self.values[item.key]))

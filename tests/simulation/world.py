@@ -17,6 +17,7 @@ from llm_engine.core.overlap import OverlappingRunner
 from llm_engine.core.runner import ModelRunner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from node_runtime.kv_transfer.copier import KVCopier
@@ -36,6 +37,16 @@ from worker_link.messages import StreamedToken, ToRouter, ToWorker
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
 SNAPSHOT_TOKENS = [0, 64, 0, 0, 128, 0, 0]  # by seed: two worlds in seven have recurrent state
+OBJECTIVES = [  # A step takes about 7 ms.
+    Objectives(),
+    Objectives(),
+    Objectives(ttft_s=0.1, itl_s=0.02),
+    Objectives(ttft_s=0.05),
+    Objectives(tpot_s=0.015),
+    Objectives(ttft_s=30.0, tpot_s=1.0, itl_s=2.0),
+    Objectives(ttft_s=1e-9, tpot_s=1e-9),
+    Objectives(ttft_s=1e9, itl_s=1e9),
+]
 
 
 class Crash(Exception):
@@ -85,7 +96,7 @@ class World:
         # Three in four of the worlds that have neither drafts nor recurrent state launch steps ahead, as on a GPU.
         self.overlaps, self.models = not (speculation or snapshot_tokens or seed % 4 == 1), []
         self.settings = DispatchSettings(
-            disaggregate=chance.choice(["always", "always", "auto", "never"]),
+            disaggregate=chance.choice(["always", "always", "auto", "auto", "never"]),
             routing=chance.choice(["cache-aware", "least-loaded", "round-robin"]),
             store_cache=chance.random() < 0.8,
             worker_timeout_s=2,
@@ -112,10 +123,32 @@ class World:
         self.task_failures = 0  # how many the scenario provokes
         self.on_step = lambda batch: None  # it sees the tokens of each sequence of a step, and may raise Crash
         self.documents = [chance.choices(range(VOCAB_SIZE), k=400) for _ in range(2)]
+        self.tenants, self.fairness_ids, self.priorities, self.own_objectives = [""], [""], [0], [Objectives()]
+        self.retried_codes, self.retries = (), Counter()  # the refusals after which a client tries again
+        if faults:
+            self._choose_contention()
+
+    def _choose_contention(self):
+        """Choose who competes for the cluster, under which limits and objectives, and how slow the stores are."""
+        chance = self.random
         self.tenants = chance.choice([[""], ["a", "b"], ["a", "b", "c"]])
-        self.fairness_ids, self.priorities = ["", "", "x", "y"], [-1, 0, 1]
-        weights = {name: TenantSettings(weight=chance.choice([0.2, 1.0, 1.0, 3.0])) for name in self.tenants if name}
-        self.settings = replace(self.settings, tenants=weights)
+        self.fairness_ids = chance.choice([[""], ["", "x", "y"]])
+        self.priorities = chance.choice([[0], [-1, 0, 1]])
+        self.own_objectives = chance.choice([[Objectives()], OBJECTIVES])
+        self.retried_codes = "overloaded", "rate_limited"
+        tenants = {
+            name: TenantSettings(
+                weight=chance.choice([0.2, 1.0, 1.0, 3.0]),
+                max_concurrency=chance.choice([None, None, None, 1, 3]),
+                tokens_per_minute=chance.choice([None, None, None, 700]),
+            )
+            for name in self.tenants
+            if name
+        }
+        objectives, max_queued = chance.choice(OBJECTIVES), chance.choice([256, 256, 2])
+        self.settings = replace(self.settings, tenants=tenants, objectives=objectives, max_queued=max_queued)
+        for store in self.stores.values():
+            store.item_s = chance.choice([0, 0, 0.01, 0.2])
 
     def run(self, scenario):
         loop = VirtualLoop(self.random)
@@ -173,6 +206,7 @@ class World:
         resumed = False
         while len(ended) < request.n:
             frontend = self.frontends[self.random.randrange(self.frontend_count)]
+            lengths_before = list(map(len, got))
             try:
                 with frontend.client.submit(request, AnswerSoFar(got, list(ended)) if resumed else None) as generation:
                     while len(ended) < request.n:
@@ -190,6 +224,11 @@ class World:
                         if not frontend.process.alive:
                             break  # What it has not yet written is lost with it.
             except RequestError as error:
+                if error.code in self.retried_codes:
+                    assert list(map(len, got)) == lengths_before, "a request was refused after it had made tokens"
+                    self.retries[error.code] += 1
+                    await asyncio.sleep(max(0.3, error.retry_after_s or 0))
+                    continue
                 if frontend.process.alive:
                     return "own deadline" if request.timeout_s and error.code == "deadline_exceeded" else error.code
             resumed = True  # as `Client` does when its frontend has died
@@ -239,6 +278,7 @@ class World:
             f"request-{number}", prompt, sampling, chance.choice([1, 1, 1, 3]), "", priority, timeout_s
         )
         request = replace(request, tenant=chance.choice(self.tenants), fairness_id=chance.choice(self.fairness_ids))
+        request = replace(request, objectives=chance.choice(self.own_objectives))
         if not (self.config.speculate and number % 2):
             return request
         # It predicts its first sample, with a wrong token now and then.

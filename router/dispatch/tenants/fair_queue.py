@@ -1,7 +1,7 @@
 """The order in which waiting requests are tried, and the order in which a full queue sheds them.
 
 The tenant with the least work done goes next. Within it, the highest priority goes first, then the fairness id with the
-least work done, then the earliest due time.
+least work done, then what was preempted, then the earliest due time.
 """
 
 from bisect import bisect_left, insort
@@ -28,7 +28,7 @@ class Entry:
 
     claim: Claim
     is_new: bool  # It was never admitted. Only such an entry takes room in the queue, and may be shed.
-    order: tuple[int, float, int] = field(init=False)  # its priority, its due time, and a serial number
+    order: tuple[int, bool, float, int] = field(init=False)  # its priority, `is_new`, its due time, and a serial
     passed_at_s: float | None = field(init=False, default=None)
 
     def lets_pass(self, other: "Entry", now_s: float) -> bool:
@@ -56,7 +56,7 @@ class FairQueue(Generic[E]):
 
     def push(self, entry: E, now_s: float) -> None:
         claim = entry.claim
-        entry.order = claim.priority, claim.due_s, next(_serials)
+        entry.order = claim.priority, entry.is_new, claim.due_s, next(_serials)
         claim.waiting_since_s = now_s
         self._joined_at_s.setdefault(claim.tenant, OrderedDict())[entry] = now_s
         insort(self._entries.setdefault(claim.tenant, {}).setdefault(claim.part, []), entry, key=_ORDER)
@@ -85,12 +85,12 @@ class FairQueue(Generic[E]):
 
     def reorder(self, entry: E) -> bool:
         """Move an entry if its due time has changed, and return whether it has."""
-        priority, due_s, serial = entry.order
+        priority, is_new, due_s, serial = entry.order
         if due_s == entry.claim.due_s:
             return False
         entries = self._entries[entry.claim.tenant][entry.claim.part]
         entries.remove(entry)
-        entry.order = priority, entry.claim.due_s, serial
+        entry.order = priority, is_new, entry.claim.due_s, serial
         insort(entries, entry, key=_ORDER)
         return True
 

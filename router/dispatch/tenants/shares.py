@@ -16,6 +16,8 @@ OUTPUT_WEIGHT = 2
 TYPICAL_OUTPUT_TOKENS = 64
 LIGHTER_BY = 4.0
 """A tenant is lighter than one that has this many times its load."""
+FAR_AHEAD_TOKENS = 8192
+SMOOTHING = 0.1
 PRESENT_S = 30.0
 """A tenant is expected back for this long after its last request has ended."""
 
@@ -50,7 +52,11 @@ class Share:
         return self.open_tokens / self.weight
 
     def is_lighter_than(self, other: "Share") -> bool:
-        return LIGHTER_BY * self.load <= other.load
+        """Tell whether it has far less open, and has not had far more done."""
+        return LIGHTER_BY * self.load <= other.load and not self.is_far_ahead_of(other)
+
+    def is_far_ahead_of(self, other: "Share") -> bool:
+        return (self.work - other.work) * self.weight > FAR_AHEAD_TOKENS
 
 
 class Peers:
@@ -85,6 +91,7 @@ class Tenant(Share):
 
     limits: TenantLimits
     ids: Peers = field(default_factory=Peers)
+    prompt_tokens: float = 0.0  # the usual length of its recent prompts
     idle_since_s: float = 0.0
     next_search_s: float = 0.0  # It has searched for streams to preempt in vain, and pauses until then.
 
@@ -109,14 +116,17 @@ class Tenants(Peers):
         """Tell whether another tenant floods the queue, and this one is lighter."""
         return any(tenant.is_lighter_than(other) for other in self.waiting if other is not tenant)
 
-    def is_over_share(self, tenant: Tenant, now_s: float) -> bool:
-        """Tell whether the tenant has more waiting than the request being placed, and a lighter one is about."""
-        if tenant.num_waiting <= 1:
-            return False
+    def others(self, tenant: Tenant, now_s: float) -> list[Tenant]:
+        """List the other tenants that have open requests, or had some until lately."""
         for gone in [each for each in self._present.values() if not each.open]:
             if now_s - gone.idle_since_s > PRESENT_S:
                 del self._present[gone.name]
-        return any(other.is_lighter_than(tenant) for other in self._present.values() if other is not tenant)
+        return [other for other in self._present.values() if other is not tenant]
+
+    def lighter_prompt_tokens(self, tenant: Tenant, now_s: float) -> int | None:
+        """Return the usual prompt of the lighter tenants, if more of this one's wait than the request being placed."""
+        others = self.others(tenant, now_s) if tenant.num_waiting > 1 else []
+        return min((round(other.prompt_tokens) for other in others if other.is_lighter_than(tenant)), default=None)
 
 
 class Claim:
@@ -135,6 +145,8 @@ class Claim:
         output_tokens = request.n * min(request.sampling.max_tokens, TYPICAL_OUTPUT_TOKENS)
         self._open_tokens = len(request.prompt_token_ids) + OUTPUT_WEIGHT * output_tokens
         self.tenant.limits.open(self._call)
+        usual_tokens = self.tenant.prompt_tokens or len(request.prompt_token_ids)
+        self.tenant.prompt_tokens = usual_tokens + SMOOTHING * (len(request.prompt_token_ids) - usual_tokens)
         for peers, share in self.levels:
             peers.active[share.name] = share
             share.open[self.priority] += 1

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from router.dispatch.tenants.shares import Claim, Holding, Share, Tenants
 
-FAR_AHEAD_TOKENS = 8192
 MAX_PREEMPTED = 1024
 """A tenant with this many preempted streams waiting preempts no more of its own."""
 
@@ -57,7 +56,9 @@ def _over_their_share(
         return round(max(held.slots / total.slots, held.blocks / total.blocks) / share.weight, 12)
 
     def candidates(share: Share) -> Iterator[Holding]:
-        is_far_ahead = (share.work - claimant.work) * share.weight > FAR_AHEAD_TOKENS
+        if share.num_waiting and claimant.is_far_ahead_of(share):
+            return
+        is_far_ahead = share.is_far_ahead_of(claimant)
         for holding in _last_first(share):
             if (is_far_ahead or holding.since_s <= claimant.waiting_since_s) and can_yield(holding):
                 yield holding
