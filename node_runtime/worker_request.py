@@ -142,7 +142,9 @@ class WorkerRequest:
             if request.adapter:  # If it is lost, that must end this request, and not a step.
                 await asyncio.to_thread(open_adapter, request.adapter)
             if receiver := self._receiver:
-                self.kv, self._receiver = await receiver.complete(), None
+                # An urgent request does not wait in line for blocks. It takes them by preemption, and recomputes.
+                self.kv = await receiver.complete(waits_for_blocks=not self.group.precedence.urgent)
+                self._receiver = None
                 self.send(m.Loaded(self.remote_id, receiver.tokens_by_tier, receiver.results, receiver.seconds))
             job.start()
         except RequestError as error:

@@ -8,6 +8,9 @@ A sequence has tokens, and KV for the first `tables.computed` of them. `schedule
    holds the most for its weight, and the last in order first.
 3. Unless one was preempted, waiting sequences start in order, while there are rows, blocks and budget.
 
+While a tenant under its share has an urgent prompt, the steps are that tenant's alone. If an urgent sequence lacks
+blocks, running sequences of a tenant that holds more are preempted for it.
+
 `update` then applies the step's results. The scheduler holds no tensors and does no I/O. Any method but `suspend` may
 be called while a step executes.
 """
@@ -55,6 +58,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(min(config.max_num_seqs, config.token_budget))))
         self._reservations: dict[KVReservation, None] = {}  # oldest first
         self._short_of_blocks = False  # In the last step, a waiting sequence did not fit.
+        self._urgent_without_blocks: Sequence | None = None  # that sequence, if it is urgent
 
     def add(self, sequence: Sequence) -> None:
         """Put a sequence into the waiting queue, by its order."""
@@ -85,12 +89,24 @@ class Scheduler:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
         if self._pool.free < self._pool.size // 2:
             _sort_for_preemption(self.running)
+        if victim := self._victim_for_urgent():
+            step = SchedulerOutput()
+            self._preempt(victim, step)
+            return step
         running, waiting = _eligible(self.running, alone), _eligible(self.waiting, alone)
         if any(group.window for group in self._layout.groups):
             for sequence in running:
                 assert sequence.tables
                 self.allocator.trim(sequence.tables)
+        startable = waiting if self._free_rows and not self._short_of_blocks else []
+        if urgent := [each for each in running + startable if each.precedence.urgent and each.is_prefill]:
+            tenants = {each.precedence.tenant for each in urgent}
+            step = self._schedule(_of_tenants(running, tenants), _of_tenants(waiting, tenants))
+            if step.sequences or step.preempted:
+                return step
+        return self._schedule(running, waiting)
 
+    def _schedule(self, running: list[Sequence], waiting: list[Sequence]) -> SchedulerOutput:
         # A stream that arrives with its KV gets its one token at once, and not after a prompt that is under way.
         resuming = [each for each in waiting if each.reservation and each.reservation.tables and not each.is_prefill]
         del resuming[len(self._free_rows) :]
@@ -170,14 +186,28 @@ class Scheduler:
             if len(self.running) == 1:
                 return False  # A sequence always fits by itself, so transfers must be pinning blocks for a moment.
             victim = self.running[-1]
-            assert victim.tables
-            victim.computed_before = max(victim.computed_before, victim.tables.computed)
-            self.remove(victim)
-            self.add(victim)
-            step.preempted.append(victim)
+            self._preempt(victim, step)
             if victim is sequence:
                 return False
         return True
+
+    def _preempt(self, victim: Sequence, step: SchedulerOutput) -> None:
+        assert victim.tables
+        victim.computed_before = max(victim.computed_before, victim.tables.computed)
+        self.remove(victim)
+        self.add(victim)
+        step.preempted.append(victim)
+
+    def _victim_for_urgent(self) -> Sequence | None:
+        """Choose who gives way to an urgent sequence that lacks blocks: one whose tenant holds more and goes later."""
+        urgent, self._urgent_without_blocks = self._urgent_without_blocks, None
+        if not (urgent and self.running and urgent in self.waiting):
+            return None
+        _sort_for_preemption(self.running)
+        victim, held = self.running[-1], _held_tokens([*self.running, urgent])
+        order = _by_precedence([victim, *self.waiting])
+        holds_more = held[victim.precedence.tenant] > held[urgent.precedence.tenant]
+        return victim if holds_more and order.index(urgent) < order.index(victim) else None
 
     def _schedule_waiting(
         self, resuming: list[Sequence], starting: list[Sequence], budget: StepBudget, step: SchedulerOutput
@@ -195,6 +225,8 @@ class Scheduler:
                 tables = self._allocate(sequence, step)
             if not tables:
                 self._short_of_blocks = True
+                if sequence.precedence.urgent:
+                    self._urgent_without_blocks = sequence
                 continue
             self._start(sequence, tables, step)
             start = tables.computed
@@ -439,10 +471,20 @@ def _by_precedence(sequences: list[Sequence]) -> list[Sequence]:
 
 def _sort_for_preemption(running: list[Sequence]) -> None:
     """Sort sequences by the tokens that their tenant holds for its weight, and then by their order."""
-    held: defaultdict[str, float] = defaultdict(float)
-    for each in running:
-        held[each.precedence.tenant] += len(each.token_ids) / each.precedence.weight
+    held = _held_tokens(running)
     running.sort(key=lambda each: (held[each.precedence.tenant], each.order))
+
+
+def _held_tokens(sequences: list[Sequence]) -> dict[str, float]:
+    """Count each tenant's tokens, over its weight."""
+    held: defaultdict[str, float] = defaultdict(float)
+    for each in sequences:
+        held[each.precedence.tenant] += len(each.token_ids) / each.precedence.weight
+    return held
+
+
+def _of_tenants(sequences: list[Sequence], tenants: set[str]) -> list[Sequence]:
+    return [each for each in sequences if each.precedence.tenant in tenants]
 
 
 def _eligible(sequences: list[Sequence], alone: Sequence | None) -> list[Sequence]:

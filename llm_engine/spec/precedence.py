@@ -11,7 +11,7 @@ class Precedence(NamedTuple):
     tenant: str = ""
     weight: float = 1.0  # the tenant's
     load: float = 0.0  # all that the tenant had open or waiting when the request was placed, over its weight
-    urgent: bool = False  # Its prompt takes whole steps, whatever that does to the gaps of streams.
+    urgent: bool = False  # Its prompt takes whole steps, which the streams of other tenants sit out.
 
     @property
     def order(self) -> tuple[int, float]:

@@ -64,10 +64,10 @@ class KVReceiver:
         self._offered |= new
         self._load(list(new.values()))
 
-    async def complete(self) -> KVReservation | None:
+    async def complete(self, waits_for_blocks: bool) -> KVReservation | None:
         """Load whatever was offered, and return the reservation if it is whole. A part goes to the prefix cache."""
         self._expiry.cancel()
-        if self._offered and not self._reservation.tables:
+        if self._offered and not self._reservation.tables and waits_for_blocks:
             self._reservation = await self._steps.reserve(self._chain, self._length)
             self._arrived.clear()
             self._load(list(self._offered.values()))

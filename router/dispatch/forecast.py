@@ -21,6 +21,8 @@ LEAST_STEPS, LEAST_OWN_STEPS = 1.25, 2.0
 """No limit is below this many of its streams' lone steps, so that prompts go on. A request's own gets the second."""
 SHORT_STEPS = 2.0
 """A slice of a prompt is short if it takes no more than this many times a step's fixed cost."""
+YIELDING_STEPS = 4.0
+"""For a lighter tenant, the steps of a flood's prompts are cut down to no less than this many times that cost."""
 
 W = TypeVar("W", bound=WorkerLoad)
 
@@ -44,7 +46,8 @@ class Demand:
     precedence: Precedence = field(default_factory=Precedence)
     waited_s: float = 0.0  # since it arrived
     is_late: bool = False  # It has had `Wait.TURN`, and its `precedence` is delayed for that.
-    over_share: bool = False  # A lighter tenant is about, whose prompts must not wait for a long step of this one.
+    is_contended: bool = False  # Other tenants are about, so it must wait in the fair queue and not on a worker.
+    lighter_prompt_tokens: int | None = None  # of a lighter tenant, which must not wait for a long step of this one
     publish_token_s: float = 0.0  # for a token's KV, in a hand-off
     load_token_s: float = 0.0
     obstacle: str | None = None  # why its KV cannot be handed off
@@ -105,7 +108,10 @@ class Forecast:
         def option(load_tokens: int, load_s: float) -> PrefillOption[W]:
             start = min(max(cached, load_tokens), demand.tokens - 1)  # The last token always is computed.
             prompt, work_s = QueuedPrompt(start, demand.tokens, demand.precedence), costs.prompt_s(start, demand.tokens)
-            computing_s = self._play(worker, costs, prompt, None).first_token_s
+            if demand.precedence.urgent:
+                computing_s = self._urgent_start_s(worker, costs) + costs.step_s + work_s
+            else:
+                computing_s = self._play(worker, costs, prompt, None).first_token_s
             own_s = computing_s * work_s / (worker.queued_s + work_s)  # It loads while earlier prompts are computed.
             return PrefillOption(worker, load_tokens, prompt, work_s, max(computing_s, load_s + own_s))
 
@@ -116,6 +122,13 @@ class Forecast:
                 if loading.first_token_s < best.first_token_s + NOTICEABLE_S:
                     best = loading
         return best
+
+    def prompt_limit_s(self, costs: StepCosts) -> float:
+        """Return the longest step of its prompt, which is a little less than a lighter tenant's prompt takes alone."""
+        if not self.demand.lighter_prompt_tokens:
+            return inf
+        lighter_s = costs.prompt_s(0, self.demand.lighter_prompt_tokens)
+        return min(max(lighter_s, YIELDING_STEPS * costs.step_s), EFFICIENT_STEPS * costs.step_s)
 
     def handoff_s(self, prefill: PrefillOption[W], target: WorkerLoad) -> float:
         """Predict the time from the first token until `target` has the KV. Most of it moves during the prefill."""
@@ -164,6 +177,15 @@ class Forecast:
         return UsefulShares(
             *(1 - costs.step_s / max(min(each, full_s), LEAST_STEPS * costs.step_s) for each in limits_s)
         )
+
+    def _urgent_start_s(self, worker: WorkerLoad, costs: StepCosts) -> float:
+        """Predict the wait for the step that is under way, and for the urgent prompts that are there already."""
+        step_s = costs.decode_s(worker.rows, worker.context) if worker.is_busy else 0.0
+        if worker.prompts:
+            step_s = max(step_s, worker.limit_s if worker.limit_s < inf else YIELDING_STEPS * costs.step_s)
+            step_s -= min(max(0.0, self.now_s - worker.progress_at_s), step_s / 2)
+        urgent = [each for each in worker.prompts.values() if each.precedence.urgent]
+        return step_s + sum([costs.prompt_s(each.start, each.end) for each in urgent])
 
     def _streams(self, worker: WorkerLoad, costs: StepCosts, handoff_s: float | None) -> Streams:
         demand = self.demand

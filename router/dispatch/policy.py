@@ -19,7 +19,7 @@ from router.dispatch.forecast import NOTICEABLE_S, Demand, Forecast, Home, Prefi
 from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
 from router.dispatch.pools import PoolBalance, UsefulShares
 from router.dispatch.selection import WorkerSelection
-from router.dispatch.step_limits import EFFICIENT_STEPS, default_objectives
+from router.dispatch.step_limits import default_objectives
 from router.settings import DispatchSettings
 
 TTFT_MARGIN = 0.92
@@ -134,9 +134,13 @@ class RoutingPolicy:
         return replace(placement, streams=streams, min_slice=min_slice, loads=loads)
 
     def _waits_for(self, demand: Demand) -> Objectives:
-        """Return the objectives that keep a request in the queue: those that were given, until it might time out."""
+        """Return the objectives that keep a request in the queue, until it might time out there.
+
+        Those from measured costs do so only while tenants compete.
+        """
+        cluster = self.objectives if demand.is_contended else self._settings.objectives
         is_patient = demand.waited_s < self._settings.queue_timeout_s / 2
-        return demand.objectives.over(self._settings.objectives) if is_patient else Objectives()
+        return demand.objectives.over(cluster) if is_patient else Objectives()
 
     def _forecast(self, demand: Demand, now_s: float) -> Forecast:
         cluster = self.objectives if self._settings.disaggregate == "auto" else self._settings.objectives
@@ -205,13 +209,13 @@ class RoutingPolicy:
     def _placement(
         self, option: PrefillOption[W], home: Home[W], forecast: Forecast, reason: str, is_timely: bool
     ) -> Placement[W]:
-        demand, worker, streams = forecast.demand, option.worker, home.streams
+        worker, streams = option.worker, home.streams
         if streams and streams.lead_s is not None and not is_timely:
             streams = streams._replace(
                 lasts_s=inf
             )  # Other prompts may pass it, so the time of its hand-off is unknown.
         prompt = option.prompt._replace(is_timely=is_timely and bool(forecast.objectives.ttft_s))
-        limit_s = EFFICIENT_STEPS * worker.costs_now.step_s if demand.over_share else inf
+        limit_s = forecast.prompt_limit_s(worker.costs_now)
         min_slice = forecast.min_slice(worker)
         return Placement(
             worker,

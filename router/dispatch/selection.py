@@ -37,7 +37,7 @@ class WorkerSelection:
 
     def for_prompt(self, workers: Sequence[W], demand: Demand) -> list[W]:
         """Pick the few workers on which the first token is worth predicting."""
-        return self._shortlist(workers, demand, attrgetter("wait_s"))
+        return self._shortlist(workers, demand, attrgetter("decode_s" if demand.precedence.urgent else "wait_s"))
 
     def for_streams(self, workers: Sequence[W], demand: Demand) -> list[W]:
         """Pick the few workers that suit the request's streams, with the best first."""

@@ -215,7 +215,7 @@ class RequestState:
             for sample in sharing:
                 self._unseat(sample)
                 sample.seat, sample.preempted = seat, False
-            self._count_blocks(seat)
+            self._count_seat(seat)
             if sharing[0].finished:  # It has met a stop string while it moved.
                 self._unseat(sharing[0])
 
@@ -299,10 +299,12 @@ class RequestState:
             error = error or RequestError("internal_error", "the request ended without an answer")
             self._frontend.send(RequestFailed(self._ticket, error.code, error.message))
 
-    def _count_blocks(self, seat: Seat) -> None:
+    def _count_seat(self, seat: Seat) -> None:
         peak_blocks, prompt_len = self.context.config.layout.peak_blocks, len(self.request.prompt_token_ids)
-        blocks = peak_blocks(max(prompt_len, len(seat.samples[0].token_ids)) + 1)
-        seat.claim.hold(seat, blocks if seat.has_prompt else blocks - peak_blocks(prompt_len) + 1)
+        length = max(prompt_len, len(seat.samples[0].token_ids))
+        blocks = peak_blocks(length + 1) - (0 if seat.has_prompt else peak_blocks(prompt_len) - 1)
+        tokens_left = prompt_len + self.request.sampling.max_tokens - length
+        seat.claim.hold(seat, blocks, min(tokens_left, CHUNK_TOKENS) // 2)  # A worker reports once a chunk.
 
     def _unseat(self, sample: SampleState) -> None:
         if seat := sample.seat:
@@ -391,7 +393,7 @@ class RequestState:
         sample.token_ids += decoded.token_ids
         self._charge_output(sample, len(sample.token_ids) - len(self.request.prompt_token_ids))
         if sample.seat:
-            self._count_blocks(sample.seat)
+            self._count_seat(sample.seat)
         if decoded.finished:
             self.finish(sample)
         computed = len(sample.token_ids) - 1

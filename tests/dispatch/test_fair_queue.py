@@ -103,7 +103,7 @@ def test_only_a_lighter_tenant_passes_a_blocked_request_and_only_for_a_while():
 
 def test_a_light_tenant_is_under_its_share_until_it_has_had_far_more_done():
     bench = Bench()
-    flood, light = [bench.push("flood") for _ in range(8)][0].claim, bench.claim("light", tokens=50)
+    flood, light = [bench.push("flood") for _ in range(8)].pop().claim, bench.claim("light", tokens=50)
     tenants = bench.tenants
     assert (tenants.is_under_share(light.tenant), tenants.is_under_share(flood.tenant)) == (True, False)
     light.close(1)

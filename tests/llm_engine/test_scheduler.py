@@ -302,6 +302,28 @@ def test_an_urgent_prompt_has_whole_steps_to_itself():
     assert sizes_of(bench.run())[:2] == [[32], [8]]
 
 
+def test_other_tenants_streams_sit_out_the_steps_of_an_urgent_prompt():
+    bench = Bench(token_budget=32)
+    bench.add(origin_of([1, 2], max_tokens=9, load=9))
+    for _ in range(2):
+        bench.begin(), bench.finish()
+    bench.add(origin_of(DOCUMENTS[1][:40], max_tokens=2, tenant="light", urgent=True))
+    assert sizes_of(bench.run())[:3] == [[32], [8], [1, 1]]
+
+
+@pytest.mark.parametrize(("urgent", "tokens", "preempts"), [(True, 30, True), (False, 30, False), (True, 155, False)])
+def test_an_urgent_sequence_takes_blocks_from_a_tenant_that_holds_more(urgent, tokens, preempts):
+    bench = Bench(num_blocks=10, token_budget=200)
+    for order in range(2):
+        bench.add(origin_of([order] * 65, max_tokens=10, order=order, load=9))
+    for _ in range(2):
+        bench.begin(), bench.finish()
+    light = bench.add(origin_of([5] * tokens, max_tokens=2, tenant="light", urgent=urgent))
+    steps = bench.run()
+    assert sum(len(step.preempted) for step in steps) == preempts
+    assert any(light in step.sequences for step in steps[:3]) == preempts
+
+
 @pytest.mark.parametrize(("weight", "victim"), [(1, "many"), (4, "one")])
 def test_memory_pressure_preempts_from_the_tenant_that_holds_most_for_its_weight(weight, victim):
     bench = Bench(num_blocks=10, prefix_cache=False)

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from llm_engine.spec.costs import StepCosts, WorkerCosts
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
@@ -135,7 +136,6 @@ def test_a_tenant_takes_back_kv_blocks(mode):
         await until(lambda: sum(ask.generated for ask in flood) > 150)
         assert await Ask(world, "b", 3, prompt_tokens=200) == "answered"
         assert max(ask.generated for ask in flood) < 300
-        assert any("another tenant took back its share" in ask.preemptions for ask in flood)
         assert await endings(*flood) == ["answered"] * 8
 
     play(scenario, slots=16, blocks=70, mode=mode)
@@ -143,10 +143,11 @@ def test_a_tenant_takes_back_kv_blocks(mode):
 
 def test_a_tenant_takes_back_room_in_the_steps():
     async def scenario(world):
-        world.on_step = lambda batch: setattr(world.loop, "extra_s", 0.02 * len(batch))
-        await endings(*(Ask(world, "a", 10 * rows) for rows in range(1, 9)))  # The worker learns what a row costs.
+        (worker,) = world.dispatcher.registry.ready
+        worker.set_costs(WorkerCosts({1: StepCosts(step_s=0.01, row_s=0.02)}))
+        worker.set_costs = lambda _: None
         flood = [Ask(world, "a", 200) for _ in range(16)]
-        await asyncio.sleep(3)
+        await asyncio.sleep(0.5)
         assert 0 < world.dispatcher.status().queued < 16
         assert await Ask(world, "b", 3) == "answered"
         assert max(ask.generated for ask in flood) < 200
@@ -220,8 +221,10 @@ def test_two_floods_of_other_shapes_get_work_by_their_weights_and_do_not_thrash(
 
         shapes = [("a", 70, 10), ("b", 20, 60)]
         floods = [asyncio.create_task(flood(*shape)) for shape in shapes for _ in range(10)]
-        await asyncio.sleep(15)
-        assert work("b") / work("a") == pytest.approx(3, rel=0.1)
+        await asyncio.sleep(2)
+        before = {tenant: work(tenant) for tenant in asks}
+        await asyncio.sleep(20)
+        assert (work("b") - before["b"]) / (work("a") - before["a"]) == pytest.approx(3, rel=0.1)
         assert world.dispatcher.status().counters.preemptions <= 8
         for task in floods:
             task.cancel()

@@ -29,6 +29,7 @@ class Holding:
     claim: "Claim"
     since_s: float
     blocks: int = field(default=0, init=False)
+    unreported_tokens: int = field(default=0, init=False)  # a guess at the output that is not yet heard of
 
 
 @dataclass(eq=False)
@@ -172,17 +173,18 @@ class Claim:
         for peers, share in self.levels:
             peers.charge(share, OUTPUT_WEIGHT * tokens)
 
-    def hold(self, holding: Holding, blocks: int) -> None:
-        """Count a holding, or change its number of blocks."""
-        for _, share in self.levels:
+    def hold(self, holding: Holding, blocks: int, unreported_tokens: int = 0) -> None:
+        """Count a holding, or change its figures. Its unreported output counts as work until it is released."""
+        for peers, share in self.levels:
+            peers.charge(share, OUTPUT_WEIGHT * (unreported_tokens - holding.unreported_tokens))
             share.holdings[holding] = None
             share.blocks += blocks - holding.blocks
-        holding.blocks = blocks
+        holding.blocks, holding.unreported_tokens = blocks, unreported_tokens
 
     def release(self, holding: Holding) -> None:
+        self.hold(holding, blocks=0)
         for _, share in self.levels:
             del share.holdings[holding]
-            share.blocks -= holding.blocks
 
     def close(self, now_s: float) -> None:
         """Stop counting the request as open. A second call does nothing."""
