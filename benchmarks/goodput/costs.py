@@ -52,6 +52,23 @@ class SharedCosts:
     copy_overhead_byte_s: float = 9e-10  # the store, and the bookkeeping of the worker and the router
 
 
+ZEN_5_SHARED = SharedCosts(
+    Costs(
+        StepCosts(4.7749e-3, 1.9496e-4, 7.8515e-7, 1.9793e-4, 1.0456e-7),
+        copy_byte_s=1.278e-10,
+        worst_error=0.154,
+        spread=(0.94, 0.969, 0.982, 0.99, 0.996, 1.0, 1.002, 1.011, 1.022, 1.049, 1.095, 1.521),
+    ),
+    Costs(
+        StepCosts(6.3219e-3, 4.8502e-4, 1.1722e-6, 4.0902e-4, 2.0313e-7),
+        copy_byte_s=1.310e-10,
+        worst_error=0.190,
+        spread=(0.914, 0.968, 0.989, 0.994, 0.997, 1.0, 1.001, 1.008, 1.018, 1.042, 1.083, 1.421),
+    ),
+)
+"""The same model and processor, measured at another time. The spread is the mean of each twelfth of the steps."""
+
+
 def measure(model_name: str, threads: int | None = None, busy_neighbour: bool = False) -> Costs:
     """Measure one worker, by default with all of this machine's cores."""
     from benchmarks.step import make_batch
