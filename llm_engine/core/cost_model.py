@@ -2,7 +2,7 @@
 
 from collections import deque
 from heapq import nlargest
-from math import log
+from math import ceil, log
 from statistics import fmean
 
 import numpy as np
@@ -19,7 +19,8 @@ _MAX_OWN_DRIFT = 0.1  # in all, so that a long run of like steps leaves the othe
 
 _MAX_DEPARTURE = log(10)
 """A cost that the steps say little about stays within this of its first ratio to a step, so that it can recover."""
-_RECENT_STEPS = 200
+_RECENT_STEPS, _SLOWEST_SHARE = 400, 1 / 30
+"""With a margin for the slowest tenth alone, half of the requests would have a slowest tenth beyond it."""
 _MAX_SLOWDOWN = 2.0  # A longer step was interrupted, and no margin would have helped.
 _CALIBRATION_PASSES = 8
 
@@ -65,7 +66,7 @@ class CostModel:
         return self._fit(threads).costs
 
     def report(self) -> WorkerCosts:
-        slowest = nlargest(len(self._overruns) // 10, self._overruns) or [1.0]
+        slowest = nlargest(ceil(_SLOWEST_SHARE * len(self._overruns)), self._overruns) or [1.0]
         by_threads = {threads: fit.costs for threads, fit in self._fits.items()}
         return WorkerCosts(by_threads, self._max_threads, self._host_cores, max(1.0, fmean(slowest)))
 

@@ -66,7 +66,7 @@ class WorkerCosts(NamedTuple):
     by_threads: dict[int, StepCosts]
     max_threads: int = 1
     host_cores: int = 1
-    slowdown: float = 1.0  # the mean of the slowest tenth of its recent steps' times, each over its predicted time
+    slowdown: float = 1.0  # how many times as long as predicted the slowest of its recent steps have taken
 
     def with_threads(self, threads: int) -> StepCosts:
         if costs := self.by_threads.get(threads):

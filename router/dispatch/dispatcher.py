@@ -244,9 +244,9 @@ class Dispatcher:
         state.spawn(lifecycle.run())
         return state
 
-    def _on_step(self, role: Role, step: Stepped) -> None:
-        self._context.totals.meters.stepped(role, step.seconds)
-        self._context.policy.balance.observe(step.prompts_s, step.streams_s)
+    def _on_step(self, worker: AttachedWorker, step: Stepped) -> None:
+        self._context.totals.meters.stepped(worker.works_as, step.seconds)
+        self._context.policy.balance.observe_step(worker, step.prompts_s, step.streams_s)
 
     def _on_change(self) -> None:
         """React to a worker or a store that has come or gone, or to the time that has passed."""

@@ -171,12 +171,15 @@ class Forecast:
         return Home(worker, streams, outlook.longest_decode_s <= limit_s and not outlook.makes_late)
 
     def useful_shares(self, prefill: PrefillOption[W]) -> UsefulShares:
-        worker, costs = prefill.worker, prefill.worker.costs_now
-        full_s = costs.step_s + costs.prompt_s(0, self.token_budget)
-        limits_s = full_s, self._limit_s(worker, None), self._limit_s(worker, self.handoff_s(prefill, worker))
-        return UsefulShares(
-            *(1 - costs.step_s / max(min(each, full_s), LEAST_STEPS * costs.step_s) for each in limits_s)
-        )
+        worker = prefill.worker
+
+        def share(costs: StepCosts, limit_s: float) -> float:
+            longest_s = min(limit_s, costs.step_s + costs.prompt_s(0, self.token_budget))
+            return 1 - costs.step_s / max(longest_s, LEAST_STEPS * costs.step_s)
+
+        with_handoffs = share(worker.costs_shared, self._limit_s(worker, self.handoff_s(prefill, worker)))
+        with_own_streams = share(worker.costs_alone, self._limit_s(worker, None))
+        return UsefulShares(share(worker.costs_shared, inf), with_handoffs, with_own_streams)
 
     def _urgent_start_s(self, worker: WorkerLoad, costs: StepCosts) -> float:
         """Predict the wait for the step that is under way, and for the urgent prompts that are there already."""

@@ -131,7 +131,7 @@ class RequestLifecycle:
         if not state.recorder.admitted:
             state.claim.charge_prompt(placement.prompt.end - placement.prompt.start)
         if placement.streams:
-            policy.balance.observe_shares(placement.shares)
+            policy.balance.observe_request(placement.shares)
         state.recorder.placed(placement, None if decode is prefill else decode)
         num_seated = demand.streams or len(samples)
         state.seat(samples[:num_seated], decode, placement.streams)

@@ -52,10 +52,11 @@ class WorkerLoad:
     requests: int = 0
     last_chosen: int = 0  # counts up over all the workers
     total_blocks: int = 0  # the size of its own pool, where that is known
-    neighbours: list["WorkerLoad"] = field(default_factory=list, repr=False)  # the others that share its host's cores
+    neighbours: list["WorkerLoad"] = field(default_factory=list, repr=False)  # the others on its host's CPU
 
     def __post_init__(self) -> None:
         self.works_as = self.role  # Under `auto` a pool may lend it to the other.
+        self.is_resting = False  # It leaves its cores to a neighbour, and takes only what that has no room for.
         self.prompts: dict[object, QueuedPrompt] = {}  # by owner
         self.streams: dict[object, Streams] = {}
         self.queued_tokens = self.rows = self.context = 0  # sums over those
@@ -71,6 +72,15 @@ class WorkerLoad:
     def costs_now(self) -> StepCosts:
         """The costs with the cores that its busy neighbours leave it."""
         return self.measured.beside(sum([each.is_busy for each in self.neighbours]))
+
+    @property
+    def costs_shared(self) -> StepCosts:
+        """The costs while all its neighbours are busy."""
+        return self.measured.beside(len(self.neighbours))
+
+    @property
+    def shares_cores(self) -> bool:
+        return self.measured.max_threads * (1 + len(self.neighbours)) > self.measured.host_cores > 1
 
     def set_costs(self, measured: WorkerCosts) -> None:
         self.measured, self.costs_alone, self.is_measured = measured, measured.beside(0), True

@@ -25,6 +25,7 @@ from router.settings import DispatchSettings
 TTFT_MARGIN = 0.92
 LATE_DELAY_TTFTS, MAX_LATE_DELAY_S = 10, 30.0
 """A request that can meet its TTFT nowhere counts as arriving this much later, so that it does not starve."""
+_ONE_WORKER_A_HOST = "for these objectives, one worker with all of its host's cores does more than two pools"
 
 
 class Wait(Enum):
@@ -67,7 +68,7 @@ class RoutingPolicy:
         self._selection = WorkerSelection(settings.routing, block_size)
         self._defaults = Objectives()
         self.objectives = settings.objectives  # those in force, once a worker has reported its costs
-        self.balance = PoolBalance()
+        self.balance = PoolBalance(settings.objectives != Objectives())
 
     def update(self, workers: Sequence[WorkerLoad], now_s: float) -> None:
         """Divide the workers, and keep the default objectives. Call this often, and when the workers change."""
@@ -121,7 +122,8 @@ class RoutingPolicy:
             options = [forecast.prefill(worker) for worker in selection.for_streams(candidates, demand)]
             return [(each, forecast.staying(each)) for each in selection.ranked(options, colocated=True)]
 
-        with_room = pairs(selection.with_room(pool, demand)) + pairs(selection.with_room(others, demand))
+        roomy = selection.with_room(pool, demand)
+        with_room = pairs([w for w in roomy if not w.is_resting] or roomy) + pairs(selection.with_room(others, demand))
         allowed = [(option, home) for option, home in with_room if home.fits]
         if not (allowed or (must_fit and self._waits_for(demand).limits_gaps)):
             allowed = with_room if with_room or must_fit else pairs(pool)
@@ -154,6 +156,9 @@ class RoutingPolicy:
         if len(roles := {worker.role for worker in workers}) < 2:
             reason = f"the {'decode' if 'prefill' in roles else 'prefill'} pool is empty"
             return _Pools(with_room(workers, demand), (), True, reason)
+        if any(worker.is_resting for worker in workers):
+            awake = with_room([worker for worker in workers if not worker.is_resting], demand)
+            return _Pools(awake or with_room(workers, demand), (), True, _ONE_WORKER_A_HOST)
         decode = [worker for worker in workers if worker.works_as == "decode"]
         if demand.obstacle:
             return _Pools(with_room(workers if mode == "auto" else decode, demand), (), True, demand.obstacle)
@@ -211,9 +216,7 @@ class RoutingPolicy:
     ) -> Placement[W]:
         worker, streams = option.worker, home.streams
         if streams and streams.lead_s is not None and not is_timely:
-            streams = streams._replace(
-                lasts_s=inf
-            )  # Other prompts may pass it, so the time of its hand-off is unknown.
+            streams = streams._replace(lasts_s=inf)  # Others may pass its prompt, so its hand-off may come at any time.
         prompt = option.prompt._replace(is_timely=is_timely and bool(forecast.objectives.ttft_s))
         limit_s = forecast.prompt_limit_s(worker.costs_now)
         min_slice = forecast.min_slice(worker)

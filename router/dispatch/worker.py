@@ -52,7 +52,7 @@ class AttachedWorker(WorkerLoad):
         state = "draining" if self.draining else "ready"
         load = self.report
         blocks = load.blocks_held, self.total_blocks
-        costs = {"alone": self.costs_alone._asdict(), "shared": self.measured.beside(len(self.neighbours))._asdict()}
+        costs = {"alone": self.costs_alone._asdict(), "shared": self.costs_shared._asdict()}
         return WorkerStatus(self.id, self.role, state, load.running, load.waiting, *blocks, self.works_as, costs)
 
     def on_report(self, report: m.WorkerReport) -> None:

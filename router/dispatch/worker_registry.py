@@ -33,7 +33,7 @@ class WorkerRegistry:
         on_lost: Callable[[str, str], None],
         on_change: Callable[[], None],
         on_report: Callable[[], None],
-        on_step: Callable[[Role, m.Stepped], None],
+        on_step: Callable[[AttachedWorker, m.Stepped], None],
     ) -> None:
         """`on_lost` hears of a worker that must be replaced, and `on_change` of each that comes or goes."""
         self.workers: dict[str, AttachedWorker] = {}
@@ -136,7 +136,7 @@ class WorkerRegistry:
     def _handle(self, worker: AttachedWorker, message: m.RequestMessage | m.Stepped | m.WorkerReport) -> None:
         if isinstance(message, m.Stepped):
             worker.stepping_alone = None
-            self._on_step(worker.works_as, message)
+            self._on_step(worker, message)
         elif isinstance(message, m.WorkerReport):
             is_first = not worker.reported.is_set()
             worker.on_report(message)

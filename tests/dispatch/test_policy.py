@@ -22,7 +22,7 @@ from router.settings import DispatchSettings
 
 COSTS = StepCosts(0.01, 5e-4, 0.0, 5e-4, 0.0)
 STRICT, LOOSE = Objectives(ttft_s=2.0, itl_s=0.03), Objectives(ttft_s=2.0, itl_s=0.1)
-SECONDS = count(1)
+SECONDS, SHARES = count(1), UsefulShares(0.95, 0.6, 0.7)
 
 
 def workers(*roles):
@@ -201,14 +201,29 @@ def test_a_store_that_was_slow_is_tried_again_in_time():
     assert speed.byte_s(605) < 1e-10
 
 
-def test_workers_that_share_cores_are_predicted_to_slow_each_other():
+def sharing_two_cores():
     pool = workers("prefill", "decode")
     for worker, other in (pool, pool[::-1]):
         worker.set_costs(WorkerCosts({2: COSTS, 1: COSTS._replace(token_s=1e-3)}, 2, 2))
         worker.neighbours.append(other)
+    return pool
+
+
+def test_workers_that_share_cores_are_predicted_to_slow_each_other():
+    pool = sharing_two_cores()
     give(pool[1], rows=2)
-    assert place(pool, {"objectives": LOOSE}) == (0, 1)
-    assert place(pool, {"objectives": Objectives(ttft_s=0.9, itl_s=0.1)}) == (1, 1)
+    assert place(pool) == (0, 1)
+    assert place(pool, objectives=Objectives(ttft_s=0.9)) == (1, 1)
+
+
+def test_with_objectives_one_worker_takes_shared_cores_unless_two_pools_do_far_more():
+    pool = sharing_two_cores()
+    assert place(pool, {"objectives": LOOSE}) == (1, 1)
+    pool[1].requests, pool[1].free_slots = 1, 0
+    assert place(pool, {"objectives": LOOSE}) == (0, 0)
+    policy = policy_for(pool, objectives=STRICT)
+    assert shift(pool, policy, 1.0, 0.05) == "dd" and pool[0].is_resting
+    assert shift(pool, policy, 1.0, 0.05, UsefulShares(0.95, 0.3, 0.4)) == "pd" and not pool[0].is_resting
 
 
 def test_always_and_never_follow_only_objectives_that_were_given():
@@ -243,10 +258,10 @@ def test_default_objectives_follow_the_costs_but_not_their_noise():
     assert policy_for(workers("decode")).objectives.ttft_s == 5.2
 
 
-def shift(pool, policy, prompts_s, streams_s):
-    for _ in range(20):
-        policy.balance.observe_shares(UsefulShares(0.95, 0.7, 0.6))
-        policy.balance.observe(prompts_s, streams_s)
+def shift(pool, policy, prompts_s, streams_s, shares=SHARES):
+    for _ in range(150):
+        policy.balance.observe_request(shares)
+        policy.balance.observe_step(pool[0], prompts_s, streams_s)
         policy.update(pool, next(SECONDS))
     return "".join(worker.works_as[0] for worker in pool)
 

@@ -74,9 +74,9 @@ def test_each_number_of_threads_has_its_own_costs():
     assert WorkerCosts({8: TRUE}, 8, 8).beside(3).token_s == pytest.approx(4 * TRUE.token_s)
 
 
-def test_the_slowdown_is_the_overrun_of_the_slowest_tenth_of_steps():
+def test_the_slowdown_is_the_overrun_of_the_slowest_steps():
     model, lone = CostModel(fake_config(), 2, 2), StepShape.of([(200, 201)])
-    feed(model, TRUE, 400)
+    feed(model, TRUE, 800)
     assert model.report().slowdown == pytest.approx(1, abs=0.01)
     for step in range(200):
         model.observe(lone, TRUE.seconds(lone) * (1 if step % 10 else 1.5), 2, 2 if step % 10 else 1)
