@@ -16,7 +16,6 @@ be called while a step executes.
 """
 
 from bisect import insort
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from math import inf
@@ -26,6 +25,7 @@ from llm_engine.cache.allocator import BlockAllocator, BlockTables
 from llm_engine.cache.recurrent import RecurrentAllocator
 from llm_engine.config import EngineConfig
 from llm_engine.core.budget import StepBudget
+from llm_engine.core.ordering import by_precedence, of_tenants, sort_for_preemption, victim_for
 from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import (
     Draft,
@@ -88,8 +88,14 @@ class Scheduler:
     def schedule(self, alone: Sequence | None = None) -> SchedulerOutput:
         """Plan a step for the sequences that may share one, or else for `alone` by itself."""
         if self._pool.free < self._pool.size // 2:
-            _sort_for_preemption(self.running)
-        if victim := self._victim_for_urgent():
+            sort_for_preemption(self.running)
+        blocked, self._urgent_without_blocks = self._urgent_without_blocks, None
+        if (
+            blocked
+            and self.running
+            and blocked in self.waiting
+            and (victim := victim_for(blocked, self.running, self.waiting))
+        ):
             step = SchedulerOutput()
             self._preempt(victim, step)
             return step
@@ -101,7 +107,7 @@ class Scheduler:
         startable = waiting if self._free_rows and not self._short_of_blocks else []
         if urgent := [each for each in running + startable if each.precedence.urgent and each.is_prefill]:
             tenants = {each.precedence.tenant for each in urgent}
-            step = self._schedule(_of_tenants(running, tenants), _of_tenants(waiting, tenants))
+            step = self._schedule(of_tenants(running, tenants), of_tenants(waiting, tenants))
             if step.sequences or step.preempted:
                 return step
         return self._schedule(running, waiting)
@@ -113,7 +119,7 @@ class Scheduler:
         budget = self._budget_beside(running + resuming)
         prompts = [each for each in running if each.tables and len(each.token_ids) - each.tables.computed > 1]
         starting = [each for each in waiting if each not in resuming] if resuming else waiting
-        starting = _by_precedence(starting) if self._free_rows else []
+        starting = by_precedence(starting) if self._free_rows else []
 
         step = SchedulerOutput()
         self._schedule_running(running, self._slices(prompts, starting, budget), budget, step)
@@ -136,7 +142,7 @@ class Scheduler:
         slices: dict[Sequence, int] = {}
         left = replace(budget)
         startable = [] if self._short_of_blocks else waiting[: len(self._free_rows)]
-        for sequence in _by_precedence(prompts + startable):
+        for sequence in by_precedence(prompts + startable):
             if sequence.tables:
                 start = sequence.tables.computed + 1
                 count = slices[sequence] = left.slice(sequence, start)
@@ -197,17 +203,6 @@ class Scheduler:
         self.remove(victim)
         self.add(victim)
         step.preempted.append(victim)
-
-    def _victim_for_urgent(self) -> Sequence | None:
-        """Choose who gives way to an urgent sequence that lacks blocks: one whose tenant holds more and goes later."""
-        urgent, self._urgent_without_blocks = self._urgent_without_blocks, None
-        if not (urgent and self.running and urgent in self.waiting):
-            return None
-        _sort_for_preemption(self.running)
-        victim, held = self.running[-1], _held_tokens([*self.running, urgent])
-        order = _by_precedence([victim, *self.waiting])
-        holds_more = held[victim.precedence.tenant] > held[urgent.precedence.tenant]
-        return victim if holds_more and order.index(urgent) < order.index(victim) else None
 
     def _schedule_waiting(
         self, resuming: list[Sequence], starting: list[Sequence], budget: StepBudget, step: SchedulerOutput
@@ -457,34 +452,6 @@ class Scheduler:
 
     def _missing_blocks(self, tables: BlockTables, length: int) -> int:
         return max(0, self._layout.peak_blocks(length) - tables.held)
-
-
-def _by_precedence(sequences: list[Sequence]) -> list[Sequence]:
-    """Sort sequences by their tenant's load, as the highest that any of them was told, and then by their order."""
-    if len({each.precedence.tenant for each in sequences}) < 2:
-        return sorted(sequences, key=attrgetter("order"))
-    loads: dict[str, float] = {}
-    for each in sequences:
-        loads[each.precedence.tenant] = max(each.precedence.load, loads.get(each.precedence.tenant, 0.0))
-    return sorted(sequences, key=lambda each: (loads[each.precedence.tenant], each.order))
-
-
-def _sort_for_preemption(running: list[Sequence]) -> None:
-    """Sort sequences by the tokens that their tenant holds for its weight, and then by their order."""
-    held = _held_tokens(running)
-    running.sort(key=lambda each: (held[each.precedence.tenant], each.order))
-
-
-def _held_tokens(sequences: list[Sequence]) -> dict[str, float]:
-    """Count each tenant's tokens, over its weight."""
-    held: defaultdict[str, float] = defaultdict(float)
-    for each in sequences:
-        held[each.precedence.tenant] += len(each.token_ids) / each.precedence.weight
-    return held
-
-
-def _of_tenants(sequences: list[Sequence], tenants: set[str]) -> list[Sequence]:
-    return [each for each in sequences if each.precedence.tenant in tenants]
 
 
 def _eligible(sequences: list[Sequence], alone: Sequence | None) -> list[Sequence]:

@@ -349,3 +349,13 @@ def test_a_mask_that_arrives_between_two_samples_of_a_prefill_changes_no_token(m
     [sampled] = bench.runner.execute(bench.begin().plan)
     wanted = [expected(bench.config, [1, 2, 3], sampling, index) for index in range(8)]
     assert [[token.id] for token in sampled.tokens] == wanted
+
+
+@pytest.mark.parametrize(("limit_s", "rows"), [(11.0, 0), (14.5, 3), (999.0, 31)])
+def test_drafts_get_the_time_that_a_step_has_left(limit_s, rows):
+    bench = Bench(token_budget=32)
+    bench.scheduler.costs = StepCosts(10, 1, 0, 1, 0)
+    bench.add(origin_of([1, 2, 3], max_tokens=9))
+    bench.begin(), bench.finish()
+    bench.scheduler.step_limits_s["stream"] = limit_s
+    assert bench.begin().draft_rows == rows
