@@ -22,7 +22,7 @@ import aiohttp
 import msgspec
 
 from benchmarks.goodput.cluster import Layout, SimulatedCluster, run_simulated
-from benchmarks.goodput.costs import ZEN_5
+from benchmarks.goodput.costs import ZEN_5, ZEN_5_SHARED
 from clusterctl import Cluster
 from clusterctl.bench.workloads import BenchRequest, Workload, synthetic
 from llm_engine.spec.errors import RequestError
@@ -160,7 +160,7 @@ def simulate(workload: Workload, settings: DispatchSettings, workers: int, secon
 
         await measure(stream, workload, workers, seconds)
 
-    run_simulated(Layout(settings, workers // 2, workers // 2), ZEN_5, scenario)
+    run_simulated(Layout(settings, workers // 2, workers // 2), ZEN_5_SHARED if workers == 2 else ZEN_5, scenario)
 
 
 class _Choice(msgspec.Struct):
@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8], help="of the simulated clusters")
     parser.add_argument("--disaggregate", choices=["auto", "always", "never"], default="auto")
-    parser.add_argument("--seconds", type=float, help="of each load; 27, or 240 / workers if simulated")
+    parser.add_argument("--seconds", type=float, help="of each load; 27, or 200 / workers if simulated")
     arguments = parser.parse_args()
     if arguments.simulated:
         random.seed(0)
@@ -206,7 +206,7 @@ def main() -> None:
         for workers in arguments.workers:
             print(f"{workers} simulated workers")
             for workload in arguments.workloads:
-                simulate(workload, settings, workers, arguments.seconds or 240 / workers)
+                simulate(workload, settings, workers, arguments.seconds or 200 / workers)
         return
     gc.disable()  # the client's own pauses would count as the cluster's
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ LEAST_STEPS, LEAST_OWN_STEPS = 1.25, 2.0
 """No limit is below this many of its streams' lone steps, so that prompts go on. A request's own gets the second."""
 SHORT_STEPS = 2.0
 """A slice of a prompt is short if it takes no more than this many times a step's fixed cost."""
-YIELDING_STEPS = 4.0
+YIELDING_STEPS = 5.0
 """For a lighter tenant, the steps of a flood's prompts are cut down to no less than this many times that cost."""
 
 W = TypeVar("W", bound=WorkerLoad)
@@ -124,7 +124,7 @@ class Forecast:
         return best
 
     def prompt_limit_s(self, costs: StepCosts) -> float:
-        """Return the longest step of its prompt, which is a little less than a lighter tenant's prompt takes alone."""
+        """Return the longest step of its prompt, which is about what a lighter tenant's prompt takes alone."""
         if not self.demand.lighter_prompt_tokens:
             return inf
         lighter_s = costs.prompt_s(0, self.demand.lighter_prompt_tokens)
@@ -198,6 +198,8 @@ class Forecast:
         limit_s = self._limit_s(worker, handoff_s)
         if self._limit_s(worker, None) < lone_s:  # No schedule meets its objective, so others do not pay for that.
             limit_s = lone_s + EFFICIENT_STEPS * costs.step_s
+        if worker.role == "prefill" and limit_s < inf:  # So some workers keep short steps for a lighter tenant.
+            limit_s = min(limit_s, self.prompt_limit_s(costs))
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)
         return Streams(demand.streams, context, limit_s, demand.output_tokens * limit_s, foreseen=foreseen)
 
