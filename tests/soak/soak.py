@@ -2,7 +2,8 @@
 
     python -m tests.soak.soak --store valkey --requests 2000 --faults 40
 
-Every request that is not cancelled or refused must have the tokens of an undisturbed run.
+Two tenants send them, at several priorities. Every request that is not cancelled or refused must have the
+tokens of an undisturbed run.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import random
 import tempfile
 import time
 from collections import Counter
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
 
@@ -30,6 +31,8 @@ CONCURRENCY = 8
 REQUESTS_AT_A_FAULT = 3 * CONCURRENCY  # This many start without a pause, from the moment of each fault.
 STORE_BYTES = 16 << 20
 FAULTS = ("kill decode", "kill router", "drain", "damage", "kill frontend", "kill prefill", "kill store", "stop")
+TENANTS = {"a": {"weight": 3}, "b": {"max_concurrency": 4}}
+MAX_NUM_SEQS = 4  # So few that tenants and priorities preempt each other.
 
 
 def mixed_requests(chance, count):
@@ -59,7 +62,9 @@ class Soak:
 
     async def run(self):
         endpoint = self.cluster.endpoint
-        async with AsyncClient(endpoint.grpc, api_key=endpoint.admin_key) as self.client:
+        async with AsyncExitStack() as stack:
+            clients = (AsyncClient(endpoint.grpc, api_key=f"{name}-key") for name in TENANTS)
+            self.clients = [await stack.enter_async_context(client) for client in clients]
             self.undisturbed = [await self.ask(prompt, params, "undisturbed") for prompt, params in self.kinds]
             async with asyncio.TaskGroup() as tasks:
                 self.harm = tasks.create_task(asyncio.to_thread(self.do_harm))
@@ -68,7 +73,8 @@ class Soak:
 
     async def ask(self, prompt, params, salt, hang_up_after=None):
         samples, count = [[] for _ in range(params.n or 1)], 0
-        async with aclosing(self.client.stream(prompt, params, cache_salt=salt)) as stream:
+        client, priority = self.chance.choice(self.clients), self.chance.choice([-1, 0, 0, 1])
+        async with aclosing(client.stream(prompt, params, cache_salt=salt, priority=priority)) as stream:
             async for delta in stream:
                 samples[delta.index].append((delta.token_ids, delta.logprobs, delta.finish_reason))
                 if (count := count + 1) == hang_up_after:
@@ -82,16 +88,25 @@ class Soak:
             kind, salt = self.chance.randrange(len(self.kinds)), str(self.tally["requests"] // 50)
             if self.tally["requests"] % 10 == 0:
                 self.tally["cancelled"] += 1
-                with suppress(TimeoutError):
+                with suppress(TimeoutError), self.counting_refusal():
                     asking = self.ask(*self.kinds[kind], salt, hang_up_after=self.chance.randint(1, 20))
                     await asyncio.wait_for(asking, self.chance.choice([0.002, 60]))
                 continue
             try:
-                answer = await self.ask(*self.kinds[kind], salt)
+                with self.counting_refusal():
+                    answer = await self.ask(*self.kinds[kind], salt)
+                    self.tally["same" if answer == self.undisturbed[kind] else "failed: other tokens"] += 1
             except RequestError as error:
-                self.tally["refused" if error.code == "overloaded" else f"failed: {error.code}"] += 1
-            else:
-                self.tally["same" if answer == self.undisturbed[kind] else "failed: other tokens"] += 1
+                self.tally[f"failed: {error.code}"] += 1
+
+    @contextmanager
+    def counting_refusal(self):
+        try:
+            yield
+        except RequestError as error:
+            if error.code not in ("overloaded", "rate_limited"):
+                raise
+            self.tally["refused"] += 1
 
     async def pause_during_recovery(self):
         """Leave the cores to a process that is being replaced, for `pause_s` or until the cluster is whole."""
@@ -170,6 +185,8 @@ def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worke
     with running_store(store_kind, STORE_BYTES) as store:
         model = (recurrent_checkpoint if family in RECURRENT_FAMILIES else tiny_checkpoint)(family, "bfloat16")
         flags = {"model": model, "decode": 2, "disaggregate": "always", "num_blocks": 600}
+        (home / "keys").write_text("".join(f"{name}: {name}-key\n" for name in TENANTS))
+        flags |= {"max_num_seqs": MAX_NUM_SEQS, "api_key_file": home / "keys", "tenants": TENANTS}
         url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
         with TestCluster(
             home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, frontends=2, **flags

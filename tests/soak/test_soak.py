@@ -11,5 +11,6 @@ def test_a_short_soak_loses_no_request_and_changes_no_token(tmp_path, store, fam
     assert problems(report) == []
     assert report["tally"]["same"] >= 50
     assert report["counters"]["migrations"] > 0
+    assert report["counters"]["preemptions"] > 0
     assert report["counters"]["transferred_tokens"] > 0
     assert report["counters"]["drafted_tokens"] > report["counters"]["accepted_tokens"] > 0
