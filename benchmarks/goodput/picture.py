@@ -15,16 +15,16 @@ MODES: dict[Disaggregate, str] = {  # `auto` is drawn last, and so on top.
 }
 # The picture has its own background, so it is legible on any page. Dashes tell the lines apart without their colours.
 STYLE = """
-svg { --page: #fff; --ink: #1f2328; --grid: #d8dee4; --never: #b35c00; --always: #00805c; --auto: #0969da }
-@media (prefers-color-scheme: dark) {
-  svg { --page: #0d1117; --ink: #e6edf3; --grid: #30363d; --never: #f0a43c; --always: #3fcf9a; --auto: #58a6ff }
-}
-rect { fill: var(--page) } .grid { stroke: var(--grid) }
-text { font: 13px system-ui, sans-serif; fill: var(--ink); text-anchor: middle }
+rect { fill: #fff } .grid { stroke: #d8dee4 }
+text { font-family: system-ui, sans-serif; font-size: 13px; fill: #1f2328; text-anchor: middle }
 .start { text-anchor: start } .end { text-anchor: end } .title { font-weight: 600 }
 polyline { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: currentColor }
-.never { color: var(--never); stroke-dasharray: 7 4 } .always { color: var(--always); stroke-dasharray: 2 3 }
-.auto { color: var(--auto) }
+.never { color: #b35c00; stroke-dasharray: 7 4 } .always { color: #00805c; stroke-dasharray: 2 3 }
+.auto { color: #0969da }
+@media (prefers-color-scheme: dark) {
+  rect { fill: #0d1117 } .grid { stroke: #30363d } text { fill: #e6edf3 }
+  .never { color: #f0a43c } .always { color: #3fcf9a } .auto { color: #58a6ff }
+}
 """
 
 
