@@ -201,6 +201,13 @@ def test_a_store_that_was_slow_is_tried_again_in_time():
     assert speed.byte_s(605) < 1e-10
 
 
+def test_one_interrupted_transfer_does_not_make_a_store_slow():
+    speed = TransferSpeed()
+    for seconds, byte_s in ((0.001, 0.0), (0.3, 1e-10), (0.3, 1e-8)):
+        speed.observe(10**7, seconds, now_s=0)
+        assert byte_s / 2 <= speed.byte_s(0) <= 2 * byte_s
+
+
 def sharing_two_cores():
     pool = workers("prefill", "decode")
     for worker, other in (pool, pool[::-1]):

@@ -52,6 +52,19 @@ def test_a_bad_middle_chunk_is_computed_again_and_replaced(kind, harm):
         assert (route.cached_tokens, route.recomputed_tokens) == (192, 0)
 
 
+@pytest.mark.parametrize("mode", ["auto", "never"])
+def test_a_store_that_is_slower_than_the_worker_is_loaded_from_only_once(mode, monkeypatch):
+    get = FileConnector.get
+    monkeypatch.setattr(FileConnector, "get", lambda *arguments: time.sleep(1) or get(*arguments))
+    with LocalCluster(tiny_checkpoint(), stores=("file",), dtype="float32", disaggregate=mode) as cluster:
+        prompt, routes = new_prompt(400), []
+        for _ in range(4):
+            routes.append(ask(cluster, prompt).route)
+            cluster.forget_on_workers()
+    assert sum(route.cached_tokens > 0 or route.transferred_tokens > 0 for route in routes) == 1
+    assert not routes[-1].disaggregated and not routes[-1].events
+
+
 def test_a_chunk_damaged_during_its_hand_off_is_recomputed_and_the_route_says_why(monkeypatch):
     put = FileConnector.put
 
