@@ -149,7 +149,7 @@ class Forecast:
         """Predict the streams on the worker that computes their KV."""
         worker, costs = prefill.worker, prefill.worker.costs_now
         streams = self._streams(worker, costs, handoff_s=None)
-        limit_s = min(streams.limit_s, worker.limit_s)
+        limit_s = min(streams.limit_s, worker.peak_s)
         all_at_once_s = costs.decode_s(worker.rows + streams.rows, worker.context + streams.context)
         fits = (
             all_at_once_s <= limit_s or self._play(worker, costs, prefill.prompt, streams).longest_decode_s <= limit_s
@@ -163,12 +163,19 @@ class Forecast:
         lead_s = prefill.first_token_s if near_share >= 1 else near_share * prefill.work_s
         streams = self._streams(worker, costs, handoff_s)
         streams = streams._replace(starts_s=self.now_s + prefill.first_token_s, lead_s=lead_s)
-        if (limit_s := min(streams.limit_s, worker.limit_s)) == inf:
+        if min(streams.limit_s, worker.limit_s) == inf:
             return Home(worker, streams, True)
+        # Prompts would fill every step to the limit, but streams alone reach their peak only now and then.
+        peak_s = self._limit_s(worker, handoff_s, awaited_steps=0.5)
+        streams = streams._replace(leeway_s=max(0.0, peak_s - streams.limit_s) if peak_s < inf else 0.0)
+        if not worker.prompts:
+            step_s = costs.decode_s(worker.rows + streams.rows, worker.context + streams.context)
+            streams = streams._replace(lasts_s=self.demand.output_tokens * min(step_s, streams.limit_s))
         if self._limit_s(worker, handoff_s) < streams.limit_s <= self._limit_s(worker, None) and not is_forced:
             return Home(worker, streams, False)  # The hand-off itself would break their objective.
         outlook = self._play(worker, costs, None, streams)
-        return Home(worker, streams, outlook.longest_decode_s <= limit_s and not outlook.makes_late)
+        fits = outlook.longest_decode_s <= min(streams.limit_s + streams.leeway_s, worker.peak_s)
+        return Home(worker, streams, fits and not outlook.makes_late)
 
     def useful_shares(self, prefill: PrefillOption[W]) -> UsefulShares:
         worker = prefill.worker
@@ -203,8 +210,9 @@ class Forecast:
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)
         return Streams(demand.streams, context, limit_s, demand.output_tokens * limit_s, foreseen=foreseen)
 
-    def _limit_s(self, worker: WorkerLoad, handoff_s: float | None) -> float:
-        return step_limit_s(self.objectives, self.demand.output_tokens, worker.measured.slowdown, handoff_s)
+    def _limit_s(self, worker: WorkerLoad, handoff_s: float | None, awaited_steps: float = 1.0) -> float:
+        slowdown = worker.measured.slowdown
+        return step_limit_s(self.objectives, self.demand.output_tokens, slowdown, handoff_s, awaited_steps)
 
     def _play(self, worker: WorkerLoad, costs: StepCosts, prompt: QueuedPrompt | None, new: Streams | None) -> Outlook:
         least = self.token_budget if prompt and self.demand.precedence.urgent else self.min_slice(worker)

@@ -28,6 +28,7 @@ class Streams(NamedTuple):
     starts_s: float = -inf  # the time at which they started, or at which their hand-off is expected
     lead_s: float | None = None  # Their limit holds for this long before a hand-off. None once they have started.
     foreseen: int = 0  # the part of `context` that they have yet to generate
+    leeway_s: float = 0.0  # Other streams, unlike prompts, may take a step this far beyond their limit.
 
     def started(self, now_s: float) -> "Streams":
         return self._replace(starts_s=now_s, lead_s=None)
@@ -108,6 +109,7 @@ class WorkerLoad:
         """Keep the rough figures by which the few workers are picked whose times are worth predicting."""
         costs = self.costs_alone
         self.limit_s = min([each.limit_s for each in self.streams.values()], default=inf)
+        self.peak_s = min([each.limit_s + each.leeway_s for each in self.streams.values()], default=inf)
         self.decode_s = costs.decode_s(self.rows, self.context)
         self.queued_s = self.queued_tokens * costs.token_s
         spare_share = max(0.1, 1 - self.decode_s / self.limit_s)

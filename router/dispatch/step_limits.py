@@ -25,16 +25,19 @@ def default_objectives(costs: StepCosts, earlier: Objectives) -> Objectives:
     )
 
 
-def step_limit_s(objectives: Objectives, output_tokens: int, slowdown: float, handoff_s: float | None) -> float:
+def step_limit_s(
+    objectives: Objectives, output_tokens: int, slowdown: float, handoff_s: float | None, awaited_steps: float = 1.0
+) -> float:
     """Return the longest predicted step with which a stream meets its objectives.
 
-    After a hand-off the first gap also holds the transfer and the rest of a step, which the other gaps make up for.
+    After a hand-off the first gap also holds the transfer, and `awaited_steps` of the step that is under way. The
+    other gaps make up for that.
     """
 
     def limit_s(mean_s: float | None, gaps: int) -> float:
         if mean_s is None:
             return inf
-        return mean_s if handoff_s is None else (gaps * mean_s - handoff_s) / (gaps + 1)
+        return mean_s if handoff_s is None else (gaps * mean_s - handoff_s) / (gaps + awaited_steps)
 
     gaps = max(1, min(output_tokens, TYPICAL_OUTPUT_TOKENS) - 1)
     return MARGIN * min(limit_s(objectives.tpot_s, gaps), limit_s(objectives.itl_s, max(1, gaps // 10)) / slowdown)
