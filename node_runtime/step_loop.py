@@ -21,6 +21,7 @@ from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
 
+MAX_GIVE_WAY_S, GIVE_WAY_POLL_S = 1.0, 0.002
 MASK_WAIT_FRACTION = 0.05  # of the last step's time
 MAX_MASK_WAIT_S = 0.003
 COSTS_REPORT_STEPS = 16
@@ -148,6 +149,8 @@ class StepLoop:
         """Step until cancelled. An error of a step ends the loop, since the KV pool can no longer be trusted."""
         try:
             while True:
+                if self._cores.is_in_the_way:
+                    await self._give_way()
                 # Suspects of earlier crashes take turns with each other, and with the batch of all the others.
                 sequences = self.scheduler.running + self.scheduler.waiting
                 suspects = [each for each in sequences if each.isolated_until and each.is_isolated]
@@ -164,12 +167,21 @@ class StepLoop:
             self._model_thread.shutdown()
             self.speculator.close()
 
+    async def _give_way(self) -> None:
+        """Lend the cores to a neighbour's urgent prompt. The pause is bounded, since that neighbour may hang."""
+        clock = asyncio.get_running_loop().time
+        until_s = clock() + MAX_GIVE_WAY_S
+        while self._cores.is_in_the_way and clock() < until_s and not self.scheduler.has_urgent_prompt:
+            self._cores.set_busy(False)
+            await asyncio.sleep(GIVE_WAY_POLL_S)
+
     async def _step(self, alone: Sequence | None) -> bool:
         """Run one step, of the shared batch or of the sequence `alone`, and return whether there was work."""
         clock, threads = asyncio.get_running_loop().time, self._cores.share()
         start_s = clock()
         self.scheduler.costs = self._cost_model.costs(threads)
         step = self.scheduler.schedule(alone)
+        self._cores.set_urgent(step.is_urgent)
         self._announce(step)
         if step.sequences:
             if alone:

@@ -60,6 +60,10 @@ class Scheduler:
         self._short_of_blocks = False  # In the last step, a waiting sequence did not fit.
         self._urgent_without_blocks: Sequence | None = None  # that sequence, if it is urgent
 
+    @property
+    def has_urgent_prompt(self) -> bool:
+        return any(each.precedence.urgent and each.is_prefill for each in self.running + self.waiting)
+
     def add(self, sequence: Sequence) -> None:
         """Put a sequence into the waiting queue, by its order."""
         if sequence.reservation:
@@ -108,6 +112,7 @@ class Scheduler:
         if urgent := [each for each in running + startable if each.precedence.urgent and each.is_prefill]:
             tenants = {each.precedence.tenant for each in urgent}
             step = self._schedule(of_tenants(running, tenants), of_tenants(waiting, tenants))
+            step.is_urgent = True
             if step.sequences or step.preempted:
                 return step
         return self._schedule(running, waiting)

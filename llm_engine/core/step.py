@@ -119,6 +119,7 @@ class SchedulerOutput:
     preempted: list[Sequence] = field(default_factory=list)
     pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
     draft_rows: int = 0  # how many drafted tokens the step has room and time for
+    is_urgent: bool = False  # It holds only the sequences of tenants that have an urgent prompt.
 
 
 class SequenceOutput(Struct):

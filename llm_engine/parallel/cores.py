@@ -10,7 +10,10 @@ import psutil
 from llm_engine.spec.control_groups import quota_cores
 
 BOARD_SLOTS = 256
-"""The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks."""
+"""The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks.
+
+As many bytes follow, each 1 while that worker computes an urgent prompt.
+"""
 
 
 class CoreShare:
@@ -27,12 +30,22 @@ class CoreShare:
         self.host_cores = host_cores or (None if board else threads) or usable_cores()
         self.threads = min(threads or self.host_cores, self.host_cores)
         self.slot = slot
-        self.flags = mmap.mmap(-1, BOARD_SLOTS) if board is None else _map_board(board)
+        self.flags = _map_board(board, BOARD_SLOTS)
+        self._whole_board = _map_board(board, 2 * BOARD_SLOTS)
         self.set_busy(False)
+        self.set_urgent(False)
 
     @property
     def any_busy(self) -> bool:
         return self.flags.find(b"\x01", 0) >= 0
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """Whether the only other busy worker has an urgent prompt, and would take this one's cores if it paused."""
+        urgent_slot = self._whole_board.find(b"\x01", BOARD_SLOTS) - BOARD_SLOTS
+        if urgent_slot < 0 or urgent_slot == self.slot or 2 * self.threads <= self.host_cores:
+            return False
+        return bool(self.flags[urgent_slot]) and self.flags[:].count(1) - self.flags[self.slot] == 1
 
     def share(self) -> int:
         """Return the threads to use now. The kernels work this out for themselves, in the same way."""
@@ -42,16 +55,19 @@ class CoreShare:
     def set_busy(self, busy: bool) -> None:
         self.flags[self.slot] = busy
 
+    def set_urgent(self, urgent: bool) -> None:
+        self._whole_board[BOARD_SLOTS + self.slot] = urgent
+
     @staticmethod
     def create_board(path: Path) -> None:
         """Write the file of busy flags that the workers of a host map, with every worker idle."""
-        path.write_bytes(bytes(BOARD_SLOTS))
+        path.write_bytes(bytes(2 * BOARD_SLOTS))
 
     @staticmethod
     def clear(board: Path, slot: int) -> None:
         """Mark a worker idle on its behalf, as when it has died."""
-        with _map_board(board) as flags:
-            flags[slot] = 0
+        with _map_board(board, 2 * BOARD_SLOTS) as flags:
+            flags[slot] = flags[BOARD_SLOTS + slot] = 0
 
 
 def usable_cores() -> int:
@@ -69,6 +85,8 @@ def physical_cores(cpus: Iterable[int], devices: Path = Path("/sys/devices/syste
     return len({path.read_text() if path.is_file() else path for path in siblings})
 
 
-def _map_board(path: Path) -> mmap.mmap:
+def _map_board(path: Path | None, size: int) -> mmap.mmap:
+    if path is None:
+        return mmap.mmap(-1, size)
     with path.open("r+b") as file:
-        return mmap.mmap(file.fileno(), BOARD_SLOTS)
+        return mmap.mmap(file.fileno(), size)

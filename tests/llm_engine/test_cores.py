@@ -82,6 +82,24 @@ def test_the_default_threads_follow_the_affinity():
     assert subprocess.check_output([sys.executable, "-c", f"{pin}; {report}"], text=True) == "1\n"
 
 
+def test_a_worker_is_in_the_way_only_of_its_one_busy_neighbours_urgent_prompt(tmp_path):
+    CoreShare.create_board(board := tmp_path / "board")
+    own, urgent, third = (CoreShare(board=board, slot=slot, host_cores=4) for slot in range(3))
+    capped = CoreShare(2, board, 3, host_cores=4)
+    own.set_busy(True), urgent.set_busy(True)
+    assert not own.is_in_the_way
+    urgent.set_urgent(True)
+    assert (own.is_in_the_way, urgent.is_in_the_way) == (True, False)
+    own.set_busy(False)
+    assert (own.is_in_the_way, capped.is_in_the_way) == (True, False)
+    third.set_busy(True)
+    assert not own.is_in_the_way
+    third.set_busy(False)
+    CoreShare.clear(board, urgent.slot)
+    urgent.set_busy(True)
+    assert not own.is_in_the_way
+
+
 def test_workers_see_each_others_flags_and_a_dead_ones_can_be_cleared(tmp_path):
     board = tmp_path / "board"
     CoreShare.create_board(board)

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.costs import StepCosts, WorkerCosts
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.objectives import Objectives
@@ -246,6 +247,26 @@ def test_a_full_queue_refuses_its_flood_in_the_frontend_and_sheds_it_for_others(
         assert await endings(running, *welcome) == ["answered"] * 4
 
     play(scenario, slots=1, max_queued=4)
+
+
+def test_a_worker_pauses_for_a_neighbours_urgent_prompt_but_not_for_ever(tmp_path):
+    CoreShare.create_board(board := tmp_path / "board")
+
+    async def scenario(world):
+        own = world.workers["decode-0"].node._steps._cores = CoreShare(board=board, slot=0, host_cores=2)
+        neighbour = CoreShare(board=board, slot=1, host_cores=2)
+        (ask,) = await started(Ask(world, "a", 50))
+        neighbour.set_busy(True), neighbour.set_urgent(True)
+        await asyncio.sleep(0.5)
+        generated = ask.generated
+        await asyncio.sleep(0.3)
+        assert (ask.generated, own.flags[0], neighbour.share()) == (generated, 0, 2)
+        await asyncio.sleep(3)
+        assert generated < ask.generated < generated + 10
+        neighbour.set_urgent(False)
+        assert await ask == "answered"
+
+    play(scenario, mode="never")
 
 
 def test_max_concurrency_is_exact_across_frontends_and_counts_a_call_once():
