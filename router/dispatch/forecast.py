@@ -21,7 +21,7 @@ LEAST_STEPS, LEAST_OWN_STEPS = 1.25, 2.0
 """No limit is below this many of its streams' lone steps, so that prompts go on. A request's own gets the second."""
 SHORT_STEPS = 2.0
 """A slice of a prompt is short if it takes no more than this many times a step's fixed cost."""
-YIELDING_STEPS = 5.0
+YIELDING_STEPS = 4.0
 """For a lighter tenant, the steps of a flood's prompts are cut down to no less than this many times that cost."""
 
 W = TypeVar("W", bound=WorkerLoad)

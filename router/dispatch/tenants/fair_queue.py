@@ -97,11 +97,11 @@ class FairQueue(Generic[E]):
     def head(self, tenant: Tenant) -> E:
         """Return the next entry of a tenant that has some."""
         firsts = (entries[0] for entries in self._entries[tenant].values())
-        return min(firsts, key=lambda e: (e.claim.priority, e.claim.part.work, e.claim.part.load, e.order))
+        return min(firsts, key=lambda e: (e.claim.priority, e.claim.part.expected_work, e.claim.part.load, e.order))
 
     def heads(self) -> list[E]:
         """List each tenant's next entry, in the order of their turns."""
-        return [self.head(tenant) for tenant in sorted(self._entries, key=attrgetter("work", "load"))]
+        return [self.head(tenant) for tenant in sorted(self._entries, key=attrgetter("expected_work", "load"))]
 
     def overdue(self, tenant: Tenant, now_s: float) -> E | None:
         """Return the oldest entry of a tenant that has some, if that has waited too long."""

@@ -46,6 +46,12 @@ class Share:
     waiting_since_s: float = 0.0  # since when it has always had some
     holdings: dict[Holding, None] = field(default_factory=dict, repr=False)
     blocks: int = 0  # of those holdings
+    unreported_tokens: int = 0
+
+    @property
+    def expected_work(self) -> float:
+        """Its work, with the output that the workers have probably made since they last reported."""
+        return self.work + OUTPUT_WEIGHT * self.unreported_tokens / self.weight
 
     @property
     def load(self) -> float:
@@ -174,9 +180,9 @@ class Claim:
             peers.charge(share, OUTPUT_WEIGHT * tokens)
 
     def hold(self, holding: Holding, blocks: int, unreported_tokens: int = 0) -> None:
-        """Count a holding, or change its figures. Its unreported output counts as work until it is released."""
-        for peers, share in self.levels:
-            peers.charge(share, OUTPUT_WEIGHT * (unreported_tokens - holding.unreported_tokens))
+        """Count a holding, or change its figures."""
+        for _, share in self.levels:
+            share.unreported_tokens += unreported_tokens - holding.unreported_tokens
             share.holdings[holding] = None
             share.blocks += blocks - holding.blocks
         holding.blocks, holding.unreported_tokens = blocks, unreported_tokens
