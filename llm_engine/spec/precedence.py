@@ -10,7 +10,7 @@ class Precedence(NamedTuple):
     due_s: float = 0.0  # when its first token is due, on the router's clock
     tenant: str = ""
     weight: float = 1.0  # the tenant's
-    load: float = 0.0  # all that the tenant had open or waiting when the request was placed, over its weight
+    load: float = 0.0  # what the tenant had open when the request was placed, over its weight; infinite in a flood
     urgent: bool = False  # Its prompt takes whole steps, which the streams of other tenants sit out.
 
     @property

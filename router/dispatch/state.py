@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import Any
 
 from llm_engine.cache.layout import CHUNK_TOKENS
@@ -136,7 +137,9 @@ class RequestState:
     def precedence(self) -> Precedence:
         claim, tenant = self.claim, self.claim.tenant
         is_urgent = self.context.tenants.is_under_share(tenant)
-        return Precedence(claim.priority, claim.due_s, tenant.name, tenant.weight, tenant.load, is_urgent)
+        # The queue has divided the work between tenants that flood it, so a worker must not prefer one of them.
+        load = inf if tenant.num_waiting > 1 and not is_urgent else tenant.load
+        return Precedence(claim.priority, claim.due_s, tenant.name, tenant.weight, load, is_urgent)
 
     @property
     def unfinished(self) -> list[SampleState]:
