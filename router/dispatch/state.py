@@ -22,6 +22,7 @@ from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.load import Streams
 from router.dispatch.policy import Placement, RoutingPolicy
 from router.dispatch.recorder import RouteRecorder
+from router.dispatch.step_limits import TYPICAL_OUTPUT_TOKENS
 from router.dispatch.suspects import DeathRecord
 from router.dispatch.tenants.shares import Claim, Holding, Tenants
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
@@ -307,7 +308,7 @@ class RequestState:
         length = max(prompt_len, len(seat.samples[0].token_ids))
         blocks = peak_blocks(length + 1) - (0 if seat.has_prompt else peak_blocks(prompt_len) - 1)
         tokens_left = prompt_len + self.request.sampling.max_tokens - length
-        seat.claim.hold(seat, blocks, min(tokens_left, CHUNK_TOKENS) // 2)  # A worker reports once a chunk.
+        seat.claim.hold(seat, blocks, min(tokens_left, TYPICAL_OUTPUT_TOKENS))
 
     def _unseat(self, sample: SampleState) -> None:
         if seat := sample.seat:

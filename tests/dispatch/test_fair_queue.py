@@ -171,11 +171,11 @@ def test_room_that_was_won_in_turn_is_kept_until_its_tenant_is_far_ahead():
     assert bench.victims(waiting) == [won[2], won[1]]
 
 
-def test_unreported_output_costs_a_turn_but_leaves_no_newcomer_ahead_once_it_is_preempted():
+def test_coming_output_costs_a_turn_but_leaves_no_newcomer_ahead_once_it_is_preempted():
     bench = Bench()
     holdings = bench.hold(8, "flood")
     for holding in holdings:
-        holding.claim.hold(holding, 1, unreported_tokens=FAR_AHEAD_TOKENS)
+        holding.claim.hold(holding, 1, coming_tokens=FAR_AHEAD_TOKENS)
     flood, light = bench.push("flood", tokens=1), bench.push("light", tokens=5000)
     assert bench.queue.heads() == [light, flood]
     for holding in holdings:

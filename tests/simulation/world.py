@@ -252,7 +252,7 @@ class World:
         assert not (tenants.active or tenants.waiting or self.dispatcher.status().queued)
         for tenant in tenants._known.values():
             assert not (tenant.open_tokens or tenant.ids.active or tenant.ids.waiting or tenant.limits._open_calls)
-            assert not (tenant.holdings or tenant.blocks or tenant.unreported_tokens)
+            assert not (tenant.holdings or tenant.blocks or tenant.coming_tokens)
         for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
             assert (status.state, status.leased_bytes) == ("ready", 0)
             if not self.fault_rate:

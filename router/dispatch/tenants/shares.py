@@ -29,7 +29,7 @@ class Holding:
     claim: "Claim"
     since_s: float
     blocks: int = field(default=0, init=False)
-    unreported_tokens: int = field(default=0, init=False)  # a guess at the output that is not yet heard of
+    coming_tokens: int = field(default=0, init=False)  # the output that is expected of it soon
 
 
 @dataclass(eq=False)
@@ -46,12 +46,12 @@ class Share:
     waiting_since_s: float = 0.0  # since when it has always had some
     holdings: dict[Holding, None] = field(default_factory=dict, repr=False)
     blocks: int = 0  # of those holdings
-    unreported_tokens: int = 0
+    coming_tokens: int = 0  # of those holdings too
 
     @property
     def expected_work(self) -> float:
-        """Its work, with the output that the workers have probably made since they last reported."""
-        return self.work + OUTPUT_WEIGHT * self.unreported_tokens / self.weight
+        """Its work, with what its running streams will soon add. Turns that ignored those would overshoot."""
+        return self.work + OUTPUT_WEIGHT * self.coming_tokens / self.weight
 
     @property
     def load(self) -> float:
@@ -179,13 +179,13 @@ class Claim:
         for peers, share in self.levels:
             peers.charge(share, OUTPUT_WEIGHT * tokens)
 
-    def hold(self, holding: Holding, blocks: int, unreported_tokens: int = 0) -> None:
+    def hold(self, holding: Holding, blocks: int, coming_tokens: int = 0) -> None:
         """Count a holding, or change its figures."""
         for _, share in self.levels:
-            share.unreported_tokens += unreported_tokens - holding.unreported_tokens
+            share.coming_tokens += coming_tokens - holding.coming_tokens
             share.holdings[holding] = None
             share.blocks += blocks - holding.blocks
-        holding.blocks, holding.unreported_tokens = blocks, unreported_tokens
+        holding.blocks, holding.coming_tokens = blocks, coming_tokens
 
     def release(self, holding: Holding) -> None:
         self.hold(holding, blocks=0)
