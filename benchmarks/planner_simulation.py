@@ -17,9 +17,9 @@ from math import inf
 
 from llm_engine.spec.costs import StepCosts, WorkerCosts
 from router.autoscaling import AutoscalingPolicy, ScalingTargets
-from router.dispatch.forecast import Demand
-from router.dispatch.load import Streams, WorkerLoad
-from router.dispatch.policy import Placement, RoutingPolicy
+from router.dispatch.placement.forecast import Demand
+from router.dispatch.placement.load import Streams, WorkerLoad
+from router.dispatch.placement.policy import Placement, RoutingPolicy
 from router.dispatch.window import TICK_S, Window
 from router.settings import DispatchSettings, Role
 from router.stats.meters import Meters

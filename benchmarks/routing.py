@@ -12,9 +12,9 @@ import tracemalloc
 from llm_engine.spec.chain import TokenChain, short_digest
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
-from router.dispatch.forecast import Demand
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
-from router.dispatch.policy import Placement, RoutingPolicy
+from router.dispatch.placement.forecast import Demand
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.policy import Placement, RoutingPolicy
 from router.dispatch.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 

@@ -17,7 +17,7 @@ from router.dispatch.admission import AdmissionQueue
 from router.dispatch.cache_control import CacheControl
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
-from router.dispatch.policy import RoutingPolicy
+from router.dispatch.placement.policy import RoutingPolicy
 from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
 from router.dispatch.tenants.shares import Tenants
 from router.dispatch.window import TICK_S, Window

@@ -14,9 +14,9 @@ from math import inf
 from typing import NamedTuple, TypeVar
 
 from router.dispatch.admission import Standing
-from router.dispatch.forecast import Demand
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.policy import Placement, Wait
+from router.dispatch.placement.forecast import Demand
+from router.dispatch.placement.policy import Placement, Wait
 from router.dispatch.preemption import take_back
 from router.dispatch.state import RequestState, SampleState
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded

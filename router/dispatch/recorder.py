@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from router.dispatch.policy import Placement
+from router.dispatch.placement.policy import Placement
 from router.dispatch.worker import AttachedWorker, RemoteRequest
 from router.messages import Submit
 from router.route import Route, RouteEvent

@@ -19,10 +19,10 @@ from llm_engine.spec.request import EngineRequest
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.load import Streams
-from router.dispatch.policy import Placement, RoutingPolicy
+from router.dispatch.placement.load import Streams
+from router.dispatch.placement.policy import Placement, RoutingPolicy
+from router.dispatch.placement.step_limits import TYPICAL_OUTPUT_TOKENS
 from router.dispatch.recorder import RouteRecorder
-from router.dispatch.step_limits import TYPICAL_OUTPUT_TOKENS
 from router.dispatch.suspects import DeathRecord
 from router.dispatch.tenants.shares import Claim, Holding, Tenants
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from router.dispatch.load import WorkerLoad
+from router.dispatch.placement.load import WorkerLoad
 from router.settings import Role
 from router.stats.attainment import met_share
 from router.stats.meters import Durations, Meters, Steps

@@ -7,7 +7,7 @@ from itertools import count
 
 from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
 from router.settings import Role
 from router.stats.status import WorkerStatus
 from worker_link import messages as m

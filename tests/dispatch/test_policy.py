@@ -10,14 +10,14 @@ from llm_engine.spec.chain import TokenChain, short_digest
 from llm_engine.spec.costs import StepCosts, WorkerCosts
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
-from router.dispatch.forecast import Demand, StoredPrefix
 from router.dispatch.kv.speed import TransferSpeed
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
-from router.dispatch.policy import MAX_LATE_DELAY_S, RoutingPolicy, Wait
-from router.dispatch.pools import UsefulShares
+from router.dispatch.placement.forecast import Demand, StoredPrefix
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.policy import MAX_LATE_DELAY_S, RoutingPolicy, Wait
+from router.dispatch.placement.pools import UsefulShares
+from router.dispatch.placement.step_limits import step_limit_s
+from router.dispatch.placement.timeline import play
 from router.dispatch.prefix_index import PrefixIndex
-from router.dispatch.step_limits import step_limit_s
-from router.dispatch.timeline import play
 from router.settings import DispatchSettings
 
 COSTS = StepCosts(0.01, 5e-4, 0.0, 5e-4, 0.0)

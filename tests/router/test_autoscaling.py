@@ -15,7 +15,7 @@ from clusterctl.bench.results import LatencySlos
 from clusterctl.bench.workloads import synthetic
 from llm_engine.spec.objectives import Objectives
 from router.autoscaling import SETTLE_S, SHRINK_AFTER_S, AutoscalingPolicy, ScalingTargets
-from router.dispatch.load import WorkerLoad
+from router.dispatch.placement.load import WorkerLoad
 from router.dispatch.window import Window
 from router.settings import DispatchSettings
 from router.stats.meters import Meters

@@ -7,8 +7,8 @@ from kv_store.keys import Chunk, name_chunks
 from llm_engine.cache.layout import Roi
 from llm_engine.config import EngineConfig
 from llm_engine.spec.chain import TokenChain
-from router.dispatch.forecast import StoredPrefix
 from router.dispatch.kv.tier import Tier
+from router.dispatch.placement.forecast import StoredPrefix
 from worker_link.messages import Transfer
 
 

@@ -5,9 +5,9 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any
 
-from router.dispatch.forecast import Demand, PrefillOption, W
-from router.dispatch.load import WorkerLoad
-from router.dispatch.step_limits import TYPICAL_OUTPUT_TOKENS
+from router.dispatch.placement.forecast import Demand, PrefillOption, W
+from router.dispatch.placement.load import WorkerLoad
+from router.dispatch.placement.step_limits import TYPICAL_OUTPUT_TOKENS
 
 CANDIDATES, CACHING_CANDIDATES = 4, 2
 """Times are predicted for this many workers by their load, and for this many more by what they cache."""

@@ -9,10 +9,10 @@ from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.costs import StepCosts
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
-from router.dispatch.pools import UsefulShares
-from router.dispatch.step_limits import EFFICIENT_STEPS, TYPICAL_OUTPUT_TOKENS, step_limit_s
-from router.dispatch.timeline import Outlook, play
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.pools import UsefulShares
+from router.dispatch.placement.step_limits import EFFICIENT_STEPS, TYPICAL_OUTPUT_TOKENS, step_limit_s
+from router.dispatch.placement.timeline import Outlook, play
 from worker_link.messages import near_handoff_tokens
 
 NOTICEABLE_S = 0.05

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import exp
 from typing import NamedTuple
 
-from router.dispatch.load import WorkerLoad
+from router.dispatch.placement.load import WorkerLoad
 
 MEMORY_S, MEMORY_REQUESTS = 3.0, 32
 """Work counts for less by a factor of e after this long. For the mix of work, this many requests must come too."""

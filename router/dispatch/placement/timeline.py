@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from llm_engine.spec.costs import StepCosts
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
 
 _NEW = object()  # the owner of the new request's prompt and streams
 

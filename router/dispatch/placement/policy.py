@@ -15,11 +15,11 @@ from math import inf
 from typing import Generic, NamedTuple
 
 from llm_engine.spec.objectives import Objectives
-from router.dispatch.forecast import NOTICEABLE_S, Demand, Forecast, Home, PrefillOption, W
-from router.dispatch.load import QueuedPrompt, Streams, WorkerLoad
-from router.dispatch.pools import PoolBalance, UsefulShares
-from router.dispatch.selection import WorkerSelection
-from router.dispatch.step_limits import default_objectives
+from router.dispatch.placement.forecast import NOTICEABLE_S, Demand, Forecast, Home, PrefillOption, W
+from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
+from router.dispatch.placement.pools import PoolBalance, UsefulShares
+from router.dispatch.placement.selection import WorkerSelection
+from router.dispatch.placement.step_limits import default_objectives
 from router.settings import DispatchSettings
 
 TTFT_MARGIN = 0.92

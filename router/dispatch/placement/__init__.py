@@ -1,0 +1,1 @@
+"""The choice of workers for a request, from its objectives and their measured costs. It does no I/O."""
