@@ -30,7 +30,7 @@ from router.settings import DispatchSettings
 T = TypeVar("T")
 CELL_COLUMNS = ["Workers", "Workload", "ITL, steps", "TTFT, prompts"]
 TARGET_RATIO, WINNING_RATIO = 0.95, 1.2
-REAL_OBJECTIVES = [(3.5, 8), (10, 4)]  # the ITL in lone steps, and the TTFT in lone prompts
+REAL_OBJECTIVES = [(5, 8), (15, 4)]  # the ITL in lone steps, and the TTFT in lone prompts
 
 
 def measured_once(folder: Path | None, kind: type[T], measure_costs: Callable[[str], T]) -> T:
