@@ -10,7 +10,7 @@ import secrets
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -35,6 +35,7 @@ from router.settings import DispatchSettings
 KINDS = ("auto", "always", "never-1", "never-2", "vllm")  # `never` is on one worker or on two
 MAX_SERVERS = 2  # Even an idle cluster takes a few percent of a core.
 LOWEST_SHARE = 0.3  # A search gives up below this share of the simulator's best.
+NOISE_MARGINS = (0.7, 1.0)  # The first token budgets are those whose steps take these shares of the ITL objective.
 
 
 class Setting(NamedTuple):
@@ -115,12 +116,14 @@ class Simulator:
 
     def best(self, case: Case, kind: str) -> tuple[Setting, int | None]:
         """Return the best setting of a kind, and its rung if it has any goodput."""
-        setting = Setting(kind)
+        settings = [Setting(kind)]
         if kind.startswith("never"):
             work = _work(self._costs, workers=int(kind.removeprefix("never-")))
-            setting = Setting(kind, fitting_budget(work, case.slos))
+            limits = (replace(case.slos, itl_ms=share * case.slos.itl_ms) for share in NOISE_MARGINS)
+            settings = [Setting(kind, fitting_budget(work, slos)) for slos in limits]
         first, passes = self._first_rung(case), partial(self._passes, case)
-        return _best(self._trials, case, [(setting, first)], self._lowest(case), passes) or (setting, None)
+        proposed = [(setting, first) for setting in settings]
+        return _best(self._trials, case, proposed, self._lowest(case), passes) or (settings[0], None)
 
     def rung(self, case: Case, setting: Setting) -> int | None:
         return highest_rung(partial(self._passes, case, setting), self._first_rung(case), self._lowest(case))

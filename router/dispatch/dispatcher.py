@@ -18,6 +18,7 @@ from router.dispatch.cache_control import CacheControl
 from router.dispatch.kv.tier import Tier
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.placement.policy import RoutingPolicy
+from router.dispatch.seats import Seating
 from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
 from router.dispatch.tenants.shares import Tenants
 from router.dispatch.window import TICK_S, Window
@@ -60,7 +61,8 @@ class Dispatcher:
         callbacks = on_lost, self._on_change, admission.retry, self._on_step
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
-        parts = self.registry, tiers, admission, Tenants(settings.tenants), policy, totals
+        seating = Seating(config.layout, admission.retry)
+        parts = self.registry, tiers, admission, seating, Tenants(settings.tenants), policy, totals
         self._context = DispatchContext(config, settings, *parts, caching)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self.cache = CacheControl(self._context, self._launch)

@@ -18,7 +18,8 @@ from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.placement.forecast import Demand
 from router.dispatch.placement.policy import Placement, Wait
 from router.dispatch.preemption import take_back
-from router.dispatch.state import RequestState, SampleState
+from router.dispatch.seats import SampleState
+from router.dispatch.state import RequestState
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.messages import Submit
 from worker_link import messages as m
@@ -134,7 +135,7 @@ class RequestLifecycle:
             policy.balance.observe_request(placement.shares)
         state.recorder.placed(placement, None if decode is prefill else decode)
         num_seated = demand.streams or len(samples)
-        state.seat(samples[:num_seated], decode, placement.streams)
+        self._context.seating.seat(state, samples[:num_seated], decode, placement.streams)
         for sample in samples[num_seated:]:
             state.leave_waiting(sample, decode, "there was no room for all of the request's choices at once")
         return RemotePair(prefill, decode, placement)
@@ -261,7 +262,7 @@ class RequestLifecycle:
             worker, output = placement.decode, sample.token_ids[prompt_len:-1]
             remote = state.open_remote(worker, [sample], placement, placement.streams.limit_s, output)
             remote.charge(blocks=self._context.policy.new_blocks(worker, self._demand(names, plan, streams=1)))
-            state.seat([sample], remote, placement.streams)
+            self._context.seating.seat(state, [sample], remote, placement.streams)
             sample.waiting = None
             if standing in (Standing.NEW, Standing.QUEUED):  # Its client resumes it.
                 state.claim.charge_prompt(placement.prompt.end - placement.prompt.start)

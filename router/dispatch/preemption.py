@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import TypeVar, cast
 
-from router.dispatch.state import DispatchContext, Seat
+from router.dispatch.seats import Seat
+from router.dispatch.state import DispatchContext
 from router.dispatch.tenants.shares import Claim, Holding
 from router.dispatch.tenants.victims import Room, victims
 from router.dispatch.worker import AttachedWorker
@@ -48,7 +49,7 @@ def take_back(
                     placed = place()
                 if placed:
                     for seat in seats:
-                        seat.state.preempt(seat, _cause(seat.claim, claim))
+                        seat.owner.preempt(seat, _cause(seat.claim, claim))
                     return placed
     num_holdings = sum(len(tenant.holdings) for tenant in tenants.active.values())
     claim.tenant.next_search_s = now_s + max(SEARCH_PAUSE_S, PAUSE_PER_HOLDING_S * num_holdings * len(tenants.waiting))

@@ -19,12 +19,11 @@ from llm_engine.spec.request import EngineRequest
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.kv.tier import Tier
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.placement.load import Streams
 from router.dispatch.placement.policy import Placement, RoutingPolicy
-from router.dispatch.placement.step_limits import TYPICAL_OUTPUT_TOKENS
 from router.dispatch.recorder import RouteRecorder
+from router.dispatch.seats import SampleState, Seat, Seating
 from router.dispatch.suspects import DeathRecord
-from router.dispatch.tenants.shares import Claim, Holding, Tenants
+from router.dispatch.tenants.shares import Claim, Tenants
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.dispatch.worker_registry import WorkerRegistry
 from router.messages import Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
@@ -45,6 +44,7 @@ class DispatchContext:
     registry: WorkerRegistry
     tiers: list[Tier]
     admission: AdmissionQueue
+    seating: Seating
     tenants: Tenants
     policy: RoutingPolicy
     totals: Totals
@@ -58,41 +58,6 @@ class ConnectedFrontend:
     send: Callable[[ToFrontend], None]
     id: str = ""
     requests: dict[int, "RequestState"] = field(default_factory=dict)  # by ticket
-
-
-@dataclass(eq=False)
-class SampleState:
-    """One of the request's `n` answers. Each migrates by itself."""
-
-    index: int
-    token_ids: list[int] = field(default_factory=list)  # from its first token on: the prompt, then the output heard of
-    names: ChunkNames | None = None
-    seat: "Seat | None" = None  # its batch slot, from its placement on
-    remote: RemoteRequest | None = None  # where it decodes
-    preempted: bool = False  # It has given up its seat, and must wait for room to get another.
-    waiting: asyncio.Task[None] | None = None  # the task that waits for that room
-    charged_tokens: int = 0  # the output that its tenant has been charged for
-    finished: bool = False
-    isolated_until: int = 0  # as a suspect, it shares no step until it has this many tokens
-
-    def is_seated_at(self, remote: RemoteRequest) -> bool:
-        return self.seat is not None and self.seat.remote is remote
-
-
-@dataclass(eq=False)
-class Seat(Holding):
-    """The batch slot of one sample, or of all the samples of a request that ends with its prefill."""
-
-    state: "RequestState"
-    remote: RemoteRequest
-    samples: list[SampleState]
-    has_prompt: bool  # The samples on one worker share their prompt's blocks, which count for the first.
-
-    @property
-    def can_yield(self) -> bool:
-        if self.remote.asked_to_leave or self.remote.worker.lost:
-            return False
-        return bool(self.samples[0].token_ids) or not self.has_prompt or self.state.can_restart
 
 
 class RequestState:
@@ -210,19 +175,6 @@ class RequestState:
         self._remotes.append(remote)
         return remote
 
-    def seat(self, samples: list[SampleState], remote: RemoteRequest, streams: Streams | None) -> None:
-        """Give samples their batch slots on a worker. Without streams, they take one slot in all."""
-        remote.charge(slots=streams.rows if streams else 1)
-        remote.charge_streams(streams)
-        for place, sharing in enumerate([[sample] for sample in samples] if streams else [samples]):
-            seat = Seat(self.claim, self._clock(), self, remote, sharing, has_prompt=place == 0)
-            for sample in sharing:
-                self._unseat(sample)
-                sample.seat, sample.preempted = seat, False
-            self._count_seat(seat)
-            if sharing[0].finished:  # It has met a stop string while it moved.
-                self._unseat(sharing[0])
-
     def preempt(self, seat: Seat, cause: str) -> None:
         """Take a seat away. The lifecycle stops its sample on the worker, and has it wait for room."""
         for sample in seat.samples:
@@ -234,7 +186,7 @@ class RequestState:
 
     def leave_waiting(self, sample: SampleState, remote: RemoteRequest, cause: str) -> None:
         """Leave a sample of an admitted request without a seat, so that it must wait for room."""
-        self._unseat(sample)
+        self.context.seating.unseat(sample)
         sample.preempted = True
         self.recorder.preempted(sample.index, remote.worker, cause)
 
@@ -259,7 +211,7 @@ class RequestState:
         """End a sample, and send the route that its closing event waits for."""
         sample.finished = True
         self.recorder.finished(sample.index)
-        self._unseat(sample)
+        self.context.seating.unseat(sample)
         if sample.remote:
             sample.remote.wake()
         if sample.waiting:
@@ -303,26 +255,11 @@ class RequestState:
             error = error or RequestError("internal_error", "the request ended without an answer")
             self._frontend.send(RequestFailed(self._ticket, error.code, error.message))
 
-    def _count_seat(self, seat: Seat) -> None:
-        peak_blocks, prompt_len = self.context.config.layout.peak_blocks, len(self.request.prompt_token_ids)
-        length = max(prompt_len, len(seat.samples[0].token_ids))
-        blocks = peak_blocks(length + 1) - (0 if seat.has_prompt else peak_blocks(prompt_len) - 1)
-        tokens_left = prompt_len + self.request.sampling.max_tokens - length
-        seat.claim.hold(seat, blocks, min(tokens_left, TYPICAL_OUTPUT_TOKENS))
-
-    def _unseat(self, sample: SampleState) -> None:
-        if seat := sample.seat:
-            for sharing in seat.samples:
-                sharing.seat = None
-            seat.claim.release(seat)
-            seat.remote.free_slot()
-            self.context.admission.retry()
-
     def _stop_work(self) -> None:
         while self._tasks:
             self._tasks.pop().cancel()
         for sample in self.samples:
-            self._unseat(sample)
+            self.context.seating.unseat(sample)
             sample.waiting = None
         while self._remotes:
             self._remotes.pop().close()
@@ -397,7 +334,7 @@ class RequestState:
         sample.token_ids += decoded.token_ids
         self._charge_output(sample, len(sample.token_ids) - len(self.request.prompt_token_ids))
         if sample.seat:
-            self._count_seat(sample.seat)
+            self.context.seating.count(sample.seat)
         if decoded.finished:
             self.finish(sample)
         computed = len(sample.token_ids) - 1

@@ -246,6 +246,12 @@ def test_a_requests_own_objective_cannot_take_a_worker_from_the_others(tpot_s, l
     assert decide(workers("decode"), objectives=Objectives(tpot_s=tpot_s)).streams.limit_s > least_s
 
 
+def test_a_noisy_host_gives_up_no_objective_that_its_usual_steps_meet():
+    pool = workers("decode")
+    pool[0].set_costs(WorkerCosts({1: COSTS}, slowdown=2.0))
+    assert decide(pool, {"objectives": Objectives(itl_s=0.018)}).streams.limit_s < 0.018
+
+
 def test_the_limit_on_steps_leaves_room_for_noise_and_for_the_hand_off():
     assert step_limit_s(Objectives(), 32, 1.2, 0.01) == inf
     assert step_limit_s(STRICT, 32, 1.5, None) == pytest.approx(0.02, rel=0.03)

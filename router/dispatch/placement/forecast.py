@@ -203,8 +203,8 @@ class Forecast:
         context = demand.streams * demand.tokens + foreseen
         lone_s = costs.decode_s(demand.streams, context)
         limit_s = self._limit_s(worker, handoff_s)
-        if self._limit_s(worker, None) < lone_s:  # No schedule meets its objective, so others do not pay for that.
-            limit_s = lone_s + EFFICIENT_STEPS * costs.step_s
+        if step_limit_s(self.objectives, demand.output_tokens, slowdown=1.0, handoff_s=None) < lone_s:
+            limit_s = lone_s + EFFICIENT_STEPS * costs.step_s  # No schedule meets it, so others do not pay for it.
         if worker.role == "prefill" and limit_s < inf:  # So some workers keep short steps for a lighter tenant.
             limit_s = min(limit_s, self.prompt_limit_s(costs))
         limit_s = max(limit_s, (LEAST_OWN_STEPS if demand.objectives.limits_gaps else LEAST_STEPS) * lone_s)

@@ -13,7 +13,8 @@ from router.settings import TenantSettings
 
 OUTPUT_WEIGHT = 2
 """An output token counts as this many prompt tokens."""
-TYPICAL_OUTPUT_TOKENS = 64
+OPEN_OUTPUT_TOKENS = 64
+"""A request counts towards its tenant's load with at most this much output for each sample."""
 LIGHTER_BY = 4.0
 """A tenant is lighter than one that has this many times its load."""
 FAR_AHEAD_TOKENS = 8192
@@ -149,7 +150,7 @@ class Claim:
         self.levels = ((tenants, self.tenant), (self.tenant.ids, self.part))
         self._tenants = tenants
         self._call: Hashable = request.call_id or object()
-        output_tokens = request.n * min(request.sampling.max_tokens, TYPICAL_OUTPUT_TOKENS)
+        output_tokens = request.n * min(request.sampling.max_tokens, OPEN_OUTPUT_TOKENS)
         self._open_tokens = len(request.prompt_token_ids) + OUTPUT_WEIGHT * output_tokens
         self.tenant.limits.open(self._call)
         usual_tokens = self.tenant.prompt_tokens or len(request.prompt_token_ids)
