@@ -14,6 +14,8 @@ from router.messages import Refusal
 from router.settings import DispatchSettings
 
 T = TypeVar("T")
+REPORT_RETRY_S = 0.005
+"""Many workers report thousands of times a second, and each try of the queue costs a routing decision."""
 
 
 class Standing(Enum):
@@ -46,6 +48,7 @@ class AdmissionQueue:
         self._interval_s = 0.0  # the mean time between admissions while new requests wait
         self._moved_at = 0.0
         self._retry_due = False
+        self._retry_at = 0.0  # of the latest try that a worker's report has asked for
 
     def __len__(self) -> int:
         return len(self._queue) + len(self._displaced)
@@ -103,6 +106,13 @@ class AdmissionQueue:
         if not self._retry_due and len(self):
             self._retry_due = True
             asyncio.get_running_loop().call_soon(self._admit)
+
+    def retry_after_report(self) -> None:
+        """Try the heads of the queue again, but at most once in REPORT_RETRY_S."""
+        loop = asyncio.get_running_loop()
+        if len(self) and self._retry_at <= loop.time():
+            self._retry_at = max(loop.time(), self._retry_at + REPORT_RETRY_S)
+            loop.call_at(self._retry_at, self.retry)
 
     def _admit(self) -> None:
         self._retry_due = False

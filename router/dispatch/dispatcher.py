@@ -58,7 +58,7 @@ class Dispatcher:
         admission = AdmissionQueue(settings, self._announce)
         caching = bool(stores) and settings.store_cache and config.prefix_cache
         tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
-        callbacks = on_lost, self._on_change, admission.retry, self._on_step
+        callbacks = on_lost, self._on_change, admission.retry_after_report, self._on_step
         self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         seating = Seating(config.layout, admission.retry)

@@ -58,6 +58,8 @@ def frozen(processes):
     for process in processes:
         process.suspend()
     try:
+        # A signal takes effect only when its process is next scheduled, and another thread may answer before that.
+        wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
         yield
     finally:
         for process in processes:
