@@ -47,7 +47,7 @@ class Cell(NamedTuple):
 
 
 CELLS = [Cell(*each) for each in product((2, 8), WORKLOADS, ITL_STEPS, TTFT_PROMPTS)]
-CELLS += [Cell(64, workload, *pair) for workload in ("long-document", "mixed") for pair in ((10, 2), (3, 5))]
+CELLS += [Cell(64, "long-document", *pair) for pair in product((10, 3), TTFT_PROMPTS)]
 
 
 def slos_of(costs: Costs, itl_steps: float, ttft_prompts: float) -> LatencySlos:

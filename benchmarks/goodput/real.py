@@ -35,6 +35,7 @@ from router.settings import DispatchSettings
 KINDS = ("auto", "always", "never-1", "never-2", "vllm")  # `never` is on one worker or on two
 MAX_SERVERS = 2  # Even an idle cluster takes a few percent of a core.
 LOWEST_SHARE = 0.3  # A search gives up below this share of the simulator's best.
+TUNING_SHARE = 0.75  # Token budgets are tuned at this share of their simulated goodput.
 NOISE_MARGINS = (0.7, 1.0)  # The first token budgets are those whose steps take these shares of the ITL objective.
 
 
@@ -287,10 +288,24 @@ class Comparison:
         while unfinished:
             proposed = unfinished.pop(0)
             try:
-                _best(self._trials, case, proposed, lowest, partial(self._known, case))
+                tuned = [self._tuned(case, setting, rung) for setting, rung in proposed]
+                tuned.sort(key=lambda pair: not self._trials.passes(case.name, str(pair[0]), pair[1], case.name))
+                _best(self._trials, case, tuned, lowest, partial(self._known, case))
             except RunNeeded as needed:
                 self._record(case, *needed.args)
                 unfinished.append(proposed)
+
+    def _tuned(self, case: Case, setting: Setting, rung: int) -> tuple[Setting, int]:
+        """Shrink a token budget while it mostly misses the ITL objective, which a lower rate would hardly mend."""
+        if setting.step_tokens:
+            rung += rung_of(TUNING_SHARE)
+        while setting.step_tokens and not self._known(case, setting, rung):
+            misses = self._trials.first_failure(case.name, str(setting), case.name).outcome.misses[case.name]
+            smallest = min(budget_neighbours(setting.step_tokens, misses, reach=2), default=setting.step_tokens)
+            if misses.itl <= misses.ttft or smallest >= setting.step_tokens:
+                break
+            setting = Setting(setting.kind, smallest)
+        return setting, rung
 
     def _known(self, case: Case, setting: Setting, rung: int) -> bool:
         if (verdict := self._trials.passes(case.name, str(setting), rung, case.name)) is None:
