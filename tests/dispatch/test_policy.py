@@ -73,6 +73,14 @@ def test_a_worker_that_was_measured_faster_is_preferred():
     assert place(pool) == (1, 2)
 
 
+def test_idle_workers_whose_costs_differ_only_by_noise_take_turns():
+    pool = workers("decode", "decode")
+    pool[1].set_costs(WorkerCosts({1: COSTS._replace(step_s=0.009, token_s=4.8e-4)}))
+    assert place(pool) == (0, 0)
+    pool[0].last_chosen = 1
+    assert place(pool) == (1, 1)
+
+
 def test_round_robin_ignores_load():
     pool = workers("prefill", "prefill", "decode")
     pool[0].last_chosen = 1

@@ -5,7 +5,7 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any
 
-from router.dispatch.placement.forecast import Demand, PrefillOption, W
+from router.dispatch.placement.forecast import NOTICEABLE_S, Demand, PrefillOption, W
 from router.dispatch.placement.load import WorkerLoad
 from router.dispatch.placement.step_limits import TYPICAL_OUTPUT_TOKENS
 
@@ -51,6 +51,11 @@ class WorkerSelection:
     def ranked(self, options: list[PrefillOption[W]], colocated: bool) -> list[PrefillOption[W]]:
         """Put the best first. If the streams stay where they are prefilled, the other streams there count too."""
         times_s = {each.worker: each.first_token_s + (_crowding_s(each.worker) if colocated else 0) for each in options}
+        idle = [each for each in options if not each.worker.is_busy]
+        for option in idle:  # Equal workers differ by the noise in their costs, which must not decide between them.
+            soonest_s = min(each.first_token_s for each in idle if each.prompt.start == option.prompt.start)
+            if option.first_token_s < soonest_s + NOTICEABLE_S:
+                times_s[option.worker] = soonest_s
         key = self._key(times_s.__getitem__)
         return sorted(options, key=lambda option: key(option.worker))
 
@@ -67,7 +72,7 @@ class WorkerSelection:
                 return attrgetter("last_chosen")
             case "least-loaded":
                 return lambda worker: (worker.queued_tokens + worker.rows, worker.last_chosen)
-        return lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_chosen)
+        return lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_chosen, worker.bit)
 
 
 def _crowding_s(worker: WorkerLoad) -> float:
