@@ -15,9 +15,10 @@ class GetStatus(RpcCall[tuple[Status, list[str]]], frozen=True):
 
 
 class GetMetricsText(RpcCall[bytes], frozen=True):
-    """Return the series of the whole cluster, which name no tenant."""
+    """Return the series of the whole cluster, which name no tenant, and how many of the caller's requests wait."""
 
     model_name: str
+    tenant: str
 
 
 class GetCacheStats(RpcCall[CacheStats], frozen=True):

@@ -24,13 +24,13 @@ RETRY_S = 1.0  # after a 429 that names no time
 HOLD_S = 10.0  # After a refusal by the tenant's own limit, concurrency does not grow for this much longer.
 MAX_ATTEMPTS = 3  # for a line that breaks its connection, or meets an internal error, while the cluster serves
 
-_QUEUED = re.compile(rb"^clusterctl_requests_queued(?:\{.*\})? (\S+)$", re.MULTILINE)
+_QUEUED = re.compile(rb"^clusterctl_own_requests_queued(?:\{.*\})? (\S+)$", re.MULTILINE)
 _CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 RecordResult = Callable[[Line, LineResponse | None, LineFailure | None], None]
 
 
 def next_concurrency(concurrency: int, running: int, queued: int) -> int:
-    """Return how many lines to keep under way, given how many requests of anyone's wait in the router.
+    """Return how many lines to keep under way, given how many of its tenant's requests wait in the router.
 
     A longer queue would make the batch no faster, and its lines would time out in it.
     """
@@ -151,7 +151,7 @@ class Runner:
             await self._polled.wait()
 
     async def _watch(self) -> None:
-        """Follow the length of the router's queue, and end the run if the cluster stops answering."""
+        """Follow its tenant's part of the router's queue, and end the run if the cluster stops answering."""
         clock = asyncio.get_running_loop().time
         answered_s = clock()
         while True:

@@ -193,6 +193,10 @@ class Dispatcher:
             ObjectivesStatus.of(context.policy.objectives, context.settings.objectives, meters.verdicts),
         )
 
+    def queued_of(self, tenant: str) -> int:
+        share = self._context.tenants.active.get(tenant)
+        return share.num_waiting if share else 0
+
     def recent(self) -> Recent:
         """Return the figures of the last few seconds."""
         ledgers = [tier.ledger for tier in self._context.tiers]
@@ -271,7 +275,7 @@ class Dispatcher:
         return [
             calls.Ping.handled_by(lambda _: None),
             calls.GetStatus.handled_by(lambda _: (self.status(), self.degraded)),
-            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name).text()),
+            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name, call.tenant).text()),
             calls.GetCacheStats.handled_by(lambda _: cache.stats()),
             calls.WarmPrefix.handled_by(lambda call: cache.warm(call.token_ids, call.cache_salt, call.adapter)),
             calls.PinPrefix.handled_by(lambda call: cache.pin(call.token_ids, call.cache_salt, call.adapter)),

@@ -26,6 +26,8 @@ class Measured(Protocol):
 
     def status(self) -> Status: ...
 
+    def queued_of(self, tenant: str) -> int: ...
+
 
 class _Collector(ABC):
     """Series that all have the model's name as a label. No label holds anything that a client sent."""
@@ -97,9 +99,10 @@ class TenantMetrics(_Collector):
 class Metrics(_Collector):
     """The series of the whole cluster, to be read on the dispatcher's event loop."""
 
-    def __init__(self, dispatcher: Measured, model_name: str) -> None:
+    def __init__(self, dispatcher: Measured, model_name: str, tenant: str = "") -> None:
+        """`tenant` is that of the key which asks."""
         super().__init__(model_name)
-        self._dispatcher = dispatcher
+        self._dispatcher, self._tenant = dispatcher, tenant
 
     def collect(self) -> Iterator[Metric]:
         status, meters = self._dispatcher.status(), self._dispatcher.meters
@@ -149,6 +152,8 @@ class Metrics(_Collector):
         rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
+        own = [({}, self._dispatcher.queued_of(self._tenant))]
+        yield self._gauge("clusterctl_own_requests_queued", "So many of those are of the asking key's tenant.", own)
 
     def _objectives(self, status: Status, meters: Meters) -> Iterator[Metric]:
         objectives = status.objectives

@@ -12,6 +12,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
+from router.calls import GetMetricsText
 from router.settings import TenantSettings
 from tests.simulation.world import World
 from tests.support.fake_model import expected, fake_config
@@ -242,6 +243,9 @@ def test_a_full_queue_refuses_its_flood_in_the_frontend_and_sheds_it_for_others(
         with pytest.raises(RequestError, match="so is its queue"):
             other_frontend.check_room("a", "", 0)
         other_frontend.check_room("a")
+        for tenant, queued in (("a", 4), ("b", 0)):
+            text = await other_frontend.call(GetMetricsText("m", tenant))
+            assert f'clusterctl_own_requests_queued{{model_name="m"}} {queued}.0'.encode() in text
         welcome = [Ask(world, "b", 2, priority=9), Ask(world, "a", 2, priority=-1), Ask(world, "a", 2, fairness_id="x")]
         assert await endings(*flood) == ["answered"] + ["overloaded"] * 3
         assert await endings(running, *welcome) == ["answered"] * 4

@@ -96,7 +96,7 @@ class Handlers:
 
     async def metrics(self, exchange: Exchange) -> None:
         model_name = self._inference.model_names[0]
-        text = await self._router.call(GetMetricsText(model_name))
+        text = await self._router.call(GetMetricsText(model_name, exchange.call.caller.tenant))
         tenants = self._router.totals.whole_tenants(exchange.call.caller.visible_tenant)
         text += await asyncio.to_thread(TenantMetrics(tenants, model_name).text)
         await exchange.respond_text(text, CONTENT_TYPE)
