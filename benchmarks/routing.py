@@ -7,8 +7,10 @@ import argparse
 import random
 import statistics
 import time
-import tracemalloc
 
+import psutil
+
+from cluster.process.garbage_collection import calm_collector
 from llm_engine.spec.chain import TokenChain, short_digest
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.precedence import Precedence
@@ -18,7 +20,7 @@ from router.dispatch.placement.policy import Placement, RoutingPolicy
 from router.dispatch.prefix_index import PrefixIndex
 from router.settings import DispatchSettings
 
-BLOCK_SIZE, PROMPT_TOKENS, PROMPTS, HOLDERS = 16, 2048, 200, 4
+BLOCK_SIZE, PROMPT_TOKENS, PROMPTS, HOLDERS = 16, 2048, 1000, 4
 SYSTEM_TOKENS = 512
 OBJECTIVES = Objectives(ttft_s=10.0, itl_s=0.1)
 
@@ -55,13 +57,13 @@ def main() -> None:
         worker.requests = worker.rows + len(worker.prompts)
     system = chance.choices(range(49152), k=SYSTEM_TOKENS)
     prompts = [system + chance.choices(range(49152), k=PROMPT_TOKENS - SYSTEM_TOKENS) for _ in range(PROMPTS)]
-    tracemalloc.start()
+    resident_bytes = psutil.Process().memory_info().rss
     index = fill_index(workers, prompts, arguments.blocks, chance)
-    size_bytes, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    size_bytes = psutil.Process().memory_info().rss - resident_bytes
     print(f"{len(workers)} workers; {len(index):,} blocks in {size_bytes / 2**20:,.0f} MiB")
 
     policy, times_s = RoutingPolicy(DispatchSettings(objectives=OBJECTIVES), 256, BLOCK_SIZE), []
+    calm_collector()  # as the routing process does
     for prompt in prompts:
         start = time.perf_counter()
         cached = index.match(TokenChain(prompt), PROMPT_TOKENS)  # a new chain, so the hashing is timed too
