@@ -183,6 +183,7 @@ class Dispatcher:
     def status(self) -> Status:
         context, recent = self._context, self.recent()
         counters, meters = context.totals.whole()
+        step_s = min((each.costs_alone.decode_s(1, 0) for each in self.registry.ready if each.is_measured), default=0.0)
         return Status(
             [worker.status() for worker in self.registry.workers.values()],
             [tier.status(meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
@@ -190,7 +191,7 @@ class Dispatcher:
             len(context.admission),
             recent,
             find_bottleneck(recent),
-            ObjectivesStatus.of(context.policy.objectives, context.settings.objectives, meters.verdicts),
+            ObjectivesStatus.of(context.policy.objectives, context.settings.objectives, meters.verdicts, step_s),
         )
 
     def queued_of(self, tenant: str) -> int:

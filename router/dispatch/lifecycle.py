@@ -251,17 +251,18 @@ class RequestLifecycle:
         prompt_len = len(self._request.prompt_token_ids)
         plan = state.transfer_plan(names, len(sample.token_ids) - 1)
         standing = Standing.DISPLACED if source else self._standing(sample, Standing.DISPLACED)
+        policy, must_fit = self._context.policy, standing is not Standing.DISPLACED
+        current_demand = partial(self._demand, names, plan, streams=1, has_begun=True)
 
-        def choose() -> Placement[AttachedWorker] | None:
-            demand, must_fit = self._demand(names, plan, streams=1), standing is not Standing.DISPLACED
-            return self._context.policy.place_resume(self._context.registry.ready, demand, self._clock(), must_fit)
+        def choose(demand: Demand) -> Placement[AttachedWorker] | None:
+            return policy.place_resume(self._context.registry.ready, demand, self._clock(), must_fit)
 
         def place(_in_part: bool) -> tuple[RemoteRequest, Placement[AttachedWorker]] | None:
-            if not (placement := choose()) or not placement.streams:
+            if not (placement := choose(demand := current_demand())) or not placement.streams:
                 return None
             worker, output = placement.decode, sample.token_ids[prompt_len:-1]
             remote = state.open_remote(worker, [sample], placement, placement.streams.limit_s, output)
-            remote.charge(blocks=self._context.policy.new_blocks(worker, self._demand(names, plan, streams=1)))
+            remote.charge(blocks=policy.new_blocks(worker, demand))
             self._context.seating.seat(state, [sample], remote, placement.streams)
             sample.waiting = None
             if standing in (Standing.NEW, Standing.QUEUED):  # Its client resumes it.
@@ -272,7 +273,7 @@ class RequestLifecycle:
                 state.recorder.resumed(sample.index, worker, was_preempted=standing is Standing.PREEMPTED)
             return remote, placement
 
-        target, placement = await self._admit(standing, plan, place, lambda: not choose())
+        target, placement = await self._admit(standing, plan, place, lambda: not choose(current_demand()))
         if source and placement.loads and not source.worker.lost and plan.lease_handoff(source.worker, target.worker):
             missing = await self._prepare_handoff(source, target, plan)
             source.send(m.Publish(source.id, sample.index, source.expect(missing)))
@@ -302,7 +303,7 @@ class RequestLifecycle:
         demand = self._demand(self._state.names, plan, streams=num_samples if request.sampling.max_tokens > 1 else 0)
         return demand if request.takes_prefix_hits else replace(demand, cached={}, stored=())
 
-    def _demand(self, names: ChunkNames, plan: KVTransferPlan, streams: int) -> Demand:
+    def _demand(self, names: ChunkNames, plan: KVTransferPlan, streams: int, has_begun: bool = False) -> Demand:
         """Describe to the routing policy what the plan's tokens need, and where they are cached."""
         state, context, length = self._state, self._context, plan.length
         request, now_s = self._request, self._clock()
@@ -318,7 +319,7 @@ class RequestLifecycle:
             precedence=state.precedence,
             waited_s=now_s - state.claim.arrived_at_s,
             is_late=state.is_late,
-            is_contended=bool(context.tenants.others(state.claim.tenant, now_s)),
+            is_contended=context.tenants.is_contended(state.claim.tenant, now_s, has_begun),
             lighter_prompt_tokens=context.tenants.lighter_prompt_tokens(state.claim.tenant, now_s),
             publish_token_s=publish_token_s,
             load_token_s=load_token_s,

@@ -10,7 +10,7 @@ TTFT_HEADER = "x-llm-d-slo-ttft-ms"
 TPOT_HEADER = "x-llm-d-slo-tpot-ms"
 FAIRNESS_HEADER = "x-llm-d-inference-fairness-id"
 MAX_OBJECTIVE_MS = 10**10  # as long as any time of `up`
-MAX_FAIRNESS_ID_CHARS = 256
+MAX_FAIRNESS_ID_BYTES = 256  # A header is read with one character for each byte.
 
 
 class SchedulingHeaders(NamedTuple):
@@ -27,8 +27,8 @@ def read_headers(headers: Iterable[tuple[str, str]]) -> SchedulingHeaders:
             if given[name] not in ("", value):
                 raise RequestError("invalid_request", f"{name} is given twice, with different values; send one", name)
             given[name] = value
-    if len(given[FAIRNESS_HEADER]) > MAX_FAIRNESS_ID_CHARS:
-        message = f"{FAIRNESS_HEADER} is over the limit of {MAX_FAIRNESS_ID_CHARS} characters; shorten it"
+    if len(given[FAIRNESS_HEADER]) > MAX_FAIRNESS_ID_BYTES:
+        message = f"{FAIRNESS_HEADER} is over the limit of {MAX_FAIRNESS_ID_BYTES} bytes; shorten it"
         raise RequestError("invalid_request", message, FAIRNESS_HEADER)
     objectives = Objectives(_seconds(TTFT_HEADER, given[TTFT_HEADER]), _seconds(TPOT_HEADER, given[TPOT_HEADER]))
     return SchedulingHeaders(objectives, given[FAIRNESS_HEADER])

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from llm_engine.spec.errors import REFUSALS, RequestError
+from llm_engine.spec.errors import OVER_OWN_LIMIT, REFUSALS, RequestError
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
@@ -265,6 +265,8 @@ class FrontendRequest:
             counters.cancelled += 1
         elif error and error.code in REFUSALS:
             counters.refused += 1
+        elif error and error.code in OVER_OWN_LIMIT:
+            meters.rejections[error.code] += 1
         elif error:
             counters.failed += 1
         else:
@@ -281,7 +283,9 @@ class FrontendRequest:
         self._sender.totals.save()
 
     def _judge(self, error: RequestError | None, times: Latencies) -> None:
-        """Count whether it met its objectives, if it has any. Every error is a miss, but a cancel does not count."""
+        """Count whether it met its objectives, if it has any. An error is a miss, unless the client has caused it."""
+        if error and error.code in OVER_OWN_LIMIT:
+            return
         objectives = self.request.objectives.over(self._sender.objectives)
         timed_out = self._total_s >= self._sender.settings.timeout_s(self.request) - DEADLINE_SLACK_S
         was_cancelled = error is not None and error.code == "cancelled" and not timed_out
@@ -290,7 +294,7 @@ class FrontendRequest:
 
     def _count_for_tenant(self, name: str, error: RequestError | None, times: Latencies) -> None:
         tenant = self._sender.totals.tenant(name)
-        tenant.requests += 1
+        tenant.requests += not (error and error.code in OVER_OWN_LIMIT)
         if self.admitted:
             tenant.prompt_tokens += len(self.request.prompt_token_ids) + sum(each.resumed for each in self._samples)
         tenant.generated_tokens += self._delivered

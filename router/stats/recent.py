@@ -56,9 +56,9 @@ def find_bottleneck(recent: Recent) -> Bottleneck:
     if recent.queued and recent.store_leased > decode.full:
         return Bottleneck("store", f"requests wait, and hand-offs hold {recent.store_leased:.0%} of it")
     if decode.full >= SATURATED or (recent.queued and decode.workers):
-        return Bottleneck(
-            "decode", f"{decode.full:.0%} of its batch slots or KV blocks are taken, and {recent.queued} wait"
-        )
+        reason = f"{decode.full:.0%} of its batch slots or KV blocks are taken, and {recent.queued} wait"
+        awaited = "" if decode.full >= SATURATED else " for more of those, or for time within the objectives"
+        return Bottleneck("decode", reason + awaited)
     if decode.load >= CROWDED:
         return Bottleneck("decode", f"its batches are large enough to take {decode.load:.0%} of its time")
     return Bottleneck(None, "requests wait for a worker to start" if recent.queued else "both pools have room")

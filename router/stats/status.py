@@ -54,11 +54,17 @@ class ObjectivesStatus:
     met_share: float | None
 
     @classmethod
-    def of(cls, in_force: Objectives, given: Objectives, verdicts: Counter[str]) -> "ObjectivesStatus":
+    def of(cls, in_force: Objectives, given: Objectives, verdicts: Counter[str], step_s: float) -> "ObjectivesStatus":
+        """`step_s` is a lone stream's step on the quickest worker, or 0 if that is not known."""
         measured = [kind for kind in limits_s(in_force) if kind not in limits_s(given)]
+
+        def remark(kind: str, limit_s: float) -> str:
+            if kind in measured:
+                return " (from measured costs)"
+            return f" (out of reach: one step takes {_time(float(f'{step_s:.2g}'))})" if limit_s < step_s else ""
+
         summary = ", ".join(
-            f"{kind.upper()} {_time(limit_s)}{' (from measured costs)' if kind in measured else ''}"
-            for kind, limit_s in limits_s(in_force).items()
+            f"{kind.upper()} {_time(limit_s)}{remark(kind, limit_s)}" for kind, limit_s in limits_s(in_force).items()
         )
         counts = verdicts["met"], verdicts["missed"], met_share(verdicts)
         return cls(in_force.ttft_s, in_force.tpot_s, in_force.itl_s, measured, summary or "none", *counts)

@@ -56,8 +56,14 @@ def test_the_token_rate_holds_over_all_frontends(up):
         with pytest.raises(openai.RateLimitError) as refused:
             complete()
         assert refused.value.code == "rate_limited" and 1 <= int(refused.value.response.headers["retry-after"]) <= 60
+    too_large = httpx.post(
+        f"{up.endpoint.http}/v1/completions", json={"prompt": [5] * 21}, headers={"x-api-key": "trial-key"}, timeout=120
+    )
+    assert too_large.status_code == 413
     trial = tenant(up, "trial")
     assert (trial["generated_tokens"], trial["refusals"]) == (20, {"rate_limited": 4})
+    assert (trial["requests"], trial["met"] + trial["missed"]) == (1, 1)
+    assert json.loads(up.call("status", "--json").stdout)["counters"]["failed"] == 0
 
 
 def test_a_batch_and_a_call_of_many_prompts_finish_under_a_limit_on_concurrency(up, tmp_path):

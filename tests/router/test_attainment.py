@@ -50,8 +50,10 @@ def test_a_request_meets_its_objectives_if_bench_says_so_of_each_sample(ttft_s, 
 
 def test_one_line_tells_the_objectives_and_which_were_measured():
     def line(in_force, given):
-        return ObjectivesStatus.of(in_force, given, no_verdicts()).summary
+        return ObjectivesStatus.of(in_force, given, no_verdicts(), step_s=0.01234).summary
 
+    strict = Objectives(itl_s=0.001)
+    assert line(strict, strict) == "ITL 1 ms (out of reach: one step takes 12 ms)"
     assert line(Objectives(2, None, 0.0625), Objectives(2)) == "TTFT 2 s, ITL 62.5 ms (from measured costs)"
     assert line(Objectives(), Objectives()) == "none"
 
@@ -110,7 +112,7 @@ def metrics(served, key):
 
 def test_status_has_the_objectives_and_the_share_that_met_them(served):
     assert wait_until(lambda: status(served, "red-key")["recent"]["met_share"] is not None)
-    expected = {"ttft_s": 500, "tpot_s": None, "itl_s": 400, "measured": [], "met": 4, "missed": 3, "met_share": 4 / 7}
+    expected = {"ttft_s": 500, "tpot_s": None, "itl_s": 400, "measured": [], "met": 4, "missed": 1, "met_share": 4 / 5}
     assert status(served, "unnamed-key")["objectives"] == expected | {"summary": "TTFT 500 s, ITL 400 s"}
 
 
@@ -118,7 +120,7 @@ def test_status_has_each_tenant_that_the_key_may_see(served):
     blue, idle, red = status(served, "admin-key")["tenants"]
     fields = "name", "prompt_tokens", "generated_tokens", "refusals", "met", "missed"
     assert [red[field] for field in fields] == ["red", 424, 16, {}, 2, 1]
-    assert [blue[field] for field in fields] == ["blue", 12, 4, {"rate_limited": 2}, 1, 2]
+    assert [blue[field] for field in fields] == ["blue", 12, 4, {"rate_limited": 2}, 1, 0]
     assert (idle["weight"], idle["requests"], idle["met_share"], blue["tokens_per_minute"]) == (3, 0, None, 12)
     assert red["ttft_p90_s"] > 0 and red["itl_p90_s"] >= red["tpot_p90_s"] > 0
     assert [status(served, key)["tenants"] for key in ("red-key", "unnamed-key")] == [[red], []]
@@ -130,8 +132,8 @@ def test_the_metrics_say_the_same(served):
     expected = {
         ("clusterctl_objective_seconds", "itl", "given"): 400,
         ("clusterctl_objective_requests_total", "met"): 4,
-        ("clusterctl_objective_requests_total", "missed"): 3,
-        ("clusterctl_objective_met_share", "all"): 4 / 7,
+        ("clusterctl_objective_requests_total", "missed"): 1,
+        ("clusterctl_objective_met_share", "all"): 4 / 5,
         ("clusterctl_requests_refused_total",): 2,
         ("clusterctl_key_requests_refused_total", "rate_limited", "blue"): 2,
         ("clusterctl_key_objective_requests_total", "red", "missed"): 1,
@@ -147,7 +149,7 @@ def test_the_text_of_status_shows_them_and_a_worker_that_serves_the_other_pool(s
     shown["workers"][0]["works_as"] = "prefill"
     Console(file=text, width=120).print(render(shown))
     for part in (
-        "Objectives: TTFT 500 s, ITL 400 s\nMet by 57.1% of 7 requests since the start",
+        "Objectives: TTFT 500 s, ITL 400 s\nMet by 80.0% of 5 requests since the start",
         "ready, works as prefill",
         "Refusals of blue: 2 rate_limited",
     ):

@@ -13,6 +13,7 @@ from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.calls import GetMetricsText
+from router.dispatch.tenants.shares import STREAMS_WAIT_S
 from router.settings import TenantSettings
 from tests.simulation.world import World
 from tests.support.fake_model import expected, fake_config
@@ -158,6 +159,23 @@ def test_a_tenant_takes_back_room_in_the_steps():
             ask.task.cancel()
 
     play(scenario, slots=32, mode="never", objectives=Objectives(tpot_s=0.15))
+
+
+def test_streams_that_gave_up_time_in_the_steps_resume_soon_after_the_other_tenant_has_left():
+    async def scenario(world):
+        (worker,) = world.dispatcher.registry.ready
+        worker.set_costs(WorkerCosts({1: StepCosts(step_s=0.001, row_s=0.02)}))
+        worker.set_costs = lambda _: None
+        await asyncio.sleep(1.5)  # The default objectives follow the costs.
+        flood = await started(*(Ask(world, "a", 900) for _ in range(24)))
+        assert await Ask(world, "b", 3) == "answered"
+        assert world.dispatcher.status().queued > 8
+        await asyncio.sleep(STREAMS_WAIT_S + 1.1)
+        assert world.dispatcher.status().queued == 0
+        for ask in flood:
+            ask.task.cancel()
+
+    play(scenario, slots=32, mode="auto")
 
 
 @pytest.mark.parametrize("mode", MODES)

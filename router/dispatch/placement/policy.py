@@ -25,7 +25,7 @@ from router.settings import DispatchSettings
 TTFT_MARGIN = 0.92
 LATE_DELAY_TTFTS, MAX_LATE_DELAY_S = 10, 30.0
 """A request that can meet its TTFT nowhere counts as arriving this much later, so that it does not starve."""
-_ONE_WORKER_A_HOST = "for these objectives, one worker with all of its host's cores does more than two pools"
+_ONE_WORKER_A_HOST = "on shared cores, these objectives are met best without a prefill pool"
 
 
 class Wait(Enum):

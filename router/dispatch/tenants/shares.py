@@ -21,6 +21,8 @@ FAR_AHEAD_TOKENS = 8192
 SMOOTHING = 0.1
 PRESENT_S = 30.0
 """A tenant is expected back for this long after its last request has ended."""
+STREAMS_WAIT_S = 2.0
+"""Streams that have given way to it wait no longer than this for its return."""
 
 
 @dataclass(eq=False)
@@ -130,6 +132,11 @@ class Tenants(Peers):
             if now_s - gone.idle_since_s > PRESENT_S:
                 del self._present[gone.name]
         return [other for other in self._present.values() if other is not tenant]
+
+    def is_contended(self, tenant: Tenant, now_s: float, has_begun: bool) -> bool:
+        """Tell whether a request, or a stream that `has_begun`, must leave time in the steps for other tenants."""
+        expected_s = STREAMS_WAIT_S if has_begun else PRESENT_S
+        return any(other.open or now_s - other.idle_since_s <= expected_s for other in self.others(tenant, now_s))
 
     def lighter_prompt_tokens(self, tenant: Tenant, now_s: float) -> int | None:
         """Return the usual prompt of the lighter tenants, if more of this one's wait than the request being placed."""

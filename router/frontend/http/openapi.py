@@ -25,7 +25,7 @@ SCHEDULING_HEADERS = [
         (
             llm_d.FAIRNESS_HEADER,
             "The part of its tenant's share that the request uses",
-            {"type": "string", "maxLength": llm_d.MAX_FAIRNESS_ID_CHARS},
+            {"type": "string", "maxLength": llm_d.MAX_FAIRNESS_ID_BYTES},
         ),
     )
 ]
