@@ -214,9 +214,7 @@ class RoutingPolicy:
     def _placement(
         self, option: PrefillOption[W], home: Home[W], forecast: Forecast, reason: str, is_timely: bool
     ) -> Placement[W]:
-        worker, streams = option.worker, home.streams
-        if streams and streams.lead_s is not None and not is_timely:
-            streams = streams._replace(lasts_s=inf)  # Others may pass its prompt, so its hand-off may come at any time.
+        worker = option.worker
         prompt = option.prompt._replace(is_timely=is_timely and bool(forecast.objectives.ttft_s))
         limit_s = forecast.prompt_limit_s(worker.costs_now)
         min_slice = forecast.min_slice(worker)
@@ -225,7 +223,7 @@ class RoutingPolicy:
             home.worker,
             reason,
             prompt,
-            streams,
+            home.streams,
             option.load_tokens,
             min_slice,
             limit_s,

@@ -64,7 +64,10 @@ class PoolBalance:
     def divide(self, workers: Sequence[WorkerLoad], now_s: float) -> None:
         """Set each worker's `works_as` and `is_resting`. The same ones are lent each time, so their streams can end."""
         kept = exp(((self._at_s or now_s) - now_s) / MEMORY_S)
-        self._recent = self._recent.plus(self._new, kept)
+        if self._new_requests >= MEMORY_REQUESTS and kept < 1:  # So many show the load, with no need of the past.
+            self._recent = _Work().plus(self._new, kept / (1 - kept))
+        else:
+            self._recent = self._recent.plus(self._new, kept)
         self._mix = self._mix.plus(self._new, max(kept, exp(-self._new_requests / MEMORY_REQUESTS)))
         self._new, self._new_requests, self._at_s = _Work(), 0, now_s
 
