@@ -297,6 +297,24 @@ def test_the_pools_shift_with_the_work_and_return_at_rest():
     ]
 
 
+@pytest.mark.parametrize(("requests", "prefill_workers"), [(5, 4), (50, 7)])
+def test_one_busy_second_shifts_the_pools_if_it_had_many_requests(requests, prefill_workers):
+    pool = workers(*["prefill"] * 4, *["decode"] * 4)
+    policy = policy_for(pool)
+    policy.update(pool, 100.0)
+    for _ in range(requests):
+        policy.balance.observe_request(SHARES)
+    policy.balance.observe_step(pool[0], 3.5, 0.2)
+    policy.update(pool, 101.0)
+    assert sum(worker.works_as == "prefill" for worker in pool) == prefill_workers
+
+
+def test_a_late_request_holds_room_in_the_decode_pool_only_while_its_stream_should_last():
+    pool = workers("prefill", "decode")
+    placement = decide(pool, {"objectives": STRICT, "disaggregate": "always"}, tokens=8000, is_late=True)
+    assert not placement.prompt.is_timely and placement.streams.lasts_s < 128 * STRICT.itl_s
+
+
 def test_two_workers_are_colocated_if_one_cannot_hold_the_streams():
     pool = workers("prefill", "decode")
     policy = policy_for(pool)
