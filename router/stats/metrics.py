@@ -152,7 +152,7 @@ class Metrics(_Collector):
         rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
-        own = [({}, self._dispatcher.queued_of(self._tenant))]
+        own: Series = [({}, self._dispatcher.queued_of(self._tenant))]
         yield self._gauge("clusterctl_own_requests_queued", "So many of those are of the asking key's tenant.", own)
 
     def _objectives(self, status: Status, meters: Meters) -> Iterator[Metric]:
