@@ -35,7 +35,6 @@ from worker_link.messages import ToRouter, ToWorker
 T = TypeVar("T")
 
 KV_LAYOUT = KVLayout((KV(kv_heads=3, head_dim=64),) * 30, "bfloat16")  # SmolLM2-135M's
-POOL_TOKENS, STORE_TOKENS = 65_536, 65_536  # for each worker
 MAX_NUM_SEQS, DEFAULT_TOKEN_BUDGET = 256, 256
 IDLE_HEARTBEAT_S = 2.0
 TOKEN = Token(1)
@@ -49,6 +48,11 @@ class Layout:
     prefill: int
     decode: int
     token_budget: int = DEFAULT_TOKEN_BUDGET
+    pool_tokens: int = 65_536  # of each worker
+
+    @property
+    def store_tokens(self) -> int:
+        return (self.prefill + self.decode) * self.pool_tokens
 
 
 @dataclass
@@ -140,13 +144,13 @@ async def _serve(
     scenario: Callable[[SimulatedCluster], Awaitable[T]],
 ) -> T:
     config = fake_config(
-        num_blocks=POOL_TOKENS // KV_LAYOUT.block_size,
+        num_blocks=layout.pool_tokens // KV_LAYOUT.block_size,
         token_budget=layout.token_budget,
         max_num_seqs=min(MAX_NUM_SEQS, layout.token_budget),
     )
     config = replace(config, layout=KV_LAYOUT, max_model_len=8192, vocab_size=256, weight_bytes=269_000_000)
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
-    store = VirtualStore(StoreSpec("simulated://", len(roles) * STORE_TOKENS * KV_LAYOUT.token_bytes, owned=True))
+    store = VirtualStore(StoreSpec("simulated://", layout.store_tokens * KV_LAYOUT.token_bytes, owned=True))
     dispatcher = Dispatcher(config, layout.settings, [store.spec], "", print, lambda _: store)
     hosts = (SharedHost if isinstance(costs, SharedCosts) else OwnHosts)(loop, costs, len(roles))
     nodes, tasks = [], []

@@ -14,7 +14,7 @@ from llm_engine.spec.costs import StepCosts, StepShape
 
 DECODES = [(1, 192), (4, 192), (16, 192), (32, 192), (64, 192), (2, 1560), (8, 1560)]  # sequences, and their context
 PREFILLS = [(start, start + tokens) for start in (0, 1280) for tokens in (16, 32, 64, 128, 256)]
-ROUNDS = 9
+ROUNDS = 25
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Costs:
     step: StepCosts
     copy_byte_s: float  # into the pool or out of it
     worst_error: float  # the share by which the fit misses a measured step, at most
-    spread: tuple[float, ...] = (1.0,)  # each measured time over the median of its shape
+    spread: tuple[float, ...] = (1.0,)  # each measured time over the median of its shape, in order
 
     def step_s(self, spans: Iterable[tuple[int, int]]) -> float:
         """Return the time of a step. Each span is the positions that one sequence computes."""

@@ -1,10 +1,10 @@
 """Where simulated workers run, and so how long their steps and their copies take."""
 
 import asyncio
-import random
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 from benchmarks.goodput.clock import Call, SimulatedLoop, settle
@@ -65,8 +65,11 @@ class SharedHost:
     def __init__(self, loop: SimulatedLoop, costs: SharedCosts, workers: int) -> None:
         if workers > 2:
             raise ValueError("two cores are simulated with at most two workers")
-        self._loop, self._costs, self._random = loop, costs, random.Random(0)
+        self._loop, self._costs = loop, costs
+        # A host is slow for many steps in a row, so the noise keeps the order in which it was measured.
+        self._noise = {1: cycle(costs.beside.spread), 2: cycle(costs.alone.spread)}
         self._steps: dict[int, _Step] = {}  # by worker
+        self._taken_until = 0.0  # by work that began between two steps, as a copy of the KV of the first does
         with tempfile.TemporaryDirectory() as folder:  # The mappings outlive the file.
             CoreShare.create_board(board := Path(folder, "board"))
             self.cores = [_WatchedShare(board, slot, self._divide_cores) for slot in range(workers)]
@@ -76,12 +79,13 @@ class SharedHost:
     def step(self, worker: int, shape: StepShape) -> None:
         costs, cores = self._costs, self.cores[worker]
         whole_s = {
-            threads: costs.worker_step_s + each.step.seconds(shape) * self._random.choice(each.spread)
+            threads: costs.worker_step_s + each.step.seconds(shape) * next(self._noise[threads])
             for threads, each in ((1, costs.beside), (2, costs.alone))
         }
         threads = cores.share()
         self._loop.ends_with = ended = self._loop.create_future()
-        self._steps[worker] = _Step(cores, whole_s, threads, self._loop.now + whole_s[threads], ended)
+        starts_at = max(self._loop.now, self._taken_until)
+        self._steps[worker] = _Step(cores, whole_s, threads, starts_at + whole_s[threads], ended)
         # The tokens of the step before are on their way to the client during this one.
         self.interrupt(costs.frame_s + shape.rows * costs.token_s if shape.rows else 0.0)
 
@@ -91,6 +95,8 @@ class SharedHost:
 
     def interrupt(self, cpu_s: float) -> None:
         """Take this time from the steps that are under way. A step's threads wait for each other, so all stop."""
+        if not self._steps:
+            self._taken_until = max(self._loop.now, self._taken_until) + cpu_s
         for worker, step in self._steps.items():
             self._end_at(worker, step.ends_at + cpu_s / len(self._steps))
 

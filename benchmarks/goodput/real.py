@@ -2,6 +2,9 @@
 
 Real runs are slow, so the simulator chooses the token budgets and the first rates. The searches for `auto` and for the
 best fixed setting then take turns, one run at a time, so that a change in the host's speed falls on both.
+
+The first touch of a page slows a step, until the KV pools and the store have been filled once. A cluster that has
+served more runs would gain by that, so ours get small ones, which are filled before the first run.
 """
 
 import asyncio
@@ -16,7 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.goodput.cluster import DEFAULT_TOKEN_BUDGET, Layout, SimulatedCluster, run_simulated
+from benchmarks.goodput.cluster import DEFAULT_TOKEN_BUDGET, KV_LAYOUT, Layout, SimulatedCluster, run_simulated
 from benchmarks.goodput.costs import SharedCosts
 from benchmarks.goodput.grid import budget_neighbours, fitting_budget, objectives_of, slos_of
 from benchmarks.goodput.ladder import RUNG_RATIO, best_layout, highest_rung, rate_of, rung_of
@@ -34,6 +37,7 @@ from router.settings import DispatchSettings
 
 KINDS = ("auto", "always", "never-1", "never-2", "vllm")  # `never` is on one worker or on two
 MAX_SERVERS = 2  # Even an idle cluster takes a few percent of a core.
+POOL_TOKENS, FILLING_PROMPT_TOKENS = 24_576, 512
 LOWEST_SHARE = 0.3  # A search gives up below this share of the simulator's best.
 TUNING_SHARE = 0.75  # Token budgets are tuned at this share of their simulated goodput.
 NOISE_MARGINS = (0.7, 1.0)  # The first token budgets are those whose steps take these shares of the ITL objective.
@@ -51,18 +55,22 @@ class Setting(NamedTuple):
     def layout(self, slos: LatencySlos) -> Layout:
         """Return one of our clusters. Only `auto` is told the objectives."""
         if self.kind == "auto":
-            return Layout(DispatchSettings(objectives=objectives_of(slos)), 1, 1)
+            return Layout(DispatchSettings(objectives=objectives_of(slos)), 1, 1, pool_tokens=POOL_TOKENS)
         if self.kind == "always":
-            return Layout(DispatchSettings("always"), 1, 1)
-        return Layout(DispatchSettings("never"), 0, int(self.kind.removeprefix("never-")), self.step_tokens)
+            return Layout(DispatchSettings("always"), 1, 1, pool_tokens=POOL_TOKENS)
+        workers = int(self.kind.removeprefix("never-"))
+        return Layout(DispatchSettings("never"), 0, workers, self.step_tokens, POOL_TOKENS)
 
     def flags(self, slos: LatencySlos) -> list[str]:
         """Return the flags of `up` for the same cluster."""
-        if self.kind == "auto":
-            return ["--ttft-slo", f"{slos.ttft_ms:.1f}ms", "--itl-slo", f"{slos.itl_ms:.1f}ms"]
         layout = self.layout(slos)
-        flags = f"--disaggregate {layout.settings.disaggregate} --prefill {layout.prefill} --decode {layout.decode}"
-        return [*flags.split(), "--token-budget", str(layout.token_budget)]
+        flags = (
+            f"--disaggregate {layout.settings.disaggregate} --prefill {layout.prefill} --decode {layout.decode} "
+            f"--token-budget {layout.token_budget} --num-blocks {layout.pool_tokens // KV_LAYOUT.block_size} "
+            f"--store-size {layout.store_tokens * KV_LAYOUT.token_bytes >> 20}MiB"
+        )
+        objectives = f"--ttft-slo {slos.ttft_ms:.1f}ms --itl-slo {slos.itl_ms:.1f}ms" if self.kind == "auto" else ""
+        return [*flags.split(), *objectives.split()]
 
 
 @dataclass(frozen=True)
@@ -187,6 +195,10 @@ class Servers:
             log = self._logs / f"{setting.kind}-{setting.step_tokens or 'default'}.log"
             self._up[key] = scope, scope.enter_context(server.serving(log))
             asyncio.run(_serve_all(self._up[key][1], synthetic("mixed", 8, output_tokens=32)))
+            if setting.kind != "vllm":
+                filling = synthetic("chat", 8, FILLING_PROMPT_TOKENS, output_tokens=2)
+                for _ in range(setting.layout(case.slos).store_tokens // (len(filling) * FILLING_PROMPT_TOKENS)):
+                    asyncio.run(_serve_all(self._up[key][1], filling))
         return self._up[key][1]
 
 
