@@ -118,12 +118,14 @@ def compare_real(args: argparse.Namespace) -> None:
         return
     with closing(Servers(Model.fetch(DEFAULT_MODEL), args.peers, args.results)) as servers:
         comparison = Comparison(Trials(args.results / "real.jsonl"), simulator, servers.run)
+        finals = []
         for case in cases:
             comparison.search_ours(case, ours)
+            finals.append(comparison.play_off(case))
         for step_tokens in args.vllm_steps if "vllm" in args.servers else ():
-            for case in cases:
+            for case in finals:
                 comparison.search_vllm(case, step_tokens, args.vllm_floor)
-    comparison.report(cases)
+    comparison.report(finals)
 
 
 def compare_routing(args: argparse.Namespace) -> None:
@@ -178,7 +180,7 @@ def main(arguments: list[str] | None = None) -> None:
     pair = f"Use these objectives, in lone steps and lone prompts. Repeat it; the default is {REAL_OBJECTIVES}."
     flag("--objectives", type=float, nargs=2, action="append", metavar=("ITL", "TTFT"), help=pair)
     flag("--requests", type=int, help="Send this many in a run, and not enough for 60 latencies of a lone request.")
-    flag("--vllm-steps", type=int, nargs="+", default=[32, 96], help="Try these step sizes (default: %(default)s).")
+    flag("--vllm-steps", type=int, nargs="+", default=[16, 64], help="Try these step sizes (default: %(default)s).")
     floor = "Try vLLM at no less than this share of our goodput (default: %(default)s)."
     flag("--vllm-floor", type=float, default=0.5, metavar="SHARE", help=floor)
     add_peers_flag(real)

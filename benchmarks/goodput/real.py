@@ -1,7 +1,8 @@
 """The goodput of real servers on two cores with the mixed workload, beside the simulator's figure for each of ours.
 
 Real runs are slow, so the simulator chooses the token budgets and the first rates. The searches for `auto` and for the
-best fixed setting then take turns, one run at a time, so that a change in the host's speed falls on both.
+best fixed setting then take turns, one run at a time, so that a change in the host's speed falls on both. One
+search lasts longer than the other, so the best of each kind then meet in a play-off, whose figures count.
 
 The first touch of a page slows a step, until the KV pools and the store have been filled once. A cluster that has
 served more runs would gain by that, so ours get small ones, which are filled before the first run.
@@ -36,8 +37,9 @@ from clusterctl.bench.workloads import BenchRequest, synthetic
 from router.settings import DispatchSettings
 
 KINDS = ("auto", "always", "never-1", "never-2", "vllm")  # `never` is on one worker or on two
-MAX_SERVERS = 2  # Even an idle cluster takes a few percent of a core.
+MAX_SERVERS = 3  # Even an idle cluster takes a few percent of a core.
 POOL_TOKENS, FILLING_PROMPT_TOKENS = 24_576, 512
+PLAY_OFF_SHARE = 0.75  # A kind that is this near to the best may have lost only to a slow spell of the host.
 LOWEST_SHARE = 0.3  # A search gives up below this share of the simulator's best.
 TUNING_SHARE = 0.75  # Token budgets are tuned at this share of their simulated goodput.
 NOISE_MARGINS = (0.7, 1.0)  # The first token budgets are those whose steps take these shares of the ITL objective.
@@ -235,6 +237,23 @@ class Comparison:
         ranked = sorted(((each, lowest if rung is None else rung) for each, rung in simulated), key=lambda p: -p[1])
         groups = [[pair for pair in ranked if (pair[0].kind == "auto") == is_auto] for is_auto in (True, False)]
         self._take_turns(case, groups, lowest)
+
+    def play_off(self, case: Case) -> Case:
+        """Bracket `auto` and the best of each kind anew, by turns and from one rate. Return the case of those runs."""
+        final = replace(case, name=f"{case.name}, play-off")
+        passed = [(rung, setting) for setting, (rung, _) in self._rungs(case).items() if rung is not None]
+        best = {setting.kind: (rung, setting) for rung, setting in sorted(passed) if setting.kind != "vllm"}
+        top = max((rung for rung, _ in best.values()), default=0)
+        near = top + rung_of(PLAY_OFF_SHARE)
+        unfinished = [setting for kind, (rung, setting) in sorted(best.items()) if rung >= near or kind == "auto"]
+        while unfinished:
+            setting = unfinished.pop(0)
+            try:
+                highest_rung(partial(self._known, final, setting), top, top + rung_of(LOWEST_SHARE))
+            except RunNeeded as needed:
+                self._record(final, *needed.args)
+                unfinished.append(setting)
+        return final
 
     def search_vllm(self, case: Case, step_tokens: int, lowest_share: float) -> None:
         """Bracket vLLM's goodput with steps of this size, unless it is under a share of ours or under its own best."""

@@ -19,7 +19,7 @@ _MAX_OWN_DRIFT = 0.1  # in all, so that a long run of like steps leaves the othe
 
 _MAX_DEPARTURE = log(10)
 """A cost that the steps say little about stays within this of its first ratio to a step, so that it can recover."""
-_RECENT_STEPS, _SLOWEST_SHARE = 400, 1 / 30
+_RECENT_STEPS, _SLOWEST_SHARE = 400, 1 / 20
 """With a margin for the slowest tenth alone, half of the requests would have a slowest tenth beyond it."""
 _MAX_SLOWDOWN = 2.0  # A longer step was interrupted, and no margin would have helped.
 _CALIBRATION_PASSES = 8
