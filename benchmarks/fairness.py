@@ -1,6 +1,6 @@
 """Measure how tenants share a cluster: a light one beside a flood, and two floods with weights 1 and 3.
 
-    python -m benchmarks.fairness               # a real default cluster, in under five minutes
+    python -m benchmarks.fairness               # a real default cluster, in about ten minutes
     python -m benchmarks.fairness --simulated   # 2 workers that share two cores, and 8 that do not
 
 Throughput is in weighted tokens, as fair share counts them, at the times when they reach the client.
@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8], help="of the simulated clusters")
     parser.add_argument("--disaggregate", choices=["auto", "always", "never"], default="auto")
-    parser.add_argument("--seconds", type=float, help="of each load; 27, or 200 / workers if simulated")
+    parser.add_argument("--seconds", type=float, help="of each load; 60, or 200 / workers if simulated")
     arguments = parser.parse_args()
     if arguments.simulated:
         random.seed(0)
@@ -216,7 +216,7 @@ def main() -> None:
         flags |= {"disaggregate": arguments.disaggregate, "speculate": "off"}
         with Cluster(name="fairness", grpc_port=0, http_port=0, dashboard_port=0, **flags) as cluster:
             for workload in arguments.workloads:
-                asyncio.run(measure_over_http(cluster.http_url, workload, arguments.seconds or 27))
+                asyncio.run(measure_over_http(cluster.http_url, workload, arguments.seconds or 60))
 
 
 if __name__ == "__main__":
