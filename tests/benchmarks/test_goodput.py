@@ -138,10 +138,10 @@ def test_real_searches_take_turns_bracket_the_best_and_resume(tmp_path, capsys):
     simulator = SimpleNamespace(best=lambda _, kind: simulated[kind], rung=lambda *_: 18)
     runs = []
 
-    def run(_, setting, rung):
+    def run(case, setting, rung):
         runs.append((setting, rung))
         missed = 0 if rung <= goodput_rungs.get(setting, -99) else 11
-        return Outcome(100, {"strict": Misses(missed, ttft=missed)}, 100, 0, 1.0)
+        return Outcome(100, {case.name: Misses(missed, ttft=missed)}, 100, 0, 1.0)
 
     for _ in range(2):
         comparison = Comparison(Trials(tmp_path / "real.jsonl"), simulator, run)
@@ -155,6 +155,11 @@ def test_real_searches_take_turns_bracket_the_best_and_resume(tmp_path, capsys):
     assert (
         f"{1.05**4:.2f} times the goodput of the best" in printed and "over 2.08 times the goodput of vLLM" in printed
     )
+    runs.clear()
+    goodput_rungs[Setting("never-1", 37)] = 20  # Its search had met a slow host.
+    comparison.report([comparison.play_off(case)])
+    assert runs[:2] == [(Setting("auto"), 20), (Setting("never-1", 37), 20)]
+    assert "1.00 times the goodput of the best" in capsys.readouterr().out
 
 
 def test_the_picture_has_a_point_for_each_cell_and_higher_goodput_lies_higher():
