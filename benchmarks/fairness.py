@@ -160,7 +160,9 @@ def simulate(workload: Workload, settings: DispatchSettings, workers: int, secon
 
         await measure(stream, workload, workers, seconds)
 
-    run_simulated(Layout(settings, workers // 2, workers // 2), ZEN_5_SHARED if workers == 2 else ZEN_5, scenario)
+    tenants = {name: TenantSettings(weight) for name, weight in WEIGHTS.items()}
+    layout = Layout(settings, workers // 2, workers // 2, tenants=tenants)
+    run_simulated(layout, ZEN_5_SHARED if workers == 2 else ZEN_5, scenario)
 
 
 class _Choice(msgspec.Struct):
@@ -201,8 +203,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.simulated:
         random.seed(0)
-        tenants = {name: TenantSettings(weight) for name, weight in WEIGHTS.items()}
-        settings = DispatchSettings(arguments.disaggregate, tenants=tenants)
+        settings = DispatchSettings(arguments.disaggregate)
         for workers in arguments.workers:
             print(f"{workers} simulated workers")
             for workload in arguments.workloads:

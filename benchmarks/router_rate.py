@@ -1,6 +1,6 @@
 """Measure the CPU time that each token costs the routing process, and a frontend that streams it over HTTP.
 
-    python benchmarks/router_rate.py [--streams 256] [--workers 8] [--rounds 4] [--store] [--release FOLDER]
+    python -m benchmarks.router_rate [--streams 256] [--workers 8] [--rounds 4] [--store] [--release FOLDER]
 
 This process is the real routing process, and a second a real frontend. A third is the clients and the workers, which
 send what real ones do but compute nothing, and so always have tokens waiting. With --store every whole chunk of KV is
@@ -29,18 +29,20 @@ import uvloop
 
 from cluster.process.garbage_collection import calm_collector
 from kv_store.spec import StoreSpec
-from llm_engine.config import DEFAULT_MODEL, EngineConfig, EngineOptions
+from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.sampling import Output, Token
 from llm_engine.text.tokenizer import prepare_tokenizer
 from node_runtime.node import HEARTBEAT_S
 from node_runtime.token_stream import FrontendLinks, TokenStream
-from router.dispatch.dispatcher import Dispatcher
+from router.catalog import Catalog
+from router.dispatch.router import Router
 from router.frontend.router_client import RouterClient, dial_router
 from router.frontend.server import Frontends
 from router.frontend.settings import FrontendSettings
-from router.settings import DispatchSettings
+from router.settings import CacheSettings, DispatchSettings
 from router.stats.totals import TotalsFolder
+from tests.support.one_model import NoSupervisor, one_model
 from worker_link import messages as m
 from worker_link.stream import Link, accept, dial
 
@@ -156,10 +158,11 @@ async def surroundings(pipe: Connection, arguments: argparse.Namespace) -> None:
     await asyncio.Future()
 
 
-async def frontend(pipe: Connection, config: EngineConfig, settings: DispatchSettings, folder: Path) -> None:
+async def frontend(pipe: Connection, catalog: Catalog, folder: Path) -> None:
     dials = partial(dial_router, f"{folder}/socket"), partial(dial, secret=SECRET)
-    router = RouterClient("frontend", settings, TotalsFolder(folder / "totals"), *dials)
-    frontends = Frontends(config, FrontendSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
+    router = RouterClient("frontend", catalog, TotalsFolder(folder / "totals"), *dials)
+    frontends = Frontends(FrontendSettings(HOST, 0, 0), router, None)  # type: ignore[arg-type]
+    await frontends.models.set_catalog(catalog)
     await router.start()
     await frontends.start()
     await asyncio.sleep(0.5)  # It dials the workers meanwhile.
@@ -191,12 +194,13 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> float:
     settings = DispatchSettings(disaggregate="never", max_queued=arguments.streams, worker_timeout_s=600)
     stores = [StoreSpec("nothing://", 2**40, owned=True)] if arguments.store else []
     board = TotalsFolder(folder / "totals")
-    dispatcher = Dispatcher(config, settings, stores, SECRET, print, empty_store, board)
-    await dispatcher.start()
+    catalog = one_model(config, settings)
+    router = Router(catalog, stores, CacheSettings(), NoSupervisor(), empty_store, board)
+    await router.start()
     for index, port in enumerate(await asyncio.to_thread(others.recv)):
-        await dispatcher.attach(f"decode-{index}", "decode", HOST, port)
-    await asyncio.start_unix_server(dispatcher.accept_frontend, folder / "socket")
-    streamer = spawn(frontend, config, settings, folder)
+        router.dispatchers[""].attach(f"decode-{index}", "decode", await dial(HOST, port, secret=SECRET), (HOST, port))
+    await asyncio.start_unix_server(router.accept_frontend, folder / "socket")
+    streamer = spawn(frontend, catalog, folder)
     http_port = await asyncio.to_thread(streamer.recv)
     calm_collector()
 
@@ -206,7 +210,7 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> float:
     wall_s, routing_us = time.perf_counter() - start_s, 1e6 * (time.process_time() - start_cpu_s) / tokens
     streamer.send(None)
     frontend_us = 1e6 * await asyncio.to_thread(streamer.recv) / tokens
-    await dispatcher.close()
+    await router.close()
     assert tokens == arguments.streams * arguments.rounds * OUTPUT_TOKENS, f"only {tokens:,} tokens arrived"
     print(f"{tokens:,} tokens on {arguments.streams} streams: {tokens / wall_s:,.0f} a second")
     print(f"the frontend: {frontend_us:.1f} µs a token, so each carries {1e6 / frontend_us:,.0f} a second")

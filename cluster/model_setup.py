@@ -15,7 +15,7 @@ from cluster.process.service import Progress, first_of
 from llm_engine.config import Adapter, EngineConfig, EngineOptions
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.errors import StartError
-from router.frontend.settings import FrontendSettings
+from router.settings import ChatSettings
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall
 
 
@@ -48,7 +48,7 @@ class ResolveModel(SetupCall[EngineConfig], frozen=True):
     """Return the config that all workers share."""
 
     options: EngineOptions
-    frontend: FrontendSettings
+    chat: ChatSettings
     workers: int  # They must fit in this host.
     others: OtherParts
 
@@ -58,7 +58,7 @@ class ResolveModel(SetupCall[EngineConfig], frozen=True):
         from llm_engine.planning.plan import plan_engine
 
         config = plan_engine(self.options, self.workers, progress, measure_worker_bytes, self.others)
-        notes = _prepare_text(config, self.frontend)  # This comes first, since it is quick and may be refused.
+        notes = _prepare_text(config, self.chat)  # This comes first, since it is quick and may be refused.
         prepare_model(config, progress)
         return replace(config, notes=notes)
 
@@ -80,7 +80,7 @@ class ResolveFrontend(SetupCall[EngineConfig], frozen=True):
 
     config: EngineConfig
     options: EngineOptions
-    frontend: FrontendSettings
+    chat: ChatSettings
 
     def run(self, progress: Progress) -> EngineConfig:
         from llm_engine.planning.adapters import check_adapters, import_adapter
@@ -90,7 +90,7 @@ class ResolveFrontend(SetupCall[EngineConfig], frozen=True):
             config = replace(config, tokenizer_folder=_find_here(config.tokenizer, config.tokenizer_folder, progress))
         else:
             config = replace(config, folder=_find_here(config.model, config.folder, progress))
-        notes = _prepare_text(config, self.frontend)
+        notes = _prepare_text(config, self.chat)
         if config.default_adapter:
             import_adapter(config, options.model, options.model, progress, options.revision)
         adapters = tuple(import_adapter(config, *each, progress) for each in check_adapters(options, progress).items())
@@ -129,12 +129,12 @@ async def resolve_revision(options: EngineOptions, progress: Progress) -> str | 
     return await ResolveRevision(options.model, options.revision).run_in_child(options.model, progress)
 
 
-def _prepare_text(config: EngineConfig, frontend: FrontendSettings) -> tuple[str, ...]:
+def _prepare_text(config: EngineConfig, chat: ChatSettings) -> tuple[str, ...]:
     """Cache the tokenizer and check the chat formats. Return the config's notes, with theirs."""
     from llm_engine.text.chat_format import load_chat_formats, start_notes
     from llm_engine.text.tokenizer import prepare_tokenizer
 
-    formats = load_chat_formats(prepare_tokenizer(config), frontend.chat_template, frontend.tool_call_parser)
+    formats = load_chat_formats(prepare_tokenizer(config), chat.template, chat.tool_call_parser)
     return *config.notes, *start_notes(formats, config)
 
 

@@ -3,18 +3,19 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 import ray
 
+from cluster.hosts.registry import Hosts
 from cluster.hosts.tasks import plan_host, prepare_host
 from cluster.model_setup import PrepareAdapter, ResolveFrontend, ResolveModel, resolve_revision
 from cluster.process.service import Progress
 from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on
 from cluster.runtime.reservation import Reservation, suits
-from cluster.settings import ClusterSettings
+from cluster.settings import ClusterSettings, ModelSettings
 from cluster.stores.servers import with_host_stores
 from llm_engine.backends.cpu.host import host_instruction_sets
 from llm_engine.checkpoint.lora.content import stored_adapter
@@ -54,21 +55,33 @@ class LocalPlans:
 
     config: EngineConfig  # of the router, and of the stores on this host
 
-    def __init__(self, settings: ClusterSettings, progress: Progress, adapters: NeededAdapters) -> None:
-        self.reservations: dict[str, Reservation] = {}  # the places given before the plans were made, by worker
-        self._settings, self._progress, self._adapters = settings, progress, adapters
-        self._degrees: dict[Role, int] = {"prefill": settings.engine.prefill_tp, "decode": settings.engine.decode_tp}
+    def __init__(self, settings: ClusterSettings, model: ModelSettings, progress: Progress) -> None:
+        self.reservations: dict[Role, list[Reservation]] = {role: [] for role in model.pools}  # made for the plans
+        self.needed_adapters: NeededAdapters = lambda: self.config.all_adapters
+        self.threads = model.threads
+        self._settings, self._model, self._progress = settings, model, progress
+        self._degrees: dict[Role, int] = {"prefill": model.engine.prefill_tp, "decode": model.engine.decode_tp}
 
-    async def make(self, ray_started: "asyncio.Task[None]") -> None:
-        """Plan for the workers that the cluster starts with, or raise StartError."""
-        settings = self._settings
-        call = ResolveModel(settings.engine, settings.frontend, settings.max_ranks, settings.other_parts)
-        self.config = await call.run_in_child(settings.engine.model, self._progress)
+    async def make(self, hosts: Hosts | None = None, ray_started: Awaitable[None] | None = None) -> None:
+        """Plan for the model's first workers, or raise StartError. A cluster that is starting has no `hosts` yet."""
+        model = self._model
+        call = ResolveModel(model.engine, model.chat, model.max_ranks, self._settings.other_parts)
+        self.config = await call.run_in_child(model.engine.model, self._progress)
+
+    async def release(self) -> None:
+        """Give back the places that no worker has taken."""
+        for reservations in self.reservations.values():
+            while reservations:
+                await reservations.pop().release()
+
+    def degree(self, role: Role) -> int:
+        """Return the degree of tensor parallelism of this role's workers."""
+        return self._degrees[role]
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
         """Return what a new worker must reserve."""
-        settings, config = self._settings, self.config
-        return Reservation(name, self._degrees[role], settings.placements[role], config.device, config.ranks_per_gpu)
+        config = self.config
+        return Reservation(name, self._degrees[role], self._model.placements[role], config.device, config.ranks_per_gpu)
 
     def store_bytes(self, address: str) -> int | None:
         """Return the largest default size of a store on that host, if it has made a plan."""
@@ -89,9 +102,9 @@ class NodePlans(LocalPlans):
     The host of `up` joins those plans. Unless it has workers too, it reads only the model's tokenizer.
     """
 
-    def __init__(self, settings: ClusterSettings, progress: Progress, adapters: NeededAdapters) -> None:
-        super().__init__(settings, progress, adapters)
-        self._options = replace(settings.engine, lora=())  # The host of `up` reads adapters, and copies them.
+    def __init__(self, settings: ClusterSettings, model: ModelSettings, progress: Progress) -> None:
+        super().__init__(settings, model, progress)
+        self._options = replace(model.engine, lora=())  # The host of `up` reads adapters, and copies them.
         self._devices: dict[Role, str] = {}
         self._ranks: Counter[Site] = Counter()  # at the start
         self._plans: dict[Site, EngineConfig] = {}
@@ -100,11 +113,13 @@ class NodePlans(LocalPlans):
         self._may_use_flash = True
         self._first_nodes: set[str] = set()
 
-    async def make(self, ray_started: "asyncio.Task[None]") -> None:
-        settings = self._settings
-        revision, _ = await asyncio.gather(resolve_revision(self._options, self._progress), ray_started)
+    async def make(self, hosts: Hosts | None = None, ray_started: Awaitable[None] | None = None) -> None:
+        settings, model = self._settings, self._model
+        revision = await resolve_revision(self._options, self._progress)
+        if ray_started:
+            await ray_started
         self._options = replace(self._options, revision=revision)
-        await self._place_workers()
+        await self._place_workers(await hosts.selector() if hosts else {})
         self._progress(f"Reading {self._options.model} on {', '.join(map(str, self._ranks))}")
         await self._plan_sites()
         plans = {str(site): plan for site, plan in self._plans.items()}
@@ -114,15 +129,13 @@ class NodePlans(LocalPlans):
         config = replace(config, prefill_tp=self._degrees["prefill"], decode_tp=self._degrees["decode"])
         own_bytes = self.store_bytes(ray.util.get_node_ip_address())
         if own_bytes is None:
-            own_bytes = head_store_bytes(memory_limit_bytes(settings.engine.memory), settings.other_parts)
+            own_bytes = head_store_bytes(memory_limit_bytes(settings.memory), settings.other_parts)
         config = replace(config, store_bytes=own_bytes, notes=(*config.notes, *filter(None, [note])))
-        options = replace(settings.engine, revision=revision)
-        self.config = await ResolveFrontend(config, options, settings.frontend).run_in_child(
-            options.model, self._progress
-        )
+        options = replace(model.engine, revision=revision)
+        self.config = await ResolveFrontend(config, options, model.chat).run_in_child(options.model, self._progress)
 
     def new_reservation(self, name: str, role: Role) -> Reservation:
-        return Reservation(name, self._degrees[role], self._settings.placements[role], self._devices[role])
+        return Reservation(name, self._degrees[role], self._model.placements[role], self._devices[role])
 
     def store_bytes(self, address: str) -> int | None:
         sizes = (plan.store_bytes for site, plan in self._plans.items() if site.address == address)
@@ -143,28 +156,30 @@ class NodePlans(LocalPlans):
         configs = {node_id: task.result() for node_id, task in ready if not task.exception()}
         await asyncio.gather(*(self._prepare_on(nodes[node_id], each, [adapter]) for node_id, each in configs.items()))
 
-    async def _place_workers(self) -> None:
+    @property
+    def _reserved(self) -> list[Reservation]:
+        return [each for reservations in self.reservations.values() for each in reservations]
+
+    async def _place_workers(self, selector: dict[str, str]) -> None:
         """Give each pool the GPUs of its nodes, if they have any, and reserve a place for each worker."""
-        settings, options = self._settings, self._options
+        model, options = self._model, self._options
         nodes = (await asyncio.to_thread(live_nodes)).values()
-        for role, size in settings.pools.items():
-            has_gpus = any(suits(node, settings.placements[role], self._degrees[role], "cuda") for node in nodes)
+        for role, size in model.pools.items():
+            has_gpus = any(suits(node, model.placements[role], self._degrees[role], "cuda") for node in nodes)
             fastest = "cuda" if has_gpus and options.attention_backend != "cpu" else "cpu"
             self._devices[role] = fastest if options.device == "auto" else options.device
-            for index in range(size):
-                self.reservations[f"{role}-{index}"] = self.new_reservation(f"{role}-{index}", role)
+            self.reservations[role] = [self.new_reservation(f"{role}-{index}", role) for index in range(size)]
         self._progress("Placing the workers")
-        await asyncio.gather(*(each.place({}) for each in self.reservations.values()))
-        for each in self.reservations.values():
+        await asyncio.gather(*(each.place(selector) for each in self._reserved))
+        for each in self._reserved:
             self._ranks[Site.of(each)] += each.degree
             self._first_nodes.add(each.node["NodeID"])
 
     async def _plan_sites(self) -> None:
-        settings = self._settings
-        first = {Site.of(each): each for each in self.reservations.values()}
+        first = {Site.of(each): each for each in self._reserved}
 
         async def plan(sites: list[Site]) -> None:
-            growth = settings.max_ranks / settings.ranks  # Autoscaling may add workers.
+            growth = self._model.max_ranks / self._model.ranks  # Autoscaling may add workers.
             tasks = (self._plan(first[site], math.ceil(self._ranks[site] * growth)) for site in sites)
             self._plans.update(zip(sites, await asyncio.gather(*tasks), strict=True))
 
@@ -198,28 +213,28 @@ class NodePlans(LocalPlans):
         site = Site.of(reservation)
         # A node that comes back under the same address may be another machine.
         if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
-            share = self._settings.max_ranks / len(await asyncio.to_thread(live_nodes))
+            share = self._model.max_ranks / len(await asyncio.to_thread(live_nodes))
             plan = await self._plan(reservation, math.ceil(share), like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
-        needed = self._adapters()  # Some may have been dropped during the planning.
+        needed = self.needed_adapters()  # Some may have been dropped during the planning.
         await self._prepare_on(reservation.node, config, needed)
         return config
 
     async def _prepare_on(self, node: Node, config: EngineConfig, adapters: Collection[Adapter]) -> None:
         """Fill a node's disk cache for this config. The adapters are sent, so that it needs no folder or hub."""
-        needed_ids = [each.id for each in self._adapters()]
+        needed_ids = [each.id for each in self.needed_adapters()]
         contents = await asyncio.to_thread(lambda: [bytes(stored_adapter(adapter.id)) for adapter in adapters])
         config = replace(config, adapters=tuple(adapters))
         await run_on(node, prepare_host, config, contents, needed_ids, then_exit=True)
 
     async def _note_on_rounding(self, plans: dict[str, EngineConfig]) -> str | None:
         """Return what to tell the user if workers differ in their arithmetic, now or where they may be placed later."""
-        settings = self._settings
+        model = self._model
         first = next(iter(plans.values()))
         nodes = [
             node
             for node in (await asyncio.to_thread(live_nodes)).values()
-            if any(suits(node, settings.placements[r], self._degrees[r], self._devices[r]) for r in self._devices)
+            if any(suits(node, model.placements[r], self._degrees[r], self._devices[r]) for r in self._devices)
         ]
         causes = differences(plans)
         remedy = ""
@@ -230,7 +245,7 @@ class NodePlans(LocalPlans):
                 causes = causes or [f"the GPUs are {', '.join(sorted(kinds))}"]
             if self._degrees["prefill"] != self._degrees["decode"]:
                 causes = ["the pools differ in tensor parallelism"]
-        elif not settings.engine.instruction_set and (own := instruction_set_of(first)):
+        elif not model.engine.instruction_set and (own := instruction_set_of(first)):
             found = await _instruction_sets(nodes)
             lacking = sorted(address for address, names in found.items() if own not in names)
             if lacking or len({plan.arithmetic for plan in plans.values()}) > 1:
@@ -242,6 +257,11 @@ class NodePlans(LocalPlans):
             f"The workers' arithmetic differs ({'; '.join(causes)}), so promise 1, the same tokens on any route, holds "
             f"only within rounding, and no other cluster or later start hits the KV that they store.{remedy}"
         )
+
+
+def make_plans(settings: ClusterSettings, model: ModelSettings, progress: Progress) -> LocalPlans:
+    """Return a model's plans, which are yet to be made."""
+    return (NodePlans if settings.ray_address else LocalPlans)(settings, model, progress)
 
 
 async def _instruction_sets(nodes: list[Node]) -> dict[str, list[str]]:

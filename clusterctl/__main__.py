@@ -23,7 +23,9 @@ from clusterctl.commands.generate import generate
 from clusterctl.commands.list_clusters import list_clusters
 from clusterctl.commands.logs import logs
 from clusterctl.commands.lora import lora
+from clusterctl.commands.model import model
 from clusterctl.commands.parsing import Command, CommandGroup
+from clusterctl.commands.reload import reload
 from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
 from clusterctl.commands.up import up
@@ -46,14 +48,15 @@ def _show_version(asked: bool) -> None:
 def clusterctl(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Serve a Hugging Face model from a disaggregated prefill/decode cluster."""
+    """Serve Hugging Face models from a disaggregated prefill/decode cluster."""
 
 
-for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, drain, down):
+for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, drain, reload, down):
     app.command(cls=Command)(command)
 app.command("list", cls=Command)(list_clusters)
 app.add_typer(cache, name="cache")
 app.add_typer(disk_cache, name="disk-cache")
+app.add_typer(model, name="model")
 app.add_typer(lora, name="lora")
 
 

@@ -19,6 +19,7 @@ InstructionSet = Literal[
 ]
 Recipe = Literal["int8", "int4"]
 Quantization = Literal["none", Recipe]
+Task = Literal["generate", "embed", "rerank"]
 SPECULATION_MODES = ("auto", "off", "ngram")  # Any other value of `--speculate` names a draft model.
 
 
@@ -113,6 +114,10 @@ class EngineConfig:
     def name(self) -> str:
         """What `--model` named."""
         return self.default_adapter.name if self.default_adapter else self.model
+
+    @property
+    def task(self) -> Task:
+        return "embed" if self.pooling else "generate"
 
     @property
     def all_adapters(self) -> tuple[Adapter, ...]:

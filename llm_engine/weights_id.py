@@ -19,6 +19,11 @@ def weights_id(config: EngineConfig, adapter_id: str) -> str:
     return model if adapter_id == default_id else f"{model}+{adapter_id[:_DIGITS]}"
 
 
+def system_fingerprint(config: EngineConfig, adapter_id: str) -> str:
+    """Return what an answer shows of what computed it. It changes with the weights, the adapter and the arithmetic."""
+    return "fp_" + sha256(f"{weights_id(config, adapter_id)} {config.fingerprint}".encode()).hexdigest()[:_DIGITS]
+
+
 def model_part(weights: str) -> str:
     """Return the part of a weights id that all adapters of one model share."""
     return weights.partition("+")[0]

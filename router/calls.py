@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from router.stats.status import CacheStats, Status
+from router.stats.status import CacheStats, ClusterStatus
 from worker_link.rpc import RpcCall
 
 
@@ -10,14 +10,13 @@ class Ping(RpcCall[None], frozen=True):
     """Do nothing. The answer shows that the process's event loop turns."""
 
 
-class GetStatus(RpcCall[tuple[Status, list[str]]], frozen=True):
-    """Return the status, and what is degraded."""
+class GetStatus(RpcCall[ClusterStatus], frozen=True):
+    """Return the routing process's part of the status."""
 
 
 class GetMetricsText(RpcCall[bytes], frozen=True):
     """Return the series of the whole cluster, which name no tenant, and how many of the caller's requests wait."""
 
-    model_name: str
     tenant: str
 
 
@@ -31,6 +30,7 @@ class PrefixCall(RpcCall[int], frozen=True):
     token_ids: list[int]
     cache_salt: str = ""
     adapter: str = ""
+    deployment: str = ""
 
 
 class WarmPrefix(PrefixCall, frozen=True): ...

@@ -81,14 +81,23 @@ class Refusal(NamedTuple):
         return self.fairness_ids is None or fairness_id in self.fairness_ids
 
 
+class QueueState(NamedTuple):
+    """How one deployment's queue stands."""
+
+    refusals: dict[str, Refusal]  # by tenant; empty unless the queue is full
+    objectives: Objectives  # those in force: the user's, and for the rest those from measured costs
+
+
+EMPTY_QUEUE = QueueState({}, Objectives())
+
+
 class Announcement(LinkMessage, frozen=True):
     """Every frontend is told this when it connects, and whenever it changes."""
 
     ready: bool
     degraded: list[str]
-    refusals: dict[str, Refusal]  # by tenant; empty unless the queue is full
     workers: list[tuple[str, int]]  # A frontend dials these addresses for its tokens.
-    objectives: Objectives = Objectives()  # those in force: the user's, and for the rest those from measured costs
+    queues: dict[str, QueueState]  # by deployment
 
 
 class RouteUpdate(TicketMessage, frozen=True):

@@ -33,6 +33,7 @@ class Route:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
     events: list[RouteEvent] = field(default_factory=list)
+    system_fingerprint: str = ""  # of the weights, the adapter and the arithmetic
 
     def add(self, event: RouteEvent) -> None:
         if len(self.events) < MAX_EVENTS:

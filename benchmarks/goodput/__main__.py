@@ -139,8 +139,8 @@ def compare_routing(args: argparse.Namespace) -> None:
         for store_cache in (True, False):
             medians_ms = []
             for routing in ("round-robin", "least-loaded", "cache-aware"):
-                settings = DispatchSettings(routing=routing, store_cache=store_cache)
-                layout = Layout(settings, workers // 2, workers - workers // 2)
+                settings = DispatchSettings(routing=routing)
+                layout = Layout(settings, workers // 2, workers - workers // 2, store_cache=store_cache)
                 run = simulate(layout, costs, requests, rate, LatencySlos())
                 assert run.ttft_ms and run.cached_tokens is not None and not run.failed, run.failures
                 medians_ms.append(run.ttft_ms.p50)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -25,11 +25,13 @@ from llm_engine.spec.sampling import Sampling, Token
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.router import Router
 from router.frontend.router_client import RouterClient
 from router.messages import FromFrontend, ToFrontend
-from router.settings import DispatchSettings
+from router.settings import CacheSettings, DispatchSettings, TenantSettings
 from tests.simulation.virtual import VirtualStore
 from tests.support.fake_model import fake_config
+from tests.support.one_model import NoSupervisor, one_model
 from worker_link.messages import ToRouter, ToWorker
 
 T = TypeVar("T")
@@ -49,6 +51,8 @@ class Layout:
     decode: int
     token_budget: int = DEFAULT_TOKEN_BUDGET
     pool_tokens: int = 65_536  # of each worker
+    store_cache: bool = True
+    tenants: dict[str, TenantSettings] = field(default_factory=dict)
 
     @property
     def store_tokens(self) -> int:
@@ -151,7 +155,9 @@ async def _serve(
     config = replace(config, layout=KV_LAYOUT, max_model_len=8192, vocab_size=256, weight_bytes=269_000_000)
     roles = ["prefill"] * layout.prefill + ["decode"] * layout.decode
     store = VirtualStore(StoreSpec("simulated://", layout.store_tokens * KV_LAYOUT.token_bytes, owned=True))
-    dispatcher = Dispatcher(config, layout.settings, [store.spec], "", print, lambda _: store)
+    catalog = one_model(config, layout.settings, layout.tenants)
+    router = Router(catalog, [store.spec], CacheSettings(layout.store_cache), NoSupervisor(), lambda _: store)
+    dispatcher = router.dispatchers[""]
     hosts = (SharedHost if isinstance(costs, SharedCosts) else OwnHosts)(loop, costs, len(roles))
     nodes, tasks = [], []
     for index, cores in enumerate(hosts.cores):
@@ -160,7 +166,7 @@ async def _serve(
 
     async def dial_router() -> SimulatedLink:
         at_frontend, at_router = SimulatedLink.pair(loop, ToFrontend, FromFrontend)
-        tasks.append(group.create_task(dispatcher.serve_frontend(at_router)))
+        tasks.append(group.create_task(router.serve_frontend(at_router)))
         return at_frontend
 
     async def dial_worker(host: str, index: int, frontend_id: str) -> SimulatedLink:
@@ -170,18 +176,18 @@ async def _serve(
 
     async with asyncio.TaskGroup() as group:
         await asyncio.gather(*(node.calibrate() for node in nodes))
-        await dispatcher.start()
+        await router.start()
         for index, (role, node) in enumerate(zip(roles, nodes, strict=True)):
             node.idle_heartbeat_s = IDLE_HEARTBEAT_S
             at_router, at_worker = SimulatedLink.pair(loop, ToRouter, ToWorker)
             tasks += [group.create_task(node.run()), group.create_task(node.serve(at_worker))]
-            dispatcher.registry.add(f"{role}-{index}", role, at_router, (), (hosts.names[index], index))
-        frontend = RouterClient("front-0", layout.settings, dispatcher.board, dial_router, dial_worker)
+            dispatcher.attach(f"{role}-{index}", role, at_router, (hosts.names[index], index))
+        frontend = RouterClient("front-0", catalog, router.board, dial_router, dial_worker)
         await frontend.start()
         result = await scenario(SimulatedCluster(frontend, dispatcher, hosts))
         await asyncio.sleep(0.01)  # The router hears of the requests that the scenario has cancelled.
         await frontend.close()
-        await dispatcher.close()
+        await router.close()
         for task in tasks:
             task.cancel()
     return result

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -15,7 +15,8 @@ from cluster.process.logs import append_log
 from cluster.process.pids import Pid, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL, WorkerSetup
 from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on, session_folder
-from cluster.runtime.placement import bound_stores, check_memory, rank_bytes
+from cluster.runtime.placement import bound_stores, check_memory, check_room, rank_bytes
+from cluster.settings import ClusterSettings
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import BOARD_SLOTS
@@ -129,19 +130,42 @@ class StoreHost(NamedTuple):
 class Hosts:
     """The Ray nodes on which a worker may be placed, and the prepared `Host` of each."""
 
-    def __init__(self, setup: WorkerSetup, stores: Mapping[int, HostStore], background: BackgroundTasks) -> None:
-        """`stores` holds the stores of other hosts, by their index among the tiers."""
+    own: Host
+
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        setup: WorkerSetup,
+        stores: Mapping[int, HostStore],
+        background: BackgroundTasks,
+        free_room: Callable[[str], Awaitable[bool]],
+    ) -> None:
+        """`stores` holds the stores of other hosts, by their index among the tiers.
+
+        `free_room` puts an idle model to sleep that has workers at an address, and returns whether it found one.
+        """
         self.setup, self._stores, self._background = setup, stores, background
+        self._settings, self._free_room = settings, free_room
         self.drained: set[str] = set()  # the ids of drained nodes, whose stores have been stopped
         self.excluded: set[str] = set()  # those and any that are being drained, which get no more workers
-        self._own_node = ray.get_runtime_context().get_node_id()
-        self.own = Host(ray.util.get_node_ip_address(), setup, stores.keys())
-        self.own.note_memory(free_memory_bytes(), (spec for at, spec in enumerate(setup.stores) if at not in stores))
         self._others: dict[str, asyncio.Task[Host]] = {}  # by node id
         # If no store serves every host, all workers must share one, which the first of them chooses.
         self._needs_one_host = len(bound_stores(setup.stores)) == len(setup.stores)
         self._store_host: StoreHost | None = None
         self._only_store_host = False
+
+    def find_own(self) -> None:
+        """Find the host of `up`, once Ray has started."""
+        setup, stores = self.setup, self._stores
+        self._own_node = ray.get_runtime_context().get_node_id()
+        self.own = Host(ray.util.get_node_ip_address(), setup, stores.keys())
+        self.own.note_memory(free_memory_bytes(), (spec for at, spec in enumerate(setup.stores) if at not in stores))
+
+    async def check_room(self, config: EngineConfig, degrees: Sequence[int]) -> None:
+        """Raise StartError unless a Ray of our own has room for these workers. Another's may grow to meet them."""
+        if not self._settings.ray_address:
+            await self.own.check_room(config, degrees)
+            check_room(sum(degrees), config.device, ray.cluster_resources(), config.ranks_per_gpu)
 
     def restrict_to_store_hosts(self) -> None:
         """From now on, place no worker where it would be refused for lack of a shared store."""

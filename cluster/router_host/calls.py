@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kv_store.spec import StoreSpec
-from llm_engine.config import Adapter, EngineConfig
+from router.catalog import Catalog
 from router.frontend.settings import FrontendSettings
-from router.settings import DispatchSettings, Role
+from router.settings import CacheSettings, Role
 from router.stats.recent import Recent
 from router.stats.status import ObjectivesStatus
 from worker_link.rpc import RpcCall
@@ -19,10 +19,9 @@ MetricSample = tuple[str, str, dict[str, str], float]  # name, meaning, labels, 
 class RouterSetup:
     """The routing process, the frontends and each of their replacements start from this record."""
 
-    config: EngineConfig
-    dispatch: DispatchSettings
     frontend: FrontendSettings
     stores: tuple[StoreSpec, ...]
+    cache: CacheSettings
     secret: str = field(repr=False)
     log_folder: str
     run_folder: str  # Only the cluster's user can enter it.
@@ -41,24 +40,26 @@ class RouterSetup:
 class Attachment(NamedTuple):
     """What the routing process needs to connect to a worker."""
 
+    deployment_id: str
     role: Role
     host: str
     port: int
     unreachable: tuple[int, ...]  # the stores that its host cannot use
 
 
+class SetCatalog(RpcCall[None], frozen=True):
+    """The supervisor makes this call to the routing process, and to each frontend."""
+
+    catalog: Catalog
+
+
 # The supervisor calls the routing process.
-
-
-class SetAdapterIds(RpcCall[None], frozen=True):
-    served_ids: list[str]
-    needed_ids: list[str]  # those that the workers must keep
 
 
 class StartRouter(RpcCall[None], frozen=True):
     setup: RouterSetup
+    catalog: Catalog
     workers: dict[str, Attachment]  # those that an earlier routing process had
-    adapters: SetAdapterIds
 
 
 class AttachWorker(RpcCall[None], frozen=True):
@@ -82,10 +83,25 @@ class ReassignWorker(RpcCall[None], frozen=True):
     role: Role
 
 
-class GetRecent(RpcCall[Recent], frozen=True): ...
+class TryOut(RpcCall[None], frozen=True):
+    deployment_id: str
 
 
-class GetObjectives(RpcCall[ObjectivesStatus], frozen=True): ...
+class GetIdleTimes(RpcCall[dict[str, float]], frozen=True):
+    """Return for how many seconds each deployment has been idle, if it is."""
+
+
+class PutToSleep(RpcCall[bool], frozen=True):
+    deployment_id: str
+    after_idle_s: float
+
+
+class GetRecent(RpcCall[Recent], frozen=True):
+    deployment_id: str
+
+
+class GetObjectives(RpcCall[ObjectivesStatus], frozen=True):
+    deployment_id: str
 
 
 class GetMetricSamples(RpcCall[list[MetricSample]], frozen=True): ...
@@ -100,16 +116,14 @@ class StopRouter(RpcCall[None], frozen=True): ...
 class StartFrontend(RpcCall[None], frozen=True):
     name: str
     setup: RouterSetup
+    catalog: Catalog
 
 
 class OpenPorts(RpcCall[None], frozen=True): ...
 
 
-class ServeAdapters(RpcCall[None], frozen=True):
-    adapters: tuple[Adapter, ...]
-
-
-class GetAdaptersInUse(RpcCall[set[str]], frozen=True): ...
+class GetInUse(RpcCall[dict[str, set[str]]], frozen=True):
+    """Return the deployments that have open calls, each with the adapters that those have or may yet get."""
 
 
 class StopFrontend(RpcCall[None], frozen=True):
@@ -123,3 +137,7 @@ class StopFrontend(RpcCall[None], frozen=True):
 class ReplaceLostWorker(RpcCall[None], frozen=True):
     worker_id: str
     cause: str
+
+
+class WakeDeployment(RpcCall[None], frozen=True):
+    deployment_id: str

@@ -15,6 +15,7 @@ from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
 from cluster.router_host import calls
 from router.calls import Ping
+from router.catalog import Catalog
 from router.frontend.router_client import RouterClient, dial_router
 from router.frontend.server import Frontends
 from router.stats.totals import TotalsFolder
@@ -32,10 +33,10 @@ class SupervisedFrontend:
 
     async def run(self) -> None:
         handlers = [
-            calls.StartFrontend.handled_by(lambda call: self._start(call.name, call.setup)),
+            calls.StartFrontend.handled_by(lambda call: self._start(call.name, call.setup, call.catalog)),
             calls.OpenPorts.handled_by(lambda _: self._open_ports()),
-            calls.ServeAdapters.handled_by(lambda call: self._frontends.set_adapters(call.adapters)),
-            calls.GetAdaptersInUse.handled_by(lambda _: self._frontends.adapters_in_use()),
+            calls.SetCatalog.handled_by(lambda call: self._frontends.models.set_catalog(call.catalog)),
+            calls.GetInUse.handled_by(lambda _: self._frontends.models.in_use()),
             calls.StopFrontend.handled_by(self._stop),
             Ping.handled_by(lambda _: self._router.supervisor_heartbeat.beat()),
         ]
@@ -47,15 +48,16 @@ class SupervisedFrontend:
         async with self._router.supervisor_heartbeat.while_heard():
             return await self._supervisor.call(call)
 
-    async def _start(self, name: str, setup: calls.RouterSetup) -> None:
-        """Load the tokenizer, and connect to the routing process."""
+    async def _start(self, name: str, setup: calls.RouterSetup, catalog: Catalog) -> None:
+        """Load the tokenizers, and connect to the routing process."""
         start_logging(Path(setup.log_folder), "router")
         watch_open_files()
         logger.info("%s is starting in process %d", name, os.getpid())
         dials = partial(dial_router, setup.socket_path), partial(dial, secret=setup.secret)
         board = TotalsFolder(setup.totals_folder)
-        self._router: RouterClient = RouterClient(name, setup.dispatch, board, *dials)
-        self._frontends: Frontends = Frontends(setup.config, setup.frontend, self._router, self)
+        self._router: RouterClient = RouterClient(name, catalog, board, *dials)
+        self._frontends: Frontends = Frontends(setup.frontend, self._router, self)
+        await self._frontends.models.set_catalog(catalog)
         await self._router.start()
 
     async def _open_ports(self) -> None:

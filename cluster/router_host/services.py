@@ -1,24 +1,24 @@
 """The supervisor's side of the routing process and of each frontend: it keeps them running, and calls them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from cluster.process.children import spawn_child
 from cluster.process.hangs import hung
 from cluster.process.service import Service, first_of
 from cluster.router_host import calls
 from cluster.router_host.calls import Attachment, MetricSample, RouterSetup
-from llm_engine.config import Adapter
 from llm_engine.spec.errors import StartError
 from router.calls import Ping
+from router.catalog import Catalog
 from router.settings import Role
 from router.stats.recent import Recent
 from router.stats.status import ObjectivesStatus
 from worker_link.rpc import CallError, ChannelClosedError, Handler, Result, RpcCall
 
 CLOSE_S = 10.0
+RETRY_S = 0.1
 
 
 class ChildService(Service):
@@ -64,13 +64,13 @@ class ChildService(Service):
 class RouterService(ChildService):
     """A service that keeps the routing process running, and remembers which workers it must know."""
 
-    def __init__(self, setup: RouterSetup, handlers: Sequence[Handler], start_timeout_s: float) -> None:
+    def __init__(
+        self, setup: RouterSetup, catalog: Callable[[], Catalog], handlers: Sequence[Handler], start_timeout_s: float
+    ) -> None:
         super().__init__("the router", "cluster.router_host.router_process", handlers, start_timeout_s)
         self.supervised = False  # Nothing replaces it before the cluster has started.
-        self._setup = setup
+        self._setup, self._catalog = setup, catalog
         self._attached: dict[str, Attachment] = {}
-        adapter_ids = [adapter.id for adapter in setup.config.all_adapters]
-        self._adapters = calls.SetAdapterIds(adapter_ids, adapter_ids)
         self._changing = asyncio.Lock()  # so that a new router hears of each worker exactly once
         self._started = asyncio.Event()
 
@@ -112,20 +112,42 @@ class RouterService(ChildService):
         with suppress(ChannelClosedError):  # its streams go on elsewhere under the next router
             await self._channel.call(calls.EmptyWorker(worker_id, for_good=True))
 
-    async def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
-        """Tell this router, and every later one, which LoRA adapters are served, and which the workers must keep."""
+    async def send_catalog(self) -> None:
+        """Send the catalog as it is now. A router that is being replaced gets it at its start."""
         async with self._changing:
-            self._adapters = calls.SetAdapterIds(served_ids, needed_ids)
             with suppress(ChannelClosedError):
-                await self._channel.call(self._adapters)
+                await self._channel.call(calls.SetCatalog(self._catalog()))
 
-    async def recent(self) -> Recent | None:
-        """Return the router's latest measurements, or None while it is being replaced."""
-        return await self._call_if_running(calls.GetRecent())
+    async def try_out(self, deployment_id: str) -> None:
+        """Raise StartError unless a deployment answers a short prompt. A new router is asked again."""
+        while True:
+            await self._started.wait()
+            try:
+                return await self._channel.call(calls.TryOut(deployment_id))
+            except ChannelClosedError:
+                await asyncio.sleep(RETRY_S)
+            except CallError as error:
+                raise StartError(f"it started, but failed on its first request: {error}") from None
 
-    async def objectives(self) -> ObjectivesStatus | None:
-        """Return the objectives in force, or None while the router is being replaced."""
-        return await self._call_if_running(calls.GetObjectives())
+    async def put_to_sleep(self, deployment_id: str, after_idle_s: float) -> bool:
+        """Have the router let go of a deployment's workers, if it has been idle for so long. Return whether it has."""
+        async with self._changing:
+            if not await self._call_if_running(calls.PutToSleep(deployment_id, after_idle_s)):
+                return False
+            self._attached = {name: at for name, at in self._attached.items() if at.deployment_id != deployment_id}
+            return True
+
+    async def idle_times(self) -> dict[str, float]:
+        """Return for how many seconds each idle deployment has been so, or nothing while the router is replaced."""
+        return await self._call_if_running(calls.GetIdleTimes()) or {}
+
+    async def recent(self, deployment_id: str) -> Recent | None:
+        """Return a deployment's latest measurements, or None while the router is being replaced."""
+        return await self._call_if_running(calls.GetRecent(deployment_id))
+
+    async def objectives(self, deployment_id: str) -> ObjectivesStatus | None:
+        """Return a deployment's objectives in force, or None while the router is being replaced."""
+        return await self._call_if_running(calls.GetObjectives(deployment_id))
 
     async def metrics(self) -> list[MetricSample]:
         """Return the router's metric samples, or none while it is being replaced."""
@@ -143,7 +165,7 @@ class RouterService(ChildService):
     async def _start(self) -> None:
         async with self._changing:
             await self._spawn()
-            await self._start_step(calls.StartRouter(self._setup, self._attached, self._adapters))
+            await self._start_step(calls.StartRouter(self._setup, self._catalog(), self._attached))
             self._started.set()
 
     async def _clean_up(self) -> None:
@@ -154,9 +176,16 @@ class RouterService(ChildService):
 class FrontendService(ChildService):
     """A service that keeps one frontend running on the ports that all the frontends share."""
 
-    def __init__(self, index: int, setup: RouterSetup, handlers: Sequence[Handler], start_timeout_s: float) -> None:
+    def __init__(
+        self,
+        index: int,
+        setup: RouterSetup,
+        catalog: Callable[[], Catalog],
+        handlers: Sequence[Handler],
+        start_timeout_s: float,
+    ) -> None:
         super().__init__(f"front-{index}", "cluster.router_host.frontend_process", handlers, start_timeout_s)
-        self._setup = setup
+        self._setup, self._catalog = setup, catalog
         self.serving = self._listening = False
         self._starting = asyncio.Lock()
 
@@ -168,19 +197,18 @@ class FrontendService(ChildService):
         await self._start_step(calls.OpenPorts())
         self.serving = self._listening = True
 
-    async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
-        """Have this frontend, and every later one, serve exactly these adapters."""
+    async def send_catalog(self) -> None:
+        """Send the catalog as it is now. A frontend that is being replaced gets it at its start."""
         async with self._starting:
-            self._setup = replace(self._setup, config=replace(self._setup.config, adapters=adapters))
             with suppress(ChannelClosedError):
-                await self._channel.call(calls.ServeAdapters(adapters))
+                await self._channel.call(calls.SetCatalog(self._catalog()))
 
-    async def adapters_in_use(self) -> set[str]:
-        """Return the ids of the adapters that this frontend's requests have, or may yet get; none if it is dead."""
+    async def in_use(self) -> dict[str, set[str]]:
+        """Return the deployments that have calls here, each with their adapters; none if the frontend is dead."""
         async with self._starting:
             with suppress(ChannelClosedError):
-                return await self._channel.call(calls.GetAdaptersInUse())
-        return set()
+                return await self._channel.call(calls.GetInUse())
+        return {}
 
     async def shut_down(self, delay_s: float, grace_s: float) -> None:
         """Fail readiness, admit requests for `delay_s` more, and give them `grace_s` to finish."""
@@ -196,6 +224,6 @@ class FrontendService(ChildService):
     async def _start(self) -> None:
         async with self._starting:
             await self._spawn()
-            await self._start_step(calls.StartFrontend(self.name, self._setup))
+            await self._start_step(calls.StartFrontend(self.name, self._setup, self._catalog()))
         if self._listening:
             await self.listen()

@@ -18,7 +18,6 @@ from cluster.process.pids import Pid
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
-from router.settings import Role
 
 logger = logging.getLogger(__name__)
 IDLE_HEARTBEAT_S = 2.0
@@ -27,19 +26,13 @@ WAKE_SIGNAL = signal.SIGURG  # It makes `serve` return. A process that does not 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What every worker of a cluster, and every replacement, starts from."""
+    """What every worker of a cluster, and every replacement, starts from, whatever its model."""
 
-    config: EngineConfig
     stores: tuple[StoreSpec, ...]
     secret: str = field(repr=False)
-    threads: int | None
     core_board: Path
     log_folder: Path
     silence_s: float  # after which a rank is given up on
-
-    def degree(self, role: Role) -> int:
-        """Return the degree of tensor parallelism of this role's workers."""
-        return self.config.prefill_tp if role == "prefill" else self.config.decode_tp
 
 
 class WorkerActor:
@@ -56,7 +49,7 @@ class WorkerActor:
     def pid(self) -> Pid:
         return Pid.of(psutil.Process())
 
-    def load(self, setup: WorkerSetup, slot: int) -> None:
+    def load(self, setup: WorkerSetup, config: EngineConfig, threads: int | None, slot: int) -> None:
         """Load this rank's shard of the model. `slot` is its place on the host's core board."""
         from decode_node.job import DecodeJob
         from llm_engine.parallel.sharding import shard_config
@@ -64,12 +57,12 @@ class WorkerActor:
         from node_runtime.tp.follower import Follower
         from prefill_node.job import PrefillJob
 
-        self._setup, config, rank, degree = setup, setup.config, self._rank, self._degree
+        self._setup, rank, degree = setup, self._rank, self._degree
         self._start_logging()
         watch_open_files()
         logger.info("loading %s in process %d", config.model, os.getpid())
         try:
-            cores = CoreShare(setup.threads, setup.core_board, slot)
+            cores = CoreShare(threads, setup.core_board, slot)
             if rank:
                 self._follower = Follower(shard_config(config, rank, degree), setup.stores, cores, setup.secret)
             else:

@@ -17,6 +17,10 @@ from llm_engine.spec.errors import StartError
 CPUS_PER_WORKER = 0.01
 
 
+class NoRoomError(StartError):
+    """The workers do not fit now, but would if other models gave up theirs."""
+
+
 @dataclass(frozen=True)
 class PlacementRule:
     """Where the workers of one role may run."""

@@ -27,6 +27,7 @@ _START_TIMEOUT_S = 30.0
 _MAX_SOCKET_PATH_BYTES = 100
 _DEFAULT_TOKENS = 65_536
 _DEFAULT_SEQUENCES = 4  # A default size holds this many full-length sequences, if that is more.
+_LEAST_OWNED_BYTES = 1 << 30  # A larger model may be added later.
 _DISK_FACTOR = 8
 _FREE_SHARE = 4  # A default size takes at most a quarter of what is free.
 _SERVER_SHARE = 2  # On the user's server it takes at most half of the limit, since memory fragments.
@@ -149,6 +150,15 @@ def plan_stores(
     return planned
 
 
+def sizing_config(configs: Sequence[EngineConfig]) -> EngineConfig:
+    """Return the config by which the stores of several models are sized: that of the one with the most KV.
+
+    Each was planned as if it were alone, so the room that it leaves for a store is divided among them.
+    """
+    sizes = [config.store_bytes for config in configs if config.store_bytes is not None]
+    return replace(max(configs, key=_wanted_bytes), store_bytes=min(sizes) // len(configs) if sizes else None)
+
+
 def with_stores(process_bytes: int, stores: Sequence[str], size_bytes: int | None) -> OtherParts:
     """Return what a host runs besides workers: processes of this size, and those of `stores` that are in memory."""
     sizes = []
@@ -167,7 +177,7 @@ def with_host_stores(stores: Sequence[str], size_bytes: int | None) -> OtherPart
 
 def capacity_on_host(text: str, size_bytes: int | None, config: EngineConfig, max_bytes: int) -> int:
     """Return the size of this `--store` on another host, whose plan leaves it `max_bytes` by default."""
-    return parse_store(text).size_bytes or size_bytes or min(_wanted_bytes(config), max_bytes)
+    return parse_store(text).size_bytes or size_bytes or min(_owned_bytes(config), max_bytes)
 
 
 def socket_in(folder: Path) -> Path:
@@ -185,11 +195,11 @@ def _plan_owned(
     choice: StoreChoice, config: EngineConfig, folder: Path, memory_bytes: int, max_bytes: int | None
 ) -> Store:
     if _is_folder(choice):
-        size_bytes = choice.size_bytes or min(_wanted_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
+        size_bytes = choice.size_bytes or min(_owned_bytes(config), _free_disk_bytes(folder) // _FREE_SHARE)
         return Store(_spec(choice, folder.as_uri(), size_bytes, owned=True), folder)
 
     max_bytes = memory_bytes if max_bytes is None else max_bytes
-    size_bytes = choice.size_bytes or min(_wanted_bytes(config), memory_bytes // _FREE_SHARE, max_bytes)
+    size_bytes = choice.size_bytes or min(_owned_bytes(config), memory_bytes // _FREE_SHARE, max_bytes)
     if size_bytes > memory_bytes:
         raise ValueError(f"it is to hold {_mib(size_bytes)}, but {_mib(memory_bytes)} is free; lower --store-size")
     socket = socket_in(folder)
@@ -240,6 +250,10 @@ def _min_bytes(config: EngineConfig) -> int:
 
 def _wanted_bytes(config: EngineConfig) -> int:
     return config.layout.stored_bytes(max(_DEFAULT_TOKENS, _DEFAULT_SEQUENCES * config.max_model_len))
+
+
+def _owned_bytes(config: EngineConfig) -> int:
+    return max(_wanted_bytes(config), _LEAST_OWNED_BYTES)
 
 
 def _free_disk_bytes(folder: Path) -> int:

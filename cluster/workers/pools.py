@@ -1,19 +1,16 @@
-"""Start the workers of the prefill and decode pools, keep them running, and change how many there are."""
+"""Start the workers of one deployment's prefill and decode pools, keep them running, and change how many there are."""
 
 import asyncio
-from dataclasses import replace
-from itertools import count
+from collections.abc import Awaitable, Collection
+from dataclasses import dataclass
 from typing import NoReturn
-
-import ray
 
 from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
 from cluster.process.service import Progress
 from cluster.router_host.services import RouterService
-from cluster.runtime.node_tasks import live_nodes
-from cluster.runtime.placement import check_room
-from cluster.settings import ClusterSettings
+from cluster.settings import ModelSettings
+from cluster.workers.names import WorkerNames
 from cluster.workers.resizing import check_sizes, first_sizes, plan_resize
 from cluster.workers.tp_group import TPGroup
 from cluster.workers.worker import WorkerService
@@ -21,111 +18,111 @@ from llm_engine.spec.errors import StartError
 from router.settings import Role
 from worker_link.rpc import CallError
 
-POLL_S = 0.2
+
+@dataclass(frozen=True)
+class PoolServices:
+    """What the pools of all the deployments share."""
+
+    hosts: Hosts
+    router: RouterService
+    names: WorkerNames
+    start_timeout_s: float
 
 
 class WorkerPools:
-    """All the workers. Changes to the pools run one at a time."""
+    """One deployment's workers. Changes run one at a time, under `changing`."""
 
     def __init__(
-        self, settings: ClusterSettings, hosts: Hosts, plans: LocalPlans, router: RouterService, note: Progress
+        self, deployment_id: str, settings: ModelSettings, plans: LocalPlans, services: PoolServices, note: Progress
     ) -> None:
-        self._plans = plans
+        self.settings = settings
+        self.sizes = first_sizes(settings.pools, bool(plans.config.pooling))  # They outlast a sleep.
         self.workers: list[WorkerService] = []
-        self._settings, self._hosts, self._router, self._note = settings, hosts, router, note
+        self.changing = asyncio.Lock()
+        self._deployment_id, self._plans, self._services, self._note = deployment_id, plans, services, note
         self._restart_loops: dict[WorkerService, asyncio.Task[NoReturn]] = {}
-        self._changing = asyncio.Lock()
-
-    @property
-    def pools(self) -> dict[Role, int]:
-        return {role: len(self._pool(role)) for role in self._settings.pools}
 
     @property
     def steady(self) -> bool:
-        """Tell whether every worker is ready, and no change is under way."""
-        return not self._changing.locked() and all(worker.state == "ready" for worker in self.workers)
+        """Tell whether there are workers, every one is ready, and no change is under way."""
+        return not self.changing.locked() and {worker.state for worker in self.workers} == {"ready"}
 
     def find(self, name: str) -> WorkerService | None:
         return next((worker for worker in self.workers if worker.name == name), None)
 
+    def uses(self, address: str) -> bool:
+        return any(worker.tp_group.host and worker.tp_group.host.address == address for worker in self.workers)
+
+    def on_nodes(self, node_ids: Collection[str]) -> list[WorkerService]:
+        return [worker for worker in self.workers if worker.tp_group.node_id in node_ids]
+
     async def start(self, progress: Progress) -> None:
-        config, asked = self._hosts.setup.config, self._settings
-        settings = replace(asked, pools=first_sizes(asked.pools, bool(config.pooling)))
-        if settings.pools != asked.pools:
-            self._note("An embedding model needs no decode workers, so none is started; --prefill adds workers")
-        if not settings.ray_address:  # another's Ray may grow to meet the demand
-            check_room(settings.ranks, config.device, ray.cluster_resources(), config.ranks_per_gpu)
-        for role, size in settings.pools.items():
-            for _ in range(size):
-                self._add_worker(role, planned=True)
-        progress("Loading the model in " + ", ".join(worker.name for worker in self.workers))
-        await asyncio.gather(*(worker.start() for worker in self.workers))
-        self._hosts.restrict_to_store_hosts()
-        for worker in self.workers:
-            self._keep(worker)
+        """Start all the workers, or raise StartError and start none. The caller holds `changing`."""
+        await self._grow([role for role, size in self.sizes.items() for _ in range(size)], progress)
+        self._services.hosts.restrict_to_store_hosts()
+
+    async def stop(self) -> None:
+        """End all the workers. The caller holds `changing`."""
+        await asyncio.gather(*map(self._retire, self.workers.copy()))
 
     async def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[Role, int]:
-        """Return once the pools have these sizes. Growth comes first, so that its failure changes nothing."""
-        async with self._changing:
-            now, settings = self.pools, self._settings
+        """Return once the pools have these sizes. Growth comes first, so that its failure changes nothing.
+
+        Pools that sleep take the sizes when they wake.
+        """
+        async with self.changing:
+            now, settings = self.sizes, self.settings
             wanted: dict[Role, int] = {
                 "prefill": now["prefill"] if prefill is None else prefill,
                 "decode": now["decode"] if decode is None else decode,
             }
-            check_sizes(
-                wanted, settings.dispatch.disaggregate, settings.autoscaling, bool(self._hosts.setup.config.pooling)
-            )
-            ready = {role: sum(worker.state == "ready" for worker in self._pool(role)) for role in now}
-            steps = plan_resize(now, wanted, ready if settings.interchangeable else dict.fromkeys(now, 0))
-            await self._grow(steps.add)
-            for role in steps.move_to:
-                donors = [worker for worker in self.workers if worker.role != role and worker.state == "ready"]
-                if not donors:
-                    raise CallError(f"no worker is ready to become a {role} worker; try again")
-                old_name = donors[-1].name
-                await donors[-1].change_role(self._free_name(role), role)
-                self._note(f"{old_name} is now {donors[-1].name}")
-            # Those that serve nothing go first, and then the newest.
-            spare = {role: sorted(self._pool(role), key=lambda worker: worker.state != "ready") for role in now}
-            leaving = [spare[role].pop() for role in steps.remove]
-            if last := self._last_to_serve(leaving):
-                raise CallError(f"no other worker serves, so {last.name} is kept; `clusterctl status` says why")
-            await asyncio.gather(*map(self._retire, leaving))
+            check_sizes(wanted, settings.dispatch.disaggregate, settings.autoscaling, bool(self._plans.config.pooling))
+            if not self.workers:
+                self.sizes = wanted
+                return wanted
+            try:
+                await self._resize(wanted)
+            finally:
+                self.sizes = {role: len(self._pool(role)) for role in now}
             if wanted != now:
                 self._note(f"The pools have {wanted['prefill']} prefill and {wanted['decode']} decode workers")
-            return self.pools
+            return self.sizes
 
     async def drain(self, name: str) -> None:
         """Empty a worker, and return once its replacement serves. Raise CallError if that does not come about."""
-        async with self._changing:
+        async with self.changing:
             if not (worker := self.find(name)):
-                names = ", ".join(each.name for each in self.workers)
-                raise CallError(f"there is no worker {name!r}; choose from {names}")
+                raise CallError(f"{name} has left the pools meanwhile")
             if worker.state != "ready":
                 raise CallError(f"{name} is {worker.state}; only a ready worker can be drained")
             if failures := await self._replace([worker]):
                 raise CallError(f"{name} is drained, but {failures[0]}")
 
-    async def drain_node(self, node: str) -> list[str]:
-        """Empty the node with this address or id, for good. Return the workers that it had, once they serve again."""
-        async with self._changing:
-            nodes = await asyncio.to_thread(live_nodes)
-            chosen = {node_id for node_id, each in nodes.items() if node in (node_id, each["NodeManagerAddress"])}
-            if not chosen:
-                addresses = sorted({each["NodeManagerAddress"] for each in nodes.values()})
-                raise CallError(f"Ray has no live node {node!r}; choose from {', '.join(addresses)}")
-            if not self._hosts.usable(nodes.keys() - chosen):
-                raise CallError(f"{node} is the only node that workers can run on; add one, or use `clusterctl down`")
-            drained: set[str] = set()
-            failures: list[str] = []
-            with self._hosts.draining(chosen):
-                while there := [worker for worker in self.workers if worker.tp_group.node_id in chosen]:
-                    drained.update(worker.name for worker in there)
-                    failures += await self._replace([worker for worker in there if worker.state == "ready"])
-                    await asyncio.sleep(POLL_S)
-            if failures:
-                raise CallError(f"{node} is empty, but {'; '.join(failures)}")
-            return sorted(drained)
+    async def leave_nodes(self, node_ids: Collection[str]) -> list[str]:
+        """Drain the ready workers on these nodes, and describe each replacement that fails to start."""
+        async with self.changing:
+            return await self._replace([worker for worker in self.on_nodes(node_ids) if worker.state == "ready"])
+
+    async def _resize(self, wanted: dict[Role, int]) -> None:
+        ready = {role: sum(worker.state == "ready" for worker in self._pool(role)) for role in wanted}
+        steps = plan_resize(self.sizes, wanted, ready if self.settings.interchangeable else dict.fromkeys(wanted, 0))
+        try:
+            await self._grow(steps.add)
+        except StartError as error:
+            raise StartError(f"{error}; the pools are as they were") from error
+        for role in steps.move_to:
+            donors = [worker for worker in self.workers if worker.role != role and worker.state == "ready"]
+            if not donors:
+                raise CallError(f"no worker is ready to become a {role} worker; try again")
+            old_name, new_name = donors[-1].name, self._services.names.take(role)
+            await self._rename(donors[-1], new_name, donors[-1].change_role(new_name, role))
+            self._note(f"{old_name} is now {new_name}")
+        # Those that serve nothing go first, and then the newest.
+        spare = {role: sorted(self._pool(role), key=lambda worker: worker.state != "ready") for role in wanted}
+        leaving = [spare[role].pop() for role in steps.remove]
+        if last := self._last_to_serve(leaving):
+            raise CallError(f"no other worker serves, so {last.name} is kept; `clusterctl status` says why")
+        await asyncio.gather(*map(self._retire, leaving))
 
     async def _replace(self, leaving: list[WorkerService]) -> list[str]:
         """Drain these ready workers, and describe each replacement that fails to start.
@@ -140,9 +137,9 @@ class WorkerPools:
                 raise CallError(f"no other worker serves or could start, so {last.name} is kept: {error}") from error
 
         async def drain(worker: WorkerService) -> str | None:
-            if worker in successors:
-                await self._retire(worker)
-                await successors[worker].take_over(worker)
+            if successor := successors.get(worker):
+                await self._end(worker)
+                await self._rename(successor, worker.name, successor.take_over(worker))
             elif worker.state == "ready" and (cause := await worker.drain()):
                 return f"the replacement of {worker.name} did not start, and is being tried again: {cause}"
             return None
@@ -155,45 +152,53 @@ class WorkerPools:
         ready = [worker for worker in self.workers if worker.state == "ready"]
         return ready[-1] if ready and set(ready) <= set(leaving) else None
 
-    async def _grow(self, roles: list[Role]) -> list[WorkerService]:
-        """Start a worker for each of these roles. If one fails, withdraw them all."""
-        setup = self._hosts.setup
-        if roles and not self._settings.ray_address:
-            degrees = [setup.degree(role) for role in roles]
-            ranks = sum(degrees) + sum(setup.degree(worker.role) for worker in self.workers)
-            await self._hosts.own.check_room(setup.config, degrees)
-            check_room(ranks, setup.config.device, ray.cluster_resources(), setup.config.ranks_per_gpu)
-        added = [self._add_worker(role, planned=False) for role in roles]
+    async def _grow(self, roles: list[Role], progress: Progress = lambda _: None) -> list[WorkerService]:
+        """Start a worker for each of these roles. If one fails, withdraw them all, and raise its error."""
+        if not roles:
+            return []
+        await self._services.hosts.check_room(self._plans.config, [self._plans.degree(role) for role in roles])
+        added = [self._add_worker(role) for role in roles]
+        progress("Loading the model in " + ", ".join(worker.name for worker in added))
         try:
             async with asyncio.TaskGroup() as starts:
                 for worker in added:
                     starts.create_task(self._start_and_keep(worker))
         except ExceptionGroup as failures:
             await asyncio.gather(*map(self._retire, added))
-            raise StartError(f"{failures.exceptions[0]}; the pools are as they were") from failures
+            raise failures.exceptions[0] from None
         return added
 
     async def _start_and_keep(self, worker: WorkerService) -> None:
         await worker.start()
-        self._keep(worker)
+        self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
 
-    def _add_worker(self, role: Role, planned: bool) -> WorkerService:
-        """Add a worker that has yet to start. `planned` says that this host's memory was planned with it."""
-        settings = self._settings
+    def _add_worker(self, role: Role) -> WorkerService:
+        """Add a worker that has yet to start."""
+        services = self._services
 
-        def new_tp_group(name: str, role: Role, replacement: bool) -> TPGroup:
-            sized = (planned or replacement) and not settings.ray_address  # There, it may be placed on any host.
-            return TPGroup(name, role, self._hosts, self._plans, sized)
+        def new_tp_group(name: str, role: Role) -> TPGroup:
+            return TPGroup(name, role, services.hosts, self._plans)
 
+        name = services.names.take(role)
         self.workers.append(
-            WorkerService(self._free_name(role), role, new_tp_group, self._router, settings.start_timeout_s)
+            WorkerService(name, role, self._deployment_id, new_tp_group, services.router, services.start_timeout_s)
         )
         return self.workers[-1]
 
-    def _keep(self, worker: WorkerService) -> None:
-        self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
+    async def _rename(self, worker: WorkerService, taken_name: str, renaming: Awaitable[None]) -> None:
+        """Await what may give a worker a name that is taken for it, and free the name that it then does not have."""
+        old_name = worker.name
+        try:
+            await renaming
+        finally:
+            self._services.names.release(taken_name if worker.name == old_name else old_name)
 
     async def _retire(self, worker: WorkerService) -> None:
+        await self._end(worker)
+        self._services.names.release(worker.name)
+
+    async def _end(self, worker: WorkerService) -> None:
+        """End a worker for good. Its name stays taken."""
         if restart_loop := self._restart_loops.pop(worker, None):
             restart_loop.cancel()
             await asyncio.wait([restart_loop])
@@ -202,7 +207,3 @@ class WorkerPools:
 
     def _pool(self, role: Role) -> list[WorkerService]:
         return [worker for worker in self.workers if worker.role == role]
-
-    def _free_name(self, role: Role) -> str:
-        names = (f"{role}-{index}" for index in count())
-        return next(name for name in names if not self.find(name))

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -25,13 +24,12 @@ ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWork
 class TPGroup:
     """The ranks of one worker, which start together and end together. A restarted worker gets a new group."""
 
-    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans, sized: bool) -> None:
-        """`sized` says that its memory is known to be there."""
+    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans) -> None:
         self.host: Host | None = None
         self.node_id: str | None = None
         self.config: EngineConfig | None = None
-        self._name, self._role, self._sized = name, role, sized
-        self._hosts, self._plans, self._degree = hosts, plans, hosts.setup.degree(role)
+        self._name, self._role = name, role
+        self._hosts, self._plans, self._degree = hosts, plans, plans.degree(role)
         self._reservation: Reservation | None = None
         self._actors: list[Any] = []
         self._slots: list[int] = []  # of the host's core board
@@ -45,23 +43,21 @@ class TPGroup:
 
     async def start(self) -> tuple[Host, int]:
         """Place and load the ranks, or raise StartError. Return the host and port for the router to connect to."""
-        self._reservation = reservation = self._plans.reservations.pop(self._name, None)
-        planned = reservation is not None
-        if reservation is None:
+        if planned := self._plans.reservations[self._role]:
+            self._reservation = reservation = planned.pop(0)
+        else:
             self._reservation = reservation = self._plans.new_reservation(self._name, self._role)
             await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.excluded))
         self.node_id = node_id = reservation.node["NodeID"]
         self.host = host = await self._hosts.of(node_id)
         self.config = config = await self._plans.config_for(reservation)
-        if not (planned or self._sized):
-            await host.check_room(config, [self._degree])
         self._slots = host.take_slots(config, self._degree)
         self._actors = [self._create_actor(reservation, rank) for rank in range(self._degree)]
-        setup = replace(host.setup, config=config)
+        arguments = host.setup, config, self._plans.threads
         try:
             self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
             ranks = zip(self._actors, self._slots, strict=True)
-            await asyncio.gather(*(actor.load.remote(setup, slot) for actor, slot in ranks))
+            await asyncio.gather(*(actor.load.remote(*arguments, slot) for actor, slot in ranks))
             leader, *followers = self._actors
             ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
             return host, await leader.lead.remote(host.address, list(ports))

@@ -21,16 +21,16 @@ class WorkerService(Service):
         self,
         name: str,
         role: Role,
-        new_tp_group: Callable[[str, Role, bool], TPGroup],
+        deployment_id: str,
+        new_tp_group: Callable[[str, Role], TPGroup],
         router: RouterService,
         start_timeout_s: float,
     ) -> None:
-        """`new_tp_group` is told the name, the role, and whether the group replaces an earlier one."""
         super().__init__(name, start_timeout_s)
         self.role = role
         self.state: Literal["starting", "ready", "draining", "restarting"] = "starting"
-        self._new_tp_group, self._router = new_tp_group, router
-        self.tp_group = new_tp_group(name, role, False)
+        self._deployment_id, self._new_tp_group, self._router = deployment_id, new_tp_group, router
+        self.tp_group = new_tp_group(name, role)
         self._replace_asked: asyncio.Future[str | None] = asyncio.Future()
 
     def describe(self) -> dict[str, Any]:
@@ -87,10 +87,11 @@ class WorkerService(Service):
     async def _start(self) -> None:
         self._replace_asked = asyncio.Future()
         if self.restarts or self.drains:
-            self.tp_group = self._new_tp_group(self.name, self.role, True)
+            self.tp_group = self._new_tp_group(self.name, self.role)
         host, port = await self.tp_group.start()
         try:
-            await self._router.attach(self.name, Attachment(self.role, host.address, port, host.unreachable))
+            attachment = Attachment(self._deployment_id, self.role, host.address, port, host.unreachable)
+            await self._router.attach(self.name, attachment)
         except CallError as error:
             raise StartError(f"the router cannot reach {self.name}: {error}") from error
         self.state = "ready"

@@ -134,7 +134,8 @@ class Runner:
     async def _post(self, line: Line) -> tuple[LineResponse, float]:
         """Return the response, and how long to wait if it is a 429."""
         async with self._http.post(self._server.url + line.url, data=line.body, allow_redirects=False) as answer:
-            _check_key(answer)
+            if answer.status != 403:  # A key may lack the right to one line's model. The watch finds any other cause.
+                _check_key(answer)
             content = await answer.read()
         body: Any = content.decode(errors="replace")
         if answer.status == 200 or body.startswith("{"):  # A proxy's error may be a page.

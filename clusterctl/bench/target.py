@@ -40,16 +40,20 @@ def cluster_server(name: str, address: str | None, model: str | None) -> Server:
 def described_cluster(name: str, address: str | None, model: str | None) -> Server:
     """Find a cluster, with the description of it that a report gives."""
     with AdminClient(locate(name, address)) as admin:
-        return replace(cluster_server(name, address, model), cluster=describe_cluster(admin.status()))
+        return replace(cluster_server(name, address, model), cluster=describe_cluster(admin.status(), model))
 
 
-def describe_cluster(status: dict[str, Any]) -> str:
-    """Summarise a cluster's status."""
-    roles, hosts = [each["role"] for each in status["workers"]], {each["host"] for each in status["workers"]}
+def describe_cluster(status: dict[str, Any], model: str | None = None) -> str:
+    """Summarise a cluster's status, as far as it concerns the model that is measured."""
+    workers, engine = status["workers"], status["engine"]
+    if len(models := status.get("models", [])) > 1:
+        own = next((each for each in models if model in (*each["names"], *each["adapters"])), models[0])
+        workers, engine = [each for each in workers if each["model"] == own["name"]], own["engine"]
+    roles, hosts = [each["role"] for each in workers], {each["host"] for each in workers}
     parts = [
         f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers on "
         + ("one host" if len(hosts) == 1 else f"{len(hosts)} hosts"),
         "stores: " + ", ".join(store["kind"] for store in status["stores"]),
-        f"the {status['engine']['path']} path, with quantization {status['engine']['quantization']}",
+        f"the {engine['path']} path, with quantization {engine['quantization']}",
     ]
     return printable("; ".join(parts))

@@ -26,7 +26,7 @@ SAMPLING_FLAGS = {
     "stop": _flag(list[str], "TEXT", "End the answer before this text. Repeat it for several."),
 }
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="Send this system prompt first.")]
-Model = Annotated[str, typer.Option(metavar="NAME", help="Use the LoRA adapter that is served under this name.")]
+Model = Annotated[str, typer.Option(metavar="NAME", help="Use this model or LoRA adapter, and not the first model.")]
 CacheSalt = Annotated[
     str, typer.Option(metavar="TEXT", help="Share cached prefixes only with requests that have this salt.")
 ]

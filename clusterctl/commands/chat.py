@@ -29,7 +29,7 @@ def chat(
 
     options = {"model": model, "cache_salt": cache_salt, **sampling}
     with Client(address, name=name, max_retries=0) as client:
-        served = client.model()
+        served = client.model(model)
         if served.embedding_dimensions:
             raise UsageError(f"{served.name} is an embedding model, and cannot chat; ask it for embeddings")
         if not served.has_chat_template:

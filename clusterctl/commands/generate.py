@@ -50,7 +50,7 @@ def generate(
         text = read_prompt(prompt) if prompt == "-" else prompt
         if not text:
             raise UsageError("the prompt is empty; give some text")
-        if not raw and client.model().has_chat_template:
+        if not raw and client.model(model).has_chat_template:
             deltas = client.stream_chat([*answers.opening(system), {"role": "user", "content": text}], **options)
         elif system is None:
             deltas = client.stream(text, **options)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.commands.options import Address, Json, Name, open_admin
+from clusterctl.commands.options import Address, Json, Name, OwnModel, open_admin
 from clusterctl.commands.parsing import Command, CommandGroup
-from clusterctl.launch.config import located_adapter
 from clusterctl.launch.state import DEFAULT_NAME
+from clusterctl.launch.values import located_adapter
 
 lora = typer.Typer(cls=CommandGroup, help="Change the cluster's LoRA adapters while it serves.")
 
@@ -19,13 +19,14 @@ def add(
     adapter: Annotated[
         str, typer.Argument(metavar="NAME=PATH", help="PATH is a folder on the host of `up`, or a hub id.")
     ],
+    model: OwnModel = "",
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
     """Serve an adapter under a name, in place of any that has that name."""
     adapter_name, source = located_adapter(adapter, Path.cwd())
     with open_admin(name, address) as admin:
-        added = admin.add_adapter(adapter_name, source)
+        added = admin.add_adapter(adapter_name, source, model)
     print(f"serving {added['name']}, of rank {added['rank']}, from {added['source']}")
 
 
@@ -51,6 +52,8 @@ def list_adapters(as_json: Json = False, name: Name = DEFAULT_NAME, address: Add
         return
     width = max((len(each["name"]) for each in adapters), default=0)
     for each in adapters:
-        print(f"{each['name']:{width}}  rank {each['rank']:<3}  {each['id'][:12]}  {each['source']}")
+        print(
+            f"{each['name']:{width}}  rank {each['rank']:<3}  {each['id'][:12]}  {each['source']}  for {each['model']}"
+        )
     if not adapters:
         print("No adapter is served.")

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Name = Annotated[str, typer.Option("--name", metavar="NAME", help="Use this machine's cluster of this name.")]
+OwnModel = Annotated[
+    str, typer.Option("--model", metavar="NAME", help="Apply it to this model. A cluster of several needs this.")
+]
 Address = Annotated[
     str | None,
     typer.Option(

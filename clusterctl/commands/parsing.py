@@ -75,10 +75,7 @@ class Command(TyperCommand):
             return first
         if option.secondary_opts:
             raise FlagError(f"{flag} and {option.secondary_opts[0]} contradict each other; keep one")
-        remedy = "keep one"
-        if flag == "--model" and self.name != "bench":
-            remedy = "a cluster serves one model, so start a cluster for each, with its own --name and ports"
-        raise FlagError(f"{flag} takes one value, but was given {first!r} and {others[0]!r}; {remedy}")
+        raise FlagError(f"{flag} takes one value, but was given {first!r} and {others[0]!r}; keep one")
 
     def _point_to_our_flag(self, ctx: Any, args: list[str]) -> None:
         known = {flag for option in self.get_params(ctx) for flag in (*option.opts, *option.secondary_opts)}

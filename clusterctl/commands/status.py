@@ -23,7 +23,7 @@ def status(
     name: Name = DEFAULT_NAME,
     address: Address = None,
 ) -> None:
-    """Show the objectives, the pools, the bottleneck, queues, memory, stores, tenants and counters."""
+    """Show the models, their objectives and pools, the bottleneck, queues, memory, stores, tenants and counters."""
     from rich.console import Console
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -54,9 +54,10 @@ def render(status: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
 
-    workers = Table(
-        "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID", box=None, pad_edge=False
-    )
+    models = status.get("models", [])  # With --address, the cluster may be of an earlier version.
+    several = len(models) > 1
+    titles = "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID"
+    workers = Table(*titles, *(["Model"] if several else []), box=None, pad_edge=False)
     for worker in status["workers"]:
         works_as = worker.get("works_as")
         workers.add_row(
@@ -68,6 +69,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
             str(worker["restarts"]),
             worker["host"] or "",
             " ".join(map(str, worker["pids"])),
+            *([worker["model"]] if several else []),
         )
     columns = "Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", "Host"
     stores = Table(*columns, box=None, pad_edge=False)
@@ -76,17 +78,16 @@ def render(status: dict[str, Any]) -> "RenderableType":
         stores.add_row(store["kind"], store["state"], *sizes, f"{store['hit_rate']:.0%}", store["host"])
     parts = [(worker["id"], worker) for worker in status["workers"]]
     parts += [*((store["kind"], store) for store in status["stores"]), ("router", status["router"])]
+    parts += [(model["name"], model) for model in models]
     parts += [(frontend["id"], frontend) for frontend in status["frontends"]]
     counters = {"queued": status["queued"], **status["counters"]}
     failures = status["supervisor"]["task_failures"]
     return Group(
-        f"{status['model']}: {status['state']}",
+        f"{len(models)} models: {status['state']}" if several else _one_model(status),
         *(f"  {cause}" for cause in status["degraded"]),
         *(f"{kind:<12} {address}" for kind, address in status["endpoints"].items()),
         "",
-        *_objectives(status),
-        *_recent(status["recent"], status["bottleneck"]),
-        "",
+        *([part for model in models for part in _model(model)] if several else _work(status)),
         workers,
         "",
         stores,
@@ -97,6 +98,22 @@ def render(status: dict[str, Any]) -> "RenderableType":
         *(f"The supervisor's task {task!r} has failed {count:,} times." for task, count in failures.items()),
         *(f"Last error of {name}: {part['last_error']}" for name, part in parts if part["last_error"]),
     )
+
+
+def _one_model(status: dict[str, Any]) -> str:
+    states = [model["state"] for model in status.get("models", []) if model["state"] in ("sleeping", "waking")]
+    return f"{status['model']}: {', '.join([status['state'], *states])}"
+
+
+def _model(model: dict[str, Any]) -> list["RenderableType"]:
+    """Return one model's section, in a cluster of several."""
+    counts = f"{model['counters']['requests']:,} requests, {model['queued']:,} queued"
+    heading = f"{model['name']}: {model['state']}; {counts}"
+    return [heading, ""] if model["state"] == "sleeping" else [heading, *_work(model)]
+
+
+def _work(figures: dict[str, Any]) -> list["RenderableType"]:
+    return [*_objectives(figures), *_recent(figures["recent"], figures["bottleneck"]), ""]
 
 
 def _objectives(status: dict[str, Any]) -> list[str]:

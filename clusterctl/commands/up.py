@@ -14,7 +14,7 @@ from msgspec.structs import FieldInfo
 from clusterctl.commands.logs import following_logs
 from clusterctl.commands.options import with_flags
 from clusterctl.errors import UsageError
-from clusterctl.launch.options import FLAGS, choices
+from clusterctl.launch.options import FLAGS, MODEL_FIELDS, choices
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import Serving, StateFolder
 
@@ -22,16 +22,16 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-def _flag(field: FieldInfo) -> Any:
+def _flag(field: FieldInfo, shows_default: bool = True) -> Any:
     """Return the annotation of a field's flag. It has no default and no check, which `make_launch_spec` applies."""
     kind, *_, meta = get_args(field.type)
     name = "--" + field.name.replace("_", "-")
     repeats = get_origin(kind) is tuple
-    typed: Any = list[str] if repeats else bool if kind is bool else str
+    typed: Any = list[str] if repeats or field.name == "model" else bool if kind is bool else str
     shown = (" ".join(field.default) or None) if repeats else field.default
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if field.default is True else name,
-        help=meta.description + ("" if shown is None or kind is bool else f"  [default: {shown}]"),
+        help=meta.description + ("" if shown is None or kind is bool or not shows_default else f"  [default: {shown}]"),
         metavar=meta.extra["metavar"] or "|".join(choices(kind)),
         rich_help_panel=meta.extra["panel"],
         show_default=False,
@@ -40,17 +40,22 @@ def _flag(field: FieldInfo) -> Any:
 
 
 UP_FLAGS = {field.name: _flag(field) for field in FLAGS}
+MODEL_FLAGS = {each.name: _flag(each, False) for each in FLAGS if each.name in MODEL_FIELDS and each.name != "model"}
 ConfigFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read options from this YAML file, whose keys are the flags' names. Flags win."),
 ]
 
 
+def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, [])}
+
+
 def spec_from_flags(flags: dict[str, Any], config: Path | None) -> LaunchSpec:
     """Return the launch spec of the flags that were given, over the config file."""
     from clusterctl.launch.config import make_launch_spec
 
-    return make_launch_spec({name: value for name, value in flags.items() if value not in (None, [])}, config)
+    return make_launch_spec(given_flags(flags), config)
 
 
 @with_flags(UP_FLAGS)
@@ -122,7 +127,7 @@ def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Eve
     examples = "\n  ".join(_examples(spec, serving, folder, ready))
     token = "" if spec.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
     return f"""
-Serving {ready.text}
+Serving {", ".join(ready.tasks)}
   gRPC       {serving.grpc}
   HTTP       {serving.http}/v1
   Dashboard  {serving.dashboard or "none"}{token}
@@ -138,10 +143,18 @@ def _examples(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Ev
     question = "Why is the sky blue?"
     key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if spec.secrets.api_key or spec.options.api_key_file else ""
 
-    def curl(route: str, **fields: object) -> str:
-        body = json.dumps({"model": ready.text, **fields})
+    def curl(route: str, model: str, **fields: object) -> str:
+        body = json.dumps({"model": model, **fields})
         return f"curl {serving.http}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
 
-    if ready.embeds:
-        return [curl("embeddings", input=question)]
-    return [f'{folder.command("generate")} "{question}" --route', curl("completions", prompt=question, max_tokens=32)]
+    first_of_task = {task: name for name, task in reversed(ready.tasks.items())}
+    examples = []
+    if name := first_of_task.get("generate"):
+        model = "" if name == next(iter(ready.tasks)) else f" --model {shlex.quote(name)}"
+        examples.append(f'{folder.command("generate")} "{question}"{model} --route')
+        examples.append(curl("completions", name, prompt=question, max_tokens=32))
+    if name := first_of_task.get("embed"):
+        examples.append(curl("embeddings", name, input=question))
+    if name := first_of_task.get("rerank"):
+        examples.append(curl("rerank", name, query=question, documents=["Grass is green.", "Air scatters blue light."]))
+    return examples

@@ -17,11 +17,11 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.process.ports import PortClaims
-from cluster.stores.servers import Store, plan_stores
+from cluster.stores.servers import Store, plan_stores, sizing_config
 from clusterctl.errors import UsageError
+from clusterctl.launch.settings import make_settings
 from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
-from clusterctl.launch.supervise import make_settings
 from kv_store.connector import Failure, StoreError
 from kv_store.factory import open_connector, probe_store
 from llm_engine.backends.cpu.host import host_arithmetic
@@ -51,10 +51,10 @@ class Doctor:
 
     def __init__(self, spec: LaunchSpec, scratch: Path) -> None:
         self._spec, self._options, self._scratch = spec, spec.options, scratch
-        self._engine = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
-        self._ranks = max(self._engine.prefill_tp, self._engine.decode_tp)  # to plan memory for: one worker, at least
+        self._engines = [msgspec.convert(each, EngineOptions, from_attributes=True) for each in spec.models]
+        self._ranks = [max(each.prefill_tp, each.decode_tp) for each in self._engines]  # one worker's, at least
         self._others = NO_OTHER_PARTS
-        self._config: EngineConfig | None = None
+        self._configs: list[EngineConfig] = []
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
         """Run every check, also after one has failed, and yield each finding with its check's name."""
@@ -64,10 +64,7 @@ class Doctor:
             try:
                 yield from ((check.__name__, finding) for finding in check())
             except (StartError, UsageError) as error:
-                if check == self.model and self._options.ray_address:
-                    yield check.__name__, Finding("warn", f"no worker can run on this host: {error}")
-                else:
-                    yield check.__name__, Finding("fail", str(error))
+                yield check.__name__, Finding("fail", str(error))
 
     def command(self) -> Iterator[Finding]:
         ours, found = Path(sys.executable).with_name("clusterctl"), shutil.which("clusterctl")
@@ -107,7 +104,7 @@ class Doctor:
         if settings.ray_address:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
         else:
-            self._ranks, self._others = settings.max_ranks, settings.other_parts
+            self._ranks, self._others = [model.max_ranks for model in settings.models], settings.other_parts
         frontend = settings.frontend
         tls = "" if watch_certificate(frontend.tls_cert, frontend.tls_key) else "no "
         keys = "" if frontend.api_keys or frontend.api_key_file else "no "
@@ -131,30 +128,37 @@ class Doctor:
                 yield Finding("fail", str(error))
 
     def model(self) -> Iterator[Finding]:
-        self._config = config = plan_engine(
-            self._engine, self._ranks, lambda line: print(line, file=sys.stderr), others=self._others
-        )
-        how = f"{config.layout.dtype} on {config.device}, {config.backend} backend, {config.layout.kv_dtype} KV cache"
-        yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
-        yield from (Finding("warn", note) for note in config.notes)
+        for engine, ranks in zip(self._engines, self._ranks, strict=True):
+            try:
+                config = plan_engine(engine, ranks, lambda line: print(line, file=sys.stderr), others=self._others)
+            except StartError as error:
+                elsewhere = Finding("warn", f"no worker can run on this host: {error}")
+                yield elsewhere if self._options.ray_address else Finding("fail", str(error))
+                continue
+            self._configs.append(config)
+            layout = config.layout
+            how = f"{layout.dtype} on {config.device}, {config.backend} backend, {layout.kv_dtype} KV cache"
+            yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
+            yield from (Finding("warn", note) for note in config.notes)
 
     def memory(self) -> Iterator[Finding]:
         """Report the memory. A model or a KV cache that does not fit has been refused by `model`."""
         text = f"{_size(free_memory_bytes())} is free"
-        if config := self._config:
-            text += f"; the weights take {describe_weights(config)}"
+        for config in self._configs:
+            whose = f" of {config.name}" if len(self._engines) > 1 else ""
+            text += f"; the weights{whose} take {describe_weights(config)}"
             text += f"; each worker's KV cache takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
         yield Finding("ok", text)
 
     def store(self) -> Iterator[Finding]:
-        if not self._config:
+        if not self._configs:
             yield Finding("warn", "not checked, since its size depends on the model; mend that first")
             return
         options, size_bytes = self._options, None
         with suppress(ValueError):  # `options` has reported it
             size_bytes = parse_size(options.store_size) if options.store_size else None
-        password, max_bytes = self._spec.secrets.store_password, self._config.store_bytes
-        for store in plan_stores(options.store, size_bytes, self._config, self._scratch, password, max_bytes):
+        password, config = self._spec.secrets.store_password, sizing_config(self._configs)
+        for store in plan_stores(options.store, size_bytes, config, self._scratch, password, config.store_bytes):
             try:
                 store.start()
                 yield _try_writing(store)

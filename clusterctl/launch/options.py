@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Meta, Struct
 from msgspec.structs import fields
@@ -62,7 +62,7 @@ Text = Annotated[str, Meta(min_length=1)]
 class UpOptions(Struct, frozen=True, kw_only=True):
     """Each field is a key of the config file, an argument of `Cluster` and, but for `tenants`, a flag of `up`.
 
-    Times are in seconds.
+    Each model has its own of these records, in which only the MODEL_FIELDS differ. Times are in seconds.
     """
 
     name: Annotated[Text, flag("Options", "NAME", "Name the cluster, so that several can share a machine.")] = (
@@ -70,7 +70,8 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     )
 
     model: Annotated[
-        Text, flag("Model", "ID|FOLDER|FILE", "Serve this hub model, folder, GGUF file or GGUF REPO:TYPE.")
+        Text,
+        flag("Model", "ID|FOLDER|FILE", "Serve this hub model, folder, GGUF file or REPO:TYPE. Repeat it for several."),
     ] = DEFAULT_MODEL
     revision: Annotated[Text | None, flag("Model", "REV", "Use this branch, tag or commit of a hub model.")] = None
     tokenizer: Annotated[
@@ -133,6 +134,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     ] = None
     memory: Annotated[
         Text | None, flag("Workers", "SIZE", "Let the cluster take at most this much of a host's memory, such as 8GiB.")
+    ] = None
+    idle_timeout: Annotated[
+        float | None, time_flag("Workers", "Let a model that is unused for this long give up its workers.")
     ] = None
     max_model_len: Annotated[
         Count | None, flag("Workers", "TOKENS", "Limit the length of a prompt and its output together.")
@@ -245,7 +249,12 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Network", "FILE", "Read the certificate's PEM private key from this file.")
     ] = None
 
-    tenants: dict[str, dict[str, int | float]] = {}  # for each name, fields of the router's `TenantSettings`
+    tenants: dict[str, dict[str, Any]] = {}  # for each name, fields of the router's `TenantSettings`
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names by which requests ask for the model."""
+        return tuple(dict.fromkeys(self.served_model_name)) or (self.model,)
 
     @property
     def objectives(self) -> Objectives:
@@ -258,3 +267,12 @@ class UpOptions(Struct, frozen=True, kw_only=True):
 
 
 FLAGS = tuple(field for field in fields(UpOptions) if field.name != "tenants")
+_MODEL_PANELS = ("Model", "Workers", "Objectives", "Autoscaling", "Many nodes")
+_MODEL_LIMITS = ("request_timeout", "queue_timeout", "max_queued")
+MODEL_FIELDS = tuple(
+    field.name
+    for field in FLAGS
+    if field.name in _MODEL_LIMITS
+    or (get_args(field.type)[-1].extra["panel"] in _MODEL_PANELS and field.name not in ("memory", "ray_address"))
+)
+"""The options that each model has for itself. All others are the whole cluster's."""

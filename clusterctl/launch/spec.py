@@ -1,6 +1,6 @@
 """The records between the launcher and its cluster, sent as JSON lines on pipes that no one else can read."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,16 +20,26 @@ class Secrets(Struct, frozen=True):
         return "Secrets(...)"
 
 
+class OptionSources(Struct, frozen=True):
+    """Where the options came from, so that a reload can read them again."""
+
+    flags: dict[str, Any]  # checked, by field name
+    config_file: str | None
+    folder: str  # what a relative path in the flags starts from
+
+
 class LaunchSpec(Struct, frozen=True):
     """All that a cluster is started from."""
 
-    options: UpOptions
+    options: UpOptions  # those of the whole cluster, and the defaults of each model
+    models: tuple[UpOptions, ...]
     secrets: Secrets
+    sources: OptionSources
 
 
 class Event(Struct, frozen=True):
-    """The supervisor's progress, for the launcher. The text of `ready` is the model's name."""
+    """The supervisor's progress, for the launcher."""
 
     kind: Literal["progress", "note", "ready", "failed"]
     text: str = ""
-    embeds: bool = False  # of `ready`: the model gives embeddings, and no text
+    tasks: dict[str, str] = {}  # of `ready`: what each model does, by its name

@@ -4,7 +4,6 @@ Its stdin brings the launch spec, then "stop", and ends if the reaper is killed.
 """
 
 import asyncio
-import difflib
 import logging
 import os
 import secrets
@@ -20,26 +19,15 @@ import psutil
 
 from cluster.process.logs import start_logging
 from cluster.process.open_files import watch_open_files
-from cluster.process.ports import PortClaims, is_loopback
+from cluster.process.ports import PortClaims
 from cluster.runtime.environment import confine
-from cluster.runtime.placement import PlacementRule
-from cluster.settings import ClusterSettings
-from clusterctl.launch.options import UpOptions
 from clusterctl.launch.processes import kill_descendants
+from clusterctl.launch.settings import make_settings
 from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import ClusterState, Serving, StateFolder
 from llm_engine.checkpoint.source.find import check_local_model
-from llm_engine.config import EngineOptions
-from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.sizes import parse_size
-from llm_engine.text.template import read_chat_template
-from router.autoscaling import ScalingTargets
 from router.frontend import stored_responses
-from router.frontend.access import checked_key, read_keys
-from router.frontend.http.sites import ANY, parse_hosts, parse_origins
-from router.frontend.settings import FrontendSettings, default_processes
-from router.settings import DispatchSettings, TenantSettings
 
 logger = logging.getLogger("supervisor")
 _exiting = threading.Lock()  # so that one thread cannot exit while another is still clearing up
@@ -64,104 +52,6 @@ class Events:
             os.write(self._pipe, line + b"\n")
 
 
-def make_settings(
-    spec: LaunchSpec, folder: StateFolder, run_folder: Path, ports: PortClaims, key: str
-) -> ClusterSettings:
-    """Read the files that the options name, claim the ports, and return the settings. `key` is this run's admin key."""
-    options = spec.options
-    names: set[str] = set()
-    for file in filter(None, (options.api_key_file, options.admin_key_file)):
-        if not (keys := read_keys(Path(file))):
-            raise StartError(f"the key file {file} holds no key; write one key a line")
-        names.update(filter(None, keys.values()))
-    api_keys = _keys(spec.secrets.api_key, "$CLUSTERCTL_API_KEY")
-    _check_tenants(options, names, bool(api_keys or options.api_key_file))
-    if not (is_loopback(options.host) or api_keys or options.api_key_file or options.allow_no_key):
-        raise StartError(
-            f"--host {options.host} lets other machines in; give --api-key-file or $CLUSTERCTL_API_KEY, "
-            "or say --allow-no-key"
-        )
-    try:
-        store_size_bytes = parse_size(options.store_size) if options.store_size else None
-    except ValueError as error:
-        raise StartError(f"--store-size: {error}") from None
-    size = options.prefill + options.decode
-    wait_s = options.placement_timeout
-    targets = ScalingTargets(
-        options.ttft_slo, options.tpot_slo, options.min_workers or size, options.max_workers or size, options.itl_slo
-    )
-    return ClusterSettings(
-        engine=msgspec.convert(options, EngineOptions, from_attributes=True),
-        dispatch=DispatchSettings(
-            disaggregate=options.disaggregate,
-            routing=options.routing,
-            store_cache=options.store_cache,
-            request_timeout_s=options.request_timeout,
-            queue_timeout_s=options.queue_timeout,
-            max_queued=options.max_queued,
-            worker_timeout_s=options.worker_timeout,
-            pins_file=str(folder.path / "pins.json"),
-            objectives=options.objectives,
-            tenants=msgspec.convert(options.tenants, dict[str, TenantSettings]),
-        ),
-        frontend=FrontendSettings(
-            host=options.host,
-            grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
-            http_port=ports.claim(options.host, options.http_port, "--http-port"),
-            api_keys=api_keys,
-            admin_keys=(key, *_keys(spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
-            api_key_file=options.api_key_file,
-            admin_key_file=options.admin_key_file,
-            tls_cert=options.tls_cert,
-            tls_key=options.tls_key,
-            allowed_origins=parse_origins(options.allowed_origins),
-            allowed_hosts=parse_hosts(options.allowed_hosts) + (() if is_loopback(options.host) else (ANY,)),
-            share_cache=options.share_cache,
-            served_model_names=options.served_model_name,
-            chat_template=read_chat_template(Path(options.chat_template)) if options.chat_template else None,
-            tool_call_parser=options.tool_call_parser,
-            responses_file=str(folder.responses_file),
-            processes=options.frontends or default_processes(usable_cores()),
-        ),
-        dashboard_port=0
-        if options.ray_address
-        else ports.claim("127.0.0.1", options.dashboard_port, "--dashboard-port"),
-        ray_address=options.ray_address,
-        allow_no_key=options.allow_no_key,
-        pools={"prefill": options.prefill, "decode": options.decode},
-        placements={
-            "prefill": PlacementRule.parse("prefill", options.prefill_resource, options.prefill_label, wait_s),
-            "decode": PlacementRule.parse("decode", options.decode_resource, options.decode_label, wait_s),
-        },
-        autoscaling=targets if options.autoscales else None,
-        threads=options.threads,
-        stores=options.store,
-        store_size_bytes=store_size_bytes,
-        store_password=spec.secrets.store_password,
-        start_timeout_s=options.start_timeout,
-        shutdown_delay_s=options.shutdown_delay,
-        shutdown_grace_s=options.shutdown_grace,
-        run_folder=run_folder,
-        log_folder=folder.logs,
-    )
-
-
-def _check_tenants(options: UpOptions, key_names: set[str], has_api_keys: bool) -> None:
-    """Refuse settings that would apply to nobody, since a misspelt name would leave its tenant without limits."""
-    if options.tenants and not has_api_keys:
-        raise StartError("tenants are told apart by their API keys; give --api-key-file, with lines of `NAME: KEY`")
-    for name in options.tenants:
-        if name not in key_names:
-            close = difflib.get_close_matches(name, key_names, n=1)
-            file = options.api_key_file or "an --api-key-file"
-            remedy = f"did you mean {close[0]}?" if close else f"add a line `NAME: KEY` to {file}, or remove the tenant"
-            raise StartError(f"tenants has {name!r:.80}, but no key has that name; {remedy}")
-
-
-def _keys(from_environment: str | None, variable: str) -> tuple[str, ...]:
-    return (checked_key(from_environment.strip(), variable),) if from_environment else ()
-
-
 async def supervise(spec: LaunchSpec, folder: StateFolder, state: ClusterState, events: Events) -> None:
     """Start the cluster, publish its endpoints, and serve until it is stopped."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -174,17 +64,22 @@ async def supervise(spec: LaunchSpec, folder: StateFolder, state: ClusterState, 
     stored_responses.check_file(folder.responses_file)
     confine(run_folder / "home", None if settings.ray_address else folder.dashboard_token_file)
     if not settings.ray_address:  # Else only the workers' hosts need the weights.
-        await asyncio.to_thread(check_local_model, settings.engine)  # A wrong path starts nothing.
+        for model in settings.models:
+            await asyncio.to_thread(check_local_model, model.engine)  # A wrong path starts nothing.
 
-    from cluster.supervisor import Supervisor  # imports Ray, which reads the environment
+    from cluster.supervisor import Supervisor  # These import Ray, which reads the environment.
+    from clusterctl.launch.changes import OptionChanges, unserved_rights
 
-    supervisor = Supervisor(
-        settings, lambda text: events.send(Event("progress", text)), lambda text: events.send(Event("note", text))
-    )
-    config = await supervisor.start()
+    def note(text: str) -> None:
+        events.send(Event("note", text))
+
+    supervisor = Supervisor(settings, lambda text: events.send(Event("progress", text)), note)
+    await supervisor.start(OptionChanges(spec, supervisor).handlers())
+    for line in unserved_rights(supervisor.deployments):
+        note(line)
     folder.admin_key_file.write_text(admin_key)
     folder.write(replace(state, serving=Serving(**supervisor.endpoints, tls_cert=settings.frontend.tls_cert)))
-    events.send(Event("ready", (*settings.frontend.served_model_names, config.name)[0], embeds=bool(config.pooling)))
+    events.send(Event("ready", tasks={each.name: each.config.task for each in supervisor.deployments.current}))
     await supervisor.serve(stop.wait(), folder.full_disk)
 
 

@@ -20,6 +20,7 @@ _FIELDS: dict[str, tuple[Any, str]] = {  # the type of each field, and the same 
         Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)],
         f"a whole number from {-MAX_PRIORITY} to {MAX_PRIORITY}; a lower priority goes first",
     ),
+    "models": (tuple[Annotated[str, Meta(min_length=1)], ...], "a list of names, such as [chat]"),
 }
 
 
@@ -41,7 +42,11 @@ def _read_tenant(given: object, tenant: str, file: object) -> dict[str, Any]:
             raise UsageError(f"{place}{tenant} has no field {key!r}; {_remedy(name)}")
         if name in values:
             raise UsageError(f"{place}{tenant} has {key} twice; keep one")
-        values[name] = None if _is_null(value) else _number(value, name, f"{place}{key} of {tenant}")
+        label = f"{place}{key} of {tenant}"
+        if name == "models":  # It is not taken as left out when it is empty, since that would allow every model.
+            values[name] = _names(value, label)
+        else:
+            values[name] = None if _is_null(value) else _number(value, name, label)
     return {name.replace("-", "_"): value for name, value in values.items() if value is not None}
 
 
@@ -65,6 +70,19 @@ def _number(value: object, name: str, label: str) -> object:
     except (ValueError, msgspec.ValidationError):
         shown = "a list or a mapping" if isinstance(value, yaml.Node) else repr(value)
         raise UsageError(f"{label} cannot be {shown}: give {wanted}") from None
+
+
+def _names(value: object, label: str) -> object:
+    kind, wanted = _FIELDS["models"]
+    items = value.value if isinstance(value, yaml.SequenceNode) else value
+    if isinstance(items, str | yaml.ScalarNode) and not _is_null(items):
+        items = [items]
+    if isinstance(items, list):
+        items = [item.value if isinstance(item, yaml.ScalarNode) else item for item in items]
+    try:
+        return msgspec.convert(items, kind)
+    except msgspec.ValidationError:
+        raise UsageError(f"{label} must be {wanted}; leave it out to allow every model") from None
 
 
 def _remedy(name: str) -> str:

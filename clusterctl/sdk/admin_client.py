@@ -1,7 +1,8 @@
 """The client of the gRPC `Admin` service, for the commands and `Cluster`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import grpc
@@ -9,6 +10,7 @@ from clusterctl_api.v1 import admin_pb2 as pb
 from clusterctl_api.v1.admin_pb2_grpc import AdminStub
 
 from clusterctl.launch.state import Endpoint
+from clusterctl.launch.values import absolute_if_local, checked_model_flags
 from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
 from llm_engine.spec.errors import RequestError
@@ -36,17 +38,37 @@ class AdminClient:
     def status(self) -> dict[str, Any]:
         return json.loads(self._call(self._stub.GetStatus, pb.GetStatusRequest(), READ_TIMEOUT_S).status_json)
 
+    def add_model(self, name: str, model: object, flags: Mapping[str, object]) -> dict[str, Any]:
+        """Raises UsageError for a flag that is wrong in itself, as `update_model` does."""
+        return _fields(self._call(self._stub.AddModel, _model_request(name, model, flags), CHANGE_TIMEOUT_S))
+
+    def update_model(self, name: str, model: object, flags: Mapping[str, object]) -> dict[str, Any]:
+        return _fields(self._call(self._stub.UpdateModel, _model_request(name, model, flags), CHANGE_TIMEOUT_S))
+
+    def rollback_model(self, name: str) -> dict[str, Any]:
+        return _fields(self._call(self._stub.RollbackModel, wire.build(pb.ModelName, name=name), CHANGE_TIMEOUT_S))
+
+    def remove_model(self, name: str) -> None:
+        self._call(self._stub.RemoveModel, wire.build(pb.ModelName, name=name), CHANGE_TIMEOUT_S)
+
+    def models(self) -> list[dict[str, Any]]:
+        return list(map(_fields, self._call(self._stub.ListModels, pb.ListModelsRequest(), READ_TIMEOUT_S).models))
+
+    def reload(self) -> dict[str, list[str]]:
+        return _fields(self._call(self._stub.Reload, pb.ReloadRequest(), CHANGE_TIMEOUT_S))
+
     def drain(self, worker_id: str) -> None:
         self._call(self._stub.Drain, pb.DrainRequest(worker=worker_id), CHANGE_TIMEOUT_S)
 
     def drain_node(self, node: str) -> list[str]:
         return list(self._call(self._stub.DrainNode, pb.DrainNodeRequest(node=node), CHANGE_TIMEOUT_S).workers)
 
-    def scale(self, prefill: int | None, decode: int | None) -> dict[str, int]:
+    def scale(self, prefill: int | None, decode: int | None, model: str = "") -> dict[str, int]:
         try:
             request = pb.ScaleRequest(prefill=prefill, decode=decode)
         except (TypeError, ValueError):
             raise RequestError("invalid_request", "a pool's size must be a whole number, up to 128") from None
+        request.MergeFrom(wire.build(pb.ScaleRequest, model=model))
         pools = self._call(self._stub.Scale, request, CHANGE_TIMEOUT_S)
         return {"prefill": pools.prefill, "decode": pools.decode}
 
@@ -67,8 +89,8 @@ class AdminClient:
     def clear_cache(self) -> None:
         self._call(self._stub.ClearCache, pb.ClearCacheRequest(), CHANGE_TIMEOUT_S)
 
-    def add_adapter(self, name: str, source: str) -> dict[str, Any]:
-        request = wire.build(pb.AddAdapterRequest, name=name, source=source)
+    def add_adapter(self, name: str, source: str, model: str = "") -> dict[str, Any]:
+        request = wire.build(pb.AddAdapterRequest, name=name, source=source, model=model)
         return _fields(self._call(self._stub.AddAdapter, request, CHANGE_TIMEOUT_S))
 
     def remove_adapter(self, name: str) -> None:
@@ -85,6 +107,14 @@ class AdminClient:
             raise self._connection.explain(failure) from None
 
 
+def _model_request(name: str, model: object, flags: Mapping[str, object]) -> pb.ModelRequest:
+    """Check the flags, and make their paths absolute, since the cluster runs in another folder."""
+    values = checked_model_flags({**flags, "model": model}, Path.cwd())
+    source = absolute_if_local(values.pop("model"), Path.cwd())
+    return wire.build(pb.ModelRequest, name=name, model=source, flags_json=json.dumps(values))
+
+
 def _fields(message: Any) -> dict[str, Any]:
     """Return a message's fields as a dict. Protobuf's own JSON would turn 64-bit counts into strings."""
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    values = ((field, getattr(message, field.name)) for field in message.DESCRIPTOR.fields)
+    return {field.name: list(value) if field.is_repeated else value for field, value in values}

@@ -80,17 +80,17 @@ class AsyncClient:
         request = wire.embed_request(embedding_request(inputs, options))
         return wire.read_embeddings(await self._call(self._stub.Embed, request))
 
-    async def tokenize(self, prompt: str | Messages) -> list[int]:
+    async def tokenize(self, prompt: str | Messages, *, model: str = "") -> list[int]:
         """Return the token ids that `generate` would run for text, or `chat` for messages."""
-        return list((await self._call(self._stub.Tokenize, wire.tokenize_request(prompt))).token_ids)
+        return list((await self._call(self._stub.Tokenize, wire.tokenize_request(prompt, model))).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         """Return the text of these token ids."""
-        return (await self._call(self._stub.Detokenize, wire.detokenize_request(token_ids))).text
+        return (await self._call(self._stub.Detokenize, wire.detokenize_request(token_ids, model))).text
 
-    async def model(self) -> ModelInfo:
-        """Return the name and the limits of the model that is served."""
-        return wire.read_model(await self._call(self._stub.GetModel, pb.GetModelRequest()))
+    async def model(self, name: str = "") -> ModelInfo:
+        """Return the name and the limits of a served model, by default the first."""
+        return wire.read_model(await self._call(self._stub.GetModel, wire.build(pb.GetModelRequest, model=name)))
 
     async def _stream(self, request: pb.GenerateRequest) -> AsyncGenerator[Delta, None]:
         stream = ResumableStream(self._connection, self._timeout_s, request, self._max_retries)

@@ -62,7 +62,7 @@ class Client:
         """Continue text or token ids, with no chat template.
 
         `options` are fields of `SamplingParams`, which win over `params`, and cache_salt, priority,
-        add_special_tokens and model, which may name a LoRA adapter.
+        add_special_tokens and model, which names a served model or a LoRA adapter.
         """
         return join_deltas(self.stream(prompt, params, **options))
 
@@ -95,17 +95,17 @@ class Client:
         request = wire.embed_request(embedding_request(inputs, options))
         return wire.read_embeddings(self._call(self._stub.Embed, request))
 
-    def tokenize(self, prompt: str | Messages) -> list[int]:
+    def tokenize(self, prompt: str | Messages, *, model: str = "") -> list[int]:
         """Return the token ids that `generate` would run for text, or `chat` for messages."""
-        return list(self._call(self._stub.Tokenize, wire.tokenize_request(prompt)).token_ids)
+        return list(self._call(self._stub.Tokenize, wire.tokenize_request(prompt, model)).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         """Return the text of these token ids."""
-        return self._call(self._stub.Detokenize, wire.detokenize_request(token_ids)).text
+        return self._call(self._stub.Detokenize, wire.detokenize_request(token_ids, model)).text
 
-    def model(self) -> ModelInfo:
-        """Return the name and the limits of the model that is served."""
-        return wire.read_model(self._call(self._stub.GetModel, pb.GetModelRequest()))
+    def model(self, name: str = "") -> ModelInfo:
+        """Return the name and the limits of a served model, by default the first."""
+        return wire.read_model(self._call(self._stub.GetModel, wire.build(pb.GetModelRequest, model=name)))
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Delta, None, None]:
         stream = ResumableStream(self._connection, self._timeout_s, request, self._max_retries)

@@ -3,14 +3,16 @@
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from clusterctl.errors import UsageError
-from clusterctl.launch.config import located_adapter, make_launch_spec
+from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.launcher import Launch
 from clusterctl.launch.state import Endpoint
+from clusterctl.launch.values import located_adapter
 from llm_engine.spec.errors import StartError
 
 if TYPE_CHECKING:
@@ -18,13 +20,15 @@ if TYPE_CHECKING:
     from clusterctl.sdk.client import Client
 
 logger = logging.getLogger("clusterctl")
+Model = str | os.PathLike[str]  # a hub id, a folder or a GGUF file
 
 
 class Cluster:
     """A cluster that serves while the `with` block runs, and never outlives this process.
 
     The keyword arguments are the flags of `clusterctl up`, with underscores: `Cluster(decode=2, http_port=0)`.
-    A wrong one raises UsageError, and a failed start StartError. Progress goes to the logger "clusterctl".
+    `model` may be a list, and `models` a list of dicts with each model's own flags.
+    A wrong argument raises UsageError, and a failed start StartError. Progress goes to the logger "clusterctl".
     """
 
     grpc_address: str
@@ -33,7 +37,7 @@ class Cluster:
     endpoint: Endpoint
 
     def __init__(
-        self, model: str | os.PathLike[str] | None = None, *, config: str | Path | None = None, **flags: object
+        self, model: Model | Sequence[Model] | None = None, *, config: str | Path | None = None, **flags: object
     ) -> None:
         self._spec = make_launch_spec(flags if model is None else {"model": model, **flags}, config)
         self._scope: ExitStack | None = None
@@ -81,15 +85,48 @@ class Cluster:
         with self._admin() as admin:
             return admin.status()
 
-    def scale(self, *, prefill: int | None = None, decode: int | None = None) -> None:
-        """Return once the pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
-        with self._admin() as admin:
-            admin.scale(prefill, decode)
+    def add_model(self, name: str, model: Model, **flags: object) -> dict[str, Any]:
+        """Serve one more model, as `clusterctl model add` does, and return its entry of `list_models`.
 
-    def add_lora(self, name: str, path: str | Path) -> None:
+        A refusal raises RequestError, here and in the next methods.
+        """
+        with self._admin() as admin:
+            return admin.add_model(name, model, flags)
+
+    def update_model(self, name: str, model: Model, **flags: object) -> dict[str, Any]:
+        """Return once new requests for this name get the new weights, or fail and change nothing."""
+        with self._admin() as admin:
+            return admin.update_model(name, model, flags)
+
+    def rollback_model(self, name: str) -> dict[str, Any]:
+        """Return once new requests get what this name had before its last update or rollback."""
+        with self._admin() as admin:
+            return admin.rollback_model(name)
+
+    def remove_model(self, name: str) -> None:
+        """Stop serving a model. Its open streams finish."""
+        with self._admin() as admin:
+            admin.remove_model(name)
+
+    def list_models(self) -> list[dict[str, Any]]:
+        """Return what `clusterctl model list --json` prints."""
+        with self._admin() as admin:
+            return admin.models()
+
+    def reload(self) -> dict[str, list[str]]:
+        """Apply the config file again, and return its `changes`, `notes` and the keys that `needs_restart` lists."""
+        with self._admin() as admin:
+            return admin.reload()
+
+    def scale(self, *, prefill: int | None = None, decode: int | None = None, model: str = "") -> None:
+        """Return once a model's pools have these sizes, as `clusterctl scale` does. A refusal raises RequestError."""
+        with self._admin() as admin:
+            admin.scale(prefill, decode, model)
+
+    def add_lora(self, name: str, path: str | Path, *, model: str = "") -> None:
         """Serve a LoRA adapter under a name, as `clusterctl lora add` does. A refusal raises RequestError."""
         with self._admin() as admin:
-            admin.add_adapter(*located_adapter(f"{name}={path}", Path.cwd()))
+            admin.add_adapter(*located_adapter(f"{name}={path}", Path.cwd()), model)
 
     def remove_lora(self, name: str) -> None:
         """Stop serving a LoRA adapter, as `clusterctl lora remove` does. A refusal raises RequestError."""

@@ -46,6 +46,7 @@ class Route:
     events: list[RouteEvent]
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Delta:
     route: Route | None
     usage: Usage | None  # in a stream's last delta
     request_id: str
+    system_fingerprint: str = ""  # in a stream's first delta
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Reply(Sample):
     prompt_logprobs: list[TokenLogprob]
     usage: Usage
     request_id: str  # as in the cluster's logs; empty from `LLM`
+    system_fingerprint: str = ""  # It changes when the weights, the adapter or the arithmetic do.
 
 
 @dataclass(frozen=True)
@@ -98,11 +101,12 @@ class Embeddings:
     routes: list[Route]  # likewise; empty from `LLM`, which has no cluster
     usage: Usage
     request_id: str  # empty from `LLM`
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The model that a cluster serves."""
+    """A model that a cluster serves."""
 
     name: str
     max_model_len: int
@@ -128,6 +132,7 @@ def join_deltas(stream: Iterable[Delta]) -> Reply:
         prompt_logprobs=first.prompt_logprobs,
         usage=last.usage,
         request_id=first.request_id,
+        system_fingerprint=first.system_fingerprint,
     )
 
 

@@ -78,6 +78,7 @@ class ResumableStream(Attempts):
             if response.HasField("seed"):  # The only seed that is not sent back is one that the request has.
                 request.sampling.seed = response.seed
             request.resume.weights_id = response.weights_id
+            request.resume.system_fingerprint = response.system_fingerprint
             request.sampling.ClearField("prompt_logprobs")
             request.resume.samples.extend(pb.TokenIds() for _ in range(request.sampling.n or 1))
         request.resume.samples[response.index].ids.extend(response.token_ids)

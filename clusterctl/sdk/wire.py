@@ -57,12 +57,12 @@ def prefix_request(request: Request) -> CachePrefixRequest:
     return build(CachePrefixRequest, **_prompt(request.prompt), cache_salt=request.cache_salt, model=request.model)
 
 
-def tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
-    return build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)))
+def tokenize_request(prompt: str | Messages, model: str) -> pb.TokenizeRequest:
+    return build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)), model=model)
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    return build(pb.DetokenizeRequest, token_ids=token_ids)
+def detokenize_request(token_ids: Sequence[int], model: str) -> pb.DetokenizeRequest:
+    return build(pb.DetokenizeRequest, token_ids=token_ids, model=model)
 
 
 def build(kind: type[Any], **values: Any) -> Any:
@@ -160,6 +160,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
         route=_read_route(response.route) if response.HasField("route") else None,
         usage=_read(Usage, response.usage) if response.HasField("usage") else None,
         request_id=response.request_id,
+        system_fingerprint=response.system_fingerprint,
     )
 
 
@@ -169,6 +170,7 @@ def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
         routes=[_read_route(each.route) for each in response.embeddings],
         usage=_read(Usage, response.usage),
         request_id=response.request_id,
+        system_fingerprint=response.system_fingerprint,
     )
 
 

@@ -95,6 +95,14 @@ def describe_weights(config: EngineConfig) -> str:
     return whole if active_bytes == config.weight_bytes else f"{whole}, with {format_size(active_bytes)} active"
 
 
+def describe_capacity(config: EngineConfig, size_bytes: int) -> str:
+    """Say how much of the model's KV fits in a cache of this size."""
+    layout = config.layout
+    room = f"{size_bytes / MIB:,.0f} MiB, room for {size_bytes // layout.token_bytes:,} tokens"
+    state_tokens = layout.state_blocks * layout.block_size
+    return f"{room}, less {state_tokens:,} for each recurrent state" if state_tokens else room
+
+
 def active_weight_bytes(config: EngineConfig) -> int:
     """Return the size of the weights without the experts that one token leaves unread."""
     if config.decoder is None:

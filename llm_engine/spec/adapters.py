@@ -24,11 +24,11 @@ def split_adapter(text: str) -> tuple[str, str]:
     return name, source
 
 
-def check_name(name: str, model_names: Collection[str]) -> None:
-    """Raise StartError unless an adapter may be served under this name, beside a model with these."""
+def check_name(name: str, model_names: Collection[str], kind: str = "an adapter") -> None:
+    """Raise StartError unless an adapter, or another `kind`, may have this name, beside a model with these."""
     if not _NAME.fullmatch(name):
         raise StartError(
-            f"an adapter cannot be named {name!r:.200}; use up to 200 letters, digits and _.:/@+-, "
+            f"{kind} cannot be named {name!r:.200}; use up to 200 letters, digits and _.:/@+-, "
             "and begin with a letter or a digit"
         )
     if name in model_names:

@@ -16,6 +16,12 @@ class BackgroundTasks:
     def __init__(self) -> None:
         self.failures: Counter[str] = Counter()  # how often each task has raised, by its name
         self._tasks: set[asyncio.Task[None]] = set()
+        self._taken_failures = 0
+
+    def take_failures(self) -> int:
+        """Return how often any task has raised since the last call."""
+        earlier, self._taken_failures = self._taken_failures, self.failures.total()
+        return self._taken_failures - earlier
 
     def start(self, name: str, run: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
         """Await `run()` in a new task, and again whenever it raises. Cancel the returned task to end it early."""

@@ -24,9 +24,9 @@ ErrorCode = Literal[
     "unavailable",  # raised by clients, when the cluster cannot be reached
 ]
 REFUSALS: tuple[ErrorCode, ...] = ("overloaded", "rate_limited", "queue_timeout")
+"""A request with one of these errors found no room, and may be sent again."""
 OVER_OWN_LIMIT: tuple[ErrorCode, ...] = ("rate_limited", "request_too_large")
 """These say nothing of how well the cluster serves."""
-"""A request with one of these errors found no room, and may be sent again."""
 MAX_RETRY_AFTER_S = 60
 """Older SDKs of OpenAI and Anthropic ignore a longer `Retry-After`, and OpenAI's newer ones give up above 120 s."""
 

@@ -31,6 +31,7 @@ class EngineRequest:
     objectives: Objectives = field(default_factory=Objectives)  # its own, which go before the cluster's
     call_id: str = ""  # set if its client's call has other prompts too; a tenant's limits count them as one
     call_tokens: int = 0  # the prompt tokens of that whole call
+    deployment: str = ""  # the id of the deployment that its model's name pointed to when it arrived
 
     def chain(self, token_ids: Sequence[int]) -> TokenChain:
         """Return the chain that names the KV of `token_ids`, which begin with the prompt."""

@@ -42,7 +42,7 @@ class AdmissionQueue:
     def __init__(self, settings: DispatchSettings, on_change: Callable[[], None]) -> None:
         """`on_change` is called when `refusals` has changed."""
         self.refusals: dict[str, Refusal] = {}  # by the tenant's name; empty unless the queue is full
-        self._settings, self._on_change = settings, on_change
+        self.settings, self._on_change = settings, on_change
         self._queue: FairQueue[_Waiter] = FairQueue()
         self._displaced: dict[_Waiter, None] = {}
         self._interval_s = 0.0  # the mean time between admissions while new requests wait
@@ -84,7 +84,7 @@ class AdmissionQueue:
         if not waiter.placed.done() and standing is Standing.NEW and self._is_full_at(self._queue.num_new - 1):
             self._settle(self._queue.to_shed(waiter), self._overloaded())
         self._update_refusals()
-        limit_s = self._settings.queue_timeout_s
+        limit_s = self.settings.queue_timeout_s
         try:
             if waiter.placed.done():
                 return waiter.placed.result()
@@ -106,6 +106,11 @@ class AdmissionQueue:
         if not self._retry_due and len(self):
             self._retry_due = True
             asyncio.get_running_loop().call_soon(self._admit)
+
+    def reconsider(self) -> None:
+        """Follow a change of the settings."""
+        self._update_refusals()
+        self.retry()
 
     def retry_after_report(self) -> None:
         """Try the heads of the queue again, but at most once in REPORT_RETRY_S."""
@@ -171,7 +176,7 @@ class AdmissionQueue:
 
     def _is_full_at(self, num_new: int) -> bool:
         """Tell whether a request behind so many would find no room in the queue, or would time out in it."""
-        settings = self._settings
+        settings = self.settings
         return num_new >= settings.max_queued or num_new * self._interval_s > settings.queue_timeout_s
 
     def _update_refusals(self) -> None:

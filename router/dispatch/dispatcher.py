@@ -1,155 +1,177 @@
-"""The routing process's main object. It gets requests from the frontends, and workers from the supervisor."""
+"""A dispatcher serves one deployment: it gets requests from the router, and workers from the supervisor."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Iterable, Sequence
+import secrets
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from typing import Protocol
 
-from kv_store.connector import Connector
-from kv_store.factory import open_connector
-from kv_store.spec import StoreSpec
-from llm_engine.config import EngineConfig
-from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
-from router import calls
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Sampling
+from router.catalog import Deployment
 from router.dispatch.admission import AdmissionQueue
-from router.dispatch.cache_control import CacheControl
-from router.dispatch.kv.tier import Tier
+from router.dispatch.context import DispatchContext, SharedParts
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.placement.policy import RoutingPolicy
 from router.dispatch.seats import Seating
-from router.dispatch.state import ConnectedFrontend, DispatchContext, RequestState
+from router.dispatch.state import ConnectedFrontend, RequestState
 from router.dispatch.tenants.shares import Tenants
-from router.dispatch.window import TICK_S, Window
+from router.dispatch.window import Window
 from router.dispatch.worker import AttachedWorker
 from router.dispatch.worker_registry import WorkerRegistry
-from router.messages import Announcement, Cancel, FinishSample, FromFrontend, Hello, RequestFailed, Submit, ToFrontend
-from router.settings import DispatchSettings, Role
-from router.stats.meters import Meters
-from router.stats.metrics import Metrics
+from router.messages import QueueState, RequestFailed, Submit, ToFrontend
+from router.settings import Role
 from router.stats.recent import Recent, find_bottleneck
 from router.stats.status import ObjectivesStatus, Status
 from router.stats.totals import Totals, TotalsBoard
-from worker_link.messages import KeepAdapters, Stepped
-from worker_link.rpc import Handler, RpcChannel
-from worker_link.stream import Link, StreamLink, dial
+from worker_link import messages as m
+from worker_link.rpc import CallError
+from worker_link.stream import Link
 
-logger = logging.getLogger("clusterctl.router")
+WAKE_RETRY_S = 0.5
+RESUME_WAIT_S = 20.0
+"""The clients of a frontend that has died try to resume their streams for this long."""
+TRIAL_TOKENS = 8
+
+
+class Supervisor(Protocol):
+    """What a dispatcher asks of the process that owns the workers."""
+
+    def replace_worker(self, worker_id: str, cause: str) -> None: ...
+
+    async def wake(self, deployment_id: str) -> None:
+        """Start a sleeping deployment's workers, if there is room for them now. Raise CallError if they fail."""
 
 
 class Dispatcher:
-    """The owner of the queue, the workers and the stores. It starts a `RequestLifecycle` for each submission."""
+    """The owner of one deployment's queue and workers. It starts a `RequestLifecycle` for each submission."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        settings: DispatchSettings,
-        stores: Sequence[StoreSpec],
-        secret: str,
-        on_lost: Callable[[str, str], None],
-        connect: Callable[[StoreSpec], Connector] = open_connector,
-        board: TotalsBoard | None = None,
-    ) -> None:
-        """`on_lost` is told the id of a worker that must be replaced, and why."""
-        self.board = board or TotalsBoard()
-        self._tasks = BackgroundTasks()
-        totals = Totals("router", self.board, self._tasks)
-        admission = AdmissionQueue(settings, self._announce)
-        caching = bool(stores) and settings.store_cache and config.prefix_cache
-        tiers = [Tier(index, connect(spec), caching, self._on_change) for index, spec in enumerate(stores)]
-        callbacks = on_lost, self._on_change, admission.retry_after_report, self._on_step
-        self.registry = WorkerRegistry(config, tiers, settings.worker_timeout_s, self._tasks, *callbacks)
+    def __init__(self, deployment: Deployment, shared: SharedParts, totals: Totals, supervisor: Supervisor) -> None:
+        config, settings = deployment.config, deployment.dispatch
+        self.deployment, self._shared, self._supervisor = deployment, shared, supervisor
+        admission = AdmissionQueue(settings, shared.announce)
+        callbacks = supervisor.replace_worker, self.on_change, admission.retry_after_report, self._on_step
+        self.registry = WorkerRegistry(config, shared.tiers, settings.worker_timeout_s, shared.tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         seating = Seating(config.layout, admission.retry)
-        parts = self.registry, tiers, admission, seating, Tenants(settings.tenants), policy, totals
-        self._context = DispatchContext(config, settings, *parts, caching)
+        parts = self.registry, shared.tiers, admission, seating, Tenants(shared.limits), policy, totals
+        self.context = DispatchContext(config, settings, *parts)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
-        self.cache = CacheControl(self._context, self._launch)
-        self._frontend_channels: list[RpcChannel] = []
-        self._announced = Announcement(ready=False, degraded=[], refusals={}, workers=[])
-        self._keep_adapters = KeepAdapters([adapter.id for adapter in config.all_adapters])
-        self._secret = secret
-        self._admitting = True
+        self._keep_adapters = m.KeepAdapters([])
         self._states: dict[RequestState, None] = {}
-
-    @property
-    def meters(self) -> Meters:
-        """Return the meters of the whole cluster."""
-        return self._context.totals.whole()[1]
+        self._is_asleep = deployment.is_asleep
+        self._waking: asyncio.Task[None] | None = None
+        self._clock = asyncio.get_running_loop().time
+        self._used_until_s = self._clock()
 
     @property
     def ready(self) -> bool:
-        return self._admitting and bool(self.registry.workers)
+        """Whether it takes new requests, which a sleeping deployment does too."""
+        return self.deployment.is_current and (self._is_asleep or bool(self.registry.workers))
 
     @property
-    def degraded(self) -> list[str]:
-        """List what is not as it should be, in words that may be shown without a key."""
-        stores = [f"the {tier.spec.kind} store is not in use" for tier in self._context.tiers if tier.fault]
-        return stores + [f"{worker_id} is being replaced" for worker_id in sorted(self.registry.absent)]
+    def queue_state(self) -> QueueState:
+        return QueueState(self.context.admission.refusals, self.context.policy.objectives)
 
-    async def start(self) -> None:
-        """Check the stores, and start the background tasks."""
-        tiers = self._context.tiers
-        self.cache.restore_pins()  # first, so that adopting a full store does not evict them
-        await asyncio.gather(*(tier.check() for tier in tiers))
-        self._tasks.start("worker watch", self.registry.watch)
-        self._tasks.start("recent figures", self._tick)
-        self._tasks.start("pinned prefixes", self.cache.maintain)
-        for tier in tiers:
-            self._tasks.start(f"{tier.spec.kind} store", tier.maintain)
+    @property
+    def idle_s(self) -> float | None:
+        """For how long it has had no request, or None if it has one or expects one."""
+        idle_s = self._clock() - self._used_until_s
+        return None if self._states or idle_s < 0 else idle_s
 
-    async def close(self) -> None:
-        """End every request with an error, and let go of the workers and the stores."""
-        self._admitting = False
-        for state in list(self._states):
-            state.end(RequestError("shutting_down", "the cluster shut down before the request finished"))
+    def follow(self, deployment: Deployment) -> None:
+        """Take a later record of the deployment, whose settings, adapters or state may have changed."""
+        context, config = self.context, self.context.config
+        self.deployment, self._is_asleep = deployment, deployment.is_asleep
+        if deployment.dispatch != context.settings:
+            context.settings = context.admission.settings = deployment.dispatch
+            context.policy = RoutingPolicy(deployment.dispatch, config.token_budget, config.layout.block_size)
+        served_ids = [adapter.id for adapter in deployment.config.all_adapters]
+        keep_adapters = m.KeepAdapters([*served_ids, *deployment.unnamed_adapter_ids])
+        if keep_adapters != self._keep_adapters:
+            self._keep_adapters = keep_adapters
+            for worker in self.registry.workers.values():
+                worker.send(keep_adapters)
+        context.tenants.follow_settings()
+        context.policy.update(self.registry.ready, self._clock())
+        context.admission.reconsider()
+
+    def close(self, error: RequestError) -> None:
+        """End every request with this error, and let go of the workers."""
+        self._end_requests(error)
         for worker_id in list(self.registry.workers):
-            self.registry.remove(worker_id, "the cluster shut down")
-        await self._tasks.close()
-        for channel in self._frontend_channels:
-            channel.close()
-        for tier in self._context.tiers:
-            await tier.tidy()
-            tier.close()
+            self.registry.remove(worker_id, "its deployment has ended")
 
-    async def accept_frontend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await self.serve_frontend(StreamLink(reader, writer, FromFrontend))
+    def launch(self, submit: Submit, frontend: ConnectedFrontend) -> RequestState:
+        """Start a request, or start it again from what its frontend has. Raises RequestError if it is refused."""
+        state = frontend.requests.get(submit.earlier.ticket) if submit.earlier else None
+        if not state:
+            request, now_s = submit.request, self._clock()
+            if not submit.earlier:
+                self.context.tenants.get(request.tenant, now_s).limits.check(request, submit.input_tokens, now_s)
+                self.context.admission.check_room(request)
+            if request.cache_tenant:
+                request = replace(request, shared_tokens=self._shared.shared_tokens(request))
+            state = RequestState(request, submit, frontend, self.context, self._on_end)
+        return self._start(state, submit)
 
-    async def serve_frontend(self, link: Link[FromFrontend, ToFrontend]) -> None:
-        """Serve one frontend until its link closes, which ends its requests."""
-        self._announce()
-        channel = RpcChannel(link, self._call_handlers())
-        frontend = ConnectedFrontend(channel.send)
-        self._frontend_channels.append(channel)
-        channel.send(self._announced)
-        try:
-            await channel.run(partial(self._handle, frontend))
-        finally:
-            self._frontend_channels.remove(channel)
-            for state in [state for state in frontend.requests.values() if state.unfinished]:
-                logger.warning("request %s is cancelled, because its frontend is gone", state.request.id)
-                self._context.totals.counters.cancelled += 1
-                state.cancel()
-            self._context.totals.save()
+    async def compute(self, request: EngineRequest, is_counted: bool = True) -> RequestState:
+        """Run a request of the cluster's own, whose tokens go nowhere. Raise RequestError if it fails."""
+        context = self.context if is_counted else replace(self.context, totals=Totals("", TotalsBoard()))
+        request = replace(request, deployment=self.deployment.id)
+        received: list[ToFrontend] = []
+        submit = Submit(0, request, [[]], [])
+        context.admission.check_room(request)
+        state = RequestState(request, submit, ConnectedFrontend(received.append), context, self._on_end)
+        context.totals.counters.requests += 1
+        await self._start(state, submit).ended.wait()
+        if received and isinstance(failed := received[-1], RequestFailed):
+            raise RequestError(failed.code, failed.message)
+        return state
+
+    async def try_out(self) -> None:
+        """Raise RequestError unless the model answers a short prompt with finite numbers."""
+        config = self.context.config
+        prompt = list(range(min(TRIAL_TOKENS, config.max_model_len - 1)))
+        request = EngineRequest(f"trial-{secrets.token_hex(8)}", prompt, Sampling(1, temperature=0.0))
+        if config.pooling:
+            request = replace(request, sampling=Sampling(0), pool_from=0)
+        await self.compute(
+            replace(request, adapter=self.deployment.adapter_ids[self.deployment.name]), is_counted=False
+        )
 
     async def idle(self) -> None:
         """Wait until no request is under way."""
         while self._states:
             await next(iter(self._states)).ended.wait()
 
-    async def attach(self, worker_id: str, role: Role, host: str, port: int, unreachable: Iterable[int] = ()) -> None:
-        """Dial a worker and start to use it. `unreachable` holds the indexes of the stores that its host lacks."""
-        link = await dial(host, port, secret=self._secret)
-        self.registry.add(worker_id, role, link, unreachable, (host, port))
-        self.registry.workers[worker_id].send(self._keep_adapters)
+    def expect_resumes(self) -> None:
+        """Count as in use for as long as the clients of a dead frontend may come back."""
+        self._used_until_s = self._clock() + RESUME_WAIT_S
 
-    def set_adapters(self, served_ids: list[str], needed_ids: list[str]) -> None:
-        """Put in force the pins of the served LoRA adapters alone, and have the workers keep the needed ones alone."""
-        self.cache.set_adapters(served_ids)
-        self._keep_adapters = KeepAdapters(needed_ids)
-        for worker in self.registry.workers.values():
-            worker.send(self._keep_adapters)
+    def sleep(self, after_idle_s: float) -> bool:
+        """Let go of all the workers, if no request has come for so long. Return whether it has."""
+        if self.idle_s is None or self.idle_s < after_idle_s:
+            return False
+        self._is_asleep = True
+        for worker_id in [*self.registry.workers, *self.registry.absent]:
+            self.retire(worker_id)
+        return True
+
+    def attach(
+        self,
+        worker_id: str,
+        role: Role,
+        link: Link[m.ToRouter, m.ToWorker],
+        address: tuple[str, int],
+        unreachable: Iterable[int] = (),
+    ) -> None:
+        """Start to use a worker. `unreachable` holds the indexes of the stores that its host lacks."""
+        if not self.registry.workers:
+            self._mark_used()
+        self.registry.add(worker_id, role, link, unreachable, address)
+        self.registry.workers[worker_id].send(self._keep_adapters)
 
     def detach(self, worker_id: str, cause: str) -> None:
         """Stop using a worker at once. Its streams migrate."""
@@ -167,9 +189,9 @@ class Dispatcher:
 
     def retire(self, worker_id: str) -> None:
         """Forget a worker that is gone for good, so that its absence is no fault."""
-        self.registry.remove(worker_id, "it was retired")
+        self.registry.remove(worker_id, "it was retired", is_missed=False)
         self.registry.absent.discard(worker_id)
-        self._on_change()
+        self.on_change()
 
     def reassign(self, worker_id: str, new_id: str, role: Role) -> None:
         """Put a worker in the other pool, under a name that says so. Its streams move if prompts will come."""
@@ -178,12 +200,12 @@ class Dispatcher:
         self.registry.workers[new_id] = self.registry.workers.pop(worker_id)
         if role == "prefill" and any(other.role == "decode" for other in self.registry.ready):
             worker.migrate_streams()
-        self._on_change()
+        self.on_change()
 
     def status(self) -> Status:
-        context, recent = self._context, self.recent()
+        context, recent = self.context, self.recent()
         counters, meters = context.totals.whole()
-        step_s = min((each.costs_alone.decode_s(1, 0) for each in self.registry.ready if each.is_measured), default=0.0)
+        policy = context.policy
         return Status(
             [worker.status() for worker in self.registry.workers.values()],
             [tier.status(meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
@@ -191,24 +213,67 @@ class Dispatcher:
             len(context.admission),
             recent,
             find_bottleneck(recent),
-            ObjectivesStatus.of(context.policy.objectives, context.settings.objectives, meters.verdicts, step_s),
+            ObjectivesStatus.of(policy.objectives, context.settings.objectives, meters.verdicts, policy.lone_step_s),
         )
 
     def queued_of(self, tenant: str) -> int:
-        share = self._context.tenants.active.get(tenant)
+        share = self.context.tenants.active.get(tenant)
         return share.num_waiting if share else 0
 
     def recent(self) -> Recent:
         """Return the figures of the last few seconds."""
-        ledgers = [tier.ledger for tier in self._context.tiers]
+        ledgers = [tier.ledger for tier in self.context.tiers]
         leased = max((ledger.leased_bytes / ledger.capacity_bytes for ledger in ledgers), default=0.0)
-        return self._window.read(self.registry.ready, len(self._context.admission), leased)
+        return self._window.read(self.registry.ready, len(self.context.admission), leased)
 
-    async def _tick(self) -> None:
-        while True:
-            self._window.tick(asyncio.get_running_loop().time(), self.meters)
-            self._on_change()
-            await asyncio.sleep(TICK_S)
+    def tick(self) -> None:
+        """Move the window of recent figures on. Call this every TICK_S."""
+        if self._is_asleep and not self._states:
+            self._window.clear()
+        else:
+            self._window.tick(self._clock(), self.context.totals.whole()[1])
+            self.on_change()
+
+    def on_change(self) -> None:
+        """React to a worker or a store that has come or gone, or to the time that has passed."""
+        self.context.policy.update(self.registry.ready, self._clock())
+        self.context.admission.retry()
+        self._wake_if_needed()
+        self._shared.announce()
+
+    def _start(self, state: RequestState, submit: Submit) -> RequestState:
+        self._states[state] = None
+        lifecycle = RequestLifecycle(state, submit)
+        state.take_submission(submit)
+        state.spawn(lifecycle.run())
+        self._wake_if_needed()
+        return state
+
+    def _on_end(self, state: RequestState) -> None:
+        del self._states[state]
+        self._mark_used()
+
+    def _mark_used(self) -> None:
+        self._used_until_s = max(self._used_until_s, self._clock())
+
+    def _end_requests(self, error: RequestError) -> None:
+        for state in list(self._states):
+            state.end(error)
+
+    def _wake_if_needed(self) -> None:
+        if self._is_asleep and self._states and (not self._waking or self._waking.done()):
+            self._waking = self._shared.tasks.start("wake a model", self._wake)
+
+    async def _wake(self) -> None:
+        """Ask for workers for as long as requests wait, since the memory may be another model's for a while."""
+        while self._is_asleep and self._states:
+            try:
+                await self._supervisor.wake(self.deployment.id)
+            except CallError:
+                message = f"the model {self.deployment.name!r} could not be woken; `clusterctl model list` says why"
+                self._end_requests(RequestError("internal_error", message))
+                return
+            await asyncio.sleep(WAKE_RETRY_S)
 
     def _serving(self, worker_id: str) -> AttachedWorker:
         if worker_id not in self.registry.workers:
@@ -217,71 +282,6 @@ class Dispatcher:
             )
         return self.registry.workers[worker_id]
 
-    def _handle(self, frontend: ConnectedFrontend, message: Hello | Submit | FinishSample | Cancel) -> None:
-        match message:
-            case Hello():
-                frontend.id = message.frontend
-            case Submit():
-                try:
-                    self._launch(message, frontend)
-                except RequestError as error:
-                    frontend.send(RequestFailed(message.ticket, error.code, error.message, error.retry_after_s))
-            case FinishSample() if state := frontend.requests.get(message.ticket):
-                state.stop(state.samples[message.sample], message.tokens)
-            case Cancel() if state := frontend.requests.get(message.ticket):
-                state.cancel(message.tokens)
-
-    def _launch(self, submit: Submit, frontend: ConnectedFrontend) -> RequestState:
-        """Start a request, or start it again from what its frontend has. Raises RequestError if it is refused."""
-        state = frontend.requests.get(submit.earlier.ticket) if submit.earlier else None
-        if not state:
-            if not self._admitting:
-                raise RequestError("shutting_down", "the cluster is shutting down")
-            request = submit.request
-            if not submit.earlier:
-                now_s = asyncio.get_running_loop().time()
-                self._context.tenants.get(request.tenant, now_s).limits.check(request, submit.input_tokens, now_s)
-                self._context.admission.check_room(request)
-            if request.cache_tenant:
-                request = replace(request, shared_tokens=self.cache.shared_tokens(request))
-            state = RequestState(request, submit, frontend, self._context, self._states.pop)
-            self._states[state] = None
-        lifecycle = RequestLifecycle(state, submit)
-        state.take_submission(submit)
-        state.spawn(lifecycle.run())
-        return state
-
-    def _on_step(self, worker: AttachedWorker, step: Stepped) -> None:
-        self._context.totals.meters.stepped(worker.works_as, step.seconds)
-        self._context.policy.balance.observe_step(worker, step.prompts_s, step.streams_s)
-
-    def _on_change(self) -> None:
-        """React to a worker or a store that has come or gone, or to the time that has passed."""
-        self._context.policy.update(self.registry.ready, asyncio.get_running_loop().time())
-        self._context.admission.retry()
-        self._announce()
-
-    def _announce(self) -> None:
-        """Tell the frontends how the cluster stands, if that has changed."""
-        addresses = [worker.address for worker in self.registry.workers.values()]
-        refusals, objectives = self._context.admission.refusals, self._context.policy.objectives
-        announcement = Announcement(self.ready, self.degraded, refusals, addresses, objectives)
-        if announcement != self._announced:
-            self._announced = announcement
-            for channel in self._frontend_channels:
-                channel.send(announcement)
-
-    def _call_handlers(self) -> list[Handler]:
-        cache = self.cache
-        return [
-            calls.Ping.handled_by(lambda _: None),
-            calls.GetStatus.handled_by(lambda _: (self.status(), self.degraded)),
-            calls.GetMetricsText.handled_by(lambda call: Metrics(self, call.model_name, call.tenant).text()),
-            calls.GetCacheStats.handled_by(lambda _: cache.stats()),
-            calls.WarmPrefix.handled_by(lambda call: cache.warm(call.token_ids, call.cache_salt, call.adapter)),
-            calls.PinPrefix.handled_by(lambda call: cache.pin(call.token_ids, call.cache_salt, call.adapter)),
-            calls.UnpinPrefix.handled_by(lambda call: cache.unpin(call.token_ids, call.cache_salt, call.adapter)),
-            calls.ListPins.handled_by(lambda _: cache.pins()),
-            calls.RemovePin.handled_by(lambda call: cache.remove_pin(call.pin_id)),
-            calls.ClearAllCaches.handled_by(lambda _: cache.clear()),
-        ]
+    def _on_step(self, worker: AttachedWorker, step: m.Stepped) -> None:
+        self.context.totals.meters.stepped(worker.works_as, step.seconds)
+        self.context.policy.balance.observe_step(worker, step.prompts_s, step.streams_s)

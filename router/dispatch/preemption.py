@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import TypeVar, cast
 
+from router.dispatch.context import DispatchContext
 from router.dispatch.seats import Seat
-from router.dispatch.state import DispatchContext
 from router.dispatch.tenants.shares import Claim, Holding
 from router.dispatch.tenants.victims import Room, victims
 from router.dispatch.worker import AttachedWorker

@@ -12,43 +12,22 @@ from math import inf
 from typing import Any
 
 from llm_engine.cache.layout import CHUNK_TOKENS
-from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
-from router.dispatch.admission import AdmissionQueue
-from router.dispatch.kv.tier import Tier
+from router.dispatch.context import DispatchContext
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
-from router.dispatch.placement.policy import Placement, RoutingPolicy
+from router.dispatch.placement.policy import Placement
 from router.dispatch.recorder import RouteRecorder
-from router.dispatch.seats import SampleState, Seat, Seating
+from router.dispatch.seats import SampleState, Seat
 from router.dispatch.suspects import DeathRecord
-from router.dispatch.tenants.shares import Claim, Tenants
+from router.dispatch.tenants.shares import Claim
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
-from router.dispatch.worker_registry import WorkerRegistry
 from router.messages import Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
-from router.settings import DispatchSettings
-from router.stats.totals import Totals
 from worker_link import messages as m
 
 MAX_RESTARTS = 2
 """A request is preempted this often at most before its first token, since its prompt may be computed anew each time."""
-
-
-@dataclass(frozen=True)
-class DispatchContext:
-    """The parts of the dispatcher that all its requests share."""
-
-    config: EngineConfig
-    settings: DispatchSettings
-    registry: WorkerRegistry
-    tiers: list[Tier]
-    admission: AdmissionQueue
-    seating: Seating
-    tenants: Tenants
-    policy: RoutingPolicy
-    totals: Totals
-    caching: bool  # whether the stores keep chunks after their hand-off
 
 
 @dataclass(eq=False)

@@ -42,6 +42,9 @@ class Window:
             _Mark(now_s, meters.first_token.copy(), meters.token_gap.copy(), steps, meters.verdicts.copy())
         )
 
+    def clear(self) -> None:
+        self._marks.clear()
+
     def read(self, workers: Sequence[WorkerLoad], queued: int, store_leased: float) -> Recent:
         """Combine the window's totals with the load that the workers have now."""
         meters = self._meters

@@ -76,7 +76,7 @@ class WorkerRegistry:
             other.wake_remotes()  # those of a draining worker may now have somewhere to go
         self._on_change()
 
-    def remove(self, worker_id: str, cause: str) -> None:
+    def remove(self, worker_id: str, cause: str, is_missed: bool = True) -> None:
         """Stop using a worker. With its link closed, one that wakes again can write into no stream."""
         if worker := self.workers.pop(worker_id, None):
             worker.lost = cause
@@ -87,7 +87,8 @@ class WorkerRegistry:
             worker.emptied.set()
             self._readers.pop(worker).cancel()
             self.index.forget(worker.bit)
-            self.absent.add(worker_id)
+            if is_missed:
+                self.absent.add(worker_id)
             self._on_change()
 
     def detach(self, worker_id: str, cause: str) -> None:
@@ -101,17 +102,15 @@ class WorkerRegistry:
         for worker in list(self.workers.values()):
             await worker.reported.wait()
 
-    async def watch(self) -> None:
-        """Give up on each worker that has gone silent, or whose step hangs."""
-        while True:
-            await asyncio.sleep(WATCH_INTERVAL_S)
-            for worker in list(self.workers.values()):
-                # Counted in ticks, so that a pause of the router itself is not held against the workers.
-                worker.silent_s += WATCH_INTERVAL_S
-                if worker.silent_s > self._timeout_s:
-                    self._lose(worker, f"it was silent for {self._timeout_s:g} s")
-                elif worker.report.stalled_s > STALL_TIMEOUTS * self._timeout_s:
-                    self._lose(worker, f"its step made no progress for {worker.report.stalled_s:.0f} s")
+    def lose_silent_workers(self) -> None:
+        """Give up on each worker that has gone silent, or whose step hangs. Call this every WATCH_INTERVAL_S."""
+        for worker in list(self.workers.values()):
+            # Counted in ticks, so that a pause of the router itself is not held against the workers.
+            worker.silent_s += WATCH_INTERVAL_S
+            if worker.silent_s > self._timeout_s:
+                self._lose(worker, f"it was silent for {self._timeout_s:g} s")
+            elif worker.report.stalled_s > STALL_TIMEOUTS * self._timeout_s:
+                self._lose(worker, f"its step made no progress for {worker.report.stalled_s:.0f} s")
 
     def _lose(self, worker: AttachedWorker, cause: str) -> None:
         logger.warning("%s is lost: %s", worker.id, cause)
@@ -147,9 +146,8 @@ class WorkerRegistry:
         else:
             if isinstance(message, m.Published):
                 for transfer, failure in message.results:
-                    self._tiers[transfer.tier].on_put(
-                        transfer.chunk, failure, awaited=message.remote_id in worker.remotes
-                    )
+                    awaited = message.remote_id in worker.remotes
+                    self._tiers[transfer.tier].on_put(transfer.chunk, failure, awaited, self._config.prefix_cache)
                 self._observe_speed(message, lambda tier: tier.publish_speed)
             elif isinstance(message, m.Loaded):
                 for transfer, failure in message.results:

@@ -3,7 +3,7 @@
 import hmac
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from hashlib import scrypt, sha256
 from pathlib import Path
@@ -37,7 +37,7 @@ class Caller(NamedTuple):
 class _KeyRing:
     """The keys of one kind: those that were given, and those that their file has now."""
 
-    def __init__(self, keys: Sequence[str], file: str | None, tenants: Collection[str]) -> None:
+    def __init__(self, keys: Sequence[str], file: str | None, tenants: Callable[[], Collection[str]]) -> None:
         given = [Caller(_digest(key)) for key in keys]
         self._tenants: set[str] = set()  # those that have settings, and a key in the file
 
@@ -45,7 +45,7 @@ class _KeyRing:
             names = read_keys(Path(str(file)))
             for name in sorted(self._tenants.difference(names.values())):
                 logger.warning("%s no longer has a key named %r, so that entry of `tenants` is unused", file, name)
-            self._tenants = {name for name in names.values() if name and name in tenants}
+            self._tenants = {name for name in names.values() if name and name in tenants()}
             return [Caller(_digest(key), name) for key, name in names.items()] + given
 
         self.configured = bool(keys or file)
@@ -69,9 +69,9 @@ class Access:
         admin_keys: Sequence[str],
         api_key_file: str | None = None,
         admin_key_file: str | None = None,
-        tenants: Collection[str] = (),
+        tenants: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        """`tenants` are the names that have settings. A key file that loses one is still used, with a warning."""
+        """`tenants` lists the names that have settings. A key file that loses one is still used, with a warning."""
         self._api = _KeyRing(api_keys, api_key_file, tenants)
         self._admin = _KeyRing(admin_keys, admin_key_file, tenants)
 

@@ -15,7 +15,6 @@ from llm_engine.text.limits import MAX_LABEL_CHARS
 from router.frontend.access import Caller
 from router.frontend.llm_d_headers import read_headers
 from router.frontend.router_client import RouterClient
-from router.settings import DispatchSettings, TenantSettings
 
 request_log = logging.getLogger("clusterctl.requests")
 # What follows one of our names may be a key of the client's own.
@@ -29,6 +28,7 @@ class ClientCall:
         self.id = secrets.token_hex(12)
         self.label = label[:MAX_LABEL_CHARS] if label else None
         self.caller = Caller()  # It is known once the key has been checked.
+        self.deployment_id: str | None = None  # It is known once the model has been found.
         self.submitted = False  # From then on, its `FrontendRequest`s count and log how it ends.
         self.fairness_id = ""
         self._objectives = Objectives()
@@ -39,15 +39,18 @@ class ClientCall:
         self._objectives, self.fairness_id = read_headers(headers)
         self._is_judged = True
 
-    def priority(self, asked: int, settings: DispatchSettings) -> int:
+    def check_room(self, router: RouterClient, priority: int | None = None) -> None:
+        """Refuse what the router would, so that a frontend need not read or tokenize a request in vain."""
+        bounded = None if priority is None else self._priority(priority, router)
+        router.check_room(self.caller.tenant, self.fairness_id, bounded, self.deployment_id)
+
+    def _priority(self, asked: int, router: RouterClient) -> int:
         """Return the priority that a request gets, which is no more urgent than its tenant's `min-priority`."""
-        bound = settings.tenants.get(self.caller.tenant, TenantSettings()).min_priority
+        bound = router.catalog.tenant(self.caller.tenant).min_priority
         return asked if bound is None else max(asked, bound)
 
-    def own(
-        self, requests: Sequence[EngineRequest], cache_tenant: str, settings: DispatchSettings
-    ) -> list[EngineRequest]:
-        """Name the requests after this call, and give them its tenant and its headers."""
+    def own(self, requests: Sequence[EngineRequest], cache_tenant: str, router: RouterClient) -> list[EngineRequest]:
+        """Name the requests after this call, and give them its deployment, its tenant and its headers."""
         call_tokens = sum(len(request.prompt_token_ids) for request in requests)
         is_alone = len(requests) == 1
         return [
@@ -62,7 +65,8 @@ class ClientCall:
                 tenant=self.caller.tenant,
                 fairness_id=self.fairness_id,
                 objectives=self._objectives,
-                priority=self.priority(request.priority, settings),
+                priority=self._priority(request.priority, router),
+                deployment=self.deployment_id or "",
             )
             for place, request in enumerate(requests)
         ]
@@ -78,14 +82,16 @@ class ClientCall:
 
     def record_rejection(self, error: RequestError, router: RouterClient) -> None:
         """Count and log an error. Its message may quote the prompt, so that is left out."""
-        totals = router.totals
+        view = router.view(self.deployment_id)
+        totals = view.totals
         totals.meters.rejections[error.code] += 1
         if error.code in REFUSALS:
             if self.caller.name:
                 totals.tenant(self.caller.name).refusals[error.code] += 1
-            if self._is_judged and self._objectives.over(router.objectives) != Objectives():
+            if self._is_judged and self._objectives.over(view.queue.objectives) != Objectives():
                 totals.count_verdict(self.caller.name, met=False)
         totals.save()
         param = _OUR_PARAMETER.match(error.param or "")
-        line = {"id": self.id, "label": self.label, "key": self.caller.name, "error": error.code}
+        model = None if self.deployment_id is None else view.deployment.name
+        line = {"id": self.id, "label": self.label, "key": self.caller.name, "model": model, "error": error.code}
         request_log.info("%s", json.dumps(line | {"param": param and param[0]}))

@@ -23,6 +23,7 @@ class Embeddings:
     routes: list[Route]
     usage: Usage
     adapter: str  # as in `EngineRequest`
+    system_fingerprint: str
 
 
 def inputs_at_once(config: EngineConfig) -> int:

@@ -16,14 +16,14 @@ class FairExecutor:
     """A thread pool with a bounded queue for each tenant, which it serves round-robin."""
 
     def __init__(self, work: str, threads: int, max_waiting: int) -> None:
-        self._work, self._max_waiting = work, max_waiting
+        self._work, self.max_waiting = work, max_waiting
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=work)
         self._open_calls: Counter[str] = Counter()  # by tenant
         self._queues: dict[str, deque[tuple[Future[Any], Callable[[], Any]]]] = {}  # in the order of their turns
         self._lock = threading.Lock()
 
     async def run(self, tenant: str, call: Callable[[], T]) -> T:
-        if self._open_calls[tenant] >= self._max_waiting:
+        if self._open_calls[tenant] >= self.max_waiting:
             message = f"more than --max-queued requests are waiting for {self._work}; retry later"
             raise RequestError("overloaded", message)
         self._open_calls[tenant] += 1

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.text import limits, params
@@ -20,7 +19,8 @@ from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import EmbeddingRequest, Prompt, Request
 from llm_engine.text.result import FinishedJson, Usage
-from llm_engine.weights_id import weights_id
+from llm_engine.weights_id import system_fingerprint, weights_id
+from router.catalog import Deployment
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
 from router.frontend.executor import FairExecutor
@@ -28,7 +28,6 @@ from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.logprobs import limit_logprobs
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
-from router.frontend.settings import FrontendSettings
 
 T = TypeVar("T")
 BURST_REQUESTS = 1024
@@ -36,33 +35,35 @@ BURST_REQUESTS = 1024
 
 
 class Inference:
-    """The request path, which the frontends call on their event loop. Every refusal is a RequestError."""
+    """One deployment's request path, which the frontends call on their event loop. Every refusal is a RequestError."""
 
-    def __init__(self, config: EngineConfig, settings: FrontendSettings, router: RouterClient) -> None:
-        self.config = config
+    def __init__(self, deployment: Deployment, router: RouterClient, share_cache: bool) -> None:
+        """Load the tokenizer, which blocks. Raise StartError if that fails."""
+        self.deployment, self.config = deployment, deployment.config
         self.text = TextProcessor(
-            config, settings.chat_template, settings.tool_call_parser, settings.served_model_names
+            self.config, deployment.chat.template, deployment.chat.tool_call_parser, deployment.names
         )
-        self.model_names = self.text.models.names
-        self._embedder = EmbeddingProcessor(config, self.text)
-        self.router = router
-        self._share_cache = settings.share_cache
-        self._grammars = GrammarChecker(config)
+        self._embedder = EmbeddingProcessor(self.config, self.text)
+        self._router, self._share_cache = router, share_cache
+        self._grammars = GrammarChecker(self.config)
         # Each kind of blocking work has its own threads, so none holds up another.
-        executor = partial(FairExecutor, max_waiting=router.settings.max_queued + BURST_REQUESTS)
+        executor = partial(FairExecutor, max_waiting=deployment.dispatch.max_queued + BURST_REQUESTS)
         self._prompt_executor = executor("tokenizing", threads=4)
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
 
-    def check_model(self, name: str | None) -> None:
-        """Refuse a model name that is not served. A request need not name a model."""
-        self.text.models.adapter_id(name)
+    @property
+    def _executors(self) -> list[FairExecutor]:
+        return [self._prompt_executor, self._quick_check_executor, self._slow_check_executor, self._tokenize_executor]
 
-    def check_room(self, call: ClientCall, priority: int | None = None) -> None:
-        """Refuse what the router would, so that a frontend need not read or tokenize a request in vain."""
-        bounded = None if priority is None else call.priority(priority, self.router.settings)
-        self.router.check_room(call.caller.tenant, call.fairness_id, bounded)
+    def follow(self, deployment: Deployment) -> None:
+        """Take a later record of the deployment. Requests that have been prepared keep their adapters."""
+        if deployment is not self.deployment:
+            self.deployment = deployment
+            self.text.models.set_adapters(deployment.config.adapters)
+            for executor in self._executors:
+                executor.max_waiting = deployment.dispatch.max_queued + BURST_REQUESTS
 
     async def start(
         self,
@@ -80,8 +81,9 @@ class Inference:
                     call.caller.tenant, partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
                 )
             owned = self._own([replace(prompt.engine_request, timeout_s=timeout_s) for prompt in prompts], call)
-            generations = [admitted.enter_context(self.router.submit(request, so_far)) for request in owned]
-            reply = ReplyStream(call.id, self.text, prompts, generations, partial(self._validate, call))
+            generations = [admitted.enter_context(self._router.submit(request, so_far)) for request in owned]
+            fingerprint = system_fingerprint(self.config, owned[0].adapter)
+            reply = ReplyStream(call.id, fingerprint, self.text, prompts, generations, partial(self._validate, call))
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
@@ -91,10 +93,10 @@ class Inference:
     async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
         """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
         limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-        self.check_room(call, request.priority)
+        call.check_room(self._router, request.priority)
 
         def submit(one_input: EngineRequest) -> Generation:
-            generation = self.router.submit(one_input)
+            generation = self._router.submit(one_input)
             call.submitted = True
             return generation
 
@@ -105,11 +107,12 @@ class Inference:
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
-        return Embeddings(call.id, vectors, routes, usage, inputs[0].adapter)
+        adapter = inputs[0].adapter
+        return Embeddings(call.id, vectors, routes, usage, adapter, system_fingerprint(self.config, adapter))
 
     def adapters_in_use(self) -> set[str]:
         """Return the ids of the LoRA adapters that this frontend's requests have, or may yet get."""
-        return self.text.models.reachable_ids() | self.router.adapters_in_use()
+        return self.text.models.reachable_ids() | self._router.adapters_in_use(self.deployment.id)
 
     async def tokenize(self, prompt: Prompt, call: ClientCall, add_special_tokens: bool | None = None) -> list[int]:
         return await self._tokenize_executor.run(
@@ -120,12 +123,7 @@ class Inference:
         return await self._tokenize_executor.run(call.caller.tenant, lambda: self.text.detokenize(token_ids))
 
     def close(self) -> None:
-        for executor in (
-            self._prompt_executor,
-            self._quick_check_executor,
-            self._slow_check_executor,
-            self._tokenize_executor,
-        ):
+        for executor in self._executors:
             executor.close()
         self._grammars.close()
 
@@ -133,7 +131,7 @@ class Inference:
         return "" if self._share_cache else call.caller.tenant
 
     def _own(self, requests: Sequence[EngineRequest], call: ClientCall) -> list[EngineRequest]:
-        return call.own(requests, self._cache_tenant(call), self.router.settings)
+        return call.own(requests, self._cache_tenant(call), self._router)
 
     async def _prepare(self, requests: Sequence[Request], call: ClientCall) -> list[ProcessedRequest]:
         """Validate and tokenize the requests off the event loop, and check their grammars."""
@@ -143,7 +141,7 @@ class Inference:
         n = params.sample_count(requests[0].params, self.config)
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
-        self.check_room(call, requests[0].priority)
+        call.check_room(self._router, requests[0].priority)
         prompts = await self._prompt_executor.run(call.caller.tenant, lambda: list(map(self.text.prepare, requests)))
         return [await self._check_grammar(prompt, call) for prompt in limit_logprobs(prompts)]
 
@@ -168,7 +166,7 @@ class Inference:
         self, call: ClientCall, prompt: ProcessedRequest, quick: Callable[[], T | None], slow: Callable[[], T]
     ) -> T:
         """Return the quick check's result. Without one, run the slow check on threads where it holds up no other."""
-        settings, tenant = self.router.settings, call.caller.tenant
+        settings, tenant = self.deployment.dispatch, call.caller.tenant
         try:
             async with asyncio.timeout(settings.timeout_s(prompt.engine_request)):
                 result = await self._quick_check_executor.run(tenant, quick)

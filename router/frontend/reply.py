@@ -24,12 +24,14 @@ class ReplyStream:
     def __init__(
         self,
         request_id: str,
+        system_fingerprint: str,
         text: TextProcessor,
         prompts: Sequence[ProcessedRequest],
         generations: Sequence[Generation],
         validate: Callable[[ProcessedRequest, FinishedJson], Awaitable[None]],
     ) -> None:
         self.id, self.prompts, self.n = request_id, prompts, prompts[0].engine_request.n
+        self.system_fingerprint = system_fingerprint
         self._generations, self._validate = generations, validate
         self._detokenizers = [text.detokenizer(self.prompt(index), index) for index in range(len(prompts) * self.n)]
         self._unfinished = len(self._detokenizers)

@@ -17,19 +17,22 @@ from llm_engine.spec.errors import OVER_OWN_LIMIT, REFUSALS, RequestError
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
+from llm_engine.weights_id import system_fingerprint
+from router.catalog import Deployment
 from router.frontend.generation import AnswerSoFar, Generation
 from router.messages import (
+    EMPTY_QUEUE,
     Cancel,
     EarlierSubmission,
     FinishSample,
     FromFrontend,
     Interrupted,
+    QueueState,
     RequestFailed,
     RouteUpdate,
     Submit,
     TicketMessage,
 )
-from router.settings import DispatchSettings
 from router.stats.attainment import Latencies, latencies
 from router.stats.totals import Totals
 from worker_link.messages import StreamedToken
@@ -43,14 +46,19 @@ MAX_SUBMISSIONS = 20
 """This does not count those after a lost worker, which the routing process limits by a rule of its own."""
 
 
+@dataclass
+class DeploymentView:
+    """What a frontend knows of one deployment by now."""
+
+    deployment: Deployment
+    totals: Totals  # of its model
+    queue: QueueState = EMPTY_QUEUE
+
+
 class RequestSender(Protocol):
     """What a request needs of its frontend's `RouterClient`."""
 
-    settings: DispatchSettings
-    totals: Totals
-
-    @property
-    def objectives(self) -> Objectives: ...
+    def view(self, deployment_id: str | None) -> DeploymentView: ...
 
     def send(self, message: FromFrontend) -> None: ...
 
@@ -80,7 +88,12 @@ class FrontendRequest:
     def __init__(self, sender: RequestSender, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
         self.ticket, self.request = ticket, request
         self.generation = Generation(request, self._stop, self._close, self._count_read)
-        self._sender, self._counters, self._meters = sender, sender.totals.counters, sender.totals.meters
+        self._sender, self._view = sender, sender.view(request.deployment)
+        self._settings, self._totals = self._view.deployment.dispatch, self._view.totals
+        self._counters, self._meters = self._totals.counters, self._totals.meters
+        fingerprint = system_fingerprint(self._view.deployment.config, request.adapter)
+        for route in self.generation.routes:
+            route.system_fingerprint = fingerprint
         so_far = so_far or AnswerSoFar([[]] * request.n, [])
         self._samples = [_ReceivedSample(list(token_ids), resumed=len(token_ids)) for token_ids in so_far.token_ids]
         for index in so_far.finished:
@@ -92,7 +105,7 @@ class FrontendRequest:
         self._finished_at_router: list[int] = []  # the samples that the routing process has seen end
         self._ended = self._recorded = False
         self._total_s = 0.0
-        self._deadline = self._loop.call_later(sender.settings.timeout_s(request), self._expire)
+        self._deadline = self._loop.call_later(self._settings.timeout_s(request), self._expire)
         self._token_timer: asyncio.TimerHandle | None = None
 
     @property
@@ -119,10 +132,12 @@ class FrontendRequest:
 
     def handle(self, message: TicketMessage) -> None:
         """Act on a message of the routing process."""
+        self._totals.save_soon()
         match message:
             case RouteUpdate():
                 for new, old in zip(message.routes, self.generation.routes, strict=True):  # Drafts are counted here.
                     new.drafted_tokens, new.accepted_tokens = old.drafted_tokens, old.accepted_tokens
+                    new.system_fingerprint = old.system_fingerprint
                 self.generation.routes[:] = message.routes
                 self.generation.settle_routes(message.finished)
                 self._finished_at_router = message.finished
@@ -135,6 +150,7 @@ class FrontendRequest:
 
     def receive(self, streamed: StreamedToken) -> None:
         """Take a token from a worker."""
+        self._totals.save_soon()
         if prompt := streamed.prompt:
             self.generation.prefill_cached_tokens = prompt.cached_tokens
             self.generation.prompt_logprobs, self.generation.embedding = prompt.logprobs, prompt.embedding
@@ -246,7 +262,7 @@ class FrontendRequest:
         self._record()
 
     def _expire(self) -> None:
-        self.end(self._sender.settings.deadline_error(self.request))
+        self.end(self._settings.deadline_error(self.request))
         self._record()
 
     def _time_last_stage(self) -> None:
@@ -280,20 +296,20 @@ class FrontendRequest:
         self._judge(error, times)
         if name := self.request.key_name:
             self._count_for_tenant(name, error, times)
-        self._sender.totals.save()
+        self._totals.save()
 
     def _judge(self, error: RequestError | None, times: Latencies) -> None:
         """Count whether it met its objectives, if it has any. An error is a miss, unless the client has caused it."""
         if error and error.code in OVER_OWN_LIMIT:
             return
-        objectives = self.request.objectives.over(self._sender.objectives)
-        timed_out = self._total_s >= self._sender.settings.timeout_s(self.request) - DEADLINE_SLACK_S
+        objectives = self.request.objectives.over(self._view.queue.objectives)
+        timed_out = self._total_s >= self._settings.timeout_s(self.request) - DEADLINE_SLACK_S
         was_cancelled = error is not None and error.code == "cancelled" and not timed_out
         if objectives != Objectives() and not was_cancelled:
-            self._sender.totals.count_verdict(self.request.key_name, met=not error and times.meet(objectives))
+            self._totals.count_verdict(self.request.key_name, met=not error and times.meet(objectives))
 
     def _count_for_tenant(self, name: str, error: RequestError | None, times: Latencies) -> None:
-        tenant = self._sender.totals.tenant(name)
+        tenant = self._totals.tenant(name)
         tenant.requests += not (error and error.code in OVER_OWN_LIMIT)
         if self.admitted:
             tenant.prompt_tokens += len(self.request.prompt_token_ids) + sum(each.resumed for each in self._samples)
@@ -307,6 +323,7 @@ class FrontendRequest:
             "id": self.request.id,
             "label": self.request.label,
             "key": self.request.key_name,
+            "model": self._view.deployment.name,
             "error": error and error.code,
             "prompt_tokens": len(self.request.prompt_token_ids),
             "completion_tokens": self._delivered,

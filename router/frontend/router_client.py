@@ -12,15 +12,14 @@ from itertools import count
 
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from router.calls import Ping
+from router.catalog import Catalog
 from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.heartbeat import Heartbeat
-from router.frontend.request import FrontendRequest
-from router.messages import Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
-from router.settings import DispatchSettings, TenantSettings
-from router.stats.totals import Totals, TotalsBoard
+from router.frontend.request import DeploymentView, FrontendRequest
+from router.messages import EMPTY_QUEUE, Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
+from router.stats.totals import ModelTotals, TotalsBoard
 from worker_link.messages import StreamedToken
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall, RpcChannel
 from worker_link.stream import Link, StreamLink
@@ -45,34 +44,31 @@ class RouterClient:
     def __init__(
         self,
         name: str,
-        settings: DispatchSettings,
+        catalog: Catalog,
         board: TotalsBoard,
         dial_router: Callable[[], Awaitable[Link[ToFrontend, FromFrontend]]],
         dial_worker: Callable[[str, int, str], Awaitable[Link[StreamedToken, None]]],
     ) -> None:
         """`dial_worker` takes a host, a port and the frontend's id. A dial that fails raises OSError."""
-        self.settings, self._dial_router, self._dial_worker = settings, dial_router, dial_worker
+        self.board, self._dial_router, self._dial_worker = board, dial_router, dial_worker
         self.id = f"{name}-{secrets.token_hex(8)}"  # Tokens for the frontend that this one replaces must not reach it.
         self._tasks = BackgroundTasks()
-        self.totals = Totals(name, board, self._tasks)
+        self._totals = ModelTotals(name, board, self._tasks)
+        self._views: dict[str, DeploymentView] = {}
         self._tickets = count()
         self._requests: dict[int, FrontendRequest] = {}  # by ticket
         self._channel: RpcChannel | None = None  # None while there is no routing process
         self._heartbeat = Heartbeat("the routing process")
         self.supervisor_heartbeat = Heartbeat("the supervisor")  # Requests are served without it.
-        self._announced = Announcement(False, [], {}, [])
+        self._announced = Announcement(ready=False, degraded=[], workers=[], queues={})
         self._listeners: dict[tuple[str, int], asyncio.Task[None]] = {}  # by the worker's address
         self._connected, self._idle = asyncio.Event(), asyncio.Event()
         self._admitting = True
+        self.set_catalog(catalog)
 
     @property
     def ready(self) -> bool:
         return self._admitting and self._announced.ready and not self._heartbeat.faults
-
-    @property
-    def objectives(self) -> Objectives:
-        """The cluster's objectives in force."""
-        return self._announced.objectives
 
     @property
     def degraded(self) -> list[str]:
@@ -86,6 +82,17 @@ class RouterClient:
         await self._connected.wait()
         self._tasks.start("watch the routing process", self._heartbeat.watch)
         self._tasks.start("ping the routing process", self._ping)
+
+    def set_catalog(self, catalog: Catalog) -> None:
+        self.catalog, earlier, self._views = catalog, self._views, {}
+        for deployment in catalog.deployments:
+            view = earlier.get(deployment.id) or DeploymentView(deployment, self._totals.of(deployment.name))
+            view.deployment, self._views[deployment.id] = deployment, view
+        self._follow_queues()
+
+    def view(self, deployment_id: str | None) -> DeploymentView:
+        """Return the view of a deployment. What belongs to none, as a call with a wrong key does, gets the first."""
+        return self._views[deployment_id if deployment_id in self._views else self.catalog.deployments[0].id]
 
     def watch_supervisor(self) -> None:
         self._tasks.start("watch the supervisor", self.supervisor_heartbeat.watch)
@@ -105,23 +112,28 @@ class RouterClient:
             self._idle.clear()
             await self._idle.wait()
 
-    def adapters_in_use(self) -> set[str]:
-        """Return the ids of the LoRA adapters of the requests that are under way."""
-        return {each.request.adapter for each in self._requests.values() if each.request.adapter}
+    def adapters_in_use(self, deployment_id: str) -> set[str]:
+        """Return the ids of the LoRA adapters of a deployment's requests that are under way."""
+        requests = (each.request for each in self._requests.values())
+        return {request.adapter for request in requests if request.adapter and request.deployment == deployment_id}
 
-    def check_room(self, tenant: str = "", fairness_id: str = "", priority: int | None = None) -> None:
+    def check_room(
+        self, tenant: str = "", fairness_id: str = "", priority: int | None = None, deployment_id: str | None = None
+    ) -> None:
         """Raise what `submit` would, before any work is spent on the request. This asks no other process.
 
-        While its priority is not known, a request is refused only if it would be at the best that its tenant may use.
+        While its priority or its model is not known, a request is refused only if it would be with any.
         """
+        ids = [each.id for each in self.catalog.current] if deployment_id is None else [deployment_id]
         if not self._admitting:
             error = RequestError("shutting_down", "the cluster is shutting down")
-        elif self._queue_is_full(tenant, fairness_id, priority):
+        elif all(self._queue_is_full(self.view(each), tenant, fairness_id, priority) for each in ids):
             error = RequestError("overloaded", "the cluster is full, and so is its queue; retry later")
         else:
             return
-        self.totals.counters.refused += 1
-        self.totals.save()
+        totals = self.view(deployment_id).totals
+        totals.counters.refused += 1
+        totals.save()
         raise error
 
     def submit(self, request: EngineRequest, so_far: AnswerSoFar | None = None) -> Generation:
@@ -129,8 +141,8 @@ class RouterClient:
 
         If the queue has filled up just now, the stream raises that error.
         """
-        self.check_room(request.tenant, request.fairness_id, request.priority)
-        self.totals.counters.requests += 1
+        self.check_room(request.tenant, request.fairness_id, request.priority, request.deployment)
+        self.view(request.deployment).totals.counters.requests += 1
         owned = FrontendRequest(self, next(self._tickets), request, so_far)
         self._requests[owned.ticket] = owned
         if self._channel:
@@ -139,7 +151,7 @@ class RouterClient:
 
     async def call(self, call: RpcCall[Result]) -> Result:
         """Make one of the calls of `router/calls.py`, again if the routing process dies. Raises RequestError."""
-        self.totals.save()
+        self._totals.save()
         try:
             async with self._heartbeat.while_heard():
                 return await self._call_until_answered(call)
@@ -164,14 +176,15 @@ class RouterClient:
         if not self._requests:
             self._idle.set()
 
-    def _queue_is_full(self, tenant: str, fairness_id: str, priority: int | None) -> bool:
+    def _queue_is_full(self, view: DeploymentView, tenant: str, fairness_id: str, priority: int | None) -> bool:
         if not self._channel:
-            waiting = [each for each in self._requests.values() if each.request.tenant == tenant and not each.admitted]
-            return len(waiting) >= max(1, self.settings.max_queued)
-        if not (refusal := self._announced.refusals.get(tenant)):
+            waiting = (each.request for each in self._requests.values() if not each.admitted)
+            own = [each for each in waiting if (each.tenant, each.deployment) == (tenant, view.deployment.id)]
+            return len(own) >= max(1, view.deployment.dispatch.max_queued)
+        if not (refusal := view.queue.refusals.get(tenant)):
             return False
         if priority is None:
-            priority = self.settings.tenants.get(tenant, TenantSettings()).min_priority
+            priority = self.catalog.tenant(tenant).min_priority
         return priority is not None and refusal.applies_to(fairness_id, priority)
 
     async def _call_until_answered(self, call: RpcCall[Result]) -> Result:
@@ -200,7 +213,7 @@ class RouterClient:
                     if self._channel:
                         self._channel, lost_at = None, clock()
             away_s = clock() - lost_at
-            if away_s > max(PATIENCE_S, self.settings.queue_timeout_s):
+            if away_s > max(PATIENCE_S, *(each.dispatch.queue_timeout_s for each in self.catalog.current)):
                 message = f"the routing process has been down for {away_s:.0f} s; see `clusterctl logs supervisor`"
                 self._fail_requests(RequestError("queue_timeout", message))
             await asyncio.sleep(RECONNECT_EVERY_S)
@@ -208,12 +221,16 @@ class RouterClient:
     def _handle(self, channel: RpcChannel, message: Announcement | TicketMessage) -> None:
         if isinstance(message, Announcement):
             self._announced = message
+            self._follow_queues()
             self._follow(message.workers)
             if not self._channel:
                 self._use_new_router(channel)
         elif request := self._requests.get(message.ticket):
             request.handle(message)
-            self.totals.save_soon()
+
+    def _follow_queues(self) -> None:
+        for deployment_id, view in self._views.items():
+            view.queue = self._announced.queues.get(deployment_id, EMPTY_QUEUE)
 
     def _use_new_router(self, channel: RpcChannel) -> None:
         """Submit all that is open to a routing process that has just answered, running requests first."""
@@ -255,4 +272,3 @@ class RouterClient:
         for streamed in frame:
             if request := self._requests.get(streamed.ticket):
                 request.receive(streamed)
-        self.totals.save_soon()

@@ -1,10 +1,8 @@
-"""The HTTP and gRPC servers of one frontend, which start and stop together and share one request path."""
+"""The HTTP and gRPC servers of one frontend, which start and stop together and share their models."""
 
-from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from llm_engine.config import Adapter, EngineConfig
 from router.frontend.access import Access
 from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
@@ -13,7 +11,7 @@ from router.frontend.http.app import build_app
 from router.frontend.http.handlers import Handlers
 from router.frontend.http.server import HttpServer
 from router.frontend.http.sites import Sites
-from router.frontend.inference import Inference
+from router.frontend.models import Models
 from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
 from router.frontend.stored_responses import StoredResponses
@@ -22,24 +20,22 @@ from router.frontend.stored_responses import StoredResponses
 class Frontends:
     """Both servers, on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
-    def __init__(
-        self, config: EngineConfig, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient
-    ) -> None:
+    def __init__(self, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient) -> None:
         self.http_port = self.grpc_port = 0
-        self._inference = Inference(config, settings, router)
+        self.models = Models(router, settings.share_cache)
         key_files = settings.api_key_file, settings.admin_key_file
-        access = Access(settings.api_keys, settings.admin_keys, *key_files, router.settings.tenants)
+        access = Access(settings.api_keys, settings.admin_keys, *key_files, lambda: router.catalog.tenants)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
         bodies = BodyBudget()
-        self._handlers = Handlers(self._inference, router, self._stored)
-        self._http = HttpServer(build_app(self._handlers, self._inference, access, bodies, Sites(settings)), settings)
-        self._grpc = GrpcServer(self._inference, router, admin, access, bodies, settings)
+        self._handlers = Handlers(router, self._stored)
+        self._http = HttpServer(build_app(self._handlers, self.models, access, bodies, Sites(settings)), settings)
+        self._grpc = GrpcServer(self.models, admin, access, bodies, settings)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
         """Listen on both ports, or on neither if one fails."""
         async with AsyncExitStack() as started:
-            started.callback(self._inference.close)
+            started.callback(self.models.close)
             started.callback(self._stored.close)
             self.http_port = await self._http.start()
             started.push_async_callback(self._http.close)
@@ -47,14 +43,6 @@ class Frontends:
             started.push_async_callback(self._grpc.close)
             self._grpc.health.serving = True
             self._started = started.pop_all()
-
-    def set_adapters(self, adapters: Iterable[Adapter]) -> None:
-        """Serve exactly these LoRA adapters from now on. Requests that have been prepared keep theirs."""
-        self._inference.text.models.set_adapters(adapters)
-
-    def adapters_in_use(self) -> set[str]:
-        """Return the ids of the LoRA adapters that requests have, or may yet get."""
-        return self._inference.adapters_in_use()
 
     def fail_readiness(self) -> None:
         """Tell load balancers to send no more. What still arrives is served."""

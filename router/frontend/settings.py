@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class FrontendSettings:
-    """Where the frontends listen, who may call them, and how they render chats."""
+    """Where the frontends listen, and who may call them."""
 
     host: str = "127.0.0.1"
     http_port: int = 8000  # 0 picks a free port
@@ -19,9 +19,6 @@ class FrontendSettings:
     allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP frontend
     allowed_hosts: tuple[str, ...] = ()  # more `Host` names that a keyless loopback cluster answers to
     share_cache: bool = False  # whether all tenants share one prefix cache
-    served_model_names: tuple[str, ...] = ()  # none: the model's own name
-    chat_template: str | None = None  # the template itself, not its path
-    tool_call_parser: str = "auto"
     responses_file: str | None = None  # without one, each frontend keeps its stored responses in memory
     processes: int = 1  # If there are several, they share the ports.
 

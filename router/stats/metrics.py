@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
-from typing import Protocol
+from types import SimpleNamespace
+from typing import cast
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from router.stats.meters import BOUNDS_S, Durations, Meters
@@ -18,17 +20,6 @@ Series = Iterable[tuple[Mapping[str, str], float]]
 _BOUNDS = [floatToGoString(bound_s) for bound_s in BOUNDS_S]
 
 
-class Measured(Protocol):
-    """What the metrics read of the dispatcher."""
-
-    @property
-    def meters(self) -> Meters: ...
-
-    def status(self) -> Status: ...
-
-    def queued_of(self, tenant: str) -> int: ...
-
-
 class _Collector(ABC):
     """Series that all have the model's name as a label. No label holds anything that a client sent."""
 
@@ -37,10 +28,6 @@ class _Collector(ABC):
 
     @abstractmethod
     def collect(self) -> Iterator[Metric]: ...
-
-    def text(self) -> bytes:
-        """Return this part of the body of `/metrics`."""
-        return generate_latest(self)
 
     def _histogram(
         self, name: str, meaning: str, series: Iterable[tuple[Mapping[str, str], Durations]], stride: int = 1
@@ -68,8 +55,23 @@ class _Collector(ABC):
         return family
 
 
+def merge_families(collectors: Iterable[_Collector]) -> list[Metric]:
+    """Return one family for each name, with the series of every model, as Prometheus requires."""
+    families: dict[str, Metric] = {}
+    for collector in collectors:
+        for family in collector.collect():
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+    return list(families.values())
+
+
+def metrics_text(collectors: Iterable[_Collector]) -> bytes:
+    """Return a part of the body of `/metrics`."""
+    return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: merge_families(collectors))))
+
+
 class TenantMetrics(_Collector):
-    """The series of some tenants. A frontend makes them, since the routing process has no time for thousands."""
+    """The series of some tenants on one model. A frontend makes them, since there may be thousands."""
 
     def __init__(self, tenants: Mapping[str, TenantMeters], model_name: str) -> None:
         super().__init__(model_name)
@@ -96,16 +98,16 @@ class TenantMetrics(_Collector):
             yield self._histogram(f"clusterctl_key_{kind}_seconds", meaning, durations, stride=2)
 
 
-class Metrics(_Collector):
-    """The series of the whole cluster, to be read on the dispatcher's event loop."""
+class ModelMetrics(_Collector):
+    """The series of one model."""
 
-    def __init__(self, dispatcher: Measured, model_name: str, tenant: str = "") -> None:
-        """`tenant` is that of the key which asks."""
+    def __init__(self, model_name: str, status: Status, meters: Meters, own_queued: int, with_stores: bool) -> None:
+        """`own_queued` counts the asking tenant's requests that wait. One model reports the stores' shared state."""
         super().__init__(model_name)
-        self._dispatcher, self._tenant = dispatcher, tenant
+        self._status, self._meters, self._own_queued, self._with_stores = status, meters, own_queued, with_stores
 
     def collect(self) -> Iterator[Metric]:
-        status, meters = self._dispatcher.status(), self._dispatcher.meters
+        status, meters = self._status, self._meters
         yield from self._times(meters)
         yield from self._totals(status, meters)
         yield from self._objectives(status, meters)
@@ -152,7 +154,7 @@ class Metrics(_Collector):
         rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
-        own: Series = [({}, self._dispatcher.queued_of(self._tenant))]
+        own: Series = [({}, self._own_queued)]
         yield self._gauge("clusterctl_own_requests_queued", "So many of those are of the asking key's tenant.", own)
 
     def _objectives(self, status: Status, meters: Meters) -> Iterator[Metric]:
@@ -186,6 +188,8 @@ class Metrics(_Collector):
         on_workers = status.counters.cached_tokens - sum(store.hit_tokens for store in status.stores)
         hits = [({"tier": "worker"}, on_workers), *((at, store.hit_tokens) for at, store in stores)]
         yield self._counter("clusterctl_cache_hit_tokens", "This counts prefix cache hits by their tier.", hits)
+        if not self._with_stores:
+            return
         sizes = (
             (at | {"use": use}, size_bytes)
             for at, s in stores

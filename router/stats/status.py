@@ -1,4 +1,4 @@
-"""The records in which the dispatcher describes itself. Users see their fields by name."""
+"""The records in which the routing process describes itself. Users see their fields by name."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -82,7 +82,7 @@ def _time(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Status:
-    """The router's part of `clusterctl status`."""
+    """The router's figures of one model. Those of the stores count only its hits."""
 
     workers: list[WorkerStatus]
     stores: list[StoreStatus]
@@ -91,6 +91,16 @@ class Status:
     recent: Recent
     bottleneck: Bottleneck
     objectives: ObjectivesStatus
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    """The router's part of `clusterctl status`."""
+
+    models: dict[str, Status]  # by name
+    stores: list[StoreStatus]
+    counters: Counters  # of all the models that the cluster has ever served
+    degraded: list[str]
 
 
 @dataclass(frozen=True)

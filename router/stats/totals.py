@@ -8,8 +8,9 @@ import asyncio
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,8 @@ SAVE_DELAY_S = 0.1
 MAX_OPEN_FILES = 64
 TENANT_MARK = "+"
 """A tenant has records of its own, named TENANT+PROCESS, so a save costs the same however many tenants there are."""
+MODEL_MARK = "~"
+"""A process has records for each model, whose names end with this mark and a digest of the model's name."""
 _decode = msgspec.msgpack.Decoder(tuple[Counters, Meters], dec_hook=lambda counter, counts: counter(counts)).decode
 _decode_tenant = msgspec.msgpack.Decoder(TenantMeters, dec_hook=lambda counter, counts: counter(counts)).decode
 
@@ -75,26 +78,47 @@ class TotalsFolder(TotalsBoard):
         return super().read(wanted)
 
 
-def sum_tenants(board: TotalsBoard, only: str | None = None) -> dict[str, TenantMeters]:
-    """Return each tenant's sum over all processes, or that of `only` this one."""
+def sum_totals(board: TotalsBoard) -> tuple[Counters, Meters]:
+    """Return the sum over all processes and all models."""
+    return _sum(board.read(lambda name: TENANT_MARK not in name).values())
+
+
+def sum_tenants(board: TotalsBoard, only: str | None = None, model: str | None = None) -> dict[str, TenantMeters]:
+    """Return each tenant's sum over all processes, or that of `only` this one. It is over all models, or this one."""
+    suffix = "" if model is None else _suffix(model)
+
+    def is_wanted(name: str) -> bool:
+        return TENANT_MARK in name and name.endswith(suffix) and only in (None, name.partition(TENANT_MARK)[0])
+
     sums: dict[str, TenantMeters] = defaultdict(TenantMeters)
-    records = board.read(lambda name: TENANT_MARK in name and only in (None, name.partition(TENANT_MARK)[0]))
-    for name, record in sorted(records.items()):
+    for name, record in sorted(board.read(is_wanted).items()):
         sums[name.partition(TENANT_MARK)[0]].merge(_decode_tenant(record))
     return dict(sums)
 
 
-class Totals:
-    """The counters and meters of one process, which start from those of the last process of its name."""
+def _sum(records: Iterable[bytes]) -> tuple[Counters, Meters]:
+    all_counters, all_meters = Counters(), Meters()
+    for counters, meters in map(_decode, records):
+        all_counters += counters
+        all_meters.merge(meters)
+    return all_counters, all_meters
 
-    def __init__(self, name: str, board: TotalsBoard, tasks: BackgroundTasks) -> None:
-        self._name, self._board, self._tasks = name, board, tasks
+
+def _suffix(model: str) -> str:
+    return MODEL_MARK + sha256(model.encode()).hexdigest()[:16]
+
+
+class Totals:
+    """One process's counters and meters of one model, which start from those of the last process of its name."""
+
+    def __init__(self, process: str, board: TotalsBoard, tasks: BackgroundTasks | None = None, model: str = "") -> None:
+        self._suffix, self._board, self._tasks = _suffix(model), board, tasks or BackgroundTasks()
+        self._name = name = process + self._suffix
         records = board.read(lambda each: each.rpartition(TENANT_MARK)[2] == name)
         saved = records.pop(name, None)
         self._tenants = {each.partition(TENANT_MARK)[0]: _decode_tenant(record) for each, record in records.items()}
         self._changed_tenants: set[str] = set()
         self.counters, self.meters = _decode(saved) if saved else (Counters(), Meters())
-        self._earlier_failures = self.counters.task_failures
         self._save_due = False
         self._summed: dict[str, bytes] = {}  # While the cluster is idle, the records stay the same.
         self._sum = Counters(), Meters()
@@ -115,7 +139,7 @@ class Totals:
 
     def save(self) -> None:
         self._save_due = False
-        self.counters.task_failures = self._earlier_failures + self._tasks.failures.total()
+        self.counters.task_failures += self._tasks.take_failures()
         self._board.write(self._name, msgspec.msgpack.encode((self.counters, self.meters)))
         while self._changed_tenants:
             tenant = self._changed_tenants.pop()
@@ -130,14 +154,24 @@ class Totals:
     def whole(self) -> tuple[Counters, Meters]:
         """Return the sum over all processes. It counts only what is saved, so no later sum is lower."""
         self.save()
-        if (records := self._board.read(lambda name: TENANT_MARK not in name)) != self._summed:
-            all_counters, all_meters = Counters(), Meters()
-            for counters, meters in map(_decode, records.values()):
-                all_counters += counters
-                all_meters.merge(meters)
-            self._summed = records
-            self._sum = all_counters, all_meters
+        records = self._board.read(lambda name: TENANT_MARK not in name and name.endswith(self._suffix))
+        if records != self._summed:
+            self._summed, self._sum = records, _sum(records.values())
         return self._sum
 
-    def whole_tenants(self, only: str | None = None) -> dict[str, TenantMeters]:
-        return sum_tenants(self._board, only)
+
+class ModelTotals:
+    """One process's totals of each model, by its name. So they go on through an update."""
+
+    def __init__(self, process: str, board: TotalsBoard, tasks: BackgroundTasks) -> None:
+        self._process, self._board, self._tasks = process, board, tasks
+        self._totals: dict[str, Totals] = {}
+
+    def of(self, model: str) -> Totals:
+        if model not in self._totals:
+            self._totals[model] = Totals(self._process, self._board, self._tasks, model)
+        return self._totals[model]
+
+    def save(self) -> None:
+        for totals in self._totals.values():
+            totals.save()

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster import adapters
-from cluster.adapters import AdapterRegistry
+from cluster.deployments import adapters
+from cluster.deployments.adapters import AdapterRegistry
 from llm_engine import disk_cache_pruning
 from llm_engine.checkpoint.lora.content import store_adapter
 from llm_engine.checkpoint.lora.holds import AdapterHolds
@@ -15,24 +15,6 @@ from llm_engine.text.served_models import ServedModels
 from tests.support.adapters import adapter_files
 
 CONFIG = SimpleNamespace(name="base", adapters=(), all_adapters=(), default_adapter=None)
-
-
-class Frontend:
-    """A frontend's real names, without its process."""
-
-    def __init__(self):
-        self.models = ServedModels(CONFIG)
-
-    async def set_adapters(self, served):
-        self.models.set_adapters(served)
-
-    async def adapters_in_use(self):
-        return self.models.reachable_ids()
-
-
-class Router:
-    async def set_adapters(self, served_ids, needed_ids):
-        self.served_ids, self.needed_ids = set(served_ids), set(needed_ids)
 
 
 @pytest.fixture(autouse=True)
@@ -50,22 +32,31 @@ async def copy_nowhere(adapter):
 
 def test_of_many_replacements_only_the_served_one_and_those_of_requests_are_left():
     async def replace_often():
-        frontend, router = Frontend(), Router()
-        registry = AdapterRegistry(CONFIG, (), router, [Frontend(), frontend])
-        with frontend.models.resolving():  # as while a request's prompt is tokenized
-            used = await registry.add("x", "used", copy_nowhere)
-            await registry.add("x", "last", copy_nowhere)
-            await registry.drop_unused()
-            assert adapter_files(used.id) and router.needed_ids - router.served_ids == {used.id}
+        models, unnamed_ids = ServedModels(CONFIG), set()  # as a frontend and the router have them
+
+        async def publish():
+            models.set_adapters(registry.served)
+            unnamed_ids.clear()
+            unnamed_ids.update(registry.unnamed_ids)
+
+        async def in_use():
+            return models.reachable_ids()
+
+        registry = AdapterRegistry(CONFIG, publish)
+        with models.resolving():  # as while a request's prompt is tokenized
+            used = await registry.add("x", "used", (), copy_nowhere)
+            await registry.add("x", "last", (), copy_nowhere)
+            await registry.drop_unused(in_use)
+            assert adapter_files(used.id) and unnamed_ids == {used.id}
         for source in [*map(str, range(80)), "last"]:
-            last = await registry.add("x", source, copy_nowhere)
-        await registry.add("alias", "last", copy_nowhere)
+            last = await registry.add("x", source, (), copy_nowhere)
+        await registry.add("alias", "last", (), copy_nowhere)
         await registry.remove("x")
-        await registry.drop_unused()
-        assert router.needed_ids == {last.id} and len(registry.needed()) == 1
+        await registry.drop_unused(in_use)
+        assert not unnamed_ids and [each.id for each in registry.needed()] == [last.id]
         assert len(adapter_files("")) == 1 and adapter_files(last.id)
         await registry.remove("alias")
-        await registry.drop_unused()
+        await registry.drop_unused(in_use)
         assert not adapter_files("")
 
     asyncio.run(replace_often())

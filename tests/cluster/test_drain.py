@@ -8,7 +8,9 @@ from unittest.mock import AsyncMock
 import pytest
 
 from cluster.hosts.registry import Hosts
+from cluster.workers import node_drain
 from cluster.workers import pools as pools_module
+from cluster.workers.names import WorkerNames
 from llm_engine.spec.errors import StartError
 from worker_link.rpc import CallError
 
@@ -22,20 +24,22 @@ class World:
         self.running, self.fewest, self.failure, self._pids = set(), prefill + decode, None, count()
         self.hosts = Hosts.__new__(Hosts)
         vars(self.hosts).update(drained=set(), excluded=set(), _store_host=None, _needs_one_host=False)
-        self.hosts.setup = SimpleNamespace(config=SimpleNamespace(pooling=None))
+        self.hosts.check_room = AsyncMock()
         settings = SimpleNamespace(
             pools={"prefill": prefill, "decode": decode},
             dispatch=SimpleNamespace(disaggregate="auto"),
-            ray_address="joined",
             autoscaling=None,
             interchangeable=True,
-            start_timeout_s=60,
         )
-        monkeypatch.setattr(pools_module, "replace", lambda settings, pools: settings)
+        plans = SimpleNamespace(config=SimpleNamespace(pooling=None), degree=lambda role: 1)
         monkeypatch.setattr(pools_module, "TPGroup", self._group)
-        monkeypatch.setattr(pools_module, "live_nodes", lambda: NODES)
-        monkeypatch.setattr(pools_module, "POLL_S", 0)
-        self.pools = pools_module.WorkerPools(settings, self.hosts, None, AsyncMock(), lambda line: None)
+        monkeypatch.setattr(node_drain, "live_nodes", lambda: NODES)
+        monkeypatch.setattr(node_drain, "POLL_S", 0)
+        services = pools_module.PoolServices(self.hosts, AsyncMock(), WorkerNames(), 60)
+        self.pools = pools_module.WorkerPools("1", settings, plans, services, lambda line: None)
+
+    def drain_node(self, node):
+        return node_drain.drain_node(node, self.hosts, lambda: [self.pools])
 
     def run(self, scenario):
         async def started():
@@ -86,7 +90,7 @@ def test_drains_at_once_and_a_shrinking_leave_the_last_worker_while_no_other_can
         assert "prefill-0 is kept: other weights" in str(second)
         with pytest.raises(CallError, match="prefill-0 is kept"):
             await world.pools.scale(prefill=0)
-        assert (world.serving(), world.pools.pools) == ({"prefill-0": 0}, {"prefill": 1, "decode": 1})
+        assert (world.serving(), world.pools.sizes) == ({"prefill-0": 0}, {"prefill": 1, "decode": 1})
         assert not world.pools.steady  # So autoscaling waits.
 
     world = World(monkeypatch, prefill=1, decode=1)
@@ -97,10 +101,10 @@ def test_a_node_with_every_worker_is_drained_only_once_one_serves_elsewhere(monk
     async def scenario():
         before, world.failure = world.serving(), "no node has room"
         with pytest.raises(CallError, match="is kept: no node has room"):
-            await world.pools.drain_node("192.0.2.1")
+            await world.drain_node("192.0.2.1")
         assert (world.serving(), world.hosts.excluded, world.hosts.drained) == (before, set(), set())
         world.failure = None
-        assert await world.pools.drain_node("192.0.2.1") == ["decode-0", "prefill-0"]
+        assert await world.drain_node("192.0.2.1") == ["decode-0", "prefill-0"]
         assert world.serving().keys() == before.keys() and world.fewest > 0
         assert ({worker.tp_group.node_id for worker in world.pools.workers}, world.hosts.drained) == ({"b"}, {"a"})
 

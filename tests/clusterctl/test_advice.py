@@ -16,7 +16,10 @@ from llm_engine.spec.errors import StartError
 
 @pytest.mark.parametrize("embeds", [False, True])
 def test_up_suggests_only_the_kind_of_request_that_its_model_answers(embeds):
-    serving, ready = Serving("127.0.0.1:1", "http://127.0.0.1:2", "", None), Event("ready", "tiny", embeds)
+    serving, ready = (
+        Serving("127.0.0.1:1", "http://127.0.0.1:2", "", None),
+        Event("ready", tasks={"tiny": "embed" if embeds else "generate"}),
+    )
     text = _welcome(make_launch_spec({}), serving, StateFolder("default"), ready, detach=False)
     assert ("generate" in text, "/v1/completions" in text, "/v1/embeddings" in text) == (not embeds, not embeds, embeds)
 

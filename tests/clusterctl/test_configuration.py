@@ -9,11 +9,12 @@ from msgspec.structs import fields
 
 from cluster.process.ports import PortClaims
 from clusterctl import Cluster, UsageError
-from clusterctl.launch.config import TIMES, make_launch_spec
+from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.options import FLAGS, UpOptions
+from clusterctl.launch.settings import make_settings
 from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
-from clusterctl.launch.supervise import make_settings
+from clusterctl.launch.values import TIMES
 from llm_engine.config import EngineOptions
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.objectives import Objectives
@@ -145,7 +146,7 @@ def test_the_keys_of_a_file_reach_the_clusters_settings(tmp_path, host, hosts):
     settings = make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
     assert (settings.frontend.allowed_hosts, settings.frontend.share_cache) == (hosts, True)
     assert settings.frontend.responses_file == str(tmp_path / "responses.sqlite")
-    assert settings.autoscaling == ScalingTargets(None, None, 2, 2, itl_s=0.08)
+    assert settings.models[0].autoscaling == ScalingTargets(None, None, 2, 2, itl_s=0.08)
 
 
 def settings_of(tmp_path, file=None, **flags):
@@ -158,8 +159,8 @@ def settings_of(tmp_path, file=None, **flags):
 @pytest.mark.parametrize("mode", ["auto", "always", "never"])
 def test_objectives_reach_the_router_in_every_mode_and_size_only_two_pools(tmp_path, mode):
     settings = settings_of(tmp_path, disaggregate=mode, ttft_slo="2s", itl_slo="80ms")
-    assert settings.dispatch.objectives == Objectives(2.0, None, 0.08)
-    assert settings.autoscaling == (None if mode == "never" else ScalingTargets(2.0, None, 2, 2, 0.08))
+    assert settings.models[0].dispatch.objectives == Objectives(2.0, None, 0.08)
+    assert settings.models[0].autoscaling == (None if mode == "never" else ScalingTargets(2.0, None, 2, 2, 0.08))
 
 
 @pytest.mark.parametrize(
@@ -174,9 +175,9 @@ def test_tenants_read_the_same_from_a_file_and_from_an_argument(tmp_path, conten
     expected = {"nightly": TenantSettings(0.2, 64, 200_000, 0), "007": TenantSettings()}
     (file := tmp_path / "cluster.yaml").write_bytes(content.encode())
     (keys := tmp_path / "keys").write_text("nightly: a\n007: b\nother: c\n")
-    assert settings_of(tmp_path, file, api_key_file=keys).dispatch.tenants == expected
+    assert settings_of(tmp_path, file, api_key_file=keys).tenants == expected
     given = {"nightly": {"weight": 0.2, "max-concurrency": 64, "tokens_per_minute": 2e5, "min_priority": 0}, "007": {}}
-    assert settings_of(tmp_path, api_key_file=keys, tenants=given).dispatch.tenants == expected
+    assert settings_of(tmp_path, api_key_file=keys, tenants=given).tenants == expected
 
 
 def test_a_tenant_needs_a_key_of_its_name(tmp_path):
@@ -220,7 +221,7 @@ def test_a_mistake_on_the_command_line_is_one_line(arguments, said, tmp_path, mo
 def test_the_flags_default_to_what_the_engine_and_the_router_do():
     options = UpOptions()
     for field in [*dataclasses.fields(EngineOptions), *dataclasses.fields(DispatchSettings)]:
-        if field.name not in ("kv_shards", "pins_file"):
+        if field.name != "kv_shards":
             default = field.default_factory() if field.default is dataclasses.MISSING else field.default
             assert getattr(options, field.name.removesuffix("_s")) == default
 

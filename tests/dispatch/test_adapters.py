@@ -1,14 +1,17 @@
 """An adapter's requests give the same tokens on any route, and share KV only with their own adapter."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from llm_engine.checkpoint.lora.content import open_adapter
+from llm_engine.config import Adapter
 from llm_engine.disk_cache import cached_path
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.spec.errors import RequestError
-from router.calls import ListPins
+from router.calls import ListPins, PinPrefix
+from router.catalog import Catalog
 from tests.support.adapters import EVERY_LAYER, PATTERNS, adapter_files, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, random_prompt, wait_until
@@ -23,10 +26,9 @@ def imported(cluster, **settings):
 
 
 def set_adapters(cluster, served, needed):
-    async def tell():
-        cluster.dispatcher.set_adapters(served, needed)
-
-    cluster.call(tell())
+    config = replace(cluster.config, adapters=tuple(Adapter(each, "", each, 8) for each in served))
+    deployment = replace(cluster.dispatcher.deployment, config=config, unnamed_adapter_ids=tuple(needed))
+    cluster.on_loop(cluster.router.set_catalog, Catalog((deployment,)))
 
 
 def test_mixed_requests_are_handed_over_between_degrees_and_hit_only_their_own_kv():
@@ -82,9 +84,9 @@ def test_workers_free_an_adapter_after_its_last_request_and_keep_the_others(opti
 
 def test_a_pin_is_in_force_only_while_its_adapter_is_served():
     with LocalCluster(tiny_checkpoint()) as cluster:
-        adapter, cache = imported(cluster, **PATTERNS)[0], cluster.dispatcher.cache
+        adapter = imported(cluster, **PATTERNS)[0]
         set_adapters(cluster, [adapter], [adapter])
-        assert cluster.call(cache.pin(PROMPT, "", adapter)) == 128
+        assert cluster.call(cluster.frontend.call(PinPrefix(PROMPT, "", adapter))) == 128
         for served in ([], [adapter]):
             set_adapters(cluster, served, [adapter])
             assert [pin.in_force for pin in cluster.call(cluster.frontend.call(ListPins()))] == [bool(served)]

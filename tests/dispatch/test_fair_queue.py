@@ -8,6 +8,7 @@ import pytest
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.dispatch.tenants.fair_queue import MAX_PASSED_S, OVERDUE_S, Entry, FairQueue
+from router.dispatch.tenants.limits import ClusterLimits
 from router.dispatch.tenants.shares import FAR_AHEAD_TOKENS, PRESENT_S, Claim, Holding, Tenants
 from router.dispatch.tenants.victims import Room, victims
 from router.settings import TenantSettings
@@ -15,7 +16,7 @@ from router.settings import TenantSettings
 
 class Bench:
     def __init__(self, **weights):
-        self.tenants = Tenants({name: TenantSettings(weight) for name, weight in weights.items()})
+        self.tenants = Tenants(ClusterLimits({name: TenantSettings(weight) for name, weight in weights.items()}))
         self.queue, self.now_s = FairQueue(), 0.0
 
     def claim(self, tenant, fairness_id="", priority=0, tokens=100):

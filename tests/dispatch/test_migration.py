@@ -79,7 +79,7 @@ def test_a_prompt_outlives_its_prefill_worker_and_the_decode_pool_stands_in(loca
         local.kill("prefill-0")
     assert stream.result().token_ids == local.generate(random_prompt(600), cache_salt="apart").token_ids
     assert stream.route.reason == "the prefill pool is empty"
-    assert local.dispatcher.degraded == ["prefill-0 is being replaced"]
+    assert local.router.degraded == ["prefill-0 is being replaced"]
     local.wait_until_at_rest()
 
 

@@ -151,7 +151,7 @@ def test_clearing_spares_other_namespaces_and_the_users_keys():
         before = set(client.keys())
         with cluster_on(store) as cluster:
             ask(cluster, new_prompt(200))
-            cluster.call(cluster.dispatcher.cache.clear())
+            cluster.call(cluster.router.cache.clear())
         assert set(client.keys()) == before
 
 

@@ -97,7 +97,7 @@ def test_a_restart_under_traffic_fails_nothing_and_transfers_resume(kind):
         assert [stream.result().token_ids for stream in streams] == [greedy(tiny_checkpoint(), p, 4) for p in prompts]
         wait_for_state(cluster, "degraded")
         assert cluster.dispatcher.ready
-        assert cluster.dispatcher.degraded == [f"the {kind} store is not in use"]
+        assert cluster.router.degraded == [f"the {kind} store is not in use"]
         assert ask(cluster, new_prompt(150)).route.transferred_tokens == 0
         store.start()
         assert_healthy(cluster)

@@ -8,6 +8,7 @@ import pytest
 
 from kv_store import Item
 from kv_store.connectors.file import FileConnector
+from router.calls import PinPrefix
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.local_cluster import LocalCluster, wait_until
 from tests.support.store_checks import ask, assert_healthy, new_prompt, wait_for_state
@@ -75,7 +76,7 @@ def test_a_pinned_prefix_outlives_expiry_on_every_store(owned):
             store.spec = replace(store.spec, ttl_s=3, owned=owned)
         with LocalCluster(tiny_checkpoint(), stores=[store.spec for store in stores], dtype="float32") as local:
             pinned = new_prompt(128)
-            assert local.call(local.dispatcher.cache.pin(pinned, "")) == 128
+            assert local.call(local.frontend.call(PinPrefix(pinned))) == 128
             local.wait_until_at_rest()
             for name in list(local.workers):
                 local.kill(name)  # Nothing can now compute the prefix again.

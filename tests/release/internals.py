@@ -76,7 +76,7 @@ def serving(folder, store, options, frontend_settings):
     that returns the router's part of `status --json` once the cluster is at rest."""
     with (
         LocalCluster(folder, stores=[store], device="cpu", num_blocks=128, **options) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, **frontend_settings) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop, **frontend_settings) as served,
     ):
 
         def status():

@@ -61,6 +61,7 @@ disaggregate: always
 routing: round-robin
 threads: 5
 memory: 8GiB
+idle-timeout: 10m
 max-model-len: 4096
 token-budget: 96
 max-num-seqs: 24

@@ -72,7 +72,7 @@ def test_a_key_file_is_followed_while_it_is_good(tmp_path, caplog):
 
 def test_a_key_file_that_loses_the_name_of_a_tenant_is_used_with_a_warning(tmp_path, caplog):
     (file := tmp_path / "keys").write_text("nightly: a\nother: b\n")
-    access = Access([], [], str(file), tenants={"nightly"})
+    access = Access([], [], str(file), tenants=lambda: {"nightly"})
     file.write_text("renamed: a\n")
     assert [access.check("Bearer a").name for _ in range(2)] == ["renamed"] * 2
     [warning] = caplog.messages

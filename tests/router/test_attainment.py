@@ -22,13 +22,16 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.frontend.llm_d_headers import TPOT_HEADER, TTFT_HEADER
 from router.frontend.request import DEADLINE_SLACK_S, FrontendRequest
+from router.messages import QueueState
 from router.settings import TenantSettings
 from router.stats.attainment import latencies
 from router.stats.meters import no_verdicts
 from router.stats.status import ObjectivesStatus
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.fake_model import fake_config
 from tests.support.frontends import ScriptedDispatcher, running_frontends
 from tests.support.local_cluster import LocalCluster, wait_until
+from tests.support.one_model import one_model
 
 TIMES_S = st.integers(1, 64).map(lambda count: count / 64)
 LIMITS_S = st.none() | TIMES_S.map(lambda time_s: time_s + 1e-6)
@@ -61,10 +64,14 @@ def test_one_line_tells_the_objectives_and_which_were_measured():
 class Supervisor:
     """It describes a cluster of one worker."""
 
+    def __init__(self, model):
+        self._model = {"name": model, "state": "serving", "last_error": ""}
+
     async def call(self, _):
         process = {"restarts": 0, "last_error": None}
         worker = {"id": "decode-0", "role": "decode", "state": "ready", "host": "", "pids": []} | process
         parts = {"workers": [worker], "stores": [], "frontends": [], "router": process, "degraded": []}
+        parts["models"] = [self._model]
         return parts | {"model": "tiny", "state": "serving", "endpoints": {}, "supervisor": {"task_failures": {}}}
 
 
@@ -76,7 +83,7 @@ def served(tmp_path_factory):
     access = {"api_key_file": str(keys), "admin_keys": ("admin-key",)}
     with (
         LocalCluster(tiny_checkpoint(), stores=(), prefill=0, **options) as local,
-        running_frontends(local.config, local.dispatcher, local.loop, Supervisor(), **access) as served,
+        running_frontends(local.config, local.router, local.loop, Supervisor(local.config.name), **access) as served,
     ):
 
         def post(key, headers=None, **fields):
@@ -158,11 +165,11 @@ def test_the_text_of_status_shows_them_and_a_worker_that_serves_the_other_pool(s
 
 @pytest.mark.parametrize(("timeout_s", "missed"), [(None, 0), (DEADLINE_SLACK_S, 1)])
 def test_a_cancel_does_not_count_unless_it_is_the_clients_deadline(timeout_s, missed):
-    sender = ScriptedDispatcher()
-    sender.objectives, sender.send, sender.forget = Objectives(500.0), lambda _: None, lambda _: None
+    sender = ScriptedDispatcher(one_model(fake_config()))
+    sender.view("").queue, sender.forget = QueueState({}, Objectives(500.0)), lambda _: None
 
     async def cancel():
         FrontendRequest(sender, 0, EngineRequest("a", [5], Sampling(8), timeout_s=timeout_s), None).generation.close()
 
     asyncio.run(cancel())
-    assert sender.totals.meters.verdicts == {"met": 0, "missed": missed}
+    assert sender.view("").totals.meters.verdicts == {"met": 0, "missed": missed}

@@ -13,10 +13,10 @@ from llm_engine.planning.plan import plan_engine
 from llm_engine.text.request import Request, SamplingParams
 from router.frontend.client_call import ClientCall
 from router.frontend.inference import BURST_REQUESTS, Inference
-from router.frontend.settings import FrontendSettings
 from router.settings import DispatchSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.frontends import ScriptedDispatcher, scripted_frontends
+from tests.support.one_model import one_model
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 20}
 
@@ -36,9 +36,9 @@ def served(config):
 @pytest.mark.parametrize("work", ["generate", "tokenize"])
 @pytest.mark.parametrize(("max_queued", "refused"), [(1500, 0), (100, 1500 - 100 - BURST_REQUESTS)])
 def test_a_burst_is_refused_only_beyond_max_queued(config, work, max_queued, refused):
-    dispatcher = ScriptedDispatcher()
-    dispatcher.settings, dispatcher.room = DispatchSettings(max_queued=max_queued), 1500
-    inference = Inference(config, FrontendSettings(), dispatcher)
+    dispatcher = ScriptedDispatcher(one_model(config, DispatchSettings(max_queued=max_queued)))
+    dispatcher.room = 1500
+    inference = Inference(dispatcher.catalog.find(None), dispatcher, share_cache=False)
 
     async def call():
         if work == "tokenize":

@@ -171,7 +171,7 @@ def test_a_full_decode_pool_is_named_and_refusals_are_counted_behind_the_key():
     name = 'odd "name"\\'
     with (
         LocalCluster(tiny_checkpoint(), max_num_seqs=1, max_queued=1) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, api_keys=("k",), served_model_names=(name,))
+        running_frontends(cluster.config, cluster.router, cluster.loop, api_keys=("k",), served_model_names=(name,))
         as served,
     ):  # fmt: skip
 

@@ -12,7 +12,7 @@ import pytest
 from clusterctl import AsyncClient, Client, RequestError, UsageError
 from llm_engine.spec.objectives import Objectives
 from router.frontend.llm_d_headers import FAIRNESS_HEADER, TPOT_HEADER, TTFT_HEADER
-from router.settings import DispatchSettings, TenantSettings
+from router.settings import TenantSettings
 from tests.support.frontends import scripted_frontends
 from tests.support.text_models import smollm2_config
 
@@ -28,8 +28,8 @@ BODIES = {
 @pytest.fixture(scope="module")
 def _served(tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text("nightly: nightly-key\nchat: chat-key\n")
-    with scripted_frontends(smollm2_config(), api_key_file=str(keys), share_cache=True) as served:
-        served.dispatcher.settings = DispatchSettings(tenants={"nightly": TenantSettings(min_priority=10)})
+    tenants = {"nightly": TenantSettings(min_priority=10)}
+    with scripted_frontends(smollm2_config(), api_key_file=str(keys), share_cache=True, tenants=tenants) as served:
         yield served
 
 
@@ -152,7 +152,7 @@ def test_the_sdks_and_our_clients_wait_as_long_as_they_are_told(served, monkeypa
         async with own_client(served, AsyncClient, max_retries=1, headers={FAIRNESS_HEADER: "async"}) as client:
             return (await client.generate("Hello")).text
 
-    model = served.frontends._inference.model_names[0]
+    model = served.dispatcher.catalog.find(None).name
     monkeypatch.setattr(served.dispatcher, "submit", limited)
     with ThreadPoolExecutor(10) as threads:
         calls = [threads.submit(call_sdk, api, stream) for api in BODIES for stream in (False, True)]

@@ -37,7 +37,7 @@ def new_prompt(length):
 def keyed_frontends(local, folder, **options):
     (folder / "keys").write_text(KEY_FILE)
     keys = {"api_key_file": str(folder / "keys"), "admin_keys": ("admin-key",)}
-    with running_frontends(local.config, local.dispatcher, local.loop, **keys, **options) as served:
+    with running_frontends(local.config, local.router, local.loop, **keys, **options) as served:
         yield served
 
 
@@ -173,7 +173,7 @@ def test_a_new_routing_process_knows_the_warmed_prefixes_until_the_cache_is_clea
     request = EngineRequest("", new_prompt(200), Sampling(1))
 
     def shared_after_restart():
-        return CacheControl(local.dispatcher._context, None).shared_tokens(request)
+        return CacheControl([], local.cache.pins_file, local.router.dispatchers).shared_tokens(request)
 
     local.call(local.frontend.call(WarmPrefix(request.prompt_token_ids[:150])))
     assert shared_after_restart() == 128

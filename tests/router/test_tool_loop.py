@@ -26,7 +26,7 @@ def served():
     options = {"dtype": "float32", "max_model_len": 1024, "num_blocks": 256, "threads": 2, "prefill": 0}
     with (
         LocalCluster(MODEL, **options) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as frontends,
+        running_frontends(cluster.config, cluster.router, cluster.loop) as frontends,
     ):
         yield frontends
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from llm_engine.spec.background import BackgroundTasks
 from router.stats.meters import Counters, Durations, Meters
 from router.stats.tenants import TenantMeters
-from router.stats.totals import MAX_OPEN_FILES, Totals, TotalsFolder
+from router.stats.totals import MAX_OPEN_FILES, Totals, TotalsFolder, sum_tenants
 
 
 def start(name, folder):
@@ -84,6 +84,6 @@ def test_tenants_add_up_over_processes_and_successors_however_many_they_are(tmp_
         for name in names:
             count(totals.tenant(name))
         totals.save()
-    reader = start("front-2", tmp_path)
-    assert reader.whole_tenants() == dict.fromkeys(names, expected)
-    assert (reader.whole_tenants("team-1"), reader.whole_tenants("")) == ({"team-1": expected}, {})
+    board = TotalsFolder(tmp_path)
+    assert sum_tenants(board) == dict.fromkeys(names, expected)
+    assert (sum_tenants(board, "team-1"), sum_tenants(board, "")) == ({"team-1": expected}, {})

@@ -17,7 +17,7 @@ def test_tokens_that_follow_a_stop_string_in_the_same_step_count_nowhere(monkeyp
     caplog.set_level(logging.INFO, "clusterctl.requests")
     with (
         LocalCluster(tiny_checkpoint(), stores=(), prefill=0, disaggregate="never", speculate="ngram") as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop) as served,
     ):
         request = {"prompt": random_prompt(40), "temperature": 0, "max_tokens": 12}
         whole = served.http.post("/v1/completions", json=request).json()["choices"][0]["text"]

@@ -1,7 +1,6 @@
 """Tenants share the queue, the batch slots and the KV pool of a simulated cluster, within their limits."""
 
 import asyncio
-from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -26,7 +25,7 @@ def play(scenario, slots=4, blocks=2048, mode="always", **settings):
     world = World(0, faults=False, roomy=True)
     world.config = fake_config(num_blocks=blocks, max_num_seqs=slots, token_budget=max(32, slots))
     world.names = ["prefill-0", "decode-0"] if mode == "always" else ["decode-0"]
-    world.settings = replace(world.settings, disaggregate=mode, **settings)
+    world.configure(disaggregate=mode, **settings)
     world.frontend_count, world.fault_rate = 2, 1e-9  # A request that ends early may leave a put unreported.
     return world.run(scenario)
 
@@ -262,8 +261,8 @@ def test_a_full_queue_refuses_its_flood_in_the_frontend_and_sheds_it_for_others(
             other_frontend.check_room("a", "", 0)
         other_frontend.check_room("a")
         for tenant, queued in (("a", 4), ("b", 0)):
-            text = await other_frontend.call(GetMetricsText("m", tenant))
-            assert f'clusterctl_own_requests_queued{{model_name="m"}} {queued}.0'.encode() in text
+            text = await other_frontend.call(GetMetricsText(tenant))
+            assert f'clusterctl_own_requests_queued{{model_name="fake"}} {queued}.0'.encode() in text
         welcome = [Ask(world, "b", 2, priority=9), Ask(world, "a", 2, priority=-1), Ask(world, "a", 2, fairness_id="x")]
         assert await endings(*flood) == ["answered"] + ["overloaded"] * 3
         assert await endings(running, *welcome) == ["answered"] * 4

@@ -1,7 +1,6 @@
 """These tests cover queues, deadlines and slow readers, on the simulation's clock."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 
@@ -15,7 +14,7 @@ from tests.support.fake_model import fake_config
 def one_slot(scenario, **settings):
     world = World(0, faults=False, roomy=True)
     world.config, world.names = fake_config(max_num_seqs=1), ["prefill-0", "decode-0"]
-    world.settings = replace(world.settings, **{"disaggregate": "always"} | settings)
+    world.configure(**{"disaggregate": "always"} | settings)
     return world.run(scenario)
 
 

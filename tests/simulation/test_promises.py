@@ -61,7 +61,7 @@ def test_a_seed_decides_everything():
 
 def test_a_background_task_that_raises_is_counted_and_its_store_still_recovers(caplog):
     async def scenario(world):
-        store, ledger = next(iter(world.stores.values())), world.dispatcher._context.tiers[0].ledger
+        store, ledger = next(iter(world.stores.values())), world.dispatcher.context.tiers[0].ledger
 
         def raise_once(now):
             del ledger.expire

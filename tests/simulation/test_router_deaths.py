@@ -21,13 +21,16 @@ def requests(number, max_tokens):
 def small_world(scenario, **settings):
     world = World(0, faults=False, roomy=True)
     world.config, world.names = fake_config(num_blocks=1024, max_num_seqs=4), ["prefill-0", "decode-0"]
-    world.settings = replace(world.settings, disaggregate="always", **settings)
+    world.configure(disaggregate="always", **settings)
     world.frontend_count, world.stop_points, world.fault_rate = 2, [None], 1e-9  # A death may leave a put unreported.
     return world.run(scenario)
 
 
 async def until_generated(world, tokens):
-    while sum(frontend.client.totals.counters.generated_tokens for frontend in world.frontends.values()) < tokens:
+    while (
+        sum(frontend.client.view(None).totals.counters.generated_tokens for frontend in world.frontends.values())
+        < tokens
+    ):
         await asyncio.sleep(0.005)
 
 
@@ -227,7 +230,7 @@ def test_resumed_tokens_count_as_the_keys_input_and_not_as_fast_output():
         client, request = world.frontends[0].client, replace(*requests(1, 301), key_name="team")
         with client.submit(request, AnswerSoFar([[5] * 300], [])) as generation:
             assert len(await read_all(generation)) == 1
-        meters, tenant = client.totals.meters, client.totals.tenant("team")
+        meters, tenant = client.view(None).totals.meters, client.view(None).totals.tenant("team")
         assert (tenant.prompt_tokens, tenant.generated_tokens) == (20 + 300, 1)
         assert not any(meters.per_output_token.counts)
 

@@ -47,7 +47,7 @@ def test_the_wait_in_the_queue(logged_times, ending, so_far, error, queue_ms):
                     await anext(generation)
             elif ending == "admit":
                 workers[1].draining = False
-                world.dispatcher._context.admission.retry()
+                world.dispatcher.context.admission.retry()
                 assert len([output async for output in generation]) == 3
 
     one_slot(scenario, queue_timeout_s=40)

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -23,16 +23,17 @@ from llm_engine.spec.sampling import Sampling
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from prefill_node.job import PrefillJob
-from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.router import Router
 from router.frontend.generation import AnswerSoFar
 from router.frontend.router_client import RouterClient
 from router.messages import FromFrontend, ToFrontend
-from router.settings import DispatchSettings, TenantSettings
+from router.settings import CacheSettings, DispatchSettings, TenantSettings
 from router.stats.totals import TotalsBoard
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
 from tests.support.drafts import fake_draft_model, with_draft_model
 from tests.support.fake_model import VOCAB_SIZE, FakeModel, expected, fake_config
 from tests.support.fake_overlap import OverlappingFakeModel
+from tests.support.one_model import one_model
 from worker_link.messages import StreamedToken, ToRouter, ToWorker
 
 WINDOWS = [(None,), (None,), (None, 8), (20, 20, None), (70,), (None, 5, 100)]
@@ -98,12 +99,12 @@ class World:
         self.settings = DispatchSettings(
             disaggregate=chance.choice(["always", "always", "auto", "auto", "never"]),
             routing=chance.choice(["cache-aware", "least-loaded", "round-robin"]),
-            store_cache=chance.random() < 0.8,
             worker_timeout_s=2,
             request_timeout_s=600,
             queue_timeout_s=500,
-            kv_shards=chance.choice([1, 1, 2]),
         )
+        self.store_cache, self.limits = chance.random() < 0.8, {}  # The limits are the settings of the tenants.
+        self.settings = replace(self.settings, kv_shards=chance.choice([1, 1, 2]))
         sizes = [10**8] if roomy else [10**4, 5 * 10**4, 10**6]
         specs = [
             StoreSpec(f"fake://{i}", chance.choice(sizes), owned=chance.random() < 0.6)
@@ -136,7 +137,7 @@ class World:
         self.priorities = chance.choice([[0], [-1, 0, 1]])
         self.own_objectives = chance.choice([[Objectives()], OBJECTIVES])
         self.retried_codes = "overloaded", "rate_limited"
-        tenants = {
+        self.limits = {
             name: TenantSettings(
                 weight=chance.choice([0.2, 1.0, 1.0, 3.0]),
                 max_concurrency=chance.choice([None, None, None, 1, 3]),
@@ -146,9 +147,21 @@ class World:
             if name
         }
         objectives, max_queued = chance.choice(OBJECTIVES), chance.choice([256, 256, 2])
-        self.settings = replace(self.settings, tenants=tenants, objectives=objectives, max_queued=max_queued)
+        self.settings = replace(self.settings, objectives=objectives, max_queued=max_queued)
         for store in self.stores.values():
             store.item_s = chance.choice([0, 0, 0.01, 0.2])
+
+    def configure(self, **settings):
+        """Take fields of DispatchSettings, `store_cache` and `tenants`."""
+        self.store_cache, self.limits = settings.pop("store_cache", self.store_cache), settings.pop("tenants", {})
+        self.settings = replace(self.settings, **settings)
+
+    @property
+    def dispatcher(self):
+        return next(iter(self.routing.dispatchers.values()))
+
+    def catalog(self):
+        return one_model(self.config, self.settings, self.limits)
 
     def run(self, scenario):
         loop = VirtualLoop(self.random)
@@ -163,16 +176,19 @@ class World:
 
     async def _run(self, scenario):
         self.loop = asyncio.get_running_loop()
+        await self._start()
+        await scenario(self)
+        await self.check_at_rest()
+        for frontend in self.frontends.values():
+            await frontend.client.close()
+        await self.routing.close()
+
+    async def _start(self):
         for name in self.names:
             self._start_worker(name)
         await self._start_router()
         for index in range(self.frontend_count):
             await self._start_frontend(index).start()
-        await scenario(self)
-        await self.check_at_rest()
-        for frontend in self.frontends.values():
-            await frontend.client.close()
-        await self.dispatcher.close()
 
     async def traffic(self):
         """Send a dozen mixed requests, under faults that stop after a while so that everything can end."""
@@ -187,7 +203,7 @@ class World:
         self.loop.on_turn = on_turn
         for number in range(12):
             self.clients.append(asyncio.create_task(self.client(self._request(number))))
-            await asyncio.sleep(self.random.choice([0, 0, 0.01, 0.3]))
+            await asyncio.sleep(self._pause_s())
         await asyncio.wait(self.clients)
         faults_left = 0
         for client in self.clients:
@@ -198,19 +214,23 @@ class World:
 
     async def client(self, request):
         """Submit a request, check every token, and return how the request ended."""
-        wanted = [
-            expected(self.config, request.prompt_token_ids, request.sampling, sample) for sample in range(request.n)
-        ]
-        stop_at = [self.random.choice(self.stop_points) for _ in wanted]
-        got, ended = [[] for _ in wanted], set()
-        resumed = False
+        samples = range(request.n)
+        stop_at = [self.random.choice(self.stop_points) for _ in samples]
+        got, ended = [[] for _ in samples], set()
+        resumed, began_on = False, None  # the config of the weights that gave the first output
         while len(ended) < request.n:
             frontend = self.frontends[self.random.randrange(self.frontend_count)]
             lengths_before = list(map(len, got))
             try:
-                with frontend.client.submit(request, AnswerSoFar(got, list(ended)) if resumed else None) as generation:
+                with (
+                    self._bound(frontend, request, began_on) as (bound, config),
+                    frontend.client.submit(bound, AnswerSoFar(got, list(ended)) if resumed else None) as generation,
+                ):
                     while len(ended) < request.n:
                         sample, token, finish_reason = await anext(generation)
+                        if not began_on:
+                            began_on = config
+                            wanted = [expected(config, bound.prompt_token_ids, bound.sampling, at) for at in samples]
                         assert sample not in ended, "a sample went on after its end"
                         if request.sampling.prompt_logprobs is not None and not any(got):
                             assert [token.id for token in generation.prompt_logprobs] == request.prompt_token_ids[1:]
@@ -229,6 +249,7 @@ class World:
                     self.retries[error.code] += 1
                     await asyncio.sleep(max(0.3, error.retry_after_s or 0))
                     continue
+                assert not (began_on and error.code == "model_not_found"), f"{request.id} has lost its weights"
                 if frontend.process.alive:
                     return "own deadline" if request.timeout_s and error.code == "deadline_exceeded" else error.code
             resumed = True  # as `Client` does when its frontend has died
@@ -236,27 +257,44 @@ class World:
 
     async def check_at_rest(self):
         await asyncio.sleep(15)
-        await self.dispatcher.idle()
+        await self.routing.idle()
+        dispatchers, whole = self.routing.dispatchers.values(), self.routing.status()
+        loads = [load for dispatcher in dispatchers for load in dispatcher.registry.workers.values()]
         assert not self.problems, self.problems
         assert not (self.overlaps and any(model.clashes for model in self.models))
-        assert self.dispatcher.status().counters.task_failures == self.task_failures
-        assert sorted(self.dispatcher.registry.workers) == sorted(self.names)
+        assert whole.counters.task_failures == self.task_failures
+        assert sorted(load.id for load in loads) == sorted(self.names)
         assert not any(frontend.client._requests for frontend in self.frontends.values())
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
-        for load in self.dispatcher.registry.workers.values():
+        for load in loads:
             assert (load.requests, load.rows, load.queued_tokens) == (0, 0, 0)
             assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
-        tenants = self.dispatcher._context.tenants
-        assert not (tenants.active or tenants.waiting or self.dispatcher.status().queued)
-        for tenant in tenants._known.values():
-            assert not (tenant.open_tokens or tenant.ids.active or tenant.ids.waiting or tenant.limits._open_calls)
-            assert not (tenant.holdings or tenant.blocks or tenant.coming_tokens)
-        for status, store in zip(self.dispatcher.status().stores, self.stores.values(), strict=True):
+        for dispatcher in dispatchers:
+            tenants = dispatcher.context.tenants
+            assert not (tenants.active or tenants.waiting or dispatcher.status().queued)
+            for tenant in tenants._known.values():
+                assert not (tenant.open_tokens or tenant.ids.active or tenant.ids.waiting or tenant.limits._open_calls)
+                assert not (tenant.holdings or tenant.blocks or tenant.coming_tokens)
+        for status, store in zip(whole.stores, self.stores.values(), strict=True):
             assert (status.state, status.leased_bytes) == ("ready", 0)
             if not self.fault_rate:
                 assert sum(map(len, store.values.values())) == status.cached_bytes <= status.capacity_bytes
+
+    def _pause_s(self):
+        return self.random.choice([0, 0, 0.01, 0.3])
+
+    def _bound(self, frontend, request, began_on):
+        """Return a scope that gives the request as its frontend would submit it, and its deployment's config."""
+        return nullcontext((request, self.config))
+
+    def _owner(self, name):
+        """Return the id and the config of a worker's deployment."""
+        return "", self.config
+
+    def _dispatcher_of(self, name):
+        return self.routing.dispatchers[self._owner(name)[0]]
 
     def _request(self, number):
         chance, limit = self.random, self.config.max_model_len
@@ -286,14 +324,17 @@ class World:
         return replace(request, prediction_token_ids=tuple(t ^ (i % 29 == number) for i, t in enumerate(output)))
 
     def _start_worker(self, name):
+        if name not in self.names:
+            return  # Its deployment has gone to sleep since it was lost.
+        config = self._owner(name)[1]
         if old := self.workers.get(name):
             old.running.cancel()
         buffers = [KVBuffer(store, 60) for store in self.stores.values()]
         runner_class = WatchedOverlappingRunner if self.overlaps else WatchedRunner
-        runner = runner_class(self.config, lambda batch: self.on_step(batch))
+        runner = runner_class(config, lambda batch: self.on_step(batch))
         self.models.append(runner.model)
         copier, jobs = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob)
-        node = Node(self.config, runner, copier, CoreShare(1), jobs, fake_draft_model(self.config))
+        node = Node(config, runner, copier, CoreShare(1), jobs, fake_draft_model(config))
         worker = self.workers[name] = SimpleNamespace(node=node, process=VirtualProcess(), tasks=[], token_links=[])
         worker.address = name, next(self._ports)
 
@@ -313,18 +354,20 @@ class World:
         if worker.process.alive:
             worker.tasks.append(self._spawn(worker.node.serve(theirs)))
         role = name.split("-")[0]
-        self.dispatcher.registry.add(name, role, self.router.own(ours), self.unreachable[name], worker.address)
+        self._dispatcher_of(name).attach(name, role, self.router.own(ours), worker.address, self.unreachable[name])
 
     async def _start_router(self):
         process = VirtualProcess()
         parts = (
-            partial(self._on_lost, process),
+            CacheSettings(self.store_cache and self.config.prefix_cache),
+            SimpleNamespace(replace_worker=partial(self._on_lost, process), wake=getattr(self, "wake", None)),
             lambda spec: process.share(self.stores[spec]),
             process.share(self.board),
         )
-        dispatcher = Dispatcher(self.config, self.settings, list(self.stores), "", *parts)
-        await dispatcher.start()
-        self.dispatcher, self.router = dispatcher, process
+        routing = Router(self.catalog(), list(self.stores), *parts)
+        await routing.start()
+        routing.set_catalog(self.catalog())  # The real supervisor sends it once the start is over.
+        self.routing, self.router = routing, process
         for name in self.names:
             self._attach(name)
 
@@ -337,7 +380,7 @@ class World:
         if self.router:
             self.router.kill()
             self.router = None
-            self._spawn(replace(self.dispatcher))
+            self._spawn(replace(self.routing))
 
     def _start_frontend(self, index):
         process = VirtualProcess()
@@ -346,20 +389,20 @@ class World:
             if not self.router:
                 raise ConnectionRefusedError
             ours, theirs = VirtualLink.pair(ToFrontend, FromFrontend)
-            self._spawn(self.dispatcher.serve_frontend(self.router.own(theirs)))
+            self._spawn(self.routing.serve_frontend(self.router.own(theirs)))
             return process.own(ours)
 
         async def dial_worker(name, port, frontend):
             await asyncio.sleep(self.loop.delay_s(0.002))
-            if (worker := self.workers[name]).address != (name, port) or not worker.process.alive:
+            if not (worker := self.workers.get(name)) or worker.address != (name, port) or not worker.process.alive:
                 raise ConnectionRefusedError
             ours, theirs = VirtualLink.pair(StreamedToken, None)
             worker.token_links.append(theirs)
             worker.tasks.append(self._spawn(worker.node.frontends.serve(frontend, worker.process.own(theirs))))
             return process.own(ours)
 
-        client = RouterClient(f"front-{index}", self.settings, process.share(self.board), dial_router, dial_worker)
-        self.frontends[index] = SimpleNamespace(client=client, process=process)
+        client = RouterClient(f"front-{index}", self.catalog(), process.share(self.board), dial_router, dial_worker)
+        self.frontends[index] = SimpleNamespace(client=client, process=process, open_calls=Counter())
         return client
 
     def kill_frontend(self, index):
@@ -389,6 +432,8 @@ class World:
 
     def _faults(self):
         chance = self.random
+        if not self.names:  # Every model sleeps.
+            return [self.kill_router]
         name, store = chance.choice(self.names), chance.choice(list(self.stores.values()))
         worker = self.workers[name]
 
@@ -414,8 +459,8 @@ class World:
             lambda: for_a_while(lambda down: setattr(store, "down", down)),
             lambda: for_a_while(lambda full: setattr(store, "full", full)),
             lambda: (
-                name in self.dispatcher.registry.workers
-                and self.dispatcher.reassign(name, name, chance.choice(["prefill", "decode"]))
+                self._attached(name)
+                and self._dispatcher_of(name).reassign(name, name, chance.choice(["prefill", "decode"]))
             ),
             damage,
             lose,
@@ -423,21 +468,24 @@ class World:
             lambda: self.clients and chance.choice(self.clients).cancel(),
         ]
 
+    def _attached(self, name):
+        return self.router and name in self.names and self._dispatcher_of(name).registry.workers.get(name)
+
     async def drain(self, name):
-        if self.router and (worker := self.dispatcher.registry.workers.get(name)) and not worker.draining:
-            await self.dispatcher.drain(name)
+        if (worker := self._attached(name)) and not worker.draining:
+            await self._dispatcher_of(name).drain(name)
             if worker.lost == "it was drained":
                 self._start_worker(name)
 
     async def _clear(self):
         with suppress(RequestError):
-            await self.dispatcher.cache.clear()
+            await self.routing.cache.clear()
 
 
-def run(seed, scenario, **options):
+def run(seed, scenario, world_class=World, **options):
     """Run a scenario in the world of a seed, and name that seed if it fails."""
     try:
-        return World(seed, **options).run(scenario)
+        return world_class(seed, **options).run(scenario)
     except BaseException as error:
         error.add_note(f"the seed was {seed}; run it again with --seeds {seed}:{seed + 1}")
         raise

@@ -56,6 +56,11 @@ def _next_value(previous, token_id):
     return (previous * 48271 + token_id + 1) % MODULUS
 
 
+def _weights(config):
+    """Return what tells the weights "fake-1" from "fake-2". It starts every hash."""
+    return 7 * int(config.weights_id.partition("-")[2] or 0)
+
+
 def _seen_from(position, group):
     return 0 if group.window is None else max(0, position - group.window + 1)
 
@@ -67,7 +72,7 @@ def fake_mask(output):
 
 def expected(config, prompt, sampling, sample=0):
     """The tokens of one sample."""
-    values, output = [[g] for g in range(len(config.layout.groups))], []
+    values, output = [[g + _weights(config)] for g in range(len(config.layout.groups))], []
     state, pending = SamplerState.after(sampling, sample, list(prompt), len(prompt)), prompt
     while len(output) < sampling.max_tokens:
         total = 0
@@ -89,7 +94,7 @@ class FakeModel:
     progress = 0
 
     def __init__(self, config):
-        self.layout, self.kv = config.layout, self
+        self.layout, self.kv, self._weights = config.layout, self, _weights(config)
         self.values = np.full(((config.num_blocks + 1) * self.layout.block_size, self.layout.kv_heads), -1, np.int64)
 
     def step(self, batch, tasks):
@@ -109,7 +114,7 @@ class FakeModel:
                 blocks = set((slots[start:] // size).tolist())
                 assert not blocks & written, "a block has two writers"
                 written |= blocks
-                values = [int(self.values[slots[start - 1], 0]) if start else g]
+                values = [int(self.values[slots[start - 1], 0]) if start else g + self._weights]
                 for token_id in batch.token_ids[first:last].tolist():
                     values.append(_next_value(values[-1], token_id))
                 self.values[slots[start:]] = np.array(values[1:])[:, None]

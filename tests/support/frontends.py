@@ -9,25 +9,24 @@ from dataclasses import dataclass
 import httpx
 import uvloop
 
-from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.sampling import Token
-from router.dispatch.dispatcher import Dispatcher
 from router.frontend.generation import Generation, Output
+from router.frontend.router_client import RouterClient
 from router.frontend.server import Frontends
 from router.frontend.settings import FrontendSettings
-from router.settings import DispatchSettings
-from router.stats.totals import Totals, TotalsBoard
+from router.stats.totals import TotalsBoard
 from tests.support.local_cluster import connect_frontend
+from tests.support.one_model import one_model
 
 
-class ScriptedDispatcher:
+class ScriptedDispatcher(RouterClient):
     """Each sample gets the tokens of `script`, up to its end. A RequestError in it fails the job there."""
 
-    def __init__(self):
-        self.totals = Totals("frontend", TotalsBoard(), BackgroundTasks())
-        self.settings, self.objectives = DispatchSettings(), Objectives()
+    ready = degraded = None
+
+    def __init__(self, catalog):
+        super().__init__("frontend", catalog, TotalsBoard(), None, None)
         self.reset()
 
     def reset(self):
@@ -36,7 +35,7 @@ class ScriptedDispatcher:
         self.jobs, self.open, self.stopped = [], {}, []
         self.cached_tokens, self.worker = 0, None  # Without a worker, a request has not left the queue.
 
-    def check_room(self, tenant="", fairness_id="", priority=None):
+    def check_room(self, tenant="", fairness_id="", priority=None, deployment_id=None):
         if len(self.open) >= self.room:
             raise self.refusal
 
@@ -72,25 +71,39 @@ class Served:
     http: httpx.Client
 
 
+MODEL_KEYWORDS = ("served_model_names", "chat_template", "tool_call_parser")
+
+
 @contextmanager
-def running_frontends(config, dispatcher, loop, supervisor=None, **settings):
-    """`loop` is the dispatcher's, and runs on another thread. Keywords are fields of FrontendSettings."""
+def running_frontends(config, router, loop, supervisor=None, **settings):
+    """`loop` is the router's, and runs on another thread. Without a router, a script answers.
+
+    Keywords are fields of FrontendSettings, or MODEL_KEYWORDS. A script also takes `tenants` and `dispatch`.
+    """
+    own = {name: settings.pop(name) for name in (*MODEL_KEYWORDS, "tenants", "dispatch") if name in settings}
 
     async def start():
-        client = await connect_frontend(dispatcher) if isinstance(dispatcher, Dispatcher) else dispatcher
-        on_free_ports = FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings)
-        frontends = Frontends(config, on_free_ports, client, supervisor)
+        if router:
+            [earlier] = (each.deployment for each in router.dispatchers.values())
+            catalog = one_model(config, earlier.dispatch, router._shared.limits._settings, **own)
+            router.set_catalog(catalog)
+            client = await connect_frontend(router, catalog)
+        else:
+            client = ScriptedDispatcher(catalog := one_model(config, **own))
+        frontends = Frontends(FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings), client, supervisor)
+        await frontends.models.set_catalog(catalog)
         await frontends.start()
         return frontends, client
 
     frontends, client = asyncio.run_coroutine_threadsafe(start(), loop).result(120)
+    dispatcher = router.dispatchers[""] if router else client
     url = f"http{'s' if 'tls_cert' in settings else ''}://127.0.0.1:{frontends.http_port}"
     try:
         with http_client(url) as http:
             yield Served(frontends, dispatcher, loop, url, http)
     finally:
         asyncio.run_coroutine_threadsafe(frontends.close(), loop).result(120)
-        if client is not dispatcher:
+        if router:
             asyncio.run_coroutine_threadsafe(client.close(), loop).result(120)
 
 
@@ -100,7 +113,7 @@ def scripted_frontends(config, **settings):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        with running_frontends(config, ScriptedDispatcher(), loop, **settings) as served:
+        with running_frontends(config, None, loop, **settings) as served:
             yield served
     finally:
         loop.call_soon_threadsafe(loop.stop)

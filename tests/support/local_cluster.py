@@ -6,7 +6,8 @@ with LocalCluster(tiny_checkpoint(), decode=2, disaggregate="always", num_blocks
     cluster.call(cluster.dispatcher.drain("decode-1"))  # any coroutine, on the dispatcher's loop
     cluster.wait_until_at_rest()
 
-Keywords are fields of EngineOptions or DispatchSettings. `stores` holds kinds to start, or StoreSpecs.
+Keywords are fields of EngineOptions or DispatchSettings, or `tenants`, `store_cache` and `pins_file`.
+`stores` holds kinds to start, or StoreSpecs.
 With `prefill_tp` or `decode_tp`, the other ranks of a worker are threads too.
 Speculation is off unless `speculate` is given, so that a step is one token and a stream lasts until a test's fault.
 """
@@ -33,10 +34,11 @@ from node_runtime.server import WorkerServer
 from node_runtime.tp.follower import Follower
 from prefill_node.job import PrefillJob
 from router.calls import Ping
-from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.router import Router
 from router.frontend.router_client import RouterClient
 from router.messages import ToFrontend
-from router.settings import DispatchSettings
+from router.settings import CacheSettings, DispatchSettings
+from tests.support.one_model import NoSupervisor, one_model
 from tests.support.stores import running_store
 from worker_link.stream import StreamLink, dial
 
@@ -57,21 +59,19 @@ def wait_until(condition, timeout_s=60):
     return result
 
 
-async def connect_frontend(dispatcher):
-    """Return a frontend's `RouterClient`, connected to a dispatcher on the same event loop."""
+async def connect_frontend(router, catalog):
+    """Return a frontend's `RouterClient`, connected to a router on the same event loop."""
     serving = []
 
     async def dial_router():
         if serving:
-            raise ConnectionError("nothing replaces this dispatcher")
+            raise ConnectionError("nothing replaces this router")
         ours, theirs = socket.socketpair()
-        serving.append(
-            asyncio.create_task(dispatcher.accept_frontend(*await asyncio.open_unix_connection(sock=theirs)))
-        )
+        serving.append(asyncio.create_task(router.accept_frontend(*await asyncio.open_unix_connection(sock=theirs))))
         return StreamLink(*await asyncio.open_unix_connection(sock=ours), ToFrontend)
 
     dials = dial_router, partial(dial, secret=SECRET)
-    client = RouterClient(f"front-{next(_ids)}", dispatcher._context.settings, dispatcher.board, *dials)
+    client = RouterClient(f"front-{next(_ids)}", catalog, router.board, *dials)
     await client.start()
     return client
 
@@ -118,6 +118,8 @@ class Stream:
 
 class LocalCluster:
     def __init__(self, model, prefill=1, decode=1, stores=("vineyard",), threads=1, host="127.0.0.1", **options):
+        tenants, store_cache = options.pop("tenants", {}), options.pop("store_cache", True)
+        self.cache = CacheSettings(store_cache and options.get("prefix_cache", True), options.pop("pins_file", None))
         engine_fields = {field.name for field in fields(EngineOptions)}
         engine = {"num_blocks": 1024, "speculate": "off"}
         engine |= {name: value for name, value in options.items() if name in engine_fields}
@@ -126,8 +128,9 @@ class LocalCluster:
         self.config = plan_engine(planned, workers=prefill * planned.prefill_tp + decode * planned.decode_tp)
         defaults = {"disaggregate": "always", "worker_timeout_s": 120, "kv_shards": self.config.kv_shards}
         self.settings = DispatchSettings(**defaults | dispatch)
+        self.catalog, self._supervisor = one_model(self.config, self.settings, tenants), NoSupervisor()
         self.followers = {}  # by worker: its ranks from 1 on
-        self.workers, self.lost, self.stores = {}, [], []  # `stores`: those that were started here
+        self.workers, self.lost, self.stores = {}, self._supervisor.lost, []  # `stores`: those that were started here
         self._names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
         self._wanted_stores, self._threads, self._host = stores, threads, host
 
@@ -146,10 +149,11 @@ class LocalCluster:
             stack.callback(thread.join)
             stack.callback(self.loop.call_soon_threadsafe, self.loop.stop)
             stack.callback(lambda: [self.kill(name) for name in list(self.workers)])
-            self.dispatcher = Dispatcher(self.config, self.settings, self.specs, SECRET, lambda *a: self.lost.append(a))
-            self.call(self.dispatcher.start())
-            stack.callback(lambda: self.call(self.dispatcher.close()))
-            self.frontend = self.call(connect_frontend(self.dispatcher))
+            self.router = self.on_loop(Router, self.catalog, self.specs, self.cache, self._supervisor)
+            self.dispatcher = self.router.dispatchers[""]
+            self.call(self.router.start())
+            stack.callback(lambda: self.call(self.router.close()))
+            self.frontend = self.call(connect_frontend(self.router, self.catalog))
             stack.callback(lambda: self.call(self.frontend.close()))
             for name in self._names:
                 self.start_worker(name)
@@ -162,6 +166,12 @@ class LocalCluster:
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(PATIENCE_S)
 
+    def on_loop(self, function, *arguments):
+        async def call():
+            return function(*arguments)
+
+        return self.call(call())
+
     def start_worker(self, name):
         config, jobs = self.config, (PrefillJob, DecodeJob)
         degree = config.prefill_tp if name.startswith("prefill") else config.decode_tp
@@ -173,7 +183,9 @@ class LocalCluster:
         ]
         if degree > 1:
             worker.lead([follower.start() for follower in self.followers[name]], PATIENCE_S)
-        self.call(self.dispatcher.attach(name, name.split("-")[0], self._host, worker.start(self._host)))
+        address = self._host, worker.start(self._host)
+        link = self.call(dial(*address, secret=SECRET))
+        self.on_loop(self.dispatcher.attach, name, name.split("-")[0], link, address)
 
     def kill(self, name):
         """To the router this is a death: the link closes, and the worker's KV is gone."""
@@ -189,10 +201,7 @@ class LocalCluster:
         return self.submit(token_ids, max_tokens, **options).result()
 
     def status(self):
-        async def read():
-            return self.dispatcher.status()
-
-        return self.call(read())
+        return self.on_loop(self.dispatcher.status)
 
     def wait_until_at_rest(self):
         """Wait until no request, block or lease is held."""

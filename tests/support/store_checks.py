@@ -33,4 +33,4 @@ def assert_healthy(cluster):
     cluster.forget_on_workers()
     route = ask(cluster, prompt).route
     assert (route.cached_tokens, route.recomputed_tokens) == (128, 0)
-    assert cluster.dispatcher.degraded == []
+    assert cluster.router.degraded == []

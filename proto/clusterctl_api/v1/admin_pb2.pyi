@@ -17,6 +17,84 @@ class GetStatusResponse(_message.Message):
     status_json: str
     def __init__(self, status_json: _Optional[str] = ...) -> None: ...
 
+class ModelRequest(_message.Message):
+    __slots__ = ("name", "model", "flags_json")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    flags_json: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., flags_json: _Optional[str] = ...) -> None: ...
+
+class ModelName(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class ServedModel(_message.Message):
+    __slots__ = ("name", "names", "model", "state", "task", "system_fingerprint", "weights_id", "max_model_len", "prefill", "decode", "idle_timeout_s", "adapters", "previous_model", "last_error", "notes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    IDLE_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_MODEL_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    model: str
+    state: str
+    task: str
+    system_fingerprint: str
+    weights_id: str
+    max_model_len: int
+    prefill: int
+    decode: int
+    idle_timeout_s: float
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    previous_model: str
+    last_error: str
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., state: _Optional[str] = ..., task: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., max_model_len: _Optional[int] = ..., prefill: _Optional[int] = ..., decode: _Optional[int] = ..., idle_timeout_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., previous_model: _Optional[str] = ..., last_error: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RemoveModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ServedModel]
+    def __init__(self, models: _Optional[_Iterable[_Union[ServedModel, _Mapping]]] = ...) -> None: ...
+
+class ReloadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReloadResponse(_message.Message):
+    __slots__ = ("changes", "notes", "needs_restart")
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    needs_restart: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, changes: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ..., needs_restart: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class DrainRequest(_message.Message):
     __slots__ = ("worker",)
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -40,12 +118,14 @@ class DrainNodeResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("prefill", "decode")
+    __slots__ = ("prefill", "decode", "model")
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     prefill: int
     decode: int
-    def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ScaleResponse(_message.Message):
     __slots__ = ("prefill", "decode")
@@ -128,20 +208,22 @@ class ListPinsResponse(_message.Message):
     def __init__(self, pins: _Optional[_Iterable[_Union[PinInfo, _Mapping]]] = ...) -> None: ...
 
 class PinInfo(_message.Message):
-    __slots__ = ("id", "tokens", "cache_salt", "in_force", "start", "adapter_id")
+    __slots__ = ("id", "tokens", "cache_salt", "in_force", "start", "adapter_id", "model")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     IN_FORCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     id: str
     tokens: int
     cache_salt: str
     in_force: bool
     start: str
     adapter_id: str
-    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., in_force: _Optional[bool] = ..., start: _Optional[str] = ..., adapter_id: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., in_force: _Optional[bool] = ..., start: _Optional[str] = ..., adapter_id: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class RemovePinRequest(_message.Message):
     __slots__ = ("id",)
@@ -158,24 +240,28 @@ class ClearCacheResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class AddAdapterRequest(_message.Message):
-    __slots__ = ("name", "source")
+    __slots__ = ("name", "source", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class AdapterInfo(_message.Message):
-    __slots__ = ("name", "source", "id", "rank")
+    __slots__ = ("name", "source", "id", "rank", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     id: str
     rank: int
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., id: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., id: _Optional[str] = ..., rank: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class RemoveAdapterRequest(_message.Message):
     __slots__ = ("name",)

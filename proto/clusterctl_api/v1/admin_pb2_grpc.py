@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
+    admin key.
     """
 
     def __init__(self, channel):
@@ -39,6 +40,36 @@ class AdminStub:
                 '/clusterctl.v1.Admin/GetStatus',
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.AddModel = channel.unary_unary(
+                '/clusterctl.v1.Admin/AddModel',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+                _registered_method=True)
+        self.UpdateModel = channel.unary_unary(
+                '/clusterctl.v1.Admin/UpdateModel',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+                _registered_method=True)
+        self.RollbackModel = channel.unary_unary(
+                '/clusterctl.v1.Admin/RollbackModel',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelName.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/clusterctl.v1.Admin/RemoveModel',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelName.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveModelResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/clusterctl.v1.Admin/ListModels',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/clusterctl.v1.Admin/Reload',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ReloadResponse.FromString,
                 _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/clusterctl.v1.Admin/Drain',
@@ -108,11 +139,54 @@ class AdminStub:
 
 
 class AdminServicer:
-    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
+    admin key.
     """
 
     def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddModel(self, request, context):
+        """Serve one more model. The call returns once it serves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateModel(self, request, context):
+        """Point a model's name to other weights or settings. The call returns once new requests get them, or fails and
+        changes nothing. Open streams end on the weights that they began with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackModel(self, request, context):
+        """Point a model's name back to what it had before its last update or rollback.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """Stop serving a model. Its open streams finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Apply the cluster's config file again. A bad file changes nothing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -215,6 +289,36 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
             ),
+            'AddModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.SerializeToString,
+            ),
+            'UpdateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.SerializeToString,
+            ),
+            'RollbackModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackModel,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelName.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelName.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.RemoveModelResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListModelsRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ReloadRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ReloadResponse.SerializeToString,
+            ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.DrainRequest.FromString,
@@ -289,7 +393,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """This service watches and changes the cluster. The Get calls take either key; the others need the admin key.
+    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
+    admin key.
     """
 
     @staticmethod
@@ -309,6 +414,168 @@ class Admin:
             '/clusterctl.v1.Admin/GetStatus',
             clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/AddModel',
+            clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/UpdateModel',
+            clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/RollbackModel',
+            clusterctl__api_dot_v1_dot_admin__pb2.ModelName.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ServedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/RemoveModel',
+            clusterctl__api_dot_v1_dot_admin__pb2.ModelName.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.RemoveModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/ListModels',
+            clusterctl__api_dot_v1_dot_admin__pb2.ListModelsRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/Reload',
+            clusterctl__api_dot_v1_dot_admin__pb2.ReloadRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

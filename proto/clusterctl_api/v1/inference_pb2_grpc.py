@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
+    """This service runs the models. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 
@@ -64,7 +64,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
+    """This service runs the models. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 
@@ -138,7 +138,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """This service runs the model. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
+    """This service runs the models. Send the API key, if there is one, as the metadata "authorization: Bearer KEY".
     A failed call has a standard status code, and a stable name for its cause in the trailer "clusterctl-error-code".
     """
 

@@ -58,12 +58,13 @@ class Tier:
         state = "degraded" if self.fault else "ready"
         return StoreStatus(self.spec.kind, state, self.fault, *sizes, hit_tokens, hit_tokens / max(1, prompt_tokens))
 
-    def claim(self, chunk: Chunk) -> Claim:
-        return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=self.caching and chunk.roi.on_grid)
+    def claim(self, chunk: Chunk, keep: bool = True) -> Claim:
+        """Return a claim to a chunk's room. Without `keep`, its model has no prefix cache."""
+        return Claim(chunk.key, stored_bytes(chunk.payload_bytes), keep=keep and self.caching and chunk.roi.on_grid)
 
-    def on_put(self, chunk: Chunk, failure: Failure | None, awaited: bool) -> None:
+    def on_put(self, chunk: Chunk, failure: Failure | None, awaited: bool, keep: bool = True) -> None:
         if not failure and awaited:
-            self.ledger.confirm(claim := self.claim(chunk))
+            self.ledger.confirm(claim := self.claim(chunk, keep))
             self._note_changes({claim.key: claim.size_bytes})
         elif not failure:
             self.ledger.disown(chunk.key)

@@ -23,6 +23,7 @@ class ChunkNames:
 
     def __init__(self, config: EngineConfig, shards: int, chain: TokenChain) -> None:
         self.layout, self.chain = config.layout, chain
+        self.are_cached = config.prefix_cache  # in each tier that is a cache
         self._config, self._shards = config, shards
         self._chunks: dict[Roi, list[Chunk]] = {}
 
@@ -72,7 +73,7 @@ class KVTransferPlan:
         This renews heads last, so after puts it also tells the store which chunks to evict first.
         """
         for tier in self._tiers:
-            shared = tier.caching and not tier.spec.owned and not tier.fault
+            shared = self._names.are_cached and tier.caching and not tier.spec.owned and not tier.fault
             if shared and (chunks := self._names.of(self._layout.whole_rois(0, self.length))):
                 await tier.look_up(chunks)
 
@@ -137,7 +138,7 @@ class KVTransferPlan:
         chunks = self._names.of(self._layout.whole_rois(0, self.length))
         fills = []
         for tier in self._reached_by(worker):
-            if tier.caching and not tier.fault:
+            if self._names.are_cached and tier.caching and not tier.fault:
                 taken = {transfer.chunk.key for transfer in besides if transfer.tier == tier.index} | tier.deleting
                 for chunk in chunks:
                     wanted = chunk.roi.end > start and not tier.ledger.has(chunk.key) and chunk.key not in taken
@@ -174,7 +175,8 @@ class KVTransferPlan:
 
     def _lease(self, tier: Tier, chunks: list[Chunk]) -> bool:
         tier.tidy_soon()
-        return tier.ledger.lease(self, [tier.claim(chunk) for chunk in chunks], self._expires_at)
+        claims = [tier.claim(chunk, self._names.are_cached) for chunk in chunks]
+        return tier.ledger.lease(self, claims, self._expires_at)
 
     def _reached_by(self, *workers: StoreUser) -> list[Tier]:
         return [tier for tier in self._tiers if not any(tier.index in worker.unreachable for worker in workers)]

@@ -68,6 +68,7 @@ class RoutingPolicy:
         self._selection = WorkerSelection(settings.routing, block_size)
         self._defaults = Objectives()
         self.objectives = settings.objectives  # those in force, once a worker has reported its costs
+        self.lone_step_s = 0.0  # a lone stream's step on the quickest worker, once one has reported
         self.balance = PoolBalance(settings.objectives != Objectives())
 
     def update(self, workers: Sequence[WorkerLoad], now_s: float) -> None:
@@ -77,6 +78,7 @@ class RoutingPolicy:
         if costs := sorted(worker.costs_alone for worker in workers if worker.is_measured):
             self._defaults = default_objectives(costs[len(costs) // 2], self._defaults)
             self.objectives = self._settings.objectives.over(self._defaults)
+            self.lone_step_s = min(each.decode_s(1, 0) for each in costs)
 
     def due_after_s(self, own: Objectives, is_late: bool) -> float:
         """Return the time from a request's arrival to its place in the order."""

@@ -1,7 +1,7 @@
 """A tenant's limits on concurrency and on tokens a minute. They count calls, and a call may have several requests."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
@@ -18,11 +18,17 @@ class TenantLimits:
     """
 
     def __init__(self, settings: TenantSettings, now_s: float) -> None:
-        self._max_calls, self._tokens_per_minute = settings.max_concurrency, settings.tokens_per_minute
+        self.settings = settings
         self._tokens, self._filled_at_s = float(settings.tokens_per_minute or 0), now_s
         self._open_calls: Counter[Hashable] = Counter()  # the open requests of each
         self._call_s = 0.0  # how long recent calls took
         self._verdicts: OrderedDict[str, RequestError | None] = OrderedDict()  # of calls with several requests
+
+    def configure(self, settings: TenantSettings) -> None:
+        """Take other limits. A tenant that had no limit on tokens starts with a full bucket."""
+        if not self.settings.tokens_per_minute:
+            self._tokens = float(settings.tokens_per_minute or 0)
+        self.settings = settings
 
     def check(self, request: EngineRequest, input_tokens: int, now_s: float) -> None:
         """Raise RequestError if a new request is over a limit. All requests of a call get the verdict of its first."""
@@ -50,13 +56,13 @@ class TenantLimits:
 
     def spend(self, tokens: int, now_s: float) -> None:
         """Fill the bucket for the time that has passed, and take tokens out. A negative number puts them back."""
-        if capacity := self._tokens_per_minute:
+        if capacity := self.settings.tokens_per_minute:
             filled = min(capacity, self._tokens + (now_s - self._filled_at_s) * capacity / 60)
             self._tokens, self._filled_at_s = min(capacity, filled - tokens), now_s
 
     def _refusal(self, input_tokens: int, now_s: float) -> RequestError | None:
         self.spend(0, now_s)
-        limit = self._tokens_per_minute
+        limit, max_calls = self.settings.tokens_per_minute, self.settings.max_concurrency
         if limit and input_tokens > limit:
             message = (
                 f"the request has {input_tokens:,} prompt tokens but this key may use {limit:,} a minute; "
@@ -67,7 +73,25 @@ class TenantLimits:
             wait_s = (input_tokens - self._tokens) * 60 / limit
             message = f"this key has used up its {limit:,} tokens a minute; retry in {wait_s:.1f} s"
             return RequestError("rate_limited", message, retry_after_s=wait_s)
-        if self._max_calls and len(self._open_calls) >= self._max_calls:
-            message = f"this key is at its max-concurrency of {self._max_calls:,}; retry when a request has ended"
+        if max_calls and len(self._open_calls) >= max_calls:
+            message = f"this key is at its max-concurrency of {max_calls:,}; retry when a request has ended"
             return RequestError("rate_limited", message, retry_after_s=self._call_s / len(self._open_calls) or 1.0)
         return None
+
+
+class ClusterLimits:
+    """Each tenant's limits, which count its calls to all the models together."""
+
+    def __init__(self, settings: Mapping[str, TenantSettings] | None = None) -> None:
+        self._settings = settings or {}
+        self._limits: dict[str, TenantLimits] = {}
+
+    def configure(self, settings: Mapping[str, TenantSettings]) -> None:
+        self._settings = settings
+        for name, limits in self._limits.items():
+            limits.configure(settings.get(name, TenantSettings()))
+
+    def of(self, name: str, now_s: float) -> TenantLimits:
+        if name not in self._limits:
+            self._limits[name] = TenantLimits(self._settings.get(name, TenantSettings()), now_s)
+        return self._limits[name]

@@ -4,12 +4,11 @@ Work is counted in weighted tokens, as in the virtual token counter of arXiv 240
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from llm_engine.spec.request import EngineRequest
-from router.dispatch.tenants.limits import TenantLimits
-from router.settings import TenantSettings
+from router.dispatch.tenants.limits import ClusterLimits, TenantLimits
 
 OUTPUT_WEIGHT = 2
 """An output token counts as this many prompt tokens."""
@@ -107,20 +106,25 @@ class Tenant(Share):
 
 
 class Tenants(Peers):
-    """Every tenant that has sent a request. The keys bound their number."""
+    """Every tenant that has sent a request to one deployment. The keys bound their number."""
 
-    def __init__(self, settings: Mapping[str, TenantSettings]) -> None:
+    def __init__(self, limits: ClusterLimits) -> None:
         super().__init__()
-        self._settings = settings
+        self._limits = limits
         self._known: dict[str, Tenant] = {}
         self._present: dict[str, Tenant] = {}  # those that are active, or were until lately
 
     def get(self, name: str, now_s: float) -> Tenant:
         if name not in self._known:
-            settings = self._settings.get(name, TenantSettings())
-            self._known[name] = Tenant(name, settings.weight, limits=TenantLimits(settings, now_s))
+            limits = self._limits.of(name, now_s)
+            self._known[name] = Tenant(name, limits.settings.weight, limits=limits)
         self._present[name] = self._known[name]
         return self._known[name]
+
+    def follow_settings(self) -> None:
+        """Take each tenant's weight anew."""
+        for tenant in self._known.values():
+            tenant.weight = tenant.limits.settings.weight
 
     def is_under_share(self, tenant: Tenant) -> bool:
         """Tell whether another tenant floods the queue, and this one is lighter."""

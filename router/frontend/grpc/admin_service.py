@@ -1,4 +1,4 @@
-"""The `Admin` service reports the cluster's status, and changes its pools, its prefix cache and its adapters."""
+"""The `Admin` service reports the cluster's status, and changes its models, pools, prefix cache and adapters."""
 
 import asyncio
 import json
@@ -17,31 +17,56 @@ from router.frontend.access import Access
 from router.frontend.grpc.calls import guarded, metadata
 from router.frontend.grpc.prefixes import stable_prefix
 from router.frontend.grpc.requests import read_prompt
-from router.frontend.inference import Inference
-from router.frontend.router_client import RouterClient
+from router.frontend.models import Models
 from router.stats.tenants import describe_tenants
+from router.stats.totals import sum_tenants
 from worker_link.rpc import CallError, Result, RpcCall
 
 
 class AdminService(AdminServicer):
     """The implementation of `Admin`. A change runs to its end even if the caller hangs up, since half would do harm."""
 
-    def __init__(
-        self, inference: Inference, router: RouterClient, supervisor: admin.SupervisorClient, access: Access
-    ) -> None:
-        self._text, self._router, self._supervisor, self._access = inference.text, router, supervisor, access
-        self._weights_id = inference.config.weights_id
+    def __init__(self, models: Models, supervisor: admin.SupervisorClient, access: Access) -> None:
+        self._models, self._router, self._supervisor, self._access = models, models.router, supervisor, access
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
         async with guarded(context):
             only = self._access.check(metadata(context, "authorization")).visible_tenant
             # This waits for a routing process, so that its pid is read afterwards.
-            status, degraded = await self._router.call(calls.GetStatus())
+            work = await self._router.call(calls.GetStatus())
             processes = await self._supervisor.call(admin.DescribeProcesses())
-            merged = admin.merge_status(processes, msgspec.to_builtins(status) | {"degraded": degraded})
-            meters = self._router.totals.whole_tenants(only)
-            merged["tenants"] = describe_tenants(meters, self._router.settings.tenants, only)
+            merged = admin.merge_status(processes, msgspec.to_builtins(work))
+            meters = sum_tenants(self._router.board, only)
+            merged["tenants"] = describe_tenants(meters, self._router.catalog.tenants, only)
             return pb.GetStatusResponse(status_json=json.dumps(merged))
+
+    async def AddModel(self, request: pb.ModelRequest, context: ServicerContext) -> pb.ServedModel:
+        async with guarded(context, self._access.check_admin):
+            return pb.ServedModel(**await self._change(admin.AddModel(request.name, request.model, request.flags_json)))
+
+    async def UpdateModel(self, request: pb.ModelRequest, context: ServicerContext) -> pb.ServedModel:
+        async with guarded(context, self._access.check_admin):
+            call = admin.UpdateModel(request.name, request.model, request.flags_json)
+            return pb.ServedModel(**await self._change(call))
+
+    async def RollbackModel(self, request: pb.ModelName, context: ServicerContext) -> pb.ServedModel:
+        async with guarded(context, self._access.check_admin):
+            return pb.ServedModel(**await self._change(admin.RollBackModel(request.name), "name"))
+
+    async def RemoveModel(self, request: pb.ModelName, context: ServicerContext) -> pb.RemoveModelResponse:
+        async with guarded(context, self._access.check_admin):
+            await self._change(admin.RemoveModel(request.name), "name")
+            return pb.RemoveModelResponse()
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: ServicerContext) -> pb.ListModelsResponse:
+        async with guarded(context, self._access.check):
+            models = (await self._supervisor.call(admin.DescribeProcesses()))["models"]
+            fields = pb.ServedModel.DESCRIPTOR.fields_by_name
+            return pb.ListModelsResponse(models=[{name: model[name] for name in fields} for model in models])
+
+    async def Reload(self, request: pb.ReloadRequest, context: ServicerContext) -> pb.ReloadResponse:
+        async with guarded(context, self._access.check_admin):
+            return pb.ReloadResponse(**(await self._change(admin.Reload()))._asdict())
 
     async def Drain(self, request: pb.DrainRequest, context: ServicerContext) -> pb.DrainResponse:
         async with guarded(context, self._access.check_admin):
@@ -56,7 +81,7 @@ class AdminService(AdminServicer):
         async with guarded(context, self._access.check_admin):
             prefill = request.prefill if request.HasField("prefill") else None
             decode = request.decode if request.HasField("decode") else None
-            sizes = await self._change(admin.ScalePools(prefill, decode))
+            sizes = await self._change(admin.ScalePools(prefill, decode, request.model))
             return pb.ScaleResponse(prefill=sizes["prefill"], decode=sizes["decode"])
 
     async def GetCacheStats(
@@ -83,8 +108,11 @@ class AdminService(AdminServicer):
             for pin in await self._router.call(calls.ListPins()):
                 info = response.pins.add(id=pin.id, tokens=len(pin.prefix.token_ids), in_force=pin.in_force)
                 info.cache_salt, info.adapter_id = pin.prefix.cache_salt, pin.prefix.adapter
-                if pin.weights_id == self._weights_id:
-                    info.start = self._text.detokenize(pin.prefix.token_ids[:CHUNK_TOKENS])
+                owners = [each for each in self._router.catalog.current if each.config.weights_id == pin.weights_id]
+                if owners:
+                    async with self._models.open(owners[0]) as inference:
+                        info.model = owners[0].name
+                        info.start = inference.text.detokenize(pin.prefix.token_ids[:CHUNK_TOKENS])
             return response
 
     async def RemovePin(self, request: pb.RemovePinRequest, context: ServicerContext) -> pb.CachePrefixResponse:
@@ -101,7 +129,8 @@ class AdminService(AdminServicer):
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: ServicerContext) -> pb.AdapterInfo:
         async with guarded(context, self._access.check_admin):
-            return pb.AdapterInfo(**asdict(await self._change(admin.AddAdapter(request.name, request.source))))
+            model, adapter = await self._change(admin.AddAdapter(request.name, request.source, request.model))
+            return pb.AdapterInfo(**asdict(adapter), model=model)
 
     async def RemoveAdapter(
         self, request: pb.RemoveAdapterRequest, context: ServicerContext
@@ -112,18 +141,21 @@ class AdminService(AdminServicer):
 
     async def ListAdapters(self, request: pb.ListAdaptersRequest, context: ServicerContext) -> pb.ListAdaptersResponse:
         async with guarded(context, self._access.check_admin):
-            adapters = self._text.models.adapters.values()
-            return pb.ListAdaptersResponse(adapters=[pb.AdapterInfo(**asdict(each)) for each in adapters])
+            served = ((each.name, adapter) for each in self._router.catalog.current for adapter in each.config.adapters)
+            return pb.ListAdaptersResponse(adapters=[asdict(adapter) | {"model": model} for model, adapter in served])
 
     async def _on_prefix(
         self, action: type[calls.PrefixCall], request: pb.CachePrefixRequest
     ) -> pb.CachePrefixResponse:
         """Apply a cache action to a prefix's tokens, unless they are fewer than one chunk."""
-        with self._text.models.resolving():
-            salt, adapter = request.cache_salt, self._text.models.adapter_id(request.model)
-            token_ids = await asyncio.to_thread(lambda: stable_prefix(self._text, read_prompt(request, "prefix"), salt))
-            call = action(token_ids, salt, adapter)
-            covered = await self._router.call(call) if len(token_ids) >= CHUNK_TOKENS else 0
+        deployment, salt = self._router.catalog.find(request.model), request.cache_salt
+        async with self._models.open(deployment) as inference:
+            text = inference.text
+            with text.models.resolving():
+                adapter = text.models.adapter_id(request.model)
+                token_ids = await asyncio.to_thread(lambda: stable_prefix(text, read_prompt(request, "prefix"), salt))
+                call = action(token_ids, salt, adapter, deployment.id)
+                covered = await self._router.call(call) if len(token_ids) >= CHUNK_TOKENS else 0
         return pb.CachePrefixResponse(prefix_tokens=len(token_ids), covered_tokens=covered)
 
     async def _change(self, call: RpcCall[Result], field: str | None = None) -> Result:

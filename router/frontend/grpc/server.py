@@ -15,8 +15,7 @@ from router.frontend.grpc.admin_service import AdminService
 from router.frontend.grpc.health import ADMIN, INFERENCE, HealthService
 from router.frontend.grpc.inference_service import InferenceService
 from router.frontend.grpc.reads import MessageReader
-from router.frontend.inference import Inference
-from router.frontend.router_client import RouterClient
+from router.frontend.models import Models
 from router.frontend.settings import FrontendSettings
 from router.frontend.tls import grpc_credentials, watch_certificate
 
@@ -36,19 +35,13 @@ class GrpcServer:
     """A `grpc.aio` server and its services."""
 
     def __init__(
-        self,
-        inference: Inference,
-        router: RouterClient,
-        admin: SupervisorClient,
-        access: Access,
-        bodies: BodyBudget,
-        settings: FrontendSettings,
+        self, models: Models, admin: SupervisorClient, access: Access, bodies: BodyBudget, settings: FrontendSettings
     ) -> None:
         self._settings, self._bodies, self._access = settings, bodies, access
-        self._max_pending = router.settings.max_queued + PENDING_CALLS
-        self._inference = InferenceService(inference, access)
-        self._admin = AdminService(inference, router, admin, access)
-        self.health = HealthService(router)
+        self._max_pending = PENDING_CALLS + sum(each.dispatch.max_queued for each in models.router.catalog.current)
+        self._inference = InferenceService(models, access)
+        self._admin = AdminService(models, admin, access)
+        self.health = HealthService(models.router)
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:

@@ -16,23 +16,23 @@ from router.frontend.http.handlers import Handlers
 from router.frontend.http.messages.errors import ANTHROPIC_ERRORS
 from router.frontend.http.operations import OPERATIONS, Operation
 from router.frontend.http.sites import Sites
-from router.frontend.inference import Inference
+from router.frontend.models import Models
 
 PATHS = tuple(dict.fromkeys(operation.path for operation in OPERATIONS))
 
 
-def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget, sites: Sites) -> ASGIApp:
+def build_app(handlers: Handlers, models: Models, access: Access, bodies: BodyBudget, sites: Sites) -> ASGIApp:
     async def refuse(error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request that reaches no endpoint, in the format of the API that it was meant for."""
         errors = ANTHROPIC_ERRORS if _without_v1(scope["path"]).startswith("/messages") else OPENAI_ERRORS
         exchange = Exchange(scope, receive, send, errors, bodies)
-        exchange.call.record_rejection(error, inference.router)
+        exchange.call.record_rejection(error, models.router)
         await exchange.fail(error)
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         await refuse(_no_route(scope["path"]), scope, receive, send)
 
-    routes = [Route(path, _PathApp(path, handlers, inference, access, bodies)) for path in PATHS]
+    routes = [Route(path, _PathApp(path, handlers, models, access, bodies)) for path in PATHS]
     routed = sites.with_cors(Router(routes, redirect_slashes=False, default=not_found))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,8 +49,8 @@ def build_app(handlers: Handlers, inference: Inference, access: Access, bodies: 
 class _PathApp:
     """The ASGI application of one path, for all its methods."""
 
-    def __init__(self, path: str, handlers: Handlers, inference: Inference, access: Access, bodies: BodyBudget) -> None:
-        self._handlers, self._inference, self._access, self._bodies = handlers, inference, access, bodies
+    def __init__(self, path: str, handlers: Handlers, models: Models, access: Access, bodies: BodyBudget) -> None:
+        self._handlers, self._models, self._access, self._bodies = handlers, models, access, bodies
         self._operations = {operation.method: operation for operation in OPERATIONS if operation.path == path}
         self._errors = next(iter(self._operations.values())).errors
         if "GET" in self._operations:
@@ -60,7 +60,7 @@ class _PathApp:
         exchange = Exchange(scope, receive, send, self._errors, self._bodies)
         try:
             if operation := self._operations.get(scope["method"]):
-                with exchange.share, exchange.call.recording_rejection(self._inference.router):
+                with exchange.share, exchange.call.recording_rejection(self._models.router):
                     await self._serve(exchange, operation)
             else:
                 await self._refuse_method(exchange)
@@ -77,10 +77,10 @@ class _PathApp:
         exchange.share.tenant = exchange.call.caller.tenant
         if operation.runs_model:
             exchange.call.read_headers(exchange.request.headers.items())
-            self._inference.check_room(exchange.call)
+            exchange.call.check_room(self._models.router)
         body = parse_body(await exchange.read_body(), operation.body)
-        self._inference.check_model(body.model)
-        await exchange.until_hang_up(partial(handler, exchange, body))
+        async with self._models.open(self._models.find(body.model, exchange.call)) as inference:
+            await exchange.until_hang_up(partial(handler, exchange, inference, body))
 
     async def _refuse_method(self, exchange: Exchange) -> None:
         method, allowed = exchange.request.method, ", ".join(self._operations)
@@ -88,7 +88,7 @@ class _PathApp:
         if method == "OPTIONS":
             message += "; to let a web page call the cluster, give its origin to --allowed-origins"
         error = RequestError("invalid_request", message)
-        exchange.call.record_rejection(error, self._inference.router)
+        exchange.call.record_rejection(error, self._models.router)
         await exchange.respond(self._errors.describe(error)[1], 405, {"allow": allowed})
 
 

@@ -10,6 +10,7 @@ from llm_engine.spec.errors import RequestError
 from llm_engine.text.request import Request
 from llm_engine.weights_id import WEIGHTS_HEADER, weights_id
 from router.calls import GetMetricsText
+from router.catalog import Deployment
 from router.frontend.http import service
 from router.frontend.http.body import GenerateBody
 from router.frontend.http.exchange import Exchange
@@ -29,38 +30,39 @@ from router.frontend.inference import Inference
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
 from router.frontend.stored_responses import StoredResponses
-from router.stats.metrics import CONTENT_TYPE, TenantMetrics
+from router.stats.metrics import CONTENT_TYPE, TenantMetrics, metrics_text
+from router.stats.totals import sum_tenants
 
 
 class Handlers:
-    """One method for each route, which is called once the key has been checked and the body parsed."""
+    """One method for each route, which is called once the key has been checked, the body parsed and its model found."""
 
-    def __init__(self, inference: Inference, router: RouterClient, stored: StoredResponses) -> None:
+    def __init__(self, router: RouterClient, stored: StoredResponses) -> None:
         self.serving = True
-        self._inference, self._router = inference, router
-        self._tokenizer = inference.text.tokenizer
+        self._router = router
         self._started_at = int(time.time())
         self._responses = ResponseStore(stored)
 
-    async def chat(self, exchange: Exchange, body: ChatRequest) -> None:
-        await self._generate(exchange, body, body.requests, partial(ChatWriter, body, self._tokenizer))
+    async def chat(self, exchange: Exchange, inference: Inference, body: ChatRequest) -> None:
+        await _generate(exchange, inference, body, body.requests, partial(ChatWriter, body, inference.text.tokenizer))
 
-    async def complete(self, exchange: Exchange, body: CompletionRequest) -> None:
-        await self._generate(exchange, body, body.requests, partial(CompletionWriter, body, self._tokenizer))
+    async def complete(self, exchange: Exchange, inference: Inference, body: CompletionRequest) -> None:
+        make_writer = partial(CompletionWriter, body, inference.text.tokenizer)
+        await _generate(exchange, inference, body, body.requests, make_writer)
 
-    async def embed(self, exchange: Exchange, body: EmbeddingsRequest) -> None:
-        answer = await self._inference.embed(body.request(), exchange.call)
+    async def embed(self, exchange: Exchange, inference: Inference, body: EmbeddingsRequest) -> None:
+        answer = await inference.embed(body.request(), exchange.call)
         exchange.headers.setdefault("x-request-id", answer.id)
-        exchange.headers[WEIGHTS_HEADER] = weights_id(self._inference.config, answer.adapter)
-        model = body.model or self._inference.model_names[0]
+        exchange.headers[WEIGHTS_HEADER] = weights_id(inference.config, answer.adapter)
+        model = body.model or inference.deployment.name
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
 
-    async def create_response(self, exchange: Exchange, body: ResponsesRequest) -> None:
+    async def create_response(self, exchange: Exchange, inference: Inference, body: ResponsesRequest) -> None:
         tenant = exchange.call.caller.tenant
         conversation = await self._responses.conversation(tenant, body, exchange.share)
         store = partial(self._responses.put, tenant, conversation)
         make_writer = partial(ResponseWriter, body, store, conversation=conversation)
-        await self._generate(exchange, body, partial(body.requests, conversation), make_writer)
+        await _generate(exchange, inference, body, partial(body.requests, conversation), make_writer)
 
     async def get_response(self, exchange: Exchange) -> None:
         response_id = exchange.request.path_params["response_id"]
@@ -71,35 +73,37 @@ class Handlers:
         await self._responses.delete(exchange.call.caller.tenant, response_id)
         await exchange.respond(DeletedResponse(response_id))
 
-    async def create_message(self, exchange: Exchange, body: MessagesRequest) -> None:
-        await self._generate(exchange, body, body.requests, MessageWriter)
+    async def create_message(self, exchange: Exchange, inference: Inference, body: MessagesRequest) -> None:
+        await _generate(exchange, inference, body, body.requests, MessageWriter)
 
-    async def count_tokens(self, exchange: Exchange, body: MessagesRequest) -> None:
-        await exchange.respond(TokenCount(len(await self._inference.tokenize(body.chat(), exchange.call))))
+    async def count_tokens(self, exchange: Exchange, inference: Inference, body: MessagesRequest) -> None:
+        await exchange.respond(TokenCount(len(await inference.tokenize(body.chat(), exchange.call))))
 
     async def models(self, exchange: Exchange) -> None:
-        names = (*self._inference.model_names, *self._inference.text.models.adapters)
-        await exchange.respond(service.ModelList([self._model(name) for name in names]))
+        usable = self._router.catalog.usable(exchange.call.caller.tenant)
+        await exchange.respond(service.ModelList([self._model(*each) for each in usable.items()]))
 
     async def model(self, exchange: Exchange) -> None:
-        name = exchange.request.path_params["model"]
-        self._inference.check_model(name)
-        await (exchange.respond(self._model(name)) if name else self.models(exchange))
+        if name := exchange.request.path_params["model"]:
+            await exchange.respond(self._model(name, self._router.catalog.find(name, exchange.call.caller.tenant)))
+        else:
+            await self.models(exchange)
 
-    async def tokenize(self, exchange: Exchange, body: service.TokenizeRequest) -> None:
-        ids = await self._inference.tokenize(body.text_or_chat(), exchange.call, body.add_special_tokens)
-        names = await asyncio.to_thread(list, map(self._tokenizer.token_text, ids)) if body.return_token_strs else None
-        await exchange.respond(service.Tokenized(len(ids), self._inference.config.max_model_len, ids, names))
+    async def tokenize(self, exchange: Exchange, inference: Inference, body: service.TokenizeRequest) -> None:
+        ids = await inference.tokenize(body.text_or_chat(), exchange.call, body.add_special_tokens)
+        token_text = inference.text.tokenizer.token_text
+        names = await asyncio.to_thread(list, map(token_text, ids)) if body.return_token_strs else None
+        await exchange.respond(service.Tokenized(len(ids), inference.config.max_model_len, ids, names))
 
-    async def detokenize(self, exchange: Exchange, body: service.DetokenizeRequest) -> None:
-        await exchange.respond(service.Detokenized(await self._inference.detokenize(body.tokens, exchange.call)))
+    async def detokenize(self, exchange: Exchange, inference: Inference, body: service.DetokenizeRequest) -> None:
+        await exchange.respond(service.Detokenized(await inference.detokenize(body.tokens, exchange.call)))
 
     async def metrics(self, exchange: Exchange) -> None:
-        model_name = self._inference.model_names[0]
-        text = await self._router.call(GetMetricsText(model_name, exchange.call.caller.tenant))
-        tenants = self._router.totals.whole_tenants(exchange.call.caller.visible_tenant)
-        text += await asyncio.to_thread(TenantMetrics(tenants, model_name).text)
-        await exchange.respond_text(text, CONTENT_TYPE)
+        router, caller = self._router, exchange.call.caller
+        text = await router.call(GetMetricsText(caller.tenant))
+        names = dict.fromkeys(deployment.name for deployment in router.catalog.deployments)
+        tenants = [TenantMetrics(sum_tenants(router.board, caller.visible_tenant, name), name) for name in names]
+        await exchange.respond_text(text + await asyncio.to_thread(metrics_text, tenants), CONTENT_TYPE)
 
     async def live(self, exchange: Exchange) -> None:
         await exchange.respond(service.Liveness())
@@ -114,34 +118,34 @@ class Handlers:
     async def openapi(self, exchange: Exchange) -> None:
         await exchange.respond(openapi_document())
 
-    def _model(self, name: str) -> service.Model:
-        parent = None if name in self._inference.model_names else self._inference.model_names[0]
-        return service.Model(name, self._started_at, self._inference.config.max_model_len, parent=parent)
+    def _model(self, name: str, deployment: Deployment) -> service.Model:
+        parent = None if name in deployment.names else deployment.name
+        return service.Model(name, self._started_at, deployment.config.max_model_len, parent=parent)
 
-    async def _generate(
-        self,
-        exchange: Exchange,
-        body: GenerateBody,
-        translate: Callable[[], Sequence[Request]],
-        make_writer: Callable[[ReplyStream, str], Writer],
-    ) -> None:
-        """Submit the requests that a body translates into, and write the reply whole or as a stream."""
-        requests = [replace(request, model=body.model or "") for request in translate()]
-        try:
-            reply = await self._inference.start(requests, exchange.call)
-        except RequestError as error:
-            if error.code == "context_length_exceeded":
-                raise exchange.errors.reword_context_length(error, self._inference.config.max_model_len) from None
-            raise
-        with reply:
-            exchange.headers.setdefault("x-request-id", reply.id)
-            exchange.headers["request-id"] = reply.id  # Anthropic's clients read this one.
-            adapter = reply.prompts[0].engine_request.adapter
-            exchange.headers[WEIGHTS_HEADER] = weights_id(self._inference.config, adapter)
-            writer = make_writer(reply, body.model or self._inference.model_names[0])
-            if body.stream:
-                await EventStream(exchange, reply, writer).run()
-            else:
-                answer = await writer.answer()
-                await writer.commit()
-                await exchange.respond(answer)
+
+async def _generate(
+    exchange: Exchange,
+    inference: Inference,
+    body: GenerateBody,
+    translate: Callable[[], Sequence[Request]],
+    make_writer: Callable[[ReplyStream, str], Writer],
+) -> None:
+    """Submit the requests that a body translates into, and write the reply whole or as a stream."""
+    requests = [replace(request, model=body.model or "") for request in translate()]
+    try:
+        reply = await inference.start(requests, exchange.call)
+    except RequestError as error:
+        if error.code == "context_length_exceeded":
+            raise exchange.errors.reword_context_length(error, inference.config.max_model_len) from None
+        raise
+    with reply:
+        exchange.headers.setdefault("x-request-id", reply.id)
+        exchange.headers["request-id"] = reply.id  # Anthropic's clients read this one.
+        exchange.headers[WEIGHTS_HEADER] = weights_id(inference.config, reply.prompts[0].engine_request.adapter)
+        writer = make_writer(reply, body.model or inference.deployment.name)
+        if body.stream:
+            await EventStream(exchange, reply, writer, lambda: inference.deployment.is_asleep).run()
+        else:
+            answer = await writer.answer()
+            await writer.commit()
+            await exchange.respond(answer)

@@ -11,7 +11,7 @@ from router.frontend.http.body import Body
 
 
 class Model(Struct):
-    """The model under one of its served names, or a LoRA adapter, whose `parent` is the model."""
+    """A model under one of its served names, or a LoRA adapter, whose `parent` is its model."""
 
     id: str
     created: int
@@ -22,7 +22,7 @@ class Model(Struct):
 
 
 class ModelList(Struct):
-    """The served names of the model, and then its adapters."""
+    """The served names of each model, followed by its adapters."""
 
     data: list[Model]
     object: Literal["list"] = "list"

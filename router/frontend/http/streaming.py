@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from llm_engine.text.result import CompletionOutput
@@ -54,10 +55,11 @@ class EventStream:
     """A streamed response, whose status waits for the first token, or the first tick after admission.
 
     A request that times out in the queue therefore gets a real status, and one with a long prompt gets keep-alives.
+    So does one that waits for a sleeping model.
     """
 
-    def __init__(self, exchange: Exchange, reply: ReplyStream, writer: Writer) -> None:
-        self._exchange, self._reply, self._writer = exchange, reply, writer
+    def __init__(self, exchange: Exchange, reply: ReplyStream, writer: Writer, is_asleep: Callable[[], bool]) -> None:
+        self._exchange, self._reply, self._writer, self._is_asleep = exchange, reply, writer, is_asleep
         self._begun = False
         self._silent_ticks = 0
 
@@ -95,7 +97,7 @@ class EventStream:
             await asyncio.sleep(TICK_S)
             self._silent_ticks += 1
             if not self._begun:
-                if self._reply.admitted:
+                if self._reply.admitted or self._is_asleep():
                     await self._begin()
             elif self._silent_ticks >= KEEP_ALIVE_TICKS:
                 self._silent_ticks = 0

@@ -12,6 +12,7 @@ from llm_engine.checkpoint.weights import open_weights
 from llm_engine.layers.parts import Matrix
 from llm_engine.planning import machine
 from llm_engine.spec.errors import StartError
+from router.calls import PinPrefix
 from tests.support import reference
 from tests.support.families import our_logprobs, plan, their_logprobs, worst_error
 from tests.support.local_cluster import LocalCluster, random_prompt
@@ -60,7 +61,7 @@ def test_hits_samples_drains_and_deaths_change_no_bit():
         cluster.forget_on_workers()
         # The state after a prompt's last token is of no use to it, since that token's logits are needed.
         assert cluster.generate(DOCUMENT[: 2 * SNAPSHOT_TOKENS]).route.cached_tokens == SNAPSHOT_TOKENS
-        assert cluster.call(cluster.dispatcher.cache.pin(DOCUMENT[:-1], "")) == 2 * SNAPSHOT_TOKENS
+        assert cluster.call(cluster.frontend.call(PinPrefix(DOCUMENT[:-1]))) == 2 * SNAPSHOT_TOKENS
 
         cluster.forget_on_workers()
         stream = cluster.submit(DOCUMENT, **asked).wait_for(5)

@@ -17,7 +17,7 @@ WORDS = pb.StructuredOutputs(regex="([a-c]{2}é ){40}")
 def stub():
     with (
         LocalCluster(tiny_checkpoint()) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop) as served,
         grpc.insecure_channel(f"127.0.0.1:{served.frontends.grpc_port}", [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         yield InferenceStub(channel)

@@ -32,7 +32,7 @@ def with_tools():
     template = HERMES_TEMPLATE.replace("<think>", "").replace("</think>", "")  # This model does not reason.
     with (
         LocalCluster(SMOLLM2, num_blocks=128) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, chat_template=template) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop, chat_template=template) as served,
     ):
         yield served
 
@@ -58,7 +58,7 @@ def test_a_second_turn_hits_the_cache_and_is_counted_in_every_api():
     question, more = {"role": "user", "content": "Why is the sky blue? " * 15}, {"role": "user", "content": "Go on."}
     with (
         LocalCluster(tiny_checkpoint()) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop, chat_template=HERMES_TEMPLATE) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop, chat_template=HERMES_TEMPLATE) as served,
     ):
         first = respond(input="What is the capital of France? " * 15)
         second = respond(input=[more], previous_response_id=first["id"])
@@ -96,7 +96,7 @@ def test_a_full_cluster_answers_429_stays_ready_and_recovers_when_its_clients_ha
     body = {"prompt": "hello", "n": 8, "max_tokens": 2000, "ignore_eos": True, "stream": True}
     with (
         LocalCluster(tiny_checkpoint(), max_num_seqs=8, max_queued=0) as cluster,
-        running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop) as served,
     ):
         with served.http.stream("POST", "/v1/completions", json=body) as running:
             refused = served.http.post("/v1/completions", json=body)
@@ -118,7 +118,7 @@ def test_requests_that_are_answered_cancelled_or_refused_leave_nothing_for_the_g
     try:
         with (
             LocalCluster(tiny_checkpoint(), max_num_seqs=1, max_queued=0) as cluster,
-            running_frontends(cluster.config, cluster.dispatcher, cluster.loop) as served,
+            running_frontends(cluster.config, cluster.router, cluster.loop) as served,
         ):
             assert served.http.post("/v1/completions", json=body | {"max_tokens": 8}).status_code == 200
             cluster.wait_until_at_rest()

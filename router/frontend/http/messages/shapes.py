@@ -64,6 +64,7 @@ class MessageAnswer(Stop, kw_only=True):
     type: Literal["message"] = "message"
     role: Literal["assistant"] = "assistant"
     model: str
+    system_fingerprint: str
     content: list[ContentBlock]
     usage: MessageUsage
 

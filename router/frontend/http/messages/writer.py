@@ -69,7 +69,14 @@ class MessageWriter(BlockWriter):
 
     def _message(self, content: list[ContentBlock], stop: Stop) -> MessageAnswer:
         message_id, ending = f"msg_{self._reply.id}", msgspec.structs.asdict(stop)
-        return MessageAnswer(id=message_id, model=self._model, content=content, usage=self._usage(), **ending)
+        return MessageAnswer(
+            id=message_id,
+            model=self._model,
+            system_fingerprint=self._reply.system_fingerprint,
+            content=content,
+            usage=self._usage(),
+            **ending,
+        )
 
     def _stop(self) -> Stop:
         last, prompt = self._last_delta, self._reply.prompt(0)

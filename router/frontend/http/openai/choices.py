@@ -133,6 +133,7 @@ class Answer(Struct, kw_only=True):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage | UnsetType | None = UNSET
 
 
@@ -153,6 +154,7 @@ class AnswerWriter(Writer, Generic[G]):
     def __init__(self, body: G, tokenizer: Tokenizer, reply: ReplyStream, model: str) -> None:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
         self._header: dict[str, Any] = {"id": self.id_prefix + reply.id, "created": int(time.time()), "model": model}
+        self._header["system_fingerprint"] = reply.system_fingerprint
         self._options = body.stream_options or StreamOptions()
         self._params = reply.prompt(0).request.params
         self._begun: set[int] = set()  # the choices that have had an event

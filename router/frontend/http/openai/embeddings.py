@@ -54,6 +54,7 @@ class EmbeddingList(Struct, kw_only=True):
     data: list[Embedding]
     model: str
     usage: EmbeddingUsage
+    system_fingerprint: str
 
 
 def embedding_list(answer: Embeddings, body: EmbeddingsRequest, model: str) -> EmbeddingList:
@@ -63,4 +64,5 @@ def embedding_list(answer: Embeddings, body: EmbeddingsRequest, model: str) -> E
         for index, vector in enumerate(answer.vectors)
     ]
     tokens, details = answer.usage.prompt_tokens, PromptTokensDetails(answer.usage.cached_tokens)
-    return EmbeddingList(data=data, model=model, usage=EmbeddingUsage(tokens, tokens, details))
+    usage = EmbeddingUsage(tokens, tokens, details)
+    return EmbeddingList(data=data, model=model, usage=usage, system_fingerprint=answer.system_fingerprint)

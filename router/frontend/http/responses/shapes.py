@@ -63,6 +63,7 @@ class Response(Struct, kw_only=True):
     error: ResponseError | None = None
     incomplete_details: IncompleteDetails | None = None
     route: Route | UnsetType = UNSET
+    system_fingerprint: str | UnsetType = UNSET
     instructions: str | None
     previous_response_id: str | None
     store: bool

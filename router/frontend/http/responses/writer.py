@@ -44,6 +44,7 @@ class ResponseWriter(BlockWriter):
             id=f"resp_{reply.id}",
             created_at=int(time.time()),
             model=model,
+            system_fingerprint=reply.system_fingerprint,
             instructions=body.instructions,
             previous_response_id=body.previous_response_id,
             store=body.store,

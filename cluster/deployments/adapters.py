@@ -1,33 +1,23 @@
-"""The list of LoRA adapters, which the supervisor keeps so that it outlives every router and worker."""
+"""A deployment's LoRA adapters, which the supervisor keeps so that they outlive every router and worker."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Collection
 
 from cluster.model_setup import ResolveAdapter
-from cluster.router_host.services import FrontendService, RouterService
 from llm_engine.checkpoint.lora.holds import AdapterHolds
 from llm_engine.config import Adapter, EngineConfig
 from llm_engine.spec.adapters import check_count, check_name
 from llm_engine.spec.errors import StartError
-from worker_link.rpc import CallError
 
-DROP_EVERY_S = 0.5
 IMPORT_ATTEMPTS = 3
 
 
 class AdapterRegistry:
     """An adapter is copied to every host before any frontend hears its name, and stays until its last request ends."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        served_names: Sequence[str],
-        router: RouterService,
-        frontends: Sequence[FrontendService],
-    ) -> None:
-        self._config, self._model_names = config, (*served_names, config.name)
-        self._router, self._frontends = router, frontends
+    def __init__(self, config: EngineConfig, publish: Callable[[], Awaitable[None]]) -> None:
+        """`publish` sends the catalog, in which `served` and `unnamed_ids` are, to the router's processes."""
+        self._config, self._publish = config, publish
         self._served = {adapter.name: adapter for adapter in config.adapters}
         self._unnamed: dict[str, Adapter] = {}  # by id: replaced, removed, or still being added
         self._adding = asyncio.Lock()
@@ -35,51 +25,57 @@ class AdapterRegistry:
         for adapter in config.all_adapters:
             self._holds.hold(adapter.id)
 
+    @property
+    def served(self) -> tuple[Adapter, ...]:
+        return tuple(self._served.values())
+
+    @property
+    def unnamed_ids(self) -> tuple[str, ...]:
+        return tuple(self._unnamed)
+
     def needed(self) -> tuple[Adapter, ...]:
         """Return the adapters that every host must have: those served, and those that requests may still use."""
         return *self._named(), *self._unnamed.values()
 
-    async def add(self, name: str, source: str, copy: Callable[[Adapter], Awaitable[None]]) -> Adapter:
+    async def add(
+        self, name: str, source: str, model_names: Collection[str], copy: Callable[[Adapter], Awaitable[None]]
+    ) -> Adapter:
         """Check an adapter, `copy` it to the other hosts, and name it. Raise StartError if it cannot be served."""
-        check_name(name, self._model_names)
+        check_name(name, model_names)
         async with self._adding:
             check_count(len(self._served.keys() | {name}))
             adapter = await self._import(name, source)
             self._unnamed[adapter.id] = adapter  # A host that joins during the copy gets it too.
-            await self._tell_router()  # A worker that was about to drop the same content now keeps it.
+            await self._publish()  # A worker that was about to drop the same content now keeps it.
             await copy(adapter)
             if replaced := self._served.get(name):
                 self._unnamed[replaced.id] = replaced
             self._served[name] = adapter
             del self._unnamed[adapter.id]
-            await self._announce()
+            await self._publish()
             return adapter
 
     async def remove(self, name: str) -> None:
-        if name not in self._served:
-            raise CallError(f"there is no adapter {name!r:.200}; `clusterctl lora list` shows them")
         removed = self._served.pop(name)
         self._unnamed[removed.id] = removed
-        await self._announce()
+        await self._publish()
 
-    async def drop_unused(self) -> None:
-        """Have every host drop each adapter that has lost its name, unless a frontend has a request for it."""
+    async def drop_unused(self, in_use: Callable[[], Awaitable[set[str]]]) -> None:
+        """Have every host drop each adapter that has lost its name, unless it is `in_use` by a request."""
         async with self._adding:  # What is being added may have the same content.
             if not (candidates := set(self._unnamed)):
                 return
-            in_use = await asyncio.gather(*(frontend.adapters_in_use() for frontend in self._frontends))
+            used = await in_use()
             named = {adapter.id for adapter in self._named()}  # The same content may have a second name.
-            unused = candidates.difference(named, *in_use)
+            unused = candidates.difference(named, used)
             for adapter_id in unused | (candidates & named):
                 del self._unnamed[adapter_id]
             if unused:
                 self._holds.release(unused)
-                await self._tell_router()
+                await self._publish()
 
-    async def maintain(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(DROP_EVERY_S)
-            await self.drop_unused()
+    def close(self) -> None:
+        self._holds.close()
 
     def _named(self) -> tuple[Adapter, ...]:
         default = [self._config.default_adapter] if self._config.default_adapter else []
@@ -92,10 +88,3 @@ class AdapterRegistry:
             if self._holds.hold(adapter.id):
                 return adapter
         raise StartError(f"another process keeps removing the copy of {source} from the disk cache; stop that process")
-
-    async def _announce(self) -> None:
-        served = tuple(self._served.values())
-        await asyncio.gather(self._tell_router(), *(frontend.set_adapters(served) for frontend in self._frontends))
-
-    async def _tell_router(self) -> None:
-        await self._router.set_adapters([each.id for each in self._named()], [each.id for each in self.needed()])
