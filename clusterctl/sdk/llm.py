@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
 from os import PathLike, fspath
@@ -22,7 +22,7 @@ from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.adapters import join_adapters
-from llm_engine.spec.errors import RequestError
+from llm_engine.spec.errors import RequestError, StartError, WeightsError
 from llm_engine.spec.sampling import Token
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor
@@ -30,6 +30,7 @@ from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Request, SamplingParams
 from llm_engine.text.result import CompletionOutput
+from llm_engine.updates.updater import NewWeights, WeightUpdater
 
 log = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -80,6 +81,7 @@ class LLM:
         quantize_model(config, self._console.print)
         prepare_model(config)
         self._engine: Engine | None = Engine(config)
+        self._weights = WeightUpdater(config)
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -191,8 +193,27 @@ class LLM:
             for output in bar.track(outputs, len(prepared)):
                 vectors[output.prompt] = self._embedder.vector(output.embedding, request.dimensions).tolist()
                 cached_tokens += output.cached_tokens
+            fingerprint = self._weights.system_fingerprint(prepared[0].adapter)
         prompt_tokens = sum(len(each.prompt_token_ids) for each in prepared)
-        return Embeddings(vectors, [], Usage(prompt_tokens, 0, cached_tokens), "")
+        return Embeddings(vectors, [], Usage(prompt_tokens, 0, cached_tokens), "", fingerprint)
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Copy new values over some or all of the weights, after any batch that is running. No older KV is hit again.
+
+        Args:
+            weights: A checkpoint's folder, a mapping such as `model.state_dict()`, or pairs such as
+                `model.named_parameters()`, of torch tensors or NumPy arrays.
+
+        Raises:
+            UsageError: They do not fit the model, or it is quantised. Nothing has changed.
+        """
+        if isinstance(weights, Iterator):
+            weights = list(weights)  # The caller's code runs without the lock.
+        with self._lock:
+            try:
+                self._weights.update(self._open_engine(), weights)
+            except (WeightsError, StartError) as error:
+                raise UsageError(str(error)) from None
 
     def _progress_bar(self, label: str, shown: bool) -> Progress:
         columns = (BarColumn(), MofNCompleteColumn(), label, TimeElapsedColumn())
@@ -228,7 +249,8 @@ class LLM:
                     prepared = self._text.prepare(make_request(prompt, own_params, options))
                     if grammar := prepared.engine_request.sampling.grammar:
                         prepared = prepared.with_grammar(self._grammars.check(grammar))
-                    answers.append(_Answer(self._text, self._grammars, prepared))
+                    fingerprint = self._weights.system_fingerprint(prepared.engine_request.adapter)
+                    answers.append(_Answer(self._text, self._grammars, prepared, fingerprint))
                 except RequestError as error:
                     if not return_exceptions:
                         raise RequestError(error.code, f"prompt {index}: {error}", error.param) from None
@@ -261,8 +283,11 @@ class LLM:
 class _Answer:
     """The samples of one prompt, as they grow."""
 
-    def __init__(self, text: TextProcessor, grammars: GrammarChecker, prepared: ProcessedRequest) -> None:
+    def __init__(
+        self, text: TextProcessor, grammars: GrammarChecker, prepared: ProcessedRequest, system_fingerprint: str
+    ) -> None:
         self.request, self._grammars = prepared.engine_request, grammars
+        self._system_fingerprint = system_fingerprint
         self.error: RequestError | None = None
         self._token_text = text.tokenizer.token_text
         self._detokenizers = [text.detokenizer(prepared, index) for index in range(self.request.n)]
@@ -296,6 +321,7 @@ class _Answer:
             prompt_logprobs=[self._logprob(token) for token in scored],
             usage=Usage(prompt_tokens, completion_tokens, self._first.cached_tokens, reasoning_tokens),
             request_id="",
+            system_fingerprint=self._system_fingerprint,
         )
 
     def _sample(self, choice: CompletionOutput) -> Sample:

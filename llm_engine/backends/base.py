@@ -1,6 +1,6 @@
 """All that the runner and the KV transfers know of a model. The sampler stays behind this seam."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from llm_engine.sampling.sampler import LogitTask
@@ -64,6 +64,13 @@ class AdaptableModel(Model, Protocol):
 
     def drop_adapters(self, adapter_ids: Collection[str]) -> None:
         """Free the memory and the files of these adapters. No step may be under way."""
+
+
+class UpdatableModel(Model, Protocol):
+    """A model whose weights are floats can take new ones."""
+
+    def write_weights(self, tensors: Mapping[str, Any]) -> None:
+        """Copy these whole torch tensors, which have been checked, over its weights. No step may be under way."""
 
 
 class RecurrentModel(Model, Protocol):

@@ -1,7 +1,7 @@
 """Any other decoder-only model runs Transformers' own code, with our paged attention plugged in."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
@@ -54,12 +54,19 @@ class TransformersModel(TorchModel):
                 parameter.data = self._weights.place(parameter.data.to(self._device, copy=True))
         for buffer in model.buffers():
             buffer.data = buffer.data.clone()
-        self._model = (model.base_model if config.pooling else model).to(self._device)
-        self._selects_rows = "logits_to_keep" in signature(self._model.forward).parameters
+        self.module = (model.base_model if config.pooling else model).to(self._device)
+        self._selects_rows = "logits_to_keep" in signature(self.module.forward).parameters
         if config.backend in ("triton", "flash"):
             self._check_attention(config, heads)
         self.forward(Batch.warm_up(len(config.layout.groups)))  # compiles attention now, and not for the first request
         self.progress = 0
+
+    @torch.inference_mode()
+    def write_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        own = self.module.state_dict()
+        for name, tensor in tensors.items():
+            own[name].copy_(tensor)
+        self._wait_for_device()
 
     def _check_attention(self, config: EngineConfig, heads: int) -> None:
         """Change to the reference backend, on the same pool, if the chosen one fails or differs from it."""
@@ -82,8 +89,8 @@ class TransformersModel(TorchModel):
             return self._attend(next(layers), q, k, v, scale, options.get("softcap"))
 
         if self._selects_rows:
-            return run_with_attention(self._model, attend, token_ids, positions, logits_to_keep=rows)
-        return run_with_attention(self._model, attend, token_ids, positions)[rows]
+            return run_with_attention(self.module, attend, token_ids, positions, logits_to_keep=rows)
+        return run_with_attention(self.module, attend, token_ids, positions)[rows]
 
 
 def run_with_attention(model: Any, attend: Attend, token_ids: Tensor, positions: Tensor, **more: Tensor) -> Tensor:

@@ -38,9 +38,9 @@ class Engine:
     def __init__(self, config: EngineConfig, cores: CoreShare | None = None) -> None:
         cores = cores or CoreShare()
         self._adapter_files = [hold_adapter(adapter.id) for adapter in config.all_adapters]
-        self._model = load_model(config, cores)
+        self.model = load_model(config, cores)
         self._masks = _InlineMasks(config)
-        runner = open_runner(config, self._model)
+        runner = open_runner(config, self.model)
         self._driver = StepDriver(config, runner, self._masks, load_draft_model(config, cores))
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
         self._stopped: set[tuple[int, int | None]] = set()  # (prompt, sample)
@@ -94,8 +94,12 @@ class Engine:
                 self._driver.remove(sequence)
                 del self._prompts[sequence]
 
+    def clear_prefix_cache(self) -> None:
+        """Forget all KV and all snapshots of recurrent state. No batch may be under way."""
+        self._driver.scheduler.allocator.pool.clear_index()
+
     def close(self) -> None:
-        self._model.close()
+        self.model.close()
         self._driver.speculator.close()
         for file in self._adapter_files:
             file.close()

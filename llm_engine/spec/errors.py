@@ -49,3 +49,7 @@ class RequestError(Exception):
 
 class StartError(Exception):
     """Something cannot start as configured. The message is one line: the cause and the remedy."""
+
+
+class WeightsError(Exception):
+    """New weights do not fit the model that is loaded. The message is one line: the cause and the remedy."""

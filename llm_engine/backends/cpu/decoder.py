@@ -1,6 +1,6 @@
 """On the tuned CPU path, the decoder is a list of compiled kernels, which one native call runs at each step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from llm_engine.backends.base import AllReduce
 from llm_engine.backends.cpu.attention.rotary import find_angles
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.products.lora_layers import LoraLinearLayers
+from llm_engine.backends.cpu.repacking import WeightWriter
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
 from llm_engine.backends.cpu.workspace import Kernels, PartialSum, Workspace
 from llm_engine.checkpoint.lora.content import open_adapter
@@ -83,8 +84,24 @@ class CompiledDecoder:
         if isinstance(self._space.linears, LoraLinearLayers):
             self._space.linears.drop(adapter_ids)
 
+    def write_weights(self, tensors: Mapping[str, Any]) -> None:
+        moves = self._writer.moves
+        try:
+            self._writer.write(tensors)
+        finally:
+            if self._writer.moves == moves:
+                self._space.refresh_derived()
+            else:
+                self._space.unbind()
+                vars(self).pop("with_adapters", None)
+                self._segments, self.program = self._bind()
+
     def close(self) -> None:
         self._team.close()
+
+    @cached_property
+    def _writer(self) -> WeightWriter:
+        return WeightWriter(self._space.isa, self._config, self._space.weights, self._team)
 
     @cached_property
     def with_adapters(self) -> tuple[LoraLinearLayers, Segments, Program]:
@@ -138,7 +155,8 @@ class CompiledDecoder:
         if decoder.head and self._config.pooling:
             yield space.add_norm(rows, space.residual, self._logits, weight, **addition)
         elif decoder.head:
-            yield space.add_norm(rows, space.residual, space.normed, weight * decoder.logit_scale, **addition)
+            scaled = space.derive(lambda: weight * decoder.logit_scale)
+            yield space.add_norm(rows, space.residual, space.normed, scaled, **addition)
             yield from space.linears.multiply(
                 decoder.head, rows.count, space.normed, self._logits, decoder.logit_softcap
             )

@@ -96,6 +96,10 @@ class StateBatch:
         self._replay = self._replay or Program([call for calls in self._replays.values() for call in calls])
         return self._replay
 
+    def unbind(self) -> None:
+        """Forget the kernels that `advance` has bound."""
+        self._replays, self._replay = {}, None
+
     def advance(
         self, layer: int, projected: np.ndarray, size: int, recurrence: Callable[..., list[Call]]
     ) -> Iterator[Call]:

@@ -1,6 +1,6 @@
 """The arrays that the kernels of the tuned CPU path are bound to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,17 +38,35 @@ class Workspace:
         self.step = InputBatch(isa, config, decoder.query_heads)
         self.operand = NUMPY_TYPES[isa.operand_dtype]  # the type of a linear layer's input
         self.buffers = Buffers(config.token_budget, isa.panel)
-        self.linears = LinearLayers(isa, self.weights, config.weight_formats, self.buffers)
+        self._formats = config.weight_formats
+        self.linears = LinearLayers(isa, self.weights, self._formats, self.buffers)
         self.residual = self.buffers.get("residual", np.float32, decoder.hidden_size)
         self.delta = self.buffers.get("delta", np.float32, decoder.hidden_size)
         self.normed = self.buffers.get("normed", self.operand, decoder.hidden_size)
         self.angles = [zeros(np.float32, config.token_budget, 2, len(r.inverse_frequencies)) for r in decoder.rotaries]
         state = self.step.kv.state
         self.states = StateBatch(isa, config, state, self.buffers) if state else None
+        self._derived: list[tuple[np.ndarray, Callable[[], np.ndarray]]] = []
 
     def vector(self, norm: Norm | None) -> np.ndarray | None:
         """Return the values of a norm or a parameter that a layer may have."""
         return self.weights[norm.name] if norm else None
+
+    def derive(self, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return an array that is computed from the weights, and is kept up to date with them."""
+        self._derived.append((array := compute(), compute))
+        return array
+
+    def refresh_derived(self) -> None:
+        for array, compute in self._derived:
+            array[...] = compute()
+
+    def unbind(self) -> None:
+        """Forget what the kernels that were bound so far have left here."""
+        self._derived.clear()
+        self.linears = LinearLayers(self.isa, self.weights, self._formats, self.buffers)
+        if self.states:
+            self.states.unbind()
 
     def call(self, kernel: Kernel, rows: Rows, **arguments: object) -> Call:
         """Bind a kernel that takes a count of `rows`."""

@@ -1,5 +1,6 @@
 """On a GPU, the decoder runs as Triton kernels between cuBLAS products, and its decode steps as CUDA graphs."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -85,6 +86,10 @@ class FusedDecoder(TorchDecoder):
         fused = FusedLinear([self._matrices[part] for part in linear.parts], biases, self._dtype, self._weights)
         self._linears[linear.name] = fused
         self._matrices.update(zip(linear.parts, fused.parts, strict=True))
+
+    def _write_linear(self, linear: Linear, tensors: Mapping[str, Tensor]) -> None:
+        super()._write_linear(linear, tensors)  # The parts are views of the stacks.
+        self._linears[linear.name].write_biases([self._biases.get(part) for part in linear.parts])
 
     def _eager_logits(self, batch: Batch) -> Tensor:
         self._decode_attention.begin(batch)

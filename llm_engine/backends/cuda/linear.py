@@ -27,8 +27,15 @@ class FusedLinear:
         self._ends = list(accumulate(_outputs(stack) for stack, _ in self._stacks))
         self._bias = None
         if (some := next((bias for bias in biases if bias is not None), None)) is not None:
-            pairs = zip(parts, biases, strict=True)
-            self._bias = torch.cat([some.new_zeros(_outputs(p)) if b is None else b for p, b in pairs]).to(dtype)
+            self._bias = some.new_zeros(self._ends[-1], dtype=dtype)
+            self.write_biases(biases)
+
+    def write_biases(self, biases: list[Tensor | None]) -> None:
+        """Copy in the bias of each part that has one."""
+        if self._bias is not None:
+            for own, bias in zip(self._bias.split([_outputs(part) for part in self.parts]), biases, strict=True):
+                if bias is not None:
+                    own.copy_(bias)
 
     def multiply(self, x: Tensor) -> Tensor:
         """Multiply [tokens, inputs] by all the parts, add the biases, and return the products side by side."""

@@ -1,13 +1,13 @@
 """The decoder in plain torch. It runs with the `reference` backend, and is what the fused decoder must equal."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llm_engine.backends.base import AllReduce
-from llm_engine.backends.torch.linear import TorchMatrix, load_matrix
+from llm_engine.backends.torch.linear import FloatMatrix, TorchMatrix, load_matrix
 from llm_engine.backends.torch.lora import TorchAdapters
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
@@ -65,6 +65,25 @@ class TorchDecoder(TorchModel):
 
     def drop_adapters(self, adapter_ids: Collection[str]) -> None:
         self._adapters.drop(adapter_ids)
+
+    @torch.inference_mode()
+    def write_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Every weight stays where it is, since CUDA graphs hold the addresses."""
+        for each in self._decoder.weights():
+            if isinstance(each, Linear):
+                self._write_linear(each, tensors)
+            elif each.name in tensors:
+                self._vectors[each.name].copy_(tensors[each.name].flatten()).add_(self._decoder.offset_of(each))
+        self._wait_for_device()
+
+    def _write_linear(self, linear: Linear, tensors: Mapping[str, Tensor]) -> None:
+        for part in linear.parts:
+            matrix, rows = self._matrices[part], slice(part.outputs.start, part.outputs.stop)
+            assert isinstance(matrix, FloatMatrix)
+            if part.name in tensors:
+                matrix.weights.copy_(tensors[part.name][rows])
+            if (bias := tensors.get(f"{part.name}.bias")) is not None:
+                self._biases[part].copy_(bias[rows])
 
     def _load(self, linear: Linear, checkpoint: Weights) -> None:
         for part in linear.parts:

@@ -36,16 +36,14 @@ class TorchModel(ABC):
     @torch.inference_mode()
     def step(self, batch: Batch, tasks: Sequence[LogitTask]) -> list[Token | RequestError]:
         results = self._sample(self.device_logits(batch), tasks)
-        if self._device.type == "cuda" and not tasks:
-            torch.cuda.current_stream().synchronize()  # No copy has waited for the step, whose KV may be read next.
+        if not tasks:
+            self._wait_for_device()  # No copy has waited for the step, whose KV may be read next.
         return results
 
     def forward(self, batch: Batch) -> Floats:
         """Write the batch's KV, and return its logits, [rows, vocab_size], in host memory."""
         logits = self.device_logits(batch).cpu()
-        if self._device.type == "cuda":
-            # The KV is read next on another stream, and copying no logits waits for nothing.
-            torch.cuda.current_stream().synchronize()
+        self._wait_for_device()  # The KV is read next on another stream, and copying no logits waits for nothing.
         return logits.numpy()
 
     @torch.inference_mode()
@@ -75,6 +73,10 @@ class TorchModel(ABC):
         self.progress += 1
         self._take_core_share()
         return self._attention.attend(*arguments)
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def _take_core_share(self) -> None:
         if (threads := self._cores.share()) != torch.get_num_threads():

@@ -29,7 +29,11 @@ class ExpertView(NamedTuple):
 
     def read(self, file: Any) -> "Tensor":
         """Return the view's values from the open safetensors file that holds its source."""
-        part = file.get_slice(self.source)[self.expert]
+        return self.cut(file.get_slice(self.source))
+
+    def cut(self, source: Any) -> "Tensor":
+        """Return the view's values from its source, which is a tensor or a slice of a file."""
+        part = source[self.expert]
         return (part.T if self.transposed else part)[self.rows]
 
 

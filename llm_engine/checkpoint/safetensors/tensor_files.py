@@ -57,13 +57,24 @@ def open_tensor_file(path: Path, framework: Literal["numpy", "pt"]) -> Any:
         raise _damaged(path, error) from error
 
 
+def map_tensors(path: Path) -> dict[str, "Tensor"]:
+    """Return all the tensors of a file, and leave nothing in the disk cache."""
+    file = open_tensor_file(path, "pt")
+    if isinstance(file, TorchFile):
+        return file.tensors
+    return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
 class TorchFile:
     """Has the methods of `safe_open`. Its headers come from the disk cache, so they need no torch."""
 
     def __init__(self, path: Path, framework: Literal["numpy", "pt"]) -> None:
-        self._path, self._framework, stat = path, framework, path.stat()
-        key = [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        self.headers = cached_value("torch-files", key, _Headers, self._read_headers)
+        self._path, self._framework, self._stat = path, framework, path.stat()
+
+    @cached_property
+    def headers(self) -> _Headers:
+        key = [str(self._path.resolve()), self._stat.st_size, self._stat.st_mtime_ns, self._stat.st_ctime_ns]
+        return cached_value("torch-files", key, _Headers, self._read_headers)
 
     def keys(self) -> list[str]:
         return sorted(self.headers)
@@ -72,15 +83,15 @@ class TorchFile:
         return _Slice(self, name)
 
     def get_tensor(self, name: str) -> Any:
-        tensor = self._tensors[name]
+        tensor = self.tensors[name]
         return tensor.numpy() if self._framework == "numpy" else tensor
 
     def _read_headers(self) -> _Headers:
-        dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in self._tensors.items()}
-        return {name: (_DTYPE_NAMES.get(kind, kind), list(self._tensors[name].shape)) for name, kind in dtypes.items()}
+        dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in self.tensors.items()}
+        return {name: (_DTYPE_NAMES.get(kind, kind), list(self.tensors[name].shape)) for name, kind in dtypes.items()}
 
     @cached_property
-    def _tensors(self) -> dict[str, "Tensor"]:
+    def tensors(self) -> dict[str, "Tensor"]:
         import torch
 
         try:

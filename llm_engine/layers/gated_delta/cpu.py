@@ -33,10 +33,8 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
     projected = buffers.get("projected", np.float32, layer.projection.outputs)
     read = buffers.get("read", np.float32, layer.out.inputs)
     gated = buffers.get("attended", space.operand, layer.out.inputs)
-    taps = space.weights[layer.conv.name].reshape(-1, shape.conv_size)[np.array(layer.conv_order)]
-    taps = taps.transpose(0, 2, 1).copy()
-    rates = np.exp(space.weights[layer.log_rate.name].astype(np.float64))
-    decays = np.stack([rates, space.weights[layer.decay_bias.name]], axis=1).astype(np.float32)
+    taps = space.derive(lambda: _taps(layer, space))
+    decays = space.derive(lambda: _decays(layer, space))
     shared = {
         "mixed": buffers.get("convolved", np.float32, layer.key_heads * shape.channels),
         "gates": buffers.get("decay and beta", np.float32, 2 * layer.value_heads),
@@ -66,6 +64,16 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
         eps=space.decoder.norm_eps,
     )
     yield from space.linears.multiply(layer.out, rows.count, gated, space.delta)
+
+
+def _taps(layer: GatedDelta, space: Workspace) -> np.ndarray:
+    taps = space.weights[layer.conv.name].reshape(-1, layer.shape.conv_size)[np.array(layer.conv_order)]
+    return taps.transpose(0, 2, 1).copy()
+
+
+def _decays(layer: GatedDelta, space: Workspace) -> np.ndarray:
+    rates = np.exp(space.weights[layer.log_rate.name].astype(np.float64))
+    return np.stack([rates, space.weights[layer.decay_bias.name]], axis=1).astype(np.float32)
 
 
 def convolve(

@@ -26,7 +26,8 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
     routed = space.normed
     if moe.router_norm:
         routed = by_token.get("routed", space.operand, hidden)
-        yield space.add_norm(rows, space.residual, routed, space.weights[moe.router_norm.name] * hidden**-0.5)
+        weight = space.weights[moe.router_norm.name]
+        yield space.add_norm(rows, space.residual, routed, space.derive(lambda: weight * hidden**-0.5))
     yield from space.linears.multiply(moe.router, rows.count, routed, logits)
     choose = partial(call, choose_experts, experts=moe.count, renormalize=moe.renormalize)
     yield choose(logits=logits, choices=choices, routing_weights=weights, factors=space.vector(moe.expert_factors))

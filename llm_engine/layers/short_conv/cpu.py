@@ -26,7 +26,7 @@ def kernels(layer: ShortConv, space: Workspace, rows: Rows) -> Kernels:
     convolved = space.buffers.get("convolved", np.float32, channels)
     gated = space.buffers.get("attended", space.operand, channels)
     arguments = {
-        "taps": space.weights[layer.taps.name].reshape(channels, layer.size).T.copy(),
+        "taps": space.derive(lambda: space.weights[layer.taps.name].reshape(channels, layer.size).T.copy()),
         "bias": space.vector(layer.bias),
         "out": convolved,
         "size": layer.size,

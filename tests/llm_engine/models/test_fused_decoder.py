@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.adapters import peft_adapter
@@ -25,6 +26,7 @@ from llm_engine.backends.cuda.decoder import FusedDecoder
 from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch import model as torch_model
 from llm_engine.backends.torch.decoder import TorchDecoder
+from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.config import EngineOptions
 from llm_engine.core.loader import load_model, prepare_model
 from llm_engine.parallel.cores import CoreShare
@@ -126,6 +128,25 @@ def test_eager_steps_and_padded_steps_equal_the_plain_decoder(device, model):
         assert subject.uses_kernels and [subject.graphs.covers(batch) for batch in steps] == [False, False, True, True]
         assert_equals_plain(subject, config, steps)
         assert subject.progress >= len(steps) * len(config.layout.caches)
+
+
+@on_each_device
+def test_new_weights_are_written_where_the_graphs_read_them(device):
+    config = plan(device, "biases-shards-float16")
+    folder = tiny_checkpoint(**MODELS["biases-shards-float16"], seed=1)
+    tensors = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    other = replace(config, folder=str(folder))
+
+    def addresses():
+        held = [*subject._vectors.values(), *(matrix.weights for matrix in subject._matrices.values())]
+        held += [linear._bias for linear in subject._linears.values() if linear._bias is not None]
+        return [tensor.data_ptr() for tensor in held]
+
+    with fused(config) as subject:
+        before = addresses()
+        subject.write_weights({decoder_name(name, "model."): each for name, each in tensors.items()})
+        assert subject.graphs and addresses() == before
+        assert_equals_plain(subject, other, batches(config, [{0: range(2)}, {0: range(2, 3)}]))
 
 
 @on_each_device

@@ -7,7 +7,7 @@ is a constant of the generated code. The result is the C function `int64 f(int64
 import ctypes
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -56,18 +56,26 @@ class Specialisation(NamedTuple):
 class Call:
     """A call binds a compiled kernel to the arrays that it works on, which it keeps alive."""
 
+    uses_disk_cache = True
+
     def __init__(self, kernel: Kernel, isa: Instructions, **arguments: object) -> None:
         self._arrays = [each for each in arguments.values() if isinstance(each, np.ndarray)]
         types = {name: ArrayType.of(each) if isinstance(each, np.ndarray) else each for name, each in arguments.items()}
         self.specialisation = Specialisation(kernel, isa, tuple(types.items()))
         with _LOCK:
-            self.function_address = _load(self.specialisation)
+            self.function_address = _load(self.specialisation, self.uses_disk_cache)
         self._addresses = (ctypes.c_int64 * len(self._arrays))(*(array.ctypes.data for array in self._arrays))
         self.arguments_address = ctypes.addressof(self._addresses)
         self._function = _NativeFunction(self.function_address)
 
     def __call__(self, task: int = 0) -> int:
         return self._function(self.arguments_address, task)
+
+
+class UncachedCall(Call):
+    """Its kernel is compiled once in each process, and leaves nothing in the disk cache."""
+
+    uses_disk_cache = False
 
 
 def compile_object(special: Specialisation, symbol: str, triple: str) -> bytes:
@@ -111,12 +119,13 @@ def _emit(special: Specialisation, symbol: str) -> ir.Module:
 
 
 @cache
-def _load(special: Specialisation) -> int:
+def _load(special: Specialisation, uses_disk_cache: bool) -> int:
     """Return the address of the kernel's machine code, which is compiled unless the disk cache has it."""
     triple, name = llvm.get_process_triple(), special.kernel.__name__
     identity = (_SOURCE_DIGEST, llvmlite.__version__, triple, special.isa, special.arguments)
     symbol = f"{name}_{sha256(repr(identity).encode()).hexdigest()[:32]}"
-    code = cached_bytes(f"kernels/{symbol}", lambda: [compile_object(special, symbol, triple)])
+    make = partial(compile_object, special, symbol, triple)
+    code = cached_bytes(f"kernels/{symbol}", lambda: [make()]) if uses_disk_cache else make()
     _linker().add_object_file(llvm.ObjectFileRef.from_data(bytes(code)))
     _linker().finalize_object()
     return _linker().get_function_address(symbol)

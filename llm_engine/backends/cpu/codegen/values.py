@@ -153,6 +153,17 @@ def vector(scalars: list[Value]) -> Value:
     return Value(raw)
 
 
+def transpose(rows: list[Value]) -> list[Value]:
+    """Return the columns of a square of vectors, whose number of lanes is a power of two."""
+    size, half = len(rows), len(rows) // 2
+    interleaved = [lane for index in range(size) for lane in (index, size + index)]
+    masks = [ir.VectorType(I32, size)(lanes) for lanes in (interleaved[:size], interleaved[size:])]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [Value(builder().shuffle_vector(low.raw, high.raw, mask)) for low, high in pairs for mask in masks]
+    return rows
+
+
 def lane_numbers(lanes: int) -> Value:
     """Return the vector 0, 1, 2 and so on, of 32-bit integers."""
     return Value(ir.VectorType(I32, lanes)(list(range(lanes))))

@@ -1,0 +1,60 @@
+"""The names of our own decoder's weights, as Transformers has them in memory or as any of its checkpoints has them."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
+from llm_engine.checkpoint.tensors import TensorHeader
+from llm_engine.config import EngineConfig
+from llm_engine.layers.parts import Parameter
+from llm_engine.updates.matching import Target
+
+_HEAD = "lm_head.weight"
+_MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\.")
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class DecoderNames:
+    """These `WeightNames` have no prefix, and each expert apart. A key is the `Decoder`'s name, or that and `.bias`."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        decoder, dtype = config.graph, getattr(torch, config.layout.dtype)
+        self._model_type = checkpoint.settings.get("model_type")
+        self._prefix = re.compile(rf"^({re.escape(decoder.weight_prefix)})?(model\.|language_model\.)*")
+        stored = {self._plain(name): header.shape for name, header in checkpoint.tensors.items()}
+        whole_names = {each.name for each in decoder.weights() if isinstance(each, Parameter)}
+        self.targets: dict[str, Target] = {}
+        for key, shape in decoder.shapes().items():
+            self.targets[self._plain(key if key in whole_names else f"{key}.weight")] = Target(key, shape, dtype)
+            if (bias := self._plain(f"{key}.bias")) in stored and key != "lm_head":
+                self.targets[bias] = Target(f"{key}.bias", stored[bias], dtype)
+        if decoder.tied_embeddings and not config.pooling:
+            self.targets[_HEAD] = self.targets["embed_tokens.weight"]
+        self._unused = {_HEAD, *stored} - self.targets.keys()
+        # Transformers may rename the tensors within these.
+        self._unused_modules = set(map(_top_module, self._unused)) - set(map(_top_module, self.targets))
+
+    def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
+        headers = {name: TensorHeader("", tuple(each.shape)) for name, each in tensors.items() if ".experts." in name}
+        views = split_fused_experts(headers, self._model_type)
+        fused = {view.source for view in views.values()}
+        for name, tensor in tensors.items():
+            if name not in fused:
+                yield name, self._plain(name), tensor
+        for name, view in views.items():
+            yield f"{name} (in {view.source})", self._plain(name), view.cut(tensors[view.source])
+
+    def is_unused(self, name: str) -> bool:
+        return name in self._unused or _top_module(name) in self._unused_modules
+
+    def _plain(self, name: str) -> str:
+        name = self._prefix.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+        return _MIXTRAL_EXPERT.sub(lambda match: f"{match[1]}{_MIXTRAL_PROJECTIONS[match[2]]}.", name)
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
