@@ -192,6 +192,7 @@ class RequestLifecycle:
             if decode is not prefill:
                 prefill.close()
                 await decode.until(lambda: decode.loaded)
+        if decode is prefill or not decode.worker.lost:  # Preempted samples leave before they have loaded.
             self._state.release(plan)
         await plan.look_up()
 

@@ -125,8 +125,8 @@ class RequestState:
                 self.recorder.finished(sample.index)
             if probation_tokens:
                 sample.isolated_until = len(prompt) + len(output) + probation_tokens
-        if self.unstarted and self.handoff_plan:
-            self.release(self.handoff_plan)  # A prefill must hold nothing while it waits for room.
+        if self.handoff_plan and (self.unstarted or any(sample.preempted for sample in self.unfinished)):
+            self.release(self.handoff_plan)  # What waits for its turn in the queue must hold nothing.
         self.recorder.submitted(submit, self.lost_worker)
         self.lost_worker = None
 
