@@ -28,7 +28,9 @@ def main(model: str | None = None) -> None:
             next(delta for delta in stream if delta.token_ids)
             times_s.append(time.perf_counter() - started)
             *_, last = stream
-            print(f"first token after {times_s[-1]:.2f} s; {last.route.cached_tokens} of {len(PROMPT)} tokens were cached")
+            print(
+                f"first token after {times_s[-1]:.2f} s; {last.route.cached_tokens} of {len(PROMPT)} tokens were cached"
+            )
         print(f"median {median(times_s):.2f} s, longest {max(times_s):.2f} s; the target is {TARGET_S:g} s")
 
 

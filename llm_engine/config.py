@@ -104,6 +104,7 @@ class EngineConfig:
     draft: "EngineConfig | None" = None  # the draft model, which drafts beside the suffix index
     store_bytes: int | None = None  # the largest default size of a store in this host's memory
     spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and ranks, after shared weights
+    has_fixed_pool: bool = False  # It is on a GPU, or the user has set its size.
     gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
     own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several
     pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
@@ -135,6 +136,14 @@ class EngineConfig:
         if self.decoder is None:
             return "fallback"
         return "tuned" if self.backend == "cpu" else "torch"
+
+    @property
+    def least_blocks(self) -> int:
+        """The size to which a pool may shrink while it serves. It still holds any request that is accepted."""
+        if self.has_fixed_pool or not self.num_blocks:
+            return self.num_blocks
+        tokens = self.max_model_len
+        return self.layout.peak_blocks(tokens) + self.layout.step_blocks(tokens, self.token_budget)
 
     def on_gpus(self, gpu_ids: Collection[str]) -> "EngineConfig":
         """Return the config of a worker on these GPUs, with the largest pool that each of them holds."""

@@ -20,6 +20,7 @@ from worker_link import messages as m
 from worker_link.stream import Link
 
 HEARTBEAT_S = 0.25
+SHRINK_POLL_S = 0.02
 MAX_ERROR_CHARS = 200
 
 
@@ -89,6 +90,18 @@ class Node:
         finally:
             if self._link is link:
                 self._drop_link()
+
+    async def resize_pool(self, num_blocks: int) -> list[range]:
+        """Return the blocks that are out of use, once the pool has this size. Calls must not overlap.
+
+        A pool that holds too many has none free, so the scheduler preempts as soon as a sequence needs another.
+        """
+        self._pool.resize(num_blocks)
+        self._steps.wake()
+        while self._pool.size > num_blocks:
+            await asyncio.sleep(SHRINK_POLL_S)
+        self._flush()
+        return self._pool.unused_runs()
 
     def report_crash(self, cause: str) -> None:
         """Tell the router why this worker cannot go on. The router then has it replaced."""

@@ -4,17 +4,18 @@ The first touch of a page can cost more than computing the KV that fills it, abo
 pool and the store are touched a fixed distance ahead of use, whenever no worker of the host has anything else to do.
 """
 
-import ctypes
 import mmap
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
 from kv_store.connector import StoreError
+from llm_engine.backends.cpu.memory import madvise
 from llm_engine.cache.pool import BlockPool
 from llm_engine.parallel.cores import CoreShare
 
@@ -32,6 +33,7 @@ class Region:
 
     memory: Callable[[], np.ndarray]  # It is asked for each time, since a reference would outlive a store's end.
     used_bytes: Callable[[], int]
+    end_bytes: Callable[[], float] = lambda: inf  # What lies beyond may have been given back.
     touched_bytes: int = 0
 
 
@@ -39,8 +41,9 @@ def regions_of(kv: object, blocks: BlockPool, connectors: Iterable[object]) -> l
     """List the regions of the KV pool, whose blocks are handed out in order, and of the stores that expose any."""
     regions = []
     if hasattr(kv, "memory"):
-        block_bytes = kv.memory().nbytes // (blocks.size + 1)
-        regions.append(Region(kv.memory, lambda: blocks.filled * block_bytes))
+        block_bytes = kv.memory().nbytes // (blocks.capacity + 1)
+        used, end = (lambda: blocks.filled * block_bytes), (lambda: blocks.first_unused * block_bytes)
+        regions.append(Region(kv.memory, used, end))
     for connector in connectors:
         if hasattr(connector, "memory") and hasattr(connector, "used_bytes"):
             regions.append(Region(connector.memory, connector.used_bytes))
@@ -56,8 +59,6 @@ class Prefaulter:
         self._ahead_bytes = min(AHEAD_TOKENS * token_bytes, MAX_AHEAD_BYTES)
         self._caught_up = threading.Event()
         self._closed = threading.Event()
-        self._madvise = ctypes.CDLL(None).madvise  # unlike mmap's own, it lets go of the GIL
-        self._madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
     def start(self) -> None:
         """Start the thread, and wait for its head start unless other workers are serving."""
@@ -86,8 +87,8 @@ class Prefaulter:
         memory = region.memory()
         size_bytes = memory.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
         goal_bytes = min(size_bytes, region.used_bytes() + self._ahead_bytes)
-        while region.touched_bytes < goal_bytes and not self._cores.any_busy:
+        while region.touched_bytes < min(goal_bytes, region.end_bytes()) and not self._cores.any_busy:
             piece_bytes = min(PIECE_BYTES, size_bytes - region.touched_bytes)
-            if self._madvise(memory.ctypes.data + region.touched_bytes, piece_bytes, MADV_POPULATE_WRITE):
+            if madvise(memory.ctypes.data + region.touched_bytes, piece_bytes, MADV_POPULATE_WRITE):
                 return  # The pages then come on first use.
             region.touched_bytes += piece_bytes

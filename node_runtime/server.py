@@ -63,6 +63,15 @@ class WorkerServer:
         self._prefaulter = Prefaulter(regions, self._token_bytes, self._cores, lambda: self.model.progress)
         self._prefaulter.start()
 
+    def resize_pool(self, num_blocks: int) -> list[range]:
+        """Change the size of the KV pool, before or after `start`. Return the blocks whose memory is given back."""
+        if not self._thread:
+            self.node.scheduler.allocator.pool.resize(num_blocks)
+            return []  # None has been touched.
+        runs = asyncio.run_coroutine_threadsafe(self.node.resize_pool(num_blocks), self._loop).result()
+        self.model.kv.discard(runs)
+        return runs
+
     def lead(self, ports: Sequence[int], silence_s: float, folder: Path | None = None) -> None:
         """Form the TP group with the followers on `ports`, by rank. Losing one then ends this process."""
         assert isinstance(self.model, TPModel)

@@ -87,6 +87,13 @@ class WorkerActor:
         calm_collector()
         return self._server.start(host)
 
+    def resize_pool(self, num_blocks: int) -> list[range]:
+        """Have rank 0 use this many KV blocks, and return the others, which the followers must then `discard`."""
+        return self._server.resize_pool(num_blocks)
+
+    def discard(self, runs: list[range]) -> None:
+        self._follower.discard(runs)
+
     def become(self, worker_id: str) -> None:
         """Take a new id after a change of role. Ray keeps an actor's name and class for life, but shows its log."""
         old_id, self._id = self._id, worker_id

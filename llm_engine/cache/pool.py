@@ -9,13 +9,16 @@ BlockKey = tuple[bytes, int]  # the chain's digest at the block's end, and its g
 
 
 class BlockPool:
-    """A block is held (it has references), evictable (it has none, but is indexed) or blank.
+    """A block is held (it has references), evictable (it has none, but is indexed), blank, or out of use.
 
     Every method ignores the null block.
     """
 
     def __init__(self, num_blocks: int) -> None:
-        self.size = num_blocks
+        self.size = num_blocks  # the blocks in use, which may exceed `limit` until enough of them are released
+        self.limit = self.capacity = num_blocks
+        self.first_unused = num_blocks + 1  # Every block before it is in use.
+        self._unused: list[int] = []
         self._references = [0] * (num_blocks + 1)
         self._blank = list(range(num_blocks, NULL_BLOCK, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -49,11 +52,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Take a block. Blank ones go first, so that no prefix is evicted while there is another choice."""
-        if self._blank:
-            block = self._blank.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            self._unindex(block)
+        block = self._blank.pop() if self._blank else self._evict()
         self._references[block] = 1
         return block
 
@@ -75,6 +74,28 @@ class BlockPool:
                     self._evictable[block] = None
                 else:
                     self._blank.append(block)
+        if self.size > self.limit:
+            self._take_out_of_use()
+
+    def resize(self, limit: int) -> None:
+        """Use only `limit` blocks. Blank ones go first, then evictable ones, and held ones as they are released."""
+        assert limit <= self.capacity
+        self.limit = limit
+        self._unused.sort()
+        num_restored = max(0, limit - self.size)
+        self._blank = sorted(self._blank + self._unused[:num_restored], reverse=True)
+        del self._unused[:num_restored]
+        self.size += num_restored
+        self.first_unused = min(self._unused, default=self.capacity + 1)
+        self._take_out_of_use()
+
+    def unused_runs(self) -> list[range]:
+        """List the runs of neighbouring blocks that are out of use, whose memory may be given back."""
+        runs: list[range] = []
+        for block in sorted(self._unused):
+            start = runs.pop().start if runs and runs[-1].stop == block else block
+            runs.append(range(start, block + 1))
+        return runs
 
     def index(self, block: int, key: BlockKey) -> None:
         """Offer a full block for reuse. Of two blocks with one content, the first stays."""
@@ -97,6 +118,22 @@ class BlockPool:
     def report_whole_index(self) -> None:
         """Make the next changes the whole index, for a listener that knows none of it."""
         self._changes = dict.fromkeys(self._blocks, True)
+
+    def _take_out_of_use(self) -> None:
+        """Shrink towards the limit. The highest blank blocks go, since they are the likeliest never to be touched."""
+        surplus = min(self.size - self.limit, self.free)
+        leaving = self._blank[:surplus]
+        del self._blank[:surplus]
+        while len(leaving) < surplus:
+            leaving.append(self._evict())
+        self._unused += leaving
+        self.size -= surplus
+        self.first_unused = min([self.first_unused, *leaving])
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        self._unindex(block)
+        return block
 
     def _unindex(self, block: int) -> None:
         key = self._keys.pop(block)

@@ -201,6 +201,7 @@ def _plan(
         enforce_eager=options.enforce_eager,
         store_bytes=store_bytes,
         spare_bytes=spare_bytes,
+        has_fixed_pool=compute.device == "cuda" or options.num_blocks is not None,
         gpu_blocks=gpu_blocks,
         weight_bytes=sum(rank_bytes[1]),
     )

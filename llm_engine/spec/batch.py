@@ -67,6 +67,9 @@ class KVPool(Protocol):
     def copy_block(self, source: int, target: int) -> None:
         """Copy all the KV of one block into another."""
 
+    def discard(self, runs: Sequence[range]) -> None:
+        """Give the memory of these runs of blocks back to the host. They are all that is out of use, for now."""
+
 
 class ChunkSlots(NamedTuple):
     """Where a chunk lies in a pool, as the arguments of `KVPool.read` do."""

@@ -67,6 +67,10 @@ class Follower:
         self._thread.start()
         return listener.getsockname()[1]
 
+    def discard(self, runs: Sequence[range]) -> None:
+        """Give back the memory of the blocks that the leader has taken out of use."""
+        self._model.kv.discard(runs)
+
     def wait(self) -> None:
         """Block until the follower has ended."""
         if self._thread:

@@ -100,7 +100,7 @@ class _TPPool:
 
     def __init__(self, own: KVPool, tp_group: TPModel) -> None:
         self._own, self._tp_group = own, tp_group
-        self.read, self.write = own.read, own.write
+        self.read, self.write, self.discard = own.read, own.write, own.discard
 
     def copy_block(self, source: int, target: int) -> None:
         self._tp_group.followers.tell(CopyBlock(source, target))

@@ -270,7 +270,8 @@ class World:
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])
         for load in loads:
             assert (load.requests, load.rows, load.queued_tokens) == (0, 0, 0)
-            assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, self.config.num_blocks)
+            pool = self.workers[load.id].node.scheduler.allocator.pool
+            assert (load.free_slots, load.free_blocks) == (self.config.max_num_seqs, pool.limit)
         for dispatcher in dispatchers:
             tenants = dispatcher.context.tenants
             assert not (tenants.active or tenants.waiting or dispatcher.status().queued)
@@ -336,7 +337,8 @@ class World:
         copier, jobs = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob)
         node = Node(config, runner, copier, CoreShare(1), jobs, fake_draft_model(config))
         worker = self.workers[name] = SimpleNamespace(node=node, process=VirtualProcess(), tasks=[], token_links=[])
-        worker.address = name, next(self._ports)
+        worker.address, worker.resizing = (name, next(self._ports)), asyncio.Lock()
+        worker.config, worker.kv = config, runner.model.kv
 
         def end(_):
             worker.process.kill()
@@ -462,6 +464,7 @@ class World:
                 self._attached(name)
                 and self._dispatcher_of(name).reassign(name, name, chance.choice(["prefill", "decode"]))
             ),
+            lambda: worker.process.alive and worker.tasks.append(self._spawn(self._resize_pool(worker))),
             damage,
             lose,
             lambda: self.background.append(asyncio.create_task(self._clear())),
@@ -476,6 +479,12 @@ class World:
             await self._dispatcher_of(name).drain(name)
             if worker.lost == "it was drained":
                 self._start_worker(name)
+
+    async def _resize_pool(self, worker):
+        config = worker.config
+        sizes = config.least_blocks, self.random.randint(config.least_blocks, config.num_blocks), config.num_blocks
+        async with worker.resizing:
+            worker.kv.discard(await worker.node.resize_pool(self.random.choice(sizes)))
 
     async def _clear(self):
         with suppress(RequestError):

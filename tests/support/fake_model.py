@@ -97,6 +97,10 @@ class FakeModel:
         self.layout, self.kv, self._weights = config.layout, self, _weights(config)
         self.values = np.full(((config.num_blocks + 1) * self.layout.block_size, self.layout.kv_heads), -1, np.int64)
 
+    def discard(self, runs):
+        for run in runs:
+            self.values[run.start * self.layout.block_size : run.stop * self.layout.block_size] = -1
+
     def step(self, batch, tasks):
         return sample_on_host(self.forward(batch), tasks)
 

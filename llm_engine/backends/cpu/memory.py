@@ -1,7 +1,9 @@
 """Allocate the arrays that the kernels work in."""
 
+import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,6 +11,9 @@ import numpy as np
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES
 
 HUGE_PAGE_BYTES = 2 << 20
+
+madvise = ctypes.CDLL(None).madvise  # Unlike mmap's own, it lets go of the GIL.
+madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -21,14 +26,30 @@ def pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
     return np.pad(array, [(0, extra * (each == axis)) for each in range(array.ndim)]) if extra else array
 
 
-def zeros(dtype: np.dtype | type, *shape: int) -> np.ndarray:
+def zeros(dtype: np.dtype | type, *shape: int, huge_pages: bool = True) -> np.ndarray:
     """Return an array of zeros that is page-aligned, and takes no memory until it is touched."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     grain = HUGE_PAGE_BYTES if size_bytes > HUGE_PAGE_BYTES // 4 else mmap.PAGESIZE
     mapping = mmap.mmap(-1, round_up(size_bytes, grain), flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.ndarray(shape, dtype, mapping)
+
+
+def discard_blocks(memory: np.ndarray, runs: Sequence[range]) -> None:
+    """Give back the pages that lie wholly in these runs of blocks. `memory` is [planes, blocks, ...], from `zeros`."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and len(memory) == 1:
+        # The kernel would fill the holes between scattered blocks again, to make huge pages of them.
+        madvise(memory.ctypes.data, memory.nbytes, mmap.MADV_NOHUGEPAGE if len(runs) > 1 else mmap.MADV_HUGEPAGE)
+    for plane in memory:
+        address, block_bytes = plane.ctypes.data, plane.strides[0]
+        for run in runs:
+            start = round_up(address + run.start * block_bytes, mmap.PAGESIZE)
+            size_bytes = (address + run.stop * block_bytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            if size_bytes > 0:
+                # The first splits a huge page of which a part stays, and is all that macOS acts on.
+                madvise(start, size_bytes, mmap.MADV_FREE)
+                madvise(start, size_bytes, mmap.MADV_DONTNEED)
 
 
 class Buffers:

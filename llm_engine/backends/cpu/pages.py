@@ -7,6 +7,7 @@ and those of the values are each followed by their tokens' float32 scales.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ from llm_engine.backends.cpu.codegen.values import (
 )
 from llm_engine.backends.cpu.functions import reduce
 from llm_engine.backends.cpu.host import Instructions
-from llm_engine.backends.cpu.memory import round_up, zeros
+from llm_engine.backends.cpu.memory import discard_blocks, round_up, zeros
 from llm_engine.backends.cpu.state_pages import PagedState
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV, SCALE_BYTES
@@ -134,6 +135,9 @@ class PagedKV:
 
     def copy_block(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
+
+    def discard(self, runs: Sequence[range]) -> None:
+        discard_blocks(self._memory[None], runs)
 
     def _transfer(self, group: int, slots: Ints, heads: range, buffer: memoryview, reading: bool) -> bool:
         if self.state and group == self._layout.state_group:

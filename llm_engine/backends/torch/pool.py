@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_engine.backends.cpu.memory import discard_blocks, zeros
 from llm_engine.backends.torch import int8_kv as int8
 from llm_engine.backends.torch.staging import open_staging
 from llm_engine.backends.torch.state import StatePages
@@ -22,16 +23,18 @@ class TorchPool:
         self._layout = layout = config.layout
         self.device = torch.device(config.device)
         on_gpu = self.device.type == "cuda"
-        # flash-attn loads whole tiles, so it must not find a NaN. On a CPU, untouched pages cost no memory.
-        allocate = torch.zeros if on_gpu else torch.empty
         layers, blocks = (layout.group_size, 2), (config.num_blocks + 1, layout.block_size)
         # With heads of two sizes, all the KV of a token lies together, so that each group can divide it in its own way.
         wide = any(kv.head_dim != layout.page.head_dim for kv in layout.kv.values())
         outer = (*blocks, *layers) if wide else (*layers, *blocks)
         dtype = getattr(torch, layout.kv_dtype)
-        memory = allocate(
-            (*outer, layout.kv_heads, layout.page.row_size(layout.kv_dtype)), dtype=dtype, device=self.device
-        )
+        shape = (*outer, layout.kv_heads, layout.page.row_size(layout.kv_dtype))
+        if on_gpu:  # flash-attn loads whole tiles, so it must not find a NaN.
+            memory = torch.zeros(shape, dtype=dtype, device=self.device)
+        else:
+            pages = zeros(np.uint8, math.prod(shape) * dtype.itemsize, huge_pages=False)
+            self._planes = pages.reshape(1 if wide else math.prod(layers), blocks[0], -1)
+            memory = torch.from_numpy(pages).view(dtype).view(shape)
         self._blocks = memory.movedim((0, 1), (2, 3)) if wide else memory
         self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
         self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
@@ -90,6 +93,10 @@ class TorchPool:
     def copy_block(self, source: int, target: int) -> None:
         with self._transfer():
             self._blocks[:, :, target] = self._blocks[:, :, source]
+
+    def discard(self, runs: Sequence[range]) -> None:
+        if self.device.type == "cpu":  # A pool on a GPU keeps its size.
+            discard_blocks(self._planes, runs)
 
     def _slots_of(self, group: int) -> Tensor:
         """Return the pool as one group sees it, which differs from `_slots` only if its heads are wide."""
