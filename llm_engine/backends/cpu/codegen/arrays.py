@@ -110,6 +110,11 @@ class Array:
     def store_bits(self, bits: Value) -> None:
         builder().store(bits.raw, self.pointer, align=1)
 
+    def stream_bits(self, bits: Value) -> None:
+        """Store a vector past the caches, at a multiple of its size. Other threads see it once the kernel is over."""
+        store = builder().store(bits.raw, self.pointer, align=bits.lanes * bits.element.width // 8)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
     def keep_in_memory(self) -> None:
         """Stop LLVM from holding this array's values in registers across this point, where others need them more."""
         builder().asm(ir.FunctionType(VOID, [POINTER]), "", "r,~{memory}", [self.pointer], side_effect=True)

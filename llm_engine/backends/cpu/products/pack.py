@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES, Array, scratch
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, NUMPY_TYPES, Array, scratch
 from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, when
 from llm_engine.backends.cpu.codegen.values import Value, maximum, minimum, transpose
 from llm_engine.backends.cpu.host import Instructions
@@ -49,6 +49,7 @@ def pack(
     job = jobs[task_jobs[task].load()]
     address, depth, first_task, first_source, end_source = (job[word].load() for word in range(len(PackJob._fields)))
     row_addresses = _find_rows(isa, task - first_task, sources, first_source, end_source)
+    next_addresses = _find_rows(isa, task - first_task + 1, sources, first_source, end_source)
     source, out = (Array(job.pointer, np.dtype(NUMPY_TYPES[dtype])) for dtype in (read, held))
     pair, lanes = out.pair, isa.lanes
     out = out.at_address(address)[(task - first_task) * ((depth + pair - 1) // pair * pair) * isa.panel]
@@ -58,6 +59,7 @@ def pack(
         values = source.at_address(row_addresses[output].load())[start]
         return values.load_bits(size) if read == held else out.encode(values.load(size))
 
+    # A panel with all its rows is transposed in squares. The rest of its depth, and any other panel, go value by value.
     lowest_address = Variable(row_addresses.load())
     with loop(1, isa.panel) as output:
         lowest_address.set(minimum(lowest_address.get(), row_addresses[output].load()))
@@ -66,9 +68,13 @@ def pack(
         done.set(depth - depth % (lanes * pair))
         word = ir.IntType(8 * pair * out.dtype.itemsize)
         with loop(0, done.get(), lanes * pair) as start, loop(0, isa.panel, lanes) as output:
+            # The processor's prefetcher cannot follow so many short rows, so the next panel's are fetched in order.
+            ahead = source.at_address(next_addresses[output].load())[start * lanes]
+            for offset in range(0, lanes * lanes * pair * source.dtype.itemsize, LINE_BYTES):
+                ahead.skip_bytes(offset).prefetch()
             rows = [load(output + row, start, lanes * pair).reinterpret(word, lanes) for row in range(lanes)]
             for step, column in enumerate(transpose(rows)):
-                out[start // pair + step, output].store_bits(column)
+                out[start // pair + step, output].stream_bits(column)
     with loop(0, isa.panel) as output, when(row_addresses[output].load() > 0), loop(done.get(), depth) as index:
         out[index // pair, output, index % pair].store_bits(load(output, index, 1))
 
