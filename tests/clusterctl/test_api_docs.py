@@ -20,3 +20,4 @@ def test_the_examples_of_the_python_page_run(cluster, tmp_path):
     assert "Paris" in output
     assert "invalid_request temperature" in output
     assert "\n blue" in output
+    assert len(set(re.findall(r"step \d ran on (fp_\w+)", output))) == 2
