@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import ray
 
-from cluster.hosts.registry import Hosts
+from cluster.hosts.registry import Host, Hosts
 from cluster.hosts.tasks import plan_host, prepare_host
 from cluster.model_setup import PrepareAdapter, ResolveFrontend, ResolveModel, resolve_revision
 from cluster.process.service import Progress
@@ -20,6 +20,7 @@ from cluster.stores.servers import with_host_stores
 from llm_engine.backends.cpu.host import host_instruction_sets
 from llm_engine.checkpoint.lora.content import stored_adapter
 from llm_engine.config import Adapter, EngineConfig
+from llm_engine.planning.gpu_sizing import gpus_needed
 from llm_engine.planning.heterogeneous_hosts import (
     cluster_config,
     common_instruction_set,
@@ -27,7 +28,8 @@ from llm_engine.planning.heterogeneous_hosts import (
     instruction_set_of,
     worker_config,
 )
-from llm_engine.planning.host_memory import GPU_PROCESS_BYTES, head_store_bytes, memory_limit_bytes
+from llm_engine.planning.host_memory import head_store_bytes, memory_limit_bytes
+from llm_engine.planning.sizing import GPU_PROCESS_BYTES
 from router.settings import Role
 
 GPU_LABEL = "ray.io/accelerator-type"
@@ -65,7 +67,11 @@ class LocalPlans:
     async def make(self, hosts: Hosts | None = None, ray_started: Awaitable[None] | None = None) -> None:
         """Plan for the model's first workers, or raise StartError. A cluster that is starting has no `hosts` yet."""
         model = self._model
-        call = ResolveModel(model.engine, model.chat, model.max_ranks, self._settings.other_parts)
+        others = self._settings.other_parts
+        if hosts:
+            on_cpu = "cpu" in (model.engine.device, model.engine.attention_backend)
+            others = await hosts.others_for_plan(0 if on_cpu else gpus_needed(model.engine, model.max_ranks))
+        call = ResolveModel(model.engine, model.chat, model.max_ranks, others)
         self.config = await call.run_in_child(model.engine.model, self._progress)
 
     async def release(self) -> None:
@@ -87,7 +93,7 @@ class LocalPlans:
         """Return the largest default size of a store on that host, if it has made a plan."""
         return self.config.store_bytes
 
-    async def config_for(self, reservation: Reservation) -> EngineConfig:
+    async def config_for(self, reservation: Reservation, host: Host) -> EngineConfig:
         """Return the config of the worker with this reservation, once its host has the model and the adapters."""
         return self.config.on_gpus(reservation.gpu_ids)
 
@@ -121,7 +127,7 @@ class NodePlans(LocalPlans):
         self._options = replace(self._options, revision=revision)
         await self._place_workers(await hosts.selector() if hosts else {})
         self._progress(f"Reading {self._options.model} on {', '.join(map(str, self._ranks))}")
-        await self._plan_sites()
+        await self._plan_sites(hosts)
         plans = {str(site): plan for site, plan in self._plans.items()}
         note = await self._note_on_rounding(plans)
         self._alike = note is None
@@ -141,11 +147,11 @@ class NodePlans(LocalPlans):
         sizes = (plan.store_bytes for site, plan in self._plans.items() if site.address == address)
         return min((size for size in sizes if size is not None), default=None)
 
-    async def config_for(self, reservation: Reservation) -> EngineConfig:
+    async def config_for(self, reservation: Reservation, host: Host) -> EngineConfig:
         key = reservation.node["NodeID"], Site.of(reservation)
         task = self._prepared.get(key)
         if task is None or (task.done() and task.exception()):
-            task = self._prepared[key] = asyncio.create_task(self._prepare(reservation))
+            task = self._prepared[key] = asyncio.create_task(self._prepare(reservation, host))
         return await asyncio.shield(task)
 
     async def add_adapter(self, adapter: Adapter) -> None:
@@ -175,12 +181,13 @@ class NodePlans(LocalPlans):
             self._ranks[Site.of(each)] += each.degree
             self._first_nodes.add(each.node["NodeID"])
 
-    async def _plan_sites(self) -> None:
+    async def _plan_sites(self, hosts: Hosts | None) -> None:
         first = {Site.of(each): each for each in self._reserved}
+        running = {site: await hosts.of(each.node["NodeID"]) for site, each in first.items()} if hosts else {}
 
         async def plan(sites: list[Site]) -> None:
             growth = self._model.max_ranks / self._model.ranks  # Autoscaling may add workers.
-            tasks = (self._plan(first[site], math.ceil(self._ranks[site] * growth)) for site in sites)
+            tasks = (self._plan(first[at], math.ceil(self._ranks[at] * growth), running.get(at)) for at in sites)
             self._plans.update(zip(sites, await asyncio.gather(*tasks), strict=True))
 
         await plan(list(first))
@@ -190,8 +197,13 @@ class NodePlans(LocalPlans):
         if not self._may_use_flash:
             await plan(flash)
 
-    async def _plan(self, reservation: Reservation, ranks: int, like: EngineConfig | None = None) -> EngineConfig:
-        """Have a site plan for this many ranks. One that comes late computes `like` the cluster, if it can."""
+    async def _plan(
+        self, reservation: Reservation, ranks: int, host: Host | None, like: EngineConfig | None = None
+    ) -> EngineConfig:
+        """Have a site plan for this many ranks. One that comes late computes `like` the cluster, if it can.
+
+        `host` is None while the cluster starts, when the stores have no sizes yet.
+        """
         settings, options, site = self._settings, self._options, Site.of(reservation)
         if site.gpu_ids:
             ranks = reservation.degree
@@ -203,18 +215,19 @@ class NodePlans(LocalPlans):
             options = replace(options, max_model_len=like.max_model_len)
         on_head = site.address == ray.util.get_node_ip_address()
         others = settings.other_parts if on_head else with_host_stores(settings.stores, settings.store_size_bytes)
+        others = (await host.measure()).others if host else others
         beside = sum(n for at, n in self._ranks.items() if at.address == site.address and at.gpu_ids and at != site)
         others = others._replace(size_bytes=others.size_bytes + beside * GPU_PROCESS_BYTES)
         preferred = instruction_set_of(like) if like and self._alike else None
         arguments = options, ranks, others, site.gpu_ids, preferred, self._may_use_flash
         return await run_on(reservation.node, plan_host, *arguments, then_exit=True)
 
-    async def _prepare(self, reservation: Reservation) -> EngineConfig:
+    async def _prepare(self, reservation: Reservation, host: Host) -> EngineConfig:
         site = Site.of(reservation)
         # A node that comes back under the same address may be another machine.
         if not (plan := self._plans.get(site)) or reservation.node["NodeID"] not in self._first_nodes:
             share = self._model.max_ranks / len(await asyncio.to_thread(live_nodes))
-            plan = await self._plan(reservation, math.ceil(share), like=self.config)
+            plan = await self._plan(reservation, math.ceil(share), host, like=self.config)
         config = worker_config(str(site), plan, self.config, self._alike)
         needed = self.needed_adapters()  # Some may have been dropped during the planning.
         await self._prepare_on(reservation.node, config, needed)

@@ -13,8 +13,8 @@ from router.frontend.settings import FrontendSettings
 from router.settings import CacheSettings, ChatSettings, DispatchSettings, Role, TenantSettings
 
 # These allow for each process under load, with the pages that it shares counted once.
-OWN_RAY_BYTES = 700 << 20
-HEAD_BYTES = 500 << 20  # for the launcher, the supervisor, the routing process and one frontend
+OWN_RAY_BYTES = 500 << 20
+HEAD_BYTES = 350 << 20  # for the launcher, the supervisor, the routing process and one frontend
 FRONTEND_BYTES = 150 << 20  # for each further frontend
 
 

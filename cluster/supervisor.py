@@ -131,9 +131,10 @@ class Supervisor:
     async def _start_workers(self, ray_started: Awaitable[None]) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
-        self._hosts.find_own()
+        await self._hosts.find_own()
         for deployment in self.deployments.all:
             await deployment.start(self._progress)
+        for deployment in self.deployments.all:  # A later model may have taken room from its KV caches.
             await deployment.report_start()
 
     def _handlers(self) -> list[Handler]:

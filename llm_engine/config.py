@@ -103,7 +103,7 @@ class EngineConfig:
     speculate: bool = False  # Decode steps verify drafts.
     draft: "EngineConfig | None" = None  # the draft model, which drafts beside the suffix index
     store_bytes: int | None = None  # the largest default size of a store in this host's memory
-    spare_bytes: int | None = None  # what `--memory` leaves for this host's stores and ranks, after shared weights
+    planned_bytes: int = 0  # what the workers that were planned for take of their host, with full pools
     has_fixed_pool: bool = False  # It is on a GPU, or the user has set its size.
     gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
     own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several

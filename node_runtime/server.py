@@ -64,10 +64,7 @@ class WorkerServer:
         self._prefaulter.start()
 
     def resize_pool(self, num_blocks: int) -> list[range]:
-        """Change the size of the KV pool, before or after `start`. Return the blocks whose memory is given back."""
-        if not self._thread:
-            self.node.scheduler.allocator.pool.resize(num_blocks)
-            return []  # None has been touched.
+        """Change the size of the KV pool while it serves, and return the blocks whose memory is given back."""
         runs = asyncio.run_coroutine_threadsafe(self.node.resize_pool(num_blocks), self._loop).result()
         self.model.kv.discard(runs)
         return runs

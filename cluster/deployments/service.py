@@ -113,7 +113,7 @@ class DeploymentService:
         config, workers = self.config, self.pools.workers
         if self.pools.sizes != self.settings.pools:
             self._note("An embedding model needs no decode workers, so none is started; --prefill adds workers")
-        blocks = {each.name: each.tp_group.config.num_blocks for each in workers if each.tp_group.config}
+        blocks = {each.name: each.tp_group.claim.blocks for each in workers}
         cache = f"{'int8 ' if config.layout.int8 else ''}KV cache"
         for size in dict.fromkeys(blocks.values()):
             names = [name for name in blocks if blocks[name] == size]

@@ -9,19 +9,21 @@ from typing import NamedTuple, TypeVar
 
 import ray
 
+from cluster.hosts.budget import Claim, HostBudget
+from cluster.hosts.division import WorkerMemory
 from cluster.hosts.stores import HostStore
-from cluster.hosts.tasks import LogPosition, create_board, kill_ranks, read_logs
+from cluster.hosts.tasks import LogPosition, create_board, kill_ranks, read_logs, read_memory
 from cluster.process.logs import append_log
 from cluster.process.pids import Pid, send_signal
 from cluster.runtime.actors import WAKE_SIGNAL, WorkerSetup
 from cluster.runtime.node_tasks import Node, address_of, live_nodes, run_on, session_folder
-from cluster.runtime.placement import bound_stores, check_memory, check_room, rank_bytes
+from cluster.runtime.placement import NoRoomError, Shortage, bound_stores, ray_shortage, worker_resources
 from cluster.settings import ClusterSettings
+from cluster.stores.servers import with_host_stores, with_started_stores
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import BOARD_SLOTS
-from llm_engine.planning.host_memory import STORE_HEADROOM
-from llm_engine.planning.machine import free_memory_bytes
+from llm_engine.planning.host_memory import OtherParts, memory_limit_bytes
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
 
@@ -29,40 +31,36 @@ T = TypeVar("T")
 NODE_LABEL = "ray.io/node-id"
 LOGS_EVERY_S = 1.0
 CLEAR_TIMEOUT_S = 5.0  # the host may be gone, which Ray takes much longer to notice
+_OTHER_MODELS = "try again when another model is idle, remove one, scale one down"
 
 
 class Host:
     """The host of `up`, whose files and processes the supervisor can reach by itself."""
 
+    budget: HostBudget
+
     def __init__(self, address: str, setup: WorkerSetup, unreachable: Collection[int]) -> None:
         self.address, self.setup = address, setup
         self.unreachable = tuple(sorted(unreachable))  # the stores that its workers cannot use
-        self._store_bytes = self._first_free_bytes = 0  # of its own stores, and before the first worker came
-        self._slots: dict[int, int] = {}  # of the core board, with the bytes that the rank in each may come to use
+        self._slots: set[int] = set()  # of the core board
 
-    def note_memory(self, free_bytes: int, stores: Iterable[StoreSpec]) -> None:
-        """Record what is free before the first worker comes, and which stores will come to take some of that."""
-        self._first_free_bytes = free_bytes
-        self._store_bytes = sum(spec.capacity_bytes for spec in stores if spec.owned and spec.kind != "file")
+    async def open_budget(self, memory: str | None, others: OtherParts, stores: Iterable[StoreSpec]) -> None:
+        """Measure what is free before the first worker comes. `stores` will come to take some of that."""
+        others = with_started_stores(others, stores)
+        self.budget = HostBudget(self.address, memory_limit_bytes(memory), others, await self._run(read_memory, ()))
 
-    async def check_room(self, config: EngineConfig, degrees: Sequence[int]) -> None:
-        """Raise StartError unless workers of these tensor-parallel degrees fit in memory, and in `--memory`."""
-        taken_bytes = sum(self._slots.values())
-        needed_bytes = sum(degree * rank_bytes(config, degree) for degree in degrees)
-        if config.spare_bytes is not None:
-            allowed_bytes = config.spare_bytes - int(STORE_HEADROOM * self._store_bytes) - taken_bytes
-            check_memory(self.address, needed_bytes, allowed_bytes, within=" within --memory")
-        if config.device == "cpu":  # else Ray gives each rank the share of a GPU that its pool fits
-            # A KV cache takes its memory only as it fills, so not all that is free now can be promised.
-            unpromised_bytes = self._first_free_bytes - self._store_bytes - taken_bytes
-            check_memory(self.address, needed_bytes, min(await self._run(free_memory_bytes), unpromised_bytes))
+    async def measure(self) -> HostBudget:
+        """Return the budget, brought up to date with what other programs take."""
+        pids = [pid for claim in self.budget.claims for pid in claim.pids]
+        self.budget.update(await self._run(read_memory, pids))
+        return self.budget
 
-    def take_slots(self, config: EngineConfig, degree: int) -> list[int]:
+    def take_slots(self, degree: int) -> list[int]:
         """Reserve a slot for each rank on the core board, through which a host's workers share its cores."""
         slots = [slot for slot in range(BOARD_SLOTS) if slot not in self._slots][:degree]
         if len(slots) < degree:
             raise StartError(f"{self.address} can run at most {BOARD_SLOTS} worker processes")
-        self._slots.update(dict.fromkeys(slots, rank_bytes(config, degree)))
+        self._slots.update(slots)
         return slots
 
     async def wake(self, pids: Sequence[Pid]) -> None:
@@ -75,8 +73,7 @@ class Host:
         try:
             await self._run(kill_ranks, pids, self.setup.core_board, slots)
         finally:
-            for slot in slots:
-                del self._slots[slot]
+            self._slots.difference_update(slots)
 
     async def _run(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.to_thread(function, *arguments)
@@ -92,10 +89,11 @@ class OtherHost(Host):
         self._node, self._copies, self._own_stores = node, setup.log_folder, own_stores
         self._log_positions: dict[str, LogPosition] = {}
 
-    async def prepare(self, background: BackgroundTasks) -> Host:
+    async def prepare(self, settings: ClusterSettings, background: BackgroundTasks) -> Host:
         """Make its core board, measure its free memory, and begin to copy its logs."""
         await self._run(create_board, self.setup.core_board)
-        self.note_memory(await self._run(free_memory_bytes), (self.setup.stores[index] for index in self._own_stores))
+        others = with_host_stores(settings.stores, settings.store_size_bytes)
+        await self.open_budget(settings.memory, others, (self.setup.stores[index] for index in self._own_stores))
         background.start(f"copy the logs of {self.address}", self._copy_logs)
         return self
 
@@ -154,18 +152,70 @@ class Hosts:
         self._store_host: StoreHost | None = None
         self._only_store_host = False
 
-    def find_own(self) -> None:
+    async def find_own(self) -> None:
         """Find the host of `up`, once Ray has started."""
-        setup, stores = self.setup, self._stores
+        settings, setup, stores = self._settings, self.setup, self._stores
         self._own_node = ray.get_runtime_context().get_node_id()
+        self._own_resources = None if settings.ray_address else await asyncio.to_thread(ray.cluster_resources)
         self.own = Host(ray.util.get_node_ip_address(), setup, stores.keys())
-        self.own.note_memory(free_memory_bytes(), (spec for at, spec in enumerate(setup.stores) if at not in stores))
+        own_stores = (spec for at, spec in enumerate(setup.stores) if at not in stores)
+        await self.own.open_budget(settings.memory, settings.other_parts, own_stores)
 
-    async def check_room(self, config: EngineConfig, degrees: Sequence[int]) -> None:
-        """Raise StartError unless a Ray of our own has room for these workers. Another's may grow to meet them."""
+    async def claim_room(self, owner: str, config: EngineConfig, degrees: Sequence[int]) -> list[Claim]:
+        """Return a claim for each new worker of a deployment, or raise StartError.
+
+        On a Ray of our own they have their room, all or none. On another's, each gets it where it is placed.
+        """
+        claims = [Claim(owner) for _ in degrees]
         if not self._settings.ray_address:
-            await self.own.check_room(config, degrees)
-            check_room(sum(degrees), config.device, ray.cluster_resources(), config.ranks_per_gpu)
+            await self.place_claims(self.own, config, dict(zip(claims, degrees, strict=True)))
+        return claims
+
+    async def place_claims(self, host: Host, config: EngineConfig, degrees: Mapping[Claim, int]) -> None:
+        """Give one deployment's claims their room on a host, unless they have it. Idle models may be put to sleep.
+
+        Raise NoRoomError if other models are in the way, and StartError if the workers would not fit without them.
+        """
+        share, claims = worker_resources(config.device, config.ranks_per_gpu), []
+        for claim, degree in degrees.items():
+            memory = WorkerMemory.of(config, degree)
+            if claim.budget is not host.budget or claim.memory != memory:
+                claim.release()
+                claim.memory, claim.cpus, claim.gpus = memory, degree * share["CPU"], degree * share["GPU"]
+                claims.append(claim)
+        while claims:
+            budget = await host.measure()
+            if shortage := self._shortage(budget, claims, claims[0].owner):
+                raise StartError(f"{shortage.problem}; {shortage.remedy}")
+            if not (shortage := self._shortage(budget, claims)):
+                budget.add(claims)
+                return
+            if not await self._free_room(host.address):
+                raise NoRoomError(f"{shortage.problem}; {_OTHER_MODELS}, or {shortage.remedy}")
+
+    async def others_for_plan(self, num_gpus: int) -> OtherParts:
+        """Return what a later model's plan must leave alone on a Ray of our own, once it has this many free GPUs.
+
+        A pool on a GPU cannot shrink, so idle models are put to sleep for those. Raise NoRoomError if none is idle.
+        """
+        all_gpus = int((self._own_resources or {}).get("GPU", 0))
+        while True:
+            budget = await self.own.measure()
+            busy = {gpu_id for claim in budget.claims for gpu_id in claim.gpu_ids}
+            if num_gpus > all_gpus or num_gpus <= all_gpus - len(busy):  # The planner explains the first case.
+                return budget.others._replace(busy_gpus=tuple(busy))
+            if not await self._free_room(self.own.address):
+                raise NoRoomError(
+                    f"the model needs {num_gpus} free GPU(s), and other models use {len(busy)} of the {all_gpus}; "
+                    f"{_OTHER_MODELS}, or give it --device cpu"
+                )
+
+    def _shortage(self, budget: HostBudget, new: Sequence[Claim], owner: str | None = None) -> Shortage | None:
+        """Say why these claims do not fit beside the others, or beside those of `owner` alone."""
+        claims = [claim for claim in (*budget.claims, *new) if owner in (None, claim.owner)]
+        shares = ((claim.owner, claim.cpus, claim.gpus) for claim in claims)
+        in_ray = ray_shortage(shares, self._own_resources) if self._own_resources else None  # Another's Ray may grow.
+        return in_ray or budget.shortage([claim.memory for claim in new], owner)
 
     def restrict_to_store_hosts(self) -> None:
         """From now on, place no worker where it would be refused for lack of a shared store."""
@@ -209,7 +259,7 @@ class Hosts:
         stores = self._stores_on(address)
         task = self._others.get(node_id)
         if task is None or (task.done() and task.exception()):
-            preparing = OtherHost(node, self.setup, stores).prepare(self._background)
+            preparing = OtherHost(node, self.setup, stores).prepare(self._settings, self._background)
             task = self._others[node_id] = asyncio.create_task(preparing)
         host = await asyncio.shield(task)
         for index in stores:

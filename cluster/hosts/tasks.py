@@ -8,9 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import psutil
+
+from cluster.hosts.budget import MemoryReading
 from cluster.process.pids import Pid, kill_and_wait
 from llm_engine.config import EngineConfig, EngineOptions, InstructionSet
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning import machine
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.spec.errors import StartError
 
@@ -70,6 +74,17 @@ def prepare_host(config: EngineConfig, adapters: Sequence[bytes], needed_ids: Se
                 held.enter_context(hold_adapter(adapter_id))
         prepare_model(config)
     prepare_tokenizer(config)
+
+
+def read_memory(worker_pids: Sequence[Pid]) -> MemoryReading:
+    """Measure this host's memory. The weights that workers map are in the page cache, which counts as free."""
+    held_bytes = 0
+    for pid in worker_pids:
+        with suppress(psutil.Error):
+            if process := pid.find():
+                memory = process.memory_info()
+                held_bytes += memory.rss - getattr(memory, "shared", 0)
+    return MemoryReading(machine.total_memory_bytes(), machine.free_memory_bytes() + held_bytes)
 
 
 def create_board(board: Path) -> None:

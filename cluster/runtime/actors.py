@@ -78,11 +78,12 @@ class WorkerActor:
         threading.Thread(target=self._watch_follower, name="watch the follower", daemon=True).start()
         return port
 
-    def lead(self, host: str, follower_ports: list[int]) -> int:
+    def lead(self, host: str, follower_ports: list[int], num_blocks: int) -> int:
         """Connect to the other ranks, start to serve, and return the port that the router must connect to."""
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
         self._server.node.idle_heartbeat_s = min(IDLE_HEARTBEAT_S, self._setup.silence_s / 5)
+        self._server.node.scheduler.allocator.pool.resize(num_blocks)
         self._server.prefault()
         calm_collector()
         return self._server.start(host)

@@ -1,15 +1,14 @@
 """Work out what each worker, or each rank of one, asks of Ray and of its host."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cluster.process.ports import is_loopback
 from kv_store.spec import StoreSpec
-from llm_engine.config import EngineConfig
-from llm_engine.planning.host_memory import GPU_PROCESS_BYTES
-from llm_engine.planning.sizing import CPU_PROCESS_BYTES
 from llm_engine.spec.errors import StartError
 
 # Workers on one host share its cores among themselves, by who is busy. So Ray need not ration them,
@@ -19,6 +18,13 @@ CPUS_PER_WORKER = 0.01
 
 class NoRoomError(StartError):
     """The workers do not fit now, but would if other models gave up theirs."""
+
+
+class Shortage(NamedTuple):
+    """Why new workers do not fit, and what would help without a restart."""
+
+    problem: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -64,35 +70,19 @@ def worker_resources(device: str, ranks_per_gpu: int = 1) -> dict[str, float]:
     return {"CPU": CPUS_PER_WORKER, "GPU": share if device == "cuda" else 0}
 
 
-def check_room(ranks: int, device: str, free: Mapping[str, float], ranks_per_gpu: int = 1) -> None:
-    """Refuse workers that Ray would keep waiting for ever."""
-    for resource, each in worker_resources(device, ranks_per_gpu).items():
-        needed, have = round(ranks * each, 4), free.get(resource, 0)
-        if needed > have:
-            raise StartError(
-                f"{ranks} worker processes need {needed:g} {resource}s and Ray has {have:g} free; "
-                "lower --prefill, --decode or --tp"
-            )
-
-
-def rank_bytes(config: EngineConfig, degree: int) -> int:
-    """Return the memory that one more rank takes of its host, once its KV cache is full."""
-    if config.device == "cuda":
-        return GPU_PROCESS_BYTES
-    size_bytes = CPU_PROCESS_BYTES + config.num_blocks * config.layout.split(degree).block_bytes
-    if config.draft:
-        size_bytes += config.draft.num_blocks * config.draft.layout.block_bytes // degree  # rank 0 alone has this pool
-    if config.path == "tuned":
-        return size_bytes  # the ranks of a host map the same weights
-    return size_bytes + config.weight_bytes // degree
-
-
-def check_memory(host: str, needed_bytes: int, free_bytes: int, within: str = "") -> None:
-    if needed_bytes > free_bytes:
-        raise StartError(
-            f"the new workers need {needed_bytes / 2**20:,.0f} MiB of memory, and {host} has "
-            f"{max(0, free_bytes) / 2**20:,.0f} MiB to spare{within}; ask for fewer, or start with a lower --num-blocks"
-        )
+def ray_shortage(shares: Iterable[tuple[str, float, float]], resources: Mapping[str, float]) -> Shortage | None:
+    """Say why Ray would keep some of these workers waiting for ever. Each has its model, its CPUs and its GPUs."""
+    cpus, gpus = 0.0, defaultdict[str, float](float)
+    for model, worker_cpus, worker_gpus in shares:
+        cpus += worker_cpus
+        gpus[model] += worker_gpus
+    # A model's pools fill the memory of its GPUs, so no other can use what is left of one.
+    needs = {"CPU": round(cpus, 4), "GPU": sum(math.ceil(round(each, 4)) for each in gpus.values())}
+    for resource, needed in needs.items():
+        if needed > (have := resources.get(resource, 0)):
+            problem = f"the workers would need {needed:g} {resource}s together, and Ray has {have:g}"
+            return Shortage(problem, "lower --prefill, --decode or --tp")
+    return None
 
 
 def bound_stores(stores: Sequence[StoreSpec]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -173,6 +173,12 @@ def with_stores(process_bytes: int, stores: Sequence[str], size_bytes: int | Non
 def with_host_stores(stores: Sequence[str], size_bytes: int | None) -> OtherParts:
     """Return what a host other than that of `up` runs besides workers, which is a server for each Vineyard."""
     return with_stores(0, [text for text in stores if not text.strip().startswith("valkey")], size_bytes)
+
+
+def with_started_stores(others: OtherParts, stores: Iterable[StoreSpec]) -> OtherParts:
+    """Return the same parts once all of a host's stores have their sizes."""
+    sizes = (server_bytes(spec.capacity_bytes) for spec in stores if spec.owned and spec.kind != "file")
+    return OtherParts(others.size_bytes - others.unsized_stores * server_bytes(0), sum(sizes))
 
 
 def capacity_on_host(text: str, size_bytes: int | None, config: EngineConfig, max_bytes: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
+from cluster.hosts.budget import Claim
 from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
 from cluster.process.service import Progress
@@ -156,8 +157,9 @@ class WorkerPools:
         """Start a worker for each of these roles. If one fails, withdraw them all, and raise its error."""
         if not roles:
             return []
-        await self._services.hosts.check_room(self._plans.config, [self._plans.degree(role) for role in roles])
-        added = [self._add_worker(role) for role in roles]
+        degrees = [self._plans.degree(role) for role in roles]
+        claims = await self._services.hosts.claim_room(self._deployment_id, self._plans.config, degrees)
+        added = [self._add_worker(role, claim) for role, claim in zip(roles, claims, strict=True)]
         progress("Loading the model in " + ", ".join(worker.name for worker in added))
         try:
             async with asyncio.TaskGroup() as starts:
@@ -172,12 +174,12 @@ class WorkerPools:
         await worker.start()
         self._restart_loops[worker] = asyncio.create_task(worker.keep_running(self._note))
 
-    def _add_worker(self, role: Role) -> WorkerService:
+    def _add_worker(self, role: Role, claim: Claim) -> WorkerService:
         """Add a worker that has yet to start."""
         services = self._services
 
         def new_tp_group(name: str, role: Role) -> TPGroup:
-            return TPGroup(name, role, services.hosts, self._plans)
+            return TPGroup(name, role, services.hosts, self._plans, claim)
 
         name = services.names.take(role)
         self.workers.append(

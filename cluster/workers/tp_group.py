@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from cluster.hosts.budget import Claim
 from cluster.hosts.registry import Host, Hosts
 from cluster.plans import LocalPlans
 from cluster.process.pids import Pid, count_oom_kills
@@ -24,7 +25,8 @@ ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWork
 class TPGroup:
     """The ranks of one worker, which start together and end together. A restarted worker gets a new group."""
 
-    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans) -> None:
+    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans, claim: Claim) -> None:
+        self.claim = claim  # The worker's next group takes it over.
         self.host: Host | None = None
         self.node_id: str | None = None
         self.config: EngineConfig | None = None
@@ -34,6 +36,8 @@ class TPGroup:
         self._actors: list[Any] = []
         self._slots: list[int] = []  # of the host's core board
         self._pids: list[Pid] = []
+        self._blocks = 0  # the size of the ranks' pools
+        self._resizing: asyncio.Task[None] | None = None
         self._oom_kills = count_oom_kills()
 
     @property
@@ -50,17 +54,24 @@ class TPGroup:
             await reservation.place(await self._hosts.selector(), excludes=bool(self._hosts.excluded))
         self.node_id = node_id = reservation.node["NodeID"]
         self.host = host = await self._hosts.of(node_id)
-        self.config = config = await self._plans.config_for(reservation)
-        self._slots = host.take_slots(config, self._degree)
+        self.config = config = await self._plans.config_for(reservation, host)
+        await self._hosts.place_claims(host, config, {self.claim: self._degree})
+        self.claim.gpu_ids = reservation.gpu_ids
+        self._slots = host.take_slots(self._degree)
         self._actors = [self._create_actor(reservation, rank) for rank in range(self._degree)]
         arguments = host.setup, config, self._plans.threads
         try:
-            self._pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
+            self._pids = self.claim.pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
+            await host.budget.settled()
             ranks = zip(self._actors, self._slots, strict=True)
             await asyncio.gather(*(actor.load.remote(*arguments, slot) for actor, slot in ranks))
             leader, *followers = self._actors
             ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
-            return host, await leader.lead.remote(host.address, list(ports))
+            self._blocks = self.claim.blocks
+            port = await leader.lead.remote(host.address, list(ports), self._blocks)
+            self.claim.resize = self._resize
+            await asyncio.shield(self._resize())  # Its part may have changed meanwhile.
+            return host, port
         except RayTaskError as error:
             raise StartError(f"{self._name} cannot start on {host.address}: {error.cause}") from error
         except RayError as error:
@@ -96,6 +107,7 @@ class TPGroup:
 
     async def clean_up(self) -> None:
         """End whatever is left of the group, however far its start, or an earlier call, came."""
+        self.claim.resize = None
         for actor in self._actors:
             ray.kill(actor)
         slots, self._slots = self._slots, []
@@ -104,6 +116,25 @@ class TPGroup:
         if self._reservation:
             await self._reservation.release()
         self._actors, self._pids, self._reservation, self.host, self.node_id = [], [], None, None, None
+
+    def _resize(self) -> asyncio.Task[None]:
+        """Return the one task that brings the pools to the claim's size. A late discard would wipe a block in use."""
+        if not self._resizing or self._resizing.done():
+            self._resizing = asyncio.create_task(self._follow_claim())
+        return self._resizing
+
+    async def _follow_claim(self) -> None:
+        with suppress(RayError):  # The group ends, and so gives back all its memory.
+            while self.claim.resize == self._resize and self.host and self._blocks != self.claim.blocks:
+                (leader, *followers), blocks = self._actors, self.claim.blocks
+                host, pids = self.host, self._pids
+                resizing = leader.resize_pool.remote(blocks)
+                await host.wake(pids[:1])
+                runs = await resizing
+                discards = [follower.discard.remote(runs) for follower in followers]
+                await host.wake(pids[1:])
+                await asyncio.gather(*discards)
+                self._blocks = blocks
 
     def _create_actor(self, reservation: Reservation, rank: int) -> Any:
         title = f"{self._name} rank {rank}" if self._degree > 1 else self._name

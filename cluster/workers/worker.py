@@ -83,6 +83,7 @@ class WorkerService(Service):
         self.state = "draining"
         await self._router.retire(self.name)
         await self.tp_group.clean_up()
+        self.tp_group.claim.release()
 
     async def _start(self) -> None:
         self._replace_asked = asyncio.Future()

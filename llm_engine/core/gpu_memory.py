@@ -35,7 +35,7 @@ def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callab
     quantize_model(config, progress)
     progress("Measuring a step's GPU memory")
     small = replace(config, num_blocks=_BLOCKS_PER_GROUP * len(config.layout.groups), share_weights=False, notes=())
-    small = replace(small, store_bytes=None, spare_bytes=None, gpu_blocks={})  # They would spoil the cache's key.
+    small = replace(small, store_bytes=None, planned_bytes=0, gpu_blocks={})  # They would spoil the cache's key.
     given = msgspec.json.encode(shard_config(small, 0, min(config.prefill_tp, config.decode_tp))).decode()
     # The emptiest GPU of each kind stands for the others.
     kinds = {gpu.name: index for index, gpu in sorted(enumerate(gpus), key=lambda item: item[1].free_bytes)}

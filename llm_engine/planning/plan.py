@@ -89,8 +89,9 @@ def _plan_model(
     facts = facts.for_context(options.max_model_len)
     if checkpoint.pooling and checkpoint.pooling.max_tokens and not options.max_model_len:
         facts = replace(facts, context_tokens=min(facts.context_tokens, checkpoint.pooling.max_tokens))
-    gpus = [] if options.device == "cpu" else machine.find_gpus()
-    memory = HostMemory(machine.free_memory_bytes(), machine.total_memory_bytes(), limit_bytes, others)
+    gpus = [] if options.device == "cpu" else [gpu for gpu in machine.find_gpus() if gpu.id not in others.busy_gpus]
+    free_bytes = machine.free_memory_bytes() if others.free_bytes is None else others.free_bytes
+    memory = HostMemory(free_bytes, machine.total_memory_bytes(), limit_bytes, others)
     plan = partial(_plan, workers, memory, gpus, checkpoint, facts)
 
     def plan_on_any_device() -> EngineConfig:
@@ -165,7 +166,7 @@ def _plan(
         num_blocks = pool_blocks(needs, memory.cpu_pool_budget(needs, workers), options.num_blocks)
     max_model_len = sequence_limit(needs, num_blocks, explicit=options.max_model_len is not None)
     pool_bytes = num_blocks * needs.layout.block_bytes if compute.device == "cpu" else None
-    store_bytes, spare_bytes = memory.after_workers(needs, workers, pool_bytes)
+    store_bytes, planned_bytes = memory.after_workers(needs, workers, pool_bytes)
     return EngineConfig(
         model=options.model,
         folder=str(checkpoint.folder),
@@ -200,7 +201,7 @@ def _plan(
         quantizer_version=quantizer_version,
         enforce_eager=options.enforce_eager,
         store_bytes=store_bytes,
-        spare_bytes=spare_bytes,
+        planned_bytes=planned_bytes,
         has_fixed_pool=compute.device == "cuda" or options.num_blocks is not None,
         gpu_blocks=gpu_blocks,
         weight_bytes=sum(rank_bytes[1]),

@@ -11,6 +11,8 @@ from llm_engine.spec.sizes import format_size
 
 MIB, GIB = 2**20, 2**30
 CPU_PROCESS_BYTES = 300 * MIB
+GPU_PROCESS_BYTES = 2 * GIB  # of the host's memory, for torch and the CUDA libraries
+_TUNED_PROCESS_BYTES = 150 * MIB  # It imports no torch.
 
 
 class WeightsDoNotFitError(StartError):
@@ -34,6 +36,10 @@ class MemoryNeeds:
     token_budget: int
     max_num_seqs: int
 
+    @property
+    def process_bytes(self) -> int:
+        return cpu_process_bytes(self.shared_weight_bytes is not None, self.token_budget, self.vocab_size)
+
     def blocks_for_sequences(self, count: int) -> int:
         tokens = self.sequence_tokens
         return count * self.layout.peak_blocks(tokens) + self.layout.step_blocks(tokens, self.token_budget)
@@ -45,6 +51,12 @@ class PoolBudget:
 
     most_bytes: int
     default_bytes: int
+
+
+def cpu_process_bytes(is_tuned: bool, token_budget: int, vocab_size: int) -> int:
+    """Return the allowance for a rank on a CPU, without its weights and its pool."""
+    logits_bytes = token_budget * vocab_size * DTYPE_BYTES["float32"]
+    return min(_TUNED_PROCESS_BYTES + logits_bytes, CPU_PROCESS_BYTES) if is_tuned else CPU_PROCESS_BYTES
 
 
 def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: int = 0, kind: str = "memory") -> None:

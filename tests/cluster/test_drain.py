@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from cluster.hosts.budget import Claim
 from cluster.hosts.registry import Hosts
 from cluster.workers import node_drain
 from cluster.workers import pools as pools_module
@@ -24,7 +25,7 @@ class World:
         self.running, self.fewest, self.failure, self._pids = set(), prefill + decode, None, count()
         self.hosts = Hosts.__new__(Hosts)
         vars(self.hosts).update(drained=set(), excluded=set(), _store_host=None, _needs_one_host=False)
-        self.hosts.check_room = AsyncMock()
+        self.hosts.claim_room = AsyncMock(side_effect=lambda owner, _, degrees: [Claim(owner) for _ in degrees])
         settings = SimpleNamespace(
             pools={"prefill": prefill, "decode": decode},
             dispatch=SimpleNamespace(disaggregate="auto"),
@@ -53,7 +54,7 @@ class World:
 
     def _group(self, *_):
         pid = next(self._pids)
-        group = SimpleNamespace(pids=[pid], node_id=None, host=None, config=None, rename=AsyncMock())
+        group = SimpleNamespace(pids=[pid], node_id=None, host=None, config=None, claim=Claim("1"), rename=AsyncMock())
 
         async def start():
             await asyncio.sleep(0)

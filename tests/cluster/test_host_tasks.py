@@ -1,20 +1,15 @@
-import asyncio
-
 import pytest
 from ray._raylet import node_labels_match_selector
 
-from cluster.hosts.registry import Host
 from cluster.hosts.tasks import plan_host, read_logs
 from cluster.model_setup import _find_here
 from cluster.runtime.placement import PlacementRule, bound_stores
 from cluster.runtime.reservation import suits
-from cluster.stores.servers import with_stores
 from kv_store import StoreSpec
 from llm_engine.backends.cpu import host
 from llm_engine.checkpoint.source.find import fetch_checkpoint
 from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.planning.host_memory import NO_OTHER_PARTS
-from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -36,21 +31,6 @@ def test_a_late_host_computes_like_the_cluster_if_it_can_and_needs_the_models_fo
     assert [arithmetic(tiny_checkpoint(), each).split("/")[1] for each in ("generic", "avx512")] == ["generic", "avx2"]
     with pytest.raises(StartError, match=r"no folder .*absent; copy or mount"):
         arithmetic(tmp_path / "absent", None)
-
-
-def test_the_memory_limit_admits_the_planned_workers_beside_their_store_and_no_more():
-    options, others = (
-        EngineOptions(str(tiny_checkpoint()), device="cpu", memory="700MiB"),
-        with_stores(0, ["valkey"], None),
-    )
-    config = plan_engine(options, workers=2, others=others)
-    machine = Host("here", None, ())
-    machine.note_memory(1 << 40, [StoreSpec("valkey:///socket", config.store_bytes, owned=True)])
-    for _ in range(2):
-        asyncio.run(machine.check_room(config, [1]))
-        machine.take_slots(config, 1)
-    with pytest.raises(StartError, match="to spare within --memory"):
-        asyncio.run(machine.check_room(config, [1]))
 
 
 def test_a_node_suits_a_worker_by_its_labels_its_resources_and_its_gpus():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV
 from llm_engine.planning.host_memory import STORE_HEADROOM, HostMemory, OtherParts, memory_limit_bytes
-from llm_engine.planning.sizing import CPU_PROCESS_BYTES, GIB, MIB, MemoryNeeds
+from llm_engine.planning.sizing import GIB, MIB, MemoryNeeds
 from llm_engine.spec.errors import StartError
 
 LAYOUT = KVLayout((KV(kv_heads=32, head_dim=64),) * 24, "bfloat16")  # of SmolLM2-1.7B
@@ -20,9 +20,9 @@ def full_size(memory, needs, workers):
     """Returns a pool's size, and what the cluster takes once its pools and stores are full."""
     pool = memory.cpu_pool_budget(needs, workers).default_bytes
     store, _ = memory.after_workers(needs, workers, pool or 1)
-    size, sized, unsized = memory.others
+    size, sized, unsized, *_ = memory.others
     stores = sized + unsized * STORE_HEADROOM * store
-    return pool, size + needs.weight_bytes + workers * (CPU_PROCESS_BYTES + pool) + stores
+    return pool, size + needs.weight_bytes + workers * (needs.process_bytes + pool) + stores
 
 
 def test_the_default_is_half_the_machine_but_holds_a_sequence_of_full_length():
@@ -39,7 +39,7 @@ def test_weights_that_fill_half_the_machine_still_leave_room_for_a_batch():
 @given(st.integers(1, 64), st.integers(1, 64), st.integers(1, 8), st.integers(0, 4), st.integers(0, 2))
 def test_a_limit_bounds_the_whole_cluster_or_the_start_is_refused(limit_gib, free_gib, workers, sized_gib, unsized):
     memory = HostMemory(free_gib * GIB, 64 * GIB, limit_gib * GIB, OtherParts(GIB, sized_gib * GIB, unsized))
-    if needs().weight_bytes + workers * CPU_PROCESS_BYTES + sized_gib * GIB >= min(limit_gib - 1, free_gib) * GIB:
+    if needs().weight_bytes + workers * needs().process_bytes + sized_gib * GIB >= min(limit_gib - 1, free_gib) * GIB:
         with pytest.raises(StartError, match="does not fit"):
             full_size(memory, needs(), workers)
     else:

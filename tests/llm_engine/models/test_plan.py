@@ -191,8 +191,8 @@ def test_the_pools_of_all_workers_leave_half_the_memory(host):
 
 
 def test_what_does_not_fit_is_refused_with_the_sizes(host):
-    host(free_bytes=500 * MIB)
-    with pytest.raises(StartError, match=r"does not fit in memory: its weights take 256.6 MiB .* 500.0 MiB is free"):
+    host(free_bytes=400 * MIB)
+    with pytest.raises(StartError, match=r"does not fit in memory: its weights take 256.6 MiB .* 400.0 MiB is free"):
         plan(SMOLLM2)
     host(free_bytes=2 * GIB)
     with pytest.raises(StartError, match=r"--num-blocks 10000 takes 3.4 GiB"):
@@ -322,9 +322,9 @@ def test_a_bad_option_is_refused_by_name(options, words):
 
 def test_a_memory_limit_shrinks_the_pool_or_is_refused_with_what_would_fit():
     config = plan(SMOLLM2, workers=2, memory="1GiB")
-    assert config.num_blocks * config.layout.block_bytes == pytest.approx((1024 - 257 - 600) * MIB / 2, rel=0.01)
-    with pytest.raises(StartError, match=r"does not fit in --memory 500.0 MiB: .* --quantization int8 would make it"):
-        plan(SMOLLM2, memory="500MiB")
+    assert config.num_blocks * config.layout.block_bytes == pytest.approx((1024 - 257 - 2 * 198) * MIB / 2, rel=0.01)
+    with pytest.raises(StartError, match=r"does not fit in --memory 400.0 MiB: .* --quantization int8 would make it"):
+        plan(SMOLLM2, memory="400MiB")
     with pytest.raises(StartError, match=r"--num-blocks 3000 takes"):
         plan(SMOLLM2, memory="1GiB", num_blocks=3000)
 
