@@ -132,9 +132,12 @@ async def resolve_revision(options: EngineOptions, progress: Progress) -> str | 
 def _prepare_text(config: EngineConfig, chat: ChatSettings) -> tuple[str, ...]:
     """Cache the tokenizer and check the chat formats. Return the config's notes, with theirs."""
     from llm_engine.text.chat_format import load_chat_formats, start_notes
-    from llm_engine.text.tokenizer import prepare_tokenizer
+    from llm_engine.text.pairs import pair_encoder
+    from llm_engine.text.tokenizer import Tokenizer, prepare_tokenizer
 
-    formats = load_chat_formats(prepare_tokenizer(config), chat.template, chat.tool_call_parser)
+    formats = load_chat_formats(resolved := prepare_tokenizer(config), chat.template, chat.tool_call_parser)
+    if config.task == "rerank":
+        pair_encoder(config, resolved, Tokenizer(resolved.json))
     return *config.notes, *start_notes(formats, config)
 
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from clusterctl.sdk.replies import Delta as Delta
     from clusterctl.sdk.replies import Embeddings as Embeddings
     from clusterctl.sdk.replies import ModelInfo as ModelInfo
+    from clusterctl.sdk.replies import RankedDocument as RankedDocument
+    from clusterctl.sdk.replies import Ranking as Ranking
     from clusterctl.sdk.replies import Reply as Reply
     from clusterctl.sdk.replies import Route as Route
     from clusterctl.sdk.replies import RouteEvent as RouteEvent
@@ -31,6 +33,8 @@ _MODULES = {
     "Cluster": "clusterctl.sdk.local_cluster",
     "Delta": "clusterctl.sdk.replies",
     "Embeddings": "clusterctl.sdk.replies",
+    "RankedDocument": "clusterctl.sdk.replies",
+    "Ranking": "clusterctl.sdk.replies",
     "LLM": "clusterctl.sdk.llm",
     "ModelInfo": "clusterctl.sdk.replies",
     "Reply": "clusterctl.sdk.replies",

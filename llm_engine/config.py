@@ -107,7 +107,7 @@ class EngineConfig:
     has_fixed_pool: bool = False  # It is on a GPU, or the user has set its size.
     gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
     own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several
-    pooling: Pooling | None = None  # set for an embedding model, which gives hidden states in place of logits
+    pooling: Pooling | None = None  # set for an embedding model and for a reranker
     adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
     default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
 
@@ -118,7 +118,18 @@ class EngineConfig:
 
     @property
     def task(self) -> Task:
-        return "embed" if self.pooling else "generate"
+        if self.pooling is None:
+            return "generate"
+        return "rerank" if self.pooling.head else "embed"
+
+    @property
+    def gives_logits(self) -> bool:
+        """Whether the model ends with a language model's head. If not, it gives its last hidden states."""
+        return self.pooling is None or self.pooling.head == "logits"
+
+    @property
+    def is_encoder(self) -> bool:
+        return not self.layout.caches
 
     @property
     def all_adapters(self) -> tuple[Adapter, ...]:

@@ -7,6 +7,8 @@ from llm_engine.cache.spec import CacheSpec
 from llm_engine.layers.graph import Decoder
 from llm_engine.spec.formats import DType, WeightFormat
 
+ENCODERS = "encoders"  # their `fallback_reason`
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -27,6 +29,10 @@ class ModelFacts:
     def layout(self) -> KVLayout:
         """The layout in the checkpoint's own dtype."""
         return KVLayout(self.caches, self.stored_dtype)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.fallback_reason == ENCODERS
 
     def for_context(self, max_model_len: int | None) -> "ModelFacts":
         """Return the facts with LongRoPE's long rotation if `max_model_len` needs it. It has KV keys of its own.

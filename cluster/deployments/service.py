@@ -112,10 +112,13 @@ class DeploymentService:
         """Tell the user of the pools, the KV caches and the objectives."""
         config, workers = self.config, self.pools.workers
         if self.pools.sizes != self.settings.pools:
-            self._note("An embedding model needs no decode workers, so none is started; --prefill adds workers")
+            kind = "A reranker" if config.task == "rerank" else "An embedding model"
+            self._note(f"{kind} needs no decode workers, so none is started; --prefill adds workers")
         blocks = {each.name: each.tp_group.claim.blocks for each in workers}
         cache = f"{'int8 ' if config.layout.int8 else ''}KV cache"
-        for size in dict.fromkeys(blocks.values()):
+        if config.is_encoder:
+            self._note(f"An encoder has no KV cache; an input may have {config.max_model_len:,} tokens")
+        for size in dict.fromkeys(filter(None, blocks.values())):
             names = [name for name in blocks if blocks[name] == size]
             whose = f"Each worker's {cache}" if len(names) == len(blocks) else f"The {cache} of {', '.join(names)}"
             capacity = describe_capacity(config, size * config.layout.block_bytes)

@@ -51,7 +51,7 @@ class Tiers:
         stores = await asyncio.to_thread(plan_stores, settings.stores, *sizing)
         self.own = [StoreService(store, settings.start_timeout_s) for store in stores]
         await asyncio.gather(*(service.start() for service in self.own))
-        of_model = f" of {config.name}" if len(self._models) > 1 else ""
+        of_model = f" of {config.name}" if len(self._models) > 1 and not config.is_encoder else ""
         for store in stores:
             self._note(f"Store {store.spec.kind}: {describe_capacity(config, store.spec.capacity_bytes)}{of_model}")
         # Router and workers know a tier by its index, so the hosts that can have one are fixed here.

@@ -217,7 +217,7 @@ def _plan_owned(
 
 
 def _plan_given(choice: StoreChoice, config: EngineConfig, password: str | None) -> Store:
-    url, size_bytes = urlsplit(choice.target), _wanted_bytes(config)
+    url, size_bytes = urlsplit(choice.target), _wanted_bytes(config) or _LEAST_OWNED_BYTES
     if choice.username and not (choice.password or password):
         raise ValueError("it names a user but no password; write :PASSWORD@HOST, or set $CLUSTERCTL_STORE_PASSWORD")
     if url.scheme == "file":

@@ -14,12 +14,12 @@ from clusterctl.errors import UsageError
 from llm_engine.text.limits import MAX_BODY_BYTES
 from llm_engine.text.surrogates import replace_lone_escapes
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.
 MAX_LINE_CHARS = 2 * MAX_BODY_BYTES
 MAX_ID_CHARS = 4096
 
-_PREFIX_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt")
+_PREFIX_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "query")
 _PREFIX_BLOCK_BYTES = 128
 _PREFIX_BYTES = 128 * 1024
 _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')

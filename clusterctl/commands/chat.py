@@ -32,6 +32,8 @@ def chat(
         served = client.model(model)
         if served.embedding_dimensions:
             raise UsageError(f"{served.name} is an embedding model, and cannot chat; ask it for embeddings")
+        if served.task == "rerank" and not served.has_chat_template:
+            raise UsageError(f"{served.name} is a reranker, and cannot chat; ask it to rerank")
         if not served.has_chat_template:
             raise UsageError(f"{served.name} has no chat template; use `generate`, or `up --chat-template FILE`")
         if sys.stdin.isatty():

@@ -138,6 +138,7 @@ class Doctor:
             self._configs.append(config)
             layout = config.layout
             how = f"{layout.dtype} on {config.device}, {config.backend} backend, {layout.kv_dtype} KV cache"
+            how = f"an encoder in {layout.dtype} on {config.device}" if config.is_encoder else how
             yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
             yield from (Finding("warn", note) for note in config.notes)
 
@@ -147,7 +148,8 @@ class Doctor:
         for config in self._configs:
             whose = f" of {config.name}" if len(self._engines) > 1 else ""
             text += f"; the weights{whose} take {describe_weights(config)}"
-            text += f"; each worker's KV cache takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
+            if not config.is_encoder:
+                text += f"; each worker's KV cache takes up to {_size(config.num_blocks * config.layout.block_bytes)}"
         yield Finding("ok", text)
 
     def store(self) -> Iterator[Finding]:

@@ -13,8 +13,8 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
-from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
-from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Ranking, Reply, join_deltas
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request, rerank_request
 from clusterctl.sdk.resume import Attempts, ResumableStream
 from llm_engine.text.request import SamplingParams
 
@@ -79,6 +79,11 @@ class AsyncClient:
         """Return a vector for one input or for each of many, from an embedding model."""
         request = wire.embed_request(embedding_request(inputs, options))
         return wire.read_embeddings(await self._call(self._stub.Embed, request))
+
+    async def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Ranking:
+        """Return the documents in the order of their relevance to the query, from a reranker."""
+        request = wire.rerank_request(rerank_request(query, documents, options))
+        return wire.read_ranking(await self._call(self._stub.Rerank, request), request)
 
     async def tokenize(self, prompt: str | Messages, *, model: str = "") -> list[int]:
         """Return the token ids that `generate` would run for text, or `chat` for messages."""

@@ -12,8 +12,8 @@ from clusterctl_api.v1.inference_pb2_grpc import InferenceStub
 from clusterctl.launch.state import DEFAULT_NAME
 from clusterctl.sdk import wire
 from clusterctl.sdk.connection import Connection
-from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Reply, join_deltas
-from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Ranking, Reply, join_deltas
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request, rerank_request
 from clusterctl.sdk.resume import Attempts, ResumableStream
 from llm_engine.text.request import SamplingParams
 
@@ -94,6 +94,15 @@ class Client:
         """
         request = wire.embed_request(embedding_request(inputs, options))
         return wire.read_embeddings(self._call(self._stub.Embed, request))
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Ranking:
+        """Return the documents in the order of their relevance to the query, from a reranker.
+
+        `options` are top_n, max_tokens_per_doc, truncate_prompt_tokens, prompt_name, model, cache_salt and priority,
+        all as in the HTTP API.
+        """
+        request = wire.rerank_request(rerank_request(query, documents, options))
+        return wire.read_ranking(self._call(self._stub.Rerank, request), request)
 
     def tokenize(self, prompt: str | Messages, *, model: str = "") -> list[int]:
         """Return the token ids that `generate` would run for text, or `chat` for messages."""

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from clusterctl.errors import UsageError
 from clusterctl.sdk.llm_options import checked_options
-from clusterctl.sdk.replies import Embeddings, Reply, Sample, TokenLogprob, Usage
-from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request
+from clusterctl.sdk.replies import Embeddings, RankedDocument, Ranking, Reply, Sample, TokenLogprob, Usage
+from clusterctl.sdk.requests import Messages, Prompt, chat_request, embedding_request, prompt_request, rerank_request
 from llm_engine.checkpoint.source.find import check_local_model
 from llm_engine.config import DEFAULT_MODEL, EngineOptions
 from llm_engine.core.engine import Engine, EngineOutput
@@ -23,12 +23,14 @@ from llm_engine.core.loader import prepare_model, quantize_model
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.adapters import join_adapters
 from llm_engine.spec.errors import RequestError, StartError, WeightsError
+from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Token
 from llm_engine.text.detokenizer import ProcessedRequest
-from llm_engine.text.embedding import EmbeddingProcessor
+from llm_engine.text.embedding import EmbeddingProcessor, longest_first_order
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Request, SamplingParams
+from llm_engine.text.reranking import prepare_pairs, rank
 from llm_engine.text.result import CompletionOutput
 from llm_engine.updates.updater import NewWeights, WeightUpdater
 
@@ -182,20 +184,33 @@ class LLM:
         """
         progress = options.pop("use_tqdm", progress)
         request = embedding_request(inputs, options)
-        prepared = self._embedder.prepare(request)
-        vectors: list[list[float]] = [[]] * len(prepared)
+        outputs, usage, fingerprint = self._pool(self._embedder.prepare(request), progress)
+        vectors = [self._embedder.vector(each, request.dimensions).tolist() for each in outputs]
+        return Embeddings(vectors, [], usage, "", fingerprint)
+
+    def rerank(self, query: str, documents: Sequence[str], *, progress: bool = True, **options: Any) -> Ranking:
+        """Return the documents in the order of their relevance to the query. `options` are those of `Client.rerank`."""
+        request = rerank_request(query, documents, options)
+        scores, usage, fingerprint = self._pool(prepare_pairs(self._text, request), progress)
+        results = [RankedDocument(at, score, request.documents[at]) for at, score in rank(scores, request.top_n)]
+        return Ranking(results, usage, "", fingerprint)
+
+    def _pool(self, prepared: list[EngineRequest], progress: bool) -> tuple[list[bytes], Usage, str]:
+        """Return the engine's vector or score for each input, with the usage and the system fingerprint."""
+        order = longest_first_order(prepared)
+        pooled = [b""] * len(prepared)
         cached_tokens = 0
         with (
             self._lock,
             self._progress_bar("inputs", progress) as bar,
-            closing(self._open_engine().generate(prepared)) as outputs,
+            closing(self._open_engine().generate([prepared[place] for place in order])) as outputs,
         ):
             for output in bar.track(outputs, len(prepared)):
-                vectors[output.prompt] = self._embedder.vector(output.embedding, request.dimensions).tolist()
+                pooled[order[output.prompt]] = output.embedding
                 cached_tokens += output.cached_tokens
             fingerprint = self._weights.system_fingerprint(prepared[0].adapter)
         prompt_tokens = sum(len(each.prompt_token_ids) for each in prepared)
-        return Embeddings(vectors, [], Usage(prompt_tokens, 0, cached_tokens), "", fingerprint)
+        return pooled, Usage(prompt_tokens, 0, cached_tokens), fingerprint
 
     def update_weights(self, weights: NewWeights) -> None:
         """Copy new values over some or all of the weights, after any batch that is running. No older KV is hit again.

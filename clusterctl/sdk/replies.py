@@ -105,6 +105,26 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
+class RankedDocument:
+    """A document with its score."""
+
+    index: int  # its place in the call's documents
+    relevance_score: float
+    document: str
+    route: Route | None = field(default=None, repr=False)  # None from `LLM`, which has no cluster
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The answer to one call of `rerank`."""
+
+    results: list[RankedDocument]  # the most relevant first
+    usage: Usage
+    request_id: str  # empty from `LLM`
+    system_fingerprint: str = ""
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """A model that a cluster serves."""
 
@@ -114,7 +134,8 @@ class ModelInfo:
     dtype: str
     eos_token_ids: list[int]
     has_chat_template: bool
-    embedding_dimensions: int = 0  # the size of an embedding model's vectors; 0 for a model that generates
+    embedding_dimensions: int = 0  # the size of an embedding model's vectors; 0 for any other model
+    task: str = ""  # "generate", "embed" or "rerank"
 
 
 def join_deltas(stream: Iterable[Delta]) -> Reply:

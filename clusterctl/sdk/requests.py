@@ -1,6 +1,6 @@
 """Turn the arguments of a call into a request, for the clients and `LLM` alike."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from llm_engine.text.request import (
     Chat,
     EmbeddingRequest,
     Request,
+    RerankRequest,
     SamplingParams,
     StructuredOutputs,
     split_inputs,
@@ -61,6 +62,16 @@ def embedding_request(inputs: Prompt | Sequence[Prompt], options: Mapping[str, A
     options = _given(options)
     _check_names(options, [field.name for field in fields(EmbeddingRequest) if field.name != "inputs"])
     return EmbeddingRequest(split_inputs(inputs), **options)
+
+
+def rerank_request(query: str, documents: Iterable[str], options: Mapping[str, Any]) -> RerankRequest:
+    """Return the request of a `rerank` call."""
+    options = _given(options)
+    _check_names(options, [field.name for field in fields(RerankRequest) if field.name not in ("query", "documents")])
+    texts = [] if isinstance(documents, str | Mapping) or not isinstance(documents, Iterable) else list(documents)
+    if not texts or not all(isinstance(each, str) for each in texts):
+        raise RequestError("invalid_request", "documents must be a list of one or more texts", "documents")
+    return RerankRequest(query, texts, **options)
 
 
 def _holds_texts(prompt: Prompt) -> bool:

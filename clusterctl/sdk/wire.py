@@ -10,13 +10,32 @@ from typing import Any, TypeVar, cast
 from clusterctl_api.v1 import inference_pb2 as pb
 from clusterctl_api.v1.admin_pb2 import CachePrefixRequest
 
-from clusterctl.sdk.replies import Delta, Embeddings, ModelInfo, Route, RouteEvent, TokenLogprob, ToolCall, Usage
+from clusterctl.sdk.replies import (
+    Delta,
+    Embeddings,
+    ModelInfo,
+    RankedDocument,
+    Ranking,
+    Route,
+    RouteEvent,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
 from clusterctl.sdk.requests import Messages
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_unicode
 from llm_engine.text.messages import Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
 from llm_engine.text.prediction import prediction_text
-from llm_engine.text.request import REQUEST_OPTIONS, Chat, EmbeddingRequest, Prompt, Request, StructuredOutputs
+from llm_engine.text.request import (
+    REQUEST_OPTIONS,
+    Chat,
+    EmbeddingRequest,
+    Prompt,
+    Request,
+    RerankRequest,
+    StructuredOutputs,
+)
 from llm_engine.text.surrogates import replace_lone_surrogates
 
 T = TypeVar("T")
@@ -51,6 +70,10 @@ def embed_request(request: EmbeddingRequest) -> pb.EmbedRequest:
     """Encode a request for embeddings, each field under its own name."""
     inputs = [pb.EmbedRequest.Input(**_prompt(each)) for each in request.inputs]
     return build(pb.EmbedRequest, **vars(request) | {"inputs": inputs})
+
+
+def rerank_request(request: RerankRequest) -> pb.RerankRequest:
+    return build(pb.RerankRequest, **vars(request))
 
 
 def prefix_request(request: Request) -> CachePrefixRequest:
@@ -172,6 +195,14 @@ def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
         request_id=response.request_id,
         system_fingerprint=response.system_fingerprint,
     )
+
+
+def read_ranking(response: pb.RerankResponse, request: pb.RerankRequest) -> Ranking:
+    results = [
+        RankedDocument(each.index, each.relevance_score, request.documents[each.index], _read_route(each.route))
+        for each in response.results
+    ]
+    return _read(Ranking, response, results=results, usage=_read(Usage, response.usage))
 
 
 def _read(record: type[T], message: Any, **converted: Any) -> T:

@@ -29,7 +29,7 @@ from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.model import TorchModel
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.shared_weights import loading_weights
-from llm_engine.checkpoint.files import read_config
+from llm_engine.checkpoint.files import Checkpoint, read_config
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch
@@ -54,7 +54,7 @@ class TransformersModel(TorchModel):
                 parameter.data = self._weights.place(parameter.data.to(self._device, copy=True))
         for buffer in model.buffers():
             buffer.data = buffer.data.clone()
-        self.module = (model.base_model if config.pooling else model).to(self._device)
+        self.module = (model if config.gives_logits else model.base_model).to(self._device)
         self._selects_rows = "logits_to_keep" in signature(self.module.forward).parameters
         if config.backend in ("triton", "flash"):
             self._check_attention(config, heads)
@@ -107,28 +107,37 @@ def load_transformers_model(name: str, folder: Path, dtype: DType, implementatio
     """Transformers builds no attention mask unless a mask function is registered as `implementation`."""
     AttentionInterface.register(implementation, _plugged_attention)
     checkpoint = read_config(name, folder)
+    options = {"generation_config": GenerationConfig(), "attn_implementation": implementation}
+    unused = "lm_head." if checkpoint.is_headless else ""
+    return load_pretrained(AutoModelForCausalLM, checkpoint, dtype, unused, **options)
+
+
+def load_pretrained(
+    auto_class: Any, checkpoint: Checkpoint, dtype: DType, unused: str = "", **options: Any
+) -> PreTrainedModel:
+    """Load a model, or raise `StartError` if it lacks tensors other than those whose names begin with `unused`."""
+    name = checkpoint.name
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its report on the weights is a page long; ours follows
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+        model, report = auto_class.from_pretrained(
+            checkpoint.folder,
             config=load_config(checkpoint.settings),
-            generation_config=GenerationConfig(),
             dtype=dtype,
-            attn_implementation=implementation,
             weights_only=True,
             trust_remote_code=False,
             use_kernels=False,  # or Transformers may fetch code from the hub
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **options,
         )
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
     # Transformers would fill these with random numbers and carry on.
-    if missing := [key for key in report["missing_keys"] if not (checkpoint.pooling and key.startswith("lm_head."))]:
+    if missing := [key for key in report["missing_keys"] if not (unused and key.startswith(unused))]:
         raise StartError(f"{name} is incomplete: it has no tensor {min(missing)}; download it again")
     if report["mismatched_keys"]:
         tensor, found, expected = min(report["mismatched_keys"])

@@ -68,6 +68,7 @@ class KVLayout:
     """A layout answers every question about the size of a model's cache, in tokens, blocks and bytes.
 
     A block is made of pages, and a page is one KV head of one layer. The layers with the smallest heads set its size.
+    An encoder has no caches, and then every size is 0.
     """
 
     caches: tuple[CacheSpec | None, ...]  # for each layer; None for one that keeps nothing
@@ -92,7 +93,7 @@ class KVLayout:
     @cached_property
     def page(self) -> KV:
         """The KV whose heads take one page each. Ranks and chunks count these heads, and take wider ones whole."""
-        return min(self.kv.values(), key=lambda kv: kv.head_dim)
+        return min(self.kv.values(), key=lambda kv: kv.head_dim, default=KV(1, 0))
 
     @property
     def kv_heads(self) -> int:
@@ -134,7 +135,8 @@ class KVLayout:
     @cached_property
     def group_size(self) -> int:
         """How many layers of the smallest heads one block holds."""
-        specs = list(self.kv.values())
+        if not (specs := list(self.kv.values())):
+            return 0
         rarest = min(specs.count(kv) * self._room(kv) for kv in specs)
         return math.ceil(max(rarest, *map(self._room, specs)))
 
@@ -168,7 +170,7 @@ class KVLayout:
 
     @cached_property
     def state_blocks(self) -> int:
-        return math.ceil(sum(map(len, self.state_pages.values())) / self.group_size)
+        return math.ceil(sum(map(len, self.state_pages.values())) / self.group_size) if self.state else 0
 
     @cached_property
     def state_head_bytes(self) -> int:
@@ -178,7 +180,7 @@ class KVLayout:
     @cached_property
     def hit_tokens(self) -> int:
         """The length of a prefix that is found in a store is a multiple of this."""
-        return math.lcm(*(cache.hit_tokens for cache in self.caches if cache))
+        return math.lcm(CHUNK_TOKENS, *(cache.hit_tokens for cache in self.caches if cache))
 
     def stored_bytes(self, tokens: int) -> int:
         """Return the size of the payloads that a store caches for this many tokens, snapshots included."""

@@ -8,10 +8,11 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Literal
 
+from llm_engine.checkpoint.encoders import is_encoder
 from llm_engine.checkpoint.gguf.files import gguf_files
 from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
-from llm_engine.checkpoint.heads import check_generates
+from llm_engine.checkpoint.heads import SCORE_TENSOR, check_has_no_task
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.pooling_config import gguf_pooling, read_pooling
 from llm_engine.checkpoint.safetensors.fused_experts import ExpertView
@@ -37,12 +38,21 @@ class Checkpoint:
     quantized: dict[str, QuantizedModule] = field(default_factory=dict)  # of safetensors files, by module
     gguf: GGUFWeights | None = None
     views: dict[str, ExpertView] = field(default_factory=dict)  # the tensors that are parts of a fused one
-    pooling: Pooling | None = None  # of an embedding model, which counts as tied, since its head is never read
+    pooling: Pooling | None = None  # of an embedding model or a reranker
+
+    @property
+    def is_encoder(self) -> bool:
+        return is_encoder(self.settings)
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether its language model's head is never read. It then counts as tied."""
+        return self.pooling is not None and self.pooling.head != "logits"
 
     def open_files(self, framework: Literal["numpy", "pt"]) -> TensorFiles:
         """Open the files of a checkpoint that is a folder."""
         tied = self.settings.get("tie_word_embeddings") is not False
-        return TensorFiles(weight_files(self.name, self.folder), framework, tied, headless=bool(self.pooling))
+        return TensorFiles(weight_files(self.name, self.folder), framework, tied, headless=self.is_headless)
 
 
 class IsAdapterError(StartError):
@@ -62,8 +72,7 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     files, schemes = checkpoint.open_files("numpy"), read_schemes(name, checkpoint.settings)
     tensors, quantized, views = read_headers(name, files, schemes, checkpoint.settings.get("model_type"))
     _check_sizes(name, checkpoint.settings, tensors)
-    if not checkpoint.pooling:
-        check_generates(name, folder, checkpoint.settings, tensors)
+    _check_head(checkpoint, tensors)
     weights_id = _weights_id(files.paths, *map(repr, schemes))  # The same bytes are other weights under another scheme.
     return replace(checkpoint, tensors=tensors, weights_id=weights_id, quantized=quantized, views=views)
 
@@ -75,10 +84,20 @@ def read_config(name: str, folder: Path) -> Checkpoint:
     read_schemes(name, settings)
     if settings.get("is_encoder_decoder"):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
-    if pooling := read_pooling(name, folder, settings):
-        return Checkpoint(name, folder, _tied(settings), {}, "", pooling=pooling)
-    check_generates(name, folder, settings)
-    return Checkpoint(name, folder, settings, {}, "")
+    checkpoint = Checkpoint(name, folder, settings, {}, "", pooling=read_pooling(name, folder, settings))
+    _check_head(checkpoint, {})
+    return replace(checkpoint, settings=_tied(settings)) if checkpoint.is_headless else checkpoint
+
+
+def _check_head(checkpoint: Checkpoint, tensors: dict[str, TensorHeader]) -> None:
+    """Refuse a head that is for no task of ours, or that is not there. There are no `tensors` before a download."""
+    name, pooling = checkpoint.name, checkpoint.pooling
+    if not pooling or pooling.is_assumed:
+        check_has_no_task(name, checkpoint.folder, checkpoint.settings, tensors)
+    elif tensors and pooling.head == "classifier" and not checkpoint.is_encoder:
+        score = tensors.get(SCORE_TENSOR)
+        if not score or score.format or score.shape[:-1] != (1,):
+            raise StartError(f"{name} has no tensor {SCORE_TENSOR} of one row of floats; use a complete checkpoint")
 
 
 def _open_gguf(name: str, path: Path) -> Checkpoint:

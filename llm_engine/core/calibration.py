@@ -19,8 +19,9 @@ def calibration_batches(config: EngineConfig, scheduler: Scheduler) -> Iterator[
         return
     prompt = [position % config.vocab_size for position in range(length)]
     if config.pooling:
-        for tokens in (prompt, prompt[:1]):
-            yield [SequenceGroup(EngineRequest("", tokens, Sampling(0), pool_from=0)).prefill(keep=False)]
+        for tokens in 2 * (prompt, prompt[:1]):
+            pool_from = len(tokens) - 1 if config.gives_logits else 0
+            yield [SequenceGroup(EngineRequest("", tokens, Sampling(0), pool_from=pool_from)).prefill(keep=False)]
     else:
         group = SequenceGroup(EngineRequest("", prompt, Sampling(_ANSWER_TOKENS, temperature=0.0)))
         for rows in (min(_BATCH_ROWS, config.max_num_seqs), 1):

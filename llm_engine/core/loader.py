@@ -103,9 +103,11 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
             return FusedDecoder(config, cores, all_reduce)
         if config.decoder is not None:
             return TorchDecoder(config, cores, all_reduce)
+        from llm_engine.backends.encoder import EncoderModel
         from llm_engine.backends.transformers import TransformersModel
 
-        return TransformersModel(config, _fallback_heads(config, checkpoint), cores)
+        heads = _fallback_heads(config, checkpoint)
+        return EncoderModel(config, checkpoint, cores) if config.is_encoder else TransformersModel(config, heads, cores)
     except torch.OutOfMemoryError as error:
         raise StartError(
             f"{config.model} and its KV pool do not fit in the GPU's free memory; "

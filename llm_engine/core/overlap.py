@@ -8,6 +8,7 @@ import numpy as np
 
 from llm_engine.backends.base import Model, NextStep, OverlappingModel
 from llm_engine.config import EngineConfig
+from llm_engine.core.encoder_scheduler import EncoderScheduler
 from llm_engine.core.runner import ModelRunner
 from llm_engine.core.scheduler import Scheduler
 from llm_engine.core.sequence import Sequence
@@ -127,4 +128,6 @@ def open_runner(config: EngineConfig, model: Model) -> ModelRunner:
 
 def open_scheduler(config: EngineConfig, runner: ModelRunner) -> Scheduler:
     """Return the scheduler whose plans suit the runner."""
+    if config.is_encoder:
+        return EncoderScheduler(config)
     return OverlappingScheduler(config) if isinstance(runner, OverlappingRunner) else Scheduler(config)

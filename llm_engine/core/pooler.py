@@ -1,4 +1,4 @@
-"""The pooler makes an embedding of each input's hidden states, in place of the sampler.
+"""The pooler makes an embedding or a score of each input's hidden states, in place of the sampler.
 
 It adds them in the order of their positions and uses no BLAS, so neither the batch, the chunks nor the number of
 threads changes a bit of the result.
@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.checkpoint.files import read_config
+from llm_engine.checkpoint.heads import SCORE_TENSOR
 from llm_engine.checkpoint.safetensors.tensor_files import open_tensor_file
+from llm_engine.config import EngineConfig
 from llm_engine.core.step import SampledTokens, ScheduledTokens
 from llm_engine.sampling.selection import Floats
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.pooling import DenseActivation, Pooling, PoolingMode, Projection
+from llm_engine.spec.pooling import DenseActivation, PoolingMode, Projection
 
 Doubles = NDArray[np.float64]
 Transform = Callable[[Doubles], Doubles]
@@ -40,15 +43,21 @@ class _Accumulator:
 
     def add(self, hidden: Floats, first_position: int) -> None:
         """Take in consecutive hidden states, [tokens, hidden size]."""
-        for position, row in enumerate(hidden.astype(np.float64), first_position):
-            weight = position + 1 if self._mode == "weightedmean" else 1
-            self._weight += weight
-            if self._value is None or self._mode == "lasttoken":
-                self._value = row * weight
-            elif self._mode == "max":
-                np.maximum(self._value, row, out=self._value)
-            elif self._mode != "cls":
-                self._value += row * weight
+        if not len(hidden) or (self._mode == "cls" and self._value is not None):
+            return
+        if self._mode in ("cls", "lasttoken"):
+            self._value = hidden[0 if self._mode == "cls" else -1].astype(np.float64)
+            return
+        rows = hidden.astype(np.float64)
+        weights = np.ones(len(rows))
+        if self._mode == "weightedmean":
+            weights += np.arange(first_position, first_position + len(rows))
+            rows *= weights[:, None]
+        self._weight += int(weights.sum())
+        combine = np.maximum if self._mode == "max" else np.add
+        if self._value is not None:
+            rows[0] = combine(self._value, rows[0])
+        self._value = combine.reduce(rows, axis=0)  # Along this axis, NumPy takes the rows one after another.
 
     def result(self) -> Doubles:
         assert self._value is not None, "every input has a token to pool"
@@ -60,11 +69,18 @@ class _Accumulator:
 class Pooler:
     """The accumulators of each row of the persistent batch, kept from one chunk to the next."""
 
-    def __init__(self, pooling: Pooling, folder: Path) -> None:
+    def __init__(self, config: EngineConfig) -> None:
+        pooling, folder = config.pooling, Path(config.folder)
+        assert pooling
         self._modes = pooling.modes
         self._transforms = [
             _dense(each, folder) if each.kind == "dense" else _normalize for each in pooling.projections
         ]
+        if pooling.head == "logits":
+            self._transforms.append(_logit_difference(*pooling.answer_token_ids))
+        elif pooling.head == "classifier" and not config.is_encoder:
+            self._transforms.append(_score_head(config.model, folder))
+        self._transforms.append(_ACTIVATIONS[pooling.activation])
         self._rows: dict[int, tuple[int, list[_Accumulator]]] = {}  # each with its input's length
 
     def admit(self, row: int, length: int) -> None:
@@ -89,13 +105,25 @@ class Pooler:
         for transform in self._transforms:
             vector = transform(vector)
         if not np.isfinite(embedding := vector.astype("<f4")).all():
-            message = "the model computed an embedding that is not finite; try --dtype bfloat16 or float32"
+            message = "the model computed an embedding or a score that is not finite; try --dtype bfloat16 or float32"
             return SampledTokens([], [], RequestError("non_finite_logits", message))
         return SampledTokens([], [], embedding=embedding.tobytes())
 
 
 def _normalize(vector: Doubles) -> Doubles:
     return vector / max(math.sqrt(np.square(vector).sum()), 1e-12)
+
+
+def _logit_difference(true_id: int, false_id: int | None = None) -> Transform:
+    return lambda logits: logits[[true_id]] - (0 if false_id is None else logits[false_id])
+
+
+def _score_head(model: str, folder: Path) -> Transform:
+    """Return a decoder's sequence classification head."""
+    files = read_config(model, folder).open_files("pt")
+    weight = files.get_tensor(SCORE_TENSOR).double().numpy()
+    bias = files.get_tensor("score.bias").double().numpy() if "score.bias" in files.names else 0
+    return lambda vector: np.einsum("oi,i->o", weight, vector) + bias
 
 
 def _dense(layer: Projection, folder: Path) -> Transform:

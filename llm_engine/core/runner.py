@@ -1,6 +1,6 @@
 """The model runner executes the scheduler's step plans on a model, and keeps the persistent batch between them."""
 
-from pathlib import Path
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,7 +11,7 @@ from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import RowState, SampledTokens, ScheduledTokens, StepPlan
 from llm_engine.sampling.sampler import LogitTask, MaskNotReady, SampleTask, ScoreTask
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import Batch, Ints
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 
@@ -26,19 +26,41 @@ class ModelRunner:
         shape = (config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
         self._block_tables = np.zeros(shape, np.int32)
         self._states = StateTables(config, cast(RecurrentModel, model)) if layout.state else None
-        self._pooler = Pooler(config.pooling, Path(config.folder)) if config.pooling else None
+        self._pooler = Pooler(config) if config.pooling else None
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
         self._apply(plan)
-        batch, tasks, task_ends = self._prepare(plan.scheduled)
-        if self._pooler:
-            sampled = self._pooler.pool(plan.scheduled, self.model.forward(batch))
+        if not self._pooler:
+            return self._run(plan.scheduled, None)
+        # A reranker that reads logits can generate too. Its two kinds of rows take a pass each.
+        pooled = [each for each in plan.scheduled if self._rows[each.row].request.pool_from is not None]
+        others = [each for each in plan.scheduled if self._rows[each.row].request.pool_from is None]
+        results: dict[int, SampledTokens] = {}
+        for scheduled, pooler in ((pooled, self._pooler), (others, None)):
+            if scheduled:
+                results.update(zip([each.row for each in scheduled], self._run(scheduled, pooler), strict=True))
+        return [results[each.row] for each in plan.scheduled]
+
+    def _run(self, all_scheduled: list[ScheduledTokens], pooler: Pooler | None) -> list[SampledTokens]:
+        """Run the model on these rows, and pool its results or else sample from them."""
+        batch, tasks, task_ends = self._prepare(all_scheduled)
+        if pooler:
+            batch = replace(batch, token_types=self._token_types(all_scheduled))
+            sampled = pooler.pool(all_scheduled, self.model.forward(batch))
         else:
-            sampled = self._sample(plan.scheduled, batch, tasks, task_ends)
+            sampled = self._sample(all_scheduled, batch, tasks, task_ends)
         if self._states and batch.states:
-            self._states.settle(batch.states, plan.scheduled, sampled)
+            self._states.settle(batch.states, all_scheduled, sampled)
         return sampled
+
+    def _token_types(self, all_scheduled: list[ScheduledTokens]) -> Ints:
+        """Return the type of each token of the step, which is 1 in the second text of a pair."""
+        types = [
+            np.arange(each.start, each.end) >= (self._rows[each.row].request.second_type_from or each.end)
+            for each in all_scheduled
+        ]
+        return np.concatenate(types).astype(np.int32)
 
     def _apply(self, plan: StepPlan) -> None:
         """Make the plan's changes to the persistent batch, and its copies of blocks."""
@@ -111,6 +133,8 @@ class ModelRunner:
     def _tasks(self, scheduled: ScheduledTokens, first_row: int) -> list[LogitTask]:
         """Return a row's tasks: to score its prompt, to sample after its last token, and after each drafted one."""
         row = self._rows[scheduled.row]
+        if row.request.pool_from is not None:
+            return []
         targets = row.token_ids[scheduled.logits_from + 1 : scheduled.end + 1]
         top = row.request.sampling.prompt_logprobs or 0
         tasks: list[LogitTask] = [ScoreTask(first_row + index, target, top) for index, target in enumerate(targets)]

@@ -39,7 +39,9 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     notes: list[str] = []
     device = _device(options, len(gpus), workers, notes)
     dtype = facts.stored_dtype if options.dtype == "auto" else options.dtype
-    backend = _backend(options, facts, dtype, device, gpus, notes)
+    if facts.is_encoder and device == "cpu" and options.dtype == "auto":
+        dtype = "float32"  # Most processors have no quick 16-bit products.
+    backend = "reference" if facts.is_encoder else _backend(options, facts, dtype, device, gpus, notes)
     # The tuned kernels widen weights as they read them, so float32 arithmetic needs no wider copy.
     widens = backend == "cpu" and facts.decoder is not None and dtype == "float32"
     weight_dtype = facts.stored_dtype if widens else dtype

@@ -7,13 +7,14 @@ from math import prod
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
+from llm_engine.backends.encoder import load_encoder
 from llm_engine.backends.transformers import load_config
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader, decoder_name
 from llm_engine.families.family import NotTuned
 from llm_engine.families.read import draft_decoder, read_decoder
 from llm_engine.families.table import FAMILIES
-from llm_engine.model_facts import ModelFacts
+from llm_engine.model_facts import ENCODERS, ModelFacts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.probe import probe_attention, probe_without_weights
 from llm_engine.planning.sizing import check_weights_fit
@@ -21,6 +22,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES, DType
 
 _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_sliding"}
+_DROPPED_POSITIONS = ("relative_key", "relative_key_query", "alibi", "rotary")  # Transformers ignores the setting.
 _UNSTATED_CONTEXT_TOKENS = 2048
 _WEIGHT = re.compile(r"(weight[^.]*|_blocks)$")
 # A GGUF file holds these in float32 whatever type they had, so they say nothing of the model's own.
@@ -33,6 +35,9 @@ def describe(checkpoint: Checkpoint, has_weights: bool = True) -> ModelFacts:
     Before its weights are downloaded, the facts are what its config tells, and the sizes are 0.
     """
     try:
+        _check_code(checkpoint)
+        if checkpoint.is_encoder:
+            return _describe_encoder(checkpoint, has_weights)
         config = _checked_config(checkpoint)
         text = config.get_text_config()
         try:
@@ -52,6 +57,38 @@ def describe(checkpoint: Checkpoint, has_weights: bool = True) -> ModelFacts:
         raise StartError(
             f"Transformers cannot run {checkpoint.name} ({type(error).__name__}: {detail}); check its config.json"
         ) from error
+
+
+def _describe_encoder(checkpoint: Checkpoint, has_weights: bool) -> ModelFacts:
+    """Return an encoder's facts. Loading its weights shows whether they are complete."""
+    name, settings = checkpoint.name, checkpoint.settings
+    if settings.get("quantization_config") or checkpoint.quantized:
+        raise StartError(f"{name} is a quantised encoder, which is not supported; use its float checkpoint")
+    if (positions := settings.get("position_embedding_type")) in _DROPPED_POSITIONS:
+        raise StartError(f"{name} has {positions} positions, which Transformers does not compute; use another model")
+    config = load_config(settings)
+    facts = ModelFacts(None, ENCODERS, 1, (), config.vocab_size, config.max_position_embeddings, 0, "float32", ())
+    if not has_weights:
+        return facts
+    dtype = _stored_dtype(name, checkpoint.tensors)
+    stored_bytes = sum(prod(header.shape) for header in checkpoint.tensors.values()) * DTYPE_BYTES[dtype]
+    check_weights_fit(name, stored_bytes, free_memory_bytes())
+    model = load_encoder(checkpoint, dtype)
+    # RoBERTa and its like number their positions from after the padding token's id.
+    padding_row = getattr(getattr(model.base_model.embeddings, "position_embeddings", None), "padding_idx", None)
+    context_tokens = facts.context_tokens - (0 if padding_row is None else padding_row + 1)
+    return replace(facts, context_tokens=context_tokens, parameters=model.num_parameters(), stored_dtype=dtype)
+
+
+def _check_code(checkpoint: Checkpoint) -> None:
+    """Refuse a model that pools if it names code of its own, since Transformers' would give other results."""
+    if checkpoint.pooling:
+        own_class = "AutoModelForSequenceClassification" if checkpoint.pooling.head == "classifier" else "AutoModel"
+        if checkpoint.is_headless and own_class in (checkpoint.settings.get("auto_map") or ()):
+            verb = "reranks" if checkpoint.pooling.head else "embeds"
+            raise StartError(
+                f"{checkpoint.name} {verb} with remote code, which is never run; use a model that Transformers includes"
+            )
 
 
 def _with_weights(checkpoint: Checkpoint, facts: ModelFacts) -> ModelFacts:
@@ -96,8 +133,6 @@ def _checked_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise StartError(f"{name} ({model_type}) is not a causal language model; use a decoder-only model")
     if getattr(config.get_text_config(), "is_causal", True) is False:
         raise StartError(f"{name} attends in both directions, which paged attention cannot do; use a causal model")
-    if checkpoint.pooling and "AutoModel" in (checkpoint.settings.get("auto_map") or ()):
-        raise StartError(f"{name} embeds with remote code, which is never run; use a model that Transformers includes")
     return config
 
 

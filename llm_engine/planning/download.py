@@ -10,6 +10,7 @@ from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import takes_no_adapters
+from llm_engine.planning.encoders import encoder_options
 from llm_engine.planning.quantization import with_quantization
 from llm_engine.planning.sizing import WeightsDoNotFitError, check_weights_fit
 from llm_engine.planning.speculation import takes_no_draft_model
@@ -33,16 +34,17 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
         from llm_engine.planning.describe import describe  # It imports torch, which a warm start never does.
 
         facts = describe(checkpoint, has_weights=False)
-        check_options_suit(options, facts)
-        with_quantization(options, facts)
+        own = encoder_options(options, facts)[0] if facts.is_encoder else options
+        check_options_suit(own, facts)
+        with_quantization(own, facts)
         if options.lora and facts.decoder is None:
             raise takes_no_adapters(model, split_adapter(options.lora[0])[1])
-        has_draft_model = options.speculate not in SPECULATION_MODES
+        has_draft_model = own.speculate not in SPECULATION_MODES
         if has_draft_model and (facts.decoder is None or checkpoint.pooling or options.device == "cuda"):
             raise takes_no_draft_model(model)
         if options.tokenizer is None:
             check_has_tokenizer(model, checkpoint.folder)
-            folder_tokenizer(model, checkpoint.folder, embeds=bool(checkpoint.pooling))
+            folder_tokenizer(model, checkpoint.folder, embeds=bool(checkpoint.pooling and not checkpoint.pooling.head))
 
     folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config)
     progress(f"Reading {model}")

@@ -19,5 +19,6 @@ def model_facts(checkpoint: Checkpoint) -> ModelFacts:
         return describe(checkpoint)
 
     readers = source_digest(*_READERS)
-    key = [checkpoint.weights_id, checkpoint.settings, repr(checkpoint.tensors), version("transformers"), readers]
+    head = checkpoint.pooling and checkpoint.pooling.head
+    key = [checkpoint.weights_id, checkpoint.settings, repr(checkpoint.tensors), head, version("transformers"), readers]
     return cached_value("models", key, ModelFacts, compute)

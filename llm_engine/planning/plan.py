@@ -23,6 +23,7 @@ from llm_engine.planning import machine
 from llm_engine.planning.adapters import base_options, check_adapters, import_adapter, name_base
 from llm_engine.planning.compute import choose_compute
 from llm_engine.planning.download import check_options_suit, find_checkpoint
+from llm_engine.planning.encoders import encoder_options
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.gpu_sizing import MeasureWorker, gpu_pool_budget, share_gpus
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
@@ -67,7 +68,7 @@ def plan_engine(
             raise StartError(f"{options.model} is an adapter for {base.model}: {error}; {name_base(options)}") from None
         own = import_adapter(config, options.model, options.model, progress, options.revision)
         config = replace(config, default_adapter=own)
-    config = with_speculation(config, options, draft)
+    config = config if config.is_encoder else with_speculation(config, options, draft)
     return replace(config, adapters=tuple(import_adapter(config, *each, progress) for each in sources.items()))
 
 
@@ -85,6 +86,9 @@ def _plan_model(
     tokenizer = None if options.tokenizer is None else fetch_tokenizer(options.tokenizer, None, progress)
     checkpoint = find_checkpoint(options, progress)
     facts = model_facts(checkpoint)
+    if facts.is_encoder:
+        options, notes = encoder_options(options, facts)
+        facts, measure = replace(facts, notes=tuple(notes)), None
     check_options_suit(options, facts)
     facts = facts.for_context(options.max_model_len)
     if checkpoint.pooling and checkpoint.pooling.max_tokens and not options.max_model_len:
@@ -154,6 +158,8 @@ def _plan(
     )
     ranks_per_gpu, share_weights, gpu_blocks = 1, False, {}
     notes = [*facts.notes, *compute.notes]
+    if checkpoint.pooling and checkpoint.pooling.is_assumed:
+        notes.append(f"{options.model} has no modules.json, so a vector is the mean of its tokens' hidden states.")
     if compute.device == "cuda":
         ranks_per_gpu, share_weights, gpu_notes = share_gpus(gpus, workers)
         notes += gpu_notes
@@ -233,7 +239,7 @@ def _notes(
 ) -> list[str]:
     """List what the user should be told at start."""
     notes, layout = [], needs.layout
-    if facts.decoder is None:
+    if facts.decoder is None and not facts.is_encoder:
         notes.append(
             f"The tuned decoder does not cover {facts.fallback_reason}, so this model takes the slower path through "
             "Transformers, where answers on different routes agree only within rounding."

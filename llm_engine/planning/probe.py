@@ -13,6 +13,7 @@ from transformers import AttentionMaskInterface, PreTrainedConfig
 
 from llm_engine.backends.transformers import empty_transformers_model, load_transformers_model, run_with_attention
 from llm_engine.cache.spec import KV
+from llm_engine.checkpoint.encoders import ENCODER_TYPES
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DType
@@ -50,7 +51,7 @@ def probe_without_weights(checkpoint: Checkpoint, config: PreTrainedConfig) -> N
 
 
 def _refusal(checkpoint: Checkpoint, error: _Unsupported) -> StartError:
-    remedy = "use a decoder embedding model, such as Qwen3-Embedding" if checkpoint.pooling else "use another model"
+    remedy = f"use a decoder, or one of {', '.join(ENCODER_TYPES)}" if checkpoint.pooling else "use another model"
     model_type = checkpoint.settings["model_type"]
     return StartError(f"{checkpoint.name} ({model_type}) {error}, which paged attention cannot reproduce; {remedy}")
 

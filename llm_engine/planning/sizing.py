@@ -70,7 +70,8 @@ def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: 
 
 def pool_blocks(needs: MemoryNeeds, budget: PoolBudget, asked: int | None) -> int:
     """Return the KV blocks of each pool: as many as were asked for, or else as many as fit and can be used."""
-    block_bytes = needs.layout.block_bytes
+    if not (block_bytes := needs.layout.block_bytes):
+        return 0
     if asked is None:
         # Counting every group in full leaves a window model room to cache prefixes, too.
         layout, tokens = needs.layout, needs.sequence_tokens
@@ -110,6 +111,8 @@ def describe_weights(config: EngineConfig) -> str:
 def describe_capacity(config: EngineConfig, size_bytes: int) -> str:
     """Say how much of the model's KV fits in a cache of this size."""
     layout = config.layout
+    if config.is_encoder:
+        return f"{size_bytes / MIB:,.0f} MiB, which encoders do not use"
     room = f"{size_bytes / MIB:,.0f} MiB, room for {size_bytes // layout.token_bytes:,} tokens"
     state_tokens = layout.state_blocks * layout.block_size
     return f"{room}, less {state_tokens:,} for each recurrent state" if state_tokens else room

@@ -34,7 +34,7 @@ def plan_draft_model(options: EngineOptions, plan: Callable[[EngineOptions], Eng
         raise StartError(f"--speculate takes {modes} or a draft model, and as a model: {error}") from error
     for unfit, cause in (
         (draft.path != "tuned", "the tuned decoder does not cover it"),
-        (draft.pooling, "it is an embedding model"),
+        (draft.pooling, "it is an embedding model or a reranker"),
         (draft.default_adapter, "it is a LoRA adapter"),
         (draft.layout.state, "it has recurrent state"),
         (draft.max_model_len < MIN_CONTEXT_TOKENS, f"its context has fewer than {MIN_CONTEXT_TOKENS} tokens"),

@@ -42,6 +42,7 @@ class Batch:
     logit_rows: Ints  # [rows]: the tokens whose logits are wanted, ascending; none to all of them
     states: States | None = None  # Without them, a recurrent model keeps its state in the null block.
     adapters: tuple[str, ...] = ()  # [sequences]: each one's LoRA adapter, or ""; empty if none has one
+    token_types: Ints | None = None  # [tokens], for an encoder; None if all are 0
 
     @classmethod
     def warm_up(cls, groups: int) -> "Batch":

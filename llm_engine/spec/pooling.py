@@ -1,10 +1,12 @@
-"""How an embedding model turns an input into one vector."""
+"""How an embedding model turns an input into one vector, and a reranker a pair into one score."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 DenseActivation = Literal["Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"]  # by their classes in torch
+ScoreHead = Literal["classifier", "logits", "dense"]
+"""A score comes from a sequence classification head, the logits of two answers, or the last of the projections."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Pooling:
     include_prompt: bool = True  # whether the prompt's tokens are pooled too
     lower_case: bool = False
     chat_template_kwargs: dict[str, Any] | None = None  # set if each text goes through the chat template
+    is_assumed: bool = False  # The checkpoint is a bare encoder, which states no pooling.
+    head: ScoreHead | None = None  # set for a reranker, whose vector is one score
+    activation: DenseActivation = "Identity"  # of that score
+    answer_token_ids: tuple[int, ...] = ()  # The score is the logit of the first, less that of any second.
+    pad_token_id: int | None = None  # A decoder's classification head reads the last token that is not this.
 
     @property
     def normalizes(self) -> bool:

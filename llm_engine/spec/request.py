@@ -23,6 +23,7 @@ class EngineRequest:
     prediction_token_ids: tuple[int, ...] = ()  # what the client expects the output to be; it only serves as a draft
     adapter: str = ""  # the id of a LoRA adapter's content; empty for the base model
     pool_from: int | None = None  # for an embedding: the first position whose hidden state is pooled
+    second_type_from: int | None = None  # for a pair: the first position whose token type is 1, and not 0
     key_name: str | None = None  # the name of the API key, by which usage is counted
     cache_tenant: str = ""  # whose caches it uses; empty if all callers share them
     shared_tokens: int = 0  # the length of the pinned or warmed prefix that it starts with, whose KV is everybody's

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +12,10 @@ from llm_engine.spec.pooling import Pooling
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from llm_engine.text import limits, params
+from llm_engine.text.pairs import common_suffix, cut_before
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat, EmbeddingRequest
+from llm_engine.text.tasks import named_prompt, truncation_length, wrong_task
 
 Vector = NDArray[np.float32]
 
@@ -27,24 +28,20 @@ class EmbeddingProcessor:
 
     @property
     def pooling(self) -> Pooling:
-        if self._config.pooling is None:
-            message = (
-                f"{self._config.model} generates text, and gives no embeddings; "
-                "serve an embedding model, such as Qwen/Qwen3-Embedding-0.6B"
-            )
-            raise RequestError("invalid_request", message, "model")
+        if self._config.pooling is None or self._config.task != "embed":
+            raise wrong_task(self._config, "embed")
         return self._config.pooling
 
     def prepare(self, request: EmbeddingRequest) -> list[EngineRequest]:
         """Return an engine request for each input."""
-        pooling, prompt = self.pooling, self._prompt(request.prompt_name)
+        pooling, prompt = self.pooling, named_prompt(self.pooling, request.prompt_name)
         if request.dimensions is not None:
             params.checked_int(request.dimensions, "dimensions", 1, pooling.dimensions)
         params.check_priority_and_salt(request)
         if not request.inputs:
             raise RequestError("invalid_request", "input is empty; send at least one text", "input")
         add_special = request.add_special_tokens is not False
-        truncate_to = self._truncation_length(request.truncate_prompt_tokens)
+        truncate_to = truncation_length(self._config, request.truncate_prompt_tokens)
         num_unpooled = 0 if pooling.include_prompt or not prompt else self._prompt_length(prompt, add_special)
         adapter = self._text.models.adapter_id(request.model)
         new_request = partial(EngineRequest, cache_salt=request.cache_salt, priority=request.priority, adapter=adapter)
@@ -77,15 +74,11 @@ class EmbeddingProcessor:
         if not isinstance(given, str):
             return self._checked_ids(list(given[:truncate_to]))
         limits.check_unicode(given, "it")
-        # Only as much of a long text is tokenized as shows that it is too long.
-        while self._text.tokenizer.surely_exceeds(half := given[: len(given) // 2], self._config.max_model_len):
-            given = half
-        token_ids = self._encode(given, prompt, add_special)
+        token_ids = self._encode(self._text.tokenizer.start_of(given, self._config.max_model_len), prompt, add_special)
         if truncate_to and len(token_ids) > truncate_to:
             # What follows every text stays, since a model that pools its last token expects an end token there.
-            ending = _common_suffix(self._encode("a", prompt, add_special), self._encode("1", prompt, add_special))
-            ending = ending[-truncate_to:]
-            token_ids = [*token_ids[: truncate_to - len(ending)], *ending]
+            ending = common_suffix(self._encode("a", prompt, add_special), self._encode("1", prompt, add_special))
+            token_ids = cut_before(ending, token_ids, truncate_to)
         return self._checked_ids(token_ids)
 
     def _checked_ids(self, token_ids: Sequence[int]) -> list[int]:
@@ -114,22 +107,7 @@ class EmbeddingProcessor:
         has_end_token = token_ids and token_ids[-1] in self._text.tokenizer.special_ids
         return len(token_ids) - 1 if has_end_token else len(token_ids)
 
-    def _truncation_length(self, asked: int | None) -> int | None:
-        """Return to how many tokens a longer input is cut, or None if it is refused."""
-        max_len = self._config.max_model_len
-        if asked is None:
-            return None
-        subject = "truncate_prompt_tokens, unless it is -1,"
-        return max_len if asked == -1 else params.checked_int(asked, "truncate_prompt_tokens", 1, max_len, subject)
 
-    def _prompt(self, name: str | None) -> str:
-        prompts = self.pooling.prompts
-        if name is not None and name not in prompts:
-            known = f"choose from {', '.join(prompts)}" if prompts else "it has none, so leave prompt_name out"
-            raise RequestError("invalid_request", f"the model has no prompt {name!r:.80}; {known}", "prompt_name")
-        return self.pooling.default_prompt if name is None else prompts[name]
-
-
-def _common_suffix(first: list[int], second: list[int]) -> list[int]:
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    return [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+def longest_first_order(requests: Sequence[EngineRequest]) -> list[int]:
+    """Return the order in which to run a call's inputs, so that those of one step are of like length."""
+    return sorted(range(len(requests)), key=lambda place: -len(requests[place].prompt_token_ids))

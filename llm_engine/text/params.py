@@ -10,7 +10,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Sampling
 from llm_engine.text import limits
-from llm_engine.text.request import PARAMETERS, EmbeddingRequest, ParameterSpec, Request, SamplingParams
+from llm_engine.text.request import PARAMETERS, EmbeddingRequest, ParameterSpec, Request, RerankRequest, SamplingParams
 
 GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 _ENGINE_FIELDS = [field.name for field in fields(Sampling)]
@@ -57,7 +57,7 @@ def with_fitted_max_tokens(request: Request, config: EngineConfig, prompt_tokens
     return request.params
 
 
-def check_priority_and_salt(request: Request | EmbeddingRequest) -> None:
+def check_priority_and_salt(request: Request | EmbeddingRequest | RerankRequest) -> None:
     checked_int(request.priority, "priority", -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
     limits.check_count(len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters", "cache_salt")
     limits.check_unicode(request.cache_salt, "cache_salt")

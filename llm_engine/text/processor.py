@@ -14,11 +14,13 @@ from llm_engine.text.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.text.grammar.build import requested_constraint
 from llm_engine.text.infill import detect_infill_format, without_opening_space
 from llm_engine.text.messages import Tool, convert, read_messages, template_message, template_tool
+from llm_engine.text.pairs import pair_encoder
 from llm_engine.text.prediction import prediction_token_ids
 from llm_engine.text.reasoning import expected_reasoning
 from llm_engine.text.request import Chat, Prompt, Request
 from llm_engine.text.served_models import ServedModels
 from llm_engine.text.surrogates import replace_lone_surrogates
+from llm_engine.text.tasks import wrong_task
 from llm_engine.text.tokenizer import Tokenizer, prepare_tokenizer
 from llm_engine.text.tools.plan import plan_tools
 
@@ -47,8 +49,9 @@ class TextProcessor:
         self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
         self.notes = start_notes(self._formats, config)
         self.tokenizer = Tokenizer(resolved.json)
+        self.pairs = pair_encoder(config, resolved, self.tokenizer) if config.task == "rerank" else None
         self._infill = detect_infill_format(self.tokenizer, config.vocab_size)
-        self._config = config
+        self.config = config
         self._max_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
 
     @property
@@ -57,10 +60,9 @@ class TextProcessor:
 
     def prepare(self, request: Request) -> ProcessedRequest:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
-        config = self._config
-        if config.pooling:
-            message = f"{config.model} is an embedding model, and cannot generate; ask it for embeddings"
-            raise RequestError("invalid_request", message, "model")
+        config = self.config
+        if not config.gives_logits:
+            raise wrong_task(config, "generate")
         adapter = self.models.adapter_id(request.model)
         n = params.sample_count(request.params, config)
         params.check_priority_and_salt(request)
@@ -121,11 +123,11 @@ class TextProcessor:
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         limits.check_count(len(token_ids), self._max_converted, "ids", "tokens")
-        return self.tokenizer.decode(params.checked_token_ids(token_ids, self._config, "tokens"))
+        return self.tokenizer.decode(params.checked_token_ids(token_ids, self.config, "tokens"))
 
     def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
         """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
-        limit = self._config.max_model_len
+        limit = self.config.max_model_len
         token_ids = self._encode(prompt, add_special_tokens, limit, param)
         if token_ids is None:
             size = f"{len(prompt):,} {'characters' if isinstance(prompt, str) else 'tokens'}"
@@ -141,7 +143,7 @@ class TextProcessor:
         if isinstance(request.prompt, Chat) or not isinstance(request.suffix, str):
             raise RequestError("invalid_request", "suffix must be a text, and goes only with a plain prompt", "suffix")
         if self._infill is None:
-            message = f"suffix is not supported by {self._config.model}, which has no fill-in-the-middle tokens"
+            message = f"suffix is not supported by {self.config.model}, which has no fill-in-the-middle tokens"
             raise RequestError("invalid_request", f"{message}; leave it out", "suffix")
         adds_bos = isinstance(request.prompt, str) and request.add_special_tokens is not False
         start = self.tokenizer.encode("", adds_bos)
@@ -155,12 +157,12 @@ class TextProcessor:
     ) -> list[int] | None:
         """Return a prompt's ids, or None if it is seen to be over `limit` before the work is done."""
         if not isinstance(prompt, str):
-            return None if len(prompt) > limit else params.checked_token_ids(prompt, self._config, param)
+            return None if len(prompt) > limit else params.checked_token_ids(prompt, self.config, param)
         limits.check_unicode(prompt, param)
         if self.tokenizer.surely_exceeds(prompt, limit):
             return None
         token_ids = self.tokenizer.encode(prompt, add_special_tokens)
-        if (highest := max(token_ids, default=0)) >= self._config.vocab_size:
+        if (highest := max(token_ids, default=0)) >= self.config.vocab_size:
             token = self.tokenizer.token_text(highest)
             raise RequestError("invalid_request", f"the model has no embedding for the token {token!r}", param)
         return token_ids
@@ -169,7 +171,7 @@ class TextProcessor:
         """Validate a chat, and apply the chat template that suits it."""
         if not self.has_chat_template:
             remedy = "send a plain prompt, or give one with --chat-template"
-            raise RequestError("invalid_request", f"{self._config.model} has no chat template; {remedy}", "messages")
+            raise RequestError("invalid_request", f"{self.config.model} has no chat template; {remedy}", "messages")
         limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
         limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
         messages = read_messages(chat.messages)

@@ -137,6 +137,21 @@ class EmbeddingRequest:
     model: str = ""  # as in `Request`
 
 
+@dataclass(frozen=True)
+class RerankRequest:
+    """A request for the score of each document against a query. It has not been validated."""
+
+    query: str
+    documents: Sequence[str]
+    top_n: int | None = None
+    max_tokens_per_doc: int | None = None
+    truncate_prompt_tokens: int | None = None  # of a whole pair; by default, and as -1, the model's length
+    prompt_name: str | None = None
+    cache_salt: str = ""
+    priority: int = 0
+    model: str = ""  # as in `Request`
+
+
 def split_inputs(given: Any) -> list[str | Sequence[int]]:
     """Return the inputs in OpenAI's `input`, which is one text, one list of token ids, or a list of either."""
     if isinstance(given, str):

@@ -45,6 +45,7 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True):
     json: str  # in the format of the `tokenizers` library
     special_tokens: dict[str, str]  # by the names that templates use, such as bos_token
     chat_templates: dict[str, str]  # "default", and for some checkpoints "tool_use"
+    gives_token_types: bool = False  # Transformers passes them on to the model.
 
 
 def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
@@ -53,7 +54,7 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
     if folder.is_file():
         key = cache_key(folder)
         return cached_value("tokenizers", key, ResolvedTokenizer, lambda: _from_gguf(config.model, folder))
-    return folder_tokenizer(config.tokenizer or config.model, folder, embeds=bool(config.pooling))
+    return folder_tokenizer(config.tokenizer or config.model, folder, embeds=config.task == "embed")
 
 
 def folder_tokenizer(name: str, folder: Path, embeds: bool = False) -> ResolvedTokenizer:
@@ -108,6 +109,7 @@ def _resolve(name: str, folder: Path, embeds: bool) -> ResolvedTokenizer:
         json=backend.to_str(),
         special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        gives_token_types="token_type_ids" in loaded.model_input_names,
     )
 
 
@@ -174,6 +176,16 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, and its fast form computes no offsets.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        """Return two texts as one input, with the special tokens around and between them."""
+        return self._backend.encode(first, second)
+
+    def start_of(self, text: str, limit: int) -> str:
+        """Return a text, or of a long one only as much as still has more than `limit` tokens."""
+        while self.surely_exceeds(half := text[: len(text) // 2], limit):
+            text = half
+        return text
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Tell whether a long text has more than `limit` tokens.

@@ -32,7 +32,7 @@ class DecoderNames:
             self.targets[self._plain(key if key in whole_names else f"{key}.weight")] = Target(key, shape, dtype)
             if (bias := self._plain(f"{key}.bias")) in stored and key != "lm_head":
                 self.targets[bias] = Target(f"{key}.bias", stored[bias], dtype)
-        if decoder.tied_embeddings and not config.pooling:
+        if decoder.tied_embeddings and config.gives_logits:
             self.targets[_HEAD] = self.targets["embed_tokens.weight"]
         self._unused = {_HEAD, *stored} - self.targets.keys()
         # Transformers may rename the tensors within these.

@@ -67,6 +67,9 @@ def _refusal(config: EngineConfig) -> str | None:
     """Say why this model's weights cannot be updated, if they cannot."""
     if Path(config.folder).is_file():
         return f"{config.model} is a GGUF file, whose weights cannot be updated; load the model's safetensors"
+    if config.is_encoder or (config.pooling and config.pooling.head == "classifier"):
+        kind = "an encoder" if config.is_encoder else "a reranker with a classification head"
+        return f"{config.model} is {kind}, whose weights cannot be updated; make a new LLM"
     if config.quantizer_version is not None:
         return f"weights cannot be updated with quantization={config.quantization!r}; leave that option out"
     if config.weight_formats:

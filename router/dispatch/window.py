@@ -70,7 +70,7 @@ class Window:
         busy_s = steps.total_s - then.steps[role].total_s
         fixed_s = count * self._meters.fastest_step_s if count else 0.0
         worker_s = len(pool) * max(TICK_S, now.at_s - then.at_s)
-        free = fmean(min(w.free_slots / self._slots, w.free_blocks / (w.total_blocks or self._blocks)) for w in pool)
+        free = fmean(map(self._free_share, pool))
         return PoolLoad(
             len(pool),
             _share(busy_s / worker_s),
@@ -78,6 +78,11 @@ class Window:
             _share(1 - free),
             fmean(worker.queued_s for worker in pool),
         )
+
+    def _free_share(self, worker: WorkerLoad) -> float:
+        """Return the lesser of a worker's free shares of slots and of blocks. An encoder has no blocks."""
+        blocks = worker.total_blocks or self._blocks
+        return min(worker.free_slots / self._slots, worker.free_blocks / blocks if blocks else 1.0)
 
 
 def _share(value: float) -> float:

@@ -1,4 +1,4 @@
-"""An embedding is a request that ends with its prefill. This module runs one for each input of a call."""
+"""An embedding or a score is a request that ends with its prefill. This module runs one for each input of a call."""
 
 import asyncio
 from collections import deque
@@ -8,22 +8,32 @@ from dataclasses import dataclass
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
-from llm_engine.text.embedding import Vector
+from llm_engine.text.embedding import Vector, longest_first_order
+from llm_engine.text.reranking import Scored
 from llm_engine.text.result import Usage
 from router.frontend.generation import Generation
 from router.route import Route
 
 
 @dataclass(frozen=True)
-class Embeddings:
-    """The answer to one call: a vector and a route for each input."""
+class PooledAnswer:
+    """What the answers to calls for embeddings and for reranking have in common."""
 
     id: str
-    vectors: list[Vector]
-    routes: list[Route]
+    routes: list[Route]  # one for each input, in order
     usage: Usage
     adapter: str  # as in `EngineRequest`
     system_fingerprint: str
+
+
+@dataclass(frozen=True)
+class Embeddings(PooledAnswer):
+    vectors: list[Vector]
+
+
+@dataclass(frozen=True)
+class Ranking(PooledAnswer):
+    results: list[Scored]  # the best first
 
 
 def inputs_at_once(config: EngineConfig) -> int:
@@ -40,7 +50,8 @@ async def run_all(
     full, fewer run at once; the call is refused only when none of its requests is under way.
     """
     finished: dict[int, Generation] = {}
-    pending, under_way = deque(enumerate(requests)), 0
+    pending = deque((place, requests[place]) for place in longest_first_order(requests))
+    under_way = 0
 
     async def run_in_turn() -> None:
         nonlocal under_way

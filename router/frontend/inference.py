@@ -17,12 +17,13 @@ from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
-from llm_engine.text.request import EmbeddingRequest, Prompt, Request
+from llm_engine.text.request import EmbeddingRequest, Prompt, Request, RerankRequest
+from llm_engine.text.reranking import prepare_pairs, rank
 from llm_engine.text.result import FinishedJson, Usage
 from llm_engine.weights_id import system_fingerprint, weights_id
 from router.catalog import Deployment
 from router.frontend.client_call import ClientCall
-from router.frontend.embeddings import Embeddings, inputs_at_once, run_all
+from router.frontend.embeddings import Embeddings, PooledAnswer, Ranking, inputs_at_once, run_all
 from router.frontend.executor import FairExecutor
 from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.logprobs import limit_logprobs
@@ -93,7 +94,21 @@ class Inference:
     async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
         """Return the embeddings of all the request's inputs, or of none. Cancelling the call cancels them."""
         limits.check_count(len(request.inputs), limits.MAX_INPUTS, "inputs", "input")
-        call.check_room(self._router, request.priority)
+        answer, outputs = await self._pool(partial(self._embedder.prepare, request), request.priority, call)
+        return Embeddings(**vars(answer), vectors=[self._embedder.vector(each, request.dimensions) for each in outputs])
+
+    async def rerank(self, request: RerankRequest, call: ClientCall) -> Ranking:
+        """Return the request's documents in the order of their scores. Cancelling the call cancels them."""
+        limits.check_count(len(request.documents), limits.MAX_INPUTS, "documents", "documents")
+        prepare = partial(prepare_pairs, self.text, request)
+        answer, scores = await self._pool(prepare, request.priority, call)
+        return Ranking(**vars(answer), results=rank(scores, request.top_n))
+
+    async def _pool(
+        self, prepare: Callable[[], list[EngineRequest]], priority: int, call: ClientCall
+    ) -> tuple[PooledAnswer, list[bytes]]:
+        """Run the inputs that `prepare` gives, and return the engine's output for each."""
+        call.check_room(self._router, priority)
 
         def submit(one_input: EngineRequest) -> Generation:
             generation = self._router.submit(one_input)
@@ -101,14 +116,13 @@ class Inference:
             return generation
 
         with self.text.models.resolving():
-            prepared = await self._prompt_executor.run(call.caller.tenant, partial(self._embedder.prepare, request))
-            inputs = self._own(prepared, call)
+            inputs = self._own(await self._prompt_executor.run(call.caller.tenant, prepare), call)
             done = await run_all(inputs, submit, inputs_at_once(self.config))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
-        vectors = [self._embedder.vector(generation.embedding, request.dimensions) for generation in done]
         adapter = inputs[0].adapter
-        return Embeddings(call.id, vectors, routes, usage, adapter, system_fingerprint(self.config, adapter))
+        answer = PooledAnswer(call.id, routes, usage, adapter, system_fingerprint(self.config, adapter))
+        return answer, [generation.embedding for generation in done]
 
     def adapters_in_use(self) -> set[str]:
         """Return the ids of the LoRA adapters that this frontend's requests have, or may yet get."""

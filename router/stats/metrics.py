@@ -174,7 +174,7 @@ class ModelMetrics(_Collector):
         workers = [({"worker": worker.id, "role": worker.role}, worker) for worker in status.workers]
         yield self._gauge("vllm:num_requests_running", "These are in a batch.", ((at, w.running) for at, w in workers))
         yield self._gauge("vllm:num_requests_waiting", "These wait to join it.", ((at, w.waiting) for at, w in workers))
-        used = ((at, worker.blocks_held / worker.blocks_total) for at, worker in workers)
+        used = ((at, worker.blocks_held / worker.blocks_total) for at, worker in workers if worker.blocks_total)
         yield self._gauge("vllm:kv_cache_usage_perc", "Requests hold this share of the KV blocks, up to 1.", used)
         pools = (({"role": role}, sum(w.role == role for w in status.workers)) for role in meters.steps)
         yield self._gauge("clusterctl_workers", "These workers serve.", pools)

@@ -10,7 +10,6 @@ import torch
 from tokenizers import Tokenizer, processors
 
 from clusterctl import LLM, RequestError, StartError
-from llm_engine.checkpoint.files import read_config
 from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
 from llm_engine.text.tokenizer import folder_tokenizer
@@ -197,12 +196,6 @@ def test_each_kind_of_model_refuses_the_other_job(llm):
         embed(tiny_checkpoint("qwen3"))
 
 
-def test_a_reranker_that_generates_is_no_embedding_model(own_model):
-    kinds = ["base.modules.transformer.Transformer", "cross_encoder.modules.logit_score.LogitScore"]
-    write_json(own_model / "modules.json", [{"type": f"sentence_transformers.{kind}"} for kind in kinds])
-    assert read_config("model", own_model).pooling is None
-
-
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
@@ -213,7 +206,7 @@ def test_a_reranker_that_generates_is_no_embedding_model(own_model):
         ("config_sentence_transformers.json", lambda old: old | {"default_prompt_name": "x"}, "no such prompt"),
         ("config.json", lambda old: old | {"is_causal": False}, "attends in both directions"),
         ("config.json", lambda old: old | {"auto_map": {"AutoModel": "own.Model"}}, "remote code"),
-        ("config.json", lambda old: {"model_type": "bert", "hidden_size": 48}, "use a decoder embedding model"),
+        ("config.json", lambda old: {"model_type": "roformer", "hidden_size": 48}, "use a decoder, or one of bert"),
     ],
 )
 def test_a_model_whose_vectors_would_be_wrong_is_refused(own_model, file, change, words):

@@ -42,7 +42,7 @@ class CompiledDecoder:
         self._space = space = Workspace(config)
         self._step, self.kv = space.step, space.step.kv
         # An embedding model gives its last hidden states in place of logits.
-        self._outputs = self._decoder.hidden_size if config.pooling else config.vocab_size
+        self._outputs = config.vocab_size if config.gives_logits else self._decoder.hidden_size
         self._logits = space.buffers.get("logits", np.float32, self._outputs)
 
         self._all_reduce = all_reduce
@@ -152,7 +152,7 @@ class CompiledDecoder:
                 "factor": space.vector(sublayer.factor),
             }
         weight = space.weights[decoder.norm.name]
-        if decoder.head and self._config.pooling:
+        if decoder.head and not self._config.gives_logits:
             yield space.add_norm(rows, space.residual, self._logits, weight, **addition)
         elif decoder.head:
             scaled = space.derive(lambda: weight * decoder.logit_scale)

@@ -130,7 +130,7 @@ class FusedDecoder(TorchDecoder):
             return hidden[:0]
         _, x = add_then_norm(self._decoder.norm)
         x = x if rows is None else x.index_select(0, rows)
-        return x if self._config.pooling else self._finish_logits(self._multiply(self._head, x))
+        return self._finish_logits(self._multiply(self._head, x)) if self._config.gives_logits else x
 
     def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
         product = self._linears[linear.name].multiply(x)

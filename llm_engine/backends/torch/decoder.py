@@ -115,7 +115,7 @@ class TorchDecoder(TorchModel):
         if not self._head:
             return hidden[:0]
         normed = step.norm(hidden[rows], decoder.norm)
-        return normed if self._config.pooling else self._finish_logits(self._linear(self._head, normed).float())
+        return self._finish_logits(self._linear(self._head, normed).float()) if self._config.gives_logits else normed
 
     def _begin_step(self, token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
         """Embed the tokens, and return the fields of a `TorchStep` that do not depend on how products are made."""

@@ -35,7 +35,7 @@ class Targets:
     def __init__(self, config: EngineConfig) -> None:
         self.model = config.model
         self._experts = next((each for each in config.graph.operations if isinstance(each, MixtureOfExperts)), None)
-        self.embeds = config.pooling is not None
+        self.embeds = not config.gives_logits
         shapes = config.graph.shapes()
         self.shapes = {part.name: shapes[part.name] for each in adaptable_linears(config.graph) for part in each.parts}
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_config
@@ -14,6 +15,7 @@ from llm_engine.checkpoint.source.hub import SizeCheck, cached_snapshot, downloa
 from llm_engine.checkpoint.source.local import find_local, no_config_error
 from llm_engine.checkpoint.weight_files import entry_file, has_weight_files, listed_files, weight_files
 from llm_engine.config import EngineOptions
+from llm_engine.disk_cache import cached_value
 from llm_engine.spec.errors import StartError
 
 ConfigCheck = Callable[[Checkpoint], None]
@@ -111,15 +113,19 @@ def _folder_if_complete(model: str, folder: Path) -> Path | None:
         return None
     if _may_lack_modules(model, folder):
         with suppress(StartError), explained(model, folder.name, "--model"):
-            _download_modules(model, folder, repository_files(model, folder.name))
+            # A commit's files never change, so the hub is asked once.
+            listing = partial(repository_files, model, folder.name)
+            _download_modules(model, folder, cached_value("listings", [model, folder.name], dict[str, int], listing))
     return folder if has_vocabulary(folder) else None
 
 
 def _may_lack_modules(model: str, folder: Path) -> bool:
-    """Return whether this may be an embedding model that Transformers has cached, without its pooling files."""
+    """Return whether this may be a model of sentence-transformers that Transformers has cached, without its modules."""
     try:
         checkpoint = read_config(model, folder)
-        return not checkpoint.pooling and "embed_tokens.weight" in checkpoint.open_files("numpy").names
+        if checkpoint.pooling:
+            return not (folder / "modules.json").exists()
+        return "embed_tokens.weight" in checkpoint.open_files("numpy").names
     except StartError:
         return (folder / "modules.json").exists()
 

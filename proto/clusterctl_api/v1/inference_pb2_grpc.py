@@ -46,6 +46,11 @@ class InferenceStub:
                 request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/clusterctl.v1.Inference/Rerank',
+                request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/clusterctl.v1.Inference/Tokenize',
                 request_serializer=clusterctl__api_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -82,6 +87,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Sort documents by their relevance to a query. The model must be a reranker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Give the token ids that Generate would run for the same prompt.
         """
@@ -113,6 +125,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=clusterctl__api_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -186,6 +203,33 @@ class Inference:
             '/clusterctl.v1.Inference/Embed',
             clusterctl__api_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Inference/Rerank',
+            clusterctl__api_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

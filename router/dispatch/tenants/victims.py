@@ -53,7 +53,7 @@ def _over_their_share(
 
     def size(share: Share, held: Room) -> float:
         """Return the larger of its parts of the slots and of the blocks, over its weight."""
-        return round(max(held.slots / total.slots, held.blocks / total.blocks) / share.weight, 12)
+        return round(max(held.slots / total.slots, held.blocks / (total.blocks or 1)) / share.weight, 12)
 
     def candidates(share: Share) -> Iterator[Holding]:
         if share.num_waiting and claimant.is_far_ahead_of(share):

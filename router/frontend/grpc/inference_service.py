@@ -1,4 +1,4 @@
-"""The `Inference` service generates, embeds, tokenizes and detokenizes over gRPC."""
+"""The `Inference` service generates, embeds, reranks, tokenizes and detokenizes over gRPC."""
 
 import asyncio
 import ctypes
@@ -16,9 +16,15 @@ from llm_engine.text.tokenizer import Tokenizer
 from llm_engine.weights_id import weights_id
 from router.frontend.access import Access
 from router.frontend.client_call import ClientCall
-from router.frontend.embeddings import Embeddings
+from router.frontend.embeddings import Embeddings, Ranking
 from router.frontend.grpc.calls import guarded, metadata
-from router.frontend.grpc.requests import read_embedding_request, read_prompt, read_request, read_resume
+from router.frontend.grpc.requests import (
+    read_embedding_request,
+    read_prompt,
+    read_request,
+    read_rerank_request,
+    read_resume,
+)
 from router.frontend.inference import Inference
 from router.frontend.models import Models
 from router.frontend.reply import ReplyStream
@@ -45,6 +51,11 @@ class InferenceService(InferenceServicer):
             parsed = await asyncio.to_thread(read_embedding_request, request)
             return await asyncio.to_thread(_embed_response, await inference.embed(parsed, call))
 
+    async def Rerank(self, request: pb.RerankRequest, context: ServicerContext) -> pb.RerankResponse:
+        async with self._call(context, request.model, runs_model=True) as (call, inference):
+            parsed = await asyncio.to_thread(read_rerank_request, request)
+            return await asyncio.to_thread(_rerank_response, await inference.rerank(parsed, call))
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         async with self._call(context, request.model) as (call, inference):
             prompt = await asyncio.to_thread(read_prompt, request, "prompt")
@@ -65,7 +76,8 @@ class InferenceService(InferenceServicer):
                 dtype=config.layout.dtype,
                 eos_token_ids=config.eos_token_ids,
                 has_chat_template=inference.text.has_chat_template,
-                embedding_dimensions=config.pooling.dimensions if config.pooling else 0,
+                embedding_dimensions=config.pooling.dimensions if config.pooling and config.task == "embed" else 0,
+                task=config.task,
             )
 
     @asynccontextmanager
@@ -140,4 +152,12 @@ def _embed_response(answer: Embeddings) -> pb.EmbedResponse:
     response.system_fingerprint = answer.system_fingerprint
     for vector, route in zip(answer.vectors, answer.routes, strict=True):
         response.embeddings.add(values=vector.tolist(), route=pb.Route(**asdict(route)))
+    return response
+
+
+def _rerank_response(answer: Ranking) -> pb.RerankResponse:
+    response = pb.RerankResponse(request_id=answer.id, usage=pb.Usage(**asdict(answer.usage)))
+    response.system_fingerprint = answer.system_fingerprint
+    for index, score in answer.results:
+        response.results.add(index=index, relevance_score=score, route=pb.Route(**asdict(answer.routes[index])))
     return response

@@ -14,6 +14,7 @@ from llm_engine.text.request import (
     EmbeddingRequest,
     Prompt,
     Request,
+    RerankRequest,
     SamplingParams,
     StructuredOutputs,
 )
@@ -49,6 +50,14 @@ def read_embedding_request(request: pb.EmbedRequest) -> EmbeddingRequest:
     given = _set_fields(request)
     given["inputs"] = [read_prompt(each, "input") for each in request.inputs]
     return EmbeddingRequest(**given)
+
+
+def read_rerank_request(request: pb.RerankRequest) -> RerankRequest:
+    """Translate a request for reranking, whose fields have the names of the record's."""
+    _refuse_unknown_fields(request)
+    given = _set_fields(request)
+    given.update(query=request.query, documents=list(request.documents))
+    return RerankRequest(**given)
 
 
 def read_prompt(request: Any, oneof: str) -> Prompt:

@@ -11,6 +11,7 @@ from llm_engine.text.request import Request
 from llm_engine.weights_id import WEIGHTS_HEADER, weights_id
 from router.calls import GetMetricsText
 from router.catalog import Deployment
+from router.frontend.embeddings import PooledAnswer
 from router.frontend.http import service
 from router.frontend.http.body import GenerateBody
 from router.frontend.http.exchange import Exchange
@@ -21,6 +22,7 @@ from router.frontend.http.openai.chat import ChatRequest, ChatWriter
 from router.frontend.http.openai.completions import CompletionRequest, CompletionWriter
 from router.frontend.http.openai.embeddings import EmbeddingsRequest, embedding_list
 from router.frontend.http.openapi import openapi_document
+from router.frontend.http.rerank import RerankBody, rerank_answer
 from router.frontend.http.responses.request import ResponsesRequest
 from router.frontend.http.responses.shapes import DeletedResponse
 from router.frontend.http.responses.store import ResponseStore
@@ -52,10 +54,15 @@ class Handlers:
 
     async def embed(self, exchange: Exchange, inference: Inference, body: EmbeddingsRequest) -> None:
         answer = await inference.embed(body.request(), exchange.call)
-        exchange.headers.setdefault("x-request-id", answer.id)
-        exchange.headers[WEIGHTS_HEADER] = weights_id(inference.config, answer.adapter)
+        _set_headers(exchange, inference, answer)
         model = body.model or inference.deployment.name
         await exchange.respond(await asyncio.to_thread(embedding_list, answer, body, model))
+
+    async def rerank(self, exchange: Exchange, inference: Inference, body: RerankBody) -> None:
+        answer = await inference.rerank(request := body.request(), exchange.call)
+        _set_headers(exchange, inference, answer)
+        model = body.model or inference.deployment.name
+        await exchange.respond(rerank_answer(answer, request, body.return_documents, model))
 
     async def create_response(self, exchange: Exchange, inference: Inference, body: ResponsesRequest) -> None:
         tenant = exchange.call.caller.tenant
@@ -121,6 +128,11 @@ class Handlers:
     def _model(self, name: str, deployment: Deployment) -> service.Model:
         parent = None if name in deployment.names else deployment.name
         return service.Model(name, self._started_at, deployment.config.max_model_len, parent=parent)
+
+
+def _set_headers(exchange: Exchange, inference: Inference, answer: PooledAnswer) -> None:
+    exchange.headers.setdefault("x-request-id", answer.id)
+    exchange.headers[WEIGHTS_HEADER] = weights_id(inference.config, answer.adapter)
 
 
 async def _generate(

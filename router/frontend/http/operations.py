@@ -12,6 +12,7 @@ from router.frontend.http.messages.shapes import BlockEvent, MessageAnswer, Mess
 from router.frontend.http.openai.chat import ChatCompletion, ChatCompletionChunk, ChatRequest
 from router.frontend.http.openai.completions import Completion, CompletionRequest
 from router.frontend.http.openai.embeddings import EmbeddingList, EmbeddingsRequest
+from router.frontend.http.rerank import RerankAnswer, RerankBody
 from router.frontend.http.responses.request import ResponsesRequest
 from router.frontend.http.responses.shapes import DeletedResponse, Response, ResponseEvent
 
@@ -56,6 +57,7 @@ OPERATIONS = (
         runs_model=True,
     ),
     Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest, runs_model=True),
+    Operation("/v1/rerank", "rerank", "Sort documents by relevance", RerankAnswer, RerankBody, runs_model=True),
     Operation(
         "/v1/responses",
         "create_response",

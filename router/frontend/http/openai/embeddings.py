@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from llm_engine.text.request import EmbeddingRequest, split_inputs
+from llm_engine.text.result import Usage
 from router.frontend.embeddings import Embeddings
 from router.frontend.http.body import Body
 from router.frontend.http.openai.choices import PromptTokensDetails
@@ -57,12 +58,15 @@ class EmbeddingList(Struct, kw_only=True):
     system_fingerprint: str
 
 
+def embedding_usage(usage: Usage) -> EmbeddingUsage:
+    return EmbeddingUsage(usage.prompt_tokens, usage.prompt_tokens, PromptTokensDetails(usage.cached_tokens))
+
+
 def embedding_list(answer: Embeddings, body: EmbeddingsRequest, model: str) -> EmbeddingList:
     as_text = body.encoding_format == "base64"
     data = [
         Embedding(index=index, embedding=base64.b64encode(vector.data).decode() if as_text else vector.tolist())
         for index, vector in enumerate(answer.vectors)
     ]
-    tokens, details = answer.usage.prompt_tokens, PromptTokensDetails(answer.usage.cached_tokens)
-    usage = EmbeddingUsage(tokens, tokens, details)
+    usage = embedding_usage(answer.usage)
     return EmbeddingList(data=data, model=model, usage=usage, system_fingerprint=answer.system_fingerprint)
