@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 from llm_engine.cache.layout import KVLayout
@@ -65,7 +66,7 @@ class Seating:
     """The giver and taker of seats. It keeps the workers' load and the tenants' holdings in step."""
 
     def __init__(self, layout: KVLayout, on_free: Callable[[], None]) -> None:
-        self._peak_blocks, self._on_free = layout.peak_blocks, on_free
+        self._peak_blocks, self._on_free = lru_cache(4096)(layout.peak_blocks), on_free
 
     def seat(
         self, owner: SeatOwner, samples: list[SampleState], remote: RemoteRequest, streams: Streams | None

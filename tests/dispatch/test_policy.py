@@ -368,3 +368,14 @@ def test_the_index_matches_a_brute_force_search_and_keeps_nothing_evicted(seed):
     for bit in held:
         index.forget(bit)
     assert len(index) == 0
+
+
+def test_a_workers_limits_are_always_the_least_of_its_streams():
+    worker, rng = WorkerLoad("decode", 1, 8, 100), random.Random(0)
+    for _ in range(500):
+        streams = Streams(1, rng.randrange(99), rng.choice([0.1, 0.2, 0.3, inf]), leeway_s=rng.choice([0, 0.15]))
+        worker.set_streams(rng.randrange(4), rng.choice([streams, None]))
+        held = worker.streams.values()
+        assert worker.limit_s == min((each.limit_s for each in held), default=inf)
+        assert worker.peak_s == min((each.limit_s + each.leeway_s for each in held), default=inf)
+        assert worker.is_busy == bool(held)

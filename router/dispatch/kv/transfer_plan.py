@@ -135,12 +135,11 @@ class KVTransferPlan:
 
         Earlier chunks are leased too, so that they count as used more recently than the tail.
         """
-        chunks = self._names.of(self._layout.whole_rois(0, self.length))
         fills = []
         for tier in self._reached_by(worker):
             if self._names.are_cached and tier.caching and not tier.fault:
                 taken = {transfer.chunk.key for transfer in besides if transfer.tier == tier.index} | tier.deleting
-                for chunk in chunks:
+                for chunk in self._names.of(self._layout.whole_rois(0, self.length)):
                     wanted = chunk.roi.end > start and not tier.ledger.has(chunk.key) and chunk.key not in taken
                     if (wanted or tier.ledger.has(chunk.key)) and not self._lease(tier, [chunk]):
                         break

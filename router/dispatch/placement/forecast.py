@@ -158,7 +158,7 @@ class Forecast:
 
     def handed_off(self, prefill: PrefillOption[W], worker: W, handoff_s: float, is_forced: bool) -> Home[W]:
         """Predict the streams on another worker than that of their prefill. If `is_forced`, they cannot stay."""
-        costs = worker.measured.beside(sum([each.is_busy or each is prefill.worker for each in worker.neighbours]))
+        costs = worker.costs_beside(sum([each.is_busy or each is prefill.worker for each in worker.neighbours]))
         near_share = near_handoff_tokens(self.token_budget) / prefill.tokens
         lead_s = prefill.first_token_s if near_share >= 1 else near_share * prefill.work_s
         streams = self._streams(worker, costs, handoff_s)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from llm_engine.spec.costs import StepCosts, WorkerCosts
 from llm_engine.spec.precedence import Precedence
 from router.settings import Role
+
+_IS_BUSY = attrgetter("is_busy")
 
 
 class QueuedPrompt(NamedTuple):
@@ -61,30 +64,34 @@ class WorkerLoad:
         self.prompts: dict[object, QueuedPrompt] = {}  # by owner
         self.streams: dict[object, Streams] = {}
         self.queued_tokens = self.rows = self.context = 0  # sums over those
+        self.is_busy = False  # It has some of either.
+        self.limit_s = self.peak_s = inf  # the least of its streams' limits, without their leeway and with it
         self.progress_at_s = inf  # when it last told how far its prompts are, or was given its first
         self.set_costs(WorkerCosts({1: StepCosts()}))
         self.is_measured = False
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self.prompts or self.streams)
-
-    @property
     def costs_now(self) -> StepCosts:
         """The costs with the cores that its busy neighbours leave it."""
-        return self.measured.beside(sum([each.is_busy for each in self.neighbours]))
+        return self.costs_beside(sum(map(_IS_BUSY, self.neighbours)))
 
     @property
     def costs_shared(self) -> StepCosts:
         """The costs while all its neighbours are busy."""
-        return self.measured.beside(len(self.neighbours))
+        return self.costs_beside(len(self.neighbours))
 
     @property
     def shares_cores(self) -> bool:
         return self.measured.max_threads * (1 + len(self.neighbours)) > self.measured.host_cores > 1
 
+    def costs_beside(self, busy_neighbours: int) -> StepCosts:
+        if busy_neighbours not in self._costs_beside:
+            self._costs_beside[busy_neighbours] = self.measured.beside(busy_neighbours)
+        return self._costs_beside[busy_neighbours]
+
     def set_costs(self, measured: WorkerCosts) -> None:
         self.measured, self.costs_alone, self.is_measured = measured, measured.beside(0), True
+        self._costs_beside: dict[int, StepCosts] = {}
         self._summarize()
 
     def set_prompt(self, owner: object, prompt: QueuedPrompt | None) -> None:
@@ -103,13 +110,21 @@ class WorkerLoad:
             self.streams[owner] = streams
             self.rows += streams.rows
             self.context += streams.context
+        if old and not (streams and (streams.limit_s, streams.leeway_s) == (old.limit_s, old.leeway_s)):
+            self._find_limits()
+        elif streams:
+            self.limit_s = min(self.limit_s, streams.limit_s)
+            self.peak_s = min(self.peak_s, streams.limit_s + streams.leeway_s)
         self._summarize()
+
+    def _find_limits(self) -> None:
+        self.limit_s = min([each.limit_s for each in self.streams.values()], default=inf)
+        self.peak_s = min([each.limit_s + each.leeway_s for each in self.streams.values()], default=inf)
 
     def _summarize(self) -> None:
         """Keep the rough figures by which the few workers are picked whose times are worth predicting."""
         costs = self.costs_alone
-        self.limit_s = min([each.limit_s for each in self.streams.values()], default=inf)
-        self.peak_s = min([each.limit_s + each.leeway_s for each in self.streams.values()], default=inf)
+        self.is_busy = bool(self.prompts or self.streams)
         self.decode_s = costs.decode_s(self.rows, self.context)
         self.queued_s = self.queued_tokens * costs.token_s
         spare_share = max(0.1, 1 - self.decode_s / self.limit_s)

@@ -42,15 +42,17 @@ class PoolBalance:
     def __init__(self, has_objectives: bool) -> None:
         """Without objectives from the user, workers that share cores keep their pools, whose gaps are the shortest."""
         self._has_objectives = has_objectives
-        self._new = self._recent = self._mix = _Work()
+        self._recent = self._mix = _Work()
+        self._new_prompts_s = self._new_streams_s = 0.0
         self._new_requests = self._requests = 0
         self._at_s: float | None = None
         self._shares = UsefulShares()
 
     def observe_step(self, worker: WorkerLoad, prompts_s: float, streams_s: float) -> None:
         """Take the time that prompts and streams have added to a step, as if no neighbour had lent it cores."""
-        scale = worker.costs_shared.token_s / worker.costs_now.token_s if worker.neighbours else 1.0
-        self._new = self._new.plus(_Work(scale * prompts_s, scale * streams_s), kept=1.0)
+        scale = worker.costs_shared.token_s / worker.costs_now.token_s if worker.shares_cores else 1.0
+        self._new_prompts_s += scale * prompts_s
+        self._new_streams_s += scale * streams_s
 
     def observe_request(self, shares: UsefulShares) -> None:
         """Take what the objectives of a request that was placed leave of a step."""
@@ -64,12 +66,14 @@ class PoolBalance:
     def divide(self, workers: Sequence[WorkerLoad], now_s: float) -> None:
         """Set each worker's `works_as` and `is_resting`. The same ones are lent each time, so their streams can end."""
         kept = exp(((self._at_s or now_s) - now_s) / MEMORY_S)
+        new = _Work(self._new_prompts_s, self._new_streams_s)
         if self._new_requests >= MEMORY_REQUESTS and kept < 1:  # So many show the load, with no need of the past.
-            self._recent = _Work().plus(self._new, kept / (1 - kept))
+            self._recent = _Work().plus(new, kept / (1 - kept))
         else:
-            self._recent = self._recent.plus(self._new, kept)
-        self._mix = self._mix.plus(self._new, max(kept, exp(-self._new_requests / MEMORY_REQUESTS)))
-        self._new, self._new_requests, self._at_s = _Work(), 0, now_s
+            self._recent = self._recent.plus(new, kept)
+        self._mix = self._mix.plus(new, max(kept, exp(-self._new_requests / MEMORY_REQUESTS)))
+        self._new_prompts_s = self._new_streams_s = 0.0
+        self._new_requests, self._at_s = 0, now_s
 
         prefill = own = sum(worker.role == "prefill" for worker in workers)
         if 0 < own < len(workers):

@@ -19,14 +19,11 @@ class Outlook(NamedTuple):
     makes_late: bool  # A prompt that was timely would now miss its TTFT.
 
 
-class _Change(NamedTuple):
-    """What comes or goes at a time."""
+_Change = tuple[float, int, int, int, bool]
+"""A time, and what comes or goes then: rows, context, requests that limit the steps, and whether it is the new one.
 
-    at_s: float
-    rows: int
-    context: int
-    limits: int  # requests that limit the steps
-    is_new: bool = False
+A timeline has dozens of these, and named tuples are slow to make.
+"""
 
 
 def play(
@@ -40,13 +37,14 @@ def play(
     queue = _queue(worker, prompt)
     changes: list[_Change] = []
     rows = context = limits = awaited = 0
+    queued = {owner for owner, _ in queue}
     for owner, each in streams.items():
-        if owner in worker.prompts or (owner is _NEW and prompt):
+        if owner in queued:
             continue
         if each.lead_s is None and owner is not _NEW:
             rows, context, limits = rows + each.rows, context + each.context, limits + 1
             if now_s < (ends_s := each.starts_s + each.lasts_s) < inf:  # If it should have ended, its end is unknown.
-                changes.append(_Change(ends_s, -each.rows, -each.context, -1))
+                changes.append((ends_s, -each.rows, -each.context, -1, False))
         else:
             awaited += 1
             changes += _life(each, max(now_s, each.starts_s), owner is _NEW)
@@ -63,7 +61,7 @@ def play(
         decode_s = costs.decode_s(rows, context)
         slice_s = max(least_s, min(limit_s - decode_s, most_s)) if limits else most_s
         speed = slice_s / (slice_s + decode_s)
-        if queue and not (changes and changes[0].at_s < at_s + work_s / speed):
+        if queue and not (changes and changes[0][0] < at_s + work_s / speed):
             at_s += work_s / speed
             owner, done = queue.popleft()
             work_s = costs.prompt_s(queue[0][1].start, queue[0][1].end) if queue else 0.0
@@ -77,12 +75,13 @@ def play(
                 for change in _life(staying, at_s, owner is _NEW):
                     heappush(changes, change)
         else:
-            change = heappop(changes)
-            work_s -= speed * max(0.0, change.at_s - at_s)
-            at_s = max(at_s, change.at_s)
-            rows, context, limits = rows + change.rows, context + change.context, limits + change.limits
-            awaited -= change.rows > 0
-            new_rows += change.rows if change.is_new else 0
+            change_s, more_rows, more_context, more_limits, is_new = heappop(changes)
+            if change_s > at_s:
+                work_s -= speed * (change_s - at_s)
+                at_s = change_s
+            rows, context, limits = rows + more_rows, context + more_context, limits + more_limits
+            awaited -= more_rows > 0
+            new_rows += more_rows if is_new else 0
             if new_rows:
                 longest_decode_s = max(longest_decode_s, costs.decode_s(rows, context))
     return Outlook(first_token_s, longest_decode_s, makes_late)
@@ -93,13 +92,19 @@ def _queue(worker: WorkerLoad, new: QueuedPrompt | None) -> deque[tuple[object, 
     queue = sorted(worker.prompts.items(), key=lambda item: item[1].precedence.order)
     if not new:
         return deque(queue)
-    passed = [item for item in queue if new.precedence.goes_before(item[1].precedence)]
-    return deque([*(item for item in queue if item not in passed), (_NEW, new), *passed])
+    ahead: list[tuple[object, QueuedPrompt]] = []
+    passed: list[tuple[object, QueuedPrompt]] = []
+    for item in queue:
+        if new.precedence.goes_before(item[1].precedence):
+            passed.append(item)
+        else:
+            ahead.append(item)
+    return deque([*ahead, (_NEW, new), *passed])
 
 
 def _life(streams: Streams, starts_s: float, is_new: bool) -> list[_Change]:
     return [
-        _Change(starts_s - (streams.lead_s or 0.0), 0, 0, 1),
-        _Change(starts_s, streams.rows, streams.context, 0, is_new),
-        _Change(starts_s + streams.lasts_s, -streams.rows, -streams.context, -1, is_new),
+        (starts_s - (streams.lead_s or 0.0), 0, 0, 1, False),
+        (starts_s, streams.rows, streams.context, 0, is_new),
+        (starts_s + streams.lasts_s, -streams.rows, -streams.context, -1, is_new),
     ]

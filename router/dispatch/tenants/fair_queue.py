@@ -5,13 +5,13 @@ least work done, then what was preempted, then the earliest due time.
 """
 
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from router.dispatch.tenants.shares import Claim, Share, Tenant
+from router.dispatch.tenants.shares import Claim, Share, Tenant, count_out
 from router.messages import Refusal
 
 MAX_PASSED_S = 10.0
@@ -81,7 +81,7 @@ class FairQueue(Generic[E]):
         if entry.is_new:
             self.num_new -= 1
             for _, share in claim.levels:
-                share.queued -= Counter([claim.priority])
+                count_out(share.queued, claim.priority)
 
     def reorder(self, entry: E) -> bool:
         """Move an entry if its due time has changed, and return whether it has."""

@@ -24,6 +24,13 @@ STREAMS_WAIT_S = 2.0
 """Streams that have given way to it wait no longer than this for its return."""
 
 
+def count_out(by_priority: Counter[int], priority: int) -> None:
+    """Count one request less, and forget a priority that has none left."""
+    by_priority[priority] -= 1
+    if not by_priority[priority]:
+        del by_priority[priority]
+
+
 @dataclass(eq=False)
 class Holding:
     """One batch slot of a request, and the KV blocks that go with it."""
@@ -211,7 +218,7 @@ class Claim:
         self.is_closed, self.tenant.idle_since_s = True, now_s
         self.tenant.limits.close(self._call, now_s - self.arrived_at_s)
         for peers, share in self.levels:
-            share.open -= Counter([self.priority])
+            count_out(share.open, self.priority)
             share.open_tokens -= self._open_tokens
             if not share.open:
                 del peers.active[share.name]
