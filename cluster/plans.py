@@ -30,6 +30,7 @@ from llm_engine.planning.heterogeneous_hosts import (
 )
 from llm_engine.planning.host_memory import head_store_bytes, memory_limit_bytes
 from llm_engine.planning.sizing import GPU_PROCESS_BYTES
+from llm_engine.spec.costs import Calibration
 from router.settings import Role
 
 GPU_LABEL = "ray.io/accelerator-type"
@@ -60,6 +61,7 @@ class LocalPlans:
     def __init__(self, settings: ClusterSettings, model: ModelSettings, progress: Progress) -> None:
         self.reservations: dict[Role, list[Reservation]] = {role: [] for role in model.pools}  # made for the plans
         self.needed_adapters: NeededAdapters = lambda: self.config.all_adapters
+        self.calibrations: dict[tuple[str, int], Calibration] = {}  # the first, by node id and degree
         self.threads = model.threads
         self._settings, self._model, self._progress = settings, model, progress
         self._degrees: dict[Role, int] = {"prefill": model.engine.prefill_tp, "decode": model.engine.decode_tp}

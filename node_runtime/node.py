@@ -10,6 +10,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.core.runner import ModelRunner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
+from llm_engine.spec.costs import Calibration
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
@@ -51,9 +52,9 @@ class Node:
         self._flush_due = False
         self.idle_heartbeat_s = HEARTBEAT_S  # It may be raised for a router that waits long enough.
 
-    async def calibrate(self) -> None:
-        """Take the first measurements of the worker's costs, before `run`."""
-        await self._steps.calibrate()
+    async def calibrate(self, earlier: Calibration | None = None) -> Calibration:
+        """Take the first measurements of the worker's costs, before `run`, unless a like worker has."""
+        return await self._steps.calibrate(earlier)
 
     async def run(self) -> None:
         """Step and send heartbeats until cancelled. Any failure is reported, and must end the worker's process."""

@@ -60,17 +60,22 @@ class Prefaulter:
         self._caught_up = threading.Event()
         self._closed = threading.Event()
 
-    def start(self) -> None:
-        """Start the thread, and wait for its head start unless other workers are serving."""
-        threading.Thread(target=self._run, name="prefault", daemon=True).start()
+    def start(self, head_start: bool = True) -> None:
+        """Start the thread, and wait for its head start unless other workers are serving.
+
+        Without one, it first leaves the cores to the request that waits for this worker.
+        """
+        delay_s = 0.0 if head_start else CHECK_EVERY_S
+        threading.Thread(target=self._run, args=(delay_s,), name="prefault", daemon=True).start()
         deadline = time.monotonic() + HEAD_START_S
-        while not (self._caught_up.wait(0.02) or self._cores.any_busy) and time.monotonic() < deadline:
+        while head_start and not (self._caught_up.wait(0.02) or self._cores.any_busy) and time.monotonic() < deadline:
             pass
 
     def close(self) -> None:
         self._closed.set()
 
-    def _run(self) -> None:
+    def _run(self, delay_s: float) -> None:
+        self._closed.wait(delay_s)
         done_at = None  # the progress at which all regions were far enough ahead
         while self._regions and not self._closed.is_set():
             if (progress := self._progress()) != done_at and not self._cores.any_busy:

@@ -17,6 +17,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.overlap import open_runner
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.costs import Calibration
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from node_runtime.prefault import Prefaulter, regions_of
@@ -51,17 +52,18 @@ class WorkerServer:
         self.node = Node(config, open_runner(config, self.model), copier, cores, jobs, load_draft_model(config, cores))
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
+        self.calibration: Calibration | None = None  # If it is set before `start`, no steps are timed.
         self._calibrated = threading.Event()
         self._thread: threading.Thread | None = None
         self._token_bytes = config.layout.token_bytes
         self._prefaulter: Prefaulter | None = None
 
-    def prefault(self) -> None:
+    def prefault(self, head_start: bool) -> None:
         """Have the system provide the memory of the KV pool, and of the cluster's own stores, ahead of use."""
         owned = (each for each in self._connectors if each.spec.owned)
         regions = regions_of(self.model.kv, self.node.scheduler.allocator.pool, owned)
         self._prefaulter = Prefaulter(regions, self._token_bytes, self._cores, lambda: self.model.progress)
-        self._prefaulter.start()
+        self._prefaulter.start(head_start)
 
     def resize_pool(self, num_blocks: int) -> list[range]:
         """Change the size of the KV pool while it serves, and return the blocks whose memory is given back."""
@@ -119,7 +121,7 @@ class WorkerServer:
                 frontend, link = await accept(reader, writer, self._secret)
                 await (self.node.frontends.serve(frontend, link) if frontend else self.node.serve(link))
 
-        await self.node.calibrate()
+        self.calibration = await self.node.calibrate(self.calibration)
         self._calibrated.set()
         async with await asyncio.start_server(on_connection, sock=listener), asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.node.run())

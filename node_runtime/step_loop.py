@@ -16,7 +16,7 @@ from llm_engine.core.sequence import KVReservation, Sequence
 from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
-from llm_engine.spec.costs import StepShape, WorkerCosts
+from llm_engine.spec.costs import Calibration, StepShape, WorkerCosts
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
@@ -127,8 +127,14 @@ class StepLoop:
         self._unreported_steps = 0
         return self._cost_model.report()
 
-    async def calibrate(self) -> None:
-        """Time a few steps of made-up sequences, before `run`. Each shape comes twice, and its quicker time counts."""
+    async def calibrate(self, earlier: Calibration | None) -> Calibration:
+        """Set the first costs, before `run`: from a like worker's calibration, or else from steps that are timed."""
+        calibration = earlier or await self._time_steps()
+        self._cost_model.calibrate(*calibration)
+        return calibration
+
+    async def _time_steps(self) -> Calibration:
+        """Time a few steps of made-up sequences. Each shape comes twice, and its quicker time counts."""
         loop = asyncio.get_running_loop()
         times: dict[StepShape, float] = {}
         self._cores.set_busy(True)
@@ -142,8 +148,9 @@ class StepLoop:
                     self.scheduler.update(step, results, lambda _: None)
                     shape = step.plan.shape._replace(row_context=0)  # The contexts differ by a token or two.
                     times[shape] = min(loop.time() - start_s, times.get(shape, inf))
-        self._cost_model.calibrate(times, self._cores.share())
+        threads = self._cores.share()
         self._cores.set_busy(False)
+        return Calibration(times, threads)
 
     async def run(self) -> None:
         """Step until cancelled. An error of a step ends the loop, since the KV pool can no longer be trusted."""

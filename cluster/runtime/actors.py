@@ -18,6 +18,7 @@ from cluster.process.pids import Pid
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.costs import Calibration
 
 logger = logging.getLogger(__name__)
 IDLE_HEARTBEAT_S = 2.0
@@ -78,15 +79,21 @@ class WorkerActor:
         threading.Thread(target=self._watch_follower, name="watch the follower", daemon=True).start()
         return port
 
-    def lead(self, host: str, follower_ports: list[int], num_blocks: int) -> int:
-        """Connect to the other ranks, start to serve, and return the port that the router must connect to."""
+    def lead(
+        self, host: str, follower_ports: list[int], num_blocks: int, earlier: Calibration | None
+    ) -> tuple[int, Calibration | None]:
+        """Connect to the other ranks, and start to serve. Return the port for the router, and the calibration.
+
+        With a like worker's `earlier` calibration it starts at once, since a request may be waiting for it.
+        """
         if follower_ports:
             self._server.lead(follower_ports, self._setup.silence_s, self._setup.core_board.parent)
         self._server.node.idle_heartbeat_s = min(IDLE_HEARTBEAT_S, self._setup.silence_s / 5)
         self._server.node.scheduler.allocator.pool.resize(num_blocks)
-        self._server.prefault()
+        self._server.calibration = earlier
+        self._server.prefault(head_start=not earlier)
         calm_collector()
-        return self._server.start(host)
+        return self._server.start(host), self._server.calibration
 
     def resize_pool(self, num_blocks: int) -> list[range]:
         """Have rank 0 use this many KV blocks, and return the others, which the followers must then `discard`."""

@@ -68,7 +68,10 @@ class TPGroup:
             leader, *followers = self._actors
             ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
             self._blocks = self.claim.blocks
-            port = await leader.lead.remote(host.address, list(ports), self._blocks)
+            calibrations, kind = self._plans.calibrations, (node_id, self._degree)
+            port, calibration = await leader.lead.remote(host.address, ports, self._blocks, calibrations.get(kind))
+            if config.path == "tuned":  # On the other paths, those steps also warm the libraries up.
+                calibrations.setdefault(kind, calibration)
             self.claim.resize = self._resize
             await asyncio.shield(self._resize())  # Its part may have changed meanwhile.
             return host, port

@@ -28,6 +28,13 @@ class StepShape(NamedTuple):
         return cls(1, rows, row_context, tokens, token_context)
 
 
+class Calibration(NamedTuple):
+    """The steps that a worker has timed before it serves."""
+
+    times_s: dict[StepShape, float]
+    threads: int
+
+
 class StepCosts(NamedTuple):
     """The seconds for one of each unit of `StepShape`. The defaults only have to be in proportion."""
 
