@@ -14,7 +14,7 @@ from cluster.runtime.node_tasks import Node, live_nodes
 from cluster.runtime.placement import PlacementRule, worker_resources
 from llm_engine.spec.errors import StartError
 
-POLL_S = 0.05
+FIRST_POLL_S, POLL_S = 0.005, 0.05  # A group that fits is placed within a few milliseconds.
 
 _gpu_ids: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: [str(each) for each in ray.get_gpu_ids()])
 
@@ -56,10 +56,12 @@ class Reservation:
             )
         except ValueError as error:
             raise StartError(f"Ray refuses the resources or labels of {self._name}: {error}") from error
+        poll_s = FIRST_POLL_S
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while (table := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
-                    await asyncio.sleep(POLL_S)
+                    await asyncio.sleep(poll_s)
+                    poll_s = min(2 * poll_s, POLL_S)
             return await self._find_node(table["bundles_to_node_id"][0])
         free = await asyncio.to_thread(ray.available_resources)
         sums = ", ".join(f"{degree * each:g} {name} ({free.get(name, 0):g} free)" for name, each in bundle.items())
