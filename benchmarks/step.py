@@ -1,6 +1,7 @@
 """Time the tuned CPU path alone: decode steps, a long prefill, and the copies of a hand-off.
 
-    python benchmarks/step.py [--model ID] [--threads N] [--instructions avx2] [--kv-cache-dtype int8]
+    python benchmarks/step.py [--model ID] [--threads N ...] [--instructions avx2] [--kv-cache-dtype int8]
+                              [--prompt-tokens N] [--seconds S]
 
 Prints the best and the median of several runs, in milliseconds.
 """
@@ -9,6 +10,7 @@ import argparse
 import statistics
 import timeit
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -40,21 +42,32 @@ def make_batch(config: EngineConfig, sequences: int, start: int, end: int, logit
     )
 
 
-def workloads(config: EngineConfig, model: CompiledDecoder) -> dict[str, tuple[Callable[[], object], int]]:
-    """Return each workload by name, with how often to run it."""
-    for start in range(0, DECODE_CONTEXT, 8):
-        model.forward(make_batch(config, MOST_ROWS, start, start + 8, logits=False))
+def fill_pool(config: EngineConfig, model: CompiledDecoder) -> None:
+    """Compute the context of one decoding sequence, and copy it to the blocks of the others."""
+    batch = make_batch(config, MOST_ROWS, 0, DECODE_CONTEXT)
+    first, *others = batch.block_tables
+    model.forward(replace(make_batch(config, 1, 0, DECODE_CONTEXT, logits=False), block_tables=first[None]))
+    for table in others:
+        for source, target in zip(first.ravel().tolist(), table.ravel().tolist(), strict=True):
+            model.kv.copy_block(source, target)
+
+
+def workloads(
+    config: EngineConfig, model: CompiledDecoder, prompt_tokens: int
+) -> dict[str, tuple[Callable[[], object], int]]:
+    """Return each workload by name, with the most times to run it."""
+    fill_pool(config, model)
     work: dict[str, tuple[Callable[[], object], int]] = {}
     for rows in (1, 8, MOST_ROWS):
         batch = make_batch(config, rows, DECODE_CONTEXT - 1, DECODE_CONTEXT)
         work[f"decode, {rows} rows"] = partial(model.forward, batch), 40
 
-    cuts = [*range(0, PROMPT_TOKENS, config.token_budget), PROMPT_TOKENS]
-    steps = [make_batch(config, 1, start, end, end == PROMPT_TOKENS) for start, end in pairwise(cuts)]
-    work[f"prefill, {PROMPT_TOKENS} tokens"] = lambda: [model.forward(step) for step in steps], 5
+    cuts = [*range(0, prompt_tokens, config.token_budget), prompt_tokens]
+    steps = [make_batch(config, 1, start, end, end == prompt_tokens) for start, end in pairwise(cuts)]
+    work[f"prefill, {prompt_tokens} tokens"] = lambda: [model.forward(step) for step in steps], 5
 
     layout, heads = config.layout, range(config.layout.kv_heads)
-    rois = layout.whole_rois(0, PROMPT_TOKENS)
+    rois = layout.whole_rois(0, prompt_tokens)
     chunks = [
         (roi.group, np.arange(roi.start, roi.end), heads, memoryview(bytearray(layout.roi_bytes(roi, len(heads)))))
         for roi in rois
@@ -64,21 +77,32 @@ def workloads(config: EngineConfig, model: CompiledDecoder) -> dict[str, tuple[C
     return work
 
 
+def time_ms(work: Callable[[], object], max_runs: int, limit_s: float) -> list[float]:
+    """Time `work` twice, and then again until `max_runs` or `limit_s` is reached."""
+    times_s = timeit.repeat(work, number=1, repeat=2)
+    while len(times_s) < max_runs and sum(times_s) < limit_s:
+        times_s.append(timeit.timeit(work, number=1))
+    return [1e3 * seconds for seconds in times_s]
+
+
 def main() -> None:
     variants = {variant.name: variant.arithmetic for variant in VARIANTS}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--threads", type=int)
+    parser.add_argument("--threads", type=int, nargs="+", default=[None])
     parser.add_argument("--instructions", choices=variants)
     parser.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
+    parser.add_argument("--seconds", type=float, default=10, help="Stop repeating a workload after this long.")
     arguments = parser.parse_args()
     config = plan_engine(EngineOptions(arguments.model, device="cpu", kv_cache_dtype=arguments.kv_cache_dtype))
     config = replace(config, arithmetic=variants.get(arguments.instructions, config.arithmetic))
-    cores = CoreShare(arguments.threads)
-    print(f"{config.model}, {config.arithmetic}, {cores.threads} threads")
-    for name, (work, runs) in workloads(config, CompiledDecoder(config, cores)).items():
-        times_ms = [1e3 * seconds for seconds in timeit.repeat(work, number=1, repeat=runs)]
-        print(f"{name:28}{min(times_ms):9.2f}{statistics.median(times_ms):9.2f}")
+    for cores in map(CoreShare, arguments.threads):
+        print(f"{config.model}, {config.arithmetic}, {cores.threads} threads")
+        with closing(CompiledDecoder(config, cores)) as model:
+            for name, (work, max_runs) in workloads(config, model, arguments.prompt_tokens).items():
+                times_ms = time_ms(work, max_runs, arguments.seconds)
+                print(f"{name:28}{min(times_ms):9.2f}{statistics.median(times_ms):9.2f}")
 
 
 if __name__ == "__main__":
