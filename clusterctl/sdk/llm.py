@@ -98,6 +98,7 @@ class LLM:
             if self._engine:
                 self._engine.close()
                 self._engine = None
+            self._weights.close()
             self._grammars.close()
 
     @overload

@@ -1,6 +1,6 @@
 """An encoder runs Transformers' own code, on padded batches of like length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from inspect import signature
 from typing import Any, NoReturn
 
@@ -32,7 +32,7 @@ class EncoderModel:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, cores: CoreShare) -> None:
         self.progress = 0
         self._cores, self._device = cores, config.device
-        self._model = model = load_encoder(checkpoint, config.weight_dtype)
+        self.module = model = load_encoder(checkpoint, config.weight_dtype)
         self._takes_token_types = "token_type_ids" in signature(model.forward).parameters
         if config.device == "cpu" and config.weight_dtype == "float32" and torch.backends.mkldnn.is_available():
             _pack_linear_layers(model)
@@ -64,8 +64,18 @@ class EncoderModel:
         assert outputs is not None, "a step has at least one input"
         return outputs if len(batch.logit_rows) == len(outputs) else outputs[batch.logit_rows]
 
+    @torch.inference_mode()
+    def write_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            path, _, attribute = name.rpartition(".")
+            owner = self.module.get_submodule(path)
+            if isinstance(owner, _PackedLinear) and attribute == "weight":
+                owner.pack(tensor)
+            else:
+                getattr(owner, attribute).copy_(tensor)
+
     def close(self) -> None:
-        del self._model  # Its hooks refer to this object, so it would outlive it until a garbage collection.
+        del self.module  # Its hooks refer to this object, so it would outlive it until a garbage collection.
 
     @torch.inference_mode()
     def _run(self, token_ids: np.ndarray, token_types: np.ndarray, is_real: np.ndarray) -> Floats:
@@ -74,7 +84,7 @@ class EncoderModel:
         if self._takes_token_types:
             arrays["token_type_ids"] = token_types
         inputs = {name: torch.from_numpy(each).to(self._device, torch.long) for name, each in arrays.items()}
-        result = self._model(**inputs, return_dict=True)
+        result = self.module(**inputs, return_dict=True)
         output = result.logits[:, None].expand(*token_ids.shape, -1) if "logits" in result else result.last_hidden_state
         return output.float().cpu().numpy()
 
@@ -111,8 +121,17 @@ class _PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), MAX_BATCH_TOKENS["cpu"])
+        self.pack(linear.weight.detach())
         self.bias = linear.bias
+
+    def pack(self, weight: Tensor) -> None:
+        floats = weight.to("cpu", torch.float32).contiguous()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(floats, MAX_BATCH_TOKENS["cpu"])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """List the weight too, without its values."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = nn.Parameter(torch.empty(self._weight.shape, device="meta"))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self.bias, "none", [], "")

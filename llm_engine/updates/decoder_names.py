@@ -11,9 +11,8 @@ from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Parameter
-from llm_engine.updates.matching import Target
+from llm_engine.updates.matching import Target, UnusedNames
 
-_HEAD = "lm_head.weight"
 _MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\.")
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -33,10 +32,8 @@ class DecoderNames:
             if (bias := self._plain(f"{key}.bias")) in stored and key != "lm_head":
                 self.targets[bias] = Target(f"{key}.bias", stored[bias], dtype)
         if decoder.tied_embeddings and config.gives_logits:
-            self.targets[_HEAD] = self.targets["embed_tokens.weight"]
-        self._unused = {_HEAD, *stored} - self.targets.keys()
-        # Transformers may rename the tensors within these.
-        self._unused_modules = set(map(_top_module, self._unused)) - set(map(_top_module, self.targets))
+            self.targets["lm_head.weight"] = self.targets["embed_tokens.weight"]
+        self.unused = UnusedNames(stored, self.targets)
 
     def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
         headers = {name: TensorHeader("", tuple(each.shape)) for name, each in tensors.items() if ".experts." in name}
@@ -48,13 +45,6 @@ class DecoderNames:
         for name, view in views.items():
             yield f"{name} (in {view.source})", self._plain(name), view.cut(tensors[view.source])
 
-    def is_unused(self, name: str) -> bool:
-        return name in self._unused or _top_module(name) in self._unused_modules
-
     def _plain(self, name: str) -> str:
         name = self._prefix.sub("", name).replace(".block_sparse_moe.", ".mlp.")
         return _MIXTRAL_EXPERT.sub(lambda match: f"{match[1]}{_MIXTRAL_PROJECTIONS[match[2]]}.", name)
-
-
-def _top_module(name: str) -> str:
-    return name.partition(".")[0]

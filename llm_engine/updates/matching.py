@@ -1,6 +1,6 @@
 """Match new tensors to a model's weights, and refuse any that do not fit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import NamedTuple, Protocol
 
@@ -16,19 +16,31 @@ class Target(NamedTuple):
     key: str  # by which `write_weights` takes it; tied weights have the same
     shape: tuple[int, ...]
     dtype: torch.dtype  # whose range its values must lie in
-    is_buffer: bool = False  # It may hold infinities, and a checkpoint may lack it.
+    is_buffer: bool = False  # It may hold infinities.
+    is_required: bool = True  # in a checkpoint
+
+
+class UnusedNames:
+    """The tensors of a model that are never read, such as a vision tower's, or the head of an embedding model."""
+
+    def __init__(self, stored: Iterable[str], used: Iterable[str]) -> None:
+        self._names = {"lm_head.weight", *stored}
+        # A whole module counts, since it may have other names in memory than in the files.
+        self._modules = set(map(_top_module, self._names)) - set(map(_top_module, used))
+
+    def __contains__(self, name: str) -> bool:
+        """Answer for a name that is not among those that are used."""
+        return name in self._names or _top_module(name) in self._modules
 
 
 class WeightNames(Protocol):
     """The names by which one model's weights may be given."""
 
     targets: dict[str, Target]
+    unused: UnusedNames
 
     def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
         """Yield (its name as given, its name among the targets, a tensor), fused or split as the targets are."""
-
-    def is_unused(self, name: str) -> bool:
-        """Tell whether this belongs to the model, but is never read, as a vision tower's weights are not."""
 
 
 def match_weights(names: WeightNames, tensors: Mapping[str, Tensor], is_checkpoint: bool) -> dict[str, Tensor]:
@@ -37,7 +49,7 @@ def match_weights(names: WeightNames, tensors: Mapping[str, Tensor], is_checkpoi
     given_as: dict[str, str] = {}
     for given, name, tensor in names.rename(tensors):
         if not (target := names.targets.get(name)):
-            if not (is_checkpoint or names.is_unused(name)):
+            if not (is_checkpoint or name in names.unused):
                 raise WeightsError(f"the model has no weight {given}{_advice(name, names)}")
             continue
         _check_form(given, tensor, target)
@@ -51,11 +63,15 @@ def match_weights(names: WeightNames, tensors: Mapping[str, Tensor], is_checkpoi
             )
     if is_checkpoint:
         for name, target in names.targets.items():
-            if target.key not in matched and not target.is_buffer:
+            if target.key not in matched and target.is_required:
                 raise WeightsError(f"the folder has no tensor {name}; give only some weights as named tensors")
     if not matched:
         raise WeightsError("none of the weights that the model uses was given")
     return matched
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _advice(name: str, names: WeightNames) -> str:

@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.spec.errors import WeightsError
-from llm_engine.updates.matching import Target
+from llm_engine.updates.matching import Target, UnusedNames
 
 
 class ModuleNames:
@@ -23,11 +23,14 @@ class ModuleNames:
         self.targets: dict[str, Target] = {}
         for name, tensor in module.state_dict(keep_vars=True).items():
             key = keys.setdefault(id(tensor), name)
-            self.targets[name] = Target(key, tuple(tensor.shape), tensor.dtype, not isinstance(tensor, Parameter))
+            is_buffer = not isinstance(tensor, Parameter)
+            is_required = not (is_buffer or name.startswith("pooler."))  # No embedding uses an encoder's own pooler.
+            self.targets[name] = Target(key, tuple(tensor.shape), tensor.dtype, is_buffer, is_required)
         transforms = get_model_conversion_mapping(module)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._unused = {self._in_memory(name)[0] for name in ("lm_head.weight", *checkpoint.tensors)}
+        stored = [self._in_memory(name)[0] for name in checkpoint.tensors]
+        self.unused = UnusedNames(stored, [*self.targets, module.base_model_prefix])
 
     def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
         groups: dict[str, WeightConverter] = {}  # Each makes a weight of several tensors, or several of one.
@@ -46,9 +49,6 @@ class ModuleNames:
                 raise WeightsError(f"the tensors that make up {first_name} do not fit together: {error}") from error
             for name, tensor in converted.items():
                 yield name, name, tensor[0] if isinstance(tensor, list) else tensor
-
-    def is_unused(self, name: str) -> bool:
-        return name in self._unused
 
     def _in_memory(self, name: str) -> tuple[str, str | None]:
         """Return the module's name for a tensor, and the pattern of the converter that it must pass, if any."""

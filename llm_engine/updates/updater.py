@@ -50,16 +50,20 @@ class WeightUpdater:
         self._config = replace(self._config, weights_id=token_hex())  # A hash would take longer than the update.
         cast(UpdatableModel, engine.model).write_weights(matched)
 
+    def close(self) -> None:
+        self._names = None  # They may refer to the model.
+
     def _read_names(self, engine: Engine) -> "WeightNames":
         assert self._checkpoint
         if self._config.decoder:
             from llm_engine.updates.decoder_names import DecoderNames
 
             return DecoderNames(self._config, self._checkpoint)
+        from llm_engine.backends.encoder import EncoderModel
         from llm_engine.backends.transformers import TransformersModel
         from llm_engine.updates.module_names import ModuleNames
 
-        assert isinstance(engine.model, TransformersModel)
+        assert isinstance(engine.model, TransformersModel | EncoderModel)
         return ModuleNames(engine.model.module, self._checkpoint)
 
 
@@ -67,9 +71,11 @@ def _refusal(config: EngineConfig) -> str | None:
     """Say why this model's weights cannot be updated, if they cannot."""
     if Path(config.folder).is_file():
         return f"{config.model} is a GGUF file, whose weights cannot be updated; load the model's safetensors"
-    if config.is_encoder or (config.pooling and config.pooling.head == "classifier"):
-        kind = "an encoder" if config.is_encoder else "a reranker with a classification head"
-        return f"{config.model} is {kind}, whose weights cannot be updated; make a new LLM"
+    if pooling := config.pooling:  # The pooler holds these weights, and not the model.
+        if any(each.kind == "dense" for each in pooling.projections):
+            return f"{config.model} has Dense layers after its pooling, which cannot be updated; make a new LLM"
+        if pooling.head == "classifier" and not config.is_encoder:
+            return f"{config.model} is a decoder with a classification head, which cannot be updated; make a new LLM"
     if config.quantizer_version is not None:
         return f"weights cannot be updated with quantization={config.quantization!r}; leave that option out"
     if config.weight_formats:

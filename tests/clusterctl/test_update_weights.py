@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
@@ -13,7 +14,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from clusterctl import LLM, UsageError
 from llm_engine.cache.spec import SNAPSHOT_TOKENS
@@ -21,7 +22,15 @@ from llm_engine.disk_cache import cache_folder
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.dense_families import dense_checkpoint
-from tests.support.embedding_models import embedding_checkpoint
+from tests.support.embedding_models import embedding_checkpoint, sentence_transformer
+from tests.support.encoders import (
+    DOCUMENTS,
+    QUERY,
+    classifier_reranker,
+    cross_encoder_checkpoint,
+    encoder_checkpoint,
+    logit_reranker,
+)
 from tests.support.gguf_files import write_gguf
 from tests.support.quantized_checkpoints import gptq, write_quantized
 from tests.support.recurrent_families import recurrent_checkpoint
@@ -68,7 +77,7 @@ def trained(source, target, seed=0, auto=AutoModelForCausalLM, dtype="auto"):
     model, generator = auto.from_pretrained(source, dtype=dtype), torch.Generator().manual_seed(seed)
     for tensor in model.state_dict().values():
         tensor *= 1 + 0.2 * torch.randn(tensor.shape, generator=generator)
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model*"))
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model*.safetensors*"))
     model.save_pretrained(target)
     return model, target
 
@@ -231,6 +240,51 @@ def test_an_embedding_model_gives_the_vectors_of_a_new_llm(family, tmp_path):
         assert llm.embed(PROMPTS, progress=False).vectors == before.vectors
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["xlm-roberta", "modernbert"])
+def test_an_encoder_gives_the_vectors_of_a_new_llm(family, dtype, tmp_path):
+    source = encoder_checkpoint(family, "AutoModelForMaskedLM")
+    model, folder = trained(source, tmp_path / "new", auto=AutoModelForMaskedLM)
+
+    def vectors(llm):
+        return llm.embed(DOCUMENTS[2:4], progress=False).vectors
+
+    with LLM(source, device="cpu", dtype=dtype) as llm, LLM(folder, device="cpu", dtype=dtype) as fresh:
+        before = vectors(llm)
+        llm.update_weights(model.state_dict())
+        for tensor in model.state_dict().values():
+            tensor.zero_()
+        assert before != vectors(llm) == vectors(fresh)
+        llm.update_weights(source)
+        assert vectors(llm) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cross-encoder", "logits"])
+def test_a_reranker_gives_the_scores_of_a_new_llm(kind, tmp_path):
+    source = logit_reranker("qwen2") if kind == "logits" else cross_encoder_checkpoint("bert")
+    auto = AutoModelForCausalLM if kind == "logits" else AutoModelForSequenceClassification
+    model, folder = trained(source, tmp_path / "new", auto=auto)
+
+    def results(llm):
+        return llm.rerank(QUERY, DOCUMENTS, progress=False).results
+
+    with LLM(source, device="cpu") as llm, LLM(folder, device="cpu") as fresh:
+        before = results(llm)
+        llm.update_weights(model.named_parameters())
+        assert before != results(llm) == results(fresh)
+
+
+@pytest.mark.slow
+def test_models_with_weights_after_the_pooling_are_refused_by_name(tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    sentence_transformer(encoder_checkpoint("bert")).append(Dense(32, 8)).save(str(tmp_path))
+    for message, folder in (("Dense layers", tmp_path), ("classification head", classifier_reranker("qwen3"))):
+        with LLM(folder, device="cpu") as llm, pytest.raises(UsageError, match=message):
+            llm.update_weights(folder)
+
+
 def fingerprint(llm):
     return llm.generate(PROMPTS[0], max_tokens=1, progress=False)[0].system_fingerprint
 
@@ -369,3 +423,11 @@ def test_updates_leave_nothing_behind_and_change_no_shared_file(new, tmp_path, m
         assert late == early and late_bytes - early_bytes < 40_000
         assert files() == old_files
         assert (answers(llm), answers(other)) == (new[1], before)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gpt2"])
+def test_closing_frees_the_updated_weights_at_once(name):
+    with open_llm(MODELS[name]()) as llm:
+        llm.update_weights(MODELS[name]())
+        held = weakref.ref(llm._engine.model.module if name == "gpt2" else llm._engine.model._space)
+    assert held() is None

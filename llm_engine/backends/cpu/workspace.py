@@ -53,7 +53,10 @@ class Workspace:
         return self.weights[norm.name] if norm else None
 
     def derive(self, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """Return an array that is computed from the weights, and is kept up to date with them."""
+        """Return an array that is computed from the weights, and is kept up to date with them.
+
+        `compute` must not refer to the workspace, which would then outlive its model until a garbage collection.
+        """
         self._derived.append((array := compute(), compute))
         return array
 

@@ -6,6 +6,7 @@ steps, and decoding equals prefill. The blockwise form that GPUs use would round
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -33,8 +34,8 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
     projected = buffers.get("projected", np.float32, layer.projection.outputs)
     read = buffers.get("read", np.float32, layer.out.inputs)
     gated = buffers.get("attended", space.operand, layer.out.inputs)
-    taps = space.derive(lambda: _taps(layer, space))
-    decays = space.derive(lambda: _decays(layer, space))
+    taps = space.derive(partial(_taps, layer, space.weights))
+    decays = space.derive(partial(_decays, layer, space.weights))
     shared = {
         "mixed": buffers.get("convolved", np.float32, layer.key_heads * shape.channels),
         "gates": buffers.get("decay and beta", np.float32, 2 * layer.value_heads),
@@ -66,14 +67,14 @@ def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
     yield from space.linears.multiply(layer.out, rows.count, gated, space.delta)
 
 
-def _taps(layer: GatedDelta, space: Workspace) -> np.ndarray:
-    taps = space.weights[layer.conv.name].reshape(-1, layer.shape.conv_size)[np.array(layer.conv_order)]
+def _taps(layer: GatedDelta, weights: dict[str, np.ndarray]) -> np.ndarray:
+    taps = weights[layer.conv.name].reshape(-1, layer.shape.conv_size)[np.array(layer.conv_order)]
     return taps.transpose(0, 2, 1).copy()
 
 
-def _decays(layer: GatedDelta, space: Workspace) -> np.ndarray:
-    rates = np.exp(space.weights[layer.log_rate.name].astype(np.float64))
-    return np.stack([rates, space.weights[layer.decay_bias.name]], axis=1).astype(np.float32)
+def _decays(layer: GatedDelta, weights: dict[str, np.ndarray]) -> np.ndarray:
+    rates = np.exp(weights[layer.log_rate.name].astype(np.float64))
+    return np.stack([rates, weights[layer.decay_bias.name]], axis=1).astype(np.float32)
 
 
 def convolve(

@@ -25,8 +25,9 @@ def kernels(layer: ShortConv, space: Workspace, rows: Rows) -> Kernels:
     projected = space.buffers.get("projected", np.float32, 3 * channels)
     convolved = space.buffers.get("convolved", np.float32, channels)
     gated = space.buffers.get("attended", space.operand, channels)
+    taps = space.weights[layer.taps.name]
     arguments = {
-        "taps": space.derive(lambda: space.weights[layer.taps.name].reshape(channels, layer.size).T.copy()),
+        "taps": space.derive(lambda: taps.reshape(channels, layer.size).T.copy()),
         "bias": space.vector(layer.bias),
         "out": convolved,
         "size": layer.size,

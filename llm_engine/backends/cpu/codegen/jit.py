@@ -7,7 +7,7 @@ is a constant of the generated code. The result is the C function `int64 f(int64
 import ctypes
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -124,7 +124,10 @@ def _load(special: Specialisation, uses_disk_cache: bool) -> int:
     triple, name = llvm.get_process_triple(), special.kernel.__name__
     identity = (_SOURCE_DIGEST, llvmlite.__version__, triple, special.isa, special.arguments)
     symbol = f"{name}_{sha256(repr(identity).encode()).hexdigest()[:32]}"
-    make = partial(compile_object, special, symbol, triple)
+
+    def make() -> bytes:
+        return compile_object(special, symbol, triple)
+
     code = cached_bytes(f"kernels/{symbol}", lambda: [make()]) if uses_disk_cache else make()
     _linker().add_object_file(llvm.ObjectFileRef.from_data(bytes(code)))
     _linker().finalize_object()
