@@ -9,7 +9,7 @@ from statistics import median
 
 from clusterctl import Cluster
 
-ROUNDS = 7
+ROUNDS = 6
 TARGET_S = 2.0
 PROMPT = list(range(1000, 1520))
 

@@ -18,6 +18,8 @@ from llm_engine.spec.errors import StartError
 from router.settings import ChatSettings
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall
 
+SETUP_NICENESS = 4  # Beside a worker's thread, it gets under a third of a core.
+
 
 class ShowProgress(RpcCall[None], frozen=True):
     line: str
@@ -29,10 +31,16 @@ class SetupCall(RpcCall[Result], frozen=True):
     def run(self, progress: Progress) -> Result:
         raise NotImplementedError
 
-    async def run_in_child(self, subject: str, progress: Progress = lambda _: None) -> Result:
-        """Run in a new setup process, which reads `subject`. Raise StartError if that fails."""
+    async def run_in_child(self, subject: str, progress: Progress = lambda _: None, yields: bool = False) -> Result:
+        """Run in a new setup process, which reads `subject`. Raise StartError if that fails.
+
+        One that `yields` has a lower priority, since workers serve beside it.
+        """
         handlers = [ShowProgress.handled_by(lambda call: progress(call.line))]
         channel, process = await spawn_child("cluster.model_setup", handlers)
+        if yields:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + SETUP_NICENESS)
         try:
             return await first_of(channel.call(self), keep_awake(process.pid))
         except CallError as error:

@@ -74,7 +74,7 @@ class LocalPlans:
             on_cpu = "cpu" in (model.engine.device, model.engine.attention_backend)
             others = await hosts.others_for_plan(0 if on_cpu else gpus_needed(model.engine, model.max_ranks))
         call = ResolveModel(model.engine, model.chat, model.max_ranks, others)
-        self.config = await call.run_in_child(model.engine.model, self._progress)
+        self.config = await call.run_in_child(model.engine.model, self._progress, yields=hosts is not None)
 
     async def release(self) -> None:
         """Give back the places that no worker has taken."""

@@ -24,7 +24,7 @@ class WorkerMemory:
         if config.device == "cuda":
             return cls(degree * GPU_PROCESS_BYTES, frozenset(), 0, config.num_blocks, config.num_blocks)
         is_tuned = config.path == "tuned"
-        own_bytes = degree * cpu_process_bytes(is_tuned, config.token_budget, config.vocab_size)
+        own_bytes = degree * cpu_process_bytes(config.path, degree, config.token_budget, config.vocab_size)
         mapped = [_mapped_weights(config, degree)] if is_tuned else []
         if not is_tuned:
             own_bytes += config.weight_bytes

@@ -28,7 +28,7 @@ from llm_engine.planning.facts import model_facts
 from llm_engine.planning.gpu_sizing import MeasureWorker, gpu_pool_budget, share_gpus
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
-from llm_engine.planning.sizing import MemoryNeeds, WeightsDoNotFitError, pool_blocks, sequence_limit
+from llm_engine.planning.sizing import MemoryNeeds, WeightsDoNotFitError, cpu_process_bytes, pool_blocks, sequence_limit
 from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES
@@ -146,6 +146,7 @@ def _plan(
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
     rank_bytes = {n: rank_weight_bytes(options.model, facts, compute.weight_dtype, n) for n in {1, *degrees}}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
+    path = "fallback" if facts.decoder is None else "tuned" if maps_weights else "torch"
     needs = MemoryNeeds(
         model=options.model,
         layout=layout.split(min(degrees)),
@@ -155,6 +156,7 @@ def _plan(
         sequence_tokens=options.max_model_len or facts.context_tokens,
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
+        process_bytes=cpu_process_bytes(path, max(degrees), token_budget, facts.vocab_size),
     )
     ranks_per_gpu, share_weights, gpu_blocks = 1, False, {}
     notes = [*facts.notes, *compute.notes]

@@ -12,7 +12,8 @@ from llm_engine.spec.sizes import format_size
 MIB, GIB = 2**20, 2**30
 CPU_PROCESS_BYTES = 300 * MIB
 GPU_PROCESS_BYTES = 2 * GIB  # of the host's memory, for torch and the CUDA libraries
-_TUNED_PROCESS_BYTES = 150 * MIB  # It imports no torch.
+_TUNED_PROCESS_BYTES = 150 * MIB  # It imports no torch, unless it is one rank of several.
+_FALLBACK_PROCESS_BYTES = 400 * MIB  # It imports Transformers too.
 
 
 class WeightsDoNotFitError(StartError):
@@ -35,10 +36,7 @@ class MemoryNeeds:
     sequence_tokens: int
     token_budget: int
     max_num_seqs: int
-
-    @property
-    def process_bytes(self) -> int:
-        return cpu_process_bytes(self.shared_weight_bytes is not None, self.token_budget, self.vocab_size)
+    process_bytes: int = CPU_PROCESS_BYTES  # if it runs on a CPU
 
     def blocks_for_sequences(self, count: int) -> int:
         tokens = self.sequence_tokens
@@ -53,10 +51,12 @@ class PoolBudget:
     default_bytes: int
 
 
-def cpu_process_bytes(is_tuned: bool, token_budget: int, vocab_size: int) -> int:
+def cpu_process_bytes(path: str, degree: int, token_budget: int, vocab_size: int) -> int:
     """Return the allowance for a rank on a CPU, without its weights and its pool."""
-    logits_bytes = token_budget * vocab_size * DTYPE_BYTES["float32"]
-    return min(_TUNED_PROCESS_BYTES + logits_bytes, CPU_PROCESS_BYTES) if is_tuned else CPU_PROCESS_BYTES
+    if path == "tuned" and degree == 1:
+        logits_bytes = token_budget * vocab_size * DTYPE_BYTES["float32"]
+        return min(_TUNED_PROCESS_BYTES + logits_bytes, CPU_PROCESS_BYTES)
+    return _FALLBACK_PROCESS_BYTES if path == "fallback" else CPU_PROCESS_BYTES
 
 
 def check_weights_fit(model: str, weight_bytes: int, free_bytes: int, overhead: int = 0, kind: str = "memory") -> None:
