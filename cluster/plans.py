@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import ray
 
-from cluster.hosts.registry import Host, Hosts
+from cluster.hosts.host import Host
+from cluster.hosts.registry import Hosts
 from cluster.hosts.tasks import plan_host, prepare_host
 from cluster.model_setup import PrepareAdapter, ResolveFrontend, ResolveModel, resolve_revision
 from cluster.process.service import Progress

@@ -8,7 +8,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.hosts.budget import Claim
-from cluster.hosts.registry import Host, Hosts
+from cluster.hosts.host import Host
+from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
 from cluster.process.pids import Pid, count_oom_kills
 from cluster.process.service import first_of

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.hosts import registry
 from cluster.hosts.budget import Claim, HostBudget, MemoryReading
 from cluster.hosts.division import WorkerMemory, divide, taken_bytes
-from cluster.hosts.registry import Host, Hosts
+from cluster.hosts.host import Host
+from cluster.hosts.registry import Hosts
 from cluster.runtime.placement import NoRoomError
 from cluster.settings import HEAD_BYTES, OWN_RAY_BYTES
 from cluster.stores.servers import with_stores
@@ -148,7 +148,7 @@ def test_without_a_limit_many_models_keep_to_half_the_machine_and_a_set_size_is_
 def test_what_other_programs_take_counts_but_what_the_workers_hold_does_not(monkeypatch):
     host = Machine(monkeypatch, None)
     claims = host.claim("a", 2)
-    monkeypatch.setattr(registry, "read_memory", lambda pids: MemoryReading(24 * GIB, (1 + len(pids)) * GIB))
+    monkeypatch.setattr("cluster.hosts.host.read_memory", lambda pids: MemoryReading(24 * GIB, (1 + len(pids)) * GIB))
     with pytest.raises(StartError, match="to spare with every KV cache at its smallest"):
         host.claim("a", 1)
     claims[0].pids = ["one", "two"]
