@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -56,21 +57,6 @@ def render(status: dict[str, Any]) -> "RenderableType":
 
     models = status.get("models", [])  # With --address, the cluster may be of an earlier version.
     several = len(models) > 1
-    titles = "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID"
-    workers = Table(*titles, *(["Model"] if several else []), box=None, pad_edge=False)
-    for worker in status["workers"]:
-        works_as = worker.get("works_as")
-        workers.add_row(
-            worker["id"],
-            worker["state"] + (f", works as {works_as}" if works_as and works_as != worker["role"] else ""),
-            str(worker["running"]),
-            str(worker["waiting"]),
-            f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
-            str(worker["restarts"]),
-            worker["host"] or "",
-            " ".join(map(str, worker["pids"])),
-            *([worker["model"]] if several else []),
-        )
     columns = "Store", "State", "Leased", "Cached", "Pinned", "Capacity", "Hit rate", "Host"
     stores = Table(*columns, box=None, pad_edge=False)
     for store in status["stores"]:
@@ -87,9 +73,7 @@ def render(status: dict[str, Any]) -> "RenderableType":
         *(f"  {cause}" for cause in status["degraded"]),
         *(f"{kind:<12} {address}" for kind, address in status["endpoints"].items()),
         "",
-        *([part for model in models for part in _model(model)] if several else _work(status)),
-        workers,
-        "",
+        *(_sections(models, status["workers"]) if several else [*_work(status), *_workers(status["workers"])]),
         stores,
         "",
         *_tenants(status.get("tenants", [])),
@@ -105,11 +89,36 @@ def _one_model(status: dict[str, Any]) -> str:
     return f"{status['model']}: {', '.join([status['state'], *states])}"
 
 
-def _model(model: dict[str, Any]) -> list["RenderableType"]:
-    """Return one model's section, in a cluster of several."""
-    counts = f"{model['counters']['requests']:,} requests, {model['queued']:,} queued"
-    heading = f"{model['name']}: {model['state']}; {counts}"
-    return [heading, ""] if model["state"] == "sleeping" else [heading, *_work(model)]
+def _sections(models: list[dict[str, Any]], workers: list[dict[str, Any]]) -> Iterator["RenderableType"]:
+    """Yield a section for each model, and for each name that is not served but has workers."""
+    by_name = {model["name"]: model for model in models}
+    for name in dict.fromkeys([*by_name, *(worker["model"] for worker in workers)]):
+        if model := by_name.get(name):
+            yield f"{name}: {model['state']}; requests: {model['counters']['requests']:,}, queued: {model['queued']:,}"
+            yield from [""] if model["state"] == "sleeping" else _work(model)
+        else:
+            yield f"{name}: not served"
+        yield from _workers([worker for worker in workers if worker["model"] == name])
+
+
+def _workers(workers: list[dict[str, Any]]) -> list["RenderableType"]:
+    from rich.table import Table
+
+    titles = "Worker", "State", "Running", "Waiting", "Blocks held", "Restarts", "Host", "PID"
+    table = Table(*titles, box=None, pad_edge=False)
+    for worker in workers:
+        works_as = worker.get("works_as")
+        table.add_row(
+            worker["id"],
+            worker["state"] + (f", works as {works_as}" if works_as and works_as != worker["role"] else ""),
+            str(worker["running"]),
+            str(worker["waiting"]),
+            f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
+            str(worker["restarts"]),
+            worker["host"] or "",
+            " ".join(map(str, worker["pids"])),
+        )
+    return [table, ""] if workers else []
 
 
 def _work(figures: dict[str, Any]) -> list["RenderableType"]:

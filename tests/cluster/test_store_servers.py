@@ -150,7 +150,9 @@ def test_each_tier_has_its_own_options_and_password():
 def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
     require("vineyard")
     monkeypatch.setattr("cluster.stores.servers.free_memory_bytes", lambda: 1 << 30)
-    assert plan("vineyard")[0].spec.capacity_bytes == 65_536 * CONFIG.layout.token_bytes
+    assert plan("vineyard")[0].spec.capacity_bytes == 256 << 20
+    monkeypatch.setattr("cluster.stores.servers.free_memory_bytes", lambda: 8 << 30)
+    assert plan("vineyard")[0].spec.capacity_bytes == 1 << 30 > 65_536 * CONFIG.layout.token_bytes
     monkeypatch.setattr("cluster.stores.servers.free_memory_bytes", lambda: 40 << 20)
     assert plan("vineyard")[0].spec.capacity_bytes == 10 << 20
     with pytest.raises(StartError, match="41 MiB, but 40 MiB is free"):

@@ -102,7 +102,7 @@ def test_paths_count_from_where_they_were_written(tmp_path, monkeypatch):
         ("tenants:\n  a: {}\n  a: {}", "line 3: tenants has 'a' twice"),
         ("tenants: {a: {min-priority: 1, min_priority: 2}}", "has min_priority twice"),
         ("tenants:\n  a:\n    wieght: 2", "line 3: the tenant 'a' has no field 'wieght'; did you mean weight?"),
-        ("tenants: {a: {models: [chat]}}", "its fields are weight, max-concurrency, tokens-per-minute, min-priority"),
+        ("tenants: {a: {quota: 5}}", "its fields are weight, max-concurrency, tokens-per-minute, min-priority"),
         ("tenants: {a: {tokens-per-minute: 200,000}}", "write numbers without commas"),
         ("tenants: {a: {weight:2}}", "put a space after the colon"),
         ("tenants: {a: {tokens-per-minute: 200k}}", "cannot be '200k': give a whole number above 0"),

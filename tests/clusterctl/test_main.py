@@ -27,7 +27,7 @@ def flags_of(name):
     [
         (["up", "--tensor-parallel-size", "2"], "--tp"),
         (["serve", "gpt2"], "up --model"),
-        (["up", "--model", "a", "--model=b"], "'a' and 'b'; a cluster serves one model"),
+        (["up", "--decode", "1", "--decode=2"], "'1' and '2'"),
     ],
 )
 def test_a_habit_from_another_server_is_answered_in_one_line(arguments, hint):

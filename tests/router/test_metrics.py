@@ -198,9 +198,7 @@ def test_rejections_are_counted_by_code_and_usage_by_the_name_of_the_key(tmp_pat
     key, prompt = {"authorization": "Bearer k"}, {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
     with (
         LocalCluster(tiny_checkpoint()) as cluster,
-        running_frontends(
-            cluster.config, cluster.dispatcher, cluster.loop, api_key_file=str(tmp_path / "keys")
-        ) as served,
+        running_frontends(cluster.config, cluster.router, cluster.loop, api_key_file=str(tmp_path / "keys")) as served,
     ):
         post = partial(served.http.post, "/v1/completions")
         answers = [

@@ -57,10 +57,11 @@ def test_half_a_write_leaves_the_reader_with_the_record_before_it(tmp_path):
     frontend.counters.requests = 5
     frontend.save()
     assert router.whole()[0].requests == 5
-    earlier = (tmp_path / "front-0").read_bytes()
+    [file] = tmp_path.glob("front-0*")
+    earlier = file.read_bytes()
     frontend.counters.requests = 6
     frontend.save()
-    (tmp_path / "front-0").write_bytes((tmp_path / "front-0").read_bytes()[:8] + earlier[8:])
+    file.write_bytes(file.read_bytes()[:8] + earlier[8:])
     assert router.whole()[0].requests == 5
 
 

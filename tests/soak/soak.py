@@ -1,9 +1,10 @@
-"""Mixed requests on a real cluster, while its processes and its store are killed, stopped, drained and damaged.
+"""Mixed requests on a real cluster, while its processes and its store are killed, stopped, drained and damaged,
+and its two models are updated, put to sleep and removed.
 
     python -m tests.soak.soak --store valkey --requests 2000 --faults 40
 
 Two tenants send them, at several priorities. Every request that is not cancelled or refused must have the
-tokens of an undisturbed run.
+tokens of an undisturbed run on the weights that it began with.
 """
 
 import argparse
@@ -31,6 +32,8 @@ CONCURRENCY = 8
 REQUESTS_AT_A_FAULT = 3 * CONCURRENCY  # This many start without a pause, from the moment of each fault.
 STORE_BYTES = 16 << 20
 FAULTS = ("kill decode", "kill router", "drain", "damage", "kill frontend", "kill prefill", "kill store", "stop")
+FAULTS += ("update", "sleep", "remove")
+SIDE_MODEL = {"prefill": 0, "decode": 1, "idle_timeout": 2}
 TENANTS = {"a": {"weight": 3}, "b": {"max_concurrency": 4}}
 MAX_NUM_SEQS = 4  # So few that tenants and priorities preempt each other.
 
@@ -52,8 +55,11 @@ def mixed_requests(chance, count):
 
 
 class Soak:
-    def __init__(self, cluster, store, seed, requests, faults, pause_s):
+    """The model `main` begins with the first of two checkpoints, and `side` has the second."""
+
+    def __init__(self, cluster, store, checkpoints, seed, requests, faults, pause_s):
         self.cluster, self.store, self.chance = cluster, store, random.Random(seed)
+        self.checkpoints, self.models = checkpoints, ["main", "main", "main", "side"]
         self.requests, self.faults = requests, faults
         self.pause_s = pause_s
         self.first_paused_request = math.inf
@@ -65,46 +71,52 @@ class Soak:
         async with AsyncExitStack() as stack:
             clients = (AsyncClient(endpoint.grpc, api_key=f"{name}-key") for name in TENANTS)
             self.clients = [await stack.enter_async_context(client) for client in clients]
-            self.undisturbed = [await self.ask(prompt, params, "undisturbed") for prompt, params in self.kinds]
+            self.undisturbed = [
+                [await self.ask(*kind, "undisturbed", model) for model in ("main", "side")] for kind in self.kinds
+            ]
             async with asyncio.TaskGroup() as tasks:
                 self.harm = tasks.create_task(asyncio.to_thread(self.do_harm))
                 for _ in range(CONCURRENCY):
                     tasks.create_task(self.keep_asking())
 
-    async def ask(self, prompt, params, salt, hang_up_after=None):
-        samples, count = [[] for _ in range(params.n or 1)], 0
+    async def ask(self, prompt, params, salt, model, hang_up_after=None):
+        """Return the fingerprint of the weights, and the samples."""
+        fingerprint, samples, count = "", [[] for _ in range(params.n or 1)], 0
         client, priority = self.chance.choice(self.clients), self.chance.choice([-1, 0, 0, 1])
-        async with aclosing(client.stream(prompt, params, cache_salt=salt, priority=priority)) as stream:
+        async with aclosing(client.stream(prompt, params, model=model, cache_salt=salt, priority=priority)) as stream:
             async for delta in stream:
+                fingerprint = fingerprint or delta.system_fingerprint
                 samples[delta.index].append((delta.token_ids, delta.logprobs, delta.finish_reason))
                 if (count := count + 1) == hang_up_after:
                     break
-        return samples
+        return fingerprint, samples
 
     async def keep_asking(self):
         while self.tally["requests"] < self.requests or not self.harm.done():
             await self.pause_during_recovery()
             self.tally["requests"] += 1
             kind, salt = self.chance.randrange(len(self.kinds)), str(self.tally["requests"] // 50)
+            model = self.chance.choice(self.models)
             if self.tally["requests"] % 10 == 0:
                 self.tally["cancelled"] += 1
-                with suppress(TimeoutError), self.counting_refusal():
-                    asking = self.ask(*self.kinds[kind], salt, hang_up_after=self.chance.randint(1, 20))
+                with suppress(TimeoutError), self.counting_refusal(model):
+                    asking = self.ask(*self.kinds[kind], salt, model, hang_up_after=self.chance.randint(1, 20))
                     await asyncio.wait_for(asking, self.chance.choice([0.002, 60]))
                 continue
             try:
-                with self.counting_refusal():
-                    answer = await self.ask(*self.kinds[kind], salt)
-                    self.tally["same" if answer == self.undisturbed[kind] else "failed: other tokens"] += 1
+                with self.counting_refusal(model):
+                    answer = await self.ask(*self.kinds[kind], salt, model)
+                    self.tally["same" if answer in self.undisturbed[kind] else "failed: other tokens"] += 1
             except RequestError as error:
                 self.tally[f"failed: {error.code}"] += 1
 
     @contextmanager
-    def counting_refusal(self):
+    def counting_refusal(self, model):
         try:
             yield
         except RequestError as error:
-            if error.code not in ("overloaded", "rate_limited"):
+            was_removed = error.code == "model_not_found" and model not in self.models
+            if error.code not in ("overloaded", "rate_limited") and not was_removed:
                 raise
             self.tally["refused"] += 1
 
@@ -124,13 +136,19 @@ class Soak:
             wait_until(lambda served=served: self.tally["same"] >= served + CONCURRENCY)
             self.note_memory()
             status = self.cluster.status()
-            workers = status["workers"]
+            workers = [worker for worker in status["workers"] if worker["model"] == "main"]
             victim = chance.choice([w for w in workers if w["role"] in fault] or workers)
             self.first_paused_request = self.tally["requests"] + REQUESTS_AT_A_FAULT
             if fault == "drain":
                 self.cluster.cli("drain", victim["id"])
             elif fault == "damage":
                 self.damage()
+            elif fault == "update":
+                self.update(self.frontend_of_the_client(status))
+            elif fault == "sleep":
+                self.let_sleep()
+            elif fault == "remove":
+                self.remove_and_add()
             elif fault == "kill store":
                 self.store.kill()
                 self.store.start()
@@ -140,6 +158,30 @@ class Soak:
                 process.suspend() if fault == "stop" else process.kill()
                 wait_until(lambda process=process: not process.is_running())
             self.tally[f"fault: {fault}"] += 1
+
+    def update(self, frontend_pid):
+        """Swap the weights of `main`. Its streams then lose their frontend, and must resume on the old weights."""
+        self.first_paused_request = math.inf  # The switch must find streams open.
+        if self.tally["fault: update"] % 2:
+            self.cluster.rollback_model("main")
+        else:
+            self.cluster.update_model("main", self.checkpoints[1])
+        psutil.Process(frontend_pid).kill()
+
+    def let_sleep(self):
+        self.models = ["main"]
+        wait_until(lambda: self.state_of("side") == "sleeping")
+        self.models, self.first_paused_request = ["main", "side"], math.inf
+        wait_until(lambda: self.state_of("side") == "serving")
+
+    def remove_and_add(self):
+        self.models = ["main"]
+        self.cluster.remove_model("side")
+        self.cluster.add_model("side", self.checkpoints[1], **SIDE_MODEL)
+        self.models = ["main", "side"]
+
+    def state_of(self, name):
+        return next(model["state"] for model in self.cluster.list_models() if model["name"] == name)
 
     def frontend_of_the_client(self, status):
         """Return the pid of a frontend that this process has a connection to."""
@@ -184,14 +226,17 @@ class Soak:
 def soak(home, store_kind, requests, faults, seed=0, family="gemma3_text", worker_timeout=5, pause_s=0):
     with running_store(store_kind, STORE_BYTES) as store:
         model = (recurrent_checkpoint if family in RECURRENT_FAMILIES else tiny_checkpoint)(family, "bfloat16")
-        flags = {"model": model, "decode": 2, "disaggregate": "always", "num_blocks": 600}
+        checkpoints = model, tiny_checkpoint("llama", "bfloat16")
+        main = {"served_model_name": "main", "model": model, "decode": 2, "disaggregate": "always"}
+        side = {"served_model_name": "side", "model": checkpoints[1], **SIDE_MODEL}
+        flags = {"models": [main, side], "num_blocks": 600}
         (home / "keys").write_text("".join(f"{name}: {name}-key\n" for name in TENANTS))
         flags |= {"max_num_seqs": MAX_NUM_SEQS, "api_key_file": home / "keys", "tenants": TENANTS}
         url = store.spec.url.replace("://", f"://:{store.spec.password}@", 1) if store.spec.password else store.spec.url
         with TestCluster(
             home, store=[url], store_size=str(STORE_BYTES), worker_timeout=worker_timeout, frontends=2, **flags
         ) as cluster:
-            run = Soak(cluster, store, seed, requests, faults, pause_s)
+            run = Soak(cluster, store, checkpoints, seed, requests, faults, pause_s)
             asyncio.run(run.run())
             wait_until(run.is_whole)
             wait_until(run.is_at_rest)

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.cluster
 @pytest.mark.parametrize(("store", "family"), [("vineyard", "gemma3_text"), ("valkey", "qwen3_5")])
 def test_a_short_soak_loses_no_request_and_changes_no_token(tmp_path, store, family):
     report = soak(tmp_path, store, requests=60, faults=len(FAULTS), family=family, pause_s=3)
-    assert problems(report) == []
+    assert problems(report) == [], report
     assert report["tally"]["same"] >= 50
     assert report["counters"]["migrations"] > 0
     assert report["counters"]["preemptions"] > 0

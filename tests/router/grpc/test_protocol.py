@@ -264,7 +264,8 @@ def test_every_call_checks_its_key():
         for method in (*pb.DESCRIPTOR.services_by_name["Inference"].methods, *admin):
             assert [status(method, key) for key in (None, "use")] == [StatusCode.UNAUTHENTICATED] * 2, method.name
         for method in admin:
-            assert method.name.startswith("Get") or status(method, "user") == StatusCode.PERMISSION_DENIED
+            only_reads = method.name.startswith("Get") or method.name == "ListModels"
+            assert only_reads or status(method, "user") == StatusCode.PERMISSION_DENIED
         for key in ("user", "root"):
             with Client(address(served), api_key=key) as client:
                 assert client.model().vocab_size == 49152

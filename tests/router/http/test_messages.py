@@ -107,7 +107,7 @@ def test_a_coding_agents_second_turn_extends_its_first_though_the_billing_line_c
 
 
 def test_cache_hits_are_counted_apart_from_the_other_input_tokens(scripted, client):
-    scripted.dispatcher.script, scripted.router.cached_tokens = [827, 2], 4
+    scripted.dispatcher.script, scripted.dispatcher.cached_tokens = [827, 2], 4
     with client.messages.stream(**REQUEST) as stream:
         usage = stream.get_final_message().usage
     prompt_tokens = len(scripted.dispatcher.jobs[0].prompt_token_ids)
