@@ -94,10 +94,15 @@ def test_a_tenant_sees_and_gets_only_its_models(served):
     with http_client(served, "few-key") as http, Client(served.grpc_address, api_key="few-key") as client:
         assert [each["id"] for each in http.get("/v1/models").json()["data"]] == ["b"]
         assert generate(client, None).token_ids == expected("b")
-        bodies = {"messages": CHAT, "max_tokens": 1}, {"input": "x"}, {"prompt": "x"}
-        for paths, body in zip(["v1/chat/completions v1/messages", "v1/responses v1/embeddings", "tokenize"], bodies):
-            for path in paths.split():
-                assert http.post(path, json=body | {"model": "a"}).status_code == 403, path
+        for path, body in [
+            ("/v1/chat/completions", {"messages": CHAT}),
+            ("/v1/messages", {"messages": CHAT, "max_tokens": 1}),
+            ("/v1/responses", {"input": "x"}),
+            ("/v1/embeddings", {"input": "x"}),
+            ("/v1/rerank", {"query": "x", "documents": ["x"]}),
+            ("/tokenize", {"prompt": "x"}),
+        ]:
+            assert http.post(path, json=body | {"model": "a"}).status_code == 403, path
         with pytest.raises(RequestError, match="may not use the model 'a'"):
             generate(client, "a")
 
