@@ -113,7 +113,7 @@ def _workers(workers: list[dict[str, Any]]) -> list["RenderableType"]:
             worker["state"] + (f", works as {works_as}" if works_as and works_as != worker["role"] else ""),
             str(worker["running"]),
             str(worker["waiting"]),
-            f"{worker['blocks_held']:,} / {worker['blocks_total']:,}",
+            f"{worker['blocks_held']:,} / {worker['blocks_total']:,}" if worker["blocks_total"] else "-",
             str(worker["restarts"]),
             worker["host"] or "",
             " ".join(map(str, worker["pids"])),

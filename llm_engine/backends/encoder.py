@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel
+from transformers.activations import GELUActivation
 
 from llm_engine.backends.transformers import load_pretrained
 from llm_engine.checkpoint.files import Checkpoint
@@ -35,7 +36,7 @@ class EncoderModel:
         self.module = model = load_encoder(checkpoint, config.weight_dtype)
         self._takes_token_types = "token_type_ids" in signature(model.forward).parameters
         if config.device == "cpu" and config.weight_dtype == "float32" and torch.backends.mkldnn.is_available():
-            _pack_linear_layers(model)
+            _tune_for_cpu(model)
         # Transformers maps the checkpoint's files, which may be overwritten while this serves. So all is copied.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.to(config.device, copy=True)
@@ -134,10 +135,25 @@ class _PackedLinear(nn.Module):
         destination[f"{prefix}weight"] = nn.Parameter(torch.empty(self._weight.shape, device="meta"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self.bias, "none", [], "")
+        rows = x.reshape(-1, x.shape[-1])
+        # oneDNN compiles, and keeps, a kernel for each number of rows. So there are only eight to an octave.
+        grid = max(8, 2 ** len(rows).bit_length() // 16)
+        if spare := -len(rows) % grid:
+            rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
+        product = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self.bias, "none", [], "")
+        return product[: len(rows) - spare].view(*x.shape[:-1], -1)
 
 
-def _pack_linear_layers(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
+class _PlainGelu(nn.Module):
+    """Torch gives a contiguous input to oneDNN, which would compile and keep a kernel for each shape."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.gelu(x.mT).mT
+
+
+def _tune_for_cpu(model: nn.Module) -> None:
+    for name, module in list(model.named_modules(remove_duplicate=False)):
         if type(module) is nn.Linear:
             model.set_submodule(name, _PackedLinear(module))
+        elif type(module) is GELUActivation:
+            model.set_submodule(name, _PlainGelu())

@@ -121,17 +121,22 @@ def _read_logit_score(name: str, path: Path, settings: dict[str, Any]) -> Poolin
 def _read_pooling_modules(name: str, folder: Path, modules: list[Module], settings: dict[str, Any]) -> Pooling:
     """Return what a Pooling module, and those after it, make of the hidden states."""
     kinds = [each.kind for each in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
+    if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "LayerNorm", "Normalize"}.issuperset(kinds[2:]):
         raise StartError(
             f"{name} has the sentence-transformers modules {', '.join(kinds)}; "
-            "only Transformer and Pooling, followed by any Dense and Normalize, are supported"
+            "only Transformer and Pooling, followed by any Dense, LayerNorm and Normalize, are supported"
         )
     modes, include_prompt = _read_modes(name, folder / modules[1].path / "config.json")
     hidden_size = (settings.get("text_config") or settings).get("hidden_size")
     size = len(modes) * (hidden_size if isinstance(hidden_size, int) else _stated_size(folder / modules[1].path))
     projections = []
     for module in modules[2:]:
-        projection, size = _read_dense(name, folder, module, size) if module.kind == "Dense" else (_NORMALIZE, size)
+        if module.kind == "Dense":
+            projection, size = _read_dense(name, folder, module, size)
+        elif module.kind == "LayerNorm":
+            projection = Projection("layer_norm", _weights_file(name, folder, module))
+        else:
+            projection = _NORMALIZE
         projections.append(projection)
     is_reranker = _read(folder / "config_sentence_transformers.json", _ModelConfig).model_type == "CrossEncoder"
     if is_reranker and size != 1:
@@ -218,9 +223,15 @@ def _read_dense(name: str, folder: Path, module: Module, inputs: int) -> tuple[P
     activation = _activation(path, config.activation_function)
     if config.in_features != inputs:
         raise StartError(f"{path} has in_features {config.in_features:,}, but is given {inputs:,} values; correct it")
+    return Projection(
+        "dense", _weights_file(name, folder, module), activation, config.use_residual
+    ), config.out_features
+
+
+def _weights_file(name: str, folder: Path, module: Module) -> str:
     files = [f"{module.path}/{each}" for each in DENSE_WEIGHTS]
     _require(name, folder / (file := next((each for each in files if (folder / each).exists()), files[0])))
-    return Projection("dense", file, activation, config.use_residual), config.out_features
+    return file
 
 
 def _require(name: str, path: Path) -> None:

@@ -99,7 +99,7 @@ class CostModel:
 def _first_guess(config: EngineConfig) -> StepCosts:
     """Guess the costs of context, which short steps do not show, from the bytes of KV beside those of the weights."""
     costs = StepCosts()
-    if not config.weight_bytes:
+    if not config.weight_bytes or config.is_encoder:
         return costs
     kv_share = config.layout.stored_bytes(config.max_model_len) / config.max_model_len / config.weight_bytes
     return costs._replace(row_context_s=1.5 * kv_share * costs.step_s, token_context_s=5 * kv_share * costs.token_s)

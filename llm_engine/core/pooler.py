@@ -23,6 +23,7 @@ from llm_engine.spec.pooling import DenseActivation, PoolingMode, Projection
 Doubles = NDArray[np.float64]
 Transform = Callable[[Doubles], Doubles]
 
+_NORM_EPS = 1e-5  # torch's default
 _ACTIVATIONS: dict[DenseActivation, Transform] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
@@ -73,9 +74,7 @@ class Pooler:
         pooling, folder = config.pooling, Path(config.folder)
         assert pooling
         self._modes = pooling.modes
-        self._transforms = [
-            _dense(each, folder) if each.kind == "dense" else _normalize for each in pooling.projections
-        ]
+        self._transforms = [_projection(each, folder) for each in pooling.projections]
         if pooling.head == "logits":
             self._transforms.append(_logit_difference(*pooling.answer_token_ids))
         elif pooling.head == "classifier" and not config.is_encoder:
@@ -126,10 +125,19 @@ def _score_head(model: str, folder: Path) -> Transform:
     return lambda vector: np.einsum("oi,i->o", weight, vector) + bias
 
 
-def _dense(layer: Projection, folder: Path) -> Transform:
+def _projection(layer: Projection, folder: Path) -> Transform:
+    if layer.kind == "normalize":
+        return _normalize
     file = open_tensor_file(folder / layer.weights_file, "pt")
     weights = {name: file.get_tensor(name).double().numpy() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return _dense(layer, weights) if layer.kind == "dense" else _layer_norm(weights)
 
+
+def _layer_norm(weights: dict[str, Doubles]) -> Transform:
+    return lambda x: (x - x.mean()) / math.sqrt(x.var() + _NORM_EPS) * weights["norm.weight"] + weights["norm.bias"]
+
+
+def _dense(layer: Projection, weights: dict[str, Doubles]) -> Transform:
     def multiply(name: str, vector: Doubles) -> Doubles:
         return np.einsum("oi,i->o", weights[f"{name}.weight"], vector) + weights.get(f"{name}.bias", 0)
 

@@ -152,7 +152,7 @@ def _plan(
         layout=layout.split(min(degrees)),
         weight_bytes=max(rank_bytes[min(degrees)]),
         shared_weight_bytes=sum(sum(rank_bytes[n]) for n in set(degrees)) if maps_weights else None,
-        vocab_size=facts.vocab_size,
+        vocab_size=0 if facts.is_encoder else facts.vocab_size,  # for a step's logits
         sequence_tokens=options.max_model_len or facts.context_tokens,
         token_budget=token_budget,
         max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
@@ -164,6 +164,8 @@ def _plan(
         notes.append(f"{options.model} has no modules.json, so a vector is the mean of its tokens' hidden states.")
     if compute.device == "cuda":
         ranks_per_gpu, share_weights, gpu_notes = share_gpus(gpus, workers)
+        if facts.is_encoder:  # Each of its workers has a copy of the weights.
+            share_weights, gpu_notes = False, []
         notes += gpu_notes
         for index, gpu in enumerate(gpus):
             measured = measured_bytes[index] if measured_bytes else None

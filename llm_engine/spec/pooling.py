@@ -11,9 +11,9 @@ ScoreHead = Literal["classifier", "logits", "dense"]
 
 @dataclass(frozen=True)
 class Projection:
-    """A projection transforms the pooled vector: it is a dense layer, or it scales the vector to length 1."""
+    """A projection of the pooled vector is a dense layer or a layer norm, or it scales the vector to length 1."""
 
-    kind: Literal["dense", "normalize"]
+    kind: Literal["dense", "layer_norm", "normalize"]
     weights_file: str = ""  # relative to the checkpoint's folder
     activation: DenseActivation = "Identity"
     residual: bool = False  # The layer's input is added to its output.

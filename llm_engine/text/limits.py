@@ -9,6 +9,7 @@ MAX_CONVERTED_TOKENS = 2**18  # to tokenize or detokenize, unless the model's le
 MAX_PROMPTS = 128
 MAX_INPUTS = 2048  # to embed or to rerank in one call
 MAX_QUERY_TOKENS = 2**22  # of a query, times the documents, each of which has its copy
+MAX_QUERY_CHARS = 2**25  # likewise, where a template writes each copy as text
 MAX_SAMPLES = 128
 MAX_CHOICES = 512  # prompts times samples
 MAX_STOP_STRINGS = 32

@@ -77,6 +77,8 @@ class TemplatePairs:
         tokenizer = self._tokenizer
         query = self._shortened(pairs.query, pairs.max_tokens + 1)
         _query_ids(tokenizer, query, pairs)
+        copied_chars = len(query) * len(pairs.documents)
+        limits.check_count(copied_chars, limits.MAX_QUERY_CHARS, "characters over all the documents", "query")
         # The template's end stays in a pair that is cut, since the model gives its answer there.
         ending = common_suffix(*(tokenizer.encode(self._render(pairs.prompt, a, a), False) for a in ("a", "1")))
         for text in pairs.documents:

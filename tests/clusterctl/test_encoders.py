@@ -7,11 +7,14 @@ import shutil
 import numpy as np
 import pytest
 
-from clusterctl import LLM, RequestError
+from clusterctl import LLM, RequestError, UsageError
 from llm_engine.backends.encoder import like_lengths
 from llm_engine.checkpoint.encoders import ENCODER_TYPES
+from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.config import EngineOptions
 from llm_engine.core.engine import Engine
+from llm_engine.planning.encoders import encoder_options
+from llm_engine.planning.facts import model_facts
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.request import EngineRequest
@@ -35,6 +38,7 @@ from tests.support.encoders import (
     scores_of,
 )
 
+pytestmark = pytest.mark.slow
 TEXTS = [QUERY, *filter(None, DOCUMENTS)]
 
 
@@ -58,7 +62,6 @@ def reranker():
         yield llm
 
 
-@pytest.mark.slow
 def test_minilm_gives_the_vectors_of_sentence_transformers():
     with open_llm(MINILM) as llm:
         vectors = llm.embed(TEXTS, truncate_prompt_tokens=-1).vectors
@@ -67,7 +70,6 @@ def test_minilm_gives_the_vectors_of_sentence_transformers():
     np.testing.assert_allclose(vectors, expected_vectors(MINILM, TEXTS), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_ms_marco_gives_the_scores_of_sentence_transformers():
     with open_llm(MS_MARCO) as llm:
         ranking = llm.rerank(QUERY, DOCUMENTS)
@@ -104,10 +106,13 @@ def test_an_encoder_follows_its_pooling_files(tmp_path):
 
 def test_a_cross_encoder_may_be_pooling_and_dense_layers(tmp_path):
     from sentence_transformers import CrossEncoder
-    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+    from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Pooling, Transformer
 
     head = Dense(32, 1, activation_function=None, module_output_name="scores")
-    modules = [Transformer(str(encoder_checkpoint("modernbert"))), Pooling(32, "cls"), Dense(32, 32), head]
+    norm = LayerNorm(32)
+    norm.norm.weight.data.uniform_(0.5, 1.5)
+    norm.norm.bias.data.normal_()
+    modules = [Transformer(str(encoder_checkpoint("modernbert"))), Pooling(32, "cls"), Dense(32, 32), norm, head]
     CrossEncoder(modules=modules).save(str(tmp_path))
     with open_llm(tmp_path) as llm:
         np.testing.assert_allclose(scores_of(llm.rerank(QUERY, DOCUMENTS)), expected_scores(tmp_path), atol=1e-5)
@@ -235,7 +240,15 @@ def test_a_decoders_options_are_ignored_with_a_note():
     assert "has no modules.json" in notes
 
 
-def test_tensor_parallelism_is_refused():
+def test_new_weights_are_refused(reranker):
+    with pytest.raises(UsageError, match="is an encoder, whose weights cannot be updated"):
+        reranker.update_weights({})
+
+
+def test_tensor_parallelism_and_adapters_are_refused():
+    facts = model_facts(open_checkpoint("model", encoder_checkpoint("bert")))
+    with pytest.raises(StartError, match="is an encoder, which takes no LoRA adapters"):
+        encoder_options(EngineOptions(lora=("name=path",)), facts)
     with pytest.raises(StartError, match="is an encoder, which has no tensor parallelism"):
         plan(encoder_checkpoint("bert"), workers=2, prefill_tp=2)
 

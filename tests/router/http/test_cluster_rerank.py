@@ -9,6 +9,7 @@ import pytest
 
 from clusterctl import AsyncClient
 from tests.support.clusters import TestCluster
+from tests.support.doc_examples import run_examples
 from tests.support.embedding_models import expected_vectors
 from tests.support.encoders import DOCUMENTS, MINILM, MS_MARCO, QUERY, expected_scores, scores_of
 
@@ -90,3 +91,9 @@ def test_encoders_have_no_kv_and_no_decode_workers(served):
     assert [(each["role"], each["blocks_total"]) for each in served.status()["workers"]] == [("prefill", 0)] * 2
     assert 'model_name="reranker"' in httpx.get(f"{served.http_url}/metrics").raise_for_status().text
     assert "reranker" in served.cli("status").stdout
+
+
+def test_the_examples_of_the_docs_run(served, tmp_path):
+    addresses = {"http://127.0.0.1:8000": served.http_url, "Client()": f"Client({served.grpc_address!r})"}
+    output = run_examples("docs/embeddings.md", tmp_path, addresses)
+    assert '"embedding":[' in output and '"results":[{"index":1,' in output and "best: Air scatters" in output
