@@ -34,7 +34,8 @@ class EncoderModel:
         self.progress = 0
         self._cores, self._device = cores, config.device
         self.module = model = load_encoder(checkpoint, config.weight_dtype)
-        self._takes_token_types = "token_type_ids" in signature(model.forward).parameters
+        has_token_types = getattr(model.config, "type_vocab_size", 0) > 1
+        self._takes_token_types = has_token_types and "token_type_ids" in signature(model.forward).parameters
         if config.device == "cpu" and config.weight_dtype == "float32" and torch.backends.mkldnn.is_available():
             _tune_for_cpu(model)
         # Transformers maps the checkpoint's files, which may be overwritten while this serves. So all is copied.

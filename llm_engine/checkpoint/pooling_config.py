@@ -82,22 +82,23 @@ class _InputConfig(Struct):
 
 
 def read_modules(folder: Path) -> list[Module]:
-    """Return the modules of an embedding model or a reranker, and none for any other."""
+    """Return the modules that a checkpoint lists, if it lists any."""
     path = folder / "modules.json"
     modules = _convert(path, read_any_json(path), list[Module]) if path.exists() else []
     if any(PurePosixPath(each.path).is_absolute() or ".." in PurePosixPath(each.path).parts for each in modules):
         raise StartError(f"{path} names a folder outside the checkpoint; correct it")
-    return modules if any(each.kind.endswith(("Pooling", "LogitScore")) for each in modules) else []
+    return modules
 
 
 def read_pooling(name: str, folder: Path, settings: dict[str, Any]) -> Pooling | None:
     """Return the pooling of an embedding model or a reranker whose config.json holds `settings`, or else None."""
     modules = [each for each in read_modules(folder) if each.kind != "Dropout"]
-    if [each.kind for each in modules] == ["Transformer", "LogitScore"] and not is_encoder(settings):
+    kinds = [each.kind for each in modules]
+    if kinds == ["Transformer", "LogitScore"] and not is_encoder(settings):
         pooling = _read_logit_score(name, folder / modules[1].path / "config.json", settings)
-    elif modules:
+    elif any(kind.endswith("Pooling") for kind in kinds):
         pooling = _read_pooling_modules(name, folder, modules, settings)
-    elif scores_sequences(settings):
+    elif scores_sequences(settings) and kinds in ([], ["Transformer"]):
         # A decoder's head reads its last token. An encoder's own head gives one logit, which every token then has.
         pooling = Pooling(("lasttoken",), 1, head="classifier", pad_token_id=settings.get("pad_token_id"))
     elif is_encoder(settings):

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import RequestError
@@ -36,9 +37,10 @@ class Ranking(PooledAnswer):
     results: list[Scored]  # the best first
 
 
-def inputs_at_once(config: EngineConfig) -> int:
-    """Return how many of a call's inputs run at a time: enough that short ones fill a step."""
-    return min(config.max_num_seqs, max(16, config.token_budget // 8))
+def inputs_at_once(config: EngineConfig, requests: Sequence[EngineRequest]) -> int:
+    """Return how many of a call's inputs run at a time: enough to fill a step, and to have the next one waiting."""
+    mean_tokens = fmean(len(request.prompt_token_ids) for request in requests)
+    return min(config.max_num_seqs, max(16, int(2 * config.token_budget / mean_tokens)))
 
 
 async def run_all(

@@ -117,7 +117,7 @@ class Inference:
 
         with self.text.models.resolving():
             inputs = self._own(await self._prompt_executor.run(call.caller.tenant, prepare), call)
-            done = await run_all(inputs, submit, inputs_at_once(self.config))
+            done = await run_all(inputs, submit, inputs_at_once(self.config, inputs))
         routes = [generation.routes[0] for generation in done]
         usage = Usage(sum(len(each.prompt_token_ids) for each in inputs), 0, sum(r.cached_tokens for r in routes))
         adapter = inputs[0].adapter

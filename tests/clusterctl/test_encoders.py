@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from clusterctl import LLM, RequestError, UsageError
+from clusterctl import LLM, RequestError
 from llm_engine.backends.encoder import like_lengths
 from llm_engine.checkpoint.encoders import ENCODER_TYPES
 from llm_engine.checkpoint.files import open_checkpoint
@@ -102,6 +102,18 @@ def test_an_encoder_follows_its_pooling_files(tmp_path):
     with open_llm(tmp_path, token_budget=8) as llm:  # Each input is longer than a step's budget.
         vectors = llm.embed(TEXTS, prompt_name="query", truncate_prompt_tokens=-1).vectors
     np.testing.assert_allclose(vectors, expected_vectors(tmp_path, TEXTS, prompt_name="query"), atol=1e-5)
+
+
+def test_a_cross_encoder_follows_what_sentence_transformers_saves(tmp_path):
+    from sentence_transformers import CrossEncoder
+    from torch.nn import Identity
+
+    settings = {"max_length": 20, "activation_fn": Identity(), "prompts": {"p": "is "}, "default_prompt_name": "p"}
+    CrossEncoder(str(cross_encoder_checkpoint("bert")), **settings).save(str(saved := tmp_path / "saved"))
+    with open_llm(saved) as llm:
+        np.testing.assert_allclose(scores_of(llm.rerank(QUERY, DOCUMENTS)), expected_scores(saved), atol=1e-5)
+    with pytest.raises(StartError, match="made for another task"):
+        plan(altered(saved, tmp_path, "modules.json", lambda old: [*old, {"type": "own.Head"}]))
 
 
 def test_a_cross_encoder_may_be_pooling_and_dense_layers(tmp_path):
@@ -238,11 +250,6 @@ def test_a_decoders_options_are_ignored_with_a_note():
     notes = " ".join(config.notes)
     assert all(f"--{name.replace('_', '-')}" in notes for name in (*shared, "max_model_len"))
     assert "has no modules.json" in notes
-
-
-def test_new_weights_are_refused(reranker):
-    with pytest.raises(UsageError, match="is an encoder, whose weights cannot be updated"):
-        reranker.update_weights({})
 
 
 def test_tensor_parallelism_and_adapters_are_refused():
