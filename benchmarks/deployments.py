@@ -29,28 +29,32 @@ def new_prompt() -> list[int]:
     return random.choices(range(1000, 30000), k=32)
 
 
-def at_rest() -> tuple[float, float]:
-    """Return the memory (PSS) of the whole cluster in MiB, and the share of a core that it takes, in percent."""
+def at_rest(cluster: Cluster) -> tuple[float, float]:
+    """Return the cluster's memory (PSS) in MiB, and the share of a core that it takes, in percent.
+
+    The memory leaves out the awake model's workers, whose KV caches have given pages to the other models.
+    """
+    workers = {pid for worker in cluster.status()["workers"] for pid in worker["pids"]}
     time.sleep(SETTLE_S)
     processes = [each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
     before = sum(map(process_seconds, processes))
     time.sleep(WATCH_S)
     percent = (sum(map(process_seconds, processes)) - before) * 100 / WATCH_S
-    return sum(each.memory_full_info().pss for each in processes) / 2**20, percent
+    return sum(each.memory_full_info().pss for each in processes if each.pid not in workers) / 2**20, percent
 
 
 def sleep(cluster: Cluster) -> None:
     with cluster.client() as client:
         client.generate("Hello", max_tokens=4)
-        alone = at_rest()
+        alone = at_rest(cluster)
         for name, model in OTHERS.items():
             cluster.add_model(name, model, idle_timeout="2s")
             client.generate("Hello", model=name, max_tokens=4)
     while any(each["state"] != "sleeping" for each in cluster.list_models()[1:]):
         time.sleep(0.5)
-    beside = at_rest()
+    beside = at_rest(cluster)
     for label, (size_mib, percent) in {"alone": alone, f"with {len(OTHERS)} sleeping models": beside}.items():
-        print(f"the cluster {label}: {size_mib:,.0f} MiB, {percent:.2f}% of a core")
+        print(f"the cluster {label}: {size_mib:,.0f} MiB without its workers, {percent:.2f}% of a core")
     size_mib, percent = ((after - before) / len(OTHERS) for before, after in zip(alone, beside, strict=True))
     print(f"a sleeping model: {size_mib:.1f} MiB and {percent:+.2f}% of a core; target: at most 20 MiB, and no CPU")
 

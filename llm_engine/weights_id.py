@@ -5,6 +5,8 @@ It is the same on every cluster that serves these weights, whatever their names,
 
 from hashlib import sha256
 
+import msgspec
+
 from llm_engine.config import EngineConfig
 
 WEIGHTS_HEADER = "clusterctl-weights-id"
@@ -20,8 +22,9 @@ def weights_id(config: EngineConfig, adapter_id: str) -> str:
 
 
 def system_fingerprint(config: EngineConfig, adapter_id: str) -> str:
-    """Return what an answer shows of what computed it. It changes with the weights, the adapter and the arithmetic."""
-    return "fp_" + sha256(f"{weights_id(config, adapter_id)} {config.fingerprint}".encode()).hexdigest()[:_DIGITS]
+    """Return what an answer shows of what computed it: the weights, the adapter, the arithmetic and any pooling."""
+    parts = weights_id(config, adapter_id), config.fingerprint, msgspec.json.encode(config.pooling, order="sorted")
+    return "fp_" + sha256(msgspec.json.encode(parts)).hexdigest()[:_DIGITS]
 
 
 def model_part(weights: str) -> str:

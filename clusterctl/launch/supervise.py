@@ -27,6 +27,7 @@ from clusterctl.launch.spec import Event, LaunchSpec
 from clusterctl.launch.state import ClusterState, Serving, StateFolder
 from llm_engine.checkpoint.source.find import check_local_model
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.heap import use_one_arena
 from router.frontend import stored_responses
 
 logger = logging.getLogger("supervisor")
@@ -96,6 +97,7 @@ def _follow_reaper(folder: StateFolder, state: ClusterState, stop: Callable[[], 
 
 
 def main() -> None:
+    use_one_arena()
     folder = StateFolder(sys.argv[1], Path.cwd())
     events = Events()
     status = 1

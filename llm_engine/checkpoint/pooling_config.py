@@ -1,6 +1,7 @@
 """Read how an embedding model or a reranker pools, from the files that sentence-transformers saves beside it."""
 
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
@@ -135,7 +136,7 @@ def _read_pooling_modules(name: str, folder: Path, modules: list[Module], settin
         if module.kind == "Dense":
             projection, size = _read_dense(name, folder, module, size)
         elif module.kind == "LayerNorm":
-            projection = Projection("layer_norm", _weights_file(name, folder, module))
+            projection = _with_weights(name, folder, module, Projection("layer_norm"))
         else:
             projection = _NORMALIZE
         projections.append(projection)
@@ -224,15 +225,14 @@ def _read_dense(name: str, folder: Path, module: Module, inputs: int) -> tuple[P
     activation = _activation(path, config.activation_function)
     if config.in_features != inputs:
         raise StartError(f"{path} has in_features {config.in_features:,}, but is given {inputs:,} values; correct it")
-    return Projection(
-        "dense", _weights_file(name, folder, module), activation, config.use_residual
-    ), config.out_features
+    dense = Projection("dense", activation=activation, residual=config.use_residual)
+    return _with_weights(name, folder, module, dense), config.out_features
 
 
-def _weights_file(name: str, folder: Path, module: Module) -> str:
+def _with_weights(name: str, folder: Path, module: Module, projection: Projection) -> Projection:
     files = [f"{module.path}/{each}" for each in DENSE_WEIGHTS]
     _require(name, folder / (file := next((each for each in files if (folder / each).exists()), files[0])))
-    return file
+    return replace(projection, weights_file=file, digest=sha256((folder / file).read_bytes()).hexdigest())
 
 
 def _require(name: str, path: Path) -> None:

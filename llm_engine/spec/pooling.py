@@ -17,6 +17,7 @@ class Projection:
     weights_file: str = ""  # relative to the checkpoint's folder
     activation: DenseActivation = "Identity"
     residual: bool = False  # The layer's input is added to its output.
+    digest: str = ""  # of the weights file
 
 
 @dataclass(frozen=True)

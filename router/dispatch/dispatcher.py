@@ -205,7 +205,10 @@ class Dispatcher:
     def status(self) -> Status:
         context, recent = self.context, self.recent()
         counters, meters = context.totals.whole()
-        policy = context.policy
+        policy, given = context.policy, context.settings.objectives
+        in_force = (
+            replace(policy.objectives, itl_s=given.itl_s) if self.deployment.config.pooling else policy.objectives
+        )
         return Status(
             [worker.status() for worker in self.registry.workers.values()],
             [tier.status(meters.hit_tokens[tier.index], counters.prompt_tokens) for tier in context.tiers],
@@ -213,7 +216,7 @@ class Dispatcher:
             len(context.admission),
             recent,
             find_bottleneck(recent),
-            ObjectivesStatus.of(policy.objectives, context.settings.objectives, meters.verdicts, policy.lone_step_s),
+            ObjectivesStatus.of(in_force, given, meters.verdicts, policy.lone_step_s),
         )
 
     def queued_of(self, tenant: str) -> int:

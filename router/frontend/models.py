@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.spec.heap import trim_heap
 from router.catalog import Catalog, Deployment
 from router.frontend.client_call import ClientCall
 from router.frontend.inference import Inference
@@ -97,3 +98,4 @@ class Models:
         self._unload_timer = None
         for deployment_id in self._unused():
             self._loaded.pop(deployment_id).close()
+            trim_heap()

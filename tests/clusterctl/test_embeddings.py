@@ -13,6 +13,7 @@ from clusterctl import LLM, RequestError, StartError
 from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
 from llm_engine.text.tokenizer import folder_tokenizer
+from llm_engine.weights_id import system_fingerprint
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import (
     TEXTS,
@@ -108,6 +109,21 @@ def test_a_model_that_sentence_transformers_saves_is_followed(tmp_path, safe_ser
     )
     model.save(str(tmp_path), safe_serialization=safe_serialization, create_model_card=False)
     assert_close(embed(tmp_path), expected_vectors(tmp_path))
+
+
+def test_the_fingerprint_follows_the_pooling_and_its_weights(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    def fingerprint(folder, mode, seed):
+        layers = [modules.Transformer(str(tiny_checkpoint("qwen3"))), modules.Pooling(64, mode)]
+        torch.manual_seed(seed)
+        SentenceTransformer(modules=[*layers, modules.Dense(64, 8)]).save(str(folder), create_model_card=False)
+        return system_fingerprint(plan_engine(EngineOptions(str(folder)), workers=1), "")
+
+    cases = [("mean", 0), ("mean", 0), ("mean", 1), ("max", 0)]
+    first, same, *others = (fingerprint(tmp_path / str(index), *case) for index, case in enumerate(cases))
+    assert first == same and first not in others
 
 
 def test_inputs_are_lowered_and_cut_as_the_reference_does(own_model):
