@@ -4,6 +4,7 @@ import json
 import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPResponse
 
 import pytest
@@ -178,10 +179,13 @@ def test_a_route_that_we_lack_says_so(scripted, method, path, status, words):
     assert (response.status_code, words in response.text) == (status, True)
 
 
+@pytest.mark.parametrize("is_asleep", [False, True])
 @pytest.mark.parametrize("path", PATHS)
-def test_an_admitted_stream_is_kept_alive_until_its_first_token(scripted, monkeypatch, path):
+def test_a_stream_that_is_admitted_or_wakes_its_model_is_kept_alive(scripted, monkeypatch, path, is_asleep):
     monkeypatch.setattr(streaming, "TICK_S", 0.005)
-    scripted.dispatcher.worker = "prefill-0"
+    [inference] = scripted.frontends.models._loaded.values()
+    monkeypatch.setattr(inference, "deployment", replace(inference.deployment, is_asleep=is_asleep))
+    scripted.dispatcher.worker = None if is_asleep else "prefill-0"
     with scripted.http.stream("POST", path, json=body_for(path, stream=True)) as response:
         lines = response.iter_lines()
         assert response.status_code == 200
