@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from cluster.deployments.registry import Deployments
 from cluster.deployments.service import DeploymentService
-from cluster.hosts.registry import Hosts
+from cluster.hosts.registry import FitsWithout, Hosts
 from cluster.hosts.tiers import Tiers
 from cluster.plans import LocalPlans, make_plans
 from cluster.process.hangs import exit_if_loop_hangs
@@ -247,8 +247,8 @@ class Supervisor:
         if deployment := next((each for each in self.deployments.all if each.id == deployment_id), None):
             await deployment.wake()
 
-    async def _free_room(self, host: str) -> bool:
-        return await self.deployments.free_room(host)
+    async def _free_room(self, host: str, fits_without: FitsWithout) -> bool:
+        return await self.deployments.free_room(host, fits_without)
 
     async def _call_store(self, call: proxy.StoreCall[Result]) -> Result:
         return await self._tiers.of_other_hosts[call.tier].call(call)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 
 from cluster.deployments.service import DeploymentService
+from cluster.hosts.registry import FitsWithout
 from cluster.plans import LocalPlans, make_plans
 from cluster.process.service import Progress
 from cluster.router_host.services import FrontendService
@@ -82,6 +83,7 @@ class Deployments:
             for model in models:
                 self._note(f"Starting {model.engine.model} as {model.name}")
                 prepared.append(await self._plan(model))
+                self._check_task(prepared[-1])
                 await self.publish()
                 await prepared[-1].start()
                 await self._services.router.try_out(prepared[-1].id)
@@ -147,11 +149,22 @@ class Deployments:
 
             await each.adapters.drop_unused(in_use)
 
-    async def free_room(self, host: str) -> bool:
-        """Put to sleep the model with workers on this host that has been idle for longest. Return whether one has."""
+    async def free_room(self, host: str, fits_without: FitsWithout) -> bool:
+        """Put to sleep one of the idle models that are in the way on this host. Return whether one has slept.
+
+        Those that were used last are spared, as far as the others make room. If all would not, none sleeps.
+        """
         idle_s = await self._services.router.idle_times()
         idle = [each for each in self.all if each.id in idle_s and each.pools.steady and each.pools.uses(host)]
-        for each in sorted(idle, key=lambda each: -idle_s[each.id]):
+        leaving = {each.id for each in idle}
+        if not fits_without(leaving):
+            return False
+        for each in sorted(idle, key=lambda each: idle_s[each.id]):
+            if fits_without(leaving - {each.id}):
+                leaving.remove(each.id)
+        if not leaving:  # Room has come meanwhile.
+            return True
+        for each in sorted((each for each in idle if each.id in leaving), key=lambda each: -idle_s[each.id]):
             await asyncio.sleep(max(0.0, EVICT_AFTER_S - idle_s[each.id]))
             if await each.sleep(EVICT_AFTER_S):
                 self._note(f"{each.name} sleeps, since another model needs its memory")
@@ -202,6 +215,15 @@ class Deployments:
             for deployment_id, adapter_ids in answer.items():
                 in_use[deployment_id] |= adapter_ids
         return dict(in_use)
+
+    def _check_task(self, new: DeploymentService) -> None:
+        """Raise StartError if a deployment could not answer the requests of the one that it would replace."""
+        for old in self.current:
+            if old.name == new.name and old.config.task != new.config.task:
+                raise StartError(
+                    f"{old.name} is asked to {old.config.task}, which {new.config.name} does not; "
+                    "add that under a name of its own"
+                )
 
     def _check_names(self, replaced: Collection[str], new_names: Iterable[str]) -> None:
         """Raise StartError if a new name repeats another, or one of a model that stays, or of its adapters."""

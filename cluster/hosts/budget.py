@@ -1,7 +1,7 @@
 """One host's memory is one budget. Each worker has a claim on it, and its KV pool follows the claim's part."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,9 +58,9 @@ class HostBudget:
     def update(self, reading: MemoryReading) -> None:
         self._reading, self._most_free_bytes = reading, max(self._most_free_bytes, reading.free_bytes)
 
-    def shortage(self, new: Sequence[WorkerMemory], owner: str | None = None) -> Shortage | None:
-        """Say why new workers do not fit beside the others, or beside those of `owner` alone, even with least pools."""
-        staying = [claim.memory for claim in self.claims if owner in (None, claim.owner)]
+    def shortage(self, new: Sequence[WorkerMemory], without: Collection[str] = ()) -> Shortage | None:
+        """Say why new workers do not fit even with the least pools, beside those of all owners but `without`."""
+        staying = [claim.memory for claim in self.claims if claim.owner not in without]
         spare_bytes = self._room_bytes - taken_bytes(staying)
         needed_bytes = taken_bytes([*staying, *new]) - taken_bytes(staying)
         if needed_bytes <= spare_bytes:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import ray
@@ -23,6 +24,9 @@ from llm_engine.spec.errors import StartError
 NODE_LABEL = "ray.io/node-id"
 _OTHER_MODELS = "try again when another model is idle, remove one, scale one down"
 
+FitsWithout = Callable[[Collection[str]], bool]
+"""It tells whether new workers would fit if these deployments had none."""
+
 
 class StoreHost(NamedTuple):
     """The host on which all workers must run, when no store serves more than one."""
@@ -42,11 +46,11 @@ class Hosts:
         setup: WorkerSetup,
         stores: Mapping[int, HostStore],
         background: BackgroundTasks,
-        free_room: Callable[[str], Awaitable[bool]],
+        free_room: Callable[[str, FitsWithout], Awaitable[bool]],
     ) -> None:
         """`stores` holds the stores of other hosts, by their index among the tiers.
 
-        `free_room` puts an idle model to sleep that has workers at an address, and returns whether it found one.
+        `free_room` puts an idle model to sleep that has workers at an address, and returns whether to look again.
         """
         self.setup, self._stores, self._background = setup, stores, background
         self._settings, self._free_room = settings, free_room
@@ -77,26 +81,29 @@ class Hosts:
             await self.place_claims(self.own, config, dict(zip(claims, degrees, strict=True)))
         return claims
 
+    async def check_fit(self, owner: str, config: EngineConfig, degrees: Sequence[int]) -> None:
+        """Raise StartError if these workers would not fit on a Ray of our own, even with no other model."""
+        if not self._settings.ray_address:
+            claims = [_size_claim(Claim(owner), config, degree) for degree in degrees]
+            self._check_fit_alone(await self.own.measure(), claims)
+
     async def place_claims(self, host: Host, config: EngineConfig, degrees: Mapping[Claim, int]) -> None:
         """Give one deployment's claims their room on a host, unless they have it. Idle models may be put to sleep.
 
         Raise NoRoomError if other models are in the way, and StartError if the workers would not fit without them.
         """
-        share, claims = worker_resources(config.device, config.ranks_per_gpu), []
+        claims = []
         for claim, degree in degrees.items():
-            memory = WorkerMemory.of(config, degree)
-            if claim.budget is not host.budget or claim.memory != memory:
+            if claim.budget is not host.budget or claim.memory != WorkerMemory.of(config, degree):
                 claim.release()
-                claim.memory, claim.cpus, claim.gpus = memory, degree * share["CPU"], degree * share["GPU"]
-                claims.append(claim)
+                claims.append(_size_claim(claim, config, degree))
         while claims:
             budget = await host.measure()
-            if shortage := self._shortage(budget, claims, claims[0].owner):
-                raise StartError(f"{shortage.problem}; {shortage.remedy}")
+            self._check_fit_alone(budget, claims)
             if not (shortage := self._shortage(budget, claims)):
                 budget.add(claims)
                 return
-            if not await self._free_room(host.address):
+            if not await self._free_room(host.address, partial(self._fits, budget, claims)):
                 raise NoRoomError(f"{shortage.problem}; {_OTHER_MODELS}, or {shortage.remedy}")
 
     async def others_for_plan(self, num_gpus: int) -> OtherParts:
@@ -105,23 +112,38 @@ class Hosts:
         A pool on a GPU cannot shrink, so idle models are put to sleep for those. Raise NoRoomError if none is idle.
         """
         all_gpus = int((self._own_resources or {}).get("GPU", 0))
+
+        def busy_gpus(without: Collection[str] = ()) -> set[str]:
+            staying = (claim for claim in self.own.budget.claims if claim.owner not in without)
+            return {gpu_id for claim in staying for gpu_id in claim.gpu_ids}
+
+        def fits_without(owners: Collection[str]) -> bool:
+            return num_gpus <= all_gpus - len(busy_gpus(owners))
+
         while True:
-            budget = await self.own.measure()
-            busy = {gpu_id for claim in budget.claims for gpu_id in claim.gpu_ids}
-            if num_gpus > all_gpus or num_gpus <= all_gpus - len(busy):  # The planner explains the first case.
+            budget, busy = await self.own.measure(), busy_gpus()
+            if num_gpus > all_gpus or fits_without(()):  # The planner explains the first case.
                 return budget.others._replace(busy_gpus=tuple(busy))
-            if not await self._free_room(self.own.address):
+            if not await self._free_room(self.own.address, fits_without):
                 raise NoRoomError(
                     f"the model needs {num_gpus} free GPU(s), and other models use {len(busy)} of the {all_gpus}; "
                     f"{_OTHER_MODELS}, or give it --device cpu"
                 )
 
-    def _shortage(self, budget: HostBudget, new: Sequence[Claim], owner: str | None = None) -> Shortage | None:
-        """Say why these claims do not fit beside the others, or beside those of `owner` alone."""
-        claims = [claim for claim in (*budget.claims, *new) if owner in (None, claim.owner)]
+    def _check_fit_alone(self, budget: HostBudget, new: Sequence[Claim]) -> None:
+        others = {claim.owner for claim in budget.claims} - {claim.owner for claim in new}
+        if shortage := self._shortage(budget, new, others):
+            raise StartError(f"{shortage.problem}; {shortage.remedy}")
+
+    def _fits(self, budget: HostBudget, new: Sequence[Claim], without: Collection[str]) -> bool:
+        return not self._shortage(budget, new, without)
+
+    def _shortage(self, budget: HostBudget, new: Sequence[Claim], without: Collection[str] = ()) -> Shortage | None:
+        """Say why these claims do not fit beside the others, but for those of the deployments in `without`."""
+        claims = [*(claim for claim in budget.claims if claim.owner not in without), *new]
         shares = ((claim.owner, claim.cpus, claim.gpus) for claim in claims)
         in_ray = ray_shortage(shares, self._own_resources) if self._own_resources else None  # Another's Ray may grow.
-        return in_ray or budget.shortage([claim.memory for claim in new], owner)
+        return in_ray or budget.shortage([claim.memory for claim in new], without)
 
     def restrict_to_store_hosts(self) -> None:
         """From now on, place no worker where it would be refused for lack of a shared store."""
@@ -185,3 +207,9 @@ class Hosts:
                 f"a worker on {outsider.address} would share no store with the others, since no --store serves more "
                 "than one host; add --store valkey://HOST:PORT"
             )
+
+
+def _size_claim(claim: Claim, config: EngineConfig, degree: int) -> Claim:
+    share = worker_resources(config.device, config.ranks_per_gpu)
+    claim.memory, claim.cpus, claim.gpus = WorkerMemory.of(config, degree), degree * share["CPU"], degree * share["GPU"]
+    return claim

@@ -10,7 +10,7 @@ from cluster.hosts.stores import HostStore, other_hosts
 from cluster.process.service import Progress
 from cluster.runtime.node_tasks import Node, address_of
 from cluster.settings import ClusterSettings
-from cluster.stores.servers import capacity_on_host, plan_stores, sizing_config
+from cluster.stores.servers import capacity_on_host, note_on_small_store, plan_stores, shared_store_bytes, sizing_config
 from cluster.stores.service import StoreService
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
@@ -54,6 +54,8 @@ class Tiers:
         of_model = f" of {config.name}" if len(self._models) > 1 and not config.is_encoder else ""
         for store in stores:
             self._note(f"Store {store.spec.kind}: {describe_capacity(config, store.spec.capacity_bytes)}{of_model}")
+            if note := note_on_small_store([model.config for model in self._models], store.spec):
+                self._note(note)
         # Router and workers know a tier by its index, so the hosts that can have one are fixed here.
         nodes = await asyncio.to_thread(other_hosts) if settings.ray_address else []
         for text, service in zip(settings.stores, self.own, strict=True):
@@ -67,8 +69,8 @@ class Tiers:
     def _host_store(self, text: str, spec: StoreSpec, node: Node) -> HostStore:
         """Return another host's tier of this `--store`. Unless that host has made a plan, it has this host's size."""
         settings = self._settings
-        planned = (model.store_bytes(address_of(node)) for model in self._models)
-        if sizes := [size for size in planned if size is not None]:
-            size_bytes = capacity_on_host(text, settings.store_size_bytes, self._config, min(sizes) // len(sizes))
+        most_bytes = shared_store_bytes(model.store_bytes(address_of(node)) for model in self._models)
+        if most_bytes is not None:
+            size_bytes = capacity_on_host(text, settings.store_size_bytes, self._config, most_bytes)
             spec = replace(spec, capacity_bytes=size_bytes)
         return HostStore(spec, node, self._note, self._background, settings.start_timeout_s)

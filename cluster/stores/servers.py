@@ -1,5 +1,6 @@
 """Turn `--store` into tiers, and start and stop the stores that the cluster owns."""
 
+import math
 import os
 import secrets
 import shutil
@@ -22,12 +23,14 @@ from llm_engine.config import EngineConfig
 from llm_engine.planning.host_memory import OtherParts
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.sizes import format_size
 
 _START_TIMEOUT_S = 30.0
 _MAX_SOCKET_PATH_BYTES = 100
 _DEFAULT_TOKENS = 65_536
 _DEFAULT_SEQUENCES = 4  # A default size holds this many full-length sequences, if that is more.
 _LEAST_OWNED_BYTES = 1 << 30  # A larger model may be added later.
+_SMALL_BYTES = 64 << 20
 _DISK_FACTOR = 8
 _FREE_SHARE = 4  # A default size takes at most a quarter of what is free.
 _SERVER_SHARE = 2  # On the user's server it takes at most half of the limit, since memory fragments.
@@ -151,12 +154,30 @@ def plan_stores(
 
 
 def sizing_config(configs: Sequence[EngineConfig]) -> EngineConfig:
-    """Return the config by which the stores of several models are sized: that of the one with the most KV.
+    """Return the config by which the stores of several models are sized: that of the one with the most KV."""
+    return replace(
+        max(configs, key=_wanted_bytes), store_bytes=shared_store_bytes(each.store_bytes for each in configs)
+    )
 
-    Each was planned as if it were alone, so the room that it leaves for a store is divided among them.
+
+def shared_store_bytes(planned: Iterable[int | None]) -> int | None:
+    """Return the largest default size of a store, from what each model's plan leaves for one as if it were alone.
+
+    Every model must fit beside it, and it is divided so that several can.
     """
-    sizes = [config.store_bytes for config in configs if config.store_bytes is not None]
-    return replace(max(configs, key=_wanted_bytes), store_bytes=min(sizes) // len(configs) if sizes else None)
+    sizes = [size for size in planned if size is not None]
+    return min(*sizes, max(sizes) // len(sizes)) if sizes else None
+
+
+def note_on_small_store(configs: Sequence[EngineConfig], spec: StoreSpec) -> str | None:
+    """Name the model that leaves a store too small for the others, if one does."""
+    tightest = min(configs, key=lambda config: math.inf if config.store_bytes is None else config.store_bytes)
+    if len(configs) == 1 or spec.capacity_bytes != tightest.store_bytes or spec.capacity_bytes >= _SMALL_BYTES:
+        return None
+    return (
+        f"{tightest.name} leaves only {format_size(spec.capacity_bytes)} for the store that all models share, so "
+        "little KV outlasts a sleep; raise --memory, or add a folder as in --store file:///PATH"
+    )
 
 
 def with_stores(process_bytes: int, stores: Sequence[str], size_bytes: int | None) -> OtherParts:

@@ -79,6 +79,8 @@ class WorkerPools:
             }
             check_sizes(wanted, settings.dispatch.disaggregate, settings.autoscaling, bool(self._plans.config.pooling))
             if not self.workers:
+                degrees = [self._plans.degree(role) for role, size in wanted.items() for _ in range(size)]
+                await self._services.hosts.check_fit(self._deployment_id, self._plans.config, degrees)
                 self.sizes = wanted
                 return wanted
             try:

@@ -14,7 +14,6 @@ import msgspec
 
 from clusterctl.batch.lines import Line
 from clusterctl.errors import UsageError
-from llm_engine.weights_id import model_part
 
 _OUR_ID = re.compile(r"batch_req_\d+_([0-9a-f]{16})")
 _OUR_OPENING = re.compile(rb'\{"id":"batch_req_\d+_([0-9a-f]{16})","custom_id":')
@@ -173,7 +172,7 @@ class MixedWeightsError(UsageError):
 
 
 class OutputWeights:
-    """The weights that gave an output's results: one model, and one adapter for each adapter's name."""
+    """The weights that gave an output's results: one set for each model's or adapter's name."""
 
     def __init__(self, output: Path) -> None:
         self._output = output
@@ -184,9 +183,6 @@ class OutputWeights:
         if not weights_id:
             return
         earlier = self._by_model.setdefault(model, weights_id)
-        first = next(iter(self._by_model.values()))
-        if model_part(first) != model_part(weights_id):
-            earlier = first
         if earlier != weights_id:
             whose = f" for the model {model!r:.200}" if model else ""
             raise MixedWeightsError(

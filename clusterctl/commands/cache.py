@@ -128,7 +128,7 @@ def pins(as_json: Json = False, name: Name = DEFAULT_NAME, address: Address = No
         salt = f", salt {each['cache_salt']!r}" if each["cache_salt"] else ""
         adapter = f", adapter {each['adapter_id'][:12]}" if each["adapter_id"] else ""
         state = "" if each["in_force"] else ", not in force"
-        model = f" of {each['model']}" if each["model"] else ""
+        model = f" of {each['model']}" if each["model"] else " of weights that are not served"
         print(f"{each['id']}  {each['tokens']:,} tokens{model}{salt}{adapter}{state}  {each['start']!r}")
     if not found:
         print("Nothing is pinned.")

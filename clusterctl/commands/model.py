@@ -18,6 +18,9 @@ NamedModel = Annotated[
     str,
     typer.Argument(metavar="NAME=MODEL", help="MODEL is a hub id, or a folder or a GGUF file on the host of `up`."),
 ]
+UpdatedModel = Annotated[
+    str, typer.Argument(metavar="NAME[=MODEL]", help="MODEL is as for `model add`, and resets --revision.")
+]
 ServedName = Annotated[str, typer.Argument(metavar="NAME", help="This is a name that `model list` shows.")]
 
 
@@ -33,11 +36,11 @@ def add(named_model: NamedModel, name: Name = DEFAULT_NAME, address: Address = N
 
 @model.command(cls=Command)
 @with_flags(MODEL_FLAGS)
-def update(named_model: NamedModel, name: Name = DEFAULT_NAME, address: Address = None, **flags: Any) -> None:
-    """Give a name other weights or settings, with no downtime. Flags that are left out stay, but for --revision."""
-    served_name, source = _split(named_model)
+def update(named_model: UpdatedModel, name: Name = DEFAULT_NAME, address: Address = None, **flags: Any) -> None:
+    """Give a name other weights or settings, with no downtime. Flags that are left out stay."""
+    served_name, source = _split(named_model) if "=" in named_model else (named_model, None)
     with open_admin(name, address) as admin:
-        _say_starting(source)
+        _say_starting(source or served_name)
         _print_serving(admin.update_model(served_name, source, given_flags(flags)))
 
 
@@ -76,7 +79,7 @@ def list_models(as_json: Json = False, name: Name = DEFAULT_NAME, address: Addre
     console.print(table)
     for each in models:
         if each["last_error"]:
-            print(f"{each['name']} could not be woken: {each['last_error']}")
+            print(f"The last wake of {each['name']} failed: {each['last_error']}")
 
 
 def _split(text: str) -> tuple[str, str]:

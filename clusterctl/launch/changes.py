@@ -48,6 +48,8 @@ class OptionChanges:
     async def _add(self, call: admin.AddModel) -> dict[str, Any]:
         async with self._supervisor.changing() as deployments:
             check_name(call.name, (), kind="a model")
+            if not call.model:
+                raise CallError(f"give the model to serve as {call.name}")
             if any(call.name in each.settings.names for each in deployments.current):
                 raise CallError(f"{call.name} is served already; `clusterctl model update` changes it")
             defaults = replace(self._defaults, **{name: getattr(UpOptions(), name) for name in CHECKPOINT_FIELDS})
@@ -58,14 +60,15 @@ class OptionChanges:
     async def _update(self, call: admin.UpdateModel) -> dict[str, Any]:
         async with self._supervisor.changing() as deployments:
             current = deployments.find(call.name)
-            return await self._deploy(deployments, current.name, replace(_options_now(current), revision=None), call)
+            options = replace(_options_now(current), revision=None) if call.model else _options_now(current)
+            return await self._deploy(deployments, current.name, options, call)
 
     async def _deploy(
         self, deployments: Deployments, name: str, defaults: UpOptions, call: admin.AddModel | admin.UpdateModel
     ) -> dict[str, Any]:
         with _refusing():
             given = msgspec.json.decode(call.flags_json or "{}", type=dict[str, Any])
-            flags = checked_model_flags(given | {"model": call.model}, self._folder)
+            flags = checked_model_flags(given | {"model": call.model or defaults.model}, self._folder)
             flags["served_model_name"] = (name, *flags.get("served_model_name", defaults.served_model_name))
             options = model_options(defaults, self._folder, flags)
         [deployment] = await deployments.prepare([model_settings(options)])
@@ -81,7 +84,8 @@ class OptionChanges:
                 options, models = await asyncio.to_thread(read_options, self._spec.sources)
                 in_file = {model.names[0]: self._with_running_cluster(model) for model in models}
                 running = {each.name: each for each in deployments.current}
-                wanted = {name: self._wanted(model, running.get(name)) for name, model in in_file.items()}
+                gone = [name for name in in_file if name not in running and in_file[name] == self._last_read.get(name)]
+                wanted = {name: self._wanted(in_file[name], running.get(name)) for name in in_file if name not in gone}
             tenants = tenant_settings(self._spec, options)
             removed = [name for name in self._last_read if name in running and name not in in_file]
             changed = {name: _changed(running[name], each) for name, each in wanted.items() if name in running}
@@ -102,7 +106,8 @@ class OptionChanges:
             if deployments.current[0].name != first_name:
                 changes.append(f"{deployments.current[0].name} now answers a request that names no model")
             self._defaults, self._last_read = self._with_running_cluster(options), in_file
-            notes = [*_kept_from_commands(deployments, in_file), *unserved_rights(deployments)]
+            notes = [f"{name} was removed, and stays so; `clusterctl model add` serves it again" for name in gone]
+            notes += [*_kept_from_commands(deployments, in_file), *unserved_rights(deployments)]
             return admin.Reloaded(changes, notes, self._needs_restart(options))
 
     def _with_running_cluster(self, options: UpOptions) -> UpOptions:

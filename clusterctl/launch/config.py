@@ -106,7 +106,10 @@ def _model_entries(values: Mapping[str, Any], folder: Path) -> list[dict[str, An
         raise UsageError("both model and models name what to serve; move it into the list of models")
     if lacking and not listed:
         raise UsageError(f"entry {lacking[0]} of models has no model; give its hub id or its folder")
-    return [(listed[0] if listed else {}) | entry for entry in values["models"]]
+    return [
+        _split_name(entry["model"], folder) if entry.keys() == {"model"} else (listed[0] if listed else {}) | entry
+        for entry in values["models"]
+    ]
 
 
 def _split_name(given: str, folder: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.process.ports import PortClaims
-from cluster.stores.servers import Store, plan_stores, sizing_config
+from cluster.stores.servers import Store, note_on_small_store, plan_stores, sizing_config
 from clusterctl.errors import UsageError
 from clusterctl.launch.settings import make_settings
 from clusterctl.launch.spec import LaunchSpec
@@ -164,6 +164,8 @@ class Doctor:
             try:
                 store.start()
                 yield _try_writing(store)
+                if note := note_on_small_store(self._configs, store.spec):
+                    yield Finding("warn", note)
             except StartError as error:
                 yield Finding("fail", str(error))
             finally:

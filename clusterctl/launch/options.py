@@ -136,7 +136,8 @@ class UpOptions(Struct, frozen=True, kw_only=True):
         Text | None, flag("Workers", "SIZE", "Let the cluster take at most this much of a host's memory, such as 8GiB.")
     ] = None
     idle_timeout: Annotated[
-        float | None, time_flag("Workers", "Let a model that is unused for this long give up its workers.")
+        float | None,
+        time_flag("Workers", "Let a model sleep once idle for this long; 0 is never.", allows_zero=True),
     ] = None
     max_model_len: Annotated[
         Count | None, flag("Workers", "TOKENS", "Limit the length of a prompt and its output together.")

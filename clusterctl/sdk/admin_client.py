@@ -109,8 +109,8 @@ class AdminClient:
 
 def _model_request(name: str, model: object, flags: Mapping[str, object]) -> pb.ModelRequest:
     """Check the flags, and make their paths absolute, since the cluster runs in another folder."""
-    values = checked_model_flags({**flags, "model": model}, Path.cwd())
-    source = absolute_if_local(values.pop("model"), Path.cwd())
+    values = checked_model_flags(flags if model is None else {**flags, "model": model}, Path.cwd())
+    source = absolute_if_local(values.pop("model"), Path.cwd()) if "model" in values else ""
     return wire.build(pb.ModelRequest, name=name, model=source, flags_json=json.dumps(values))
 
 

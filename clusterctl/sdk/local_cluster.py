@@ -93,7 +93,7 @@ class Cluster:
         with self._admin() as admin:
             return admin.add_model(name, model, flags)
 
-    def update_model(self, name: str, model: Model, **flags: object) -> dict[str, Any]:
+    def update_model(self, name: str, model: Model | None = None, **flags: object) -> dict[str, Any]:
         """Return once new requests for this name get the new weights, or fail and change nothing."""
         with self._admin() as admin:
             return admin.update_model(name, model, flags)

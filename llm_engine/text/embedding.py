@@ -29,7 +29,7 @@ class EmbeddingProcessor:
     @property
     def pooling(self) -> Pooling:
         if self._config.pooling is None or self._config.task != "embed":
-            raise wrong_task(self._config, "embed")
+            raise wrong_task(self._text.models.names[0], self._config, "embed")
         return self._config.pooling
 
     def prepare(self, request: EmbeddingRequest) -> list[EngineRequest]:

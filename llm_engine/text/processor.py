@@ -62,7 +62,7 @@ class TextProcessor:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
         config = self.config
         if not config.gives_logits:
-            raise wrong_task(config, "generate")
+            raise wrong_task(self.models.names[0], config, "generate")
         adapter = self.models.adapter_id(request.model)
         n = params.sample_count(request.params, config)
         params.check_priority_and_salt(request)

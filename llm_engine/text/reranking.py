@@ -28,7 +28,7 @@ def prepare_pairs(text: TextProcessor, request: RerankRequest) -> list[EngineReq
     """Return an engine request for each document, or raise RequestError. A pair that is too long is cut."""
     config = text.config
     if not (pooling := config.pooling) or text.pairs is None:
-        raise wrong_task(config, "rerank")
+        raise wrong_task(text.models.names[0], config, "rerank")
     _check(request)
     adapter = text.models.adapter_id(request.model)
     max_tokens = truncation_length(config, request.truncate_prompt_tokens) or config.max_model_len

@@ -8,13 +8,13 @@ from llm_engine.text import params
 _KINDS: dict[Task, str] = {"generate": "generates text", "embed": "is an embedding model", "rerank": "is a reranker"}
 _REFUSALS: dict[Task, str] = {
     "generate": "cannot generate; name a model that generates",
-    "embed": "gives no embeddings; name an embedding model, such as Qwen/Qwen3-Embedding-0.6B",
-    "rerank": "cannot rerank; name a reranker, such as cross-encoder/ms-marco-MiniLM-L6-v2",
+    "embed": "gives no embeddings; name an embedding model that is served",
+    "rerank": "cannot rerank; name a reranker that is served",
 }
 
 
-def wrong_task(config: EngineConfig, asked: Task) -> RequestError:
-    return RequestError("invalid_request", f"{config.model} {_KINDS[config.task]}, and {_REFUSALS[asked]}", "model")
+def wrong_task(name: str, config: EngineConfig, asked: Task) -> RequestError:
+    return RequestError("invalid_request", f"{name!r} {_KINDS[config.task]}, and {_REFUSALS[asked]}", "model")
 
 
 def truncation_length(config: EngineConfig, asked: int | None) -> int | None:

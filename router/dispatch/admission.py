@@ -92,7 +92,7 @@ class AdmissionQueue:
             async with asyncio.timeout(None if standing is Standing.PREEMPTED else limit_s):
                 return await waiter.placed
         except TimeoutError:
-            message = f"no worker had room within {limit_s:g} s; retry later, or add workers"
+            message = f"no worker had room within {limit_s:g} s; retry later, or see `clusterctl status` for the cause"
             raise RequestError("queue_timeout", message) from None
         finally:
             if waiter.placed.cancelled():

@@ -217,6 +217,7 @@ class Dispatcher:
             recent,
             find_bottleneck(recent),
             ObjectivesStatus.of(in_force, given, meters.verdicts, policy.lone_step_s),
+            self._is_asleep,
         )
 
     def queued_of(self, tenant: str) -> int:

@@ -178,6 +178,7 @@ class ModelMetrics(_Collector):
         yield self._gauge("vllm:kv_cache_usage_perc", "Requests hold this share of the KV blocks, up to 1.", used)
         pools = (({"role": role}, sum(w.role == role for w in status.workers)) for role in meters.steps)
         yield self._gauge("clusterctl_workers", "These workers serve.", pools)
+        yield self._gauge("clusterctl_model_asleep", "This is 1 while the model sleeps.", [({}, status.is_asleep)])
         busy = (({"role": role}, steps.total_s) for role, steps in meters.steps.items())
         yield self._counter("clusterctl_step_seconds", "A pool's workers spent this time in steps.", busy)
         parts = (({"part": part}, status.bottleneck.part == part) for part in ("prefill", "decode", "store"))

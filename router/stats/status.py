@@ -91,6 +91,7 @@ class Status:
     recent: Recent
     bottleneck: Bottleneck
     objectives: ObjectivesStatus
+    is_asleep: bool
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from clusterctl import Client, RequestError
 from tests.support.adapters import QUERY_AND_VALUE, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
+from tests.support.embedding_models import embedding_checkpoint
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(30, 170))
@@ -107,7 +108,7 @@ def test_a_tenant_sees_and_gets_only_its_models(served):
             generate(client, "a")
 
 
-def test_metrics_logs_pins_and_adapters_know_their_model(served, client):
+def test_metrics_logs_pins_and_adapters_know_their_model(served, client, tmp_path):
     def finished():
         with http_client(served) as http:
             families = text_string_to_metric_families(http.get("/metrics").text)
@@ -119,7 +120,8 @@ def test_metrics_logs_pins_and_adapters_know_their_model(served, client):
     wait_until(lambda: finished() == before | {"b": before["b"] + 6})
     assert '"model": "b"' in wait_until(lambda: served.call("logs", "--request", reply.request_id).stdout)
 
-    served.call("cache", "pin", "--model", "b", "--raw", "some text " * 20)
+    (tmp_path / "prefix.txt").write_text("some text " * 40)
+    served.call("cache", "pin", "--model", "b", "--as", "text", tmp_path / "prefix.txt")
     [pin] = json.loads(served.call("cache", "pins", "--json").stdout)
     assert pin["model"] == "b"
     served.call("cache", "unpin", "--id", pin["id"])
@@ -163,6 +165,7 @@ def test_a_change_that_cannot_start_changes_nothing(served, client, tmp_path):
         (["update", f"b={broken}"], "model.safetensors"),
         (["update", f"b={weights('c')}", "--max-model-len", "99999999"], "max-model-len"),
         (["update", f"d={weights('c')}"], "there is no model 'd'"),
+        (["update", f"b={embedding_checkpoint()}"], "b is asked to generate"),
         (["add", f"a={weights('c')}"], "served already"),
         (["add", f"c={weights('c')}", "--served-model-name", "b"], "name of another model"),
         (["rollback", "a"], "nothing to go back to"),
@@ -182,6 +185,8 @@ def test_an_added_model_sleeps_wakes_with_its_kv_and_is_removed(served, client):
     woken = generate(client, "c", cache_salt="sleep")
     assert woken.token_ids == first.token_ids == expected("c")
     assert woken.route.cached_tokens >= 128
+    assert served.update_model("c", idle_timeout=0)["idle_timeout_s"] == 0
+    assert generate(client, "c").token_ids == expected("c")
     served.remove_model("c")
     with pytest.raises(RequestError, match="'c' is not served here; ask for 'a', 'b'"):
         generate(client, "c")
@@ -207,6 +212,8 @@ def test_reload_applies_a_good_file_and_nothing_of_a_bad_one(served, client, tmp
     assert [worker["pids"] for worker in served.status()["workers"]][:3] == before[1]
     with Client(served.grpc_address, api_key="few-key") as few:
         assert generate(few, None).token_ids == expected("c")
+    served.remove_model("b")
+    assert served.call("reload").stdout.startswith("no model or tenant has changed\nb was removed, and stays so")
     write_config(served.home)
-    assert "removed c" in served.call("reload").stdout
+    assert served.call("reload").stdout.startswith("added b\nremoved c\n")
     assert [model["name"] for model in served.list_models()] == ["a", "b"]

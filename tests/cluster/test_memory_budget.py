@@ -81,8 +81,8 @@ class Machine:
         pools = sum((claim.blocks - claim.memory.least_blocks) * claim.memory.block_bytes for claim in claims)
         return OTHERS.size_bytes + 1.5 * self.store_bytes + taken_bytes(claim.memory for claim in claims) + pools
 
-    async def _free_room(self, _address):
-        if not self.idle:
+    async def _free_room(self, _address, fits_without):
+        if not fits_without(self.idle):
             return False
         owner = self.idle.pop(0)
         for claim in [claim for claim in self.budget.claims if claim.owner == owner]:
@@ -122,6 +122,9 @@ def test_idle_models_sleep_only_for_workers_that_then_fit(monkeypatch):
     with pytest.raises(StartError, match="ask for fewer workers") as refused:
         host.claim("c", 5)
     assert not isinstance(refused.value, NoRoomError) and len(host.budget.claims) == 4
+    with pytest.raises(StartError, match="ask for fewer workers"):  # as when a sleeping model is scaled
+        asyncio.run(host.hosts.check_fit("c", host.config, [1] * 5))
+    asyncio.run(host.hosts.check_fit("c", host.config, [1] * 2))
     host.claim("c", 2)
     assert [claim.owner for claim in host.budget.claims] == ["a", "a", "c", "c"]
 

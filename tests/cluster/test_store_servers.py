@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -9,12 +10,15 @@ import msgspec
 import psutil
 import pytest
 
-from cluster.stores.servers import plan_stores
+from cluster.stores.servers import note_on_small_store, plan_stores, sizing_config
 from kv_store import StoreSpec
 from llm_engine.cache.layout import KVLayout
 from llm_engine.cache.spec import KV
+from llm_engine.config import EngineOptions
+from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import wait_until
 from tests.support.stores import PASSWORD, ValkeyNode, free_port, require, running_store
 
@@ -157,6 +161,19 @@ def test_the_default_size_follows_the_model_and_free_memory(monkeypatch):
     assert plan("vineyard")[0].spec.capacity_bytes == 10 << 20
     with pytest.raises(StartError, match="41 MiB, but 40 MiB is free"):
         plan("vineyard?size=41MiB")
+
+
+def test_every_model_fits_beside_a_shared_store_and_one_that_leaves_little_is_named():
+    planned = plan_engine(EngineOptions(str(tiny_checkpoint())), workers=1)
+
+    def shared(*sizes_mib):
+        configs = [replace(planned, store_bytes=size << 20, model=f"leaves-{size}") for size in sizes_mib]
+        size_bytes = sizing_config(configs).store_bytes
+        return size_bytes >> 20, note_on_small_store(configs, StoreSpec("vineyard:///socket", size_bytes))
+
+    assert [shared(9), shared(600, 600), shared(600, 100)] == [(9, None), (300, None), (100, None)]
+    size_mib, note = shared(600, 9, 600)
+    assert size_mib == 9 and note.startswith("leaves-9 leaves only 9.0 MiB")
 
 
 def size_once_started(url, **options):

@@ -284,17 +284,15 @@ def test_an_output_that_changes_under_the_run_stops_it_and_is_left_alone(batch, 
     )
 
 
-@pytest.mark.parametrize(
-    ("model", "weights"), [("x", "base+other"), ("x", "other+x"), ("y", "other+y"), (None, "other")]
-)
-def test_results_of_other_weights_are_not_added_in_this_run_or_a_later_one(batch, model, weights):
-    batch.write(request("a", model="x"), request("b", model="z"), request("c", model=model))
-    by_prompt = {"a": "base+x", "b": "base+z", "c": weights}
+@pytest.mark.parametrize(("model", "weights"), [("x", "base+other"), ("x", "other+x"), (None, "base")])
+def test_each_name_keeps_its_weights_in_this_run_and_a_later_one(batch, model, weights):
+    batch.write(request("a", model="x"), request("b", model=None), request("c", model=model))
+    by_prompt = {"a": "base+x", "b": "second", "c": weights}
     for _ in range(2):
         with pytest.raises(UsageError, match=r"the cluster has other weights.*another --output$"):
             batch.run(concurrency=1, weights=lambda body: by_prompt[body["prompt"]])
-        assert [each["response"]["weights_id"] for each in batch.results()] == ["base+x", "base+z"]
-    batch.run(weights=lambda _: f"base+{model}" if model else "base")
+        assert [each["response"]["weights_id"] for each in batch.results()] == ["base+x", "second"]
+    batch.run(weights=lambda _: "base+x" if model else "second")
     assert batch.answers() == [(name, name) for name in "abc"]
 
 

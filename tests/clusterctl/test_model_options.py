@@ -43,10 +43,9 @@ def test_each_model_has_its_own_settings_over_the_files(tmp_path, content):
 
 def test_a_flag_wins_over_every_entry_and_its_models_replace_the_files(tmp_path):
     assert [decode for _, _, decode, *_ in models_of(tmp_path, CLEAN, decode="1")] == [1, 1]
-    assert models_of(tmp_path, CLEAN, model=["a=org/a", "org/b"]) == [
-        ("a", "org/a", 2, 300, True),
-        ("org/b", "org/b", 2, 300, True),
-    ]
+    expected = [("a", "org/a", 2, 300, True), ("org/b", "org/b", 2, 300, True)]
+    assert models_of(tmp_path, CLEAN, model=["a=org/a", "org/b"]) == expected
+    assert models_of(tmp_path, "decode: 2\nidle-timeout: 5m\nmodels: [a=org/a, org/b]") == expected
 
 
 def test_a_folder_with_an_equals_sign_is_no_name(tmp_path, monkeypatch):

@@ -40,8 +40,12 @@ class VirtualPools:
 
     async def start(self, progress):
         world = self._world
-        while len(world.with_memory) >= world.room:
-            if not await world.deployments.free_room("host"):
+
+        def fits_without(owners):
+            return sum(each._deployment_id not in owners for each in world.with_memory) < world.room
+
+        while not fits_without(()):
+            if not await world.deployments.free_room("host", fits_without):
                 raise NoRoomError("there is no room")
         world.with_memory.add(self)
         for role in self.sizes.elements():
