@@ -143,7 +143,7 @@ class Hosts:
         claims = [*(claim for claim in budget.claims if claim.owner not in without), *new]
         shares = ((claim.owner, claim.cpus, claim.gpus) for claim in claims)
         in_ray = ray_shortage(shares, self._own_resources) if self._own_resources else None  # Another's Ray may grow.
-        return in_ray or budget.shortage([claim.memory for claim in new], without)
+        return budget.shortage([claim.memory for claim in new], without) or in_ray
 
     def restrict_to_store_hosts(self) -> None:
         """From now on, place no worker where it would be refused for lack of a shared store."""

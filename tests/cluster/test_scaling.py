@@ -82,7 +82,7 @@ def test_sizes_that_cannot_be_are_refused_and_harm_nothing(pools):
         ({"decode": 2**40}, "whole number"),
     ]
     if psutil.virtual_memory().total < 64 << 30:
-        refusals.append(({"prefill": 128, "decode": 128}, "MiB of memory, and 127.0.0.1 has"))
+        refusals.append(({"prefill": 128, "decode": 128}, "iB of memory, and 127.0.0.1 has"))
     for sizes, cause in refusals:
         with pytest.raises(RequestError, match=cause):
             pools.scale(**sizes)

@@ -25,6 +25,7 @@ VALID = {
     "/v1/responses": {"input": "hello"},
     "/v1/messages": {"messages": [{"role": "user", "content": "hello"}]},
     "/v1/embeddings": {"input": "hello"},
+    "/v1/rerank": {"query": "hello", "documents": ["hello"]},
     "/tokenize": {"messages": [{"role": "user", "content": "hello"}]},
     "/detokenize": {"tokens": [5]},
 }
@@ -40,7 +41,7 @@ def bodies(path, body):
     # The other routes hand the sampling parameters to the same code as completions do.
     own = [name for name in body if path == "/v1/completions" or name not in PARAMETERS]
     tried = [body, *(VALID[path] | {name: body[name]} for name in own)]
-    generates = path.startswith("/v1") and path != "/v1/embeddings"
+    generates = path.startswith("/v1") and path not in ("/v1/embeddings", "/v1/rerank")
     return [{"max_tokens": 2} | each for each in tried] if generates else tried
 
 
