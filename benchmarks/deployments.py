@@ -22,6 +22,7 @@ OTHERS = {"360m": "HuggingFaceTB/SmolLM2-360M-Instruct", "base": NEXT_MODEL, "gr
 FLAGS: dict[str, Any] = {"name": "deployments", "grpc_port": 0, "http_port": 0, "dashboard_port": 0, "speculate": "off"}
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 WATCH_S = 20.0
+REST_S = 60.0
 ROUNDS = 4
 
 
@@ -38,8 +39,8 @@ def at_rest(cluster: Cluster) -> tuple[float, float]:
     time.sleep(SETTLE_S)
     processes = [each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
     before = sum(map(process_seconds, processes))
-    time.sleep(WATCH_S)
-    percent = (sum(map(process_seconds, processes)) - before) * 100 / WATCH_S
+    time.sleep(REST_S)
+    percent = (sum(map(process_seconds, processes)) - before) * 100 / REST_S
     return sum(each.memory_full_info().pss for each in processes if each.pid not in workers) / 2**20, percent
 
 
