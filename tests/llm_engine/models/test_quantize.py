@@ -19,7 +19,7 @@ from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning import machine
 from llm_engine.planning.download import _check_download_fits
 from llm_engine.planning.plan import plan_engine
-from llm_engine.planning.sizing import GIB, MIB
+from llm_engine.planning.sizing import GIB, MIB, cpu_process_bytes
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
 from tests.support.gguf_files import write_gguf
@@ -150,11 +150,17 @@ def test_each_recipe_and_version_has_kv_of_its_own(monkeypatch):
 
 @pytest.mark.slow
 def test_a_model_that_does_not_fit_is_told_the_most_exact_flag_that_would_do(monkeypatch):
-    for free_mib, remedy in ((500, "--quantization int8 would"), (400, "--quantization int4 would"), (350, "smaller")):
-        monkeypatch.setattr(machine, "free_memory_bytes", lambda free_mib=free_mib: free_mib * MIB)
+    roomy = plan(SMOLLM2, workers=1)
+    process_bytes = cpu_process_bytes(roomy.path, 1, roomy.token_budget, roomy.vocab_size)
+
+    def leave_for_weights(mib):
+        monkeypatch.setattr(machine, "free_memory_bytes", lambda: process_bytes + mib * MIB)
+
+    for mib, remedy in ((200, "--quantization int8 would"), (100, "--quantization int4 would"), (50, "smaller")):
+        leave_for_weights(mib)
         with pytest.raises(StartError, match=f"does not fit in memory.*{remedy}"):
             plan(SMOLLM2, workers=1)
-    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 400 * MIB)
+    leave_for_weights(100)
     assert 70e6 < plan(SMOLLM2, workers=1, quantization="int4").weight_bytes < 91.7e6  # llama.cpp's Q4_0 file
 
 

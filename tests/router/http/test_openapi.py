@@ -91,5 +91,5 @@ def test_generated_requests_find_no_5xx_and_leave_a_stream_unchanged(tiny, tiny_
             done.set()
         beside.result()
     untried = ("model", "openapi", "get_response", "delete_response", "count_tokens")
-    untried += ("embed",)  # A model that generates refuses them all.
+    untried += ("embed", "rerank")  # A model that generates refuses them all.
     assert succeeded >= {each.path for each in OPERATIONS if is_tried(each.path) and each.handler not in untried}
