@@ -1,6 +1,6 @@
 """The table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.families import dense, experts, gemma4, lfm2, qwen3_5
+from llm_engine.families import deepseek, dense, experts, gemma4, hybrids, lfm2, qwen3_5
 from llm_engine.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
@@ -48,4 +48,6 @@ FAMILIES = {
     "lfm2": Family(
         (lfm2.names, lfm2.short_convolutions), layer_types=("full_attention", "conv"), eps_setting="norm_eps"
     ),
+    **deepseek.FAMILIES,
+    **hybrids.FAMILIES,
 }
