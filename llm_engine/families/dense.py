@@ -56,10 +56,10 @@ def granite(draft: DecoderDraft) -> DecoderDraft:
 
 
 def layers_without_rotation(draft: DecoderDraft) -> DecoderDraft:
-    """Some layers have no position embedding (NoPE), which is a rotation whose frequencies are all zero."""
+    """Some layers have no position embedding."""
     rotaries = draft.decoder.rotaries
     has_rope = draft.config.no_rope_layers  # Despite the name, 1 stands for a layer that has RoPE.
-    no_rotation = Rotary((0.0,) * (draft.each(Attention)[0].head_dim // 2))
+    no_rotation = Rotary.none(draft.each(Attention)[0].head_dim)
     draft = draft.with_decoder(rotaries=(*rotaries, no_rotation))
     return draft.replacing(Attention, lambda own: own if has_rope[own.layer] else replace(own, rotary=len(rotaries)))
 
@@ -74,6 +74,6 @@ def query_scaling(draft: DecoderDraft) -> DecoderDraft:
 
 def phi3(draft: DecoderDraft) -> DecoderDraft:
     """Phi-3 stacks its projections. Some of its configs state a window that no sequence can fill."""
-    draft = draft.with_each(Attention, fused=True).with_each(MLP, fused=True)
+    draft = draft.with_each(Attention, fused=True).with_each(MLP, fused=True, projections=("gate_up_proj", "down_proj"))
     window = draft.config.sliding_window
     return window_on_every_layer(draft) if window and window < draft.config.max_position_embeddings else draft

@@ -68,17 +68,20 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
         raise NotTuned(f"the activation {activation}")
     with torch.device("meta"):
         skeleton = AutoModel.from_config(config, trust_remote_code=False)
-    layer_rotaries = _rotaries(skeleton, layer_types, checkpoint.gguf.rope_divisors() if checkpoint.gguf else None)
-    rotaries = tuple(dict.fromkeys(layer_rotaries))
     hidden_size, heads = config.hidden_size, config.num_attention_heads
     mlp_size = getattr(config, "intermediate_size", 0)  # A mixture of experts may have no dense MLP.
 
     modules = [getattr(layer, "self_attn", None) for layer in skeleton.layers]
     if not any(modules):
         raise NotTuned("a model without attention")
+    first_module = next(filter(None, modules))
+    layer_rotaries = [Rotary.none(first_module.head_dim)] * len(modules)
+    if rotates := getattr(skeleton, "rotary_emb", None) is not None:
+        layer_rotaries = _rotaries(skeleton, layer_types, checkpoint.gguf.rope_divisors() if checkpoint.gguf else None)
+    rotaries = tuple(dict.fromkeys(layer_rotaries))
     sublayers = []
     for layer, own_module in enumerate(modules):
-        module = own_module or next(filter(None, modules))  # A departure replaces a mixer that is not attention.
+        module = own_module or first_module  # A departure replaces a mixer that is not attention.
         attention = Attention(
             layer=layer,
             hidden_size=hidden_size,
@@ -103,7 +106,7 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
         rotaries=rotaries,
         tied_embeddings=not any(name.endswith("lm_head.weight") for name in checkpoint.tensors),
         weight_prefix=prefix,
-        long_rope=_long_rope(checkpoint, config),
+        long_rope=_long_rope(checkpoint, config) if rotates else None,
     )
     draft = DecoderDraft(checkpoint, config, skeleton, decoder)
     return draft.with_norms(("input_layernorm", None), ("post_attention_layernorm", None))

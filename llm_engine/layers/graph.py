@@ -34,6 +34,11 @@ class Rotary:
     inverse_frequencies: tuple[float, ...]  # float32 values; twice as many leading channels of a head turn
     scale: float = 1.0  # multiplies cos and sin
 
+    @classmethod
+    def none(cls, head_dim: int) -> "Rotary":
+        """Return what stands for no position embedding (NoPE): a rotation whose frequencies are all zero."""
+        return cls((0.0,) * (head_dim // 2))
+
 
 @dataclass(frozen=True)
 class LongRope:

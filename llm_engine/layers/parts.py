@@ -9,10 +9,15 @@ from typing import Literal, NamedTuple
 
 from llm_engine.spec.formats import GROUP
 
-Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "swiglu_oai"]
 # The last is `gate * sigmoid(alpha * gate) * (up + 1)`, with the gate clamped from above, and the up from both sides.
 SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
+
+
+def is_gated(activation: str | None) -> bool:
+    """Tell whether an activation takes a gate and an up. The squared ReLU takes an up alone."""
+    return activation not in (None, "relu2")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,11 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Linear:
-    """A linear layer multiplies one input by its parts. With an activation, it returns `activation(gate) * up`."""
+    """A linear layer multiplies one input by its parts.
+
+    With an activation, its parts are a gate and an up, and it returns `activation(gate) * up`. If that is not gated,
+    its one part is the up, and it returns `activation(up)`.
+    """
 
     parts: tuple[Matrix, ...]
     activation: Activation | None = None
@@ -67,16 +76,20 @@ class Linear:
         return len(self.parts[0].inputs)
 
     @property
+    def gated(self) -> bool:
+        return is_gated(self.activation)
+
+    @property
     def outputs(self) -> int:
         rows = sum(len(part.outputs) for part in self.parts)
-        return rows // 2 if self.activation else rows
+        return rows // 2 if self.gated else rows
 
 
 Weight = Norm | Linear
 
 
 class GatedMLP(NamedTuple):
-    gate_up: Linear
+    gate_up: Linear  # just the up, if its activation is not gated
     out: Linear
 
 

@@ -58,7 +58,10 @@ def times_sigmoid(factor: Number, x: Value) -> Value:
 
 
 def activate(name: str, x: Value) -> Value:
-    """Apply SiLU or the tanh form of GELU. Both are `x` times a sigmoid."""
+    """Apply the squared ReLU, or else SiLU or the tanh form of GELU, which are both `x` times a sigmoid."""
+    if name == "relu2":
+        positive = maximum(0.0, x)
+        return positive * positive
     return times_sigmoid(x, x if name == "silu" else x * multiply_add(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
 
 

@@ -128,7 +128,7 @@ def pack_linear(isa: Instructions, linear: Linear, weights: Weights, dtype: DTyp
 def in_panels(isa: Instructions, linear: Linear, parts: list[np.ndarray]) -> np.ndarray:
     """Return [panels, outputs of a panel, depth]. Gate and up take half of each panel; other parts follow in turn."""
     panel, depth = isa.panel, parts[0].shape[1]
-    if linear.activation:
+    if linear.gated:
         return np.concatenate([pad(part, 0, panel // 2).reshape(-1, panel // 2, depth) for part in parts], axis=1)
     return pad(np.concatenate(parts) if len(parts) > 1 else parts[0], 0, panel).reshape(-1, panel, depth)
 

@@ -141,7 +141,7 @@ class WeightWriter:
 
 
 def _places(isa: Instructions, linear: Linear) -> list[_Place]:
-    if linear.activation:
+    if linear.gated:
         half = isa.panel // 2
         return [_Place(part, 0, index * half, half) for index, part in enumerate(linear.parts)]
     firsts = accumulate((len(part.outputs) for part in linear.parts), initial=0)

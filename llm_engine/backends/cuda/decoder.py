@@ -17,6 +17,7 @@ from llm_engine.backends.cuda.step import CudaStep, GpuAttention
 from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
 from llm_engine.backends.torch.decoder import TorchDecoder
+from llm_engine.backends.torch.step import ACTIVATIONS
 from llm_engine.config import EngineConfig
 from llm_engine.layers.operation import implementation
 from llm_engine.layers.parts import Linear, Norm
@@ -138,4 +139,8 @@ class FusedDecoder(TorchDecoder):
             own_columns = product.split([len(part.outputs) for part in linear.parts], dim=1)
             for part, columns in zip(linear.parts, own_columns, strict=True):
                 self._adapters.add_to(columns, part, x)
-        return gated_activation(product, linear.activation) if linear.activation else product
+        if linear.activation is None:
+            return product
+        if linear.gated:
+            return gated_activation(product, linear.activation)
+        return ACTIVATIONS[linear.activation](product)

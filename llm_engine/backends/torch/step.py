@@ -21,9 +21,10 @@ def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
     return gate * (gate * SWIGLU_ALPHA).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
 
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {  # Each takes the gate and the up.
+ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {  # Each takes the products with a linear layer's parts.
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "relu2": lambda up: up.relu().square(),
     "swiglu_oai": _swiglu_oai,
 }
 

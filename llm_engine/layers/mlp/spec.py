@@ -1,4 +1,7 @@
-"""A gated MLP works on each token alone: `down(activation(gate(x)) * up(x))`. Ranks split its columns."""
+"""An MLP works on each token alone: `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` without a gate.
+
+Ranks split its columns.
+"""
 
 from functools import cached_property
 
@@ -15,7 +18,7 @@ class MLP(Operation, frozen=True):
     doubled: bool = False  # It has twice `size` columns.
     fused: bool = False  # One matrix holds the gates, and then the ups.
     module: str = "mlp"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # two, if it is fused or has no gate
 
     @cached_property
     def _columns(self) -> range:
@@ -23,15 +26,14 @@ class MLP(Operation, frozen=True):
 
     @cached_property
     def gate_up(self) -> Linear:
-        gate, up, _ = self.projections
-        rows = [(gate, self._columns), (up, self._columns)]
+        rows = [(name, self._columns) for name in self.projections[:-1]]
         if self.fused:
-            rows = [("gate_up_proj", channels_of(self._columns, 1, offset)) for offset in (0, self.size)]
+            rows = [(self.projections[0], channels_of(self._columns, 1, offset)) for offset in (0, self.size)]
         return Linear(tuple(self._input_matrix(f"{self.module}.{name}", own) for name, own in rows), self.activation)
 
     @cached_property
     def out(self) -> Linear:
-        return self._output_linear(f"{self.module}.{self.projections[2]}", self._columns)
+        return self._output_linear(f"{self.module}.{self.projections[-1]}", self._columns)
 
     @property
     def weights(self) -> tuple[Weight, ...]:

@@ -7,10 +7,11 @@ import numpy as np
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import Value, ceil_div, select
-from llm_engine.backends.cpu.functions import gate_and_up, tanh
+from llm_engine.backends.cpu.functions import activate, gate_and_up, tanh
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.products.lora import expand
 from llm_engine.backends.cpu.products.tile import Tile, even_part, row_tiles
+from llm_engine.layers.parts import is_gated
 
 BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
@@ -22,10 +23,15 @@ STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
 PAGE_BYTES = 4 << 10
 
 
+def panel_outputs(isa: Instructions, activation: str | None) -> int:
+    """Return how many results one panel gives."""
+    return isa.panel // 2 if is_gated(activation) else isa.panel
+
+
 class PanelTask:
     """A task of a linear layer multiplies one block of rows by one panel of weights.
 
-    With an `activation`, half of a panel's outputs are gates and the other half are their ups.
+    With a gated `activation`, half of a panel's outputs are gates and the other half are their ups.
     """
 
     def __init__(
@@ -47,7 +53,7 @@ class PanelTask:
         """
         self._bias, self._cap, self._lora = bias, cap, lora
         self._isa, self._max_rows, self._out, self._activation = isa, max_rows, out, activation
-        self._outputs = isa.panel // 2 if activation else isa.panel
+        self._outputs = panel_outputs(isa, activation)
         blocks, panel_count = (
             ceil_div(rows.load(), max(LEAST_BLOCK_TILES * max_rows, BLOCK_BYTES // row_bytes)),
             out.shape[1] // self._outputs,
@@ -77,7 +83,9 @@ class PanelTask:
             results = [sums[row, start].load(lanes) for start in range(0, isa.panel, lanes)]
             if bias is not None:
                 results = [x + bias[self.panel * isa.panel + v * lanes].load(lanes) for v, x in enumerate(results)]
-            if self._activation:
+            if self._activation and not is_gated(self._activation):
+                results = [activate(self._activation, x) for x in results]
+            elif self._activation:
                 gates, ups = results[: len(results) // 2], results[len(results) // 2 :]
                 results = [gate_and_up(self._activation, gate, up) for gate, up in zip(gates, ups, strict=True)]
             for v, x in enumerate(results):

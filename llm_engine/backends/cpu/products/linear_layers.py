@@ -11,7 +11,7 @@ from llm_engine.backends.cpu.host import Instructions, memory_streams
 from llm_engine.backends.cpu.memory import Buffers, round_up
 from llm_engine.backends.cpu.packing import fused_runs
 from llm_engine.backends.cpu.products.dot import dot_for
-from llm_engine.backends.cpu.products.linear import apply_gate, embed, linear
+from llm_engine.backends.cpu.products.linear import apply_gate, embed, linear, panel_outputs
 from llm_engine.backends.cpu.products.quantized import SUMMARY_WORDS, quantize_rows, quantized_embed, quantized_linear
 from llm_engine.layers.parts import Linear
 from llm_engine.spec.formats import GROUP, WeightFormat
@@ -49,12 +49,12 @@ class LinearLayers:
     ) -> Iterator[partial[Call]]:
         """Yield the same kernels with their arguments, before they are compiled."""
         runs = fused_runs(layer, self._formats)
-        gated_apart = layer.activation is not None and len(runs) > 1
+        gated_apart = layer.gated and len(runs) > 1
         target = self._buffers.get("gate and up", np.float32, 2 * layer.outputs) if gated_apart else out
         start = 0
         for run, weight_format in runs:
             # The last panel of a run may spill into the columns of the next run, which then overwrites them.
-            width = round_up(run.outputs, self._isa.panel // (2 if run.activation else 1))
+            width = round_up(run.outputs, panel_outputs(self._isa, run.activation))
             yield from self._run(run, weight_format, source, rows=rows, out=target[:, start : start + width], cap=cap)
             start += run.outputs
         if gated_apart:
