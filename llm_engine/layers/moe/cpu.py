@@ -8,7 +8,13 @@ from llm_engine.backends.cpu.rows import scatter_rows
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
 from llm_engine.layers.moe.cpu_products import multiply_experts
-from llm_engine.layers.moe.cpu_routing import GROUP_WORDS, choose_experts, combine_experts, group_by_expert
+from llm_engine.layers.moe.cpu_routing import (
+    GROUP_WORDS,
+    choose_by_scores,
+    choose_experts,
+    combine_experts,
+    group_by_expert,
+)
 from llm_engine.layers.moe.spec import MixtureOfExperts
 
 
@@ -29,8 +35,13 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
         weight = space.weights[moe.router_norm.name]
         yield space.add_norm(rows, space.residual, routed, space.derive(lambda: weight * hidden**-0.5))
     yield from space.linears.multiply(moe.router, rows.count, routed, logits)
-    choose = partial(call, choose_experts, experts=moe.count, renormalize=moe.renormalize)
-    yield choose(logits=logits, choices=choices, routing_weights=weights, factors=space.vector(moe.expert_factors))
+    choose = partial(call, logits=logits, choices=choices, routing_weights=weights, experts=moe.count)
+    if moe.scoring:
+        yield choose(
+            choose_by_scores, renormalize=moe.renormalize, scoring=moe.scoring, bias=space.vector(moe.score_bias)
+        )
+    else:
+        yield choose(choose_experts, renormalize=moe.renormalize, factors=space.vector(moe.expert_factors))
     yield call(group_by_expert, choices=choices, slots=slots, groups=groups, group_count=group_count, experts=moe.count)
 
     if moe.shared:
@@ -52,7 +63,8 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
         slots=slots,
         routing_weights=weights,
         results=results,
-        shared_gates=logits[:, moe.count :] if moe.shared else None,
+        shared=moe.shared is not None,
+        shared_gates=logits[:, moe.count :] if moe.shared and moe.shared_gate else None,
         out=space.delta,
         size=hidden,
     )

@@ -12,7 +12,7 @@ from llm_engine.backends.cpu.codegen.flow import declare_tasks, when
 from llm_engine.backends.cpu.codegen.jit import ArrayType, Call
 from llm_engine.backends.cpu.codegen.values import Value
 from llm_engine.backends.cpu.host import Instructions
-from llm_engine.backends.cpu.products.linear import LEAST_BLOCK_TILES, apply_gate, linear
+from llm_engine.backends.cpu.products.linear import LEAST_BLOCK_TILES, apply_gate, linear, panel_outputs
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import SHARED_ROWS, shrink_in_order
 from llm_engine.backends.cpu.products.quantized import quantize_rows, quantized_linear
@@ -62,7 +62,7 @@ def for_each_expert(
     An expert's row of `addresses` says whether this call is for it, and then where each of its weights begins.
     """
     if "panels" in arguments:
-        tasks = arguments["out"].shape[1] // (isa.panel // 2 if arguments["activation"] else isa.panel)
+        tasks = arguments["out"].shape[1] // panel_outputs(isa, arguments["activation"])
         # The kernel takes so many rows as one block, for which its tasks are just the panels.
         max_rows = LEAST_BLOCK_TILES * (isa.linear_tile.rows if name == "linear" else isa.integer_tile_rows)
     else:

@@ -4,6 +4,8 @@ Each choice of an expert by a token has a slot, which is a row of the experts' i
 depends on the batch, but nothing that is computed there does.
 """
 
+import math
+
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
@@ -13,6 +15,7 @@ from llm_engine.backends.cpu.functions import LOG2_E, exp2, multiply_add, reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
 from llm_engine.backends.cpu.rows import task_rows
+from llm_engine.layers.moe.spec import GroupLimit, Scoring
 
 EXPERT, FIRST_SLOT, SLOTS, GROUP_WORDS = range(4)
 """A group is an expert that the step uses, and the run of slots that it works on."""
@@ -45,16 +48,87 @@ def choose_experts(
             routing_weights[row, rank].store(weight)
             total.set(total.get() + weight)
         if not renormalize:
-            totals = Variable(constant(0.0, isa.lanes))
-            for start, width in spans(experts, isa.lanes):
-                terms = exp2((logits[row, start].load(width) - peak) * LOG2_E)
-                totals.set(totals.get() + terms.shuffle([min(lane, width) for lane in range(isa.lanes)]))
-            total.set(reduce(Value.__add__, totals.get()))
+            total.set(_sum_of_exponentials(isa, logits[row], experts, peak))
         routing_weights[row].store(routing_weights[row].load(top_k) / total.get())
         if factors is not None:
             with loop(0, top_k) as rank:
                 place = routing_weights[row, rank]
                 place.store(place.load() * factors[choices[row, rank].load()].load())
+
+
+def choose_by_scores(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    logits: Array,
+    choices: Array,
+    routing_weights: Array,
+    experts: int,
+    renormalize: bool,
+    scoring: Scoring,
+    bias: Array | None,
+) -> None:
+    """Write each token's best experts to `choices`, and their weights to `routing_weights`, as `scoring` has them."""
+    top_k = choices.shape[1]
+    scores, ranked = scratch(np.float32, experts), scratch(np.float32, experts)
+    with task_rows(task, rows) as row:
+        if scoring.function == "softmax":
+            _softmax(isa, logits[row], experts, scores)
+        else:
+            for start, width in spans(experts, isa.lanes):
+                scores[start].store(times_sigmoid(1.0, logits[row, start].load(width)))
+        for start, width in spans(experts, isa.lanes):
+            some = scores[start].load(width)
+            ranked[start].store(some if bias is None else some + bias[start].load(width))
+        allowed = _within_best_groups(isa, ranked, experts, scoring.limit) if scoring.limit else ranked
+        _top_k(isa, allowed, experts, choices[row])
+
+        total = Variable(0.0)
+        with loop(0, top_k) as rank:
+            score = scores[choices[row, rank].load()].load()
+            routing_weights[row, rank].store(score)
+            total.set(total.get() + score)
+        weights = routing_weights[row].load(top_k)
+        if renormalize:
+            weights = weights / (total.get() + scoring.epsilon)
+        routing_weights[row].store(weights * scoring.scale)
+
+
+def _softmax(isa: Instructions, logits: Array, experts: int, out: Array) -> None:
+    best = scratch(np.int32, 1)
+    _top_k(isa, logits, experts, best)
+    peak = logits[best.load()].load()
+    total = _sum_of_exponentials(isa, logits, experts, peak)
+    for start, width in spans(experts, isa.lanes):
+        out[start].store(exp2((logits[start].load(width) - peak) * LOG2_E) / total)
+
+
+def _sum_of_exponentials(isa: Instructions, logits: Array, experts: int, peak: Value) -> Value:
+    totals = Variable(constant(0.0, isa.lanes))
+    for start, width in spans(experts, isa.lanes):
+        terms = exp2((logits[start].load(width) - peak) * LOG2_E)
+        totals.set(totals.get() + terms.shuffle([min(lane, width) for lane in range(isa.lanes)]))
+    return reduce(Value.__add__, totals.get())
+
+
+def _within_best_groups(isa: Instructions, scores: Array, experts: int, limit: GroupLimit) -> Array:
+    """Return a copy of `scores` that holds minus infinity outside the best of the router's groups."""
+    size = experts // limit.groups
+    group_scores, best_members = scratch(np.float32, limit.groups), scratch(np.int32, limit.summed)
+    with loop(0, limit.groups) as group:
+        members = scores[group * size]
+        _top_k(isa, members, size, best_members)
+        first, *others = (members[best_members[rank].load()].load() for rank in range(limit.summed))
+        group_scores[group].store(sum(others, first))
+    best_groups, allowed = scratch(np.int32, limit.top_groups), scratch(np.float32, experts)
+    _top_k(isa, group_scores, limit.groups, best_groups)
+    for start, width in spans(experts, isa.lanes):
+        allowed[start].store(constant(-math.inf, width))
+    with loop(0, limit.top_groups) as rank:
+        first_member = best_groups[rank].load() * size
+        for start, width in spans(size, isa.lanes):
+            allowed[first_member + start].store(scores[first_member + start].load(width))
+    return allowed
 
 
 def _top_k(isa: Instructions, logits: Array, experts: int, choices: Array) -> None:
@@ -120,20 +194,22 @@ def combine_experts(
     slots: Array,
     routing_weights: Array,
     results: Array,
+    shared: bool,
     shared_gates: Array | None,
     out: Array,
     size: int,
 ) -> None:
     """Write each token's weighted sum of its experts' results to `out`, adding them from the best expert down.
 
-    With `shared_gates`, `out` holds a shared expert's result. That is the first term, times the sigmoid of its gate.
+    With `shared`, `out` holds a shared expert's result. That is the first term, times the sigmoid of any gate.
     """
     with task_rows(task, rows) as row:
         terms = [
             (results[slots[row, rank].load()], routing_weights[row, rank].load()) for rank in range(slots.shape[1])
         ]
-        if shared_gates is not None:
-            terms.insert(0, (out[row], times_sigmoid(1.0, shared_gates[row, 0].load())))
+        if shared:
+            gate = constant(1.0) if shared_gates is None else times_sigmoid(1.0, shared_gates[row, 0].load())
+            terms.insert(0, (out[row], gate))
         for start, width in spans(size, isa.lanes):
             total = constant(0.0, width)
             for result, weight in terms:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.torch.step import TorchStep
-from llm_engine.layers.moe.spec import MixtureOfExperts
+from llm_engine.layers.moe.spec import GroupLimit, MixtureOfExperts, Scoring
 from llm_engine.layers.parts import GatedMLP
 
 
@@ -14,8 +14,12 @@ def run(moe: MixtureOfExperts, step: TorchStep, x: Tensor) -> Tensor:
 
     routed = step.norm(step.residual, moe.router_norm) * moe.hidden_size**-0.5 if moe.router_norm else x
     logits, shared_gates = step.linear(moe.router, routed).float().tensor_split([moe.count], dim=1)
-    best, choices = logits.topk(moe.top_k)  # each [tokens, top_k]
-    routing_weights = best.softmax(-1) if moe.renormalize else logits.softmax(-1).gather(1, choices)
+    if moe.scoring:
+        bias = step.vector(moe.score_bias)
+        choices, routing_weights = choose_by_scores(logits, bias, moe.scoring, moe.top_k, moe.renormalize)
+    else:
+        best, choices = logits.topk(moe.top_k)  # each [tokens, top_k]
+        routing_weights = best.softmax(-1) if moe.renormalize else logits.softmax(-1).gather(1, choices)
     if moe.expert_factors:
         routing_weights = routing_weights * step.vector(moe.expert_factors)[choices]
 
@@ -28,4 +32,30 @@ def run(moe: MixtureOfExperts, step: TorchStep, x: Tensor) -> Tensor:
             results.append(apply(moe.experts[number], inputs))
     by_token = torch.cat(results)[order.argsort()].unflatten(0, choices.shape)  # [tokens, top_k, hidden]
     total = (by_token * routing_weights[:, :, None]).sum(1)
-    return total + apply(moe.shared, x) * shared_gates.sigmoid() if moe.shared else total
+    if not moe.shared:
+        return total
+    shared = apply(moe.shared, x)
+    return total + (shared * shared_gates.sigmoid() if moe.shared_gate else shared)
+
+
+def choose_by_scores(
+    logits: Tensor, bias: Tensor | None, scoring: Scoring, top_k: int, renormalize: bool
+) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their weights, both [tokens, top_k]."""
+    scores = logits.sigmoid() if scoring.function == "sigmoid" else logits.softmax(-1)
+    ranked = scores if bias is None else scores + bias
+    if scoring.limit:
+        ranked = _within_best_groups(ranked, scoring.limit)
+    choices = ranked.topk(top_k).indices
+    weights = scores.gather(1, choices)
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + scoring.epsilon)
+    return choices, weights * scoring.scale
+
+
+def _within_best_groups(scores: Tensor, limit: GroupLimit) -> Tensor:
+    by_group = scores.unflatten(1, (limit.groups, -1))  # [tokens, groups, experts of a group]
+    group_scores = by_group.topk(limit.summed).values.sum(2)
+    best_groups = group_scores.topk(limit.top_groups).indices
+    is_kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, best_groups, True)
+    return by_group.where(is_kept[:, :, None], -torch.inf).flatten(1)
