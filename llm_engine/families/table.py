@@ -6,6 +6,9 @@ from llm_engine.families.family import Family
 _BIDIRECTIONAL = "use_bidirectional_attention"
 _GEMMA3_UNLESS = (_BIDIRECTIONAL, "attn_logit_softcapping")
 _GEMMA3 = (dense.gemma, dense.norms_add_one, dense.head_norms)
+_QWEN3 = Family((dense.head_norms,))
+_QWEN3_MOE = Family((experts.experts, dense.head_norms))
+_LFM2 = (lfm2.names, lfm2.short_convolutions)
 _QWEN3_5 = Family((qwen3_5.gated_delta, experts.experts), layer_types=qwen3_5.LAYER_TYPES)
 _GEMMA4 = Family(
     (
@@ -23,7 +26,8 @@ FAMILIES = {
     "mistral": Family((dense.window_on_every_layer,)),
     "ministral": Family(),
     "qwen2": Family(),
-    "qwen3": Family((dense.head_norms,)),
+    **dict.fromkeys(("qwen3", "qwen3_vl", "qwen3_vl_text"), _QWEN3),
+    **dict.fromkeys(("idefics3", "smolvlm"), Family(text_models=("llama",))),
     "ministral3": Family((dense.window_on_every_layer, dense.query_scaling)),
     "mistral3": Family((dense.window_on_every_layer, dense.query_scaling), text_models=("mistral", "ministral3")),
     "phi3": Family((dense.phi3,)),
@@ -32,10 +36,12 @@ FAMILIES = {
     "olmo2": Family((dense.post_norms_only, dense.norms_across_heads)),
     "olmo3": Family((dense.post_norms_only, dense.norms_across_heads)),
     "qwen2_moe": Family((experts.experts, experts.windows_by_layer_type)),
-    "qwen3_moe": Family((experts.experts, dense.head_norms)),
+    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe", "qwen3_vl_moe_text"), _QWEN3_MOE),
     "mixtral": Family((experts.experts, experts.mixtral, dense.window_on_every_layer)),
     "olmoe": Family((experts.experts, dense.norms_across_heads), unless=("clip_qkv",)),
     "gpt_oss": Family((experts.experts, experts.gpt_oss)),
+    "glm4_moe": Family((experts.glm,)),
+    "minimax_m2": Family((experts.experts, experts.minimax, dense.norms_across_heads)),
     "gemma2": Family((dense.gemma, dense.norms_add_one, dense.attention_softcap), unless=(_BIDIRECTIONAL,)),
     "gemma3_text": Family(_GEMMA3, unless=_GEMMA3_UNLESS),
     "gemma3": Family(_GEMMA3, unless=(*_GEMMA3_UNLESS, "final_logit_softcapping")),
@@ -45,8 +51,10 @@ FAMILIES = {
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_next": Family((*_QWEN3_5.departures, qwen3_5.projections_by_head), layer_types=qwen3_5.LAYER_TYPES),
-    "lfm2": Family(
-        (lfm2.names, lfm2.short_convolutions), layer_types=("full_attention", "conv"), eps_setting="norm_eps"
+    "lfm2": Family(_LFM2, layer_types=("full_attention", "conv"), eps_setting="norm_eps"),
+    "lfm2_moe": Family((*_LFM2, lfm2.mixtures), layer_types=("full_attention", "conv"), eps_setting="norm_eps"),
+    "lfm3": Family(
+        (*_LFM2, lfm2.lfm3), layer_types=("full_attention", "sliding_attention", "conv"), eps_setting="norm_eps"
     ),
     **deepseek.FAMILIES,
     **hybrids.FAMILIES,

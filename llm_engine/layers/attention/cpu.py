@@ -39,12 +39,16 @@ def kernels(layer: Attention, space: Workspace, rows: Rows) -> Kernels:
 
     kv_layer = layer.layer if layer.shared_kv is None else layer.shared_kv
     attended = space.buffers.get("attended", space.operand, query_size)
-    ungated = space.buffers.get("ungated", np.float32, query_size) if layer.gates else attended
+    ungated = space.buffers.get("ungated", np.float32, query_size) if layer.gates or layer.head_gate else attended
     sinks = space.vector(layer.sink_scores)
     yield step.attend(kv_layer, rows, out=ungated, scale=layer.scale, cap=layer.softcap, sinks=sinks)
+    arrays = {"row_indices": rows.indices, "attended": ungated, "out": attended}
     if layer.gates:
-        arrays = {"row_indices": rows.indices, "attended": ungated, "projected": projected, "out": attended}
-        yield space.call(gate_heads, rows, **arrays, **heads)
+        yield space.call(gate_heads, rows, **arrays, projected=projected, **heads)
+    elif layer.head_gate:
+        gates = space.buffers.get("head gates", np.float32, layer.query_heads)
+        yield from space.linears.multiply(layer.head_gate, step.every.count, space.normed, gates)
+        yield space.call(gate_heads, rows, **arrays, projected=gates, **heads, one_per_head=True)
     yield from space.linears.multiply(layer.out, rows.count, attended, space.delta)
 
 
@@ -150,11 +154,15 @@ def gate_heads(
     out: Array,
     heads: int,
     dim: int,
+    one_per_head: bool = False,
 ) -> None:
-    """Gate each head of `attended`. Its row i belongs to row `row_indices[i]` of `projected`."""
+    """Gate each head of `attended`. Its row i belongs to row `row_indices[i]` of `projected`.
+
+    There a head's gates follow its query, unless the row has just one gate for each head.
+    """
     declare_tasks(task, rows.load())
     gates = projected[token_of(task, row_indices)]
     with loop(0, heads) as head:
         for at, width in spans(dim, isa.lanes):
-            gate = gates[(2 * head + 1) * dim + at].load(width)
+            gate = gates[head].load() if one_per_head else gates[(2 * head + 1) * dim + at].load(width)
             out[task, head * dim + at].store(times_sigmoid(attended[task, head * dim + at].load(width), gate))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llm_engine.cache.spec import KV
 from llm_engine.layers.operation import Operation, Terms
-from llm_engine.layers.parts import Linear, Norm, Parameter, Weight, channels_of
+from llm_engine.layers.parts import Linear, Matrix, Norm, Parameter, Weight, channels_of
 
 
 class QueryScaling(NamedTuple):
@@ -17,7 +17,10 @@ class QueryScaling(NamedTuple):
 
 class Attention(Operation, frozen=True):
     title = "attention"
-    cuda_options = ("window", "softcap", "head_norms", "norms_across_heads", "query_scaling", "fused", "out_name")
+    cuda_options = (
+        *("window", "softcap", "head_norms", "norms_across_heads", "query_scaling"),
+        *("fused", "module", "out_name"),
+    )
 
     heads: int
     kv_heads: int
@@ -31,10 +34,12 @@ class Attention(Operation, frozen=True):
     value_norms: bool = False  # Each value head is normed, without a weight.
     query_scaling: QueryScaling | None = None
     gates: bool = False  # A gate follows each query head in the projection. Its sigmoid multiplies the head's output.
+    head_gates: str | None = None  # the name of a matrix that gives one such gate for all the channels of each head
     sinks: bool = False  # Each head has one more score, which takes a part of every softmax and adds no value.
     keys_as_values: bool = False  # Unless there is a window, the key projection gives the values too.
     shared_kv: int | None = None  # It has only queries, and reads the KV of this earlier layer.
     fused: bool = False  # One matrix holds the queries, the keys and then the values.
+    module: str = "self_attn"
     out_name: str = "o_proj"
 
     @property
@@ -62,36 +67,48 @@ class Attention(Operation, frozen=True):
         if self.fused:
             keys_and_values = (channels_of(self.key_rows, 1, offset) for offset in self._fused_offsets)
             rows = [("qkv_proj", own) for own in (self.query_rows, *keys_and_values)]
-        return Linear(tuple(self._input_matrix(f"self_attn.{name}", own) for name, own in rows))
+        return Linear(tuple(self._input_matrix(f"{self.module}.{name}", own) for name, own in rows))
+
+    @cached_property
+    def head_gate(self) -> Linear | None:
+        if not self.head_gates:
+            return None
+        return Linear((self._input_matrix(f"{self.module}.{self.head_gates}", self.shard.heads(self.heads)),))
 
     @cached_property
     def query_norm(self) -> Norm | None:
-        return self._norm(f"self_attn.{self.head_norms[0]}", self.head_dim) if self.head_norms else None
+        return self._norm(f"{self.module}.{self.head_norms[0]}", self.head_dim) if self.head_norms else None
 
     @cached_property
     def key_norm(self) -> Norm | None:
         if self.head_norms and self.shared_kv is None:
-            return self._norm(f"self_attn.{self.head_norms[1]}", self.head_dim)
+            return self._norm(f"{self.module}.{self.head_norms[1]}", self.head_dim)
         return None
 
     @cached_property
     def wide_norms(self) -> tuple[Norm, ...]:
         """The norms across the query heads and across the key heads. Each has the weights of all ranks."""
-        queries = self._norm("self_attn.q_norm", self.heads * self.head_dim)
-        keys = self._norm("self_attn.k_norm", self.kv_heads * self.head_dim)
+        queries = self._norm(f"{self.module}.q_norm", self.heads * self.head_dim)
+        keys = self._norm(f"{self.module}.k_norm", self.kv_heads * self.head_dim)
         return (queries, keys) if self.norms_across_heads else ()
 
     @cached_property
     def sink_scores(self) -> Parameter | None:
-        return self._parameter("self_attn.sinks", (self.heads,), self.shard.heads(self.heads)) if self.sinks else None
+        return (
+            self._parameter(f"{self.module}.sinks", (self.heads,), self.shard.heads(self.heads)) if self.sinks else None
+        )
 
     @cached_property
     def out(self) -> Linear:
-        return self._output_linear(f"self_attn.{self.out_name}", self.query_rows)
+        return self._output_linear(f"{self.module}.{self.out_name}", self.query_rows)
 
     @property
     def weights(self) -> tuple[Weight | None, ...]:
-        return self.qkv, *self.wide_norms, self.query_norm, self.key_norm, self.sink_scores, self.out
+        return self.qkv, *self.wide_norms, self.query_norm, self.key_norm, self.sink_scores, self.head_gate, self.out
+
+    @property
+    def unquantized(self) -> tuple[Matrix, ...]:
+        return self.head_gate.parts if self.head_gate else ()
 
     @property
     def cache(self) -> KV | None:
@@ -115,6 +132,7 @@ class Attention(Operation, frozen=True):
             "value_norm": self.value_norms or None,
             "query_scaling": {"beta": beta, "period": period},
             "gated_attention": self.gates or None,
+            "head_gates": True if self.head_gates else None,
             "attention_sinks": self.sinks or None,
             "keys_as_values": self.keys_as_values or None,
             "kv_sources": [] if self.shared_kv is None else [self.shared_kv],

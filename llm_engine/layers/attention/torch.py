@@ -31,6 +31,8 @@ def run(layer: Attention, step: TorchStep, x: Tensor) -> Tensor:
 
     if layer.gates:
         attended = attended * gate.sigmoid()
+    if layer.head_gate:
+        attended = attended * step.linear(layer.head_gate, x).sigmoid()[:, :, None]
     return step.linear(layer.out, attended.flatten(1))
 
 
