@@ -9,6 +9,7 @@ from llm_engine.cache.layout import KVCacheDType, KVLayout
 from llm_engine.layers.graph import Decoder
 from llm_engine.layers.parts import Shard
 from llm_engine.spec.formats import DType, WeightFormat
+from llm_engine.spec.images import Vision
 from llm_engine.spec.pooling import Pooling
 from llm_engine.spec.sampling import TokenRules
 
@@ -49,6 +50,7 @@ class EngineOptions:
     memory: str | int | None = None  # the most that the cluster may take of a host's memory, such as "8GiB"
     instruction_set: InstructionSet | None = None
     lora: tuple[str, ...] = ()  # each is NAME=PATH
+    max_images: int = 100  # in one request. With 0, only the text model is loaded.
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class EngineConfig:
     gpu_blocks: dict[str, int] = field(default_factory=dict)  # `num_blocks` for each GPU of the host, by its id
     own_fingerprint: str | None = None  # of this host alone, where `fingerprint` is that of a cluster of several
     pooling: Pooling | None = None  # set for an embedding model and for a reranker
+    vision: Vision | None = None  # set for a model that takes images
+    max_images: int = 0  # in one request
     adapters: tuple[Adapter, ...] = ()  # those that are served at the start, each under its name
     default_adapter: Adapter | None = None  # the one that `--model` named, in which case `model` is its base
 

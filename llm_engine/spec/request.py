@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.images import PromptImage
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.sampling import Sampling
 
@@ -33,10 +34,11 @@ class EngineRequest:
     call_id: str = ""  # set if its client's call has other prompts too; a tenant's limits count them as one
     call_tokens: int = 0  # the prompt tokens of that whole call
     deployment: str = ""  # the id of the deployment that its model's name pointed to when it arrived
+    images: tuple[PromptImage, ...] = ()  # in the order of their positions
 
     def chain(self, token_ids: Sequence[int]) -> TokenChain:
         """Return the chain that names the KV of `token_ids`, which begin with the prompt."""
-        return TokenChain(token_ids, self.cache_salt, self.adapter, self.cache_tenant, self.shared_tokens)
+        return TokenChain(token_ids, self.cache_salt, self.adapter, self.cache_tenant, self.shared_tokens, self.images)
 
     @property
     def takes_prefix_hits(self) -> bool:
