@@ -25,8 +25,6 @@ _STATEFUL_LAYERS = {"linear_attention", "conv", "recurrent", "hybrid", "hybrid_s
 _DROPPED_POSITIONS = ("relative_key", "relative_key_query", "alibi", "rotary")  # Transformers ignores the setting.
 _UNSTATED_CONTEXT_TOKENS = 2048
 _WEIGHT = re.compile(r"(weight[^.]*|_blocks)$")
-# A GGUF file holds these in float32 whatever type they had, so they say nothing of the model's own.
-_ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.shared_expert_gate.weight")
 
 
 def describe(checkpoint: Checkpoint, has_weights: bool = True) -> ModelFacts:
@@ -101,8 +99,7 @@ def _with_weights(checkpoint: Checkpoint, facts: ModelFacts) -> ModelFacts:
         for name, header in checkpoint.tensors.items()
         if (not tied if name.endswith("lm_head.weight") else name.startswith(prefix))
     }
-    widened = _ROUTERS if checkpoint.gguf else ()
-    dtype = _stored_dtype(checkpoint.name, {name: each for name, each in tensors.items() if not name.endswith(widened)})
+    dtype = _gguf_dtype(tensors) if checkpoint.gguf else _stored_dtype(checkpoint.name, tensors)
     parameters = sum(prod(header.shape) for header in tensors.values())
     if decoder is None:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
@@ -154,6 +151,14 @@ def _check_fallback(checkpoint: Checkpoint, config: PreTrainedConfig, error: Not
             f"{error}; use its 16-bit safetensors checkpoint"
         ) from error
     probe_without_weights(checkpoint, config)
+
+
+def _gguf_dtype(tensors: dict[str, TensorHeader]) -> DType:
+    # Norms, routers and convolutions are F32 whatever type they had, so that says nothing unless all tensors are.
+    kinds = {each.dtype for each in tensors.values()} - {"F32"}
+    if not kinds:
+        return "float32"
+    return "float16" if kinds & FLOAT_DTYPES.keys() == {"F16"} else "bfloat16"
 
 
 def _stored_dtype(model: str, tensors: dict[str, TensorHeader]) -> DType:

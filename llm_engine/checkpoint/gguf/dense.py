@@ -1,121 +1,103 @@
-"""The dense families, each read as a Llama and then changed where it differs."""
+"""The ways in which dense architectures depart from Llama."""
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
-
-from llm_engine.checkpoint.gguf import architectures
-from llm_engine.checkpoint.gguf.architectures import FULL, SLIDING, Architecture, Weight, layer_types, read_window
-from llm_engine.checkpoint.gguf.metadata import Count, Metadata, Positive
+from llm_engine.checkpoint.gguf.draft import FULL, SLIDING, Draft, Weight, parameter
+from llm_engine.checkpoint.gguf.llama import (
+    ATTENTION_FACTOR,
+    ROTARY_DIM,
+    YARN_MULTIPLIER,
+    layer_types,
+    read_window,
+    unscaled_rope,
+)
+from llm_engine.checkpoint.gguf.metadata import Count, Positive
 from llm_engine.checkpoint.gguf.model import LONG_ROPE_DIVISORS, ROPE_DIVISORS
 
-Description = tuple[dict[str, Any], Iterable[Weight]]
-"""What a model's config.json would hold, and the weights that must go with that."""
+
+def interleaved_rotation(draft: Draft) -> None:
+    """Neighbouring rows of the queries and keys rotate together."""
+    draft.change("attn_q", interleaved=True)
+    draft.change("attn_k", interleaved=True)
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    """What the headers of a GGUF model say."""
-
-    architecture: Architecture
-    hparams: Metadata
-    vocab_size: int
-    tensors: Collection[str]
-
-    def as_llama(self, replaced: dict[str, object] | None = None) -> Description:
-        """Read the file with these values in place of its own. A None hides a setting that Llama does not have."""
-        values = self.hparams.values | {self.hparams.prefix + key: value for key, value in (replaced or {}).items()}
-        hparams = replace(self.hparams, values={key: value for key, value in values.items() if value is not None})
-        settings = architectures.read_settings(self.architecture, hparams, self.vocab_size, self.tensors)
-        return settings, architectures.expected_weights(self.architecture, settings)
-
-    def for_each_layer(self, key: str, kind: Any, *default: Any) -> list[Any]:
-        """Return a setting that the file gives once for all layers, or as a list."""
-        layers = self.hparams.get("block_count", Count)
-        value = self.hparams.get(key, kind | list[kind], *default)
-        if layers > len(self.tensors) or (isinstance(value, list) and len(value) != layers):
-            raise self.hparams.damaged(f"its {key} and its tensors are not those of {layers:,} layers")
-        return value if isinstance(value, list) else [value] * layers
+def partial_rotation(draft: Draft) -> None:
+    """Only the first channels of each head are rotated."""
+    head_dim = draft.settings["head_dim"]
+    draft.unfollowed.pop(ROTARY_DIM, None)
+    rotary_dim = draft.hparams.integer(ROTARY_DIM, 2, min(head_dim, 2**16), default=head_dim)
+    draft.rope["partial_rotary_factor"] = rotary_dim / head_dim
 
 
-def granite(file: ModelFile) -> Description:
-    settings, weights = file.as_llama()
-    hparams = file.hparams
-    if not hparams.get("rope.scaling.finetuned", bool, True):  # This is how a Granite says that it has no rotation.
-        raise hparams.unsupported("a Granite without a rotary embedding")
-    return settings | {
-        "attention_multiplier": hparams.get("attention.scale", Positive, settings["head_dim"] ** -0.5),
-        "embedding_multiplier": hparams.get("embedding_scale", Positive, 1.0),
-        "residual_multiplier": hparams.get("residual_scale", Positive, 1.0),
-        "logits_scaling": hparams.get("logit_scale", Positive),
-    }, weights
+def head_norms(draft: Draft) -> None:
+    draft.add([Weight(f"attn_{n}_norm", f"self_attn.{n}_norm", (draft.settings["head_dim"],)) for n in "qk"])
 
 
-def ministral3(file: ModelFile) -> Description:
-    settings, weights = file.as_llama({"rope.scaling.yarn_log_multiplier": None})
-    rope = settings["rope_parameters"]
-    if multiplier := file.hparams.get("rope.scaling.yarn_log_multiplier", float, 0.0):
-        rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
-    if beta := file.hparams.get("attention.temperature_scale", float, 0.0):
-        original = file.hparams.get("rope.scaling.original_context_length", Count)
-        rope |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": original}
-    return settings | {"sliding_window": read_window(file.hparams) or None}, weights
+def norms_across_heads(draft: Draft) -> None:
+    settings = draft.settings
+    heads = {"q": settings["num_attention_heads"], "k": settings["num_key_value_heads"]}
+    draft.add([Weight(f"attn_{n}_norm", f"self_attn.{n}_norm", (heads[n] * settings["head_dim"],)) for n in "qk"])
 
 
-def olmo2(file: ModelFile) -> Description:
-    """Read an OLMo 2, or with a window an OLMo 3, whose window layers take no rotary scaling."""
-    settings, weights = file.as_llama()
-    if window := read_window(file.hparams):
-        pattern = [(layer + 1) % 4 != 0 for layer in range(settings["num_hidden_layers"])]
-        sliding_rope = architectures.unscaled_rope(file.hparams, "rope.freq_base")
-        settings = settings | {
+def post_attention_norm(draft: Draft) -> None:
+    """The file names the norm before the MLP as Transformers does."""
+    draft.change("ffn_norm", stored_name="post_attention_norm")
+
+
+def post_norms(draft: Draft) -> None:
+    """There are norms after the operations too."""
+    draft.change("ffn_norm", name="pre_feedforward_layernorm")
+    names = {"post_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+    draft.add([Weight(stored_name, name, (draft.hidden_size,)) for stored_name, name in names.items()])
+
+
+def mistral(draft: Draft) -> None:
+    """A Llama with a window is a Mistral."""
+    if window := read_window(draft.hparams):
+        draft.settings |= {"model_type": "mistral", "sliding_window": window}
+
+
+def ministral3(draft: Draft) -> None:
+    if multiplier := draft.follow(YARN_MULTIPLIER, float, 0.0):
+        draft.rope.update(mscale=1.0, mscale_all_dim=multiplier)
+    if beta := draft.hparams.get("attention.temperature_scale", float, 0.0):
+        original = draft.hparams.get("rope.scaling.original_context_length", Count)
+        draft.rope.update(llama_4_scaling_beta=beta, original_max_position_embeddings=original)
+    draft.settings["sliding_window"] = read_window(draft.hparams) or None
+
+
+def olmo2(draft: Draft) -> None:
+    """OLMo 2 has post-norms only. With a window it is an OLMo 3, whose window layers take no rotary scaling."""
+    draft.replace("input_layernorm", [])
+    draft.replace("pre_feedforward_layernorm", [])
+    if window := read_window(draft.hparams):
+        pattern = [(layer + 1) % 4 != 0 for layer in draft.all_layers]
+        draft.settings |= {
             "model_type": "olmo3",
             "sliding_window": window,
-            "layer_types": layer_types(file.for_each_layer("attention.sliding_window_pattern", bool, pattern)),
-            "rope_parameters": {FULL: settings["rope_parameters"], SLIDING: sliding_rope},
+            "layer_types": layer_types(draft.for_each_layer("attention.sliding_window_pattern", bool, pattern)),
+            "rope_parameters": {FULL: draft.rope, SLIDING: unscaled_rope(draft.hparams, "rope.freq_base")},
         }
-    return settings, _olmo2_weights(weights)
 
 
-def phi3(file: ModelFile) -> Description:
-    """Read a Phi-3. LongRoPE's factors are tensors that divide the frequencies, so the config gets factors of one."""
-    settings, weights = file.as_llama({"rope.dimension_count": None, "rope.scaling.attn_factor": None})
-    hparams = file.hparams
-    head_dim, rope = settings["head_dim"], settings["rope_parameters"]
-    rotary_dim = hparams.integer("rope.dimension_count", 2, min(head_dim, 2**16), default=head_dim)
-    rope["partial_rotary_factor"] = rotary_dim / head_dim
-    settings["sliding_window"] = read_window(hparams) or None
-    weights = list(_phi3_weights(weights, settings["num_key_value_heads"] * head_dim))
-    if "rope_factors_long.weight" in file.tensors:
-        settings["original_max_position_embeddings"] = hparams.get("rope.scaling.original_context_length", Count)
-        rope |= {"rope_type": "longrope", "attention_factor": hparams.get("rope.scaling.attn_factor", Positive, 1.0)}
-        for length, name in (("short", ROPE_DIVISORS), ("long", LONG_ROPE_DIVISORS)):
-            weights.append(Weight(f"rope_factors_{length}.weight", name, (rotary_dim // 2,), suffix=""))
-            rope[f"{length}_factor"] = [1.0] * (rotary_dim // 2)
-    return settings, weights
+def phi3(draft: Draft) -> None:
+    """Phi-3 stacks its projections."""
+    settings, hidden = draft.settings, draft.hidden_size
+    settings["sliding_window"] = read_window(draft.hparams) or None
+    heads = settings["num_attention_heads"] + 2 * settings["num_key_value_heads"]
+    for module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"):
+        draft.replace(module, [])
+    draft.add([Weight("attn_qkv", "self_attn.qkv_proj", (heads * settings["head_dim"], hidden))])
+    draft.change("ffn_up", name="mlp.gate_up_proj", shape=(2 * settings["intermediate_size"], hidden))
 
 
-def _olmo2_weights(weights: Iterable[Weight]) -> Iterator[Weight]:
-    for weight in weights:
-        block, _, stored = weight.stored_name.rpartition(".")
-        layer = block.replace("blk", "layers")
-        if stored == "attn_norm":
-            yield Weight(f"{block}.post_ffw_norm", f"{layer}.post_feedforward_layernorm", weight.shape)
-        elif stored == "ffn_norm":
-            yield Weight(f"{block}.post_attention_norm", f"{layer}.post_attention_layernorm", weight.shape)
-        else:
-            yield weight
-        if stored in ("attn_q", "attn_k"):
-            yield Weight(f"{block}.{stored}_norm", weight.name.replace("_proj", "_norm"), weight.shape[:1])
-
-
-def _phi3_weights(weights: Iterable[Weight], kv_size: int) -> Iterator[Weight]:
-    for weight in weights:
-        stored = weight.stored_name.rpartition(".")[2]
-        rows, *columns = weight.shape
-        if stored == "attn_q":
-            yield Weight(f"{weight.stored_name}kv", weight.name.replace("q_", "qkv_"), (rows + 2 * kv_size, *columns))
-        elif stored == "ffn_up":
-            yield Weight(weight.stored_name, weight.name.replace("up_", "gate_up_"), (2 * rows, *columns))
-        elif stored not in ("attn_k", "attn_v", "ffn_gate"):
-            yield weight
+def long_rope(draft: Draft) -> None:
+    """LongRoPE's factors are tensors that divide the frequencies, so the config gets factors of one."""
+    attention_factor = draft.follow(ATTENTION_FACTOR, Positive, 1.0)
+    if "rope_factors_long.weight" not in draft.tensors:
+        return
+    original = draft.hparams.get("rope.scaling.original_context_length", Count)
+    draft.settings["original_max_position_embeddings"] = original
+    draft.rope.update(rope_type="longrope", attention_factor=attention_factor)
+    frequencies = draft.hparams.integer(ROTARY_DIM, 2, 2**16, default=min(draft.settings["head_dim"], 2**16)) // 2
+    for length, name in (("short", ROPE_DIVISORS), ("long", LONG_ROPE_DIVISORS)):
+        draft.outer.append(parameter(f"rope_factors_{length}.weight", name, frequencies))
+        draft.rope[f"{length}_factor"] = [1.0] * frequencies

@@ -9,6 +9,7 @@ import msgspec
 from llm_engine.spec.errors import StartError
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 _REQUIRED: Any = object()
@@ -33,6 +34,9 @@ class Metadata:
             return msgspec.convert(self.values[key], kind)
         except msgspec.ValidationError as error:
             raise self.damaged(f"its {key} cannot be {short_repr(self.values[key])}") from error
+
+    def has(self, key: str) -> bool:
+        return self.prefix + key in self.values
 
     def integer(self, key: str, minimum: int, maximum: int | None = None, default: int = _REQUIRED) -> int:
         """Return a setting that must lie within these bounds."""

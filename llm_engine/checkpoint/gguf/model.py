@@ -1,6 +1,7 @@
 """All that a start needs to know of a GGUF model, apart from its vocabulary."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,19 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A weight's rows in a tensor that holds others too: of every `period` rows, `size` from the `first` on."""
+
+    first: int
+    size: int
+    period: int
+
+    def stored_rows(self, rows: int) -> int:
+        """Return the rows of the tensor, if the weight has so many."""
+        return rows // self.size * self.period
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """A tensor that lies from `start` to `end` in one part of the model."""
 
@@ -38,8 +52,25 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int
     end: int
-    interleaved: bool  # within a head, the rows of the two halves alternate
+    interleaved: bool = False  # within a head, the rows of the two halves alternate
     tiling: Tiling | None = None
+    share: Share | None = None
+
+    def read_rows(self, file: Path, rows: range, head_dim: int) -> np.ndarray:
+        """Return a copy of the bytes of these rows of Transformers' tensor. Each value of a vector counts as a row."""
+        content = np.asarray(np.memmap(file, np.uint8, "r", self.start, self.end - self.start))
+        stored_rows = self.share.stored_rows(self.shape[0]) if self.share else self.shape[0]
+        return content.reshape(stored_rows, -1)[self._row_sources(stored_rows, head_dim)[rows.start : rows.stop]]
+
+    def _row_sources(self, stored_rows: int, head_dim: int) -> np.ndarray:
+        sources = np.arange(stored_rows)
+        if self.interleaved:
+            return sources.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+        if self.tiling and not self.tiling.axis:
+            return self.tiling.sources(stored_rows)
+        if share := self.share:
+            return sources.reshape(-1, share.period)[:, share.first : share.first + share.size].ravel()
+        return sources
 
 
 @dataclass(frozen=True)

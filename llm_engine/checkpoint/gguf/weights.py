@@ -87,11 +87,5 @@ class GGUFWeights:
 
     def _rows(self, name: str, rows: range) -> np.ndarray:
         """Return a copy of these rows' bytes. Each value of a vector counts as a row."""
-        stored, indices = self.model.tensors[name], np.arange(rows.start, rows.stop)
-        if stored.interleaved:
-            head_dim = self.model.settings["head_dim"]
-            indices = np.arange(stored.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()[indices]
-        if stored.tiling and not stored.tiling.axis:
-            indices = stored.tiling.sources(stored.shape[0])[indices]
-        content = np.memmap(self._files[stored.part], np.uint8, "r", stored.start, stored.end - stored.start)
-        return np.asarray(content).reshape(stored.shape[0], -1)[indices]
+        stored = self.model.tensors[name]
+        return stored.read_rows(self._files[stored.part], rows, self.model.settings.get("head_dim", 0))
