@@ -76,5 +76,5 @@ class Family:
     departures: tuple[Departure, ...] = ()
     unless: tuple[str, ...] = ()  # settings that send a model to the fallback when they are on
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
-    text_models: tuple[str, ...] = ()  # where a multimodal config may hold any text model: the ones that we run
+    text_models: tuple[str, ...] = ()  # where a multimodal config may hold any text model: those whose entries it takes
     eps_setting: str = "rms_norm_eps"

@@ -1,6 +1,7 @@
 """Read a checkpoint as a Llama, let its family correct that, and then check its tensors."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import ROPE_INIT_FUNCTIONS, AutoModel, PreTrainedConfig, PreTrainedModel
@@ -47,8 +48,10 @@ def draft_decoder(checkpoint: Checkpoint, whole_config: PreTrainedConfig) -> Dec
     if family is None:
         raise NotTuned(f"the family {whole_config.model_type}")
     config = whole_config.get_text_config()
-    if family.text_models and config.model_type not in family.text_models:
-        raise NotTuned(f"the text model {config.model_type}")
+    if family.text_models:
+        if config.model_type not in family.text_models:
+            raise NotTuned(f"the text model {config.model_type}")
+        family = FAMILIES[config.model_type]
     for setting in family.unless:
         if getattr(config, setting, None):
             raise NotTuned(f"the setting {setting}")
@@ -71,13 +74,14 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
     hidden_size, heads = config.hidden_size, config.num_attention_heads
     mlp_size = getattr(config, "intermediate_size", 0)  # A mixture of experts may have no dense MLP.
 
-    modules = [getattr(layer, "self_attn", None) for layer in skeleton.layers]
+    modules = [_attention_of(layer) for layer in skeleton.layers]
     if not any(modules):
         raise NotTuned("a model without attention")
     first_module = next(filter(None, modules))
-    layer_rotaries = [Rotary.none(first_module.head_dim)] * len(modules)
     if rotates := getattr(skeleton, "rotary_emb", None) is not None:
         layer_rotaries = _rotaries(skeleton, layer_types, checkpoint.gguf.rope_divisors() if checkpoint.gguf else None)
+    else:
+        layer_rotaries = [Rotary.none(first_module.head_dim)] * len(modules)
     rotaries = tuple(dict.fromkeys(layer_rotaries))
     sublayers = []
     for layer, own_module in enumerate(modules):
@@ -87,7 +91,7 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
             hidden_size=hidden_size,
             heads=heads,
             kv_heads=heads // module.num_key_value_groups,
-            head_dim=module.head_dim,
+            head_dim=getattr(module, "head_dim", 0),  # Latent attention has none.
             scale=module.scaling,
             rotary=rotaries.index(layer_rotaries[layer]),
             window=getattr(module, "sliding_window", None),
@@ -112,12 +116,19 @@ def _as_llama(checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, 
     return draft.with_norms(("input_layernorm", None), ("post_attention_layernorm", None))
 
 
+def _attention_of(layer: torch.nn.Module) -> Any:
+    """Return a layer's attention under whatever name it has, or None."""
+    return next((child for child in layer.children() if hasattr(child, "num_key_value_groups")), None)
+
+
 def _rotaries(skeleton: PreTrainedModel, layer_types: list[str], divisors: tuple[float, ...] | None) -> list[Rotary]:
     """Return each layer's rotation, exactly as Transformers computes it."""
     embedding = type(skeleton.rotary_emb)(skeleton.config)
     by_type = isinstance(embedding.rope_type, dict)
     rotaries = []
     for layer_type in layer_types:
+        if by_type and layer_type not in embedding.rope_type:  # A mixer that is not attention has no rotation.
+            layer_type = next(iter(embedding.rope_type))
         rope_type = embedding.rope_type[layer_type] if by_type else embedding.rope_type
         prefix = f"{layer_type}_" if by_type else ""
         frequencies = getattr(embedding, f"{prefix}inv_freq")
@@ -157,10 +168,11 @@ def _check_tensors(checkpoint: Checkpoint, prefix: str, decoder: Decoder, skelet
                 f"{checkpoint.name} has {name} of the shape {list(found)}, but its config.json describes "
                 f"{list(shape)}; use the config that belongs to these weights"
             )
+    own_layers = tuple(f"{prefix}layers.{layer}." for layer in range(len(skeleton.layers)))  # A draft layer may follow.
     for name in checkpoint.tensors:
         # Our decoder adds every bias that it finds, whereas Transformers goes by the config.
         # GPTQ writes one for every matrix, and its own kernels add them too.
-        is_layer_bias = name.startswith(f"{prefix}layers.") and name.endswith(".bias")
+        is_layer_bias = name.startswith(own_layers) and name.endswith(".bias")
         if is_layer_bias and name not in expected and name.removesuffix(".bias") not in checkpoint.quantized:
             raise NotTuned(f"the tensor {name}, which the config does not call for")
 

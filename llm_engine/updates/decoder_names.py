@@ -8,11 +8,13 @@ from torch import Tensor
 
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
+from llm_engine.checkpoint.safetensors.tensor_names import usual_embedding
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Parameter
 from llm_engine.updates.matching import Target, UnusedNames
 
+_RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router.", ".self_attn.g_proj.": ".self_attn.gate_proj."}
 _MIXTRAL_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\.")
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -23,7 +25,8 @@ class DecoderNames:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         decoder, dtype = config.graph, getattr(torch, config.layout.dtype)
         self._model_type = checkpoint.settings.get("model_type")
-        self._prefix = re.compile(rf"^({re.escape(decoder.weight_prefix)})?(model\.|language_model\.)*")
+        self._hidden_size = decoder.hidden_size
+        self._prefix = re.compile(rf"^({re.escape(decoder.weight_prefix)})?(model\.|language_model\.|backbone\.)*")
         stored = {self._plain(name): header.shape for name, header in checkpoint.tensors.items()}
         whole_names = {each.name for each in decoder.weights() if isinstance(each, Parameter)}
         self.targets: dict[str, Target] = {}
@@ -36,8 +39,9 @@ class DecoderNames:
         self.unused = UnusedNames(stored, self.targets)
 
     def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
-        headers = {name: TensorHeader("", tuple(each.shape)) for name, each in tensors.items() if ".experts." in name}
-        views = split_fused_experts(headers, self._model_type)
+        of_mixtures = (name for name in tensors if ".experts." in name or ".block_sparse_moe." in name)
+        headers = {name: TensorHeader("", tuple(tensors[name].shape)) for name in of_mixtures}
+        views = split_fused_experts(headers, self._model_type, self._hidden_size)
         fused = {view.source for view in views.values()}
         for name, tensor in tensors.items():
             if name not in fused:
@@ -46,5 +50,7 @@ class DecoderNames:
             yield f"{name} (in {view.source})", self._plain(name), view.cut(tensors[view.source])
 
     def _plain(self, name: str) -> str:
-        name = self._prefix.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+        name = usual_embedding(self._prefix.sub("", name))
+        for published, in_memory in _RENAMED.items():
+            name = name.replace(published, in_memory)
         return _MIXTRAL_EXPERT.sub(lambda match: f"{match[1]}{_MIXTRAL_PROJECTIONS[match[2]]}.", name)

@@ -7,6 +7,12 @@ _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "")  # 
 _EMBEDDING, _HEAD = "embed_tokens.", "lm_head."
 _UNPREFIXED = re.compile(r"(embed_tokens|norm|layers)\.")
 _FIRST_LAYER = re.compile(r"(|.*\.)layers\.0\.")
+_NEMOTRON_EMBEDDING = re.compile(r"^(|backbone\.|model\.)embeddings\.(?=weight$)")
+
+
+def usual_embedding(name: str) -> str:
+    """Return a tensor's name as it is, unless it is Nemotron-H's name for the embedding."""
+    return _NEMOTRON_EMBEDDING.sub(rf"\1{_EMBEDDING}", name)
 
 
 def usual_names(stored: Collection[str], tied: bool, headless: bool) -> dict[str, str]:
@@ -15,11 +21,11 @@ def usual_names(stored: Collection[str], tied: bool, headless: bool) -> dict[str
     Of the embeddings and the heads, only the model's own are kept, and no head at all if it is `headless`.
     `tied` is false if the config rules out that the two are one matrix.
     """
-    names = {name: name for name in stored}
+    names = {usual_embedding(name): name for name in stored}
     if any(_UNPREFIXED.match(name, len("model.")) for name in names if name.startswith("model.")):
         # Transformers adds the prefix to each name that lacks it.
-        names = {f"model.{name}": name for name in names if _UNPREFIXED.match(name)} | {
-            name: name for name in names if not _UNPREFIXED.match(name)
+        names = {f"model.{name}": names[name] for name in names if _UNPREFIXED.match(name)} | {
+            name: names[name] for name in names if not _UNPREFIXED.match(name)
         }
     if (prefix := _decoder_prefix(names)) is None:
         return names
