@@ -10,21 +10,20 @@ from functools import partial
 
 import numpy as np
 
-from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, spans
+from llm_engine.backends.cpu.codegen.arrays import Array, scratch
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.jit import Call
-from llm_engine.backends.cpu.codegen.values import F32, F64, Value, call, constant, maximum, minimum
-from llm_engine.backends.cpu.functions import LOG2_E, exp2, inverse_rms, multiply_add, times_sigmoid
+from llm_engine.backends.cpu.codegen.values import Value
+from llm_engine.backends.cpu.functions import LOG2_E, exp2, inverse_rms, times_sigmoid
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.rows import token_of
+from llm_engine.backends.cpu.state_math import convolve_next, prefetch_ahead, read_strip, softplus
 from llm_engine.backends.cpu.state_step import StateTask
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
-from llm_engine.cache.spec import FLOAT_BYTES
 from llm_engine.layers.gated_delta.spec import UNIT_EPS, Columns, DeltaShape, GatedDelta, Stride
 
 DECAY, BETA = 0, 1
-_ROWS_AHEAD = 2
 
 
 def kernels(layer: GatedDelta, space: Workspace, rows: Rows) -> Kernels:
@@ -104,18 +103,11 @@ def convolve(
         for index, (stride, size) in enumerate(zip(columns, sizes, strict=False)):
             for at, width in spans(size, isa.lanes):
                 channel = index * dim + at
-                window = [inputs[tap * channels + channel].load(width) for tap in range(past)]
-                window.append(_of_head(projected[row], stride, head)[at].load(width))
-                # Rows lie too far apart for the processor's own prefetcher.
-                for ahead in (
-                    _of_head(projected[row + _ROWS_AHEAD], stride, head)[at],
-                    mixed[row + _ROWS_AHEAD, head * channels + channel],
-                ):
-                    ahead.prefetch()
-                total = window[0] * weights[head, 0, channel].load(width)
-                for tap in range(1, past + 1):
-                    total = multiply_add(window[tap], weights[head, tap, channel].load(width), total)
-                    inputs[(tap - 1) * channels + channel].store(window[tap])
+                column = stride.start + head * stride.step + at
+                prefetch_ahead(projected, row, column, width)
+                prefetch_ahead(mixed, row, head * channels + channel, width)
+                taps = weights[head].rows_from(0, channel)
+                total = convolve_next(inputs[channel], channels, taps, projected[row, column].load(width))
                 out[channel].store(times_sigmoid(total, total))
         work.save_after(row)
         for vector, scale in ((out, 1 / dim), (out[dim], 1 / math.sqrt(dim))):  # the query, and the key
@@ -124,7 +116,7 @@ def convolve(
                 vector[at].store(vector[at].load(width) * factor)
         with loop(0, shape.values_per_key) as member:
             own = head * shape.values_per_key + member
-            step = _softplus(_of_head(projected[row], columns.decay, head)[member].load() + decays[own, 1].load())
+            step = softplus(_of_head(projected[row], columns.decay, head)[member].load() + decays[own, 1].load())
             gates[row, 2 * own + DECAY].store(exp2(step * decays[own, 0].load() * -LOG2_E))
             gates[row, 2 * own + BETA].store(
                 times_sigmoid(1.0, _of_head(projected[row], columns.beta, head)[member].load())
@@ -142,37 +134,21 @@ def delta_rule(
     offset = shape.key_heads * (shape.conv_size - 1) * shape.channels  # The matrices follow the convolution's inputs.
     work = StateTask(isa, task, shape.value_heads, state)
     head = work.head
-    matrix, chains = scratch(np.float32, dim * width), math.gcd(dim, isa.lanes // 4)  # Several sums hide the latency.
-
-    def product(vector: Array, update: tuple[Array, Value, Value] | None = None) -> Value:
-        """Return `vector . S`, after S has decayed and taken in `key x change` if `update` gives those."""
-        sums = [Variable(constant(0.0, width)) for _ in range(chains)]
-        with loop(0, dim, chains) as first:
-            for chain, total in enumerate(sums):
-                line = matrix[(first + chain) * width].load(width)
-                if update:
-                    key, decay, change = update
-                    line = multiply_add(change, key[first + chain].load(), line * decay)
-                    matrix[(first + chain) * width].store(line)
-                total.set(multiply_add(line, vector[first + chain].load(), total.get()))
-        return sum((total.get() for total in sums[1:]), sums[0].get())
-
+    matrix = scratch(np.float32, dim * width)
     with loop(0, shape.value_dim, width) as channel:
         start = offset + (head % shape.value_heads * shape.value_dim + channel) * dim
         with work.rows(start, matrix) as row:
-            query = mixed[row, head // shape.values_per_key * shape.channels]
-            key = query[dim]
-            value = query[2 * dim + head % shape.values_per_key * shape.value_dim + channel]
+            first = head // shape.values_per_key * shape.channels
+            first_value = first + 2 * dim + head % shape.values_per_key * shape.value_dim + channel
+            prefetch_ahead(mixed, row, first, 2 * dim)
+            prefetch_ahead(mixed, row, first_value, width)
+            prefetch_ahead(out, row, head * shape.value_dim + channel, width)
+            prefetch_ahead(gates, row, 2 * head, 2)
+            query, key, value = mixed[row, first], mixed[row, first + dim], mixed[row, first_value].load(width)
             decay, beta = (gates[row, 2 * head + kind].load() for kind in (DECAY, BETA))
-            ahead_bytes = _ROWS_AHEAD * mixed.strides[0] * FLOAT_BYTES
-            for at in range(0, 2 * dim * FLOAT_BYTES, LINE_BYTES):
-                query.skip_bytes(ahead_bytes + at).prefetch()
-            for at in range(0, width * FLOAT_BYTES, LINE_BYTES):
-                value.skip_bytes(ahead_bytes + at).prefetch()
-                out[row + _ROWS_AHEAD, head * shape.value_dim + channel].skip_bytes(at).prefetch()
-            gates[row + _ROWS_AHEAD, 2 * head].prefetch()
-            change = (value.load(width) - product(key) * decay) * beta
-            out[row, head * shape.value_dim + channel].store(product(query, (key, decay, change)))
+            change = (value - read_strip(isa, matrix, width, key) * decay) * beta
+            read = read_strip(isa, matrix, width, query, (key, decay, change))
+            out[row, head * shape.value_dim + channel].store(read)
             work.save_after(row)
 
 
@@ -205,8 +181,3 @@ def norm_and_gate(
 
 def _of_head(row: Array, stride: Stride, key_head: Value) -> Array:
     return row[stride.start + key_head * stride.step]
-
-
-def _softplus(x: Value) -> Value:
-    small = exp2(minimum(x, 0.0 - x) * LOG2_E).convert("fpext", F64)
-    return maximum(0.0, x) + call("log1p", F64, small).convert("fptrunc", F32)

@@ -1,17 +1,15 @@
 """The gated delta rule in plain torch. It takes a block of tokens at a time, so cuts change its rounding."""
 
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.torch.state import StateTensors
+from llm_engine.backends.torch.state_math import convolve, scan_blocks
 from llm_engine.backends.torch.step import TorchStep
 from llm_engine.layers.gated_delta.spec import UNIT_EPS, GatedDelta, Stride
-
-_BLOCK_TOKENS = 64
 
 
 def run(layer: GatedDelta, step: TorchStep, x: Tensor) -> Tensor:
@@ -28,29 +26,17 @@ def _recur(
     shape, columns = layer.shape, layer.columns
     sizes = (columns.query, shape.key_dim), (columns.key, shape.key_dim), (columns.value, shape.value_channels)
     new_inputs = torch.cat([_by_key_head(layer, projected, stride, size) for stride, size in sizes], -1)
+    taps = step.vector(layer.conv).view(-1, shape.conv_size)[torch.tensor(layer.conv_order)]
     # [sequences, key heads, tokens, channels]
-    inputs = torch.cat([state["inputs"].flatten(1, 2), new_inputs.transpose(1, 2)], 2)
-    # [sequences, value heads, key_dim, value_dim]
-    matrices = state["matrices"].flatten(1, 2).transpose(2, 3).flatten(3)
-    terms = _terms(layer, step, projected, inputs)
-
-    tokens = projected.shape[1]
-    read = []
-    for start, end in pairwise(sorted({*range(0, tokens, _BLOCK_TOKENS), kept, tokens})):
-        block, matrices = _delta_rule(matrices, *(each[:, :, start:end] for each in terms))
-        read.append(block)
-        if end == kept:
-            strips = matrices.unflatten(3, (-1, shape.strip_size)).transpose(2, 3)
-            state = {"inputs": inputs[:, :, end : end + shape.conv_size - 1], "matrices": strips}
-    return torch.cat(read, 2).transpose(1, 2), state
+    mixed, last_inputs = convolve(state["inputs"].flatten(1, 2), new_inputs.transpose(1, 2), taps, kept)
+    read, matrices = scan_blocks(_delta_rule, state["matrices"], _terms(layer, step, projected, mixed), kept)
+    return read, {"inputs": last_inputs, "matrices": matrices}
 
 
-def _terms(layer: GatedDelta, step: TorchStep, projected: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
+def _terms(layer: GatedDelta, step: TorchStep, projected: Tensor, mixed: Tensor) -> tuple[Tensor, ...]:
     """Return the queries, keys, values, logs of the decay and betas, each [sequences, value heads, tokens, ...]."""
     shape, members = layer.shape, layer.shape.values_per_key
-    taps = step.vector(layer.conv).view(-1, shape.conv_size)[torch.tensor(layer.conv_order)]
-    mixed = functional.silu((inputs.unfold(2, shape.conv_size, 1) * taps[:, None]).sum(-1))
-    query, key, value = mixed.tensor_split([shape.key_dim, 2 * shape.key_dim], -1)
+    query, key, value = functional.silu(mixed).tensor_split([shape.key_dim, 2 * shape.key_dim], -1)
     query = (_unit_length(query) * shape.key_dim**-0.5).repeat_interleave(members, 1)
     key = _unit_length(key).repeat_interleave(members, 1)
     value = value.unflatten(-1, (members, -1)).transpose(2, 3).flatten(1, 2)
