@@ -146,8 +146,9 @@ def _check_fallback(checkpoint: Checkpoint, config: PreTrainedConfig, error: Not
             f"that does not cover {error}; use a family that it lists, or a model with attention only"
         ) from error
     if checkpoint.settings.get("quantization_config") or checkpoint.quantized or checkpoint.gguf:
+        kind = "a GGUF file" if checkpoint.gguf else "quantised"
         raise StartError(
-            f"{checkpoint.name} is quantised, which only the tuned decoder supports, and that does not cover "
+            f"{checkpoint.name} is {kind}, which only the tuned decoder supports, and that does not cover "
             f"{error}; use its 16-bit safetensors checkpoint"
         ) from error
     probe_without_weights(checkpoint, config)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from reprlib import repr as short_repr
 
-from llm_engine.checkpoint.gguf import dense, experts, gated_delta, gemma, granite, lfm2
+from llm_engine.checkpoint.gguf import deepseek, dense, experts, gated_delta, gemma, granite, lfm2, nemotron_h
 from llm_engine.checkpoint.gguf.draft import Departure, Draft
 from llm_engine.checkpoint.gguf.llama import read_as_llama
 from llm_engine.checkpoint.gguf.metadata import Metadata
@@ -30,8 +30,11 @@ _QWEN3 = Architecture("qwen3", dense.head_norms)
 _QWEN3_MOE = Architecture("qwen3_moe", dense.head_norms, experts.qwen_experts)
 _QWEN3_5 = (dense.head_norms, dense.partial_rotation, dense.post_attention_norm)
 _GRANITE = (dense.interleaved_rotation, granite.multipliers)
-_GEMMA3 = (dense.post_norms, gemma.rotation_by_layer_type, gemma.logit_softcap)
+_GEMMA3 = (dense.post_norms, dense.rotation_by_layer_type, gemma.logit_softcap)
 _GEMMA4 = (gemma.gemma4_attention, gemma.gemma4_mlps, gemma.layer_inputs, gemma.experts_beside_mlp)
+_LFM2 = (dense.head_norms, lfm2.short_convolutions)
+_NEMOTRON_H = (dense.interleaved_rotation, nemotron_h.no_rotation, nemotron_h.one_operation_per_layer)
+_DEEPSEEK = (deepseek.latent_attention, deepseek.yarn_scale, experts.deepseek_experts)
 
 ARCHITECTURES = {
     "llama": Architecture("llama", dense.interleaved_rotation, dense.mistral, experts.mixtral),
@@ -55,7 +58,17 @@ ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", *_GEMMA3, dense.head_norms, gemma.gemma3),
     "gemma4": Architecture("gemma4_text", *_GEMMA3, *_GEMMA4),
     "granite": Architecture("granite", *_GRANITE),
-    "lfm2": Architecture("lfm2", dense.head_norms, lfm2.short_convolutions, lfm2.names, lfm2.lfm2),
+    "granitemoe": Architecture("granitemoe", *_GRANITE, granite.mixtures),
+    "granitehybrid": Architecture("granitemoehybrid", *_GRANITE, granite.hybrid),
+    "nemotron_h": Architecture("nemotron_h", *_NEMOTRON_H),
+    "nemotron_h_moe": Architecture("nemotron_h", *_NEMOTRON_H, nemotron_h.mixtures),
+    "deepseek2": Architecture("deepseek_v3", *_DEEPSEEK, deepseek.family_by_routing),
+    "mistral4": Architecture("mistral4", *_DEEPSEEK, deepseek.mistral4),
+    "glm4moe": Architecture("glm4_moe", dense.partial_rotation, dense.post_attention_norm, experts.glm),
+    "minimax-m2": Architecture("minimax_m2", dense.partial_rotation, dense.norms_across_heads, experts.minimax),
+    "lfm2": Architecture("lfm2", *_LFM2, lfm2.names, lfm2.lfm2),
+    "lfm2moe": Architecture("lfm2_moe", *_LFM2, lfm2.mixtures, lfm2.names, lfm2.lfm2),
+    "lfm3": Architecture("lfm3", *_LFM2, dense.rotation_by_layer_type, lfm2.names, lfm2.lfm3),
 }
 
 

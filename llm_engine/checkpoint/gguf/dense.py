@@ -27,6 +27,11 @@ def partial_rotation(draft: Draft) -> None:
     draft.rope["partial_rotary_factor"] = rotary_dim / head_dim
 
 
+def rotation_by_layer_type(draft: Draft) -> None:
+    """The window layers have a rotation of their own, which is not scaled."""
+    draft.settings["rope_parameters"] = {FULL: draft.rope, SLIDING: unscaled_rope(draft.hparams, "rope.freq_base_swa")}
+
+
 def head_norms(draft: Draft) -> None:
     draft.add([Weight(f"attn_{n}_norm", f"self_attn.{n}_norm", (draft.settings["head_dim"],)) for n in "qk"])
 

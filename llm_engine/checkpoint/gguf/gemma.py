@@ -1,8 +1,8 @@
 """The ways in which the Gemmas depart from Llama."""
 
-from llm_engine.checkpoint.gguf.draft import FULL, KV_HEADS, MLP_SIZE, SLIDING, Draft, Weight, parameter
+from llm_engine.checkpoint.gguf.draft import FULL, KV_HEADS, MLP_SIZE, Draft, Weight, parameter
 from llm_engine.checkpoint.gguf.experts import count_experts
-from llm_engine.checkpoint.gguf.llama import attention_weights, layer_types, mlp_weights, read_window, unscaled_rope
+from llm_engine.checkpoint.gguf.llama import attention_weights, layer_types, mlp_weights, read_window
 from llm_engine.checkpoint.gguf.metadata import Count, Positive
 
 _PATTERN = "attention.sliding_window_pattern"
@@ -19,11 +19,6 @@ def gemma3(draft: Draft) -> None:
     _windows(draft, read_window(draft.hparams), period=6)
     _attention_scale(draft, layers_of_27b=62)
     draft.settings["attn_logit_softcapping"] = None
-
-
-def rotation_by_layer_type(draft: Draft) -> None:
-    """The window layers have a rotation of their own, which is not scaled."""
-    draft.settings["rope_parameters"] = {FULL: draft.rope, SLIDING: unscaled_rope(draft.hparams, "rope.freq_base_swa")}
 
 
 def logit_softcap(draft: Draft) -> None:
