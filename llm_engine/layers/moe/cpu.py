@@ -4,10 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from llm_engine.backends.cpu.rows import scatter_rows
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
-from llm_engine.layers.moe.cpu_products import multiply_experts
+from llm_engine.layers.moe.cpu_products import multiply_experts, scatter_and_multiply
 from llm_engine.layers.moe.cpu_routing import (
     GROUP_WORDS,
     choose_by_scores,
@@ -55,8 +54,8 @@ def kernels(moe: MixtureOfExperts, space: Workspace, rows: Rows) -> Kernels:
     inputs = by_slot.get("inputs", space.operand, hidden)
     gated = by_slot.get("gated", space.operand, gate_ups[0].outputs)
     results = by_slot.get("results", np.float32, hidden)
-    yield call(scatter_rows, slots=slots, source=space.normed, out=inputs, size=hidden)
-    yield from multiply_experts(linears, gate_ups, groups, group_count, inputs, gated)
+    scatter = partial(call, slots=slots, source=space.normed)
+    yield from scatter_and_multiply(linears, gate_ups, groups, group_count, inputs, gated, scatter)
     yield from multiply_experts(linears, outs, groups, group_count, gated, results)
     yield call(
         combine_experts,

@@ -1,30 +1,34 @@
 """The experts of a layer run the kernels of any linear layer, each on its own weights and its own run of slots."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llm_engine.backends.cpu.codegen.arrays import Array, scratch
-from llm_engine.backends.cpu.codegen.flow import declare_tasks, when
+from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
+from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans, when
 from llm_engine.backends.cpu.codegen.jit import ArrayType, Call
-from llm_engine.backends.cpu.codegen.values import Value
+from llm_engine.backends.cpu.codegen.values import Value, constant
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.products.linear import LEAST_BLOCK_TILES, apply_gate, linear, panel_outputs
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import SHARED_ROWS, shrink_in_order
-from llm_engine.backends.cpu.products.quantized import quantize_rows, quantized_linear
+from llm_engine.backends.cpu.products.quantized import SUMMARY_WORDS, quantize_rows, quantized_linear
 from llm_engine.backends.cpu.products.tile import row_tiles
+from llm_engine.backends.cpu.rows import scatter_rows, task_rows
 from llm_engine.layers.moe.cpu_routing import EXPERT, FIRST_SLOT, SLOTS
 from llm_engine.layers.parts import Linear
+from llm_engine.spec.formats import GROUP
 
 _KERNELS = {
     kernel.__name__: kernel for kernel in (linear, quantized_linear, quantize_rows, apply_gate, shrink_in_order)
 }
 _WEIGHTS = ("panels", "bias", "order", "entries")
 """These arguments of a kernel differ from expert to expert. Its other arrays have a row for each slot."""
+_Stage = dict[int, partial[Call]]
+"""One kernel, with the arguments of each expert that runs it."""
 
 
 def multiply_experts(
@@ -36,18 +40,57 @@ def multiply_experts(
     out: np.ndarray,
 ) -> Iterator[Call]:
     """Yield the kernels that apply `layers[e]` to the slots of each expert e. Experts of one format share them."""
+    for stage in _stages(linears, layers, group_count, source, out):
+        yield _bind(stage, groups, len(layers))
+
+
+def scatter_and_multiply(
+    linears: LinearLayers,
+    layers: Sequence[Linear],
+    groups: np.ndarray,
+    group_count: np.ndarray,
+    source: np.ndarray,
+    out: np.ndarray,
+    scatter: Callable[..., Call],
+) -> Iterator[Call]:
+    """Yield the same kernels, after one that fills `source`. `scatter` binds a kernel to the tokens and their slots.
+
+    If all the experts would quantise their inputs alike, each token is quantised once, and the result is scattered.
+    """
+    stages = _stages(linears, layers, group_count, source, out)
+    first = next(iter(stages[0].values()))
+    kernels = [next(iter(stage.values())).args[0] for stage in stages]
+    if kernels == [quantize_rows, quantized_linear] and first.keywords["order"] is None:
+        options = ("activations", "summaries", "inputs", "bounds_pairs")
+        yield scatter(quantize_and_scatter, **{name: first.keywords[name] for name in options})
+        del stages[0]
+    else:
+        yield scatter(scatter_rows, out=source, size=layers[0].inputs)
+    for stage in stages:
+        yield _bind(stage, groups, len(layers))
+
+
+def _stages(
+    linears: LinearLayers, layers: Sequence[Linear], group_count: np.ndarray, source: np.ndarray, out: np.ndarray
+) -> list[_Stage]:
     alike: dict[object, dict[int, list[partial[Call]]]] = defaultdict(dict)
     for expert, layer in enumerate(layers):
         kernels = list(linears.unbound(layer, group_count, source, out))
         alike[tuple(map(_signature, kernels))][expert] = kernels
-    for members in alike.values():
-        for same in zip(*members.values(), strict=True):
-            addresses = np.zeros((len(layers), 1 + len(_WEIGHTS)), np.int64)
-            for expert, each in zip(members, same, strict=True):
-                weights = map(each.keywords.get, _WEIGHTS)
-                addresses[expert] = 1, *(0 if array is None else array.ctypes.data for array in weights)
-            name = same[0].args[0].__name__
-            yield Call(for_each_expert, groups=groups, addresses=addresses, name=name, **same[0].keywords)
+    return [
+        dict(zip(members, same, strict=True))
+        for members in alike.values()
+        for same in zip(*members.values(), strict=True)
+    ]
+
+
+def _bind(stage: _Stage, groups: np.ndarray, experts: int) -> Call:
+    addresses = np.zeros((experts, 1 + len(_WEIGHTS)), np.int64)
+    for expert, each in stage.items():
+        weights = map(each.keywords.get, _WEIGHTS)
+        addresses[expert] = 1, *(0 if array is None else array.ctypes.data for array in weights)
+    first = next(iter(stage.values()))
+    return Call(for_each_expert, groups=groups, addresses=addresses, name=first.args[0].__name__, **first.keywords)
 
 
 def _signature(kernel: partial[Call]) -> object:
@@ -80,3 +123,28 @@ def for_each_expert(
         own_rows.store(height)
         moved: dict[str, Any] = {k: own(k, each) if isinstance(each, Array) else each for k, each in arguments.items()}
         _KERNELS[name](isa, task % tasks, rows=own_rows, **moved)
+
+
+def quantize_and_scatter(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    slots: Array,
+    source: Array,
+    activations: Array,
+    summaries: Array,
+    inputs: int,
+    bounds_pairs: bool,
+) -> None:
+    """Quantise each row of `source` into the first of its `slots`, and copy the result to the others."""
+    one_row, groups = scratch(np.int32, 1), -(-inputs // GROUP)
+    with task_rows(task, rows) as row:
+        first = slots[row, 0].load()
+        one_row.store(1)
+        results = activations.rows_from(first), summaries.rows_from(first)
+        quantize_rows(isa, constant(0), one_row, source.rows_from(row), None, *results, inputs, bounds_pairs)
+        with loop(1, slots.shape[1]) as rank:
+            slot = slots[row, rank].load()
+            for array, size in ((activations, groups * GROUP), (summaries, groups * SUMMARY_WORDS)):
+                for start, width in spans(size, LINE_BYTES // array.dtype.itemsize):
+                    array[slot, start].store_bits(array[first, start].load_bits(width))
