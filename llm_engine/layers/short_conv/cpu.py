@@ -9,9 +9,9 @@ from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, spans
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Value, constant
-from llm_engine.backends.cpu.functions import multiply_add
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.rows import token_of
+from llm_engine.backends.cpu.state_math import convolve_next
 from llm_engine.backends.cpu.state_step import StateTask
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
@@ -62,14 +62,9 @@ def convolve_gated(
     with work.rows(0, inputs) as row:
         for at, width in spans(head_channels, isa.lanes):
             channel = work.head * head_channels + at
-            window = [inputs[tap * head_channels + at].load(width) for tap in range(past)]
-            window.append(projected[row, channel].load(width) * projected[row, 2 * channels + channel].load(width))
-            total = constant(0.0, width) if bias is None else bias[channel].load(width)
-            for tap, value in enumerate(window):
-                total = multiply_add(value, taps[tap, channel].load(width), total)
-            out[row, channel].store(total)
-            for tap, value in enumerate(window[1:]):
-                inputs[tap * head_channels + at].store(value)
+            new = projected[row, channel].load(width) * projected[row, 2 * channels + channel].load(width)
+            start = constant(0.0, width) if bias is None else bias[channel].load(width)
+            out[row, channel].store(convolve_next(inputs[at], head_channels, taps.rows_from(0, channel), new, start))
         work.save_after(row)
 
 

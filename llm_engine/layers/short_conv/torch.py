@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from llm_engine.backends.torch.state import StateTensors
+from llm_engine.backends.torch.state_math import convolve
 from llm_engine.backends.torch.step import TorchStep
 from llm_engine.layers.short_conv.spec import ShortConv
 
@@ -21,9 +21,7 @@ def _convolve(
     layer: ShortConv, step: TorchStep, state: StateTensors, new_inputs: Tensor, kept: int
 ) -> tuple[Tensor, StateTensors]:
     past_inputs = state["inputs"].transpose(1, 2).flatten(2)  # [sequences, size - 1, channels]
-    inputs = torch.cat([past_inputs, new_inputs], dim=1)
-    convolved = (inputs.unfold(1, layer.size, 1) * step.vector(layer.taps).view(-1, layer.size)).sum(-1)
+    convolved, last_inputs = convolve(past_inputs, new_inputs, step.vector(layer.taps).view(-1, layer.size), kept)
     if layer.bias:
         convolved += step.vector(layer.bias)
-    last_inputs = inputs[:, kept : kept + layer.size - 1]
     return convolved, {"inputs": last_inputs.unflatten(2, (-1, layer.head_channels)).transpose(1, 2)}
