@@ -24,6 +24,7 @@ from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.core.loader import load_model, prepare_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
+from llm_engine.planning.sizing import active_weight_bytes
 from llm_engine.spec.batch import Batch
 
 
@@ -56,7 +57,10 @@ def main() -> None:
     args = parser.parse_args()
     config = plan_engine(engine_options(args.flags))
     prepare_model(config, partial(print, file=sys.stderr))
-    print(json.dumps({"memory.weights_mb": config.weight_bytes / 1e6}), flush=True)
+    sizes = {"memory.weights_mb": config.weight_bytes / 1e6}
+    if (active_bytes := active_weight_bytes(config)) < config.weight_bytes:
+        sizes["memory.active_weights_mb"] = active_bytes / 1e6
+    print(json.dumps(sizes), flush=True)
     model: Any = load_model(config, CoreShare())  # every model has `forward`, which the `Model` protocol leaves out
     with closing(model):
         print(json.dumps(divergence(args.reference, partial(logits_of, model.forward, config))))

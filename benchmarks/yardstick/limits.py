@@ -59,13 +59,16 @@ def limits(model: Model) -> Figures:
         return (2 * tokens * layer_weights + attention_flops_per_pair * tokens**2 / 2) / flops_per_ms
 
     batch_step_ms = batch_ms + 32 * 192 * 2 * model.kv_values_per_token / bytes_per_ms  # The mean context is 192.
-    return {
+    figures = {
         "single.token_ms": min(one_row_ms, 2 * sum(w.numel() for w in weights) / bytes_per_ms),
         "batch.output_tokens_per_s": 64 * 128e3 / (64 * prefill_ms(128) + 256 * batch_step_ms),
         "prefix.cold_first_token_ms": prefill_ms(1560),
         "prefix.warm_first_token_ms": prefill_ms(1560) - prefill_ms(1536) + one_row_ms,
         "memory.read_gb_per_s": bytes_per_ms / 1e6,
     }
+    if model.experts:  # Several tokens read more experts than these weights hold.
+        del figures["batch.output_tokens_per_s"], figures["prefix.warm_first_token_ms"]
+    return figures
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_c
 
 @dataclass(frozen=True)
 class Model:
-    """A model is a dense checkpoint of Llama's shape."""
+    """A model is a checkpoint of Llama's shape, whose MLPs may all be mixtures of experts."""
 
     name: str
     folder: Path
@@ -24,6 +24,8 @@ class Model:
     kv_heads: int
     head_dim: int
     vocab_size: int
+    experts: int  # 0 in a dense model
+    active_mlps: int  # of one layer, for one token
 
     @classmethod
     def fetch(cls, model: str) -> Self:
@@ -44,6 +46,8 @@ class Model:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_dim=config.get("head_dim") or config["hidden_size"] // heads,
             vocab_size=config["vocab_size"],
+            experts=config.get("num_local_experts", 0),
+            active_mlps=config.get("num_experts_per_tok", 1),
         )
 
     @property
@@ -52,7 +56,8 @@ class Model:
 
     @property
     def layer_shapes(self) -> list[tuple[int, int]]:
-        """Return [out, in] of the qkv, output, gate-and-up and down matrices of every layer."""
+        """Return [out, in] of the qkv, output, gate-and-up and down matrices that a token takes in every layer."""
         hidden, inner = self.hidden_size, self.intermediate_size
         qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return [(qkv, hidden), (hidden, self.heads * self.head_dim), (2 * inner, hidden), (hidden, inner)] * self.layers
+        mlps = [(2 * inner, hidden), (hidden, inner)] * self.active_mlps
+        return [(qkv, hidden), (hidden, self.heads * self.head_dim), *mlps] * self.layers

@@ -28,6 +28,8 @@ ROWS = {
     "divergence.logprob_error": ("mean logprob error", 4),
     "divergence.top1_percent": ("same top token, %", 1),
     "memory.weights_mb": ("weights, MB", 0),
+    "memory.active_weights_mb": ("weights that a token reads, MB", 0),
+    "memory.active_read_ms": ("time to read those, ms", 1),
     "memory.read_gb_per_s": ("read rate, GB/s", 1),
 }
 
@@ -49,6 +51,9 @@ class Results(msgspec.Struct):
     runs: list[Run] = []
 
     def median(self, server: str, figure: str) -> float | None:
+        if figure == "memory.active_read_ms":  # It follows from the server's size and the machine's rate.
+            size_mb, rate = self.median(server, "memory.active_weights_mb"), self.median(LIMIT, "memory.read_gb_per_s")
+            return size_mb / rate if size_mb and rate else None
         values = [run.figures[figure] for run in self.runs if run.server == server and figure in run.figures]
         return statistics.median(values) if values else None
 

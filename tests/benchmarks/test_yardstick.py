@@ -77,6 +77,12 @@ def test_the_table_holds_medians_and_names_failures():
     ]
 
 
+def test_the_time_to_read_a_mixtures_active_weights_follows_from_the_machines_median_rate():
+    runs = [Run("limit", n, {"memory.read_gb_per_s": rate}) for n, rate in enumerate([20, 25, 60], 1)]
+    runs += [Run("ours", 1, {"memory.active_weights_mb": 240})]
+    assert "| memory | time to read those, ms |  | 9.6 |" in report.markdown(Results("tiny", "two cores", "", runs))
+
+
 def test_rounds_alternate_and_a_failing_server_is_stopped_and_costs_only_its_turn(tmp_path):
     output = tmp_path / "results.json"
     limit = InProcess(lambda turn: [sys.executable, "-c", f"print('{{\"single.token_ms\": {turn.number}}}')"])
