@@ -66,7 +66,10 @@ def _group_limit(router: Any) -> GroupLimit | None:
     summed = 1 if method else 2
     size = router.num_experts // groups if groups and top_groups and 0 < top_groups < groups else 0
     if size < summed or size * groups != router.num_experts or size * top_groups < router.top_k:
-        raise NotTuned(f"a choice of {router.top_k} of {router.num_experts} experts in {top_groups} of {groups} groups")
+        raise StartError(
+            f"config.json gives each token {router.top_k} of {router.num_experts} experts in {top_groups} of {groups} "
+            "groups, which cannot be; use the config that belongs to these weights"
+        )
     return GroupLimit(groups, top_groups, summed)
 
 

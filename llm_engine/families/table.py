@@ -29,7 +29,7 @@ FAMILIES = {
     **dict.fromkeys(("qwen3", "qwen3_vl", "qwen3_vl_text"), _QWEN3),
     **dict.fromkeys(("idefics3", "smolvlm"), Family(text_models=("llama",))),
     "ministral3": Family((dense.window_on_every_layer, dense.query_scaling)),
-    "mistral3": Family((dense.window_on_every_layer, dense.query_scaling), text_models=("mistral", "ministral3")),
+    "mistral3": Family(text_models=("mistral", "ministral3", "mistral4")),
     "phi3": Family((dense.phi3,)),
     "smollm3": Family((dense.layers_without_rotation,)),
     "granite": Family((dense.granite,)),

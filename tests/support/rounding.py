@@ -20,7 +20,7 @@ from tests.support.weight_formats import dequantize
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
 _NEAR_TIE = 3e-4  # The errors of float32 can carry a value this far, on the scale of its 8-bit code.
 _MOST_FLIPS = 12  # A sequence of these tests has a few at most.
-_FUSED_EXPERTS = re.compile(r"(.*experts)\.(gate_up|down)_proj")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
 
 class _Attempt(NamedTuple):
