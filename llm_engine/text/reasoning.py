@@ -17,13 +17,14 @@ class ReasoningFormat:
     closer: str
     answer_header: str = ""
     after_closer: str = ""
+    answer_tags: tuple[str, ...] = ()  # The model may write its answer between these two.
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that must reach the parser even if they are special tokens."""
         if self == CHANNELS:
             return ("<|start|>", "<|channel|>", "<|constrain|>", MESSAGE, *_MESSAGE_ENDS)
-        return ("<|channel>", self.closer) if self == THOUGHT_CHANNEL else (self.opener, self.closer)
+        return ("<|channel>", self.closer) if self == THOUGHT_CHANNEL else (self.opener, self.closer, *self.answer_tags)
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
@@ -31,11 +32,20 @@ CHANNELS = ReasoningFormat(
     "<|channel|>analysis<|message|>", "<|end|><|start|>", "<|channel|>final<|message|>", "assistant"
 )
 THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>")  # Gemma 4's
-REASONING_FORMATS = (CHANNELS, THOUGHT_CHANNEL, THINK_TAGS, ReasoningFormat("[THINK]", "[/THINK]"))
+THINK_AND_RESPONSE_TAGS = ReasoningFormat("<think>", "</think>", answer_tags=("<response>", "</response>"))  # Granite's
+REASONING_FORMATS = (
+    CHANNELS,
+    THOUGHT_CHANNEL,
+    THINK_TAGS,
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("Here is my thought process:", "Here is my response:"),  # Granite 3.2's
+)
 
 
 def detect_format(template: str) -> ReasoningFormat | None:
     """Return the format whose markers a chat template writes, if there is one."""
+    if "".join(THINK_AND_RESPONSE_TAGS.answer_tags) in template:  # The instructions show them as an empty pair.
+        return THINK_AND_RESPONSE_TAGS
     return next((each for each in REASONING_FORMATS if each.opener in template or each.closer in template), None)
 
 
@@ -76,6 +86,7 @@ class TagParser:
         self.skipped_closer = ""  # If a call ended the reasoning, this marker may still follow.
         self._closer_scanner = StringScanner([reasoning.format.closer])
         self._call_scanner = OpeningScanner(reasoning.call_opening) if reasoning.call_opening else None
+        self._answer_tags: _TagStripper | None = None
 
     def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, str]:
         """Return the reasoning and the answer that `text` adds.
@@ -95,7 +106,8 @@ class TagParser:
         reasoning = ""
         if self.thinking:
             reasoning, text = self._split_reasoning(self._trimmed(text), ended)
-        return reasoning, self._trimmed(text)
+        answer = self._trimmed(text)
+        return reasoning, self._answer_tags.strip(answer, ended) if self._answer_tags else answer
 
     def _split_reasoning(self, text: str, ended: bool) -> tuple[str, str]:
         """Divide the text where the closer or a call ends the reasoning."""
@@ -109,6 +121,8 @@ class TagParser:
                 reasoning += self._call_scanner.flush()
         if closer:
             self.thinking, self._trims_start = False, True
+            if self._format.answer_tags and not self._exact:
+                self._answer_tags = _TagStripper(*self._format.answer_tags)
         elif ended:
             reasoning += self._closer_scanner.flush()
         return reasoning, answer
@@ -117,6 +131,31 @@ class TagParser:
         if self._trims_start:
             text = text.lstrip("\n" if self._exact and not self.thinking else None)
             self._trims_start = not text
+        return text
+
+
+class _TagStripper:
+    """Takes a pair of tags from around a text that arrives in pieces. Anywhere else in it they are text."""
+
+    def __init__(self, start: str, end: str) -> None:
+        self._start, self._end = start, end
+        self._is_tagged: bool | None = None
+        self._held = ""
+
+    def strip(self, piece: str, ended: bool) -> str:
+        text, self._held = self._held + piece, ""
+        if self._is_tagged is None:
+            if self._start.startswith(text) and text != self._start and not ended:
+                self._held = text
+                return ""
+            self._is_tagged, text = text.startswith(self._start), text.removeprefix(self._start)
+        if not self._is_tagged:
+            return text
+        before, bracket, rest = text.rpartition(self._end[0])
+        tail = bracket + rest
+        if bracket and (tail.rstrip() == self._end or (self._end.startswith(tail) and not ended)):
+            self._held = tail
+            return before
         return text
 
 

@@ -16,6 +16,7 @@ from llm_engine.text.grammar.text_matcher import UNCONSTRAINED
 ANY_TEXT = "(?s:.*)"
 MAX_TOOL_GRAMMAR_BYTES = 384 * 1024
 _PARAMETER_BITS = 64  # of one of llguidance's parametric rules
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def literal(text: str) -> str:
@@ -57,7 +58,9 @@ class Lark:
 
     def source(self, start: str) -> str:
         """Return the whole grammar."""
-        return "\n".join([f"start: {start}", f"TEXT: /{ANY_TEXT}/", *self._rules])
+        source = "\n".join([f"start: {start}", f"TEXT: /{ANY_TEXT}/", *self._rules])
+        # llguidance tokenizes the text that a grammar forces, and SentencePiece would take this character for a space.
+        return f"{_NO_FORCING}\n{source}" if "\N{LOWER ONE EIGHTH BLOCK}" in source else source
 
     def declare(self, key: Hashable) -> tuple[str, bool]:
         """Return the name of the rule that `key` stands for, and whether the caller is the first and must define it."""

@@ -6,6 +6,7 @@ hold one. And the grammar of a call applies only from where a whole opening stan
 
 from __future__ import annotations
 
+import codecs
 import copy
 import re
 from functools import cache
@@ -80,6 +81,7 @@ class TextMatcher:
         self._spellings = {token_id: self._spelling(token_id) for token_id in tried_alone}
         self._reasoning = rules.reasoning.parser() if rules.reasoning else None
         self._scanner: OpeningScanner | None = None  # This looks for a call, in prose.
+        self._partial_char = b""  # the first bytes of a character that the next token goes on with
         self._matcher, self._is_free = start.deep_copy(), False
         if rules.prose:
             self._begin_prose(rules.prose)
@@ -93,8 +95,9 @@ class TextMatcher:
     def consume_token(self, token_id: int) -> bool:
         if not self._matcher.consume_tokens(self._spelling(token_id)):
             return False
-        # Latin-1 keeps the bytes of a character that two tokens share, and all markup is ASCII.
-        answer = self._tokenizer.decode_bytes([token_id]).decode("latin-1")
+        data = self._partial_char + self._tokenizer.decode_bytes([token_id])
+        answer, num_decoded = codecs.utf_8_decode(data, "replace", False)
+        self._partial_char = data[num_decoded:]
         prose = self._rules.prose
         if self._reasoning:
             was_thinking = self._reasoning.thinking
@@ -142,7 +145,7 @@ class TextMatcher:
 
     def _begin_call(self, text: str) -> None:
         """Apply the grammar from the start of `text`. A call that has already left the grammar stays as it is."""
-        token_ids = self._tokenizer.greedy_tokenize(text.encode("latin-1").decode(errors="ignore"))
+        token_ids = self._tokenizer.greedy_tokenize(text) + self._tokenizer.tokenize_bytes(self._partial_char)
         self._matcher, self._scanner, self._is_free = self._start.deep_copy(), None, False
         if self._matcher.try_consume_tokens(token_ids) < len(token_ids):
             self._matcher.compute_bitmask()  # This shows whether it was a limit of llguidance that stopped it.

@@ -1,8 +1,9 @@
 """A tool format says how one model family writes tool calls: it reads them, and writes their grammar."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +11,7 @@ from llm_engine.text.grammar.lark import Lark, literal, regex
 from llm_engine.text.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by the tool's name
+Call = Mapping[str, Any]  # a past call, with its "name" and "arguments"
 
 GAP = r"[ \n]{0,2}"  # around a call's tags
 
@@ -37,15 +39,21 @@ class ToolFormat(ABC):
     separator: str = ""  # This is between calls that are not listed. Without it, each call has its own opener.
     bare: bool = False  # An answer may begin with a call that has no opener.
     may_decline: bool = False  # An empty list says that no tool is needed.
+    other_openers: ClassVar[tuple[str, ...]] = ()  # Models write these in place of the one that they are taught.
     inner_markers: ClassVar[tuple[str, ...]] = ()
     before_name: ClassVar[str] = ""  # This regex is the start of a head, if that has more than the name.
     after_name: ClassVar[str] = ""  # If a head ends with the name, this regex shows that the name is whole.
     ends_turn: ClassVar[bool] = False  # Nothing may follow a call.
+    sectioned: ClassVar[bool] = False  # Each call has tags of its own, and all stand between one opener and its closer.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that must reach the parser even if they are special tokens."""
-        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
+        return tuple(filter(None, (*self.openers, self.closer, *self.inner_markers)))
 
     @abstractmethod
     def read_call(self, reader: CallReader) -> Reading[None]:
@@ -58,6 +66,19 @@ class ToolFormat(ABC):
     @abstractmethod
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
         """Return the Lark expression for the rest of a call whose parameters have this schema."""
+
+    def write_call(self, call: Call) -> str:
+        """Return the text of a past call, for a template that would leave it out."""
+        return json.dumps(call, ensure_ascii=False)
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        """Return the text of one turn's calls, with all that surrounds them."""
+        texts = list(map(self.write_call, calls))
+        if self.listed:
+            return f"{self.opener}[{', '.join(texts)}]{self.closer}"
+        if self.sectioned:
+            return self.opener + "".join(texts) + self.closer
+        return "\n".join(f"{self.opener}\n{text}\n{self.closer}".strip() for text in texts)
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
         """Read the calls that follow one opener, and their closer. A call is whole once its end has been read."""
@@ -80,8 +101,8 @@ class ToolFormat(ABC):
     def openings(self, names: Iterable[str]) -> Openings:
         """Return the regexes for all that begins a call of one of these tools."""
         bracket = rf"\[{GAP}" if self.listed else ""
-        head = bracket + "".join(self.head(_any_of(names))) + self.after_name
-        opener = re.escape(self.opener) + GAP
+        head = bracket + "".join(self.head(any_of(names))) + self.after_name
+        opener = any_of(self.openers) + GAP
         unnamed = rf"(?<=\n){opener}{bracket}{self.before_name}|" if self.before_name else ""
         named = opener + head if self.opener else ""
         bare = rf"[\s;]*\K{head}" if self.bare else ""
@@ -89,17 +110,27 @@ class ToolFormat(ABC):
 
     def forced_rule(self, lark: Lark, schemas: Schemas, parallel: bool) -> str:
         """Return the Lark expression for an answer that is nothing but calls."""
-        return self._calls(lark, schemas, "" if self.bare else literal(self.opener), parallel, repeats_opener=parallel)
+        call = lark.rule(" | ".join(self.call_rules(lark, schemas, forced=True)))
+        return self._calls(lark, call, "" if self.bare else self._opener_rule(), parallel, repeats_opener=parallel)
 
     def opened_rule(self, lark: Lark, schemas: Schemas, parallel: bool) -> str:
         """Return the Lark expression for the calls that one of the `openings` begins."""
-        opener = literal(self.opener) + ("?" if self.bare and self.opener else "")
-        return self._calls(lark, schemas, opener, parallel, repeats_opener=False)
+        call = lark.rule(" | ".join(self.call_rules(lark, schemas, forced=False)))
+        opener = self._opener_rule() + ("?" if self.bare and self.opener else "")
+        return self._calls(lark, call, opener, parallel, repeats_opener=False)
 
-    def _calls(self, lark: Lark, schemas: Schemas, opener: str, parallel: bool, repeats_opener: bool) -> str:
+    def call_rules(self, lark: Lark, schemas: Schemas, forced: bool) -> list[str]:
+        """Return a Lark expression for each way of writing one call. Unless `forced`, the model has chosen to."""
         tails = by_expression(schemas, lambda schema: lark.rule(self.tail(lark, schema)))
-        calls = (" ".join([*map(regex, self.head(names)), tail]) for tail, names in tails.items())
-        call, gap, close = lark.rule(" | ".join(calls)), regex(GAP), self._close()
+        return [f"{self._head_rule(names)} {tail}" for tail, names in tails.items()]
+
+    def _opener_rule(self) -> str:
+        return f"({' | '.join(map(literal, self.openers))})" if self.opener else ""
+
+    def _calls(self, lark: Lark, call: str, opener: str, parallel: bool, repeats_opener: bool) -> str:
+        gap, close = regex(GAP), self._close()
+        if self.sectioned:
+            return f"{opener} {call}{'+' if parallel else ''} {close}"
         if self.listed:
             more = f"({regex(',' + GAP)} {call})*" if parallel else ""
             close = regex(GAP + r"\]") + (f" ({close})?" if self.bare else f" {close}")
@@ -107,6 +138,11 @@ class ToolFormat(ABC):
         more = f"({literal(self.separator)} {call})*" if self.separator and parallel else ""
         group = lark.rule(f"{opener} {opener and gap} {call} {more} {close}")
         return f"{group} ({gap} {group})*" if repeats_opener and not self.separator else group
+
+    def _head_rule(self, names: str) -> str:
+        # In a section the closer may follow the same gap as a call, and the lexer never goes back to end that gap.
+        first, *rest = self.head(names)
+        return " ".join(map(regex, [GAP + first if self.sectioned else first, *rest]))
 
     def _close(self) -> str:
         """Return the expression for what follows the last call's tail."""
@@ -118,8 +154,8 @@ def by_expression(schemas: Schemas, write: Callable[[dict[str, Any]], str]) -> d
     names: dict[str, list[str]] = {}
     for name, schema in schemas.items():
         names.setdefault(write(schema), []).append(name)
-    return {expression: _any_of(each) for expression, each in names.items()}
+    return {expression: any_of(each) for expression, each in names.items()}
 
 
-def _any_of(names: Iterable[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, names))})"
+def any_of(texts: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, texts))})"

@@ -12,6 +12,7 @@ from typing import Any
 from llm_engine.text.tools.format import ToolFormat
 from llm_engine.text.tools.reader import ID_LENGTH
 from llm_engine.text.tools.registry import GENERAL_FORMAT
+from llm_engine.text.tools.sections import Kimi
 from llm_engine.text.turns import Messages, count_leading_system, result_as_user, with_repeats_merged
 
 # The text does not name the tag of results, since a small model then writes its calls and answers in that tag.
@@ -23,6 +24,16 @@ To call one or more of them, reply in exactly this format, with arguments of the
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 After a call you are given its result. Do not repeat the call: tell the user the answer in a plain sentence, \
 with no tags. Do the same if you need no function."""
+
+# DeepSeek's templates up to V3.1 write calls, but show no tools. This is the layout that its model card gives them.
+DESCRIPTION = "### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n"
+DESCRIBED_TOOLS = """\
+## Tools
+You have access to the following tools:
+
+{descriptions}To call a tool, write exactly this, with its name and with JSON that fits its parameters:
+{example}"""
+_EXAMPLE_CALL = {"name": "tool_name", "arguments": {"parameter": "value"}}
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 PROBE_TOOL = {"name": "probe", "description": "A probe.", "parameters": _PARAMETERS}
@@ -43,23 +54,71 @@ def in_general_format(messages: Messages, tools: list[dict[str, Any]]) -> Messag
     """Write the tools, the calls and the results as plain text."""
     if tools:
         instructions = GENERAL_INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-        num_system = count_leading_system(messages)
-        messages = [*messages[:num_system], {"role": "system", "content": instructions}, *messages[num_system:]]
+        messages = _with_instructions(messages, instructions)
     turns = with_calls_as_text(messages, GENERAL_FORMAT)
     return with_repeats_merged([result_as_user(turn) if turn["role"] == "tool" else turn for turn in turns])
 
 
+def with_tools_described(messages: Messages, tools: list[dict[str, Any]], tool_format: ToolFormat) -> Messages:
+    """Show the tools after the system prompt, for a model whose template has its calls but not its tools."""
+    descriptions = "".join(
+        DESCRIPTION.format(
+            name=function["name"],
+            description=function.get("description", ""),
+            parameters=json.dumps(function.get("parameters", {}), ensure_ascii=False),
+        )
+        for function in (tool["function"] for tool in tools)
+    )
+    example = tool_format.write_calls([_EXAMPLE_CALL])
+    return _with_instructions(messages, DESCRIBED_TOOLS.format(descriptions=descriptions, example=example))
+
+
+def _with_instructions(messages: Messages, instructions: str) -> Messages:
+    num_system = count_leading_system(messages)
+    system = with_repeats_merged([*messages[:num_system], {"role": "system", "content": instructions}])
+    return system + messages[num_system:]
+
+
 def with_calls_as_text(messages: Messages, tool_format: ToolFormat) -> Messages:
-    """Write each turn's calls at the end of its text, as JSON objects within the format's tags."""
+    """Write each turn's calls at the end of its text."""
     turns = [dict(message) for message in messages]
     for turn in turns:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())]
-        if calls and tool_format.listed:
-            turn["content"] += f"{tool_format.opener}[{', '.join(calls)}]{tool_format.closer}"
+        if calls := turn.pop("tool_calls", ()):
+            turn["content"] += tool_format.write_calls([call["function"] for call in calls])
+    return turns
+
+
+def with_arguments_as_text(messages: Messages) -> Messages:
+    """Give each call's arguments as JSON text, as OpenAI's API has them."""
+
+    def rewritten(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        message | {"tool_calls": list(map(rewritten, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
+
+
+def with_kimi_ids(messages: Messages, counts_by_turn: bool) -> Messages:
+    """Give each call and its result the id that Kimi would have written. Its templates show a call's name only so."""
+    turns: Messages = []
+    number = 0
+    new_ids: dict[str, list[str]] = {}  # by the client's id, which some clients repeat or leave out
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            number = 0 if counts_by_turn else number
+            ids = [Kimi.call_id(call["function"]["name"], number + index) for index, call in enumerate(calls)]
+            number += len(calls)
+            new_ids |= {call.get("id", ""): [] for call in calls}
+            for call, new_id in zip(calls, ids, strict=True):
+                new_ids[call.get("id", "")].append(new_id)
+            turns.append(message | {"tool_calls": [call | {"id": each} for call, each in zip(calls, ids, strict=True)]})
+        elif message["role"] == "tool" and (waiting := new_ids.get(message.get("tool_call_id", ""))):
+            turns.append(message | {"tool_call_id": waiting.pop(0) if len(waiting) > 1 else waiting[0]})
         else:
-            turn["content"] += "\n".join(
-                f"{tool_format.opener}\n{call}\n{tool_format.closer}".strip() for call in calls
-            )
+            turns.append(message)
     return turns
 
 

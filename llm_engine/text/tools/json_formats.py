@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_engine.text.grammar.lark import Lark, literal, regex
 from llm_engine.text.reasoning import MESSAGE, RECIPIENT
-from llm_engine.text.tools.format import Schemas, ToolFormat, by_expression
+from llm_engine.text.tools.format import Schemas, ToolFormat, any_of, by_expression
 from llm_engine.text.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
 from llm_engine.text.tools.values import SPACE, JsonValues
 
@@ -54,6 +54,23 @@ class JsonObject(ToolFormat):
         before = lark.rule(f"{comma} ({keys}) /: ?/")
         after = lark.rule(rf'({comma} /"id": ?"[\w-]{{1,64}}"/)? {close}')
         return f"{before} {JsonValues(lark, schema).arguments()} {after}"
+
+
+class Granite(JsonObject):
+    """Granite 3.1 spells its opener without the bars, and writes a call's arguments before its name."""
+
+    other_openers = ("<tool_call>",)
+    before_name = rf'\{{{SPACE}"(?:name": ?"|arguments": ?\{{)'
+
+    def call_rules(self, lark: Lark, schemas: Schemas, forced: bool) -> list[str]:
+        name_first = super().call_rules(lark, schemas, forced)
+        if forced and len(schemas) > 1:
+            return name_first
+        # If the arguments had to fit one of several tools, a mistake in them could force the name of another tool.
+        schema = next(iter(schemas.values())) if len(schemas) == 1 else {"type": "object"}
+        before = " ".join(map(regex, [r"\{", SPACE, '"arguments"', ": ?"]))
+        after = " ".join(map(regex, [f",{SPACE}", '"name"', ": ?", f'"{any_of(schemas)}"', SPACE + r"\}"]))
+        return [*name_first, f"{before} {JsonValues(lark, schema).arguments()} {after}"]
 
 
 class MistralArgs(ToolFormat):

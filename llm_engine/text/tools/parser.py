@@ -30,7 +30,7 @@ class ToolCallParser:
         `last` marks the end of the sample. With `cut` that end is the token limit, so what may be markup is dropped.
         """
         reader = self.reader
-        reader.unread += text
+        reader.unread += text.rstrip("\N{REPLACEMENT CHARACTER}") if cut else text  # A marker may not be ASCII.
         reader.ended = last and not cut
         next(self._reading, None)
         if cut and not (reader.num_calls or reader.unread or reader.held.strip()):
@@ -42,13 +42,14 @@ class ToolCallParser:
 
     def _read_answer(self) -> Reading[None]:
         """Read the whole answer. White space is held, so that what stands around calls is left out."""
-        reader, opener = self.reader, self._plan.format.opener
+        reader = self.reader
         if self._plan.format.bare:
             yield from self._read_calls()
         has_closed = False
         while char := (yield from reader.peek()):
             closer = self._reasoning.skipped_closer if self._reasoning and not has_closed else ""
-            if char == opener[:1] and self._code.is_open and (yield from self._calls_end_the_answer()):
+            opener = yield from self._next_opener(char)
+            if opener and self._code.is_open and (yield from self._calls_end_the_answer()):
                 self._code = QuotedCode()
             may_be_markup = char in (opener[:1], closer[:1]) and not self._code.is_open
             if may_be_markup and (yield from reader.accept(opener)):
@@ -64,11 +65,16 @@ class ToolCallParser:
         if not reader.num_calls:
             reader.release()
 
+    def _next_opener(self, char: str) -> Reading[str]:
+        """Return the opener that comes next, or "". `char` is the next character."""
+        for opener in self._plan.format.openers:
+            if char == opener[0] and (yield from self.reader.sees(opener)):
+                return opener
+        return ""
+
     def _calls_end_the_answer(self) -> Reading[bool]:
         """Tell whether all the rest is whole calls. Code would have been closed after them, so they are not quoted."""
         reader = self.reader
-        if not (yield from reader.sees(self._plan.format.opener)):
-            return False
         trial, tried = ToolCallParser(self._plan), 0
         while True:
             text, _ = trial.parse(reader.unread[tried:], reader.ended)

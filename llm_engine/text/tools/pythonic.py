@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_engine.text.grammar.lark import Lark, literal
-from llm_engine.text.tools.format import ToolFormat
+from llm_engine.text.tools.format import Call, ToolFormat
 from llm_engine.text.tools.reader import WHITESPACE, CallReader, NotACallError, Reading
 from llm_engine.text.tools.values import PythonValues, as_json, literal_value
 
@@ -27,6 +27,13 @@ class Pythonic(ToolFormat):
             yield from reader.skip(WHITESPACE + ",")
             comma = ", "
         reader.write("}")
+
+    def write_call(self, call: Call) -> str:
+        arguments = (
+            f"{key}={as_json(value) if isinstance(value, str) else repr(value)}"
+            for key, value in call["arguments"].items()
+        )
+        return f"{call['name']}({', '.join(arguments)})"
 
     def head(self, name: str) -> list[str]:
         return [rf"{name}\("]

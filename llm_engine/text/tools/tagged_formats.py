@@ -11,9 +11,10 @@ from llm_engine.text.grammar.lark import ANY_TEXT, Ending, Lark, Member, literal
 from llm_engine.text.grammar.schema import Property, alternatives
 from llm_engine.text.tools.format import GAP, ToolFormat
 from llm_engine.text.tools.reader import CallReader, NotACallError, RawText, Reading
+from llm_engine.text.tools.sections import WIDE_BAR
 from llm_engine.text.tools.values import PythonValues, as_json, literal_value, object_properties, raw_pattern
 
-_KEY = r"[^<>\n]{1,64}"
+DSML = f"{WIDE_BAR}DSML{WIDE_BAR}"  # the token in each of DeepSeek's tags
 _GAP = r"[ \t\r\n]{0,8}"  # It is wider than a template's, since a tag that is missed becomes a part of the value.
 
 
@@ -28,20 +29,28 @@ class Tagged(ToolFormat):
     key_end: ClassVar[str]  # This and the others but `value_end` are regexes.
     value_end: ClassVar[str]
     value_gap: ClassVar[str]  # before `value_end`
-    call_end: ClassVar[str]  # with the closer
+    call_end: ClassVar[str]  # with the closer, unless the calls share one
     nested: ClassVar[str]  # This begins a value within a value.
+    not_in_key: ClassVar[str] = "<>"
+    string_mark: ClassVar[str] = "(?!)"  # If `key_end` begins so, the value is a string.
 
     @abstractmethod
     def read_name(self, reader: CallReader) -> Reading[str]:
         """Read a call up to its first argument, or raise NotACallError."""
 
+    @property
+    def _short_end(self) -> str:
+        """The regex for a closer that a model writes without the tags before it, which also ends a call."""
+        return "" if self.sectioned or self.call_end == self.closer else self.closer
+
     @cached_property
     def _raw(self) -> RawText:
         then = f"{_GAP}(?:{self.key_start}|{self.call_end})"
-        return RawText(self.value_gap + self.value_end, then, self.nested, or_then=_GAP + self.closer)
+        raw = RawText(self.value_gap + self.value_end, then, self.nested)
+        return raw._replace(or_then=_GAP + self._short_end) if self._short_end else raw
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        yield from self.read_call(reader)
+        yield from super().read_calls(reader) if self.sectioned else self.read_call(reader)
         reader.drop()
 
     def read_call(self, reader: CallReader) -> Reading[None]:
@@ -53,12 +62,13 @@ class Tagged(ToolFormat):
         reader.write("{")
         while True:
             yield from reader.skip()
-            if (yield from reader.accept_match(f"{self.call_end}|{self.closer}")):
+            if (yield from reader.accept_match(self.call_end)) or (yield from reader.accept(self._short_end)):
                 if required <= written or not (yield from reader.accept_match(f"\n{self.key_start}")):
                     break
             elif not (yield from reader.accept(self.key_start)):
                 raise NotACallError
-            key = yield from reader.until("<>")
+            key = yield from reader.until(self.not_in_key)
+            is_string = bool((yield from reader.matches(self.string_mark)))
             if not (yield from reader.accept_match(self.key_end)):
                 raise NotACallError
             if key in written or (schema := known.get(key, others)) is False:
@@ -66,10 +76,10 @@ class Tagged(ToolFormat):
             else:
                 reader.write(f"{', ' if written else ''}{as_json(key)}: ")
                 written.add(key)
-                yield from self._read_value(reader, Property(alternatives(schema, root) or [{}]))
+                yield from self._read_value(reader, Property(alternatives(schema, root) or [{}]), is_string)
         reader.write("}")
 
-    def _read_value(self, reader: CallReader, parameter: Property) -> Reading[None]:
+    def _read_value(self, reader: CallReader, parameter: Property, is_string: bool) -> Reading[None]:
         """Stream a string as it comes. Any other value waits until it is whole."""
         if self.value_gap:
             yield from reader.accept("\n")
@@ -84,7 +94,9 @@ class Tagged(ToolFormat):
         yield from reader.raw_text(self._raw, pieces.append)
         text = "".join(pieces)
         value = literal_value(text)
-        fits = parameter.admits(value) and not isinstance(value, str)
+        listed = parameter.listed_values
+        stays_text = is_string and (listed is None or text in listed)
+        fits = parameter.admits(value) and not isinstance(value, str) and not stays_text
         reader.write(as_json(value if fits or not parameter.admits(text) else text))
 
     def tail(self, lark: Lark, schema: dict[str, Any]) -> str:
@@ -93,7 +105,7 @@ class Tagged(ToolFormat):
         members = [
             self._member(values, literal(key), each)._replace(required=key in required) for key, each in known.items()
         ]
-        other = None if others is False else self._member(values, regex(_KEY), others)
+        other = None if others is False else self._member(values, self._any_key, others)
         choices = [f"{regex(GAP + self.key_start)} {lark.any_order(members, other)}"] if members or other else []
         return " | ".join(choices if required else [*choices, regex(GAP + self.call_end)])
 
@@ -113,11 +125,11 @@ class Tagged(ToolFormat):
         if not may_hold_tag:
             gap = self.value_gap.removesuffix("?")  # An optional line break would count as a character.
             return Member(f"{key} {regex(self.key_end + gap)} {lark.lazy(pattern + gap + self.value_end)}", ending)
-        early_closer = "" if self.call_end == self.closer else f"|{close}{_GAP}{self.closer}"
+        early_closer = self._short_end and f"|{close}{_GAP}{self._short_end}"
         ending = Ending(
             more=lark.lazy(pattern + close + more),
             last=lark.lazy(pattern + close + last),
-            surplus=lark.rule(f"{regex(_KEY)} {key_end}"),
+            surplus=lark.rule(f"{self._any_key} {key_end}"),
             early=regex(rf"\n{self.key_start}"),
             # These are the places from which only the end of the text tells where the value ends. With one more
             # character, `more` wins where it ends with the same tag.
@@ -125,8 +137,12 @@ class Tagged(ToolFormat):
         )
         return Member(f"{key} {key_end}", ending)
 
+    @property
+    def _any_key(self) -> str:
+        return regex(rf"[^{self.not_in_key}\n]{{1,64}}")
+
     def _close(self) -> str:
-        return ""
+        return super()._close() if self.sectioned else ""
 
 
 def _parameters(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str], Any]:
@@ -175,3 +191,40 @@ class Glm(Tagged):
 
     def head(self, name: str) -> list[str]:
         return [name]
+
+
+class Invokes(Tagged):
+    """A call is `<invoke name="NAME">`, with `<parameter name="KEY">VALUE</parameter>` for each argument."""
+
+    sectioned = True
+    before_name = '<invoke name="'
+    key_start = nested = '<parameter name="'
+    key_end, value_end, call_end = '">', "</parameter>", "</invoke>"
+    value_gap, not_in_key = "", '<>"'
+
+    def read_name(self, reader: CallReader) -> Reading[str]:
+        yield from reader.expect(self.before_name)
+        name = yield from reader.name()
+        yield from reader.expect('">')
+        return name
+
+    def head(self, name: str) -> list[str]:
+        return [f'{self.before_name}{name}">']
+
+
+class Dsml(Invokes):
+    """DeepSeek's tags have a token of their own, and say whether a value is a string."""
+
+    inner_markers = (DSML,)
+    before_name = f'<{DSML}invoke name="'
+    key_start = nested = f'<{DSML}parameter name="'
+    value_end, call_end = f"</{DSML}parameter>", f"</{DSML}invoke>"
+    key_end, string_mark = '" string="(?:true|false)">', '" string="true"'
+
+
+class SpacedDsml(Dsml):
+    """From V4.1 on, a space follows that token."""
+
+    before_name = f'<{DSML} invoke name="'
+    key_start = nested = f'<{DSML} parameter name="'
+    value_end, call_end = f"</{DSML} parameter>", f"</{DSML} invoke>"

@@ -1,25 +1,38 @@
 """How each model family writes calls, and a small template of its kind, independently of the product's formats."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from unittest import mock
+
+import tokenizers
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat
 from llm_engine.text.template import ChatTemplate
-from llm_engine.text.tokenizer import Tokenizer
-from tests.support.text_models import allowed_ids, sentencepiece_config, spelled_tokens
+from llm_engine.text.tokenizer import Tokenizer, tokenizer_json
+from tests.support.text_models import allowed_ids, sentencepiece_config, smollm2_config, spelled_tokens
 
 EOS = 2
 ASK = [{"role": "user", "content": "weather?"}]
+BAR, LOW = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+DSML = f"{BAR}DSML{BAR}"
+CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEP = (
+    f"<{BAR}tool{LOW}{words.replace(' ', LOW)}{BAR}>"
+    for words in ("calls begin", "calls end", "call begin", "call end", "sep")
+)
 MARKERS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", "<|other|>"),
     *("<function_calls>", "</function_calls>", "<|tool_call_start|>", "<|tool_call_end|>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<|tool_call|>", "<TOOLCALL>", "</TOOLCALL>", "<minimax:tool_call>", "</minimax:tool_call>"),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>"),
+    *(CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEP, DSML),
 ]
 
 _JSON = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}}'
@@ -39,6 +52,19 @@ _GEMMA_VALUE = (
     "{% elif value is sequence %}[{% for each in value %}{{ gemma(each) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
 )
+
+
+def _invokes(section, prefix="", attribute=""):
+    value = "{{ value if value is string else value | tojson }}"
+    parameter = f'<{prefix}parameter name="{{{{ key }}}}"{attribute}>{value}</{prefix}parameter>\n'
+    call = f'<{prefix}invoke name="{{{{ name }}}}">\n'
+    call += f"{{% for key, value in arguments.items() %}}{parameter}{{% endfor %}}</{prefix}invoke>"
+    return f"<{prefix}{section}>\n", call, "\n", f"{{{{ '\\n' }}}}</{prefix}{section}>"
+
+
+_IS_STRING = ' string="{{ (value is string) | tojson }}"'
+_KIMI = "<|tool_call_begin|>functions.{{ name }}:{{ loop.index0 }}<|tool_call_argument_begin|>{{ arguments | tojson }}"
+_FENCED = "{{ name }}\n```json\n{{ arguments | tojson }}\n```"
 # What comes before the calls, each call, what is between two, and what comes after them.
 SYNTAX = {
     "hermes": ("", f"<tool_call>\n{_JSON}\n</tool_call>", "\n", ""),
@@ -52,6 +78,20 @@ SYNTAX = {
     "lfm2": ("<|tool_call_start|>[", _PYTHON, ", ", "]<|tool_call_end|>"),
     "olmo3": ("<function_calls>", _PYTHON, "\n", "</function_calls>"),
     "gemma4": (_GEMMA_VALUE, "<|tool_call>call:{{ name }}{{ gemma(arguments) }}<tool_call|>", "", ""),
+    "granite": ("<|tool_call|>[", _JSON, ", ", "]"),
+    "nemotron_json": ("<TOOLCALL>[", _JSON, ", ", "]</TOOLCALL>"),
+    "kimi_k2": ("<|tool_calls_section_begin|>", _KIMI + "<|tool_call_end|>", "", "<|tool_calls_section_end|>"),
+    "deepseek_v3": (CALLS_BEGIN, f"{CALL_BEGIN}function{SEP}{_FENCED}{CALL_END}", "\n", CALLS_END),
+    "deepseek_v31": (
+        CALLS_BEGIN,
+        CALL_BEGIN + "{{ name }}" + SEP + "{{ arguments | tojson }}" + CALL_END,
+        "",
+        CALLS_END,
+    ),
+    "deepseek_v32": _invokes("function_calls", DSML, _IS_STRING),
+    "deepseek_v4": _invokes("tool_calls", DSML, _IS_STRING),
+    "deepseek_v41": _invokes("calls", f"{DSML} ", _IS_STRING),
+    "minimax_m2": _invokes("minimax:tool_call"),
     "openai": (
         "",
         "<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",
@@ -59,6 +99,8 @@ SYNTAX = {
         "",
     ),
 }
+# The others differ from one of these only in the names of their tags.
+DISTINCT = [family for family in SYNTAX if family not in ("nemotron_json", "deepseek_v4", "deepseek_v41")]
 
 
 def calls_template(family):
@@ -88,6 +130,15 @@ def chat_template(family):
     return (
         f"{{{{ tools | tojson }}}}{{% for message in messages %}}{turn}{{% endfor %}}{{# </think> #}}{{{{ opening }}}}"
     )
+
+
+def trained_config(folder, markers):
+    """SmolLM2's tokenizer, with these special tokens too."""
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json(smollm2_config()))
+    tokenizer.add_special_tokens(list(map(tokenizers.AddedToken, markers)))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return replace(smollm2_config(), folder=str(folder), vocab_size=tokenizer.get_vocab_size())
 
 
 _shared_tokenizer = cache(Tokenizer)

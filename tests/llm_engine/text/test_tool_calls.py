@@ -17,7 +17,7 @@ from llm_engine.text.result import CompletionOutput
 from llm_engine.text.tools.parser import ToolCallParser
 from llm_engine.text.tools.plan import ToolPlan
 from llm_engine.text.tools.registry import TOOL_FORMATS
-from tests.llm_engine.text.families import ASK, EOS, MARKERS, SYNTAX, chat_template, written
+from tests.llm_engine.text.families import ASK, DISTINCT, EOS, MARKERS, SYNTAX, chat_template, written
 from tests.support.text_models import CLOCK, WEATHER, allowed_ids, read_tokens, sentencepiece_config, smollm2_config
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
@@ -173,7 +173,7 @@ def test_text_is_free_but_a_call_that_has_begun_obeys_its_schema(marked, family)
     assert not marked.allows(family, single, written(family, [OSLO, TIME]))
 
 
-@pytest.mark.parametrize("family", SYNTAX)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_whatever_a_model_writes_when_a_call_is_required_is_a_valid_call(marked, family):
     request, chance = (
         Request(Chat(ASK, [TRIP_TOOL], "required"), SamplingParams(thinking_token_budget=2)),

@@ -2,17 +2,25 @@
 
 import json
 import random
-from dataclasses import replace
 from functools import cache
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
 
 from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.request import Chat, Request
-from llm_engine.text.tokenizer import tokenizer_json
-from tests.llm_engine.text.families import ASK, MARKERS, SYNTAX, chat_template, prepared, processor, written
-from tests.support.text_models import read_tokens, smollm2_config
+from tests.llm_engine.text.families import (
+    ASK,
+    DISTINCT,
+    DSML,
+    MARKERS,
+    SYNTAX,
+    chat_template,
+    prepared,
+    processor,
+    trained_config,
+    written,
+)
+from tests.support.text_models import read_tokens
 
 TEXT = {"type": "string"}
 EDIT = {"type": "object", "properties": {"old": TEXT, "new": TEXT, "all": {"type": "boolean"}}, "required": ["old"]}
@@ -34,6 +42,10 @@ VALUE_TAGS = {
     "qwen3_coder": ("<parameter=path>", "</parameter>"),
     "glm45": ("<arg_value>", "</arg_value>"),
     "gemma4": ('<|"|>', '<|"|>'),
+    "minimax_m2": ('<parameter name="path">', "</parameter>"),
+    "deepseek_v32": (f'<{DSML}parameter name="path" string="true">', f"</{DSML}parameter>"),
+    "deepseek_v4": (f'<{DSML}parameter name="path" string="true">', f"</{DSML}parameter>"),
+    "deepseek_v41": (f'<{DSML} parameter name="path" string="true">', f"</{DSML} parameter>"),
 }
 PIECES = ["word", " ", "\n", "é😀", '"', "'", "\\", "\\d", "{", "}", "[", "]", ",", ":", "`", "```", "<|im_start|>"]
 
@@ -42,11 +54,7 @@ class Writer:
     """A trained tokenizer, whose tokens span the formats' delimiters, with the markers as special tokens or as text."""
 
     def __init__(self, folder, has_marker_tokens):
-        tokenizer = Tokenizer.from_str(tokenizer_json(smollm2_config()))
-        tokenizer.add_special_tokens([AddedToken(marker) for marker in MARKERS if has_marker_tokens])
-        tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-        self.config = replace(smollm2_config(), folder=str(folder), vocab_size=tokenizer.get_vocab_size())
+        self.config = trained_config(folder, MARKERS if has_marker_tokens else [])
         self.compiler = GrammarCompiler(self.config)
         self.text = cache(lambda family: processor(self.config, chat_template(family)))
 
@@ -110,7 +118,8 @@ def some_prose(chance, family):
         call = f"<|end|><|start|>assistant{call}"
     sentences = [f"It opens with {marker} and then a name." for marker in own]
     sentences += [f"See `{marker}`." for marker in own]
-    sentences += [f"So:\n```xml\n{call}\n```", f"So:\n````\n```\n{call}\n```\n````", f"So:\n~~~\n{call}\n~~~"]
+    fence = "````" if "```" in call else "```"
+    sentences += [f"So:\n{fence}xml\n{call}\n{fence}", f"So:\n````\n```\n{call}\n```\n````", f"So:\n~~~\n{call}\n~~~"]
     sentences += [f"Write ``{call.splitlines()[0]}``.", "A stray ` ends with its line.\nYes.", "1 < 2, [1] and {a}."]
     return "\n".join(chance.choices(sentences, k=chance.randrange(4)))
 
@@ -139,7 +148,7 @@ def test_the_grammar_takes_each_answer_and_the_parser_gives_back_what_was_meant(
         assert writer.read(family, output) == (prose, calls), output
 
 
-@pytest.mark.parametrize("family", SYNTAX)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_at_every_token_limit_no_markup_is_text_and_only_a_whole_call_passes_for_whole(writer, family):
     chance, text = random.Random(family), writer.text(family)
     request = prepared(text, REQUEST)
@@ -164,7 +173,7 @@ def test_an_argument_comes_once_and_a_required_one_is_not_left_out(writer, famil
     assert writer.barred(family, written(family, [{"name": "write", "arguments": {"path": "a"}}]))
 
 
-@pytest.mark.parametrize("family", SYNTAX)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_the_tools_of_several_mcp_servers_are_each_held_to_their_parameters(writer, family):
     tools = [
         {"type": "function", "function": {"name": f"server__tool_{place}", "parameters": {"properties": {key: TEXT}}}}
@@ -195,6 +204,12 @@ def test_the_tools_of_several_mcp_servers_are_each_held_to_their_parameters(writ
         ("mistral", '[TOOL_CALLS] [{"name": "read", "arguments": {}, "id": "a1b2c3d4e"}]', {}),
         ("glm45", "<tool_call>read<arg_key>path</arg_key><arg_value>\na\n</arg_value></tool_call>", {"path": "\na\n"}),
         ("glm45", "<tool_call>read</tool_call>", {}),
+        (
+            "kimi_k2",
+            "<|tool_calls_section_begin|> <|tool_call_begin|> functions.read:12 <|tool_call_argument_begin|> {} "
+            "<|tool_call_end|> <|tool_calls_section_end|>",
+            {},
+        ),
         ("pythonic", "[read(path='a\\d\nb')]", {"path": "a\\d\nb"}),
         ("pythonic", "[edit(edits=[{'all': False, 'old': 'a'}])]", {"edits": [{"all": False, "old": "a"}]}),
         (
@@ -252,6 +267,15 @@ def test_the_white_space_between_tags_is_no_part_of_a_value(writer, rest):
     output = f"<tool_call>\n<function=read>\n<parameter=path>\na\n</parameter>{rest}"
     assert writer.barred("qwen3_coder", output) is None
     assert writer.read("qwen3_coder", output) == ("", [{"name": "read", "arguments": {"path": "a", "limit": 1}}])
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "deepseek_v32"])
+def test_a_call_in_a_section_goes_on_for_a_required_argument_before_the_next_call(writer, family):
+    lines = written(family, [EXAMPLE, EXAMPLE]).splitlines()
+    section, invoke, path, content, end = lines[:5]
+    output = "\n".join([section, invoke, path, end, content, end, *lines[5:]])
+    assert writer.barred(family, output) is None
+    assert writer.read(family, output) == ("", [EXAMPLE, EXAMPLE])
 
 
 def test_a_closer_straight_after_a_value_ends_the_call_unless_the_value_goes_on(writer):
