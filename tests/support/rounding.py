@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from llm_engine.backends.cpu.host import instructions_for
 from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.cache.layout import hadamard_size
+from llm_engine.checkpoint.safetensors.tensor_names import usual_embedding
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.layers.parts import Matrix
 from tests.support.weight_formats import dequantize
@@ -20,7 +21,7 @@ from tests.support.weight_formats import dequantize
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
 _NEAR_TIE = 3e-4  # The errors of float32 can carry a value this far, on the scale of its 8-bit code.
 _MOST_FLIPS = 12  # A sequence of these tests has a few at most.
-_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
 
 
 class _Attempt(NamedTuple):
@@ -131,7 +132,7 @@ class RoundedModel(TorchFunctionMode):
     def _quantized_parts(self):
         """Yield each parameter with the name and the values of each of the engine's quantised matrices in it."""
         for stored, parameter in self.model.named_parameters():
-            name = stored.removeprefix("model.").removesuffix(".weight")
+            name = usual_embedding(stored).removeprefix("model.").removesuffix(".weight")
             parts = {name: parameter}
             if fused := _FUSED_EXPERTS.fullmatch(name):
                 kinds = fused[2].split("_")

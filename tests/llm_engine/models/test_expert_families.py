@@ -56,6 +56,13 @@ def test_quantised_weights_equal_transformers_with_the_same_values(family, recip
     assert rounded_error(config) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", SETTINGS)
+def test_int4_gives_the_same_bits_under_the_published_names_and_in_other_chunks(family):
+    published, fused = published_checkpoint(family), published_checkpoint(family, fused_experts=True)
+    expected = our_logprobs(plan(fused, quantization="int4"), chunk=90)
+    assert np.array_equal(our_logprobs(plan(published, quantization="int4"), chunk=1), expected)
+
+
 @pytest.mark.parametrize(
     ("family", "backend"),
     [("glm4_moe", "cpu"), ("minimax_m2", "reference"), ("lfm2_moe", "reference"), ("lfm3", "cpu")],
