@@ -1,6 +1,7 @@
 """The planner resolves what the user asked for into one config, which every worker and its replacements then obey."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -27,11 +28,13 @@ from llm_engine.planning.encoders import encoder_options
 from llm_engine.planning.facts import model_facts
 from llm_engine.planning.gpu_sizing import MeasureWorker, gpu_pool_budget, share_gpus
 from llm_engine.planning.host_memory import NO_OTHER_PARTS, HostMemory, OtherParts, memory_limit_bytes
+from llm_engine.planning.images import fit_vision, image_token_budget, read_vision, text_only_note, with_tower
 from llm_engine.planning.quantization import rank_weight_bytes, with_quantization
 from llm_engine.planning.sizing import MemoryNeeds, WeightsDoNotFitError, cpu_process_bytes, pool_blocks, sequence_limit
 from llm_engine.planning.speculation import draft_bytes, plan_draft_model, with_speculation
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES
+from llm_engine.spec.images import Vision
 from llm_engine.spec.sizes import format_size
 
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
@@ -96,20 +99,28 @@ def _plan_model(
     gpus = [] if options.device == "cpu" else [gpu for gpu in machine.find_gpus() if gpu.id not in others.busy_gpus]
     free_bytes = machine.free_memory_bytes() if others.free_bytes is None else others.free_bytes
     memory = HostMemory(free_bytes, machine.total_memory_bytes(), limit_bytes, others)
-    plan = partial(_plan, workers, memory, gpus, checkpoint, facts)
+    vision, vision_notes = read_vision(checkpoint, facts, options, tokenizer)
+    plan_with = partial(_plan, workers, memory, gpus, checkpoint, facts)
+
+    def plan(options: EngineOptions, measured_bytes: list[int] | None = None) -> EngineConfig:
+        notes = vision_notes
+        if vision:
+            with suppress(StartError):  # If the cause is not memory, the plan without images raises it again.
+                return _noted(plan_with(vision, options, measured_bytes), notes)
+            notes = [text_only_note("its vision tower does not fit in memory beside it")]
+        return _noted(plan_with(None, options, measured_bytes), notes)
 
     def plan_on_any_device() -> EngineConfig:
         try:
             config = plan(options, [0] * len(gpus) if measure else None)
             if config.device == "cuda" and measure:
-                return plan(options, measure(config, gpus, progress))
+                return plan(options, measure(replace(config, vision=None), gpus, progress))
             return config
         except WeightsDoNotFitError as error:
             if options.device != "auto" or not 0 < len(gpus) < workers:
                 raise
             config = plan(replace(options, device="cpu"))
-            note = f"Running on the CPU and leaving the GPUs idle: {error.problem}."
-            return replace(config, notes=(*config.notes, note))
+            return _noted(config, [f"Running on the CPU and leaving the GPUs idle: {error.problem}."])
 
     try:
         config = plan_on_any_device()
@@ -134,6 +145,7 @@ def _plan(
     gpus: list[machine.Gpu],
     checkpoint: Checkpoint,
     stored: ModelFacts,
+    vision: Vision | None,
     options: EngineOptions,
     measured_bytes: list[int] | None = None,
 ) -> EngineConfig:
@@ -143,7 +155,9 @@ def _plan(
     degrees = options.prefill_tp, options.decode_tp
     compute = choose_compute(options, facts, gpus, workers)
     layout = KVLayout(facts.caches, compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
-    token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device]
+    vision = vision and fit_vision(vision, checkpoint, compute)
+    image_tokens = image_token_budget(vision)
+    token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device] + image_tokens
     rank_bytes = {n: rank_weight_bytes(options.model, facts, compute.weight_dtype, n) for n in {1, *degrees}}
     maps_weights = compute.backend == "cpu" and facts.decoder is not None
     path = "fallback" if facts.decoder is None else "tuned" if maps_weights else "torch"
@@ -155,9 +169,11 @@ def _plan(
         vocab_size=0 if facts.is_encoder else facts.vocab_size,  # for a step's logits
         sequence_tokens=options.max_model_len or facts.context_tokens,
         token_budget=token_budget,
-        max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget),  # each takes a token of every step
+        max_num_seqs=min(options.max_num_seqs or _MAX_NUM_SEQS, token_budget - image_tokens),  # each takes a token
         process_bytes=cpu_process_bytes(path, max(degrees), token_budget, facts.vocab_size),
     )
+    if vision and compute.device == "cpu":
+        needs = with_tower(needs, vision)
     ranks_per_gpu, share_weights, gpu_blocks = 1, False, {}
     notes = [*facts.notes, *compute.notes]
     if checkpoint.pooling and checkpoint.pooling.is_assumed:
@@ -169,7 +185,9 @@ def _plan(
         notes += gpu_notes
         for index, gpu in enumerate(gpus):
             measured = measured_bytes[index] if measured_bytes else None
-            budget = gpu_pool_budget(needs, gpu, options, ranks_per_gpu, share_weights, measured)
+            tower_bytes = ranks_per_gpu * (vision.weight_bytes + vision.work_bytes) if vision else 0
+            left = gpu._replace(free_bytes=gpu.free_bytes - tower_bytes)
+            budget = gpu_pool_budget(needs, left, options, ranks_per_gpu, share_weights, measured)
             gpu_blocks[gpu.id] = pool_blocks(needs, budget, options.num_blocks)
         num_blocks = min(gpu_blocks.values())  # A request may come to any of them.
     else:
@@ -215,7 +233,13 @@ def _plan(
         has_fixed_pool=compute.device == "cuda" or options.num_blocks is not None,
         gpu_blocks=gpu_blocks,
         weight_bytes=sum(rank_bytes[1]),
+        vision=vision,
+        max_images=options.max_images if vision else 0,
     )
+
+
+def _noted(config: EngineConfig, notes: list[str]) -> EngineConfig:
+    return replace(config, notes=(*config.notes, *notes))
 
 
 def _check_options(options: EngineOptions) -> None:
@@ -223,6 +247,8 @@ def _check_options(options: EngineOptions) -> None:
         value, least = getattr(options, name), 2 if name == "max_model_len" else 1
         if value is not None and (type(value) is not int or value < least):
             raise StartError(f"--{name.replace('_', '-')} must be a whole number of at least {least}, not {value!r}")
+    if type(options.max_images) is not int or options.max_images < 0:
+        raise StartError(f"--max-images must be a whole number of at least 0, not {options.max_images!r}")
     if not 0 < options.gpu_memory_utilization <= 1:
         raise StartError(f"--gpu-memory-utilization must be above 0 and at most 1: {options.gpu_memory_utilization}")
     for name, value, choices in (

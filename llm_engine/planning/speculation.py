@@ -26,6 +26,7 @@ def plan_draft_model(options: EngineOptions, plan: Callable[[EngineOptions], Eng
         quantization=options.draft_quantization,
         instruction_set=options.instruction_set,
         speculate="off",
+        max_images=0,
     )
     try:
         draft = plan(own)
