@@ -1,14 +1,14 @@
 """Rebuild a model's original tokenizer from the vocabulary in its GGUF file."""
 
-from dataclasses import dataclass
 from reprlib import repr as short_repr
 from typing import Annotated, Any
 
 from gguf import TokenType
 from msgspec import Meta
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from llm_engine.checkpoint.gguf.metadata import Metadata
+from llm_engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, find_pre_tokenizer
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
 _REMEDY = "give the original model's with --tokenizer"
@@ -17,45 +17,10 @@ _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown
 # A file states one end token where the original had several, so llama.cpp knows the others by name.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
 _END_TOKENS |= {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma's
+_END_TOKENS |= {"<end_of_utterance>", "[e~[", "[EOS]"}  # SmolVLM's, MiniMax's and Kimi's
 _SENTENCEPIECE_END = "</s>"  # To Qwen and Gemma it is an HTML tag, and no control token.
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Its other special tokens swallow the spaces that follow them.
 _HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` ends only one message of an answer.
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    """How a byte-level tokenizer cuts text into words before it merges their bytes. A file only names the rule."""
-
-    pattern: str | None = None  # None for GPT-2's
-    single_digits: bool = False
-    nfc: bool = False  # text is first normalised to NFC
-    ignore_merges: bool = False  # a word that is in the vocabulary is taken without merging
-    adds_bos: bool = False  # unless the file says otherwise
-
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = _LEAD + r"\p{L}+"
-_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = "|".join([_CONTRACTION, _WORD, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES])
-_QWEN2 = "|".join([_CONTRACTION, _WORD, r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES])
-_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # Marks are letters.
-_TEKKEN = "|".join([*_CASED_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES])
-_O200K_WORDS = [f"{word}{_CONTRACTION}?" for word in _CASED_WORDS]
-_O200K = "|".join([*_O200K_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*", _SPACES])
-_BYTE_LEVEL = {  # by tokenizer.ggml.pre
-    "gpt-2": _PreTokenizer(),
-    "olmo": _PreTokenizer(nfc=True),
-    "gpt-4o": _PreTokenizer(_O200K, ignore_merges=True),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer(single_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_LLAMA3, ignore_merges=True, adds_bos=True)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer(_LLAMA3)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_QWEN2, nfc=True)),
-    "qwen35": _PreTokenizer(_QWEN35, nfc=True),
-    "tekken": _PreTokenizer(_TEKKEN, ignore_merges=True, adds_bos=True),
-}
 
 
 def end_token_ids(metadata: Metadata, vocab_size: int) -> list[int]:
@@ -90,11 +55,20 @@ def chat_templates(metadata: Metadata) -> dict[str, str]:
     return {name: source for name, key in keys.items() if (source := metadata.get(key, str, None))}
 
 
-def build_tokenizer(metadata: Metadata) -> Tokenizer:
-    """Return the tokenizer, or raise `StartError` if the file does not say enough to give the original's tokens."""
+def check_tokenizer(metadata: Metadata) -> None:
+    """Raise `StartError` unless the tokenizer is of a kind that can be rebuilt. This reads no vocabulary."""
     settings = metadata.under("tokenizer.ggml")
     if (kind := settings.get("model", str, "none")) not in ("gpt2", "llama", "gemma4"):
         raise metadata.unsupported(f"a tokenizer of the kind {short_repr(kind)}", _REMEDY)
+    if kind == "gpt2" and (name := settings.get("pre", str, "default")) not in PRE_TOKENIZERS:
+        raise metadata.unsupported(f"the pre-tokenizer {short_repr(name)}", _REMEDY)
+
+
+def build_tokenizer(metadata: Metadata) -> Tokenizer:
+    """Return the tokenizer, or raise `StartError` if the file does not say enough to give the original's tokens."""
+    check_tokenizer(metadata)
+    settings = metadata.under("tokenizer.ggml")
+    kind = settings.get("model", str)
     tokens = list(settings.get("tokens", Annotated[list[str], Meta(min_length=1)]))
     types = settings.get("token_type", _list_of(int, len(tokens)), [TokenType.NORMAL] * len(tokens))
     # The converter pads the vocabulary to the size of the embedding, with tokens that the original does not have.
@@ -105,11 +79,13 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
             if types[index] == TokenType.USER_DEFINED and len(token) > 1 and not token.strip(_SPACE):
                 tokens[index] = " " * len(token)
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:used])))}
+    architecture = metadata.get("general.architecture", str, "")
     if kind == "gpt2":
-        tokenizer, adds_bos = _byte_level(settings, vocabulary)
+        rule = find_pre_tokenizer(settings.get("pre", str), architecture)
+        tokenizer, adds_bos = _byte_level(settings, vocabulary, rule), rule.adds_bos
     else:
         tokenizer, adds_bos = _sentencepiece(settings, vocabulary, types), True
-    is_phi3 = kind == "llama" and metadata.get("general.architecture", str, "") == "phi3"
+    is_phi3 = kind == "llama" and architecture == "phi3"
     added_tokens = []
     for token, token_type in zip(tokens, types, strict=True):
         special = token_type in (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -128,23 +104,16 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(settings: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Return a tokenizer of GPT-2's kind, and whether such a one usually begins a text with a token."""
-    if (name := settings.get("pre", str, "default")) not in _BYTE_LEVEL:
-        raise settings.unsupported(f"the pre-tokenizer {short_repr(name)}", _REMEDY)
-    rule = _BYTE_LEVEL[name]
+def _byte_level(settings: Metadata, vocabulary: dict[str, int], rule: PreTokenizer) -> Tokenizer:
+    """Return a tokenizer of GPT-2's kind."""
     tokenizer = Tokenizer(
         models.BPE(vocabulary, _listed_merges(settings, vocabulary), ignore_merges=rule.ignore_merges)
     )
     if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if rule.single_digits else []
-    if rule.pattern:
-        steps.append(pre_tokenizers.Split(Regex(rule.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule.pattern is None))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.pre_tokenizer = rule.build()
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, rule.adds_bos
+    return tokenizer
 
 
 def _sentencepiece(settings: Metadata, vocabulary: dict[str, int], types: list[int]) -> Tokenizer:

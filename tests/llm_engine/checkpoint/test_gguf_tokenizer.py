@@ -52,7 +52,7 @@ def test_smollm2_gives_the_tokens_of_its_tokenizer_json():
     assert_same_tokens(tokenizer_metadata(smollm2(), "smollm"), original, add_special_tokens=True)
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2", "gpt-4o"])
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "tekken", "qwen2", "gpt-4o", "lfm2", "dbrx"])
 def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     # Merges that are learnt across words make a wrong cut show in the tokens.
     trained = Tokenizer(models.BPE())
@@ -68,9 +68,40 @@ def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     else:
         stated = {"tokenizer_type": "gpt2", "pre_tokenizer_type": pre, "tokens": tokens, "merges": merges}
         original, _ = convert_gguf_tokenizer("llama", stated)
-        original.model.ignore_merges = pre != "gpt-2"  # as in the tokenizer.json of Llama 3 and of Mistral NeMo
+        original.model.ignore_merges = pre not in (
+            "gpt-2",
+            "dbrx",
+        )  # as in the tokenizer.json of Llama 3 and of Mistral NeMo
     stated = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges}
     assert_same_tokens({f"tokenizer.ggml.{key}": value for key, value in stated.items()}, original)
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("falcon3", "It's 2024, ok?!", "It|'|s| |2|0|2|4|,| ok|?!"),
+        ("deepseek-coder", "x += f(12);\n\n  ok 你好", "x| +=| f|(|1|2|);|\n|\n| | ok| |你好"),
+        ("deepseek-llm", "x += éa 12\n ok 你好。  ", "x| +=| éa| |1|2|\n| ok| |你好|。|  "),
+        ("deepseek-v3", "a.b  12345 ok你好 ->\n", "a|.b|  |123|45| ok|你好| ->\n"),
+        ("pixtral", "CamelCase's 12 ;\n/", "Camel|Case|'s| |1|2| ;\n/"),
+        ("tekken-num3", "CamelCase 12345", "Camel|Case| |12|345"),
+        ("seed-coder", "CamelCase's 12 ;\n", "CamelCase|'s| |1|2| ;|\n"),
+        ("minicpm5", "it's  12345 ;\n", "it|'s|  |123|45| ;\n"),
+        ("glm4", "it's  12345 ;\n", "it|'s| | |123|45| ;\n"),
+        ("kimi-k2", "CamelCase's你好ok 12345 ;\n/", "Camel|Case's|你好|ok| |123|45| ;\n|/"),
+        ("minimax-m2", "CamelCase's你好ok 12345 ;\n/", "Camel|Case's|你好ok| |123|45| ;\n/"),
+        ("granite-docling", "a  12345", "a| | 12345"),
+        ("refact", "a  12", "a|  |1|2"),
+        ("refact granitemoe", "a  12", "a| | 12"),
+    ],
+)
+def test_each_other_rule_cuts_words_as_the_original_does(pre, text, words):
+    name, _, architecture = pre.partition(" ")
+    stated = {"model": "gpt2", "pre": name, "tokens": pre_tokenizers.ByteLevel.alphabet(), "merges": []}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    tokenizer = build_tokenizer(Metadata("model", metadata | {"general.architecture": architecture or "llama"}))
+    cuts = Tokenizer.from_str(tokenizer.to_str()).pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in cuts) == words
 
 
 def test_gemma_4_lists_its_merges():
@@ -136,6 +167,7 @@ def test_a_sentencepiece_vocabulary_is_merged_by_its_scores_or_else_by_its_ids(k
     [
         ({"<eos>": TokenType.CONTROL, "</s>": TokenType.USER_DEFINED}, {"<eos>"}),  # Gemma
         ({"</s>": TokenType.CONTROL}, {"</s>"}),  # a chat fine-tune of Mistral
+        ({"<end_of_utterance>": TokenType.CONTROL}, {"<end_of_utterance>"}),  # SmolVLM
         ({"</s>": TokenType.NORMAL}, set()),  # Qwen
     ],
 )
