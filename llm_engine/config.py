@@ -146,6 +146,12 @@ class EngineConfig:
         return self.decoder
 
     @property
+    def deep_image_planes(self) -> dict[int, int]:
+        """The plane of an image's embeddings that is added to the residual stream after a sublayer, by its index."""
+        last_of_layer = {each.branches[0].operation.layer: index for index, each in enumerate(self.graph.sublayers)}
+        return {last_of_layer[layer]: 1 + layer for layer in range(self.vision.deep_layers if self.vision else 0)}
+
+    @property
     def path(self) -> Literal["tuned", "torch", "fallback"]:
         """The path says what runs the model: the compiled CPU kernels, our decoder in torch, or Transformers."""
         if self.decoder is None:

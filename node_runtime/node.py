@@ -12,6 +12,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import short_digest
 from llm_engine.spec.costs import Calibration
 from llm_engine.speculation.draft_model import DraftModel
+from node_runtime.images import WorkerImages
 from node_runtime.kv_transfer.copier import Copier
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.step_loop import StepLoop
@@ -36,6 +37,7 @@ class Node:
         cores: CoreShare,
         jobs: Sequence[type[Job]],
         draft_model: DraftModel | None = None,
+        images: WorkerImages | None = None,
     ) -> None:
         """`jobs` are the classes of the prefill job and the decode job."""
         self._steps = StepLoop(config, runner, cores, self._send, self._flush, draft_model)
@@ -45,6 +47,8 @@ class Node:
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
         self._requests: dict[int, WorkerRequest] = {}
+        self.images = images
+        self._encoding: dict[int, asyncio.Task[None]] = {}  # by remote id
         self._adapters = AdapterHolds()
         self._leaving_adapters: set[str] = set()  # held only until their last steps here have ended
         self._link: Link[m.ToWorker, m.ToRouter] | None = None
@@ -71,6 +75,8 @@ class Node:
             self._drop_link()
             self._kv_transfer.close()
             self._adapters.close()
+            if self.images:
+                self.images.close()
 
     async def serve(self, link: Link[m.ToWorker, m.ToRouter]) -> None:
         """Serve one router. Its requests end with its link, or when another router takes its place."""
@@ -123,8 +129,14 @@ class Node:
         elif isinstance(message, m.Open):
             stream = TokenStream(message, self.frontends, self._send)
             self._requests[message.remote_id] = WorkerRequest(
-                message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint, self._jobs
+                message, self._steps, self._kv_transfer, self._send, stream, self._fingerprint, self._jobs, self.images
             )
+        elif isinstance(message, m.Encode):
+            assert self.images
+            self._encoding[message.remote_id] = asyncio.create_task(self.images.encode(message, self._send))
+        elif isinstance(message, m.Release) and message.remote_id not in self._requests:
+            if encoding := self._encoding.pop(message.remote_id, None):  # It may end before `Encode` is sent.
+                encoding.cancel()
         elif isinstance(message, m.Release):
             self._requests.pop(message.remote_id).close()
             self._flush_soon()  # The report tells of the room that this has made.
@@ -148,6 +160,8 @@ class Node:
         self._outbox.clear()
         while self._requests:
             self._requests.popitem()[1].close()
+        while self._encoding:
+            self._encoding.popitem()[1].cancel()
 
     def _send(self, message: m.ToRouter) -> None:
         self._outbox.append(message)

@@ -14,10 +14,12 @@ from kv_store.buffer import KVBuffer
 from kv_store.factory import open_connector
 from kv_store.spec import StoreSpec
 from llm_engine.config import EngineConfig
+from llm_engine.core.image_encoder import ImageEncoder
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.overlap import open_runner
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.costs import Calibration
+from node_runtime.images import WorkerImages
 from node_runtime.kv_transfer.copier import KVCopier
 from node_runtime.node import Node
 from node_runtime.prefault import Prefaulter, regions_of
@@ -49,7 +51,9 @@ class WorkerServer:
         buffers = [KVBuffer(connector, connector.spec.ttl_s) for connector in self._connectors]
         self.model = load_model(config, cores) if degree == 1 else TPModel(config, degree, cores, buffers)
         copier = self.model if isinstance(self.model, TPModel) else KVCopier(buffers, self.model.kv)
-        self.node = Node(config, open_runner(config, self.model), copier, cores, jobs, load_draft_model(config, cores))
+        images = WorkerImages(ImageEncoder(config, cores.for_tower()), buffers) if config.vision else None
+        runner = open_runner(config, self.model)
+        self.node = Node(config, runner, copier, cores, jobs, load_draft_model(config, cores), images)
         self._loop = asyncio.SelectorEventLoop()  # it writes at once, so a frame is out before the step that follows
         self._closing = asyncio.Event()
         self.calibration: Calibration | None = None  # If it is set before `start`, no steps are timed.

@@ -12,11 +12,12 @@ from llm_engine.core.calibration import calibration_batches
 from llm_engine.core.cost_model import CostModel
 from llm_engine.core.driver import StepDriver
 from llm_engine.core.runner import ModelRunner
-from llm_engine.core.sequence import KVReservation, Sequence
+from llm_engine.core.sequence import KVReservation, Sequence, SequenceGroup
 from llm_engine.core.step import SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.costs import Calibration, StepShape, WorkerCosts
+from llm_engine.spec.images import PromptImage
 from llm_engine.speculation.draft_model import DraftModel
 from node_runtime.grammar_masks import GrammarMasks
 from worker_link.messages import Failed, Preempted, Started, Stepped, SteppingAlone, ToRouter
@@ -35,6 +36,9 @@ class Owner(Protocol):
 
     def on_started(self, cached_tokens: int) -> None:
         """React to a sequence that has joined the batch, with this many tokens that it need not compute."""
+
+    def want_images(self, images: list[PromptImage]) -> None:
+        """Have `give_embeddings` called for these images, which a sequence that has joined the batch lacks."""
 
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
@@ -82,6 +86,13 @@ class StepLoop:
     def suspend(self, sequence: Sequence) -> KVReservation | None:
         """Take a sequence out between two steps, and return its KV. Return None if it has ended."""
         return self._driver.suspend(sequence) if self._owners.pop(sequence, None) else None
+
+    def give_embeddings(self, group: SequenceGroup, digest: bytes, embeddings: bytes) -> None:
+        """Give an image's embeddings to those of a request's sequences that lack them."""
+        for sequence in self._owners:
+            if sequence.group is group and any(image.digest == digest for image in sequence.missing_images):
+                sequence.embeddings[digest] = embeddings
+        self.wake()
 
     def between_steps(self, callback: Callable[[], None]) -> None:
         """Call back as soon as no step is under way. Until then, a new sequence's tables may be ahead of its KV."""
@@ -190,18 +201,19 @@ class StepLoop:
         step = self.scheduler.schedule(alone)
         self._cores.set_urgent(step.is_urgent)
         self._announce(step)
-        if step.sequences:
-            if alone:
+        if step.has_plan:
+            if alone and step.sequences:
                 self._send(SteppingAlone(self._owners[alone].remote_id))
                 self._flush()
             await self._execute(step)
-            self._record(step.plan.shape, clock() - start_s, threads)
+            if step.sequences:
+                self._record(step.plan.shape, clock() - start_s, threads)
             if alone:
                 self._flush()  # Otherwise a crash in the next step could be blamed on this one.
             while self._after_step:
                 self._after_step.pop()()
         self.wake()
-        return bool(step.sequences or step.preempted)
+        return bool(step.has_plan or step.preempted)
 
     async def _execute(self, step: SchedulerOutput) -> None:
         """Run a step's model calls on their thread, and pass each output to its owner."""
@@ -244,3 +256,5 @@ class StepLoop:
         for sequence, cached_tokens, recomputed_tokens in step.started:
             self._owners[sequence].on_started(cached_tokens)
             self._send(Started(self._owners[sequence].remote_id, sequence.samples, cached_tokens, recomputed_tokens))
+            if images := sequence.missing_images:
+                self._owners[sequence].want_images(images)

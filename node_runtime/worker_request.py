@@ -6,12 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar, Generic, TypeVar
 
+from kv_store.connector import Failure
+from kv_store.keys import image_chunk
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.core.sequence import KVReservation, Sequence, SequenceGroup
 from llm_engine.core.step import SequenceOutput
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.images import PromptImage
+from node_runtime.images import WorkerImages
 from node_runtime.kv_transfer.manager import KVTransferManager
 from node_runtime.kv_transfer.receiver import KVReceiver
 from node_runtime.step_loop import StepLoop
@@ -41,6 +45,9 @@ class Job(ABC, Generic[Start]):
     def on_started(self, cached_tokens: int) -> None:
         """React to a sequence that has joined the batch, with this many tokens that it need not compute."""
 
+    def want_images(self, images: list[PromptImage]) -> None:
+        self.request.want_images(images)
+
     def on_computed(self, sequence: Sequence) -> None:
         """React to a step that has computed more of a prompt."""
 
@@ -65,6 +72,7 @@ class WorkerRequest:
         stream: TokenStream,
         fingerprint: str,
         jobs: Mapping[type[m.RequestMessage], type[Job]],
+        images: WorkerImages | None,
     ) -> None:
         """`jobs` has the class of each job, by the message that starts it."""
         self.remote_id, self.steps, self.send, self.stream = opened.remote_id, steps, send, stream
@@ -77,6 +85,9 @@ class WorkerRequest:
         self._receiver: KVReceiver | None = None
         self._job: Job | None = None
         self._starting: asyncio.Task[None] | None = None
+        self._images = images
+        self._wanted_images: dict[bytes, PromptImage] = {}  # by digest
+        self._loading_images: dict[bytes, asyncio.Task[None]] = {}
 
     def handle(self, message: m.RequestMessage) -> None:
         """Start a job, or reserve or load the KV that it starts from. Pass any other message to the current job."""
@@ -94,6 +105,10 @@ class WorkerRequest:
                     self._receiver.offer(message.transfers)
                     if self._receiver.unoffered_tokens <= m.near_handoff_tokens(self.steps.config.token_budget):
                         self.limit_steps(self._step_limit_s)
+            case m.LoadImage(source=bytes(embeddings)):
+                self._take_embeddings(message.digest, embeddings)
+            case m.LoadImage(source=m.Transfer() as transfer):
+                self._loading_images[message.digest] = asyncio.create_task(self._load_image(message.digest, transfer))
             case _:
                 assert self._job, "the router sends it only after the message that starts the job"
                 self._job.handle(message)
@@ -102,6 +117,12 @@ class WorkerRequest:
         """Go on from a prefill that has just ended here, so that its samples miss no step."""
         self._job = self._jobs[m.Resume](self, m.Resume(self.remote_id, samples))
         self._job.start()
+
+    def want_images(self, images: list[PromptImage]) -> None:
+        """Ask the router for the embeddings of those images that are not on their way yet."""
+        if new := {image.digest: image for image in images if image.digest not in self._wanted_images}:
+            self._wanted_images |= new
+            self.send(m.ImagesWanted(self.remote_id, list(new.values())))
 
     def once_started(self, callback: Callable[[], None]) -> None:
         """Call back when the current job has started, or has failed to."""
@@ -127,12 +148,28 @@ class WorkerRequest:
         self.steps.scheduler.step_limits_s.pop(self, None)
         if self._starting:
             self._starting.cancel()
+        for task in self._loading_images.values():
+            task.cancel()
         if self._job:
             self._job.close()
         if self.kv:
             self.steps.drop(self.kv)
         if self._receiver:
             self._receiver.close()
+
+    def _take_embeddings(self, digest: bytes, embeddings: bytes) -> None:
+        del self._wanted_images[digest]
+        self.steps.give_embeddings(self.group, digest, embeddings)
+
+    async def _load_image(self, digest: bytes, transfer: m.Transfer) -> None:
+        """Load the chunk whose key the request itself gives, so that no foreign embeddings can get in."""
+        assert self._images and self.steps.config.vision
+        own = image_chunk(self.steps.config.vision, self.group.request, self._wanted_images[digest])
+        loaded = await self._images.load(transfer._replace(chunk=own))
+        failure = loaded if isinstance(loaded, Failure) else None
+        self.send(m.ImageLoaded(self.remote_id, digest, m.TransferResult(transfer, failure)))
+        if isinstance(loaded, bytes):
+            self._take_embeddings(digest, loaded)
 
     async def _start(self, job: Job) -> None:
         """Start a job once its frontend is connected and its KV is loaded."""

@@ -66,6 +66,13 @@ class Cancel(TicketMessage, frozen=True):
     tokens: tuple[int, ...] = ()  # how many each sample has made
 
 
+class ImageFile(TicketMessage, frozen=True):
+    """The answer to `ImageFileWanted`."""
+
+    digest: bytes
+    file: bytes
+
+
 # The routing process sends these.
 
 
@@ -107,6 +114,12 @@ class RouteUpdate(TicketMessage, frozen=True):
     finished: list[int]  # the samples that have ended, whose routes are final
 
 
+class ImageFileWanted(TicketMessage, frozen=True):
+    """Send the file of one of the request's images, since neither its KV nor its embeddings are anywhere."""
+
+    digest: bytes
+
+
 class Interrupted(TicketMessage, frozen=True):
     """A worker of the request is lost. Submit the request again."""
 
@@ -119,5 +132,5 @@ class RequestFailed(TicketMessage, frozen=True):
     retry_after_s: float | None = None
 
 
-FromFrontend = Hello | Submit | FinishSample | Cancel | RpcMessage
-ToFrontend = Announcement | RouteUpdate | Interrupted | RequestFailed | RpcMessage
+FromFrontend = Hello | Submit | FinishSample | Cancel | ImageFile | RpcMessage
+ToFrontend = Announcement | RouteUpdate | ImageFileWanted | Interrupted | RequestFailed | RpcMessage

@@ -34,6 +34,7 @@ class Route:
     accepted_tokens: int = 0  # of those drafted
     events: list[RouteEvent] = field(default_factory=list)
     system_fingerprint: str = ""  # of the weights, the adapter and the arithmetic
+    image_workers: list[str] = field(default_factory=list)  # for each image that had to be encoded, where that was
 
     def add(self, event: RouteEvent) -> None:
         if len(self.events) < MAX_EVENTS:

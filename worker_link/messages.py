@@ -14,13 +14,14 @@ from kv_store.keys import Chunk
 from llm_engine.cache.layout import CHUNK_TOKENS, Roi
 from llm_engine.spec.costs import WorkerCosts
 from llm_engine.spec.errors import ErrorCode
+from llm_engine.spec.images import PromptImage
 from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 
 
 class Transfer(NamedTuple):
-    """One KV chunk that is to be published to a store, or loaded from it."""
+    """One chunk that is to be published to a store, or loaded from it."""
 
     tier: int  # an index into the cluster's stores
     chunk: Chunk
@@ -121,6 +122,22 @@ class StopSample(RequestMessage, frozen=True):
     sample: int
 
 
+class Encode(RequestMessage, frozen=True):
+    """Make an image's embeddings, under a `remote_id` of its own. The worker answers with `Published` and `Encoded`."""
+
+    image: PromptImage
+    file: bytes
+    publish: list[Transfer]
+    sends_back: bool  # The embeddings come with `Encoded` too, as they do if a publish fails.
+
+
+class LoadImage(RequestMessage, frozen=True):
+    """The embeddings of a wanted image, or their chunk. The worker answers a chunk with `ImageLoaded`."""
+
+    digest: bytes
+    source: bytes | Transfer
+
+
 class Release(RequestMessage, frozen=True):
     """End the request on this worker, and free all that it holds."""
 
@@ -159,6 +176,25 @@ class Started(RequestMessage, frozen=True):
     samples: tuple[int, ...]
     found_tokens: int
     recomputed_tokens: int
+
+
+class ImagesWanted(RequestMessage, frozen=True):
+    """A sequence that has started needs the embeddings of these images, in this order."""
+
+    images: list[PromptImage]
+
+
+class ImageLoaded(RequestMessage, frozen=True):
+    """The load of an image's chunk has ended. If it has failed, the image is still wanted."""
+
+    digest: bytes
+    result: TransferResult
+
+
+class Encoded(RequestMessage, frozen=True):
+    """The image is encoded."""
+
+    embeddings: bytes  # empty if they can be loaded from a store
 
 
 class Preempted(RequestMessage, frozen=True):
@@ -251,6 +287,8 @@ ToWorker = (
     | Publish
     | Suspend
     | StopSample
+    | Encode
+    | LoadImage
     | Release
     | ClearCache
     | KeepAdapters
@@ -259,6 +297,9 @@ ToRouter = (
     Reserved
     | Loaded
     | Started
+    | ImagesWanted
+    | ImageLoaded
+    | Encoded
     | Preempted
     | Computed
     | Prefilled

@@ -39,6 +39,8 @@ class WorkerSetup:
 class WorkerActor:
     """One rank of a worker. After `load`, rank 0 is told to `lead` and the others to `follow`."""
 
+    _encodes_images = False  # Any worker can, but only one that is expected to loads the tower ahead of need.
+
     def __init__(self, worker_id: str, title: str, rank: int, degree: int) -> None:
         self._id, self._title, self._rank, self._degree = worker_id, title, rank, degree
         self._wakes: SimpleQueue[bool] = SimpleQueue()  # Each says whether the rank still runs.
@@ -93,7 +95,10 @@ class WorkerActor:
         self._server.calibration = earlier
         self._server.prefault(head_start=not earlier)
         calm_collector()
-        return self._server.start(host), self._server.calibration
+        port = self._server.start(host)
+        if self._encodes_images and self._server.node.images:
+            self._server.node.images.preload()
+        return port, self._server.calibration
 
     def resize_pool(self, num_blocks: int) -> list[range]:
         """Have rank 0 use this many KV blocks, and return the others, which the followers must then `discard`."""
@@ -132,6 +137,8 @@ class WorkerActor:
 @ray.remote
 class PrefillWorker(WorkerActor):
     """A rank of a worker that starts in the prefill pool."""
+
+    _encodes_images = True
 
 
 @ray.remote

@@ -28,6 +28,20 @@ class StepBudget:
             fitting = max(fitting, sequence.group.min_slice)
         return int(min(len(sequence.token_ids) - start, self.tokens, fitting))
 
+    def fit_to_images(self, sequence: Sequence, start: int, count: int, in_one_step: bool) -> int:
+        """Cut a slice short before an image that has no embeddings yet, or that it would divide. It may become empty.
+
+        An image that must be computed `in_one_step` makes the slice of the step's first prompt longer instead.
+        """
+        for image in sequence.request.images:
+            if image.end <= start or start + count <= image.start:
+                continue
+            is_missing = image.digest not in sequence.embeddings
+            if is_missing or (in_one_step and start + count < image.end):
+                takes_whole = image.start <= start and not (is_missing or self.has_prompt)
+                return image.end - start if takes_whole else max(0, image.start - start)
+        return count
+
     def spend(self, sequence: Sequence, start: int, count: int) -> None:
         self.tokens -= count
         self.seconds -= self.costs.prompt_s(start, start + count)

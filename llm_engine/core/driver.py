@@ -58,15 +58,17 @@ class StepDriver:
 
     def execute(self, step: SchedulerOutput, clock: Callable[[], float]) -> Iterator[Callable[[], None]]:
         """Add drafts to a planned step, and run it. Each call that this yields must end before it goes on."""
+        if not step.sequences:
+            yield lambda: self._run(step)
+            return
         proposals = self.speculator.propose(step)
         if proposals.for_model:
             yield lambda: self.speculator.run_draft_model(proposals, clock)
         for sequence, draft in self.speculator.add_drafts(step, proposals):
             if draft.masks:
                 self._masks.request_draft(sequence, draft)
-        self._results = []
         start_s = clock()
-        yield lambda: self._results.extend(self._runner.execute(step.plan))
+        yield lambda: self._run(step)
         self.model_s = clock() - start_s
         self.speculator.observe(step, proposals, self._results, self.model_s)
 
@@ -79,3 +81,6 @@ class StepDriver:
             elif output.sequence.sampling.grammar is not None:
                 self._masks.request(output.sequence)
         return outputs
+
+    def _run(self, step: SchedulerOutput) -> None:
+        self._results = self._runner.execute(step.plan)

@@ -8,12 +8,14 @@ from weakref import WeakKeyDictionary
 from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.config import EngineConfig
 from llm_engine.core.driver import StepDriver
+from llm_engine.core.image_encoder import CachingImageEncoder
 from llm_engine.core.loader import load_draft_model, load_model
 from llm_engine.core.overlap import open_runner
 from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import Draft, SchedulerOutput, SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.images import ImageFiles
 from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output, Token, TokenMask
@@ -40,13 +42,17 @@ class Engine:
         self._adapter_files = [hold_adapter(adapter.id) for adapter in config.all_adapters]
         self.model = load_model(config, cores)
         self._masks = _InlineMasks(config)
+        self._images = CachingImageEncoder(config, cores)
         runner = open_runner(config, self.model)
         self._driver = StepDriver(config, runner, self._masks, load_draft_model(config, cores))
         self._prompts: dict[Sequence, int] = {}  # every live sequence, with the index of its prompt
         self._stopped: set[tuple[int, int | None]] = set()  # (prompt, sample)
 
     def generate(
-        self, requests: Iterable[EngineRequest], on_error: Callable[[int, RequestError], None] | None = None
+        self,
+        requests: Iterable[EngineRequest],
+        on_error: Callable[[int, RequestError], None] | None = None,
+        image_files: ImageFiles | None = None,
     ) -> Generator[EngineOutput, None, None]:
         """Yield every token of every sample, for one batch at a time.
 
@@ -58,7 +64,9 @@ class Engine:
             for prompt, request in enumerate(requests):
                 self._add(SequenceGroup(request, precedence=Precedence(due_s=prompt)).prefill(keep=True), prompt)
             while self._prompts:
-                if not (step := self._driver.scheduler.schedule()).sequences:
+                if image_files:
+                    self._encode_images(image_files, on_error)
+                if not (step := self._driver.scheduler.schedule()).has_plan:
                     continue  # It has only preempted.
                 for sequence, cached_tokens, _ in step.started:
                     prefilled.setdefault(self._prompts[sequence], (cached_tokens, sequence.prompt_logprobs))
@@ -70,10 +78,7 @@ class Engine:
                     if (prompt := self._prompts.get(result.sequence, -1)) < 0:
                         continue  # Another sample of its prompt failed in this step.
                     if result.error:
-                        if not on_error:
-                            raise result.error
-                        self.stop(prompt)
-                        on_error(prompt, result.error)
+                        self._fail(prompt, result.error, on_error)
                         continue
                     for output in self._resume(result, prompt) if result.sequence.is_prefill else result.outputs():
                         produced.append(EngineOutput(prompt, *output, *prefilled[prompt], result.embedding))
@@ -97,6 +102,7 @@ class Engine:
     def clear_prefix_cache(self) -> None:
         """Forget all KV and all snapshots of recurrent state. No batch may be under way."""
         self._driver.scheduler.allocator.pool.clear_index()
+        self._images.clear()
 
     def close(self) -> None:
         self.model.close()
@@ -107,6 +113,21 @@ class Engine:
     def _add(self, sequence: Sequence, prompt: int) -> None:
         self._prompts[sequence] = prompt
         self._driver.add(sequence)
+
+    def _fail(self, prompt: int, error: RequestError, on_error: Callable[[int, RequestError], None] | None) -> None:
+        if not on_error:
+            raise error
+        self.stop(prompt)
+        on_error(prompt, error)
+
+    def _encode_images(self, files: ImageFiles, on_error: Callable[[int, RequestError], None] | None) -> None:
+        """Give each running sequence the embeddings of the images that it has yet to compute."""
+        for sequence in self._driver.scheduler.running.copy():
+            try:
+                for image in sequence.missing_images if sequence.tables else ():
+                    sequence.embeddings[image.digest] = self._images.embeddings(image, files[image.digest])
+            except RequestError as error:
+                self._fail(self._prompts[sequence], error, on_error)
 
     def _resume(self, result: SequenceOutput, prompt: int) -> list[Output]:
         """Return the first outputs of a prefill that has ended, and add a sequence for each sample that goes on."""

@@ -114,6 +114,7 @@ class OverlappingRunner(ModelRunner):
             block_tables=self._block_tables,
             logit_rows=np.arange(len(rows), dtype=np.int32),
         )
+        batch = self._with_images(batch, following.scheduled)
         if len(rows) == len(plan.scheduled):
             return NextStep(batch, list(range(len(rows))))
         return NextStep(batch, np.flatnonzero(np.isin([each.row for each in plan.scheduled], rows)).tolist())

@@ -7,6 +7,7 @@ import numpy as np
 
 from llm_engine.backends.base import Model, RecurrentModel
 from llm_engine.config import EngineConfig
+from llm_engine.core.image_rows import SequenceImages, with_images
 from llm_engine.core.pooler import Pooler
 from llm_engine.core.state_tables import StateTables
 from llm_engine.core.step import RowState, SampledTokens, ScheduledTokens, StepPlan
@@ -27,10 +28,13 @@ class ModelRunner:
         self._block_tables = np.zeros(shape, np.int32)
         self._states = StateTables(config, cast(RecurrentModel, model)) if layout.state else None
         self._pooler = Pooler(config) if config.pooling else None
+        self._vision = config.vision
 
     def execute(self, plan: StepPlan) -> list[SampledTokens]:
         """Apply the plan's changes to the batch, run one step, and return a result for each scheduled row."""
         self._apply(plan)
+        if not plan.scheduled:
+            return []
         if not self._pooler:
             return self._run(plan.scheduled, None)
         # A reranker that reads logits can generate too. Its two kinds of rows take a pass each.
@@ -128,7 +132,13 @@ class ModelRunner:
             states=self._states.for_step(all_scheduled) if self._states else None,
             adapters=tuple(adapters) if any(adapters) else (),
         )
-        return batch, tasks, task_ends
+        return self._with_images(batch, all_scheduled), tasks, task_ends
+
+    def _with_images(self, batch: Batch, all_scheduled: list[ScheduledTokens]) -> Batch:
+        if not (self._vision and any(self._rows[each.row].request.images for each in all_scheduled)):
+            return batch
+        sequences = [SequenceImages(self._rows[each.row].request, each.embeddings or {}) for each in all_scheduled]
+        return with_images(batch, sequences, self._vision)
 
     def _tasks(self, scheduled: ScheduledTokens, first_row: int) -> list[LogitTask]:
         """Return a row's tasks: to score its prompt, to sample after its last token, and after each drafted one."""

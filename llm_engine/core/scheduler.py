@@ -8,6 +8,8 @@ A sequence has tokens, and KV for the first `tables.computed` of them. `schedule
    holds the most for its weight, and the last in order first.
 3. Unless one was preempted, waiting sequences start in order, while there are rows, blocks and budget.
 
+A prompt stops before an image until its owner has given it the embeddings, which are asked for once it has started.
+
 While a tenant under its share has an urgent prompt, the steps are that tenant's alone. If an urgent sequence lacks
 blocks, running sequences of a tenant that holds more are preempted for it.
 
@@ -54,6 +56,8 @@ class Scheduler:
         self._layout = config.layout
         self._pool = self.allocator.pool
         self._token_budget = config.token_budget
+        # The planner leaves room in the budget for such an image beside all the rows.
+        self._image_in_one_step = config.vision is not None and config.vision.bidirectional != "never"
         # Every running sequence is owed a token of each step, so the budget limits the rows too.
         self._free_rows = list(reversed(range(min(config.max_num_seqs, config.token_budget))))
         self._reservations: dict[KVReservation, None] = {}  # oldest first
@@ -113,7 +117,7 @@ class Scheduler:
             tenants = {each.precedence.tenant for each in urgent}
             step = self._schedule(of_tenants(running, tenants), of_tenants(waiting, tenants))
             step.is_urgent = True
-            if step.sequences or step.preempted:
+            if step.has_plan or step.preempted:
                 return step
         return self._schedule(running, waiting)
 
@@ -175,19 +179,28 @@ class Scheduler:
             if not (tables := sequence.tables):
                 continue  # It was preempted for one before it.
             start, end = tables.computed, len(sequence.token_ids)
-            if end - start == 1 and start // block_size + 1 == len(tables.blocks[0]) and not tables.state:
+            fits_last_block = end - start == 1 and start // block_size + 1 == len(tables.blocks[0])
+            if fits_last_block and not (tables.state or sequence.embeddings):
                 # The fast path of nearly every decode: its one token fits into its last block.
                 for table in tables.blocks:
                     last_blocks.append(table[-1])
                 step.sequences.append(sequence)
                 step.plan.scheduled.append(ScheduledTokens(sequence.row, start, end, start, sequence.mask))
                 continue
-            num_scheduled_tokens = self.allocator.step_tokens(tables, 1 + slices.get(sequence, 0))
+            count = 1 + min(slices.get(sequence, 0), budget.tokens)  # An image may have taken more than its slice.
+            if not (num_scheduled_tokens := self._step_tokens(sequence, count, budget)):
+                continue
             end = start + num_scheduled_tokens
             has_room = self._make_room(sequence, tables, end, step)
             if has_room and self._schedule_tokens(sequence, tables, end, step) and num_scheduled_tokens > 1:
                 budget.spend(sequence, start + 1, num_scheduled_tokens - 1)
         self._pin(last_blocks, step)
+
+    def _step_tokens(self, sequence: Sequence, count: int, budget: StepBudget) -> int:
+        """Return how many tokens a running sequence computes in place of `count`, given its snapshots and images."""
+        assert sequence.tables
+        count = self.allocator.step_tokens(sequence.tables, count)
+        return budget.fit_to_images(sequence, sequence.tables.computed, count, self._image_in_one_step)
 
     def _make_room(self, sequence: Sequence, tables: BlockTables, length: int, step: SchedulerOutput) -> bool:
         """Free blocks for `length` tokens, by eviction and then preemption. Return whether the sequence can run."""
@@ -230,9 +243,10 @@ class Scheduler:
                 continue
             self._start(sequence, tables, step)
             start = tables.computed
-            num_scheduled_tokens = 1
-            if not is_resuming:
-                num_scheduled_tokens = self.allocator.step_tokens(tables, max(1, budget.slice(sequence, start)))
+            count = 1 if is_resuming else max(1, budget.slice(sequence, start))
+            if not (num_scheduled_tokens := self._step_tokens(sequence, count, budget)):
+                continue
+            if not is_resuming or num_scheduled_tokens > 1:
                 budget.spend(sequence, start, num_scheduled_tokens)
             is_scheduled = self._schedule_tokens(sequence, tables, start + num_scheduled_tokens, step)
             assert is_scheduled, "a sequence starts only if there is room to copy its state"
@@ -309,7 +323,10 @@ class Scheduler:
             self._pin(table[start // self._layout.block_size :], step)
         logits_from = max(start, sequence.first_needed_logits)
         step.sequences.append(sequence)
-        step.plan.scheduled.append(ScheduledTokens(sequence.row, start, end, logits_from, sequence.mask))
+        embeddings = sequence.embeddings.copy() or None
+        step.plan.scheduled.append(
+            ScheduledTokens(sequence.row, start, end, logits_from, sequence.mask, None, embeddings)
+        )
         return True
 
     def add_draft(self, step: SchedulerOutput, index: int, token_ids: list[int]) -> None:
@@ -337,6 +354,8 @@ class Scheduler:
         for sequence, scheduled, sampled in zip(step.sequences, step.plan.scheduled, results, strict=True):
             if not sequence.tables:
                 continue  # It was removed during the step.
+            if scheduled.embeddings and scheduled.end >= sequence.request.images[-1].end:
+                sequence.embeddings = {}
             if len(sampled.tokens) == 1 and not (sequence.is_prefill or scheduled.draft):
                 # The fast path of nearly every row: it has decoded one token.
                 sequence.token_ids.append(sampled.tokens[0].id)
@@ -462,6 +481,12 @@ class Scheduler:
 def _eligible(sequences: list[Sequence], alone: Sequence | None) -> list[Sequence]:
     """Return the sequences that may take part in the step of `alone`, or else in a shared step."""
     if alone:
-        return [alone] if alone in sequences and not alone.awaits_mask else []
+        return [alone] if alone in sequences and not (alone.awaits_mask or alone.awaits_image) else []
     # Testing each field first spares nearly every sequence the call of a property.
-    return [s for s in sequences if not (s.isolated_until and s.is_isolated) and not (s.mask and s.awaits_mask)]
+    return [
+        each
+        for each in sequences
+        if not (each.isolated_until and each.is_isolated)
+        and not (each.mask and each.awaits_mask)
+        and not (each.request.images and each.awaits_image)
+    ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.spec.chain import TokenChain
+from llm_engine.spec.images import PromptImage
 from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Token, TokenMask
@@ -41,6 +42,7 @@ class Sequence:
         self.computed_before = 0  # tokens that were computed once already, here or elsewhere
         self.prompt_logprobs: list[Token] = []
         self.mask: TokenMask | None = None  # for its next token, if it has a grammar
+        self.embeddings: dict[bytes, bytes] = {}  # of images, by digest, until it has computed its prompt
         self.tables: BlockTables | None = None  # set while it runs, as `row` is
         self.row = -1
 
@@ -58,6 +60,17 @@ class Sequence:
     def awaits_mask(self) -> bool:
         """Whether it must skip steps, because its mask has missed one and is still not ready."""
         return self.mask is not None and self.mask.missed and self.mask.value is None
+
+    @property
+    def missing_images(self) -> list[PromptImage]:
+        """The images that it has yet to compute, and whose embeddings it lacks. A hit may cover all of them."""
+        computed = self.tables.computed if self.tables else 0
+        return [each for each in self.request.images if each.end > computed and each.digest not in self.embeddings]
+
+    @property
+    def awaits_image(self) -> bool:
+        """Whether it must skip steps, because it has come to an image whose embeddings it lacks."""
+        return self.tables is not None and any(each.start <= self.tables.computed for each in self.missing_images)
 
     @property
     def first_needed_logits(self) -> int:

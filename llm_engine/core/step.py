@@ -3,6 +3,7 @@
 Those that every sequence needs at every step are structs, which are several times quicker to make than named tuples.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ class ScheduledTokens(Struct):
     logits_from: int
     mask: TokenMask | None = None  # for the token that follows, if the row has a grammar
     draft: Draft | None = None  # at the positions from `end` on
+    embeddings: Mapping[bytes, bytes] | None = None  # by digest, of the images among these tokens
 
     @property
     def num_drafted(self) -> int:
@@ -120,6 +122,11 @@ class SchedulerOutput:
     pinned: list[int] = field(default_factory=list)  # blocks that must outlive an abort during the step
     draft_rows: int = 0  # how many drafted tokens the step has room and time for
     is_urgent: bool = False  # It holds only the sequences of tenants that have an urgent prompt.
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether it must be executed. A sequence may start with no tokens, and wait for an image."""
+        return bool(self.sequences or self.started)
 
 
 class SequenceOutput(Struct):

@@ -11,6 +11,7 @@ from llm_engine.spec.control_groups import quota_cores
 
 BOARD_SLOTS = 256
 """The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks.
+A worker's vision tower counts as one more worker, whose slot is as far from the end as the worker's is from the start.
 
 As many bytes follow, each 1 while that worker computes an urgent prompt.
 """
@@ -29,7 +30,7 @@ class CoreShare:
             raise ValueError(f"one host can run at most {BOARD_SLOTS} workers")
         self.host_cores = host_cores or (None if board else threads) or usable_cores()
         self.threads = min(threads or self.host_cores, self.host_cores)
-        self.slot = slot
+        self.slot, self._board = slot, board
         self.flags = _map_board(board, BOARD_SLOTS)
         self._whole_board = _map_board(board, 2 * BOARD_SLOTS)
         self.set_busy(False)
@@ -52,6 +53,10 @@ class CoreShare:
         before, after = self.flags[: self.slot].count(1), self.flags[self.slot + 1 :].count(1)
         return max(1, min(self.threads, (self.host_cores + after) // (before + 1 + after)))
 
+    def for_tower(self) -> "CoreShare":
+        """Return the share of this worker's vision tower, which runs beside its steps."""
+        return CoreShare(self.threads, self._board, BOARD_SLOTS - 1 - self.slot, self.host_cores)
+
     def set_busy(self, busy: bool) -> None:
         self.flags[self.slot] = busy
 
@@ -67,7 +72,7 @@ class CoreShare:
     def clear(board: Path, slot: int) -> None:
         """Mark a worker idle on its behalf, as when it has died."""
         with _map_board(board, 2 * BOARD_SLOTS) as flags:
-            flags[slot] = flags[BOARD_SLOTS + slot] = 0
+            flags[slot] = flags[BOARD_SLOTS - 1 - slot] = flags[BOARD_SLOTS + slot] = 0
 
 
 def usable_cores() -> int:

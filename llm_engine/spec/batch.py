@@ -28,6 +28,15 @@ class States(NamedTuple):
         return cls(np.zeros((sequences, state_blocks), np.int32), np.zeros(sequences, np.int32))
 
 
+class BatchImages(NamedTuple):
+    """What images change in a step. The step holds all the rest of an image whose tokens see each other."""
+
+    rows: Ints  # the batch's image tokens, ascending
+    embeddings: NDArray[np.float32]  # [rows, 1 + deep layers, hidden_size]
+    rotary_positions: Ints  # [3 axes, tokens]; a text token has the same on each
+    last_seen: Ints  # [tokens]: the last position that each sees in a layer that is bidirectional
+
+
 @dataclass(frozen=True)
 class Batch:
     """A batch holds the new tokens of several sequences, one sequence after another."""
@@ -43,6 +52,7 @@ class Batch:
     states: States | None = None  # Without them, a recurrent model keeps its state in the null block.
     adapters: tuple[str, ...] = ()  # [sequences]: each one's LoRA adapter, or ""; empty if none has one
     token_types: Ints | None = None  # [tokens], for an encoder; None if all are 0
+    images: BatchImages | None = None
 
     @classmethod
     def warm_up(cls, groups: int) -> "Batch":

@@ -1,12 +1,13 @@
 """The leader and a follower exchange these messages. They share a host, and prove that they know the secret."""
 
 import asyncio
+from typing import NamedTuple
 
 import numpy as np
 
 from kv_store.connector import Failure
 from kv_store.keys import Chunk
-from llm_engine.spec.batch import Batch, Ints, States
+from llm_engine.spec.batch import Batch, BatchImages, Ints, States
 from node_runtime.kv_transfer.copier import Traffic
 from worker_link.messages import LinkMessage
 from worker_link.stream import Link, StreamLink, shake_hands
@@ -27,6 +28,27 @@ class CopyBlock(LinkMessage, frozen=True):
     target: int
 
 
+class PackedImages(NamedTuple):
+    """The arrays of a `BatchImages`."""
+
+    rows: bytes
+    embeddings: bytes
+    rotary_positions: bytes
+    last_seen: bytes
+    shape: tuple[int, ...]  # of the embeddings
+
+    @classmethod
+    def of(cls, images: BatchImages) -> "PackedImages":
+        rows, embeddings, rotary_positions, last_seen = (array.tobytes() for array in images)
+        return cls(rows, embeddings, rotary_positions, last_seen, images.embeddings.shape)
+
+    def unpack(self) -> BatchImages:
+        embeddings = np.frombuffer(self.embeddings, np.float32).reshape(self.shape)
+        return BatchImages(
+            ints(self.rows), embeddings, ints(self.rotary_positions).reshape(3, -1), ints(self.last_seen)
+        )
+
+
 class Forward(LinkMessage, frozen=True):
     """Run a step on this `Batch`, which comes with only the part of the block tables that it uses."""
 
@@ -38,6 +60,7 @@ class Forward(LinkMessage, frozen=True):
     logit_rows: bytes
     adapters: tuple[str, ...]
     states: tuple[bytes, bytes] | None
+    images: PackedImages | None
 
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Forward":
@@ -45,7 +68,8 @@ class Forward(LinkMessage, frozen=True):
         arrays = batch.token_ids, batch.positions, batch.query_starts, batch.table_rows, tables, batch.logit_rows
         token_ids, positions, starts, rows, used, logit_rows = (array.tobytes() for array in arrays)
         states = (batch.states.blocks.tobytes(), batch.states.tentative.tobytes()) if batch.states else None
-        return cls(token_ids, positions, starts, rows, used, logit_rows, batch.adapters, states)
+        images = PackedImages.of(batch.images) if batch.images else None
+        return cls(token_ids, positions, starts, rows, used, logit_rows, batch.adapters, states, images)
 
     def batch(self, block_tables: Ints) -> Batch:
         """Rebuild the batch, and bring the follower's own `block_tables` up to date."""
@@ -54,7 +78,8 @@ class Forward(LinkMessage, frozen=True):
         block_tables[rows, :, : tables.shape[2]] = tables
         tokens = ints(self.token_ids), ints(self.positions), ints(self.query_starts)
         states = States(ints(self.states[0]).reshape(len(rows), -1), ints(self.states[1])) if self.states else None
-        return Batch(*tokens, rows, block_tables, ints(self.logit_rows), adapters=self.adapters, states=states)
+        images = self.images.unpack() if self.images else None
+        return Batch(*tokens, rows, block_tables, ints(self.logit_rows), states, self.adapters, images=images)
 
 
 class Accept(LinkMessage, frozen=True):

@@ -43,7 +43,7 @@ class CacheControl:
         """
         own = self._dispatchers[request.deployment]
         pinned = (_prefix(names.chain) for (dispatcher, _), names in self._pinned.items() if dispatcher is own)
-        chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter)
+        chain = TokenChain(request.prompt_token_ids, request.cache_salt, request.adapter, images=request.images)
         matches = (
             tokens
             for tokens, digest in (*pinned, *self._warmed)

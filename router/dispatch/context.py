@@ -7,6 +7,7 @@ from llm_engine.config import EngineConfig
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.request import EngineRequest
 from router.dispatch.admission import AdmissionQueue
+from router.dispatch.images import ImageSupply
 from router.dispatch.kv.tier import Tier
 from router.dispatch.placement.policy import RoutingPolicy
 from router.dispatch.seats import Seating
@@ -41,6 +42,7 @@ class DispatchContext:
     tenants: Tenants
     policy: RoutingPolicy
     totals: Totals
+    images: ImageSupply
 
     def __post_init__(self) -> None:
         # Whether the stores keep its chunks after their hand-off.

@@ -12,6 +12,7 @@ from llm_engine.spec.sampling import Sampling
 from router.catalog import Deployment
 from router.dispatch.admission import AdmissionQueue
 from router.dispatch.context import DispatchContext, SharedParts
+from router.dispatch.images import ImageSupply
 from router.dispatch.lifecycle import RequestLifecycle
 from router.dispatch.placement.policy import RoutingPolicy
 from router.dispatch.seats import Seating
@@ -55,7 +56,8 @@ class Dispatcher:
         self.registry = WorkerRegistry(config, shared.tiers, settings.worker_timeout_s, shared.tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         seating = Seating(config.layout, admission.retry)
-        parts = self.registry, shared.tiers, admission, seating, Tenants(shared.limits), policy, totals
+        images = ImageSupply(config, self.registry, shared.tiers, admission.retry)
+        parts = self.registry, shared.tiers, admission, seating, Tenants(shared.limits), policy, totals, images
         self.context = DispatchContext(config, settings, *parts)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
         self._keep_adapters = m.KeepAdapters([])

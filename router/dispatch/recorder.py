@@ -98,6 +98,12 @@ class RouteRecorder:
         self._routes[sample].decode_worker = target.id
         self._counters.migrations += 1
 
+    def encoded(self, worker: AttachedWorker) -> None:
+        """Record that a worker has encoded one of the request's images."""
+        for route in self._routes:
+            route.image_workers.append(worker.id)
+        self.on_change()
+
     def observe(self, remote: RemoteRequest, samples: Iterable[int], message: m.RequestMessage) -> None:
         """Record a worker's message. `samples` are those that `remote` serves."""
         prefilling = self._prefilling

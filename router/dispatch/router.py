@@ -21,7 +21,17 @@ from router.dispatch.state import ConnectedFrontend
 from router.dispatch.tenants.limits import ClusterLimits
 from router.dispatch.window import TICK_S
 from router.dispatch.worker_registry import WATCH_INTERVAL_S
-from router.messages import Announcement, Cancel, FinishSample, FromFrontend, Hello, RequestFailed, Submit, ToFrontend
+from router.messages import (
+    Announcement,
+    Cancel,
+    FinishSample,
+    FromFrontend,
+    Hello,
+    ImageFile,
+    RequestFailed,
+    Submit,
+    ToFrontend,
+)
 from router.settings import CacheSettings
 from router.stats.metrics import ModelMetrics, metrics_text
 from router.stats.status import CacheStats, ClusterStatus, Status
@@ -181,7 +191,7 @@ class Router:
                 dispatcher.tick()
             await asyncio.sleep(TICK_S)
 
-    def _handle(self, frontend: ConnectedFrontend, message: Hello | Submit | FinishSample | Cancel) -> None:
+    def _handle(self, frontend: ConnectedFrontend, message: Hello | Submit | FinishSample | Cancel | ImageFile) -> None:
         match message:
             case Hello():
                 frontend.id = message.frontend
@@ -194,6 +204,8 @@ class Router:
                 state.stop(state.samples[message.sample], message.tokens)
             case Cancel() if state := frontend.requests.get(message.ticket):
                 state.cancel(message.tokens)
+            case ImageFile() if state := frontend.requests.get(message.ticket):
+                state.take_image_file(message.digest, message.file)
 
     def _dispatcher_for(self, deployment_id: str) -> Dispatcher:
         if not self._admitting:

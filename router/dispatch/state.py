@@ -13,9 +13,11 @@ from typing import Any
 
 from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.images import PromptImage
 from llm_engine.spec.precedence import Precedence
 from llm_engine.spec.request import EngineRequest
 from router.dispatch.context import DispatchContext
+from router.dispatch.images import ImageOrder
 from router.dispatch.kv.transfer_plan import ChunkNames, KVTransferPlan
 from router.dispatch.placement.policy import Placement
 from router.dispatch.recorder import RouteRecorder
@@ -23,7 +25,7 @@ from router.dispatch.seats import SampleState, Seat
 from router.dispatch.suspects import DeathRecord
 from router.dispatch.tenants.shares import Claim
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
-from router.messages import Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
+from router.messages import ImageFileWanted, Interrupted, RequestFailed, RouteUpdate, Submit, ToFrontend
 from worker_link import messages as m
 
 MAX_RESTARTS = 2
@@ -67,6 +69,7 @@ class RequestState:
         self._tasks: list[asyncio.Task[None]] = []
         self._remotes: list[RemoteRequest] = []
         self._transfer_plans: dict[KVTransferPlan, None] = {}
+        self._awaited_files: dict[asyncio.Future[bytes], bytes] = {}  # each with its image's digest
         self._deaths = DeathRecord()
         self._routes_due = self._interrupted = False
         self._restarts = 0
@@ -186,6 +189,11 @@ class RequestState:
         sample.names = sample.names or self.names.fork(sample.token_ids)
         return sample.names
 
+    def take_image_file(self, digest: bytes, file: bytes) -> None:
+        for future, wanted in self._awaited_files.items():
+            if wanted == digest and not future.done():
+                future.set_result(file)
+
     def finish(self, sample: SampleState) -> None:
         """End a sample, and send the route that its closing event waits for."""
         sample.finished = True
@@ -288,6 +296,8 @@ class RequestState:
             self.end(RequestError(message.code, message.message))
         elif isinstance(message, m.Decoded):
             self._on_decoded(remote, message)
+        elif isinstance(message, m.ImagesWanted):
+            self.spawn(self._supply_images(remote, message.images))
         elif isinstance(message, m.Stopped):
             if self.samples[message.sample].remote is remote:
                 self.samples[message.sample].remote = None
@@ -295,6 +305,22 @@ class RequestState:
             self.recorder.observe(remote, samples, message)
         if isinstance(message, m.Prefilled):
             self._on_prefilled(samples, message)
+
+    async def _supply_images(self, remote: RemoteRequest, images: list[PromptImage]) -> None:
+        """Deliver one image after another, so that a request with many takes turns with the others."""
+        with suppress(RemoteRequestEnded):
+            for image in images:
+                record = self._deaths, self._fetch_image_file, self.recorder.encoded
+                await self.context.images.deliver(ImageOrder(self.request, image, remote, self._deadline, *record))
+
+    async def _fetch_image_file(self, digest: bytes) -> bytes:
+        future: asyncio.Future[bytes] = asyncio.Future()
+        self._awaited_files[future] = digest
+        self._frontend.send(ImageFileWanted(self._ticket, digest))
+        try:
+            return await future
+        finally:
+            del self._awaited_files[future]
 
     def _on_prefilled(self, samples: list[int], prefilled: m.Prefilled) -> None:
         """Take note of the first tokens. The next message may already have more."""

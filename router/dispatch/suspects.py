@@ -29,6 +29,10 @@ class DeathRecord:
             self._deaths[worker] = self._deaths.get(worker, False) or worker.stepping_alone == remote.id
             self._probation_due = len(self._deaths) >= DEATHS_TO_SUSPECT
 
+    def note_encoder(self, worker: AttachedWorker) -> None:
+        """Count the death of a worker that was encoding an image of the request, and so of no other."""
+        self._deaths[worker] = self._deaths.get(worker, False) or len(self._deaths) >= DEATHS_TO_SUSPECT
+
     def error(self) -> RequestError | None:
         """Return the error that ends the request, if it looks like the cause of the deaths."""
         if sum(self._deaths.values()) < DEATHS_ALONE_TO_END and len(self._deaths) < DEATHS_TO_END:

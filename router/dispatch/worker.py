@@ -92,6 +92,8 @@ class RemoteRequest:
         self.asked_to_leave = False  # its streams should move, once they have somewhere to go
         self.working = False  # it has been asked to compute, and has not yet stopped
         self.prefilled: m.Prefilled | None = None
+        self.encoded: m.Encoded | m.Failed | None = None  # how its `Encode` has ended
+        self.loaded_images: dict[bytes, bool] = {}  # by digest: whether a load that has ended has succeeded
         self.recipient: RemoteRequest | None = None  # is told of each urgent chunk that this one publishes
         self.recompute_cause: str | None = None  # why KV that it should have had may be missing
         self.unpublished: set[m.Transfer] = set()
@@ -177,6 +179,10 @@ class RemoteRequest:
                 self._start_streams()
             case m.Published():
                 self._on_published(message.results)
+            case m.Encoded() | m.Failed():
+                self.encoded = message
+            case m.ImageLoaded():
+                self.loaded_images[message.digest] = not message.result.failure
             case m.Suspended():
                 self.suspended = True
             case m.SteppingAlone():

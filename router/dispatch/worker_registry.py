@@ -153,6 +153,9 @@ class WorkerRegistry:
                 for transfer, failure in message.results:
                     self._tiers[transfer.tier].on_get(transfer.chunk, failure)
                 self._observe_speed(message, lambda tier: tier.load_speed)
+            elif isinstance(message, m.ImageLoaded):
+                transfer, failure = message.result
+                self._tiers[transfer.tier].on_get(transfer.chunk, failure)
             if remote := worker.remotes.get(message.remote_id):
                 remote.handle(message)
 

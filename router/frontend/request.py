@@ -14,6 +14,7 @@ from typing import Protocol
 import msgspec
 
 from llm_engine.spec.errors import OVER_OWN_LIMIT, REFUSALS, RequestError
+from llm_engine.spec.images import ImageFiles
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Output
@@ -26,6 +27,8 @@ from router.messages import (
     EarlierSubmission,
     FinishSample,
     FromFrontend,
+    ImageFile,
+    ImageFileWanted,
     Interrupted,
     QueueState,
     RequestFailed,
@@ -85,8 +88,15 @@ class _ReceivedSample:
 class FrontendRequest:
     """A request that passes its tokens to its `Generation` in order, and counts and logs how it ends."""
 
-    def __init__(self, sender: RequestSender, ticket: int, request: EngineRequest, so_far: AnswerSoFar | None) -> None:
-        self.ticket, self.request = ticket, request
+    def __init__(
+        self,
+        sender: RequestSender,
+        ticket: int,
+        request: EngineRequest,
+        so_far: AnswerSoFar | None,
+        image_files: ImageFiles,
+    ) -> None:
+        self.ticket, self.request, self._image_files = ticket, request, image_files
         self.generation = Generation(request, self._stop, self._close, self._count_read)
         self._sender, self._view = sender, sender.view(request.deployment)
         self._settings, self._totals = self._view.deployment.dispatch, self._view.totals
@@ -143,6 +153,8 @@ class FrontendRequest:
                 self._finished_at_router = message.finished
                 self._watch_for_lost_tokens()
                 self._end_if_done()
+            case ImageFileWanted():
+                self._sender.send(ImageFile(self.ticket, message.digest, self._image_files[message.digest]))
             case Interrupted():
                 self._sender.submit_again(self, cause="")
             case RequestFailed():

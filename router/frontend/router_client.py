@@ -12,6 +12,7 @@ from itertools import count
 
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
+from llm_engine.spec.images import ImageFiles
 from llm_engine.spec.request import EngineRequest
 from router.calls import Ping
 from router.catalog import Catalog
@@ -136,14 +137,16 @@ class RouterClient:
         totals.save()
         raise error
 
-    def submit(self, request: EngineRequest, so_far: AnswerSoFar | None = None) -> Generation:
+    def submit(
+        self, request: EngineRequest, so_far: AnswerSoFar | None = None, image_files: ImageFiles | None = None
+    ) -> Generation:
         """Start a request, or go on with an answer, and return its stream. Raises RequestError if the queue is full.
 
         If the queue has filled up just now, the stream raises that error.
         """
         self.check_room(request.tenant, request.fairness_id, request.priority, request.deployment)
         self.view(request.deployment).totals.counters.requests += 1
-        owned = FrontendRequest(self, next(self._tickets), request, so_far)
+        owned = FrontendRequest(self, next(self._tickets), request, so_far, image_files or {})
         self._requests[owned.ticket] = owned
         if self._channel:
             owned.submit(owned.ticket)

@@ -169,7 +169,9 @@ def test_a_cancel_does_not_count_unless_it_is_the_clients_deadline(timeout_s, mi
     sender.view("").queue, sender.forget = QueueState({}, Objectives(500.0)), lambda _: None
 
     async def cancel():
-        FrontendRequest(sender, 0, EngineRequest("a", [5], Sampling(8), timeout_s=timeout_s), None).generation.close()
+        FrontendRequest(
+            sender, 0, EngineRequest("a", [5], Sampling(8), timeout_s=timeout_s), None, {}
+        ).generation.close()
 
     asyncio.run(cancel())
     assert sender.view("").totals.meters.verdicts == {"met": 0, "missed": missed}

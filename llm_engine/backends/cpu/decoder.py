@@ -130,7 +130,8 @@ class CompiledDecoder:
         last_with_cache = [operation for operation in decoder.operations if operation.cache][-1]
         branch_sum = space.buffers.get("sum of branches", np.float32, decoder.hidden_size)
         addition: dict[str, Any] = {}  # A sublayer's result is added by the kernel that norms the next one's input.
-        for sublayer in decoder.sublayers:
+        deep_planes = self._config.deep_image_planes
+        for index, sublayer in enumerate(decoder.sublayers):
             for branch in sublayer.branches:
                 operation = branch.operation
                 yield space.add_norm(rows, space.residual, space.normed, space.vector(branch.input_norm), **addition)
@@ -151,6 +152,8 @@ class CompiledDecoder:
                 "delta_scale": sublayer.scale,
                 "factor": space.vector(sublayer.factor),
             }
+            if self._step.images and index in deep_planes:
+                yield self._step.images.insert(deep_planes[index], space.residual)
         weight = space.weights[decoder.norm.name]
         if decoder.head and not self._config.gives_logits:
             yield space.add_norm(rows, space.residual, self._logits, weight, **addition)
@@ -168,9 +171,14 @@ class CompiledDecoder:
         yield space.linears.embed(
             decoder.embedding, step.every.count, step.token_ids, decoder.embedding_scale, space.residual
         )
+        positions = {"positions": step.positions}
+        if images := step.images:
+            yield images.insert(0, space.residual)
+            if axes := images.vision.rotary_axes:
+                positions = {"positions": images.rotary_positions, "axes": np.array(axes, np.int32)}
         for rotary, angles in zip(decoder.rotaries, space.angles, strict=True):
             frequencies = np.array(rotary.inverse_frequencies, np.float32)
-            arrays = {"positions": step.positions, "frequencies": frequencies, "out": angles}
+            arrays = {**positions, "frequencies": frequencies, "out": angles}
             yield space.call(find_angles, step.every, **arrays, scale=rotary.scale)
         for prelude in decoder.preludes:
             yield from implementation(type(prelude), "cpu").prelude_kernels(prelude, space)

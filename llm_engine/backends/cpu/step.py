@@ -11,6 +11,7 @@ from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Index, Value, minimum
 from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.images import ImageBatch
 from llm_engine.backends.cpu.memory import round_up, zeros
 from llm_engine.backends.cpu.pages import BLOCK, PagedKV
 from llm_engine.config import EngineConfig
@@ -36,6 +37,7 @@ class InputBatch:
         self._isa, self._layout = isa, config.layout
         layout, budget = config.layout, config.token_budget
         self.kv = PagedKV(isa, layout, config.num_blocks)
+        self.images = ImageBatch(isa, config.vision, budget) if config.vision else None
         self._counts = counts = zeros(np.int32, 4)
         self.token_ids, self.positions, self._sequences, self._logit_rows = zeros(np.int32, 4, budget)
         self._starts = zeros(np.int32, config.max_num_seqs + 1)
@@ -77,6 +79,8 @@ class InputBatch:
         self._starts[: sequences + 1] = batch.query_starts
         blocks = max(batch.positions.tolist(), default=0) // BLOCK + 1
         self._tables[:sequences, :, :blocks] = batch.block_tables[batch.table_rows, :, :blocks]
+        if self.images:
+            self.images.load(batch)
 
     def store(self, layer: int, **arguments: object) -> Call:
         """Bind `rotate_and_store`, which takes every token's queries, keys and values for one layer."""
@@ -90,8 +94,10 @@ class InputBatch:
 
     def attend(self, layer: int, rows: Rows, **arguments: object) -> Call:
         """Bind `attend`, which writes one layer's attention output for `rows`."""
-        work = {"item_count": rows.item_count, "items": rows.items}
-        return Call(attend, self._isa, **work, window=self._layout.kv[layer].window, **arguments, **self._shared(layer))
+        work, window = {"item_count": rows.item_count, "items": rows.items}, self._layout.kv[layer].window
+        if self.images and self.images.vision.is_bidirectional(window):
+            arguments["last_seen"] = self.images.last_seen
+        return Call(attend, self._isa, **work, window=window, **arguments, **self._shared(layer))
 
     def _shared(self, layer: int) -> dict[str, object]:
         """Return the arguments that a layer's two kernels have in common."""

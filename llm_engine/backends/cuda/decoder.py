@@ -30,7 +30,8 @@ class FusedDecoder(TorchDecoder):
     """The plain decoder that it extends shares its weights and its KV pool, and takes over if the kernels fail.
 
     With the `flash` backend, flash-attn attends in the steps that hold a prompt, and our kernels in the decode steps.
-    A step with LoRA adapters is launched kernel by kernel, since no graph fits every mix of them.
+    A step with LoRA adapters is launched kernel by kernel, since no graph fits every mix of them. One that holds image
+    tokens runs in plain torch.
     """
 
     def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
@@ -50,7 +51,7 @@ class FusedDecoder(TorchDecoder):
 
     @torch.inference_mode()
     def device_logits(self, batch: Batch) -> Tensor:
-        if not self.uses_kernels:
+        if not self.uses_kernels or (batch.images and len(batch.images.rows)):
             return super().device_logits(batch)
         self._adapters.begin(batch)
         if self.graphs and self.graphs.covers(batch) and not batch.adapters:

@@ -19,6 +19,7 @@ class StepInputs(NamedTuple):
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    rotary_positions: Tensor  # [tokens]; after an image they may lag behind the positions
     logit_rows: Tensor  # [rows]
     slots: list[Tensor]  # for each layer group: [tokens]
     work: Work
@@ -31,7 +32,7 @@ class StepBuffer:
         self._layout, self._span_tokens = config.layout, span_tokens
         groups = len(config.layout.groups)
         tokens = -(-config.token_budget // 4) * 4  # Triton compiles again for a tensor that is not 16-byte aligned.
-        self._starts = [0, *accumulate([4, 4 * tokens, *[tokens] * (3 + groups)])]
+        self._starts = [0, *accumulate([4, 4 * tokens, *[tokens] * (4 + groups)])]
         table_size = config.max_num_seqs * groups * config.layout.blocks_for(config.max_model_len)
         self._sizes = 0, 0, 0, 0  # of the last step: tokens, rows of logits, decode spans and all spans
         self._buffer = torch.zeros(self._starts[-1] + table_size, dtype=torch.int32, device=config.device)
@@ -46,8 +47,9 @@ class StepBuffer:
         staged = torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         host = staged.numpy()
         host.fill(0)  # A padding token is token 0 at position 0, and the null block is block 0.
-        width, spans, token_ids, positions, logit_rows, *slots, tables = self._fields(host)
+        width, spans, token_ids, positions, rotary, logit_rows, *slots, tables = self._fields(host)
         width[0], token_ids[:tokens], positions[:tokens] = blocks, batch.token_ids, batch.positions
+        rotary[:tokens] = batch.images.rotary_positions[0] if batch.images else batch.positions
         logit_rows[: len(batch.logit_rows)] = batch.logit_rows
         for group, own in enumerate(slots):
             own[:tokens] = new_slots(batch, group, layout.block_size)
@@ -61,11 +63,10 @@ class StepBuffer:
     def inputs(self) -> StepInputs:
         """Return the views of the step that was loaded last."""
         tokens, rows, decodes, total = self._sizes
-        width, spans, token_ids, positions, logit_rows, *slots, tables = self._fields(self._buffer)
+        width, spans, token_ids, positions, rotary, logit_rows, *slots, tables = self._fields(self._buffer)
         work = Work(spans[:decodes], spans[decodes:total], tables, width)
-        return StepInputs(
-            token_ids[:tokens], positions[:tokens], logit_rows[:rows], [each[:tokens] for each in slots], work
-        )
+        own_slots = [each[:tokens] for each in slots]
+        return StepInputs(token_ids[:tokens], positions[:tokens], rotary[:tokens], logit_rows[:rows], own_slots, work)
 
     def _fields(self, buffer: Tensor | Ints) -> list[Tensor | Ints]:
         width, spans, *others = (buffer[start:end] for start, end in pairwise([*self._starts, len(buffer)]))

@@ -21,7 +21,7 @@ from llm_engine.layers.graph import Branch
 from llm_engine.layers.operation import implementation
 from llm_engine.layers.parts import Linear, Matrix, Norm
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.batch import Batch, Ints
+from llm_engine.spec.batch import Batch, BatchImages, Ints
 
 
 class TorchDecoder(TorchModel):
@@ -37,6 +37,7 @@ class TorchDecoder(TorchModel):
         self._matrices: dict[Matrix, TorchMatrix] = {}
         self._biases: dict[Matrix, Tensor] = {}
         self._adapters = TorchAdapters(config)
+        self._images: BatchImages | None = None  # of the step that is under way
         state = self.kv.state if isinstance(self.kv, TorchPool) else None
         self._states = StepStates(state, config.layout.state_blocks, self._device) if state else None
         checkpoint = open_weights(config)
@@ -50,6 +51,7 @@ class TorchDecoder(TorchModel):
 
     def device_logits(self, batch: Batch) -> Tensor:
         self._adapters.begin(batch)
+        self._images = batch.images
         if self._states:
             self._states.begin(batch)
         return super().device_logits(batch)
@@ -99,18 +101,27 @@ class TorchDecoder(TorchModel):
     def _logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         decoder = self._decoder
         step = TorchStep(**self._begin_step(token_ids, positions), linear=self._linear)
+        rotary_positions = positions[:, None]  # [tokens, 1 or frequencies]
+        deep_planes: dict[int, int] = {}
+        if self._images and (vision := self._config.vision):
+            image_rows, embeddings, by_axis, _ = (torch.tensor(each, device=self._device) for each in self._images)
+            step.residual[image_rows] = embeddings[:, 0]
+            rotary_positions = by_axis[list(vision.rotary_axes or [0])].T
+            deep_planes = self._config.deep_image_planes
         for rotary, frequencies in zip(decoder.rotaries, self._frequencies, strict=True):
-            angles = positions[:, None, None].float() * frequencies
+            angles = rotary_positions[:, None].float() * frequencies
             step.cos_sin.append((angles.cos() * rotary.scale, angles.sin() * rotary.scale))
         for prelude in decoder.preludes:
             step.prelude_results[prelude] = implementation(type(prelude), "torch").run_prelude(prelude, step)
 
         hidden = step.residual
-        for sublayer in decoder.sublayers:
+        for index, sublayer in enumerate(decoder.sublayers):
             first, *others = (self._run_branch(branch, step) for branch in sublayer.branches)
             hidden.add_(step.norm(sum(others, first), sublayer.joint_norm), alpha=sublayer.scale)
             if sublayer.factor:
                 hidden *= step.vector(sublayer.factor)
+            if index in deep_planes:
+                hidden[image_rows] += embeddings[:, deep_planes[index]]
 
         if not self._head:
             return hidden[:0]

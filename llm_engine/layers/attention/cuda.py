@@ -23,7 +23,7 @@ def run(layer: Attention, step: CudaStep, x: Tensor) -> Tensor:
     keys, values = step.attention.kv.layer_blocks(place)
     queries = rotate_and_store(
         qkv,
-        step.inputs.positions,
+        step.inputs.rotary_positions,
         step.inputs.slots[group],
         keys,
         values,

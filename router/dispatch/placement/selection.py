@@ -75,6 +75,19 @@ class WorkerSelection:
         return lambda worker: (expected_s(worker), -worker.free_blocks, worker.last_chosen, worker.bit)
 
 
+def best_encoders(workers: Sequence[W]) -> list[W]:
+    """Return the workers that an image may be encoded on, the least loaded first.
+
+    Those without streams go before all others, and among either kind those of the prefill pool.
+    """
+
+    def rank(worker: WorkerLoad) -> tuple[bool, bool]:
+        return any(owner not in worker.prompts for owner in worker.streams), worker.role != "prefill"
+
+    best = min(map(rank, workers), default=None)
+    return sorted((worker for worker in workers if rank(worker) == best), key=attrgetter("queued_tokens", "bit"))
+
+
 def _crowding_s(worker: WorkerLoad) -> float:
     """Estimate the time that the worker's other streams would add to an answer."""
     return TYPICAL_OUTPUT_TOKENS / 2 * (worker.decode_s - worker.costs_alone.step_s)

@@ -64,10 +64,12 @@ def attend(
     scale: float,
     cap: float | None,
     sinks: Array | None = None,
+    last_seen: Array | None = None,
 ) -> None:
     """Write the attention output of one item's tokens, for all the query heads of one KV head.
 
-    A head's sink is one more score in each of its softmaxes, with no value to go with it.
+    A head's sink is one more score in each of its softmaxes, with no value to go with it. A token sees the keys up to
+    its own position, or up to its `last_seen`.
     """
     count, kv_heads, group = item_count.load(), pages.shape[1], queries.shape[2]
     declare_tasks(task, count * kv_heads)
@@ -75,10 +77,13 @@ def attend(
     def first_seen(position: Value) -> Value:
         return constant(0) if window is None else maximum(0, position - window + 1)
 
+    def seen_end(row: Value) -> Value:
+        return (positions if last_seen is None else last_seen)[row].load() + 1
+
     def range_of(task: Value) -> KeyRange:
         row, tokens = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS))
-        position = positions[row].load()
-        return KeyRange(task // count, sequences[row].load(), first_seen(position), position + tokens)
+        begin = first_seen(positions[row].load())
+        return KeyRange(task // count, sequences[row].load(), begin, seen_end(row + tokens - 1))
 
     key_range, next_range = range_of(task), range_of(minimum(task + 1, count * kv_heads - 1))
     first_row, tokens, out_row = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
@@ -98,8 +103,9 @@ def attend(
         with row_tiles(tokens * group, isa.attention_tile.rows) as (index, first, height):
             segment.score(own_queries.rows_from(first), height, fetch=index.equals(0))
             with loop(0, height) as row:
-                position = key_range.end - tokens + (first + row) // group
-                softmax.rebase(first + row, segment, row, first_seen(position), minimum(position + 1, start + SEGMENT))
+                token_row = first_row + (first + row) // group
+                begin, end = first_seen(positions[token_row].load()), minimum(seen_end(token_row), start + SEGMENT)
+                softmax.rebase(first + row, segment, row, begin, end)
             with loop(0, height) as row:
                 softmax.weigh(first + row, segment, row)
             segment.add_values(softmax.sums.rows_from(first), height, fetch=index.equals(0))

@@ -27,12 +27,23 @@ _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lo
 
 
 def find_angles(
-    _isa: Instructions, task: Value, rows: Array, positions: Array, frequencies: Array, scale: float, out: Array
+    _isa: Instructions,
+    task: Value,
+    rows: Array,
+    positions: Array,
+    frequencies: Array,
+    scale: float,
+    out: Array,
+    axes: Array | None = None,
 ) -> None:
-    """Fill `out`, [tokens, 2 (cos, sin), frequencies], once a step for all the layers."""
+    """Fill `out`, [tokens, 2 (cos, sin), frequencies], once a step for all the layers.
+
+    With `axes`, the positions are [axes, tokens], and each frequency takes those of its own axis.
+    """
     declare_tasks(task, rows.load())
-    position = positions[task].load().convert("sitofp", F32)
     with loop(0, out.shape[2]) as index:
+        own_positions = positions if axes is None else positions[axes[index].load()]
+        position = own_positions[task].load().convert("sitofp", F32)
         # The angle is rounded to float32, as it was when the model was trained.
         angle = (position * frequencies[index].load()).convert("fpext", F64)
         for place, name in enumerate(("cos", "sin")):

@@ -11,7 +11,7 @@ from llm_engine.backends.torch.attention.paging import Context, contexts, new_sl
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import Batch, Ints
 
 _MAX_SCORES = 2**25  # held at once, so that a long prompt's attention takes bounded memory
 
@@ -22,6 +22,7 @@ class _Span(NamedTuple):
     queries: slice
     slots: Tensor  # [keys]
     positions: Tensor  # [keys]; the last of them are the queries' own
+    last_seen: Tensor  # [queries]: the last position that each sees
 
 
 class ReferenceAttention(AttentionBackend):
@@ -31,14 +32,19 @@ class ReferenceAttention(AttentionBackend):
 
     def __init__(self, config: EngineConfig, heads: int, cores: CoreShare, kv: TorchPool | None = None) -> None:
         self.kv = kv or TorchPool(config)
-        self._layout = config.layout
+        self._layout, self._vision = config.layout, config.vision
         self._new_slots: list[Tensor] = []  # for each group
         self._spans: list[list[_Span]] = []  # for each group and sequence
 
     def begin(self, batch: Batch) -> None:
         layout, groups = self._layout, range(len(self._layout.groups))
         self._new_slots = [torch.from_numpy(new_slots(batch, g, layout.block_size)).to(self.kv.device) for g in groups]
-        self._spans = [[self._span(context) for context in contexts(batch, g, layout)] for g in groups]
+        self._spans = []
+        for group in groups:
+            last_seen = batch.positions
+            if batch.images and self._vision and self._vision.is_bidirectional(layout.groups[group].window):
+                last_seen = batch.images.last_seen
+            self._spans.append([self._span(context, last_seen) for context in contexts(batch, group, layout)])
 
     def attend(
         self,
@@ -60,12 +66,14 @@ class ReferenceAttention(AttentionBackend):
             keys, values = self.kv.gather(place, span.slots, group).float()  # each [keys, kv_heads, head_dim]
             queries = q[span.queries].float().unflatten(1, (keys.shape[1], -1))
             rows = max(1, _MAX_SCORES // (len(keys) * q.shape[1]))
-            for some, positions in zip(queries.split(rows), span.positions[-len(queries) :].split(rows), strict=True):
+            by_query = queries, span.positions[-len(queries) :], span.last_seen
+            for some, positions, last_seen in zip(*(each.split(rows) for each in by_query), strict=True):
                 scores = torch.einsum("qhgd,khd->hgqk", some, keys) * scale
                 if cap is not None:
                     scores = (scores / cap).tanh() * cap
-                distance = positions[:, None] - span.positions
-                hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+                hidden = span.positions > last_seen[:, None]
+                if window is not None:
+                    hidden |= positions[:, None] - span.positions >= window
                 probabilities = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
                 if sinks is not None:
                     probabilities *= (
@@ -74,8 +82,9 @@ class ReferenceAttention(AttentionBackend):
                 outputs.append(torch.einsum("hgqk,khd->qhgd", probabilities, values).flatten(1, 2))
         return torch.cat(outputs).to(q.dtype)
 
-    def _span(self, context: Context) -> _Span:
+    def _span(self, context: Context, last_seen: Ints) -> _Span:
         size = self._layout.block_size
         positions = np.arange(context.start, context.end)
         slots = context.blocks[positions // size - context.start // size].astype(np.int64) * size + positions % size
-        return _Span(context.queries, *torch.from_numpy(np.stack([slots, positions])).to(self.kv.device))
+        arrays = torch.from_numpy(np.concatenate([slots, positions, last_seen[context.queries]])).to(self.kv.device)
+        return _Span(context.queries, *arrays.tensor_split([len(slots), 2 * len(slots)]))

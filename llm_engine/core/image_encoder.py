@@ -1,0 +1,56 @@
+"""Turn an image file into its embeddings. The tower, and torch with it, is loaded at its first use."""
+
+from collections import OrderedDict
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from llm_engine.config import EngineConfig
+from llm_engine.parallel.cores import CoreShare
+from llm_engine.spec.errors import RequestError
+from llm_engine.spec.images import PromptImage
+
+if TYPE_CHECKING:
+    from llm_engine.vision.tower import VisionTower
+
+CACHE_BYTES = 256 << 20
+
+
+class ImageEncoder:
+    """One thread uses it at a time."""
+
+    def __init__(self, config: EngineConfig, cores: CoreShare) -> None:
+        self._config, self.cores = config, cores
+
+    @cached_property
+    def tower(self) -> "VisionTower":
+        from llm_engine.vision.tower import VisionTower
+
+        return VisionTower(self._config)
+
+    def embeddings(self, image: PromptImage, file: bytes) -> bytes:
+        """Return the embeddings as `Vision` describes them, or raise RequestError."""
+        from llm_engine.vision.files import open_image
+
+        assert self._config.vision
+        data = self.tower.encode(open_image(file), self.cores.share)
+        if len(data) != self._config.vision.embedding_bytes(image):
+            raise RequestError("internal_error", f"the vision tower did not give an image its {image.tokens:,} tokens")
+        return data
+
+
+class CachingImageEncoder(ImageEncoder):
+    """An encoder that keeps its latest results, for an engine without a store. A hit may end within an image."""
+
+    def __init__(self, config: EngineConfig, cores: CoreShare) -> None:
+        super().__init__(config, cores)
+        self._recent: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def embeddings(self, image: PromptImage, file: bytes) -> bytes:
+        data = self._recent.pop(image.digest, None) or super().embeddings(image, file)
+        while self._recent and len(data) + sum(map(len, self._recent.values())) > CACHE_BYTES:
+            self._recent.popitem(last=False)
+        self._recent[image.digest] = data
+        return data
+
+    def clear(self) -> None:
+        self._recent.clear()
