@@ -221,16 +221,20 @@ class World:
         while len(ended) < request.n:
             frontend = self.frontends[self.random.randrange(self.frontend_count)]
             lengths_before = list(map(len, got))
+            so_far = AnswerSoFar(got, list(ended)) if resumed else None
             try:
                 with (
                     self._bound(frontend, request, began_on) as (bound, config),
-                    frontend.client.submit(bound, AnswerSoFar(got, list(ended)) if resumed else None) as generation,
+                    frontend.client.submit(
+                        bound, so_far, {each.digest: each.digest for each in bound.images}
+                    ) as generation,
                 ):
                     while len(ended) < request.n:
                         sample, token, finish_reason = await anext(generation)
                         if not began_on:
                             began_on = config
-                            wanted = [expected(config, bound.prompt_token_ids, bound.sampling, at) for at in samples]
+                            prompt, sampling = bound.prompt_token_ids, bound.sampling
+                            wanted = [expected(config, prompt, sampling, at, bound.images) for at in samples]
                         assert sample not in ended, "a sample went on after its end"
                         if request.sampling.prompt_logprobs is not None and not any(got):
                             assert [token.id for token in generation.prompt_logprobs] == request.prompt_token_ids[1:]
@@ -324,6 +328,9 @@ class World:
         output = expected(self.config, prompt, sampling)
         return replace(request, prediction_token_ids=tuple(t ^ (i % 29 == number) for i, t in enumerate(output)))
 
+    def _images(self, name, buffers):
+        """Return the `WorkerImages` of a worker whose model takes images."""
+
     def _start_worker(self, name):
         if name not in self.names:
             return  # Its deployment has gone to sleep since it was lost.
@@ -335,7 +342,7 @@ class World:
         runner = runner_class(config, lambda batch: self.on_step(batch))
         self.models.append(runner.model)
         copier, jobs = KVCopier(buffers, runner.model.kv), (PrefillJob, DecodeJob)
-        node = Node(config, runner, copier, CoreShare(1), jobs, fake_draft_model(config))
+        node = Node(config, runner, copier, CoreShare(1), jobs, fake_draft_model(config), self._images(name, buffers))
         worker = self.workers[name] = SimpleNamespace(node=node, process=VirtualProcess(), tasks=[], token_links=[])
         worker.address, worker.resizing = (name, next(self._ports)), asyncio.Lock()
         worker.config, worker.kv = config, runner.model.kv

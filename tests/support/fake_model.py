@@ -15,9 +15,11 @@ from llm_engine.cache.spec import KV, State, StateTensor
 from llm_engine.config import EngineConfig
 from llm_engine.sampling.sampler import SamplerState, SampleTask
 from llm_engine.sampling.sampler import sample as sample_on_host
+from llm_engine.spec.images import Vision
 from llm_engine.spec.sampling import TokenMask
 
 VOCAB_SIZE = 32
+IMAGE_TOKEN = 9
 MODULUS = 2**31 - 1
 _FIRST_STATE = 99
 _LOGITS = np.random.default_rng(0).normal(size=(4099, VOCAB_SIZE)).astype(np.float32)
@@ -52,6 +54,37 @@ def fake_config(
     )
 
 
+def fake_vision(max_tokens, **fields):
+    return Vision("fake", "<image>", IMAGE_TOKEN, 0, max_tokens, 1, "float32", "fake", 0, 0, **fields)
+
+
+def fake_embeddings(image):
+    return np.arange(image.tokens, dtype=np.float32) + 100 * sum(image.digest)
+
+
+def _inputs(batch):
+    """Return a number for each token, of its id or its embedding, and of how its rotary positions differ."""
+    inputs = batch.token_ids.astype(np.int64)
+    if images := batch.images:
+        inputs[images.rows] = images.embeddings[:, 0, 0]
+        inputs += (batch.positions - images.rotary_positions).sum(0)
+    return inputs.tolist()
+
+
+def _prompt_inputs(config, prompt, images):
+    """Return what `_inputs` should give for a prompt, and what it should add to each later token."""
+    inputs, lag, has_axes = list(prompt), 0, bool(images and config.vision.rotary_axes)
+    for image in images:
+        inputs[image.start : image.end] = map(int, fake_embeddings(image))
+        if has_axes:
+            for index in range(image.tokens):
+                inputs[image.start + index] += lag + 3 * index - sum(divmod(index, image.columns))
+            step = 3 * (image.tokens - max(image.columns, image.tokens // image.columns))
+            inputs[image.end :] = [each + step for each in inputs[image.end :]]
+            lag += step
+    return inputs, lag
+
+
 def _next_value(previous, token_id):
     return (previous * 48271 + token_id + 1) % MODULUS
 
@@ -70,21 +103,23 @@ def fake_mask(output):
     return (reduce(_next_value, output, 5) | 1 << len(output) % VOCAB_SIZE).to_bytes(VOCAB_SIZE // 8, "little")
 
 
-def expected(config, prompt, sampling, sample=0):
+def expected(config, prompt, sampling, sample=0, images=()):
     """The tokens of one sample."""
     values, output = [[g + _weights(config)] for g in range(len(config.layout.groups))], []
-    state, pending = SamplerState.after(sampling, sample, list(prompt), len(prompt)), prompt
+    state = SamplerState.after(sampling, sample, list(prompt), len(prompt))
+    inputs, lag = _prompt_inputs(config, prompt, images)
     while len(output) < sampling.max_tokens:
         total = 0
         for group, own in zip(config.layout.groups, values, strict=True):
-            for token_id in pending:
+            for token_id in inputs[len(own) - 1 :]:
                 own.append(_next_value(own[-1], token_id))
             total += config.layout.kv_heads * sum(own[1 + _seen_from(len(own) - 2, group) :])
         if config.layout.state:
-            total += reduce(_next_value, [*prompt, *output], _FIRST_STATE)
+            total += reduce(_next_value, inputs, _FIRST_STATE)
         mask = TokenMask(fake_mask(output)) if sampling.grammar else None
         [token] = sample_on_host(_LOGITS, [SampleTask(total % len(_LOGITS), state, mask)])
-        output += (pending := [token.id])
+        output.append(token.id)
+        inputs.append(token.id + lag)
         if sampling.finish_reason(token.id, len(output)):
             break
     return output
@@ -106,11 +141,12 @@ class FakeModel:
 
     def forward(self, batch):
         size, totals, written = self.layout.block_size, [], set()
-        self._tentative = []
+        self._tentative, inputs = [], _inputs(batch)
         for sequence, row in enumerate(batch.table_rows):
             first, last = batch.query_starts[sequence : sequence + 2]
             start, end = int(batch.positions[first]), int(batch.positions[last - 1]) + 1
             wanted = [start + index - first for index in batch.logit_rows if first <= index < last]
+            assert not batch.images or batch.images.last_seen[first:last].max() < end, "an image is divided"
             own_totals, positions = [0] * len(wanted), np.arange(end)
             for g, group in enumerate(self.layout.groups):
                 slots = batch.block_tables[row, g][positions // size] * size + positions % size
@@ -119,7 +155,7 @@ class FakeModel:
                 assert not blocks & written, "a block has two writers"
                 written |= blocks
                 values = [int(self.values[slots[start - 1], 0]) if start else g + self._weights]
-                for token_id in batch.token_ids[first:last].tolist():
+                for token_id in inputs[first:last]:
                     values.append(_next_value(values[-1], token_id))
                 self.values[slots[start:]] = np.array(values[1:])[:, None]
                 for index, position in enumerate(wanted):
@@ -129,7 +165,7 @@ class FakeModel:
                 assert blocks.all(), "the null block is in use"
                 assert written.isdisjoint(blocks.tolist()), "a block has two writers"
                 written |= set(blocks.tolist())
-                states = self._run_state(blocks, start, batch.token_ids[first:last].tolist(), tentative)
+                states = self._run_state(blocks, start, inputs[first:last], tentative)
                 own_totals = [total + states[1 + at - start] for total, at in zip(own_totals, wanted, strict=True)]
             totals += own_totals
         return _LOGITS[[total % len(_LOGITS) for total in totals]]
