@@ -31,6 +31,11 @@ class WorkerImages:
 
     async def encode(self, job: m.Encode, send: Callable[[m.ToRouter], None]) -> None:
         """Encode an image, publish its embeddings, and answer. Once cancelled, it reports only a put that has begun."""
+
+        def report_put(done: asyncio.Future[list[m.TransferResult]]) -> None:
+            if not done.cancelled():
+                send(m.Published(job.remote_id, done.result()))
+
         loop = asyncio.get_running_loop()
         start_s = loop.time()
         try:
@@ -44,7 +49,7 @@ class WorkerImages:
             return
         logger.info("encoded an image of %d tokens in %.2f s", job.image.tokens, loop.time() - start_s)
         putting = loop.run_in_executor(self._store_threads, self._put, job.publish, embeddings)
-        putting.add_done_callback(lambda done: done.cancelled() or send(m.Published(job.remote_id, done.result())))
+        putting.add_done_callback(report_put)
         has_failed = any(failure for _, failure in await asyncio.shield(putting))
         send(m.Encoded(job.remote_id, embeddings if job.sends_back or has_failed else b""))
 

@@ -47,6 +47,7 @@ class Route:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
     system_fingerprint: str = ""
+    image_workers: list[str] = field(default_factory=list)  # for each image that had to be encoded, where that was
 
 
 @dataclass(frozen=True)

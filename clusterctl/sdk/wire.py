@@ -217,7 +217,8 @@ def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
 
 def _read_route(route: pb.Route) -> Route:
     workers = {"prefill_worker": route.prefill_worker or None, "decode_worker": route.decode_worker or None}
-    return _read(Route, route, events=[_read(RouteEvent, event) for event in route.events], **workers)
+    events = [_read(RouteEvent, event) for event in route.events]
+    return _read(Route, route, events=events, image_workers=list(route.image_workers), **workers)
 
 
 def read_model(model: pb.GetModelResponse) -> ModelInfo:

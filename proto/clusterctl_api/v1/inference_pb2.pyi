@@ -243,7 +243,7 @@ class TokenLogprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("prefill_worker", "decode_worker", "disaggregated", "reason", "cached_tokens", "transferred_tokens", "transferred_bytes", "recomputed_tokens", "queue_ms", "prefill_ms", "handoff_ms", "events", "drafted_tokens", "accepted_tokens", "system_fingerprint")
+    __slots__ = ("prefill_worker", "decode_worker", "disaggregated", "reason", "cached_tokens", "transferred_tokens", "transferred_bytes", "recomputed_tokens", "queue_ms", "prefill_ms", "handoff_ms", "events", "drafted_tokens", "accepted_tokens", "system_fingerprint", "image_workers")
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
     DISAGGREGATED_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +259,7 @@ class Route(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_WORKERS_FIELD_NUMBER: _ClassVar[int]
     prefill_worker: str
     decode_worker: str
     disaggregated: bool
@@ -274,7 +275,8 @@ class Route(_message.Message):
     drafted_tokens: int
     accepted_tokens: int
     system_fingerprint: str
-    def __init__(self, prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., disaggregated: _Optional[bool] = ..., reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., events: _Optional[_Iterable[_Union[RouteEvent, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
+    image_workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., disaggregated: _Optional[bool] = ..., reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., events: _Optional[_Iterable[_Union[RouteEvent, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., system_fingerprint: _Optional[str] = ..., image_workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RouteEvent(_message.Message):
     __slots__ = ("kind", "worker", "cause")
