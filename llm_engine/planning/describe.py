@@ -165,6 +165,8 @@ def _gguf_dtype(tensors: dict[str, TensorHeader]) -> DType:
 def _stored_dtype(model: str, tensors: dict[str, TensorHeader]) -> DType:
     # Vectors stay in float32, and old checkpoints hold their causal masks as tensors of four dimensions.
     matrices = {name: each.dtype for name, each in tensors.items() if len(each.shape) in (2, 3) and not each.format}
+    # Nemotron-H and DeepSeek keep their routers in float32, whatever the type of their other weights.
+    matrices = {name: kind for name, kind in matrices.items() if kind != "F32" or not name.endswith(".gate.weight")}
     # Trainers leave integer buffers behind, such as masks and positions.
     kinds = {"F32" if kind == "F64" else kind for name, kind in matrices.items() if "F" in kind or _WEIGHT.search(name)}
     if not kinds and any(each.format for each in tensors.values()):

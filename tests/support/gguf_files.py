@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"}
 ARCHITECTURES |= {"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
-_KEPT = re.compile(r"gate_inp|bias")  # llama.cpp leaves routers and biases in float32
+_KEPT = re.compile(r"gate_inp|bias|conv1d|\.conv\.|norm|ssm_[ad]$")  # llama.cpp leaves these in float32
 # These are the places of the float16 scales in a block of each type that the gguf package cannot write.
 SCALE_BYTES = {
     "Q2_K": (80, 82),
@@ -45,7 +45,8 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, split=Fal
     """
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
-    values = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    stated = (metadata or {}).get("general.architecture", architecture)
+    values = {f"{stated}.{key}": value for key, value in _settings(config).items()}
     values |= tokenizer_metadata(folder) | (metadata or {})
     tensors = _tensors(folder, config, architecture) | (tensors or {})
     return write_file(path, values.pop("general.architecture", architecture), values, tensors, types, split)
@@ -61,6 +62,8 @@ def write_file(path, architecture, values, tensors, types, split=False) -> Path:
     for index, (name, weight) in enumerate(tensors.items()):
         if weight is not None:
             type_name = types[index % len(types)] if weight.ndim > 1 and not _KEPT.search(name) else "F32"
+            if weight.shape[-1] % gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0]:
+                type_name = "BF16"
             out.add_tensor(name, encode(weight, type_name), raw_dtype=GGMLQuantizationType[type_name])
     out.write_header_to_file()
     out.write_kv_data_to_file()

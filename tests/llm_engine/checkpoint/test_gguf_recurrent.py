@@ -48,6 +48,7 @@ SHAPES = {
     "blk.1.attn_q.weight": (256, 64),
     **{f"blk.{index}.post_attention_norm.weight": (64,) for index in range(3)},
 }
+MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 EXPERT_SETTINGS = {
     "feed_forward_length": None,
     "expert_count": 4,
@@ -60,7 +61,7 @@ EXPERT_SHAPES |= dict.fromkeys(("gate_exps", "up_exps", "down_exps"), (4, 64, 64
 EXPERT_SHAPES |= dict.fromkeys(("gate_shexp", "up_shexp"), (96, 64))
 
 
-def write_qwen35(path, architecture):
+def write_qwen35(path, architecture, types="F32", merged=False):
     """Turn a Qwen3 of two layers into a Qwen3.5, with random tensors where the two differ."""
     random, settings, shapes = np.random.default_rng(0), SETTINGS, SHAPES
     gone = [f"0.attn_{name}" for name in ("q", "k", "v", "q_norm", "k_norm", "output")] + ["0.ffn_norm", "1.ffn_norm"]
@@ -72,10 +73,12 @@ def write_qwen35(path, architecture):
     tensors = {name: each.astype(np.float32) for name, each in tensors.items()}
     tensors["blk.0.ssm_a"] = -np.geomspace(0.005, 0.3, 8, dtype=np.float32)
     tensors |= {f"blk.{name}.weight": None for name in gone}
+    for name, members in MERGED.items() if merged else ():
+        tensors[f"blk.0.{name}.weight"] = np.concatenate([tensors.pop(f"blk.0.{each}.weight") for each in members])
     metadata = {"general.architecture": architecture} | {
         f"{architecture}.{key}": each for key, each in settings.items()
     }
-    return write_gguf(tiny_checkpoint("qwen3"), path, metadata=metadata, tensors=tensors)
+    return write_gguf(tiny_checkpoint("qwen3"), path, types, metadata=metadata, tensors=tensors)
 
 
 @pytest.mark.slow
@@ -86,6 +89,15 @@ def test_a_file_equals_what_transformers_reads_from_it(tmp_path, architecture):
     with torch.inference_mode():
         expected = torch.cat([model(torch.tensor([each]), use_cache=False).logits[0] for each in SEQUENCES])
     assert np.abs(our_logprobs(plan(path, "reference")) - expected.log_softmax(-1).numpy()).max() < 1e-3
+
+
+def test_merged_projections_give_the_same_model(tmp_path):
+    apart, merged = (write_qwen35(tmp_path / f"{each}.gguf", "qwen35", merged=each) for each in (False, True))
+    np.testing.assert_array_equal(our_logprobs(plan(merged, "reference")), our_logprobs(plan(apart, "reference")))
+
+
+def test_float32_convolutions_and_routers_do_not_widen_the_kv(tmp_path):
+    assert plan(write_qwen35(tmp_path / "model.gguf", "qwen35moe", "BF16"), dtype="auto").layout.dtype == "bfloat16"
 
 
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
