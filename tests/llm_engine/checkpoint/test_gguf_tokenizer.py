@@ -81,7 +81,7 @@ def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     [
         ("falcon3", "It's 2024, ok?!", "It|'|s| |2|0|2|4|,| ok|?!"),
         ("deepseek-coder", "x += f(12);\n\n  ok 你好", "x| +=| f|(|1|2|);|\n|\n| | ok| |你好"),
-        ("deepseek-llm", "x += éa 12\n ok 你好。  ", "x| +=| éa| |1|2|\n| ok| |你好|。|  "),
+        ("deepseek-llm", "x += éa 12\n ok 你好。  ", "x| +=| é|a| |1|2|\n| ok| |你好|。|  "),  # a-z are punctuation too
         ("deepseek-v3", "a.b  12345 ok你好 ->\n", "a|.b|  |123|45| ok|你好| ->\n"),
         ("pixtral", "CamelCase's 12 ;\n/", "Camel|Case|'s| |1|2| ;\n/"),
         ("tekken-num3", "CamelCase 12345", "Camel|Case| |12|345"),
