@@ -102,7 +102,7 @@ def granite(draft: DecoderDraft) -> DecoderDraft:
         return draft
     # Transformers drops the router's published name if it saves the experts under its own.
     published = any(".router.layer." in name for name in draft.checkpoint.tensors)
-    fields = {"module": "block_sparse_moe", "router_name": "router.layer" if published else "router"}
+    fields: dict[str, Any] = {"module": "block_sparse_moe", "router_name": "router.layer" if published else "router"}
     if hasattr(draft.skeleton.layers[0], "shared_mlp") and config.shared_intermediate_size:
         projections = "input_linear", "output_linear"
         shared = {"shared_size": config.shared_intermediate_size, "shared_gate": False}
