@@ -3,7 +3,8 @@
 A row of KV holds `head_dim` numbers in the engine's dtype, or else is in the int8 KV format: `head_dim` int8 codes, and
 then one float32 scale by which to multiply them. The scale is the row's largest magnitude over `INT8_MAX`, so a row
 depends on no other token or head. Keys have a few outlier channels that would make the scale coarse, so a Hadamard
-transform spreads those over the channels before a key is quantised.
+transform spreads those over the channels before a key is quantised. A latent and its rotary key are each transformed
+and scaled as a key is, and their row holds the codes of both and then both scales.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""What one layer keeps for a sequence: the KV of all its tokens, that of a window, or a state of fixed size.
+"""What one layer keeps for a sequence: the KV of all its tokens or of a window, their latents, or a fixed-size state.
 
 A cache spec gives its bytes, the first token that it needs, the grid on which it can be a hit, and how tensor
 parallelism splits it. The allocator, the scheduler and the stores know no more of a layer than that.
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from llm_engine.spec.formats import DTYPE_BYTES, DType
 
 KVDType = DType | Literal["int8"]
-SCALE_BYTES = 4  # of a row in the int8 KV format
+SCALE_BYTES = 4  # in the int8 KV format, where a token's key and its value each have a scale
 FLOAT_BYTES = 4
 CHUNK_TOKENS = 64
 SNAPSHOT_TOKENS = 512
@@ -38,19 +38,20 @@ class KV(_Cache, frozen=True):
     head_dim: int
     window: int | None = None  # None for full attention
     hit_tokens: ClassVar[int] = CHUNK_TOKENS  # the grid on which a store can have it
+    planes: ClassVar[int] = 2  # a token's rows in each head
 
     def first_needed_token(self, computed: int) -> int:
         """Return the first position that the next token sees: itself, and the window - 1 tokens before it."""
         return 0 if self.window is None else max(0, computed - self.window + 1)
 
     def row_size(self, dtype: KVDType) -> int:
-        """Return the elements in a row, counting the bytes of an int8 row's scale."""
-        return self.head_dim + SCALE_BYTES if dtype == "int8" else self.head_dim
+        """Return the elements in a row, counting the bytes of an int8 row's scales."""
+        return self.head_dim + scale_bytes(self.planes) if dtype == "int8" else self.head_dim
 
     def head_bytes(self, dtype: KVDType) -> int:
         """Return the size of one token's key and value in one head."""
         element_bytes = 1 if dtype == "int8" else DTYPE_BYTES[dtype]
-        return 2 * self.row_size(dtype) * element_bytes
+        return self.planes * self.row_size(dtype) * element_bytes
 
     def token_bytes(self, dtype: KVDType) -> int:
         return self.kv_heads * self.head_bytes(dtype)
@@ -58,6 +59,26 @@ class KV(_Cache, frozen=True):
     def can_split(self, degree: int) -> bool:
         """With more ranks than heads, several ranks hold a copy of one head."""
         return super().can_split(degree) or degree % self.kv_heads == 0
+
+
+class Latent(KV, frozen=True, kw_only=True):
+    """The cache of latent attention: one row for each token, which all query heads share and every rank holds.
+
+    The row is the latent and then the rotary key. All of it is the key, and the latent alone is the value.
+    """
+
+    rank: int  # the channels of the latent
+    planes: ClassVar[int] = 1
+
+    @property
+    def parts(self) -> tuple[range, range]:
+        """The channels of the latent and those of the rotary key, which in the int8 format have a scale each."""
+        return range(self.rank), range(self.rank, self.head_dim)
+
+
+def scale_bytes(planes: int) -> int:
+    """Return the size of the scales that follow the codes of an int8 row. A head has two for each token."""
+    return 2 // planes * SCALE_BYTES
 
 
 class StateTensor(NamedTuple):
@@ -83,4 +104,4 @@ class State(_Cache, frozen=True):
         return sum(tensor.size for tensor in self.tensors)
 
 
-CacheSpec = KV | State
+CacheSpec = KV | Latent | State

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
+from llm_engine.checkpoint.latent_heads import HeadWeights, find_head_views
 from llm_engine.checkpoint.quantization.quantize import QuantizingWeights
 from llm_engine.checkpoint.reader import Weights
 from llm_engine.checkpoint.safetensors.weights import SafetensorsWeights
@@ -19,4 +20,6 @@ def open_weights(config: EngineConfig) -> Weights:
 
 def checkpoint_weights(checkpoint: Checkpoint, prefix: str) -> Weights:
     """Return the reader of a checkpoint whose tensors have this `weight_prefix`."""
-    return checkpoint.gguf or SafetensorsWeights(checkpoint, prefix)
+    stored = checkpoint.gguf or SafetensorsWeights(checkpoint, prefix)
+    views = find_head_views(checkpoint.settings, checkpoint.tensors)
+    return HeadWeights(stored, views, checkpoint.tensors, prefix) if views else stored

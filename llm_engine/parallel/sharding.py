@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from llm_engine.cache.spec import Latent
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Shard
 from llm_engine.model_facts import ModelFacts
@@ -31,6 +32,8 @@ def check_degree(model: str, facts: ModelFacts, degree: int) -> None:
         return
     kv_heads = min(cache.kv_heads for cache in facts.caches if cache)
     parts = f"the {facts.query_heads} attention heads and {kv_heads} KV heads of {model}"
+    if isinstance(facts.layout.page, Latent):
+        parts = f"the {facts.query_heads} attention heads of {model}"
     if not all(state.can_split(degree) for state in facts.layout.state.values()):
         parts = f"the recurrent state of {model}, which goes with its {kv_heads} KV heads"
     raise StartError(

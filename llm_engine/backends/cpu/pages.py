@@ -3,7 +3,8 @@
 A page is the keys, then the values, of one head of one layer for one block of tokens. Both lie as the right-hand
 side of their product wants them: the keys as [dim / pair, token, pair], and the values as [token / pair, dim, pair].
 The head's size is padded to whole vectors with zeros that are never written. In an int8 page, the codes of the keys
-and those of the values are each followed by their tokens' float32 scales.
+and those of the values are each followed by their tokens' float32 scales. A page of latents has only keys, and in int8
+two runs of scales after them.
 """
 
 import math
@@ -35,7 +36,7 @@ from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import discard_blocks, round_up, zeros
 from llm_engine.backends.cpu.state_pages import PagedState
 from llm_engine.cache.layout import KVLayout
-from llm_engine.cache.spec import KV, SCALE_BYTES
+from llm_engine.cache.spec import KV, SCALE_BYTES, scale_bytes
 from llm_engine.spec.batch import Ints
 
 BLOCK = 16
@@ -47,7 +48,8 @@ class Page:
 
     def __init__(self, page: Array) -> None:
         self._page, self._pair, self.int8 = page, page.pair, page.dtype == np.int8
-        self.dim = page.shape[1] // BLOCK - (SCALE_BYTES if self.int8 else 0)
+        self.planes = page.shape[0]
+        self.dim = page.shape[1] // BLOCK - (scale_bytes(self.planes) if self.int8 else 0)
 
     def key(self, token: Index, dim: Index) -> Array:
         """Point at one channel of a token's key. `dim` must be the first of a pair."""
@@ -58,8 +60,12 @@ class Page:
         return self._page[VALUES, token * self.dim + dim * self._pair]
 
     def scale(self, kind: int, token: Index) -> Array:
-        """Point at the scale of a token's key or value in an int8 page. Those of the later tokens follow it."""
-        return _as_floats(self._page[kind, BLOCK * self.dim])[token]
+        """Point at the scale of a token's key or value in an int8 page. Those of the later tokens follow it.
+
+        In a page of latents, the two kinds are the latent and the rotary key.
+        """
+        plane, place = _scale_place(kind, self.planes)
+        return _as_floats(self._page[plane, BLOCK * self.dim])[place * BLOCK + token]
 
     def load_key(self, token: Value, dim: Index, width: int) -> Value:
         word = ir.IntType(8 * self._pair * self._page.dtype.itemsize)
@@ -101,8 +107,9 @@ class PagedKV:
         count, row_size = layout.group_size * layout.kv_heads, self._row_size(layout.page)
         # Blocks a large power of two apart would put all the pages of one head into the same cache sets.
         spacing = count + 1 if count % 16 == 0 else count
-        self._memory = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, spacing, 2, BLOCK * row_size)
-        self.pages = self._memory[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, 2, -1)
+        page = layout.page.planes, BLOCK * row_size
+        self._memory = zeros(NUMPY_TYPES[layout.kv_dtype], num_blocks + 1, spacing, *page)
+        self.pages = self._memory[:, :count].reshape(num_blocks + 1, layout.group_size, layout.kv_heads, *page)
         self.state = PagedState(isa, layout, self.pages) if layout.state else None
         self.group_pages = [self._pages_of(group) for group in range(len(layout.groups))]
         # Compile the copies now, and not in the middle of a hand-off.
@@ -112,14 +119,14 @@ class PagedKV:
 
     def _row_size(self, kv: KV) -> int:
         padded = round_up(kv.head_dim, self._isa.lanes)
-        return padded + SCALE_BYTES if self._layout.int8 else padded
+        return padded + scale_bytes(kv.planes) if self._layout.int8 else padded
 
     def _pages_of(self, group: int) -> np.ndarray:
-        """Return the pool as one group sees it, [blocks, layers, kv_heads, 2, page]. Wide heads have larger pages."""
+        """Return the pool as one group sees it, [blocks, layers, kv_heads, planes, page]. Wide heads' are larger."""
         own = self._layout.groups[group].kv
         if own.head_dim == self._layout.page.head_dim:
             return self.pages
-        shape = len(self._layout.groups[group].layers), own.kv_heads, 2, BLOCK * self._row_size(own)
+        shape = len(self._layout.groups[group].layers), own.kv_heads, own.planes, BLOCK * self._row_size(own)
         blocks = self._memory.reshape(len(self._memory), -1)
         return blocks[:, : math.prod(shape)].reshape(-1, *shape)
 
@@ -145,7 +152,7 @@ class PagedKV:
         layers, own = len(self._layout.groups[group].layers), self._layout.groups[group].kv
         pages, heads = self.group_pages[group], self._layout.own_heads(group, heads)
         flat = np.frombuffer(buffer, self.pages.dtype)
-        if len(flat) != layers * 2 * len(heads) * len(slots) * own.row_size(self._layout.kv_dtype):
+        if len(flat) != layers * own.planes * len(heads) * len(slots) * own.row_size(self._layout.kv_dtype):
             raise ValueError(f"{buffer.nbytes} bytes are not the KV of {len(slots)} tokens in {len(heads)} heads")
         sizes = np.array([layers, heads.start, len(heads), len(slots)], np.int64)
         arrays = {"sizes": sizes, "slots": np.array(slots, np.int32), "pages": pages, "flat": flat}
@@ -155,10 +162,10 @@ class PagedKV:
 def transfer(
     isa: Instructions, _task: Value, sizes: Array, slots: Array, pages: Array, flat: Array, dim: int, reading: bool
 ) -> None:
-    """Copy between the pool and `flat`, [layers, 2, heads, tokens, row]. Return whether all it read was finite."""
+    """Copy between the pool and `flat`, [layers, planes, heads, tokens, row]. Return whether what it read is finite."""
     layers, first_head, heads, tokens = (sizes[place].load() for place in range(4))
-    int8 = pages.dtype == np.int8
-    row_size = dim + SCALE_BYTES if int8 else dim
+    int8, planes = pages.dtype == np.int8, pages.shape[3]
+    row_size = dim + scale_bytes(planes) if int8 else dim
     infinity = (_as_floats(flat) if int8 else flat).encode(constant(np.inf))
     largest = Variable((infinity & 0).spread(isa.lanes))  # as integers, the magnitudes that are not finite come last
     token_bytes = pages.strides[2] * pages.dtype.itemsize // BLOCK
@@ -174,25 +181,32 @@ def transfer(
             for line in range(0, token_bytes, LINE_BYTES):  # a share of the page that this block gives next
                 place.skip_bytes((BLOCK + offset) * token_bytes + line).prefetch()
             page = Page(place)
-            key, value = (flat[(((layer * 2 + kind) * heads + head) * tokens + token) * row_size] for kind in (0, 1))
+            first_rows = (((layer * planes + plane) * heads + head) * tokens for plane in range(planes))
+            rows = [flat[(first + token) * row_size] for first in first_rows]
             for start, width in spans(dim, isa.lanes):
                 if reading:
-                    for row, load in ((key, page.load_key), (value, page.load_value)):
+                    for row, load in zip(rows, (page.load_key, page.load_value), strict=False):
                         bits = load(offset, start, width)
                         row[start].store_bits(bits)
                         if not int8:
                             check(bits)
                 else:
-                    page.store_key(offset, start, key[start].load_bits(width))
-                    page.store_value(offset, start, value[start].load_bits(width))
-            for kind, row in ((KEYS, key), (VALUES, value)) if int8 else ():
-                in_page, in_row = page.scale(kind, offset), _as_floats(row[dim])
+                    for row, store in zip(rows, (page.store_key, page.store_value), strict=False):
+                        store(offset, start, row[start].load_bits(width))
+            for kind in (KEYS, VALUES) if int8 else ():
+                plane, index = _scale_place(kind, planes)
+                in_page, in_row = page.scale(kind, offset), _as_floats(rows[plane][dim + index * SCALE_BYTES])
                 if reading:
                     in_row.store_bits(in_page.load_bits())
                     check(in_page.load_bits())
                 else:
                     in_page.store_bits(in_row.load_bits())
     finish((reduce(maximum, largest.get()) < infinity).convert("zext", I64))
+
+
+def _scale_place(kind: int, planes: int) -> tuple[int, int]:
+    """Return which of a token's rows has one of its two scales, and the scale's place among those of that row."""
+    return divmod(kind, 2 // planes)
 
 
 def _as_floats(place: Array) -> Array:

@@ -34,7 +34,7 @@ class InputBatch:
     def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
         if config.layout.int8:
             isa = replace(isa, dot=False)  # Codes are widened to float32, so the queries are float32 too.
-        self._isa, self._layout = isa, config.layout
+        self.isa, self._layout = isa, config.layout
         layout, budget = config.layout, config.token_budget
         self.kv = PagedKV(isa, layout, config.num_blocks)
         self.images = ImageBatch(isa, config.vision, budget) if config.vision else None
@@ -84,33 +84,38 @@ class InputBatch:
 
     def store(self, layer: int, **arguments: object) -> Call:
         """Bind `rotate_and_store`, which takes every token's queries, keys and values for one layer."""
-        return Call(rotate_and_store, self._isa, rows=self.every.count, **arguments, **self._shared(layer))
+        return Call(rotate_and_store, self.isa, rows=self.every.count, **arguments, **self._shared(layer))
 
     def take_queries(self, layer: int, rows: Rows, **arguments: object) -> Call:
         """Bind `rotate_queries`, which takes the queries of `rows`, to attend to the KV that `layer` stored."""
         dim = self._layout.kv[layer].head_dim
         arguments |= {"queries": self._queries[dim], "kv_heads": len(self._queries[dim]), "int8": self._layout.int8}
-        return Call(rotate_queries, self._isa, rows=rows.count, row_indices=rows.indices, dim=dim, **arguments)
+        return Call(rotate_queries, self.isa, rows=rows.count, row_indices=rows.indices, dim=dim, **arguments)
 
     def attend(self, layer: int, rows: Rows, **arguments: object) -> Call:
         """Bind `attend`, which writes one layer's attention output for `rows`."""
         work, window = {"item_count": rows.item_count, "items": rows.items}, self._layout.kv[layer].window
         if self.images and self.images.vision.is_bidirectional(window):
             arguments["last_seen"] = self.images.last_seen
-        return Call(attend, self._isa, **work, window=window, **arguments, **self._shared(layer))
+        return Call(attend, self.isa, **work, window=window, **arguments, **self._shared(layer))
 
-    def _shared(self, layer: int) -> dict[str, object]:
-        """Return the arguments that a layer's two kernels have in common."""
+    def paging(self, layer: int) -> dict[str, np.ndarray]:
+        """Return the arguments by which a kernel finds each token's page of a layer's KV."""
         group, place = self._layout.layer_places[layer]
-        dim = self._layout.kv[layer].head_dim
         return {
             "positions": self.positions,
             "sequences": self._sequences,
             "tables": self._tables[:, group],
-            "queries": self._queries[dim],
             "pages": self.kv.group_pages[group][:, place],
-            "dim": dim,
         }
+
+    def queries(self, layer: int) -> np.ndarray:
+        """Return the array for a layer's queries, [KV heads, tokens, query heads of a KV head, dim]."""
+        return self._queries[self._layout.kv[layer].head_dim]
+
+    def _shared(self, layer: int) -> dict[str, object]:
+        """Return the arguments that a layer's two kernels have in common."""
+        return {**self.paging(layer), "queries": self.queries(layer), "dim": self._layout.kv[layer].head_dim}
 
 
 def plan(

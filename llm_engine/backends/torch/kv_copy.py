@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.cache.spec import KVDType
+from llm_engine.cache.spec import KVDType, scale_bytes
 
 CHUNK_FIELDS = 6
 """A chunk is described by its first row in the buffer, first slot index, tokens, layers, first head and heads."""
@@ -13,8 +13,8 @@ _TOKENS = 32
 
 
 def copy_chunks(
-    pool: Tensor,  # int16 [layers, 2, slots, heads, words]
-    buffer: Tensor,  # int16; each chunk is [layers, 2, heads, tokens, words]
+    pool: Tensor,  # int16 [layers, planes, slots, heads, words]
+    buffer: Tensor,  # int16; each chunk is [layers, planes, heads, tokens, words]
     chunks: Tensor,  # int64 [chunks, CHUNK_FIELDS]
     slots: Tensor,  # int64 [the tokens of all chunks]; -1 is skipped
     most_tokens: int,
@@ -22,19 +22,19 @@ def copy_chunks(
     dtype: KVDType,
 ) -> None:
     """Scatter the buffer if `not_finite` is None. Otherwise gather, and set the flag of each chunk that needs it."""
-    layers, _, pool_slots, heads, words = pool.shape
+    layers, planes, pool_slots, heads, words = pool.shape
     # Which words of a row hold the exponent of a float (the first, and the stride), and its mask. A float is not
-    # finite if all those bits are set. In an int8 row, only the scale is a float.
+    # finite if all those bits are set. In an int8 row, only the scales are floats.
     exponents = {
         "bfloat16": (0, 1, 0x7F80),
         "float16": (0, 1, 0x7C00),
         "float32": (1, 2, 0x7F80),
-        "int8": (words - 1, 1, 0x7F80),
+        "int8": (words - scale_bytes(planes) // 2 + 1, 2, 0x7F80),
     }[dtype]
-    grid = len(chunks), layers * 2 * heads, triton.cdiv(most_tokens, _TOKENS)
+    grid = len(chunks), layers * planes * heads, triton.cdiv(most_tokens, _TOKENS)
     _copy_chunks[grid](
-        pool, buffer, chunks, slots, not_finite, pool_slots, heads, words, triton.next_power_of_2(words), _TOKENS,
-        CHUNK_FIELDS, *exponents,
+        pool, buffer, chunks, slots, not_finite, pool_slots, planes, heads, words, triton.next_power_of_2(words),
+        _TOKENS, CHUNK_FIELDS, *exponents,
     )  # fmt: skip
 
 
@@ -46,6 +46,7 @@ def _copy_chunks(
     slots: tl.tensor,
     not_finite: tl.tensor,
     pool_slots: tl.tensor,
+    PLANES: tl.constexpr,
     HEADS: tl.constexpr,
     WORDS: tl.constexpr,
     PADDED_WORDS: tl.constexpr,
@@ -58,10 +59,10 @@ def _copy_chunks(
     chunk = chunks + tl.program_id(0) * FIELDS
     first_row, first_slot, token_count = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
     layers, first_head, heads = tl.load(chunk + 3), tl.load(chunk + 4), tl.load(chunk + 5)
-    plane = (tl.program_id(1) // HEADS).to(tl.int64)  # A plane is the keys, or the values, of one layer.
+    plane = (tl.program_id(1) // HEADS).to(tl.int64)  # A plane is the keys, the values or the latents of a layer.
     head = tl.program_id(1) % HEADS
     tokens = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
-    own_tokens = tl.where((plane < 2 * layers) & (head < heads), token_count, 0)
+    own_tokens = tl.where((plane < PLANES * layers) & (head < heads), token_count, 0)
     slot = tl.load(slots + first_slot + tokens, tokens < own_tokens, -1)
     words = tl.arange(0, PADDED_WORDS)[None, :]
     inside = (slot >= 0)[:, None] & (words < WORDS)

@@ -12,6 +12,7 @@ from llm_engine.backends.cpu.memory import discard_blocks, zeros
 from llm_engine.backends.torch import int8_kv as int8
 from llm_engine.backends.torch.staging import open_staging
 from llm_engine.backends.torch.state import StatePages
+from llm_engine.cache.spec import Latent
 from llm_engine.config import EngineConfig
 from llm_engine.spec.batch import ChunkSlots, Ints, StagedChunks
 
@@ -23,7 +24,7 @@ class TorchPool:
         self._layout = layout = config.layout
         self.device = torch.device(config.device)
         on_gpu = self.device.type == "cuda"
-        layers, blocks = (layout.group_size, 2), (config.num_blocks + 1, layout.block_size)
+        layers, blocks = (layout.group_size, layout.page.planes), (config.num_blocks + 1, layout.block_size)
         # With heads of two sizes, all the KV of a token lies together, so that each group can divide it in its own way.
         wide = any(kv.head_dim != layout.page.head_dim for kv in layout.kv.values())
         outer = (*blocks, *layers) if wide else (*layers, *blocks)
@@ -36,7 +37,7 @@ class TorchPool:
             self._planes = pages.reshape(1 if wide else math.prod(layers), blocks[0], -1)
             memory = torch.from_numpy(pages).view(dtype).view(shape)
         self._blocks = memory.movedim((0, 1), (2, 3)) if wide else memory
-        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, 2, slots, kv_heads, row_size]
+        self._slots = self._blocks.flatten(2, 3)  # [layers of a group, planes, slots, kv_heads, row_size]
         self._group_slots = [self._slots_of(group) for group in range(len(layout.groups))]
         self.state = StatePages(layout, self._blocks) if layout.state else None
         self._stream = torch.cuda.Stream() if on_gpu else None
@@ -49,16 +50,26 @@ class TorchPool:
         return self._blocks[place]
 
     def store(self, place: int, slots: Tensor, k: Tensor, v: Tensor, group: int = 0) -> None:
-        """Write one layer's keys and values, each [tokens, kv_heads, head_dim], into their slots."""
-        if self._layout.int8:
-            k, v = int8.quantize(k, v)
-        self._group_slots[group][place, 0, slots] = k
-        self._group_slots[group][place, 1, slots] = v
+        """Write one layer's keys and values, each [tokens, kv_heads, head_dim], into their slots.
 
-    def gather(self, place: int, slots: Tensor, group: int = 0) -> Tensor:
-        """Return a copy of one layer's keys and values in these slots, [2 (K, V), tokens, kv_heads, head_dim]."""
-        rows = self._group_slots[group][place].index_select(1, slots)
-        return int8.dequantize(rows) if self._layout.int8 else rows
+        A latent is written once, since its value is a part of its key.
+        """
+        own = self._layout.groups[group].kv
+        if isinstance(own, Latent):
+            planes = [int8.quantize_latents(k, own) if self._layout.int8 else k]
+        else:
+            planes = list(int8.quantize(k, v)) if self._layout.int8 else [k, v]
+        for plane, rows in enumerate(planes):
+            self._group_slots[group][place, plane, slots] = rows
+
+    def gather(self, place: int, slots: Tensor, group: int = 0) -> tuple[Tensor, Tensor]:
+        """Return one layer's keys and values in these slots, each float32 [tokens, kv_heads, channels]."""
+        own, rows = self._layout.groups[group].kv, self._group_slots[group][place].index_select(1, slots)
+        if isinstance(own, Latent):
+            keys = int8.dequantize_latents(rows[0], own) if self._layout.int8 else rows[0].float()
+            return keys, keys[..., : own.rank]
+        keys, values = int8.dequantize(rows) if self._layout.int8 else rows.float()
+        return keys, values
 
     def read(self, group: int, slots: Ints, heads: range, out: memoryview) -> bool:
         if self.state and group == self._layout.state_group:
@@ -69,7 +80,7 @@ class TorchPool:
         with self._transfer():
             values = region[:, :, :, self._to_device(slots)]
             staged.copy_(values, non_blocking=True)
-            finite = bool((int8.scales_of(values) if self._layout.int8 else values).isfinite().all())
+            finite = bool((int8.scales_of(values, values.shape[1]) if self._layout.int8 else values).isfinite().all())
         np.frombuffer(out, np.uint8)[:] = _bytes_of(staged)
         return finite
 
@@ -103,11 +114,11 @@ class TorchPool:
         own = self._layout.groups[group].kv
         if own.head_dim == self._layout.page.head_dim:
             return self._slots
-        shape = len(self._layout.groups[group].layers), 2, own.kv_heads, own.row_size(self._layout.kv_dtype)
+        shape = len(self._layout.groups[group].layers), own.planes, own.kv_heads, own.row_size(self._layout.kv_dtype)
         return self._slots.movedim(2, 0).flatten(1)[:, : math.prod(shape)].unflatten(1, shape).movedim(0, 2)
 
     def _region(self, group: int, heads: range) -> Tensor:
-        """Return a view of the pool in the order of a chunk: [layers, 2, heads, slots, row_size]."""
+        """Return a view of the pool in the order of a chunk: [layers, planes, heads, slots, row_size]."""
         layers, heads = len(self._layout.groups[group].layers), self._layout.own_heads(group, heads)
         return self._group_slots[group][:layers, :, :, heads.start : heads.stop].transpose(2, 3)
 

@@ -20,7 +20,7 @@ class Stager:
     """Any thread may use a stager. Its work runs on a stream of its own, so that it does not queue behind a step."""
 
     def __init__(self, layout: KVLayout, slots: Tensor) -> None:
-        """`slots` is the pool, [layers of a group, 2, slots, kv_heads, row_size]."""
+        """`slots` is the pool, [layers of a group, planes, slots, kv_heads, row_size]."""
         from llm_engine.backends.torch import kv_copy
 
         self.layout, self._pool, self._copy_chunks = layout, slots.view(torch.int16), kv_copy.copy_chunks
@@ -78,8 +78,8 @@ class PinnedChunks:
 
     def __init__(self, stager: Stager, chunks: Sequence[ChunkSlots]) -> None:
         self._stager, self._chunks = stager, chunks
-        groups, words = stager.layout.groups, stager.row_words
-        rows = [2 * len(groups[group].layers) * len(heads) * len(slots) for group, slots, heads in chunks]
+        groups, planes, words = stager.layout.groups, stager.layout.page.planes, stager.row_words
+        rows = [planes * len(groups[group].layers) * len(heads) * len(slots) for group, slots, heads in chunks]
         self._first_rows = [0, *accumulate(rows)]
         self._host = torch.empty(sum(rows) * words + len(chunks), dtype=torch.int16, pin_memory=stager.pinned)
         data = self._host.numpy().view(np.uint8).data

@@ -7,7 +7,7 @@ exact zero. So a query's result has the same bits whichever other queries share 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -91,7 +91,7 @@ def attend(
         queries[key_range.head, first_row], shape=(0, queries.shape[3])
     )  # a row for each token and head
     segment = (_Int8Segment if pages.dtype == np.int8 else _Segment)(isa, pages, tables, queries.dtype)
-    softmax = _Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
+    softmax = Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
 
     with loop(key_range.begin // SEGMENT * SEGMENT, key_range.end, SEGMENT) as start:
         more = start + SEGMENT < key_range.end
@@ -186,7 +186,6 @@ class _Segment:
         tile.store(self.scores.rows_from(0, start))
 
     def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
-        """Keep some of a row's softmax weights for `add_values`."""
         self._weights[tile_row, start].store(weights)
 
     def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
@@ -253,8 +252,22 @@ class _Int8Segment(_Segment):
         super().store_weights(tile_row, start, weights * self._scales[VALUES, start].load(weights.lanes))
 
 
-class _Softmax:
+class Scores(Protocol):
+    """The scores of one tile of rows for the keys of a segment."""
+
+    scores: Array  # [rows of a tile, keys]
+    origin: Value  # the position of the first key
+    width: Value  # the keys, rounded up to a multiple of `stride`
+    stride: int
+
+    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
+        """Keep some of a row's softmax weights, for the product with the values."""
+
+
+class Softmax:
     """An online softmax keeps each row's highest score, and relative to it the total weight and weighted values."""
+
+    NO_PEAK = -1e30  # finite, since a row may see none of its task's first segment
 
     def __init__(
         self, isa: Instructions, max_rows: int, rows: Value, dim: int, scale: float, cap: float | None
@@ -265,11 +278,11 @@ class _Softmax:
         self._totals = scratch(np.float32, max_rows, isa.lanes)
         self.sums = scratch(np.float32, max_rows, dim)
         with loop(0, rows) as row:
-            self._peaks[row].store(-1e30)  # finite, since a row may see none of its task's first segment
+            self._peaks[row].store(self.NO_PEAK)
             self._totals[row].store(constant(0.0, isa.lanes))
             self.sums[row].store(constant(0.0, dim))
 
-    def rebase(self, row: Value, segment: _Segment, tile_row: Value, begin: Value, end: Value) -> None:
+    def rebase(self, row: Value, segment: Scores, tile_row: Value, begin: Value, end: Value) -> None:
         """Mask the scores outside the positions from `begin` up to `end`, and rescale the row to its new maximum."""
         lanes, scores = self._isa.lanes, segment.scores[tile_row]
         if self._cap:
@@ -293,7 +306,7 @@ class _Softmax:
             for start in range(0, running.shape[0], lanes):
                 running[start].store(running[start].load(lanes) * correction)
 
-    def weigh(self, row: Value, segment: _Segment, tile_row: Value) -> None:
+    def weigh(self, row: Value, segment: Scores, tile_row: Value) -> None:
         """Turn a row's scores into weights, and add them to its total."""
         lanes, scores = self._isa.lanes, segment.scores[tile_row]
         peak, total = self._peaks[row].load(), Variable(self._totals[row].load(lanes))
@@ -304,9 +317,15 @@ class _Softmax:
                 total.set(total.get() + weight)
         self._totals[row].store(total.get())
 
+    def peak(self, row: Value) -> Value:
+        return self._peaks[row].load()
+
+    def total(self, row: Value) -> Value:
+        return reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
+
     def finish(self, row: Value, out: Array, dim: int, sink: Value | None) -> None:
         """Write a row's weighted values, divided by its total weight."""
-        total = reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
+        total = self.total(row)
         if sink is not None:
             total += exp2(minimum(126.0, sink * LOG2_E - self._peaks[row].load() * self._to_exponent))
         factor = 1.0 / total

@@ -1,5 +1,7 @@
 """Take the QKV projection's output through head norms and rotary embedding (RoPE) into the KV pool."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
@@ -9,6 +11,7 @@ from llm_engine.backends.cpu.codegen.values import (
     F64,
     I8,
     I32,
+    Index,
     Value,
     constant,
     intrinsic,
@@ -79,8 +82,10 @@ def rotate_and_store(
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))
         prepare(key, key_norm, row, rotated)
         if page.int8:
-            _hadamard(rotated, dim)
-            _quantize_into(isa, page, position % BLOCK, rotated, value, dim)
+            hadamard(rotated, dim)
+            for kind, own, store in ((KEYS, rotated, page.store_key), (VALUES, value, page.store_value)):
+                for start, codes in quantize(isa, own, dim, page.scale(kind, position % BLOCK)):
+                    store(position % BLOCK, start, codes)
         else:
             for start, width in spans(dim, isa.lanes):
                 page.store_key(position % BLOCK, start, pages.encode(rotated[start].load(width)))
@@ -88,7 +93,7 @@ def rotate_and_store(
         with loop(0, group) as member:
             prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
             if page.int8:
-                _hadamard(queries[head, row, member], dim)
+                hadamard(queries[head, row, member], dim)
 
 
 def rotate_queries(
@@ -113,7 +118,7 @@ def rotate_queries(
         query = queries[head, token, member]
         _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)
         if int8:
-            _hadamard(query, dim)
+            hadamard(query, dim)
 
 
 def _norm_and_rotate(
@@ -133,7 +138,7 @@ def _norm_and_rotate(
         out[start + 2 * half].store(head[start + 2 * half].load(width))
 
 
-def _hadamard(head: Array, dim: int) -> None:
+def hadamard(head: Array, dim: int) -> None:
     """Apply the orthonormal Hadamard transform in place. Done to a query and to a key, it keeps their product."""
     size = hadamard_size(dim)
     with loop(0, dim, size) as start:
@@ -144,15 +149,12 @@ def _hadamard(head: Array, dim: int) -> None:
         head[start].store(x * size**-0.5)
 
 
-def _quantize_into(isa: Instructions, page: Page, token: Value, key: Array, value: Array, dim: int) -> None:
-    """Write the codes and the scales of one token's key and value into a page, in the format of `cache/layout.py`."""
-    for kind, row, store in ((KEYS, key, page.store_key), (VALUES, value, page.store_value)):
-        scale = _peak(isa, row, dim) * (1 / INT8_MAX)
-        page.scale(kind, token).store(scale)
-        for start, width in spans(dim, isa.lanes):
-            store(
-                token, start, (row[start].load(width) / scale + _ROUNDER).convert("bitcast", I32).convert("trunc", I8)
-            )
+def quantize(isa: Instructions, row: Array, dim: int, scale_out: Array) -> Iterator[tuple[Index, Value]]:
+    """Write a row's scale in the format of `cache/layout.py`, and yield (first channel, codes) within a loop."""
+    scale = _peak(isa, row, dim) * (1 / INT8_MAX)
+    scale_out.store(scale)
+    for start, width in spans(dim, isa.lanes):
+        yield start, (row[start].load(width) / scale + _ROUNDER).convert("bitcast", I32).convert("trunc", I8)
 
 
 def _peak(isa: Instructions, row: Array, dim: int) -> Value:

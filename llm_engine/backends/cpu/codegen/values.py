@@ -164,6 +164,12 @@ def transpose(rows: list[Value]) -> list[Value]:
     return rows
 
 
+def interleave(first: Value, second: Value) -> Value:
+    """Return a vector of twice the length, which takes its lanes from the two in turn."""
+    lanes = [lane for index in range(first.lanes) for lane in (index, first.lanes + index)]
+    return Value(builder().shuffle_vector(first.raw, second.raw, ir.VectorType(I32, len(lanes))(lanes)))
+
+
 def lane_numbers(lanes: int) -> Value:
     """Return the vector 0, 1, 2 and so on, of 32-bit integers."""
     return Value(ir.VectorType(I32, lanes)(list(range(lanes))))

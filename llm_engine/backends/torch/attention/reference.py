@@ -63,7 +63,7 @@ class ReferenceAttention(AttentionBackend):
             self.kv.store(place, self._new_slots[group], k, v, group)
         outputs = []
         for span in self._spans[group]:
-            keys, values = self.kv.gather(place, span.slots, group).float()  # each [keys, kv_heads, head_dim]
+            keys, values = self.kv.gather(place, span.slots, group)
             queries = q[span.queries].float().unflatten(1, (keys.shape[1], -1))
             rows = max(1, _MAX_SCORES // (len(keys) * q.shape[1]))
             by_query = queries, span.positions[-len(queries) :], span.last_seen
