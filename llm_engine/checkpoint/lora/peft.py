@@ -17,12 +17,12 @@ from llm_engine.checkpoint.heads import other_task_error
 from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.lora.content import MAX_RANK, LowRank, Updates
 from llm_engine.checkpoint.lora.source import CONFIG_FILE, WEIGHTS_FILE
-from llm_engine.checkpoint.lora.targets import ColumnLayout, Target, Targets
+from llm_engine.checkpoint.lora.stacks import ColumnLayout, Factors
+from llm_engine.checkpoint.lora.targets import MERGE, Target, Targets
 from llm_engine.spec.errors import StartError
 
 T = TypeVar("T")
 
-_MERGE = "merge it into its base model with PEFT's merge_and_unload, and serve that"
 _VARIANTS = (  # Each of these settings, if it is set, changes what the adapter computes.
     "use_dora",
     "use_qalora",
@@ -37,9 +37,8 @@ _VARIANTS = (  # Each of these settings, if it is set, changes what the adapter 
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # values of task_type
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
-_OTHER_MODALITY = re.compile(
-    r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
-)
+_VISION = re.compile(r"(^|\.)(visual|vision_(tower|model|embedder)|multi_modal_projector|connector|embed_vision)\.")
+_AUDIO = re.compile(r"(^|\.)(audio_(tower|model)|embed_audio)\.")
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16}
 
 
@@ -67,6 +66,11 @@ class LoraConfig(_StatedLayout):
     revision: str | None = None  # of the base model
     task_type: str | None = None
     unsloth_fused_expert_lora: _FusedExperts | None = None
+    peft_version: str | None = None  # It has been recorded since 0.18.
+
+    @property
+    def is_before_0_19(self) -> bool:
+        return self.peft_version is None or self.peft_version.startswith("0.18.")
 
     def layout_of(self, parameter: str) -> ColumnLayout:
         """Return the order of the columns of B for a stack of experts. The most specific statement counts."""
@@ -78,15 +82,15 @@ def read_config(source: str, folder: Path) -> LoraConfig:
     """Return an adapter's settings, or raise StartError unless it is a plain LoRA."""
     settings = read_json(folder / CONFIG_FILE)
     if (kind := settings.get("peft_type")) != "LORA":
-        raise StartError(f"{source} has the peft_type {kind!r:.40}, and only LORA is supported; {_MERGE}")
+        raise StartError(f"{source} has the peft_type {kind!r:.40}, and only LORA is supported; {MERGE}")
     if (task := settings.get("task_type")) in _OTHER_TASKS:
         raise other_task_error(source, f"its task_type {task}")
     if variant := next((name for name in _VARIANTS if settings.get(name)), None):
-        raise StartError(f"{source} sets {variant}, which is not supported; {_MERGE}")
+        raise StartError(f"{source} sets {variant}, which is not supported; {MERGE}")
     if (start := str(settings.get("init_lora_weights")).lower()).startswith(_CHANGES_BASE):
         raise StartError(
             f"{source} has the init_lora_weights {start!r:.40}, which changes the base model's weights; "
-            f"save it as a plain LoRA, or {_MERGE}"
+            f"save it as a plain LoRA, or {MERGE}"
         )
     try:
         config = msgspec.convert(settings, LoraConfig, strict=False)
@@ -114,21 +118,33 @@ def read_updates(source: str, folder: Path, targets: Targets) -> Updates:
             f"{source} was made for embeddings (its task_type is FEATURE_EXTRACTION), but {targets.model} generates; "
             "give it a base that sentence-transformers has saved"
         )
-    for module, factors in _read_factors(source, folder).items():
-        if len(factors) < 2:
-            raise StartError(f"{source} is incomplete: {module!r:.200} has only its lora_{min(factors)}; save it again")
-        for target in targets.of(module, factors["A"], factors["B"], config.layout_of):
-            _check_fits(source, config, targets, target)
-            updates[target.name] = _scaled(source, config, target)
+    path = folder / WEIGHTS_FILE
+    with _reading(path):
+        tensors = dict(deserialize(path.read_bytes()))
+    if targets.takes_images:
+        _check_leaves_images_alone(source, tensors)
+    for target in targets.of(_read_factors(source, path, tensors), config.layout_of, config.is_before_0_19):
+        _check_fits(source, config, targets, target)
+        updates[target.name] = _scaled(source, config, target)
     if not updates:
         raise StartError(f"{source} adapts no layer of a text model; save it again with PEFT's save_pretrained")
     return updates
 
 
+def _check_leaves_images_alone(source: str, tensors: Mapping[str, dict[str, Any]]) -> None:
+    """Refuse an adapter that changes the vision tower. Training on text alone leaves each B there at zero."""
+    for name in sorted(filter(_VISION.search, tensors)):
+        if ".lora_A." not in name and np.frombuffer(tensors[name]["data"], np.uint8).any():
+            raise StartError(
+                f"{source} adapts the vision tower ({name!r:.200}), which is not supported; "
+                f"give --max-images 0 to serve it for text alone, or {MERGE}"
+            )
+
+
 def _check_fits(source: str, config: LoraConfig, targets: Targets, target: Target) -> None:
     name, model = target.name, targets.model
     if name.startswith(("lm_head", "embed_tokens")):
-        raise StartError(f"{source} adapts {name:.200}, which is not supported; {_MERGE}")
+        raise StartError(f"{source} adapts {name:.200}, which is not supported; {MERGE}")
     if name not in targets.shapes:
         raise StartError(f"{source} adapts {target.module!r:.200}, which {model} lacks; {_other_base(config)}")
     if (len(target.up), target.down.shape[1]) != targets.shapes[name]:
@@ -141,7 +157,7 @@ def _scaled(source: str, config: LoraConfig, target: Target) -> LowRank:
     keys = (module, f"{module}.weight") if config.target_parameters else (module,)
     rank = _for_module(config.rank_pattern, keys, config.r)
     if not 0 < rank <= MAX_RANK:
-        raise StartError(f"{source} has the rank {rank:,}, which is not from 1 to {MAX_RANK}; {_MERGE}")
+        raise StartError(f"{source} has the rank {rank:,}, which is not from 1 to {MAX_RANK}; {MERGE}")
     if not len(down) == up.shape[1] == rank:
         raise StartError(
             f"{name} of {source} has the rank {len(down)}, but its {CONFIG_FILE} says {rank}; "
@@ -154,19 +170,19 @@ def _scaled(source: str, config: LoraConfig, target: Target) -> LowRank:
     return LowRank(rank, down.data.cast("B"), up.data.cast("B"))
 
 
-def _read_factors(source: str, folder: Path) -> dict[str, dict[str, NDArray[np.float32]]]:
-    """Return the matrices "A" and "B" by the name of their module. Those for images and sound are left out."""
-    path = folder / WEIGHTS_FILE
-    with _reading(path):
-        tensors = deserialize(path.read_bytes())
+def _read_factors(source: str, path: Path, tensors: Mapping[str, dict[str, Any]]) -> dict[str, Factors]:
+    """Return the factors by the name of their module. Those for images and sound are left out."""
     factors: dict[str, dict[str, NDArray[np.float32]]] = defaultdict(dict)
-    for name, tensor in sorted(tensors):
+    for name, tensor in sorted(tensors.items()):
         if not (match := _as_factor(source, name)):
             continue
         if len(tensor["shape"]) not in ((2, 3) if match["side"] == "B" else (2,)):
-            raise StartError(f"{source} adapts {match['module']!r:.200}, which is no linear layer; {_MERGE}")
+            raise StartError(f"{source} adapts {match['module']!r:.200}, which is no linear layer; {MERGE}")
         factors[match["module"]][match["side"]] = _as_float32(path, tensor)
-    return factors
+    for module, sides in factors.items():
+        if len(sides) < 2:
+            raise StartError(f"{source} is incomplete: {module!r:.200} has only its lora_{min(sides)}; save it again")
+    return {module: Factors(sides["A"], sides["B"]) for module, sides in factors.items()}
 
 
 @contextmanager
@@ -179,10 +195,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _as_factor(source: str, name: str) -> re.Match[str] | None:
     """Return the module and the side of a factor, or None for a tensor of another modality. Refuse any other."""
-    if _OTHER_MODALITY.search(name):
+    if _VISION.search(name) or _AUDIO.search(name):
         return None
     if not (match := _FACTOR.fullmatch(name)):
-        raise StartError(f"{source} holds {name!r:.200}: {_kind_of_tensor(name)} is not supported; {_MERGE}")
+        raise StartError(f"{source} holds {name!r:.200}: {_kind_of_tensor(name)} is not supported; {MERGE}")
     return match
 
 

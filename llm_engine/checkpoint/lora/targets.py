@@ -1,23 +1,20 @@
 """Find which of a decoder's matrices each of an adapter's modules changes."""
 
-import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from llm_engine.checkpoint.lora.content import adaptable_linears
+from llm_engine.checkpoint.lora.stacks import ColumnLayout, ExpertStacks, Factors, Floats
 from llm_engine.config import EngineConfig
+from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.moe.spec import MixtureOfExperts
+from llm_engine.spec.errors import StartError
 
-Floats = NDArray[np.float32]
-# The columns of a stack of experts' B matrices: PEFT lets the experts alternate, and Unsloth may keep each together.
-ColumnLayout = Literal["rank_major", "grouped_by_expert"]
-_TEXT_MODEL = re.compile(r"^((model|language_model)\.)+")
-# PEFT wraps a module once for each parameter that it adapts, and the inner wrappers are named `base_layer`.
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)(?:\.base_layer)*")
+MERGE = "merge it into its base model with PEFT's merge_and_unload, and serve that"
+_TEXT_MODEL = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
+# Transformers gives these modules other names than their checkpoints do, and an adapter may have either.
+_RENAMED = {".router": ".router.layer", ".g_proj": ".gate_proj"}
 
 
 class Target(NamedTuple):
@@ -36,37 +33,47 @@ class Targets:
         self.model = config.model
         self._experts = next((each for each in config.graph.operations if isinstance(each, MixtureOfExperts)), None)
         self.embeds = not config.gives_logits
+        self.takes_images = config.vision is not None
         shapes = config.graph.shapes()
         self.shapes = {part.name: shapes[part.name] for each in adaptable_linears(config.graph) for part in each.parts}
+        # Transformers once gave these matrices to the layers that read another's KV too, and never ran them.
+        self._unused = {
+            f"layers.{each.layer}.self_attn.{projection}"
+            for each in config.graph.operations
+            if isinstance(each, Attention) and each.shared_kv is not None
+            for projection in ("k_proj", "v_proj")
+        }
 
-    def of(self, module: str, down: Floats, up: Floats, layout_of: Callable[[str], ColumnLayout]) -> Iterator[Target]:
-        """Yield the targets of one module. Their names and shapes are for the caller to check.
+    def of(
+        self, modules: Mapping[str, Factors], layout_of: Callable[[str], ColumnLayout], is_before_0_19: bool
+    ) -> Iterator[Target]:
+        """Yield the targets of an adapter's modules. Their names and shapes are for the caller to check.
 
-        `layout_of` takes the name of a parameter that stacks experts. A stack's `up` may be [outputs, experts, rank].
+        `layout_of` takes the name of a parameter that stacks experts. `is_before_0_19` is of the PEFT that saved them.
         """
-        is_grouped, up = up.ndim == 3, up.reshape(len(up), math.prod(up.shape[1:]))
-        stacked, experts = _STACKED_EXPERTS.fullmatch(module), self._experts
-        if not (stacked and experts and len(down) % experts.count == up.shape[1] % experts.count == 0):
-            yield Target(self._name(module), module, down, up)
+        stacks = self._experts and ExpertStacks(self._experts)
+        stacked = {module: each for module, each in modules.items() if stacks and stacks.is_stack(module, each)}
+        for module, factors in modules.items():
+            if module not in stacked and (name := self._name(module)) not in self._unused:
+                yield Target(name, module, factors.down, factors.up_matrix)
+        if not stacks:
             return
-        gate, gated, out = experts.projections
-        # Only its shape tells which parameter a wrapper is for.
-        if (down.shape[1], len(up)) == (experts.size, experts.hidden_size):
-            parameter, rows = "down_proj", {out: slice(None)}
-        elif experts.activation == "swiglu_oai":  # gpt-oss lets gates and ups alternate.
-            parameter, rows = "gate_up_proj", {gate: slice(0, None, 2), gated: slice(1, None, 2)}
-        else:
-            parameter, rows = "gate_up_proj", {gate: slice(experts.size), gated: slice(experts.size, None)}
-        if is_grouped or layout_of(parameter) == "grouped_by_expert":
-            ups = np.split(up, experts.count, axis=1)
-        else:
-            ups = [up[:, expert :: experts.count] for expert in range(experts.count)]
-        for expert, own_down in enumerate(np.split(down, experts.count)):
-            for projection, own in rows.items():
-                name = self._name(f"{stacked[1]}.{expert}.{projection}")
-                yield Target(name, f"{stacked[1]}.{parameter}", own_down, ups[expert][own])
+        is_transposed = stacks.are_transposed(stacked.values(), is_before_0_19)
+        for module, factors in stacked.items():
+            # If no parameter fits, the caller refuses the shape.
+            parameter, *others = stacks.parameters(factors, is_transposed) or ["down_proj"]
+            if others:
+                raise StartError(
+                    f"the adapter's {module!r:.200} fits both {parameter} and {others[0]} of {self.model}; {MERGE}"
+                )
+            stack = module.replace(".base_layer", "")
+            for name, own in stacks.split(parameter, factors, layout_of, is_transposed):
+                yield Target(self._name(f"{stack}.{name}"), f"{stack}.{parameter}", *own)
 
     def _name(self, module: str) -> str:
-        """Transformers calls every mixture `mlp`, whatever its checkpoint does."""
-        name, experts = _TEXT_MODEL.sub("", module), self._experts
-        return name.replace(".mlp.", f".{experts.module}.") if experts and name not in self.shapes else name
+        """Return the decoder's name for a module."""
+        name = _TEXT_MODEL.sub("", module)
+        renamed = [name.removesuffix(own) + published for own, published in _RENAMED.items() if name.endswith(own)]
+        if self._experts:  # Transformers calls most mixtures `mlp`, whatever their checkpoints do.
+            renamed.append(name.replace(".mlp.", f".{self._experts.module}."))
+        return next((each for each in (name, *renamed) if each in self.shapes), name)
