@@ -32,6 +32,7 @@ from tests.support.encoders import (
     logit_reranker,
 )
 from tests.support.gguf_files import write_gguf
+from tests.support.mamba_families import mamba_checkpoint
 from tests.support.quantized_checkpoints import gptq, write_quantized
 from tests.support.recurrent_families import recurrent_checkpoint
 from tests.support.variants import TUNED_VARIANTS
@@ -52,6 +53,8 @@ MODELS = {
     "gpt_oss": lambda: tiny_checkpoint("gpt_oss"),
     "qwen3_5": recurrent_checkpoint,
     "lfm2": lambda: tiny_checkpoint("lfm2", num_key_value_heads=2, **LFM2),
+    "granite_hybrid_moe": lambda: mamba_checkpoint("granite_hybrid_moe"),
+    "nemotron_h_moe": lambda: mamba_checkpoint("nemotron_h_moe"),
     "gpt2": lambda: tiny_checkpoint("gpt2"),
     "fallback-moe": lambda: tiny_checkpoint("qwen2_moe", hidden_act="gelu"),
 }

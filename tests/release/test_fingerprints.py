@@ -14,6 +14,7 @@ from llm_engine.planning.facts import model_facts
 from llm_engine.spec.formats import WeightFormat
 from tests.support.checkpoints import EXPERT_FAMILIES, TUNED_FAMILIES, tiny_checkpoint
 from tests.support.dense_families import DENSE_FAMILIES, dense_checkpoint
+from tests.support.mamba_families import MAMBA_FAMILIES, mamba_checkpoint
 from tests.support.recurrent_families import RECURRENT_FAMILIES, recurrent_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -22,6 +23,7 @@ CHECKPOINTS = {
     **dict.fromkeys(TUNED_FAMILIES | EXPERT_FAMILIES, tiny_checkpoint),
     **dict.fromkeys(DENSE_FAMILIES, dense_checkpoint),
     **dict.fromkeys(RECURRENT_FAMILIES, recurrent_checkpoint),
+    **dict.fromkeys(MAMBA_FAMILIES, mamba_checkpoint),
 }
 
 

@@ -26,6 +26,7 @@ _HYBRID = _GRANITE | {
     "num_experts_per_tok": 0,
     "mamba_n_heads": 4,
     "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
 }
 _NEMOTRON = {
     "hybrid_override_pattern": "M-M*-",
@@ -37,6 +38,7 @@ _NEMOTRON = {
     "mamba_head_dim": 24,
     "n_groups": 4,
     "ssm_state_size": 16,
+    "chunk_size": 16,
 }
 _NEMOTRON_EXPERTS = {
     "hybrid_override_pattern": "MEM*E",
