@@ -11,7 +11,9 @@ from llm_engine.checkpoint.safetensors.fused_experts import split_fused_experts
 from llm_engine.checkpoint.safetensors.tensor_names import usual_embedding
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.config import EngineConfig
+from llm_engine.layers.latent_attention.spec import expansions
 from llm_engine.layers.parts import Parameter
+from llm_engine.spec.errors import WeightsError
 from llm_engine.updates.matching import Target, UnusedNames
 
 _RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router.", ".self_attn.g_proj.": ".self_attn.gate_proj."}
@@ -36,6 +38,7 @@ class DecoderNames:
                 self.targets[bias] = Target(f"{key}.bias", stored[bias], dtype)
         if decoder.tied_embeddings and config.gives_logits:
             self.targets["lm_head.weight"] = self.targets["embed_tokens.weight"]
+        self._expansions = {f"{name}.weight": each for name, each in expansions(decoder.operations).items()}
         self.unused = UnusedNames(stored, self.targets)
 
     def rename(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
@@ -44,10 +47,20 @@ class DecoderNames:
         views = split_fused_experts(headers, self._model_type, self._hidden_size)
         fused = {view.source for view in views.values()}
         for name, tensor in tensors.items():
-            if name not in fused:
+            if self._plain(name) in self._expansions:
+                yield from self._by_head(name, tensor)
+            elif name not in fused:
                 yield name, self._plain(name), tensor
         for name, view in views.items():
             yield f"{name} (in {view.source})", self._plain(name), view.cut(tensors[view.source])
+
+    def _by_head(self, name: str, tensor: Tensor) -> Iterator[tuple[str, str, Tensor]]:
+        """Yield the matrices into which latent attention cuts its `kv_b_proj`."""
+        shape, views = self._expansions[self._plain(name)]
+        if tensor.shape != shape:
+            raise WeightsError(f"{name} has the shape {list(tensor.shape)}, but the model's has {list(shape)}")
+        for key, view in views.items():
+            yield name, f"{key}.weight", view.cut(tensor)
 
     def _plain(self, name: str) -> str:
         name = usual_embedding(self._prefix.sub("", name))
