@@ -8,6 +8,7 @@ from llm_engine.checkpoint.lora.content import adaptable_linears
 from llm_engine.checkpoint.lora.stacks import ColumnLayout, ExpertStacks, Factors, Floats
 from llm_engine.config import EngineConfig
 from llm_engine.layers.attention.spec import Attention
+from llm_engine.layers.latent_attention.spec import expansions
 from llm_engine.layers.moe.spec import MixtureOfExperts
 from llm_engine.spec.errors import StartError
 
@@ -36,6 +37,8 @@ class Targets:
         self.takes_images = config.vision is not None
         shapes = config.graph.shapes()
         self.shapes = {part.name: shapes[part.name] for each in adaptable_linears(config.graph) for part in each.parts}
+        self._expansions = expansions(config.graph.operations)
+        self.shapes |= {name: expansion.shape for name, expansion in self._expansions.items()}
         # Transformers once gave these matrices to the layers that read another's KV too, and never ran them.
         self._unused = {
             f"layers.{each.layer}.self_attn.{projection}"
@@ -55,7 +58,7 @@ class Targets:
         stacked = {module: each for module, each in modules.items() if stacks and stacks.is_stack(module, each)}
         for module, factors in modules.items():
             if module not in stacked and (name := self._name(module)) not in self._unused:
-                yield Target(name, module, factors.down, factors.up_matrix)
+                yield from self._by_head(Target(name, module, factors.down, factors.up_matrix))
         if not stacks:
             return
         is_transposed = stacks.are_transposed(stacked.values(), is_before_0_19)
@@ -69,6 +72,18 @@ class Targets:
             stack = module.replace(".base_layer", "")
             for name, own in stacks.split(parameter, factors, layout_of, is_transposed):
                 yield Target(self._name(f"{stack}.{name}"), f"{stack}.{parameter}", *own)
+
+    def _by_head(self, target: Target) -> Iterator[Target]:
+        """Cut up latent attention's `kv_b_proj` as the layer holds it. Yield any other target as it is."""
+        expansion = self._expansions.get(target.name)
+        if not (expansion and (len(target.up), target.down.shape[1]) == expansion.shape):
+            yield target
+            return
+        for name, view in expansion.views.items():
+            up = view.cut(target.up)
+            # A transposed product has its factors transposed, in the other order.
+            factors = Factors(up.copy(), target.down.T) if view.transposed else Factors(target.down, up)
+            yield Target(name, target.module, *factors)
 
     def _name(self, module: str) -> str:
         """Return the decoder's name for a module."""
