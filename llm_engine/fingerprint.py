@@ -102,7 +102,7 @@ def _format_terms(stored: WeightFormat) -> Terms:
         "offset_multipliers": stored.offset_multipliers,
         "nibble_multipliers": stored.nibble_multipliers,
         "permuted": stored.permuted,
-    }
+    } | _written({"fp8_multipliers": unless(False, stored.fp8_multipliers)})
 
 
 def _merge(terms: Terms, more: Terms) -> None:

@@ -11,7 +11,7 @@ from llm_engine.config import EngineOptions
 from llm_engine.layers.parts import Linear, Matrix, Norm, Shard
 from llm_engine.model_facts import ModelFacts
 from llm_engine.spec.errors import StartError
-from llm_engine.spec.formats import DTYPE_BYTES, GROUP, DType
+from llm_engine.spec.formats import DTYPE_BYTES, GROUP, DType, WeightFormat
 
 
 def with_quantization(options: EngineOptions, facts: ModelFacts) -> tuple[ModelFacts, str]:
@@ -63,5 +63,13 @@ def _stored_quantization(facts: ModelFacts) -> str:
     weights: Counter[str] = Counter()
     for name, shape in facts.decoder.shapes().items():
         if stored := facts.weight_formats.get(name):
-            weights[{"fp8": "fp8", "fp4": "mxfp4"}.get(stored.levels, f"int{stored.bits}")] += prod(shape)
+            weights[_kind_of_code(stored)] += prod(shape)
     return weights.most_common(1)[0][0]
+
+
+def _kind_of_code(stored: WeightFormat) -> str:
+    if stored.levels == "fp4":
+        return "nvfp4" if stored.fp8_multipliers else "mxfp4"
+    if stored.levels in ("linear", "iq4"):
+        return f"int{stored.bits}"
+    return stored.levels

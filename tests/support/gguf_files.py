@@ -22,6 +22,10 @@ SCALE_BYTES = {
     "Q6_K": (208,),
     "IQ4_NL": (0,),
     "IQ4_XS": (0,),
+    **dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
+    "Q1_0": (0,),
+    "IQ1_M": (),
+    "NVFP4": (),
 }
 
 
@@ -35,6 +39,10 @@ def encode(weight, type_name):
     blocks = random.integers(0, 256, (weight.size // block, block_bytes), np.uint8)
     for start in SCALE_BYTES[type_name]:
         blocks[:, start : start + 2] = random.uniform(-2e-4, 2e-4, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    if type_name == "IQ1_M":
+        blocks[:, 55] &= 0x9F  # The highest four bits of its scale lie here.
+    if type_name == "NVFP4":
+        blocks[:, :4] &= 0x1F
     return blocks.reshape(*weight.shape[:-1], -1)
 
 

@@ -1,8 +1,9 @@
 """These formats cover every parameter of a `WeightFormat`, and `random_matrix` fills one."""
 
 import numpy as np
+import torch
 
-from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, levels_of
+from llm_engine.checkpoint.quantization.quantized import NVFP4, QuantizedMatrix, levels_of
 from llm_engine.spec.formats import WeightFormat
 
 BOTH = {"offsets": True, "scale_multipliers": True, "offset_multipliers": True}
@@ -16,6 +17,9 @@ FORMATS = {
     "Q6_K": WeightFormat(6, 256, zero=32, sub_block=16, scale_multipliers=True),
     "IQ4_XS": WeightFormat(4, 256, levels="iq4", sub_block=32, scale_multipliers=True),
     "MXFP4": WeightFormat(4, 32, levels="fp4", scale_dtype="e8m0"),
+    "NVFP4": NVFP4,
+    "IQ1_S": WeightFormat(2, 256, levels="iq1_s", scale_dtype="float32", sub_block=32, scale_multipliers=True),
+    "IQ2_XS": WeightFormat(3, 256, levels="iq2", scale_dtype="float32", sub_block=16, scale_multipliers=True),
     "W8A8": WeightFormat(8, None, zero=128, scale_dtype="bfloat16"),
     "GPTQ": WeightFormat(4, 128, offsets=True, offset_multipliers=True, permuted=True),
     "FP8": WeightFormat(8, 128, levels="fp8", scale_dtype="float32"),
@@ -27,6 +31,8 @@ def random_matrix(weight_format, seed=0, outputs=OUTPUTS, inputs=INPUTS):
     random, block = np.random.default_rng(seed), weight_format.block_inputs(inputs)
     blocks, sub_blocks = ((outputs, -(-inputs // size)) for size in (block, weight_format.sub_block or block))
     lowest, highest = (0, 16) if weight_format.nibble_multipliers else (-128, 256)
+    if weight_format.fp8_multipliers:
+        lowest, highest = 0, 127
     scales, offsets = (random.integers(-127, 128, (2, *blocks)) / 2**14).astype(np.float32)  # exact in any type
     if weight_format.scale_dtype == "e8m0":
         scales = np.ldexp(np.float32(1), random.integers(-12, -4, blocks))
@@ -52,7 +58,10 @@ def dequantize(matrix):
             return spread
         return spread * np.repeat(multipliers, matrix.format.sub_block or block, axis=1)[:, :inputs]
 
-    weights = levels_of(matrix.format)[matrix.codes] * per_input(matrix.scales, matrix.scale_multipliers)
+    multipliers = matrix.scale_multipliers
+    if matrix.format.fp8_multipliers:
+        multipliers = torch.tensor(multipliers).view(torch.float8_e4m3fn).float().numpy()
+    weights = levels_of(matrix.format)[matrix.codes] * per_input(matrix.scales, multipliers)
     if matrix.offsets is not None:
         weights += per_input(matrix.offsets, matrix.offset_multipliers)
     return weights if matrix.order is None else weights[:, np.argsort(matrix.order)]

@@ -107,6 +107,8 @@ class PackedMatrix:
         else:
             of_scales = self.nibble_multipliers[rows] & 15
             of_offsets = self.nibble_multipliers[rows] >> 4
+        if self.format.fp8_multipliers and of_scales is not None:
+            of_scales = of_scales.view(torch.float8_e4m3fn).float()
         weights = self.levels[self._unpack(self.codes[rows])] * per_input(self.scales, of_scales)
         return weights if self.offsets is None else weights + per_input(self.offsets, of_offsets)
 

@@ -8,7 +8,11 @@ from pathlib import Path, PurePosixPath
 from llm_engine.spec.errors import StartError
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_TYPE = re.compile(r"(?<![A-Z\d])(?:[IT]?Q\d\w*|(?:BF|FP?)(?:16|32)|MXFP4\w*)(?![A-Z\d])")
+_TYPE = re.compile(r"(?<![A-Z\d])(?:[IT]?Q\d\w*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP4\w*)(?![A-Z\d])")
+_DRAFT_HEADS = "MTP|EAGLE3|DFLASH|DSPARK"
+# Hidden files, vision projectors, importance matrices, and draft heads by their prefix or their folder
+_NO_MODEL = re.compile(rf"(^|/)(\.|({_DRAFT_HEADS})[-_./]|IMATRIX[^/]*$)|MMPROJ")
+_DRAFT_WORD = re.compile(rf"[-_.]({_DRAFT_HEADS})([-_.][^/]*)?$")
 
 
 def split_parts(name: str) -> list[str]:
@@ -35,13 +39,16 @@ def cache_key(path: Path) -> list[object]:
     return key
 
 
-def gguf_models(names: Iterable[str]) -> list[str]:
-    """Return the first file of each model among these files. Vision projectors and the like are left out."""
-    models = {}
-    for name in sorted(names):
-        if name.lower().endswith(".gguf") and not re.search(r"(^|/)\.|mmproj|imatrix\.gguf", name.lower()):
-            models[_stem(name)] = split_parts(name)[0]
-    return list(models.values())
+def gguf_models(names: Iterable[str], wanted: str = "") -> list[str]:
+    """Return the first file of each model among these files. What is published beside models is left out.
+
+    A word such as MTP late in a name marks either a draft head or a model that includes one. Such a file counts
+    only if all are named so, or if `wanted` is its name.
+    """
+    models = {_stem(name): split_parts(name)[0] for name in sorted(names) if _may_be_model(name)}
+    marked = {stem for stem in models if _DRAFT_WORD.search(stem)}
+    drafts = marked - {_stem(wanted)} if len(marked) < len(models) else set()
+    return [name for stem, name in models.items() if stem not in drafts]
 
 
 def matching_models(models: list[str], wanted: str) -> list[str]:
@@ -67,6 +74,13 @@ def choose_model(repository: str, models: list[str], wanted: str) -> str:
 def type_choices(repository: str, models: list[str]) -> str:
     """Return the advice that lists the types of a repository's models."""
     return f"give {repository}:TYPE with one of {', '.join(dict.fromkeys(_type(name) or name for name in models))}"
+
+
+def _may_be_model(name: str) -> bool:
+    if not name.lower().endswith(".gguf") or _NO_MODEL.search(name.upper()):
+        return False
+    # A model that was quantised with an importance matrix may say so, but it also states its type.
+    return "IMATRIX" not in PurePosixPath(name.upper()).name or "Q" in (_type(name) or "")
 
 
 def _stem(name: str) -> str:

@@ -55,6 +55,7 @@ class StoredTensor:
     interleaved: bool = False  # within a head, the rows of the two halves alternate
     tiling: Tiling | None = None
     share: Share | None = None
+    scale_at: tuple[int, int] | None = None  # the part and the offset of a float32 that multiplies the whole matrix
 
     def read_rows(self, file: Path, rows: range, head_dim: int) -> np.ndarray:
         """Return a copy of the bytes of these rows of Transformers' tensor. Each value of a vector counts as a row."""

@@ -51,6 +51,8 @@ class FileTensors:
         biases = [_bias(weight) for weight in weights if weight.name.endswith(_MAY_HAVE_BIAS)]
         runs = self._runs(weights, block)
         runs += [(name, run) for name, run in self._runs(biases, block) if name in self.names]
+        # Gemma 4 reads the scales of its experts' outputs as weights of their own.
+        self._used.update(name for name, _ in runs)
         for stored_name, run in runs:
             for name, stored in self._cut(stored_name, run):
                 yield layer + name, stored
@@ -75,13 +77,26 @@ class FileTensors:
             self._check_type(stored_name, whole.type, weight)
         experts = range(first.experts or 1)
         start, row_bytes = whole.start, (whole.end - whole.start) // (len(experts) * sum(rows))
-        for expert in experts:
+        for expert, scale_at in zip(experts, self._scales(stored_name, whole.type, len(experts)), strict=True):
             for weight, own_rows in zip(run, rows, strict=True):
                 end = start + own_rows * row_bytes
                 order = weight.interleaved, weight.tiling, weight.share
-                stored = StoredTensor(whole.part, whole.type, weight.shape, start, end, *order)
+                stored = StoredTensor(whole.part, whole.type, weight.shape, start, end, *order, scale_at)
                 yield weight.name.format(expert) + weight.suffix, stored
                 start = end
+
+    def _scales(self, stored_name: str, type_name: str, count: int) -> list[tuple[int, int] | None]:
+        """Return where the scale of each of a tensor's matrices lies. Only NVFP4 has one, unless all would be 1."""
+        module = stored_name.removesuffix(".weight")
+        if type_name != "NVFP4":
+            return [None] * count
+        self._used.add(f"{module}.input_scale")  # We quantise activations in our own way.
+        if (name := f"{module}.scale") not in self.names or name in self._used:
+            return [None] * count
+        scales = self._take(name, (count,))
+        if scales.type != "F32":
+            raise self._metadata.unsupported(f"the vector {name} in the type {scales.type}")
+        return [(scales.part, offset) for offset in range(scales.start, scales.end, 4)]
 
     def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         info = self.find(name)

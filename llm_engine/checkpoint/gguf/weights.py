@@ -1,5 +1,6 @@
 """Open a GGUF model and read its tensors. The disk cache remembers what the headers say."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,11 +56,7 @@ class GGUFWeights:
         if not (weight_format := self.format_of(name)):
             own = slice(matrix.inputs.start, matrix.inputs.stop)
             return self._floats(name, matrix.outputs)[:, own if columns is None else columns[own]].contiguous()
-        rows = unpack_rows(stored.type, self._rows(name, matrix.outputs), stored.shape[1])
-        if not all(np.isfinite(each).all() for each in (rows.scales, rows.offsets) if each is not None):
-            raise StartError(
-                f"{self._files[stored.part]} is damaged: a scale of {name} is no number; download it again"
-            )
+        rows = self._quantized(name, matrix.outputs)
         rows = rows if columns is None else rows.take_inputs(columns, weight_format)
         return rows.cut(range(len(matrix.outputs)), matrix.inputs)
 
@@ -78,6 +75,18 @@ class GGUFWeights:
         if not (divisors > 0).all():
             raise StartError(f"{self._files[stored.part]} is damaged: rope_freqs is not positive; download it again")
         return tuple(divisors.tolist())
+
+    def _quantized(self, name: str, rows: range) -> QuantizedMatrix:
+        stored = self.model.tensors[name]
+        matrix = unpack_rows(stored.type, self._rows(name, rows), stored.shape[1])
+        if stored.scale_at:
+            part, offset = stored.scale_at
+            matrix = replace(matrix, scales=matrix.scales * np.fromfile(self._files[part], "<f4", 1, offset=offset))
+        if not all(np.isfinite(each).all() for each in (matrix.scales, matrix.offsets) if each is not None):
+            raise StartError(
+                f"{self._files[stored.part]} is damaged: a scale of {name} is no number; download it again"
+            )
+        return matrix
 
     def _floats(self, name: str, rows: range) -> "Tensor":
         import torch

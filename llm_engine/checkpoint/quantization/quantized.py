@@ -8,6 +8,10 @@ import numpy as np
 from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
 
 MXFP4 = WeightFormat(4, 32, levels="fp4", scale_dtype="e8m0")
+NVFP4 = WeightFormat(
+    4, None, levels="fp4", scale_dtype="float32", sub_block=16, scale_multipliers=True, fp8_multipliers=True
+)
+"""Each row repeats the matrix's one scale, which is halved since our levels are doubled."""
 
 
 @dataclass(frozen=True)

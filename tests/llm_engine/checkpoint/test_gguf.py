@@ -49,6 +49,9 @@ MODELS = {
     ),
     "gemma3": ("gemma3_text", GEMMA3),
 }
+# The bits for each weight of the types whose files give several weights one code
+WIDENED_BITS = {"TQ1_0": 2.0625, "IQ1_S": 2.375, "IQ1_M": 3.625, "IQ2_XXS": 3.375, "IQ2_XS": 3.625, "IQ2_S": 3.625}
+WIDENED_BITS |= {"IQ3_XXS": 4.375, "IQ3_S": 4.3125}
 
 
 def plan(model, **options):
@@ -67,7 +70,10 @@ def test_each_type_has_exactly_the_values_that_the_gguf_package_reads(tmp_path, 
         found = checkpoint_weights(checkpoint, "").matrix(Matrix("layers.0.mlp.down_proj", outputs, inputs))
         values = found.float().numpy() if isinstance(found, torch.Tensor) else dequantize(found)
         np.testing.assert_array_equal(values, expected[np.ix_(outputs, inputs)])
-    if weight_format := checkpoint.tensors["layers.0.mlp.down_proj.weight"].format:
+    weight_format = checkpoint.tensors["layers.0.mlp.down_proj.weight"].format
+    if type_name in WIDENED_BITS:
+        assert weight_format.row_bytes(512) * 8 / 512 == WIDENED_BITS[type_name]
+    elif weight_format:
         assert weight_format.row_bytes(512) * 256 <= 1.05 * stored.n_bytes
 
 

@@ -79,7 +79,7 @@ def test_settings_that_cannot_be_right_are_named(tmp_path, metadata, words):
         (b"blk.0.ffn_up.weight", 0, struct.pack("<I", 2**31), "longer than 64 MiB"),
         (b"blk.0.ffn_up.weight", 4, HUGE, "overlaps"),
         (b"blk.0.ffn_up.weight", 4, struct.pack("<Q", 65), "Q8_0 cannot store"),
-        (b"blk.0.ffn_up.weight", 20, struct.pack("<I", gguf.GGMLQuantizationType.IQ2_XXS), "the type IQ2_XXS"),
+        (b"blk.0.ffn_up.weight", 20, struct.pack("<I", gguf.GGMLQuantizationType.Q8_K), "the type Q8_K"),
         (b"blk.0.ffn_up.weight", 20, struct.pack("<I", 999), "the type number 999"),
         (b"blk.0.ffn_up.weight", 24, HUGE, "its header describes"),
     ],

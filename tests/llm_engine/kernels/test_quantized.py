@@ -75,6 +75,7 @@ def assert_close(ours, exact):
 CASES = [(BEST, name) for name in FORMATS]
 OTHERS = [with_low_tiles(isa) for isa in RUNNABLE if isa != BEST and not isa.dot]
 CASES += [(isa, name) for isa in OTHERS for name in ("Q8_0", "Q6_K", "IQ4_XS")]
+CASES += [(isa, "NVFP4") for isa in OTHERS if isa.name == "generic"]  # It widens float16 in software.
 
 
 @pytest.mark.parametrize(("isa", "name"), CASES, ids=lambda each: getattr(each, "name", each))

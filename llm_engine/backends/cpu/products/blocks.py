@@ -13,7 +13,8 @@ import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES, Array
 from llm_engine.backends.cpu.codegen.flow import loop, spans
-from llm_engine.backends.cpu.codegen.values import F32, I32, Index, Value
+from llm_engine.backends.cpu.codegen.narrow import from_float16
+from llm_engine.backends.cpu.codegen.values import F32, I16, I32, Index, Value
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import pad
 from llm_engine.backends.cpu.products.dot import STEP, look_up
@@ -101,6 +102,9 @@ class Group:
         scale = self._float(0, column)
         if not self._format.scale_multipliers:
             return scale
+        if self._format.fp8_multipliers:
+            # With its exponent moved down one bit, an e4m3 number is a float16 that is 256 times too small.
+            return scale * 256.0 * from_float16(self._multipliers(0, step, column).convert("zext", I16) << 7)
         multipliers = self._multipliers(0, step, column).convert("sext", I32)
         return scale * (multipliers & 15 if self._format.nibble_multipliers else multipliers).convert("sitofp", F32)
 

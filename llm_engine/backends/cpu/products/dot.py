@@ -130,10 +130,10 @@ def dot_for(isa: Instructions, weight_format: WeightFormat) -> ByteDot:
 
 
 def look_up(isa: Instructions, table: tuple[int, ...], codes: Value) -> Value:
-    """Replace each byte of `codes`, which is below 16, by that entry of a table of unsigned bytes."""
+    """Replace each byte of `codes` by that entry of a table of 4, 8 or 16 unsigned bytes."""
     count = STEP * isa.lanes
     indexes = codes.reinterpret(I8, count)
-    entries = Value(indexes.raw.type(list(table) * (count // 16)))
+    entries = Value(indexes.raw.type(list(table) * (count // len(table))))
     if "avx2" in isa.features:
         name = "llvm.x86.avx2.pshuf.b" if isa.lanes == 8 else "llvm.x86.avx512.pshuf.b.512"
         found = call(name, indexes.raw.type, entries, indexes)

@@ -38,6 +38,7 @@ def quantized_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out:
         ZERO=format.zero,
         LEVELS=format.levels,
         E8M0=format.scale_dtype == "e8m0",
+        FP8_MULTIPLIERS=format.fp8_multipliers,
         BLOCK=block,
         BLOCKS=matrix.scales.shape[1],
         SUB_BLOCK=format.sub_block or block,
@@ -73,6 +74,7 @@ def _quantized_product(
     ZERO: tl.constexpr,
     LEVELS: tl.constexpr,
     E8M0: tl.constexpr,
+    FP8_MULTIPLIERS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
     SUB_BLOCK: tl.constexpr,
@@ -92,8 +94,7 @@ def _quantized_product(
             # As the low bits of the float 2^23, a code needs no conversion, which is a slow instruction.
             level = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
         elif LEVELS == "fp8":
-            half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-            level = half.to(tl.float32) * 256
+            level = _from_e4m3(code)
         else:
             level = tl.load(levels + code)
 
@@ -104,7 +105,9 @@ def _quantized_product(
             scale = (tl.load(scales + block, used, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
         else:
             scale = tl.load(scales + block, used, 0.0).to(tl.float32)
-        if scale_multipliers is not None:
+        if FP8_MULTIPLIERS:
+            scale *= _from_e4m3(tl.load(scale_multipliers + sub_block, used, 0).to(tl.int32))
+        elif scale_multipliers is not None:
             scale *= tl.load(scale_multipliers + sub_block, used, 0).to(tl.float32)
         if nibble_multipliers is not None:
             nibbles = tl.load(nibble_multipliers + sub_block, used, 0).to(tl.int32)
@@ -129,6 +132,13 @@ def _quantized_product(
         sums += tl.load(bias + rows).to(tl.float32)
     stored = (own_tokens < tokens)[None, :] & (outputs < OUTPUTS)[:, None]
     tl.store(out + own_tokens[None, :] * OUT_STRIDE + outputs[:, None], sums, stored)
+
+
+@triton.jit
+def _from_e4m3(code: tl.tensor) -> tl.tensor:
+    """Widen FP8 by way of float16, since GPUs before Ada have no conversion for it."""
+    half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * 256
 
 
 @triton.jit
