@@ -17,7 +17,7 @@ from llm_engine.checkpoint.json_files import read_json
 from llm_engine.checkpoint.pooling_config import gguf_pooling, read_pooling
 from llm_engine.checkpoint.safetensors.fused_experts import ExpertView
 from llm_engine.checkpoint.safetensors.headers import QuantizedModule, read_headers
-from llm_engine.checkpoint.safetensors.quantization_config import read_schemes
+from llm_engine.checkpoint.safetensors.quantization_config import read_schemes, with_modelopt_file
 from llm_engine.checkpoint.safetensors.tensor_files import TensorFiles
 from llm_engine.checkpoint.tensors import TensorHeader
 from llm_engine.checkpoint.weight_files import weight_files
@@ -80,7 +80,7 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
 def read_config(name: str, folder: Path) -> Checkpoint:
     """Describe a folder without any tensors, which need not be there yet. Raise `StartError` if it cannot run."""
     check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
-    settings = read_json(folder / "config.json")
+    settings = with_modelopt_file(read_json(folder / "config.json"), folder)
     read_schemes(name, settings)
     if settings.get("is_encoder_decoder"):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")

@@ -9,10 +9,13 @@ import shutil
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.entrypoints.convert.converters.fp8block_dequantizer import FP8BlockDequantizer
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import dequantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
 
@@ -65,6 +68,62 @@ def block_fp8(block):
         return parts, reader.process({f"m.{name}": part for name, part in parts.items()})["m.weight"]
 
     return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}, store
+
+
+def compressed_fp4(preset):
+    """`preset` is NVFP4 or MXFP4. The library's own way back would round the values to bfloat16."""
+    scheme, layout = preset_name_to_scheme(preset, ["Linear"]), f"{preset.lower()}-pack-quantized"
+    groups = {"group_0": scheme.model_dump(mode="json")}
+
+    def store(weight):
+        blocks = weight.view(len(weight), -1, scheme.weights.group_size)
+        whole = generate_gparam(weight.min(), weight.max()) if preset == "NVFP4" else None
+        scale, _ = calculate_qparams(blocks.amin(2), blocks.amax(2), scheme.weights, whole)
+        parts = {"weight": weight, "weight_scale": scale} | ({} if whole is None else {"weight_global_scale": whole})
+        parts = BaseCompressor.get_value_from_registry(layout).compress(parts, scheme)
+        levels = unpack_fp4_from_uint8(parts["weight_packed"], *weight.shape, torch.float32)
+        scale = decompress_mx_scale(parts["weight_scale"]) if whole is None else parts["weight_scale"]
+        return parts, dequantize(levels, scale.float(), args=scheme.weights, global_scale=whole)
+
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}, store
+
+
+def modelopt(algorithm):
+    def store_fp8(weight):
+        outputs, inputs = weight.shape
+        shape = {"FP8": (), "FP8_PER_CHANNEL_PER_TOKEN": (outputs,), "FP8_PB_WO": (outputs // 32, 1, inputs // 32, 1)}
+        scale = torch.rand(shape[algorithm], generator=_seeded(weight)) / 100 + 0.005
+        codes = (weight * 100).to(torch.float8_e4m3fn)
+        if algorithm == "FP8_PB_WO":
+            values = (codes.float().view(outputs // 32, 32, -1, 32) * scale).view(outputs, inputs)
+        else:
+            values = codes.float() * scale.view(-1, 1)
+        return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, values
+
+    def store_nvfp4(weight):
+        packed, _ = compressed_fp4("NVFP4")[1](weight)
+        codes, scales, whole = packed["weight_packed"], packed["weight_scale"], 1 / packed["weight_global_scale"][0]
+        levels = unpack_fp4_from_uint8(codes, *weight.shape, torch.float32)
+        parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": whole, "input_scale": torch.tensor(0.1)}
+        return parts, levels * (scales.float() * whole).repeat_interleave(16, 1)
+
+    config = {"quant_method": "modelopt", "quant_algo": algorithm}
+    config["group_size"] = {"NVFP4": 16, "FP8_PB_WO": 32}.get(algorithm)
+    return config, store_nvfp4 if algorithm == "NVFP4" else store_fp8
+
+
+def keep_config_apart(folder):
+    """Move the `quantization_config` to the file where older versions of ModelOpt alone put it."""
+    settings = json.loads((folder / "config.json").read_text())
+    stated = settings.pop("quantization_config")
+    del stated["quant_method"]
+    (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": stated}))
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+def auto_round(scheme, **settings):
+    """Return another scheme's tensors under a config of AutoRound."""
+    return {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"} | settings, scheme[1]
 
 
 def awq(group_size):

@@ -1,13 +1,16 @@
-"""A scheme is one way in which safetensors files store a quantised matrix, as several tensors of one module."""
+"""A scheme is one way in which safetensors files store a quantised matrix, as several tensors of one module.
+
+A scheme's `repr` is part of the id of its weights, and so of every stored key.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from llm_engine.checkpoint.quantization.quantized import MXFP4, QuantizedMatrix, mxfp4_scales
+from llm_engine.checkpoint.quantization.quantized import MXFP4, NVFP4, QuantizedMatrix, mxfp4_scales
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES, TensorHeader
 from llm_engine.spec.formats import WeightFormat
 
@@ -50,6 +53,8 @@ class Scheme(ABC):
         """Return the header of the module's matrix, or raise `Contradiction`. No weights are read."""
         if len(stored := parts[self.codes_name].shape) != self.codes_dimensions or not all(stored):
             raise Contradiction(f"{self.codes_name} is not a matrix")
+        if "pre_quant_scale" in parts:
+            raise Contradiction("pre_quant_scale smooths the inputs, which is not supported")
         shape = self._shape(parts, load)
         expected = self._expected(shape, parts) | ({"bias": _floats(shape[:1])} if "bias" in parts else {})
         if self.groups_name in parts:
@@ -138,8 +143,14 @@ class GPTQ(Scheme):
     """GPTQ packs the codes along the inputs, and the zero points along the outputs."""
 
     zero_shift: int = 1  # its first version stores each zero point minus one
+    has_asymmetric_twin: bool = field(default=False, repr=False)  # other modules differ only in their zero points
 
     codes_name, scales_name = "qweight", "scales"
+
+    def _format(self, shape: Shape, parts: Parts, load: Load) -> WeightFormat:
+        if self.has_asymmetric_twin:
+            self._zero_points(shape, load)
+        return super()._format(shape, parts, load)
 
     def _shape(self, parts: Parts, load: Load) -> Shape:
         words, outputs = parts["qweight"].shape
@@ -155,10 +166,16 @@ class GPTQ(Scheme):
         }
 
     def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
-        zero_points = (self._split_words(load("qzeros"), shape[0]).T + self.zero_shift) & (2**self.bits - 1)
-        if self.symmetric and (zero_points != self._middle).any():
-            raise Contradiction("qzeros does not agree with `sym` and `checkpoint_format`")
-        return self._split_words(load("qweight").T, shape[1]), load("scales").T, zero_points
+        return self._split_words(load("qweight").T, shape[1]), load("scales").T, self._zero_points(shape, load)
+
+    def _zero_points(self, shape: Shape, load: Load) -> np.ndarray | None:
+        stored = self._split_words(load("qzeros"), shape[0]).T
+        if not self.symmetric:
+            return (stored + self.zero_shift) & (2**self.bits - 1)
+        # The kernels for symmetric weights never read qzeros, so writers store it in either version under either name.
+        if not ((stored == self._middle).all() or (stored == self._middle - 1).all()):
+            raise Contradiction("qzeros does not agree with `sym`")
+        return None
 
 
 @dataclass(frozen=True)
@@ -235,6 +252,7 @@ class OneBytePerWeight(Scheme):
     def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
         grid = -(-shape[0] // (self.scale_rows or shape[0])), self._groups(shape)
         shapes = [grid, *([grid[:1]] if grid[1] == 1 else []), *([()] if grid == (1, 1) else [])]
+        shapes.append((grid[0], 1, grid[1], 1))  # ModelOpt keeps an axis for the rows and the columns of a block.
         expected = {
             "weight": Expected(("F8_E4M3" if self.fp8 else "I8",), (shape,)),
             self._scales_name(parts): _floats(*shapes),
@@ -277,6 +295,72 @@ class Mxfp4(Scheme):
 
     def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
         return self._split_words(load("blocks").reshape(shape[0], -1), shape[1]), mxfp4_scales(load("scales")), None
+
+
+@dataclass(frozen=True)
+class PackedMxfp4(Scheme):
+    """compressed-tensors and AutoRound store MXFP4 as a matrix of bytes, under names of their own."""
+
+    codes_name, scales_name = "weight_packed", "weight_scale"
+
+    def _format(self, shape: Shape, parts: Parts, load: Load) -> WeightFormat:
+        return MXFP4
+
+    def _shape(self, parts: Parts, load: Load) -> Shape:
+        outputs, row_bytes = parts[self.codes_name].shape
+        return outputs, 2 * row_bytes
+
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
+        return {
+            self.codes_name: Expected(("U8",), (parts[self.codes_name].shape,)),
+            "weight_scale": Expected(("U8",), ((shape[0], self._groups(shape)),)),
+        }
+
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
+        return self._split_words(load(self.codes_name), shape[1]), mxfp4_scales(load("weight_scale")), None
+
+
+@dataclass(frozen=True)
+class Nvfp4(PackedMxfp4):
+    """NVFP4 packs its codes as MXFP4 does. Each 16 have a scale in FP8, and the whole matrix has one more.
+
+    compressed-tensors and AutoRound store the inverse of the matrix's scale.
+    """
+
+    matrix_scale_name: ClassVar[str] = "weight_global_scale"
+
+    def read(self, header: TensorHeader, parts: Parts, load: Load) -> QuantizedMatrix:
+        multipliers = load("weight_scale")
+        if multipliers.max() >= 0x7F:
+            raise Contradiction("a scale is negative or no number")
+        return replace(super().read(header, parts, load), scale_multipliers=multipliers.astype(np.int8))
+
+    def _format(self, shape: Shape, parts: Parts, load: Load) -> WeightFormat:
+        return NVFP4
+
+    def _expected(self, shape: Shape, parts: Parts) -> dict[str, Expected]:
+        return super()._expected(shape, parts) | {
+            "weight_scale": Expected(("F8_E4M3",), ((shape[0], self._groups(shape)),)),
+            self.matrix_scale_name: _floats((1,), ()),
+        }
+
+    def _unpack(self, shape: Shape, parts: Parts, load: Load) -> Unpacked:
+        scale = self._matrix_scale(load(self.matrix_scale_name))
+        return self._split_words(load(self.codes_name), shape[1]), np.full((shape[0], 1), scale / 2), None
+
+    def _matrix_scale(self, stored: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # `read` refuses a scale that is not finite.
+            return 1 / stored
+
+
+@dataclass(frozen=True)
+class ModelOptNvfp4(Nvfp4):
+    """ModelOpt stores the matrix's scale itself."""
+
+    codes_name, matrix_scale_name = "weight", "weight_scale_2"
+
+    def _matrix_scale(self, stored: np.ndarray) -> np.ndarray:
+        return stored
 
 
 def _floats(*shapes: tuple[int, ...]) -> Expected:

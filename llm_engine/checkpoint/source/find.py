@@ -11,6 +11,7 @@ from llm_engine.checkpoint.files import Checkpoint, check_not_adapter, read_conf
 from llm_engine.checkpoint.gguf.files import gguf_files, gguf_models, matching_models, type_choices
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.pooling_config import DENSE_WEIGHTS, SETTINGS_FILES, read_modules
+from llm_engine.checkpoint.safetensors.quantization_config import MODELOPT_FILE, read_schemes
 from llm_engine.checkpoint.source.hub import SizeCheck, cached_snapshot, download_files, explained, repository_files
 from llm_engine.checkpoint.source.local import find_local, no_config_error
 from llm_engine.checkpoint.weight_files import entry_file, has_weight_files, listed_files, weight_files
@@ -33,6 +34,7 @@ _VOCABULARIES = [
 _SMALL_FILES = [
     *_VOCABULARIES,
     "config.json",
+    MODELOPT_FILE,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -111,12 +113,25 @@ def _folder_if_complete(model: str, folder: Path) -> Path | None:
         weight_files(model, folder)
     except StartError:
         return None
+    if _lacks_modelopt_file(model, folder):
+        return None
     if _may_lack_modules(model, folder):
         with suppress(StartError), explained(model, folder.name, "--model"):
             # A commit's files never change, so the hub is asked once.
             listing = partial(repository_files, model, folder.name)
             _download_modules(model, folder, cached_value("listings", [model, folder.name], dict[str, int], listing))
     return folder if has_vocabulary(folder) else None
+
+
+def _lacks_modelopt_file(model: str, folder: Path) -> bool:
+    """Return whether the weights have scales that no config explains. Transformers caches them without that file."""
+    try:
+        checkpoint = read_config(model, folder)
+        if read_schemes(model, checkpoint.settings) or (folder / MODELOPT_FILE).exists():
+            return False
+        return any(name.endswith(".weight_scale") for name in checkpoint.open_files("numpy").names)
+    except StartError:
+        return False
 
 
 def _may_lack_modules(model: str, folder: Path) -> bool:
@@ -131,7 +146,8 @@ def _may_lack_modules(model: str, folder: Path) -> bool:
 
 
 def _gguf_if_complete(folder: Path, wanted: str) -> Path | None:
-    models = matching_models(gguf_models(str(path.relative_to(folder)) for path in folder.rglob("*")), wanted)
+    names = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+    models = matching_models(gguf_models(names, wanted), wanted)
     return folder / models[0] if len(models) == 1 and all(map(Path.exists, gguf_files(folder / models[0]))) else None
 
 

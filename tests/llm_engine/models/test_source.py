@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import unquote
 
+import numpy as np
 import psutil
 import pytest
 from huggingface_hub.utils import WeakFileLock
@@ -18,8 +19,9 @@ from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.source.hub import cached_snapshot
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import write_file, write_gguf
 from tests.support.local_cluster import wait_until
+from tests.support.quantized_checkpoints import keep_config_apart, modelopt, write_quantized
 
 COMMIT = "1234567890" * 4
 FETCH = """
@@ -206,17 +208,30 @@ def test_offline_a_model_that_is_not_cached_is_refused(hub):
     assert line.startswith("cannot download test/tiny")
 
 
+def test_modelopts_own_config_is_downloaded_even_if_the_weights_are_cached_without_it(hub, tmp_path):
+    folder, _ = write_quantized(tiny_checkpoint(), tmp_path, modelopt("FP8"))
+    keep_config_apart(folder)
+    hub.models["modelopt"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    program = "import llm_engine.checkpoint.source.find as find; find.fetch_checkpoint('test/modelopt', None, len)"
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program], env=hub.environment, check=True)
+        (cached,) = tmp_path.glob("hub/*/snapshots/*/hf_quant_config.json")
+        assert open_checkpoint("", cached.parent).weights_id == open_checkpoint("", folder).weights_id
+        cached.unlink()
+
+
 @pytest.fixture
 def gguf_hub(hub, tmp_path):
     folder, source = tmp_path / "written", tiny_checkpoint()
     (folder / "Q4_0").mkdir(parents=True)
     write_gguf(source, folder / "tiny.q8_0.gguf", "Q8_0", {"general.description": "A long header. " * 200_000})
     write_gguf(source, folder / "Q4_0/tiny-Q4_0.gguf", "Q4_0", split=True)
-    write_gguf(tiny_checkpoint(hidden_size=256, intermediate_size=256), folder / "tiny-TQ2_0.gguf", "TQ2_0")
+    write_file(folder / "tiny-Q1_0.gguf", "llama", {}, {"token_embd.weight": np.zeros((2, 128), np.float32)}, "Q1_0")
     write_gguf(source, folder / "tiny-BF16.gguf", "BF16", {"general.architecture": "mamba"})
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
     whole = files["tiny.q8_0.gguf"]
     files |= {"a-Q5_K_M.gguf": whole, "b-Q5_K_M.gguf": whole, "mmproj-Q8_0.gguf": b"", "tiny-Q6_K.gguf": whole[:-99]}
+    files |= dict.fromkeys(["mtp-tiny-Q8_0.gguf", "MTP/tiny-Q8_0-MTP.gguf", "imatrix_publisher.gguf"], b"")
     hub.models |= {"gguf": files, "configured": files | {"config.json": hub.models["tiny"]["config.json"]}}
     hub.weights_id = lambda name: open_checkpoint("", folder / name).weights_id
     return hub
@@ -265,14 +280,14 @@ def test_the_next_start_removes_the_parts_of_a_killed_download_and_none_in_use(t
 
 
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(gguf_hub):
-    choices = "TYPE with one of Q4_0, Q5_K_M, BF16, Q6_K, TQ2_0, Q8_0"
+    choices = "TYPE with one of Q4_0, Q5_K_M, BF16, Q1_0, Q6_K, Q8_0"
     expected = {
         "test/gguf": f"holds GGUF files; give test/gguf:{choices}",
         "test/configured": f"holds GGUF files; give test/configured:{choices}",
         "test/gguf:Q5_K": f"no GGUF file of the type 'Q5_K'; give test/gguf:{choices}",
         "test/gguf:F16": choices,
         "test/gguf:Q5_K_M": "several Q5_K_M files; give test/gguf:FILE with a-Q5_K_M.gguf or b-Q5_K_M.gguf",
-        "test/gguf:TQ2_0": "weights of the type TQ2_0",
+        "test/gguf:Q1_0": "weights of the type Q1_0",
         "test/gguf:BF16": "the architecture 'mamba'",
         "test/gguf:Q6_K": "cut short",
         "test/tiny:Q8_0": "has no GGUF files",
