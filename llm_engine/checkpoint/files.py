@@ -14,6 +14,7 @@ from llm_engine.checkpoint.gguf.model import ROPE_DIVISORS
 from llm_engine.checkpoint.gguf.weights import GGUFWeights
 from llm_engine.checkpoint.heads import SCORE_TENSOR, check_has_no_task
 from llm_engine.checkpoint.json_files import read_json
+from llm_engine.checkpoint.latent_heads import head_headers
 from llm_engine.checkpoint.pooling_config import gguf_pooling, read_pooling
 from llm_engine.checkpoint.safetensors.fused_experts import ExpertView
 from llm_engine.checkpoint.safetensors.headers import QuantizedModule, read_headers
@@ -74,6 +75,7 @@ def open_checkpoint(name: str, folder: Path) -> Checkpoint:
     _check_sizes(name, checkpoint.settings, tensors)
     _check_head(checkpoint, tensors)
     weights_id = _weights_id(files.paths, *map(repr, schemes))  # The same bytes are other weights under another scheme.
+    tensors |= head_headers(checkpoint.settings, tensors, quantized)
     return replace(checkpoint, tensors=tensors, weights_id=weights_id, quantized=quantized, views=views)
 
 
@@ -81,6 +83,8 @@ def read_config(name: str, folder: Path) -> Checkpoint:
     """Describe a folder without any tensors, which need not be there yet. Raise `StartError` if it cannot run."""
     check_not_adapter(name, os.listdir(folder) if folder.is_dir() else ())
     settings = with_modelopt_file(read_json(folder / "config.json"), folder)
+    if settings.get("model_type") == "kimi_k2":  # Its remote code is DeepSeek V3's, which Transformers includes.
+        settings["model_type"] = "deepseek_v3"
     read_schemes(name, settings)
     if settings.get("is_encoder_decoder"):
         raise StartError(f"{name} is an encoder-decoder model, which is not supported; use a decoder-only model")
@@ -108,6 +112,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
         for tensor, each in weights.model.tensors.items()
         if tensor != ROPE_DIVISORS and not (pooling and tensor == "lm_head.weight")
     }
+    tensors |= head_headers(settings, tensors, {})
     settings = _tied(settings) if pooling else settings
     return Checkpoint(name, path, settings, tensors, _weights_id(gguf_files(path)), gguf=weights, pooling=pooling)
 
