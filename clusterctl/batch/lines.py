@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TextIO
 import xxhash
 
 from clusterctl.errors import UsageError
-from llm_engine.text.limits import MAX_BODY_BYTES
+from llm_engine.text.limits import MAX_IMAGE_BODY_BYTES
 from llm_engine.text.surrogates import replace_lone_escapes
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/responses", "/v1/messages")
 BATCH_PRIORITY = 100  # Interactive requests have 0, and a lower number goes first.
-MAX_LINE_CHARS = 2 * MAX_BODY_BYTES
+MAX_LINE_CHARS = 2 * MAX_IMAGE_BODY_BYTES
 MAX_ID_CHARS = 4096
 
 _PREFIX_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "query")
@@ -126,8 +126,8 @@ def _encode(url: str, body: dict[str, Any]) -> bytes:
     if url == "/v1/responses":
         body.setdefault("store", False)  # A batch would push everyone's stored responses out.
     encoded = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-    if len(encoded) > MAX_BODY_BYTES:
-        raise ValueError(f"its body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    if len(encoded) > MAX_IMAGE_BODY_BYTES:
+        raise ValueError(f"its body is over the limit of {MAX_IMAGE_BODY_BYTES:,} bytes")
     return encoded
 
 

@@ -2,12 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from clusterctl.errors import UsageError
+from llm_engine.spec.errors import RequestError
+
 if TYPE_CHECKING:
-    from clusterctl.sdk.replies import Delta
+    from clusterctl.sdk.replies import Delta, ModelInfo
 
 
 def _flag(kind: Any, metavar: str, description: str) -> Any:
@@ -30,9 +34,38 @@ Model = Annotated[str, typer.Option(metavar="NAME", help="Use this model or LoRA
 CacheSalt = Annotated[
     str, typer.Option(metavar="TEXT", help="Share cached prefixes only with requests that have this salt.")
 ]
+Images = Annotated[
+    list[Path] | None,
+    typer.Option("--image", metavar="FILE", help="Show the model this image before the text. Repeat it for several."),
+]
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
+def image_parts(paths: list[Path] | None, served: "ModelInfo") -> list[dict[str, Any]]:
+    """Return the parts for the files of `--image`, or raise UsageError if the model would refuse them."""
+    if not paths:
+        return []
+    from clusterctl.sdk.images import image_file
+    from llm_engine.vision.files import checked_size
+
+    if not served.max_images:
+        raise UsageError(f"{served.name} reads only text; leave --image out")
+    if len(paths) > served.max_images:
+        raise UsageError(f"{served.name} takes at most {served.max_images:,} images; give fewer")
+    parts = []
+    for path in paths:
+        try:
+            checked_size(file := image_file(path))
+        except RequestError as error:
+            raise UsageError(f"--image {path}: {error}") from None
+        parts.append({"type": "image", "image": file})
+    return parts
+
+
+def user_turn(text: str, images: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def opening(system: str | None) -> list[dict[str, Any]]:
     """Return the messages that a conversation starts with."""
     return [] if system is None else [{"role": "system", "content": system}]
 

@@ -18,6 +18,7 @@ HELP = "/reset starts over, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 @with_flags(answers.SAMPLING_FLAGS)
 def chat(
     system: answers.System = None,
+    images: answers.Images = None,
     model: answers.Model = "",
     cache_salt: answers.CacheSalt = "",
     name: Name = DEFAULT_NAME,
@@ -36,6 +37,7 @@ def chat(
             raise UsageError(f"{served.name} is a reranker, and cannot chat; ask it to rerank")
         if not served.has_chat_template:
             raise UsageError(f"{served.name} has no chat template; use `generate`, or `up --chat-template FILE`")
+        first_images = answers.image_parts(images, served)
         if sys.stdin.isatty():
             print(f"Chatting with {model or served.name}. {HELP}")
         messages = answers.opening(system)
@@ -43,7 +45,8 @@ def chat(
             if line == "/reset":
                 messages = answers.opening(system)
                 continue
-            turn = {"role": "user", "content": line}
+            is_first = messages == answers.opening(system)
+            turn = answers.user_turn(line, first_images if is_first else [])
             answer = ""
             try:
                 # An answer that was stopped stays in the conversation as far as the user has seen it.

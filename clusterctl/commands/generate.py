@@ -25,6 +25,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Send this prompt, or standard input if it is -.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     system: answers.System = None,
+    images: answers.Images = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply, with its route, as JSON.")] = False,
     show_route: Annotated[
         bool, typer.Option("--route", help="After the answer, print which workers served it.")
@@ -50,12 +51,14 @@ def generate(
         text = read_prompt(prompt) if prompt == "-" else prompt
         if not text:
             raise UsageError("the prompt is empty; give some text")
-        if not raw and client.model(model).has_chat_template:
-            deltas = client.stream_chat([*answers.opening(system), {"role": "user", "content": text}], **options)
-        elif system is None:
+        if not raw and (served := client.model(model)).has_chat_template:
+            turn = answers.user_turn(text, answers.image_parts(images, served))
+            deltas = client.stream_chat([*answers.opening(system), turn], **options)
+        elif system is None and not images:
             deltas = client.stream(text, **options)
         else:
-            raise UsageError("--system needs a chat template, and this prompt is sent as raw text; leave it out")
+            flag = "--image" if images else "--system"
+            raise UsageError(f"{flag} needs a chat template, and this prompt is sent as raw text; leave it out")
         reply = join_deltas(deltas if as_json else answers.echo(deltas))
     if as_json:
         fields = ("request_id", "text", "reasoning", "token_ids", "logprobs", "finish_reason", "usage", "route")

@@ -9,7 +9,7 @@ from msgspec.structs import fields
 
 from clusterctl.launch.state import DEFAULT_NAME
 from llm_engine.cache.layout import KVCacheDType
-from llm_engine.config import DEFAULT_MODEL, Backend, InstructionSet, Quantization
+from llm_engine.config import DEFAULT_MODEL, Backend, EngineOptions, InstructionSet, Quantization
 from llm_engine.spec.durations import EXAMPLES, parse_duration
 from llm_engine.spec.objectives import Objectives
 
@@ -115,6 +115,11 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     tool_call_parser: Annotated[
         Text, flag("Model", "NAME", "Parse tool calls in this format, such as hermes, qwen3_coder or general.")
     ] = "auto"
+    max_images: Annotated[
+        int,
+        Meta(ge=0, le=4096),
+        flag("Model", "N", "Show the model at most N images of a request. With 0, load only its text model."),
+    ] = EngineOptions.max_images
 
     prefill: Annotated[int, Meta(ge=0, le=128), flag("Workers", "N", "Start this many prefill workers.")] = 1
     decode: Annotated[int, Meta(ge=1, le=128), flag("Workers", "N", "Start this many decode workers.")] = 1
@@ -242,6 +247,12 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         tuple[Text, ...],
         flag("Network", "ORIGIN", "Let web pages from this origin call HTTP (CORS). Repeat it for more."),
+    ] = ()
+    allowed_media_domains: Annotated[
+        tuple[Text, ...],
+        flag(
+            "Network", "HOST", "Fetch the URLs of images from this host, and by default from none. Repeat it for more."
+        ),
     ] = ()
     tls_cert: Annotated[
         Text | None, flag("Network", "FILE", "Serve gRPC and HTTP over TLS, with this PEM certificate chain.")

@@ -29,6 +29,7 @@ UP = {
     "--no-prefix-cache": "no-enable-prefix-caching disable-radix-cache no-cache-prompt",
     "--chat-template": "chat-template-file",
     "--tool-call-parser": "enable-auto-tool-choice",
+    "--max-images": "limit-mm-per-prompt limit-mm-data-per-request language-model-only no-mmproj",
     "--max-queued": "max-queued-requests",
     "--request-timeout": "timeout",
     "--worker-timeout": "watchdog-timeout",

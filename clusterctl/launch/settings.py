@@ -16,6 +16,7 @@ from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import parse_size
 from llm_engine.text.template import read_chat_template
+from llm_engine.vision.urls import AllowedHosts
 from router.autoscaling import ScalingTargets
 from router.frontend.access import checked_key, read_keys
 from router.frontend.http.sites import ANY, parse_hosts, parse_origins
@@ -39,6 +40,7 @@ def make_settings(
         store_size_bytes = parse_size(options.store_size) if options.store_size else None
     except ValueError as error:
         raise StartError(f"--store-size: {error}") from None
+    AllowedHosts(options.allowed_media_domains)  # A mistake is refused here, and not by each frontend.
     keeps_prefixes = any(each.prefix_cache for each in (options, *spec.models))
     return ClusterSettings(
         models=tuple(map(model_settings, spec.models)),
@@ -55,6 +57,7 @@ def make_settings(
             tls_key=options.tls_key,
             allowed_origins=parse_origins(options.allowed_origins),
             allowed_hosts=parse_hosts(options.allowed_hosts) + (() if is_loopback(options.host) else (ANY,)),
+            allowed_media_domains=options.allowed_media_domains,
             share_cache=options.share_cache,
             responses_file=str(folder.responses_file),
             processes=options.frontends or default_processes(usable_cores()),

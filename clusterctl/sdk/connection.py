@@ -15,13 +15,13 @@ from clusterctl_api.v1 import trailers
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import Endpoint, locate
 from llm_engine.spec.errors import ErrorCode, RequestError
-from llm_engine.text.limits import MAX_BODY_BYTES
+from llm_engine.text.limits import MAX_IMAGE_BODY_BYTES
 
 # For failures that gRPC itself reports, which carry no code of ours.
 _TRANSPORT_FAILURES: dict[grpc.StatusCode, tuple[ErrorCode, str]] = {
     grpc.StatusCode.CANCELLED: ("cancelled", "was cancelled"),
     grpc.StatusCode.DEADLINE_EXCEEDED: ("deadline_exceeded", "did not finish in time; allow a longer timeout"),
-    grpc.StatusCode.RESOURCE_EXHAUSTED: ("request_too_large", f"is over {MAX_BODY_BYTES:,} bytes; shorten it"),
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ("request_too_large", f"is over {MAX_IMAGE_BODY_BYTES:,} bytes; shorten it"),
 }
 
 # gRPC gives these failures one status, UNAVAILABLE, and only its words tell them from a connection that broke.

@@ -1,9 +1,12 @@
 """`LLM` runs offline batches on an engine in the caller's own process, with no Ray and no store."""
 
+import asyncio
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, Literal, Self, overload
@@ -28,11 +31,13 @@ from llm_engine.spec.sampling import Token
 from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor, longest_first_order
 from llm_engine.text.grammar.checker import GrammarChecker
+from llm_engine.text.image_fetch import remote_images, with_fetched_files
 from llm_engine.text.processor import TextProcessor
-from llm_engine.text.request import Request, SamplingParams
+from llm_engine.text.request import Chat, Request, SamplingParams
 from llm_engine.text.reranking import prepare_pairs, rank
 from llm_engine.text.result import CompletionOutput
 from llm_engine.updates.updater import NewWeights, WeightUpdater
+from llm_engine.vision.urls import AllowedHosts
 
 log = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -48,9 +53,10 @@ class LLM:
         speculate: "auto", "off", "ngram" or a draft model, as `up --speculate`.
         chat_template: Jinja text to use in place of the checkpoint's template.
         tool_call_parser: As `up --tool-call-parser`.
+        allowed_media_domains: The hosts that the URLs of images may be fetched from. There are none by default.
         **engine_options: revision, device, dtype, quantization, draft_quantization, kv_cache_dtype, max_model_len,
-            token_budget, max_num_seqs, num_blocks, memory, instruction_set, gpu_memory_utilization and enforce_eager,
-            as the flags of `up`; and prefix_cache.
+            token_budget, max_num_seqs, num_blocks, memory, instruction_set, gpu_memory_utilization, enforce_eager and
+            max_images, as the flags of `up`; and prefix_cache.
 
     Raises:
         UsageError: There is no such option.
@@ -66,9 +72,12 @@ class LLM:
         speculate: str | PathLike[str] = "auto",
         chat_template: str | None = None,
         tool_call_parser: str = "auto",
+        allowed_media_domains: str | Sequence[str] = (),
         **engine_options: Any,
     ) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
+        domains = [allowed_media_domains] if isinstance(allowed_media_domains, str) else allowed_media_domains
+        self._media_hosts = AllowedHosts(domains)
         tokenizer = None if tokenizer is None else fspath(tokenizer)
         engine_options = checked_options(engine_options)
         engine_options["speculate"] = fspath(speculate) if isinstance(speculate, PathLike) else speculate
@@ -262,7 +271,7 @@ class LLM:
             answers: list[_Answer | RequestError] = []
             for index, (prompt, own_params) in enumerate(zip(prompts, listed, strict=True)):
                 try:
-                    prepared = self._text.prepare(make_request(prompt, own_params, options))
+                    prepared = self._text.prepare(self._with_files(make_request(prompt, own_params, options)))
                     if grammar := prepared.engine_request.sampling.grammar:
                         prepared = prepared.with_grammar(self._grammars.check(grammar))
                     fingerprint = self._weights.system_fingerprint(prepared.engine_request.adapter)
@@ -275,11 +284,21 @@ class LLM:
             self._run_batch(engine, valid, progress, return_exceptions)
         return [answer.error or answer.reply() if isinstance(answer, _Answer) else answer for answer in answers]
 
+    def _with_files(self, request: Request) -> Request:
+        """Return a request with the files of the images at its URLs."""
+        chat = request.prompt
+        if not isinstance(chat, Chat) or not (remote := remote_images(chat, self._text.images(chat))):
+            return request
+        with ThreadPoolExecutor(1) as thread:  # The caller's thread may run an event loop, as in a notebook.
+            fetching = thread.submit(asyncio.run, with_fetched_files(chat, remote, self._media_hosts))
+            return replace(request, prompt=fetching.result())
+
     def _run_batch(self, engine: Engine, answers: list["_Answer"], progress: bool, keep_errors: bool) -> None:
         def fail(prompt: int, error: RequestError) -> None:
             answers[prompt].error = error.with_traceback(None)
 
-        outputs = engine.generate([answer.request for answer in answers], fail if keep_errors else None)
+        files = {digest: file for answer in answers for digest, file in answer.image_files.items()}
+        outputs = engine.generate([answer.request for answer in answers], fail if keep_errors else None, files)
         with self._progress_bar("samples, {task.fields[tokens]:,} tokens", progress) as bar, closing(outputs):
             task = bar.add_task("", total=sum(answer.request.n for answer in answers), tokens=0)
             for num_tokens, output in enumerate(outputs, 1):
@@ -303,6 +322,7 @@ class _Answer:
         self, text: TextProcessor, grammars: GrammarChecker, prepared: ProcessedRequest, system_fingerprint: str
     ) -> None:
         self.request, self._grammars = prepared.engine_request, grammars
+        self.image_files = prepared.image_files
         self._system_fingerprint = system_fingerprint
         self.error: RequestError | None = None
         self._token_text = text.tokenizer.token_text

@@ -11,10 +11,12 @@ from clusterctl.launch.other_servers import UP, our_flag
 from llm_engine.config import EngineOptions
 
 _DEGREES = ("tp", "prefill_tp", "decode_tp", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
-_NAMES = {"chat_template", "tool_call_parser", *(field.name for field in fields(EngineOptions))}.difference(_DEGREES)
+_OWN_NAMES = ("chat_template", "tool_call_parser", "allowed_media_domains")
+_NAMES = {*_OWN_NAMES, *(field.name for field in fields(EngineOptions))}.difference(_DEGREES)
 _VLLM_REMEDIES = {
     "trust_remote_code": "a checkpoint's own code is never run, so leave it out",
     "seed": "give `seed` to each call, or in its SamplingParams",
+    "allowed_local_media_path": "give each local image as a pathlib.Path, which needs no option",
     "max_lora_rank": "nothing is set aside for a rank, so leave it out",
 }
 

@@ -137,6 +137,7 @@ class ModelInfo:
     has_chat_template: bool
     embedding_dimensions: int = 0  # the size of an embedding model's vectors; 0 for any other model
     task: str = ""  # "generate", "embed" or "rerank"
+    max_images: int = 0  # of one request that the model is shown; 0 if it reads only text
 
 
 def join_deltas(stream: Iterable[Delta]) -> Reply:

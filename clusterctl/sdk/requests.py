@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from clusterctl.sdk.images import with_attached_images
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.request import (
     PARAMETERS,
@@ -54,7 +55,9 @@ def chat_request(messages: Messages, params: SamplingParams | None, options: Map
     options = _given(options)
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
     template_kwargs = options.pop("chat_template_kwargs", {})
-    return _request(Chat(messages, template_kwargs=template_kwargs, **_take(options, CHAT_OPTIONS)), params, options)
+    turns, files = with_attached_images(messages)
+    chat = Chat(turns, template_kwargs=template_kwargs, files=files, **_take(options, CHAT_OPTIONS))
+    return _request(chat, params, options)
 
 
 def embedding_request(inputs: Prompt | Sequence[Prompt], options: Mapping[str, Any]) -> EmbeddingRequest:

@@ -1,7 +1,7 @@
 """Translate between the Python API's records and the gRPC messages."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from numbers import Integral
@@ -22,10 +22,10 @@ from clusterctl.sdk.replies import (
     ToolCall,
     Usage,
 )
-from clusterctl.sdk.requests import Messages
+from clusterctl.sdk.requests import Messages, chat_request
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.limits import check_unicode
-from llm_engine.text.messages import Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
+from llm_engine.text.messages import ContentPart, Message, NamedToolChoice, Tool, ToolChoice, convert, read_messages
 from llm_engine.text.prediction import prediction_text
 from llm_engine.text.request import (
     REQUEST_OPTIONS,
@@ -81,7 +81,8 @@ def prefix_request(request: Request) -> CachePrefixRequest:
 
 
 def tokenize_request(prompt: str | Messages, model: str) -> pb.TokenizeRequest:
-    return build(pb.TokenizeRequest, **_prompt(prompt if isinstance(prompt, str) else Chat(prompt)), model=model)
+    given = prompt if isinstance(prompt, str) else chat_request(prompt, None, {}).prompt
+    return build(pb.TokenizeRequest, **_prompt(given), model=model)
 
 
 def detokenize_request(token_ids: Sequence[int], model: str) -> pb.DetokenizeRequest:
@@ -125,7 +126,7 @@ def _structured_outputs(wanted: StructuredOutputs | None) -> pb.StructuredOutput
 def _chat(chat: Chat) -> pb.Chat:
     choice = convert(chat.tool_choice, ToolChoice | None, "tool_choice")
     return pb.Chat(
-        messages=[_message(message) for message in read_messages(chat.messages)],
+        messages=[_message(message, chat.files) for message in read_messages(chat, takes_images=True)],
         tools=[_tool(tool) for tool in convert(chat.tools, list[Tool], "tools")],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,
@@ -137,12 +138,13 @@ def _chat(chat: Chat) -> pb.Chat:
     )
 
 
-def _message(message: Message) -> pb.Message:
+def _message(message: Message, files: Mapping[str, bytes]) -> pb.Message:
     if message.content is None and message.role != "assistant":
         raise ValueError(f"a {message.role} message needs content")
     return pb.Message(
         role=message.role,
-        content=replace_lone_surrogates(message.text),
+        content="" if message.has_images else replace_lone_surrogates(message.text),
+        parts=[_part(part, files) for part in message.parts] if message.has_images else [],
         name=message.name,
         reasoning=replace_lone_surrogates(message.reasoning or message.reasoning_content or ""),
         tool_calls=[
@@ -151,6 +153,12 @@ def _message(message: Message) -> pb.Message:
         ],
         tool_call_id=message.tool_call_id,
     )
+
+
+def _part(part: ContentPart, files: Mapping[str, bytes]) -> pb.ContentPart:
+    if not part.is_image:
+        return pb.ContentPart(text=replace_lone_surrogates(part.shown_text))
+    return pb.ContentPart(image=files[part.url]) if part.url in files else pb.ContentPart(image_url=part.url)
 
 
 def _tool(tool: Tool) -> pb.Tool:

@@ -132,7 +132,7 @@ class ChatFormat:
 
 
 def load_chat_formats(
-    resolved: ResolvedTokenizer, chat_template: str | None, tool_call_parser: str
+    resolved: ResolvedTokenizer, chat_template: str | None, tool_call_parser: str, placeholder: str = ""
 ) -> dict[str, ChatFormat]:
     """Return the formats for chats without and with tools, as "default" and "tool_use", or none without a template."""
     if tool_call_parser not in TOOL_CALL_PARSERS:
@@ -144,7 +144,7 @@ def load_chat_formats(
         return f'"content":"{text}"' in resolved.json  # among the added tokens
 
     formats = {
-        name: ChatFormat(ChatTemplate(sources[name], resolved.special_tokens), tool_call_parser, is_token)
+        name: ChatFormat(ChatTemplate(sources[name], resolved.special_tokens, placeholder), tool_call_parser, is_token)
         for name in sources.keys() & {"default", "tool_use"}
     }
     return {"tool_use": formats["default"]} | formats if "default" in formats else {}

@@ -2,11 +2,12 @@
 
 import codecs
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import msgspec
 
+from llm_engine.spec.images import ImageFiles
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import FinishReason, Token
 from llm_engine.text.grammar.build import ANSWER
@@ -32,6 +33,7 @@ class ProcessedRequest:
     reasoning: Reasoning | None
     tools: ToolPlan | None
     stop_markers: tuple[str, ...] = ()  # special tokens that add text only for the stop strings that hold them
+    image_files: ImageFiles = field(default_factory=dict, repr=False)
 
     def with_grammar(self, grammar: str) -> Self:
         sampling = replace(self.engine_request.sampling, grammar=grammar)

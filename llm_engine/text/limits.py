@@ -3,6 +3,8 @@
 from llm_engine.spec.errors import RequestError
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_IMAGE_BODY_BYTES = 32 * 2**20  # where a model takes images; likewise for those at one request's URLs
+MAX_REQUEST_PIXELS = 2**30  # of all its images. A hundred 4K screenshots fit.
 MAX_JSON_DEPTH = 64
 MAX_JSON_PARTS = 2**18  # brackets and keys, each of which becomes an object while the event loop waits
 MAX_CONVERTED_TOKENS = 2**18  # to tokenize or detokenize, unless the model's length is greater

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from llm_engine.spec.errors import RequestError
 from llm_engine.text.grammar.schema import LARK_KEYWORD
 from llm_engine.text.limits import check_depth, too_deep
+from llm_engine.text.request import Chat
 
 PART_SEPARATOR = "\n"
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Templates know a turn's reasoning by these names.
@@ -27,6 +28,7 @@ MediaType = Literal[
     "document",
 ]
 MEDIA_TYPES = get_args(MediaType)
+IMAGE_TYPES = ("image", "image_url", "input_image")
 # A chat's tool results hold only text, so agents such as opencode send a result's images next, under this caption.
 RESULT_CAPTION = re.compile(r"Attached \S+ from tool result")
 ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]+$(?!\n)", max_length=128)]
@@ -36,6 +38,13 @@ class ThinkingPart(Struct):
     """One piece of a thinking part, as Mistral's clients divide it."""
 
     text: str = ""
+
+
+class ImageUrl(Struct):
+    """A PNG, JPEG, WebP or GIF file, as a data URL or at a URL of an allowed host. `detail` changes nothing."""
+
+    url: str = ""
+    detail: str | None = None
 
 
 class ContentPart(Struct):
@@ -48,6 +57,15 @@ class ContentPart(Struct):
     refusal: str | None = None
     thinking: str | list[ThinkingPart] | None = None
     reasoning: str | None = None
+    image_url: str | ImageUrl | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in IMAGE_TYPES
+
+    @property
+    def url(self) -> str:
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url or ""
 
     @property
     def is_reasoning(self) -> bool:
@@ -105,11 +123,26 @@ class Message(Struct):
             self.role, self.content = "tool", self.content or ""
 
     @property
+    def parts(self) -> list[ContentPart]:
+        return self.content if isinstance(self.content, list) else []
+
+    @property
+    def has_images(self) -> bool:
+        return any(part.is_image for part in self.parts)
+
+    @property
     def text(self) -> str:
-        """Return the content as the model is shown it."""
+        """Return the content as a model that reads only text is shown it."""
         if isinstance(self.content, list):
             return PART_SEPARATOR.join(part.shown_text for part in self.content)
         return self.content or ""
+
+
+def attached_image(file: bytes, files: dict[str, bytes]) -> dict[str, Any]:
+    """Return the part for an image that comes as bytes, which are added to its chat's `files`."""
+    url = f"attached:{len(files)}"
+    files[url] = file
+    return {"type": "image_url", "image_url": url}
 
 
 class Function(Struct):
@@ -166,31 +199,32 @@ def validation_error(error: msgspec.ValidationError, root: str = "") -> RequestE
     return RequestError("invalid_request", f"{param or 'the request'}: {problem[:200]}", param or None)
 
 
-def read_messages(given: object) -> list[Message]:
-    """Return a chat's messages as checked records. Raise RequestError."""
-    messages: list[Message] = convert(given, list[Message], "messages")
-    check_media(messages, "messages[{}].content[{}]".format)
+def read_messages(chat: Chat, takes_images: bool) -> list[Message]:
+    """Return a chat's messages as checked records. Raise RequestError.
+
+    Media that the model does not take is refused in the user's last message. Elsewhere it gets a note, since a client
+    cannot take it back.
+    """
+    messages: list[Message] = convert(chat.messages, list[Message], "messages")
+    if (message_index := unanswered_message(messages)) is None:
+        return messages
+    for part_index, part in enumerate(messages[message_index].parts):
+        if part.type in MEDIA_TYPES and not (takes_images and part.is_image):
+            param = f"{chat.part_param(message_index, part_index)}.type"
+            cause = "only text and images are read" if takes_images else "this model reads only text"
+            problem = f"{part.type!r} is not supported, as {cause}"
+            raise RequestError("invalid_request", f"{param}: {problem}; send the message without it", param)
     return messages
 
 
-def check_media(messages: Sequence[Message], part_param: Callable[[int, int], str]) -> None:
-    """Refuse media in the user's last message. Elsewhere it gets a note, since a client cannot take it back.
-
-    `part_param` names a part by its message's index and its own.
-    """
-    for message_index, message in reversed(list(enumerate(messages))):
-        if message.role == "tool":  # The message has been answered already, with a call.
-            return
-        if message.role != "user":
-            continue
-        if not isinstance(message.content, list) or RESULT_CAPTION.match(message.text):
-            return
-        for part_index, part in enumerate(message.content):
-            if part.type in MEDIA_TYPES:
-                param = f"{part_param(message_index, part_index)}.type"
-                problem = f"{part.type!r} is not supported, as this model reads only text"
-                raise RequestError("invalid_request", f"{param}: {problem}; send the message without it", param)
-        return
+def unanswered_message(messages: Sequence[Message]) -> int | None:
+    """Return the index of the user's last message, unless a call has answered it or it holds a tool's result."""
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "tool":
+            return None
+        if message.role == "user":
+            return None if RESULT_CAPTION.match(message.text) else index
+    return None
 
 
 def template_message(message: Message, param: str) -> dict[str, Any]:

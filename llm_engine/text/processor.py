@@ -1,7 +1,8 @@
 """The text processor turns a user's request into an engine request. The router and `LLM` validate here alone."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from llm_engine.config import EngineConfig
@@ -10,10 +11,12 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.text import limits, params
 from llm_engine.text.answer_grammar import AnswerRules
 from llm_engine.text.chat_format import ChatFormat, load_chat_formats, start_notes
+from llm_engine.text.chat_images import ChatImage, shown_images, with_image_marks
 from llm_engine.text.detokenizer import Detokenizer, ProcessedRequest
 from llm_engine.text.grammar.build import requested_constraint
+from llm_engine.text.image_tokens import CheckedImage, ImageProcessor, counting_images
 from llm_engine.text.infill import detect_infill_format, without_opening_space
-from llm_engine.text.messages import Tool, convert, read_messages, template_message, template_tool
+from llm_engine.text.messages import Message, Tool, convert, read_messages, template_message, template_tool
 from llm_engine.text.pairs import pair_encoder
 from llm_engine.text.prediction import prediction_token_ids
 from llm_engine.text.reasoning import expected_reasoning
@@ -32,6 +35,8 @@ class _Rendered(NamedTuple):
     format: ChatFormat
     tools: list[Tool]
     continued: str  # the text of the final message, if the model is to continue it
+    images: Sequence[CheckedImage] = ()  # in the order in which they stand
+    cuts: Sequence[int] = ()  # the offsets in the text that no token may span
 
 
 class TextProcessor:
@@ -46,11 +51,15 @@ class TextProcessor:
     ) -> None:
         self.models = ServedModels(config, served_names)
         resolved = prepare_tokenizer(config)
-        self._formats = load_chat_formats(resolved, chat_template, tool_call_parser)
+        vision = config.vision
+        self._formats = load_chat_formats(
+            resolved, chat_template, tool_call_parser, vision.placeholder if vision else ""
+        )
         self.notes = start_notes(self._formats, config)
         self.tokenizer = Tokenizer(resolved.json)
         self.pairs = pair_encoder(config, resolved, self.tokenizer) if config.task == "rerank" else None
         self._infill = detect_infill_format(self.tokenizer, config.vocab_size)
+        self._images = ImageProcessor(vision, self.tokenizer) if vision else None
         self.config = config
         self._max_converted = max(config.max_model_len, limits.MAX_CONVERTED_TOKENS)
 
@@ -58,7 +67,11 @@ class TextProcessor:
     def has_chat_template(self) -> bool:
         return bool(self._formats)
 
-    def prepare(self, request: Request) -> ProcessedRequest:
+    def images(self, prompt: Prompt) -> list[ChatImage]:
+        """Return the images that the model would be shown. The caller fetches those at URLs into the chat's `files`."""
+        return self._read(prompt)[1] if self.config.vision and isinstance(prompt, Chat) else []
+
+    def prepare(self, request: Request, cache_tenant: str = "") -> ProcessedRequest:
         """Validate and tokenize a request. Its grammar is within the size limits, but has not been compiled."""
         config = self.config
         if not config.gives_logits:
@@ -71,12 +84,16 @@ class TextProcessor:
         thinking_budget = params.thinking_budget(request.params, config)
 
         tools = reasoning = None
+        images: Sequence[CheckedImage] = ()
         if request.suffix:
             token_ids, end_ids = self._infill_ids(request)
             config = replace(config, eos_token_ids=(*config.eos_token_ids, *end_ids))
         elif isinstance(request.prompt, Chat):
-            text, chat_format, offered, continued = self._render(request.prompt)
-            token_ids = self._runnable_ids(text, bool(request.add_special_tokens), "messages")
+            owner = cache_tenant, request.cache_salt
+            rendered = self._render(request.prompt, owner, config.max_model_len)
+            text, chat_format, offered, continued, images, cuts = rendered
+            with counting_images([image.layout for image in images]):
+                token_ids = self._runnable_ids(text, bool(request.add_special_tokens), "messages", cuts)
             tools = plan_tools(request.prompt, offered, chat_format.tool_format, bool(constraint))
             opening = tools.openings.in_reasoning if tools else ""
             reasoning = expected_reasoning(chat_format.reasoning_format, text, continued, bool(constraint), opening)
@@ -86,15 +103,18 @@ class TextProcessor:
         rules = AnswerRules(constraint, tools, reasoning, thinking_budget)
         grammar = rules.grammar(self.tokenizer)
         fitted = params.with_fitted_max_tokens(request, config, len(token_ids))
+        with counting_images([image.layout for image in images]):
+            sampling = params.resolve_sampling(fitted, config, len(token_ids), grammar, structured=not rules.is_free)
         engine_request = EngineRequest(
             "",
             token_ids,
-            params.resolve_sampling(fitted, config, len(token_ids), grammar, structured=not rules.is_free),
+            sampling,
             n,
             request.cache_salt,
             request.priority,
             adapter=adapter,
             prediction_token_ids=prediction_token_ids(request.prediction, self.tokenizer, config),
+            images=self._images.locate(token_ids, images) if self._images else (),
         )
 
         # Special tokens add no text, but for those that a parser or a stop string must see.
@@ -105,17 +125,20 @@ class TextProcessor:
         stop_markers = tuple(map(self.tokenizer.token_text, sorted(stop_ids)))
         if stop_ids:
             hidden_ids -= stop_ids
-        return ProcessedRequest(request, engine_request, stops, hidden_ids, reasoning, tools, stop_markers)
+        files = {image.digest: image.file for image in images}
+        return ProcessedRequest(request, engine_request, stops, hidden_ids, reasoning, tools, stop_markers, files)
 
     def detokenizer(self, prepared: ProcessedRequest, index: int) -> Detokenizer:
         """Return a detokenizer for one sample, whose deltas will carry `index`."""
         return Detokenizer(self.tokenizer, prepared, index)
 
-    def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None, cache_tenant: str = "") -> list[int]:
         """Return the ids that a request with this prompt would run, whether or not they fit the model."""
+        cuts: Sequence[int] = ()
         if isinstance(prompt, Chat):
-            prompt, add_special_tokens = self._render(prompt).text, bool(add_special_tokens)
-        token_ids = self._encode(prompt, add_special_tokens is not False, self._max_converted, "prompt")
+            rendered = self._render(prompt, (cache_tenant, ""), self._max_converted)
+            prompt, cuts, add_special_tokens = rendered.text, rendered.cuts, bool(add_special_tokens)
+        token_ids = self._encode(prompt, add_special_tokens is not False, self._max_converted, "prompt", cuts)
         if token_ids is None:
             message = f"prompt has more tokens than the limit of {self._max_converted:,}; send it in parts"
             raise RequestError("invalid_request", message, "prompt")
@@ -125,10 +148,12 @@ class TextProcessor:
         limits.check_count(len(token_ids), self._max_converted, "ids", "tokens")
         return self.tokenizer.decode(params.checked_token_ids(token_ids, self.config, "tokens"))
 
-    def _runnable_ids(self, prompt: str | Sequence[int], add_special_tokens: bool, param: str) -> list[int]:
+    def _runnable_ids(
+        self, prompt: str | Sequence[int], add_special_tokens: bool, param: str, cuts: Sequence[int] = ()
+    ) -> list[int]:
         """Return a prompt's ids, or refuse it if it is empty or longer than the model's length."""
         limit = self.config.max_model_len
-        token_ids = self._encode(prompt, add_special_tokens, limit, param)
+        token_ids = self._encode(prompt, add_special_tokens, limit, param, cuts)
         if token_ids is None:
             size = f"{len(prompt):,} {'characters' if isinstance(prompt, str) else 'tokens'}"
             remedy = "shorten it, or raise --max-model-len if the model allows"
@@ -153,32 +178,45 @@ class TextProcessor:
         return self._runnable_ids(start + self._infill.prompt(prefix, suffix), False, "prompt"), self._infill.end_ids
 
     def _encode(
-        self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str
+        self, prompt: str | Sequence[int], add_special_tokens: bool, limit: int, param: str, cuts: Sequence[int]
     ) -> list[int] | None:
         """Return a prompt's ids, or None if it is seen to be over `limit` before the work is done."""
         if not isinstance(prompt, str):
             return None if len(prompt) > limit else params.checked_token_ids(prompt, self.config, param)
         limits.check_unicode(prompt, param)
-        if self.tokenizer.surely_exceeds(prompt, limit):
+        if len(cuts) > limit or self.tokenizer.surely_exceeds(prompt, limit):
             return None
-        token_ids = self.tokenizer.encode(prompt, add_special_tokens)
+        token_ids = []
+        for start, end in pairwise([0, *cuts, len(prompt)]):
+            token_ids += self.tokenizer.encode(prompt[start:end], add_special_tokens and start == 0)
         if (highest := max(token_ids, default=0)) >= self.config.vocab_size:
             token = self.tokenizer.token_text(highest)
             raise RequestError("invalid_request", f"the model has no embedding for the token {token!r}", param)
         return token_ids
 
-    def _render(self, chat: Chat) -> _Rendered:
-        """Validate a chat, and apply the chat template that suits it."""
+    def _read(self, chat: Chat) -> tuple[list[Message], list[ChatImage]]:
+        """Return a chat's checked messages, and the images that the model is shown."""
         if not self.has_chat_template:
             remedy = "send a plain prompt, or give one with --chat-template"
             raise RequestError("invalid_request", f"{self.config.model} has no chat template; {remedy}", "messages")
         limits.check_count(len(chat.messages), limits.MAX_MESSAGES, "messages", "messages")
-        limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
-        messages = read_messages(chat.messages)
-        tools = convert(chat.tools, list[Tool], "tools")
+        messages = read_messages(chat, takes_images=bool(self.config.vision))
         if not messages:
             raise RequestError("invalid_request", "messages is empty; send at least one", "messages")
+        return messages, shown_images(chat, messages, self.config.max_images) if self.config.vision else []
+
+    def _render(self, chat: Chat, owner: Hashable, max_tokens: int) -> _Rendered:
+        """Validate a chat and its images, and apply the chat template that suits it."""
+        messages, shown = self._read(chat)
+        limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
+        tools = convert(chat.tools, list[Tool], "tools")
+        if self._images:
+            messages = with_image_marks(messages, shown)
         chat_format = self._formats["tool_use" if tools else "default"]
         turns = [template_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
         text = replace_lone_surrogates(chat_format.render(chat, turns, [template_tool(tool) for tool in tools]))
-        return _Rendered(text, chat_format, tools, turns[-1]["content"] if chat.continue_final_message else "")
+        rendered = _Rendered(text, chat_format, tools, turns[-1]["content"] if chat.continue_final_message else "")
+        if not self._images:
+            return rendered
+        text, cuts, images = self._images.write(text, self._images.check(shown, chat.files, owner, max_tokens))
+        return rendered._replace(text=text, cuts=cuts, images=images)

@@ -99,6 +99,14 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None  # for a template that reads it; "none" also turns thinking off
+    # The images that came as bytes or have been fetched, by the URL that their parts have.
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    # What another API than chats calls each part, by the index of its message and its own.
+    part_params: Mapping[tuple[int, int], str] = field(default_factory=dict)
+
+    def part_param(self, message: int, part: int) -> str:
+        """Return the name that an error gives a part."""
+        return self.part_params.get((message, part), f"messages[{message}].content[{part}]")
 
 
 Prompt = str | Sequence[int] | Chat

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llm_engine.spec.errors import RequestError, StartError
+from llm_engine.text.image_marks import MARK, UNNUMBERED_MARK, content_parts, image_mark, lost_image
 from llm_engine.text.limits import check_depth
 from llm_engine.text.request import Chat
 
@@ -62,7 +64,8 @@ def read_chat_template(path: Path) -> str:
 class ChatTemplate:
     """One compiled Jinja chat template, which runs in a sandbox."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], placeholder: str = "") -> None:
+        """`placeholder` is what the template writes for an image, if the model takes images."""
         self.source, self._special_tokens = source, special_tokens
         try:
             tree = _ENVIRONMENT.parse(source)
@@ -71,6 +74,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             problem = f"the chat template is not valid Jinja (line {error.lineno}: {error.message})"
             raise StartError(f"{problem}; give another with --chat-template") from None
+        self._marking = self._marking_copy(placeholder) if placeholder else None
 
     def reads(self, variable: str) -> bool:
         """Tell whether the template mentions a variable, such as `tools`."""
@@ -95,7 +99,44 @@ class ChatTemplate:
             raise RequestError("invalid_request", f"{param}: the chat template drops the final message", param)
         return text if rest.startswith(" ") else text.rstrip()
 
+    def _marking_copy(self, placeholder: str) -> "ChatTemplate | None":
+        """Return a copy that writes a mark for its placeholder, which a user may type too. None if it has no images."""
+        tokens = {name: token.replace(placeholder, UNNUMBERED_MARK) for name, token in self._special_tokens.items()}
+        copy = ChatTemplate(self.source.replace(placeholder, UNNUMBERED_MARK), tokens)
+        return copy if copy._probe(content_parts(f"{image_mark(0)}Look.")).count(UNNUMBERED_MARK) == 1 else None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Tell whether the template shows a text only if it comes as a list of parts, as SmolVLM's does."""
+        text = "probetext"
+        return text not in self._probe(text) and text in self._probe(content_parts(text))
+
+    def _probe(self, content: str | list[dict[str, Any]]) -> str:
+        """Return the rendering of one message of the user's, or "" if the template refuses it."""
+        try:
+            return self._run(Chat(()), [{"role": "user", "content": content}], [])
+        except RequestError:
+            return ""
+
     def _render(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+        """Return the text, with each image's mark where the template puts the image."""
+        if self._marking and (marks := [mark[0] for each in messages for mark in MARK.finditer(each["content"])]):
+            turns = [
+                each | {"content": content_parts(each["content"])}
+                if self._needs_parts or MARK.search(each["content"])
+                else each
+                for each in messages
+            ]
+            first, *others = self._marking._run(chat, turns, tools).split(UNNUMBERED_MARK)
+            if len(others) != len(marks):
+                raise lost_image()
+            return first + "".join(mark + text for mark, text in zip(marks, others, strict=True))
+        # A template that knows no images is given their marks as a part of the text.
+        if self._needs_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        return self._run(chat, messages, tools)
+
+    def _run(self, chat: Chat, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         variables = {"documents": None, **self._special_tokens, **chat.template_kwargs}
         variables.update(messages=messages, tools=tools or None, add_generation_prompt=chat.add_generation_prompt)
         try:

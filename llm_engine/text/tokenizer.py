@@ -54,7 +54,11 @@ def prepare_tokenizer(config: EngineConfig) -> ResolvedTokenizer:
     if folder.is_file():
         key = cache_key(folder)
         return cached_value("tokenizers", key, ResolvedTokenizer, lambda: _from_gguf(config.model, folder))
-    return folder_tokenizer(config.tokenizer or config.model, folder, embeds=config.task == "embed")
+    resolved = folder_tokenizer(config.tokenizer or config.model, folder, embeds=config.task == "embed")
+    if config.vision and (stated := _processor_template(folder)):  # The tokenizer's own may know no images.
+        templates = {"default": stated} if isinstance(stated, str) else stated
+        return msgspec.structs.replace(resolved, chat_templates=templates)
+    return resolved
 
 
 def folder_tokenizer(name: str, folder: Path, embeds: bool = False) -> ResolvedTokenizer:

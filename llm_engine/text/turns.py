@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import groupby, takewhile
 from typing import Any
 
+from llm_engine.text.image_marks import MARK, image_mark
 from llm_engine.text.messages import REASONING_FIELDS
 
 Turn = dict[str, Any]
@@ -18,6 +19,8 @@ Rewrite = Callable[[Messages], Messages]
 TURN_SEPARATOR = "\n\n"
 # These stand where a template needs a turn that the conversation lacks. Some refuse an assistant's that is empty.
 FILLERS = {"user": {"role": "user", "content": ""}, "assistant": {"role": "assistant", "content": "OK."}}
+MOVED_IMAGE_NOTE = "[image: see the next message]"
+MOVED_IMAGES_CAPTION = "These images belong to the tool results above."
 
 
 def count_leading_system(messages: Messages) -> int:
@@ -44,6 +47,21 @@ def with_results_after_calls(messages: Messages) -> Messages:
         else:
             groups.append([result_as_user(message)])
     return [message for group in groups for message in group]
+
+
+def with_result_images_as_user(messages: Messages) -> Messages:
+    """Move the images of each run of results into a user's turn that follows it."""
+    turns: Messages = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        marks: list[str] = []
+        for message in run:
+            if are_results:
+                marks += (mark[0] for mark in MARK.finditer(message["content"]))
+                message = message | {"content": MARK.sub(MOVED_IMAGE_NOTE, message["content"])}
+            turns.append(message)
+        if marks:
+            turns.append({"role": "user", "content": "".join(marks) + MOVED_IMAGES_CAPTION})
+    return turns
 
 
 def without_empty_answers(messages: Messages) -> Messages:
@@ -151,6 +169,7 @@ def with_system_in_last_user(messages: Messages) -> Messages:
 RULES: dict[Rewrite, tuple[str, ...]] = {
     without_empty_answers: ("user empty user",),
     with_results_after_calls: ("user tool", "user call user tool", "user call assistant tool"),
+    with_result_images_as_user: ("user call tool+image",),
     with_one_leading_system: ("system system user",),
     with_later_system_as_user: ("user system", "system user assistant system user", "user call tool system"),
     with_system_as_user: ("system user",),
@@ -196,8 +215,8 @@ class TurnFitter:
 
 def _probe_turn(kind: str, text: str) -> Turn:
     call_id = "probecall"  # Mistral's templates need nine characters.
-    if kind == "tool":
-        return {"role": "tool", "tool_call_id": call_id, "content": text}
+    if kind in ("tool", "tool+image"):
+        return {"role": "tool", "tool_call_id": call_id, "content": text if kind == "tool" else text + image_mark(0)}
     if kind in ("call", "text+call"):
         content, value = ("", text) if kind == "call" else (text, "value")
         call = {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}

@@ -37,11 +37,10 @@ def open_image(data: bytes) -> Image.Image:
         return image if transpose is None else image.transpose(transpose)
 
 
-def count_pixels(data: bytes) -> int:
-    """Return how many pixels the file's header states, without decoding them. Raise RequestError."""
+def stated_size(data: bytes) -> tuple[int, int]:
+    """Return the width and height in the file's header, before any rotation. Raise RequestError."""
     with _refusing_bad_files():
-        image = _read_header(data)
-        return image.width * image.height
+        return _read_header(data).size
 
 
 def checked_size(data: bytes) -> tuple[int, int]:

@@ -1,8 +1,10 @@
 """One budget bounds the request bodies that a frontend holds, over HTTP and gRPC together."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from llm_engine.spec.errors import RequestError
+from llm_engine.text.limits import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 
 BUDGET_BYTES = 128 * 2**20
 TENANT_TO_FREE = 3
@@ -13,7 +15,9 @@ BODY_TIMEOUT_S = 60.0
 class BodyBudget:
     """The bytes that are left. Only those that have arrived count, not a length that is merely declared."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: Callable[[], bool] = lambda: False) -> None:
+        """`takes_images` tells whether any model does, since a body names its model only once it has been read."""
+        self.takes_images = takes_images
         self.free_bytes = BUDGET_BYTES
         self.held_bytes: Counter[str] = Counter()  # by tenant
 
@@ -32,6 +36,16 @@ class BodyShare:
         self._budget.free_bytes += self._held_bytes
         self._budget.held_bytes[self.tenant] -= self._held_bytes
         self._held_bytes = 0
+
+    @property
+    def max_bytes(self) -> int:
+        """The size of the largest body."""
+        return MAX_IMAGE_BODY_BYTES if self._budget.takes_images() else MAX_BODY_BYTES
+
+    def check_size(self, body_bytes: int) -> None:
+        if body_bytes > self.max_bytes:
+            message = f"the body is over the limit of {self.max_bytes:,} bytes; send less"
+            raise RequestError("request_too_large", message)
 
     def check(self, more_bytes: int) -> None:
         """Raise RequestError unless the request may grow by this much.

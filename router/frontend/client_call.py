@@ -13,6 +13,7 @@ from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.text.limits import MAX_LABEL_CHARS
 from router.frontend.access import Caller
+from router.frontend.body_budget import BodyShare
 from router.frontend.llm_d_headers import read_headers
 from router.frontend.router_client import RouterClient
 
@@ -24,9 +25,10 @@ _OUR_PARAMETER = re.compile(r"x-llm-d-[a-z-]{1,40}$|[a-z_]{1,40}(\[\d{1,9}\])?")
 class ClientCall:
     """One HTTP or gRPC request. `label` is the client's own id for it."""
 
-    def __init__(self, label: str | None) -> None:
+    def __init__(self, label: str | None, share: BodyShare) -> None:
         self.id = secrets.token_hex(12)
         self.label = label[:MAX_LABEL_CHARS] if label else None
+        self.share = share  # The images that are fetched for it count as a part of its body.
         self.caller = Caller()  # It is known once the key has been checked.
         self.deployment_id: str | None = None  # It is known once the model has been found.
         self.submitted = False  # From then on, its `FrontendRequest`s count and log how it ends.

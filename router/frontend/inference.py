@@ -17,7 +17,7 @@ from llm_engine.text.detokenizer import ProcessedRequest
 from llm_engine.text.embedding import EmbeddingProcessor
 from llm_engine.text.grammar.checker import GrammarChecker
 from llm_engine.text.processor import TextProcessor
-from llm_engine.text.request import EmbeddingRequest, Prompt, Request, RerankRequest
+from llm_engine.text.request import Chat, EmbeddingRequest, Prompt, Request, RerankRequest
 from llm_engine.text.reranking import prepare_pairs, rank
 from llm_engine.text.result import FinishedJson, Usage
 from llm_engine.weights_id import system_fingerprint, weights_id
@@ -26,6 +26,7 @@ from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, PooledAnswer, Ranking, inputs_at_once, run_all
 from router.frontend.executor import FairExecutor
 from router.frontend.generation import AnswerSoFar, Generation
+from router.frontend.image_fetcher import ImageFetcher
 from router.frontend.logprobs import limit_logprobs
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
@@ -38,14 +39,14 @@ BURST_REQUESTS = 1024
 class Inference:
     """One deployment's request path, which the frontends call on their event loop. Every refusal is a RequestError."""
 
-    def __init__(self, deployment: Deployment, router: RouterClient, share_cache: bool) -> None:
+    def __init__(self, deployment: Deployment, router: RouterClient, share_cache: bool, fetcher: ImageFetcher) -> None:
         """Load the tokenizer, which blocks. Raise StartError if that fails."""
         self.deployment, self.config = deployment, deployment.config
         self.text = TextProcessor(
             self.config, deployment.chat.template, deployment.chat.tool_call_parser, deployment.names
         )
         self._embedder = EmbeddingProcessor(self.config, self.text)
-        self._router, self._share_cache = router, share_cache
+        self._router, self._share_cache, self._fetcher = router, share_cache, fetcher
         self._grammars = GrammarChecker(self.config)
         # Each kind of blocking work has its own threads, so none holds up another.
         executor = partial(FairExecutor, max_waiting=deployment.dispatch.max_queued + BURST_REQUESTS)
@@ -53,10 +54,12 @@ class Inference:
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
+        self._image_executor = executor("image checks", threads=2)  # Each thread holds one decoded image at a time.
 
     @property
     def _executors(self) -> list[FairExecutor]:
-        return [self._prompt_executor, self._quick_check_executor, self._slow_check_executor, self._tokenize_executor]
+        checks = [self._quick_check_executor, self._slow_check_executor]
+        return [self._prompt_executor, *checks, self._tokenize_executor, self._image_executor]
 
     def follow(self, deployment: Deployment) -> None:
         """Take a later record of the deployment. Requests that have been prepared keep their adapters."""
@@ -82,7 +85,10 @@ class Inference:
                     call.caller.tenant, partial(so_far.check, prompts[0].engine_request, self.config.vocab_size)
                 )
             owned = self._own([replace(prompt.engine_request, timeout_s=timeout_s) for prompt in prompts], call)
-            generations = [admitted.enter_context(self._router.submit(request, so_far)) for request in owned]
+            generations = [
+                admitted.enter_context(self._router.submit(request, so_far, prompt.image_files))
+                for request, prompt in zip(owned, prompts, strict=True)
+            ]
             fingerprint = system_fingerprint(self.config, owned[0].adapter)
             reply = ReplyStream(call.id, fingerprint, self.text, prompts, generations, partial(self._validate, call))
             if so_far:
@@ -129,9 +135,9 @@ class Inference:
         return self.text.models.reachable_ids() | self._router.adapters_in_use(self.deployment.id)
 
     async def tokenize(self, prompt: Prompt, call: ClientCall, add_special_tokens: bool | None = None) -> list[int]:
-        return await self._tokenize_executor.run(
-            call.caller.tenant, lambda: self.text.tokenize(prompt, add_special_tokens)
-        )
+        prompt, executor = await self._with_images(prompt, call, self._tokenize_executor)
+        tokenize = partial(self.text.tokenize, prompt, add_special_tokens, self._cache_tenant(call))
+        return await executor.run(call.caller.tenant, tokenize)
 
     async def detokenize(self, token_ids: Sequence[int], call: ClientCall) -> str:
         return await self._tokenize_executor.run(call.caller.tenant, lambda: self.text.detokenize(token_ids))
@@ -156,8 +162,23 @@ class Inference:
         limits.check_count(len(requests) * n, limits.MAX_CHOICES, "choices over all its prompts", "n")
         # Before any work is spent on a request that would be refused anyway.
         call.check_room(self._router, requests[0].priority)
-        prompts = await self._prompt_executor.run(call.caller.tenant, lambda: list(map(self.text.prepare, requests)))
+        first, *others = requests  # A chat comes alone.
+        prompt, executor = await self._with_images(first.prompt, call, self._prompt_executor, first.priority)
+        prepare = partial(self.text.prepare, cache_tenant=self._cache_tenant(call))
+        prompts = await executor.run(
+            call.caller.tenant, lambda: list(map(prepare, [replace(first, prompt=prompt), *others]))
+        )
         return [await self._check_grammar(prompt, call) for prompt in limit_logprobs(prompts)]
+
+    async def _with_images(
+        self, prompt: Prompt, call: ClientCall, executor: FairExecutor, priority: int | None = None
+    ) -> tuple[Prompt, FairExecutor]:
+        """Return a prompt with its images' files, and the executor to tokenize it on, which for text is `executor`."""
+        if not (self.config.vision and isinstance(prompt, Chat)):
+            return prompt, executor
+        if not (images := await executor.run(call.caller.tenant, partial(self.text.images, prompt))):
+            return prompt, executor
+        return await self._fetcher.fetch(prompt, images, call, priority), self._image_executor
 
     async def _check_grammar(self, prompt: ProcessedRequest, call: ClientCall) -> ProcessedRequest:
         """Return a request with a grammar that can be enforced, or refuse it."""

@@ -10,6 +10,7 @@ from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.spec.heap import trim_heap
 from router.catalog import Catalog, Deployment
 from router.frontend.client_call import ClientCall
+from router.frontend.image_fetcher import ImageFetcher
 from router.frontend.inference import Inference
 from router.frontend.router_client import RouterClient
 
@@ -21,8 +22,8 @@ UNLOAD_AFTER_S = 10.0
 class Models:
     """A tokenizer takes tens of MiB, so that of a sleeping model is loaded only when a call needs it."""
 
-    def __init__(self, router: RouterClient, share_cache: bool) -> None:
-        self.router, self._share_cache = router, share_cache
+    def __init__(self, router: RouterClient, share_cache: bool, fetcher: ImageFetcher) -> None:
+        self.router, self._share_cache, self._fetcher = router, share_cache, fetcher
         self._loaded: dict[str, Inference] = {}  # by deployment, as are the next two
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._open_calls: Counter[str] = Counter()
@@ -77,7 +78,7 @@ class Models:
 
     async def _build(self, deployment: Deployment) -> None:
         try:
-            inference = await asyncio.to_thread(Inference, deployment, self.router, self._share_cache)
+            inference = await asyncio.to_thread(Inference, deployment, self.router, self._share_cache, self._fetcher)
         except (StartError, OSError) as error:
             logger.error("the tokenizer of %s cannot be loaded: %s", deployment.name, error)
             message = f"the tokenizer of {deployment.name!r} cannot be loaded; see `clusterctl logs router`"

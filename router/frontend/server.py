@@ -11,6 +11,7 @@ from router.frontend.http.app import build_app
 from router.frontend.http.handlers import Handlers
 from router.frontend.http.server import HttpServer
 from router.frontend.http.sites import Sites
+from router.frontend.image_fetcher import ImageFetcher
 from router.frontend.models import Models
 from router.frontend.router_client import RouterClient
 from router.frontend.settings import FrontendSettings
@@ -22,11 +23,11 @@ class Frontends:
 
     def __init__(self, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient) -> None:
         self.http_port = self.grpc_port = 0
-        self.models = Models(router, settings.share_cache)
+        self.models = Models(router, settings.share_cache, ImageFetcher(settings.allowed_media_domains, router))
         key_files = settings.api_key_file, settings.admin_key_file
         access = Access(settings.api_keys, settings.admin_keys, *key_files, lambda: router.catalog.tenants)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
-        bodies = BodyBudget()
+        bodies = BodyBudget(lambda: any(each.config.vision for each in router.catalog.deployments))
         self._handlers = Handlers(router, self._stored)
         self._http = HttpServer(build_app(self._handlers, self.models, access, bodies, Sites(settings)), settings)
         self._grpc = GrpcServer(self.models, admin, access, bodies, settings)

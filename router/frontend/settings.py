@@ -18,6 +18,7 @@ class FrontendSettings:
     tls_key: str | None = None
     allowed_origins: tuple[str, ...] = ()  # none: no web page may call the HTTP frontend
     allowed_hosts: tuple[str, ...] = ()  # more `Host` names that a keyless loopback cluster answers to
+    allowed_media_domains: tuple[str, ...] = ()  # the hosts that images may be fetched from
     share_cache: bool = False  # whether all tenants share one prefix cache
     responses_file: str | None = None  # without one, each frontend keeps its stored responses in memory
     processes: int = 1  # If there are several, they share the ports.

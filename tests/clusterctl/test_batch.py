@@ -98,7 +98,7 @@ def test_half_a_surrogate_pair_is_replaced_and_a_stored_refusal_of_it_is_still_i
 
 def test_each_bad_line_gets_its_own_error_once(batch, monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE_CHARS", 5000)
-    monkeypatch.setattr(lines, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(lines, "MAX_IMAGE_BODY_BYTES", 1000)
     bad = [
         ("words", None, "not valid JSON"),
         ("words", None, "not valid JSON"),

@@ -102,6 +102,8 @@ admin-key-file: config.yaml
 allow-no-key: yes
 share-cache: true
 allowed-hosts: [proxy.example]
+allowed-media-domains: [images.example]
+max-images: 8
 allowed-origins: ["http://localhost:3000"]
 tls-cert: config.yaml
 tls-key: config.yaml

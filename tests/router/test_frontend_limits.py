@@ -38,13 +38,13 @@ def served(config):
 def test_a_burst_is_refused_only_beyond_max_queued(config, work, max_queued, refused):
     dispatcher = ScriptedDispatcher(one_model(config, DispatchSettings(max_queued=max_queued)))
     dispatcher.room = 1500
-    inference = Inference(dispatcher.catalog.find(None), dispatcher, share_cache=False)
+    inference = Inference(dispatcher.catalog.find(None), dispatcher, share_cache=False, fetcher=None)
 
     async def call():
         if work == "tokenize":
-            await inference.tokenize([5], ClientCall(None))
+            await inference.tokenize([5], ClientCall(None, None))
         else:
-            (await inference.start([Request([5], SamplingParams(max_tokens=1))], ClientCall(None))).close()
+            (await inference.start([Request([5], SamplingParams(max_tokens=1))], ClientCall(None, None))).close()
 
     async def burst():  # All the calls reach their executor before the first hears back from it.
         return await asyncio.gather(*(call() for _ in range(1500)), return_exceptions=True)

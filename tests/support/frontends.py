@@ -39,12 +39,13 @@ class ScriptedDispatcher(RouterClient):
         if len(self.open) >= self.room:
             raise self.refusal
 
-    def submit(self, job, so_far=None):
+    def submit(self, job, so_far=None, image_files=None):
         self.check_room()
         generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
         generation.settle_routes(range(job.n))
         generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
         self.jobs.append(job)
+        self.image_files = image_files
         self.open[job.id] = generation
         for count, step in enumerate(self.script, 1):
             if isinstance(step, RequestError):

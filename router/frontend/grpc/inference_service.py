@@ -15,6 +15,7 @@ from llm_engine.text.result import CompletionOutput
 from llm_engine.text.tokenizer import Tokenizer
 from llm_engine.weights_id import weights_id
 from router.frontend.access import Access
+from router.frontend.body_budget import BodyBudget, BodyShare
 from router.frontend.client_call import ClientCall
 from router.frontend.embeddings import Embeddings, Ranking
 from router.frontend.grpc.calls import guarded, metadata
@@ -33,8 +34,8 @@ from router.frontend.reply import ReplyStream
 class InferenceService(InferenceServicer):
     """The service `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
 
-    def __init__(self, models: Models, access: Access) -> None:
-        self._models, self._access = models, access
+    def __init__(self, models: Models, access: Access, bodies: BodyBudget) -> None:
+        self._models, self._access, self._bodies = models, access, bodies
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         resume = request.resume
@@ -78,6 +79,7 @@ class InferenceService(InferenceServicer):
                 has_chat_template=inference.text.has_chat_template,
                 embedding_dimensions=config.pooling.dimensions if config.pooling and config.task == "embed" else 0,
                 task=config.task,
+                max_images=config.max_images,
             )
 
     @asynccontextmanager
@@ -85,10 +87,11 @@ class InferenceService(InferenceServicer):
         self, context: ServicerContext, model: str, runs_model: bool = False, began_on: tuple[str, str] | None = None
     ) -> AsyncIterator[tuple[ClientCall, Inference]]:
         """Check the call's key, open its model, and record a rejection before it becomes a status."""
-        call, models = ClientCall(metadata(context, "x-request-id")), self._models
+        call, models = ClientCall(metadata(context, "x-request-id"), BodyShare(self._bodies)), self._models
         async with guarded(context):
-            with call.recording_rejection(models.router):
+            with call.share, call.recording_rejection(models.router):
                 call.caller = self._access.check(metadata(context, "authorization"))
+                call.share.tenant = call.caller.tenant
                 deployment = models.find(model, call, began_on)
                 if runs_model:
                     call.read_headers(context.invocation_metadata() or ())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import takewhile
 
+from llm_engine.spec.errors import RequestError
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat, Prompt, Request, SamplingParams
 
@@ -23,6 +24,9 @@ def _continuations(start: Prompt) -> list[Prompt]:
         return [start.rstrip() + ending for ending in ENDINGS]
     if not isinstance(start, Chat) or not start.messages:
         return [start]
+    if not all(isinstance(message["content"], str) for message in start.messages):
+        message = "a prefix with images cannot be pinned or warmed; give only the messages before the first image"
+        raise RequestError("invalid_request", message, "prefix")
     *earlier, last = start.messages
     # Some templates write a system prompt only as a part of the user's message that follows it.
     question = [] if last.get("role") in ("user", "tool") else [{"role": "user", "content": "?"}]

@@ -40,6 +40,7 @@ class MessageReader(grpc.aio.ServerInterceptor):
         async def receive(context: grpc.aio.ServicerContext, share: BodyShare) -> Any:
             try:
                 if (data := await self._read(context)) is not grpc.aio.EOF:
+                    share.check_size(len(data))
                     share.take(len(data))
                     return handler.request_deserializer(data)
                 if not handler.request_streaming:

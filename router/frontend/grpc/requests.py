@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.text import limits
+from llm_engine.text.messages import PART_SEPARATOR, attached_image
 from llm_engine.text.request import (
     REQUEST_OPTIONS,
     Chat,
@@ -99,8 +100,10 @@ def _chat(chat: pb.Chat) -> Chat:
     _check_parts(chat)
     named = {"type": "function", "function": {"name": chat.tool_name}}
     given = _set_fields(chat)
+    files: dict[str, bytes] = {}
     return Chat(
-        messages=[_message(message) for message in chat.messages],
+        messages=[_message(message, files, f"messages[{index}]") for index, message in enumerate(chat.messages)],
+        files=files,
         tools=[_tool(tool) for tool in chat.tools],
         tool_choice=named if "tool_name" in given else given.get("tool_choice"),
         parallel_tool_calls=given.get("parallel_tool_calls", True),
@@ -113,22 +116,40 @@ def _chat(chat: pb.Chat) -> Chat:
 
 def _check_parts(chat: pb.Chat) -> None:
     """Refuse a chat with too many parts, because making millions of Python objects holds up every thread."""
-    parts = sum(len(message.tool_calls) for message in chat.messages)
+    parts = sum(len(message.tool_calls) + len(message.parts) for message in chat.messages)
     if parts <= limits.MAX_JSON_PARTS:
         texts = [chat.template_kwargs_json, *(tool.parameters_json for tool in chat.tools)]
         texts += (call.arguments_json for message in chat.messages for call in message.tool_calls)
         parts += sum(map("".join(texts).count, ("[", "{", '":')))
     if parts > limits.MAX_JSON_PARTS:
-        message = f"the chat has more than {limits.MAX_JSON_PARTS:,} tool calls, brackets and keys; send less"
+        message = f"the chat has more than {limits.MAX_JSON_PARTS:,} parts, tool calls, brackets and keys; send less"
         raise RequestError("request_too_large", message, "chat")
 
 
-def _message(message: pb.Message) -> dict[str, Any]:
+def _message(message: pb.Message, files: dict[str, bytes], param: str) -> dict[str, Any]:
     calls = [
         {"id": call.id or None, "function": {"name": call.name, "arguments": call.arguments_json}}
         for call in message.tool_calls
     ]
-    return _set_fields(message) | {"content": message.content, "tool_calls": calls}
+    return _set_fields(message) | {"content": _content(message, files, param), "tool_calls": calls}
+
+
+def _content(message: pb.Message, files: dict[str, bytes], param: str) -> str | list[dict[str, Any]]:
+    """Return a message's text or, if it has images, its parts. Images that come as bytes are added to `files`."""
+    if message.content and message.parts:
+        raise RequestError("invalid_request", f"{param} has both content and parts; set one of them", param)
+    parts = []
+    for part in message.parts:
+        match part.WhichOneof("part"):
+            case "image":
+                parts.append(attached_image(part.image, files))
+            case "image_url":
+                parts.append({"type": "image_url", "image_url": part.image_url})
+            case _:
+                parts.append({"type": "text", "text": part.text})
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    return message.content or PART_SEPARATOR.join(part["text"] for part in parts)
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from llm_engine.spec.errors import StartError
-from llm_engine.text.limits import MAX_BODY_BYTES
+from llm_engine.text.limits import MAX_IMAGE_BODY_BYTES
 from router.frontend.access import Access
 from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
@@ -23,7 +23,7 @@ CLOSE_GRACE_S = 2.0  # for clients to read the ends of streams that have finishe
 PENDING_CALLS = 2**14
 """gRPC cancels calls that pile up before we take them. It keeps this many beyond `--max-queued` for us to answer."""
 OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.max_receive_message_length", MAX_IMAGE_BODY_BYTES),
     ("grpc.http2.bdp_probe", 0),  # Otherwise a call may send megabytes before its turn to be read.
     ("grpc.server_max_unrequested_time_in_server", 600),  # seconds for which a call may be pending, not the usual 30
     ("grpc.keepalive_time_ms", 60_000),  # ends the requests of a client that vanished without closing
@@ -39,7 +39,7 @@ class GrpcServer:
     ) -> None:
         self._settings, self._bodies, self._access = settings, bodies, access
         self._max_pending = PENDING_CALLS + sum(each.dispatch.max_queued for each in models.router.catalog.current)
-        self._inference = InferenceService(models, access)
+        self._inference = InferenceService(models, access, bodies)
         self._admin = AdminService(models, admin, access)
         self.health = HealthService(models.router)
         self._server: grpc.aio.Server | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.messages import PART_SEPARATOR, CalledFunction, ContentPart, Message, PastToolCall, check_media
+from llm_engine.text.messages import PART_SEPARATOR, CalledFunction, ContentPart, Message, PastToolCall
 
 Speaker = Literal["system", "user", "assistant"]
 
@@ -22,24 +22,14 @@ class Conversation:
     """A builder of messages. The assistant's consecutive reasoning, text and calls become one, as in a chat."""
 
     def __init__(self) -> None:
-        self._messages: list[Message] = []
-        self._part_params: dict[tuple[int, int], str] = {}  # each part's name in the request, by message and part
-
-    def messages(self) -> list[Message]:
-        """Return the messages, or refuse media in the user's last one under the name that this API has for it."""
-        check_media(self._messages, lambda message, part: self._part_params[message, part])
-        return self._messages
+        self.messages: list[Message] = []
+        self.part_params: dict[tuple[int, int], str] = {}  # each part's name in the request, by message and part
 
     def add_parts(self, role: Speaker, parts: Mapping[str, ContentPart]) -> None:
         """Add a message's parts, each under its name in the request."""
         if role != "assistant":
-            self._messages.append(Message(role, []))
-        content = self._turn(role).content
-        assert isinstance(content, list)
-        for param, part in parts.items():
-            if part.shown_text:
-                self._part_params[len(self._messages) - 1, len(content)] = param
-                content.append(part)
+            self.messages.append(Message(role, []))
+        self._extend(self._turn(role), parts)
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -51,10 +41,18 @@ class Conversation:
         turn.tool_calls = turn.tool_calls or []
         turn.tool_calls.append(PastToolCall(CalledFunction(name, arguments), call_id, "function"))
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._messages.append(Message("tool", text, tool_call_id=call_id))
+    def add_result(self, call_id: str, parts: Mapping[str, ContentPart]) -> None:
+        self.messages.append(Message("tool", tool_call_id=call_id))
+        self._extend(self.messages[-1], parts)
+
+    def _extend(self, last: Message, parts: Mapping[str, ContentPart]) -> None:
+        last.content = content = last.parts
+        for param, part in parts.items():
+            if part.shown_text:
+                self.part_params[len(self.messages) - 1, len(content)] = param
+                content.append(part)
 
     def _turn(self, role: Speaker) -> Message:
-        if not self._messages or self._messages[-1].role != role:
-            self._messages.append(Message(role, []))
-        return self._messages[-1]
+        if not self.messages or self.messages[-1].role != role:
+            self.messages.append(Message(role, []))
+        return self.messages[-1]

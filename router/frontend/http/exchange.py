@@ -9,7 +9,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.limits import MAX_BODY_BYTES
 from router.frontend.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare
 from router.frontend.client_call import ClientCall
 from router.frontend.http.errors import ErrorFormat, error_headers
@@ -23,9 +22,9 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, errors: ErrorFormat, bodies: BodyBudget) -> None:
         self.request, self.errors = Request(scope, receive), errors
-        self.call = ClientCall(self.request.headers.get("x-request-id"))
-        self.headers = {"x-request-id": self.call.label} if self.call.label else {}  # sent with any response
         self.share = BodyShare(bodies)
+        self.call = ClientCall(self.request.headers.get("x-request-id"), self.share)
+        self.headers = {"x-request-id": self.call.label} if self.call.label else {}  # sent with any response
         self._send = send
 
     def authorizations(self) -> list[str | None]:
@@ -36,12 +35,12 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         declared, body = int(self.request.headers.get("content-length", 0)), bytearray()
-        _check_size(declared)
+        self.share.check_size(declared)
         self.share.check(declared)
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for piece in self.request.stream():
-                    _check_size(len(body) + len(piece))
+                    self.share.check_size(len(body) + len(piece))
                     self.share.take(len(piece))
                     body += piece
         except TimeoutError:
@@ -82,8 +81,3 @@ class Exchange:
         """Answer with the error's status. A stream that has begun reports its own errors."""
         status, body = self.errors.describe(error)
         await self.respond(body, status, error_headers(error, status))
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise RequestError("request_too_large", f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; send less")

@@ -67,7 +67,7 @@ class Handlers:
     async def create_response(self, exchange: Exchange, inference: Inference, body: ResponsesRequest) -> None:
         tenant = exchange.call.caller.tenant
         conversation = await self._responses.conversation(tenant, body, exchange.share)
-        store = partial(self._responses.put, tenant, conversation)
+        store = partial(self._responses.put, tenant, conversation, inference.config.max_images)
         make_writer = partial(ResponseWriter, body, store, conversation=conversation)
         await _generate(exchange, inference, body, partial(body.requests, conversation), make_writer)
 
@@ -127,7 +127,11 @@ class Handlers:
 
     def _model(self, name: str, deployment: Deployment) -> service.Model:
         parent = None if name in deployment.names else deployment.name
-        return service.Model(name, self._started_at, deployment.config.max_model_len, parent=parent)
+        config = deployment.config
+        model = service.Model(name, self._started_at, config.max_model_len, parent=parent)
+        if config.vision:
+            model.input_modalities, model.max_images = ("text", "image"), config.max_images
+        return model
 
 
 def _set_headers(exchange: Exchange, inference: Inference, answer: PooledAnswer) -> None:

@@ -1,5 +1,6 @@
 """The bodies and answers of the routes that run no model: models, tokenizing and health."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -19,6 +20,8 @@ class Model(Struct):
     object: Literal["model"] = "model"
     owned_by: str = "clusterctl"
     parent: str | None = None
+    input_modalities: Sequence[Literal["text", "image"]] = ("text",)
+    max_images: int = 0  # in one request
 
 
 class ModelList(Struct):

@@ -14,7 +14,7 @@ from llm_engine.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.result import CompletionOutput, ToolCall
 from router.frontend.http.body import parse_body
-from router.frontend.http.responses.items import Item, chat_messages
+from router.frontend.http.responses.items import Item, read_items
 from router.frontend.http.responses.request import ResponsesRequest
 from tests.support.frontends import last_prompt, named_events, say, scripted_frontends
 from tests.support.text_models import CLOCK, HERMES_TEMPLATE, WEATHER, allowed_ids, smollm2_config
@@ -186,7 +186,7 @@ def test_a_token_that_ends_a_call_and_goes_on_in_text_keeps_the_call_whole(scrip
 def test_packed_reasoning_alone_brings_the_reasoning_back(scripted):
     say(scripted, CALLS)
     thought = respond(scripted, tools=TOOLS, include=["reasoning.encrypted_content"]).json()["output"][0]
-    (message,) = chat_messages(None, [Item("reasoning", encrypted_content=thought["encrypted_content"])])
+    (message,) = read_items(None, [Item("reasoning", encrypted_content=thought["encrypted_content"])]).messages
     assert message.reasoning == "I need data."
 
 

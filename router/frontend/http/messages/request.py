@@ -10,10 +10,22 @@ from msgspec import Meta, Struct
 from llm_engine.text.messages import ContentPart, Function, FunctionName, NamedToolChoice, Tool, ToolChoice, ToolName
 from llm_engine.text.request import Chat, Request, StructuredOutputs
 from router.frontend.http.body import GenerateBody, required
-from router.frontend.http.conversation import Conversation, hosted_tool_error, join_texts
+from router.frontend.http.conversation import Conversation, hosted_tool_error
 
 # Claude Code begins its system prompt with this line. It changes between requests, so no prefix would ever hit.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class SourceParam(Struct):
+    """An image's PNG, JPEG, WebP or GIF file, in base64 or at a URL of an allowed host. A document's is not read."""
+
+    type: str = ""
+    data: str = ""
+    url: str = ""
+
+    @property
+    def image_url(self) -> str:
+        return f"data:;base64,{self.data}" if self.data else self.url
 
 
 class TextBlockParam(Struct):
@@ -22,10 +34,7 @@ class TextBlockParam(Struct):
     type: Literal["text", "tool_reference", "image", "document"]
     text: str = ""
     tool_name: str = ""
-
-    @property
-    def shown_text(self) -> str:
-        return self.tool_name if self.type == "tool_reference" else ContentPart(self.type, self.text).shown_text
+    source: SourceParam | None = None
 
 
 class BlockParam(Struct):
@@ -40,6 +49,7 @@ class BlockParam(Struct):
     tool_use_id: str | None = None
     content: str | list[TextBlockParam] | None = None
     is_error: bool | None = None
+    source: SourceParam | None = None
 
 
 class MessageParam(Struct):
@@ -116,11 +126,14 @@ class MessagesRequest(GenerateBody, kw_only=True):
 
     def chat(self) -> Chat:
         conversation = Conversation()
-        if system := join_texts(BILLING_LINE.sub("", text) for text in _texts(self.system)):
-            conversation.add_parts("system", {"system": ContentPart("text", system)})
+        system = _parts(self.system, "system")
+        for part in system.values():
+            part.text = BILLING_LINE.sub("", part.text)
+        if any(part.shown_text for part in system.values()):
+            conversation.add_parts("system", system)
         for index, message in enumerate(self.messages):
             _add_turn(conversation, message, f"messages[{index}]")
-        messages = conversation.messages()
+        messages = conversation.messages
         continues = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         if continues and not messages[-1].content:
             continues, messages = False, messages[:-1]
@@ -135,6 +148,7 @@ class MessagesRequest(GenerateBody, kw_only=True):
             add_generation_prompt=not continues,
             continue_final_message=continues,
             reasoning_effort=self.output_config.effort if self.output_config else None,
+            part_params=conversation.part_params,
         )
 
     def _tool_choice(self) -> ToolChoice | None:
@@ -146,8 +160,9 @@ class MessagesRequest(GenerateBody, kw_only=True):
         return "required" if choice.type == "any" else choice.type
 
 
-def _texts(content: str | list[TextBlockParam]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.shown_text for block in content]
+def _parts(content: str | list[TextBlockParam], param: str) -> dict[str, ContentPart]:
+    blocks = [TextBlockParam("text", content)] if isinstance(content, str) else content
+    return {f"{param}[{index}]": _part(block, f"{param}[{index}]") for index, block in enumerate(blocks)}
 
 
 def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> None:
@@ -161,9 +176,13 @@ def _add_turn(conversation: Conversation, message: MessageParam, param: str) -> 
                 _add_block(conversation, block, path)
 
 
-def _part(block: BlockParam, param: str) -> ContentPart:
-    if block.type == "image" or block.type == "document":
-        return ContentPart(block.type)
+def _part(block: BlockParam | TextBlockParam, param: str) -> ContentPart:
+    if block.type == "image":
+        return ContentPart("image", image_url=block.source.image_url if block.source else None)
+    if block.type == "document":
+        return ContentPart("document")
+    if block.type == "tool_reference":
+        return ContentPart("text", block.tool_name)
     return ContentPart("text", required(block.text, f"{param}.text"))
 
 
@@ -174,8 +193,13 @@ def _add_block(conversation: Conversation, block: BlockParam, param: str) -> Non
         call_id, name = required(block.id, f"{param}.id"), required(block.name, f"{param}.name")
         conversation.add_call(call_id, name, block.input or {})
     elif block.type == "tool_result":
-        text = ("Error: " if block.is_error else "") + join_texts(_texts(block.content or ""))
-        conversation.add_result(required(block.tool_use_id, f"{param}.tool_use_id"), text)
+        parts = _parts(block.content or "", f"{param}.content")
+        first = next(iter(parts.values()))
+        if block.is_error and first.type == "text":
+            first.text = f"Error: {first.text}"
+        elif block.is_error:
+            parts = {f"{param}.is_error": ContentPart("text", "Error:")} | parts
+        conversation.add_result(required(block.tool_use_id, f"{param}.tool_use_id"), parts)
 
 
 def _tool(tool: ToolParam, param: str) -> Tool:

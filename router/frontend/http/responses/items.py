@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from llm_engine.text.limits import check_depth
-from llm_engine.text.messages import ContentPart, Message
+from llm_engine.text.messages import ContentPart, ImageUrl
 from router.frontend.http.body import required
 from router.frontend.http.conversation import Conversation, join_texts
 from router.frontend.http.responses.tools import (
@@ -37,7 +37,7 @@ ItemType = Literal[
 
 
 class ItemPart(Struct, omit_defaults=True):
-    """One piece of an item's content. Of media, only the type is kept."""
+    """One piece of an item's content. An image has a data URL, or a URL of an allowed host. Other media is not kept."""
 
     type: Literal[
         "input_text",
@@ -54,10 +54,12 @@ class ItemPart(Struct, omit_defaults=True):
     refusal: str | None = None
     annotations: list[Any] | UnsetType | None = UNSET
     logprobs: list[Any] | UnsetType | None = UNSET
+    image_url: str | ImageUrl | None = None
+    detail: str | None = None  # This changes nothing.
 
     def chat_part(self) -> ContentPart:
         if self.type == "input_image" or self.type == "input_audio" or self.type == "input_file":
-            return ContentPart(self.type)
+            return ContentPart(self.type, image_url=self.image_url)
         return ContentPart("text", self.text or self.refusal or "")
 
 
@@ -107,7 +109,15 @@ def pack_reasoning(text: str) -> str:
     return PACKED_PREFIX + base64.b64encode(text.encode()).decode()
 
 
-def chat_messages(instructions: str | None, items: Sequence[Item], num_stored: int = 0) -> list[Message]:
+def forget_old_images(items: Sequence[Item], num_kept: int) -> None:
+    """Drop the data of all images but the newest. They would be notes in any later prompt, and fill the store."""
+    contents = [content for item in items for content in (item.content, item.output) if isinstance(content, list)]
+    images = [part for content in contents for part in content if part.image_url]
+    for part in images[: max(0, len(images) - num_kept)]:
+        part.image_url = None
+
+
+def read_items(instructions: str | None, items: Sequence[Item], num_stored: int = 0) -> Conversation:
     """Return the conversation that checked items hold. References must have been replaced by what they name.
 
     The first `num_stored` items come from a previous response, and the rest are the request's input.
@@ -117,7 +127,7 @@ def chat_messages(instructions: str | None, items: Sequence[Item], num_stored: i
         conversation.add_parts("system", _parts(instructions, "instructions"))
     for index, item in enumerate(items, -num_stored):
         _add_item(conversation, item, f"input[{index}]")
-    return conversation.messages()
+    return conversation
 
 
 def tools_in_items(items: Sequence[Item], num_stored: int) -> Iterator[OfferedTool]:
@@ -131,10 +141,10 @@ def _add_item(conversation: Conversation, item: Item, param: str) -> None:
     match item.kind:
         case "message":
             role = item.role if item.role in ("user", "assistant") else "system"
-            conversation.add_parts(role, _parts(item.content, param))
+            conversation.add_parts(role, _parts(item.content, f"{param}.content"))
         case "agent_message":
             sender = {f"{param}.author": ContentPart("text", f"From {item.author or 'another agent'}:")}
-            conversation.add_parts("user", sender | _parts(item.content, param))
+            conversation.add_parts("user", sender | _parts(item.content, f"{param}.content"))
         case "reasoning":
             conversation.add_reasoning(_text(item.content) or _unpack_reasoning(item) or _text(item.summary))
         case "function_call":
@@ -144,16 +154,16 @@ def _add_item(conversation: Conversation, item: Item, param: str) -> None:
         case "tool_search_call":
             conversation.add_call(call_id, SEARCH_TOOL, item.arguments or "")
         case "function_call_output" | "custom_tool_call_output":
-            conversation.add_result(call_id, _text(item.output))
+            conversation.add_result(call_id, _parts(item.output, f"{param}.output"))
         case "tool_search_output":  # The model sees their definitions among its tools.
             names = ", ".join(tool.shown_name for tool in offered_tools(item.tools or (), f"{param}.tools"))
             result = f"You can now call these tools: {names}" if names else "No tool was found."
-            conversation.add_result(call_id, result)
+            conversation.add_result(call_id, _parts(result, param))
 
 
 def _parts(content: str | list[ItemPart] | None, param: str) -> dict[str, ContentPart]:
     parts = [ItemPart("text", content)] if isinstance(content, str) else content or ()
-    return {f"{param}.content[{index}]": part.chat_part() for index, part in enumerate(parts)}
+    return {f"{param}[{index}]": part.chat_part() for index, part in enumerate(parts)}
 
 
 def _text(content: str | list[ItemPart] | None) -> str:

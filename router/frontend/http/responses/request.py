@@ -11,7 +11,7 @@ from llm_engine.text.messages import FunctionName, NamedToolChoice, Tool, ToolCh
 from llm_engine.text.request import Chat, Request, StructuredOutputs
 from router.frontend.http.body import GenerateBody, MaxTokens, allowed_tools, required
 from router.frontend.http.conversation import hosted_tool_error
-from router.frontend.http.responses.items import Item, chat_messages, tools_in_items
+from router.frontend.http.responses.items import Item, read_items, tools_in_items
 from router.frontend.http.responses.tools import SEARCH_TOOL, OfferedTool, ResponseTool, offered_tools, shown_name
 
 
@@ -94,15 +94,16 @@ class ResponsesRequest(GenerateBody, kw_only=True):
             message = "include: message.output_text.logprobs is not supported; use /v1/chat/completions for logprobs"
             raise RequestError("invalid_request", message, "include")
         check_depth(self.metadata, "metadata")  # The response repeats it.
-        messages = chat_messages(self.instructions, conversation, self._num_stored(conversation))
-        if not messages:
+        read = read_items(self.instructions, conversation, self._num_stored(conversation))
+        if not read.messages:
             raise RequestError("invalid_request", "input is empty; send a text or at least one item", "input")
         chat = Chat(
-            messages,
+            read.messages,
             *self._tools_and_choice(conversation),
             self.parallel_tool_calls,
             self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            part_params=read.part_params,
         )
         max_tokens = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         structured_outputs = self._structured_outputs(self._format(), "text.format")

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.limits import MAX_BODY_BYTES
 from router.frontend.body_budget import BodyShare
 from router.frontend.http.errors import NotFoundError
-from router.frontend.http.responses.items import Item
+from router.frontend.http.responses.items import Item, forget_old_images
 from router.frontend.http.responses.request import ResponsesRequest
 from router.frontend.http.responses.shapes import Response
 from router.frontend.stored_responses import Part, StoredResponses
@@ -31,8 +30,9 @@ class ResponseStore:
     def __init__(self, stored: StoredResponses) -> None:
         self._stored = stored
 
-    async def put(self, tenant: str, conversation: Sequence[Item], response: Response) -> bool:
-        """Keep a response, with the conversation that it answers. Tell whether it was kept."""
+    async def put(self, tenant: str, conversation: Sequence[Item], max_images: int, response: Response) -> bool:
+        """Keep a response, with the conversation that it answers and its newest images. Tell whether it was kept."""
+        forget_old_images(conversation, max_images)
         whole = msgspec.json.encode([*conversation, *response.output])
         return await self._stored.put(tenant, response.id, msgspec.json.encode(response), whole)
 
@@ -51,8 +51,8 @@ class ResponseStore:
         items = []
         if body.previous_response_id:
             previous = await self._find(tenant, body.previous_response_id, "conversation", "previous_response_id")
-            if len(previous) > MAX_BODY_BYTES:
-                message = f"the stored conversation is over the limit of {MAX_BODY_BYTES:,} bytes; send a shorter one"
+            if len(previous) > share.max_bytes:
+                message = f"the stored conversation is over the limit of {share.max_bytes:,} bytes; send a shorter one"
                 raise RequestError("invalid_request", message, "previous_response_id")
             share.take(len(previous))
             items = msgspec.json.decode(previous, type=list[Item])
