@@ -46,7 +46,7 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
             check_has_tokenizer(model, checkpoint.folder)
             folder_tokenizer(model, checkpoint.folder, embeds=bool(checkpoint.pooling and not checkpoint.pooling.head))
 
-    folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config)
+    folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config, options.tokenizer is None)
     progress(f"Reading {model}")
     return open_checkpoint(model, folder)
 

@@ -52,11 +52,13 @@ def fetch_checkpoint(
     progress: Progress,
     check_size: SizeCheck = lambda size_bytes, settings: None,
     check_config: ConfigCheck = lambda checkpoint: None,
+    needs_tokenizer: bool = True,
 ) -> Path:
     """Return the folder of `model`, or its first GGUF file. The hub is asked only if the cache lacks something.
 
     Before weights are downloaded, two checks may refuse them. `check_config` is given the checkpoint without its
     tensors. `check_size` is told the least memory that they can take as stored, and the content of config.json.
+    If it `needs_tokenizer`, a GGUF file is also refused for one that cannot be rebuilt.
     """
     if path := find_local(model, revision):
         return path
@@ -72,7 +74,7 @@ def fetch_checkpoint(
             return _download(model, revision, check_size, check_config)
         from llm_engine.checkpoint.source.gguf_download import download_gguf
 
-        return download_gguf(repository, wanted, revision, check_size)
+        return download_gguf(repository, wanted, revision, check_size, needs_tokenizer)
 
 
 def check_local_model(options: EngineOptions) -> None:

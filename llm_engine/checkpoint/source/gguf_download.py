@@ -12,7 +12,9 @@ from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES
 from llm_engine.checkpoint.gguf.describe import describe_headers
 from llm_engine.checkpoint.gguf.files import choose_model, gguf_models, split_parts
 from llm_engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, HeaderCutShort, read_header
+from llm_engine.checkpoint.gguf.metadata import Metadata
 from llm_engine.checkpoint.gguf.model import StoredTensor
+from llm_engine.checkpoint.gguf.tokenizer import check_tokenizer
 from llm_engine.checkpoint.source.hub import PART_SUFFIX, SizeCheck, download_files, repository_files
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.spec.errors import StartError
@@ -20,7 +22,9 @@ from llm_engine.spec.errors import StartError
 _PIECE_BYTES = 1 << 20
 
 
-def download_gguf(repository: str, wanted: str, revision: str | None, check_size: SizeCheck) -> Path:
+def download_gguf(
+    repository: str, wanted: str, revision: str | None, check_size: SizeCheck, needs_tokenizer: bool
+) -> Path:
     """Download the model of the type `wanted`, and return its first file."""
     sizes = repository_files(repository, revision)
     parts = split_parts(choose_model(repository, gguf_models(sizes, wanted), wanted))
@@ -28,6 +32,8 @@ def download_gguf(repository: str, wanted: str, revision: str | None, check_size
         raise StartError(f"{repository} is incomplete: it has no file {missing[0]}; choose another type")
     headers = [_remote_header(repository, revision, part, sizes[part]) for part in parts]
     model = describe_headers(f"{repository}/{parts[0]}", headers)
+    if needs_tokenizer:
+        check_tokenizer(Metadata(f"{repository}/{parts[0]}", headers[0].metadata))
     tensors = model.tensors.values()
     settings = model.settings
     if any(tensor.type not in FLOAT_DTYPES for tensor in tensors):

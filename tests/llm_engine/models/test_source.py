@@ -298,6 +298,16 @@ def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights_are_download
     assert not gguf_hub.downloads
 
 
+def test_an_unknown_pre_tokenizer_is_refused_before_the_download_unless_another_tokenizer_is_given(hub, tmp_path):
+    path = write_gguf(tiny_checkpoint(), tmp_path / "tiny-Q8_0.gguf", "Q8_0", {"tokenizer.ggml.pre": "novel"})
+    hub.models["novel"] = {path.name: path.read_bytes()}
+    (refused,) = hub.fetch("test/novel:Q8_0")
+    assert "the pre-tokenizer 'novel'" in refused
+    assert not hub.downloads
+    (found,) = hub.fetch("test/novel:Q8_0", OPTIONS=json.dumps({"test/novel:Q8_0": {"tokenizer": "test/tiny"}}))
+    assert found.startswith(path.name)
+
+
 def test_a_tokenizer_is_downloaded_without_its_model(hub):
     found, refused = hub.fetch("tokenizer=test/tiny", "tokenizer=test/bare")
     assert "tokenizer.json" in found
