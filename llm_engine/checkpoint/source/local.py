@@ -72,8 +72,9 @@ def _in_folder(model: str, folder: Path) -> Path:
 
 
 def _first_gguf_file(path: Path) -> Path:
-    # The parts of a split model are found by their names, which following a link into the hub's cache would lose.
-    path = path.parent.resolve() / path.name if len(gguf_files(path)) > 1 else path.resolve()
+    # The parts of a split model, and a projector, are found by name, which a link into the hub's cache would lose.
+    keeps_name = len(gguf_files(path)) > 1 or any("mmproj" in name.lower() for name in _entries(path.parent))
+    path = path.parent.resolve() / path.name if keeps_name else path.resolve()
     first = gguf_files(path)[0]
     if not first.is_file():
         raise StartError(f"{path} is incomplete: {first.name} is missing; download it into the same folder")
