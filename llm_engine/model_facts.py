@@ -21,7 +21,8 @@ class ModelFacts:
     vocab_size: int
     context_tokens: int
     parameters: int
-    stored_dtype: DType  # holds exactly every matrix of the checkpoint that is not quantised
+    needs_float32: bool = field(default=False, kw_only=True)  # `stored_dtype` rounds a matrix, such as a router.
+    stored_dtype: DType  # that of the checkpoint's matrices that are not quantised
     notes: tuple[str, ...]
     weight_formats: dict[str, WeightFormat] = field(default_factory=dict)  # as in `EngineConfig`
 

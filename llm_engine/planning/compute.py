@@ -44,7 +44,7 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
     backend = "reference" if facts.is_encoder else _backend(options, facts, dtype, device, gpus, notes)
     # The tuned kernels widen weights as they read them, so float32 arithmetic needs no wider copy.
     widens = backend == "cpu" and facts.decoder is not None and dtype == "float32"
-    weight_dtype = facts.stored_dtype if widens else dtype
+    weight_dtype = facts.stored_dtype if widens and not facts.needs_float32 else dtype
     if weight_dtype not in (facts.stored_dtype, "float32") and not facts.weight_formats:
         notes.append(f"The checkpoint's {facts.stored_dtype} weights are rounded to {dtype}, as --dtype asks.")
     if backend == "cpu":

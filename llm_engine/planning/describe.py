@@ -100,6 +100,8 @@ def _with_weights(checkpoint: Checkpoint, facts: ModelFacts) -> ModelFacts:
         if (not tied if name.endswith("lm_head.weight") else name.startswith(prefix))
     }
     dtype = _gguf_dtype(tensors) if checkpoint.gguf else _stored_dtype(checkpoint.name, tensors)
+    matrices = [each for each in tensors.values() if len(each.shape) == 2 and not each.format]
+    facts = replace(facts, needs_float32=any(FLOAT_DTYPES.get(each.dtype, dtype) != dtype for each in matrices))
     parameters = sum(prod(header.shape) for header in tensors.values())
     if decoder is None:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())

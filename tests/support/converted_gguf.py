@@ -6,11 +6,13 @@ The gguf package gives the tensors' names.
 import json
 import re
 import shutil
+from functools import cache
 
 import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tests.support.checkpoints import _new_folder
 from tests.support.gguf_files import tokenizer_metadata, write_file
 
 _ARCHITECTURES = {
@@ -101,9 +103,10 @@ def convert(folder):
     return architecture, _settings(config, architecture, tensors), tensors
 
 
-def write_converted(folder, path, types="F32", edit=None, **replaced):
+def write_converted(folder, path, types="F32", edit=None, architecture=None, **replaced):
     """`edit(settings, tensors)` may change both in place. `replaced` are settings too, and a None removes one."""
-    architecture, settings, tensors = convert(folder)
+    usual_architecture, settings, tensors = convert(folder)
+    architecture = architecture or usual_architecture
     if edit:
         edit(settings, tensors)
     values = {f"{architecture}.{key}": value for key, value in (settings | replaced).items()}
@@ -118,6 +121,17 @@ def with_exact_values(folder, target):
             step = np.float32(2 ** np.round(np.log2(np.abs(weight).mean() / 2)))
             weights[name] = step * _FP4_VALUES[np.abs(weight[..., None] / step - _FP4_VALUES).argmin(-1)]
     save_file(weights, shutil.copytree(folder, target) / "model.safetensors", {"format": "pt"})
+    return target
+
+
+@cache
+def with_score_biases(folder):
+    """Copy a checkpoint, with biases for its experts' scores. Those of a new model are zero."""
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("e_score_correction_bias")]:
+        weights[name] = np.linspace(-0.2, 0.2, len(weights[name]), dtype=np.float32)
+    target = shutil.copytree(folder, _new_folder("biased"), dirs_exist_ok=True)
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
     return target
 
 

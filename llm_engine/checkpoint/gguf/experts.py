@@ -25,7 +25,7 @@ def sparse_layers(draft: Draft) -> range:
     return range(draft.hparams.get("leading_dense_block_count", Size, 0), len(draft.layers))
 
 
-def experts(draft: Draft, default_size: int | None = None) -> None:
+def experts(draft: Draft, layers: range | None = None, default_size: int | None = None) -> None:
     """Experts replace the MLPs, under the names that Qwen uses. Older files give only the size of a dense MLP."""
     count, top_k = count_experts(draft)
     hidden = draft.hidden_size
@@ -37,7 +37,7 @@ def experts(draft: Draft, default_size: int | None = None) -> None:
         "norm_topk_prob": True,
     }
     router = Weight("ffn_gate_inp", "mlp.gate", (count, hidden))
-    draft.replace("mlp.", [*mlp_weights("mlp.experts.{}", hidden, size, "_exps", count), router], sparse_layers(draft))
+    draft.replace("mlp.", [*mlp_weights("mlp.experts.{}", hidden, size, "_exps", count), router], layers)
 
 
 def qwen_experts(draft: Draft) -> None:
@@ -114,7 +114,7 @@ def deepseek_experts(draft: Draft) -> None:
     if not layers:
         draft.unfollowed.pop("expert_count", None)
         return
-    experts(draft)
+    experts(draft, layers)
     grouped_routing(draft)
     del draft.settings["num_experts"]
     shared = draft.settings["n_shared_experts"] = draft.hparams.integer("expert_shared_count", 0, MAX_EXPERTS)

@@ -44,7 +44,7 @@ def lfm2(draft: Draft) -> None:
 def mixtures(draft: Draft) -> None:
     """After some dense layers come mixtures of experts whose scores are sigmoids."""
     layers = experts.sparse_layers(draft)
-    experts.experts(draft)
+    experts.experts(draft, layers)
     draft.settings |= {"num_dense_layers": layers.start, "routed_scaling_factor": experts.routing_scale(draft)}
     experts.score_bias(draft, "mlp.expert_bias", layers)
 

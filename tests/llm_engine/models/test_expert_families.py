@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from llm_engine.checkpoint.files import read_config
@@ -86,6 +87,16 @@ def test_a_family_that_can_see_equals_transformers_on_text(family, transposed):
     with torch.inference_mode():
         expected = torch.cat([model(torch.tensor([each])).logits[0].log_softmax(-1) for each in SEQUENCES])
     assert np.abs(our_logprobs(plan(folder, "reference")) - expected.numpy()).max() < 1e-3
+
+
+def test_routers_in_float32_do_not_widen_a_bfloat16_model_and_stay_exact_if_float32_is_asked_for(tmp_path):
+    folder = shutil.copytree(published_checkpoint("glm4_moe"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: each.bfloat16() for name, each in tensors.items() if ".mlp.gate." not in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = plan(folder, dtype="auto")
+    assert (config.weight_dtype, config.layout.dtype) == ("bfloat16", "bfloat16")
+    assert worst_error(folder) < 1e-3
 
 
 @pytest.mark.parametrize("groups", [{"n_group": 4}, {"n_group": 6}, {"topk_group": 0}, {"topk_group": 4}])
