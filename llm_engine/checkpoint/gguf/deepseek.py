@@ -93,6 +93,6 @@ def _keys_and_values(draft: Draft) -> list[Weight]:
         return [*weights, Weight("attn_kv_b", "self_attn.kv_b_proj", (heads * (key_dim + value_dim), rank))]
     return [
         *weights,
-        Weight("attn_k_b", "self_attn.heads.{}.k_b_proj", (rank, key_dim), experts=heads),
-        Weight("attn_v_b", "self_attn.heads.{}.v_b_proj", (value_dim, rank), experts=heads),
+        Weight("attn_k_b", "self_attn.heads.{}.k_b_proj", (rank, key_dim), stacked=heads),
+        Weight("attn_v_b", "self_attn.heads.{}.v_b_proj", (value_dim, rank), stacked=heads),
     ]

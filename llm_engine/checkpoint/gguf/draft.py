@@ -20,7 +20,7 @@ class Weight(NamedTuple):
     interleaved: bool = False
     tiling: Tiling | None = None
     suffix: str = ".weight"
-    experts: int = 0  # The file stacks so many, each of this shape. Their numbers go in the "{}" of the name.
+    stacked: int = 0  # The file has so many experts or heads of this shape, numbered in the "{}" of the name.
     stored_shape: tuple[int, ...] | None = None  # if the file has the same values in another shape
     share: Share | None = None
 

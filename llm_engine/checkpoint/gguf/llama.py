@@ -74,7 +74,7 @@ def attention_weights(hidden: int, heads: int, kv_heads: int, head_dim: int) -> 
 def mlp_weights(module: str, hidden: int, size: int, ending: str = "", experts: int = 0) -> list[Weight]:
     """Return the matrices of a gated MLP, whose stored names have this ending."""
     shapes = {"gate": (size, hidden), "up": (size, hidden), "down": (hidden, size)}
-    return [Weight(f"ffn_{n}{ending}", f"{module}.{n}_proj", shape, experts=experts) for n, shape in shapes.items()]
+    return [Weight(f"ffn_{n}{ending}", f"{module}.{n}_proj", shape, stacked=experts) for n, shape in shapes.items()]
 
 
 def read_window(hparams: Metadata) -> int:

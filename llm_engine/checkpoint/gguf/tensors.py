@@ -72,17 +72,17 @@ class FileTensors:
         first = run[0]
         rows = [weight.share.stored_rows(weight.shape[0]) if weight.share else weight.shape[0] for weight in run]
         shape = first.stored_shape or (sum(rows), *first.shape[1:])
-        whole = self._take(stored_name, (first.experts, *shape) if first.experts else shape)
+        whole = self._take(stored_name, (first.stacked, *shape) if first.stacked else shape)
         for weight in run:
             self._check_type(stored_name, whole.type, weight)
-        experts = range(first.experts or 1)
-        start, row_bytes = whole.start, (whole.end - whole.start) // (len(experts) * sum(rows))
-        for expert, scale_at in zip(experts, self._scales(stored_name, whole.type, len(experts)), strict=True):
+        count = first.stacked or 1
+        start, row_bytes = whole.start, (whole.end - whole.start) // (count * sum(rows))
+        for number, scale_at in enumerate(self._scales(stored_name, whole.type, count)):
             for weight, own_rows in zip(run, rows, strict=True):
                 end = start + own_rows * row_bytes
                 order = weight.interleaved, weight.tiling, weight.share
                 stored = StoredTensor(whole.part, whole.type, weight.shape, start, end, *order, scale_at)
-                yield weight.name.format(expert) + weight.suffix, stored
+                yield weight.name.format(number) + weight.suffix, stored
                 start = end
 
     def _scales(self, stored_name: str, type_name: str, count: int) -> list[tuple[int, int] | None]:
