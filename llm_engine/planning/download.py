@@ -1,11 +1,16 @@
 """The planner downloads a model's weights only if nothing in its small files shows that it cannot be served."""
 
+from functools import partial
+from posixpath import dirname
 from typing import Any
 
 from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
 from llm_engine.checkpoint.quantization.quantize import LEAST_BITS
 from llm_engine.checkpoint.source.find import Progress, check_has_tokenizer, fetch_checkpoint
+from llm_engine.checkpoint.source.hub import download_files, explained, repository_files, snapshot_commit
+from llm_engine.checkpoint.source.local import find_local
 from llm_engine.config import SPECULATION_MODES, EngineOptions, Quantization
+from llm_engine.disk_cache import cached_value
 from llm_engine.model_facts import ModelFacts
 from llm_engine.parallel.sharding import check_degree
 from llm_engine.planning import machine
@@ -18,6 +23,8 @@ from llm_engine.spec.adapters import split_adapter
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sizes import format_size
 from llm_engine.text.tokenizer import folder_tokenizer
+from llm_engine.vision.gguf.files import local_projectors, ranked_projectors
+from llm_engine.vision.processor_files import PROCESSOR_FILE, processor_settings
 
 _DOWNLOAD_MARGIN = 1.15  # for the matrices that get more bits, the processes and a small KV pool
 
@@ -49,6 +56,25 @@ def find_checkpoint(options: EngineOptions, progress: Progress) -> Checkpoint:
     folder = fetch_checkpoint(model, options.revision, progress, check_size, check_config, options.tokenizer is None)
     progress(f"Reading {model}")
     return open_checkpoint(model, folder)
+
+
+def download_vision_files(options: EngineOptions, checkpoint: Checkpoint, progress: Progress) -> None:
+    """Download what a hub model needs only for images, if it has that: its processor's settings, or its projector."""
+    path, repository = checkpoint.folder, options.model.partition(":")[0]
+    is_present = local_projectors(path) if checkpoint.gguf else processor_settings(path)
+    if is_present or find_local(options.model, options.revision) or not (commit := snapshot_commit(path)):
+        return
+    with explained(repository, commit, "--model"):
+        # A commit's files never change, so the hub is asked once.
+        listing = partial(repository_files, repository, commit)
+        files = cached_value("listings", [repository, commit], dict[str, int], listing)
+        if checkpoint.gguf:
+            names = ranked_projectors(path.name, (name for name in files if dirname(name) in ("", path.parent.name)))
+        else:
+            names = [name for name in files if name == PROCESSOR_FILE]
+        if names:
+            progress(f"Downloading {names[0]}")
+            download_files(repository, commit, names[:1])
 
 
 def check_options_suit(options: EngineOptions, facts: ModelFacts) -> None:

@@ -11,8 +11,10 @@ from hashlib import sha256
 from llm_engine.backends.cpu.host import quantized_variants
 from llm_engine.config import EngineConfig
 from llm_engine.spec.errors import StartError
+from llm_engine.spec.images import Vision
 
 _MODEL_FIELDS = ("weights_id", "decoder", "layout", "vocab_size", "weight_formats", "quantizer_version")
+_MIXED = "mixed"  # the arithmetic of a vision tower whose bits depend on the host
 
 
 def instruction_set_of(config: EngineConfig) -> str | None:
@@ -45,8 +47,12 @@ def cluster_config(plans: Mapping[str, EngineConfig], alike: bool) -> EngineConf
     for place, plan in plans.items():
         check_same_model(place, plan, first)
     notes = {note: [place for place in plans if note in plans[place].notes] for p in plans.values() for note in p.notes}
+    vision, vision_notes = _cluster_vision([plan.vision for plan in plans.values()], alike)
+    notes |= {note: list(plans) for note in vision_notes}
     return replace(
         first,
+        vision=vision,
+        max_images=first.max_images if vision else 0,
         fingerprint=first.fingerprint if alike else sha256(secrets.token_bytes(32)).hexdigest(),
         max_model_len=min(plan.max_model_len for plan in plans.values()),
         token_budget=min(plan.token_budget for plan in plans.values()),
@@ -74,6 +80,8 @@ def worker_config(place: str, plan: EngineConfig, cluster: EngineConfig, alike: 
         prefill_tp=cluster.prefill_tp,
         decode_tp=cluster.decode_tp,
         adapters=cluster.adapters,
+        vision=_worker_vision(place, plan.vision, cluster.vision),
+        max_images=cluster.max_images,
     )
 
 
@@ -86,3 +94,33 @@ def check_same_model(place: str, plan: EngineConfig, other: EngineConfig) -> Non
             f"{place} reads {plan.model} otherwise than the other hosts, in its {fields[0]}; give every host the same "
             "config.json, and the same versions of clusterctl and Transformers"
         )
+
+
+def _cluster_vision(visions: list[Vision | None], alike: bool) -> tuple[Vision | None, list[str]]:
+    """Return how the cluster takes images, and notes. The tower's libraries heed no `--instruction-set`."""
+    first = next(filter(None, visions), None)
+    if first is None:
+        return None, []
+    if not all(_has_tower_of(each, first) for each in visions):
+        return None, ["The cluster serves no images, since not every host can run the same vision tower."]
+    if alike and len({each.arithmetic for each in filter(None, visions)}) == 1:
+        return first, []
+    note = "The hosts differ, so the last bits of an image's embeddings depend on where it is encoded."
+    return replace(first, fingerprint=secrets.token_hex(), arithmetic=_MIXED), [note]
+
+
+def _worker_vision(place: str, own: Vision | None, cluster: Vision | None) -> Vision | None:
+    """Return the cluster's way with images, which the router counts on, with this host's own files and arithmetic."""
+    if cluster is None:
+        return None
+    remedy = "start the cluster again with that host in Ray, or with --max-images 0"
+    if not (own and _has_tower_of(own, cluster)):
+        raise StartError(f"{place} lacks the files or the memory for the cluster's vision tower; {remedy}")
+    if cluster.arithmetic not in (own.arithmetic, _MIXED):
+        raise StartError(f"{place} would encode images to other bits than the cluster's first hosts; {remedy}")
+    settings = cluster.settings | {"projector": own.settings.get("projector")}
+    return replace(cluster, tower_dtype=own.tower_dtype, arithmetic=own.arithmetic, settings=settings)
+
+
+def _has_tower_of(own: Vision | None, other: Vision) -> bool:
+    return own is not None and own.settings["tower_id"] == other.settings["tower_id"]

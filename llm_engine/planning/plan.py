@@ -99,7 +99,7 @@ def _plan_model(
     gpus = [] if options.device == "cpu" else [gpu for gpu in machine.find_gpus() if gpu.id not in others.busy_gpus]
     free_bytes = machine.free_memory_bytes() if others.free_bytes is None else others.free_bytes
     memory = HostMemory(free_bytes, machine.total_memory_bytes(), limit_bytes, others)
-    vision, vision_notes = read_vision(checkpoint, facts, options, tokenizer)
+    vision, vision_notes = read_vision(checkpoint, facts, options, tokenizer, progress)
     plan_with = partial(_plan, workers, memory, gpus, checkpoint, facts)
 
     def plan(options: EngineOptions, measured_bytes: list[int] | None = None) -> EngineConfig:
@@ -155,7 +155,7 @@ def _plan(
     degrees = options.prefill_tp, options.decode_tp
     compute = choose_compute(options, facts, gpus, workers)
     layout = KVLayout(facts.caches, compute.dtype, compute.block_size, int8=options.kv_cache_dtype == "int8")
-    vision = vision and fit_vision(vision, checkpoint, compute)
+    vision = vision and fit_vision(vision, compute)
     image_tokens = image_token_budget(vision)
     token_budget = options.token_budget or _TOKEN_BUDGETS[compute.device] + image_tokens
     rank_bytes = {n: rank_weight_bytes(options.model, facts, compute.weight_dtype, n) for n in {1, *degrees}}

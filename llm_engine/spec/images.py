@@ -39,6 +39,7 @@ class Vision:
     rotary_axes: tuple[int, ...] = ()  # for each rotary frequency, what turns it: 0 time, 1 the row, 2 the column
     bidirectional: Literal["never", "windowed", "always"] = "never"  # the layers in which an image sees all of itself
     tower_dtype: Literal["float32", "bfloat16"] = "float32"  # of the tower's weights and arithmetic on this host
+    arithmetic: str = ""  # what on this host shapes the bits: that dtype, the processor and the libraries
     settings: dict[str, Any] = field(default_factory=dict)  # what the family's layout and its tower read
 
     def digest(self, file: bytes) -> bytes:

@@ -16,6 +16,7 @@ from llm_engine.weights_id import system_fingerprint
 
 if TYPE_CHECKING:
     from llm_engine.updates.matching import WeightNames
+    from llm_engine.updates.tower import FrozenTower
 
 NewWeights = str | PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -29,6 +30,7 @@ class WeightUpdater:
         # This is read now, since a trainer may save over the checkpoint.
         self._checkpoint = None if self._refusal else open_checkpoint(config.model, Path(config.folder))
         self._names: WeightNames | None = None
+        self._tower: FrozenTower | None = None
 
     def system_fingerprint(self, adapter_id: str) -> str:
         return system_fingerprint(self._config, adapter_id)
@@ -42,16 +44,22 @@ class WeightUpdater:
 
         self._names = self._names or self._read_names(engine)
         if isinstance(weights, str | PathLike):
-            matched = match_weights(self._names, read_folder(Path(weights), self._checkpoint), is_checkpoint=True)
+            tensors, is_checkpoint = read_folder(Path(weights), self._checkpoint), True
         else:
-            matched = match_weights(self._names, read_named(weights), is_checkpoint=False)
+            tensors, is_checkpoint = read_named(weights), False
+        if self._config.vision:
+            from llm_engine.updates.tower import FrozenTower
+
+            self._tower = self._tower or FrozenTower(self._config)
+            self._tower.check_unchanged(tensors)
+        matched = match_weights(self._names, tensors, is_checkpoint)
         # These come first, so that they also hold after a write that is interrupted.
         engine.clear_prefix_cache()
         self._config = replace(self._config, weights_id=token_hex())  # A hash would take longer than the update.
         cast(UpdatableModel, engine.model).write_weights(matched)
 
     def close(self) -> None:
-        self._names = None  # They may refer to the model.
+        self._names = self._tower = None  # They may refer to the model.
 
     def _read_names(self, engine: Engine) -> "WeightNames":
         assert self._checkpoint

@@ -1,7 +1,7 @@
 """The text that stands for an image in a prompt. It follows from the image's size, as in Transformers' processors."""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,7 @@ class ImageLayout(NamedTuple):
 class _Rule(msgspec.Struct, frozen=True, tag=True):
     token: str  # the image token
     token_edge: int  # Each stands for a square of so many pixels a side, in the resized image.
+    markers: ClassVar[tuple[str, ...]] = ()  # other tokens that the tokenizer must have
 
 
 class Tiles(_Rule, frozen=True):
@@ -29,6 +30,7 @@ class Tiles(_Rule, frozen=True):
     longest_edge: int
     tile_edge: int
     splits: bool
+    markers = ("<fake_token_around_image>",)
 
     @property
     def tile_tokens(self) -> int:
@@ -40,7 +42,7 @@ class Tiles(_Rule, frozen=True):
 
     def layout(self, width: int, height: int) -> ImageLayout:
         rows, columns = self._grid(width, height)
-        mark, tile = "<fake_token_around_image>", self.token * self.tile_tokens
+        mark, tile = self.markers[0], self.token * self.tile_tokens
         whole = f"{mark}<global-img>{tile}{mark}"
         if rows == columns == 1:
             return ImageLayout(whole, self.tile_tokens)
@@ -98,27 +100,32 @@ class Square(_Rule, frozen=True):
     """Gemma 3 stretches every image to the same square."""
 
     max_tokens: int
+    markers = ("<start_of_image>", "<end_of_image>")
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        return ImageLayout(f"\n\n<start_of_image>{self.token * self.max_tokens}<end_of_image>\n\n", self.max_tokens)
+        start, end = self.markers
+        return ImageLayout(f"\n\n{start}{self.token * self.max_tokens}{end}\n\n", self.max_tokens)
 
 
 class Budget(_Rule, frozen=True):
     """Gemma 4 scales every image, up or down, to as many squares of `token_edge` as its budget allows."""
 
     max_tokens: int
+    markers = ("<|image>", "<image|>")
 
     def layout(self, width: int, height: int) -> ImageLayout:
         scale = math.sqrt(self.max_tokens * self.token_edge**2 / (height * width))
         rows, columns = (math.floor(scale * side / self.token_edge) for side in (height, width))
         tokens = rows * columns or min(max(width, height) // min(width, height), self.max_tokens)
-        return ImageLayout(f"<|image>{self.token * tokens}<image|>", tokens)
+        start, end = self.markers
+        return ImageLayout(start + self.token * tokens + end, tokens)
 
 
 class Rows(_Rule, frozen=True):
     """Mistral shrinks an image to fit in a square, and marks the end of each row of its tokens."""
 
     longest_edge: int
+    markers = ("[IMG_BREAK]", "[IMG_END]")
 
     @property
     def max_tokens(self) -> int:
@@ -129,7 +136,8 @@ class Rows(_Rule, frozen=True):
         rows, columns = (math.ceil(math.floor(side / shrink) / self.token_edge) for side in (height, width))
         if not rows * columns:
             raise _too_thin(self.longest_edge)
-        return ImageLayout("[IMG_BREAK]".join([self.token * columns] * rows) + "[IMG_END]", rows * columns)
+        row_end, end = self.markers
+        return ImageLayout(row_end.join([self.token * columns] * rows) + end, rows * columns)
 
 
 LayoutRule = Tiles | Grid | Square | Budget | Rows

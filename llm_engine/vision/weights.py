@@ -1,4 +1,4 @@
-"""A tower's weights: found in a checkpoint, kept as floats in the disk cache, and mapped by every worker of a host."""
+"""A tower's weights are kept as floats in the disk cache, and every worker of a host maps them."""
 
 import ctypes
 from collections.abc import Iterator
@@ -7,62 +7,73 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from llm_engine.backends.cpu.packing import cached_arrays
-from llm_engine.backends.torch.linear import PackedMatrix
-from llm_engine.checkpoint.files import Checkpoint, open_checkpoint
-from llm_engine.checkpoint.safetensors.weights import SafetensorsWeights
+from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.config import EngineConfig
 from llm_engine.disk_cache import write_label
-from llm_engine.layers.parts import Matrix
 from llm_engine.spec.errors import StartError
 from llm_engine.vision.families.family import CannotSee, Tower
+from llm_engine.vision.gguf.types import open_projector
+from llm_engine.vision.sources import CheckpointSource, TowerSource
 
 
-def stored_names(tower: Tower, checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the checkpoint's name for each of the tower's tensors. Raise `CannotSee` if one is missing or misshapen."""
-    stored = {tower.own_name(name): name for name in checkpoint.tensors}
+def tower_id(tower: Tower, source: TowerSource) -> str:
+    """Return a hash of the tower's own weights. Raise `CannotSee` if one is missing or has another shape."""
     shapes = {name: tuple(tensor.shape) for name, tensor in tower.state_dict().items()}
-    if not shapes.keys() & stored.keys():
+    if not any(source.shape(name) for name in shapes):
         raise CannotSee("its files hold no vision tower")
     for name, shape in shapes.items():
-        if name not in stored:
+        if (stored := source.shape(name)) is None:
             raise CannotSee(f"its vision tower lacks the tensor {name}")
-        if (found := checkpoint.tensors[stored[name]].shape) != shape:
-            raise CannotSee(f"{stored[name]} has the shape {list(found)}, where its config gives {list(shape)}")
-    return {name: stored[name] for name in shapes}
+        if stored != shape:
+            raise CannotSee(f"its tensor {name} has the shape {list(stored)}, where its config gives {list(shape)}")
+    digest = xxhash.xxh3_128()
+    for name in shapes:
+        digest.update(name.encode())
+        digest.update(_as_bytes(source.read(name)).data)
+    return digest.hexdigest()
 
 
 def mapped_weights(tower: Tower, config: EngineConfig) -> dict[str, Tensor]:
-    """Return the tower's tensors in its dtype. They must not be written."""
-    assert config.vision
-    dtype, empty = getattr(torch, config.vision.tower_dtype), tower.state_dict()
+    """Return the tower's tensors in its dtype, which must not be written. Raise `StartError` if they are gone."""
+    vision = config.vision
+    assert vision
+    dtype, empty = getattr(torch, vision.tower_dtype), tower.state_dict()
 
     def make() -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in _read(tower, config):
-            yield name, tensor.to(dtype).flatten().view(torch.uint8).numpy()
+        source = _unchanged_source(tower, config)
+        for name in empty:
+            yield name, _as_bytes(source.read(name).to(dtype))
 
-    identity = (config.weights_id, config.vision.tower_dtype, list(empty))
-    file = f"weights/{sha256(repr(identity).encode()).hexdigest()[:32]}"
+    file = "weights/" + sha256(f"{vision.settings['tower_id']} {vision.tower_dtype}".encode()).hexdigest()[:32]
     arrays = cached_arrays(file, make)
-    write_label(file, f"the vision tower of {config.model} in {config.vision.tower_dtype}")
+    write_label(file, f"the vision tower of {config.model} in {vision.tower_dtype}")
     return {name: _as_tensor(arrays[name], dtype).view(each.shape) for name, each in empty.items()}
 
 
-def _read(tower: Tower, config: EngineConfig) -> Iterator[tuple[str, Tensor]]:
-    checkpoint = open_checkpoint(config.model, Path(config.folder))
-    if checkpoint.weights_id != config.weights_id:
-        raise StartError(f"the files of {config.model} have changed since the start; start it again")
-    files, matrices = checkpoint.open_files("pt"), SafetensorsWeights(checkpoint, prefix="")
-    for name, stored in stored_names(tower, checkpoint).items():
-        if (module := stored.removesuffix(".weight")) in checkpoint.quantized:
-            outputs, inputs = checkpoint.tensors[stored].shape
-            codes = matrices.matrix(Matrix(module, range(outputs), range(inputs)))
-            assert not isinstance(codes, Tensor)
-            yield name, PackedMatrix.load(codes, torch.device("cpu")).rows(torch.arange(outputs))
+def _unchanged_source(tower: Tower, config: EngineConfig) -> TowerSource:
+    """Open the files again. A trainer may have saved over them since the start, which is harmless to a frozen tower."""
+    assert config.vision
+    settings, path = config.vision.settings, Path(config.folder)
+    changed = StartError(f"the vision tower in the files of {config.model} has changed since the start; start again")
+    try:
+        source: TowerSource
+        if projector := settings.get("projector"):
+            source = open_projector(path.parent / projector)
         else:
-            yield name, files.get_tensor(stored)
+            source = CheckpointSource(tower, open_checkpoint(config.model, path))
+        if tower_id(tower, source) != settings["tower_id"]:
+            raise changed
+    except CannotSee as cause:
+        raise changed from cause
+    return source
+
+
+def _as_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().flatten().view(torch.uint8).numpy()
 
 
 def _as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import json
 import shutil
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -128,7 +128,7 @@ _TEMPLATE = (
     "{% if part['type'] == 'image' %}PLACEHOLDER{% elif part['type'] == 'text' %}{{ part['text'] }}{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_PIL_PROCESSORS = {  # by the class of the whole processor: its package, and the package and class of its image processor
+_PIL_PROCESSORS = {  # by the processor's class: its package, and the package and class of its image processor
     "Idefics3Processor": ("idefics3", "idefics3", "Idefics3"),
     "SmolVLMProcessor": ("smolvlm", "smolvlm", "SmolVLM"),
     "Qwen3VLProcessor": ("qwen3_vl", "qwen2_vl", "Qwen2VL"),
@@ -273,6 +273,18 @@ def reference_embeddings(folder, image):
         output = reference_model(folder).model(**reference_inputs(folder, [user_turn(image)])).image_outputs
     planes = [output.pooler_output, *(output.get("deepstack_features") or ())]
     return torch.stack([each if torch.is_tensor(each) and each.ndim == 2 else each[0] for each in planes], 1).numpy()
+
+
+def our_embeddings(config, image):
+    """The same from our own tower."""
+    import torch
+
+    from llm_engine.vision.tower import VisionTower
+
+    vision = config.vision
+    with closing(VisionTower(config)) as tower:
+        embeddings = torch.frombuffer(bytearray(tower.encode(image, lambda: 2)), dtype=getattr(torch, vision.dtype))
+    return embeddings.view(-1, 1 + vision.deep_layers, vision.hidden_size).float().numpy()
 
 
 def _merged_patches(inputs):

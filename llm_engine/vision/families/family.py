@@ -17,10 +17,10 @@ class CannotSee(Exception):
 class Tower(nn.Module, ABC):
     """One family's way from an image to its embeddings. Its modules have the names that checkpoints give them."""
 
-    token: ClassVar[str]  # the image token
+    tokens: ClassVar[tuple[str, ...]]  # The image token is the first of these that the tokenizer has.
     placeholder: ClassVar[str | None] = None  # what a chat template writes for an image, if not that token
     processor_class: ClassVar[Any]  # Transformers' image processor on Pillow
-    renamed: ClassVar[dict[str, str]] = {}  # other beginnings of tensors' names, and ours for each
+    renamed: ClassVar[tuple[tuple[str, str], ...]] = ()  # other beginnings of tensors' names, and ours for each
 
     def __init__(self, config: PreTrainedConfig, processor_settings: dict[str, Any]) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Tower(nn.Module, ABC):
     def own_name(cls, tensor: str) -> str:
         """Return our name for a tensor that is named as in a checkpoint, or as Transformers has it in memory."""
         name = tensor.removeprefix("model.")
-        return next((new + name.removeprefix(old) for old, new in cls.renamed.items() if name.startswith(old)), name)
+        return next((new + name.removeprefix(old) for old, new in cls.renamed if name.startswith(old)), name)
 
     def required_settings(self) -> dict[str, Any]:
         """Return the settings that the family's processor gives its image processor, whatever its file says."""
@@ -45,15 +45,15 @@ class Tower(nn.Module, ABC):
         """Make the modules. They get their weights afterwards."""
 
     @abstractmethod
-    def layout_rule(self) -> LayoutRule: ...
+    def layout_rule(self, token: str) -> LayoutRule: ...
 
     def settings_within(self, max_tokens: int) -> dict[str, Any]:
         """Return settings of the processor that shrink larger images to `max_tokens`, if it needs and has such."""
         return {}
 
     @abstractmethod
-    def max_activations(self) -> int:
-        """Return the patches that are computed at one time for the largest image, times their hidden size."""
+    def max_activations(self, tokens: int) -> int:
+        """Return the patches that are computed at one time for so many tokens, times their hidden size."""
 
     def decoder_fields(self) -> dict[str, Any]:
         """Return the fields of `Vision` in which the family's decoder departs from the usual."""

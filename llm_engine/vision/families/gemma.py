@@ -16,10 +16,10 @@ from llm_engine.vision.layout import Budget, Square
 
 
 class Gemma3(Tower):
-    token = "<image_soft_token>"
+    tokens = ("<image_soft_token>", "<pad>")  # The vocabulary of some GGUF files ends before the first.
     placeholder = "<start_of_image>"
     processor_class = Gemma3ImageProcessorPil
-    renamed = {"vision_tower.vision_model.": "vision_tower."}
+    renamed = (("vision_tower.vision_model.", "vision_tower."),)
 
     def required_settings(self) -> dict[str, Any]:
         return {"do_pan_and_scan": False}
@@ -29,11 +29,11 @@ class Gemma3(Tower):
         self.vision_tower = SiglipVisionModel(self.config.vision_config)
         self.multi_modal_projector = Gemma3MultiModalProjector(self.config)
 
-    def layout_rule(self) -> Square:
+    def layout_rule(self, token: str) -> Square:
         token_edge = self.config.vision_config.patch_size * self.multi_modal_projector.kernel_size
-        return Square(self.token, token_edge, self.config.mm_tokens_per_image)
+        return Square(token, token_edge, self.config.mm_tokens_per_image)
 
-    def max_activations(self) -> int:
+    def max_activations(self, tokens: int) -> int:
         return self.vision_tower.embeddings.position_embedding.weight.numel()
 
     def decoder_fields(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Gemma3(Tower):
 
 
 class Gemma4(Tower):
-    token = "<|image|>"
+    tokens = ("<|image|>",)
     processor_class = Gemma4ImageProcessorPil
     bidirectional = "windowed"
 
@@ -53,13 +53,12 @@ class Gemma4(Tower):
         self.vision_tower = Gemma4VisionModel(self.config.vision_config)
         self.embed_vision = Gemma4MultimodalEmbedder(self.config.vision_config, self.config.text_config)
 
-    def layout_rule(self) -> Budget:
+    def layout_rule(self, token: str) -> Budget:
         token_edge = self.processor.patch_size * self.processor.pooling_kernel_size
-        return Budget(self.token, token_edge, self.processor.max_soft_tokens)
+        return Budget(token, token_edge, self.processor.max_soft_tokens)
 
-    def max_activations(self) -> int:
-        patches = self.processor.max_soft_tokens * self.processor.pooling_kernel_size**2
-        return patches * self.config.vision_config.hidden_size
+    def max_activations(self, tokens: int) -> int:
+        return tokens * self.processor.pooling_kernel_size**2 * self.config.vision_config.hidden_size
 
     def decoder_fields(self) -> dict[str, Any]:
         text = self.config.text_config
@@ -80,10 +79,10 @@ class Gemma4Unified(Gemma4):
     """It has no tower to speak of: the pixels of each token are projected, and the decoder does the rest."""
 
     bidirectional = "always"
-    renamed = {
-        "vision_embedder.": "embed_vision.",
-        "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
-    }
+    renamed = (
+        ("vision_embedder.", "embed_vision."),
+        ("embed_vision.embedding_projection.", "embed_vision.multimodal_embedder.embedding_projection."),
+    )
 
     def required_settings(self) -> dict[str, Any]:
         # Its own processor needs torchvision. That joins small patches into those that Gemma 4's cuts at this size.
@@ -92,8 +91,8 @@ class Gemma4Unified(Gemma4):
     def build(self) -> None:
         self.embed_vision = Gemma4UnifiedVisionEmbedder(self.config.vision_config, self.config.text_config)
 
-    def max_activations(self) -> int:
-        return self.processor.max_soft_tokens * self.config.vision_config.mm_embed_dim
+    def max_activations(self, tokens: int) -> int:
+        return tokens * self.config.vision_config.mm_embed_dim
 
     def embed(self, image: Image) -> Tensor:
         return self.embed_vision(*self._patches(image), return_dict=True).pooler_output[0]

@@ -14,7 +14,7 @@ from llm_engine.vision.layout import Rows
 
 
 class Mistral3(Tower):
-    token = "[IMG]"
+    tokens = ("[IMG]",)
     processor_class = PixtralImageProcessorPil
 
     @property
@@ -30,13 +30,13 @@ class Mistral3(Tower):
         self.vision_tower = PixtralVisionModel(self.config.vision_config)
         self.multi_modal_projector = Mistral3MultiModalProjector(self.config)
 
-    def layout_rule(self) -> Rows:
+    def layout_rule(self, token: str) -> Rows:
         if not (longest_edge := self.processor.size.longest_edge):
             raise CannotSee("its image processor has no longest_edge")
-        return Rows(self.token, self.token_edge, longest_edge)
+        return Rows(token, self.token_edge, longest_edge)
 
-    def max_activations(self) -> int:
-        return self.layout_rule().max_tokens * self.config.spatial_merge_size**2 * self.config.vision_config.hidden_size
+    def max_activations(self, tokens: int) -> int:
+        return tokens * self.config.spatial_merge_size**2 * self.config.vision_config.hidden_size
 
     def embed(self, image: Image) -> Tensor:
         # The tower's own forward would make a mask for every pair of patches, which one image does not need.

@@ -14,26 +14,26 @@ from llm_engine.vision.layout import Grid
 
 
 class Qwen3VL(Tower):
-    token = "<|image_pad|>"
+    tokens = ("<|image_pad|>",)
     processor_class = Qwen2VLImageProcessorPil
-    renamed = {"language_model.visual.": "visual."}
+    renamed = (("language_model.visual.", "visual."),)
     tower_class: Any = Qwen3VLVisionModel
     rotary_class: Any = Qwen3VLTextRotaryEmbedding
 
     def build(self) -> None:
         self.visual = self.tower_class(self.config.vision_config)
 
-    def layout_rule(self) -> Grid:
+    def layout_rule(self, token: str) -> Grid:
         size, token_edge = self.processor.size, self.processor.patch_size * self.processor.merge_size
-        return Grid(self.token, token_edge, size.shortest_edge, size.longest_edge)
+        return Grid(token, token_edge, size.shortest_edge, size.longest_edge)
 
     def settings_within(self, max_tokens: int) -> dict[str, Any]:
-        rule = self.layout_rule()
+        rule = self.layout_rule(self.tokens[0])
         pixels = max_tokens * rule.token_edge**2
         return {"min_pixels": min(rule.min_pixels, pixels), "max_pixels": pixels} if rule.max_pixels > pixels else {}
 
-    def max_activations(self) -> int:
-        return self.layout_rule().max_tokens * self.processor.merge_size**2 * self.config.vision_config.hidden_size
+    def max_activations(self, tokens: int) -> int:
+        return tokens * self.processor.merge_size**2 * self.config.vision_config.hidden_size
 
     def decoder_fields(self) -> dict[str, Any]:
         rotary = self.rotary_class(self.config.text_config)

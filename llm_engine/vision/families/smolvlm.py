@@ -14,23 +14,24 @@ _TILES_AT_ONCE = 4  # This bounds the memory. Further threads share the work wit
 
 
 class SmolVLM(Tower):
-    token = "<image>"
+    tokens = ("<image>",)
     processor_class = Idefics3ImageProcessorPil
 
     def build(self) -> None:
         self.vision_model = Idefics3VisionTransformer(self.config.vision_config)
         self.connector = Idefics3Connector(self.config)
 
-    def layout_rule(self) -> Tiles:
+    def layout_rule(self, token: str) -> Tiles:
         if not (longest_edge := self.processor.size.longest_edge):
             raise CannotSee("its image processor has no longest_edge")
         tile_edge = self.processor.max_image_size["longest_edge"]
+        if int(tile_edge) != self.config.vision_config.image_size:
+            raise CannotSee("its image processor cuts tiles of another size than its vision tower takes")
         token_edge = self.config.vision_config.patch_size * self.config.scale_factor
-        return Tiles(self.token, token_edge, longest_edge, tile_edge, bool(self.processor.do_image_splitting))
+        return Tiles(token, token_edge, longest_edge, tile_edge, bool(self.processor.do_image_splitting))
 
-    def max_activations(self) -> int:
-        patches = self.layout_rule().tile_tokens * self.config.scale_factor**2
-        return _TILES_AT_ONCE * patches * self.config.vision_config.hidden_size
+    def max_activations(self, tokens: int) -> int:
+        return _TILES_AT_ONCE * self.vision_model.embeddings.position_embedding.weight.numel()
 
     def embed(self, image: Image) -> Tensor:
         tiles = self.preprocess(image)["pixel_values"][0].split(1)
