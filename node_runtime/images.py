@@ -59,6 +59,7 @@ class WorkerImages:
     def close(self) -> None:
         self._tower_thread.shutdown(wait=False, cancel_futures=True)
         self._store_threads.shutdown(cancel_futures=True)
+        self._encoder.close()
 
     def _embeddings(self, job: m.Encode) -> bytes:
         self._encoder.cores.set_busy(True)

@@ -106,6 +106,7 @@ class Engine:
 
     def close(self) -> None:
         self.model.close()
+        self._images.close()
         self._driver.speculator.close()
         for file in self._adapter_files:
             file.close()

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from llm_engine.config import EngineConfig
 from llm_engine.parallel.cores import CoreShare
-from llm_engine.spec.errors import RequestError
 from llm_engine.spec.images import PromptImage
 
 if TYPE_CHECKING:
@@ -33,9 +32,12 @@ class ImageEncoder:
 
         assert self._config.vision
         data = self.tower.encode(open_image(file), self.cores.share)
-        if len(data) != self._config.vision.embedding_bytes(image):
-            raise RequestError("internal_error", f"the vision tower did not give an image its {image.tokens:,} tokens")
+        assert len(data) == self._config.vision.embedding_bytes(image), "the frontend read another size from the file"
         return data
+
+    def close(self) -> None:
+        if "tower" in vars(self):
+            self.tower.close()
 
 
 class CachingImageEncoder(ImageEncoder):

@@ -28,6 +28,9 @@ class FakeEncoder:
         self._world.loop.extra_s += 0.2
         return fake_embeddings(image).tobytes()
 
+    def close(self):
+        pass
+
 
 class ImageWorld(World):
     """Three worlds in a row have plain images, images that see themselves, and positions with several axes."""

@@ -19,7 +19,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 
 from decode_node.job import DecodeJob
@@ -79,10 +79,12 @@ async def connect_frontend(router, catalog):
 class Stream:
     """A stream follows a request that is under way, and then holds its answer."""
 
-    def __init__(self, cluster, request):
+    def __init__(self, cluster, request, image_files=None):
         self.tokens = [[] for _ in range(request.n)]
         self.finish_reasons = [None] * request.n
-        self._future = asyncio.run_coroutine_threadsafe(self._read(cluster.frontend, request), cluster.loop)
+        self._future = asyncio.run_coroutine_threadsafe(
+            self._read(cluster.frontend, request, image_files), cluster.loop
+        )
 
     @property
     def samples(self):
@@ -107,8 +109,8 @@ class Stream:
         self._future.result(PATIENCE_S)
         return self
 
-    async def _read(self, frontend, request):
-        with frontend.submit(request) as generation:
+    async def _read(self, frontend, request, image_files):
+        with frontend.submit(request, image_files=image_files) as generation:
             self.routes = generation.routes
             async for sample, token, finish_reason in generation:
                 self.tokens[sample] += [token] if token else []
@@ -196,6 +198,10 @@ class LocalCluster:
     def submit(self, token_ids, max_tokens=8, n=1, cache_salt="", priority=0, timeout_s=None, adapter="", **sampling):
         fields = list(token_ids), Sampling(max_tokens, **sampling), n, cache_salt, priority, timeout_s
         return Stream(self, EngineRequest(f"test-{next(_ids)}", *fields, adapter=adapter))
+
+    def run(self, request, image_files):
+        """Submit a request that a `TextProcessor` has prepared."""
+        return Stream(self, replace(request, id=f"test-{next(_ids)}"), image_files)
 
     def generate(self, token_ids, max_tokens=8, **options):
         return self.submit(token_ids, max_tokens, **options).result()

@@ -16,6 +16,7 @@ from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables
 from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on_each_device, recorded_launches
 from tests.support.variants import TUNED_VARIANTS
+from tests.support.vision_models import vision_checkpoint
 
 # isort: split
 from llm_engine.backends.base import NextStep
@@ -28,6 +29,7 @@ from llm_engine.backends.torch import model as torch_model
 from llm_engine.backends.torch.decoder import TorchDecoder
 from llm_engine.checkpoint.tensors import decoder_name
 from llm_engine.config import EngineOptions
+from llm_engine.core.image_rows import SequenceImages, with_images
 from llm_engine.core.loader import load_model, prepare_model
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
@@ -35,6 +37,9 @@ from llm_engine.planning.adapters import import_adapter
 from llm_engine.planning.plan import plan_engine
 from llm_engine.sampling.device_check import checked_sampler
 from llm_engine.sampling.sampler import ScoreTask
+from llm_engine.spec.images import PromptImage
+from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.sampling import Sampling
 
 SEQUENCES = np.random.default_rng(0).integers(3, VOCAB_SIZE, (3, 20)).tolist()
 STEPS = [  # Two prompts, a prompt beside single tokens, and decode steps with and without padding.
@@ -300,3 +305,20 @@ def test_no_step_waits_for_the_gpu_and_graphs_change_no_bit(device):
             torch.cuda.set_sync_debug_mode("default")
         assert graphs.graphs and not eager.graphs
     torch.testing.assert_close(*logits, atol=0, rtol=0)
+
+
+@on_each_device
+def test_after_an_image_the_graphs_take_its_rotary_positions(device):
+    options = {"dtype": "float32", "num_blocks": 40, "token_budget": 5, "max_num_seqs": 4}
+    config = plan_engine(EngineOptions(str(vision_checkpoint("qwen3_vl")), None, "cpu", **options))
+    config, vision = replace(config, device=device, backend="triton"), config.vision
+    image = PromptImage(b"image", 0, 4, 4, columns=2)
+    request = EngineRequest("", [vision.token_id] * 4 + [5], Sampling(1), images=(image,))
+    embeddings = np.random.default_rng(0).normal(size=vision.embedding_bytes(image) // 4).astype(np.float32)
+    sequences = [SequenceImages(request, {image.digest: embeddings.tobytes()})]
+    spans = range(5), range(5, 6), range(6, 8)
+    steps = [with_images(batch, sequences, vision) for batch in batches(config, [{0: span} for span in spans])]
+    assert steps[1].images.rotary_positions.tolist() == [[3]] * 3
+    with fused(config) as subject:
+        assert subject.uses_kernels and subject.graphs.covers(steps[1])
+        assert_equals_plain(subject, config, steps)
