@@ -107,7 +107,10 @@ VISION_FAMILIES = {
     # The small Gemma 4 models have per-layer inputs and clipped products. In the large, an image sees all of itself.
     "gemma4": _gemma4("gemma4-e2b", _GEMMA4_TOWER | {"use_clipped_linears": True}),
     "gemma4-26b": _gemma4("gemma4-26b", _GEMMA4_TOWER | {"standardize": True}, use_bidirectional_attention="vision"),
-    "gemma4_unified": _gemma4("gemma4-12b", _GEMMA4_UNIFIED, "Gemma4Unified", use_bidirectional_attention="vision"),
+    # As published, its window is wider than an image. Transformers would let a larger image see past the window.
+    "gemma4_unified": _gemma4(
+        "gemma4-12b", _GEMMA4_UNIFIED, "Gemma4Unified", use_bidirectional_attention="vision", sliding_window=80
+    ),
     "mistral3": {
         "config": {
             "text_config": _GATED | {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
