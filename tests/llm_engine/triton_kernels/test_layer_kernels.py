@@ -199,7 +199,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
         gated_activation(empty(1, 2 * 14336), "gelu_tanh")
         queries = rotate_and_store(empty(1, 6144), ints, ints, pages, pages, floats, 1.0, floats, floats, EPS)
         paged_attention(queries, pages, pages, Work(spans, spans, ints, ints), 0, 4096, 0.1, 50.0)
-        for name, tokens in (("Q2_K", 1), ("Q6_K", 100), ("FP8", 1)):
+        for name, tokens in (("Q2_K", 1), ("Q6_K", 100), ("FP8", 1), ("NVFP4", 1)):
             matrix = load_matrix(random_matrix(FORMATS[name], inputs=1024), "meta", torch.bfloat16)
             FusedLinear([matrix], [None], torch.bfloat16).multiply(empty(tokens, 1024))
     kernels = (

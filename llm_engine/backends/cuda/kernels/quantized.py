@@ -3,16 +3,27 @@
 One program sums over all of an output's inputs, in order.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.torch.linear import PackedMatrix
-from llm_engine.spec.formats import GROUP
+from llm_engine.spec.formats import GROUP, LEVEL_TABLES
 
 # Each row has the most tokens that it is for, and then a tile's tokens, outputs and inputs, and the warps.
 _TILES = ((16, 16, 32, 256, 4), (64, 64, 64, 128, 4), (float("inf"), 128, 128, 64, 8))
+
+
+def _table_words(table: tuple[int, ...]) -> dict[str, int]:
+    """Return a table of levels as the kernel's four constants, each of which holds four signed bytes."""
+    words = np.resize(np.array(table, np.int8), 16).view("<i4")
+    return {f"TABLE_{index}": int(word) for index, word in enumerate(words)}
+
+
+_TABLE_WORDS = {levels: _table_words(table) for levels, table in LEVEL_TABLES.items()}
+_NO_TABLE = _table_words((0,))
 
 
 def quantized_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
@@ -26,7 +37,7 @@ def quantized_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out:
     tile_tokens, tile_outputs, tile_inputs, warps = next(tile for most, *tile in _TILES if tokens <= most)
     if order is not None and tokens > tile_tokens:  # Many tokens are reordered faster once than in every program.
         x, order = x.index_select(1, order), None
-    weights = matrix.codes.view(torch.int32), matrix.levels, matrix.scales, matrix.offsets
+    weights = matrix.codes.view(torch.int32), matrix.scales, matrix.offsets
     multipliers = matrix.scale_multipliers, matrix.offset_multipliers, matrix.nibble_multipliers
     _quantized_product[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs)](
         *(x, out, bias, *weights, *multipliers, order, tokens),
@@ -37,6 +48,7 @@ def quantized_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out:
         BITS=format.bits,
         ZERO=format.zero,
         LEVELS=format.levels,
+        **_TABLE_WORDS.get(format.levels, _NO_TABLE),
         E8M0=format.scale_dtype == "e8m0",
         FP8_MULTIPLIERS=format.fp8_multipliers,
         BLOCK=block,
@@ -58,7 +70,6 @@ def _quantized_product(
     out: tl.tensor,
     bias: tl.tensor,
     codes: tl.tensor,
-    levels: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
     scale_multipliers: tl.tensor,
@@ -73,6 +84,10 @@ def _quantized_product(
     BITS: tl.constexpr,
     ZERO: tl.constexpr,
     LEVELS: tl.constexpr,
+    TABLE_0: tl.constexpr,
+    TABLE_1: tl.constexpr,
+    TABLE_2: tl.constexpr,
+    TABLE_3: tl.constexpr,
     E8M0: tl.constexpr,
     FP8_MULTIPLIERS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -96,7 +111,9 @@ def _quantized_product(
         elif LEVELS == "fp8":
             level = _from_e4m3(code)
         else:
-            level = tl.load(levels + code)
+            # Triton would stage loads from a table in shared memory, of which some GPUs have too little for that.
+            word = tl.where(code < 8, tl.where(code < 4, TABLE_0, TABLE_1), tl.where(code < 12, TABLE_2, TABLE_3))
+            level = (word << 24 - 8 * (code & 3) >> 24).to(tl.float32)
 
         runs = first + tl.arange(0, TILE_INPUTS // RUN)[None, :] * RUN
         used = runs < INPUTS
