@@ -173,6 +173,7 @@ class Mamba2(Operation, frozen=True):
     @property
     def terms(self) -> Terms:
         state = {
+            "kv_heads": self.kv_heads,
             "mamba_heads": self.heads,
             "mamba_groups": self.groups,
             "mamba_head_dim": self.head_dim,
