@@ -18,6 +18,7 @@ from llm_engine.vision.layout import ImageLayout, image_layout
 from llm_engine.vision.urls import read_data_url
 
 REMEMBERED_FILES = 2**14
+_DECODING = threading.Semaphore(2)  # So many decoded images are in memory at once, however many models there are.
 
 
 class CheckedImage(NamedTuple):
@@ -42,7 +43,10 @@ def counting_images(layouts: Sequence[ImageLayout]) -> Iterator[None]:
 
 
 class ImageProcessor:
-    """It is thread-safe. It decodes each file only once, since an agent sends all its images again at every turn."""
+    """The images of one model's chats. It is thread-safe.
+
+    It decodes each file only once, since an agent sends all its images again at every turn.
+    """
 
     def __init__(self, vision: Vision, tokenizer: Tokenizer) -> None:
         self._vision = vision
@@ -78,7 +82,9 @@ class ImageProcessor:
         digest = self._vision.digest(file)
         key = owner, digest
         with naming_part(image.param):
-            size = self._sizes.get(key) or checked_size(file)
+            if (size := self._sizes.get(key)) is None:
+                with _DECODING:
+                    size = checked_size(file)
             layout = image_layout(self._vision, *size)
         with self._lock:
             self._sizes[key] = size

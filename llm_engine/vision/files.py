@@ -13,6 +13,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow reads the MPO files of phones
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 2**26  # A phone's photo of 64 megapixels fits.
 MAX_IMAGE_SIDE = 2**16 - 1  # which is JPEG's own limit
+MAX_JPEG_SCANS = 1000  # Each is a pass over all the pixels, and may take only a few bytes. Encoders write about ten.
 
 # What turns the stored pixels upright, for each EXIF orientation. The last four exchange the width and the height.
 _TRANSPOSES = {
@@ -46,6 +47,7 @@ def stated_size(data: bytes) -> tuple[int, int]:
 def checked_size(data: bytes) -> tuple[int, int]:
     """Return the width and height that `open_image` would give, once the file is seen to be whole."""
     with _refusing_bad_files():
+        _read_header(data).verify()  # Decoding a PNG does not read its checksums.
         image = _read_header(data)
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG is read to its end, but at an eighth of its size.
@@ -63,6 +65,8 @@ def _read_header(data: bytes) -> Image.Image:
     image = Image.open(BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_IMAGE_PIXELS or max(image.size) > MAX_IMAGE_SIDE:
         raise _too_many_pixels(f"{image.width:,} x {image.height:,}")
+    if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_JPEG_SCANS:  # the marker that starts a scan
+        raise _refusal(f"the image is a JPEG of more than {MAX_JPEG_SCANS:,} scans; save it again")
     return image
 
 

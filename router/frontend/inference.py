@@ -54,7 +54,7 @@ class Inference:
         self._quick_check_executor = executor("grammar checks", threads=4)
         self._slow_check_executor = executor("checks of slow grammars", threads=1)
         self._tokenize_executor = executor("the tokenizer", threads=1)
-        self._image_executor = executor("image checks", threads=2)  # Each thread holds one decoded image at a time.
+        self._image_executor = executor("image checks", threads=2)
 
     @property
     def _executors(self) -> list[FairExecutor]:

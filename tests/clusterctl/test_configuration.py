@@ -235,3 +235,11 @@ def test_the_manual_has_every_flag_with_its_default():
         if field.default not in (None, ()) and not isinstance(field.default, bool):
             default = field.default[0] if isinstance(field.default, tuple) else field.default
             assert f"| `{default}` |" in row[0]
+
+
+def test_the_flags_of_images_reach_the_settings(tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text("allowed-media-domains: images.test\nmax-images: 0\n")
+    settings = settings_of(tmp_path, file)
+    assert (settings.frontend.allowed_media_domains, settings.models[0].engine.max_images) == (("images.test",), 0)
+    with pytest.raises(StartError, match="--allowed-media-domains cannot be"):
+        settings_of(tmp_path, allowed_media_domains=["https://images.test"])

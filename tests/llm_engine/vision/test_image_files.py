@@ -93,6 +93,21 @@ def test_a_truncated_file_is_refused(read, file_format):
         read(data[: len(data) * 3 // 4])
 
 
+def test_a_png_with_a_changed_byte_is_refused():
+    data = bytearray(saved(NOISE, compress_level=0))
+    data[-20] ^= 1
+    with pytest.raises(RequestError, match="cut off or damaged"):
+        checked_size(bytes(data))
+
+
+def test_a_progressive_jpeg_is_read_unless_it_has_too_many_scans():
+    data = saved(NOISE, "JPEG", progressive=True)
+    assert checked_size(data) == NOISE.size
+    last_scan, end = data[data.rindex(b"\xff\xda") : -2], data[-2:]
+    with pytest.raises(RequestError, match="more than 1,000 scans"):
+        checked_size(data[:-2] + last_scan * 1000 + end)
+
+
 @pytest.mark.parametrize("size", [(8193, 8192), (70_000, 1), (60_000, 60_000)])
 def test_the_pixels_are_counted_before_they_are_decoded(size, monkeypatch):
     data = saved(NOISE)
