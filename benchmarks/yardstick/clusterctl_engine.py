@@ -33,7 +33,8 @@ def engine_options(up_flags: list[str]) -> EngineOptions:
     app = typer.Typer(add_completion=False)
     app.command()(up)
     parsed = typer.main.get_command(app).make_context("up", up_flags).params
-    flags = {name: value for name, value in parsed.items() if name != "detach" and value not in (None, (), [])}
+    del parsed["detach"], parsed["follow_logs"]  # They concern the command, and not the cluster.
+    flags = {name: value for name, value in parsed.items() if value not in (None, (), [])}
     spec = make_launch_spec(flags, flags.pop("config", None))
     options = msgspec.convert(spec.options, EngineOptions, from_attributes=True)
     return replace(options, prefill_tp=1, decode_tp=1, max_model_len=PASSAGE_TOKENS, num_blocks=None)

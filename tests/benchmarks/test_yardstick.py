@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.yardstick import report, workloads
 from benchmarks.yardstick.__main__ import parse, run_rounds
+from benchmarks.yardstick.clusterctl_engine import engine_options
 from benchmarks.yardstick.report import Results, Run
 from benchmarks.yardstick.servers import HttpServer, InProcess
 from tests.support.scripted_server import scripted_server, whole_answer
@@ -81,6 +82,11 @@ def test_the_time_to_read_a_mixtures_active_weights_follows_from_the_machines_me
     runs = [Run("limit", n, {"memory.read_gb_per_s": rate}) for n, rate in enumerate([20, 25, 60], 1)]
     runs += [Run("ours", 1, {"memory.active_weights_mb": 240})]
     assert "| memory | time to read those, ms |  | 9.6 |" in report.markdown(Results("tiny", "two cores", "", runs))
+
+
+def test_the_divergence_is_measured_with_the_flags_of_up():
+    options = engine_options(["--model", "some/model", "--quantization", "int4", "--prefill-tp", "2"])
+    assert (options.model, options.quantization, options.prefill_tp) == ("some/model", "int4", 1)
 
 
 def test_rounds_alternate_and_a_failing_server_is_stopped_and_costs_only_its_turn(tmp_path):
