@@ -7,7 +7,7 @@ from llm_engine.text.tools.gemma4 import Gemma4
 from llm_engine.text.tools.json_formats import Granite, Harmony, JsonObject, MistralArgs
 from llm_engine.text.tools.pythonic import Pythonic
 from llm_engine.text.tools.sections import DeepSeekV3, DeepSeekV31, Kimi, deepseek_token
-from llm_engine.text.tools.tagged_formats import DSML, Dsml, Glm, Invokes, QwenXml, SpacedDsml
+from llm_engine.text.tools.tagged_formats import DSML, Dsml, Glm, Invokes, MiniCpm, QwenXml, SpacedDsml
 
 _TAGS = ("<tool_call>", "</tool_call>")
 _LLAMA = r'"name": "probe", "parameters": \{"key"'
@@ -41,6 +41,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v4": _invokes(Dsml, f"{DSML}tool_calls"),
     "deepseek_v41": _invokes(SpacedDsml, f"{DSML} calls"),
     "minimax_m2": _invokes(Invokes, "minimax:tool_call"),
+    "minicpm5": MiniCpm(r'<function name="probe">\s*<param name=', '<function name="', "</function>"),
     "openai": Harmony(r"to=functions\.probe", "to="),
 }
 # The general format is taught by our own prompt. Its calls are SmolLM2's, whose template does not teach them.

@@ -3,6 +3,7 @@
 A string has no quotes and no escapes, so only the schema gives a value's type.
 """
 
+import re
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
@@ -26,9 +27,13 @@ class Tagged(ToolFormat):
     """
 
     key_start: ClassVar[str]
-    key_end: ClassVar[str]  # This and the others but `value_end` are regexes.
+    key_end: ClassVar[str]  # This and `call_end` are regexes.
     value_end: ClassVar[str]
-    value_gap: ClassVar[str]  # before `value_end`
+    padding: ClassVar[tuple[str, str]] = (
+        "",
+        "",
+    )  # Each of these may stand at its end of a value, and is no part of it.
+    always_padded: ClassVar[bool] = False  # The template pads every value.
     call_end: ClassVar[str]  # with the closer, unless the calls share one
     nested: ClassVar[str]  # This begins a value within a value.
     not_in_key: ClassVar[str] = "<>"
@@ -44,9 +49,13 @@ class Tagged(ToolFormat):
         return "" if self.sectioned or self.call_end == self.closer else self.closer
 
     @cached_property
+    def _optional_padding(self) -> list[str]:
+        return [f"(?:{re.escape(text)})?" if text else "" for text in self.padding]
+
+    @cached_property
     def _raw(self) -> RawText:
         then = f"{_GAP}(?:{self.key_start}|{self.call_end})"
-        raw = RawText(self.value_gap + self.value_end, then, self.nested)
+        raw = RawText(self._optional_padding[1] + self.value_end, then, self.nested)
         return raw._replace(or_then=_GAP + self._short_end) if self._short_end else raw
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
@@ -81,8 +90,7 @@ class Tagged(ToolFormat):
 
     def _read_value(self, reader: CallReader, parameter: Property, is_string: bool) -> Reading[None]:
         """Stream a string as it comes. Any other value waits until it is whole."""
-        if self.value_gap:
-            yield from reader.accept("\n")
+        yield from reader.accept(self.padding[0])
         if parameter.types == {"string"}:
             reader.write('"')
             yield from reader.raw_text(self._raw, lambda text: reader.write(as_json(text)[1:-1]))
@@ -112,7 +120,8 @@ class Tagged(ToolFormat):
     def _member(self, values: PythonValues, key: str, schema: Any) -> Member:
         """Return the expressions for an argument, from its key to the next key or the end of the call."""
         lark, parameter = values.lark, Property(values.alternatives(schema))
-        close, key_end = self.value_gap + self.value_end, regex(self.key_end + self.value_gap)
+        before, after = self._optional_padding
+        close, key_end = after + self.value_end, regex(self.key_end + before)
         more, last = _GAP + self.key_start, _GAP + self.call_end
         ending = Ending(lark.rule(regex(more)), lark.rule(regex(last)))
         if not parameter.admits(""):
@@ -123,8 +132,9 @@ class Tagged(ToolFormat):
         elif parameter.admits(None):
             pattern = f"(?:{pattern}|null|None)"
         if not may_hold_tag:
-            gap = self.value_gap.removesuffix("?")  # An optional line break would count as a character.
-            return Member(f"{key} {regex(self.key_end + gap)} {lark.lazy(pattern + gap + self.value_end)}", ending)
+            # Optional padding would count among the value's characters.
+            before, after = map(re.escape, self.padding) if self.always_padded else ("", "")
+            return Member(f"{key} {regex(self.key_end + before)} {lark.lazy(pattern + after + self.value_end)}", ending)
         early_closer = self._short_end and f"|{close}{_GAP}{self._short_end}"
         ending = Ending(
             more=lark.lazy(pattern + close + more),
@@ -160,7 +170,7 @@ class QwenXml(Tagged):
     before_name = "<function"
     key_start = nested = "<parameter="
     key_end, value_end = ">", "</parameter>"
-    value_gap = r"\n?"
+    padding, always_padded = ("\n", "\n"), True
     call_end = f"</function>{_GAP}</tool_call>"
 
     def read_name(self, reader: CallReader) -> Reading[str]:
@@ -179,7 +189,6 @@ class Glm(Tagged):
     inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     key_start, key_end = "<arg_key>", f"</arg_key>{GAP}<arg_value>"
     nested, value_end = "<arg_value>", "</arg_value>"
-    value_gap = ""
     call_end = "</tool_call>"
     after_name = f"{GAP}(?:{key_start}|{call_end})"
 
@@ -193,6 +202,23 @@ class Glm(Tagged):
         return [name]
 
 
+class MiniCpm(Tagged):
+    """After its opener a call is `NAME">`, with `<param name="KEY">VALUE</param>`. A value may be a CDATA section."""
+
+    inner_markers = ("<function", "<param", "</param>")
+    key_start = nested = '<param name="'
+    key_end, value_end, call_end = '">', "</param>", "</function>"
+    padding, not_in_key = ("<![CDATA[", "]]>"), '<>"'
+
+    def read_name(self, reader: CallReader) -> Reading[str]:
+        name = yield from reader.name()
+        yield from reader.expect('">')
+        return name
+
+    def head(self, name: str) -> list[str]:
+        return [f'{name}">']
+
+
 class Invokes(Tagged):
     """A call is `<invoke name="NAME">`, with `<parameter name="KEY">VALUE</parameter>` for each argument."""
 
@@ -200,7 +226,7 @@ class Invokes(Tagged):
     before_name = '<invoke name="'
     key_start = nested = '<parameter name="'
     key_end, value_end, call_end = '">', "</parameter>", "</invoke>"
-    value_gap, not_in_key = "", '<>"'
+    not_in_key = '<>"'
 
     def read_name(self, reader: CallReader) -> Reading[str]:
         yield from reader.expect(self.before_name)

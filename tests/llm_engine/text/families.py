@@ -64,6 +64,11 @@ def _invokes(section, prefix="", attribute=""):
 
 _IS_STRING = ' string="{{ (value is string) | tojson }}"'
 _KIMI = "<|tool_call_begin|>functions.{{ name }}:{{ loop.index0 }}<|tool_call_argument_begin|>{{ arguments | tojson }}"
+_MINICPM = (
+    '<function name="{{ name }}">{% for key, value in arguments.items() %}<param name="{{ key }}">'
+    "{{ '<![CDATA[' + value + ']]>' if value is string and ('<' in value or '\\n' in value) else value }}"
+    "</param>{% endfor %}</function>"
+)
 _FENCED = "{{ name }}\n```json\n{{ arguments | tojson }}\n```"
 # What comes before the calls, each call, what is between two, and what comes after them.
 SYNTAX = {
@@ -92,6 +97,7 @@ SYNTAX = {
     "deepseek_v4": _invokes("tool_calls", DSML, _IS_STRING),
     "deepseek_v41": _invokes("calls", f"{DSML} ", _IS_STRING),
     "minimax_m2": _invokes("minimax:tool_call"),
+    "minicpm5": ("", _MINICPM, "\n", ""),
     "openai": (
         "",
         "<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",

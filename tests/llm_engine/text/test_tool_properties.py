@@ -42,6 +42,7 @@ VALUE_TAGS = {
     "qwen3_coder": ("<parameter=path>", "</parameter>"),
     "glm45": ("<arg_value>", "</arg_value>"),
     "gemma4": ('<|"|>', '<|"|>'),
+    "minicpm5": ('<param name="path">', "</param>"),
     "minimax_m2": ('<parameter name="path">', "</parameter>"),
     "deepseek_v32": (f'<{DSML}parameter name="path" string="true">', f"</{DSML}parameter>"),
     "deepseek_v4": (f'<{DSML}parameter name="path" string="true">', f"</{DSML}parameter>"),
