@@ -64,7 +64,8 @@ def query_scaling(draft: DecoderDraft) -> DecoderDraft:
 _DEEPSEEK = Family((latent_attention, experts.deepseek))
 
 FAMILIES = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), _DEEPSEEK),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "sarvam_mla"), _DEEPSEEK),
     "mistral4": Family((*_DEEPSEEK.departures, query_scaling)),
+    "youtu": Family((latent_attention,)),
     "kimi_k25": Family(text_models=("deepseek_v3",)),
 }

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.rounding import RoundedModel, _RoundedCache
 
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 32.0, "original_max_position_embeddings": 64}
 _SHAPE = {
@@ -34,6 +36,8 @@ LATENT_FAMILIES = {
         "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
     },
     "glm4_moe_lite": {},
+    "sarvam_mla": {"q_lora_rank": None},
+    "youtu": {"pad_token_id": None},  # Transformers zeroes a padding token's embedding as it loads this family.
 }
 
 
@@ -61,3 +65,18 @@ def mistral4_checkpoint(target):
         head_dim=48,
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
     )
+
+
+class LatentRoundedModel(RoundedModel):
+    """Transformers caches a latent in the place of a key, and the rotary key in that of a value."""
+
+    def logprobs(self, token_ids):
+        cache = _RoundedLatents(self._to_integers)
+        return self.model(torch.tensor([token_ids]), cache=cache).logits[0].log_softmax(-1).numpy()
+
+
+class _RoundedLatents(_RoundedCache):
+    """Both parts are rounded as keys are. It serves one whole sequence, and keeps nothing."""
+
+    def update(self, latents, rotary_keys, *arguments, **options):
+        return tuple(_RoundedCache(self._to_integers).update(part, part, 0)[0] for part in (latents, rotary_keys))
