@@ -1,24 +1,29 @@
 """With images, each family equals Transformers, and gives the same bits on any route."""
 
-import base64
 import io
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 from llm_engine.core.engine import Engine
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.text.processor import TextProcessor
 from llm_engine.text.request import Chat, Request, SamplingParams
 from tests.support.families import plan
+from tests.support.image_parts import data_url
 from tests.support.local_cluster import LocalCluster
 from tests.support.recurrent_families import scores
 from tests.support.vision_models import (
+    SMOLVLM,
     VISION_FAMILIES,
     picture,
+    reference_inputs,
     reference_logits,
+    reference_model,
     reference_prompt,
     user_turn,
     vision_checkpoint,
@@ -30,15 +35,15 @@ TWO_IMAGES = ("Compare ", picture(40, 28, seed=1), " with ", picture(22, 50, see
 ROUTED_FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3"]
 
 
-def data_url(image):
+def png_url(image):
     image.save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_url(file.getvalue())
 
 
 def prepare(config, *parts, **params):
     """Return the engine's request for a user's turn of strings and Pillow images, and the images' files."""
     content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image_url", "image_url": data_url(part)}
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image_url", "image_url": png_url(part)}
         for part in parts
     ]
     params = {"max_tokens": 12, "temperature": 0.0, "ignore_eos": True, "logprobs": 0} | params
@@ -143,3 +148,20 @@ def test_every_rank_of_tensor_parallelism_takes_the_images(family, backend):
         reply = cluster.run(request, files).result()
     expected = their_logprobs(folder, TWO_IMAGES, request.prompt_token_ids + reply.token_ids)[-12:]
     assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.full_tiles
+def test_the_trained_smolvlm_describes_a_picture_as_transformers_does():
+    image = Image.new("RGB", (1200, 300), "white")  # A wide picture has few tiles.
+    ImageDraw.Draw(image).ellipse((150, 30, 390, 270), "red")
+    ImageDraw.Draw(image).rectangle((800, 40, 1020, 260), "blue")
+    parts = image, "Describe the shapes and their colours."
+    config = plan(SMOLVLM)
+    assert config.path == "tuned"
+    [outputs] = answers(config, [prepare(config, *parts, max_tokens=24, ignore_eos=False)], threads=2)
+
+    folder, token_ids = Path(config.folder), [each.token.id for each in outputs]
+    inputs = reference_inputs(folder, [user_turn(*parts)])
+    expected = reference_model(folder).generate(**inputs, max_new_tokens=24, do_sample=False)
+    assert token_ids == expected[0, inputs["input_ids"].shape[1] :].tolist()
+    assert "circle" in TextProcessor(config).detokenize(token_ids).lower()
