@@ -39,6 +39,10 @@ LATENT_FAMILIES = {
     "sarvam_mla": {"q_lora_rank": None},
     "youtu": {"pad_token_id": None},  # Transformers zeroes a padding token's embedding as it loads this family.
 }
+MISTRAL4 = _SHAPE | {
+    "model_type": "mistral4",
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+}
 
 
 def latent_checkpoint(family="deepseek_v3", dtype="float32", **changes):
@@ -63,7 +67,7 @@ def mistral4_checkpoint(target):
         model_type="mistral4",
         architectures=["Mistral4ForCausalLM"],
         head_dim=48,
-        rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+        rope_parameters=MISTRAL4["rope_parameters"],
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Mistral4ForCausalLM
 
+from clusterctl import LLM
 from llm_engine.checkpoint.files import open_checkpoint
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.core.loader import load_model
@@ -18,6 +19,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning import machine
 from llm_engine.planning.adapters import import_adapter
 from llm_engine.spec.errors import StartError, WeightsError
+from llm_engine.speculation.policy import DraftModelCost, StepCost
 from llm_engine.updates.decoder_names import DecoderNames
 from llm_engine.updates.matching import match_weights
 from tests.support import reference
@@ -26,6 +28,7 @@ from tests.support.dense_families import multimodal
 from tests.support.families import SEQUENCES, our_logprobs, plan, their_logprobs, worst_error
 from tests.support.latent_families import (
     LATENT_FAMILIES,
+    MISTRAL4,
     LatentRoundedModel,
     edited,
     latent_checkpoint,
@@ -36,6 +39,7 @@ from tests.support.quantized_checkpoints import block_fp8, compressed, write_qua
 from tests.support.recurrent_families import scores
 from tests.support.rounding import TOLERANCE
 from tests.support.stepping import Tables, model_logprobs
+from tests.support.vision_models import VISION_FAMILIES, picture, reference_greedy, user_turn, vision_checkpoint
 from tests.support.weight_formats import dequantize
 
 pytestmark = pytest.mark.slow
@@ -84,6 +88,18 @@ def test_mistral_small_4_equals_transformers_alone_and_as_published_in_fp8_besid
     assert "layers.1.self_attn.heads.2.k_b_proj" in plan(published).weight_formats
     for folder, backend in ((alone, "reference"), (published, "cpu")):
         assert np.abs(our_logprobs(plan(folder, backend)) - expected).max() < 1e-3
+
+
+def test_mistral_small_4_answers_about_an_image_as_transformers_does(monkeypatch):
+    family = VISION_FAMILIES["mistral3"]
+    monkeypatch.setitem(
+        VISION_FAMILIES, "mistral3-4", family | {"config": family["config"] | {"text_config": MISTRAL4}}
+    )
+    folder, chats = vision_checkpoint("mistral3-4"), [[user_turn(picture(seed=seed))] for seed in (0, 1)]
+    with LLM(folder, dtype="float32", num_blocks=200, speculate="off") as llm:
+        first, second = llm.chat(chats, max_tokens=6, temperature=0, ignore_eos=True, progress=False)
+    assert [first.token_ids, second.token_ids] == [reference_greedy(folder, chat, 6) for chat in chats]
+    assert first.token_ids != second.token_ids
 
 
 def test_kimi_k2_needs_no_remote_code_and_layers_that_predict_further_tokens_are_left_out(tmp_path):
@@ -164,7 +180,9 @@ def test_new_weights_give_the_bits_of_a_fresh_start(backend):
         match_weights(names, {EXPANSION: torch.zeros(300, 64)}, is_checkpoint=False)
 
 
-def test_a_hand_off_a_hit_from_the_store_a_drain_and_speculation_change_no_bit():
+def test_a_hand_off_a_hit_from_the_store_a_drain_and_speculation_change_no_bit(monkeypatch):
+    monkeypatch.setattr(DraftModelCost, "prices", lambda self, cost, rows: (0.05, 0.05))
+    monkeypatch.setattr(StepCost, "growth", lambda self, rows: 1.001)  # So drafting pays on any machine.
     asked = {"max_tokens": 300, "n": 2, "temperature": 1.0, "seed": 3, "logprobs": 0}
     options = {"device": "cpu", "num_blocks": 200}
     with LocalCluster(latent_checkpoint(), prefill=0, disaggregate="never", **options) as cluster:
@@ -172,6 +190,7 @@ def test_a_hand_off_a_hit_from_the_store_a_drain_and_speculation_change_no_bit()
     with LocalCluster(latent_checkpoint(), decode=2, speculate=str(latent_checkpoint()), **options) as cluster:
         cold = cluster.generate(DOCUMENT, **asked)
         assert (cold.route.cached_tokens, cold.route.recomputed_tokens) == (0, 0)
+        assert cold.route.drafted_tokens > 0
         assert cold.route.transferred_bytes == len(DOCUMENT) * 2 * (64 + 16) * 4
 
         cluster.forget_on_workers()
@@ -200,6 +219,17 @@ def test_int8_latents_are_handed_off_and_equal_transformers_with_a_rounded_cache
         reply = cluster.generate(DOCUMENT, max_tokens=12, logprobs=0, prompt_logprobs=0)
     assert (reply.route.transferred_bytes, reply.route.recomputed_tokens) == (len(DOCUMENT) * 2 * (64 + 16 + 8), 0)
     assert LatentRoundedModel(cluster.config).reply_error(DOCUMENT, reply) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rope_interleave": False}, {"rope_parameters": MISTRAL4["rope_parameters"] | {"llama_4_scaling_beta": 0.2}}],
+)
+def test_a_setting_that_changes_the_latents_changes_the_fingerprint(change, tmp_path):
+    folder = mistral4_checkpoint(tmp_path / "usual")
+    usual, changed = plan(folder), plan(edited(folder, tmp_path / "changed", **change))
+    assert usual.weights_id == changed.weights_id
+    assert usual.fingerprint != changed.fingerprint
 
 
 def test_on_a_gpu_it_runs_in_plain_torch_and_says_why(monkeypatch):
