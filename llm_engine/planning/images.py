@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from llm_engine.backends.cpu.host import host_features, instructions_for
+from llm_engine.backends.cpu.host import KERNEL_VERSION, host_features, instructions_for
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.gguf.files import cache_key
 from llm_engine.checkpoint.source.find import Progress
@@ -85,7 +85,7 @@ def fit_vision(vision: Vision, compute: ComputeConfig) -> Vision:
         has_quick_bfloat16 = compute.backend == "cpu" and instructions_for(compute.arithmetic).dot
         processor = "+".join(sorted(name for name in host_features() if name.startswith(_VECTOR_FEATURES)))
     tower_dtype = dtype if has_quick_bfloat16 else "float32"
-    arithmetic = "/".join([tower_dtype, processor, *map(version, _LIBRARIES), str(TOWER_VERSION)])
+    arithmetic = "/".join([tower_dtype, processor, *map(version, _LIBRARIES), f"{KERNEL_VERSION}.{TOWER_VERSION}"])
     terms = {name: vision.settings[name] for name in ("tower_id", "model", "processor")}
     parts = [terms, dtype, arithmetic]
     return replace(

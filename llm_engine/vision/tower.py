@@ -49,7 +49,7 @@ def _load(config: EngineConfig) -> Tower:
     tower = empty_tower(config.vision.settings["model"], config.vision.settings["processor"])
     _compute_buffers(tower)
     tower.load_state_dict(mapped_weights(tower, config), assign=True)
-    replace_operations(tower.to(config.device))
+    replace_operations(tower.to(config.device), config.device)
     return tower
 
 

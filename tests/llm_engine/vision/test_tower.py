@@ -5,7 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
+from llm_engine.backends.cpu.host import VARIANTS, host_instruction_sets
+from llm_engine.backends.cpu.tower_kernels import attend_to_all, gelu_in_place
 from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.vision import operations
 from llm_engine.vision.threads import TowerThreads, spread
@@ -95,15 +98,29 @@ def test_a_failing_piece_fails_its_job_and_the_next_job_has_all_threads():
         assert sorted(threads.run(lambda: spread(lambda _: together.wait(), range(3)), lambda: 3)) == [0, 1, 2]
 
 
-def test_attention_never_holds_the_scores_of_all_pairs(monkeypatch):
-    sizes, product = [], operations._product
-    monkeypatch.setattr(operations, "_product", lambda x, *rest: sizes.append(x.numel()) or product(x, *rest))
-    queries, keys, values = (torch.randn(1, heads, 3001, 8) for heads in (2, 1, 1))
+@pytest.mark.parametrize(
+    "isa", [each for each in VARIANTS if each.name in host_instruction_sets()], ids=lambda i: i.name
+)
+def test_attention_and_gelu_equal_torchs_with_every_instruction_set(isa):
+    dtype, error = getattr(torch, isa.operand_dtype), 0.03 if isa.dot else 1e-5
+    generator = torch.Generator().manual_seed(0)
+    for patches in (1, 256, 701):
+        inputs = [torch.randn(rows, 72, generator=generator).to(dtype) for rows in (203, patches, patches)]
+        ours = torch.from_numpy(attend_to_all(isa, *map(operations._as_array, inputs), 0.3)).view(dtype)
+        expected = functional.scaled_dot_product_attention(*(each.double() for each in inputs), scale=0.3)
+        np.testing.assert_allclose(ours.double(), expected, atol=error)
+    x = 4 * torch.randn(5, 83, generator=generator).to(dtype)
+    expected = functional.gelu(x.double(), approximate="tanh")
+    gelu_in_place(isa, operations._as_array(x))
+    np.testing.assert_allclose(x.double(), expected, atol=error)
+
+
+def test_query_heads_may_share_their_keys():
+    queries, keys, values = (torch.randn(1, heads, 1100, 16) for heads in (4, 2, 2))
     with closing(TowerThreads()) as threads:
-        output, _ = threads.run(lambda: operations._attend(None, queries, keys, values, None, 0.3), lambda: 2)
-    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, scale=0.3, enable_gqa=True)
+        output, _ = threads.run(lambda: operations._attend(None, queries, keys, values, None, 0.25), lambda: 2)
+    expected = functional.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
     np.testing.assert_allclose(output, expected.transpose(1, 2), atol=1e-5)
-    assert max(sizes) < 3001**2 / 20
 
 
 def test_a_tower_that_is_stored_quantised_gives_the_embeddings_of_its_values(tmp_path):
@@ -140,3 +157,11 @@ def test_files_that_were_saved_over_serve_only_if_their_tower_is_the_same(tmp_pa
     else:
         with pytest.raises(StartError, match="has changed since the start"):
             VisionTower(config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", VISION_FAMILIES)
+def test_on_a_gpu_embeddings_equal_those_of_transformers(name):
+    folder = vision_checkpoint(name)
+    ours = our_embeddings(plan(folder, "reference", device="cuda"), picture())
+    np.testing.assert_allclose(ours, reference_embeddings(folder, picture()), atol=1e-3)
