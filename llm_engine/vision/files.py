@@ -35,6 +35,7 @@ def open_image(data: bytes) -> Image.Image:
         image.load()
         transpose = _TRANSPOSES.get(_orientation(image))
         image = _as_rgb(image)
+        image.info.clear()  # Whatever read its orientation next would turn it again.
         return image if transpose is None else image.transpose(transpose)
 
 

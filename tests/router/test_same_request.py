@@ -64,8 +64,8 @@ def ways(served):
     """Each way sends a prompt or a conversation, and returns what the text processor made of it."""
     made, prepare = [], TextProcessor.prepare
 
-    def recording(self, request):
-        made.append(prepare(self, request))
+    def recording(self, request, **keywords):
+        made.append(prepare(self, request, **keywords))
         return made[-1]
 
     def http(prompt, **options):
@@ -108,8 +108,9 @@ def test_the_proto_and_the_openapi_document_have_every_declared_field(served):
 
     assert in_proto(pb.StructuredOutputs) == names(StructuredOutputs)
     assert in_proto(pb.Tool) == names(messages.Function)
-    assert in_proto(pb.Message) == names(messages.Message) - {"reasoning_content", "refusal", "function_call"}
-    assert in_proto(pb.Chat) == names(Chat) | {"tool_name"}
+    other_spellings = {"reasoning_content", "refusal", "function_call"}
+    assert in_proto(pb.Message) == names(messages.Message) - other_spellings | {"parts"}  # a list as `content`
+    assert in_proto(pb.Chat) == names(Chat) - {"files", "part_params"} | {"tool_name"}  # Its parts hold the files.
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

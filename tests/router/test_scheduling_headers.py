@@ -127,7 +127,7 @@ def test_the_sdks_and_our_clients_wait_as_long_as_they_are_told(served, monkeypa
     """Each may retry once, and is refused for longer than it would wait by itself."""
     refused_until, submit = {}, served.dispatcher.submit
 
-    def limited(job, so_far=None):
+    def limited(job, so_far=None, image_files=None):
         wait_s = refused_until.setdefault(job.fairness_id, time.monotonic() + 1.2) - time.monotonic()
         generation = submit(job, so_far)
         if wait_s > 0:  # As the routing process's refusal does, it comes after the submission.
