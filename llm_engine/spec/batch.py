@@ -66,6 +66,7 @@ class KVPool(Protocol):
 
     `read` and `write` run on other threads during a step, on slots that the step does not write. Their
     bytes are [layers of the group, 2 (K, V), heads, tokens, the layout's `row_size`], in its `kv_dtype`.
+    Latents have one plane in place of those two.
     For the layout's `state_group` the slots are the blocks of one state, and the bytes are [heads, layers, its floats].
     """
 

@@ -168,7 +168,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloa
         "'own', which Transformers": configured(model_type="own"),
         "ALiBi": configured(model_type="bloom"),
         "attends in both directions": configured(model_type="ernie"),
-        "latent attention": configured(model_type="deepseek_v3", num_key_value_heads=4, head_dim=64),
+        "latent attention": configured(model_type="minicpm3", num_key_value_heads=4, head_dim=64),
         "state-space": configured(model_type="mamba"),
         "text model cannot be served alone": configured(model_type="llava", text_config={"model_type": "llama"}),
         "is a classifier": configured(architectures=["LlamaForSequenceClassification"]),
