@@ -1,7 +1,6 @@
-"""The families with latent attention."""
+"""The ways in which the families with latent attention depart from Llama."""
 
-from llm_engine.families import experts
-from llm_engine.families.family import DecoderDraft, Family, NotTuned
+from llm_engine.families.family import DecoderDraft, NotTuned
 from llm_engine.layers.attention.spec import Attention, QueryScaling
 from llm_engine.layers.latent_attention.spec import LatentAttention, expansions
 from llm_engine.spec.errors import StartError
@@ -59,13 +58,3 @@ def query_scaling(draft: DecoderDraft) -> DecoderDraft:
         return draft
     scaling = QueryScaling(float(beta), rope["original_max_position_embeddings"])
     return draft.with_each(LatentAttention, query_scaling=scaling)
-
-
-_DEEPSEEK = Family((latent_attention, experts.deepseek))
-
-FAMILIES = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "sarvam_mla"), _DEEPSEEK),
-    "mistral4": Family((*_DEEPSEEK.departures, query_scaling)),
-    "youtu": Family((latent_attention,)),
-    "kimi_k25": Family(text_models=("deepseek_v3",)),
-}

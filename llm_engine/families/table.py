@@ -1,6 +1,6 @@
 """The table of architectures: the families that our own decoder runs, by their `model_type`."""
 
-from llm_engine.families import deepseek, dense, experts, gemma4, hybrids, lfm2, qwen3_5
+from llm_engine.families import deepseek, dense, experts, gemma4, granite, lfm2, mamba2, nemotron_h, qwen3_5
 from llm_engine.families.family import Family
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
@@ -9,6 +9,8 @@ _GEMMA3 = (dense.gemma, dense.norms_add_one, dense.head_norms)
 _QWEN3 = Family((dense.head_norms,))
 _QWEN3_MOE = Family((experts.experts, dense.head_norms))
 _LFM2 = (lfm2.names, lfm2.short_convolutions)
+_GRANITE_MOE = (dense.granite, experts.granite)
+_DEEPSEEK = (deepseek.latent_attention, experts.deepseek)
 _QWEN3_5 = Family((qwen3_5.gated_delta, experts.experts), layer_types=qwen3_5.LAYER_TYPES)
 _GEMMA4 = Family(
     (
@@ -56,6 +58,19 @@ FAMILIES = {
     "lfm3": Family(
         (*_LFM2, lfm2.lfm3), layer_types=("full_attention", "sliding_attention", "conv"), eps_setting="norm_eps"
     ),
-    **deepseek.FAMILIES,
-    **hybrids.FAMILIES,
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "sarvam_mla"), Family(_DEEPSEEK)),
+    "kimi_k25": Family(text_models=("deepseek_v3",)),
+    "mistral4": Family((*_DEEPSEEK, deepseek.query_scaling)),
+    "youtu": Family((deepseek.latent_attention,)),
+    "granitemoe": Family(_GRANITE_MOE),
+    "granitemoeshared": Family((*_GRANITE_MOE, granite.shared_mlp)),
+    "granitemoehybrid": Family(
+        (*_GRANITE_MOE, granite.shared_mlp, granite.mamba_layers), layer_types=mamba2.LAYER_TYPES
+    ),
+    "nemotron_h": Family(
+        (nemotron_h.one_operation_per_layer, nemotron_h.feed_forwards),
+        unless=("moe_latent_size",),
+        layer_types=nemotron_h.LAYER_TYPES,
+        eps_setting="layer_norm_epsilon",
+    ),
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.text.chat_images import ChatImage, naming_part
+from llm_engine.text.chat_images import ChatImage, reading
 from llm_engine.text.limits import MAX_IMAGE_BODY_BYTES
 from llm_engine.text.request import Chat
 from llm_engine.vision import urls
@@ -14,20 +14,17 @@ FETCHES_AT_ONCE = 4  # for one request
 
 
 def remote_images(chat: Chat, images: Sequence[ChatImage]) -> list[ChatImage]:
-    """Return the first image with each URL whose file did not come with the chat."""
-    remote: dict[str, ChatImage] = {}
-    for image in images:
-        if not urls.is_data_url(image.url) and image.url not in chat.files:
-            remote.setdefault(image.url, image)
+    """Return the last image with each URL whose file did not come with the chat."""
+    remote = {image.url: image for image in images if not (urls.is_data_url(image.url) or image.url in chat.files)}
     return list(remote.values())
 
 
 async def with_fetched_files(
     chat: Chat, remote: Sequence[ChatImage], hosts: urls.AllowedHosts, on_bytes: Callable[[int], None] = lambda _: None
 ) -> Chat:
-    """Return the chat with the files of these images, or raise RequestError. One that is not allowed stops them all."""
+    """Return the chat with the files of these images, or raise RequestError if a new one cannot be fetched."""
     for image in remote:
-        with naming_part(image.param):
+        with reading(image):
             hosts.check(image.url)
     deadline = asyncio.get_running_loop().time() + urls.FETCH_TIMEOUT_S
     files, waiting, total_bytes = dict(chat.files), iter(remote), 0
@@ -42,7 +39,7 @@ async def with_fetched_files(
 
     async def fetch_waiting() -> None:
         for image in waiting:
-            with naming_part(image.param):
+            with reading(image):
                 files[image.url] = await urls.fetch(image.url, hosts, deadline, count)
 
     try:

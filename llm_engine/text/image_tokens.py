@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.images import PromptImage, Vision
-from llm_engine.text.chat_images import ChatImage, naming_part
+from llm_engine.text.chat_images import ChatImage, reading
 from llm_engine.text.image_marks import lost_image, split_at_marks
 from llm_engine.text.limits import MAX_REQUEST_PIXELS
 from llm_engine.text.tokenizer import Tokenizer
@@ -56,17 +56,18 @@ class ImageProcessor:
 
     def check(
         self, images: Sequence[ChatImage], files: Mapping[str, bytes], owner: Hashable, max_tokens: int
-    ) -> list[CheckedImage]:
-        """Return the images of one request, or refuse it. None is decoded unless all are within the limits.
+    ) -> dict[ChatImage, CheckedImage]:
+        """Return a request's readable images, or refuse it. None is decoded unless together they are within the limits.
 
         `files` has those that are not data URLs. What one `owner` has sent makes no other's request faster.
         """
-        read, layouts, pixels = [], [], 0
+        read, layouts, pixels = {}, [], 0
         for image in images:
-            with naming_part(image.param):
-                read.append(files[image.url] if image.url in files else read_data_url(image.url))
-                width, height = stated_size(read[-1])
+            with reading(image):
+                file = files[image.url] if image.url in files else read_data_url(image.url)
+                width, height = stated_size(file)
                 layouts.append(image_layout(self._vision, width, height))
+                read[image] = file
                 pixels += width * height
         if pixels > MAX_REQUEST_PIXELS:
             message = f"the images have {pixels:,} pixels together but the limit is {MAX_REQUEST_PIXELS:,}"
@@ -76,16 +77,19 @@ class ImageProcessor:
             message = f"prompt is over the limit of {max_tokens:,} tokens; {remedy}"
             with counting_images(layouts):
                 raise RequestError("context_length_exceeded", message, "messages")
-        return [self._decode(image, file, owner) for image, file in zip(images, read, strict=True)]
+        checked = {}
+        for image, file in read.items():
+            with reading(image):
+                checked[image] = self._decode(file, owner)
+        return checked
 
-    def _decode(self, image: ChatImage, file: bytes, owner: Hashable) -> CheckedImage:
+    def _decode(self, file: bytes, owner: Hashable) -> CheckedImage:
         digest = self._vision.digest(file)
         key = owner, digest
-        with naming_part(image.param):
-            if (size := self._sizes.get(key)) is None:
-                with _DECODING:
-                    size = checked_size(file)
-            layout = image_layout(self._vision, *size)
+        if (size := self._sizes.get(key)) is None:
+            with _DECODING:
+                size = checked_size(file)
+        layout = image_layout(self._vision, *size)
         with self._lock:
             self._sizes[key] = size
             self._sizes.move_to_end(key)

@@ -211,12 +211,13 @@ class TextProcessor:
         limits.check_count(len(chat.tools), limits.MAX_TOOLS, "tools", "tools")
         tools = convert(chat.tools, list[Tool], "tools")
         if self._images:
-            messages = with_image_marks(messages, shown)
+            checked = self._images.check(shown, chat.files, owner, max_tokens)
+            messages = with_image_marks(messages, shown, list(checked))
         chat_format = self._formats["tool_use" if tools else "default"]
         turns = [template_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
         text = replace_lone_surrogates(chat_format.render(chat, turns, [template_tool(tool) for tool in tools]))
         rendered = _Rendered(text, chat_format, tools, turns[-1]["content"] if chat.continue_final_message else "")
         if not self._images:
             return rendered
-        text, cuts, images = self._images.write(text, self._images.check(shown, chat.files, owner, max_tokens))
+        text, cuts, images = self._images.write(text, list(checked.values()))
         return rendered._replace(text=text, cuts=cuts, images=images)

@@ -51,9 +51,12 @@ def image_part(api, image):
 
 
 def conversation(api, asked, returned):
-    """The user shows one image, and a tool returns another."""
+    """The user shows one image, and a tool may return another."""
     text = {"type": "input_text" if api == "responses" else "text", "text": "Look"}
-    question, parts = {"role": "user", "content": [image_part(api, asked), text]}, [text, image_part(api, returned)]
+    question = {"role": "user", "content": [image_part(api, asked), text]}
+    if returned is None:
+        return [question]
+    parts = [text, image_part(api, returned)]
     if api == "responses":
         call = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
         return [question, call, {"type": "function_call_output", "call_id": "c", "output": parts}]
@@ -157,7 +160,7 @@ def test_every_api_gives_the_same_request(served, client, web, config, by_url):
 )
 def test_a_damaged_image_is_named_as_its_api_names_it_and_is_not_logged(served, api, params, caplog):
     caplog.set_level(logging.INFO, "clusterctl")
-    for images, param in zip([(FIRST[:300], SECOND), (FIRST, SECOND[:300])], params, strict=True):
+    for images, param in zip([(FIRST[:300], None), (FIRST, SECOND[:300])], params, strict=True):
         response = post(served.http, api, *images)
         assert response.status_code == 400
         assert response.json()["error"]["message"].startswith(f"{param}: the image is cut off or damaged")
@@ -167,9 +170,9 @@ def test_a_damaged_image_is_named_as_its_api_names_it_and_is_not_logged(served, 
 def test_a_server_reads_no_local_file(served, client, tmp_path):
     (path := tmp_path / "a.png").write_bytes(FIRST)
     for url in (str(path), path.as_uri()):
-        assert "not an http or https URL" in post(served.http, "chat", url, SECOND).json()["error"]["message"]
+        assert "not an http or https URL" in post(served.http, "chat", url, None).json()["error"]["message"]
         with pytest.raises(RequestError, match=r"as a pathlib\.Path"):
-            client.chat(conversation("python", url, SECOND))
+            client.chat(conversation("python", url, None))
 
 
 def test_nothing_is_fetched_without_a_key_or_room(served, client, web, monkeypatch):

@@ -228,3 +228,15 @@ def test_no_file_is_decoded_if_all_together_have_too_many_pixels(mistral, monkey
     monkeypatch.setattr(image_tokens, "MAX_REQUEST_PIXELS", 2000)
     monkeypatch.setattr(image_tokens, "checked_size", None)
     assert "2,240 pixels together" in refusal(mistral, [user_turn(FIRST, SECOND)]).message
+
+
+@pytest.mark.parametrize("bad", [b"<svg/>", FIRST[:-40], "http://images.invalid/cat.png"])
+def test_an_image_that_cannot_be_read_ends_no_conversation_once_it_cannot_be_taken_back(mistral, bad):
+    note, part = "[image omitted: it could not be read]", {"type": "image", "image": bad}
+    asked = {"role": "user", "content": [part, {"type": "image", "image": SECOND}]}
+    assert refusal(mistral, [asked]).param == "messages[0].content[0]"
+    in_result = [user_turn("Look"), calls("a"), asked | {"role": "tool", "tool_call_id": "a"}]
+    assert refusal(mistral, in_result).param == "messages[2].content[0]"
+    for messages in ([asked, ANSWER, user_turn("And?")], [*in_result, user_turn("Go on")]):
+        prompt, files = shown(mistral, messages)
+        assert (prompt.count(note), files) == (1, [SECOND])

@@ -46,7 +46,7 @@ def web(other):
 
 
 def fetch(hosts, *addresses):
-    images = [ChatImage(0, index, url, f"part {index}") for index, url in enumerate(addresses)]
+    images = [ChatImage(0, index, url, f"part {index}", is_new=True) for index, url in enumerate(addresses)]
     chat = asyncio.run(image_fetch.with_fetched_files(Chat([]), images, AllowedHosts(hosts)))
     return [chat.files[url] for url in addresses]
 
