@@ -8,7 +8,7 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ class TowerThreads:
         self._one_job = threading.Lock()
         self._counting = threading.Lock()
         self._working = 0
+        self._stopped = False
         self._limit: Callable[[], int] = lambda: 1
 
     def run(self, job: Callable[[], R], threads: Callable[[], int]) -> R:
@@ -36,9 +37,18 @@ class TowerThreads:
         with self._one_job:
             self._limit = threads
             self._count(+1)
-            return self._pool.submit(self._work, job).result()
+            result = self._pool.submit(self._work, job)
+            try:
+                return result.result()
+            finally:
+                if not result.done():  # The caller was interrupted.
+                    self._stopped = True
+                    wait([result])
+                    self._stopped = False
 
     def close(self) -> None:
+        """End the threads. A job that is running raises `CancelledError` at its next piece."""
+        self._stopped = True
         self._pool.shutdown(wait=False)
 
     def spread(self, compute: Callable[[T], R], pieces: Sequence[T], max_threads: int) -> list[R]:
@@ -52,6 +62,8 @@ class TowerThreads:
             except IndexError:  # Another thread took the last.
                 return
             try:
+                if self._stopped:
+                    raise CancelledError
                 results[index] = compute(piece)
             except BaseException:
                 waiting.clear()

@@ -1,5 +1,6 @@
 """Turn an image into the embeddings that take the place of its tokens."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -23,6 +24,7 @@ class VisionTower:
         assert config.vision, "this model takes no images"
         self._vision = config.vision
         self._threads = TowerThreads()
+        weakref.finalize(self, self._threads.close)
         self._tower = self._threads.run(lambda: _load(config), lambda: 1)
 
     def encode(self, image: Image, threads: Callable[[], int]) -> bytes:

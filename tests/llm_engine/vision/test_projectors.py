@@ -1,11 +1,13 @@
 """A GGUF model takes images through the projector file beside it."""
 
+import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from clusterctl import LLM
 from llm_engine.vision.gguf.files import TextHalf, ranked_projectors
 from llm_engine.vision.gguf.types import open_projector, whole_settings
 from tests.llm_engine.models.test_source import hub  # noqa: F401
@@ -16,6 +18,8 @@ from tests.support.vision_models import (
     our_embeddings,
     picture,
     reference_embeddings,
+    reference_greedy,
+    user_turn,
     vision_checkpoint,
 )
 
@@ -33,6 +37,23 @@ def test_a_projector_gives_what_the_checkpoint_gives(tmp_path, name):
     assert config.vision, config.notes
     assert all(getattr(config.vision, field) == getattr(original, field) for field in DECODER_FIELDS)
     np.testing.assert_allclose(our_embeddings(config, picture()), reference_embeddings(folder, picture()), atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_a_gguf_model_answers_about_images_as_transformers_does(tmp_path, name):
+    folder = altered_checkpoint(name, tmp_path / "source")
+    chat = [user_turn("why is", picture(), " not", picture(20, 50, seed=1))]
+    if name == "gemma3":  # A GGUF file states neither of these, and implies those of the published models.
+        config = json.loads((folder / "config.json").read_text())
+        config["text_config"] |= {"query_pre_attn_scalar": 24, "layer_types": ["sliding_attention"] * 3}
+        (folder / "config.json").write_text(json.dumps(config))
+    write_projector(folder, tmp_path / "mmproj-F32.gguf")
+    with LLM(
+        str(write_text_half(folder, tmp_path / "model.gguf")), device="cpu", dtype="float32", num_blocks=200
+    ) as llm:
+        (reply,) = llm.chat([chat], max_tokens=6, temperature=0, ignore_eos=True, progress=False)
+    assert reply.token_ids == reference_greedy(folder, chat, 6)
 
 
 def test_qwen3_5s_projector_gives_its_tower_and_the_axes_of_its_partial_rotation(tmp_path):

@@ -1,5 +1,6 @@
 import itertools
 import threading
+from concurrent.futures import CancelledError
 from contextlib import closing
 
 import numpy as np
@@ -98,6 +99,18 @@ def test_a_failing_piece_fails_its_job_and_the_next_job_has_all_threads():
         assert sorted(threads.run(lambda: spread(lambda _: together.wait(), range(3)), lambda: 3)) == [0, 1, 2]
 
 
+def test_closing_ends_a_job_at_its_next_piece():
+    threads, done = TowerThreads(), []
+
+    def piece(index):
+        done.append(index)
+        threads.close()
+
+    with pytest.raises(CancelledError):
+        threads.run(lambda: spread(piece, range(9)), lambda: 1)
+    assert done == [0]
+
+
 @pytest.mark.parametrize(
     "isa", [each for each in VARIANTS if each.name in host_instruction_sets()], ids=lambda i: i.name
 )
@@ -160,6 +173,7 @@ def test_files_that_were_saved_over_serve_only_if_their_tower_is_the_same(tmp_pa
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("name", VISION_FAMILIES)
 def test_on_a_gpu_embeddings_equal_those_of_transformers(name):
     folder = vision_checkpoint(name)
