@@ -40,13 +40,14 @@ class ImageOrder:
 
 
 class ImageSupply:
-    """One deployment's encoding. A worker encodes one image at a time, and the images wait in one line."""
+    """One deployment's encoding. A worker encodes one image at a time, and the tenants take turns."""
 
     def __init__(
         self, config: EngineConfig, registry: WorkerRegistry, tiers: Sequence[Tier], on_room: Callable[[], None]
     ) -> None:
         self._config, self._registry, self._tiers, self._on_room = config, registry, tiers, on_room
         self._by_key: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._by_tenant: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._line, self._encoder_freed = asyncio.Lock(), asyncio.Event()
         self._encoding: set[AttachedWorker] = set()
 
@@ -95,7 +96,7 @@ class ImageSupply:
         while True:
             if error := order.deaths.error():
                 raise error
-            async with self._encoder() as remote:
+            async with self._encoder(order.request.tenant) as remote:
                 if order.target.closed:
                     raise RemoteRequestEnded(order.target.worker)
                 try:
@@ -125,9 +126,9 @@ class ImageSupply:
         return remote.encoded.embeddings
 
     @asynccontextmanager
-    async def _encoder(self) -> AsyncIterator[RemoteRequest]:
-        """Wait in line for one of the workers that are best placed to encode."""
-        async with self._line:
+    async def _encoder(self, tenant: str) -> AsyncIterator[RemoteRequest]:
+        """Wait in line for one of the workers that are best placed to encode. A tenant has one place in that line."""
+        async with self._by_tenant.setdefault(tenant, asyncio.Lock()), self._line:
             while not (free := [each for each in best_encoders(self._registry.ready) if each not in self._encoding]):
                 self._encoder_freed.clear()
                 with suppress(TimeoutError):

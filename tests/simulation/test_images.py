@@ -67,10 +67,10 @@ def question(name, digest, words=(5, 6), max_tokens=5, **fields):
     return EngineRequest(name, prompt, Sampling(max_tokens, temperature=0.0), images=(image,), **fields)
 
 
-def healthy(seed, scenario):
+def healthy(seed, scenario, **engine):
     def make(seed, **options):
         world = ImageWorld(seed, **options)
-        world.config = replace(world.config, prefix_cache=True)
+        world.config = replace(world.config, prefix_cache=True, **engine)
         world.unreachable, world.stop_points = {name: [] for name in world.names}, [None]
         world.configure(store_cache=True, disaggregate="always")
         return world
@@ -117,6 +117,19 @@ def test_tenants_and_salts_share_no_embeddings():
             assert len(world.encoded) == before + 1
 
     healthy(0, scenario)
+
+
+def test_a_flood_of_images_keeps_another_tenant_waiting_for_only_a_few():
+    async def scenario(world):
+        flood = [world.client(question(f"flood-{n}", bytes([n]), tenant="flood")) for n in range(12)]
+        flooding = asyncio.gather(*flood)
+        while not world.encoded:
+            await asyncio.sleep(0.01)
+        assert await world.client(question("light", b"cat", tenant="light")) == "answered"
+        await flooding
+        assert [file for _, file in world.encoded].index(b"cat") <= 4
+
+    healthy(0, scenario, token_budget=100, max_num_seqs=16)
 
 
 def test_embeddings_that_a_store_damages_or_cannot_take_cost_only_time():
