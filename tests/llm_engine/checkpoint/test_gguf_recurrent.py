@@ -9,7 +9,7 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from llm_engine.checkpoint.gguf.blocks import BLOCK_TYPES, unpack_rows
 from llm_engine.checkpoint.gguf.model import Tiling
-from llm_engine.checkpoint.gguf.tokenizer import _BYTE_LEVEL
+from llm_engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from llm_engine.checkpoint.quantization.quantized import cut_format
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import SEQUENCES, our_logprobs, plan
@@ -110,4 +110,4 @@ def test_value_heads_change_columns_with_their_exact_values(type_name):
 
 
 def test_words_are_split_as_transformers_splits_them():
-    assert _BYTE_LEVEL["qwen35"].pattern == PRETOKENIZE_REGEX
+    assert PRE_TOKENIZERS["qwen35"].steps[0] == PRETOKENIZE_REGEX

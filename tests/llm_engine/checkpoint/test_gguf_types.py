@@ -84,7 +84,8 @@ def test_such_a_mix_runs_on_the_tuned_path_in_the_memory_that_was_planned(tmp_pa
     config = plan(path)
     assert rounded_error(config, write_exact(source, path, tmp_path / "exact")) < TOLERANCE
     packed = packed_weights(instructions_for(config.arithmetic), config)
-    assert config.weight_bytes == pytest.approx(sum(array.nbytes for array in packed.values()), rel=0.03)
+    router_padding = packed["layers.0.mlp.gate"].nbytes - router.nbytes  # Its six rows fill only a part of a panel.
+    assert config.weight_bytes == sum(array.nbytes for array in packed.values()) - router_padding
 
 
 def test_nvfp4_matrices_are_multiplied_by_the_scales_beside_them(tmp_path):
