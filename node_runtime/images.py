@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 from kv_store.buffer import KVBuffer
 from kv_store.connector import Failure
@@ -37,9 +38,12 @@ class WorkerImages:
                 send(m.Published(job.remote_id, done.result()))
 
         loop = asyncio.get_running_loop()
-        start_s = loop.time()
+        start_s, cancelled = loop.time(), Event()
         try:
-            embeddings = await loop.run_in_executor(self._tower_thread, self._embeddings, job)
+            embeddings = await loop.run_in_executor(self._tower_thread, self._embeddings, job, cancelled)
+        except asyncio.CancelledError:
+            cancelled.set()  # The router counts this worker as free, and may send the next image at once.
+            raise
         except RequestError as error:
             send(m.Failed(job.remote_id, error.code, error.message))
             return
@@ -61,10 +65,10 @@ class WorkerImages:
         self._store_threads.shutdown(cancel_futures=True)
         self._encoder.close()
 
-    def _embeddings(self, job: m.Encode) -> bytes:
+    def _embeddings(self, job: m.Encode, cancelled: Event) -> bytes:
         self._encoder.cores.set_busy(True)
         try:
-            return self._encoder.embeddings(job.image, job.file)
+            return self._encoder.embeddings(job.image, job.file, cancelled)
         finally:
             self._encoder.cores.set_busy(False)
 

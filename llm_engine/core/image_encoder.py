@@ -1,7 +1,9 @@
 """Turn an image file into its embeddings. The tower, and torch with it, is loaded at its first use."""
 
 from collections import OrderedDict
+from concurrent.futures import CancelledError
 from functools import cached_property
+from threading import Event
 from typing import TYPE_CHECKING
 
 from llm_engine.config import EngineConfig
@@ -26,12 +28,17 @@ class ImageEncoder:
 
         return VisionTower(self._config)
 
-    def embeddings(self, image: PromptImage, file: bytes) -> bytes:
-        """Return the embeddings as `Vision` describes them, or raise RequestError."""
+    def embeddings(self, image: PromptImage, file: bytes, cancelled: Event | None = None) -> bytes:
+        """Return the embeddings as `Vision` describes them. Raise RequestError, or CancelledError once `cancelled`."""
         from llm_engine.vision.files import open_image
 
+        def threads() -> int:
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            return self.cores.share()
+
         assert self._config.vision
-        data = self.tower.encode(open_image(file), self.cores.share)
+        data = self.tower.encode(open_image(file), threads)
         assert len(data) == self._config.vision.embedding_bytes(image), "the frontend read another size from the file"
         return data
 
@@ -47,8 +54,8 @@ class CachingImageEncoder(ImageEncoder):
         super().__init__(config, cores)
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def embeddings(self, image: PromptImage, file: bytes) -> bytes:
-        data = self._recent.pop(image.digest, None) or super().embeddings(image, file)
+    def embeddings(self, image: PromptImage, file: bytes, cancelled: Event | None = None) -> bytes:
+        data = self._recent.pop(image.digest, None) or super().embeddings(image, file, cancelled)
         while self._recent and len(data) + sum(map(len, self._recent.values())) > CACHE_BYTES:
             self._recent.popitem(last=False)
         self._recent[image.digest] = data

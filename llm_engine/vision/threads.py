@@ -33,7 +33,7 @@ class TowerThreads:
         self._limit: Callable[[], int] = lambda: 1
 
     def run(self, job: Callable[[], R], threads: Callable[[], int]) -> R:
-        """Run a job that may call `spread`. `threads` is asked before each piece, so its answer may change."""
+        """Run a job that may call `spread`. `threads` is asked before each piece, and may raise to end the job."""
         with self._one_job:
             self._limit = threads
             self._count(+1)

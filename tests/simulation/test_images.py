@@ -21,7 +21,7 @@ class FakeEncoder:
     def __init__(self, world, name):
         self._world, self._name, self.cores = world, name, CoreShare(1)
 
-    def embeddings(self, image, file):
+    def embeddings(self, image, file, cancelled):
         assert file == image.digest
         self._world.on_encode(self._name, file)
         self._world.encoded.append((self._name, file))
