@@ -30,6 +30,7 @@ from cluster.workers.pools import PoolServices, WorkerPools
 from cluster.workers.worker import WorkerService
 from llm_engine.config import Adapter
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning.images import describe_images
 from llm_engine.planning.sizing import describe_weights
 from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import StartError
@@ -73,7 +74,8 @@ class Supervisor:
             self._progress(f"Starting Ray and reading {model.engine.model}")
             await plans.make(ray_started=ray_started)
             prefix = f"{model.name}: " if len(all_plans) > 1 else ""
-            for note in (f"Weights: {describe_weights(plans.config)}", *plans.config.notes):
+            images = [f"Images: {describe_images(plans.config)}"] if plans.config.vision else []
+            for note in (f"Weights: {describe_weights(plans.config)}", *images, *plans.config.notes):
                 self._note(prefix + note)
         self._progress("Starting the store")
         self._tiers = Tiers(settings, all_plans, self._note, self._background)

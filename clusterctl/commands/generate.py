@@ -71,7 +71,14 @@ def generate(
 
 
 def describe_route(route: "Route") -> str:
-    """Say in one line which workers served a request, and how much KV went between them."""
+    """Say in one line which workers served a request, how much KV went between them, and which encoded its images."""
+    if not (count := len(route.image_workers)):
+        return _describe_hand_off(route)
+    images = "an image was" if count == 1 else f"{count:,} images were"
+    return f"{_describe_hand_off(route)}; {images} encoded on {' and '.join(dict.fromkeys(route.image_workers))}"
+
+
+def _describe_hand_off(route: "Route") -> str:
     if not route.disaggregated:
         return f"Route: {route.decode_worker or route.prefill_worker} alone, since {route.reason}"
     return (

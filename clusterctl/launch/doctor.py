@@ -29,6 +29,7 @@ from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.disk_cache import cache_folder
 from llm_engine.parallel.cores import usable_cores
 from llm_engine.planning.host_memory import NO_OTHER_PARTS
+from llm_engine.planning.images import describe_images
 from llm_engine.planning.machine import free_memory_bytes
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import describe_weights
@@ -140,6 +141,8 @@ class Doctor:
             how = f"{layout.dtype} on {config.device}, {config.backend} backend, {layout.kv_dtype} KV cache"
             how = f"an encoder in {layout.dtype} on {config.device}" if config.is_encoder else how
             yield Finding("ok", f"{config.model}: {how}, up to {config.max_model_len:,} tokens")
+            if config.vision:
+                yield Finding("ok", f"{config.model} takes images: {describe_images(config)}")
             yield from (Finding("warn", note) for note in config.notes)
 
     def memory(self) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from llm_engine.backends.cpu.host import KERNEL_VERSION, host_features, instruct
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.gguf.files import cache_key
 from llm_engine.checkpoint.source.find import Progress
-from llm_engine.config import EngineOptions
+from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.disk_cache import cached_value, source_digest
 from llm_engine.model_facts import ModelFacts
 from llm_engine.planning.compute import ComputeConfig
@@ -22,6 +22,7 @@ from llm_engine.planning.sizing import MIB, MemoryNeeds
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES
 from llm_engine.spec.images import Vision
+from llm_engine.spec.sizes import format_size
 from llm_engine.text.tokenizer import folder_tokenizer
 from llm_engine.vision.gguf.files import TextHalf, local_projectors, read_text_half
 from llm_engine.vision.processor_files import PROCESSOR_FILE, processor_settings
@@ -65,6 +66,13 @@ def read_vision(
         )
     shrinks = vision.settings["shrinks"]
     return vision, [f"An image that would take more than {max_tokens:,} tokens is scaled down."] if shrinks else []
+
+
+def describe_images(config: EngineConfig) -> str:
+    """Say what a model with vision takes, and in what arithmetic."""
+    assert config.vision
+    tower = f"the tower takes {format_size(config.vision.weight_bytes)} in {config.vision.tower_dtype}"
+    return f"up to {config.max_images:,} a request, of up to {config.vision.max_tokens:,} tokens each; {tower}"
 
 
 def text_only_note(cause: str) -> str:

@@ -107,7 +107,8 @@ def _plan_model(
         if vision:
             with suppress(StartError):  # If the cause is not memory, the plan without images raises it again.
                 return _noted(plan_with(vision, options, measured_bytes), notes)
-            notes = [text_only_note("its vision tower does not fit in memory beside it")]
+            remedy = "give it more memory, or use fewer workers"
+            notes = [text_only_note(f"its vision tower does not fit in memory beside it; {remedy}")]
         return _noted(plan_with(None, options, measured_bytes), notes)
 
     def plan_on_any_device() -> EngineConfig:

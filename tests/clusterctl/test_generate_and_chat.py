@@ -50,6 +50,15 @@ def test_generate_says_why_a_request_stayed_on_one_worker():
     assert describe_route(route) == "Route: decode-0 alone, since disaggregation is off"
 
 
+@pytest.mark.parametrize(
+    ("workers", "said"),
+    [(["a"], "an image was encoded on a"), (["a", "b", "a"], "3 images were encoded on a and b")],
+)
+def test_generate_says_where_images_were_encoded(workers, said):
+    route = Route("a", "a", False, "it is short", 0, 0, 0, 0, 0.0, 0.0, 0.0, [], image_workers=workers)
+    assert describe_route(route) == f"Route: a alone, since it is short; {said}"
+
+
 def test_generate_continues_raw_text_from_standard_input_at_an_address(tiny_cluster, answer):
     flags = ("--raw", "--json", "--address", tiny_cluster.grpc_address, *GREEDY)
     done = run_cli("generate", "-", *flags, input="\ufeffthe sky\r\nis")

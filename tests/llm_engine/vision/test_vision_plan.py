@@ -10,6 +10,7 @@ import pytest
 from llm_engine.config import EngineConfig
 from llm_engine.planning import machine
 from llm_engine.planning.heterogeneous_hosts import cluster_config, worker_config
+from llm_engine.planning.images import describe_images
 from llm_engine.spec.errors import StartError
 from llm_engine.vision.layout import image_layout
 from tests.support.checkpoints import tiny_checkpoint
@@ -33,6 +34,12 @@ def test_images_change_no_key_of_text_and_can_be_turned_off():
     assert msgspec.json.decode(msgspec.json.encode(config), type=EngineConfig).vision == config.vision
     with pytest.raises(StartError, match="--max-images must be a whole number"):
         plan(vision_checkpoint(), max_images=-1)
+
+
+def test_the_start_says_what_the_model_takes():
+    config = plan(vision_checkpoint(), max_images=3)
+    config = replace(config, vision=replace(config.vision, weight_bytes=5 << 20))
+    assert describe_images(config) == "up to 3 a request, of up to 40 tokens each; the tower takes 5.0 MiB in float32"
 
 
 def test_the_fingerprint_follows_the_tower_its_processor_and_the_dtype(tmp_path):
