@@ -50,7 +50,7 @@ def image_parts(paths: list[Path] | None, served: "ModelInfo") -> list[dict[str,
     if not served.max_images:
         raise UsageError(f"{served.name} reads only text; leave --image out")
     if len(paths) > served.max_images:
-        raise UsageError(f"{served.name} takes at most {served.max_images:,} images; give fewer")
+        raise UsageError(f"{len(paths):,} images were given but {served.name} takes {served.max_images:,}; give fewer")
     parts = []
     for path in paths:
         try:
