@@ -5,7 +5,7 @@ from dataclasses import replace
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -38,6 +38,33 @@ _VECTOR_FEATURES = ("avx", "amx", "fma", "sse4a", "neon", "sve", "bf16")  # oneD
 
 class _TokenizerFile(msgspec.Struct):
     added_tokens: list[dict[str, Any]]
+
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_RGB = msgspec.Meta(min_length=3, max_length=3)
+_Size = int | list[int] | dict[str, int | None] | None
+
+
+class _ProcessorFile(msgspec.Struct):
+    """Transformers checks none of these when it reads them. A wrong one fails each image, or is taken for another."""
+
+    image_mean: float | Annotated[list[float], _RGB] | None = None
+    image_std: _Positive | Annotated[list[_Positive], _RGB] | None = None
+    rescale_factor: _Positive | None = None
+    resample: Annotated[int, msgspec.Meta(ge=0, le=5)] | None = None  # Pillow's filters
+    do_normalize: bool | None = None
+    do_rescale: bool | None = None
+    do_resize: bool | None = None
+    do_image_splitting: bool | None = None
+    size: _Size = None
+    max_image_size: _Size = None
+    patch_size: _Size = None
+    temporal_patch_size: int | None = None
+    merge_size: int | None = None
+    pooling_kernel_size: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    max_soft_tokens: int | None = None
 
 
 def read_vision(
@@ -121,6 +148,10 @@ def _described(checkpoint: Checkpoint, half: TextHalf | None, max_tokens: int, t
     processor = {} if half else processor_settings(checkpoint.folder)
     if not (projectors or processor):
         return "no mmproj file lies beside it" if half else f"it has no {PROCESSOR_FILE}"
+    try:
+        msgspec.convert(processor, _ProcessorFile)
+    except msgspec.ValidationError as error:
+        return f"its image processor has a wrong setting ({error})"
     if half and not tokenizer:
         added_tokens = half.added_tokens
     else:

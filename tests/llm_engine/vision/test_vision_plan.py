@@ -65,7 +65,10 @@ def without(part):
         ({"tensors": without([NORM])}, "lacks the tensor vision_model.post_layernorm.weight"),
         ({"tensors": lambda t: t | {NORM: t[NORM][:5].clone()}}, "has the shape [5], where its config gives [32]"),
         ({"image_processor": {"do_resize": False}}, "does not resize"),
-        ({"image_processor": {"max_image_size": "large"}}, "cannot be built"),
+        ({"image_processor": {"max_image_size": {"longest_edge": None}}}, "cannot be built"),
+        ({"image_processor": {"max_image_size": "large"}}, "got `str` - at `$.max_image_size`"),
+        ({"image_processor": {"image_mean": [None, 0.5, 0.5]}}, "got `null` - at `$.image_mean[0]`"),
+        ({"image_processor": {"image_std": [0, 0, 0]}}, "> 0.0 - at `$.image_std[0]`"),
         ({"image_processor": {"max_image_size": {"longest_edge": 64}}}, "tiles"),
     ],
 )
