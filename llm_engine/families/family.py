@@ -21,6 +21,19 @@ class NotTuned(Exception):
     """Our decoder cannot run this model. The message names what it lacks."""
 
 
+def check_recurrent_layer(kind: str, attention_head_dim: int, conv_size: int, activation: str = "silu") -> None:
+    """Raise `NotTuned` for what no kind of recurrent layer can have."""
+    if attention_head_dim % VECTOR_CHANNELS:
+        raise NotTuned(
+            f"{kind} beside attention heads of {attention_head_dim} channels, "
+            f"which is not a multiple of {VECTOR_CHANNELS}"
+        )
+    if conv_size < 2:
+        raise NotTuned(f"{kind} with a kernel of the length {conv_size}")
+    if activation != "silu":
+        raise NotTuned(f"{kind} with the activation {activation}")
+
+
 @dataclass(frozen=True)
 class DecoderDraft:
     """A checkpoint read as if it were a Llama, together with what it was read from."""

@@ -4,7 +4,7 @@ LFM2-MoE and LFM3 depart from LFM2 in turn.
 """
 
 from llm_engine.families import dense, experts
-from llm_engine.families.family import VECTOR_CHANNELS, DecoderDraft, NotTuned
+from llm_engine.families.family import DecoderDraft, NotTuned, check_recurrent_layer
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.mlp.spec import MLP
 from llm_engine.layers.moe.spec import MixtureOfExperts, Scoring
@@ -27,8 +27,9 @@ def short_convolutions(draft: DecoderDraft) -> DecoderDraft:
     def mixer(attention: Attention) -> Attention | ShortConv:
         if config.layer_types[attention.layer] != "conv":
             return attention
-        if attention.head_dim % VECTOR_CHANNELS or config.hidden_size % attention.kv_heads or config.conv_L_cache < 2:
-            raise NotTuned("short convolutions with these heads or this length")
+        check_recurrent_layer("short convolutions", attention.head_dim, config.conv_L_cache)
+        if config.hidden_size % attention.kv_heads:
+            raise NotTuned(f"short convolutions of {config.hidden_size} channels with {attention.kv_heads} KV heads")
         size, layer = config.conv_L_cache, attention.layer
         return ShortConv(attention.kv_heads, size, config.conv_bias, layer=layer, hidden_size=config.hidden_size)
 

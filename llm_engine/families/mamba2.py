@@ -2,7 +2,7 @@
 
 import math
 
-from llm_engine.families.family import VECTOR_CHANNELS, DecoderDraft, NotTuned
+from llm_engine.families.family import DecoderDraft, NotTuned, check_recurrent_layer
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.mamba2.spec import Mamba2, StepLimits
 
@@ -19,8 +19,7 @@ def with_mamba_layers(draft: DecoderDraft, module: str) -> DecoderDraft:
         heads, groups = mamba.num_heads, mamba.n_groups
         if heads % max(groups, kv_heads) or (groups > 1 and groups % kv_heads):
             raise NotTuned(f"{heads} Mamba-2 heads in {groups} groups with {kv_heads} KV heads")
-        if attention.head_dim % VECTOR_CHANNELS or mamba.conv_kernel_size < 2 or mamba.activation != "silu":
-            raise NotTuned("Mamba-2 layers with this head size, convolution or activation")
+        check_recurrent_layer("Mamba-2 layers", attention.head_dim, mamba.conv_kernel_size, mamba.activation)
         least, greatest = map(float, mamba.time_step_limit or (0.0, math.inf))
         return Mamba2(
             layer=attention.layer,

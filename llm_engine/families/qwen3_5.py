@@ -1,7 +1,7 @@
 """The ways in which Qwen3.5 and Qwen3-Next depart from Llama: most of their layers are recurrent."""
 
 from llm_engine.families import dense
-from llm_engine.families.family import VECTOR_CHANNELS, DecoderDraft, NotTuned
+from llm_engine.families.family import DecoderDraft, NotTuned, check_recurrent_layer
 from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.gated_delta.spec import DeltaShape, GatedDelta
 from llm_engine.layers.mlp.spec import MLP
@@ -20,8 +20,7 @@ def gated_delta(draft: DecoderDraft) -> DecoderDraft:
         kv_heads, conv_size = attention.kv_heads, config.linear_conv_kernel_dim
         if key_heads % kv_heads or value_heads % key_heads:
             raise NotTuned(f"{key_heads} and {value_heads} recurrent key and value heads with {kv_heads} KV heads")
-        if attention.head_dim % VECTOR_CHANNELS or conv_size < 2 or draft.each(MLP)[0].activation != "silu":
-            raise NotTuned("recurrent layers with this head size, convolution or activation")
+        check_recurrent_layer("gated delta layers", attention.head_dim, conv_size, draft.each(MLP)[0].activation)
         dims = config.linear_key_head_dim, config.linear_value_head_dim
         shape = DeltaShape(key_heads // kv_heads, value_heads // kv_heads, *dims, conv_size)
         return GatedDelta(kv_heads, shape, layer=attention.layer, hidden_size=attention.hidden_size)

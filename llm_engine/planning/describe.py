@@ -105,7 +105,7 @@ def _with_weights(checkpoint: Checkpoint, facts: ModelFacts) -> ModelFacts:
     parameters = sum(prod(header.shape) for header in tensors.values())
     if decoder is None:
         check_weights_fit(checkpoint.name, parameters * DTYPE_BYTES[dtype], free_memory_bytes())
-        heads, caches = probe_attention(checkpoint, dtype)
+        heads, caches = probe_attention(checkpoint, dtype, str(facts.fallback_reason))
         facts = replace(facts, query_heads=heads, caches=caches)
     formats = {decoder_name(name, prefix): header.format for name, header in tensors.items() if header.format}
     return replace(facts, parameters=parameters, stored_dtype=dtype, weight_formats=formats)
@@ -153,7 +153,7 @@ def _check_fallback(checkpoint: Checkpoint, config: PreTrainedConfig, error: Not
             f"{checkpoint.name} is {kind}, which only the tuned decoder supports, and that does not cover "
             f"{error}; use its 16-bit safetensors checkpoint"
         ) from error
-    probe_without_weights(checkpoint, config)
+    probe_without_weights(checkpoint, config, str(error))
 
 
 def _gguf_dtype(tensors: dict[str, TensorHeader]) -> DType:

@@ -15,6 +15,7 @@ from llm_engine.backends.transformers import empty_transformers_model, load_tran
 from llm_engine.cache.spec import KV
 from llm_engine.checkpoint.encoders import ENCODER_TYPES
 from llm_engine.checkpoint.files import Checkpoint
+from llm_engine.families.table import FAMILIES
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DType
 
@@ -27,17 +28,17 @@ class _Unsupported(Exception):
     """The message completes the sentence "The model ..."."""
 
 
-def probe_attention(checkpoint: Checkpoint, dtype: DType) -> tuple[int, tuple[KV, ...]]:
+def probe_attention(checkpoint: Checkpoint, dtype: DType, fallback_reason: str) -> tuple[int, tuple[KV, ...]]:
     """Return the query heads, and the cache of each call of attention. Raise `StartError` if ours cannot serve."""
     AttentionMaskInterface.register(_NAME, _mask)
     model = load_transformers_model(checkpoint.name, checkpoint.folder, dtype, _NAME)
     try:
         return _probe(model)
     except _Unsupported as error:
-        raise _refusal(checkpoint, error) from error
+        raise _refusal(checkpoint, error, fallback_reason) from error
 
 
-def probe_without_weights(checkpoint: Checkpoint, config: PreTrainedConfig) -> None:
+def probe_without_weights(checkpoint: Checkpoint, config: PreTrainedConfig, fallback_reason: str) -> None:
     """Raise `StartError` if a run on tensors that have only shapes shows that our attention does not suit the model."""
     AttentionMaskInterface.register(_NAME, _mask)
     try:
@@ -45,14 +46,19 @@ def probe_without_weights(checkpoint: Checkpoint, config: PreTrainedConfig) -> N
             # Without a mask, Transformers would read the positions to look for packed sequences.
             _probe(empty_transformers_model(config, _NAME), attention_mask=torch.ones(1, _TOKENS))
     except _Unsupported as error:
-        raise _refusal(checkpoint, error) from error
+        raise _refusal(checkpoint, error, fallback_reason) from error
     except Exception:  # The run ends where it first needs a value, and the probe with weights decides the rest.
         return
 
 
-def _refusal(checkpoint: Checkpoint, error: _Unsupported) -> StartError:
+def _refusal(checkpoint: Checkpoint, error: _Unsupported, fallback_reason: str) -> StartError:
     remedy = f"use a decoder, or one of {', '.join(ENCODER_TYPES)}" if checkpoint.pooling else "use another model"
     model_type = checkpoint.settings["model_type"]
+    if model_type in FAMILIES:  # The family is served, so one of this model's settings is at fault.
+        return StartError(
+            f"{checkpoint.name} ({model_type}) {error}, which only the tuned decoder supports, and that does not "
+            f"cover {fallback_reason}; {remedy}"
+        )
     return StartError(f"{checkpoint.name} ({model_type}) {error}, which paged attention cannot reproduce; {remedy}")
 
 

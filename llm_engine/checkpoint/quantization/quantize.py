@@ -46,8 +46,8 @@ def choose_formats(recipe: Recipe, decoder: Decoder) -> dict[str, WeightFormat]:
     floats = {part for operation in decoder.operations for part in operation.unquantized}
     # No later layer averages out the errors of the last feed-forward layer and of the output layer.
     first_operations = [sublayer.branches[0].operation for sublayer in decoder.sublayers]
-    last_feed_forward = [operation for operation in first_operations if operation.mlps][-1]
-    sensitive = {*last_feed_forward.weights, decoder.head}
+    feed_forwards = [operation for operation in first_operations if operation.mlps]
+    sensitive = {*(feed_forwards[-1].weights if feed_forwards else ()), decoder.head}
     linears = [each for each in decoder.weights() if isinstance(each, Linear)]
     bits = {linear: 8 if recipe == "int8" else 5 if linear in sensitive else 4 for linear in linears}
     return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts if part not in floats}

@@ -244,6 +244,10 @@ def test_what_does_not_fit_is_refused_by_the_names_that_the_user_knows(tmp_path)
         plan(dense(), prefill_tp=3)
     with pytest.raises(StartError, match=rf"{EXPANSION} of the shape \[256, 64\], which its config.json does not"):
         plan(edited(dense(), tmp_path / "other", v_head_dim=16))
+    with pytest.raises(
+        StartError, match="only the tuned decoder supports, and that does not cover the activation relu"
+    ):
+        plan(edited(dense(), tmp_path / "relu", hidden_act="relu"))
     without = edited(
         dense(), tmp_path / "without", lambda tensors: {n: t for n, t in tensors.items() if n != EXPANSION}
     )

@@ -81,7 +81,7 @@ def test_on_a_gpu_it_runs_in_plain_torch_and_says_why(monkeypatch):
 
 
 def test_what_its_state_cannot_fit_is_refused():
-    with pytest.raises(StartError, match="short convolutions with these heads"):
+    with pytest.raises(StartError, match="short convolutions beside attention heads of 12 channels"):
         plan(lfm2(hidden_size=48))
     with pytest.raises(StartError, match="a model without attention"):
         plan(lfm2(full_attn_idxs=[]))

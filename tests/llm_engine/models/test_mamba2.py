@@ -50,6 +50,12 @@ def test_a_checkpoint_may_have_the_names_and_the_config_of_transformers_5(name):
     assert worst_error(tiny_checkpoint(family, fused_experts=True, **settings), "reference") < 1e-3
 
 
+@pytest.mark.parametrize("shared_size", [96, 0])
+def test_a_granite_with_attention_only_may_have_a_shared_expert(shared_size):
+    settings = MAMBA_FAMILIES["granitemoe"][1] | {"shared_intermediate_size": shared_size}
+    assert worst_error(tiny_checkpoint("granitemoeshared", **settings), "reference") < 1e-3
+
+
 @pytest.mark.full_tiles
 def test_the_trained_granite_gives_the_greedy_tokens_of_transformers():
     model, question = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": "Why is the sky blue?"}]
@@ -74,6 +80,11 @@ def test_the_bits_do_not_depend_on_the_cuts_or_the_threads(name):
 @pytest.mark.parametrize(("name", "recipe"), [("granite_hybrid_moe", "int8"), ("nemotron_h_moe", "int4")])
 def test_quantised_weights_equal_transformers_with_the_same_values(name, recipe):
     assert rounded_error(plan(mamba_checkpoint(name), quantization=recipe)) < TOLERANCE
+
+
+def test_a_model_without_an_mlp_is_quantised():
+    folder = mamba_checkpoint("nemotron_h", hybrid_override_pattern="M*", num_hidden_layers=2)
+    assert rounded_error(plan(folder, "reference", quantization="int4")) < TOLERANCE
 
 
 @pytest.mark.parametrize(("name", "backend"), [("granite_hybrid", "reference"), ("nemotron_h", "cpu")])
@@ -156,7 +167,9 @@ def test_published_shapes_fit_with_little_more_state_than_their_matrices(setting
     ("changes", "words"),
     [
         ({"n_groups": 2}, "128 Mamba-2 heads in 2 groups with 8 KV heads"),
-        ({"head_dim": 24}, "Mamba-2 layers with this head size"),
+        ({"head_dim": 24}, "Mamba-2 layers beside attention heads of 24 channels"),
+        ({"conv_kernel": 1}, "Mamba-2 layers with a kernel of the length 1"),
+        ({"mamba_hidden_act": "relu"}, "Mamba-2 layers with the activation relu"),
         ({"mlp_hidden_act": "gelu"}, "the activation gelu without a gate"),
         ({"moe_latent_size": 1024}, "the setting moe_latent_size"),
         ({"hybrid_override_pattern": "M-"}, "a model without attention"),
