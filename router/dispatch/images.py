@@ -129,7 +129,7 @@ class ImageSupply:
     async def _encoder(self, tenant: str) -> AsyncIterator[RemoteRequest]:
         """Wait in line for one of the workers that are best placed to encode. A tenant has one place in that line."""
         async with self._by_tenant.setdefault(tenant, asyncio.Lock()), self._line:
-            while not (free := [each for each in best_encoders(self._registry.ready) if each not in self._encoding]):
+            while not (free := self._free_encoders()):
                 self._encoder_freed.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(RETRY_S):
@@ -142,6 +142,11 @@ class ImageSupply:
             remote.close()
             self._encoding.remove(remote.worker)
             self._encoder_freed.set()
+
+    def _free_encoders(self) -> list[AttachedWorker]:
+        """If all the workers are being drained, they still encode, since their requests finish where they are."""
+        workers = self._registry.ready or list(self._registry.workers.values())
+        return [worker for worker in best_encoders(workers) if worker not in self._encoding]
 
     def _lease(self, order: ImageOrder, tier: Tier, chunk: Chunk) -> bool:
         tier.tidy_soon()

@@ -132,6 +132,23 @@ def test_a_flood_of_images_keeps_another_tenant_waiting_for_only_a_few():
     healthy(0, scenario, token_budget=100, max_num_seqs=16)
 
 
+def test_a_request_gets_its_images_although_every_worker_is_being_drained():
+    async def scenario(world):
+        clients = asyncio.gather(*(world.client(question("ask", each, timeout_s=30)) for each in (b"cat", b"dog")))
+        while not world.encoded:
+            await asyncio.sleep(0.01)
+        await asyncio.gather(*map(world.drain, [name for name in world.names if world._attached(name).remotes]))
+        assert await clients == ["answered"] * 2
+
+    def make(seed, **options):
+        world = ImageWorld(seed, **options)
+        world.names, world.stop_points = ["prefill-0"], [None]
+        world.config = replace(world.config, token_budget=100, max_num_seqs=16)
+        return world
+
+    run(0, scenario, make, faults=False, roomy=True)
+
+
 def test_embeddings_that_a_store_damages_or_cannot_take_cost_only_time():
     async def scenario(world):
         assert await world.client(question("first", b"cat")) == "answered"
