@@ -7,6 +7,7 @@ from llm_engine.checkpoint.gguf import deepseek, dense, experts, gated_delta, ge
 from llm_engine.checkpoint.gguf.draft import Departure, Draft
 from llm_engine.checkpoint.gguf.llama import read_as_llama
 from llm_engine.checkpoint.gguf.metadata import Metadata
+from llm_engine.spec.errors import StartError
 
 
 class Architecture:
@@ -70,13 +71,19 @@ ARCHITECTURES = {
     "lfm2moe": Architecture("lfm2_moe", *_LFM2, lfm2.mixtures, lfm2.names, lfm2.lfm2),
     "lfm3": Architecture("lfm3", *_LFM2, dense.rotation_by_layer_type, lfm2.names, lfm2.lfm3),
 }
+_NOT_MODELS = {  # what a file of each `general.type` holds, and the remedy
+    "adapter": ("an adapter", "merge it into its base model first"),
+    "mmproj": ("a vision projector", "give the model's own GGUF file, and keep this one in its folder"),
+    "imatrix": ("an importance matrix", "give the model's own GGUF file"),
+}
 
 
 def find_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
     """Return the file's architecture and its hyperparameters, or raise `StartError` if it cannot be run."""
+    if (file_type := metadata.get("general.type", str, "model")) in _NOT_MODELS:
+        content, remedy = _NOT_MODELS[file_type]
+        raise StartError(f"{metadata.name} holds {content} and no whole model; {remedy}")
     name = metadata.get("general.architecture", str)
-    if metadata.get("general.type", str, "model") == "adapter":
-        raise metadata.unsupported("an adapter and no whole model", "merge it into its base model first")
     if name not in ARCHITECTURES:
         remedy = f"use one of {', '.join(ARCHITECTURES)}, or the model's safetensors checkpoint"
         raise metadata.unsupported(f"the architecture {short_repr(name)}", remedy)

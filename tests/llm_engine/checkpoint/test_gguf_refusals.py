@@ -40,6 +40,8 @@ def overwrite(path, start, content):
     [
         ({"general.architecture": "mamba\n"}, "the architecture 'mamba"),
         ({"general.type": "adapter"}, "an adapter"),
+        ({"general.type": "mmproj", "general.architecture": "clip"}, "holds a vision projector"),
+        ({"general.type": "imatrix", "general.architecture": None}, "holds an importance matrix"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 9}, "expert_used_count cannot be 9"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "no tensor blk.0.ffn_gate_exps.weight"),
         ({"llama.attention.causal": False}, "both directions"),
