@@ -98,7 +98,9 @@ class HeadWeights:
             return part
         if own := self._tensors[f"{self._prefix}{matrix.name}.weight"].format:
             return _transposed(part, own)
-        return _floats(part).T.contiguous()
+        from llm_engine.backends.torch.linear import dequantized
+
+        return dequantized(part).T.contiguous()
 
     def _source(self, module: str) -> "Tensor | QuantizedMatrix":
         if module not in self._latest:
@@ -106,14 +108,6 @@ class HeadWeights:
             whole = Matrix(module.removeprefix(self._prefix), range(outputs), range(inputs))
             self._latest = {module: self._stored.matrix(whole)}
         return self._latest[module]
-
-
-def _floats(matrix: QuantizedMatrix) -> "Tensor":
-    import torch
-
-    from llm_engine.backends.torch.linear import PackedMatrix
-
-    return PackedMatrix.load(matrix, torch.device("cpu")).rows(torch.arange(len(matrix.codes)))
 
 
 def _transposed(matrix: QuantizedMatrix, own: WeightFormat) -> QuantizedMatrix:

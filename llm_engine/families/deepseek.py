@@ -1,7 +1,7 @@
 """The ways in which the families with latent attention depart from Llama."""
 
 from llm_engine.families.family import DecoderDraft, NotTuned
-from llm_engine.layers.attention.spec import Attention, QueryScaling
+from llm_engine.layers.attention.spec import Attention
 from llm_engine.layers.latent_attention.spec import LatentAttention, expansions
 from llm_engine.spec.errors import StartError
 
@@ -28,6 +28,7 @@ def latent_attention(draft: DecoderDraft) -> DecoderDraft:
             # DeepSeek V2 always interleaves, and has no such setting.
             interleaved=bool(getattr(draft.config, "rope_interleave", True)),
             norm_eps=module.kv_a_layernorm.variance_epsilon,
+            query_scaling=attention.query_scaling,
         )
 
     draft = draft.replacing(Attention, latent)
@@ -49,12 +50,3 @@ def _check_expansions(draft: DecoderDraft) -> None:
                 "state by num_attention_heads, qk_nope_head_dim, v_head_dim and kv_lora_rank; use the config that "
                 "belongs to these weights"
             )
-
-
-def query_scaling(draft: DecoderDraft) -> DecoderDraft:
-    """Past its original context, Mistral Small 4 makes its queries larger, as Ministral 3 does."""
-    rope = draft.config.rope_parameters
-    if not (beta := rope.get("llama_4_scaling_beta")):
-        return draft
-    scaling = QueryScaling(float(beta), rope["original_max_position_embeddings"])
-    return draft.with_each(LatentAttention, query_scaling=scaling)

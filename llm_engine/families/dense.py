@@ -65,9 +65,9 @@ def layers_without_rotation(draft: DecoderDraft) -> DecoderDraft:
 
 
 def query_scaling(draft: DecoderDraft) -> DecoderDraft:
-    """Past its original context, Ministral 3 makes its queries larger, so that attention stays sharp."""
+    """Past the original context, Ministral 3 and Mistral Small 4 enlarge their queries, to keep attention sharp."""
     rope = draft.config.rope_parameters
-    if draft.config.model_type != "ministral3" or not (beta := rope.get("llama_4_scaling_beta")):
+    if not (beta := rope.get("llama_4_scaling_beta")):
         return draft
     return draft.with_each(Attention, query_scaling=QueryScaling(float(beta), rope["original_max_position_embeddings"]))
 

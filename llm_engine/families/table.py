@@ -60,7 +60,7 @@ FAMILIES = {
     ),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "sarvam_mla"), Family(_DEEPSEEK)),
     "kimi_k25": Family(text_models=("deepseek_v3",)),
-    "mistral4": Family((*_DEEPSEEK, deepseek.query_scaling)),
+    "mistral4": Family((dense.query_scaling, *_DEEPSEEK)),
     "youtu": Family((deepseek.latent_attention,)),
     "granitemoe": Family(_GRANITE_MOE),
     "granitemoeshared": Family((*_GRANITE_MOE, granite.shared_mlp)),

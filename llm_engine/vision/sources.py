@@ -2,10 +2,9 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from llm_engine.backends.torch.linear import PackedMatrix
+from llm_engine.backends.torch.linear import dequantized
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix
 from llm_engine.checkpoint.safetensors.weights import SafetensorsWeights
@@ -40,7 +39,3 @@ class CheckpointSource:
         matrix = self._matrices.matrix(Matrix(module, range(outputs), range(inputs)))
         assert isinstance(matrix, QuantizedMatrix)
         return dequantized(matrix)
-
-
-def dequantized(matrix: QuantizedMatrix) -> Tensor:
-    return PackedMatrix.load(matrix, torch.device("cpu")).rows(torch.arange(len(matrix.codes)))

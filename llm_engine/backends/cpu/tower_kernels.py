@@ -9,6 +9,7 @@ from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Value, constant, minimum
 from llm_engine.backends.cpu.functions import activate
 from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.memory import round_up
 from llm_engine.backends.cpu.products.tile import Tile
 
 _GROUP_TILES = 16  # So many tiles of queries go through a segment while it is in the cache.
@@ -102,6 +103,6 @@ class _Segment:
 def _padded(matrix: np.ndarray, row_step: int, column_step: int) -> np.ndarray:
     """Return a copy with zeros up to multiples of these sizes."""
     rows, columns = matrix.shape
-    padded = np.zeros((rows + -rows % row_step, columns + -columns % column_step), matrix.dtype)
+    padded = np.zeros((round_up(rows, row_step), round_up(columns, column_step)), matrix.dtype)
     padded[:rows, :columns] = matrix
     return padded

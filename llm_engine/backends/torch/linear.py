@@ -129,3 +129,8 @@ def load_matrix(matrix: Tensor | QuantizedMatrix, device: torch.device, dtype: t
     if isinstance(matrix, QuantizedMatrix):
         return PackedMatrix.load(matrix, device)
     return FloatMatrix(matrix.to(device, dtype, copy=True))  # A reader maps its file, which may be overwritten.
+
+
+def dequantized(matrix: QuantizedMatrix) -> Tensor:
+    """Return a whole matrix in float32, on the CPU."""
+    return PackedMatrix.load(matrix, torch.device("cpu")).rows(torch.arange(len(matrix.codes)))

@@ -17,7 +17,7 @@ def run(layer: Attention, step: CudaStep, x: Tensor) -> Tensor:
     elif layer.norms_across_heads:
         for projection, norm in zip((q, k), layer.wide_norms, strict=True):
             norm_in_place(projection, step.vector(norm), step.decoder.norm_eps)
-    scale_queries(layer, step, q)
+    scale_queries(layer.query_scaling, step, q)
 
     group, place = step.layout.layer_places[layer.layer]
     keys, values = step.attention.kv.layer_blocks(place)

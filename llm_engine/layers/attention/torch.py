@@ -5,14 +5,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.torch.step import TorchStep
-from llm_engine.layers.attention.spec import Attention
+from llm_engine.layers.attention.spec import Attention, QueryScaling
 
 
 def run(layer: Attention, step: TorchStep, x: Tensor) -> Tensor:
     projections = step.linear(layer.qkv, x).split([len(part.outputs) for part in layer.qkv.parts], dim=1)
     if layer.norms_across_heads:
         norm_across_heads(layer, step, *projections[:2])
-    scale_queries(layer, step, projections[0])
+    scale_queries(layer.query_scaling, step, projections[0])
     q, *keys_and_values = (each.unflatten(1, (-1, layer.head_dim)) for each in projections)  # [tokens, heads, head_dim]
     if layer.gates:
         q, gate = q.unflatten(1, (-1, 2)).unbind(2)
@@ -47,9 +47,9 @@ def norm_across_heads(layer: Attention, step: TorchStep, q: Tensor, k: Tensor) -
     k *= key_factor * key_weight[layer.key_rows.start : layer.key_rows.stop]
 
 
-def scale_queries(layer: Attention, step: TorchStep, q: Tensor) -> None:
-    """Make the queries, [tokens, heads * head_dim], grow with their position in place, if the layer does."""
-    if scaling := layer.query_scaling:
+def scale_queries(scaling: QueryScaling | None, step: TorchStep, q: Tensor) -> None:
+    """Make the queries, [tokens, heads * head_dim], grow with their position in place, if there is a scaling."""
+    if scaling:
         q *= 1 + scaling.beta * (step.positions[:, None] // scaling.period).float().log1p()
 
 

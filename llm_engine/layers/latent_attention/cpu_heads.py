@@ -5,7 +5,7 @@ A slot is one head of one token, as a row of the inputs and outputs of the heads
 
 import numpy as np
 
-from llm_engine.backends.cpu.attention.rotary import hadamard, quantize
+from llm_engine.backends.cpu.attention.rotary import hadamard, quantize, rotate
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans
 from llm_engine.backends.cpu.codegen.values import Value
@@ -36,7 +36,7 @@ def store_latents(
     key = scratch(np.float32, dim)
     with task_rows(task, rows) as row:
         normalise(isa, source[row], norm, key, rank, eps)
-        _rotate(isa, source[row, rank], angles[row], interleaved, key[rank])
+        rotate(isa, source[row, rank], angles[row], key[rank], interleaved)
         position = positions[row].load()
         page, token = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), 0]), position % BLOCK
         if page.int8:
@@ -97,7 +97,7 @@ def join_queries(
     with task_rows(task, rows) as row, loop(0, slots.shape[1]) as head:
         token, query = token_of(row, row_indices), out[0, row, head]
         _copy(isa, absorbed[slots[row, head].load()], query, rank)
-        _rotate(isa, source[token, head * (key_dim + rotary_dim) + key_dim], angles[token], interleaved, query[rank])
+        rotate(isa, source[token, head * (key_dim + rotary_dim) + key_dim], angles[token], query[rank], interleaved)
         if int8:
             hadamard(query, rank)
             hadamard(query[rank], rotary_dim)
@@ -112,17 +112,3 @@ def join_heads(isa: Instructions, task: Value, rows: Array, slots: Array, source
 def _copy(isa: Instructions, source: Array, out: Array, size: int) -> None:
     for start, width in spans(size, isa.lanes):
         out[start].store(source[start].load(width))
-
-
-def _rotate(isa: Instructions, source: Array, angles: Array, interleaved: bool, out: Array) -> None:
-    """Rotate two channels by each of a token's `angles`. Of interleaved channels, the even ones come out first."""
-    half = angles.shape[1]
-    for start, width in spans(half, isa.lanes):
-        if interleaved:
-            pairs = source[2 * start].load(2 * width)
-            first, second = (pairs.shuffle(list(range(place, 2 * width, 2))) for place in (0, 1))
-        else:
-            first, second = source[start].load(width), source[half + start].load(width)
-        cos, sin = angles[0, start].load(width), angles[1, start].load(width)
-        out[start].store(first * cos - second * sin)
-        out[half + start].store(second * cos + first * sin)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.torch.step import TorchStep
-from llm_engine.layers.attention.torch import rotate
+from llm_engine.layers.attention.torch import rotate, scale_queries
 from llm_engine.layers.latent_attention.spec import LatentAttention
 from llm_engine.layers.parts import Linear, Norm
 
@@ -17,8 +17,8 @@ def run(layer: LatentAttention, step: TorchStep, x: Tensor) -> Tensor:
     q, latent, rotary_key = step.linear(layer.down, x).split(sizes, dim=1)
     if layer.query_norm and layer.query_up:
         q = step.linear(layer.query_up, _norm(layer, step, q, layer.query_norm))
-    if scaling := layer.query_scaling:
-        q = q * (1 + scaling.beta * (step.positions[:, None] // scaling.period).float().log1p())
+    q = q.float()
+    scale_queries(layer.query_scaling, step, q)
     q, rotary_q = q.unflatten(1, (layer.query_heads, -1)).split([layer.key_dim, layer.rotary_dim], dim=2)
 
     q = torch.cat([_by_head(step, layer.head_keys, q), _rotate(layer, step, rotary_q)], dim=2).to(step.dtype)

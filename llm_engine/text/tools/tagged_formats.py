@@ -29,10 +29,7 @@ class Tagged(ToolFormat):
     key_start: ClassVar[str]
     key_end: ClassVar[str]  # This and `call_end` are regexes.
     value_end: ClassVar[str]
-    padding: ClassVar[tuple[str, str]] = (
-        "",
-        "",
-    )  # Each of these may stand at its end of a value, and is no part of it.
+    padding: ClassVar[tuple[str, str]] = ("", "")  # Each may stand at its end of a value, and is no part of it.
     always_padded: ClassVar[bool] = False  # The template pads every value.
     call_end: ClassVar[str]  # with the closer, unless the calls share one
     nested: ClassVar[str]  # This begins a value within a value.

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_engine.backends.torch.linear import dequantized
 from llm_engine.checkpoint.gguf.blocks import unpack_rows
 from llm_engine.checkpoint.gguf.header import Header
 from llm_engine.checkpoint.gguf.metadata import Count, Metadata, Positive
 from llm_engine.checkpoint.tensors import FLOAT_DTYPES
 from llm_engine.vision.families.family import CannotSee
 from llm_engine.vision.gguf.files import TextHalf
-from llm_engine.vision.sources import dequantized
 
 Read = Callable[[str], Tensor]
 Settings = dict[str, Any]

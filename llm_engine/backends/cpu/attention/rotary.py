@@ -129,13 +129,23 @@ def _norm_and_rotate(
         normalise(isa, head, norm, head, dim, eps)
     half = 0 if angles is None else angles.shape[1]  # The channels after the first 2 * half do not turn.
     if angles is not None:
-        for start, width in spans(half, isa.lanes):
-            cos, sin = angles[0, start].load(width), angles[1, start].load(width)
-            low, high = head[start].load(width), head[start + half].load(width)
-            out[start].store(low * cos - high * sin)
-            out[start + half].store(high * cos + low * sin)
+        rotate(isa, head, angles, out)
     for start, width in spans(dim - 2 * half, isa.lanes):
         out[start + 2 * half].store(head[start + 2 * half].load(width))
+
+
+def rotate(isa: Instructions, source: Array, angles: Array, out: Array, interleaved: bool = False) -> None:
+    """Rotate two channels by each of a token's `angles`. Of interleaved channels, the even ones come out first."""
+    half = angles.shape[1]
+    for start, width in spans(half, isa.lanes):
+        cos, sin = angles[0, start].load(width), angles[1, start].load(width)
+        if interleaved:
+            pairs = source[2 * start].load(2 * width)
+            low, high = (pairs.shuffle(list(range(place, 2 * width, 2))) for place in (0, 1))
+        else:
+            low, high = source[start].load(width), source[start + half].load(width)
+        out[start].store(low * cos - high * sin)
+        out[start + half].store(high * cos + low * sin)
 
 
 def hadamard(head: Array, dim: int) -> None:
