@@ -7,13 +7,18 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pytest
 
+from llm_engine.cache.spec import SNAPSHOT_TOKENS
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
+from tests.support import reference
 from tests.support.checkpoints import _new_folder, tiny_checkpoint
 from tests.support.families import SEQUENCES
+from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.stepping import Tables
 
+_DOCUMENT = random_prompt(SNAPSHOT_TOKENS + 90)
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _TEXT = {
     "num_hidden_layers": 5,
@@ -82,3 +87,28 @@ def check_tentative_tokens(config, ends, tentative, accepted):
         rest = tables.batch({i: range(ends[i] - tentative[i] + accepted[i], 12) for i in range(4)}, tokens)
         for logits in model.forward(rest)[rest.query_starts[1:] - 1]:
             np.testing.assert_allclose(logits, expected, rtol=0, atol=0 if config.backend == "cpu" else 1e-3)
+
+
+def check_routes_change_no_bit(folder, num_blocks):
+    asked = {"max_tokens": 300, "n": 2, "temperature": 1.0, "seed": 3, "logprobs": 0}
+    with LocalCluster(folder, device="cpu", num_blocks=num_blocks, decode=2) as cluster:
+        cold = cluster.generate(_DOCUMENT, **asked)
+        assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
+
+        cluster.forget_on_workers()
+        stream = cluster.submit(_DOCUMENT, **asked).wait_for(5)
+        cluster.call(cluster.dispatcher.drain(stream.route.decode_worker))
+        assert scores(stream.result()) == scores(cold)
+        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (SNAPSHOT_TOKENS, 0)
+        cluster.wait_until_at_rest()
+
+
+def check_state_passes_between_degrees(folder, backend, degrees):
+    options = {"attention_backend": backend, "prefill_tp": degrees[0], "decode_tp": degrees[1]}
+    with LocalCluster(folder, device="cpu", num_blocks=200, **options) as cluster:
+        cluster.generate(_DOCUMENT, 1)
+        reply = cluster.generate(_DOCUMENT, 20, logprobs=0)
+    route = reply.route
+    assert (route.disaggregated, route.cached_tokens, route.recomputed_tokens) == (True, SNAPSHOT_TOKENS, 0)
+    expected = reference.logprobs(folder, _DOCUMENT + reply.token_ids[:-1])[-20:]
+    assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected.max(-1), abs=1e-3)

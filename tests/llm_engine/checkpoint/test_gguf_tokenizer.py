@@ -68,10 +68,8 @@ def test_each_byte_level_rule_cuts_words_as_transformers_does(tmp_path, pre):
     else:
         stated = {"tokenizer_type": "gpt2", "pre_tokenizer_type": pre, "tokens": tokens, "merges": merges}
         original, _ = convert_gguf_tokenizer("llama", stated)
-        original.model.ignore_merges = pre not in (
-            "gpt-2",
-            "dbrx",
-        )  # as in the tokenizer.json of Llama 3 and of Mistral NeMo
+        # as in the tokenizer.json of Llama 3 and of Mistral NeMo
+        original.model.ignore_merges = pre not in ("gpt-2", "dbrx")
     stated = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges}
     assert_same_tokens({f"tokenizer.ggml.{key}": value for key, value in stated.items()}, original)
 

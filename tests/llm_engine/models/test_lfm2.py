@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 
-from llm_engine.cache.spec import SNAPSHOT_TOKENS
 from llm_engine.planning import machine
 from llm_engine.spec.errors import StartError
-from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import our_logprobs, plan, rounded_error, worst_error
-from tests.support.local_cluster import LocalCluster, random_prompt
-from tests.support.recurrent_families import check_tentative_tokens, scores
+from tests.support.recurrent_families import (
+    check_routes_change_no_bit,
+    check_state_passes_between_degrees,
+    check_tentative_tokens,
+)
 from tests.support.rounding import TOLERANCE
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["cpu", "reference"]
-DOCUMENT = random_prompt(SNAPSHOT_TOKENS + 90)
 
 
 def lfm2(**changes):
@@ -48,29 +48,12 @@ def test_tentative_tokens_enter_the_state_only_as_far_as_they_are_accepted(backe
 
 
 def test_a_hand_off_a_hit_from_the_store_and_a_drain_change_no_bit():
-    asked = {"max_tokens": 300, "n": 2, "temperature": 1.0, "seed": 3, "logprobs": 0}
-    with LocalCluster(lfm2(), device="cpu", num_blocks=200, decode=2) as cluster:
-        cold = cluster.generate(DOCUMENT, **asked)
-        assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
-
-        cluster.forget_on_workers()
-        stream = cluster.submit(DOCUMENT, **asked).wait_for(5)
-        cluster.call(cluster.dispatcher.drain(stream.route.decode_worker))
-        assert scores(stream.result()) == scores(cold)
-        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (SNAPSHOT_TOKENS, 0)
-        cluster.wait_until_at_rest()
+    check_routes_change_no_bit(lfm2(), num_blocks=200)
 
 
 @pytest.mark.parametrize(("backend", "degrees"), [("cpu", (1, 2)), ("reference", (2, 1))])
 def test_a_state_passes_between_degrees_of_tensor_parallelism(backend, degrees):
-    options = {"attention_backend": backend, "prefill_tp": degrees[0], "decode_tp": degrees[1]}
-    with LocalCluster(lfm2(), device="cpu", num_blocks=200, **options) as cluster:
-        cluster.generate(DOCUMENT, 1)
-        reply = cluster.generate(DOCUMENT, 20, logprobs=0)
-    route = reply.route
-    assert (route.disaggregated, route.cached_tokens, route.recomputed_tokens) == (True, SNAPSHOT_TOKENS, 0)
-    expected = reference.logprobs(lfm2(), DOCUMENT + reply.token_ids[:-1])[-20:]
-    assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected.max(-1), abs=1e-3)
+    check_state_passes_between_degrees(lfm2(), backend, degrees)
 
 
 def test_on_a_gpu_it_runs_in_plain_torch_and_says_why(monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from llm_engine.cache.spec import FLOAT_BYTES, SNAPSHOT_TOKENS
+from llm_engine.cache.spec import FLOAT_BYTES
 from llm_engine.checkpoint.files import read_config
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
@@ -19,16 +19,18 @@ from tests.llm_engine.models.test_lora import SEQUENCES, adapters_of, errors, lo
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.families import our_logprobs, plan, rounded_error, worst_error
-from tests.support.local_cluster import LocalCluster, random_prompt
 from tests.support.mamba_families import MAMBA_FAMILIES, mamba_checkpoint
-from tests.support.recurrent_families import check_tentative_tokens, scores
+from tests.support.recurrent_families import (
+    check_routes_change_no_bit,
+    check_state_passes_between_degrees,
+    check_tentative_tokens,
+)
 from tests.support.rounding import TOLERANCE
 from tests.support.stepping import model_logprobs
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["cpu", "reference"]
 GROUPINGS = ["granite_hybrid", "nemotron_h"]  # one group for all KV heads, and several for each
-DOCUMENT = random_prompt(SNAPSHOT_TOKENS + 90)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -104,31 +106,13 @@ def test_tentative_tokens_enter_the_state_only_as_far_as_they_are_accepted(name,
 
 
 def test_a_hand_off_a_hit_from_the_store_and_a_drain_change_no_bit():
-    asked = {"max_tokens": 300, "n": 2, "temperature": 1.0, "seed": 3, "logprobs": 0}
-    with LocalCluster(mamba_checkpoint("nemotron_h"), device="cpu", num_blocks=300, decode=2) as cluster:
-        cold = cluster.generate(DOCUMENT, **asked)
-        assert (cold.route.disaggregated, cold.route.cached_tokens, cold.route.recomputed_tokens) == (True, 0, 0)
-
-        cluster.forget_on_workers()
-        stream = cluster.submit(DOCUMENT, **asked).wait_for(5)
-        cluster.call(cluster.dispatcher.drain(stream.route.decode_worker))
-        assert scores(stream.result()) == scores(cold)
-        assert (stream.route.cached_tokens, stream.route.recomputed_tokens) == (SNAPSHOT_TOKENS, 0)
-        cluster.wait_until_at_rest()
+    check_routes_change_no_bit(mamba_checkpoint("nemotron_h"), num_blocks=300)
 
 
 @pytest.mark.parametrize(("backend", "degrees"), [("cpu", (1, 2)), ("reference", (2, 1))])
 @pytest.mark.parametrize("name", GROUPINGS)
 def test_a_state_passes_between_degrees_of_tensor_parallelism(name, backend, degrees):
-    folder = mamba_checkpoint(name)
-    options = {"attention_backend": backend, "prefill_tp": degrees[0], "decode_tp": degrees[1]}
-    with LocalCluster(folder, device="cpu", num_blocks=200, **options) as cluster:
-        cluster.generate(DOCUMENT, 1)
-        reply = cluster.generate(DOCUMENT, 20, logprobs=0)
-    route = reply.route
-    assert (route.disaggregated, route.cached_tokens, route.recomputed_tokens) == (True, SNAPSHOT_TOKENS, 0)
-    expected = reference.logprobs(folder, DOCUMENT + reply.token_ids[:-1])[-20:]
-    assert [token.logprob for token in reply.tokens[0]] == pytest.approx(expected.max(-1), abs=1e-3)
+    check_state_passes_between_degrees(mamba_checkpoint(name), backend, degrees)
 
 
 def granite(hidden_size, heads, kv_heads, mamba_heads):
