@@ -105,7 +105,7 @@ def test_every_query_of_the_dashboard_finds_its_series_and_labels(tiny_cluster):
 
 
 def test_the_manual_lists_every_metric(tiny_cluster):
-    page = (ROOT / "docs/monitoring.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     names = {sample.name for sample in scrape(f"{tiny_cluster.http_url}/metrics")}
     listed = {name.removesuffix("_bucket").removesuffix("_sum").removesuffix("_count") for name in names}
     assert not [name for name in listed if f"`{name}`" not in page]
