@@ -64,6 +64,8 @@ class Supervisor:
             "grpc": reachable_address(frontend.host, frontend.grpc_port),
             "http": f"{scheme}://{reachable_address(frontend.host, frontend.http_port)}",
         }
+        if frontend.metrics_port:
+            self.endpoints["metrics"] = f"{scheme}://{reachable_address(frontend.host, frontend.metrics_port)}/metrics"
 
     async def start(self, handlers: Sequence[Handler]) -> None:
         """Return once every part serves, or raise StartError. `handlers` answer the calls that take `up`'s options."""
@@ -87,6 +89,8 @@ class Supervisor:
         self.endpoints["dashboard"] = self._ray.dashboard_url
         check_free(settings.frontend.host, settings.frontend.grpc_port, "--grpc-port")
         check_free(settings.frontend.host, settings.frontend.http_port, "--http-port")
+        if settings.frontend.metrics_port:
+            check_free(settings.frontend.host, settings.frontend.metrics_port, "--metrics-port")
         await asyncio.gather(*(frontend.listen() for frontend in self._frontends))
         self._router.supervised = True
 

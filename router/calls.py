@@ -20,6 +20,10 @@ class GetMetricsText(RpcCall[bytes], frozen=True):
     tenant: str
 
 
+class GetGatewayMetricsText(RpcCall[bytes], frozen=True):
+    """Return the series of the whole cluster for the metrics port, at a cost that suits many calls a second."""
+
+
 class GetCacheStats(RpcCall[CacheStats], frozen=True):
     """Return how often the prefix cache was hit, and where."""
 

@@ -125,10 +125,10 @@ def cluster(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_cluster(request, tmp_path_factory):
-    """The same, with `tiny_checkpoint()` in float32."""
+    """The same, with `tiny_checkpoint()` in float32, and a metrics port."""
     from tests.support.checkpoints import tiny_checkpoint
 
     home = tmp_path_factory.mktemp("tiny-cluster")
-    with TestCluster(home, model=tiny_checkpoint(), dtype="float32", disaggregate="always") as running:
+    with TestCluster(home, model=tiny_checkpoint(), dtype="float32", disaggregate="always", metrics_port=0) as running:
         _stop_after_last_use(request, running)
         yield running

@@ -70,6 +70,7 @@ def compare(comparison: Comparison, plan: BenchPlan, progress: Progress) -> Iter
 def _private_cluster(comparison: Comparison, layout: Layout) -> Cluster:
     private: dict[str, Any] = {"name": f"bench-{os.getpid()}", "host": "127.0.0.1", "tls_cert": None, "tls_key": None}
     private |= {"grpc_port": 0, "http_port": 0, "dashboard_port": 0, "shutdown_delay": 0, "shutdown_grace": 0}
+    private["metrics_port"] = None
     return Cluster(comparison.model, config=comparison.config, **private, **layout.options)
 
 

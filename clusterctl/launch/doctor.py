@@ -100,7 +100,8 @@ class Doctor:
                 yield Finding("ok", f"{folder} has {_size(free)} free")
 
     def options(self) -> Iterator[Finding]:
-        any_ports = replace(self._spec, options=replace(self._options, grpc_port=0, http_port=0, dashboard_port=0))
+        options = replace(self._options, grpc_port=0, http_port=0, dashboard_port=0, metrics_port=None)
+        any_ports = replace(self._spec, options=options)
         settings = make_settings(any_ports, StateFolder(self._options.name), self._scratch, PortClaims(), "")
         if settings.ray_address:
             yield Finding("warn", "only this host is checked, for one worker; run doctor on Ray's other nodes too")
@@ -114,6 +115,8 @@ class Doctor:
     def ports(self) -> Iterator[Finding]:
         options = self._options
         wanted = [(options.host, options.grpc_port, "--grpc-port"), (options.host, options.http_port, "--http-port")]
+        if options.metrics_port is not None:
+            wanted.append((options.host, options.metrics_port, "--metrics-port"))
         if not options.ray_address:  # A Ray that is joined has its own dashboard.
             wanted.append(("127.0.0.1", options.dashboard_port, "--dashboard-port"))
         claims = PortClaims()
@@ -178,7 +181,9 @@ class Doctor:
         state = StateFolder(self._options.name).read()
         if not (state and state.serving and state.reaper.find()):
             return set()
-        return {urlsplit(url).port for url in (f"//{state.serving.grpc}", state.serving.http, state.serving.dashboard)}
+        serving = state.serving
+        urls = f"//{serving.grpc}", serving.http, serving.dashboard, serving.metrics
+        return {urlsplit(url).port for url in urls if url}
 
 
 def _try_writing(store: Store) -> Finding:

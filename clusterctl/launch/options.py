@@ -223,6 +223,9 @@ class UpOptions(Struct, frozen=True, kw_only=True):
     host: Annotated[Text, flag("Network", "ADDRESS", "Listen for gRPC and HTTP on this address.")] = "127.0.0.1"
     grpc_port: Annotated[Port, flag("Network", "PORT", "Serve gRPC on this port; 0 picks a free one.")] = 50051
     http_port: Annotated[Port, flag("Network", "PORT", "Serve HTTP on this port; 0 picks a free one.")] = 8000
+    metrics_port: Annotated[
+        Port | None, flag("Network", "PORT", "Serve /metrics without a key on this port too; 0 picks a free one.")
+    ] = None
     frontends: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
         flag("Network", "N", "Serve both ports from N processes. The default is one for every 8 cores."),

@@ -49,6 +49,9 @@ def make_settings(
             host=options.host,
             grpc_port=ports.claim(options.host, options.grpc_port, "--grpc-port"),
             http_port=ports.claim(options.host, options.http_port, "--http-port"),
+            metrics_port=None
+            if options.metrics_port is None
+            else ports.claim(options.host, options.metrics_port, "--metrics-port"),
             api_keys=api_keys,
             admin_keys=(key, *_keys(spec.secrets.admin_key, "$CLUSTERCTL_ADMIN_KEY")),
             api_key_file=options.api_key_file,

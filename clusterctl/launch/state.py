@@ -40,6 +40,7 @@ class Serving:
     http: str
     dashboard: str
     tls_cert: str | None
+    metrics: str | None = None  # the URL of /metrics on --metrics-port
 
 
 @dataclass(frozen=True)

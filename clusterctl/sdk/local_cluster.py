@@ -34,6 +34,7 @@ class Cluster:
     grpc_address: str
     http_url: str
     dashboard_url: str
+    metrics_url: str | None  # None without `metrics_port`
     endpoint: Endpoint
 
     def __init__(
@@ -59,6 +60,7 @@ class Cluster:
                 logger.info("%s", event.text)
             serving = launch.serving()
             self.grpc_address, self.http_url, self.dashboard_url = serving.grpc, serving.http, serving.dashboard
+            self.metrics_url = serving.metrics
             self.endpoint = launch.folder.endpoint()
             follower = threading.Thread(target=_follow, args=(launch,), name="clusterctl events", daemon=True)
             follower.start()

@@ -52,11 +52,11 @@ class Dispatcher:
         config, settings = deployment.config, deployment.dispatch
         self.deployment, self._shared, self._supervisor = deployment, shared, supervisor
         admission = AdmissionQueue(settings, shared.announce)
-        callbacks = supervisor.replace_worker, self.on_change, admission.retry_after_report, self._on_step
+        callbacks = self._on_worker_lost, self.on_change, admission.retry_after_report, self._on_step
         self.registry = WorkerRegistry(config, shared.tiers, settings.worker_timeout_s, shared.tasks, *callbacks)
         policy = RoutingPolicy(settings, config.token_budget, config.layout.block_size)
         seating = Seating(config.layout, admission.retry)
-        images = ImageSupply(config, self.registry, shared.tiers, admission.retry)
+        images = ImageSupply(config, self.registry, shared.tiers, totals.meters, admission.retry)
         parts = self.registry, shared.tiers, admission, seating, Tenants(shared.limits), policy, totals, images
         self.context = DispatchContext(config, settings, *parts)
         self._window = Window(totals.meters, config.max_num_seqs, config.num_blocks)
@@ -177,6 +177,8 @@ class Dispatcher:
 
     def detach(self, worker_id: str, cause: str) -> None:
         """Stop using a worker at once. Its streams migrate."""
+        if worker_id in self.registry.workers:  # The supervisor has noticed its loss first.
+            self.context.totals.meters.lost_processes["worker"] += 1
         self.registry.detach(worker_id, cause)
 
     async def drain(self, worker_id: str) -> None:
@@ -287,6 +289,10 @@ class Dispatcher:
                 f"no worker {worker_id!r} is serving; choose from {', '.join(sorted(self.registry.workers))}"
             )
         return self.registry.workers[worker_id]
+
+    def _on_worker_lost(self, worker_id: str, cause: str) -> None:
+        self.context.totals.meters.lost_processes["worker"] += 1
+        self._supervisor.replace_worker(worker_id, cause)
 
     def _on_step(self, worker: AttachedWorker, step: m.Stepped) -> None:
         self.context.totals.meters.stepped(worker.works_as, step.seconds)

@@ -20,6 +20,7 @@ from router.dispatch.placement.selection import best_encoders
 from router.dispatch.suspects import DeathRecord
 from router.dispatch.worker import AttachedWorker, RemoteRequest, RemoteRequestEnded
 from router.dispatch.worker_registry import WorkerRegistry
+from router.stats.meters import Meters
 from worker_link import messages as m
 
 RETRY_S = 0.1
@@ -43,9 +44,15 @@ class ImageSupply:
     """One deployment's encoding. A worker encodes one image at a time, and the tenants take turns."""
 
     def __init__(
-        self, config: EngineConfig, registry: WorkerRegistry, tiers: Sequence[Tier], on_room: Callable[[], None]
+        self,
+        config: EngineConfig,
+        registry: WorkerRegistry,
+        tiers: Sequence[Tier],
+        meters: Meters,
+        on_room: Callable[[], None],
     ) -> None:
-        self._config, self._registry, self._tiers, self._on_room = config, registry, tiers, on_room
+        self._config, self._registry, self._tiers = config, registry, tiers
+        self._meters, self._on_room = meters, on_room
         self._by_key: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._by_tenant: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._line, self._encoder_freed = asyncio.Lock(), asyncio.Event()
@@ -118,10 +125,14 @@ class ImageSupply:
         sends_back |= all(each.tier in order.target.worker.unreachable for each in publish)
         remote.send(m.Encode(remote.id, order.image, file, publish, sends_back))
         remote.working = True
+        clock = asyncio.get_running_loop().time
+        sent_at_s = clock()
         await remote.until(lambda: remote.encoded)
         assert remote.encoded
         if isinstance(remote.encoded, m.Failed):
             raise RequestError(remote.encoded.code, remote.encoded.message)
+        self._meters.images_encoded += 1
+        self._meters.image_encode_s += clock() - sent_at_s
         order.on_encoded(remote.worker)
         return remote.encoded.embeddings
 

@@ -16,6 +16,7 @@ from router.catalog import Catalog
 from router.dispatch.cache_control import CacheControl
 from router.dispatch.context import SharedParts
 from router.dispatch.dispatcher import Dispatcher, Supervisor
+from router.dispatch.exporter import Exporter
 from router.dispatch.kv.tier import Tier
 from router.dispatch.state import ConnectedFrontend
 from router.dispatch.tenants.limits import ClusterLimits
@@ -33,9 +34,9 @@ from router.messages import (
     ToFrontend,
 )
 from router.settings import CacheSettings
-from router.stats.metrics import ModelMetrics, metrics_text
+from router.stats.metrics import Collector, metrics_text
 from router.stats.status import CacheStats, ClusterStatus, Status
-from router.stats.totals import ModelTotals, TotalsBoard, sum_totals
+from router.stats.totals import ModelTotals, Totals, TotalsBoard, sum_totals
 from worker_link.rpc import Handler, RpcChannel
 from worker_link.stream import Link, StreamLink
 
@@ -67,7 +68,15 @@ class Router:
         self._frontend_channels: list[RpcChannel] = []
         self._announced = Announcement(ready=False, degraded=[], workers=[], queues={})
         self._admitting = True
+        self._exporter = Exporter(self._by_model, _model_status)
         self.set_catalog(catalog)
+        if self._first_totals.has_predecessor:
+            self._first_totals.meters.lost_processes["router"] += 1
+
+    @property
+    def _first_totals(self) -> Totals:
+        """What belongs to the whole cluster is counted under its first model."""
+        return next(iter(self.dispatchers.values())).context.totals
 
     @property
     def degraded(self) -> list[str]:
@@ -128,6 +137,7 @@ class Router:
             await channel.run(partial(self._handle, frontend))
         finally:
             self._frontend_channels.remove(channel)
+            self._first_totals.meters.lost_processes["frontend"] += 1
             for state in list(frontend.requests.values()):
                 self.dispatchers[state.request.deployment].expect_resumes()
                 if state.unfinished:
@@ -153,18 +163,9 @@ class Router:
         models = {name: _model_status(dispatchers) for name, dispatchers in self._by_model().items()}
         return ClusterStatus(models, stores, counters, self.degraded)
 
-    def metrics(self, tenant: str = "") -> list[ModelMetrics]:
-        """Return the series of each model. `tenant` is that of the key which asks."""
-        return [
-            ModelMetrics(
-                name,
-                _model_status(dispatchers),
-                self._totals.of(name).whole()[1],
-                own_queued=sum(each.queued_of(tenant) for each in dispatchers),
-                with_stores=place == 0,
-            )
-            for place, (name, dispatchers) in enumerate(self._by_model().items())
-        ]
+    def metrics(self, tenant: str = "") -> list[Collector]:
+        """Return the series of all models. `tenant` is that of the key which asks."""
+        return self._exporter.collectors(tenant)
 
     def cache_stats(self) -> CacheStats:
         status = self.status()
@@ -239,6 +240,7 @@ class Router:
             calls.Ping.handled_by(lambda _: None),
             calls.GetStatus.handled_by(lambda _: self.status()),
             calls.GetMetricsText.handled_by(lambda call: metrics_text(self.metrics(call.tenant))),
+            calls.GetGatewayMetricsText.handled_by(lambda _: self._exporter.gateway_text()),
             calls.GetCacheStats.handled_by(lambda _: self.cache_stats()),
             calls.WarmPrefix.handled_by(lambda call: cache.warm(of(call.deployment), call)),
             calls.PinPrefix.handled_by(lambda call: cache.pin(of(call.deployment), call)),
@@ -249,7 +251,7 @@ class Router:
         ]
 
 
-def _model_status(dispatchers: list[Dispatcher]) -> Status:
+def _model_status(dispatchers: Sequence[Dispatcher]) -> Status:
     """Return the status of a model's first deployment, with the workers and the queues of all."""
     statuses = [dispatcher.status() for dispatcher in dispatchers]
     workers = [worker for status in statuses for worker in status.workers]

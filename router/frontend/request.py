@@ -293,6 +293,8 @@ class FrontendRequest:
             counters.cancelled += 1
         elif error and error.code in REFUSALS:
             counters.refused += 1
+            if error.code not in OVER_OWN_LIMIT:
+                meters.shed += 1
         elif error and error.code in OVER_OWN_LIMIT:
             meters.rejections[error.code] += 1
         elif error:

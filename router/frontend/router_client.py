@@ -134,6 +134,8 @@ class RouterClient:
             return
         totals = self.view(deployment_id).totals
         totals.counters.refused += 1
+        if error.code == "overloaded":
+            totals.meters.shed += 1
         totals.save()
         raise error
 

@@ -9,6 +9,7 @@ from router.frontend.body_budget import BodyBudget
 from router.frontend.grpc.server import GrpcServer
 from router.frontend.http.app import build_app
 from router.frontend.http.handlers import Handlers
+from router.frontend.http.metrics_app import MetricsApp
 from router.frontend.http.server import HttpServer
 from router.frontend.http.sites import Sites
 from router.frontend.image_fetcher import ImageFetcher
@@ -22,19 +23,23 @@ class Frontends:
     """Both servers, on the event loop of their `RouterClient`. The constructor and `start` raise StartError."""
 
     def __init__(self, settings: FrontendSettings, router: RouterClient, admin: SupervisorClient) -> None:
-        self.http_port = self.grpc_port = 0
+        self.http_port = self.grpc_port = self.metrics_port = 0
         self.models = Models(router, settings.share_cache, ImageFetcher(settings.allowed_media_domains, router))
         key_files = settings.api_key_file, settings.admin_key_file
         access = Access(settings.api_keys, settings.admin_keys, *key_files, lambda: router.catalog.tenants)
         self._stored = StoredResponses(Path(settings.responses_file) if settings.responses_file else None)
         bodies = BodyBudget(lambda: any(each.config.vision for each in router.catalog.deployments))
         self._handlers = Handlers(router, self._stored)
-        self._http = HttpServer(build_app(self._handlers, self.models, access, bodies, Sites(settings)), settings)
+        app = build_app(self._handlers, self.models, access, bodies, Sites(settings))
+        self._http = HttpServer(app, settings, settings.http_port, "--http-port")
+        self._metrics: HttpServer | None = None
+        if settings.metrics_port is not None:
+            self._metrics = HttpServer(MetricsApp(router, settings), settings, settings.metrics_port, "--metrics-port")
         self._grpc = GrpcServer(self.models, admin, access, bodies, settings)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
-        """Listen on both ports, or on neither if one fails."""
+        """Listen on all the ports, or on none if one fails."""
         async with AsyncExitStack() as started:
             started.callback(self.models.close)
             started.callback(self._stored.close)
@@ -42,6 +47,9 @@ class Frontends:
             started.push_async_callback(self._http.close)
             self.grpc_port = await self._grpc.start()
             started.push_async_callback(self._grpc.close)
+            if self._metrics:
+                self.metrics_port = await self._metrics.start()
+                started.push_async_callback(self._metrics.close)
             self._grpc.health.serving = True
             self._started = started.pop_all()
 

@@ -10,6 +10,7 @@ class FrontendSettings:
     host: str = "127.0.0.1"
     http_port: int = 8000  # 0 picks a free port
     grpc_port: int = 50051
+    metrics_port: int | None = None  # None: no port serves /metrics without a key
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, inference needs no key
     admin_keys: tuple[str, ...] = field(default=(), repr=False)  # with no file either, every admin call is refused
     api_key_file: str | None = None  # paths of files with more keys, which may change while the cluster serves

@@ -140,6 +140,10 @@ class Meters:
     hit_tokens: Counter[int] = field(default_factory=Counter)  # by tier
     steps: dict[Role, Steps] = field(default_factory=lambda: {"prefill": Steps(), "decode": Steps()})
     fastest_step_s: float = inf  # stands for what any step costs, however few tokens it has
+    shed: int = 0  # requests that were refused because the cluster had no room
+    lost_processes: Counter[str] = field(default_factory=Counter)  # by kind: "worker", "frontend" or "router"
+    images_encoded: int = 0
+    image_encode_s: float = 0.0
 
     def merge(self, other: "Meters") -> None:
         """Add the measurements of another process."""
@@ -154,6 +158,10 @@ class Meters:
         self.rejections.update(other.rejections)
         self.verdicts.update(other.verdicts)
         self.hit_tokens.update(other.hit_tokens)
+        self.shed += other.shed
+        self.lost_processes.update(other.lost_processes)
+        self.images_encoded += other.images_encoded
+        self.image_encode_s += other.image_encode_s
         for role, steps in other.steps.items():
             self.steps[role].count += steps.count
             self.steps[role].total_s += steps.total_s

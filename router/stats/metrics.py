@@ -1,14 +1,12 @@
 """Export the router's measurements to Prometheus, under vLLM's names where they mean the same."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import cast
+from typing import NamedTuple, Protocol
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from router.stats.meters import BOUNDS_S, Durations, Meters
@@ -20,14 +18,22 @@ Series = Iterable[tuple[Mapping[str, str], float]]
 _BOUNDS = [floatToGoString(bound_s) for bound_s in BOUNDS_S]
 
 
-class _Collector(ABC):
+class Collector(Protocol):
+    def collect(self) -> Iterator[Metric]: ...
+
+
+class Health(NamedTuple):
+    """How a model's current deployment stands."""
+
+    is_ready: bool
+    workers_missing: int
+
+
+class _ModelSeries:
     """Series that all have the model's name as a label. No label holds anything that a client sent."""
 
     def __init__(self, model_name: str) -> None:
         self._model = {"model_name": model_name}
-
-    @abstractmethod
-    def collect(self) -> Iterator[Metric]: ...
 
     def _histogram(
         self, name: str, meaning: str, series: Iterable[tuple[Mapping[str, str], Durations]], stride: int = 1
@@ -55,7 +61,7 @@ class _Collector(ABC):
         return family
 
 
-def merge_families(collectors: Iterable[_Collector]) -> list[Metric]:
+def merge_families(collectors: Iterable[Collector]) -> list[Metric]:
     """Return one family for each name, with the series of every model, as Prometheus requires."""
     families: dict[str, Metric] = {}
     for collector in collectors:
@@ -65,12 +71,12 @@ def merge_families(collectors: Iterable[_Collector]) -> list[Metric]:
     return list(families.values())
 
 
-def metrics_text(collectors: Iterable[_Collector]) -> bytes:
+def metrics_text(collectors: Iterable[Collector]) -> bytes:
     """Return a part of the body of `/metrics`."""
-    return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: merge_families(collectors))))
+    return generate_latest(SimpleNamespace(collect=lambda: merge_families(collectors)))
 
 
-class TenantMetrics(_Collector):
+class TenantMetrics(_ModelSeries):
     """The series of some tenants on one model. A frontend makes them, since there may be thousands."""
 
     def __init__(self, tenants: Mapping[str, TenantMeters], model_name: str) -> None:
@@ -98,13 +104,19 @@ class TenantMetrics(_Collector):
             yield self._histogram(f"clusterctl_key_{kind}_seconds", meaning, durations, stride=2)
 
 
-class ModelMetrics(_Collector):
+class ModelMetrics(_ModelSeries):
     """The series of one model."""
 
-    def __init__(self, model_name: str, status: Status, meters: Meters, own_queued: int, with_stores: bool) -> None:
-        """`own_queued` counts the asking tenant's requests that wait. One model reports the stores' shared state."""
-        super().__init__(model_name)
-        self._status, self._meters, self._own_queued, self._with_stores = status, meters, own_queued, with_stores
+    def __init__(
+        self, name: str, status: Status, meters: Meters, health: Health | None, own_queued: int | None, is_first: bool
+    ) -> None:
+        """`own_queued` counts the waiting requests of the tenant that asks, if one does.
+
+        The first model also reports what all of them share: the stores, and the router's processes.
+        """
+        super().__init__(name)
+        self._status, self._meters, self._health = status, meters, health
+        self._own_queued, self._is_first = own_queued, is_first
 
     def collect(self) -> Iterator[Metric]:
         status, meters = self._status, self._meters
@@ -112,6 +124,7 @@ class ModelMetrics(_Collector):
         yield from self._totals(status, meters)
         yield from self._objectives(status, meters)
         yield from self._workers(status, meters)
+        yield from self._faults(meters)
         yield from self._stores(status)
 
     def _times(self, meters: Meters) -> Iterator[Metric]:
@@ -137,7 +150,8 @@ class ModelMetrics(_Collector):
             ("vllm:spec_decode_num_draft_tokens", "Steps verified these drafted tokens.", counters.drafted_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "These drafted tokens were right.", counters.accepted_tokens),
             ("clusterctl_requests", "These requests reached the router's queue.", counters.requests),
-            ("clusterctl_requests_refused", "These found no room, or came at shutdown.", counters.refused),
+            ("clusterctl_requests_refused", "These were shed, over a limit, or came at shutdown.", counters.refused),
+            ("clusterctl_requests_shed", "These were refused because the cluster had no room.", meters.shed),
             ("clusterctl_requests_failed", "These ended with any other error.", counters.failed),
             ("clusterctl_requests_cancelled", "These were given up by their clients.", counters.cancelled),
             ("clusterctl_migrations", "This counts moves to another worker.", counters.migrations),
@@ -145,6 +159,8 @@ class ModelMetrics(_Collector):
             ("clusterctl_transferred_bytes", "Decode workers loaded this much KV.", counters.transferred_bytes),
             ("clusterctl_recomputed_tokens", "These tokens were computed a second time.", counters.recomputed_tokens),
             ("clusterctl_task_failures", "This counts failures of background tasks.", counters.task_failures),
+            ("clusterctl_images_encoded", "These images went through the vision tower.", meters.images_encoded),
+            ("clusterctl_image_encode_seconds", "Workers took this long for those images.", meters.image_encode_s),
         ):
             yield self._counter(name, meaning, [({}, count)])
         reasons = (({"finished_reason": reason}, count) for reason, count in meters.finish_reasons.items())
@@ -154,8 +170,9 @@ class ModelMetrics(_Collector):
         rate = counters.accepted_tokens / max(1, counters.drafted_tokens)
         yield self._gauge("clusterctl_draft_acceptance_rate", "This share of drafted tokens was right.", [({}, rate)])
         yield self._gauge("clusterctl_requests_queued", "These requests wait in the router.", [({}, status.queued)])
-        own: Series = [({}, self._own_queued)]
-        yield self._gauge("clusterctl_own_requests_queued", "So many of those are of the asking key's tenant.", own)
+        if self._own_queued is not None:
+            own: Series = [({}, self._own_queued)]
+            yield self._gauge("clusterctl_own_requests_queued", "So many of those are of the asking key's tenant.", own)
 
     def _objectives(self, status: Status, meters: Meters) -> Iterator[Metric]:
         objectives = status.objectives
@@ -172,10 +189,12 @@ class ModelMetrics(_Collector):
 
     def _workers(self, status: Status, meters: Meters) -> Iterator[Metric]:
         workers = [({"worker": worker.id, "role": worker.role}, worker) for worker in status.workers]
-        yield self._gauge("vllm:num_requests_running", "These are in a batch.", ((at, w.running) for at, w in workers))
-        yield self._gauge("vllm:num_requests_waiting", "These wait to join it.", ((at, w.waiting) for at, w in workers))
+        running = ((at, worker.running) for at, worker in workers)
+        yield self._gauge("clusterctl_worker_requests_running", "These are in a worker's batch.", running)
+        waiting = ((at, worker.waiting) for at, worker in workers)
+        yield self._gauge("clusterctl_worker_requests_waiting", "These wait to join a worker's batch.", waiting)
         used = ((at, worker.blocks_held / worker.blocks_total) for at, worker in workers if worker.blocks_total)
-        yield self._gauge("vllm:kv_cache_usage_perc", "Requests hold this share of the KV blocks, up to 1.", used)
+        yield self._gauge("clusterctl_worker_kv_usage_ratio", "Requests hold this share of a worker's blocks.", used)
         pools = (({"role": role}, sum(w.role == role for w in status.workers)) for role in meters.steps)
         yield self._gauge("clusterctl_workers", "These workers serve.", pools)
         yield self._gauge("clusterctl_model_asleep", "This is 1 while the model sleeps.", [({}, status.is_asleep)])
@@ -184,12 +203,22 @@ class ModelMetrics(_Collector):
         parts = (({"part": part}, status.bottleneck.part == part) for part in ("prefill", "decode", "store"))
         yield self._gauge("clusterctl_bottleneck", "This is 1 for the part that holds the cluster back.", parts)
 
+    def _faults(self, meters: Meters) -> Iterator[Metric]:
+        kinds = ("worker", "frontend", "router") if self._is_first else ("worker",)
+        lost = (({"process": kind}, meters.lost_processes[kind]) for kind in kinds)
+        yield self._counter("clusterctl_processes_lost", "These died or hung, and had to be replaced.", lost)
+        if health := self._health:
+            ready: Series = [({}, health.is_ready)]
+            yield self._gauge("clusterctl_model_ready", "This is 1 while the model has a worker, or sleeps.", ready)
+            missing: Series = [({}, health.workers_missing)]
+            yield self._gauge("clusterctl_workers_missing", "These are gone, and not yet replaced.", missing)
+
     def _stores(self, status: Status) -> Iterator[Metric]:
         stores = [({"tier": f"{number}-{store.kind}"}, store) for number, store in enumerate(status.stores, 1)]
         on_workers = status.counters.cached_tokens - sum(store.hit_tokens for store in status.stores)
         hits = [({"tier": "worker"}, on_workers), *((at, store.hit_tokens) for at, store in stores)]
         yield self._counter("clusterctl_cache_hit_tokens", "This counts prefix cache hits by their tier.", hits)
-        if not self._with_stores:
+        if not self._is_first:
             return
         sizes = (
             (at | {"use": use}, size_bytes)

@@ -116,6 +116,7 @@ class Totals:
         self._name = name = process + self._suffix
         records = board.read(lambda each: each.rpartition(TENANT_MARK)[2] == name)
         saved = records.pop(name, None)
+        self.has_predecessor = saved is not None
         self._tenants = {each.partition(TENANT_MARK)[0]: _decode_tenant(record) for each, record in records.items()}
         self._changed_tenants: set[str] = set()
         self.counters, self.meters = _decode(saved) if saved else (Counters(), Meters())

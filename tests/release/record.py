@@ -95,6 +95,7 @@ shutdown-grace: 12
 host: localhost
 grpc-port: 50052
 http-port: 8001
+metrics-port: 8002
 frontends: 3
 dashboard-port: 8266
 api-key-file: config.yaml

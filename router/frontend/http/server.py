@@ -131,8 +131,9 @@ class _UvicornServer(uvicorn.Server):
 class HttpServer:
     """The listening socket, and Uvicorn on it."""
 
-    def __init__(self, app: ASGIApp, settings: FrontendSettings) -> None:
-        self._settings = settings
+    def __init__(self, app: ASGIApp, settings: FrontendSettings, port: int, flag: str) -> None:
+        """`flag` is the one that chooses the port."""
+        self._settings, self._port, self._flag = settings, port, flag
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -154,7 +155,7 @@ class HttpServer:
 
     async def start(self) -> int:
         """Listen, and return the port. Raise StartError if it cannot be had."""
-        listener = _listen(self._settings.host, self._settings.http_port, shared=self._settings.processes > 1)
+        listener = _listen(self._settings.host, self._port, self._flag, shared=self._settings.processes > 1)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return listener.getsockname()[1]
 
@@ -169,14 +170,14 @@ class HttpServer:
             await self._serving
 
 
-def _listen(host: str, port: int, shared: bool) -> socket.socket:
+def _listen(host: str, port: int, flag: str, shared: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server(
             (host, port), family=family, backlog=2048, reuse_port=shared, dualstack_ipv6=host == "::"
         )
     except OSError as error:
-        raise StartError(f"cannot listen on {host}:{port} ({error.strerror}); choose another --http-port") from None
+        raise StartError(f"cannot listen on {host}:{port} ({error.strerror}); choose another {flag}") from None
     # Connections inherit both. asyncio's own loop would leave Nagle's delay on for this kind of socket.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
