@@ -19,6 +19,7 @@ from cluster.process.service import Progress, Service, first_of
 from cluster.router_host.calls import ReplaceLostWorker, RouterSetup, WakeDeployment
 from cluster.router_host.services import FrontendService, RouterService
 from cluster.runtime.actors import WorkerSetup
+from cluster.runtime.dashboard import Dashboard
 from cluster.runtime.joined_ray import JoinedRay
 from cluster.runtime.ray_head import RayHead
 from cluster.runtime.ray_metrics import export_url, mirror_metrics
@@ -51,7 +52,8 @@ class Supervisor:
     deployments: Deployments
 
     def __init__(self, settings: ClusterSettings, progress: Progress, note: Progress) -> None:
-        self._settings, self._progress, self._note = settings, progress, note
+        self._settings, self._progress, self._tell_user = settings, progress, note
+        self._dashboard = Dashboard(settings.log_folder)
         # Ray opens its folder to everyone, so it gets one inside our private one.
         own_ray = RayHead(settings.run_folder / "ray", settings.dashboard_port)
         self._ray = JoinedRay(settings.ray_address, settings.allow_no_key) if settings.ray_address else own_ray
@@ -102,7 +104,7 @@ class Supervisor:
         """
         exit_if_loop_hangs()
         start, deployments = self._background.start, self.deployments
-        start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics))
+        start("export metrics to Ray", lambda: mirror_metrics(self._router.metrics, self._dashboard.show_metrics))
         start("watch the state disk", lambda: self._watch_disk(full_disk))
         start("drop unused adapters", lambda: _repeat(deployments.drop_unused_adapters, TIDY_EVERY_S))
         start("release unused models", lambda: _repeat(deployments.release_unused, TIDY_EVERY_S))
@@ -115,6 +117,10 @@ class Supervisor:
         """Give the deployments to one change of their names at a time."""
         async with self.deployments.changing:
             yield self._changeable()
+
+    def _note(self, text: str) -> None:
+        self._tell_user(text)
+        self._dashboard.report_event(text)
 
     def _create_parts(self, all_plans: Sequence[LocalPlans], handlers: Sequence[Handler]) -> None:
         """Create the router's services, the hosts and the first deployments. This starts none of them."""
@@ -137,6 +143,7 @@ class Supervisor:
     async def _start_workers(self, ray_started: Awaitable[None]) -> None:
         self._progress("Starting Ray and the router")
         await ray_started
+        await asyncio.to_thread(self._dashboard.open)
         await self._hosts.find_own()
         for deployment in self.deployments.all:
             await deployment.start(self._progress)

@@ -12,7 +12,12 @@ from pathlib import Path
 
 FILE_BYTES = 32 << 20
 REQUEST_LOGGER = "clusterctl.requests"
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def one_line(text: str) -> str:
+    """Escape whatever could forge a line, steer a terminal or fail to be encoded."""
+    return CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class LineFormatter(logging.Formatter):
@@ -29,8 +34,7 @@ class LineFormatter(logging.Formatter):
         lines = [f"{time} {self._source} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
             lines += ["  " + line for line in self.formatException(record.exc_info).splitlines()]
-        # Whatever a message quotes can neither forge a line nor steer a terminal.
-        return "\n".join(CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
+        return "\n".join(map(one_line, lines))
 
 
 class SharedFileHandler(WatchedFileHandler):

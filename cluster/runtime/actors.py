@@ -108,7 +108,7 @@ class WorkerActor:
         self._follower.discard(runs)
 
     def become(self, worker_id: str) -> None:
-        """Take a new id after a change of role. Ray keeps an actor's name and class for life, but shows its log."""
+        """Take a new id after a change of role. Ray keeps an actor's name, class and repr for life."""
         old_id, self._id = self._id, worker_id
         logger.info("becoming %s", worker_id)
         self._start_logging()
@@ -133,7 +133,7 @@ class WorkerActor:
         start_logging(self._setup.log_folder, source, also_to_stderr=True)
 
 
-# The dashboard and `ps` show an actor's class.
+# The dashboard shows an actor's class.
 @ray.remote
 class PrefillWorker(WorkerActor):
     """A rank of a worker that starts in the prefill pool."""

@@ -22,13 +22,23 @@ def export_url() -> str:
     return f"http://{join(node['NodeManagerAddress'], node['MetricsExportPort'])}/metrics"
 
 
-async def mirror_metrics(read: Callable[[], Awaitable[list[Sample]]]) -> NoReturn:
-    """Copy every series as a gauge, buckets too: Ray's histograms would have to be told of each token."""
+async def mirror_metrics(read: Callable[[], Awaitable[list[Sample]]], show: Callable[[list[Sample]], None]) -> NoReturn:
+    """Copy every series as a gauge, buckets too: Ray's histograms would have to be told of each token.
+
+    `show` gets each reading too, on another thread.
+    """
     gauges: dict[str, Gauge] = {}
     while True:
         with suppress(CallError):  # the router has logged it, and it is no reason to end the cluster
-            for name, meaning, labels, value in await read():
+            samples = await read()
+            for name, meaning, labels, value in samples:
                 if name not in gauges:
                     gauges[name] = Gauge(name.replace(":", "_"), meaning, tuple(labels))
-                gauges[name].set(value, labels)
+                gauges[name].set(value, {key: _ascii(text) for key, text in labels.items()})
+            await asyncio.to_thread(show, samples)
         await asyncio.sleep(MIRROR_SHARE * ray._config.metrics_report_interval_ms() / 1000)
+
+
+def _ascii(text: str) -> str:
+    """Escape what Ray refuses in a label, such as the é of a model's name."""
+    return text.encode("ascii", "backslashreplace").decode()

@@ -181,7 +181,7 @@ class WorkerPools:
         services = self._services
 
         def new_tp_group(name: str, role: Role) -> TPGroup:
-            return TPGroup(name, role, services.hosts, self._plans, claim)
+            return TPGroup(name, role, self.settings.name, services.hosts, self._plans, claim)
 
         name = services.names.take(role)
         self.workers.append(

@@ -11,6 +11,7 @@ from cluster.hosts.budget import Claim
 from cluster.hosts.host import Host
 from cluster.hosts.registry import Hosts
 from cluster.plans import LocalPlans
+from cluster.process.logs import one_line
 from cluster.process.pids import Pid, count_oom_kills
 from cluster.process.service import first_of
 from cluster.runtime.actors import DecodeWorker, PrefillWorker
@@ -26,12 +27,12 @@ ACTOR_CLASSES: dict[Role, Any] = {"prefill": PrefillWorker, "decode": DecodeWork
 class TPGroup:
     """The ranks of one worker, which start together and end together. A restarted worker gets a new group."""
 
-    def __init__(self, name: str, role: Role, hosts: Hosts, plans: LocalPlans, claim: Claim) -> None:
+    def __init__(self, name: str, role: Role, model_name: str, hosts: Hosts, plans: LocalPlans, claim: Claim) -> None:
         self.claim = claim  # The worker's next group takes it over.
         self.host: Host | None = None
         self.node_id: str | None = None
         self.config: EngineConfig | None = None
-        self._name, self._role = name, role
+        self._name, self._role, self._model_name = name, role, one_line(model_name)
         self._hosts, self._plans, self._degree = hosts, plans, plans.degree(role)
         self._reservation: Reservation | None = None
         self._actors: list[Any] = []
@@ -64,8 +65,12 @@ class TPGroup:
         try:
             self._pids = self.claim.pids = await asyncio.gather(*(actor.pid.remote() for actor in self._actors))
             await host.budget.settled()
-            ranks = zip(self._actors, self._slots, strict=True)
-            await asyncio.gather(*(actor.load.remote(*arguments, slot) for actor, slot in ranks))
+            loads = [
+                actor.load.options(name=self._task_name(rank, "loading")) for rank, actor in enumerate(self._actors)
+            ]
+            await asyncio.gather(
+                *(load.remote(*arguments, slot) for load, slot in zip(loads, self._slots, strict=True))
+            )
             leader, *followers = self._actors
             ports = await asyncio.gather(*(follower.follow.remote() for follower in followers))
             self._blocks = self.claim.blocks
@@ -83,7 +88,7 @@ class TPGroup:
             raise StartError(f"{self._name} died while it loaded the model: {cause}; see its log") from error
 
     async def rename(self, name: str) -> None:
-        """Tell the ranks their worker's new name. Do not wait for them, since only the logs depend on it."""
+        """Tell the ranks their worker's new name. Do not wait for them, since only logs and titles depend on it."""
         self._name = name
         for actor in self._actors:
             actor.become.options(name=f"become {name}").remote(name)
@@ -141,11 +146,18 @@ class TPGroup:
                 self._blocks = blocks
 
     def _create_actor(self, reservation: Reservation, rank: int) -> Any:
-        title = f"{self._name} rank {rank}" if self._degree > 1 else self._name
-        actor_class = ACTOR_CLASSES[self._role].options(name=title, **reservation.actor_options(rank))
-        return actor_class.remote(self._name, title, rank, self._degree)
+        name = self._rank_name(rank)
+        actor_class = ACTOR_CLASSES[self._role].options(name=name, **reservation.actor_options(rank))
+        return actor_class.remote(self._name, f"{self._model_name}, started as {name}", rank, self._degree)
+
+    def _rank_name(self, rank: int) -> str:
+        return f"{self._name} rank {rank}" if self._degree > 1 else self._name
+
+    def _task_name(self, rank: int, activity: str) -> str:
+        """Name a rank's task, after which Ray titles its process. Unlike the actor's name, this can follow the role."""
+        return f"{self._rank_name(rank)} {activity} {self._model_name}"
 
     async def _rank_ended(self, rank: int) -> None:
         with suppress(RayError):
-            while await self._actors[rank].serve.remote():
+            while await self._actors[rank].serve.options(name=self._task_name(rank, "serving")).remote():
                 pass

@@ -125,13 +125,14 @@ def _show_start(events: Iterator[Event], console: "Console") -> Event | None:
 
 def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Event, detach: bool) -> str:
     examples = "\n  ".join(_examples(spec, serving, folder, ready))
-    token = "" if spec.options.ray_address else f" (its token is in {folder.dashboard_token_file})"
+    token = "" if spec.options.ray_address else f", or with the token in {folder.dashboard_token_file}"
+    login = f" (open it with `{folder.command('dashboard')}`{token})" if serving.dashboard else ""
     metrics = f"\n  Metrics    {serving.metrics}" if serving.metrics else ""
     return f"""
 Serving {", ".join(ready.tasks)}
   gRPC       {serving.grpc}
   HTTP       {serving.http}/v1{metrics}
-  Dashboard  {serving.dashboard or "none"}{token}
+  Dashboard  {serving.dashboard or "none"}{login}
 
 Try:
   {examples}

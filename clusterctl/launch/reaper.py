@@ -62,7 +62,8 @@ def run_reaper(folder: StateFolder) -> int:
                 pass
         if status:
             with suppress(OSError):
-                shutil.copytree(run_folder / "ray" / "session_latest" / "logs", folder.logs / "ray")
+                own_logs = shutil.ignore_patterns("clusterctl-*")  # the link through which the dashboard shows them
+                shutil.copytree(run_folder / "ray" / "session_latest" / "logs", folder.logs / "ray", ignore=own_logs)
         folder.forget(run_folder)
     return status
 

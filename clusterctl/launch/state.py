@@ -110,8 +110,8 @@ class StateFolder:
                 return f"the disk of {self.path} is full ({error.strerror}); make room, or set $CLUSTERCTL_HOME"
         return None
 
-    def endpoint(self) -> Endpoint:
-        """Return how to reach the cluster, or raise UsageError if it does not serve."""
+    def serving_state(self) -> tuple[ClusterState, Serving]:
+        """Return the cluster's state and addresses, or raise UsageError if it does not serve."""
         state = self.read()
         if state is None or not state.reaper.find():
             names = sorted(
@@ -123,7 +123,12 @@ class StateFolder:
             )
         if state.serving is None:
             raise UsageError(f"cluster {self.name!r} is still starting; try again when `up` says that it serves")
-        return Endpoint(state.serving.grpc, state.serving.http, self.admin_key_file.read_text(), state.serving.tls_cert)
+        return state, state.serving
+
+    def endpoint(self) -> Endpoint:
+        """Return how to reach the cluster, or raise UsageError if it does not serve."""
+        _, serving = self.serving_state()
+        return Endpoint(serving.grpc, serving.http, self.admin_key_file.read_text(), serving.tls_cert)
 
     def command(self, verb: str) -> str:
         """Return what the user types to apply a command to this cluster."""

@@ -15,6 +15,7 @@ from tests.support.adapters import QUERY_AND_VALUE, peft_adapter, peft_greedy
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
 from tests.support.embedding_models import embedding_checkpoint
+from tests.support.ray_dashboard import RayDashboard
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(30, 170))
@@ -106,6 +107,11 @@ def test_a_tenant_sees_and_gets_only_its_models(served):
             assert http.post(path, json=body | {"model": "a"}).status_code == 403, path
         with pytest.raises(RequestError, match="may not use the model 'a'"):
             generate(client, "a")
+
+
+def test_rays_dashboard_names_the_model_of_each_actor(served):
+    wanted = {each["pids"][0]: f"{each['model']}, started as {each['id']}" for each in served.status()["workers"]}
+    assert {pid: actor["reprName"] for pid, actor in RayDashboard.of(served).actors().items()} == wanted
 
 
 def test_metrics_logs_pins_and_adapters_know_their_model(served, client, tmp_path):

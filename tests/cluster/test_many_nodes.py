@@ -14,6 +14,12 @@ from tests.support.hosts import two_hosts
 from tests.support.stores import PASSWORD, require
 
 pytestmark = pytest.mark.cluster
+WORKER_TITLES = (
+    "ray::prefill-",
+    "ray::decode-",
+    "ray::PrefillWorker",
+    "ray::DecodeWorker",
+)  # in a task, or between two
 PROMPT = list(range(10, 110))
 GREEDY = f"""
 import json
@@ -85,9 +91,7 @@ def hand_over(near, prompt):
 
 
 def wait_for_no_actors(hosts):
-    wait_until(
-        lambda: not any(host.processes(f"ray::{role}Worker") for host in hosts for role in ("Prefill", "Decode"))
-    )
+    wait_until(lambda: not any(host.processes(title) for host in hosts for title in WORKER_TITLES))
 
 
 def test_a_layout_whose_workers_share_no_store_is_refused(hosts):
@@ -155,12 +159,12 @@ def test_a_node_is_drained_growth_without_a_node_is_refused_and_down_leaves_ray_
     assert places.keys() == {near.address, far.address}
     poll(lambda: f"{places[far.address]} INFO loading" in near.cli("logs").stdout)
 
-    assert far.processes("ray::DecodeWorker")
+    assert far.processes("ray::decode-0 serving")
     assert bool(far.processes("vineyardd")) == bool(find_vineyardd())
     drained = near.cli("drain", "--node", far.address, check=False)
     assert drained.returncode == 1
     assert f"is empty, but the replacement of {places[far.address]} did not start" in drained.stderr
-    wait_until(lambda: not far.processes("ray::DecodeWorker"))
+    wait_until(lambda: not far.processes("ray::decode-"))
     near.cli("scale", "--decode", 1)  # which gives up the replacement that has nowhere to go
     assert "it needs 0.01 CPU" in near.cli("scale", "--decode", 2, check=False).stderr
     assert [(worker["host"], worker["state"]) for worker in workers(near)] == [(near.address, "ready")] * 2

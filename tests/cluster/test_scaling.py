@@ -11,8 +11,10 @@ from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
 from tests.support.load import steady_load
+from tests.support.ray_dashboard import QUICK_REFRESH, RayDashboard
 
 pytestmark = pytest.mark.cluster
+MODEL_NAME = "<b>modèle</b>"
 PROMPTS = [list(range(start, start + 100)) for start in (10, 50, 90)]
 TOKENS = 60
 
@@ -25,7 +27,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pools(tmp_path_factory, model):
     flags = {"model": model, "dtype": "float32", "disaggregate": "always", "routing": "round-robin"}
-    with TestCluster(tmp_path_factory.mktemp("pools"), **flags) as cluster:
+    cluster = TestCluster(tmp_path_factory.mktemp("pools"), served_model_name=MODEL_NAME, **flags)
+    cluster.env |= QUICK_REFRESH
+    with cluster:
         yield cluster
 
 
@@ -47,7 +51,7 @@ def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
         assert reply.token_ids == expected[which]
         return reply.route
 
-    first = pids(pools)
+    first, dashboard = pids(pools), RayDashboard.of(pools)
     with pools.client() as client, steady_load(ask) as load:
         assert "2 prefill and 2 decode" in pools.call("scale", "--prefill", 2, "--decode", 2).stdout
         grown = pids(pools)
@@ -60,6 +64,10 @@ def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
         assert pids(pools) == first | {"prefill-1": grown["prefill-1"], "prefill-2": grown["decode-1"]}
         load.wait_for(lambda route: route.prefill_worker == "prefill-2")
         wait_until(lambda: "prefill-2 INFO was decode-1" in pools.call("logs", "prefill-2", check=False).stdout)
+        title = f"ray::prefill-2 serving {MODEL_NAME}"
+        wait_until(lambda: dashboard.titles().get(grown["decode-1"]) == title, every_s=0.5)
+        assert dashboard.actors()[grown["decode-1"]]["reprName"] == f"{MODEL_NAME}, started as decode-1"
+        wait_until(lambda: "decode-1 is now prefill-2" in dashboard.events(), every_s=0.5)
         pools.scale(prefill=2, decode=2)
         assert pids(pools) == grown
         load.wait_for(lambda route: route.decode_worker == "decode-1")
@@ -72,6 +80,17 @@ def test_growing_changing_roles_and_shrinking_under_load_change_no_token(pools):
         pools.scale(decode=1)
         load.wait_for(lambda route: route.decode_worker == "decode-0", 4)
     assert pools.status()["counters"]["recomputed_tokens"] == 0
+
+
+def test_rays_dashboard_has_the_metrics_and_the_routers_log(pools):
+    dashboard = RayDashboard.of(pools)
+    with pools.client() as client:
+        reply = client.generate(PROMPTS[0], max_tokens=3, ignore_eos=True)
+    wait_until(lambda: reply.request_id in dashboard.file("clusterctl-default/router.log"))
+    row = f" {pools.status()['counters']['requests']:,}  clusterctl_requests_total\n"
+    wait_until(lambda: row in dashboard.file("clusterctl-default/metrics.txt"), every_s=0.5)
+    assert dashboard.file("clusterctl-default/metrics.txt").startswith(f"{MODEL_NAME}\n")
+    assert pools.status()["supervisor"]["task_failures"] == {}
 
 
 def test_sizes_that_cannot_be_are_refused_and_harm_nothing(pools):

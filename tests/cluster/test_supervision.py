@@ -130,14 +130,14 @@ def test_only_rays_housekeeping_runs_at_low_priority_and_nothing_has_loaded_torc
 
 def test_the_dashboard_shows_roles_and_logs_to_the_holder_of_its_token(up):
     token_file = up.folder / "dashboard.token"
-    assert str(token_file) in up.output
+    assert str(token_file) in up.output and "clusterctl dashboard`" in up.output
     with httpx.Client(base_url=up.admin.status()["endpoints"]["dashboard"], timeout=120) as dashboard:
         assert dashboard.get("/api/v0/actors").status_code == 401
         dashboard.headers["Authorization"] = f"Bearer {token_file.read_text()}"
         found = dashboard.get("/api/v0/actors", params={"detail": 1}).json()["data"]["result"]["result"]
-        actors = {(actor["class_name"], actor["name"], actor["repr_name"]): actor["actor_id"] for actor in found}
-        assert set(actors) == {("PrefillWorker", "prefill-0", "prefill-0"), ("DecodeWorker", "decode-0", "decode-0")}
-        wanted = {"actor_id": actors["DecodeWorker", "decode-0", "decode-0"], "suffix": "err"}
+        actors = {(actor["class_name"], actor["name"]): actor["actor_id"] for actor in found}
+        assert set(actors) == {("PrefillWorker", "prefill-0"), ("DecodeWorker", "decode-0")}
+        wanted = {"actor_id": actors["DecodeWorker", "decode-0"], "suffix": "err"}
         wait_until(lambda: "decode-0 INFO loading" in dashboard.get("/api/v0/logs/file", params=wanted).text)
 
 

@@ -3,7 +3,6 @@
 from contextlib import closing
 from itertools import islice
 
-import httpx
 import psutil
 import pytest
 
@@ -13,6 +12,7 @@ from clusterctl.launch.processes import has_ended
 from tests.support import reference
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
+from tests.support.ray_dashboard import QUICK_REFRESH, RayDashboard
 
 pytestmark = pytest.mark.cluster
 PROMPT = list(range(10, 110))
@@ -22,7 +22,9 @@ LONG = {"max_tokens": 120, "temperature": 1.0, "seed": 7, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def tp_groups(tmp_path_factory):
     flags = {"model": tiny_checkpoint(), "dtype": "float32", "disaggregate": "always", "tp": 2}
-    with TestCluster(tmp_path_factory.mktemp("tp-groups"), **flags) as cluster:
+    cluster = TestCluster(tmp_path_factory.mktemp("tp-groups"), **flags)
+    cluster.env |= QUICK_REFRESH
+    with cluster:
         yield cluster
 
 
@@ -52,17 +54,17 @@ def test_a_pools_own_degree_wins_over_tp_and_a_flag_wins_over_the_file(tmp_path)
 
 def test_each_rank_is_an_actor_in_its_workers_placement_group(tp_groups):
     assert_hands_over(tp_groups, "first")
-    token = (tp_groups.home / "default" / "dashboard.token").read_text()
-    headers = {"Authorization": f"Bearer {token}"}
-    answer = httpx.get(f"{tp_groups.dashboard_url}/api/v0/actors?detail=1", headers=headers, timeout=120)
+    dashboard = RayDashboard.of(tp_groups)
+    answer = dashboard.get("api/v0/actors", detail=1)
     actors = {actor["name"]: actor for actor in answer.json()["data"]["result"]["result"]}
     for name in ("prefill-0", "decode-0"):
         ranks = [actors[f"{name} rank {rank}"] for rank in range(2)]
-        assert [actor["repr_name"] for actor in ranks] == [actor["name"] for actor in ranks]
         assert [actor["pid"] for actor in ranks] == worker(tp_groups, name)["pids"]
         assert ranks[0]["placement_group_id"] == ranks[1]["placement_group_id"] is not None
         sockets = [each for actor in ranks for each in psutil.Process(actor["pid"]).net_connections()]
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+    titles = {actor["pid"]: f"ray::{name} serving {tiny_checkpoint()}" for name, actor in actors.items()}
+    wait_until(lambda: titles.items() <= dashboard.titles().items(), every_s=0.5)
 
 
 def test_one_dead_rank_restarts_the_tp_group_and_its_stream_moves(tp_groups):

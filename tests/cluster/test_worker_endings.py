@@ -28,7 +28,7 @@ OUT_OF_MEMORY = ", probably by the kernel's out-of-memory killer"
 )
 def test_the_ending_of_a_worker_is_named(monkeypatch, killed, reported, oom_kills, ending):
     hosts = SimpleNamespace(own=object())
-    group = tp_group.TPGroup("decode-0", "decode", hosts, SimpleNamespace(degree=lambda role: 2), Claim("1"))
+    group = tp_group.TPGroup("decode-0", "decode", "model", hosts, SimpleNamespace(degree=lambda role: 2), Claim("1"))
     monkeypatch.setattr(tp_group, "count_oom_kills", lambda: group._oom_kills + oom_kills)
     with ExitStack() as scope:
         ranks = [scope.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)) for _ in range(2)]

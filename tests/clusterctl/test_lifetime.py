@@ -116,7 +116,7 @@ def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
         assert sum(command_of(process).split(" ")[0].endswith("gcs_server") for process in up.processes()) == 1
         endpoints = json.loads(up.cli("status", "--json").stdout)["endpoints"]
         assert "is running already" in up.cli("up", check=False).stderr
-        assert up.find("raylet") and up.find("DecodeWorker") and up.find("cluster.router_host.router_process")
+        assert up.find("raylet") and up.find("ray::decode-0 serving") and up.find("cluster.router_host.router_process")
         up.launcher.kill()
         up.assert_nothing_left()
 
@@ -136,3 +136,4 @@ def test_a_killed_launcher_leaves_nothing_and_the_next_start_works(tmp_path):
         up.assert_nothing_left()
         assert "error: Ray's gcs_server ended" in up.output
         assert (up.folder / "logs" / "ray" / "raylet.out").exists()
+        assert not list((up.folder / "logs" / "ray").glob("clusterctl-*"))  # our own logs, which Ray's folder links to
