@@ -72,4 +72,22 @@ prepare_tools() {
     has_tools
 }
 
+# Puts promtool into .tools if it is missing, and fails if it still is. Call it after `prepare_tools`.
+# conda-forge's Prometheus lacks it. The Debian package is only unpacked, since installing that would start a server.
+prepare_promtool() {
+    local folder
+    if ! command -v promtool >/dev/null && command -v apt-get >/dev/null; then
+        echo "Unpacking promtool into $root/.tools" >&2
+        folder=$(mktemp -d)
+        (
+            cd "$folder" &&
+                { apt-get download promtool || apt-get download prometheus; } >/dev/null 2>&1 &&
+                dpkg-deb --extract ./*.deb . &&
+                install -D usr/bin/promtool "$root/.tools/bin/promtool"
+        )
+        rm -rf "$folder"
+    fi
+    command -v promtool >/dev/null
+}
+
 export PATH=$PATH:$root/.tools/bin

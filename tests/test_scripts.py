@@ -44,7 +44,8 @@ def run_script(tmp_path):
         shutil.copy(ROOT / name, tmp_path / name)
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)
-    for name in ("python", "ruff", "lint-imports", "mypy", "valkey-server", "grpcurl", "ip", "strace", "haproxy"):
+    tools = "valkey-server", "grpcurl", "promtool", "ip", "strace", "haproxy"
+    for name in ("python", "ruff", "lint-imports", "mypy", *tools):
         (programs / name).write_text(PROGRAM_THAT_ECHOES)
         (programs / name).chmod(0o755)
 

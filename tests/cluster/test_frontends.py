@@ -13,6 +13,7 @@ from clusterctl import AsyncClient, Client
 from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import TestCluster, wait_until
+from tests.support.metrics import scrape, total
 
 PROMPT = list(range(3, 100))
 LONG = {"max_tokens": 500, "ignore_eos": True, "temperature": 1, "n": 2, "logprobs": 1}
@@ -21,7 +22,7 @@ LONG = {"max_tokens": 500, "ignore_eos": True, "temperature": 1, "n": 2, "logpro
 @pytest.fixture(scope="module")
 def two_frontends(tmp_path_factory):
     flags = {"model": tiny_checkpoint("gemma3_text", "bfloat16"), "prefill": 0, "num_blocks": 600}
-    with TestCluster(tmp_path_factory.mktemp("frontends"), frontends=2, **flags) as cluster:
+    with TestCluster(tmp_path_factory.mktemp("frontends"), frontends=2, metrics_port=0, **flags) as cluster:
         yield cluster
 
 
@@ -105,6 +106,14 @@ def test_both_clients_resume_their_streams_when_their_frontend_dies(two_frontend
     wait_until(lambda: not any(worker["blocks_held"] for worker in two_frontends.status()["workers"]))
     assert two_frontends.status()["counters"]["cancelled"] == 2
 
+    def lost_frontends():
+        return total(scrape(two_frontends.metrics_url), "clusterctl_processes_lost_total", process="frontend")
+
+    metrics_port = httpx.URL(two_frontends.metrics_url).port
+    for frontend in frontends_of(two_frontends):
+        assert metrics_port in {each.laddr.port for each in frontend.net_connections() if not each.raddr}
+    wait_until(lambda: lost_frontends() == 2)
+
 
 @pytest.mark.cluster
 def test_a_frontend_hangs_on_neither_a_silent_supervisor_nor_a_silent_routing_process(two_frontends):
@@ -122,6 +131,7 @@ def test_a_frontend_hangs_on_neither_a_silent_supervisor_nor_a_silent_routing_pr
             process.suspend()
         try:
             assert http.get("/metrics").json()["error"]["code"] == "unavailable"
+            assert http.get(two_frontends.metrics_url).status_code == 503
             wait_until(lambda: readiness() == (503, silent))
         finally:
             routing.resume()

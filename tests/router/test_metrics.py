@@ -9,7 +9,6 @@ from pathlib import Path
 
 import promql_parser
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.request import EngineRequest
@@ -18,22 +17,10 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import wait_until
 from tests.support.frontends import http_client, running_frontends
 from tests.support.local_cluster import LocalCluster, random_prompt
+from tests.support.metrics import scrape, total
 
 ROOT = Path(__file__).parents[2]
 DASHBOARD = json.loads((ROOT / "deploy/grafana/clusterctl.json").read_text())
-
-
-def scrape(url, **options):
-    with http_client(url) as http:
-        response = http.get(url, **options)
-    assert response.status_code == 200 and response.headers["content-type"].startswith("text/plain")
-    return [sample for family in text_string_to_metric_families(response.text) for sample in family.samples]
-
-
-def total(samples, name, **labels):
-    found = [sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
-    assert found, name
-    return sum(found)
 
 
 def complete(cluster, prompt, label="", **fields):

@@ -105,6 +105,8 @@ def test_an_image_is_encoded_once_for_the_whole_cluster_and_never_beside_streams
         assert set(world.endings) <= {"answered", "own deadline"}, f"seed {seed}: {world.endings}"
         if "own deadline" not in world.endings:  # The work for a request that has ended is dropped.
             assert max(Counter(file for _, file in world.encoded).values(), default=1) == 1, f"seed {seed}"
+            meters = world.dispatcher.context.totals.whole()[1]
+            assert (meters.images_encoded, meters.image_encode_s > 0) == (len(world.encoded), bool(world.encoded))
         assert all(name.startswith("prefill") for name, _ in world.encoded)
 
 
