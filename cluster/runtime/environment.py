@@ -8,10 +8,11 @@ from pathlib import Path
 from llm_engine.disk_cache import cache_folder
 from llm_engine.parallel.cores import usable_cores
 
+# Every Ray node that runs our workers should have these. tests/test_deploy.py holds the recipe in docs/scaling.md and
+# the files in deploy/ to them.
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     # Slow is not dead, on a busy machine. --start-timeout bounds the whole start.
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
@@ -24,7 +25,9 @@ RAY_SETTINGS = {
     "RAY_worker_niceness": "0",  # Ray would run our workers below its own housekeeping
     "RAY_memory_monitor_refresh_ms": "0",  # the pools are sized at start, so killing a worker would gain nothing
 }
-METRICS_PORTS = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")  # Ray would take 44217 and 44227
+METRICS_PORTS = {"AUTOSCALER_METRIC_PORT": "0", "DASHBOARD_METRIC_PORT": "0"}  # Ray would take 44217 and 44227
+NODE_RESOURCES = {"TPU": 0}  # Finding one would make Ray ask the cloud's metadata address about it.
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # A Ray of many nodes cannot have this one.
 CLOUD_CONFIG = "ray_bootstrap_config.yaml"
 
 
@@ -44,18 +47,18 @@ def confine(home: Path, token_file: Path | None) -> None:
     elif (users_token := Path.home() / ".ray" / "auth_token").is_file():
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(users_token))
     os.environ.update(
-        RAY_SETTINGS,
+        RAY_SETTINGS | LOOPBACK_ONLY,
         HF_HOME=os.path.expanduser(hub_home),
         CLUSTERCTL_CACHE=str(cache_folder()),
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(home),
     )
-    for variable in METRICS_PORTS:
-        os.environ.setdefault(variable, "0")
+    for variable, port in METRICS_PORTS.items():
+        os.environ.setdefault(variable, port)
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # or Ray sets it to the actor's share of CPUs
 
 
 def check_confined() -> None:
     """Raise RuntimeError unless `confine` has run, without which Ray must not be started or joined."""
-    if not ((Path.home() / CLOUD_CONFIG).is_file() and RAY_SETTINGS.items() <= os.environ.items()):
+    if not ((Path.home() / CLOUD_CONFIG).is_file() and (RAY_SETTINGS | LOOPBACK_ONLY).items() <= os.environ.items()):
         raise RuntimeError("Ray would contact other hosts: call environment.confine before importing it")

@@ -11,7 +11,7 @@ import ray
 
 from cluster.process.hangs import keep_awake
 from cluster.process.service import first_of
-from cluster.runtime.environment import check_confined
+from cluster.runtime.environment import NODE_RESOURCES, check_confined
 from cluster.runtime.quiet_ray import make_quiet
 from llm_engine.spec.errors import StartError
 
@@ -79,7 +79,7 @@ class RayHead:
         ray.init(
             address="local",
             namespace="clusterctl",
-            resources={"TPU": 0},  # finding one would make Ray ask the cloud's metadata address about it
+            resources=dict(NODE_RESOURCES),
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=True,
             dashboard_host="127.0.0.1",

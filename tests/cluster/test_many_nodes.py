@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from cluster.runtime.environment import NODE_RESOURCES
 from cluster.stores.processes import find_vineyardd
 from llm_engine.backends.cpu.host import host_instruction_sets
 from tests.support import reference
@@ -14,12 +15,8 @@ from tests.support.hosts import two_hosts
 from tests.support.stores import PASSWORD, require
 
 pytestmark = pytest.mark.cluster
-WORKER_TITLES = (
-    "ray::prefill-",
-    "ray::decode-",
-    "ray::PrefillWorker",
-    "ray::DecodeWorker",
-)  # in a task, or between two
+# A worker's process has the title of its task, and between two tasks that of its class.
+WORKER_TITLES = ("ray::prefill-", "ray::decode-", "ray::PrefillWorker", "ray::DecodeWorker")
 PROMPT = list(range(10, 110))
 GREEDY = f"""
 import json
@@ -57,7 +54,7 @@ def hosts():
         near.env["CLUSTERCTL_STORE_PASSWORD"] = PASSWORD
         near.wait_for_output(near.spawn("valkey.log", *server), "valkey.log", "Ready to accept")
         near.env["RAY_health_check_failure_threshold"] = "2"  # or Ray takes a minute to give a silent node up
-        seat = '--resources={"seat": 1, "TPU": 0}'
+        seat = f"--resources={json.dumps(NODE_RESOURCES | {'seat': 1})}"
         near.start_ray("--head", "--labels=side=near", seat, "--include-dashboard=false", f"--temp-dir={near.folder}")
         far.start_ray(f"--address={near.address}:6379", "--labels=side=far", seat)
         yield near, far
